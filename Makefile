@@ -6,7 +6,7 @@ TENSORLANE := $(TARGET)/release/tensorlane
 PYTHON_SOURCE := benches examples scripts
 
 .PHONY: build demo lint test test-full fuzz bench bench-host bench-network bench-rdma bench-scale \
-	bench-collectives bench-sessions gpu-bundle
+	bench-collectives bench-sessions bench-eager bench-probes gpu-bundle
 
 build:
 	@scripts/setup.sh build
@@ -58,7 +58,8 @@ fuzz:
 	@scripts/setup.sh build
 	scripts/fuzz.sh $(FUZZ_SECONDS)
 
-bench: bench-host bench-collectives bench-sessions bench-network bench-rdma bench-scale
+bench: bench-host bench-collectives bench-sessions bench-eager bench-probes bench-network \
+	bench-rdma bench-scale
 
 # Flags for the scripts in benches go in BENCH_FLAGS.
 bench-host: build
@@ -74,6 +75,18 @@ bench-sessions: build
 	@scripts/setup.sh tensorflow
 	scripts/isolated.sh target/tensorflow/bin/python benches/sessions.py $(BENCH_FLAGS)
 	scripts/isolated.sh target/tensorflow/bin/python benches/basic_pitch.py
+
+bench-eager: build
+	@scripts/setup.sh bench
+	@scripts/setup.sh tensorflow
+	scripts/isolated.sh target/tensorflow/bin/python benches/eager.py $(BENCH_FLAGS)
+
+bench-probes:
+	@scripts/setup.sh bench
+	BUILD_WITHOUT_PROBES=1 cargo build --release --locked
+	cp $(TENSORLANE) $(TENSORLANE)-without-probes
+	cargo build --release --locked
+	python3 benches/probes.py $(TENSORLANE)-without-probes
 
 bench-network: build
 	@scripts/setup.sh bench

@@ -182,17 +182,25 @@ def verified(port: int, bench: str, _size: int) -> Times:
     return {False: micros}
 
 
-def main() -> None:
-    args = options(__doc__, list(BENCHES))
+def set_up() -> None:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     tf.disable_eager_execution()
     tf.logging.set_verbosity(tf.logging.ERROR)
+
+
+def start_their_servers(servers: ExitStack) -> None:
+    for task, port in enumerate(THEIR_PORTS):
+        servers.enter_context(serving([sys.executable, "-c", THEIR_SERVER, str(task)], port))
+
+
+def main() -> None:
+    args = options(__doc__, list(BENCHES))
+    set_up()
     with ExitStack() as servers:
         for transport, port in PORTS.items():
             flags = ["--transport", transport, "--listen", f"127.0.0.1:{port}"]
             servers.enter_context(serving([TENSORLANE, "serve", *flags], port))
-        for task, port in enumerate(THEIR_PORTS):
-            servers.enter_context(serving([sys.executable, "-c", THEIR_SERVER, str(task)], port))
+        start_their_servers(servers)
         ports = {"shm": PORTS["shm"], "TensorFlow": THEIR_PORTS[0], "tcp": PORTS["tcp"]}
         contestants = [
             Contestant(name, tuple(args.only), partial(verified, port))

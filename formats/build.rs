@@ -7,7 +7,11 @@ use std::{env, fs};
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=proto");
     let mut compiler = protox::Compiler::new(["proto"])?;
-    compiler.include_imports(true).open_files(["checkpoint.proto", "saved_model.proto"])?;
+    compiler.include_imports(true).open_files([
+        "checkpoint.proto",
+        "event.proto",
+        "saved_model.proto",
+    ])?;
     let schema = Path::new(&env::var("OUT_DIR")?).join("schema.bin");
     fs::write(schema, compiler.encode_file_descriptor_set())?;
 

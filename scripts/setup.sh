@@ -165,6 +165,7 @@ test)
 bench)
   need python3 command -v python3
   need_guest
+  need valgrind command -v valgrind
   need perftest command -v ib_read_lat
   need openmpi-bin command -v mpirun.openmpi
   need libopenmpi-dev compgen -G '/usr/lib/*/openmpi/include/mpi.h'

@@ -30,7 +30,7 @@ impl Attr {
         Self(Value::List(ListValue { shape, ..Default::default() }.into()))
     }
 
-    /// A function of a graph that was [loaded](crate::Graph::load).
+    /// One of the graph's functions.
     pub fn function(name: &str) -> Self {
         Self(Value::Func(NameAttrList { name: name.into(), ..Default::default() }))
     }

@@ -3,7 +3,10 @@
 use std::fmt;
 use std::path::Path;
 
-use tensorlane_formats::proto::{AttrValue, GraphDef, NodeDef};
+use tensorlane_base::{Context, ensure};
+use tensorlane_formats::proto::attr_value::Value;
+use tensorlane_formats::proto::{AttrValue, FunctionDef, GraphDef, NodeDef};
+use tensorlane_graph::TypeCode;
 
 use crate::{Attr, DType, Result, Tensor};
 
@@ -61,6 +64,44 @@ impl Graph {
         }
         self
     }
+
+    /// Adds a function, which a node or an [`Op`](crate::Op) calls by having `name` as its op.
+    ///
+    /// Each call runs all the nodes of `body`, whose placeholders are the `inputs`, and gives the
+    /// tensors `outputs`. The functions of `body` are added too.
+    pub fn add_function(
+        &mut self,
+        name: &str,
+        body: Graph,
+        inputs: &[&str],
+        outputs: &[&str],
+    ) -> Result<&mut Self> {
+        let Self(mut body) = body;
+        body.library
+            .take()
+            .into_iter()
+            .flat_map(|it| it.function)
+            .try_for_each(|it| self.adopt(it))?;
+        let body =
+            tensorlane_graph::Graph::from_def(GraphDef { library: self.0.library.clone(), ..body });
+        let function = body.and_then(|body| body.to_function(name, inputs, outputs));
+        self.adopt(function.context(|| format!("function '{name}'"))?)?;
+        Ok(self)
+    }
+
+    fn adopt(&mut self, new: FunctionDef) -> Result<()> {
+        fn name(function: &FunctionDef) -> &str {
+            function.signature.as_ref().map_or("", |it| &it.name)
+        }
+        let all = &mut self.0.library.get_or_insert_default().function;
+        match all.iter().find(|known| name(known) == name(&new)) {
+            Some(known) => {
+                ensure!(*known == new, AlreadyExists, "two functions are named '{}'", name(&new))
+            }
+            None => all.push(new),
+        }
+        Ok(())
+    }
 }
 
 impl fmt::Debug for Graph {
@@ -83,6 +124,12 @@ impl Node {
 
     /// A tensor that each step is fed. It may have any shape, unless it gets the attribute `shape`.
     pub fn placeholder(name: &str, dtype: DType) -> Self {
+        Self::new(name, "Placeholder", &[]).attr("dtype", dtype)
+    }
+
+    /// A function's input that is the handle of a variable or a queue.
+    pub fn resource_placeholder(name: &str) -> Self {
+        let dtype = Attr(Value::Type(TypeCode::RESOURCE.0));
         Self::new(name, "Placeholder", &[]).attr("dtype", dtype)
     }
 

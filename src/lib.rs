@@ -20,28 +20,37 @@
 //! ```
 //!
 //! The ranks can also run a TensorFlow [`Graph`] between them: each starts a [`Server`], and rank 0
-//! runs steps in a [`Session`]. With the feature `grpc`, TensorFlow's own clients can too.
+//! runs steps in a [`Session`], or single ops with [`Eager`]. With the feature `grpc`, TensorFlow's own clients can too.
 
 mod attr;
+mod custom;
+mod eager;
 mod gpu;
 mod graph;
 mod group;
+mod handle;
 mod pending;
 mod published;
 mod server;
 mod session;
+mod watch;
 mod world;
 
 pub use attr::Attr;
+pub use custom::{OpRun, register_op};
+pub use eager::{Call, Eager, Function, Op};
 pub use gpu::{Gpu, GpuTensor};
 pub use graph::{Graph, Node};
 pub use group::{Group, Started};
+pub use handle::Handle;
 pub use pending::Pending;
 pub use published::Published;
 pub use server::{Server, ServerOptions};
 pub use session::{Callable, PartialRun, Session, SessionOptions};
 pub use tensorlane_base::{Cancel, Error, ErrorKind, Result, Transport};
 pub use tensorlane_collective::Reduce;
+pub use tensorlane_debugger::{DebugOp, NodeTiming, OutputInfo, Sample, Trace, TransferTiming};
+pub use tensorlane_graph::ops::Type as OpType;
 #[cfg(feature = "grpc")]
 pub use tensorlane_master::grpc::Listen;
 pub use tensorlane_memory_registry::MemoryUsage;
@@ -49,6 +58,7 @@ pub use tensorlane_rendezvous_rdma::{GpuPath, Route};
 pub use tensorlane_tensor::{Complex, DType, Element, Tensor, TensorMut, bf16, f16};
 pub use tensorlane_topology::{Link, Locality};
 pub use tensorlane_worker::Files;
+pub use watch::Sink;
 pub use world::World;
 
 use std::time::Duration;

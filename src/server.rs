@@ -1,14 +1,14 @@
 //! A rank's part in running graphs.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::{fmt, thread};
 
-use tensorlane_base::{Context, Wait, error, unparker};
+use tensorlane_base::{Context, Promise, error};
 #[cfg(feature = "grpc")]
 use tensorlane_master::grpc::{Front, Listen};
 use tensorlane_master::{Jobs, Master};
 
-use crate::{Cancel, Files, Graph, Result, Session, SessionOptions, World};
+use crate::{Eager, Files, Graph, Result, Session, SessionOptions, World};
 
 /// How to start a [`Server`]. Give every rank the same.
 #[derive(Clone, Debug, Default)]
@@ -48,28 +48,13 @@ pub struct Server(Arc<Shared>);
 struct Shared {
     /// On rank 0.
     master: Option<Master>,
-    ending: Arc<Ending>,
+    ending: Arc<Promise<Result<()>>>,
     #[cfg(feature = "grpc")]
     files: Files,
     /// `None` once the server has stopped.
     #[cfg(feature = "grpc")]
     fronts: parking_lot::Mutex<Option<Vec<Front>>>,
     world: World,
-}
-
-#[derive(Default)]
-struct Ending {
-    outcome: OnceLock<Result<()>>,
-    /// Thrown to wake those who wait for the outcome.
-    known: Cancel,
-}
-
-impl Ending {
-    fn conclude(&self, outcome: impl FnOnce() -> Result<()>) -> Result<()> {
-        let outcome = self.outcome.get_or_init(outcome);
-        self.known.cancel();
-        outcome.clone()
-    }
 }
 
 impl Server {
@@ -80,14 +65,14 @@ impl Server {
         let jobs = options.jobs.as_deref().map_or_else(|| Ok(Jobs::default()), str::parse)?;
         let (endpoint, files) = (world.endpoint().clone(), options.files.clone());
         endpoint.check_origin()?;
-        let ending = Arc::<Ending>::default();
+        let ending = Arc::<Promise<_>>::default();
         let master = if world.rank() == 0 {
             Some(Master::new(endpoint, &jobs, files)?)
         } else {
             let ending = ending.clone();
             let work = move || {
                 let outcome = tensorlane_worker::serve(&endpoint, files);
-                ending.conclude(|| outcome)
+                ending.keep(|| outcome);
             };
             let thread = thread::Builder::new().name("tensorlane-worker".into());
             thread.spawn(work).context(|| "cannot start a thread")?;
@@ -116,6 +101,11 @@ impl Server {
     /// Opens a session, on rank 0.
     pub fn session(&self, graph: Graph, options: SessionOptions) -> Result<Session> {
         Session::open(self, graph, options, self.0.world.patience.clone())
+    }
+
+    /// Opens a context for eager calls, on rank 0. It counts as a session.
+    pub fn eager(&self) -> Result<Eager> {
+        Eager::new(self, self.0.world.patience.clone())
     }
 
     /// On rank 0, closes every session and drops the variables and queues in these containers. With
@@ -155,24 +145,18 @@ impl Server {
     pub fn join(&self) -> Result<()> {
         let Shared { ending, world, .. } = &*self.0;
         world.endpoint().check_origin()?;
-        let wait = world.patience.start();
-        let _watches = [wait, Wait::new(None, Some(&ending.known))].map(|it| it.watch(unparker));
-        loop {
-            if let Some(outcome) = ending.outcome.get() {
-                return outcome.clone();
-            }
-            wait.check()?.map_or_else(thread::park, thread::park_timeout);
-        }
+        ending.wait(world.patience.start())?.clone()
     }
 }
 
 impl Shared {
     fn stop(&self, master: &Master) -> Result<()> {
-        self.ending.conclude(|| {
+        let stop = || {
             #[cfg(feature = "grpc")]
             drop(self.fronts.lock().take());
             master.stop()
-        })
+        };
+        self.ending.keep(stop).clone()
     }
 }
 

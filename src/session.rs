@@ -4,10 +4,12 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use tensorlane_base::ensure;
+use tensorlane_debugger::{Selector, Watch};
 use tensorlane_graph::Signature;
-use tensorlane_master::{self as master, Policy, Prepared};
+use tensorlane_master::{self as master, Inspect, Policy, Prepared, StepResult};
 
-use crate::{Cancel, Graph, Patience, Result, Server, Tensor};
+use crate::{Cancel, DebugOp, Graph, Patience, Result, Server, Sink, Tensor, Trace};
 
 /// How to open a [`Session`].
 #[derive(Clone, Copy, Debug, Default)]
@@ -52,6 +54,7 @@ pub struct SessionOptions {
 pub struct Session {
     open: Arc<(master::Session, Server)>,
     patience: Patience,
+    inspect: Option<Arc<Inspect>>,
 }
 
 fn owned<'a>(names: impl IntoIterator<Item = &'a &'a str>) -> Vec<String> {
@@ -73,7 +76,7 @@ impl Session {
         let policy = if spread { Policy::Spread } else { Policy::Follow };
         let options = master::SessionOptions { isolated, soft_placement, log_placement, policy };
         let session = server.master()?.session(graph.0, options)?;
-        Ok(Self { open: Arc::new((session, server.clone())), patience })
+        Ok(Self { open: Arc::new((session, server.clone())), patience, inspect: None })
     }
 
     /// A handle on the same session, through which each step is aborted on every worker after
@@ -94,8 +97,33 @@ impl Session {
         session
     }
 
+    /// A handle on the same session, through which each step also gives `sink` what `op` makes of some
+    /// tensors. Other handles' steps are not affected, and nothing is planned again.
+    ///
+    /// `pattern` is `node`, `node:slot`, or a regular expression that matches the whole of either.
+    /// Only nodes that the step runs anyway are watched.
+    #[must_use]
+    pub fn with_watch(&self, pattern: &str, op: DebugOp, sink: &Sink) -> Self {
+        let watch = Watch::new(Selector::pattern(pattern), op, sink.sink.clone());
+        self.inspecting(|it| it.watches.push(Watch { is_gated: sink.is_gated, ..watch }))
+    }
+
+    /// A handle on the same session, through which each step fails at the first NaN or infinity that
+    /// a node gives, with an [`InvalidArgument`](crate::ErrorKind::InvalidArgument) that names it.
+    #[must_use]
+    pub fn with_numerics_check(&self) -> Self {
+        self.inspecting(|it| it.check_numerics = true)
+    }
+
+    fn inspecting(&self, change: impl FnOnce(&mut Inspect)) -> Self {
+        let mut session = self.clone();
+        change(Arc::make_mut(session.inspect.get_or_insert_default()));
+        session
+    }
+
     /// Adds nodes, which may read those that are there.
     pub fn extend(&self, more: Graph) -> Result<()> {
+        self.open.0.check_functions(&more.0)?;
         self.open.0.extend(more.0)
     }
 
@@ -106,12 +134,32 @@ impl Session {
         fetches: &[&str],
         targets: &[&str],
     ) -> Result<Vec<Tensor>> {
+        self.step(feeds, fetches, targets).map(|step| step.fetches)
+    }
+
+    /// As [`run`](Self::run), and also gives the timings of the step's nodes and transfers.
+    pub fn run_traced(
+        &self,
+        feeds: &[(&str, &Tensor)],
+        fetches: &[&str],
+        targets: &[&str],
+    ) -> Result<(Vec<Tensor>, Trace)> {
+        let step = self.inspecting(|it| it.trace = true).step(feeds, fetches, targets)?;
+        Ok((step.fetches, step.inspection.trace.expect("a trace was asked for")))
+    }
+
+    fn step(
+        &self,
+        feeds: &[(&str, &Tensor)],
+        fetches: &[&str],
+        targets: &[&str],
+    ) -> Result<StepResult> {
         let (session, wait) = (&self.open.0, self.patience.start());
         let signature = signature(owned(feeds.iter().map(|it| &it.0)), fetches, targets);
         let shapes: Vec<_> = feeds.iter().map(|it| it.1.shape().to_vec()).collect();
         let prepared = session.prepare(&signature, &shapes, wait)?;
         let feeds = feeds.iter().map(|it| it.1.clone()).collect();
-        Ok(session.run(&prepared, feeds, false, wait)?.fetches)
+        session.run(&prepared, feeds, self.inspect.as_deref(), wait)
     }
 
     /// Plans a step now, to run many times with no names to look up.
@@ -128,6 +176,11 @@ impl Session {
         fetches: &[&str],
         targets: &[&str],
     ) -> Result<PartialRun> {
+        ensure!(
+            self.inspect.is_none(),
+            Unimplemented,
+            "a partial run cannot be watched or checked"
+        );
         let signature = signature(owned(feeds), fetches, targets);
         let run = self.open.0.start_partial(&signature, self.patience.start())?;
         Ok(PartialRun { run, session: self.clone() })
@@ -140,7 +193,7 @@ impl Session {
     }
 }
 
-/// A planned step, with the timeout and the cancellation of the [`Session`] that made it.
+/// A planned step, with the timeout, the cancellation and the watches of the [`Session`] that made it.
 #[derive(Clone)]
 pub struct Callable {
     prepared: Arc<Prepared>,
@@ -150,9 +203,9 @@ pub struct Callable {
 impl Callable {
     /// Runs the step. Feeds and fetches are in the order in which they were named.
     pub fn run(&self, feeds: impl IntoIterator<Item = Tensor>) -> Result<Vec<Tensor>> {
-        let Session { open, patience } = &self.session;
+        let Session { open, patience, inspect } = &self.session;
         let feeds = feeds.into_iter().collect();
-        Ok(open.0.run(&self.prepared, feeds, false, patience.start())?.fetches)
+        Ok(open.0.run(&self.prepared, feeds, inspect.as_deref(), patience.start())?.fetches)
     }
 }
 

@@ -335,7 +335,8 @@ impl World {
         self.endpoint().memory_usage()
     }
 
-    /// Running totals that this rank's transports keep, under names such as `verbs.reads`.
+    /// This rank's running totals: `bytes_sent`, `bytes_received`, `reads`, `arena.in_use`, and those
+    /// of its transports, such as `soft-roce.retransmits`.
     pub fn counters(&self) -> BTreeMap<String, u64> {
         self.endpoint().counters()
     }

@@ -7,7 +7,7 @@ mod wait;
 
 pub use error::{Context, Error, ErrorKind, Report, Result};
 pub use settings::{Settings, Transport};
-pub use wait::{Cancel, Wait, Watch, cancel_with, unparker};
+pub use wait::{Cancel, Promise, Wait, Watch, cancel_with, unparker};
 
 /// A process's number in its job, from 0.
 pub type Rank = usize;

@@ -115,6 +115,39 @@ impl Drop for Watch<'_> {
     }
 }
 
+/// A value that one thread gives, once, and others wait for.
+pub struct Promise<T> {
+    value: OnceLock<T>,
+    /// Thrown to wake them.
+    kept: Cancel,
+}
+
+impl<T> Default for Promise<T> {
+    fn default() -> Self {
+        Self { value: OnceLock::new(), kept: Cancel::new() }
+    }
+}
+
+impl<T> Promise<T> {
+    /// Gives it what `make` does, unless it has a value.
+    pub fn keep(&self, make: impl FnOnce() -> T) -> &T {
+        let value = self.value.get_or_init(make);
+        self.kept.cancel();
+        value
+    }
+
+    /// Waits for the value.
+    pub fn wait(&self, wait: Wait<'_>) -> Result<&T> {
+        let _watches = [wait, Wait::new(None, Some(&self.kept))].map(|it| it.watch(unparker));
+        loop {
+            if let Some(value) = self.value.get() {
+                return Ok(value);
+            }
+            wait.check()?.map_or_else(thread::park, thread::park_timeout);
+        }
+    }
+}
+
 /// A waker that unparks the calling thread.
 pub fn unparker() -> Waker {
     struct Unpark(Thread);

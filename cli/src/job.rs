@@ -10,7 +10,7 @@ use tensorlane_base::{Context, ErrorKind, Result, Settings, Transport, Wait};
 use tensorlane_rendezvous_rdma::Endpoint;
 
 use crate::launch::{self, Plan, Voice};
-use crate::output::complain;
+use crate::output::{self, complain};
 
 /// The values of `--device`.
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum, serde::Serialize)]
@@ -75,6 +75,7 @@ impl Args {
         if Self::is_first()? {
             warnings.iter().for_each(|warning| complain(format_args!("warning: {warning}")));
         }
+        output::start_log(&settings);
         let started_by_us = settings.job.as_ref().is_some_and(|job| job.launcher.is_some());
         let endpoint = Endpoint::join(settings, Wait::FOREVER)?;
         let world = World::of_endpoint(endpoint.clone());

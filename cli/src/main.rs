@@ -2,6 +2,7 @@
 
 mod bench;
 mod doctor;
+mod dumps;
 mod job;
 mod launch;
 mod ops;
@@ -9,6 +10,7 @@ mod output;
 mod run;
 mod serve;
 mod topo;
+mod values;
 
 use std::process::ExitCode;
 
@@ -24,6 +26,8 @@ enum Command {
     Run(run::Args),
     /// Run graphs for TensorFlow clients, at a grpc:// target
     Serve(serve::Args),
+    /// List and print the tensors that the debugger has dumped
+    Dumps(dumps::Args),
     /// List the ops that graphs may use
     Ops(ops::Args),
     /// Time transfers and collectives, and verify their data
@@ -40,6 +44,7 @@ fn main() -> ExitCode {
         Command::Launch(args) => launch::main(&args),
         Command::Run(args) => run::main(&args),
         Command::Serve(args) => serve::main(&args, &matches),
+        Command::Dumps(args) => dumps::main(&args),
         Command::Ops(args) => ops::main(&args),
         Command::Bench(args) => bench::main(&args),
         Command::Topo(args) => topo::main(&args),

@@ -4,7 +4,9 @@ use std::fmt::Display;
 use std::io::{self, Write};
 
 use comfy_table::{CellAlignment, Table, presets};
-use tensorlane_base::{Context, Result};
+use tensorlane_base::{Context, Result, Settings};
+use tracing_subscriber::fmt::format::Writer;
+use tracing_subscriber::fmt::time::FormatTime;
 
 /// Prints a result. A reader that has seen enough and gone is no failure.
 pub fn print(text: impl Display) -> Result<()> {
@@ -17,6 +19,22 @@ pub fn print(text: impl Display) -> Result<()> {
 /// Prints one line on standard error, in one write so that ranks do not mix their lines.
 pub fn complain(message: impl Display) {
     let _ = io::stderr().write_all(format!("tensorlane: {message}\n").as_bytes());
+}
+
+/// Has the libraries' events go to standard error, if the settings ask for any.
+pub fn start_log(settings: &Settings) {
+    /// The time, and the rank.
+    struct Stamp(usize);
+    impl FormatTime for Stamp {
+        fn format_time(&self, line: &mut Writer<'_>) -> std::fmt::Result {
+            let now = humantime::format_rfc3339_micros(std::time::SystemTime::now());
+            write!(line, "{now} rank {}", self.0)
+        }
+    }
+    let stamp = Stamp(settings.job.as_ref().map_or(0, |job| job.rank));
+    let lines = tracing_subscriber::fmt().with_max_level(settings.log).with_timer(stamp);
+    // With this on, a closed standard error would be a panic.
+    let _ = lines.with_writer(io::stderr).log_internal_errors(false).try_init();
 }
 
 /// Text from a file or a peer, made unable to drive the terminal.

@@ -87,3 +87,8 @@ pub fn reserve_strings<'a>(count: usize) -> Result<Vec<&'a [u8]>> {
 pub fn normalise_bools(bytes: &mut [u8]) {
     bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
 }
+
+/// Reads a whole file of at most `limit` bytes.
+pub fn read_bytes(path: &Path, limit: usize) -> Result<Vec<u8>> {
+    Source::open(path)?.rest(limit)
+}

@@ -77,7 +77,7 @@ pub trait FromAttr<'a>: Sized {
 }
 
 /// A number from TensorFlow's `DataType`, which may stand for a dtype that we lack.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TypeCode(pub i32);
 
 impl TypeCode {
@@ -92,9 +92,21 @@ impl TypeCode {
     }
 }
 
+impl std::fmt::Display for TypeCode {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&tensorlane_formats::proto::dtype_name(self.0))
+    }
+}
+
 /// The value of an attribute that lists dtypes.
 pub(crate) fn type_list(codes: impl Iterator<Item = i32>) -> Value {
     Value::List(Box::new(ListValue { r#type: codes.collect(), ..ListValue::default() }))
+}
+
+/// The value of an attribute that lists texts.
+pub fn text_list(texts: impl IntoIterator<Item = impl ToString>) -> Value {
+    let s = texts.into_iter().map(|it| it.to_string().into()).collect();
+    Value::List(Box::new(ListValue { s, ..ListValue::default() }))
 }
 
 /// The attributes of a `Const` that is false.

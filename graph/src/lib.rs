@@ -7,6 +7,7 @@
 
 mod attrs;
 mod frames;
+mod function;
 mod graph;
 mod interface;
 mod names;
@@ -15,7 +16,7 @@ pub mod ops;
 mod partial_shape;
 mod plan;
 
-pub use attrs::{Attrs, FromAttr, TypeCode};
+pub use attrs::{Attrs, FromAttr, TypeCode, text_list};
 pub use frames::{Frame, Frames};
 pub use graph::Graph;
 pub use interface::{GraphInput, GraphOutput};
@@ -23,6 +24,6 @@ pub use names::split as split_name;
 pub use node::{Node, NodeId, Output, Role};
 pub use partial_shape::PartialShape;
 pub use plan::{
-    COSTLY_NANOS, Edge, Feed, Partition, Plan, Policy, Signature, Site, Target, needed_feeds, plan,
-    plan_call,
+    COSTLY_NANOS, Edge, Feed, Partition, Plan, Policy, Signature, Site, Target, eager,
+    needed_feeds, plan, plan_call,
 };

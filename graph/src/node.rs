@@ -1,6 +1,7 @@
 //! One node, and the types of its inputs and outputs.
 
 use std::fmt;
+use std::ops::Range;
 
 use tensorlane_base::{Context, Result, ensure, error};
 use tensorlane_formats::proto::{NodeDef, dtype_from_proto};
@@ -149,13 +150,14 @@ impl Node {
         self.types.as_ref().and_then(|types| types.outputs.run(slot)).is_some_and(|run| run.is_ref)
     }
 
-    /// The first slot of the output argument `name`, by which a function's nodes refer to it.
-    pub(crate) fn first_slot(&self, name: &str) -> Result<usize> {
+    /// The slots of the output argument `name`, by which a function's nodes refer to them.
+    pub(crate) fn slots(&self, name: &str) -> Result<Range<usize>> {
         let outputs = ops::find(&self.op).map_or(&[][..], |signature| signature.outputs);
         let at = outputs.iter().position(|arg| matches!(arg, Arg::Named(it, _) if *it == name));
-        let at = at.or((outputs.len() <= 1).then_some(0));
+        let at = at.or((outputs.len() == 1).then_some(0));
         let at = at.ok_or_else(|| error!(InvalidArgument, "{self} has no output '{name}'"))?;
-        Ok(Ports::resolve(&outputs[..at], &self.attrs)?.count())
+        let count = |args| Ports::resolve(args, &self.attrs).map(|it| it.count());
+        Ok(count(&outputs[..at])?..count(&outputs[..=at])?)
     }
 
     /// Its part in control flow.

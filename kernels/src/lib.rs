@@ -7,6 +7,7 @@
 
 mod args;
 mod arithmetic;
+pub mod debug;
 pub mod gpu;
 mod kernel;
 mod layers;

@@ -4,18 +4,23 @@
 //!
 //! The master lives on rank 0, which is a worker too. It does not know what an op computes.
 
+mod cache;
+pub mod eager;
 #[cfg(feature = "grpc")]
 pub mod grpc;
+mod inspect;
 mod jobs;
 mod master;
 mod partial;
 mod prepared;
+mod registration;
 mod session;
 mod steps;
 
+pub use inspect::{Crossing, Inspect, Inspection};
 pub use jobs::Jobs;
 pub use master::Master;
 pub use partial::PartialRun;
-pub use prepared::{Assignment, Crossing, Prepared, StepResult};
+pub use prepared::{Assignment, Prepared, StepResult};
 pub use session::{Session, SessionOptions};
 pub use tensorlane_graph::Policy;

@@ -1,18 +1,21 @@
 //! What all sessions share.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
+use std::thread::{self, JoinHandle};
 
 use parking_lot::Mutex;
-use tensorlane_base::{Error, ErrorKind, Rank, Result, Wait, ensure};
+use tensorlane_base::{Context, Error, ErrorKind, Rank, Result, Wait, ensure};
+use tensorlane_debugger::{Allowance, Folder, Sink};
 use tensorlane_formats::proto::GraphDef;
 use tensorlane_graph::Site;
 use tensorlane_rendezvous_rdma::{Device, Endpoint};
 use tensorlane_tensor::DeviceName;
 use tensorlane_worker::protocol::{self, MASTER, ORDERS, Order, SessionId, control_key};
-use tensorlane_worker::{Files, Worker};
+use tensorlane_worker::{Files, Worker, serve_with};
 
 use crate::session::Lifetime;
 use crate::steps::Steps;
@@ -31,6 +34,8 @@ pub(crate) struct Shared {
     /// `None` once it has stopped.
     pub sessions: Mutex<Option<BTreeMap<SessionId, Weak<Lifetime>>>>,
     ids: AtomicU64,
+    /// The thread that runs eager calls on its own rank, once there are any.
+    own_server: Mutex<Option<JoinHandle<Result<()>>>>,
 }
 
 impl Master {
@@ -48,6 +53,7 @@ impl Master {
             steps: Steps::new(endpoint.clone()),
             sessions: Mutex::new(Some(BTreeMap::new())),
             ids: AtomicU64::new(1),
+            own_server: Mutex::default(),
             endpoint,
         })))
     }
@@ -55,6 +61,16 @@ impl Master {
     /// Its rank's endpoint.
     pub fn endpoint(&self) -> &Endpoint {
         &self.0.endpoint
+    }
+
+    /// A sink for dumps in `root`, which must be where its own rank's ops may write.
+    pub fn dump_folder(&self, root: &Path, allowance: Arc<Allowance>) -> Arc<dyn Sink> {
+        Arc::new(Folder::new(root, self.0.worker.files().clone(), allowance))
+    }
+
+    /// What the settings allow one sink, or one client's session, to dump.
+    pub fn dump_allowance(&self) -> Arc<Allowance> {
+        Allowance::new(self.endpoint().settings().dump_limit)
     }
 
     /// The devices of the ranks that are alive.
@@ -101,6 +117,10 @@ impl Master {
     /// rank 0 leaves.
     pub fn stop(&self) -> Result<()> {
         self.close_sessions(None);
+        if let Some(thread) = self.0.own_server.lock().take() {
+            // If it cannot be told, the endpoint is closed, and it has ended for that.
+            let _ = self.order(MASTER, &Order::Stop).map(|()| thread.join());
+        }
         let results: Vec<_> =
             (1..self.endpoint().size()).map(|it| self.order(it, &Order::Stop)).collect();
         results.into_iter().collect()
@@ -112,6 +132,16 @@ impl Master {
         *sessions = open.as_ref().and(afterwards);
         drop(sessions);
         open.into_iter().flatten().filter_map(|(_, it)| it.upgrade()).for_each(|it| it.close());
+    }
+
+    /// Has its own rank take orders as the others do. A session must be held open meanwhile.
+    pub(crate) fn take_own_orders(&self) -> Result<()> {
+        let (mut thread, worker) = (self.0.own_server.lock(), self.0.worker.clone());
+        if thread.is_none() {
+            let new = thread::Builder::new().name("tensorlane-worker".into());
+            *thread = Some(new.spawn(|| serve_with(worker)).context(|| "cannot start a thread")?);
+        }
+        Ok(())
     }
 
     /// For a session or a program.

@@ -53,7 +53,7 @@ impl PartialRun {
         signature: &Signature,
     ) -> Result<Self> {
         Ok(Self {
-            step: Some(prepared.start(Vec::new(), false)?),
+            step: Some(prepared.start(prepared.open()?, Vec::new(), &[])?),
             prepared,
             graph: session.graph.clone(),
             signature: signature.clone(),
@@ -103,7 +103,7 @@ impl PartialRun {
             .collect::<Result<_>>();
         let results = results.map_err(|error| master.explain(error))?;
         if self.given.iter().chain(&self.taken).all(|&done| done) {
-            step.running.finish(wait).map_err(|error| master.explain(error))?;
+            self.prepared.finish(&step, wait).map_err(|error| master.explain(error))?;
         } else {
             self.step = Some(step);
         }

@@ -3,15 +3,17 @@
 use std::io::Write;
 use std::sync::Arc;
 
-use tensorlane_base::{Context, Rank, Result, Wait, ensure, error};
+use tensorlane_base::{Context, Error, ErrorKind, Rank, Result, Wait, ensure, error};
 use tensorlane_formats::proto::attr_value::Value;
-use tensorlane_formats::proto::{AttrValue, GraphDef, encode_graph};
+use tensorlane_formats::proto::{AttrValue, GraphDef};
 use tensorlane_graph::{Edge, Feed, Partition, Plan, Signature, ops};
-use tensorlane_rendezvous_rdma::{Device, Take};
+use tensorlane_rendezvous_rdma::Device;
 use tensorlane_tensor::Tensor;
-use tensorlane_worker::protocol::{Arrival, MASTER, Order, ProgramId, done_key};
+use tensorlane_worker::protocol::{Findings, MASTER, Order, Probe};
 use tensorlane_worker::{Program, Running};
 
+use crate::Inspection;
+use crate::registration::Registration;
 use crate::session::Lifetime;
 use crate::steps::Open;
 
@@ -20,26 +22,10 @@ pub struct Prepared {
     pub(crate) lifetime: Arc<Lifetime>,
     local: Arc<Program>,
     remote: Registration,
-    plan: Plan,
+    pub(crate) plan: Plan,
     /// By partition.
     devices: Vec<Device>,
-    fetches: Vec<String>,
-}
-
-struct Registration {
-    lifetime: Arc<Lifetime>,
-    id: ProgramId,
-    workers: Arc<[Rank]>,
-}
-
-impl Drop for Registration {
-    fn drop(&mut self) {
-        if let Ok(_open) = self.lifetime.hold() {
-            self.workers
-                .iter()
-                .for_each(|&it| _ = self.lifetime.master.order(it, &Order::Release(self.id)));
-        }
-    }
+    pub(crate) signature: Signature,
 }
 
 /// Where some of a graph's nodes went.
@@ -51,23 +37,12 @@ pub struct Assignment {
     pub nodes: Vec<String>,
 }
 
-/// One transfer of a step.
-#[derive(Clone, Debug)]
-pub struct Crossing {
-    /// What crossed, and between which ranks.
-    pub edge: Edge,
-    /// Its size, in all iterations together; 0 for a control edge.
-    pub bytes: usize,
-    /// The name of the transport.
-    pub transport: String,
-}
-
 /// What a step gives.
 pub struct StepResult {
     /// In the order of the signature.
     pub fetches: Vec<Tensor>,
-    /// Empty unless the step was measured.
-    pub crossings: Vec<Crossing>,
+    /// Empty unless the step was inspected.
+    pub inspection: Inspection,
 }
 
 /// A step that has started. It is aborted before it counts as over.
@@ -84,38 +59,22 @@ impl Prepared {
         wait: Wait<'_>,
     ) -> Result<Self> {
         let (master, ranks) = (&lifetime.master, plan.partitions.iter().map(|part| part.device));
-        let devices = master.resolve(ranks.clone(), wait)?;
-        let workers = ranks.filter(|&rank| rank != MASTER).collect();
-        let remote = Registration { lifetime: lifetime.clone(), id: master.new_id(), workers };
-        let open = master.0.steps.open(lifetime.id, &remote.workers)?;
-        // The master's own partition is the first, and is compiled while the workers compile theirs.
-        for (Partition { device, graph, slack }, Device { incarnation, .. }) in
-            plan.partitions.iter().zip(&devices).skip(1)
-        {
-            let (issue, graph, seat) =
-                (open.issue.clone(), &encode_graph(&graph.to_def()), lifetime.seat(*device));
-            let mut informed = lifetime.hold()?;
-            informed.insert(*device);
-            let (program, incarnation, slack) = (remote.id, *incarnation, slack.clone());
-            master.order(
-                *device,
-                &Order::Register { issue, program, seat, incarnation, slack, graph },
-            )?;
-        }
-        let own = &plan.partitions[0];
-        let local = master.0.worker.compile(&lifetime.seat(MASTER), &own.graph, &own.slack);
-        drop(lifetime.hold().inspect_err(|_| master.0.worker.close(lifetime.id))?);
-        let local = local?;
-        for &worker in remote.workers.iter() {
-            master.endpoint().recv(done_key(worker, open.issue.step), Take::View, wait)?;
-        }
+        let devices = master.resolve(ranks, wait)?;
+        // The master's own partition is the first.
+        let (own, others) = (&plan.partitions[0], &plan.partitions[1..]);
+        let compile = || {
+            let local = master.0.worker.compile(&lifetime.seat(MASTER), &own.graph, &own.slack);
+            drop(lifetime.hold().inspect_err(|_| master.0.worker.close(lifetime.id))?);
+            local
+        };
+        let (remote, local) = Registration::new(lifetime, others, compile, wait)?;
         Ok(Self {
             lifetime: lifetime.clone(),
             local,
             remote,
             plan,
             devices,
-            fetches: signature.fetches.clone(),
+            signature: signature.clone(),
         })
     }
 
@@ -131,45 +90,91 @@ impl Prepared {
         feeds.into_iter().zip(self.feeds()).map(|(it, feed)| feed.accept(it, memory)).collect()
     }
 
-    pub(crate) fn start(&self, feeds: Vec<Tensor>, measure: bool) -> Result<Started> {
+    /// The ranks other than the master's that take part.
+    pub(crate) fn workers(&self) -> &Arc<[Rank]> {
+        &self.remote.workers
+    }
+
+    pub(crate) fn shares_host(&self, rank: Rank) -> bool {
+        let host = &self.devices[0].locality.host_id;
+        self.devices.iter().any(|it| it.rank == rank && it.locality.host_id == *host)
+    }
+
+    pub(crate) fn open(&self) -> Result<Open> {
+        let Lifetime { master, id, .. } = &*self.lifetime;
+        self.lifetime.hold().and_then(|_open| master.0.steps.open(*id, self.workers()))
+    }
+
+    /// `probes` are by partition, if there are any.
+    pub(crate) fn start(
+        &self,
+        open: Open,
+        feeds: Vec<Tensor>,
+        probes: &[Probe],
+    ) -> Result<Started> {
         let (master, Registration { id, workers, .. }) = (&self.lifetime.master, &self.remote);
-        let open = self
-            .lifetime
-            .hold()
-            .and_then(|_open| master.0.steps.open(self.lifetime.id, workers))?;
-        let (step, order) =
-            (open.issue.step, Order::Run { issue: open.issue.clone(), program: *id, measure });
-        let running = (workers.iter().try_for_each(|&worker| master.order(worker, &order)))
+        let (step, probe) =
+            (open.issue.step, |part: usize| probes.get(part).cloned().map(Box::new));
+        let tell = |(part, &worker)| {
+            master.order(
+                worker,
+                &Order::Run { issue: open.issue.clone(), program: *id, probe: probe(part) },
+            )
+        };
+        let running = ((1..).zip(workers.iter()).try_for_each(tell))
             .and_then(|()| {
-                Running::start((&master.0.worker, &self.local), step, workers, feeds, measure)
+                Running::start((&master.0.worker, &self.local), step, workers, feeds, probe(0))
             })
             .inspect_err(|error| master.endpoint().abort_step(step, error.clone(), workers))?;
         Ok(Started { running, _open: open })
     }
 
-    pub(crate) fn run(
-        &self,
-        feeds: Vec<Tensor>,
-        measure: bool,
-        wait: Wait<'_>,
-    ) -> Result<StepResult> {
-        let started = self.start(self.accept(feeds)?, measure)?;
-        let crossing = |it: Arrival| {
-            Some(Crossing {
-                edge: self.plan.edges.get(it.edge)?.clone(),
-                bytes: it.bytes,
-                transport: it.transport,
-            })
-        };
-        let crossings = started.running.finish(wait)?.into_iter().filter_map(crossing).collect();
-        let fetches = (0..self.fetches.len()).map(|index| self.fetch(&started, index, wait));
-        Ok(StepResult { fetches: fetches.collect::<Result<_>>()?, crossings })
+    pub(crate) fn run(&self, feeds: Vec<Tensor>, wait: Wait<'_>) -> Result<StepResult> {
+        let feeds = self.accept(feeds)?;
+        let started = self.start(self.open()?, feeds, &[])?;
+        self.finish(&started, wait)?;
+        Ok(StepResult {
+            fetches: self.fetch_all(&started, wait)?,
+            inspection: Inspection::default(),
+        })
+    }
+
+    pub(crate) fn finish(&self, step: &Started, wait: Wait<'_>) -> Result<Vec<(Rank, Findings)>> {
+        step.running.finish(wait).map_err(|error| self.name_awaited(step, error))
+    }
+
+    /// Adds to a timeout what the master's partition was waiting for.
+    #[cold]
+    fn name_awaited(&self, step: &Started, error: Error) -> Error {
+        const SHOWN: usize = 4;
+        let mut edges = step.running.awaited_edges();
+        if error.kind() != ErrorKind::DeadlineExceeded || error.rank().is_some() || edges.is_empty()
+        {
+            return error;
+        }
+        edges.sort_unstable();
+        edges.dedup();
+        let shown = edges.iter().take(SHOWN).map(|&edge| &self.plan.edges[edge]);
+        let shown = shown.map(|Edge { name, from, .. }| format!("'{name:.200}' from rank {from}"));
+        let more = (edges.len() > SHOWN).then(|| format!("{} more", edges.len() - SHOWN));
+        error!(
+            DeadlineExceeded,
+            "{error}; waiting for {}",
+            Vec::from_iter(shown.chain(more)).join(", ")
+        )
+    }
+
+    pub(crate) fn fetch_all(&self, step: &Started, wait: Wait<'_>) -> Result<Vec<Tensor>> {
+        (0..self.signature.fetches.len()).map(|index| self.fetch(step, index, wait)).collect()
     }
 
     pub(crate) fn fetch(&self, step: &Started, index: usize, wait: Wait<'_>) -> Result<Tensor> {
-        let fetch = step.running.fetch(index, wait)?;
+        let fetch =
+            step.running.fetch(index, wait).map_err(|error| self.name_awaited(step, error))?;
         let dead = || error!(InvalidArgument, "it is in a branch that was not taken");
-        fetch.ok_or_else(dead).context(|| format!("cannot fetch '{}'", self.fetches[index]))
+        fetch
+            .ok_or_else(dead)
+            .context(|| format!("cannot fetch '{}'", self.signature.fetches[index]))
     }
 
     /// One for the master and one for each worker that takes part.

@@ -11,9 +11,10 @@ use tensorlane_graph::{Graph, Plan, Policy, Signature, Target, plan};
 use tensorlane_tensor::{DeviceName, Tensor};
 use tensorlane_worker::protocol::{MASTER, Order, Seat, SessionId};
 
-use crate::{Master, PartialRun, Prepared, StepResult};
+use crate::cache::Cache;
+use crate::{Inspect, Master, PartialRun, Prepared, StepResult};
 
-/// The most plans that a session keeps. The one that was used longest ago makes room.
+/// The most plans that a session keeps.
 const MAX_PLANS: usize = 256;
 
 /// How a session plans and what it shares.
@@ -36,16 +37,9 @@ pub struct Session {
     options: SessionOptions,
     /// With the devices of its variables and queues.
     pub(crate) graph: Arc<Mutex<(Graph, HashMap<String, usize>)>>,
-    plans: Mutex<Plans>,
+    plans: Mutex<Cache<Signature, Prepared, MAX_PLANS>>,
     /// Whether each rank has a GPU. They are asked when a node first names one.
     gpus: OnceLock<Vec<bool>>,
-}
-
-#[derive(Default)]
-struct Plans {
-    /// Each with the time of its last use.
-    all: HashMap<Signature, (Arc<Prepared>, u64)>,
-    time: u64,
 }
 
 /// Whether a session is open, and who must be told when it is not.
@@ -113,11 +107,30 @@ impl Session {
         })
     }
 
-    fn target(&self) -> Target<'_> {
+    pub(crate) fn target(&self) -> Target<'_> {
         let (devices, SessionOptions { policy, soft_placement, .. }) =
             (&self.lifetime.master.0.devices, self.options);
         let gpus = self.gpus.get().map_or(&[][..], Vec::as_slice);
         Target { devices, gpus, client: MASTER, policy, soft: soft_placement, ..Target::default() }
+    }
+
+    pub(crate) fn learn_gpus(&self) -> Result<()> {
+        if self.gpus.get().is_none() {
+            let gpus = self.lifetime.master.gpus()?;
+            self.gpus.get_or_init(|| gpus);
+        }
+        Ok(())
+    }
+
+    /// Fails if `more` gives another body to a function, which [`extend`](Self::extend) would ignore.
+    pub fn check_functions(&self, more: &GraphDef) -> Result<()> {
+        let graph = &self.graph.lock().0;
+        for new in more.library.iter().flat_map(|it| &it.function) {
+            let name = new.signature.as_ref().map_or("", |it| &it.name);
+            let is_same = graph.function(name).is_none_or(|known| known == new);
+            ensure!(is_same, AlreadyExists, "there is already another function '{name}'");
+        }
+        Ok(())
     }
 
     /// Adds nodes and functions. If that fails, no node is added.
@@ -126,9 +139,8 @@ impl Session {
         let bodies = more.library.iter().flat_map(|it| &it.function).flat_map(|it| &it.node_def);
         let names_gpu =
             |node: &NodeDef| node.device.parse().is_ok_and(|it: DeviceName| it.is_gpu());
-        if self.gpus.get().is_none() && more.node.iter().chain(bodies).any(names_gpu) {
-            let gpus = self.lifetime.master.gpus()?;
-            self.gpus.get_or_init(|| gpus);
+        if more.node.iter().chain(bodies).any(names_gpu) {
+            self.learn_gpus()?;
         }
         let (graph, target) = (&mut self.graph.lock().0, self.target());
         let before = graph.nodes().len();
@@ -153,10 +165,11 @@ impl Session {
             .plan(signature, shapes, wait)
             .and_then(|plan| Prepared::new(&self.lifetime, signature, plan, wait));
         let prepared = Arc::new(planned.map_err(|error| self.lifetime.master.explain(error))?);
+        tracing::info!(fetches = ?signature.fetches, targets = ?signature.targets, workers = ?prepared.workers(), "planned");
         if self.options.log_placement {
             prepared.log_placement();
         }
-        self.plans.lock().insert(signature, prepared.clone());
+        self.plans.lock().insert(signature.clone(), prepared.clone());
         Ok(prepared)
     }
 
@@ -178,7 +191,7 @@ impl Session {
         &self,
         prepared: &Prepared,
         feeds: Vec<Tensor>,
-        measure: bool,
+        inspect: Option<&Inspect>,
         wait: Wait<'_>,
     ) -> Result<StepResult> {
         ensure!(
@@ -186,7 +199,11 @@ impl Session {
             InvalidArgument,
             "the plan is of another session"
         );
-        prepared.run(feeds, measure, wait).map_err(|error| self.lifetime.master.explain(error))
+        let outcome = match inspect {
+            None => prepared.run(feeds, wait),
+            Some(asked) => prepared.inspect(feeds, asked, wait),
+        };
+        outcome.map_err(|error| self.lifetime.master.explain(error))
     }
 
     /// Starts a step whose feeds are given, and whose fetches are taken, a few at a time.
@@ -197,30 +214,12 @@ impl Session {
     /// Cancels its steps and frees its state. Later calls fail.
     pub fn close(&self) {
         self.lifetime.close();
-        *self.plans.lock() = Plans::default();
+        *self.plans.lock() = Cache::default();
     }
 }
 
 impl Drop for Session {
     fn drop(&mut self) {
         self.close();
-    }
-}
-
-impl Plans {
-    fn get(&mut self, signature: &Signature) -> Option<Arc<Prepared>> {
-        let (prepared, used) = self.all.get_mut(signature)?;
-        self.time += 1;
-        *used = self.time;
-        Some(prepared.clone())
-    }
-
-    fn insert(&mut self, signature: &Signature, prepared: Arc<Prepared>) {
-        if self.all.len() >= MAX_PLANS {
-            let oldest = self.all.values().map(|it| it.1).min();
-            self.all.retain(|_, it| Some(it.1) != oldest);
-        }
-        self.time += 1;
-        self.all.insert(signature.clone(), (prepared, self.time));
     }
 }

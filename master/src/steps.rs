@@ -12,10 +12,12 @@ use tensorlane_worker::protocol::{Issue, SessionId};
 const MAX_STEPS: usize = 4096;
 
 type Workers = Arc<[Rank]>;
+type Series = BTreeMap<StepId, (SessionId, Workers)>;
 
 pub struct Steps {
     endpoint: Endpoint,
-    open: Mutex<BTreeMap<StepId, (SessionId, Workers)>>,
+    open: Mutex<Series>,
+    calls: Mutex<Series>,
 }
 
 /// A step is under way until this drops.
@@ -26,7 +28,7 @@ pub struct Open {
 
 impl Steps {
     pub fn new(endpoint: Endpoint) -> Arc<Self> {
-        Arc::new(Self { endpoint, open: Mutex::default() })
+        Arc::new(Self { endpoint, open: Mutex::default(), calls: Mutex::default() })
     }
 
     pub fn open(self: &Arc<Self>, session: SessionId, workers: &Workers) -> Result<Open> {
@@ -37,10 +39,37 @@ impl Steps {
         Ok(Open { steps: self.clone(), issue })
     }
 
+    /// Opens a step in the series of eager calls.
+    pub fn open_call(&self, session: SessionId, workers: Workers) -> Result<StepId> {
+        let mut all = self.calls.lock();
+        let step = self.endpoint.new_step()?.of_call();
+        all.insert(step, (session, workers));
+        Ok(step)
+    }
+
+    pub fn end_call(&self, step: StepId) {
+        self.calls.lock().remove(&step);
+    }
+
+    /// Retires the calls that have ended, and gives the news of that for workers.
+    pub fn retire_calls(&self) -> Result<Issue> {
+        let all = self.calls.lock();
+        let (step, open) =
+            (self.endpoint.new_step()?.of_call(), Vec::from_iter(all.keys().copied()));
+        self.endpoint.retire_steps(step, &open);
+        Ok(Issue { step, open })
+    }
+
+    /// Its calls count as ended, since nobody may be listening for them.
     pub fn abort(&self, session: SessionId, why: &Error) {
-        for (&step, (_, workers)) in self.open.lock().iter().filter(|(_, it)| it.0 == session) {
-            self.endpoint.abort_step(step, why.clone(), workers);
-        }
+        let abort = |&step: &StepId, (owner, workers): &mut (SessionId, Workers)| {
+            if *owner == session {
+                self.endpoint.abort_step(step, why.clone(), workers);
+            }
+            *owner != session
+        };
+        self.open.lock().iter_mut().for_each(|(step, it)| _ = abort(step, it));
+        self.calls.lock().retain(abort);
     }
 }
 

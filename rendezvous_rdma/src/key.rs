@@ -15,28 +15,37 @@ pub const MAX_NAME: usize = 1024;
 pub struct StepId(pub(crate) u64);
 
 impl StepId {
-    const COUNT_BITS: u32 = 48;
+    const COUNT_BITS: u32 = 47;
+    /// An issuer has two series of steps, which are retired apart. This bit marks that of calls.
+    const CALL: u64 = 1 << Self::COUNT_BITS;
 
     /// The first step of `issuer`.
     pub(crate) fn first(issuer: Rank) -> Self {
-        Self((issuer as u64) << Self::COUNT_BITS)
+        Self((issuer as u64) << (Self::COUNT_BITS + 1))
     }
 
-    /// The channel of the group with this hash: a step of rank 0's that is never reached, and so
-    /// never retired.
+    /// The first step of its series.
+    pub(crate) fn series(self) -> Self {
+        Self(self.0 & !(Self::CALL - 1))
+    }
+
+    /// The step with the same count in the issuer's series of eager calls. Thousands of those may
+    /// be open, and the orders of other steps need not list them.
+    #[must_use]
+    pub fn of_call(self) -> Self {
+        Self(self.0 | Self::CALL)
+    }
+
+    /// The channel of the group with this hash: a call of rank 1's, which makes none, and so never
+    /// retires it.
     pub fn of_group(hash: u64) -> Self {
-        Self(1 << (Self::COUNT_BITS - 1) | hash >> (u64::BITS - Self::COUNT_BITS))
+        Self(Self::first(1).0 | hash >> (u64::BITS - Self::COUNT_BITS)).of_call()
     }
 
     /// The same issuer's next step.
     #[must_use]
     pub fn next(self) -> Self {
         Self(self.0.wrapping_add(1))
-    }
-
-    /// The rank that issued the step.
-    pub fn issuer(self) -> Rank {
-        (self.0 >> Self::COUNT_BITS) as Rank
     }
 }
 

@@ -20,7 +20,9 @@ fn no_rank_passes_a_barrier_before_all_have_come_and_no_transport_is_needed() {
             }
             world.barrier()?;
         }
-        assert!(world.counters().values().all(|&count| count == 0));
+        assert!(
+            world.counters().iter().all(|(name, &count)| count == 0 || name.starts_with("arena."))
+        );
         assert!(!std::fs::read_to_string("/proc/self/maps")?.contains("tensorlane-ring"));
         Ok(())
     });

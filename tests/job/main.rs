@@ -5,6 +5,8 @@ mod collectives;
 mod coordination;
 #[path = "../support/cuda/mod.rs"]
 mod cuda;
+mod debugging;
+mod eager;
 mod faults;
 mod fork;
 mod gpu;

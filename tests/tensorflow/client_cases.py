@@ -404,6 +404,21 @@ def multi_device_function(s, d0, d1):
     return [s.run(y, {x: rand(3, seed=i)}) for i in range(3)], s.run(v1)
 
 
+@versus_local
+def remote_function(s, d0, d1):
+    def halves(m, scale):
+        return tf.unstack(tf.sigmoid(m @ m) * scale)
+
+    m, target = tf.placeholder(tf.float32, [2, 2]), tf.placeholder(tf.string, [])
+    f = tf.function(halves).get_concrete_function(m, tf.TensorSpec([], tf.float32))
+    calls = [
+        on(d0, tf.raw_ops.RemoteCall, target=where, args=[m, 3.0], Tout=[tf.float32] * 2, f=f)
+        for where in (d1, target)
+    ]
+    f.add_to_graph()
+    return [s.run(calls, {m: rand(2, 2, seed=i), target: d}) for i, d in enumerate((d0, d1))]
+
+
 # Collectives.
 
 

@@ -11,8 +11,9 @@ use tensorlane_tensor::Tensor;
 use crate::collectives::Collective;
 use crate::crossing::Crossing;
 use crate::state::{self, Operation, QueueOp, Scope};
+use crate::target::Target;
 use crate::worker::Worker;
-use crate::{files, gpu};
+use crate::{custom, files, gpu};
 
 pub enum Action {
     /// Gives its inputs, whatever they are.
@@ -23,7 +24,7 @@ pub enum Action {
     /// To one of so many outputs.
     Switch(usize),
     Merge,
-    Feed(usize),
+    Feed(usize, Crossing),
     Fetch(usize),
     Send(Crossing),
     Receive(Crossing),
@@ -31,8 +32,7 @@ pub enum Action {
     Copy(bool),
     Queue(QueueOp),
     Collective(Collective),
-    /// Of the function with this name.
-    Call(String),
+    Call(NameAttrList),
 }
 
 impl Action {
@@ -62,18 +62,21 @@ impl Action {
                 );
                 Self::Constant(worker.share(value))
             }
-            ops::ARG => Self::Feed(node.attrs.get("index")?),
+            ops::ARG => Self::Feed(node.attrs.get("index")?, Crossing::of_argument(node)?),
             ops::RETVAL => Self::Fetch(node.attrs.get("index")?),
             ops::SEND => Self::Send(Crossing::of(node)?),
             ops::RECV => Self::Receive(Crossing::of(node)?),
             ops::TO_GPU | ops::TO_HOST => Self::Copy(node.op == ops::TO_GPU),
-            ops::CALL => Self::Call(node.attrs.get::<&NameAttrList>("f")?.name.clone()),
+            ops::CALL => Self::Call(node.attrs.get::<&NameAttrList>("f")?.clone()),
+            ops::TARGET => Self::Compute(Arc::new(Target::of(node)?)),
             op if op.starts_with("Collective") => Self::Collective(Collective::of(node)?),
             _ => {
                 if let Some(op) = QueueOp::of(node) {
                     Self::Queue(op?)
                 } else if let Some(operation) = state::operation(node, scope)? {
                     Self::Operate(operation)
+                } else if let Some(kernel) = custom::kernel(node) {
+                    Self::Compute(kernel?)
                 } else if let Some(kernel) = files::kernel(node, &worker.files) {
                     Self::Compute(kernel?.into())
                 } else {

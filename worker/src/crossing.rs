@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use tensorlane_base::{Rank, Result, ensure, error};
-use tensorlane_graph::{Node, PartialShape, TypeCode};
+use tensorlane_base::{Rank, Result, Wait, ensure, error};
+use tensorlane_graph::{Node, PartialShape, TypeCode, ops};
+use tensorlane_rendezvous_rdma::{Endpoint, Key};
 use tensorlane_tensor::{Allocator, BufferMut, DType, Shape, Tensor, raw};
 
-use crate::protocol::as_bytes;
+use crate::protocol::{self, Gift, MASTER, as_bytes};
 use crate::state::{List, MAX_NESTING, Optional};
 use crate::value::Value;
 
@@ -46,6 +47,13 @@ impl Crossing {
         })
     }
 
+    /// The end at which an `_Arg` gets what another rank has. Each call says which rank that is.
+    pub fn of_argument(node: &Node) -> Result<Self> {
+        let (edge, code) = (node.attrs.get_or(ops::OVERALL, 0)?, node.attrs.find("T")?);
+        let (name, is_on_gpu) = (Gift::name(edge).into(), node.device.is_gpu());
+        Ok(Self { peer: MASTER, edge, name, is_on_gpu, code })
+    }
+
     /// A dead value travels as a tensor of a dtype that the edge does not carry.
     #[inline]
     fn dead_dtype(&self) -> DType {
@@ -54,18 +62,13 @@ impl Crossing {
 
     /// `value` is `None` on a control edge that is alive.
     #[inline]
-    pub fn pack(&self, value: Option<Value>, memory: &dyn Allocator) -> Result<Tensor> {
-        match value {
-            None => empty(DType::U8),
-            Some(Value::Dead) => empty(self.dead_dtype()),
-            Some(value @ (Value::List(_) | Value::Optional(_))) => {
-                let mut parts = Vec::new();
-                flatten(&value, &mut parts)?;
-                let bytes = postcard::to_stdvec(&parts).expect("parts serialise");
-                raw::from_slice(memory, &[bytes.len()], &bytes)
-            }
-            Some(value) => value.tensor(),
-        }
+    pub fn send(&self, endpoint: &Endpoint, key: Key<'_>, value: Option<Value>) -> Result<()> {
+        let value = match value {
+            None => empty(DType::U8)?.into(),
+            Some(Value::Dead) => empty(self.dead_dtype())?.into(),
+            Some(value) => value,
+        };
+        send_value(endpoint, key, value)
     }
 
     #[inline]
@@ -78,6 +81,20 @@ impl Crossing {
         }
         let parts = postcard::from_bytes::<Vec<_>>(tensor.as_slice()?).map_err(|_| malformed())?;
         build(&mut parts.into_iter(), 0, memory)
+    }
+}
+
+/// Sends a value that is not dead.
+#[inline]
+pub fn send_value(endpoint: &Endpoint, key: Key<'_>, value: Value) -> Result<()> {
+    match value.read()? {
+        Value::Gpu(tensor) => endpoint.send_gpu(key, &tensor, Wait::FOREVER),
+        value @ (Value::List(_) | Value::Optional(_)) => {
+            let mut parts = Vec::new();
+            flatten(&value, &mut parts)?;
+            protocol::send(endpoint, key, &parts)
+        }
+        value => endpoint.send(key, &value.tensor()?, Wait::FOREVER),
     }
 }
 

@@ -5,25 +5,30 @@
 
 mod action;
 mod blocking;
+mod calls;
 mod collectives;
 mod crossing;
+mod custom;
 mod executor;
 mod files;
 mod gpu;
 mod iterations;
 mod mailbox;
 mod pool;
+mod probe;
 mod program;
 pub mod protocol;
 mod running;
 mod serve;
 mod state;
 mod step;
+mod target;
 mod value;
 mod worker;
 
+pub use custom::register_op;
 pub use files::Files;
 pub use program::Program;
 pub use running::Running;
-pub use serve::serve;
+pub use serve::{serve, serve_with};
 pub use worker::Worker;

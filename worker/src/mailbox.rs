@@ -49,6 +49,12 @@ impl Mailbox {
         self.inbox.poke();
     }
 
+    /// The edges along which `step` waits for something.
+    pub fn awaited_edges(&self, step: &Step) -> Vec<usize> {
+        let edge = |it: &Awaited| if let Awaited::Edge(it) = it { it.edge_of(step) } else { None };
+        self.awaited.lock().iter().filter_map(|(_, it)| edge(it)).collect()
+    }
+
     /// Fails the steps that are under way, which would otherwise keep threads and each other.
     pub fn fail_steps(&self, error: &Error) {
         let all = std::mem::take(&mut *self.awaited.lock());
@@ -68,7 +74,7 @@ impl Mailbox {
             Awaited::Edge(paused) => paused.receive(outcome, scratch),
             Awaited::Report(step, worker) => {
                 match outcome.and_then(|it| protocol::parse(worker, &it.on_host(wait)?)) {
-                    Ok(arrivals) => step.hear_report(worker, arrivals),
+                    Ok(findings) => step.hear_report(worker, findings),
                     Err(error) => _ = step.fail(error),
                 }
             }

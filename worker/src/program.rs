@@ -6,6 +6,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use tensorlane_base::{Context, Result, ensure, error};
+use tensorlane_formats::proto::NameAttrList;
 use tensorlane_graph::{Frames, Graph, Role, plan_call};
 
 use crate::action::Action;
@@ -93,8 +94,11 @@ pub struct Program {
     pub(crate) scope: Arc<Scope>,
     /// The functions that it may call, and those that it has.
     library: Option<Graph>,
-    callees: Mutex<HashMap<String, Arc<Self>>>,
+    callees: Mutex<HashMap<String, Vec<Callee>>>,
 }
+
+/// A function with values for its attributes, and its program.
+type Callee = (NameAttrList, Arc<Program>);
 
 impl Program {
     /// `slack` is by node.
@@ -171,8 +175,10 @@ impl Program {
         }
         let count =
             |is: fn(&Action) -> bool| instructions.iter().filter(|it| is(&it.action)).count();
-        let (feeds, fetches) =
-            (count(|it| matches!(it, Action::Feed(_))), count(|it| matches!(it, Action::Fetch(_))));
+        let (feeds, fetches) = (
+            count(|it| matches!(it, Action::Feed(..))),
+            count(|it| matches!(it, Action::Fetch(_))),
+        );
         let library =
             (count(|it| matches!(it, Action::Call(_))) > 0).then(|| graph.functions_alone());
         Ok(Self {
@@ -188,17 +194,18 @@ impl Program {
     }
 
     /// The program of a function, which is compiled when first called.
-    pub(crate) fn callee(&self, name: &str, worker: &Worker) -> Result<Arc<Self>> {
+    pub(crate) fn callee(&self, function: &NameAttrList, worker: &Worker) -> Result<Arc<Self>> {
         let mut callees = self.callees.lock();
-        if let Some(known) = callees.get(name) {
+        let mut namesakes = callees.get(&function.name).into_iter().flatten();
+        if let Some((_, known)) = namesakes.find(|it| it.0 == *function) {
             return Ok(known.clone());
         }
         let library =
             self.library.as_ref().ok_or_else(|| error!(Internal, "it has no functions"))?;
-        let part = plan_call(library, name)?;
+        let part = plan_call(library, function)?;
         let program =
             Arc::new(Self::compile(&part.graph, &part.slack, worker, self.scope.clone())?);
-        callees.insert(name.into(), program.clone());
+        callees.entry(function.name.clone()).or_default().push((function.clone(), program.clone()));
         Ok(program)
     }
 }

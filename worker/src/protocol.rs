@@ -1,10 +1,13 @@
 //! What a master and its workers say to each other. It travels as tensors of bytes, by the same
 //! providers as any other, and a step takes one small message each way.
 
+use compact_str::{CompactString, format_compact};
 use serde::{Deserialize, Serialize};
-use tensorlane_base::{Rank, Result, Wait, error};
+use tensorlane_base::{Rank, Report, Result, Wait, error};
 use tensorlane_rendezvous_rdma::{Channel, Endpoint, Key, StepId};
 use tensorlane_tensor::{Tensor, raw};
+
+pub use crate::probe::{Findings, Probe, Sighting, Tap, Timing, clock};
 
 /// The rank that hosts the master.
 pub const MASTER: Rank = 0;
@@ -37,8 +40,8 @@ pub struct Issue {
     pub open: Vec<StepId>,
 }
 
-/// From the master, under [`ORDERS`]. One that has a step is answered with a list of [`Arrival`]s
-/// under [`done_key`], or by aborting the step.
+/// From the master, under [`ORDERS`]. One that opens a step is answered under [`done_key`], or by
+/// aborting the step.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order<'a> {
     /// Compile a partition.
@@ -57,15 +60,25 @@ pub enum Order<'a> {
         #[serde(serialize_with = "as_bytes")]
         graph: &'a [u8],
     },
-    /// Run a step, beside any others.
+    /// Run a step, beside any others. The answer is its [`Findings`], if it is probed.
     Run {
         /// Which step.
         issue: Issue,
         /// Which partition.
         program: ProgramId,
-        /// Whether to list the arrivals.
-        measure: bool,
+        /// What to look for.
+        probe: Option<Box<Probe>>,
     },
+    /// Run a partition of an eager call, and keep its results.
+    Call(#[serde(borrow)] Call<'a>),
+    /// Send a result, once it is there, or else abort the step with its error.
+    Give(HandleId, Gift),
+    /// Forget these results, once what was ordered before has had them.
+    Drop(Vec<HandleId>),
+    /// Calls before this one are over, but for those that are open.
+    Retire(Issue),
+    /// Answer with the time by [`clock`].
+    Clock(Issue),
     /// Forget a partition.
     Release(ProgramId),
     /// Forget a session and its partitions.
@@ -74,6 +87,71 @@ pub enum Order<'a> {
     Reset(Vec<String>),
     /// There will be no more.
     Stop,
+}
+
+/// Names a result of an eager call: the call, and its place among its partition's results.
+pub type HandleId = (StepId, usize);
+
+/// A worker's part in an eager call. It is answered with an [`Outcome`] under [`outcome_key`].
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Call<'a> {
+    /// Which call.
+    pub step: StepId,
+    /// Which partition.
+    pub program: ProgramId,
+    /// What to answer under.
+    pub ledger: StepId,
+    /// One for each of the partition's arguments.
+    pub sources: Vec<Source>,
+    /// The ranks that run its other partitions.
+    pub others: Vec<Rank>,
+    /// The file and the line in which the program made the call.
+    #[serde(borrow)]
+    pub origin: (&'a str, u32),
+}
+
+/// Where a partition gets an argument.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Source {
+    /// The worker has it.
+    Held(HandleId),
+    /// The same, for a handle to state. The calls that take one variable's run in order.
+    State(HandleId),
+    /// This rank sends it, as a [`Gift`].
+    From(Rank),
+}
+
+/// An argument on its way to a call, or a result on its way to the caller.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Gift {
+    /// The other end.
+    pub peer: Rank,
+    /// The call.
+    pub step: StepId,
+    /// Its place among all the call's arguments.
+    pub place: usize,
+}
+
+impl Gift {
+    /// The name of the argument in this place.
+    pub(crate) fn name(place: usize) -> CompactString {
+        format_compact!("a{place}")
+    }
+
+    /// Has `transfer` send or receive it.
+    pub fn with_key<T>(&self, transfer: impl FnOnce(Key<'_>) -> T) -> T {
+        let name = &Self::name(self.place);
+        transfer(Key { peer: self.peer, channel: Channel::Step(self.step), name })
+    }
+}
+
+/// How a partition of a call ended.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Outcome {
+    /// Which call.
+    pub step: StepId,
+    /// The shape of each result. State and variants count as scalars.
+    pub shapes: Result<Vec<Vec<usize>>, Report>,
 }
 
 /// All at once, where serde would go byte by byte.
@@ -103,6 +181,11 @@ pub fn control_key(peer: Rank, name: &str) -> Key<'_> {
 /// The key under which a worker says that it has finished `step`.
 pub fn done_key(peer: Rank, step: StepId) -> Key<'static> {
     Key { peer, channel: Channel::Step(step), name: "done" }
+}
+
+/// The key under which a worker's [`Outcome`]s travel. `ledger` is a call that never ends.
+pub fn outcome_key(peer: Rank, ledger: StepId) -> Key<'static> {
+    Key { peer, channel: Channel::Step(ledger), name: "outcome" }
 }
 
 /// Sends a message.

@@ -8,11 +8,11 @@ use tensorlane_base::{Error, ErrorKind, Rank, Result, Wait, cancel_with, error, 
 use tensorlane_rendezvous_rdma::StepId;
 use tensorlane_tensor::Tensor;
 
-use crate::executor::{Execution, Scratch};
+use crate::executor::{Execution, Feed, Scratch};
 use crate::mailbox::{Awaited, Mailbox};
 use crate::program::Program;
-use crate::protocol::{Arrival, MASTER, done_key};
-use crate::step::Step;
+use crate::protocol::{Findings, MASTER, Probe, done_key};
+use crate::step::{Purpose, Step};
 use crate::value::Value;
 use crate::worker::Worker;
 
@@ -33,10 +33,11 @@ impl Running {
         id: StepId,
         workers: &Arc<[Rank]>,
         feeds: Vec<Tensor>,
-        measure: bool,
+        probe: Option<Box<Probe>>,
     ) -> Result<Self> {
         let mailbox = Mailbox::new(&of.0.endpoint)?;
-        let step = Step::new(id, of, &mailbox, workers.clone(), measure);
+        let step = Step::new(id, of, &mailbox, workers.clone(), Purpose::Step(probe));
+        let feeds = feeds.into_iter().map(|it| Feed::Given(it.into())).collect();
         let running =
             Self { execution: Execution::start(&step, feeds, &mut Scratch::default()), mailbox };
         for &worker in workers.iter() {
@@ -65,9 +66,17 @@ impl Running {
         })
     }
 
-    /// Waits until every node has run everywhere. If measured, gives what the partitions received.
-    pub fn finish(&self, wait: Wait<'_>) -> Result<Vec<Arrival>> {
-        self.until(wait, |step| Ok(self.is_over().then(|| step.take_arrivals())))
+    /// Waits until every node has run everywhere. Gives what any probes found, by rank.
+    pub fn finish(&self, wait: Wait<'_>) -> Result<Vec<(Rank, Findings)>> {
+        self.until(wait, |_| Ok(self.is_over().then_some(())))?;
+        let step = &self.execution.step;
+        let Some(own) = step.take_findings() else { return Ok(Vec::new()) };
+        Ok(step.findings.lock().drain(..).chain([(MASTER, own)]).collect())
+    }
+
+    /// The edges along which the master's partition waits for something, or did when the step failed.
+    pub fn awaited_edges(&self) -> Vec<usize> {
+        self.mailbox.awaited_edges(&self.execution.step)
     }
 
     fn is_over(&self) -> bool {

@@ -1,6 +1,5 @@
 //! What the threads that work on one step share.
 
-use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Release;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock, Weak};
@@ -10,12 +9,31 @@ use smallvec::SmallVec;
 use tensorlane_base::{Cancel, Error, Rank, Result, Wait, cancel_with};
 use tensorlane_rendezvous_rdma::StepId;
 
+use crate::calls::Ended;
 use crate::crossing::Crossing;
 use crate::mailbox::Mailbox;
+use crate::probe::{Findings, Probe, Probing};
 use crate::program::Program;
-use crate::protocol::{self, Arrival, MASTER, done_key};
+use crate::protocol::{self, MASTER, done_key};
 use crate::state::Queue;
+use crate::value::Value;
 use crate::worker::Worker;
+
+/// The benchmark builds a worker that cannot be probed, to measure what that ability costs.
+const CAN_PROBE: bool = option_env!("BUILD_WITHOUT_PROBES").is_none();
+
+/// What a step is for, beyond running its program.
+pub enum Purpose {
+    Step(Option<Box<Probe>>),
+    Call(EagerCall),
+}
+
+pub struct EagerCall {
+    /// Where its results go.
+    pub ended: Arc<Ended>,
+    /// The file and the line in which it was made.
+    pub origin: (String, u32),
+}
 
 /// One worker's part in a step.
 pub struct Step {
@@ -24,7 +42,8 @@ pub struct Step {
     pub program: Arc<Program>,
     /// It holds the step for as long as that waits for something.
     pub mailbox: Weak<Mailbox>,
-    /// Whom to tell of a failure: on the master the workers, and on them the master.
+    /// Whom to tell of a failure: on the master the workers, and on them the master. In an eager
+    /// call it is the other workers.
     pub others: Arc<[Rank]>,
     pub failure: OnceLock<Error>,
     /// Thrown by a failure, for the threads that block.
@@ -37,8 +56,10 @@ pub struct Step {
     pub working: Mutex<SmallVec<[Rank; 8]>>,
     /// Its collective ops that are under way here.
     pub collectives: AtomicUsize,
-    /// By edge, if the step is measured.
-    pub arrivals: Option<Mutex<BTreeMap<usize, Arrival>>>,
+    /// On the master, what the workers that have finished found.
+    pub findings: Mutex<Vec<(Rank, Findings)>>,
+    probing: Option<Box<Probing>>,
+    pub call: Option<EagerCall>,
     /// Those that it has used.
     queues: Mutex<Vec<Arc<Queue>>>,
 }
@@ -49,8 +70,12 @@ impl Step {
         (worker, program): (&Arc<Worker>, &Arc<Program>),
         mailbox: &Arc<Mailbox>,
         others: Arc<[Rank]>,
-        measure: bool,
+        purpose: Purpose,
     ) -> Arc<Self> {
+        let (probing, call) = match purpose {
+            Purpose::Step(probe) => (probe.map(|it| Probing::new(*it)), None),
+            Purpose::Call(call) => (None, Some(call)),
+        };
         Arc::new(Self {
             id,
             worker: worker.clone(),
@@ -63,9 +88,16 @@ impl Step {
             cancel: Cancel::new(),
             is_over: AtomicBool::new(false),
             calls: AtomicUsize::new(0),
-            arrivals: measure.then(Mutex::default),
+            findings: Mutex::default(),
+            probing,
+            call,
             queues: Mutex::default(),
         })
+    }
+
+    #[inline]
+    pub fn probing(&self) -> Option<&Probing> {
+        self.probing.as_deref().filter(|_| CAN_PROBE)
     }
 
     #[inline]
@@ -81,12 +113,25 @@ impl Step {
     /// Ends the step everywhere, unless it has failed already. Gives the first cause.
     #[cold]
     pub fn fail(&self, error: Error) -> Error {
+        self.fail_as_told(match &self.call {
+            Some(EagerCall { origin: (file, line), .. }) if !self.is_aborted() => {
+                error.context(format_args!("{file}:{line}"))
+            }
+            _ => error,
+        })
+    }
+
+    /// The same, for an error that already says which call it began in.
+    #[cold]
+    pub fn fail_as_told(&self, error: Error) -> Error {
         if self.failure.set(error.clone()).is_ok() {
+            tracing::debug!(step = ?self.id, %error, "step failed");
             self.worker.endpoint.abort_step(self.id, error.clone(), &self.others);
             cancel_with(&self.cancel, error.clone());
             let queues = std::mem::take(&mut *self.queues.lock());
             queues.iter().for_each(|queue| queue.review());
             self.wake_master();
+            self.finish_call(Err(error.clone()));
         }
         self.check().err().unwrap_or(error)
     }
@@ -104,28 +149,29 @@ impl Step {
         }
     }
 
-    pub fn note_arrival(&self, crossing: &Crossing, bytes: usize) -> Result<()> {
-        let Some(arrivals) = &self.arrivals else { return Ok(()) };
-        let transport =
-            self.worker.endpoint.route(crossing.peer, Wait::FOREVER)?.transport.to_string();
-        let first = Arrival { edge: crossing.edge, bytes: 0, transport };
-        arrivals.lock().entry(crossing.edge).or_insert(first).bytes += bytes;
-        Ok(())
+    #[inline]
+    pub fn note_arrival(&self, from: &Crossing, bytes: usize) -> Result<()> {
+        self.probing().map_or(Ok(()), |it| it.note_arrival(&self.worker.endpoint, from, bytes))
     }
 
-    pub fn take_arrivals(&self) -> Vec<Arrival> {
-        self.arrivals
-            .iter()
-            .flat_map(|all| std::mem::take(&mut *all.lock()).into_values())
-            .collect()
+    pub fn take_findings(&self) -> Option<Findings> {
+        self.probing().map(Probing::take_findings)
     }
 
     /// On the master, takes a worker's word that it has finished.
-    pub fn hear_report(&self, worker: Rank, arrivals: Vec<Arrival>) {
-        if let Some(all) = &self.arrivals {
-            all.lock().extend(arrivals.into_iter().map(|it| (it.edge, it)));
+    pub fn hear_report(&self, worker: Rank, findings: Option<Findings>) {
+        if let Some(findings) = findings {
+            self.findings.lock().push((worker, findings));
         }
         self.working.lock().retain(|it| *it != worker);
+    }
+
+    /// Hands over the results, if this is an eager call.
+    pub fn finish_call(&self, results: Result<Vec<Value>>) {
+        if let Some(call) = &self.call {
+            self.is_over.store(true, Release);
+            call.ended.push(self, results);
+        }
     }
 
     /// Says that all of its nodes have run.
@@ -135,7 +181,7 @@ impl Step {
             self.wake_master();
             return Ok(());
         }
-        protocol::send(&self.worker.endpoint, done_key(MASTER, self.id), &self.take_arrivals())
+        protocol::send(&self.worker.endpoint, done_key(MASTER, self.id), &self.take_findings())
     }
 
     /// Has the thread that waits for the step, if this is the master, look at it again.

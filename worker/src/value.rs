@@ -94,6 +94,15 @@ impl Value {
         }
     }
 
+    /// Those of a tensor, wherever it is. Anything else has none.
+    pub fn dims(&self) -> Vec<usize> {
+        match self {
+            Self::Tensor(tensor) => tensor.shape().to_vec(),
+            Self::Gpu(tensor) => tensor.shape().to_vec(),
+            _ => Vec::new(),
+        }
+    }
+
     /// The tensor in a GPU's memory, where it is copied if need be.
     pub fn on_gpu(self, memory: &dyn GpuAllocator) -> Result<GpuTensor> {
         match self.read()? {

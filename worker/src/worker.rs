@@ -56,6 +56,11 @@ impl Worker {
         })
     }
 
+    /// Where its ops may read and write.
+    pub fn files(&self) -> &Files {
+        &self.files
+    }
+
     /// Compiles a partition of a session, which lasts from now until it is closed. `slack` is by node.
     pub fn compile(&self, seat: &Seat, graph: &Graph, slack: &[u64]) -> Result<Arc<Program>> {
         let containers = || if seat.is_isolated { Arc::default() } else { self.shared.clone() };

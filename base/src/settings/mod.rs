@@ -11,6 +11,8 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use tracing::level_filters::LevelFilter;
+
 pub use self::binding::Binding;
 pub use self::faults::Faults;
 pub use self::launchers::Exchange;
@@ -44,6 +46,10 @@ pub const GPU_LIMIT: &str = "TENSORLANE_GPU_LIMIT";
 pub const GPU_PATH: &str = "TENSORLANE_GPU_PATH";
 /// See [`Settings::offer_limit`].
 pub const OFFER_LIMIT: &str = "TENSORLANE_OFFER_LIMIT";
+/// See [`Settings::dump_limit`].
+pub const DUMP_LIMIT: &str = "TENSORLANE_DUMP_LIMIT";
+/// See [`Settings::log`].
+pub const LOG: &str = "TENSORLANE_LOG";
 /// See [`Settings::max_read`].
 pub const MAX_READ: &str = "TENSORLANE_MAX_READ";
 /// See [`Settings::spin`].
@@ -131,6 +137,11 @@ pub fn parse_bytes(text: &str) -> Result<usize> {
 /// Shows a number of bytes to a person.
 pub fn show_bytes(bytes: usize) -> String {
     bytesize::ByteSize(bytes as u64).display().iec().to_string().replace(".0 ", " ")
+}
+
+fn parse_level(text: &str) -> Result<LevelFilter> {
+    text.parse()
+        .map_err(|_| error!(InvalidArgument, "expected off, error, warn, info, debug or trace"))
 }
 
 fn parse_duration(text: &str) -> Result<Duration> {
@@ -277,6 +288,10 @@ pub struct Settings {
     pub stages_gpu: bool,
     /// The most tensors sent to one rank and not yet received by it.
     pub offer_limit: usize,
+    /// The most bytes that the debugger writes to files for one sink, or for one client's session.
+    pub dump_limit: usize,
+    /// Which events the command writes to standard error.
+    pub log: LevelFilter,
     /// The most bytes that one read moves; larger tensors take several.
     pub max_read: usize,
     /// How long a waiting thread polls before it starts to give up its core.
@@ -302,6 +317,8 @@ impl Default for Settings {
             gpu_limit: None,
             stages_gpu: false,
             offer_limit: 1_000_000,
+            dump_limit: 16 << 30,
+            log: LevelFilter::OFF,
             max_read: 1 << 30,
             spin: Duration::from_micros(50),
             bind: Binding::ALL,
@@ -343,6 +360,8 @@ impl Settings {
             offer_limit: vars
                 .take(OFFER_LIMIT, within(parse_number, MIN_OFFER_LIMIT..=1 << 28))?
                 .unwrap_or(default.offer_limit),
+            dump_limit: vars.take(DUMP_LIMIT, parse_bytes)?.unwrap_or(default.dump_limit),
+            log: vars.take(LOG, parse_level)?.unwrap_or(default.log),
             max_read: vars
                 .take(MAX_READ, within(parse_bytes, 1..=1 << 30))?
                 .unwrap_or(default.max_read),

@@ -2,6 +2,7 @@
 //! the public API.
 
 mod collectives;
+mod eager;
 mod gpu;
 mod payload;
 mod report;
@@ -38,6 +39,17 @@ enum Bench {
     Broadcast,
     /// One graph step in which a tensor hops 100 times between two workers
     Step,
+    /// One eager op on another worker, with its input sent and its result read back
+    Eager,
+    /// The same for a remote function
+    Function,
+}
+
+impl Bench {
+    /// Whether every rank is a worker that runs graphs.
+    fn runs_graphs(self) -> bool {
+        matches!(self, Self::Step | Self::Eager | Self::Function)
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum, Serialize)]
@@ -54,7 +66,7 @@ enum Mode {
 #[derive(clap::Args)]
 pub struct Args {
     bench: Bench,
-    /// Tensor sizes [default: 8,4KiB,64KiB,1MiB,64MiB; for step, 4]
+    /// Tensor sizes [default: 8,4KiB,64KiB,1MiB,64MiB; for step, eager and function, 4]
     #[arg(long, value_delimiter = ',', value_parser = parse_bytes)]
     sizes: Vec<usize>,
     /// Where the bytes start and end [default: copy; a step's edges are views]
@@ -119,8 +131,10 @@ impl Case {
 
 pub fn main(args: &Args) -> Result<ExitCode> {
     let mode = match (args.bench, args.mode) {
-        (Bench::Step, None | Some(Mode::View)) => Mode::View,
-        (Bench::Step, Some(_)) => wrong_call("a step's edges are always views; leave out --mode"),
+        (bench, None | Some(Mode::View)) if bench.runs_graphs() => Mode::View,
+        (bench, Some(_)) if bench.runs_graphs() => {
+            wrong_call("a step's edges are always views; leave out --mode")
+        }
         (Bench::Get | Bench::Allreduce | Bench::Broadcast, Some(Mode::View)) => {
             wrong_call("this benchmark ends in a copy; use --mode copy or foreign")
         }
@@ -128,7 +142,10 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     };
     let is_gpu = args.device == Device::Gpu;
     if is_gpu
-        && (mode != Mode::Copy || args.touch || matches!(args.bench, Bench::Get | Bench::Step))
+        && (mode != Mode::Copy
+            || args.touch
+            || args.bench == Bench::Get
+            || args.bench.runs_graphs())
     {
         wrong_call(
             "--device gpu is for latency, bandwidth, allreduce and broadcast, with no --mode or --touch",
@@ -138,11 +155,11 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         wrong_call("a benchmark needs at least two ranks");
     }
     let sizes = match (&args.sizes[..], args.bench) {
-        ([], Bench::Step) => &[4][..],
+        ([], bench) if bench.runs_graphs() => &[4][..],
         ([], _) => &[8, 4 << 10, 64 << 10, 1 << 20, 64 << 20],
         (sizes, _) => sizes,
     };
-    if args.bench == Bench::Step && sizes.iter().any(|&bytes| bytes == 0 || bytes % 4 != 0) {
+    if args.bench.runs_graphs() && sizes.iter().any(|&bytes| bytes == 0 || bytes % 4 != 0) {
         wrong_call("a step's tensors are float32, so sizes must be multiples of 4");
     }
     if args.bench == Bench::Allreduce && sizes.iter().any(|&bytes| bytes % 4 != 0) {
@@ -153,7 +170,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     let cases: Vec<_> = sizes.iter().map(|&bytes| Case { bytes, mode, touch, samples }).collect();
     args.job.run(|world, endpoint| {
         if world.rank() > 1 && !is_collective {
-            return if args.bench == Bench::Step {
+            return if args.bench.runs_graphs() {
                 tensorlane_worker::serve(endpoint, Default::default())
             } else {
                 Ok(())
@@ -178,6 +195,8 @@ pub fn main(args: &Args) -> Result<ExitCode> {
             Bench::Get => each(transfers::get)?,
             Bench::Allreduce => each(collectives::all_reduce)?,
             Bench::Broadcast => each(collectives::broadcast)?,
+            Bench::Eager => eager::run(world, &cases, false)?,
+            Bench::Function => eager::run(world, &cases, true)?,
             Bench::Step => step::run(endpoint, &cases)?,
         };
         if world.rank() != 0 {

@@ -40,7 +40,11 @@ impl Row {
     ) -> Self {
         times.sort_by(f64::total_cmp);
         let percentile = |share: usize| times[times.len() * share / 100];
-        let transfers = if bench == Bench::Step { super::step::HOPS } else { 1 };
+        let transfers = match bench {
+            Bench::Step => super::step::HOPS,
+            Bench::Eager | Bench::Function => 2,
+            _ => 1,
+        };
         Self {
             bench,
             transport: transport.name(),

@@ -41,7 +41,7 @@ pub fn run(endpoint: &Endpoint, cases: &[Case]) -> Result<Vec<Vec<f64>>> {
             x.as_mut_slice().iter_mut().zip(number..).for_each(|(it, value)| *it = value as f32);
             let x: [Tensor; 1] = [x.freeze()];
             clock();
-            let step = session.run(&prepared, x.to_vec(), false, Wait::FOREVER)?;
+            let step = session.run(&prepared, x.to_vec(), None, Wait::FOREVER)?;
             ensure!(step.fetches == x, Internal, "a step gave the wrong result");
             Ok(())
         })?;

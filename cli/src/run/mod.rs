@@ -1,10 +1,10 @@
 //! `tensorlane run`: runs a frozen graph or a SavedModel.
 
+mod debug;
 mod explain;
 mod listing;
 mod model;
 mod report;
-mod values;
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
@@ -16,7 +16,7 @@ use tensorlane_formats::proto::{NodeDef, tensor_from_proto};
 use tensorlane_formats::saved_model::{SavedModel, Setup};
 use tensorlane_formats::{npy, safetensors};
 use tensorlane_graph::{Graph, Signature};
-use tensorlane_master::{Jobs, Master, Policy, Session, SessionOptions};
+use tensorlane_master::{Inspect, Jobs, Master, Policy, Session, SessionOptions};
 use tensorlane_rendezvous_rdma::Endpoint;
 use tensorlane_tensor::{DeviceName, Tensor};
 use tensorlane_worker::Files;
@@ -63,6 +63,8 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
+    debug: debug::Args,
+    #[command(flatten)]
     job: job::Args,
 }
 
@@ -91,8 +93,8 @@ pub fn main(args: &Args) -> Result<ExitCode> {
             _ => tensorlane_worker::serve(endpoint, Files::Anywhere),
         });
     }
-    if args.out.is_some() || args.explain {
-        wrong_call("--out and --explain need --fetch, or else a SavedModel and --feed");
+    if args.out.is_some() || args.explain || args.debug.is_used() {
+        wrong_call("flags that look at a step need --fetch, or else a SavedModel and --feed");
     }
     if job::Args::is_first()? {
         let SavedModel { graph, signatures, .. } = model::read(args)?;
@@ -115,7 +117,7 @@ fn set_up(session: &Session, Setup { target, feeds }: &Setup) -> Result<()> {
         feeds.iter().map(|(_, path)| Tensor::from_strings([], &[path.as_os_str().as_bytes()]));
     let prepared = session.prepare(&signature, &[], Wait::FOREVER)?;
     let paths = prepared.accept(paths.collect::<Result<_>>()?)?;
-    session.run(&prepared, paths, false, Wait::FOREVER).map(drop)
+    session.run(&prepared, paths, None, Wait::FOREVER).map(drop)
 }
 
 /// A name that does not parse is left for the session to refuse.
@@ -126,7 +128,7 @@ fn prefer_gpu(node: &mut NodeDef) {
 }
 
 fn lead(args: &Args, endpoint: &Endpoint) -> Result<()> {
-    if let Some(path) = &args.out {
+    for path in args.out.iter().chain(&args.debug.trace) {
         // Found now, and not after all the steps.
         let folder = std::path::absolute(path)?.with_file_name(".");
         folder.metadata().context(|| format!("cannot write {}", path.display()))?;
@@ -157,28 +159,31 @@ fn lead(args: &Args, endpoint: &Endpoint) -> Result<()> {
         set_up(&session, setup).context(|| format!("loading {}", args.model.display()))?;
     }
 
-    let start = Instant::now();
-    let mut step = session.run(&prepared, feeds.clone(), true, Wait::FOREVER)?;
-    let first_step = start.elapsed();
-    for _ in 1..args.steps {
+    let (inspect, start) = (args.debug.inspect(&master), Instant::now());
+    let run = |number: u64| {
+        let trace = number == args.steps && args.debug.trace.is_some();
+        let asked = Inspect { trace, global_step: Some(number as i64 - 1), ..inspect.clone() };
+        // The first step is measured for the report.
+        let is_plain = number > 1 && !trace && !asked.check_numerics && asked.watches.is_empty();
+        session.run(&prepared, feeds.clone(), Some(&asked).filter(|_| !is_plain), Wait::FOREVER)
+    };
+    let mut step = run(1)?;
+    let (first_step, crossings) = (start.elapsed(), std::mem::take(&mut step.inspection.crossings));
+    for number in 2..=args.steps {
         step.fetches.clear();
-        step.fetches = session.run(&prepared, feeds.clone(), false, Wait::FOREVER)?.fetches;
+        step = run(number)?;
     }
     let later_steps = start.elapsed() - first_step;
     master.stop()?;
+    if let Some((trace, path)) = step.inspection.trace.zip(args.debug.trace.as_ref()) {
+        trace.save(path)?;
+    }
 
     let fetches: Vec<_> =
         call.fetches.into_iter().map(|(name, _)| name).zip(step.fetches).collect();
     args.out.as_ref().map_or(Ok(()), |path| safetensors::write(path, &fetches))?;
-    let explanation =
-        args.explain.then(|| Explanation::new(prepared.assignments(), &step.crossings));
-    let report = Report {
-        explanation,
-        fetches,
-        crossings: step.crossings,
-        steps: args.steps,
-        first_step,
-        later_steps,
-    };
+    let explanation = args.explain.then(|| Explanation::new(prepared.assignments(), &crossings));
+    let report =
+        Report { explanation, fetches, crossings, steps: args.steps, first_step, later_steps };
     report.print(args.json)
 }

@@ -8,8 +8,8 @@ use tensorlane_master::Crossing;
 use tensorlane_tensor::Tensor;
 
 use super::explain::Explanation;
-use super::values;
 use crate::output::{self, table};
+use crate::values;
 
 pub struct Report {
     pub explanation: Option<Explanation>,

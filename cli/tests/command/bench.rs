@@ -61,6 +61,23 @@ fn steps_run_with_idle_ranks_and_can_be_plotted() {
 }
 
 #[test]
+fn eager_ops_and_functions_run_with_idle_ranks() {
+    for bench in ["eager", "function"] {
+        let rows = json(&mut tensorlane([
+            "bench",
+            bench,
+            "-n",
+            "3",
+            "--samples",
+            "3",
+            "--sizes",
+            "4,8KiB",
+        ]));
+        assert!(rows[0]["bench"] == bench && rows[1]["bytes"] == 8192);
+    }
+}
+
+#[test]
 fn under_a_launcher_it_joins_that_job_and_rank_0_prints() {
     let inner =
         [env!("CARGO_BIN_EXE_tensorlane"), "bench", "get", "--sizes", "8", "--samples", "2"];

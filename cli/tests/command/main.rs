@@ -3,6 +3,7 @@
 mod bench;
 #[path = "../../../tests/support/cuda/mod.rs"]
 mod cuda;
+mod debugging;
 mod doctor;
 #[path = "../../../tests/support/topology.rs"]
 mod generated;
@@ -64,6 +65,9 @@ fn a_wrong_call_has_status_2() {
         "run m.pb --feed x",
         "run m.pb --fetch y --steps 0",
         "run m.pb --out o.safetensors",
+        "run m.pb --fetch y --watch x",
+        "run m.pb --check-numerics",
+        "dumps",
         "bench latency --transport pigeon",
         "bench latency --sizes 8,lots",
         "bench latency -n 1",

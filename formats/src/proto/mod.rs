@@ -48,6 +48,11 @@ pub(crate) fn decode_saved_model(bytes: Bytes) -> Result<SavedModel> {
     decode(bytes, &schema("SavedModel"))
 }
 
+/// Decodes one of the debugger's events, within the same limits.
+pub fn decode_event(bytes: Vec<u8>) -> Result<Event> {
+    decode(bytes.into(), &schema("Event"))
+}
+
 /// Decodes a binary TensorProto, within the same limits.
 pub fn decode_tensor(bytes: Bytes, memory: &dyn Allocator) -> Result<Tensor> {
     static SCHEMA: LazyLock<MessageDescriptor> = LazyLock::new(|| schema("TensorProto"));

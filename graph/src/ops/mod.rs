@@ -1,8 +1,10 @@
 //! The ops that we know, each with the number and dtypes of its inputs and outputs.
 
 mod array;
+mod custom;
 mod files;
 pub mod gpu;
+mod infer;
 mod math;
 mod nn;
 mod runtime;
@@ -12,12 +14,22 @@ mod training;
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
-use self::signature::Op;
+use tensorlane_base::{Result, error};
+use tensorlane_tensor::{DeviceName, Tensor};
 
-/// Gives feed number `index`. It is always in the client's partition.
+pub use self::custom::{Type, register};
+pub(crate) use self::infer::infer_attrs;
+use self::signature::Op;
+use crate::names;
+
+/// Gives its partition's feed number `index`.
 pub const ARG: &str = "_Arg";
-/// Takes fetch number `index`. It is always in the client's partition.
+/// Takes its partition's fetch number `index`.
 pub const RETVAL: &str = "_Retval";
+/// The attribute of those two that numbers them among all of an eager call's partitions.
+pub const OVERALL: &str = "overall";
+/// Gives the index among `devices` of the target that its input names.
+pub const TARGET: &str = "_Target";
 /// Sends its input along edge number `edge` to the device `peer`. On a control edge it has a
 /// control input and no other.
 pub const SEND: &str = "_Send";
@@ -34,6 +46,8 @@ pub const TO_GPU: &str = "_ToGpu";
 pub const TO_HOST: &str = "_ToHost";
 /// The attribute in which planning lists the devices of a collective op's group that are in its step.
 pub const MEMBERS: &str = "_members";
+/// The `shared_name` by which TensorFlow asks for a new variable or queue each time.
+pub const ANONYMOUS: &str = "cd2c89b7-88b7-44c8-ad83-06c2a9158347";
 /// Stands for a tensor that must be fed. It is never in a partition.
 pub const PLACEHOLDER: &str = "Placeholder";
 /// Stands for a tensor that may be fed, and otherwise passes on its input.
@@ -63,7 +77,29 @@ pub(crate) fn is_public(op: &str) -> bool {
 }
 
 pub(crate) fn find(name: &str) -> Option<&'static Op> {
-    OPS.get(name).copied()
+    OPS.get(name).copied().or_else(|| custom::find(name))
+}
+
+/// The index of the first of `devices` that a remote call's `target` names.
+pub fn find_target(target: &Tensor, caller: &DeviceName, devices: &[DeviceName]) -> Result<usize> {
+    let text = target.strings().ok().filter(|_| target.len() == 1).and_then(|mut all| all.next());
+    let text = text.and_then(|bytes| str::from_utf8(bytes).ok());
+    let wrong = || error!(InvalidArgument, "its target must be a device's name, but is {target:?}");
+    find_device(text.ok_or_else(wrong)?, caller, devices)
+}
+
+/// The index of the first of `devices` that matches `name`. A name with no job or task means `near`'s.
+pub fn find_device(name: &str, near: &DeviceName, devices: &[DeviceName]) -> Result<usize> {
+    let found = name.parse().ok().and_then(|mut wants: DeviceName| {
+        if wants.job.is_none() && wants.task.is_none() {
+            wants = DeviceName { kind: wants.kind, index: wants.index, ..near.clone() };
+        }
+        devices.iter().position(|device| wants.matches(device))
+    });
+    found.ok_or_else(|| {
+        let all = names::list(devices, 16);
+        error!(InvalidArgument, "there is no device '{name:.200}'; the workers are {all}")
+    })
 }
 
 #[cfg(test)]

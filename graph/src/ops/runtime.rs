@@ -2,7 +2,8 @@
 
 use super::signature::*;
 use super::{
-    ARG, CALL, PLACEHOLDER, PLACEHOLDER_WITH_DEFAULT, RECV, RETVAL, SEND, SWITCH_N, TO_GPU, TO_HOST,
+    ARG, CALL, PLACEHOLDER, PLACEHOLDER_WITH_DEFAULT, RECV, RETVAL, SEND, SWITCH_N, TARGET, TO_GPU,
+    TO_HOST,
 };
 
 const REF: Arg = Ref(&T);
@@ -29,6 +30,7 @@ pub static OPS: &[Op] = &[
     op(RETVAL, &[Any], &[]),
     op(SEND, &[Any], &[]),
     op(SWITCH_N, &[T, INT], &[List("num_outs")]),
+    op(TARGET, &[STRING], &[INT]),
     op(TO_GPU, &[T], &[T]),
     op(TO_HOST, &[T], &[T]),
     // Planning replaces these.
@@ -36,6 +38,7 @@ pub static OPS: &[Op] = &[
     op("IdentityN", &[Types("T")], &[Types("T")]),
     op("If", &[Typed("Tcond"), TIN], &[TOUT]),
     op("PartitionedCall", &[TIN], &[TOUT]),
+    op("RemoteCall", &[STRING, TIN], &[TOUT]),
     op("StatefulPartitionedCall", &[TIN], &[TOUT]),
     op("StatelessCase", &[INT, TIN], &[TOUT]),
     op("StatelessIf", &[Typed("Tcond"), TIN], &[TOUT]),
@@ -127,6 +130,10 @@ pub static OPS: &[Op] = &[
     op("OptionalGetValue", &[Variant], &[Types("output_types")]),
     op("OptionalHasValue", &[Variant], &[FLAG]),
     op("OptionalNone", &[], &[Variant]),
+    // The debugger's.
+    op("DebugIdentity", &[T], &[T]),
+    op("DebugNanCount", &[T], &[LONG]),
+    op("DebugNumericSummary", &[T], &[Fixed(DType::F64)]),
     // Collectives.
     op("CollectiveBcastRecv", &[], &[T]),
     op("CollectiveBcastRecvV2", &[INT, INT, INT, TypedOr("Tshape", I32)], &[T]),

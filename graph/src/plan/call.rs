@@ -1,18 +1,19 @@
 //! Planning a function that is called while a step runs.
 
 use tensorlane_base::Result;
+use tensorlane_formats::proto::NameAttrList;
 use tensorlane_formats::proto::attr_value::Value;
 use tensorlane_tensor::DeviceName;
 
 use super::request::Request;
-use super::{Partition, Signature, lower, partition, prune};
+use super::{Partition, Signature, Target, lower, partition, prune};
+use crate::function::{Function, codes};
 use crate::{Attrs, Frames, Graph, Node, Output, ops};
 
 /// A partition that runs one of `library`'s functions wholly on one device, from its `_Arg` nodes
 /// to its `_Retval` nodes.
-pub fn plan_call(library: &Graph, function: &str) -> Result<Partition> {
-    let (function, mut graph) =
-        (lower::Function::find(library, function)?, library.functions_alone());
+pub fn plan_call(library: &Graph, function: &NameAttrList) -> Result<Partition> {
+    let (function, mut graph) = (Function::find(library, function)?, library.functions_alone());
     let mut add = |op: &str, attrs: Attrs, inputs: Vec<Output>| {
         let node = Node::new(
             format!("_{}", graph.nodes().len()),
@@ -25,17 +26,17 @@ pub fn plan_call(library: &Graph, function: &str) -> Result<Partition> {
     let port = |index: usize, code| {
         Attrs::from_values([("index", Value::I(index as i64)), ("T", Value::Type(code))])
     };
-    let (signature, mut args) = (function.signature()?, Vec::new());
-    for (index, arg) in signature.input_arg.iter().enumerate() {
-        args.push(Output { node: add(ops::ARG, port(index, arg.r#type), Vec::new())?, slot: 0 });
+    let mut args = Vec::new();
+    for (index, code) in codes(&function.inputs).enumerate() {
+        args.push(Output { node: add(ops::ARG, port(index, code.0), Vec::new())?, slot: 0 });
     }
-    let node = add("PartitionedCall", Attrs::from_values(function.call_attrs()?), args)?;
-    for (slot, arg) in signature.output_arg.iter().enumerate() {
-        add(ops::RETVAL, port(slot, arg.r#type), vec![Output { node, slot }])?;
+    let node = add("PartitionedCall", Attrs::from_values(function.call_attrs()), args)?;
+    for (slot, code) in codes(&function.outputs).enumerate() {
+        add(ops::RETVAL, port(slot, code.0), vec![Output { node, slot }])?;
     }
     let targets = graph.nodes().iter().map(|node| node.name.clone()).collect();
     let asked = Request::resolve(&graph, &Signature { targets, ..Signature::default() })?;
-    let lowered = lower::lower(&asked, &prune::prune(&asked).order)?;
+    let lowered = lower::lower(&asked, &prune::prune(&asked).order, &Target::default())?;
     let request = lowered.as_ref().map(|it| asked.of(it)).unwrap_or(asked);
     let needed = prune::prune(&request);
     needed.check(&request, 0)?;

@@ -43,9 +43,14 @@ impl Target<'_> {
         }
     }
 
-    pub(super) fn no_match(&self, node: &Node, wants: &DeviceName) -> tensorlane_base::Error {
+    /// The devices, and then their GPUs.
+    pub fn all_devices(&self) -> impl Iterator<Item = DeviceName> {
         let gpus = self.devices.iter().zip(self.gpus).filter(|it| *it.1).map(|it| it.0.gpu());
-        let have = names::list(self.devices.iter().cloned().chain(gpus), 8);
+        self.devices.iter().cloned().chain(gpus)
+    }
+
+    pub(super) fn no_match(&self, node: &Node, wants: &DeviceName) -> tensorlane_base::Error {
+        let have = names::list(self.all_devices(), 8);
         error!(InvalidArgument, "{node} asks for the device {wants}, but the devices are {have}")
     }
 

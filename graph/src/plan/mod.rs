@@ -2,6 +2,7 @@
 
 mod call;
 mod colocate;
+pub mod eager;
 mod estimate;
 mod feed;
 mod flow;
@@ -23,8 +24,9 @@ use self::estimate::Estimates;
 pub use self::feed::Feed;
 pub use self::flow::Site;
 use self::flow::{Flow, Links};
+use self::partition::Ends;
 use self::request::Request;
-use crate::{Frames, Graph};
+use crate::{Frames, Graph, NodeId};
 
 /// A node estimated to take this long is worth the wake-ups that handing it to another thread costs.
 pub const COSTLY_NANOS: u64 = 100_000;
@@ -114,30 +116,40 @@ pub struct Edge {
 ///
 /// The same arguments give the same plan.
 pub fn plan(graph: &Graph, signature: &Signature, target: &Target<'_>) -> Result<Plan> {
-    let (&Target { devices, client, .. }, count) = (target, target.devices.len());
+    let (client, count) = (target.client, target.devices.len());
     ensure!(client < count, InvalidArgument, "the client is device {client} of only {count}");
     let asked = Request::resolve(graph, signature)?;
     let needed = prune::prune(&asked);
-    let lowered = lower::lower(&asked, &needed.order)?;
+    let lowered = lower::lower(&asked, &needed.order, target)?;
     let of_lowered = lowered.as_ref().map(|it| asked.of(it));
     let (needed, request) =
         (of_lowered.as_ref().map_or(needed, prune::prune), of_lowered.unwrap_or(asked));
     needed.check(&request, graph.nodes().len())?;
-    let (nodes, order) = (request.graph.nodes(), &needed.order);
-    let frames = Frames::new(request.graph, order, |it| request.feed_of(it).is_some())?;
-    let feeds = feed::describe(graph, &request, order)?;
+    let feeds = feed::describe(graph, &request, &needed.order)?;
+    distribute(&request, &needed.order, feeds, target, Ends::AtClient)
+}
 
-    let estimates = Estimates::new(&request, order, &feeds, target.shapes);
-    let flow = Flow::new(&request, order, &estimates);
+/// Places the nodes in `order`, which are lowered and checked, and partitions them.
+fn distribute(
+    request: &Request<'_>,
+    order: &[NodeId],
+    feeds: Vec<Feed>,
+    target: &Target<'_>,
+    ends: Ends,
+) -> Result<Plan> {
+    let (&Target { devices, client, .. }, nodes) = (target, request.graph.nodes());
+    let frames = Frames::new(request.graph, order, |it| request.feed_of(it).is_some())?;
+    let estimates = Estimates::new(request, order, &feeds, target.shapes);
+    let flow = Flow::new(request, order, &estimates);
     let sites: Vec<_> =
-        (0..count).map(|it| target.sites.get(it).copied().unwrap_or_default()).collect();
-    let (placement, on_gpu) = place::place(&request, order, &flow, target, Links(&sites))?;
+        (0..devices.len()).map(|it| target.sites.get(it).copied().unwrap_or_default()).collect();
+    let (placement, on_gpu) = place::place(request, order, &flow, target, Links(&sites))?;
     let slack = flow.slack(&placement, Links(&sites));
 
-    let mut cutter = partition::Cutter::new(&request, &frames, devices, &on_gpu, client);
-    cutter.add_feeds(&feeds)?;
+    let mut cutter = partition::Cutter::new(request, &frames, devices, &on_gpu, client);
+    cutter.add_feeds(&feeds, ends)?;
     order.iter().try_for_each(|&id| cutter.add_node(id, placement[id], slack[id]))?;
-    cutter.add_fetches(&slack)?;
+    cutter.add_fetches(&placement, &slack)?;
     let (mut partitions, edges) = cutter.finish()?;
     members::note(&mut partitions, (request.graph, order, &placement), &estimates, devices);
     let lasting = order.iter().filter(|&&id| nodes[id].is_lasting());

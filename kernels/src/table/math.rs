@@ -27,6 +27,7 @@ pub fn find(op: &str) -> Option<Build> {
         "Complex" => complex::complex,
         "Conj" => complex::conj,
         "Cumprod" | "Cumsum" => scan::scan,
+        "DebugIdentity" | "DebugNanCount" | "DebugNumericSummary" => crate::debug::kernel,
         "Div" => operators::div,
         "DivNoNan" => operators::div_no_nan,
         "Equal" | "NotEqual" => compare::equality,

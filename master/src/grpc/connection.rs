@@ -1,10 +1,10 @@
 //! One client's HTTP/2 connection, as a state machine that gives calls and takes replies.
 
 use std::collections::HashMap;
+use std::net::IpAddr;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::{Context, Poll, Wake, Waker};
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use h2::server::{Builder, Handshake, SendResponse};
@@ -15,7 +15,7 @@ use prost::bytes::Bytes;
 use rustix::event::epoll::EventFlags;
 use tensorlane_base::{Cancel, Error, Result};
 
-use super::socket::Socket;
+use super::socket::{Socket, Woken};
 use super::status;
 use super::wire::{self, Inbound};
 
@@ -29,6 +29,7 @@ const MAX_HEADERS: u32 = 16 << 10;
 /// A request that has come whole.
 pub struct Call {
     pub stream: StreamId,
+    pub client: IpAddr,
     pub method: Uri,
     pub message: Bytes,
     pub timeout: Option<Duration>,
@@ -48,18 +49,9 @@ struct Arriving {
     inbound: Inbound,
 }
 
-/// Set when h2 has more to do.
-#[derive(Default)]
-struct Woken(AtomicBool);
-
-impl Wake for Woken {
-    fn wake(self: Arc<Self>) {
-        self.0.store(true, Ordering::Relaxed);
-    }
-}
-
 pub struct Connection {
     pub socket: Socket,
+    client: IpAddr,
     http: Http,
     /// The answer to every call of a client that was not let in.
     refusal: Option<Error>,
@@ -69,7 +61,7 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(socket: Socket, refusal: Option<Error>) -> Self {
+    pub fn new(socket: Socket, client: IpAddr, refusal: Option<Error>) -> Self {
         let mut builder = Builder::new();
         builder.max_header_list_size(MAX_HEADERS);
         if refusal.is_some() {
@@ -81,7 +73,7 @@ impl Connection {
         }
         let http = Http::Greeting(builder.handshake(socket.clone()));
         let (arriving, running, woken) = Default::default();
-        Self { socket, http, refusal, arriving, running, woken }
+        Self { socket, client, http, refusal, arriving, running, woken }
     }
 
     /// Does all that the socket allows, and adds new calls to `calls`. Gives the events to wait
@@ -90,7 +82,7 @@ impl Connection {
         let waker = Waker::from(self.woken.clone());
         let context = &mut Context::from_waker(&waker);
         loop {
-            self.woken.0.store(false, Ordering::Relaxed);
+            self.woken.take();
             self.socket.take_awaited();
             if self.exchange(context).is_none() {
                 self.http = Http::Closed;
@@ -103,7 +95,7 @@ impl Connection {
                     cancel.cancel();
                 }
             }
-            if !self.woken.0.load(Ordering::Relaxed) {
+            if !self.woken.take() {
                 return Some(self.socket.take_awaited());
             }
         }
@@ -136,7 +128,8 @@ impl Connection {
                     let head = it.request.into_parts().0;
                     let timeout = head.headers.get("grpc-timeout");
                     let timeout = timeout.and_then(|it| wire::parse_timeout(it.to_str().ok()?));
-                    calls.push(Call { stream, method: head.uri, message, timeout, cancel });
+                    let (client, method) = (self.client, head.uri);
+                    calls.push(Call { stream, client, method, message, timeout, cancel });
                 }
             }
         }

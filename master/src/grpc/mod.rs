@@ -2,15 +2,19 @@
 //!
 //! `threads` waits for sockets, `connection` turns their bytes into calls, and `service` answers
 //! those from the tables in `sessions`. There is no asynchronous runtime: the thread that reads a
-//! request runs its step and writes the reply.
+//! request runs its step and writes the reply. A [`Listener`] is the one call that goes the other way.
 
 mod access;
+mod client;
 mod connection;
+mod listener;
 mod service;
 mod sessions;
 mod socket;
+mod stats;
 mod status;
 mod threads;
+mod watches;
 mod wire;
 
 use std::fmt::Display;
@@ -24,6 +28,7 @@ use tensorlane_base::{Context, Result, ensure};
 use tensorlane_os::Private;
 
 use self::access::Gate;
+pub use self::listener::Listener;
 use self::service::Service;
 use self::threads::Threads;
 use crate::Master;

@@ -1,5 +1,6 @@
 //! The ten calls.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,15 +12,17 @@ use tensorlane_tensor::Tensor;
 
 use super::connection::Call;
 use super::sessions::*;
-use super::status;
+use super::watches::Watches;
 use super::wire::proto::*;
 use super::wire::{Reply, decode};
-use crate::{Master, Policy, Prepared, SessionOptions};
+use super::{stats, status};
+use crate::{Master, Policy, Prepared, SessionOptions, StepResult};
 
 pub struct Service {
     pub sessions: Sessions,
     master: Master,
     spread: bool,
+    watches: Watches,
     ids: RecentIds,
     open: Quota,
     steps: Quota,
@@ -27,9 +30,10 @@ pub struct Service {
     partial_runs: Quota,
 }
 
-/// How long the client waits for a call.
+/// Who makes a call, and how long it waits.
 #[derive(Clone, Copy)]
 struct Caller<'a> {
+    address: IpAddr,
     timeout: Option<Duration>,
     cancel: &'a Cancel,
 }
@@ -50,18 +54,13 @@ fn milliseconds(count: i64) -> Option<Duration> {
     (count > 0).then(|| Duration::from_millis(count as u64))
 }
 
-fn checked(options: Option<RunOptions>) -> Result<RunOptions> {
-    let options = options.unwrap_or_default();
-    let watches = options.debug_options.as_ref().map_or(0, |it| it.debug_tensor_watch_opts.len());
-    ensure!(watches == 0, Unimplemented, "the debugger's tensor watches are not supported");
-    Ok(options)
-}
-
 /// The response to a step, before its fetches.
-fn step_reply(prepared: &Prepared, options: &RunOptions) -> Reply {
-    let metadata = options.output_partition_graphs.then(|| {
-        let graphs = prepared.partition_graphs();
-        RunMetadata { partition_graphs: graphs.iter().map(|it| encode_graph(it).into()).collect() }
+fn step_reply(prepared: &Prepared, options: &RunOptions, step: &StepResult) -> Reply {
+    let step_stats = step.inspection.trace.as_ref().map(stats::of);
+    let graphs = options.output_partition_graphs.then(|| prepared.partition_graphs());
+    let metadata = (step_stats.is_some() || graphs.is_some()).then(|| RunMetadata {
+        step_stats,
+        partition_graphs: graphs.iter().flatten().map(|it| encode_graph(it).into()).collect(),
     });
     Reply::of(&RunStepResponse { metadata, ..Default::default() })
 }
@@ -70,6 +69,7 @@ impl Service {
     pub fn new(master: Master, spread: bool, idle_timeout: Duration) -> Self {
         Self {
             sessions: Sessions::new(idle_timeout),
+            watches: Watches::new(master.clone()),
             master,
             spread,
             ids: RecentIds::default(),
@@ -81,8 +81,8 @@ impl Service {
     }
 
     pub fn answer(&self, call: Call) -> Result<Vec<Bytes>> {
-        let Call { method, message, timeout, ref cancel, .. } = call;
-        let (path, caller) = (method.path(), Caller { timeout, cancel });
+        let Call { client, method, message, timeout, ref cancel, .. } = call;
+        let (path, caller) = (method.path(), Caller { address: client, timeout, cancel });
         let reply = match path.strip_prefix("/tensorflow.MasterService/").unwrap_or_default() {
             "RunStep" => return self.run_step(decode(message)?, caller),
             "RunCallable" => self.run_callable(decode(message)?, caller)?,
@@ -123,7 +123,8 @@ impl Service {
         let session = self.master.session(decode_shared(request.graph_def)?, options)?;
         // Nobody would close a session whose handle was never heard.
         caller.wait(None).check()?;
-        let entry = Entry::new(session, milliseconds(config.operation_timeout_in_ms), permit);
+        let timeout = milliseconds(config.operation_timeout_in_ms);
+        let entry = Entry::new(session, timeout, self.master.dump_allowance(), permit);
         Ok(CreateSessionResponse { session_handle: self.sessions.add(entry)?, graph_version: 0 })
     }
 
@@ -157,7 +158,8 @@ impl Service {
         let RunStepRequest { mut feed, mut fetch, mut target, partial_run_handle, .. } = request;
         let (entry, _permit) = (self.sessions.get(&request.session_handle)?, self.steps.take()?);
         self.ids.note(request.request_id)?;
-        let options = checked(request.options)?;
+        let options = request.options.unwrap_or_default();
+        let inspect = self.watches.read(&options, caller.address, &entry.dumps)?;
         let wait = caller.wait_for_step(&entry, &options);
 
         // Tensors go by name, so requests that differ only in order can share a plan.
@@ -178,9 +180,11 @@ impl Service {
             let shapes = feeds.iter().filter(|_| self.spread).map(|it| it.shape().to_vec());
             let signature = Signature { feeds: names, fetches: fetch, targets: target };
             let prepared = entry.session.prepare(&signature, &shapes.collect::<Vec<_>>(), wait)?;
-            tensors = entry.session.run(&prepared, feeds, false, wait)?.fetches;
-            (reply, fetch) = (step_reply(&prepared, &options), signature.fetches);
+            let step = entry.session.run(&prepared, feeds, inspect.as_ref(), wait)?;
+            reply = step_reply(&prepared, &options, &step);
+            (tensors, fetch) = (step.fetches, signature.fetches);
         } else {
+            ensure!(inspect.is_none(), Unimplemented, "a partial run cannot be traced or watched");
             tensors = continue_partial_run(&entry, partial_run_handle, feeds, &fetch, wait)?;
             reply = Reply::of(&Empty {});
         }
@@ -218,11 +222,15 @@ impl Service {
         let CallableOptions { feed, fetch, target, run_options, tensor_connection } =
             request.options.unwrap_or_default();
         ensure!(tensor_connection.is_empty(), Unimplemented, "tensor_connection is not supported");
-        let options = checked(run_options)?;
+        let options = run_options.unwrap_or_default();
+        let inspect = self.watches.read(&options, caller.address, &entry.dumps)?;
         let signature = Signature { feeds: feed, fetches: fetch, targets: target };
         let prepared = entry.session.prepare(&signature, &[], caller.wait(entry.timeout))?;
         let handle = entry.new_handle();
-        entry.callables.lock().insert(handle, Arc::new(Callable { prepared, options, _permit }));
+        entry
+            .callables
+            .lock()
+            .insert(handle, Arc::new(Callable { prepared, options, inspect, _permit }));
         Ok(MakeCallableResponse { handle })
     }
 
@@ -231,14 +239,14 @@ impl Service {
         let (entry, _permit) = (self.sessions.get(&session_handle)?, self.steps.take()?);
         self.ids.note(request_id)?;
         let callable = entry.callables.lock().get(&handle).cloned();
-        let Callable { prepared, options, .. } = &*callable
+        let Callable { prepared, options, inspect, .. } = &*callable
             .ok_or_else(|| error!(InvalidArgument, "the session has no callable {handle}"))?;
         let wait = caller.wait_for_step(&entry, options);
         let decode = |(index, tensor)| self.feed(tensor).context(|| format!("feed {index}"));
         let feeds = feed.into_iter().enumerate().map(decode).collect::<Result<_>>()?;
-        let tensors = entry.session.run(prepared, feeds, false, wait)?.fetches;
-        let mut reply = step_reply(prepared, options);
-        tensors.iter().for_each(|tensor| reply.fetch(None, tensor));
+        let step = entry.session.run(prepared, feeds, inspect.as_ref(), wait)?;
+        let mut reply = step_reply(prepared, options, &step);
+        step.fetches.iter().for_each(|tensor| reply.fetch(None, tensor));
         Ok(reply)
     }
 

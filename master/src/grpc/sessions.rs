@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tensorlane_base::{Error, Result, ensure, error};
+use tensorlane_debugger::Allowance;
 
 use super::wire::proto::RunOptions;
-use crate::{PartialRun, Prepared, Session};
+use crate::{Inspect, PartialRun, Prepared, Session};
 
 pub const MAX_STEPS: usize = 512;
 pub const MAX_SESSIONS: usize = 4096;
@@ -70,6 +71,7 @@ impl RecentIds {
 pub struct Callable {
     pub prepared: Arc<Prepared>,
     pub options: RunOptions,
+    pub inspect: Option<Inspect>,
     pub _permit: Permit,
 }
 
@@ -83,16 +85,23 @@ pub struct Entry {
     pub callables: Mutex<BTreeMap<i64, Arc<Callable>>>,
     /// A run is out of here while a call has it.
     pub partial_runs: Mutex<BTreeMap<String, (PartialRun, Permit)>>,
+    /// What its watches may write to files.
+    pub dumps: Arc<Allowance>,
     handles: AtomicI64,
     used: Mutex<Instant>,
     _permit: Permit,
 }
 
 impl Entry {
-    pub fn new(session: Session, timeout: Option<Duration>, _permit: Permit) -> Self {
+    pub fn new(
+        session: Session,
+        timeout: Option<Duration>,
+        dumps: Arc<Allowance>,
+        _permit: Permit,
+    ) -> Self {
         let (version, callables, partial_runs, handles) = Default::default();
         let used = Mutex::new(Instant::now());
-        Self { session, timeout, version, callables, partial_runs, handles, used, _permit }
+        Self { session, timeout, version, callables, partial_runs, dumps, handles, used, _permit }
     }
 
     pub fn new_handle(&self) -> i64 {

@@ -1,13 +1,13 @@
 //! A socket as h2 wants it. It wakes nobody, and notes instead what h2 is waiting for.
 
-use std::io::{self, IoSlice, Read, Write};
+use std::io::{self, IoSlice, Read};
 use std::net::TcpStream;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicUsize};
-use std::task::{Context, Poll};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
+use std::task::{Context, Poll, Wake};
 use std::time::Duration;
 
 use rustix::event::epoll::EventFlags;
@@ -20,6 +20,22 @@ const TURN: usize = 4 << 20;
 /// A client whose host has gone is given up after a minute or so.
 const PROBE_AFTER: Duration = Duration::from_secs(30);
 const PROBE_EVERY: Duration = Duration::from_secs(5);
+
+/// Set when h2 has more to do.
+#[derive(Default)]
+pub struct Woken(AtomicBool);
+
+impl Woken {
+    pub fn take(&self) -> bool {
+        self.0.swap(false, Relaxed)
+    }
+}
+
+impl Wake for Woken {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, Relaxed);
+    }
+}
 
 #[derive(Clone)]
 pub struct Socket(Arc<Shared>);
@@ -101,7 +117,8 @@ impl AsyncWrite for Socket {
         _: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        self.or_await(EventFlags::OUT, (&*self.0.stream).write(bytes))
+        let sent = rustix::net::send(&*self, bytes, rustix::net::SendFlags::NOSIGNAL);
+        self.or_await(EventFlags::OUT, sent.map_err(io::Error::from))
     }
 
     fn poll_write_vectored(

@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::mem::MaybeUninit;
-use std::net::TcpListener;
+use std::net::{SocketAddr, TcpListener};
 use std::os::fd::OwnedFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -230,7 +230,7 @@ impl Threads {
             // An error here means that the client has gone again.
             Ok(stream) => drop(stream.peer_addr().and_then(|peer| {
                 let refusal = self.gate.refusal(&stream, peer);
-                self.admit(Socket::new(stream)?, refusal)
+                self.admit(Socket::new(stream)?, peer, refusal)
             })),
             Err(error) if matches!(error.kind(), WouldBlock | ConnectionAborted) => {}
             Err(error) => {
@@ -243,7 +243,7 @@ impl Threads {
         epoll::modify(&*self.epoll, &*self.listener, token, ACCEPTING).unwrap_or_else(warn);
     }
 
-    fn admit(&self, socket: Socket, refusal: Option<Error>) -> io::Result<()> {
+    fn admit(&self, socket: Socket, peer: SocketAddr, refusal: Option<Error>) -> io::Result<()> {
         let mut clients = self.clients.lock();
         let full =
             || error!(ResourceExhausted, "the server has its limit of {MAX_CLIENTS} clients");
@@ -259,7 +259,7 @@ impl Threads {
                 clients.by_token.remove(&oldest);
             }
         }
-        let state = Mutex::new((Connection::new(socket, refusal), None));
+        let state = Mutex::new((Connection::new(socket, peer.ip(), refusal), None));
         clients.by_token.insert(token, Arc::new(Client { token, state }));
         Ok(())
     }

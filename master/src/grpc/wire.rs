@@ -18,7 +18,7 @@ use tensorlane_tensor::Tensor;
 
 /// Protobuf can neither write nor read more.
 const MAX_MESSAGE: usize = i32::MAX as usize;
-const PREFIX: usize = 5;
+pub const PREFIX: usize = 5;
 /// A tensor of this many bytes goes from its own memory to the socket.
 const WORTH_A_FRAME: usize = 16 << 10;
 

@@ -127,6 +127,7 @@ impl Endpoint {
             launcher: Mutex::new(launcher),
         });
         shared.engine.porters.serve(&shared);
+        tracing::info!(rank, size, "joined");
         Ok(Self(shared))
     }
 
@@ -152,11 +153,14 @@ impl Endpoint {
         &self.0.settings
     }
 
-    /// The transports' running totals; none after closing, or in a forked child.
+    /// Its own and its transports' running totals; none after closing, or in a forked child.
     pub fn counters(&self) -> BTreeMap<String, u64> {
         let Ok(mut all) = self.lock().map(|state| state.machine.counters()) else {
             return BTreeMap::new();
         };
+        let MemoryUsage { in_use, peak, reserved, .. } = self.memory_usage();
+        let arena = [("arena.in_use", in_use), ("arena.peak", peak), ("arena.reserved", reserved)];
+        all.extend(arena.map(|(name, bytes)| (name.into(), bytes as u64)));
         all.extend(self.opened_gpu().into_iter().flat_map(LocalGpu::counters));
         all
     }
@@ -201,7 +205,7 @@ impl Endpoint {
         self.lock()?.machine.check_step(Channel::Step(step))
     }
 
-    /// Frees what is left of every step that the issuer of `floor` issued before it, and declines
+    /// Frees what is left of every step before `floor` in its series, and declines
     /// whatever still comes for them. Those in `spared`, which is in order, go on.
     pub fn retire_steps(&self, floor: StepId, spared: &[StepId]) {
         self.lock().into_iter().for_each(|mut state| state.machine.retire_steps(floor, spared));

@@ -211,6 +211,10 @@ impl Machine {
         if let Stage::Trying { ours, theirs } = *stage {
             let (ours, theirs) = (ours || here, theirs || there);
             *stage = if ours && theirs { Stage::Ready } else { Stage::Trying { ours, theirs } };
+            if ours && theirs {
+                let transport = self.lanes[self.peers[rank].lane].provider.transport();
+                tracing::info!(peer = rank, %transport, "connected");
+            }
         }
     }
 
@@ -281,6 +285,7 @@ impl Machine {
         }
         self.stirred = true;
         let cause = peer.cause.get_or_insert(error.caused_by(rank)).clone();
+        tracing::info!(peer = rank, %cause, "disconnected");
         peer.notices.clear();
         peer.owed = 0;
         for queued in std::mem::take(&mut peer.backlog) {

@@ -78,8 +78,8 @@ impl Machine {
                 if !wanted(peer) || message.channel != key.channel || message.name != key.name {
                     return false;
                 }
-                match message.body() {
-                    Some(Body::Inline(bytes)) if take(peer, message, bytes) => {}
+                let len = match message.body() {
+                    Some(Body::Inline(bytes)) if take(peer, message, bytes) => bytes.len(),
                     Some(Body::Offered(offer, span)) if span.len <= limit && !is_on_gpu(span) => {
                         if !machine
                             .at_hand(peer, span)
@@ -88,9 +88,12 @@ impl Machine {
                             return false;
                         }
                         machine.release(peer, offer, span.len);
+                        span.len
                     }
                     _ => return false,
-                }
+                };
+                machine.totals.bytes_received =
+                    machine.totals.bytes_received.wrapping_add(len as u64);
                 machine.count_consumed(peer);
                 if let Err(error) =
                     message.notices().try_for_each(|it| machine.handle_notice(peer, it))

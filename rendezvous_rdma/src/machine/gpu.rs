@@ -94,6 +94,7 @@ impl Machine {
         let offer = Offered { buffer: Buffer::default(), gpu, owed: true, name, request: None };
         peer.owed += 1;
         let id = peer.offers.insert(offer) as OfferId;
+        self.totals.bytes_sent += span.len as u64;
         self.post(key.peer, Outgoing::Remote(&key, tensor.dtype(), tensor.shape(), id, span));
         Ok(())
     }

@@ -113,6 +113,15 @@ pub struct Machine {
     stirred: bool,
     closing: bool,
     undelivered: Undelivered,
+    totals: Totals,
+}
+
+/// Of the tensors between this rank and others, the runtime's own messages among them.
+#[derive(Clone, Copy, Default)]
+struct Totals {
+    bytes_sent: u64,
+    bytes_received: u64,
+    reads: u64,
 }
 
 impl Machine {
@@ -140,6 +149,7 @@ impl Machine {
             outbound: Box::new([0; MAX_MESSAGE]),
             stirred: false,
             closing: false,
+            totals: Totals::default(),
             undelivered: Undelivered::default(),
             config,
         }
@@ -304,7 +314,10 @@ impl Machine {
             let transport = provider.transport();
             provider.counters().into_iter().map(move |(name, n)| (format!("{transport}.{name}"), n))
         };
-        self.lanes.iter().flat_map(of).collect()
+        let Totals { bytes_sent, bytes_received, reads } = self.totals;
+        let own =
+            [("bytes_sent", bytes_sent), ("bytes_received", bytes_received), ("reads", reads)];
+        self.lanes.iter().flat_map(of).chain(own.map(|(name, n)| (name.into(), n))).collect()
     }
 
     /// What every call checks first.

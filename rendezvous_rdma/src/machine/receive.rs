@@ -93,6 +93,12 @@ impl Machine {
             self.decline(key.peer, item);
             return Ok(());
         }
+        let len = match &item {
+            Item::Tensor(_, Body::Inline(bytes)) => bytes.len(),
+            Item::Tensor(_, Body::Offered(_, span)) => span.len,
+            _ => 0,
+        };
+        self.totals.bytes_received = self.totals.bytes_received.wrapping_add(len as u64);
         if let (Channel::Errand(_), Item::Tensor(_, Body::Offered(_, span))) = (key.channel, &item)
         {
             ensure!(!is_on_gpu(*span), Internal, "it answered a request with GPU memory");
@@ -243,6 +249,7 @@ impl Machine {
     #[inline]
     pub(super) fn post_read(&mut self, id: RequestId, from: Rank, span: Span, into: BufferMut) {
         self.stirred = true;
+        self.totals.reads += 1;
         let read = Read { token: id, into, segments: [Segment { from: span, at: 0 }].into() };
         let peer = &mut self.peers[from];
         if let Err(read) = self.lanes[peer.lane].provider.read(from, read) {

@@ -41,6 +41,7 @@ impl Machine {
             let Parcel { header, buffer } = tensor.clone().into();
             self.handle_item(key, Item::Tensor(header, Body::Here(buffer)))?;
         } else if buffer.len() <= INLINE_LIMIT {
+            self.totals.bytes_sent += buffer.len() as u64;
             self.post(key.peer, Outgoing::Inline(&key, dtype, shape, buffer));
         } else {
             let stage = request::Stage::Offered;
@@ -61,6 +62,7 @@ impl Machine {
         self.check(key)?;
         self.check_step(key.channel)?;
         self.reserve(key.peer)?;
+        self.totals.bytes_sent += bytes.len() as u64;
         self.post(key.peer, Outgoing::Inline(&key, DType::U8, &Shape::new(&[bytes.len()])?, bytes));
         Ok(())
     }
@@ -101,6 +103,7 @@ impl Machine {
             Offered { buffer: buffer.clone(), gpu: None, owed, name: reported(key), request };
         let id = peer.offers.insert(offer) as OfferId;
         let span = Span { region: place.region, offset: place.offset, len: buffer.len() };
+        self.totals.bytes_sent += span.len as u64;
         // The holder of a lease may never read it.
         let enclosure = if owed { &buffer[..] } else { &[] };
         self.post_enclosing(key.peer, Outgoing::Remote(&key, dtype, shape, id, span), enclosure);

@@ -19,8 +19,8 @@ pub struct Steps {
     next: StepId,
     tables: BTreeMap<StepId, Table>,
     aborted: BTreeMap<StepId, Error>,
-    /// By issuer, the step below which all are over, and in order those that are not.
-    floors: HashMap<Rank, (StepId, Vec<StepId>)>,
+    /// By series, the step below which all are over, and in order those that are not.
+    floors: HashMap<StepId, (StepId, Vec<StepId>)>,
 }
 
 impl Steps {
@@ -55,7 +55,7 @@ impl Steps {
     fn check(&self, step: StepId) -> Result<()> {
         let is_over =
             |(floor, spared): &(_, Vec<_>)| step < *floor && spared.binary_search(&step).is_err();
-        if self.floors.get(&step.issuer()).is_some_and(is_over) {
+        if self.floors.get(&step.series()).is_some_and(is_over) {
             return Err(ended());
         }
         self.aborted.get(&step).cloned().map_or(Ok(()), Err)
@@ -94,11 +94,11 @@ impl Machine {
         }
     }
 
-    /// Forgets every step that the issuer of `floor` issued before it, but those in `spared`, which
+    /// Forgets every step before `floor` in its series, but those in `spared`, which
     /// is in order. Older news than it has had is ignored.
     pub fn retire_steps(&mut self, floor: StepId, spared: &[StepId]) {
         let Steps { tables, aborted, floors, .. } = &mut self.steps;
-        let known = floors.entry(floor.issuer()).or_insert((floor, Vec::new()));
+        let known = floors.entry(floor.series()).or_insert((floor, Vec::new()));
         if floor < known.0 {
             return;
         }
@@ -109,7 +109,7 @@ impl Machine {
             floor: StepId,
             spared: &[StepId],
         ) -> SmallVec<[StepId; 4]> {
-            let below = steps.range(StepId::first(floor.issuer())..floor).map(|(&step, _)| step);
+            let below = steps.range(floor.series()..floor).map(|(&step, _)| step);
             below.filter(|step| spared.binary_search(step).is_err()).collect()
         }
         over(aborted, floor, spared).iter().for_each(|step| drop(aborted.remove(step)));

@@ -111,7 +111,7 @@ fn results_and_refusals_match_tensorflow() {
                 let signature = Signature { feeds, fetches: vec!["case".into()], targets: vec![] };
                 let session = master.session(graph, Default::default())?;
                 let prepared = session.prepare(&signature, &[], Wait::FOREVER)?;
-                session.run(&prepared, inputs.clone(), false, Wait::FOREVER).map(|it| it.fetches)
+                session.run(&prepared, inputs.clone(), None, Wait::FOREVER).map(|it| it.fetches)
             };
             match (run(), &tensors(&node, "_outputs")[..]) {
                 (Ok(got), [want]) if agree(&got[0], want) => _ = working.insert(node.op),

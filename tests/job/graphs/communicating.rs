@@ -20,7 +20,7 @@ fn op(name: &str, op: &str, task: usize, inputs: &[&str], attrs: &str) -> String
 fn run(session: &Session, x: &Tensor, fetches: &[String]) -> Result<Vec<Tensor>> {
     let signature = Signature { feeds: vec!["x".into()], fetches: fetches.into(), targets: vec![] };
     let prepared = session.prepare(&signature, &[], Wait::FOREVER)?;
-    Ok(session.run(&prepared, vec![x.clone()], false, Wait::FOREVER)?.fetches)
+    Ok(session.run(&prepared, vec![x.clone()], None, Wait::FOREVER)?.fetches)
 }
 
 fn ramp(len: usize, factors: &[f32]) -> Tensor {

@@ -26,7 +26,7 @@ struct Model(Session, Arc<Prepared>);
 
 impl Model {
     fn run(&self, x: [Tensor; 1], wait: Wait<'_>) -> Result<Tensor> {
-        Ok(self.0.run(&self.1, x.into(), false, wait)?.fetches.remove(0))
+        Ok(self.0.run(&self.1, x.into(), None, wait)?.fetches.remove(0))
     }
 }
 

@@ -8,6 +8,7 @@
 mod nodes;
 mod paused;
 mod ports;
+mod probed;
 
 use std::cmp::Reverse;
 use std::mem::take;
@@ -19,6 +20,7 @@ use tensorlane_base::{Error, Result, ensure, error};
 use tensorlane_tensor::Tensor;
 
 pub use self::paused::Paused;
+pub use self::ports::Feed;
 use self::ports::Ports;
 use crate::iterations::{Iterations, Ready, Ticket};
 use crate::pool::{Lane, Queue, Task};
@@ -68,8 +70,8 @@ enum Progress {
 
 impl Execution {
     /// Starts a step's program. Feeds that are left out may be given later.
-    pub fn start(step: &Arc<Step>, feeds: Vec<Tensor>, scratch: &mut Scratch<'_>) -> Arc<Self> {
-        let ports = Ports::new(&step.program, feeds.into_iter().map(Value::Tensor), None);
+    pub fn start(step: &Arc<Step>, feeds: Vec<Feed>, scratch: &mut Scratch<'_>) -> Arc<Self> {
+        let ports = Ports::new(&step.program, feeds, None);
         Self::begin(step, &step.program, (ports, 0), scratch)
     }
 
@@ -175,6 +177,9 @@ impl Execution {
         may_defer: bool,
         scratch: &mut Scratch<'_>,
     ) -> Result<Progress> {
+        if let Some(probing) = self.step.probing() {
+            self.note_start(probing, ticket);
+        }
         let progress = self
             .perform(ticket, is_dead, may_defer, scratch)
             .map_err(|error| self.blame(ticket, error))?;
@@ -198,9 +203,24 @@ impl Execution {
         }
     }
 
-    /// Hands the outputs in the scratch to their readers.
+    /// Hands the outputs in the scratch to their readers, once any probe has seen them.
     #[inline]
-    fn complete(&self, ticket: Ticket, is_dead: bool, scratch: &mut Scratch<'_>) -> Result<()> {
+    fn complete(
+        self: &Arc<Self>,
+        ticket: Ticket,
+        is_dead: bool,
+        scratch: &mut Scratch<'_>,
+    ) -> Result<()> {
+        if let Some(probing) = self.step.probing()
+            && self.inspect(probing, ticket, is_dead, scratch)?
+        {
+            return Ok(());
+        }
+        self.pass_on(ticket, is_dead, scratch)
+    }
+
+    #[inline]
+    fn pass_on(&self, ticket: Ticket, is_dead: bool, scratch: &mut Scratch<'_>) -> Result<()> {
         let instruction = &self.program.instructions[ticket.turn.node];
         let is_whole = is_dead || scratch.outputs.len() >= instruction.readers.len();
         ensure!(is_whole, Internal, "{} gave too few outputs", instruction.label);

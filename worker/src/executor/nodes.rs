@@ -4,12 +4,12 @@ use std::fmt::Write;
 use std::mem::take;
 use std::sync::Arc;
 
-use tensorlane_base::{Result, Wait, bail, ensure, error};
+use tensorlane_base::{Result, bail, ensure, error};
 use tensorlane_graph::COSTLY_NANOS;
 use tensorlane_kernels::Kernel;
 use tensorlane_rendezvous_rdma::{Channel, Key, Take};
 
-use super::{Execution, Paused, Progress, Scratch};
+use super::{Execution, Feed, Paused, Progress, Scratch};
 use crate::action::Action;
 use crate::crossing::Crossing;
 use crate::iterations::Ticket;
@@ -31,11 +31,7 @@ impl Execution {
         match &self.program.instructions[ticket.turn.node].action {
             Action::Send(to) => {
                 let value = if is_dead { Some(Value::Dead) } else { inputs.pop() };
-                let key = self.key(to, ticket, &mut scratch.name);
-                match value.map(Value::read).transpose()? {
-                    Some(Value::Gpu(tensor)) => endpoint.send_gpu(key, &tensor, Wait::FOREVER)?,
-                    value => endpoint.send(key, &to.pack(value, endpoint)?, Wait::FOREVER)?,
-                }
+                to.send(endpoint, self.key(to, ticket, &mut scratch.name), value)?;
             }
             &Action::Fetch(index) => {
                 self.give(index, inputs.pop().filter(|_| !is_dead).unwrap_or_default())?
@@ -60,22 +56,19 @@ impl Execution {
                 let index = inputs.iter().position(|input| !input.is_dead()).unwrap_or(0);
                 outputs.extend([take(&mut inputs[index]), Value::scalar(index as i32)]);
             }
-            &Action::Feed(index) => match self.ports.lock().take_feed(index, ticket)? {
-                Some(value) => outputs.push(value),
-                None => return Ok(Progress::Paused),
-            },
+            Action::Feed(index, from) => {
+                let feed = self.ports.lock().take_feed(*index, ticket)?;
+                match feed {
+                    Feed::Given(value) => outputs.push(value),
+                    Feed::From(peer) => {
+                        let channel = Channel::Step(self.step.id);
+                        return self.post(from, Key { peer, channel, name: &from.name }, ticket);
+                    }
+                    _ => return Ok(Progress::Paused),
+                }
+            }
             Action::Receive(from) => {
-                let mailbox = self
-                    .step
-                    .mailbox
-                    .upgrade()
-                    .ok_or_else(|| error!(Cancelled, "its step was given up"))?;
-                mailbox.post_taking(
-                    self.key(from, ticket, &mut scratch.name),
-                    if from.is_on_gpu { Take::Anywhere } else { Take::View },
-                    Awaited::Edge(self.pause(ticket)),
-                )?;
-                return Ok(Progress::Paused);
+                return self.post(from, self.key(from, ticket, &mut scratch.name), ticket);
             }
             Action::Copy(_) if may_defer => return Ok(Progress::Blocking),
             &Action::Copy(to_gpu) => outputs.push(match inputs.pop().unwrap_or_default() {
@@ -127,6 +120,15 @@ impl Execution {
         Ok(Progress::Done(cost))
     }
 
+    #[inline]
+    fn post(self: &Arc<Self>, from: &Crossing, key: Key<'_>, ticket: Ticket) -> Result<Progress> {
+        let mailbox = self.step.mailbox.upgrade();
+        let mailbox = mailbox.ok_or_else(|| error!(Cancelled, "its step was given up"))?;
+        let take = if from.is_on_gpu { Take::Anywhere } else { Take::View };
+        mailbox.post_taking(key, take, Awaited::Edge(self.pause(ticket)))?;
+        Ok(Progress::Paused)
+    }
+
     fn pause(self: &Arc<Self>, ticket: Ticket) -> Paused {
         Paused { execution: self.clone(), ticket }
     }
@@ -144,7 +146,7 @@ impl Execution {
         Key { peer: crossing.peer, channel: Channel::Step(self.step.id), name }
     }
 
-    fn write_path(&self, ticket: Ticket, text: &mut String) {
+    pub(super) fn write_path(&self, ticket: Ticket, text: &mut String) {
         self.iterations.lock().path(ticket).for_each(|number| _ = write!(text, ";{number}"));
     }
 }

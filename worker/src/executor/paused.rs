@@ -24,6 +24,11 @@ impl Paused {
         &self.execution.step
     }
 
+    /// The edge that a `_Recv` waits for, if it is of `step`.
+    pub fn edge_of(&self, step: &Step) -> Option<usize> {
+        (self.step().id == step.id).then(|| self.execution.crossing(self.ticket).edge)
+    }
+
     /// Completes a `_Recv`: on this thread, unless its tensor has still to be read from a GPU.
     #[inline]
     pub fn receive(self, outcome: Result<Delivery>, scratch: &mut Scratch<'_>) {
@@ -68,7 +73,9 @@ impl Paused {
 impl Execution {
     #[inline]
     fn crossing(&self, ticket: Ticket) -> &Crossing {
-        let Action::Receive(from) = &self.program.instructions[ticket.turn.node].action else {
+        let (Action::Receive(from) | Action::Feed(_, from)) =
+            &self.program.instructions[ticket.turn.node].action
+        else {
             unreachable!("only a receive is posted")
         };
         from

@@ -4,7 +4,8 @@ use std::mem::{replace, take};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use tensorlane_base::{Result, bail, ensure, error};
+use tensorlane_base::{Rank, Result, bail, ensure, error};
+use tensorlane_formats::proto::NameAttrList;
 use tensorlane_tensor::{Tensor, raw};
 
 use super::{Execution, Paused, Scratch};
@@ -17,9 +18,11 @@ use crate::value::Value;
 const MAX_DEPTH: usize = 1000;
 const MAX_CALLS: usize = 1 << 16;
 
-enum Feed {
+pub enum Feed {
     Absent,
     Given(Value),
+    /// This rank sends it.
+    From(Rank),
     AwaitedBy(Ticket),
     Used,
 }
@@ -33,25 +36,17 @@ pub struct Ports {
 }
 
 impl Ports {
-    pub fn new(
-        program: &Program,
-        feeds: impl Iterator<Item = Value>,
-        caller: Option<Paused>,
-    ) -> Self {
-        let mut feeds: Vec<_> = feeds.map(Feed::Given).collect();
+    pub fn new(program: &Program, mut feeds: Vec<Feed>, caller: Option<Paused>) -> Self {
         feeds.resize_with(program.feeds, || Feed::Absent);
         Self { feeds, fetches: vec![None; program.fetches], caller, is_partial: false }
     }
 
-    /// If the feed has not come, `ticket` is completed when it does.
-    pub fn take_feed(&mut self, index: usize, ticket: Ticket) -> Result<Option<Value>> {
+    /// If the feed is absent, `ticket` is completed when it comes.
+    pub fn take_feed(&mut self, index: usize, ticket: Ticket) -> Result<Feed> {
         let feed =
             self.feeds.get_mut(index).ok_or_else(|| error!(Internal, "there is no such feed"))?;
-        if let Feed::Given(value) = replace(feed, Feed::Used) {
-            return Ok(Some(value));
-        }
-        *feed = Feed::AwaitedBy(ticket);
-        Ok(None)
+        let next = if let Feed::Absent = feed { Feed::AwaitedBy(ticket) } else { Feed::Used };
+        Ok(replace(feed, next))
     }
 }
 
@@ -83,7 +78,8 @@ impl Execution {
 
     /// Keeps the input of a `_Retval`.
     pub(super) fn give(&self, index: usize, value: Value) -> Result<()> {
-        let value = match value.settled()? {
+        let is_kept = self.depth == 0 && self.step.call.is_some();
+        let value = match if is_kept { value.read() } else { value.settled() }? {
             // A view would hold its sender's memory past the step.
             Value::Tensor(tensor) if self.depth == 0 => {
                 raw::to_owned(&self.step.worker.endpoint, tensor)?.into()
@@ -104,24 +100,25 @@ impl Execution {
     /// Starts a function in the pool, so that recursion takes no stack.
     pub(super) fn call(
         &self,
-        function: &str,
+        function: &NameAttrList,
         caller: Paused,
         scratch: &mut Scratch<'_>,
     ) -> Result<()> {
-        let (step, depth) = (self.step.clone(), self.depth + 1);
+        let (step, depth, name) = (self.step.clone(), self.depth + 1, &function.name);
         ensure!(
             depth <= MAX_DEPTH,
             ResourceExhausted,
-            "the recursion of '{function}' is more than {MAX_DEPTH} calls deep"
+            "the recursion of '{name}' is more than {MAX_DEPTH} calls deep"
         );
         let has_room = step.calls.fetch_add(1, Relaxed) < MAX_CALLS;
         ensure!(
             has_room,
             ResourceExhausted,
-            "the recursion of '{function}' has more than {MAX_CALLS} calls open"
+            "the recursion of '{name}' has more than {MAX_CALLS} calls open"
         );
         let program = step.program.callee(function, &step.worker)?;
-        let ports = Ports::new(&program, scratch.inputs.drain(..), Some(caller));
+        let ports =
+            Ports::new(&program, scratch.inputs.drain(..).map(Feed::Given).collect(), Some(caller));
         let task = Task(Box::new(move |local| {
             Self::begin(
                 &step,
@@ -135,14 +132,21 @@ impl Execution {
 
     /// Does what follows the last node.
     pub(super) fn finish(&self, scratch: &Scratch<'_>) -> Result<()> {
-        if self.depth == 0 {
+        if self.depth == 0 && self.step.call.is_none() {
             return self.step.finish();
         }
-        self.step.calls.fetch_sub(1, Relaxed);
         let mut ports = self.ports.lock();
-        let results = take(&mut ports.fetches).into_iter().map(Option::unwrap_or_default).collect();
-        if let Some(caller) = ports.caller.take() {
-            caller.resume(Ok(results), scratch.local);
+        let results: Vec<_> =
+            take(&mut ports.fetches).into_iter().map(Option::unwrap_or_default).collect();
+        match ports.caller.take() {
+            Some(caller) => {
+                self.step.calls.fetch_sub(1, Relaxed);
+                caller.resume(Ok(results), scratch.local);
+            }
+            None if results.iter().any(Value::is_dead) => {
+                bail!(InvalidArgument, "a result is of a branch that was not taken")
+            }
+            None => self.step.finish_call(Ok(results)),
         }
         Ok(())
     }

@@ -40,6 +40,12 @@ pub fn find(node: &Node, scope: &Scope) -> Found {
                 InvalidArgument,
                 "it needs components, and a shape for each or for none"
             );
+            if node.attrs.get_or("shared_name", "")? == tensorlane_graph::ops::ANONYMOUS {
+                let name = node.name.clone();
+                return quick(move |[], _| {
+                    Ok([Value::Queue(Queue::new(&name, form.clone()).into())])
+                });
+            }
             let queue = scope.state(node, false, |name| Queue::new(name, form.clone()))?;
             ensure!(
                 queue.form == form,

@@ -9,15 +9,12 @@ use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 use tensorlane_base::{Error, Result, Wait, ensure, error};
 use tensorlane_gpu::{GpuAllocator, GpuTensor};
-use tensorlane_graph::{Node, PartialShape};
+use tensorlane_graph::{Node, PartialShape, ops};
 use tensorlane_kernels::Kernel;
 use tensorlane_tensor::{Allocator, DType, Shape, Tensor, raw};
 
 use super::{Found, Operation, Scope, quick};
 use crate::value::Value;
-
-/// The `shared_name` by which TensorFlow asks for a new variable each time.
-const ANONYMOUS: &str = "cd2c89b7-88b7-44c8-ad83-06c2a9158347";
 
 pub struct Variable {
     name: String,
@@ -118,9 +115,11 @@ pub fn find(node: &Node, scope: &Scope) -> Found {
             );
             quick(move |[], _| Ok([Value::Ref(it.0.clone())]))
         }
-        "VarHandleOp" if attrs.get_or("shared_name", "")? == ANONYMOUS => quick(move |[], _| {
-            Ok([Value::Variable(Variable::new(&name, PartialShape::default()).into())])
-        }),
+        "VarHandleOp" if attrs.get_or("shared_name", "")? == ops::ANONYMOUS => {
+            quick(move |[], _| {
+                Ok([Value::Variable(Variable::new(&name, PartialShape::default()).into())])
+            })
+        }
         "VarHandleOp" => {
             let it =
                 scope.state(node, true, |name| Variable::new(name, PartialShape::default()))?;

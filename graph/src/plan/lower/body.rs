@@ -1,69 +1,41 @@
 //! Copying a function's nodes into the graph.
 
-use std::sync::Arc;
-
 use foldhash::HashMap;
 use tensorlane_base::{Context, Result, ensure, error};
-use tensorlane_formats::proto::attr_value::{ListValue, Value};
-use tensorlane_formats::proto::op_def::ArgDef;
-use tensorlane_formats::proto::{FunctionDef, NameAttrList, OpDef};
+use tensorlane_formats::proto::attr_value::Value;
 use tensorlane_tensor::DeviceName;
 
 use super::{Lowerer, Outcome, Scope, Typed, is_replaced, is_switch};
-use crate::attrs::type_list;
-use crate::{Graph, Node, NodeId, Output, TypeCode, ops};
-
-/// A function whose arguments have dtypes.
-#[derive(Clone)]
-pub struct Function(Arc<FunctionDef>);
+use crate::function::{Argument, Function, codes};
+use crate::{Node, NodeId, Output, ops, text_list};
 
 impl Function {
-    pub fn find(graph: &Graph, name: &str) -> Result<Self> {
-        let missing = || error!(NotFound, "the function '{name}' is not in the graph");
-        let function = Self(graph.functions.get(name).ok_or_else(missing)?.clone());
-        let is_plain = |arg: &ArgDef| arg.r#type != 0 && arg.number_attr.is_empty();
-        let OpDef { input_arg, output_arg, .. } = function.signature()?;
-        let is_plain = input_arg.iter().chain(output_arg).all(is_plain);
-        ensure!(
-            is_plain,
-            Unimplemented,
-            "the arguments of the function '{name}' depend on attributes"
-        );
-        Ok(function)
-    }
-
-    pub fn signature(&self) -> Result<&OpDef> {
-        self.0.signature.as_ref().ok_or_else(|| error!(InvalidArgument, "a function has no name"))
-    }
-
-    /// The attributes of a node that calls it.
-    pub fn call_attrs(&self) -> Result<[(&'static str, Value); 3]> {
-        let OpDef { name, input_arg, output_arg } = self.signature()?;
-        let list = |args: &[ArgDef]| type_list(args.iter().map(|arg| arg.r#type));
-        let function = Value::Func(NameAttrList { name: name.clone(), ..NameAttrList::default() });
-        Ok([("f", function), ("Tin", list(input_arg)), ("Tout", list(output_arg))])
-    }
-
-    /// For each argument, whether the output in the same place is that argument itself.
-    pub fn unchanged(&self) -> Result<Vec<bool>> {
+    /// For each argument, whether the output in the same place is that argument itself. With lists
+    /// among them this is empty.
+    pub(super) fn unchanged(&self) -> Vec<bool> {
         // One with a control input is how a body may ask for an effect.
         let identities =
-            self.0.node_def.iter().filter(|node| node.op == "Identity" && node.input.len() == 1);
+            self.def.node_def.iter().filter(|node| node.op == "Identity" && node.input.len() == 1);
         let sources: HashMap<_, _> =
             identities.filter_map(|it| Some((&*it.name, it.input.first()?))).collect();
-        let is_unchanged = |(input, output): (&ArgDef, &ArgDef)| {
+        let is_unchanged = |(input, output): (&Argument, &Argument)| {
             let before = |name: &&String| sources.get(name.split(':').next()?).copied();
-            std::iter::successors(self.0.ret.get(&output.name), before)
+            std::iter::successors(self.def.ret.get(&output.name), before)
                 .take(4)
                 .any(|it| *it == input.name)
         };
-        let OpDef { input_arg, output_arg, .. } = self.signature()?;
-        Ok(input_arg.iter().zip(output_arg).map(is_unchanged).collect())
+        let is_plain = self.inputs.iter().chain(&self.outputs).all(|it| it.codes.len() == 1);
+        self.inputs.iter().zip(&self.outputs).filter(|_| is_plain).map(is_unchanged).collect()
     }
 }
 
-/// The nodes of one copy, by their names in the function.
-type Names<'a> = HashMap<&'a str, NodeId>;
+/// What is in one copy, by its names in the function.
+#[derive(Default)]
+struct Names<'a> {
+    nodes: HashMap<&'a str, NodeId>,
+    /// The arguments that are not one tensor.
+    lists: HashMap<&'a str, Vec<Output>>,
+}
 
 impl Lowerer {
     /// Adds a copy of `function`, with `prefix` before its names, on behalf of `caller`.
@@ -74,10 +46,9 @@ impl Lowerer {
         args: &[Typed],
         mut scope: Scope,
     ) -> Result<Outcome> {
-        let OpDef { name, input_arg, output_arg } = function.signature()?;
-        let fits = input_arg.iter().map(|arg| arg.r#type).eq(args.iter().map(|(_, code)| code.0));
+        let (name, results) = (function.name(), codes(&function.outputs));
         ensure!(
-            fits,
+            codes(&function.inputs).eq(args.iter().map(|arg| arg.1)),
             InvalidArgument,
             "its inputs differ from those of '{name}' in number or dtype"
         );
@@ -85,32 +56,40 @@ impl Lowerer {
             let inputs: Vec<_> = args.iter().map(|arg| arg.0).collect();
             let edges = (&*inputs, scope.pivot.as_slice());
             let node =
-                self.add(format!("{prefix}/{name}"), ops::CALL, function.call_attrs()?, edges)?;
-            ((0..output_arg.len()).map(|slot| Output { node, slot }).collect(), vec![node])
+                self.add(format!("{prefix}/{name}"), ops::CALL, function.call_attrs(), edges)?;
+            self.graph.node_mut(node).device =
+                DeviceName { kind: None, index: None, ..caller.device.clone() };
+            ((0..results.clone().count()).map(|slot| Output { node, slot }).collect(), vec![node])
         } else {
             scope.callers.push(name.clone());
             self.copy(function, (caller, prefix), args, scope)
                 .context(|| format!("function '{name}'"))?
         };
-        let codes = output_arg.iter().map(|arg| TypeCode(arg.r#type));
-        Ok(Outcome { outputs: Vec::into_iter(outputs).zip(codes).collect(), effects })
+        Ok(Outcome { outputs: Vec::into_iter(outputs).zip(results).collect(), effects })
     }
 
     fn copy(
         &mut self,
         function: &Function,
         (caller, prefix): (&Node, &str),
-        args: &[Typed],
+        mut args: &[Typed],
         mut scope: Scope,
     ) -> Result<(Vec<Output>, Vec<NodeId>)> {
-        let (def, signature, mut names) = (&*function.0, function.signature()?, Names::default());
-        for (arg, &given) in signature.input_arg.iter().zip(args) {
-            let (output, _) = self.identity(format!("{prefix}/{}", arg.name), given, &[])?;
-            names.insert(&arg.name, output.node);
+        let (def, mut names) = (&*function.def, Names::default());
+        for Argument { name, codes } in &function.inputs {
+            let (whole, given) = (format!("{prefix}/{name}"), args.split_off(..codes.len()));
+            if let Some(&[one]) = given {
+                names.nodes.insert(name, self.identity(whole, one, &[])?.0.node);
+            } else {
+                let all = self.identities(&whole, given.unwrap_or_default(), &[])?;
+                names.lists.insert(name, all.iter().map(|it| it.0).collect());
+            }
         }
         let first = self.graph.nodes().len();
         for def in &def.node_def {
-            let mut node = Node::from_def(def.clone())?;
+            let mut bound = def.clone();
+            function.bind(&mut bound.attr)?;
+            let mut node = Node::from_def(bound)?;
             ensure!(
                 ops::is_public(&node.op) || is_replaced(&self.graph, &node),
                 NotFound,
@@ -118,7 +97,7 @@ impl Lowerer {
             );
             node.name = format!("{prefix}/{}", node.name);
             scope.is_switched |= is_switch(&node);
-            let is_new = names.insert(&def.name, self.push(node)?).is_none();
+            let is_new = names.nodes.insert(&def.name, self.push(node)?).is_none();
             ensure!(is_new, InvalidArgument, "two nodes are named '{}'", def.name);
         }
         for (id, def) in (first..).zip(&def.node_def) {
@@ -126,48 +105,65 @@ impl Lowerer {
             for input in &def.input {
                 match input.strip_prefix('^') {
                     Some(control) => node.controls.push(find(&names, control)?),
-                    None => node.inputs.push(self.tensor(&names, input)?),
+                    None => node.inputs.extend(self.tensors(&names, input)?),
                 }
             }
-            if def.input.is_empty() {
+            if node.inputs.is_empty() && node.controls.is_empty() {
                 node.controls.extend(scope.pivot);
             }
             settle(&mut node, caller, prefix, |name| {
-                Some(&self.graph.nodes()[*names.get(name)?].name)
+                Some(&self.graph.nodes()[*names.nodes.get(name)?].name)
             })?;
             if is_replaced(&self.graph, &node) {
                 self.waiting.push((id, scope.clone()));
             }
             *self.graph.node_mut(id) = node;
         }
-        let output = |arg: &ArgDef| {
-            let missing = || error!(InvalidArgument, "nothing gives its output '{}'", arg.name);
-            self.tensor(&names, def.ret.get(&arg.name).ok_or_else(missing)?)
-        };
-        let outputs = signature.output_arg.iter().map(output).collect::<Result<_>>()?;
+        let mut outputs = Vec::new();
+        for Argument { name, codes } in &function.outputs {
+            let missing = || error!(InvalidArgument, "nothing gives its output '{name}'");
+            let given = self.tensors(&names, def.ret.get(name).ok_or_else(missing)?)?;
+            let (want, got) = (codes.len(), given.len());
+            ensure!(want == got, InvalidArgument, "'{name}' gets {got} tensors, not {want}");
+            outputs.extend(given);
+        }
         let effects = def.control_ret.values().map(|name| find(&names, name));
         Ok((outputs, effects.collect::<Result<_>>()?))
     }
 
-    /// Resolves `argument`, `node:output` or `node:output:index`.
-    fn tensor(&self, names: &Names<'_>, name: &str) -> Result<Output> {
+    /// Resolves `argument` or `node:output`, which may be a list, or either with `:index` after it.
+    fn tensors(&self, names: &Names<'_>, name: &str) -> Result<Vec<Output>> {
+        let nothing = || error!(InvalidArgument, "'{name}' names no tensor");
         let mut parts = name.splitn(3, ':');
-        let id = find(names, parts.next().unwrap_or(name))?;
-        let (node, output) = (&self.graph.nodes()[id], parts.next().unwrap_or_default());
-        let called = self.graph.functions.get(&node.op).and_then(|it| it.signature.as_ref());
-        let first = match called.filter(|_| node.types.is_none()) {
-            Some(called) => called.output_arg.iter().position(|arg| arg.name == output),
-            None => Some(node.first_slot(output)?),
+        let first = parts.next().unwrap_or(name);
+        let number = |text: Option<&str>| text.map(str::parse).transpose().map_err(|_| nothing());
+        if let Some(list) = names.lists.get(first) {
+            return match number(parts.next())? {
+                Some(index) => Ok(vec![*<[_]>::get::<usize>(list, index).ok_or_else(nothing)?]),
+                None => Ok(list.clone()),
+            };
+        }
+        let (id, output) = (find(names, first)?, parts.next().unwrap_or_default());
+        let node = &self.graph.nodes()[id];
+        let slots = match Function::of(&self.graph, node)? {
+            _ if output.is_empty() => 0..1,
+            Some(Function { outputs, .. }) => {
+                let at = outputs.iter().position(|it| it.name == output).ok_or_else(nothing)?;
+                codes(&outputs[..at]).count()..codes(&outputs[..=at]).count()
+            }
+            None => node.slots(output)?,
         };
-        let index = parts.next().map_or(Some(0), |index| index.parse().ok());
-        let slot = first.zip(index).and_then(|(first, index)| first.checked_add(index));
-        let slot = slot.ok_or_else(|| error!(InvalidArgument, "'{name}' names no tensor"))?;
-        node.check_slot(slot).map(|()| Output { node: id, slot })
+        let output = |slot| node.check_slot(slot).map(|()| Output { node: id, slot });
+        match number(parts.next())? {
+            Some(index) => Ok(vec![output(slots.start.checked_add(index).ok_or_else(nothing)?)?]),
+            None => slots.map(output).collect(),
+        }
     }
 }
 
 fn find(names: &Names<'_>, name: &str) -> Result<NodeId> {
-    names.get(name).copied().ok_or_else(|| error!(InvalidArgument, "it has no node '{name}'"))
+    let missing = || error!(InvalidArgument, "it has no node '{name}'");
+    names.nodes.get(name).copied().ok_or_else(missing)
 }
 
 /// Gives a copied node its caller's device, and its copy's own loops and neighbours.
@@ -182,10 +178,8 @@ fn settle<'a>(
     }
     if let Some(classes) = node.attrs.find::<Vec<&str>>("_class")? {
         let others = classes.iter().filter_map(|class| renamed(class.strip_prefix("loc:@")?));
-        let s = others.map(|name| format!("loc:@{name}").into()).collect();
-        node.attrs = node
-            .attrs
-            .with("_class", Value::List(Box::new(ListValue { s, ..ListValue::default() })));
+        let others = text_list(others.map(|name| format!("loc:@{name}")));
+        node.attrs = node.attrs.with("_class", others);
     } else if node.device.job.is_none() && node.device.task.is_none() && node.op != "Identity" {
         node.device.job.clone_from(&caller.device.job);
         (node.device.replica, node.device.task) = (caller.device.replica, caller.device.task);

@@ -5,9 +5,9 @@ use tensorlane_formats::proto::NameAttrList;
 use tensorlane_formats::proto::attr_value::Value;
 use tensorlane_tensor::DType;
 
-use super::body::Function;
 use super::{Lowerer, Outcome, Scope, Typed};
 use crate::attrs::flag_attrs;
+use crate::function::{Function, codes};
 use crate::{Node, NodeId, Output, TypeCode, ops};
 
 type Construct = fn(&mut Lowerer, &Node, Scope) -> Result<Outcome>;
@@ -20,11 +20,12 @@ pub(super) fn find(op: &str) -> Option<Construct> {
         "If" | "StatelessIf" | "Case" | "StatelessCase" => Lowerer::choice,
         "While" | "StatelessWhile" => Lowerer::repetition,
         "IdentityN" => Lowerer::barrier,
+        "RemoteCall" => Lowerer::remote_call,
         _ => return None,
     })
 }
 
-fn typed_inputs(node: &Node) -> Vec<Typed> {
+pub(super) fn typed_inputs(node: &Node) -> Vec<Typed> {
     let typed = |(index, &input)| Some((input, node.input_code(index)?));
     node.inputs.iter().enumerate().filter_map(typed).collect()
 }
@@ -34,8 +35,8 @@ fn slot(node: NodeId, slot: usize, code: TypeCode) -> Typed {
 }
 
 impl Lowerer {
-    fn function(&self, node: &Node, attr: &str) -> Result<Function> {
-        Function::find(&self.graph, &node.attrs.get::<&NameAttrList>(attr)?.name)
+    pub(super) fn function(&self, node: &Node, attr: &str) -> Result<Function> {
+        Function::find(&self.graph, node.attrs.get(attr)?)
     }
 
     /// Its outputs may be on different devices.
@@ -53,18 +54,28 @@ impl Lowerer {
 
     /// The node's op may be the function's name.
     pub(super) fn call(&mut self, node: &Node, scope: Scope) -> Result<Outcome> {
-        let (function, inputs) = if node.types.is_some() {
-            (self.function(node, "f")?, typed_inputs(node))
-        } else {
-            let function = Function::find(&self.graph, &node.op)?;
-            let args = &function.signature()?.input_arg;
-            let (want, got) = (args.len(), node.inputs.len());
-            ensure!(want == got, InvalidArgument, "it has {got} inputs, not {want}");
-            let inputs = node.inputs.iter().zip(args).map(|(&it, arg)| (it, TypeCode(arg.r#type)));
-            (function.clone(), inputs.collect())
+        let (function, inputs) = match Function::of(&self.graph, node)? {
+            Some(function) => {
+                let (want, got) = (codes(&function.inputs).count(), node.inputs.len());
+                ensure!(want == got, InvalidArgument, "it has {got} inputs, not {want}");
+                let inputs = node.inputs.iter().copied().zip(codes(&function.inputs)).collect();
+                (function, inputs)
+            }
+            None => (self.function(node, "f")?, typed_inputs(node)),
         };
         let (args, scope) = self.admit(node, inputs, scope)?;
-        let mut outcome = self.inline(&function, (node, &node.name), &args, scope.clone())?;
+        self.call_with(&function, node, &args, scope)
+    }
+
+    /// The arguments have been admitted.
+    pub(super) fn call_with(
+        &mut self,
+        function: &Function,
+        node: &Node,
+        args: &[Typed],
+        scope: Scope,
+    ) -> Result<Outcome> {
+        let mut outcome = self.inline(function, (node, &node.name), args, scope.clone())?;
         let waits = scope.pivot.filter(|_| !node.controls.is_empty() || outcome.outputs.is_empty());
         outcome.effects =
             self.join(&node.name, [outcome.effects, waits.into_iter().collect()].concat())?;
@@ -101,7 +112,6 @@ impl Lowerer {
         Ok(slot(self.add(name, "Merge", attrs, (&sources, &[]))?, 0, code))
     }
 
-    /// Each input is switched to one branch, and each output merged from all.
     fn choice(&mut self, node: &Node, scope: Scope) -> Result<Outcome> {
         let (name, (inputs, scope)) = (&node.name, self.admit(node, typed_inputs(node), scope)?);
         let (selector, branches) = if node.op.ends_with("If") {
@@ -110,13 +120,24 @@ impl Lowerer {
             (self.truth(name, inputs[0], &[])?, branches)
         } else {
             let branches = node.attrs.get::<&[NameAttrList]>("branches")?.iter();
-            (
-                inputs[0],
-                branches.map(|it| Function::find(&self.graph, &it.name)).collect::<Result<_>>()?,
-            )
+            (inputs[0], branches.map(|it| Function::find(&self.graph, it)).collect::<Result<_>>()?)
         };
         ensure!(!branches.is_empty(), InvalidArgument, "it has no branches");
-        let given = || [selector].into_iter().chain(inputs[1..].iter().copied());
+        let branches: Vec<_> = branches.iter().map(|function| (function, node)).collect();
+        self.branch(node, &branches, (selector, &inputs[1..]), scope)
+    }
+
+    /// Each input is switched to one branch, and each output merged from all. A branch is a function
+    /// and the node on whose behalf it runs.
+    pub(super) fn branch(
+        &mut self,
+        node: &Node,
+        branches: &[(&Function, &Node)],
+        (selector, inputs): (Typed, &[Typed]),
+        scope: Scope,
+    ) -> Result<Outcome> {
+        let name = &node.name;
+        let given = || [selector].into_iter().chain(inputs.iter().copied());
         let switch = |(at, input)| {
             self.switch(format!("{name}/switch_{at}"), input, selector, branches.len())
         };
@@ -124,14 +145,14 @@ impl Lowerer {
 
         // The selector goes through each branch too, to say when that has finished.
         let (mut ends, mut has_effects) = (vec![Vec::new(); 1 + node.output_count()], false);
-        for (way, branch) in branches.iter().enumerate() {
+        for (way, &(branch, caller)) in branches.iter().enumerate() {
             let prefix = &format!("{name}/branch_{way}");
             let args: Vec<_> =
                 switches.iter().zip(given()).map(|(&it, (_, code))| slot(it, way, code)).collect();
             let pivot = self.identity(format!("{prefix}/pivot"), args[0], &[])?;
             let scope = Scope { pivot: Some(pivot.0.node), ..scope.clone() };
             let Outcome { outputs, effects } =
-                self.inline(branch, (node, prefix), &args[1..], scope)?;
+                self.inline(branch, (caller, prefix), &args[1..], scope)?;
             let fits = outputs.len() == node.output_count();
             ensure!(fits, InvalidArgument, "a branch gives {} outputs", outputs.len());
             has_effects |= !effects.is_empty();
@@ -159,7 +180,7 @@ impl Lowerer {
             (&[], scope.pivot.as_slice()),
         )?;
         let inputs = [&[slot(baton, 0, BOOL)], &inputs[..]].concat();
-        let mut unchanged = [vec![false], body.unchanged()?].concat();
+        let mut unchanged = [vec![false], body.unchanged()].concat();
         unchanged.resize(inputs.len(), false);
         // No other loop has this node.
         let frame = self.graph.nodes()[baton].name.clone();

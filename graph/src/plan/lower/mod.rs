@@ -6,13 +6,14 @@
 
 mod body;
 mod constructs;
+mod remote;
 
 use foldhash::HashMap;
 use tensorlane_base::{Context, Result, ensure};
 use tensorlane_formats::proto::attr_value::Value;
 use tensorlane_tensor::DeviceName;
 
-pub use self::body::Function;
+use super::Target;
 use super::request::Request;
 use crate::{Attrs, Graph, Node, NodeId, Output, Role, TypeCode};
 
@@ -53,6 +54,9 @@ struct Lowerer {
     moved: HashMap<Output, Output>,
     waiting: Vec<(NodeId, Scope)>,
     most_nodes: usize,
+    fed: Vec<Output>,
+    /// Where a remote call may go. With none, it stays where it is.
+    devices: Vec<DeviceName>,
 }
 
 fn is_replaced(graph: &Graph, node: &Node) -> bool {
@@ -65,7 +69,11 @@ fn is_switch(node: &Node) -> bool {
 }
 
 /// Lowers the nodes in `order`, or gives `None` if none needs it.
-pub fn lower(request: &Request<'_>, order: &[NodeId]) -> Result<Option<Lowered>> {
+pub fn lower(
+    request: &Request<'_>,
+    order: &[NodeId],
+    target: &Target<'_>,
+) -> Result<Option<Lowered>> {
     let (graph, nodes) = (request.graph, request.graph.nodes());
     let (mut switched, mut waiting) = (vec![false; nodes.len()], Vec::new());
     for &id in order {
@@ -79,8 +87,15 @@ pub fn lower(request: &Request<'_>, order: &[NodeId]) -> Result<Option<Lowered>>
         return Ok(None);
     }
     let most_nodes = nodes.len() + MAX_ADDED;
-    let mut lowerer =
-        Lowerer { graph: graph.clone(), moved: HashMap::default(), waiting, most_nodes };
+    let (fed, devices) = (request.feeds.clone(), target.all_devices().collect());
+    let mut lowerer = Lowerer {
+        graph: graph.clone(),
+        moved: HashMap::default(),
+        waiting,
+        most_nodes,
+        fed,
+        devices,
+    };
     while let Some((id, scope)) = lowerer.waiting.pop() {
         let node = lowerer.graph.nodes()[id].clone();
         lowerer.replace(id, &node, scope).context(|| node)?;

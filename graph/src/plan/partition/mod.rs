@@ -1,17 +1,19 @@
 //! Cutting a placed graph into one for each device, joined by sends and receives.
 
 mod copies;
+mod ends;
 mod loops;
 
 use std::collections::BTreeMap;
 
 use foldhash::HashMap;
-use tensorlane_base::{Result, ensure};
+use tensorlane_base::Result;
 use tensorlane_formats::proto::attr_value::Value;
 use tensorlane_tensor::DeviceName;
 
+pub use self::ends::Ends;
 use super::request::Request;
-use super::{Edge, Feed, Partition};
+use super::{Edge, Partition};
 use crate::{Attrs, Frames, Graph, Node, NodeId, Output, Role, TypeCode, ops};
 
 /// Something in the whole graph that a node waits for.
@@ -41,8 +43,11 @@ pub struct Cutter<'a> {
     parts: BTreeMap<usize, (Graph, Vec<u64>)>,
     edges: Vec<Edge>,
     homes: HashMap<NodeId, Home>,
-    /// The `_Arg` of each feed.
-    args: Vec<NodeId>,
+    ends: Ends,
+    /// By feed and device, its `_Arg`.
+    args: HashMap<(usize, usize), NodeId>,
+    /// By device, its numbers of `_Arg` and `_Retval` nodes.
+    ports: HashMap<(usize, &'static str), usize>,
     /// The `_Send` and the `_Recv` that already bring a source to a device.
     received: HashMap<(Source, usize), (NodeId, NodeId)>,
     /// By node and device. Each device has its own, so that a loop's constant crosses only once.
@@ -73,22 +78,15 @@ impl<'a> Cutter<'a> {
             parts: BTreeMap::from([(client, Default::default())]),
             edges: Vec::new(),
             homes: HashMap::default(),
-            args: Vec::new(),
+            ends: Ends::AtClient,
+            args: HashMap::default(),
+            ports: HashMap::default(),
             received: HashMap::default(),
             enters: HashMap::default(),
             back_edges: Vec::new(),
             pivots: BTreeMap::new(),
             slack: 0,
         }
-    }
-
-    pub fn add_feeds(&mut self, feeds: &[Feed]) -> Result<()> {
-        for (index, feed) in feeds.iter().enumerate() {
-            let arg = self.generate(ops::ARG, &[("index", index)], feed.dtype.map(Into::into))?;
-            let arg = self.push(self.client, arg, 0);
-            self.args.push(arg);
-        }
-        Ok(())
     }
 
     pub fn add_node(&mut self, id: NodeId, device: usize, slack: u64) -> Result<()> {
@@ -124,40 +122,10 @@ impl<'a> Cutter<'a> {
         Ok(home)
     }
 
-    pub fn add_fetches(&mut self, slack: &[u64]) -> Result<()> {
-        for (index, &fetch) in self.request.fetches.iter().enumerate() {
-            let (frame, name) =
-                (self.frames.of_outputs[fetch.node], self.request.graph.tensor_name(fetch));
-            ensure!(
-                frame == 0,
-                InvalidArgument,
-                "cannot fetch '{name}', which is {}",
-                self.frames.describe(frame)
-            );
-            let code = self.request.graph.nodes()[fetch.node].output_code(fetch.slot);
-            let is_tensor = !code.is_some_and(TypeCode::is_opaque);
-            ensure!(
-                is_tensor,
-                Unimplemented,
-                "cannot fetch '{name}', which is a handle or a variant"
-            );
-            self.slack = slack[fetch.node];
-            let input = self.bring(Source::Tensor(fetch), self.client)?;
-            let input = self.copied(input, self.client, false)?;
-            let mut retval =
-                self.generate(ops::RETVAL, &[("index", index)], self.code(self.client, input))?;
-            retval.inputs.push(input);
-            self.push(self.client, retval, self.slack);
-        }
-        Ok(())
-    }
-
     pub fn finish(mut self) -> Result<(Vec<Partition>, Vec<Edge>)> {
         self.close_loops()?;
         let partition = |(device, (mut graph, slack)): (_, (Graph, _))| {
-            if graph.nodes().iter().any(|node| node.op == ops::CALL) {
-                graph.functions = self.request.graph.functions.clone();
-            }
+            graph.functions = self.request.graph.reached_from(&graph);
             Partition { device, graph, slack }
         };
         Ok((self.parts.into_iter().map(partition).collect(), self.edges))
@@ -176,7 +144,7 @@ impl<'a> Cutter<'a> {
             Source::Control(node) => (Output { node, slot: 0 }, None),
         };
         let (home, slot, frame) = match feed {
-            Some(feed) => (Home { device: self.client, node: self.args[feed] }, 0, 0),
+            Some(feed) => (self.feed_for(feed, to, is_for_gpu)?, 0, 0),
             None if graph.nodes()[origin.node].role() == Role::Enter => {
                 return Ok(Output { node: self.enter(origin.node, to)?, slot: 0 });
             }

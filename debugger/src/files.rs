@@ -1,0 +1,245 @@
+//! The sink that writes a file for each sample.
+//!
+//! Below its root it works on one name at a time, by calls that follow no link and replace nothing.
+
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::SystemTime;
+
+use prost::Message;
+use rustix::fs::{AtFlags, Mode, OFlags, mkdirat, openat, unlinkat};
+use rustix::io::Errno;
+use tensorlane_base::settings::{DUMP_LIMIT, show_bytes};
+use tensorlane_base::{Context, ErrorKind, Result, Wait, bail, ensure};
+use tensorlane_formats::checkpoint::{FileSystem, Store};
+use tensorlane_formats::proto::Event;
+
+use crate::dumps::MAX_FILE;
+use crate::{Run, Sample, Sink, Stream, events, layout};
+
+const FOLDER: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
+
+/// How much some folders may be given between them.
+pub struct Allowance {
+    limit: usize,
+    used: AtomicUsize,
+}
+
+impl Allowance {
+    /// Of `limit` bytes.
+    pub fn new(limit: usize) -> Arc<Self> {
+        Arc::new(Self { limit, used: AtomicUsize::new(0) })
+    }
+
+    /// Forgets what has been used.
+    pub fn renew(&self) {
+        self.used.store(0, Relaxed);
+    }
+
+    /// A file counts as whole blocks, so that the limit bounds their number too.
+    fn take(&self, len: usize) -> Result<()> {
+        let after = |used: usize| {
+            used.checked_add(len.next_multiple_of(4096)).filter(|&it| it <= self.limit)
+        };
+        ensure!(
+            self.used.fetch_update(Relaxed, Relaxed, after).is_ok(),
+            ResourceExhausted,
+            "{} more would pass the limit of {}; watch less, or raise {DUMP_LIMIT}",
+            show_bytes(len),
+            show_bytes(self.limit)
+        );
+        Ok(())
+    }
+}
+
+/// A folder of dumps in TensorFlow's layout. It is made if need be.
+pub struct Folder {
+    root: PathBuf,
+    store: Box<dyn Store + Send + Sync>,
+    allowance: Arc<Allowance>,
+    /// In the names of graphs, so that each is written once.
+    made: SystemTime,
+}
+
+struct Opened {
+    folder: Arc<Folder>,
+    root: OwnedFd,
+}
+
+impl Folder {
+    /// `store` says where `root` may be.
+    pub fn new(
+        root: &Path,
+        store: impl Store + Send + Sync + 'static,
+        allowance: Arc<Allowance>,
+    ) -> Self {
+        Self { root: root.into(), store: Box::new(store), allowance, made: SystemTime::now() }
+    }
+
+    fn open_root(&self) -> Result<OwnedFd> {
+        let root = std::path::absolute(&self.root)?;
+        for known in root.ancestors() {
+            match self.store.open(known, FOLDER) {
+                Err(error)
+                    if error.kind() == ErrorKind::NotFound && known.file_name().is_some() => {}
+                found => return root.iter().skip(known.iter().count()).try_fold(found?, descend),
+            }
+        }
+        bail!(NotFound, "none of its parents is there")
+    }
+
+    fn title(&self) -> String {
+        format!("dumping into {}", self.root.display())
+    }
+}
+
+fn descend(parent: OwnedFd, name: impl rustix::path::Arg + Copy) -> Result<OwnedFd> {
+    let made = mkdirat(&parent, name, Mode::from(0o777));
+    made.or_else(|errno| if errno == Errno::EXIST { Ok(()) } else { Err(errno) })
+        .and_then(|()| openat(&parent, name, FOLDER | OFlags::NOFOLLOW, Mode::empty()))
+        .map_err(FileSystem::error)
+}
+
+impl Sink for Folder {
+    fn open(self: Arc<Self>, run: &Run, _: bool, _: Wait<'_>) -> Result<Box<dyn Stream>> {
+        let (now, title) = (SystemTime::now(), self.title());
+        let opened = Opened { root: self.open_root().context(|| &title)?, folder: self };
+        opened.create(layout::of_run(run.index, events::micros(now)), &events::of_run(run, now))?;
+        for (device, graph) in &run.graphs {
+            let (hash, event) = events::of_graph(graph, now);
+            opened.create(
+                layout::of_graph(device, hash, events::micros(opened.folder.made)),
+                &event,
+            )?;
+        }
+        Ok(Box::new(opened))
+    }
+}
+
+impl Stream for Opened {
+    fn write(&mut self, sample: &Sample, _: Wait<'_>) -> Result<()> {
+        let (path, event) = (layout::of_sample(sample), events::of_sample(sample));
+        // Another process may have taken a name.
+        for attempt in 0..100 {
+            let mut path = path.clone();
+            if let (Some(name), 1..) = (path.last_mut(), attempt) {
+                *name += &format!("-{attempt}");
+            }
+            if self.create(path, &event)? {
+                return Ok(());
+            }
+        }
+        bail!(AlreadyExists, "{}: the name of its file is taken", self.folder.title())
+    }
+}
+
+impl Opened {
+    /// Says false if the file is there already. After a failure there is none.
+    fn create(&self, mut path: Vec<String>, event: &Event) -> Result<bool> {
+        let (name, len) = (path.pop().unwrap_or_default(), event.encoded_len());
+        let create = || {
+            ensure!(
+                len <= MAX_FILE,
+                ResourceExhausted,
+                "it has {len} bytes; a dump holds {MAX_FILE}"
+            );
+            let folder = path.iter().try_fold(self.root.try_clone()?, descend)?;
+            let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+            let mut file = match openat(&folder, &name, flags, Mode::from(0o666)) {
+                Err(Errno::EXIST) => return Ok(false),
+                opened => File::from(opened.map_err(FileSystem::error)?),
+            };
+            let written = self
+                .folder
+                .allowance
+                .take(len)
+                .and_then(|()| Ok(file.write_all(&event.encode_to_vec())?));
+            written.map(|()| true).inspect_err(|_| _ = unlinkat(&folder, &name, AtFlags::empty()))
+        };
+        create().context(|| self.folder.title())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tensorlane_tensor::Tensor;
+
+    use super::*;
+    use crate::{DebugOp, dumps};
+
+    const DEVICE: &str = "/job:my_job/replica:0/task:1/device:CPU:0";
+
+    fn open(root: &Path, limit: usize) -> Result<Box<dyn Stream>> {
+        let run = Run { index: 0, global_step: -1, names: Default::default(), graphs: Vec::new() };
+        Arc::new(Folder::new(root, FileSystem, Allowance::new(limit))).open(
+            &run,
+            false,
+            Wait::FOREVER,
+        )
+    }
+
+    fn sample(node: &str, tensor: Tensor) -> Sample {
+        Sample::new((node, 1, DebugOp::Identity), DEVICE.into(), SystemTime::UNIX_EPOCH, tensor)
+    }
+
+    #[test]
+    fn any_name_stays_inside_and_reads_back() {
+        let outer = tempfile::tempdir().unwrap();
+        let root = outer.path().join("a/b/root");
+        let mut names = [
+            "../../../x",
+            "/etc/x",
+            "a//./b",
+            "..",
+            "",
+            "n\0\n%41é",
+            "_tfdbg_graph",
+            "_tfdbg_device_/x",
+            "a_0/b_c",
+            "twice",
+            "twice",
+        ];
+        let mut stream = open(&root, 1 << 20).unwrap();
+        for name in names {
+            stream.write(&sample(name, Tensor::scalar(name.len() as i32)), Wait::FOREVER).unwrap();
+        }
+        let files = walkdir::WalkDir::new(outer.path()).into_iter().map(Result::unwrap);
+        assert!(files.filter(|it| it.file_type().is_file()).all(|it| it.path().starts_with(&root)));
+        let dumps = dumps::list(&root).unwrap();
+        names.sort_unstable();
+        assert_eq!(Vec::from_iter(dumps.iter().map(|it| &it.label.node)), names);
+        for dump in dumps {
+            assert_eq!((&*dump.label.device, dump.label.slot), (DEVICE, 1));
+            assert_eq!(dump.read().unwrap(), Some(Tensor::scalar(dump.label.node.len() as i32)));
+        }
+    }
+
+    #[test]
+    fn a_link_in_the_folder_is_not_followed() {
+        let (root, elsewhere) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let mut stream = open(root.path(), 1 << 20).unwrap();
+        stream.write(&sample("first", Tensor::scalar(1)), Wait::FOREVER).unwrap();
+        let scope = dumps::list(root.path()).unwrap()[0].path.with_file_name("scope");
+        std::os::unix::fs::symlink(elsewhere.path(), scope).unwrap();
+        assert!(stream.write(&sample("scope/x", Tensor::scalar(1)), Wait::FOREVER).is_err());
+        assert_eq!(std::fs::read_dir(elsewhere.path()).unwrap().count(), 0);
+    }
+
+    #[test]
+    fn a_sample_past_the_limit_leaves_no_file() {
+        let root = tempfile::tempdir().unwrap();
+        let (mut stream, large) = (open(root.path(), 64 << 10).unwrap(), vec![0u8; 40 << 10]);
+        let large = sample("x", Tensor::from_slice([large.len()], &large).unwrap());
+        stream.write(&large, Wait::FOREVER).unwrap();
+        let error = stream.write(&large, Wait::FOREVER).unwrap_err();
+        assert!(
+            error.kind() == ErrorKind::ResourceExhausted && error.to_string().contains(DUMP_LIMIT)
+        );
+        assert_eq!(dumps::list(root.path()).unwrap().len(), 1);
+    }
+}

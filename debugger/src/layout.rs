@@ -1,0 +1,83 @@
+//! Where a dump is in its folder. TensorFlow's tools go by these paths.
+
+use std::path::Path;
+
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
+
+use crate::Sample;
+use crate::events::micros;
+
+/// What the names of a folder's own files start with.
+const OURS: &str = "_tfdbg_";
+const DEVICE: &str = "_tfdbg_device_";
+const UNSAFE: &AsciiSet = &CONTROLS.add(b'%').add(b'/');
+
+/// Text as one name in a folder, which is never that folder, its parent, or a file of ours. The names
+/// that TensorFlow allows stay as they are, but for empty and dotted parts.
+fn escape(text: &str) -> String {
+    let plain = utf8_percent_encode(text, UNSAFE).to_string();
+    match text {
+        "" => "%".into(),
+        "." | ".." => plain.replace('.', "%2E"),
+        _ if text.starts_with(OURS) => plain.replacen('_', "%5F", 1),
+        _ => plain,
+    }
+}
+
+fn unescape(name: &str) -> String {
+    if name == "%" { String::new() } else { percent_decode_str(name).decode_utf8_lossy().into() }
+}
+
+fn device_folder(device: &str) -> String {
+    format!("{DEVICE}{}", escape(&device.replace('/', ",").replace(':', "_")))
+}
+
+pub fn of_run(index: u64, micros: u64) -> Vec<String> {
+    vec![format!("{OURS}core_metadata_sessionrun{index:014}_{micros}")]
+}
+
+pub fn of_graph(device: &str, hash: u64, micros: u64) -> Vec<String> {
+    vec![device_folder(device), format!("{OURS}graph_hash{hash}_{micros}")]
+}
+
+pub fn of_sample(Sample { node, slot, op, device, time, .. }: &Sample) -> Vec<String> {
+    let name = format!("{node}_{slot}_{op}_{}", micros(*time));
+    [device_folder(device)].into_iter().chain(name.split('/').map(escape)).collect()
+}
+
+/// What the path of a sample says.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Label {
+    /// When it was taken, in microseconds since 1970.
+    pub micros: u64,
+    /// The device's name.
+    pub device: String,
+    /// The node's name.
+    pub node: String,
+    /// Which of its outputs.
+    pub slot: usize,
+    /// The name of the debug op.
+    pub op: String,
+}
+
+/// `None` unless `path` is that of a sample, below a device's folder.
+pub fn parse(path: &Path) -> Option<Label> {
+    let names = path.iter().map(|it| it.to_str()).collect::<Option<Vec<_>>>()?;
+    let device = names.iter().rposition(|it| it.starts_with(DEVICE))?;
+    let (device, names) = (unescape(&names[device][DEVICE.len()..]), &names[device + 1..]);
+    if names.last()?.starts_with(OURS) {
+        return None;
+    }
+    let name = Vec::from_iter(names.iter().map(|it| unescape(it))).join("/");
+    let [time, op, slot, node] = Vec::from_iter(name.rsplitn(4, '_'))[..] else { return None };
+    // A job's name may have underscores of its own.
+    let field = |it: &str| it.replacen('_', ":", if it.starts_with("device_") { 2 } else { 1 });
+    Some(Label {
+        // TensorFlow adds "-1" to a time that is taken.
+        micros: time.split('-').next()?.parse().ok()?,
+        device: Vec::from_iter(device.split(',').map(field)).join("/"),
+        node: node.into(),
+        slot: slot.parse().ok()?,
+        op: op.into(),
+    })
+}

@@ -1,0 +1,18 @@
+//! Seeing inside a step. A [`Watch`] picks outputs of nodes, and a [`Sink`] takes a [`Sample`] of each:
+//! into files, which [`dumps`] reads back, or a function. A [`Trace`] is a step's timings.
+//!
+//! This crate does not know how a step runs, or how a sample reaches the master.
+
+mod chrome;
+pub mod dumps;
+pub mod events;
+mod files;
+mod layout;
+mod sink;
+mod trace;
+mod watch;
+
+pub use files::{Allowance, Folder};
+pub use sink::{Callback, Run, Sample, Sink, Stream};
+pub use trace::{NodeTiming, OutputInfo, Trace, TransferTiming};
+pub use watch::{DebugOp, Selector, Watch};

@@ -1,0 +1,150 @@
+//! Which tensors to look at, and what to make of them.
+
+use std::fmt;
+use std::sync::Arc;
+
+use regex_lite::Regex;
+use serde::{Deserialize, Serialize};
+use tensorlane_base::{Result, error};
+use tensorlane_kernels::debug::{nan_count, numeric_summary};
+use tensorlane_tensor::{DType, Tensor};
+
+use crate::Sink;
+
+/// What a watch makes of a tensor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum DebugOp {
+    /// The tensor itself.
+    Identity,
+    /// The number of NaNs in it, as a vector of one int64.
+    NanCount,
+    /// A vector of float64 with its counts of each class of number, its range, mean and variance.
+    NumericSummary,
+}
+
+#[doc(hidden)]
+impl DebugOp {
+    /// The one that TensorFlow calls `name`.
+    pub fn named(name: &str) -> Option<Self> {
+        [Self::Identity, Self::NanCount, Self::NumericSummary]
+            .into_iter()
+            .find(|it| it.to_string() == name)
+    }
+
+    pub fn takes(self, dtype: DType) -> bool {
+        use DType::{Complex64, Complex128, String};
+        self != Self::NumericSummary || !matches!(dtype, Complex64 | Complex128 | String)
+    }
+
+    pub fn apply(self, tensor: Tensor) -> Result<Tensor> {
+        match self {
+            Self::Identity => Ok(tensor),
+            Self::NanCount => Ok(nan_count(&tensor)),
+            Self::NumericSummary => numeric_summary(&tensor),
+        }
+    }
+}
+
+/// TensorFlow's name for it, such as `DebugIdentity`.
+impl fmt::Display for DebugOp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Debug{self:?}")
+    }
+}
+
+/// Picks outputs of nodes.
+#[derive(Clone, Debug)]
+pub enum Selector {
+    /// Of the node with this name, or of all; the output in this slot, or all.
+    Exact(Option<String>, Option<usize>),
+    /// Those whose `node` or `node:slot` is the text, or matches it whole.
+    Pattern(String, Option<Regex>),
+}
+
+impl Selector {
+    /// A name, or a regular expression. Text that is no such expression can still be a name.
+    pub fn pattern(text: &str) -> Self {
+        let whole = Regex::new(text).and_then(|_| Regex::new(&format!("^(?s:{text})$")));
+        Self::Pattern(text.into(), whole.ok())
+    }
+
+    /// Whether it picks this output.
+    pub fn picks(&self, node: &str, slot: usize) -> bool {
+        match self {
+            Self::Exact(name, only) => {
+                only.is_none_or(|it| it == slot) && name.as_ref().is_none_or(|it| it == node)
+            }
+            Self::Pattern(text, regex) => [node, &format!("{node}:{slot}")]
+                .iter()
+                .any(|name| name == text || regex.as_ref().is_some_and(|it| it.is_match(name))),
+        }
+    }
+
+    /// The error for one that picks none of some `things`.
+    pub fn in_vain(&self, things: &str) -> tensorlane_base::Error {
+        let text = match self {
+            Self::Exact(name, _) => name.as_deref().unwrap_or("*"),
+            Self::Pattern(text, _) => text,
+        };
+        error!(
+            NotFound,
+            "'{text:.200}' matches no {things}; give a whole name, or a regular expression for \
+             one such as 'dense/.*'"
+        )
+    }
+}
+
+/// Some outputs, and where a debug op's result for each goes.
+#[derive(Clone)]
+pub struct Watch {
+    /// Which outputs. Those that are not tensors are passed over.
+    pub selector: Selector,
+    /// What to make of each.
+    pub op: DebugOp,
+    /// Where that goes.
+    pub sink: Arc<dyn Sink>,
+    /// Whether the sink is asked each time if it wants the sample.
+    pub is_gated: bool,
+    /// Whether a summary is left out if it counts no NaN and no infinity.
+    pub mutes_healthy: bool,
+    /// Whether an output that `op` does not take is an error. Otherwise it is passed over.
+    pub is_strict: bool,
+    /// Whether it is an error to pick nothing in a step.
+    pub is_required: bool,
+}
+
+impl Watch {
+    /// One that is none of those things.
+    pub fn new(selector: Selector, op: DebugOp, sink: Arc<dyn Sink>) -> Self {
+        Self {
+            selector,
+            op,
+            sink,
+            is_gated: false,
+            mutes_healthy: false,
+            is_strict: false,
+            is_required: false,
+        }
+    }
+
+    /// Whether a result of its op is left out.
+    pub fn mutes(&self, made: &Tensor) -> bool {
+        let is_healthy = |it: &[f64]| matches!(it, [_, _, 0.0, 0.0, _, _, _, 0.0, ..]);
+        self.mutes_healthy && made.as_slice().is_ok_and(is_healthy)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pattern_is_a_name_or_matches_a_whole_one() {
+        let picks = |text, node, slot| Selector::pattern(text).picks(node, slot);
+        assert!(picks("a/.*", "a/b", 3) && picks("a|b", "b", 0) && picks("a:1", "a", 1));
+        assert!(picks("odd(", "odd(", 0) && picks("x+y", "x+y", 0) && picks(".*", "a\nb", 0));
+        assert!(!picks("a", "ab", 0) && !picks("a|b", "ab", 0) && !picks("a:1", "a", 0));
+        assert!(!picks("a)|(.*", "b", 0));
+    }
+}

@@ -1,0 +1,177 @@
+//! Planning one op or one function by itself, for arguments that may be anywhere.
+
+use foldhash::HashMap;
+use tensorlane_base::{Result, ensure};
+use tensorlane_formats::proto::attr_value::Value;
+use tensorlane_formats::proto::{AttrValue, GraphDef, NodeDef};
+use tensorlane_tensor::{DType, DeviceName};
+
+use super::lower::{Lowered, lower};
+use super::partition::Ends;
+use super::prune::prune;
+use super::request::Request;
+use super::{Feed, Partition, Signature, Target, distribute};
+use crate::function::{Function, codes};
+use crate::{Graph, Node, NodeId, Output, PartialShape, Role, TypeCode, ops};
+
+/// What a plan depends on of one argument.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Argument {
+    /// Its type.
+    pub code: TypeCode,
+    /// Where it can be read.
+    pub reach: Reach,
+}
+
+/// Where an argument can be read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Reach {
+    /// It goes to whichever device needs it.
+    Anywhere,
+    /// It is a handle to state on the device with this index.
+    Only(usize),
+    /// Each device has a value of its own.
+    Packed,
+}
+
+/// How to run calls of an op or a function.
+pub struct CallPlan {
+    /// Only those with work. [`ports`] tells what each takes and gives.
+    pub partitions: Vec<Partition>,
+    /// The type of each result, for one device after another.
+    pub results: Vec<TypeCode>,
+}
+
+/// For each of a partition's `_Arg` or `_Retval` nodes in order, its place among all the call's
+/// arguments or results, and whether it is on the GPU.
+pub fn ports(partition: &Partition, op: &str) -> Result<Vec<(usize, bool)>> {
+    let port = |node: &Node| Ok((node.attrs.get(ops::OVERALL)?, node.device.is_gpu()));
+    partition.graph.nodes().iter().filter(|node| node.op == op).map(port).collect()
+}
+
+/// The types of the arguments that `def` takes, if its op is one of `library`'s functions.
+pub fn parameters(library: &Graph, def: &NodeDef) -> Result<Option<Vec<TypeCode>>> {
+    if library.function(&def.op).is_none() {
+        return Ok(None);
+    }
+    let node = Node::from_def(NodeDef { name: "call".into(), ..def.clone() })?;
+    Ok(Function::of(library, &node)?.map(|function| codes(&function.inputs).collect()))
+}
+
+/// Plans `def`, of which only the op and attributes matter, once for each of `devices`. Attributes that
+/// follow from the arguments may be left out. Results go to the client if they are `gathered`.
+pub fn plan(
+    library: &Graph,
+    (def, devices): (&NodeDef, &[DeviceName]),
+    arguments: &[Argument],
+    target: &Target<'_>,
+    gathered: bool,
+) -> Result<CallPlan> {
+    let mut graph = library.functions_alone();
+    graph.extend(nodes(def, devices, arguments, target)?)?;
+    let mut signature = Signature::default();
+    signature.feeds.extend(graph.nodes()[..arguments.len()].iter().map(|it| it.name.clone()));
+    let mut results = Vec::new();
+    for node in &graph.nodes()[graph.nodes().len() - devices.len()..] {
+        let codes = graph.output_codes(node)?;
+        signature.targets.extend(codes.is_empty().then(|| node.name.clone()));
+        signature.fetches.extend((0..codes.len()).map(|slot| format!("{}:{slot}", node.name)));
+        results.extend(codes);
+    }
+    let asked = Request::resolve(&graph, &signature)?;
+    let mut lowered = lower(&asked, &prune(&asked).order, target)?;
+    if let Some(lowered) = &mut lowered {
+        skip_relays(&asked, lowered, arguments)?;
+    }
+    let request = lowered.as_ref().map(|it| asked.of(it)).unwrap_or(asked);
+    let needed = prune(&request);
+    needed.check(&request, graph.nodes().len())?;
+    let feed = |(argument, name): (&Argument, String)| Feed {
+        name,
+        dtype: DType::from_code(argument.code.0),
+        shape: PartialShape::default(),
+    };
+    let feeds = arguments.iter().zip(signature.feeds).map(feed).collect();
+    let mut plan = distribute(&request, &needed.order, feeds, target, Ends::InPlace { gathered })?;
+    plan.partitions.retain(|part| !part.graph.nodes().is_empty());
+    Ok(CallPlan { partitions: plan.partitions, results })
+}
+
+/// A placeholder for each argument, a node that holds each handle to its device, and then the op.
+fn nodes(
+    def: &NodeDef,
+    devices: &[DeviceName],
+    arguments: &[Argument],
+    target: &Target<'_>,
+) -> Result<GraphDef> {
+    let typed = |name, op: &str, attr: &str, code: TypeCode| NodeDef {
+        name,
+        op: op.into(),
+        attr: [(attr.into(), AttrValue { value: Some(Value::Type(code.0)) })].into(),
+        ..NodeDef::default()
+    };
+    let (mut all, mut holders, mut input) = (Vec::new(), Vec::new(), Vec::new());
+    for (index, &Argument { code, reach }) in arguments.iter().enumerate() {
+        let (name, device) = (format!("_input_{index}"), devices[0].to_string());
+        all.push(NodeDef { device, ..typed(name.clone(), ops::PLACEHOLDER, "dtype", code) });
+        input.push(name.clone());
+        if let (Reach::Only(device), [one]) = (reach, devices) {
+            // Its GPU may be the one that was asked for.
+            let home = &target.devices[device];
+            let device = if home.gpu() == *one { one } else { home }.to_string();
+            input[index] = format!("_held_{index}");
+            let holder = typed(input[index].clone(), "Identity", "T", code);
+            holders.push(NodeDef { device, input: vec![name], ..holder });
+        }
+    }
+    let mut op = NodeDef { input, ..def.clone() };
+    ops::infer_attrs(&mut op, &Vec::from_iter(arguments.iter().map(|it| it.code)))?;
+    if matches!(&*op.op, "VarHandleOp" | "FIFOQueueV2") {
+        let fresh = AttrValue { value: Some(Value::S(ops::ANONYMOUS.into())) };
+        op.attr.entry("shared_name".into()).or_insert(fresh);
+    }
+    let stem = op.op.replace([':', '^'], "_");
+    let copies = devices.iter().enumerate().map(|(index, device)| NodeDef {
+        name: if index == 0 { stem.clone() } else { format!("{stem}_{index}") },
+        device: device.to_string(),
+        ..op.clone()
+    });
+    all.extend(holders.into_iter().chain(copies));
+    Ok(GraphDef { node: all, ..GraphDef::default() })
+}
+
+/// Has nodes read the arguments themselves, in place of the identities by which functions pass
+/// them on. Each device then gets them from their owner, or has its own part of a packed one.
+fn skip_relays(asked: &Request<'_>, lowered: &mut Lowered, arguments: &[Argument]) -> Result<()> {
+    let request = asked.of(lowered);
+    let (order, fetches) = (prune(&request).order, request.fetches);
+    // By node, the argument that it gives, and what the relays up to it wait for.
+    let mut origins: HashMap<NodeId, (usize, Vec<NodeId>)> =
+        (0..arguments.len()).map(|index| (index, (index, Vec::new()))).collect();
+    let check_unpacked = |index: usize| {
+        ensure!(
+            arguments[index].reach != Reach::Packed,
+            Unimplemented,
+            "input {index} is packed, so it cannot be returned, or go into a loop or a branch"
+        );
+        Ok(())
+    };
+    for id in order {
+        let node = lowered.graph.node_mut(id);
+        let is_relay = node.op == "Identity" && node.device == DeviceName::default();
+        for at in 0..node.inputs.len() {
+            let Some((index, waits)) = origins.get(&node.inputs[at].node).cloned() else {
+                continue;
+            };
+            if is_relay {
+                origins.insert(id, (index, [waits, node.controls.clone()].concat()));
+            } else if node.role() == Role::Plain && node.op != ops::CALL {
+                node.inputs[at] = Output { node: index, slot: 0 };
+                node.controls.extend(waits);
+            } else {
+                check_unpacked(index)?;
+            }
+        }
+    }
+    fetches.iter().filter_map(|it| origins.get(&it.node)).try_for_each(|it| check_unpacked(it.0))
+}

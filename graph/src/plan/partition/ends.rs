@@ -1,0 +1,104 @@
+//! Where feeds come into the partitions, and fetches leave them.
+
+use tensorlane_base::{Result, ensure};
+use tensorlane_formats::proto::attr_value::Value;
+
+use super::{Cutter, Home, Source};
+use crate::ops::gpu::resides;
+use crate::{Feed, Node, TypeCode, ops};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Ends {
+    /// Both are tensors on the client's host.
+    AtClient,
+    /// Each device that reads a feed is given it. Fetches stay where they are made or, if they are
+    /// `gathered` and can move, go to the client's device.
+    InPlace { gathered: bool },
+}
+
+impl Cutter<'_> {
+    pub fn add_feeds(&mut self, feeds: &[Feed], ends: Ends) -> Result<()> {
+        self.ends = ends;
+        for (index, feed) in feeds.iter().enumerate().filter(|_| ends == Ends::AtClient) {
+            self.add_arg(index, self.client, feed.dtype.map(Into::into))?;
+        }
+        Ok(())
+    }
+
+    /// The `_Arg` from which a node on `device` gets a feed.
+    pub(super) fn feed_for(
+        &mut self,
+        feed: usize,
+        device: usize,
+        is_for_gpu: bool,
+    ) -> Result<Home> {
+        let device = if self.ends == Ends::AtClient { self.client } else { device };
+        if let Some(&node) = self.args.get(&(feed, device)) {
+            return Ok(Home { device, node });
+        }
+        let fed = self.request.feeds[feed];
+        let code = self.request.graph.nodes()[fed.node].output_code(fed.slot);
+        let home = self.add_arg(feed, device, code)?;
+        self.move_if(is_for_gpu && resides(code), home);
+        Ok(home)
+    }
+
+    /// It takes the name of the placeholder that it stands for.
+    fn add_arg(&mut self, feed: usize, device: usize, code: Option<TypeCode>) -> Result<Home> {
+        let mut arg = self.port(ops::ARG, feed, device, code)?;
+        let fed = &self.request.graph.nodes()[self.request.feeds[feed].node];
+        if fed.is_placeholder() {
+            arg.name.clone_from(&fed.name);
+        }
+        let node = self.push(device, arg, 0);
+        self.args.insert((feed, device), node);
+        Ok(Home { device, node })
+    }
+
+    fn port(
+        &mut self,
+        op: &'static str,
+        overall: usize,
+        device: usize,
+        code: Option<TypeCode>,
+    ) -> Result<Node> {
+        let count = self.ports.entry((device, op)).or_default();
+        let index = std::mem::replace(count, *count + 1);
+        let mut node = self.generate(op, &[("index", index)], code)?;
+        if self.ends != Ends::AtClient {
+            node.attrs = node.attrs.with(ops::OVERALL, Value::I(overall as i64));
+        }
+        Ok(node)
+    }
+
+    pub fn add_fetches(&mut self, placement: &[usize], slack: &[u64]) -> Result<()> {
+        for (index, &fetch) in self.request.fetches.iter().enumerate() {
+            let (frame, name) =
+                (self.frames.of_outputs[fetch.node], self.request.graph.tensor_name(fetch));
+            ensure!(
+                frame == 0,
+                InvalidArgument,
+                "cannot fetch '{name}', which is {}",
+                self.frames.describe(frame)
+            );
+            let code = self.request.graph.nodes()[fetch.node].output_code(fetch.slot);
+            ensure!(
+                self.ends != Ends::AtClient || !code.is_some_and(TypeCode::is_opaque),
+                Unimplemented,
+                "cannot fetch '{name}', which is a handle or a variant"
+            );
+            self.slack = slack[fetch.node];
+            let stays = self.ends == Ends::InPlace { gathered: false };
+            let stays = stays || code == Some(TypeCode::RESOURCE);
+            let device = if stays { placement[fetch.node] } else { self.client };
+            let input = self.bring(Source::Tensor(fetch), device)?;
+            let input = if stays { input } else { self.copied(input, device, false)? };
+            let mut retval = self.port(ops::RETVAL, index, device, self.code(device, input))?;
+            retval.inputs.push(input);
+            let is_on_gpu = stays && self.parts[&device].0.nodes()[input.node].device.is_gpu();
+            let node = self.push(device, retval, self.slack);
+            self.move_if(is_on_gpu, Home { device, node });
+        }
+        Ok(())
+    }
+}

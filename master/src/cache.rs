@@ -1,0 +1,37 @@
+//! What is costly to make again, within a bound.
+
+use std::hash::Hash;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+/// At most `MOST` values. The one that was used longest ago makes room.
+pub(crate) struct Cache<K, V, const MOST: usize> {
+    /// Each with the time of its last use.
+    all: HashMap<K, (Arc<V>, u64)>,
+    time: u64,
+}
+
+impl<K, V, const MOST: usize> Default for Cache<K, V, MOST> {
+    fn default() -> Self {
+        Self { all: HashMap::default(), time: 0 }
+    }
+}
+
+impl<K: Eq + Hash, V, const MOST: usize> Cache<K, V, MOST> {
+    pub fn get(&mut self, key: &K) -> Option<Arc<V>> {
+        let (value, used) = self.all.get_mut(key)?;
+        self.time += 1;
+        *used = self.time;
+        Some(value.clone())
+    }
+
+    pub fn insert(&mut self, key: K, value: Arc<V>) {
+        if self.all.len() >= MOST && !self.all.contains_key(&key) {
+            let oldest = self.all.values().map(|it| it.1).min();
+            self.all.retain(|_, it| Some(it.1) != oldest);
+        }
+        self.time += 1;
+        self.all.insert(key, (value, self.time));
+    }
+}

@@ -1,0 +1,160 @@
+//! The inputs and the results of eager calls.
+
+use std::sync::Arc;
+
+use tensorlane_base::{Rank, Result, Wait, bail, ensure};
+use tensorlane_graph::TypeCode;
+use tensorlane_graph::eager::{Argument, Reach};
+use tensorlane_tensor::{DeviceName, Tensor};
+use tensorlane_worker::protocol::{HandleId, MASTER};
+
+use super::Call;
+
+/// A rank's host or its GPU.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Home {
+    pub rank: Rank,
+    pub is_gpu: bool,
+}
+
+impl Home {
+    pub const CALLER: Self = Self { rank: MASTER, is_gpu: false };
+
+    pub fn device(self, by_rank: &[DeviceName]) -> DeviceName {
+        if self.is_gpu { by_rank[self.rank].gpu() } else { by_rank[self.rank].clone() }
+    }
+}
+
+/// A value that is somewhere in the job, or will be. Its owner frees it when the last clone drops.
+#[derive(Clone)]
+pub struct Handle(Arc<Kind>);
+
+enum Kind {
+    Here(Tensor),
+    Held(Held),
+    /// Results of one type, each on another rank.
+    Packed(Vec<Handle>),
+}
+
+pub struct Held {
+    pub call: Call,
+    pub code: TypeCode,
+    pub home: Home,
+    /// The index of its call's partition, and its own there.
+    pub place: (usize, usize),
+}
+
+impl Held {
+    pub fn id(&self) -> HandleId {
+        (self.call.progress.step, self.place.1)
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        self.call.eager.forget(self.home.rank, self.id());
+    }
+}
+
+impl From<Tensor> for Handle {
+    fn from(tensor: Tensor) -> Self {
+        Self(Arc::new(Kind::Here(tensor)))
+    }
+}
+
+impl From<Held> for Handle {
+    fn from(held: Held) -> Self {
+        Self(Arc::new(Kind::Held(held)))
+    }
+}
+
+impl Handle {
+    /// One handle that stands, on each of their devices, for the one of `parts` that is there.
+    pub fn pack(parts: Vec<Self>) -> Result<Self> {
+        ensure!(!parts.is_empty(), InvalidArgument, "there is nothing to pack");
+        let (code, mut ranks) = (parts[0].code(), foldhash::HashSet::default());
+        for (index, part) in parts.iter().enumerate() {
+            let Some(Home { rank, .. }) = part.home() else {
+                bail!(InvalidArgument, "part {index} is packed already");
+            };
+            let other = part.code();
+            ensure!(
+                other == code,
+                InvalidArgument,
+                "part 0 is {code}, but part {index} is {other}"
+            );
+            ensure!(ranks.insert(rank), InvalidArgument, "two parts are on rank {rank}");
+        }
+        Ok(Self(Arc::new(Kind::Packed(parts))))
+    }
+
+    /// What it was packed from, if it was.
+    pub fn parts(&self) -> &[Self] {
+        if let Kind::Packed(parts) = &*self.0 { parts } else { &[] }
+    }
+
+    /// Its type.
+    pub fn code(&self) -> TypeCode {
+        match &*self.0 {
+            Kind::Here(tensor) => tensor.dtype().into(),
+            Kind::Held(held) => held.code,
+            Kind::Packed(parts) => parts[0].code(),
+        }
+    }
+
+    /// The device on which a call made it, unless it is packed.
+    pub fn device(&self) -> Option<DeviceName> {
+        self.held().map(|it| it.home.device(&it.call.eager.master().0.devices))
+    }
+
+    /// Waits for its dimensions, which come without its data.
+    pub fn shape(&self, wait: Wait<'_>) -> Result<Vec<usize>> {
+        match self.as_tensor()? {
+            Ok(tensor) => Ok(tensor.shape().to_vec()),
+            Err(held) => held.call.shape(held.place, wait),
+        }
+    }
+
+    /// Waits for it, and reads it into this rank's memory.
+    pub fn tensor(&self, wait: Wait<'_>) -> Result<Tensor> {
+        self.as_tensor()?.cloned().or_else(|held| held.call.eager.fetch(held, wait))
+    }
+
+    fn as_tensor(&self) -> Result<Result<&Tensor, &Held>> {
+        match &*self.0 {
+            Kind::Here(tensor) => Ok(Ok(tensor)),
+            Kind::Held(held) if !held.code.is_opaque() => Ok(Err(held)),
+            Kind::Held(held) => bail!(InvalidArgument, "this is a {}, not a tensor", held.code),
+            Kind::Packed(_) => {
+                bail!(InvalidArgument, "this handle is packed; use one of its parts")
+            }
+        }
+    }
+
+    pub(super) fn tensor_here(&self) -> Option<&Tensor> {
+        if let Kind::Here(tensor) = &*self.0 { Some(tensor) } else { None }
+    }
+
+    pub(super) fn held(&self) -> Option<&Held> {
+        if let Kind::Held(held) = &*self.0 { Some(held) } else { None }
+    }
+
+    pub(super) fn home(&self) -> Option<Home> {
+        self.held().map(|it| it.home).or(self.tensor_here().map(|_| Home::CALLER))
+    }
+
+    /// What it stands for on `rank`.
+    pub(super) fn part_for(&self, rank: Rank) -> Option<&Self> {
+        let Kind::Packed(parts) = &*self.0 else { return Some(self) };
+        parts.iter().find(|part| part.home().is_some_and(|it| it.rank == rank))
+    }
+
+    pub(super) fn as_argument(&self) -> Argument {
+        let reach = match &*self.0 {
+            Kind::Packed(_) => Reach::Packed,
+            Kind::Held(held) if held.code == TypeCode::RESOURCE => Reach::Only(held.home.rank),
+            _ => Reach::Anywhere,
+        };
+        Argument { code: self.code(), reach }
+    }
+}

@@ -1,0 +1,184 @@
+//! An op or a function, planned for one kind of arguments and registered with its workers.
+
+use std::sync::{Arc, OnceLock};
+
+use smallvec::SmallVec;
+use tensorlane_base::{Rank, Result, Wait, ensure, error};
+use tensorlane_formats::proto::{GraphDef, NodeDef, encode_graph};
+use tensorlane_graph::eager::{self, Argument, Reach};
+use tensorlane_graph::{Target, TypeCode, ops};
+use tensorlane_tensor::DeviceName;
+use tensorlane_worker::protocol::MASTER;
+
+use super::handle::{Handle, Home};
+use crate::Session;
+use crate::registration::Registration;
+
+/// An op or a function, with its attributes and its device.
+#[derive(Clone, Debug, Default)]
+pub struct Op {
+    def: NodeDef,
+    is_gathered: bool,
+    /// The bytes of `def`, and whether its device depends on its arguments.
+    identity: OnceLock<(Arc<[u8]>, bool)>,
+}
+
+impl Op {
+    /// Its op, attributes and device are all that matter.
+    pub fn def_mut(&mut self) -> &mut NodeDef {
+        self.identity.take();
+        &mut self.def
+    }
+
+    /// Has its results go to the master's device.
+    pub fn gather(&mut self) {
+        self.is_gathered = true;
+    }
+
+    pub(super) fn name(&self) -> &str {
+        &self.def.op
+    }
+
+    fn identity(&self) -> &(Arc<[u8]>, bool) {
+        self.identity.get_or_init(|| {
+            let bytes =
+                encode_graph(&GraphDef { node: vec![self.def.clone()], ..GraphDef::default() });
+            let is_open = |it: DeviceName| it.job.is_none() && it.task.is_none();
+            (bytes.into(), self.def.device.parse().is_ok_and(is_open))
+        })
+    }
+}
+
+/// All that an instance depends on.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Form {
+    op: Arc<[u8]>,
+    is_gathered: bool,
+    arguments: SmallVec<[Argument; 4]>,
+    /// Where its arguments would have it run: on each device of a packed one, or else on one.
+    homes: SmallVec<[Home; 2]>,
+}
+
+impl Form {
+    pub fn of(op: &Op, inputs: &[&Handle]) -> Self {
+        let (bytes, follows) = op.identity();
+        let preference = |it: &&&Handle| (it.parts().is_empty(), it.code() != TypeCode::RESOURCE);
+        let held = inputs.iter().filter(|it| *follows && it.tensor_here().is_none());
+        let homes = match held.min_by_key(preference) {
+            Some(it) => {
+                it.home().into_iter().chain(it.parts().iter().flat_map(Handle::home)).collect()
+            }
+            None => [Home::CALLER].into_iter().collect(),
+        };
+        let arguments = inputs.iter().map(|it| it.as_argument()).collect();
+        Self { op: bytes.clone(), is_gathered: op.is_gathered, arguments, homes }
+    }
+
+    /// That of a function whose state is on its own device, and whose other arguments are anywhere.
+    pub fn of_function(op: &Op, session: &Session) -> Result<Self> {
+        let codes = eager::parameters(&session.graph.lock().0, &op.def)?;
+        let codes = codes.ok_or_else(|| error!(NotFound, "no function has that name"))?;
+        let mut form = Self::of(op, &[]);
+        let (device, all) = (form.devices(op, session)?.remove(0), session.target().devices);
+        let rank = all.iter().position(|it| *it == device || it.gpu() == device).unwrap_or(MASTER);
+        let reach =
+            |code| if code == TypeCode::RESOURCE { Reach::Only(rank) } else { Reach::Anywhere };
+        form.arguments.extend(codes.into_iter().map(|code| Argument { code, reach: reach(code) }));
+        Ok(form)
+    }
+
+    /// An op with a large attribute, such as a constant, is not worth its room in a cache.
+    pub fn is_small(&self) -> bool {
+        self.op.len() <= 64 << 10
+    }
+
+    fn devices(&self, op: &Op, session: &Session) -> Result<Vec<DeviceName>> {
+        let names_gpu = op.def.device.parse().is_ok_and(|it: DeviceName| it.is_gpu());
+        if names_gpu || self.homes.iter().any(|it| it.is_gpu) {
+            session.learn_gpus()?;
+        }
+        let (target, is_function) =
+            (session.target(), session.graph.lock().0.function(op.name()).is_some());
+        let all = Vec::from_iter(target.all_devices());
+        let device = |home: &Home| match (&*op.def.device, home.device(target.devices)) {
+            ("", home) => Ok(home),
+            (name, home) => ops::find_device(name, &home, &all).map(|index| all[index].clone()),
+        };
+        self.homes.iter().take(if is_function { 1 } else { usize::MAX }).map(device).collect()
+    }
+}
+
+/// A result of an instance.
+pub struct Port {
+    pub code: TypeCode,
+    pub home: Home,
+    /// The index of its partition, and its own there.
+    pub place: (usize, usize),
+}
+
+/// The workers forget it when it drops.
+pub struct Instance {
+    pub(super) name: Arc<str>,
+    pub(super) arguments: SmallVec<[Argument; 4]>,
+    pub(super) registration: Registration,
+    /// By partition, the arguments that it takes.
+    pub(super) takes: Vec<Vec<usize>>,
+    /// For one copy of the op after another.
+    pub(super) results: Vec<Port>,
+    /// The number of devices on each of which it runs whole, if its results are packed.
+    pub(super) copies: Option<usize>,
+}
+
+impl Instance {
+    pub(super) fn new(op: &Op, form: &Form, session: &Session, wait: Wait<'_>) -> Result<Self> {
+        let devices = form.devices(op, session)?;
+        // An op that follows its input to a GPU may have no kernel there.
+        let target = Target { soft: op.def.device.is_empty(), ..session.target() };
+        let is_spread = devices.len() > 1;
+        ensure!(
+            !(is_spread && op.is_gathered),
+            InvalidArgument,
+            "packed results cannot be gathered"
+        );
+        let library = session.graph.lock().0.functions_alone();
+        let plan =
+            eager::plan(&library, (&op.def, &devices), &form.arguments, &target, op.is_gathered)?;
+
+        let (mut takes, mut results) = (Vec::new(), Vec::new());
+        for (at, part) in plan.partitions.iter().enumerate() {
+            takes.push(eager::ports(part, ops::ARG)?.into_iter().map(|it| it.0).collect());
+            for (index, (overall, is_gpu)) in
+                eager::ports(part, ops::RETVAL)?.into_iter().enumerate()
+            {
+                let (code, home) = (plan.results[overall], Home { rank: part.device, is_gpu });
+                results.push((overall, Port { code, home, place: (at, index) }));
+            }
+        }
+        results.sort_unstable_by_key(|it| it.0);
+        let (registration, ()) =
+            Registration::new(&session.lifetime, &plan.partitions, || Ok(()), wait)?;
+        Ok(Self {
+            name: op.name().into(),
+            arguments: form.arguments.clone(),
+            registration,
+            takes,
+            results: results.into_iter().map(|it| it.1).collect(),
+            copies: is_spread.then_some(devices.len()),
+        })
+    }
+
+    /// Fails unless `inputs` are what it was planned for.
+    pub(super) fn check(&self, inputs: &[&Handle]) -> Result<()> {
+        let (want, got) = (self.arguments.len(), inputs.len());
+        ensure!(want == got, InvalidArgument, "it takes {want} inputs, but was given {got}");
+        for (index, (want, input)) in self.arguments.iter().zip(inputs).enumerate() {
+            let (code, got) = (want.code, input.code());
+            ensure!(code == got, InvalidArgument, "input {index} must be {code}, but is {got}");
+        }
+        Ok(())
+    }
+
+    pub(super) fn workers(&self) -> &Arc<[Rank]> {
+        &self.registration.workers
+    }
+}

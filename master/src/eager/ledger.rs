@@ -1,0 +1,226 @@
+//! The calls that are under way, and hearing how they end.
+//!
+//! No thread is kept for this. One of those that wait listens for them all, so that a lone caller
+//! is woken by nobody.
+
+use std::collections::BTreeMap;
+use std::panic::Location;
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, Thread};
+use std::time::Duration;
+
+use parking_lot::{Mutex, MutexGuard};
+use smallvec::SmallVec;
+use tensorlane_base::{Error, ErrorKind, Rank, Result, Wait, unparker};
+use tensorlane_rendezvous_rdma::{Delivery, Inbox, StepId, Take};
+use tensorlane_worker::protocol::{self, Outcome, SessionId, outcome_key};
+
+use crate::Master;
+
+/// With so many calls under way, the next waits for one to end.
+const MAX_OPEN: usize = 1 << 14;
+/// A caller who never waits looks for outcomes once in so many calls.
+const BETWEEN_LOOKS: usize = 64;
+
+type Shapes = Vec<Vec<usize>>;
+
+/// How far a call has got.
+pub struct Progress {
+    pub step: StepId,
+    pub workers: Arc<[Rank]>,
+    /// By partition.
+    pub outcomes: SmallVec<[OnceLock<Result<Shapes>>; 1]>,
+    pub name: Arc<str>,
+    pub origin: &'static Location<'static>,
+    /// Whether its caller waits for it, and so hears of its failure.
+    pub is_awaited: bool,
+}
+
+impl Progress {
+    /// The first error, or success once every partition has had it.
+    pub fn outcome(&self) -> Option<Result<()>> {
+        let known = self.outcomes.iter().filter_map(OnceLock::get);
+        let error = known.clone().find_map(|it| it.as_ref().err());
+        error.cloned().map(Err).or((known.count() == self.outcomes.len()).then_some(Ok(())))
+    }
+
+    /// Says which call an error is of, as a worker does for its own.
+    pub fn blame(&self, error: Error) -> Error {
+        error.context(format_args!("{}:{}: {}", self.origin.file(), self.origin.line(), self.name))
+    }
+}
+
+pub struct Ledger {
+    /// The call, never ended, under which outcomes come.
+    pub step: StepId,
+    master: Master,
+    inbox: Inbox,
+    /// Calls and their outcomes count against a connection's limit of offers.
+    most: usize,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    open: BTreeMap<StepId, Arc<Progress>>,
+    /// By rank, whether a receive is posted.
+    is_heard: Vec<bool>,
+    has_listener: bool,
+    sleepers: Vec<Thread>,
+    since_look: usize,
+    /// That of the earliest call which nobody awaited.
+    failure: Option<(StepId, Error)>,
+}
+
+impl Ledger {
+    pub fn new(master: &Master, session: SessionId) -> Result<Self> {
+        let endpoint = master.endpoint();
+        Ok(Self {
+            inbox: endpoint.inbox()?,
+            step: master.0.steps.open_call(session, Arc::default())?,
+            master: master.clone(),
+            most: MAX_OPEN.min(endpoint.settings().offer_limit / 16),
+            state: Mutex::new(State { is_heard: vec![false; endpoint.size()], ..State::default() }),
+        })
+    }
+
+    /// Waits until one more call may be made.
+    pub fn make_room(&self, wait: Wait<'_>) -> Result<()> {
+        let mut state = self.state.lock();
+        state.since_look += 1;
+        if state.open.len() >= BETWEEN_LOOKS && state.since_look >= BETWEEN_LOOKS {
+            state.since_look = 0;
+            self.look(&mut state);
+        }
+        self.until_locked(state, wait, |state| (state.open.len() < self.most).then_some(()))
+    }
+
+    /// The number of calls that are under way, as far as is known.
+    pub fn len(&self) -> usize {
+        self.state.lock().open.len()
+    }
+
+    /// Do this before its workers are told.
+    pub fn add(&self, call: &Arc<Progress>) -> Result<()> {
+        let mut state = self.state.lock();
+        call.workers.iter().try_for_each(|&worker| self.post(&mut state, worker))?;
+        state.open.insert(call.step, call.clone());
+        self.end_if_over(&mut state, call);
+        Ok(())
+    }
+
+    /// Ends the partitions of workers that could not be told of a call.
+    pub fn give_up(&self, call: &Arc<Progress>, untold: &[Rank], error: &Error) {
+        let mut state = self.state.lock();
+        untold.iter().for_each(|&rank| self.note(&mut state, call, rank, Err(error.clone())));
+        self.inbox.poke();
+    }
+
+    /// Takes in the outcomes that have come.
+    pub fn catch_up(&self) {
+        self.look(&mut self.state.lock());
+    }
+
+    /// Waits for the calls that are under way. Gives the first failure that nobody awaited, once.
+    pub fn finish(&self, wait: Wait<'_>) -> Result<()> {
+        let state = self.state.lock();
+        let last = state.open.keys().next_back().copied();
+        let is_over = |state: &State| state.open.keys().next().is_none_or(|&it| Some(it) > last);
+        let failure =
+            self.until_locked(state, wait, |state| is_over(state).then(|| state.failure.take()))?;
+        failure.map_or(Ok(()), |(_, error)| Err(error))
+    }
+
+    /// Waits until `goal`, which looks at the progress of calls, gives something.
+    pub fn until<T>(&self, wait: Wait<'_>, goal: impl Fn() -> Option<T>) -> Result<T> {
+        goal().map_or_else(|| self.until_locked(self.state.lock(), wait, |_| goal()), Ok)
+    }
+
+    fn until_locked<T>(
+        &self,
+        mut state: MutexGuard<'_, State>,
+        wait: Wait<'_>,
+        mut goal: impl FnMut(&mut State) -> Option<T>,
+    ) -> Result<T> {
+        loop {
+            if let Some(reached) = goal(&mut state) {
+                return Ok(reached);
+            }
+            if state.has_listener {
+                let (_watch, me) = (wait.watch(unparker), thread::current());
+                let left = wait.check()?;
+                state.sleepers.retain(|it| it.id() != me.id());
+                state.sleepers.push(me);
+                MutexGuard::unlocked(&mut state, || {
+                    left.map_or_else(thread::park, thread::park_timeout)
+                });
+            } else {
+                // Other threads' outcomes could otherwise keep this one past its deadline.
+                wait.check()?;
+                self.listen(&mut state, wait)?;
+            }
+        }
+    }
+
+    fn look(&self, state: &mut MutexGuard<'_, State>) {
+        while !state.has_listener && self.listen(state, Wait::within(Duration::ZERO)).is_ok() {}
+    }
+
+    fn listen(&self, state: &mut MutexGuard<'_, State>, wait: Wait<'_>) -> Result<()> {
+        state.has_listener = true;
+        let heard = MutexGuard::unlocked(state, || self.inbox.next(wait));
+        state.has_listener = false;
+        state.sleepers.drain(..).for_each(|it| it.unpark());
+        if let Some((worker, delivery)) = heard? {
+            state.is_heard[worker] = false;
+            if let Err(error) = delivery.and_then(|it| self.hear(state, worker, it)) {
+                self.lose(state, worker, &self.master.explain(error));
+            }
+        }
+        Ok(())
+    }
+
+    fn post(&self, state: &mut State, worker: Rank) -> Result<()> {
+        if std::mem::replace(&mut state.is_heard[worker], true) {
+            return Ok(());
+        }
+        self.inbox.post(Take::Copy, [(worker, outcome_key(worker, self.step))].into_iter())
+    }
+
+    fn hear(&self, state: &mut State, worker: Rank, delivery: Delivery) -> Result<()> {
+        let Outcome { step, shapes } = protocol::parse(worker, &delivery.on_host(Wait::FOREVER)?)?;
+        if let Some(call) = state.open.get(&step).cloned() {
+            self.note(state, &call, worker, shapes.map_err(|it| self.master.explain(it.into())));
+        }
+        self.post(state, worker)
+    }
+
+    #[cold]
+    fn lose(&self, state: &mut State, worker: Rank, error: &Error) {
+        let its = state.open.values().filter(|call| call.workers.contains(&worker));
+        for call in Vec::from_iter(its.cloned()) {
+            let error = call.blame(error.clone());
+            self.master.endpoint().abort_step(call.step, error.clone(), &call.workers);
+            self.note(state, &call, worker, Err(error));
+        }
+    }
+
+    fn note(&self, state: &mut State, call: &Progress, worker: Rank, outcome: Result<Shapes>) {
+        let Ok(part) = call.workers.binary_search(&worker) else { return };
+        let outcome = call.outcomes[part].get_or_init(|| outcome);
+        if let Err(error) = outcome
+            && !(call.is_awaited || error.kind() == ErrorKind::Cancelled)
+            && state.failure.as_ref().is_none_or(|(first, _)| call.step < *first)
+        {
+            state.failure = Some((call.step, error.clone()));
+        }
+        self.end_if_over(state, call);
+    }
+
+    fn end_if_over(&self, state: &mut State, call: &Progress) {
+        if call.outcomes.iter().all(|it| it.get().is_some()) {
+            state.open.remove(&call.step);
+            self.master.0.steps.end_call(call.step);
+        }
+    }
+}

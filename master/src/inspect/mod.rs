@@ -1,0 +1,90 @@
+//! Running a step so as to see inside it.
+
+mod taps;
+mod timings;
+mod watcher;
+
+use std::time::SystemTime;
+
+use tensorlane_base::{Result, Wait};
+use tensorlane_debugger::{Trace, Watch};
+use tensorlane_graph::Edge;
+use tensorlane_tensor::Tensor;
+use tensorlane_worker::protocol::{Arrival, Probe, clock};
+
+use self::taps::Taps;
+use self::watcher::Watcher;
+use crate::{Prepared, StepResult};
+
+/// What to find out about a step, beyond its crossings.
+#[derive(Clone, Default)]
+pub struct Inspect {
+    /// Whether to time its nodes and transfers.
+    pub trace: bool,
+    /// Whether it fails at the first NaN or infinity that a node gives.
+    pub check_numerics: bool,
+    /// The tensors to show to sinks.
+    pub watches: Vec<Watch>,
+    /// What the client counts the step as, for them.
+    pub global_step: Option<i64>,
+}
+
+/// What crossed one edge in a step.
+#[derive(Clone, Debug)]
+pub struct Crossing {
+    /// What it was, and between which ranks.
+    pub edge: Edge,
+    /// Its size, in all iterations together; 0 for a control edge.
+    pub bytes: usize,
+    /// The name of the transport.
+    pub transport: String,
+}
+
+/// What was found out.
+#[derive(Default)]
+pub struct Inspection {
+    /// In the order of the plan's edges.
+    pub crossings: Vec<Crossing>,
+    /// If it was asked for.
+    pub trace: Option<Trace>,
+}
+
+impl Prepared {
+    pub(crate) fn inspect(
+        &self,
+        feeds: Vec<Tensor>,
+        asked: &Inspect,
+        wait: Wait<'_>,
+    ) -> Result<StepResult> {
+        let (feeds, taps) = (self.accept(feeds)?, Taps::find(self, &asked.watches)?);
+        let probes: Vec<_> = (0..self.plan.partitions.len())
+            .map(|part| Probe {
+                trace: asked.trace,
+                check_numerics: asked.check_numerics,
+                taps: taps.of(part),
+            })
+            .collect();
+        let open = self.open()?;
+        let watcher = (!asked.watches.is_empty())
+            .then(|| Watcher::start(self, asked, taps, open.issue.step, wait));
+        let (watcher, began) = (watcher.transpose()?, (SystemTime::now(), clock()));
+        let started = self.start(open, feeds, &probes)?;
+        let findings = self.finish(&started, wait)?;
+        let fetches = self.fetch_all(&started, wait)?;
+        watcher.map_or(Ok(()), |it| it.finish(wait))?;
+
+        let mut arrivals = Vec::from_iter(findings.iter().flat_map(|it| &it.1.arrivals));
+        arrivals.sort_unstable_by_key(|it| it.edge);
+        let crossing = |Arrival { edge, bytes, transport }: &Arrival| {
+            Some(Crossing {
+                edge: self.plan.edges.get(*edge)?.clone(),
+                bytes: *bytes,
+                transport: transport.clone(),
+            })
+        };
+        let crossings = arrivals.into_iter().filter_map(crossing).collect();
+        let trace =
+            asked.trace.then(|| timings::assemble(self, began, findings, wait)).transpose()?;
+        Ok(StepResult { fetches, inspection: Inspection { crossings, trace } })
+    }
+}

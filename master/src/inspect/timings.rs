@@ -1,0 +1,106 @@
+//! One trace from the timings of each rank, whose clocks may differ.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use foldhash::HashMap;
+use tensorlane_base::{Rank, Result, Wait};
+use tensorlane_debugger::{NodeTiming, OutputInfo, Trace, TransferTiming};
+use tensorlane_graph::{Node, ops};
+use tensorlane_rendezvous_rdma::Take;
+use tensorlane_tensor::DType;
+use tensorlane_worker::protocol::{self, Findings, MASTER, Order, Timing, clock, done_key};
+
+use crate::Prepared;
+
+/// How often a worker is asked the time. The first answers may have had to wake it.
+const ASKINGS: usize = 16;
+
+/// How far a rank's clock is ahead of the master's, and the most by which that can be wrong.
+///
+/// The worker reads its clock between our two readings, which bounds the difference from both sides.
+fn offset(prepared: &Prepared, rank: Rank, wait: Wait<'_>) -> Result<(i128, u64)> {
+    let (master, mut least, mut most) = (&prepared.lifetime.master, i128::MIN, i128::MAX);
+    let open = prepared.open()?;
+    for _ in 0..ASKINGS {
+        let before = i128::from(clock());
+        master.order(rank, &Order::Clock(open.issue.clone()))?;
+        let answer = master.endpoint().recv(done_key(rank, open.issue.step), Take::Copy, wait)?;
+        let (after, theirs) =
+            (i128::from(clock()), i128::from(protocol::parse::<u64>(rank, &answer)?));
+        (least, most) = (least.max(theirs - after), most.min(theirs - before));
+    }
+    // Clocks that agree so closely count from one boot.
+    let is_ours = least <= 0 && 0 <= most && prepared.shares_host(rank);
+    Ok(if is_ours { (0, 0) } else { (least.midpoint(most), (least.abs_diff(most) / 2) as u64) })
+}
+
+/// `began` is by the wall clock and by [`clock`].
+pub fn assemble(
+    prepared: &Prepared,
+    began: (SystemTime, u64),
+    findings: Vec<(Rank, Findings)>,
+    wait: Wait<'_>,
+) -> Result<Trace> {
+    let (mut trace, mut runs, mut transports) =
+        (Trace::new(began.0), Vec::new(), HashMap::default());
+    for (rank, Findings { arrivals, timings, untimed }) in findings {
+        let (offset, error) = if rank == MASTER { (0, 0) } else { offset(prepared, rank, wait)? };
+        trace.clock_error = trace.clock_error.max(Duration::from_nanos(error));
+        trace.omitted = trace.omitted.saturating_add(untimed);
+        transports.extend(arrivals.into_iter().map(|it| (it.edge, it.transport)));
+        let since = |time: u64| {
+            let nanos = i128::from(time) - offset - i128::from(began.1);
+            Duration::from_nanos(nanos.clamp(0, i64::MAX.into()) as u64)
+        };
+        let part = prepared.plan.partitions.iter().find(|part| part.device == rank);
+        let nodes = part.map_or(&[][..], |part| part.graph.nodes());
+        let mut blanks = HashMap::default();
+        for Timing { node: id, path, thread, ready, start, end, outputs } in timings {
+            let Some(node) = nodes.get(id) else { continue };
+            let mut run = blanks.entry(id).or_insert_with(|| blank(node, rank)).clone();
+            (run.thread, run.ready, run.start, run.end) =
+                (thread, since(ready), since(start), since(end));
+            let output = |(slot, code, shape, bytes)| {
+                Some(OutputInfo::new(slot, DType::from_code(code)?, shape, bytes))
+            };
+            run.outputs = outputs.into_iter().filter_map(output).collect();
+            let crosses = [ops::SEND, ops::RECV].contains(&&*node.op);
+            runs.push((
+                run,
+                crosses
+                    .then(|| node.attrs.get::<usize>("edge").map(|edge| (edge, path)))
+                    .transpose()?,
+            ));
+        }
+    }
+    runs.sort_by_key(|it| it.0.start);
+    let crossings: Vec<_>;
+    (trace.nodes, crossings) = runs.into_iter().unzip();
+
+    let ends = |op| {
+        let all =
+            crossings.iter().zip(&trace.nodes).enumerate().filter(move |it| &*it.1.1.op == op);
+        all.filter_map(|(index, (crossing, _))| Some((crossing.as_ref()?, index)))
+    };
+    let (sends, mut transfers) = (HashMap::from_iter(ends(ops::SEND)), Vec::new());
+    for (crossing, receive) in ends(ops::RECV) {
+        let (Some(&send), node) = (sends.get(crossing), &trace.nodes[receive]) else { continue };
+        let mut it = TransferTiming::default();
+        it.name.clone_from(&prepared.plan.edges[crossing.0].name);
+        it.transport = transports.get(&crossing.0).cloned().unwrap_or_default();
+        it.bytes = node.outputs.first().map_or(0, |output| output.bytes);
+        (it.send, it.receive, it.waited) = (send, receive, node.end.saturating_sub(node.start));
+        transfers.push(it);
+    }
+    transfers.sort_by_key(|it| trace.nodes[it.receive].end);
+    trace.transfers = transfers;
+    Ok(trace)
+}
+
+fn blank(node: &Node, rank: Rank) -> NodeTiming {
+    let mut run = NodeTiming::default();
+    (run.name, run.op) = (Arc::from(&*node.name), Arc::from(&*node.op));
+    (run.device, run.rank) = (node.device.to_string().into(), rank);
+    run
+}

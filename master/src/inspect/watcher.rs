@@ -1,0 +1,177 @@
+//! The thread that takes a step's samples from its workers to their sinks.
+//!
+//! The step's own thread only waits for it, so a sink that blocks cannot outlast a deadline.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use tensorlane_base::{Cancel, Context, Promise, Rank, Result, Wait, error};
+use tensorlane_debugger::{Run, Sample, Sink, Stream, Watch};
+use tensorlane_graph::Signature;
+use tensorlane_rendezvous_rdma::{Endpoint, Inbox, StepId, Take};
+use tensorlane_worker::protocol::{self, Sighting};
+
+use super::Inspect;
+use super::taps::{Tapped, Taps};
+use crate::Prepared;
+
+/// Its thread gives up when it drops.
+pub struct Watcher(Arc<Shared>);
+
+struct Shared {
+    /// A poke says that the step is over.
+    inbox: Inbox,
+    given_up: Cancel,
+    opened: Promise<Result<()>>,
+    finished: Promise<Result<()>>,
+}
+
+struct Work {
+    shared: Arc<Shared>,
+    endpoint: Endpoint,
+    step: StepId,
+    workers: Arc<[Rank]>,
+    taps: Taps,
+    watches: Vec<Watch>,
+    sinks: Vec<Arc<dyn Sink>>,
+    /// By watch, the index of its sink.
+    sink_of: Vec<usize>,
+}
+
+/// The time, later on each call, so that dumps sort as they were taken.
+fn stamp() -> SystemTime {
+    static LAST: AtomicU64 = AtomicU64::new(0);
+    LAST.fetch_max(UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64, Relaxed);
+    UNIX_EPOCH + Duration::from_micros(LAST.fetch_add(1, Relaxed))
+}
+
+impl Watcher {
+    /// Returns once the sinks are open.
+    pub fn start(
+        prepared: &Prepared,
+        asked: &Inspect,
+        taps: Taps,
+        step: StepId,
+        wait: Wait<'_>,
+    ) -> Result<Self> {
+        static RUNS: AtomicU64 = AtomicU64::new(0);
+        let (endpoint, Signature { feeds, fetches, targets }) =
+            (prepared.lifetime.master.endpoint().clone(), prepared.signature.clone());
+        let graphs =
+            taps.0.iter().zip(prepared.partition_graphs()).filter(|it| !it.1.node.is_empty());
+        let run = Run {
+            index: RUNS.fetch_add(1, Relaxed),
+            global_step: asked.global_step.unwrap_or(-1),
+            names: [feeds, fetches, targets],
+            graphs: graphs.map(|(part, graph)| part.annotate(graph)).collect(),
+        };
+        let mut sinks = Vec::<Arc<dyn Sink>>::new();
+        let index = |Watch { sink, .. }: &Watch| {
+            sinks.iter().position(|it| Arc::ptr_eq(it, sink)).unwrap_or_else(|| {
+                sinks.push(sink.clone());
+                sinks.len() - 1
+            })
+        };
+        let sink_of = asked.watches.iter().map(index).collect();
+        let (given_up, opened, finished) = Default::default();
+        let watcher =
+            Self(Arc::new(Shared { inbox: endpoint.inbox()?, given_up, opened, finished }));
+        let (shared, workers, watches) =
+            (watcher.0.clone(), prepared.workers().clone(), asked.watches.clone());
+        let work = Work { shared, endpoint, step, workers, taps, watches, sinks, sink_of };
+        let thread = thread::Builder::new().name("tl-watcher".into());
+        thread.spawn(move || work.run(run)).context(|| "cannot start a thread")?;
+        watcher.0.opened.wait(wait).context(|| "opening the debugger's sinks")?.clone()?;
+        Ok(watcher)
+    }
+
+    /// Call it when every node has run, and so every sample has been written.
+    pub fn finish(self, wait: Wait<'_>) -> Result<()> {
+        self.0.inbox.poke();
+        self.0.finished.wait(wait).context(|| "closing the debugger's sinks")?.clone()
+    }
+}
+
+impl Drop for Watcher {
+    fn drop(&mut self) {
+        self.0.given_up.cancel();
+    }
+}
+
+impl Work {
+    fn run(self, run: Run) {
+        let wait = Wait::new(None, Some(&self.shared.given_up));
+        let gated = self.watches.iter().zip(&self.sink_of).filter(|it| it.0.is_gated);
+        let gated = BTreeSet::from_iter(gated.map(|it| *it.1));
+        let open = |(index, sink): (_, &Arc<dyn Sink>)| {
+            sink.clone().open(&run, gated.contains(&index), wait)
+        };
+        let streams = self.sinks.iter().enumerate().map(open).collect::<Result<Vec<_>>>();
+        drop(run);
+        self.shared.opened.keep(|| streams.as_ref().map(drop).map_err(Clone::clone));
+        let Ok(mut streams) = streams else { return };
+        let served = self.serve(&mut streams, wait);
+        if let Err(error) = &served {
+            self.endpoint.abort_step(self.step, error.clone(), &self.workers);
+        }
+        let finished = served.and_then(|()| streams.iter_mut().try_for_each(|it| it.finish(wait)));
+        self.shared.finished.keep(|| finished);
+    }
+
+    fn serve(&self, streams: &mut [Box<dyn Stream>], wait: Wait<'_>) -> Result<()> {
+        let (inbox, parts) = (&self.shared.inbox, &self.taps.0);
+        let receive = |index: usize| (index, Sighting::key(parts[index].rank, self.step));
+        inbox.post(
+            Take::Copy,
+            (0..parts.len()).filter(|&it| !parts[it].taps.is_empty()).map(receive),
+        )?;
+        while let Some((index, delivery)) = inbox.next(wait)? {
+            let Sighting(tap) = protocol::parse(parts[index].rank, &delivery?.on_host(wait)?)?;
+            self.take(&parts[index], tap, streams, wait)?;
+            inbox.post(Take::Copy, [receive(index)].into_iter())?;
+        }
+        Ok(())
+    }
+
+    fn take(
+        &self,
+        part: &Tapped,
+        tap: usize,
+        streams: &mut [Box<dyn Stream>],
+        wait: Wait<'_>,
+    ) -> Result<()> {
+        let (rank, endpoint) = (part.rank, &self.endpoint);
+        let unknown = || error!(Internal, "rank {rank} showed a tensor that nobody watches");
+        let (tap, node, watches) = part.taps.get(tap).ok_or_else(unknown)?;
+        let (key, what) = ((&**node, tap.slot, tap.op), || {
+            format!("watching '{node}:{}' on rank {rank}", tap.slot)
+        });
+        let answer =
+            |yes: bool| protocol::send(endpoint, Sighting::answer_key(rank, self.step), &yes);
+        let mut wanted = Vec::new();
+        for &watch in watches {
+            if !self.watches[watch].is_gated
+                || streams[self.sink_of[watch]].wants(key, wait).context(what)?
+            {
+                wanted.push(watch);
+            }
+        }
+        if tap.is_gated {
+            answer(!wanted.is_empty())?;
+        }
+        if wanted.is_empty() {
+            return Ok(());
+        }
+        let tensor = endpoint.recv(Sighting::key(rank, self.step), Take::Copy, wait)?;
+        wanted.retain(|&watch| !self.watches[watch].mutes(&tensor));
+        let sample = Sample::new(key, part.device.clone(), stamp(), tensor);
+        for sink in BTreeSet::from_iter(wanted.into_iter().map(|watch| self.sink_of[watch])) {
+            streams[sink].write(&sample, wait).context(what)?;
+        }
+        answer(true)
+    }
+}

@@ -1,0 +1,148 @@
+//! Errors, deadlines, cancellation and deaths.
+
+use std::thread;
+use std::time::Duration;
+
+use ErrorKind::*;
+use tensorlane::Cancel;
+
+use super::*;
+
+#[test]
+fn an_error_travels_down_the_chain_with_its_op_and_line() {
+    with_eager(Job::of(3), |_, _, eager| {
+        let gate = Gate::new(eager, 1);
+        let (bad, line) =
+            (start(eager, &Op::new("Reshape"), &[&ints(&[1, 2]), &gate.pending(eager)]), line!());
+        let near = start(eager, &Op::new("Neg"), &[&bad]);
+        let far = start(eager, &on(2, "Neg"), &[&near]);
+        gate.open(eager, 3);
+        let error = far.shape().unwrap_err();
+        let opening = format!("{}:{line}: node 'Reshape' (Reshape) on rank 1: ", file!());
+        assert!(error.to_string().starts_with(&opening), "{error}");
+        assert_eq!((error.kind(), error.rank()), (InvalidArgument, Some(1)));
+        for later in
+            [far.tensor().map(drop), eager.run(&on(0, "Neg"), &[&far]).map(drop), eager.finish()]
+        {
+            assert_eq!(later, Err(error.clone()));
+        }
+        eager.finish()
+    });
+}
+
+#[test]
+fn a_wrong_call_is_refused_at_once() {
+    with_eager(Job::of(2), |_, server, eager| {
+        let (x, line) = (int(1), format!("{}:{}: ", file!(), line!() + 1));
+        fails(eager.start(&Op::new("Nonesuch"), &[&x]), NotFound, &format!("{line}Nonesuch"));
+        fails(eager.start(&Op::new("Neg"), &[&x, &x]), InvalidArgument, "it takes 1 inputs");
+        fails(
+            eager.start(&Op::new("AddV2"), &[&x, &Tensor::scalar(1f32).into()]),
+            InvalidArgument,
+            "float32",
+        );
+        fails(eager.start(&on(2, "Neg"), &[&x]), InvalidArgument, "the workers are");
+        fails(eager.start(&Op::new("Neg").device("nonsense"), &[&x]), InvalidArgument, "nonsense");
+        let state = variable(eager, 1, 1);
+        fails(eager.start(&on(0, "AssignVariableOp"), &[&state, &x]), InvalidArgument, "task:1");
+        fails(
+            server.eager()?.start(&Op::new("Neg"), &[&read(eager, &state)]),
+            InvalidArgument,
+            "another eager context",
+        );
+        // Those that are part of a graph's workings have no meaning alone, and must not hang.
+        for op in [
+            "_Recv",
+            "_Arg",
+            "Placeholder",
+            "Enter",
+            "Exit",
+            "NextIteration",
+            "Switch",
+            "Merge",
+            "",
+        ] {
+            for inputs in [&[][..], &[&x], &[&x, &Tensor::scalar(true).into()]] {
+                let results =
+                    eager.run(&on(1, op).attr("dtype", DType::I32).attr("frame_name", "f"), inputs);
+                for result in results.unwrap_or_default() {
+                    assert_eq!(result.tensor()?.dtype(), DType::I32);
+                }
+            }
+        }
+        eager.finish()
+    });
+}
+
+#[test]
+fn a_blocked_call_ends_by_timeout_cancel_or_reset() {
+    with_eager(Job::of(3), |_, server, eager| {
+        let (gate, brief) = (Gate::new(eager, 1), eager.with_timeout(Duration::from_millis(50)));
+        // Instantiating must not be what times out.
+        gate.open(eager, 4);
+        assert_eq!(values(&gate.pending(eager)), [4]);
+        let timed_out = "QueueDequeueV2: timed out after 50ms, waiting for rank 1";
+        fails(brief.run(&Gate::take(), &[&gate.queue]), DeadlineExceeded, timed_out);
+        let (kept, cancelled) = (gate.pending(&brief), eager.start(&Gate::take(), &[&gate.queue])?);
+        let follower = start(eager, &on(2, "Neg"), &[&cancelled.outputs()[0]]);
+        fails(kept.shape(), DeadlineExceeded, timed_out);
+        fails(kept.tensor(), DeadlineExceeded, timed_out);
+        cancelled.cancel();
+        fails(follower.tensor(), Cancelled, "QueueDequeueV2: cancelled");
+        gate.open(eager, 5);
+        assert_eq!(values(&start(eager, &on(2, "Neg"), &[&kept])), [-5]);
+        eager.finish()?;
+
+        let (cancel, never) = (Cancel::new(), gate.pending(eager));
+        thread::scope(|scope| {
+            let cancelled =
+                scope.spawn(|| eager.with_cancel(&cancel).run(&on(2, "Neg"), &[&never]));
+            let closed =
+                [scope.spawn(|| never.shape().map(drop)), scope.spawn(|| never.tensor().map(drop))];
+            fails(brief.finish(), DeadlineExceeded, "timed out");
+            cancel.cancel();
+            fails(cancelled.join().unwrap(), Cancelled, "cancelled");
+            server.reset(&[]).unwrap();
+            assert!(
+                closed
+                    .map(|it| it.join().unwrap().unwrap_err().kind())
+                    .iter()
+                    .all(|it| matches!(it, Cancelled | Aborted))
+            );
+        });
+        fails(eager.run(&on(2, "Neg"), &[&kept]), Aborted, "closed");
+        assert_eq!(values(&start(&server.eager()?, &on(2, "Neg"), &[&int(1)])), [-1]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_workers_death_fails_what_depends_on_it_and_nothing_else() {
+    let mut job = Job::of(3).start(|world| {
+        let server = Server::start(&world, &Default::default())?;
+        if world.rank() != 0 {
+            return server.join();
+        }
+        let eager = &server.eager()?;
+        let (gate, made) = (Gate::new(eager, 1), eager.run(&on(1, "Neg"), &[&int(1)])?);
+        let pending = gate.pending(eager);
+        let follower = start(eager, &on(2, "Neg"), &[&pending]);
+        pause();
+        for lost in [
+            follower.shape().map(drop),
+            pending.shape().map(drop),
+            made[0].tensor().map(drop),
+            eager.run(&on(2, "Neg"), &[&made[0]]).map(drop),
+            eager.finish(),
+        ] {
+            fails(lost, Unavailable, "rank 1");
+        }
+        assert_eq!(values(&start(eager, &on(2, "Neg"), &[&int(2)])), [-2]);
+        fails(server.stop(), Unavailable, "rank 1");
+        Ok(())
+    });
+    job.expect(0, "paused");
+    job.kill(1);
+    job.resume(0);
+    job.finish();
+}

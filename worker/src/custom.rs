@@ -1,0 +1,64 @@
+//! The ops that the program adds.
+
+use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+use tensorlane_base::{Result, ensure, error};
+use tensorlane_graph::ops::{self, Type};
+use tensorlane_graph::{Attrs, Node};
+use tensorlane_kernels::Kernel;
+use tensorlane_tensor::{Allocator, DType, Tensor};
+
+type Compute = dyn Fn(&[Tensor], &Attrs, &dyn Allocator) -> Result<Vec<Tensor>> + Send + Sync;
+
+static ADDED: RwLock<BTreeMap<String, Arc<Compute>>> = RwLock::new(BTreeMap::new());
+
+/// Lets this process plan and run an op, which `compute` works out from its inputs and attributes.
+pub fn register_op(
+    name: &str,
+    inputs: &[Type],
+    outputs: &[Type],
+    compute: Arc<Compute>,
+) -> Result<()> {
+    let mut added = ADDED.write();
+    ops::register(name, inputs, outputs).map(|()| _ = added.insert(name.into(), compute))
+}
+
+struct Custom {
+    compute: Arc<Compute>,
+    attrs: Attrs,
+    outputs: Vec<DType>,
+}
+
+pub fn kernel(node: &Node) -> Option<Result<Arc<dyn Kernel>>> {
+    let (compute, attrs) = (ADDED.read().get(&node.op)?.clone(), node.attrs.clone());
+    let outputs: Result<_> = (0..node.output_count()).map(|slot| node.output_dtype(slot)).collect();
+    Some(outputs.map(|outputs| Arc::new(Custom { compute, attrs, outputs }) as _))
+}
+
+impl Kernel for Custom {
+    fn run(
+        &self,
+        inputs: &mut [Tensor],
+        memory: &dyn Allocator,
+        outputs: &mut Vec<Tensor>,
+    ) -> Result<()> {
+        let given = catch_unwind(AssertUnwindSafe(|| (self.compute)(inputs, &self.attrs, memory)));
+        let given = given.map_err(|_| error!(Internal, "it panicked"))??;
+        ensure!(
+            given.iter().map(Tensor::dtype).eq(self.outputs.iter().copied()),
+            InvalidArgument,
+            "it must give [{}], but gave {given:?}",
+            Vec::from_iter(self.outputs.iter().map(|it| it.name())).join(", ")
+        );
+        outputs.extend(given);
+        Ok(())
+    }
+
+    /// It may block for all we know, so it gets a thread to itself.
+    fn cost(&self, _: &[Tensor]) -> u64 {
+        u64::MAX
+    }
+}

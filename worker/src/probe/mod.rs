@@ -1,0 +1,161 @@
+//! Looking into one step: what arrives, how long nodes take, and what they give.
+//!
+//! A probe is part of the order to run, so the plan is the same with it and without.
+
+mod messages;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::Mutex;
+use tensorlane_base::{Result, Wait, bail};
+use tensorlane_kernels::debug::NonFinite;
+use tensorlane_rendezvous_rdma::{Endpoint, Take};
+use tensorlane_tensor::{Tensor, raw};
+
+pub use self::messages::{Findings, Probe, Sighting, Tap, Timing, clock};
+use crate::crossing::Crossing;
+use crate::iterations::Ticket;
+use crate::protocol::{self, Arrival, MASTER};
+use crate::step::Step;
+use crate::value::Value;
+
+/// The most runs of nodes that a worker times in one step.
+const MAX_TIMINGS: usize = 1 << 20;
+
+pub struct Probing {
+    pub asked: Probe,
+    /// By edge.
+    arrivals: Mutex<BTreeMap<usize, Arrival>>,
+    clocked: Mutex<Clocked>,
+    /// The outputs of watched nodes that have yet to be shown, if a thread is showing any.
+    held: Mutex<Option<VecDeque<(Ticket, Vec<Value>)>>>,
+}
+
+#[derive(Default)]
+struct Clocked {
+    running: BTreeMap<Ticket, Timing>,
+    findings: Findings,
+}
+
+fn thread_number() -> u32 {
+    static THREADS: AtomicU32 = AtomicU32::new(0);
+    thread_local!(static NUMBER: u32 = THREADS.fetch_add(1, Relaxed));
+    NUMBER.with(|&it| it)
+}
+
+/// The tensor that a value stands for. State, variants and unset variables have none.
+fn tensor_of(value: &Value) -> Result<Option<Tensor>> {
+    match value.clone().read() {
+        Ok(value @ (Value::Tensor(_) | Value::Gpu(_))) => value.tensor().map(Some),
+        _ => Ok(None),
+    }
+}
+
+pub fn check_numerics(outputs: &[Value]) -> Result<()> {
+    for (slot, output) in outputs.iter().enumerate() {
+        let Some(tensor) = tensor_of(output)? else { continue };
+        if let Some(NonFinite { nans, infinities, first }) = NonFinite::of(&tensor) {
+            bail!(
+                InvalidArgument,
+                "output {slot}, {}{}, has {nans} NaN and {infinities} infinite; the first is element {first}",
+                tensor.dtype(),
+                raw::shape(&tensor)
+            );
+        }
+    }
+    Ok(())
+}
+
+impl Probing {
+    pub fn new(asked: Probe) -> Box<Self> {
+        let (arrivals, clocked, held) = Default::default();
+        Box::new(Self { asked, arrivals, clocked, held })
+    }
+
+    #[cold]
+    pub fn note_arrival(&self, endpoint: &Endpoint, from: &Crossing, bytes: usize) -> Result<()> {
+        let transport = endpoint.route(from.peer, Wait::FOREVER)?.transport.to_string();
+        let first = Arrival { edge: from.edge, bytes: 0, transport };
+        self.arrivals.lock().entry(from.edge).or_insert(first).bytes += bytes;
+        Ok(())
+    }
+
+    pub fn note_start(&self, ticket: Ticket) {
+        if self.asked.trace {
+            let (node, thread, now) = (ticket.turn.node, thread_number(), clock());
+            let (path, outputs) = Default::default();
+            let first = Timing { node, path, thread, ready: now, start: now, end: now, outputs };
+            let mut clocked = self.clocked.lock();
+            let timing = clocked.running.entry(ticket).or_insert(first);
+            (timing.thread, timing.start) = (thread, now);
+        }
+    }
+
+    /// A dead node has no `outputs`, and is left out.
+    pub fn note_end(&self, ticket: Ticket, path: String, outputs: Option<&Vec<Value>>) {
+        let (end, Clocked { running, findings }) = (clock(), &mut *self.clocked.lock());
+        let Some((timing, outputs)) = running.remove(&ticket).zip(outputs) else { return };
+        if findings.timings.len() == MAX_TIMINGS {
+            return findings.untimed += 1;
+        }
+        let describe = |(slot, value): (usize, &Value)| match value {
+            Value::Tensor(it) => {
+                Some((slot, it.dtype() as i32, value.dims(), raw::buffer(it).len()))
+            }
+            Value::Gpu(it) => Some((slot, it.dtype() as i32, value.dims(), it.buffer().len())),
+            _ => None,
+        };
+        let outputs = outputs.iter().enumerate().filter_map(describe).collect();
+        findings.timings.push(Timing { path, end, outputs, ..timing });
+    }
+
+    pub fn take_findings(&self) -> Findings {
+        let arrivals = std::mem::take(&mut *self.arrivals.lock()).into_values().collect();
+        Findings { arrivals, ..std::mem::take(&mut self.clocked.lock().findings) }
+    }
+
+    /// With their indexes.
+    fn taps_of(&self, node: usize) -> impl Iterator<Item = (usize, &Tap)> {
+        let first = self.asked.taps.partition_point(|tap| tap.node < node);
+        (first..).zip(&self.asked.taps[first..]).take_while(move |(_, tap)| tap.node == node)
+    }
+
+    pub fn is_tapped(&self, node: usize) -> bool {
+        self.taps_of(node).next().is_some()
+    }
+
+    /// Keeps outputs to be shown. Says whether the caller must find a thread for that.
+    pub fn hold(&self, ticket: Ticket, outputs: Vec<Value>) -> bool {
+        let mut held = self.held.lock();
+        let is_first = held.is_none();
+        held.get_or_insert_default().push_back((ticket, outputs));
+        is_first
+    }
+
+    pub fn next_held(&self) -> Option<(Ticket, Vec<Value>)> {
+        let mut held = self.held.lock();
+        held.take_if(|all| all.is_empty());
+        held.as_mut()?.pop_front()
+    }
+
+    /// Waits until the master's sinks have what the taps make of a node's outputs.
+    pub fn show(&self, step: &Step, node: usize, outputs: &[Value]) -> Result<()> {
+        let (endpoint, key) = (&step.worker.endpoint, Sighting::key(MASTER, step.id));
+        let answer = || {
+            let answer =
+                endpoint.recv(Sighting::answer_key(MASTER, step.id), Take::Copy, step.wait());
+            protocol::parse::<bool>(MASTER, &answer?)
+        };
+        for (index, tap) in self.taps_of(node) {
+            let Some(tensor) = outputs.get(tap.slot).map_or(Ok(None), tensor_of)? else { continue };
+            protocol::send(endpoint, key, &Sighting(index))?;
+            if !tap.is_gated || answer()? {
+                endpoint.send(key, &tap.op.apply(tensor)?, Wait::FOREVER)?;
+                answer()?;
+            }
+        }
+        Ok(())
+    }
+}
