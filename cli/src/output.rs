@@ -34,7 +34,7 @@ pub fn start_log(settings: &Settings) {
     let stamp = Stamp(settings.job.as_ref().map_or(0, |job| job.rank));
     let lines = tracing_subscriber::fmt().with_max_level(settings.log).with_timer(stamp);
     // With this on, a closed standard error would be a panic.
-    let _ = lines.with_writer(io::stderr).log_internal_errors(false).try_init();
+    let _ = lines.with_writer(io::stderr).with_ansi(false).log_internal_errors(false).try_init();
 }
 
 /// Text from a file or a peer, made unable to drive the terminal.

@@ -44,7 +44,8 @@ fn read(path: &Path) -> Result<GraphDef> {
         parse_graph(text)?
     };
     // Protobuf skips fields that it does not know, so many other messages decode as a GraphDef.
-    let has_ops = graph.node.iter().any(|node| !node.op.is_empty());
+    let bodies = graph.library.iter().flat_map(|it| &it.function).flat_map(|it| &it.node_def);
+    let has_ops = graph.node.iter().chain(bodies).any(|node| !node.op.is_empty());
     ensure!(has_ops, InvalidArgument, "not a GraphDef, or one with no nodes");
     Ok(graph)
 }

@@ -44,11 +44,15 @@ def full_trace():
     assert 0 < far.all_start_nanos + far.all_end_rel_nanos <= stats[T0, "near"].all_start_nanos
     same([dim.size for dim in far.output[0].tensor_description.shape.dim], [5])
     assert {"_Send", "_Recv"} <= {n.op for g in metadata.partition_graphs for n in g.node}
-    crossed = f"20 bytes of scope/far:0 from rank 1 to rank 0 by {os.environ['TENSORLANE_TRANSPORT']}"
+    crossed = (
+        f"20 bytes of scope/far:0 from rank 1 to rank 0 by {os.environ['TENSORLANE_TRANSPORT']}"
+    )
     assert sum(crossed in it.timeline_label for it in stats.values()) == 2
     drawn = json.loads(timeline.Timeline(metadata.step_stats).generate_chrome_trace_format())
     assert {"Log", "Neg", "_Recv"} <= {it["name"] for it in drawn["traceEvents"]}
-    assert sum(it["ph"] == "t" for it in drawn["traceEvents"]) == 2
+    starts = {it["id"]: it["pid"] for it in drawn["traceEvents"] if it["ph"] == "s"}
+    ends = [it for it in drawn["traceEvents"] if it["ph"] == "t"]
+    same(sorted(it["name"] for it in ends if it["pid"] != starts[it["id"]]), ["scope/far", "x"])
 
 
 @case
@@ -65,7 +69,7 @@ def tfdbg_file_dumps():
         summary = np.float64([1, 3, 1, 0, 0, 1, 0, 1, 0, 0, 0, 0, 1, 1, 3])
         same(dump.get_tensors("near", 0, "DebugNumericSummary"), [summary])
         assert dump.find(debug_data.has_inf_or_nan)
-        same(dump.core_metadata[0].output_names, ["near:0"])
+        same(dump.core_metadata.output_names, ["near:0"])
 
 
 def dumped(root):
@@ -85,10 +89,10 @@ def dumps_match_tensorflows_own():
         with tf.device(devices[1]):
             grow = lambda i, y: (i + 1, tf.multiply(y, v, name="power"))  # noqa: E731
             y = tf.while_loop(lambda i, _: i < x, grow, (0, tf.ones([2, 3])))[1]
-        flags = on(devices[0], tf.greater, y, 0.0, name="flags")
+        signs = on(devices[0], tf.sign, y, name="signs")
         session.run(v.initializer)
-        options = watching(f"file://{root}", ALL_OPS, "v$|flags$|while/power$")
-        session.run(flags, {x: 3}, options)
+        options = watching(f"file://{root}", ALL_OPS, "v$|signs$|while/power$")
+        session.run(signs, {x: 3}, options)
         return dumped(root)
 
     tf.disable_control_flow_v2()
@@ -227,7 +231,9 @@ def gated_watches_and_breakpoints():
 
     with debug_server(on_value) as server, Remote() as s:
         assert step() == []
-        same(sorted(it.node_name for it in server.gated_grpc_debug_watches()), ["near", "scope/far"])
+        same(
+            sorted(it.node_name for it in server.gated_grpc_debug_watches()), ["near", "scope/far"]
+        )
         server.request_watch("near", 0, "DebugIdentity")
         assert step() == step() == ["near"]
         server.request_unwatch("near", 0, "DebugIdentity")

@@ -16,8 +16,7 @@ pub fn of(trace: &Trace) -> StepStats {
         for (index, node) in [(it.send, from), (it.receive, to)] {
             let (bytes, transport, waited) = (it.bytes, &it.transport, it.waited.as_micros());
             // TensorFlow's timeline draws an arrow to a node from each name in its brackets.
-            let source =
-                if index == it.send { it.name.trim_start_matches('^') } else { &from.name };
+            let source = it.name.strip_suffix(":0").unwrap_or(it.name.trim_start_matches('^'));
             stats[index].timeline_label = format!(
                 "{} = {}({source}) {bytes} bytes of {} from rank {} to rank {} by {transport}, waited for {waited} us",
                 node.name, node.op, it.name, from.rank, to.rank

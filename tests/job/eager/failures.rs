@@ -44,7 +44,8 @@ fn a_wrong_call_is_refused_at_once() {
         fails(eager.start(&on(2, "Neg"), &[&x]), InvalidArgument, "the workers are");
         fails(eager.start(&Op::new("Neg").device("nonsense"), &[&x]), InvalidArgument, "nonsense");
         let state = variable(eager, 1, 1);
-        fails(eager.start(&on(0, "AssignVariableOp"), &[&state, &x]), InvalidArgument, "task:1");
+        let elsewhere = on(0, "ReadVariableOp").attr("dtype", DType::I32);
+        assert_eq!(start(eager, &elsewhere, &[&state]).device(), device(1));
         fails(
             server.eager()?.start(&Op::new("Neg"), &[&read(eager, &state)]),
             InvalidArgument,

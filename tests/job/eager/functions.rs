@@ -172,11 +172,11 @@ fn a_function_on_several_devices_reads_packed_handles() {
 fn a_remote_call_runs_where_its_target_says() {
     Job::of(3).run(|world| {
         let (rank, number) = (world.rank() as i32, [tensorlane::OpType::Is(DType::I32)]);
-        tensorlane::register_op("Rank", &[], &number, move |_| Ok(vec![Tensor::scalar(rank)]))?;
+        tensorlane::register_op("OwnRank", &[], &number, move |_| Ok(vec![Tensor::scalar(rank)]))?;
         serve(world, |_, server, eager| {
             let mut graph = body([x(), Node::placeholder("target", DType::String)]);
             let function =
-                body([x(), Node::new("rank", "Rank", &[]), node("y", "AddV2", &["x", "rank"])]);
+                body([x(), Node::new("rank", "OwnRank", &[]), node("y", "AddV2", &["x", "rank"])]);
             graph.add_function("add_rank", function, &["x"], &["y"])?;
             let target = |name: &str| Tensor::from_strings([], &[name]).unwrap();
             graph.add(Node::constant("two", &target("/job:worker/task:2")));
