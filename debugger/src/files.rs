@@ -93,7 +93,7 @@ impl Folder {
         bail!(NotFound, "none of its parents is there")
     }
 
-    fn title(&self) -> String {
+    fn doing(&self) -> String {
         format!("dumping into {}", self.root.display())
     }
 }
@@ -106,8 +106,12 @@ fn descend(parent: OwnedFd, name: impl rustix::path::Arg + Copy) -> Result<Owned
 }
 
 impl Sink for Folder {
+    fn title(&self) -> String {
+        format!("the folder {}", self.root.display())
+    }
+
     fn open(self: Arc<Self>, run: &Run, _: bool, _: Wait<'_>) -> Result<Box<dyn Stream>> {
-        let (now, title) = (SystemTime::now(), self.title());
+        let (now, title) = (SystemTime::now(), self.doing());
         let opened = Opened { root: self.open_root().context(|| &title)?, folder: self };
         opened.create(layout::of_run(run.index, events::micros(now)), &events::of_run(run, now))?;
         for (device, graph) in &run.graphs {
@@ -134,7 +138,7 @@ impl Stream for Opened {
                 return Ok(());
             }
         }
-        bail!(AlreadyExists, "{}: the name of its file is taken", self.folder.title())
+        bail!(AlreadyExists, "{}: the name of its file is taken", self.folder.doing())
     }
 }
 
@@ -161,7 +165,7 @@ impl Opened {
                 .and_then(|()| Ok(file.write_all(&event.encode_to_vec())?));
             written.map(|()| true).inspect_err(|_| _ = unlinkat(&folder, &name, AtFlags::empty()))
         };
-        create().context(|| self.folder.title())
+        create().context(|| self.folder.doing())
     }
 }
 

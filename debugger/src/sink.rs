@@ -54,6 +54,9 @@ pub struct Run {
 
 /// A place for samples. Its calls are made on a thread that may block, but must heed their waits.
 pub trait Sink: Send + Sync {
+    /// How errors name it.
+    fn title(&self) -> String;
+
     /// Starts a step's samples.
     fn open(self: Arc<Self>, run: &Run, has_gates: bool, wait: Wait<'_>)
     -> Result<Box<dyn Stream>>;
@@ -79,6 +82,10 @@ pub trait Stream {
 pub struct Callback<F>(pub F);
 
 impl<F: Fn(&Sample) -> Result<()> + Send + Sync + 'static> Sink for Callback<F> {
+    fn title(&self) -> String {
+        "a callback".into()
+    }
+
     fn open(self: Arc<Self>, _: &Run, _: bool, _: Wait<'_>) -> Result<Box<dyn Stream>> {
         Ok(Box::new(self))
     }

@@ -85,7 +85,13 @@ impl Selector {
     pub fn in_vain(&self, things: &str) -> tensorlane_base::Error {
         let text = match self {
             Self::Exact(name, _) => name.as_deref().unwrap_or("*"),
-            Self::Pattern(text, _) => text,
+            Self::Pattern(text, Some(_)) => text,
+            Self::Pattern(text, None) => {
+                return error!(
+                    NotFound,
+                    "'{text:.200}' is no regular expression, and names no {things}"
+                );
+            }
         };
         error!(
             NotFound,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tensorlane_base::{Rank, Result, Wait};
+use tensorlane_base::{ErrorKind, Rank, Result, Wait};
 use tensorlane_formats::proto::encode_graph;
 use tensorlane_graph::Partition;
 use tensorlane_rendezvous_rdma::Take;
@@ -46,7 +46,12 @@ impl Registration {
         }
         let made = meanwhile()?;
         for &worker in it.workers.iter() {
-            master.endpoint().recv(done_key(worker, open.issue.step), Take::View, wait)?;
+            let done = master.endpoint().recv(done_key(worker, open.issue.step), Take::View, wait);
+            // A lost rank's error names it.
+            done.map_err(|error| match error.kind() {
+                ErrorKind::Unavailable => error,
+                _ => error.context(format_args!("compiling on rank {worker}")),
+            })?;
         }
         Ok((it, made))
     }

@@ -95,7 +95,9 @@ fn a_sink_that_fails_or_blocks_ends_its_step_alone() {
         let (_held, lock) = (lock.lock().unwrap(), lock.clone());
         let stuck = Sink::callback(move |_| Ok(drop(lock.lock())));
         let timed_out = run(&session.with_timeout(seconds(1)), stuck);
-        fails(timed_out, DeadlineExceeded, "waiting for 'scope/far:0' from rank 1");
+        let said =
+            fails(timed_out, DeadlineExceeded, "waiting for a callback to take 'scope/far:0'");
+        assert!(said.to_string().ends_with("waiting for 'scope/far:0' from rank 1"), "{said}");
         assert_eq!(run(&session, recorder().0)?, [floats(&[-0.0])]);
         Ok(())
     });

@@ -87,7 +87,7 @@ def dumps_match_tensorflows_own():
         v = on(devices[1], tf.Variable, rand(2, 3), name="v", use_resource=False)
         x = on(devices[0], tf.placeholder, tf.int32, [], name="x")
         with tf.device(devices[1]):
-            grow = lambda i, y: (i + 1, tf.multiply(y, v, name="power"))  # noqa: E731
+            grow = lambda i, y: (i + 1, tf.multiply(y, v, name="power"))
             y = tf.while_loop(lambda i, _: i < x, grow, (0, tf.ones([2, 3])))[1]
         signs = on(devices[0], tf.sign, y, name="signs")
         session.run(v.initializer)
@@ -135,6 +135,24 @@ def watches_on_every_node_and_in_callables():
             s.run(near, {x: [1]}, watching(f"file://{root}/x", "DebugAll"))
         with raises(tf.errors.InvalidArgumentError, "neither file:// nor grpc://"):
             s.run(near, {x: [1]}, watching(root))
+
+
+@case
+def watches_on_calls_loops_and_fed_tensors():
+    x = on(T0, tf.placeholder, tf.float32, [])
+    one = on(T0, tf.constant, 1.0)
+
+    def body(i, y):
+        return on(T0, tf.add, i, one), on(T1, tf.add, y, one)
+
+    pair = on(T1, tf.function(lambda t: (t + 1, t * 2)), fed := on(T0, tf.negative, x))
+    total = on(T0, tf.while_loop, lambda i, _: i < 2, body, pair)[1]
+    with tempfile.TemporaryDirectory() as root, Remote() as s:
+        same(s.run(total, {fed: -1}, watching(f"file://{root}", names=None)), np.float32(0))
+        dump = debug_data.DebugDumpDir(root)
+        loop = next(op for op in tf.get_default_graph().get_operations() if "While" in op.type)
+        for tensor, value in [(fed, -1), (pair[1], -2), (loop.outputs[3], 0)]:
+            same(dump.get_tensors(tensor.op.name, tensor.value_index, "DebugIdentity"), [value])
 
 
 @case

@@ -1,5 +1,5 @@
-//! Threads for nodes that wait for files, a GPU or other ranks. Each has one to itself, since any
-//! of them may be what another is waiting for.
+//! Threads for nodes that wait for files, a GPU or other ranks. The last two have one each, since
+//! any of them may be what another is waiting for.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -12,6 +12,8 @@ use tensorlane_base::{Context, Result, ensure};
 use crate::pool::Task;
 
 const MAX_THREADS: usize = 4096;
+/// The most for tasks that can wait their turn.
+const SHARED_THREADS: usize = 64;
 /// How long a thread with no work stays.
 const LINGER: Duration = Duration::from_secs(2);
 
@@ -19,6 +21,7 @@ const LINGER: Duration = Duration::from_secs(2);
 pub struct Blocking {
     state: Mutex<State>,
     work: Condvar,
+    takes_turns: bool,
 }
 
 #[derive(Default)]
@@ -30,14 +33,20 @@ struct State {
 }
 
 impl Blocking {
+    /// For tasks that do not wait for each other.
+    pub fn in_turns() -> Self {
+        Self { takes_turns: true, ..Self::default() }
+    }
+
     pub fn spawn(self: &Arc<Self>, task: Task) -> Result<()> {
         let mut state = self.state.lock();
-        if state.busy + state.tasks.len() >= state.threads {
+        let is_full = self.takes_turns && state.threads == SHARED_THREADS;
+        if state.busy + state.tasks.len() >= state.threads && !is_full {
             let has_room = state.threads < MAX_THREADS;
             ensure!(
                 has_room,
                 ResourceExhausted,
-                "{MAX_THREADS} collective ops, file ops and GPU copies are under way on one worker"
+                "{MAX_THREADS} collective ops and GPU copies are under way on one worker"
             );
             let (all, builder) = (self.clone(), thread::Builder::new().name("tl-blocking".into()));
             builder.spawn(move || all.run()).context(|| "cannot start a thread")?;

@@ -24,13 +24,21 @@ pub struct Calls {
     endpoint: Endpoint,
     slots: HashMap<HandleId, Slot>,
     open: HashMap<StepId, Open>,
+    /// The variables of calls that have failed, and not yet stopped.
+    stopping: HashMap<StepId, SmallVec<[HandleId; 1]>>,
     pub ended: Arc<Ended>,
 }
 
 /// The calls that have ended since the keeper of the tables last looked.
 pub struct Ended {
-    all: Mutex<VecDeque<(StepId, Result<Vec<Value>>)>>,
+    all: Mutex<VecDeque<(StepId, Ending)>>,
     keeper: ThreadId,
+}
+
+pub enum Ending {
+    Results(Result<Vec<Value>>),
+    /// No thread is working on it any more. After a failure that may take as long as a kernel does.
+    Stopped,
 }
 
 struct Slot {
@@ -58,14 +66,14 @@ struct Open {
 }
 
 impl Ended {
-    pub fn push(&self, step: &Step, results: Result<Vec<Value>>) {
-        self.all.lock().push_back((step.id, results));
+    pub fn push(&self, step: &Step, ending: Ending) {
+        self.all.lock().push_back((step.id, ending));
         if thread::current().id() != self.keeper {
             step.mailbox.upgrade().as_deref().map(Mailbox::poke);
         }
     }
 
-    fn pop(&self) -> Option<(StepId, Result<Vec<Value>>)> {
+    fn pop(&self) -> Option<(StepId, Ending)> {
         self.all.lock().pop_front()
     }
 }
@@ -78,7 +86,13 @@ impl Calls {
     /// For the calling thread, which must [`settle`](Self::settle) before each of its waits.
     pub fn new(endpoint: Endpoint) -> Self {
         let ended = Arc::new(Ended { all: Mutex::default(), keeper: thread::current().id() });
-        Self { endpoint, slots: HashMap::default(), open: HashMap::default(), ended }
+        Self {
+            endpoint,
+            slots: HashMap::default(),
+            open: HashMap::default(),
+            stopping: HashMap::default(),
+            ended,
+        }
     }
 
     /// Starts a call, now or when it has what it needs from this worker.
@@ -142,7 +156,15 @@ impl Calls {
     pub fn give(&mut self, handle: HandleId, gift: Gift) {
         match self.slots.get_mut(&handle) {
             Some(Slot { value: Some(value), .. }) => deliver(&self.endpoint, gift, value.clone()),
-            Some(slot) => slot.waiters.push(Waiter::Gift(gift)),
+            Some(Slot { waiters, .. }) => {
+                if waiters.len() == waiters.capacity() {
+                    // A caller who polls leaves one behind each time.
+                    let is_stale = |it: &Waiter| matches!(it, Waiter::Gift(it) if self.endpoint.check_step(it.step).is_err());
+                    waiters.retain(|it| !is_stale(it));
+                    waiters.reserve(waiters.len());
+                }
+                waiters.push(Waiter::Gift(gift));
+            }
             None => deliver(&self.endpoint, gift, Err(closed())),
         }
     }
@@ -168,10 +190,20 @@ impl Calls {
     /// Does all that follows from the calls that have ended.
     #[inline]
     pub fn settle(&mut self, scratch: &mut Scratch<'_>) {
-        while let Some((id, results)) = (!self.open.is_empty()).then(|| self.ended.pop()).flatten()
-        {
-            if let Some(open) = self.open.remove(&id) {
-                self.conclude(open, results, scratch);
+        while !(self.open.is_empty() && self.stopping.is_empty()) {
+            match self.ended.pop() {
+                None => return,
+                Some((id, Ending::Results(results))) => {
+                    self.open
+                        .remove(&id)
+                        .into_iter()
+                        .zip([results])
+                        .for_each(|it| self.conclude(it.0, it.1, scratch));
+                }
+                Some((id, Ending::Stopped)) => {
+                    let variables = self.stopping.remove(&id).unwrap_or_default();
+                    self.pass_turns(id, &variables, scratch);
+                }
             }
         }
     }
@@ -184,7 +216,16 @@ impl Calls {
             let value = results.as_mut().map(|all| all.next().unwrap_or_default());
             self.fill((id, index), value.map_err(|error| error.clone()), scratch);
         }
-        for handle in open.variables {
+        if results.is_ok() {
+            self.pass_turns(id, &open.variables, scratch);
+        } else if !open.variables.is_empty() {
+            self.stopping.insert(id, open.variables);
+            open.step.report_stop();
+        }
+    }
+
+    fn pass_turns(&mut self, id: StepId, variables: &[HandleId], scratch: &mut Scratch<'_>) {
+        for &handle in variables {
             let Some(Slot { users, .. }) = self.slots.get_mut(&handle) else { continue };
             let place = users.binary_search(&id).inspect(|&place| _ = users.remove(place));
             if let (Ok(0), Some(&next)) = (place, users.front()) {
@@ -204,7 +245,15 @@ impl Calls {
     fn fill(&mut self, handle: HandleId, value: Result<Value>, scratch: &mut Scratch<'_>) {
         let Some(slot) = self.slots.get_mut(&handle) else { return };
         slot.value = Some(value.clone());
-        for waiter in std::mem::take(&mut slot.waiters) {
+        let waiters = std::mem::take(&mut slot.waiters);
+        if let Ok(Value::Queue(_)) = value {
+            // They took it for a variable.
+            std::mem::take(&mut slot.users)
+                .into_iter()
+                .skip(1)
+                .for_each(|id| self.advance(id, scratch));
+        }
+        for waiter in waiters {
             match waiter {
                 Waiter::Gift(gift) => deliver(&self.endpoint, gift, value.clone()),
                 Waiter::Argument(id, index) => {

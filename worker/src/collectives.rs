@@ -162,6 +162,13 @@ impl Collective {
         if here == size {
             return Ok((self.members.clone(), step.id));
         }
+        // Separate calls could overtake each other, or fail without the others' knowing.
+        ensure!(
+            step.call.is_none(),
+            InvalidArgument,
+            "its size is {size}, but {here} devices run it in this call; give it a packed handle, \
+             or put all its members in one function"
+        );
         let (resets, found) = {
             let known = known.lock();
             (known.0, known.1.get(&key).filter(|members| members.len() == size).cloned())

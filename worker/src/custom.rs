@@ -46,7 +46,14 @@ impl Kernel for Custom {
         outputs: &mut Vec<Tensor>,
     ) -> Result<()> {
         let given = catch_unwind(AssertUnwindSafe(|| (self.compute)(inputs, &self.attrs, memory)));
-        let given = given.map_err(|_| error!(Internal, "it panicked"))??;
+        let given = given.map_err(|panic| {
+            let said = panic.downcast_ref::<String>().map(String::as_str);
+            error!(
+                Internal,
+                "it panicked: {}",
+                said.or(panic.downcast_ref().copied()).unwrap_or("?")
+            )
+        })??;
         ensure!(
             given.iter().map(Tensor::dtype).eq(self.outputs.iter().copied()),
             InvalidArgument,
@@ -57,7 +64,7 @@ impl Kernel for Custom {
         Ok(())
     }
 
-    /// It may block for all we know, so it gets a thread to itself.
+    /// It may block for all we know, so it keeps off the pool.
     fn cost(&self, _: &[Tensor]) -> u64 {
         u64::MAX
     }

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use tensorlane_base::{Cancel, Error, Rank, Result, Wait, cancel_with};
 use tensorlane_rendezvous_rdma::StepId;
 
-use crate::calls::Ended;
+use crate::calls::{Ended, Ending};
 use crate::crossing::Crossing;
 use crate::mailbox::Mailbox;
 use crate::probe::{Findings, Probe, Probing};
@@ -60,6 +60,7 @@ pub struct Step {
     pub findings: Mutex<Vec<(Rank, Findings)>>,
     probing: Option<Box<Probing>>,
     pub call: Option<EagerCall>,
+    reports_stop: AtomicBool,
     /// Those that it has used.
     queues: Mutex<Vec<Arc<Queue>>>,
 }
@@ -91,6 +92,7 @@ impl Step {
             findings: Mutex::default(),
             probing,
             call,
+            reports_stop: AtomicBool::new(false),
             queues: Mutex::default(),
         })
     }
@@ -170,8 +172,13 @@ impl Step {
     pub fn finish_call(&self, results: Result<Vec<Value>>) {
         if let Some(call) = &self.call {
             self.is_over.store(true, Release);
-            call.ended.push(self, results);
+            call.ended.push(self, Ending::Results(results));
         }
+    }
+
+    /// Has an eager call say when the last thread has let go of it.
+    pub fn report_stop(&self) {
+        self.reports_stop.store(true, Release);
     }
 
     /// Says that all of its nodes have run.
@@ -190,6 +197,14 @@ impl Step {
             self.mailbox.upgrade().filter(|_| self.worker.endpoint.rank() == MASTER)
         {
             mailbox.poke();
+        }
+    }
+}
+
+impl Drop for Step {
+    fn drop(&mut self) {
+        if let (true, Some(call)) = (*self.reports_stop.get_mut(), &self.call) {
+            call.ended.push(self, Ending::Stopped);
         }
     }
 }

@@ -27,6 +27,8 @@ pub struct Worker {
     pub(crate) files: Files,
     pub(crate) pool: Arc<Pool>,
     pub(crate) blocking: Arc<Blocking>,
+    /// For file ops, and those that the program has added.
+    pub(crate) kernels: Arc<Blocking>,
     pub(crate) groups: Groups,
     /// The state of all sessions that are not isolated.
     shared: Arc<Containers>,
@@ -49,6 +51,7 @@ impl Worker {
             files,
             pool: Arc::default(),
             blocking: Arc::default(),
+            kernels: Blocking::in_turns().into(),
             groups: Groups::default(),
             shared: Arc::default(),
             sessions: Mutex::default(),

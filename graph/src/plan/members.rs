@@ -27,7 +27,7 @@ pub fn note(
     partitions: &mut [Partition],
     (graph, order, placement): (&Graph, &[NodeId], &[usize]),
     estimates: &Estimates<'_>,
-    devices: &[DeviceName],
+    (devices, is_call): (&[DeviceName], bool),
 ) {
     let collectives = order.iter().filter(|&&id| graph.nodes()[id].op.starts_with("Collective"));
     let keyed: Vec<_> =
@@ -37,8 +37,8 @@ pub fn note(
         // TensorFlow orders members by name.
         groups.entry(key).or_default().insert((&devices[placement[id]], placement[id] as i64));
     }
-    // A key that is worked out in the step could be any group's.
-    let is_known = !groups.contains_key(&None);
+    // A key that is worked out in the step could be any group's. An eager call has only whole groups.
+    let is_known = !groups.contains_key(&None) || (is_call && groups.len() == 1);
     for (id, key) in keyed {
         let i = groups[&key].iter().filter(|_| is_known).map(|&(_, device)| device).collect();
         let members = Value::List(Box::new(ListValue { i, ..ListValue::default() }));

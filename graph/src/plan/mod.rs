@@ -87,6 +87,9 @@ pub struct Plan {
     pub feeds: Vec<Feed>,
     /// The nodes of state that outlives a step, and their devices.
     pub pinned: Vec<(String, usize)>,
+    /// By the name of a node that gives an output of a call, a loop or a branch: that one's name, and
+    /// which of its outputs.
+    pub stand_ins: HashMap<String, (String, usize)>,
 }
 
 /// One device's share of a step.
@@ -126,7 +129,12 @@ pub fn plan(graph: &Graph, signature: &Signature, target: &Target<'_>) -> Result
         (of_lowered.as_ref().map_or(needed, prune::prune), of_lowered.unwrap_or(asked));
     needed.check(&request, graph.nodes().len())?;
     let feeds = feed::describe(graph, &request, &needed.order)?;
-    distribute(&request, &needed.order, feeds, target, Ends::AtClient)
+    let mut plan = distribute(&request, &needed.order, feeds, target, Ends::AtClient)?;
+    for (from, to) in lowered.iter().flat_map(|it| &it.moved) {
+        let [old, new] = [from, to].map(|it| request.graph.nodes()[it.node].name.clone());
+        plan.stand_ins.insert(new, (old, from.slot));
+    }
+    Ok(plan)
 }
 
 /// Places the nodes in `order`, which are lowered and checked, and partitions them.
@@ -151,10 +159,15 @@ fn distribute(
     order.iter().try_for_each(|&id| cutter.add_node(id, placement[id], slack[id]))?;
     cutter.add_fetches(&placement, &slack)?;
     let (mut partitions, edges) = cutter.finish()?;
-    members::note(&mut partitions, (request.graph, order, &placement), &estimates, devices);
+    members::note(
+        &mut partitions,
+        (request.graph, order, &placement),
+        &estimates,
+        (devices, ends != Ends::AtClient),
+    );
     let lasting = order.iter().filter(|&&id| nodes[id].is_lasting());
     let pinned = lasting.map(|&id| (nodes[id].name.clone(), placement[id])).collect();
-    Ok(Plan { partitions, edges, feeds, pinned })
+    Ok(Plan { partitions, edges, feeds, pinned, stand_ins: HashMap::default() })
 }
 
 /// The feeds of `signature` that its fetches and targets depend on, by index.

@@ -24,7 +24,9 @@ pub fn instantiate(node: &Node, memory: &dyn Allocator) -> Result<Box<dyn Kernel
     } else {
         let build =
             [array::find, math::find, nn::find, training::find].iter().find_map(|it| it(op));
-        build.ok_or_else(|| error!(NotFound, "the op {op} has no kernel"))?(node)
+        build.ok_or_else(|| {
+            error!(NotFound, "the op {op} has no kernel here; is it registered on this rank?")
+        })?(node)
     };
     Ok(Box::new(Checked::new(node, kernel?)?))
 }

@@ -1,11 +1,12 @@
 //! The inputs and the results of eager calls.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use tensorlane_base::{Rank, Result, Wait, bail, ensure};
 use tensorlane_graph::TypeCode;
 use tensorlane_graph::eager::{Argument, Reach};
-use tensorlane_tensor::{DeviceName, Tensor};
+use tensorlane_rendezvous_rdma::{Endpoint, INLINE_LIMIT};
+use tensorlane_tensor::{BufferMut, DeviceName, Tensor, raw};
 use tensorlane_worker::protocol::{HandleId, MASTER};
 
 use super::Call;
@@ -30,7 +31,8 @@ impl Home {
 pub struct Handle(Arc<Kind>);
 
 enum Kind {
-    Here(Tensor),
+    /// With its copy in registered memory, if one was needed. Queued calls share that.
+    Here(Tensor, OnceLock<Tensor>),
     Held(Held),
     /// Results of one type, each on another rank.
     Packed(Vec<Handle>),
@@ -58,7 +60,7 @@ impl Drop for Held {
 
 impl From<Tensor> for Handle {
     fn from(tensor: Tensor) -> Self {
-        Self(Arc::new(Kind::Here(tensor)))
+        Self(Arc::new(Kind::Here(tensor, OnceLock::new())))
     }
 }
 
@@ -96,7 +98,7 @@ impl Handle {
     /// Its type.
     pub fn code(&self) -> TypeCode {
         match &*self.0 {
-            Kind::Here(tensor) => tensor.dtype().into(),
+            Kind::Here(tensor, _) => tensor.dtype().into(),
             Kind::Held(held) => held.code,
             Kind::Packed(parts) => parts[0].code(),
         }
@@ -122,7 +124,7 @@ impl Handle {
 
     fn as_tensor(&self) -> Result<Result<&Tensor, &Held>> {
         match &*self.0 {
-            Kind::Here(tensor) => Ok(Ok(tensor)),
+            Kind::Here(tensor, _) => Ok(Ok(tensor)),
             Kind::Held(held) if !held.code.is_opaque() => Ok(Err(held)),
             Kind::Held(held) => bail!(InvalidArgument, "this is a {}, not a tensor", held.code),
             Kind::Packed(_) => {
@@ -132,7 +134,18 @@ impl Handle {
     }
 
     pub(super) fn tensor_here(&self) -> Option<&Tensor> {
-        if let Kind::Here(tensor) = &*self.0 { Some(tensor) } else { None }
+        if let Kind::Here(tensor, _) = &*self.0 { Some(tensor) } else { None }
+    }
+
+    /// The caller's own tensor, where others can read it.
+    pub(super) fn to_send(&self, endpoint: &Endpoint) -> Result<Option<&Tensor>> {
+        let Kind::Here(tensor, copy) = &*self.0 else { return Ok(None) };
+        let bytes = raw::buffer(tensor);
+        if copy.get().is_none() && bytes.len() > INLINE_LIMIT && bytes.place().is_none() {
+            let buffer = BufferMut::copy_of(endpoint, bytes)?.freeze();
+            let _ = copy.set(raw::from_parts(tensor.dtype(), raw::shape(tensor).clone(), buffer)?);
+        }
+        Ok(Some(copy.get().unwrap_or(tensor)))
     }
 
     pub(super) fn held(&self) -> Option<&Held> {

@@ -57,6 +57,8 @@ pub struct Form {
     arguments: SmallVec<[Argument; 4]>,
     /// Where its arguments would have it run: on each device of a packed one, or else on one.
     homes: SmallVec<[Home; 2]>,
+    /// Whether those are a packed one's.
+    is_packed: bool,
 }
 
 impl Form {
@@ -64,14 +66,16 @@ impl Form {
         let (bytes, follows) = op.identity();
         let preference = |it: &&&Handle| (it.parts().is_empty(), it.code() != TypeCode::RESOURCE);
         let held = inputs.iter().filter(|it| *follows && it.tensor_here().is_none());
-        let homes = match held.min_by_key(preference) {
+        let leader = held.min_by_key(preference);
+        let homes = match leader {
             Some(it) => {
                 it.home().into_iter().chain(it.parts().iter().flat_map(Handle::home)).collect()
             }
             None => [Home::CALLER].into_iter().collect(),
         };
         let arguments = inputs.iter().map(|it| it.as_argument()).collect();
-        Self { op: bytes.clone(), is_gathered: op.is_gathered, arguments, homes }
+        let is_packed = leader.is_some_and(|it| !it.parts().is_empty());
+        Self { op: bytes.clone(), is_gathered: op.is_gathered, arguments, homes, is_packed }
     }
 
     /// That of a function whose state is on its own device, and whose other arguments are anywhere.
@@ -134,13 +138,13 @@ impl Instance {
         let devices = form.devices(op, session)?;
         // An op that follows its input to a GPU may have no kernel there.
         let target = Target { soft: op.def.device.is_empty(), ..session.target() };
-        let is_spread = devices.len() > 1;
+        let library = session.graph.lock().0.functions_alone();
+        let is_spread = form.is_packed && library.function(op.name()).is_none();
         ensure!(
             !(is_spread && op.is_gathered),
             InvalidArgument,
             "packed results cannot be gathered"
         );
-        let library = session.graph.lock().0.functions_alone();
         let plan =
             eager::plan(&library, (&op.def, &devices), &form.arguments, &target, op.is_gathered)?;
 
@@ -174,6 +178,12 @@ impl Instance {
         for (index, (want, input)) in self.arguments.iter().zip(inputs).enumerate() {
             let (code, got) = (want.code, input.code());
             ensure!(code == got, InvalidArgument, "input {index} must be {code}, but is {got}");
+            let is_foreseen = want.reach == Reach::Packed || input.parts().is_empty();
+            ensure!(
+                is_foreseen,
+                InvalidArgument,
+                "input {index} is packed; call the function by its name instead"
+            );
         }
         Ok(())
     }

@@ -5,13 +5,15 @@
 
 use std::collections::BTreeMap;
 use std::panic::Location;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, Thread};
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
-use tensorlane_base::{Error, ErrorKind, Rank, Result, Wait, unparker};
+use tensorlane_base::{Error, Rank, Result, Wait, list_ranks, unparker};
 use tensorlane_rendezvous_rdma::{Delivery, Inbox, StepId, Take};
 use tensorlane_worker::protocol::{self, Outcome, SessionId, outcome_key};
 
@@ -32,8 +34,10 @@ pub struct Progress {
     pub outcomes: SmallVec<[OnceLock<Result<Shapes>>; 1]>,
     pub name: Arc<str>,
     pub origin: &'static Location<'static>,
-    /// Whether its caller waits for it, and so hears of its failure.
-    pub is_awaited: bool,
+    /// Whether its caller waits for it or has given it up, and so needs no word of its failure.
+    pub is_heeded: AtomicBool,
+    /// The other ranks whose results it takes.
+    pub owners: SmallVec<[Rank; 2]>,
 }
 
 impl Progress {
@@ -42,6 +46,18 @@ impl Progress {
         let known = self.outcomes.iter().filter_map(OnceLock::get);
         let error = known.clone().find_map(|it| it.as_ref().err());
         error.cloned().map(Err).or((known.count() == self.outcomes.len()).then_some(Ok(())))
+    }
+
+    /// Says whom a wait for it, which has ended early, was for.
+    pub fn explain(&self, error: Error) -> Error {
+        let late = self.workers.iter().zip(&self.outcomes).filter(|it| it.1.get().is_none());
+        let late = Vec::from_iter(late.map(|it| *it.0));
+        let ranks = list_ranks(if late.is_empty() { &self.workers } else { &late });
+        let inputs = match late.is_empty() || self.owners.is_empty() {
+            true => String::new(),
+            false => format!(", which takes input from {}", list_ranks(&self.owners)),
+        };
+        self.blame(Error::new(error.kind(), format_args!("{error}, waiting for {ranks}{inputs}")))
     }
 
     /// Says which call an error is of, as a worker does for its own.
@@ -93,6 +109,7 @@ impl Ledger {
             self.look(&mut state);
         }
         self.until_locked(state, wait, |state| (state.open.len() < self.most).then_some(()))
+            .map_err(|error| self.name_oldest(error))
     }
 
     /// The number of calls that are under way, as far as is known.
@@ -127,8 +144,15 @@ impl Ledger {
         let last = state.open.keys().next_back().copied();
         let is_over = |state: &State| state.open.keys().next().is_none_or(|&it| Some(it) > last);
         let failure =
-            self.until_locked(state, wait, |state| is_over(state).then(|| state.failure.take()))?;
-        failure.map_or(Ok(()), |(_, error)| Err(error))
+            self.until_locked(state, wait, |state| is_over(state).then(|| state.failure.take()));
+        failure.map_err(|error| self.name_oldest(error))?.map_or(Ok(()), |(_, error)| Err(error))
+    }
+
+    #[cold]
+    fn name_oldest(&self, error: Error) -> Error {
+        let open = &self.state.lock().open;
+        let Some(oldest) = open.values().next() else { return error };
+        oldest.explain(error).context(format_args!("the oldest of {} unfinished calls", open.len()))
     }
 
     /// Waits until `goal`, which looks at the progress of calls, gives something.
@@ -209,7 +233,7 @@ impl Ledger {
         let Ok(part) = call.workers.binary_search(&worker) else { return };
         let outcome = call.outcomes[part].get_or_init(|| outcome);
         if let Err(error) = outcome
-            && !(call.is_awaited || error.kind() == ErrorKind::Cancelled)
+            && !call.is_heeded.load(Relaxed)
             && state.failure.as_ref().is_none_or(|(first, _)| call.step < *first)
         {
             state.failure = Some((call.step, error.clone()));

@@ -8,6 +8,7 @@ mod instance;
 mod ledger;
 
 use std::panic::Location;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
@@ -163,6 +164,11 @@ impl Eager {
                 );
             }
         }
+        let owners = given.iter().filter_map(|it| Some(it.held()?.home.rank));
+        let mut owners =
+            SmallVec::from_iter(owners.filter(|rank| workers.binary_search(rank).is_err()));
+        owners.sort_unstable();
+        owners.dedup();
         self.ledger()?.make_room(caller.wait)?;
 
         let (mut outboxes, lifetime) = (self.0.outboxes.lock(), &self.0.session.lifetime);
@@ -173,7 +179,8 @@ impl Eager {
             outcomes: workers.iter().map(|_| OnceLock::new()).collect(),
             name: instance.name.clone(),
             origin: caller.origin,
-            is_awaited: caller.awaits,
+            is_heeded: caller.awaits.into(),
+            owners,
         });
         self.0.ledger.add(&progress)?;
         let told = self.tell(&mut outboxes, instance, &progress, &given);
@@ -238,13 +245,14 @@ impl Eager {
             })
         });
         outcome.inspect_err(|error| {
+            call.is_heeded.store(true, Relaxed);
             self.master().endpoint().abort_step(step, call.blame(error.clone()), workers);
             self.0.ledger.give_up(call, &workers[told..], error);
         })
     }
 
     fn bring(&self, outboxes: &mut [Outbox], input: &Handle, gift: Gift) -> Result<()> {
-        match (input.tensor_here(), input.held()) {
+        match (input.to_send(self.master().endpoint())?, input.held()) {
             (Some(it), _) => {
                 gift.with_key(|key| self.master().endpoint().send(key, it, Wait::FOREVER))
             }
@@ -340,6 +348,7 @@ impl Call {
     /// Waits for it to end everywhere, or to fail anywhere. If the wait ends first, it is aborted.
     pub fn wait(&self, wait: Wait<'_>) -> Result<()> {
         self.eager.ledger()?.until(wait, || self.progress.outcome()).unwrap_or_else(|error| {
+            self.progress.is_heeded.store(true, Relaxed);
             let error = self.explain(error, wait);
             self.eager.abort(self.progress.step, &error, &self.progress.workers);
             Err(error)
@@ -348,7 +357,8 @@ impl Call {
 
     /// Has its partitions fail, unless they have ended.
     pub fn cancel(&self) {
-        let Progress { step, workers, .. } = &*self.progress;
+        let Progress { step, workers, is_heeded, .. } = &*self.progress;
+        is_heeded.store(true, Relaxed);
         self.eager.abort(*step, &self.progress.blame(error!(Cancelled, "cancelled")), workers);
     }
 
@@ -362,14 +372,9 @@ impl Call {
     /// Says what a wait that has ended early was for. Any other error has its own say.
     #[cold]
     fn explain(&self, error: Error, wait: Wait<'_>) -> Error {
-        let Progress { workers, outcomes, .. } = &*self.progress;
-        if wait.check().err().as_ref() != Some(&error) {
-            return self.eager.master().explain(error);
+        match wait.check().err().as_ref() == Some(&error) {
+            true => self.progress.explain(error),
+            false => self.eager.master().explain(error),
         }
-        let late = workers.iter().zip(outcomes).filter(|it| it.1.get().is_none()).map(|it| *it.0);
-        let late =
-            Some(Vec::from_iter(late)).filter(|it| !it.is_empty()).unwrap_or(workers.to_vec());
-        let ranks = tensorlane_base::list_ranks(&late);
-        self.progress.blame(Error::new(error.kind(), format_args!("{error}, waiting for {ranks}")))
     }
 }

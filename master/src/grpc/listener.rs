@@ -62,10 +62,6 @@ impl Listener {
         Ok(all)
     }
 
-    fn title(&self) -> String {
-        format!("the debug server at {}", self.address)
-    }
-
     fn gate(&self, (node, slot, op): (&str, usize, DebugOp)) -> Option<bool> {
         self.gates.lock().get(&(node.into(), slot, op)).copied()
     }
@@ -95,6 +91,10 @@ impl Listener {
 }
 
 impl Sink for Listener {
+    fn title(&self) -> String {
+        format!("the debug server at {}", self.address)
+    }
+
     fn open(
         self: Arc<Self>,
         run: &Run,

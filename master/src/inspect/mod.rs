@@ -69,7 +69,8 @@ impl Prepared {
             .then(|| Watcher::start(self, asked, taps, open.issue.step, wait));
         let (watcher, began) = (watcher.transpose()?, (SystemTime::now(), clock()));
         let started = self.start(open, feeds, &probes)?;
-        let findings = self.finish(&started, wait)?;
+        let explain = |error| watcher.iter().fold(error, |error, it| it.explain(error));
+        let findings = self.finish(&started, wait).map_err(explain)?;
         let fetches = self.fetch_all(&started, wait)?;
         watcher.map_or(Ok(()), |it| it.finish(wait))?;
 

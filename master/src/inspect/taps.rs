@@ -1,12 +1,14 @@
-//! The outputs in a plan that watches pick.
+//! The outputs in a plan that watches pick, and its graphs as sinks are shown them.
 
 use std::collections::BTreeMap;
 
+use foldhash::{HashMap, HashSet};
 use tensorlane_base::{Rank, Result, ensure};
 use tensorlane_debugger::{DebugOp, Selector, Watch};
 use tensorlane_formats::proto::attr_value::Value;
 use tensorlane_formats::proto::{AttrValue, GraphDef, NodeDef};
-use tensorlane_graph::{Graph, NodeId};
+use tensorlane_graph::{Node, ops, split_name};
+use tensorlane_tensor::DType;
 use tensorlane_worker::protocol::Tap;
 
 use crate::Prepared;
@@ -17,73 +19,136 @@ pub struct Taps(pub Vec<Tapped>);
 pub struct Tapped {
     pub rank: Rank,
     pub device: String,
-    /// Each with its node's name, and the indexes of the watches that want it.
-    pub taps: Vec<(Tap, String, Vec<usize>)>,
+    /// Each with its tensor's node and slot as the user knows them, and the indexes of the watches that want it.
+    pub taps: Vec<(Tap, (String, usize), Vec<usize>)>,
 }
 
-/// Those that `selector` may pick from. Planning's own have no names that a user knows.
-fn candidates(graph: &Graph, selector: &Selector) -> Vec<NodeId> {
-    match selector {
-        Selector::Exact(Some(name), _) => graph.find(name).into_iter().collect(),
-        _ => (0..graph.nodes().len())
-            .filter(|&id| !graph.nodes()[id].name.starts_with('_'))
-            .collect(),
+/// A tensor of a plan's.
+struct Candidate {
+    partition: usize,
+    node: usize,
+    slot: usize,
+    dtype: DType,
+}
+
+/// The node and the slot by which the user knows an output, unless it is one of planning's own.
+fn known_as<'a>(prepared: &'a Prepared, node: &'a Node, slot: usize) -> Option<(&'a str, usize)> {
+    if node.op == ops::ARG {
+        return Some(split_name(
+            prepared.signature.feeds.get(node.attrs.get::<usize>("index").ok()?)?,
+        ));
     }
+    let stands_for = prepared.plan.stand_ins.get(&node.name).map(|(name, slot)| (&**name, *slot));
+    stands_for.or((!node.name.starts_with('_')).then_some((&node.name, slot)))
+}
+
+/// What each device has a copy of, such as a loop's constant, is taken from the first.
+fn candidates(prepared: &Prepared) -> BTreeMap<(&str, usize), Candidate> {
+    let mut all = BTreeMap::new();
+    for (partition, part) in prepared.plan.partitions.iter().enumerate() {
+        for (id, node) in part.graph.nodes().iter().enumerate() {
+            for slot in 0..node.output_count() {
+                if let (Some(name), Ok(dtype)) =
+                    (known_as(prepared, node, slot), node.output_dtype(slot))
+                {
+                    all.entry(name).or_insert(Candidate { partition, node: id, slot, dtype });
+                }
+            }
+        }
+    }
+    all
 }
 
 impl Taps {
     pub fn find(prepared: &Prepared, watches: &[Watch]) -> Result<Self> {
-        let (mut all, mut is_used) = (Vec::new(), vec![false; watches.len()]);
-        for part in &prepared.plan.partitions {
-            let (nodes, mut picked) =
-                (part.graph.nodes(), BTreeMap::<(_, _, DebugOp), Vec<_>>::new());
-            for (index, Watch { selector, op, is_strict, .. }) in watches.iter().enumerate() {
-                let outputs =
-                    |id: NodeId| (0..nodes[id].output_count()).map(move |slot| (id, slot));
-                for (id, slot) in candidates(&part.graph, selector).into_iter().flat_map(outputs) {
-                    let node = &nodes[id];
-                    let dtype =
-                        node.output_dtype(slot).ok().filter(|_| selector.picks(&node.name, slot));
-                    match dtype {
-                        Some(dtype) if op.takes(dtype) => {
-                            picked.entry((id, slot, *op)).or_default().push(index)
-                        }
-                        Some(dtype) => ensure!(
-                            !is_strict,
-                            InvalidArgument,
-                            "{op} cannot watch {node}, which gives {dtype}"
-                        ),
-                        None => continue,
-                    }
-                    is_used[index] = true;
+        let all = if watches.is_empty() { BTreeMap::new() } else { candidates(prepared) };
+        let mut picked = BTreeMap::<(_, _, _, DebugOp), (_, Vec<_>)>::new();
+        for (index, Watch { selector, op, is_strict, is_required, .. }) in
+            watches.iter().enumerate()
+        {
+            let among = match selector {
+                Selector::Exact(Some(name), _) => all.range((&**name, 0)..=(&**name, usize::MAX)),
+                _ => all.range(..),
+            };
+            let mut among =
+                among.filter(|((node, slot), _)| selector.picks(node, *slot)).peekable();
+            if *is_required && among.peek().is_none() {
+                return Err(selector.in_vain("tensor that the step computes"));
+            }
+            for (&name, &Candidate { partition, node, slot, dtype }) in among {
+                ensure!(
+                    op.takes(dtype) || !is_strict,
+                    InvalidArgument,
+                    "{op} cannot watch node '{}', which gives {dtype}",
+                    name.0
+                );
+                if op.takes(dtype) {
+                    picked
+                        .entry((partition, node, slot, *op))
+                        .or_insert((name, Vec::new()))
+                        .1
+                        .push(index);
                 }
             }
-            let tap = |((node, slot, op), wanted): ((NodeId, _, _), Vec<usize>)| {
-                let is_gated = wanted.iter().all(|&it| watches[it].is_gated);
-                (Tap { node, slot, op, is_gated }, nodes[node].name.clone(), wanted)
-            };
-            let device = prepared.lifetime.master.0.devices[part.device].to_string();
-            all.push(Tapped {
-                rank: part.device,
-                device,
-                taps: picked.into_iter().map(tap).collect(),
-            });
         }
-        match watches.iter().zip(is_used).find(|(watch, is_used)| watch.is_required && !is_used) {
-            Some((watch, _)) => Err(watch.selector.in_vain("tensor that the step computes")),
-            None => Ok(Self(all)),
+        let devices = &prepared.lifetime.master.0.devices;
+        let untapped =
+            |rank: Rank| Tapped { rank, device: devices[rank].to_string(), taps: Vec::new() };
+        let mut parts =
+            Vec::from_iter(prepared.plan.partitions.iter().map(|part| untapped(part.device)));
+        for ((partition, node, slot, op), (name, wanted)) in picked {
+            let is_gated = wanted.iter().all(|&it| watches[it].is_gated);
+            parts[partition].taps.push((
+                Tap { node, slot, op, is_gated },
+                (name.0.into(), name.1),
+                wanted,
+            ));
         }
+        Ok(Self(parts))
     }
 
     pub fn of(&self, partition: usize) -> Vec<Tap> {
         self.0[partition].taps.iter().map(|it| it.0).collect()
     }
+
+    /// Each device's name and graph. TensorFlow's readers want a node for each sample, on its device,
+    /// and no name on two devices.
+    pub fn annotate(&self, graphs: Vec<GraphDef>) -> Vec<(String, GraphDef)> {
+        let tapped =
+            self.0.iter().flat_map(|part| part.taps.iter().map(|it| (it.1.0.clone(), part.rank)));
+        let (mut homes, mut all) = (HashMap::from_iter(tapped), Vec::new());
+        for (part, mut graph) in self.0.iter().zip(graphs).filter(|it| !it.1.node.is_empty()) {
+            let names = graph.node.iter().map(|node| node.name.clone());
+            let repeats = HashSet::from_iter(
+                names.filter(|it| *homes.entry(it.clone()).or_insert(part.rank) != part.rank),
+            );
+            for text in
+                graph.node.iter_mut().flat_map(|it| it.input.iter_mut().chain([&mut it.name]))
+            {
+                let name = split_name(text.trim_start_matches('^')).0;
+                if repeats.contains(name) {
+                    *text = text.replacen(name, &format!("{name}/_on_rank_{}", part.rank), 1);
+                }
+            }
+            part.add_nodes(&mut graph);
+            graph.node.iter_mut().for_each(|node| node.device.clone_from(&part.device));
+            all.push((part.device.clone(), graph));
+        }
+        all
+    }
 }
 
 impl Tapped {
-    /// Adds a node for each tap to its partition's graph, under the name that TensorFlow would give.
-    pub fn annotate(&self, mut graph: GraphDef) -> (String, GraphDef) {
-        for (index, (Tap { slot, op, is_gated, .. }, node, _)) in self.taps.iter().enumerate() {
+    fn add_nodes(&self, graph: &mut GraphDef) {
+        let mut names = HashSet::from_iter(graph.node.iter().map(|it| it.name.clone()));
+        for (index, (Tap { op, is_gated, .. }, (node, slot), _)) in self.taps.iter().enumerate() {
+            if names.insert(node.clone()) {
+                graph.node.push(NodeDef {
+                    name: node.clone(),
+                    op: "IdentityN".into(),
+                    ..NodeDef::default()
+                });
+            }
             graph.node.push(NodeDef {
                 name: format!("__dbg_{node}:{slot}_{index}_{op}"),
                 op: op.to_string(),
@@ -93,8 +158,5 @@ impl Tapped {
                 ..NodeDef::default()
             });
         }
-        // Readers take a graph to be of one device, and its samples too.
-        graph.node.iter_mut().for_each(|node| node.device.clone_from(&self.device));
-        (self.device.clone(), graph)
     }
 }

@@ -9,7 +9,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use tensorlane_base::{Cancel, Context, Promise, Rank, Result, Wait, error};
+use parking_lot::Mutex;
+use tensorlane_base::{Cancel, Context, Error, ErrorKind, Promise, Rank, Result, Wait, error};
 use tensorlane_debugger::{Run, Sample, Sink, Stream, Watch};
 use tensorlane_graph::Signature;
 use tensorlane_rendezvous_rdma::{Endpoint, Inbox, StepId, Take};
@@ -26,6 +27,8 @@ struct Shared {
     /// A poke says that the step is over.
     inbox: Inbox,
     given_up: Cancel,
+    /// The sink that the thread is waiting for, and why.
+    in_use: Mutex<Option<String>>,
     opened: Promise<Result<()>>,
     finished: Promise<Result<()>>,
 }
@@ -61,13 +64,11 @@ impl Watcher {
         static RUNS: AtomicU64 = AtomicU64::new(0);
         let (endpoint, Signature { feeds, fetches, targets }) =
             (prepared.lifetime.master.endpoint().clone(), prepared.signature.clone());
-        let graphs =
-            taps.0.iter().zip(prepared.partition_graphs()).filter(|it| !it.1.node.is_empty());
         let run = Run {
             index: RUNS.fetch_add(1, Relaxed),
             global_step: asked.global_step.unwrap_or(-1),
             names: [feeds, fetches, targets],
-            graphs: graphs.map(|(part, graph)| part.annotate(graph)).collect(),
+            graphs: taps.annotate(prepared.partition_graphs()),
         };
         let mut sinks = Vec::<Arc<dyn Sink>>::new();
         let index = |Watch { sink, .. }: &Watch| {
@@ -77,22 +78,36 @@ impl Watcher {
             })
         };
         let sink_of = asked.watches.iter().map(index).collect();
-        let (given_up, opened, finished) = Default::default();
+        let (given_up, in_use, opened, finished) = Default::default();
         let watcher =
-            Self(Arc::new(Shared { inbox: endpoint.inbox()?, given_up, opened, finished }));
+            Self(Arc::new(Shared { inbox: endpoint.inbox()?, given_up, in_use, opened, finished }));
         let (shared, workers, watches) =
             (watcher.0.clone(), prepared.workers().clone(), asked.watches.clone());
         let work = Work { shared, endpoint, step, workers, taps, watches, sinks, sink_of };
         let thread = thread::Builder::new().name("tl-watcher".into());
         thread.spawn(move || work.run(run)).context(|| "cannot start a thread")?;
-        watcher.0.opened.wait(wait).context(|| "opening the debugger's sinks")?.clone()?;
+        watcher.0.opened.wait(wait).map_err(|error| watcher.explain(error))?.clone()?;
         Ok(watcher)
+    }
+
+    /// Adds to a timeout the sink that is holding the step up, if one is.
+    pub fn explain(&self, error: Error) -> Error {
+        match self
+            .0
+            .in_use
+            .lock()
+            .as_ref()
+            .filter(|_| error.kind() == ErrorKind::DeadlineExceeded && error.rank().is_none())
+        {
+            Some(sink) => error.context(format_args!("waiting for {sink}")),
+            None => error,
+        }
     }
 
     /// Call it when every node has run, and so every sample has been written.
     pub fn finish(self, wait: Wait<'_>) -> Result<()> {
         self.0.inbox.poke();
-        self.0.finished.wait(wait).context(|| "closing the debugger's sinks")?.clone()
+        self.0.finished.wait(wait).map_err(|error| self.explain(error))?.clone()
     }
 }
 
@@ -108,17 +123,24 @@ impl Work {
         let gated = self.watches.iter().zip(&self.sink_of).filter(|it| it.0.is_gated);
         let gated = BTreeSet::from_iter(gated.map(|it| *it.1));
         let open = |(index, sink): (_, &Arc<dyn Sink>)| {
+            self.note_use(index, || " to open".into());
             sink.clone().open(&run, gated.contains(&index), wait)
         };
         let streams = self.sinks.iter().enumerate().map(open).collect::<Result<Vec<_>>>();
-        drop(run);
+        drop((run, self.shared.in_use.lock().take()));
         self.shared.opened.keep(|| streams.as_ref().map(drop).map_err(Clone::clone));
         let Ok(mut streams) = streams else { return };
         let served = self.serve(&mut streams, wait);
         if let Err(error) = &served {
+            self.shared.in_use.lock().take();
             self.endpoint.abort_step(self.step, error.clone(), &self.workers);
         }
-        let finished = served.and_then(|()| streams.iter_mut().try_for_each(|it| it.finish(wait)));
+        let finished = served.and_then(|()| {
+            streams.iter_mut().enumerate().try_for_each(|(index, it)| {
+                self.note_use(index, || " to finish".into());
+                it.finish(wait)
+            })
+        });
         self.shared.finished.keep(|| finished);
     }
 
@@ -146,10 +168,9 @@ impl Work {
     ) -> Result<()> {
         let (rank, endpoint) = (part.rank, &self.endpoint);
         let unknown = || error!(Internal, "rank {rank} showed a tensor that nobody watches");
-        let (tap, node, watches) = part.taps.get(tap).ok_or_else(unknown)?;
-        let (key, what) = ((&**node, tap.slot, tap.op), || {
-            format!("watching '{node}:{}' on rank {rank}", tap.slot)
-        });
+        let (tap, (node, slot), watches) = part.taps.get(tap).ok_or_else(unknown)?;
+        let (key, what) =
+            ((&**node, *slot, tap.op), || format!("watching '{node}:{slot}' on rank {rank}"));
         let answer =
             |yes: bool| protocol::send(endpoint, Sighting::answer_key(rank, self.step), &yes);
         let mut wanted = Vec::new();
@@ -170,8 +191,14 @@ impl Work {
         wanted.retain(|&watch| !self.watches[watch].mutes(&tensor));
         let sample = Sample::new(key, part.device.clone(), stamp(), tensor);
         for sink in BTreeSet::from_iter(wanted.into_iter().map(|watch| self.sink_of[watch])) {
+            self.note_use(sink, || format!(" to take '{node}:{slot}'"));
             streams[sink].write(&sample, wait).context(what)?;
         }
+        self.shared.in_use.lock().take();
         answer(true)
+    }
+
+    fn note_use(&self, sink: usize, purpose: impl FnOnce() -> String) {
+        *self.shared.in_use.lock() = Some(self.sinks[sink].title() + &purpose());
     }
 }

@@ -1,5 +1,6 @@
 //! Errors, deadlines, cancellation and deaths.
 
+use std::sync::{Arc, Barrier};
 use std::thread;
 use std::time::Duration;
 
@@ -92,7 +93,8 @@ fn a_blocked_call_ends_by_timeout_cancel_or_reset() {
         fails(follower.tensor(), Cancelled, "QueueDequeueV2: cancelled");
         gate.open(eager, 5);
         assert_eq!(values(&start(eager, &on(2, "Neg"), &[&kept])), [-5]);
-        eager.finish()?;
+        // The follower was not cancelled itself.
+        fails(eager.finish(), Cancelled, "QueueDequeueV2: cancelled");
 
         let (cancel, never) = (Cancel::new(), gate.pending(eager));
         thread::scope(|scope| {
@@ -100,7 +102,7 @@ fn a_blocked_call_ends_by_timeout_cancel_or_reset() {
                 scope.spawn(|| eager.with_cancel(&cancel).run(&on(2, "Neg"), &[&never]));
             let closed =
                 [scope.spawn(|| never.shape().map(drop)), scope.spawn(|| never.tensor().map(drop))];
-            fails(brief.finish(), DeadlineExceeded, "timed out");
+            fails(brief.finish(), DeadlineExceeded, timed_out);
             cancel.cancel();
             fails(cancelled.join().unwrap(), Cancelled, "cancelled");
             server.reset(&[]).unwrap();
@@ -114,6 +116,37 @@ fn a_blocked_call_ends_by_timeout_cancel_or_reset() {
         fails(eager.run(&on(2, "Neg"), &[&kept]), Aborted, "closed");
         assert_eq!(values(&start(&server.eager()?, &on(2, "Neg"), &[&int(1)])), [-1]);
         Ok(())
+    });
+}
+
+#[test]
+fn a_cancelled_call_keeps_its_variable_until_it_has_stopped_and_starts_nothing_more() {
+    Job::of(1).run(|world| {
+        let (number, turns) = ([tensorlane::OpType::Is(DType::I32)], Arc::new(Barrier::new(2)));
+        let theirs = turns.clone();
+        tensorlane::register_op("Slow", &[], &number, move |_| {
+            (0..2).for_each(|_| _ = theirs.wait());
+            Ok(vec![Tensor::scalar(99)])
+        })?;
+        serve(world, |_, _, eager| {
+            let (mut body, mut library) = (Graph::new(), Graph::new());
+            body.add(Node::resource_placeholder("v")).add(Node::new("slow", "Slow", &[]));
+            body.add(
+                Node::new("set", "AssignVariableOp", &["v", "slow"]).attr("dtype", DType::I32),
+            );
+            library.add_function("late", body, &["v"], &[])?;
+            eager.define(library)?;
+            let state = variable(eager, 0, 1);
+            let call = eager.start(&Op::new("late"), &[&state])?;
+            turns.wait();
+            call.cancel();
+            fails(call.wait(), Cancelled, "late");
+            let after = read(&eager.with_timeout(Duration::from_millis(50)), &state);
+            fails(after.shape(), DeadlineExceeded, "ReadVariableOp");
+            turns.wait();
+            assert_eq!(values(&read(eager, &state)), [1]);
+            eager.finish()
+        })
     });
 }
 

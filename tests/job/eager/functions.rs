@@ -147,6 +147,8 @@ fn a_function_on_several_devices_reads_packed_handles() {
         );
         assert_eq!(found(Op::new("step"), &int(1000))?, [(device(1), 1012), (device(2), 2216)]);
 
+        let instance = eager.instantiate(&on(1, "step"))?;
+        fails(instance.run(&[&variables, &xs]), InvalidArgument, "input 0 is packed");
         let short = Handle::pack(&[&xs.parts()[0]])?;
         fails(
             found(Op::new("step"), &short),

@@ -89,6 +89,34 @@ fn calls_queue_behind_pending_results_and_take_a_variable_in_order() {
 }
 
 #[test]
+fn a_queue_that_is_not_made_yet_takes_calls_in_any_order() {
+    with_eager(Job::of(2), |world, _, eager| {
+        let mut body = Graph::new();
+        body.add(Node::placeholder("x", DType::I32));
+        body.add(
+            Node::new("q", "FIFOQueueV2", &[]).attr("component_types", [DType::I32]).after("x"),
+        );
+        let mut library = Graph::new();
+        library.add_function("queue", body, &["x"], &["q"])?;
+        eager.define(library)?;
+        let gate = Gate::new(eager, 1);
+        let queue = start(eager, &on(1, "queue"), &[&gate.pending(eager)]);
+        let (taken, large) = (start(eager, &Gate::take(), &[&queue]), ints(&vec![6; MIB / 4]));
+        (0..20).try_for_each(|_| {
+            eager.start(&Op::new("QueueEnqueueV2"), &[&queue, &large]).map(drop)
+        })?;
+        assert!(world.memory_usage().peak < 2 * MIB);
+        gate.open(eager, 0);
+        assert_eq!(values(&taken)[0], 6);
+        eager.finish()?;
+        eager.run(&Op::new("QueueCloseV2"), &[&queue])?;
+        drop(eager.start(&Op::new("QueueEnqueueV2"), &[&queue, &large])?);
+        fails(eager.finish(), ErrorKind::Cancelled, "closed");
+        Ok(())
+    });
+}
+
+#[test]
 fn a_named_variable_is_shared_with_sessions() {
     with_eager(Job::of(2), |_, server, eager| {
         let mut graph = Graph::new();
@@ -101,7 +129,7 @@ fn a_named_variable_is_shared_with_sessions() {
 }
 
 #[test]
-fn collectives_run_on_packed_handles_or_as_separate_calls() {
+fn collectives_run_on_packed_handles() {
     with_eager(Job::of(3), |_, _, eager| {
         let parts =
             [0, 1, 2].map(|task| start(eager, &on(task, "Identity"), &[&ints(&[task as i32, 10])]));
@@ -115,9 +143,24 @@ fn collectives_run_on_packed_handles_or_as_separate_calls() {
             let sums = start(eager, &reduce(1), &[&doubled]).parts();
             let found = Vec::from_iter(sums.iter().map(|it| (it.device(), values(it))));
             assert_eq!(found, [0, 1, 2].map(|task| (device(task), vec![6, 60])));
-            let sums = parts.each_ref().map(|part| start(eager, &reduce(2), &[part]));
-            assert_eq!(sums.each_ref().map(values), [[3, 30]; 3]);
         }
+        let keyed = Op::new("CollectiveReduceV2").attr("merge_op", "Max").attr("final_op", "Id");
+        let most = start(eager, &keyed, &[&packed, &int(3), &int(2), &int(1)]).parts();
+        assert_eq!(Vec::from_iter(most.iter().map(values)), [[2, 10]; 3]);
+        fails(
+            eager.run(&reduce(2), &[&parts[1]]),
+            ErrorKind::InvalidArgument,
+            "give it a packed handle",
+        );
+        let failed = start(eager, &Op::new("Reshape"), &[&parts[2], &ints(&[5])]);
+        let broken = Handle::pack(&[&parts[0], &parts[1], &failed])?;
+        fails(
+            start(eager, &reduce(1), &[&broken]).parts()[0].tensor(),
+            ErrorKind::InvalidArgument,
+            "Reshape",
+        );
+        let alone = start(eager, &Op::new("Neg"), &[&Handle::pack(&[&parts[1]])?]).parts();
+        assert_eq!(Vec::from_iter(alone.iter().map(values)), [[-1, -10]]);
         Ok(())
     });
 }
@@ -142,7 +185,7 @@ fn a_registered_op_runs_eagerly_and_in_a_graph() {
             let offset =
                 |task, by: i64| eager.run(&on(task, "Offset").attr("by", by), &[&ints(&[1, 2])]);
             assert_eq!(values(&offset(1, 5)?[0]), [6, 7]);
-            fails(offset(1, 13), ErrorKind::Internal, "(Offset) on rank 1: it panicked");
+            fails(offset(1, 13), ErrorKind::Internal, "(Offset) on rank 1: it panicked: unlucky");
             fails(offset(0, 0), ErrorKind::InvalidArgument, "it must give [int32]");
             fails(offset(2, 5), ErrorKind::NotFound, "Offset");
             fails(eager.run(&on(1, "Offset"), &[&int(1)]), ErrorKind::InvalidArgument, "'by'");

@@ -22,6 +22,7 @@ use tensorlane_tensor::Tensor;
 pub use self::paused::Paused;
 pub use self::ports::Feed;
 use self::ports::Ports;
+use crate::action::Action;
 use crate::iterations::{Iterations, Ready, Ticket};
 use crate::pool::{Lane, Queue, Task};
 use crate::program::Program;
@@ -134,7 +135,11 @@ impl Execution {
             match self.attempt(ticket, is_dead, true, scratch)? {
                 Progress::Done(nanos) => spent += nanos,
                 Progress::Dead | Progress::Paused => {}
-                Progress::Blocking => worker.blocking.spawn(self.defer(ticket, scratch))?,
+                Progress::Blocking => match self.program.instructions[ticket.turn.node].action {
+                    Action::Compute(_) => &worker.kernels,
+                    _ => &worker.blocking,
+                }
+                .spawn(self.defer(ticket, scratch))?,
                 Progress::Costly => match (self.defer(ticket, scratch), scratch.local) {
                     (task, local) if ticket.turn.slack == 0 => {
                         worker.pool.spawn(task, Lane::Critical, local)?
@@ -183,6 +188,10 @@ impl Execution {
         let progress = self
             .perform(ticket, is_dead, may_defer, scratch)
             .map_err(|error| self.blame(ticket, error))?;
+        if !may_defer {
+            // That took long, and nothing more may start if the step has failed meanwhile.
+            self.step.check()?;
+        }
         if !matches!(progress, Progress::Costly | Progress::Blocking) {
             scratch.inputs.clear();
         }

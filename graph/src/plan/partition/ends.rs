@@ -49,6 +49,9 @@ impl Cutter<'_> {
         let fed = &self.request.graph.nodes()[self.request.feeds[feed].node];
         if fed.is_placeholder() {
             arg.name.clone_from(&fed.name);
+        } else {
+            let slot = self.request.feeds[feed].slot;
+            arg.name = self.request.graph.free_name(format!("_feed/{}/output_{slot}", fed.name));
         }
         let node = self.push(device, arg, 0);
         self.args.insert((feed, device), node);
