@@ -3,14 +3,18 @@
 export PATH := $(HOME)/.cargo/bin:$(PATH)
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 TENSORLANE := $(TARGET)/release/tensorlane
-PYTHON_SOURCE := benches examples scripts
+PYTHON_SOURCE := benches examples scripts python/tensorlane
 
-.PHONY: build demo lint test test-full fuzz bench bench-host bench-network bench-rdma bench-scale \
+.PHONY: build wheel demo lint test test-full fuzz bench bench-host bench-network bench-rdma bench-scale \
 	bench-collectives bench-sessions bench-eager bench-probes gpu-bundle
 
 build:
 	@scripts/setup.sh build
 	cargo build --release --locked
+
+wheel:
+	@scripts/setup.sh wheel
+	scripts/wheel.sh $(TARGET)/wheels --release
 
 demo: build
 	@printf '\nTen hand-written digits, read by a model whose layers are in two processes:\n\n'

@@ -1,14 +1,15 @@
 #!/usr/bin/env bash
 # Installs what one of the Makefile's targets needs and this machine lacks, and says what that is.
 #
-#   setup.sh build|test|bench|tensorflow|nvrtc [12|13]
+#   setup.sh build|wheel|test|bench|tensorflow|pytorch|nvrtc [12|13]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 PATH=$PATH:$HOME/.cargo/bin:/usr/sbin:/sbin
 
 # The oldest compiler that builds the project.
 rust_version=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
-linters=(ruff==0.17.8 mypy==2.5.0)
+tools=(ruff==0.17.8 mypy==2.5.0 'maturin[patchelf]>=1.9,<2')
+pytorch=(python=3.12 pytorch-cpu=2.13 numpy ml_dtypes safetensors huggingface_hub pytest mypy pip)
 tensorflow='tensorflow-cpu==2.22.0'
 model='basic-pitch==0.4.0'
 declare -A nvrtc=([12]='nvidia-cuda-nvrtc-cu12==12.8.93' [13]='nvidia-cuda-nvrtc==13.0.88')
@@ -72,11 +73,15 @@ install_linters() {
     echo "Installing rustfmt and clippy with rustup"
     rustup component add rustfmt clippy
   fi
-  if [ "$(cat target/venv/installed 2>/dev/null)" != "${linters[*]}" ]; then
-    echo "Installing ${linters[*]} in target/venv"
+  install_tools
+}
+
+install_tools() {
+  if [ "$(cat target/venv/installed 2>/dev/null)" != "${tools[*]}" ]; then
+    echo "Installing ${tools[*]} in target/venv"
     python3 -m venv --clear target/venv
-    target/venv/bin/pip install --quiet --disable-pip-version-check "${linters[@]}"
-    echo "${linters[*]}" >target/venv/installed
+    target/venv/bin/pip install --quiet --disable-pip-version-check "${tools[@]}"
+    echo "${tools[*]}" >target/venv/installed
   fi
 }
 
@@ -100,6 +105,26 @@ install_tensorflow() {
   fi
 }
 
+# The Python for tests/python, and a real checkpoint for it to publish.
+install_pytorch() {
+  if [ "$(cat target/pytorch/installed 2>/dev/null)" != "${pytorch[*]}" ]; then
+    local conda
+    if ! conda=$(command -v micromamba || command -v mamba || command -v conda); then
+      echo "PyTorch's CPU build comes from conda-forge. Install micromamba or conda, and run this again." >&2
+      exit 1
+    fi
+    echo "Installing ${pytorch[*]} in target/pytorch"
+    rm -rf target/pytorch
+    "$conda" create --quiet --yes --prefix "$PWD/target/pytorch" --override-channels --channel conda-forge \
+      "${pytorch[@]}" >/dev/null
+    echo "${pytorch[*]}" >target/pytorch/installed
+  fi
+  if [ ! -s target/distilgpt2/model.safetensors ]; then
+    echo "Downloading distilbert/distilgpt2 from Hugging Face into target/distilgpt2"
+    target/pytorch/bin/hf download --quiet distilbert/distilgpt2 model.safetensors --local-dir target/distilgpt2
+  fi
+}
+
 # The compiler for GPU kernels, which needs no GPU. It uses the pip of the linters.
 install_nvrtc() {
   local folder=target/nvrtc-$1
@@ -113,6 +138,10 @@ install_nvrtc() {
 }
 
 case ${1:-} in
+pytorch)
+  install_pytorch
+  exit
+  ;;
 tensorflow | nvrtc)
   need python3-venv python3 -c 'import ensurepip'
   install_packages
@@ -146,6 +175,7 @@ need libudev-dev pkg-config --exists libudev
 need libclang-dev sh -c 'ldconfig -p | grep "libclang-[0-9]" || ls /usr/lib*/libclang.so*'
 case ${1:-} in
 build) ;;
+wheel) need python3-venv python3 -c 'import ensurepip' ;;
 test)
   need python3-venv python3 -c 'import ensurepip'
   need shellcheck command -v shellcheck
@@ -175,17 +205,19 @@ bench)
   need ucx-utils command -v ucx_perftest
   ;;
 *)
-  echo "usage: setup.sh build|test|bench|tensorflow|nvrtc [12|13]" >&2
+  echo "usage: setup.sh build|wheel|test|bench|tensorflow|pytorch|nvrtc [12|13]" >&2
   exit 2
   ;;
 esac
 install_packages
 install_rust
 # The lists of packages may be missing or too old to find the guest's kernel by.
-if [ "$1" != build ] && ! scripts/guest.sh --fetch; then
+if [ "$1" != build ] && [ "$1" != wheel ] && ! scripts/guest.sh --fetch; then
   "${as_root[@]}" apt-get update -qq
   scripts/guest.sh --fetch
 fi
 if [ "$1" = test ]; then
   install_linters
+elif [ "$1" = wheel ]; then
+  install_tools
 fi

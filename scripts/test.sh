@@ -27,7 +27,7 @@ fi
 tensorlane=${CARGO_TARGET_DIR:-target}/$profile/tensorlane
 python=(scripts/isolated.sh target/tensorflow/bin/python)
 
-(scripts/setup.sh nvrtc && scripts/setup.sh tensorflow) &
+(scripts/setup.sh nvrtc && scripts/setup.sh tensorflow && scripts/setup.sh pytorch) &
 installing=$!
 "${tests[@]}" --no-run
 wait $installing
@@ -42,6 +42,9 @@ done
 echo "== A TensorFlow client, on shm and tcp"
 "${python[@]}" tests/tensorflow/run.py "$tensorlane"
 "${python[@]}" tests/tensorflow/basic_pitch.py "$tensorlane" target/basic-pitch
+
+echo "== The Python package and PyTorch"
+scripts/test-python.sh $profile
 
 echo "== verbs, on this machine's RDMA device or else in a guest with the kernel's soft-RoCE"
 "${tests[@]}" "${rdma[@]}" --test conformance --test command -- verbs:: "${slow[@]}" --skip rxe

@@ -37,6 +37,11 @@ impl Graph {
         tensorlane_formats::read_graph(path.as_ref()).map(Self)
     }
 
+    /// Reads a binary GraphDef.
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
+        tensorlane_formats::proto::decode_graph(bytes).map(Self)
+    }
+
     /// Adds a node. Its inputs may be added later.
     pub fn add(&mut self, node: Node) -> &mut Self {
         self.0.node.push(node.0);

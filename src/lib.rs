@@ -44,7 +44,7 @@ pub use graph::{Graph, Node};
 pub use group::{Group, Started};
 pub use handle::Handle;
 pub use pending::Pending;
-pub use published::Published;
+pub use published::{Published, PublishedSet};
 pub use server::{Server, ServerOptions};
 pub use session::{Callable, PartialRun, Session, SessionOptions};
 pub use tensorlane_base::{Cancel, Error, ErrorKind, Result, Transport};
@@ -54,7 +54,7 @@ pub use tensorlane_graph::ops::Type as OpType;
 #[cfg(feature = "grpc")]
 pub use tensorlane_master::grpc::Listen;
 pub use tensorlane_memory_registry::MemoryUsage;
-pub use tensorlane_rendezvous_rdma::{GpuPath, Route};
+pub use tensorlane_rendezvous_rdma::{GpuPath, Part, Route, Version};
 pub use tensorlane_tensor::{Complex, DType, Element, Tensor, TensorMut, bf16, f16};
 pub use tensorlane_topology::{Link, Locality};
 pub use tensorlane_worker::Files;

@@ -23,7 +23,7 @@ impl<T> Pending<T> {
     }
 
     /// Waits for the result, with the timeout and the cancellation of the handle that started it.
-    pub fn wait(self) -> Result<T> {
+    pub fn wait(mut self) -> Result<T> {
         self.transfer.conclude(self.patience.start())
     }
 

@@ -2,9 +2,10 @@
 
 use std::fmt;
 
-use tensorlane_rendezvous_rdma::Lease;
+use tensorlane_rendezvous_rdma::{Endpoint, Lease, SetLease, Target};
+use tensorlane_tensor::{BufferMut, raw};
 
-use crate::{DType, Element, Patience, Result, Tensor, TensorMut};
+use crate::{DType, Element, Part, Patience, Result, Tensor, TensorMut};
 
 /// A hold on one published tensor, from [`World::open`](crate::World::open).
 ///
@@ -42,5 +43,79 @@ impl Published {
 impl fmt::Debug for Published {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Published({}{:?})", self.dtype(), self.shape())
+    }
+}
+
+/// A hold on one version of a published set, from [`World::open_set`](crate::World::open_set).
+///
+/// Every read is of that version, whatever is published later, and is one-sided: the owner is not
+/// told. The owner keeps the version until this drops. Reads fail once it has left the job.
+pub struct PublishedSet {
+    pub(crate) set: SetLease,
+    pub(crate) endpoint: Endpoint,
+    pub(crate) patience: Patience,
+}
+
+impl PublishedSet {
+    /// Which version it is.
+    pub fn version(&self) -> u64 {
+        self.set.version
+    }
+
+    /// Each tensor's name, dtype and shape, in the order in which they were published.
+    pub fn list(&self) -> impl ExactSizeIterator<Item = (&str, DType, &[usize])> {
+        self.set.tensors.iter().map(|it| (it.name(), it.dtype(), it.shape()))
+    }
+
+    /// Reads every tensor into this rank's registered memory, in the order of [`list`](Self::list).
+    pub fn read_all(&self) -> Result<Vec<Tensor>> {
+        self.read(self.list().map(|it| (it.0, Part::all())))
+    }
+
+    /// Reads parts of tensors into this rank's registered memory. Their reads overlap.
+    pub fn read<'a>(
+        &self,
+        parts: impl IntoIterator<Item = (&'a str, Part)>,
+    ) -> Result<Vec<Tensor>> {
+        let select = |(name, part)| self.lease(name)?.select(&part, None);
+        self.endpoint
+            .fetch_new(parts.into_iter().map(select).collect::<Result<_>>()?, self.patience.start())
+    }
+
+    /// Reads parts of tensors into the caller's own, which must have their dtype and shapes.
+    ///
+    /// If any does not fit, nothing is read. After another error the destinations' elements are
+    /// unspecified: one in which a read may still land gets a new buffer, or none if there is no memory.
+    pub fn read_into<'a, T: Element>(
+        &self,
+        parts: impl IntoIterator<Item = (&'a str, Part, &'a mut TensorMut<T>)>,
+    ) -> Result<()> {
+        let select = |(name, part, into): (_, _, &'a mut TensorMut<T>)| {
+            Ok((self.lease(name)?.select(&part, Some((T::DTYPE, into.shape())))?, into))
+        };
+        let (parts, mut tensors): (Vec<_>, Vec<_>) =
+            parts.into_iter().map(select).collect::<Result<_>>()?;
+        let targets = tensors.iter_mut().map(|it| Target::Owned(raw::take(it).1));
+        let mut reads = Vec::from_iter(parts.into_iter().zip(targets));
+        let mut outcome = self.endpoint.fetch(&mut reads, self.patience.start());
+        for ((part, target), tensor) in reads.into_iter().zip(tensors) {
+            let kept = Some(target.into_buffer()).filter(|it| it.len() == part.bytes);
+            let buffer = kept.map_or_else(|| BufferMut::new(&self.endpoint, part.bytes), Ok);
+            outcome = outcome.and(buffer.and_then(|it| raw::restore(tensor, part.shape, it)));
+        }
+        outcome
+    }
+
+    fn lease(&self, name: &str) -> Result<&Lease> {
+        self.set.find(name).map(|index| &self.set.tensors[index])
+    }
+}
+
+impl fmt::Debug for PublishedSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PublishedSet")
+            .field("version", &self.version())
+            .field("tensors", &self.list().len())
+            .finish()
     }
 }

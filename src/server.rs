@@ -143,9 +143,14 @@ impl Server {
 
     /// Waits until rank 0 has stopped the server. Fails if rank 0 is lost first.
     pub fn join(&self) -> Result<()> {
-        let Shared { ending, world, .. } = &*self.0;
-        world.endpoint().check_origin()?;
-        ending.wait(world.patience.start())?.clone()
+        self.join_within(self.0.world.patience.start())
+    }
+
+    /// For the Python package, whose calls bring their own waits. Not public API.
+    #[doc(hidden)]
+    pub fn join_within(&self, wait: tensorlane_base::Wait<'_>) -> Result<()> {
+        self.0.world.endpoint().check_origin()?;
+        self.0.ending.wait(wait)?.clone()
     }
 }
 

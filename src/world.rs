@@ -13,8 +13,8 @@ use tensorlane_rendezvous_rdma::{Channel, Device, Endpoint, Key, Take};
 use tensorlane_tensor::{Allocator, BufferMut, Shape, raw};
 
 use crate::{
-    Cancel, Element, Gpu, Group, Locality, MemoryUsage, Patience, Pending, Published, Result,
-    Route, Tensor, TensorMut,
+    Cancel, Element, Gpu, Group, Locality, MemoryUsage, Patience, Pending, Published, PublishedSet,
+    Result, Route, Tensor, TensorMut, Version,
 };
 
 /// This process's place in a job.
@@ -253,7 +253,30 @@ impl World {
         self.endpoint().publish(name, tensor.borrow())
     }
 
-    /// Stops publishing `name`, and says whether it was published. Its memory is held until every
+    /// Lets any rank read these named tensors as one set, with no call on this rank's part. It replaces
+    /// what had that name, whose `version` must be lower; ranks that have that open keep it.
+    ///
+    /// A tensor that this world did not allocate is copied. The others are read where they are.
+    pub fn publish_set<N: AsRef<str>, T: Borrow<Tensor>>(
+        &self,
+        name: &str,
+        version: u64,
+        tensors: impl IntoIterator<Item = (N, T)>,
+    ) -> Result<()> {
+        let tensors = Vec::from_iter(tensors);
+        let tensors =
+            Vec::from_iter(tensors.iter().map(|(name, tensor)| (name.as_ref(), tensor.borrow())));
+        self.endpoint().publish_set(name, version, &tensors)
+    }
+
+    /// Takes hold of a version of the set that rank `from` publishes as `name`. Only
+    /// [`Version::AtLeast`] waits for it; the others fail with [`NotFound`](crate::ErrorKind::NotFound).
+    pub fn open_set(&self, from: usize, name: &str, version: Version) -> Result<PublishedSet> {
+        let set = self.endpoint().lease_set(from, name, version, self.patience.start())?;
+        Ok(PublishedSet { set, endpoint: self.endpoint().clone(), patience: self.patience.clone() })
+    }
+
+    /// Stops publishing the tensor or the set `name`, and says whether it was published. Its memory is held until every
     /// rank that has it open lets go.
     pub fn withdraw(&self, name: &str) -> Result<bool> {
         self.endpoint().withdraw(name)

@@ -19,6 +19,7 @@ pub struct Cancel(Arc<Switch>);
 struct Switch {
     cause: OnceLock<Error>,
     sleepers: Mutex<Slab<Waker>>,
+    poller: Option<fn() -> Result<()>>,
 }
 
 impl Cancel {
@@ -44,6 +45,12 @@ pub fn cancel_with(cancel: &Cancel, cause: Error) {
     cancel.0.sleepers.lock().iter().for_each(|(_, sleeper)| sleeper.wake_by_ref());
 }
 
+/// A switch that is also thrown when `poller` fails, for what can wake no sleeper, such as an
+/// interpreter's signals. Its waits call that every [`Wait::POLL_EVERY`] or so, with no lock held.
+pub fn polled_cancel(poller: fn() -> Result<()>) -> Cancel {
+    Cancel(Arc::new(Switch { poller: Some(poller), ..Switch::default() }))
+}
+
 impl fmt::Debug for Cancel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Cancel").field("cancelled", &self.is_cancelled()).finish()
@@ -61,6 +68,9 @@ pub struct Wait<'a> {
 impl<'a> Wait<'a> {
     /// A wait that only its outcome ends.
     pub const FOREVER: Self = Self { deadline: None, cancel: None };
+
+    /// The longest that a wait sleeps if it [`is_polled`](Self::is_polled).
+    pub const POLL_EVERY: Duration = Duration::from_millis(25);
 
     /// A wait that starts now. A timeout too long for the clock never ends it.
     #[inline]
@@ -86,13 +96,34 @@ impl<'a> Wait<'a> {
         self.cancel.and_then(|it| it.0.cause.get()).cloned().map_or(Ok(()), Err)
     }
 
-    /// Fails if the wait is cancelled or past its deadline; otherwise gives the time left.
+    /// Fails if the wait is cancelled or past its deadline; otherwise gives how long to sleep.
     pub fn check(&self) -> Result<Option<Duration>> {
         self.check_cancel()?;
-        let Some((deadline, timeout)) = self.deadline else { return Ok(None) };
+        let most = self.is_polled().then_some(Self::POLL_EVERY);
+        let Some((deadline, timeout)) = self.deadline else { return Ok(most) };
         let left = deadline.saturating_duration_since(Instant::now());
         ensure!(!left.is_zero(), DeadlineExceeded, "timed out after {timeout:?}");
-        Ok(Some(left))
+        Ok(Some(most.map_or(left, |most| most.min(left))))
+    }
+
+    /// Whether it needs [`poll`](Self::poll).
+    #[inline]
+    pub fn is_polled(&self) -> bool {
+        self.cancel.is_some_and(|it| it.0.poller.is_some())
+    }
+
+    /// Lets a [`polled_cancel`] throw itself. Call it with no lock held, after each sleep.
+    pub fn poll(&self) {
+        if let Some((cancel, Err(cause))) = self.cancel.and_then(|it| Some((it, it.0.poller?()))) {
+            cancel_with(cancel, cause);
+        }
+    }
+
+    /// Fails as [`check`](Self::check) does, or else parks the thread for as long as that allows.
+    pub fn park(&self) -> Result<()> {
+        self.check()?.map_or_else(thread::park, thread::park_timeout);
+        self.poll();
+        Ok(())
     }
 
     /// Has a cancellation wake the sleeper for as long as the result lives. To miss none, call
@@ -143,7 +174,7 @@ impl<T> Promise<T> {
             if let Some(value) = self.value.get() {
                 return Ok(value);
             }
-            wait.check()?.map_or_else(thread::park, thread::park_timeout);
+            wait.park()?;
         }
     }
 }

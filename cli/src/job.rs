@@ -1,12 +1,11 @@
 //! What the commands that need ranks have in common: under a launcher they join its job, and
 //! otherwise they start copies of themselves.
 
-use std::env;
 use std::process::ExitCode;
 
 use tensorlane::World;
 use tensorlane_base::settings::parse_transport;
-use tensorlane_base::{Context, ErrorKind, Result, Settings, Transport, Wait};
+use tensorlane_base::{ErrorKind, Result, Settings, Transport, Wait};
 use tensorlane_rendezvous_rdma::Endpoint;
 
 use crate::launch::{self, Plan, Voice};
@@ -99,8 +98,7 @@ impl Args {
 
 /// Runs this same command in each of `ranks` local ranks.
 pub fn relaunch(ranks: usize, keep_going: bool, settings: &Settings) -> Result<ExitCode> {
-    let program = env::current_exe().context(|| "cannot find this program")?;
-    let command: Vec<_> = [program.into()].into_iter().chain(env::args_os().skip(1)).collect();
+    let command = [&crate::program()?, crate::arguments()].concat();
     let linger = Some(settings.peer_timeout);
     let plan = Plan { ranks, command: &command, keep_going, voice: Voice::Ours, linger };
     Ok(if launch::run(&plan)? == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })

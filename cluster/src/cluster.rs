@@ -72,6 +72,7 @@ impl Cluster {
 
         cluster.roster = loop {
             thread::park_timeout(wait.check()?.map_or(ASK_EVERY, |left| left.min(ASK_EVERY)));
+            wait.poll();
             match outcome.try_recv() {
                 Ok(result) => break result?,
                 Err(TryRecvError::Disconnected) => bail!(Internal, "the cluster thread has ended"),

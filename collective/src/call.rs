@@ -21,7 +21,9 @@ pub enum Reduce {
     Mean,
 }
 
+/// Which operation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
 pub enum Kind {
     Barrier,
     AllReduce,
@@ -50,9 +52,12 @@ const KINDS: [&str; 10] = [
 ];
 const REDUCES: [&str; 5] = ["sum", "product", "min", "max", "mean"];
 
+/// What the members must agree on.
 #[derive(Clone, Copy, Debug)]
 pub struct Call {
+    /// Which operation.
     pub kind: Kind,
+    /// How it combines elements, if it does.
     pub reduce: Option<Reduce>,
     /// Never a string.
     pub dtype: DType,
@@ -64,12 +69,12 @@ pub struct Call {
 
 impl Call {
     #[inline]
-    pub fn width(&self) -> usize {
+    pub(crate) fn width(&self) -> usize {
         self.dtype.size().unwrap_or(1)
     }
 
     #[inline]
-    pub fn bytes(&self) -> usize {
+    pub(crate) fn bytes(&self) -> usize {
         self.len * self.width()
     }
 
@@ -82,7 +87,7 @@ impl Call {
     }
 
     #[inline]
-    pub fn sign(&self, layout: u32, terms: u32) -> Signature {
+    pub(crate) fn sign(&self, layout: u32, terms: u32) -> Signature {
         let what = self.kind as u8 | self.reduce.map_or(0, |it| it as u8 + 1) << 4;
         let mut bytes = [what, self.dtype as u8, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
         bytes[2..4].copy_from_slice(&(self.root as u16).to_le_bytes());

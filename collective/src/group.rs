@@ -213,6 +213,24 @@ impl Group {
         })
     }
 
+    /// Any call on the host, on bytes that are only borrowed. They are aligned, and have the sizes
+    /// that the call implies; a member that gets nothing needs no `output`. With no `input`, that is
+    /// what `output` holds at the start.
+    pub fn call_on_bytes(
+        &self,
+        call: Call,
+        input: Option<&[u8]>,
+        output: &mut [u8],
+        wait: Wait<'_>,
+    ) -> Result<()> {
+        self.in_turn(wait, |table| self.run_on(table, call, (input, None), output, wait))
+    }
+
+    /// Poisons the group with an error that kept this member from making a call, and gives the first cause.
+    pub fn give_up(&self, error: Error) -> Error {
+        self.poison(error)
+    }
+
     /// Gives every member the tensor of the one member that has one.
     pub fn broadcast_from_any(
         &self,
@@ -354,9 +372,21 @@ impl Group {
         output: &mut [u8],
         wait: Wait<'_>,
     ) -> Result<()> {
+        self.run_on(table, call, (input.map(|it| &**it), input), output, wait)
+    }
+
+    #[inline]
+    fn run_on(
+        &self,
+        table: &mut Table,
+        call: Call,
+        (input, shared): (Option<&[u8]>, Option<&Buffer>),
+        output: &mut [u8],
+        wait: Wait<'_>,
+    ) -> Result<()> {
         self.check(call)?;
         let arithmetic =
             call.reduce.map(|reduce| Arithmetic::new(call.dtype, reduce)).transpose()?;
-        Session { wire: self.wire(wait), call, arithmetic, input, output }.run(table)
+        Session { wire: self.wire(wait), call, arithmetic, input, shared, output }.run(table)
     }
 }

@@ -17,7 +17,7 @@ mod queue;
 mod session;
 mod whole;
 
-pub use call::Reduce;
+pub use call::{Call, Kind, Reduce};
 pub use gpu::gpu_programs;
 pub use group::{Group, Groups};
 pub use layout::digest;

@@ -5,7 +5,6 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::task::Waker;
 use std::thread::{self, ThreadId};
-use std::time::Duration;
 
 use parking_lot::Mutex;
 use tensorlane_base::{Context, Result, Wait, error, unparker};
@@ -96,7 +95,7 @@ impl<T> Started<T> {
             }
             slot.sleeper = Some(unparker());
             drop(slot);
-            thread::park_timeout(wait.check()?.unwrap_or(Duration::MAX));
+            wait.park()?;
         }
     }
 }

@@ -19,21 +19,23 @@ pub struct Session<'a> {
     pub call: Call,
     pub arithmetic: Option<Arithmetic>,
     /// `None` if it is what `output` holds at the start.
-    pub input: Option<&'a Buffer>,
+    pub input: Option<&'a [u8]>,
+    /// The same bytes, if they may be kept past the call.
+    pub shared: Option<&'a Buffer>,
     pub output: &'a mut [u8],
 }
 
 impl Session<'_> {
     #[inline]
     pub fn input(&self) -> &[u8] {
-        self.input.map_or(self.output, |input| input)
+        self.input.unwrap_or(self.output)
     }
 
     /// Some of the input, where others can read it and nothing will overwrite it.
     #[inline]
     pub fn lend(&self, range: Range<usize>) -> Result<Buffer> {
         let shared =
-            self.input.filter(|it| it.place().is_some()).and_then(|it| it.slice(range.clone()));
+            self.shared.filter(|it| it.place().is_some()).and_then(|it| it.slice(range.clone()));
         shared.map_or_else(
             || Ok(BufferMut::copy_of(self.wire.endpoint, &self.input()[range])?.freeze()),
             Ok,
@@ -164,7 +166,8 @@ pub struct Arrivals(VecDeque<(usize, usize, Pending<Tensor>)>);
 
 impl Arrivals {
     pub fn next(&mut self, wire: &Wire<'_>) -> Result<Buffer> {
-        let (from, len, receive) = self.0.pop_front().expect("only what was asked for is taken");
+        let (from, len, mut receive) =
+            self.0.pop_front().expect("only what was asked for is taken");
         wire.check(from, len, receive.conclude(wire.wait)?)
     }
 }

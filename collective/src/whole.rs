@@ -28,7 +28,7 @@ impl Session<'_> {
         let gives = |member| call.kind != Kind::Broadcast || member == call.root;
         let len = |member| if rides && gives(member) { bytes } else { 0 };
         if size <= RADIX && is_joined(&self.wire, bytes) && rides {
-            let own = &self.input.map_or(&*self.output, |it| it)[..len(me)];
+            let own = &self.input.unwrap_or(self.output)[..len(me)];
             greet(&mut self.wire, ours, (table, own), (bytes, gives), |_| Ok(()))?;
             let mut parts = Parts::new();
             (0..size).for_each(|member| parts.push(table.payload(member, len(member))));

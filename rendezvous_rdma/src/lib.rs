@@ -9,13 +9,18 @@ mod endpoint;
 mod key;
 mod machine;
 mod parcel;
+mod part;
 mod resolver;
 mod wire;
 
-pub use endpoint::{Awaited, Delivery, Endpoint, GpuPath, Inbox, Lease, LocalGpu, Pending, Take};
+pub use endpoint::{
+    Awaited, Delivery, Endpoint, GpuPath, Inbox, Lease, LocalGpu, Pending, Selection, SetLease,
+    Take, Target,
+};
 pub use key::{Channel, Key, StepId};
 pub use machine::Route;
+pub use part::Part;
 pub use resolver::Device;
-pub use wire::INLINE_LIMIT;
 #[cfg(feature = "fuzz")]
 pub use wire::check as check_offer;
+pub use wire::{INLINE_LIMIT, Version};

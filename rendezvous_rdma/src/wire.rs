@@ -54,6 +54,47 @@ const CLOSING: u8 = 5;
 const NOTICES: u8 = 6;
 const REQUEST: u8 = 7;
 
+/// Which version of a published set to open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Version {
+    /// Whichever is published now.
+    Current,
+    /// This one, if it is the one that is published now.
+    Exactly(u64),
+    /// This one or a later one, which is waited for.
+    AtLeast(u64),
+}
+
+/// What a lookup is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wanted {
+    Tensor,
+    Set(Version),
+    /// The earlier lookup under the same key has been given up.
+    Nothing,
+}
+
+impl Wanted {
+    fn emit(self) -> [u64; 2] {
+        match self {
+            Self::Tensor => [0, 0],
+            Self::Nothing => [1, 0],
+            Self::Set(Version::Current) => [2, 0],
+            Self::Set(Version::Exactly(version)) => [3, version],
+            Self::Set(Version::AtLeast(version)) => [4, version],
+        }
+    }
+
+    fn parse(words: [u64; 2]) -> Option<Self> {
+        let sets = [Version::Current, Version::Exactly(words[1]), Version::AtLeast(words[1])];
+        [Self::Tensor, Self::Nothing]
+            .into_iter()
+            .chain(sets.map(Self::Set))
+            .find(|it| it.emit() == words)
+    }
+}
+
 /// What a receiver tells a sender. Notices ride on whatever message goes next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Notice {
@@ -97,7 +138,7 @@ pub enum Outgoing<'a> {
     Inline(&'a Key<'a>, DType, &'a Shape, &'a [u8]),
     Remote(&'a Key<'a>, DType, &'a Shape, OfferId, Span),
     Error(&'a Key<'a>, &'a Error),
-    Lookup(&'a Key<'a>),
+    Lookup(&'a Key<'a>, Wanted),
     /// For some bytes of an offer that is in a GPU's memory.
     Request(&'a Key<'a>, OfferId, &'a Range<usize>),
     Abort(StepId, &'a Error),
@@ -109,7 +150,7 @@ pub enum Outgoing<'a> {
 /// A decoded message.
 pub enum Incoming<'a> {
     Item(Key<'a>, Item<'a>),
-    Lookup(Key<'a>),
+    Lookup(Key<'a>, Wanted),
     Request(Key<'a>, OfferId, Range<usize>),
     Abort(StepId, Error),
     Closing,
@@ -221,7 +262,11 @@ pub fn encode<'a>(
             out.error(error);
             (ERROR, head)
         }
-        Outgoing::Lookup(key) => (LOOKUP, out.key(key, names)),
+        Outgoing::Lookup(key, wanted) => {
+            let head = out.key(key, names);
+            wanted.emit().into_iter().for_each(|it| out.word(it));
+            (LOOKUP, head)
+        }
         Outgoing::Request(key, offer, range) => {
             let head = out.key(key, names);
             [offer.into(), range.start as u64, range.end as u64]
@@ -339,7 +384,10 @@ impl<'a> Message<'a> {
                 Incoming::Item(key, Item::Tensor(self.header(body.len())?, body))
             }
             (ERROR, _) => Incoming::Item(key, Item::Error(error()?)),
-            (LOOKUP, Channel::Publish(_)) => Incoming::Lookup(key),
+            (LOOKUP, Channel::Publish(_)) => {
+                let (&[kind, version], []) = self.body.as_chunks() else { return None };
+                Incoming::Lookup(key, Wanted::parse([kind, version].map(u64::from_le_bytes))?)
+            }
             (REQUEST, Channel::Errand(_)) => {
                 let (&[offer, start, end], []) = self.body.as_chunks() else { return None };
                 let range = usize::from_le_bytes(start)..usize::from_le_bytes(end);
@@ -400,7 +448,8 @@ mod tests {
         for _ in 0..20_000 {
             let name = "n".repeat(rng.usize(..40)) + &"é".repeat(rng.usize(..40));
             let notices: Vec<_> = (0..rng.u32(..5)).map(|it| Notice::Declined(it << 20)).collect();
-            let encoded = bytes(&mut sender, &notices, Outgoing::Lookup(&key(&name)));
+            let encoded =
+                bytes(&mut sender, &notices, Outgoing::Lookup(&key(&name), Wanted::Tensor));
             let message = Message::parse(&encoded, &mut receiver).unwrap();
             assert!(message.name == name && message.notices().eq(notices));
         }

@@ -21,6 +21,7 @@ mod library_sessions;
 mod network;
 mod numa;
 mod resources;
+mod sets;
 mod shm;
 #[path = "../support/skip.rs"]
 mod skip;

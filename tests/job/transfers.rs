@@ -287,7 +287,7 @@ fn an_open_tensor_is_read_one_sidedly_and_outlives_its_name() {
         fails(
             world.fetch(0, "w"),
             NotFound,
-            "fetching 'w' from rank 0: no such tensor; rank 0 publishes 'v'",
+            "fetching 'w' from rank 0: nothing has that name; rank 0 publishes 'v'",
         );
         signal(&world, 0);
         Ok(())

@@ -19,5 +19,5 @@ pub mod tcp;
 pub use provider::{Event, MAX_MESSAGE, MessageBuffer, Proofs, Provider, Read, Segment, Span};
 pub use rc::Reliable;
 pub use region::{DeviceMemory, Region};
-pub use shm::Shm;
+pub use shm::{Shm, copy_piece};
 pub use tcp::Tcp;

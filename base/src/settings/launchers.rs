@@ -1,7 +1,9 @@
 //! Recognising mpirun, mpiexec and srun by the variables that they set.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::{Job, MAX_RANKS, Meeting, SHARED_DIR, parse_number, within};
 use crate::{Context, Result, error};
@@ -10,7 +12,7 @@ use crate::{Context, Result, error};
 const SPECIAL_STEPS: usize = 0xffff_fff0;
 
 /// A launcher's way for one rank to tell the others something.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Exchange {
     /// The PMIx library.
     Pmix,
@@ -18,6 +20,24 @@ pub enum Exchange {
     Pmi(i32),
     /// None but a file that every host sees, which no other job would name.
     File(PathBuf),
+    /// One that the program brings, such as PyTorch's store.
+    Relay(Relay),
+}
+
+/// Is given some text on rank 0, and gives that text on every rank.
+#[derive(Clone)]
+pub struct Relay(pub Arc<dyn Fn(Option<String>) -> Result<String> + Send + Sync>);
+
+impl fmt::Debug for Relay {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Relay")
+    }
+}
+
+impl PartialEq for Relay {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
 }
 
 /// One launcher may run within another, as mpirun does in a Slurm allocation, and a rank then has the

@@ -15,7 +15,7 @@ use tracing::level_filters::LevelFilter;
 
 pub use self::binding::Binding;
 pub use self::faults::Faults;
-pub use self::launchers::Exchange;
+pub use self::launchers::{Exchange, Relay};
 use crate::{Context, Error, Rank, Result, bail, ensure, error};
 
 /// This process's rank.
@@ -290,6 +290,8 @@ pub struct Settings {
     pub offer_limit: usize,
     /// The most bytes that the debugger writes to files for one sink, or for one client's session.
     pub dump_limit: usize,
+    /// The network interface at which rank 0 is to be reached, if it chooses its address.
+    pub interface: Option<String>,
     /// Which events the command writes to standard error.
     pub log: LevelFilter,
     /// The most bytes that one read moves; larger tensors take several.
@@ -318,6 +320,7 @@ impl Default for Settings {
             stages_gpu: false,
             offer_limit: 1_000_000,
             dump_limit: 16 << 30,
+            interface: None,
             log: LevelFilter::OFF,
             max_read: 1 << 30,
             spin: Duration::from_micros(50),
@@ -345,8 +348,9 @@ impl Settings {
         let mut vars = Variables::new(all);
         let default = Self::default();
         let timeouts = Duration::from_millis(100)..=YEAR;
+        let interface = vars.take(INTERFACE, |text| Ok(text.to_owned()))?;
         let settings = Self {
-            job: vars.job()?,
+            job: vars.job(interface.clone())?,
             transport: vars.take(TRANSPORT, parse_transport)?.flatten(),
             peer_timeout: vars
                 .take(PEER_TIMEOUT, within(parse_duration, timeouts.clone()))?
@@ -361,6 +365,7 @@ impl Settings {
                 .take(OFFER_LIMIT, within(parse_number, MIN_OFFER_LIMIT..=1 << 28))?
                 .unwrap_or(default.offer_limit),
             dump_limit: vars.take(DUMP_LIMIT, parse_bytes)?.unwrap_or(default.dump_limit),
+            interface,
             log: vars.take(LOG, parse_level)?.unwrap_or(default.log),
             max_read: vars
                 .take(MAX_READ, within(parse_bytes, 1..=1 << 30))?
@@ -421,14 +426,13 @@ impl Variables {
         value.map(|text| parse(&text).context(|| format!("{name}={text}"))).transpose()
     }
 
-    fn job(&mut self) -> Result<Option<Job>> {
+    fn job(&mut self, interface: Option<String>) -> Result<Option<Job>> {
         let text = |text: &str| Ok::<_, Error>(text.to_owned());
         let rank = self.take(RANK, parse_number)?;
         let size = self.take(SIZE, within(parse_number, 1..=MAX_RANKS))?;
         let address = self.take(ADDR, text)?;
         let secret = self.take(SECRET, text)?.map(Secret);
         let launcher = self.take(LAUNCHER, text)?;
-        let interface = self.take(INTERFACE, text)?;
         let folder = self.take(SHARED_DIR, |text| Ok(PathBuf::from(text)))?;
         match (rank, size, address, secret) {
             (None, None, ..) => launchers::detect(&self.foreign, interface, folder, || {

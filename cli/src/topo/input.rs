@@ -4,9 +4,9 @@
 use std::io::{self, Write};
 use std::path::Path;
 use std::process::{Command, ExitCode, Stdio};
-use std::{env, thread};
+use std::thread;
 
-use tensorlane_base::{Context, Report, Result, ensure, error};
+use tensorlane_base::{Report, Result, ensure, error};
 use tensorlane_formats::read_text;
 use tensorlane_topology::{Allowance, Machine, read_xml};
 
@@ -25,8 +25,9 @@ pub fn read(path: &Path) -> Result<(Machine, Allowance)> {
     let xml = root.ok_or_else(|| error!(InvalidArgument, "this is not hwloc's XML; {advice}"))?;
     ensure!(xml.contains("</topology>"), InvalidArgument, "the file is cut short");
 
-    let mut command = Command::new(env::current_exe().context(|| "cannot find this program")?);
-    command.args(["topo", "--convert"]).env("HWLOC_XML_VERBOSE", "1");
+    let program = crate::program()?;
+    let mut command = Command::new(&program[0]);
+    command.args(&program[1..]).args(["topo", "--convert"]).env("HWLOC_XML_VERBOSE", "1");
     let mut child =
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
     let stdin = child.stdin.take();

@@ -59,6 +59,7 @@ pub fn read(path: &Path, wait: Wait<'_>) -> Result<String> {
             .caused_by(0)
         })?;
         thread::sleep(LOOK_EVERY);
+        wait.poll();
     };
     let about = file.metadata()?;
     let is_private =

@@ -81,9 +81,11 @@ fn share(
     wait: Wait<'_>,
 ) -> Result<(String, Option<file::Notice>)> {
     static HAS_SHARED: AtomicBool = AtomicBool::new(false);
-    let is_first = !HAS_SHARED.swap(true, Ordering::Relaxed);
-    ensure!(is_first, FailedPrecondition, "under a launcher, a process can join only once");
+    let may_share =
+        matches!(exchange, Exchange::Relay(_)) || !HAS_SHARED.swap(true, Ordering::Relaxed);
+    ensure!(may_share, FailedPrecondition, "under a launcher, a process can join only once");
     let shared = match (exchange, text) {
+        (Exchange::Relay(relay), text) => relay.0(text),
         (Exchange::File(path), None) => file::read(path, wait),
         (Exchange::File(path), Some(text)) => {
             return file::post(path, &text).map(|notice| (text, Some(notice)));
@@ -112,7 +114,7 @@ fn bounded(
             Err(TryRecvError::Empty) => wait.check_cancel()?,
         }
         let late = |_| error!(DeadlineExceeded, "some rank did not join in time ({JOIN_TIMEOUT})");
-        thread::park_timeout(wait.check().map_err(late)?.unwrap_or(Duration::MAX));
+        wait.park().map_err(late)?;
     }
 }
 

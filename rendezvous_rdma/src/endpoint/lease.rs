@@ -1,6 +1,8 @@
 //! Publishing tensors, and reading those that other ranks have published.
 
-use tensorlane_base::{Rank, Result, Wait};
+use std::sync::Arc;
+
+use tensorlane_base::{Context, Rank, Result, Wait};
 use tensorlane_tensor::{DType, Element, Tensor, TensorMut, raw};
 use tensorlane_verbs::Span;
 
@@ -8,20 +10,35 @@ use super::Endpoint;
 use super::transfer::{conclude, failure, put_together, take_apart};
 use crate::key::{Channel, Key, OwnedKey};
 use crate::machine::request::{Outcome, Want};
-use crate::machine::{DIRECT_LIMIT, fill};
+use crate::machine::{DIRECT_LIMIT, Publication, Set, fill};
 use crate::parcel::{Header, OfferId, Parcel};
+use crate::wire::Wanted;
 
 /// A hold on one published tensor, whose owner keeps it unchanged until this drops.
 pub struct Lease {
-    endpoint: Endpoint,
-    key: OwnedKey,
-    header: Header,
-    source: Source,
+    pub(super) endpoint: Endpoint,
+    pub(super) key: OwnedKey,
+    pub(super) header: Header,
+    pub(super) source: Source,
 }
 
-enum Source {
-    Remote(OfferId, Span),
+pub(super) enum Source {
+    Remote(Arc<Hold>, Span),
     Local(Parcel),
+}
+
+/// An offer that is kept, for the leases on all that it holds.
+pub(super) struct Hold {
+    endpoint: Endpoint,
+    pub offer: (Rank, OfferId),
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        if let Ok(mut state) = self.endpoint.lock() {
+            state.machine.end_lease(self.offer.0, self.offer.1);
+        }
+    }
 }
 
 impl Endpoint {
@@ -30,7 +47,12 @@ impl Endpoint {
         self.check_origin()?;
         let registered = self.0.arena.home(raw::buffer(tensor).place()).is_some();
         let tensor = if registered { tensor.clone() } else { self.copy(tensor)? };
-        self.lock()?.machine.publish(name, Some(tensor.into())).map(drop)
+        self.replace(name, Publication { parcel: tensor.into(), set: None })
+    }
+
+    pub(super) fn replace(&self, name: &str, new: Publication) -> Result<()> {
+        let old = self.lock()?.machine.publish(name, Some(new));
+        old.map(drop).context(|| format!("publishing '{name:.80}'"))
     }
 
     /// Ends the publishing of `name`, and says whether it was published. Leases on it go on.
@@ -40,26 +62,54 @@ impl Endpoint {
 
     /// Takes a lease on what `owner` publishes as `name`.
     pub fn lease(&self, owner: Rank, name: &str, wait: Wait<'_>) -> Result<Lease> {
-        let mut state = self.lock()?;
-        let (key, found) = if owner == self.rank() {
-            let found =
-                state.machine.published(name).map(|it| (it.header.clone(), Source::Local(it)));
-            (Key { peer: owner, channel: Channel::Publish(0), name }, found)
-        } else {
-            let (key, id) = state.machine.look_up(owner, name);
+        self.find(owner, name, Wanted::Tensor, wait).map(|found| found.0)
+    }
+
+    /// With the set, if it is one of this rank's own.
+    pub(super) fn find(
+        &self,
+        owner: Rank,
+        name: &str,
+        wanted: Wanted,
+        wait: Wait<'_>,
+    ) -> Result<(Lease, Option<Arc<Set>>)> {
+        let key = Key { peer: owner, channel: Channel::Publish(0), name };
+        let find = || loop {
+            let mut state = self.lock()?;
+            if let Some(Publication { parcel, set }) = (owner == self.rank())
+                .then(|| state.machine.published(name, wanted))
+                .transpose()?
+                .flatten()
+            {
+                return Ok((parcel.header.clone(), Source::Local(parcel), set));
+            }
+            let (key, id) = state.machine.look_up(owner, name, wanted);
             match conclude(state, key, id, wait) {
                 Outcome::Leased(header, offer, span) => {
-                    (key, Ok((header, Source::Remote(offer, span))))
+                    let hold = Arc::new(Hold { endpoint: self.clone(), offer: (owner, offer) });
+                    return Ok((header, Source::Remote(hold, span), None));
                 }
-                outcome => (key, Err(failure(outcome))),
+                Outcome::Received(_) if owner == self.rank() => {}
+                Outcome::Failed(error, _) => {
+                    if wait.check().is_err() {
+                        self.lock()?.machine.tell_owner(key, Wanted::Nothing);
+                    }
+                    return Err(error);
+                }
+                outcome => return Err(failure(outcome)),
             }
         };
-        let (header, source) = found.map_err(|error| self.receive_error(key, error))?;
-        Ok(Lease { endpoint: self.clone(), key: (&key).into(), header, source })
+        let (header, source, set) = find().map_err(|error| self.receive_error(key, error))?;
+        Ok((Lease { endpoint: self.clone(), key: (&key).into(), header, source }, set))
     }
 }
 
 impl Lease {
+    /// The tensor's name.
+    pub fn name(&self) -> &str {
+        self.key.get().name
+    }
+
     /// The tensor's dtype.
     pub fn dtype(&self) -> DType {
         self.header.dtype
@@ -75,10 +125,9 @@ impl Lease {
         let (endpoint, key) = (&self.endpoint, self.key.get());
         let outcome = match self.source {
             Source::Local(ref parcel) => Outcome::Received(parcel.clone()),
-            Source::Remote(offer, span) => {
+            Source::Remote(ref hold, span) => {
                 let mut state = endpoint.lock()?;
-                let id =
-                    state.machine.read_lease((key.peer, offer), &self.header, span, Want::Copy);
+                let id = state.machine.read_lease(hold.offer, &self.header, span, Want::Copy);
                 conclude(state, key, id, wait)
             }
         };
@@ -89,7 +138,7 @@ impl Lease {
     pub fn read_into<T: Element>(&self, into: &mut TensorMut<T>, wait: Wait<'_>) -> Result<()> {
         let (endpoint, key) = (&self.endpoint, self.key.get());
         match self.source {
-            Source::Remote(offer, span) => {
+            Source::Remote(ref hold, span) => {
                 let mut state = endpoint.lock()?;
                 let fits = self.dtype() == T::DTYPE && self.shape().iter().eq(into.shape());
                 let mapped = state
@@ -100,7 +149,7 @@ impl Lease {
                     return Ok(());
                 }
                 endpoint.fill(state, key, into, wait, |machine, want| {
-                    machine.read_lease((key.peer, offer), &self.header, span, want)
+                    machine.read_lease(hold.offer, &self.header, span, want)
                 })
             }
             Source::Local(ref parcel) => {
@@ -109,14 +158,6 @@ impl Lease {
                 put_together(into, Outcome::Filled(destination))?;
                 filled.map_err(|error| endpoint.receive_error(key, error))
             }
-        }
-    }
-}
-
-impl Drop for Lease {
-    fn drop(&mut self) {
-        if let (Source::Remote(offer, _), Ok(mut state)) = (&self.source, self.endpoint.lock()) {
-            state.machine.end_lease(self.key.get().peer, *offer);
         }
     }
 }

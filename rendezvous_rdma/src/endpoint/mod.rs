@@ -3,12 +3,14 @@
 mod coordination;
 mod devices;
 mod exchange;
+mod fetch;
 mod gpu;
 mod inbox;
 mod lease;
 mod pending;
 mod progress;
 mod service;
+mod sets;
 mod transfer;
 mod transports;
 
@@ -25,6 +27,7 @@ use tensorlane_tensor::{Allocator, BufferMut, Place};
 use tensorlane_topology::Host;
 use tensorlane_verbs::Proofs;
 
+pub use self::fetch::{Selection, Target};
 pub use self::gpu::{Delivery, GpuPath, LocalGpu};
 pub use self::inbox::Inbox;
 pub use self::lease::Lease;
@@ -32,6 +35,7 @@ pub use self::pending::Pending;
 pub use self::progress::Awaited;
 use self::progress::{Engine, Locked};
 use self::service::Service;
+pub use self::sets::SetLease;
 pub use self::transfer::Take;
 use crate::key::{Channel, StepId};
 use crate::machine::{Config, Goal, Machine, Route};
@@ -148,6 +152,11 @@ impl Endpoint {
         self.0.arena.usage()
     }
 
+    /// Where the other ranks reach this one.
+    pub fn ip(&self) -> Result<std::net::IpAddr> {
+        Ok(self.lock()?.cluster.ip())
+    }
+
     /// What this rank joined with.
     pub fn settings(&self) -> &Settings {
         &self.0.settings
@@ -163,6 +172,11 @@ impl Endpoint {
         all.extend(arena.map(|(name, bytes)| (name.into(), bytes as u64)));
         all.extend(self.opened_gpu().into_iter().flat_map(LocalGpu::counters));
         all
+    }
+
+    /// Whether `place` is in this rank's registered memory.
+    pub fn is_registered(&self, place: Place) -> bool {
+        self.0.arena.home(Some(place)).is_some()
     }
 
     /// Makes a caller's memory registered memory.

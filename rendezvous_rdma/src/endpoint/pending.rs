@@ -1,13 +1,14 @@
 //! Transfers that go on after the call that started them.
 
 use tensorlane_base::{Error, Result, Wait, error};
-use tensorlane_tensor::{Element, Tensor, TensorMut, raw};
+use tensorlane_tensor::{BufferMut, DType, Element, Shape, Tensor, TensorMut, raw};
 
-use super::Endpoint;
 use super::transfer::{Take, conclude, failure, put_together, take_apart};
+use super::{Delivery, Endpoint};
 use crate::key::{Key, OwnedKey};
 use crate::machine::Goal;
 use crate::machine::request::{Outcome, Owner, RequestId, Want};
+use crate::parcel::{Destination, Header};
 
 /// Turns an outcome into what the caller asked for.
 type Finish<T> = fn(&Endpoint, Key<'_>, Outcome) -> Result<T>;
@@ -58,6 +59,32 @@ impl Endpoint {
         })
     }
 
+    /// Posts a receive of a tensor with this dtype and shape, which is a view where it can be.
+    pub fn start_recv_like(
+        &self,
+        key: Key<'_>,
+        dtype: DType,
+        shape: Shape,
+    ) -> Result<Pending<Delivery>> {
+        let want = Want::Anywhere(Some(Box::new(Header { dtype, shape })));
+        self.start(key, want, |endpoint, key, outcome| endpoint.delivery_from(key.peer, outcome))
+    }
+
+    /// Posts a receive into registered memory, and drops that once nothing more can land in it.
+    pub fn start_recv_over(
+        &self,
+        key: Key<'_>,
+        dtype: DType,
+        shape: Shape,
+        buffer: BufferMut,
+    ) -> Result<Pending<()>> {
+        let want = Want::Into(Destination { header: Header { dtype, shape }, buffer });
+        self.start(key, want, |_, _, outcome| match outcome {
+            Outcome::Filled(_) => Ok(()),
+            outcome => Err(failure(outcome)),
+        })
+    }
+
     fn start<T>(&self, key: Key<'_>, want: Want, finish: Finish<T>) -> Result<Pending<T>> {
         let stage = Stage::Started(self.lock()?.machine.receive(key, want, Owner::Caller));
         Ok(Pending { endpoint: self.clone(), key: (&key).into(), sending: false, stage, finish })
@@ -91,7 +118,7 @@ impl<T> Pending<T> {
     }
 
     /// Waits for the result. If `wait` ends first the transfer is given up.
-    pub fn conclude(mut self, wait: Wait<'_>) -> Result<T> {
+    pub fn conclude(&mut self, wait: Wait<'_>) -> Result<T> {
         if self.sending { self.wait(wait) } else { self.take(wait) }
     }
 

@@ -185,6 +185,10 @@ impl Locked<'_> {
             if waited.is_ok() || !self.machine.is_met(goal) {
                 waited?;
             }
+            if wait.is_polled() && !self.machine.is_met(goal) {
+                // This thread is not the driver now, so the poller may make calls of its own.
+                self.unlocked(|| wait.poll());
+            }
         }
         Ok(())
     }
@@ -300,7 +304,7 @@ impl Locked<'_> {
 
     #[inline]
     fn drive(&mut self, goal: Goal, wait: Wait<'_>) -> Result<()> {
-        let (mut polls, mut idle_since) = (0, None);
+        let (mut polls, mut idle_since, mut began) = (0, None, None);
         loop {
             let is_idle = !self.machine.poll();
             if !is_idle {
@@ -320,7 +324,9 @@ impl Locked<'_> {
                 if !self.pause(goal, wait, &mut idle_since)? {
                     polls = 0;
                 }
-                if self.machine.is_met(goal) {
+                let mut is_long =
+                    || began.get_or_insert_with(Instant::now).elapsed() >= Wait::POLL_EVERY;
+                if self.machine.is_met(goal) || (wait.is_polled() && is_long()) {
                     return Ok(());
                 }
             }

@@ -2,7 +2,7 @@
 
 use tensorlane_base::{Error, Rank, Result, Wait, error};
 use tensorlane_memory_registry::Home;
-use tensorlane_tensor::{Allocator, BufferMut, Element, Tensor, TensorMut, raw};
+use tensorlane_tensor::{Allocator, BufferMut, DType, Element, Tensor, TensorMut, raw};
 
 use super::Endpoint;
 use super::progress::Locked;
@@ -162,6 +162,22 @@ impl Endpoint {
             return Ok(());
         }
         self.fill(state, key, into, wait, |machine, want| machine.receive(key, want, Owner::Caller))
+    }
+
+    /// Polls for a moment for the next tensor under `key`, and copies it over `into` if it has this
+    /// dtype and shape and is at hand. If this says false, post a receive.
+    #[inline]
+    pub fn try_recv_over(
+        &self,
+        key: Key<'_>,
+        dtype: DType,
+        dims: &[usize],
+        into: &mut [u8],
+    ) -> Result<bool> {
+        Ok(self.lock()?.take_directly(key, DIRECT_LIMIT, |message, bytes| {
+            let fits = message.is(dtype, dims) && bytes.len() == into.len();
+            fits.then(|| into.copy_from_slice(bytes)).is_some()
+        }))
     }
 
     /// Lends `into` to the request that `start` makes, and waits for it.

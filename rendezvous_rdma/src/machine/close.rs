@@ -12,6 +12,7 @@ impl Machine {
     pub fn begin_close(&mut self) {
         self.closing = true;
         self.published.clear();
+        self.watchers.clear();
         let others = [&mut self.table, &mut self.gpu.answers].map(std::mem::take);
         for table in self.steps.take_tables().chain(others) {
             self.clear(table, &closed());

@@ -312,6 +312,7 @@ impl Machine {
             .into_iter()
             .for_each(|id| self.fail(id, cause.clone()));
         self.enclosures.remove_all(rank);
+        self.watchers.retain(|(peer, _), _| *peer != rank);
         for read in std::mem::take(&mut self.peers[rank].waiting_reads) {
             self.handle_read(read.token, read.into, Err(cause.clone()));
         }

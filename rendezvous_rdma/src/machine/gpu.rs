@@ -144,7 +144,7 @@ impl Machine {
         let sent = bytes.and_then(|bytes| {
             let shape = Shape::new(&[bytes.len()])?;
             if bytes.len() > INLINE_LIMIT {
-                return self.offer(key, DType::U8, &shape, &bytes, None);
+                return self.offer(key, DType::U8, &shape, &bytes, None).map(drop);
             }
             self.post(reader, Outgoing::Inline(&key, DType::U8, &shape, &bytes));
             Ok(())

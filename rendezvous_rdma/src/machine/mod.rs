@@ -37,13 +37,14 @@ pub use self::direct::{DIRECT_LIMIT, Polled};
 use self::enclosures::Enclosures;
 pub use self::musters::Enrolment;
 use self::peer::{Peers, Undelivered};
+pub use self::publish::{Publication, Set};
 use self::questions::Questions;
 pub use self::receive::{Abandoned, fill};
 use self::request::{InboxId, RequestId, Requests};
 use self::steps::Steps;
 use self::table::Table;
 use crate::key::{Key, check_name};
-use crate::parcel::{Body, Item, Parcel};
+use crate::parcel::{Body, Item};
 use crate::wire::{Incoming, Message, Names};
 
 /// What a caller can wait for.
@@ -100,7 +101,9 @@ pub struct Machine {
     table: Table,
     steps: Steps,
     enclosures: Enclosures,
-    published: HashMap<CompactString, Parcel>,
+    published: HashMap<CompactString, Publication>,
+    /// By rank and lookup, the set and the version that it waits for.
+    watchers: BTreeMap<(Rank, u64), (CompactString, u64)>,
     lookups: u64,
     pub gpu: gpu::State,
     pub questions: Questions,
@@ -140,6 +143,7 @@ impl Machine {
             steps: Steps::new(config.rank),
             enclosures: Enclosures::default(),
             published: HashMap::default(),
+            watchers: BTreeMap::new(),
             lookups: 0,
             gpu: gpu::State::default(),
             questions: Questions::new(config.size),
@@ -240,7 +244,7 @@ impl Machine {
                 self.enclosures.arriving = None;
                 return handled;
             }
-            Incoming::Lookup(key) => self.handle_lookup(key),
+            Incoming::Lookup(key, wanted) => self.handle_lookup(key, wanted),
             Incoming::Request(key, offer, range) => self.handle_request(key, offer, range),
             Incoming::Abort(step, error) => self.abort_step(step, error.caused_by(peer), &[]),
             Incoming::Closing => self.handle_closing(peer),

@@ -1,5 +1,6 @@
 //! The receiver's side: matching items with receives, reading, and releasing.
 
+use smallvec::SmallVec;
 use tensorlane_base::settings::OFFER_LIMIT;
 use tensorlane_base::{Error, Rank, Result, ensure, error};
 use tensorlane_tensor::{Allocator, Buffer, BufferMut, Heap};
@@ -93,12 +94,9 @@ impl Machine {
             self.decline(key.peer, item);
             return Ok(());
         }
-        let len = match &item {
-            Item::Tensor(_, Body::Inline(bytes)) => bytes.len(),
-            Item::Tensor(_, Body::Offered(_, span)) => span.len,
-            _ => 0,
-        };
-        self.totals.bytes_received = self.totals.bytes_received.wrapping_add(len as u64);
+        if let (Item::Tensor(_, body), true) = (&item, key.peer != self.config.rank) {
+            self.totals.bytes_received = self.totals.bytes_received.wrapping_add(body.len() as u64);
+        }
         if let (Channel::Errand(_), Item::Tensor(_, Body::Offered(_, span))) = (key.channel, &item)
         {
             ensure!(!is_on_gpu(*span), Internal, "it answered a request with GPU memory");
@@ -248,9 +246,20 @@ impl Machine {
 
     #[inline]
     pub(super) fn post_read(&mut self, id: RequestId, from: Rank, span: Span, into: BufferMut) {
+        self.post_segments(id, from, [Segment { from: span, at: 0 }].into(), into);
+    }
+
+    #[inline]
+    pub(super) fn post_segments(
+        &mut self,
+        id: RequestId,
+        from: Rank,
+        segments: SmallVec<[Segment; 1]>,
+        into: BufferMut,
+    ) {
         self.stirred = true;
-        self.totals.reads += 1;
-        let read = Read { token: id, into, segments: [Segment { from: span, at: 0 }].into() };
+        self.totals.reads += segments.len() as u64;
+        let read = Read { token: id, into, segments };
         let peer = &mut self.peers[from];
         if let Err(read) = self.lanes[peer.lane].provider.read(from, read) {
             peer.waiting_reads.push_back(read);

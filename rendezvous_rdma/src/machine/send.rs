@@ -91,7 +91,7 @@ impl Machine {
         shape: &Shape,
         buffer: &Buffer,
         request: Option<RequestId>,
-    ) -> Result<()> {
+    ) -> Result<OfferId> {
         let Some(place) = buffer.place() else { bail!(Internal, "an offer is not in the arena") };
         if !self.peers[key.peer].exposed.contains(&place.region) {
             self.expose(key.peer, place.region)?;
@@ -107,7 +107,7 @@ impl Machine {
         // The holder of a lease may never read it.
         let enclosure = if owed { &buffer[..] } else { &[] };
         self.post_enclosing(key.peer, Outgoing::Remote(&key, dtype, shape, id, span), enclosure);
-        Ok(())
+        Ok(id)
     }
 
     /// Once the lane is known, memory that it cannot register costs this call and not the

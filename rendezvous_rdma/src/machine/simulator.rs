@@ -14,7 +14,9 @@ use tensorlane_verbs::sim::{Network, Traits};
 use super::request::{Outcome, Owner, Want};
 use super::*;
 use crate::key::{Channel, StepId};
+use crate::parcel::Parcel;
 use crate::parcel::{Destination, Header, OfferId};
+use crate::wire::Wanted;
 
 const RANKS: usize = 3;
 /// Each name has one length, on either side of the inline limit or large enough to grow the arena.
@@ -243,10 +245,13 @@ impl World {
         match (self.rng.u8(..5), node.leases.last()) {
             (0, _) => {
                 let tensor = Self::tensor(node, published(rank), self.rng.u32(..));
-                let _ = node.machine.publish(NAMES[name].0, self.rng.bool().then(|| tensor.into()));
+                let _ = node.machine.publish(
+                    NAMES[name].0,
+                    self.rng.bool().then(|| Publication { parcel: tensor.into(), set: None }),
+                );
             }
             (1, _) if other != rank => {
-                let (key, id) = node.machine.look_up(other, NAMES[name].0);
+                let (key, id) = node.machine.look_up(other, NAMES[name].0, Wanted::Tensor);
                 node.calls.push((id, Call::Lookup(key, published(other))));
             }
             (2, Some(&(flow, offer, _))) => {

@@ -17,6 +17,7 @@ use tensorlane_base::{Context, Rank, Result, Transport};
 use tensorlane_tensor::Buffer;
 
 use self::connector::{Connector, Outcome};
+pub use self::copy::copy as copy_piece;
 use self::link::Link;
 use crate::provider::{ended, not_registered};
 use crate::{Event, MAX_MESSAGE, MessageBuffer, Proofs, Provider, Read, Region, Segment, Span};

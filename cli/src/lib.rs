@@ -1,0 +1,83 @@
+//! The `tensorlane` command. It parses flags and prints results; the work is done by the libraries.
+
+mod bench;
+mod doctor;
+mod dumps;
+mod job;
+mod launch;
+mod ops;
+mod output;
+mod run;
+mod serve;
+mod topo;
+mod values;
+
+use std::env;
+use std::ffi::OsString;
+use std::process::ExitCode;
+use std::sync::OnceLock;
+
+use clap::{CommandFactory, FromArgMatches, Parser};
+use tensorlane_base::{Context, Result};
+
+/// A distributed tensor runtime built on one-sided RDMA reads.
+#[derive(Parser)]
+#[command(name = "tensorlane", version)]
+enum Command {
+    /// Start a program as the ranks of one job on this host
+    Launch(launch::Args),
+    /// Run a frozen TensorFlow graph or a SavedModel across workers
+    Run(run::Args),
+    /// Run graphs for TensorFlow clients, at a grpc:// target
+    Serve(serve::Args),
+    /// List and print the tensors that the debugger has dumped
+    Dumps(dumps::Args),
+    /// List the ops that graphs may use
+    Ops(ops::Args),
+    /// Time transfers and collectives, and verify their data
+    Bench(bench::Args),
+    /// Show the machine, and the cores, memory, NICs and GPU that each rank would get
+    Topo(topo::Args),
+    /// Show each rank's devices and transports, and check that ranks can read each other
+    Doctor(doctor::Args),
+}
+
+/// The words that start this command, unless that is just the running program; and its arguments.
+static STARTED: OnceLock<(Option<Vec<OsString>>, Vec<OsString>)> = OnceLock::new();
+
+/// The words that start this command once more.
+fn program() -> Result<Vec<OsString>> {
+    let own = || Ok(vec![env::current_exe().context(|| "cannot find this program")?.into()]);
+    STARTED.get().and_then(|it| it.0.clone()).map_or_else(own, Ok)
+}
+
+fn arguments() -> &'static [OsString] {
+    STARTED.get().map_or(&[], |it| &it.1)
+}
+
+/// Runs the command, once in a process. `program` is how to start it again, if it is inside an
+/// interpreter. Not public API.
+pub fn main(program: Option<Vec<OsString>>, arguments: Vec<OsString>) -> ExitCode {
+    let words =
+        [&["tensorlane".into()], &STARTED.get_or_init(|| (program, arguments)).1[..]].concat();
+    let matches = Command::command().get_matches_from(words);
+    let result = match Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()) {
+        Command::Launch(args) => launch::main(&args),
+        Command::Run(args) => run::main(&args),
+        Command::Serve(args) => serve::main(&args, &matches),
+        Command::Dumps(args) => dumps::main(&args),
+        Command::Ops(args) => ops::main(&args),
+        Command::Bench(args) => bench::main(&args),
+        Command::Topo(args) => topo::main(&args),
+        Command::Doctor(args) => doctor::main(&args),
+    };
+    result.unwrap_or_else(|error| {
+        output::complain(error);
+        ExitCode::FAILURE
+    })
+}
+
+/// Ends with status 2, for flags that are each valid but make no sense together.
+fn wrong_call(message: &str) -> ! {
+    Command::command().error(clap::error::ErrorKind::ArgumentConflict, message).exit()
+}

@@ -1,0 +1,119 @@
+//! `Server` and `Session`: running TensorFlow graphs.
+
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyMapping};
+use tensorlane::{Graph, ServerOptions, SessionOptions};
+use tensorlane_base::Result;
+use tensorlane_rendezvous_rdma::Endpoint;
+
+use crate::arguments::{Timeout, items};
+use crate::array::Array;
+use crate::tensor::Output;
+use crate::waiting::{interruptible, wait};
+use crate::world::World;
+
+/// Runs this rank's share of graphs, in the background. Every rank starts one; then rank 0 opens
+/// sessions while the others `join`.
+#[pyclass(frozen, module = "tensorlane")]
+pub struct Server {
+    server: tensorlane::Server,
+    endpoint: Endpoint,
+}
+
+#[pymethods]
+impl Server {
+    #[new]
+    #[pyo3(signature = (world, *, jobs=None))]
+    fn new(world: &Bound<'_, World>, jobs: Option<String>) -> PyResult<Self> {
+        let (World { library, endpoint, .. }, options) =
+            (world.get(), ServerOptions { jobs, ..Default::default() });
+        let server = wait(world.py(), None, |_| tensorlane::Server::start(library, &options))?;
+        Ok(Self { server, endpoint: endpoint.clone() })
+    }
+
+    /// On rank 0, opens a session of the GraphDef in this file, or in these bytes.
+    #[pyo3(signature = (graph, *, soft_placement=false, spread=false))]
+    fn session(
+        &self,
+        graph: &Bound<'_, PyAny>,
+        soft_placement: bool,
+        spread: bool,
+    ) -> PyResult<Session> {
+        let source = match graph.cast::<PyBytes>() {
+            Ok(bytes) => Ok(bytes.as_bytes()),
+            Err(_) => Err(graph.extract::<PathBuf>()?),
+        };
+        let options = SessionOptions { soft_placement, spread, ..Default::default() };
+        let session = wait(graph.py(), None, |_| {
+            self.server.session(source.map_or_else(Graph::load, Graph::decode)?, options)
+        })?;
+        Ok(Session { session, endpoint: self.endpoint.clone() })
+    }
+
+    /// On rank 0, closes every session and stops the servers of all ranks.
+    fn stop(&self, py: Python<'_>) -> PyResult<()> {
+        wait(py, None, |_| self.server.stop())
+    }
+
+    /// Waits until rank 0 has stopped the server.
+    #[pyo3(signature = (*, timeout=None))]
+    fn join(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<()> {
+        wait(py, timeout, |wait| self.server.join_within(wait))
+    }
+}
+
+/// A graph that is open on every worker.
+#[pyclass(frozen, module = "tensorlane")]
+pub struct Session {
+    session: tensorlane::Session,
+    endpoint: Endpoint,
+}
+
+enum Feed<'a> {
+    Array(Array),
+    String(&'a [u8]),
+}
+
+#[pymethods]
+impl Session {
+    /// Runs one step, and gives the `fetches` in order. `targets` are nodes to run for their effect.
+    #[pyo3(signature = (fetches, feeds=None, *, targets=Vec::new(), timeout=None))]
+    fn run(
+        &self,
+        py: Python<'_>,
+        fetches: Vec<String>,
+        feeds: Option<&Bound<'_, PyMapping>>,
+        targets: Vec<String>,
+        timeout: Option<Timeout>,
+    ) -> PyResult<Vec<Py<PyAny>>> {
+        let (given, mut feeds) = (feeds.map(items).transpose()?.unwrap_or_default(), Vec::new());
+        for (name, value) in &given {
+            let feed = value.cast::<PyBytes>().map(|it| Feed::String(it.as_bytes()));
+            feeds.push((name.as_str(), feed.or_else(|_| Array::of(value).map(Feed::Array))?));
+        }
+        let outputs = interruptible(py, |interrupt| {
+            self.endpoint.check_origin()?;
+            let session =
+                interrupt.map_or_else(|| self.session.clone(), |it| self.session.with_cancel(it));
+            let session = timeout.map(|it| session.with_timeout(it.0)).unwrap_or(session);
+            let tensor = |(_, feed): &(_, Feed<'_>)| match feed {
+                Feed::Array(array) => array.to_tensor(&self.endpoint, false),
+                Feed::String(bytes) => tensorlane::Tensor::from_strings([], &[bytes]),
+            };
+            let tensors = feeds.iter().map(tensor).collect::<Result<Vec<_>>>()?;
+            let named = Vec::from_iter(feeds.iter().map(|it| it.0).zip(&tensors));
+            let [fetches, targets] =
+                [&fetches, &targets].map(|all| Vec::from_iter(all.iter().map(String::as_str)));
+            let results = session.run(&named, &fetches, &targets)?;
+            results.into_iter().map(|it| Output::of(it, &self.endpoint)).collect::<Result<Vec<_>>>()
+        })?;
+        outputs.into_iter().map(|it| it.into_object(py)).collect()
+    }
+
+    /// Cancels its steps, and frees what is its own.
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        wait(py, None, |_| self.endpoint.check_origin().map(|()| self.session.clone().close()))
+    }
+}

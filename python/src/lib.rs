@@ -1,0 +1,50 @@
+//! `tensorlane._native`: the classes of the Python package, whose types and docs are in
+//! `tensorlane/_native.pyi`.
+//!
+//! An [`array::Array`] is anyone's memory, borrowed for a call, and a [`tensor::Tensor`] is ours.
+//! Whatever may wait or copy goes through [`waiting`], which lets go of the interpreter meanwhile.
+
+mod arguments;
+mod array;
+mod dlpack;
+mod dtypes;
+mod errors;
+mod graphs;
+mod group;
+mod memory;
+mod published;
+mod tensor;
+mod transfers;
+mod waiting;
+mod world;
+
+#[pyo3::pymodule(gil_used = true)]
+mod _native {
+    use std::ffi::OsString;
+    use std::process::ExitCode;
+
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::graphs::{Server, Session};
+    #[pymodule_export]
+    use crate::group::Group;
+    #[pymodule_export]
+    use crate::published::{Part, PublishedSet};
+    #[pymodule_export]
+    use crate::tensor::Tensor;
+    #[pymodule_export]
+    use crate::transfers::Pending;
+    #[pymodule_export]
+    use crate::world::{World, is_launched, join};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    /// Runs the command, which `program` starts again, and gives its status.
+    #[pyfunction]
+    fn command(py: Python<'_>, program: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
+        let status = py.detach(|| tensorlane_cli::main(Some(program), arguments));
+        (0..=u8::MAX).find(|&it| ExitCode::from(it) == status).unwrap_or(1)
+    }
+}

@@ -1,0 +1,207 @@
+//! `Tensor`: registered memory that NumPy and PyTorch can use in place.
+#![allow(unsafe_code)]
+
+use std::ffi::c_int;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use pyo3::exceptions::PyBufferError;
+use pyo3::prelude::*;
+use pyo3::types::{IntoPyDict, PyBytes, PyList, PyTuple};
+use pyo3::{IntoPyObjectExt, ffi};
+use tensorlane_base::Result;
+use tensorlane_tensor::{Allocator, BufferMut, DType, Heap, raw};
+
+use crate::array::Layout;
+use crate::errors::OrRaise;
+use crate::memory::Block;
+use crate::{dlpack, dtypes};
+
+/// An array in registered memory, for `numpy.asarray` and `torch.from_dlpack` to use with no copy.
+#[pyclass(frozen, module = "tensorlane")]
+#[derive(Clone)]
+pub struct Tensor {
+    block: Arc<Block>,
+    dtype: DType,
+    /// The dimensions, and then their steps in bytes.
+    geometry: Arc<[isize]>,
+}
+
+/// What Python is given for a tensor of the library's.
+pub enum Output {
+    Tensor(Tensor),
+    Strings(tensorlane::Tensor),
+}
+
+impl Output {
+    /// Python may write to it, so it is copied if anything else has its bytes.
+    pub fn of(tensor: tensorlane::Tensor, memory: &dyn Allocator) -> Result<Self> {
+        if tensor.dtype() == DType::String {
+            return Ok(Self::Strings(tensor));
+        }
+        let (dtype, shape, buffer) = raw::into_parts(tensor);
+        let buffer = buffer.thaw().or_else(|shared| BufferMut::copy_of(memory, &shared))?;
+        Ok(Self::Tensor(Tensor::new(dtype, &shape, buffer)))
+    }
+
+    pub fn into_object(self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        match self {
+            Self::Tensor(tensor) => tensor.into_py_any(py),
+            Self::Strings(all) => {
+                PyList::new(py, all.strings().or_raise()?.map(|it| PyBytes::new(py, it)))?
+                    .into_py_any(py)
+            }
+        }
+    }
+}
+
+impl Tensor {
+    /// `buffer` has the size that the others imply.
+    pub fn new(dtype: DType, dims: &[usize], buffer: BufferMut) -> Self {
+        let step = |axis: usize| {
+            dims[axis + 1..]
+                .iter()
+                .fold(dtypes::width(dtype), |all, &it| all.saturating_mul(it.max(1)))
+        };
+        let geometry = dims
+            .iter()
+            .copied()
+            .chain((0..dims.len()).map(step))
+            .map(|it| it.min(isize::MAX as usize) as isize);
+        Self { block: Block::new(buffer), dtype, geometry: geometry.collect() }
+    }
+
+    #[inline]
+    pub fn layout(&self) -> Layout<'_> {
+        let ((dims, strides), first) =
+            (self.geometry.split_at(self.geometry.len() / 2), self.block.bytes().cast().as_ptr());
+        Layout {
+            first,
+            dtype: self.dtype,
+            dims,
+            strides: Some(strides),
+            unit: 1,
+            is_writable: true,
+        }
+    }
+}
+
+#[pymethods]
+impl Tensor {
+    /// The name of its dtype, such as "float32".
+    #[getter]
+    fn dtype(&self) -> &'static str {
+        self.dtype.name()
+    }
+
+    #[getter]
+    fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        PyTuple::new(py, self.layout().dims)
+    }
+
+    #[getter]
+    fn nbytes(&self) -> usize {
+        self.block.bytes().len()
+    }
+
+    /// The same memory as a NumPy array. For bfloat16 that takes ml_dtypes.
+    fn numpy<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        if self.dtype == DType::BF16 {
+            let bits = Self { dtype: DType::U16, ..self.clone() }.numpy(py)?;
+            return bits.call_method1("view", (py.import("ml_dtypes")?.getattr("bfloat16")?,));
+        }
+        py.import("numpy")?.call_method1("asarray", (self.clone(),))
+    }
+
+    /// The same memory as a PyTorch tensor.
+    fn torch<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        py.import("torch")?.call_method1("from_dlpack", (self.clone(),))
+    }
+
+    /// NumPy comes here only if the buffer protocol has refused, and would otherwise make an object array.
+    #[pyo3(signature = (dtype=None, copy=None))]
+    fn __array__<'py>(
+        &self,
+        py: Python<'py>,
+        dtype: Option<Bound<'py, PyAny>>,
+        copy: Option<bool>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let options = copy.map(|copy| [("copy", copy)].into_py_dict(py)).transpose()?;
+        let maker = if copy.is_some() { "array" } else { "asarray" };
+        py.import("numpy")?.call_method(maker, (self.numpy(py)?, dtype), options.as_ref())
+    }
+
+    #[pyo3(signature = (*, stream=None, max_version=None, dl_device=None, copy=None))]
+    fn __dlpack__<'py>(
+        &self,
+        py: Python<'py>,
+        stream: Option<i64>,
+        max_version: Option<(u32, u32)>,
+        dl_device: Option<(u32, i32)>,
+        copy: Option<bool>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        if stream.is_some_and(|it| it != -1)
+            || dl_device.is_some_and(|it| it != self.__dlpack_device__())
+        {
+            return Err(PyBufferError::new_err(
+                "a tensor is in the CPU's memory, and has no stream",
+            ));
+        }
+        let (mut tensor, is_copy) = (self.clone(), copy == Some(true));
+        if is_copy {
+            // SAFETY: the block keeps its bytes valid.
+            let bytes = unsafe { self.block.bytes().as_ref() };
+            tensor.block = Block::new(BufferMut::copy_of(&Heap, bytes).or_raise()?);
+        }
+        dlpack::export(py, tensor, max_version.is_some_and(|it| it.0 >= 1), is_copy)
+    }
+
+    fn __dlpack_device__(&self) -> (u32, i32) {
+        (dlpack::CPU.device_type.0, dlpack::CPU.device_id)
+    }
+
+    /// # Safety
+    ///
+    /// `view` must be one to fill.
+    unsafe fn __getbuffer__(
+        this: Bound<'_, Self>,
+        view: *mut ffi::Py_buffer,
+        flags: c_int,
+    ) -> PyResult<()> {
+        let (tensor, wants) = (this.get(), |flag: c_int| flags & flag == flag);
+        let Layout { first, dtype, dims, strides, .. } = tensor.layout();
+        // SAFETY: the caller's contract. An error must leave no object there.
+        let view = unsafe { &mut *view };
+        *view = ffi::Py_buffer::new();
+        if wants(ffi::PyBUF_FORMAT) {
+            let lacking = || {
+                PyBufferError::new_err(
+                    "the buffer protocol has no bfloat16; use numpy() or torch()",
+                )
+            };
+            view.format = dtypes::format(dtype).ok_or_else(lacking)?.as_ptr().cast_mut();
+        }
+        if wants(ffi::PyBUF_F_CONTIGUOUS) && dims.iter().filter(|&&it| it > 1).count() > 1 {
+            return Err(PyBufferError::new_err("a tensor is in row-major order"));
+        }
+        let given = |numbers: &[isize], flag| {
+            if wants(flag) && !numbers.is_empty() {
+                numbers.as_ptr().cast_mut()
+            } else {
+                null_mut()
+            }
+        };
+        (view.buf, view.len, view.itemsize) =
+            (first.cast(), tensor.nbytes() as isize, dtypes::width(dtype) as isize);
+        view.ndim = if wants(ffi::PyBUF_ND) { dims.len() as c_int } else { 1 };
+        (view.shape, view.strides) =
+            (given(dims, ffi::PyBUF_ND), given(strides.unwrap_or_default(), ffi::PyBUF_STRIDES));
+        // It keeps all that the view points to.
+        view.obj = this.clone().into_ptr();
+        Ok(())
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<tensorlane.Tensor {}{:?}>", self.dtype, self.layout().dims)
+    }
+}

@@ -1,0 +1,367 @@
+//! `World`, and joining one.
+
+use std::collections::BTreeMap;
+use std::ffi::CString;
+use std::sync::Arc;
+
+use pyo3::exceptions::PyRuntimeWarning;
+use pyo3::prelude::*;
+use pyo3::types::PyMapping;
+use tensorlane_base::settings::{Exchange, Job, MAX_RANKS, Meeting, Relay};
+use tensorlane_base::{Result, Settings, ensure, error};
+use tensorlane_collective::Groups;
+use tensorlane_rendezvous_rdma::{Endpoint, Take, Version};
+use tensorlane_tensor::{Allocator, Shape};
+
+use crate::arguments::{Count, Timeout, counts, items};
+use crate::array::Array;
+use crate::dtypes;
+use crate::errors::{OrRaise, invalid};
+use crate::group::Group;
+use crate::published::PublishedSet;
+use crate::tensor::{Output, Tensor};
+use crate::transfers::{Pending, Transfer, key};
+use crate::waiting::wait;
+
+/// This process's place in a job, from `tensorlane.join`.
+#[pyclass(frozen, module = "tensorlane")]
+pub struct World {
+    pub endpoint: Endpoint,
+    pub library: tensorlane::World,
+    groups: Groups,
+}
+
+/// Whether the environment says which job this process is in.
+#[pyfunction]
+pub fn is_launched() -> PyResult<bool> {
+    Ok(Settings::from_env().or_raise()?.0.job.is_some())
+}
+
+/// A rank, a size, whether all are on one host, and what passes a text of rank 0's to all.
+type Relayed = (usize, usize, bool, Py<PyAny>);
+
+#[pyfunction]
+#[pyo3(signature = (relayed=None))]
+pub fn join(py: Python<'_>, relayed: Option<Relayed>) -> PyResult<World> {
+    let (mut settings, warnings) = Settings::from_env().or_raise()?;
+    for warning in warnings {
+        PyErr::warn(py, &py.get_type::<PyRuntimeWarning>(), &CString::new(warning)?, 2)?;
+    }
+    if let Some((rank, size, on_one_host, relay)) = relayed {
+        if rank >= size || size > MAX_RANKS {
+            return Err(invalid!(
+                "there is no rank {rank} in a job of {size}, which may have {MAX_RANKS}"
+            ));
+        }
+        let relay = move |text| {
+            let shared = Python::attach(|py| relay.call1(py, (text,))?.extract(py));
+            shared.map_err(|why: PyErr| error!(Unavailable, "PyTorch's store failed: {why}"))
+        };
+        let (exchange, interface) =
+            (Exchange::Relay(Relay(Arc::new(relay))), settings.interface.clone());
+        settings.job = Some(Job {
+            rank,
+            size,
+            meeting: Meeting::Launched { exchange, on_one_host, interface },
+            launcher: None,
+        });
+    }
+    let endpoint = wait(py, None, |wait| {
+        Endpoint::check(&settings).and_then(|()| Endpoint::join(settings, wait))
+    })?;
+    Ok(World {
+        library: tensorlane::World::of_endpoint(endpoint.clone()),
+        endpoint,
+        groups: Groups::default(),
+    })
+}
+
+impl World {
+    fn check_open(&self) -> Result<()> {
+        self.endpoint.check_origin()?;
+        ensure!(!self.endpoint.is_closed(), FailedPrecondition, "this rank has closed its world");
+        Ok(())
+    }
+
+    fn allocate(
+        &self,
+        shape: &Bound<'_, PyAny>,
+        dtype: Option<&Bound<'_, PyAny>>,
+        is_zeroed: bool,
+    ) -> PyResult<Tensor> {
+        let dims =
+            if shape.len().is_ok() { counts(shape)? } else { vec![shape.extract::<Count>()?.0] };
+        let dtype = dtype.map_or(Ok(tensorlane::DType::F32), dtypes::named)?;
+        wait(shape.py(), None, |_| {
+            self.check_open()?;
+            let mut buffer = self.endpoint.allocate(Shape::new(&dims)?.bytes(dtype)?)?;
+            if is_zeroed || dtype == tensorlane::DType::Bool {
+                buffer.fill(0);
+            }
+            Ok(Tensor::new(dtype, &dims, buffer))
+        })
+    }
+}
+
+#[pymethods]
+impl World {
+    /// This process's number, from 0.
+    #[getter]
+    fn rank(&self) -> usize {
+        self.endpoint.rank()
+    }
+
+    /// The number of ranks.
+    #[getter]
+    fn size(&self) -> usize {
+        self.endpoint.size()
+    }
+
+    #[getter]
+    fn closed(&self) -> bool {
+        self.endpoint.is_closed()
+    }
+
+    /// Where the other ranks reach this one.
+    fn _address(&self) -> PyResult<String> {
+        Ok(self.endpoint.ip().or_raise()?.to_string())
+    }
+
+    /// A tensor in registered memory, whose elements are whatever that last held. The default dtype is float32.
+    #[pyo3(signature = (shape, dtype=None))]
+    fn empty(
+        &self,
+        shape: &Bound<'_, PyAny>,
+        dtype: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<Tensor> {
+        self.allocate(shape, dtype, false)
+    }
+
+    /// As `empty`, with zeros.
+    #[pyo3(signature = (shape, dtype=None))]
+    fn zeros(
+        &self,
+        shape: &Bound<'_, PyAny>,
+        dtype: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<Tensor> {
+        self.allocate(shape, dtype, true)
+    }
+
+    /// Sends an array, which may be written again when this returns.
+    ///
+    /// It is copied, and the call does not wait for the receiver. With `copy=False` the receiver reads
+    /// one in registered memory where it is, and the call waits for that.
+    #[pyo3(signature = (to, name, array, *, copy=true, timeout=None))]
+    fn send(
+        &self,
+        to: Count,
+        name: &str,
+        array: &Bound<'_, PyAny>,
+        copy: bool,
+        timeout: Option<Timeout>,
+    ) -> PyResult<()> {
+        let (py, array, endpoint) = (array.py(), Array::of(array)?, &self.endpoint);
+        wait(py, timeout, |wait| {
+            let stays = !copy && array.share(endpoint).is_some();
+            let tensor = array.to_tensor(endpoint, stays)?;
+            match stays {
+                true => endpoint.start_send(key(to.0, name), &tensor, wait)?.wait(wait),
+                false => endpoint.send(key(to.0, name), &tensor, wait),
+            }
+        })
+    }
+
+    /// Starts a send, which has ended once the receiver has the array. With `copy=False`, wait for
+    /// that before writing to it.
+    #[pyo3(signature = (to, name, array, *, copy=true))]
+    fn start_send(
+        &self,
+        to: Count,
+        name: &str,
+        array: &Bound<'_, PyAny>,
+        copy: bool,
+    ) -> PyResult<Pending> {
+        let (py, array, endpoint) = (array.py(), Array::of(array)?, &self.endpoint);
+        let send = wait(py, None, |wait| {
+            endpoint.start_send(key(to.0, name), &array.to_tensor(endpoint, !copy)?, wait)
+        })?;
+        Ok(Pending::new(endpoint, Transfer::Send(send), None))
+    }
+
+    /// Waits for the next array that `source` sends under `name`. Gives it as a new `Tensor`, or fills
+    /// and gives `out`, which must have its dtype and shape.
+    #[pyo3(signature = (source, name, out=None, *, timeout=None))]
+    fn recv(
+        &self,
+        py: Python<'_>,
+        source: Count,
+        name: &str,
+        out: Option<Bound<'_, PyAny>>,
+        timeout: Option<Timeout>,
+    ) -> PyResult<Py<PyAny>> {
+        let (endpoint, key) = (&self.endpoint, key(source.0, name));
+        let Some(out) = out else {
+            return wait(py, timeout, |wait| {
+                Output::of(endpoint.recv(key, Take::Copy, wait)?, endpoint)
+            })?
+            .into_object(py);
+        };
+        let mut array = Array::destination(&out)?;
+        wait(py, timeout, |wait| {
+            let (dtype, shape) = (array.dtype, array.shape.clone());
+            if array
+                .bytes_mut()
+                .map_or(Ok(false), |bytes| endpoint.try_recv_over(key, dtype, &shape, bytes))?
+            {
+                return Ok(());
+            }
+            Transfer::receive(endpoint, key, Some(&array))?
+                .wait(endpoint, Some(&mut array), wait, true)
+                .map(drop)
+        })?;
+        Ok(out.unbind())
+    }
+
+    /// Starts a `recv`. Leave `out` alone until it has been waited for.
+    #[pyo3(signature = (source, name, out=None))]
+    fn start_recv(
+        &self,
+        py: Python<'_>,
+        source: Count,
+        name: &str,
+        out: Option<Bound<'_, PyAny>>,
+    ) -> PyResult<Pending> {
+        let into = out
+            .map(|out| Array::destination(&out).map(|array| (array, out.unbind())))
+            .transpose()?;
+        let receive = wait(py, None, |_| {
+            self.check_open()?;
+            Transfer::receive(&self.endpoint, key(source.0, name), into.as_ref().map(|it| &it.0))
+        })?;
+        Ok(Pending::new(&self.endpoint, receive, into))
+    }
+
+    /// Lets any rank fetch these named arrays as one set, in place of any lower version.
+    ///
+    /// They are copied. With `copy=False` those in registered memory are not, and must never be written again.
+    #[pyo3(signature = (name, arrays, version, *, copy=true))]
+    fn publish(
+        &self,
+        name: &str,
+        arrays: &Bound<'_, PyMapping>,
+        version: Count,
+        copy: bool,
+    ) -> PyResult<()> {
+        let borrow = |(name, array): (String, Bound<'_, PyAny>)| {
+            Array::of(&array)
+                .map(|array| (name.clone(), array))
+                .inspect_err(|it| _ = it.add_note(array.py(), format!("in {name:?}")))
+        };
+        let given = items(arrays)?.into_iter().map(borrow).collect::<PyResult<Vec<_>>>()?;
+        wait(arrays.py(), None, |_| {
+            self.check_open()?;
+            let tensors = given
+                .iter()
+                .map(|it| it.1.to_tensor(&self.endpoint, !copy))
+                .collect::<Result<Vec<_>>>()?;
+            let named = Vec::from_iter(given.iter().map(|it| &*it.0).zip(&tensors));
+            self.endpoint.publish_set(name, version.0 as u64, &named)
+        })
+    }
+
+    /// Stops publishing `name`, and says whether it was published. Its readers keep what they have open.
+    fn withdraw(&self, py: Python<'_>, name: &str) -> PyResult<bool> {
+        wait(py, None, |_| self.endpoint.withdraw(name))
+    }
+
+    /// Takes hold of the set that `source` publishes as `name`: whichever version that is, or just
+    /// `version`, or one of `at_least` that number, which is waited for.
+    #[pyo3(signature = (source, name, *, version=None, at_least=None, timeout=None))]
+    fn open(
+        &self,
+        py: Python<'_>,
+        source: Count,
+        name: &str,
+        version: Option<Count>,
+        at_least: Option<Count>,
+        timeout: Option<Timeout>,
+    ) -> PyResult<PublishedSet> {
+        let version = match (version, at_least) {
+            (None, None) => Version::Current,
+            (Some(version), None) => Version::Exactly(version.0 as u64),
+            (None, Some(least)) => Version::AtLeast(least.0 as u64),
+            _ => return Err(invalid!("give either version or at_least")),
+        };
+        let set = wait(py, timeout, |wait| self.endpoint.lease_set(source.0, name, version, wait))?;
+        Ok(PublishedSet::new(&self.endpoint, set))
+    }
+
+    /// The group of these ranks, or of all, for collectives. Its members give the same name and order.
+    #[pyo3(signature = (name="all", ranks=None, *, timeout=None))]
+    fn group(
+        &self,
+        py: Python<'_>,
+        name: &str,
+        ranks: Option<&Bound<'_, PyAny>>,
+        timeout: Option<Timeout>,
+    ) -> PyResult<Group> {
+        let ranks = ranks.map_or_else(|| Ok((0..self.size()).collect()), counts)?;
+        let group = wait(py, timeout, |wait| {
+            self.check_open().and_then(|()| self.groups.get(&self.endpoint, name, &ranks, wait))
+        })?;
+        Ok(Group { group, endpoint: self.endpoint.clone() })
+    }
+
+    /// Waits until every rank has come here.
+    #[pyo3(signature = (*, timeout=None))]
+    fn barrier(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<()> {
+        wait(py, timeout, |wait| self.endpoint.barrier(wait))
+    }
+
+    /// The ranks that have not left, died or gone silent.
+    #[pyo3(signature = (*, timeout=None))]
+    fn alive(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<Vec<usize>> {
+        wait(py, timeout, |wait| self.endpoint.alive(wait))
+    }
+
+    /// Has whatever depends on another rank fail with `why`, on every rank.
+    fn abort(&self, py: Python<'_>, why: &str) {
+        py.detach(|| self.endpoint.abort(why));
+    }
+
+    /// This rank's running totals, such as "bytes_sent" and "arena.in_use".
+    fn counters(&self, py: Python<'_>) -> BTreeMap<String, u64> {
+        py.detach(|| self.endpoint.counters())
+    }
+
+    /// Leaves the job. What was sent is served until it is received, for `timeout` or else the peer
+    /// timeout, and the error says what was not.
+    #[pyo3(signature = (*, timeout=None))]
+    fn close(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<()> {
+        wait(py, timeout, |wait| self.endpoint.close(wait))
+    }
+
+    fn __enter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
+        this
+    }
+
+    /// After an exception nothing is waited for, and nothing hides it.
+    fn __exit__(
+        &self,
+        kind: &Bound<'_, PyAny>,
+        _error: &Bound<'_, PyAny>,
+        _traceback: &Bound<'_, PyAny>,
+    ) -> PyResult<()> {
+        if self.endpoint.is_inherited() {
+            return Ok(());
+        }
+        match kind.is_none() {
+            true => self.close(kind.py(), None),
+            false => self.close(kind.py(), Some(Timeout(Default::default()))).or(Ok(())),
+        }
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<tensorlane.World: rank {} of {}>", self.rank(), self.size())
+    }
+}

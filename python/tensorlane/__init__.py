@@ -1,0 +1,55 @@
+"""Moves arrays between the processes of a job, by one-sided reads.
+
+    world = tensorlane.join()
+    if world.rank == 0:
+        world.send(1, "activations", numpy.ones((1024, 1024)))
+    else:
+        x = world.recv(0, "activations").numpy()
+
+It is also a backend of `torch.distributed`, named "tensorlane".
+"""
+
+import sys
+
+from ._errors import (
+    AbortedError,
+    CancelledError,
+    DeadlineExceededError,
+    Error,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NotFoundError,
+    ResourceExhaustedError,
+    UnavailableError,
+)
+from ._job import join
+from ._native import VERSION as __version__
+from ._native import Group, Part, Pending, PublishedSet, Server, Session, Tensor, World
+
+__all__ = [
+    "AbortedError",
+    "CancelledError",
+    "DeadlineExceededError",
+    "Error",
+    "FailedPreconditionError",
+    "Group",
+    "InvalidArgumentError",
+    "NotFoundError",
+    "Part",
+    "Pending",
+    "PublishedSet",
+    "ResourceExhaustedError",
+    "Server",
+    "Session",
+    "Tensor",
+    "UnavailableError",
+    "World",
+    "__version__",
+    "join",
+]
+
+# If PyTorch comes later, it finds our entry point.
+if "torch.distributed" in sys.modules:
+    from ._torch import register as _register
+
+    _register()

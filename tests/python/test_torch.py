@@ -1,0 +1,41 @@
+"""The backend of torch.distributed, and the examples."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+from harness import ROOT, launch, run
+
+RANKS = Path(__file__).with_name("torch_ranks.py")
+
+
+def torchrun(size, *arguments):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
+    return run(*launcher, "--nproc-per-node", size, *arguments)
+
+
+def test_every_call_under_torchrun():
+    assert torchrun(3, RANKS, "last").count("finished") == 3
+
+
+def test_every_call_under_mpirun():
+    mpirun = ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "-n", 2]
+    said = run(*mpirun, sys.executable, RANKS, "first", TENSORLANE_TRANSPORT="tcp")
+    assert said.count("finished") == 2
+
+
+def test_distributed_data_parallel_matches_gloo():
+    def losses(backend):
+        said = torchrun(2, ROOT / "examples/ddp.py", "--backend", backend)
+        return json.loads(next(it for it in said.splitlines() if it.startswith("[")))
+
+    ours, theirs = losses("tensorlane"), losses("gloo")
+    np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-5)
+    assert ours[-1] < ours[0] / 2
+
+
+def test_weight_sync_of_a_real_checkpoint():
+    said = launch(3, ROOT / "examples/weight_sync.py", os.environ["CHECKPOINT"])
+    assert said.count("byte for byte") == 2 and "its shard" in said, said

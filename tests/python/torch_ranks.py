@@ -1,0 +1,150 @@
+"""A rank of test_torch.py. It compares each call of torch.distributed with what it should give."""
+
+import os
+import sys
+from datetime import timedelta
+
+if sys.argv[1] == "first":
+    import tensorlane
+
+import torch
+import torch.distributed as dist
+from harness import raises
+from torch.distributed import ReduceOp
+
+import tensorlane  # noqa: F811
+
+dist.init_process_group("tensorlane")
+RANK, SIZE = dist.get_rank(), dist.get_world_size()
+NEXT, PREVIOUS = (RANK + 1) % SIZE, (RANK - 1) % SIZE
+
+
+def of(rank, dtype=torch.float32, rows=2 * SIZE, columns=300):
+    return torch.randint(0, 4, (rows, columns), generator=torch.manual_seed(rank)).to(dtype)
+
+
+def same(got, want):
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+
+def collectives(dtype, later, strided):
+    def call(function, *arguments, **options):
+        work = function(*arguments, **options, async_op=later)
+        assert not later or (work.wait() and work.is_completed())
+
+    def own():
+        return parts[RANK].T.contiguous().T if strided else parts[RANK].clone()
+
+    parts = torch.stack([of(rank, dtype) for rank in range(SIZE)])
+    total = parts.sum(0).to(dtype)
+    for op, want in [(ReduceOp.SUM, total), (ReduceOp.MAX, parts.amax(0))]:
+        call(dist.all_reduce, x := own(), op)
+        same(x, want)
+        call(dist.reduce, x := own(), 1, op)
+        same(x, want if RANK == 1 else parts[RANK])
+    call(dist.broadcast, x := own(), 1)
+    same(x, parts[1])
+    call(dist.all_gather, rows := [own() for _ in parts], own())
+    same(torch.stack(rows), parts)
+    call(dist.all_gather_single, joined := torch.empty_like(parts).flatten(0, 1), own())
+    same(joined, parts.flatten(0, 1))
+    call(dist.reduce_scatter, x := own()[:2], list(own().chunk(SIZE)))
+    same(x, total.chunk(SIZE)[RANK])
+    call(dist.reduce_scatter_single, x := own()[:2], own())
+    same(x, total.chunk(SIZE)[RANK])
+    swapped = torch.cat([it.chunk(SIZE)[RANK] for it in parts])
+    call(dist.all_to_all_single, x := own(), own())
+    same(x, swapped)
+    call(dist.all_to_all, list((x := own()).chunk(SIZE)), list(own().chunk(SIZE)))
+    same(x, swapped)
+    call(dist.gather, own(), rows := [own() for _ in parts] if RANK == 0 else None)
+    same(torch.stack(rows or list(parts)), parts)
+    call(dist.scatter, x := own(), list(parts.flip(0)) if RANK == 0 else None, 0)
+    same(x, parts[SIZE - 1 - RANK])
+    call(dist.barrier)
+
+
+def uneven_and_objects():
+    splits = [rank + RANK for rank in range(SIZE)]
+    out = torch.empty(sum(splits))
+    dist.all_to_all_single(out, torch.full_like(out, RANK), splits, splits)
+    same(out, torch.arange(float(SIZE)).repeat_interleave(torch.tensor(splits)))
+    dist.all_gather_object(names := [None] * SIZE, "r" * RANK)
+    assert names == ["r" * rank for rank in range(SIZE)]
+    future = dist.all_reduce(torch.tensor([3.0 * RANK]), ReduceOp.AVG, async_op=True).get_future()
+    same(future.wait(), [torch.tensor([1.5 * (SIZE - 1)])])
+    dist.all_reduce(x := torch.tensor([1j]))
+    same(x, torch.tensor([SIZE * 1j]))
+
+
+def point_to_point():
+    big = of(RANK, torch.bfloat16, 500)
+    receives = [dist.irecv(x, PREVIOUS, tag=tag) for tag, x in enumerate(outs := [big * 0, big.T * 0])]
+    assert not receives[0].is_completed()
+    dist.barrier()
+    dist.send(big.T, NEXT, tag=1)
+    dist.isend(big, NEXT).wait()
+    assert all(it.wait() for it in receives)
+    same(outs, [want := of(PREVIOUS, torch.bfloat16, 500), want.T])
+    ops = [dist.P2POp(dist.irecv, x := torch.zeros(1), NEXT), dist.P2POp(dist.isend, x + RANK, PREVIOUS)]
+    assert all(it.wait() for it in dist.batch_isend_irecv(ops)) and x == NEXT
+    if RANK == 0:
+        assert sorted((dist.recv(x, tag=2), int(x)) for _ in range(1, SIZE)) == [
+            (rank, 10 * rank) for rank in range(1, SIZE)
+        ]
+    else:
+        dist.send(torch.tensor([10.0 * RANK]), 0, tag=2)
+
+
+def subgroups_and_failures():
+    ends, brief = dist.new_group([0, SIZE - 1]), dist.new_group(timeout=timedelta(seconds=0.5))
+    if RANK in (0, SIZE - 1):
+        dist.broadcast(x := torch.tensor([RANK]), SIZE - 1, ends)
+        dist.send(x, SIZE - 1, ends) if RANK == 0 else dist.recv(x, 0, ends)
+        assert x == SIZE - 1 and dist.get_backend(ends) == "tensorlane"
+    if RANK == 0:
+        with raises(TimeoutError, "rank 1"):
+            dist.barrier(brief)
+        with raises(TimeoutError, "rank 1"):
+            dist.recv(torch.zeros(1), 1, brief)
+    dist.barrier()
+    work = dist.all_reduce(torch.zeros(1 + RANK), group=dist.new_group(), async_op=True)
+    with raises(RuntimeError, "of float32"):
+        work.get_future().wait()
+    with raises(tensorlane.InvalidArgumentError, "of float32"):
+        work.wait()
+    with raises(ValueError, "BAND"):
+        dist.all_reduce(torch.zeros(1, dtype=torch.int32), ReduceOp.BAND)
+    dist.all_reduce(x := torch.ones(1), group=dist.new_group(backend="gloo"))
+    assert x == SIZE
+
+
+def arrays_and_loaders():
+    world = tensorlane.join()
+    assert (world.rank, world.size) == (RANK, SIZE)
+    tensor = world.zeros((500, 4), torch.bfloat16)
+    torch.from_dlpack(tensor).fill_(RANK)
+    world.publish("model", {"w": torch.nn.Parameter(of(RANK)).T, "t": tensor.torch()}, 0)
+    batches = torch.utils.data.DataLoader(tensor.torch(), 100, num_workers=2)
+    assert [int(it.max()) for it in batches] == [RANK] * 5
+    with world.open(NEXT, "model", at_least=0) as held:
+        same(held.fetch("w", out=torch.nn.Parameter(of(RANK).T)).data, of(NEXT).T)
+        same(held.fetch("t").torch(), torch.full_like(tensor.torch(), NEXT))
+    for wrong in (torch.zeros(2, device="meta"), torch.eye(2).to_sparse()):
+        with raises((TypeError, ValueError, BufferError, RuntimeError), ""):
+            world.send(NEXT, "x", wrong)
+    dist.barrier()
+
+
+for dtype in (torch.float32, torch.bfloat16, torch.int64, torch.bool):
+    for later in (False, True):
+        collectives(dtype, later, strided=later == (dtype is torch.float32))
+uneven_and_objects()
+point_to_point()
+subgroups_and_failures()
+arrays_and_loaders()
+dist.destroy_process_group()
+if "TORCHELASTIC_RUN_ID" in os.environ:
+    dist.init_process_group("tensorlane")
+    uneven_and_objects()
+os.write(1, b"finished\n")
