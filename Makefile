@@ -6,7 +6,7 @@ TENSORLANE := $(TARGET)/release/tensorlane
 PYTHON_SOURCE := benches examples scripts python/tensorlane
 
 .PHONY: build wheel demo lint test test-full fuzz bench bench-host bench-network bench-rdma bench-scale \
-	bench-collectives bench-sessions bench-eager bench-probes gpu-bundle
+	bench-collectives bench-sessions bench-eager bench-probes bench-python gpu-bundle
 
 build:
 	@scripts/setup.sh build
@@ -62,8 +62,8 @@ fuzz:
 	@scripts/setup.sh build
 	scripts/fuzz.sh $(FUZZ_SECONDS)
 
-bench: bench-host bench-collectives bench-sessions bench-eager bench-probes bench-network \
-	bench-rdma bench-scale
+bench: bench-host bench-collectives bench-sessions bench-eager bench-probes bench-python \
+	bench-network bench-rdma bench-scale
 
 # Flags for the scripts in benches go in BENCH_FLAGS.
 bench-host: build
@@ -91,6 +91,12 @@ bench-probes:
 	cp $(TENSORLANE) $(TENSORLANE)-without-probes
 	cargo build --release --locked
 	python3 benches/probes.py $(TENSORLANE)-without-probes
+
+bench-python: wheel
+	@scripts/setup.sh bench
+	@scripts/setup.sh python-peers
+	target/python-peers/bin/python -m pip install --quiet --no-index --force-reinstall $(TARGET)/wheels/*.whl
+	scripts/isolated.sh target/python-peers/bin/python benches/python.py $(BENCH_FLAGS)
 
 bench-network: build
 	@scripts/setup.sh bench

@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Trains a small model with DistributedDataParallel, and prints the losses.
 
-    torchrun --nproc-per-node 2 examples/ddp.py [--backend gloo]
-    mpirun -n 2 python examples/ddp.py
+torchrun --nproc-per-node 2 examples/ddp.py [--backend gloo]
+mpirun -n 2 python examples/ddp.py
 """
 
 import argparse

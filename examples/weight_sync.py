@@ -32,7 +32,9 @@ def load() -> dict[str, torch.Tensor]:
 
 def shard(shape: tuple[int, ...], index: int, count: int) -> tuple[int, int, int] | None:
     """The axis, start and stop of a share of a matrix's columns. Other tensors are not cut."""
-    return (1, shape[1] * index // count, shape[1] * (index + 1) // count) if len(shape) == 2 else None
+    return (
+        (1, shape[1] * index // count, shape[1] * (index + 1) // count) if len(shape) == 2 else None
+    )
 
 
 def fetch(world: tensorlane.World) -> None:
@@ -52,7 +54,9 @@ def fetch(world: tensorlane.World) -> None:
         cut = cuts[name]
         expected[name] = tensor[:, cut[1] : cut[2]] if cut else tensor
     for name, tensor in expected.items():
-        ours, theirs = (it.reshape(-1).contiguous().view(torch.uint8) for it in (fetched[name], tensor))
+        ours, theirs = (
+            it.reshape(-1).contiguous().view(torch.uint8) for it in (fetched[name], tensor)
+        )
         if fetched[name].shape != tensor.shape or not torch.equal(ours, theirs):
             sys.exit(f"{name} differs from the file's")
     size = sum(it.nbytes for it in fetched.values()) / 1e6

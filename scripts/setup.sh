@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what one of the Makefile's targets needs and this machine lacks, and says what that is.
 #
-#   setup.sh build|wheel|test|bench|tensorflow|pytorch|nvrtc [12|13]
+#   setup.sh build|wheel|test|bench|tensorflow|pytorch|python-peers|nvrtc [12|13]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 PATH=$PATH:$HOME/.cargo/bin:/usr/sbin:/sbin
@@ -11,6 +11,7 @@ rust_version=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
 tools=(ruff==0.17.8 mypy==2.5.0 'maturin[patchelf]>=1.9,<2')
 pytorch=(python=3.12 pytorch-cpu=2.13 numpy ml_dtypes safetensors huggingface_hub pytest mypy pip)
 tensorflow='tensorflow-cpu==2.22.0'
+python_peers=(mpi4py nixl-cu12)
 model='basic-pitch==0.4.0'
 declare -A nvrtc=([12]='nvidia-cuda-nvrtc-cu12==12.8.93' [13]='nvidia-cuda-nvrtc==13.0.88')
 missing=()
@@ -125,6 +126,15 @@ install_pytorch() {
   fi
 }
 
+# The same Python, with the peers of benches/python.py. NIXL would bring a second PyTorch.
+install_python_peers() {
+  [ "$(cat target/python-peers/installed 2>/dev/null)" != "${python_peers[*]}" ] || return 0
+  echo "Installing ${python_peers[*]} in target/python-peers"
+  target/pytorch/bin/python -m venv --clear --system-site-packages --without-pip target/python-peers
+  target/python-peers/bin/python -m pip install --quiet --no-deps "${python_peers[@]}"
+  echo "${python_peers[*]}" >target/python-peers/installed
+}
+
 # The compiler for GPU kernels, which needs no GPU. It uses the pip of the linters.
 install_nvrtc() {
   local folder=target/nvrtc-$1
@@ -138,8 +148,9 @@ install_nvrtc() {
 }
 
 case ${1:-} in
-pytorch)
+pytorch | python-peers)
   install_pytorch
+  [ "$1" = pytorch ] || install_python_peers
   exit
   ;;
 tensorflow | nvrtc)
@@ -205,7 +216,7 @@ bench)
   need ucx-utils command -v ucx_perftest
   ;;
 *)
-  echo "usage: setup.sh build|wheel|test|bench|tensorflow|pytorch|nvrtc [12|13]" >&2
+  echo "usage: setup.sh build|wheel|test|bench|tensorflow|pytorch|python-peers|nvrtc [12|13]" >&2
   exit 2
   ;;
 esac

@@ -40,7 +40,7 @@ def join() -> _native.World:
 def join_through(store: Any, rank: int, size: int) -> _native.World:
     """Joins with the ranks that share one of PyTorch's stores."""
     # The store may outlast the job: torchrun's own does, over restarts.
-    key = f"tensorlane/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_meetings)}"
+    key = f"tensorlane/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{next(_meetings)}"
 
     def relay(text: str | None) -> str:
         if text is None:

@@ -142,7 +142,9 @@ class Group:
     @property
     def index(self) -> int: ...
     def barrier(self, *, timeout: float | None = None) -> None: ...
-    def all_reduce(self, array: _Array, op: _Op = "sum", *, timeout: float | None = None) -> None: ...
+    def all_reduce(
+        self, array: _Array, op: _Op = "sum", *, timeout: float | None = None
+    ) -> None: ...
     def reduce(
         self, array: _Array, root: int, op: _Op = "sum", *, timeout: float | None = None
     ) -> None: ...
@@ -151,7 +153,12 @@ class Group:
         self, array: _Array, *, out: _Array | None = None, timeout: float | None = None
     ) -> Any: ...
     def reduce_scatter(
-        self, array: _Array, op: _Op = "sum", *, out: _Array | None = None, timeout: float | None = None
+        self,
+        array: _Array,
+        op: _Op = "sum",
+        *,
+        out: _Array | None = None,
+        timeout: float | None = None,
     ) -> Any: ...
     def all_to_all(
         self, array: _Array, *, out: _Array | None = None, timeout: float | None = None
@@ -161,7 +168,11 @@ class Group:
 class Server:
     def __new__(cls, world: World, *, jobs: str | None = None) -> Self: ...
     def session(
-        self, graph: str | PathLike[str] | bytes, *, soft_placement: bool = False, spread: bool = False
+        self,
+        graph: str | PathLike[str] | bytes,
+        *,
+        soft_placement: bool = False,
+        spread: bool = False,
     ) -> Session: ...
     def stop(self) -> None: ...
     def join(self, *, timeout: float | None = None) -> None: ...

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from harness import raises
 from torch.distributed import ReduceOp
 
-import tensorlane  # noqa: F811
+import tensorlane
 
 dist.init_process_group("tensorlane")
 RANK, SIZE = dist.get_rank(), dist.get_world_size()
@@ -79,14 +79,18 @@ def uneven_and_objects():
 
 def point_to_point():
     big = of(RANK, torch.bfloat16, 500)
-    receives = [dist.irecv(x, PREVIOUS, tag=tag) for tag, x in enumerate(outs := [big * 0, big.T * 0])]
+    outs = [big * 0, big.T * 0]
+    receives = [dist.irecv(x, PREVIOUS, tag=tag) for tag, x in enumerate(outs)]
     assert not receives[0].is_completed()
     dist.barrier()
     dist.send(big.T, NEXT, tag=1)
     dist.isend(big, NEXT).wait()
     assert all(it.wait() for it in receives)
     same(outs, [want := of(PREVIOUS, torch.bfloat16, 500), want.T])
-    ops = [dist.P2POp(dist.irecv, x := torch.zeros(1), NEXT), dist.P2POp(dist.isend, x + RANK, PREVIOUS)]
+    ops = [
+        dist.P2POp(dist.irecv, x := torch.zeros(1), NEXT),
+        dist.P2POp(dist.isend, x + RANK, PREVIOUS),
+    ]
     assert all(it.wait() for it in dist.batch_isend_irecv(ops)) and x == NEXT
     if RANK == 0:
         assert sorted((dist.recv(x, tag=2), int(x)) for _ in range(1, SIZE)) == [

@@ -143,7 +143,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             raise InvalidArgumentError("each input of reduce_scatter must have the output's size")
         return self.reduce_scatter_single(outputs[0], torch.cat([*map(_flat, inputs[0])]), opts)
 
-    def reduce_scatter_single(self, output: torch.Tensor, x: torch.Tensor, opts: Any = None) -> Work:
+    def reduce_scatter_single(
+        self, output: torch.Tensor, x: torch.Tensor, opts: Any = None
+    ) -> Work:
         def call(out: torch.Tensor, timeout: float | None) -> None:
             self._group.reduce_scatter(_flat(x), _op(opts, x), out=out, timeout=timeout)
 
@@ -179,7 +181,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work:
         received = [outputs[0] if it == opts.rootRank else None for it in range(self.size())]
-        return self._exchange(opts, inputs[0] if inputs else [None] * self.size(), received, outputs)
+        return self._exchange(
+            opts, inputs[0] if inputs else [None] * self.size(), received, outputs
+        )
 
     def _fill(
         self, opts: Any, output: torch.Tensor, call: Callable[[torch.Tensor, float | None], None]

@@ -1,0 +1,91 @@
+#!/usr/bin/env python3
+"""Times the Python package beside mpi4py, PyTorch's Gloo and NIXL, on one host.
+
+`make bench` runs this in a network namespace of its own. docs/benchmarks.md explains the method.
+"""
+
+import re
+import statistics
+import sys
+
+from contest import (
+    KIB,
+    MIB,
+    ROOT,
+    Contestant,
+    Times,
+    best,
+    judged,
+    measure,
+    options,
+    output,
+    print_table,
+    ratio,
+    show_size,
+)
+
+RANK = [sys.executable, str(ROOT / "benches/peers/python_rank.py")]
+LAUNCH = [sys.executable, "-m", "tensorlane", "launch", "-n", "2", "--"]
+OPEN_MPI = "mpirun.openmpi -n 2 --allow-run-as-root --oversubscribe --bind-to none --mca pml ob1"
+# By size, the most that our time should be of the best peer's.
+TARGETS: dict[str, dict[int, float | None]] = {
+    "latency": {8: 1.0, 4 * KIB: None, MIB: 0.7},
+    "allreduce": {4 * KIB: 0.1, MIB: 0.1, 64 * MIB: 0.5},
+    "fetch": {0: 1.0},
+    "fetch-tcp": {0: 0.5},
+}
+TITLES = {
+    "latency": "Half a round trip, µs",
+    "allreduce": "`torch.distributed.all_reduce` of float32, µs",
+    "fetch": "Fetching distilgpt2 on one host, µs",
+    "fetch-tcp": "Fetching distilgpt2 over TCP, µs",
+}
+
+
+def contestant(name: str, which: str, launcher: list[str], **env: str) -> Contestant:
+    def run(bench: str, size: int) -> Times:
+        said = output([*launcher, *RANK, which, bench.removesuffix("-tcp"), str(size)], env)
+        return {False: float(re.findall(r"median (\S+)", said)[0])}
+
+    return Contestant(name, tuple(TARGETS), run)
+
+
+def field(bench: str) -> tuple[list[Contestant], list[Contestant]]:
+    """Ours, and the peers."""
+    is_tcp = bench == "fetch-tcp"
+    transport = "tcp" if is_tcp else "shm"
+    kinds = ["tensorlane"] if bench == "allreduce" else ["registered", "ordinary"]
+    ours = [contestant(it, it, LAUNCH, TENSORLANE_TRANSPORT=transport) for it in kinds]
+    if bench == "latency":
+        no_cma = f"{OPEN_MPI} --mca btl_vader_single_copy_mechanism none"
+        return ours, [
+            contestant("mpi4py, Open MPI", "mpi4py", OPEN_MPI.split(), MPI4PY_MPIABI="openmpi"),
+            contestant("mpi4py, no CMA", "mpi4py", no_cma.split(), MPI4PY_MPIABI="openmpi"),
+            contestant("mpi4py, MPICH", "mpi4py", ["mpiexec.mpich", "-n", "2"], MPI4PY_MPIABI="mpich"),
+        ]
+    name, which = ("Gloo", "gloo") if bench == "allreduce" else ("NIXL", "nixl")
+    env = {"GLOO_SOCKET_IFNAME": "lo", "UCX_NET_DEVICES": "lo", "UCX_LOG_LEVEL": "error"}
+    env["UCX_TLS"] = "tcp,self" if is_tcp else "sm,tcp,self"
+    bindings = {name: "off", f"{name}, bound": "on"}
+    return ours, [
+        contestant(title, which, LAUNCH, TENSORLANE_BIND=bind, **env)
+        for title, bind in bindings.items()
+    ]
+
+
+def main() -> None:
+    args = options(__doc__, list(TARGETS))
+    for bench in args.only:
+        ours, peers = field(bench)
+        results, rows = measure(ours + peers, [bench], list(TARGETS[bench]), args.rounds), []
+        for size, target in TARGETS[bench].items():
+            times = results[bench, size, False]
+            medians = [f"{statistics.median(times[it.name]):.2f}" for it in ours + peers]
+            ratios = [judged(ratio(times, it.name, best(times, peers)), target) for it in ours]
+            rows.append([show_size(size) if size else "All of it", *medians, *ratios])
+        names = [it.name for it in ours + peers] + [f"{it.name} / best" for it in ours]
+        print_table(TITLES[bench], ["Size", *names], rows)
+
+
+if __name__ == "__main__":
+    main()
