@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -29,7 +30,7 @@ def test_every_call_under_mpirun():
 def test_distributed_data_parallel_matches_gloo():
     def losses(backend):
         said = torchrun(2, ROOT / "examples/ddp.py", "--backend", backend)
-        return json.loads(next(it for it in said.splitlines() if it.startswith("[")))
+        return json.loads(re.search(r"^\[\d.*", said, re.MULTILINE)[0])
 
     ours, theirs = losses("tensorlane"), losses("gloo")
     np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-5)
