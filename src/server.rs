@@ -64,7 +64,7 @@ impl Server {
     pub fn start(world: &World, options: &ServerOptions) -> Result<Self> {
         let jobs = options.jobs.as_deref().map_or_else(|| Ok(Jobs::default()), str::parse)?;
         let (endpoint, files) = (world.endpoint().clone(), options.files.clone());
-        endpoint.check_origin()?;
+        endpoint.check_open()?;
         let ending = Arc::<Promise<_>>::default();
         let master = if world.rank() == 0 {
             Some(Master::new(endpoint, &jobs, files)?)

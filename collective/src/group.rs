@@ -359,8 +359,12 @@ impl Group {
             InvalidArgument,
             "its root must be below the group's size of {size}, but is {root}"
         );
-        // With nobody to send to, nothing else would notice the poison.
-        if size == 1 { self.endpoint.check_step(self.channel) } else { Ok(()) }
+        // With nobody to send to, nothing else would notice the poison, or that the world is closed.
+        if size == 1 {
+            self.endpoint.check_open()?;
+            self.endpoint.check_step(self.channel)?;
+        }
+        Ok(())
     }
 
     #[inline]

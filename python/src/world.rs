@@ -8,7 +8,7 @@ use pyo3::exceptions::PyRuntimeWarning;
 use pyo3::prelude::*;
 use pyo3::types::PyMapping;
 use tensorlane_base::settings::{Exchange, Job, MAX_RANKS, Meeting, Relay};
-use tensorlane_base::{Result, Settings, ensure, error};
+use tensorlane_base::{Result, Settings, error};
 use tensorlane_collective::Groups;
 use tensorlane_rendezvous_rdma::{Endpoint, Take, Version};
 use tensorlane_tensor::{Allocator, Shape};
@@ -77,12 +77,6 @@ pub fn join(py: Python<'_>, relayed: Option<Relayed>) -> PyResult<World> {
 }
 
 impl World {
-    fn check_open(&self) -> Result<()> {
-        self.endpoint.check_origin()?;
-        ensure!(!self.endpoint.is_closed(), FailedPrecondition, "this rank has closed its world");
-        Ok(())
-    }
-
     fn allocate(
         &self,
         shape: &Bound<'_, PyAny>,
@@ -93,7 +87,7 @@ impl World {
             if shape.len().is_ok() { counts(shape)? } else { vec![shape.extract::<Count>()?.0] };
         let dtype = dtype.map_or(Ok(tensorlane::DType::F32), dtypes::named)?;
         wait(shape.py(), None, |_| {
-            self.check_open()?;
+            self.endpoint.check_open()?;
             let mut buffer = self.endpoint.allocate(Shape::new(&dims)?.bytes(dtype)?)?;
             if is_zeroed || dtype == tensorlane::DType::Bool {
                 buffer.fill(0);
@@ -235,7 +229,7 @@ impl World {
             .map(|out| Array::destination(&out).map(|array| (array, out.unbind())))
             .transpose()?;
         let receive = wait(py, None, |_| {
-            self.check_open()?;
+            self.endpoint.check_open()?;
             Transfer::receive(&self.endpoint, key(source.0, name), into.as_ref().map(|it| &it.0))
         })?;
         Ok(Pending::new(&self.endpoint, receive, into))
@@ -259,7 +253,7 @@ impl World {
         };
         let given = items(arrays)?.into_iter().map(borrow).collect::<PyResult<Vec<_>>>()?;
         wait(arrays.py(), None, |_| {
-            self.check_open()?;
+            self.endpoint.check_open()?;
             let tensors = given
                 .iter()
                 .map(|it| it.1.to_tensor(&self.endpoint, !copy))
@@ -307,7 +301,9 @@ impl World {
     ) -> PyResult<Group> {
         let ranks = ranks.map_or_else(|| Ok((0..self.size()).collect()), counts)?;
         let group = wait(py, timeout, |wait| {
-            self.check_open().and_then(|()| self.groups.get(&self.endpoint, name, &ranks, wait))
+            self.endpoint
+                .check_open()
+                .and_then(|()| self.groups.get(&self.endpoint, name, &ranks, wait))
         })?;
         Ok(Group { group, endpoint: self.endpoint.clone() })
     }

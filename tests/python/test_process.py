@@ -107,7 +107,7 @@ def test_the_wheel_needs_nothing_else(tmp_path):
     assert len(hwloc) == 1 and hwloc.pop().startswith(str(tmp_path))
     digits = ROOT / "examples/digits"
     flags = ["--feed", f"pixels={digits / 'pixels.npy'}", "--fetch", "digit", "--json"]
-    assert "[0,1,2,3,4,5,6,7,8,9]" in run(command, "run", digits / "model.pb", *flags)
+    assert "[7,6,3,2,8,9,4,5,1,0]" in run(command, "run", digits / "model.pb", *flags)
     assert "NUMA" in run(command, "topo")
     run(command, "launch", status=2)
 

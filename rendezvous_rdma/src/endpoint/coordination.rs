@@ -57,10 +57,8 @@ impl Endpoint {
             }
             Err(error) => return Err(error),
         };
-        let board = &self.lock()?.machine.questions.board;
-        Ok((0..self.size())
-            .filter(|&rank| !gone.contains(&rank) && board.why_gone(rank).is_none())
-            .collect())
+        let machine = &self.lock()?.machine;
+        Ok((0..self.size()).filter(|&it| !gone.contains(&it) && !machine.has_lost(it)).collect())
     }
 
     /// Has every rank's present and future calls to others fail with `why`, unless another rank's

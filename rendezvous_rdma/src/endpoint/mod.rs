@@ -38,7 +38,7 @@ use self::service::Service;
 pub use self::sets::SetLease;
 pub use self::transfer::Take;
 use crate::key::{Channel, StepId};
-use crate::machine::{Config, Goal, Machine, Route};
+use crate::machine::{Config, Goal, Machine, Route, closed};
 use crate::resolver::Resolver;
 
 /// A rank's end of every transfer. Clones share it, and it runs until [`close`](Self::close).
@@ -236,6 +236,13 @@ impl Endpoint {
     /// Whether a [`close`](Self::close) has ended.
     pub fn is_closed(&self) -> bool {
         self.0.closed.get().is_some()
+    }
+
+    /// Fails after closing, and in a forked child.
+    #[inline]
+    pub fn check_open(&self) -> Result<()> {
+        self.check_origin()?;
+        if self.is_closed() { Err(closed()) } else { Ok(()) }
     }
 
     fn leave(&self, wait: Wait<'_>) -> Result<()> {

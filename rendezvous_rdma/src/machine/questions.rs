@@ -2,7 +2,7 @@
 //! and aborting the job.
 
 use foldhash::HashMap;
-use tensorlane_base::{Error, Rank, Result, ensure};
+use tensorlane_base::{Error, ErrorKind, Rank, Result, ensure};
 
 use super::board::{Board, MAX_VALUE, Question};
 use super::{Machine, Signal};
@@ -66,6 +66,13 @@ impl Machine {
         self.questions.open.insert(call, (to, None));
         self.signal(to, signal(call));
         call
+    }
+
+    /// Whether `rank` is known here to have gone. A transport may hear of it before the cluster does.
+    pub fn has_lost(&self, rank: Rank) -> bool {
+        let cause = self.peers[rank].cause.as_ref();
+        self.questions.board.why_gone(rank).is_some()
+            || cause.is_some_and(|it| it.kind() == ErrorKind::Unavailable)
     }
 
     pub fn give_up(&mut self, to: Rank, call: u64, question: Question) {
