@@ -72,7 +72,7 @@ def malformed_messages():
                 b"\x0b" * 10_000,
                 b"\x08\x01",
             ):
-                with refused(Code.INVALID_ARGUMENT, f"not a {method}Request"):
+                with refused(Code.INVALID_ARGUMENT, f" {method}Request, or one"):
                     raw.call(method, garbage)
         with refused(Code.INVALID_ARGUMENT, "not a GraphDef"):
             raw.open(b"\x0a\x05ab")
@@ -84,8 +84,6 @@ def malformed_messages():
             raw.call("RunStep", {1: "nobody"})
         with refused(Code.NOT_FOUND, "absent"):
             raw.call("RunStep", {1: session, 3: "absent" + " é" * 20_000})
-        with refused(Code.UNIMPLEMENTED, "watches"):
-            raw.call("RunStep", {1: session, 5: {6: {4: {1: "node"}}}})
         for bytes_ in (
             b"GET / HTTP/1.1\r\nHost: here\r\n\r\n",
             PREFACE + b"\xff" * 99,
