@@ -8,7 +8,7 @@ guest=(--config "target.'cfg(all())'.runner=['$PWD/scripts/guest.sh','--numa']")
 rdma=(--config "target.'cfg(all())'.runner=['$PWD/scripts/on-rdma.sh']")
 # What in tests/job runs over any transport.
 common=(--test job -- --skip shm:: --skip joining:: --skip guests:: --skip hosts:: --skip soft_roce::
-  --skip tcp:: --skip binding:: --skip numa:: --skip past_2_and_4_gib --skip scratch_memory
+  --skip tcp:: --skip soak:: --skip binding:: --skip numa:: --skip past_2_and_4_gib --skip scratch_memory
   --skip gpu::collectives:: --skip gpu::graphs:: --skip gpu::kernels:: --skip gpu::memory:: --skip gpu::transfers::)
 
 profile=debug

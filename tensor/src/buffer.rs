@@ -126,6 +126,13 @@ impl Buffer {
         matches!(&self.0, Repr::Owned { owner, .. } if !owner.is_writable())
     }
 
+    /// Keeps every holder of these bytes from ever thawing them. They are still freed with the last.
+    pub fn freeze_for_good(&self) {
+        if let Repr::Owned { owner, .. } = &self.0 {
+            std::mem::forget(Arc::downgrade(owner));
+        }
+    }
+
     /// Makes the bytes writable, if they are ours and nothing else holds them.
     #[inline]
     pub fn thaw(mut self) -> Result<BufferMut, Self> {

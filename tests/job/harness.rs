@@ -178,7 +178,12 @@ impl Job {
 
     /// Ends the rank's present or next `pause`.
     pub fn resume(&mut self, rank: usize) {
-        writeln!(self.ranks[rank].as_mut().unwrap().0.stdin.as_ref().unwrap()).unwrap();
+        self.tell(rank, "");
+    }
+
+    /// Writes a line to the rank's standard input.
+    pub fn tell(&self, rank: usize, line: impl std::fmt::Display) {
+        writeln!(self.ranks[rank].as_ref().unwrap().0.stdin.as_ref().unwrap(), "{line}").unwrap();
     }
 
     pub fn pid(&self, rank: usize) -> Pid {
@@ -290,12 +295,17 @@ pub fn pattern(world: &World, seed: u64, len: usize) -> Tensor {
     tensor.freeze()
 }
 
+pub fn is_pattern(tensor: &Tensor, seed: u64, len: usize) -> bool {
+    let (words, rest) = tensor.as_slice::<u8>().unwrap().as_chunks();
+    tensor.shape() == [len]
+        && words.iter().enumerate().all(|(index, it)| *it == word(seed, index))
+        && word(seed, len / 8).starts_with(rest)
+}
+
 #[track_caller]
 pub fn assert_pattern(tensor: &Tensor, seed: u64, len: usize) {
     assert_eq!(tensor.shape(), [len]);
-    let (words, rest) = tensor.as_slice::<u8>().unwrap().as_chunks();
-    let right = words.iter().enumerate().all(|(index, it)| *it == word(seed, index));
-    assert!(right && word(seed, len / 8).starts_with(rest), "wrong bytes in a tensor of {len}");
+    assert!(is_pattern(tensor, seed, len), "wrong bytes in a tensor of {len}");
 }
 
 /// Tells `to` that this rank has come this far, and with that, that all it sent before has arrived.

@@ -121,3 +121,30 @@ fn close_ends_the_waits_of_other_threads_and_leaves_nothing_running() {
         .spawn_all()
         .finish();
 }
+
+#[test]
+fn a_view_that_outlives_its_sender_s_world_costs_the_sender_nothing_and_never_changes() {
+    let mut job = Job::of(2).start(|world| {
+        if world.rank() == 1 {
+            let view = world.recv_view(0, "x")?;
+            signal(&world, 0);
+            pause();
+            assert_pattern(&view, 0, MIB);
+            return Ok(());
+        }
+        let tensor = pattern(&world, 0, MIB);
+        world.send(1, "x", &tensor)?;
+        await_signal(&world, 1);
+        world.close()?;
+        match tensor.thaw::<u8>() {
+            Ok(_) => assert_ne!(transport(), Transport::Shm),
+            Err(tensor) => drop(tensor),
+        }
+        assert_eq!(kilobytes("status", "RssShmem:"), 0);
+        Ok(())
+    });
+    job.expect(1, "paused");
+    job.join(0);
+    job.resume(1);
+    job.finish();
+}

@@ -25,6 +25,7 @@ mod sets;
 mod shm;
 #[path = "../support/skip.rs"]
 mod skip;
+mod soak;
 mod soft_roce;
 mod tcp;
 mod transfers;

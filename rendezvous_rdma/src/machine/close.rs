@@ -1,6 +1,7 @@
 //! Leaving: decline what is offered to us, serve what we have offered, and report the rest.
 
 use tensorlane_base::{Error, Result};
+use tensorlane_memory_registry::Home;
 
 use super::peer::Stage;
 use super::request::{self, Outcome};
@@ -60,5 +61,19 @@ impl Machine {
             self.finish(id, Outcome::Failed(closed(), None));
         }
         self.undelivered.report()
+    }
+}
+
+impl Drop for Machine {
+    /// A peer that has not been fenced off may still read what it was offered. Nothing allocates from
+    /// the arena any more, and unmapping a chunk here leaves its pages as they are, so only other
+    /// memory has to be kept for good.
+    fn drop(&mut self) {
+        for offer in self.peers.iter_mut().flat_map(|peer| peer.offers.drain()) {
+            offer.buffer.freeze_for_good();
+            if offer.gpu.is_some() || self.arena.home(offer.buffer.place()) != Some(Home::Chunk) {
+                std::mem::forget((offer.buffer, offer.gpu));
+            }
+        }
     }
 }

@@ -90,13 +90,6 @@ impl Peer {
     }
 }
 
-impl Drop for Peer {
-    /// The peer has not been fenced off from what is left, so that memory is never reused.
-    fn drop(&mut self) {
-        self.offers.drain().for_each(|offer| std::mem::forget((offer.buffer, offer.gpu)));
-    }
-}
-
 /// Peers by rank. One that is never used costs a pointer.
 pub struct Peers {
     known: Vec<Option<Box<Peer>>>,

@@ -1,0 +1,105 @@
+//! A rank's life: it obeys the conductor, and checks what each job leaves behind.
+
+use std::time::Instant;
+use std::{fs, io, panic, process, thread};
+
+use tensorlane::Server;
+use tensorlane_base::settings::parse_transport;
+use tensorlane_base::{Settings, Wait};
+use tensorlane_rendezvous_rdma::Endpoint;
+
+use super::phase::{Phase, Shift};
+use super::{collectives, steps, streams};
+use crate::harness::*;
+
+/// What a rank may keep from one job to the next: tables that are made on first use.
+const HEAP_SLACK: usize = MIB;
+
+fn next_order() -> (String, String) {
+    let line = io::stdin().lines().next().expect("the conductor has gone").unwrap();
+    let (order, detail) = line.split_once(' ').unwrap_or((&line, ""));
+    (order.into(), detail.into())
+}
+
+pub fn main() -> Result<()> {
+    // A panic on one of the library's threads might otherwise go unnoticed.
+    let report = panic::take_hook();
+    panic::set_hook(Box::new(move |info| {
+        report(info);
+        process::exit(1);
+    }));
+    let (before, heap_before) = (holdings(), heap());
+    loop {
+        let (order, transport) = next_order();
+        if order == "exit" {
+            return Ok(());
+        }
+        let transport = parse_transport(&transport)?;
+        let settings = Settings { transport, ..Settings::from_env()?.0 };
+        take_part(World::of_endpoint(Endpoint::join(settings, Wait::FOREVER)?))?;
+        returns_to(&before, holdings);
+        assert!(heap() < heap_before + HEAP_SLACK, "the heap grew from {heap_before} to {}", heap());
+        say("{}");
+    }
+}
+
+fn take_part(world: World) -> Result<()> {
+    let (server, mut views) = (Server::start(&world, &Default::default())?, Vec::new());
+    say("{}");
+    let is_whole = loop {
+        match next_order() {
+            (order, phase) if order == "work" => {
+                let (cancel, tally) = Default::default();
+                let shift = Shift { phase: Phase::parse(&phase), world: &world, cancel, tally };
+                thread::scope(|scope| {
+                    scope.spawn(|| collectives::run(&shift));
+                    if world.rank() == 0 {
+                        scope.spawn(|| steps::run(&shift, &server));
+                    }
+                    streams::run(&shift, &mut views);
+                });
+                say(serde_json::to_string(&shift.tally).unwrap());
+            }
+            (order, _) if order == "settle" => {
+                views.drain(..).for_each(|it| it.check());
+                returns_to(&0, || world.memory_usage().in_use);
+                say("{}");
+            }
+            (_, state) => break state == "whole",
+        }
+    };
+    let stopped = if world.rank() == 0 { server.stop() } else { server.join() };
+    drop(server);
+    match stopped.and(world.close()) {
+        Err(error) if !is_whole && error.kind() == ErrorKind::Unavailable => Ok(()),
+        outcome => outcome,
+    }
+}
+
+#[track_caller]
+fn returns_to<T: PartialEq + std::fmt::Debug>(before: &T, now: impl Fn() -> T) {
+    let start = Instant::now();
+    eventually(|| now() == *before || start.elapsed() > PATIENCE / 8);
+    assert_eq!(now(), *before, "on rank {}", given("TENSORLANE_RANK"));
+}
+
+/// This process's descriptors, threads and shared mappings.
+fn holdings() -> [Vec<String>; 3] {
+    let entries = |folder| fs::read_dir(folder).unwrap().map(|it| it.unwrap().path());
+    let descriptors = entries("/proc/self/fd").filter_map(|it| it.read_link().ok());
+    let threads = entries("/proc/self/task").filter_map(|it| fs::read_to_string(it.join("comm")).ok());
+    let maps = fs::read_to_string("/proc/self/maps").unwrap();
+    [
+        descriptors.map(|it| it.display().to_string()).collect(),
+        threads.collect(),
+        maps.lines().filter(|it| it.contains("memfd:")).map(String::from).collect(),
+    ]
+}
+
+/// The bytes that are allocated and not freed.
+#[allow(unsafe_code)]
+fn heap() -> usize {
+    // SAFETY: it takes no arguments, and locks each heap that it reads.
+    let info = unsafe { libc::mallinfo2() };
+    info.uordblks + info.hblkhd
+}
