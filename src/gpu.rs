@@ -100,7 +100,9 @@ impl Gpu {
 
     /// The tensor's `CUdeviceptr`, for kernels to write until it is next cloned or sent.
     pub fn address_mut(&self, tensor: &mut GpuTensor) -> Result<u64> {
-        tensor.0.unshare(&*self.local()?.arena).map(|()| tensor.address())
+        let local = self.local()?;
+        tensor.0.buffer().check_home(&local.device)?;
+        tensor.0.unshare(&*local.arena).map(|()| tensor.address())
     }
 
     /// As [`World::send`]. The receiver gets what the kernels that are now in the stream leave in the
@@ -118,17 +120,13 @@ impl Gpu {
     /// As [`World::recv_into`]. It first waits for the kernels in the stream, which `recv` does not.
     pub fn recv_into(&self, from: usize, name: &str, into: &mut GpuTensor) -> Result<()> {
         let (endpoint, memory) = (self.world.endpoint(), &*self.local()?.arena);
-        let detach = |into: &mut GpuTensor| -> Result<()> {
-            if !into.0.buffer().is_unique() {
-                into.0 = tensorlane_gpu::GpuTensor::scratch(memory, into.dtype(), into.shape())?;
-            }
-            Ok(())
-        };
-        detach(into)?;
+        if !into.0.buffer().is_unique() {
+            into.0 = tensorlane_gpu::GpuTensor::scratch(memory, into.dtype(), into.shape())?;
+        }
         let received =
             endpoint.recv_gpu_into(key(from, name), &into.0, self.world.patience.start());
         // After an error, a NIC may still be writing to the old memory.
-        received.inspect_err(|_| _ = detach(into))
+        received.inspect_err(|_| _ = into.0.detach(memory))
     }
 
     /// How the last tensor came from the GPU of rank `from` to this one, and why by that path.

@@ -115,10 +115,13 @@ impl Group {
             if place > 0 && !tensor.buffer().is_unique() {
                 *tensor = GpuTensor::scratch(&*endpoint.gpu()?.arena, dtype, tensor.shape())?;
             }
-            let flat = tensor.reshape(&[len])?;
             if place > 0 {
-                endpoint.recv_gpu_into(key(place & (place - 1)), &flat, wait)?;
+                let (parent, memory) = (key(place & (place - 1)), &*endpoint.gpu()?.arena);
+                let received = endpoint.recv_gpu_into(parent, &tensor.reshape(&[len])?, wait);
+                // After an error, a NIC may still be writing to the old memory.
+                received.inspect_err(|_| _ = tensor.detach(memory))?;
             }
+            let flat = tensor.reshape(&[len])?;
             let levels = place.trailing_zeros().min(size.next_power_of_two().ilog2());
             let mut children =
                 (0..levels).rev().map(|it| place + (1 << it)).filter(|&it| it < size);

@@ -123,6 +123,7 @@ pub fn matmul(
         _ => ptr::from_ref(&single[at]).cast(),
     });
     let gpu = out.buffer().gpu();
+    a.buffer().check_home(gpu).and(b.buffer().check_home(gpu))?;
     let (blas, _entered) = (gpu.blas()?, gpu.enter()?);
     // cuBLAS has columns where we have rows, so it is asked for the transpose: B' A'.
     #[rustfmt::skip]

@@ -8,7 +8,7 @@ use tensorlane_base::{Result, ensure};
 use tensorlane_tensor::Buffer;
 
 use crate::device::new_stream;
-use crate::driver::call;
+use crate::driver::{call, status};
 use crate::{Gpu, GpuBuffer};
 
 impl GpuBuffer {
@@ -36,6 +36,7 @@ impl GpuBuffer {
 
     /// As [`copy_from`](Self::copy_from), but in turn with the kernels, and without waiting.
     pub fn enqueue_copy_from(&self, from: &Self) -> Result<()> {
+        from.check_home(self.gpu())?;
         let _entered = self.gpu().enter()?;
         self.check_len(from.len()).and_then(|()| self.start_copy(from, self.gpu().stream.0))
     }
@@ -66,7 +67,8 @@ impl GpuBuffer {
         let (gpu, entered) = (self.gpu(), self.gpu().enter()?);
         let spare = gpu.copy_streams.lock().pop();
         let stream = spare.map_or_else(|| new_stream(&entered), Ok)?;
-        // SAFETY: the stream is valid for as long as its GPU.
+        // SAFETY: the stream is valid for as long as its GPU. With `entered`, waiting fails only if
+        // the context is dead, and then the copy is over too.
         let copied = start(stream.0).and_then(|()| unsafe { call!(cuStreamSynchronize(stream.0)) });
         gpu.copy_streams.lock().push(stream);
         copied
@@ -109,7 +111,7 @@ impl Drop for Pin {
     fn drop(&mut self) {
         if let Ok(_entered) = self.gpu.enter() {
             // SAFETY: `new` pinned memory at this address.
-            unsafe { sys::cuMemHostUnregister(std::ptr::with_exposed_provenance_mut(self.start)) };
+            unsafe { status!(cuMemHostUnregister(std::ptr::with_exposed_provenance_mut(self.start))) };
         }
     }
 }

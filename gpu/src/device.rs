@@ -1,6 +1,7 @@
 //! One GPU: its context, its stream of kernels, and marks in that stream.
 
 use std::ffi::CString;
+use std::marker::PhantomData;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 use std::{ptr, thread};
@@ -11,7 +12,7 @@ use tensorlane_base::{Context, Result, Wait, ensure, error};
 use tensorlane_os::Origin;
 
 use crate::blas::Blas;
-use crate::driver::{self, call, check};
+use crate::driver::{self, Status, call, check, status};
 use crate::program::Programs;
 
 /// A wait for kernels polls for this long, and then naps between polls.
@@ -43,13 +44,17 @@ pub struct Gpu {
     pub(crate) blas: OnceLock<Blas>,
 }
 
-/// While this lives the GPU's context is the thread's. The thread then has its own back.
-pub struct Entered(std::marker::PhantomData<*mut ()>);
+/// While this lives the GPU's context is the thread's, and a graph that another library is capturing
+/// neither fails the thread's calls nor is spoilt by them. The thread then has its own of both back.
+pub struct Entered(sys::CUstreamCaptureMode, PhantomData<*mut ()>);
 
 impl Drop for Entered {
     fn drop(&mut self) {
-        // SAFETY: this thread pushed a context, and the driver writes one pointer.
-        unsafe { sys::cuCtxPopCurrent_v2(&mut ptr::null_mut()) };
+        // SAFETY: this thread pushed a context, and the driver writes one mode and one pointer.
+        unsafe {
+            status!(cuThreadExchangeStreamCaptureMode(&mut self.0));
+            status!(cuCtxPopCurrent_v2(&mut ptr::null_mut()));
+        }
     }
 }
 
@@ -60,8 +65,8 @@ pub fn new_stream(_: &Entered) -> Result<Handle<sys::CUstream_st>> {
     unsafe { call!(cuStreamCreate(&mut stream, flags as u32)) }.map(|()| Handle(stream))
 }
 
-fn is_ready(call: &str, result: CUresult) -> Result<bool> {
-    if result == CUresult::CUDA_ERROR_NOT_READY {
+fn is_ready(call: &str, result: Status) -> Result<bool> {
+    if result == CUresult::CUDA_ERROR_NOT_READY as Status {
         Ok(false)
     } else {
         check(call, result).map(|()| true)
@@ -126,9 +131,9 @@ impl Gpu {
         let target = Target::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX;
         let scope = Scope::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_ALL_DEVICES;
         // SAFETY: it takes no pointer.
-        match unsafe { sys::cuFlushGPUDirectRDMAWrites(target, scope) } {
+        match unsafe { status!(cuFlushGPUDirectRDMAWrites(target, scope)) } {
             // On such a GPU only the launch of a kernel orders them.
-            CUresult::CUDA_ERROR_NOT_SUPPORTED => Ok(()),
+            result if result == CUresult::CUDA_ERROR_NOT_SUPPORTED as Status => Ok(()),
             result => check("cuFlushGPUDirectRDMAWrites", result),
         }
     }
@@ -154,8 +159,13 @@ impl Gpu {
     pub(crate) fn enter(&self) -> Result<Entered> {
         let is_ours = !self.origin.is_inherited();
         ensure!(is_ours, FailedPrecondition, "a forked child cannot use its parent's GPU");
-        // SAFETY: the context is retained until `self` drops.
-        unsafe { call!(cuCtxPushCurrent_v2(self.context.0)) }.map(|()| Entered(Default::default()))
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the context is retained until `self` drops, and the driver writes one mode.
+        unsafe {
+            call!(cuCtxPushCurrent_v2(self.context.0))?;
+            status!(cuThreadExchangeStreamCaptureMode(&mut mode));
+        }
+        Ok(Entered(mode, PhantomData))
     }
 
     /// A mark behind the kernels that have been launched, or `None` if they have all finished.
@@ -163,7 +173,7 @@ impl Gpu {
         let _entered = self.enter()?;
         // SAFETY: the stream and the events are valid until `self` drops.
         unsafe {
-            if is_ready("cuStreamQuery", sys::cuStreamQuery(self.stream.0))? {
+            if is_ready("cuStreamQuery", status!(cuStreamQuery(self.stream.0)))? {
                 return Ok(None);
             }
             let mut event = self.events.lock().pop().unwrap_or(Handle(ptr::null_mut()));
@@ -184,16 +194,16 @@ impl Gpu {
 
 impl Drop for Gpu {
     fn drop(&mut self) {
-        let Ok(entered) = self.enter() else { return };
+        let Ok(entered) = self.enter() else { return std::mem::forget(self.blas.take()) };
         drop(self.blas.take());
         // SAFETY: nothing uses the objects again, and the driver lets queued work finish first.
         unsafe {
             self.programs.unload();
-            self.events.get_mut().iter().for_each(|event| _ = sys::cuEventDestroy_v2(event.0));
+            self.events.get_mut().iter().for_each(|event| _ = status!(cuEventDestroy_v2(event.0)));
             let streams = self.copy_streams.get_mut().iter().chain([&self.stream]);
-            streams.filter(|it| !it.0.is_null()).for_each(|it| _ = sys::cuStreamDestroy_v2(it.0));
+            streams.filter(|it| !it.0.is_null()).for_each(|it| _ = status!(cuStreamDestroy_v2(it.0)));
             drop(entered);
-            sys::cuDevicePrimaryCtxRelease_v2(self.device);
+            status!(cuDevicePrimaryCtxRelease_v2(self.device));
         }
     }
 }
@@ -209,7 +219,7 @@ impl Mark {
     pub fn is_passed(&self) -> Result<bool> {
         let _entered = self.gpu.enter()?;
         // SAFETY: the event is valid for as long as its GPU.
-        is_ready("cuEventQuery", unsafe { sys::cuEventQuery(self.event.0) })
+        is_ready("cuEventQuery", unsafe { status!(cuEventQuery(self.event.0)) })
     }
 
     /// Waits until they have. It polls, because no wait of the driver's can be cancelled.

@@ -11,14 +11,65 @@ use tensorlane_base::{Error, ErrorKind, Result, ensure, error};
 /// CUDA 12.0, as the driver numbers it. It has every call that we make.
 const OLDEST: i32 = 12_000;
 
-/// Calls the driver, and gives a `Result` that names the call.
-macro_rules! call {
-    ($name:ident($($argument:expr),*)) => {
-        $crate::driver::check(stringify!($name), cudarc::driver::sys::$name($($argument),*))
+/// A `CUresult`. cudarc's is an enum, which could not hold the codes of a newer driver.
+pub type Status = u32;
+
+/// The type that cudarc gives one of the driver's functions.
+pub trait Declared {
+    /// The same, with a [`Status`].
+    type Real: Copy;
+}
+
+macro_rules! declare {
+    () => {};
+    ($first:ident $($rest:ident)*) => {
+        impl<$first, $($rest),*> Declared for unsafe fn($first, $($rest),*) -> CUresult {
+            type Real = unsafe extern "C" fn($first, $($rest),*) -> Status;
+        }
+        declare!($($rest)*);
     };
 }
 
-pub(crate) use call;
+declare!(A B C D E F G H I J K);
+
+/// # Safety
+///
+/// [`has_driver`] must hold, `_declared` must be cudarc's function `name`, and `found` be used for no other.
+#[inline]
+pub unsafe fn real<F: Declared>(
+    _declared: F,
+    name: &str,
+    found: &OnceLock<Option<unsafe extern "C" fn()>>,
+) -> Option<F::Real> {
+    // SAFETY: the library is never unloaded, and the pointer is called only as the type that it has.
+    unsafe {
+        let function = found.get_or_init(|| sys::culib().get(name.as_bytes()).ok().map(|it| *it));
+        function.map(|it| std::mem::transmute_copy(&it))
+    }
+}
+
+/// Calls the driver, and gives its [`Status`].
+macro_rules! status {
+    (@type $argument:expr) => { _ };
+    ($name:ident($($argument:expr),*)) => {{
+        static FOUND: std::sync::OnceLock<Option<unsafe extern "C" fn()>> = std::sync::OnceLock::new();
+        let declared: unsafe fn($($crate::driver::status!(@type $argument)),*) -> _ =
+            cudarc::driver::sys::$name;
+        match $crate::driver::real(declared, stringify!($name), &FOUND) {
+            Some(function) => function($($argument),*),
+            None => cudarc::driver::sys::CUresult::CUDA_ERROR_NOT_FOUND as $crate::driver::Status,
+        }
+    }};
+}
+
+/// Calls the driver, and gives a `Result` that names the call.
+macro_rules! call {
+    ($name:ident($($argument:expr),*)) => {
+        $crate::driver::check(stringify!($name), $crate::driver::status!($name($($argument),*)))
+    };
+}
+
+pub(crate) use {call, status};
 
 /// Whether NVIDIA's driver is installed. This does not start it.
 pub fn has_driver() -> bool {
@@ -27,7 +78,7 @@ pub fn has_driver() -> bool {
     *FOUND.get_or_init(|| unsafe { sys::is_culib_present() })
 }
 
-/// Must succeed before any other call, since cudarc panics at a function that it cannot find.
+/// Must succeed before any other call, since cudarc panics if there is no driver.
 pub fn start() -> Result<()> {
     ensure!(has_driver(), FailedPrecondition, "NVIDIA's driver (libcuda.so.1) is not installed");
     let mut version = 0;
@@ -66,24 +117,22 @@ pub fn text(write: impl FnOnce(*mut c_char, i32) -> Result<()>) -> Result<String
 }
 
 #[inline]
-pub fn check(call: &str, result: CUresult) -> Result<()> {
-    if result == CUresult::CUDA_SUCCESS { Ok(()) } else { Err(failure(call, result)) }
+pub fn check(call: &str, status: Status) -> Result<()> {
+    if status == CUresult::CUDA_SUCCESS as Status { Ok(()) } else { Err(failure(call, status)) }
 }
 
 #[cold]
-fn failure(call: &str, result: CUresult) -> Error {
+fn failure(call: &str, status: Status) -> Error {
+    type Explain = unsafe extern "C" fn(Status, *mut *const c_char) -> Status;
     let mut reason = ptr::null();
-    // SAFETY: the driver gives a static string, or leaves null.
+    // SAFETY: that is the function's type, and it gives a static string or leaves null.
     let reason = unsafe {
-        sys::cuGetErrorString(result, &mut reason);
+        let _ = sys::culib().get::<Explain>(b"cuGetErrorString").map(|it| it(status, &mut reason));
         if reason.is_null() { c"unknown" } else { CStr::from_ptr(reason) }
     };
-    let is_full = result == CUresult::CUDA_ERROR_OUT_OF_MEMORY;
+    let is_full = status == CUresult::CUDA_ERROR_OUT_OF_MEMORY as Status;
     let kind = if is_full { ErrorKind::ResourceExhausted } else { ErrorKind::Internal };
-    Error::new(
-        kind,
-        format_args!("{call} failed: {} ({})", reason.to_string_lossy(), result as u32),
-    )
+    Error::new(kind, format_args!("{call} failed: {} ({status})", reason.to_string_lossy()))
 }
 
 /// Loads one of the toolkit's libraries for good. CUDA 12 is tried first, since any driver that

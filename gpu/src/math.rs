@@ -29,7 +29,8 @@ pub fn broadcast(shapes: &[&[usize]]) -> Result<Dims> {
     Ok(dims)
 }
 
-/// An elementwise function in C++, of up to three inputs `a`, `b` and `c`, and a constant `k`.
+/// An elementwise function in C++, of up to three inputs `a`, `b` and `c`, and a constant `k`. It is
+/// trusted as this crate's own code is, so it must never come from a user.
 #[derive(Clone, Copy, Debug)]
 pub struct Map(pub &'static str);
 
@@ -80,6 +81,7 @@ impl Map {
         for (address, input) in job.inputs.iter_mut().zip(inputs) {
             let fits = *broadcast(&[input.shape(), out.shape()])? == **out.shape();
             ensure!(fits, InvalidArgument, "cannot broadcast {input:?} to {out:?}");
+            input.buffer().check_home(out.buffer().gpu())?;
             *address = input.buffer().address();
         }
         if len == 0 {

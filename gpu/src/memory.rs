@@ -3,14 +3,15 @@
 use std::ops::Range;
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, fence};
 
 use cudarc::driver::sys;
 use tensorlane_base::{Result, ensure};
 use tensorlane_tensor::Place;
 
 use crate::Gpu;
-use crate::driver::call;
+use crate::driver::{call, status};
 
 /// What lets another process on the host map an [`Allocation`].
 pub type IpcHandle = [u8; 64];
@@ -106,9 +107,9 @@ impl Drop for Allocation {
         // SAFETY: no buffer of it is left. The driver frees it only after the work that is queued.
         unsafe {
             if self.is_imported {
-                sys::cuIpcCloseMemHandle(self.address);
+                status!(cuIpcCloseMemHandle(self.address));
             } else if !self.is_exported() {
-                sys::cuMemFree_v2(self.address);
+                status!(cuMemFree_v2(self.address));
             }
         }
     }
@@ -160,7 +161,16 @@ impl GpuBuffer {
 
     /// Whether nothing else holds it or a part of it.
     pub fn is_unique(&self) -> bool {
-        Arc::strong_count(&self.owner) == 1
+        let is_unique = Arc::strong_count(&self.owner) == 1;
+        // What the last other holder did comes before what this one now does.
+        fence(Acquire);
+        is_unique
+    }
+
+    /// Fails unless it is `gpu`'s. Work on another's stream would not be in turn with its own.
+    pub fn check_home(&self, gpu: &Arc<Gpu>) -> Result<()> {
+        ensure!(Arc::ptr_eq(self.gpu(), gpu), InvalidArgument, "the tensor is of another world's GPU");
+        Ok(())
     }
 
     /// A part of it.

@@ -11,7 +11,7 @@ use tensorlane_base::{Result, bail};
 use tensorlane_tensor::DType;
 
 use crate::device::Handle;
-use crate::driver::call;
+use crate::driver::{call, status};
 use crate::{Gpu, Nvrtc};
 
 const THREADS: usize = 256;
@@ -83,7 +83,7 @@ impl Programs {
     /// Their context must be current, and none may be launched again.
     pub unsafe fn unload(&mut self) {
         // SAFETY: each module was loaded, and is unloaded once.
-        self.0.get_mut().drain().for_each(|(_, it)| _ = unsafe { sys::cuModuleUnload(it.0.0) });
+        self.0.get_mut().drain().for_each(|(_, it)| _ = unsafe { status!(cuModuleUnload(it.0.0)) });
     }
 }
 

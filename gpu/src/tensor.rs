@@ -63,6 +63,17 @@ impl GpuTensor {
         Ok(())
     }
 
+    /// Has the tensor take new memory, of unspecified elements, if anything else holds its own. If
+    /// there is none, it is left empty.
+    pub fn detach(&mut self, memory: &dyn GpuAllocator) -> Result<()> {
+        if !self.buffer.is_unique() {
+            let empty = Self::new(self.dtype, &[0], |_| self.buffer.slice(0..0))?;
+            let old = std::mem::replace(self, empty);
+            *self = Self::scratch(memory, old.dtype, &old.shape)?;
+        }
+        Ok(())
+    }
+
     /// The type of the elements.
     pub fn dtype(&self) -> DType {
         self.dtype

@@ -60,7 +60,8 @@ extern "C" fn in_child() {
         let (at, access) =
             (ptr::without_provenance_mut(address), libc::PROT_READ | libc::PROT_WRITE);
         // SAFETY: a registered range is a live mapping of `fd`, and this is the child's only
-        // thread. The same bytes reappear at the same address, now copied on write.
+        // thread. The same pages reappear at the same address, now copied on write. Until then they
+        // follow the parent's writes, so the child may read only what the parent leaves alone.
         if unsafe { libc::mmap(at, len, access, flags, fd, 0) } == libc::MAP_FAILED {
             // Going on would let the child write into its parent's tensors.
             std::process::abort();
@@ -76,7 +77,10 @@ extern "C" fn in_child() {
                 libc::close(fd);
                 libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK)
             });
-            libc::dup3(inert, fd, libc::O_CLOEXEC);
+            if inert < 0 || (inert != fd && libc::dup3(inert, fd, libc::O_CLOEXEC) < 0) {
+                // Going on would hide the parent's death from its peers.
+                std::process::abort();
+            }
         }
     }
     if let Some(spare) = inert.filter(|fd| !descriptors.contains(fd)) {
@@ -105,7 +109,7 @@ impl Origin {
 }
 
 /// An owned descriptor that a forked child does not inherit.
-pub struct Private<T: AsRawFd>(ManuallyDrop<T>);
+pub struct Private<T: AsRawFd>(ManuallyDrop<T>, RawFd);
 
 impl<T: AsRawFd> Private<T> {
     /// Opens a descriptor with no moment in which a fork could copy it. Forks wait meanwhile, so
@@ -113,8 +117,9 @@ impl<T: AsRawFd> Private<T> {
     pub fn open(open: impl FnOnce() -> io::Result<T>) -> io::Result<Self> {
         let mut registry = registry();
         let owner = open()?;
-        registry.descriptors.insert(owner.as_raw_fd());
-        Ok(Self(ManuallyDrop::new(owner)))
+        let number = owner.as_raw_fd();
+        registry.descriptors.insert(number);
+        Ok(Self(ManuallyDrop::new(owner), number))
     }
 }
 
@@ -135,7 +140,7 @@ impl<T: AsRawFd> DerefMut for Private<T> {
 impl<T: AsRawFd> Drop for Private<T> {
     fn drop(&mut self) {
         let mut registry = registry();
-        registry.descriptors.remove(&self.0.as_raw_fd());
+        registry.descriptors.remove(&self.1);
         // SAFETY: the value is not used again. It is dropped here to close it under the lock.
         unsafe { ManuallyDrop::drop(&mut self.0) }
     }

@@ -138,7 +138,7 @@ impl Buffer {
     pub fn thaw(mut self) -> Result<BufferMut, Self> {
         let unique = match &mut self.0 {
             Repr::Inline { .. } => true,
-            Repr::Owned { owner, .. } => Arc::get_mut(owner).is_some_and(|it| it.is_writable()),
+            Repr::Owned { owner, .. } => owner.is_writable() && Arc::get_mut(owner).is_some(),
         };
         if unique { Ok(BufferMut(self)) } else { Err(self) }
     }

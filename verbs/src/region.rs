@@ -21,7 +21,8 @@ pub struct Region {
 
 enum Backing {
     Shared(SharedMemory),
-    Private { _owner: Box<BufferMut> },
+    /// Not a `Box`, since moving one would invalidate a pointer to bytes that are inline.
+    Private { _owner: Vec<BufferMut> },
     Device(Box<dyn DeviceMemory>),
 }
 
@@ -51,8 +52,8 @@ impl Region {
 
     /// A region of memory that exists already. No peer can map it.
     pub fn adopt(buffer: BufferMut) -> Self {
-        let mut owner = Box::new(buffer);
-        Self::of(NonNull::from(&mut **owner), Backing::Private { _owner: owner })
+        let mut owner = vec![buffer];
+        Self::of(NonNull::from(&mut *owner[0]), Backing::Private { _owner: owner })
     }
 
     /// A region of a device's memory. It has no [`bytes`](Self::bytes), so only a NIC can serve it.
@@ -101,7 +102,9 @@ impl Region {
     pub(crate) fn asked_for(&self, range: Range<usize>) -> &[u8] {
         assert!(range.start <= range.end && range.end <= self.bytes.len());
         // SAFETY: the range lies in memory that is valid while the region lives, and whoever offers
-        // bytes keeps them from being written until the peer has done with them.
+        // bytes keeps them from being written until the peer has done with them. For a late request
+        // the copy does race with a writer, which Rust has no way yet to allow: it may be torn, but
+        // nothing here depends on its value, and the peer throws it away.
         unsafe { slice::from_raw_parts(self.bytes.cast().add(range.start).as_ptr(), range.len()) }
     }
 

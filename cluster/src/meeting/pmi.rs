@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::io::{BufRead, BufReader, Read, Write};
-use std::os::fd::{FromRawFd, RawFd};
+use std::os::fd::{BorrowedFd, FromRawFd, RawFd};
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixStream;
 
@@ -34,8 +34,12 @@ impl Client {
 /// Gives every rank the `text` that rank 0 has. It may be called once, and closes `descriptor`.
 pub fn share(descriptor: RawFd, text: Option<String>) -> Result<String> {
     let found = std::fs::metadata(format!("/proc/self/fd/{descriptor}"));
+    // SAFETY: it has just been found open, and is only asked for its flags.
+    let flags = || rustix::io::fcntl_getfd(unsafe { BorrowedFd::borrow_raw(descriptor) });
+    // The variable can outlive the launcher's socket, and its number go to one of the program's own.
+    // That would be closed on exec, as an inherited one cannot be.
     ensure!(
-        found.is_ok_and(|it| it.file_type().is_socket()),
+        found.is_ok_and(|it| it.file_type().is_socket()) && flags().is_ok_and(|it| it.is_empty()),
         FailedPrecondition,
         "PMI_FD={descriptor} is not an open socket; whatever started this rank must leave it open"
     );
@@ -53,4 +57,20 @@ pub fn share(descriptor: RawFd, text: Option<String>) -> Result<String> {
     let text = client.ask("get", &key, "value")?;
     // Hydra fails a job whose ranks exit without this.
     client.ask("finalize", "", "cmd").map(|_| text)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsRawFd;
+
+    use super::*;
+
+    #[test]
+    fn a_socket_of_the_programs_own_is_left_alone() {
+        let (mut own, mut other) = UnixStream::pair().unwrap();
+        let error = share(own.as_raw_fd(), None).unwrap_err();
+        assert!(error.to_string().contains("must leave it open"), "{error}");
+        own.write_all(b"x").unwrap();
+        assert_eq!(other.read(&mut [0; 100]).unwrap(), 1);
+    }
 }

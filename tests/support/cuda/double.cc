@@ -216,6 +216,10 @@ int cuDeviceGetAttribute(int *value, int attribute, int) { return *value = attri
 int cuDevicePrimaryCtxRetain(void **context, int) { return *context = &used, 0; }
 int cuDevicePrimaryCtxRelease_v2(int) { return 0; }
 int cuCtxPushCurrent_v2(void *) { return contexts++, 0; }
+int cuThreadExchangeStreamCaptureMode(int *mode) {
+  static thread_local int own = 0;
+  return std::swap(own, *mode), 0;
+}
 int cuCtxPopCurrent_v2(void **) { return insist(contexts-- > 0, "no context is there to pop"), 0; }
 
 int cuMemGetInfo_v2(size_t *free, size_t *total) {

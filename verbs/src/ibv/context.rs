@@ -33,7 +33,11 @@ pub fn done(status: c_int) -> io::Result<()> {
 }
 
 /// Keeps a descriptor that libibverbs owns from a forked child.
-pub fn keep_private(fd: RawFd) -> io::Result<Private<RawFd>> {
+///
+/// # Safety
+///
+/// `fd` must stay open for as long as the result lives.
+pub unsafe fn keep_private(fd: RawFd) -> io::Result<Private<RawFd>> {
     Private::open(|| Ok(fd))
 }
 

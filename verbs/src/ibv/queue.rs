@@ -161,8 +161,10 @@ impl Queue {
         } else {
             let staging = self.staging.as_ref().ok_or(io::ErrorKind::NotConnected)?;
             self.staged = (self.staged + 1) % STAGED_DEPTH;
+            assert!(message.len() <= SLOT);
             let (sge, start) = staging.range(self.staged * SLOT, message.len());
-            // SAFETY: the range is in memory of ours, to which no reference exists.
+            // SAFETY: the range is in one slot, with which the NIC has finished, and to which no
+            // reference exists.
             unsafe { start.copy_from_nonoverlapping(message.as_ptr(), message.len()) };
             sge
         };

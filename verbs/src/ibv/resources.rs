@@ -69,7 +69,8 @@ impl<T, P> Owned<T, P> {
 
 impl<T, P> Drop for Owned<T, P> {
     fn drop(&mut self) {
-        // SAFETY: the object is valid and is not used again.
+        // SAFETY: the object is valid and is not used again. If the driver refuses, it is leaked, and
+        // is idle: a queue pair gets here only once it has been halted, or never ran.
         let status = unsafe { (self.destroy)(self.raw()) };
         let orderly = status != libc::EBUSY || std::thread::panicking();
         debug_assert!(orderly, "{} is destroyed while in use", std::any::type_name::<T>());

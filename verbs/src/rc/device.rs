@@ -123,7 +123,7 @@ pub trait Device: Send {
     /// # Safety
     ///
     /// Nothing else may use a piece's destination, nor deregister it, until the piece is done or
-    /// `destroy` has succeeded.
+    /// `destroy` has succeeded. Other READs may, if nobody will look at what they leave.
     #[allow(unsafe_code)]
     unsafe fn read(&mut self, peer: Rank, chain: &[Piece]) -> Result<()>;
 

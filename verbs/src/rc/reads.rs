@@ -117,7 +117,8 @@ impl Connection {
             last.ticket.signalled = true;
             rail.note_signal();
             // SAFETY: each piece lies in its batch's destination, which `self.reads` holds until
-            // every piece is done or every rail has been destroyed.
+            // every piece is done or every rail has been destroyed. `check` has compared the lengths
+            // or, on a device, whoever made the destination has.
             unsafe { hardware.devices[rail.device].read(self.peer, &chain)? };
         }
         Ok(())

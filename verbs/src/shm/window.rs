@@ -88,7 +88,8 @@ unsafe impl Send for View {}
 unsafe impl Sync for View {}
 
 // SAFETY: the window keeps the bytes mapped, and keeps the fence that would let their owner reuse
-// them. Whoever asked for the view releases the offer only after dropping it.
+// them. Whoever asked for the view does not read it after releasing the offer; only a GPU's pin
+// keeps one that long, for its mapping.
 unsafe impl Memory for View {
     fn bytes(&self) -> NonNull<[u8]> {
         self.bytes

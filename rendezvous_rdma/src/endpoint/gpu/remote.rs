@@ -40,6 +40,7 @@ impl Drop for Remote {
 struct Target(GpuBuffer);
 
 // SAFETY: it has no bytes for the processor, and its place is that of the buffer that it keeps.
+// A provider cannot see that buffer's length, so `read_by_nic` cuts it to the length of the read.
 unsafe impl Memory for Target {
     fn bytes(&self) -> NonNull<[u8]> {
         NonNull::slice_from_raw_parts(NonNull::dangling(), 0)
