@@ -3,9 +3,10 @@
 export PATH := $(HOME)/.cargo/bin:$(PATH)
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 TENSORLANE := $(TARGET)/release/tensorlane
+TESTS := cargo test --workspace --locked
 PYTHON_SOURCE := benches examples scripts python/tensorlane
 
-.PHONY: build wheel demo lint test test-full fuzz bench bench-host bench-network bench-rdma bench-scale \
+.PHONY: build wheel demo lint test test-full test-install soak valgrind fuzz bench bench-host bench-network bench-rdma bench-scale \
 	bench-collectives bench-sessions bench-eager bench-probes bench-python gpu-bundle
 
 build:
@@ -29,9 +30,6 @@ lint:
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	cargo clippy --lib --package tensorlane --locked -- -D warnings
 	! cargo tree --package tensorlane --locked --prefix none | grep -E '^(tokio|tonic|h2) '
-	cargo fmt --manifest-path fuzz/Cargo.toml --check
-	cargo clippy --manifest-path fuzz/Cargo.toml --target-dir $(TARGET) --locked \
-		--no-default-features -- -D warnings
 	target/venv/bin/ruff check .
 	target/venv/bin/ruff format --check .
 	target/venv/bin/mypy --strict --ignore-missing-imports $(PYTHON_SOURCE)
@@ -40,27 +38,48 @@ lint:
 test: lint
 	scripts/test.sh
 
-# Many more simulator seeds; everything twice more in an optimised build, to find races; a
-# server's memory over many steps and sessions; the kernels against TensorFlow on a new seed; and
+# Many more simulator seeds; all but the unit tests twice more in an optimised build, to find
+# races; a server's memory over many steps and sessions; the kernels against TensorFlow on a new seed; and
 # the GPU's under CUDA 13's compiler, and from the bundle.
 test-full: test
-	SIMULATOR_SEEDS=10000 cargo test --workspace --locked --lib simulator
+	SIMULATOR_SEEDS=10000 $(TESTS) --lib simulator
 	for round in 1 2; do COLLECTIVE_ROUNDS=$$((round * round)) scripts/test.sh --release || exit 1; done
 	scripts/isolated.sh target/tensorflow/bin/python tests/tensorflow/run.py $(TENSORLANE) --slow
 	scripts/isolated.sh target/tensorflow/bin/python scripts/tensorflow/record_ops.py \
 		--seed $$(date +%s | tee /dev/stderr) --out $(TARGET)/op-cases
-	OP_CASES=$(abspath $(TARGET)/op-cases) cargo test --workspace --locked --test ops
+	OP_CASES=$(abspath $(TARGET)/op-cases) $(TESTS) --test ops
 	scripts/setup.sh nvrtc 13
-	NVRTC_VERSION=13 cargo test --workspace --locked --test job under_nvrtc
+	NVRTC_VERSION=13 $(TESTS) --test job under_nvrtc
 	scripts/gpu-bundle.sh --rehearse
+
+test-install:
+	@scripts/setup.sh build
+	scripts/check-install.sh
+
+SOAK_SECONDS ?= 600
+SOAK_FAULTS ?= 200
+SOAK_SEED ?= $(shell date +%s)
+soak:
+	@scripts/setup.sh test
+	$(TESTS) --test job --no-run
+	SOAK_SECONDS=$(SOAK_SECONDS) SOAK_FAULTS=$(SOAK_FAULTS) SOAK_SEED=$(SOAK_SEED) \
+		scripts/isolated.sh $(TESTS) --offline --test job -- soak:: --nocapture
+
+VALGRIND := valgrind --quiet --error-exitcode=1 --fair-sched=yes --leak-check=full \
+	--show-leak-kinds=definite --errors-for-leak-kinds=definite
+valgrind:
+	@scripts/setup.sh bench
+	$(TESTS) --test conformance --config "target.'cfg(all())'.runner='$(CURDIR)/scripts/isolated.sh $(VALGRIND)'" \
+		-- --skip verbs::
 
 gpu-bundle:
 	@scripts/setup.sh build
 	scripts/gpu-bundle.sh
 
+FUZZ_SECONDS ?= 60
 fuzz:
 	@scripts/setup.sh build
-	scripts/fuzz.sh $(FUZZ_SECONDS)
+	scripts/fuzz.sh $(FUZZ_SECONDS) $(FUZZ_TARGETS)
 
 bench: bench-host bench-collectives bench-sessions bench-eager bench-probes bench-python \
 	bench-network bench-rdma bench-scale

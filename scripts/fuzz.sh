@@ -1,20 +1,28 @@
 #!/usr/bin/env bash
-# Fuzzes each parser in fuzz/ for SECONDS (default 60). A failing input is left in fuzz/artifacts.
+# Fuzzes each TARGET in fuzz/ (default: all) for SECONDS (default 60). Inputs are kept in
+# target/fuzz, and one that fails is named.
 #
-#   fuzz.sh [SECONDS]
+#   fuzz.sh [SECONDS [TARGET...]]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 PATH=$PWD/target/tools/bin:$PATH
+place=$PWD/target/fuzz
 
-if ! cargo +nightly --version >/dev/null 2>&1; then
-  echo "Installing nightly Rust with rustup"
-  rustup toolchain install nightly --profile minimal
-fi
 if ! command -v cargo-fuzz >/dev/null; then
   echo "Installing cargo-fuzz in target/tools"
-  cargo install --quiet --locked --root target/tools cargo-fuzz
+  cargo install --quiet --locked --debug --root target/tools cargo-fuzz
 fi
-for parser in $(cargo fuzz list); do
-  cargo +nightly fuzz run --debug-assertions "$parser" -- \
-    "-max_total_time=${1:-60}" -max_len=70000 -verbosity=0 -print_final_stats=1
+# The parsers are safe Rust, in which a sanitiser would find nothing.
+cargo fuzz build --dev --sanitizer none --features libfuzzer --target-dir "$place"
+fuzzer=$(echo "$place"/*/debug/fuzz)
+targets=("${@:2}")
+[ ${#targets[@]} -gt 0 ] || mapfile -t targets < <("$fuzzer")
+
+for target in "${targets[@]}"; do
+  corpus=$place/corpus/$target
+  mkdir -p "$corpus"
+  FUZZ_TARGET=$target FUZZ_CORPUS=$corpus scripts/isolated.sh "$fuzzer" "$corpus" "-max_total_time=${1:-60}" \
+    -max_len=70000 -timeout=30 "-artifact_prefix=$place/$target-" 2>"$place/$target.log" ||
+    { tail -n 50 "$place/$target.log" && exit 1; }
+  echo "$target: $(grep DONE "$place/$target.log")"
 done

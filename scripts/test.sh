@@ -13,9 +13,11 @@ common=(--test job -- --skip shm:: --skip joining:: --skip guests:: --skip hosts
 
 profile=debug
 # What takes long in an emulated guest runs there only in `make test-full`.
-slow=() slow_between_guests=()
+slow=() slow_between_guests=() kinds=()
 if [[ " $* " == *" --release "* ]]; then
   profile=release
+  # Each crate's unit tests would take a whole optimised build of their own.
+  kinds=(--test '*')
 else
   for name in coordination:: library_sessions:: graphs::communicating:: a_failed_step a_busy_rank many_threads \
     a_stopped_ started_calls memory_and_descriptors that_only_computes transfers_advance a_tiny_read_limit \
@@ -29,10 +31,10 @@ python=(scripts/isolated.sh target/tensorflow/bin/python)
 
 (scripts/setup.sh nvrtc && scripts/setup.sh tensorflow && scripts/setup.sh pytorch) &
 installing=$!
-"${tests[@]}" --no-run
+"${tests[@]}" "${kinds[@]}" --no-run
 wait $installing
 echo "== On this machine, and between guests"
-scripts/isolated.sh "${tests[@]}" --offline -- --skip verbs:: --skip numa:: "${slow_between_guests[@]}"
+scripts/isolated.sh "${tests[@]}" "${kinds[@]}" --offline -- --skip verbs:: --skip numa:: "${slow_between_guests[@]}"
 
 for transport in tcp soft-roce; do
   echo "== $transport"

@@ -6,5 +6,14 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 PATH=$PWD/target/venv/bin:$PATH
 
+# The licences go with them. Debian keeps those in doc, and Red Hat in licenses.
+rm -rf python/licences
+mkdir python/licences
+cp LICENSE-* python/licences
+shopt -s nullglob
+for file in /usr/share/{doc/lib{hwloc,udev}[0-9]*/copyright,common-licenses/LGPL-2.[1],licenses/{hwloc,systemd}*/*}; do
+  cp "$file" "python/licences/$(basename "$(dirname "$file")")-$(basename "$file")"
+done
+
 rm -f "$1"/tensorlane-*.whl
 maturin build --manifest-path python/Cargo.toml --locked --auditwheel repair --out "$@"

@@ -21,6 +21,9 @@
 //!
 //! The ranks can also run a TensorFlow [`Graph`] between them: each starts a [`Server`], and rank 0
 //! runs steps in a [`Session`], or single ops with [`Eager`]. With the feature `grpc`, TensorFlow's own clients can too.
+//!
+//! What this reference shows is kept in every later release. Hidden items and the crates named
+//! `tensorlane-*` are not. Set options on a `default()`, since they may gain fields.
 
 mod attr;
 mod custom;

@@ -12,6 +12,7 @@ use crate::{Eager, Files, Graph, Result, Session, SessionOptions, World};
 
 /// How to start a [`Server`]. Give every rank the same.
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct ServerOptions {
     /// Names for the ranks, in order: with `ps=1,worker=2`, rank 1 is `/job:worker/task:0`.
     /// Without any, rank *r* is `/job:worker/task:r`.

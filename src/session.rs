@@ -13,6 +13,7 @@ use crate::{Cancel, DebugOp, Graph, Patience, Result, Server, Sink, Tensor, Trac
 
 /// How to open a [`Session`].
 #[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
 pub struct SessionOptions {
     /// Whether its variables and queues are its own. Otherwise it shares those of the same name.
     pub isolated: bool,

@@ -100,6 +100,7 @@ impl Error {
 
     /// Names the rank at fault, unless one is named already: the first cause wins.
     #[must_use]
+    #[doc(hidden)]
     pub fn caused_by(mut self, rank: usize) -> Self {
         self.0.rank.get_or_insert(rank);
         self
@@ -107,6 +108,7 @@ impl Error {
 
     /// Puts `what` and a colon before the message.
     #[must_use]
+    #[doc(hidden)]
     pub fn context(self, what: impl fmt::Display) -> Self {
         let mut error = Self::new(self.kind(), format_args!("{what}: {self}"));
         error.0.rank = self.rank();

@@ -40,6 +40,11 @@ enum Command {
     Topo(topo::Args),
     /// Show each rank's devices and transports, and check that ranks can read each other
     Doctor(doctor::Args),
+    /// Print a script that has a shell complete this command's flags
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
 }
 
 /// The words that start this command, unless that is just the running program; and its arguments.
@@ -70,11 +75,18 @@ pub fn main(program: Option<Vec<OsString>>, arguments: Vec<OsString>) -> ExitCod
         Command::Bench(args) => bench::main(&args),
         Command::Topo(args) => topo::main(&args),
         Command::Doctor(args) => doctor::main(&args),
+        Command::Completions { shell } => completions(shell),
     };
     result.unwrap_or_else(|error| {
         output::complain(error);
         ExitCode::FAILURE
     })
+}
+
+fn completions(shell: clap_complete::Shell) -> Result<ExitCode> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), "tensorlane", &mut script);
+    output::print(String::from_utf8_lossy(&script)).map(|()| ExitCode::SUCCESS)
 }
 
 /// Ends with status 2, for flags that are each valid but make no sense together.

@@ -97,13 +97,15 @@ pub fn main(args: &Args, matches: &ArgMatches) -> Result<ExitCode> {
 
 fn serve(args: &Args, world: &World, files: Files) -> Result<()> {
     let ending = on_signal(if world.rank() == 0 { Duration::ZERO } else { WORKER_GRACE })?;
-    let options = ServerOptions { jobs: args.jobs.clone().map(|jobs| jobs.0), files };
+    let mut options = ServerOptions::default();
+    (options.jobs, options.files) = (args.jobs.clone().map(|jobs| jobs.0), files);
     let server = Server::start(&world.with_cancel(&ending), &options)?;
     // From here on, a signal to any rank ends it cleanly.
     world.barrier()?;
     if world.rank() == 0 {
-        let Args { listen: address, allow_remote, idle_timeout, .. } = *args;
-        let listen = Listen { address, allow_remote, idle_timeout, spread: args.place == "auto" };
+        let mut listen = Listen::default();
+        (listen.address, listen.allow_remote) = (args.listen, args.allow_remote);
+        (listen.idle_timeout, listen.spread) = (args.idle_timeout, args.place == "auto");
         let address = server.listen(&listen)?;
         if address.ip().is_unspecified() {
             print(format_args!("grpc://{}:{}", world.locality(0)?.host, address.port()))?;

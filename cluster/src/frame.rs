@@ -36,6 +36,16 @@ pub struct Roster {
     pub neighbours: Arc<BTreeMap<Allowance, Vec<Rank>>>,
 }
 
+impl Roster {
+    /// Whether it can be meant for `rank` of a job of `size`.
+    pub fn fits(&self, rank: Rank, size: usize) -> bool {
+        let neighbours = || self.neighbours.values().flatten();
+        self.members.len() == size
+            && neighbours().any(|&it| it == rank)
+            && neighbours().all(|&it| it < size)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Frame {
     /// The first frame to rank 0.

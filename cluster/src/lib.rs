@@ -6,6 +6,8 @@
 
 mod cluster;
 mod frame;
+#[cfg(feature = "fuzz")]
+mod fuzz;
 mod handshake;
 pub mod launcher;
 mod link;
@@ -15,4 +17,6 @@ mod network;
 
 pub use cluster::Cluster;
 pub use frame::Lodging;
+#[cfg(feature = "fuzz")]
+pub use fuzz::check_link;
 pub use membership::Event;

@@ -32,11 +32,13 @@ impl DebugOp {
             .find(|it| it.to_string() == name)
     }
 
+    #[doc(hidden)]
     pub fn takes(self, dtype: DType) -> bool {
         use DType::{Complex64, Complex128, String};
         self != Self::NumericSummary || !matches!(dtype, Complex64 | Complex128 | String)
     }
 
+    #[doc(hidden)]
     pub fn apply(self, tensor: Tensor) -> Result<Tensor> {
         match self {
             Self::Identity => Ok(tensor),

@@ -111,7 +111,9 @@ impl Drop for Pin {
     fn drop(&mut self) {
         if let Ok(_entered) = self.gpu.enter() {
             // SAFETY: `new` pinned memory at this address.
-            unsafe { status!(cuMemHostUnregister(std::ptr::with_exposed_provenance_mut(self.start))) };
+            unsafe {
+                status!(cuMemHostUnregister(std::ptr::with_exposed_provenance_mut(self.start)))
+            };
         }
     }
 }

@@ -201,7 +201,9 @@ impl Drop for Gpu {
             self.programs.unload();
             self.events.get_mut().iter().for_each(|event| _ = status!(cuEventDestroy_v2(event.0)));
             let streams = self.copy_streams.get_mut().iter().chain([&self.stream]);
-            streams.filter(|it| !it.0.is_null()).for_each(|it| _ = status!(cuStreamDestroy_v2(it.0)));
+            streams
+                .filter(|it| !it.0.is_null())
+                .for_each(|it| _ = status!(cuStreamDestroy_v2(it.0)));
             drop(entered);
             status!(cuDevicePrimaryCtxRelease_v2(self.device));
         }

@@ -169,7 +169,11 @@ impl GpuBuffer {
 
     /// Fails unless it is `gpu`'s. Work on another's stream would not be in turn with its own.
     pub fn check_home(&self, gpu: &Arc<Gpu>) -> Result<()> {
-        ensure!(Arc::ptr_eq(self.gpu(), gpu), InvalidArgument, "the tensor is of another world's GPU");
+        ensure!(
+            Arc::ptr_eq(self.gpu(), gpu),
+            InvalidArgument,
+            "the tensor is of another world's GPU"
+        );
         Ok(())
     }
 

@@ -27,8 +27,9 @@ impl Server {
     #[new]
     #[pyo3(signature = (world, *, jobs=None))]
     fn new(world: &Bound<'_, World>, jobs: Option<String>) -> PyResult<Self> {
-        let (World { library, endpoint, .. }, options) =
-            (world.get(), ServerOptions { jobs, ..Default::default() });
+        let (World { library, endpoint, .. }, mut options) =
+            (world.get(), ServerOptions::default());
+        options.jobs = jobs;
         let server = wait(world.py(), None, |_| tensorlane::Server::start(library, &options))?;
         Ok(Self { server, endpoint: endpoint.clone() })
     }
@@ -45,7 +46,8 @@ impl Server {
             Ok(bytes) => Ok(bytes.as_bytes()),
             Err(_) => Err(graph.extract::<PathBuf>()?),
         };
-        let options = SessionOptions { soft_placement, spread, ..Default::default() };
+        let mut options = SessionOptions::default();
+        (options.soft_placement, options.spread) = (soft_placement, spread);
         let session = wait(graph.py(), None, |_| {
             self.server.session(source.map_or_else(Graph::load, Graph::decode)?, options)
         })?;

@@ -19,6 +19,8 @@ pub use endpoint::{
 };
 pub use key::{Channel, Key, StepId};
 pub use machine::Route;
+#[cfg(feature = "fuzz")]
+pub use machine::fuzz::check as check_machine;
 pub use part::Part;
 pub use resolver::Device;
 #[cfg(feature = "fuzz")]

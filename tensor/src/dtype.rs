@@ -48,6 +48,7 @@ macro_rules! dtypes {
 
             /// The dtype with this number in TensorFlow's `DataType`.
             #[inline]
+            #[doc(hidden)]
             pub fn from_code(code: i32) -> Option<Self> {
                 match code {
                     $($code => Some(Self::$variant),)+

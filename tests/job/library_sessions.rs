@@ -21,7 +21,8 @@ fn ints<const N: usize>(values: [i32; N]) -> [Tensor; N] {
 /// Runs `lead` on rank 0, twice over, since a world can have one server after another.
 fn with_server(lead: impl Fn(&Server) -> Result<()>) {
     Job::of(2).run(|world| {
-        let options = ServerOptions { jobs: Some("worker=1,ps=1".into()), ..Default::default() };
+        let mut options = ServerOptions::default();
+        options.jobs = Some("worker=1,ps=1".into());
         for _ in 0..2 {
             let server = Server::start(&world, &options)?;
             if world.rank() == 0 {
@@ -66,7 +67,8 @@ fn steps_callables_and_partial_runs() {
         assert_eq!(partial.run(&[("b", two)], &["product"])?, ints([26]));
 
         let read = |isolated| {
-            let options = SessionOptions { isolated, ..Default::default() };
+            let mut options = SessionOptions::default();
+            options.isolated = isolated;
             server.session(graph.clone(), options)?.run(&[], &["v/read"], &[])
         };
         assert_eq!(read(false)?, ints([10]));

@@ -105,6 +105,7 @@ def test_the_wheel_needs_nothing_else(tmp_path):
     maps = run(python, "-c", "import tensorlane; print(open('/proc/self/maps').read())")
     hwloc = {line.split()[-1] for line in maps.splitlines() if "hwloc" in line}
     assert len(hwloc) == 1 and hwloc.pop().startswith(str(tmp_path))
+    assert list(tmp_path.glob("lib/*/site-packages/tensorlane-*/licenses/**/*hwloc*"))
     digits = ROOT / "examples/digits"
     flags = ["--feed", f"pixels={digits / 'pixels.npy'}", "--fetch", "digit", "--json"]
     assert "[7,6,3,2,8,9,4,5,1,0]" in run(command, "run", digits / "model.pb", *flags)

@@ -18,6 +18,8 @@ pub mod tcp;
 
 pub use provider::{Event, MAX_MESSAGE, MessageBuffer, Proofs, Provider, Read, Segment, Span};
 pub use rc::Reliable;
+#[cfg(feature = "fuzz")]
+pub use rc::address::check as check_address;
 pub use region::{DeviceMemory, Region};
 pub use shm::{Shm, copy_piece};
 pub use tcp::Tcp;

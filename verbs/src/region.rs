@@ -22,7 +22,9 @@ pub struct Region {
 enum Backing {
     Shared(SharedMemory),
     /// Not a `Box`, since moving one would invalidate a pointer to bytes that are inline.
-    Private { _owner: Vec<BufferMut> },
+    Private {
+        _owner: Vec<BufferMut>,
+    },
     Device(Box<dyn DeviceMemory>),
 }
 

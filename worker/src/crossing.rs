@@ -149,3 +149,13 @@ fn build(
         Part::Optional(len) => Optional::of(len.map(inner).transpose()?)?,
     })
 }
+
+/// Reads `bytes` as an order and as a variant, and says whether they are either.
+#[cfg(feature = "fuzz")]
+pub fn check(bytes: &[u8]) -> bool {
+    let message = Tensor::from_slice([bytes.len()], bytes).expect("the shape fits");
+    let code = Some(TypeCode::VARIANT);
+    let edge = Crossing { peer: MASTER, edge: 0, name: String::new(), is_on_gpu: false, code };
+    protocol::parse::<protocol::Order<'_>>(MASTER, &message).is_ok()
+        | edge.unpack(message.clone(), &tensorlane_tensor::Heap).is_ok()
+}

@@ -26,6 +26,8 @@ mod target;
 mod value;
 mod worker;
 
+#[cfg(feature = "fuzz")]
+pub use crossing::check as check_message;
 pub use custom::register_op;
 pub use files::Files;
 pub use program::Program;

@@ -97,3 +97,18 @@ fn settings_are_checked_and_a_misspelt_one_is_warned_of_once() {
     assert_eq!((status, stderr.lines().count()), (0, 1));
     assert!(stderr.contains("TENSORLANE_TRANSPOT is not a setting"), "{stderr}");
 }
+
+#[test]
+fn bash_completes_commands_and_their_flags() {
+    let script = succeeds(&mut tensorlane(["completions", "bash"]));
+    let ask = r#"COMP_WORDS=(tensorlane "$@"); COMP_CWORD=$#; _tensorlane tensorlane "${!#}" ""; echo $COMPREPLY"#;
+    for (words, completed) in
+        [(&["doc"][..], "doctor\n"), (&["launch", "--keep"], "--keep-going\n")]
+    {
+        let mut bash = Command::new("bash");
+        assert_eq!(
+            succeeds(bash.args(["-c", &format!("{script}\n{ask}"), "bash"]).args(words)),
+            completed
+        );
+    }
+}

@@ -1,7 +1,7 @@
 //! Finding rank 0 and the job's secret, from the settings or by way of a launcher.
 
 mod file;
-mod invitation;
+pub mod invitation;
 mod pmi;
 mod pmix;
 

@@ -233,7 +233,7 @@ impl Membership {
                 self.outputs.push_back(Output::Event(Event::Message(rank, bytes)))
             }
             Frame::Overdue if self.rank == 0 => self.give_up_on_the_missing(),
-            Frame::Roster(roster) if rank == 0 && joining && roster.members.len() == self.size => {
+            Frame::Roster(roster) if rank == 0 && joining && roster.fits(self.rank, self.size) => {
                 self.form(roster);
             }
             Frame::Farewell(None) => {

@@ -75,7 +75,7 @@ pub fn strings(bytes: &[u8], count: usize, sum: u32) -> Result<Vec<&[u8]>> {
 fn check(crc: u32, stored: u32) -> Result<()> {
     let found = mask(crc);
     ensure!(
-        found == stored,
+        found == stored || cfg!(fuzzing),
         DataLoss,
         "the checksum does not match: {stored:#010x} is stored, but the bytes give {found:#010x}"
     );

@@ -32,6 +32,11 @@ impl<'a> Reader<'a> {
         Ok(Self { store, prefix, index: Index::read(store, prefix)? })
     }
 
+    /// The names of its tensors, and the keys of their slices.
+    pub fn keys(&self) -> impl Iterator<Item = &[u8]> {
+        self.index.entries.keys().map(Vec::as_slice)
+    }
+
     /// The dtype of the tensor `name`.
     pub fn dtype(&self, name: &[u8]) -> Result<DType> {
         dtype_from_proto(self.entry(name)?.dtype).context(|| self.about(name))

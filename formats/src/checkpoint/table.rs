@@ -74,7 +74,11 @@ fn block(body: &[u8], Range { start, end }: Range<usize>) -> Result<Cow<'_, [u8]
         bail!(DataLoss, "a block ends at byte {end}, but there are only {}", body.len());
     };
     let intact = mask(crc32c(&body[start..=end])) == u32::from_le_bytes(*sum);
-    ensure!(intact, DataLoss, "the checksum of the block at byte {start} does not match");
+    ensure!(
+        intact || cfg!(fuzzing),
+        DataLoss,
+        "the checksum of the block at byte {start} does not match"
+    );
     let bytes = &body[start..end];
     let damaged = |why| error!(DataLoss, "the block at byte {start} is damaged ({why})");
     match compression {

@@ -31,10 +31,13 @@ use self::access::Gate;
 pub use self::listener::Listener;
 use self::service::Service;
 use self::threads::Threads;
+#[cfg(feature = "fuzz")]
+pub use self::wire::check as check_request;
 use crate::Master;
 
 /// Where and how to serve TensorFlow clients.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Listen {
     /// With port 0 the system picks one. The default is `127.0.0.1:2222`.
     pub address: SocketAddr,

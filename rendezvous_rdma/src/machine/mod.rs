@@ -9,6 +9,8 @@ mod close;
 mod connect;
 mod direct;
 mod enclosures;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 pub mod gpu;
 mod musters;
 mod peer;

@@ -35,7 +35,8 @@ fn compare(
     let on = |kind: &str| {
         let mut graph = Graph::new();
         build(&mut graph, &format!("/task:0/{kind}:0"), &format!("/task:1/{kind}:0"));
-        let options = SessionOptions { isolated: true, soft_placement: true, ..Default::default() };
+        let mut options = SessionOptions::default();
+        (options.isolated, options.soft_placement) = (true, true);
         run(&server.session(graph, options)?)
     };
     for (at, (got, want)) in on("gpu")?.iter().zip(on("cpu")?).enumerate() {

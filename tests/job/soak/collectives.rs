@@ -27,10 +27,12 @@ pub fn run(shift: &Shift<'_>) {
 }
 
 fn call(shift: &Shift<'_>, group: &Group, number: u32) -> Result<()> {
-    let (mut rng, size, me) = (shift.phase.rng(("call", number)), group.ranks().len(), group.index());
+    let (mut rng, size, me) =
+        (shift.phase.rng(("call", number)), group.ranks().len(), group.index());
     let (part, root, salt) = (spread(&mut rng, 16), rng.usize(..size), rng.u32(..));
     let len = part * size;
-    let value = |member: usize, index: usize| (index as u32 ^ salt).wrapping_mul(2 * member as u32 + 1);
+    let value =
+        |member: usize, index: usize| (index as u32 ^ salt).wrapping_mul(2 * member as u32 + 1);
     let sum = |index| (0..size).map(|member| value(member, index)).fold(0, u32::wrapping_add);
     let mut ours = shift.world.empty([len])?;
     ours.as_mut_slice().iter_mut().enumerate().for_each(|(index, it)| *it = value(me, index));
@@ -46,9 +48,13 @@ fn call(shift: &Shift<'_>, group: &Group, number: u32) -> Result<()> {
             group.all_reduce_in_place(&mut ours, Reduce::Sum)?;
             check(ours.freeze(), len, &sum);
         }
-        3 => check(group.reduce_scatter(&ours.freeze(), Reduce::Sum)?, part, &|i| sum(me * part + i)),
+        3 => {
+            check(group.reduce_scatter(&ours.freeze(), Reduce::Sum)?, part, &|i| sum(me * part + i))
+        }
         4 => check(group.all_gather(&ours.freeze())?, len * size, &|i| value(i / len, i % len)),
-        5 => check(group.all_to_all(&ours.freeze())?, len, &|i| value(i / part, me * part + i % part)),
+        5 => check(group.all_to_all(&ours.freeze())?, len, &|i| {
+            value(i / part, me * part + i % part)
+        }),
         _ => {
             group.broadcast(root, &mut ours)?;
             check(ours.freeze(), len, &|i| value(root, i));

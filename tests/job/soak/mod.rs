@@ -125,7 +125,8 @@ impl Conductor {
     fn phase(&mut self, card: usize) {
         let mortals = self.members.iter().filter(|&&it| DECK[card] != Kill || it != ELDER);
         let victim = self.rng.choice(Vec::from_iter(mortals.copied())).unwrap();
-        let order = serde_json::to_string(&(self.rng.u64(..), card, victim, &self.members)).unwrap();
+        let order =
+            serde_json::to_string(&(self.rng.u64(..), card, victim, &self.members)).unwrap();
         let phase = Phase::parse(&order);
         println!("  {phase:?}");
         self.count(format!("faults: {:?}", phase.fault), 1);

@@ -86,7 +86,8 @@ impl Shift<'_> {
             phase.is_struck_off(rank) != phase.is_struck_off(me)
                 && error.to_string().contains(&format!("rank {rank}"))
         };
-        let is_due = error.kind() == ErrorKind::Unavailable && error.rank().is_some_and(is_blameworthy);
+        let is_due =
+            error.kind() == ErrorKind::Unavailable && error.rank().is_some_and(is_blameworthy);
         assert!(is_due, "rank {me}: {error:?}");
         self.count("calls failed");
     }

@@ -38,7 +38,11 @@ pub fn main() -> Result<()> {
         let settings = Settings { transport, ..Settings::from_env()?.0 };
         take_part(World::of_endpoint(Endpoint::join(settings, Wait::FOREVER)?))?;
         returns_to(&before, holdings);
-        assert!(heap() < heap_before + HEAP_SLACK, "the heap grew from {heap_before} to {}", heap());
+        assert!(
+            heap() < heap_before + HEAP_SLACK,
+            "the heap grew from {heap_before} to {}",
+            heap()
+        );
         say("{}");
     }
 }
@@ -87,7 +91,8 @@ fn returns_to<T: PartialEq + std::fmt::Debug>(before: &T, now: impl Fn() -> T) {
 fn holdings() -> [Vec<String>; 3] {
     let entries = |folder| fs::read_dir(folder).unwrap().map(|it| it.unwrap().path());
     let descriptors = entries("/proc/self/fd").filter_map(|it| it.read_link().ok());
-    let threads = entries("/proc/self/task").filter_map(|it| fs::read_to_string(it.join("comm")).ok());
+    let threads =
+        entries("/proc/self/task").filter_map(|it| fs::read_to_string(it.join("comm")).ok());
     let maps = fs::read_to_string("/proc/self/maps").unwrap();
     [
         descriptors.map(|it| it.display().to_string()).collect(),

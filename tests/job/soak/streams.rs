@@ -61,7 +61,8 @@ pub fn run(shift: &Shift<'_>, views: &mut Vec<View>) {
             }
         }
         let step = phase.rng(round).usize(..members.len());
-        let [to, from] = [step, members.len() - step].map(|it| members[(place + it) % members.len()]);
+        let [to, from] =
+            [step, members.len() - step].map(|it| members[(place + it) % members.len()]);
         if round % 8 == 0 {
             it.publish(round as u64);
         }
@@ -100,7 +101,9 @@ impl Streams<'_> {
         }
         let (impatient, timeout) = self.impatient();
         match impatient.send(to, &self.name, &tensor) {
-            Err(error) if self.shift.is_given_up(&error, timeout) => world.send(to, &self.name, tensor),
+            Err(error) if self.shift.is_given_up(&error, timeout) => {
+                world.send(to, &self.name, tensor)
+            }
             outcome => outcome,
         }
     }
@@ -187,6 +190,8 @@ impl Streams<'_> {
             self.shift.count("sets");
             Ok(())
         };
-        fetch().or_else(|error| if self.shift.is_given_up(&error, timeout) { Ok(()) } else { Err(error) })
+        fetch().or_else(
+            |error| if self.shift.is_given_up(&error, timeout) { Ok(()) } else { Err(error) },
+        )
     }
 }

@@ -129,6 +129,18 @@ pub fn pair(first: &[Path], second: &[Path]) -> Vec<(usize, usize)> {
     pairs
 }
 
+/// Reads `bytes` as a peer's address, and pairs its ports with themselves. Says whether they parse.
+#[cfg(feature = "fuzz")]
+pub fn check(bytes: &[u8]) -> bool {
+    let Ok(Address { ends, .. }) = Address::parse(bytes) else { return false };
+    let paths = Vec::from_iter(ends.iter().map(|it| it.path));
+    assert!(
+        paths.iter().all(|it| !it.to_string().is_empty())
+            && pair(&paths, &paths).len() <= paths.len()
+    );
+    true
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

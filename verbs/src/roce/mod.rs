@@ -46,11 +46,11 @@ fn gid(ip: IpAddr) -> Ipv6Addr {
 
 /// Panics unless `bytes`, taken both as a datagram and as a packet, are refused or read soundly.
 #[cfg(feature = "fuzz")]
-pub fn check_packet(bytes: &[u8]) {
+pub fn check_packet(bytes: &[u8]) -> bool {
     let end = (std::net::Ipv4Addr::LOCALHOST, PORT).into();
     let flow = icrc::Flow { from: end, to: end };
     if let Some((packet, identification)) = icrc::verify(flow, bytes) {
         assert!(bytes.ends_with(&icrc::compute(flow, identification, packet).to_le_bytes()));
     }
-    packet::check(bytes);
+    packet::check(bytes)
 }

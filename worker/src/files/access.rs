@@ -10,6 +10,7 @@ use tensorlane_formats::checkpoint::{FileSystem, Store};
 
 /// Where a graph's ops may read and write files.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Files {
     /// Wherever the process may.
     #[default]
