@@ -61,7 +61,9 @@ def field(bench: str) -> tuple[list[Contestant], list[Contestant]]:
         return ours, [
             contestant("mpi4py, Open MPI", "mpi4py", OPEN_MPI.split(), MPI4PY_MPIABI="openmpi"),
             contestant("mpi4py, no CMA", "mpi4py", no_cma.split(), MPI4PY_MPIABI="openmpi"),
-            contestant("mpi4py, MPICH", "mpi4py", ["mpiexec.mpich", "-n", "2"], MPI4PY_MPIABI="mpich"),
+            contestant(
+                "mpi4py, MPICH", "mpi4py", ["mpiexec.mpich", "-n", "2"], MPI4PY_MPIABI="mpich"
+            ),
         ]
     name, which = ("Gloo", "gloo") if bench == "allreduce" else ("NIXL", "nixl")
     env = {"GLOO_SOCKET_IFNAME": "lo", "UCX_NET_DEVICES": "lo", "UCX_LOG_LEVEL": "error"}

@@ -39,7 +39,7 @@ cargo new --quiet --vcs none example
 echo 'tensorlane = "0"' >>example/Cargo.toml
 {
   echo 'fn main() -> tensorlane::Result<()> {'
-  sed -n '/^```rust$/,/^```$/ { /^```/!p }' clone/README.md
+  sed -n '/^...rust$/,/^...$/ { /^[`]/!p }' clone/README.md
   echo 'world.close() }'
 } >example/src/main.rs
 cargo build --quiet --manifest-path example/Cargo.toml

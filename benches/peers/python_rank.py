@@ -107,6 +107,8 @@ def nixl_reader(world: tensorlane.World, arrays: dict[str, Any]) -> Callable[[],
         state = agent.transfer(handle)
         while state == "PROC":
             state = agent.check_xfer_state(handle)
+        if state != "DONE":
+            sys.exit(f"NIXL's read ended in {state}")
 
     return read
 
@@ -135,9 +137,15 @@ def fetch(contestant: str, _: int) -> tuple[int, float]:
             with world.open(0, "weights", at_least=0) as held:
                 held.fetch_all(out=arrays)
 
-    micros = median(5, lambda: timed(read)) if world.rank else 0
-    if any(arrays[name].tobytes() != it.tobytes() for name, it in weights.items()):
-        sys.exit(f"{contestant} fetched the wrong bytes")
+    def sample() -> float:
+        for array in arrays.values():
+            array.fill(0)
+        took = timed(read)
+        if not all(np.array_equal(arrays[name], it) for name, it in weights.items()):
+            sys.exit(f"{contestant} fetched the wrong bytes")
+        return took
+
+    micros = median(3, sample) if world.rank else 0
     world.barrier()
     return world.rank, micros
 

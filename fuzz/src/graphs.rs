@@ -46,7 +46,7 @@ fn with_inputs(mut case: NodeDef) -> GraphDef {
         return GraphDef { node: vec![case], ..GraphDef::default() };
     };
     let constant = |(index, tensor): (usize, TensorProto)| {
-        let attrs = [("dtype", Value::Type(tensor.dtype)), ("value", Value::Tensor(tensor))];
+        let attrs = [("dtype", Value::Type(tensor.dtype)), ("value", Value::Tensor(tensor.into()))];
         let attr = attrs.map(|(name, it)| (name.into(), AttrValue { value: Some(it) })).into();
         NodeDef { name: format!("c{index}"), op: "Const".into(), attr, ..NodeDef::default() }
     };

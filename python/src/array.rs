@@ -5,7 +5,7 @@ use std::ffi::CStr;
 use std::ops::Range;
 use std::{fmt, ptr, slice};
 
-use pyo3::exceptions::PyTypeError;
+use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::{ffi, intern};
 use smallvec::SmallVec;
@@ -108,7 +108,15 @@ impl Array {
         if unsafe { ffi::PyObject_GetBuffer(object.as_ptr(), &mut *view, ffi::PyBUF_RECORDS_RO) }
             != 0
         {
-            return Err(PyErr::fetch(object.py()));
+            // This is how NumPy refuses dates and the like.
+            let error = PyErr::fetch(object.py());
+            let is_of_dtype =
+                error.is_instance_of::<PyValueError>(object.py()) && object.hasattr("dtype")?;
+            return Err(if is_of_dtype {
+                dtypes::unsupported_dtype(&object.getattr("dtype")?)
+            } else {
+                error
+            });
         }
         let view = View(view);
         let ffi::Py_buffer { buf, readonly, itemsize, ndim, format, shape, strides, .. } = *view.0;

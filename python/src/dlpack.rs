@@ -31,7 +31,26 @@ pub fn capsule_of<'py>(array: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyCapsu
         Err(error) if error.is_instance_of::<PyTypeError>(py) => array.call_method0(method),
         outcome => outcome,
     };
-    Ok(capsule?.cast_into()?)
+    let capsule = capsule?.cast_into()?;
+    check_pytorchs(&array).map(|()| capsule)
+}
+
+/// PyTorch exports two kinds of tensor whose memory does not hold their elements.
+fn check_pytorchs(array: &Bound<'_, PyAny>) -> PyResult<()> {
+    let py = array.py();
+    let Some(is_neg) = array.getattr_opt(intern!(py, "is_neg"))? else { return Ok(()) };
+    if is_neg.call0()?.is_truthy()? {
+        return Err(PyBufferError::new_err("the tensor is negated lazily; call resolve_neg()"));
+    }
+    // With no offset its address is null, which `layout` refuses.
+    let is_nonzero = |it: &Bound<'_, PyAny>, method| it.call_method0(method)?.is_truthy();
+    if is_nonzero(array, intern!(py, "storage_offset"))?
+        && is_nonzero(array, intern!(py, "numel"))?
+        && !is_nonzero(&array.call_method0("untyped_storage")?, intern!(py, "nbytes"))?
+    {
+        return Err(PyTypeError::new_err("the array has no memory"));
+    }
+    Ok(())
 }
 
 pub fn layout<'a>(capsule: &'a Bound<'_, PyCapsule>) -> PyResult<Layout<'a>> {
@@ -45,22 +64,19 @@ pub fn layout<'a>(capsule: &'a Bound<'_, PyCapsule>) -> PyResult<Layout<'a>> {
         let managed = unsafe { managed.as_ref() };
         (managed.dl_tensor, managed.flags.bits())
     } else {
+        let managed = capsule.pointer_checked(Some(LEGACY))?.cast::<DLManagedTensor>();
         // SAFETY: under this name the pointer is to such a struct.
-        (
-            unsafe { capsule.pointer_checked(Some(LEGACY))?.cast::<DLManagedTensor>().as_ref() }
-                .dl_tensor,
-            0,
-        )
+        (unsafe { managed.as_ref() }.dl_tensor, 0)
     };
     let DLTensor { data, device, ndim, dtype, shape, strides, byte_offset } = tensor;
     if ![DLDeviceType::CPU, DLDeviceType::CUDAHOST].contains(&device.device_type) {
         return Err(PyTypeError::new_err("the array is not in the CPU's memory; copy it there"));
     }
-    // SAFETY: each is null, or points to `ndim` numbers that live as long as the capsule. An isize
-    // has their size wherever we build.
     let numbers = |at: *mut i64| {
-        (!at.is_null() && ndim > 0)
-            .then(|| unsafe { slice::from_raw_parts(at.cast::<isize>(), ndim as usize) })
+        // SAFETY: each is null, or points to `ndim` numbers that live as long as the capsule. An
+        // isize has their size wherever we build.
+        let numbers = || unsafe { slice::from_raw_parts(at.cast::<isize>(), ndim as usize) };
+        (!at.is_null() && ndim > 0).then(numbers)
     };
     let (dtype, dims) = (dtypes::of_dlpack(dtype)?, numbers(shape).unwrap_or_default());
     // PyTorch has tensors with a shape and no memory.

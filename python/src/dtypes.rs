@@ -38,6 +38,10 @@ fn unsupported(what: impl std::fmt::Display) -> PyErr {
     PyTypeError::new_err(format!("{what} is not supported; the dtypes are {all}"))
 }
 
+pub fn unsupported_dtype(dtype: &Bound<'_, PyAny>) -> PyErr {
+    unsupported(format_args!("the dtype {dtype}"))
+}
+
 #[inline]
 fn find(code: Code, bytes: usize) -> Option<DType> {
     ALL.iter().find(|it| it.2 == code && width(it.0) == bytes).map(|it| it.0)

@@ -230,6 +230,11 @@ impl Group {
         self.produce((Kind::AllToAll, None, 0), array, out, timeout)
     }
 
+    /// Has every member's calls fail, for a reason of this one's.
+    fn _give_up(&self, py: Python<'_>, why: &str) {
+        py.detach(|| self.group.give_up(error!(Aborted, "{why}")));
+    }
+
     fn __repr__(&self) -> String {
         format!("<tensorlane.Group of {:?}>", self.group.ranks())
     }

@@ -6,8 +6,8 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyMapping, PyString, PyTuple};
 use tensorlane_base::{Result, Wait, error};
-use tensorlane_rendezvous_rdma::{self as rendezvous, Endpoint, SetLease, Target};
-use tensorlane_tensor::{Allocator, raw};
+use tensorlane_rendezvous_rdma::{self as rendezvous, Endpoint, Selection, SetLease, Target};
+use tensorlane_tensor::{Allocator, Buffer, Shape, raw};
 
 use crate::arguments::{Count, Timeout, counts, items};
 use crate::array::Array;
@@ -108,46 +108,65 @@ impl PublishedSet {
             set.tensors[set.find(&it.name)?].select(&it.part, into)
         };
         let parts = requests.iter().map(select).collect::<Result<Vec<_>>>()?;
-        // In this order, so that the loans are the last to drop.
-        let (mut loans, mut reads, mut is_staged) = (Vec::new(), Vec::new(), Vec::new());
-        for ((part, request), shared) in parts.into_iter().zip(&mut *requests).zip(shared) {
-            let in_place =
-                request.into.as_ref().is_some_and(|array| !shared && array.bytes().is_some());
-            let target = match &mut request.into {
-                None => Target::Owned(endpoint.allocate(part.bytes)?),
-                // It starts as a copy, since placed blocks leave the rest as it is.
-                Some(array) if !in_place => Target::Owned(array.packed(endpoint)?),
-                Some(array) => match array.share(endpoint).map(|it| it.lend(endpoint)) {
-                    Some((buffer, loan)) => {
-                        loans.push(loan);
-                        Target::Owned(buffer)
-                    }
-                    None => Target::Borrowed(array.bytes_mut().unwrap_or_default()),
-                },
-            };
-            reads.push((part, target));
-            is_staged.push(!in_place);
+        let (mut together, mut singly) = (Vec::new(), Vec::new());
+        for (index, (part, request)) in parts.into_iter().zip(&mut *requests).enumerate() {
+            match request.into.as_mut() {
+                Some(array) if shared[index] || array.bytes().is_none() => {
+                    singly.push((part, array))
+                }
+                into => together.push((index, (part, into))),
+            }
         }
-        endpoint.fetch(&mut reads, wait)?;
-        let read = Vec::from_iter(
-            reads.into_iter().map(|(part, target)| (part.shape, target.into_buffer())),
-        );
-        let conclude = |(((shape, buffer), request), is_staged): (
-            ((_, tensorlane_tensor::BufferMut), &mut Request),
-            bool,
-        )| {
-            let Some(array) = &mut request.into else {
-                let dtype = set.tensors[set.find(&request.name)?].dtype();
-                return Output::of(raw::from_parts(dtype, shape, buffer.freeze())?, endpoint)
-                    .map(Some);
-            };
-            is_staged.then(|| array.unpack(&buffer));
-            Ok(None)
-        };
-        Vec::from_iter(read.into_iter().zip(requests).zip(is_staged).map(conclude))
-            .into_iter()
-            .collect()
+        let (indexes, together): (Vec<_>, Vec<_>) = together.into_iter().unzip();
+        let read = read_together(endpoint, together, wait)?;
+        for (part, array) in singly {
+            if array.bytes().is_some() {
+                read_together(endpoint, vec![(part, Some(array))], wait)?;
+            } else {
+                // It starts as a copy, since placed blocks leave the rest as it is.
+                let mut read = [(part, Target::Owned(array.packed(endpoint)?))];
+                endpoint.fetch(&mut read, wait)?;
+                read.into_iter().for_each(|(_, stage)| array.unpack(&stage.into_buffer()));
+            }
+        }
+        let mut outputs = Vec::from_iter(requests.iter().map(|_| None));
+        for (index, (shape, buffer)) in indexes.into_iter().zip(read) {
+            if let Request { name, into: None, .. } = &requests[index] {
+                let tensor = raw::from_parts(set.tensors[set.find(name)?].dtype(), shape, buffer)?;
+                outputs[index] = Some(Output::of(tensor, endpoint)?);
+            }
+        }
+        Ok(outputs)
     }
+}
+
+/// Reads into plain arrays that do not overlap. Gives each part's shape, and the bytes of those with no array.
+fn read_together(
+    endpoint: &Endpoint,
+    parts: Vec<(Selection<'_>, Option<&mut Array>)>,
+    wait: Wait<'_>,
+) -> Result<Vec<(Shape, Buffer)>> {
+    // In this order, so that the loans are the last to drop.
+    let (mut loans, mut reads, mut is_new) = (Vec::new(), Vec::new(), Vec::new());
+    for (part, into) in parts {
+        is_new.push(into.is_none());
+        let target = match into {
+            None => Target::Owned(endpoint.allocate(part.bytes)?),
+            Some(array) => match array.share(endpoint).map(|it| it.lend(endpoint)) {
+                Some((buffer, loan)) => {
+                    loans.push(loan);
+                    Target::Owned(buffer)
+                }
+                None => Target::Borrowed(array.bytes_mut().unwrap_or_default()),
+            },
+        };
+        reads.push((part, target));
+    }
+    endpoint.fetch(&mut reads, wait)?;
+    let result = |((part, target), is_new): ((Selection<'_>, Target<'_>), bool)| {
+        (part.shape, if is_new { target.into_buffer().freeze() } else { Buffer::default() })
+    };
+    Ok(reads.into_iter().zip(is_new).map(result).collect())
 }
 
 /// By request, whether its destination may share bytes with another's, as tied weights do.

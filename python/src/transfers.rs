@@ -4,7 +4,7 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use tensorlane_base::{Result, Wait, error};
 use tensorlane_rendezvous_rdma::{self as rendezvous, Channel, Delivery, Endpoint, Key, Take};
-use tensorlane_tensor::raw;
+use tensorlane_tensor::{BufferMut, raw};
 
 use crate::arguments::Timeout;
 use crate::array::Array;
@@ -23,19 +23,35 @@ pub enum Transfer {
     New(rendezvous::Pending<tensorlane::Tensor>),
     /// In place if it can be, and then copied into the array.
     Copied(rendezvous::Pending<Delivery>),
+    /// Into new memory, and then copied into the array.
+    Staged(rendezvous::Pending<BufferMut>),
     /// Straight into the array.
-    Direct(rendezvous::Pending<()>, #[allow(dead_code, reason = "it is kept to be dropped")] Loan),
+    Direct(
+        rendezvous::Pending<BufferMut>,
+        #[allow(dead_code, reason = "it is kept to be dropped")] Loan,
+    ),
 }
 
 impl Transfer {
-    pub fn receive(endpoint: &Endpoint, key: Key<'_>, into: Option<&Array>) -> Result<Self> {
+    /// One that `is_awaited` at once may hold the sender's memory until then. Any other must not: its
+    /// caller may first wait for something that the sender does only after the release.
+    pub fn receive(
+        endpoint: &Endpoint,
+        key: Key<'_>,
+        into: Option<&Array>,
+        is_awaited: bool,
+    ) -> Result<Self> {
         let Some(into) = into else { return endpoint.start_recv(key, Take::Copy).map(Self::New) };
         let (dtype, shape) = (into.dtype, into.shape.clone());
         match into.share(endpoint).map(|it| it.lend(endpoint)) {
             Some((buffer, loan)) => {
                 Ok(Self::Direct(endpoint.start_recv_over(key, dtype, shape, buffer)?, loan))
             }
-            None => endpoint.start_recv_like(key, dtype, shape).map(Self::Copied),
+            None if is_awaited => endpoint.start_recv_like(key, dtype, shape).map(Self::Copied),
+            None => {
+                let stage = BufferMut::new(endpoint, into.len)?;
+                endpoint.start_recv_over(key, dtype, shape, stage).map(Self::Staged)
+            }
         }
     }
 
@@ -51,7 +67,12 @@ impl Transfer {
             if is_last { it.conclude(wait) } else { it.wait(wait) }
         }
         match self {
-            Self::Send(it) | Self::Direct(it, _) => end(it, wait, is_last)?,
+            Self::Send(it) => end(it, wait, is_last)?,
+            Self::Direct(it, _) => drop(end(it, wait, is_last)?),
+            Self::Staged(it) => {
+                let stage = end(it, wait, is_last)?;
+                into.into_iter().for_each(|array| array.unpack(&stage));
+            }
             Self::New(it) => return Output::of(end(it, wait, is_last)?, endpoint).map(Some),
             Self::Copied(it) => {
                 let tensor = end(it, wait, is_last)?.on_host(wait)?;
@@ -64,7 +85,8 @@ impl Transfer {
     /// Whether it has not been taken, and whether it can be at once.
     fn state(&self) -> (bool, bool) {
         match self {
-            Self::Send(it) | Self::Direct(it, _) => (it.is_going_on(), it.is_ready()),
+            Self::Send(it) => (it.is_going_on(), it.is_ready()),
+            Self::Staged(it) | Self::Direct(it, _) => (it.is_going_on(), it.is_ready()),
             Self::New(it) => (it.is_going_on(), it.is_ready()),
             Self::Copied(it) => (it.is_going_on(), it.is_ready()),
         }
@@ -78,14 +100,16 @@ pub struct Pending {
     state: Mutex<State>,
 }
 
+/// The array that a receive goes into, and that as the caller gave it.
+type Destination = (Array, Py<PyAny>);
+
 enum State {
-    /// With the array that it goes into, and that as the caller gave it.
-    Going(Box<(Transfer, Option<(Array, Py<PyAny>)>)>),
+    Going(Box<(Transfer, Option<Destination>)>),
     Ended(Result<Py<PyAny>>),
 }
 
 impl Pending {
-    pub fn new(endpoint: &Endpoint, transfer: Transfer, into: Option<(Array, Py<PyAny>)>) -> Self {
+    pub fn new(endpoint: &Endpoint, transfer: Transfer, into: Option<Destination>) -> Self {
         Self {
             endpoint: endpoint.clone(),
             state: Mutex::new(State::Going(Box::new((transfer, into)))),

@@ -1,5 +1,6 @@
 //! `World`, and joining one.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::sync::Arc;
@@ -209,7 +210,7 @@ impl World {
             {
                 return Ok(());
             }
-            Transfer::receive(endpoint, key, Some(&array))?
+            Transfer::receive(endpoint, key, Some(&array), true)?
                 .wait(endpoint, Some(&mut array), wait, true)
                 .map(drop)
         })?;
@@ -230,7 +231,12 @@ impl World {
             .transpose()?;
         let receive = wait(py, None, |_| {
             self.endpoint.check_open()?;
-            Transfer::receive(&self.endpoint, key(source.0, name), into.as_ref().map(|it| &it.0))
+            Transfer::receive(
+                &self.endpoint,
+                key(source.0, name),
+                into.as_ref().map(|it| &it.0),
+                false,
+            )
         })?;
         Ok(Pending::new(&self.endpoint, receive, into))
     }
@@ -334,7 +340,14 @@ impl World {
     /// timeout, and the error says what was not.
     #[pyo3(signature = (*, timeout=None))]
     fn close(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<()> {
-        wait(py, timeout, |wait| self.endpoint.close(wait))
+        thread_local!(static IS_CLOSING: Cell<bool> = const { Cell::new(false) });
+        // A signal handler runs inside the first call, and so cannot wait for it.
+        if IS_CLOSING.replace(true) {
+            return Ok(());
+        }
+        let closed = wait(py, timeout, |wait| self.endpoint.close(wait));
+        IS_CLOSING.set(false);
+        closed
     }
 
     fn __enter__(this: Bound<'_, Self>) -> Bound<'_, Self> {

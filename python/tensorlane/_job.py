@@ -11,6 +11,8 @@ from ._errors import Error, FailedPreconditionError
 
 _world: _native.World | None = None
 _joiner = 0
+# How long the close at exit serves what was sent, if not for the peer timeout.
+patience: float | None = None
 _meetings = itertools.count()
 
 
@@ -65,7 +67,7 @@ def close_at_exit() -> None:
     # A program that has failed must not keep its launcher waiting.
     has_failed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
     try:
-        _world.close(timeout=0 if has_failed else None)
+        _world.close(timeout=0 if has_failed else patience)
     except Error as error:
         if not has_failed:
             print(f"tensorlane: warning: rank {_world.rank}: {error}", file=sys.stderr)

@@ -55,7 +55,9 @@ def collective() -> Any:
 def record(build: Callable[[], Any], version: int) -> None:
     with tf.Graph().as_default() as graph:
         tf.identity(build())
-    (FOLDER / f"{build.__name__}_v{version}.pb").write_bytes(graph.as_graph_def().SerializeToString())
+    (FOLDER / f"{build.__name__}_v{version}.pb").write_bytes(
+        graph.as_graph_def().SerializeToString()
+    )
 
 
 if __name__ == "__main__":

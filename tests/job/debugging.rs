@@ -26,9 +26,11 @@ fn floats(values: &[f32]) -> Tensor {
 
 fn recorder() -> (Sink, impl Fn() -> Vec<Sample>) {
     let (tell, told) = mpsc::channel();
-    (Sink::callback(move |it| Ok(tell.send(it.clone()).unwrap())), move || {
-        told.try_iter().collect()
-    })
+    let sink = Sink::callback(move |it| {
+        tell.send(it.clone()).unwrap();
+        Ok(())
+    });
+    (sink, move || told.try_iter().collect())
 }
 
 #[test]
@@ -93,7 +95,10 @@ fn a_sink_that_fails_or_blocks_ends_its_step_alone() {
 
         let lock = Arc::new(Mutex::new(()));
         let (_held, lock) = (lock.lock().unwrap(), lock.clone());
-        let stuck = Sink::callback(move |_| Ok(drop(lock.lock())));
+        let stuck = Sink::callback(move |_| {
+            drop(lock.lock());
+            Ok(())
+        });
         let timed_out = run(&session.with_timeout(seconds(1)), stuck);
         let said =
             fails(timed_out, DeadlineExceeded, "waiting for a callback to take 'scope/far:0'");

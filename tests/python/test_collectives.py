@@ -67,7 +67,9 @@ def test_a_graph_runs_across_ranks(world):
             session = server.session(graph)
             for _ in range(2):
                 digits, bias = session.run(["digit", "logits/bias"], {"pixels": np.load(pixels)})
-                assert digits.numpy().tolist() == [7, 6, 3, 2, 8, 9, 4, 5, 1, 0] and bias.numpy().any()
+                assert (
+                    digits.numpy().tolist() == [7, 6, 3, 2, 8, 9, 4, 5, 1, 0] and bias.numpy().any()
+                )
                 bias.numpy()[:] = 0
         with raises(tensorlane.NotFoundError, "nonesuch"):
             session.run(["nonesuch"])

@@ -7,6 +7,7 @@ import pickle
 import signal
 import sys
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -116,3 +117,17 @@ def test_the_wheel_needs_nothing_else(tmp_path):
 def test_the_stubs_match_the_module():
     run(sys.executable, "-m", "mypy.stubtest", "tensorlane._native")
     assert run(COMMAND, "--version").split() == ["tensorlane", tensorlane.__version__]
+
+
+@job(2, ["shm"])
+def test_a_signal_handler_may_close_a_world_that_is_closing(world):
+    if world.rank == 0:
+        world.send(1, "never received", bytes(1 << 20))
+        signal.signal(signal.SIGALRM, lambda *_: world.close())
+        with raises(tensorlane.Error, "not delivered"):
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+            world.close()
+    else:
+        with raises(tensorlane.UnavailableError, "has left"):
+            world.recv(0, "never sent")
+        time.sleep(1)

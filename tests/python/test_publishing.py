@@ -76,5 +76,12 @@ def test_a_fetch_takes_no_memory_and_a_version_lasts_until_its_last_reader(world
         tied = np.zeros(size, "B")
         held.fetch_all(out={"x": tied, "tied": tied})
         same(tied, out)
+        assert world.counters()["arena.peak"] < size + (5 << 20)
+        first, last = (Part.blocks(0, [7], to=[place]) for place in (0, 2))
+        for shared in (np.zeros(3, "B"), np.zeros(6, "B")[::2]):
+            held.fetch_all({"x": first, "tied": last}, out={"x": shared, "tied": shared})
+            assert shared.tolist() == [out[7], 0, out[7]] != [0, 0, 0]
+        with raises(TimeoutError, "timed out"):
+            held.fetch("x", out=out, timeout=0)
         held.close()
     world.barrier()

@@ -40,3 +40,22 @@ def test_distributed_data_parallel_matches_gloo():
 def test_weight_sync_of_a_real_checkpoint():
     said = launch(3, ROOT / "examples/weight_sync.py", os.environ["CHECKPOINT"])
     assert said.count("byte for byte") == 2 and "its shard" in said, said
+
+
+def test_a_sender_that_finishes_waits_for_a_late_receiver_and_only_users_get_the_backend():
+    program = """
+import sys, time, torch, torch.distributed as dist
+assert "tensorlane" not in sys.modules and "tensorlane" not in dist.Backend.backend_list
+import tensorlane
+dist.init_process_group("tensorlane")
+x = torch.full([1 << 18], dist.get_rank() + 5)
+dist.barrier()
+if dist.get_rank() == 0:
+    dist.send(x, 1)
+else:
+    time.sleep(4)
+    dist.recv(x, 0)
+    print(int(x.max()))
+dist.destroy_process_group()
+"""
+    assert "[1] 5\n" in launch(2, "-c", program, TENSORLANE_PEER_TIMEOUT="3s")

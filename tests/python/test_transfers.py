@@ -186,3 +186,15 @@ def test_bad_input_is_a_clear_exception(world):
     ]:
         with raises(tensorlane.FailedPreconditionError, "closed"):
             call()
+
+
+@job(2)
+def test_a_posted_receive_lets_a_lent_array_go_before_it_is_waited_for(world):
+    other, lent = 1 - world.rank, world.zeros(1 << 18).numpy()
+    lent[:] = world.rank
+    receive = world.start_recv(other, "x", np.empty_like(lent))
+    world.send(other, "x", lent, copy=False)
+    lent[:] = 9
+    assert (receive.wait() == other).all()
+    with raises(TypeError, "datetime64"):
+        world.send(other, "x", np.zeros(2, "datetime64[s]"))

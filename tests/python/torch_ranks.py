@@ -9,8 +9,10 @@ if sys.argv[1] == "first":
 
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 from harness import raises
 from torch.distributed import ReduceOp
+from torch.nn.parallel import DistributedDataParallel
 
 import tensorlane
 
@@ -123,6 +125,39 @@ def subgroups_and_failures():
     assert x == SIZE
 
 
+def mismatched_exchanges():
+    x, rows = torch.zeros(1), [torch.zeros(1)] * SIZE
+    for first, others, words in [
+        (dist.barrier, lambda g: dist.gather(x, dst=0, group=g), "barrier"),
+        (
+            lambda g: dist.scatter(x, rows, 0, g),
+            lambda g: dist.scatter(torch.zeros(RANK + 1), None, 0, g),
+            "rank 1 expects",
+        ),
+    ]:
+        group = dist.new_group()
+        for call in (others if RANK else first, dist.barrier):
+            with raises(tensorlane.Error, words):
+                call(group)
+
+
+def what_training_needs():
+    def chained(first):
+        return dist.all_reduce(first.value()[0], async_op=True).get_future().wait()[0]
+
+    futures = [
+        dist.all_reduce(torch.ones(n), async_op=True).get_future().then(chained) for n in (1, 2, 3)
+    ]
+    same([it.wait() for it in futures], [torch.full([n], SIZE * SIZE * 1.0) for n in (1, 2, 3)])
+    table = DistributedDataParallel(torch.nn.Embedding(SIZE + 1, 2, sparse=True))
+    table(torch.arange(RANK + 1)).sum().backward()
+    want = torch.arange(SIZE, -1, -1.0)[:, None].expand(-1, 2) / SIZE
+    torch.testing.assert_close(table.module.weight.grad.to_dense(), want)
+    everyone, x = dist.group.WORLD, torch.arange(float(SIZE))
+    same(functional.all_gather_tensor(x, 0, everyone) + 0, x.repeat(SIZE))
+    same(functional.reduce_scatter_tensor(x, "sum", 0, everyone) + 0, x[[RANK]] * SIZE)
+
+
 def arrays_and_loaders():
     world = tensorlane.join()
     assert (world.rank, world.size) == (RANK, SIZE)
@@ -134,7 +169,9 @@ def arrays_and_loaders():
     with world.open(NEXT, "model", at_least=0) as held:
         same(held.fetch("w", out=torch.nn.Parameter(of(RANK).T)).data, of(NEXT).T)
         same(held.fetch("t").torch(), torch.full_like(tensor.torch(), NEXT))
-    for wrong in (torch.zeros(2, device="meta"), torch.eye(2).to_sparse()):
+    freed, negated = torch.zeros(4096)[1024:], torch.tensor([1 + 2j]).conj().imag
+    freed.untyped_storage().resize_(0)
+    for wrong in (torch.zeros(2, device="meta"), torch.eye(2).to_sparse(), freed, negated):
         with raises((TypeError, ValueError, BufferError, RuntimeError), ""):
             world.send(NEXT, "x", wrong)
     dist.barrier()
@@ -146,6 +183,8 @@ for dtype in (torch.float32, torch.bfloat16, torch.int64, torch.bool):
 uneven_and_objects()
 point_to_point()
 subgroups_and_failures()
+mismatched_exchanges()
+what_training_needs()
 arrays_and_loaders()
 dist.destroy_process_group()
 if "TORCHELASTIC_RUN_ID" in os.environ:

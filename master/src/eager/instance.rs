@@ -35,7 +35,7 @@ impl Op {
         self.is_gathered = true;
     }
 
-    pub(super) fn name(&self) -> &str {
+    pub(super) fn title(&self) -> &str {
         &self.def.op
     }
 
@@ -102,7 +102,7 @@ impl Form {
             session.learn_gpus()?;
         }
         let (target, is_function) =
-            (session.target(), session.graph.lock().0.function(op.name()).is_some());
+            (session.target(), session.graph.lock().0.function(op.title()).is_some());
         let all = Vec::from_iter(target.all_devices());
         let device = |home: &Home| match (&*op.def.device, home.device(target.devices)) {
             ("", home) => Ok(home),
@@ -139,7 +139,7 @@ impl Instance {
         // An op that follows its input to a GPU may have no kernel there.
         let target = Target { soft: op.def.device.is_empty(), ..session.target() };
         let library = session.graph.lock().0.functions_alone();
-        let is_spread = form.is_packed && library.function(op.name()).is_none();
+        let is_spread = form.is_packed && library.function(op.title()).is_none();
         ensure!(
             !(is_spread && op.is_gathered),
             InvalidArgument,
@@ -162,7 +162,7 @@ impl Instance {
         let (registration, ()) =
             Registration::new(&session.lifetime, &plan.partitions, || Ok(()), wait)?;
         Ok(Self {
-            name: op.name().into(),
+            name: op.title().into(),
             arguments: form.arguments.clone(),
             registration,
             takes,

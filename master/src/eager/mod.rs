@@ -108,7 +108,7 @@ impl Eager {
         let session = &self.0.session;
         (self.ledger().and_then(|_| Form::of_function(function, session)))
             .and_then(|form| Instance::new(function, &form, session, caller.wait))
-            .map_err(|error| caller.blame(function.name(), self.master().explain(error)))
+            .map_err(|error| caller.blame(function.title(), self.master().explain(error)))
     }
 
     /// Starts `op`, which is instantiated unless it has been for such inputs.
@@ -120,7 +120,7 @@ impl Eager {
     ) -> Result<(Call, Vec<Handle>)> {
         let instance = self.instance(op, Form::of(op, inputs), caller.wait);
         let instance =
-            instance.map_err(|error| caller.blame(op.name(), self.master().explain(error)))?;
+            instance.map_err(|error| caller.blame(op.title(), self.master().explain(error)))?;
         self.start_instance(&instance, inputs, caller)
     }
 

@@ -1,4 +1,4 @@
-"""The backend of `torch.distributed`. PyTorch imports this, so it must stay cheap."""
+"""The backend of `torch.distributed`."""
 
 import os
 import sys

@@ -1,5 +1,9 @@
 """A process group. PyTorch calls its methods by name, some by another in each release."""
 
+import contextlib
+import sys
+import zlib
+from array import array
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -8,13 +12,15 @@ import torch
 import torch.distributed as dist
 
 from .. import _job
-from .._errors import InvalidArgumentError, UnavailableError
+from .._errors import Error, InvalidArgumentError, UnavailableError
 from .._native import Group, Pending
 from . import NAME
-from .work import Background, Receive, Tensors, Work, first_ready, seconds
+from .work import Background, Tensors, Transfer, Work, first_ready, seconds
 
 _OPS = {"SUM": "sum", "PRODUCT": "product", "MIN": "min", "MAX": "max", "AVG": "mean"}
 _ON_BOOLS = {"sum": "max", "product": "min"}
+# While more bytes than this have been sent and not received, a send waits for its receiver.
+_MOST_AHEAD = 256 << 20
 
 
 def _op(options: Any, tensor: torch.Tensor) -> Any:
@@ -35,6 +41,16 @@ def _copy(into: torch.Tensor, source: torch.Tensor) -> None:
 def _flat(tensor: torch.Tensor) -> torch.Tensor:
     """As with Gloo, two tensors match if they have as many elements."""
     return tensor.detach().reshape(-1)
+
+
+def _is_failing() -> bool:
+    """Whether the caller is cleaning up after an exception."""
+    error = sys.exception()
+    return bool(error.code) if isinstance(error, SystemExit) else error is not None
+
+
+def _digest(what: str, tensor: torch.Tensor | None) -> int:
+    return zlib.crc32(f"{what} {tensor is not None and (tensor.dtype, tensor.numel())}".encode())
 
 
 class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
@@ -62,19 +78,27 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._background = Background()
         # By tag and rank, receives that were posted for a message from any rank.
         self._posted: dict[int, dict[int, Pending]] = {}
+        # The large sends that may not have been received, with their bytes.
+        self._ahead: list[tuple[Pending, int]] = []
+        self._is_default = is_default
 
     @cached_property
     def _group(self) -> Group:
         return self._world.group(self._name, self._ranks, timeout=self._timeout)
 
     def _run(self, options: Any, results: Tensors, call: Callable[[float | None], object]) -> Work:
-        work, timeout = Work(results), seconds(getattr(options, "timeout", None), self._timeout)
+        work = Work(results, self._give_up)
+        timeout = seconds(getattr(options, "timeout", None), self._timeout)
         if getattr(options, "asyncOp", True):
             self._background.start(work, lambda: call(timeout))
         else:
             self._background.drain()
             work.perform(lambda: call(timeout))
         return work
+
+    def _give_up(self) -> None:
+        if "_group" in vars(self):
+            self._group._give_up(repr(sys.exception()))
 
     def getBackendName(self) -> str:
         return NAME
@@ -94,9 +118,17 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return str(self._labels["desc"])
 
     def shutdown(self) -> None:
+        has_failed = _is_failing()
+        if has_failed:
+            self._give_up()
         self._background.stop()
+        # A send does not wait for its receiver, so this must, for as long as that would have.
+        patience = 0 if has_failed else self._timeout
         if self._owns_world:
-            self._world.close()
+            with contextlib.suppress(*[Error] * has_failed):
+                self._world.close(timeout=patience)
+        elif self._is_default:
+            _job.patience = patience
 
     def abort(self) -> None:
         self._world.abort("its process group was aborted")
@@ -107,9 +139,28 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
         def call(timeout: float | None) -> None:
             for tensor in tensors:
-                self._group.all_reduce(tensor, _op(opts, tensor), timeout=timeout)
+                if tensor.is_sparse:
+                    self._sum_sparse(tensor, _op(opts, tensor), timeout)
+                else:
+                    self._group.all_reduce(tensor, _op(opts, tensor), timeout=timeout)
 
         return self._run(opts, tensors, call)
+
+    def _sum_sparse(self, tensor: torch.Tensor, op: str, timeout: float | None) -> None:
+        if op != "sum":
+            raise InvalidArgumentError("sparse tensors can only be summed")
+        own = tensor.detach().coalesce()
+        counts = self._group.all_gather(torch.tensor(own._nnz()), timeout=timeout).torch().tolist()
+
+        def gathered(rows: torch.Tensor) -> torch.Tensor:
+            padded = torch.cat([rows, rows.new_zeros(max(counts) - len(rows), *rows.shape[1:])])
+            parts = self._group.all_gather(padded, timeout=timeout).torch()
+            return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+
+        indices, values = gathered(own.indices().T).T, gathered(own.values())
+        total = torch.sparse_coo_tensor(indices, values, own.shape, check_invariants=True)
+        with torch.no_grad():
+            tensor.copy_(total.coalesce())
 
     allreduce_coalesced = allreduce
 
@@ -130,13 +181,16 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._run(opts, outputs[0], call)
 
     def all_gather_single(self, output: torch.Tensor, x: torch.Tensor, opts: Any = None) -> Work:
-        def call(out: torch.Tensor, timeout: float | None) -> None:
-            rows = out.view(self.size(), x.numel())
-            self._group.all_gather(_flat(x), out=rows, timeout=timeout)
+        return self.all_gather_single_coalesced([output], [x], opts)
 
-        return self._fill(opts, output, call)
+    def all_gather_single_coalesced(self, outputs: Tensors, xs: Tensors, opts: Any = None) -> Work:
+        def call(out: torch.Tensor, x: torch.Tensor, timeout: float | None) -> None:
+            self._group.all_gather(x, out=out.view(self.size(), len(x)), timeout=timeout)
+
+        return self._fill(opts, outputs, xs, call)
 
     _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
 
     def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> Work:
         if any(it.numel() != outputs[0].numel() for it in inputs[0]):
@@ -146,12 +200,18 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def reduce_scatter_single(
         self, output: torch.Tensor, x: torch.Tensor, opts: Any = None
     ) -> Work:
-        def call(out: torch.Tensor, timeout: float | None) -> None:
-            self._group.reduce_scatter(_flat(x), _op(opts, x), out=out, timeout=timeout)
+        return self.reduce_scatter_single_coalesced([output], [x], opts)
 
-        return self._fill(opts, output, call)
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tensors, xs: Tensors, opts: Any = None
+    ) -> Work:
+        def call(out: torch.Tensor, x: torch.Tensor, timeout: float | None) -> None:
+            self._group.reduce_scatter(x, _op(opts, x), out=out, timeout=timeout)
+
+        return self._fill(opts, outputs, xs, call)
 
     _reduce_scatter_base = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
 
     def all_to_all_single(
         self,
@@ -167,49 +227,72 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             return list(tensor.detach().split(splits or [len(tensor) // self.size()] * self.size()))
 
         # Members may differ in whether they give splits, so all exchange alike.
-        return self._exchange(opts, cut(x, input_splits), cut(output, output_splits), [output])
+        sent, received = cut(x, input_splits), cut(output, output_splits)
+        return self._exchange("all_to_all", opts, sent, received, [output])
 
     alltoall_base = all_to_all_single
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
-        return self._exchange(opts, inputs, outputs, outputs)
+        return self._exchange("all_to_all", opts, inputs, outputs, outputs)
 
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
         sent = [inputs[0] if it == opts.rootRank else None for it in range(self.size())]
         received = outputs[0] if outputs else []
-        return self._exchange(opts, sent, received or [None] * self.size(), received)
+        return self._exchange("gather", opts, sent, received or [None] * self.size(), received)
 
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work:
         received = [outputs[0] if it == opts.rootRank else None for it in range(self.size())]
-        return self._exchange(
-            opts, inputs[0] if inputs else [None] * self.size(), received, outputs
-        )
+        sent = inputs[0] if inputs else [None] * self.size()
+        return self._exchange("scatter", opts, sent, received, outputs)
 
     def _fill(
-        self, opts: Any, output: torch.Tensor, call: Callable[[torch.Tensor, float | None], None]
+        self,
+        opts: Any,
+        outputs: Tensors,
+        inputs: Tensors,
+        call: Callable[[torch.Tensor, torch.Tensor, float | None], None],
     ) -> Work:
-        """Has `call` write a vector that is the elements of `output`."""
+        """Has `call` write each output from its input, both as vectors."""
 
         def fill(timeout: float | None) -> None:
-            call(flat := _flat(output), timeout)
-            if flat.data_ptr() != output.data_ptr():
-                _copy(output, flat)
+            for output, x in zip(outputs, inputs, strict=True):
+                call(flat := _flat(output), _flat(x), timeout)
+                if flat.data_ptr() != output.data_ptr():
+                    _copy(output, flat)
 
-        return self._run(opts, [output], fill)
+        return self._run(opts, outputs, fill)
 
     def _exchange(
         self,
+        what: str,
         opts: Any,
         sent: Sequence[torch.Tensor | None],
         received: Sequence[torch.Tensor | None],
         results: Tensors,
     ) -> Work:
         """Sends each member a tensor of any size, or none, and receives alike."""
-        name = f"{self._name} exchange"
+        name, size = f"{self._name} exchange", self.size()
+        if len(sent) != size or len(received) != size:
+            raise InvalidArgumentError(f"{what} needs a tensor for each of {size} members")
 
         def call(timeout: float | None) -> None:
-            # This finds a member that is making another call, or has failed.
-            self._group.barrier(timeout=timeout)
+            try:
+                compare(timeout)
+                exchange(timeout)
+            except BaseException:
+                self._give_up()
+                raise
+
+        def compare(timeout: float | None) -> None:
+            ours = array("I", [_digest(what, it) for it in (*sent, *received)])
+            everyones = self._group.all_gather(ours, timeout=timeout).torch().view(torch.int32)
+            for sender, receiver in (everyones[:, :size] != everyones[:, size:].T).nonzero()[:1]:
+                raise InvalidArgumentError(
+                    f"{what}: rank {self._ranks[sender]} does not send what rank "
+                    f"{self._ranks[receiver]} expects; compare their calls, roots, dtypes and sizes"
+                )
+
+        def exchange(timeout: float | None) -> None:
             for rank, tensor in zip(self._ranks, sent, strict=True):
                 if tensor is not None:
                     self._world.send(rank, name, tensor, timeout=timeout)
@@ -221,8 +304,13 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._run(opts, results, call)
 
     def send(self, tensors: Tensors, rank: int, tag: int) -> Work:
-        work, name = Work(tensors), f"{self._name} tag {tag}"
-        self._world.send(self._ranks[rank], name, _flat(tensors[0]), timeout=self._timeout)
+        x, name = _flat(tensors[0]), f"{self._name} tag {tag}"
+        sending = self._world.start_send(self._ranks[rank], name, x)
+        if x.nbytes >= _MOST_AHEAD >> 10:
+            self._ahead = [it for it in self._ahead if not it[0].is_ready()] + [(sending, x.nbytes)]
+            if sum(it[1] for it in self._ahead) > _MOST_AHEAD:
+                return Transfer(tensors, lambda t: sending.wait(t) or rank, self._timeout)
+        work = Work(tensors)
         work.perform(lambda: None)
         return work
 
@@ -239,7 +327,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
                 _copy(out, arrived.torch())
             return rank
 
-        return Receive(tensors, finish, self._timeout)
+        return Transfer(tensors, finish, self._timeout)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         posted, name = self._posted.setdefault(tag, {}), f"{self._name} tag {tag}"
@@ -258,4 +346,4 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
                 else:
                     return rank
 
-        return Receive(tensors, finish, self._timeout)
+        return Transfer(tensors, finish, self._timeout)

@@ -25,11 +25,11 @@ def seconds(timeout: timedelta | None, default: float | None) -> float | None:
 
 
 class Work(dist.Work):  # type: ignore[misc]
-    """A call that ends in `tensors`."""
+    """A call that ends in `tensors`. `give_up` is called if a wait for it is interrupted."""
 
-    def __init__(self, tensors: Tensors) -> None:
+    def __init__(self, tensors: Tensors, give_up: Callable[[], None] = lambda: None) -> None:
         super().__init__()
-        self._tensors = tensors
+        self._tensors, self._give_up = tensors, give_up
         self._error: BaseException | None = None
         self._ended = threading.Event()
         self._lock = threading.Lock()
@@ -47,7 +47,12 @@ class Work(dist.Work):  # type: ignore[misc]
             future.set_result(None)
 
     def settle(self, timeout: float | None = None) -> None:
-        if not self._ended.wait(timeout):
+        try:
+            has_ended = self._ended.wait(timeout)
+        except BaseException:
+            self._give_up()
+            raise
+        if not has_ended:
             raise DeadlineExceededError(f"the call has not ended after {timeout} s")
 
     def wait(self, timeout: timedelta | None = None) -> bool:
@@ -79,8 +84,8 @@ class Work(dist.Work):  # type: ignore[misc]
         return self._future.then(lambda _: self.result())
 
 
-class Receive(Work):
-    """It needs no thread. `finish` takes a timeout, and gives the sender's rank."""
+class Transfer(Work):
+    """It needs no thread. `finish` takes a timeout, and gives the other end's rank."""
 
     def __init__(
         self, tensors: Tensors, finish: Callable[[float | None], int], timeout: float | None
@@ -109,7 +114,7 @@ class Receive(Work):
         return True
 
     def get_future(self) -> Any:
-        raise NotImplementedError("a receive has no future; wait for it")
+        raise NotImplementedError("a send or a receive has no future; wait for it")
 
     def _source_rank(self) -> int:
         return self._source
@@ -128,27 +133,28 @@ def first_ready(receives: dict[int, Pending], timeout: float | None) -> int:
 
 
 class Background:
-    """Makes calls in order, on a thread that starts with the first."""
+    """Makes calls in order, on a thread that starts with the first.
+
+    The callbacks of a call's future run there too, and the calls that they make come next.
+    """
 
     def __init__(self) -> None:
-        self._calls: queue.SimpleQueue[tuple[Work, Callable[[], object]] | None]
-        self._calls = queue.SimpleQueue()
+        self._calls: queue.Queue[tuple[Work, Callable[[], object]] | None] = queue.Queue()
         self._thread: threading.Thread | None = None
-        self._last: Work | None = None
         _ALL.add(self)
 
     def start(self, work: Work, call: Callable[[], object]) -> None:
+        if threading.current_thread() is self._thread:
+            return work.perform(call)
         if self._thread is None:
             # An ordinary thread would be waited for before the world is closed, which ends its call.
             self._thread = threading.Thread(target=self._serve, name="tensorlane", daemon=True)
             self._thread.start()
-        self._last = work
-        self._calls.put((work, call))
+        return self._calls.put((work, call))
 
     def drain(self) -> None:
-        if self._last and threading.current_thread() is not self._thread:
-            self._last.settle()
-            self._last = None
+        if self._calls.unfinished_tasks and threading.current_thread() is not self._thread:
+            self._calls.join()
 
     def stop(self) -> None:
         if self._thread:
@@ -160,6 +166,8 @@ class Background:
         while item := self._calls.get():
             item[0].perform(item[1])
             del item
+            self._calls.task_done()
+        self._calls.task_done()
 
 
 _ALL: weakref.WeakSet[Background] = weakref.WeakSet()

@@ -4,6 +4,7 @@
 //! at a time, so that the wire stays busy and no list grows with the number of runs.
 
 use std::collections::VecDeque;
+use std::time::Instant;
 
 use smallvec::SmallVec;
 use tensorlane_base::{Result, Wait, ensure};
@@ -48,6 +49,29 @@ struct Batch {
     read: usize,
     /// Where its runs go, if it is staged.
     staged: Option<Vec<Run>>,
+}
+
+/// A wait that is looked at every so often, by work that may never sleep.
+struct Pace<'a> {
+    wait: Wait<'a>,
+    spent: usize,
+    polled: Option<Instant>,
+}
+
+impl Pace<'_> {
+    #[inline]
+    fn spend(&mut self, bytes: usize) -> Result<()> {
+        self.spent += bytes;
+        if self.spent < SLICE {
+            return Ok(());
+        }
+        self.spent = 0;
+        if self.polled.get_or_insert_with(Instant::now).elapsed() >= Wait::POLL_EVERY {
+            self.wait.poll();
+            self.polled = None;
+        }
+        self.wait.check().map(drop)
+    }
 }
 
 impl Lease {
@@ -114,14 +138,14 @@ impl Endpoint {
     /// Reads each part into its target, which must have its size.
     pub fn fetch(&self, reads: &mut [(Selection<'_>, Target<'_>)], wait: Wait<'_>) -> Result<()> {
         let total = reads.iter().fold(0usize, |sum, it| sum.saturating_add(it.0.bytes));
-        let mut unmapped = VecDeque::new();
+        let (mut unmapped, pace) = (VecDeque::new(), &mut Pace { wait, spent: 0, polled: None });
         for (index, (part, into)) in reads.iter_mut().enumerate() {
             assert_eq!(part.bytes, into.bytes().len());
-            let copied = self.copy_if_mapped(part, into.bytes(), total, wait);
+            let copied = self.copy_if_mapped(part, into.bytes(), total, pace);
             unmapped.extend((!copied.map_err(|error| part.lease.explain(error))?).then_some(index));
         }
         let mut flying = VecDeque::new();
-        let outcome = self.read_in_batches(reads, unmapped, &mut flying, wait);
+        let outcome = self.read_in_batches(reads, unmapped, &mut flying, pace);
         for Batch { id, read, .. } in flying {
             self.lock()?.machine.abandon(reads[read].0.lease.key.get(), id);
         }
@@ -133,7 +157,7 @@ impl Endpoint {
         part: &mut Selection<'_>,
         into: &mut [u8],
         total: usize,
-        wait: Wait<'_>,
+        pace: &mut Pace<'_>,
     ) -> Result<bool> {
         let (owner, mapped) = match &part.lease.source {
             Source::Local(parcel) => (self.rank(), Some(parcel.buffer.clone())),
@@ -141,7 +165,7 @@ impl Endpoint {
                 (hold.offer.0, self.lock()?.machine.view_lease(hold.offer.0, *span)?)
             }
         };
-        let (Some(from), mut spent) = (mapped, 0) else { return Ok(false) };
+        let Some(from) = mapped else { return Ok(false) };
         while let Some(Run { from: start, to, len }) = part.runs.next_within(SLICE) {
             // Stores that pass the cache by are worth their fence only in a long run.
             copy_piece(
@@ -149,10 +173,7 @@ impl Endpoint {
                 &from[start..][..len],
                 if len < 4096 { 0 } else { total },
             );
-            spent += len + 64;
-            if spent >= SLICE {
-                (spent, _) = (0, wait.check()?);
-            }
+            pace.spend(len + 64)?;
         }
         // The bytes were right only if the lease has lasted.
         self.lock()?.machine.check_lease(owner).map(|()| true)
@@ -163,7 +184,7 @@ impl Endpoint {
         reads: &mut [(Selection<'_>, Target<'_>)],
         mut due: VecDeque<usize>,
         flying: &mut VecDeque<Batch>,
-        wait: Wait<'_>,
+        pace: &mut Pace<'_>,
     ) -> Result<()> {
         loop {
             while let Some(read) = due.pop_front() {
@@ -179,7 +200,7 @@ impl Endpoint {
             }
             let Some(Batch { id, read, staged }) = flying.pop_front() else { return Ok(()) };
             let (Selection { lease, .. }, into) = &mut reads[read];
-            let (landed, outcome) = match conclude(self.lock()?, lease.key.get(), id, wait) {
+            let (landed, outcome) = match conclude(self.lock()?, lease.key.get(), id, pace.wait) {
                 Outcome::Filled(it) => (Some(it.buffer), Ok(())),
                 Outcome::Failed(error, it) => (it.map(|it| it.buffer), Err(error)),
                 other => (None, Err(failure(other))),
@@ -196,7 +217,7 @@ impl Endpoint {
                 }
                 _ => {}
             }
-            outcome.map_err(|error| lease.explain(error))?;
+            outcome.and_then(|()| pace.spend(STAGED)).map_err(|error| lease.explain(error))?;
         }
     }
 

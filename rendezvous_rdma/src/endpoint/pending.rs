@@ -70,17 +70,17 @@ impl Endpoint {
         self.start(key, want, |endpoint, key, outcome| endpoint.delivery_from(key.peer, outcome))
     }
 
-    /// Posts a receive into registered memory, and drops that once nothing more can land in it.
+    /// Posts a receive into registered memory, and holds that until nothing more can land in it.
     pub fn start_recv_over(
         &self,
         key: Key<'_>,
         dtype: DType,
         shape: Shape,
         buffer: BufferMut,
-    ) -> Result<Pending<()>> {
+    ) -> Result<Pending<BufferMut>> {
         let want = Want::Into(Destination { header: Header { dtype, shape }, buffer });
         self.start(key, want, |_, _, outcome| match outcome {
-            Outcome::Filled(_) => Ok(()),
+            Outcome::Filled(into) => Ok(into.buffer),
             outcome => Err(failure(outcome)),
         })
     }

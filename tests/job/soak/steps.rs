@@ -4,7 +4,6 @@ use fastrand::Rng;
 use tensorlane::{DType, Graph, Node, Server};
 
 use super::phase::{Shift, spread, timeout};
-use crate::harness::*;
 
 const SESSIONS: usize = 5;
 const STEPS: usize = 6;

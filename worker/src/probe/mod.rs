@@ -30,8 +30,10 @@ pub struct Probing {
     arrivals: Mutex<BTreeMap<usize, Arrival>>,
     clocked: Mutex<Clocked>,
     /// The outputs of watched nodes that have yet to be shown, if a thread is showing any.
-    held: Mutex<Option<VecDeque<(Ticket, Vec<Value>)>>>,
+    held: Mutex<Option<VecDeque<Outputs>>>,
 }
+
+type Outputs = (Ticket, Vec<Value>);
 
 #[derive(Default)]
 struct Clocked {
