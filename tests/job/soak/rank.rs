@@ -3,7 +3,7 @@
 use std::time::Instant;
 use std::{fs, io, panic, process, thread};
 
-use tensorlane::Server;
+use tensorlane::{Graph, Server};
 use tensorlane_base::settings::parse_transport;
 use tensorlane_base::{Settings, Wait};
 use tensorlane_rendezvous_rdma::Endpoint;
@@ -12,8 +12,8 @@ use super::phase::{Phase, Shift};
 use super::{collectives, steps, streams};
 use crate::harness::*;
 
-/// What a rank may keep from one job to the next: tables that are made on first use.
-const HEAP_SLACK: usize = MIB;
+/// What the allocator's own caches may come to hold, over any number of jobs.
+const HEAP_SLACK: usize = MIB / 2;
 
 fn next_order() -> (String, String) {
     let line = io::stdin().lines().next().expect("the conductor has gone").unwrap();
@@ -28,6 +28,8 @@ pub fn main() -> Result<()> {
         report(info);
         process::exit(1);
     }));
+    // The schemas are loaded on first use, and kept.
+    Graph::decode(&[])?;
     let (before, heap_before) = (holdings(), heap());
     loop {
         let (order, transport) = next_order();
