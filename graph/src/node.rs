@@ -152,7 +152,8 @@ impl Node {
 
     /// The slots of the output argument `name`, by which a function's nodes refer to them.
     pub(crate) fn slots(&self, name: &str) -> Result<Range<usize>> {
-        let outputs = ops::find(&self.op).map_or(&[][..], |signature| signature.outputs);
+        // An unknown op is reported later, with all the others.
+        let Some(outputs) = ops::find(&self.op).map(|it| it.outputs) else { return Ok(0..1) };
         let at = outputs.iter().position(|arg| matches!(arg, Arg::Named(it, _) if *it == name));
         let at = at.or((outputs.len() == 1).then_some(0));
         let at = at.ok_or_else(|| error!(InvalidArgument, "{self} has no output '{name}'"))?;
