@@ -21,7 +21,9 @@ static TARGET: LazyLock<&Target> = LazyLock::new(|| {
 });
 
 #[cfg(feature = "libfuzzer")]
-libfuzzer_sys::fuzz_target!(init: _ = *TARGET, |bytes: &[u8]| _ = (TARGET.check)(bytes));
+libfuzzer_sys::fuzz_target!(init: LazyLock::force(&TARGET), |bytes: &[u8]| {
+    (TARGET.check)(bytes);
+});
 
 #[cfg(not(feature = "libfuzzer"))]
 fn main() {
