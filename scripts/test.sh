@@ -8,7 +8,7 @@ guest=(--config "target.'cfg(all())'.runner=['$PWD/scripts/guest.sh','--numa']")
 rdma=(--config "target.'cfg(all())'.runner=['$PWD/scripts/on-rdma.sh']")
 # What in tests/job runs over any transport.
 common=(--test job -- --skip shm:: --skip joining:: --skip guests:: --skip hosts:: --skip soft_roce::
-  --skip tcp:: --skip soak:: --skip binding:: --skip numa:: --skip past_2_and_4_gib --skip scratch_memory
+  --skip tcp:: --skip soak:: --skip binding:: --skip numa:: --skip past_2_and_4_gib --skip scratch_memory --skip a_million_ops
   --skip gpu::collectives:: --skip gpu::graphs:: --skip gpu::kernels:: --skip gpu::memory:: --skip gpu::transfers::)
 
 profile=debug
@@ -21,7 +21,8 @@ if [[ " $* " == *" --release "* ]]; then
 else
   for name in coordination:: library_sessions:: graphs::communicating:: a_failed_step a_busy_rank many_threads \
     a_stopped_ started_calls memory_and_descriptors that_only_computes transfers_advance a_tiny_read_limit \
-    in_every_order verbs::graphs_match; do
+    in_every_order verbs::graphs_match debugging:: eager::f eager::ops::c eager::ops::ops_run \
+    a_registered_op a_reader_never many_small_blocks; do
     slow+=(--skip "$name")
   done
   slow_between_guests=(--skip guests::a_rail --skip guests::a_device --skip kernels_driver_over_a_lossy)
