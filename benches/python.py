@@ -7,6 +7,7 @@
 import re
 import statistics
 import sys
+from pathlib import Path
 
 from contest import (
     KIB,
@@ -23,6 +24,7 @@ from contest import (
     ratio,
     show_size,
 )
+from rivals import BUILD
 
 RANK = [sys.executable, str(ROOT / "benches/peers/python_rank.py")]
 LAUNCH = [sys.executable, "-m", "tensorlane", "launch", "-n", "2", "--"]
@@ -50,6 +52,15 @@ def contestant(name: str, which: str, launcher: list[str], **env: str) -> Contes
     return Contestant(name, tuple(TARGETS), run)
 
 
+def mpich_abi() -> dict[str, str]:
+    """mpi4py's wheel knows MPICH's library by another name than Debian gives it."""
+    link = BUILD / "mpich-abi/libmpi.so.12"
+    link.parent.mkdir(parents=True, exist_ok=True)
+    link.unlink(missing_ok=True)
+    link.symlink_to(next(Path("/usr/lib").glob("*/libmpich.so.12")))
+    return {"MPI4PY_MPIABI": "mpich", "LD_LIBRARY_PATH": str(link.parent)}
+
+
 def field(bench: str) -> tuple[list[Contestant], list[Contestant]]:
     """Ours, and the peers."""
     is_tcp = bench == "fetch-tcp"
@@ -61,9 +72,7 @@ def field(bench: str) -> tuple[list[Contestant], list[Contestant]]:
         return ours, [
             contestant("mpi4py, Open MPI", "mpi4py", OPEN_MPI.split(), MPI4PY_MPIABI="openmpi"),
             contestant("mpi4py, no CMA", "mpi4py", no_cma.split(), MPI4PY_MPIABI="openmpi"),
-            contestant(
-                "mpi4py, MPICH", "mpi4py", ["mpiexec.mpich", "-n", "2"], MPI4PY_MPIABI="mpich"
-            ),
+            contestant("mpi4py, MPICH", "mpi4py", ["mpiexec.mpich", "-n", "2"], **mpich_abi()),
         ]
     name, which = ("Gloo", "gloo") if bench == "allreduce" else ("NIXL", "nixl")
     env = {"GLOO_SOCKET_IFNAME": "lo", "UCX_NET_DEVICES": "lo", "UCX_LOG_LEVEL": "error"}

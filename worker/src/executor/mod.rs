@@ -174,7 +174,7 @@ impl Execution {
     }
 
     /// Runs a node and completes it, unless that is for later.
-    #[inline]
+    #[inline(always)]
     fn attempt(
         self: &Arc<Self>,
         ticket: Ticket,
@@ -182,9 +182,21 @@ impl Execution {
         may_defer: bool,
         scratch: &mut Scratch<'_>,
     ) -> Result<Progress> {
-        if let Some(probing) = self.step.probing() {
-            self.note_start(probing, ticket);
+        match self.step.probing() {
+            Some(probing) => self.attempt_probed(probing, ticket, is_dead, may_defer, scratch),
+            None => self.attempt_as::<false>(ticket, is_dead, may_defer, scratch),
         }
+    }
+
+    /// There are two copies of this, so that a step with no probe asks just once for each node.
+    #[inline(always)]
+    fn attempt_as<const PROBED: bool>(
+        self: &Arc<Self>,
+        ticket: Ticket,
+        is_dead: bool,
+        may_defer: bool,
+        scratch: &mut Scratch<'_>,
+    ) -> Result<Progress> {
         let progress = self
             .perform(ticket, is_dead, may_defer, scratch)
             .map_err(|error| self.blame(ticket, error))?;
@@ -196,7 +208,11 @@ impl Execution {
             scratch.inputs.clear();
         }
         if matches!(progress, Progress::Done(_) | Progress::Dead) {
-            self.complete(ticket, matches!(progress, Progress::Dead), scratch)?;
+            let is_dead = matches!(progress, Progress::Dead);
+            match PROBED {
+                true => self.complete(ticket, is_dead, scratch)?,
+                false => self.pass_on(ticket, is_dead, scratch)?,
+            }
         }
         Ok(progress)
     }

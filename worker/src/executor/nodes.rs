@@ -18,7 +18,7 @@ use crate::value::Value;
 
 impl Execution {
     /// The node's inputs are in the scratch.
-    #[inline]
+    #[inline(always)]
     pub(super) fn perform(
         self: &Arc<Self>,
         ticket: Ticket,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tensorlane_base::Result;
 
-use super::{Execution, Scratch};
+use super::{Execution, Progress, Scratch};
 use crate::action::Action;
 use crate::iterations::Ticket;
 use crate::pool::Lane;
@@ -14,10 +14,19 @@ use crate::probe::{Probing, check_numerics};
 impl Execution {
     /// A function that is called as the step runs is not timed or watched, but for its results.
     #[cold]
-    pub(super) fn note_start(&self, probing: &Probing, ticket: Ticket) {
+    #[inline(never)]
+    pub(super) fn attempt_probed(
+        self: &Arc<Self>,
+        probing: &Probing,
+        ticket: Ticket,
+        is_dead: bool,
+        may_defer: bool,
+        scratch: &mut Scratch<'_>,
+    ) -> Result<Progress> {
         if self.depth == 0 {
             probing.note_start(ticket);
         }
+        self.attempt_as::<true>(ticket, is_dead, may_defer, scratch)
     }
 
     /// Looks at the outputs in the scratch. Says whether it took them, to pass them on later.

@@ -82,6 +82,7 @@ pub struct Timing {
 
 /// Nanoseconds on this host's monotonic clock.
 pub fn clock() -> u64 {
-    let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
-    now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
+    // Through libc: rustix's own way to the clock crashes under valgrind.
+    let now = nix::time::ClockId::CLOCK_MONOTONIC.now().expect("Linux has that clock");
+    std::time::Duration::from(now).as_nanos() as u64
 }
