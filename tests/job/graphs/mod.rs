@@ -86,7 +86,7 @@ fn cluster(job: Job, lead: impl FnOnce(&Master, &Model) -> Result<()>) -> Job {
 #[test]
 fn a_failed_step_names_its_node_leaks_nothing_and_spoils_no_other() {
     let job = cluster(Job::of(3).with("CHECK_MEMORY", 1), |_, model| {
-        for n in [1, 20, 200].repeat(30) {
+        for n in [1, 20, 200].repeat(if is_emulated() { 5 } else { 30 }) {
             let failed = model.run(ones(n, n + 1), Wait::FOREVER).map(drop);
             let error = fails(failed, InvalidArgument, "(MatMul) on rank 1: cannot multiply");
             assert_eq!(error.rank(), Some(1));

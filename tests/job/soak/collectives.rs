@@ -18,8 +18,10 @@ pub fn run(shift: &Shift<'_>) {
     };
     match calls() {
         Err(error) if phase.fault == Fault::Cancel => {
-            let is_named = error.to_string().contains(&format!("rank {}", phase.victim));
-            assert!(error.kind() == ErrorKind::Cancelled && is_named, "{error:?}");
+            let words = [&format!("rank {}", phase.victim), "cancelled"];
+            let is_told = words.iter().all(|it| error.to_string().contains(it));
+            let is_due = matches!(error.kind(), ErrorKind::Cancelled | ErrorKind::Aborted);
+            assert!(is_due && is_told, "{error:?}");
             shift.count("calls given up");
         }
         outcome => outcome.unwrap_or_else(|error| shift.excuse(&error)),

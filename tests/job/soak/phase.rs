@@ -94,9 +94,14 @@ impl Shift<'_> {
 
     /// Whether `error` comes of this rank's own `timeout`, or of its switch.
     pub fn is_given_up(&self, error: &Error, timeout: Duration) -> bool {
+        let (is_timed, is_cancelled) = (timeout != Duration::MAX, self.cancel.is_cancelled());
         let is_given_up = match error.kind() {
-            ErrorKind::DeadlineExceeded => timeout != Duration::MAX,
-            ErrorKind::Cancelled => self.cancel.is_cancelled(),
+            ErrorKind::DeadlineExceeded => is_timed,
+            ErrorKind::Cancelled => is_cancelled,
+            // Either, while bytes were arriving.
+            ErrorKind::Aborted => {
+                (is_timed || is_cancelled) && error.to_string().contains("arriving")
+            }
             _ => false,
         };
         is_given_up.then(|| self.count("calls given up")).is_some()

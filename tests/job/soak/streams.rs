@@ -129,8 +129,7 @@ impl Streams<'_> {
         };
         let tensor = match got {
             // It was given up while its bytes were arriving.
-            Err(error) if error.kind() == Aborted => {
-                assert!(timeout != Duration::MAX || self.shift.cancel.is_cancelled(), "{error:?}");
+            Err(error) if error.kind() == Aborted && self.shift.is_given_up(&error, timeout) => {
                 stream.doubtful += 1;
                 return Ok(());
             }
