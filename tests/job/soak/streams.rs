@@ -30,7 +30,7 @@ impl View {
 #[derive(Default)]
 struct Stream {
     due: VecDeque<Content>,
-    /// How many of those may have gone to a receive that was given up.
+    /// How many of those may have gone to a receive that was given up or failed.
     doubtful: usize,
 }
 
@@ -67,6 +67,8 @@ pub fn run(shift: &Shift<'_>, views: &mut Vec<View>) {
             it.publish(round as u64);
         }
         let mut outcomes = vec![it.send(to, round), it.receive(from, round)];
+        // What a lost rank had sent inline still comes, after a larger tensor that could not be read.
+        it.from[from].doubtful += usize::from(outcomes[1].is_err());
         outcomes.extend((round % 4 == 0).then(|| it.fetch(from)));
         outcomes.into_iter().filter_map(Result::err).for_each(|error| shift.excuse(&error));
     }
