@@ -7,7 +7,7 @@ TESTS := cargo test --workspace --locked
 PYTHON_SOURCE := benches examples scripts python/tensorlane python/_tensorlane_torch.py
 
 .PHONY: build wheel demo lint test test-full test-install soak valgrind fuzz bench bench-host bench-network bench-rdma bench-scale \
-	bench-collectives bench-sessions bench-eager bench-probes bench-python gpu-bundle
+	bench-collectives bench-sessions bench-eager bench-probes bench-python bench-page gpu-bundle
 
 build:
 	@scripts/setup.sh build
@@ -81,16 +81,25 @@ fuzz:
 	@scripts/setup.sh build
 	scripts/fuzz.sh $(FUZZ_SECONDS) $(FUZZ_TARGETS)
 
-bench: bench-host bench-collectives bench-sessions bench-eager bench-probes bench-python \
-	bench-network bench-rdma bench-scale
+# One after another, whatever -j says, since each needs the machine to itself.
+bench:
+	rm -rf $(TARGET)/bench
+	for part in host collectives network sessions eager probes python rdma scale page; do \
+		$(MAKE) bench-$$part || exit 1; done
+
+bench-page:
+	@scripts/setup.sh plots
+	target/plots/bin/python benches/page.py
 
 # Flags for the scripts in benches go in BENCH_FLAGS.
 bench-host: build
 	@scripts/setup.sh bench
+	@scripts/setup.sh mpi
 	scripts/isolated.sh python3 benches/compare.py $(BENCH_FLAGS)
 
 bench-collectives: build
 	@scripts/setup.sh bench
+	@scripts/setup.sh mpi
 	scripts/isolated.sh python3 benches/collectives.py $(BENCH_FLAGS)
 
 bench-sessions: build
@@ -119,6 +128,7 @@ bench-python: wheel
 
 bench-network: build
 	@scripts/setup.sh bench
+	@scripts/setup.sh mpi
 	scripts/isolated.sh python3 benches/network.py $(BENCH_FLAGS)
 
 bench-rdma: build

@@ -7,7 +7,6 @@ It needs tensorflow-cpu. docs/benchmarks.md explains the method.
 import argparse
 import json
 import os
-import statistics
 import sys
 import tempfile
 import time
@@ -23,7 +22,8 @@ os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
-from contest import TARGET, TENSORLANE, Contestant, Times, best, measure, output, print_table, ratio
+from contest import TARGET, TENSORLANE, Contestant, Times, best, measure, output, ratio
+from tables import Ratio, Row, median, publish
 
 BENCH = "step"
 # The most that a step may take over that of TensorFlow's faster setting.
@@ -100,15 +100,13 @@ def main() -> None:
         order = [peers[0], *us, peers[1]]
         (times,) = measure(order, [BENCH], [args.steps + 1], args.rounds).values()
 
-    peer, rows = best(times, peers), []
-    for it in peers + us:
-        own, millis = ratio(times, it.name, peer), [micros / 1000 for micros in times[it.name]]
-        verdict = f" ({MOST}, {'met' if own <= MOST else 'MISSED'})" if it in us else ""
-        spread = f"{min(millis):.1f} to {max(millis):.1f}"
-        median = f"{statistics.median(millis):.1f}"
-        rows.append([f"`{it.name}`", median, spread, f"**{own:.2f}**{verdict}"])
-    headings = ["Contestant", "Step, ms", "Rounds, ms", f"Over `{peer}`"]
-    print_table(f"basic-pitch, against TensorFlow {tf.__version__}", headings, rows)
+    peer = best(times, peers)
+    rows: list[Row] = [
+        [f"`run {it}`", median(times[it]), median(times[peer]), Ratio(ratio(times, it, peer), MOST)]
+        for it in OURS
+    ]
+    headings = ["Command", "Ours, µs", "TensorFlow, µs", "Ours / TensorFlow"]
+    publish("basic-pitch", "A step of basic-pitch", headings, rows)
 
 
 if __name__ == "__main__":

@@ -5,13 +5,14 @@
 every interface. docs/benchmarks.md explains the method.
 """
 
-import statistics
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 
 from contest import (
     KIB,
     MIB,
+    SIZES,
     Contestant,
     Results,
     Times,
@@ -19,16 +20,18 @@ from contest import (
     measure,
     options,
     ours,
-    print_table,
     ratio,
     show_size,
 )
-from rivals import compile_c, harness, peers
+from rivals import compile_c, harness, peers, untuned
+from tables import Lines, Ratio, Row, median, publish
 
-# The most that our latency may be, over the best peer's.
-TARGETS = {8: 1.5, 4 * KIB: 1.0, 64 * KIB: 0.7, MIB: 0.8, 64 * MIB: 0.9}
-# From 64 KiB, being this close to the one-copy limit is enough too.
-NEAR_LIMIT = 1.15
+# The most that our latency should be: over the best peer's and, at other sizes, over the limit.
+OVER_PEER, OVER_LIMIT = {8: 1.0, 4 * KIB: 0.5}, 1.1
+# With every byte touched, over the best peer's: as a copy, and as a view.
+TOUCHED, VIEWED = 1.05, {MIB: 0.5, 64 * MIB: 0.7}
+# From and to heap memory, over Open MPI's with its defaults.
+FOREIGN = 1.0
 SHM = ["--transport", "shm"]
 
 
@@ -42,30 +45,67 @@ def limits() -> Iterator[Contestant]:
         yield Contestant(f"limit, {how}", ("latency",), partial(run, how))
 
 
-def report(
-    results: Results, bench: str, touch: bool, others: list[Contestant], bounds: list[Contestant]
-) -> None:
-    latency = bench == "latency"
-    modes = ["foreign", "view"][: 1 + touch] if latency else []
-    rows = []
-    for size, target in TARGETS.items():
-        times = results[bench, size, touch]
+def versus(times: dict[str, list[float]], size: int, peer: str) -> Row:
+    return [show_size(size), median(times["copy"]), median(times[peer]), peer]
+
+
+HEADINGS = ["Size", "Ours, µs", "Best peer, µs", "Best peer"]
+
+
+def report_latency(
+    results: Results, touch: bool, others: list[Contestant], bounds: list[Contestant]
+) -> Lines:
+    rows: list[Row] = []
+    lines: Lines = defaultdict(dict)
+    for size in SIZES:
+        times = results["latency", size, touch]
+        peer, limit = best(times, others), best(times, bounds)
+        drawn = {"tensorlane": "copy", "limit": limit} | ({"view": "view"} if touch else {})
+        for label, name in drawn.items():
+            lines[label][show_size(size)] = ratio(times, name, peer)
+        target = TOUCHED if touch else OVER_PEER.get(size)
+        row = [*versus(times, size, peer), median(times[limit])]
+        row.append(Ratio(ratio(times, "copy", peer), target))
+        row.append(
+            Ratio(ratio(times, "copy", limit), None if target else OVER_LIMIT, is_race=False)
+        )
+        rows.append(row + ([Ratio(ratio(times, "view", peer), VIEWED.get(size))] if touch else []))
+    headings = [*HEADINGS, "Limit, µs", "Ours / peer", "Ours / limit"] + ["`view` / peer"] * touch
+    title = f"`bench latency{' --touch' * touch}`"
+    publish(f"latency{'-touch' * touch}", title, headings, rows, lines)
+    return lines
+
+
+def report_headline(alone: Lines, touched: Lines) -> None:
+    lines = {
+        "The transfer alone": alone["tensorlane"],
+        "With every byte written and read": touched["tensorlane"],
+        "The same, received as a view": touched["view"],
+    }
+    rows: list[Row] = [[title, *map(Ratio, line.values())] for title, line in lines.items()]
+    publish("headline", "Our latency over the best peer's", ["", *map(show_size, SIZES)], rows)
+
+
+def report_foreign(results: Results, others: list[Contestant]) -> None:
+    rows: list[Row] = []
+    for size in SIZES:
+        alone, touched = (results["latency", size, touch] for touch in (False, True))
+        row: Row = [show_size(size), median(alone["foreign"]), median(alone["untuned"])]
+        row.append(Ratio(ratio(alone, "foreign", "untuned"), FOREIGN))
+        row.append(Ratio(ratio(touched, "foreign", "untuned")))
+        rows.append([*row, Ratio(ratio(alone, "foreign", best(alone, others)))])
+    headings = ["Size", "Ours, µs", "Open MPI's defaults, µs", "Ours / defaults"]
+    headings += ["The same with `--touch`", "Ours / best peer"]
+    publish("foreign", "`bench latency --mode foreign`", headings, rows)
+
+
+def report_plain(results: Results, bench: str, others: list[Contestant]) -> None:
+    rows: list[Row] = []
+    for size in SIZES:
+        times = results[bench, size, False]
         peer = best(times, others)
-        over_peer = ratio(times, "copy", peer)
-        mine, theirs = (f"{statistics.median(times[it]):.4g}" for it in ("copy", peer))
-        row = [show_size(size), mine, theirs, peer, f"**{over_peer:.2f}**"]
-        if latency:
-            over_limit = ratio(times, "copy", best(times, bounds))
-            row += [f"{over_limit:.2f}", *(f"{ratio(times, it, peer):.2f}" for it in modes)]
-            if not touch:
-                met = over_peer <= target or (size >= 64 * KIB and over_limit <= NEAR_LIMIT)
-                row.append(f"{target}, {'met' if met else 'MISSED'}")
-        rows.append(row)
-    headings = ["Size", "Ours, µs", "Best peer, µs", "Best peer", "Ours / peer"]
-    if latency:
-        headings += ["Ours / limit", *(f"`{it}` / peer" for it in modes)]
-        headings += [] if touch else ["Target"]
-    print_table(f"`bench {bench}{' --touch' * touch}`", headings, rows)
+        rows.append([*versus(times, size, peer), Ratio(ratio(times, "copy", peer))])
+    publish(bench, f"`bench {bench}`", [*HEADINGS, "Ours / peer"], rows)
 
 
 def report_step(rounds: int) -> None:
@@ -73,36 +113,30 @@ def report_step(rounds: int) -> None:
         (ours(SHM, "view", "step", 4)[True], ours(SHM, "copy", "latency", 8)[False])
         for _ in range(rounds)
     ]
-    step = statistics.median(step for step, _ in pairs)
-    budget = statistics.median(2 * 100 * hop + 100 for _, hop in pairs)
-    share = statistics.median(step / (2 * 100 * hop + 100) for step, hop in pairs)
-    row = [
-        f"{step:.3g}",
-        f"{budget:.3g}",
-        f"**{share:.2f}**",
-        f"1.0, {'met' if share <= 1 else 'MISSED'}",
-    ]
-    headings = ["Step, µs", "Budget, µs", "Step / budget", "Target"]
-    print_table(
-        "`bench step`; the budget is twice 100 transfers of 8 B, plus 100 µs", headings, [row]
-    )
+    steps, budgets = [step for step, _ in pairs], [2 * 100 * hop + 100 for _, hop in pairs]
+    share = ratio({"step": steps, "budget": budgets}, "step", "budget")
+    row: Row = ["100 hops", median(steps), median(budgets), Ratio(share, 1, is_race=False)]
+    publish("step", "`bench step`", ["Step", "Ours, µs", "Budget, µs", "Ours / budget"], [row])
 
 
 def main() -> None:
     args = options(__doc__, ["latency", "bandwidth", "get", "step"])
     chosen = args.only
     benches = [bench for bench in chosen if bench != "step"]
-    others, bounds = list(peers("shm", args.prefix)), list(limits())
+    others, bounds = list(peers("shm")), list(limits())
     us = [Contestant("copy", tuple(benches), partial(ours, SHM, "copy"))]
     modes = [
         Contestant(mode, ("latency",), partial(ours, SHM, mode)) for mode in ("foreign", "view")
     ]
     middle = len(others) // 2
-    order = others[:middle] + bounds[:1] + us + bounds[1:] + others[middle:] + modes
-    results = measure(order, benches, list(TARGETS), args.rounds)
+    order = others[:middle] + bounds[:1] + us + bounds[1:] + others[middle:] + modes + [untuned()]
+    results = measure(order, benches, SIZES, args.rounds)
     for bench in benches:
-        for touch in (False, True)[: 1 + (bench == "latency")]:
-            report(results, bench, touch, others, bounds)
+        if bench == "latency":
+            report_headline(*(report_latency(results, it, others, bounds) for it in (False, True)))
+            report_foreign(results, others)
+        else:
+            report_plain(results, bench, others)
     if "step" in chosen:
         report_step(args.rounds)
 

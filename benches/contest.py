@@ -35,8 +35,7 @@ class Contestant:
 def options(description: str, benches: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--only", choices=benches, action="append", help="run just this benchmark")
-    parser.add_argument("--rounds", type=int, default=5, help="how often to run each contestant")
-    parser.add_argument("--prefix", type=Path, help="also run the Open MPI and UCX installed here")
+    parser.add_argument("--rounds", type=int, default=3, help="how often to run each contestant")
     args = parser.parse_args()
     if len(os.sched_getaffinity(0)) < 2:
         sys.exit("the benchmarks need two cores")
@@ -108,14 +107,3 @@ def best(times: dict[str, list[float]], group: list[Contestant]) -> str:
 def ratio(times: dict[str, list[float]], name: str, other: str) -> float:
     """The median of the rounds' ratios, which a change in the machine's state affects least."""
     return statistics.median(a / b for a, b in zip(times[name], times[other], strict=True))
-
-
-def judged(value: float, target: float | None) -> str:
-    verdict = "" if target is None else f" ({target}, {'met' if value <= target else 'MISSED'})"
-    return f"**{value:.2f}**{verdict}"
-
-
-def print_table(title: str, headings: list[str], rows: list[list[str]]) -> None:
-    print(f"\n{title}\n")
-    for row in [headings, ["---"] * len(headings), *rows]:
-        print(f"| {' | '.join(row)} |")

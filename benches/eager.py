@@ -4,12 +4,12 @@
 `make bench` runs this in a network namespace of its own. docs/benchmarks.md explains the method.
 """
 
-import statistics
 from contextlib import ExitStack
 from functools import partial
 
-from contest import Contestant, Times, measure, options, ours, print_table, ratio
+from contest import Contestant, Times, measure, options, ours, ratio
 from sessions import THEIR_PORTS, set_up, start_their_servers, verified
+from tables import Ratio, Row, median, publish
 
 BENCHES = ["eager", "function"]
 TRANSPORTS = ["shm", "tcp"]
@@ -31,16 +31,15 @@ def main() -> None:
     with ExitStack() as servers:
         start_their_servers(servers)
         results = measure(contestants, args.only, [4], args.rounds)
-    rows = []
+    rows: list[Row] = []
     for bench in args.only:
         times = results[bench, 4, True]
         shm, tcp = (ratio(times, "TensorFlow", transport) for transport in TRANSPORTS)
-        medians = [f"{statistics.median(times[it.name]):.1f}" for it in contestants]
-        verdict = f"**{shm:.0f}** ({TARGET}, {'met' if shm >= TARGET else 'MISSED'})"
-        rows.append([f"`{bench}`", *medians, verdict, f"{tcp:.0f}"])
+        gains = Ratio(shm, TARGET, is_gain=True), Ratio(tcp, is_gain=True)
+        rows.append([f"`{bench}`", *(median(times[it.name]) for it in contestants), *gains])
     headings = ["Call", "TensorFlow, µs", "`shm`, µs", "`tcp`, µs"]
     headings += [f"TensorFlow / `{transport}`" for transport in TRANSPORTS]
-    print_table("A scalar to another worker and back", headings, rows)
+    publish("eager", "Eager calls", headings, rows)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@
 `make bench` runs this in a network namespace of its own. docs/benchmarks.md explains the method.
 """
 
-import statistics
 from functools import partial
 
 from contest import (
@@ -14,41 +13,39 @@ from contest import (
     Contestant,
     Results,
     best,
-    judged,
     measure,
     options,
     ours,
-    print_table,
     ratio,
     show_size,
 )
 from rivals import peers
+from tables import Ratio, Row, median, publish
 
 # The most that the time of `soft-roce` may be, over that of `tcp`.
 SOFT_ROCE_TARGETS = {("latency", 8): 2.0, ("bandwidth", MIB): 2.0}
 
 
 def report(results: Results, bench: str, touch: bool, others: list[Contestant]) -> None:
-    rows = []
+    rows: list[Row] = []
     for size in SIZES:
         times = results[bench, size, touch]
         peer = best(times, others)
-        tcp, theirs, roce = (
-            f"{statistics.median(times[it]):.4g}" for it in ("tcp", peer, "soft-roce")
-        )
+        tcp, theirs, roce = (median(times[it]) for it in ("tcp", peer, "soft-roce"))
         target = (1.0 if size <= 64 * KIB else 1.15) if bench == "latency" else None
-        over_peer = judged(ratio(times, "tcp", peer), None if touch else target)
+        over_peer = Ratio(ratio(times, "tcp", peer), None if touch else target)
         target = None if touch else SOFT_ROCE_TARGETS.get((bench, size))
-        over_tcp = judged(ratio(times, "soft-roce", "tcp"), target)
+        over_tcp = Ratio(ratio(times, "soft-roce", "tcp"), target, is_race=False)
         rows.append([show_size(size), tcp, theirs, peer, over_peer, roce, over_tcp])
     headings = ["Size", "`tcp`, µs", "Best peer, µs", "Best peer", "`tcp` / peer"]
     headings += ["`soft-roce`, µs", "`soft-roce` / `tcp`"]
-    print_table(f"`bench {bench}{' --touch' * touch}`", headings, rows)
+    title = f"`bench {bench}{' --touch' * touch}` on sockets"
+    publish(f"sockets-{bench}{'-touch' * touch}", title, headings, rows)
 
 
 def main() -> None:
     args = options(__doc__, ["latency", "bandwidth"])
-    others = list(peers("tcp", args.prefix))
+    others = list(peers("tcp"))
     us = [
         Contestant(name, tuple(args.only), partial(ours, ["--transport", name], "copy"))
         for name in ("tcp", "soft-roce")

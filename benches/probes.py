@@ -10,7 +10,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from contest import TENSORLANE, output, print_table
+from contest import TENSORLANE, output
+from tables import Ratio, Row, publish
 
 FLOAT = "value { type: DT_FLOAT }"
 STEPS = 5000
@@ -45,13 +46,12 @@ def instructions(binary: str, op: str, length: int) -> float:
 
 
 def main() -> None:
-    rows = []
+    rows: list[Row] = []
     for op, length in (("Neg", 2), ("Neg", 100), ("Identity", 100)):
         without, with_them = (instructions(it, op, length) for it in (sys.argv[1], TENSORLANE))
-        more = 100 * (with_them / without - 1)
-        verdict = f"**{more:+.2f}%** ({TARGET}%, {'met' if more < TARGET else 'MISSED'})"
-        rows.append([f"{length} scalar `{op}`", f"{without:.0f}", f"{with_them:.0f}", verdict])
-    print_table("Instructions in a step", ["Step", "Without probes", "With", "More"], rows)
+        more = Ratio(100 * (with_them / without - 1), TARGET, is_race=False, unit="%")
+        rows.append([f"{length} scalar `{op}`", f"{without:,.0f}", f"{with_them:,.0f}", more])
+    publish("probes", "Instructions in a step", ["Step", "Without probes", "With", "More"], rows)
 
 
 if __name__ == "__main__":

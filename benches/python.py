@@ -5,7 +5,6 @@
 """
 
 import re
-import statistics
 import sys
 from pathlib import Path
 
@@ -16,15 +15,14 @@ from contest import (
     Contestant,
     Times,
     best,
-    judged,
     measure,
     options,
     output,
-    print_table,
     ratio,
     show_size,
 )
 from rivals import BUILD
+from tables import Ratio, Row, median, publish
 
 RANK = [sys.executable, str(ROOT / "benches/peers/python_rank.py")]
 LAUNCH = [sys.executable, "-m", "tensorlane", "launch", "-n", "2", "--"]
@@ -37,10 +35,10 @@ TARGETS: dict[str, dict[int, float | None]] = {
     "fetch-tcp": {0: 0.5},
 }
 TITLES = {
-    "latency": "Half a round trip, µs",
-    "allreduce": "`torch.distributed.all_reduce` of float32, µs",
-    "fetch": "Fetching distilgpt2 on one host, µs",
-    "fetch-tcp": "Fetching distilgpt2 over TCP, µs",
+    "latency": "Half a round trip in Python",
+    "allreduce": "`torch.distributed.all_reduce` of float32",
+    "fetch": "Fetching distilgpt2 on one host",
+    "fetch-tcp": "Fetching distilgpt2 over TCP",
 }
 
 
@@ -88,14 +86,17 @@ def main() -> None:
     args = options(__doc__, list(TARGETS))
     for bench in args.only:
         ours, peers = field(bench)
-        results, rows = measure(ours + peers, [bench], list(TARGETS[bench]), args.rounds), []
+        results = measure(ours + peers, [bench], list(TARGETS[bench]), args.rounds)
+        rows: list[Row] = []
         for size, target in TARGETS[bench].items():
             times = results[bench, size, False]
-            medians = [f"{statistics.median(times[it.name]):.2f}" for it in ours + peers]
-            ratios = [judged(ratio(times, it.name, best(times, peers)), target) for it in ours]
-            rows.append([show_size(size) if size else "All of it", *medians, *ratios])
-        names = [it.name for it in ours + peers] + [f"{it.name} / best" for it in ours]
-        print_table(TITLES[bench], ["Size", *names], rows)
+            peer = best(times, peers)
+            ratios = [Ratio(ratio(times, it.name, peer), target) for it in ours]
+            rows.append(
+                [show_size(size) if size else "All of it", peer, median(times[peer]), *ratios]
+            )
+        headings = ["Size", "Best peer", "Its time, µs", *(f"{it.name} / peer" for it in ours)]
+        publish(f"python-{bench}", TITLES[bench], headings, rows)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@
 import argparse
 import json
 import os
-import statistics
 from functools import partial
 
 from contest import (
@@ -16,15 +15,15 @@ from contest import (
     measure,
     ours,
     output,
-    print_table,
     ratio,
     serving,
     show_size,
 )
+from tables import Ratio, Row, median, publish
 
 PORT = 18515
-# Our time over ib_read_lat's at any size, and our bandwidth over ib_read_bw's at 1 MiB.
-MOST_LATENCY, LEAST_BANDWIDTH = 1.15, 0.9
+# On hardware, the most that our time should be of each program's.
+TARGETS = {"ib_read_lat": 1.15, "ib_read_bw": 1.11}
 EMULATED = "SOFT_ROCE_GUEST" in os.environ
 
 
@@ -46,36 +45,25 @@ def perftest(program: str, device: list[str], _: str, size: int) -> Times:
     return {False: float(row[4]) if program == "ib_read_lat" else size / MIB / float(row[3]) * 1e6}
 
 
-def verdict(target: float, met: bool) -> str:
-    return f"{target}, {'on hardware only' if EMULATED else 'met' if met else 'MISSED'}"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5, help="how often to run each contestant")
+    parser.add_argument("--rounds", type=int, default=3, help="how often to run each contestant")
     rounds = parser.parse_args().rounds
     report = json.loads(output([TENSORLANE, "doctor", "--transport", "verbs", "--json"]))
     used = next(it for it in report["ranks"][0]["devices"] if it["port"])
     os.environ["TENSORLANE_RDMA_DEVICE"] = used["name"]
     device = ["-d", used["name"], "-i", str(used["port"]), "-x", str(used["gid_index"])]
     us = Contestant("ours", ("get",), get)
-    rows = []
+    rows: list[Row] = []
     for program, sizes in ("ib_read_lat", [8, 4 * KIB, 64 * KIB, MIB]), ("ib_read_bw", [MIB]):
         peer = Contestant(program, ("get",), partial(perftest, program, device))
         for (_, size, _), times in measure([us, peer], ["get"], sizes, rounds).items():
-            share = ratio(times, "ours", program)
-            medians = [f"{statistics.median(times[it]):.4g}" for it in ("ours", program)]
-            if program == "ib_read_lat":
-                result = [
-                    f"**{share:.2f}** of its time",
-                    verdict(MOST_LATENCY, share <= MOST_LATENCY),
-                ]
-            else:
-                met = 1 / share >= LEAST_BANDWIDTH
-                result = [f"**{1 / share:.2f}** of its bandwidth", verdict(LEAST_BANDWIDTH, met)]
-            rows.append([show_size(size), f"`{program}`", *medians, *result])
-    title = f"`bench get` on {used['name']}{', EMULATED: a guide only' * EMULATED}"
-    print_table(title, ["Size", "Peer", "Ours, µs", "Peer, µs", "Ratio", "Target"], rows)
+            share = Ratio(ratio(times, "ours", program), None if EMULATED else TARGETS[program])
+            medians = [median(times[it]) for it in ("ours", program)]
+            rows.append([f"`{program}` at {show_size(size)}", *medians, share])
+    where = "emulated" if EMULATED else f"on {used['name']}"
+    headings = ["Peer", "Ours, µs", "Peer, µs", f"Ours / peer, {where}"]
+    publish("rdma", "`bench get` on `verbs`", headings, rows)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,8 @@ from pathlib import Path
 from contest import KIB, ROOT, TARGET, Contestant, Times, output, serving
 
 BUILD = TARGET / "peers"
+# A newer Open MPI and UCX than Debian's, from scripts/setup.sh.
+NEWER = ROOT / "target/mpi"
 UCX_ENV = {
     "shm": {"UCX_TLS": "sm,self", "UCX_LOG_LEVEL": "error"},
     "tcp": {"UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "lo", "UCX_LOG_LEVEL": "error"},
@@ -85,7 +87,14 @@ def gloo(ranks: int) -> Contestant:
     return Contestant("Gloo", ("allreduce", "broadcast"), run)
 
 
-def peers(medium: str, prefix: Path | None, ranks: int = 2) -> Iterator[Contestant]:
+def untuned() -> Contestant:
+    """Open MPI as it is installed, on memory straight from malloc."""
+    program = compile_c("mpi.c", "openmpi-untuned", "mpicc.openmpi", "-DPLAIN_MEMORY")
+    launcher = ["mpirun.openmpi", "-n", "2", "--allow-run-as-root", "--oversubscribe"]
+    return replace(mpi("untuned", [*launcher, program], {}), benches=("latency",))
+
+
+def peers(medium: str, ranks: int = 2) -> Iterator[Contestant]:
     """Everyone's tunings for `medium`, which is shm or tcp."""
     program = compile_c("mpi.c", "openmpi", "mpicc.openmpi")
     yield from open_mpi(medium, "mpirun.openmpi", program, ranks)
@@ -94,11 +103,9 @@ def peers(medium: str, prefix: Path | None, ranks: int = 2) -> Iterator[Contesta
         version = version_of(["mpichversion", "--version"])
         command = ["mpiexec.mpich", "-n", "2", compile_c("mpi.c", "mpich", "mpicc.mpich")]
         yield mpi(f"MPICH {version}", command, UCX_ENV[medium])
-    folders = [Path("/usr/bin")] + ([prefix / "bin"] if prefix else [])
-    for folder in folders:
+    for folder in Path("/usr/bin"), NEWER / "bin":
         version = version_of([str(folder / "ucx_info"), "-v"])
         yield ucx(f"UCX {version}", str(folder / "ucx_perftest"), UCX_ENV[medium])
-    if prefix:
-        flags = [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib"]
-        program = compile_c("mpi.c", "openmpi-other", "cc", *flags, "-lmpi")
-        yield from open_mpi(medium, str(prefix / "bin/mpirun"), program, ranks)
+    flags = [f"-I{NEWER}/include", f"-L{NEWER}/lib", f"-Wl,-rpath,{NEWER}/lib"]
+    program = compile_c("mpi.c", "openmpi-newer", "cc", *flags, "-lmpi")
+    yield from open_mpi(medium, str(NEWER / "bin/mpirun"), program, ranks)

@@ -11,7 +11,8 @@ import sys
 import tempfile
 import time
 
-from contest import TARGET, TENSORLANE, options, output, print_table
+from contest import TARGET, TENSORLANE, options, output
+from tables import Row, publish
 
 SCALE = str(TARGET / "release/examples/scale")
 SIDE, DEPTH = 512, 8
@@ -30,11 +31,11 @@ def join_once(ranks: int) -> tuple[float, float]:
 def join(rounds: int) -> None:
     sizes = [16, 32, 64, 160]
     runs = [[join_once(ranks) for ranks in sizes] for _ in range(rounds)]
-    rows = []
+    rows: list[Row] = []
     for ranks, results in zip(sizes, zip(*runs, strict=True), strict=True):
         seconds, kib = map(statistics.median, zip(*results, strict=True))
         rows.append([str(ranks), f"{seconds:.2f}", f"{seconds / ranks * 1e3:.1f}", f"{kib:.0f}"])
-    print_table("Joining", ["Ranks", "Seconds", "ms a rank", "Rank 0's heap, KiB"], rows)
+    publish("join", "Joining", ["Ranks", "Seconds", "ms a rank", "Rank 0's heap, KiB"], rows)
 
 
 def plan(rounds: int) -> None:
@@ -42,9 +43,9 @@ def plan(rounds: int) -> None:
         return float(json.loads(output([SCALE, str(nodes)]))["seconds"])
 
     runs = [(once(10_000), once(100_000)) for _ in range(rounds)]
-    row = [f"{statistics.median(it) * 1e3:.0f}" for it in zip(*runs, strict=True)]
+    row: Row = [f"{statistics.median(it) * 1e3:.0f}" for it in zip(*runs, strict=True)]
     row.append(f"{statistics.median(large / small for small, large in runs):.1f}")
-    print_table("Planning", ["10,000 nodes, ms", "100,000 nodes, ms", "Ratio"], [row])
+    publish("plan", "Planning", ["10,000 nodes, ms", "100,000 nodes, ms", "Ratio"], [row])
 
 
 def two_branches() -> str:
@@ -80,9 +81,9 @@ def spread(rounds: int) -> None:
     with tempfile.NamedTemporaryFile("w") as model:
         print(two_branches(), file=model, flush=True)
         runs = [(once(model.name, 1), once(model.name, 2)) for _ in range(rounds)]
-    row = [f"{statistics.median(it) / 1e3:.1f}" for it in zip(*runs, strict=True)]
+    row: Row = [f"{statistics.median(it) / 1e3:.1f}" for it in zip(*runs, strict=True)]
     row.append(f"{statistics.median(one / two for one, two in runs):.2f}")
-    print_table("Two branches", ["One worker, ms", "Two workers, ms", "Speed-up"], [row])
+    publish("spread", "Two branches", ["One worker, ms", "Two workers, ms", "Speed-up"], [row])
 
 
 def main() -> None:

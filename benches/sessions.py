@@ -29,10 +29,10 @@ from contest import (
     Times,
     measure,
     options,
-    print_table,
     ratio,
     serving,
 )
+from tables import Ratio, Row, median, publish
 from tensorflow.python.ops import collective_ops
 
 PORTS = {"shm": 2220, "tcp": 2221}
@@ -207,16 +207,15 @@ def main() -> None:
             for name, port in ports.items()
         ]
         results = measure(contestants, args.only, [0], args.rounds)
-    rows = []
+    rows: list[Row] = []
     for bench in args.only:
         times, target = results[bench, 0, False], TARGETS.get(bench)
         shm, tcp = (ratio(times, "TensorFlow", transport) for transport in PORTS)
-        verdict = f" ({target}, {'met' if shm >= target else 'MISSED'})" if target else ""
-        medians = [f"{statistics.median(times[it]):.0f}" for it in ("TensorFlow", *PORTS)]
-        rows.append([f"`{bench}`", *medians, f"**{shm:.1f}**{verdict}", f"{tcp:.1f}"])
+        gains = Ratio(shm, target, is_gain=True), Ratio(tcp, is_gain=True)
+        rows.append([f"`{bench}`", *(median(times[it]) for it in ("TensorFlow", *PORTS)), *gains])
     headings = ["Step", "TensorFlow, µs", "`shm`, µs", "`tcp`, µs"]
     headings += [f"TensorFlow / `{transport}`" for transport in PORTS]
-    print_table(f"`Session.run`, from TensorFlow {tf.__version__}", headings, rows)
+    publish("sessions", f"`Session.run`, from TensorFlow {tf.__version__}", headings, rows)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what one of the Makefile's targets needs and this machine lacks, and says what that is.
 #
-#   setup.sh build|wheel|test|bench|tensorflow|pytorch|python-peers|nvrtc [12|13]
+#   setup.sh build|wheel|test|bench|tensorflow|pytorch|python-peers|mpi|plots|nvrtc [12|13]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 PATH=$PATH:$HOME/.cargo/bin:/usr/sbin:/sbin
@@ -12,6 +12,8 @@ tools=(ruff==0.17.8 mypy==2.5.0 'maturin[patchelf]>=1.9,<2')
 pytorch=(python=3.12 pytorch-cpu=2.13 numpy ml_dtypes safetensors huggingface_hub pytest mypy pip)
 tensorflow='tensorflow-cpu==2.22.0'
 python_peers=(mpi4py nixl-cu12)
+mpi=(openmpi=5 ucx)
+plots='matplotlib-base>=3.8,<4'
 model='basic-pitch==0.4.0'
 declare -A nvrtc=([12]='nvidia-cuda-nvrtc-cu12==12.8.93' [13]='nvidia-cuda-nvrtc==13.0.88')
 missing=()
@@ -106,20 +108,24 @@ install_tensorflow() {
   fi
 }
 
+# from_conda FOLDER PACKAGE...
+from_conda() {
+  local conda folder=$1 packages=("${@:2}")
+  [ "$(cat "$folder/installed" 2>/dev/null)" != "${packages[*]}" ] || return 0
+  if ! conda=$(command -v micromamba || command -v mamba || command -v conda); then
+    echo "These come from conda-forge: ${packages[*]}. Install micromamba or conda, and run this again." >&2
+    exit 1
+  fi
+  echo "Installing ${packages[*]} in $folder"
+  rm -rf "$folder"
+  "$conda" create --quiet --yes --prefix "$PWD/$folder" --override-channels --channel conda-forge \
+    "${packages[@]}" >/dev/null
+  echo "${packages[*]}" >"$folder/installed"
+}
+
 # The Python for tests/python, and a real checkpoint for it to publish.
 install_pytorch() {
-  if [ "$(cat target/pytorch/installed 2>/dev/null)" != "${pytorch[*]}" ]; then
-    local conda
-    if ! conda=$(command -v micromamba || command -v mamba || command -v conda); then
-      echo "PyTorch's CPU build comes from conda-forge. Install micromamba or conda, and run this again." >&2
-      exit 1
-    fi
-    echo "Installing ${pytorch[*]} in target/pytorch"
-    rm -rf target/pytorch
-    "$conda" create --quiet --yes --prefix "$PWD/target/pytorch" --override-channels --channel conda-forge \
-      "${pytorch[@]}" >/dev/null
-    echo "${pytorch[*]}" >target/pytorch/installed
-  fi
+  from_conda target/pytorch "${pytorch[@]}"
   if [ ! -s target/distilgpt2/model.safetensors ]; then
     echo "Downloading distilbert/distilgpt2 from Hugging Face into target/distilgpt2"
     target/pytorch/bin/hf download --quiet distilbert/distilgpt2 model.safetensors --local-dir target/distilgpt2
@@ -151,6 +157,14 @@ case ${1:-} in
 pytorch | python-peers)
   install_pytorch
   [ "$1" = pytorch ] || install_python_peers
+  exit
+  ;;
+mpi)
+  from_conda target/mpi "${mpi[@]}"
+  exit
+  ;;
+plots)
+  from_conda target/plots python=3.12 "$plots"
   exit
   ;;
 tensorflow | nvrtc)
@@ -216,7 +230,7 @@ bench)
   need ucx-utils command -v ucx_perftest
   ;;
 *)
-  echo "usage: setup.sh build|wheel|test|bench|tensorflow|pytorch|python-peers|nvrtc [12|13]" >&2
+  echo "usage: setup.sh build|wheel|test|bench|tensorflow|pytorch|python-peers|mpi|plots|nvrtc [12|13]" >&2
   exit 2
   ;;
 esac

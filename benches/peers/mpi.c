@@ -1,4 +1,4 @@
-/* The benchmarks of `tensorlane bench` on MPI, with buffers on huge pages.
+/* The benchmarks of `tensorlane bench` on MPI, with buffers on huge pages unless PLAIN_MEMORY is defined.
  * Usage: mpi BENCH BYTES, on two ranks or, for collectives, any number. */
 #include "harness.h"
 #include <mpi.h>
@@ -7,10 +7,14 @@ static int rank, size;
 static void *source, *destination;
 
 static void *allocate(size_t len) {
+#ifdef PLAIN_MEMORY
+    void *bytes = malloc(len);
+#else
     len = round_up(len, HUGE_PAGE);
     void *bytes = aligned_alloc(HUGE_PAGE, len);
-    require(bytes, "aligned_alloc");
-    madvise(bytes, len, MADV_HUGEPAGE);
+    if (bytes) madvise(bytes, len, MADV_HUGEPAGE);
+#endif
+    require(bytes, "there is memory");
     return memset(bytes, 0, len);
 }
 
