@@ -133,7 +133,7 @@ bench-network: build
 
 bench-rdma: build
 	@scripts/setup.sh bench
-	scripts/on-rdma.sh python3 benches/rdma.py
+	python3 benches/rdma.py $(BENCH_FLAGS)
 
 bench-scale: build
 	@scripts/setup.sh bench

@@ -43,14 +43,14 @@ def options(description: str, benches: list[str]) -> argparse.Namespace:
     return args
 
 
-def output(command: list[str], env: dict[str, str] | None = None) -> str:
+def output(command: list[str], env: dict[str, str] | None = None, timeout: int = 300) -> str:
     done = subprocess.run(
         command,
         env=os.environ | (env or {}),
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
-        timeout=300,
+        timeout=timeout,
         check=False,
     )
     if done.returncode != 0:

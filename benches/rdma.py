@@ -4,11 +4,13 @@
 import argparse
 import json
 import os
+import sys
 from functools import partial
 
 from contest import (
     KIB,
     MIB,
+    ROOT,
     TENSORLANE,
     Contestant,
     Times,
@@ -45,23 +47,38 @@ def perftest(program: str, device: list[str], _: str, size: int) -> Times:
     return {False: float(row[4]) if program == "ib_read_lat" else size / MIB / float(row[3]) * 1e6}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3, help="how often to run each contestant")
-    rounds = parser.parse_args().rounds
+def measure_here(rounds: int) -> None:
     report = json.loads(output([TENSORLANE, "doctor", "--transport", "verbs", "--json"]))
     used = next(it for it in report["ranks"][0]["devices"] if it["port"])
     os.environ["TENSORLANE_RDMA_DEVICE"] = used["name"]
     device = ["-d", used["name"], "-i", str(used["port"]), "-x", str(used["gid_index"])]
     us = Contestant("ours", ("get",), get)
-    rows: list[Row] = []
+    results = []
     for program, sizes in ("ib_read_lat", [8, 4 * KIB, 64 * KIB, MIB]), ("ib_read_bw", [MIB]):
         peer = Contestant(program, ("get",), partial(perftest, program, device))
-        for (_, size, _), times in measure([us, peer], ["get"], sizes, rounds).items():
-            share = Ratio(ratio(times, "ours", program), None if EMULATED else TARGETS[program])
-            medians = [median(times[it]) for it in ("ours", program)]
-            rows.append([f"`{program}` at {show_size(size)}", *medians, share])
-    where = "emulated" if EMULATED else f"on {used['name']}"
+        measured = measure([us, peer], ["get"], sizes, rounds)
+        results += [(program, size, times) for (_, size, _), times in measured.items()]
+    print(json.dumps({"device": None if EMULATED else used["name"], "results": results}))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3, help="how often to run each contestant")
+    parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.here:
+        measure_here(args.rounds)
+        return
+    # The guest cannot write to this machine's files, so the results come back as its last line.
+    command = [str(ROOT / "scripts/on-rdma.sh"), "python3", __file__, "--here", *sys.argv[1:]]
+    report = json.loads(output(command, timeout=1200).splitlines()[-1])
+    device = report["device"]
+    rows: list[Row] = []
+    for program, size, times in report["results"]:
+        share = Ratio(ratio(times, "ours", program), TARGETS[program] if device else None)
+        medians = [median(times[it]) for it in ("ours", program)]
+        rows.append([f"`{program}` at {show_size(size)}", *medians, share])
+    where = f"on {device}" if device else "emulated"
     headings = ["Peer", "Ours, µs", "Peer, µs", f"Ours / peer, {where}"]
     publish("rdma", "`bench get` on `verbs`", headings, rows)
 
