@@ -41,7 +41,7 @@ def limits() -> Iterator[Contestant]:
     def run(how: str, _: str, size: int) -> Times:
         return harness([program, how, str(size)])
 
-    for how in ("memcpy", "stream"):
+    for how in ("memcpy", "stream", "rotate"):
         yield Contestant(f"limit, {how}", ("latency",), partial(run, how))
 
 

@@ -16,10 +16,11 @@ use tensorlane_rendezvous_rdma::{Awaited, INLINE_LIMIT};
 use tensorlane_tensor::{Buffer, BufferMut, Heap};
 
 use crate::call::Signature;
+use crate::layout::Layout;
 use crate::session::Wire;
 
 pub const RADIX: usize = 16;
-const INLINE: usize = INLINE_LIMIT - Signature::LEN;
+pub const INLINE: usize = INLINE_LIMIT - Signature::LEN;
 /// Over a network, copying this much costs less than a second message.
 const JOINED: usize = 16 << 10;
 
@@ -31,6 +32,19 @@ pub struct Table {
 }
 
 impl Table {
+    /// Makes room for payloads of `len`, and gives this member's message.
+    #[inline(always)]
+    pub fn open(&mut self, layout: &Layout, len: usize, ours: Signature, own: &[u8]) -> &[u8] {
+        self.stride = (Signature::LEN + len).next_multiple_of(16);
+        if self.words.len() < layout.size() * self.stride / 8 {
+            self.words.resize(layout.size() * self.stride / 8, 0);
+        }
+        let message = self.row(layout.me, own.len());
+        message[..Signature::LEN].copy_from_slice(&ours.0);
+        message[Signature::LEN..].copy_from_slice(own);
+        message
+    }
+
     #[inline]
     fn row(&mut self, member: usize, len: usize) -> &mut [u8] {
         &mut cast_slice_mut(&mut self.words)[member * self.stride..][..Signature::LEN + len]
@@ -59,17 +73,22 @@ pub fn greet(
     then: impl FnOnce(&mut Wire<'_>) -> Result<()>,
 ) -> Result<()> {
     let (layout, me) = (wire.layout, wire.layout.me);
-    table.stride = (Signature::LEN + len).next_multiple_of(16);
-    if table.words.len() < layout.size() * table.stride / 8 {
-        table.words.resize(layout.size() * table.stride / 8, 0);
-    }
-    let message = table.row(me, own.len());
-    message[..Signature::LEN].copy_from_slice(&ours.0);
-    message[Signature::LEN..].copy_from_slice(own);
-    let mut awaited = Awaited::from_slice(&layout.others);
-    wire.endpoint.send_to_each(wire.key(me), awaited.iter().copied(), message)?;
+    let message = table.open(layout, len, ours, own);
+    wire.endpoint.send_to_each(wire.key(me), layout.others.iter().copied(), message)?;
     then(wire)?;
-    hear(wire, &mut awaited, ours, false, |rank, message| {
+    fill(wire, ours, table, (len, gives))
+}
+
+/// The second half of a [`greet`], which receives the other members' rows.
+#[inline(always)]
+pub fn fill(
+    wire: &Wire<'_>,
+    ours: Signature,
+    table: &mut Table,
+    (len, gives): (usize, impl Fn(usize) -> bool),
+) -> Result<()> {
+    let (layout, me) = (wire.layout, wire.layout.me);
+    hear(wire, &mut Awaited::from_slice(&layout.others), ours, false, |rank, message| {
         let member = layout.ranks.iter().position(|&it| it == rank).unwrap_or(me);
         let row = table.row(member, if gives(member) { len } else { 0 });
         ensure!(row.len() == message.len(), Internal, "rank {rank}'s message has the wrong length");

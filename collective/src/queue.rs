@@ -3,6 +3,8 @@
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::task::Waker;
 use std::thread::{self, ThreadId};
 
@@ -19,7 +21,14 @@ struct State {
 }
 
 #[derive(Clone, Default)]
-pub struct Queue(Arc<Mutex<State>>);
+pub struct Queue(Arc<Shared>);
+
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    /// Whether there is a worker, which a call can learn without the lock.
+    is_busy: AtomicBool,
+}
 
 struct Slot<T> {
     outcome: Option<Result<T>>,
@@ -35,7 +44,7 @@ impl Queue {
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<Started<T>> {
         let slot = Arc::new(Mutex::new(Slot { outcome: None, sleeper: None }));
-        let (started, mut state) = (Started(slot.clone()), self.0.lock());
+        let (started, mut state) = (Started(slot.clone()), self.0.state.lock());
         if state.worker.is_none() {
             let (queue, builder) =
                 (self.clone(), thread::Builder::new().name("tl-collective".into()));
@@ -46,6 +55,7 @@ impl Queue {
                     .thread()
                     .id(),
             );
+            self.0.is_busy.store(true, Release);
         }
         state.waiting.push_back(Box::new(move || {
             let outcome = catch_unwind(AssertUnwindSafe(work));
@@ -58,8 +68,11 @@ impl Queue {
 
     fn work(&self) {
         loop {
-            let mut state = self.0.lock();
-            let Some(work) = state.waiting.pop_front() else { return state.worker = None };
+            let mut state = self.0.state.lock();
+            let Some(work) = state.waiting.pop_front() else {
+                state.worker = None;
+                return self.0.is_busy.store(false, Release);
+            };
             drop(state);
             work();
         }
@@ -68,7 +81,11 @@ impl Queue {
     /// Waits for all that was started before, unless the caller is part of that.
     #[inline]
     pub fn drain(&self, wait: Wait<'_>) -> Result<()> {
-        let worker = self.0.lock().worker;
+        if self.0.is_busy.load(Acquire) { self.drain_busy(wait) } else { Ok(()) }
+    }
+
+    fn drain_busy(&self, wait: Wait<'_>) -> Result<()> {
+        let worker = self.0.state.lock().worker;
         match worker {
             Some(worker) if worker != thread::current().id() => {
                 self.start(|| Ok(()))?.wait(wait)?

@@ -4,8 +4,8 @@ use smallvec::SmallVec;
 use tensorlane_base::Result;
 
 use crate::arithmetic::Arithmetic;
-use crate::call::{Call, Kind};
-use crate::opening::{RADIX, Table, greet, is_joined, relay};
+use crate::call::{Call, Kind, Signature};
+use crate::opening::{INLINE, RADIX, Table, fill, greet, is_joined, relay};
 use crate::pipeline::PIECE;
 use crate::session::Session;
 
@@ -29,7 +29,15 @@ impl Session<'_> {
         let len = |member| if rides && gives(member) { bytes } else { 0 };
         if size <= RADIX && is_joined(&self.wire, bytes) && rides {
             let own = &self.input.unwrap_or(self.output)[..len(me)];
-            greet(&mut self.wire, ours, (table, own), (bytes, gives), |_| Ok(()))?;
+            if size == 2 && bytes <= INLINE {
+                let message = table.open(layout, bytes, ours, own);
+                if self.trade(ours, message, len(1 - me))? {
+                    return Ok(());
+                }
+                fill(&self.wire, ours, table, (bytes, gives))?;
+            } else {
+                greet(&mut self.wire, ours, (table, own), (bytes, gives), |_| Ok(()))?;
+            }
             let mut parts = Parts::new();
             (0..size).for_each(|member| parts.push(table.payload(member, len(member))));
             conclude((call, arithmetic, me), self.output, &parts);
@@ -63,6 +71,19 @@ impl Session<'_> {
             &Parts::from_iter(payloads.iter().map(|it| &**it)),
         );
         Ok(())
+    }
+
+    /// Sends the only other member our opening. If its own, with `len` bytes, comes at once and
+    /// agrees, this ends the call from where that lies and says true.
+    #[inline(always)]
+    fn trade(&mut self, ours: Signature, message: &[u8], len: usize) -> Result<bool> {
+        let (me, own) = (self.wire.layout.me, &message[Signature::LEN..]);
+        self.wire.wait.check_cancel()?;
+        self.wire.endpoint.swap(self.wire.key(1 - me), message, |theirs| {
+            let theirs = theirs.strip_prefix(&ours.0).filter(|it| it.len() == len);
+            let parts = theirs.map(|theirs| if me == 0 { [own, theirs] } else { [theirs, own] });
+            parts.map(|it| conclude((self.call, self.arithmetic, me), self.output, &it)).is_some()
+        })
     }
 
     fn sum_in_pair(&mut self, table: &mut Table) -> Result<()> {

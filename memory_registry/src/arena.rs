@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
 use parking_lot::Mutex;
@@ -16,6 +18,7 @@ use tensorlane_verbs::Region;
 
 use crate::adopted::Adoptions;
 use crate::classes::{Classes, block_size};
+use crate::rest::{LARGEST_RESTING, Resting};
 use crate::space::FreeSpace;
 
 /// How much registered memory a rank has. All figures but the counts are in bytes.
@@ -29,12 +32,15 @@ pub struct MemoryUsage {
     /// In chunks, whether in use or kept for reuse.
     pub reserved: usize,
     /// The part of `reserved` that the kernel has backed with huge pages.
+    #[doc(hidden)]
     pub huge: usize,
     /// The most that may be reserved.
     pub limit: usize,
     /// The number of chunks.
+    #[doc(hidden)]
     pub chunks: usize,
     /// The number of chunks ever made. It stands still once a program is warm.
+    #[doc(hidden)]
     pub chunks_made: usize,
 }
 
@@ -67,6 +73,7 @@ pub(crate) struct Pool {
     pub on_growth: Option<OnGrowth>,
     chunks: BTreeMap<u64, Chunk>,
     classes: Classes<Extent>,
+    resting: Resting<Extent>,
     space: FreeSpace,
     pub retired: Vec<u64>,
     usage: MemoryUsage,
@@ -109,6 +116,7 @@ impl Arena {
             on_growth: None,
             chunks: BTreeMap::new(),
             classes: Classes::new(),
+            resting: Resting::new(),
             space: FreeSpace::default(),
             retired: Vec::new(),
             node,
@@ -156,19 +164,19 @@ impl Allocator for Arena {
         };
         pool.usage.in_use += size;
         pool.usage.peak = pool.usage.peak.max(pool.usage.in_use);
-        Ok(BufferMut::owning(Block { extent, len, arena: ManuallyDrop::new(self.0.clone()) }))
+        let arena = ManuallyDrop::new(self.0.clone());
+        Ok(BufferMut::owning(Block { extent, len, is_shared: AtomicBool::new(false), arena }))
     }
 }
 
 impl Pool {
     fn carve(&mut self, size: usize, on_retire: &Waker) -> Result<Extent> {
-        let found = self.space.take(size).or_else(|| {
-            self.classes.drain().for_each(|extent| self.space.give(extent.place, extent.size));
-            self.space.take(size)
-        });
+        // Rest is worth a small chunk, but neither a large one nor an error.
+        let may_rest = size <= LARGEST_RESTING;
+        let found = self.space.take(size).or_else(|| self.reclaim(size, may_rest));
         let place = match found {
             Some(place) => place,
-            None => self.grow(size, on_retire)?,
+            None => self.grow(size, on_retire).or_else(|it| self.reclaim(size, false).ok_or(it))?,
         };
         let chunk = self.chunks.get_mut(&place.region).expect("free space lies in a chunk");
         let end = (place.offset + size).next_multiple_of(HUGE_PAGE);
@@ -182,6 +190,20 @@ impl Pool {
         // SAFETY: free space lies within its chunk.
         let start = unsafe { chunk.region.bytes().cast().add(place.offset) };
         Ok(Extent { place, start, size })
+    }
+
+    /// Takes `size` bytes of the free space, after giving it the blocks that were kept for reuse.
+    fn reclaim(&mut self, size: usize, may_rest: bool) -> Option<Place> {
+        let woken = std::iter::from_fn(|| if may_rest { None } else { self.resting.pop() });
+        self.classes.drain().chain(woken).for_each(|it| self.space.give(it.place, it.size));
+        self.space.take(size)
+    }
+
+    #[inline]
+    fn recycle(&mut self, extent: Extent) {
+        if let Err(extent) = self.classes.push(extent.size, extent) {
+            self.space.give(extent.place, extent.size);
+        }
     }
 
     /// Adds a chunk with `size` bytes taken at its start.
@@ -240,11 +262,12 @@ impl Pool {
 struct Block {
     extent: Extent,
     len: usize,
+    is_shared: AtomicBool,
     arena: ManuallyDrop<Arc<Shared>>,
 }
 
-// SAFETY: an extent is in the free space, in a class or in one block, never two of these. Its
-// chunk was zeroed, and stays mapped while the arena lives and any of the chunk is taken.
+// SAFETY: an extent is in the free space, in a class, at rest or in one block, never two of these.
+// Its chunk was zeroed, and stays mapped while the arena lives and any of the chunk is taken.
 unsafe impl Memory for Block {
     fn bytes(&self) -> NonNull<[u8]> {
         NonNull::slice_from_raw_parts(self.extent.start, self.len)
@@ -257,6 +280,10 @@ unsafe impl Memory for Block {
     fn place(&self) -> Option<Place> {
         Some(self.extent.place)
     }
+
+    fn note_shared(&self) {
+        self.is_shared.store(true, Relaxed);
+    }
 }
 
 impl Drop for Block {
@@ -268,8 +295,12 @@ impl Drop for Block {
         let arena = unsafe { ManuallyDrop::take(&mut self.arena) };
         let mut pool = arena.pool.lock();
         pool.usage.in_use -= self.extent.size;
-        if let Err(extent) = pool.classes.push(self.extent.size, self.extent) {
-            pool.space.give(extent.place, extent.size);
+        if !*self.is_shared.get_mut() || self.extent.size > LARGEST_RESTING {
+            return pool.recycle(self.extent);
+        }
+        pool.resting.push(self.extent.size, self.extent);
+        while let Some(extent) = pool.resting.pop_rested() {
+            pool.recycle(extent);
         }
     }
 }
@@ -277,6 +308,7 @@ impl Drop for Block {
 #[cfg(test)]
 mod tests {
     use tensorlane_base::ErrorKind;
+    use tensorlane_tensor::Buffer;
 
     use super::*;
 
@@ -289,7 +321,7 @@ mod tests {
     #[test]
     fn random_blocks_never_overlap_and_all_come_back() {
         let (arena, mut rng) = (arena(256 * MIB), fastrand::Rng::with_seed(1));
-        let mut live: Vec<(u8, BufferMut)> = Vec::new();
+        let mut live: Vec<(u8, Buffer)> = Vec::new();
         for round in 0..5000 {
             if live.len() == 100 || (rng.u8(..5) < 2 && !live.is_empty()) {
                 let (mark, buffer) = live.swap_remove(rng.usize(..live.len()));
@@ -299,6 +331,8 @@ mod tests {
                 let mut buffer = arena.allocate(rng.usize(..=1 << scale)).unwrap();
                 assert_eq!(buffer.as_ptr().addr() % 64, 0);
                 buffer.fill(round as u8);
+                let buffer = buffer.freeze();
+                rng.bool().then(|| buffer.note_shared());
                 live.push((round as u8, buffer));
             }
         }
@@ -315,6 +349,33 @@ mod tests {
         let warm = arena.usage();
         (0..100).for_each(|_| drop(round()));
         assert_eq!(arena.usage(), warm);
+    }
+
+    /// Where a block was that is shared and then dropped.
+    fn share(arena: &Arena, len: usize) -> usize {
+        let buffer = arena.allocate(len).unwrap().freeze();
+        buffer.note_shared();
+        buffer.as_ptr().addr()
+    }
+
+    #[test]
+    fn a_shared_block_rests_and_any_other_is_reused_at_once() {
+        let arena = arena(256 * MIB);
+        let places: Vec<_> = (0..100).map(|_| share(&arena, MIB / 16)).collect();
+        assert!(!places[1..32].contains(&places[0]) && places[..68] == places[32..]);
+        let plain = || arena.allocate(MIB / 16).unwrap().as_ptr().addr();
+        assert_eq!((plain(), arena.usage().in_use), (plain(), 0));
+    }
+
+    #[test]
+    fn rest_never_costs_an_error_or_a_large_chunk() {
+        let small = arena(2 * MIB);
+        (0..50).for_each(|round| _ = share(&small, MIB / (1 + round % 5)));
+        let roomy = arena(256 * MIB);
+        drop(roomy.allocate(64 * MIB));
+        share(&roomy, 4096);
+        drop(roomy.allocate(64 * MIB));
+        assert_eq!(roomy.usage().chunks_made, 1);
     }
 
     #[test]

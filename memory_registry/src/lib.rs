@@ -8,6 +8,7 @@ mod annex;
 mod arena;
 mod classes;
 mod device;
+mod rest;
 mod space;
 
 pub use arena::{Arena, Home, MemoryUsage};

@@ -64,6 +64,7 @@ impl Parcel {
     }
 }
 
+#[doc(hidden)]
 impl From<Tensor> for Parcel {
     fn from(tensor: Tensor) -> Self {
         let (dtype, shape, buffer) = raw::into_parts(tensor);

@@ -4,7 +4,7 @@
 //! message = head [notice:u32* padding] [scope] [len name padding] dim* body
 //! head    = kind:u8 notices:u8 channel:u8 dtype:u8 rank:u8 0:u8 slot:u16
 //! body    = INLINE: bytes    REMOTE: offer region offset len    ERROR, ABORT: report
-//!           REQUEST: offer start end
+//!           REQUEST: offer start end    DRAFT: region offset len
 //! ```
 //!
 //! Integers are little-endian, and one 64-bit word unless marked. Everything starts on a word, since
@@ -53,6 +53,7 @@ const ABORT: u8 = 4;
 const CLOSING: u8 = 5;
 const NOTICES: u8 = 6;
 const REQUEST: u8 = 7;
+const DRAFT: u8 = 8;
 
 /// Which version of a published set to open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -137,6 +138,8 @@ impl Notice {
 pub enum Outgoing<'a> {
     Inline(&'a Key<'a>, DType, &'a Shape, &'a [u8]),
     Remote(&'a Key<'a>, DType, &'a Shape, OfferId, Span),
+    /// The start of a tensor whose offer is to come.
+    Draft(&'a Key<'a>, &'a Header, Span),
     Error(&'a Key<'a>, &'a Error),
     Lookup(&'a Key<'a>, Wanted),
     /// For some bytes of an offer that is in a GPU's memory.
@@ -150,6 +153,7 @@ pub enum Outgoing<'a> {
 /// A decoded message.
 pub enum Incoming<'a> {
     Item(Key<'a>, Item<'a>),
+    Draft(Key<'a>, Header, Span),
     Lookup(Key<'a>, Wanted),
     Request(Key<'a>, OfferId, Range<usize>),
     Abort(StepId, Error),
@@ -166,12 +170,17 @@ const NEW_NAME: u16 = 1 << 15;
 pub struct Names(Vec<CompactString>);
 
 impl Names {
-    #[inline]
+    #[inline(always)]
     fn slot(&mut self, index: usize) -> Option<&mut CompactString> {
         if self.0.is_empty() {
-            self.0.resize(NAME_SLOTS, CompactString::default());
+            self.make_slots();
         }
         self.0.get_mut(index)
+    }
+
+    #[cold]
+    fn make_slots(&mut self) {
+        self.0.resize(NAME_SLOTS, CompactString::default());
     }
 }
 
@@ -226,6 +235,13 @@ impl Writer<'_> {
         (dtype as u64) << DTYPE | (shape.len() as u64) << RANK
     }
 
+    #[inline(always)]
+    fn span(&mut self, span: Span) {
+        self.word(span.region);
+        self.word(span.offset as u64);
+        self.word(span.len as u64);
+    }
+
     fn error(&mut self, error: &Error) {
         self.bytes(&postcard::to_stdvec(&Report::from(error)).expect("a report always serialises"));
     }
@@ -252,10 +268,13 @@ pub fn encode<'a>(
         Outgoing::Remote(key, dtype, shape, offer, span) => {
             let head = out.key(key, names) | out.header(dtype, shape);
             out.word(offer.into());
-            out.word(span.region);
-            out.word(span.offset as u64);
-            out.word(span.len as u64);
+            out.span(span);
             (REMOTE, head)
+        }
+        Outgoing::Draft(key, header, span) => {
+            let head = out.key(key, names) | out.header(header.dtype, &header.shape);
+            out.span(span);
+            (DRAFT, head)
         }
         Outgoing::Error(key, error) => {
             let head = out.key(key, names);
@@ -307,6 +326,12 @@ fn word(bytes: &mut &[u8]) -> Option<u64> {
 }
 
 #[inline(always)]
+fn span([region, offset, len]: [[u8; 8]; 3]) -> Span {
+    let (offset, len) = (usize::from_le_bytes(offset), usize::from_le_bytes(len));
+    Span { region: u64::from_le_bytes(region), offset, len }
+}
+
+#[inline(always)]
 fn padded<'a>(bytes: &mut &'a [u8], len: usize) -> Option<&'a [u8]> {
     bytes.split_off(..len.next_multiple_of(8))?.get(..len)
 }
@@ -349,8 +374,7 @@ impl<'a> Message<'a> {
             (REMOTE, (&[offer, region, offset, len], [])) => {
                 let offer =
                     u32::try_from(u64::from_le_bytes(offer)).ok().filter(|id| id >> 30 == 0)?;
-                let (offset, len) = (usize::from_le_bytes(offset), usize::from_le_bytes(len));
-                Some(Body::Offered(offer, Span { region: u64::from_le_bytes(region), offset, len }))
+                Some(Body::Offered(offer, span([region, offset, len])))
             }
             _ => None,
         }
@@ -366,11 +390,16 @@ impl<'a> Message<'a> {
     /// The tensor's dtype and shape, which must agree with its `len` bytes.
     #[inline(always)]
     pub fn header(&self, len: usize) -> Option<Header> {
+        self.any_header().filter(|Header { dtype, shape }| {
+            dtype.size().is_none_or(|size| shape.elements().checked_mul(size) == Some(len))
+        })
+    }
+
+    #[inline(always)]
+    fn any_header(&self) -> Option<Header> {
         let dtype = DType::from_code(((self.head >> DTYPE) as u8).into())?;
-        let shape =
-            Shape::from_fn(self.dims.len(), |at| usize::from_le_bytes(self.dims[at])).ok()?;
-        let fits = dtype.size().is_none_or(|size| shape.elements().checked_mul(size) == Some(len));
-        fits.then_some(Header { dtype, shape })
+        let shape = Shape::from_fn(self.dims.len(), |at| usize::from_le_bytes(self.dims[at]));
+        Some(Header { dtype, shape: shape.ok()? })
     }
 
     /// What the message from `peer` means.
@@ -382,6 +411,10 @@ impl<'a> Message<'a> {
             (INLINE | REMOTE, _) => {
                 let body = self.body()?;
                 Incoming::Item(key, Item::Tensor(self.header(body.len())?, body))
+            }
+            (DRAFT, Channel::User) => {
+                let (words, []) = self.body.as_chunks() else { return None };
+                Incoming::Draft(key, self.any_header()?, span(words.try_into().ok()?))
             }
             (ERROR, _) => Incoming::Item(key, Item::Error(error()?)),
             (LOOKUP, Channel::Publish(_)) => {

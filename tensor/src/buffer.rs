@@ -39,6 +39,9 @@ pub unsafe trait Memory: Send + Sync + 'static {
     fn mapping(&self) -> Option<NonNull<[u8]>> {
         None
     }
+
+    /// A hint that another core is about to read the bytes, and so will have them in its cache.
+    fn note_shared(&self) {}
 }
 
 /// A source of buffers.
@@ -55,7 +58,7 @@ pub struct Buffer(Repr);
 enum Repr {
     /// Scalars and shapes are the commonest tensors in a graph, and this way cost no allocation.
     Inline {
-        len: u8,
+        len: usize,
         words: [u64; 3],
     },
     Owned {
@@ -120,6 +123,14 @@ impl Buffer {
         if let Repr::Owned { owner, .. } = &self.0 { owner.mapping() } else { None }
     }
 
+    /// See [`Memory::note_shared`].
+    #[inline]
+    pub fn note_shared(&self) {
+        if let Repr::Owned { owner, .. } = &self.0 {
+            owner.note_shared();
+        }
+    }
+
     /// Whether the bytes are lent by someone who is waiting to have them back.
     #[inline]
     pub fn is_lent(&self) -> bool {
@@ -157,7 +168,7 @@ impl Deref for Buffer {
     #[inline]
     fn deref(&self) -> &[u8] {
         match &self.0 {
-            Repr::Inline { len, words } => &bytemuck::bytes_of(words)[..usize::from(*len)],
+            Repr::Inline { len, words } => &bytemuck::bytes_of(words)[..*len],
             // SAFETY: the owner keeps the bytes valid, and only a `BufferMut`, mutably borrowed
             // and sharing them with no other buffer, can write to them.
             Repr::Owned { bytes, .. } => unsafe { bytes.as_ref() },
@@ -214,8 +225,7 @@ impl BufferMut {
 
     #[inline]
     fn inline(len: usize) -> Option<Self> {
-        (len <= Buffer::INLINE)
-            .then(|| Self(Buffer(Repr::Inline { len: len as u8, words: [0; 3] })))
+        (len <= Buffer::INLINE).then(|| Self(Buffer(Repr::Inline { len, words: [0; 3] })))
     }
 
     /// Where the bytes lie, if in this process's registered memory.
@@ -244,7 +254,7 @@ impl DerefMut for BufferMut {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
         match &mut self.0.0 {
-            Repr::Inline { len, words } => &mut bytemuck::bytes_of_mut(words)[..usize::from(*len)],
+            Repr::Inline { len, words } => &mut bytemuck::bytes_of_mut(words)[..*len],
             // SAFETY: every way to make a `BufferMut` checks that the owner is writable and has
             // no other holder, and the inner buffer cannot be cloned from outside.
             Repr::Owned { bytes, .. } => unsafe { bytes.as_mut() },

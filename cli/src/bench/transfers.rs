@@ -6,6 +6,8 @@
 use tensorlane::{Result, Tensor, TensorMut, World};
 use tensorlane_base::Context;
 use tensorlane_base::settings::show_bytes;
+use tensorlane_rendezvous_rdma::INLINE_LIMIT;
+use tensorlane_tensor::{Heap, raw};
 
 use super::payload::Payload::{self, Pattern, Stamp};
 use super::{Case, Mode};
@@ -19,8 +21,6 @@ struct Side<'a> {
     peer: usize,
     source: Option<Tensor>,
     destination: TensorMut<u8>,
-    heap_source: Vec<u8>,
-    heap_destination: Vec<u8>,
 }
 
 pub fn heap(len: usize) -> Result<Vec<u8>> {
@@ -31,32 +31,31 @@ pub fn heap(len: usize) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
+fn destination(world: &World, mode: Mode, len: usize) -> Result<TensorMut<u8>> {
+    if mode == Mode::Foreign { world.register([len], heap(len)?) } else { world.zeros([len]) }
+}
+
 impl<'a> Side<'a> {
     fn new(world: &'a World, case: Case, sends: bool, receives: bool) -> Result<Self> {
-        let len = |used: bool, mode| if used && case.mode == mode { case.bytes } else { 0 };
-        let mut side = Self {
-            world,
-            case,
-            peer: 1 - world.rank(),
-            source: None,
-            destination: world.zeros([len(receives, Mode::Copy)])?,
-            heap_source: heap(len(sends, Mode::Foreign))?,
-            heap_destination: heap(len(receives, Mode::Foreign))?,
-        };
+        let len = if receives && case.mode != Mode::View { case.bytes } else { 0 };
+        let (peer, destination) = (1 - world.rank(), destination(world, case.mode, len)?);
+        let mut side = Self { world, case, peer, source: None, destination };
         if sends {
             side.write(Pattern(world.rank() as u64))?;
         }
         Ok(side)
     }
 
+    /// A tensor that the peer has only had a copy of is written again. In place of one that it has
+    /// read, the arena picks memory that is quicker to write.
+    #[inline]
     fn write(&mut self, payload: Payload) -> Result<()> {
-        if self.case.mode == Mode::Foreign {
-            payload.write(&mut self.heap_source);
-            return Ok(());
-        }
-        let mut source = match self.source.take().map(Tensor::thaw) {
-            Some(Ok(released)) => released,
-            _ => self.world.empty([self.case.bytes])?,
+        let (len, is_foreign) = (self.case.bytes, self.case.mode == Mode::Foreign);
+        let copied = self.source.take().filter(|_| is_foreign || len <= INLINE_LIMIT);
+        let mut source = match copied.map(Tensor::thaw) {
+            Some(Ok(source)) => source,
+            _ if is_foreign => raw::scratch(&Heap, &[len])?,
+            _ => self.world.empty([len])?,
         };
         payload.write(source.as_mut_slice());
         self.source = Some(source.freeze());
@@ -66,37 +65,23 @@ impl<'a> Side<'a> {
     #[inline]
     fn send(&mut self, fresh: Option<Payload>) -> Result<()> {
         fresh.map_or(Ok(()), |payload| self.write(payload))?;
-        let Self { world, peer, .. } = *self;
-        match &self.source {
-            Some(source) => world.send(peer, NAME, source),
-            None => world.send(peer, NAME, world.tensor([self.case.bytes], &self.heap_source)?),
-        }
+        self.world.send(self.peer, NAME, self.source.as_ref().expect("a sender has a source"))
     }
 
     #[inline]
     fn receive(&mut self, expected: Option<Payload>) -> Result<()> {
-        if self.case.mode == Mode::Copy {
-            self.world.recv_into(self.peer, NAME, &mut self.destination)?;
-        } else {
+        if self.case.mode == Mode::View {
             let view = self.world.recv_view(self.peer, NAME)?;
-            if self.case.mode == Mode::View {
-                return expected.map_or(Ok(()), |payload| payload.check(view.as_slice()?));
-            }
-            // Ranks that were started by hand may have been given different sizes.
-            self.heap_destination.copy_from_slice(view.reshape([self.case.bytes])?.as_slice()?);
+            return expected.map_or(Ok(()), |payload| payload.check(view.as_slice()?));
         }
-        expected.map_or(Ok(()), |payload| self.check(payload))
-    }
-
-    fn check(&self, payload: Payload) -> Result<()> {
-        let foreign = self.case.mode == Mode::Foreign;
-        payload.check(if foreign { &self.heap_destination } else { self.destination.as_slice() })
+        self.world.recv_into(self.peer, NAME, &mut self.destination)?;
+        expected.map_or(Ok(()), |payload| payload.check(self.destination.as_slice()))
     }
 
     /// Checks what the timed transfers left, and then one more that is unlike any of them.
     fn receive_last(&mut self) -> Result<()> {
         if !self.case.touch {
-            self.check(Pattern(self.peer as u64))?;
+            Pattern(self.peer as u64).check(self.destination.as_slice())?;
         }
         self.receive(Some(Pattern(2)))
     }
@@ -140,7 +125,7 @@ pub fn bandwidth(world: &World, case: Case) -> Result<Vec<f64>> {
 }
 
 pub fn get(world: &World, case: Case) -> Result<Vec<f64>> {
-    let (mut tensor, payload) = (world.zeros::<u8>([case.bytes])?, Stamp(0x0807_0605_0403_0201));
+    let payload = Stamp(0x0807_0605_0403_0201);
     if world.rank() == 1 {
         for payload in [payload, Pattern(2)] {
             let mut next = world.empty([case.bytes])?;
@@ -151,8 +136,7 @@ pub fn get(world: &World, case: Case) -> Result<Vec<f64>> {
         }
         return world.withdraw(NAME).map(|_| Vec::new());
     }
-    let foreign = case.mode == Mode::Foreign;
-    let mut copy = heap(if foreign { case.bytes } else { 0 })?;
+    let mut tensor = destination(world, case.mode, case.bytes)?;
     world.recv(1, "published")?;
     let published = world.open(1, NAME)?;
     let batch = case.batch();
@@ -160,14 +144,10 @@ pub fn get(world: &World, case: Case) -> Result<Vec<f64>> {
         clock();
         (0..batch).try_for_each(|_| {
             published.read_into(&mut tensor)?;
-            if foreign {
-                copy.copy_from_slice(tensor.as_slice());
-            }
-            let bytes = if foreign { &copy } else { tensor.as_slice() };
-            if case.touch { payload.check(bytes) } else { Ok(()) }
+            if case.touch { payload.check(tensor.as_slice()) } else { Ok(()) }
         })
     })?;
-    payload.check(if foreign { &copy } else { tensor.as_slice() })?;
+    payload.check(tensor.as_slice())?;
     world.send(1, "read", Tensor::scalar(true))?;
     world.recv(1, "published")?;
     world.open(1, NAME)?.read_into(&mut tensor)?;

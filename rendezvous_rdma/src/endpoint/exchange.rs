@@ -33,6 +33,23 @@ impl Endpoint {
         sent.map_err(|error| self.blame(error))
     }
 
+    /// Sends another rank up to `INLINE_LIMIT` bytes, and polls for a moment for as small a tensor from
+    /// it. That is shown to `take`, aligned to a word, and stays unless `take` says true, as this then does.
+    #[inline(always)]
+    pub fn swap(
+        &self,
+        key: Key<'_>,
+        bytes: &[u8],
+        mut take: impl FnMut(&[u8]) -> bool,
+    ) -> Result<bool> {
+        let mut state = self.lock()?;
+        if let Err(error) = state.machine.send_inline(key, bytes) {
+            drop(state);
+            return Err(self.blame(error));
+        }
+        Ok(state.take_directly(key, 0, |_, theirs| take(theirs)))
+    }
+
     /// Shows `take` the bytes of the next tensor under a step's `key` from each of `awaited`, as they come,
     /// and removes their senders. They have any alignment, and `take` must not use the endpoint.
     ///

@@ -403,8 +403,19 @@ impl Locked<'_> {
     }
 
     /// Sends the machine's signals, and wakes each thread that has something to do.
-    #[inline]
+    #[inline(always)]
     fn wake(&mut self) {
+        let is_quiet = matches!(
+            (self.driver, self.service),
+            (Driver::Polling, _) | (Driver::None, Watching::Clock)
+        );
+        if !is_quiet || !self.followers.is_empty() || self.machine.has_work_for_others() {
+            self.wake_others();
+        }
+    }
+
+    #[inline(never)]
+    fn wake_others(&mut self) {
         let (engine, state) = (self.engine, &mut *self.state);
         while let Some((rank, signal)) = state.machine.poll_signal() {
             state.cluster.send(rank, postcard::to_stdvec(&signal).expect("signals serialise"));
@@ -439,7 +450,7 @@ impl Locked<'_> {
 }
 
 impl Drop for Locked<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         self.wake();
     }

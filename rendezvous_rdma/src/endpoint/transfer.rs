@@ -2,7 +2,8 @@
 
 use tensorlane_base::{Error, Rank, Result, Wait, error};
 use tensorlane_memory_registry::Home;
-use tensorlane_tensor::{Allocator, BufferMut, DType, Element, Tensor, TensorMut, raw};
+use tensorlane_tensor::{Allocator, Buffer, BufferMut, DType, Element, Tensor, TensorMut, raw};
+use tensorlane_verbs::copy_piece;
 
 use super::Endpoint;
 use super::progress::Locked;
@@ -10,7 +11,7 @@ use crate::key::{Channel, Key};
 use crate::machine::request::{Outcome, Owner, RequestId, Want};
 use crate::machine::{Abandoned, DIRECT_LIMIT, Goal, Machine};
 use crate::parcel::{Destination, Header, OfferId, Parcel};
-use crate::wire::{INLINE_LIMIT, Message};
+use crate::wire::Message;
 
 /// How to take a tensor that the receiver has no place ready for.
 #[derive(Clone, Copy, Debug)]
@@ -66,31 +67,60 @@ impl Endpoint {
         wait: Wait<'_>,
         track: bool,
     ) -> Result<Option<RequestId>> {
-        let buffer = raw::buffer(tensor);
         let attempt = || {
-            self.check_origin()?;
-            let usable = match buffer.len() {
-                _ if key.peer == self.rank() => !buffer.is_lent(),
-                ..=INLINE_LIMIT => true,
-                _ => match self.0.arena.home(buffer.place()) {
-                    Some(Home::Adopted) => self.reads_private_memory(key, wait)?,
-                    home => home.is_some(),
-                },
-            };
-            let copy;
-            let tensor = if usable {
-                tensor
-            } else {
-                copy = self.copy(tensor)?;
-                &copy
-            };
-            let mut state = self.0.engine.lock();
-            if key.channel == Channel::User && !state.machine.has_room(key.peer) {
-                state.wait(Goal::Room(key.peer), wait)?;
+            let (mut state, mut tensor, copy) = (self.lock()?, tensor, &mut None);
+            let buffer = raw::buffer(tensor);
+            if !state.machine.is_fit_for(key.peer, buffer) {
+                let should_draft = state.machine.should_draft(key, buffer.len());
+                drop(state);
+                if self.needs_copy(key, buffer, wait)? {
+                    if should_draft {
+                        return self.offer_by_drafts(key, tensor, wait, track);
+                    }
+                    tensor = copy.insert(self.copy(tensor)?);
+                }
+                state = self.0.engine.lock();
             }
+            await_room(&mut state, key, wait)?;
             state.machine.send(key, tensor, track)
         };
         attempt().map_err(|error| self.send_error(key, error))
+    }
+
+    #[inline(never)]
+    fn needs_copy(&self, key: Key<'_>, buffer: &Buffer, wait: Wait<'_>) -> Result<bool> {
+        Ok(match self.0.arena.home(buffer.place()) {
+            _ if key.peer == self.rank() => buffer.is_lent(),
+            Some(Home::Adopted) => !self.reads_private_memory(key, wait)?,
+            home => home.is_none(),
+        })
+    }
+
+    /// Offers a copy, which the receiver may start on while it is being made.
+    #[inline(never)]
+    fn offer_by_drafts(
+        &self,
+        key: Key<'_>,
+        tensor: &Tensor,
+        wait: Wait<'_>,
+        track: bool,
+    ) -> Result<Option<RequestId>> {
+        let (bytes, engine) = (raw::buffer(tensor), &self.0.engine);
+        let header = Header { dtype: tensor.dtype(), shape: raw::shape(tensor).clone() };
+        let mut copy = self.allocate(bytes.len())?;
+        let place = copy.place().expect("the arena's buffers have places");
+        let mut state = engine.lock();
+        await_room(&mut state, key, wait)?;
+        let draft = state.machine.begin_draft(key, header, place, bytes.len())?;
+        drop(state);
+        let pieces = copy.chunks_mut(draft.piece()).zip(bytes.chunks(draft.piece()));
+        for (index, (to, from)) in pieces.enumerate() {
+            if index > 0 {
+                engine.lock().machine.show_draft(&draft, index * draft.piece());
+            }
+            copy_piece(to, from, bytes.len());
+        }
+        engine.lock().machine.finish_draft(draft, copy.freeze(), track)
     }
 
     /// A user's send waits to learn the transport, which is quicker than a copy made in case.
@@ -119,8 +149,9 @@ impl Endpoint {
 
     /// A copy in registered memory.
     pub(super) fn copy(&self, tensor: &Tensor) -> Result<Tensor> {
-        let mut buffer = self.allocate(raw::buffer(tensor).len())?;
-        buffer.copy_from_slice(raw::buffer(tensor));
+        let bytes = raw::buffer(tensor);
+        let mut buffer = self.allocate(bytes.len())?;
+        copy_piece(&mut buffer, bytes, bytes.len());
         raw::from_parts(tensor.dtype(), raw::shape(tensor).clone(), buffer.freeze())
     }
 
@@ -225,6 +256,12 @@ impl Endpoint {
             outcome => Err(failure(outcome)),
         }
     }
+}
+
+#[inline(always)]
+fn await_room(state: &mut Locked<'_>, key: Key<'_>, wait: Wait<'_>) -> Result<()> {
+    let is_full = key.channel == Channel::User && !state.machine.has_room(key.peer);
+    if is_full { state.wait(Goal::Room(key.peer), wait) } else { Ok(()) }
 }
 
 #[inline]

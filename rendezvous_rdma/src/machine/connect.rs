@@ -9,10 +9,10 @@ use serde::{Deserialize, Serialize};
 use tensorlane_base::settings::TRANSPORT;
 use tensorlane_base::{Error, Rank, Report, Result, Transport, error};
 
+use super::Machine;
 use super::board::Question;
 use super::peer::{Queued, Stage, left};
 use super::request::Outcome;
-use super::{Lane, Machine};
 
 /// A message that travels over the cluster's link.
 #[derive(Debug, Serialize, Deserialize)]
@@ -41,12 +41,12 @@ pub enum Protocol {
     Tcp,
 }
 
-impl Lane {
-    fn protocol(&self) -> Protocol {
-        match self.provider.transport() {
-            Transport::Shm => Protocol::Shm,
-            Transport::Tcp => Protocol::Tcp,
-            _ => Protocol::Rdma,
+impl Protocol {
+    pub(super) fn of(transport: Transport) -> Self {
+        match transport {
+            Transport::Shm => Self::Shm,
+            Transport::Tcp => Self::Tcp,
+            _ => Self::Rdma,
         }
     }
 }
@@ -104,7 +104,7 @@ impl Machine {
     pub fn reads_private_memory(&self, rank: Rank) -> bool {
         let peer = &self.peers[rank];
         let settled = matches!(peer.stage, Stage::Ready | Stage::Trying { ours: true, .. });
-        settled && self.lanes[peer.lane].protocol() != Protocol::Shm
+        settled && self.lanes[peer.lane].protocol != Protocol::Shm
     }
 
     pub(super) fn is_negotiating(&self, rank: Rank) -> bool {
@@ -124,13 +124,13 @@ impl Machine {
         self.polls_sockets |=
             matches!(next.provider.transport(), Transport::Tcp | Transport::SoftRoce);
         match next.provider.open(rank, (self.config.proofs)(rank)) {
-            Ok(ours) => self.signals.push_back((rank, Signal::Address(next.protocol(), ours))),
+            Ok(ours) => self.signals.push_back((rank, Signal::Address(next.protocol, ours))),
             Err(error) => self.refuse(rank, &error),
         }
     }
 
     fn refuse(&mut self, rank: Rank, why: &Error) {
-        let protocol = self.lanes[self.peers[rank].lane].protocol();
+        let protocol = self.lanes[self.peers[rank].lane].protocol;
         let why = format!("on rank {}, {why}", self.config.rank);
         self.signals.push_back((rank, Signal::Refused(protocol, why.clone())));
         self.pass_over(rank, &why);
@@ -146,12 +146,12 @@ impl Machine {
 
     /// The protocol being tried with `rank`.
     fn trying(&self, rank: Rank) -> Option<Protocol> {
-        self.is_negotiating(rank).then(|| self.lanes[self.peers[rank].lane].protocol())
+        self.is_negotiating(rank).then(|| self.lanes[self.peers[rank].lane].protocol)
     }
 
     fn handle_address(&mut self, rank: Rank, protocol: Protocol, address: &[u8]) {
         let other = |rank| format!("rank {rank} is set to another transport ({TRANSPORT})");
-        if self.lanes.iter().all(|lane| lane.protocol() != protocol) {
+        if self.lanes.iter().all(|lane| lane.protocol != protocol) {
             self.signals.push_back((rank, Signal::Refused(protocol, other(self.config.rank))));
         }
         self.connect(rank);
@@ -201,7 +201,7 @@ impl Machine {
 
     pub(super) fn handle_connected(&mut self, rank: Rank, lane: usize) {
         if self.is_negotiating(rank) && self.peers[rank].lane == lane {
-            self.signals.push_back((rank, Signal::Connected(self.lanes[lane].protocol())));
+            self.signals.push_back((rank, Signal::Connected(self.lanes[lane].protocol)));
             self.confirm(rank, true, false);
         }
     }

@@ -40,7 +40,7 @@ impl Machine {
     }
 
     #[inline]
-    fn is_readable(&self, rank: Rank) -> bool {
+    pub(super) fn is_readable(&self, rank: Rank) -> bool {
         let peer = &self.peers[rank];
         peer.stage == Stage::Ready && peer.cause.is_none() && !self.closing
     }

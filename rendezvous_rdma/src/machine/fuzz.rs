@@ -13,6 +13,7 @@ use super::connect::Protocol;
 use super::request::{Owner, Want};
 use super::{Config, Machine, Publication, Signal};
 use crate::key::{Channel, Key, StepId};
+use crate::parcel::{Destination, Parcel};
 use crate::wire::Wanted;
 
 const PROOFS: Proofs = Proofs { ours: [0; 32], theirs: [0; 32] };
@@ -56,7 +57,13 @@ pub fn check(mut bytes: &[u8]) -> bool {
         match kind & 7 {
             0 | 1 => _ = peer.send(0, body),
             2 => postcard::from_bytes(body).into_iter().for_each(|it| machine.handle_signal(1, it)),
-            3 => _ = machine.receive(key, Want::Copy, Owner::Caller),
+            3 if kind & 16 == 0 => _ = machine.receive(key, Want::Copy, Owner::Caller),
+            3 => {
+                let Parcel { header, .. } = tensor.clone().into();
+                if let Ok(buffer) = ARENA.allocate(2000) {
+                    machine.receive(key, Want::Into(Destination { header, buffer }), Owner::Caller);
+                }
+            }
             4 => _ = machine.receive(key, Want::View, Owner::Caller),
             5 => _ = machine.send(key, &tensor, true),
             6 => {

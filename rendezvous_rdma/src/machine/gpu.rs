@@ -11,11 +11,11 @@ use std::sync::Arc;
 use tensorlane_base::{Rank, Result, Transport, error};
 use tensorlane_gpu::{GpuBuffer, GpuTensor, Mark};
 use tensorlane_tensor::{Buffer, BufferMut, DType, Shape};
-use tensorlane_verbs::Span;
+use tensorlane_verbs::{Segment, Span};
 
 use super::Machine;
 use super::peer::{Offered, Stage};
-use super::request::{self, Outcome, Owner, Request, RequestId, Source, Want};
+use super::request::{self, Outcome, Owner, RequestId, Source, Want};
 use super::send::reported;
 use super::table::Table;
 use crate::key::{Channel, Key};
@@ -182,10 +182,10 @@ impl Machine {
         self.check_rank(owner).and(self.check_connected(owner))?;
         let header = Header { dtype: DType::U8, shape: Shape::new(&[0])? };
         let stage = request::Stage::Reading { header, source: Source::Lease(offer), callers: true };
-        let id = self.requests.all.insert(Request { peer: owner, owner: Owner::Caller, stage });
+        let id = self.requests.insert(owner, Owner::Caller, stage);
         *self.peers[owner].leases.entry(offer).or_default() += 1;
         self.peers[owner].reading += 1;
-        self.post_read(id, owner, span, into);
+        self.post_segments(id, owner, [Segment { from: span, at: 0 }].into(), into);
         Ok(id)
     }
 

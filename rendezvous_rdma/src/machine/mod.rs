@@ -8,6 +8,7 @@ mod board;
 mod close;
 mod connect;
 mod direct;
+mod drafts;
 mod enclosures;
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
@@ -34,6 +35,7 @@ use tensorlane_memory_registry::Arena;
 use tensorlane_verbs::{Event, MAX_MESSAGE, MessageBuffer, Proofs, Provider};
 
 pub use self::board::Question;
+use self::connect::Protocol;
 pub use self::connect::{Route, Signal};
 pub use self::direct::{DIRECT_LIMIT, Polled};
 use self::enclosures::Enclosures;
@@ -78,6 +80,7 @@ pub struct Config {
 /// A provider, and the regions that it has registered.
 struct Lane {
     provider: Box<dyn Provider>,
+    protocol: Protocol,
     registered: HashSet<u64>,
 }
 
@@ -131,7 +134,11 @@ struct Totals {
 
 impl Machine {
     pub fn new(config: Config, arena: Arena, providers: Vec<Box<dyn Provider>>) -> Self {
-        let lane = |provider| Lane { provider, registered: HashSet::default() };
+        let lane = |provider: Box<dyn Provider>| Lane {
+            protocol: Protocol::of(provider.transport()),
+            provider,
+            registered: HashSet::default(),
+        };
         let names = (0..config.size).map(|_| Names::default()).collect();
         Self {
             arena,
@@ -246,6 +253,7 @@ impl Machine {
                 self.enclosures.arriving = None;
                 return handled;
             }
+            Incoming::Draft(key, header, written) => self.handle_draft(key, &header, written),
             Incoming::Lookup(key, wanted) => self.handle_lookup(key, wanted),
             Incoming::Request(key, offer, range) => self.handle_request(key, offer, range),
             Incoming::Abort(step, error) => self.abort_step(step, error.caused_by(peer), &[]),
@@ -289,6 +297,12 @@ impl Machine {
         }
     }
 
+    /// Whether there is something for the cluster or a GPU to do.
+    #[inline]
+    pub fn has_work_for_others(&self) -> bool {
+        self.signals.len() | self.gpu.errands.len() | self.gpu.jobs.len() != 0
+    }
+
     /// The next message for the cluster to carry.
     #[inline]
     pub fn poll_signal(&mut self) -> Option<(Rank, Signal)> {
@@ -298,7 +312,7 @@ impl Machine {
     /// Makes one of the arena's regions known to a lane, on first use.
     #[inline]
     fn register(&mut self, lane: usize, region: u64) -> Result<()> {
-        let Lane { provider, registered } = &mut self.lanes[lane];
+        let Lane { provider, registered, .. } = &mut self.lanes[lane];
         if !registered.contains(&region) {
             let unknown = || error!(Internal, "region {region} is not in the arena");
             provider.register(&self.arena.region(region).ok_or_else(unknown)?)?;

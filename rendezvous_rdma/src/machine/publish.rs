@@ -12,7 +12,7 @@ use tensorlane_tensor::{Allocator, Buffer, Tensor};
 use tensorlane_verbs::{Segment, Span};
 
 use super::Machine;
-use super::request::{Owner, Request, RequestId, Source, Stage, Want};
+use super::request::{Owner, RequestId, Source, Stage, Want};
 use crate::key::{Channel, Key};
 use crate::parcel::{Body, Destination, Header, Item, OfferId, Parcel};
 use crate::wire::{Notice, Outgoing, Version, Wanted};
@@ -200,11 +200,7 @@ impl Machine {
             buffer.place().map_or(Ok(()), |at| it.register(it.peers[owner].lane, at.region))
         };
         let ready = self.check_lease(owner).and_then(|()| register(self));
-        let id = self.requests.all.insert(Request {
-            peer: owner,
-            owner: Owner::Caller,
-            stage: Stage::Offered,
-        });
+        let id = self.requests.insert(owner, Owner::Caller, Stage::Offered);
         if let Err(error) = ready {
             self.finish(id, Want::Into(Destination { header, buffer }).fail(error));
             return id;
@@ -227,7 +223,7 @@ impl Machine {
         want: Want,
     ) -> RequestId {
         let stage = Stage::Posted(want);
-        let id = self.requests.all.insert(Request { peer: owner, owner: Owner::Caller, stage });
+        let id = self.requests.insert(owner, Owner::Caller, stage);
         let started = (self.check_lease(owner))
             .and_then(|()| self.read(id, owner, header, Source::Lease(offer), span));
         match started {

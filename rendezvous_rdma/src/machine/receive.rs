@@ -7,9 +7,10 @@ use tensorlane_tensor::{Allocator, Buffer, BufferMut, Heap};
 use tensorlane_verbs::{Read, Segment, Span};
 
 use super::Machine;
+use super::drafts::copied_of;
 use super::gpu::{Errand, is_on_gpu};
 use super::peer::Stage as PeerStage;
-use super::request::{Outcome, Owner, Request, RequestId, Source, Stage, Want};
+use super::request::{Outcome, Owner, RequestId, Source, Stage, Want};
 use super::table::Table;
 use crate::key::{Channel, Key};
 use crate::parcel::{Body, Destination, Header, Item, OfferId, Parcel};
@@ -31,7 +32,7 @@ impl Machine {
     #[inline]
     pub fn receive(&mut self, key: Key<'_>, want: Want, owner: Owner) -> RequestId {
         let stage = Stage::Posted(want);
-        let id = self.requests.all.insert(Request { peer: key.peer, owner, stage });
+        let id = self.requests.insert(key.peer, owner, stage);
         if let Err(error) = self.post_receive(key, id) {
             self.fail(id, error);
         }
@@ -224,6 +225,8 @@ impl Machine {
         let place = fresh.as_ref().map_or(callers.flatten(), BufferMut::place);
         let lane = self.peers[from].lane;
         place.map_or(Ok(()), |place| self.register(lane, place.region))?;
+        let copied =
+            if fresh.is_some() { 0 } else { copied_of(self.requests.all[id].drafted, span) };
         let mut into = match (fresh, self.requests.take_want(id)) {
             (None, Want::Into(into)) => into.buffer,
             (fresh, _) => fresh.unwrap_or_default(),
@@ -239,14 +242,13 @@ impl Machine {
             Source::Offer(offer) if is_on_gpu(span) => {
                 self.gpu.errands.push_back(Errand { id, from, offer, into });
             }
-            _ => self.post_read(id, from, span, into),
+            _ => {
+                let (offset, len) = (span.offset.wrapping_add(copied), span.len - copied);
+                let rest = Segment { from: Span { offset, len, ..span }, at: copied };
+                self.post_segments(id, from, [rest].into(), into);
+            }
         }
         Ok(())
-    }
-
-    #[inline]
-    pub(super) fn post_read(&mut self, id: RequestId, from: Rank, span: Span, into: BufferMut) {
-        self.post_segments(id, from, [Segment { from: span, at: 0 }].into(), into);
     }
 
     #[inline]
@@ -329,7 +331,7 @@ impl Machine {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn count_consumed(&mut self, from: Rank) {
         let peer = &mut self.peers[from];
         if from == self.config.rank {

@@ -79,6 +79,8 @@ pub struct Request {
     pub peer: Rank,
     pub owner: Owner,
     pub stage: Stage,
+    /// The sender's bytes that the start of a posted receive's destination already has.
+    pub drafted: Option<Span>,
 }
 
 #[derive(Default)]
@@ -95,6 +97,11 @@ pub struct Requests {
 }
 
 impl Requests {
+    #[inline]
+    pub fn insert(&mut self, peer: Rank, owner: Owner, stage: Stage) -> RequestId {
+        self.all.insert(Request { peer, owner, stage, drafted: None })
+    }
+
     #[inline]
     pub fn is_done(&self, id: RequestId) -> bool {
         matches!(self.all[id].stage, Stage::Done(_))

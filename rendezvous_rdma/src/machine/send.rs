@@ -3,12 +3,13 @@
 use compact_str::CompactString;
 use tensorlane_base::settings::OFFER_LIMIT;
 use tensorlane_base::{Rank, Result, bail, ensure, error};
-use tensorlane_tensor::{Buffer, DType, Shape, Tensor, raw};
+use tensorlane_tensor::{Buffer, DType, Place, Shape, Tensor, raw};
 use tensorlane_verbs::Span;
 
 use super::Machine;
+use super::connect::Protocol;
 use super::peer::{Offered, Queued, Stage, left};
-use super::request::{self, Outcome, Owner, Request, RequestId};
+use super::request::{self, Outcome, Owner, RequestId};
 use crate::key::{Channel, Key};
 use crate::parcel::{Body, Item, OfferId, Parcel};
 use crate::wire::{self, CONSUMED_BATCH, INLINE_LIMIT, MAX_NOTICES, Notice, Outgoing};
@@ -23,6 +24,14 @@ pub fn reported(key: Key<'_>) -> Option<CompactString> {
 }
 
 impl Machine {
+    /// Whether `buffer` is plainly fit to [`send`](Self::send) to `rank`. Others may be too.
+    #[inline(always)]
+    pub fn is_fit_for(&self, rank: Rank, buffer: &Buffer) -> bool {
+        let is_exposed = |place: Place| self.peers[rank].exposed.contains(&place.region);
+        rank != self.config.rank
+            && (buffer.len() <= INLINE_LIMIT || buffer.place().is_some_and(is_exposed))
+    }
+
     /// Offers `tensor`, which must be ours to keep and, if too large to ride inline, in the arena.
     /// If `track` is set and the tensor's memory is still needed, gives a request that ends when it
     /// no longer is.
@@ -44,16 +53,28 @@ impl Machine {
             self.totals.bytes_sent += buffer.len() as u64;
             self.post(key.peer, Outgoing::Inline(&key, dtype, shape, buffer));
         } else {
-            let stage = request::Stage::Offered;
-            let request = track.then(|| self.requests.all.vacant_key());
-            let offered = self.offer(key, dtype, shape, buffer, request);
-            offered.inspect_err(|_| self.peers[key.peer].unconsumed -= 1)?;
-            if track {
-                self.requests.all.insert(Request { peer: key.peer, owner: Owner::Caller, stage });
-            }
-            return Ok(request);
+            return self.offer_reserved(key, dtype, shape, buffer, track);
         }
         Ok(None)
+    }
+
+    /// The rest of a send that is too large to ride inline, after [`reserve`](Self::reserve).
+    #[inline]
+    pub(super) fn offer_reserved(
+        &mut self,
+        key: Key<'_>,
+        dtype: DType,
+        shape: &Shape,
+        buffer: &Buffer,
+        track: bool,
+    ) -> Result<Option<RequestId>> {
+        let request = track.then(|| self.requests.all.vacant_key());
+        let offered = self.offer(key, dtype, shape, buffer, request);
+        offered.inspect_err(|_| self.peers[key.peer].unconsumed -= 1)?;
+        if track {
+            self.requests.insert(key.peer, Owner::Caller, request::Stage::Offered);
+        }
+        Ok(request)
     }
 
     /// Sends another rank a vector of at most `INLINE_LIMIT` bytes.
@@ -97,6 +118,9 @@ impl Machine {
             self.expose(key.peer, place.region)?;
         }
         let peer = &mut self.peers[key.peer];
+        if self.lanes[peer.lane].protocol == Protocol::Shm {
+            buffer.note_shared();
+        }
         let owed = !matches!(key.channel, Channel::Publish(_));
         peer.owed += usize::from(owed);
         let offer =

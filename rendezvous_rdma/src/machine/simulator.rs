@@ -11,6 +11,7 @@ use tensorlane_tensor::{Allocator, BufferMut, DType, Shape, Tensor, raw};
 use tensorlane_verbs::Span;
 use tensorlane_verbs::sim::{Network, Traits};
 
+use super::drafts::Draft;
 use super::request::{Outcome, Owner, Want};
 use super::*;
 use crate::key::{Channel, StepId};
@@ -73,6 +74,8 @@ struct Node {
     views: Vec<(Flow, u32, Parcel, OfferId)>,
     leases: Vec<(Flow, OfferId, Span)>,
     canaries: VecDeque<BufferMut>,
+    /// Sends that are being written, and how far each has got.
+    drafts: BTreeMap<Flow, (Draft<'static>, BufferMut, usize)>,
 }
 
 enum News {
@@ -90,6 +93,8 @@ struct World {
     faulty: bool,
     step: u64,
     tensors_checked: usize,
+    /// Whether a receive has had some of its tensor from a draft.
+    has_drafted: bool,
 }
 
 impl World {
@@ -112,11 +117,21 @@ impl World {
             let arena = Arena::new(None, None, Waker::noop().clone());
             let providers = networks.iter().zip(traits).map(|(net, it)| net.provider(rank, it));
             let machine = Machine::new(config, arena.clone(), providers.collect());
-            let (calls, views, leases, canaries) = Default::default();
-            Some(Node { machine, arena, calls, views, leases, canaries })
+            let (calls, views, leases, canaries, drafts) = Default::default();
+            Some(Node { machine, arena, calls, views, leases, canaries, drafts })
         };
         let (nodes, (links, sent, fates)) = ((0..RANKS).map(node).collect(), Default::default());
-        Self { rng, nodes, links, sent, fates, faulty: false, step: 1, tensors_checked: 0 }
+        Self {
+            rng,
+            nodes,
+            links,
+            sent,
+            fates,
+            faulty: false,
+            step: 1,
+            tensors_checked: 0,
+            has_drafted: false,
+        }
     }
 
     fn tensor(node: &Node, flow: Flow, count: u32) -> Tensor {
@@ -127,14 +142,38 @@ impl World {
     }
 
     fn send(&mut self, node: &mut Node, flow: Flow) {
-        let count = self.sent.entry(flow).or_default();
-        match node.machine.send(
-            key(flow.1, flow),
-            &Self::tensor(node, flow, *count),
-            self.rng.bool(),
-        ) {
+        let (key, len) = (key(flow.1, flow), NAMES[flow.3].1);
+        let count = *self.sent.entry(flow).or_default();
+        if node.drafts.contains_key(&flow) {
+            self.write_draft(node, flow);
+        } else if node.machine.should_draft(key, len) && self.rng.bool() {
+            let mut buffer = node.arena.allocate(len).unwrap();
+            buffer.fill(CANARY);
+            let draft = node.machine.begin_draft(key, header(len), buffer.place().unwrap(), len);
+            node.drafts.insert(flow, (draft.unwrap(), buffer, 0));
+        } else {
+            let sent = node.machine.send(key, &Self::tensor(node, flow, count), self.rng.bool());
+            self.note_sent(node, flow, sent);
+        }
+    }
+
+    fn write_draft(&mut self, node: &mut Node, flow: Flow) {
+        let (draft, mut buffer, start) = node.drafts.remove(&flow).unwrap();
+        let end = buffer.len().min(start + self.rng.usize(1..6) * draft.piece());
+        buffer[start..end].as_chunks_mut().0.fill(mark(flow, self.sent[&flow]));
+        if end < buffer.len() {
+            node.machine.show_draft(&draft, end);
+            node.drafts.insert(flow, (draft, buffer, end));
+        } else {
+            let sent = node.machine.finish_draft(draft, buffer.freeze(), self.rng.bool());
+            self.note_sent(node, flow, sent);
+        }
+    }
+
+    fn note_sent(&mut self, node: &mut Node, flow: Flow, sent: Result<Option<RequestId>>) {
+        match sent {
             Ok(request) => {
-                *count += 1;
+                *self.sent.entry(flow).or_default() += 1;
                 node.calls.extend(request.map(|id| (id, Call::Send(flow))));
             }
             Err(error) => assert!(self.faulty || flow.2 != 0, "{error}"),
@@ -187,6 +226,7 @@ impl World {
 
     fn collect(&mut self, node: &mut Node) {
         let requests = &node.machine.requests;
+        self.has_drafted |= requests.all.iter().any(|it| it.1.drafted.is_some_and(|it| it.len > 0));
         for (id, call) in node.calls.extract_if(.., |it| requests.is_done(it.0)).collect::<Vec<_>>()
         {
             let (Call::Receive(flow, _)
@@ -325,6 +365,10 @@ impl World {
                     world.step += u64::from(rank == 0);
                     node.machine.retire_steps(StepId(world.step), &[]);
                 }
+                38..42 => {
+                    let flow = world.rng.choice(node.drafts.keys()).copied();
+                    flow.into_iter().for_each(|flow| world.write_draft(node, flow));
+                }
                 _ => _ = world.advance(node, rank, other),
             }
             true
@@ -391,6 +435,9 @@ impl World {
         self.settle();
         for rank in 0..RANKS {
             self.on(rank, |world, node| {
+                while let Some(&flow) = node.drafts.keys().next() {
+                    world.write_draft(node, flow);
+                }
                 node.machine.retire_steps(StepId(world.step + 2), &[]);
                 (0..node.views.len()).for_each(|_| Self::drop_view(node));
                 node.leases
@@ -435,7 +482,7 @@ impl Drop for Seed {
 #[test]
 fn random_calls_and_faults_give_the_right_bytes_or_an_error() {
     let count = std::env::var("SIMULATOR_SEEDS").map_or(300, |count| count.parse().unwrap());
-    let mut checked = 0;
+    let (mut checked, mut drafted) = (0, 0);
     for seed in (0..count as u64).map(Seed) {
         let mut world = World::new(seed.0);
         for _ in 0..1500 {
@@ -448,6 +495,8 @@ fn random_calls_and_faults_give_the_right_bytes_or_an_error() {
         (0..3).for_each(|_| world.wind_down());
         world.check();
         checked += world.tensors_checked;
+        drafted += usize::from(world.has_drafted);
     }
     assert!(checked > 50 * count, "the simulation moved too little: {checked}");
+    assert!(drafted > count / 20, "drafts were of use in too few runs: {drafted}");
 }

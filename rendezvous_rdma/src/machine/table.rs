@@ -66,6 +66,12 @@ impl Table {
         }
     }
 
+    /// What `pop_receive` would give.
+    pub fn next_receive(&self, key: Key<'_>) -> Option<RequestId> {
+        let first = self.first.as_ref().filter(|(first, _)| first.get() == key).map(|it| it.1);
+        first.or_else(|| self.receives.0.get(&key)?.front().copied())
+    }
+
     #[inline]
     pub fn pop_receive(&mut self, key: Key<'_>) -> Option<RequestId> {
         match self.first.take_if(|(first, _)| first.get() == key) {

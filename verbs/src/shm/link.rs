@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashSet;
 use tensorlane_base::{Context, Result, bail, error};
 use tensorlane_os::{Bell, Mapping, SharedMemory};
 
@@ -31,7 +31,8 @@ pub struct Link {
     rings: Rings<Words<RING_WORDS>, RING_LINES>,
     bell: Bell,
     fence: Arc<Fence>,
-    windows: HashMap<u64, Arc<Window>>,
+    /// By region. An arena has few.
+    windows: Vec<(u64, Arc<Window>)>,
     exposed: HashSet<u64>,
     /// Retirements that the socket had no room for.
     retired: Vec<u64>,
@@ -60,7 +61,7 @@ impl Link {
             rings: Rings::new(ours, theirs),
             bell: Bell::from_fd(bell)?,
             fence: Arc::new(Fence(socket)),
-            windows: HashMap::default(),
+            windows: Vec::new(),
             exposed: HashSet::default(),
             retired: Vec::new(),
             broken: None,
@@ -131,12 +132,21 @@ impl Link {
 
     /// The peer passes a region's descriptor before it names the region, so one that we lack is
     /// waiting in the socket.
-    #[inline]
+    #[inline(always)]
     pub fn window(&mut self, region: u64) -> Result<&Arc<Window>> {
-        if !self.windows.contains_key(&region) {
-            self.handle_socket();
-        }
-        self.windows.get(&region).ok_or_else(|| match &self.broken {
+        let index = self.find(region).or_else(|_| self.await_window(region))?;
+        Ok(&self.windows[index].1)
+    }
+
+    #[inline(always)]
+    fn find(&self, region: u64) -> Result<usize, usize> {
+        self.windows.binary_search_by_key(&region, |it| it.0)
+    }
+
+    #[cold]
+    fn await_window(&mut self, region: u64) -> Result<usize> {
+        self.handle_socket();
+        self.find(region).map_err(|_| match &self.broken {
             Some(Err(error)) => error.clone(),
             _ => crate::provider::not_exposed(region),
         })
@@ -159,10 +169,14 @@ impl Link {
             Note::Hello { .. } => bail!(Internal, "it greeted this rank twice"),
             Note::Expose { region, memory } => {
                 let mapping = Mapping::of_peer(memory).context(|| "cannot map its memory")?;
-                self.windows.insert(region, Arc::new(Window::new(mapping, self.fence.clone())))
+                let window = Arc::new(Window::new(mapping, self.fence.clone()));
+                match self.find(region) {
+                    Ok(index) => self.windows[index].1 = window,
+                    Err(index) => self.windows.insert(index, (region, window)),
+                }
             }
-            Note::Retire { region } => self.windows.remove(&region),
-        };
+            Note::Retire { region } => self.windows.retain(|it| it.0 != region),
+        }
         Ok(())
     }
 }

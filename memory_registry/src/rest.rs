@@ -1,0 +1,43 @@
+//! Freed blocks that another core has read, kept from reuse until they have left its cache.
+//!
+//! A store to a line that another core holds must first take it from that core, and few such
+//! stores can be under way at once. Filling 64 KiB that a neighbour has just read takes about three
+//! times as long as filling it once newer tensors have pushed it out of the neighbour's own cache.
+
+use std::collections::VecDeque;
+
+/// A block rests until this many bytes have come after it: as much as a core has to itself.
+const REST: usize = 2 << 20;
+/// A larger block pushes its own start out of that cache, and does not rest.
+pub const LARGEST_RESTING: usize = 1 << 20;
+
+pub struct Resting<T> {
+    blocks: VecDeque<(usize, T)>,
+    bytes: usize,
+}
+
+impl<T> Resting<T> {
+    pub fn new() -> Self {
+        Self { blocks: VecDeque::new(), bytes: 0 }
+    }
+
+    #[inline]
+    pub fn push(&mut self, size: usize, block: T) {
+        self.blocks.push_back((size, block));
+        self.bytes += size;
+    }
+
+    /// The oldest block, if it has rested enough.
+    #[inline]
+    pub fn pop_rested(&mut self) -> Option<T> {
+        if self.bytes < REST { None } else { self.pop() }
+    }
+
+    /// The oldest block.
+    #[inline]
+    pub fn pop(&mut self) -> Option<T> {
+        let (size, block) = self.blocks.pop_front()?;
+        self.bytes -= size;
+        Some(block)
+    }
+}
