@@ -30,6 +30,7 @@ lint:
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	cargo clippy --lib --package tensorlane --locked -- -D warnings
 	! cargo tree --package tensorlane --locked --prefix none | grep -E '^(tokio|tonic|h2) '
+	scripts/lint/floors.py
 	target/venv/bin/ruff check .
 	target/venv/bin/ruff format --check .
 	target/venv/bin/mypy --strict --ignore-missing-imports $(PYTHON_SOURCE)
@@ -38,10 +39,11 @@ lint:
 test: lint
 	scripts/test.sh
 
-# Many more simulator seeds; all but the unit tests twice more in an optimised build, to find
+# The API's docs; many more simulator seeds; all but the unit tests twice more in an optimised build, to find
 # races; a server's memory over many steps and sessions; the kernels against TensorFlow on a new seed; and
 # the GPU's under CUDA 13's compiler, and from the bundle.
 test-full: test
+	RUSTDOCFLAGS="-D warnings" cargo doc --package tensorlane --no-deps --all-features --locked
 	SIMULATOR_SEEDS=10000 $(TESTS) --lib simulator
 	for round in 1 2; do COLLECTIVE_ROUNDS=$$((round * round)) scripts/test.sh --release || exit 1; done
 	scripts/isolated.sh target/tensorflow/bin/python tests/tensorflow/run.py $(TENSORLANE) --slow

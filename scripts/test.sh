@@ -44,7 +44,7 @@ done
 
 echo "== A TensorFlow client, on shm and tcp"
 "${python[@]}" tests/tensorflow/run.py "$tensorlane"
-"${python[@]}" tests/tensorflow/basic_pitch.py "$tensorlane" target/basic-pitch
+"${python[@]}" tests/tensorflow/saved_models.py "$tensorlane" target/basic-pitch
 
 echo "== The Python package and PyTorch"
 scripts/test-python.sh $profile

@@ -7,14 +7,16 @@ use tensorlane_base::{Settings, error};
 use crate::frame::{Lodging, Member};
 use crate::handshake::Handshake;
 use crate::meeting::invitation::Invitation;
+use crate::meeting::pmi::field_of;
 use crate::membership::{Membership, Output};
 
 const SIZE: usize = 3;
 
-/// Reads `bytes` as an invitation, as a step of a handshake, and as a series of frames, each after a
-/// byte that says where it arrives and what happens next. Says whether they held a frame.
+/// Reads `bytes` as a launcher's answer with an invitation, as a step of a handshake, and as a series of
+/// frames, each after a byte that says where it arrives and what happens next. Says whether they held a frame.
 pub fn check_link(bytes: &[u8]) -> bool {
-    let _ = Invitation::parse(&String::from_utf8_lossy(bytes));
+    let text = String::from_utf8_lossy(bytes);
+    let _ = Invitation::parse(field_of(&text, "value").unwrap_or(&text));
     if let Ok(step) = postcard::from_bytes(bytes) {
         let mut listener = Handshake::Listening { ours: [0; 16] };
         assert!(listener.advance(&"a secret".into(), step, drop).is_err());

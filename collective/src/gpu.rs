@@ -1,9 +1,10 @@
 //! Collectives of tensors in GPU memory. They open as any other, and then move GPU tensors.
 
 use tensorlane_base::{Result, Wait, ensure};
-use tensorlane_gpu::math::{Map, widened};
+use tensorlane_gpu::math::Map;
 use tensorlane_gpu::{GpuAllocator, GpuTensor, Program};
 use tensorlane_tensor::DType;
+use tensorlane_tensor::rules::compute_dtype;
 
 use crate::arithmetic::Arithmetic;
 use crate::call::{Call, Kind};
@@ -44,7 +45,8 @@ pub fn gpu_programs(dtype: DType, reduce: Reduce) -> Result<Vec<Program>> {
     let is_known = !is_complex || reduce != Reduce::Product;
     ensure!(is_known, Unimplemented, "a GPU does not multiply complex numbers");
     let (dtype, combine) = (working(dtype, reduce), combining(reduce));
-    let (wide, last) = (widened(dtype), if reduce == Reduce::Mean { DIVIDE } else { Map::COPY });
+    let (wide, last) =
+        (compute_dtype(dtype), if reduce == Reduce::Mean { DIVIDE } else { Map::COPY });
     let combinations = [dtype, wide].map(|total| combine.program(&[total, dtype], wide));
     Ok([&combinations[..], &[last.program(&[wide], dtype)]].concat())
 }
@@ -88,7 +90,7 @@ impl Group {
             let mut total = operand(0)?;
             for member in 1..size {
                 let operands = [&total, &operand(member)?];
-                total = combining(reduce).apply(memory, &operands, widened(own.dtype()))?;
+                total = combining(reduce).apply(memory, &operands, compute_dtype(own.dtype()))?;
             }
             // The others read a copy, so that the result is its caller's alone.
             let result = GpuTensor::scratch(memory, own.dtype(), own.shape())?;

@@ -21,4 +21,6 @@ pub use call::{Call, Kind, Reduce};
 pub use gpu::gpu_programs;
 pub use group::{Group, Groups};
 pub use layout::digest;
+#[cfg(feature = "fuzz")]
+pub use opening::check as check_opening;
 pub use queue::Started;

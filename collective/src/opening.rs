@@ -213,3 +213,10 @@ fn mismatch((me, ours): (Rank, Signature), (other, theirs): (Rank, Signature)) -
     };
     Error::new(ErrorKind::InvalidArgument, why)
 }
+
+/// Reads `bytes` as two members' signatures, and words their mismatch. Says whether there were two.
+#[cfg(feature = "fuzz")]
+pub fn check(bytes: &[u8]) -> bool {
+    let [ours, theirs, ..] = *bytes.as_chunks().0 else { return false };
+    mismatch((0, Signature(ours)), (1, Signature(theirs))).to_string().contains("rank 1")
+}

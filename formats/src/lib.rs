@@ -15,5 +15,5 @@ mod write;
 
 pub use graph_file::{MAX_GRAPH_BYTES, read_graph};
 pub use proto::text::parse_graph;
-pub use read::{MAX_STRINGS, read_bytes, read_text};
+pub use read::{read_bytes, read_text};
 pub use write::replace as replace_file;

@@ -10,7 +10,7 @@ use tensorlane_tensor::{Allocator, BufferMut};
 
 /// The most strings in a tensor from a file or a message. Empty ones take no room there, so its
 /// length does not bound them.
-pub const MAX_STRINGS: usize = 100_000_000;
+const MAX_STRINGS: usize = 100_000_000;
 
 /// A file or a pipe, read from start to end.
 pub struct Source {

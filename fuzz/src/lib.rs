@@ -1,7 +1,7 @@
 //! Each parser that faces a peer, a client or a file, as a [`Target`] for `scripts/fuzz.sh`.
 //!
 //! A check must not panic, hang or take much memory, whatever its bytes. Those of private parsers
-//! live beside them, behind their crates' feature `fuzz`.
+//! live beside them, behind their crates' feature `fuzz`, so this crate knows no format of theirs.
 
 mod files;
 mod graphs;
@@ -29,9 +29,13 @@ pub static TARGETS: &[Target] = &[
     target("packet", tensorlane_verbs::roce::check_packet, Vec::new),
     target("frame", |bytes| tensorlane_verbs::tcp::check_frames(bytes) > 0, Vec::new),
     target("address", tensorlane_verbs::check_address, Vec::new),
+    target("control", tensorlane_verbs::check_control, Vec::new),
+    target("shm", tensorlane_verbs::check_shm, Vec::new),
     target("link", tensorlane_cluster::check_link, Vec::new),
     target("offer", tensorlane_rendezvous_rdma::check_offer, Vec::new),
     target("machine", tensorlane_rendezvous_rdma::check_machine, Vec::new),
+    target("manifest", tensorlane_rendezvous_rdma::check_manifest, Vec::new),
+    target("opening", tensorlane_collective::check_opening, Vec::new),
     target("order", tensorlane_worker::check_message, Vec::new),
     target("request", tensorlane_master::grpc::check_request, Vec::new),
     target("step", graphs::step, graphs::seeds),

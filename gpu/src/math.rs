@@ -1,11 +1,11 @@
 //! Arithmetic on a GPU. Each call only queues its work.
 
 use smallvec::SmallVec;
-use tensorlane_base::{Result, bail, ensure};
+use tensorlane_base::{Result, bail, ensure, error};
+use tensorlane_tensor::rules::{PerDim, common_dims, compute_dtype};
 use tensorlane_tensor::{DType, Shape};
 
 pub use crate::blas::matmul;
-pub use crate::program::widened;
 use crate::{GpuAllocator, GpuTensor, Program};
 
 /// The most axes along which a map's inputs are broadcast differently from the axis before.
@@ -14,19 +14,12 @@ const AXES: usize = 8;
 const FOLDED: usize = 64;
 
 /// One value for each dimension.
-pub type Dims = SmallVec<[usize; 6]>;
+pub type Dims = PerDim<usize>;
 
 /// The shape to which all of `shapes` broadcast.
 pub fn broadcast(shapes: &[&[usize]]) -> Result<Dims> {
-    let mut dims = Dims::from_elem(1, shapes.iter().map(|it| it.len()).max().unwrap_or(0));
-    for shape in shapes {
-        for (dim, &own) in dims.iter_mut().rev().zip(shape.iter().rev()) {
-            let fits = own == *dim || own == 1 || *dim == 1;
-            ensure!(fits, InvalidArgument, "the shapes {shapes:?} do not broadcast together");
-            *dim = if own == 1 { *dim } else { own };
-        }
-    }
-    Ok(dims)
+    common_dims(shapes.iter().copied())
+        .ok_or_else(|| error!(InvalidArgument, "the shapes {shapes:?} do not broadcast together"))
 }
 
 /// An elementwise function in C++, of up to three inputs `a`, `b` and `c`, and a constant `k`. It is
@@ -137,16 +130,16 @@ impl Fold {
 
     /// Its kernels for elements of `dtype`: that of the first pass, and that of the others.
     pub fn programs(self, dtype: DType) -> [Program; 2] {
-        [dtype, widened(dtype)].map(|input| Program {
+        [dtype, compute_dtype(dtype)].map(|input| Program {
             formula: self.0,
             start: Some(self.1),
             inputs: [input][..].into(),
-            output: widened(dtype),
+            output: compute_dtype(dtype),
         })
     }
 
     /// Folds the axes that are `picked`, which are left with a length of 1, and divides by `divisor`.
-    /// The result is in the [`widened`] dtype.
+    /// The result is in the [`compute_dtype`] dtype.
     pub fn apply(
         self,
         memory: &dyn GpuAllocator,
@@ -173,7 +166,7 @@ impl Fold {
             }
             dims[end..=last].fill(1);
         }
-        if tensor.dtype() != widened(tensor.dtype()) {
+        if tensor.dtype() != compute_dtype(tensor.dtype()) {
             tensor = self.pass(memory, &tensor, [1, 1, tensor.shape().elements()], 1, 1.0)?;
         }
         tensor.reshape(&dims)

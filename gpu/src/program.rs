@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tensorlane_base::{Result, bail};
 use tensorlane_tensor::DType;
+use tensorlane_tensor::rules::compute_dtype;
 
 use crate::device::Handle;
 use crate::driver::{call, status};
@@ -47,16 +48,11 @@ fn type_name(dtype: DType) -> Result<&'static str> {
     })
 }
 
-/// The dtype in which elements of `dtype` are computed.
-pub fn widened(dtype: DType) -> DType {
-    if matches!(dtype, DType::F16 | DType::BF16) { DType::F32 } else { dtype }
-}
-
 impl Program {
     /// Its CUDA source. It computes in float64 if any of its tensors is that.
     pub fn source(&self) -> Result<String> {
         let is_double = self.inputs.contains(&DType::F64);
-        let work = if is_double { DType::F64 } else { widened(self.output) };
+        let work = if is_double { DType::F64 } else { compute_dtype(self.output) };
         let inputs = self.inputs.iter().cycle().copied();
         let mut source = String::from("struct Half;\nstruct Brain;\n");
         for (name, dtype) in

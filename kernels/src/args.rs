@@ -1,13 +1,10 @@
 //! Inputs that steer an op: axes, indices and shapes.
 
-use smallvec::SmallVec;
 use tensorlane_base::{Result, bail, ensure, error};
+pub use tensorlane_tensor::rules::PerDim;
 use tensorlane_tensor::{Allocator, DType, Shape, Tensor};
 
 use crate::kernel::{produce, width};
-
-/// One value for each dimension of a tensor, on the stack for all usual ranks.
-pub type PerDim<T> = SmallVec<[T; 6]>;
 
 /// The elements of an index tensor, whichever their width.
 #[derive(Clone, Copy)]

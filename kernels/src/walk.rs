@@ -1,6 +1,7 @@
 //! Stepping through several strided arrays at once, for broadcasting, reducing and copying.
 
 use tensorlane_base::{Result, bail};
+use tensorlane_tensor::rules::common_dims;
 use tensorlane_tensor::{Shape, Tensor};
 
 use crate::args::PerDim;
@@ -90,23 +91,6 @@ pub fn row_major(dims: &[usize]) -> PerDim<isize> {
         strides[at - 1] = strides[at] * dims[at] as isize;
     }
     strides
-}
-
-/// The dimensions that all of `shapes` broadcast to, if there are any.
-pub fn common_dims<'a>(shapes: impl IntoIterator<Item = &'a [usize]>) -> Option<PerDim<usize>> {
-    let mut reversed = PerDim::new();
-    for shape in shapes {
-        reversed.resize(reversed.len().max(shape.len()), 1);
-        for (common, &len) in reversed.iter_mut().zip(shape.iter().rev()) {
-            match (*common, len) {
-                (1, _) => *common = len,
-                (common, _) if len == common || len == 1 => {}
-                _ => return None,
-            }
-        }
-    }
-    reversed.reverse();
-    Some(reversed)
 }
 
 /// The shape that all of `tensors` broadcast to.

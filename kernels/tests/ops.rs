@@ -1,6 +1,8 @@
 //! Each op against TensorFlow's results, which `scripts/tensorflow/record_ops.py` recorded.
 
 mod calls;
+#[path = "../../tests/support/cases.rs"]
+mod cases;
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -8,13 +10,13 @@ use std::task::Waker;
 
 use tensorlane_base::{Result, ensure};
 use tensorlane_formats::proto::attr_value::Value;
-use tensorlane_formats::proto::{self, AttrValue, GraphDef, NodeDef};
+use tensorlane_formats::proto::{self, NodeDef};
 use tensorlane_graph::{Graph, ops};
 use tensorlane_kernels::{Kernel, instantiate};
 use tensorlane_memory_registry::Arena;
-use tensorlane_tensor::{
-    Allocator, BufferMut, Complex, DType, Element, Heap, Tensor, bf16, f16, raw,
-};
+use tensorlane_tensor::{Allocator, BufferMut, Complex, Element, Heap, Tensor, raw};
+
+use self::cases::{floats, graph_of, tensors};
 
 struct Case {
     node: NodeDef,
@@ -31,16 +33,10 @@ fn cases() -> Vec<Case> {
 
 fn cases_in(folder: &Path) -> Vec<Case> {
     let case = |mut node: NodeDef| {
-        let mut tensors = |name| {
-            let Some(Value::List(list)) = node.attr.remove(name)?.value else { return None };
-            Some(
-                list.tensor.iter().map(|it| proto::tensor_from_proto(it, &Heap).unwrap()).collect(),
-            )
-        };
-        let (inputs, outputs) = (tensors("_inputs").unwrap_or_default(), tensors("_outputs"));
+        let (inputs, outputs) = (tensors(&mut node, "_inputs"), tensors(&mut node, "_outputs"));
         let outputs = match node.attr.remove("_error").and_then(|attr| attr.value) {
             Some(Value::I(code)) => Err(code),
-            _ => Ok(outputs.unwrap_or_default()),
+            _ => Ok(outputs),
         };
         Case { node, inputs, outputs }
     };
@@ -53,17 +49,8 @@ fn cases_in(folder: &Path) -> Vec<Case> {
 impl Case {
     /// Goes through a graph, so that the op's signature is checked against real inputs too.
     fn kernel(&self) -> Result<Box<dyn Kernel>> {
-        let placeholder = |(i, input): (usize, &Tensor)| NodeDef {
-            name: format!("input{i}"),
-            op: ops::PLACEHOLDER.into(),
-            attr: [("dtype".into(), AttrValue { value: Some(Value::Type(input.dtype() as i32)) })]
-                .into(),
-            ..NodeDef::default()
-        };
-        let mut node: Vec<_> = self.inputs.iter().enumerate().map(placeholder).collect();
-        let input = node.iter().map(|node| node.name.clone()).collect();
-        node.push(NodeDef { name: "case".into(), input, ..self.node.clone() });
-        let graph = Graph::from_def(GraphDef { node, ..GraphDef::default() })?;
+        let sources = self.inputs.iter().map(|it| (ops::PLACEHOLDER, it.dtype()));
+        let graph = Graph::from_def(graph_of(&self.node, sources))?;
         let node = &graph.nodes()[self.inputs.len()];
         if let Ok(outputs) = &self.outputs {
             let declared = (0..node.output_count()).map(|slot| node.output_dtype(slot).unwrap());
@@ -92,32 +79,8 @@ fn run(kernel: &dyn Kernel, inputs: &[Tensor], memory: usize) -> Result<Vec<Tens
     kernel.run(&mut inputs.to_vec(), &Dirty(memory), &mut outputs).map(|()| outputs)
 }
 
-/// The parts of an inexact tensor, and how far each may be from TensorFlow's.
-fn floats(tensor: &Tensor) -> Option<(Vec<f64>, f64)> {
-    fn parts<T: bytemuck::Pod + Into<f64>>(tensor: &Tensor) -> Vec<f64> {
-        bytemuck::cast_slice::<u8, T>(raw::buffer(tensor)).iter().map(|&x| x.into()).collect()
-    }
-    // TensorFlow rounds to half precision after each step of an op, and we only after the last.
-    match tensor.dtype() {
-        DType::F16 => Some((parts::<f16>(tensor), 2e-3)),
-        DType::BF16 => Some((parts::<bf16>(tensor), 2e-2)),
-        DType::F32 | DType::Complex64 => Some((parts::<f32>(tensor), 1e-5)),
-        DType::F64 | DType::Complex128 => Some((parts::<f64>(tensor), 1e-12)),
-        _ => None,
-    }
-}
-
 fn agree(op: &str, got: &Tensor, want: &Tensor) -> bool {
-    let (Some((ours, _)), Some((theirs, tolerance))) = (floats(got), floats(want)) else {
-        return got == want;
-    };
-    let tolerance = if matches!(op, "Cast" | "Const") { 0.0 } else { tolerance };
-    let close = |(a, b): (f64, f64)| {
-        let near = b.is_finite() && (a - b).abs() <= tolerance * b.abs().max(1.0);
-        near || a == b || (a.is_nan() && b.is_nan())
-    };
-    (got.dtype(), got.shape()) == (want.dtype(), want.shape())
-        && ours.into_iter().zip(theirs).all(close)
+    cases::agree(got, want, matches!(op, "Cast" | "Const"))
 }
 
 fn show(tensors: &[Tensor]) -> Vec<String> {

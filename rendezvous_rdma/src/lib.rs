@@ -13,6 +13,8 @@ mod part;
 mod resolver;
 mod wire;
 
+#[cfg(feature = "fuzz")]
+pub use endpoint::check_manifest;
 pub use endpoint::{
     Awaited, Delivery, Endpoint, GpuPath, Inbox, Lease, LocalGpu, Pending, Selection, SetLease,
     Take, Target,

@@ -12,6 +12,7 @@ mod buffer;
 mod device;
 mod dtype;
 mod heap;
+pub mod rules;
 mod shape;
 mod strings;
 mod tensor;

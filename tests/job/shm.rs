@@ -30,6 +30,40 @@ fn a_view_holds_the_senders_memory_and_is_copied_when_sent_on() {
     });
 }
 
+/// A receive that waits copies while the sender still does, and any other takes the tensor whole.
+#[test]
+fn a_tensor_from_the_heap_arrives_whole_however_it_is_received() {
+    Job::of(2).over(Transport::Shm).run(|world| {
+        for (len, way) in
+            [32 << 10, 100_001, 17 * MIB + 3].into_iter().flat_map(|it| [it; 4]).zip(0..)
+        {
+            if world.rank() == 0 {
+                let x = Tensor::from_slice([len], pattern(&world, way, len).as_bytes()?)?;
+                await_signal(&world, 1);
+                world.start_send(1, "x", x)?.wait()?;
+                continue;
+            }
+            let receiving = match way % 4 {
+                0 => Some(world.start_recv_into(0, "x", world.zeros::<u8>([len])?)?),
+                1 => Some(world.start_recv_into(0, "x", world.register([len], vec![0u8; len])?)?),
+                _ => None,
+            };
+            signal(&world, 0);
+            let x = match receiving {
+                Some(receiving) => receiving.wait()?.freeze(),
+                None if way % 4 == 2 => world.recv_view(0, "x")?,
+                None => {
+                    let wrong = world.recv_into(0, "x", &mut world.zeros::<i8>([len])?);
+                    fails(wrong, ErrorKind::InvalidArgument, "the destination is int8");
+                    world.recv(0, "x")?
+                }
+            };
+            assert_pattern(&x, way, len);
+        }
+        world.close()
+    });
+}
+
 #[test]
 fn warm_transfers_make_no_system_call_and_no_registration() {
     const ROUNDS: usize = 20_000;

@@ -20,6 +20,10 @@ pub use provider::{Event, MAX_MESSAGE, MessageBuffer, Proofs, Provider, Read, Se
 pub use rc::Reliable;
 #[cfg(feature = "fuzz")]
 pub use rc::address::check as check_address;
+#[cfg(feature = "fuzz")]
+pub use rc::fuzz::check as check_control;
 pub use region::{DeviceMemory, Region};
+#[cfg(feature = "fuzz")]
+pub use shm::fuzz::check as check_shm;
 pub use shm::{Shm, copy_piece};
 pub use tcp::Tcp;

@@ -249,10 +249,12 @@ pub trait Provider: Send {
 
     /// Has an edge when something rare needs [`handle_control`](Self::handle_control), such as a
     /// connection coming or going. It needs no arming, and must always be watched.
-    fn control_fd(&self) -> Option<RawFd>;
+    fn control_fd(&self) -> Option<RawFd> {
+        None
+    }
 
     /// Attends to what `control_fd` announced. The outcome comes from `poll`.
-    fn handle_control(&mut self);
+    fn handle_control(&mut self) {}
 
     /// Running totals, by name.
     fn counters(&self) -> Vec<(&'static str, u64)> {

@@ -281,12 +281,6 @@ impl Provider for Sim {
     fn wake_fd(&self) -> Option<RawFd> {
         None
     }
-
-    fn control_fd(&self) -> Option<RawFd> {
-        None
-    }
-
-    fn handle_control(&mut self) {}
 }
 
 impl Drop for Sim {

@@ -2,7 +2,7 @@
 
 mod file;
 pub mod invitation;
-mod pmi;
+pub mod pmi;
 mod pmix;
 
 use std::io;

@@ -22,13 +22,17 @@ impl Client {
         let mut line = String::new();
         self.0.by_ref().take(MAX_LINE).read_line(&mut line)?;
         ensure!(line.ends_with('\n'), Unavailable, "the launcher did not answer `{command}`");
-        let value =
-            |key| line.split_whitespace().find_map(|it| it.strip_prefix(key)?.strip_prefix('='));
-        let answer = value(field).filter(|_| value("rc").is_none_or(|status| status == "0"));
-        answer
+        field_of(&line, field)
             .map(Into::into)
             .ok_or_else(|| error!(Unavailable, "the launcher refused `{command}`"))
     }
+}
+
+/// A field of an answer that is no refusal.
+pub fn field_of<'a>(line: &'a str, field: &str) -> Option<&'a str> {
+    let value =
+        |key| line.split_whitespace().find_map(|it| it.strip_prefix(key)?.strip_prefix('='));
+    value(field).filter(|_| value("rc").is_none_or(|status| status == "0"))
 }
 
 /// Gives every rank the `text` that rank 0 has. It may be called once, and closes `descriptor`.

@@ -3,6 +3,7 @@
 use bytemuck::Pod;
 use tensorlane_base::{Result, error};
 use tensorlane_graph::Node;
+use tensorlane_tensor::rules::compute_dtype;
 use tensorlane_tensor::{Allocator, DType, Tensor};
 
 use super::unary::{Map, apply, apply_over, map};
@@ -40,11 +41,6 @@ pub fn in_single_precision<const N: usize>(
     let convert = |x: &Tensor, to| apply(converter(x.dtype(), to)?, x, to, memory);
     let wide = inputs.iter().map(|x| convert(x, DType::F32)).collect::<Result<Vec<_>>>()?;
     convert(&compute(std::array::from_fn(|i| &wide[i]))?, dtype)
-}
-
-/// The dtype that [`in_single_precision`] computes with.
-pub fn compute_dtype(dtype: DType) -> DType {
-    if matches!(dtype, DType::F16 | DType::BF16) { DType::F32 } else { dtype }
 }
 
 pub fn converter(from: DType, to: DType) -> Result<Map> {

@@ -2,13 +2,14 @@
 
 use tensorlane_base::ensure;
 use tensorlane_graph::Node;
+use tensorlane_tensor::rules::common_dims;
 use tensorlane_tensor::{DType, Tensor};
 
 use super::binary::{apply, apply_over, row, rows};
 use crate::kernel::{Built, Writable, consuming, per_element, single};
 use crate::movement::strings::Table;
 use crate::number::{Number, by_dtype, numeric, unsigned};
-use crate::walk::{broadcast_cost, common_dims};
+use crate::walk::broadcast_cost;
 
 /// Less, LessEqual, Greater and GreaterEqual.
 pub fn order(node: &Node) -> Built {

@@ -3,15 +3,15 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 use tensorlane_base::{Result, bail, ensure, error};
 use tensorlane_graph::Node;
+use tensorlane_tensor::rules::{common_dims, compute_dtype};
 use tensorlane_tensor::{Allocator, BufferMut, DType, Tensor};
 
-use super::cast::compute_dtype;
 use crate::args::{PerDim, product};
 use crate::kernel::{Built, bytes, produce, width};
 use crate::layers::{convert, layer};
 use crate::number::{Number, by_dtype};
 use crate::threads::{self, GRAIN};
-use crate::walk::{Walk, common_dims};
+use crate::walk::Walk;
 
 /// The rows or columns of a result that one thread takes at a time. Each part packs all of the
 /// other operand again, so they are not small.

@@ -2,9 +2,10 @@
 
 use smallvec::SmallVec;
 use tensorlane_base::{Result, bail, ensure};
-use tensorlane_gpu::math::{Map, widened};
+use tensorlane_gpu::math::Map;
 use tensorlane_gpu::{GpuAllocator, GpuTensor, Program};
 use tensorlane_graph::Node;
+use tensorlane_tensor::rules::compute_dtype;
 
 use super::{GpuKernel, kernel};
 use crate::layers::channels_first;
@@ -77,7 +78,7 @@ pub fn elementwise(node: &Node) -> Result<GpuKernel> {
 }
 
 fn add_n(node: &Node) -> Result<GpuKernel> {
-    let (dtype, wide) = (node.output_dtype(0)?, widened(node.output_dtype(0)?));
+    let (dtype, wide) = (node.output_dtype(0)?, compute_dtype(node.output_dtype(0)?));
     let programs =
         [dtype, wide].map(|total| [dtype, wide].map(|out| ADD.program(&[total, dtype], out)));
     kernel(programs.concat(), move |x| {

@@ -1,10 +1,11 @@
 //! Reductions, and the ops that are made of them.
 
 use tensorlane_base::{Result, ensure, error};
-use tensorlane_gpu::math::{Fold, Map, widened};
+use tensorlane_gpu::math::{Fold, Map};
 use tensorlane_gpu::{GpuAllocator, GpuTensor, Program};
 use tensorlane_graph::Node;
 use tensorlane_tensor::DType;
+use tensorlane_tensor::rules::compute_dtype;
 
 use super::elementwise::channel_axis;
 use super::{GpuKernel, kernel};
@@ -13,7 +14,8 @@ use crate::layers::channels_first;
 
 /// Those of a fold whose result is narrowed again.
 fn programs(fold: Fold, dtype: DType) -> impl Iterator<Item = Program> {
-    let narrowing = (widened(dtype) != dtype).then(|| Map::COPY.program(&[widened(dtype)], dtype));
+    let narrowing =
+        (compute_dtype(dtype) != dtype).then(|| Map::COPY.program(&[compute_dtype(dtype)], dtype));
     fold.programs(dtype).into_iter().chain(narrowing)
 }
 
@@ -61,7 +63,7 @@ pub fn bias_add_gradient(node: &Node) -> Result<GpuKernel> {
 
 pub fn softmax(node: &Node) -> Result<GpuKernel> {
     const POWER: Map = Map("exp(a - b)");
-    let (dtype, wide) = (node.output_dtype(0)?, widened(node.output_dtype(0)?));
+    let (dtype, wide) = (node.output_dtype(0)?, compute_dtype(node.output_dtype(0)?));
     let last = Map(if node.op == "Softmax" { "exp(a - b) / c" } else { "a - b - log(c)" });
     let maps = [POWER.program(&[dtype, wide], wide), last.program(&[dtype, wide, wide], dtype)];
     kernel([Fold::MAX.programs(dtype), Fold::SUM.programs(wide), maps].concat(), move |x| {

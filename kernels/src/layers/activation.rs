@@ -3,10 +3,10 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 use tensorlane_base::ensure;
 use tensorlane_graph::Node;
+use tensorlane_tensor::rules::compute_dtype;
 
 use super::float::{Float, Inexact};
 use super::layer;
-use crate::arithmetic::cast::compute_dtype;
 use crate::kernel::{Built, bytes, per_element, produce};
 use crate::number::{Number, by_dtype};
 

@@ -3,12 +3,12 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 use tensorlane_base::{Result, bail, ensure};
 use tensorlane_graph::Node;
+use tensorlane_tensor::rules::compute_dtype;
 use tensorlane_tensor::{Allocator, DType, Shape, Tensor};
 
 use super::window::{self, Frame, Window};
 use super::{depthwise, direct, layer, patches, with_images};
 use crate::args;
-use crate::arithmetic::cast::compute_dtype;
 use crate::arithmetic::matmul;
 use crate::kernel::{Built, bytes, produce};
 use crate::number::Number;

@@ -3,11 +3,11 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 use tensorlane_base::{Result, bail, ensure};
 use tensorlane_graph::Node;
+use tensorlane_tensor::rules::compute_dtype;
 use tensorlane_tensor::{Allocator, Shape, Tensor};
 
 use super::layer;
 use crate::args::PerDim;
-use crate::arithmetic::cast::compute_dtype;
 use crate::arithmetic::matmul::{self, Batches, Form, Multiply};
 use crate::kernel::{Built, bytes, per_element, produce};
 use crate::number::{Number, by_dtype};

@@ -18,9 +18,10 @@ use bytemuck::cast_slice_mut;
 use smallvec::SmallVec;
 use tensorlane_base::{Result, bail};
 use tensorlane_graph::Node;
+use tensorlane_tensor::rules::compute_dtype;
 use tensorlane_tensor::{Allocator, DType, Tensor};
 
-use crate::arithmetic::cast::{compute_dtype, converter};
+use crate::arithmetic::cast::converter;
 use crate::kernel::{Built, Kernel, bytes, produce};
 use crate::movement::strided;
 use crate::number::Number;

@@ -3,12 +3,12 @@
 use bytemuck::cast_slice;
 use tensorlane_base::{Result, bail, ensure};
 use tensorlane_graph::Node;
+use tensorlane_tensor::rules::compute_dtype;
 use tensorlane_tensor::{Allocator, DType, Tensor, raw};
 
 use super::float::{Float, by_float};
 use super::{channels_first, filled, layer, with_images};
 use crate::args::product;
-use crate::arithmetic::cast::compute_dtype;
 use crate::arithmetic::reduce::fold;
 use crate::kernel::{Built, bytes, per_element};
 use crate::number::{Number, by_dtype};

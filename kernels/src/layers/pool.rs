@@ -2,13 +2,13 @@
 
 use tensorlane_base::{Result, bail, ensure};
 use tensorlane_graph::Node;
+use tensorlane_tensor::rules::compute_dtype;
 use tensorlane_tensor::{Allocator, Tensor};
 
 use super::float::{Float, by_float};
 use super::window::{self, Frame, Window};
 use super::{filled, layer, with_images};
 use crate::args;
-use crate::arithmetic::cast::compute_dtype;
 use crate::kernel::Built;
 use crate::number::{Real, by_dtype};
 

@@ -2,11 +2,11 @@
 
 use tensorlane_base::{Result, ensure, error};
 use tensorlane_graph::Node;
+use tensorlane_tensor::rules::common_dims;
 use tensorlane_tensor::{Tensor, raw};
 
 use crate::args::{self, Ints, PerDim};
 use crate::kernel::{Built, multiple, per_element, single};
-use crate::walk::common_dims;
 
 /// Shape and ShapeN.
 pub fn shape(node: &Node) -> Built {

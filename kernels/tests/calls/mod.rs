@@ -5,11 +5,12 @@ mod large;
 
 use tensorlane_base::Result;
 use tensorlane_formats::proto::attr_value::Value;
-use tensorlane_formats::proto::{self, AttrValue, GraphDef, NodeDef};
+use tensorlane_formats::proto::{self, AttrValue, NodeDef};
 use tensorlane_graph::Graph;
 use tensorlane_kernels::{Kernel, instantiate};
 use tensorlane_tensor::{Allocator, DType, Heap, Tensor, raw};
 
+use super::cases::{graph_of, tensors};
 use super::{Dirty, agree, awkward, show};
 
 struct Call {
@@ -27,15 +28,9 @@ struct Call {
 
 fn calls() -> Vec<Call> {
     let call = |mut node: NodeDef| {
+        let (inputs, outputs) = (tensors(&mut node, "_inputs"), tensors(&mut node, "_outputs"));
         let mut take = |name| node.attr.remove(name).and_then(|attr| attr.value);
-        let tensors = |value| match value {
-            Some(Value::List(list)) => {
-                list.tensor.iter().map(|it| proto::tensor_from_proto(it, &Heap).unwrap()).collect()
-            }
-            _ => Vec::new(),
-        };
         let number = |value| if let Some(Value::I(number)) = value { Some(number) } else { None };
-        let (inputs, outputs) = (tensors(take("_inputs")), tensors(take("_outputs")));
         let (variables, error) = (number(take("_variables")).unwrap(), number(take("_error")));
         let results = number(take("_results")).unwrap_or(0) as usize;
         Call { node, inputs, variables: variables as usize, results, outputs, error }
@@ -56,15 +51,9 @@ fn dtype(dtype: DType) -> Value {
 
 fn build(def: &NodeDef, inputs: &[Tensor], variables: usize) -> Result<Box<dyn Kernel>> {
     let handles = ["Resource", "Variable", "Rng"].iter().any(|it| def.op.contains(it));
-    let source = |(at, input): (usize, &Tensor)| {
-        let variable = if handles { "VarHandleOp" } else { "VariableV2" };
-        let op = if at < variables { variable } else { "Placeholder" };
-        NodeDef { name: format!("input{at}"), ..node(op, [("dtype", dtype(input.dtype()))]) }
-    };
-    let mut node: Vec<_> = inputs.iter().enumerate().map(source).collect();
-    let input = node.iter().map(|node| node.name.clone()).collect();
-    node.push(NodeDef { name: "call".into(), input, ..def.clone() });
-    let graph = Graph::from_def(GraphDef { node, ..GraphDef::default() })?;
+    let variable = if handles { "VarHandleOp" } else { "VariableV2" };
+    let ops = (0..).map(|at| if at < variables { variable } else { "Placeholder" });
+    let graph = Graph::from_def(graph_of(def, ops.zip(inputs.iter().map(Tensor::dtype))))?;
     instantiate(&graph.nodes()[inputs.len()], &Heap)
 }
 

@@ -36,6 +36,8 @@ pub use self::progress::Awaited;
 use self::progress::{Engine, Locked};
 use self::service::Service;
 pub use self::sets::SetLease;
+#[cfg(feature = "fuzz")]
+pub use self::sets::check as check_manifest;
 pub use self::transfer::Take;
 use crate::key::{Channel, StepId};
 use crate::machine::{Config, Goal, Machine, Route, closed};

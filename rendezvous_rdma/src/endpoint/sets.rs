@@ -13,6 +13,7 @@ use tensorlane_verbs::Span;
 use super::Endpoint;
 use super::lease::{Lease, Source};
 use crate::key::{Key, check_name};
+use crate::machine::gpu::is_on_gpu;
 use crate::machine::{Publication, Set};
 use crate::parcel::{Header, Parcel};
 use crate::wire::{Version, Wanted};
@@ -34,6 +35,25 @@ struct Entry<'a> {
     dims: Vec<usize>,
     /// A region, an offset and a length.
     span: (u64, usize, usize),
+}
+
+impl Entry<'_> {
+    /// What it says, if that holds together.
+    fn checked(&self) -> Option<(Header, Span)> {
+        let (dtype, shape) = (DType::from_code(self.dtype)?, Shape::new(&self.dims).ok()?);
+        let (region, offset, len) = self.span;
+        let span = Span { region, offset, len };
+        let fits = dtype == DType::String || shape.bytes(dtype) == Ok(len);
+        (fits && offset.checked_add(len).is_some() && !is_on_gpu(span))
+            .then_some((Header { dtype, shape }, span))
+    }
+}
+
+/// Reads `bytes` as the manifest of a set, and says whether it is sound.
+#[cfg(feature = "fuzz")]
+pub fn check(bytes: &[u8]) -> bool {
+    let is_sound = |it: Manifest<'_>| it.entries.iter().all(|entry| entry.checked().is_some());
+    postcard::from_bytes(bytes).is_ok_and(is_sound)
 }
 
 /// A hold on one version of a set.
@@ -118,26 +138,16 @@ impl Endpoint {
         let Manifest { version, entries } =
             postcard::from_bytes(raw::buffer(&manifest)).map_err(|_| malformed())?;
         let by_name = entries.iter().map(|it| it.name.into()).zip(0..).collect();
-        let lease = |(index, Entry { name, dtype, dims, span: (region, offset, len) })| {
-            let header = Header { dtype: DType::from_code(dtype)?, shape: Shape::new(&dims).ok()? };
+        let lease = |(index, entry): (usize, Entry<'_>)| {
+            let (header, span) = entry.checked()?;
             let source = match &own.source {
-                Source::Remote(hold, _) => {
-                    Source::Remote(hold.clone(), Span { region, offset, len })
+                Source::Remote(hold, _) => Source::Remote(hold.clone(), span),
+                Source::Local(_) => {
+                    Source::Local(local.as_ref()?.tensors.get(index)?.clone().into())
                 }
-                Source::Local(_) => Source::Local(
-                    Tensor::clone(local.as_ref()?.tensors.get::<usize>(index)?).into(),
-                ),
             };
-            let fits = header.dtype == DType::String || header.shape.bytes(header.dtype) == Ok(len);
-            let is_sound = fits
-                && offset.checked_add(len).is_some()
-                && !crate::machine::gpu::is_on_gpu(Span { region, offset, len });
-            is_sound.then(|| Lease {
-                endpoint: self.clone(),
-                key: (&Key { name, ..own.key.get() }).into(),
-                header,
-                source,
-            })
+            let key = (&Key { name: entry.name, ..own.key.get() }).into();
+            Some(Lease { endpoint: self.clone(), key, header, source })
         };
         let tensors = entries
             .into_iter()

@@ -1,14 +1,11 @@
-//! The receiver's side: matching items with receives, reading, and releasing.
+//! The receiver's side: matching items with receives, and releasing.
 
-use smallvec::SmallVec;
 use tensorlane_base::settings::OFFER_LIMIT;
 use tensorlane_base::{Error, Rank, Result, ensure, error};
-use tensorlane_tensor::{Allocator, Buffer, BufferMut, Heap};
-use tensorlane_verbs::{Read, Segment, Span};
+use tensorlane_tensor::{Buffer, BufferMut, Heap};
 
 use super::Machine;
-use super::drafts::copied_of;
-use super::gpu::{Errand, is_on_gpu};
+use super::gpu::is_on_gpu;
 use super::peer::Stage as PeerStage;
 use super::request::{Outcome, Owner, RequestId, Source, Stage, Want};
 use super::table::Table;
@@ -18,14 +15,6 @@ use crate::wire::{CONSUMED_BATCH, Notice};
 
 /// The release of this much memory does not wait for a message to carry it.
 const RELEASE_AT_ONCE: usize = 256 << 10;
-
-/// What giving up on a request came to.
-pub enum Abandoned {
-    /// It had not matched, and consumed nothing.
-    Unmatched(Option<Destination>),
-    /// It had matched, and what it took is lost.
-    Matched,
-}
 
 impl Machine {
     /// Posts a receive. Whatever goes wrong is in its outcome.
@@ -80,7 +69,7 @@ impl Machine {
     }
 
     #[inline]
-    fn table_of(&mut self, channel: Channel) -> &mut Table {
+    pub(super) fn table_of(&mut self, channel: Channel) -> &mut Table {
         match channel {
             Channel::Step(step) => self.steps.table(step),
             Channel::Errand(_) => &mut self.gpu.answers,
@@ -201,110 +190,6 @@ impl Machine {
         Outcome::Filled(into)
     }
 
-    /// Starts the read for a posted receive, or fails and leaves it posted.
-    #[inline]
-    pub(super) fn read(
-        &mut self,
-        id: RequestId,
-        from: Rank,
-        header: &Header,
-        source: Source,
-        span: Span,
-    ) -> Result<()> {
-        let Stage::Posted(want) = &mut self.requests.all[id].stage else { unreachable!() };
-        let mut callers = None;
-        if let Want::Into(into) = want {
-            check_fit(&into.header, header)?;
-            callers = Some(into.buffer.place());
-        }
-        // A caller's tensor outside the arena gets a new buffer, which is cheaper than a copy.
-        let fresh = match callers {
-            Some(place) if self.arena.home(place).is_some() => None,
-            _ => Some(self.arena.allocate(span.len)?),
-        };
-        let place = fresh.as_ref().map_or(callers.flatten(), BufferMut::place);
-        let lane = self.peers[from].lane;
-        place.map_or(Ok(()), |place| self.register(lane, place.region))?;
-        let copied =
-            if fresh.is_some() { 0 } else { copied_of(self.requests.all[id].drafted, span) };
-        let mut into = match (fresh, self.requests.take_want(id)) {
-            (None, Want::Into(into)) => into.buffer,
-            (fresh, _) => fresh.unwrap_or_default(),
-        };
-        let callers = callers.is_some();
-        self.requests.all[id].stage = Stage::Reading { header: header.clone(), source, callers };
-        self.peers[from].reading += 1;
-        if matches!(source, Source::Offer(offer) if self.take_enclosure(from, offer, &mut into)) {
-            self.handle_read(id, into, Ok(()));
-            return Ok(());
-        }
-        match source {
-            Source::Offer(offer) if is_on_gpu(span) => {
-                self.gpu.errands.push_back(Errand { id, from, offer, into });
-            }
-            _ => {
-                let (offset, len) = (span.offset.wrapping_add(copied), span.len - copied);
-                let rest = Segment { from: Span { offset, len, ..span }, at: copied };
-                self.post_segments(id, from, [rest].into(), into);
-            }
-        }
-        Ok(())
-    }
-
-    #[inline]
-    pub(super) fn post_segments(
-        &mut self,
-        id: RequestId,
-        from: Rank,
-        segments: SmallVec<[Segment; 1]>,
-        into: BufferMut,
-    ) {
-        self.stirred = true;
-        self.totals.reads += segments.len() as u64;
-        let read = Read { token: id, into, segments };
-        let peer = &mut self.peers[from];
-        if let Err(read) = self.lanes[peer.lane].provider.read(from, read) {
-            peer.waiting_reads.push_back(read);
-        }
-    }
-
-    #[inline]
-    pub(super) fn handle_read(&mut self, id: RequestId, buffer: BufferMut, result: Result<()>) {
-        let request = &mut self.requests.all[id];
-        let from = request.peer;
-        let Stage::Reading { header, source, callers } =
-            std::mem::replace(&mut request.stage, Stage::Offered)
-        else {
-            unreachable!("only a reading request has a read")
-        };
-        self.peers[from].reading -= 1;
-        let outcome = match result {
-            Ok(()) => {
-                match source {
-                    Source::Offer(offer) => self.release(from, offer, buffer.len()),
-                    Source::Lease(offer) => self.end_lease(from, offer),
-                }
-                if callers {
-                    Outcome::Filled(Destination { header, buffer })
-                } else {
-                    Outcome::Received(Parcel { header, buffer: buffer.freeze() })
-                }
-            }
-            Err(error) => {
-                self.drop_peer(from, error.context("a read failed"));
-                Outcome::Failed(self.cause(from), callers.then_some(Destination { header, buffer }))
-            }
-        };
-        self.finish(id, outcome);
-        // A provider that refuses has reads in flight to this peer, and will bring us here again.
-        let peer = &mut self.peers[from];
-        while let Some(read) = peer.waiting_reads.pop_front() {
-            if let Err(read) = self.lanes[peer.lane].provider.read(from, read) {
-                return peer.waiting_reads.push_front(read);
-            }
-        }
-    }
-
     /// Tells `owner` that we have finished with the `len` bytes of an offer.
     #[inline]
     pub fn release(&mut self, owner: Rank, offer: OfferId, len: usize) {
@@ -343,56 +228,10 @@ impl Machine {
             self.notify(from, Notice::Consumed);
         }
     }
-
-    /// Fails a posted receive that is in no table.
-    pub(super) fn fail(&mut self, id: RequestId, error: Error) {
-        let outcome = self.requests.take_want(id).fail(error);
-        self.finish(id, outcome);
-    }
-
-    #[inline]
-    pub(super) fn finish(&mut self, id: RequestId, outcome: Outcome) {
-        if !self.requests.finish(id, outcome) {
-            self.discard(id);
-        }
-    }
-
-    /// Removes a finished request that nobody wants.
-    #[cold]
-    pub fn discard(&mut self, id: RequestId) {
-        let from = self.requests.all[id].peer;
-        match self.requests.take(id) {
-            Outcome::Viewed(view, offer) => {
-                let len = view.buffer.len();
-                drop(view);
-                self.release(from, offer, len);
-            }
-            Outcome::Leased(_, offer, _) => self.end_lease(from, offer),
-            _ => {}
-        }
-    }
-
-    /// Gives up on the request made under `key`. A read goes on into memory that nothing else can
-    /// use until it ends, and an offer stays readable.
-    pub fn abandon(&mut self, key: Key<'_>, id: RequestId) -> Abandoned {
-        let request = &mut self.requests.all[id];
-        match request.stage {
-            Stage::Posted(_) => {
-                self.table_of(key.channel).remove_receive(key, id);
-                return match self.requests.all.remove(id).stage {
-                    Stage::Posted(Want::Into(into)) => Abandoned::Unmatched(Some(into)),
-                    _ => Abandoned::Unmatched(None),
-                };
-            }
-            Stage::Reading { .. } | Stage::Offered => request.owner = Owner::Nobody,
-            Stage::Done(_) => self.discard(id),
-        }
-        Abandoned::Matched
-    }
 }
 
 #[inline]
-fn check_fit(into: &Header, header: &Header) -> Result<()> {
+pub fn check_fit(into: &Header, header: &Header) -> Result<()> {
     if into == header {
         return Ok(());
     }

@@ -1,4 +1,4 @@
-//! Calls in progress, and inboxes that collect the finished ones.
+//! Calls in progress, how they end, and inboxes that collect the finished ones.
 
 use std::collections::VecDeque;
 
@@ -7,6 +7,8 @@ use slab::Slab;
 use tensorlane_base::{Error, Rank};
 use tensorlane_verbs::Span;
 
+use super::Machine;
+use crate::key::Key;
 use crate::parcel::{Destination, Header, OfferId, Parcel};
 
 pub type RequestId = usize;
@@ -165,5 +167,61 @@ impl Requests {
         let inbox = self.inboxes.get_mut(&id)?;
         inbox.poked = false;
         inbox.done.pop_front()
+    }
+}
+
+/// What giving up on a request came to.
+pub enum Abandoned {
+    /// It had not matched, and consumed nothing.
+    Unmatched(Option<Destination>),
+    /// It had matched, and what it took is lost.
+    Matched,
+}
+
+impl Machine {
+    /// Fails a posted receive that is in no table.
+    pub(super) fn fail(&mut self, id: RequestId, error: Error) {
+        let outcome = self.requests.take_want(id).fail(error);
+        self.finish(id, outcome);
+    }
+
+    #[inline]
+    pub(super) fn finish(&mut self, id: RequestId, outcome: Outcome) {
+        if !self.requests.finish(id, outcome) {
+            self.discard(id);
+        }
+    }
+
+    /// Removes a finished request that nobody wants.
+    #[cold]
+    pub fn discard(&mut self, id: RequestId) {
+        let from = self.requests.all[id].peer;
+        match self.requests.take(id) {
+            Outcome::Viewed(view, offer) => {
+                let len = view.buffer.len();
+                drop(view);
+                self.release(from, offer, len);
+            }
+            Outcome::Leased(_, offer, _) => self.end_lease(from, offer),
+            _ => {}
+        }
+    }
+
+    /// Gives up on the request made under `key`. A read goes on into memory that nothing else can
+    /// use until it ends, and an offer stays readable.
+    pub fn abandon(&mut self, key: Key<'_>, id: RequestId) -> Abandoned {
+        let request = &mut self.requests.all[id];
+        match request.stage {
+            Stage::Posted(_) => {
+                self.table_of(key.channel).remove_receive(key, id);
+                return match self.requests.all.remove(id).stage {
+                    Stage::Posted(Want::Into(into)) => Abandoned::Unmatched(Some(into)),
+                    _ => Abandoned::Unmatched(None),
+                };
+            }
+            Stage::Reading { .. } | Stage::Offered => request.owner = Owner::Nobody,
+            Stage::Done(_) => self.discard(id),
+        }
+        Abandoned::Matched
     }
 }

@@ -1,22 +1,25 @@
 //! Each kernel, against the results that were recorded from TensorFlow, and under the real compiler.
 
+#[path = "../../support/cases.rs"]
+mod cases;
+
 use std::collections::{BTreeSet, HashSet};
 use std::path::Path;
 use std::thread;
 
-use tensorlane::{DType, Reduce, bf16, f16};
+use tensorlane::{DType, Reduce};
 use tensorlane_base::{Settings, Wait};
 use tensorlane_formats::proto::attr_value::Value;
-use tensorlane_formats::proto::{self, AttrValue, GraphDef, NodeDef};
+use tensorlane_formats::proto::{self, GraphDef, NodeDef};
 use tensorlane_gpu::Nvrtc;
 use tensorlane_graph::ops::gpu::{KERNELS, resides};
 use tensorlane_graph::{Graph, Signature};
 use tensorlane_kernels::gpu::{GpuKernel, Update};
 use tensorlane_master::Master;
 use tensorlane_rendezvous_rdma::Endpoint;
-use tensorlane_tensor::Heap;
 use tensorlane_worker::Files;
 
+use self::cases::{tensors, typed};
 use super::*;
 
 const FLOATS: [DType; 4] = [DType::F16, DType::BF16, DType::F32, DType::F64];
@@ -42,60 +45,17 @@ fn cases() -> Vec<(NodeDef, Vec<Tensor>)> {
         let is_cast = is_float(node, "SrcT") && is_float(node, "DstT") && !truncates;
         KERNELS.contains(&&*node.op) && (is_float(node, "T") || is_cast)
     };
-    nodes.filter(is_ours).map(|node| (node.clone(), tensors(&node, "_inputs"))).collect()
-}
-
-fn tensors(node: &NodeDef, attr: &str) -> Vec<Tensor> {
-    let Some(Value::List(list)) = node.attr.get(attr).and_then(|it| it.value.as_ref()) else {
-        return Vec::new();
-    };
-    list.tensor.iter().map(|it| proto::tensor_from_proto(it, &Heap).unwrap()).collect()
-}
-
-fn typed(dtype: DType) -> AttrValue {
-    AttrValue { value: Some(Value::Type(dtype as i32)) }
+    nodes.filter(is_ours).map(|mut node| (node.clone(), tensors(&mut node, "_inputs"))).collect()
 }
 
 /// The node on a GPU, after a source of `op` for each input.
 fn graph_of<'a>(node: &NodeDef, sources: impl Iterator<Item = (&'a str, DType)>) -> GraphDef {
-    let source = |(at, (op, dtype)): (usize, (&str, DType))| NodeDef {
-        name: format!("input{at}"),
-        op: op.into(),
-        attr: [("dtype".into(), typed(dtype))].into(),
-        ..NodeDef::default()
-    };
-    let mut all: Vec<_> = sources.enumerate().map(source).collect();
-    let input = all.iter().map(|it| it.name.clone()).collect();
-    all.push(NodeDef { name: "case".into(), device: "/gpu:0".into(), input, ..node.clone() });
-    GraphDef { node: all, ..GraphDef::default() }
+    cases::graph_of(&NodeDef { device: "/gpu:0".into(), ..node.clone() }, sources)
 }
 
 /// Whether two tensors agree to within what their dtype allows.
 pub fn agree(got: &Tensor, want: &Tensor) -> bool {
-    let floats = |tensor: &Tensor| -> Option<(Vec<f64>, f64)> {
-        Some(match tensor.dtype() {
-            DType::F16 => {
-                (tensor.as_slice::<f16>().ok()?.iter().map(|&it| it.into()).collect(), 2e-3)
-            }
-            DType::BF16 => {
-                (tensor.as_slice::<bf16>().ok()?.iter().map(|&it| it.into()).collect(), 2e-2)
-            }
-            DType::F32 => {
-                (tensor.as_slice::<f32>().ok()?.iter().map(|&it| it.into()).collect(), 1e-5)
-            }
-            _ => (tensor.as_slice::<f64>().ok()?.to_vec(), 1e-12),
-        })
-    };
-    let Some(((ours, _), (theirs, tolerance))) = floats(got).zip(floats(want)) else {
-        return got == want;
-    };
-    let close = |(a, b): (f64, f64)| {
-        a == b
-            || (a.is_nan() && b.is_nan())
-            || (b.is_finite() && (a - b).abs() <= tolerance * b.abs().max(1.0))
-    };
-    (got.dtype(), got.shape()) == (want.dtype(), want.shape())
-        && ours.into_iter().zip(theirs).all(close)
+    cases::agree(got, want, false)
 }
 
 #[test]
@@ -104,7 +64,7 @@ fn results_and_refusals_match_tensorflow() {
         let endpoint = Endpoint::join(Settings::from_env()?.0, Wait::FOREVER)?;
         let master = Master::new(endpoint, &Default::default(), Files::Nowhere)?;
         let (mut failures, mut working) = (Vec::new(), BTreeSet::new());
-        for (node, inputs) in cases() {
+        for (mut node, inputs) in cases() {
             let run = || {
                 let graph = graph_of(&node, inputs.iter().map(|it| ("Placeholder", it.dtype())));
                 let feeds = (0..inputs.len()).map(|at| format!("input{at}")).collect();
@@ -113,7 +73,7 @@ fn results_and_refusals_match_tensorflow() {
                 let prepared = session.prepare(&signature, &[], Wait::FOREVER)?;
                 session.run(&prepared, inputs.clone(), None, Wait::FOREVER).map(|it| it.fetches)
             };
-            match (run(), &tensors(&node, "_outputs")[..]) {
+            match (run(), &tensors(&mut node, "_outputs")[..]) {
                 (Ok(got), [want]) if agree(&got[0], want) => _ = working.insert(node.op),
                 (Err(error), []) if error.kind() == ErrorKind::InvalidArgument => {}
                 (got, want) => {

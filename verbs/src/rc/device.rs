@@ -139,10 +139,12 @@ pub trait Device: Send {
     fn wake_fds(&self) -> Vec<RawFd>;
 
     /// Has an edge when there is something for `handle_control`.
-    fn control_fd(&self) -> Option<RawFd>;
+    fn control_fd(&self) -> Option<RawFd> {
+        None
+    }
 
     /// Turns asynchronous events into completions.
-    fn handle_control(&mut self);
+    fn handle_control(&mut self) {}
 
     /// Running totals, by name.
     fn counters(&self) -> Vec<(&'static str, u64)> {

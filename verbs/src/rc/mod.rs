@@ -8,6 +8,10 @@ pub mod address;
 mod checked;
 mod connection;
 pub mod device;
+#[cfg(any(test, feature = "fuzz"))]
+mod double;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod messages;
 mod rail;
 mod reads;

@@ -305,12 +305,6 @@ impl Device for SoftRoce {
         vec![self.socket.as_raw_fd(), self.timer.as_raw_fd()]
     }
 
-    fn control_fd(&self) -> Option<RawFd> {
-        None
-    }
-
-    fn handle_control(&mut self) {}
-
     fn counters(&self) -> Vec<(&'static str, u64)> {
         let Counters { packets, retransmits, duplicates, out_of_order, refused } =
             self.machine.shared.counters;

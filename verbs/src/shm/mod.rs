@@ -3,6 +3,8 @@
 
 mod connector;
 mod copy;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod link;
 mod ring;
 mod socket;

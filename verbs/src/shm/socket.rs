@@ -34,6 +34,19 @@ pub enum Note<Fd> {
     },
 }
 
+impl<Fd> Note<Fd> {
+    pub fn parse(packet: &[u8], mut fds: impl Iterator<Item = Fd>) -> Option<Self> {
+        let (tag, body) = packet.split_first()?;
+        let region = body.try_into().map(u64::from_le_bytes);
+        Some(match (tag, body.try_into(), region, fds.next(), fds.next()) {
+            (b'H', Ok(proof), _, Some(ring), Some(bell)) => Self::Hello { proof, ring, bell },
+            (b'E', _, Ok(region), Some(memory), None) => Self::Expose { region, memory },
+            (b'R', _, Ok(region), None, None) => Self::Retire { region },
+            _ => return None,
+        })
+    }
+}
+
 pub enum Received {
     Note(Note<OwnedFd>),
     Nothing,
@@ -102,18 +115,15 @@ impl Socket {
         if got.flags.contains(ReturnFlags::CTRUNC) {
             return Err(io::Error::other("no descriptor is free; raise `ulimit -n`"));
         }
-        let mut fds = control.drain().flat_map(|message| match message {
+        let fds = control.drain().flat_map(|message| match message {
             RecvAncillaryMessage::ScmRights(fds) => fds.collect(),
             _ => Vec::new(),
         });
-        let Some((tag, body)) = packet[..got.bytes].split_first() else { return Ok(Received::End) };
-        let region = body.try_into().map(u64::from_le_bytes);
-        Ok(Received::Note(match (tag, body.try_into(), region, fds.next(), fds.next()) {
-            (b'H', Ok(proof), _, Some(ring), Some(bell)) => Note::Hello { proof, ring, bell },
-            (b'E', _, Ok(region), Some(memory), None) => Note::Expose { region, memory },
-            (b'R', _, Ok(region), None, None) => Note::Retire { region },
-            _ => return Err(io::Error::other("a malformed packet arrived")),
-        }))
+        if got.bytes == 0 {
+            return Ok(Received::End);
+        }
+        let note = Note::parse(&packet[..got.bytes], fds);
+        note.map(Received::Note).ok_or_else(|| io::Error::other("a malformed packet arrived"))
     }
 
     /// The peer sees `End`; we can still see its own.

@@ -418,12 +418,6 @@ impl Provider for Tcp {
         Some(self.poll.as_raw_fd())
     }
 
-    fn control_fd(&self) -> Option<RawFd> {
-        None
-    }
-
-    fn handle_control(&mut self) {}
-
     fn counters(&self) -> Vec<(&'static str, u64)> {
         let Counters { sends, enclosures, reads, refused } = self.common.counters;
         vec![("sends", sends), ("enclosures", enclosures), ("reads", reads), ("refused", refused)]

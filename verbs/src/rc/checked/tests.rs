@@ -48,10 +48,6 @@ impl Device for Lenient {
     fn wake_fds(&self) -> Vec<RawFd> {
         Vec::new()
     }
-    fn control_fd(&self) -> Option<RawFd> {
-        None
-    }
-    fn handle_control(&mut self) {}
 }
 
 /// A device with a region, and a queue pair to rank 0 that is ready for anything.

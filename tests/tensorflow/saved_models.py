@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Runs SavedModels with `tensorlane run` and with TensorFlow, and compares the results.
 
-usage: basic_pitch.py BINARY MODEL_FOLDER [unittest's arguments]
+usage: saved_models.py BINARY MODEL_FOLDER [unittest's arguments]
 
 MODEL_FOLDER is basic-pitch's SavedModel, or a folder that its wheel was unpacked in.
 """

@@ -7,6 +7,8 @@
 //!
 //! Whoever changes the machine wakes those who need to know as it unlocks, in [`Locked::wake`].
 
+mod direct;
+
 use std::io;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsRawFd, RawFd};
@@ -21,25 +23,16 @@ use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 use parking_lot::{Mutex, MutexGuard};
 use slab::Slab;
-use smallvec::SmallVec;
-use tensorlane_base::{Rank, Result, Wait, unparker};
+use tensorlane_base::{Result, Wait, unparker};
 use tensorlane_cluster::Cluster;
 use tensorlane_os::{Bell, Private};
 
+pub use self::direct::Awaited;
 use super::gpu::Porters;
-use crate::key::Key;
-use crate::machine::{DIRECT_LIMIT, Goal, Machine, Polled};
-use crate::wire::Message;
+use crate::machine::{Goal, Machine};
 
-/// A blocking receive polls for this many looks at the clock before it posts itself.
-const DIRECT_FACTOR: u32 = 8;
-/// On a crowded host it instead yields between polls, and takes this many.
-const CROWDED_TURNS: u32 = 64;
 /// The most events handled by a thread that is not waiting for any.
 const SLICE: usize = 64;
-
-/// Some ranks that a caller has yet to hear from.
-pub type Awaited = SmallVec<[Rank; 16]>;
 
 /// How a driver waits.
 struct Gait {
@@ -191,81 +184,6 @@ impl Locked<'_> {
             }
         }
         Ok(())
-    }
-
-    /// Tries the short way to the next tensor under `key`, as in `Machine::poll_for`. If this says
-    /// false, post a receive.
-    #[inline(always)]
-    pub fn take_directly(
-        &mut self,
-        key: Key<'_>,
-        limit: usize,
-        mut take: impl FnMut(&Message<'_>, &[u8]) -> bool,
-    ) -> bool {
-        if !matches!(self.driver, Driver::None) || !self.machine.may_take_directly(key) {
-            return false;
-        }
-        self.note_activity();
-        for _ in 0..DIRECT_FACTOR * self.gait().polls_per_clock {
-            match self.machine.poll_for(key, limit, &mut take) {
-                Polled::Idle
-                    if !self.engine.is_contended() && !self.engine.hot_spin().is_zero() => {}
-                polled => return polled == Polled::Taken,
-            }
-        }
-        false
-    }
-
-    /// Tries the short way to the next tensor under `key` from each of `awaited`, and removes those
-    /// whose it has shown to `take`. If any are left, post receives.
-    #[inline(always)]
-    pub fn take_from_each(
-        &mut self,
-        key: Key<'_>,
-        awaited: &mut Awaited,
-        mut take: impl FnMut(Rank, &[u8]),
-    ) {
-        self.note_activity();
-        let (mut polled, is_crowded) = (Polled::Other, self.engine.is_crowded);
-        let turns =
-            if is_crowded { CROWDED_TURNS } else { DIRECT_FACTOR * self.gait().polls_per_clock };
-        for _ in 0..turns * u32::from(!self.engine.spin.is_zero()) {
-            if polled == Polled::Idle && is_crowded {
-                self.unlocked(thread::yield_now);
-                polled = Polled::Other;
-            }
-            if polled == Polled::Other {
-                awaited.retain(|&mut peer| {
-                    self.machine
-                        .take_waiting(Key { peer, ..key })
-                        .map(|it| take(peer, &it))
-                        .is_none()
-                });
-                let may_take = |&peer: &Rank| self.machine.may_take_directly(Key { peer, ..key });
-                if awaited.is_empty()
-                    || !matches!(self.driver, Driver::None)
-                    || !awaited.iter().all(may_take)
-                {
-                    return;
-                }
-            }
-            let mut sender = None;
-            polled = self.machine.poll_from(
-                |peer| awaited.contains(&peer),
-                key,
-                DIRECT_LIMIT,
-                |peer, _, bytes| {
-                    take(peer, bytes);
-                    sender.replace(peer).is_none()
-                },
-            );
-            if let Some(sender) = sender {
-                awaited.retain(|peer| *peer != sender);
-            }
-            if awaited.is_empty() || self.engine.is_contended() {
-                return;
-            }
-        }
     }
 
     /// Handles what is ready without waiting, unless another thread is doing so. Says false if it

@@ -4,6 +4,8 @@
 //! exactly the shape's number of valid elements.
 #![allow(unsafe_code)]
 
+pub mod raw;
+
 use std::marker::PhantomData;
 use std::{fmt, slice};
 
@@ -190,128 +192,6 @@ fn check(dtype: DType, shape: &Shape, bytes: &[u8]) -> Result<()> {
     let valid = dtype != DType::Bool || are_bools(bytes);
     ensure!(valid, InvalidArgument, "a bool tensor holds a byte that is neither 0 nor 1");
     Ok(())
-}
-
-/// Building tensors in a chosen allocator and taking them apart. Not public API.
-pub mod raw {
-    use super::*;
-
-    /// A tensor of these bytes, after checking that they fit the dtype and shape.
-    #[inline]
-    pub fn from_parts(dtype: DType, shape: Shape, buffer: Buffer) -> Result<Tensor> {
-        check(dtype, &shape, &buffer)?;
-        Ok(Tensor { dtype, shape, buffer })
-    }
-
-    /// The inverse of [`from_parts`].
-    #[inline]
-    pub fn into_parts(tensor: Tensor) -> (DType, Shape, Buffer) {
-        (tensor.dtype, tensor.shape, tensor.buffer)
-    }
-
-    /// A tensor's bytes, whatever its dtype.
-    #[inline]
-    pub fn buffer(tensor: &Tensor) -> &Buffer {
-        &tensor.buffer
-    }
-
-    /// A tensor's checked shape.
-    #[inline]
-    pub fn shape(tensor: &Tensor) -> &Shape {
-        &tensor.shape
-    }
-
-    /// A tensor whose elements are valid but unspecified, for a caller who will write them all.
-    #[inline]
-    pub fn scratch<T: Element>(allocator: &dyn Allocator, dims: &[usize]) -> Result<TensorMut<T>> {
-        let shape = Shape::new(dims)?;
-        let buffer = BufferMut::new(allocator, shape.bytes(T::DTYPE)?)?;
-        scratch_in(shape, buffer)
-    }
-
-    /// As [`scratch`], in a buffer of the right length that the caller brings.
-    #[inline]
-    pub fn scratch_in<T: Element>(shape: Shape, mut buffer: BufferMut) -> Result<TensorMut<T>> {
-        if T::DTYPE == DType::Bool {
-            buffer.fill(0);
-        }
-        in_place(shape, buffer)
-    }
-
-    /// A tensor of the elements that `buffer` holds.
-    #[inline]
-    pub fn in_place<T: Element>(shape: Shape, buffer: BufferMut) -> Result<TensorMut<T>> {
-        check(T::DTYPE, &shape, &buffer)?;
-        Ok(TensorMut { shape, buffer, element: PhantomData })
-    }
-
-    /// A copy of `values`.
-    pub fn from_slice<T: Element>(
-        allocator: &dyn Allocator,
-        dims: &[usize],
-        values: &[T],
-    ) -> Result<Tensor> {
-        let shape = shape_for(dims, values.len())?;
-        let buffer = BufferMut::copy_of(allocator, bytemuck::cast_slice(values))?;
-        from_parts(T::DTYPE, shape, buffer.freeze())
-    }
-
-    /// A copy of `strings`.
-    pub fn from_strings(
-        allocator: &dyn Allocator,
-        dims: &[usize],
-        strings: &[impl AsRef<[u8]>],
-    ) -> Result<Tensor> {
-        let shape = shape_for(dims, strings.len())?;
-        from_parts(DType::String, shape, strings::pack(allocator, strings)?)
-    }
-
-    /// `tensor` itself or, if its bytes are lent, a copy that can be kept.
-    #[inline]
-    pub fn to_owned(allocator: &dyn Allocator, tensor: Tensor) -> Result<Tensor> {
-        if !tensor.buffer.is_lent() {
-            return Ok(tensor);
-        }
-        let copy = BufferMut::copy_of(allocator, &tensor.buffer)?;
-        from_parts(tensor.dtype, tensor.shape, copy.freeze())
-    }
-
-    /// Copies `bytes` over the elements, if they are that many valid ones, and says whether it did.
-    #[inline]
-    pub fn overwrite<T: Element>(tensor: &mut TensorMut<T>, bytes: &[u8]) -> bool {
-        let fits = tensor.buffer.len() == bytes.len();
-        if fits {
-            tensor.buffer.copy_from_slice(bytes);
-        }
-        // The copy is what is checked, since `bytes` may be in another process's memory.
-        let valid = T::DTYPE != DType::Bool || are_bools(&tensor.buffer);
-        if !valid {
-            tensor.buffer.fill(0);
-        }
-        fits && valid
-    }
-
-    /// Takes the shape and the buffer out of `tensor`, which is left with no elements.
-    #[inline]
-    pub fn take<T: Element>(tensor: &mut TensorMut<T>) -> (Shape, BufferMut) {
-        (std::mem::replace(&mut tensor.shape, Shape::vector(0)), std::mem::take(&mut tensor.buffer))
-    }
-
-    /// The inverse of [`take`]. If the bytes are no longer valid elements, they become zeros and
-    /// the call fails.
-    #[inline]
-    pub fn restore<T: Element>(
-        tensor: &mut TensorMut<T>,
-        shape: Shape,
-        buffer: BufferMut,
-    ) -> Result<()> {
-        let checked = check(T::DTYPE, &shape, &buffer);
-        *tensor = match checked {
-            Ok(()) => TensorMut { shape, buffer, element: PhantomData },
-            Err(_) => scratch_in(shape, buffer)?,
-        };
-        checked
-    }
 }
 
 #[cfg(test)]
