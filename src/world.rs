@@ -3,11 +3,10 @@
 use std::borrow::Borrow;
 use std::collections::BTreeMap;
 use std::fmt;
-use std::io::{self, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
-use tensorlane_base::{Settings, Wait};
+use tensorlane_base::{Settings, Wait, complain};
 use tensorlane_collective::Groups;
 use tensorlane_rendezvous_rdma::{Channel, Device, Endpoint, Key, Take};
 use tensorlane_tensor::{Allocator, BufferMut, Shape, raw};
@@ -50,8 +49,7 @@ impl Drop for Member {
 }
 
 fn warn(message: impl fmt::Display) {
-    // There is nowhere else to say it.
-    let _ = writeln!(io::stderr(), "tensorlane: warning: {message}");
+    complain(format_args!("warning: {message}"));
 }
 
 pub(crate) fn key(peer: usize, name: &str) -> Key<'_> {

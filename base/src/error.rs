@@ -1,5 +1,7 @@
 //! The one error type, and its form on the wire.
 
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::{fmt, io};
 
 use serde::{Deserialize, Serialize};
@@ -27,7 +29,7 @@ pub enum ErrorKind {
     PermissionDenied = 7,
     /// A limit was reached.
     ResourceExhausted = 8,
-    /// The call is not possible now, as after `close` or in a forked child.
+    /// The call is not possible now, as after the world's `close` or in a forked child.
     FailedPrecondition = 9,
     /// The other side gave up the operation.
     Aborted = 10,
@@ -160,6 +162,19 @@ impl<T, E: Into<Error>> Context<T> for Result<T, E> {
     }
 }
 
+/// Does `work`. If that panics, the error says that `what` did, with the panic's message.
+#[inline]
+pub fn catching<T>(what: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| Err(panicked(what, &*panic)))
+}
+
+#[cold]
+fn panicked(what: &str, panic: &(dyn Any + Send)) -> Error {
+    let said = panic.downcast_ref::<String>().map(String::as_str);
+    let said = said.or(panic.downcast_ref().copied()).unwrap_or("?");
+    Error::new(ErrorKind::Internal, format_args!("{what} panicked: {said}"))
+}
+
 /// An [`Error`] on its way to another rank.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Report {
@@ -173,6 +188,7 @@ impl Report {
     pub const MAX_MESSAGE: usize = 2000;
 }
 
+#[doc(hidden)]
 impl From<&Error> for Report {
     fn from(error: &Error) -> Self {
         let mut message = error.0.message.clone();
@@ -184,6 +200,7 @@ impl From<&Error> for Report {
     }
 }
 
+#[doc(hidden)]
 impl From<Report> for Error {
     fn from(report: Report) -> Self {
         let mut error = Self::new(ErrorKind::from_code(report.code), report.message);
@@ -232,6 +249,13 @@ mod tests {
         let arrived = Error::from(Report::from(&error));
         assert_eq!((arrived.kind(), arrived.rank()), (ErrorKind::Unavailable, Some(3)));
         assert_eq!(arrived.to_string(), "step 1: died");
+    }
+
+    #[test]
+    fn a_panic_becomes_an_error_with_its_message() {
+        let (expected, number) = (Err::<(), _>(error!(Internal, "it panicked: at 7")), 7);
+        assert_eq!(catching("it", || panic!("at 7")), expected);
+        assert_eq!(catching("it", || panic!("at {number}")), expected);
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use serde_json::{Value, json};
-use tensorlane_base::{Result, ensure};
+use tensorlane_base::{Result, complain, ensure};
 use tensorlane_debugger::Selector;
 use tensorlane_debugger::dumps::{self, Dump, Label};
 use tensorlane_kernels::debug::NonFinite;
@@ -57,7 +57,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     let mut status = ExitCode::SUCCESS;
     let read = all.iter().filter_map(|dump| {
         let tensor = dump.read().inspect_err(|error| {
-            output::complain(error);
+            complain(error);
             status = ExitCode::FAILURE;
         });
         Some((dump, tensor.ok()?))

@@ -5,11 +5,11 @@ use std::process::ExitCode;
 
 use tensorlane::World;
 use tensorlane_base::settings::parse_transport;
-use tensorlane_base::{ErrorKind, Result, Settings, Transport, Wait};
+use tensorlane_base::{ErrorKind, Result, Settings, Transport, Wait, complain};
 use tensorlane_rendezvous_rdma::Endpoint;
 
 use crate::launch::{self, Plan, Voice};
-use crate::output::{self, complain};
+use crate::output;
 
 /// The values of `--device`.
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum, serde::Serialize)]

@@ -1,4 +1,5 @@
 //! The `tensorlane` command. It parses flags and prints results; the work is done by the libraries.
+//! It must not know how a transport moves bytes, or how a graph is planned and run.
 
 mod bench;
 mod doctor;
@@ -18,7 +19,7 @@ use std::process::ExitCode;
 use std::sync::OnceLock;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
-use tensorlane_base::{Context, Result};
+use tensorlane_base::{Context, Result, complain};
 
 /// A distributed tensor runtime built on one-sided RDMA reads.
 #[derive(Parser)]
@@ -78,7 +79,7 @@ pub fn main(program: Option<Vec<OsString>>, arguments: Vec<OsString>) -> ExitCod
         Command::Completions { shell } => completions(shell),
     };
     result.unwrap_or_else(|error| {
-        output::complain(error);
+        complain(error);
         ExitCode::FAILURE
     })
 }

@@ -16,11 +16,6 @@ pub fn print(text: impl Display) -> Result<()> {
     }
 }
 
-/// Prints one line on standard error, in one write so that ranks do not mix their lines.
-pub fn complain(message: impl Display) {
-    let _ = io::stderr().write_all(format!("tensorlane: {message}\n").as_bytes());
-}
-
 /// Has the libraries' events go to standard error, if the settings ask for any.
 pub fn start_log(settings: &Settings) {
     /// The time, and the rank.

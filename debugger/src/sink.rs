@@ -1,10 +1,9 @@
 //! Where the results of watches go.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use tensorlane_base::{Result, Wait, error};
+use tensorlane_base::{Result, Wait, catching};
 use tensorlane_formats::proto::GraphDef;
 use tensorlane_tensor::Tensor;
 
@@ -93,7 +92,6 @@ impl<F: Fn(&Sample) -> Result<()> + Send + Sync + 'static> Sink for Callback<F> 
 
 impl<F: Fn(&Sample) -> Result<()>> Stream for Arc<Callback<F>> {
     fn write(&mut self, sample: &Sample, _: Wait<'_>) -> Result<()> {
-        let outcome = catch_unwind(AssertUnwindSafe(|| self.0(sample)));
-        outcome.unwrap_or_else(|_| Err(error!(Internal, "the callback panicked")))
+        catching("the callback", || self.0(sample))
     }
 }

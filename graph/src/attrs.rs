@@ -104,7 +104,7 @@ pub(crate) fn type_list(codes: impl Iterator<Item = i32>) -> Value {
 }
 
 /// The value of an attribute that lists texts.
-pub fn text_list(texts: impl IntoIterator<Item = impl ToString>) -> Value {
+pub(crate) fn text_list(texts: impl IntoIterator<Item = impl ToString>) -> Value {
     let s = texts.into_iter().map(|it| it.to_string().into()).collect();
     Value::List(Box::new(ListValue { s, ..ListValue::default() }))
 }
@@ -116,6 +116,7 @@ pub(crate) fn flag_attrs() -> [(&'static str, Value); 2] {
     [("dtype", Value::Type(dtype)), ("value", Value::Tensor(value))]
 }
 
+#[doc(hidden)]
 impl From<DType> for TypeCode {
     fn from(dtype: DType) -> Self {
         Self(dtype as i32)

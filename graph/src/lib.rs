@@ -16,7 +16,7 @@ pub mod ops;
 mod partial_shape;
 mod plan;
 
-pub use attrs::{Attrs, FromAttr, TypeCode, text_list};
+pub use attrs::{Attrs, FromAttr, TypeCode};
 pub use frames::{Frame, Frames};
 pub use graph::Graph;
 pub use interface::{GraphInput, GraphOutput};

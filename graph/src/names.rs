@@ -1,23 +1,9 @@
-//! Names of tensors, and lists of names that fit in an error.
-
-use std::fmt::{Display, Write};
+//! Names of tensors, and those that a mistyped one may have meant.
 
 /// Splits `node:slot`. A bare `node` means its first output.
 pub fn split(name: &str) -> (&str, usize) {
     let with_slot = name.rsplit_once(':').and_then(|(node, slot)| Some((node, slot.parse().ok()?)));
     with_slot.unwrap_or((name, 0))
-}
-
-/// The first `most` items between commas, and a count of the rest.
-pub fn list(items: impl IntoIterator<Item = impl Display>, most: usize) -> String {
-    let (mut items, mut text) = (items.into_iter(), String::new());
-    for (i, item) in items.by_ref().take(most).enumerate() {
-        let _ = write!(text, "{}{item}", if i == 0 { "" } else { ", " });
-    }
-    match items.count() {
-        0 => text,
-        rest => format!("{text} and {rest} more"),
-    }
 }
 
 /// The few of `names` that someone who typed `typed` may have meant, likeliest first.

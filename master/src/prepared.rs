@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::sync::Arc;
 
-use tensorlane_base::{Context, Error, ErrorKind, Rank, Result, Wait, ensure, error};
+use tensorlane_base::{Context, Error, ErrorKind, Rank, Result, Wait, ensure, error, list_first};
 use tensorlane_formats::proto::attr_value::Value;
 use tensorlane_formats::proto::{AttrValue, GraphDef};
 use tensorlane_graph::{Edge, Feed, Partition, Plan, Signature, ops};
@@ -154,14 +154,9 @@ impl Prepared {
         }
         edges.sort_unstable();
         edges.dedup();
-        let shown = edges.iter().take(SHOWN).map(|&edge| &self.plan.edges[edge]);
-        let shown = shown.map(|Edge { name, from, .. }| format!("'{name:.200}' from rank {from}"));
-        let more = (edges.len() > SHOWN).then(|| format!("{} more", edges.len() - SHOWN));
-        error!(
-            DeadlineExceeded,
-            "{error}; waiting for {}",
-            Vec::from_iter(shown.chain(more)).join(", ")
-        )
+        let edges = edges.iter().map(|&edge| &self.plan.edges[edge]);
+        let names = edges.map(|Edge { name, from, .. }| format!("'{name:.200}' from rank {from}"));
+        error!(DeadlineExceeded, "{error}; waiting for {}", list_first(names, SHOWN))
     }
 
     pub(crate) fn fetch_all(&self, step: &Started, wait: Wait<'_>) -> Result<Vec<Tensor>> {

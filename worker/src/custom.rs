@@ -1,11 +1,10 @@
 //! The ops that the program adds.
 
 use std::collections::BTreeMap;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use parking_lot::RwLock;
-use tensorlane_base::{Result, ensure, error};
+use tensorlane_base::{Result, catching, ensure};
 use tensorlane_graph::ops::{self, Type};
 use tensorlane_graph::{Attrs, Node};
 use tensorlane_kernels::Kernel;
@@ -45,15 +44,7 @@ impl Kernel for Custom {
         memory: &dyn Allocator,
         outputs: &mut Vec<Tensor>,
     ) -> Result<()> {
-        let given = catch_unwind(AssertUnwindSafe(|| (self.compute)(inputs, &self.attrs, memory)));
-        let given = given.map_err(|panic| {
-            let said = panic.downcast_ref::<String>().map(String::as_str);
-            error!(
-                Internal,
-                "it panicked: {}",
-                said.or(panic.downcast_ref().copied()).unwrap_or("?")
-            )
-        })??;
+        let given = catching("it", || (self.compute)(inputs, &self.attrs, memory))?;
         ensure!(
             given.iter().map(Tensor::dtype).eq(self.outputs.iter().copied()),
             InvalidArgument,

@@ -18,11 +18,14 @@ impl Binding {
     pub const ALL: Self = Self { cores: true, memory: true, nics: true };
 
     pub(super) fn parse(text: &str) -> Result<Self> {
-        let mut binding = Self::default();
-        for word in text.to_lowercase().split([',', ' ']).filter(|word| !word.is_empty()) {
-            match word {
-                "off" | "none" | "0" | "false" => {}
-                "on" | "all" | "1" | "true" => binding = Self::ALL,
+        let (text, mut binding) = (text.to_ascii_lowercase(), Self::default());
+        match &*text {
+            "on" => return Ok(Self::ALL),
+            "off" => return Ok(binding),
+            _ => {}
+        }
+        for part in text.split(',') {
+            match part.trim() {
                 "cores" => binding.cores = true,
                 "memory" => binding.memory = true,
                 "nics" => binding.nics = true,

@@ -5,7 +5,8 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::{Job, MAX_RANKS, Meeting, SHARED_DIR, parse_number, within};
+use super::parse::{parse_number, within};
+use super::{Job, MAX_RANKS, Meeting, SHARED_DIR};
 use crate::{Context, Result, error};
 
 /// Slurm numbers its batch, external and interactive steps from here. They are not parallel jobs.

@@ -1,3 +1,4 @@
+use super::parse::VISIBLE_GPUS;
 use super::*;
 
 fn parse(vars: &[(&str, &str)]) -> Result<(Settings, Vec<String>)> {
@@ -56,6 +57,12 @@ fn a_wrong_value_names_its_variable() {
         (PEER_TIMEOUT, "1ms", "least allowed is 100ms"),
         (ARENA_LIMIT, "lots", "such as"),
         (TRANSPORT, "ib", "auto, shm, verbs, tcp, soft-roce"),
+        (BIND, "1", "on, off, or some of"),
+        (BIND, "none", "on, off, or some of"),
+        (BIND, "off,cores", "on, off, or some of"),
+        (BIND, ",", "on, off, or some of"),
+        (LOG, "trace", "off, info or debug"),
+        (LOG, "3", "off, info or debug"),
         (SIZE, "0", "least allowed is 1"),
         (RANK, "-1", "whole number"),
         (RDMA_DEVICE, "mlx5_0:1", RDMA_PORT),

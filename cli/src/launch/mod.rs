@@ -20,13 +20,12 @@ use rustix::process::Signal;
 use signal_hook::consts::signal::*;
 use signal_hook_mio::v1_0::Signals;
 use tensorlane_base::settings::{self, MAX_RANKS};
-use tensorlane_base::{Context, Result, error};
+use tensorlane_base::{Context, Result, complain, error};
 use tensorlane_cluster::launcher::{Desk, Exits};
 
 use self::failures::Failures;
 use self::group::{Group, is_ignored};
 use self::labels::Labeller;
-use crate::output::complain;
 
 /// How long a rank that others have blamed may take to finish exiting.
 const BLAME_GRACE: Duration = Duration::from_secs(1);

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use tensorlane_base::{Error, Result, bail, ensure, error};
+use tensorlane_base::{Error, Result, bail, ensure, error, list_first};
 use tensorlane_formats::proto::{GraphDef, TensorProto};
 use tensorlane_formats::read_graph;
 use tensorlane_formats::saved_model::{Port, SavedModel, Signature};
@@ -123,8 +123,8 @@ fn has_node(graph: &GraphDef, tensor: &str) -> bool {
 }
 
 fn list<'a>(keys: impl ExactSizeIterator<Item = &'a String>) -> String {
-    let more = keys.len().saturating_sub(SHOWN);
-    let mut names: Vec<_> = keys.take(SHOWN).map(|key| format!("'{key:.200}'")).collect();
-    names.extend((more > 0).then(|| format!("and {more} more")));
-    if names.is_empty() { "none".into() } else { names.join(", ") }
+    match keys.len() {
+        0 => "none".into(),
+        _ => list_first(keys.map(|key| format!("'{key:.200}'")), SHOWN),
+    }
 }

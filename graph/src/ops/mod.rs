@@ -14,13 +14,12 @@ mod training;
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
-use tensorlane_base::{Result, error};
+use tensorlane_base::{Result, error, list_first};
 use tensorlane_tensor::{DeviceName, Tensor};
 
 pub use self::custom::{Type, register};
 pub(crate) use self::infer::infer_attrs;
 use self::signature::Op;
-use crate::names;
 
 /// Gives its partition's feed number `index`.
 pub const ARG: &str = "_Arg";
@@ -97,7 +96,7 @@ pub fn find_device(name: &str, near: &DeviceName, devices: &[DeviceName]) -> Res
         devices.iter().position(|device| wants.matches(device))
     });
     found.ok_or_else(|| {
-        let all = names::list(devices, 16);
+        let all = list_first(devices, 16);
         error!(InvalidArgument, "there is no device '{name:.200}'; the workers are {all}")
     })
 }

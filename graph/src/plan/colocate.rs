@@ -2,12 +2,12 @@
 
 use std::rc::Rc;
 
-use tensorlane_base::{Context, Result, bail, error};
+use tensorlane_base::{Context, Result, bail, error, list_first};
 use tensorlane_tensor::DeviceName;
 
 use super::Target;
 use super::request::Request;
-use crate::{Node, NodeId, Role, names};
+use crate::{Node, NodeId, Role};
 
 pub struct Groups {
     /// By node, another of its group or, if it stands for the group, itself.
@@ -50,7 +50,7 @@ impl Target<'_> {
     }
 
     pub(super) fn no_match(&self, node: &Node, wants: &DeviceName) -> tensorlane_base::Error {
-        let have = names::list(self.all_devices(), 8);
+        let have = list_first(self.all_devices(), 8);
         error!(InvalidArgument, "{node} asks for the device {wants}, but the devices are {have}")
     }
 

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use tensorlane_base::{Context, Result, bail, ensure};
+use tensorlane_base::{Context, Result, bail, ensure, list_first};
 use tensorlane_formats::proto::dtype_from_proto;
 
 use super::request::Request;
-use crate::{GraphInput, Node, NodeId, Output, Role, names, ops};
+use crate::{GraphInput, Node, NodeId, Output, Role, ops};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Mark {
@@ -79,7 +79,7 @@ impl Needed {
             all_fed,
             InvalidArgument,
             "missing feed for {}",
-            names::list(unfed.map(GraphInput::of), 20)
+            list_first(unfed.map(GraphInput::of), 20)
         );
         Ok(())
     }
@@ -92,7 +92,7 @@ fn check_ops<'a>(nodes: impl Iterator<Item = &'a Node>) -> Result<()> {
     }
     let uses = unknown.iter().map(|(op, node)| format!("{op} (node '{node}')"));
     // TensorFlow has fewer ops than this, so a real graph's are all listed.
-    ensure!(unknown.is_empty(), NotFound, "unknown ops: {}", names::list(uses, 2000));
+    ensure!(unknown.is_empty(), NotFound, "unknown ops: {}", list_first(uses, 2000));
     Ok(())
 }
 

@@ -1,7 +1,7 @@
 //! A [`Signature`] with its names looked up.
 
 use foldhash::HashMap;
-use tensorlane_base::{Context, Result, ensure, error};
+use tensorlane_base::{Context, Result, ensure, error, list_first};
 
 use super::Signature;
 use super::lower::Lowered;
@@ -106,11 +106,11 @@ fn node(graph: &Graph, name: &str, usual: Usual<'_>) -> Result<NodeId> {
             }
         };
         let (kind, usual) = usual();
-        hint(&format!("the graph's {kind} are"), names::list(usual, LISTED));
+        hint(&format!("the graph's {kind} are"), list_first(usual, LISTED));
         if graph.nodes().len() <= LISTED {
-            hint("its nodes are", names::list(all(), LISTED));
+            hint("its nodes are", list_first(all(), LISTED));
         } else {
-            hint("similar names are", names::list(names::nearest(name, all()), LISTED));
+            hint("similar names are", list_first(names::nearest(name, all()), LISTED));
         }
         error!(NotFound, "no node has that name{hints}")
     })

@@ -6,9 +6,7 @@ use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use tensorlane_base::{Error, error};
-
-use super::warn;
+use tensorlane_base::{Error, complain, error};
 
 /// A table is read a page at a time, and can skip a row if other sockets close meanwhile.
 const READINGS: usize = 3;
@@ -44,7 +42,7 @@ impl Gate {
         let mut warned = self.warned.lock();
         if warned.is_none_or(|then| then.elapsed() >= BETWEEN_WARNINGS) {
             *warned = Some(Instant::now());
-            warn(&refusal);
+            complain(&refusal);
         }
         Some(refusal)
     }

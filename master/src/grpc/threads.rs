@@ -7,7 +7,6 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::net::{SocketAddr, TcpListener};
 use std::os::fd::OwnedFd;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -19,15 +18,15 @@ use parking_lot::Mutex;
 use prost::bytes::Bytes;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
-use tensorlane_base::{Context, Error, Result, error};
+use tensorlane_base::{Context, Error, Result, catching, complain, error};
 use tensorlane_os::{Bell, Origin, Private};
 
 use super::access::Gate;
 use super::connection::{Call, Connection};
+use super::new_thread;
 use super::service::Service;
 use super::sessions::{MAX_STEPS, Quota};
 use super::socket::Socket;
-use super::{new_thread, warn};
 
 /// Steps can block for ever, so they may not take every thread.
 const MAX_CALLS: usize = MAX_STEPS + 256;
@@ -104,7 +103,7 @@ impl Threads {
             thread::scope(|scope| {
                 while !this.stopping.load(SeqCst) {
                     if this.idle.load(SeqCst) == 0 {
-                        this.add_thread(scope).unwrap_or_else(warn);
+                        this.add_thread(scope).unwrap_or_else(complain);
                     }
                     thread::park_timeout(this.service.sessions.close_idle());
                 }
@@ -174,10 +173,7 @@ impl Threads {
         }
         let was_last = self.idle.fetch_sub(1, SeqCst) == 1;
         let relieved = if was_last { self.add_thread(scope) } else { Ok(()) };
-        let reply = relieved.and_then(|()| {
-            let outcome = catch_unwind(AssertUnwindSafe(|| self.service.answer(call)));
-            outcome.unwrap_or_else(|_| Err(error!(Internal, "the call panicked in the server")))
-        });
+        let reply = relieved.and_then(|()| catching("the server", || self.service.answer(call)));
         self.idle.fetch_add(1, SeqCst);
         reply
     }
@@ -234,13 +230,13 @@ impl Threads {
             })),
             Err(error) if matches!(error.kind(), WouldBlock | ConnectionAborted) => {}
             Err(error) => {
-                warn(format_args!("cannot accept a client: {error}"));
+                complain(format_args!("cannot accept a client: {error}"));
                 // Descriptors have run out, and the client is still waiting.
                 thread::sleep(Duration::from_secs(1));
             }
         }
         let token = EventData::new_u64(LISTENER);
-        epoll::modify(&*self.epoll, &*self.listener, token, ACCEPTING).unwrap_or_else(warn);
+        epoll::modify(&*self.epoll, &*self.listener, token, ACCEPTING).unwrap_or_else(complain);
     }
 
     fn admit(&self, socket: Socket, peer: SocketAddr, refusal: Option<Error>) -> io::Result<()> {

@@ -12,11 +12,10 @@ mod probed;
 
 use std::cmp::Reverse;
 use std::mem::take;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tensorlane_base::{Error, Result, ensure, error};
+use tensorlane_base::{Error, Result, catching, ensure};
 use tensorlane_tensor::Tensor;
 
 pub use self::paused::Paused;
@@ -110,9 +109,7 @@ impl Execution {
                 .and_then(|()| first(self, scratch))
                 .and_then(|()| self.run_ready(scratch))
         };
-        if let Err(error) = catch_unwind(AssertUnwindSafe(all))
-            .unwrap_or_else(|_| Err(error!(Internal, "a node panicked")))
-        {
+        if let Err(error) = catching("a node", all) {
             *scratch = Scratch { local: scratch.local, ..Scratch::default() };
             self.step.fail(error);
         }

@@ -6,8 +6,9 @@ use tensorlane_formats::proto::attr_value::Value;
 use tensorlane_tensor::DeviceName;
 
 use super::{Lowerer, Outcome, Scope, Typed, is_replaced, is_switch};
+use crate::attrs::text_list;
 use crate::function::{Argument, Function, codes};
-use crate::{Node, NodeId, Output, ops, text_list};
+use crate::{Node, NodeId, Output, ops};
 
 impl Function {
     /// For each argument, whether the output in the same place is that argument itself. With lists

@@ -8,7 +8,8 @@ use tensorlane_tensor::{DType, DeviceName, Heap};
 
 use super::constructs::typed_inputs;
 use super::{Lowerer, Outcome, Scope};
-use crate::{Node, Output, ops, text_list};
+use crate::attrs::text_list;
+use crate::{Node, Output, ops};
 
 /// How many calls deep a target is still known for a constant.
 const MAX_RELAYS: usize = 256;
