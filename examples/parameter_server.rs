@@ -28,7 +28,7 @@ fn main() -> Result<()> {
     let server = Server::start(&world, &Default::default())?;
     if world.rank() == 0 {
         let graph = model(&format!("/task:{}", world.size() - 1))?;
-        let session = server.session(graph, Default::default())?;
+        let session = server.session(graph, &Default::default())?;
         session.run(&[], &[], &["w/init"])?;
 
         let x = world.tensor([4, 2], &[0f32, 1.0, 1.0, 1.0, 2.0, 1.0, 3.0, 1.0])?;

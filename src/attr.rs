@@ -9,7 +9,7 @@ use crate::{DType, Tensor};
 /// The value of an attribute, for [`Node::attr`](crate::Node::attr).
 ///
 /// An `i64`, `f32`, `bool`, `&str` or [`DType`] converts into one, and so do arrays and slices of
-/// those, and a [`Tensor`].
+/// those, and a reference to a [`Tensor`].
 #[derive(Clone, Debug)]
 pub struct Attr(pub(crate) Value);
 

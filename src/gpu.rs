@@ -41,6 +41,16 @@ pub struct Gpu {
 #[derive(Clone)]
 pub struct GpuTensor(pub(crate) tensorlane_gpu::GpuTensor);
 
+/// The path between two ranks' GPUs, and why it is that one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct GpuRoute {
+    /// The path.
+    pub path: GpuPath,
+    /// Why it was taken, for a person to read.
+    pub reason: String,
+}
+
 impl GpuTensor {
     /// The type of the elements.
     pub fn dtype(&self) -> DType {
@@ -130,8 +140,8 @@ impl Gpu {
     }
 
     /// How the last tensor came from the GPU of rank `from` to this one, and why by that path.
-    pub fn path_from(&self, from: usize) -> Option<(GpuPath, String)> {
-        self.local().ok()?.path_from(from)
+    pub fn path_from(&self, from: usize) -> Option<GpuRoute> {
+        self.local().ok()?.path_from(from).map(|(path, reason)| GpuRoute { path, reason })
     }
 
     /// How much of the GPU's memory this rank has.

@@ -51,6 +51,13 @@ impl Group {
         Self { shared: self.shared.clone(), world: self.world.with_timeout(timeout) }
     }
 
+    /// A handle on the same group, through which each call fails once `cancel` is thrown. Like any
+    /// error, that poisons the group.
+    #[must_use]
+    pub fn with_cancel(&self, cancel: &Cancel) -> Self {
+        Self { shared: self.shared.clone(), world: self.world.with_cancel(cancel) }
+    }
+
     #[inline]
     fn wait(&self) -> Wait<'_> {
         self.world.patience.start()

@@ -1,7 +1,7 @@
 //! Moves tensors between the processes of a job, by one-sided reads.
 //!
 //! A tensor is born in registered memory. [`World::send`] only offers it, and the receiver pulls
-//! the bytes with no help from the sender's threads. Every call ends in the right bytes or a clear
+//! the bytes while the sender's program makes no call. Every call ends in the right bytes or a clear
 //! [`Error`]: when a rank dies or goes silent, whatever depends on it fails and names it.
 //!
 //! ```
@@ -21,6 +21,9 @@
 //!
 //! The ranks can also run a TensorFlow [`Graph`] between them: each starts a [`Server`], and rank 0
 //! runs steps in a [`Session`], or single ops with [`Eager`]. With the feature `grpc`, TensorFlow's own clients can too.
+//!
+//! [`f16`](struct@f16) and [`bf16`] are the types of the crate `half` 2, and [`Complex`] is that of
+//! `num-complex` 0.4.
 //!
 //! What this reference shows is kept in every later release. Hidden items and the crates named
 //! `tensorlane-*` are not. Set options on a `default()`, since they may gain fields.
@@ -42,7 +45,7 @@ mod world;
 pub use attr::Attr;
 pub use custom::{OpRun, register_op};
 pub use eager::{Call, Eager, Function, Op};
-pub use gpu::{Gpu, GpuTensor};
+pub use gpu::{Gpu, GpuRoute, GpuTensor};
 pub use graph::{Graph, Node};
 pub use group::{Group, Started};
 pub use handle::Handle;
@@ -54,12 +57,13 @@ pub use tensorlane_base::{Cancel, Error, ErrorKind, Result, Transport};
 pub use tensorlane_collective::Reduce;
 pub use tensorlane_debugger::{DebugOp, NodeTiming, OutputInfo, Sample, Trace, TransferTiming};
 pub use tensorlane_graph::ops::Type as OpType;
+pub use tensorlane_master::Placement;
 #[cfg(feature = "grpc")]
-pub use tensorlane_master::grpc::Listen;
+pub use tensorlane_master::grpc::ListenOptions;
 pub use tensorlane_memory_registry::MemoryUsage;
 pub use tensorlane_rendezvous_rdma::{GpuPath, Part, Route, Version};
 pub use tensorlane_tensor::{Complex, DType, Element, Tensor, TensorMut, bf16, f16};
-pub use tensorlane_topology::{Link, Locality};
+pub use tensorlane_topology::Locality;
 pub use tensorlane_worker::Files;
 pub use watch::Sink;
 pub use world::World;

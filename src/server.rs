@@ -5,7 +5,7 @@ use std::{fmt, thread};
 
 use tensorlane_base::{Context, Promise, error};
 #[cfg(feature = "grpc")]
-use tensorlane_master::grpc::{Front, Listen};
+use tensorlane_master::grpc::{Front, ListenOptions};
 use tensorlane_master::{Jobs, Master};
 
 use crate::{Eager, Files, Graph, Result, Session, SessionOptions, World};
@@ -35,7 +35,7 @@ pub struct ServerOptions {
 /// if world.rank() == 0 {
 ///     let mut graph = Graph::new();
 ///     graph.add(Node::constant("answer", &Tensor::scalar(42)));
-///     let session = server.session(graph, Default::default())?;
+///     let session = server.session(graph, &Default::default())?;
 ///     assert_eq!(session.run(&[], &["answer"], &[])?, [Tensor::scalar(42)]);
 ///     server.stop()?;
 /// }
@@ -100,7 +100,7 @@ impl Server {
     }
 
     /// Opens a session, on rank 0.
-    pub fn session(&self, graph: Graph, options: SessionOptions) -> Result<Session> {
+    pub fn session(&self, graph: Graph, options: &SessionOptions) -> Result<Session> {
         Session::open(self, graph, options, self.0.world.patience.clone())
     }
 
@@ -121,17 +121,17 @@ impl Server {
     ///
     /// Clients prove nothing, so remote ones are refused unless [`ServerOptions::files`] is confined.
     #[cfg(feature = "grpc")]
-    pub fn listen(&self, listen: &Listen) -> Result<std::net::SocketAddr> {
+    pub fn listen(&self, options: &ListenOptions) -> Result<std::net::SocketAddr> {
         let master = self.master()?.clone();
         tensorlane_base::ensure!(
-            !(listen.allow_remote && matches!(self.0.files, Files::Anywhere)),
+            !(options.allow_remote && matches!(self.0.files, Files::Anywhere)),
             InvalidArgument,
             "remote clients could write any file; start the server with Files::Under or Nowhere"
         );
         let mut fronts = self.0.fronts.lock();
         let fronts =
             fronts.as_mut().ok_or_else(|| error!(FailedPrecondition, "the server has stopped"))?;
-        let front = Front::start(master, listen)?;
+        let front = Front::start(master, options)?;
         let address = front.address();
         fronts.push(front);
         Ok(address)

@@ -9,10 +9,10 @@ use tensorlane_debugger::{Selector, Watch};
 use tensorlane_graph::Signature;
 use tensorlane_master::{self as master, Inspect, Policy, Prepared, StepResult};
 
-use crate::{Cancel, DebugOp, Graph, Patience, Result, Server, Sink, Tensor, Trace};
+use crate::{Cancel, DebugOp, Graph, Patience, Placement, Result, Server, Sink, Tensor, Trace};
 
 /// How to open a [`Session`].
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct SessionOptions {
     /// Whether its variables and queues are its own. Otherwise it shares those of the same name.
@@ -21,9 +21,8 @@ pub struct SessionOptions {
     pub soft_placement: bool,
     /// Whether each plan's placement is written to standard error.
     pub log_placement: bool,
-    /// Whether nodes that name no device are spread over the workers. Otherwise they go beside
-    /// their inputs.
-    pub spread: bool,
+    /// Where nodes that name no device go.
+    pub place: Placement,
 }
 
 /// A graph that is open on every worker, from [`Server::session`].
@@ -44,7 +43,7 @@ pub struct SessionOptions {
 ///     .add(Node::new("add", "AssignAddVariableOp", &["total", "x"]).attr("dtype", DType::I32));
 ///
 /// let server = Server::start(&World::join()?, &Default::default())?;
-/// let session = server.session(graph, Default::default())?;
+/// let session = server.session(graph, &Default::default())?;
 /// session.run(&[], &[], &["total/init"])?;
 /// session.run(&[("x", &Tensor::scalar(2))], &[], &["add"])?;
 /// assert_eq!(session.run(&[], &["total/read"], &[])?, [Tensor::scalar(3)]);
@@ -70,11 +69,14 @@ impl Session {
     pub(crate) fn open(
         server: &Server,
         graph: Graph,
-        options: SessionOptions,
+        options: &SessionOptions,
         patience: Patience,
     ) -> Result<Self> {
-        let SessionOptions { isolated, soft_placement, log_placement, spread } = options;
-        let policy = if spread { Policy::Spread } else { Policy::Follow };
+        let SessionOptions { isolated, soft_placement, log_placement, place } = *options;
+        let policy = match place {
+            Placement::Auto => Policy::Spread,
+            _ => Policy::Follow,
+        };
         let options = master::SessionOptions { isolated, soft_placement, log_placement, policy };
         let session = server.master()?.session(graph.0, options)?;
         Ok(Self { open: Arc::new((session, server.clone())), patience, inspect: None })
@@ -189,8 +191,13 @@ impl Session {
 
     /// Ends the session, for every clone. Its running steps are cancelled, and later calls fail
     /// with [`Aborted`](crate::ErrorKind::Aborted).
-    pub fn close(self) {
-        self.open.0.close();
+    ///
+    /// It fails if a worker that had a part in the session cannot be told. The session has ended on
+    /// the others all the same.
+    pub fn close(self) -> Result<()> {
+        // This refuses a forked child.
+        self.open.1.master()?;
+        self.open.0.close()
     }
 }
 

@@ -13,7 +13,9 @@ use clap::parser::ValueSource;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
 use signal_hook::iterator::Signals;
-use tensorlane::{Cancel, ErrorKind, Files, Listen, Server, ServerOptions, World};
+use tensorlane::{
+    Cancel, ErrorKind, Files, ListenOptions, Placement, Server, ServerOptions, World,
+};
 use tensorlane_base::{Context, Result, Settings, ensure, error};
 use tensorlane_master::Jobs;
 
@@ -26,7 +28,7 @@ const WORKER_GRACE: Duration = Duration::from_secs(2);
 #[derive(clap::Args)]
 pub struct Args {
     /// Where clients connect. With port 0 the system picks one
-    #[arg(long, value_name = "HOST:PORT", default_value_t = Listen::default().address, value_parser = parse_address)]
+    #[arg(long, value_name = "HOST:PORT", default_value_t = ListenOptions::default().address, value_parser = parse_address)]
     listen: SocketAddr,
     /// Names for the ranks, in order, such as ps=1,worker=2. It also sets -n
     #[arg(long, value_name = "JOB=TASKS,...", value_parser = parse_jobs)]
@@ -103,9 +105,10 @@ fn serve(args: &Args, world: &World, files: Files) -> Result<()> {
     // From here on, a signal to any rank ends it cleanly.
     world.barrier()?;
     if world.rank() == 0 {
-        let mut listen = Listen::default();
+        let mut listen = ListenOptions::default();
         (listen.address, listen.allow_remote) = (args.listen, args.allow_remote);
-        (listen.idle_timeout, listen.spread) = (args.idle_timeout, args.place == "auto");
+        listen.idle_timeout = args.idle_timeout;
+        listen.place = if args.place == "auto" { Placement::Auto } else { Placement::Follow };
         let address = server.listen(&listen)?;
         if address.ip().is_unspecified() {
             print(format_args!("grpc://{}:{}", world.locality(0)?.host, address.port()))?;

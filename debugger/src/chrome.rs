@@ -78,7 +78,7 @@ pub fn encode(trace: &Trace) -> String {
                 format!("{} {}", if waits { "receive" } else { "send" }, it.name).into();
             slice["cat"] = "transfer".into();
             slice["args"]["bytes"] = it.bytes.into();
-            slice["args"]["transport"] = (*it.transport).into();
+            slice["args"]["transport"] = it.transport.map(|it| it.name()).into();
             slice["args"]["waited_us"] = micros(it.waited).into();
         }
         add(slice);
@@ -97,6 +97,6 @@ pub fn encode(trace: &Trace) -> String {
         }
     }
     let about =
-        json!({"clock_error_us": micros(trace.clock_error), "omitted_nodes": trace.omitted});
+        json!({"clock_error_us": micros(trace.clock_error), "omitted_nodes": trace.omitted_nodes});
     text + &format!("\n],\"displayTimeUnit\":\"ns\",\"otherData\":{about}}}\n")
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use tensorlane_base::{Context, Result};
+use tensorlane_base::{Context, Result, Transport};
 use tensorlane_tensor::DType;
 
 /// The timings of one step on all its ranks. Each is the time since [`start`](Self::start).
@@ -20,7 +20,7 @@ pub struct Trace {
     /// The most by which a rank's times can be off. It is zero if all share rank 0's clock.
     pub clock_error: Duration,
     /// How many runs of nodes are left out, being past a worker's limit.
-    pub omitted: u64,
+    pub omitted_nodes: u64,
 }
 
 /// One run of a node.
@@ -69,8 +69,8 @@ pub struct TransferTiming {
     pub name: String,
     /// Its size, if it is a tensor.
     pub bytes: usize,
-    /// The name of the transport.
-    pub transport: String,
+    /// What carried it, if the receiver recorded that.
+    pub transport: Option<Transport>,
     /// The index of its send among the trace's nodes.
     pub send: usize,
     /// That of its receive, which lasts from when it is posted until the tensor is there.
@@ -89,8 +89,8 @@ impl OutputInfo {
 impl Trace {
     #[doc(hidden)]
     pub fn new(start: SystemTime) -> Self {
-        let (nodes, transfers, clock_error, omitted) = Default::default();
-        Self { start, nodes, transfers, clock_error, omitted }
+        let (nodes, transfers, clock_error, omitted_nodes) = Default::default();
+        Self { start, nodes, transfers, clock_error, omitted_nodes }
     }
 
     /// Writes it as a Chrome trace, which Perfetto opens too. A file that is there is replaced.

@@ -22,5 +22,5 @@ pub use jobs::Jobs;
 pub use master::Master;
 pub use partial::PartialRun;
 pub use prepared::{Assignment, Prepared, StepResult};
-pub use session::{Session, SessionOptions};
+pub use session::{Placement, Session, SessionOptions};
 pub use tensorlane_graph::Policy;

@@ -131,7 +131,7 @@ impl Master {
         let open = sessions.take();
         *sessions = open.as_ref().and(afterwards);
         drop(sessions);
-        open.into_iter().flatten().filter_map(|(_, it)| it.upgrade()).for_each(|it| it.close());
+        open.into_iter().flatten().filter_map(|(_, it)| it.upgrade()).for_each(|it| _ = it.close());
     }
 
     /// Has its own rank take orders as the others do. A session must be held open meanwhile.

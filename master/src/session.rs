@@ -17,6 +17,18 @@ use crate::{Inspect, Master, PartialRun, Prepared, StepResult};
 /// The most plans that a session keeps.
 const MAX_PLANS: usize = 256;
 
+/// Where nodes that name no device go.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Placement {
+    /// Beside their inputs, or else their readers. For a TensorFlow client, where TensorFlow would
+    /// put them: on the first device that suits, unless they compute nothing.
+    #[default]
+    Follow,
+    /// Spread over the workers, by estimated compute and transfer times.
+    Auto,
+}
+
 /// How a session plans and what it shares.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct SessionOptions {
@@ -72,15 +84,17 @@ impl Lifetime {
         }
     }
 
-    pub fn close(&self) {
-        let (Some(workers), shared) = (self.workers.lock().take(), &self.master.0) else { return };
+    /// Fails if a worker cannot be told, once the others have been.
+    pub fn close(&self) -> Result<()> {
+        let (Some(workers), shared) = (self.workers.lock().take(), &self.master.0) else {
+            return Ok(());
+        };
         shared.steps.abort(self.id, &error!(Cancelled, "the session was closed"));
-        // A worker that cannot be told has gone, and its state with it.
-        workers
-            .into_iter()
-            .for_each(|worker| _ = self.master.order(worker, &Order::Close(self.id)));
+        let tell = |worker| self.master.order(worker, &Order::Close(self.id));
+        let told = Vec::from_iter(workers.into_iter().map(tell));
         shared.worker.close(self.id);
         shared.sessions.lock().iter_mut().for_each(|all| _ = all.remove(&self.id));
+        told.into_iter().collect()
     }
 }
 
@@ -212,14 +226,17 @@ impl Session {
     }
 
     /// Cancels its steps and frees its state. Later calls fail.
-    pub fn close(&self) {
-        self.lifetime.close();
+    ///
+    /// The error is of a worker that cannot be told. That one has gone, and its state with it.
+    pub fn close(&self) -> Result<()> {
+        let told = self.lifetime.close();
         *self.plans.lock() = Cache::default();
+        told
     }
 }
 
 impl Drop for Session {
     fn drop(&mut self) {
-        self.close();
+        let _ = self.close();
     }
 }

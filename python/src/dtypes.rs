@@ -56,9 +56,8 @@ pub fn named(given: &Bound<'_, PyAny>) -> PyResult<DType> {
 
 #[inline]
 pub fn of_format(format: &CStr, bytes: usize) -> PyResult<DType> {
-    let native = if cfg!(target_endian = "little") { b'<' } else { b'>' };
     let code = match format.to_bytes() {
-        [order, rest @ ..] if [b'@', b'=', native].contains(order) => rest,
+        [b'@' | b'=' | b'<', rest @ ..] => rest,
         whole => whole,
     };
     let kind = match code {
@@ -68,7 +67,7 @@ pub fn of_format(format: &CStr, bytes: usize) -> PyResult<DType> {
         b"?" => Code::BOOL,
         b"Zf" | b"Zd" => Code::COMPLEX,
         b"O" => return Err(unsupported("an array of objects")),
-        [b'<' | b'>' | b'!', ..] => {
+        [b'>' | b'!', ..] => {
             return Err(unsupported("an array in another machine's byte order"));
         }
         _ => Code::OPAQUEHANDLE,

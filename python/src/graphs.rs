@@ -4,12 +4,13 @@ use std::path::PathBuf;
 
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyMapping};
-use tensorlane::{Graph, ServerOptions, SessionOptions};
+use tensorlane::{Graph, Placement, ServerOptions, SessionOptions};
 use tensorlane_base::Result;
 use tensorlane_rendezvous_rdma::Endpoint;
 
 use crate::arguments::{Timeout, items};
 use crate::array::Array;
+use crate::errors::invalid;
 use crate::tensor::Output;
 use crate::waiting::{interruptible, wait};
 use crate::world::World;
@@ -35,21 +36,28 @@ impl Server {
     }
 
     /// On rank 0, opens a session of the GraphDef in this file, or in these bytes.
-    #[pyo3(signature = (graph, *, soft_placement=false, spread=false))]
+    ///
+    /// Nodes that name no device go beside their inputs. With `place="auto"` they are spread over the workers.
+    #[pyo3(signature = (graph, *, soft_placement=false, place="follow"))]
     fn session(
         &self,
         graph: &Bound<'_, PyAny>,
         soft_placement: bool,
-        spread: bool,
+        place: &str,
     ) -> PyResult<Session> {
         let source = match graph.cast::<PyBytes>() {
             Ok(bytes) => Ok(bytes.as_bytes()),
             Err(_) => Err(graph.extract::<PathBuf>()?),
         };
         let mut options = SessionOptions::default();
-        (options.soft_placement, options.spread) = (soft_placement, spread);
+        options.soft_placement = soft_placement;
+        options.place = match place {
+            "follow" => Placement::Follow,
+            "auto" => Placement::Auto,
+            _ => return Err(invalid!("place must be follow or auto, not {place:?}")),
+        };
         let session = wait(graph.py(), None, |_| {
-            self.server.session(source.map_or_else(Graph::load, Graph::decode)?, options)
+            self.server.session(source.map_or_else(Graph::load, Graph::decode)?, &options)
         })?;
         Ok(Session { session, endpoint: self.endpoint.clone() })
     }
@@ -114,8 +122,8 @@ impl Session {
         outputs.into_iter().map(|it| it.into_object(py)).collect()
     }
 
-    /// Cancels its steps, and frees what is its own.
+    /// Cancels its steps, and frees what is its own. It raises if one of its workers cannot be told.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        wait(py, None, |_| self.endpoint.check_origin().map(|()| self.session.clone().close()))
+        wait(py, None, |_| self.session.clone().close())
     }
 }

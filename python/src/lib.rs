@@ -3,6 +3,9 @@
 //!
 //! An [`array::Array`] is anyone's memory, borrowed for a call, and a [`tensor::Tensor`] is ours.
 //! Whatever may wait or copy goes through [`waiting`], which lets go of the interpreter meanwhile.
+//!
+//! It must not know which transport carries a tensor, or how a collective or a step is carried out.
+//! Nor does it know `torch.distributed`, whose backend is written in Python.
 
 mod arguments;
 mod array;

@@ -94,11 +94,13 @@ impl Tensor {
         self.dtype.name()
     }
 
+    /// Its dimensions, outermost first; none for a scalar.
     #[getter]
     fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
         PyTuple::new(py, self.layout().dims)
     }
 
+    /// The size of its elements together, in bytes.
     #[getter]
     fn nbytes(&self) -> usize {
         self.block.bytes().len()

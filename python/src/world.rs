@@ -112,6 +112,7 @@ impl World {
         self.endpoint.size()
     }
 
+    /// Whether this rank has left the job.
     #[getter]
     fn closed(&self) -> bool {
         self.endpoint.is_closed()
@@ -168,16 +169,19 @@ impl World {
 
     /// Starts a send, which has ended once the receiver has the array. With `copy=False`, wait for
     /// that before writing to it.
-    #[pyo3(signature = (to, name, array, *, copy=true))]
+    ///
+    /// `timeout` bounds only the wait for room on a full connection. `Pending.wait` takes its own.
+    #[pyo3(signature = (to, name, array, *, copy=true, timeout=None))]
     fn start_send(
         &self,
         to: Count,
         name: &str,
         array: &Bound<'_, PyAny>,
         copy: bool,
+        timeout: Option<Timeout>,
     ) -> PyResult<Pending> {
         let (py, array, endpoint) = (array.py(), Array::of(array)?, &self.endpoint);
-        let send = wait(py, None, |wait| {
+        let send = wait(py, timeout, |wait| {
             endpoint.start_send(key(to.0, name), &array.to_tensor(endpoint, !copy)?, wait)
         })?;
         Ok(Pending::new(endpoint, Transfer::Send(send), None))

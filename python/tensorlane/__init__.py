@@ -13,14 +13,20 @@ import sys
 
 from ._errors import (
     AbortedError,
+    AlreadyExistsError,
     CancelledError,
+    DataLossError,
     DeadlineExceededError,
     Error,
     FailedPreconditionError,
+    InternalError,
     InvalidArgumentError,
     NotFoundError,
+    OutOfRangeError,
+    PermissionDeniedError,
     ResourceExhaustedError,
     UnavailableError,
+    UnimplementedError,
 )
 from ._job import join
 from ._native import VERSION as __version__
@@ -28,21 +34,27 @@ from ._native import Group, Part, Pending, PublishedSet, Server, Session, Tensor
 
 __all__ = [
     "AbortedError",
+    "AlreadyExistsError",
     "CancelledError",
+    "DataLossError",
     "DeadlineExceededError",
     "Error",
     "FailedPreconditionError",
     "Group",
+    "InternalError",
     "InvalidArgumentError",
     "NotFoundError",
+    "OutOfRangeError",
     "Part",
     "Pending",
+    "PermissionDeniedError",
     "PublishedSet",
     "ResourceExhaustedError",
     "Server",
     "Session",
     "Tensor",
     "UnavailableError",
+    "UnimplementedError",
     "World",
     "__version__",
     "join",

@@ -65,7 +65,9 @@ class World:
     def send(
         self, to: int, name: str, array: _Array, *, copy: bool = True, timeout: float | None = None
     ) -> None: ...
-    def start_send(self, to: int, name: str, array: _Array, *, copy: bool = True) -> Pending: ...
+    def start_send(
+        self, to: int, name: str, array: _Array, *, copy: bool = True, timeout: float | None = None
+    ) -> Pending: ...
     @overload
     def recv(
         self, source: int, name: str, out: None = None, *, timeout: float | None = None
@@ -173,7 +175,7 @@ class Server:
         graph: str | PathLike[str] | bytes,
         *,
         soft_placement: bool = False,
-        spread: bool = False,
+        place: Literal["follow", "auto"] = "follow",
     ) -> Session: ...
     def stop(self) -> None: ...
     def join(self, *, timeout: float | None = None) -> None: ...

@@ -6,15 +6,13 @@ use half::{bf16, f16};
 use num_complex::Complex;
 
 /// A Rust type that a tensor can hold: the numeric types and `bool`.
-pub trait Element:
-    sealed::Sealed + bytemuck::NoUninit + Default + PartialEq + fmt::Debug + Send + Sync
-{
+pub trait Element: sealed::Sealed + Default + PartialEq + fmt::Debug + Send + Sync {
     /// The dtype of a tensor of this type.
     const DTYPE: DType;
 }
 
 mod sealed {
-    pub trait Sealed {}
+    pub trait Sealed: bytemuck::NoUninit {}
 }
 
 macro_rules! dtypes {

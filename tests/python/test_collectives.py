@@ -63,8 +63,10 @@ def test_a_graph_runs_across_ranks(world):
     server = tensorlane.Server(world)
     if world.rank == 0:
         model, pixels = ROOT / "examples/digits/model.pb", ROOT / "examples/digits/pixels.npy"
-        for graph in (model, model.read_bytes()):
-            session = server.session(graph)
+        with raises(tensorlane.InvalidArgumentError, "place must be follow or auto"):
+            server.session(model, place="anywhere")
+        for graph, place in [(model, "follow"), (model.read_bytes(), "auto")]:
+            session = server.session(graph, place=place)
             for _ in range(2):
                 digits, bias = session.run(["digit", "logits/bias"], {"pixels": np.load(pixels)})
                 assert (

@@ -131,3 +131,10 @@ def test_a_signal_handler_may_close_a_world_that_is_closing(world):
         with raises(tensorlane.UnavailableError, "has left"):
             world.recv(0, "never sent")
         time.sleep(1)
+
+
+def test_each_kind_of_error_has_an_exported_class_of_its_own():
+    classes = {type(tensorlane._errors.of(code, "", None)) for code in [1, *range(3, 16)]}
+    assert len(classes) == 14 and tensorlane.Error not in classes
+    for it in classes:
+        assert it.__name__ in tensorlane.__all__ and getattr(tensorlane, it.__name__) is it

@@ -5,7 +5,7 @@ import os
 
 import ml_dtypes
 import numpy as np
-from harness import eventually, job, raises
+from harness import PATIENCE, eventually, job, raises
 
 import tensorlane
 
@@ -117,7 +117,7 @@ def test_started_receives(world):
         first.wait(0.01)
     world.barrier()
     for seed in (1, 2):
-        world.start_send(other, "x", sample((2, 3000), seed=seed))
+        world.start_send(other, "x", sample((2, 3000), seed=seed), timeout=PATIENCE)
     eventually(second.is_ready)
     assert first.wait() is out and second.wait() is second.wait()
     same(out, sample((2, 3000), seed=1))

@@ -21,6 +21,7 @@ pub struct Locality {
     /// Its GPU's PCI address.
     pub gpu: Option<String>,
     /// From its NUMA node to each of the host's, itself too.
+    #[doc(hidden)]
     pub links: Vec<Link>,
 }
 

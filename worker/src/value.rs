@@ -29,6 +29,7 @@ pub enum Value {
     Optional(Arc<Optional>),
 }
 
+#[doc(hidden)]
 impl From<Tensor> for Value {
     #[inline]
     fn from(tensor: Tensor) -> Self {

@@ -1,6 +1,6 @@
 //! Each rank's GPU, and a verified read between those of each pair that is tried.
 
-use tensorlane::{GpuPath, World};
+use tensorlane::{GpuRoute, World};
 use tensorlane_base::{Rank, Result, ensure};
 use tensorlane_rendezvous_rdma::Endpoint;
 use tensorlane_verbs::ibv::Problem;
@@ -50,7 +50,7 @@ pub fn offer(world: &World) -> Result<()> {
     Ok(())
 }
 
-pub fn read(world: &World, owner: Rank) -> Result<Option<(GpuPath, String)>> {
+pub fn read(world: &World, owner: Rank) -> Result<Option<GpuRoute>> {
     if !both_have_one(world, owner)? {
         return Ok(None);
     }

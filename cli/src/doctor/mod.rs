@@ -121,7 +121,7 @@ fn try_pair(world: &World, endpoint: &Endpoint, owner: Rank) -> Pair {
         gpu::read(world, owner)
     });
     let (gpu_path, gpu_reason) =
-        read.clone().ok().flatten().map(|it| (it.0.name().into(), it.1)).unzip();
+        read.clone().ok().flatten().map(|it| (it.path.to_string(), it.reason)).unzip();
     // A rail's trial ends when its retries do.
     let broken_rails = loop {
         match endpoint.troubles(owner) {

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use serde_json::json;
+use serde_json::{Value, json};
 use tensorlane_base::settings::show_bytes;
 use tensorlane_base::{Rank, Result};
+use tensorlane_topology::show_ranges;
 use tensorlane_verbs::ibv::{Link, PortInfo, PortState};
 
 use super::Pair;
-use super::host::Host;
+use super::host::{Device, Host};
 use crate::output::{self, plain};
 
 const PAIR_REMEDY: &str = "the error gives each transport's reason; give every rank the same \
@@ -31,9 +32,10 @@ pub fn print(hosts: &[Host], pairs: &[Pair], as_json: bool) -> Result<()> {
     })));
     if as_json {
         let rank = |(rank, it): (Rank, &Host)| {
+            let devices = Vec::from_iter(it.devices.iter().map(device_json));
             json!({
                 "rank": rank, "host": it.host, "locked_memory_limit": it.locked_memory_limit,
-                "transports": it.transports, "devices": it.devices, "gpu": it.gpu,
+                "transports": it.transports, "devices": devices, "gpu": it.gpu,
             })
         };
         let problem =
@@ -62,6 +64,32 @@ pub fn print(hosts: &[Host], pairs: &[Pair], as_json: bool) -> Result<()> {
     output::print(lines.iter().map(|line| plain(line)).collect::<Vec<_>>().join("\n"))
 }
 
+/// Only what the manual lists, so that the provider's own types can change.
+fn device_json(device: &Device) -> Value {
+    let port = |it: &PortInfo| {
+        let link = match it.link {
+            Link::InfiniBand => "infiniband",
+            Link::Ethernet => "ethernet",
+        };
+        json!({
+            "number": it.number, "state": state_name(it.state), "link": link,
+            "mbit_per_s": it.mbit_per_s, "mtu": it.mtu,
+        })
+    };
+    json!({
+        "name": device.name, "note": device.note, "port": device.port,
+        "gid_index": device.gid_index, "ports": Vec::from_iter(device.ports.iter().map(port)),
+    })
+}
+
+fn state_name(state: PortState) -> &'static str {
+    match state {
+        PortState::Down => "down",
+        PortState::Initializing => "initializing",
+        PortState::Active => "active",
+    }
+}
+
 /// Each distinct thing with the ranks that have it, in order of first appearance.
 fn grouped<T: Ord>(all: impl Iterator<Item = (T, Rank)>) -> Vec<(T, Vec<Rank>)> {
     let mut groups = BTreeMap::<T, (usize, Vec<Rank>)>::new();
@@ -73,14 +101,9 @@ fn grouped<T: Ord>(all: impl Iterator<Item = (T, Rank)>) -> Vec<(T, Vec<Rank>)> 
     groups.into_iter().map(|(thing, (_, ranks))| (thing, ranks)).collect()
 }
 
-/// Such as `ranks 0-3, 8`.
+/// Such as `ranks 0-3,8`.
 fn name(ranks: &[Rank]) -> String {
-    let run = |run: &[Rank]| match run {
-        [first, .., last] => format!("{first}-{last}"),
-        _ => run[0].to_string(),
-    };
-    let runs: Vec<_> = ranks.chunk_by(|a, b| a + 1 == *b).map(run).collect();
-    format!("rank{} {}", if ranks.len() == 1 { "" } else { "s" }, runs.join(", "))
+    format!("rank{} {}", if ranks.len() == 1 { "" } else { "s" }, show_ranges(ranks))
 }
 
 fn describe(host: &Host) -> Vec<String> {
@@ -103,11 +126,7 @@ fn describe(host: &Host) -> Vec<String> {
 }
 
 fn describe_port(port: &PortInfo) -> String {
-    let state = match port.state {
-        PortState::Down => "down",
-        PortState::Initializing => "initializing",
-        PortState::Active => "active",
-    };
+    let state = state_name(port.state);
     let link = match port.link {
         Link::InfiniBand => format!("InfiniBand, LID {}", port.lid),
         Link::Ethernet => "Ethernet".into(),
@@ -135,4 +154,34 @@ fn describe_pairs(pairs: &[Pair]) -> Vec<String> {
         format!("rank {reader} reading {}: {outcome}", name(&owners))
     };
     groups.into_iter().map(line).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_device_has_just_the_documented_fields() {
+        let port = PortInfo {
+            number: 1,
+            state: PortState::Active,
+            link: Link::InfiniBand,
+            mbit_per_s: 100_000,
+            mtu: 4096,
+            max_message: 1 << 30,
+            lid: 7,
+            needs_grh: false,
+            gids: Vec::new(),
+            pkeys: vec![0xffff],
+        };
+        let (name, note) = ("mlx5_0".into(), "used".into());
+        let device = Device { name, note, port: Some(1), gid_index: None, ports: vec![port] };
+        let port = json!({
+            "number": 1, "state": "active", "link": "infiniband", "mbit_per_s": 100_000, "mtu": 4096,
+        });
+        let expected = json!({
+            "name": "mlx5_0", "note": "used", "port": 1, "gid_index": null, "ports": [port],
+        });
+        assert_eq!(device_json(&device), expected);
+    }
 }

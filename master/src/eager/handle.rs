@@ -58,6 +58,7 @@ impl Drop for Held {
     }
 }
 
+#[doc(hidden)]
 impl From<Tensor> for Handle {
     fn from(tensor: Tensor) -> Self {
         Self(Arc::new(Kind::Here(tensor, OnceLock::new())))

@@ -17,8 +17,6 @@ mod threads;
 mod watches;
 mod wire;
 
-use std::fmt::Display;
-use std::io::{self, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
@@ -33,12 +31,12 @@ use self::service::Service;
 use self::threads::Threads;
 #[cfg(feature = "fuzz")]
 pub use self::wire::check as check_request;
-use crate::Master;
+use crate::{Master, Placement};
 
 /// Where and how to serve TensorFlow clients.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct Listen {
+pub struct ListenOptions {
     /// With port 0 the system picks one. The default is `127.0.0.1:2222`.
     pub address: SocketAddr,
     /// Whether anyone who can reach the address may run graphs. Otherwise it must be a loopback
@@ -46,17 +44,17 @@ pub struct Listen {
     pub allow_remote: bool,
     /// How long a session may go without a call before it is closed. The default is a day.
     pub idle_timeout: Duration,
-    /// Whether nodes that name no device are spread over the workers.
-    pub spread: bool,
+    /// Where nodes that name no device go.
+    pub place: Placement,
 }
 
-impl Default for Listen {
+impl Default for ListenOptions {
     fn default() -> Self {
         Self {
             address: (Ipv4Addr::LOCALHOST, 2222).into(),
             allow_remote: false,
             idle_timeout: Duration::from_secs(24 * 3600),
-            spread: false,
+            place: Placement::Follow,
         }
     }
 }
@@ -70,8 +68,8 @@ pub struct Front {
 
 impl Front {
     /// Starts to serve, on threads of its own.
-    pub fn start(master: Master, listen: &Listen) -> Result<Self> {
-        let Listen { address, allow_remote, idle_timeout, spread } = *listen;
+    pub fn start(master: Master, options: &ListenOptions) -> Result<Self> {
+        let ListenOptions { address, allow_remote, idle_timeout, place } = *options;
         ensure!(
             allow_remote || address.ip().to_canonical().is_loopback(),
             InvalidArgument,
@@ -82,7 +80,7 @@ impl Front {
             .context(|| format!("cannot listen on {address}"))?;
         listener.set_nonblocking(true)?;
         let address = listener.local_addr()?;
-        let service = Service::new(master, spread, idle_timeout);
+        let service = Service::new(master, place, idle_timeout);
         let threads = Arc::new(Threads::new(listener, Gate::new(allow_remote), service)?);
         Ok(Self { address, keeper: Some(threads.start()?), threads })
     }
@@ -107,9 +105,4 @@ impl Drop for Front {
 
 fn new_thread() -> thread::Builder {
     thread::Builder::new().name("tensorlane-grpc".into())
-}
-
-/// Says what no client can be told.
-fn warn(message: impl Display) {
-    let _ = io::stderr().write_all(format!("tensorlane: {message}\n").as_bytes());
 }

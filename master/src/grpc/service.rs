@@ -16,12 +16,12 @@ use super::watches::Watches;
 use super::wire::proto::*;
 use super::wire::{Reply, decode};
 use super::{stats, status};
-use crate::{Master, Policy, Prepared, SessionOptions, StepResult};
+use crate::{Master, Placement, Policy, Prepared, SessionOptions, StepResult};
 
 pub struct Service {
     pub sessions: Sessions,
     master: Master,
-    spread: bool,
+    policy: Policy,
     watches: Watches,
     ids: RecentIds,
     open: Quota,
@@ -66,12 +66,15 @@ fn step_reply(prepared: &Prepared, options: &RunOptions, step: &StepResult) -> R
 }
 
 impl Service {
-    pub fn new(master: Master, spread: bool, idle_timeout: Duration) -> Self {
+    pub fn new(master: Master, place: Placement, idle_timeout: Duration) -> Self {
         Self {
             sessions: Sessions::new(idle_timeout),
             watches: Watches::new(master.clone()),
             master,
-            spread,
+            policy: match place {
+                Placement::Follow => Policy::Client,
+                Placement::Auto => Policy::Spread,
+            },
             ids: RecentIds::default(),
             open: Quota::new(MAX_SESSIONS, "open sessions"),
             steps: Quota::new(MAX_STEPS, "running steps"),
@@ -118,7 +121,7 @@ impl Service {
             isolated: config.isolate_session_state,
             soft_placement: config.allow_soft_placement,
             log_placement: config.log_device_placement,
-            policy: if self.spread { Policy::Spread } else { Policy::Client },
+            policy: self.policy,
         };
         let session = self.master.session(decode_shared(request.graph_def)?, options)?;
         // Nobody would close a session whose handle was never heard.
@@ -177,7 +180,8 @@ impl Service {
         let (mut reply, tensors);
         if partial_run_handle.is_empty() {
             let (names, feeds): (_, Vec<_>) = feeds.into_iter().unzip();
-            let shapes = feeds.iter().filter(|_| self.spread).map(|it| it.shape().to_vec());
+            let is_spread = self.policy == Policy::Spread;
+            let shapes = feeds.iter().filter(|_| is_spread).map(|it| it.shape().to_vec());
             let signature = Signature { feeds: names, fetches: fetch, targets: target };
             let prepared = entry.session.prepare(&signature, &shapes.collect::<Vec<_>>(), wait)?;
             let step = entry.session.run(&prepared, feeds, inspect.as_ref(), wait)?;

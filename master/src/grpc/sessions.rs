@@ -151,12 +151,12 @@ impl Sessions {
 
     pub fn close(&self, handle: &str) -> Result<()> {
         let entry = self.by_handle.lock().remove(handle);
-        entry.map(|entry| entry.session.close()).ok_or_else(|| self.missing(handle))
+        entry.map(|entry| _ = entry.session.close()).ok_or_else(|| self.missing(handle))
     }
 
     pub fn close_all(&self) {
         let all = std::mem::take(&mut *self.by_handle.lock());
-        all.into_values().for_each(|entry| entry.session.close());
+        all.into_values().for_each(|entry| _ = entry.session.close());
     }
 
     /// Closes the sessions that have been idle too long, and says when to look again.
@@ -168,7 +168,7 @@ impl Sessions {
             idle.extend((!stays).then(|| entry.clone()));
             stays
         });
-        idle.into_iter().for_each(|entry| entry.session.close());
+        idle.into_iter().for_each(|entry| _ = entry.session.close());
         (self.idle_timeout / 8).clamp(Duration::from_millis(10), Duration::from_secs(60))
     }
 

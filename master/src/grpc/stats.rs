@@ -14,11 +14,12 @@ pub fn of(trace: &Trace) -> StepStats {
     for it in &trace.transfers {
         let (from, to) = (&trace.nodes[it.send], &trace.nodes[it.receive]);
         for (index, node) in [(it.send, from), (it.receive, to)] {
-            let (bytes, transport, waited) = (it.bytes, &it.transport, it.waited.as_micros());
+            let (bytes, waited) = (it.bytes, it.waited.as_micros());
+            let by = it.transport.map(|transport| format!(" by {transport}")).unwrap_or_default();
             // TensorFlow's timeline draws an arrow to a node from each name in its brackets.
             let source = it.name.strip_suffix(":0").unwrap_or(it.name.trim_start_matches('^'));
             stats[index].timeline_label = format!(
-                "{} = {}({source}) {bytes} bytes of {} from rank {} to rank {} by {transport}, waited for {waited} us",
+                "{} = {}({source}) {bytes} bytes of {} from rank {} to rank {}{by}, waited for {waited} us",
                 node.name, node.op, it.name, from.rank, to.rank
             );
         }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use foldhash::HashMap;
+use tensorlane_base::settings::parse_transport;
 use tensorlane_base::{Rank, Result, Wait};
 use tensorlane_debugger::{NodeTiming, OutputInfo, Trace, TransferTiming};
 use tensorlane_graph::{Node, ops};
@@ -47,7 +48,7 @@ pub fn assemble(
     for (rank, Findings { arrivals, timings, untimed }) in findings {
         let (offset, error) = if rank == MASTER { (0, 0) } else { offset(prepared, rank, wait)? };
         trace.clock_error = trace.clock_error.max(Duration::from_nanos(error));
-        trace.omitted = trace.omitted.saturating_add(untimed);
+        trace.omitted_nodes = trace.omitted_nodes.saturating_add(untimed);
         transports.extend(arrivals.into_iter().map(|it| (it.edge, it.transport)));
         let since = |time: u64| {
             let nanos = i128::from(time) - offset - i128::from(began.1);
@@ -88,7 +89,7 @@ pub fn assemble(
         let (Some(&send), node) = (sends.get(crossing), &trace.nodes[receive]) else { continue };
         let mut it = TransferTiming::default();
         it.name.clone_from(&prepared.plan.edges[crossing.0].name);
-        it.transport = transports.get(&crossing.0).cloned().unwrap_or_default();
+        it.transport = transports.get(&crossing.0).and_then(|name| parse_transport(name).ok()?);
         it.bytes = node.outputs.first().map_or(0, |output| output.bytes);
         (it.send, it.receive, it.waited) = (send, receive, node.end.saturating_sub(node.start));
         transfers.push(it);

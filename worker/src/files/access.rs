@@ -8,6 +8,9 @@ use rustix::io::Errno;
 use tensorlane_base::{Context, Result, bail, error};
 use tensorlane_formats::checkpoint::{FileSystem, Store};
 
+/// How the command and the library each set [`Files`].
+const OPTION: &str = "--files-under or ServerOptions::files";
+
 /// Where a graph's ops may read and write files.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -22,6 +25,7 @@ pub enum Files {
     Nowhere,
 }
 
+#[doc(hidden)]
 impl Store for Files {
     fn open(&self, path: &Path, flags: OFlags) -> Result<OwnedFd> {
         match self {
@@ -29,7 +33,7 @@ impl Store for Files {
             Self::Under(folder) => open_under(folder, path, flags),
             Self::Nowhere => bail!(
                 PermissionDenied,
-                "this server may touch no files; give it a folder with --files-under"
+                "this server may touch no files; give it a folder with {OPTION}"
             ),
         }
     }
@@ -39,7 +43,7 @@ impl Store for Files {
 fn open_under(folder: &Path, path: &Path, flags: OFlags) -> Result<OwnedFd> {
     /// A rename anywhere on the host makes the kernel give up on a path that has `..`.
     const TRIES: usize = 100;
-    let option = || format!("--files-under {}", folder.display());
+    let option = || format!("{}, the folder given with {OPTION}", folder.display());
     let outside = || error!(PermissionDenied, "this path leads outside {}", option());
 
     let spellings = [folder.canonicalize().context(option)?, path::absolute(folder)?];
@@ -54,7 +58,9 @@ fn open_under(folder: &Path, path: &Path, flags: OFlags) -> Result<OwnedFd> {
     let opened = tries.find(|opened| !matches!(opened, Err(Errno::AGAIN)));
     opened.unwrap_or(Err(Errno::AGAIN)).map_err(|errno| match errno {
         Errno::XDEV => outside(),
-        Errno::NOSYS => error!(Unimplemented, "--files-under needs Linux 5.6 or later"),
+        Errno::NOSYS => {
+            error!(Unimplemented, "a folder given with {OPTION} needs Linux 5.6 or later")
+        }
         _ => FileSystem::error(errno),
     })
 }

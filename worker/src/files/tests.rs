@@ -136,7 +136,7 @@ fn no_path_leads_out_of_the_folder() {
     }
     let before = [listing(&top), listing(at("in")), listing(at("inner"))];
     for path in ["inner/m", "in/../inner/m", "in/up/m", "in/far/m", "in/sub/../../m", "new/m"] {
-        let (path, hint) = (at(path), "--files-under");
+        let (path, hint) = (at(path), "--files-under or ServerOptions::files");
         refused(restore(&files, &path, "2 1,1"), PermissionDenied, hint);
         refused(save(&files, &path, 0, 8), PermissionDenied, hint);
         refused(merge(&files, &[&path], &at("in/all")), PermissionDenied, hint);

@@ -1,6 +1,7 @@
 //! The ways from one GPU to another, and what a reader has learnt of them.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::fmt;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -18,7 +19,7 @@ const PINS: usize = 32;
 type Pinned = (usize, Option<Arc<Pin>>);
 
 /// How a tensor gets from one rank's GPU to another's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum GpuPath {
     /// The reader maps the owner's memory, and its GPU copies from that.
@@ -37,6 +38,12 @@ impl GpuPath {
             Self::GpuDirect => "gpudirect",
             Self::Staged => "staged",
         }
+    }
+}
+
+impl fmt::Display for GpuPath {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
     }
 }
 
