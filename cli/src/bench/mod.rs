@@ -204,7 +204,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         }
         let busy = if is_collective { world.size() } else { 2 };
         (1..busy).try_for_each(|rank| world.recv(rank, "verified").map(drop))?;
-        let path = is_gpu.then(|| world.gpu().ok()?.path_from(1)).flatten().map(|it| it.0);
+        let path = is_gpu.then(|| world.gpu().ok()?.path_from(1)).flatten().map(|it| it.path);
         let row = |(&case, times)| {
             Row::new(args.bench, (transport, args.device, path), world.size(), case, times)
         };
