@@ -36,7 +36,7 @@ fn recorder() -> (Sink, impl Fn() -> Vec<Sample>) {
 #[test]
 fn a_watch_is_for_its_own_steps_and_sees_causes_first() {
     with_eager(Job::of(2), |_, server, _| {
-        let (session, (sink, taken)) = (server.session(graph(), Default::default())?, recorder());
+        let (session, (sink, taken)) = (server.session(graph(), &Default::default())?, recorder());
         let watched = session.with_watch(".*", DebugOp::Identity, &sink).with_watch(
             "near:0",
             DebugOp::NanCount,
@@ -72,7 +72,7 @@ fn a_watch_is_for_its_own_steps_and_sees_causes_first() {
 #[test]
 fn a_sink_that_fails_or_blocks_ends_its_step_alone() {
     with_eager(Job::of(2), |_, server, _| {
-        let (session, x) = (server.session(graph(), Default::default())?, floats(&[1.0]));
+        let (session, x) = (server.session(graph(), &Default::default())?, floats(&[1.0]));
         let run = |session: &tensorlane::Session, sink| {
             session.with_watch("scope/far", DebugOp::Identity, &sink).run(
                 &[("x", &x)],
@@ -111,7 +111,7 @@ fn a_sink_that_fails_or_blocks_ends_its_step_alone() {
 #[test]
 fn the_check_names_the_first_node_that_gives_a_nan_or_an_infinity() {
     with_eager(Job::of(2), |_, server, _| {
-        let (session, (sink, taken)) = (server.session(graph(), Default::default())?, recorder());
+        let (session, (sink, taken)) = (server.session(graph(), &Default::default())?, recorder());
         let run = |session: &tensorlane::Session, x: f32| {
             session.run(&[("x", &floats(&[1.0, x]))], &["near"], &[])
         };
@@ -131,7 +131,7 @@ fn the_check_names_the_first_node_that_gives_a_nan_or_an_infinity() {
 }
 
 fn traced(server: &Server) -> Result<Trace> {
-    let session = server.session(graph(), Default::default())?;
+    let session = server.session(graph(), &Default::default())?;
     let (fetches, trace) = session.run_traced(&[("x", &floats(&[1.0; 5000]))], &["near"], &[])?;
     let elapsed = trace.start.elapsed().unwrap();
     assert_eq!(fetches, [floats(&[-0.0; 5000])]);
@@ -155,7 +155,7 @@ fn traced(server: &Server) -> Result<Trace> {
             send.start <= receive.end + trace.clock_error
                 && it.waited == receive.end - receive.start
         );
-        assert_eq!(it.transport, transport().to_string());
+        assert_eq!(it.transport, Some(transport()));
     }
     let far = trace.nodes.iter().find(|it| &*it.name == "scope/far").unwrap();
     assert_eq!(

@@ -7,12 +7,9 @@ use ErrorKind::*;
 use tensorlane::{Attr, Cancel, DType, Graph, Node, Server, ServerOptions, SessionOptions};
 
 use crate::harness::*;
+use crate::serving::{int_node, lead_on_rank_0};
 
 const PS: &str = "/job:ps";
-
-fn op(name: &str, op: &str, inputs: &[&str]) -> Node {
-    Node::new(name, op, inputs).attr("T", DType::I32)
-}
 
 fn ints<const N: usize>(values: [i32; N]) -> [Tensor; N] {
     values.map(Tensor::scalar)
@@ -29,7 +26,7 @@ fn with_server(lead: impl Fn(&Server) -> Result<()>) {
                 lead(&server)?;
                 server.stop()?;
                 fails(
-                    server.session(Graph::new(), Default::default()),
+                    server.session(Graph::new(), &Default::default()),
                     FailedPrecondition,
                     "stopped",
                 );
@@ -50,15 +47,15 @@ fn steps_callables_and_partial_runs() {
             .add_variable("v", &Tensor::scalar(10), PS)
             .add(Node::placeholder("a", DType::I32))
             .add(Node::placeholder("b", DType::I32).attr("shape", Attr::shape(&[])))
-            .add(op("sum", "AddV2", &["a", "v/read"]).device(PS));
-        let session = server.session(graph.clone(), Default::default())?;
+            .add(int_node("sum", "AddV2", &["a", "v/read"]).device(PS));
+        let session = server.session(graph.clone(), &Default::default())?;
         let [two, three] = &ints([2, 3]);
         fails(session.run(&[("a", two)], &["sum"], &[]), FailedPrecondition, "v");
         session.run(&[], &[], &["v/init"])?;
         assert_eq!(session.run(&[("a", two)], &["sum", "a"], &[])?, ints([12, 2]));
 
         let mut more = Graph::new();
-        more.add(op("product", "Mul", &["sum", "b"]).device("/job:worker").after("v/read"));
+        more.add(int_node("product", "Mul", &["sum", "b"]).device("/job:worker").after("v/read"));
         session.extend(more)?;
         let callable = session.callable(&["b", "a"], &["product"], &[])?;
         assert_eq!(callable.run(ints([3, 2]))?, ints([36]));
@@ -69,7 +66,7 @@ fn steps_callables_and_partial_runs() {
         let read = |isolated| {
             let mut options = SessionOptions::default();
             options.isolated = isolated;
-            server.session(graph.clone(), options)?.run(&[], &["v/read"], &[])
+            server.session(graph.clone(), &options)?.run(&[], &["v/read"], &[])
         };
         assert_eq!(read(false)?, ints([10]));
         fails(read(true), FailedPrecondition, "v");
@@ -90,7 +87,7 @@ fn a_blocked_step_ends_by_timeout_cancel_or_close() {
         graph
             .add(on_queue("queue", "FIFOQueueV2", &[]).attr("shapes", Attr::shapes(&[&[]])))
             .add(on_queue("take", "QueueDequeueV2", &["queue"]));
-        let session = server.session(graph, Default::default())?;
+        let session = server.session(graph, &Default::default())?;
         let (brief, cancel) = (session.with_timeout(Duration::from_millis(50)), Cancel::new());
         fails(brief.run(&[], &["take"], &[]), DeadlineExceeded, "timed out");
         thread::scope(|scope| {
@@ -99,10 +96,33 @@ fn a_blocked_step_ends_by_timeout_cancel_or_close() {
             fails(brief.run(&[], &["take"], &[]), DeadlineExceeded, "timed out");
             cancel.cancel();
             fails(cancelled.join().unwrap(), Cancelled, "cancelled");
-            brief.close();
+            brief.close().unwrap();
             assert!(matches!(closed.join().unwrap().unwrap_err().kind(), Cancelled | Aborted));
         });
         fails(session.run(&[], &["take"], &[]), Aborted, "");
         Ok(())
     });
+}
+
+#[test]
+fn closing_a_session_names_a_worker_that_has_gone() {
+    let mut job = Job::of(2).start(|world| {
+        let stopped = lead_on_rank_0(&world, |server| {
+            let mut graph = Graph::new();
+            graph.add_variable("v", &Tensor::scalar(1), "/task:1");
+            let session = server.session(graph, &Default::default())?;
+            session.run(&[], &[], &["v/init"])?;
+            pause();
+            fails(world.recv(1, "nothing"), Unavailable, "rank 1");
+            fails(session.clone().close(), Unavailable, "rank 1");
+            fails(session.run(&[], &["v/read"], &[]), Aborted, "closed");
+            Ok(())
+        });
+        fails(stopped, Unavailable, "rank 1");
+        Ok(())
+    });
+    job.expect(0, "paused");
+    job.kill(1);
+    job.resume(0);
+    job.finish();
 }

@@ -21,6 +21,7 @@ mod library_sessions;
 mod network;
 mod numa;
 mod resources;
+mod serving;
 mod sets;
 mod shm;
 #[path = "../support/skip.rs"]
@@ -28,5 +29,6 @@ mod skip;
 mod soak;
 mod soft_roce;
 mod tcp;
+mod tensors;
 mod transfers;
 mod verbs;

@@ -2,9 +2,33 @@
 
 use std::process::Stdio;
 
-use crate::network::Network;
+use crate::network::{Host, Network};
 use crate::skip::*;
 use crate::*;
+
+/// Joins a rank on each of `hosts` by hand. All must succeed, and rank 0 must print JSON.
+#[track_caller]
+pub fn report_of_ranks_on(hosts: [&Host; 4], prepare: impl Fn(&mut Command)) -> serde_json::Value {
+    let start = |rank: usize| {
+        let mut command = Command::new("env");
+        command.args(&hosts[rank].wrapper).arg(env!("CARGO_BIN_EXE_tensorlane"));
+        prepare(&mut command);
+        let job = [
+            ("RANK", &*rank.to_string()),
+            ("SIZE", "4"),
+            ("ADDR", "192.0.2.1:7000"),
+            ("SECRET", "hush"),
+        ];
+        command.envs(job.map(|(name, value)| (format!("TENSORLANE_{name}"), value)));
+        let child = command.stdout(Stdio::piped()).spawn().unwrap();
+        (command, child)
+    };
+    let ranks = [0, 1, 2, 3].map(start).map(|it| (it.0, it.1.wait_with_output().unwrap()));
+    for (command, output) in &ranks {
+        assert!(output.status.success(), "{command:?}");
+    }
+    serde_json::from_slice(&ranks[0].1.stdout).unwrap()
+}
 
 #[test]
 fn graphs_match_tensorflow_and_every_benchmark_gives_its_rows() {
@@ -36,18 +60,9 @@ fn two_hosts_of_two_ranks_run_the_demo() {
         ([0, 1, 0, 1], "auto", "tcp"),
         ([0, 1, 0, 1], "soft-roce", "soft-roce"),
     ] {
-        let start = |rank: usize| {
-            let mut command = Command::new("env");
-            command.args(&hosts[layout[rank]].wrapper).arg(env!("CARGO_BIN_EXE_tensorlane"));
-            in_demo(&mut command);
-            let job = [("RANK", &*rank.to_string()), ("SIZE", "4"), ("ADDR", "192.0.2.1:7000")];
-            let settings = job.into_iter().chain([("SECRET", "hush"), ("TRANSPORT", asked)]);
-            command.envs(settings.map(|(name, value)| (format!("TENSORLANE_{name}"), value)));
-            command.stdout(Stdio::piped()).spawn().unwrap()
-        };
-        let outputs = [0, 1, 2, 3].map(start).map(|rank| rank.wait_with_output().unwrap());
-        assert!(outputs.iter().all(|output| output.status.success()), "{asked} on {layout:?}");
-        let report: serde_json::Value = serde_json::from_slice(&outputs[0].stdout).unwrap();
+        let report = report_of_ranks_on(layout.map(|host| &hosts[host]), |command| {
+            in_demo(command.env("TENSORLANE_TRANSPORT", asked));
+        });
         assert_eq!(report["fetches"], expected["fetches"]);
         assert_eq!(report["edges"][0]["transport"], used);
     }

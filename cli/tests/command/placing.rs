@@ -1,11 +1,11 @@
 //! `run --place auto` and `--explain`.
 
 use std::fs;
-use std::process::Stdio;
 
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
+use crate::hosts::report_of_ranks_on;
 use crate::network::Network;
 use crate::skip::*;
 use crate::*;
@@ -93,22 +93,10 @@ fn across_two_hosts_the_heaviest_edges_stay_inside_one() {
     }
     let (model, mut network) = (branches(), Network::new());
     let hosts = [network.host(1500), network.host(1500)];
-    let start = |rank: usize| {
-        let mut command = Command::new("env");
-        command.args(&hosts[rank % 2].wrapper).arg(env!("CARGO_BIN_EXE_tensorlane"));
-        run(&mut command, &model);
-        let job = [
-            ("RANK", &*rank.to_string()),
-            ("SIZE", "4"),
-            ("ADDR", "192.0.2.1:7000"),
-            ("SECRET", "hush"),
-        ];
-        command.envs(job.map(|(name, value)| (format!("TENSORLANE_{name}"), value)));
-        command.args(["--place", "auto", "--json"]).stdout(Stdio::piped()).spawn().unwrap()
-    };
-    let outputs = [0, 1, 2, 3].map(start).map(|rank| rank.wait_with_output().unwrap());
-    assert!(outputs.iter().all(|output| output.status.success()));
-    let report: Value = serde_json::from_slice(&outputs[0].stdout).unwrap();
+    let report = report_of_ranks_on([0, 1, 0, 1].map(|host| &hosts[host]), |command| {
+        run(command, &model);
+        command.args(["--place", "auto", "--json"]);
+    });
     assert_eq!(busy_ranks(&report), 4);
     for link in report["links"].as_array().unwrap() {
         let is_heavy = link["bytes"].as_u64().unwrap() >= (4 * SIDE * SIDE) as u64;

@@ -5,7 +5,7 @@ mod cases;
 use std::time::Duration;
 
 use ErrorKind::*;
-use tensorlane::{Group, Reduce, f16};
+use tensorlane::{Cancel, Group, Reduce, f16};
 
 pub use self::cases::run_cases;
 use crate::harness::*;
@@ -101,6 +101,19 @@ fn a_deadline_names_the_rank_that_skipped_the_call() {
         let error =
             fails(group.barrier().and(group.barrier()), DeadlineExceeded, "failed on rank 1");
         assert_eq!(error.rank(), Some(0));
+        world.barrier()
+    });
+}
+
+#[test]
+fn a_cancelled_call_poisons_its_group() {
+    Job::of(2).run(|world| {
+        let (group, cancel) = (everyone(&world, "all"), Cancel::new());
+        if world.rank() == 0 {
+            cancel.cancel();
+            let error = fails(group.with_cancel(&cancel).barrier(), Cancelled, "cancelled");
+            assert_eq!(group.barrier(), Err(error));
+        }
         world.barrier()
     });
 }

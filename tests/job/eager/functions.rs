@@ -3,10 +3,7 @@
 use ErrorKind::*;
 
 use super::*;
-
-fn node(name: &str, op: &str, inputs: &[&str]) -> Node {
-    Node::new(name, op, inputs).attr("T", DType::I32)
-}
+use crate::serving::int_node;
 
 fn body(nodes: impl IntoIterator<Item = Node>) -> Graph {
     let mut graph = Graph::new();
@@ -26,12 +23,12 @@ fn a_remote_function_is_sent_once_without_what_it_does_not_reach() {
         let mut inner = Graph::new();
         inner.add_function(
             "shift",
-            body([x(), ballast("b"), node("y", "AddV2", &["x", "b"])]),
+            body([x(), ballast("b"), int_node("y", "AddV2", &["x", "b"])]),
             &["x"],
             &["y"],
         )?;
         inner.add_function("unused", body([ballast("a"), ballast("b")]), &[], &["a", "b"])?;
-        inner.add(x()).add(Node::new("y", "shift", &["x"])).add(node("n", "Neg", &["x"]));
+        inner.add(x()).add(Node::new("y", "shift", &["x"])).add(int_node("n", "Neg", &["x"]));
         let mut library = Graph::new();
         library.add_function("outer", inner, &["x"], &["y", "n"])?;
         eager.define(library)?;
@@ -127,7 +124,7 @@ fn a_function_on_several_devices_reads_packed_handles() {
                 both.map(|it| it.attr("dtype", DType::I32).device(&format!("/task:{task}"))),
             );
         }
-        nodes.push(node("sum", "AddV2", &["now1", "now2"]).device("/task:2"));
+        nodes.push(int_node("sum", "AddV2", &["now1", "now2"]).device("/task:2"));
         let mut library = Graph::new();
         library.add_function("step", body(nodes), &["v", "x"], &["now1", "sum"])?;
         eager.define(library)?;
@@ -177,8 +174,11 @@ fn a_remote_call_runs_where_its_target_says() {
         tensorlane::register_op("OwnRank", &[], &number, move |_| Ok(vec![Tensor::scalar(rank)]))?;
         serve(world, |_, server, eager| {
             let mut graph = body([x(), Node::placeholder("target", DType::String)]);
-            let function =
-                body([x(), Node::new("rank", "OwnRank", &[]), node("y", "AddV2", &["x", "rank"])]);
+            let function = body([
+                x(),
+                Node::new("rank", "OwnRank", &[]),
+                int_node("y", "AddV2", &["x", "rank"]),
+            ]);
             graph.add_function("add_rank", function, &["x"], &["y"])?;
             let target = |name: &str| Tensor::from_strings([], &[name]).unwrap();
             graph.add(Node::constant("two", &target("/job:worker/task:2")));
@@ -193,7 +193,7 @@ fn a_remote_call_runs_where_its_target_says() {
                     .add(attrs.iter().fold(call, |it, (name, value)| it.attr(name, value.clone())));
             }
             eager.define(graph.clone())?;
-            let (session, ten) = (server.session(graph, Default::default())?, Tensor::scalar(10));
+            let (session, ten) = (server.session(graph, &Default::default())?, Tensor::scalar(10));
             let run = |name| {
                 session.run(&[("x", &ten), ("target", &target(name))], &["fed", "fixed"], &[])
             };

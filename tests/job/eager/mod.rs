@@ -7,6 +7,7 @@ mod ops;
 pub use tensorlane::{Attr, DType, Eager, Graph, Handle, Node, Op, Server};
 
 use crate::harness::*;
+use crate::serving::lead_on_rank_0;
 
 /// Runs `lead` on rank 0, while the others serve.
 pub fn with_eager(job: Job, lead: impl FnOnce(&World, &Server, &Eager) -> Result<()>) {
@@ -14,12 +15,7 @@ pub fn with_eager(job: Job, lead: impl FnOnce(&World, &Server, &Eager) -> Result
 }
 
 pub fn serve(world: World, lead: impl FnOnce(&World, &Server, &Eager) -> Result<()>) -> Result<()> {
-    let server = Server::start(&world, &Default::default())?;
-    if world.rank() == 0 {
-        lead(&world, &server, &server.eager()?)?;
-        server.stop()?;
-    }
-    server.join()?;
+    lead_on_rank_0(&world, |server| lead(&world, server, &server.eager()?))?;
     world.close()
 }
 

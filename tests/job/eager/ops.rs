@@ -121,7 +121,7 @@ fn a_named_variable_is_shared_with_sessions() {
     with_eager(Job::of(2), |_, server, eager| {
         let mut graph = Graph::new();
         graph.add_variable("v", &Tensor::scalar(5), "/task:1");
-        server.session(graph, Default::default())?.run(&[], &[], &["v/init"])?;
+        server.session(graph, &Default::default())?.run(&[], &[], &["v/init"])?;
         let op = on(1, "VarHandleOp").attr("dtype", DType::I32).attr("shared_name", "v");
         assert_eq!(values(&read(eager, &start(eager, &op, &[]))), [5]);
         Ok(())
@@ -205,7 +205,7 @@ fn a_registered_op_runs_eagerly_and_in_a_graph() {
                     .device("/task:1"),
             );
             assert_eq!(
-                server.session(graph, Default::default())?.run(&[], &["y"], &[])?,
+                server.session(graph, &Default::default())?.run(&[], &["y"], &[])?,
                 [Tensor::scalar(3)]
             );
             Ok(())

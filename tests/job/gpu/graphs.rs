@@ -5,6 +5,7 @@ use tensorlane::{Attr, DType, Graph, Node, Server, Session, SessionOptions};
 
 use super::kernels::agree;
 use super::*;
+use crate::serving::lead_on_rank_0;
 
 fn op(name: &str, op: &str, inputs: &[&str], device: &str) -> Node {
     Node::new(name, op, inputs).attr("T", DType::F32).attr("dtype", DType::F32).device(device)
@@ -16,14 +17,7 @@ fn waves(dims: &[usize]) -> Tensor {
 }
 
 fn lead(job: Job, main: impl FnOnce(&World, &Server) -> Result<()>) {
-    job.run(|world| {
-        let server = Server::start(&world, &Default::default())?;
-        if world.rank() == 0 {
-            main(&world, &server)?;
-            server.stop()?;
-        }
-        server.join()
-    });
+    job.run(|world| lead_on_rank_0(&world, |server| main(&world, server)));
 }
 
 /// Checks that `run` gives the same on both kinds of device. `build` gets that of each task.
@@ -37,7 +31,7 @@ fn compare(
         build(&mut graph, &format!("/task:0/{kind}:0"), &format!("/task:1/{kind}:0"));
         let mut options = SessionOptions::default();
         (options.isolated, options.soft_placement) = (true, true);
-        run(&server.session(graph, options)?)
+        run(&server.session(graph, &options)?)
     };
     for (at, (got, want)) in on("gpu")?.iter().zip(on("cpu")?).enumerate() {
         assert!(
@@ -165,7 +159,7 @@ fn without_soft_placement_what_a_gpu_lacks_is_an_error() {
         let mut graph = Graph::new();
         graph.add(Node::constant("x", &waves(&[2])).device("/gpu:0"));
         graph.add(op("atan", "Atan", &["x"], "/gpu:0")).add(op("neg", "Neg", &["x"], "/gpu:1"));
-        let session = server.session(graph, Default::default())?;
+        let session = server.session(graph, &Default::default())?;
         fails(
             session.run(&[], &["atan"], &[]),
             InvalidArgument,

@@ -38,10 +38,10 @@ pub fn check_every_way(world: &World, lens: &[usize], path: GpuPath, why: &str) 
         assert_on_gpu(&gpu, &gpu.recv(peer, "x")?, theirs, len);
         assert_on_gpu(&gpu, &gpu.recv(world.rank(), "x")?, ours, len);
     }
-    let (taken, reason) = gpu.path_from(peer).unwrap();
-    assert!(taken == path && reason.contains(why), "{taken:?}: {reason}");
+    let route = gpu.path_from(peer).unwrap();
+    assert!(route.path == path && route.reason.contains(why), "{route:?}");
     let reads = 2 * lens.iter().filter(|&&len| len > 0).count() as u64;
-    assert_eq!(world.counters()[&format!("gpu.{}_reads", path.name())], reads);
+    assert_eq!(world.counters()[&format!("gpu.{path}_reads")], reads);
     eventually(|| gpu.memory_usage().in_use == 0);
     world.barrier()
 }

@@ -4,19 +4,6 @@ use std::thread;
 
 use super::*;
 
-/// A node on a task. Attributes are `name=value`, with the value in protobuf's text format.
-fn op(name: &str, op: &str, task: usize, inputs: &[&str], attrs: &str) -> String {
-    let attr = |it: &str| {
-        it.split_once('=')
-            .map(|(key, value)| format!("attr {{ key: '{key}' value {{ {value} }} }}"))
-    };
-    let attrs: String = format!("T=type:DT_FLOAT dtype=type:DT_FLOAT {attrs}")
-        .split(' ')
-        .filter_map(attr)
-        .collect();
-    format!("node {{ name: '{name}' op: '{op}' input: {inputs:?} device: '/task:{task}' {attrs} }}")
-}
-
 fn run(session: &Session, x: &Tensor, fetches: &[String]) -> Result<Vec<Tensor>> {
     let signature = Signature { feeds: vec!["x".into()], fetches: fetches.into(), targets: vec![] };
     let prepared = session.prepare(&signature, &[], Wait::FOREVER)?;

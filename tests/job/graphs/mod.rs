@@ -15,10 +15,17 @@ use tensorlane_worker::Files;
 
 use crate::harness::*;
 
-fn node(name: &str, op: &str, task: u32, inputs: &[&str]) -> String {
-    let key = if op == "Placeholder" { "dtype" } else { "T" };
-    let rest = format!("device: '/task:{task}' attr {{ key: '{key}' value {{ type: DT_FLOAT }} }}");
-    format!("node {{ name: '{name}' op: '{op}' input: {inputs:?} {rest} }}")
+/// A node on a task. Attributes are `name=value`, with the value in protobuf's text format.
+fn op(name: &str, op: &str, task: usize, inputs: &[&str], attrs: &str) -> String {
+    let attr = |it: &str| {
+        it.split_once('=')
+            .map(|(key, value)| format!("attr {{ key: '{key}' value {{ {value} }} }}"))
+    };
+    let attrs: String = format!("T=type:DT_FLOAT dtype=type:DT_FLOAT {attrs}")
+        .split(' ')
+        .filter_map(attr)
+        .collect();
+    format!("node {{ name: '{name}' op: '{op}' input: {inputs:?} device: '/task:{task}' {attrs} }}")
 }
 
 /// A session, and its plan that feeds `x` and fetches `out`.
@@ -45,11 +52,11 @@ fn master_of(endpoint: &Endpoint) -> Result<Master> {
 /// `out` is (x x) + (x x)(x x), worked out over three ranks. Large inputs go to the pool.
 fn prepare(master: &Master) -> Result<Model> {
     let nodes = [
-        node("x", "Placeholder", 0, &[]),
-        node("square", "MatMul", 1, &["x", "x"]),
-        node("twin", "MatMul", 1, &["x", "x"]),
-        node("fourth", "MatMul", 2, &["square", "twin"]),
-        node("out", "AddV2", 1, &["square", "fourth"]),
+        op("x", "Placeholder", 0, &[], ""),
+        op("square", "MatMul", 1, &["x", "x"], ""),
+        op("twin", "MatMul", 1, &["x", "x"], ""),
+        op("fourth", "MatMul", 2, &["square", "twin"], ""),
+        op("out", "AddV2", 1, &["square", "fourth"], ""),
     ];
     prepare_nodes(master, &nodes)
 }
@@ -147,8 +154,8 @@ fn a_worker_that_only_computes_hears_that_its_step_is_aborted() {
     let job = cluster(Job::of(3), |master, model| {
         // Far more work than the test has patience for, and nothing to receive after `x`.
         let name = |n| if n == 20_000 { "out".into() } else { format!("n{n}") };
-        let mut nodes = vec![node("x", "Placeholder", 0, &[]), node("n0", "Neg", 1, &["x"])];
-        nodes.extend((1..=20_000).map(|n| node(&name(n), "MatMul", 1, &[&name(n - 1), "x"])));
+        let mut nodes = vec![op("x", "Placeholder", 0, &[], ""), op("n0", "Neg", 1, &["x"], "")];
+        nodes.extend((1..=20_000).map(|n| op(&name(n), "MatMul", 1, &[&name(n - 1), "x"], "")));
         let endless = prepare_nodes(master, &nodes)?;
         let brief = Wait::within(Duration::from_millis(300));
         fails(endless.run(ones(2000, 2000), brief).map(drop), DeadlineExceeded, "timed out");
@@ -164,11 +171,11 @@ fn the_node_on_the_critical_path_runs_first() {
     let master = master_of(&endpoint).unwrap();
     for critical in ["a", "b"] {
         let nodes = [
-            node("x", "Placeholder", 0, &[]),
-            node("a", "MatMul", 0, &["x", "x"]),
-            node("b", "MatMul", 0, &["x", "x"]),
-            node("later", "Neg", 0, &[critical]),
-            node("out", "Identity", 0, &["x", "^a", "^b", "^later"]),
+            op("x", "Placeholder", 0, &[], ""),
+            op("a", "MatMul", 0, &["x", "x"], ""),
+            op("b", "MatMul", 0, &["x", "x"], ""),
+            op("later", "Neg", 0, &[critical], ""),
+            op("out", "Identity", 0, &["x", "^a", "^b", "^later"], ""),
         ];
         let model = prepare_nodes(&master, &nodes).unwrap();
         let step = model.run(ones(2, 3), Wait::FOREVER);

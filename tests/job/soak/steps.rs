@@ -27,7 +27,8 @@ pub fn run(shift: &Shift<'_>, server: &Server) {
     let (mut rng, last) = (shift.phase.rng("steps"), format!("n{NODES}"));
     for _ in 0..SESSIONS {
         let (graph, factor) = sums(&shift.phase.members, &mut rng);
-        let session = server.session(graph, Default::default()).unwrap().with_cancel(&shift.cancel);
+        let session =
+            server.session(graph, &Default::default()).unwrap().with_cancel(&shift.cancel);
         for _ in 0..STEPS {
             let (first, len) = (rng.i32(-1000..1000), spread(&mut rng, 19));
             let (values, timeout) = (Vec::from_iter((first..).take(len)), timeout(&mut rng));
