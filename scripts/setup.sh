@@ -9,7 +9,8 @@ PATH=$PATH:$HOME/.cargo/bin:/usr/sbin:/sbin
 # The oldest compiler that builds the project.
 rust_version=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
 tools=(ruff==0.17.8 mypy==2.5.0 'maturin[patchelf]>=1.9,<2')
-pytorch=(python=3.12 pytorch-cpu=2.13 numpy ml_dtypes safetensors huggingface_hub pytest mypy pip)
+torch=2.13
+beside_torch=(numpy ml_dtypes safetensors huggingface_hub pytest mypy pip)
 tensorflow='tensorflow-cpu==2.22.0'
 python_peers=(mpi4py nixl-cu12)
 mpi=(openmpi=5 ucx)
@@ -108,11 +109,15 @@ install_tensorflow() {
   fi
 }
 
+find_conda() {
+  command -v micromamba || command -v mamba || command -v conda
+}
+
 # from_conda FOLDER PACKAGE...
 from_conda() {
   local conda folder=$1 packages=("${@:2}")
   [ "$(cat "$folder/installed" 2>/dev/null)" != "${packages[*]}" ] || return 0
-  if ! conda=$(command -v micromamba || command -v mamba || command -v conda); then
+  if ! conda=$(find_conda); then
     echo "These come from conda-forge: ${packages[*]}. Install micromamba or conda, and run this again." >&2
     exit 1
   fi
@@ -125,7 +130,15 @@ from_conda() {
 
 # The Python for tests/python, and a real checkpoint for it to publish.
 install_pytorch() {
-  from_conda target/pytorch "${pytorch[@]}"
+  local packages=("torch==$torch.*" "${beside_torch[@]}")
+  if find_conda >/dev/null; then
+    from_conda target/pytorch python=3.12 pytorch-cpu=$torch "${beside_torch[@]}"
+  elif [ "$(cat target/pytorch/installed 2>/dev/null)" != "${packages[*]}" ]; then
+    echo "Installing ${packages[*]} in target/pytorch. With micromamba or conda it would be gigabytes smaller"
+    python3 -m venv --clear target/pytorch
+    target/pytorch/bin/pip install --quiet --disable-pip-version-check --no-compile --no-cache-dir "${packages[@]}"
+    echo "${packages[*]}" >target/pytorch/installed
+  fi
   if [ ! -s target/distilgpt2/model.safetensors ]; then
     echo "Downloading distilbert/distilgpt2 from Hugging Face into target/distilgpt2"
     target/pytorch/bin/hf download --quiet distilbert/distilgpt2 model.safetensors --local-dir target/distilgpt2
@@ -136,7 +149,7 @@ install_pytorch() {
 install_python_peers() {
   [ "$(cat target/python-peers/installed 2>/dev/null)" != "${python_peers[*]}" ] || return 0
   echo "Installing ${python_peers[*]} in target/python-peers"
-  target/pytorch/bin/python -m venv --clear --system-site-packages --without-pip target/python-peers
+  scripts/pytorch-venv.sh target/python-peers
   target/python-peers/bin/python -m pip install --quiet --no-deps "${python_peers[@]}"
   echo "${python_peers[*]}" >target/python-peers/installed
 }

@@ -15,7 +15,7 @@ fi
 
 place=$(mktemp -d)
 trap 'rm -rf "$place"' EXIT
-target/pytorch/bin/python -m venv --system-site-packages --without-pip "$place"
+scripts/pytorch-venv.sh "$place"
 "$place/bin/python" -m pip install --quiet --no-index "$WHEELS"/tensorlane-*.whl
 checkout=$PWD
 cd "$place"

@@ -2,10 +2,9 @@
 
 use std::fmt;
 
-use tensorlane_rendezvous_rdma::LocalGpu;
+use tensorlane_rendezvous_rdma::{Key, LocalGpu};
 use tensorlane_tensor::{Allocator, Shape, raw};
 
-use crate::world::key;
 use crate::{DType, Element, GpuPath, MemoryUsage, Result, Tensor, TensorMut, World};
 
 /// The GPU that this rank was given, from [`World::gpu`]. It keeps the world open.
@@ -118,13 +117,16 @@ impl Gpu {
     /// As [`World::send`]. The receiver gets what the kernels that are now in the stream leave in the
     /// tensor, and may take it to its GPU or, with any of [`World`]'s receives, to its host.
     pub fn send(&self, to: usize, name: &str, tensor: &GpuTensor) -> Result<()> {
-        self.world.endpoint().send_gpu(key(to, name), &tensor.0, self.world.patience.start())
+        self.world.endpoint().send_gpu(Key::user(to, name), &tensor.0, self.world.patience.start())
     }
 
     /// As [`World::recv`], to this GPU, whether the tensor was sent from a GPU or from a host. It has
     /// all arrived when the call returns.
     pub fn recv(&self, from: usize, name: &str) -> Result<GpuTensor> {
-        self.world.endpoint().recv_gpu(key(from, name), self.world.patience.start()).map(GpuTensor)
+        self.world
+            .endpoint()
+            .recv_gpu(Key::user(from, name), self.world.patience.start())
+            .map(GpuTensor)
     }
 
     /// As [`World::recv_into`]. It first waits for the kernels in the stream, which `recv` does not.
@@ -134,7 +136,7 @@ impl Gpu {
             into.0 = tensorlane_gpu::GpuTensor::scratch(memory, into.dtype(), into.shape())?;
         }
         let received =
-            endpoint.recv_gpu_into(key(from, name), &into.0, self.world.patience.start());
+            endpoint.recv_gpu_into(Key::user(from, name), &into.0, self.world.patience.start());
         // After an error, a NIC may still be writing to the old memory.
         received.inspect_err(|_| _ = into.0.detach(memory))
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tensorlane_base::{Settings, Wait, complain};
 use tensorlane_collective::Groups;
-use tensorlane_rendezvous_rdma::{Channel, Device, Endpoint, Key, Take};
+use tensorlane_rendezvous_rdma::{Device, Endpoint, Key, Take};
 use tensorlane_tensor::{Allocator, BufferMut, Shape, raw};
 
 use crate::{
@@ -50,10 +50,6 @@ impl Drop for Member {
 
 fn warn(message: impl fmt::Display) {
     complain(format_args!("warning: {message}"));
-}
-
-pub(crate) fn key(peer: usize, name: &str) -> Key<'_> {
-    Key { peer, channel: Channel::User, name }
 }
 
 impl World {
@@ -165,7 +161,7 @@ impl World {
     /// while the connection is full, and has sent nothing if that wait fails.
     #[inline]
     pub fn send(&self, to: usize, name: &str, tensor: impl Borrow<Tensor>) -> Result<()> {
-        self.endpoint().send(key(to, name), tensor.borrow(), self.patience.start())
+        self.endpoint().send(Key::user(to, name), tensor.borrow(), self.patience.start())
     }
 
     /// Waits for the next tensor that rank `from` sends under `name`, and reads it into this rank's
@@ -176,7 +172,7 @@ impl World {
     /// [`Aborted`](crate::ErrorKind::Aborted); [`Pending::wait_timeout`] has no such case.
     #[inline]
     pub fn recv(&self, from: usize, name: &str) -> Result<Tensor> {
-        self.endpoint().recv(key(from, name), Take::Copy, self.patience.start())
+        self.endpoint().recv(Key::user(from, name), Take::Copy, self.patience.start())
     }
 
     /// As [`recv`](Self::recv), into a tensor of the caller's.
@@ -192,14 +188,14 @@ impl World {
         name: &str,
         into: &mut TensorMut<T>,
     ) -> Result<()> {
-        self.endpoint().recv_into(key(from, name), into, self.patience.start())
+        self.endpoint().recv_into(Key::user(from, name), into, self.patience.start())
     }
 
     /// As [`recv`](Self::recv), but on one host the result is the sender's own bytes, read-only.
     /// The sender's memory is held until the result and all its clones have dropped.
     #[inline]
     pub fn recv_view(&self, from: usize, name: &str) -> Result<Tensor> {
-        self.endpoint().recv(key(from, name), Take::View, self.patience.start())
+        self.endpoint().recv(Key::user(from, name), Take::View, self.patience.start())
     }
 
     /// As [`send`](Self::send), with a result that is ready when the tensor's memory is no longer
@@ -212,7 +208,7 @@ impl World {
         tensor: impl Borrow<Tensor>,
     ) -> Result<Pending<()>> {
         self.pending(self.endpoint().start_send(
-            key(to, name),
+            Key::user(to, name),
             tensor.borrow(),
             self.patience.start(),
         ))
@@ -220,7 +216,7 @@ impl World {
 
     /// Starts a [`recv`](Self::recv), which goes on while the caller does something else.
     pub fn start_recv(&self, from: usize, name: &str) -> Result<Pending<Tensor>> {
-        self.pending(self.endpoint().start_recv(key(from, name), Take::Copy))
+        self.pending(self.endpoint().start_recv(Key::user(from, name), Take::Copy))
     }
 
     /// Starts a [`recv_into`](Self::recv_into), which owns `into` until it is done.
@@ -230,12 +226,12 @@ impl World {
         name: &str,
         into: TensorMut<T>,
     ) -> Result<Pending<TensorMut<T>>> {
-        self.pending(self.endpoint().start_recv_into(key(from, name), into))
+        self.pending(self.endpoint().start_recv_into(Key::user(from, name), into))
     }
 
     /// Starts a [`recv_view`](Self::recv_view).
     pub fn start_recv_view(&self, from: usize, name: &str) -> Result<Pending<Tensor>> {
-        self.pending(self.endpoint().start_recv(key(from, name), Take::View))
+        self.pending(self.endpoint().start_recv(Key::user(from, name), Take::View))
     }
 
     fn pending<T>(

@@ -19,4 +19,5 @@ pub use cluster::Cluster;
 pub use frame::Lodging;
 #[cfg(feature = "fuzz")]
 pub use fuzz::check_link;
+pub use meeting::invitation::new_secret;
 pub use membership::Event;

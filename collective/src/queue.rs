@@ -1,7 +1,6 @@
 //! Keeping a member's calls in the order that they were made, when some go on in the background.
 
 use std::collections::VecDeque;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -9,7 +8,7 @@ use std::task::Waker;
 use std::thread::{self, ThreadId};
 
 use parking_lot::Mutex;
-use tensorlane_base::{Context, Result, Wait, error, unparker};
+use tensorlane_base::{Context, Result, Wait, catching, error, unparker};
 
 type Work = Box<dyn FnOnce() + Send>;
 
@@ -58,9 +57,9 @@ impl Queue {
             self.0.is_busy.store(true, Release);
         }
         state.waiting.push_back(Box::new(move || {
-            let outcome = catch_unwind(AssertUnwindSafe(work));
+            let outcome = catching("the call", work);
             let mut slot = slot.lock();
-            slot.outcome = Some(outcome.unwrap_or_else(|_| Err(error!(Internal, "it panicked"))));
+            slot.outcome = Some(outcome);
             slot.sleeper.take().into_iter().for_each(Waker::wake);
         }));
         Ok(started)

@@ -3,7 +3,7 @@
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use tensorlane_base::{Result, Wait, error};
-use tensorlane_rendezvous_rdma::{self as rendezvous, Channel, Delivery, Endpoint, Key, Take};
+use tensorlane_rendezvous_rdma::{self as rendezvous, Delivery, Endpoint, Key, Take};
 use tensorlane_tensor::{BufferMut, raw};
 
 use crate::arguments::Timeout;
@@ -12,10 +12,6 @@ use crate::errors::exception;
 use crate::memory::Loan;
 use crate::tensor::Output;
 use crate::waiting;
-
-pub fn key(peer: usize, name: &str) -> Key<'_> {
-    Key { peer, channel: Channel::User, name }
-}
 
 pub enum Transfer {
     Send(rendezvous::Pending<()>),

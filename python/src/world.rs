@@ -11,7 +11,7 @@ use pyo3::types::PyMapping;
 use tensorlane_base::settings::{Exchange, Job, MAX_RANKS, Meeting, Relay};
 use tensorlane_base::{Result, Settings, error};
 use tensorlane_collective::Groups;
-use tensorlane_rendezvous_rdma::{Endpoint, Take, Version};
+use tensorlane_rendezvous_rdma::{Endpoint, Key, Take, Version};
 use tensorlane_tensor::{Allocator, Shape};
 
 use crate::arguments::{Count, Timeout, counts, items};
@@ -21,7 +21,7 @@ use crate::errors::{OrRaise, invalid};
 use crate::group::Group;
 use crate::published::PublishedSet;
 use crate::tensor::{Output, Tensor};
-use crate::transfers::{Pending, Transfer, key};
+use crate::transfers::{Pending, Transfer};
 use crate::waiting::wait;
 
 /// This process's place in a job, from `tensorlane.join`.
@@ -161,8 +161,8 @@ impl World {
             let stays = !copy && array.share(endpoint).is_some();
             let tensor = array.to_tensor(endpoint, stays)?;
             match stays {
-                true => endpoint.start_send(key(to.0, name), &tensor, wait)?.wait(wait),
-                false => endpoint.send(key(to.0, name), &tensor, wait),
+                true => endpoint.start_send(Key::user(to.0, name), &tensor, wait)?.wait(wait),
+                false => endpoint.send(Key::user(to.0, name), &tensor, wait),
             }
         })
     }
@@ -182,7 +182,7 @@ impl World {
     ) -> PyResult<Pending> {
         let (py, array, endpoint) = (array.py(), Array::of(array)?, &self.endpoint);
         let send = wait(py, timeout, |wait| {
-            endpoint.start_send(key(to.0, name), &array.to_tensor(endpoint, !copy)?, wait)
+            endpoint.start_send(Key::user(to.0, name), &array.to_tensor(endpoint, !copy)?, wait)
         })?;
         Ok(Pending::new(endpoint, Transfer::Send(send), None))
     }
@@ -198,7 +198,7 @@ impl World {
         out: Option<Bound<'_, PyAny>>,
         timeout: Option<Timeout>,
     ) -> PyResult<Py<PyAny>> {
-        let (endpoint, key) = (&self.endpoint, key(source.0, name));
+        let (endpoint, key) = (&self.endpoint, Key::user(source.0, name));
         let Some(out) = out else {
             return wait(py, timeout, |wait| {
                 Output::of(endpoint.recv(key, Take::Copy, wait)?, endpoint)
@@ -237,7 +237,7 @@ impl World {
             self.endpoint.check_open()?;
             Transfer::receive(
                 &self.endpoint,
-                key(source.0, name),
+                Key::user(source.0, name),
                 into.as_ref().map(|it| &it.0),
                 false,
             )

@@ -76,6 +76,14 @@ pub struct Key<'a> {
     pub name: &'a str,
 }
 
+impl<'a> Key<'a> {
+    /// On the user's channel.
+    #[inline]
+    pub fn user(peer: Rank, name: &'a str) -> Self {
+        Self { peer, channel: Channel::User, name }
+    }
+}
+
 /// Refuses a name that would not fit a message.
 #[inline]
 pub fn check_name(name: &str) -> Result<()> {

@@ -83,9 +83,7 @@ pub fn run(plan: &Plan<'_>) -> Result<u8> {
     let (_port, address) =
         reserve_port().context(|| "cannot find a port on the loopback interface")?;
     let (desk, mut group) = (Desk::open()?, Group::new()?);
-    let secret = [getrandom::u64(), getrandom::u64()].into_iter().collect::<Result<Vec<_>, _>>();
-    let secret: String =
-        secret.map_err(io::Error::from)?.iter().map(|it| format!("{it:016x}")).collect();
+    let secret = tensorlane_cluster::new_secret()?;
 
     let mut pipes = Vec::new();
     for rank in 0..plan.ranks {

@@ -89,6 +89,11 @@ impl Host {
     }
 }
 
+/// A secret for a new job.
+pub fn new_secret() -> io::Result<String> {
+    Ok(format!("{:016x}{:016x}", getrandom::u64()?, getrandom::u64()?))
+}
+
 pub struct Invitation {
     secret: String,
     /// As rank 0 bound it.
@@ -100,7 +105,7 @@ pub struct Invitation {
 impl Invitation {
     /// With a new secret.
     pub fn new(host: &Host, addresses: Vec<IpAddr>, listener: SocketAddr) -> io::Result<Self> {
-        let secret = format!("{:016x}{:016x}", getrandom::u64()?, getrandom::u64()?);
+        let secret = new_secret()?;
         let host = host.name.chars().filter(|it| it.is_ascii_alphanumeric() || "-._".contains(*it));
         Ok(Self { secret, listener, addresses, host: host.collect() })
     }

@@ -1,0 +1,11 @@
+#!/usr/bin/env bash
+# Makes FOLDER an empty Python environment that also sees the packages of target/pytorch.
+#
+#   pytorch-venv.sh FOLDER
+set -euo pipefail
+python=$(cd "$(dirname "$0")/.." && pwd)/target/pytorch/bin/python
+packages='import sysconfig; print(sysconfig.get_path("purelib"))'
+
+# --system-site-packages would skip them if target/pytorch were itself a virtual environment.
+"$python" -m venv --clear --without-pip "$1"
+"$python" -c "$packages" >"$("$1/bin/python" -c "$packages")/pytorch.pth"
