@@ -39,10 +39,10 @@ lint:
 test: lint
 	scripts/test.sh
 
-# The API's docs; many more simulator seeds; all but the unit tests twice more in an optimised build, to find
+# Installing; the API's docs; many more simulator seeds; all but the unit tests twice more in an optimised build, to find
 # races; a server's memory over many steps and sessions; the kernels against TensorFlow on a new seed; and
 # the GPU's under CUDA 13's compiler, and from the bundle.
-test-full: test
+test-full: test test-install
 	RUSTDOCFLAGS="-D warnings" cargo doc --package tensorlane --no-deps --all-features --locked
 	SIMULATOR_SEEDS=10000 $(TESTS) --lib simulator
 	for round in 1 2; do COLLECTIVE_ROUNDS=$$((round * round)) scripts/test.sh --release || exit 1; done

@@ -32,6 +32,7 @@ OVER_PEER, OVER_LIMIT = {8: 1.0, 4 * KIB: 0.5}, 1.1
 TOUCHED, VIEWED = 1.05, {MIB: 0.5, 64 * MIB: 0.7}
 # From and to heap memory, over Open MPI's with its defaults.
 FOREIGN = 1.0
+IN_PLACE = "limit, view"
 SHM = ["--transport", "shm"]
 
 
@@ -41,7 +42,7 @@ def limits() -> Iterator[Contestant]:
     def run(how: str, _: str, size: int) -> Times:
         return harness([program, how, str(size)])
 
-    for how in ("memcpy", "stream", "rotate"):
+    for how in ("memcpy", "stream", "rotate", "view"):
         yield Contestant(f"limit, {how}", ("latency",), partial(run, how))
 
 
@@ -59,7 +60,7 @@ def report_latency(
     lines: Lines = defaultdict(dict)
     for size in SIZES:
         times = results["latency", size, touch]
-        peer, limit = best(times, others), best(times, bounds)
+        peer, limit = best(times, others), best(times, [it for it in bounds if it.name != IN_PLACE])
         drawn = {"tensorlane": "copy", "limit": limit} | ({"view": "view"} if touch else {})
         for label, name in drawn.items():
             lines[label][show_size(size)] = ratio(times, name, peer)
@@ -69,8 +70,12 @@ def report_latency(
         row.append(
             Ratio(ratio(times, "copy", limit), None if target else OVER_LIMIT, is_race=False)
         )
-        rows.append(row + ([Ratio(ratio(times, "view", peer), VIEWED.get(size))] if touch else []))
-    headings = [*HEADINGS, "Limit, µs", "Ours / peer", "Ours / limit"] + ["`view` / peer"] * touch
+        if touch:
+            row.append(Ratio(ratio(times, "view", peer), VIEWED.get(size)))
+            row.append(Ratio(ratio(times, "view", IN_PLACE), is_race=False))
+        rows.append(row)
+    headings = [*HEADINGS, "Limit, µs", "Ours / peer", "Ours / limit"]
+    headings += ["`view` / peer", "`view` / its limit"] * touch
     title = f"`bench latency{' --touch' * touch}`"
     publish(f"latency{'-touch' * touch}", title, headings, rows, lines)
     return lines

@@ -30,9 +30,10 @@ def compile_c(source: str, name: str, compiler: str, *flags: str) -> str:
 
 
 def harness(command: list[str], env: dict[str, str] | None = None) -> Times:
-    """Runs a program built on peers/harness.h."""
+    """Runs a program built on peers/harness.h. Of several ways to do one thing, its best counts."""
     rows = (line.split() for line in output(command, env).splitlines())
-    return {row[1] == "1": float(row[3]) for row in rows if len(row) == 4}
+    times = [(row[1] == "1", float(row[3])) for row in rows if len(row) == 4]
+    return dict(sorted(times, reverse=True))
 
 
 def mpi(name: str, command: list[str], env: dict[str, str]) -> Contestant:

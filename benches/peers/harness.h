@@ -16,6 +16,8 @@
 #include <time.h>
 
 #define HUGE_PAGE ((size_t)2 << 20)
+/* How much more than one tensor a sender has if it writes each to a new place, as tensorlane's arena does. */
+#define ROTATION ((size_t)2 << 20)
 
 static inline void require(bool ok, const char *what) {
     if (!ok) {
@@ -52,6 +54,12 @@ static inline void check_stamp(const void *bytes, size_t len, uint64_t stamp) {
 #pragma GCC unroll 4
     for (size_t i = 0; i < len / 8; i++) differences |= words[i] ^ stamp;
     require(differences == 0, "the data arrived whole");
+}
+
+/* Where the tensor after the one `at` goes, in a buffer of `room` bytes. */
+static inline size_t rotate(size_t at, size_t len, size_t room) {
+    at += round_up(len, 64);
+    return at + len <= room ? at : 0;
 }
 
 /* How many round trips or reads make a sample. */

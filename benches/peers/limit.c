@@ -1,7 +1,7 @@
 /* The one-copy limit: two processes pass a flag back and forth, and each copies the other's shared
  * buffer into its own. Nothing is matched, counted or released.
- * Usage: limit memcpy|stream|rotate BYTES. "stream" uses non-temporal stores where the processor has
- * them. "rotate" writes each tensor to the next part of a larger buffer, as tensorlane's arena would. */
+ * Usage: limit memcpy|stream|rotate|view BYTES. "stream" uses non-temporal stores where the processor has
+ * them. "rotate" writes each tensor to the next part of a larger buffer. So does "view", and copies nothing. */
 #include "harness.h"
 #include <signal.h>
 #include <stdatomic.h>
@@ -12,7 +12,6 @@
 #include <immintrin.h>
 #endif
 
-enum { ROTATION = 2 << 20 };
 enum { COLLAPSE = 25 }; /* MADV_COLLAPSE, which older headers lack */
 
 typedef struct {
@@ -51,11 +50,11 @@ static void copy(bool stream, char *to, const char *from, size_t len) {
 }
 
 int main(int argc, char **argv) {
-    require(argc == 3, "usage: limit memcpy|stream|rotate BYTES");
-    bool stream = strcmp(argv[1], "stream") == 0;
+    require(argc == 3, "usage: limit memcpy|stream|rotate|view BYTES");
+    bool stream = strcmp(argv[1], "stream") == 0, view = strcmp(argv[1], "view") == 0;
     size_t len = strtoull(argv[2], NULL, 10);
     Flag *flags = (Flag *)shared(4 * sizeof(Flag));
-    size_t stride = round_up(len, 64), room = stride + (strcmp(argv[1], "rotate") ? 0 : ROTATION);
+    size_t room = len + (view || strcmp(argv[1], "rotate") == 0 ? ROTATION : 0);
     char *sources[] = {shared(room), shared(room)}, *destinations[] = {shared(len), shared(len)};
     pid_t child = fork();
     require(child >= 0, "fork");
@@ -67,20 +66,20 @@ int main(int argc, char **argv) {
 
     uint64_t turn = 0;
     size_t at = 0;
-    for (int touch = 0; touch < 2; touch++) {
+    for (int touch = view; touch < 2; touch++) {
         Timing timing = start_timing(len, touch, 2 * batch(len));
         for (size_t round = 1; round <= timing.rounds; round++) {
             read_clock(&timing, round);
             for (size_t hop = 0; hop < timing.operations; hop++) {
                 int sender = turn++ % 2;
-                if (touch && sender == 0) at = at + 2 * stride <= room ? at + stride : 0;
+                if (touch && sender == 0) at = rotate(at, len, room);
                 if (sender == rank) {
                     if (touch) write_stamp(sources[rank] + at, len, turn);
                     atomic_store_explicit(&flags[rank].round, turn, memory_order_release);
                 } else {
                     while (atomic_load_explicit(&flags[sender].round, memory_order_acquire) != turn) {}
-                    copy(stream, destinations[rank], sources[sender] + at, len);
-                    if (touch) check_stamp(destinations[rank], len, turn);
+                    if (!view) copy(stream, destinations[rank], sources[sender] + at, len);
+                    if (touch) check_stamp(view ? sources[sender] + at : destinations[rank], len, turn);
                 }
             }
         }

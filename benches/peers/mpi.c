@@ -18,7 +18,7 @@ static void *allocate(size_t len) {
     return memset(bytes, 0, len);
 }
 
-static void send_one(const Timing *timing, uint64_t stamp) {
+static void send_one(const Timing *timing, uint64_t stamp, char *source) {
     if (timing->touch) write_stamp(source, timing->len, stamp);
     MPI_Send(source, timing->len, MPI_BYTE, 1 - rank, 0, MPI_COMM_WORLD);
 }
@@ -28,13 +28,16 @@ static void receive_one(const Timing *timing, uint64_t stamp) {
     if (timing->touch) check_stamp(destination, timing->len, stamp);
 }
 
-static void latency(size_t len, bool touch) {
+/* The source has `room` bytes, through which the tensors rotate. */
+static void latency(size_t len, bool touch, char *source, size_t room) {
+    size_t at = 0;
     Timing timing = start_timing(len, touch, 2 * batch(len));
     for (size_t round = 1; round <= timing.rounds; round++) {
         read_clock(&timing, round);
         for (size_t stamp = round * 64; stamp < round * 64 + batch(len); stamp++) {
             if (rank == 1) receive_one(&timing, stamp);
-            send_one(&timing, stamp);
+            at = rotate(at, len, room);
+            send_one(&timing, stamp, source + at);
             if (rank == 0) receive_one(&timing, stamp);
         }
     }
@@ -121,8 +124,11 @@ int main(int argc, char **argv) {
     destination = allocate(len);
     write_stamp(source, len, 7 + rank);
     if (strcmp(argv[1], "latency") == 0) {
-        latency(len, false);
-        latency(len, true);
+        latency(len, false, source, len);
+        latency(len, true, source, len);
+#ifndef PLAIN_MEMORY
+        if (len < ROTATION) latency(len, true, allocate(len + ROTATION), len + ROTATION);
+#endif
     } else if (strcmp(argv[1], "bandwidth") == 0) {
         bandwidth(len);
     } else if (strcmp(argv[1], "allreduce") == 0) {

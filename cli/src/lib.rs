@@ -92,5 +92,5 @@ fn completions(shell: clap_complete::Shell) -> Result<ExitCode> {
 
 /// Ends with status 2, for flags that are each valid but make no sense together.
 fn wrong_call(message: &str) -> ! {
-    Command::command().error(clap::error::ErrorKind::ArgumentConflict, message).exit()
+    clap::Error::raw(clap::error::ErrorKind::ArgumentConflict, format!("{message}\n")).exit()
 }

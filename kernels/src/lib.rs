@@ -20,5 +20,5 @@ mod threads;
 mod training;
 mod walk;
 
-pub use kernel::Kernel;
+pub use kernel::{Built, Kernel};
 pub use table::instantiate;

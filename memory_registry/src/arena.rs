@@ -21,6 +21,9 @@ use crate::classes::{Classes, block_size};
 use crate::rest::{LARGEST_RESTING, Resting};
 use crate::space::FreeSpace;
 
+/// An arena with this many of the smallest chunks adds no other for the sake of resting blocks.
+const CHUNKS_FOR_REST: usize = 3;
+
 /// How much registered memory a rank has. All figures but the counts are in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -171,12 +174,17 @@ impl Allocator for Arena {
 
 impl Pool {
     fn carve(&mut self, size: usize, on_retire: &Waker) -> Result<Extent> {
-        // Rest is worth a small chunk, but neither a large one nor an error.
-        let may_rest = size <= LARGEST_RESTING;
-        let found = self.space.take(size).or_else(|| self.reclaim(size, may_rest));
+        let is_beside_rest = size <= LARGEST_RESTING && !self.resting.is_empty();
+        let found =
+            if is_beside_rest { self.take_beside_rest(size) } else { self.space.take(size) };
+        let found = found.or_else(|| {
+            let rested = std::iter::from_fn(|| self.resting.pop());
+            self.classes.drain().chain(rested).for_each(|it| self.space.give(it.place, it.size));
+            self.space.take(size)
+        });
         let place = match found {
             Some(place) => place,
-            None => self.grow(size, on_retire).or_else(|it| self.reclaim(size, false).ok_or(it))?,
+            None => self.grow(size, on_retire)?,
         };
         let chunk = self.chunks.get_mut(&place.region).expect("free space lies in a chunk");
         let end = (place.offset + size).next_multiple_of(HUGE_PAGE);
@@ -192,11 +200,18 @@ impl Pool {
         Ok(Extent { place, start, size })
     }
 
-    /// Takes `size` bytes of the free space, after giving it the blocks that were kept for reuse.
-    fn reclaim(&mut self, size: usize, may_rest: bool) -> Option<Place> {
-        let woken = std::iter::from_fn(|| if may_rest { None } else { self.resting.pop() });
-        self.classes.drain().chain(woken).for_each(|it| self.space.give(it.place, it.size));
-        self.space.take(size)
+    /// Rest is worth a few small chunks. It is not worth a large range, where one small tensor that
+    /// lives long would keep the whole chunk from being given up.
+    fn take_beside_rest(&mut self, size: usize) -> Option<Place> {
+        self.space.take_within(size, HUGE_PAGE).or_else(|| {
+            self.classes.drain().for_each(|it| self.space.give(it.place, it.size));
+            self.space.take_within(size, HUGE_PAGE).or_else(|| {
+                let small = self.chunks.values().filter(|it| it.region.bytes().len() == HUGE_PAGE);
+                let has_room = self.usage.limit - self.usage.reserved >= HUGE_PAGE;
+                let may_grow = has_room && small.count() < CHUNKS_FOR_REST;
+                may_grow.then(|| self.add_chunk(HUGE_PAGE, size).ok())?
+            })
+        })
     }
 
     #[inline]
@@ -224,6 +239,10 @@ impl Pool {
         }
         // Growing by a fraction keeps the number of chunks, and so of descriptors, logarithmic.
         let len = (self.usage.reserved / 8).next_multiple_of(HUGE_PAGE).clamp(needed, room);
+        self.add_chunk(len, size)
+    }
+
+    fn add_chunk(&mut self, len: usize, size: usize) -> Result<Place> {
         let region = Arc::new(Region::new(len)?);
         if let Some((memory, node)) = region.shared().zip(self.node) {
             // Containers often forbid this. Pages then follow the thread that first touches them.
@@ -376,6 +395,21 @@ mod tests {
         share(&roomy, 4096);
         drop(roomy.allocate(64 * MIB));
         assert_eq!(roomy.usage().chunks_made, 1);
+    }
+
+    #[test]
+    fn rest_pushes_no_small_tensor_into_a_large_chunk_and_takes_few_chunks() {
+        let arena = arena(128 * MIB);
+        let mut held = vec![arena.allocate(64).unwrap()];
+        drop(arena.allocate(64 * MIB));
+        (0..100).for_each(|_| _ = share(&arena, MIB / 16));
+        held.push(arena.allocate(100 << 10).unwrap());
+        assert!(arena.allocate(100 * MIB).is_ok());
+        for _ in 0..100 {
+            share(&arena, MIB / 16);
+            held.push(arena.allocate(MIB / 2).unwrap());
+        }
+        assert!(arena.usage().chunks <= CHUNKS_FOR_REST + 1);
     }
 
     #[test]

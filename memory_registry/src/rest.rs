@@ -21,6 +21,10 @@ impl<T> Resting<T> {
         Self { blocks: VecDeque::new(), bytes: 0 }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.blocks.is_empty()
+    }
+
     #[inline]
     pub fn push(&mut self, size: usize, block: T) {
         self.blocks.push_back((size, block));

@@ -15,7 +15,13 @@ pub struct FreeSpace {
 impl FreeSpace {
     /// Carves `len` bytes from the start of the smallest range that has them.
     pub fn take(&mut self, len: usize) -> Option<Place> {
-        let &(found, region, offset) = self.by_len.range((len, 0, 0)..).next()?;
+        self.take_within(len, usize::MAX)
+    }
+
+    /// As `take`, unless that range is longer than `most`.
+    pub fn take_within(&mut self, len: usize, most: usize) -> Option<Place> {
+        let &(found, region, offset) =
+            self.by_len.range((len, 0, 0)..).next().filter(|it| it.0 <= most)?;
         self.remove(region, offset);
         if found > len {
             self.insert(region, offset + len, found - len);

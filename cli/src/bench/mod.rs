@@ -133,7 +133,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     let mode = match (args.bench, args.mode) {
         (bench, None | Some(Mode::View)) if bench.runs_graphs() => Mode::View,
         (bench, Some(_)) if bench.runs_graphs() => {
-            wrong_call("a step's edges are always views; leave out --mode")
+            wrong_call("this benchmark always uses views; leave out --mode")
         }
         (Bench::Get | Bench::Allreduce | Bench::Broadcast, Some(Mode::View)) => {
             wrong_call("this benchmark ends in a copy; use --mode copy or foreign")

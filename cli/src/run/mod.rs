@@ -48,7 +48,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE.safetensors")]
     out: Option<PathBuf>,
     /// How many times to run the step
-    #[arg(long, value_name = "K", default_value_t = 1, value_parser = clap::value_parser!(u64).range(1..))]
+    #[arg(long, value_name = "K", default_value_t = 1, value_parser = clap::value_parser!(u64).range(1..=1_000_000_000_000))]
     steps: u64,
     /// Where nodes that name no device go
     #[arg(long, value_enum, default_value_t = Place::Follow)]
@@ -93,8 +93,8 @@ pub fn main(args: &Args) -> Result<ExitCode> {
             _ => tensorlane_worker::serve(endpoint, Files::Anywhere),
         });
     }
-    if args.out.is_some() || args.explain || args.debug.is_used() {
-        wrong_call("flags that look at a step need --fetch, or else a SavedModel and --feed");
+    if !args.feed.is_empty() || args.out.is_some() || args.explain || args.debug.is_used() {
+        wrong_call("flags for a step need --fetch, or else a SavedModel and --feed");
     }
     if job::Args::is_first()? {
         let SavedModel { graph, signatures, .. } = model::read(args)?;

@@ -65,6 +65,7 @@ fn a_wrong_call_has_status_2() {
         "run m.pb --feed x",
         "run m.pb --fetch y --steps 0",
         "run m.pb --out o.safetensors",
+        "run m.pb --feed x=x.npy",
         "run m.pb --fetch y --watch x",
         "run m.pb --check-numerics",
         "dumps",

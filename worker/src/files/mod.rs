@@ -8,15 +8,13 @@ mod tests;
 
 use tensorlane_base::{Result, ensure, error};
 use tensorlane_graph::Node;
-use tensorlane_kernels::Kernel;
+use tensorlane_kernels::{Built, Kernel};
 use tensorlane_tensor::{Allocator, Tensor};
 
 pub use self::access::Files;
 
-type Built = Result<Box<dyn Kernel>>;
-
 /// The kernel of `node`, if its op is one of this module's.
-pub(crate) fn kernel(node: &Node, files: &Files) -> Option<Result<Box<dyn Kernel>>> {
+pub(crate) fn kernel(node: &Node, files: &Files) -> Option<Built> {
     Some(match node.op.as_str() {
         "MergeV2Checkpoints" => checkpoints::merge(node, files.clone()),
         "RestoreV2" => checkpoints::restore(node, files.clone()),
