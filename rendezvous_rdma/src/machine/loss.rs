@@ -59,7 +59,7 @@ impl Machine {
 
     /// Why `rank` has gone.
     pub(super) fn cause(&self, rank: Rank) -> Error {
-        self.peers[rank].cause.clone().unwrap_or_else(|| left(rank))
+        self.peers[rank].cause.clone().unwrap_or_else(|| self.first_cause(left(rank)))
     }
 
     /// Fails all that depends on `rank`. What it was offered stays untouched until the fence.

@@ -269,8 +269,9 @@ impl Machine {
         let Offered { name, request, .. } = peer.offers.remove(id as usize);
         let outcome = if let Notice::Declined(_) = notice {
             // A user's tensor is declined only by a rank that is closing.
-            name.inspect(|name| self.undelivered.add(name, rank, &left(rank)));
-            Outcome::Failed(left(rank), None)
+            let cause = self.first_cause(left(rank));
+            name.inspect(|name| self.undelivered.add(name, rank, &cause));
+            Outcome::Failed(cause, None)
         } else {
             Outcome::Released
         };

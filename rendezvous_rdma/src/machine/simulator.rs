@@ -500,3 +500,19 @@ fn random_calls_and_faults_give_the_right_bytes_or_an_error() {
     assert!(checked > 50 * count, "the simulation moved too little: {checked}");
     assert!(drafted > count / 20, "drafts were of use in too few runs: {drafted}");
 }
+
+#[test]
+fn a_send_that_is_declined_after_a_warning_of_an_abort_fails_with_its_cause() {
+    let (mut world, flow, cause) =
+        (World::new(0), (0, 1, 0, 3), error!(Aborted, "the disk is full"));
+    let node = world.nodes[0].as_mut().unwrap();
+    let send = node.machine.send(key(1, flow), &World::tensor(node, flow, 0), true).unwrap();
+    node.machine.questions.doom = Some(cause.clone());
+    world.settle();
+    world.nodes[1].as_mut().unwrap().machine.begin_close();
+    // The decline comes first, as it may when the cluster's link is slow.
+    let [Some(sender), Some(receiver), _] = &mut world.nodes[..] else { unreachable!() };
+    (0..1000).for_each(|_| _ = receiver.machine.poll() | sender.machine.poll());
+    let outcome = sender.machine.requests.take(send.unwrap());
+    assert!(matches!(outcome, Outcome::Failed(error, _) if error == cause));
+}
