@@ -217,6 +217,7 @@ wheel) need python3-venv python3 -c 'import ensurepip' ;;
 test)
   need python3-venv python3 -c 'import ensurepip'
   need shellcheck command -v shellcheck
+  need git command -v git
   need strace command -v strace
   need nftables command -v nft
   need tshark command -v tshark
