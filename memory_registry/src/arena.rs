@@ -178,8 +178,10 @@ impl Pool {
         let found =
             if is_beside_rest { self.take_beside_rest(size) } else { self.space.take(size) };
         let found = found.or_else(|| {
-            let rested = std::iter::from_fn(|| self.resting.pop());
-            self.classes.drain().chain(rested).for_each(|it| self.space.give(it.place, it.size));
+            self.free_classes();
+            while let Some(extent) = self.resting.pop() {
+                self.space.give(extent.place, extent.size);
+            }
             self.space.take(size)
         });
         let place = match found {
@@ -203,15 +205,23 @@ impl Pool {
     /// Rest is worth a few small chunks. It is not worth a large range, where one small tensor that
     /// lives long would keep the whole chunk from being given up.
     fn take_beside_rest(&mut self, size: usize) -> Option<Place> {
-        self.space.take_within(size, HUGE_PAGE).or_else(|| {
-            self.classes.drain().for_each(|it| self.space.give(it.place, it.size));
-            self.space.take_within(size, HUGE_PAGE).or_else(|| {
-                let small = self.chunks.values().filter(|it| it.region.bytes().len() == HUGE_PAGE);
-                let has_room = self.usage.limit - self.usage.reserved >= HUGE_PAGE;
-                let may_grow = has_room && small.count() < CHUNKS_FOR_REST;
-                may_grow.then(|| self.add_chunk(HUGE_PAGE, size).ok())?
-            })
-        })
+        if let Some(place) = self.space.take_within(size, HUGE_PAGE) {
+            return Some(place);
+        }
+        self.free_classes();
+        self.space.take_within(size, HUGE_PAGE).or_else(|| self.grow_for_rest(size))
+    }
+
+    fn grow_for_rest(&mut self, size: usize) -> Option<Place> {
+        let small = self.chunks.values().filter(|it| it.region.bytes().len() == HUGE_PAGE);
+        if small.count() >= CHUNKS_FOR_REST || self.usage.limit - self.usage.reserved < HUGE_PAGE {
+            return None;
+        }
+        self.add_chunk(HUGE_PAGE, size).ok()
+    }
+
+    fn free_classes(&mut self) {
+        self.classes.drain().for_each(|it| self.space.give(it.place, it.size));
     }
 
     #[inline]
