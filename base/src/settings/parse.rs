@@ -86,8 +86,8 @@ impl Settings {
             join_timeout: vars
                 .take(JOIN_TIMEOUT, within(parse_duration, timeouts))?
                 .unwrap_or(default.join_timeout),
-            arena_limit: vars.take(ARENA_LIMIT, within(parse_bytes, 2 << 20..=1 << 50))?,
-            gpu_limit: vars.take(GPU_LIMIT, within(parse_bytes, 2 << 20..=1 << 50))?,
+            arena_limit: vars.take(ARENA_LIMIT, bytes_within(2 << 20..=1 << 50))?,
+            gpu_limit: vars.take(GPU_LIMIT, bytes_within(2 << 20..=1 << 50))?,
             stages_gpu: vars.take(GPU_PATH, parse_staging)?.unwrap_or(default.stages_gpu),
             offer_limit: vars
                 .take(OFFER_LIMIT, within(parse_number, MIN_OFFER_LIMIT..=1 << 28))?
@@ -95,9 +95,7 @@ impl Settings {
             dump_limit: vars.take(DUMP_LIMIT, parse_bytes)?.unwrap_or(default.dump_limit),
             interface,
             log: vars.take(LOG, parse_level)?.unwrap_or(default.log),
-            max_read: vars
-                .take(MAX_READ, within(parse_bytes, 1..=1 << 30))?
-                .unwrap_or(default.max_read),
+            max_read: vars.take(MAX_READ, bytes_within(1..=1 << 30))?.unwrap_or(default.max_read),
             spin: vars
                 .take(SPIN, within(parse_duration, Duration::ZERO..=YEAR))?
                 .unwrap_or(default.spin),
@@ -118,12 +116,18 @@ pub(super) fn within<T: Ord + Debug>(
     parse: fn(&str) -> Result<T>,
     range: RangeInclusive<T>,
 ) -> impl FnOnce(&str) -> Result<T> {
-    move |text| {
-        let (value, min, max) = (parse(text)?, range.start(), range.end());
-        ensure!(value >= *min, InvalidArgument, "the least allowed is {min:?}");
-        ensure!(value <= *max, InvalidArgument, "the most allowed is {max:?}");
-        Ok(value)
-    }
+    move |text| bounded(parse(text)?, range, |it| format!("{it:?}"))
+}
+
+fn bytes_within(range: RangeInclusive<usize>) -> impl FnOnce(&str) -> Result<usize> {
+    move |text| bounded(parse_bytes(text)?, range, show_bytes)
+}
+
+fn bounded<T: Ord>(value: T, range: RangeInclusive<T>, show: fn(T) -> String) -> Result<T> {
+    let (min, max) = range.into_inner();
+    ensure!(value >= min, InvalidArgument, "the least allowed is {}", show(min));
+    ensure!(value <= max, InvalidArgument, "the most allowed is {}", show(max));
+    Ok(value)
 }
 
 /// Our variables. Those that nobody has taken by the end are misspelt.

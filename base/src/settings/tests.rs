@@ -56,6 +56,8 @@ fn a_wrong_value_names_its_variable() {
         (PEER_TIMEOUT, "5", "with its unit"),
         (PEER_TIMEOUT, "1ms", "least allowed is 100ms"),
         (ARENA_LIMIT, "lots", "such as"),
+        (ARENA_LIMIT, "1MiB", "least allowed is 2 MiB"),
+        (MAX_READ, "2GiB", "most allowed is 1 GiB"),
         (TRANSPORT, "ib", "auto, shm, verbs, tcp, soft-roce"),
         (BIND, "1", "on, off, or some of"),
         (BIND, "none", "on, off, or some of"),
