@@ -2,7 +2,9 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::path::PathBuf;
 
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use comfy_table::{CellAlignment, Table, presets};
 use tensorlane_base::{Context, Result, Settings};
 use tracing_subscriber::fmt::format::Writer;
@@ -14,6 +16,16 @@ pub fn print(text: impl Display) -> Result<()> {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         result => result.context(|| "cannot write to standard output"),
     }
+}
+
+/// Parses the name of a file that is always written in one format, and so may not claim another.
+pub fn file_in(format: &'static str) -> impl TypedValueParser<Value = PathBuf> {
+    PathBufValueParser::new().try_map(move |path| match path.extension() {
+        Some(claimed) if !claimed.eq_ignore_ascii_case(format) => {
+            Err(format!("the only format is {format}, so end the name with .{format}"))
+        }
+        _ => Ok(path),
+    })
 }
 
 /// Has the libraries' events go to standard error, if the settings ask for any.

@@ -22,7 +22,7 @@ use tensorlane_base::settings::parse_bytes;
 
 use self::report::Row;
 use crate::job::Device;
-use crate::{job, wrong_call};
+use crate::{job, output, wrong_call};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -85,7 +85,7 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     /// Also draw the results
-    #[arg(long, value_name = "FILE.svg")]
+    #[arg(long, value_name = "FILE.svg", value_parser = output::file_in("svg"))]
     plot: Option<PathBuf>,
     #[command(flatten)]
     job: job::Args,

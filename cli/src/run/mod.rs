@@ -25,7 +25,7 @@ use self::explain::Explanation;
 use self::model::Call;
 use self::report::Report;
 use crate::job::Device;
-use crate::{job, wrong_call};
+use crate::{job, output, wrong_call};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -45,7 +45,7 @@ pub struct Args {
     #[arg(long, value_name = "NAME")]
     fetch: Vec<String>,
     /// Store each fetch under its name as typed
-    #[arg(long, value_name = "FILE.safetensors")]
+    #[arg(long, value_name = "FILE.safetensors", value_parser = output::file_in("safetensors"))]
     out: Option<PathBuf>,
     /// How many times to run the step
     #[arg(long, value_name = "K", default_value_t = 1, value_parser = clap::value_parser!(u64).range(1..=1_000_000_000_000))]
