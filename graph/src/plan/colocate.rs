@@ -51,7 +51,13 @@ impl Target<'_> {
 
     pub(super) fn no_match(&self, node: &Node, wants: &DeviceName) -> tensorlane_base::Error {
         let have = list_first(self.all_devices(), 8);
-        error!(InvalidArgument, "{node} asks for the device {wants}, but the devices are {have}")
+        let lacks_task =
+            wants.task.is_some() && self.devices.iter().all(|it| it.task != wants.task);
+        let advice = if lacks_task { "; each rank is one task, so start more ranks" } else { "" };
+        error!(
+            InvalidArgument,
+            "{node} asks for the device {wants}, but the devices are {have}{advice}"
+        )
     }
 
     /// Fails if no device suits `node`, whatever it is colocated with.

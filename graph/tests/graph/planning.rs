@@ -121,6 +121,7 @@ fn a_request_that_cannot_run_says_why() {
             "-> a",
             "node 'a' (Const) asks for the device /task:3, but the devices",
         ),
+        ("a Const /task:3", "-> a", "start more ranks"),
         ("a Const /gpu:0", "-> a", "are /job:worker/replica:0/task:0/device:CPU:0, /job:worker"),
         ("a Const /task:1; b Neg a /task:2 _class=list{s:'loc:@a'}", "-> b", "colocated"),
         ("a Const dtype=type:DT_QINT8", "-> a", "node 'a' (Const): the dtype"),
