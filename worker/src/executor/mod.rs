@@ -127,9 +127,15 @@ impl Execution {
     /// Runs the cheap nodes that are or become ready, and hands the others to other threads.
     fn run_ready(self: &Arc<Self>, scratch: &mut Scratch<'_>) -> Result<()> {
         let (worker, mut costly, mut spent) = (&self.step.worker, Vec::new(), 0);
+        let probing = self.step.probing();
         while let Some(Reverse(ticket)) = scratch.ready.pop() {
             let is_dead = self.iterations.lock().take(&self.program, ticket, &mut scratch.inputs);
-            match self.attempt(ticket, is_dead, true, scratch)? {
+            // Not through `attempt`, where the two results would meet in memory for every node.
+            let progress = match probing {
+                Some(probing) => self.attempt_probed(probing, ticket, is_dead, true, scratch)?,
+                None => self.attempt_as::<false>(ticket, is_dead, true, scratch)?,
+            };
+            match progress {
                 Progress::Done(nanos) => spent += nanos,
                 Progress::Dead | Progress::Paused => {}
                 Progress::Blocking => match self.program.instructions[ticket.turn.node].action {
