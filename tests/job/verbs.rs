@@ -135,8 +135,13 @@ fn a_connected_peer_takes_under_256_kib() {
         let exchange = |other| {
             let x = Tensor::from_slice([1000], &[0u8; 1000])?;
             world.route(other)?;
-            (0..40).try_for_each(|_| world.send(other, "x", &x))?;
-            (0..40).try_for_each(|_| world.recv(other, "x").map(drop))
+            let send = || world.send(other, "x", &x);
+            let receive = || world.recv(other, "x").map(drop);
+            // In turn, or tensors that wait to be received would count as the connection's memory.
+            (0..40).try_for_each(|_| match other {
+                0 => receive().and_then(|()| send()),
+                _ => send().and_then(|()| receive()),
+            })
         };
         if world.rank() != 0 {
             pause();
