@@ -143,13 +143,22 @@ impl Context {
         })
     }
 
-    fn port(&self, number: u8) -> io::Result<PortInfo> {
+    fn port_attributes(&self, number: u8) -> io::Result<sys::ibv_port_attr> {
         // SAFETY: the context is open, and the attributes are plain integers.
-        let attr = unsafe {
+        unsafe {
             let mut attr: sys::ibv_port_attr = zeroed();
-            done(sys::ibv_query_port(self.raw(), number, &mut attr))?;
-            attr
-        };
+            done(sys::ibv_query_port(self.raw(), number, &mut attr)).map(|()| attr)
+        }
+    }
+
+    pub fn is_down(&self, port: u8) -> bool {
+        let is_down = |it: sys::ibv_port_attr| it.state != sys::ibv_port_state::IBV_PORT_ACTIVE;
+        // Twice, since rxe copies the state and only then waits for a change that is under way.
+        (0..2).any(|_| self.port_attributes(port).is_ok_and(is_down))
+    }
+
+    fn port(&self, number: u8) -> io::Result<PortInfo> {
+        let attr = self.port_attributes(number)?;
         let state = match attr.state {
             sys::ibv_port_state::IBV_PORT_ACTIVE => PortState::Active,
             sys::ibv_port_state::IBV_PORT_INIT | sys::ibv_port_state::IBV_PORT_ARMED => {

@@ -144,7 +144,7 @@ impl Nic {
             self.fail(error!(Unavailable, "the receive queue failed"));
         }
         if !succeeded {
-            Completion::Failed(failure(entry))
+            Completion::Failed(self.blame(entry))
         } else if id & RECEIVE == 0 {
             Completion::Done(id)
         } else {
@@ -153,9 +153,22 @@ impl Nic {
             Completion::Message { immediate, len }
         }
     }
+
+    /// Work that a dead port has failed may complete before the event that tells of the port.
+    #[cold]
+    fn blame(&self, entry: &sys::ibv_wc) -> Error {
+        let is_first = entry.status != Status::IBV_WC_WR_FLUSH_ERR;
+        if is_first && self.domain.parents.is_down(self.source.port) {
+            return port_down();
+        }
+        failure(entry)
+    }
 }
 
-#[cold]
+fn port_down() -> Error {
+    error!(Unavailable, "the port went down")
+}
+
 fn failure(entry: &sys::ibv_wc) -> Error {
     // SAFETY: libibverbs is loaded, and gives a static string for any number.
     let status = unsafe { CStr::from_ptr(sys::ibv_wc_status_str(entry.status)) }.to_string_lossy();
@@ -271,12 +284,11 @@ impl Device for Nic {
     }
 
     fn handle_control(&mut self) {
-        let down = || error!(Unavailable, "the port went down");
         for incident in self.domain.parents.incidents() {
             match incident {
-                Incident::PortDown(port) if port == self.source.port => self.fail(down()),
+                Incident::PortDown(port) if port == self.source.port => self.fail(port_down()),
                 Incident::PortUp(port) if port == self.source.port => {
-                    self.fault.take_if(|fault| *fault == down());
+                    self.fault.take_if(|fault| *fault == port_down());
                 }
                 Incident::PortDown(_) | Incident::PortUp(_) => {}
                 Incident::Device(part) => self.fail(error!(Unavailable, "{part} failed")),
