@@ -156,10 +156,13 @@ impl Job {
         let (lines, (tell, said)) =
             (BufReader::new(child.stdout.take().unwrap()).lines(), mpsc::channel());
         thread::spawn(move || {
-            let mut sayings = lines
-                .map_while(Result::ok)
-                .filter_map(|it| Some(it.split_once(SAYS)?.1.to_owned()));
-            sayings.try_for_each(|saying| tell.send(saying))
+            for line in lines.map_while(Result::ok) {
+                match line.split_once(SAYS) {
+                    Some((_, saying)) => drop(tell.send(saying.to_owned())),
+                    // A guest's panics come this way. They are shown if the test fails.
+                    None => println!("rank {rank}: {line}"),
+                }
+            }
         });
         self.ranks[rank] = Some((child, said));
     }
