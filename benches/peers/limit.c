@@ -1,7 +1,8 @@
 /* The one-copy limit: two processes pass a flag back and forth, and each copies the other's shared
  * buffer into its own. Nothing is matched, counted or released.
  * Usage: limit memcpy|stream|rotate|view BYTES. "stream" uses non-temporal stores where the processor has
- * them. "rotate" writes each tensor to the next part of a larger buffer. So does "view", and copies nothing. */
+ * them. "rotate" writes each tensor to the next part of a larger buffer. So does "view", and copies nothing.
+ * Those two are timed only with every byte touched, since otherwise nothing is written. */
 #include "harness.h"
 #include <signal.h>
 #include <stdatomic.h>
@@ -54,7 +55,8 @@ int main(int argc, char **argv) {
     bool stream = strcmp(argv[1], "stream") == 0, view = strcmp(argv[1], "view") == 0;
     size_t len = strtoull(argv[2], NULL, 10);
     Flag *flags = (Flag *)shared(4 * sizeof(Flag));
-    size_t room = len + (view || strcmp(argv[1], "rotate") == 0 ? ROTATION : 0);
+    bool rotates = view || strcmp(argv[1], "rotate") == 0;
+    size_t room = len + (rotates ? ROTATION : 0);
     char *sources[] = {shared(room), shared(room)}, *destinations[] = {shared(len), shared(len)};
     pid_t child = fork();
     require(child >= 0, "fork");
@@ -66,7 +68,7 @@ int main(int argc, char **argv) {
 
     uint64_t turn = 0;
     size_t at = 0;
-    for (int touch = view; touch < 2; touch++) {
+    for (int touch = rotates; touch < 2; touch++) {
         Timing timing = start_timing(len, touch, 2 * batch(len));
         for (size_t round = 1; round <= timing.rounds; round++) {
             read_clock(&timing, round);
