@@ -29,7 +29,7 @@ class Ratio:
         return self.is_worse_than(self.target) or (self.is_race and self.is_worse_than(1))
 
     def figure(self) -> str:
-        return f"{self.value:.{0 if self.value >= 20 else 2 if self.value >= 0.02 else 3}f}"
+        return f"{self.value:.{0 if self.value >= 20 else 2 if abs(self.value) >= 0.02 else 3}f}"
 
     def __str__(self) -> str:
         text = self.figure() + self.unit
