@@ -125,7 +125,8 @@ def report_step(rounds: int) -> None:
 
 
 def main() -> None:
-    args = options(__doc__, ["latency", "bandwidth", "get", "step"])
+    # These runs are so short that one spell of a busy host spoils a whole one.
+    args = options(__doc__, ["latency", "bandwidth", "get", "step"], rounds=5)
     chosen = args.only
     benches = [bench for bench in chosen if bench != "step"]
     others, bounds = list(peers("shm")), list(limits())

@@ -32,10 +32,10 @@ class Contestant:
     run: Callable[[str, int], Times]
 
 
-def options(description: str, benches: list[str]) -> argparse.Namespace:
+def options(description: str, benches: list[str], rounds: int = 3) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--only", choices=benches, action="append", help="run just this benchmark")
-    parser.add_argument("--rounds", type=int, default=3, help="how often to run each contestant")
+    parser.add_argument("--rounds", type=int, default=rounds, help="runs of each contestant")
     args = parser.parse_args()
     if len(os.sched_getaffinity(0)) < 2:
         sys.exit("the benchmarks need two cores")
