@@ -2,14 +2,15 @@
 //!
 //! The listener sends a nonce. The caller answers with its own nonce, its protocol version and a
 //! proof. Only then does the listener give its version and proof, so a stranger gets nothing to
-//! guess the secret from. This exchange must stay the same in every version.
+//! guess the secret from. A wrong proof gets a refusal, so that the caller can tell it from the
+//! listener's death. This exchange must stay the same in every version.
 
 use hmac::{Hmac, Mac};
 use serde::{Deserialize, Serialize};
 use sha2::Sha256;
 use subtle::ConstantTimeEq;
 use tensorlane_base::settings::{SECRET, Secret};
-use tensorlane_base::{Error, Result, bail, ensure, error};
+use tensorlane_base::{Result, bail, ensure};
 
 use crate::frame::PROTOCOL_VERSION;
 
@@ -23,6 +24,7 @@ pub enum Step {
     Challenge(Nonce),
     Claim { nonce: Nonce, version: u32, proof: [u8; 32] },
     Answer { version: u32, proof: [u8; 32] },
+    Refusal,
 }
 
 /// A value that only a holder of `secret` can compute from `purpose` and `facts`.
@@ -47,7 +49,12 @@ impl Handshake {
             prove(secret, side, &[&version.to_le_bytes(), listener, caller])
         };
         let check = |proof: [u8; 32], expected: [u8; 32]| {
-            if proof.ct_eq(&expected).into() { Ok(()) } else { Err(wrong_secret()) }
+            ensure!(
+                bool::from(proof.ct_eq(&expected)),
+                PermissionDenied,
+                "it has another {SECRET}"
+            );
+            Ok(())
         };
         let ours = PROTOCOL_VERSION;
         let version = match (&*self, step) {
@@ -58,7 +65,10 @@ impl Handshake {
                 return Ok(());
             }
             (Self::Listening { ours: challenge }, Step::Claim { nonce, version, proof }) => {
-                check(proof, proof_of("caller", version, challenge, &nonce))?;
+                if let Err(error) = check(proof, proof_of("caller", version, challenge, &nonce)) {
+                    reply(Step::Refusal);
+                    return Err(error);
+                }
                 let proof = proof_of("listener", ours, challenge, &nonce);
                 reply(Step::Answer { version: ours, proof });
                 version
@@ -66,6 +76,9 @@ impl Handshake {
             (Self::Claimed { ours: nonce, theirs }, Step::Answer { version, proof }) => {
                 check(proof, proof_of("listener", version, theirs, nonce))?;
                 version
+            }
+            (Self::Claimed { .. }, Step::Refusal) => {
+                bail!(PermissionDenied, "it refused this rank's {SECRET}")
             }
             _ => bail!(PermissionDenied, "it does not speak tensorlane's protocol"),
         };
@@ -77,10 +90,6 @@ impl Handshake {
         *self = Self::Done;
         Ok(())
     }
-}
-
-pub fn wrong_secret() -> Error {
-    error!(PermissionDenied, "it refused this rank's {SECRET}, or died while checking it")
 }
 
 #[cfg(test)]
@@ -109,10 +118,10 @@ mod tests {
     }
 
     #[test]
-    fn a_wrong_secret_or_a_replay_gets_no_answer() {
+    fn a_wrong_secret_or_a_replay_gets_only_a_refusal() {
         for (_, claim) in [claim("guess", [1; 16]), claim("s", [9; 16])] {
             let (result, reply) = step(&mut Handshake::Listening { ours: [1; 16] }, "s", claim);
-            assert!(result.is_err() && reply.is_none());
+            assert!(result.is_err() && matches!(reply, Some(Step::Refusal)));
         }
     }
 

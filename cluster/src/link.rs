@@ -10,7 +10,7 @@ use tensorlane_base::{Result, bail, ensure, error};
 use tensorlane_os::Private;
 
 use crate::frame::Frame;
-use crate::handshake::{Handshake, MAX_STEP, Nonce, Step, wrong_secret};
+use crate::handshake::{Handshake, MAX_STEP, Nonce, Step};
 
 /// Enough for the roster of the largest job.
 const MAX_FRAME: usize = 4 << 20;
@@ -18,6 +18,8 @@ const MAX_FRAME: usize = 4 << 20;
 pub struct Link {
     pub stream: Private<TcpStream>,
     handshake: Handshake,
+    /// Whether it was dialled to a rank on the roster, which has passed a handshake before.
+    is_to_member: bool,
     incoming: Vec<u8>,
     outgoing: Vec<u8>,
     /// Frames that wait for the handshake.
@@ -41,8 +43,8 @@ fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
 }
 
 impl Link {
-    pub fn dialled(stream: Private<TcpStream>) -> io::Result<Self> {
-        Self::new(stream, Handshake::Calling { ours: nonce()? })
+    pub fn dialled(stream: Private<TcpStream>, is_to_member: bool) -> io::Result<Self> {
+        Ok(Self { is_to_member, ..Self::new(stream, Handshake::Calling { ours: nonce()? })? })
     }
 
     pub fn accepted(stream: Private<TcpStream>) -> io::Result<Self> {
@@ -54,7 +56,8 @@ impl Link {
 
     fn new(stream: Private<TcpStream>, handshake: Handshake) -> io::Result<Self> {
         stream.set_nodelay(true)?;
-        Ok(Self { stream, handshake, incoming: Vec::new(), outgoing: Vec::new(), held: Vec::new() })
+        let (incoming, outgoing, held) = Default::default();
+        Ok(Self { stream, handshake, is_to_member: false, incoming, outgoing, held })
     }
 
     pub fn is_authenticated(&self) -> bool {
@@ -88,15 +91,17 @@ impl Link {
         let mut chunk = [0; 4096];
         loop {
             match self.stream.read(&mut chunk) {
-                Ok(0) if matches!(self.handshake, Handshake::Claimed { .. }) => {
-                    return Err(wrong_secret());
-                }
                 Ok(0) => bail!(Unavailable, "its connection closed"),
                 Ok(len) => self.incoming.extend(&chunk[..len]),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(()),
                 Err(error) => bail!(Unavailable, "{error}"),
             }
-            self.parse_records(secret, frames)?;
+            match self.parse_records(secret, frames) {
+                Err(_) if self.is_to_member && !self.is_authenticated() => {
+                    bail!(Unavailable, "another process has its address")
+                }
+                parsed => parsed?,
+            }
         }
     }
 
@@ -118,5 +123,53 @@ impl Link {
             self.incoming.drain(..4 + len);
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net;
+
+    use tensorlane_base::{Error, ErrorKind};
+
+    use super::*;
+
+    /// Why a call with the secret "ours" fails, when `listen` takes it as far as the caller's claim.
+    fn failure(is_to_member: bool, listen: impl FnOnce(Link)) -> Error {
+        let listener = net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let near = net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let [near, far] = [near, listener.accept().unwrap().0].map(|stream| {
+            stream.set_nonblocking(true).unwrap();
+            Private::open(|| Ok(TcpStream::from_std(stream))).unwrap()
+        });
+        let (mut caller, mut far) =
+            (Link::dialled(near, is_to_member).unwrap(), Link::accepted(far).unwrap());
+        let mut hear = || caller.receive(&"ours".into(), &mut Vec::new()).map(|()| caller.flush());
+        far.flush();
+        while far.stream.peek(&mut [0]).is_err() {
+            hear().unwrap();
+        }
+        listen(far);
+        std::iter::repeat_with(hear).find_map(Result::err).unwrap()
+    }
+
+    fn refuse(mut link: Link) {
+        link.receive(&"theirs".into(), &mut Vec::new()).unwrap_err();
+        link.flush();
+    }
+
+    #[test]
+    fn a_death_in_the_handshake_is_not_a_wrong_secret() {
+        // It reads the claim first, or the caller would get a reset.
+        let die = |mut link: Link| assert!(link.stream.read(&mut [0; 4096]).unwrap() > 0);
+        for is_to_member in [false, true] {
+            assert_eq!(failure(is_to_member, die).kind(), ErrorKind::Unavailable);
+        }
+        assert_eq!(failure(false, refuse).kind(), ErrorKind::PermissionDenied);
+    }
+
+    #[test]
+    fn a_member_whose_port_another_job_has_taken_is_gone() {
+        assert_eq!(failure(true, refuse).kind(), ErrorKind::Unavailable);
     }
 }

@@ -178,7 +178,8 @@ impl Network {
     }
 
     fn dial(&mut self, id: LinkId, address: SocketAddr) {
-        let link = Private::open(|| TcpStream::connect(address)).and_then(Link::dialled);
+        let link = Private::open(|| TcpStream::connect(address))
+            .and_then(|stream| Link::dialled(stream, !self.membership.seeks_root()));
         if let Err(error) = self.add(id, link) {
             self.membership.handle_closed(id, error.into());
         }

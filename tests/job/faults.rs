@@ -1,8 +1,10 @@
 //! The right bytes or a clear error, when ranks are killed or stopped and calls are given up.
 
+use std::thread;
 use std::time::{Duration, Instant};
 
 use ErrorKind::*;
+use rustix::process::{getpid, kill_process};
 
 use crate::harness::*;
 
@@ -180,7 +182,7 @@ fn a_busy_rank_or_a_job_stopped_as_a_whole_is_not_taken_for_dead() {
     (0..2).for_each(|rank| job.expect(rank, "paused"));
     for signal in [Signal::STOP, Signal::CONT] {
         (0..2).for_each(|rank| job.signal(rank, signal));
-        std::thread::sleep(seconds(3) / 2);
+        thread::sleep(seconds(3) / 2);
     }
     (0..2).for_each(|rank| job.resume(rank));
     job.finish();
@@ -212,4 +214,30 @@ fn a_send_to_a_stopped_rank_times_out_having_sent_nothing() {
     job.expect(0, "full");
     job.signal(1, Signal::CONT);
     job.finish();
+}
+
+/// Ranks 1 and 2 meet only now. Either may be the one that dials.
+#[test]
+fn a_death_at_any_moment_of_connecting_is_a_death() {
+    for round in 0..if is_emulated() { 2 } else { 50 } {
+        let job = Job::of(3).with("VICTIM", 1 + round % 2).with("DELAY", 2 * round * round);
+        let mut job = job.start(|world| {
+            let victim = given("VICTIM").parse().unwrap();
+            pause();
+            if world.rank() == victim {
+                let _receiving = world.start_recv(3 - victim, "x")?;
+                thread::sleep(Duration::from_micros(given("DELAY").parse().unwrap()));
+                kill_process(getpid(), Signal::KILL).unwrap();
+            } else if world.rank() != 0 {
+                fails(world.recv(victim, "x"), Unavailable, &format!("rank {victim}"));
+            }
+            Ok(())
+        });
+        (0..3).for_each(|rank| job.expect(rank, "paused"));
+        (1..3).for_each(|rank| job.resume(rank));
+        job.join(2 - round % 2);
+        job.kill(1 + round % 2);
+        job.resume(0);
+        job.finish();
+    }
 }
