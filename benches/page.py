@@ -37,7 +37,7 @@ def load(name: str) -> Any:
 def machine() -> str:
     models = re.findall(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     processor, cores = (models or [platform.machine()])[0], len(os.sched_getaffinity(0))
-    return f"Every table is from one run on {cores} logical processors ({processor}).\n"
+    return f"Each table is from one run on {cores} logical processors ({processor}).\n"
 
 
 def losses(page: str) -> str:
