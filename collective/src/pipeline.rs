@@ -12,7 +12,7 @@
 use std::ops::Range;
 
 use tensorlane_base::Result;
-use tensorlane_tensor::{Buffer, BufferMut};
+use tensorlane_tensor::{Buffer, BufferMut, copy_bytes};
 
 use crate::arithmetic::Arithmetic;
 use crate::call::Kind;
@@ -145,7 +145,7 @@ impl Session<'_> {
                     self.wire.send(piece.keeper(layout, hop(piece) + 1), &sum.freeze())?
                 }
                 (true, Kind::AllReduce) => self.pass_on(piece, &sum.freeze())?,
-                (true, _) => self.output[piece.output()].copy_from_slice(&sum),
+                (true, _) => copy_bytes(&mut self.output[piece.output()], &sum),
             }
         }
         Ok(())
@@ -161,7 +161,7 @@ impl Session<'_> {
         }
         // A broadcast's root has it there already.
         if self.call.kind != Kind::Broadcast || piece.home != layout.me {
-            self.output[piece.output()].copy_from_slice(result);
+            copy_bytes(&mut self.output[piece.output()], result);
         }
         Ok(())
     }
@@ -180,7 +180,7 @@ impl Session<'_> {
             let result = arrivals.next(&self.wire)?;
             match keeps(piece) {
                 true => self.pass_on(piece, &result)?,
-                false => self.output[piece.output()].copy_from_slice(&result),
+                false => copy_bytes(&mut self.output[piece.output()], &result),
             }
         }
         Ok(())
@@ -201,7 +201,7 @@ impl Session<'_> {
             } else {
                 arrivals.next(&self.wire)?
             };
-            self.output[piece.output()].copy_from_slice(&bytes);
+            copy_bytes(&mut self.output[piece.output()], &bytes);
         }
         Ok(())
     }

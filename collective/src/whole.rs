@@ -2,6 +2,7 @@
 
 use smallvec::SmallVec;
 use tensorlane_base::Result;
+use tensorlane_tensor::copy_bytes;
 
 use crate::arithmetic::Arithmetic;
 use crate::call::{Call, Kind, Signature};
@@ -123,7 +124,7 @@ fn conclude(
     let parts = match call.kind {
         Kind::Reduce if me != call.root => return,
         Kind::Broadcast if me == call.root => return,
-        Kind::Broadcast => return output.copy_from_slice(inputs[call.root]),
+        Kind::Broadcast => return copy_bytes(output, inputs[call.root]),
         Kind::ReduceScatter | Kind::AllToAll => {
             cut = Parts::from_iter(inputs.iter().map(|input| &input[call.part(me, size)]));
             &cut
@@ -135,6 +136,6 @@ fn conclude(
         None => output
             .chunks_mut(parts[0].len().max(1))
             .zip(parts)
-            .for_each(|(to, part)| to.copy_from_slice(part)),
+            .for_each(|(to, part)| copy_bytes(to, part)),
     }
 }

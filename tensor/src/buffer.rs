@@ -208,7 +208,7 @@ impl BufferMut {
     #[inline]
     pub fn copy_of(allocator: &dyn Allocator, bytes: &[u8]) -> Result<Self> {
         let mut buffer = Self::new(allocator, bytes.len())?;
-        buffer.copy_from_slice(bytes);
+        crate::copy_bytes(&mut buffer, bytes);
         Ok(buffer)
     }
 

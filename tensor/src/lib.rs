@@ -9,6 +9,7 @@ compile_error!("tensorlane needs a 64-bit little-endian machine");
 
 mod adopted;
 mod buffer;
+mod copy;
 mod device;
 mod dtype;
 mod heap;
@@ -18,6 +19,7 @@ mod strings;
 mod tensor;
 
 pub use buffer::{Allocator, Buffer, BufferMut, Memory, Place};
+pub use copy::copy_bytes;
 pub use device::DeviceName;
 pub use dtype::{DType, Element};
 pub use half::{bf16, f16};

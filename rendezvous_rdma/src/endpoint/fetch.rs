@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use smallvec::SmallVec;
 use tensorlane_base::{Result, Wait, ensure};
-use tensorlane_tensor::{Allocator, BufferMut, DType, Shape, Tensor, raw};
+use tensorlane_tensor::{Allocator, BufferMut, DType, Shape, Tensor, copy_bytes, raw};
 use tensorlane_verbs::{Segment, Span, copy_piece};
 
 use super::Endpoint;
@@ -208,7 +208,10 @@ impl Endpoint {
             match (landed, staged) {
                 (Some(stage), Some(runs)) if outcome.is_ok() => {
                     runs.iter().for_each(|it| {
-                        into.bytes()[it.to..][..it.len].copy_from_slice(&stage[it.from..][..it.len])
+                        copy_bytes(
+                            &mut into.bytes()[it.to..][..it.len],
+                            &stage[it.from..][..it.len],
+                        )
                     });
                 }
                 (Some(buffer), None) => {

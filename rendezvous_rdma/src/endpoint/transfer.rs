@@ -2,7 +2,9 @@
 
 use tensorlane_base::{Error, Rank, Result, Wait, error};
 use tensorlane_memory_registry::Home;
-use tensorlane_tensor::{Allocator, Buffer, BufferMut, DType, Element, Tensor, TensorMut, raw};
+use tensorlane_tensor::{
+    Allocator, Buffer, BufferMut, DType, Element, Tensor, TensorMut, copy_bytes, raw,
+};
 use tensorlane_verbs::copy_piece;
 
 use super::Endpoint;
@@ -207,7 +209,7 @@ impl Endpoint {
     ) -> Result<bool> {
         Ok(self.lock()?.take_directly(key, DIRECT_LIMIT, |message, bytes| {
             let fits = message.is(dtype, dims) && bytes.len() == into.len();
-            fits.then(|| into.copy_from_slice(bytes)).is_some()
+            fits.then(|| copy_bytes(into, bytes)).is_some()
         }))
     }
 

@@ -5,6 +5,7 @@
 
 use foldhash::HashMap;
 use tensorlane_base::Rank;
+use tensorlane_tensor::copy_bytes;
 
 use super::Machine;
 use crate::parcel::OfferId;
@@ -58,7 +59,7 @@ impl Machine {
         };
         let fits = !bytes.is_empty() && bytes.len() == into.len();
         if fits {
-            into.copy_from_slice(bytes);
+            copy_bytes(into, bytes);
         }
         fits
     }

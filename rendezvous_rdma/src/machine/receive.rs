@@ -2,7 +2,7 @@
 
 use tensorlane_base::settings::OFFER_LIMIT;
 use tensorlane_base::{Error, Rank, Result, ensure, error};
-use tensorlane_tensor::{Buffer, BufferMut, Heap};
+use tensorlane_tensor::{Buffer, BufferMut, Heap, copy_bytes};
 
 use super::Machine;
 use super::gpu::is_on_gpu;
@@ -241,6 +241,6 @@ pub fn check_fit(into: &Header, header: &Header) -> Result<()> {
 #[inline]
 pub fn fill(into: &mut Destination, header: &Header, bytes: &[u8]) -> Result<()> {
     check_fit(&into.header, header)?;
-    into.buffer.copy_from_slice(bytes);
+    copy_bytes(&mut into.buffer, bytes);
     Ok(())
 }

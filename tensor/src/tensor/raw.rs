@@ -87,7 +87,7 @@ pub fn to_owned(allocator: &dyn Allocator, tensor: Tensor) -> Result<Tensor> {
 pub fn overwrite<T: Element>(tensor: &mut TensorMut<T>, bytes: &[u8]) -> bool {
     let fits = tensor.buffer.len() == bytes.len();
     if fits {
-        tensor.buffer.copy_from_slice(bytes);
+        crate::copy_bytes(&mut tensor.buffer, bytes);
     }
     // The copy is what is checked, since `bytes` may be in another process's memory.
     let valid = T::DTYPE != DType::Bool || are_bools(&tensor.buffer);

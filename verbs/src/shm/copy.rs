@@ -1,6 +1,8 @@
 //! The copy that a read on `shm` comes down to.
 #![allow(unsafe_code)]
 
+use tensorlane_tensor::copy_bytes;
+
 /// From this size a transfer's source and destination together outgrow a core's share of the
 /// cache, so writing around the cache saves fetching the destination's old bytes.
 const STREAM_FROM: usize = 16 << 20;
@@ -13,7 +15,7 @@ pub fn copy(into: &mut [u8], from: &[u8], total: usize) {
         // SAFETY: the processor has AVX2.
         return unsafe { stream(into, from) };
     }
-    into.copy_from_slice(from);
+    copy_bytes(into, from);
 }
 
 #[cfg(target_arch = "x86_64")]

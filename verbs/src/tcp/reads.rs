@@ -9,6 +9,7 @@ use std::ops::Range;
 use slab::Slab;
 use smallvec::SmallVec;
 use tensorlane_base::{Error, Result, ensure};
+use tensorlane_tensor::copy_bytes;
 
 use super::frame::{SMALL, Way};
 use super::stream::Stream;
@@ -89,7 +90,7 @@ impl Reads {
     pub fn handle_answer(&mut self, bytes: &[u8], events: &mut VecDeque<Event>) -> Result<()> {
         let piece = self.awaited[Way::Quick as usize].front();
         let piece = piece.filter(|piece| piece.into.len() == bytes.len()).ok_or_else(unasked)?;
-        self.batches[piece.batch].read.into[piece.into.clone()].copy_from_slice(bytes);
+        copy_bytes(&mut self.batches[piece.batch].read.into[piece.into.clone()], bytes);
         self.landed(Way::Quick, bytes.len(), events);
         Ok(())
     }

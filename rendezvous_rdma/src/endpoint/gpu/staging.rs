@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use tensorlane_base::{Rank, Result, Transport, Wait, ensure};
 use tensorlane_gpu::GpuBuffer;
-use tensorlane_tensor::{Allocator, Buffer, DType, Shape, raw};
+use tensorlane_tensor::{Allocator, Buffer, DType, Shape, copy_bytes, raw};
 
 use super::LocalGpu;
 use crate::endpoint::Endpoint;
@@ -108,7 +108,7 @@ pub fn to_host(
         wait,
         |_| Ok(Want::View),
         |range, piece| {
-            into[range].copy_from_slice(&piece.bytes);
+            copy_bytes(&mut into[range], &piece.bytes);
             Ok(())
         },
     )

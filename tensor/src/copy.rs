@@ -1,0 +1,44 @@
+//! Copying a tensor's bytes to or from memory that the caller placed.
+//!
+//! Above about 2 KiB glibc copies with `rep movsb`, which on AMD's Zen 3 takes 13 to 25 times as
+//! long when the destination is 1 to 31 bytes further into its page than the source (glibc's bug
+//! 30994). That is the usual case: a large block starts on a page, and one from `malloc` 16 bytes in.
+
+const PAGE: usize = 4096;
+/// Short enough for glibc to copy with vectors.
+const PIECE: usize = 512;
+
+/// As `copy_from_slice`, at one speed wherever the two lie. They have the same length.
+#[inline]
+pub fn copy_bytes(into: &mut [u8], from: &[u8]) {
+    let lead = into.as_ptr().addr().wrapping_sub(from.as_ptr().addr()) % PAGE;
+    if from.len() > PIECE && (1..32).contains(&lead) {
+        return copy_in_pieces(into, from);
+    }
+    into.copy_from_slice(from);
+}
+
+#[inline(never)]
+fn copy_in_pieces(into: &mut [u8], from: &[u8]) {
+    assert_eq!(into.len(), from.len());
+    into.chunks_mut(PIECE).zip(from.chunks(PIECE)).for_each(|(to, it)| to.copy_from_slice(it));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_lead_and_length_is_copied_exactly() {
+        let from: Vec<u8> = (1..=251).cycle().take(2 * PAGE).collect();
+        for lead in 0..40 {
+            for len in [0, 1, PIECE, PIECE + 1, 3 * PIECE - 1, 2 * PAGE] {
+                let (mut got, mut want) = (vec![0; 3 * PAGE], vec![0; 3 * PAGE]);
+                let start = (from.as_ptr().addr() + lead).wrapping_sub(got.as_ptr().addr()) % PAGE;
+                copy_bytes(&mut got[start..][..len], &from[..len]);
+                want[start..][..len].copy_from_slice(&from[..len]);
+                assert!(got == want, "{len} bytes, {lead} ahead");
+            }
+        }
+    }
+}
