@@ -35,6 +35,7 @@ mod gpu;
 mod graph;
 mod group;
 mod handle;
+mod join;
 mod pending;
 mod published;
 mod server;

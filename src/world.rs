@@ -6,7 +6,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tensorlane_base::{Settings, Wait, complain};
+use tensorlane_base::{Wait, complain};
 use tensorlane_collective::Groups;
 use tensorlane_rendezvous_rdma::{Device, Endpoint, Key, Take};
 use tensorlane_tensor::{Allocator, BufferMut, Shape, raw};
@@ -48,34 +48,11 @@ impl Drop for Member {
     }
 }
 
-fn warn(message: impl fmt::Display) {
+pub(crate) fn warn(message: impl fmt::Display) {
     complain(format_args!("warning: {message}"));
 }
 
 impl World {
-    /// Joins the job that this process was started in, by `tensorlane launch`, mpirun, mpiexec, srun
-    /// or hand, and waits until every rank has. Outside any, this is rank 0 of a world of one.
-    ///
-    /// The process is then bound to its [share of the host](Self::locality), unless
-    /// `TENSORLANE_BIND=off`.
-    pub fn join() -> Result<Self> {
-        Self::join_as(Patience::default())
-    }
-
-    /// As [`join`](Self::join), but `cancel` ends the wait for the other ranks, and every later
-    /// wait too.
-    pub fn join_with_cancel(cancel: &Cancel) -> Result<Self> {
-        Self::join_as(Patience { timeout: None, cancel: Some(cancel.clone()) })
-    }
-
-    fn join_as(patience: Patience) -> Result<Self> {
-        let (settings, warnings) = Settings::from_env()?;
-        warnings.into_iter().for_each(warn);
-        Endpoint::check(&settings)?;
-        let member = Self::of_endpoint(Endpoint::join(settings, patience.start())?).member;
-        Ok(Self { member, patience })
-    }
-
     /// For the `tensorlane` command, whose flags override settings. Not public API.
     #[doc(hidden)]
     pub fn of_endpoint(endpoint: Endpoint) -> Self {

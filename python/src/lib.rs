@@ -14,6 +14,7 @@ mod dtypes;
 mod errors;
 mod graphs;
 mod group;
+mod join;
 mod memory;
 mod published;
 mod tensor;
@@ -33,13 +34,15 @@ mod _native {
     #[pymodule_export]
     use crate::group::Group;
     #[pymodule_export]
+    use crate::join::{is_launched, join};
+    #[pymodule_export]
     use crate::published::{Part, PublishedSet};
     #[pymodule_export]
     use crate::tensor::Tensor;
     #[pymodule_export]
     use crate::transfers::Pending;
     #[pymodule_export]
-    use crate::world::{World, is_launched, join};
+    use crate::world::World;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -1,15 +1,11 @@
-//! `World`, and joining one.
+//! `World`.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::ffi::CString;
-use std::sync::Arc;
 
-use pyo3::exceptions::PyRuntimeWarning;
 use pyo3::prelude::*;
 use pyo3::types::PyMapping;
-use tensorlane_base::settings::{Exchange, Job, MAX_RANKS, Meeting, Relay};
-use tensorlane_base::{Result, Settings, error};
+use tensorlane_base::Result;
 use tensorlane_collective::Groups;
 use tensorlane_rendezvous_rdma::{Endpoint, Key, Take, Version};
 use tensorlane_tensor::{Allocator, Shape};
@@ -32,52 +28,12 @@ pub struct World {
     groups: Groups,
 }
 
-/// Whether the environment says which job this process is in.
-#[pyfunction]
-pub fn is_launched() -> PyResult<bool> {
-    Ok(Settings::from_env().or_raise()?.0.job.is_some())
-}
-
-/// A rank, a size, whether all are on one host, and what passes a text of rank 0's to all.
-type Relayed = (usize, usize, bool, Py<PyAny>);
-
-#[pyfunction]
-#[pyo3(signature = (relayed=None))]
-pub fn join(py: Python<'_>, relayed: Option<Relayed>) -> PyResult<World> {
-    let (mut settings, warnings) = Settings::from_env().or_raise()?;
-    for warning in warnings {
-        PyErr::warn(py, &py.get_type::<PyRuntimeWarning>(), &CString::new(warning)?, 2)?;
-    }
-    if let Some((rank, size, on_one_host, relay)) = relayed {
-        if rank >= size || size > MAX_RANKS {
-            return Err(invalid!(
-                "there is no rank {rank} in a job of {size}, which may have {MAX_RANKS}"
-            ));
-        }
-        let relay = move |text| {
-            let shared = Python::attach(|py| relay.call1(py, (text,))?.extract(py));
-            shared.map_err(|why: PyErr| error!(Unavailable, "PyTorch's store failed: {why}"))
-        };
-        let (exchange, interface) =
-            (Exchange::Relay(Relay(Arc::new(relay))), settings.interface.clone());
-        settings.job = Some(Job {
-            rank,
-            size,
-            meeting: Meeting::Launched { exchange, on_one_host, interface },
-            launcher: None,
-        });
-    }
-    let endpoint = wait(py, None, |wait| {
-        Endpoint::check(&settings).and_then(|()| Endpoint::join(settings, wait))
-    })?;
-    Ok(World {
-        library: tensorlane::World::of_endpoint(endpoint.clone()),
-        endpoint,
-        groups: Groups::default(),
-    })
-}
-
 impl World {
+    pub fn new(endpoint: Endpoint) -> Self {
+        let library = tensorlane::World::of_endpoint(endpoint.clone());
+        Self { endpoint, library, groups: Groups::default() }
+    }
+
     fn allocate(
         &self,
         shape: &Bound<'_, PyAny>,

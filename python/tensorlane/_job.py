@@ -1,18 +1,14 @@
-"""The process's one world: joining it, and closing it at exit."""
+"""The process's one world, and joining it."""
 
-import atexit
 import itertools
 import os
-import sys
 from typing import Any
 
-from . import _native
-from ._errors import Error, FailedPreconditionError
+from . import _exit, _native
+from ._errors import FailedPreconditionError
 
 _world: _native.World | None = None
 _joiner = 0
-# How long the close at exit serves what was sent, if not for the peer timeout.
-patience: float | None = None
 _meetings = itertools.count()
 
 
@@ -57,17 +53,5 @@ def join_through(store: Any, rank: int, size: int) -> _native.World:
 def _keep(world: _native.World) -> _native.World:
     global _world, _joiner
     _world, _joiner = world, os.getpid()
+    _exit.close_at_exit(world)
     return world
-
-
-@atexit.register
-def close_at_exit() -> None:
-    if _world is None or _world.closed or _joiner != os.getpid():
-        return
-    # A program that has failed must not keep its launcher waiting.
-    has_failed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
-    try:
-        _world.close(timeout=0 if has_failed else patience)
-    except Error as error:
-        if not has_failed:
-            print(f"tensorlane: warning: rank {_world.rank}: {error}", file=sys.stderr)

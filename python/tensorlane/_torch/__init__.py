@@ -7,6 +7,7 @@ from typing import Any
 from urllib.parse import urlparse
 
 from .. import _job, _native
+from .._errors import InvalidArgumentError
 
 NAME = "tensorlane"
 _STORE = "torch store"
@@ -33,7 +34,19 @@ def register() -> None:
 def _create(options: Any, _: Any) -> Any:
     from .group import ProcessGroup
 
-    return ProcessGroup(options)
+    world = _job.current()
+    is_default = not options.global_ranks_in_group
+    rank = options.group_rank
+    size = options.group_size
+    if world and (not is_default or (world.rank, world.size) == (rank, size)):
+        return ProcessGroup(options, world, owns_world=False)
+    if not is_default:
+        raise InvalidArgumentError(
+            f'a group needs init_process_group("{NAME}"), or tensorlane.join() on all ranks'
+        )
+    if world:
+        world.close()
+    return ProcessGroup(options, _job.join_through(options.store, rank, size), owns_world=True)
 
 
 def _only_we_can_meet(url: str) -> bool:

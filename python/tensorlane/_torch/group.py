@@ -11,9 +11,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .. import _job
+from .. import _exit
 from .._errors import Error, InvalidArgumentError, UnavailableError
-from .._native import Group, Pending
+from .._native import Group, Pending, World
 from . import NAME
 from .work import Background, Tensors, Transfer, Work, first_ready, seconds
 
@@ -57,19 +57,11 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     # Default groups so far. Names start again after each, and a poisoned one stays so.
     _generation = 0
 
-    def __init__(self, options: Any) -> None:
+    def __init__(self, options: Any, world: World, owns_world: bool) -> None:
         rank, size = options.group_rank, options.group_size
         super().__init__(rank, size)
-        world, is_default = _job.current(), not options.global_ranks_in_group
-        self._owns_world = False
-        if world is None or (is_default and (world.rank, world.size) != (rank, size)):
-            if not is_default:
-                raise InvalidArgumentError(
-                    f'a group needs init_process_group("{NAME}"), or tensorlane.join() on all ranks'
-                )
-            if world:
-                world.close()
-            world, self._owns_world = _job.join_through(options.store, rank, size), True
+        is_default = not options.global_ranks_in_group
+        self._owns_world = owns_world
         ProcessGroup._generation += is_default
         self._world, self._ranks = world, list(options.global_ranks_in_group or range(size))
         self._name = f"torch {ProcessGroup._generation}.{options.group_id}"
@@ -128,7 +120,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             with contextlib.suppress(*[Error] * has_failed):
                 self._world.close(timeout=patience)
         elif self._is_default:
-            _job.patience = patience
+            _exit.patience = patience
 
     def abort(self) -> None:
         self._world.abort("its process group was aborted")

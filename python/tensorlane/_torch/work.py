@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .. import _job
+from .. import _exit
 from .._errors import DeadlineExceededError
 from .._native import Pending
 
@@ -176,6 +176,6 @@ _ALL: weakref.WeakSet[Background] = weakref.WeakSet()
 @atexit.register
 def _stop_all() -> None:
     """A thread that is inside PyTorch as the interpreter ends would abort the process."""
-    _job.close_at_exit()
+    _exit.close_worlds()
     for background in list(_ALL):
         background.stop()

@@ -6,7 +6,9 @@ mod exchange;
 mod fetch;
 mod gpu;
 mod inbox;
+mod join;
 mod lease;
+mod limits;
 mod pending;
 mod progress;
 mod service;
@@ -14,18 +16,16 @@ mod sets;
 mod transfer;
 mod transports;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 
 use parking_lot::Mutex;
 use tensorlane_base::{Error, ErrorKind, Rank, Result, Settings, Wait, ensure};
-use tensorlane_cluster::{Cluster, Lodging, launcher};
+use tensorlane_cluster::launcher;
 use tensorlane_memory_registry::{Arena, MemoryUsage};
-use tensorlane_os::{Bell, Origin};
+use tensorlane_os::Origin;
 use tensorlane_tensor::{Allocator, BufferMut, Place};
-use tensorlane_topology::Host;
-use tensorlane_verbs::Proofs;
 
 pub use self::fetch::{Selection, Target};
 pub use self::gpu::{Delivery, GpuPath, LocalGpu};
@@ -34,13 +34,12 @@ pub use self::lease::Lease;
 pub use self::pending::Pending;
 pub use self::progress::Awaited;
 use self::progress::{Engine, Locked};
-use self::service::Service;
 pub use self::sets::SetLease;
 #[cfg(feature = "fuzz")]
 pub use self::sets::check as check_manifest;
 pub use self::transfer::Take;
 use crate::key::{Channel, StepId};
-use crate::machine::{Config, Goal, Machine, Route, closed};
+use crate::machine::{Goal, Route, closed};
 use crate::resolver::Resolver;
 
 /// A rank's end of every transfer. Clones share it, and it runs until [`close`](Self::close).
@@ -67,76 +66,6 @@ struct Shared {
 }
 
 impl Endpoint {
-    /// Fails if `settings` name a transport that cannot work on this host. A rank that joins without
-    /// this check fails when it first uses a peer.
-    pub fn check(settings: &Settings) -> Result<()> {
-        transports::check(settings)
-    }
-
-    /// Joins the job that `settings` describe, or makes a world of one.
-    pub fn join(mut settings: Settings, wait: Wait<'_>) -> Result<Self> {
-        transports::check_probes(&settings)?;
-        let job = settings.job.as_ref();
-        let (rank, launcher) = job.map_or((0, None), |job| (job.rank, job.launcher.clone()));
-        let bell = Arc::new(Bell::new()?);
-        let host = Host::examine(&settings)?;
-        let lodging = Lodging { host: host.id.clone(), allowance: host.allowance.clone() };
-        let cluster =
-            Cluster::join(&settings, lodging, wait, bell.clone().into()).inspect_err(|error| {
-                launcher.iter().for_each(|to| launcher::blame(to, rank, error));
-            })?;
-        let neighbours = cluster.neighbours();
-        let cpus: BTreeSet<_> = neighbours.values().flat_map(|it| &it.cpus).collect();
-        let is_crowded = neighbours.len() > cpus.len();
-        let place = neighbours.range(..rank).count();
-        let mut locality = host.settle(rank, neighbours, settings.bind)?;
-        if host.machine.gpus.is_empty() {
-            locality.gpu = gpu::unlisted(place);
-        }
-        let gpu_address = locality.gpu.clone().map(|address| (address, place));
-        if settings.bind.nics {
-            settings.rdma.nearest = locality.nics.clone();
-        }
-        let node = (settings.bind.memory && host.has_numa()).then_some(locality.numa);
-        let resolver = Resolver::new(cluster.incarnations());
-        let device = resolver.describe(rank, locality);
-        let providers = transports::providers(rank, cluster.ip(), &settings)?;
-        let (size, prove) = (cluster.size(), cluster.prover());
-        let config = Config {
-            rank,
-            size,
-            offer_limit: settings.offer_limit,
-            by_name: settings.transport.is_some(),
-            proofs: Box::new(move |peer| Proofs {
-                ours: prove(rank, peer),
-                theirs: prove(peer, rank),
-            }),
-            description: device.emit(),
-        };
-        let arena = Arena::new(settings.arena_limit, node, bell.clone().into());
-        let machine = Machine::new(config, arena.clone(), providers);
-        let engine = Arc::new(Engine::new(machine, cluster, bell, settings.spin, is_crowded)?);
-        let service = Service::new(engine.clone(), arena.clone())?;
-        let service = thread::Builder::new().name("tl-service".into()).spawn(|| service.run())?;
-        let shared = Arc::new(Shared {
-            gpu_address,
-            gpu: OnceLock::new(),
-            rank,
-            size,
-            origin: Origin::here(),
-            settings,
-            arena,
-            engine,
-            resolver: Mutex::new(resolver),
-            service: Mutex::new(Some(service)),
-            closed: OnceLock::new(),
-            launcher: Mutex::new(launcher),
-        });
-        shared.engine.porters.serve(&shared);
-        tracing::info!(rank, size, "joined");
-        Ok(Self(shared))
-    }
-
     /// This process's rank.
     #[inline]
     pub fn rank(&self) -> Rank {

@@ -1,0 +1,33 @@
+//! Joining a job.
+
+use tensorlane_base::Settings;
+use tensorlane_rendezvous_rdma::Endpoint;
+
+use crate::world::warn;
+use crate::{Cancel, Patience, Result, World};
+
+impl World {
+    /// Joins the job that this process was started in, by `tensorlane launch`, mpirun, mpiexec, srun
+    /// or hand, and waits until every rank has. Outside any, this is rank 0 of a world of one.
+    ///
+    /// The process is then bound to its [share of the host](Self::locality), unless
+    /// `TENSORLANE_BIND=off`.
+    pub fn join() -> Result<Self> {
+        Self::join_as(Patience::default())
+    }
+
+    /// As [`join`](Self::join), but `cancel` ends the wait for the other ranks, and every later
+    /// wait too.
+    pub fn join_with_cancel(cancel: &Cancel) -> Result<Self> {
+        Self::join_as(Patience { timeout: None, cancel: Some(cancel.clone()) })
+    }
+
+    fn join_as(patience: Patience) -> Result<Self> {
+        let (settings, warnings) = Settings::from_env()?;
+        warnings.into_iter().for_each(warn);
+        Endpoint::check(&settings)?;
+        let mut world = Self::of_endpoint(Endpoint::join(settings, patience.start())?);
+        world.patience = patience;
+        Ok(world)
+    }
+}
