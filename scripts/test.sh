@@ -22,6 +22,7 @@ else
   for name in coordination:: library_sessions:: graphs::communicating:: a_failed_step a_busy_rank many_threads \
     a_stopped_ started_calls memory_and_descriptors that_only_computes transfers_advance a_tiny_read_limit \
     in_every_order verbs::graphs_match debugging:: eager::f eager::ops::c eager::ops::ops_run \
+    in_a_circle a_program_that_ends a_failing_program polling_with \
     a_registered_op a_reader_never many_small_blocks; do
     slow+=(--skip "$name")
   done

@@ -9,7 +9,8 @@ use crate::{ErrorKind, Patience, Result};
 
 /// A transfer that goes on while the caller does something else, and ends in a `T`.
 ///
-/// Dropping a receive cancels it. If it had not yet matched a tensor it has consumed nothing.
+/// Dropping a receive cancels it. It has then consumed nothing, even if its tensor had arrived: the
+/// next receive of that name gets it.
 #[must_use = "dropping a receive cancels it"]
 pub struct Pending<T> {
     pub(crate) transfer: tensorlane_rendezvous_rdma::Pending<T>,

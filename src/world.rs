@@ -6,7 +6,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tensorlane_base::{Wait, complain};
+use tensorlane_base::complain;
 use tensorlane_collective::Groups;
 use tensorlane_rendezvous_rdma::{Device, Endpoint, Key, Take};
 use tensorlane_tensor::{Allocator, BufferMut, Shape, raw};
@@ -37,13 +37,8 @@ struct Member(Endpoint, Groups);
 
 impl Drop for Member {
     fn drop(&mut self) {
-        let wait =
-            if std::thread::panicking() { Wait::within(Duration::ZERO) } else { Wait::FOREVER };
-        if !self.0.is_inherited()
-            && !self.0.is_closed()
-            && let Err(error) = self.0.close(wait)
-        {
-            warn(format_args!("rank {}: {error}", self.0.rank()));
+        if !self.0.is_closed() {
+            self.0.close_on_drop();
         }
     }
 }
@@ -56,6 +51,7 @@ impl World {
     /// For the `tensorlane` command, whose flags override settings. Not public API.
     #[doc(hidden)]
     pub fn of_endpoint(endpoint: Endpoint) -> Self {
+        endpoint.close_at_exit();
         Self {
             member: Arc::new(Member(endpoint, Groups::default())),
             patience: Patience::default(),
@@ -98,6 +94,10 @@ impl World {
     }
 
     /// A tensor of zeros in registered memory, which can be sent and received into with no copy.
+    ///
+    /// While the arena is full of tensors that have been sent, this waits for their receivers. It
+    /// fails with [`ResourceExhausted`](crate::ErrorKind::ResourceExhausted) at this handle's
+    /// timeout, or when they have taken nothing for 30 s or the peer timeout.
     pub fn zeros<T: Element>(&self, shape: impl AsRef<[usize]>) -> Result<TensorMut<T>> {
         let mut tensor = self.empty(shape)?;
         tensor.as_mut_slice().fill(T::default());
@@ -108,13 +108,19 @@ impl World {
     #[inline]
     pub fn empty<T: Element>(&self, shape: impl AsRef<[usize]>) -> Result<TensorMut<T>> {
         let shape = Shape::new(shape.as_ref())?;
-        let buffer = self.endpoint().allocate(shape.bytes(T::DTYPE)?)?;
+        let buffer = self.allocate(shape.bytes(T::DTYPE)?)?;
         raw::scratch_in(shape, buffer)
     }
 
     /// A copy of `values` in registered memory.
     pub fn tensor<T: Element>(&self, shape: impl AsRef<[usize]>, values: &[T]) -> Result<Tensor> {
-        raw::from_slice(self.endpoint(), shape.as_ref(), values)
+        let memory = self.endpoint().with_backpressure(self.patience.start());
+        raw::from_slice(&memory, shape.as_ref(), values)
+    }
+
+    #[inline]
+    fn allocate(&self, len: usize) -> Result<BufferMut> {
+        self.endpoint().with_backpressure(self.patience.start()).allocate(len)
     }
 
     /// A tensor of the elements that `buffer` holds, in place. Use it for a long-lived buffer that
@@ -135,7 +141,8 @@ impl World {
     ///
     /// The tensor's memory is held until the receiver has finished with it. A view, or a large
     /// tensor that is not in this world's registered memory, is copied first. The call waits only
-    /// while the connection is full, and has sent nothing if that wait fails.
+    /// while the connection is full, or [the arena](Self::zeros) has no room for that copy, and has
+    /// sent nothing if that wait fails.
     #[inline]
     pub fn send(&self, to: usize, name: &str, tensor: impl Borrow<Tensor>) -> Result<()> {
         self.endpoint().send(Key::user(to, name), tensor.borrow(), self.patience.start())
@@ -144,9 +151,8 @@ impl World {
     /// Waits for the next tensor that rank `from` sends under `name`, and reads it into this rank's
     /// registered memory.
     ///
-    /// A timeout or a cancellation consumes nothing, so the call can be made again. If either comes
-    /// while the bytes are arriving the tensor is lost, and the error is instead
-    /// [`Aborted`](crate::ErrorKind::Aborted); [`Pending::wait_timeout`] has no such case.
+    /// A receive that times out, is cancelled or finds no memory consumes nothing, even if the bytes
+    /// had begun to arrive. The next receive of that name gets the tensor.
     #[inline]
     pub fn recv(&self, from: usize, name: &str) -> Result<Tensor> {
         self.endpoint().recv(Key::user(from, name), Take::Copy, self.patience.start())
@@ -155,9 +161,8 @@ impl World {
     /// As [`recv`](Self::recv), into a tensor of the caller's.
     ///
     /// If the dtype or the shape differs, the call fails and the tensor waits for the next receive.
-    /// After any error the elements of `into` are unspecified. After `Aborted` it has a new buffer,
-    /// since a read may still land in the old; if there is no memory for one, it is left empty and
-    /// the error says so.
+    /// After any error the elements of `into` are unspecified. If it is given up while a NIC may
+    /// still write to it, it gets a new buffer; with no memory for one, the call waits for the read.
     #[inline]
     pub fn recv_into<T: Element>(
         &self,
@@ -337,11 +342,14 @@ impl World {
 
     /// Leaves the job, for every clone. Waiting receives fail, and what is sent here is declined.
     ///
-    /// What this rank has sent is served until it is received or declined, for as long as this
-    /// handle's timeout or else the peer timeout. The error says what was not delivered; a tensor
-    /// of up to 1 KiB, or sent to oneself, counts as delivered once it has left. Any other `close`
-    /// waits for the first and gives the same result. Dropping the last clone closes too, and prints
-    /// the error. Tensors and views stay valid afterwards.
+    /// What this rank has sent is served until it is received or declined, for as long as its
+    /// receiver is alive, or until this handle's timeout. The error says what was not delivered; a
+    /// tensor of up to 1 KiB, or sent to oneself, counts as delivered once it has left. Every `close`
+    /// gives the same result. Tensors and views stay valid afterwards.
+    ///
+    /// Dropping the last clone closes too, and so does exiting with status 0. Serving then goes on
+    /// in the background, and only an exit with status 0 waits for it. If a tensor is not delivered,
+    /// that is printed and the status becomes 1.
     pub fn close(self) -> Result<()> {
         self.endpoint().close(self.patience.start())
     }

@@ -116,6 +116,15 @@ impl Error {
         error.0.rank = self.rank();
         error
     }
+
+    /// Puts a semicolon and `note` after the message.
+    #[must_use]
+    #[doc(hidden)]
+    pub fn with_note(self, note: impl fmt::Display) -> Self {
+        let mut error = Self::new(self.kind(), format_args!("{self}; {note}"));
+        error.0.rank = self.rank();
+        error
+    }
 }
 
 impl fmt::Display for Error {
@@ -165,7 +174,20 @@ impl<T, E: Into<Error>> Context<T> for Result<T, E> {
 /// Does `work`. If that panics, the error says that `what` did, with the panic's message.
 #[inline]
 pub fn catching<T>(what: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| Err(panicked(what, &*panic)))
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        let error = panicked(what, &*panic);
+        contain(|| drop(panic));
+        Err(error)
+    })
+}
+
+/// Runs a user's code, such as a `Drop` or a log's subscriber, on a thread that must outlive any
+/// panic in it. The panic hook has reported that.
+pub fn contain(work: impl FnOnce()) {
+    if let Err(panic) = catch_unwind(AssertUnwindSafe(work)) {
+        // Dropping the payload is the user's code too.
+        catch_unwind(AssertUnwindSafe(|| drop(panic))).unwrap_or_else(std::mem::forget);
+    }
 }
 
 #[cold]

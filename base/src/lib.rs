@@ -6,7 +6,7 @@ pub mod settings;
 mod show;
 mod wait;
 
-pub use error::{Context, Error, ErrorKind, Report, Result, catching};
+pub use error::{Context, Error, ErrorKind, Report, Result, catching, contain};
 pub use settings::{Settings, Transport};
 pub use show::{complain, list_first, list_names, list_ranks};
 pub use wait::{Cancel, Promise, Wait, Watch, cancel_with, polled_cancel, unparker};

@@ -90,6 +90,13 @@ impl<'a> Wait<'a> {
         if self.deadline.is_some() { self } else { Self::new(Some(timeout), self.cancel) }
     }
 
+    /// This wait, ending after `timeout` from now if it has not by then.
+    #[must_use]
+    pub fn at_most(self, timeout: Duration) -> Self {
+        let other = Self::new(Some(timeout), self.cancel);
+        Self { deadline: self.deadline.into_iter().chain(other.deadline).min(), ..self }
+    }
+
     /// Fails if the wait is cancelled.
     #[inline]
     pub fn check_cancel(&self) -> Result<()> {

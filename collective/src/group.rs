@@ -89,11 +89,14 @@ impl Group {
             me.ok_or_else(|| error!(InvalidArgument, "rank {rank} is not one of its members"))?;
         let names: Vec<_> = ranks.iter().map(|&rank| Device::name_of(rank)).collect();
         let shares_memory = matches!(endpoint.settings().transport, None | Some(Transport::Shm));
+        let channel = StepId::of_group(digest(name.as_bytes()));
+        let title = format!("group '{name:.80}'");
+        endpoint.name_group(channel, title.clone())?;
         Ok(Self {
             layout: Layout::new(&endpoint.resolve(&names, wait)?, me, shares_memory).into(),
-            channel: StepId::of_group(digest(name.as_bytes())),
+            channel,
             endpoint: endpoint.clone(),
-            title: format!("group '{name:.80}'"),
+            title,
             subject: "c".into(),
             terms: 0,
             queue: Queue::default(),

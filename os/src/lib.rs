@@ -9,12 +9,14 @@
 compile_error!("tensorlane needs Linux");
 
 mod bell;
+mod exit;
 mod fork;
 mod memory;
 mod timer;
 mod watcher;
 
 pub use bell::Bell;
+pub use exit::{is_forked_child, on_exit};
 pub use fork::{Origin, Private};
 pub use memory::{HUGE_PAGE, Mapping, SharedMemory};
 pub use timer::Timer;

@@ -9,13 +9,13 @@ use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::{ffi, intern};
 use smallvec::SmallVec;
-use tensorlane_base::Result;
+use tensorlane_base::{Result, Wait};
 use tensorlane_rendezvous_rdma::Endpoint;
-use tensorlane_tensor::{Buffer, BufferMut, DType, Shape, raw};
+use tensorlane_tensor::{Allocator, BufferMut, DType, Shape, raw};
 use tensorlane_verbs::copy_piece;
 
 use crate::errors::{OrRaise, invalid};
-use crate::memory::Share;
+use crate::memory::{Loan, Share};
 use crate::tensor::Tensor;
 use crate::{dlpack, dtypes};
 
@@ -202,16 +202,21 @@ impl Array {
         ours.start < theirs.end && theirs.start < ours.end
     }
 
-    /// Its bytes, if transfers can use them in place.
     #[inline]
-    pub fn share(&self, endpoint: &Endpoint) -> Option<Share> {
+    fn share(&self, endpoint: &Endpoint) -> Option<Share> {
         Share::find(endpoint, self.bytes()?.as_ptr().addr(), self.len)
+    }
+
+    /// Its bytes, if reads can land in them.
+    #[inline]
+    pub fn lend(&self, endpoint: &Endpoint) -> Option<(BufferMut, Loan)> {
+        self.share(endpoint)?.lend()
     }
 
     /// A copy of its elements in row-major order.
     #[inline]
-    pub fn packed(&self, endpoint: &Endpoint) -> Result<BufferMut> {
-        let mut packed = BufferMut::new(endpoint, self.len)?;
+    pub fn packed(&self, memory: &dyn Allocator) -> Result<BufferMut> {
+        let mut packed = BufferMut::new(memory, self.len)?;
         match self.bytes() {
             Some(bytes) => copy_piece(&mut packed, bytes, self.len),
             // SAFETY: the buffer has room for them all.
@@ -220,12 +225,18 @@ impl Array {
         Ok(packed)
     }
 
-    /// A tensor of its elements: a copy, unless they `may_stay` and can.
+    /// A tensor of its elements: a copy, unless they `may_stay` and can. For the copy it waits as a send does.
     #[inline]
-    pub fn to_tensor(&self, endpoint: &Endpoint, may_stay: bool) -> Result<tensorlane::Tensor> {
-        let shared = may_stay.then(|| self.share(endpoint)).flatten().map(Share::offer);
-        let buffer: Buffer =
-            shared.map_or_else(|| self.packed(endpoint).map(BufferMut::freeze), Ok)?;
+    pub fn to_tensor(
+        &self,
+        endpoint: &Endpoint,
+        may_stay: bool,
+        wait: Wait<'_>,
+    ) -> Result<tensorlane::Tensor> {
+        let buffer = match may_stay.then(|| self.share(endpoint)?.offer()).flatten() {
+            Some(buffer) => buffer,
+            None => self.packed(&endpoint.with_backpressure(wait))?.freeze(),
+        };
         raw::from_parts(self.dtype, self.shape.clone(), buffer)
     }
 

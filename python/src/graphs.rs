@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyMapping};
 use tensorlane::{Graph, Placement, ServerOptions, SessionOptions};
-use tensorlane_base::Result;
+use tensorlane_base::{Result, Wait};
 use tensorlane_rendezvous_rdma::Endpoint;
 
 use crate::arguments::{Timeout, items};
@@ -109,7 +109,11 @@ impl Session {
                 interrupt.map_or_else(|| self.session.clone(), |it| self.session.with_cancel(it));
             let session = timeout.map(|it| session.with_timeout(it.0)).unwrap_or(session);
             let tensor = |(_, feed): &(_, Feed<'_>)| match feed {
-                Feed::Array(array) => array.to_tensor(&self.endpoint, false),
+                Feed::Array(array) => array.to_tensor(
+                    &self.endpoint,
+                    false,
+                    Wait::new(timeout.map(|it| it.0), interrupt),
+                ),
                 Feed::String(bytes) => tensorlane::Tensor::from_strings([], &[bytes]),
             };
             let tensors = feeds.iter().map(tensor).collect::<Result<Vec<_>>>()?;

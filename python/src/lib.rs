@@ -16,6 +16,7 @@ mod graphs;
 mod group;
 mod join;
 mod memory;
+mod pending;
 mod published;
 mod tensor;
 mod transfers;
@@ -36,16 +37,28 @@ mod _native {
     #[pymodule_export]
     use crate::join::{is_launched, join};
     #[pymodule_export]
+    use crate::pending::Pending;
+    #[pymodule_export]
     use crate::published::{Part, PublishedSet};
     #[pymodule_export]
     use crate::tensor::Tensor;
-    #[pymodule_export]
-    use crate::transfers::Pending;
     #[pymodule_export]
     use crate::world::World;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    /// What `exit` does for us, for a process that will leave by `os._exit`. Gives the status to use.
+    #[pyfunction]
+    fn close_before_exit(py: Python<'_>, status: i32) -> i32 {
+        py.detach(|| tensorlane_rendezvous_rdma::close_before_exit(status))
+    }
+
+    /// Whether this process was forked, and has not run another program since.
+    #[pyfunction]
+    fn is_forked_child() -> bool {
+        tensorlane_os::is_forked_child()
+    }
 
     /// Runs the command, which `program` starts again, and gives its status.
     #[pyfunction]

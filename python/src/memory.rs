@@ -2,12 +2,14 @@
 //!
 //! Python cannot freeze an array, so here the package's rule stands in for the borrow checker: a
 //! program does not touch what it has lent. If it does, only the elements' values are at stake.
+//! Between transfers the rule is enforced: bytes that one may write are lent to no other.
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::{Arc, Weak};
-use std::time::Duration;
 
 use parking_lot::Mutex;
 use tensorlane_base::{Promise, Wait};
@@ -24,6 +26,26 @@ pub struct Block {
     /// If it is in `BLOCKS`.
     listed: Option<(Place, Origin)>,
     owner: NonNull<BufferMut>,
+    borrows: Mutex<Borrows>,
+}
+
+/// The ranges of a block that transfers have.
+#[derive(Default)]
+struct Borrows {
+    /// By start and end, how many may be read.
+    offered: BTreeMap<(usize, usize), usize>,
+    /// By start, the end of each that may be written. They overlap nothing.
+    lent: BTreeMap<usize, usize>,
+}
+
+impl Borrows {
+    fn is_lent(&self, range: &Range<usize>) -> bool {
+        self.lent.range(..range.end).next_back().is_some_and(|(_, &end)| end > range.start)
+    }
+
+    fn is_offered(&self, range: &Range<usize>) -> bool {
+        self.offered.range(..(range.end, 0)).any(|(&(_, end), _)| end > range.start)
+    }
 }
 
 // SAFETY: the owner is `Send + Sync`, and is not touched until it is dropped.
@@ -38,7 +60,7 @@ impl Block {
         let mut owner = NonNull::from(Box::leak(Box::new(buffer)));
         // SAFETY: the box is new, and this is the only use of it until it drops.
         let bytes = NonNull::from(&mut **unsafe { owner.as_mut() });
-        let block = Arc::new(Self { bytes, listed, owner });
+        let block = Arc::new(Self { bytes, listed, owner, borrows: Mutex::default() });
         if listed.is_some() {
             BLOCKS.lock().insert(bytes.addr().get(), Arc::downgrade(&block));
         }
@@ -65,13 +87,20 @@ impl Drop for Block {
 /// Some of a block, as registered memory.
 pub struct Share {
     block: Arc<Block>,
-    range: std::ops::Range<usize>,
+    range: Range<usize>,
     place: Place,
-    returned: Option<Arc<Promise<()>>>,
+    access: Access,
+}
+
+enum Access {
+    None,
+    Read,
+    /// The promise is kept when the share drops.
+    Write(Arc<Promise<()>>),
 }
 
 // SAFETY: the range lies in the block, which keeps it valid, at `place`. Python leaves it alone by
-// the rule above, and any bytes are valid.
+// the rule above, `Borrows` keeps other shares from a range that is written, and any bytes are valid.
 unsafe impl Memory for Share {
     fn bytes(&self) -> NonNull<[u8]> {
         // SAFETY: `find` has checked the range.
@@ -80,7 +109,7 @@ unsafe impl Memory for Share {
     }
 
     fn is_writable(&self) -> bool {
-        self.returned.is_some()
+        matches!(self.access, Access::Write(_))
     }
 
     fn place(&self) -> Option<Place> {
@@ -90,7 +119,22 @@ unsafe impl Memory for Share {
 
 impl Drop for Share {
     fn drop(&mut self) {
-        self.returned.iter().for_each(|it| _ = it.keep(|| ()));
+        if self.block.listed.is_some_and(|it| it.1.is_inherited()) {
+            return;
+        }
+        let Range { start, end } = self.range;
+        match &self.access {
+            Access::None => {}
+            Access::Read => match self.block.borrows.lock().offered.entry((start, end)) {
+                Entry::Occupied(mut count) if *count.get() > 1 => *count.get_mut() -= 1,
+                Entry::Occupied(last) => drop(last.remove()),
+                Entry::Vacant(_) => {}
+            },
+            Access::Write(returned) => {
+                self.block.borrows.lock().lent.remove(&start);
+                returned.keep(|| ());
+            }
+        }
     }
 }
 
@@ -106,34 +150,48 @@ impl Share {
         let (range, place) =
             (start..start.checked_add(len)?, Place { region, offset: offset + start });
         let fits = range.end <= block.bytes.len() && endpoint.is_registered(place);
-        fits.then(|| Self { block, range, place, returned: None })
+        fits.then(|| Self { block, range, place, access: Access::None })
     }
 
-    /// For others to read. It counts as lent, so nothing here takes it over.
-    pub fn offer(self) -> Buffer {
-        Buffer::new(self)
+    /// For others to read, unless a receive has some of it. Nothing here takes the buffer over.
+    pub fn offer(mut self) -> Option<Buffer> {
+        let mut borrows = self.block.borrows.lock();
+        if borrows.is_lent(&self.range) {
+            return None;
+        }
+        *borrows.offered.entry((self.range.start, self.range.end)).or_default() += 1;
+        drop(borrows);
+        self.access = Access::Read;
+        Some(Buffer::new(self))
     }
 
-    /// For reads to land in. Drop the buffer, or whatever has it, before the loan.
-    pub fn lend(mut self, endpoint: &Endpoint) -> (BufferMut, Loan) {
-        let returned = self.returned.insert(Arc::default()).clone();
-        let patience = endpoint.settings().peer_timeout.saturating_mul(2);
-        (BufferMut::owning(self), Loan { returned, patience, origin: Origin::here() })
+    /// For reads to land in, unless another transfer has some of it. Drop the buffer, or whatever
+    /// has it, before the loan.
+    pub fn lend(mut self) -> Option<(BufferMut, Loan)> {
+        let mut borrows = self.block.borrows.lock();
+        if borrows.is_lent(&self.range) || borrows.is_offered(&self.range) {
+            return None;
+        }
+        borrows.lent.insert(self.range.start, self.range.end);
+        drop(borrows);
+        let returned = Arc::<Promise<()>>::default();
+        self.access = Access::Write(returned.clone());
+        Some((BufferMut::owning(self), Loan { returned, origin: Origin::here() }))
     }
 }
 
-/// Dropping it waits until no read can land in the bytes, since Python would go on to use them. A
-/// read ends when it has arrived or its peer is given up.
+/// Dropping it waits until no read can land in the bytes, since Python would go on to use them. So
+/// it is dropped without the GIL. A read ends when it has arrived or its peer is given up.
 pub struct Loan {
     returned: Arc<Promise<()>>,
-    patience: Duration,
     origin: Origin,
 }
 
 impl Drop for Loan {
     fn drop(&mut self) {
         if !self.origin.is_inherited() {
-            let _ = self.returned.wait(Wait::within(self.patience));
+            // With no deadline and no switch, it cannot fail.
+            let _ = self.returned.wait(Wait::FOREVER);
         }
     }
 }

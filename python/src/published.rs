@@ -152,7 +152,7 @@ fn read_together(
         is_new.push(into.is_none());
         let target = match into {
             None => Target::Owned(endpoint.allocate(part.bytes)?),
-            Some(array) => match array.share(endpoint).map(|it| it.lend(endpoint)) {
+            Some(array) => match array.lend(endpoint) {
                 Some((buffer, loan)) => {
                     loans.push(loan);
                     Target::Owned(buffer)

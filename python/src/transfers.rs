@@ -1,17 +1,16 @@
-//! Receives into arrays, and `Pending`.
+//! Receives into arrays.
 
-use parking_lot::Mutex;
 use pyo3::prelude::*;
-use tensorlane_base::{Result, Wait, error};
-use tensorlane_rendezvous_rdma::{self as rendezvous, Delivery, Endpoint, Key, Take};
-use tensorlane_tensor::{BufferMut, raw};
+use tensorlane_base::{Rank, Result, Wait};
+use tensorlane_rendezvous_rdma::{
+    self as rendezvous, Delivery, Endpoint, Key, Landing, Receipt, Take,
+};
+use tensorlane_tensor::{BufferMut, Heap, raw};
 
-use crate::arguments::Timeout;
 use crate::array::Array;
-use crate::errors::exception;
+use crate::errors::OrRaise;
 use crate::memory::Loan;
 use crate::tensor::Output;
-use crate::waiting;
 
 pub enum Transfer {
     Send(rendezvous::Pending<()>),
@@ -28,6 +27,13 @@ pub enum Transfer {
     ),
 }
 
+/// A tensor that has been received, and that the program has not been given yet.
+pub struct Arrival {
+    /// `None` if it is in the caller's array.
+    pub tensor: Option<tensorlane::Tensor>,
+    pub receipt: Receipt,
+}
+
 impl Transfer {
     /// One that `is_awaited` at once may hold the sender's memory until then. Any other must not: its
     /// caller may first wait for something that the sender does only after the release.
@@ -38,121 +44,139 @@ impl Transfer {
         is_awaited: bool,
     ) -> Result<Self> {
         let Some(into) = into else { return endpoint.start_recv(key, Take::Copy).map(Self::New) };
-        let (dtype, shape) = (into.dtype, into.shape.clone());
-        match into.share(endpoint).map(|it| it.lend(endpoint)) {
-            Some((buffer, loan)) => {
-                Ok(Self::Direct(endpoint.start_recv_over(key, dtype, shape, buffer)?, loan))
+        match into.lend(endpoint) {
+            None if is_awaited => {
+                endpoint.start_recv_like(key, into.dtype, into.shape.clone()).map(Self::Copied)
             }
-            None if is_awaited => endpoint.start_recv_like(key, dtype, shape).map(Self::Copied),
-            None => {
-                let stage = BufferMut::new(endpoint, into.len)?;
-                endpoint.start_recv_over(key, dtype, shape, stage).map(Self::Staged)
-            }
+            lent => Self::land(endpoint, into, lent, |it| endpoint.start_recv_over(key, it)),
         }
     }
 
-    /// If `wait` ends first it goes on, unless it `is_last`. Gives what came, if that is not in `into`.
+    pub fn receive_any(
+        endpoint: &Endpoint,
+        sources: &[Rank],
+        name: &str,
+        into: &Array,
+    ) -> Result<Self> {
+        let post = |landing| endpoint.start_recv_any(sources, name, landing);
+        Self::land(endpoint, into, into.lend(endpoint), post)
+    }
+
+    fn land(
+        endpoint: &Endpoint,
+        into: &Array,
+        lent: Option<(BufferMut, Loan)>,
+        post: impl FnOnce(Landing) -> Result<rendezvous::Pending<BufferMut>>,
+    ) -> Result<Self> {
+        let landing = |buffer, is_borrowed| Landing {
+            dtype: into.dtype,
+            shape: into.shape.clone(),
+            buffer,
+            is_borrowed,
+        };
+        match lent {
+            Some((buffer, loan)) => Ok(Self::Direct(post(landing(buffer, true))?, loan)),
+            None => post(landing(BufferMut::new(endpoint, into.len)?, false)).map(Self::Staged),
+        }
+    }
+
+    /// If `wait` ends first it goes on, unless it `is_last`. A send gives `None`.
     pub fn wait(
         &mut self,
-        endpoint: &Endpoint,
         into: Option<&mut Array>,
         wait: Wait<'_>,
         is_last: bool,
-    ) -> Result<Option<Output>> {
-        fn end<T>(it: &mut rendezvous::Pending<T>, wait: Wait<'_>, is_last: bool) -> Result<T> {
-            if is_last { it.conclude(wait) } else { it.wait(wait) }
+    ) -> Result<Option<Arrival>> {
+        fn end<T>(
+            it: &mut rendezvous::Pending<T>,
+            wait: Wait<'_>,
+            is_last: bool,
+        ) -> Result<(T, Option<Receipt>)> {
+            let result = if is_last { it.conclude(wait) } else { it.wait(wait) }?;
+            Ok((result, it.receipt()))
         }
-        match self {
-            Self::Send(it) => end(it, wait, is_last)?,
-            Self::Direct(it, _) => drop(end(it, wait, is_last)?),
+        let (tensor, receipt) = match self {
+            Self::Send(it) => (None, end(it, wait, is_last)?.1),
+            Self::Direct(it, _) => (None, end(it, wait, is_last)?.1),
             Self::Staged(it) => {
-                let stage = end(it, wait, is_last)?;
+                let (stage, receipt) = end(it, wait, is_last)?;
                 into.into_iter().for_each(|array| array.unpack(&stage));
+                (None, receipt)
             }
-            Self::New(it) => return Output::of(end(it, wait, is_last)?, endpoint).map(Some),
+            Self::New(it) => {
+                let (tensor, receipt) = end(it, wait, is_last)?;
+                (Some(tensor), receipt)
+            }
             Self::Copied(it) => {
-                let tensor = end(it, wait, is_last)?.on_host(wait)?;
+                let (delivery, receipt) = end(it, wait, is_last)?;
+                let tensor = delivery.on_host(wait)?;
                 into.into_iter().for_each(|array| array.unpack(raw::buffer(&tensor)));
+                (None, receipt)
             }
-        }
-        Ok(None)
+        };
+        Ok(receipt.map(|receipt| Arrival { tensor, receipt }))
     }
 
-    /// Whether it has not been taken, and whether it can be at once.
-    fn state(&self) -> (bool, bool) {
+    /// Whether its result has yet to be taken.
+    pub fn is_going_on(&self) -> bool {
         match self {
-            Self::Send(it) => (it.is_going_on(), it.is_ready()),
-            Self::Staged(it) | Self::Direct(it, _) => (it.is_going_on(), it.is_ready()),
-            Self::New(it) => (it.is_going_on(), it.is_ready()),
-            Self::Copied(it) => (it.is_going_on(), it.is_ready()),
+            Self::Send(it) => it.is_going_on(),
+            Self::Staged(it) | Self::Direct(it, _) => it.is_going_on(),
+            Self::New(it) => it.is_going_on(),
+            Self::Copied(it) => it.is_going_on(),
+        }
+    }
+
+    pub fn is_ready(&self) -> bool {
+        match self {
+            Self::Send(it) => it.is_ready(),
+            Self::Staged(it) | Self::Direct(it, _) => it.is_ready(),
+            Self::New(it) => it.is_ready(),
+            Self::Copied(it) => it.is_ready(),
         }
     }
 }
 
-/// A send or a receive that goes on while the program does something else. Dropping a receive cancels it.
-#[pyclass(frozen, module = "tensorlane")]
-pub struct Pending {
-    endpoint: Endpoint,
-    state: Mutex<State>,
-}
-
-/// The array that a receive goes into, and that as the caller gave it.
-type Destination = (Array, Py<PyAny>);
-
-enum State {
-    Going(Box<(Transfer, Option<Destination>)>),
-    Ended(Result<Py<PyAny>>),
-}
-
-impl Pending {
-    pub fn new(endpoint: &Endpoint, transfer: Transfer, into: Option<Destination>) -> Self {
-        Self {
-            endpoint: endpoint.clone(),
-            state: Mutex::new(State::Going(Box::new((transfer, into)))),
+impl Arrival {
+    /// A blocking receive.
+    #[inline]
+    pub fn wait_for(
+        endpoint: &Endpoint,
+        key: Key<'_>,
+        into: Option<&mut Array>,
+        wait: Wait<'_>,
+    ) -> Result<Option<Self>> {
+        let Some(into) = into else {
+            let (tensor, receipt) = endpoint.recv_with_receipt(key, Take::Copy, wait)?;
+            return Ok(Some(Self { tensor: Some(tensor), receipt }));
+        };
+        let dtype = into.dtype;
+        let shape = into.shape.clone();
+        if let Some(bytes) = into.bytes_mut()
+            && let Some(receipt) = endpoint.try_recv_over(key, dtype, &shape, bytes)?
+        {
+            return Ok(Some(Self { tensor: None, receipt }));
         }
-    }
-}
-
-#[pymethods]
-impl Pending {
-    /// Whether `wait` would return at once.
-    fn is_ready(&self, py: Python<'_>) -> bool {
-        py.detach(|| match self.state.try_lock().as_deref() {
-            Some(State::Going(going)) => going.0.state().1,
-            state => state.is_some(),
-        })
+        Transfer::receive(endpoint, key, Some(into), true)?.wait(Some(into), wait, true)
     }
 
-    /// Waits for it, and gives what `recv` would. After a timeout or an interrupt it is still going on.
-    #[pyo3(signature = (timeout=None))]
-    fn wait(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<Py<PyAny>> {
-        let busy =
-            || exception(error!(FailedPrecondition, "another thread is waiting for this transfer"));
-        let state = &mut *self.state.try_lock().ok_or_else(busy)?;
-        if let State::Going(going) = state {
-            let ((transfer, into), mut ended) = (&mut **going, None);
-            let waited = waiting::wait(py, timeout, |wait| {
-                match transfer.wait(&self.endpoint, into.as_mut().map(|it| &mut it.0), wait, false)
-                {
-                    Err(error) if transfer.state().0 => return Err(error),
-                    outcome => ended = Some(outcome),
-                }
-                Ok(())
-            });
-            if let Some(outcome) = ended {
-                let given = into.as_ref().map_or_else(|| py.None(), |it| it.1.clone_ref(py));
-                *state = State::Ended(match outcome {
-                    Ok(output) => Ok(output.map_or(Ok(given), |it| it.into_object(py))?),
-                    Err(error) => Err(error),
-                });
-            }
-            waited?;
+    /// Leaves it for the next receive of `name`.
+    #[cold]
+    pub fn give_back(self, endpoint: &Endpoint, name: &str, into: Option<&Array>) {
+        let copy = |array: &Array| {
+            let packed = array.packed(endpoint).or_else(|_| array.packed(&Heap))?;
+            raw::from_parts(array.dtype, array.shape.clone(), packed.freeze())
+        };
+        if let Some(tensor) = self.tensor.map(Ok).or_else(|| into.map(copy)) {
+            endpoint.give_back(name, self.receipt, tensor);
         }
-        match state {
-            State::Ended(outcome) => {
-                outcome.as_ref().map(|it| it.clone_ref(py)).map_err(|it| exception(it.clone()))
-            }
-            State::Going(_) => unreachable!("a wait that succeeds ends it"),
-        }
+    }
+
+    /// What the program is given, unless that is its own array.
+    #[inline]
+    pub fn into_object(self, py: Python<'_>) -> PyResult<Option<Py<PyAny>>> {
+        // Only a tensor that its own rank is still sending needs a copy, and a full arena must not lose it.
+        let object = |tensor| Output::of(tensor, &Heap).or_raise()?.into_object(py);
+        self.tensor.map(object).transpose()
     }
 }

@@ -2,22 +2,25 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
+use std::time::Duration;
 
+use pyo3::exceptions::PySystemExit;
 use pyo3::prelude::*;
 use pyo3::types::PyMapping;
 use tensorlane_base::Result;
 use tensorlane_collective::Groups;
-use tensorlane_rendezvous_rdma::{Endpoint, Key, Take, Version};
-use tensorlane_tensor::{Allocator, Shape};
+use tensorlane_rendezvous_rdma::{Endpoint, Key, Version};
+use tensorlane_tensor::{Allocator, Shape, raw};
 
 use crate::arguments::{Count, Timeout, counts, items};
 use crate::array::Array;
 use crate::dtypes;
 use crate::errors::{OrRaise, invalid};
 use crate::group::Group;
+use crate::pending::Pending;
 use crate::published::PublishedSet;
-use crate::tensor::{Output, Tensor};
-use crate::transfers::{Pending, Transfer};
+use crate::tensor::Tensor;
+use crate::transfers::{Arrival, Transfer};
 use crate::waiting::wait;
 
 /// This process's place in a job, from `tensorlane.join`.
@@ -43,9 +46,10 @@ impl World {
         let dims =
             if shape.len().is_ok() { counts(shape)? } else { vec![shape.extract::<Count>()?.0] };
         let dtype = dtype.map_or(Ok(tensorlane::DType::F32), dtypes::named)?;
-        wait(shape.py(), None, |_| {
+        wait(shape.py(), None, |wait| {
             self.endpoint.check_open()?;
-            let mut buffer = self.endpoint.allocate(Shape::new(&dims)?.bytes(dtype)?)?;
+            let memory = self.endpoint.with_backpressure(wait);
+            let mut buffer = memory.allocate(Shape::new(&dims)?.bytes(dtype)?)?;
             if is_zeroed || dtype == tensorlane::DType::Bool {
                 buffer.fill(0);
             }
@@ -114,9 +118,8 @@ impl World {
     ) -> PyResult<()> {
         let (py, array, endpoint) = (array.py(), Array::of(array)?, &self.endpoint);
         wait(py, timeout, |wait| {
-            let stays = !copy && array.share(endpoint).is_some();
-            let tensor = array.to_tensor(endpoint, stays)?;
-            match stays {
+            let tensor = array.to_tensor(endpoint, !copy, wait)?;
+            match raw::buffer(&tensor).is_lent() {
                 true => endpoint.start_send(Key::user(to.0, name), &tensor, wait)?.wait(wait),
                 false => endpoint.send(Key::user(to.0, name), &tensor, wait),
             }
@@ -126,7 +129,7 @@ impl World {
     /// Starts a send, which has ended once the receiver has the array. With `copy=False`, wait for
     /// that before writing to it.
     ///
-    /// `timeout` bounds only the wait for room on a full connection. `Pending.wait` takes its own.
+    /// `timeout` bounds only the wait for room, on the connection or in the arena. `Pending.wait` takes its own.
     #[pyo3(signature = (to, name, array, *, copy=true, timeout=None))]
     fn start_send(
         &self,
@@ -138,9 +141,13 @@ impl World {
     ) -> PyResult<Pending> {
         let (py, array, endpoint) = (array.py(), Array::of(array)?, &self.endpoint);
         let send = wait(py, timeout, |wait| {
-            endpoint.start_send(Key::user(to.0, name), &array.to_tensor(endpoint, !copy)?, wait)
+            endpoint.start_send(
+                Key::user(to.0, name),
+                &array.to_tensor(endpoint, !copy, wait)?,
+                wait,
+            )
         })?;
-        Ok(Pending::new(endpoint, Transfer::Send(send), None))
+        Ok(Pending::new(endpoint, name, Transfer::Send(send), None))
     }
 
     /// Waits for the next array that `source` sends under `name`. Gives it as a new `Tensor`, or fills
@@ -154,27 +161,22 @@ impl World {
         out: Option<Bound<'_, PyAny>>,
         timeout: Option<Timeout>,
     ) -> PyResult<Py<PyAny>> {
-        let (endpoint, key) = (&self.endpoint, Key::user(source.0, name));
-        let Some(out) = out else {
-            return wait(py, timeout, |wait| {
-                Output::of(endpoint.recv(key, Take::Copy, wait)?, endpoint)
-            })?
-            .into_object(py);
-        };
-        let mut array = Array::destination(&out)?;
-        wait(py, timeout, |wait| {
-            let (dtype, shape) = (array.dtype, array.shape.clone());
-            if array
-                .bytes_mut()
-                .map_or(Ok(false), |bytes| endpoint.try_recv_over(key, dtype, &shape, bytes))?
-            {
-                return Ok(());
+        let key = Key::user(source.0, name);
+        let mut into = out.as_ref().map(Array::destination).transpose()?;
+        let mut arrival = None;
+        let waited = wait(py, timeout, |wait| {
+            arrival = Arrival::wait_for(&self.endpoint, key, into.as_mut(), wait)?;
+            Ok(())
+        });
+        // A signal that came since the last look would be raised before the caller had the result.
+        if let Err(raised) = waited.and_then(|()| py.check_signals()) {
+            if let Some(arrival) = arrival {
+                py.detach(|| arrival.give_back(&self.endpoint, name, into.as_ref()));
             }
-            Transfer::receive(endpoint, key, Some(&array), true)?
-                .wait(endpoint, Some(&mut array), wait, true)
-                .map(drop)
-        })?;
-        Ok(out.unbind())
+            return Err(raised);
+        }
+        let new = arrival.map(|it| it.into_object(py)).transpose()?.flatten();
+        Ok(new.or(out.map(Bound::unbind)).unwrap_or_else(|| py.None()))
     }
 
     /// Starts a `recv`. Leave `out` alone until it has been waited for.
@@ -198,7 +200,21 @@ impl World {
                 false,
             )
         })?;
-        Ok(Pending::new(&self.endpoint, receive, into))
+        Ok(Pending::new(&self.endpoint, name, receive, into))
+    }
+
+    /// As `start_recv`, from whichever of `sources` sends first.
+    fn _start_recv_any(
+        &self,
+        sources: &Bound<'_, PyAny>,
+        name: &str,
+        out: Bound<'_, PyAny>,
+    ) -> PyResult<Pending> {
+        let sources = counts(sources)?;
+        let into = Array::destination(&out)?;
+        let post = || Transfer::receive_any(&self.endpoint, &sources, name, &into);
+        let receive = out.py().detach(post).or_raise()?;
+        Ok(Pending::new(&self.endpoint, name, receive, Some((into, out.unbind()))))
     }
 
     /// Lets any rank fetch these named arrays as one set, in place of any lower version.
@@ -218,11 +234,11 @@ impl World {
                 .inspect_err(|it| _ = it.add_note(array.py(), format!("in {name:?}")))
         };
         let given = items(arrays)?.into_iter().map(borrow).collect::<PyResult<Vec<_>>>()?;
-        wait(arrays.py(), None, |_| {
+        wait(arrays.py(), None, |wait| {
             self.endpoint.check_open()?;
             let tensors = given
                 .iter()
-                .map(|it| it.1.to_tensor(&self.endpoint, !copy))
+                .map(|it| it.1.to_tensor(&self.endpoint, !copy, wait))
                 .collect::<Result<Vec<_>>>()?;
             let named = Vec::from_iter(given.iter().map(|it| &*it.0).zip(&tensors));
             self.endpoint.publish_set(name, version.0 as u64, &named)
@@ -296,8 +312,8 @@ impl World {
         py.detach(|| self.endpoint.counters())
     }
 
-    /// Leaves the job. What was sent is served until it is received, for `timeout` or else the peer
-    /// timeout, and the error says what was not.
+    /// Leaves the job. What was sent is served until it is received, for as long as its receiver is
+    /// alive or until `timeout`. The error says what was not.
     #[pyo3(signature = (*, timeout=None))]
     fn close(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<()> {
         thread_local!(static IS_CLOSING: Cell<bool> = const { Cell::new(false) });
@@ -314,20 +330,35 @@ impl World {
         this
     }
 
-    /// After an exception nothing is waited for, and nothing hides it.
+    /// After a failure nothing is waited for, and nothing hides it.
     fn __exit__(
         &self,
-        kind: &Bound<'_, PyAny>,
-        _error: &Bound<'_, PyAny>,
+        _kind: &Bound<'_, PyAny>,
+        error: &Bound<'_, PyAny>,
         _traceback: &Bound<'_, PyAny>,
     ) -> PyResult<()> {
         if self.endpoint.is_inherited() {
             return Ok(());
         }
-        match kind.is_none() {
-            true => self.close(kind.py(), None),
-            false => self.close(kind.py(), Some(Timeout(Default::default()))).or(Ok(())),
+        let is_success = || -> PyResult<bool> {
+            let code = error.getattr("code")?;
+            Ok(code.is_none() || code.extract::<i64>().is_ok_and(|code| code == 0))
+        };
+        if error.is_none() || (error.is_instance_of::<PySystemExit>() && is_success()?) {
+            return self.close(error.py(), None);
         }
+        self._close_unattended(error.py());
+        Ok(())
+    }
+
+    /// Closes in the background. An exit with status 0 waits for that, and fails if it does.
+    fn _close_unattended(&self, py: Python<'_>) {
+        py.detach(|| self.endpoint.close_unattended(Duration::ZERO));
+    }
+
+    /// Begins to close, and waits until all that was sent is settled. After an error it still serves.
+    fn _serve(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<()> {
+        wait(py, timeout, |wait| self.endpoint.serve(wait))
     }
 
     fn __repr__(&self) -> String {

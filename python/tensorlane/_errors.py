@@ -43,7 +43,7 @@ class FailedPreconditionError(Error):
 
 
 class AbortedError(Error):
-    """Another rank gave up, or a tensor was lost on its way."""
+    """Another rank gave up, or the session is closed."""
 
 
 class OutOfRangeError(Error):

@@ -1,36 +1,68 @@
-"""Closing the process's worlds at its exit."""
+"""Closing the process's worlds at its exit.
+
+Python does not tell its handlers the exit status. So they only begin to close, and the library waits
+for the receivers inside `exit`, if the status is 0.
+"""
 
 import atexit
+import functools
 import os
 import sys
+import threading
+import time
+from typing import NoReturn
 
 from . import _native
-from ._errors import Error
+from ._errors import FailedPreconditionError, UnavailableError
 
-# How long the close at exit serves what was sent, if not for the peer timeout.
-patience: float | None = None
-# With the process that joined each.
-_worlds: list[tuple[_native.World, int]] = []
+# How long a daemon thread's traceback is held back, in case this rank is about to leave too.
+_LAST_MOMENTS = 2.0
+
+_worlds: list[_native.World] = []
 
 
 def close_at_exit(world: _native.World) -> None:
-    _worlds[:] = [it for it in _worlds if not it[0].closed]
-    _worlds.append((world, os.getpid()))
+    _worlds[:] = [*(it for it in _worlds if not it.closed), world]
+    _quiet_daemon_threads()
+    multiprocessing = sys.modules.get("multiprocessing")
+    if _native.is_forked_child() or (multiprocessing and multiprocessing.parent_process()):
+        _close_in_os_exit()
 
 
 @atexit.register
 def close_worlds() -> None:
-    for world, joiner in _worlds:
-        _close(world, joiner)
+    for world in _worlds:
+        if not world.closed:
+            world._close_unattended()
 
 
-def _close(world: _native.World, joiner: int) -> None:
-    if world.closed or joiner != os.getpid():
-        return
-    # A program that has failed must not keep its launcher waiting.
-    has_failed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
-    try:
-        world.close(timeout=0 if has_failed else patience)
-    except Error as error:
-        if not has_failed:
-            print(f"tensorlane: warning: rank {world.rank}: {error}", file=sys.stderr)
+@functools.cache
+def _close_in_os_exit() -> None:
+    """A child of `multiprocessing` leaves by `os._exit`, which calls no handler of any kind."""
+    leave = os._exit
+
+    def _exit(status: int) -> NoReturn:
+        leave(_native.close_before_exit(status))
+
+    os._exit = _exit
+
+
+@functools.cache
+def _quiet_daemon_threads() -> None:
+    """A daemon thread that waits for a rank is meant to end with the job, and needs no traceback."""
+    report = threading.excepthook
+
+    def hook(failure: threading.ExceptHookArgs) -> None:
+        if failure.thread and failure.thread.daemon:
+            error = failure.exc_value
+            if isinstance(error, FailedPreconditionError | UnavailableError):
+                time.sleep(0 if _has_left() else _LAST_MOMENTS)
+                if _has_left():
+                    return
+        report(failure)
+
+    threading.excepthook = hook
+
+
+def _has_left() -> bool:
+    return all(world.closed for world in _worlds)

@@ -77,6 +77,9 @@ pub struct Key<'a> {
 }
 
 impl<'a> Key<'a> {
+    /// The peer of a wildcard receive, until it has matched.
+    pub(crate) const ANY_PEER: Rank = Rank::MAX;
+
     /// On the user's channel.
     #[inline]
     pub fn user(peer: Rank, name: &'a str) -> Self {
@@ -96,7 +99,10 @@ pub fn check_name(name: &str) -> Result<()> {
 impl fmt::Display for Key<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let verb = if let Channel::Publish(_) = self.channel { "fetching" } else { "receiving" };
-        write!(f, "{verb} '{:.80}' from rank {}", self.name, self.peer)
+        match self.peer {
+            Self::ANY_PEER => write!(f, "{verb} '{:.80}' from any rank", self.name),
+            peer => write!(f, "{verb} '{:.80}' from rank {peer}", self.name),
+        }
     }
 }
 

@@ -16,13 +16,13 @@ mod wire;
 #[cfg(feature = "fuzz")]
 pub use endpoint::check_manifest;
 pub use endpoint::{
-    Awaited, Delivery, Endpoint, GpuPath, Inbox, Lease, LocalGpu, Pending, Selection, SetLease,
-    Take, Target,
+    Awaited, Backpressure, Delivery, Endpoint, GpuPath, Inbox, Landing, Lease, LocalGpu, Pending,
+    Selection, SetLease, Take, Target, close_before_exit,
 };
 pub use key::{Channel, Key, StepId};
-pub use machine::Route;
 #[cfg(feature = "fuzz")]
 pub use machine::fuzz::check as check_machine;
+pub use machine::{Receipt, Route};
 pub use part::Part;
 pub use resolver::Device;
 #[cfg(feature = "fuzz")]

@@ -26,6 +26,8 @@ impl fmt::Display for Header {
 pub enum Item<'a> {
     Tensor(Header, Body<'a>),
     Error(Error),
+    /// What the request with this id had matched when it was given up. It never comes off the wire.
+    GivenBack(usize),
 }
 
 /// Where an item's bytes are.

@@ -60,14 +60,15 @@ fn a_cancelled_read_never_lands_in_reused_memory() {
         await_signal(&world, 0);
         fails(
             world.with_timeout(Duration::ZERO).recv_into(0, "x", &mut into),
-            Aborted,
-            "while it was arriving",
+            DeadlineExceeded,
+            "timed out",
         );
         assert_eq!(into.shape(), [2 * MIB]);
         let mut canaries = [into, world.empty([2 * MIB])?, world.empty([2 * MIB])?];
         canaries.iter_mut().for_each(|canary| canary.as_mut_slice().fill(0xc3));
         await_signal(&world, 0);
         assert!(canaries.iter().flat_map(|canary| canary.as_slice()).all(|&byte| byte == 0xc3));
+        assert_pattern(&world.recv(0, "x")?, 1, 2 * MIB);
         Ok(())
     });
 }

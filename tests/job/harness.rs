@@ -215,6 +215,19 @@ impl Job {
         assert!(self.ranks[rank].take().unwrap().0.wait().unwrap().success());
     }
 
+    /// Waits for `rank` to exit, and gives its status.
+    #[track_caller]
+    pub fn status(&mut self, rank: usize) -> Option<i32> {
+        let child = &mut self.ranks[rank].as_mut().unwrap().0;
+        eventually(|| child.try_wait().unwrap().is_some());
+        self.ranks[rank].take().unwrap().0.wait().unwrap().code()
+    }
+
+    /// Has the ranks' standard error heard with what they say.
+    pub fn hearing_errors(self) -> Self {
+        self.under(&["bash", "-c", r#"exec "$@" 2> >(sed -u 's/^/says: /')"#, "bash"])
+    }
+
     /// Waits for every rank that is still running to succeed.
     #[track_caller]
     pub fn finish(mut self) {

@@ -1,12 +1,14 @@
 //! Whole jobs of real processes. Each test starts copies of this program as its ranks.
 
 mod binding;
+mod cancelling;
 mod collectives;
 mod coordination;
 #[path = "../support/cuda/mod.rs"]
 mod cuda;
 mod debugging;
 mod eager;
+mod exiting;
 mod faults;
 mod fork;
 mod gpu;
@@ -32,3 +34,4 @@ mod tcp;
 mod tensors;
 mod transfers;
 mod verbs;
+mod waiting;

@@ -92,7 +92,7 @@ def test_the_job_is_closed_at_exit():
     sends = "if w.rank == 0: w.send(1, 'x', bytes(1 << 20))\n"
     late = "else: time.sleep(0.5); print(w.recv(0, 'x').nbytes)"
     assert launch(2, "-c", opening + sends + late, TENSORLANE_TRANSPORT="tcp") == "[1] 1048576\n"
-    assert "warning: rank 0" in launch(2, "-c", opening + sends + "w.barrier()")
+    assert "not delivered" in launch(2, "-c", opening + sends + "w.barrier()", status=1)
     fails = "if w.rank == 0: 1 / 0\ntime.sleep(1000)"
     said = launch(2, "-c", opening + sends + fails, status=1, TENSORLANE_PEER_TIMEOUT="1h")
     assert "ZeroDivisionError" in said

@@ -102,6 +102,63 @@ def point_to_point():
         dist.send(torch.tensor([10.0 * RANK]), 0, tag=2)
 
 
+def receives_match_in_the_order_posted():
+    outs = [torch.zeros(2) for _ in range(3)] + [torch.zeros(4)[::2]]
+    sources = [None, PREVIOUS, None, None]
+    receives = [dist.irecv(x, source, tag=3) for x, source in zip(outs, sources, strict=True)]
+    dist.barrier()
+    for number in range(4):
+        dist.send(torch.full([2], float(number)), NEXT, tag=3)
+    assert all(it.wait() for it in reversed(receives))
+    assert [int(x[1]) for x in outs] == [0, 1, 2, 3]
+    assert receives[0]._source_rank() == PREVIOUS
+
+
+def a_receive_that_times_out_consumes_nothing():
+    brief, x = dist.new_group(timeout=timedelta(seconds=0.2)), torch.zeros(1)
+    kept = []
+    for receive in (
+        lambda: dist.recv(x, PREVIOUS, brief),
+        lambda: dist.recv(x, None, brief),
+        lambda: dist.irecv(x, PREVIOUS, brief).wait(timedelta(seconds=0.01)),
+    ):
+        with raises(TimeoutError, "timed out") as caught:
+            receive()
+        kept.append(caught)
+    work = dist.irecv(x, PREVIOUS, brief)
+    with raises(TimeoutError, "timed out"):
+        work.wait(timedelta(seconds=0.01))
+    dist.barrier()
+    dist.send(torch.ones(1), NEXT, brief)
+    assert work.wait(timedelta(seconds=60)) and x == 1
+
+
+def later_calls_see_what_earlier_ones_write():
+    x, out, sent = torch.ones(SIZE), torch.zeros(1), [torch.zeros(SIZE), torch.zeros(SIZE)]
+    # Rank 0 has made all its calls before the first can end.
+    if RANK:
+        dist.recv(out, 0, tag=4)
+    works = [dist.all_reduce(x, async_op=True)]
+    works += [dist.reduce_scatter(out, list(x.split(1)), async_op=True)]
+    works += [dist.isend(x, NEXT, tag=5), dist.isend(torch.zeros(SIZE), NEXT, tag=5)]
+    for rank in range(1, SIZE if RANK == 0 else 0):
+        dist.send(torch.zeros(1), rank, tag=4)
+    works += [dist.irecv(it, PREVIOUS, tag=5) for it in sent]
+    assert all(it.wait() for it in works)
+    assert (out.item(), sent[0].min(), sent[1].max()) == (SIZE * SIZE, SIZE, 0)
+
+
+def a_call_s_own_timeout_covers_the_calls_before_it():
+    group = dist.new_group()
+    if RANK == 0:
+        work = dist.all_reduce(torch.zeros(1), group=group, async_op=True)
+        with raises(TimeoutError, ""):
+            dist.barrier(group, timeout=timedelta(seconds=0.1))
+        with raises(tensorlane.Error, ""):
+            work.wait()
+    dist.barrier()
+
+
 def subgroups_and_failures():
     ends, brief = dist.new_group([0, SIZE - 1]), dist.new_group(timeout=timedelta(seconds=0.5))
     if RANK in (0, SIZE - 1):
@@ -182,6 +239,10 @@ for dtype in (torch.float32, torch.bfloat16, torch.int64, torch.bool):
         collectives(dtype, later, strided=later == (dtype is torch.float32))
 uneven_and_objects()
 point_to_point()
+receives_match_in_the_order_posted()
+a_receive_that_times_out_consumes_nothing()
+later_calls_see_what_earlier_ones_write()
+a_call_s_own_timeout_covers_the_calls_before_it()
 subgroups_and_failures()
 mismatched_exchanges()
 what_training_needs()

@@ -1,21 +1,21 @@
 """A process group. PyTorch calls its methods by name, some by another in each release."""
 
-import contextlib
 import sys
 import zlib
 from array import array
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from .. import _exit
-from .._errors import Error, InvalidArgumentError, UnavailableError
+from .._errors import DeadlineExceededError, InvalidArgumentError
 from .._native import Group, Pending, World
 from . import NAME
-from .work import Background, Tensors, Transfer, Work, first_ready, seconds
+from .transfers import Receive, Transfer
+from .work import Background, Deadline, Tensors, Work, seconds
 
 _OPS = {"SUM": "sum", "PRODUCT": "product", "MIN": "min", "MAX": "max", "AVG": "mean"}
 _ON_BOOLS = {"sum": "max", "product": "min"}
@@ -68,29 +68,42 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._timeout = seconds(options.timeout, None)
         self._labels = {"name": options.group_id, "desc": "undefined"}
         self._background = Background()
-        # By tag and rank, receives that were posted for a message from any rank.
-        self._posted: dict[int, dict[int, Pending]] = {}
+        self._members: Group | None = None
+        # By rank and tag, the collective that the last send had to wait for.
+        self._deferred: dict[tuple[int, int], Work] = {}
         # The large sends that may not have been received, with their bytes.
         self._ahead: list[tuple[Pending, int]] = []
-        self._is_default = is_default
 
-    @cached_property
-    def _group(self) -> Group:
-        return self._world.group(self._name, self._ranks, timeout=self._timeout)
-
-    def _run(self, options: Any, results: Tensors, call: Callable[[float | None], object]) -> Work:
+    def _run(
+        self, options: Any, results: Tensors, call: Callable[[Group, Deadline], object]
+    ) -> Work:
+        """An asynchronous call's time runs from when the calls before it have ended."""
         work = Work(results, self._give_up)
         timeout = seconds(getattr(options, "timeout", None), self._timeout)
+
+        def run(deadline: Deadline) -> None:
+            if self._members is None:
+                self._members = self._world.group(self._name, self._ranks, timeout=deadline.left())
+            call(self._members, deadline)
+
         if getattr(options, "asyncOp", True):
-            self._background.start(work, lambda: call(timeout))
-        else:
-            self._background.drain()
-            work.perform(lambda: call(timeout))
+            self._background.start(work, lambda: run(Deadline(timeout)))
+            return work
+        deadline = Deadline(timeout)
+        try:
+            self._background.drain(timeout)
+        except BaseException:
+            self._give_up()
+            raise
+        work.perform(lambda: run(deadline))
         return work
 
     def _give_up(self) -> None:
-        if "_group" in vars(self):
-            self._group._give_up(repr(sys.exception()))
+        if self._members:
+            self._members._give_up(repr(sys.exception()))
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._timeout = seconds(timeout, None)
 
     def getBackendName(self) -> str:
         return NAME
@@ -114,39 +127,42 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         if has_failed:
             self._give_up()
         self._background.stop()
-        # A send does not wait for its receiver, so this must, for as long as that would have.
-        patience = 0 if has_failed else self._timeout
-        if self._owns_world:
-            with contextlib.suppress(*[Error] * has_failed):
-                self._world.close(timeout=patience)
-        elif self._is_default:
-            _exit.patience = patience
+        if not self._owns_world:
+            return
+        # A send does not wait for its receiver, so this does, for as long as that would have.
+        try:
+            self._world._serve(0 if has_failed else self._timeout)
+        except DeadlineExceededError:
+            self._world._close_unattended()
+        else:
+            close = self._world._close_unattended if has_failed else self._world.close
+            close()
 
     def abort(self) -> None:
         self._world.abort("its process group was aborted")
 
     def barrier(self, opts: Any = None) -> Work:
-        return self._run(opts, [], lambda timeout: self._group.barrier(timeout=timeout))
+        return self._run(opts, [], lambda group, end: group.barrier(timeout=end.left()))
 
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
-        def call(timeout: float | None) -> None:
+        def call(group: Group, end: Deadline) -> None:
             for tensor in tensors:
                 if tensor.is_sparse:
-                    self._sum_sparse(tensor, _op(opts, tensor), timeout)
+                    self._sum_sparse(tensor, _op(opts, tensor), group, end)
                 else:
-                    self._group.all_reduce(tensor, _op(opts, tensor), timeout=timeout)
+                    group.all_reduce(tensor, _op(opts, tensor), timeout=end.left())
 
         return self._run(opts, tensors, call)
 
-    def _sum_sparse(self, tensor: torch.Tensor, op: str, timeout: float | None) -> None:
+    def _sum_sparse(self, tensor: torch.Tensor, op: str, group: Group, end: Deadline) -> None:
         if op != "sum":
             raise InvalidArgumentError("sparse tensors can only be summed")
         own = tensor.detach().coalesce()
-        counts = self._group.all_gather(torch.tensor(own._nnz()), timeout=timeout).torch().tolist()
+        counts = group.all_gather(torch.tensor(own._nnz()), timeout=end.left()).torch().tolist()
 
         def gathered(rows: torch.Tensor) -> torch.Tensor:
             padded = torch.cat([rows, rows.new_zeros(max(counts) - len(rows), *rows.shape[1:])])
-            parts = self._group.all_gather(padded, timeout=timeout).torch()
+            parts = group.all_gather(padded, timeout=end.left()).torch()
             return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
 
         indices, values = gathered(own.indices().T).T, gathered(own.values())
@@ -158,15 +174,17 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
         x, op = tensors[0], _op(opts, tensors[0])
-        return self._run(opts, [x], lambda t: self._group.reduce(x, opts.rootRank, op, timeout=t))
+        return self._run(
+            opts, [x], lambda group, end: group.reduce(x, opts.rootRank, op, timeout=end.left())
+        )
 
     def broadcast(self, tensors: Tensors, opts: Any) -> Work:
         x, root = tensors[0], opts.rootRank
-        return self._run(opts, [x], lambda timeout: self._group.broadcast(x, root, timeout=timeout))
+        return self._run(opts, [x], lambda group, end: group.broadcast(x, root, timeout=end.left()))
 
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Work:
-        def call(timeout: float | None) -> None:
-            rows = self._group.all_gather(inputs[0], timeout=timeout).torch()
+        def call(group: Group, end: Deadline) -> None:
+            rows = group.all_gather(inputs[0], timeout=end.left()).torch()
             for output, row in zip(outputs[0], rows, strict=True):
                 _copy(output, row)
 
@@ -176,8 +194,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self.all_gather_single_coalesced([output], [x], opts)
 
     def all_gather_single_coalesced(self, outputs: Tensors, xs: Tensors, opts: Any = None) -> Work:
-        def call(out: torch.Tensor, x: torch.Tensor, timeout: float | None) -> None:
-            self._group.all_gather(x, out=out.view(self.size(), len(x)), timeout=timeout)
+        def call(out: torch.Tensor, x: torch.Tensor, group: Group, end: Deadline) -> None:
+            group.all_gather(x, out=out.view(self.size(), len(x)), timeout=end.left())
 
         return self._fill(opts, outputs, xs, call)
 
@@ -187,7 +205,13 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> Work:
         if any(it.numel() != outputs[0].numel() for it in inputs[0]):
             raise InvalidArgumentError("each input of reduce_scatter must have the output's size")
-        return self.reduce_scatter_single(outputs[0], torch.cat([*map(_flat, inputs[0])]), opts)
+        parts = list(inputs[0])
+
+        def call(group: Group, end: Deadline) -> None:
+            x = torch.cat([_flat(it) for it in parts])
+            _copy(outputs[0], group.reduce_scatter(x, _op(opts, x), timeout=end.left()).torch())
+
+        return self._run(opts, outputs, call)
 
     def reduce_scatter_single(
         self, output: torch.Tensor, x: torch.Tensor, opts: Any = None
@@ -197,8 +221,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, xs: Tensors, opts: Any = None
     ) -> Work:
-        def call(out: torch.Tensor, x: torch.Tensor, timeout: float | None) -> None:
-            self._group.reduce_scatter(x, _op(opts, x), out=out, timeout=timeout)
+        def call(out: torch.Tensor, x: torch.Tensor, group: Group, end: Deadline) -> None:
+            group.reduce_scatter(x, _op(opts, x), out=out, timeout=end.left())
 
         return self._fill(opts, outputs, xs, call)
 
@@ -242,13 +266,13 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         opts: Any,
         outputs: Tensors,
         inputs: Tensors,
-        call: Callable[[torch.Tensor, torch.Tensor, float | None], None],
+        call: Callable[[torch.Tensor, torch.Tensor, Group, Deadline], None],
     ) -> Work:
         """Has `call` write each output from its input, both as vectors."""
 
-        def fill(timeout: float | None) -> None:
+        def fill(group: Group, end: Deadline) -> None:
             for output, x in zip(outputs, inputs, strict=True):
-                call(flat := _flat(output), _flat(x), timeout)
+                call(flat := _flat(output), _flat(x), group, end)
                 if flat.data_ptr() != output.data_ptr():
                     _copy(output, flat)
 
@@ -267,75 +291,66 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         if len(sent) != size or len(received) != size:
             raise InvalidArgumentError(f"{what} needs a tensor for each of {size} members")
 
-        def call(timeout: float | None) -> None:
+        def call(group: Group, end: Deadline) -> None:
             try:
-                compare(timeout)
-                exchange(timeout)
+                compare(group, end)
+                exchange(end)
             except BaseException:
                 self._give_up()
                 raise
 
-        def compare(timeout: float | None) -> None:
+        def compare(group: Group, end: Deadline) -> None:
             ours = array("I", [_digest(what, it) for it in (*sent, *received)])
-            everyones = self._group.all_gather(ours, timeout=timeout).torch().view(torch.int32)
+            everyones = group.all_gather(ours, timeout=end.left()).torch().view(torch.int32)
             for sender, receiver in (everyones[:, :size] != everyones[:, size:].T).nonzero()[:1]:
                 raise InvalidArgumentError(
                     f"{what}: rank {self._ranks[sender]} does not send what rank "
                     f"{self._ranks[receiver]} expects; compare their calls, roots, dtypes and sizes"
                 )
 
-        def exchange(timeout: float | None) -> None:
+        def exchange(end: Deadline) -> None:
             for rank, tensor in zip(self._ranks, sent, strict=True):
                 if tensor is not None:
-                    self._world.send(rank, name, tensor, timeout=timeout)
+                    self._world.send(rank, name, tensor, timeout=end.left())
             pairs = zip(self._ranks, received, strict=True)
             due = [(it, self._world.start_recv(rank, name)) for rank, it in pairs if it is not None]
-            for tensor, arrived in [(it, receive.wait(timeout)) for it, receive in due]:
+            for tensor, arrived in [(it, receive.wait(end.left())) for it, receive in due]:
                 _copy(tensor, arrived.torch())
 
         return self._run(opts, results, call)
 
     def send(self, tensors: Tensors, rank: int, tag: int) -> Work:
-        x, name = _flat(tensors[0]), f"{self._name} tag {tag}"
-        sending = self._world.start_send(self._ranks[rank], name, x)
-        if x.nbytes >= _MOST_AHEAD >> 10:
-            self._ahead = [it for it in self._ahead if not it[0].is_ready()] + [(sending, x.nbytes)]
-            if sum(it[1] for it in self._ahead) > _MOST_AHEAD:
-                return Transfer(tensors, lambda t: sending.wait(t) or rank, self._timeout)
+        def start() -> Pending:
+            x = _flat(tensors[0])
+            return self._world.start_send(
+                self._ranks[rank], self._tag(tag), x, timeout=self._timeout
+            )
+
+        # It follows a collective that writes its input, and later sends must not overtake it.
+        self._deferred = {key: it for key, it in self._deferred.items() if not it.is_completed()}
         work = Work(tensors)
+        for earlier in self._background.unfinished():
+            is_before = earlier is self._deferred.get((rank, tag)) or earlier.may_write(tensors[0])
+            if is_before and earlier.follow_with(work, start):
+                self._deferred[rank, tag] = earlier
+                return work
+        sending = start()
+        if tensors[0].nbytes >= _MOST_AHEAD >> 10:
+            self._ahead = [it for it in self._ahead if not it[0].is_ready()]
+            self._ahead.append((sending, tensors[0].nbytes))
+            if sum(it[1] for it in self._ahead) > _MOST_AHEAD:
+                return Transfer(tensors, sending, self._timeout)
         work.perform(lambda: None)
         return work
 
     def recv(self, tensors: Tensors, rank: int, tag: int) -> Work:
-        receive, out = self._posted.get(tag, {}).pop(rank, None), tensors[0]
-        in_place = _flat(out) if receive is None and out.is_contiguous() else None
-        receive = receive or self._world.start_recv(
-            self._ranks[rank], f"{self._name} tag {tag}", in_place
-        )
-
-        def finish(timeout: float | None) -> int:
-            arrived = receive.wait(timeout)
-            if in_place is None:
-                _copy(out, arrived.torch())
-            return rank
-
-        return Transfer(tensors, finish, self._timeout)
+        post = partial(self._world.start_recv, self._ranks[rank], self._tag(tag))
+        return Receive(tensors, post, self._ranks, self._timeout)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
-        posted, name = self._posted.setdefault(tag, {}), f"{self._name} tag {tag}"
+        others = [rank for rank in self._ranks if rank != self._world.rank]
+        post = partial(self._world._start_recv_any, others, self._tag(tag))
+        return Receive(tensors, post, self._ranks, self._timeout)
 
-        def finish(timeout: float | None) -> int:
-            for rank in set(range(self.size())) - {self.rank(), *posted}:
-                posted[rank] = self._world.start_recv(self._ranks[rank], name)
-            while True:
-                rank = first_ready(posted, timeout)
-                try:
-                    _copy(tensors[0], posted.pop(rank).wait().torch())
-                except UnavailableError:
-                    # One that has gone may have had nothing to send.
-                    if not posted:
-                        raise
-                else:
-                    return rank
-
-        return Transfer(tensors, finish, self._timeout)
+    def _tag(self, tag: int) -> str:
+        return f"{self._name} tag {tag}"

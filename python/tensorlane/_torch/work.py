@@ -5,6 +5,7 @@ import queue
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -14,7 +15,6 @@ import torch.distributed as dist
 
 from .. import _exit
 from .._errors import DeadlineExceededError
-from .._native import Pending
 
 Tensors = list[torch.Tensor]
 
@@ -22,6 +22,26 @@ Tensors = list[torch.Tensor]
 def seconds(timeout: timedelta | None, default: float | None) -> float | None:
     """PyTorch says that there is no timeout with zero or less."""
     return timeout.total_seconds() if timeout and timeout > timedelta() else default
+
+
+class Deadline:
+    """One timeout for all the steps of a call."""
+
+    def __init__(self, timeout: float | None) -> None:
+        self._end = None if timeout is None else time.monotonic() + timeout
+
+    def left(self) -> float | None:
+        return None if self._end is None else max(0, round(self._end - time.monotonic(), 3))
+
+
+def _extent(tensor: torch.Tensor) -> range:
+    """The addresses among which its elements are."""
+    if tensor.layout is not torch.strided or not tensor.numel():
+        return range(0)
+    last = sum(
+        (count - 1) * step for count, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
 
 
 class Work(dist.Work):  # type: ignore[misc]
@@ -34,17 +54,36 @@ class Work(dist.Work):  # type: ignore[misc]
         self._ended = threading.Event()
         self._lock = threading.Lock()
         self._future: Any = None
+        self._followers: deque[tuple[Work, Callable[[], object]]] = deque()
 
     def perform(self, call: Callable[[], object]) -> None:
         try:
             call()
         except Exception as error:  # noqa: BLE001
             self._error = error
-        with self._lock:
-            self._ended.set()
-            future = self._future
+        while True:
+            with self._lock:
+                if not self._followers:
+                    self._ended.set()
+                    future = self._future
+                    break
+                follower, next_call = self._followers.popleft()
+            # After a failure, its input is not what the program meant.
+            follower.perform(self.result if self._error else next_call)
         if future:
             future.set_result(None)
+
+    def follow_with(self, follower: "Work", call: Callable[[], object]) -> bool:
+        """Has `follower` performed as the last part of this, unless this has ended."""
+        with self._lock:
+            if not self._ended.is_set():
+                self._followers.append((follower, call))
+            return not self._ended.is_set()
+
+    def may_write(self, tensor: torch.Tensor) -> bool:
+        theirs = _extent(tensor)
+        extents = [] if self._ended.is_set() else [_extent(it) for it in self._tensors]
+        return any(max(it.start, theirs.start) < min(it.stop, theirs.stop) for it in extents)
 
     def settle(self, timeout: float | None = None) -> None:
         try:
@@ -84,54 +123,6 @@ class Work(dist.Work):  # type: ignore[misc]
         return self._future.then(lambda _: self.result())
 
 
-class Transfer(Work):
-    """It needs no thread. `finish` takes a timeout, and gives the other end's rank."""
-
-    def __init__(
-        self, tensors: Tensors, finish: Callable[[float | None], int], timeout: float | None
-    ) -> None:
-        super().__init__(tensors)
-        self._finish, self._timeout, self._source = finish, timeout, -1
-        self._turn = threading.Lock()
-
-    def settle(self, timeout: float | None = None) -> None:
-        with self._turn:
-            if self._ended.is_set():
-                return
-            try:
-                self._source = self._finish(self._timeout if timeout is None else timeout)
-            except DeadlineExceededError:
-                raise
-            except Exception as error:  # noqa: BLE001
-                self._error = error
-            self.perform(lambda: None)
-
-    def is_completed(self) -> bool:
-        try:
-            self.settle(0)
-        except DeadlineExceededError:
-            return False
-        return True
-
-    def get_future(self) -> Any:
-        raise NotImplementedError("a send or a receive has no future; wait for it")
-
-    def _source_rank(self) -> int:
-        return self._source
-
-
-def first_ready(receives: dict[int, Pending], timeout: float | None) -> int:
-    """The rank whose receive has ended."""
-    start, nap = time.monotonic(), 1e-5
-    while True:
-        for rank, receive in receives.items():
-            if receive.is_ready():
-                return rank
-        if timeout is not None and time.monotonic() - start >= timeout:
-            raise DeadlineExceededError(f"receiving from any rank: timed out after {timeout} s")
-        time.sleep(nap := min(2 * nap, 1e-3))
-
-
 class Background:
     """Makes calls in order, on a thread that starts with the first.
 
@@ -141,6 +132,8 @@ class Background:
     def __init__(self) -> None:
         self._calls: queue.Queue[tuple[Work, Callable[[], object]] | None] = queue.Queue()
         self._thread: threading.Thread | None = None
+        # Those that have not been made, and the one that is being made.
+        self._unfinished: deque[Work] = deque()
         _ALL.add(self)
 
     def start(self, work: Work, call: Callable[[], object]) -> None:
@@ -150,11 +143,19 @@ class Background:
             # An ordinary thread would be waited for before the world is closed, which ends its call.
             self._thread = threading.Thread(target=self._serve, name="tensorlane", daemon=True)
             self._thread.start()
+        self._unfinished.append(work)
         return self._calls.put((work, call))
 
-    def drain(self) -> None:
-        if self._calls.unfinished_tasks and threading.current_thread() is not self._thread:
-            self._calls.join()
+    def unfinished(self) -> list[Work]:
+        """The calls that come before the caller's, from the last."""
+        is_own = threading.current_thread() is self._thread
+        return [] if is_own else [*reversed(self._unfinished.copy())]
+
+    def drain(self, timeout: float | None) -> None:
+        """Waits for the calls so far, and for their callbacks."""
+        if self._unfinished and threading.current_thread() is not self._thread:
+            self.start(last := Work([]), lambda: None)
+            last.settle(timeout)
 
     def stop(self) -> None:
         if self._thread:
@@ -166,8 +167,7 @@ class Background:
         while item := self._calls.get():
             item[0].perform(item[1])
             del item
-            self._calls.task_done()
-        self._calls.task_done()
+            self._unfinished.popleft()
 
 
 _ALL: weakref.WeakSet[Background] = weakref.WeakSet()

@@ -12,8 +12,9 @@ use tensorlane_tensor::{Allocator, BufferMut, DType, Shape, Tensor, copy_bytes, 
 use tensorlane_verbs::{Segment, Span, copy_piece};
 
 use super::Endpoint;
+use super::conclude::{Tenure, conclude_with, give_up};
 use super::lease::{Lease, Source};
-use super::transfer::{conclude, failure};
+use super::transfer::failure;
 use crate::machine::request::{Outcome, RequestId};
 use crate::parcel::{Destination, Header};
 use crate::part::{Part, Run, Runs};
@@ -28,7 +29,7 @@ const SLICE: usize = 4 << 20;
 
 /// Where a part goes.
 pub enum Target<'a> {
-    /// Reads land in it if it is registered memory. After an error it is left empty if they still may.
+    /// Reads land in it if it is registered memory. After an error it is replaced if they still may.
     Owned(BufferMut),
     /// It is written only during the call.
     Borrowed(&'a mut [u8]),
@@ -49,6 +50,12 @@ struct Batch {
     read: usize,
     /// Where its runs go, if it is staged.
     staged: Option<Vec<Run>>,
+}
+
+impl Batch {
+    fn tenure(&self) -> Tenure {
+        if self.staged.is_some() { Tenure::Given } else { Tenure::Replaceable }
+    }
 }
 
 /// A wait that is looked at every so often, by work that may never sleep.
@@ -146,10 +153,18 @@ impl Endpoint {
         }
         let mut flying = VecDeque::new();
         let outcome = self.read_in_batches(reads, unmapped, &mut flying, pace);
-        for Batch { id, read, .. } in flying {
-            self.lock()?.machine.abandon(reads[read].0.lease.key.get(), id);
+        let Err(error) = outcome else { return Ok(()) };
+        for batch in flying {
+            let (part, into) = &mut reads[batch.read];
+            let key = part.lease.key.get();
+            let (outcome, _) = give_up(self.lock()?, key, batch.id, batch.tenure(), error.clone());
+            if let (None, Outcome::Filled(it) | Outcome::Failed(_, Some(it))) =
+                (batch.staged, outcome)
+            {
+                *into = Target::Owned(it.buffer);
+            }
         }
-        outcome
+        Err(error)
     }
 
     fn copy_if_mapped(
@@ -198,9 +213,12 @@ impl Endpoint {
                     break;
                 }
             }
-            let Some(Batch { id, read, staged }) = flying.pop_front() else { return Ok(()) };
+            let Some(batch) = flying.pop_front() else { return Ok(()) };
+            let tenure = batch.tenure();
+            let Batch { id, read, staged } = batch;
             let (Selection { lease, .. }, into) = &mut reads[read];
-            let (landed, outcome) = match conclude(self.lock()?, lease.key.get(), id, pace.wait) {
+            let (ended, _) = conclude_with(self.lock()?, lease.key.get(), id, pace.wait, tenure);
+            let (landed, outcome) = match ended {
                 Outcome::Filled(it) => (Some(it.buffer), Ok(())),
                 Outcome::Failed(error, it) => (it.map(|it| it.buffer), Err(error)),
                 other => (None, Err(failure(other))),

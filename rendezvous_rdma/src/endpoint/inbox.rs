@@ -46,7 +46,7 @@ impl Inbox {
         let Some((tag, id)) = requests.next_in(self.id) else { return Ok(None) };
         let (owner, outcome) = (requests.all[id].peer, requests.take(id));
         drop(state);
-        let tensor = self.endpoint.delivery_from(owner, outcome);
+        let tensor = self.endpoint.delivery_from(owner, outcome, None);
         Ok(Some((tag, tensor.map_err(|error| self.endpoint.blame(error)))))
     }
 

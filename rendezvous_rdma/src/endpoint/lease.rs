@@ -7,7 +7,8 @@ use tensorlane_tensor::{DType, Element, Tensor, TensorMut, raw};
 use tensorlane_verbs::Span;
 
 use super::Endpoint;
-use super::transfer::{conclude, failure, put_together, take_apart};
+use super::conclude::conclude;
+use super::transfer::{failure, put_together, take_apart};
 use crate::key::{Channel, Key, OwnedKey};
 use crate::machine::request::{Outcome, Want};
 use crate::machine::{DIRECT_LIMIT, Publication, Set, fill};
@@ -46,7 +47,7 @@ impl Endpoint {
     pub fn publish(&self, name: &str, tensor: &Tensor) -> Result<()> {
         self.check_origin()?;
         let registered = self.0.arena.home(raw::buffer(tensor).place()).is_some();
-        let tensor = if registered { tensor.clone() } else { self.copy(tensor)? };
+        let tensor = if registered { tensor.clone() } else { self.copy(tensor, self)? };
         self.replace(name, Publication { parcel: tensor.into(), set: None })
     }
 

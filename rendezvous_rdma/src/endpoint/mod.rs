@@ -1,8 +1,13 @@
 //! The machine behind a lock, for any number of threads.
 
+mod backpressure;
+mod close;
+mod conclude;
 mod coordination;
 mod devices;
+mod disposal;
 mod exchange;
+mod exit;
 mod fetch;
 mod gpu;
 mod inbox;
@@ -27,11 +32,13 @@ use tensorlane_memory_registry::{Arena, MemoryUsage};
 use tensorlane_os::Origin;
 use tensorlane_tensor::{Allocator, BufferMut, Place};
 
+pub use self::backpressure::Backpressure;
+pub use self::exit::close_before_exit;
 pub use self::fetch::{Selection, Target};
 pub use self::gpu::{Delivery, GpuPath, LocalGpu};
 pub use self::inbox::Inbox;
 pub use self::lease::Lease;
-pub use self::pending::Pending;
+pub use self::pending::{Landing, Pending};
 pub use self::progress::Awaited;
 use self::progress::{Engine, Locked};
 pub use self::sets::SetLease;
@@ -39,7 +46,7 @@ pub use self::sets::SetLease;
 pub use self::sets::check as check_manifest;
 pub use self::transfer::Take;
 use crate::key::{Channel, StepId};
-use crate::machine::{Goal, Route, closed};
+use crate::machine::{Goal, Route};
 use crate::resolver::Resolver;
 
 /// A rank's end of every transfer. Clones share it, and it runs until [`close`](Self::close).
@@ -145,6 +152,12 @@ impl Endpoint {
         self.lock().into_iter().for_each(|mut it| it.machine.abort_step(step, error.clone(), tell));
     }
 
+    /// Says that a step is one of the user's groups, whose calls can be part of a circle of waits.
+    pub fn name_group(&self, step: StepId, title: String) -> Result<()> {
+        self.lock()?.machine.group_titles.insert(step, title);
+        Ok(())
+    }
+
     /// Fails with the first cause if the step has been aborted.
     pub fn check_step(&self, step: StepId) -> Result<()> {
         self.lock()?.machine.check_step(Channel::Step(step))
@@ -154,41 +167,6 @@ impl Endpoint {
     /// whatever still comes for them. Those in `spared`, which is in order, go on.
     pub fn retire_steps(&self, floor: StepId, spared: &[StepId]) {
         self.lock().into_iter().for_each(|mut state| state.machine.retire_steps(floor, spared));
-    }
-
-    /// Leaves the job. Tensors on offer are served until each is released or declined, or `wait`
-    /// ends; with no deadline of its own, it gets the peer timeout. The error says which tensors
-    /// were not delivered.
-    pub fn close(&self, wait: Wait<'_>) -> Result<()> {
-        self.check_origin()?;
-        self.0.closed.get_or_init(|| self.leave(wait)).clone()
-    }
-
-    /// Whether a [`close`](Self::close) has ended.
-    pub fn is_closed(&self) -> bool {
-        self.0.closed.get().is_some()
-    }
-
-    /// Fails after closing, and in a forked child.
-    #[inline]
-    pub fn check_open(&self) -> Result<()> {
-        self.check_origin()?;
-        if self.is_closed() { Err(closed()) } else { Ok(()) }
-    }
-
-    fn leave(&self, wait: Wait<'_>) -> Result<()> {
-        let mut state = self.0.engine.lock();
-        state.machine.begin_close();
-        let waited = state.wait(Goal::Settled, wait.or_within(self.0.settings.peer_timeout));
-        let report = state.machine.finish_close(waited.err());
-        state.stop();
-        drop(state);
-        // A panic there has been printed already, and the report matters more.
-        let _ = self.0.service.lock().take().map(JoinHandle::join);
-        self.0.engine.porters.stop();
-        self.opened_gpu().into_iter().for_each(LocalGpu::forget_peers);
-        drop(self.0.arena.take_disowned(true));
-        report.map_err(|error| self.blame(error))
     }
 
     /// Whether this is a forked child of the process that joined.

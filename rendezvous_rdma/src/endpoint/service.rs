@@ -48,18 +48,23 @@ impl Service {
     pub fn run(mut self) {
         let (engine, mut events) = (self.engine.clone(), Events::with_capacity(8));
         let (mut seen, mut control) = (engine.activity(), true);
+        let mut disowned = Vec::new();
         loop {
-            let disowned = if control { self.arena.take_disowned(false) } else { Vec::new() };
+            if control {
+                disowned.extend(self.arena.take_disowned(false));
+            }
             let mut state = engine.lock();
             if state.stopped {
-                return;
+                drop(state);
+                return engine.disposal.hand_over(&mut disowned);
             }
             if control {
                 attend_to_control(&mut state);
             }
             let quiet = std::mem::replace(&mut seen, engine.activity()) == seen;
             let timeout = self.work(&mut state, quiet);
-            drop((state, disowned));
+            drop(state);
+            engine.disposal.hand_over(&mut disowned);
             for _ in 0..TICKS_PER_LOOK {
                 // The only error that a valid epoll can give is an interruption.
                 let _ = self.poll.poll(&mut events, timeout);
@@ -118,7 +123,10 @@ fn attend_to_control(state: &mut Locked<'_>) {
         match event {
             Event::Down(rank, error) => state.machine.handle_down(rank, error),
             Event::Message(rank, bytes) => match postcard::from_bytes(&bytes) {
-                Ok(signal) => state.machine.handle_signal(rank, signal),
+                Ok(signal) => {
+                    state.machine.handle_signal(rank, signal);
+                    state.machine.tell_of_closing(rank);
+                }
                 Err(_) => state.machine.drop_peer(rank, error!(Internal, "a signal is malformed")),
             },
         }

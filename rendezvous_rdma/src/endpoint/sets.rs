@@ -94,7 +94,7 @@ impl Endpoint {
             let tensor = if home.is_some_and(|it| it != Home::Adopted) {
                 tensor.clone()
             } else {
-                self.copy(tensor)?
+                self.copy(tensor, self)?
             };
             let (buffer, dims) = (raw::buffer(&tensor), tensor.shape().to_vec());
             let place =

@@ -1,17 +1,20 @@
 //! Sending and receiving, and turning the machine's outcomes into tensors.
 
-use tensorlane_base::{Error, Rank, Result, Wait, error};
+use std::time::Duration;
+
+use tensorlane_base::{Error, ErrorKind, Rank, Result, Wait, error};
 use tensorlane_memory_registry::Home;
 use tensorlane_tensor::{
     Allocator, Buffer, BufferMut, DType, Element, Tensor, TensorMut, copy_bytes, raw,
 };
 use tensorlane_verbs::copy_piece;
 
-use super::Endpoint;
+use super::conclude::{Tenure, conclude_with};
 use super::progress::Locked;
+use super::{Backpressure, Endpoint};
 use crate::key::{Channel, Key};
 use crate::machine::request::{Outcome, Owner, RequestId, Want};
-use crate::machine::{Abandoned, DIRECT_LIMIT, Goal, Machine};
+use crate::machine::{DIRECT_LIMIT, Goal, Machine, Receipt};
 use crate::parcel::{Destination, Header, OfferId, Parcel};
 use crate::wire::Message;
 
@@ -79,7 +82,7 @@ impl Endpoint {
                     if should_draft {
                         return self.offer_by_drafts(key, tensor, wait, track);
                     }
-                    tensor = copy.insert(self.copy(tensor)?);
+                    tensor = copy.insert(self.copy(tensor, &self.allocator(key, wait))?);
                 }
                 state = self.0.engine.lock();
             }
@@ -87,6 +90,12 @@ impl Endpoint {
             state.machine.send(key, tensor, track)
         };
         attempt().map_err(|error| self.send_error(key, error))
+    }
+
+    /// The runtime's own sends never wait for memory.
+    fn allocator<'a>(&'a self, key: Key<'_>, wait: Wait<'a>) -> Backpressure<'a> {
+        let is_users = key.channel == Channel::User;
+        self.with_backpressure(if is_users { wait } else { Wait::within(Duration::ZERO) })
     }
 
     #[inline(never)]
@@ -109,7 +118,7 @@ impl Endpoint {
     ) -> Result<Option<RequestId>> {
         let (bytes, engine) = (raw::buffer(tensor), &self.0.engine);
         let header = Header { dtype: tensor.dtype(), shape: raw::shape(tensor).clone() };
-        let mut copy = self.allocate(bytes.len())?;
+        let mut copy = self.allocator(key, wait).allocate(bytes.len())?;
         let place = copy.place().expect("the arena's buffers have places");
         let mut state = engine.lock();
         await_room(&mut state, key, wait)?;
@@ -140,7 +149,18 @@ impl Endpoint {
 
     #[cold]
     pub(super) fn receive_error(&self, key: Key<'_>, error: Error) -> Error {
-        self.explain(key, key, error)
+        self.explain(key, key, self.with_unreceived(key, error))
+    }
+
+    /// The usual cause of a tensor that never comes is a misspelt name.
+    fn with_unreceived(&self, key: Key<'_>, error: Error) -> Error {
+        let never_came =
+            matches!(error.kind(), ErrorKind::DeadlineExceeded | ErrorKind::Unavailable);
+        let may_list = never_came && key.channel == Channel::User;
+        let list = || self.lock().ok()?.machine.list_unreceived(key);
+        let Some(names) = may_list.then(list).flatten() else { return error };
+        let sender = if key.peer == Key::ANY_PEER { "ranks have" } else { "that rank has" };
+        error.with_note(format_args!("{sender} sent {names}, which nobody has received"))
     }
 
     /// The runtime's own names mean nothing to a user, so its errors stay as they are.
@@ -150,9 +170,9 @@ impl Endpoint {
     }
 
     /// A copy in registered memory.
-    pub(super) fn copy(&self, tensor: &Tensor) -> Result<Tensor> {
+    pub(super) fn copy(&self, tensor: &Tensor, memory: &impl Allocator) -> Result<Tensor> {
         let bytes = raw::buffer(tensor);
-        let mut buffer = self.allocate(bytes.len())?;
+        let mut buffer = memory.allocate(bytes.len())?;
         copy_piece(&mut buffer, bytes, bytes.len());
         raw::from_parts(tensor.dtype(), raw::shape(tensor).clone(), buffer.freeze())
     }
@@ -160,6 +180,17 @@ impl Endpoint {
     /// Waits for the next tensor under `key`.
     #[inline]
     pub fn recv(&self, key: Key<'_>, take: Take, wait: Wait<'_>) -> Result<Tensor> {
+        self.recv_with_receipt(key, take, wait).map(|(tensor, _)| tensor)
+    }
+
+    /// As [`recv`](Self::recv), for a caller who may have to [`give_back`](Self::give_back).
+    #[inline(always)]
+    pub fn recv_with_receipt(
+        &self,
+        key: Key<'_>,
+        take: Take,
+        wait: Wait<'_>,
+    ) -> Result<(Tensor, Receipt)> {
         wait.check_cancel().map_err(|error| self.receive_error(key, error))?;
         let mut state = self.lock()?;
         let (limit, mut tensor) = (if let Take::Copy = take { DIRECT_LIMIT } else { 0 }, None);
@@ -171,11 +202,28 @@ impl Endpoint {
             tensor.is_some()
         });
         if let Some(tensor) = tensor {
-            return Ok(tensor);
+            return Ok((tensor, state.machine.direct_receipt(key.peer)));
         }
         let id = state.machine.receive(key, take.into(), Owner::Caller);
-        let outcome = conclude(state, key, id, wait);
-        self.tensor_from(key.peer, outcome).map_err(|error| self.receive_error(key, error))
+        let (outcome, receipt) = conclude_with(state, key, id, wait, Tenure::Given);
+        let tensor = self.tensor_from(key.peer, outcome);
+        tensor.map(|tensor| (tensor, receipt)).map_err(|error| self.receive_error(key, error))
+    }
+
+    /// Puts a tensor of the user's back where it was received from, for the next receive of `name`.
+    /// That gets the error if the tensor could not be kept. It must not be a view.
+    #[cold]
+    pub fn give_back(&self, name: &str, receipt: Receipt, tensor: Result<Tensor>) {
+        let outcome = match tensor {
+            Ok(tensor) => Outcome::Received(tensor.into()),
+            Err(error) => Outcome::Failed(
+                error!(DataLoss, "an earlier receive could not keep it: {error}"),
+                None,
+            ),
+        };
+        if let Ok(mut state) = self.lock() {
+            state.machine.give_back(Key::user(receipt.source, name), receipt, outcome);
+        }
     }
 
     /// Waits for the next tensor under `key`, which must have the dtype and shape of `into`.
@@ -198,7 +246,7 @@ impl Endpoint {
     }
 
     /// Polls for a moment for the next tensor under `key`, and copies it over `into` if it has this
-    /// dtype and shape and is at hand. If this says false, post a receive.
+    /// dtype and shape and is at hand. If this gives `None`, post a receive.
     #[inline]
     pub fn try_recv_over(
         &self,
@@ -206,11 +254,13 @@ impl Endpoint {
         dtype: DType,
         dims: &[usize],
         into: &mut [u8],
-    ) -> Result<bool> {
-        Ok(self.lock()?.take_directly(key, DIRECT_LIMIT, |message, bytes| {
+    ) -> Result<Option<Receipt>> {
+        let mut state = self.lock()?;
+        let is_taken = state.take_directly(key, DIRECT_LIMIT, |message, bytes| {
             let fits = message.is(dtype, dims) && bytes.len() == into.len();
             fits.then(|| copy_bytes(into, bytes)).is_some()
-        }))
+        });
+        Ok(is_taken.then(|| state.machine.direct_receipt(key.peer)))
     }
 
     /// Lends `into` to the request that `start` makes, and waits for it.
@@ -226,8 +276,8 @@ impl Endpoint {
         let destination = take_apart(into);
         let shape = destination.header.shape.clone();
         let id = start(&mut state.machine, Want::Into(destination));
-        let filled = match conclude(state, key, id, wait) {
-            // A read may still land in the old buffer, so the caller gets another.
+        let filled = match conclude_with(state, key, id, wait, Tenure::Replaceable).0 {
+            // The old buffer went with the providers, when the world closed.
             Outcome::Failed(error, None) => {
                 let buffer = shape.bytes(T::DTYPE).and_then(|len| BufferMut::new(self, len));
                 match buffer.and_then(|buffer| raw::scratch_in(shape, buffer)) {
@@ -291,26 +341,4 @@ pub fn failure(outcome: Outcome) -> Error {
         Outcome::Failed(error, _) => error,
         _ => error!(Internal, "the answer is of the wrong kind"),
     }
-}
-
-/// Waits for a request, and gives it up if the wait ends first.
-#[inline]
-pub fn conclude(mut state: Locked<'_>, key: Key<'_>, id: RequestId, wait: Wait<'_>) -> Outcome {
-    let Err(error) = state.wait(Goal::Request(id), wait) else {
-        return state.machine.requests.take(id);
-    };
-    match state.machine.abandon(key, id) {
-        Abandoned::Unmatched(destination) => Outcome::Failed(error, destination),
-        // A published tensor can be read again.
-        Abandoned::Matched if matches!(key.channel, Channel::Publish(_)) => {
-            Outcome::Failed(error, None)
-        }
-        // Not a plain timeout, which a caller would retry and so take the next tensor for this one.
-        Abandoned::Matched => Outcome::Failed(lost(&error), None),
-    }
-}
-
-#[cold]
-pub fn lost(error: &Error) -> Error {
-    error!(Aborted, "{error} while it was arriving, and it is lost")
 }

@@ -8,7 +8,9 @@ use serde::{Deserialize, Serialize};
 use tensorlane_base::settings::show_bytes;
 use tensorlane_base::{Error, Rank, Result, ensure, error, list_ranks};
 
+use super::circles::{Circles, Stall};
 use super::musters::{Enrolment, Musters};
+use super::peer::left;
 
 /// The most bytes in a value, and in all of them. Each counts its key and `OVERHEAD` too.
 pub const MAX_VALUE: usize = 64 << 10;
@@ -26,6 +28,10 @@ pub enum Question {
     WhoHasGone,
     /// Its own devices. Any rank answers this, without its board.
     Devices,
+    /// The caller has begun to close, and will ask nothing more. There is no answer.
+    Leaving,
+    /// The caller has long been in this wait. Any rank answers, if it finds that part of a circle.
+    Stalled(Stall),
 }
 
 /// A rank, and its own number for one of its calls.
@@ -40,6 +46,7 @@ pub struct Board {
     /// By the rank that is to set each.
     awaited: HashMap<Rank, HashMap<String, BTreeSet<Caller>>>,
     musters: Musters,
+    circles: Circles,
     gone: HashMap<Rank, Error>,
     /// No barrier can be passed once a rank has gone.
     first_gone: Option<Error>,
@@ -49,9 +56,19 @@ pub struct Board {
 
 impl Board {
     pub fn new(size: usize) -> Self {
-        let (passed, entered, values, total, awaited, musters, gone, first_gone, answers) =
-            Default::default();
-        Self { size, passed, entered, values, total, awaited, musters, gone, first_gone, answers }
+        Self {
+            size,
+            passed: 0,
+            entered: BTreeMap::new(),
+            values: HashMap::default(),
+            total: 0,
+            awaited: HashMap::default(),
+            musters: Musters::default(),
+            circles: Circles::default(),
+            gone: HashMap::default(),
+            first_gone: None,
+            answers: Vec::new(),
+        }
     }
 
     pub fn handle_question(&mut self, caller: Caller, question: Question) {
@@ -65,6 +82,13 @@ impl Board {
                 Ok(postcard::to_stdvec(&gone).expect("ranks serialise"))
             }
             Question::Devices => return,
+            Question::Leaving => return self.handle_down(caller.0, &left(caller.0)),
+            Question::Stalled(stall) => {
+                let is_at_barrier = |rank| self.entered.contains_key(&rank);
+                let told = self.circles.add(caller, stall, is_at_barrier);
+                let answers = told.into_iter().map(|(caller, text)| (caller, Ok(text.into())));
+                return self.answers.extend(answers);
+            }
             Question::Enrol(it) => match &self.first_gone {
                 Some(why) if it.size > self.size - self.gone.len() => Err(why.clone()),
                 _ => match self.musters.enrol(caller, it, &mut self.answers) {
@@ -155,7 +179,10 @@ impl Board {
                 let late = self.musters.withdraw(caller, it.key);
                 return self.answers.extend(late.map(|error| (caller, Err(error))));
             }
-            Question::Set(..) | Question::WhoHasGone | Question::Devices => return,
+            Question::Stalled(_) => return self.circles.remove(caller),
+            Question::Set(..) | Question::WhoHasGone | Question::Devices | Question::Leaving => {
+                return;
+            }
         };
         let error = error!(DeadlineExceeded, "timed out waiting for {}", list_ranks(&absent));
         self.answers.push((caller, Err(absent.into_iter().fold(error, Error::caused_by))));
@@ -170,6 +197,7 @@ impl Board {
         self.gone.entry(rank).or_insert_with(|| error.clone());
         let first = self.first_gone.get_or_insert_with(|| error.clone()).clone();
         self.release(&Err(first));
+        self.circles.remove_rank(rank);
         self.musters.disband(error, &mut self.answers);
         let waiting = self.awaited.remove(&rank).into_iter().flatten().flat_map(|it| it.1);
         self.answers.extend(waiting.map(|caller| (caller, Err(error.clone()))));

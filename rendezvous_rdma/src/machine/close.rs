@@ -1,17 +1,21 @@
 //! Leaving: decline what is offered to us, serve what we have offered, and report the rest.
 
-use tensorlane_base::{Error, Result};
+use tensorlane_base::{Error, Rank, Result};
 use tensorlane_memory_registry::Home;
 
 use super::peer::Stage;
 use super::request::{self, Outcome};
-use super::{Machine, closed};
+use super::{Machine, Question, Signal, closed};
 use crate::wire::Outgoing;
 
 impl Machine {
-    /// Refuses new work from now on.
+    /// Refuses new work from now on, and tells whoever waits for this rank that it will not come.
     pub fn begin_close(&mut self) {
-        self.closing = true;
+        if std::mem::replace(&mut self.closing, true) {
+            return;
+        }
+        self.signal(0, Signal::Question(0, Question::Leaving));
+        self.wildcards.take_hopeless(|_| true).into_iter().for_each(|id| self.fail(id, closed()));
         self.published.clear();
         self.watchers.clear();
         let others = [&mut self.table, &mut self.gpu.answers].map(std::mem::take);
@@ -19,13 +23,20 @@ impl Machine {
             self.clear(table, &closed());
         }
         for rank in self.peers.ranks().collect::<Vec<_>>() {
-            // A rank that we are still connecting to, and owe nothing, hears from the cluster.
-            if self.peers[rank].stage == Stage::Ready || !self.peers[rank].backlog.is_empty() {
-                self.post(rank, Outgoing::Closing);
-            }
+            self.tell_of_closing(rank);
         }
         self.stirred = true;
         self.lanes.iter_mut().for_each(|lane| lane.provider.begin_close());
+    }
+
+    /// Tells `rank` that this one is closing, if it is and they are connected. Call it after anything
+    /// that may have connected them. If they never are, that rank hears from the cluster.
+    pub fn tell_of_closing(&mut self, rank: Rank) {
+        let peer = &mut self.peers[rank];
+        let is_due = self.closing && (peer.stage == Stage::Ready || !peer.backlog.is_empty());
+        if is_due && !std::mem::replace(&mut peer.knows_of_closing, true) {
+            self.post(rank, Outgoing::Closing);
+        }
     }
 
     pub(super) fn is_settled(&self) -> bool {

@@ -33,7 +33,9 @@ impl Machine {
     pub fn may_take_directly(&self, key: Key<'_>) -> bool {
         self.is_readable(key.peer)
             && match key.channel {
-                Channel::User | Channel::Control => !self.table.knows(key),
+                Channel::User | Channel::Control => {
+                    !self.table.knows(key) && !self.wildcards.knows(key.name)
+                }
                 Channel::Step(step) => self.steps.is_clear(step, key),
                 Channel::Publish(_) | Channel::Errand(_) => false,
             }

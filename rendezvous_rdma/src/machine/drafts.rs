@@ -92,6 +92,9 @@ impl Machine {
     /// Copies some of what is `written` for the receive that the tensor would now go to.
     pub(super) fn handle_draft(&mut self, key: Key<'_>, header: &Header, written: Span) {
         let Some(id) = self.table.next_receive(key) else { return };
+        if self.wildcards.knows(key.name) {
+            return;
+        }
         let Request { stage: Stage::Posted(Want::Into(into)), drafted, .. } =
             &mut self.requests.all[id]
         else {

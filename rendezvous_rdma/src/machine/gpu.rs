@@ -15,7 +15,7 @@ use tensorlane_verbs::{Segment, Span};
 
 use super::Machine;
 use super::peer::{Offered, Stage};
-use super::request::{self, Outcome, Owner, RequestId, Source, Want};
+use super::request::{self, Owner, RequestId, Source, Want};
 use super::send::reported;
 use super::table::Table;
 use crate::key::{Channel, Key};
@@ -190,7 +190,7 @@ impl Machine {
     }
 
     /// Says that an errand's bytes have landed, or why they will not.
-    pub fn end_errand(&mut self, Errand { id, from, offer, into }: Errand, result: Result<()>) {
+    pub fn end_errand(&mut self, Errand { id, from, into, .. }: Errand, result: Result<()>) {
         // Closing has ended every request.
         if self.lanes.is_empty() {
             return;
@@ -198,14 +198,11 @@ impl Machine {
         let Err(error) = result else { return self.handle_read(id, into, Ok(())) };
         // No read of a provider's has failed, so the connection is as good as before.
         let stage = std::mem::replace(&mut self.requests.all[id].stage, request::Stage::Offered);
-        let request::Stage::Reading { header, callers, .. } = stage else {
+        let request::Stage::Reading { header, source, callers } = stage else {
             unreachable!("only a reading request has an errand")
         };
         self.peers[from].reading -= 1;
-        self.release(from, offer, into.len());
-        self.finish(
-            id,
-            Outcome::Failed(error, callers.then_some(Destination { header, buffer: into })),
-        );
+        let into = Destination { header, buffer: into };
+        self.leave_unread(id, source, error, into, callers);
     }
 }

@@ -1,6 +1,6 @@
 //! What happens when a peer goes, or its connection does.
 
-use tensorlane_base::{Error, Rank};
+use tensorlane_base::{Error, Rank, contain};
 
 use super::peer::{Queued, Stage, left};
 use super::request::Outcome;
@@ -74,7 +74,8 @@ impl Machine {
         }
         self.stirred = true;
         let cause = peer.cause.get_or_insert(error.caused_by(rank)).clone();
-        tracing::info!(peer = rank, %cause, "disconnected");
+        contain(|| tracing::info!(peer = rank, %cause, "disconnected"));
+        self.releases += 1;
         peer.notices.clear();
         peer.owed = 0;
         for queued in std::mem::take(&mut peer.backlog) {
@@ -110,7 +111,8 @@ impl Machine {
     fn end_receives(&mut self, rank: Rank) {
         self.peers[rank].ended = true;
         let tables = std::iter::once(&mut self.table).chain(self.steps.tables());
-        let receives: Vec<_> = tables.flat_map(|table| table.take_receives(Some(rank))).collect();
+        let mut receives = Vec::from_iter(tables.flat_map(|table| table.take_receives(Some(rank))));
+        receives.extend(self.wildcards.take_hopeless(|source| self.peers[source].ended));
         receives.into_iter().for_each(|id| self.fail(id, self.cause(rank)));
     }
 
@@ -119,6 +121,7 @@ impl Machine {
         if peer.stage == Stage::Down && peer.lane == lane {
             peer.offers = Default::default();
             peer.exposed = Default::default();
+            self.releases += 1;
         }
     }
 }

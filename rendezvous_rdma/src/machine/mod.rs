@@ -5,6 +5,8 @@
 //! here is one part of the machine.
 
 mod board;
+mod cancel;
+mod circles;
 mod close;
 mod connect;
 mod direct;
@@ -24,8 +26,10 @@ pub mod request;
 mod send;
 #[cfg(test)]
 mod simulator;
+mod stalls;
 mod steps;
 mod table;
+mod wildcards;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::RawFd;
@@ -37,6 +41,7 @@ use tensorlane_memory_registry::Arena;
 use tensorlane_verbs::{Event, MAX_MESSAGE, MessageBuffer, Proofs, Provider};
 
 pub use self::board::Question;
+pub use self::cancel::Receipt;
 use self::connect::Protocol;
 pub use self::connect::{Route, Signal};
 pub use self::direct::{DIRECT_LIMIT, Polled};
@@ -46,11 +51,12 @@ use self::peer::{Peers, Undelivered};
 pub use self::publish::{Publication, Set};
 use self::questions::Questions;
 pub use self::receive::fill;
-pub use self::request::Abandoned;
 use self::request::{InboxId, RequestId, Requests};
+pub use self::stalls::Reported;
 use self::steps::Steps;
 use self::table::Table;
-use crate::key::{Key, check_name};
+use self::wildcards::Wildcards;
+use crate::key::{Key, StepId, check_name};
 use crate::parcel::{Body, Item};
 use crate::wire::{Incoming, Message, Names};
 
@@ -65,6 +71,8 @@ pub enum Goal {
     Route(Rank),
     /// Rank 0 has answered this call, or never will.
     Answer(u64),
+    /// The count of the user's sends that have let go of their memory has passed this.
+    Release(u64),
     /// Nothing more is owed to anyone.
     Settled,
 }
@@ -107,7 +115,14 @@ pub struct Machine {
     pub requests: Requests,
     /// For every channel but the steps' and the errands'.
     table: Table,
+    wildcards: Wildcards,
+    /// Counts arrivals and posted receives together.
+    clock: u64,
+    /// Changes whenever memory that the user has sent may have been freed.
+    releases: u64,
     steps: Steps,
+    /// How to speak of each step that is a group of the user's.
+    pub group_titles: HashMap<StepId, String>,
     enclosures: Enclosures,
     published: HashMap<CompactString, Publication>,
     /// By rank and lookup, the set and the version that it waits for.
@@ -152,7 +167,11 @@ impl Machine {
             peers: Peers::new(config.size),
             requests: Requests::default(),
             table: Table::default(),
+            wildcards: Wildcards::default(),
+            clock: 1,
+            releases: 0,
             steps: Steps::new(config.rank),
+            group_titles: HashMap::default(),
             enclosures: Enclosures::default(),
             published: HashMap::default(),
             watchers: BTreeMap::new(),
@@ -179,6 +198,7 @@ impl Machine {
             Goal::Room(rank) => self.has_room(rank),
             Goal::Route(rank) => !self.is_negotiating(rank),
             Goal::Answer(call) => self.closing || self.questions.has_answer(call),
+            Goal::Release(seen) => self.closing || self.releases != seen,
             Goal::Settled => self.is_settled(),
         }
     }
@@ -218,7 +238,10 @@ impl Machine {
                     }
                 }
                 Some(Event::Read { token, into, result }) => self.handle_read(token, into, result),
-                Some(Event::Connected { peer }) => self.handle_connected(peer, lane),
+                Some(Event::Connected { peer }) => {
+                    self.handle_connected(peer, lane);
+                    self.tell_of_closing(peer);
+                }
                 Some(Event::Failed { peer, error }) => self.handle_failed(peer, lane, error),
                 Some(Event::Fenced { peer }) => self.handle_fenced(peer, lane),
                 Some(Event::Busy) => {}

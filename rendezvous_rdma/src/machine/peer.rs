@@ -58,6 +58,8 @@ pub struct Peer {
     pub cause: Option<Error>,
     /// Every item that it will ever send has arrived.
     pub ended: bool,
+    /// It has been sent our `Closing`.
+    pub knows_of_closing: bool,
 
     pub names: Names,
     pub backlog: VecDeque<Queued>,

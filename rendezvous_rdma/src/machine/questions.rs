@@ -5,6 +5,7 @@ use foldhash::HashMap;
 use tensorlane_base::{Error, ErrorKind, Rank, Result, ensure};
 
 use super::board::{Board, MAX_VALUE, Question};
+use super::circles::{Blockers, Stall};
 use super::{Machine, Signal};
 use crate::key::check_name;
 
@@ -14,33 +15,55 @@ pub struct Questions {
     pub board: Board,
     pub barriers_passed: u64,
     count: u64,
-    /// The calls that someone waits on: whom each asks, and the answer.
-    open: HashMap<u64, (Rank, Option<Answer>)>,
+    /// The calls that someone waits on.
+    open: HashMap<u64, Call>,
     /// Why the job is about to be aborted, or has been.
     pub doom: Option<Error>,
+    is_aborted: bool,
+}
+
+struct Call {
+    to: Rank,
+    answer: Option<Answer>,
+    /// If its answer depends on other ranks' programs.
+    stall: Option<Stall>,
 }
 
 impl Questions {
     pub fn new(size: usize) -> Self {
-        let (barriers_passed, count, open, doom) = Default::default();
-        Self { board: Board::new(size), barriers_passed, count, open, doom }
+        Self {
+            board: Board::new(size),
+            barriers_passed: 0,
+            count: 0,
+            open: HashMap::default(),
+            doom: None,
+            is_aborted: false,
+        }
     }
 
     pub fn has_answer(&self, call: u64) -> bool {
-        let is_over = |(to, answer): &(Rank, Option<_>)| {
-            answer.is_some() || self.board.why_gone(*to).is_some()
-        };
+        let is_over = |it: &Call| it.answer.is_some() || self.board.why_gone(it.to).is_some();
         self.open.get(&call).is_none_or(is_over)
     }
 
+    /// Whom an open call waits for.
+    pub(super) fn stall(&self, call: u64) -> Option<Stall> {
+        self.open.get(&call)?.stall.clone()
+    }
+
     pub fn handle_answer(&mut self, call: u64, answer: Answer) {
-        self.open.entry(call).and_modify(|slot| slot.1 = Some(answer));
+        self.open.entry(call).and_modify(|it| it.answer = Some(answer));
     }
 
     /// Ends a call, and gives its answer if it has had one.
     pub fn end(&mut self, call: u64) -> Option<Answer> {
-        let (to, answer) = self.open.remove(&call)?;
-        answer.or_else(|| self.board.why_gone(to).cloned().map(Err))
+        let Call { to, answer, .. } = self.open.remove(&call)?;
+        let answer = answer.or_else(|| self.board.why_gone(to).cloned().map(Err))?;
+        // A rank that heard of an abort sooner may have left because of it.
+        Some(answer.map_err(|error| match &self.doom {
+            Some(cause) if error.kind() == ErrorKind::Unavailable => cause.clone(),
+            _ => error,
+        }))
     }
 }
 
@@ -57,13 +80,21 @@ impl Machine {
             InvalidArgument,
             "a value is over {MAX_VALUE} bytes; send it as a tensor"
         );
-        Ok(self.call(to, |call| Signal::Question(call, question)))
+        let stall = match &question {
+            Question::Barrier(_) => Some(Stall::new("at a barrier", Blockers::Barrier)),
+            Question::Get(setter, key) => {
+                let what = format_args!("getting '{key:.80}' of rank {setter}");
+                Some(Stall::new(what, Blockers::All(vec![*setter])))
+            }
+            _ => None,
+        };
+        Ok(self.call(to, stall, |call| Signal::Question(call, question)))
     }
 
-    fn call(&mut self, to: Rank, signal: impl FnOnce(u64) -> Signal) -> u64 {
+    fn call(&mut self, to: Rank, stall: Option<Stall>, signal: impl FnOnce(u64) -> Signal) -> u64 {
         self.questions.count += 1;
         let call = self.questions.count;
-        self.questions.open.insert(call, (to, None));
+        self.questions.open.insert(call, Call { to, answer: None, stall });
         self.signal(to, signal(call));
         call
     }
@@ -90,7 +121,9 @@ impl Machine {
     /// Otherwise one that failed early could be taken for the cause by one that had not heard.
     pub fn warn_of_abort(&mut self, cause: &Error) -> Vec<u64> {
         let ranks = 0..self.config.size;
-        ranks.map(|rank| self.call(rank, |call| Signal::Warning(call, cause.into()))).collect()
+        ranks
+            .map(|rank| self.call(rank, None, |call| Signal::Warning(call, cause.into())))
+            .collect()
     }
 
     pub(super) fn handle_warning(&mut self, from: Rank, call: u64, cause: Error) {
@@ -105,8 +138,10 @@ impl Machine {
 
     /// From now on every other rank counts as lost, for the cause that this one was warned of.
     pub(super) fn handle_abort(&mut self) {
-        let is_new = self.questions.board.why_gone(self.config.rank).is_none();
-        let Some(cause) = self.questions.doom.clone().filter(|_| is_new) else { return };
+        let Some(cause) = self.questions.doom.clone() else { return };
+        if std::mem::replace(&mut self.questions.is_aborted, true) {
+            return;
+        }
         for rank in 0..self.config.size {
             self.with_board(|board| board.handle_down(rank, &cause));
             if rank != self.config.rank {

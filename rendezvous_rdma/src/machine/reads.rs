@@ -1,16 +1,18 @@
 //! Reading an offer or a lease: where the bytes go, and what follows when they have landed.
 
 use smallvec::SmallVec;
-use tensorlane_base::{Rank, Result};
+use tensorlane_base::{ErrorKind, Rank, Result};
 use tensorlane_tensor::{Allocator, BufferMut};
 use tensorlane_verbs::{Read, Segment, Span};
 
 use super::Machine;
 use super::drafts::copied_of;
 use super::gpu::{Errand, is_on_gpu};
+use super::peer::Stage as PeerStage;
 use super::receive::check_fit;
-use super::request::{Outcome, RequestId, Source, Stage, Want};
+use super::request::{NO_ARRIVAL, Outcome, Owner, RequestId, Source, Stage, Want};
 use crate::parcel::{Destination, Header, Parcel};
+use crate::wire::Notice;
 
 impl Machine {
     /// Starts the read for a posted receive, or fails and leaves it posted.
@@ -46,12 +48,13 @@ impl Machine {
         let callers = callers.is_some();
         self.requests.all[id].stage = Stage::Reading { header: header.clone(), source, callers };
         self.peers[from].reading += 1;
-        if matches!(source, Source::Offer(offer) if self.take_enclosure(from, offer, &mut into)) {
+        if matches!(source, Source::Offer { offer, .. } if self.take_enclosure(from, offer, &mut into))
+        {
             self.handle_read(id, into, Ok(()));
             return Ok(());
         }
         match source {
-            Source::Offer(offer) if is_on_gpu(span) => {
+            Source::Offer { offer, .. } if is_on_gpu(span) => {
                 self.gpu.errands.push_back(Errand { id, from, offer, into });
             }
             _ => {
@@ -90,30 +93,52 @@ impl Machine {
             unreachable!("only a reading request has a read")
         };
         self.peers[from].reading -= 1;
-        let outcome = match result {
+        match result {
             Ok(()) => {
-                match source {
-                    Source::Offer(offer) => self.release(from, offer, buffer.len()),
-                    Source::Lease(offer) => self.end_lease(from, offer),
-                }
-                if callers {
-                    Outcome::Filled(Destination { header, buffer })
-                } else {
-                    Outcome::Received(Parcel { header, buffer: buffer.freeze() })
-                }
+                self.end_read_of(id, source);
+                let outcome = match callers {
+                    true => Outcome::Filled(Destination { header, buffer }),
+                    false => Outcome::Received(Parcel { header, buffer: buffer.freeze() }),
+                };
+                self.finish(id, outcome);
+            }
+            // One of this process's limits, which is no fault of the peer's.
+            Err(error)
+                if error.kind() == ErrorKind::ResourceExhausted
+                    && self.peers[from].stage != PeerStage::Down =>
+            {
+                self.leave_unread(id, source, error, Destination { header, buffer }, callers);
             }
             Err(error) => {
                 self.drop_peer(from, error.context("a read failed"));
-                Outcome::Failed(self.cause(from), callers.then_some(Destination { header, buffer }))
+                let into = callers.then_some(Destination { header, buffer });
+                self.finish(id, Outcome::Failed(self.cause(from), into));
             }
-        };
-        self.finish(id, outcome);
+        }
         // A provider that refuses has reads in flight to this peer, and will bring us here again.
         let peer = &mut self.peers[from];
         while let Some(read) = peer.waiting_reads.pop_front() {
             if let Err(read) = self.lanes[peer.lane].provider.read(from, read) {
                 return peer.waiting_reads.push_front(read);
             }
+        }
+    }
+
+    /// Tells the owner that a request has finished with what it was reading.
+    #[inline]
+    pub(super) fn end_read_of(&mut self, id: RequestId, source: Source) {
+        let request = &self.requests.all[id];
+        let from = request.peer;
+        // It was given back, and this rank has begun to close since.
+        let is_unwanted = matches!(request.owner, Owner::Nobody) && request.arrival != NO_ARRIVAL;
+        match source {
+            Source::Lease(offer) | Source::Offer { offer, is_leased: true, .. } => {
+                self.end_lease(from, offer);
+            }
+            Source::Offer { offer, .. } if is_unwanted => {
+                self.notify(from, Notice::Declined(offer))
+            }
+            Source::Offer { offer, span, .. } => self.release(from, offer, span.len),
         }
     }
 }

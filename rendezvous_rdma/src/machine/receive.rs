@@ -1,13 +1,13 @@
 //! The receiver's side: matching items with receives, and releasing.
 
 use tensorlane_base::settings::OFFER_LIMIT;
-use tensorlane_base::{Error, Rank, Result, ensure, error};
+use tensorlane_base::{Error, Rank, Result, ensure, error, list_names};
 use tensorlane_tensor::{Buffer, BufferMut, Heap, copy_bytes};
 
 use super::Machine;
 use super::gpu::is_on_gpu;
 use super::peer::Stage as PeerStage;
-use super::request::{Outcome, Owner, RequestId, Source, Stage, Want};
+use super::request::{Arrival, NO_ARRIVAL, Outcome, Owner, RequestId, Source, Stage, Want};
 use super::table::Table;
 use crate::key::{Channel, Key};
 use crate::parcel::{Body, Destination, Header, Item, OfferId, Parcel};
@@ -15,6 +15,8 @@ use crate::wire::{CONSUMED_BATCH, Notice};
 
 /// The release of this much memory does not wait for a message to carry it.
 const RELEASE_AT_ONCE: usize = 256 << 10;
+/// The most names that an error looks through, since a program may poll with timeouts.
+const MOST_SEARCHED: usize = 4096;
 
 impl Machine {
     /// Posts a receive. Whatever goes wrong is in its outcome.
@@ -38,15 +40,34 @@ impl Machine {
             (Channel::Errand(_), peer) => peer.stage == PeerStage::Down,
             (_, peer) => peer.ended,
         };
-        match self.table_of(key.channel).pop_item(key) {
-            Some(item) => match self.accept(id, key.peer, item) {
-                Ok(()) => self.peers[key.peer].unmatched -= 1,
-                Err(item) => self.table_of(key.channel).return_item(key, item),
-            },
-            None if has_ended => self.peers[key.peer].check()?,
-            None => self.table_of(key.channel).push_receive(key, id),
+        if self.accept_waiting(key, id) {
+            return Ok(());
         }
+        if has_ended {
+            return Err(self.cause(key.peer));
+        }
+        self.requests.all[id].posted = self.tick();
+        self.table_of(key.channel).push_receive(key, id);
         Ok(())
+    }
+
+    /// Offers a new receive the next item under `key`, and says whether there was one.
+    #[inline]
+    pub(super) fn accept_waiting(&mut self, key: Key<'_>, id: RequestId) -> bool {
+        let Some((arrival, item)) = self.table_of(key.channel).pop_item(key) else { return false };
+        let counted = usize::from(!matches!(item, Item::GivenBack(_)));
+        match self.accept(id, key.peer, arrival, item) {
+            Ok(()) => self.peers[key.peer].unmatched -= counted,
+            Err(item) => self.table_of(key.channel).return_item(key, arrival, item),
+        }
+        true
+    }
+
+    /// The next number of those that order arrivals and posted receives.
+    #[inline]
+    pub(super) fn tick(&mut self) -> u64 {
+        self.clock += 1;
+        self.clock
     }
 
     /// The bytes of the next tensor under a step's `key`, if it has come with them and no receive
@@ -56,13 +77,13 @@ impl Machine {
         let Channel::Step(step) = key.channel else { return None };
         let table = self.steps.table_if_any(step)?;
         match table.pop_item(key)? {
-            Item::Tensor(_, Body::Here(bytes)) => {
+            (_, Item::Tensor(_, Body::Here(bytes))) => {
                 self.peers[key.peer].unmatched -= 1;
                 self.count_consumed(key.peer);
                 Some(bytes)
             }
-            other => {
-                table.return_item(key, other);
+            (arrival, other) => {
+                table.return_item(key, arrival, other);
                 None
             }
         }
@@ -79,7 +100,7 @@ impl Machine {
 
     /// Fails only if the sender has broken the protocol.
     #[inline]
-    pub(super) fn handle_item(&mut self, key: Key<'_>, mut item: Item<'_>) -> Result<()> {
+    pub(super) fn handle_item(&mut self, key: Key<'_>, item: Item<'_>) -> Result<()> {
         if self.closing || self.check_step(key.channel).is_err() {
             self.decline(key.peer, item);
             return Ok(());
@@ -91,12 +112,12 @@ impl Machine {
         {
             ensure!(!is_on_gpu(*span), Internal, "it answered a request with GPU memory");
         }
-        while let Some(id) = self.table_of(key.channel).pop_receive(key) {
-            match self.accept(id, key.peer, item) {
-                Ok(()) => return Ok(()),
-                Err(refused) => item = refused,
-            }
-        }
+        // A receive on any other channel is given up only along with its step or its lookup.
+        let arrival = match key.channel {
+            Channel::User | Channel::Control => self.tick(),
+            _ => NO_ARRIVAL,
+        };
+        let Err(item) = self.offer_to_receives(key, arrival, item) else { return Ok(()) };
         if let Channel::Publish(_) | Channel::Errand(_) = key.channel {
             self.decline(key.peer, item);
             return Ok(());
@@ -114,29 +135,72 @@ impl Machine {
                 Item::Tensor(header, Body::Offered(id, span))
             }
             Item::Error(error) => Item::Error(error),
+            Item::GivenBack(id) => Item::GivenBack(id),
         };
         self.peers[key.peer].unmatched += 1;
-        self.table_of(key.channel).push_item(key, kept);
+        self.table_of(key.channel).push_item(key, arrival, kept);
         Ok(())
+    }
+
+    /// Gives an item to the first posted receive that can hold it. If none can, it comes back.
+    #[inline(always)]
+    pub(super) fn offer_to_receives<'a>(
+        &mut self,
+        key: Key<'_>,
+        arrival: Arrival,
+        mut item: Item<'a>,
+    ) -> Result<(), Item<'a>> {
+        while let Some(id) = self.pop_receive(key) {
+            match self.accept(id, key.peer, arrival, item) {
+                Ok(()) => return Ok(()),
+                Err(refused) => item = refused,
+            }
+        }
+        Err(item)
+    }
+
+    #[inline(always)]
+    fn pop_receive(&mut self, key: Key<'_>) -> Option<RequestId> {
+        let may_be_wildcard = !self.wildcards.is_empty() && key.channel == Channel::User;
+        let wildcard = if may_be_wildcard { self.pop_wildcard(key) } else { None };
+        wildcard.or_else(|| self.table_of(key.channel).pop_receive(key))
     }
 
     /// Gives an item to a posted receive. If the receive cannot hold it, the receive fails and the
     /// item comes back, for the next one.
     #[inline]
-    fn accept<'a>(&mut self, id: RequestId, from: Rank, item: Item<'a>) -> Result<(), Item<'a>> {
-        match item {
-            Item::Error(error) => self.fail(id, error),
+    fn accept<'a>(
+        &mut self,
+        id: RequestId,
+        from: Rank,
+        arrival: Arrival,
+        item: Item<'a>,
+    ) -> Result<(), Item<'a>> {
+        let request = &mut self.requests.all[id];
+        request.peer = from;
+        if let Owner::Caller = request.owner {
+            request.arrival = arrival;
+        }
+        let taken = match &item {
+            Item::GivenBack(given_up) => self.inherit(id, *given_up),
+            Item::Error(error) => {
+                self.fail(id, error.clone());
+                Ok(())
+            }
             Item::Tensor(_, Body::Offered(..)) if self.peers[from].stage == PeerStage::Down => {
                 self.fail(id, self.cause(from));
+                Ok(())
             }
-            Item::Tensor(header, body) => {
-                if let Err(error) = self.take(id, from, &header, &body) {
-                    self.fail(id, error);
-                    return Err(Item::Tensor(header, body));
-                }
-            }
+            Item::Tensor(header, body) => self.take(id, from, header, body),
+        };
+        if let Err(error) = taken {
+            self.requests.all[id].arrival = NO_ARRIVAL;
+            self.fail(id, error);
+            return Err(item);
         }
-        self.count_consumed(from);
+        if !matches!(item, Item::GivenBack(_)) {
+            self.count_consumed(from);
+        }
         Ok(())
     }
 
@@ -159,7 +223,10 @@ impl Machine {
                 let provider = &mut self.lanes[self.peers[from].lane].provider;
                 let may_view = matches!(want, Want::View) && !is_on_gpu(span);
                 match may_view.then(|| provider.view(from, span)).flatten() {
-                    None => return self.read(id, from, header, Source::Offer(offer), span),
+                    None => {
+                        let source = Source::Offer { offer, span, is_leased: false };
+                        return self.read(id, from, header, source, span);
+                    }
                     Some(view) => {
                         let view = parcel(view?);
                         self.notify(from, Notice::Viewed(offer));
@@ -185,7 +252,7 @@ impl Machine {
     }
 
     #[inline]
-    fn take_destination(&mut self, id: RequestId) -> Outcome {
+    pub(super) fn take_destination(&mut self, id: RequestId) -> Outcome {
         let Want::Into(into) = self.requests.take_want(id) else { unreachable!() };
         Outcome::Filled(into)
     }
@@ -211,9 +278,24 @@ impl Machine {
     pub(super) fn clear(&mut self, mut table: Table, error: &Error) {
         table.take_receives(None).into_iter().for_each(|id| self.fail(id, error.clone()));
         for (from, item) in table.into_items() {
-            self.peers[from].unmatched -= 1;
-            self.decline(from, item);
+            if let Item::GivenBack(id) = item {
+                self.decline_given_back(id);
+            } else {
+                self.peers[from].unmatched -= 1;
+                self.decline(from, item);
+            }
         }
+    }
+
+    /// Says what of the user's `key.peer` has sent under other names, and no receive has taken.
+    pub fn list_unreceived(&self, key: Key<'_>) -> Option<String> {
+        let is_listed = |other: &Key<'_>| {
+            let is_sender = key.peer == other.peer || key.peer == Key::ANY_PEER;
+            is_sender && other.channel == Channel::User && other.name != key.name
+        };
+        let keys = self.table.item_keys().take(MOST_SEARCHED).filter(is_listed);
+        let names = Vec::from_iter(keys.map(|it| it.name));
+        (!names.is_empty()).then(|| list_names(names.into_iter()))
     }
 
     #[inline(always)]

@@ -4,16 +4,20 @@ use std::collections::VecDeque;
 
 use foldhash::HashMap;
 use slab::Slab;
-use tensorlane_base::{Error, Rank};
+use tensorlane_base::{Error, Rank, Result};
 use tensorlane_verbs::Span;
 
 use super::Machine;
-use crate::key::Key;
+use super::receive::check_fit;
 use crate::parcel::{Destination, Header, OfferId, Parcel};
 
 pub type RequestId = usize;
 /// Never used twice, so a request that outlives its inbox finds none.
 pub type InboxId = u64;
+/// Orders the tensors that a receive may give back. It is [`NO_ARRIVAL`] for any other.
+pub type Arrival = u64;
+
+pub const NO_ARRIVAL: Arrival = 0;
 
 /// How a receive takes its tensor.
 pub enum Want {
@@ -28,6 +32,15 @@ pub enum Want {
 }
 
 impl Want {
+    /// Fails unless it can take a tensor with this header.
+    pub fn check_fit(&self, header: &Header) -> Result<()> {
+        match self {
+            Self::Into(into) => check_fit(&into.header, header),
+            Self::Anywhere(Some(expected)) => check_fit(expected, header),
+            _ => Ok(()),
+        }
+    }
+
     pub fn fail(self, error: Error) -> Outcome {
         Outcome::Failed(error, if let Self::Into(into) = self { Some(into) } else { None })
     }
@@ -49,12 +62,17 @@ pub enum Outcome {
 /// What a read is from, which says what to tell the owner afterwards.
 #[derive(Clone, Copy)]
 pub enum Source {
-    Offer(OfferId),
+    /// An offer that an earlier receive left unread is held as a lease.
+    Offer {
+        offer: OfferId,
+        span: Span,
+        is_leased: bool,
+    },
     Lease(OfferId),
 }
 
 pub enum Stage {
-    /// A receive in a table.
+    /// A receive in a table, or one that waits for its [`Request::claim`].
     Posted(Want),
     /// A receive whose destination a provider holds.
     Reading {
@@ -75,6 +93,10 @@ pub enum Owner {
     Inbox(InboxId, usize),
     /// The caller has given up, but the request could not be stopped.
     Nobody,
+    /// The caller has given up, and the tensor waits for another receive.
+    Table,
+    /// That other receive, once it has come.
+    Heir(RequestId),
 }
 
 pub struct Request {
@@ -83,6 +105,13 @@ pub struct Request {
     pub stage: Stage,
     /// The sender's bytes that the start of a posted receive's destination already has.
     pub drafted: Option<Span>,
+    /// Orders a posted receive among the wildcard receives.
+    pub posted: u64,
+    /// That of the tensor that a receive has matched.
+    pub arrival: Arrival,
+    /// A request that holds the tensor for this receive: one whose read it waits for, or one that
+    /// goes back to the table because this receive has failed.
+    pub claim: Option<RequestId>,
 }
 
 #[derive(Default)]
@@ -101,7 +130,15 @@ pub struct Requests {
 impl Requests {
     #[inline]
     pub fn insert(&mut self, peer: Rank, owner: Owner, stage: Stage) -> RequestId {
-        self.all.insert(Request { peer, owner, stage, drafted: None })
+        self.all.insert(Request {
+            peer,
+            owner,
+            stage,
+            drafted: None,
+            posted: 0,
+            arrival: NO_ARRIVAL,
+            claim: None,
+        })
     }
 
     #[inline]
@@ -133,11 +170,11 @@ impl Requests {
         let request = &mut self.all[id];
         request.stage = Stage::Done(outcome);
         match request.owner {
-            Owner::Caller => true,
+            Owner::Caller | Owner::Table => true,
             Owner::Inbox(inbox, tag) => {
                 self.inboxes.get_mut(&inbox).map(|inbox| inbox.done.push_back((tag, id))).is_some()
             }
-            Owner::Nobody => false,
+            Owner::Nobody | Owner::Heir(_) => false,
         }
     }
 
@@ -170,14 +207,6 @@ impl Requests {
     }
 }
 
-/// What giving up on a request came to.
-pub enum Abandoned {
-    /// It had not matched, and consumed nothing.
-    Unmatched(Option<Destination>),
-    /// It had matched, and what it took is lost.
-    Matched,
-}
-
 impl Machine {
     /// Fails a posted receive that is in no table.
     pub(super) fn fail(&mut self, id: RequestId, error: Error) {
@@ -188,7 +217,15 @@ impl Machine {
     #[inline]
     pub(super) fn finish(&mut self, id: RequestId, outcome: Outcome) {
         if !self.requests.finish(id, outcome) {
-            self.discard(id);
+            self.finish_for_another(id);
+        }
+    }
+
+    #[cold]
+    fn finish_for_another(&mut self, id: RequestId) {
+        match self.requests.all[id].owner {
+            Owner::Heir(heir) => self.pass_to_heir(heir, id),
+            _ => self.discard(id),
         }
     }
 
@@ -196,7 +233,13 @@ impl Machine {
     #[cold]
     pub fn discard(&mut self, id: RequestId) {
         let from = self.requests.all[id].peer;
-        match self.requests.take(id) {
+        let outcome = self.requests.take(id);
+        self.dispose(from, outcome);
+    }
+
+    /// Lets go of what an outcome holds of `from`'s.
+    pub fn dispose(&mut self, from: Rank, outcome: Outcome) {
+        match outcome {
             Outcome::Viewed(view, offer) => {
                 let len = view.buffer.len();
                 drop(view);
@@ -205,23 +248,5 @@ impl Machine {
             Outcome::Leased(_, offer, _) => self.end_lease(from, offer),
             _ => {}
         }
-    }
-
-    /// Gives up on the request made under `key`. A read goes on into memory that nothing else can
-    /// use until it ends, and an offer stays readable.
-    pub fn abandon(&mut self, key: Key<'_>, id: RequestId) -> Abandoned {
-        let request = &mut self.requests.all[id];
-        match request.stage {
-            Stage::Posted(_) => {
-                self.table_of(key.channel).remove_receive(key, id);
-                return match self.requests.all.remove(id).stage {
-                    Stage::Posted(Want::Into(into)) => Abandoned::Unmatched(Some(into)),
-                    _ => Abandoned::Unmatched(None),
-                };
-            }
-            Stage::Reading { .. } | Stage::Offered => request.owner = Owner::Nobody,
-            Stage::Done(_) => self.discard(id),
-        }
-        Abandoned::Matched
     }
 }

@@ -6,10 +6,10 @@ use tensorlane_base::{Rank, Result, bail, ensure, error};
 use tensorlane_tensor::{Buffer, DType, Place, Shape, Tensor, raw};
 use tensorlane_verbs::Span;
 
-use super::Machine;
 use super::connect::Protocol;
 use super::peer::{Offered, Queued, Stage, left};
 use super::request::{self, Outcome, Owner, RequestId};
+use super::{Goal, Machine};
 use crate::key::{Channel, Key};
 use crate::parcel::{Body, Item, OfferId, Parcel};
 use crate::wire::{self, CONSUMED_BATCH, INLINE_LIMIT, MAX_NOTICES, Notice, Outgoing};
@@ -253,6 +253,23 @@ impl Machine {
         peer.backlog.len() < BACKLOG || peer.cause.is_some() || self.closing
     }
 
+    /// The live ranks that hold some of this rank's memory by way of the user's sends, each with
+    /// the name of one.
+    pub(super) fn holders(&self) -> impl Iterator<Item = (Rank, &str)> {
+        self.peers.ranks().filter(|&rank| self.peers[rank].stage != Stage::Down).filter_map(
+            |rank| {
+                let on_host = self.peers[rank].offers.iter().filter(|(_, it)| it.gpu.is_none());
+                on_host.filter_map(|(_, it)| it.name.as_deref()).map(|name| (rank, name)).next()
+            },
+        )
+    }
+
+    /// What to wait for until a receiver frees some memory, if any can.
+    pub fn next_release(&self) -> Option<Goal> {
+        let may_come = !self.closing && self.holders().next().is_some();
+        may_come.then_some(Goal::Release(self.releases))
+    }
+
     #[inline]
     pub(super) fn handle_notice(&mut self, rank: Rank, notice: Notice) -> Result<()> {
         let peer = &mut self.peers[rank];
@@ -267,6 +284,7 @@ impl Machine {
             return Ok(());
         }
         let Offered { name, request, .. } = peer.offers.remove(id as usize);
+        self.releases += u64::from(name.is_some());
         let outcome = if let Notice::Declined(_) = notice {
             // A user's tensor is declined only by a rank that is closing.
             let cause = self.first_cause(left(rank));

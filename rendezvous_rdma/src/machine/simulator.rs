@@ -2,7 +2,7 @@
 //! and leave. Every tensor's bytes say who sent it and when, and all freed memory is soon reused, so
 //! a byte read too late or written too late shows.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::task::Waker;
 
 use fastrand::Rng;
@@ -12,9 +12,9 @@ use tensorlane_verbs::Span;
 use tensorlane_verbs::sim::{Network, Traits};
 
 use super::drafts::Draft;
-use super::request::{Outcome, Owner, Want};
+use super::request::{NO_ARRIVAL, Outcome, Owner, Want};
 use super::*;
-use crate::key::{Channel, StepId};
+use crate::key::Channel;
 use crate::parcel::Parcel;
 use crate::parcel::{Destination, Header, OfferId};
 use crate::wire::Wanted;
@@ -53,15 +53,15 @@ fn count_in(flow: Flow, bytes: &[u8]) -> u32 {
 enum Fate {
     Waiting,
     Got(u32),
-    /// Given up after it had matched.
-    Lost,
-    /// Given up before it had matched, or refused for its shape.
+    /// Given up, refused for its shape, or short of memory.
     TookNothing,
     Failed,
 }
 
 enum Call {
     Receive(Flow, usize),
+    /// From any rank. Its flow's source is known once it has matched.
+    ReceiveAny(Flow),
     Send(Flow),
     Lookup(Key<'static>, Flow),
     Fetch(Flow),
@@ -95,6 +95,11 @@ struct World {
     tensors_checked: usize,
     /// Whether a receive has had some of its tensor from a draft.
     has_drafted: bool,
+    /// The flows in which a tensor may have been overtaken: one was given back after a later receive
+    /// had matched, or a wildcard took one.
+    reordered: BTreeSet<Flow>,
+    /// How many receives were given up after they had matched.
+    given_back: usize,
 }
 
 impl World {
@@ -131,6 +136,8 @@ impl World {
             step: 1,
             tensors_checked: 0,
             has_drafted: false,
+            reordered: BTreeSet::new(),
+            given_back: 0,
         }
     }
 
@@ -201,26 +208,52 @@ impl World {
                 Want::Into(Destination { header: header(len), buffer })
             }
         };
+        if may_misfit && flow.2 == 0 && self.rng.u8(..8) == 0 {
+            let id = node.machine.receive_any(&[0, 1, 2], NAMES[flow.3].0, want);
+            return node.calls.push((id, Call::ReceiveAny(flow)));
+        }
         let fates = self.fates.entry(flow).or_default();
         let id = node.machine.receive(key(flow.0, flow), want, Owner::Caller);
         node.calls.push((id, Call::Receive(flow, fates.len())));
         fates.push(Fate::Waiting);
     }
 
-    fn abandon(&mut self, node: &mut Node) {
-        let Some(index) = self.rng.choice(0..node.calls.len()) else { return };
-        match node.calls.swap_remove(index) {
-            (id, Call::Receive(flow, index)) => {
+    fn abandon(&mut self, node: &mut Node, index: usize) {
+        let (id, call) = node.calls.swap_remove(index);
+        let request = &node.machine.requests.all[id];
+        let has_matched = request.arrival != NO_ARRIVAL;
+        self.given_back += usize::from(has_matched);
+        let key = match call {
+            Call::Receive(flow, index) => {
+                let has_lost = flow.2 != 0 && !matches!(request.stage, request::Stage::Posted(_));
                 self.fates.get_mut(&flow).unwrap()[index] =
-                    match node.machine.abandon(key(flow.0, flow), id) {
-                        Abandoned::Unmatched(_) => Fate::TookNothing,
-                        Abandoned::Matched => Fate::Lost,
-                    };
+                    if has_lost { Fate::Failed } else { Fate::TookNothing };
+                if has_matched {
+                    self.note_given_back(flow, index);
+                }
+                key(flow.0, flow)
             }
-            (id, Call::Lookup(key, _)) => drop(node.machine.abandon(key, id)),
-            (id, Call::Send(flow) | Call::Fetch(flow)) => {
-                drop(node.machine.abandon(key(0, flow), id))
+            Call::ReceiveAny(flow) => {
+                self.reordered.insert((request.peer, flow.1, flow.2, flow.3));
+                key(Key::ANY_PEER, flow)
             }
+            Call::Lookup(key, _) => key,
+            Call::Send(flow) | Call::Fetch(flow) => key(0, flow),
+        };
+        if self.rng.bool()
+            && node.machine.is_landing(id)
+            && let Some(spare) = node.machine.spare_destination(id)
+            && let Ok(mut own) = node.machine.redirect(id, spare)
+        {
+            own.buffer.fill(CANARY);
+            node.canaries.push_back(own.buffer);
+        }
+        node.machine.abandon(key, id);
+    }
+
+    fn note_given_back(&mut self, flow: Flow, index: usize) {
+        if self.fates[&flow][index + 1..].iter().any(|&fate| fate != Fate::TookNothing) {
+            self.reordered.insert(flow);
         }
     }
 
@@ -229,11 +262,28 @@ impl World {
         self.has_drafted |= requests.all.iter().any(|it| it.1.drafted.is_some_and(|it| it.len > 0));
         for (id, call) in node.calls.extract_if(.., |it| requests.is_done(it.0)).collect::<Vec<_>>()
         {
-            let (Call::Receive(flow, _)
-            | Call::Send(flow)
-            | Call::Lookup(_, flow)
-            | Call::Fetch(flow)) = call;
-            let fate = match node.machine.requests.take(id) {
+            let (Call::Receive(mut flow, _)
+            | Call::ReceiveAny(mut flow)
+            | Call::Send(mut flow)
+            | Call::Lookup(_, mut flow)
+            | Call::Fetch(mut flow)) = call;
+            let has_claim = node.machine.requests.all[id].claim.is_some();
+            let (outcome, receipt) = node.machine.collect(key(flow.0, flow), id);
+            if let Call::ReceiveAny(_) = call {
+                flow.0 = receipt.source;
+                self.reordered.insert(flow);
+            }
+            // As a caller does who is interrupted, or has no room on its GPU.
+            if let (Call::Receive(_, index), 0) = (&call, flow.2)
+                && !matches!(outcome, Outcome::Failed(..))
+                && self.rng.u8(..16) == 0
+            {
+                node.machine.give_back(key(flow.0, flow), receipt, outcome);
+                self.fates.get_mut(&flow).unwrap()[*index] = Fate::TookNothing;
+                self.note_given_back(flow, *index);
+                continue;
+            }
+            let fate = match outcome {
                 Outcome::Received(parcel) => Fate::Got(count_in(flow, &parcel.buffer)),
                 Outcome::Filled(into) => Fate::Got(count_in(flow, &into.buffer)),
                 Outcome::Viewed(view, offer) => {
@@ -248,13 +298,23 @@ impl World {
                 Outcome::Released => continue,
                 Outcome::Failed(error, _) => match error.kind() {
                     ErrorKind::InvalidArgument | ErrorKind::NotFound => Fate::TookNothing,
+                    ErrorKind::ResourceExhausted if flow.2 == 0 => Fate::TookNothing,
                     _ if self.faulty || flow.2 != 0 => Fate::Failed,
                     _ => panic!("{flow:?} failed for no reason: {error}"),
                 },
             };
             self.tensors_checked += usize::from(matches!(fate, Fate::Got(_)));
-            if let Call::Receive(_, index) = call {
-                self.fates.get_mut(&flow).unwrap()[index] = fate;
+            match (call, fate) {
+                (Call::Receive(_, index), _) => {
+                    self.fates.get_mut(&flow).unwrap()[index] = fate;
+                    if has_claim {
+                        self.note_given_back(flow, index);
+                    }
+                }
+                (Call::ReceiveAny(_), Fate::Got(_) | Fate::Failed) if flow.0 < RANKS => {
+                    self.fates.entry(flow).or_default().push(fate);
+                }
+                _ => {}
             }
         }
     }
@@ -313,7 +373,10 @@ impl World {
         let news = self.links.entry((other, rank)).or_default().pop_front();
         let heard = news.is_some();
         match news {
-            Some(News::Signal(signal)) => node.machine.handle_signal(other, signal),
+            Some(News::Signal(signal)) => {
+                node.machine.handle_signal(other, signal);
+                node.machine.tell_of_closing(other);
+            }
             Some(News::Down) => node.machine.handle_down(other, error!(Unavailable, "it is down")),
             None => {}
         }
@@ -354,7 +417,10 @@ impl World {
             match world.rng.u8(..100) {
                 0..10 => world.send(node, (rank, other, step, name)),
                 10..20 => world.receive(node, (other, rank, step, name), true),
-                20..23 => world.abandon(node),
+                20..23 => {
+                    let index = world.rng.choice(0..node.calls.len());
+                    index.into_iter().for_each(|index| world.abandon(node, index));
+                }
                 23..25 => Self::drop_view(node),
                 25..30 => world.plant_canary(node),
                 30..36 => world.use_publishing(node, rank, other, name),
@@ -413,6 +479,15 @@ impl World {
 
     /// Gives every call its other half, ends every step, and lets go of everything.
     fn wind_down(&mut self) {
+        for rank in 0..RANKS {
+            self.on(rank, |world, node| {
+                let is_wildcard = |it: &(_, Call)| matches!(it.1, Call::ReceiveAny(_));
+                while let Some(index) = node.calls.iter().position(is_wildcard) {
+                    world.abandon(node, index);
+                }
+                true
+            });
+        }
         self.settle();
         let flows = self.sent.keys().chain(self.fates.keys()).filter(|flow| flow.2 == 0).copied();
         for flow in flows.collect::<Vec<_>>() {
@@ -451,7 +526,17 @@ impl World {
         self.settle();
     }
 
+    /// Whether any receive still lacks its send, or any send its receive.
+    fn is_unbalanced(&self) -> bool {
+        self.sent.keys().chain(self.fates.keys()).any(|flow| {
+            let fates = self.fates.get(flow).into_iter().flatten();
+            let receives = fates.filter(|&&fate| fate != Fate::TookNothing).count() as u32;
+            flow.2 == 0 && receives != self.sent.get(flow).copied().unwrap_or(0)
+        })
+    }
+
     fn check(&self) {
+        assert!(self.faulty || !self.is_unbalanced());
         for node in self.nodes.iter().flatten() {
             assert!(!node.machine.closing, "a close never ended");
             assert!(node.calls.is_empty() && node.machine.requests.all.is_empty(), "a call hangs");
@@ -460,11 +545,17 @@ impl World {
         for (flow, fates) in &self.fates {
             let taking = fates.iter().filter(|&&fate| fate != Fate::TookNothing);
             let whole = taking.take_while(|&&fate| fate != Fate::Failed);
-            for (count, fate) in (0..).zip(whole) {
-                let in_order =
-                    matches!(fate, Fate::Lost | Fate::Waiting) || *fate == Fate::Got(count);
-                assert!(in_order, "{flow:?} is out of order: {fates:?}");
+            let count = |fate: &Fate| if let Fate::Got(count) = *fate { Some(count) } else { None };
+            let mut got = Vec::from_iter(whole.map_while(count));
+            if self.reordered.contains(flow) {
+                got.sort_unstable();
+                if self.faulty {
+                    assert!(got.is_sorted_by(|a, b| a < b), "{flow:?} came twice: {fates:?}");
+                    continue;
+                }
             }
+            let is_whole = got.iter().copied().eq(0..got.len() as u32);
+            assert!(is_whole, "{flow:?} is out of order, or has lost one: {fates:?}");
         }
     }
 }
@@ -482,7 +573,9 @@ impl Drop for Seed {
 #[test]
 fn random_calls_and_faults_give_the_right_bytes_or_an_error() {
     let count = std::env::var("SIMULATOR_SEEDS").map_or(300, |count| count.parse().unwrap());
-    let (mut checked, mut drafted) = (0, 0);
+    let mut checked = 0;
+    let mut drafted = 0;
+    let mut given_back = 0;
     for seed in (0..count as u64).map(Seed) {
         let mut world = World::new(seed.0);
         for _ in 0..1500 {
@@ -491,13 +584,19 @@ fn random_calls_and_faults_give_the_right_bytes_or_an_error() {
                 world.fault();
             }
         }
-        // A receive that is refused for its shape needs a second helping.
-        (0..3).for_each(|_| world.wind_down());
+        // A receive that takes nothing needs a second helping.
+        for round in 0..20 {
+            if round < 3 || (world.is_unbalanced() && (!world.faulty || round < 8)) {
+                world.wind_down();
+            }
+        }
         world.check();
+        given_back += world.given_back;
         checked += world.tensors_checked;
         drafted += usize::from(world.has_drafted);
     }
     assert!(checked > 50 * count, "the simulation moved too little: {checked}");
+    assert!(given_back > count, "too few receives were given up after matching: {given_back}");
     assert!(drafted > count / 20, "drafts were of use in too few runs: {drafted}");
 }
 

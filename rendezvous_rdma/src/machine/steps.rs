@@ -33,6 +33,10 @@ impl Steps {
         self.tables.entry(step).or_default()
     }
 
+    pub fn existing_table(&self, step: StepId) -> Option<&Table> {
+        self.tables.get(&step)
+    }
+
     #[inline]
     pub fn table_if_any(&mut self, step: StepId) -> Option<&mut Table> {
         self.tables.get_mut(&step).filter(|table| !table.is_empty())

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use hashbrown::HashMap;
 use tensorlane_base::Rank;
 
-use super::request::RequestId;
+use super::request::{Arrival, RequestId};
 use crate::key::{Key, OwnedKey};
 use crate::parcel::Item;
 
@@ -15,7 +15,7 @@ pub struct Table {
     /// at a time needs no more, and so hashes nothing.
     first: Option<(OwnedKey, RequestId)>,
     receives: Queues<RequestId>,
-    items: Queues<Item<'static>>,
+    items: Queues<(Arrival, Item<'static>)>,
 }
 
 /// A queue for each key. None is empty.
@@ -94,24 +94,48 @@ impl Table {
         first.into_iter().chain(rest).collect()
     }
 
-    pub fn push_item(&mut self, key: Key<'_>, item: Item<'static>) {
-        self.items.of(key).push_back(item);
+    /// Every posted receive, in no order.
+    pub fn receives(&self) -> impl Iterator<Item = (Key<'_>, RequestId)> {
+        let first = self.first.iter().map(|(key, id)| (key.get(), *id));
+        let queues = self.receives.0.iter();
+        first.chain(queues.flat_map(|(key, ids)| ids.iter().map(|&id| (key.get(), id))))
+    }
+
+    pub fn push_item(&mut self, key: Key<'_>, arrival: Arrival, item: Item<'static>) {
+        self.items.of(key).push_back((arrival, item));
+    }
+
+    /// When the item that `pop_item` would give arrived.
+    pub fn next_arrival(&self, key: Key<'_>) -> Option<Arrival> {
+        self.items.0.get(&key)?.front().map(|(arrival, _)| *arrival)
     }
 
     #[inline]
-    pub fn pop_item(&mut self, key: Key<'_>) -> Option<Item<'static>> {
+    pub fn pop_item(&mut self, key: Key<'_>) -> Option<(Arrival, Item<'static>)> {
         self.items.change(key, VecDeque::pop_front)?
     }
 
     /// Undoes `pop_item`.
-    pub fn return_item(&mut self, key: Key<'_>, item: Item<'static>) {
-        self.items.of(key).push_front(item);
+    pub fn return_item(&mut self, key: Key<'_>, arrival: Arrival, item: Item<'static>) {
+        self.items.of(key).push_front((arrival, item));
+    }
+
+    /// Puts an item before all that arrived after it.
+    pub fn insert_item(&mut self, key: Key<'_>, arrival: Arrival, item: Item<'static>) {
+        let queue = self.items.of(key);
+        let place = queue.partition_point(|(other, _)| *other <= arrival);
+        queue.insert(place, (arrival, item));
+    }
+
+    /// The keys under which items wait, in no order.
+    pub fn item_keys(&self) -> impl Iterator<Item = Key<'_>> {
+        self.items.0.keys().map(OwnedKey::get)
     }
 
     /// Every item, with the rank that sent it.
     pub fn into_items(self) -> impl Iterator<Item = (Rank, Item<'static>)> {
         let from = |(key, items): (OwnedKey, VecDeque<_>)| {
-            items.into_iter().map(move |item| (key.get().peer, item))
+            items.into_iter().map(move |(_, item)| (key.get().peer, item))
         };
         self.items.0.into_iter().flat_map(from)
     }

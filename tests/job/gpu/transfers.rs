@@ -67,11 +67,16 @@ pub fn check_stream_order(world: World) -> Result<()> {
             await_signal(&world, 0);
             let mut to_host = world.start_recv(0, "host")?;
             let brief = world.with_timeout(Duration::from_millis(50));
-            fails(brief.gpu()?.recv(0, "impatient"), Aborted, "while it was arriving");
+            fails(brief.gpu()?.recv(0, "impatient"), DeadlineExceeded, "timed out");
             assert!(to_host.wait_timeout(Duration::from_millis(50))?.is_none());
             signal(&world, 0);
             assert!(is_filled(gpu.download(&gpu.recv(0, "gpu")?)?, value));
             assert!(is_filled(to_host.wait()?, value));
+            let impatient = match value {
+                1 => gpu.download(&gpu.recv(0, "impatient")?)?,
+                _ => world.recv(0, "impatient")?,
+            };
+            assert!(is_filled(impatient, value));
         }
     }
     world.close()
@@ -135,9 +140,11 @@ fn pass_an_unfinished_offer(world: World) -> Result<()> {
     } else {
         await_signal(&world, 0);
         let brief = world.with_timeout(Duration::from_millis(50));
-        fails(brief.gpu()?.recv(0, "unfinished"), Aborted, "it is lost");
+        fails(brief.gpu()?.recv(0, "unfinished"), DeadlineExceeded, "timed out");
         assert_on_gpu(&gpu, &gpu.recv(0, "written")?, 1, MIB);
+        fails(brief.recv(0, "unfinished"), DeadlineExceeded, "timed out");
         signal(&world, 0);
+        assert_on_gpu(&gpu, &gpu.recv(0, "unfinished")?, 1, MIB);
     }
     world.close()
 }
@@ -157,7 +164,7 @@ fn catch_up(world: World) -> Result<()> {
 }
 
 #[test]
-fn a_receive_that_finds_no_room_says_that_the_tensor_is_lost() {
+fn a_receive_that_finds_no_room_consumes_nothing() {
     with_gpus(2).with("TENSORLANE_GPU_LIMIT", "8MiB").run(|world| {
         let gpu = world.gpu()?;
         let held = on_gpu(&world, 1, 6 * MIB);
@@ -165,8 +172,12 @@ fn a_receive_that_finds_no_room_says_that_the_tensor_is_lost() {
             gpu.send(1, "x", &held)?;
             world.send(1, "x", pattern(&world, 2, 6 * MIB))?;
         } else {
-            for _ in 0..2 {
-                fails(gpu.recv(0, "x"), Aborted, "it is lost: no room for 6 MiB");
+            let mut held = held;
+            for seed in [1, 2] {
+                fails(gpu.recv(0, "x"), ResourceExhausted, "no room for 6 MiB");
+                drop(held);
+                held = gpu.recv(0, "x")?;
+                assert_on_gpu(&gpu, &held, seed, 6 * MIB);
             }
         }
         world.close()
@@ -185,9 +196,10 @@ fn a_sender_that_cannot_stage_keeps_its_connection() {
             drop(full);
             gpu.send(1, "y", &tensor)?;
         } else {
-            fails(world.recv(0, "x"), Aborted, "it is lost: on rank 0");
+            fails(world.recv(0, "x"), ResourceExhausted, "on rank 0");
             signal(&world, 0);
             assert_pattern(&world.recv(0, "y")?, 1, MIB);
+            assert_pattern(&world.recv(0, "x")?, 1, MIB);
         }
         world.close()
     });

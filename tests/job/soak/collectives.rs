@@ -20,7 +20,7 @@ pub fn run(shift: &Shift<'_>) {
         Err(error) if phase.fault == Fault::Cancel => {
             let words = [&format!("rank {}", phase.victim), "cancelled"];
             let is_told = words.iter().all(|it| error.to_string().contains(it));
-            let is_due = matches!(error.kind(), ErrorKind::Cancelled | ErrorKind::Aborted);
+            let is_due = error.kind() == ErrorKind::Cancelled;
             assert!(is_due && is_told, "{error:?}");
             shift.count("calls given up");
         }

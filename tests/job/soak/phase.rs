@@ -98,10 +98,6 @@ impl Shift<'_> {
         let is_given_up = match error.kind() {
             ErrorKind::DeadlineExceeded => is_timed,
             ErrorKind::Cancelled => is_cancelled,
-            // Either, while bytes were arriving.
-            ErrorKind::Aborted => {
-                (is_timed || is_cancelled) && error.to_string().contains("arriving")
-            }
             _ => false,
         };
         is_given_up.then(|| self.count("calls given up")).is_some()

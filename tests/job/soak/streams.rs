@@ -30,7 +30,7 @@ impl View {
 #[derive(Default)]
 struct Stream {
     due: VecDeque<Content>,
-    /// How many of those may have gone to a receive that was given up or failed.
+    /// How many of those may have gone to a receive that failed with its sender.
     doubtful: usize,
 }
 
@@ -117,9 +117,10 @@ impl Streams<'_> {
         stream.due.push_back(content);
         let got = match self.rng.u8(..20) {
             0 => {
-                drop(world.start_recv(from, name)?);
-                stream.doubtful += 1;
-                return Ok(());
+                let dropped = world.start_recv(from, name)?;
+                thread::sleep(Duration::from_micros(spread(&mut self.rng, 12) as u64));
+                drop(dropped);
+                world.recv(from, name)
             }
             1..5 => world.recv(from, name),
             5..10 => world.recv_view(from, name),
@@ -130,11 +131,6 @@ impl Streams<'_> {
             }
         };
         let tensor = match got {
-            // It was given up while its bytes were arriving.
-            Err(error) if error.kind() == Aborted && self.shift.is_given_up(&error, timeout) => {
-                stream.doubtful += 1;
-                return Ok(());
-            }
             Err(error)
                 if self.shift.is_given_up(&error, timeout)
                     || (error.kind() == InvalidArgument && stream.doubtful > 0) =>

@@ -15,12 +15,12 @@ use tensorlane_tensor::{Tensor, raw};
 pub use self::paths::GpuPath;
 use self::paths::Paths;
 pub use self::porters::Porters;
-use self::remote::{Remote, after_match};
+use self::remote::Remote;
 use super::Endpoint;
-use super::transfer::conclude;
+use super::conclude::{Tenure, conclude_with};
 use crate::key::{Channel, Key};
-use crate::machine::Goal;
 use crate::machine::request::{Outcome, Owner, Want};
+use crate::machine::{Goal, Receipt};
 use crate::parcel::Header;
 
 /// The GPU of a rank that is `place`-th on a host where hwloc sees none, as in some sandboxes.
@@ -75,7 +75,7 @@ impl Delivery {
     pub fn on_host(self, wait: Wait<'_>) -> Result<Tensor> {
         match self.0 {
             Whereabouts::Here(tensor) => Ok(tensor),
-            Whereabouts::There(remote) => remote.read_to_host(wait),
+            Whereabouts::There(mut remote) => remote.read_to_host(wait),
         }
     }
 
@@ -93,7 +93,7 @@ impl Delivery {
     fn fill(self, into: &GpuTensor, gpu: &LocalGpu, wait: Wait<'_>) -> Result<()> {
         match self.0 {
             Whereabouts::Here(tensor) => into.buffer().write(raw::buffer(&tensor)),
-            Whereabouts::There(remote) => remote.read_to_gpu(into.buffer(), gpu, wait),
+            Whereabouts::There(mut remote) => remote.read_to_gpu(into.buffer(), gpu, wait),
         }
     }
 }
@@ -154,7 +154,7 @@ impl Endpoint {
     pub fn recv_gpu(&self, key: Key<'_>, wait: Wait<'_>) -> Result<GpuTensor> {
         let attempt = || {
             let gpu = self.gpu()?;
-            self.await_delivery(key, None, wait)?.on_gpu(gpu, wait).map_err(after_match)
+            self.receive_and(key, None, wait, |delivery| delivery.on_gpu(gpu, wait))
         };
         attempt().map_err(|error| self.gpu_receive_error(key, error))
     }
@@ -168,7 +168,7 @@ impl Endpoint {
             ensure!(is_ours, InvalidArgument, "the destination is of another world");
             gpu.device.finish(wait)?;
             let header = Header { dtype: into.dtype(), shape: into.shape().clone() };
-            self.await_delivery(key, Some(header.into()), wait)?.fill(into, gpu, wait)
+            self.receive_and(key, Some(header.into()), wait, |it| it.fill(into, gpu, wait))
         };
         attempt().map_err(|error| self.gpu_receive_error(key, error))
     }
@@ -188,26 +188,46 @@ impl Endpoint {
         gpu.paths.forget(|owner| gone.contains(&owner));
     }
 
-    fn await_delivery(
+    /// Waits for the next tensor under `key`, which stays for the next receive if `land` fails.
+    fn receive_and<T>(
         &self,
         key: Key<'_>,
         header: Option<Box<Header>>,
         wait: Wait<'_>,
-    ) -> Result<Delivery> {
+        land: impl FnOnce(Delivery) -> Result<T>,
+    ) -> Result<T> {
         wait.check_cancel()?;
         let mut state = self.lock()?;
         let id = state.machine.receive(key, Want::Anywhere(header), Owner::Caller);
-        self.delivery_from(key.peer, conclude(state, key, id, wait))
+        let (outcome, receipt) = conclude_with(state, key, id, wait, Tenure::Given);
+        let (Outcome::Received(parcel) | Outcome::Viewed(parcel, _)) = &outcome else {
+            return land(self.delivery_from(key.peer, outcome, Some((key, receipt)))?);
+        };
+        let tensor = parcel.clone().into_tensor();
+        let landed = tensor.and_then(|tensor| land(Delivery(Whereabouts::Here(tensor))));
+        let mut state = self.lock()?;
+        match landed {
+            Ok(_) => state.machine.dispose(key.peer, outcome),
+            Err(_) => state.machine.give_back(key, receipt, outcome),
+        }
+        landed
     }
 
+    /// A tensor that is still on its sender's GPU goes back by way of `receipt`, unless it is read.
     #[inline]
-    pub(super) fn delivery_from(&self, owner: Rank, outcome: Outcome) -> Result<Delivery> {
+    pub(super) fn delivery_from(
+        &self,
+        owner: Rank,
+        outcome: Outcome,
+        receipt: Option<(Key<'_>, Receipt)>,
+    ) -> Result<Delivery> {
         Ok(Delivery(match outcome {
             Outcome::Leased(header, offer, span) => Whereabouts::There(Box::new(Remote {
                 endpoint: self.clone(),
                 offer: (owner, offer),
                 header,
                 span,
+                unread: receipt.map(|(key, receipt)| ((&key).into(), receipt)),
             })),
             outcome => Whereabouts::Here(self.tensor_from(owner, outcome)?),
         }))

@@ -14,7 +14,6 @@ use tensorlane_gpu::GpuBuffer;
 use tensorlane_tensor::{Allocator, Buffer, BufferMut, Heap};
 
 use super::paths::Access;
-use super::remote::after_match;
 use super::staging;
 use crate::endpoint::{Endpoint, Shared};
 use crate::machine::gpu::{Errand, Job};
@@ -111,7 +110,7 @@ impl Work for Errand {
 
     fn run(mut self, endpoint: &Endpoint, wait: Wait<'_>) {
         let result = staging::to_host(endpoint, (self.from, self.offer), &mut self.into, wait);
-        endpoint.0.engine.lock().machine.end_errand(self, result.map_err(after_match));
+        endpoint.0.engine.lock().machine.end_errand(self, result);
     }
 }
 

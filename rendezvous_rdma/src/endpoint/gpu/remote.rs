@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use tensorlane_base::settings::GPU_PATH;
-use tensorlane_base::{Error, ErrorKind, Rank, Result, Transport, Wait, error};
+use tensorlane_base::{ErrorKind, Rank, Result, Transport, Wait, error};
 use tensorlane_gpu::{Allocation, GpuBuffer};
 use tensorlane_tensor::{Allocator, BufferMut, Memory, Place, Tensor};
 use tensorlane_verbs::Span;
@@ -14,24 +14,32 @@ use super::LocalGpu;
 use super::paths::{Access, GpuPath, Way};
 use super::staging::{self, Request};
 use crate::endpoint::Endpoint;
-use crate::endpoint::transfer::{failure, lost};
-use crate::machine::Goal;
+use crate::endpoint::transfer::failure;
+use crate::key::OwnedKey;
 use crate::machine::gpu::unflag;
 use crate::machine::request::{Outcome, Owner, Want};
+use crate::machine::{Goal, Receipt};
 use crate::parcel::{Header, OfferId, Parcel};
 
-/// An offer that has been matched. Dropping this releases it.
+/// An offer that has been matched. Dropping this releases it, or gives it back if it is `unread`.
 pub struct Remote {
     pub endpoint: Endpoint,
     pub offer: (Rank, OfferId),
     pub header: Header,
     pub span: Span,
+    pub unread: Option<(OwnedKey, Receipt)>,
 }
 
 impl Drop for Remote {
     fn drop(&mut self) {
-        if let Ok(mut state) = self.endpoint.lock() {
-            state.machine.end_lease(self.offer.0, self.offer.1);
+        let Ok(mut state) = self.endpoint.lock() else { return };
+        let (owner, offer) = self.offer;
+        match &self.unread {
+            Some((key, receipt)) => {
+                let outcome = Outcome::Leased(self.header.clone(), offer, self.span);
+                state.machine.give_back(key.get(), *receipt, outcome);
+            }
+            None => state.machine.end_lease(owner, offer),
         }
     }
 }
@@ -55,28 +63,19 @@ unsafe impl Memory for Target {
     }
 }
 
-/// Hides the kinds of error after which a caller would retry, and so take the next tensor for this one.
-pub fn after_match(error: Error) -> Error {
-    match error.kind() {
-        ErrorKind::Cancelled | ErrorKind::DeadlineExceeded if error.rank().is_none() => {
-            lost(&error)
-        }
-        ErrorKind::ResourceExhausted => error!(Aborted, "it is lost: {error}"),
-        _ => error,
-    }
-}
-
 impl Remote {
-    pub fn read_to_host(&self, wait: Wait<'_>) -> Result<Tensor> {
+    pub fn read_to_host(&mut self, wait: Wait<'_>) -> Result<Tensor> {
         let mut buffer = self.endpoint.allocate(self.span.len)?;
-        staging::to_host(&self.endpoint, self.offer, &mut buffer, wait).map_err(after_match)?;
+        staging::to_host(&self.endpoint, self.offer, &mut buffer, wait)?;
+        self.unread = None;
         Parcel { header: self.header.clone(), buffer: buffer.freeze() }.into_tensor()
     }
 
     /// `into` must be as long as the offer.
-    pub fn read_to_gpu(&self, into: &GpuBuffer, gpu: &LocalGpu, wait: Wait<'_>) -> Result<()> {
-        let carried = self.carry(into, gpu, wait).map_err(after_match);
+    pub fn read_to_gpu(&mut self, into: &GpuBuffer, gpu: &LocalGpu, wait: Wait<'_>) -> Result<()> {
+        let carried = self.carry(into, gpu, wait);
         let (path, why) = carried.inspect_err(|_| self.endpoint.forget_the_departed())?;
+        self.unread = None;
         gpu.paths.note_read(self.offer.0, path, why);
         Ok(())
     }

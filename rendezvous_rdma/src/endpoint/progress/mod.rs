@@ -8,13 +8,14 @@
 //! Whoever changes the machine wakes those who need to know as it unlocks, in [`Locked::wake`].
 
 mod direct;
+mod stall;
 
 use std::io;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::task::Waker;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -28,6 +29,8 @@ use tensorlane_cluster::Cluster;
 use tensorlane_os::{Bell, Private};
 
 pub use self::direct::Awaited;
+use self::stall::Stall;
+use super::disposal::Disposal;
 use super::gpu::Porters;
 use crate::machine::{Goal, Machine};
 
@@ -87,6 +90,9 @@ pub struct Engine {
     driver_bell: Arc<Bell>,
     pub service_bell: Arc<Bell>,
     pub porters: Porters,
+    pub disposal: Disposal,
+    /// Whether the machine has begun to close, for callers who do not hold the lock.
+    pub is_closing: AtomicBool,
 }
 
 pub fn watch(poll: &Poll, fd: RawFd, token: Token) -> io::Result<()> {
@@ -123,6 +129,8 @@ impl Engine {
             driver_bell,
             service_bell,
             porters: Porters::default(),
+            disposal: Disposal::default(),
+            is_closing: AtomicBool::new(false),
         })
     }
 
@@ -166,14 +174,24 @@ impl Locked<'_> {
     #[inline]
     pub fn wait(&mut self, goal: Goal, wait: Wait<'_>) -> Result<()> {
         self.note_activity();
+        let mut stall = Stall::Fresh;
+        let waited = self.wait_watched(goal, wait, &mut stall);
+        if let Stall::Reported(..) = stall {
+            self.end_stall(stall);
+        }
+        waited
+    }
+
+    #[inline(always)]
+    fn wait_watched(&mut self, goal: Goal, wait: Wait<'_>, stall: &mut Stall) -> Result<()> {
         while !self.machine.is_met(goal) {
             let waited = if let Driver::None = self.driver {
                 self.driver = Driver::Polling;
-                let waited = self.drive(goal, wait);
+                let waited = self.drive(goal, wait, stall);
                 self.driver = Driver::None;
                 waited
             } else {
-                self.follow(goal, wait)
+                self.follow(goal, wait, stall)
             };
             if waited.is_ok() || !self.machine.is_met(goal) {
                 waited?;
@@ -221,7 +239,7 @@ impl Locked<'_> {
     }
 
     #[inline]
-    fn drive(&mut self, goal: Goal, wait: Wait<'_>) -> Result<()> {
+    fn drive(&mut self, goal: Goal, wait: Wait<'_>, stall: &mut Stall) -> Result<()> {
         let (mut polls, mut idle_since, mut began) = (0, None, None);
         loop {
             let is_idle = !self.machine.poll();
@@ -239,7 +257,7 @@ impl Locked<'_> {
             let is_due =
                 polls >= self.gait().polls_per_clock || (is_idle && self.engine.is_crowded);
             if is_due || self.engine.is_contended() {
-                if !self.pause(goal, wait, &mut idle_since)? {
+                if !self.pause(goal, wait, &mut idle_since, stall)? {
                     polls = 0;
                 }
                 let mut is_long =
@@ -257,12 +275,14 @@ impl Locked<'_> {
         goal: Goal,
         wait: Wait<'_>,
         idle_since: &mut Option<Instant>,
+        stall: &mut Stall,
     ) -> Result<bool> {
         let engine = self.engine;
         wait.check()?;
         // A busy wire must not keep notices and backlogs waiting for an idle moment.
         self.machine.flush();
         let now = Instant::now();
+        let next_look = self.watch_stall(goal, stall, now);
         let idle = now - *idle_since.get_or_insert(now);
         if engine.is_contended() {
             self.unlocked(|| {
@@ -278,16 +298,16 @@ impl Locked<'_> {
             if self.machine.poll() || self.machine.is_met(goal) {
                 *idle_since = None;
             } else {
-                self.sleep(goal, wait)?;
+                self.sleep(goal, wait, next_look)?;
             }
         }
         Ok(idle_since.is_some() && idle >= engine.hot_spin())
     }
 
-    fn sleep(&mut self, goal: Goal, wait: Wait<'_>) -> Result<()> {
+    fn sleep(&mut self, goal: Goal, wait: Wait<'_>, most: Option<Duration>) -> Result<()> {
         let engine = self.engine;
         let _watch = wait.watch(|| engine.driver_bell.clone().into());
-        let timeout = wait.check()?;
+        let timeout = wait.check()?.into_iter().chain(most).min();
         self.driver = Driver::Asleep(goal);
         self.unlocked(|| {
             let (poll, events) = &mut *engine.bed.lock();
@@ -300,10 +320,15 @@ impl Locked<'_> {
     }
 
     #[cold]
-    fn follow(&mut self, goal: Goal, wait: Wait<'_>) -> Result<()> {
+    fn follow(&mut self, goal: Goal, wait: Wait<'_>, stall: &mut Stall) -> Result<()> {
+        let next_look = self.watch_stall(goal, stall, Instant::now());
+        // The lock may have been given up meanwhile.
+        if self.machine.is_met(goal) || matches!(self.driver, Driver::None) {
+            return Ok(());
+        }
         let waker = unparker();
         let _watch = wait.watch(|| waker.clone());
-        let timeout = wait.check()?.unwrap_or(Duration::MAX);
+        let timeout = wait.check()?.into_iter().chain(next_look).min().unwrap_or(Duration::MAX);
         let seat = self.followers.insert((goal, waker));
         self.unlocked(|| thread::park_timeout(timeout));
         self.followers.remove(seat);

@@ -1,0 +1,43 @@
+//! Having a say in how the process exits.
+
+use std::ffi::{c_int, c_void};
+
+/// Is given the exit status, and gives the one to use.
+type Handler = fn(i32) -> i32;
+
+unsafe extern "C" {
+    /// Unlike `atexit`, it tells its function the status.
+    #[link_name = "on_exit"]
+    fn glibc_on_exit(function: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+}
+
+/// Has `exit`, or a return from `main`, call `handler` before all that were registered earlier.
+pub fn on_exit(handler: Handler) {
+    // SAFETY: `run` is a plain function, and takes the argument for what it is. The call fails only
+    // for want of a few bytes, or during an exit that has run its handlers.
+    unsafe { glibc_on_exit(run, handler as *mut c_void) };
+}
+
+extern "C" fn run(status: c_int, handler: *mut c_void) {
+    // SAFETY: `on_exit` made the argument from a `Handler`.
+    let handler = unsafe { std::mem::transmute::<*mut c_void, Handler>(handler) };
+    // The parent sees only the low byte.
+    let status = status & 0xff;
+    let wanted = handler(status);
+    if wanted != status {
+        // SAFETY: glibc lets a handler call `exit`. It goes on with the other handlers, flushes
+        // the streams, and uses the later status.
+        unsafe { libc::exit(wanted) };
+    }
+}
+
+/// Whether this process was forked and has not run another program since. Such a one is expected
+/// to end by `_exit`, which calls no handler.
+pub fn is_forked_child() -> bool {
+    const PF_FORKNOEXEC: u32 = 0x40;
+    let stat = std::fs::read("/proc/self/stat").unwrap_or_default();
+    let stat = String::from_utf8_lossy(&stat);
+    // The flags are the seventh field after the name, which may itself hold anything.
+    let flags = stat.rsplit_once(')').and_then(|(_, fields)| fields.split_whitespace().nth(6));
+    flags.and_then(|it| it.parse::<u32>().ok()).is_some_and(|it| it & PF_FORKNOEXEC != 0)
+}

@@ -1,0 +1,69 @@
+//! Leaving the job.
+
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::thread::JoinHandle;
+
+use tensorlane_base::{Error, Result, Wait};
+
+use super::{Endpoint, LocalGpu, exit};
+use crate::machine::{Goal, closed};
+
+impl Endpoint {
+    /// Leaves the job. Tensors on offer are served until each is received or declined, its receiver
+    /// has gone, or the `wait` of any `close` ends. The error says which were not delivered.
+    pub fn close(&self, wait: Wait<'_>) -> Result<()> {
+        self.check_origin()?;
+        let report = self.serve_and_leave(wait);
+        exit::forget(self);
+        report.map_err(|error| self.blame(error))
+    }
+
+    /// The part of closing that takes no time. Calls fail from now on, and peers are told.
+    pub fn begin_close(&self) {
+        if let Ok(mut state) = self.lock() {
+            self.0.engine.is_closing.store(true, Release);
+            state.machine.begin_close();
+        }
+    }
+
+    /// Whether closing has begun.
+    #[inline]
+    pub fn is_closed(&self) -> bool {
+        self.0.engine.is_closing.load(Acquire)
+    }
+
+    /// Fails once closing has begun, and in a forked child.
+    #[inline]
+    pub fn check_open(&self) -> Result<()> {
+        self.check_origin()?;
+        if self.is_closed() { Err(closed()) } else { Ok(()) }
+    }
+
+    /// Begins to close, and waits until nothing is owed to anyone. If that fails, serving goes on.
+    pub fn serve(&self, wait: Wait<'_>) -> Result<()> {
+        self.begin_close();
+        self.lock()?.wait(Goal::Settled, wait)
+    }
+
+    pub(super) fn serve_and_leave(&self, wait: Wait<'_>) -> Result<()> {
+        if let Some(report) = self.0.closed.get() {
+            return report.clone();
+        }
+        let served = self.serve(wait);
+        let report = self.0.closed.get_or_init(|| self.leave(served.err())).clone();
+        self.0.engine.disposal.finish(self.0.arena.take_disowned(true));
+        report
+    }
+
+    fn leave(&self, why: Option<Error>) -> Result<()> {
+        let mut state = self.0.engine.lock();
+        let report = state.machine.finish_close(why);
+        state.stop();
+        drop(state);
+        // A panic there has been printed already, and the report matters more.
+        let _ = self.0.service.lock().take().map(JoinHandle::join);
+        self.0.engine.porters.stop();
+        self.opened_gpu().into_iter().for_each(LocalGpu::forget_peers);
+        report
+    }
+}

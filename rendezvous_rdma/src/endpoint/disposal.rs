@@ -1,0 +1,49 @@
+//! Dropping callers' buffers on a thread that does nothing else.
+//!
+//! That runs their code, which may block, panic, or drop the last handle on the world.
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, Sender};
+use std::thread::{self, JoinHandle};
+
+use parking_lot::Mutex;
+use tensorlane_base::contain;
+use tensorlane_verbs::Region;
+
+/// Its thread starts with the first buffer.
+#[derive(Default)]
+pub struct Disposal(Mutex<Option<(Sender<Arc<Region>>, JoinHandle<()>)>>);
+
+impl Disposal {
+    /// Returns at once. While no thread can be started, the regions stay in `regions`.
+    pub fn hand_over(&self, regions: &mut Vec<Arc<Region>>) {
+        if regions.is_empty() {
+            return;
+        }
+        let mut thread = self.0.lock();
+        if thread.is_none() {
+            let (sender, all) = mpsc::channel();
+            let builder = thread::Builder::new().name("tl-drop".into());
+            *thread = builder.spawn(|| dispose_of(all)).ok().map(|handle| (sender, handle));
+        }
+        if let Some((sender, _)) = &*thread {
+            regions.drain(..).for_each(|region| drop(sender.send(region)));
+        }
+    }
+
+    /// Waits for all that was handed over, and drops `last` too.
+    pub fn finish(&self, last: Vec<Arc<Region>>) {
+        let thread = self.0.lock().take();
+        if let Some((sender, handle)) = thread {
+            drop(sender);
+            if handle.thread().id() != thread::current().id() {
+                let _ = handle.join();
+            }
+        }
+        dispose_of(last);
+    }
+}
+
+fn dispose_of(regions: impl IntoIterator<Item = Arc<Region>>) {
+    regions.into_iter().for_each(|region| contain(|| drop(region)));
+}

@@ -1,0 +1,117 @@
+//! Closing for a program that does not wait for it.
+//!
+//! A world that is dropped cannot tell whether its program is ending well or failing. Only the exit
+//! status says. So it goes on serving in the background, and an exit with status 0 waits for that.
+
+use std::process;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tensorlane_base::{Wait, complain};
+
+use super::Endpoint;
+
+/// What takes the place of 0 when a tensor was not delivered.
+const UNDELIVERED: i32 = 1;
+
+/// How long a drop waits. Unless a receiver is late, that is enough for the world to be gone.
+const GRACE: Duration = Duration::from_millis(500);
+
+struct Worlds {
+    /// Those whose closing nobody has been told the outcome of.
+    unreported: Vec<Endpoint>,
+    has_undelivered: bool,
+}
+
+static WORLDS: Mutex<Worlds> =
+    Mutex::new(Worlds { unreported: Vec::new(), has_undelivered: false });
+/// The process that `WORLDS` is of. In its forked child that may be locked for ever.
+static PROCESS: AtomicU32 = AtomicU32::new(0);
+
+impl Endpoint {
+    /// Has an exit with status 0 close this first, unless something else has.
+    pub fn close_at_exit(&self) {
+        let mut worlds = WORLDS.lock();
+        if PROCESS.swap(process::id(), Relaxed) != process::id() {
+            std::mem::forget(std::mem::take(&mut worlds.unreported));
+            worlds.has_undelivered = false;
+            tensorlane_os::on_exit(close_before_exit);
+        }
+        worlds.unreported.push(self.clone());
+    }
+
+    /// As [`close_unattended`](Self::close_unattended), for a handle that is going out of scope.
+    pub fn close_on_drop(&self) {
+        self.close_unattended(if thread::panicking() {
+            Duration::ZERO
+        } else if tensorlane_os::is_forked_child() {
+            Duration::MAX
+        } else {
+            GRACE
+        });
+    }
+
+    /// Closes with nobody to give the outcome to, and returns within `grace`. If a tensor is not
+    /// delivered, that is printed and the process does not exit with 0.
+    pub fn close_unattended(&self, grace: Duration) {
+        if self.is_inherited() {
+            return;
+        }
+        if self.serve(Wait::within(grace)).is_ok() {
+            return self.close_and_report();
+        }
+        // Handlers run in reverse, and a library that started since, such as CUDA, must outlast ours.
+        tensorlane_os::on_exit(close_before_exit);
+        let endpoint = self.clone();
+        let builder = thread::Builder::new().name("tl-close".into());
+        // With no thread the service thread still serves, and the exit does the rest.
+        let _ = builder.spawn(move || endpoint.close_and_report());
+    }
+
+    fn close_and_report(&self) {
+        let report = self.serve_and_leave(Wait::FOREVER);
+        let mut worlds = WORLDS.lock();
+        if let (Some(_), Err(error)) = (worlds.take(self), report) {
+            complain(format_args!("rank {}: {error}", self.rank()));
+            worlds.has_undelivered = true;
+        }
+    }
+}
+
+impl Worlds {
+    fn take(&mut self, endpoint: &Endpoint) -> Option<Endpoint> {
+        let place = self.unreported.iter().position(|it| Arc::ptr_eq(&it.0, &endpoint.0))?;
+        Some(self.unreported.swap_remove(place))
+    }
+}
+
+/// The program has been given the outcome of closing `endpoint`.
+pub(super) fn forget(endpoint: &Endpoint) {
+    WORLDS.lock().take(endpoint);
+}
+
+/// Gives the status with which to exit in place of `status`. If that is 0, this first closes every
+/// world of the process, and so waits for their receivers.
+pub fn close_before_exit(status: i32) -> i32 {
+    if status != 0 || PROCESS.load(Relaxed) != process::id() {
+        return status;
+    }
+    let close_all = || {
+        let all = WORLDS.lock().unreported.clone();
+        // A rank may be waiting on one of them before it receives from another.
+        all.iter().for_each(Endpoint::begin_close);
+        all.iter().for_each(Endpoint::close_and_report);
+    };
+    if !WORLDS.lock().unreported.is_empty() {
+        // The exiting thread has lost its thread-local data by now.
+        match thread::Builder::new().name("tl-close".into()).spawn(close_all) {
+            Ok(thread) => drop(thread.join()),
+            Err(_) => close_all(),
+        }
+    }
+    if WORLDS.lock().has_undelivered { UNDELIVERED } else { 0 }
+}
