@@ -15,12 +15,12 @@ TRANSPORTS = ("shm", "tcp", "soft-roce")
 
 
 def destinations(world, size=SIZE):
-    return [None, np.empty(size, "B"), np.empty(2 * size, "B")[::2], world.empty(size, "B").numpy()]
+    return [None, np.empty(size, "uint8"), np.empty(2 * size, "uint8")[::2], world.empty(size, "uint8").numpy()]
 
 
 def send_numbers(world, count, size=SIZE):
     for number in range(count):
-        world.send(1, "x", np.full(size, number, "B"))
+        world.send(1, "x", np.full(size, number, "uint8"))
 
 
 def assert_number(got, number):
@@ -70,7 +70,7 @@ def test_a_signal_that_comes_as_a_receive_ends_consumes_nothing(world):
         for number, (size, _, _) in enumerate(rounds):
             world.recv(1, "waiting")
             os.kill(pid, signal.SIGINT)
-            world.send(1, "x", np.full(size, number, "B"))
+            world.send(1, "x", np.full(size, number, "uint8"))
         return
     world.send(0, "pid", b"%d" % os.getpid())
     for number, (size, way, is_started) in enumerate(rounds):
@@ -85,7 +85,7 @@ def test_a_signal_that_comes_as_a_receive_ends_consumes_nothing(world):
 
 @job(2)
 def test_overlapping_transfers_never_share_a_writable_range(world):
-    x = world.zeros(2 * SIZE, "B").numpy()
+    x = world.zeros(2 * SIZE, "uint8").numpy()
     if world.rank == 0:
         world.barrier()
         send_numbers(world, 2)
@@ -103,7 +103,7 @@ def test_overlapping_transfers_never_share_a_writable_range(world):
 
 @job(2, TENSORLANE_ARENA_LIMIT="8MiB")
 def test_a_sender_at_the_limit_waits_for_its_receiver(world):
-    x = np.ones(SIZE, "B")
+    x = np.ones(SIZE, "uint8")
     if world.rank == 0:
         for _ in range(8):
             world.send(1, "x", x)

@@ -11,7 +11,8 @@ use std::thread;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tensorlane_base::{Wait, complain};
+use tensorlane_base::{Error, Rank, Wait, complain};
+use tensorlane_cluster::launcher;
 
 use super::Endpoint;
 
@@ -24,11 +25,17 @@ const GRACE: Duration = Duration::from_millis(500);
 struct Worlds {
     /// Those whose closing nobody has been told the outcome of.
     unreported: Vec<Endpoint>,
-    has_undelivered: bool,
+    undelivered: Option<Undelivered>,
 }
 
-static WORLDS: Mutex<Worlds> =
-    Mutex::new(Worlds { unreported: Vec::new(), has_undelivered: false });
+/// The first failure to deliver.
+struct Undelivered {
+    rank: Rank,
+    error: Error,
+    launcher: Option<String>,
+}
+
+static WORLDS: Mutex<Worlds> = Mutex::new(Worlds { unreported: Vec::new(), undelivered: None });
 /// The process that `WORLDS` is of. In its forked child that may be locked for ever.
 static PROCESS: AtomicU32 = AtomicU32::new(0);
 
@@ -38,7 +45,7 @@ impl Endpoint {
         let mut worlds = WORLDS.lock();
         if PROCESS.swap(process::id(), Relaxed) != process::id() {
             std::mem::forget(std::mem::take(&mut worlds.unreported));
-            worlds.has_undelivered = false;
+            worlds.undelivered = None;
             tensorlane_os::on_exit(close_before_exit);
         }
         worlds.unreported.push(self.clone());
@@ -77,7 +84,8 @@ impl Endpoint {
         let mut worlds = WORLDS.lock();
         if let (Some(_), Err(error)) = (worlds.take(self), report) {
             complain(format_args!("rank {}: {error}", self.rank()));
-            worlds.has_undelivered = true;
+            let launcher = self.0.launcher.lock().take();
+            worlds.undelivered.get_or_insert(Undelivered { rank: self.rank(), error, launcher });
         }
     }
 }
@@ -113,5 +121,10 @@ pub fn close_before_exit(status: i32) -> i32 {
             Err(_) => close_all(),
         }
     }
-    if WORLDS.lock().has_undelivered { UNDELIVERED } else { 0 }
+    let Some(Undelivered { rank, error, launcher }) = WORLDS.lock().undelivered.take() else {
+        return 0;
+    };
+    // The receiver may have left because it failed, and then that is what the launcher reports.
+    launcher.inspect(|to| launcher::blame(to, rank, &error));
+    UNDELIVERED
 }
