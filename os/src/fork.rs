@@ -13,14 +13,24 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
-struct Registry {
+use crate::children::Children;
+use crate::limits::explain_open;
+use crate::snapshot::Snapshots;
+
+pub(crate) struct Registry {
     descriptors: BTreeSet<RawFd>,
     /// Writable shared mappings by address: the length and the file.
     mappings: BTreeMap<usize, (usize, RawFd)>,
+    pub children: Children,
+    pub snapshots: Snapshots,
 }
 
-static REGISTRY: Mutex<Registry> =
-    Mutex::new(Registry { descriptors: BTreeSet::new(), mappings: BTreeMap::new() });
+static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
+    descriptors: BTreeSet::new(),
+    mappings: BTreeMap::new(),
+    children: Children::new(),
+    snapshots: Snapshots::new(),
+});
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
 thread_local! {
@@ -36,56 +46,79 @@ fn install_handlers() {
     });
 }
 
-fn registry() -> MutexGuard<'static, Registry> {
+pub(crate) fn registry() -> MutexGuard<'static, Registry> {
     install_handlers();
     REGISTRY.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 extern "C" fn before_fork() {
-    HELD.set(Some(REGISTRY.lock().unwrap_or_else(PoisonError::into_inner)));
+    let mut registry = REGISTRY.lock().unwrap_or_else(PoisonError::into_inner);
+    let has_shared_memory = !registry.mappings.is_empty();
+    registry.children.before_fork(has_shared_memory);
+    registry.snapshots.before_fork();
+    HELD.set(Some(registry));
 }
 
 extern "C" fn in_parent() {
-    HELD.take();
+    if let Some(mut registry) = HELD.take() {
+        registry.children.in_parent();
+    }
 }
 
 extern "C" fn in_child() {
     FORKS.fetch_add(1, Ordering::Relaxed);
     let Some(mut registry) = HELD.take() else { return };
+    registry.children.in_child();
     // The collections are forgotten, not freed: the allocator may not be usable yet.
     let mappings = ManuallyDrop::new(std::mem::take(&mut registry.mappings));
     let descriptors = ManuallyDrop::new(std::mem::take(&mut registry.descriptors));
-    for (&address, &(len, fd)) in mappings.iter() {
-        let flags = libc::MAP_PRIVATE | libc::MAP_FIXED | libc::MAP_NORESERVE;
-        let (at, access) =
-            (ptr::without_provenance_mut(address), libc::PROT_READ | libc::PROT_WRITE);
-        // SAFETY: a registered range is a live mapping of `fd`, and this is the child's only
-        // thread. The same pages reappear at the same address, now copied on write. Until then they
-        // follow the parent's writes, so the child may read only what the parent leaves alone.
-        if unsafe { libc::mmap(at, len, access, flags, fd, 0) } == libc::MAP_FAILED {
-            // Going on would let the child write into its parent's tensors.
-            std::process::abort();
-        }
+    // SAFETY: this is the child's only thread, and what was registered is mapped and open.
+    unsafe {
+        registry.snapshots.in_child();
+        mappings.iter().for_each(|(&address, &(len, fd))| make_private(address, len, fd));
+        make_inert(&descriptors);
     }
-    // Each number is pointed at something inert and not closed, because its owner will close it.
-    let mut inert = None;
-    for &fd in descriptors.iter() {
-        // SAFETY: a registered descriptor is open and owned by a `Private`, which accepts that in
-        // a child it refers to nothing. Closing the first one makes room for the eventfd.
-        unsafe {
-            let inert = *inert.get_or_insert_with(|| {
+}
+
+/// Has the same pages reappear at the same address, now copied on write. Until then they follow the
+/// parent's writes, which is why the parent [asks](crate::Forks) before it reuses them.
+///
+/// # Safety
+///
+/// The range must be a mapping of `fd` from offset 0, and this the only thread.
+unsafe fn make_private(address: usize, len: usize, fd: RawFd) {
+    let flags = libc::MAP_PRIVATE | libc::MAP_FIXED | libc::MAP_NORESERVE;
+    let at = ptr::without_provenance_mut(address);
+    // SAFETY: the caller's promise.
+    let map = |access| unsafe { libc::mmap(at, len, access, flags, fd, 0) } != libc::MAP_FAILED;
+    // Only a writable mapping counts against `ulimit -d` and strict overcommit.
+    if !map(libc::PROT_READ | libc::PROT_WRITE) && !map(libc::PROT_READ) {
+        // Going on would let the child write into its parent's tensors.
+        std::process::abort();
+    }
+}
+
+/// Points each number at something inert. It is not closed, because its owner will close it.
+///
+/// # Safety
+///
+/// Each must be open and owned by a `Private`, which accepts that in a child it refers to nothing.
+unsafe fn make_inert(descriptors: &BTreeSet<RawFd>) {
+    let Some(&first) = descriptors.first() else { return };
+    // SAFETY: the caller's promise. Closing the first one makes room for the eventfd.
+    unsafe {
+        libc::close(first);
+        let inert = libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK);
+        for &fd in descriptors {
+            // This fails for a number above a limit that has been lowered, which no other file can
+            // be given either. Left open, it would hide the parent's death from its peers.
+            if fd != inert && libc::dup3(inert, fd, libc::O_CLOEXEC) < 0 {
                 libc::close(fd);
-                libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK)
-            });
-            if inert < 0 || (inert != fd && libc::dup3(inert, fd, libc::O_CLOEXEC) < 0) {
-                // Going on would hide the parent's death from its peers.
-                std::process::abort();
             }
         }
-    }
-    if let Some(spare) = inert.filter(|fd| !descriptors.contains(fd)) {
-        // SAFETY: it was opened above and nothing owns it.
-        unsafe { libc::close(spare) };
+        if inert != first {
+            libc::close(inert);
+        }
     }
 }
 
@@ -113,10 +146,11 @@ pub struct Private<T: AsRawFd>(ManuallyDrop<T>, RawFd);
 
 impl<T: AsRawFd> Private<T> {
     /// Opens a descriptor with no moment in which a fork could copy it. Forks wait meanwhile, so
-    /// `open` must not block, nor open or drop another `Private`.
+    /// `open` must not block, nor open or drop another `Private`. If no descriptor is free, the error
+    /// [says what to do](crate::limits).
     pub fn open(open: impl FnOnce() -> io::Result<T>) -> io::Result<Self> {
         let mut registry = registry();
-        let owner = open()?;
+        let owner = open().map_err(explain_open)?;
         let number = owner.as_raw_fd();
         registry.descriptors.insert(number);
         Ok(Self(ManuallyDrop::new(owner), number))
@@ -161,6 +195,10 @@ impl Unshare {
 
 impl Drop for Unshare {
     fn drop(&mut self) {
-        registry().mappings.remove(&self.0);
+        let mut registry = registry();
+        registry.mappings.remove(&self.0);
+        if registry.mappings.is_empty() {
+            registry.children.forget();
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! Linux objects that stay safe across `fork`: [`Private`] descriptors, a [`Bell`] or a [`Timer`] to
 //! wake a sleeper, a [`Watcher`] to sleep on, and [`SharedMemory`] with its read-only [`Mapping`] in a
-//! peer.
+//! peer. A [`Birth`] tells whether a forked child can still read something, and [`limits`] and
+//! [`cgroup`] say what the process may use.
 //!
 //! It knows nothing of ranks or tensors.
 #![allow(unsafe_code)]
@@ -9,13 +10,19 @@
 compile_error!("tensorlane needs Linux");
 
 mod bell;
+pub mod cgroup;
+mod children;
 mod fork;
+pub mod limits;
 mod memory;
+mod snapshot;
 mod timer;
 mod watcher;
 
 pub use bell::Bell;
+pub use children::{Birth, Forks};
 pub use fork::{Origin, Private};
 pub use memory::{HUGE_PAGE, Mapping, SharedMemory};
+pub use snapshot::Snapshot;
 pub use timer::Timer;
 pub use watcher::Watcher;

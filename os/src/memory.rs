@@ -3,24 +3,53 @@
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 
-use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use crate::Private;
 use crate::fork::Unshare;
+use crate::limits::{check_address_space, check_file_size, explain_mapping};
 
 /// The size of a transparent huge page.
 pub const HUGE_PAGE: usize = 2 << 20;
 /// Linux 6.1 and later. Not every C library names it.
 const MADV_COLLAPSE: libc::c_int = 25;
 
+/// A range of addresses, which is unmapped on drop.
+struct Area {
+    start: *mut u8,
+    len: usize,
+}
+
+// SAFETY: an area only names addresses, and any thread may unmap them.
+unsafe impl Send for Area {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Area {}
+
+impl Area {
+    /// With no access, the range counts against no limit but that on address space.
+    fn reserve(len: usize) -> io::Result<Self> {
+        check_address_space(len)?;
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
+        // SAFETY: the kernel chooses addresses that are not in use.
+        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, ProtFlags::empty(), flags) };
+        let start = start.map_err(|cause| explain_mapping(len, cause.into()))?;
+        Ok(Self { start: start.cast(), len })
+    }
+}
+
+impl Drop for Area {
+    fn drop(&mut self) {
+        // SAFETY: the range is ours, and its bytes were valid only while we lived.
+        let _ = unsafe { mm::munmap(self.start.cast(), self.len) };
+    }
+}
+
 /// A whole memfd, mapped at an address that lets the kernel use huge pages.
 pub struct Mapping {
-    /// Owns the address range, and unmaps it on drop.
-    area: MmapRaw,
+    area: Area,
     skip: usize,
     len: usize,
 }
@@ -40,13 +69,12 @@ impl Mapping {
         // The kernel aligns a memfd's mapping only where shared huge pages are switched on, so
         // reserve enough addresses to choose from.
         let slack = if len < HUGE_PAGE { 0 } else { HUGE_PAGE };
-        let area =
-            MmapOptions::new().len(len.saturating_add(slack)).no_reserve_swap().map_anon()?;
-        let area = MmapRaw::from(area);
-        let skip = if slack == 0 { 0 } else { area.as_ptr().align_offset(HUGE_PAGE) };
-        let start = area.as_mut_ptr().wrapping_add(skip);
+        let area = Area::reserve(len.saturating_add(slack))?;
+        let skip = if slack == 0 { 0 } else { area.start.align_offset(HUGE_PAGE) };
+        let start = area.start.wrapping_add(skip);
         // SAFETY: the range lies inside `area`, which we own and to which nothing refers yet.
-        unsafe { mm::mmap(start.cast(), len, access, MapFlags::SHARED | MapFlags::FIXED, fd, 0)? };
+        unsafe { mm::mmap(start.cast(), len, access, MapFlags::SHARED | MapFlags::FIXED, fd, 0) }
+            .map_err(|cause| explain_mapping(len, cause.into()))?;
         Ok(Self { area, skip, len })
     }
 
@@ -55,7 +83,7 @@ impl Mapping {
     #[inline]
     pub fn bytes(&self) -> NonNull<[u8]> {
         // SAFETY: the pointer is inside a live mapping, which is never at address zero.
-        let start = unsafe { NonNull::new_unchecked(self.area.as_mut_ptr().add(self.skip)) };
+        let start = unsafe { NonNull::new_unchecked(self.area.start.add(self.skip)) };
         NonNull::slice_from_raw_parts(start, self.len)
     }
 }
@@ -72,6 +100,7 @@ pub struct SharedMemory {
 impl SharedMemory {
     /// Makes `len` bytes. `label` shows in `/proc/PID/maps`.
     pub fn new(label: &str, len: usize) -> io::Result<Self> {
+        check_file_size(len)?;
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let fd = Private::open(|| Ok(fs::memfd_create(label, flags)?))?;
         fs::ftruncate(&*fd, len as u64)?;
