@@ -6,6 +6,9 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use tensorlane_base::Result;
+use tensorlane_os::Snapshot;
+
+use crate::{Heap, SharedBytes};
 
 /// Where bytes lie in registered memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,7 +25,8 @@ pub struct Place {
 ///
 /// `bytes` must always give the same initialised memory, valid until the owner drops, and nothing
 /// but the buffer made from this owner may write to it. If `is_writable`, nothing else may read it.
-/// A `place` must be where those bytes really are, since devices write there.
+/// A `place` must be where those bytes really are, since devices write there. A `mapping` must be
+/// a peer's, and hold the bytes.
 pub unsafe trait Memory: Send + Sync + 'static {
     /// The bytes.
     fn bytes(&self) -> NonNull<[u8]>;
@@ -42,6 +46,11 @@ pub unsafe trait Memory: Send + Sync + 'static {
 
     /// A hint that another core is about to read the bytes, and so will have them in its cache.
     fn note_shared(&self) {}
+
+    /// Where to get other memory, if a forked child would see writes to this.
+    fn allocator_if_inherited(&self) -> Option<&dyn Allocator> {
+        None
+    }
 }
 
 /// A source of buffers.
@@ -86,7 +95,34 @@ impl Buffer {
 
     /// The same bytes, read-only, keeping `guard` alive until the last clone drops.
     pub fn guarded(self, guard: impl Send + Sync + 'static) -> Self {
-        Self::new(Guarded { buffer: self, _guard: guard })
+        Self::new(Guarded { _guard: guard, buffer: self })
+    }
+
+    /// The same bytes. If they are a peer's, a child that is forked while they live gets a copy, since
+    /// the peer will not wait for that child before it reuses them.
+    pub fn copied_on_fork(self) -> Self {
+        if self.mapping().is_none() {
+            return self;
+        }
+        // SAFETY: the bytes are in a peer's mapping, which the buffer keeps until after its guard drops.
+        let snapshot = unsafe { Snapshot::on_fork(NonNull::from(&*self)) };
+        self.guarded(snapshot)
+    }
+
+    /// The number of bytes. Unlike the slice's, this borrows none of them, so it may be asked while a
+    /// device writes there.
+    #[inline]
+    pub fn len(&self) -> usize {
+        match &self.0 {
+            Repr::Inline { len, .. } => *len,
+            Repr::Owned { bytes, .. } => bytes.len(),
+        }
+    }
+
+    /// Whether there are no bytes.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
     }
 
     /// A part of the bytes, with no copy unless it is tiny. `None` if `range` does not fit.
@@ -144,14 +180,19 @@ impl Buffer {
         }
     }
 
-    /// Makes the bytes writable, if they are ours and nothing else holds them.
+    /// Makes the bytes writable, if they are ours and nothing else holds them. Bytes that a forked child
+    /// can read are [moved](BufferMut::leave_to_children) first.
     #[inline]
     pub fn thaw(mut self) -> Result<BufferMut, Self> {
         let unique = match &mut self.0 {
             Repr::Inline { .. } => true,
             Repr::Owned { owner, .. } => owner.is_writable() && Arc::get_mut(owner).is_some(),
         };
-        if unique { Ok(BufferMut(self)) } else { Err(self) }
+        if !unique {
+            return Err(self);
+        }
+        let mut buffer = BufferMut(self);
+        if buffer.leave_to_children() { Ok(buffer) } else { Err(buffer.freeze()) }
     }
 }
 
@@ -177,8 +218,9 @@ impl Deref for Buffer {
 }
 
 struct Guarded<G> {
-    buffer: Buffer,
+    // The guard drops first.
     _guard: G,
+    buffer: Buffer,
 }
 
 // SAFETY: the inner buffer is never written while it is shared with us. Inline bytes stay where
@@ -190,6 +232,10 @@ unsafe impl<G: Send + Sync + 'static> Memory for Guarded<G> {
 
     fn is_writable(&self) -> bool {
         false
+    }
+
+    fn mapping(&self) -> Option<NonNull<[u8]>> {
+        self.buffer.mapping()
     }
 }
 
@@ -209,6 +255,14 @@ impl BufferMut {
     pub fn copy_of(allocator: &dyn Allocator, bytes: &[u8]) -> Result<Self> {
         let mut buffer = Self::new(allocator, bytes.len())?;
         crate::copy_bytes(&mut buffer, bytes);
+        Ok(buffer)
+    }
+
+    /// As [`copy_of`](Self::copy_of), for bytes that another may be writing.
+    #[inline]
+    pub fn copy_of_shared(allocator: &dyn Allocator, bytes: SharedBytes<'_>) -> Result<Self> {
+        let mut buffer = Self::new(allocator, bytes.len())?;
+        bytes.copy_to(&mut buffer);
         Ok(buffer)
     }
 
@@ -232,6 +286,34 @@ impl BufferMut {
     #[inline]
     pub fn place(&self) -> Option<Place> {
         self.0.place()
+    }
+
+    /// See [`Buffer::len`].
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Whether there are no bytes.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// If a forked child can read this memory, leaves it to that child and goes on with a copy. Says
+    /// false if there is no memory for one.
+    #[inline]
+    pub(crate) fn leave_to_children(&mut self) -> bool {
+        let Repr::Owned { owner, .. } = &self.0.0 else { return true };
+        let Some(allocator) = owner.allocator_if_inherited() else { return true };
+        self.copy_elsewhere(allocator).map(|copy| *self = copy).is_ok()
+    }
+
+    #[cold]
+    fn copy_elsewhere(&self, allocator: &dyn Allocator) -> Result<Self> {
+        let mut copy = allocator.allocate(self.len()).or_else(|_| Heap.allocate(self.len()))?;
+        crate::copy_bytes(&mut copy, self);
+        Ok(copy)
     }
 
     /// Gives up writing, so that the bytes can be shared.
@@ -265,7 +347,6 @@ impl DerefMut for BufferMut {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Heap;
 
     #[test]
     fn only_the_last_holder_may_write() {

@@ -6,16 +6,20 @@
 
 const PAGE: usize = 4096;
 /// Short enough for glibc to copy with vectors.
-const PIECE: usize = 512;
+pub const PIECE: usize = 512;
 
 /// As `copy_from_slice`, at one speed wherever the two lie. They have the same length.
 #[inline]
 pub fn copy_bytes(into: &mut [u8], from: &[u8]) {
-    let lead = into.as_ptr().addr().wrapping_sub(from.as_ptr().addr()) % PAGE;
-    if from.len() > PIECE && (1..32).contains(&lead) {
+    if is_slow_whole(into.as_ptr(), from.as_ptr(), from.len()) {
         return copy_in_pieces(into, from);
     }
     into.copy_from_slice(from);
+}
+
+#[inline]
+pub fn is_slow_whole(into: *const u8, from: *const u8, len: usize) -> bool {
+    len > PIECE && (1..32).contains(&(into.addr().wrapping_sub(from.addr()) % PAGE))
 }
 
 #[inline(never)]
@@ -38,6 +42,9 @@ mod tests {
                 copy_bytes(&mut got[start..][..len], &from[..len]);
                 want[start..][..len].copy_from_slice(&from[..len]);
                 assert!(got == want, "{len} bytes, {lead} ahead");
+                got.fill(0);
+                crate::SharedBytes::from(&from[..len]).copy_to(&mut got[start..][..len]);
+                assert!(got == want, "{len} shared bytes, {lead} ahead");
             }
         }
     }

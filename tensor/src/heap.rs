@@ -6,6 +6,7 @@ use std::ptr::NonNull;
 
 use tensorlane_base::settings::show_bytes;
 use tensorlane_base::{Result, error};
+use tensorlane_os::limits::memory_shortage;
 
 use crate::{Allocator, BufferMut, Memory};
 
@@ -23,7 +24,10 @@ impl Allocator for Heap {
         if len == 0 {
             return Ok(BufferMut::default());
         }
-        let refused = || error!(ResourceExhausted, "cannot allocate {}", show_bytes(len));
+        let refused = || {
+            let why = memory_shortage(len).map(|it| format!(": {it}")).unwrap_or_default();
+            error!(ResourceExhausted, "cannot allocate {}{why}", show_bytes(len))
+        };
         // Up to this alignment the system allocator gets zeroed pages without writing to them.
         let layout = Layout::from_size_align(len, 16).map_err(|_| refused())?;
         // SAFETY: the layout's size is not zero.

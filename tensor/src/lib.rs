@@ -15,6 +15,7 @@ mod dtype;
 mod heap;
 pub mod rules;
 mod shape;
+mod shared;
 mod strings;
 mod tensor;
 
@@ -26,4 +27,5 @@ pub use half::{bf16, f16};
 pub use heap::Heap;
 pub use num_complex::Complex;
 pub use shape::Shape;
+pub use shared::SharedBytes;
 pub use tensor::{Tensor, TensorMut, raw};

@@ -25,5 +25,5 @@ pub use rc::fuzz::check as check_control;
 pub use region::{DeviceMemory, Region};
 #[cfg(feature = "fuzz")]
 pub use shm::fuzz::check as check_shm;
-pub use shm::{Shm, copy_piece};
+pub use shm::{Shm, copy_piece, copy_shared_piece};
 pub use tcp::Tcp;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 use subtle::ConstantTimeEq;
 use tensorlane_base::{Error, Rank, Result, Transport, ensure, error};
-use tensorlane_tensor::{Buffer, BufferMut};
+use tensorlane_tensor::{Buffer, BufferMut, SharedBytes};
 
 use crate::Region;
 
@@ -164,6 +164,11 @@ pub trait Provider: Send {
     /// Which transport this is.
     fn transport(&self) -> Transport;
 
+    /// Whether this is the `verbs` provider of a host with an RDMA device, usable or not.
+    fn has_device(&self) -> bool {
+        false
+    }
+
     /// Makes our end of a connection to `peer`, and gives its opaque address.
     fn open(&mut self, peer: Rank, proofs: Proofs) -> Result<Vec<u8>>;
 
@@ -223,16 +228,23 @@ pub trait Provider: Send {
 
     /// Posts a read of `peer`'s memory, or gives it back if too many are in flight to it. A range
     /// that the peer has not exposed, or that does not fit the destination, fails in the completion.
+    /// One that fails as `ResourceExhausted` has met a limit of this process, and may be posted again.
     fn read(&mut self, peer: Rank, read: Read) -> Result<(), Read>;
 
     /// The peer's bytes in place, or `None` if this transport cannot map them. While the buffer
     /// lives the peer is not fenced, even if the provider is dropped.
-    fn view(&mut self, _peer: Rank, _span: Span) -> Option<Result<Buffer>> {
+    ///
+    /// # Safety
+    ///
+    /// The peer must have `span` on offer to us for as long as the buffer's bytes are read, since that
+    /// is all that keeps it from writing there.
+    #[allow(unsafe_code)]
+    unsafe fn view(&mut self, _peer: Rank, _span: Span) -> Option<Result<Buffer>> {
         None
     }
 
-    /// As [`view`](Self::view), for a moment only. Any failure gives `None`, and a read says why.
-    fn peek(&mut self, _peer: Rank, _span: Span) -> Option<&[u8]> {
+    /// The peer's bytes in place, to be copied at once. Any failure gives `None`, and a read says why.
+    fn peek(&mut self, _peer: Rank, _span: Span) -> Option<SharedBytes<'_>> {
         None
     }
 

@@ -4,13 +4,14 @@
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
-use std::slice;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use memmap2::MmapMut;
 use tensorlane_base::settings::show_bytes;
 use tensorlane_base::{Result, error};
+use tensorlane_os::limits::explain_mapping;
 use tensorlane_os::{HUGE_PAGE, SharedMemory};
-use tensorlane_tensor::BufferMut;
+use tensorlane_tensor::{BufferMut, SharedBytes};
 
 /// Memory that a provider can let a peer read, under an id that this process never uses again.
 pub struct Region {
@@ -58,6 +59,12 @@ impl Region {
         Self::of(NonNull::from(&mut *owner[0]), Backing::Private { _owner: owner })
     }
 
+    /// A zeroed region of `len` bytes that no peer can map.
+    pub(crate) fn private(len: usize) -> Result<Self> {
+        let memory = MmapMut::map_anon(len).map_err(|cause| explain_mapping(len, cause))?;
+        Ok(Self::adopt(BufferMut::adopt(memory)))
+    }
+
     /// A region of a device's memory. It has no [`bytes`](Self::bytes), so only a NIC can serve it.
     pub fn on_device(memory: impl DeviceMemory + 'static) -> Self {
         let none = NonNull::slice_from_raw_parts(NonNull::dangling(), 0);
@@ -97,17 +104,11 @@ impl Region {
     }
 
     /// Bytes that a peer has asked for, to be copied to it.
-    ///
-    /// What is on offer does not change. A late or dishonest request can name bytes that do, as it
-    /// could of a NIC, so the caller must do nothing with them but copy.
+    /// What is on offer does not change, but a late or dishonest request can name bytes that do.
     #[inline]
-    pub(crate) fn asked_for(&self, range: Range<usize>) -> &[u8] {
-        assert!(range.start <= range.end && range.end <= self.bytes.len());
-        // SAFETY: the range lies in memory that is valid while the region lives, and whoever offers
-        // bytes keeps them from being written until the peer has done with them. For a late request
-        // the copy does race with a writer, which Rust has no way yet to allow: it may be torn, but
-        // nothing here depends on its value, and the peer throws it away.
-        unsafe { slice::from_raw_parts(self.bytes.cast().add(range.start).as_ptr(), range.len()) }
+    pub(crate) fn asked_for(&self, range: Range<usize>) -> SharedBytes<'_> {
+        // SAFETY: the bytes are initialised, and valid while the region lives.
+        unsafe { SharedBytes::new(self.bytes) }.part(range)
     }
 
     pub(crate) fn make_all_huge(&self) {

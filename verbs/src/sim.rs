@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use fastrand::Rng;
 use tensorlane_base::{Rank, Result, Transport, ensure, error};
 use tensorlane_os::Mapping;
-use tensorlane_tensor::Buffer;
+use tensorlane_tensor::{Buffer, SharedBytes};
 
 use crate::shm::window::Window;
 use crate::{Event, MessageBuffer, Proofs, Provider, Read, Region, Span};
@@ -119,7 +119,7 @@ impl Sim {
                 let len = wires.rng.usize(segment.from.len.min(1)..=segment.from.len);
                 let piece = Span { len, ..segment.from };
                 let landed = wires.window(self.rank, *peer, piece).and_then(|window| {
-                    read.into[segment.at..][..len].copy_from_slice(window.get(piece)?);
+                    window.get(piece)?.copy_to(&mut read.into[segment.at..][..len]);
                     Ok(())
                 });
                 (segment.at, segment.from.offset) = (segment.at + len, piece.offset + len);
@@ -245,13 +245,20 @@ impl Provider for Sim {
         Ok(())
     }
 
-    fn view(&mut self, peer: Rank, span: Span) -> Option<Result<Buffer>> {
-        self.traits.views.then(|| self.network.lock().window(self.rank, peer, span)?.view(span))
+    #[allow(unsafe_code)]
+    unsafe fn view(&mut self, peer: Rank, span: Span) -> Option<Result<Buffer>> {
+        let window =
+            self.traits.views.then(|| self.network.lock().window(self.rank, peer, span))?;
+        // SAFETY: the caller's promise is passed on.
+        Some(window.and_then(|window| unsafe { window.view(span) }))
     }
 
-    fn peek(&mut self, peer: Rank, span: Span) -> Option<&[u8]> {
-        self.peeked = self.view(peer, span)?.ok()?.to_vec();
-        Some(&self.peeked)
+    fn peek(&mut self, peer: Rank, span: Span) -> Option<SharedBytes<'_>> {
+        let window =
+            self.traits.views.then(|| self.network.lock().window(self.rank, peer, span))?;
+        self.peeked.clear();
+        window.ok()?.get(span).ok()?.append_to(&mut self.peeked);
+        Some((&self.peeked).into())
     }
 
     fn poll(&mut self, message: &mut MessageBuffer) -> Option<Event> {

@@ -87,7 +87,7 @@ impl Tensor {
         Ok(Self { shape: shape_for(shape.as_ref(), self.len())?, ..self })
     }
 
-    /// Makes the tensor writable again, with no copy.
+    /// Makes the tensor writable again. There is no copy, unless a forked child can still read it.
     ///
     /// Gives it back unchanged if its elements are not of type `T`, if it is a view, or if anything
     /// else holds it: a clone, or a send that its receiver has not finished with.

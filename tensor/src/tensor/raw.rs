@@ -1,6 +1,7 @@
 //! Building tensors in a chosen allocator and taking them apart. Not public API.
 
 use super::*;
+use crate::SharedBytes;
 
 /// A tensor of these bytes, after checking that they fit the dtype and shape.
 #[inline]
@@ -82,12 +83,21 @@ pub fn to_owned(allocator: &dyn Allocator, tensor: Tensor) -> Result<Tensor> {
     from_parts(tensor.dtype, tensor.shape, copy.freeze())
 }
 
+/// See [`Buffer::copied_on_fork`].
+pub fn copied_on_fork(tensor: Tensor) -> Tensor {
+    Tensor { buffer: tensor.buffer.copied_on_fork(), ..tensor }
+}
+
 /// Copies `bytes` over the elements, if they are that many valid ones, and says whether it did.
 #[inline]
-pub fn overwrite<T: Element>(tensor: &mut TensorMut<T>, bytes: &[u8]) -> bool {
-    let fits = tensor.buffer.len() == bytes.len();
+pub fn overwrite<'a, T: Element>(
+    tensor: &mut TensorMut<T>,
+    bytes: impl Into<SharedBytes<'a>>,
+) -> bool {
+    let bytes = bytes.into();
+    let fits = tensor.buffer.len() == bytes.len() && tensor.buffer.leave_to_children();
     if fits {
-        crate::copy_bytes(&mut tensor.buffer, bytes);
+        bytes.copy_to(&mut tensor.buffer);
     }
     // The copy is what is checked, since `bytes` may be in another process's memory.
     let valid = T::DTYPE != DType::Bool || are_bools(&tensor.buffer);
@@ -97,9 +107,11 @@ pub fn overwrite<T: Element>(tensor: &mut TensorMut<T>, bytes: &[u8]) -> bool {
     fits && valid
 }
 
-/// Takes the shape and the buffer out of `tensor`, which is left with no elements.
+/// Takes the shape and the buffer out of `tensor`, which is left with no elements. The buffer is
+/// one that no forked child reads, unless there is no memory for that.
 #[inline]
 pub fn take<T: Element>(tensor: &mut TensorMut<T>) -> (Shape, BufferMut) {
+    tensor.buffer.leave_to_children();
     (std::mem::replace(&mut tensor.shape, Shape::vector(0)), std::mem::take(&mut tensor.buffer))
 }
 

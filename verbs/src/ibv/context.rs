@@ -11,6 +11,7 @@ use std::sync::{Arc, Once};
 
 use rdma_mummy_sys as sys;
 use tensorlane_os::Private;
+use tensorlane_os::limits::explain_open;
 
 use super::info::{DeviceInfo, Gid, GidKind, Link, PortInfo, PortState};
 
@@ -20,7 +21,7 @@ const ETHERNET: u8 = 2;
 
 /// Makes a result of a call that gives null and sets errno.
 pub fn made<T>(pointer: *mut T) -> io::Result<NonNull<T>> {
-    NonNull::new(pointer).ok_or_else(io::Error::last_os_error)
+    NonNull::new(pointer).ok_or_else(|| explain_open(io::Error::last_os_error()))
 }
 
 /// Makes a result of a call that gives an errno, or in some drivers -1.

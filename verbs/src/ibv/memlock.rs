@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tensorlane_base::settings::show_bytes;
 use tensorlane_base::{Error, error};
+use tensorlane_os::limits::explain_mapping;
 
 /// How to lift the limit.
 pub const REMEDY: &str = "raise it with `ulimit -l unlimited`, memlock in \
@@ -54,7 +55,7 @@ pub fn explain(what: &str, len: usize, cause: io::Error) -> Error {
     let short = matches!(cause.raw_os_error(), Some(libc::ENOMEM | libc::EPERM));
     let soft = limit().and(getrlimit(Resource::Memlock).current).map(|soft| soft as usize);
     match soft.filter(|&soft| short && need + UNCOUNTED > soft) {
-        None => Error::from(cause).context(format_args!("cannot {what}")),
+        None => Error::from(explain_mapping(len, cause)).context(format_args!("cannot {what}")),
         Some(limit) => {
             let [limit, need] = [limit, need].map(show_bytes);
             error!(

@@ -12,7 +12,7 @@ mod resources;
 mod select;
 
 use serde::{Deserialize, Serialize};
-use tensorlane_base::{Rank, Result, Settings, Transport, error};
+use tensorlane_base::{Error, ErrorKind, Rank, Result, Settings, Transport, error};
 
 pub use self::info::{DeviceInfo, Gid, GidKind, Link, PortInfo, PortState, Problem};
 pub use self::memlock::{REMEDY as MEMLOCK_REMEDY, limit as locked_memory_limit};
@@ -28,6 +28,9 @@ pub struct Survey {
     pub devices: Vec<(DeviceInfo, Verdict)>,
     /// Why the transport cannot be used, if it cannot.
     pub obstacle: Option<Problem>,
+    /// A limit of this process that kept a device from being used.
+    #[serde(skip)]
+    limit: Option<Error>,
 }
 
 impl Survey {
@@ -38,17 +41,18 @@ impl Survey {
 
     /// Fails if the transport cannot be used.
     pub fn check(&self) -> Result<()> {
-        self.obstacle
-            .as_ref()
-            .map_or(Ok(()), |problem| Err(error!(FailedPrecondition, "{problem}")))
+        let Some(problem) = &self.obstacle else { return Ok(()) };
+        Err(self.limit.clone().unwrap_or_else(|| error!(FailedPrecondition, "{problem}")))
     }
 
     fn open(settings: &Settings) -> (Self, Vec<Box<dyn Device>>) {
         let listed = match context::open_all() {
             Ok(listed) if !listed.is_empty() => listed,
             none => {
-                let obstacle = Some(why_none(none.err().and_then(|it| it.raw_os_error())));
-                return (Self { devices: Vec::new(), obstacle }, Vec::new());
+                let cause = none.err();
+                let obstacle = Some(why_none(cause.as_ref()));
+                let limit = cause.as_ref().and_then(as_limit);
+                return (Self { devices: Vec::new(), obstacle, limit }, Vec::new());
             }
         };
         memlock::raise();
@@ -62,9 +66,15 @@ impl Survey {
         let (devices, contexts): (Vec<_>, Vec<_>) = listed.into_iter().map(query).unzip();
         let (wishes, mut nics) = (&settings.rdma, Vec::<Box<dyn Device>>::new());
         let peers = settings.job.as_ref().map_or(1, |job| job.size.max(2) - 1);
+        let mut limit = contexts.iter().find_map(|it| as_limit(it.as_ref().err()?));
         let mut verdicts = select::select(&devices, wishes, |index, choice| {
             let context = contexts[index].as_ref().expect("a device with ports is open").clone();
             let nic = Nic::new(context, &devices[index], choice, wishes, peers);
+            if let Err(error) = &nic
+                && error.kind() == ErrorKind::ResourceExhausted
+            {
+                limit = Some(error.clone().context(&devices[index].name));
+            }
             let remedy = "check `dmesg`, and the limits that the job has from its cgroup";
             nic.map(|nic| nics.push(Box::new(nic))).map_err(|error| Problem::new(error, remedy))
         });
@@ -75,12 +85,20 @@ impl Survey {
             }
         }
         let obstacle = select::obstacle(&devices, &verdicts, wishes);
-        (Self { devices: devices.into_iter().zip(verdicts).collect(), obstacle }, nics)
+        (Self { devices: devices.into_iter().zip(verdicts).collect(), obstacle, limit }, nics)
     }
 }
 
-fn why_none(errno: Option<i32>) -> Problem {
-    match errno {
+fn as_limit(cause: &std::io::Error) -> Option<Error> {
+    let is_limit = cause.kind() == std::io::ErrorKind::QuotaExceeded;
+    is_limit.then(|| error!(ResourceExhausted, "cannot open an RDMA device: {cause}"))
+}
+
+fn why_none(cause: Option<&std::io::Error>) -> Problem {
+    if let Some(limit) = cause.and_then(as_limit) {
+        return Problem::new(limit, "raise that limit");
+    }
+    match cause.and_then(std::io::Error::raw_os_error) {
         Some(libc::EOPNOTSUPP) => Problem::new(
             "libibverbs.so.1 cannot be loaded",
             "install rdma-core; on Debian, libibverbs1 and ibverbs-providers",

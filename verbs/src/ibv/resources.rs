@@ -9,12 +9,10 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use memmap2::MmapMut;
 use rdma_mummy_sys as sys;
 use tensorlane_base::Result;
 use tensorlane_base::settings::show_bytes;
 use tensorlane_os::Private;
-use tensorlane_tensor::BufferMut;
 
 use super::context::{Context, done, keep_private, made, never_block};
 use super::memlock::{Locked, explain};
@@ -131,8 +129,7 @@ impl Memory {
 
     /// Buffers for `count` messages.
     pub fn slots(domain: &Arc<Domain>, count: usize) -> Result<Self> {
-        let region = Region::adopt(BufferMut::adopt(MmapMut::map_anon(count * SLOT)?));
-        Self::register(domain, Arc::new(region), false)
+        Self::register(domain, Arc::new(Region::private(count * SLOT)?), false)
     }
 
     /// A range, as the device wants it and as a pointer.

@@ -19,14 +19,13 @@ mod reads;
 mod tests;
 
 use std::collections::VecDeque;
+use std::fs::read_dir;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use memmap2::MmapMut;
 use tensorlane_base::{Context, Rank, Result, Transport, error};
 use tensorlane_os::Watcher;
-use tensorlane_tensor::BufferMut;
 
 use self::checked::Checked;
 use self::connection::Connection;
@@ -119,8 +118,7 @@ impl Reliable {
             device.wake_fds().into_iter().try_for_each(|fd| self.wake.watch(fd))?;
             device.control_fd().into_iter().try_for_each(|fd| self.control.watch(fd))?;
         }
-        let doormat = BufferMut::adopt(MmapMut::map_anon(2 * reads::PROBE)?);
-        let doormat = Arc::new(Region::adopt(doormat));
+        let doormat = Arc::new(Region::private(2 * reads::PROBE)?);
         (self.hardware.devices, self.hardware.doormat) = (devices, doormat.id());
         self.left_out = left_out;
         self.register(&doormat).inspect_err(|_| self.hardware.devices.clear())
@@ -152,6 +150,13 @@ impl Reliable {
 impl Provider for Reliable {
     fn transport(&self) -> Transport {
         self.transport
+    }
+
+    fn has_device(&self) -> bool {
+        // The kernel lists a device even where libibverbs is missing or may not open it.
+        let is_listed =
+            || read_dir("/sys/class/infiniband").is_ok_and(|mut it| it.next().is_some());
+        self.transport == Transport::Verbs && (!self.hardware.devices.is_empty() || is_listed())
     }
 
     fn open(&mut self, peer: Rank, proofs: Proofs) -> Result<Vec<u8>> {

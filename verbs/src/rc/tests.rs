@@ -1,5 +1,7 @@
 //! What the protocol does when a device misbehaves in a way that rxe never does.
 
+use tensorlane_tensor::BufferMut;
+
 use super::double::{Destination, connected};
 use super::*;
 use crate::{Segment, Span};

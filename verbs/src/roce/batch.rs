@@ -2,6 +2,8 @@
 
 use std::net::SocketAddr;
 
+use tensorlane_tensor::SharedBytes;
+
 use super::icrc::{self, Flow};
 use super::packet::Packet;
 
@@ -29,7 +31,14 @@ impl Batch {
     /// Adds a packet and its CRC, if it may join those that are here.
     #[inline]
     pub fn push(&mut self, packet: &Packet<'_>) -> bool {
-        let (start, len) = (self.bytes.len(), packet.len() + icrc::LEN);
+        self.push_with(packet, packet.payload())
+    }
+
+    /// As `push`, with `payload` in place of the packet's own. The CRC is that of the copy.
+    #[inline]
+    pub fn push_with(&mut self, packet: &Packet<'_>, payload: SharedBytes<'_>) -> bool {
+        let start = self.bytes.len();
+        let len = packet.len(payload) + icrc::LEN;
         if self.is_empty() {
             self.segment = len;
         }
@@ -38,7 +47,7 @@ impl Batch {
             && len <= self.segment
             && start + len <= MAX_BYTES;
         if fits {
-            packet.emit(&mut self.bytes);
+            packet.emit_with(payload, &mut self.bytes);
             let crc = icrc::compute(self.flow, self.count as u16, &self.bytes[start..]);
             self.bytes.extend_from_slice(&crc.to_le_bytes());
             self.count += 1;

@@ -11,15 +11,20 @@ use etherparse::{IpHeaders, IpNumber, Ipv4Header, PacketBuilder};
 use pcap_file::DataLink;
 use pcap_file::pcap::{PcapHeader, PcapPacket, PcapWriter};
 use tensorlane_base::settings::SOFT_ROCE_PCAP;
-use tensorlane_base::{Error, Rank, Result, ensure, error};
+use tensorlane_base::{Error, ErrorKind, Rank, Result, ensure};
+use tensorlane_os::limits::{check_file_size, explain_open};
 
 use super::icrc::{self, Flow};
 
 const HOPS: u8 = 64;
+/// The bytes of a pcap file's header, and of each packet's.
+const FILE_HEADER: usize = 24;
+const PACKET_HEADER: usize = 16;
 
 pub struct Capture {
     path: PathBuf,
     writer: PcapWriter<BufWriter<File>>,
+    len: usize,
 }
 
 impl Capture {
@@ -36,6 +41,7 @@ impl Capture {
         name.push(path.extension().unwrap_or("pcap".as_ref()));
         let path = path.with_file_name(name);
         let open = || {
+            check_file_size(FILE_HEADER)?;
             let mut options = OpenOptions::new();
             let file = options.write(true).create(true).truncate(true).mode(0o600).open(&path)?;
             // It may have been there already.
@@ -43,8 +49,8 @@ impl Capture {
             let header = PcapHeader { datalink: DataLink::RAW, ..Default::default() };
             PcapWriter::with_header(BufWriter::new(file), header).map_err(io::Error::other)
         };
-        let writer = open().map_err(|cause| unwritable(&path, cause))?;
-        Ok(Self { path, writer })
+        let writer = open().map_err(|cause| unwritable(&path, explain_open(cause)))?;
+        Ok(Self { path, writer, len: FILE_HEADER })
     }
 
     /// Records datagrams of `segment` bytes that lie end to end. The file is whole after each call.
@@ -76,6 +82,8 @@ impl Capture {
             let mut whole = Vec::new();
             let udp = ip.udp(flow.from.port(), flow.to.port());
             udp.write(&mut whole, datagram).map_err(io::Error::other)?;
+            self.len += PACKET_HEADER + whole.len();
+            check_file_size(self.len)?;
             let packet = PcapPacket::new(time, whole.len() as u32, whole);
             self.writer
                 .write_packet(&packet.map_err(io::Error::other)?)
@@ -86,5 +94,7 @@ impl Capture {
 }
 
 fn unwritable(path: &Path, cause: io::Error) -> Error {
-    error!(Unavailable, "cannot write {} for {SOFT_ROCE_PCAP}: {cause}", path.display())
+    let is_limit = cause.kind() == io::ErrorKind::QuotaExceeded;
+    let kind = if is_limit { ErrorKind::ResourceExhausted } else { ErrorKind::Unavailable };
+    Error::new(kind, format_args!("cannot write {} for {SOFT_ROCE_PCAP}: {cause}", path.display()))
 }

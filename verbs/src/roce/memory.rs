@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use tensorlane_tensor::SharedBytes;
 
 use super::packet::Extent;
 use crate::Region;
@@ -37,7 +38,7 @@ impl Memory {
 
     /// The bytes that a peer asks for, if it may have them.
     #[inline]
-    pub fn find(&self, extent: Extent) -> Option<&[u8]> {
+    pub fn find(&self, extent: Extent) -> Option<SharedBytes<'_>> {
         let region = self.by_key.get(&extent.from.rkey)?;
         let start = usize::try_from(extent.from.address).ok()?;
         let end = start.checked_add(extent.len).filter(|&end| end <= region.bytes().len())?;

@@ -4,6 +4,8 @@
 use std::ops::Add;
 use std::time::Duration;
 
+use tensorlane_tensor::SharedBytes;
+
 use crate::rc::device::RemoteKey;
 
 /// The base transport header (9.2).
@@ -235,16 +237,26 @@ impl<'a> Packet<'a> {
         }
     }
 
-    /// How many bytes `emit` adds.
     #[inline]
-    pub fn len(&self) -> usize {
-        let (_, extended, payload) = self.layout();
-        BASE_HEADER + extended + payload.len().next_multiple_of(4)
+    pub fn payload(&self) -> SharedBytes<'a> {
+        self.layout().2.into()
     }
 
+    /// How many bytes `emit_with` adds.
     #[inline]
+    pub fn len(&self, payload: SharedBytes<'_>) -> usize {
+        BASE_HEADER + self.layout().1 + payload.len().next_multiple_of(4)
+    }
+
+    #[cfg(any(test, feature = "fuzz"))]
     pub fn emit(&self, out: &mut Vec<u8>) {
-        let (opcode, extended, payload) = self.layout();
+        self.emit_with(self.payload(), out);
+    }
+
+    /// Writes the packet, with `payload` in place of its own.
+    #[inline]
+    pub fn emit_with(&self, payload: SharedBytes<'_>, out: &mut Vec<u8>) {
+        let (opcode, extended, _) = self.layout();
         let pad = payload.len().wrapping_neg() % 4;
         let wants_ack =
             matches!(self.body, Body::Send { part: Part { last: true, .. }, .. } | Body::Read(_));
@@ -268,7 +280,7 @@ impl<'a> Packet<'a> {
         for word in base.iter().chain(&extension[..extended / 4]) {
             out.extend_from_slice(&word.to_be_bytes());
         }
-        out.extend_from_slice(payload);
+        payload.append_to(out);
         out.extend_from_slice(&[0; 3][..pad]);
     }
 }
@@ -279,6 +291,6 @@ pub fn check(bytes: &[u8]) -> bool {
     let Some(packet) = Packet::parse(bytes) else { return false };
     let mut again = Vec::new();
     packet.emit(&mut again);
-    assert_eq!((again.len(), Packet::parse(&again)), (packet.len(), Some(packet)));
+    assert_eq!((again.len(), Packet::parse(&again)), (packet.len(packet.payload()), Some(packet)));
     true
 }

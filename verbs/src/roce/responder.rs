@@ -230,10 +230,11 @@ impl Responder {
             };
             while answer.next < answer.end {
                 let Answer { psn, messages, start, next, end, .. } = *answer;
-                let payload = &bytes[next * self.mtu..bytes.len().min((next + 1) * self.mtu)];
+                let payload = bytes.part(next * self.mtu..bytes.len().min((next + 1) * self.mtu));
                 let part = Part { first: next == start, last: next + 1 == end };
-                let body = Body::Response { part, messages, payload };
-                if !batch.push(&Packet { queue: self.queue, psn: psn + next, body }) {
+                let body = Body::Response { part, messages, payload: &[] };
+                let packet = Packet { queue: self.queue, psn: psn + next, body };
+                if !batch.push_with(&packet, payload) {
                     return Turn::More;
                 }
                 answer.next += 1;

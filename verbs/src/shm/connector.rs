@@ -13,7 +13,8 @@ use foldhash::HashMap;
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 use subtle::ConstantTimeEq;
-use tensorlane_base::{Error, Rank, Result, error};
+use tensorlane_base::{Error, ErrorKind, Rank, Result, error};
+use tensorlane_os::limits::out_of_descriptors;
 use tensorlane_os::{Bell, Private, SharedMemory};
 
 use super::link::{Link, greet};
@@ -42,6 +43,9 @@ enum Stage {
     Linked(Arc<Socket>),
     /// Our link has gone, but the peer may still be reading.
     Closing(Arc<Socket>),
+    /// A limit of this process kept the link from being made. The socket stays open until the peer
+    /// has been told why and ends it, or the peer would take us for dead.
+    Refused(Arc<Socket>),
 }
 
 pub struct Connector {
@@ -117,27 +121,38 @@ impl Connector {
     /// Ends our side of a connection whose link has been dropped. Says whether the peer is fenced.
     pub fn close(&mut self, peer: Rank) -> bool {
         self.expected.remove(&peer);
-        let Some(Stage::Linked(socket) | Stage::Closing(socket)) = self.stages.remove(&peer) else {
-            return false;
-        };
-        self.await_fence(peer, socket)
+        match self.stages.remove(&peer) {
+            Some(Stage::Linked(socket) | Stage::Closing(socket)) => {
+                self.await_end(peer, socket, Stage::Closing)
+            }
+            Some(Stage::Refused(socket)) => {
+                self.await_end(peer, socket, Stage::Refused);
+                false
+            }
+            Some(Stage::Dialled { .. }) | None => false,
+        }
     }
 
-    fn await_fence(&mut self, peer: Rank, socket: Arc<Socket>) -> bool {
-        // Only the end of the socket counts. A packet that cannot be read is skipped, a bounded
-        // number of times so that a persistent error cannot hold this thread.
+    /// Says whether the peer has ended its half of `socket`. Until then, that is kept at `stage`.
+    fn await_end(
+        &mut self,
+        peer: Rank,
+        socket: Arc<Socket>,
+        stage: fn(Arc<Socket>) -> Stage,
+    ) -> bool {
+        // A bounded number of times, so that a persistent error cannot hold this thread.
         for _ in 0..1 << 16 {
-            match socket.receive() {
-                Ok(Received::End) => {
+            match socket.skip() {
+                Ok(Some(false)) => {
                     // A view may keep the socket open, and would keep it in the epoll set.
                     let _ = self.unwatch(&socket);
                     return true;
                 }
-                Ok(Received::Nothing) => break,
-                Ok(Received::Note(_)) | Err(_) => {}
+                Ok(None) => break,
+                Ok(Some(true)) | Err(_) => {}
             }
         }
-        self.stages.insert(peer, Stage::Closing(socket));
+        self.stages.insert(peer, stage(socket));
         false
     }
 
@@ -157,7 +172,13 @@ impl Connector {
 
     fn advance(&mut self, peer: Rank) -> Option<Outcome> {
         match self.stages.remove(&peer)? {
-            Stage::Closing(socket) => self.await_fence(peer, socket).then_some(Outcome::Fenced),
+            Stage::Closing(socket) => {
+                self.await_end(peer, socket, Stage::Closing).then_some(Outcome::Fenced)
+            }
+            Stage::Refused(socket) => {
+                self.await_end(peer, socket, Stage::Refused);
+                None
+            }
             linked @ Stage::Linked(_) => {
                 self.stages.insert(peer, linked);
                 Some(Outcome::Ready)
@@ -174,6 +195,7 @@ impl Connector {
                     {
                         Link::new(socket.clone(), ours, ring, bell)
                     }
+                    Ok(Received::NoRoom(_)) => Err(out_of_descriptors()),
                     Ok(_) => Err(io::Error::other("it did not answer our greeting")),
                     Err(error) => Err(error),
                 };
@@ -206,8 +228,9 @@ impl Connector {
     }
 
     fn hear(&mut self, caller: Socket) -> Option<(Rank, Outcome)> {
-        let (proof, ring, bell) = match caller.receive().ok()? {
-            Received::Note(Note::Hello { proof, ring, bell }) => (proof, ring, bell),
+        let (proof, carried) = match caller.receive().ok()? {
+            Received::Note(Note::Hello { proof, ring, bell }) => (proof, Ok((ring, bell))),
+            Received::NoRoom(Note::Hello { proof, .. }) => (proof, Err(out_of_descriptors())),
             Received::Nothing => {
                 if self.strangers.len() >= MAX_STRANGERS + self.expected.len() {
                     self.strangers.pop_front();
@@ -222,6 +245,7 @@ impl Connector {
         let socket = Arc::new(caller);
         let link = self.unwatch(&socket).and_then(|()| {
             self.watch(&socket, Token(peer))?;
+            let (ring, bell) = carried?;
             Link::new(socket.clone(), greet(&socket, proofs.ours, &self.bell)?, ring, bell)
         });
         Some((peer, self.linked(peer, socket, link)))
@@ -233,7 +257,13 @@ impl Connector {
                 self.stages.insert(peer, Stage::Linked(socket));
                 Outcome::Connected(Box::new(link))
             }
-            Err(error) => Outcome::Failed(error.into()),
+            Err(error) => {
+                let error = Error::from(error);
+                if error.kind() == ErrorKind::ResourceExhausted {
+                    self.await_end(peer, socket, Stage::Refused);
+                }
+                Outcome::Failed(error)
+            }
         }
     }
 }

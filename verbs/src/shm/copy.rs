@@ -1,7 +1,7 @@
 //! The copy that a read on `shm` comes down to.
 #![allow(unsafe_code)]
 
-use tensorlane_tensor::copy_bytes;
+use tensorlane_tensor::SharedBytes;
 
 /// From this size a transfer's source and destination together outgrow a core's share of the
 /// cache, so writing around the cache saves fetching the destination's old bytes.
@@ -10,29 +10,47 @@ const STREAM_FROM: usize = 16 << 20;
 /// Copies one piece of a transfer of `total` bytes. The slices have the same length.
 #[inline]
 pub fn copy(into: &mut [u8], from: &[u8], total: usize) {
+    copy_shared(into, from.into(), total);
+}
+
+/// As [`copy`], for bytes that another process may be writing.
+#[inline]
+pub fn copy_shared(into: &mut [u8], from: SharedBytes<'_>, total: usize) {
     #[cfg(target_arch = "x86_64")]
     if total >= STREAM_FROM && std::arch::is_x86_feature_detected!("avx2") {
         // SAFETY: the processor has AVX2.
         return unsafe { stream(into, from) };
     }
-    copy_bytes(into, from);
+    from.copy_to(into);
 }
 
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2")]
-fn stream(into: &mut [u8], from: &[u8]) {
-    use std::arch::x86_64::{__m256i, _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256};
+fn stream(into: &mut [u8], from: SharedBytes<'_>) {
+    use std::arch::asm;
+    use std::arch::x86_64::{__m256i, _mm_sfence, _mm256_stream_si256};
 
+    assert_eq!(into.len(), from.len());
     // SAFETY: any 32 bytes are a valid vector, and the other way round.
     let (head, vectors, tail) = unsafe { into.align_to_mut::<__m256i>() };
-    let (first, rest) = from.split_at(head.len());
-    let (middle, last) = rest.split_at(size_of_val(vectors));
-    head.copy_from_slice(first);
-    tail.copy_from_slice(last);
-    for (to, from) in vectors.iter_mut().zip(middle.as_chunks::<32>().0) {
-        // SAFETY: `to` is an aligned vector and `from` is 32 bytes. The fence below comes before
-        // any other access to what is stored.
-        unsafe { _mm256_stream_si256(to, _mm256_loadu_si256(from.as_ptr().cast())) };
+    let middle = head.len()..from.len() - tail.len();
+    from.part(0..middle.start).copy_to(head);
+    from.part(middle.end..from.len()).copy_to(tail);
+    let first = from.part(middle).as_ptr().cast::<__m256i>().as_ptr();
+    for (index, to) in vectors.iter_mut().enumerate() {
+        // SAFETY: `to` is an aligned vector, and the middle has 32 bytes for each. They are loaded in
+        // assembly because they may be changing. The fence below comes before any other access to
+        // what is stored.
+        unsafe {
+            let vector: __m256i;
+            asm!(
+                "vmovdqu {vector}, [{from}]",
+                vector = out(ymm_reg) vector,
+                from = in(reg) first.add(index),
+                options(nostack, readonly, preserves_flags),
+            );
+            _mm256_stream_si256(to, vector);
+        }
     }
     _mm_sfence();
 }

@@ -4,9 +4,10 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use foldhash::HashSet;
-use tensorlane_base::{Context, Result, bail, error};
-use tensorlane_os::{Bell, Mapping, SharedMemory};
+use foldhash::{HashMap, HashSet};
+use tensorlane_base::{Context, Error, ErrorKind, Result, bail, error};
+use tensorlane_os::limits::out_of_descriptors;
+use tensorlane_os::{Bell, Mapping, Private, SharedMemory};
 
 use super::ring::{self, Rings, Wake};
 use super::socket::{Note, Received, Socket};
@@ -16,6 +17,8 @@ use crate::{MessageBuffer, Region};
 /// 64 KiB each way: a thousand small messages, or fifty of 1 KiB.
 const RING_LINES: usize = 1024;
 const RING_WORDS: usize = ring::words(RING_LINES);
+
+const CANNOT_MAP: &str = "this rank cannot map the sender's memory";
 
 /// A mapping cannot be revoked, so the reader says when it has finished: it ends its half of the
 /// socket when its link and every view have gone. If it dies, the kernel does the same.
@@ -33,6 +36,10 @@ pub struct Link {
     fence: Arc<Fence>,
     /// By region. An arena has few.
     windows: Vec<(u64, Arc<Window>)>,
+    /// Regions that a limit of this process kept from being mapped. Each use tries again.
+    unmapped: HashMap<u64, Private<OwnedFd>>,
+    /// The socket holds a region for which no descriptor is free. Each use tries again.
+    is_stalled: bool,
     exposed: HashSet<u64>,
     /// Retirements that the socket had no room for.
     retired: Vec<u64>,
@@ -62,6 +69,8 @@ impl Link {
             bell: Bell::from_fd(bell)?,
             fence: Arc::new(Fence(socket)),
             windows: Vec::new(),
+            unmapped: HashMap::default(),
+            is_stalled: false,
             exposed: HashSet::default(),
             retired: Vec::new(),
             broken: None,
@@ -146,8 +155,12 @@ impl Link {
     #[cold]
     fn await_window(&mut self, region: u64) -> Result<usize> {
         self.handle_socket();
+        if let Some(memory) = self.unmapped.remove(&region) {
+            self.map(region, memory)?;
+        }
         self.find(region).map_err(|_| match &self.broken {
             Some(Err(error)) => error.clone(),
+            _ if self.is_stalled => Error::from(out_of_descriptors()).context(CANNOT_MAP),
             _ => crate::provider::not_exposed(region),
         })
     }
@@ -155,8 +168,10 @@ impl Link {
     pub fn handle_socket(&mut self) {
         self.send_retirements();
         while self.broken.is_none() {
-            self.broken = match self.fence.0.receive() {
-                Ok(Received::Nothing) => break,
+            let received = self.fence.0.receive();
+            self.is_stalled = matches!(received, Ok(Received::NoRoom(_)));
+            self.broken = match received {
+                Ok(Received::Nothing | Received::NoRoom(_)) => break,
                 Ok(Received::End) => Some(Ok(())),
                 Ok(Received::Note(note)) => self.handle_note(note).err().map(Err),
                 Err(error) => Some(Err(error.into())),
@@ -168,14 +183,26 @@ impl Link {
         match note {
             Note::Hello { .. } => bail!(Internal, "it greeted this rank twice"),
             Note::Expose { region, memory } => {
-                let mapping = Mapping::of_peer(memory).context(|| "cannot map its memory")?;
-                let window = Arc::new(Window::new(mapping, self.fence.clone()));
-                match self.find(region) {
-                    Ok(index) => self.windows[index].1 = window,
-                    Err(index) => self.windows.insert(index, (region, window)),
+                match self.map(region, Private::open(|| Ok(memory))?) {
+                    Err(error) if error.kind() == ErrorKind::ResourceExhausted => {}
+                    mapped => mapped?,
                 }
             }
-            Note::Retire { region } => self.windows.retain(|it| it.0 != region),
+            Note::Retire { region } => {
+                self.windows.retain(|it| it.0 != region);
+                self.unmapped.remove(&region);
+            }
+        }
+        Ok(())
+    }
+
+    fn map(&mut self, region: u64, memory: Private<OwnedFd>) -> Result<()> {
+        let mapping = Mapping::of_peer(&*memory).context(|| CANNOT_MAP);
+        let mapping = mapping.inspect_err(|_| drop(self.unmapped.insert(region, memory)))?;
+        let window = Arc::new(Window::new(mapping, self.fence.clone()));
+        match self.find(region) {
+            Ok(index) => self.windows[index].1 = window,
+            Err(index) => self.windows.insert(index, (region, window)),
         }
         Ok(())
     }

@@ -16,10 +16,10 @@ use std::sync::{Arc, atomic};
 
 use foldhash::HashMap;
 use tensorlane_base::{Context, Rank, Result, Transport};
-use tensorlane_tensor::Buffer;
+use tensorlane_tensor::{Buffer, SharedBytes};
 
 use self::connector::{Connector, Outcome};
-pub use self::copy::copy as copy_piece;
+pub use self::copy::{copy as copy_piece, copy_shared as copy_shared_piece};
 use self::link::Link;
 use crate::provider::{ended, not_registered};
 use crate::{Event, MAX_MESSAGE, MessageBuffer, Proofs, Provider, Read, Region, Segment, Span};
@@ -124,7 +124,7 @@ impl Reading {
             let source = link.window(from.region)?.get(from)?;
             let into = &mut self.read.into[segment.within(total)?];
             let part = self.copied..from.len.min(self.copied + budget);
-            copy::copy(&mut into[part.clone()], &source[part.clone()], total);
+            copy::copy_shared(&mut into[part.clone()], source.part(part.clone()), total);
             (budget, self.copied) = (budget - part.len(), part.end);
             if self.copied < from.len {
                 return Ok(false);
@@ -193,13 +193,14 @@ impl Provider for Shm {
         Ok(())
     }
 
-    fn view(&mut self, peer: Rank, span: Span) -> Option<Result<Buffer>> {
-        Some(
-            Self::link(&mut self.links, peer).and_then(|link| link.window(span.region)?.view(span)),
-        )
+    #[allow(unsafe_code)]
+    unsafe fn view(&mut self, peer: Rank, span: Span) -> Option<Result<Buffer>> {
+        let window = Self::link(&mut self.links, peer).and_then(|link| link.window(span.region));
+        // SAFETY: the caller's promise is passed on.
+        Some(window.and_then(|window| unsafe { window.view(span) }))
     }
 
-    fn peek(&mut self, peer: Rank, span: Span) -> Option<&[u8]> {
+    fn peek(&mut self, peer: Rank, span: Span) -> Option<SharedBytes<'_>> {
         let window = self.links.get_mut(peer)?.as_mut()?.window(span.region).ok()?;
         window.get(span).ok().filter(|bytes| bytes.len() <= self.max_read)
     }

@@ -9,11 +9,12 @@ use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
 use rustix::io::Errno;
 use rustix::net::{
-    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
-    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown, SocketAddrUnix, SocketFlags,
-    SocketType,
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, RecvMsg,
+    ReturnFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown, SocketAddrUnix,
+    SocketFlags, SocketType,
 };
 use tensorlane_os::Private;
+use tensorlane_os::limits::explain_open;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
@@ -49,6 +50,8 @@ impl<Fd> Note<Fd> {
 
 pub enum Received {
     Note(Note<OwnedFd>),
+    /// No descriptor is free for what the next note carries, so it stays in the socket.
+    NoRoom(Note<()>),
     Nothing,
     /// The peer has exited or has dropped its fence.
     End,
@@ -95,7 +98,7 @@ impl Socket {
             Ok(_) => Ok(true),
             // A peer that has gone is reported by `receive`, after what it had sent.
             Err(Errno::AGAIN | Errno::PIPE | Errno::CONNRESET) => Ok(false),
-            Err(error) => Err(error.into()),
+            Err(error) => Err(explain_open(error.into())),
         }
     }
 
@@ -103,27 +106,50 @@ impl Socket {
         let mut packet = [0; 64];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
-        let got = loop {
-            let parts = &mut [IoSliceMut::new(&mut packet)];
-            match net::recvmsg(&*self.0, parts, &mut control, RecvFlags::CMSG_CLOEXEC) {
-                // Reported once, ahead of queued packets, if the peer left some of ours unread.
-                Err(Errno::CONNRESET | Errno::INTR) => {}
-                Err(Errno::AGAIN) => return Ok(Received::Nothing),
-                got => break got?,
-            }
+        // The kernel closes descriptors that it cannot deliver, unless the packet is only peeked at.
+        let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::PEEK;
+        let Some(got) = self.receive_packet(&mut packet, &mut control, flags)? else {
+            return Ok(Received::Nothing);
         };
-        if got.flags.contains(ReturnFlags::CTRUNC) {
-            return Err(io::Error::other("no descriptor is free; raise `ulimit -n`"));
-        }
-        let fds = control.drain().flat_map(|message| match message {
+        let fds = Vec::from_iter(control.drain().flat_map(|message| match message {
             RecvAncillaryMessage::ScmRights(fds) => fds.collect(),
             _ => Vec::new(),
-        });
+        }));
         if got.bytes == 0 {
             return Ok(Received::End);
         }
-        let note = Note::parse(&packet[..got.bytes], fds);
+        let packet = &packet[..got.bytes];
+        let is_cut = got.flags.contains(ReturnFlags::CTRUNC);
+        let whole = |count| Note::parse(packet, std::iter::repeat_n((), count));
+        if is_cut && let Some(note) = (fds.len() + 1..=2).find_map(whole) {
+            return Ok(Received::NoRoom(note));
+        }
+        self.skip()?;
+        let note = Note::parse(packet, fds.into_iter());
         note.map(Received::Note).ok_or_else(|| io::Error::other("a malformed packet arrived"))
+    }
+
+    /// Discards the next packet and its descriptors. Gives `None` if there is none yet, and false at
+    /// the socket's end.
+    pub fn skip(&self) -> io::Result<Option<bool>> {
+        let control = &mut RecvAncillaryBuffer::default();
+        Ok(self.receive_packet(&mut [0], control, RecvFlags::empty())?.map(|got| got.bytes > 0))
+    }
+
+    fn receive_packet(
+        &self,
+        packet: &mut [u8],
+        control: &mut RecvAncillaryBuffer<'_>,
+        flags: RecvFlags,
+    ) -> io::Result<Option<RecvMsg>> {
+        loop {
+            match net::recvmsg(&*self.0, &mut [IoSliceMut::new(packet)], control, flags) {
+                // Reported once, ahead of queued packets, if the peer left some of ours unread.
+                Err(Errno::CONNRESET | Errno::INTR) => {}
+                Err(Errno::AGAIN) => return Ok(None),
+                got => return Ok(Some(got?)),
+            }
+        }
     }
 
     /// The peer sees `End`; we can still see its own.

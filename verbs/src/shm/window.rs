@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU64;
 
 use tensorlane_base::Result;
 use tensorlane_os::{Mapping, SharedMemory};
-use tensorlane_tensor::{Buffer, Memory};
+use tensorlane_tensor::{Buffer, Memory, SharedBytes};
 
 use crate::Span;
 
@@ -49,7 +49,7 @@ impl<const N: usize> Deref for Words<N> {
 /// A peer's region, mapped read-only.
 ///
 /// Its bytes hold still only where the peer has something on offer to us, and only until we release
-/// it or drop the fence. Callers ask for no other ranges.
+/// it or drop the fence.
 pub struct Window {
     mapping: Mapping,
     _fence: Arc<dyn Send + Sync>,
@@ -63,17 +63,19 @@ impl Window {
 
     /// The bytes of `span`, after checking that they lie in the region.
     #[inline]
-    pub fn get(&self, span: Span) -> Result<&[u8]> {
-        let (region, Span { offset, len, .. }) = (self.mapping.bytes(), span);
-        span.within(region.len())?;
-        // SAFETY: the range is inside a mapping that cannot shrink and lives as long as `self`.
-        // Its owner does not write to bytes that are on offer.
-        Ok(unsafe { std::slice::from_raw_parts(region.cast::<u8>().as_ptr().add(offset), len) })
+    pub fn get(&self, span: Span) -> Result<SharedBytes<'_>> {
+        // SAFETY: the mapping cannot shrink, and lives as long as `self`.
+        let region = unsafe { SharedBytes::new(self.mapping.bytes()) };
+        Ok(region.part(span.within(region.len())?))
     }
 
     /// As `get`, in a buffer that keeps the mapping.
-    pub fn view(self: &Arc<Self>, span: Span) -> Result<Buffer> {
-        Ok(Buffer::new(View { bytes: self.get(span)?.into(), window: self.clone() }))
+    ///
+    /// # Safety
+    ///
+    /// As for [`Provider::view`](crate::Provider::view).
+    pub unsafe fn view(self: &Arc<Self>, span: Span) -> Result<Buffer> {
+        Ok(Buffer::new(View { bytes: self.get(span)?.as_ptr(), window: self.clone() }))
     }
 }
 

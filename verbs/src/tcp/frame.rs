@@ -84,9 +84,20 @@ impl<'a> Frame<'a> {
             }
             Self::Answer(bytes) => (ANSWER, 0, &[], bytes),
         };
-        let lengths = (body.len() as u64) << 16 | (bytes.len() as u64) << 32;
-        write([&(u64::from(kind) | u64::from(way) << 8 | lengths).to_le_bytes(), body, bytes])
+        write([&head(kind, way, body.len(), bytes.len()), body, bytes])
     }
+}
+
+/// What goes before the `len` bytes of an answer.
+#[inline]
+pub fn answer_head(len: usize) -> [u8; HEAD] {
+    head(ANSWER, 0, 0, len)
+}
+
+#[inline]
+fn head(kind: u8, way: u8, len: usize, extra: usize) -> [u8; HEAD] {
+    let lengths = (len as u64) << 16 | (extra as u64) << 32;
+    (u64::from(kind) | u64::from(way) << 8 | lengths).to_le_bytes()
 }
 
 /// Panics unless every frame that `bytes` holds is within its limits and is written back the same.

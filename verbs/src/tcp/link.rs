@@ -1,7 +1,7 @@
 //! A connection that has been made: frames in and out, and answering the peer's reads.
 
 use std::collections::VecDeque;
-use std::io::{IoSlice, IoSliceMut};
+use std::io::IoSliceMut;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,8 +9,9 @@ use std::time::Duration;
 use foldhash::HashSet;
 use smallvec::SmallVec;
 use tensorlane_base::{Error, Result, ensure};
+use tensorlane_tensor::SharedBytes;
 
-use super::frame::{Frame, MAX_FRAME, SMALL, WAYS, Way};
+use super::frame::{Frame, MAX_FRAME, SMALL, WAYS, Way, answer_head};
 use super::reads::Reads;
 use super::stream::Stream;
 use super::{Common, DEPTH, GATHER, SLICE};
@@ -84,23 +85,26 @@ impl Link {
     /// Says false, having sent nothing, if there is no room.
     #[inline]
     pub fn send(&mut self, frame: Frame<'_>) -> bool {
+        frame.emit(|parts| self.send_parts(&parts.map(SharedBytes::from)))
+    }
+
+    #[inline]
+    fn send_parts(&mut self, parts: &[SharedBytes<'_>]) -> bool {
         if self.unsent.len() >= SMALL || self.is_ending() {
             return false;
         }
-        frame.emit(|parts| {
-            let mut written = 0;
-            let is_long = parts.iter().map(|part| part.len()).sum::<usize>() > COPIED;
-            if is_long && self.unsent.is_empty() && self.quick.is_writable() {
-                match self.quick.write(&parts.map(IoSlice::new)) {
-                    Ok(len) => written = len,
-                    Err(error) => self.hang_up(error),
-                }
+        let mut written = 0;
+        let is_long = parts.iter().map(|part| part.len()).sum::<usize>() > COPIED;
+        if is_long && self.unsent.is_empty() && self.quick.is_writable() {
+            match self.quick.write(parts) {
+                Ok(len) => written = len,
+                Err(error) => self.hang_up(error),
             }
-            for part in parts {
-                self.unsent.extend_from_slice(&part[written.min(part.len())..]);
-                written = written.saturating_sub(part.len());
-            }
-        });
+        }
+        for part in parts {
+            part.part(written.min(part.len())..part.len()).append_to(&mut self.unsent);
+            written = written.saturating_sub(part.len());
+        }
         self.flush();
         !self.is_ending()
     }
@@ -123,7 +127,7 @@ impl Link {
     fn flush(&mut self) -> bool {
         let before = self.unsent.len();
         while !self.unsent.is_empty() && self.quick.is_writable() && !self.is_ending() {
-            match self.quick.write(&[IoSlice::new(&self.unsent)]) {
+            match self.quick.write(&[SharedBytes::from(&self.unsent)]) {
                 Ok(len) => drop(self.unsent.drain(..len)),
                 Err(error) => self.hang_up(error),
             }
@@ -208,7 +212,8 @@ impl Link {
     fn serve(&mut self, common: &mut Common) -> Result<bool> {
         let mut moved = self.flush();
         while let Some((region, range)) = self.asked[Way::Quick as usize].pop_front() {
-            if !self.send(Frame::Answer(region.asked_for(range.clone()))) {
+            let head = answer_head(range.len());
+            if !self.send_parts(&[SharedBytes::from(&head), region.asked_for(range.clone())]) {
                 self.asked[Way::Quick as usize].push_front((region, range));
                 break;
             }
@@ -229,7 +234,7 @@ impl Link {
         let parts = asked.iter().take(GATHER).map_while(|(region, range)| {
             let len = range.len().min(room);
             room -= len;
-            (len > 0).then(|| IoSlice::new(region.asked_for(range.start..range.start + len)))
+            (len > 0).then(|| region.asked_for(range.start..range.start + len))
         });
         let written = self.bulk.write(&parts.collect::<SmallVec<[_; 4]>>())?;
         let mut left = written;

@@ -1,15 +1,16 @@
 //! One non-blocking socket, and what epoll has last said of it.
 #![allow(unsafe_code)]
 
-use std::io::{self, IoSlice, IoSliceMut, Read};
+use std::io::{self, IoSliceMut, Read};
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use mio::event::Event;
 use mio::net::TcpStream;
-use rustix::net::{SendAncillaryBuffer, SendFlags, send, sendmsg};
+use smallvec::SmallVec;
 use tensorlane_base::{Error, Result, ensure, error};
 use tensorlane_os::Private;
+use tensorlane_tensor::SharedBytes;
 
 pub struct Stream {
     pub socket: Private<TcpStream>,
@@ -73,13 +74,30 @@ impl Stream {
 
     /// Writes as much of `parts` as there is room for.
     #[inline]
-    pub fn write(&mut self, parts: &[IoSlice<'_>]) -> Result<usize> {
-        let (socket, flags) = (&*self.socket, SendFlags::NOSIGNAL);
+    pub fn write(&mut self, parts: &[SharedBytes<'_>]) -> Result<usize> {
+        let fd = self.socket.as_raw_fd();
         let written = match parts {
-            [only] => send(socket, only, flags),
-            _ => sendmsg(socket, parts, &mut SendAncillaryBuffer::default(), flags),
+            // SAFETY: the kernel only reads the bytes, and only during the call.
+            [only] => unsafe {
+                libc::send(fd, only.as_ptr().cast().as_ptr(), only.len(), libc::MSG_NOSIGNAL)
+            },
+            _ => {
+                let vector = |part: &SharedBytes<'_>| libc::iovec {
+                    iov_base: part.as_ptr().cast().as_ptr(),
+                    iov_len: part.len(),
+                };
+                let mut vectors: SmallVec<[_; 4]> = parts.iter().map(vector).collect();
+                // SAFETY: as above, and zeros are a header with no address and no control data.
+                unsafe {
+                    let mut header: libc::msghdr = std::mem::zeroed();
+                    header.msg_iov = vectors.as_mut_ptr();
+                    header.msg_iovlen = vectors.len() as _;
+                    libc::sendmsg(fd, &header, libc::MSG_NOSIGNAL)
+                }
+            }
         };
-        let written = none_if_blocked(written.map_err(Into::into))?;
+        let written = usize::try_from(written).map_err(|_| io::Error::last_os_error());
+        let written = none_if_blocked(written)?;
         (self.writable, self.in_doubt) = (written.is_some(), true);
         Ok(written.unwrap_or(0))
     }
@@ -129,7 +147,11 @@ pub fn none_if_blocked<T>(result: io::Result<T>) -> Result<Option<T>> {
     }
 }
 
+/// The error for a failed call on a socket. A limit of this process is no fault of the peer's.
 #[cold]
 pub fn broken(cause: io::Error) -> Error {
-    error!(Unavailable, "{cause}")
+    match cause.kind() {
+        io::ErrorKind::QuotaExceeded => cause.into(),
+        _ => error!(Unavailable, "{cause}"),
+    }
 }

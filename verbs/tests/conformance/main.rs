@@ -162,9 +162,13 @@ fn disconnecting_returns_destinations_and_fences_both_ends(make: Make) {
 fn a_view_holds_off_the_fence(make: Make) {
     let (mut a, mut b) = pair(make, ANY_SIZE);
     let (source, span) = offer(&mut a, &mut b, 4096);
-    let view = b.provider.view(0, span).map(Result::unwrap);
-    assert_eq!(b.provider.peek(0, span), view.as_deref());
-    assert_eq!(b.provider.peek(0, Span { offset: 1, ..span }), None);
+    // SAFETY: the source is not written again.
+    #[allow(unsafe_code)]
+    let view = unsafe { b.provider.view(0, span) }.map(Result::unwrap);
+    let mut peeked = Vec::new();
+    b.provider.peek(0, span).inspect(|bytes| bytes.append_to(&mut peeked));
+    assert_eq!(peeked, view.as_deref().unwrap_or_default());
+    assert!(b.provider.peek(0, Span { offset: 1, ..span }).is_none());
     drop(b);
     a.provider.disconnect(1);
     if let Some(view) = view {

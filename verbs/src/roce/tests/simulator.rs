@@ -190,7 +190,9 @@ impl Simulator {
         let posted = &mut self.nodes[rank].links[peer].posted;
         let count = 1 + posted.iter().position(|it| it.0 == id).expect("it is done twice");
         for [from, offset, len] in posted.drain(..count).flat_map(|it| it.1).collect::<Vec<_>>() {
-            let landed = self.nodes[rank].links[peer].destination.asked_for(offset..offset + len);
+            let mut landed = vec![0; len];
+            let destination = &self.nodes[rank].links[peer].destination;
+            destination.asked_for(offset..offset + len).copy_to(&mut landed);
             assert!(*landed == self.nodes[peer].source[from..from + len], "wrong bytes");
         }
     }

@@ -1,0 +1,131 @@
+//! Bytes that may be written while we copy them.
+//!
+//! A `&[u8]` promises the compiler that its bytes stand still. Nobody can promise that of a range that
+//! a peer has named: a late request can be for memory that has been reused, and a neighbour can write
+//! to what it has offered. Such bytes are only ever read by code that the compiler cannot see into,
+//! which is the kernel, a device or the C library's `memcpy`. A copy may be torn, and is then stable.
+#![allow(unsafe_code)]
+
+use std::cell::UnsafeCell;
+use std::ffi::c_void;
+use std::hint::black_box;
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::ptr::NonNull;
+
+use crate::copy::{PIECE, is_slow_whole};
+
+/// Borrowed bytes that another thread, process or device may be writing. They can only be copied.
+#[derive(Clone, Copy)]
+pub struct SharedBytes<'a> {
+    bytes: NonNull<[u8]>,
+    borrow: PhantomData<&'a UnsafeCell<[u8]>>,
+}
+
+impl<'a> SharedBytes<'a> {
+    /// # Safety
+    ///
+    /// `bytes` must be initialised, and stay mapped and readable for `'a`.
+    #[inline]
+    pub unsafe fn new(bytes: NonNull<[u8]>) -> Self {
+        Self { bytes, borrow: PhantomData }
+    }
+
+    /// The number of bytes.
+    #[inline]
+    pub fn len(self) -> usize {
+        self.bytes.len()
+    }
+
+    /// Whether there are none.
+    #[inline]
+    pub fn is_empty(self) -> bool {
+        self.bytes.is_empty()
+    }
+
+    /// The bytes, for the kernel or a device to read.
+    #[inline]
+    pub fn as_ptr(self) -> NonNull<[u8]> {
+        self.bytes
+    }
+
+    /// Some of them.
+    ///
+    /// # Panics
+    ///
+    /// If `range` does not fit.
+    #[inline]
+    pub fn part(self, range: Range<usize>) -> Self {
+        assert!(range.start <= range.end && range.end <= self.len());
+        // SAFETY: the range lies within the bytes.
+        let start = unsafe { self.bytes.cast::<u8>().add(range.start) };
+        Self { bytes: NonNull::slice_from_raw_parts(start, range.len()), ..self }
+    }
+
+    /// As [`copy_bytes`](crate::copy_bytes).
+    ///
+    /// # Panics
+    ///
+    /// If `into` has another length.
+    #[inline]
+    pub fn copy_to(self, into: &mut [u8]) {
+        assert_eq!(into.len(), self.len());
+        if is_slow_whole(into.as_ptr(), self.bytes.cast().as_ptr(), self.len()) {
+            return self.copy_in_pieces(into);
+        }
+        // SAFETY: `into` has the same length.
+        unsafe { self.copy_to_raw(into.as_mut_ptr()) }
+    }
+
+    #[inline(never)]
+    fn copy_in_pieces(self, into: &mut [u8]) {
+        for (to, start) in into.chunks_mut(PIECE).zip((0..).step_by(PIECE)) {
+            // SAFETY: the part has the length of `to`.
+            unsafe { self.part(start..start + to.len()).copy_to_raw(to.as_mut_ptr()) }
+        }
+    }
+
+    /// Adds a copy to the end of `out`.
+    #[inline]
+    pub fn append_to(self, out: &mut Vec<u8>) {
+        if self.is_empty() {
+            return;
+        }
+        out.reserve(self.len());
+        // SAFETY: there is room for the bytes, and they are written before the length counts them.
+        unsafe {
+            self.copy_to_raw(out.as_mut_ptr().add(out.len()));
+            out.set_len(out.len() + self.len());
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `into` must be ours alone to write for `len` bytes.
+    #[inline]
+    unsafe fn copy_to_raw(self, into: *mut u8) {
+        type Memcpy = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
+        // A call that the compiler knew for `memcpy` could become reads of the source, later or twice.
+        let memcpy = black_box(libc::memcpy as Memcpy);
+        // SAFETY: the source is readable, and by the caller's promise lies apart from the destination.
+        unsafe { memcpy(into.cast(), self.bytes.cast().as_ptr(), self.len()) };
+    }
+
+    /// The bytes in place.
+    ///
+    /// # Safety
+    ///
+    /// Nothing may write to them while the result is in use.
+    #[inline]
+    pub unsafe fn assume_unchanging(self) -> &'a [u8] {
+        // SAFETY: they are valid for `'a`, and the caller promises the rest.
+        unsafe { self.bytes.as_ref() }
+    }
+}
+
+impl<'a, T: AsRef<[u8]> + ?Sized> From<&'a T> for SharedBytes<'a> {
+    #[inline]
+    fn from(bytes: &'a T) -> Self {
+        Self { bytes: NonNull::from(bytes.as_ref()), borrow: PhantomData }
+    }
+}
