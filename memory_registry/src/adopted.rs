@@ -1,7 +1,6 @@
 //! Regions made of callers' own memory.
 #![allow(unsafe_code)]
 
-use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -10,15 +9,6 @@ use tensorlane_tensor::{BufferMut, Memory, Place};
 use tensorlane_verbs::Region;
 
 use crate::Arena;
-
-#[derive(Default)]
-pub struct Adoptions {
-    pub live: BTreeMap<u64, Arc<Region>>,
-    /// Their buffers have gone. Dropping one runs the caller's code, so it is left to a thread that
-    /// holds no lock, for as long as there is one.
-    pub disowned: Vec<Arc<Region>>,
-    pub closed: bool,
-}
 
 struct Adopted(ManuallyDrop<(Arc<Region>, Arena)>);
 
@@ -47,9 +37,8 @@ impl Drop for Adopted {
         let mut pool = arena.pool.lock();
         pool.adoptions.live.remove(&region.id());
         if !pool.adoptions.closed {
-            pool.retired.push(region.id());
+            pool.retire(region.id());
             pool.adoptions.disowned.push(region);
-            arena.on_retire.wake_by_ref();
         }
     }
 }

@@ -20,9 +20,8 @@ impl Drop for Annex {
         let Some(arena) = self.0.upgrade().filter(|it| !it.origin.is_inherited()) else { return };
         let mut pool = arena.pool.lock();
         let region = pool.annexes.remove(&self.1);
-        pool.retired.push(self.1);
+        pool.retire(self.1);
         drop((pool, region));
-        arena.on_retire.wake_by_ref();
     }
 }
 
@@ -34,9 +33,11 @@ impl Arena {
 
     /// An arena with the same limit, whose memory `gpu` has pinned and peers can read as this one's.
     pub fn pinned(&self, gpu: &Arc<Gpu>) -> Self {
-        let (limit, node) = (self.usage().limit, self.0.pool.lock().node);
-        let (pinned, main, gpu) =
-            (Self::new(Some(limit), node, Waker::noop().clone()), self.clone(), gpu.clone());
+        let pool = self.0.pool.lock();
+        let pinned = Self::new(pool.limit.clone(), pool.node, Waker::noop().clone());
+        drop(pool);
+        let main = self.clone();
+        let gpu = gpu.clone();
         pinned.0.pool.lock().on_growth = Some(Box::new(move |region| {
             let bytes = region.bytes();
             // Pinned pages can no longer be merged.

@@ -1,7 +1,6 @@
-//! Chunks, the blocks carved from them, and the limit on both.
+//! The allocator, and the blocks that it gives out.
 #![allow(unsafe_code)]
 
-use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -10,42 +9,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
 use parking_lot::Mutex;
-use tensorlane_base::settings::{ARENA_LIMIT, show_bytes};
-use tensorlane_base::{Result, ensure, error};
-use tensorlane_os::{HUGE_PAGE, Origin};
+use tensorlane_base::{Result, ensure};
+use tensorlane_os::{Birth, Origin};
 use tensorlane_tensor::{Allocator, BufferMut, Memory, Place};
 use tensorlane_verbs::Region;
 
-use crate::adopted::Adoptions;
-use crate::classes::{Classes, block_size};
-use crate::rest::{LARGEST_RESTING, Resting};
-use crate::space::FreeSpace;
-
-/// An arena with this many of the smallest chunks adds no other for the sake of resting blocks.
-const CHUNKS_FOR_REST: usize = 3;
-
-/// How much registered memory a rank has. All figures but the counts are in bytes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct MemoryUsage {
-    /// Held by tensors, including those that a peer has yet to release.
-    pub in_use: usize,
-    /// The most that was ever in use.
-    pub peak: usize,
-    /// In chunks, whether in use or kept for reuse.
-    pub reserved: usize,
-    /// The part of `reserved` that the kernel has backed with huge pages.
-    #[doc(hidden)]
-    pub huge: usize,
-    /// The most that may be reserved.
-    pub limit: usize,
-    /// The number of chunks.
-    #[doc(hidden)]
-    pub chunks: usize,
-    /// The number of chunks ever made. It stands still once a program is warm.
-    #[doc(hidden)]
-    pub chunks_made: usize,
-}
+use crate::classes::block_size;
+use crate::limit::Limit;
+use crate::pool::{Extent, MemoryUsage, Pool};
 
 /// A kind of region.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,89 +27,34 @@ pub enum Home {
     Adopted,
 }
 
-/// Is shown each new chunk, and gives what to keep for as long as the chunk.
-pub(crate) type OnGrowth = Box<dyn Fn(&Arc<Region>) -> Result<Box<dyn Send>> + Send>;
-
 /// An allocator of registered memory. Clones share it, and its buffers may outlive them all.
 #[derive(Clone)]
 pub struct Arena(pub(crate) Arc<Shared>);
 
 pub(crate) struct Shared {
     pub origin: Origin,
-    pub on_retire: Waker,
     pub pool: Mutex<Pool>,
 }
 
-pub(crate) struct Pool {
-    pub adoptions: Adoptions,
-    /// The regions of the arenas that lend this one their memory.
-    pub annexes: BTreeMap<u64, Arc<Region>>,
-    pub on_growth: Option<OnGrowth>,
-    chunks: BTreeMap<u64, Chunk>,
-    classes: Classes<Extent>,
-    resting: Resting<Extent>,
-    space: FreeSpace,
-    pub retired: Vec<u64>,
-    usage: MemoryUsage,
-    pub node: Option<usize>,
-}
-
-struct Chunk {
-    _kept: Option<Box<dyn Send>>,
-    region: Arc<Region>,
-    /// Blocks are carved from the front, and the pages before this have been asked for.
-    committed: usize,
-    huge: usize,
-}
-
-/// A range of a chunk that is not in the free space.
-#[derive(Clone, Copy)]
-struct Extent {
-    place: Place,
-    start: NonNull<u8>,
-    size: usize,
-}
-
-// SAFETY: an extent only names memory; a `Block` decides who may touch it.
-unsafe impl Send for Extent {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for Extent {}
-
 impl Arena {
-    /// An empty arena that may grow to `limit` bytes, or else to the size of the machine's memory.
-    /// Its pages come from the NUMA node `node`, if one is given.
-    /// It wakes `on_retire` when [`take_retired`](Self::take_retired) has something to give.
-    pub fn new(limit: Option<usize>, node: Option<usize>, on_retire: Waker) -> Self {
-        let machine = || {
-            let info = rustix::system::sysinfo();
-            info.totalram as usize * info.mem_unit as usize
-        };
-        let pool = Pool {
-            adoptions: Adoptions::default(),
-            annexes: BTreeMap::new(),
-            on_growth: None,
-            chunks: BTreeMap::new(),
-            classes: Classes::new(),
-            resting: Resting::new(),
-            space: FreeSpace::default(),
-            retired: Vec::new(),
-            node,
-            usage: MemoryUsage { limit: limit.unwrap_or_else(machine), ..Default::default() },
-        };
-        Self(Arc::new(Shared { origin: Origin::here(), on_retire, pool: Mutex::new(pool) }))
+    /// An empty arena that may grow to `limit`. Its pages come from the NUMA node `node`, if one is
+    /// given. It wakes `on_retire` when [`take_retired`](Self::take_retired) has something to give.
+    pub fn new(limit: impl Into<Limit>, node: Option<usize>, on_retire: Waker) -> Self {
+        let pool = Mutex::new(Pool::new(limit.into(), node, on_retire));
+        Self(Arc::new(Shared { origin: Origin::here(), pool }))
     }
 
     /// The region with this id, if it is this arena's.
     pub fn region(&self, id: u64) -> Option<Arc<Region>> {
         let pool = self.0.pool.lock();
-        let own = pool.chunks.get(&id).map(|chunk| &chunk.region);
-        own.or(pool.adoptions.live.get(&id)).or(pool.annexes.get(&id)).cloned()
+        pool.chunk(id).or(pool.adoptions.live.get(&id)).or(pool.annexes.get(&id)).cloned()
     }
 
     /// Which kind of this arena's regions `place` is in, if any.
     pub fn home(&self, place: Option<Place>) -> Option<Home> {
-        let (region, pool) = (place?.region, self.0.pool.lock());
-        if pool.chunks.contains_key(&region) || pool.annexes.contains_key(&region) {
+        let region = place?.region;
+        let pool = self.0.pool.lock();
+        if pool.chunk(region).is_some() || pool.annexes.contains_key(&region) {
             return Some(Home::Chunk);
         }
         pool.adoptions.live.contains_key(&region).then_some(Home::Adopted)
@@ -151,7 +67,21 @@ impl Arena {
 
     /// The present figures; all zero in a forked child.
     pub fn usage(&self) -> MemoryUsage {
-        if self.0.origin.is_inherited() { MemoryUsage::default() } else { self.0.pool.lock().usage }
+        if self.0.origin.is_inherited() {
+            return MemoryUsage::default();
+        }
+        self.0.pool.lock().usage()
+    }
+
+    /// Gives up the empty chunks now, each other one as it empties, and the waker. Call it once the
+    /// providers have gone.
+    ///
+    /// From now on no block is reused, so one may be freed while a peer or a forked child still reads
+    /// it. Each later allocation gets a chunk of its own.
+    pub fn close(&self) {
+        if !self.0.origin.is_inherited() {
+            self.0.pool.lock().close();
+        }
     }
 }
 
@@ -159,144 +89,28 @@ impl Allocator for Arena {
     fn allocate(&self, len: usize) -> Result<BufferMut> {
         let forked = self.0.origin.is_inherited();
         ensure!(!forked, FailedPrecondition, "a forked child cannot use its parent's job");
-        let size = block_size(len).unwrap_or(usize::MAX);
-        let mut pool = self.0.pool.lock();
-        let extent = match pool.classes.pop(size) {
-            Some(extent) => extent,
-            None => pool.carve(size, &self.0.on_retire)?,
-        };
-        pool.usage.in_use += size;
-        pool.usage.peak = pool.usage.peak.max(pool.usage.in_use);
-        let arena = ManuallyDrop::new(self.0.clone());
-        Ok(BufferMut::owning(Block { extent, len, is_shared: AtomicBool::new(false), arena }))
-    }
-}
-
-impl Pool {
-    fn carve(&mut self, size: usize, on_retire: &Waker) -> Result<Extent> {
-        let is_beside_rest = size <= LARGEST_RESTING && !self.resting.is_empty();
-        let found =
-            if is_beside_rest { self.take_beside_rest(size) } else { self.space.take(size) };
-        let found = found.or_else(|| {
-            self.free_classes();
-            while let Some(extent) = self.resting.pop() {
-                self.space.give(extent.place, extent.size);
-            }
-            self.space.take(size)
-        });
-        let place = match found {
-            Some(place) => place,
-            None => self.grow(size, on_retire)?,
-        };
-        let chunk = self.chunks.get_mut(&place.region).expect("free space lies in a chunk");
-        let end = (place.offset + size).next_multiple_of(HUGE_PAGE);
-        if end > chunk.committed {
-            if chunk.region.shared().is_some_and(|it| it.make_huge(chunk.committed..end)) {
-                chunk.huge += end - chunk.committed;
-                self.usage.huge += end - chunk.committed;
-            }
-            chunk.committed = end;
-        }
-        // SAFETY: free space lies within its chunk.
-        let start = unsafe { chunk.region.bytes().cast().add(place.offset) };
-        Ok(Extent { place, start, size })
-    }
-
-    /// Rest is worth a few small chunks. It is not worth a large range, where one small tensor that
-    /// lives long would keep the whole chunk from being given up.
-    fn take_beside_rest(&mut self, size: usize) -> Option<Place> {
-        if let Some(place) = self.space.take_within(size, HUGE_PAGE) {
-            return Some(place);
-        }
-        self.free_classes();
-        self.space.take_within(size, HUGE_PAGE).or_else(|| self.grow_for_rest(size))
-    }
-
-    fn grow_for_rest(&mut self, size: usize) -> Option<Place> {
-        let small = self.chunks.values().filter(|it| it.region.bytes().len() == HUGE_PAGE);
-        if small.count() >= CHUNKS_FOR_REST || self.usage.limit - self.usage.reserved < HUGE_PAGE {
-            return None;
-        }
-        self.add_chunk(HUGE_PAGE, size).ok()
-    }
-
-    fn free_classes(&mut self) {
-        self.classes.drain().for_each(|it| self.space.give(it.place, it.size));
-    }
-
-    #[inline]
-    fn recycle(&mut self, extent: Extent) {
-        if let Err(extent) = self.classes.push(extent.size, extent) {
-            self.space.give(extent.place, extent.size);
-        }
-    }
-
-    /// Adds a chunk with `size` bytes taken at its start.
-    fn grow(&mut self, size: usize, on_retire: &Waker) -> Result<Place> {
-        let MemoryUsage { limit, in_use, .. } = self.usage;
-        let needed = size.checked_next_multiple_of(HUGE_PAGE).unwrap_or(usize::MAX);
-        if needed <= limit {
-            self.retire_empty_chunks(on_retire);
-        }
-        let room = (limit - self.usage.reserved) / HUGE_PAGE * HUGE_PAGE;
-        if needed > room {
-            let [size, in_use, limit] = [size, in_use, limit].map(show_bytes);
-            return Err(error!(
-                ResourceExhausted,
-                "no room for {size} of registered memory: {in_use} is in use and the limit is \
-                 {limit}; drop tensors, receive those that were sent, or raise {ARENA_LIMIT}"
-            ));
-        }
-        // Growing by a fraction keeps the number of chunks, and so of descriptors, logarithmic.
-        let len = (self.usage.reserved / 8).next_multiple_of(HUGE_PAGE).clamp(needed, room);
-        self.add_chunk(len, size)
-    }
-
-    fn add_chunk(&mut self, len: usize, size: usize) -> Result<Place> {
-        let region = Arc::new(Region::new(len)?);
-        if let Some((memory, node)) = region.shared().zip(self.node) {
-            // Containers often forbid this. Pages then follow the thread that first touches them.
-            let _ = memory.prefer_node(node);
-        }
-        let _kept = self.on_growth.as_ref().map(|keep| keep(&region)).transpose()?;
-        let place = Place { region: region.id(), offset: 0 };
-        if len > size {
-            self.space.give(Place { offset: size, ..place }, len - size);
-        }
-        self.chunks.insert(region.id(), Chunk { _kept, region, committed: 0, huge: 0 });
-        self.usage.reserved += len;
-        self.usage.chunks += 1;
-        self.usage.chunks_made += 1;
-        Ok(place)
-    }
-
-    /// An empty chunk is kept for reuse until a request comes that it is too small for.
-    fn retire_empty_chunks(&mut self, on_retire: &Waker) {
-        self.chunks.retain(|&id, chunk| {
-            let len = chunk.region.bytes().len();
-            let empty = self.space.take_whole(id, len);
-            if empty {
-                self.usage.reserved -= len;
-                self.usage.huge -= chunk.huge;
-                self.usage.chunks -= 1;
-                // An annex's regions are retired by the arena that it lends them to.
-                self.retired.extend(self.on_growth.is_none().then_some(id));
-                on_retire.wake_by_ref();
-            }
-            !empty
-        });
+        let extent = self.0.pool.lock().take(block_size(len).unwrap_or(usize::MAX))?;
+        Ok(BufferMut::owning(Block {
+            extent,
+            len,
+            birth: Birth::now(),
+            is_shared: AtomicBool::new(false),
+            arena: ManuallyDrop::new(self.clone()),
+        }))
     }
 }
 
 struct Block {
     extent: Extent,
     len: usize,
+    birth: Birth,
     is_shared: AtomicBool,
-    arena: ManuallyDrop<Arc<Shared>>,
+    arena: ManuallyDrop<Arena>,
 }
 
-// SAFETY: an extent is in the free space, in a class, at rest or in one block, never two of these.
-// Its chunk was zeroed, and stays mapped while the arena lives and any of the chunk is taken.
+// SAFETY: an extent is in the free space, in a class, at rest, kept for children or in one block,
+// never two of these. Its chunk was zeroed, and stays mapped while the arena lives and any of the
+// chunk is taken.
 unsafe impl Memory for Block {
     fn bytes(&self) -> NonNull<[u8]> {
         NonNull::slice_from_raw_parts(self.extent.start, self.len)
@@ -313,23 +127,25 @@ unsafe impl Memory for Block {
     fn note_shared(&self) {
         self.is_shared.store(true, Relaxed);
     }
+
+    fn allocator_if_inherited(&self) -> Option<&dyn Allocator> {
+        // In the child itself, writes are private.
+        let is_inherited = self.birth.has_heirs() && !self.arena.0.origin.is_inherited();
+        is_inherited.then_some(&*self.arena)
+    }
 }
 
 impl Drop for Block {
     fn drop(&mut self) {
-        if self.arena.origin.is_inherited() {
+        let forks = self.birth.forks_since();
+        if forks.is_some() && self.arena.0.origin.is_inherited() {
             return;
         }
         // SAFETY: the field is not used again.
-        let arena = unsafe { ManuallyDrop::take(&mut self.arena) };
-        let mut pool = arena.pool.lock();
-        pool.usage.in_use -= self.extent.size;
-        if !*self.is_shared.get_mut() || self.extent.size > LARGEST_RESTING {
-            return pool.recycle(self.extent);
-        }
-        pool.resting.push(self.extent.size, self.extent);
-        while let Some(extent) = pool.resting.pop_rested() {
-            pool.recycle(extent);
+        let Arena(arena) = unsafe { ManuallyDrop::take(&mut self.arena) };
+        match forks.filter(|forks| forks.have_survivors()) {
+            None => arena.pool.lock().give(self.extent, *self.is_shared.get_mut()),
+            Some(forks) => arena.pool.lock().keep_for_children(self.extent, forks),
         }
     }
 }
@@ -337,9 +153,11 @@ impl Drop for Block {
 #[cfg(test)]
 mod tests {
     use tensorlane_base::ErrorKind;
+    use tensorlane_base::settings::ARENA_LIMIT;
     use tensorlane_tensor::Buffer;
 
     use super::*;
+    use crate::pool::CHUNKS_FOR_REST;
 
     const MIB: usize = 1 << 20;
 
@@ -441,6 +259,22 @@ mod tests {
         assert!(arena.region(outgrown).is_none());
         assert!(arena.region(whole.place().unwrap().region).is_some());
         assert_eq!((arena.usage().reserved, arena.usage().peak), (8 * MIB, 8 * MIB));
+    }
+
+    #[test]
+    fn a_closed_arena_keeps_only_chunks_with_tensors_and_reuses_nothing() {
+        let arena = arena(64 * MIB);
+        let [kept, dropped] = [0; 2].map(|_| arena.allocate(4096).unwrap());
+        share(&arena, MIB / 16);
+        drop(arena.allocate(16 * MIB));
+        arena.close();
+        assert_eq!(arena.usage().reserved, 2 * MIB);
+        let old = dropped.place().unwrap();
+        drop(dropped);
+        assert_ne!(arena.allocate(4096).unwrap().place().unwrap().region, old.region);
+        assert_eq!(arena.usage().reserved, 2 * MIB);
+        drop(kept);
+        assert_eq!((arena.usage().reserved, arena.usage().in_use), (0, 0));
     }
 
     #[test]

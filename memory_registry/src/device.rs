@@ -52,6 +52,7 @@ struct Pool {
     cooling: VecDeque<(Mark, Vec<Extent>)>,
     /// Its `in_use` counts what is in `Dropped` too.
     usage: MemoryUsage,
+    is_closed: bool,
 }
 
 impl Pool {
@@ -105,7 +106,12 @@ impl DeviceArena {
         let usage = MemoryUsage { limit: limit.unwrap_or(gpu.memory()?.1), ..Default::default() };
         let (chunks, idle, cooling) = Default::default();
         let dropped = Arc::new(Dropped(Origin::here(), Mutex::default()));
-        Ok(Self { gpu, main, pool: Mutex::new(Pool { chunks, idle, cooling, usage }), dropped })
+        Ok(Self {
+            gpu,
+            main,
+            pool: Mutex::new(Pool { chunks, idle, cooling, usage, is_closed: false }),
+            dropped,
+        })
     }
 
     /// The present figures; all zero in a forked child.
@@ -117,6 +123,20 @@ impl DeviceArena {
         MemoryUsage { in_use: self.in_use(&pool), ..pool.usage }
     }
 
+    /// Lets go of every chunk, so that each is freed with its last buffer. No block is reused from now
+    /// on: each later one is an allocation of its own.
+    pub fn close(&self) {
+        if self.dropped.0.is_inherited() {
+            return;
+        }
+        let mut pool = self.pool.lock();
+        pool.is_closed = true;
+        pool.cooling.clear();
+        pool.chunks.clear();
+        pool.usage.reserved = 0;
+        pool.usage.chunks = 0;
+    }
+
     fn in_use(&self, pool: &Pool) -> usize {
         pool.usage.in_use - self.dropped.1.lock().iter().map(|it| it.1).sum::<usize>()
     }
@@ -126,6 +146,9 @@ impl DeviceArena {
         ensure!(is_ours, FailedPrecondition, "a forked child cannot use its parent's GPU");
         let size = block_size(len).and_then(|it| it.checked_next_multiple_of(ALIGN));
         let (size, mut pool) = (size.unwrap_or(usize::MAX), self.pool.lock());
+        if pool.is_closed {
+            return Allocation::new(&self.gpu, size)?.part(Place { region: 0, offset: 0 }, len, ());
+        }
         let warm = if is_for_kernels { take_size(&mut self.dropped.1.lock(), size) } else { None };
         let place = match warm {
             Some(place) => place,

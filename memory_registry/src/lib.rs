@@ -8,8 +8,12 @@ mod annex;
 mod arena;
 mod classes;
 mod device;
+mod limit;
+mod pool;
 mod rest;
 mod space;
 
-pub use arena::{Arena, Home, MemoryUsage};
+pub use arena::{Arena, Home};
 pub use device::DeviceArena;
+pub use limit::Limit;
+pub use pool::MemoryUsage;

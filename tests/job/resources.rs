@@ -90,3 +90,29 @@ fn a_full_table_or_arena_names_its_setting_and_recovers() {
         world.send(1, "x", Tensor::scalar(-1))
     });
 }
+
+#[test]
+fn a_closed_world_keeps_only_what_its_live_tensors_need() {
+    let job = Job::of(2).define(|| {
+        let descriptors = || fs::read_dir("/proc/self/fd").unwrap().count();
+        let mappings =
+            || fs::read_to_string("/proc/self/maps").unwrap().matches("memfd:tensorlane").count();
+        let before = descriptors();
+        let world = World::join()?;
+        let other = 1 - world.rank();
+        let kept = pattern(&world, 7, 4096);
+        exchange(&world, &[4096, 8 * MIB]);
+        world.publish("x", pattern(&world, 0, 3 * MIB))?;
+        let _pending = world.start_recv(other, "never")?;
+        world.barrier()?;
+        let _lease = world.open(other, "x")?;
+        world.barrier()?;
+        world.clone().close()?;
+        assert_eq!((descriptors(), mappings()), (before + 1, 1));
+        assert_pattern(&kept, 7, 4096);
+        drop(kept);
+        assert_eq!((descriptors(), mappings(), world.memory_usage().reserved), (before, 0, 0));
+        Ok(())
+    });
+    job.spawn_all().finish();
+}

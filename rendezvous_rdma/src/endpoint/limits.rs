@@ -1,8 +1,25 @@
 //! What the limits of the process leave to a rank.
 
 use tensorlane_base::Settings;
+use tensorlane_memory_registry::Limit;
+use tensorlane_os::cgroup::MemoryLimit;
 
-/// The most registered memory for one of a host's ranks, or `None` for the machine's memory.
-pub fn arena_limit(settings: &Settings, _ranks_on_host: usize) -> Option<usize> {
-    settings.arena_limit
+/// A peer takes the cluster's link and, on `shm`, a socket, a ring and a bell; and one more while both
+/// ends dial or a descriptor is passed.
+const DESCRIPTORS_PER_PEER: usize = 5;
+/// For the providers, the threads and the arena's chunks.
+const DESCRIPTORS_PER_RANK: usize = 96;
+
+/// Makes room for the descriptors of a job of `size` ranks. Call it before opening any.
+pub fn raise_descriptor_limit(size: usize) {
+    let need = DESCRIPTORS_PER_RANK + DESCRIPTORS_PER_PEER * size.saturating_sub(1);
+    tensorlane_os::limits::raise_descriptor_limit(need);
+}
+
+/// The most registered memory for one of a host's ranks.
+pub fn arena_limit(settings: &Settings, ranks_on_host: usize) -> Limit {
+    match settings.arena_limit {
+        None => Limit::shared(MemoryLimit::all(), ranks_on_host),
+        given => given.into(),
+    }
 }
