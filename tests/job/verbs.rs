@@ -220,7 +220,7 @@ fn a_low_soft_limit_on_locked_memory_is_raised_and_the_hard_one_costs_only_the_c
 fn a_low_hard_limit_on_locked_memory_gives_limit_need_and_remedy() {
     with_locked_memory(64 << 10, 64 << 10, |world| {
         let words = "the locked-memory limit is 64 KiB, and this rank needs over";
-        let error = fails(world.route(1 - world.rank()), Unavailable, words);
+        let error = fails(world.route(1 - world.rank()), ResourceExhausted, words);
         assert!(error.to_string().contains("ulimit -l unlimited"), "{error}");
         Ok(())
     });

@@ -38,7 +38,7 @@ pub struct Device {
 
 impl Host {
     pub fn examine(settings: &Settings) -> Self {
-        let Survey { devices, obstacle } = Survey::take(settings);
+        let Survey { devices, obstacle, .. } = Survey::take(settings);
         let locked_memory_limit = ibv::locked_memory_limit();
         let mut problems = Vec::new();
         if let (None, Some(limit)) = (&obstacle, locked_memory_limit)

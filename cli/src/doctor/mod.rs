@@ -45,6 +45,8 @@ struct Pair {
     error: Option<String>,
     /// Why each rail that does not work does not.
     broken_rails: Vec<String>,
+    /// Why the transport is slower than what both ends have, if it is.
+    fallback: Option<String>,
     /// If both have a GPU, the path between those, and why it is that one.
     gpu_path: Option<String>,
     gpu_reason: Option<String>,
@@ -134,6 +136,7 @@ fn try_pair(world: &World, endpoint: &Endpoint, owner: Rank) -> Pair {
         reader: world.rank(),
         owner,
         transport: route.as_ref().map(|route| route.transport.to_string()),
+        fallback: route.as_ref().and_then(|route| route.fallback.clone()),
         reason: route.map(|route| route.reason),
         error: read.err().map(|error| error.to_string()),
         broken_rails,

@@ -1,5 +1,7 @@
 //! `doctor`, and asking for `verbs`, on any machine.
 
+use std::process::{Command, Stdio};
+
 use crate::*;
 
 #[test]
@@ -67,4 +69,46 @@ fn faults_that_would_strike_nothing_are_refused() {
     let mut doctor = tensorlane(["doctor", "-n", "1"]);
     doctor.env("TENSORLANE_SOFT_ROCE_FAULTS", "drop=1%");
     fails(&mut doctor, &["TENSORLANE_SOFT_ROCE_FAULTS needs", "TENSORLANE_TRANSPORT=soft-roce"]);
+}
+
+/// Each rank has a host of its own, whose kernel seems to list a device that libibverbs cannot find.
+#[test]
+fn falling_to_tcp_between_hosts_with_rdma_devices_is_a_warning_and_a_problem() {
+    if !skip::is_isolated() {
+        return;
+    }
+    let mut network = network::Network::new();
+    let hosts = [0; 4].map(|_| network.host(1500));
+    let start = |(rank, host): (usize, &network::Host)| {
+        let device = if rank == 3 { "" } else { "mock_0" };
+        let script = format!(
+            "mount -t tmpfs mock /sys/class; mkdir -p /sys/class/infiniband/{device}; exec \"$@\""
+        );
+        let mut command = Command::new("env");
+        command.args(&host.wrapper).args(["unshare", "--mount", "sh", "-ec", &script, "sh"]);
+        command.args([env!("CARGO_BIN_EXE_tensorlane"), "doctor", "--json"]);
+        command.env("TENSORLANE_RANK", rank.to_string()).env("TENSORLANE_SIZE", "4");
+        command.env("TENSORLANE_ADDR", format!("{}:7000", hosts[0].address(0)));
+        command.env("TENSORLANE_SECRET", "a test's secret");
+        command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+    };
+    let ranks = Vec::from_iter(hosts.iter().enumerate().map(start));
+    let outputs = Vec::from_iter(ranks.into_iter().map(|it| it.wait_with_output().unwrap()));
+    let words = "by tcp, though both ends have an RDMA device, because on rank ";
+    for (rank, output) in outputs.iter().enumerate() {
+        let said = String::from_utf8_lossy(&output.stderr);
+        let warnings = said.lines().filter(|it| it.contains("warning: ") && it.contains(words));
+        assert!(output.status.success() && warnings.count() == usize::from(rank < 3), "{said}");
+    }
+    let report: serde_json::Value = serde_json::from_slice(&outputs[0].stdout).unwrap();
+    for pair in report["pairs"].as_array().unwrap() {
+        let have_devices = pair["reader"] != 3 && pair["owner"] != 3;
+        assert!(
+            pair["transport"] == "tcp" && pair["fallback"].is_string() == have_devices,
+            "{pair}"
+        );
+    }
+    let problems = report["problems"].to_string();
+    let names = |rank| problems.contains(&format!("rank {rank} is reached {words}"));
+    assert_eq!([0, 1, 2, 3].map(names), [true, true, true, false], "{problems}");
 }

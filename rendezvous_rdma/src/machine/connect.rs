@@ -4,10 +4,13 @@
 //! cluster's link, says when it has joined its end to the other's, and then whether the lane works.
 //! Either end's refusal moves both to the next. The two ends do the same thing, so it does not
 //! matter who starts or if both do.
+//!
+//! With no lane left, each end says so. One that was stopped by a limit of its process says which, and
+//! the other waits for that word, since all that it saw for itself was a connection that broke.
 
 use serde::{Deserialize, Serialize};
 use tensorlane_base::settings::TRANSPORT;
-use tensorlane_base::{Error, Rank, Report, Result, Transport, error};
+use tensorlane_base::{Error, ErrorKind, Rank, Report, Result, Transport, complain, error};
 
 use super::Machine;
 use super::board::Question;
@@ -20,6 +23,10 @@ pub enum Signal {
     Listening(Protocol),
     Connected(Protocol),
     Refused(Protocol, String),
+    /// The sender has passed over RDMA, though its host has a device.
+    HasDevice,
+    /// The sender has no lane left, with the limit of its process that refused the last, if one did.
+    NoLaneLeft(Option<Report>),
     /// Each with the caller's number for the call.
     Question(u64, Question),
     GivingUp(u64, Question),
@@ -58,6 +65,24 @@ pub struct Route {
     pub transport: Transport,
     /// Why it was chosen, for a person to read.
     pub reason: String,
+    /// If it is slower than one that both ends have: which it is, and why.
+    #[doc(hidden)]
+    pub fallback: Option<String>,
+}
+
+/// What has come of the lanes that were passed over for a peer.
+#[derive(Default)]
+pub struct Refusals {
+    reasons: Vec<String>,
+    /// The limit of this process that refused the latest lane, if one did.
+    our_limit: Option<Error>,
+    we_have_no_lane: bool,
+    /// The peer's `NoLaneLeft`.
+    they_have_no_lane: Option<Option<Report>>,
+    /// Why RDMA was passed over, if this host has a device.
+    why_not_rdma: Option<String>,
+    they_have_device: bool,
+    fallback: Option<String>,
 }
 
 impl Machine {
@@ -80,14 +105,15 @@ impl Machine {
         if peer.stage != Stage::Ready {
             return peer.check().map(|()| None);
         }
-        let mut reasons = match &peer.refusals[..] {
+        let mut reasons = match &peer.refusals.reasons[..] {
             _ if self.config.by_name => vec!["it was asked for by name".into()],
             [] => vec!["it is the first choice, and it connected".into()],
             refusals => refusals.to_vec(),
         };
         let provider = &self.lanes[peer.lane].provider;
         reasons.extend(provider.describe(rank));
-        Ok(Some(Route { transport: provider.transport(), reason: reasons.join("; ") }))
+        let fallback = peer.refusals.fallback.clone();
+        Ok(Some(Route { transport: provider.transport(), reason: reasons.join("; "), fallback }))
     }
 
     /// See [`Provider::troubles`](tensorlane_verbs::Provider::troubles).
@@ -114,9 +140,11 @@ impl Machine {
     fn try_lane(&mut self, rank: Rank, lane: usize) {
         let peer = &mut self.peers[rank];
         let Some(next) = self.lanes.get_mut(lane) else {
-            let why = peer.refusals.join("; ");
-            return self
-                .lose(rank, error!(Unavailable, "no transport reaches rank {rank} ({why})"));
+            peer.stage = Stage::Trying { ours: false, theirs: false };
+            peer.refusals.we_have_no_lane = true;
+            let limit = peer.refusals.our_limit.as_ref().map(Report::from);
+            self.signals.push_back((rank, Signal::NoLaneLeft(limit)));
+            return self.fail_if_unreachable(rank);
         };
         (peer.lane, peer.stage) = (lane, Stage::Trying { ours: false, theirs: false });
         self.tried = self.tried.max(lane + 1);
@@ -128,24 +156,86 @@ impl Machine {
         }
     }
 
-    pub(super) fn refuse(&mut self, rank: Rank, why: &Error) {
-        let protocol = self.lanes[self.peers[rank].lane].protocol;
-        let why = format!("on rank {}, {why}", self.config.rank);
-        self.signals.push_back((rank, Signal::Refused(protocol, why.clone())));
-        self.pass_over(rank, &why);
+    /// Fails `rank` if we have no lane left and know whom to blame.
+    fn fail_if_unreachable(&mut self, rank: Rank) {
+        let refusals = &self.peers[rank].refusals;
+        let limited = |limit: Error, who: Rank| {
+            limit
+                .context(format_args!("cannot connect to rank {rank}: on rank {who}"))
+                .caused_by(who)
+        };
+        let error = match (&refusals.our_limit, &refusals.they_have_no_lane) {
+            _ if !refusals.we_have_no_lane => return,
+            (Some(limit), _) => limited(limit.clone(), self.config.rank),
+            (None, Some(Some(limit))) => limited(limit.clone().into(), rank),
+            (None, Some(None)) => {
+                let why = refusals.reasons.join("; ");
+                error!(Unavailable, "no transport reaches rank {rank} ({why})")
+            }
+            (None, None) => return,
+        };
+        self.lose(rank, error);
     }
 
-    fn pass_over(&mut self, rank: Rank, why: &str) {
-        let lane = self.peers[rank].lane;
-        let provider = &mut self.lanes[lane].provider;
-        provider.disconnect(rank);
-        self.peers[rank].refusals.push(format!("not {}, because {why}", provider.transport()));
-        self.try_lane(rank, lane + 1);
+    /// Names this rank as the cause of a provider's `error`, if that is a limit of this process.
+    pub(super) fn own_if_limit(&self, error: Error) -> Error {
+        match error.kind() {
+            ErrorKind::ResourceExhausted => error.caused_by(self.config.rank),
+            _ => error,
+        }
+    }
+
+    pub(super) fn refuse(&mut self, rank: Rank, why: &Error) {
+        let Some(protocol) = self.trying(rank) else { return };
+        let limit = (why.kind() == ErrorKind::ResourceExhausted).then(|| why.clone());
+        let why = format!("on rank {}, {why}", self.config.rank);
+        self.signals.push_back((rank, Signal::Refused(protocol, why.clone())));
+        self.pass_over(rank, &why, limit);
+    }
+
+    fn pass_over(&mut self, rank: Rank, why: &str, our_limit: Option<Error>) {
+        let peer = &mut self.peers[rank];
+        let lane = &mut self.lanes[peer.lane];
+        lane.provider.disconnect(rank);
+        let refusals = &mut peer.refusals;
+        refusals.reasons.push(format!("not {}, because {why}", lane.provider.transport()));
+        if lane.protocol == Protocol::Shm && our_limit.is_some() {
+            refusals.fallback = Some(format!("by a network and not by shm, because {why}"));
+        }
+        refusals.our_limit = our_limit;
+        if lane.provider.has_device() {
+            refusals.why_not_rdma = Some(why.into());
+            self.signals.push_back((rank, Signal::HasDevice));
+        }
+        let next = peer.lane + 1;
+        self.try_lane(rank, next);
     }
 
     /// The protocol being tried with `rank`.
     fn trying(&self, rank: Rank) -> Option<Protocol> {
-        self.is_negotiating(rank).then(|| self.lanes[self.peers[rank].lane].protocol)
+        let peer = &self.peers[rank];
+        let is_trying = self.is_negotiating(rank) && !peer.refusals.we_have_no_lane;
+        is_trying.then(|| self.lanes[peer.lane].protocol)
+    }
+
+    /// Warns of the first peer that is reached more slowly than both ends allow. One fault usually
+    /// strikes many pairs, so `route` and `doctor` are left to tell of the rest.
+    #[cold]
+    fn announce_fallback(&mut self, rank: Rank) {
+        let refusals = &mut self.peers[rank].refusals;
+        if let Some(why) = refusals.why_not_rdma.as_ref().filter(|_| refusals.they_have_device) {
+            refusals.fallback =
+                Some(format!("by tcp, though both ends have an RDMA device, because {why}"));
+        }
+        if let Some(how) = &refusals.fallback
+            && !std::mem::replace(&mut self.has_warned_of_fallback, true)
+        {
+            let ours = self.config.rank;
+            complain(format_args!(
+                "warning: rank {ours} reaches rank {rank} {how}; `tensorlane doctor` lists all \
+                 such pairs"
+            ));
+        }
     }
 
     fn handle_address(&mut self, rank: Rank, protocol: Protocol, address: &[u8]) {
@@ -155,7 +245,7 @@ impl Machine {
         }
         self.connect(rank);
         while self.trying(rank).is_some_and(|ours| ours < protocol) {
-            self.pass_over(rank, &other(rank));
+            self.pass_over(rank, &other(rank), None);
         }
         if self.trying(rank) == Some(protocol) {
             match self.lanes[self.peers[rank].lane].provider.connect(rank, address) {
@@ -175,7 +265,12 @@ impl Machine {
             Signal::Address(protocol, address) => self.handle_address(rank, protocol, &address),
             Signal::Listening(it) if trying == Some(it) => self.lanes[lane].provider.greet(rank),
             Signal::Connected(it) if trying == Some(it) => self.confirm(rank, false, true),
-            Signal::Refused(it, why) if trying == Some(it) => self.pass_over(rank, &why),
+            Signal::Refused(it, why) if trying == Some(it) => self.pass_over(rank, &why, None),
+            Signal::HasDevice => self.peers[rank].refusals.they_have_device = true,
+            Signal::NoLaneLeft(limit) => {
+                self.peers[rank].refusals.they_have_no_lane = Some(limit);
+                self.fail_if_unreachable(rank);
+            }
             Signal::Question(call, Question::Devices) => {
                 self.signal(rank, Signal::Answer(call, Ok(self.config.description.clone())));
             }
@@ -199,7 +294,7 @@ impl Machine {
     }
 
     pub(super) fn handle_connected(&mut self, rank: Rank, lane: usize) {
-        if self.is_negotiating(rank) && self.peers[rank].lane == lane {
+        if self.trying(rank).is_some() && self.peers[rank].lane == lane {
             self.signals.push_back((rank, Signal::Connected(self.lanes[lane].protocol)));
             self.confirm(rank, true, false);
         }
@@ -213,6 +308,7 @@ impl Machine {
             if ours && theirs {
                 let transport = self.lanes[self.peers[rank].lane].provider.transport();
                 tracing::info!(peer = rank, %transport, "connected");
+                self.announce_fallback(rank);
             }
         }
     }
