@@ -157,7 +157,7 @@ fn workers_that_are_forked_every_epoch_need_no_more_memory_or_descriptors() {
         for epoch in 1..30 {
             let batch = pattern(&world, epoch, 4 * MIB);
             let worker = Checker::fork(1, || is_pattern(&batch, epoch, 4 * MIB));
-            last.replace(worker).map(Checker::finish);
+            last.replace(worker).into_iter().for_each(Checker::finish);
         }
         assert!(descriptors() < before + 16);
         let words = "and 8 MiB is kept until forked children exit";
