@@ -145,6 +145,7 @@ impl std::error::Error for Error {}
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
         use io::ErrorKind as Io;
+        let error = tensorlane_os::limits::explain_open(error);
         let kind = match error.kind() {
             Io::NotFound => ErrorKind::NotFound,
             Io::PermissionDenied => ErrorKind::PermissionDenied,
@@ -156,6 +157,12 @@ impl From<io::Error> for Error {
         };
         Self::new(kind, error)
     }
+}
+
+/// The error for a thread that did not start, with the limit that stopped it.
+#[cold]
+pub fn no_thread(cause: io::Error) -> Error {
+    Error::from(tensorlane_os::limits::explain_thread(cause)).context("cannot start a thread")
 }
 
 /// Says what was being done when a result failed.

@@ -8,7 +8,7 @@ use std::task::Waker;
 use std::thread::{self, ThreadId};
 
 use parking_lot::Mutex;
-use tensorlane_base::{Context, Result, Wait, catching, error, unparker};
+use tensorlane_base::{Result, Wait, catching, error, unparker};
 
 type Work = Box<dyn FnOnce() + Send>;
 
@@ -50,7 +50,7 @@ impl Queue {
             state.worker = Some(
                 builder
                     .spawn(move || queue.work())
-                    .context(|| "cannot start a thread")?
+                    .map_err(tensorlane_base::no_thread)?
                     .thread()
                     .id(),
             );

@@ -19,6 +19,7 @@ mod hosts;
 mod joining;
 mod leaving;
 mod library_sessions;
+mod limits;
 #[path = "../support/network.rs"]
 mod network;
 mod numa;

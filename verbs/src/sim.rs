@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use fastrand::Rng;
 use tensorlane_base::{Rank, Result, Transport, ensure, error};
 use tensorlane_os::Mapping;
-use tensorlane_tensor::Buffer;
+use tensorlane_tensor::{Buffer, BufferMut, SharedBytes};
 
 use crate::shm::window::Window;
 use crate::{Event, MessageBuffer, Proofs, Provider, Read, Region, Span};
@@ -22,6 +22,7 @@ pub struct Network(Arc<Mutex<Wires>>);
 struct Wires {
     rng: Rng,
     depth: usize,
+    is_short_of_memory: bool,
     /// By (owner, other end).
     ends: BTreeMap<(Rank, Rank), End>,
 }
@@ -54,7 +55,17 @@ impl Network {
     /// Wires whose depth and timing come from `seed`.
     pub fn new(seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
-        Self(Arc::new(Mutex::new(Wires { depth: rng.usize(1..8), rng, ends: BTreeMap::new() })))
+        Self(Arc::new(Mutex::new(Wires {
+            depth: rng.usize(1..8),
+            is_short_of_memory: false,
+            rng,
+            ends: BTreeMap::new(),
+        })))
+    }
+
+    /// From now on a read may fail for one of its own process's limits.
+    pub fn run_short_of_memory(&self) {
+        self.lock().is_short_of_memory = true;
     }
 
     /// A rank's provider. Dropping it is that rank's death.
@@ -115,11 +126,14 @@ impl Sim {
         let (peer, read) = &mut self.reads[index];
         let result = match read.segments.last_mut() {
             None => Ok(()),
+            Some(_) if wires.is_short_of_memory && wires.rng.u8(..64) == 0 => {
+                Err(error!(ResourceExhausted, "the peer's region cannot be mapped"))
+            }
             Some(segment) => {
                 let len = wires.rng.usize(segment.from.len.min(1)..=segment.from.len);
                 let piece = Span { len, ..segment.from };
                 let landed = wires.window(self.rank, *peer, piece).and_then(|window| {
-                    read.into[segment.at..][..len].copy_from_slice(window.get(piece)?);
+                    window.get(piece)?.copy_to(&mut read.into[segment.at..][..len]);
                     Ok(())
                 });
                 (segment.at, segment.from.offset) = (segment.at + len, piece.offset + len);
@@ -235,6 +249,11 @@ impl Provider for Sim {
         end.arrived == end.incoming.len()
     }
 
+    fn destination(&mut self, _: Rank, token: usize) -> Option<&mut BufferMut> {
+        let mut reads = self.reads.iter_mut().map(|it| &mut it.1);
+        reads.find(|read| read.token == token).map(|read| &mut read.into)
+    }
+
     fn read(&mut self, peer: Rank, read: Read) -> Result<(), Read> {
         let registered = read.into.place().is_some_and(|at| self.regions.contains_key(&at.region));
         assert!(registered, "a read's destination must be registered");
@@ -245,13 +264,20 @@ impl Provider for Sim {
         Ok(())
     }
 
-    fn view(&mut self, peer: Rank, span: Span) -> Option<Result<Buffer>> {
-        self.traits.views.then(|| self.network.lock().window(self.rank, peer, span)?.view(span))
+    #[allow(unsafe_code)]
+    unsafe fn view(&mut self, peer: Rank, span: Span) -> Option<Result<Buffer>> {
+        let window =
+            self.traits.views.then(|| self.network.lock().window(self.rank, peer, span))?;
+        // SAFETY: the caller's promise is passed on.
+        Some(window.and_then(|window| unsafe { window.view(span) }))
     }
 
-    fn peek(&mut self, peer: Rank, span: Span) -> Option<&[u8]> {
-        self.peeked = self.view(peer, span)?.ok()?.to_vec();
-        Some(&self.peeked)
+    fn peek(&mut self, peer: Rank, span: Span) -> Option<SharedBytes<'_>> {
+        let window =
+            self.traits.views.then(|| self.network.lock().window(self.rank, peer, span))?;
+        self.peeked.clear();
+        window.ok()?.get(span).ok()?.append_to(&mut self.peeked);
+        Some((&self.peeked).into())
     }
 
     fn poll(&mut self, message: &mut MessageBuffer) -> Option<Event> {

@@ -39,6 +39,7 @@ impl Backpressure<'_> {
             return Err(error);
         }
         let patience = PATIENCE.min(endpoint.settings().peer_timeout);
+        let mut wait = self.wait.at_most(patience);
         loop {
             // It is taken first, so that a release during the attempt is not missed.
             let release = endpoint.lock()?.machine.next_release();
@@ -47,13 +48,17 @@ impl Backpressure<'_> {
                 Err(error) => error,
             };
             let Some(release) = release else { return Err(error) };
-            if let Err(ended) = endpoint.lock()?.wait(release, self.wait.at_most(patience)) {
+            if let Err(ended) = wait.check() {
                 return Err(match ended.kind() {
                     ErrorKind::DeadlineExceeded => {
                         error.context(format_args!("the wait for receivers to free memory {ended}"))
                     }
                     _ => ended,
                 });
+            }
+            // Memory that has come free otherwise, as by a child's exit, is found by the last attempt.
+            if endpoint.lock()?.wait(release, wait).is_ok() {
+                wait = self.wait.at_most(patience);
             }
         }
     }

@@ -63,7 +63,13 @@ impl Endpoint {
         // A panic there has been printed already, and the report matters more.
         let _ = self.0.service.lock().take().map(JoinHandle::join);
         self.0.engine.porters.stop();
-        self.opened_gpu().into_iter().for_each(LocalGpu::forget_peers);
+        self.opened_gpu().into_iter().for_each(LocalGpu::close);
+        self.0.arena.close();
+        let mut state = self.0.engine.lock();
+        state.close_descriptors();
+        let offers = state.machine.take_offers();
+        drop(state);
+        drop(offers);
         report
     }
 }

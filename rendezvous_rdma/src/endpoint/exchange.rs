@@ -47,7 +47,9 @@ impl Endpoint {
             drop(state);
             return Err(self.blame(error));
         }
-        Ok(state.take_directly(key, 0, |_, theirs| take(theirs)))
+        // SAFETY: with a limit of 0 the bytes are inline, in this rank's own buffer.
+        #[allow(unsafe_code)]
+        Ok(state.take_directly(key, 0, |_, theirs| take(unsafe { theirs.assume_unchanging() })))
     }
 
     /// Shows `take` the bytes of the next tensor under a step's `key` from each of `awaited`, as they come,

@@ -207,7 +207,12 @@ impl Allocator for Endpoint {
     fn allocate(&self, len: usize) -> Result<BufferMut> {
         self.0.arena.allocate(len).or_else(|_| {
             // Releases may have arrived that nobody has looked at yet.
-            self.lock()?.catch_up();
+            let mut state = self.lock()?;
+            state.catch_up();
+            // A chunk that the arena has just given up counts against the process's limits until the
+            // providers have let go of it too.
+            state.machine.handle_control();
+            drop(state);
             self.0.arena.allocate(len)
         })
     }

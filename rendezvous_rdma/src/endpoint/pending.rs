@@ -61,7 +61,7 @@ impl Endpoint {
     /// Posts a receive.
     pub fn start_recv(&self, key: Key<'_>, take: Take) -> Result<Pending<Tensor>> {
         self.start(key, take.into(), |endpoint, key, outcome, _| {
-            endpoint.tensor_from(key.peer, outcome)
+            endpoint.tensor_under(key, outcome)
         })
     }
 

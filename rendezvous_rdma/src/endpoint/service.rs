@@ -5,7 +5,7 @@
 //! with no call, it arms the providers and drives until the application comes back.
 
 use std::io;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -37,7 +37,7 @@ impl Service {
     pub fn new(engine: Arc<Engine>, arena: Arena) -> io::Result<Self> {
         let poll = Private::open(Poll::new)?;
         let state = engine.lock();
-        for fd in state.machine.control_fds().into_iter().chain([engine.service_bell.as_raw_fd()]) {
+        for fd in state.machine.control_fds().into_iter().chain(state.service_fd()) {
             watch(&poll, fd, CONTROL)?;
         }
         let wake_fds = state.machine.wake_fds();
@@ -123,10 +123,7 @@ fn attend_to_control(state: &mut Locked<'_>) {
         match event {
             Event::Down(rank, error) => state.machine.handle_down(rank, error),
             Event::Message(rank, bytes) => match postcard::from_bytes(&bytes) {
-                Ok(signal) => {
-                    state.machine.handle_signal(rank, signal);
-                    state.machine.tell_of_closing(rank);
-                }
+                Ok(signal) => state.machine.handle_signal(rank, signal),
                 Err(_) => state.machine.drop_peer(rank, error!(Internal, "a signal is malformed")),
             },
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tensorlane_base::{Error, ErrorKind, Rank, Result, Wait, error};
 use tensorlane_memory_registry::Home;
 use tensorlane_tensor::{
-    Allocator, Buffer, BufferMut, DType, Element, Tensor, TensorMut, copy_bytes, raw,
+    Allocator, Buffer, BufferMut, DType, Element, SharedBytes, Tensor, TensorMut, raw,
 };
 use tensorlane_verbs::copy_piece;
 
@@ -196,7 +196,7 @@ impl Endpoint {
         let (limit, mut tensor) = (if let Take::Copy = take { DIRECT_LIMIT } else { 0 }, None);
         state.take_directly(key, limit, |message, bytes| {
             tensor = message.header(bytes.len()).and_then(|Header { dtype, shape }| {
-                let copy = BufferMut::copy_of(&self.0.arena, bytes).ok()?;
+                let copy = BufferMut::copy_of_shared(&self.0.arena, bytes).ok()?;
                 raw::from_parts(dtype, shape, copy.freeze()).ok()
             });
             tensor.is_some()
@@ -206,8 +206,16 @@ impl Endpoint {
         }
         let id = state.machine.receive(key, take.into(), Owner::Caller);
         let (outcome, receipt) = conclude_with(state, key, id, wait, Tenure::Given);
-        let tensor = self.tensor_from(key.peer, outcome);
+        let tensor = self.tensor_under(key, outcome);
         tensor.map(|tensor| (tensor, receipt)).map_err(|error| self.receive_error(key, error))
+    }
+
+    /// As `tensor_from`. A view that the user holds is one that a forked child may read.
+    #[inline]
+    pub(super) fn tensor_under(&self, key: Key<'_>, outcome: Outcome) -> Result<Tensor> {
+        let is_users_view = matches!((&outcome, key.channel), (Outcome::Viewed(..), Channel::User));
+        let tensor = self.tensor_from(key.peer, outcome)?;
+        Ok(if is_users_view { raw::copied_on_fork(tensor) } else { tensor })
     }
 
     /// Puts a tensor of the user's back where it was received from, for the next receive of `name`.
@@ -236,7 +244,7 @@ impl Endpoint {
     ) -> Result<()> {
         wait.check_cancel().map_err(|error| self.receive_error(key, error))?;
         let mut state = self.lock()?;
-        let copy = |message: &Message<'_>, bytes: &[u8]| {
+        let copy = |message: &Message<'_>, bytes: SharedBytes<'_>| {
             message.is(T::DTYPE, into.shape()) && raw::overwrite(into, bytes)
         };
         if state.take_directly(key, DIRECT_LIMIT, copy) {
@@ -258,7 +266,7 @@ impl Endpoint {
         let mut state = self.lock()?;
         let is_taken = state.take_directly(key, DIRECT_LIMIT, |message, bytes| {
             let fits = message.is(dtype, dims) && bytes.len() == into.len();
-            fits.then(|| copy_bytes(into, bytes)).is_some()
+            fits.then(|| bytes.copy_to(into)).is_some()
         });
         Ok(is_taken.then(|| state.machine.direct_receipt(key.peer)))
     }

@@ -102,11 +102,12 @@ impl Machine {
     ) -> Result<Destination, Destination> {
         let from = self.requests.all[id].peer;
         let lane = self.peers[from].lane;
-        if spare.buffer.place().is_none_or(|place| self.register(lane, place.region).is_err()) {
+        if spare.buffer.place().is_none_or(|at| self.register(lane, at.region).is_err()) {
             return Err(spare);
         }
         let waiting = self.peers[from].waiting_reads.iter_mut().find(|read| read.token == id);
-        let landing = waiting.map(|read| &mut read.into);
+        let provider = &mut self.lanes[lane].provider;
+        let landing = waiting.map(|read| &mut read.into).or_else(|| provider.destination(from, id));
         let Some(landing) = landing.filter(|it| it.len() == spare.buffer.len()) else {
             return Err(spare);
         };

@@ -2,8 +2,9 @@
 
 use tensorlane_base::{Error, Rank, Result};
 use tensorlane_memory_registry::Home;
+use tensorlane_tensor::raw;
 
-use super::peer::Stage;
+use super::peer::{Offered, Stage};
 use super::request::{self, Outcome};
 use super::{Machine, Question, Signal, closed};
 use crate::wire::Outgoing;
@@ -14,6 +15,7 @@ impl Machine {
         if std::mem::replace(&mut self.closing, true) {
             return;
         }
+        self.questions.end_all(&closed());
         self.signal(0, Signal::Question(0, Question::Leaving));
         self.wildcards.take_hopeless(|_| true).into_iter().for_each(|id| self.fail(id, closed()));
         self.published.clear();
@@ -29,9 +31,9 @@ impl Machine {
         self.lanes.iter_mut().for_each(|lane| lane.provider.begin_close());
     }
 
-    /// Tells `rank` that this one is closing, if it is and they are connected. Call it after anything
-    /// that may have connected them. If they never are, that rank hears from the cluster.
-    pub fn tell_of_closing(&mut self, rank: Rank) {
+    /// Tells `rank` that this one is closing, if it is and they are connected. If they never are,
+    /// that rank hears from the cluster.
+    pub(super) fn tell_of_closing(&mut self, rank: Rank) {
         let peer = &mut self.peers[rank];
         let is_due = self.closing && (peer.stage == Stage::Ready || !peer.backlog.is_empty());
         if is_due && !std::mem::replace(&mut peer.knows_of_closing, true) {
@@ -73,18 +75,30 @@ impl Machine {
         }
         self.undelivered.report()
     }
+
+    /// Lets go of what is still on offer. Call it once the arena will reuse nothing, and drop the
+    /// result with no lock held.
+    ///
+    /// A peer that has not been fenced off may still read what it was offered. Unmapping a chunk here
+    /// leaves its pages as they are, so only other memory has to be kept for good.
+    pub fn take_offers(&mut self) -> Vec<Offered> {
+        let offers = Vec::from_iter(self.peers.iter_mut().flat_map(|peer| peer.offers.drain()));
+        for offer in &offers {
+            let in_set = offer.set.iter().flat_map(|set| &set.tensors).map(raw::buffer);
+            for buffer in in_set.chain([&offer.buffer]) {
+                buffer.freeze_for_good();
+                if self.arena.home(buffer.place()) != Some(Home::Chunk) {
+                    std::mem::forget(buffer.clone());
+                }
+            }
+            std::mem::forget(offer.gpu.clone());
+        }
+        offers
+    }
 }
 
 impl Drop for Machine {
-    /// A peer that has not been fenced off may still read what it was offered. Nothing allocates from
-    /// the arena any more, and unmapping a chunk here leaves its pages as they are, so only other
-    /// memory has to be kept for good.
     fn drop(&mut self) {
-        for offer in self.peers.iter_mut().flat_map(|peer| peer.offers.drain()) {
-            offer.buffer.freeze_for_good();
-            if offer.gpu.is_some() || self.arena.home(offer.buffer.place()) != Some(Home::Chunk) {
-                std::mem::forget((offer.buffer, offer.gpu));
-            }
-        }
+        self.take_offers();
     }
 }

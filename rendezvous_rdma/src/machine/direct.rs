@@ -6,6 +6,7 @@
 //! it then finds in the table whatever it has missed.
 
 use tensorlane_base::Rank;
+use tensorlane_tensor::SharedBytes;
 use tensorlane_verbs::Span;
 
 use super::Machine;
@@ -55,7 +56,7 @@ impl Machine {
         &mut self,
         key: Key<'_>,
         limit: usize,
-        take: &mut impl FnMut(&Message<'_>, &[u8]) -> bool,
+        take: &mut impl FnMut(&Message<'_>, SharedBytes<'_>) -> bool,
     ) -> Polled {
         self.poll_from(
             |peer| peer == key.peer,
@@ -72,7 +73,7 @@ impl Machine {
         wanted: impl Fn(Rank) -> bool,
         key: Key<'_>,
         limit: usize,
-        mut take: impl FnMut(Rank, &Message<'_>, &[u8]) -> bool,
+        mut take: impl FnMut(Rank, &Message<'_>, SharedBytes<'_>) -> bool,
     ) -> Polled {
         self.poll_with(
             #[inline(always)]
@@ -81,7 +82,7 @@ impl Machine {
                     return false;
                 }
                 let len = match message.body() {
-                    Some(Body::Inline(bytes)) if take(peer, message, bytes) => bytes.len(),
+                    Some(Body::Inline(bytes)) if take(peer, message, bytes.into()) => bytes.len(),
                     Some(Body::Offered(offer, span)) if span.len <= limit && !is_on_gpu(span) => {
                         if !machine
                             .at_hand(peer, span)
@@ -109,17 +110,17 @@ impl Machine {
 
     /// The bytes of the offer that has just come, if they came with it or are mapped here.
     #[inline]
-    fn at_hand(&mut self, owner: Rank, span: Span) -> Option<&[u8]> {
+    fn at_hand(&mut self, owner: Rank, span: Span) -> Option<SharedBytes<'_>> {
         let lane = self.peers[owner].lane;
         if self.lanes[lane].provider.enclosure().len() == span.len {
-            return Some(self.lanes[lane].provider.enclosure());
+            return Some(self.lanes[lane].provider.enclosure().into());
         }
         self.peek(owner, span)
     }
 
     /// Bytes that `owner` has on offer to us, if they are mapped here.
     #[inline]
-    pub fn peek(&mut self, owner: Rank, span: Span) -> Option<&[u8]> {
+    pub fn peek(&mut self, owner: Rank, span: Span) -> Option<SharedBytes<'_>> {
         let lane = self.is_readable(owner).then(|| self.peers[owner].lane)?;
         self.lanes[lane].provider.peek(owner, span)
     }

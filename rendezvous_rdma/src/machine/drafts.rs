@@ -6,7 +6,7 @@
 
 use tensorlane_base::Result;
 use tensorlane_tensor::{Buffer, Place};
-use tensorlane_verbs::{Span, copy_piece};
+use tensorlane_verbs::{Span, copy_shared_piece};
 
 use super::Machine;
 use super::connect::Protocol;
@@ -82,7 +82,7 @@ impl Machine {
             let peer = &mut self.peers[key.peer];
             if peer.exposed.contains(&span.region) {
                 let (gpu, name, request) = Default::default();
-                peer.offers.insert(Offered { buffer, gpu, owed: false, name, request });
+                peer.offers.insert(Offered { buffer, gpu, set: None, owed: false, name, request });
             }
             return Err(error);
         }
@@ -107,7 +107,7 @@ impl Machine {
             && let Some(to) = into.buffer.get_mut(start..start + len)
             && let Some(from) = self.lanes[self.peers[key.peer].lane].provider.peek(key.peer, piece)
         {
-            copy_piece(to, from, total);
+            copy_shared_piece(to, from, total);
             *drafted = Some(Span { len: start + len, ..written });
         }
     }

@@ -91,7 +91,8 @@ impl Machine {
         let (place, flags) = (buffer.place(), ON_GPU | written.as_ref().map_or(0, |_| UNFINISHED));
         let span = Span { region: place.region | flags, offset: place.offset, len: buffer.len() };
         let (gpu, name) = (Some(Arc::new(GpuOffer { buffer, written })), reported(key));
-        let offer = Offered { buffer: Buffer::default(), gpu, owed: true, name, request: None };
+        let offer =
+            Offered { buffer: Buffer::default(), gpu, set: None, owed: true, name, request: None };
         peer.owed += 1;
         let id = peer.offers.insert(offer) as OfferId;
         self.totals.bytes_sent += span.len as u64;

@@ -15,6 +15,7 @@ impl Machine {
             _ => {
                 // The far end of a queue pair that has failed here may notice nothing.
                 self.signals.push_back((rank, Signal::Dropped((&error).into())));
+                let error = self.own_if_limit(error);
                 self.lose(rank, error.context(format_args!("lost rank {rank}")));
             }
         }

@@ -110,6 +110,7 @@ pub struct Machine {
     /// How many of the first lanes have been tried. The rest need no polling.
     tried: usize,
     polls_sockets: bool,
+    has_warned_of_fallback: bool,
     turn: usize,
     peers: Peers,
     pub requests: Requests,
@@ -163,6 +164,7 @@ impl Machine {
             lanes: providers.into_iter().map(lane).collect(),
             tried: 0,
             polls_sockets: false,
+            has_warned_of_fallback: false,
             turn: 0,
             peers: Peers::new(config.size),
             requests: Requests::default(),
@@ -238,10 +240,7 @@ impl Machine {
                     }
                 }
                 Some(Event::Read { token, into, result }) => self.handle_read(token, into, result),
-                Some(Event::Connected { peer }) => {
-                    self.handle_connected(peer, lane);
-                    self.tell_of_closing(peer);
-                }
+                Some(Event::Connected { peer }) => self.handle_connected(peer, lane),
                 Some(Event::Failed { peer, error }) => self.handle_failed(peer, lane, error),
                 Some(Event::Fenced { peer }) => self.handle_fenced(peer, lane),
                 Some(Event::Busy) => {}
@@ -313,6 +312,10 @@ impl Machine {
     pub fn handle_control(&mut self) {
         self.stirred = true;
         self.lanes.iter_mut().for_each(|lane| lane.provider.handle_control());
+        self.deregister_retired();
+    }
+
+    fn deregister_retired(&mut self) {
         for region in self.arena.take_retired() {
             self.peers.iter_mut().for_each(|peer| _ = peer.exposed.remove(&region));
             for lane in &mut self.lanes {

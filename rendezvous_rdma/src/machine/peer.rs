@@ -11,7 +11,9 @@ use tensorlane_base::{Error, Rank, Result, error};
 use tensorlane_tensor::Buffer;
 use tensorlane_verbs::Read;
 
+use super::connect::Refusals;
 use super::gpu::GpuOffer;
+use super::publish::Set;
 use super::request::RequestId;
 use crate::parcel::OfferId;
 use crate::wire::{Names, Notice};
@@ -34,6 +36,8 @@ pub struct Offered {
     pub buffer: Buffer,
     /// What is on offer in place of `buffer`, if anything.
     pub gpu: Option<Arc<GpuOffer>>,
+    /// The tensors that `buffer` lists, if it is a set's manifest.
+    pub set: Option<Arc<Set>>,
     /// Whether closing waits for it: the peer has neither received it nor only leased it.
     pub owed: bool,
     /// Its name, if the user should hear of it never being received.
@@ -53,7 +57,7 @@ pub struct Peer {
     pub stage: Stage,
     pub lane: usize,
     /// Why earlier lanes were passed over.
-    pub refusals: Vec<String>,
+    pub refusals: Refusals,
     /// Why the peer has gone or is going. The first cause is kept.
     pub cause: Option<Error>,
     /// Every item that it will ever send has arrived.

@@ -172,16 +172,16 @@ impl Machine {
             }
         }
         let id = self.offer(key, header.dtype, &header.shape, &buffer, None)?;
-        if let Some(set) = set {
-            self.peers[key.peer].offers[id as usize].buffer = buffer.guarded(set);
-        }
+        self.peers[key.peer].offers[id as usize].set = set;
         Ok(())
     }
 
     /// Leased bytes in place, if they can be mapped here.
+    #[allow(unsafe_code)]
     pub fn view_lease(&mut self, owner: Rank, span: Span) -> Result<Option<Buffer>> {
         self.check_lease(owner)?;
-        self.lanes[self.peers[owner].lane].provider.view(owner, span).transpose()
+        // SAFETY: the caller reads the bytes only while it holds the lease.
+        unsafe { self.lanes[self.peers[owner].lane].provider.view(owner, span) }.transpose()
     }
 
     /// Fails unless `owner` still keeps what it has leased to us.

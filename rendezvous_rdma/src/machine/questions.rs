@@ -52,7 +52,14 @@ impl Questions {
     }
 
     pub fn handle_answer(&mut self, call: u64, answer: Answer) {
-        self.open.entry(call).and_modify(|it| it.answer = Some(answer));
+        self.open.entry(call).and_modify(|it| _ = it.answer.get_or_insert(answer));
+    }
+
+    /// Answers every open call that has no answer yet.
+    pub(super) fn end_all(&mut self, error: &Error) {
+        self.open
+            .values_mut()
+            .for_each(|it| _ = it.answer.get_or_insert_with(|| Err(error.clone())));
     }
 
     /// Ends a call, and gives its answer if it has had one.

@@ -34,7 +34,7 @@ impl Machine {
         // A caller's tensor outside the arena gets a new buffer, which is cheaper than a copy.
         let fresh = match callers {
             Some(place) if self.arena.home(place).is_some() => None,
-            _ => Some(self.arena.allocate(span.len)?),
+            _ => Some(self.allocate(span.len)?),
         };
         let place = fresh.as_ref().map_or(callers.flatten(), BufferMut::place);
         let lane = self.peers[from].lane;
@@ -64,6 +64,16 @@ impl Machine {
             }
         }
         Ok(())
+    }
+
+    /// A chunk that the arena has just given up counts against the process's limits until the
+    /// providers have let go of it too.
+    #[inline]
+    fn allocate(&mut self, len: usize) -> Result<BufferMut> {
+        self.arena.allocate(len).or_else(|_| {
+            self.deregister_retired();
+            self.arena.allocate(len)
+        })
     }
 
     #[inline]

@@ -222,7 +222,10 @@ impl Machine {
             (want, &Body::Offered(offer, span)) => {
                 let provider = &mut self.lanes[self.peers[from].lane].provider;
                 let may_view = matches!(want, Want::View) && !is_on_gpu(span);
-                match may_view.then(|| provider.view(from, span)).flatten() {
+                // SAFETY: the offer is released only when the view drops.
+                #[allow(unsafe_code)]
+                let view = may_view.then(|| unsafe { provider.view(from, span) });
+                match view.flatten() {
                     None => {
                         let source = Source::Offer { offer, span, is_leased: false };
                         return self.read(id, from, header, source, span);

@@ -123,8 +123,14 @@ impl Machine {
         }
         let owed = !matches!(key.channel, Channel::Publish(_));
         peer.owed += usize::from(owed);
-        let offer =
-            Offered { buffer: buffer.clone(), gpu: None, owed, name: reported(key), request };
+        let offer = Offered {
+            buffer: buffer.clone(),
+            gpu: None,
+            set: None,
+            owed,
+            name: reported(key),
+            request,
+        };
         let id = peer.offers.insert(offer) as OfferId;
         let span = Span { region: place.region, offset: place.offset, len: buffer.len() };
         self.totals.bytes_sent += span.len as u64;
@@ -240,7 +246,7 @@ impl Machine {
             match sent {
                 Ok(true) => drop(self.peers[rank].backlog.pop_front()),
                 Ok(false) => break,
-                Err(error) => self.drop_peer(rank, error),
+                Err(error) => self.drop_peer(rank, self.own_if_limit(error)),
             }
             progress = true;
         }

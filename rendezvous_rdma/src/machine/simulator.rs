@@ -105,6 +105,9 @@ struct World {
 impl World {
     fn new(seed: u64) -> Self {
         let (mut rng, networks) = (Rng::with_seed(seed), [Network::new(seed), Network::new(!seed)]);
+        if seed % 4 >= 2 {
+            networks.iter().for_each(Network::run_short_of_memory);
+        }
         let traits = [
             Traits { transport: Transport::Shm, reachable: rng.bool(), views: true },
             Traits { transport: Transport::Tcp, reachable: true, views: false },
@@ -190,8 +193,11 @@ impl World {
     fn receive(&mut self, node: &mut Node, flow: Flow, may_misfit: bool) {
         let mut taken = None;
         if self.rng.bool() && node.machine.may_take_directly(key(flow.0, flow)) {
-            let mut take =
-                |_: &Message<'_>, bytes: &[u8]| taken.replace(count_in(flow, bytes)).is_none();
+            let mut take = |_: &Message<'_>, bytes: tensorlane_tensor::SharedBytes<'_>| {
+                let mut copy = Vec::new();
+                bytes.append_to(&mut copy);
+                taken.replace(count_in(flow, &copy)).is_none()
+            };
             let mut polls =
                 (0..5).map(|_| node.machine.poll_for(key(flow.0, flow), 2000, &mut take));
             polls.find(|&polled| polled != Polled::Idle);
@@ -373,10 +379,7 @@ impl World {
         let news = self.links.entry((other, rank)).or_default().pop_front();
         let heard = news.is_some();
         match news {
-            Some(News::Signal(signal)) => {
-                node.machine.handle_signal(other, signal);
-                node.machine.tell_of_closing(other);
-            }
+            Some(News::Signal(signal)) => node.machine.handle_signal(other, signal),
             Some(News::Down) => node.machine.handle_down(other, error!(Unavailable, "it is down")),
             None => {}
         }

@@ -50,8 +50,10 @@ impl LocalGpu {
         self.paths.counters()
     }
 
-    pub(super) fn forget_peers(&self) {
+    pub(super) fn close(&self) {
         self.paths.clear();
+        self.pinned.close();
+        self.arena.close();
     }
 }
 

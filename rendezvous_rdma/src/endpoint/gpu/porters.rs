@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tensorlane_base::settings::GPU_PATH;
-use tensorlane_base::{Cancel, Context, Error, Result, Transport, Wait, cancel_with};
+use tensorlane_base::{Cancel, Error, Result, Transport, Wait, cancel_with};
 use tensorlane_gpu::GpuBuffer;
 use tensorlane_tensor::{Allocator, Buffer, BufferMut, Heap};
 
@@ -73,7 +73,7 @@ impl Porters {
             let (stopping, (sender, all)) = (self.stopping.clone(), mpsc::channel());
             let serve = move || work_through(&all, &endpoint, Wait::new(None, Some(&stopping)));
             let started = thread::Builder::new().name(T::THREAD.into()).spawn(serve);
-            started.context(|| "cannot start a thread").map(|_| sender)
+            started.map_err(tensorlane_base::no_thread).map(|_| sender)
         };
         let mut queue = queue.lock();
         match queue.take().map_or_else(start, Ok) {

@@ -4,6 +4,7 @@ use std::thread;
 
 use smallvec::SmallVec;
 use tensorlane_base::Rank;
+use tensorlane_tensor::SharedBytes;
 
 use super::{Driver, Locked};
 use crate::key::Key;
@@ -26,7 +27,7 @@ impl Locked<'_> {
         &mut self,
         key: Key<'_>,
         limit: usize,
-        mut take: impl FnMut(&Message<'_>, &[u8]) -> bool,
+        mut take: impl FnMut(&Message<'_>, SharedBytes<'_>) -> bool,
     ) -> bool {
         if !matches!(self.driver, Driver::None) || !self.machine.may_take_directly(key) {
             return false;
@@ -81,7 +82,9 @@ impl Locked<'_> {
                 key,
                 DIRECT_LIMIT,
                 |peer, _, bytes| {
-                    take(peer, bytes);
+                    // SAFETY: the bytes are on offer until this returns, so their owner leaves them.
+                    #[allow(unsafe_code)]
+                    take(peer, unsafe { bytes.assume_unchanging() });
                     sender.replace(peer).is_none()
                 },
             );

@@ -74,6 +74,26 @@ pub struct State {
     pub service: Watching,
     pub stopped: bool,
     followers: Slab<(Goal, Waker)>,
+    /// `None` once the world is closed.
+    descriptors: Option<Arc<Descriptors>>,
+}
+
+struct Descriptors {
+    /// Where the driver sleeps, and what wakes it from this process.
+    bed: Mutex<(Private<Poll>, Events)>,
+    driver_bell: Arc<Bell>,
+    service_bell: Arc<Bell>,
+}
+
+impl State {
+    pub fn service_fd(&self) -> Option<RawFd> {
+        self.descriptors.as_ref().map(|it| it.service_bell.as_raw_fd())
+    }
+
+    /// Call it once the service thread has ended. A thread that still waits parks from now on.
+    pub fn close_descriptors(&mut self) {
+        self.descriptors.take().inspect(|it| it.driver_bell.ring());
+    }
 }
 
 pub struct Engine {
@@ -85,10 +105,6 @@ pub struct Engine {
     spin: Duration,
     /// The host has more ranks than processors, so the rank waited for may need this one.
     is_crowded: bool,
-    /// Where the driver sleeps, and what wakes it from this process.
-    bed: Mutex<(Private<Poll>, Events)>,
-    driver_bell: Arc<Bell>,
-    pub service_bell: Arc<Bell>,
     pub porters: Porters,
     pub disposal: Disposal,
     /// Whether the machine has begun to close, for callers who do not hold the lock.
@@ -112,6 +128,7 @@ impl Engine {
             watch(&poll, fd, Token(0))?;
         }
         let (driver, service, followers) = (Driver::None, Watching::Clock, Slab::new());
+        let bed = Mutex::new((poll, Events::with_capacity(8)));
         Ok(Self {
             state: Mutex::new(State {
                 machine,
@@ -120,14 +137,12 @@ impl Engine {
                 service,
                 stopped: false,
                 followers,
+                descriptors: Some(Arc::new(Descriptors { bed, driver_bell, service_bell })),
             }),
             contenders: AtomicUsize::new(0),
             activity: AtomicU64::new(0),
             spin,
             is_crowded,
-            bed: Mutex::new((poll, Events::with_capacity(8))),
-            driver_bell,
-            service_bell,
             porters: Porters::default(),
             disposal: Disposal::default(),
             is_closing: AtomicBool::new(false),
@@ -225,7 +240,7 @@ impl Locked<'_> {
     pub fn stop(&mut self) {
         self.cluster.leave(None);
         self.stopped = true;
-        self.engine.service_bell.ring();
+        self.descriptors.iter().for_each(|it| it.service_bell.ring());
     }
 
     #[inline]
@@ -305,12 +320,14 @@ impl Locked<'_> {
     }
 
     fn sleep(&mut self, goal: Goal, wait: Wait<'_>, most: Option<Duration>) -> Result<()> {
-        let engine = self.engine;
-        let _watch = wait.watch(|| engine.driver_bell.clone().into());
+        let Some(descriptors) = self.descriptors.clone() else {
+            return self.follow(goal, wait, &mut Stall::Unwatched);
+        };
+        let _watch = wait.watch(|| descriptors.driver_bell.clone().into());
         let timeout = wait.check()?.into_iter().chain(most).min();
         self.driver = Driver::Asleep(goal);
         self.unlocked(|| {
-            let (poll, events) = &mut *engine.bed.lock();
+            let (poll, events) = &mut *descriptors.bed.lock();
             // The only error that a valid epoll can give is an interruption.
             let _ = poll.poll(events, timeout);
         });
@@ -379,13 +396,13 @@ impl Locked<'_> {
             (Driver::Asleep(goal), _) => {
                 if state.machine.take_stirred() || state.machine.is_met(goal) {
                     state.driver = Driver::Polling;
-                    engine.driver_bell.ring();
+                    state.descriptors.iter().for_each(|it| it.driver_bell.ring());
                 }
             }
             (Driver::None, watching) => {
                 if state.machine.take_stirred() || watching == Watching::Nothing {
                     state.service = Watching::Clock;
-                    engine.service_bell.ring();
+                    state.descriptors.iter().for_each(|it| it.service_bell.ring());
                 }
             }
         }
