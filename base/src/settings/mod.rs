@@ -2,9 +2,12 @@
 
 mod binding;
 mod faults;
+mod job;
 mod launchers;
+mod network;
 mod parse;
 
+use std::collections::BTreeSet;
 use std::fmt::{self, Debug, Display};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -13,10 +16,12 @@ use tracing::level_filters::LevelFilter;
 
 pub use self::binding::Binding;
 pub use self::faults::Faults;
-pub use self::launchers::{Exchange, Relay};
+pub use self::job::{Exchange, Job, Meeting, PmiServer, Relay, Secret, Store, host_and_port};
+pub use self::network::{Addresses, Ports};
+use self::parse::TIMEOUTS;
 pub use self::parse::{parse_bytes, parse_transport};
+use crate::Result;
 pub use crate::show::show_bytes;
-use crate::{Rank, Result};
 
 /// This process's rank.
 pub const RANK: &str = "TENSORLANE_RANK";
@@ -28,8 +33,10 @@ pub const ADDR: &str = "TENSORLANE_ADDR";
 pub const SECRET: &str = "TENSORLANE_SECRET";
 /// See [`Job::launcher`].
 pub const LAUNCHER: &str = "TENSORLANE_LAUNCHER";
-/// See [`Meeting::Launched::interface`].
+/// See [`Settings::interface`].
 pub const INTERFACE: &str = "TENSORLANE_INTERFACE";
+/// See [`Settings::ports`].
+pub const PORTS: &str = "TENSORLANE_PORTS";
 /// The folder of an [`Exchange::File`].
 pub const SHARED_DIR: &str = "TENSORLANE_SHARED_DIR";
 /// See [`Settings::transport`].
@@ -110,63 +117,6 @@ impl Display for Transport {
     }
 }
 
-/// The secret that admits a process to a job. It cannot be printed.
-#[derive(Clone)]
-pub struct Secret(String);
-
-impl Secret {
-    /// The secret's bytes, to key a proof with.
-    pub fn expose(&self) -> &[u8] {
-        self.0.as_bytes()
-    }
-}
-
-impl From<&str> for Secret {
-    fn from(text: &str) -> Self {
-        Self(text.into())
-    }
-}
-
-impl Debug for Secret {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Secret(..)")
-    }
-}
-
-/// Which job to join, and as whom.
-#[derive(Clone, Debug)]
-pub struct Job {
-    /// This process's rank.
-    pub rank: Rank,
-    /// The number of ranks.
-    pub size: usize,
-    /// How the ranks find each other.
-    pub meeting: Meeting,
-    /// Where `tensorlane launch` hears which rank failed first.
-    pub launcher: Option<String>,
-}
-
-/// How a rank learns where rank 0 listens, and the job's secret.
-#[derive(Clone, Debug)]
-pub enum Meeting {
-    /// It has been told.
-    Given {
-        /// Rank 0's `host:port`.
-        address: String,
-        /// The job's secret.
-        secret: Secret,
-    },
-    /// Rank 0 chooses both, and tells the others by what their launcher offers.
-    Launched {
-        /// What it offers.
-        exchange: Exchange,
-        /// Whether it says that all ranks are on one host.
-        on_one_host: bool,
-        /// The network interface at which rank 0 is to be reached.
-        interface: Option<String>,
-    },
-}
-
 /// What to use of a machine's RDMA devices. Whatever is not set is chosen.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Rdma {
@@ -210,12 +160,18 @@ pub struct SoftRoce {
 pub struct Settings {
     /// The job, or `None` for a world of one.
     pub job: Option<Job>,
+    /// Whether `RANK` and `WORLD_SIZE` are set, but by a launcher around that of [`job`](Self::job).
+    pub inherits_torch_rank: bool,
+    /// The variables that are set. The other settings have their defaults.
+    pub given: BTreeSet<&'static str>,
     /// The transport that was asked for by name, or `None` to choose for each peer.
     pub transport: Option<Transport>,
     /// Silence after which a rank counts as dead.
     pub peer_timeout: Duration,
     /// How long to wait for every rank to start.
     pub join_timeout: Duration,
+    /// What set that, as errors name it.
+    pub join_timeout_source: &'static str,
     /// The most registered memory, or `None` for the size of the machine's memory.
     pub arena_limit: Option<usize>,
     /// The most of its GPU's memory that a rank takes, or `None` for all.
@@ -228,6 +184,8 @@ pub struct Settings {
     pub dump_limit: usize,
     /// The network interface at which rank 0 is to be reached, if it chooses its address.
     pub interface: Option<String>,
+    /// The ports on which the rank may listen.
+    pub ports: Ports,
     /// Which events the command writes to standard error.
     pub log: LevelFilter,
     /// The most bytes that one read moves; larger tensors take several.
@@ -248,15 +206,19 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             job: None,
+            inherits_torch_rank: false,
+            given: BTreeSet::new(),
             transport: None,
             peer_timeout: Duration::from_secs(30),
             join_timeout: Duration::from_secs(120),
+            join_timeout_source: JOIN_TIMEOUT,
             arena_limit: None,
             gpu_limit: None,
             stages_gpu: false,
             offer_limit: 1_000_000,
             dump_limit: 16 << 30,
             interface: None,
+            ports: Ports::default(),
             log: LevelFilter::OFF,
             max_read: 1 << 30,
             spin: Duration::from_micros(50),
@@ -272,6 +234,20 @@ impl Settings {
     /// Reads this process's environment. Also gives a warning for each misspelt variable.
     pub fn from_env() -> Result<(Self, Vec<String>)> {
         Self::parse(std::env::vars_os())
+    }
+
+    /// Leaves the process's CPU mask alone, unless [`BIND`] is set. PyTorch sizes its thread pools
+    /// before it joins, and its data loaders inherit the mask.
+    pub fn spare_cpu_mask(&mut self) {
+        self.bind.cores &= self.given.contains(BIND);
+    }
+
+    /// Gives joining the `timeout` that `source` asks for, unless [`JOIN_TIMEOUT`] is set to less.
+    pub fn join_within(&mut self, timeout: Duration, source: &'static str) {
+        if timeout < self.join_timeout || !self.given.contains(JOIN_TIMEOUT) {
+            self.join_timeout = timeout.clamp(*TIMEOUTS.start(), *TIMEOUTS.end());
+            self.join_timeout_source = source;
+        }
     }
 
     /// How long a transport tries a peer that does not answer. It is longer than the peer timeout,

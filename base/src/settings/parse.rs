@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::ops::RangeInclusive;
 
+use super::launchers::{Detected, Surroundings, lineage};
 use super::*;
 use crate::{Context, Error, bail, ensure, error};
 
@@ -11,6 +12,7 @@ use crate::{Context, Error, bail, ensure, error};
 pub(super) const VISIBLE_GPUS: &str = "CUDA_VISIBLE_DEVICES";
 const MIN_OFFER_LIMIT: usize = 1024;
 const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
+pub(super) const TIMEOUTS: RangeInclusive<Duration> = Duration::from_millis(100)..=YEAR;
 
 /// Parses a transport's name, or `auto`, which gives `None`.
 pub fn parse_transport(text: &str) -> Result<Option<Transport>> {
@@ -75,17 +77,20 @@ impl Settings {
     ) -> Result<(Self, Vec<String>)> {
         let mut vars = Variables::new(all);
         let default = Self::default();
-        let timeouts = Duration::from_millis(100)..=YEAR;
         let interface = vars.take(INTERFACE, |text| Ok(text.to_owned()))?;
-        let settings = Self {
-            job: vars.job(interface.clone())?,
+        let Detected { job, inherits_torch_rank } = vars.job(interface.is_some())?;
+        let mut settings = Self {
+            job,
+            inherits_torch_rank,
+            given: BTreeSet::new(),
             transport: vars.take(TRANSPORT, parse_transport)?.flatten(),
             peer_timeout: vars
-                .take(PEER_TIMEOUT, within(parse_duration, timeouts.clone()))?
+                .take(PEER_TIMEOUT, within(parse_duration, TIMEOUTS))?
                 .unwrap_or(default.peer_timeout),
             join_timeout: vars
-                .take(JOIN_TIMEOUT, within(parse_duration, timeouts))?
+                .take(JOIN_TIMEOUT, within(parse_duration, TIMEOUTS))?
                 .unwrap_or(default.join_timeout),
+            join_timeout_source: default.join_timeout_source,
             arena_limit: vars.take(ARENA_LIMIT, bytes_within(2 << 20..=1 << 50))?,
             gpu_limit: vars.take(GPU_LIMIT, bytes_within(2 << 20..=1 << 50))?,
             stages_gpu: vars.take(GPU_PATH, parse_staging)?.unwrap_or(default.stages_gpu),
@@ -94,13 +99,14 @@ impl Settings {
                 .unwrap_or(default.offer_limit),
             dump_limit: vars.take(DUMP_LIMIT, parse_bytes)?.unwrap_or(default.dump_limit),
             interface,
+            ports: vars.take(PORTS, Ports::parse)?.unwrap_or(default.ports),
             log: vars.take(LOG, parse_level)?.unwrap_or(default.log),
             max_read: vars.take(MAX_READ, bytes_within(1..=1 << 30))?.unwrap_or(default.max_read),
             spin: vars
                 .take(SPIN, within(parse_duration, Duration::ZERO..=YEAR))?
                 .unwrap_or(default.spin),
             bind: vars.take(BIND, Binding::parse)?.unwrap_or(default.bind),
-            visible_gpus: (vars.foreign.get(VISIBLE_GPUS))
+            visible_gpus: (vars.all.get(VISIBLE_GPUS))
                 .map(|list| list.split(',').map(|entry| entry.trim().into()).collect()),
             rdma: vars.rdma()?,
             soft_roce: SoftRoce {
@@ -108,6 +114,10 @@ impl Settings {
                 pcap: vars.take(SOFT_ROCE_PCAP, |text| Ok(text.into()))?,
             },
         };
+        settings.given.extend(vars.known.iter().filter(|&&name| vars.all.contains_key(name)));
+        if settings.job.as_ref().is_some_and(Job::is_pytorchs) {
+            settings.spare_cpu_mask();
+        }
         Ok((settings, vars.warnings()))
     }
 }
@@ -134,18 +144,20 @@ fn bounded<T: Ord>(value: T, range: RangeInclusive<T>, show: fn(T) -> String) ->
 struct Variables {
     unread: BTreeMap<String, String>,
     known: Vec<&'static str>,
-    /// Everyone else's.
-    foreign: BTreeMap<String, String>,
+    /// Ours and everyone else's.
+    all: BTreeMap<String, String>,
 }
 
 impl Variables {
     fn new(all: impl Iterator<Item = (OsString, OsString)>) -> Self {
         let text = |text: OsString| text.to_string_lossy().trim().to_owned();
-        let (unread, foreign) = all
+        let all: BTreeMap<_, _> = all
             .map(|(name, value)| (text(name), text(value)))
             .filter(|(name, value)| !value.is_empty() || name == VISIBLE_GPUS)
-            .partition(|(name, _)| name.starts_with("TENSORLANE_"));
-        Self { unread, known: Vec::new(), foreign }
+            .collect();
+        let mut unread = all.clone();
+        unread.retain(|name, _| name.starts_with("TENSORLANE_"));
+        Self { unread, known: Vec::new(), all }
     }
 
     fn take<T>(
@@ -158,21 +170,34 @@ impl Variables {
         value.map(|text| parse(&text).context(|| format!("{name}={text}"))).transpose()
     }
 
-    fn job(&mut self, interface: Option<String>) -> Result<Option<Job>> {
+    fn job(&mut self, names_interface: bool) -> Result<Detected> {
+        let surroundings = Surroundings {
+            ours: self.our_job()?,
+            folder: self.take(SHARED_DIR, |text| Ok(PathBuf::from(text)))?,
+            variables: &self.all,
+            names_interface,
+            has_terminal: &|| std::fs::File::open("/dev/tty").is_ok(),
+            lineage: &lineage,
+        };
+        Ok(surroundings.detect())
+    }
+
+    /// The job that our own variables describe.
+    fn our_job(&mut self) -> Result<Option<Job>> {
         let text = |text: &str| Ok::<_, Error>(text.to_owned());
         let rank = self.take(RANK, parse_number)?;
         let size = self.take(SIZE, within(parse_number, 1..=MAX_RANKS))?;
-        let address = self.take(ADDR, text)?;
-        let secret = self.take(SECRET, text)?.map(Secret);
+        // A rank that is alone meets nobody.
+        let unneeded = (size == Some(1)).then(String::new);
+        let address = self.take(ADDR, text)?.or(unneeded.clone());
+        let secret = self.take(SECRET, text)?.or(unneeded);
         let launcher = self.take(LAUNCHER, text)?;
-        let folder = self.take(SHARED_DIR, |text| Ok(PathBuf::from(text)))?;
         match (rank, size, address, secret) {
-            (None, None, ..) => launchers::detect(&self.foreign, interface, folder, || {
-                std::fs::File::open("/dev/tty").is_ok()
-            }),
+            (None, None, ..) => Ok(None),
             (Some(rank), Some(size), Some(address), Some(secret)) => {
                 ensure!(rank < size, InvalidArgument, "{RANK}={rank} must be below {SIZE}={size}");
-                Ok(Some(Job { rank, size, meeting: Meeting::Given { address, secret }, launcher }))
+                let meeting = Meeting::Given { address, secret: secret.as_str().into() };
+                Ok(Some(Job { rank, size: Some(size), meeting, launcher }))
             }
             (rank, size, address, secret) => {
                 let unset = [

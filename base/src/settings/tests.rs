@@ -27,6 +27,25 @@ fn binding_is_a_switch_or_a_list_and_an_empty_list_of_gpus_hides_them_all() {
 }
 
 #[test]
+fn pytorchs_jobs_keep_their_cpu_mask_unless_binding_is_asked_for() {
+    let binds_cores = |asked| {
+        let vars = [("RANK", "0"), ("WORLD_SIZE", "2"), ("MASTER_ADDR", "head"), (BIND, asked)];
+        parse(&vars).unwrap().0.bind.cores
+    };
+    assert_eq!(["", "on", "memory"].map(binds_cores), [false, true, false]);
+}
+
+#[test]
+fn a_callers_timeout_replaces_the_default_but_not_a_shorter_setting() {
+    let seconds = |(set, asked)| {
+        let mut settings = parse(&[(JOIN_TIMEOUT, set)]).unwrap().0;
+        settings.join_within(Duration::from_secs(asked), "the caller");
+        settings.join_timeout.as_secs()
+    };
+    assert_eq!([("", 600), ("", 3), ("9s", 600), ("9s", 3)].map(seconds), [600, 3, 9, 3]);
+}
+
+#[test]
 fn each_rdma_setting_reaches_its_field() {
     let vars = [
         (RDMA_DEVICE, "mlx5_0, mlx5_1,"),
@@ -65,6 +84,9 @@ fn a_wrong_value_names_its_variable() {
         (BIND, ",", "on, off, or some of"),
         (LOG, "trace", "off, info or debug"),
         (LOG, "3", "off, info or debug"),
+        (PORTS, "9-8", "as in 50000-50099"),
+        (PORTS, "0-8", "from 1 to 65535"),
+        (PORTS, "1-65536", "from 1 to 65535"),
         (SIZE, "0", "least allowed is 1"),
         (RANK, "-1", "whole number"),
         (RDMA_DEVICE, "mlx5_0:1", RDMA_PORT),

@@ -1,0 +1,309 @@
+//! Recognising launchers by the variables that they set.
+
+mod nesting;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use self::nesting::{Launcher, innermost};
+pub(super) use self::nesting::{Process, lineage};
+use super::parse::{parse_number, within};
+use super::{
+    ADDR, Exchange, Job, MAX_RANKS, Meeting, PmiServer, RANK, SECRET, SHARED_DIR, SIZE,
+    host_and_port,
+};
+use crate::{Context, Error, Result, error};
+
+/// Slurm numbers its batch, external and interactive steps from here. They are not parallel jobs.
+const SPECIAL_STEPS: usize = 0xffff_fff0;
+/// torchrun's default, for a script that gives `MASTER_ADDR` alone.
+const MASTER_PORT: usize = 29500;
+
+/// The rank variables of launchers that we cannot ask, unless they also offer PMI-1 or PMIx: Cray's
+/// PALS and ALPS, Flux, IBM's jsrun and POE, and MVAPICH's mpirun_rsh.
+const UNSUPPORTED: [&str; 7] = [
+    "PALS_RANKID",
+    "ALPS_APP_PE",
+    "FLUX_TASK_RANK",
+    "JSM_NAMESPACE_RANK",
+    "MP_CHILD",
+    "MV2_COMM_WORLD_RANK",
+    "MPIRUN_RANK",
+];
+
+/// Variables that show a job of several ranks, from this value up, but are not enough to join it.
+const FRAGMENTS: [(&str, usize); 16] = [
+    ("PMIX_RANK", 0),
+    ("OMPI_COMM_WORLD_SIZE", 2),
+    ("OMPI_COMM_WORLD_RANK", 0),
+    ("PMI_SIZE", 2),
+    ("PMI_RANK", 0),
+    ("PMI_ID", 0),
+    ("PMI_CONTROL_PORT", 0),
+    ("MPI_LOCALNRANKS", 2),
+    ("WORLD_SIZE", 2),
+    ("RANK", 0),
+    ("LOCAL_WORLD_SIZE", 2),
+    ("LOCAL_RANK", 1),
+    ("HOROVOD_SIZE", 2),
+    ("HOROVOD_RANK", 0),
+    ("SLURM_PROCID", 1),
+    ("PALS_LOCAL_RANKID", 0),
+];
+
+/// The rank variables above, each with the variable that can say that its job has only one rank.
+const SIZES: [(&str, &str); 7] = [
+    ("FLUX_TASK_RANK", "FLUX_JOB_SIZE"),
+    ("JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE"),
+    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("RANK", "WORLD_SIZE"),
+    ("HOROVOD_RANK", "HOROVOD_SIZE"),
+];
+
+/// What a process can see of how it was started.
+pub(super) struct Surroundings<'a> {
+    pub variables: &'a BTreeMap<String, String>,
+    /// The job that our own variables describe.
+    pub ours: Option<Job>,
+    /// The value of [`SHARED_DIR`].
+    pub folder: Option<PathBuf>,
+    pub names_interface: bool,
+    pub has_terminal: &'a dyn Fn() -> bool,
+    /// This process and its ancestors, nearest first.
+    pub lineage: &'a dyn Fn() -> Vec<Process>,
+}
+
+/// The outcome of [`Surroundings::detect`].
+#[derive(Default)]
+pub(super) struct Detected {
+    pub job: Option<Job>,
+    /// See [`Settings::inherits_torch_rank`](super::Settings::inherits_torch_rank).
+    pub inherits_torch_rank: bool,
+}
+
+impl Surroundings<'_> {
+    /// One launcher may run within another, as mpirun does in a Slurm allocation, and a rank then has
+    /// the variables of both. Its job is that of the innermost.
+    pub fn detect(&self) -> Detected {
+        let launchers = self.launchers();
+        let (launcher, outer) = match launchers[..] {
+            [] => return Detected { job: self.fragment().map(impossible), ..Detected::default() },
+            [only] => (only, Vec::new()),
+            _ => {
+                let is_single = |it| self.job(it).is_ok_and(|job| job.size == Some(1));
+                innermost(&launchers, self.variables, &(self.lineage)(), is_single)
+            }
+        };
+        Detected {
+            job: Some(self.job(launcher).unwrap_or_else(impossible)),
+            inherits_torch_rank: outer
+                .iter()
+                .any(|it| matches!(it, Launcher::Torchrun | Launcher::TorchVariables)),
+        }
+    }
+
+    fn get(&self, name: &str) -> Option<&str> {
+        self.variables.get(name).map(String::as_str)
+    }
+
+    fn has(&self, name: &str) -> bool {
+        self.variables.contains_key(name)
+    }
+
+    fn text(&self, name: &str) -> Result<&str> {
+        self.get(name).ok_or_else(|| error!(InvalidArgument, "the launcher has not set {name}"))
+    }
+
+    fn number(&self, name: &str, least: usize, most: usize) -> Result<usize> {
+        let text = self.text(name)?;
+        within(parse_number, least..=most)(text).context(|| format!("{name}={text}"))
+    }
+
+    /// Those whose variables are here.
+    fn launchers(&self) -> Vec<Launcher> {
+        let mut found = Vec::from_iter(self.ours.as_ref().map(|job| match job.launcher {
+            Some(_) => Launcher::Ours,
+            None => Launcher::Hand,
+        }));
+        if ["RANK", "WORLD_SIZE", "MASTER_ADDR"].iter().all(|name| self.has(name)) {
+            let is_torchrun = self.has("TORCHELASTIC_RUN_ID");
+            found.push(if is_torchrun { Launcher::Torchrun } else { Launcher::TorchVariables });
+        }
+        let is_slurms_pmi = self.has("PMI_JOBID")
+            && self.has("SLURM_STEP_NUM_TASKS")
+            && !self.has("MPI_LOCALNRANKS");
+        let others = [
+            (Launcher::Pmix, self.has("PMIX_NAMESPACE") && !self.has_slurms_pmix()),
+            (Launcher::PmiDescriptor, self.has("PMI_FD") && !is_slurms_pmi),
+            (Launcher::PmiPort, self.has("PMI_PORT")),
+            (Launcher::Slurm, self.has("SLURM_STEP_NUM_TASKS") && !self.is_in_slurms_shell()),
+        ];
+        found.extend(others.into_iter().filter(|it| it.1).map(|it| it.0));
+        let unsupported = UNSUPPORTED.into_iter().filter(|name| self.is_sign(name, 0));
+        found.extend(unsupported.map(Launcher::Unsupported));
+        found
+    }
+
+    fn has_slurms_pmix(&self) -> bool {
+        self.has("SLURM_STEP_NUM_TASKS")
+            && self.get("PMIX_NAMESPACE").is_some_and(|it| it.starts_with("slurm."))
+    }
+
+    /// Whether this runs in a step of Slurm's that is no parallel job.
+    fn is_in_slurms_shell(&self) -> bool {
+        // Under `srun --pty`, only one task has the shell from which this was started. Steps that are
+        // started from that shell inherit the variable, but not the terminal.
+        let is_task = self.number("SLURM_TASK_PID", 0, usize::MAX) == Ok(std::process::id() as _);
+        let is_pty = self.has("SLURM_PTY_PORT") && !is_task && (self.has_terminal)();
+        self.has("SLURM_STEP_NUM_TASKS")
+            && (is_pty || self.number("SLURM_STEP_ID", SPECIAL_STEPS, usize::MAX).is_ok())
+    }
+
+    /// Whether the variable starts with a number of at least `least`, in a job that may have several ranks.
+    fn is_sign(&self, name: &str, least: usize) -> bool {
+        let value = self.get(name).and_then(|it| it.split(',').next()?.parse::<usize>().ok());
+        let is_alone =
+            SIZES.iter().any(|&(rank, size)| rank == name && self.get(size) == Some("1"));
+        value.is_some_and(|it| it >= least) && !is_alone
+    }
+
+    /// The error for a process that has only some of a launcher's variables.
+    fn fragment(&self) -> Option<Error> {
+        if self.is_in_slurms_shell() {
+            return None;
+        }
+        let (name, _) = FRAGMENTS.into_iter().find(|&(name, least)| self.is_sign(name, least))?;
+        Some(self.unsupported(name))
+    }
+
+    fn unsupported(&self, name: &str) -> Error {
+        error!(
+            FailedPrecondition,
+            "{name}={} says that a launcher started this process, but not how to reach its other \
+             ranks; give every rank RANK, WORLD_SIZE and MASTER_ADDR, or {RANK}, {SIZE}, {ADDR} and \
+             {SECRET}. To run alone, set {RANK}=0 and {SIZE}=1",
+            self.get(name).unwrap_or_default()
+        )
+    }
+
+    fn job(&self, launcher: Launcher) -> Result<Job> {
+        match launcher {
+            Launcher::Hand | Launcher::Ours => {
+                self.ours.clone().ok_or_else(|| error!(Internal, "{RANK} is not set"))
+            }
+            Launcher::Torchrun | Launcher::TorchVariables => self.torch(),
+            Launcher::Pmix => self.pmix(),
+            Launcher::PmiDescriptor => {
+                let descriptor = self.number("PMI_FD", 3, i32::MAX as usize)? as i32;
+                let exchange = Exchange::Pmi(PmiServer::Descriptor(descriptor));
+                self.sized(exchange, ["PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"])
+            }
+            Launcher::PmiPort => {
+                let server = PmiServer::Port {
+                    address: self.text("PMI_PORT")?.into(),
+                    id: self.number("PMI_ID", 0, MAX_RANKS - 1).context(|| "PMI_PORT is set")?,
+                    local_size: self.number("MPI_LOCALNRANKS", 1, MAX_RANKS).unwrap_or(0),
+                };
+                self.without_size(Exchange::Pmi(server), "PMI_ID")
+            }
+            Launcher::Slurm => self.slurm(),
+            Launcher::Unsupported(name) => Err(self.unsupported(name)),
+        }
+    }
+
+    /// The job whose rank, size and number of ranks on this host are in these variables.
+    fn sized(&self, exchange: Exchange, [rank, size, local_size]: [&str; 3]) -> Result<Job> {
+        let size = self.number(size, 1, MAX_RANKS)?;
+        let rank = self.number(rank, 0, size - 1)?;
+        // For several hosts Slurm gives a list, such as `2(x3)`.
+        let on_one_host = self.number(local_size, size, size).is_ok();
+        let meeting = Meeting::Launched { exchange, on_one_host };
+        Ok(Job { rank, size: Some(size), meeting, launcher: None })
+    }
+
+    fn without_size(&self, exchange: Exchange, rank: &str) -> Result<Job> {
+        let rank = self.number(rank, 0, MAX_RANKS - 1)?;
+        let meeting = Meeting::Launched { exchange, on_one_host: false };
+        Ok(Job { rank, size: None, meeting, launcher: None })
+    }
+
+    /// Has the ranks of a job on one host meet by themselves, which leaves the launcher's channel
+    /// wholly to MPI. Where an interface is named, they may be in different network namespaces.
+    fn locally_if_possible(&self, mut job: Job, name: String) -> Job {
+        if let Meeting::Launched { exchange, on_one_host: true } = &mut job.meeting
+            && !self.names_interface
+        {
+            *exchange = Exchange::Local(name);
+        }
+        job
+    }
+
+    fn torch(&self) -> Result<Job> {
+        let port = match self.has("MASTER_PORT") {
+            true => self.number("MASTER_PORT", 1, u16::MAX.into())?,
+            false => MASTER_PORT,
+        };
+        let exchange = Exchange::TcpStore {
+            address: host_and_port(self.text("MASTER_ADDR")?, port as u16),
+            is_agents: self.get("TORCHELASTIC_USE_AGENT_STORE") == Some("True"),
+        };
+        self.sized(exchange, ["RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"])
+    }
+
+    /// Open MPI 4's namespaces are small numbers, so the server's address is part of the name.
+    fn pmix_job(&self) -> String {
+        let server = self.variables.iter().find(|it| it.0.starts_with("PMIX_SERVER_URI"));
+        let namespace = self.get("PMIX_NAMESPACE").unwrap_or_default();
+        format!("{namespace} {}", server.map_or("", |it| it.1))
+    }
+
+    fn pmix_exchange(&self) -> Exchange {
+        let major = self.get("PMIX_VERSION").and_then(|it| it.split('.').next()?.parse().ok());
+        Exchange::Pmix { job: self.pmix_job(), reconnects: major >= Some(5u32) }
+    }
+
+    fn pmix(&self) -> Result<Job> {
+        const OMPI_SIZE: &str = "OMPI_COMM_WORLD_SIZE";
+        // prterun does not set it, and so passes on that of any mpirun around it.
+        let is_inherited = || {
+            let is_outside = |it: &Process| it.lacks(Launcher::Pmix, self.variables);
+            let launcher = (self.lineage)().into_iter().find(is_outside);
+            launcher.is_some_and(|it| it.variables.get(OMPI_SIZE) == self.variables.get(OMPI_SIZE))
+        };
+        if !self.has(OMPI_SIZE) || is_inherited() {
+            return self.without_size(self.pmix_exchange(), "PMIX_RANK");
+        }
+        let names = ["PMIX_RANK", OMPI_SIZE, "OMPI_COMM_WORLD_LOCAL_SIZE"];
+        Ok(self.locally_if_possible(self.sized(self.pmix_exchange(), names)?, self.pmix_job()))
+    }
+
+    /// Slurm's PMI-1 server takes one `init` from a task, and one version from a host, so it is left
+    /// to MPI.
+    fn slurm(&self) -> Result<Job> {
+        let names = ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"];
+        // Clusters share homes and reuse job numbers, so srun's own port is in the name too.
+        let parts = ["SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_SRUN_COMM_PORT"];
+        let [job, step, port] = parts.map(|name| self.number(name, 0, usize::MAX));
+        let name = format!("step-{}.{}-{}", job?, step?, port.unwrap_or(0));
+        if self.has_slurms_pmix() {
+            return Ok(self.locally_if_possible(self.sized(self.pmix_exchange(), names)?, name));
+        }
+        let is_one_host = self.get(names[1]) == self.get(names[2]);
+        if self.has("PMI_FD") && is_one_host && !self.names_interface {
+            return self.sized(Exchange::Local(name), names);
+        }
+        let home = self.get("HOME").map(|home| Path::new(home).join(".cache/tensorlane"));
+        let folder = self.folder.clone().or(home).ok_or_else(|| {
+            error!(InvalidArgument, "set {SHARED_DIR} to a folder that every host sees")
+        })?;
+        self.sized(Exchange::File(folder.join(name)), names)
+    }
+}
+
+fn impossible(error: Error) -> Job {
+    Job { rank: 0, size: None, meeting: Meeting::Impossible(error), launcher: None }
+}
