@@ -257,6 +257,10 @@ if [ "$1" != build ] && [ "$1" != wheel ] && ! scripts/guest.sh --fetch; then
 fi
 if [ "$1" = test ]; then
   install_linters
+  # Open MPI 5 and prterun, whose tests are skipped without them.
+  if find_conda >/dev/null; then
+    from_conda target/mpi "${mpi[@]}"
+  fi
 elif [ "$1" = wheel ]; then
   install_tools
 fi

@@ -7,11 +7,12 @@ use crate::world::warn;
 use crate::{Cancel, Patience, Result, World};
 
 impl World {
-    /// Joins the job that this process was started in, by `tensorlane launch`, mpirun, mpiexec, srun
-    /// or hand, and waits until every rank has. Outside any, this is rank 0 of a world of one.
+    /// Joins the job that this process was started in, by `tensorlane launch`, mpirun, mpiexec,
+    /// prterun, srun, torchrun or hand, and waits until every rank has. Outside any, this is rank 0
+    /// of a world of one. Under a launcher that it cannot work with, it fails.
     ///
-    /// The process is then bound to its [share of the host](Self::locality), unless
-    /// `TENSORLANE_BIND=off`.
+    /// The process is then bound to its [share of the host](Self::locality), as `TENSORLANE_BIND`
+    /// says. By default a job of torchrun's keeps its CPU mask.
     pub fn join() -> Result<Self> {
         Self::join_as(Patience::default())
     }

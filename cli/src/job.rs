@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use tensorlane::World;
 use tensorlane_base::settings::parse_transport;
 use tensorlane_base::{ErrorKind, Result, Settings, Transport, Wait, complain};
+use tensorlane_cluster::Cluster;
 use tensorlane_rendezvous_rdma::Endpoint;
 
 use crate::launch::{self, Plan, Voice};
@@ -37,7 +38,11 @@ pub struct Args {
 impl Args {
     /// How many ranks `run` will have.
     pub fn size(&self) -> Result<usize> {
-        Ok(Settings::from_env()?.0.job.map_or(self.ranks, |job| job.size))
+        let settings = Settings::from_env()?.0;
+        match settings.job {
+            Some(_) => Cluster::size_of(&settings, Wait::FOREVER),
+            None => Ok(self.ranks),
+        }
     }
 
     /// Whether this process is the one to print, in a job or outside any.

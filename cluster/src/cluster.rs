@@ -6,17 +6,18 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::task::Waker;
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use tensorlane_base::settings::Secret;
-use tensorlane_base::{Error, Rank, Result, Settings, Wait, bail, unparker};
+use tensorlane_base::settings::{Addresses, Job, Secret};
+use tensorlane_base::{Error, ErrorKind, Rank, Result, Settings, Wait, bail, unparker};
 use tensorlane_os::Bell;
+use tensorlane_os::limits::explain_thread;
 use tensorlane_topology::Allowance;
 
 use crate::frame::{Lodging, Member, Roster};
 use crate::handshake::prove;
 use crate::launcher::ask_for_exits;
-use crate::meeting::Venue;
+use crate::meeting::{self, Claim, Deadline, Extent, Notice, Venue, pauses};
 use crate::membership::{Event, Membership};
 use crate::network::{Command, Network, Outlets};
 
@@ -30,6 +31,7 @@ pub struct Cluster {
     /// `None` in a world of one, and after leaving.
     thread: Option<NetworkThread>,
     secret: Secret,
+    claim: Option<Claim>,
 }
 
 struct NetworkThread {
@@ -40,6 +42,13 @@ struct NetworkThread {
 }
 
 impl Cluster {
+    /// The number of ranks in the job that `settings` describe, for which its launcher may have to
+    /// be asked.
+    pub fn size_of(settings: &Settings, wait: Wait<'_>) -> Result<usize> {
+        let Some(job) = &settings.job else { return Ok(1) };
+        Ok(Extent::of(job, Deadline::new(settings, wait))?.size)
+    }
+
     /// Waits until every rank has joined. From then on `on_event` is woken whenever
     /// [`poll_event`](Self::poll_event) has something new.
     pub fn join(
@@ -48,41 +57,74 @@ impl Cluster {
         wait: Wait<'_>,
         on_event: Waker,
     ) -> Result<Self> {
+        let start = Instant::now();
+        let deadline = Deadline::new(settings, wait);
         let incarnation = getrandom::u64().map_err(io::Error::from)?.max(1);
-        let alone = Member { address: (Ipv4Addr::LOCALHOST, 0).into(), incarnation };
+        let alone = Member { address: (Ipv4Addr::LOCALHOST, 0).into(), ipv6: None, incarnation };
         let roster = Roster { members: [alone].into(), neighbours: Default::default() };
-        let mut cluster = Self { rank: 0, roster, thread: None, secret: "".into() };
-        let Some(job) = settings.job.as_ref().filter(|job| job.size > 1) else {
+        let mut cluster = Self { rank: 0, roster, thread: None, secret: "".into(), claim: None };
+        let Some(job) = &settings.job else { return Ok(cluster) };
+        let extent = Extent::of(job, deadline)?;
+        if extent.size == 1 {
             return Ok(cluster);
-        };
-        let Venue { root, listener, secret, notice: _notice } =
-            Venue::find(job, settings.join_timeout, wait)?;
-        (cluster.rank, cluster.secret) = (job.rank, secret.clone());
-        let me = Member { address: listener.local_addr()?, incarnation };
-        let membership = Membership::new(job.rank, job.size, (me, lodging), root, settings);
-        let ((joined, outcome), (events_in, events)) = (mpsc::channel(), mpsc::channel());
+        }
+        let Venue { roots, listeners, secret, notice } =
+            Venue::find(job, extent, settings, deadline)?;
+        cluster.rank = job.rank;
+        cluster.secret = secret.clone();
+        let me =
+            Member { address: listeners.address(), ipv6: listeners.addresses.ipv6, incarnation };
+        let mut membership =
+            Membership::new(job.rank, extent.size, (me, lodging), roots[0], settings);
+        membership.handle_delay(start.elapsed());
+        let (joined, outcome) = mpsc::channel();
+        let (events_in, events) = mpsc::channel();
         let on_joined = unparker();
         let _watch = wait.watch(|| on_joined.clone());
         let outlets = Outlets { joined, on_joined, events: events_in, on_event };
-        let (bell, (commands, commands_out)) = (Bell::new()?, mpsc::channel());
-        let network = Network::new(membership, secret, (root, job.size), listener, &bell, outlets)?;
+        let bell = Bell::new()?;
+        let (commands, commands_out) = mpsc::channel();
+        let network =
+            Network::new(membership, secret, (roots, extent.size), listeners, &bell, outlets)?;
         let builder = thread::Builder::new().name("tl-cluster".into());
-        let handle = builder.spawn(move || network.run(&commands_out))?;
+        let handle = builder.spawn(move || network.run(&commands_out)).map_err(explain_thread)?;
         cluster.thread = Some(NetworkThread { commands, bell, events, handle });
 
-        cluster.roster = loop {
-            thread::park_timeout(wait.check()?.map_or(ASK_EVERY, |left| left.min(ASK_EVERY)));
+        match cluster.await_roster(job, notice, &outcome, wait) {
+            Ok(roster) => cluster.roster = roster,
+            Err(error) => {
+                let is_cancelled = error.kind() == ErrorKind::Cancelled;
+                cluster.leave((!is_cancelled).then(|| error.clone()));
+                return Err(error);
+            }
+        }
+        cluster.claim = meeting::claim(job);
+        Ok(cluster)
+    }
+
+    /// Meanwhile rank 0 hands out its invitation, and each rank asks our launcher who has exited.
+    fn await_roster(
+        &self,
+        job: &Job,
+        mut notice: Notice<'_>,
+        outcome: &Receiver<Result<Roster>>,
+        wait: Wait<'_>,
+    ) -> Result<Roster> {
+        let mut pauses = pauses();
+        loop {
+            let pause = pauses.next().filter(|_| notice.needs_attention()).unwrap_or(ASK_EVERY);
+            thread::park_timeout(wait.check()?.map_or(pause, |left| left.min(pause)));
             wait.poll();
+            let looked = notice.look();
             match outcome.try_recv() {
-                Ok(result) => break result?,
+                Ok(result) => return result,
                 Err(TryRecvError::Disconnected) => bail!(Internal, "the cluster thread has ended"),
-                Err(TryRecvError::Empty) => {}
+                Err(TryRecvError::Empty) => looked.and_then(|()| notice.answer())?,
             }
             if let Some(Ok(exits)) = job.launcher.as_deref().map(ask_for_exits) {
-                cluster.command(Command::Exits(exits));
+                self.command(Command::Exits(exits));
             }
-        };
-        Ok(cluster)
+        }
     }
 
     /// This process's rank.
@@ -107,8 +149,14 @@ impl Cluster {
     }
 
     /// Where the other ranks reach this one.
-    pub fn ip(&self) -> IpAddr {
-        self.roster.members[self.rank].address.ip()
+    pub fn addresses(&self) -> Addresses {
+        self.roster.members[self.rank].addresses()
+    }
+
+    /// Where this rank reaches rank 0.
+    pub fn root_ip(&self) -> IpAddr {
+        let root = self.roster.members[0].addresses();
+        root.seen_from(&self.addresses()).unwrap_or(root.main)
     }
 
     /// Computes what one rank shows another when they connect other than by a link. It depends on
@@ -135,6 +183,7 @@ impl Cluster {
     /// Says goodbye, or why this rank gives up, and closes every link.
     pub fn leave(&mut self, reason: Option<Error>) {
         self.command(Command::Leave(reason));
+        self.claim = None;
         if let Some(thread) = self.thread.take() {
             // A panic there has been printed already, and there is nothing left to undo.
             let _ = thread.handle.join();

@@ -1,22 +1,37 @@
 //! What travels on a link once both ends have proved the secret.
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use tensorlane_base::settings::Addresses;
 use tensorlane_base::{Rank, Report};
 use tensorlane_topology::Allowance;
 
 /// Raise this with any change to what ranks say to each other, on a link or through a provider.
-pub const PROTOCOL_VERSION: u32 = 1;
+pub const PROTOCOL_VERSION: u32 = 2;
 
 /// Where a rank listens, and the random number that tells it from any earlier process of that rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Member {
     /// A rank on rank 0's host that does not know how others reach it joins with no IP address.
     pub address: SocketAddr,
+    /// Beside an IPv4 address, where it listens on the same port for ranks that have none.
+    pub ipv6: Option<Ipv6Addr>,
     pub incarnation: u64,
+}
+
+impl Member {
+    pub fn addresses(&self) -> Addresses {
+        Addresses { main: self.address.ip(), ipv6: self.ipv6 }
+    }
+
+    /// Where `caller` reaches it, if they share an address family.
+    pub fn address_for(&self, caller: &Self) -> Option<SocketAddr> {
+        let ip = self.addresses().seen_from(&caller.addresses())?;
+        Some(SocketAddr::new(ip, self.address.port()))
+    }
 }
 
 /// Which host a rank is on, and what it may use there.

@@ -14,10 +14,12 @@ mod link;
 mod meeting;
 mod membership;
 mod network;
+mod seeker;
 
 pub use cluster::Cluster;
 pub use frame::Lodging;
 #[cfg(feature = "fuzz")]
 pub use fuzz::check_link;
 pub use meeting::invitation::new_secret;
+pub use meeting::listeners::listen_for_program as listen;
 pub use membership::Event;

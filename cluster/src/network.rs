@@ -8,25 +8,27 @@ use std::sync::mpsc::{Receiver, Sender};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use mio::net::{TcpListener, TcpStream};
+use mio::net::TcpStream;
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 use tensorlane_base::settings::Secret;
-use tensorlane_base::{Error, Rank, Result, error};
+use tensorlane_base::{Error, ErrorKind, Rank, Result, error};
 use tensorlane_os::{Bell, Private};
 
 use crate::frame::{Frame, Roster};
 use crate::launcher::Exits;
 use crate::link::Link;
+use crate::meeting::Listeners;
 use crate::membership::{Event, LinkId, Membership, Output};
+use crate::seeker::Seeker;
 
 const LISTENER: Token = Token(usize::MAX);
 const COMMANDS: Token = Token(usize::MAX - 1);
 /// Callers that have not proved the secret are dropped, oldest first, past this many more than the
 /// job has ranks.
 const MAX_STRANGERS: usize = 256;
-/// The longest pause between attempts to reach rank 0.
-const MAX_RETRY: Duration = Duration::from_millis(100);
+/// How long a caller may keep the spare descriptor without saying who it is.
+const SPARE_LOAN: Duration = Duration::from_secs(5);
 /// How long farewells may take to leave.
 const LINGER: Duration = Duration::from_secs(1);
 
@@ -44,13 +46,23 @@ pub struct Outlets {
     pub on_event: Waker,
 }
 
+struct Refusal {
+    link: LinkId,
+    cause: Error,
+    since: Instant,
+}
+
 pub struct Network {
     membership: Membership,
     secret: Secret,
-    root: SocketAddr,
+    seeker: Seeker,
     size: usize,
     poll: Private<Poll>,
-    listener: Private<TcpListener>,
+    listeners: Listeners,
+    /// A descriptor to give up when there is no other, so that a caller can be told why it is refused.
+    spare: Option<Bell>,
+    /// The caller that has its place.
+    refusal: Option<Refusal>,
     links: BTreeMap<LinkId, Link>,
     /// Links that only wait for their last bytes to go.
     closing: BTreeSet<LinkId>,
@@ -63,13 +75,13 @@ impl Network {
     pub fn new(
         membership: Membership,
         secret: Secret,
-        (root, size): (SocketAddr, usize),
-        mut listener: Private<TcpListener>,
+        (roots, size): (Vec<SocketAddr>, usize),
+        mut listeners: Listeners,
         commands: &Bell,
         outlets: Outlets,
     ) -> io::Result<Self> {
         let poll = Private::open(Poll::new)?;
-        poll.registry().register(&mut *listener, LISTENER, Interest::READABLE)?;
+        listeners.register(poll.registry(), LISTENER)?;
         poll.registry().register(
             &mut SourceFd(&commands.as_raw_fd()),
             COMMANDS,
@@ -78,10 +90,12 @@ impl Network {
         Ok(Self {
             membership,
             secret,
-            root,
+            seeker: Seeker::new(roots, Instant::now()),
             size,
             poll,
-            listener,
+            listeners,
+            spare: Some(Bell::new()?),
+            refusal: None,
             links: BTreeMap::new(),
             closing: BTreeSet::new(),
             strangers: BTreeSet::new(),
@@ -93,18 +107,23 @@ impl Network {
     pub fn run(mut self, commands: &Receiver<Command>) {
         let mut events = Events::with_capacity(64);
         let tick = self.membership.tick();
-        let (mut next_tick, mut next_try) = (Instant::now() + tick, Instant::now());
-        let mut retry = Duration::from_millis(1);
+        let mut next_tick = Instant::now() + tick;
         while !self.membership.has_ended() {
             let now = Instant::now();
-            if self.wants_to_dial_root() && now >= next_try {
-                self.dial(0, self.root);
-                (next_try, retry) = (now + retry, MAX_RETRY.min(retry * 2));
+            if self.next_call().is_some_and(|due| now >= due) {
+                let root = self.seeker.call(now);
+                self.links.remove(&0);
+                self.membership.handle_calling_root(root);
+                self.dial(0, root);
             }
-            let wake = if self.wants_to_dial_root() { next_tick.min(next_try) } else { next_tick };
+            let wake = self.next_call().map_or(next_tick, |due| next_tick.min(due));
+            self.perform();
             self.attend(&mut events, wake.saturating_duration_since(now));
             commands.try_iter().for_each(|command| self.obey(command));
             if now >= next_tick {
+                if let Some(it) = self.refusal.take_if(|it| now >= it.since + SPARE_LOAN) {
+                    self.remove(it.link);
+                }
                 // A caller that found us out of descriptors brings no second event.
                 self.accept();
                 self.membership.handle_tick();
@@ -114,13 +133,17 @@ impl Network {
             self.perform();
         }
         let end = Instant::now() + LINGER;
-        while !self.closing.is_empty() && Instant::now() < end {
+        // Ranks that are still calling would take a reset for this one's death.
+        let is_short = self.membership.has_ended_short();
+        while (is_short || !self.closing.is_empty()) && Instant::now() < end {
             self.attend(&mut events, LINGER / 10);
+            self.perform();
         }
     }
 
-    fn wants_to_dial_root(&self) -> bool {
-        self.membership.seeks_root() && !self.links.contains_key(&0)
+    /// When to call rank 0 next, if at all.
+    fn next_call(&self) -> Option<Instant> {
+        self.seeker.due(self.links.contains_key(&0)).filter(|_| self.membership.seeks_root())
     }
 
     fn obey(&mut self, command: Command) {
@@ -181,27 +204,52 @@ impl Network {
         let link = Private::open(|| TcpStream::connect(address))
             .and_then(|stream| Link::dialled(stream, !self.membership.seeks_root()));
         if let Err(error) = self.add(id, link) {
-            self.membership.handle_closed(id, error.into());
+            let error = match Error::from(error) {
+                error if error.kind() == ErrorKind::ResourceExhausted => error,
+                error => error!(Unavailable, "{error}"),
+            };
+            self.membership.handle_closed(id, error);
         }
     }
 
     fn accept(&mut self) {
         loop {
-            let (id, stream) = (self.next_link, Private::open(|| Ok(self.listener.accept()?.0)));
-            self.next_link += 1;
-            match self.add(id, stream.and_then(Link::accepted)) {
-                Ok(()) => _ = self.strangers.insert(id),
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
-                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
-                Err(error) => {
-                    let error = error!(ResourceExhausted, "cannot accept a connection: {error}");
-                    return self.membership.handle_fault(error);
-                }
+            if self.spare.is_none() && self.refusal.is_none() {
+                self.spare = Bell::new().ok();
             }
-            if self.strangers.len() > MAX_STRANGERS + self.size {
-                self.strangers.pop_first().and_then(|oldest| self.links.remove(&oldest));
+            let (caller, shortage) = match self.listeners.accept() {
+                Err(cause) if self.spare.take().is_some() => (self.listeners.accept(), Some(cause)),
+                caller => (caller, None),
+            };
+            let id = self.next_link;
+            self.next_link += 1;
+            let Some(caller) = caller.transpose() else { return };
+            if let Err(cause) = self.add(id, caller.and_then(Link::accepted)) {
+                // Otherwise the next caller has its turn when the refused one has gone.
+                if self.refusal.is_none() {
+                    let error = error!(ResourceExhausted, "cannot accept a connection: {cause}");
+                    self.membership.handle_fault(error);
+                }
+                return;
+            }
+            self.strangers.insert(id);
+            if let Some(cause) = shortage.filter(|it| it.kind() == io::ErrorKind::QuotaExceeded) {
+                self.refusal =
+                    Some(Refusal { link: id, cause: cause.into(), since: Instant::now() });
+            }
+            if self.strangers.len() > MAX_STRANGERS + self.size
+                && let Some(oldest) = self.strangers.pop_first()
+            {
+                self.remove(oldest);
             }
         }
+    }
+
+    fn remove(&mut self, id: LinkId) {
+        self.links.remove(&id);
+        self.closing.remove(&id);
+        self.strangers.remove(&id);
+        self.refusal.take_if(|it| it.link == id);
     }
 
     fn serve(&mut self, id: LinkId) {
@@ -226,16 +274,22 @@ impl Network {
             self.strangers.remove(&id);
         }
         let closing = self.closing.contains(&id);
+        let shortage = self.refusal.as_ref().filter(|it| it.link == id).map(|it| it.cause.clone());
         if result.is_err() || (closing && link.is_flushed()) {
-            self.links.remove(&id);
-            self.closing.remove(&id);
-            self.strangers.remove(&id);
-        }
-        if !closing {
-            frames.into_iter().for_each(|frame| self.membership.handle_frame(id, frame));
-            if let Err(error) = result {
-                self.membership.handle_closed(id, error);
+            self.remove(id);
+            if shortage.is_some() {
+                self.accept();
             }
+        }
+        if closing {
+            return;
+        }
+        match (shortage, frames.first()) {
+            (Some(cause), Some(frame)) => self.membership.handle_shortage(id, frame, cause),
+            _ => frames.into_iter().for_each(|frame| self.membership.handle_frame(id, frame)),
+        }
+        if let Err(error) = result {
+            self.membership.handle_closed(id, error);
         }
     }
 }

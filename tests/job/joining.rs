@@ -5,6 +5,7 @@ use std::net::TcpStream;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use rustix::process::{Resource, Rlimit, setrlimit};
 use tensorlane::Cancel;
 
 use crate::harness::*;
@@ -117,6 +118,69 @@ fn joining_can_be_cancelled() {
         Ok(())
     });
     job.spawn(1);
+    job.finish();
+}
+
+/// Takes every descriptor that is free, under a limit that cannot be raised again.
+pub fn use_up_descriptors() -> Vec<std::fs::File> {
+    setrlimit(Resource::Nofile, Rlimit { current: Some(200), maximum: Some(200) }).unwrap();
+    std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()).collect()
+}
+
+/// Rank 1 has no descriptor for its link to rank 2, or for its link from rank 3.
+#[test]
+fn a_rank_that_is_out_of_descriptors_says_so_and_blames_no_peer() {
+    let mut job = Job::of(4).start(|world| {
+        let _all = (world.rank() == 1).then(use_up_descriptors);
+        let fails_for_the_limit = |peer| {
+            let error = world.route(peer).unwrap_err();
+            let said = error.to_string();
+            assert!(said.contains("is 200") && said.contains("ulimit -n"), "{said}");
+            assert_eq!(error.rank(), Some(1), "{said}");
+            assert!(world.rank() != 1 || error.kind() == ErrorKind::ResourceExhausted, "{error:?}");
+        };
+        pause();
+        match world.rank() {
+            1 => fails_for_the_limit(2),
+            3 => fails_for_the_limit(1),
+            _ => {}
+        }
+        pause();
+        match world.rank() {
+            1 => fails_for_the_limit(3),
+            2 => fails_for_the_limit(1),
+            _ => {}
+        }
+        pause();
+        Ok(())
+    });
+    for _ in 0..3 {
+        (0..4).for_each(|rank| job.expect(rank, "paused"));
+        (0..4).for_each(|rank| job.resume(rank));
+    }
+    job.finish();
+}
+
+#[test]
+fn a_rank_0_that_runs_out_of_descriptors_while_ranks_join_tells_them_its_limit() {
+    let mut job = Job::of(3).define(|| {
+        let joining = thread::spawn(World::join);
+        let _all = (given("TENSORLANE_RANK") == "0").then(|| {
+            pause();
+            let all = use_up_descriptors();
+            say("full");
+            all
+        });
+        let error = fails(joining.join().unwrap(), ErrorKind::ResourceExhausted, "ulimit -n");
+        assert_eq!(error.rank(), Some(0));
+        Ok(())
+    });
+    [0, 1].into_iter().for_each(|rank| job.spawn(rank));
+    job.expect(0, "paused");
+    await_callers(&job, 1);
+    job.resume(0);
+    job.expect(0, "full");
+    job.spawn(2);
     job.finish();
 }
 

@@ -19,7 +19,7 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use rustix::process::Signal;
 use signal_hook::consts::signal::*;
 use signal_hook_mio::v1_0::Signals;
-use tensorlane_base::settings::{self, MAX_RANKS};
+use tensorlane_base::settings::{self, MAX_RANKS, Ports};
 use tensorlane_base::{Context, Result, complain, error};
 use tensorlane_cluster::launcher::{Desk, Exits};
 
@@ -80,8 +80,8 @@ pub fn run(plan: &Plan<'_>) -> Result<u8> {
     let ending = [SIGINT, SIGTERM, SIGQUIT].into_iter().chain(hang_up);
     let signals =
         Signals::new(ending.clone().chain([SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT, SIGCHLD]))?;
-    let (_port, address) =
-        reserve_port().context(|| "cannot find a port on the loopback interface")?;
+    let (_port, address) = reserve_port(Ports::from_env()?)
+        .context(|| "cannot find a port on the loopback interface")?;
     let (desk, mut group) = (Desk::open()?, Group::new()?);
     let secret = tensorlane_cluster::new_secret()?;
 
@@ -124,13 +124,18 @@ pub fn run(plan: &Plan<'_>) -> Result<u8> {
 }
 
 /// A port that nothing else will be given while the socket lives, but on which rank 0 can listen.
-fn reserve_port() -> io::Result<(OwnedFd, SocketAddr)> {
-    let socket =
-        net::socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
-    net::sockopt::set_socket_reuseaddr(&socket, true)?;
-    net::bind(&socket, &SocketAddr::from((Ipv4Addr::LOCALHOST, 0)))?;
-    let address = net::getsockname(&socket)?.try_into()?;
-    Ok((socket, address))
+fn reserve_port(ports: Ports) -> io::Result<(OwnedFd, SocketAddr)> {
+    let bind = |port, shares| {
+        let socket =
+            net::socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+        net::sockopt::set_socket_reuseaddr(&socket, shares)?;
+        net::bind(&socket, &SocketAddr::from((Ipv4Addr::LOCALHOST, port)))?;
+        net::sockopt::set_socket_reuseaddr(&socket, true)?;
+        let address = net::getsockname(&socket)?.try_into()?;
+        Ok((socket, address))
+    };
+    // Not sharing passes over another launcher's port, but also over one that has lately been in use.
+    ports.bind(|port| bind(port, false)).or_else(|_| ports.bind(|port| bind(port, true)))
 }
 
 enum Phase {

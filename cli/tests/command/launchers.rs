@@ -1,14 +1,15 @@
-//! The command under the real mpirun, mpiexec and srun, with no setting of ours.
+//! The command under the real mpirun, mpiexec, prterun and srun, with no setting of ours.
 
 use std::thread;
 
-use crate::network::Network;
+use crate::network::{Host, Network};
 use crate::skip::*;
 use crate::*;
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 const OPEN_MPI: &str = "mpirun.openmpi --allow-run-as-root --oversubscribe";
 const MPICH: &str = "mpiexec.mpich";
+const PRTERUN: &str = "target/mpi/bin/prterun --allow-run-as-root --map-by :oversubscribe";
 
 /// A shell script in which `$T` is the command.
 fn script(wrapper: &[&str], text: &str) -> Command {
@@ -73,6 +74,112 @@ fn srun_works_with_each_exchange_and_the_sbatch_example_runs() {
     assert_eq!(home.path().join(".cache/tensorlane").read_dir().unwrap().count(), 0);
 }
 
+#[test]
+fn launchers_that_do_not_give_the_size_are_asked_for_it() {
+    if !is_isolated() {
+        return;
+    }
+    if !std::path::Path::new(ROOT).join("target/mpi").exists() {
+        return skip("it needs `scripts/setup.sh mpi`");
+    }
+    for launcher in [PRTERUN, "mpiexec.mpich -pmi-port"] {
+        let text = format!(
+            "{launcher} -n 3 $T doctor --json; {launcher} -n 1 $T doctor --json
+             {launcher} -n 2 $T bench latency --sizes 8 --samples 1 >&2"
+        );
+        assert_eq!(verified(&mut script(&[], &text)), [vec!["shm"; 6], vec![]]);
+    }
+}
+
+/// Rank 0 starts last. The port is PyTorch's default, in a network namespace of the test's own.
+#[test]
+fn pytorchs_variables_alone_form_a_job() {
+    if !is_isolated() {
+        return;
+    }
+    let mut network = Network::new();
+    let hosts = [network.host(1500), network.host(1500)];
+    let [a, b] = hosts.each_ref().map(|host| host.wrapper.join(" "));
+    for master in ["192.0.2.1", "2001:db8::1"] {
+        let text = format!(
+            "export WORLD_SIZE=3 MASTER_ADDR={master}
+             RANK=2 {b} $T doctor --json & far=$!; RANK=1 {a} $T doctor --json & near=$!
+             sleep 0.3; MASTER_ADDR=localhost RANK=0 {a} $T doctor --json; wait $far; wait $near"
+        );
+        let mut reads = verified(&mut script(&[], &text)).concat();
+        reads.sort();
+        assert_eq!(reads, [&["shm"; 2][..], &["tcp"; 4]].concat());
+    }
+}
+
+#[test]
+fn the_inner_of_two_launchers_makes_the_job() {
+    if !is_isolated() {
+        return;
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let report = folder.path().join("report");
+    let ours = "$T launch -n 2 --";
+    let bare = "env RANK=0 WORLD_SIZE=7 MASTER_ADDR=127.0.0.1";
+    for (outer, inner) in [
+        ("$T launch -n 1 --", &*format!("{OPEN_MPI} -n 2")),
+        ("$T launch -n 1 --", &format!("{MPICH} -n 2")),
+        (&format!("{OPEN_MPI} -n 1"), &format!("{MPICH} -n 2")),
+        (&format!("{MPICH} -n 1"), &format!("{OPEN_MPI} -n 2")),
+        (&format!("{MPICH} -n 1"), ours),
+        (bare, &format!("{MPICH} -n 2")),
+    ] {
+        let text = format!(r#"{outer} {inner} sh -c '$T doctor --json >>"$R"'; cat "$R"; rm "$R""#);
+        let mut job = script(&[], &text);
+        let reports = verified(job.env("R", &report).env("TMPDIR", folder.path()));
+        assert_eq!(reports, [["shm"; 2]], "{text}");
+    }
+}
+
+/// A command for mpiexec that runs `doctor` with a rank on each of `hosts`.
+fn doctor_on(hosts: &[&Host]) -> Command {
+    let names = (1..=hosts.len()).map(|number| format!("127.0.0.{number}"));
+    let ranks =
+        hosts.iter().map(|host| format!("-n 1 {} $T doctor --json", host.wrapper.join(" ")));
+    let [names, ranks] = [Vec::from_iter(names).join(","), Vec::from_iter(ranks).join(" : ")];
+    script(&[], &format!("{MPICH} -launcher fork -hosts {names} {ranks}"))
+}
+
+#[test]
+fn hosts_that_share_an_address_family_connect_and_a_pair_that_does_not_is_named() {
+    if !is_isolated() {
+        return;
+    }
+    let mut network = Network::new();
+    let [head, dual, only_4, only_6] = [(); 4].map(|()| network.host(1500));
+    only_4.shell("ip -6 address flush dev eth0");
+    only_6.shell("ip -4 address flush dev eth0");
+    // As a container bridge's would be, an address of rank 0's is of no use to anyone.
+    head.shell("ip address add 172.17.0.1/16 dev eth0");
+    for transport in ["tcp", "soft-roce"] {
+        let mut job = doctor_on(&[&head, &dual, &only_6]);
+        let reads = verified(job.env("TENSORLANE_TRANSPORT", transport)).concat();
+        assert_eq!(reads, [transport; 6]);
+    }
+    let by_hand = format!(
+        "TENSORLANE_RANK=1 TENSORLANE_SIZE=2 TENSORLANE_ADDR=192.0.2.3:7000 TENSORLANE_SECRET=s {} $T doctor",
+        only_6.wrapper.join(" ")
+    );
+    for (mut job, words) in [
+        (doctor_on(&[&head, &only_4, &only_6]), "have no address family in common"),
+        (script(&[], &by_hand), "has no route to rank 0"),
+    ] {
+        let (status, stdout, stderr) = outcome(&mut job);
+        let said = stdout + &stderr;
+        let names_both =
+            |line: &str| ["192.0.2.3", "2001:db8::4", words].map(|it| line.contains(it));
+        assert!(status != 0 && said.lines().any(|it| names_both(it) == [true; 3]), "{said}");
+    }
+    // IPv4 looks right from both ends, and carries nothing.
+    network.filter("meta protocol ip drop");
+    assert_eq!(verified(&mut doctor_on(&[&head, &dual])).concat(), ["tcp"; 2]);
+}
+
 /// mpiexec starts its proxies here, and each rank then enters the host that it was dealt to. Both
 /// hosts have a container bridge with the same address, and neither can resolve the other's name.
 #[test]
@@ -120,6 +227,10 @@ fn what_goes_wrong_under_a_launcher_is_an_error_with_its_cause() {
         (format!("{MPICH} {absent}"), "did not join in time (TENSORLANE_JOIN_TIMEOUT)"),
         (format!("TENSORLANE_INTERFACE=ib7 {MPICH} -n 2 $T doctor"), "TENSORLANE_INTERFACE=ib7"),
         (format!("{step} $T doctor"), "if the hosts do not share that folder"),
+        ("PALS_RANKID=0 $T doctor".into(), "PALS_RANKID=0 says that a launcher started"),
+        ("RANK=1 WORLD_SIZE=2 $T doctor".into(), "WORLD_SIZE=2 says that a launcher started"),
+        ("RANK=1 WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT=9 $T doctor".into(), "127.0.0.1:9"),
+        (format!("TENSORLANE_INTERFACE=lo {OPEN_MPI} {absent}"), "PMIx: some rank did not join"),
         ("PMI_FD=99 PMI_RANK=1 PMI_SIZE=2 $T doctor".into(), "PMI_FD=99 is not an open socket"),
     ] {
         let (status, _, stderr) = outcome(script(&[], &text).env("TENSORLANE_JOIN_TIMEOUT", "1s"));

@@ -4,15 +4,13 @@ use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::thread;
-use std::time::Duration;
 
 use tempfile::NamedTempFile;
-use tensorlane_base::settings::{JOIN_TIMEOUT, SHARED_DIR};
-use tensorlane_base::{Context, Result, Wait, ensure, error};
+use tensorlane_base::settings::SHARED_DIR;
+use tensorlane_base::{Context, Result, ensure};
 
-const LOOK_EVERY: Duration = Duration::from_millis(20);
-const MAX_LEN: u64 = 4096;
+use super::deadline::Deadline;
+use super::invitation::MAX_LEN;
 
 /// Removes the file when it drops.
 pub struct Notice(PathBuf);
@@ -32,7 +30,8 @@ fn folder(path: &Path) -> &Path {
 pub fn post(path: &Path, text: &str) -> Result<Notice> {
     let write = || -> io::Result<_> {
         fs::create_dir_all(folder(path))?;
-        let mut file = NamedTempFile::new_in(folder(path))?;
+        // The default prefix would hide the file that a killed rank leaves.
+        let mut file = NamedTempFile::with_prefix_in("draft-", folder(path))?;
         file.write_all(text.as_bytes())?;
         file.as_file().sync_all()?;
         Ok(file.persist(path)?)
@@ -42,25 +41,17 @@ pub fn post(path: &Path, text: &str) -> Result<Notice> {
 }
 
 /// Waits for the file, which must be this user's own.
-pub fn read(path: &Path, wait: Wait<'_>) -> Result<String> {
+pub fn read(path: &Path, deadline: Deadline<'_>) -> Result<String> {
     let shown = path.display();
-    let file = loop {
-        // Opening the folder has NFS forget that the file was missing.
-        match File::open(folder(path)).and_then(|_| File::open(path)) {
-            Err(cause) if cause.kind() == io::ErrorKind::NotFound => wait.check_cancel()?,
-            opened => break opened.context(|| format!("cannot read {shown}"))?,
-        }
-        wait.check().map_err(|_| {
-            let advice = format!("if the hosts do not share that folder, set {SHARED_DIR}");
-            error!(
-                DeadlineExceeded,
-                "rank 0 did not write {shown} in time ({JOIN_TIMEOUT}); {advice}"
-            )
-            .caused_by(0)
+    let hint = format!(
+        ": it did not write {shown}; if the hosts do not share that folder, set {SHARED_DIR}"
+    );
+    // Opening the folder has NFS forget that the file was missing.
+    let file =
+        deadline.await_root(&hint, || match File::open(folder(path)).and(File::open(path)) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
+            opened => opened.map(Some).context(|| format!("cannot read {shown}")),
         })?;
-        thread::sleep(LOOK_EVERY);
-        wait.poll();
-    };
     let about = file.metadata()?;
     let is_private =
         about.uid() == rustix::process::geteuid().as_raw() && about.mode() & 0o077 == 0;
@@ -71,13 +62,17 @@ pub fn read(path: &Path, wait: Wait<'_>) -> Result<String> {
 #[cfg(test)]
 mod tests {
     use std::os::unix::fs::PermissionsExt;
+    use std::time::Duration;
+
+    use tensorlane_base::{Settings, Wait};
 
     use super::*;
 
     #[test]
     fn the_file_is_private_or_refused_and_goes_with_its_notice() {
         let home = tempfile::tempdir().unwrap();
-        let (path, now) = (home.path().join("new/step"), Wait::within(Duration::ZERO));
+        let path = home.path().join("new/step");
+        let now = Deadline::new(&Settings::default(), Wait::within(Duration::ZERO));
         let notice = post(&path, "hush").unwrap();
         assert_eq!(read(&path, now).unwrap(), "hush");
         fs::set_permissions(&path, fs::Permissions::from_mode(0o644)).unwrap();

@@ -6,10 +6,12 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
 use nix::net::if_::InterfaceFlags;
 use nix::sys::socket::SockaddrStorage;
 use tensorlane_base::settings::{INTERFACE, Secret};
-use tensorlane_base::{Result, ensure, error};
+use tensorlane_base::{Rank, Result, ensure, error};
 
-/// So many keep an invitation within the 1024 bytes of a PMI value.
-const MAX_ADDRESSES: usize = 16;
+/// So many in each family keep an invitation within the 1024 bytes of a PMI value.
+const MAX_ADDRESSES: usize = 12;
+/// Longer than any invitation.
+pub const MAX_LEN: u64 = 4096;
 
 /// This host's name, and the addresses of its interfaces that are up.
 pub struct Host {
@@ -53,18 +55,17 @@ impl Host {
         Ok(Self { name, interfaces: nix::ifaddrs::getifaddrs()?.filter_map(interface).collect() })
     }
 
-    /// Where other ranks might reach this host: at least one address, and all of one family.
+    /// Where other ranks might reach this host: at least one address, and IPv4 first.
     pub fn addresses(&self, interface: Option<&str>, on_one_host: bool) -> Result<Vec<IpAddr>> {
         let is_wanted = |it: &&Interface| match interface {
             Some(name) => it.name == name,
             None => !on_one_host && !it.ip.is_loopback(),
         };
-        let mut addresses: Vec<_> =
-            self.interfaces.iter().filter(is_wanted).map(|it| it.ip).collect();
-        if addresses.iter().any(IpAddr::is_ipv4) {
-            addresses.retain(IpAddr::is_ipv4);
-        }
-        addresses.truncate(MAX_ADDRESSES);
+        let family = |is_ipv4| {
+            let wanted = self.interfaces.iter().filter(is_wanted).map(|it| it.ip);
+            wanted.filter(move |ip| ip.is_ipv4() == is_ipv4).take(MAX_ADDRESSES)
+        };
+        let addresses: Vec<_> = family(true).chain(family(false)).collect();
         if let Some(name) = interface {
             let mut known: Vec<_> = self.interfaces.iter().map(|it| &*it.name).collect();
             known.sort_unstable();
@@ -77,6 +78,17 @@ impl Host {
             );
         }
         Ok(if addresses.is_empty() { vec![Ipv4Addr::LOCALHOST.into()] } else { addresses })
+    }
+
+    /// Says that `rank`, on this host, has no route to any of rank 0's addresses.
+    pub fn cannot_reach(&self, rank: Rank, root: &[IpAddr]) -> String {
+        let list = |ips: &[IpAddr]| Vec::from_iter(ips.iter().map(IpAddr::to_string)).join(", ");
+        let ours = list(&self.addresses(None, false).unwrap_or_default());
+        format!(
+            "rank {rank} at {ours} has no route to rank 0 at {}; the hosts need an address family \
+             and a network in common",
+            list(root)
+        )
     }
 
     fn has(&self, ip: IpAddr) -> bool {
@@ -132,21 +144,42 @@ impl Invitation {
         parsed().ok_or_else(|| error!(Internal, "what rank 0 says of its address is malformed"))
     }
 
-    /// Where `host` should call rank 0. On rank 0's own host that may be an unspecified address.
-    pub fn root_for(&self, host: &Host) -> SocketAddr {
-        let is_home = self.addresses.iter().all(|&ip| host.has(ip));
-        if is_home || !self.listener.ip().is_unspecified() {
-            return self.listener;
+    /// As rank 0 bound it, so perhaps with an unspecified address.
+    pub fn listener(&self) -> SocketAddr {
+        self.listener
+    }
+
+    pub fn addresses(&self) -> &[IpAddr] {
+        &self.addresses
+    }
+
+    /// Whether `host` is rank 0's own.
+    pub fn is_from(&self, host: &Host) -> bool {
+        self.addresses.iter().all(|&ip| host.has(ip))
+    }
+
+    /// The addresses at which `host` might reach rank 0, likeliest first. The `store` that brought
+    /// the invitation is usually on rank 0's host.
+    pub fn candidates(&self, host: &Host, store: Option<&str>) -> Vec<IpAddr> {
+        if self.is_from(host) {
+            return self.addresses.clone();
         }
-        let named = (&*self.host, 0).to_socket_addrs().into_iter().flatten().map(|it| it.ip());
-        SocketAddr::new(self.likeliest(host, &named.collect::<Vec<_>>()), self.listener.port())
+        let resolve = |name: &str| {
+            let all = name.to_socket_addrs().into_iter().flatten().map(|it| it.ip());
+            Some(Vec::from_iter(all.filter(|ip| self.addresses.contains(ip))))
+                .filter(|it| !it.is_empty())
+        };
+        let named = store.and_then(resolve).or_else(|| resolve(&format!("{}:0", self.host)));
+        self.by_likelihood(host, &named.unwrap_or_default())
     }
 
     /// An address that both hosts have, such as a container bridge's, leads nowhere. Of the rest,
     /// the best is one that rank 0's host is `named` by, and then one in a subnet of ours.
-    fn likeliest(&self, host: &Host, named: &[IpAddr]) -> IpAddr {
-        let doubt = |&ip: &IpAddr| (host.has(ip), !named.contains(&ip), !host.is_beside(ip));
-        self.addresses.iter().copied().min_by_key(doubt).unwrap_or(self.listener.ip())
+    fn by_likelihood(&self, host: &Host, named: &[IpAddr]) -> Vec<IpAddr> {
+        let mut addresses = self.addresses.clone();
+        addresses.retain(|&ip| !host.has(ip));
+        addresses.sort_by_key(|&ip| (!named.contains(&ip), !host.is_beside(ip)));
+        addresses
     }
 }
 
@@ -179,13 +212,14 @@ mod tests {
         let (head, listener) = (head(), "0.0.0.0:7".parse().unwrap());
         let sent = Invitation::new(&head, head.addresses(None, false).unwrap(), listener).unwrap();
         let invitation = Invitation::parse(&sent.emit()).unwrap();
-        assert_eq!((invitation.root_for(&head), &invitation.secret), (listener, &sent.secret));
+        assert_eq!((invitation.listener(), &invitation.secret), (listener, &sent.secret));
+        assert!(invitation.is_from(&head) && invitation.addresses.iter().any(IpAddr::is_ipv6));
         let node = host(&[("docker0", "172.17.0.1", 16), ("ib0", "10.1.7.7", 16)]);
         for (named, expected) in
             [("203.0.113.9", "203.0.113.9"), ("127.0.1.1", "10.1.0.1"), ("172.17.0.1", "10.1.0.1")]
         {
             assert_eq!(
-                invitation.likeliest(&node, &[named.parse().unwrap()]).to_string(),
+                invitation.by_likelihood(&node, &[named.parse().unwrap()])[0].to_string(),
                 expected
             );
         }

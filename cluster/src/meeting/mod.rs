@@ -1,141 +1,206 @@
 //! Finding rank 0 and the job's secret, from the settings or by way of a launcher.
 
+mod deadline;
+mod exchange;
 mod file;
+mod finalizer;
 pub mod invitation;
+pub mod listeners;
+mod local;
 pub mod pmi;
 mod pmix;
+mod routes;
+mod store;
+mod tcp_store;
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{self, TryRecvError};
-use std::thread;
-use std::time::Duration;
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 
-use mio::net::TcpListener;
-use tensorlane_base::settings::{ADDR, Exchange, JOIN_TIMEOUT, Job, Meeting, Secret};
-use tensorlane_base::{Context, Result, Wait, bail, ensure, error, unparker};
-use tensorlane_os::Private;
+use tensorlane_base::settings::{
+    ADDR, Addresses, Exchange, Job, MAX_RANKS, Meeting, Ports, Secret,
+};
+use tensorlane_base::{Context, Rank, Result, Settings, bail, ensure, error};
 
+pub use self::deadline::{Deadline, pauses};
+pub use self::exchange::Notice;
 use self::invitation::{Host, Invitation};
+pub use self::listeners::Listeners;
+pub use self::local::Claim;
+use self::routes::Routes;
+pub use self::routes::first_of_each_family;
+
+/// How large a job is.
+#[derive(Clone, Copy)]
+pub struct Extent {
+    pub size: usize,
+    pub on_one_host: bool,
+}
+
+impl Extent {
+    /// Asks the launcher if it must. Fails if this process cannot be the rank that `job` says.
+    pub fn of(job: &Job, deadline: Deadline<'_>) -> Result<Self> {
+        if let Some(name) = job_name(job) {
+            Claim::check(&name, job.rank)?;
+        }
+        let extent = match (&job.meeting, job.size) {
+            (Meeting::Impossible(error), _) => return Err(error.clone()),
+            (&Meeting::Launched { on_one_host, .. }, Some(size)) => Self { size, on_one_host },
+            (Meeting::Launched { exchange, .. }, None) => exchange::extent(exchange, deadline)?,
+            (Meeting::Given { .. }, size) => Self { size: size.unwrap_or(1), on_one_host: false },
+        };
+        extent.check(job.rank).map(|()| extent)
+    }
+
+    fn check(&self, rank: Rank) -> Result<()> {
+        let size = self.size;
+        ensure!(
+            rank < size && size <= MAX_RANKS,
+            InvalidArgument,
+            "there is no rank {rank} in a job of {size}, which may have {MAX_RANKS}"
+        );
+        Ok(())
+    }
+}
+
+/// What tells a launcher's job from the others on this host.
+fn job_name(job: &Job) -> Option<String> {
+    match &job.meeting {
+        Meeting::Launched { exchange, .. } => exchange::job_name(exchange),
+        Meeting::Given { address, .. } => job.launcher.as_ref().map(|it| format!("{it} {address}")),
+        Meeting::Impossible(_) => None,
+    }
+}
+
+/// Says that this process has joined as its rank: while the result lives, or for good under a launcher
+/// that lets a rank join only once.
+pub fn claim(job: &Job) -> Option<Claim> {
+    let claim = Claim::make(&job_name(job)?, job.rank);
+    if matches!(&job.meeting, Meeting::Launched { exchange, .. } if exchange::works_once(exchange))
+    {
+        std::mem::forget(claim);
+        return None;
+    }
+    claim
+}
 
 /// What a rank needs in order to join.
-pub struct Venue {
-    pub root: SocketAddr,
+pub struct Venue<'a> {
+    /// Rank 0's addresses, in the order in which to try them.
+    pub roots: Vec<SocketAddr>,
     /// Where other ranks reach this one.
-    pub listener: Private<TcpListener>,
+    pub listeners: Listeners,
     pub secret: Secret,
-    /// To be kept until the job has formed.
-    pub notice: Option<file::Notice>,
+    /// To be attended to until the job has formed.
+    pub notice: Notice<'a>,
 }
 
-impl Venue {
-    pub fn find(job: &Job, timeout: Duration, wait: Wait<'_>) -> Result<Self> {
+impl<'a> Venue<'a> {
+    pub fn find(
+        job: &'a Job,
+        extent: Extent,
+        settings: &Settings,
+        deadline: Deadline<'a>,
+    ) -> Result<Self> {
         match &job.meeting {
+            Meeting::Impossible(error) => Err(error.clone()),
             Meeting::Given { address, secret } => {
-                Self::given(job, address, secret.clone()).context(|| format!("{ADDR}={address}"))
+                Self::given(job.rank, address, secret.clone(), settings.ports)
+                    .context(|| format!("{ADDR}={address}"))
             }
-            Meeting::Launched { exchange, on_one_host, interface } => {
+            Meeting::Launched { exchange, .. } => {
+                // The program may yet start PyTorch's store.
+                let store_port = exchange::store_port(exchange);
+                let ports = store_port.map_or(settings.ports, |it| settings.ports.without(it));
                 let host = Host::examine()?;
-                let wait = wait.or_within(timeout);
-                if job.rank == 0 {
-                    let addresses = host.addresses(interface.as_deref(), *on_one_host)?;
-                    let is_chosen = *on_one_host || interface.is_some();
-                    let ip = if is_chosen { addresses[0] } else { anywhere(addresses[0]) };
-                    let listener = listen(0, SocketAddr::new(ip, 0))?;
-                    let root = listener.local_addr()?;
-                    let invitation = Invitation::new(&host, addresses, root)?;
-                    let notice = share(exchange, Some(invitation.emit()), wait)?.1;
-                    return Ok(Self { root, listener, secret: invitation.secret(), notice });
+                if job.rank != 0 {
+                    return Self::invited(job.rank, exchange, &host, ports, deadline);
                 }
-                let invitation = Invitation::parse(&share(exchange, None, wait)?.0)?;
-                let root = invitation.root_for(&host);
-                let listener = listen(job.rank, own_end(root, root.ip().is_unspecified())?)?;
-                Ok(Self { root, listener, secret: invitation.secret(), notice: None })
+                let interface = settings.interface.as_deref();
+                let addresses = host.addresses(interface, extent.on_one_host)?;
+                let is_chosen = extent.on_one_host || interface.is_some();
+                let chosen = first_of_each_family(&addresses).filter(|_| is_chosen);
+                let listeners = listen(0, chosen.unwrap_or(Listeners::ANYWHERE), ports)?;
+                let root = listeners.address();
+                let offered =
+                    if is_chosen { listeners.addresses.iter().collect() } else { addresses };
+                let invitation = Invitation::new(&host, offered, root)?;
+                let notice = exchange::post(exchange, invitation.emit(), extent, deadline)?;
+                Ok(Self { roots: vec![root], listeners, secret: invitation.secret(), notice })
             }
         }
     }
 
-    fn given(job: &Job, name: &str, secret: Secret) -> Result<Self> {
-        let found = name.to_socket_addrs().map(|all| all.min_by_key(SocketAddr::is_ipv6));
-        let root = found?.ok_or_else(|| error!(InvalidArgument, "that host has no address"))?;
-        let is_link_local = matches!(root.ip(), IpAddr::V6(ip) if ip.is_unicast_link_local());
-        ensure!(
-            !is_link_local,
-            InvalidArgument,
-            "it is link-local; give an address that is routable"
-        );
-        let address = match (job.rank, means_this_host(name, root)) {
-            (0, true) => SocketAddr::new(anywhere(root.ip()), root.port()),
-            (0, false) => root,
-            (_, is_vague) => own_end(root, is_vague)?,
+    fn invited(
+        rank: Rank,
+        exchange: &Exchange,
+        host: &Host,
+        ports: Ports,
+        deadline: Deadline<'_>,
+    ) -> Result<Self> {
+        let invitation = Invitation::parse(&exchange::fetch(exchange, deadline)?)?;
+        let secret = invitation.secret();
+        let root = invitation.listener();
+        if root.ip().is_unspecified() && invitation.is_from(host) {
+            return Self::beside_root(rank, root, secret, ports);
+        }
+        let candidates = invitation.candidates(host, exchange::store_address(exchange));
+        let Some(routes) = Routes::find(&candidates, root.port())? else {
+            bail!(Unavailable, "{}", host.cannot_reach(rank, invitation.addresses()));
         };
-        Ok(Self { root, listener: listen(job.rank, address)?, secret, notice: None })
+        Self::by(routes, rank, root.port(), secret, ports)
+    }
+
+    fn given(rank: Rank, name: &str, secret: Secret, ports: Ports) -> Result<Self> {
+        let mut found: Vec<_> = name.to_socket_addrs()?.collect();
+        ensure!(!found.is_empty(), InvalidArgument, "that host has no address");
+        found.retain(|it| !matches!(it.ip(), IpAddr::V6(ip) if ip.is_unicast_link_local()));
+        let Some(root) = found.iter().copied().min_by_key(SocketAddr::is_ipv6) else {
+            bail!(InvalidArgument, "it is link-local; give an address that is routable")
+        };
+        let ips: Vec<_> = found.iter().map(SocketAddr::ip).collect();
+        let ports = ports.without(root.port());
+        let is_vague = means_this_host(name, root);
+        if rank == 0 {
+            let own = first_of_each_family(&routes::own(&ips)?).unwrap_or(root.ip().into());
+            let listeners = listen_as_root(if is_vague { Listeners::ANYWHERE } else { own }, root)?;
+            return Ok(Self { roots: vec![root], listeners, secret, notice: Notice::None });
+        }
+        if is_vague {
+            return Self::beside_root(rank, root, secret, ports);
+        }
+        match Routes::find(&ips, root.port())? {
+            Some(routes) => Self::by(routes, rank, root.port(), secret, ports),
+            None => bail!(Unavailable, "{}", Host::examine()?.cannot_reach(rank, &ips)),
+        }
+    }
+
+    /// For a rank on rank 0's host. It is left to rank 0 to find out how others reach that.
+    fn beside_root(rank: Rank, root: SocketAddr, secret: Secret, ports: Ports) -> Result<Self> {
+        let listeners = listen(rank, Listeners::ANYWHERE, ports)?;
+        Ok(Self { roots: vec![root], listeners, secret, notice: Notice::None })
+    }
+
+    fn by(routes: Routes, rank: Rank, port: u16, secret: Secret, ports: Ports) -> Result<Self> {
+        let listeners = listen(rank, routes.near, ports)?;
+        let roots = routes.far.iter().take(listeners.addresses.iter().count());
+        let roots = roots.map(|ip| SocketAddr::new(ip, port)).collect();
+        Ok(Self { roots, listeners, secret, notice: Notice::None })
     }
 }
 
-/// Has rank 0's `text` reach every rank.
-fn share(
-    exchange: &Exchange,
-    text: Option<String>,
-    wait: Wait<'_>,
-) -> Result<(String, Option<file::Notice>)> {
-    static HAS_SHARED: AtomicBool = AtomicBool::new(false);
-    let may_share =
-        matches!(exchange, Exchange::Relay(_)) || !HAS_SHARED.swap(true, Ordering::Relaxed);
-    ensure!(may_share, FailedPrecondition, "under a launcher, a process can join only once");
-    let shared = match (exchange, text) {
-        (Exchange::Relay(relay), text) => relay.0(text),
-        (Exchange::File(path), None) => file::read(path, wait),
-        (Exchange::File(path), Some(text)) => {
-            return file::post(path, &text).map(|notice| (text, Some(notice)));
-        }
-        (Exchange::Pmix, text) => bounded(wait, || pmix::share(text)).context(|| "PMIx"),
-        (&Exchange::Pmi(fd), text) => bounded(wait, move || pmi::share(fd, text)).context(|| "PMI"),
-    };
-    shared.map(|text| (text, None))
+fn listen(rank: Rank, addresses: Addresses, ports: Ports) -> Result<Listeners> {
+    (ports.bind(|port| Listeners::bind(addresses, port)))
+        .context(|| format!("rank {rank} cannot listen on {addresses}"))
 }
 
-/// A launcher's calls take no deadline, so they are made by a thread that can be left behind.
-fn bounded(
-    wait: Wait<'_>,
-    call: impl FnOnce() -> Result<String> + Send + 'static,
-) -> Result<String> {
-    let ((finished, outcome), waker) = (mpsc::channel(), unparker());
-    let _watch = wait.watch(|| waker.clone());
-    thread::Builder::new().name("tl-launcher".into()).spawn(move || {
-        let _ = finished.send(call());
-        waker.wake();
-    })?;
-    loop {
-        match outcome.try_recv() {
-            Ok(result) => return result,
-            Err(TryRecvError::Disconnected) => bail!(Internal, "the launcher's thread has ended"),
-            Err(TryRecvError::Empty) => wait.check_cancel()?,
-        }
-        let late = |_| error!(DeadlineExceeded, "some rank did not join in time ({JOIN_TIMEOUT})");
-        wait.park().map_err(late)?;
-    }
-}
-
-fn listen(rank: usize, address: SocketAddr) -> Result<Private<TcpListener>> {
-    let listener = Private::open(|| TcpListener::bind(address));
-    let listener = listener.map_err(|cause| match cause.kind() {
+fn listen_as_root(addresses: Addresses, root: SocketAddr) -> Result<Listeners> {
+    let listeners = Listeners::bind(addresses, root.port()).map_err(|cause| match cause.kind() {
         io::ErrorKind::AddrInUse => {
-            error!(InvalidArgument, "it is in use; do two processes claim to be rank {rank}?")
+            error!(InvalidArgument, "it is in use; do two processes claim to be rank 0?")
         }
         _ => cause.into(),
     });
-    listener.context(|| format!("rank {rank} cannot listen on {address}"))
-}
-
-/// Where to listen, given rank 0's address. If that `is_vague`, so that it only says "this host",
-/// it is left to rank 0 to find out how others reach us.
-fn own_end(root: SocketAddr, is_vague: bool) -> Result<SocketAddr> {
-    match is_vague {
-        true => Ok(SocketAddr::new(anywhere(root.ip()), 0)),
-        false => route_to(root).context(|| format!("no route to {root}")),
-    }
+    listeners.context(|| format!("rank 0 cannot listen on {root}"))
 }
 
 /// Whether `name` stands for this host as a whole, which others may know by an address that we do
@@ -144,17 +209,4 @@ fn means_this_host(name: &str, resolved: SocketAddr) -> bool {
     let is_literal =
         name.parse::<SocketAddr>().is_ok() || name.to_lowercase().starts_with("localhost:");
     resolved.ip().is_unspecified() || (resolved.ip().is_loopback() && !is_literal)
-}
-
-fn anywhere(like: IpAddr) -> IpAddr {
-    if like.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() }
-}
-
-/// Any port on the local address that leads to `root`. Connecting a UDP socket sends nothing.
-fn route_to(root: SocketAddr) -> io::Result<SocketAddr> {
-    let probe = UdpSocket::bind((anywhere(root.ip()), 0))?;
-    probe.connect(root)?;
-    let mut address = probe.local_addr()?;
-    address.set_port(0);
-    Ok(address)
 }

@@ -1,31 +1,128 @@
-//! PMI-1, which MPICH's mpiexec and `srun --mpi=pmi2` answer: lines of `key=value` words on a socket.
-//! Flux's RFC 13 describes it.
+//! PMI-1, which MPICH's mpiexec answers: lines of `key=value` words on a socket. Flux's RFC 13
+//! describes it.
+//!
+//! A rank has one connection, which an MPI library may use before or after us. So it is only borrowed,
+//! and `finalize`, which ends it, is left to the [`finalizer`].
 #![allow(unsafe_code)]
 
-use std::io::{BufRead, BufReader, Read, Write};
-use std::os::fd::{BorrowedFd, FromRawFd, RawFd};
-use std::os::unix::fs::FileTypeExt;
-use std::os::unix::net::UnixStream;
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
-use tensorlane_base::{Result, ensure, error};
+use rustix::io::fcntl_getfd;
+use tensorlane_base::settings::PmiServer;
+use tensorlane_base::{Context, Result, ensure, error};
+
+use super::{Extent, finalizer};
 
 const KEY: &str = "tensorlane";
 /// Longer than any answer to what is asked here.
 const MAX_LINE: u64 = 4096;
 
-struct Client(BufReader<UnixStream>);
+/// The connection on which the job's size was asked for, until it is used to join.
+static OPEN: Mutex<Option<Client>> = Mutex::new(None);
+static EXTENT: OnceLock<Extent> = OnceLock::new();
+
+struct Client {
+    socket: BufReader<File>,
+    /// Known only to a client that came by a port.
+    size: Option<usize>,
+}
 
 impl Client {
+    fn open(server: &PmiServer) -> Result<Self> {
+        if let Some(client) = OPEN.lock().unwrap_or_else(PoisonError::into_inner).take() {
+            return Ok(client);
+        }
+        let socket = match server {
+            &PmiServer::Descriptor(descriptor) => inherited(descriptor)?,
+            PmiServer::Port { address, .. } => {
+                connection_to(address).context(|| format!("PMI_PORT={address}"))?
+            }
+        };
+        let mut client = Self { socket: BufReader::new(socket.into()), size: None };
+        client.greet(server).map_err(|error| {
+            let rule = "only the first program that a rank runs can join, before MPI_Finalize";
+            error!(Unavailable, "{error}; {rule}")
+        })?;
+        Ok(client)
+    }
+
+    fn greet(&mut self, server: &PmiServer) -> Result<()> {
+        if let PmiServer::Port { id, .. } = server {
+            self.ask("initack", &format!(" pmiid={id}"), "cmd")?;
+            self.size = self.hear("initack", "size")?.parse().ok();
+            self.hear("initack", "rank")?;
+            self.hear("initack", "debug")?;
+        }
+        self.ask("init", " pmi_version=1 pmi_subversion=1", "rc").map(drop)
+    }
+
     /// Sends `command` and its `arguments`, which no error may show, and gives the answer's `field`.
     fn ask(&mut self, command: &str, arguments: &str, field: &str) -> Result<String> {
-        self.0.get_mut().write_all(format!("cmd={command}{arguments}\n").as_bytes())?;
+        self.socket.get_mut().write_all(format!("cmd={command}{arguments}\n").as_bytes())?;
+        self.hear(command, field)
+    }
+
+    fn hear(&mut self, command: &str, field: &str) -> Result<String> {
         let mut line = String::new();
-        self.0.by_ref().take(MAX_LINE).read_line(&mut line)?;
+        self.socket.by_ref().take(MAX_LINE).read_line(&mut line)?;
         ensure!(line.ends_with('\n'), Unavailable, "the launcher did not answer `{command}`");
         field_of(&line, field)
             .map(Into::into)
             .ok_or_else(|| error!(Unavailable, "the launcher refused `{command}`"))
     }
+
+    /// With no shell to do it later, it finalises now.
+    fn close(mut self, server: &PmiServer) -> Result<()> {
+        let is_inherited = matches!(server, PmiServer::Descriptor(_));
+        match finalizer::start(self.socket.get_ref(), is_inherited) {
+            Ok(()) => Ok(()),
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
+                self.ask("finalize", "", "cmd").map(drop)
+            }
+            Err(cause) => Err(cause).context(|| "cannot start /bin/sh"),
+        }
+    }
+}
+
+/// What tells the socket from any other, if `descriptor` is one.
+pub fn socket_name(descriptor: RawFd) -> Option<String> {
+    let found = fs::metadata(format!("/proc/self/fd/{descriptor}")).ok()?;
+    found.file_type().is_socket().then(|| format!("socket {}", found.ino()))
+}
+
+/// A copy of the launcher's `descriptor`.
+fn inherited(descriptor: RawFd) -> Result<OwnedFd> {
+    // SAFETY: it is used only once it has been found open, and is only asked for its flags and copied.
+    let borrowed = || unsafe { BorrowedFd::borrow_raw(descriptor) };
+    // The variable can outlive the launcher's socket, and its number go to one of the program's own.
+    // That would be closed on exec, as an inherited one cannot be.
+    ensure!(
+        socket_name(descriptor).is_some() && fcntl_getfd(borrowed()).is_ok_and(|it| it.is_empty()),
+        FailedPrecondition,
+        "PMI_FD={descriptor} is not an open socket; whatever started this rank must leave it open. \
+         A process that a rank starts cannot join, nor can a rank after MPI_Finalize"
+    );
+    Ok(borrowed().try_clone_to_owned()?)
+}
+
+/// The launcher answers a rank on its latest connection, so one that MPI has made must be shared.
+fn connection_to(address: &str) -> io::Result<OwnedFd> {
+    let plain = |it: SocketAddr| SocketAddr::new(it.ip().to_canonical(), it.port());
+    let server: Vec<_> = address.to_socket_addrs()?.map(plain).collect();
+    for descriptor in finalizer::descriptors()? {
+        // SAFETY: it is only asked for its peer and copied, and if it has been closed that fails.
+        let socket = unsafe { BorrowedFd::borrow_raw(descriptor) };
+        let peer = rustix::net::getpeername(socket).ok().flatten();
+        if peer.and_then(|it| it.try_into().ok()).is_some_and(|it| server.contains(&plain(it))) {
+            return socket.try_clone_to_owned();
+        }
+    }
+    TcpStream::connect(&server[..]).map(Into::into)
 }
 
 /// A field of an answer that is no refusal.
@@ -35,44 +132,43 @@ pub fn field_of<'a>(line: &'a str, field: &str) -> Option<&'a str> {
     value(field).filter(|_| value("rc").is_none_or(|status| status == "0"))
 }
 
-/// Gives every rank the `text` that rank 0 has. It may be called once, and closes `descriptor`.
-pub fn share(descriptor: RawFd, text: Option<String>) -> Result<String> {
-    let found = std::fs::metadata(format!("/proc/self/fd/{descriptor}"));
-    // SAFETY: it has just been found open, and is only asked for its flags.
-    let flags = || rustix::io::fcntl_getfd(unsafe { BorrowedFd::borrow_raw(descriptor) });
-    // The variable can outlive the launcher's socket, and its number go to one of the program's own.
-    // That would be closed on exec, as an inherited one cannot be.
-    ensure!(
-        found.is_ok_and(|it| it.file_type().is_socket()) && flags().is_ok_and(|it| it.is_empty()),
-        FailedPrecondition,
-        "PMI_FD={descriptor} is not an open socket; whatever started this rank must leave it open"
-    );
-    // SAFETY: it is open, the launcher left it for this process's one PMI client, and our caller
-    // lets only one call get here.
-    let mut client = Client(BufReader::new(unsafe { UnixStream::from_raw_fd(descriptor) }));
-    client.ask("init", " pmi_version=1 pmi_subversion=1", "rc").map_err(|error| {
-        error!(Unavailable, "{error}; only the first program that a rank runs can join")
-    })?;
+pub fn extent(server: &PmiServer) -> Result<Extent> {
+    if let Some(&extent) = EXTENT.get() {
+        return Ok(extent);
+    }
+    let client = Client::open(server)?;
+    let size = client.size.ok_or_else(|| error!(Unavailable, "the launcher gave no size"))?;
+    let on_one_host = matches!(*server, PmiServer::Port { local_size, .. } if local_size == size);
+    match size {
+        1 => client.close(server)?,
+        _ => *OPEN.lock().unwrap_or_else(PoisonError::into_inner) = Some(client),
+    }
+    Ok(*EXTENT.get_or_init(|| Extent { size, on_one_host }))
+}
+
+/// Gives every rank the `text` that rank 0 has.
+pub fn share(server: &PmiServer, text: Option<String>) -> Result<String> {
+    let mut client = Client::open(server)?;
     let key = format!(" kvsname={} key={KEY}", client.ask("get_my_kvsname", "", "kvsname")?);
     if let Some(text) = text {
         client.ask("put", &format!("{key} value={text}"), "cmd")?;
     }
     client.ask("barrier_in", "", "cmd")?;
     let text = client.ask("get", &key, "value")?;
-    // Hydra fails a job whose ranks exit without this.
-    client.ask("finalize", "", "cmd").map(|_| text)
+    client.close(server).map(|()| text)
 }
 
 #[cfg(test)]
 mod tests {
     use std::os::fd::AsRawFd;
+    use std::os::unix::net::UnixStream;
 
     use super::*;
 
     #[test]
     fn a_socket_of_the_programs_own_is_left_alone() {
         let (mut own, mut other) = UnixStream::pair().unwrap();
-        let error = share(own.as_raw_fd(), None).unwrap_err();
+        let error = share(&PmiServer::Descriptor(own.as_raw_fd()), None).unwrap_err();
         assert!(error.to_string().contains("must leave it open"), "{error}");
         own.write_all(b"x").unwrap();
         assert_eq!(other.read(&mut [0; 100]).unwrap(), 1);

@@ -1,18 +1,29 @@
-//! PMIx, which Open MPI's mpirun and `srun --mpi=pmix` answer, through its library. The types and
-//! numbers are those of the PMIx Standard's ABI.
+//! PMIx, which prterun, Open MPI's mpirun and `srun --mpi=pmix` answer, through its library. The types
+//! and numbers are those of the PMIx Standard's ABI.
+//!
+//! An MPI library may use the same library before or after us, and it counts its users. A server
+//! older than version 5 refuses a process that has disconnected, so there we stay until the exit.
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, c_char, c_int};
 use std::mem::ManuallyDrop;
 use std::ptr::{null, null_mut};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 use libloading::Library;
-use tensorlane_base::{Result, ensure, error};
+use tensorlane_base::{Error, Result, ensure, error};
+use tensorlane_os::Origin;
+
+use super::Extent;
 
 const LIBRARY: &str = "libpmix.so.2";
 const KEY: &CStr = c"tensorlane";
 const GLOBAL: u8 = 3;
+/// The rank that stands for a whole job.
+const WILDCARD: u32 = u32::MAX - 1;
+const BOOL: u16 = 1;
 const STRING: u16 = 3;
+const UINT32: u16 = 14;
 
 #[repr(C)]
 struct Process {
@@ -23,13 +34,26 @@ struct Process {
 #[repr(C)]
 struct Value {
     kind: u16,
-    string: *const c_char,
-    /// The rest of the union that `string` is in.
-    rest: [usize; 2],
+    data: Data,
 }
 
-/// An array of directives, which its length follows. None is ever given.
-type Directives = *const c_void;
+#[repr(C)]
+union Data {
+    flag: bool,
+    number: u32,
+    string: *const c_char,
+    whole: [usize; 3],
+}
+
+#[repr(C)]
+struct Directive {
+    key: [u8; 512],
+    flags: u32,
+    value: Value,
+}
+
+/// An array, which its length follows.
+type Directives = *const Directive;
 type Init = unsafe extern "C" fn(*mut Process, Directives, usize) -> c_int;
 type Put = unsafe extern "C" fn(u8, *const c_char, *mut Value) -> c_int;
 type Commit = unsafe extern "C" fn() -> c_int;
@@ -43,48 +67,156 @@ type Get = unsafe extern "C" fn(
 ) -> c_int;
 type Finalize = unsafe extern "C" fn(Directives, usize) -> c_int;
 
+/// The session in which the job's size was asked for, until it is used to join.
+static OPEN: Mutex<Option<Session>> = Mutex::new(None);
+static EXTENT: OnceLock<Extent> = OnceLock::new();
+static AT_EXIT: OnceLock<(Finalize, Origin)> = OnceLock::new();
+
 fn done(call: &str, status: c_int) -> Result<()> {
     ensure!(status == 0, Unavailable, "PMIx_{call} failed with status {status}");
     Ok(())
 }
 
-/// Gives every rank the `text` that rank 0 has.
-pub fn share(text: Option<String>) -> Result<String> {
-    let missing = |cause| {
-        error!(
-            FailedPrecondition,
-            "{cause}; put the folder of the launcher's {LIBRARY} in LD_LIBRARY_PATH"
-        )
-    };
-    let text = text.map(CString::new).transpose().map_err(std::io::Error::from)?;
-    // SAFETY: the library is made to be loaded into any process, and is never unloaded since its
-    // threads and exit handlers may outlive this call. Each symbol has the type that the standard
-    // gives it. `Put` copies its value, and the one from `Get` is valid until it is freed, which for
-    // these few bytes is never done.
-    unsafe {
-        let library = ManuallyDrop::new(Library::new(LIBRARY).map_err(missing)?);
-        let init = library.get::<Init>(b"PMIx_Init").map_err(missing)?;
-        let put = library.get::<Put>(b"PMIx_Put").map_err(missing)?;
-        let commit = library.get::<Commit>(b"PMIx_Commit").map_err(missing)?;
-        let fence = library.get::<Fence>(b"PMIx_Fence").map_err(missing)?;
-        let get = library.get::<Get>(b"PMIx_Get").map_err(missing)?;
-        let finalize = library.get::<Finalize>(b"PMIx_Finalize").map_err(missing)?;
+fn missing(cause: libloading::Error) -> Error {
+    error!(
+        FailedPrecondition,
+        "PMIX_NAMESPACE is set, but {cause}; put the folder of the launcher's {LIBRARY} in LD_LIBRARY_PATH"
+    )
+}
 
-        let mut process = Process { namespace: [0; 256], rank: 0 };
-        done("Init", init(&mut process, null(), 0))?;
-        if let Some(text) = &text {
-            let mut value = Value { kind: STRING, string: text.as_ptr(), rest: [0; 2] };
-            done("Put", put(GLOBAL, KEY.as_ptr(), &mut value))?;
-            done("Commit", commit())?;
+/// An initialised library. It is unloaded only once it is finalised, since it has a thread.
+struct Session {
+    library: ManuallyDrop<Library>,
+    process: Process,
+    put: Put,
+    commit: Commit,
+    fence: Fence,
+    get: Get,
+    finalize: Finalize,
+}
+
+impl Session {
+    fn open() -> Result<Self> {
+        if let Some(session) = OPEN.lock().unwrap_or_else(PoisonError::into_inner).take() {
+            return Ok(session);
         }
-        done("Fence", fence(null(), 0, null(), 0))?;
-        let mut value = null_mut();
-        done("Get", get(&Process { rank: 0, ..process }, KEY.as_ptr(), null(), 0, &mut value))?;
-        let value = value.as_ref().filter(|it| it.kind == STRING && !it.string.is_null());
-        let value = value.ok_or_else(|| error!(Internal, "PMIx_Get gave no text"))?;
-        let text = CStr::from_ptr(value.string).to_string_lossy().into_owned();
-        // Rank 0's value is fetched on demand, so it must stay until all have it.
-        done("Fence", fence(null(), 0, null(), 0))?;
-        done("Finalize", finalize(null(), 0)).map(|()| text)
+        // SAFETY: the library is made to be loaded into any process. Each symbol has the type that
+        // the standard gives it, and is called only while the library is loaded.
+        unsafe {
+            let library = ManuallyDrop::new(Library::new(LIBRARY).map_err(missing)?);
+            let init = *library.get::<Init>(b"PMIx_Init").map_err(missing)?;
+            let mut session = Self {
+                process: Process { namespace: [0; 256], rank: 0 },
+                put: *library.get(b"PMIx_Put").map_err(missing)?,
+                commit: *library.get(b"PMIx_Commit").map_err(missing)?,
+                fence: *library.get(b"PMIx_Fence").map_err(missing)?,
+                get: *library.get(b"PMIx_Get").map_err(missing)?,
+                finalize: *library.get(b"PMIx_Finalize").map_err(missing)?,
+                library,
+            };
+            let status = init(&mut session.process, null(), 0);
+            ensure!(
+                status == 0,
+                Unavailable,
+                "PMIX_NAMESPACE is set, but PMIx_Init failed with status {status}; only the first \
+                 program that a rank runs can join, and only before MPI_Finalize"
+            );
+            Ok(session)
+        }
     }
+
+    /// The value is never freed, which for these few bytes does no harm.
+    fn get(&self, rank: u32, key: &CStr, kind: u16) -> Result<&Data> {
+        let owner = Process { rank, ..self.process };
+        let mut value = null_mut();
+        // SAFETY: the arguments outlive the call, which sets `value` to a valid one or leaves it null.
+        let value = unsafe {
+            done("Get", (self.get)(&owner, key.as_ptr(), null(), 0, &mut value))?;
+            value.as_ref()
+        };
+        let data = value.filter(|it| it.kind == kind).map(|it| &it.data);
+        data.ok_or_else(|| error!(Internal, "PMIx_Get gave {key:?} a value of another type"))
+    }
+
+    fn count(&self, key: &CStr) -> Result<usize> {
+        // SAFETY: a value of this kind has this field.
+        self.get(WILDCARD, key, UINT32).map(|data| unsafe { data.number } as usize)
+    }
+
+    fn text_of_root(&self) -> Result<String> {
+        // SAFETY: a value of this kind has this field, which is null or a C string.
+        unsafe {
+            let text = self.get(0, KEY, STRING)?.string;
+            ensure!(!text.is_null(), Internal, "PMIx_Get gave no text");
+            Ok(CStr::from_ptr(text).to_string_lossy().into_owned())
+        }
+    }
+
+    fn publish(&self, text: &CStr) -> Result<()> {
+        let mut value = Value { kind: STRING, data: Data { whole: [0; 3] } };
+        value.data.string = text.as_ptr();
+        // SAFETY: `Put` copies the value, whose kind is that of its field.
+        unsafe {
+            done("Put", (self.put)(GLOBAL, KEY.as_ptr(), &mut value))?;
+            done("Commit", (self.commit)())
+        }
+    }
+
+    /// Waits for every rank, and brings what they have published to every host. Fetched on demand, it
+    /// could be a copy from before, which MPI has left.
+    fn fence(&self) -> Result<()> {
+        const COLLECT: &[u8] = b"pmix.collect";
+        let value = Value { kind: BOOL, data: Data { whole: [0; 3] } };
+        let mut directive = Directive { key: [0; 512], flags: 0, value };
+        directive.key[..COLLECT.len()].copy_from_slice(COLLECT);
+        directive.value.data.flag = true;
+        // SAFETY: no processes stand for the whole job, and there is one directive.
+        done("Fence", unsafe { (self.fence)(null(), 0, &directive, 1) })
+    }
+
+    /// Launchers fail a job whose ranks exit without finalising.
+    fn close(self, reconnects: bool) -> Result<()> {
+        extern "C" fn at_exit() {
+            if let Some((finalize, _)) = AT_EXIT.get().filter(|it| !it.1.is_inherited()) {
+                // SAFETY: the library is still loaded, and this matches our one `PMIx_Init`.
+                unsafe { finalize(null(), 0) };
+            }
+        }
+        if !reconnects && AT_EXIT.set((self.finalize, Origin::here())).is_ok() {
+            // SAFETY: the handler is a plain function that lives as long as this code is loaded.
+            unsafe { nix::libc::atexit(at_exit) };
+            return Ok(());
+        }
+        // SAFETY: this matches our `PMIx_Init`, and nothing of the library's is used after it.
+        done("Finalize", unsafe { (self.finalize)(null(), 0) })?;
+        // An MPI library that is loaded later may need its own version, which has the same name.
+        drop(ManuallyDrop::into_inner(self.library));
+        Ok(())
+    }
+}
+
+pub fn extent(reconnects: bool) -> Result<Extent> {
+    if let Some(&extent) = EXTENT.get() {
+        return Ok(extent);
+    }
+    let session = Session::open()?;
+    let size = session.count(c"pmix.job.size")?;
+    let on_one_host = session.count(c"pmix.local.size") == Ok(size);
+    match size {
+        1 => session.close(reconnects)?,
+        _ => *OPEN.lock().unwrap_or_else(PoisonError::into_inner) = Some(session),
+    }
+    Ok(*EXTENT.get_or_init(|| Extent { size, on_one_host }))
+}
+
+/// Gives every rank the `text` that rank 0 has.
+pub fn share(reconnects: bool, text: Option<String>) -> Result<String> {
+    let text = text.map(CString::new).transpose().map_err(std::io::Error::from)?;
+    let session = Session::open()?;
+    text.map_or(Ok(()), |text| session.publish(&text))?;
+    session.fence()?;
+    let text = session.text_of_root()?;
+    // A server may drop the values of a process that has finalised.
+    session.fence()?;
+    session.close(reconnects).map(|()| text)
 }

@@ -8,16 +8,20 @@ mod roster;
 mod tests;
 
 use std::collections::{BTreeMap, VecDeque};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use tensorlane_base::settings::{JOIN_TIMEOUT, PEER_TIMEOUT, SIZE};
+use tensorlane_base::settings::{PEER_TIMEOUT, Ports, SIZE};
 use tensorlane_base::{Error, ErrorKind, Rank, Result, Settings, ensure, error, list_ranks};
 
 use self::roster::{Applications, is_local, rosters};
 use crate::frame::{Frame, Lodging, Member, Roster};
 use crate::launcher::Exits;
+use crate::meeting::first_of_each_family;
+
+/// How long a rank that is out of time waits for rank 0 to say who is missing.
+const OVERDUE_GRACE: Duration = Duration::from_secs(2);
 
 /// A link that we dialled has the peer's rank as its id. Accepted ones count up from the job's size.
 pub type LinkId = usize;
@@ -49,13 +53,16 @@ enum Phase {
         members: Applications,
     },
     Joined(Arc<[Member]>),
-    Ended,
+    /// With the reason, if a lack of descriptors here kept the job from forming.
+    Ended(Option<Error>),
 }
 
 #[derive(Default)]
 struct Peer {
     links: Vec<LinkId>,
     silence: Duration,
+    /// Where we have called it, until it answers.
+    dialled: Option<SocketAddr>,
 }
 
 pub struct Membership {
@@ -64,8 +71,14 @@ pub struct Membership {
     me: Member,
     lodging: Lodging,
     root: SocketAddr,
+    /// By address, how the last call to rank 0 went.
+    calls_to_root: BTreeMap<SocketAddr, String>,
+    /// On rank 0, the addresses at which other hosts have reached it.
+    reached_at: Vec<IpAddr>,
+    ports: Ports,
     peer_timeout: Duration,
     join_timeout: Duration,
+    join_timeout_source: &'static str,
     phase: Phase,
     peers: BTreeMap<Rank, Peer>,
     down: BTreeMap<Rank, Error>,
@@ -87,8 +100,12 @@ impl Membership {
             me,
             lodging: lodging.clone(),
             root,
+            calls_to_root: BTreeMap::new(),
+            reached_at: Vec::new(),
+            ports: settings.ports,
             peer_timeout: settings.peer_timeout,
             join_timeout: settings.join_timeout,
+            join_timeout_source: settings.join_timeout_source,
             phase: Phase::Joining {
                 waited: Duration::ZERO,
                 members: [(rank, (me, lodging))].into(),
@@ -97,6 +114,13 @@ impl Membership {
             down: BTreeMap::new(),
             owners: BTreeMap::new(),
             outputs: VecDeque::new(),
+        }
+    }
+
+    /// Counts the `time` that finding rank 0 has taken against the join timeout.
+    pub fn handle_delay(&mut self, time: Duration) {
+        if let Phase::Joining { waited, .. } = &mut self.phase {
+            *waited += time;
         }
     }
 
@@ -113,15 +137,30 @@ impl Membership {
     }
 
     pub fn has_ended(&self) -> bool {
-        matches!(self.phase, Phase::Ended)
+        matches!(self.phase, Phase::Ended(_))
+    }
+
+    /// Whether the job did not form because this rank had no descriptor for a caller.
+    pub fn has_ended_short(&self) -> bool {
+        matches!(self.phase, Phase::Ended(Some(_)))
     }
 
     pub fn poll_output(&mut self) -> Option<Output> {
         self.outputs.pop_front()
     }
 
+    /// Link 0 is being connected to rank 0 at `root`.
+    pub fn handle_calling_root(&mut self, root: SocketAddr) {
+        self.root = root;
+        self.calls_to_root.entry(root).or_insert_with(|| "no reply".into());
+    }
+
     pub fn handle_root_found(&mut self) {
         self.adopt(0, 0);
+        // IPv4 was tried first, so it does not work from here.
+        if let Some(ip) = self.me.ipv6.take_if(|_| self.root.is_ipv6()) {
+            self.me.address.set_ip(ip.into());
+        }
         let (rank, size, member, root) = (self.rank, self.size, self.me, self.root.ip());
         self.send(0, Frame::Join { rank, size, member, lodging: self.lodging.clone(), root });
     }
@@ -130,9 +169,22 @@ impl Membership {
     pub fn watch(&mut self, rank: Rank) {
         let Phase::Joined(roster) = &self.phase else { return };
         if !self.peers.contains_key(&rank) && !self.down.contains_key(&rank) {
-            let Member { address, incarnation } = roster[rank];
+            let ours = roster[self.rank];
+            let theirs = roster[rank];
+            let Some(address) = theirs.address_for(&ours) else {
+                let error = error!(
+                    Unavailable,
+                    "rank {} at {} and rank {rank} at {} have no address family in common",
+                    self.rank,
+                    ours.addresses(),
+                    theirs.addresses()
+                );
+                return self.lose(rank, error);
+            };
             self.outputs.push_back(Output::Dial(rank, address));
             self.adopt(rank, rank);
+            self.peers.entry(rank).or_default().dialled = Some(address);
+            let incarnation = theirs.incarnation;
             self.send(rank, Frame::Hello { rank: self.rank, your_incarnation: incarnation });
         }
     }
@@ -145,20 +197,63 @@ impl Membership {
 
     /// Ends this rank's part in the job, telling its peers why if there is a reason.
     pub fn leave(&mut self, reason: Option<Error>) {
+        if self.has_ended() {
+            return;
+        }
         for peer in std::mem::take(&mut self.peers).into_values() {
             self.dismiss(&peer.links, reason.as_ref());
         }
-        if let Phase::Joining { .. } = std::mem::replace(&mut self.phase, Phase::Ended) {
+        if let Phase::Joining { .. } = std::mem::replace(&mut self.phase, Phase::Ended(None)) {
             let error = reason.unwrap_or_else(|| error!(Cancelled, "cancelled"));
             self.outputs.push_back(Output::Joined(Err(error)));
         }
     }
 
-    /// Something on this side went wrong. Once joined, it is left to callers to time out.
+    /// Something on this side went wrong. It ends a job that has not formed.
     pub fn handle_fault(&mut self, error: Error) {
         if let Phase::Joining { .. } = self.phase {
             self.leave(Some(error.context(format_args!("rank {}", self.rank))));
         }
+    }
+
+    /// This rank had no descriptor to keep for `link`, whose first frame has come. Both ends learn that.
+    pub fn handle_shortage(&mut self, link: LinkId, frame: &Frame, cause: Error) {
+        let error = cause.context(format_args!("rank {} cannot accept a connection", self.rank));
+        let error = error.caused_by(self.rank);
+        self.dismiss(&[link], Some(&error));
+        match (frame, &self.phase) {
+            (_, Phase::Joining { .. }) => {
+                self.leave(Some(error.clone()));
+                self.phase = Phase::Ended(Some(error));
+            }
+            (&Frame::Hello { rank, your_incarnation }, Phase::Joined(_))
+                if self.is_member(rank, your_incarnation) && !self.down.contains_key(&rank) =>
+            {
+                self.lose(rank, error);
+            }
+            _ => {}
+        }
+    }
+
+    /// Whether a caller that says this is another rank of this job.
+    fn is_member(&self, rank: Rank, our_incarnation: u64) -> bool {
+        our_incarnation == self.me.incarnation && rank < self.size && rank != self.rank
+    }
+
+    /// What follows an error if `rank` has not answered our call.
+    fn unreached(&self, rank: Rank) -> Option<String> {
+        let address = self.peers.get(&rank)?.dialled.filter(|it| !it.ip().is_loopback())?;
+        let Phase::Joined(roster) = &self.phase else { return None };
+        let ours = roster[self.rank].address_for(&roster[rank])?.ip();
+        Some(format!(
+            "rank {} at {ours} never reached it at {address}; {}",
+            self.rank,
+            self.advice()
+        ))
+    }
+
+    fn advice(&self) -> String {
+        self.ports.advice("TCP")
     }
 
     /// The launcher says who has exited. A rank that has reached rank 0 goes by what it hears there,
@@ -182,10 +277,8 @@ impl Membership {
                 self.send(rank, Frame::Heartbeat);
             } else {
                 let why = format!("was silent for {timeout:?} ({PEER_TIMEOUT})");
-                self.lose(
-                    rank,
-                    error!(Unavailable, "rank {rank} {why}; is it stopped or cut off?"),
-                );
+                let hint = self.unreached(rank).unwrap_or("is it stopped or cut off?".into());
+                self.lose(rank, error!(Unavailable, "rank {rank} {why}; {hint}"));
             }
         }
         let Phase::Joining { waited, .. } = &mut self.phase else { return };
@@ -193,24 +286,58 @@ impl Membership {
         if *waited < self.join_timeout {
             return;
         }
+        let is_past_grace = *waited >= self.join_timeout + OVERDUE_GRACE;
         if self.rank == 0 {
             self.give_up_on_the_missing();
-        } else if self.seeks_root() {
-            let (root, timeout) = (self.root, self.join_timeout);
-            let why = format!("did not answer at {root} within {timeout:?} ({JOIN_TIMEOUT})");
-            self.leave(Some(error!(DeadlineExceeded, "rank 0 {why}").caused_by(0)));
+        } else if self.seeks_root() || is_past_grace {
+            self.give_up_on_root();
         } else {
             self.send(0, Frame::Overdue);
         }
     }
 
+    fn give_up_on_root(&mut self) {
+        let rank = self.rank;
+        let timeout = self.join_timeout;
+        let mut why = format!(
+            "rank 0 did not answer at {} within {timeout:?} ({})",
+            self.root, self.join_timeout_source
+        );
+        if self.seeks_root() && !is_local(self.root.ip()) {
+            let calls = self.calls_to_root.iter().map(|(root, how)| format!("{root} ({how})"));
+            let calls = Vec::from_iter(calls).join(" and ");
+            why += &format!("; rank {rank} at {} called {calls}", self.me.addresses());
+            why += &format!("; {}", self.advice());
+        }
+        self.leave(Some(error!(DeadlineExceeded, "{why}").caused_by(0)));
+    }
+
     pub fn handle_closed(&mut self, link: LinkId, cause: Error) {
+        if link == 0 && self.seeks_root() {
+            match cause.kind() {
+                ErrorKind::ResourceExhausted => self.handle_fault(cause.caused_by(self.rank)),
+                _ => _ = self.calls_to_root.insert(self.root, cause.to_string()),
+            }
+            return;
+        }
         let Some(rank) = self.owners.remove(&link) else { return };
         let Some(peer) = self.peers.get_mut(&rank) else { return };
         // Its farewell may still be on its way over the other link.
         if peer.links.iter().all(|link| !self.owners.contains_key(link)) {
             let error = match cause.kind() {
-                ErrorKind::Unavailable => cause.context(format_args!("rank {rank} died or exited")),
+                ErrorKind::Unavailable => match self.unreached(rank) {
+                    Some(hint) => {
+                        error!(
+                            Unavailable,
+                            "rank {rank} died or exited, or is cut off: {cause}; {hint}"
+                        )
+                    }
+                    None => cause.context(format_args!("rank {rank} died or exited")),
+                },
+                ErrorKind::ResourceExhausted => {
+                    let what = format!("rank {} cannot connect to rank {rank}", self.rank);
+                    cause.context(what).caused_by(self.rank)
+                }
                 _ => cause.context(format_args!("cannot talk to rank {rank}")),
             };
             self.lose(rank, error);
@@ -225,7 +352,9 @@ impl Membership {
             }
             return;
         };
-        self.peers.entry(rank).or_default().silence = Duration::ZERO;
+        let peer = self.peers.entry(rank).or_default();
+        peer.silence = Duration::ZERO;
+        peer.dialled = None;
         let joining = matches!(self.phase, Phase::Joining { .. });
         match frame {
             Frame::Heartbeat => {}
@@ -251,6 +380,8 @@ impl Membership {
     /// Takes the first frame on an accepted link.
     fn admit(&mut self, link: LinkId, frame: Frame) -> Result<()> {
         let our_size = self.size;
+        let is_member = matches!(frame, Frame::Hello { rank, your_incarnation }
+            if self.is_member(rank, your_incarnation));
         match (frame, &mut self.phase) {
             (Frame::Join { rank, size, member, lodging, root }, Phase::Joining { members, .. })
                 if self.rank == 0 =>
@@ -263,24 +394,22 @@ impl Membership {
                 );
                 let fresh = members.insert(rank, (member, lodging)).is_none();
                 ensure!(fresh, InvalidArgument, "two processes claim to be rank {rank}");
-                if is_local(self.root.ip()) && !is_local(root) {
-                    self.root.set_ip(root);
+                if !is_local(root) && !self.reached_at.contains(&root) {
+                    self.reached_at.push(root);
                 }
-                let rosters = (members.len() == size).then(|| rosters(members, self.root.ip()));
+                let home = first_of_each_family(&self.reached_at).unwrap_or(self.root.ip().into());
+                let rosters = (members.len() == size).then(|| rosters(members, home));
                 let rosters = rosters.transpose()?.unwrap_or_default();
                 self.adopt(rank, link);
+                // The joining thread must hear first, and stop inviting before any rank can go on.
                 if let Some((ours, theirs)) = rosters.split_first() {
+                    self.form(ours.clone());
                     (1..)
                         .zip(theirs)
                         .for_each(|(rank, it)| self.send(rank, Frame::Roster(it.clone())));
-                    self.form(ours.clone());
                 }
             }
-            (Frame::Hello { rank, your_incarnation }, Phase::Joining { .. } | Phase::Joined(_))
-                if your_incarnation == self.me.incarnation
-                    && rank < our_size
-                    && rank != self.rank =>
-            {
+            (Frame::Hello { rank, .. }, Phase::Joining { .. } | Phase::Joined(_)) if is_member => {
                 match self.down.get(&rank).cloned() {
                     Some(error) => self.dismiss(&[link], Some(&error)),
                     None => self.adopt(rank, link),
@@ -295,6 +424,10 @@ impl Membership {
                     &[link],
                     Some(&error!(InvalidArgument, "the job has formed already, {why}")),
                 );
+            }
+            (_, Phase::Ended(Some(error))) => {
+                let error = error.clone();
+                self.dismiss(&[link], Some(&error));
             }
             // Not this job's concern: the caller belongs to an earlier or a later one.
             _ => {
@@ -319,11 +452,12 @@ impl Membership {
     fn give_up_on_the_missing(&mut self) {
         let Phase::Joining { members, .. } = &self.phase else { return };
         let missing: Vec<_> = (0..self.size).filter(|rank| !members.contains_key(rank)).collect();
-        let error = error!(
-            DeadlineExceeded,
-            "{} did not join in time ({JOIN_TIMEOUT})",
-            list_ranks(&missing)
-        );
+        let mut why =
+            format!("{} did not join in time ({})", list_ranks(&missing), self.join_timeout_source);
+        if !self.me.address.ip().is_loopback() {
+            why += &format!("; rank 0 listens at {}; {}", self.me.address, self.advice());
+        }
+        let error = error!(DeadlineExceeded, "{why}");
         self.leave(Some(missing.into_iter().fold(error, Error::caused_by)));
     }
 

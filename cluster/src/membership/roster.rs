@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 
-use tensorlane_base::settings::ADDR;
+use tensorlane_base::settings::{ADDR, Addresses};
 use tensorlane_base::{Rank, Result, ensure};
 
 use crate::frame::{Lodging, Member, Roster};
@@ -17,16 +17,20 @@ pub fn is_local(ip: IpAddr) -> bool {
 }
 
 /// Each rank's roster. Those that have no address are given `root`, the best known for rank 0's host.
-pub fn rosters(all: &Applications, root: IpAddr) -> Result<Vec<Roster>> {
-    let home = match root {
+pub fn rosters(all: &Applications, root: Addresses) -> Result<Vec<Roster>> {
+    let home = match root.main {
         IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
         IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
         root => root,
     };
+    // A second address is of use only to a rank that could not come by IPv4.
+    let needs_ipv6 = all.values().any(|(it, _)| it.address.is_ipv6() && !is_local(it.address.ip()));
     let complete = |(rank, &(mut member, _)): (&Rank, &(Member, _))| {
         if member.address.ip().is_unspecified() {
             member.address.set_ip(home);
+            member.ipv6 = root.ipv6;
         }
+        member.ipv6 = member.ipv6.filter(|_| needs_ipv6 && member.address.is_ipv4());
         ensure!(
             home.is_loopback() || !member.address.ip().is_loopback(),
             InvalidArgument,

@@ -1,5 +1,3 @@
-use std::net::IpAddr;
-
 use super::*;
 
 /// Ranks joined by perfect wires, in virtual time.
@@ -20,7 +18,8 @@ impl Job {
     /// Starts one process for each (rank, size).
     fn start(claims: &[(Rank, usize)]) -> Self {
         let process = |(index, &(rank, size)): (usize, &(Rank, usize))| {
-            let me = Member { address: address(index), incarnation: 100 + index as u64 };
+            let me =
+                Member { address: address(index), ipv6: None, incarnation: 100 + index as u64 };
             let lodging = Lodging { host: (index % 2).to_string(), ..Lodging::default() };
             Membership::new(rank, size, (me, lodging), address(0), &Settings::default())
         };
@@ -151,16 +150,54 @@ fn a_caller_from_another_incarnation_is_turned_away() {
     assert!(error.to_string().contains("another incarnation") && job.events[2].is_empty());
 }
 
+#[test]
+fn a_rank_that_is_out_of_descriptors_blames_itself_and_tells_its_peer_why() {
+    let mut job = Job::start(&[(0, 4), (1, 4), (2, 4), (3, 4)]);
+    let shortage = error!(ResourceExhausted, "the limit is 9");
+    job.ranks[1].watch(2);
+    job.ranks[1].outputs.clear();
+    job.ranks[1].handle_closed(2, shortage.clone());
+    job.ranks[2].watch(1);
+    job.ranks[3].watch(1);
+    job.ranks[3].outputs.clear();
+    job.wire(3, 1, 1);
+    let hello = Frame::Hello { rank: 3, your_incarnation: job.ranks[1].me.incarnation };
+    job.ranks[1].handle_shortage(1003, &hello, shortage);
+    job.settle();
+    for (rank, count) in [(1, 2), (2, 1), (3, 1)] {
+        assert_eq!(job.events[rank].len(), count);
+        for event in &job.events[rank] {
+            let Event::Down(_, error) = event else { panic!() };
+            assert!(
+                error.rank() == Some(1) && error.to_string().ends_with("limit is 9"),
+                "{error}"
+            );
+            assert_eq!(error.kind() == ErrorKind::ResourceExhausted, rank == 1);
+        }
+    }
+}
+
+#[test]
+fn a_rank_whose_root_is_stopped_keeps_to_the_join_timeout() {
+    let mut job = Job::start(&[(0, 3), (1, 3)]);
+    job.stopped = Some(0);
+    job.ranks[1].handle_delay(Duration::from_secs(115));
+    job.pass(7);
+    let error = job.joined[1].clone().unwrap().unwrap_err();
+    assert_eq!((error.kind(), error.rank()), (ErrorKind::DeadlineExceeded, Some(0)));
+}
+
 /// F13.
 #[test]
 fn no_rank_is_listed_at_loopback_beside_one_on_another_host() {
     let listed = |ips: [&str; 3], root: &str| {
         let member = |ip: &str| Member {
             address: (ip.parse::<IpAddr>().unwrap(), 1).into(),
+            ipv6: None,
             incarnation: 1,
         };
         let all = (0..).zip(ips.map(|ip| (member(ip), Lodging::default()))).collect();
-        rosters(&all, root.parse().unwrap()).map(|all| {
+        rosters(&all, root.parse::<IpAddr>().unwrap().into()).map(|all| {
             all[0]
                 .members
                 .iter()

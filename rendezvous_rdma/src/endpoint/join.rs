@@ -1,6 +1,7 @@
 //! Joining a job, and building the endpoint's parts.
 
 use std::collections::BTreeSet;
+use std::net::{IpAddr, TcpListener};
 use std::sync::{Arc, OnceLock};
 use std::thread;
 
@@ -37,6 +38,9 @@ impl Endpoint {
             Cluster::join(&settings, lodging, wait, bell.clone().into()).inspect_err(|error| {
                 launcher.iter().for_each(|to| launcher::blame(to, rank, error));
             })?;
+        if let Some(job) = &mut settings.job {
+            job.size = Some(cluster.size());
+        }
         let neighbours = cluster.neighbours();
         let cpus: BTreeSet<_> = neighbours.values().flat_map(|it| &it.cpus).collect();
         let is_crowded = neighbours.len() > cpus.len();
@@ -53,7 +57,7 @@ impl Endpoint {
         let node = (settings.bind.memory && host.has_numa()).then_some(locality.numa);
         let resolver = Resolver::new(cluster.incarnations());
         let device = resolver.describe(rank, locality);
-        let providers = transports::providers(rank, cluster.ip(), &settings)?;
+        let providers = transports::providers(rank, cluster.addresses(), &settings)?;
         let (size, prove) = (cluster.size(), cluster.prover());
         let config = Config {
             rank,
@@ -88,5 +92,38 @@ impl Endpoint {
         shared.engine.porters.serve(&shared);
         tracing::info!(rank, size, "joined");
         Ok(Self(shared))
+    }
+
+    /// Whether on every rank `other` is the same world, in which that rank has the same number as
+    /// here. All ranks must ask, once, and all get the same answer.
+    pub fn mirrors(&self, other: Option<&Self>, wait: Wait<'_>) -> Result<bool> {
+        const WORLD: &str = "tensorlane/other world";
+        const VERDICT: &str = "tensorlane/mirrors";
+        let other = other.filter(|it| it.rank() == self.rank() && it.size() == self.size());
+        // Rank 0's incarnation tells a world from any other.
+        let identity = other.and_then(|it| Some(it.lock().ok()?.cluster.incarnations()[0]));
+        let identity = Vec::from_iter(identity.into_iter().flat_map(u64::to_le_bytes));
+        self.set_value(WORLD, &identity, wait)?;
+        if self.rank() == 0 {
+            let mut verdict = !identity.is_empty();
+            for rank in 1..self.size() {
+                verdict = verdict && self.get_value(rank, WORLD, wait)? == identity;
+            }
+            self.set_value(VERDICT, &[verdict.into()], wait)?;
+        }
+        let verdict = self.get_value(0, VERDICT, wait)?;
+        // Rank 0 keeps the values, and may close this world next.
+        self.barrier(wait).map(|()| verdict == [1])
+    }
+
+    /// A socket of the caller's own, at which the other ranks can reach this one.
+    pub fn listen(&self) -> Result<TcpListener> {
+        let addresses = self.lock()?.cluster.addresses();
+        tensorlane_cluster::listen(addresses, self.settings().ports)
+    }
+
+    /// Where this rank reaches rank 0.
+    pub fn root_ip(&self) -> Result<IpAddr> {
+        Ok(self.lock()?.cluster.root_ip())
     }
 }

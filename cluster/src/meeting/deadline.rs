@@ -1,0 +1,81 @@
+//! How long a rank waits to hear where rank 0 is.
+
+use std::sync::mpsc::{self, TryRecvError};
+use std::thread;
+use std::time::Duration;
+
+use tensorlane_base::{Error, Result, Settings, Wait, bail, error, unparker};
+use tensorlane_os::limits::explain_thread;
+
+/// The longest pause between two looks at something that cannot wake us.
+const MAX_PAUSE: Duration = Duration::from_millis(50);
+
+/// Pauses that double up to a limit.
+pub fn pauses() -> impl Iterator<Item = Duration> {
+    std::iter::successors(Some(Duration::from_millis(1)), |&it| Some(MAX_PAUSE.min(it * 2)))
+}
+
+#[derive(Clone, Copy)]
+pub struct Deadline<'a> {
+    wait: Wait<'a>,
+    /// What set it.
+    source: &'static str,
+}
+
+impl<'a> Deadline<'a> {
+    pub fn new(settings: &Settings, wait: Wait<'a>) -> Self {
+        Self { wait: wait.or_within(settings.join_timeout), source: settings.join_timeout_source }
+    }
+
+    /// Fails if joining was cancelled, or with what `late` makes of the words "in time" and the limit.
+    pub fn check(&self, late: impl FnOnce(String) -> Error) -> Result<()> {
+        self.wait.poll();
+        self.wait.check_cancel()?;
+        self.wait.check().map(drop).map_err(|_| late(format!("in time ({})", self.source)))
+    }
+
+    /// Calls `look` until it finds what rank 0 has left. `hint` follows the error if it never does.
+    pub fn await_root<T>(
+        &self,
+        hint: &str,
+        mut look: impl FnMut() -> Result<Option<T>>,
+    ) -> Result<T> {
+        let late = |it| error!(DeadlineExceeded, "rank 0 did not join {it}{hint}").caused_by(0);
+        let mut pauses = pauses();
+        loop {
+            if let Some(found) = look()? {
+                return Ok(found);
+            }
+            self.check(late)?;
+            thread::sleep(pauses.next().unwrap_or(MAX_PAUSE));
+        }
+    }
+
+    /// A launcher's calls take no deadline, so they are made by a thread that can be left behind.
+    pub fn bound<T: Send + 'static>(
+        &self,
+        call: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (finished, outcome) = mpsc::channel();
+        let waker = unparker();
+        let _watch = self.wait.watch(|| waker.clone());
+        let thread = thread::Builder::new().name("tl-launcher".into());
+        let started = thread.spawn(move || {
+            let _ = finished.send(call());
+            waker.wake();
+        });
+        started.map_err(explain_thread)?;
+        loop {
+            match outcome.try_recv() {
+                Ok(result) => return result,
+                Err(TryRecvError::Disconnected) => {
+                    bail!(Internal, "the launcher's thread has ended")
+                }
+                Err(TryRecvError::Empty) => {}
+            }
+            self.check(|it| error!(DeadlineExceeded, "some rank did not join {it}"))?;
+            // The next check says why it ended, if it has.
+            let _ = self.wait.park();
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! Getting rank 0's invitation to the other ranks, by whichever way their launcher offers.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use tensorlane_base::settings::{Exchange, PmiServer};
+use tensorlane_base::{Context, Result, bail, ensure};
+
+use super::deadline::Deadline;
+use super::store::Poster;
+use super::tcp_store::{Client, StandIn};
+use super::{Extent, file, local, pmi, pmix, store};
+
+/// What keeps rank 0's invitation on offer until the job has formed.
+pub enum Notice<'a> {
+    None,
+    File { _file: file::Notice },
+    Local(local::Server),
+    Store(Poster<'a>),
+    StandIn(StandIn),
+}
+
+impl Notice<'_> {
+    /// Whether ranks get the invitation only through [`answer`](Self::answer).
+    pub fn needs_attention(&self) -> bool {
+        !matches!(self, Self::None | Self::File { .. })
+    }
+
+    /// Finds out who has asked for it.
+    pub fn look(&mut self) -> Result<()> {
+        if let Self::Store(poster) = self { poster.look() } else { Ok(()) }
+    }
+
+    /// Gives it to them. Between the two calls, check that the job has not formed.
+    pub fn answer(&mut self) -> Result<()> {
+        match self {
+            Self::None | Self::File { .. } => Ok(()),
+            Self::Local(server) => server.answer(),
+            Self::Store(poster) => poster.answer(),
+            Self::StandIn(server) => server.answer(),
+        }
+    }
+}
+
+/// The `host:port` of the store, if that is what it is.
+pub fn store_address(exchange: &Exchange) -> Option<&str> {
+    match exchange {
+        Exchange::TcpStore { address, .. } => Some(address),
+        Exchange::Relay(relay) => relay.address.as_deref(),
+        _ => None,
+    }
+}
+
+pub fn store_port(exchange: &Exchange) -> Option<u16> {
+    store_address(exchange)?.rsplit_once(':')?.1.parse().ok()
+}
+
+/// What tells the job from the others on this host, if anything does.
+pub fn job_name(exchange: &Exchange) -> Option<String> {
+    match exchange {
+        Exchange::Local(job) | Exchange::Pmix { job, .. } => Some(job.clone()),
+        Exchange::File(path) => Some(path.display().to_string()),
+        Exchange::Pmi(PmiServer::Port { address, .. }) => Some(address.clone()),
+        &Exchange::Pmi(PmiServer::Descriptor(descriptor)) => pmi::socket_name(descriptor),
+        Exchange::TcpStore { .. } | Exchange::Relay(_) => store_address(exchange).map(Into::into),
+    }
+}
+
+pub fn works_once(exchange: &Exchange) -> bool {
+    !matches!(exchange, Exchange::TcpStore { .. } | Exchange::Relay(_))
+}
+
+fn use_up(exchange: &Exchange) -> Result<()> {
+    static IS_USED: AtomicBool = AtomicBool::new(false);
+    let is_used = works_once(exchange) && IS_USED.swap(true, Ordering::Relaxed);
+    ensure!(!is_used, FailedPrecondition, "under a launcher, a process can join only once");
+    Ok(())
+}
+
+/// Asks a launcher whose variables do not give the job's size.
+pub fn extent(exchange: &Exchange, deadline: Deadline<'_>) -> Result<Extent> {
+    match exchange.clone() {
+        Exchange::Pmix { reconnects, .. } => {
+            deadline.bound(move || pmix::extent(reconnects)).context(|| "PMIx")
+        }
+        Exchange::Pmi(server) => deadline.bound(move || pmi::extent(&server)).context(|| "PMI"),
+        _ => bail!(Internal, "the job's size is unknown"),
+    }
+}
+
+/// A call that every rank makes, and that gives all the `text` of rank 0.
+fn broadcast(exchange: &Exchange, text: Option<String>, deadline: Deadline<'_>) -> Result<String> {
+    match exchange.clone() {
+        Exchange::Pmix { reconnects, .. } => {
+            deadline.bound(move || pmix::share(reconnects, text)).context(|| "PMIx")
+        }
+        Exchange::Pmi(server) => {
+            deadline.bound(move || pmi::share(&server, text)).context(|| "PMI")
+        }
+        _ => bail!(Internal, "the launcher has no broadcast"),
+    }
+}
+
+fn master(address: &str) -> String {
+    format!("MASTER_ADDR and MASTER_PORT give {address}")
+}
+
+/// Rank 0's part.
+pub fn post<'a>(
+    exchange: &'a Exchange,
+    text: String,
+    extent: Extent,
+    deadline: Deadline<'a>,
+) -> Result<Notice<'a>> {
+    use_up(exchange)?;
+    match exchange {
+        Exchange::Local(job) => local::Server::open(job, text).map(Notice::Local),
+        Exchange::File(path) => file::post(path, &text).map(|_file| Notice::File { _file }),
+        Exchange::Relay(relay) => Poster::new(Box::new(relay.clone()), &text).map(Notice::Store),
+        Exchange::TcpStore { address, is_agents } => {
+            let post = |client| Poster::new(Box::new(client), &text).map(Notice::Store);
+            let serve_or_post = || {
+                let port = store_port(exchange).unwrap_or_default();
+                match StandIn::open(port, extent.size, &text)? {
+                    Some(server) => Ok(Notice::StandIn(server)),
+                    None => Client::once(address, deadline, post).context(|| {
+                        "the port is in use, but not by PyTorch's store; do two processes claim to be rank 0?"
+                    }),
+                }
+            };
+            let notice =
+                if *is_agents { Client::retry(address, deadline, post) } else { serve_or_post() };
+            notice.context(|| master(address))
+        }
+        Exchange::Pmix { .. } | Exchange::Pmi(_) => {
+            broadcast(exchange, Some(text), deadline).map(|_| Notice::None)
+        }
+    }
+}
+
+/// The part of every other rank.
+pub fn fetch(exchange: &Exchange, deadline: Deadline<'_>) -> Result<String> {
+    use_up(exchange)?;
+    match exchange {
+        Exchange::Local(job) => local::fetch(job, deadline),
+        Exchange::File(path) => file::read(path, deadline),
+        Exchange::Relay(relay) => store::fetch(relay, deadline),
+        Exchange::TcpStore { address, .. } => {
+            Client::retry(address, deadline, |client| store::fetch(&client, deadline))
+                .context(|| master(address))
+        }
+        Exchange::Pmix { .. } | Exchange::Pmi(_) => broadcast(exchange, None, deadline),
+    }
+}

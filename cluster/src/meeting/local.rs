@@ -1,0 +1,116 @@
+//! Abstract Unix sockets, by which the processes of one user on one host find each other. They
+//! leave nothing behind.
+
+use std::io::{self, Read, Write};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::SocketAddr;
+
+use mio::net::{UnixListener, UnixStream};
+use rustix::process::geteuid;
+use sha2::{Digest, Sha256};
+use tensorlane_base::{Context, Rank, Result, ensure};
+use tensorlane_os::Private;
+
+use super::deadline::Deadline;
+use super::invitation::MAX_LEN;
+
+/// A name is at most 107 bytes, so it is a hash of `what`.
+fn address(what: &str) -> io::Result<SocketAddr> {
+    SocketAddr::from_abstract_name(format!("tensorlane-{:x}", Sha256::digest(what)))
+}
+
+fn listen(what: &str) -> io::Result<Private<UnixListener>> {
+    Private::open(|| UnixListener::bind_addr(&address(what)?))
+}
+
+/// `None` if nobody listens, or the listener is too busy.
+fn call(what: &str) -> io::Result<Option<Private<UnixStream>>> {
+    use io::ErrorKind::{ConnectionRefused, WouldBlock};
+    match Private::open(|| UnixStream::connect_addr(&address(what)?)) {
+        Err(cause) if matches!(cause.kind(), ConnectionRefused | WouldBlock) => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
+
+/// The process at the other end, if it is this user's. One in another container has the id 0.
+fn own_process(stream: &UnixStream) -> Option<u32> {
+    let peer = nix::sys::socket::getsockopt(stream, nix::sys::socket::sockopt::PeerCredentials);
+    peer.ok().filter(|it| it.uid() == geteuid().as_raw()).map(|it| it.pid() as u32)
+}
+
+/// Says, for as long as it lives, that this process is a certain rank of a certain job. A process that
+/// the rank starts inherits its variables, and would otherwise wait for a job that has formed.
+pub struct Claim {
+    _listener: Private<UnixListener>,
+}
+
+impl Claim {
+    fn name(job: &str, rank: Rank) -> String {
+        format!("rank {rank} of {job}")
+    }
+
+    /// `None` if this process has made the claim already.
+    pub fn make(job: &str, rank: Rank) -> Option<Self> {
+        listen(&Self::name(job, rank)).ok().map(|_listener| Self { _listener })
+    }
+
+    /// Fails if another process has made it.
+    pub fn check(job: &str, rank: Rank) -> Result<()> {
+        let holder = call(&Self::name(job, rank))?.and_then(|it| own_process(&it));
+        let Some(holder) = holder else { return Ok(()) };
+        ensure!(
+            holder == std::process::id(),
+            FailedPrecondition,
+            "two processes claim to be rank {rank}, and process {holder} has joined already; a \
+             process that a rank starts inherits its launcher's variables, and must not join. In \
+             Python, join under `if __name__ == \"__main__\":`"
+        );
+        Ok(())
+    }
+}
+
+/// Where rank 0 hands the invitation to the ranks on its host.
+pub struct Server {
+    listener: Private<UnixListener>,
+    text: String,
+}
+
+impl Server {
+    pub fn open(job: &str, text: String) -> Result<Self> {
+        let listener = listen(job).context(|| "rank 0 cannot listen for its host's ranks")?;
+        Ok(Self { listener, text })
+    }
+
+    /// Answers those that have called.
+    pub fn answer(&self) -> Result<()> {
+        loop {
+            match Private::open(|| Ok(self.listener.accept()?.0)) {
+                // A new socket has room for it all, and a caller that has gone needs nothing.
+                Ok(mut caller) if own_process(&caller).is_some() => {
+                    let _ = caller.write_all(self.text.as_bytes());
+                }
+                Ok(_) => {}
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return Ok(()),
+                Err(cause) => return Err(cause).context(|| "rank 0 cannot accept a connection"),
+            }
+        }
+    }
+}
+
+/// Waits for what rank 0 of `job` hands out.
+pub fn fetch(job: &str, deadline: Deadline<'_>) -> Result<String> {
+    let mut server = None;
+    let mut text = Vec::new();
+    deadline.await_root("", || {
+        if server.is_none() {
+            server = call(job)?.filter(|it| own_process(it).is_some());
+        }
+        let Some(stream) = &server else { return Ok(None) };
+        match Read::take(&**stream, MAX_LEN).read_to_end(&mut text) {
+            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {}
+            Ok(_) if !text.is_empty() => return Ok(Some(String::from_utf8_lossy(&text).into())),
+            _ => server = None,
+        }
+        Ok(None)
+    })
+}

@@ -1,0 +1,61 @@
+//! Which of rank 0's addresses a rank calls, and at which of its own it then listens.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+
+use tensorlane_base::settings::Addresses;
+use tensorlane_os::limits::explain_open;
+
+/// The first of `ips` in each family, if there is any.
+pub fn first_of_each_family(ips: &[IpAddr]) -> Option<Addresses> {
+    let ipv6 = ips.iter().find_map(|ip| if let IpAddr::V6(ip) = *ip { Some(ip) } else { None });
+    match ips.iter().find(|ip| ip.is_ipv4()) {
+        Some(&main) => Some(Addresses { main, ipv6 }),
+        None => ipv6.map(|ip| IpAddr::V6(ip).into()),
+    }
+}
+
+/// `None` for an answer that means only that this address is of no use here.
+fn if_usable<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+    match outcome.map_err(explain_open) {
+        Err(cause) if cause.kind() == io::ErrorKind::QuotaExceeded => Err(cause),
+        outcome => Ok(outcome.ok()),
+    }
+}
+
+/// The local address that leads to `far`, if there is a route. Connecting a UDP socket sends nothing.
+fn route_to(far: SocketAddr) -> io::Result<Option<IpAddr>> {
+    let any: IpAddr =
+        if far.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let near = UdpSocket::bind((any, 0)).and_then(|it| it.connect(far).and(it.local_addr()));
+    let is_link_local = |ip: &IpAddr| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+    Ok(if_usable(near)?.map(|it| it.ip()).filter(|ip| !is_link_local(ip) && !ip.is_unspecified()))
+}
+
+/// Those of `ips` that are this host's.
+pub fn own(ips: &[IpAddr]) -> io::Result<Vec<IpAddr>> {
+    let if_own = |&ip| if_usable(UdpSocket::bind((ip, 0)).map(|_| ip)).transpose();
+    ips.iter().filter_map(if_own).collect()
+}
+
+/// The two ends of the way to rank 0, in the same families.
+pub struct Routes {
+    pub far: Addresses,
+    pub near: Addresses,
+}
+
+impl Routes {
+    /// To the first of `candidates` in each family that has a route.
+    pub fn find(candidates: &[IpAddr], port: u16) -> io::Result<Option<Self>> {
+        let mut far = Vec::new();
+        let mut near = Vec::new();
+        for &ip in candidates {
+            if let Some(ours) = route_to(SocketAddr::new(ip, port))? {
+                far.push(ip);
+                near.push(ours);
+            }
+        }
+        let ends = first_of_each_family(&far).zip(first_of_each_family(&near));
+        Ok(ends.map(|(far, near)| Self { far, near }))
+    }
+}

@@ -1,0 +1,106 @@
+//! Passing the invitation through a store that outlives the job.
+//!
+//! torchrun's store keeps its keys over restarts, and its agents do not agree on a number for the
+//! round, so a rank may find the invitation of a rank 0 that has died. Each rank therefore draws a
+//! ticket from a counter, and reads the invitation only once rank 0 has vouched for that ticket.
+//! Rank 0 does so only after writing its own invitation, and only until its job has formed.
+
+use tensorlane_base::Result;
+use tensorlane_base::settings::Store;
+
+use super::deadline::Deadline;
+
+pub const INVITATION: &str = "tensorlane/invitation";
+/// How many tickets have been drawn.
+pub const DRAWN: &str = "tensorlane/drawn";
+/// The last ticket that a rank 0 has vouched for.
+pub const VOUCHED: &str = "tensorlane/vouched";
+
+/// Rank 0's side.
+pub struct Poster<'a> {
+    store: Box<dyn Store + 'a>,
+    drawn: i64,
+    vouched: i64,
+}
+
+impl<'a> Poster<'a> {
+    pub fn new(store: Box<dyn Store + 'a>, text: &str) -> Result<Self> {
+        store.set(INVITATION, text)?;
+        let vouched = store.add(VOUCHED, 0)?;
+        Ok(Self { store, drawn: vouched, vouched })
+    }
+
+    /// Counts the tickets.
+    pub fn look(&mut self) -> Result<()> {
+        self.drawn = self.store.add(DRAWN, 0)?;
+        Ok(())
+    }
+
+    /// Vouches for those counted. The job must not have formed before they were: a rank may draw a
+    /// ticket for its next job at once.
+    pub fn answer(&mut self) -> Result<()> {
+        if self.drawn > self.vouched {
+            self.vouched = self.store.add(VOUCHED, self.drawn.saturating_sub(self.vouched))?;
+        }
+        Ok(())
+    }
+}
+
+/// Waits for the invitation of a rank 0 that is joining now.
+pub fn fetch(store: &dyn Store, deadline: Deadline<'_>) -> Result<String> {
+    let ticket = store.add(DRAWN, 1)?;
+    deadline.await_root("", || {
+        (store.add(VOUCHED, 0)? >= ticket).then(|| store.get(INVITATION)).transpose()
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+    use std::sync::Mutex;
+    use std::time::Duration;
+
+    use tensorlane_base::{ErrorKind, Settings, Wait};
+
+    use super::*;
+
+    #[derive(Default)]
+    struct Memory(Mutex<BTreeMap<String, String>>);
+
+    impl Store for &Memory {
+        fn add(&self, key: &str, amount: i64) -> Result<i64> {
+            let mut all = self.0.lock().unwrap();
+            let sum = all.get(key).map_or(0, |it| it.parse().unwrap()) + amount;
+            all.insert(key.into(), sum.to_string());
+            Ok(sum)
+        }
+
+        fn set(&self, key: &str, value: &str) -> Result<()> {
+            self.0.lock().unwrap().insert(key.into(), value.into());
+            Ok(())
+        }
+
+        fn get(&self, key: &str) -> Result<String> {
+            Ok(self.0.lock().unwrap()[key].clone())
+        }
+    }
+
+    #[test]
+    fn a_rank_never_takes_the_invitation_of_an_earlier_round() {
+        let store = &Memory::default();
+        let within = |time| Deadline::new(&Settings::default(), Wait::within(time));
+        for round in ["first", "second", "third"] {
+            let stale = fetch(&store, within(Duration::ZERO)).unwrap_err();
+            assert_eq!((stale.kind(), stale.rank()), (ErrorKind::DeadlineExceeded, Some(0)));
+            std::thread::scope(|scope| {
+                let rank = scope.spawn(|| fetch(&store, within(Duration::from_secs(240))));
+                let mut poster = Poster::new(Box::new(store), round).unwrap();
+                while !rank.is_finished() {
+                    poster.look().and_then(|()| poster.answer()).unwrap();
+                    std::thread::yield_now();
+                }
+                assert_eq!(rank.join().unwrap().unwrap(), round);
+            });
+        }
+    }
+}

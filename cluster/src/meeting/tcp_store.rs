@@ -1,0 +1,232 @@
+//! The wire protocol of PyTorch's `TCPStore`, as of PyTorch 2.2, so that a rank needs no PyTorch.
+//!
+//! A request is a byte that names it, then its arguments. Numbers are in the host's byte order, and
+//! a string follows its length as 64 bits. torchrun's agent serves the store at `MASTER_PORT`, and so
+//! does a program that has started a process group. Where nothing does, rank 0 is its [`StandIn`].
+
+use std::io::{self, Read, Write};
+use std::net::{TcpStream, ToSocketAddrs};
+use std::time::Duration;
+
+use tensorlane_base::settings::Store;
+use tensorlane_base::{Context, Error, ErrorKind, Result, bail, ensure, error};
+use tensorlane_os::Private;
+use tensorlane_os::limits::explain_open;
+
+use super::deadline::{Deadline, pauses};
+use super::invitation::MAX_LEN;
+use super::listeners::Listeners;
+use super::store::{DRAWN, INVITATION, VOUCHED};
+
+const VALIDATE: u8 = 0;
+const SET: u8 = 1;
+const GET: u8 = 3;
+const ADD: u8 = 4;
+/// A client's first request carries it.
+const MAGIC: u32 = 0x3c85_f7ce;
+
+/// How long an address has to take a connection, before the next is tried.
+const CONNECT_WITHIN: Duration = Duration::from_secs(1);
+/// How often a wait for an answer checks its deadline.
+const CHECK_EVERY: Duration = Duration::from_millis(50);
+/// The stand-in drops callers, oldest first, past this many more than the job has ranks.
+const MAX_STRANGERS: usize = 64;
+
+fn string(text: &str) -> Vec<u8> {
+    [&(text.len() as u64).to_ne_bytes(), text.as_bytes()].concat()
+}
+
+fn greeting() -> Vec<u8> {
+    [&[VALIDATE][..], &MAGIC.to_ne_bytes()].concat()
+}
+
+/// PyTorch's own client puts a slash before each key.
+fn request(kind: u8, key: &str, argument: &[u8]) -> Vec<u8> {
+    [&[kind][..], &string(&format!("/{key}")), argument].concat()
+}
+
+fn add_request(key: &str, amount: i64) -> Vec<u8> {
+    request(ADD, key, &amount.to_ne_bytes())
+}
+
+pub struct Client<'a> {
+    stream: TcpStream,
+    deadline: Deadline<'a>,
+}
+
+impl<'a> Client<'a> {
+    fn connect(address: &str, deadline: Deadline<'a>) -> Result<Self> {
+        let mut failure = error!(Unavailable, "that host has no address");
+        for address in address.to_socket_addrs().map_err(lost)? {
+            match TcpStream::connect_timeout(&address, CONNECT_WITHIN) {
+                // With nobody listening, TCP can connect a socket to itself.
+                Ok(stream) if stream.local_addr().ok() == stream.peer_addr().ok() => {}
+                Ok(stream) => {
+                    stream.set_nodelay(true)?;
+                    stream.set_read_timeout(Some(CHECK_EVERY))?;
+                    let client = Self { stream, deadline };
+                    return client.send(&greeting()).map(|()| client);
+                }
+                Err(cause) => failure = lost(cause),
+            }
+        }
+        Err(failure)
+    }
+
+    /// Calls `work` with a connection, and with a new one whenever the store cannot be reached. Its
+    /// host may start late, and its name may not resolve until then.
+    pub fn retry<T>(
+        address: &str,
+        deadline: Deadline<'a>,
+        work: impl Fn(Self) -> Result<T>,
+    ) -> Result<T> {
+        let mut pauses = pauses();
+        loop {
+            match Self::connect(address, deadline).and_then(&work) {
+                Err(cause) if cause.kind() == ErrorKind::Unavailable => deadline.check(|it| {
+                    let advice = "has rank 0 started, and does any firewall let that port through?";
+                    error!(DeadlineExceeded, "nothing answered {it}: {cause}; {advice}")
+                        .caused_by(0)
+                })?,
+                outcome => return outcome,
+            }
+            std::thread::sleep(pauses.next().unwrap_or_default());
+        }
+    }
+
+    /// As `retry`, for a store that should be there by now.
+    pub fn once<T>(
+        address: &str,
+        deadline: Deadline<'a>,
+        work: impl Fn(Self) -> Result<T>,
+    ) -> Result<T> {
+        Self::connect(address, deadline).and_then(work)
+    }
+
+    fn send(&self, bytes: &[u8]) -> Result<()> {
+        (&self.stream).write_all(bytes).map_err(lost)
+    }
+
+    fn receive(&self, mut into: &mut [u8]) -> Result<()> {
+        use io::ErrorKind::{Interrupted, WouldBlock};
+        while !into.is_empty() {
+            match (&self.stream).read(into) {
+                Ok(0) => bail!(Unavailable, "the connection closed"),
+                Ok(len) => into = &mut into[len..],
+                Err(cause) if matches!(cause.kind(), Interrupted | WouldBlock) => {
+                    self.deadline.check(|it| error!(DeadlineExceeded, "no store answered {it}"))?;
+                }
+                Err(cause) => return Err(lost(cause)),
+            }
+        }
+        Ok(())
+    }
+
+    fn ask(&self, request: &[u8]) -> Result<i64> {
+        let mut number = [0; 8];
+        self.send(request)?;
+        self.receive(&mut number)?;
+        Ok(i64::from_ne_bytes(number))
+    }
+}
+
+fn lost(cause: io::Error) -> Error {
+    match Error::from(explain_open(cause)) {
+        error if error.kind() == ErrorKind::ResourceExhausted => error,
+        error => error!(Unavailable, "{error}"),
+    }
+}
+
+impl Store for Client<'_> {
+    fn add(&self, key: &str, amount: i64) -> Result<i64> {
+        self.ask(&add_request(key, amount))
+    }
+
+    fn set(&self, key: &str, value: &str) -> Result<()> {
+        self.send(&request(SET, key, &string(value)))
+    }
+
+    fn get(&self, key: &str) -> Result<String> {
+        let len = self.ask(&request(GET, key, &[]))? as u64;
+        ensure!(len <= MAX_LEN, FailedPrecondition, "what answers there is not PyTorch's store");
+        let mut value = vec![0; len as usize];
+        self.receive(&mut value)?;
+        Ok(String::from_utf8_lossy(&value).into())
+    }
+}
+
+/// Answers the three requests of [`fetch`](super::store::fetch), and no others. It frees the port
+/// before the last rank has its answer, so the program can start PyTorch's store there once joined.
+pub struct StandIn {
+    listeners: Option<Listeners>,
+    /// Each request with its answer.
+    script: [(Vec<u8>, Vec<u8>); 3],
+    callers: Vec<Caller>,
+    /// The ranks that have yet to be answered.
+    awaited: usize,
+}
+
+struct Caller {
+    stream: Private<mio::net::TcpStream>,
+    /// How many of its requests have been answered, and what has come of the next.
+    step: usize,
+    heard: Vec<u8>,
+}
+
+impl StandIn {
+    /// `None` if the port is in use. Like PyTorch's store it listens on every interface, since rank
+    /// 0's own `MASTER_ADDR` may be `localhost` in a job on several hosts.
+    pub fn open(port: u16, size: usize, text: &str) -> Result<Option<Self>> {
+        let listeners = match Listeners::bind(Listeners::ANYWHERE, port) {
+            Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => return Ok(None),
+            listeners => listeners.context(|| "rank 0 cannot listen there")?,
+        };
+        let one = 1i64.to_ne_bytes().to_vec();
+        let script = [
+            ([greeting(), add_request(DRAWN, 1)].concat(), one.clone()),
+            (add_request(VOUCHED, 0), one),
+            (request(GET, INVITATION, &[]), string(text)),
+        ];
+        Ok(Some(Self {
+            listeners: Some(listeners),
+            script,
+            callers: Vec::new(),
+            awaited: size - 1,
+        }))
+    }
+
+    /// Answers the requests that have come.
+    pub fn answer(&mut self) -> Result<()> {
+        while let Some(listeners) = &self.listeners
+            && let Some(stream) = listeners.accept().context(|| "rank 0 cannot accept a call")?
+        {
+            self.callers.push(Caller { stream, step: 0, heard: Vec::new() });
+            if self.callers.len() > self.awaited + MAX_STRANGERS {
+                self.callers.remove(0);
+            }
+        }
+        let mut callers = std::mem::take(&mut self.callers);
+        callers.retain_mut(|caller| self.attend(caller));
+        self.callers = callers;
+        Ok(())
+    }
+
+    /// Says whether there is more to do for `caller`.
+    fn attend(&mut self, caller: &mut Caller) -> bool {
+        let (request, answer) = &self.script[caller.step];
+        let missing = (request.len() - caller.heard.len()) as u64;
+        let heard = Read::take(&*caller.stream, missing).read_to_end(&mut caller.heard);
+        if caller.heard != *request {
+            let is_open = heard.is_err_and(|it| it.kind() == io::ErrorKind::WouldBlock);
+            return is_open && request.starts_with(&caller.heard);
+        }
+        caller.heard.clear();
+        caller.step += 1;
+        let is_last = caller.step == self.script.len();
+        self.awaited = self.awaited.saturating_sub(is_last.into());
+        if self.awaited == 0 {
+            self.listeners = None;
+        }
+        caller.stream.write_all(answer).is_ok() && !is_last
+    }
+}

@@ -1,0 +1,43 @@
+//! When to call rank 0, which may start late, and at which of its addresses.
+
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+/// The longest pause between rounds of calls.
+const MAX_PAUSE: Duration = Duration::from_millis(100);
+/// How long a call may go unanswered while there is another address to try. TCP has sent its first
+/// packet three times by then.
+const RING_FOR: Duration = Duration::from_secs(4);
+
+pub struct Seeker {
+    roots: Vec<SocketAddr>,
+    calls: usize,
+    last_call: Instant,
+    pause: Duration,
+}
+
+impl Seeker {
+    /// There is at least one root. Each round of calls goes through them in order.
+    pub fn new(roots: Vec<SocketAddr>, now: Instant) -> Self {
+        Self { roots, calls: 0, last_call: now, pause: Duration::ZERO }
+    }
+
+    /// When the next call is due, if the last one `is_ringing` or has failed.
+    pub fn due(&self, is_ringing: bool) -> Option<Instant> {
+        let is_new_round = self.calls.is_multiple_of(self.roots.len());
+        match is_ringing {
+            true => (self.roots.len() > 1).then(|| self.last_call + RING_FOR),
+            false if is_new_round => Some(self.last_call + self.pause),
+            false => Some(self.last_call),
+        }
+    }
+
+    /// Where to call now.
+    pub fn call(&mut self, now: Instant) -> SocketAddr {
+        let root = self.roots[self.calls % self.roots.len()];
+        self.calls += 1;
+        self.last_call = now;
+        self.pause = (self.pause * 2).clamp(Duration::from_millis(1), MAX_PAUSE);
+        root
+    }
+}
