@@ -27,6 +27,8 @@ over_both! {
     a_read_completes_while_its_owner_makes_no_call
     a_partition_names_the_peer_and_others_go_on
     a_firewall_that_spares_only_the_heartbeats_is_an_error_too
+    a_job_keeps_to_a_small_range_of_ports_that_a_firewall_lets_through
+    a_data_connection_that_is_dropped_names_the_ports_and_the_firewall
 }
 
 fn hosts<const N: usize>() -> (Network, [Host; N]) {
@@ -203,4 +205,67 @@ fn a_partition_names_the_peer_and_others_go_on(transport: Transport) {
 fn a_firewall_that_spares_only_the_heartbeats_is_an_error_too(transport: Transport) {
     let spared = format!("tcp sport {ROOT_PORT} accept; tcp dport {ROOT_PORT} accept");
     cut_off(transport, &spared, 60_000);
+}
+
+const PORTS: &str = "TENSORLANE_PORTS";
+const NEW_TCP: &str = "tcp flags & (syn | ack) == syn";
+
+/// Three ranks on each host all talk to each other, with two ports each and one for rank 0's address.
+fn a_job_keeps_to_a_small_range_of_ports_that_a_firewall_lets_through(transport: Transport) {
+    let job = Job::of(6).over(transport).with(PORTS, "7000-7006").define(|| {
+        let world = World::join()?;
+        exchange(&world, &[8, 100_000]);
+        world.close()
+    });
+    let (network, [a, b]) = hosts();
+    network.filter(&format!("{NEW_TCP} tcp dport != 7000-7006 drop; udp dport != 7000-7006 drop"));
+    job.on(&[&a, &b].repeat(3)).spawn_all().finish();
+}
+
+fn a_data_connection_that_is_dropped_names_the_ports_and_the_firewall(transport: Transport) {
+    let job = Job::of(2).over(transport).with_peer_timeout(Duration::from_secs(2)).alone();
+    let job = job.define(|| {
+        let world = World::join()?;
+        let error = fails(world.route(1 - world.rank()), Unavailable, PORTS);
+        assert!(error.to_string().contains("firewall"), "{error}");
+        world.barrier()
+    });
+    let (network, [a, b]) = hosts();
+    network.filter(&format!("{NEW_TCP} tcp dport != {ROOT_PORT} drop; ip protocol udp drop"));
+    job.on(&[&a, &b]).spawn_all().finish();
+}
+
+#[test]
+fn a_link_that_is_refused_or_dropped_names_both_addresses_the_ports_and_the_firewall() {
+    if !is_isolated() {
+        return;
+    }
+    let job = || {
+        let job = Job::of(3).with_peer_timeout(Duration::from_secs(2)).alone();
+        job.with(PORTS, "7001-7009").define(|| {
+            match World::join() {
+                Ok(world) if world.rank() == 2 => say(world.route(1).unwrap_err()),
+                Ok(_world) => pause(),
+                Err(error) => say(error),
+            }
+            Ok(())
+        })
+    };
+    drop(job());
+    let (_network, [a, b, c]) = hosts();
+    for (host, verdict, port) in [
+        (&b, "reject with tcp reset", "7001-7009"),
+        (&b, "drop", "7001-7009"),
+        (&a, "reject with tcp reset", "7000"),
+        (&a, "drop", "7000"),
+    ] {
+        let chain = "chain input { type filter hook input priority 0";
+        host.shell(&format!("nft 'table ip wall {{ {chain}; tcp dport {port} {verdict}; }}; }}'"));
+        let timeout = if port == "7000" { "1s" } else { "1h" };
+        let job = job().with("TENSORLANE_JOIN_TIMEOUT", timeout).on(&[&a, &b, &c]).spawn_all();
+        let said = job.hear(2);
+        let words = [&host.address(0).to_string(), "192.0.2.3", "firewall", "7001-7009", PORTS];
+        assert!(words.iter().all(|it| said.contains(it)), "{said}");
+        host.shell("nft flush ruleset");
+    }
 }

@@ -1,6 +1,7 @@
 //! What is particular to `tcp`. The rest of the suite runs over it too.
 
 use crate::harness::*;
+use crate::joining::use_up_descriptors;
 
 /// Only the large answer fills whole packets, and those are dropped until the small ones are done.
 #[test]
@@ -48,4 +49,22 @@ fn a_middling_tensor_needs_no_round_trip_and_a_large_one_is_read() {
         assert_eq!([counted(8), counted(16 << 10), counted(MIB)], [[0, 0], [1, 0], [0, 1]]);
         world.close()
     });
+}
+
+/// One descriptor is enough for the lower rank to listen, or for the higher one to dial one stream.
+#[test]
+fn a_rank_with_no_descriptor_for_a_stream_names_its_own_limit() {
+    let job = || {
+        Job::of(2).over(Transport::Tcp).define(|| {
+            let world = World::join()?;
+            let is_short = given("SHORT") == world.rank().to_string();
+            let mut all = if is_short { use_up_descriptors() } else { Vec::new() };
+            all.pop();
+            world.barrier()?;
+            let error = world.route(1 - world.rank()).unwrap_err();
+            assert!(!is_short || error.to_string().contains("ulimit -n"), "{error}");
+            world.barrier()
+        })
+    };
+    (0..2).for_each(|short| job().with("SHORT", short).spawn_all().finish());
 }

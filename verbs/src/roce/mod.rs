@@ -21,19 +21,34 @@ mod tests;
 
 use std::net::{IpAddr, Ipv6Addr};
 
+use tensorlane_base::settings::Addresses;
 use tensorlane_base::{Rank, Result, Settings, Transport};
 
 use self::device::SoftRoce;
 use crate::Reliable;
+use crate::rc::device::Device;
 
 /// The UDP port that RoCE NICs send to.
 pub(crate) const PORT: u16 = 4791;
 
-/// The provider of `rank`, which its peers reach at `ip`.
-pub fn provider(rank: Rank, ip: IpAddr, settings: &Settings) -> Result<Reliable> {
+/// The provider of `rank`, which its peers reach at `addresses`. It has a device for each.
+pub fn provider(
+    rank: Rank,
+    addresses: impl Into<Addresses>,
+    settings: &Settings,
+) -> Result<Reliable> {
+    let addresses = addresses.into();
     let settings = settings.clone();
     Reliable::new(Transport::SoftRoce, rank, settings.max_read, move || {
-        Ok((vec![Box::new(SoftRoce::open(rank, ip, &settings)?)], Vec::new()))
+        let open = |ip| -> Result<Box<dyn Device>> {
+            let mut settings = settings.clone();
+            // Two devices cannot write one capture.
+            if let Some(path) = settings.soft_roce.pcap.as_mut().filter(|_| ip != addresses.main) {
+                path.set_extension("ipv6.pcap");
+            }
+            Ok(Box::new(SoftRoce::open(rank, ip, &settings)?))
+        };
+        Ok((addresses.iter().map(open).collect::<Result<_>>()?, Vec::new()))
     })
 }
 

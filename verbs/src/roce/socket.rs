@@ -9,6 +9,7 @@ use nix::sys::socket::{
     ControlMessage, ControlMessageOwned, MsgFlags, SockaddrStorage, recvmsg, sendmsg,
 };
 use rustix::net::sockopt;
+use tensorlane_base::settings::Ports;
 use tensorlane_os::Private;
 
 /// The kernel gives as much of this as `net.core.rmem_max` and `wmem_max` allow.
@@ -31,13 +32,13 @@ pub struct Arrival {
 }
 
 impl Socket {
-    /// Takes RoCE's own port if it can, since NICs send to no other. Where the host has an RDMA
-    /// device, that device would swallow what came to it.
-    pub fn bind(ip: IpAddr, traffic_class: u8) -> io::Result<Self> {
+    /// Takes RoCE's own port if it can and `ports` allow, since NICs send to no other. Where the host
+    /// has an RDMA device, that device would swallow what came to it.
+    pub fn bind(ip: IpAddr, ports: Ports, traffic_class: u8) -> io::Result<Self> {
         let devices = std::fs::read_dir("/sys/class/infiniband").map_or(0, Iterator::count);
-        let ports = if devices == 0 { [super::PORT, 0] } else { [0, 0] };
-        let choices = ports.map(|port| SocketAddr::new(ip, port));
-        let socket = Private::open(|| UdpSocket::bind(&choices[..]))?;
+        let bind = |port| Private::open(|| UdpSocket::bind((ip, port)));
+        let own = (devices == 0 && ports.allow(super::PORT)).then(|| bind(super::PORT).ok());
+        let socket = own.flatten().map_or_else(|| ports.without(super::PORT).bind(bind), Ok)?;
         socket.set_nonblocking(true)?;
         sockopt::set_socket_recv_buffer_size(&*socket, BUFFER)?;
         sockopt::set_socket_send_buffer_size(&*socket, BUFFER)?;

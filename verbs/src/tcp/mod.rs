@@ -6,6 +6,7 @@
 
 mod frame;
 mod link;
+mod listener;
 mod reads;
 mod setup;
 mod stream;
@@ -13,7 +14,6 @@ mod stream;
 mod tests;
 
 use std::collections::VecDeque;
-use std::net::IpAddr;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -21,6 +21,7 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
+use tensorlane_base::settings::{Addresses, Ports};
 use tensorlane_base::{Error, ErrorKind, Rank, Result, Settings, Transport, error};
 use tensorlane_os::{Private, Timer};
 
@@ -28,7 +29,8 @@ use tensorlane_os::{Private, Timer};
 pub use self::frame::check as check_frames;
 use self::frame::{Frame, SMALL, WAYS, Way};
 use self::link::{Link, Turn};
-use self::setup::{BOTH, Setup};
+use self::listener::{BOTH, CALLS, Listener};
+use self::setup::Setup;
 use self::stream::Stream;
 use crate::provider::{ended, not_registered};
 use crate::{Event, MAX_MESSAGE, MessageBuffer, Proofs, Provider, Read, Region};
@@ -54,7 +56,9 @@ const NUDGE: Token = Token(usize::MAX - 1);
 /// The TCP provider.
 pub struct Tcp {
     rank: Rank,
-    ip: IpAddr,
+    addresses: Addresses,
+    ports: Ports,
+    listener: Option<Listener>,
     patience: Duration,
     poll: Private<Poll>,
     news: Events,
@@ -100,8 +104,8 @@ fn token(peer: Rank, way: Way) -> Token {
 }
 
 impl Tcp {
-    /// The provider of `rank`, which its peers reach at `ip`.
-    pub fn new(rank: Rank, ip: IpAddr, settings: &Settings) -> Result<Self> {
+    /// The provider of `rank`, which its peers reach at `addresses`.
+    pub fn new(rank: Rank, addresses: impl Into<Addresses>, settings: &Settings) -> Result<Self> {
         let (poll, ticker, nudger) = (Private::open(Poll::new)?, Timer::new()?, Timer::new()?);
         for (timer, token) in [(&ticker, TICK), (&nudger, NUDGE)] {
             poll.registry().register(
@@ -113,7 +117,9 @@ impl Tcp {
         let (regions, events, counters) = Default::default();
         Ok(Self {
             rank,
-            ip,
+            addresses: addresses.into(),
+            ports: settings.ports,
+            listener: None,
             patience: settings.patience(),
             poll,
             news: Events::with_capacity(64),
@@ -173,8 +179,10 @@ impl Tcp {
         // The only error that a valid epoll can give is an interruption.
         let _ = self.poll.poll(&mut self.news, Some(Duration::ZERO));
         let mut has_ticked = false;
+        let mut has_calls = false;
         for event in &self.news {
             has_ticked |= event.token() == TICK;
+            has_calls |= event.token() == CALLS;
             let (peer, way) = (event.token().0 / 2, WAYS[event.token().0 % 2]);
             match (self.connections.get_mut(&peer), way) {
                 (None, _) => continue,
@@ -184,10 +192,51 @@ impl Tcp {
             }
             schedule(&mut self.ready, peer);
         }
+        if has_calls {
+            self.take_calls();
+        }
         if has_ticked {
             self.handle_tick();
         }
         self.news.iter().count() == self.news.capacity()
+    }
+
+    /// The peers that are yet to call our listener.
+    fn expected_callers(&self) -> impl Iterator<Item = Rank> {
+        let is_expected =
+            |it: &Connection| matches!(it, Connection::Meeting(it) if it.expects_call());
+        self.connections.iter().filter(move |it| is_expected(it.1)).map(|it| *it.0)
+    }
+
+    /// Hands each caller to the connection whose proof it shows.
+    #[cold]
+    fn take_calls(&mut self) {
+        let expected = self.expected_callers().count();
+        let Some(listener) = &mut self.listener else { return };
+        let admit = |call, way, proof: &[u8]| {
+            let callee =
+                self.connections.iter_mut().find_map(|(&peer, connection)| match connection {
+                    Connection::Meeting(setup) if setup.is_from_peer(proof) => Some((peer, setup)),
+                    _ => None,
+                });
+            callee.is_some_and(|(peer, setup)| {
+                schedule(&mut self.ready, peer);
+                setup.admit(call, way)
+            })
+        };
+        let refused = &mut self.common.counters.refused;
+        if let Err(error) = listener.attend(self.poll.registry(), expected, refused, admit) {
+            for peer in Vec::from_iter(self.expected_callers()) {
+                self.end(peer, Some(error.clone()));
+            }
+        }
+        self.close_idle_listener();
+    }
+
+    fn close_idle_listener(&mut self) {
+        if self.listener.is_some() && self.expected_callers().next().is_none() {
+            self.listener = None;
+        }
     }
 
     #[cold]
@@ -244,7 +293,7 @@ impl Tcp {
         let Some(Connection::Meeting(setup)) = self.connections.get_mut(&peer) else {
             return Ok(Turn::Idle);
         };
-        let Some(mut sockets) = setup.advance(registry, &mut self.common.counters.refused)? else {
+        let Some(mut sockets) = setup.advance()? else {
             return Ok(Turn::Idle);
         };
         for (socket, way) in sockets.iter_mut().zip(WAYS) {
@@ -267,6 +316,7 @@ impl Tcp {
     #[cold]
     fn end(&mut self, peer: Rank, error: Option<Error>) {
         let Some(connection) = self.connections.remove(&peer) else { return };
+        self.close_idle_listener();
         let events = &mut self.common.events;
         events.extend(error.clone().map(|error| Event::Failed { peer, error }));
         if let Connection::Made(link) = connection {
@@ -289,8 +339,15 @@ impl Provider for Tcp {
     }
 
     fn open(&mut self, peer: Rank, proofs: Proofs) -> Result<Vec<u8>> {
-        let (listen_on, token) = ((self.rank < peer).then_some(self.ip), token(peer, Way::Quick));
-        let (setup, address) = Setup::open(proofs, listen_on, self.poll.registry(), token)?;
+        let listeners = match &self.listener {
+            _ if peer < self.rank => Vec::new(),
+            Some(listener) => listener.addresses.clone(),
+            None => {
+                let listener = Listener::open(self.addresses, self.ports, self.poll.registry())?;
+                self.listener.insert(listener).addresses.clone()
+            }
+        };
+        let (setup, address) = Setup::open(proofs, self.ports, listeners);
         if self.connections.is_empty() {
             self.ticker.set(self.tick());
         }
@@ -303,7 +360,7 @@ impl Provider for Tcp {
             return Err(error!(Internal, "it sent an address out of turn"));
         };
         schedule(&mut self.ready, peer);
-        setup.connect(self.poll.registry(), address)
+        setup.connect(self.addresses, address, self.poll.registry(), token(peer, Way::Quick))
     }
 
     fn describe(&self, peer: Rank) -> Vec<String> {

@@ -1,7 +1,7 @@
 //! A provider against callers and peers that break the rules, played by plain sockets.
 
 use std::io::{Read as _, Write};
-use std::net::{Ipv4Addr, SocketAddr, TcpStream};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream};
 use std::time::Instant;
 
 use super::*;
@@ -16,7 +16,7 @@ struct Host {
 
 impl Host {
     fn new() -> Self {
-        let mut tcp = Tcp::new(0, Ipv4Addr::LOCALHOST.into(), &Settings::default()).unwrap();
+        let mut tcp = Tcp::new(0, IpAddr::V4(Ipv4Addr::LOCALHOST), &Settings::default()).unwrap();
         let region = Arc::new(Region::new(4096).unwrap());
         tcp.register(&region).unwrap();
         Self { tcp, region }
