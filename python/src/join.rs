@@ -1,55 +1,128 @@
 //! Joining a job.
 
 use std::ffi::CString;
+use std::os::fd::{IntoRawFd, RawFd};
 use std::sync::Arc;
 
+use pyo3::call::PyCallArgs;
 use pyo3::exceptions::PyRuntimeWarning;
 use pyo3::prelude::*;
-use tensorlane_base::settings::{Exchange, Job, MAX_RANKS, Meeting, Relay};
-use tensorlane_base::{Settings, error};
+use tensorlane_base::settings::{Exchange, Job, Meeting, Relay, Store, host_and_port};
+use tensorlane_base::{Result, Settings, error};
 use tensorlane_rendezvous_rdma::Endpoint;
 
-use crate::errors::{OrRaise, invalid};
+use crate::arguments::Timeout;
+use crate::errors::OrRaise;
 use crate::waiting::wait;
 use crate::world::World;
 
-/// Whether the environment says which job this process is in.
-#[pyfunction]
-pub fn is_launched() -> PyResult<bool> {
-    Ok(Settings::from_env().or_raise()?.0.job.is_some())
+/// A `torch.distributed.Store`.
+struct TorchStore(Py<PyAny>);
+
+impl TorchStore {
+    fn call<T>(
+        &self,
+        method: &str,
+        arguments: impl for<'py> PyCallArgs<'py>,
+        extract: impl FnOnce(&Bound<'_, PyAny>) -> PyResult<T>,
+    ) -> Result<T> {
+        Python::attach(|py| extract(&self.0.bind(py).call_method1(method, arguments)?))
+            .map_err(|why| error!(Unavailable, "PyTorch's store failed: {why}"))
+    }
 }
 
-/// A rank, a size, whether all are on one host, and what passes a text of rank 0's to all.
-type Relayed = (usize, usize, bool, Py<PyAny>);
+impl Store for TorchStore {
+    fn add(&self, key: &str, amount: i64) -> Result<i64> {
+        self.call("add", (key, amount), |sum| sum.extract())
+    }
 
+    fn set(&self, key: &str, value: &str) -> Result<()> {
+        self.call("set", (key, value), |_| Ok(()))
+    }
+
+    fn get(&self, key: &str) -> Result<String> {
+        let bytes: Vec<u8> = self.call("get", (key,), |value| value.extract())?;
+        Ok(String::from_utf8_lossy(&bytes).into())
+    }
+}
+
+/// Whether the environment says which job this process is in, and whether it also has a `RANK` from
+/// a launcher around that job's.
 #[pyfunction]
-#[pyo3(signature = (relayed=None))]
-pub fn join(py: Python<'_>, relayed: Option<Relayed>) -> PyResult<World> {
-    let (mut settings, warnings) = Settings::from_env().or_raise()?;
+pub fn launcher() -> PyResult<(bool, bool)> {
+    let settings = Settings::from_env().or_raise()?.0;
+    Ok((settings.job.is_some(), settings.inherits_torch_rank))
+}
+
+fn settings(py: Python<'_>) -> PyResult<Settings> {
+    let (settings, warnings) = Settings::from_env().or_raise()?;
     for warning in warnings {
         PyErr::warn(py, &py.get_type::<PyRuntimeWarning>(), &CString::new(warning)?, 2)?;
     }
-    if let Some((rank, size, on_one_host, relay)) = relayed {
-        if rank >= size || size > MAX_RANKS {
-            return Err(invalid!(
-                "there is no rank {rank} in a job of {size}, which may have {MAX_RANKS}"
-            ));
-        }
-        let relay = move |text| {
-            let shared = Python::attach(|py| relay.call1(py, (text,))?.extract(py));
-            shared.map_err(|why: PyErr| error!(Unavailable, "PyTorch's store failed: {why}"))
-        };
-        let (exchange, interface) =
-            (Exchange::Relay(Relay(Arc::new(relay))), settings.interface.clone());
-        settings.job = Some(Job {
-            rank,
-            size,
-            meeting: Meeting::Launched { exchange, on_one_host, interface },
-            launcher: None,
-        });
-    }
+    Ok(settings)
+}
+
+fn join_with(py: Python<'_>, settings: Settings) -> PyResult<World> {
     let endpoint = wait(py, None, |wait| {
         Endpoint::check(&settings).and_then(|()| Endpoint::join(settings, wait))
     })?;
     Ok(World::new(endpoint))
+}
+
+#[pyfunction]
+pub fn join(py: Python<'_>) -> PyResult<World> {
+    join_with(py, settings(py)?)
+}
+
+/// One of PyTorch's stores, its host and port if it has those, a rank and a size.
+type Relayed = (Py<PyAny>, Option<(String, u16)>, usize, usize);
+
+/// Joins for `init_process_group`: the job of those who share a store, or else the launcher's.
+#[pyfunction]
+#[pyo3(signature = (timeout, relayed=None))]
+pub fn join_for_torch(
+    py: Python<'_>,
+    timeout: Option<Timeout>,
+    relayed: Option<Relayed>,
+) -> PyResult<World> {
+    let mut settings = settings(py)?;
+    settings.spare_cpu_mask();
+    if let Some(timeout) = timeout {
+        settings.join_within(timeout.0, "the timeout of init_process_group");
+    }
+    if let Some((store, address, rank, size)) = relayed {
+        let address = address.map(|(host, port)| host_and_port(&host, port));
+        let exchange = Exchange::Relay(Relay { store: Arc::new(TorchStore(store)), address });
+        let on_one_host = std::env::var("LOCAL_WORLD_SIZE").is_ok_and(|it| it == size.to_string());
+        let meeting = Meeting::Launched { exchange, on_one_host };
+        settings.job = Some(Job { rank, size: Some(size), meeting, launcher: None });
+    }
+    join_with(py, settings)
+}
+
+/// See [`Endpoint::mirrors`].
+#[pyfunction]
+pub fn mirrors(
+    py: Python<'_>,
+    world: &World,
+    other: Option<&World>,
+    timeout: Option<Timeout>,
+) -> PyResult<bool> {
+    let other = other.map(|it| &it.endpoint);
+    wait(py, timeout, |wait| world.endpoint.mirrors(other, wait))
+}
+
+/// The descriptor of a socket at which the other ranks can reach this one, which the caller then owns,
+/// and its port.
+#[pyfunction]
+pub fn listen(world: &World) -> PyResult<(RawFd, u16)> {
+    let listener = world.endpoint.listen().or_raise()?;
+    let port = listener.local_addr()?.port();
+    Ok((listener.into_raw_fd(), port))
+}
+
+/// Where this rank reaches rank 0.
+#[pyfunction]
+pub fn root_ip(world: &World) -> PyResult<String> {
+    Ok(world.endpoint.root_ip().or_raise()?.to_string())
 }

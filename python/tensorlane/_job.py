@@ -1,57 +1,98 @@
-"""The process's one world, and joining it."""
+"""The process's worlds, and joining them.
 
-import itertools
+A process has at most two: the program's own, and that of PyTorch's default process group. They are
+one and the same unless that group has other ranks.
+"""
+
 import os
 from typing import Any
 
 from . import _exit, _native
 from ._errors import FailedPreconditionError
 
-_world: _native.World | None = None
+# What `join` gives.
+_own: _native.World | None = None
+# How many default groups have used that world after it was joined.
+_reuses = 0
+_torchs: _native.World | None = None
 _joiner = 0
-_meetings = itertools.count()
 
 
-def current() -> _native.World | None:
-    if _world is None or _world.closed:
+def _if_open(world: _native.World | None) -> _native.World | None:
+    if world is None or world.closed:
         return None
     if _joiner != os.getpid():
         raise FailedPreconditionError("a forked child cannot use its parent's job")
-    return _world
+    return world
 
 
 def join() -> _native.World:
     """Joins the job that this process was started in, and waits until every rank has.
 
-    That may be by `tensorlane launch`, torchrun, mpirun, mpiexec or srun. Outside any, this is rank 0
-    of a world of one. Later calls give the same world, until it is closed.
+    That may be by `tensorlane launch`, torchrun, mpirun, mpiexec, prterun or srun, or by a script that
+    sets RANK, WORLD_SIZE and MASTER_ADDR. Outside any, this is rank 0 of a world of one. Later calls
+    give the same world, until it is closed.
     """
-    if world := current():
-        return world
-    if "TORCHELASTIC_RUN_ID" in os.environ and "TENSORLANE_RANK" not in os.environ:
-        from torch.distributed import rendezvous
-
-        return join_through(*next(rendezvous("env://")))
-    return _keep(_native.join())
+    return _if_open(_own) or _adopt(_if_open(_torchs) or _keep(_native.join()))
 
 
-def join_through(store: Any, rank: int, size: int) -> _native.World:
-    """Joins with the ranks that share one of PyTorch's stores."""
-    # The store may outlast the job: torchrun's own does, over restarts.
-    key = f"tensorlane/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{next(_meetings)}"
+def join_launchers(timeout: float | None) -> _native.World:
+    """As `join`, on behalf of `init_process_group`."""
+    return _if_open(_own) or _adopt(_keep(_native.join_for_torch(timeout)))
 
-    def relay(text: str | None) -> str:
-        if text is None:
-            return bytes(store.get(key)).decode()
-        store.set(key, text)
-        return text
 
-    on_one_host = os.environ.get("LOCAL_WORLD_SIZE") == str(size)
-    return _keep(_native.join((rank, size, on_one_host, relay)))
+def join_through(
+    store: Any, address: tuple[str, int] | None, rank: int, size: int, timeout: float | None
+) -> _native.World:
+    """The world of the ranks that share one of PyTorch's stores, which is at `address`."""
+    global _torchs
+    own = _if_open(_own)
+    world = _keep(_native.join_for_torch(timeout, (store, address, rank, size)))
+    # No rank can tell by itself whether the others have joined the same world as it has.
+    try:
+        is_needless = _native.mirrors(world, own, timeout)
+    except BaseException:
+        world.close(timeout=0)
+        raise
+    if own and is_needless:
+        world.close(timeout=timeout)
+        return reuse(own)
+    _torchs = world
+    return world
+
+
+def reuse(own: _native.World) -> _native.World:
+    """Gives the program's own world to a new default group."""
+    global _torchs, _reuses
+    _torchs = own
+    _reuses += 1
+    return own
+
+
+def for_groups() -> _native.World | None:
+    """The world in which `new_group` makes its groups."""
+    return _if_open(_torchs) or _if_open(_own)
+
+
+def is_programs(world: _native.World) -> bool:
+    """Whether it is for the program to close `world`, and not for a process group."""
+    return world is _own
+
+
+def generation(world: _native.World) -> int:
+    """What tells the groups of one default group from those of an earlier one in the same world."""
+    return _reuses if world is _own else 0
+
+
+def _adopt(world: _native.World) -> _native.World:
+    global _own, _reuses
+    _own = world
+    _reuses = 0
+    return world
 
 
 def _keep(world: _native.World) -> _native.World:
-    global _world, _joiner
-    _world, _joiner = world, os.getpid()
+    global _joiner
+    _joiner = os.getpid()
     _exit.close_at_exit(world)
     return world

@@ -2,7 +2,9 @@
 
 import os
 import sys
+import time
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import Any
 from urllib.parse import urlparse
 
@@ -11,6 +13,8 @@ from .._errors import InvalidArgumentError
 
 NAME = "tensorlane"
 _STORE = "torch store"
+# By the address of each store that `_under_launcher` has made, the world whose ranks share it.
+_launched: dict[tuple[str, int] | None, _native.World] = {}
 
 
 def register() -> None:
@@ -32,48 +36,65 @@ def register() -> None:
 
 
 def _create(options: Any, _: Any) -> Any:
-    from .group import ProcessGroup
+    import torch.distributed as dist
 
-    world = _job.current()
-    is_default = not options.global_ranks_in_group
-    rank = options.group_rank
-    size = options.group_size
-    if world and (not is_default or (world.rank, world.size) == (rank, size)):
+    from .group import ProcessGroup
+    from .work import seconds
+
+    if options.global_ranks_in_group:
+        world = _job.for_groups()
+        if not world or world.rank != dist.get_rank():
+            raise InvalidArgumentError(
+                f'a group needs init_process_group("{NAME}"), or tensorlane.join() on all ranks, '
+                "with the ranks that PyTorch has"
+            )
         return ProcessGroup(options, world, owns_world=False)
-    if not is_default:
-        raise InvalidArgumentError(
-            f'a group needs init_process_group("{NAME}"), or tensorlane.join() on all ranks'
-        )
-    if world:
-        world.close()
-    return ProcessGroup(options, _job.join_through(options.store, rank, size), owns_world=True)
+    address = _address(options.store)
+    if (world := _launched.pop(address, None)) and not world.closed:
+        return ProcessGroup(options, _job.reuse(world), owns_world=False)
+    timeout = seconds(options.timeout, None)
+    rank = options.group_rank
+    world = _job.join_through(options.store, address, rank, options.group_size, timeout)
+    return ProcessGroup(options, world, owns_world=not _job.is_programs(world))
+
+
+def _address(store: Any) -> tuple[str, int] | None:
+    """Where a `TCPStore` is, under any prefixes."""
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return (store.host, store.port) if hasattr(store, "host") and hasattr(store, "port") else None
 
 
 def _only_we_can_meet(url: str) -> bool:
-    """Whether PyTorch would fail for want of variables, under a launcher that we know."""
-    has_rank = "RANK" in os.environ or "rank=" in urlparse(url).query
-    return not (has_rank and "MASTER_ADDR" in os.environ) and _native.is_launched()
+    """Whether PyTorch would lack its variables, or go by those of a launcher around the rank's own."""
+    is_launched, inherits_rank = _native.launcher()
+    has_rank = ("RANK" in os.environ and not inherits_rank) or "rank=" in urlparse(url).query
+    return is_launched and not (has_rank and "MASTER_ADDR" in os.environ)
 
 
-def _under_launcher(**options: Any) -> Iterator[tuple[Any, int, int]]:
+def _under_launcher(timeout: timedelta | None = None, **_: Any) -> Iterator[tuple[Any, int, int]]:
     """Joins the launcher's job, and makes PyTorch's store on rank 0."""
-    import socket
+    from torch.distributed import TCPStore, default_pg_timeout
 
-    from torch.distributed import TCPStore
+    limit = (timeout or default_pg_timeout).total_seconds()
+    end = time.monotonic() + limit
 
-    world = _job.join()
+    def left() -> float:
+        return max(0.0, end - time.monotonic())
+
+    world = _job.join_launchers(limit)
+    host = _native.root_ip(world)
+    options: dict[str, Any] = {"timeout": timedelta(seconds=limit)}
     if world.rank == 0:
-        host = world._address()
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        # By itself the store would listen on every interface.
-        listener = socket.create_server((host, 0), family=family)
-        port = listener.getsockname()[1]
-        options |= {"master_listen_fd": listener.detach(), "wait_for_workers": False}
-        store = TCPStore(host, port, world.size, is_master=True, **options)
+        # By itself the store would listen on every interface, and on any port.
+        listener, port = _native.listen(world)
+        options |= {"is_master": True, "master_listen_fd": listener, "wait_for_workers": False}
+        store = TCPStore(host, port, world.size, **options)
         for rank in range(1, world.size):
-            world.send(rank, _STORE, f"{host} {port}".encode())
+            world.send(rank, _STORE, str(port).encode(), timeout=left())
     else:
-        host, text = bytes(world.recv(0, _STORE)).decode().split()
-        store = TCPStore(host, int(text), world.size, **options)
-    world.barrier()
+        port = int(bytes(world.recv(0, _STORE, timeout=left())))
+        store = TCPStore(host, port, world.size, **options)
+    world.barrier(timeout=left())
+    _launched[_address(store)] = world
     yield store, world.rank, world.size
