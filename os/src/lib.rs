@@ -9,6 +9,7 @@
 #[cfg(not(target_os = "linux"))]
 compile_error!("tensorlane needs Linux");
 
+mod accept;
 mod bell;
 pub mod cgroup;
 mod children;
@@ -20,6 +21,7 @@ mod snapshot;
 mod timer;
 mod watcher;
 
+pub use accept::accept_waiting;
 pub use bell::Bell;
 pub use children::{Birth, Forks};
 pub use exit::{is_forked_child, on_exit};

@@ -35,7 +35,7 @@ mod _native {
     #[pymodule_export]
     use crate::group::Group;
     #[pymodule_export]
-    use crate::join::{is_launched, join};
+    use crate::join::{join, join_for_torch, launcher, listen, mirrors, root_ip};
     #[pymodule_export]
     use crate::pending::Pending;
     #[pymodule_export]

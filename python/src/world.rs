@@ -78,11 +78,6 @@ impl World {
         self.endpoint.is_closed()
     }
 
-    /// Where the other ranks reach this one.
-    fn _address(&self) -> PyResult<String> {
-        Ok(self.endpoint.ip().or_raise()?.to_string())
-    }
-
     /// A tensor in registered memory, whose elements are whatever that last held. The default dtype is float32.
     #[pyo3(signature = (shape, dtype=None))]
     fn empty(

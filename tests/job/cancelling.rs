@@ -174,3 +174,35 @@ fn a_buffer_whose_drop_panics_or_blocks_leaves_deaths_heard() {
     [0, 2].into_iter().for_each(|rank| job.resume(rank));
     job.finish();
 }
+
+#[test]
+fn a_timeout_frees_the_destination_at_once_though_the_sender_is_stopped() {
+    let mut job = with_slow_reads(2).start(|world| {
+        if world.rank() == 0 {
+            world.send(1, "x", pattern(&world, 1, 4 * MIB))?;
+            signal(&world, 1);
+            pause();
+            return world.close();
+        }
+        await_signal(&world, 0);
+        pause();
+        let mut own = world.register([4 * MIB], vec![0u8; 4 * MIB])?;
+        let address = own.as_slice().as_ptr();
+        let brief = world.with_timeout(Duration::ZERO);
+        fails(brief.recv_into(0, "x", &mut own), DeadlineExceeded, "timed out");
+        let is_recalled = matches!(transport(), Transport::Shm | Transport::Tcp);
+        assert_eq!(own.as_slice().as_ptr() == address, is_recalled);
+        own.as_mut_slice().fill(0xc3);
+        say("gave up");
+        assert_pattern(&world.recv(0, "x")?, 1, 4 * MIB);
+        assert!(own.as_slice().iter().all(|&byte| byte == 0xc3));
+        world.close()
+    });
+    (0..2).for_each(|rank| job.expect(rank, "paused"));
+    job.signal(0, Signal::STOP);
+    job.resume(1);
+    job.expect(1, "gave up");
+    job.signal(0, Signal::CONT);
+    job.resume(0);
+    job.finish();
+}

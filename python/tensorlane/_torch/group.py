@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .. import _job
 from .._errors import DeadlineExceededError, InvalidArgumentError
 from .._native import Group, Pending, World
 from . import NAME
@@ -54,17 +55,13 @@ def _digest(what: str, tensor: torch.Tensor | None) -> int:
 
 
 class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
-    # Default groups so far. Names start again after each, and a poisoned one stays so.
-    _generation = 0
-
     def __init__(self, options: Any, world: World, owns_world: bool) -> None:
         rank, size = options.group_rank, options.group_size
         super().__init__(rank, size)
-        is_default = not options.global_ranks_in_group
         self._owns_world = owns_world
-        ProcessGroup._generation += is_default
         self._world, self._ranks = world, list(options.global_ranks_in_group or range(size))
-        self._name = f"torch {ProcessGroup._generation}.{options.group_id}"
+        # Names start again with each default group, and a poisoned one stays so.
+        self._name = f"torch {_job.generation(world)}.{options.group_id}"
         self._timeout = seconds(options.timeout, None)
         self._labels = {"name": options.group_id, "desc": "undefined"}
         self._background = Background()
@@ -127,7 +124,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         if has_failed:
             self._give_up()
         self._background.stop()
-        if not self._owns_world:
+        if not self._owns_world or _job.is_programs(self._world):
             return
         # A send does not wait for its receiver, so this does, for as long as that would have.
         try:

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::thread;
 
 use parking_lot::Mutex;
-use tensorlane_base::{Result, Settings, Wait};
+use tensorlane_base::{Result, Settings, Wait, no_thread};
 use tensorlane_cluster::{Cluster, Lodging, launcher};
 use tensorlane_memory_registry::Arena;
 use tensorlane_os::{Bell, Origin};
@@ -30,6 +30,7 @@ impl Endpoint {
     pub fn join(mut settings: Settings, wait: Wait<'_>) -> Result<Self> {
         transports::check_probes(&settings)?;
         let job = settings.job.as_ref();
+        limits::raise_descriptor_limit(job.and_then(|job| job.size).unwrap_or(1));
         let (rank, launcher) = job.map_or((0, None), |job| (job.rank, job.launcher.clone()));
         let bell = Arc::new(Bell::new()?);
         let host = Host::examine(&settings)?;
@@ -39,7 +40,9 @@ impl Endpoint {
                 launcher.iter().for_each(|to| launcher::blame(to, rank, error));
             })?;
         if let Some(job) = &mut settings.job {
+            // Some launchers tell it only now.
             job.size = Some(cluster.size());
+            limits::raise_descriptor_limit(cluster.size());
         }
         let neighbours = cluster.neighbours();
         let cpus: BTreeSet<_> = neighbours.values().flat_map(|it| &it.cpus).collect();
@@ -74,7 +77,8 @@ impl Endpoint {
         let machine = Machine::new(config, arena.clone(), providers);
         let engine = Arc::new(Engine::new(machine, cluster, bell, settings.spin, is_crowded)?);
         let service = Service::new(engine.clone(), arena.clone())?;
-        let service = thread::Builder::new().name("tl-service".into()).spawn(|| service.run())?;
+        let service = thread::Builder::new().name("tl-service".into()).spawn(|| service.run());
+        let service = service.map_err(no_thread)?;
         let shared = Arc::new(Shared {
             gpu_address,
             gpu: OnceLock::new(),

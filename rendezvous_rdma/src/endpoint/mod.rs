@@ -90,11 +90,6 @@ impl Endpoint {
         self.0.arena.usage()
     }
 
-    /// Where the other ranks reach this one.
-    pub fn ip(&self) -> Result<std::net::IpAddr> {
-        Ok(self.lock()?.cluster.ip())
-    }
-
     /// What this rank joined with.
     pub fn settings(&self) -> &Settings {
         &self.0.settings

@@ -1,8 +1,6 @@
 //! Which providers a rank has.
 
-use std::net::IpAddr;
-
-use tensorlane_base::settings::{SOFT_ROCE_FAULTS, SOFT_ROCE_PCAP, SoftRoce, TRANSPORT};
+use tensorlane_base::settings::{Addresses, SOFT_ROCE_FAULTS, SOFT_ROCE_PCAP, SoftRoce, TRANSPORT};
 use tensorlane_base::{Context, Rank, Result, Settings, Transport, bail};
 use tensorlane_verbs::{Provider, Shm, Tcp, ibv, roce};
 
@@ -32,7 +30,7 @@ pub fn check_probes(settings: &Settings) -> Result<()> {
 }
 
 /// The providers of `rank`, which its peers reach at `ip`.
-pub fn providers(rank: Rank, ip: IpAddr, settings: &Settings) -> Result<Vec<Box<dyn Provider>>> {
+pub fn providers(rank: Rank, ip: Addresses, settings: &Settings) -> Result<Vec<Box<dyn Provider>>> {
     let provider = |transport: &Transport| -> Result<Box<dyn Provider>> {
         Ok(match transport {
             Transport::Shm => Box::new(Shm::new(rank, settings.max_read)?),

@@ -7,7 +7,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tensorlane_base::settings::RDMA_MTU;
+use tensorlane_base::settings::{Ports, RDMA_MTU};
 use tensorlane_base::{Context, Error, Rank, Result, Settings, error};
 use tensorlane_os::Timer;
 use tensorlane_os::limits::explain_open;
@@ -39,6 +39,7 @@ pub struct SoftRoce {
     port: Port,
     machine: Machine,
     socket: Socket,
+    ports: Ports,
     /// Between calls it is empty, unless the socket is full.
     batch: Batch,
     inbox: Box<[u8]>,
@@ -56,7 +57,7 @@ pub struct SoftRoce {
 
 impl SoftRoce {
     pub fn open(rank: Rank, ip: IpAddr, settings: &Settings) -> Result<Self> {
-        let socket = Socket::bind(ip.to_canonical(), settings.rdma.traffic_class);
+        let socket = Socket::bind(ip.to_canonical(), settings.ports, settings.rdma.traffic_class);
         let socket = socket.context(|| format!("cannot open a UDP socket on {ip}"))?;
         let address = socket.address;
         let headers =
@@ -82,6 +83,7 @@ impl SoftRoce {
             port: Port { name: format!("UDP {address}"), path, limits, inline: MAX_MESSAGE },
             machine: Machine::new(settings.patience(), socket.receive_buffer()?),
             socket,
+            ports: settings.ports,
             batch: Batch::new(address, capacity),
             inbox: vec![0; 1 << 16].into(),
             arrivals: 0,
@@ -194,7 +196,10 @@ impl SoftRoce {
     }
 
     #[cold]
-    fn explain(&self, error: Error) -> Error {
+    fn explain(&self, mut error: Error) -> Error {
+        if error.to_string().contains("firewall") {
+            error = Error::new(error.kind(), format!("{error}; {}", self.ports.advice("UDP")));
+        }
         match &self.refusal {
             Some((Flow { to, .. }, cause)) => {
                 Error::new(error.kind(), format!("{error}; sending to {to} gave: {cause}"))

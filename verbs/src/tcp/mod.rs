@@ -24,6 +24,7 @@ use mio::{Events, Interest, Poll, Token};
 use tensorlane_base::settings::{Addresses, Ports};
 use tensorlane_base::{Error, ErrorKind, Rank, Result, Settings, Transport, error};
 use tensorlane_os::{Private, Timer};
+use tensorlane_tensor::BufferMut;
 
 #[cfg(feature = "fuzz")]
 pub use self::frame::check as check_frames;
@@ -425,6 +426,11 @@ impl Provider for Tcp {
 
     fn is_flushed(&self, peer: Rank) -> bool {
         self.link(peer).is_none_or(Link::is_flushed)
+    }
+
+    fn destination(&mut self, peer: Rank, token: usize) -> Option<&mut BufferMut> {
+        let Connection::Made(link) = self.connections.get_mut(&peer)? else { return None };
+        link.reads.destination(token)
     }
 
     fn read(&mut self, peer: Rank, read: Read) -> Result<(), Read> {

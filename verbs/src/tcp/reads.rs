@@ -9,7 +9,7 @@ use std::ops::Range;
 use slab::Slab;
 use smallvec::SmallVec;
 use tensorlane_base::{Error, Result, ensure};
-use tensorlane_tensor::copy_bytes;
+use tensorlane_tensor::{BufferMut, copy_bytes};
 
 use super::frame::{SMALL, Way};
 use super::stream::Stream;
@@ -45,6 +45,11 @@ struct Piece {
 impl Reads {
     pub fn has_room(&self) -> bool {
         self.batches.len() < BATCHES
+    }
+
+    pub fn destination(&mut self, token: usize) -> Option<&mut BufferMut> {
+        let mut reads = self.batches.iter_mut().map(|(_, batch)| &mut batch.read);
+        reads.find(|read| read.token == token).map(|read| &mut read.into)
     }
 
     #[inline]
