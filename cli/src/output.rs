@@ -3,19 +3,38 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::path::PathBuf;
+use std::sync::{Arc, Once};
 
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use comfy_table::{CellAlignment, Table, presets};
+use signal_hook::consts::SIGXFSZ;
 use tensorlane_base::{Context, Result, Settings};
+use tensorlane_formats::check_file_size;
 use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::time::FormatTime;
 
 /// Prints a result. A reader that has seen enough and gone is no failure.
 pub fn print(text: impl Display) -> Result<()> {
-    match writeln!(io::stdout(), "{text}") {
+    survive_file_size_limit();
+    let line = format!("{text}\n");
+    let position = rustix::fs::tell(io::stdout()).unwrap_or(0) as usize;
+    let written = match io::stdout().write_all(line.as_bytes()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        result => result.context(|| "cannot write to standard output"),
-    }
+        Err(error) if error.kind() == io::ErrorKind::FileTooLarge => {
+            // The position of a file that is opened to append says nothing until it is written.
+            let size = rustix::fs::fstat(io::stdout()).map_or(0, |it| it.st_size) as usize;
+            check_file_size((position + line.len()).max(size + 1)).and(Err(error.into()))
+        }
+        written => written.map_err(Into::into),
+    };
+    written.context(|| "cannot write to standard output")
+}
+
+/// Has a write past RLIMIT_FSIZE fail, where SIGXFSZ would kill the process. A handler, unlike an
+/// ignored signal, is not passed on to the programs that the command starts.
+fn survive_file_size_limit() {
+    static HANDLER: Once = Once::new();
+    HANDLER.call_once(|| _ = signal_hook::flag::register(SIGXFSZ, Arc::default()));
 }
 
 /// Parses the name of a file that is always written in one format, and so may not claim another.
@@ -38,6 +57,7 @@ pub fn start_log(settings: &Settings) {
             write!(line, "{now} rank {}", self.0)
         }
     }
+    survive_file_size_limit();
     let stamp = Stamp(settings.job.as_ref().map_or(0, |job| job.rank));
     let lines = tracing_subscriber::fmt().with_max_level(settings.log).with_timer(stamp);
     // With this on, a closed standard error would be a panic.

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use clap::ArgMatches;
 use clap::parser::ValueSource;
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::flag;
 use signal_hook::iterator::Signals;
 use tensorlane::{
@@ -20,6 +20,7 @@ use tensorlane_base::{Context, Result, Settings, ensure, error};
 use tensorlane_master::Jobs;
 
 use crate::output::print;
+use crate::run::interrupt::Writes;
 use crate::{job, launch, wrong_call};
 
 /// A signal usually comes to all ranks, so a worker gives rank 0 this long to stop it in order.
@@ -90,6 +91,7 @@ pub fn main(args: &Args, matches: &ArgMatches) -> Result<ExitCode> {
         None => Files::Anywhere,
     };
     if settings.job.is_some() {
+        let _writes = Writes::until(&[SIGHUP])?;
         return args.job.run(|world, _| serve(args, world, files));
     }
     args.job.check()?;

@@ -2,9 +2,8 @@
 //!
 //! Below its root it works on one name at a time, by calls that follow no link and replace nothing.
 
-use std::fs::File;
 use std::io::Write;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -12,12 +11,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
 use prost::Message;
-use rustix::fs::{AtFlags, Mode, OFlags, mkdirat, openat, unlinkat};
+use rustix::fs::{AtFlags, Mode, OFlags, mkdirat, openat, statat};
 use rustix::io::Errno;
 use tensorlane_base::settings::{DUMP_LIMIT, show_bytes};
 use tensorlane_base::{Context, ErrorKind, Result, Wait, bail, ensure};
-use tensorlane_formats::checkpoint::{FileSystem, Store};
+use tensorlane_formats::checkpoint::Store;
 use tensorlane_formats::proto::Event;
+use tensorlane_formats::{Draft, os_error};
 
 use crate::dumps::MAX_FILE;
 use crate::{Run, Sample, Sink, Stream, events, layout};
@@ -102,7 +102,7 @@ fn descend(parent: OwnedFd, name: impl rustix::path::Arg + Copy) -> Result<Owned
     let made = mkdirat(&parent, name, Mode::from(0o777));
     made.or_else(|errno| if errno == Errno::EXIST { Ok(()) } else { Err(errno) })
         .and_then(|()| openat(&parent, name, FOLDER | OFlags::NOFOLLOW, Mode::empty()))
-        .map_err(FileSystem::error)
+        .map_err(os_error)
 }
 
 impl Sink for Folder {
@@ -143,7 +143,7 @@ impl Stream for Opened {
 }
 
 impl Opened {
-    /// Says false if the file is there already. After a failure there is none.
+    /// Says false if the file is there already. It appears whole or not at all.
     fn create(&self, mut path: Vec<String>, event: &Event) -> Result<bool> {
         let (name, len) = (path.pop().unwrap_or_default(), event.encoded_len());
         let create = || {
@@ -153,17 +153,14 @@ impl Opened {
                 "it has {len} bytes; a dump holds {MAX_FILE}"
             );
             let folder = path.iter().try_fold(self.root.try_clone()?, descend)?;
-            let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-            let mut file = match openat(&folder, &name, flags, Mode::from(0o666)) {
-                Err(Errno::EXIST) => return Ok(false),
-                opened => File::from(opened.map_err(FileSystem::error)?),
-            };
-            let written = self
-                .folder
-                .allowance
-                .take(len)
-                .and_then(|()| Ok(file.write_all(&event.encode_to_vec())?));
-            written.map(|()| true).inspect_err(|_| _ = unlinkat(&folder, &name, AtFlags::empty()))
+            if statat(&folder, &name, AtFlags::SYMLINK_NOFOLLOW).is_ok() {
+                return Ok(false);
+            }
+            // TensorFlow's reader takes every file below a device's folder for a dump.
+            let draft = Draft::new(self.root.as_fd(), "dump".as_ref(), len)?;
+            self.folder.allowance.take(len)?;
+            draft.file().write_all(&event.encode_to_vec())?;
+            draft.create(folder.as_fd(), name.as_ref())
         };
         create().context(|| self.folder.doing())
     }
@@ -171,6 +168,7 @@ impl Opened {
 
 #[cfg(test)]
 mod tests {
+    use tensorlane_formats::checkpoint::FileSystem;
     use tensorlane_tensor::Tensor;
 
     use super::*;

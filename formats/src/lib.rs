@@ -16,4 +16,6 @@ mod write;
 pub use graph_file::{MAX_GRAPH_BYTES, read_graph};
 pub use proto::text::parse_graph;
 pub use read::{read_bytes, read_text};
-pub use write::replace as replace_file;
+pub use write::{
+    Draft, abandon_writes, check_file_size, os_error, replace as replace_file, track_writes,
+};

@@ -2,6 +2,7 @@
 
 mod debug;
 mod explain;
+pub mod interrupt;
 mod listing;
 mod model;
 mod report;
@@ -11,6 +12,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Instant;
 
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use tensorlane_base::{Context, Result, Wait, error};
 use tensorlane_formats::proto::{NodeDef, tensor_from_proto};
 use tensorlane_formats::saved_model::{SavedModel, Setup};
@@ -22,6 +24,7 @@ use tensorlane_tensor::{DeviceName, Tensor};
 use tensorlane_worker::Files;
 
 use self::explain::Explanation;
+use self::interrupt::Writes;
 use self::model::Call;
 use self::report::Report;
 use crate::job::Device;
@@ -88,9 +91,14 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         wrong_call("--tag and --signature are for the folder of a SavedModel");
     }
     if !args.fetch.is_empty() || (is_saved && !args.feed.is_empty()) {
-        return args.job.run(|world, endpoint| match world.rank() {
-            0 => lead(args, endpoint),
-            _ => tensorlane_worker::serve(endpoint, Files::Anywhere),
+        // It outlives the world, whose close may wait for a thread that is writing.
+        let mut writes = None;
+        return args.job.run(|world, endpoint| {
+            writes = Some(Writes::until(&[SIGHUP, SIGINT, SIGTERM])?);
+            match world.rank() {
+                0 => lead(args, endpoint),
+                _ => tensorlane_worker::serve(endpoint, Files::Anywhere),
+            }
         });
     }
     if !args.feed.is_empty() || args.out.is_some() || args.explain || args.debug.is_used() {

@@ -1,5 +1,8 @@
 //! The expected values in `tests/data` and `examples/digits` come from TensorFlow.
 
+mod interrupted;
+mod stored;
+
 use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};

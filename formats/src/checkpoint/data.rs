@@ -7,7 +7,7 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Take, Write};
 
 use crc32c::crc32c_append;
-use prost::encoding::{decode_varint, encode_varint};
+use prost::encoding::{decode_varint, encode_varint, encoded_len_varint};
 use tensorlane_base::{Error, Result, ensure, error};
 use tensorlane_tensor::{Tensor, raw};
 
@@ -27,6 +27,13 @@ fn sum_length(crc: u32, len: usize) -> u32 {
         Ok(short) => crc32c_append(crc, &short.to_le_bytes()),
         Err(_) => crc32c_append(crc, &len.to_le_bytes()),
     }
+}
+
+/// How many bytes [`emit`] writes.
+pub fn stored_len(tensor: &Tensor) -> usize {
+    let Ok(strings) = tensor.strings() else { return raw::buffer(tensor).len() };
+    let with_length = |string: &[u8]| encoded_len_varint(string.len() as u64) + string.len();
+    strings.map(with_length).sum::<usize>() + size_of::<u32>()
 }
 
 /// Writes `tensor`, and gives the size and checksum for its entry.

@@ -1,14 +1,14 @@
 //! What a checkpoint's index says.
 
 use std::collections::BTreeMap;
-use std::io::{Read, Write};
+use std::io::Read;
 use std::path::Path;
 
 use prost::Message;
 use tensorlane_base::settings::show_bytes;
 use tensorlane_base::{Context, Result, bail, ensure, error};
 
-use super::store::{Change, Store, index_path, open_file};
+use super::store::{Store, index_path, open_file};
 use super::table::{self, Table};
 use crate::proto::bundle_header_proto::Endianness;
 use crate::proto::{BundleEntryProto, BundleHeaderProto, VersionDef};
@@ -18,6 +18,8 @@ use crate::read::reserve;
 pub const MAX_INDEX_BYTES: usize = 256 << 20;
 /// The most shards, which is what the five digits in their names can count.
 pub const MAX_SHARDS: usize = 99_999;
+/// While a checkpoint is being replaced, empty shards may be added to it.
+pub const MAX_STORED_SHARDS: usize = MAX_SHARDS + 100;
 /// The most slices of one tensor.
 pub const MAX_SLICES: usize = 16_384;
 
@@ -53,7 +55,7 @@ impl Index {
         let known = version.min_consumer <= VERSION && !version.bad_consumers.contains(&VERSION);
         ensure!(known, Unimplemented, "this is version {} of the format", version.producer);
         let shards = header.num_shards;
-        let possible = (0..=MAX_SHARDS as i32).contains(&shards);
+        let possible = (0..=MAX_STORED_SHARDS as i32).contains(&shards);
         ensure!(possible, DataLoss, "the header counts {shards} shards; the most is {MAX_SHARDS}");
 
         let entries = table.into_iter().map(|(key, value)| match Entry::decode(&*value) {
@@ -84,18 +86,16 @@ impl Index {
         Ok(())
     }
 
-    /// Makes this the last file of `change`, and commits that.
-    pub fn commit(self, mut change: Change<'_>, prefix: &Path) -> Result<()> {
+    /// The bytes of its file, for a checkpoint that is stored in so many shards.
+    pub fn encode(&self, shards: usize) -> Result<Vec<u8>> {
         let header = BundleHeaderProto {
-            num_shards: self.shards as i32,
+            num_shards: shards as i32,
             endianness: Endianness::Little as i32,
             version: Some(VersionDef { producer: VERSION, ..VersionDef::default() }),
         };
-        let entries = self.entries.into_iter().map(|(key, entry)| (key, entry.encode_to_vec()));
+        let entries = self.entries.iter().map(|(key, entry)| (key.clone(), entry.encode_to_vec()));
         let bytes = table::emit(&entries.chain([(Vec::new(), header.encode_to_vec())]).collect());
-        check_len(bytes.len())?;
-        change.create(index_path(prefix), |mut file| Ok(file.write_all(&bytes)?))?;
-        change.commit()
+        check_len(bytes.len()).map(|_| bytes)
     }
 }
 
@@ -127,7 +127,7 @@ mod tests {
         write(&FileSystem, &prefix, &[half(b"4 0,2"), half(b"4 2,2")]).unwrap();
         let mut index = Index::read(&FileSystem, &prefix).unwrap();
         index.entries.values_mut().for_each(lie);
-        index.commit(Change::begin(&FileSystem, &prefix).unwrap(), &prefix).unwrap();
+        std::fs::write(index_path(&prefix), index.encode(1).unwrap()).unwrap();
         Reader::open(&FileSystem, &prefix)?.read(b"v", None, &Heap)
     }
 

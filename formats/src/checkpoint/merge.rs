@@ -1,11 +1,13 @@
-//! Making one checkpoint of several, by renaming their shards and joining their indexes.
+//! Making one checkpoint of several, by moving their shards and joining their indexes.
 
 use std::path::Path;
 
 use tensorlane_base::{Context, ErrorKind, Result, bail, ensure};
 
+use super::commit::{Destination, Shard};
 use super::index::{Index, MAX_SHARDS};
-use super::store::{self, Change, Store, index_path, shard_path};
+use super::store::{self, Store, index_path, shard_path};
+use crate::write::delay_exit;
 
 /// The choices in a [`merge`].
 #[derive(Clone, Copy, Debug, Default)]
@@ -16,7 +18,7 @@ pub struct Merge {
     pub allow_missing: bool,
 }
 
-/// Moves the checkpoints at `sources` into one at `prefix`. A failure leaves them as they were.
+/// Moves the checkpoints at `sources` into one at `prefix`. They are removed only once that is whole.
 pub fn merge(store: &dyn Store, sources: &[&Path], prefix: &Path, how: Merge) -> Result<()> {
     let (mut merged, mut found) = (Index::default(), Vec::new());
     for &source in sources {
@@ -37,25 +39,22 @@ pub fn merge(store: &dyn Store, sources: &[&Path], prefix: &Path, how: Merge) ->
             }
             merged.add(key, entry).context(|| format!("merging {}", source.display()))?;
         }
-        found.push((source, first, index.shards));
+        let shards = (0..index.shards).map(|shard| shard_path(source, shard, index.shards));
+        found.push((source, Vec::from_iter(shards)));
     }
     let count = sources.len();
     ensure!(!found.is_empty(), InvalidArgument, "none of the {count} checkpoints to merge exists");
 
-    let mut change = Change::begin(store, prefix)?;
-    for &(source, first, shards) in &found {
-        for shard in 0..shards {
-            let to = shard_path(prefix, first + shard, merged.shards);
-            change.take(shard_path(source, shard, shards), to);
-        }
-    }
-    merged.commit(change, prefix)?;
+    let _delay = delay_exit();
+    let shards = found.iter().flat_map(|(_, shards)| shards).cloned().map(Shard::Existing);
+    Destination::open(store, prefix)?.commit(&merged, shards.collect())?;
 
-    for (source, ..) in found {
+    for (source, shards) in found {
         // The destination may be one of the sources, under any spelling.
         let old = index_path(source);
         if store::same_file(store, &old, &index_path(prefix)) == Ok(false) {
             store::remove(store, &old);
+            shards.iter().for_each(|shard| store::remove(store, shard));
         }
     }
     if how.remove_folders {

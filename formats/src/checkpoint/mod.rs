@@ -6,6 +6,7 @@
 //!
 //! Whatever is damaged gives a `DataLoss` error.
 
+mod commit;
 mod data;
 mod index;
 mod merge;

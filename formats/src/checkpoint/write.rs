@@ -6,10 +6,11 @@ use std::path::Path;
 use tensorlane_base::{Result, ensure};
 use tensorlane_tensor::Tensor;
 
+use super::commit::{Destination, Shard};
 use super::data;
 use super::index::{Entry, Index, show};
 use super::slice::Slice;
-use super::store::{Change, Store, shard_path};
+use super::store::{Store, shard_path};
 use crate::proto::shape_to_proto;
 
 /// A tensor to save.
@@ -24,12 +25,12 @@ pub struct Item<'a> {
 
 /// Writes a checkpoint at `prefix`, making its folder if that is missing.
 ///
-/// Both files are on the disk before either takes its name, and the index takes its name last.
-/// After a failure nothing is left of them.
+/// If it fails or is killed, the checkpoint that was there is whole, or else this one is.
 pub fn write(store: &dyn Store, prefix: &Path, items: &[Item<'_>]) -> Result<()> {
-    let mut change = Change::begin(store, prefix)?;
+    let destination = Destination::open(store, prefix)?;
     let mut index = Index { shards: 1, ..Index::default() };
-    change.create(shard_path(prefix, 0, 1), |file| {
+    let len = items.iter().map(|item| data::stored_len(item.tensor)).sum();
+    let shard = destination.draft(&shard_path(prefix, 0, 1), len, |file| {
         let (mut out, mut offset) = (BufWriter::new(file), 0);
         for item in items {
             let key = key(item, &mut index)?;
@@ -40,7 +41,7 @@ pub fn write(store: &dyn Store, prefix: &Path, items: &[Item<'_>]) -> Result<()>
         }
         Ok(out.flush()?)
     })?;
-    index.commit(change, prefix)
+    destination.commit(&index, vec![Shard::New(shard)])
 }
 
 fn describe(tensor: &Tensor, dims: &[usize]) -> Entry {

@@ -61,6 +61,6 @@ fn open_under(folder: &Path, path: &Path, flags: OFlags) -> Result<OwnedFd> {
         Errno::NOSYS => {
             error!(Unimplemented, "a folder given with {OPTION} needs Linux 5.6 or later")
         }
-        _ => FileSystem::error(errno),
+        _ => tensorlane_formats::os_error(errno),
     })
 }

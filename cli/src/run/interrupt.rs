@@ -1,0 +1,42 @@
+//! Ending a rank that may be writing files, without leaving a temporary one.
+
+use std::{fs, thread};
+
+use signal_hook::iterator::Signals;
+use signal_hook::low_level::emulate_default_handler;
+use tensorlane_base::{Context, Result};
+use tensorlane_formats::{abandon_writes, track_writes};
+
+/// When this drops, writes that other threads have not finished are undone, and no more can start.
+pub struct Writes(());
+
+impl Writes {
+    /// Has the same happen at any of `signals`, which then ends the process as it would have.
+    pub fn until(signals: &[i32]) -> Result<Self> {
+        track_writes();
+        let mut signals = Signals::new(signals.iter().filter(|&&signal| !is_ignored(signal)))?;
+        let wait = move || {
+            if let Some(signal) = signals.forever().next() {
+                abandon_writes();
+                let _ = emulate_default_handler(signal);
+            }
+        };
+        let thread = thread::Builder::new().name("tl-signals".into());
+        thread.spawn(wait).context(|| "cannot start a thread")?;
+        Ok(Self(()))
+    }
+}
+
+impl Drop for Writes {
+    fn drop(&mut self) {
+        abandon_writes();
+    }
+}
+
+/// Whether this process was started with `signal` ignored, as `nohup` does.
+fn is_ignored(signal: i32) -> bool {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    let mask = mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
+    mask.is_some_and(|mask| mask >> (signal - 1) & 1 == 1)
+}

@@ -1,0 +1,132 @@
+//! A file that takes its name only when it is whole.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::unix::ffi::OsStrExt;
+
+use rustix::fs::{self, AtFlags, CWD, Mode, OFlags};
+use rustix::io::Errno;
+use tensorlane_base::{Result, error};
+
+use super::claim::{Claim, remove_if_abandoned, try_lock};
+use super::errors::{check_file_size, os_error};
+use super::exit::delay_exit;
+
+/// What a temporary name adds to the file's own, before a number.
+pub const DRAFT_SUFFIX: &str = ".tensorlane-draft-";
+/// How many may write a file of one name at once.
+const MAX_WRITERS: usize = 1024;
+/// A longer name leaves no room for the suffix, and is cut.
+const MAX_STEM: usize = 220;
+
+/// A new file in a folder. If it drops first, the folder is as it was.
+///
+/// It works on single names in that folder, by calls that follow no link.
+pub struct Draft<'a> {
+    folder: BorrowedFd<'a>,
+    stem: OsString,
+    file: Backing<'a>,
+}
+
+enum Backing<'a> {
+    /// From `O_TMPFILE`. The kernel frees it if the process dies.
+    Unnamed(File),
+    /// On a file system that lacks that, such as NFS.
+    Named(Claim<'a>),
+}
+
+impl<'a> Draft<'a> {
+    /// An empty file, in which `len` bytes may be written. Any temporary name starts with `stem`.
+    pub fn new(folder: BorrowedFd<'a>, stem: &OsStr, len: usize) -> Result<Self> {
+        check_file_size(len)?;
+        let stem = OsStr::from_bytes(&stem.as_bytes()[..stem.len().min(MAX_STEM)]);
+        let flags = OFlags::WRONLY | OFlags::TMPFILE | OFlags::CLOEXEC;
+        // The umask narrows this mode, as it does for any new file.
+        let unnamed = fs::openat(folder, ".", flags, Mode::from(0o666)).map(File::from);
+        let file = match unnamed.ok().filter(|file| fs::stat(path_of(file)).is_ok()) {
+            Some(file) => {
+                remove_if_abandoned(folder, &temporary_name(stem, 0));
+                Backing::Unnamed(file)
+            }
+            None => Backing::Named(first_free(stem, |name| Claim::create(folder, name))?),
+        };
+        Ok(Self { folder, stem: stem.into(), file })
+    }
+
+    /// What to write to.
+    pub fn file(&self) -> &File {
+        match &self.file {
+            Backing::Unnamed(file) => file,
+            Backing::Named(claim) => claim.file(),
+        }
+    }
+
+    /// Gives it `name` in `folder`, on the same file system. Says false if that is taken.
+    pub fn create(self, folder: BorrowedFd<'_>, name: &OsStr) -> Result<bool> {
+        let _delay = delay_exit();
+        let created = match &self.file {
+            Backing::Unnamed(file) => link(file, folder, name),
+            Backing::Named(claim) => claim.name().and_then(|from| {
+                // Some file systems have no hard links.
+                fs::linkat(self.folder, from, folder, name, AtFlags::empty()).or_else(|_| {
+                    match fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW) {
+                        Err(Errno::NOENT) => fs::renameat(self.folder, from, folder, name),
+                        found => found.and(Err(Errno::EXIST)),
+                    }
+                })
+            }),
+        };
+        match created {
+            Err(Errno::EXIST) => Ok(false),
+            created => created.map(|()| true).map_err(os_error),
+        }
+    }
+
+    /// Gives it `name` in its own folder, in place of any file that has that, in one step.
+    pub fn replace(self, name: &OsStr) -> Result<()> {
+        let _delay = delay_exit();
+        let folder = self.folder;
+        let claim = match self.file {
+            Backing::Named(claim) => claim,
+            Backing::Unnamed(file) => match link(&file, folder, name) {
+                // Only a rename replaces a file, and only a file with a name can be renamed.
+                Err(Errno::EXIST) => first_free(&self.stem, |temporary| {
+                    // If another writer removed this name, the file could not be linked again.
+                    let _ = try_lock(&file);
+                    let held = file.try_clone()?;
+                    Claim::new(folder, temporary, || link(&file, folder, temporary).map(|()| held))
+                })?,
+                linked => return linked.map_err(os_error),
+            },
+        };
+        claim.name().and_then(|from| fs::renameat(folder, from, folder, name)).map_err(os_error)
+    }
+}
+
+fn temporary_name(stem: &OsStr, number: usize) -> OsString {
+    OsString::from_iter([stem, format!("{DRAFT_SUFFIX}{number}").as_ref()])
+}
+
+fn first_free<'a>(
+    stem: &OsStr,
+    claim: impl Fn(&OsStr) -> Result<Option<Claim<'a>>>,
+) -> Result<Claim<'a>> {
+    let found = (0..MAX_WRITERS).find_map(|it| claim(&temporary_name(stem, it)).transpose());
+    found.ok_or_else(|| error!(ResourceExhausted, "{MAX_WRITERS} others are writing this file"))?
+}
+
+/// Linking the descriptor itself takes a privilege before Linux 6.10, but linking this does not.
+fn path_of(file: &File) -> String {
+    format!("/proc/self/fd/{}", file.as_raw_fd())
+}
+
+fn link(unnamed: &File, folder: BorrowedFd<'_>, name: &OsStr) -> Result<(), Errno> {
+    fs::linkat(CWD, path_of(unnamed), folder, name, AtFlags::SYMLINK_FOLLOW)
+}
+
+/// Puts a folder's names on the disk. Not every folder can be synced, so a failure is none.
+pub fn sync_folder(folder: BorrowedFd<'_>) {
+    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    let _ = fs::openat(folder, ".", flags, Mode::empty()).and_then(fs::fsync);
+}

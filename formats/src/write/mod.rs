@@ -1,0 +1,52 @@
+//! Writing files so that an interruption, even by SIGKILL, leaves no half-written or hidden one.
+//!
+//! A [`Draft`] has no name until it is whole. Where a temporary name cannot be avoided it is a
+//! visible one beside the file, held by a `claim`, which the next writer of that file removes.
+
+mod claim;
+mod draft;
+mod errors;
+mod exit;
+
+use std::fs;
+use std::io::{BufWriter, Write};
+use std::os::fd::AsFd;
+use std::path::Path;
+
+use rustix::fs::{Mode, OFlags};
+use tensorlane_base::{Result, ensure, error};
+
+pub(crate) use self::claim::{Claim, remove_if_abandoned};
+pub use self::draft::Draft;
+pub(crate) use self::draft::{DRAFT_SUFFIX, sync_folder};
+pub use self::errors::{check_file_size, os_error};
+pub(crate) use self::exit::delay_exit;
+pub use self::exit::{abandon_writes, track_writes};
+
+/// Makes `parts` the content of `path`. After a failure the folder is as it was.
+pub fn replace<'a>(path: &Path, parts: impl IntoIterator<Item = &'a [u8]>) -> Result<()> {
+    // Renaming onto a link would replace the link, not the file that it names.
+    let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+    let earlier = fs::metadata(&path).ok();
+    let ordinary = earlier.as_ref().is_none_or(fs::Metadata::is_file);
+    ensure!(ordinary, InvalidArgument, "this is a folder, a pipe or a device; name a plain file");
+    let folder = path.parent().unwrap_or(&path);
+    if !folder.is_dir() {
+        return Err(error!(NotFound, "there is no folder {}; create it", folder.display()));
+    }
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    let folder = rustix::fs::open(folder, flags, Mode::empty()).map_err(os_error)?;
+    let name = path.file_name().unwrap_or_default();
+
+    let parts = Vec::from_iter(parts);
+    let draft = Draft::new(folder.as_fd(), name, parts.iter().map(|part| part.len()).sum())?;
+    if let Some(earlier) = earlier {
+        draft.file().set_permissions(earlier.permissions())?;
+    }
+    let mut writer = BufWriter::new(draft.file());
+    parts.into_iter().try_for_each(|part| writer.write_all(part))?;
+    writer.into_inner().map_err(|failed| failed.into_error())?.sync_all()?;
+    draft.replace(name)?;
+    sync_folder(folder.as_fd());
+    Ok(())
+}
