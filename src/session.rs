@@ -77,7 +77,13 @@ impl Session {
             Placement::Auto => Policy::Spread,
             _ => Policy::Follow,
         };
-        let options = master::SessionOptions { isolated, soft_placement, log_placement, policy };
+        let options = master::SessionOptions {
+            isolated,
+            soft_placement,
+            log_placement,
+            policy,
+            ..Default::default()
+        };
         let session = server.master()?.session(graph.0, options)?;
         Ok(Self { open: Arc::new((session, server.clone())), patience, inspect: None })
     }

@@ -24,6 +24,6 @@ pub use names::split as split_name;
 pub use node::{Node, NodeId, Output, Role};
 pub use partial_shape::PartialShape;
 pub use plan::{
-    COSTLY_NANOS, Edge, Feed, Partition, Plan, Policy, Signature, Site, Target, eager,
-    needed_feeds, plan, plan_call,
+    COSTLY_NANOS, DeviceFilters, Edge, Feed, Partition, Plan, Policy, Signature, Site, Target,
+    eager, needed_feeds, plan, plan_call,
 };

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tensorlane_base::{Context, Error, ErrorKind, Rank, Result, Wait, ensure};
 use tensorlane_debugger::{Allowance, Folder, Sink};
 use tensorlane_formats::proto::GraphDef;
-use tensorlane_graph::Site;
+use tensorlane_graph::{DeviceFilters, Site};
 use tensorlane_rendezvous_rdma::{Device, Endpoint};
 use tensorlane_tensor::DeviceName;
 use tensorlane_worker::protocol::{self, MASTER, ORDERS, Order, SessionId, control_key};
@@ -73,22 +73,34 @@ impl Master {
         Allowance::new(self.endpoint().settings().dump_limit)
     }
 
-    /// The devices of the ranks that are alive.
-    pub fn devices(&self, wait: Wait<'_>) -> Result<Vec<(DeviceName, Device)>> {
-        let devices = self.resolve(self.endpoint().alive(wait)?.into_iter(), wait)?;
+    /// The devices of the ranks that are alive: its own, and those that pass `filters`.
+    pub fn devices(
+        &self,
+        filters: &DeviceFilters,
+        wait: Wait<'_>,
+    ) -> Result<Vec<(DeviceName, Device)>> {
+        let alive = self.endpoint().alive(wait)?.into_iter();
+        let devices = self.resolve(alive.filter(|&rank| self.is_visible(rank, filters)), wait)?;
         let named = |device: Device| {
             let cpu = self.0.devices[device.rank].clone();
             let gpu = device.has_gpu.then(|| (cpu.gpu(), device.clone()));
             [(cpu, device)].into_iter().chain(gpu)
         };
-        Ok(devices.into_iter().flat_map(named).collect())
+        let all = devices.into_iter().flat_map(named);
+        Ok(all.filter(|(name, device)| device.rank == MASTER || filters.admit(name)).collect())
     }
 
-    /// By rank, whether it is alive and has a GPU.
-    pub(crate) fn gpus(&self) -> Result<Vec<bool>> {
-        let (mut gpus, wait) = (vec![false; self.0.devices.len()], Wait::FOREVER);
-        let devices = self.resolve(self.endpoint().alive(wait)?.into_iter(), wait)?;
-        devices.iter().for_each(|it| gpus[it.rank] = it.has_gpu);
+    /// A session asks nothing of any other rank, so that one which is stuck cannot hold it up.
+    fn is_visible(&self, rank: Rank, filters: &DeviceFilters) -> bool {
+        rank == MASTER || filters.admit_task(&self.0.devices[rank])
+    }
+
+    /// By rank, whether it is alive, is visible through `filters` and has a GPU.
+    pub(crate) fn gpus(&self, filters: &DeviceFilters) -> Result<Vec<bool>> {
+        let mut gpus = vec![false; self.0.devices.len()];
+        for (_, device) in self.devices(filters, Wait::FOREVER)? {
+            gpus[device.rank] = device.has_gpu;
+        }
         Ok(gpus)
     }
 
@@ -101,13 +113,27 @@ impl Master {
     /// Closes every session, and forgets the shared state in some containers: if none are named,
     /// in each job's default one.
     pub fn reset(&self, containers: &[String], wait: Wait<'_>) -> Result<()> {
+        self.reset_tasks(containers, &DeviceFilters::default(), wait)
+    }
+
+    /// The same, but the state of tasks that do not pass `filters` is kept.
+    pub(crate) fn reset_tasks(
+        &self,
+        containers: &[String],
+        filters: &DeviceFilters,
+        wait: Wait<'_>,
+    ) -> Result<()> {
         self.close_sessions(Some(BTreeMap::new()));
         let of = |rank: Rank| match containers {
             [] => self.0.devices[rank].job.iter().cloned().collect(),
             named => named.to_vec(),
         };
-        self.0.worker.reset(&of(MASTER));
-        let workers = self.endpoint().alive(wait)?.into_iter().filter(|&rank| rank != MASTER);
+        let passes = |rank: Rank| filters.admit_task(&self.0.devices[rank]);
+        if passes(MASTER) {
+            self.0.worker.reset(&of(MASTER));
+        }
+        let alive = self.endpoint().alive(wait)?.into_iter();
+        let workers = alive.filter(|&rank| rank != MASTER && passes(rank));
         Vec::from_iter(workers.map(|rank| self.order(rank, &Order::Reset(of(rank)))))
             .into_iter()
             .collect()
@@ -172,8 +198,10 @@ impl Master {
     }
 
     /// By rank. Ranks that were given the same processors have a part of them each.
-    pub(crate) fn sites(&self, wait: Wait<'_>) -> Result<Vec<Site>> {
-        let devices = self.resolve(0..self.0.devices.len(), wait)?;
+    pub(crate) fn sites(&self, filters: &DeviceFilters, wait: Wait<'_>) -> Result<Vec<Site>> {
+        let ranks = 0..self.0.devices.len();
+        let mut sites = vec![Site::default(); ranks.len()];
+        let devices = self.resolve(ranks.filter(|&rank| self.is_visible(rank, filters)), wait)?;
         let (mut hosts, mut sharers) = (BTreeMap::new(), BTreeMap::<_, usize>::new());
         for Device { locality, rank, .. } in &devices {
             hosts.entry(&locality.host_id).or_insert(*rank);
@@ -184,6 +212,7 @@ impl Master {
             numa: it.numa,
             cores: it.cpus.len().div_ceil(sharers[&(&it.host_id, &it.cpus)]),
         };
-        Ok(devices.iter().map(site).collect())
+        devices.iter().for_each(|device| sites[device.rank] = site(device));
+        Ok(sites)
     }
 }

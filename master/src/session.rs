@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use tensorlane_base::{Error, Rank, Result, Wait, ensure, error};
 use tensorlane_formats::proto::{GraphDef, NodeDef};
-use tensorlane_graph::{Graph, Plan, Policy, Signature, Target, plan};
+use tensorlane_graph::{DeviceFilters, Graph, Plan, Policy, Signature, Target, plan};
 use tensorlane_tensor::{DeviceName, Tensor};
 use tensorlane_worker::protocol::{MASTER, Order, Seat, SessionId};
 
@@ -30,7 +30,7 @@ pub enum Placement {
 }
 
 /// How a session plans and what it shares.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct SessionOptions {
     /// Whether its variables and queues are its own. Otherwise it shares those of the same name.
     pub isolated: bool,
@@ -41,6 +41,8 @@ pub struct SessionOptions {
     /// Where nodes that name no device go. Under [`Policy::Client`], which is TensorFlow's way, a
     /// node's device is checked as soon as the node is added.
     pub policy: Policy,
+    /// Which devices it uses. Rank 0 also runs the nodes that suit none of them.
+    pub filters: DeviceFilters,
 }
 
 /// Dropping it closes it.
@@ -122,15 +124,24 @@ impl Session {
     }
 
     pub(crate) fn target(&self) -> Target<'_> {
-        let (devices, SessionOptions { policy, soft_placement, .. }) =
-            (&self.lifetime.master.0.devices, self.options);
-        let gpus = self.gpus.get().map_or(&[][..], Vec::as_slice);
-        Target { devices, gpus, client: MASTER, policy, soft: soft_placement, ..Target::default() }
+        Target {
+            devices: &self.lifetime.master.0.devices,
+            gpus: self.gpus.get().map_or(&[], Vec::as_slice),
+            client: MASTER,
+            filters: Some(self.filters()),
+            policy: self.options.policy,
+            soft: self.options.soft_placement,
+            ..Target::default()
+        }
+    }
+
+    pub(crate) fn filters(&self) -> &DeviceFilters {
+        &self.options.filters
     }
 
     pub(crate) fn learn_gpus(&self) -> Result<()> {
         if self.gpus.get().is_none() {
-            let gpus = self.lifetime.master.gpus()?;
+            let gpus = self.lifetime.master.gpus(self.filters())?;
             self.gpus.get_or_init(|| gpus);
         }
         Ok(())
@@ -189,7 +200,8 @@ impl Session {
 
     fn plan(&self, signature: &Signature, shapes: &[Vec<usize>], wait: Wait<'_>) -> Result<Plan> {
         let is_spread = self.options.policy == Policy::Spread;
-        let sites = &if is_spread { self.lifetime.master.sites(wait)? } else { Vec::new() };
+        let master = &self.lifetime.master;
+        let sites = &if is_spread { master.sites(self.filters(), wait)? } else { Vec::new() };
         let (graph, pinned) = &mut *self.graph.lock();
         let mut plan = plan(
             graph,

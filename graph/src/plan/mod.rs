@@ -5,6 +5,7 @@ mod colocate;
 pub mod eager;
 mod estimate;
 mod feed;
+mod filters;
 mod flow;
 mod lower;
 mod members;
@@ -22,6 +23,7 @@ use tensorlane_tensor::DeviceName;
 pub use self::call::plan_call;
 use self::estimate::Estimates;
 pub use self::feed::Feed;
+pub use self::filters::DeviceFilters;
 pub use self::flow::Site;
 use self::flow::{Flow, Links};
 use self::partition::Ends;
@@ -65,6 +67,8 @@ pub struct Target<'a> {
     pub sites: &'a [Site],
     /// The index of the device at which feeds enter and fetches leave.
     pub client: usize,
+    /// Which devices may have nodes. The client's also takes those that suit none of them.
+    pub filters: Option<&'a DeviceFilters>,
     /// Where nodes go whose device is left open.
     pub policy: Policy,
     /// Whether a node may ask for a kind of device that is not there, or for another device than a

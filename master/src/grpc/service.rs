@@ -7,7 +7,7 @@ use std::time::Duration;
 use prost::bytes::Bytes;
 use tensorlane_base::{Cancel, Context, Result, Wait, bail, ensure, error};
 use tensorlane_formats::proto::{decode_shared, decode_tensor, encode_graph};
-use tensorlane_graph::Signature;
+use tensorlane_graph::{DeviceFilters, Signature};
 use tensorlane_tensor::Tensor;
 
 use super::connection::Call;
@@ -122,6 +122,7 @@ impl Service {
             soft_placement: config.allow_soft_placement,
             log_placement: config.log_device_placement,
             policy: self.policy,
+            filters: DeviceFilters::parse(&config.device_filters)?,
         };
         let session = self.master.session(decode_shared(request.graph_def)?, options)?;
         // Nobody would close a session whose handle was never heard.
@@ -266,13 +267,14 @@ impl Service {
         request: ListDevicesRequest,
         caller: Caller<'_>,
     ) -> Result<ListDevicesResponse> {
-        if !request.session_handle.is_empty() {
-            self.sessions.get(&request.session_handle)?;
-        }
+        let filters = match &*request.session_handle {
+            "" => DeviceFilters::default(),
+            handle => self.sessions.get(handle)?.session.filters().clone(),
+        };
         // Every rank has the same setting.
         let memory_limit = self.master.endpoint().memory_usage().limit as i64;
         let mut response = ListDevicesResponse::default();
-        for (name, device) in self.master.devices(caller.wait(None))? {
+        for (name, device) in self.master.devices(&filters, caller.wait(None))? {
             let ListDevicesResponse { local_device, remote_device } = &mut response;
             if device.rank == 0 { local_device } else { remote_device }.push(DeviceAttributes {
                 name: name.to_string(),
@@ -287,14 +289,9 @@ impl Service {
     }
 
     fn reset(&self, request: ResetRequest, caller: Caller<'_>) -> Result<Empty> {
-        let is_whole = request.device_filters.is_empty();
-        ensure!(
-            is_whole,
-            Unimplemented,
-            "a reset reaches every worker, and takes no device filters"
-        );
+        let filters = DeviceFilters::parse(&request.device_filters)?;
         self.sessions.close_all();
-        self.master.reset(&request.container, caller.wait(None)).map(|()| Empty {})
+        self.master.reset_tasks(&request.container, &filters, caller.wait(None)).map(|()| Empty {})
     }
 }
 
