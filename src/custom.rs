@@ -1,9 +1,12 @@
 //! Ops that the program adds.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 
-use tensorlane_graph::Attrs;
+use parking_lot::Mutex;
+use tensorlane_graph::ops::check_spelling;
+use tensorlane_graph::{Attrs, FromAttr};
 use tensorlane_tensor::{Allocator, raw};
 
 use crate::{DType, Element, OpType, Result, Tensor, TensorMut};
@@ -12,7 +15,8 @@ use crate::{DType, Element, OpType, Result, Tensor, TensorMut};
 ///
 /// Rank 0 must add it to plan it, and so must each rank that runs it. `compute` runs on a thread
 /// that may block, and several runs may overlap. If it fails, panics, or gives other dtypes than
-/// `outputs`, its step or call fails.
+/// `outputs`, its step or call fails. So it does if `compute` looks in vain for an attribute and leaves
+/// unread one with nearly that name.
 ///
 /// ```
 /// # fn main() -> tensorlane::Result<()> {
@@ -38,8 +42,15 @@ pub fn register_op(
     outputs: &[OpType],
     compute: impl Fn(&OpRun<'_>) -> Result<Vec<Tensor>> + Send + Sync + 'static,
 ) -> Result<()> {
+    let dtype_attr = |port: &OpType| if let OpType::Attr(name) = *port { Some(name) } else { None };
+    let dtype_attrs = Vec::from_iter(inputs.iter().chain(outputs).filter_map(dtype_attr));
     let compute = move |inputs: &[Tensor], attrs: &Attrs, memory: &dyn Allocator| {
-        compute(&OpRun { inputs, attrs, memory })
+        let run = OpRun { inputs, attrs, memory, asked: Mutex::default() };
+        let outputs = compute(&run);
+        // It declares no attributes, and may have fallen back on a default for one that is misspelt.
+        let asked = run.asked.into_inner();
+        let known = asked.iter().map(String::as_str).chain(dtype_attrs.iter().copied());
+        check_spelling(attrs, known).and(outputs)
     };
     tensorlane_worker::register_op(name, inputs, outputs, Arc::new(compute))
 }
@@ -50,9 +61,16 @@ pub struct OpRun<'a> {
     inputs: &'a [Tensor],
     attrs: &'a Attrs,
     memory: &'a dyn Allocator,
+    /// The attributes that the op has looked for.
+    asked: Mutex<BTreeSet<String>>,
 }
 
 impl OpRun<'_> {
+    fn attr<'a, T: FromAttr<'a>>(&'a self, name: &str) -> Result<T> {
+        self.asked.lock().insert(name.into());
+        self.attrs.get(name)
+    }
+
     /// One for each input that the op was registered with.
     pub fn inputs(&self) -> &[Tensor] {
         self.inputs
@@ -67,32 +85,32 @@ impl OpRun<'_> {
 
     /// An attribute that is an integer.
     pub fn int(&self, name: &str) -> Result<i64> {
-        self.attrs.get(name)
+        self.attr(name)
     }
 
     /// An attribute that is a list of integers.
     pub fn ints(&self, name: &str) -> Result<&[i64]> {
-        self.attrs.get(name)
+        self.attr(name)
     }
 
     /// An attribute that is a float.
     pub fn float(&self, name: &str) -> Result<f32> {
-        self.attrs.get(name)
+        self.attr(name)
     }
 
     /// An attribute that is a bool.
     pub fn flag(&self, name: &str) -> Result<bool> {
-        self.attrs.get(name)
+        self.attr(name)
     }
 
     /// An attribute that is a string.
     pub fn text(&self, name: &str) -> Result<&str> {
-        self.attrs.get(name)
+        self.attr(name)
     }
 
     /// An attribute that is a dtype.
     pub fn dtype(&self, name: &str) -> Result<DType> {
-        self.attrs.get(name)
+        self.attr(name)
     }
 }
 

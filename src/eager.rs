@@ -24,6 +24,7 @@ impl Op {
     }
 
     /// Sets an attribute. Those of an op that follow from its inputs, such as `T` and `N`, need none.
+    /// One that the op does not have fails its calls.
     pub fn attr(mut self, name: &str, value: impl Into<Attr>) -> Self {
         self.0.def_mut().attr.insert(name.into(), AttrValue { value: Some(value.into().0) });
         self

@@ -42,6 +42,15 @@ impl Attrs {
             .collect()
     }
 
+    /// Their names, in order.
+    pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(|(name, _)| &**name)
+    }
+
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.0.binary_search_by(|(key, _)| key.as_str().cmp(name)).is_ok()
+    }
+
     /// Decodes the tensor in the attribute `name`. A few bytes can describe a huge constant, so
     /// this is left to the worker that runs the node.
     pub fn tensor(&self, name: &str, memory: &dyn Allocator) -> Result<Tensor> {

@@ -1,6 +1,7 @@
 //! The ops that we know, each with the number and dtypes of its inputs and outputs.
 
 mod array;
+mod attributes;
 mod custom;
 mod files;
 pub mod gpu;
@@ -17,6 +18,8 @@ use std::sync::LazyLock;
 use tensorlane_base::{Result, error, list_first};
 use tensorlane_tensor::{DeviceName, Tensor};
 
+pub use self::attributes::check_spelling;
+pub(crate) use self::attributes::{attributes_of, check_attributes};
 pub use self::custom::{Type, register};
 pub(crate) use self::infer::infer_attrs;
 use self::signature::Op;

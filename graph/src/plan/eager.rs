@@ -54,6 +54,7 @@ pub fn parameters(library: &Graph, def: &NodeDef) -> Result<Option<Vec<TypeCode>
     if library.function(&def.op).is_none() {
         return Ok(None);
     }
+    check_attributes(library, def)?;
     let node = Node::from_def(NodeDef { name: "call".into(), ..def.clone() })?;
     Ok(Function::of(library, &node)?.map(|function| codes(&function.inputs).collect()))
 }
@@ -67,6 +68,7 @@ pub fn plan(
     target: &Target<'_>,
     gathered: bool,
 ) -> Result<CallPlan> {
+    check_attributes(library, def)?;
     let mut graph = library.functions_alone();
     graph.extend(nodes(def, devices, arguments, target)?)?;
     let mut signature = Signature::default();
@@ -95,6 +97,17 @@ pub fn plan(
     let mut plan = distribute(&request, &needed.order, feeds, target, Ends::InPlace { gathered })?;
     plan.partitions.retain(|part| !part.graph.nodes().is_empty());
     Ok(CallPlan { partitions: plan.partitions, results })
+}
+
+/// Stricter than for a graph's nodes, which may come from a newer TensorFlow.
+fn check_attributes(library: &Graph, def: &NodeDef) -> Result<()> {
+    let given = def.attr.keys().map(String::as_str);
+    if let Some(known) = ops::attributes_of(&def.op) {
+        return ops::check_attributes(given, known);
+    }
+    let Some(function) = library.function(&def.op) else { return Ok(()) };
+    let declared = function.signature.iter().flat_map(|it| &it.attr).map(|it| &*it.name);
+    ops::check_attributes(given, &Vec::from_iter(declared))
 }
 
 /// A placeholder for each argument, a node that holds each handle to its device, and then the op.

@@ -71,6 +71,8 @@ impl Needed {
         for node in needed() {
             let checked = check_slots(&node.inputs).and_then(|()| graph.check_inputs(node));
             checked.and_then(|()| check_dtypes(node)).context(|| node)?;
+            let known = ops::attributes_of(&node.op).unwrap_or_default();
+            ops::check_spelling(&node.attrs, known.iter().copied()).context(|| node)?;
         }
         check_slots(&request.fetches)?;
         let mut unfed = needed().filter(|node| node.op == ops::PLACEHOLDER).peekable();

@@ -2,7 +2,7 @@ use tensorlane_formats::parse_graph;
 use tensorlane_graph::Graph;
 use tensorlane_tensor::{DType, Heap, Tensor};
 
-use crate::{refused, try_graph};
+use crate::{refused, try_graph, try_plan};
 
 #[test]
 fn a_malformed_node_is_named() {
@@ -24,6 +24,15 @@ fn a_malformed_node_is_named() {
     ] {
         refused(try_graph(lines), hint);
     }
+}
+
+#[test]
+fn a_misspelt_attribute_fails_the_steps_that_need_its_node() {
+    let lines = "a Const; wrong MatMul a a transpos_b=b:true; newer MatMul a a precision=i:1";
+    let hint =
+        "node 'wrong' (MatMul): it has no attribute 'transpos_b'; did you mean 'transpose_b'?";
+    refused(try_plan(lines, "-> wrong"), hint);
+    assert!(try_plan(lines, "-> newer").is_ok());
 }
 
 #[test]

@@ -65,8 +65,12 @@ fn a_wrong_call_is_refused_at_once() {
             "",
         ] {
             for inputs in [&[][..], &[&x], &[&x, &Tensor::scalar(true).into()]] {
-                let results =
-                    eager.run(&on(1, op).attr("dtype", DType::I32).attr("frame_name", "f"), inputs);
+                let op = match op {
+                    "Enter" => on(1, op).attr("frame_name", "f"),
+                    "_Recv" | "_Arg" | "Placeholder" => on(1, op).attr("dtype", DType::I32),
+                    _ => on(1, op),
+                };
+                let results = eager.run(&op, inputs);
                 for result in results.unwrap_or_default() {
                     assert_eq!(result.tensor()?.dtype(), DType::I32);
                 }
