@@ -20,7 +20,7 @@ pub struct Sink {
 impl Sink {
     /// Calls `take` with each sample: on rank 0, on a thread of the step's own, one after another.
     pub fn callback(take: impl Fn(&Sample) -> Result<()> + Send + Sync + 'static) -> Self {
-        Self { sink: Arc::new(Callback(take)), is_gated: false }
+        Self { sink: Arc::new(Callback::new(take)), is_gated: false }
     }
 
     /// Writes a file for each sample under `folder`, on rank 0, for `tensorlane dumps` or TensorFlow's

@@ -78,7 +78,24 @@ pub trait Stream {
 }
 
 /// The sink that is a function.
-pub struct Callback<F>(pub F);
+pub struct Callback<F>(Option<F>);
+
+impl<F> Callback<F> {
+    /// A panic in `take` fails the step. One in its drop is printed, as any is, and goes no further.
+    pub fn new(take: F) -> Self {
+        Self(Some(take))
+    }
+}
+
+/// The last reference may be that of a step's thread.
+impl<F> Drop for Callback<F> {
+    fn drop(&mut self) {
+        let _ = catching("dropping the callback", || {
+            drop(self.0.take());
+            Ok(())
+        });
+    }
+}
 
 impl<F: Fn(&Sample) -> Result<()> + Send + Sync + 'static> Sink for Callback<F> {
     fn title(&self) -> String {
@@ -92,6 +109,6 @@ impl<F: Fn(&Sample) -> Result<()> + Send + Sync + 'static> Sink for Callback<F> 
 
 impl<F: Fn(&Sample) -> Result<()>> Stream for Arc<Callback<F>> {
     fn write(&mut self, sample: &Sample, _: Wait<'_>) -> Result<()> {
-        catching("the callback", || self.0(sample))
+        catching("the callback", || self.0.as_ref().map_or(Ok(()), |take| take(sample)))
     }
 }

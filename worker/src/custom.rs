@@ -22,7 +22,10 @@ pub fn register_op(
     compute: Arc<Compute>,
 ) -> Result<()> {
     let mut added = ADDED.write();
-    ops::register(name, inputs, outputs).map(|()| _ = added.insert(name.into(), compute))
+    // One that is refused drops after the lock has, since its drop is the program's code.
+    ops::register(name, inputs, outputs)?;
+    added.insert(name.into(), compute);
+    Ok(())
 }
 
 struct Custom {

@@ -11,6 +11,8 @@ mod crossing;
 mod custom;
 mod executor;
 mod files;
+#[cfg(feature = "fuzz")]
+mod fuzz;
 mod gpu;
 mod iterations;
 mod mailbox;
@@ -23,13 +25,14 @@ mod serve;
 mod state;
 mod step;
 mod target;
+mod usage;
 mod value;
 mod worker;
 
-#[cfg(feature = "fuzz")]
-pub use crossing::check as check_message;
 pub use custom::register_op;
 pub use files::Files;
+#[cfg(feature = "fuzz")]
+pub use fuzz::{check as check_message, seeds as message_seeds};
 pub use program::Program;
 pub use running::Running;
 pub use serve::{serve, serve_with};

@@ -1,16 +1,19 @@
 //! A partition as flat tables, with every name resolved and every kernel built.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use tensorlane_base::{Context, Result, ensure, error};
 use tensorlane_formats::proto::NameAttrList;
 use tensorlane_graph::{Frames, Graph, Role, plan_call};
+use tensorlane_tensor::Heap;
 
 use crate::action::Action;
 use crate::state::Scope;
+use crate::usage::{Touch, Usage};
+use crate::value::Value;
 use crate::worker::Worker;
 
 /// A node that reads an output, and the slot in which it finds it.
@@ -58,6 +61,7 @@ pub struct Count {
 pub struct Instruction {
     pub action: Action,
     pub route: Route,
+    pub touch: Touch,
     /// How errors name the node.
     pub label: String,
     /// Its place among its frame's nodes.
@@ -95,6 +99,16 @@ pub struct Program {
     /// The functions that it may call, and those that it has.
     library: Option<Graph>,
     callees: Mutex<HashMap<String, Vec<Callee>>>,
+    /// Worked out when it is first called eagerly.
+    usages: OnceLock<Usages>,
+}
+
+/// What a program does with variables and queues.
+pub struct Usages {
+    /// By feed.
+    pub given: Vec<Usage>,
+    /// Those that its own nodes name.
+    pub named: Vec<(Value, Usage)>,
 }
 
 /// A function with values for its attributes, and its program.
@@ -157,6 +171,7 @@ impl Program {
                 is_trigger: node.role() == Role::Merge || node.op == "ControlTrigger",
                 action,
                 route,
+                touch: Touch::of(node),
                 label: node.to_string(),
                 index: frame.counts.len(),
                 inputs: frame.slots..frame.slots + node.inputs.len(),
@@ -190,6 +205,35 @@ impl Program {
             scope,
             library,
             callees: Mutex::default(),
+            usages: OnceLock::new(),
+        })
+    }
+
+    pub(crate) fn usages(&self) -> &Usages {
+        let visit = |node: usize| {
+            let Instruction { touch, readers, .. } = &self.instructions[node];
+            let outputs = if *touch == Touch::Merges { 1 } else { readers.len() };
+            (*touch, readers.iter().take(outputs).flatten().map(|reader| reader.node))
+        };
+        let trace = |source| Usage::trace(source, self.frames.len() > 1, visit);
+        self.usages.get_or_init(|| {
+            let mut usages =
+                Usages { given: vec![Usage::default(); self.feeds], named: Vec::new() };
+            for (node, instruction) in self.instructions.iter().enumerate() {
+                match &instruction.action {
+                    Action::Feed(index, _) if *index < self.feeds => {
+                        usages.given[*index] = trace(node);
+                    }
+                    // Such a node only gives a handle to what it found when it was compiled.
+                    Action::Operate(operation) if instruction.touch == Touch::Names => {
+                        let mut handles = Vec::new();
+                        let _ = operation.run(&mut [], &Heap, &mut handles);
+                        usages.named.extend(handles.into_iter().map(|it| (it, trace(node))));
+                    }
+                    _ => {}
+                }
+            }
+            usages
         })
     }
 

@@ -115,8 +115,6 @@ pub struct Call<'a> {
 pub enum Source {
     /// The worker has it.
     Held(HandleId),
-    /// The same, for a handle to state. The calls that take one variable's run in order.
-    State(HandleId),
     /// This rank sends it, as a [`Gift`].
     From(Rank),
 }

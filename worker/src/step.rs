@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
-use tensorlane_base::{Cancel, Error, Rank, Result, Wait, cancel_with};
+use tensorlane_base::{Cancel, Error, Rank, Result, Wait, cancel_with, catching};
 use tensorlane_rendezvous_rdma::StepId;
 
 use crate::calls::{Ended, Ending};
@@ -15,7 +15,7 @@ use crate::mailbox::Mailbox;
 use crate::probe::{Findings, Probe, Probing};
 use crate::program::Program;
 use crate::protocol::{self, MASTER, done_key};
-use crate::state::Queue;
+use crate::state::{End, Queue};
 use crate::value::Value;
 use crate::worker::Worker;
 
@@ -127,7 +127,11 @@ impl Step {
     #[cold]
     pub fn fail_as_told(&self, error: Error) -> Error {
         if self.failure.set(error.clone()).is_ok() {
-            tracing::debug!(step = ?self.id, %error, "step failed");
+            // A log's subscriber is the program's code, and the others have yet to be told.
+            let _ = catching("the log", || {
+                tracing::debug!(step = ?self.id, %error, "step failed");
+                Ok(())
+            });
             self.worker.endpoint.abort_step(self.id, error.clone(), &self.others);
             cancel_with(&self.cancel, error.clone());
             let queues = std::mem::take(&mut *self.queues.lock());
@@ -148,6 +152,13 @@ impl Step {
         let mut queues = self.queues.lock();
         if !queues.iter().any(|it| Arc::ptr_eq(it, queue)) {
             queues.push(queue.clone());
+        }
+    }
+
+    /// Has an eager call say that one of its nodes waits at `end` of `queue`.
+    pub fn note_blocked(&self, queue: Arc<Queue>, end: End) {
+        if let Some(call) = &self.call {
+            call.ended.push(self, Ending::Blocked(queue, end));
         }
     }
 

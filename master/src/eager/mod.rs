@@ -330,7 +330,6 @@ impl Eager {
 fn source(input: &Handle, rank: Rank) -> Source {
     match input.held() {
         Some(it) if it.home.rank != rank => Source::From(it.home.rank),
-        Some(it) if it.code == TypeCode::RESOURCE => Source::State(it.id()),
         Some(it) => Source::Held(it.id()),
         None => Source::From(MASTER),
     }

@@ -10,7 +10,9 @@ use std::thread;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use parking_lot::Mutex;
-use tensorlane_base::{Cancel, Context, Error, ErrorKind, Promise, Rank, Result, Wait, error};
+use tensorlane_base::{
+    Cancel, Context, Error, ErrorKind, Promise, Rank, Result, Wait, catching, error,
+};
 use tensorlane_debugger::{Run, Sample, Sink, Stream, Watch};
 use tensorlane_graph::Signature;
 use tensorlane_rendezvous_rdma::{Endpoint, Inbox, StepId, Take};
@@ -85,7 +87,7 @@ impl Watcher {
             (watcher.0.clone(), prepared.workers().clone(), asked.watches.clone());
         let work = Work { shared, endpoint, step, workers, taps, watches, sinks, sink_of };
         let thread = thread::Builder::new().name("tl-watcher".into());
-        thread.spawn(move || work.run(run)).context(|| "cannot start a thread")?;
+        thread.spawn(move || work.run_or_fail(run)).context(|| "cannot start a thread")?;
         watcher.0.opened.wait(wait).map_err(|error| watcher.explain(error))?.clone()?;
         Ok(watcher)
     }
@@ -118,7 +120,20 @@ impl Drop for Watcher {
 }
 
 impl Work {
-    fn run(self, run: Run) {
+    /// Whatever a sink does, the step must hear how it ended.
+    fn run_or_fail(self, run: Run) {
+        let work = || {
+            self.run(run);
+            Ok(())
+        };
+        if let Err(error) = catching("a sink", work) {
+            self.endpoint.abort_step(self.step, error.clone(), &self.workers);
+            self.shared.opened.keep(|| Err(error.clone()));
+            self.shared.finished.keep(|| Err(error));
+        }
+    }
+
+    fn run(&self, run: Run) {
         let wait = Wait::new(None, Some(&self.shared.given_up));
         let gated = self.watches.iter().zip(&self.sink_of).filter(|it| it.0.is_gated);
         let gated = BTreeSet::from_iter(gated.map(|it| *it.1));

@@ -3,6 +3,8 @@
 mod failures;
 mod functions;
 mod ops;
+mod order;
+mod panics;
 
 pub use tensorlane::{Attr, DType, Eager, Graph, Handle, Node, Op, Server};
 

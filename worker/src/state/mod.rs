@@ -16,7 +16,7 @@ use tensorlane_tensor::{Allocator, raw};
 
 pub use self::array::Array;
 pub use self::list::List;
-pub use self::queue::Queue;
+pub use self::queue::{End, Queue};
 pub use self::queue_ops::QueueOp;
 pub use self::scope::{Containers, Scope};
 pub use self::stack::Stack;

@@ -24,6 +24,13 @@ pub struct Form {
     pub capacity: Option<usize>,
 }
 
+/// Elements go in at the back of a queue, and come out at the front.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum End {
+    Back,
+    Front,
+}
+
 pub struct Queue {
     pub name: String,
     pub form: Form,
@@ -70,6 +77,15 @@ impl Queue {
 
     pub fn is_closed(&self) -> bool {
         self.state.lock().is_closed
+    }
+
+    /// Whether a node waits there, for room or for elements.
+    pub fn is_blocked(&self, end: End) -> bool {
+        let state = self.state.lock();
+        match end {
+            End::Back => !state.givers.is_empty(),
+            End::Front => !state.takers.is_empty(),
+        }
     }
 
     fn closed(&self) -> Error {

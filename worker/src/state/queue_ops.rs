@@ -8,7 +8,7 @@ use tensorlane_graph::{Node, PartialShape};
 use tensorlane_tensor::{Allocator, DType, Tensor, raw};
 
 use super::elements::{MAX_ELEMENTS, count, unstack};
-use super::queue::{Element, Form, Queue, Want};
+use super::queue::{Element, End, Form, Queue, Want};
 use super::{Found, Scope, quick};
 use crate::executor::Paused;
 use crate::value::Value;
@@ -88,7 +88,23 @@ impl QueueOp {
     ) -> Result<Option<Vec<Value>>> {
         let mut inputs = inputs.iter_mut().map(take);
         let queue = inputs.next().unwrap_or_default().queue()?;
-        node.step().note_queue(&queue);
+        let step = node.step().clone();
+        step.note_queue(&queue);
+        let outputs = self.start_on(&queue, inputs, node, memory)?;
+        if outputs.is_none() {
+            let end = if matches!(self, Self::Dequeue(..)) { End::Front } else { End::Back };
+            step.note_blocked(queue, end);
+        }
+        Ok(outputs)
+    }
+
+    fn start_on(
+        &self,
+        queue: &Queue,
+        mut inputs: impl Iterator<Item = Value>,
+        node: Paused,
+        memory: &dyn Allocator,
+    ) -> Result<Option<Vec<Value>>> {
         let (name, Form { dtypes, shapes, .. }) = (&queue.name, &queue.form);
         if let Self::Dequeue(wanted, many) = self {
             ensure!(

@@ -3,20 +3,23 @@
 //! Orders come in the order in which the program made them, so whatever names a result finds its
 //! slot, filled or not. One thread keeps these tables; calls that end on others queue for it.
 
+mod order;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::thread::{self, ThreadId};
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use smallvec::SmallVec;
 use tensorlane_base::{Error, Result, error};
 use tensorlane_rendezvous_rdma::{Endpoint, StepId};
 
+use self::order::{Lines, Places};
 use crate::crossing::send_value;
 use crate::executor::{Execution, Feed, Scratch};
 use crate::mailbox::Mailbox;
 use crate::protocol::{self, Gift, HandleId, MASTER, Outcome, SessionId, Source, outcome_key};
+use crate::state::{End, Queue};
 use crate::step::Step;
 use crate::value::Value;
 
@@ -24,18 +27,21 @@ pub struct Calls {
     endpoint: Endpoint,
     slots: HashMap<HandleId, Slot>,
     open: HashMap<StepId, Open>,
-    /// The variables of calls that have failed, and not yet stopped.
-    stopping: HashMap<StepId, SmallVec<[HandleId; 1]>>,
+    lines: Lines,
+    /// The places of calls that have failed, and not yet stopped.
+    stopping: HashMap<StepId, Places>,
     pub ended: Arc<Ended>,
 }
 
-/// The calls that have ended since the keeper of the tables last looked.
+/// The calls that have ended or blocked since the keeper of the tables last looked.
 pub struct Ended {
     all: Mutex<VecDeque<(StepId, Ending)>>,
     keeper: ThreadId,
 }
 
 pub enum Ending {
+    /// One of its nodes waits at this end of a queue.
+    Blocked(Arc<Queue>, End),
     Results(Result<Vec<Value>>),
     /// No thread is working on it any more. After a failure that may take as long as a kernel does.
     Stopped,
@@ -46,8 +52,6 @@ struct Slot {
     /// `None` until its call ends.
     value: Option<Result<Value>>,
     waiters: Vec<Waiter>,
-    /// The open calls that take this variable, in order. It is the first one's turn.
-    users: VecDeque<StepId>,
     is_dropped: bool,
 }
 
@@ -60,9 +64,24 @@ struct Open {
     step: Arc<Step>,
     ledger: StepId,
     feeds: Vec<Feed>,
-    /// The arguments and turns that it waits for before it starts.
+    /// The arguments that it waits for before it starts.
     missing: usize,
-    variables: SmallVec<[HandleId; 1]>,
+    places: Places,
+    has_started: bool,
+}
+
+impl Open {
+    /// Takes an argument. If that is a handle, the call gets in line for its state.
+    fn accept(&mut self, index: usize, argument: Result<Value>, lines: &mut Lines) {
+        match argument {
+            Ok(value) => {
+                let usage = self.step.program.usages().given.get(index).copied();
+                lines.join(self.step.id, &mut self.places, &value, usage.unwrap_or_default());
+                self.feeds[index] = Feed::Given(value);
+            }
+            Err(error) => _ = self.step.fail_as_told(error),
+        }
+    }
 }
 
 impl Ended {
@@ -90,6 +109,7 @@ impl Calls {
             endpoint,
             slots: HashMap::default(),
             open: HashMap::default(),
+            lines: Lines::default(),
             stopping: HashMap::default(),
             ended,
         }
@@ -105,51 +125,51 @@ impl Calls {
     ) {
         let (id, session) = (step.id, step.program.scope.seat.session);
         for index in 0..step.program.fetches {
-            let (waiters, users) = Default::default();
-            let slot = Slot { session, value: None, waiters, users, is_dropped: false };
+            let slot = Slot { session, value: None, waiters: Vec::new(), is_dropped: false };
             self.slots.insert((id, index), slot);
         }
-        let (feeds, variables) = (Vec::with_capacity(sources.len()), SmallVec::new());
-        let mut open = Open { step: step.clone(), ledger, feeds, missing: 1, variables };
+        let mut open = Open {
+            step: step.clone(),
+            ledger,
+            feeds: sources.iter().map(|_| Feed::Absent).collect(),
+            missing: 0,
+            places: Places::default(),
+            has_started: false,
+        };
+        for (state, usage) in &step.program.usages().named {
+            self.lines.join(id, &mut open.places, state, *usage);
+        }
         for (index, &source) in sources.iter().enumerate() {
-            let feed = self.claim(source, index, &mut open);
-            open.feeds.push(feed.map_err(|error| step.fail_as_told(error)).unwrap_or(Feed::Absent));
+            self.claim(source, index, &mut open);
         }
         self.open.insert(id, open);
-        self.advance(id, scratch);
+        self.start_if_ready(id, scratch);
     }
 
-    fn claim(&mut self, source: Source, index: usize, open: &mut Open) -> Result<Feed> {
+    fn claim(&mut self, source: Source, index: usize, open: &mut Open) {
         let handle = match source {
-            Source::From(rank) => return Ok(Feed::From(rank)),
-            Source::Held(handle) | Source::State(handle) => handle,
+            Source::From(rank) => return open.feeds[index] = Feed::From(rank),
+            Source::Held(handle) => handle,
         };
-        let slot = self.slots.get_mut(&handle).ok_or_else(closed)?;
-        // A call may wait in a queue for one that comes later.
-        let is_queue = matches!(slot.value, Some(Ok(Value::Queue(_))));
-        let takes_turns = matches!(source, Source::State(_)) && !is_queue;
-        if takes_turns && slot.users.back() != Some(&open.step.id) {
-            open.missing += usize::from(!slot.users.is_empty());
-            open.variables.push(handle);
-            slot.users.push_back(open.step.id);
+        match self.slots.get_mut(&handle) {
+            None => open.accept(index, Err(closed()), &mut self.lines),
+            Some(Slot { value: Some(it), .. }) => open.accept(index, it.clone(), &mut self.lines),
+            Some(Slot { waiters, .. }) => {
+                waiters.push(Waiter::Argument(open.step.id, index));
+                open.missing += 1;
+            }
         }
-        if let Some(value) = &slot.value {
-            return value.clone().map(Feed::Given);
-        }
-        slot.waiters.push(Waiter::Argument(open.step.id, index));
-        open.missing += 1;
-        Ok(Feed::Absent)
     }
 
-    /// Counts one thing less that a call waits for.
-    fn advance(&mut self, id: StepId, scratch: &mut Scratch<'_>) {
-        let Some(Open { step, feeds, missing, .. }) = self.open.get_mut(&id) else { return };
-        *missing -= 1;
-        if *missing == 0 {
-            match self.endpoint.check_step(id) {
-                Ok(()) => _ = Execution::start(step, std::mem::take(feeds), scratch),
-                Err(error) => _ = step.fail(error),
-            }
+    fn start_if_ready(&mut self, id: StepId, scratch: &mut Scratch<'_>) {
+        let Some(open) = self.open.get_mut(&id) else { return };
+        if open.has_started || open.missing > 0 || !self.lines.is_turn_of(id, &open.places) {
+            return;
+        }
+        open.has_started = true;
+        match self.endpoint.check_step(id) {
+            Ok(()) => _ = Execution::start(&open.step, std::mem::take(&mut open.feeds), scratch),
+            Err(error) => _ = open.step.fail(error),
         }
     }
 
@@ -175,8 +195,7 @@ impl Calls {
     }
 
     fn tidy(&mut self, handle: HandleId) {
-        let is_idle =
-            |slot: &Slot| slot.is_dropped && slot.value.is_some() && slot.users.is_empty();
+        let is_idle = |slot: &Slot| slot.is_dropped && slot.value.is_some();
         if self.slots.get(&handle).is_some_and(is_idle) {
             self.slots.remove(&handle);
         }
@@ -191,47 +210,41 @@ impl Calls {
     #[inline]
     pub fn settle(&mut self, scratch: &mut Scratch<'_>) {
         while !(self.open.is_empty() && self.stopping.is_empty()) {
-            match self.ended.pop() {
-                None => return,
-                Some((id, Ending::Results(results))) => {
-                    self.open
-                        .remove(&id)
-                        .into_iter()
-                        .zip([results])
-                        .for_each(|it| self.conclude(it.0, it.1, scratch));
+            let Some((id, ending)) = self.ended.pop() else { return };
+            match ending {
+                Ending::Blocked(queue, end) => {
+                    if let Some(open) = self.open.get_mut(&id) {
+                        self.lines.note_blocked(id, &mut open.places, &queue, end);
+                    }
                 }
-                Some((id, Ending::Stopped)) => {
-                    let variables = self.stopping.remove(&id).unwrap_or_default();
-                    self.pass_turns(id, &variables, scratch);
+                Ending::Results(results) => {
+                    if let Some(open) = self.open.remove(&id) {
+                        self.conclude(open, results);
+                    }
                 }
+                Ending::Stopped => {
+                    self.lines.leave(id, self.stopping.remove(&id).unwrap_or_default());
+                }
+            }
+            while let Some(next) = self.lines.woken.pop_front() {
+                self.start_if_ready(next, scratch);
             }
         }
     }
 
-    fn conclude(&mut self, open: Open, results: Result<Vec<Value>>, scratch: &mut Scratch<'_>) {
+    fn conclude(&mut self, open: Open, results: Result<Vec<Value>>) {
         let (id, shapes) = (open.step.id, |all: &Vec<Value>| all.iter().map(Value::dims).collect());
         self.report(open.ledger, id, results.as_ref().map(shapes));
         let mut results = results.map(Vec::into_iter);
         for index in 0..open.step.program.fetches {
             let value = results.as_mut().map(|all| all.next().unwrap_or_default());
-            self.fill((id, index), value.map_err(|error| error.clone()), scratch);
+            self.fill((id, index), value.map_err(|error| error.clone()));
         }
         if results.is_ok() {
-            self.pass_turns(id, &open.variables, scratch);
-        } else if !open.variables.is_empty() {
-            self.stopping.insert(id, open.variables);
+            self.lines.leave(id, open.places);
+        } else if !open.places.is_empty() {
+            self.stopping.insert(id, open.places);
             open.step.report_stop();
-        }
-    }
-
-    fn pass_turns(&mut self, id: StepId, variables: &[HandleId], scratch: &mut Scratch<'_>) {
-        for &handle in variables {
-            let Some(Slot { users, .. }) = self.slots.get_mut(&handle) else { continue };
-            let place = users.binary_search(&id).inspect(|&place| _ = users.remove(place));
-            if let (Ok(0), Some(&next)) = (place, users.front()) {
-                self.advance(next, scratch);
-            }
-            self.tidy(handle);
         }
     }
 
@@ -242,27 +255,17 @@ impl Calls {
         }
     }
 
-    fn fill(&mut self, handle: HandleId, value: Result<Value>, scratch: &mut Scratch<'_>) {
+    fn fill(&mut self, handle: HandleId, value: Result<Value>) {
         let Some(slot) = self.slots.get_mut(&handle) else { return };
         slot.value = Some(value.clone());
-        let waiters = std::mem::take(&mut slot.waiters);
-        if let Ok(Value::Queue(_)) = value {
-            // They took it for a variable.
-            std::mem::take(&mut slot.users)
-                .into_iter()
-                .skip(1)
-                .for_each(|id| self.advance(id, scratch));
-        }
-        for waiter in waiters {
+        for waiter in std::mem::take(&mut slot.waiters) {
             match waiter {
                 Waiter::Gift(gift) => deliver(&self.endpoint, gift, value.clone()),
                 Waiter::Argument(id, index) => {
                     let Some(open) = self.open.get_mut(&id) else { continue };
-                    match value.clone() {
-                        Ok(value) => open.feeds[index] = Feed::Given(value),
-                        Err(error) => _ = open.step.fail_as_told(error),
-                    }
-                    self.advance(id, scratch);
+                    open.accept(index, value.clone(), &mut self.lines);
+                    open.missing -= 1;
+                    self.lines.woken.push_back(id);
                 }
             }
         }

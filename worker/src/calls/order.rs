@@ -1,0 +1,152 @@
+//! Program order among the eager calls that use one variable or one queue.
+//!
+//! Calls stand in a line for the state itself, whichever handles they reach it by. A queue has a line
+//! at each end. While enqueues keep their order and dequeues keep theirs, each dequeue gets the
+//! element that program order gives it, and one that waits does not hold up the enqueue that it needs.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use smallvec::SmallVec;
+use tensorlane_rendezvous_rdma::StepId;
+
+use crate::state::{End, Queue};
+use crate::usage::Usage;
+use crate::value::Value;
+
+/// The state's address, and for a queue which end. A line keeps its state alive.
+type LineId = (usize, Option<End>);
+
+/// Why a call is in a line. Later calls wait for it, whichever that is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    /// It waits for earlier calls.
+    User,
+    /// The same, for a call that uses this end of a queue at most once.
+    SingleUser,
+    /// It looks at a queue. It waits for earlier calls, unless this end is blocked and so cannot move.
+    Observer,
+    /// It may return the handle, and holds a place for the calls that will take that. It does not wait.
+    Relay,
+}
+
+struct Line {
+    state: Value,
+    /// By id, which is the program's order.
+    calls: VecDeque<StepId>,
+    observers: Vec<StepId>,
+}
+
+/// The lines that one call is in.
+#[derive(Default)]
+pub struct Places(SmallVec<[(LineId, Role); 2]>);
+
+impl Places {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
+#[derive(Default)]
+pub struct Lines {
+    all: HashMap<LineId, Line>,
+    /// The calls that may have become free to start.
+    pub woken: VecDeque<StepId>,
+}
+
+fn address<T>(state: &Arc<T>) -> usize {
+    Arc::as_ptr(state).addr()
+}
+
+impl Lines {
+    /// Puts `call` in line for `state`, unless that is a plain value.
+    pub fn join(&mut self, call: StepId, places: &mut Places, state: &Value, usage: Usage) {
+        // Returning a reference reads it.
+        let relays = usage.only_returns() && !matches!(state, Value::Ref(_));
+        let whole = if relays { Role::Relay } else { Role::User };
+        let mut enter = |line, role| self.enter(call, places, state, line, role);
+        match state {
+            Value::Ref(it) | Value::Variable(it) => enter((address(it), None), whole),
+            Value::Stack(it) => enter((address(it), None), whole),
+            Value::Array(it) => enter((address(it), None), whole),
+            Value::Queue(it) => {
+                for (end, uses) in [(End::Back, usage.enqueues), (End::Front, usage.dequeues)] {
+                    let role = match uses {
+                        0 if usage.accesses => Role::Observer,
+                        0 if usage.returns => Role::Relay,
+                        0 => continue,
+                        1 => Role::SingleUser,
+                        _ => Role::User,
+                    };
+                    enter((address(it), Some(end)), role);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn enter(&mut self, call: StepId, places: &mut Places, state: &Value, id: LineId, role: Role) {
+        let new = || Line { state: state.clone(), calls: VecDeque::new(), observers: Vec::new() };
+        let line = self.all.entry(id).or_insert_with(new);
+        match line.calls.binary_search(&call) {
+            Err(at) => {
+                line.calls.insert(at, call);
+                line.observers.extend((role == Role::Observer).then_some(call));
+                places.0.push((id, role));
+            }
+            // It has two handles to one state.
+            Ok(_) if role == Role::Relay => {}
+            Ok(_) => places.0.iter_mut().filter(|it| it.0 == id).for_each(|it| it.1 = Role::User),
+        }
+    }
+
+    /// Whether no earlier call holds `call` up.
+    pub fn is_turn_of(&self, call: StepId, places: &Places) -> bool {
+        places.0.iter().all(|(id, role)| {
+            let line = &self.all[id];
+            let is_blocked = || match (&line.state, id.1) {
+                (Value::Queue(queue), Some(end)) => queue.is_blocked(end),
+                _ => false,
+            };
+            line.calls.front() == Some(&call)
+                || *role == Role::Relay
+                || (*role == Role::Observer && is_blocked())
+        })
+    }
+
+    /// `call` waits at `end` of `queue`, so it lets later calls use the other end. If this was its one
+    /// use of `end`, the queue's own order of waiters takes over there too.
+    pub fn note_blocked(
+        &mut self,
+        call: StepId,
+        places: &mut Places,
+        queue: &Arc<Queue>,
+        end: End,
+    ) {
+        let blocked = (address(queue), Some(end));
+        places.0.retain(|&mut (id, role)| {
+            let stays = id.0 != blocked.0 || (id == blocked && role == Role::User);
+            if !stays {
+                self.remove(call, id);
+            }
+            stays
+        });
+        self.woken.extend(self.all.get(&blocked).into_iter().flat_map(|line| &line.observers));
+    }
+
+    pub fn leave(&mut self, call: StepId, places: Places) {
+        places.0.into_iter().for_each(|(id, _)| self.remove(call, id));
+    }
+
+    fn remove(&mut self, call: StepId, id: LineId) {
+        let Some(line) = self.all.get_mut(&id) else { return };
+        let Ok(at) = line.calls.binary_search(&call) else { return };
+        line.calls.remove(at);
+        line.observers.retain(|&it| it != call);
+        match line.calls.front() {
+            None => _ = self.all.remove(&id),
+            Some(&next) => self.woken.extend((at == 0).then_some(next)),
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! What a program does with each variable or queue that it is given or names. The order of eager
+//! calls follows from this.
+
+use foldhash::HashSet;
+use tensorlane_graph::{Node, Role, ops};
+
+/// A node's part in the use of a handle.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Touch {
+    /// It gives a handle to state that other programs can name too.
+    Names,
+    /// It passes its input on.
+    Forwards,
+    /// The same, beside an output that is no handle.
+    Merges,
+    Returns,
+    Enqueues,
+    Dequeues,
+    Closes,
+    /// It calls a function, which may do anything.
+    Calls,
+    Other,
+}
+
+impl Touch {
+    pub fn of(node: &Node) -> Self {
+        match (node.role(), &*node.op) {
+            (Role::Merge, _) => Self::Merges,
+            (Role::Switch | Role::Enter | Role::Exit | Role::Next, _) => Self::Forwards,
+            (_, "Identity" | "RefIdentity") => Self::Forwards,
+            (_, "FIFOQueueV2" | "VarHandleOp" | "Variable" | "VariableV2")
+                if node.attrs.get_or("shared_name", "") != Ok(ops::ANONYMOUS) =>
+            {
+                Self::Names
+            }
+            (_, ops::RETVAL) => Self::Returns,
+            (_, ops::CALL) => Self::Calls,
+            (_, "QueueEnqueueV2" | "QueueEnqueueManyV2") => Self::Enqueues,
+            (_, "QueueDequeueV2" | "QueueDequeueManyV2" | "QueueDequeueUpToV2") => Self::Dequeues,
+            // One that cancels enqueues must be able to pass them.
+            (_, "QueueCloseV2") if node.attrs.get("cancel_pending_enqueues") != Ok(true) => {
+                Self::Closes
+            }
+            _ => Self::Other,
+        }
+    }
+}
+
+/// All that a program does with one handle.
+#[derive(Clone, Copy, Default)]
+pub struct Usage {
+    /// How many times at most, or `usize::MAX` if a loop or a call may repeat it. Closing counts.
+    pub enqueues: usize,
+    pub dequeues: usize,
+    /// Whether it does anything else: asks a queue's size, closes it, or reads or writes a variable.
+    pub accesses: bool,
+    /// Whether the handle may be among its results.
+    pub returns: bool,
+}
+
+impl Usage {
+    /// Follows the handle that `source` gives. `visit` gives a node's touch and its outputs' readers.
+    pub fn trace<I: Iterator<Item = usize>>(
+        source: usize,
+        has_loops: bool,
+        visit: impl Fn(usize) -> (Touch, I),
+    ) -> Self {
+        let runs = if has_loops { usize::MAX } else { 1 };
+        let mut usage = Self::default();
+        let mut seen = HashSet::default();
+        let mut next = Vec::from_iter(visit(source).1);
+        while let Some(node) = next.pop() {
+            if !seen.insert(node) {
+                continue;
+            }
+            let (touch, readers) = visit(node);
+            match touch {
+                Touch::Forwards | Touch::Merges => next.extend(readers),
+                Touch::Returns => usage.returns = true,
+                Touch::Enqueues => usage.enqueues = usage.enqueues.saturating_add(runs),
+                Touch::Dequeues => usage.dequeues = usage.dequeues.saturating_add(runs),
+                Touch::Closes => {
+                    usage.enqueues = usage.enqueues.saturating_add(runs);
+                    usage.accesses = true;
+                }
+                Touch::Calls => {
+                    usage.enqueues = usize::MAX;
+                    usage.dequeues = usize::MAX;
+                    usage.accesses = true;
+                }
+                Touch::Names | Touch::Other => usage.accesses = true,
+            }
+        }
+        usage
+    }
+
+    /// Whether it only hands the handle back, and so cannot tell what other calls have done.
+    pub fn only_returns(&self) -> bool {
+        self.returns && !self.accesses && self.enqueues == 0 && self.dequeues == 0
+    }
+}
