@@ -1,37 +1,44 @@
 //! A rank that hears arbitrary bytes on its links.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use tensorlane_base::{Settings, error};
+use tensorlane_base::{Report, Settings, error};
 
-use crate::frame::{Lodging, Member};
-use crate::handshake::Handshake;
-use crate::meeting::invitation::Invitation;
+use crate::frame::{Frame, Lodging, Member};
+use crate::handshake::{Handshake, Step};
+use crate::meeting::invitation::{Host, Invitation};
 use crate::meeting::pmi::field_of;
 use crate::membership::{Membership, Output};
 
 const SIZE: usize = 3;
+const ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 1);
 
 /// Reads `bytes` as a launcher's answer with an invitation, as a step of a handshake, and as a series of
-/// frames, each after a byte that says where it arrives and what happens next. Says whether they held a frame.
+/// frames, each after a byte that says where it arrives and what happens next. Says whether they are any of those.
 pub fn check_link(bytes: &[u8]) -> bool {
     let text = String::from_utf8_lossy(bytes);
-    let _ = Invitation::parse(field_of(&text, "value").unwrap_or(&text));
-    if let Ok(step) = postcard::from_bytes(bytes) {
+    let is_invitation = Invitation::parse(field_of(&text, "value").unwrap_or(&text)).is_ok();
+    let step = postcard::take_from_bytes::<Step>(bytes);
+    let is_step = step.as_ref().is_ok_and(|(_, rest)| rest.is_empty());
+    if let Ok((step, _)) = step {
         let mut listener = Handshake::Listening { ours: [0; 16] };
         assert!(listener.advance(&"a secret".into(), step, drop).is_err());
     }
-    (0..2).filter(|&rank| hear(rank, bytes)).count() > 0
+    let are_frames = (0..2).filter(|&rank| hear(rank, bytes)).count() > 0;
+    is_invitation || is_step || are_frames
 }
 
-fn hear(rank: usize, mut bytes: &[u8]) -> bool {
-    let address = SocketAddr::from(([127, 0, 0, 1], 1));
-    let me = (Member { address, incarnation: 1 }, Lodging::default());
-    let (mut it, len) =
-        (Membership::new(rank, SIZE, me, address, &Settings::default()), bytes.len());
+fn member(rank: usize) -> Membership {
+    let me = (Member { address: ADDRESS, incarnation: 1 }, Lodging::default());
+    let mut it = Membership::new(rank, SIZE, me, ADDRESS, &Settings::default());
     if it.seeks_root() {
         it.handle_root_found();
     }
+    it
+}
+
+fn hear(rank: usize, mut bytes: &[u8]) -> bool {
+    let mut it = member(rank);
     while let Ok(((what, frame), rest)) = postcard::take_from_bytes::<(u8, _)>(bytes) {
         let link = usize::from(what & 7);
         it.handle_frame(link, frame);
@@ -50,5 +57,59 @@ fn hear(rank: usize, mut bytes: &[u8]) -> bool {
         }
         bytes = rest;
     }
-    bytes.len() < len
+    bytes.is_empty()
+}
+
+/// The frames that `it` has to send, each with its link.
+fn sent(it: &mut Membership) -> Vec<(usize, Frame)> {
+    let frame = |output| if let Output::Send(link, it) = output { Some((link, it)) } else { None };
+    std::iter::from_fn(|| it.poll_output()).filter_map(frame).collect()
+}
+
+fn record(link: usize, frame: &Frame) -> Vec<u8> {
+    postcard::to_stdvec(&(link as u8, frame)).unwrap()
+}
+
+/// An invitation; the steps of a handshake; and what ranks 0 and 1 hear as a job forms, with each
+/// frame that may follow.
+pub fn link_seeds() -> Vec<Vec<u8>> {
+    let addresses = vec![ADDRESS.ip(), Ipv6Addr::LOCALHOST.into()];
+    let invitation = Invitation::new(&Host::examine().unwrap(), addresses, ADDRESS).unwrap().emit();
+    let mut seeds =
+        vec![format!("cmd=get_result rc=0 value={invitation}").into(), invitation.into()];
+
+    // Under another secret than the check's, which must refuse them.
+    let mut ends = [Handshake::Calling { ours: [1; 16] }, Handshake::Listening { ours: [2; 16] }];
+    let mut next = Some(Step::Challenge([2; 16]));
+    while let Some(step) = next.take() {
+        seeds.push(postcard::to_stdvec(&step).unwrap());
+        ends[0].advance(&"another".into(), step, |reply| next = Some(reply)).unwrap();
+        ends.reverse();
+    }
+
+    // The links that a rank accepts are numbered from the job's size.
+    let mut root = member(0);
+    let mut to_root = Vec::new();
+    for rank in 1..SIZE {
+        for (_, frame) in sent(&mut member(rank)) {
+            to_root.extend(record(SIZE + rank, &frame));
+            root.handle_frame(SIZE + rank, frame);
+        }
+    }
+    let answers = sent(&mut root).into_iter().filter(|(link, _)| *link == SIZE + 1);
+    let to_first = Vec::from_iter(answers.flat_map(|(_, frame)| record(0, &frame)));
+    assert!(!to_first.is_empty(), "the job did not form");
+    for frame in [
+        Frame::Heartbeat,
+        Frame::Overdue,
+        Frame::Message(b"a signal".into()),
+        Frame::Farewell(None),
+        Frame::Farewell(Some(Report::from(&error!(Aborted, "it gave up")))),
+    ] {
+        seeds.push([&to_root[..], &record(SIZE + 1, &frame)].concat());
+        seeds.push([&to_first[..], &record(0, &frame)].concat());
+    }
+    let hello = Frame::Hello { rank: 2, your_incarnation: 1 };
+    seeds.push([to_first, record(SIZE, &hello)].concat());
+    seeds
 }

@@ -50,6 +50,15 @@ impl Table {
         &mut cast_slice_mut(&mut self.words)[member * self.stride..][..Signature::LEN + len]
     }
 
+    /// Keeps the message of `member`, who is `rank` and owes a payload of `len`.
+    #[inline(always)]
+    pub fn store(&mut self, member: usize, len: usize, rank: Rank, message: &[u8]) -> Result<()> {
+        let row = self.row(member, len);
+        ensure!(row.len() == message.len(), Internal, "rank {rank}'s message has the wrong length");
+        row.copy_from_slice(message);
+        Ok(())
+    }
+
     #[inline]
     pub fn payload(&self, member: usize, len: usize) -> &[u8] {
         &cast_slice(&self.words)[member * self.stride + Signature::LEN..][..len]
@@ -90,10 +99,7 @@ pub fn fill(
     let (layout, me) = (wire.layout, wire.layout.me);
     hear(wire, &mut Awaited::from_slice(&layout.others), ours, false, |rank, message| {
         let member = layout.ranks.iter().position(|&it| it == rank).unwrap_or(me);
-        let row = table.row(member, if gives(member) { len } else { 0 });
-        ensure!(row.len() == message.len(), Internal, "rank {rank}'s message has the wrong length");
-        row.copy_from_slice(message);
-        Ok(())
+        table.store(member, if gives(member) { len } else { 0 }, rank, message)
     })
 }
 
@@ -150,21 +156,40 @@ pub fn relay(
         for sender in senders {
             let head = heads.remove(&wire.layout.ranks[sender]).unwrap_or_default();
             let members = carried(sender, before(me, sender));
-            let (body, mut at) = match members.clone().map(&len).sum() {
+            let (body, start) = match members.clone().map(&len).sum() {
                 total if total <= INLINE => (head, Signature::LEN),
                 total => (wire.receive(sender, total)?, 0),
             };
-            for member in members {
-                let short = || {
-                    error!(Internal, "rank {}'s message is cut short", wire.layout.ranks[sender])
-                };
-                payloads[member] = body.slice(at..at + len(member)).ok_or_else(short)?;
-                at += len(member);
-            }
+            let parts = members.map(|member| (member, len(member)));
+            split((wire.layout.ranks[sender], &body), start, parts, &mut payloads)?;
         }
         known *= RADIX;
     }
     Ok(payloads)
+}
+
+/// Cuts a rank's message, from byte `at` on, into the payloads of some members, each with its length.
+pub fn split(
+    (rank, body): (Rank, &Buffer),
+    mut at: usize,
+    parts: impl Iterator<Item = (usize, usize)>,
+    payloads: &mut [Buffer],
+) -> Result<()> {
+    let wrong = || error!(Internal, "rank {rank}'s message has the wrong length");
+    for (member, len) in parts {
+        payloads[member] = body.slice(at..at + len).ok_or_else(wrong)?;
+        at += len;
+    }
+    if at == body.len() { Ok(()) } else { Err(wrong()) }
+}
+
+/// Fails unless the `message` of `rank` opens the same call as ours.
+#[inline(always)]
+pub fn agree((me, ours): (Rank, Signature), rank: Rank, message: &[u8]) -> Result<()> {
+    match Signature(message.first_chunk().copied().unwrap_or([u8::MAX; Signature::LEN])) {
+        theirs if theirs == ours => Ok(()),
+        theirs => Err(mismatch((me, ours), (rank, theirs))),
+    }
 }
 
 /// Shows `take` the message of each of `awaited` whose call is the same as ours.
@@ -180,11 +205,9 @@ fn hear(
         wire.key(wire.layout.me),
         awaited,
         wire.wait,
-        |rank, message| match Signature(
-            message.first_chunk().copied().unwrap_or([u8::MAX; Signature::LEN]),
-        ) {
-            theirs if theirs == ours => take(rank, message),
-            theirs => Err(mismatch((wire.endpoint.rank(), ours), (rank, theirs))),
+        |rank, message| {
+            agree((wire.endpoint.rank(), ours), rank, message)?;
+            take(rank, message)
         },
     );
     heard.map_err(|error| name_the_late(error, awaited.to_vec(), relays))
@@ -212,11 +235,4 @@ fn mismatch((me, ours): (Rank, Signature), (other, theirs): (Rank, Signature)) -
         format!("rank {me} called {ours}, but rank {other} called {theirs}")
     };
     Error::new(ErrorKind::InvalidArgument, why)
-}
-
-/// Reads `bytes` as two members' signatures, and words their mismatch. Says whether there were two.
-#[cfg(feature = "fuzz")]
-pub fn check(bytes: &[u8]) -> bool {
-    let [ours, theirs, ..] = *bytes.as_chunks().0 else { return false };
-    mismatch((0, Signature(ours)), (1, Signature(theirs))).to_string().contains("rank 1")
 }

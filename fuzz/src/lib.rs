@@ -6,13 +6,16 @@
 mod files;
 mod graphs;
 
+use tensorlane_rendezvous_rdma as rendezvous;
+use tensorlane_verbs as verbs;
+
 /// Something to fuzz.
 pub struct Target {
     /// As `FUZZ_TARGET` gives it.
     pub name: &'static str,
     /// Says whether the bytes were accepted.
     pub check: fn(&[u8]) -> bool,
-    /// Inputs to start from. Short messages need none.
+    /// Inputs to start from: what the real encoders give, or files in the repository.
     pub seeds: fn() -> Vec<Vec<u8>>,
 }
 
@@ -26,18 +29,22 @@ const fn target(
 
 /// All of them.
 pub static TARGETS: &[Target] = &[
-    target("packet", tensorlane_verbs::roce::check_packet, Vec::new),
-    target("frame", |bytes| tensorlane_verbs::tcp::check_frames(bytes) > 0, Vec::new),
-    target("address", tensorlane_verbs::check_address, Vec::new),
-    target("control", tensorlane_verbs::check_control, Vec::new),
-    target("shm", tensorlane_verbs::check_shm, Vec::new),
-    target("link", tensorlane_cluster::check_link, Vec::new),
-    target("offer", tensorlane_rendezvous_rdma::check_offer, Vec::new),
-    target("machine", tensorlane_rendezvous_rdma::check_machine, Vec::new),
-    target("manifest", tensorlane_rendezvous_rdma::check_manifest, Vec::new),
-    target("opening", tensorlane_collective::check_opening, Vec::new),
-    target("order", tensorlane_worker::check_message, Vec::new),
-    target("request", tensorlane_master::grpc::check_request, Vec::new),
+    target("packet", verbs::roce::check_packet, verbs::packet_seeds),
+    target("frame", |bytes| verbs::tcp::check_frames(bytes) > 0, verbs::frame_seeds),
+    target("address", verbs::check_address, verbs::address_seeds),
+    target("control", verbs::check_control, verbs::control_seeds),
+    target("shm", verbs::check_shm, verbs::shm_seeds),
+    target("link", tensorlane_cluster::check_link, tensorlane_cluster::link_seeds),
+    target("offer", rendezvous::check_offer, rendezvous::offer_seeds),
+    target("machine", rendezvous::check_machine, rendezvous::machine_seeds),
+    target("manifest", rendezvous::check_manifest, rendezvous::manifest_seeds),
+    target("opening", tensorlane_collective::check_opening, tensorlane_collective::opening_seeds),
+    target("order", tensorlane_worker::check_message, tensorlane_worker::message_seeds),
+    target(
+        "request",
+        tensorlane_master::grpc::check_request,
+        tensorlane_master::grpc::request_seeds,
+    ),
     target("step", graphs::step, graphs::seeds),
     target("model", files::model, files::models),
     target("checkpoint", files::checkpoint, files::checkpoints),
@@ -50,24 +57,44 @@ mod tests {
 
     use super::*;
 
-    /// A few mutations of each seed keep the targets working between runs of the fuzzer.
+    /// Their seeds include cases that TensorFlow rejects too.
+    const WITH_BAD_SEEDS: [&str; 1] = ["step"];
+
     #[test]
-    fn most_seeds_are_accepted_and_no_damage_causes_a_panic() {
-        let mut rng = Rng::with_seed(0);
+    fn every_target_has_seeds_that_its_parser_accepts() {
         for Target { name, check, seeds } in TARGETS {
             let mut seeds = seeds();
-            rng.shuffle(&mut seeds);
-            seeds.truncate(100);
-            let accepted = seeds.iter().filter(|seed| check(seed)).count();
-            assert!(2 * accepted >= seeds.len(), "{name} accepts {accepted} of {}", seeds.len());
-            for _ in 0..300 {
-                let mut bytes = rng.choice(&seeds).cloned().unwrap_or(vec![0; rng.usize(1..100)]);
+            assert!(seeds.len() >= 3, "{name} has {} seeds", seeds.len());
+            if WITH_BAD_SEEDS.contains(name) {
+                Rng::with_seed(0).shuffle(&mut seeds);
+                let accepted = seeds[..100].iter().filter(|seed| check(seed)).count();
+                assert!(accepted > 50, "{name} accepts {accepted} of 100 seeds");
+            } else {
+                let refused = Vec::from_iter(seeds.iter().filter(|seed| !check(seed)));
+                assert!(refused.is_empty(), "{name} refuses {refused:x?}");
+            }
+        }
+    }
+
+    /// A few mutations keep the targets working between runs of the fuzzer.
+    #[test]
+    fn damage_is_noticed_and_causes_no_panic() {
+        for Target { name, check, seeds } in TARGETS {
+            let seeds = seeds();
+            let mut rng = Rng::with_seed(0);
+            let mut is_refused = |_: &usize| {
+                let mut bytes = seeds[rng.usize(..seeds.len())].clone();
                 for _ in 0..rng.usize(1..8) {
                     let at = rng.usize(..bytes.len());
                     bytes[at] = rng.u8(..) >> rng.u8(..8);
                 }
-                check(&bytes);
-            }
+                if rng.u8(..4) == 0 {
+                    bytes.truncate(rng.usize(..bytes.len()));
+                }
+                !check(&bytes)
+            };
+            let refused = (0..300).filter(&mut is_refused).count();
+            assert!(refused >= 10, "{name} refuses only {refused} of 300 damaged inputs");
         }
     }
 }

@@ -24,7 +24,7 @@ pub struct Crossing {
 
 /// A variant is its parts in a row, each before those that it holds.
 #[derive(Serialize, Deserialize)]
-enum Part<'a> {
+pub enum Part<'a> {
     Unset,
     Tensor(i32, Vec<usize>, #[serde(serialize_with = "as_bytes")] &'a [u8]),
     List { dtype: i32, shape: Option<Vec<Option<usize>>>, most: usize, len: usize },
@@ -79,9 +79,13 @@ impl Crossing {
         if self.code != Some(TypeCode::VARIANT) {
             return Ok(tensor.into());
         }
-        let parts = postcard::from_bytes::<Vec<_>>(tensor.as_slice()?).map_err(|_| malformed())?;
-        build(&mut parts.into_iter(), 0, memory)
+        unpack_variant(&tensor, memory)
     }
+}
+
+pub fn unpack_variant(tensor: &Tensor, memory: &dyn Allocator) -> Result<Value> {
+    let parts = postcard::from_bytes::<Vec<_>>(tensor.as_slice()?).map_err(|_| malformed())?;
+    build(&mut parts.into_iter(), 0, memory)
 }
 
 /// Sends a value that is not dead.
@@ -102,7 +106,7 @@ fn malformed() -> tensorlane_base::Error {
     error!(Internal, "a list or an optional arrived malformed")
 }
 
-fn flatten<'a>(value: &'a Value, parts: &mut Vec<Part<'a>>) -> Result<()> {
+pub fn flatten<'a>(value: &'a Value, parts: &mut Vec<Part<'a>>) -> Result<()> {
     let (part, inner) = match value {
         Value::Dead => (Part::Unset, &[][..]),
         Value::Tensor(it) => {
@@ -148,14 +152,4 @@ fn build(
         }
         Part::Optional(len) => Optional::of(len.map(inner).transpose()?)?,
     })
-}
-
-/// Reads `bytes` as an order and as a variant, and says whether they are either.
-#[cfg(feature = "fuzz")]
-pub fn check(bytes: &[u8]) -> bool {
-    let message = Tensor::from_slice([bytes.len()], bytes).expect("the shape fits");
-    let code = Some(TypeCode::VARIANT);
-    let edge = Crossing { peer: MASTER, edge: 0, name: String::new(), is_on_gpu: false, code };
-    protocol::parse::<protocol::Order<'_>>(MASTER, &message).is_ok()
-        | edge.unpack(message.clone(), &tensorlane_tensor::Heap).is_ok()
 }

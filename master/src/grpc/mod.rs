@@ -7,6 +7,8 @@
 mod access;
 mod client;
 mod connection;
+#[cfg(feature = "fuzz")]
+mod fuzz;
 mod listener;
 mod service;
 mod sessions;
@@ -26,11 +28,11 @@ use tensorlane_base::{Context, Result, ensure};
 use tensorlane_os::Private;
 
 use self::access::Gate;
+#[cfg(feature = "fuzz")]
+pub use self::fuzz::{check as check_request, seeds as request_seeds};
 pub use self::listener::Listener;
 use self::service::Service;
 use self::threads::Threads;
-#[cfg(feature = "fuzz")]
-pub use self::wire::check as check_request;
 use crate::{Master, Placement};
 
 /// Where and how to serve TensorFlow clients.

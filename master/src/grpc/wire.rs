@@ -172,20 +172,6 @@ impl Reply {
     }
 }
 
-/// Reads `bytes` as a timeout, as a request that comes in pieces, and as the messages that hold
-/// most. Says whether they are any of those messages.
-#[cfg(feature = "fuzz")]
-pub fn check(bytes: &[u8]) -> bool {
-    parse_timeout(&String::from_utf8_lossy(bytes));
-    let (mut inbound, whole) = (Inbound::Empty, Bytes::copy_from_slice(bytes));
-    let added = bytes.chunks(3).try_for_each(|piece| inbound.add(Bytes::copy_from_slice(piece)));
-    assert!(added.and(inbound.finish()).ok().is_none_or(|it| it == bytes[PREFIX..]));
-    decode::<proto::CreateSessionRequest>(whole.clone()).is_ok()
-        | decode::<proto::RunStepRequest>(whole.clone()).is_ok()
-        | decode::<proto::MakeCallableRequest>(whole.clone()).is_ok()
-        | decode::<proto::RunCallableRequest>(whole).is_ok()
-}
-
 #[cfg(test)]
 mod tests {
     use tensorlane_base::ErrorKind::*;

@@ -4,8 +4,11 @@ use std::sync::Arc;
 
 use tensorlane_tensor::BufferMut;
 
+use super::address::{Address, Fabric};
+use super::device::RemoteKey;
 use super::double::{Destination, connected};
-use crate::{MAX_MESSAGE, Provider, Read, Region, Segment, Span};
+use super::messages::{Control, Kind, Window};
+use crate::{MAX_MESSAGE, Proofs, Provider, Read, Region, Segment, Span};
 
 /// `bytes` are frames, each followed by a span to read. Says whether the connection took them all.
 pub fn check(mut bytes: &[u8]) -> bool {
@@ -26,5 +29,38 @@ pub fn check(mut bytes: &[u8]) -> bool {
         // Each region takes a descriptor.
         bytes = if provider.hardware.regions.len() < 16 { rest } else { &[] };
     }
-    true
+    bytes.is_empty()
+}
+
+/// Regions that are exposed, read and retired, between messages.
+pub fn seeds() -> Vec<Vec<u8>> {
+    let frame = |kind: Kind, body: &[u8], (region, offset, len): (u64, usize, usize)| {
+        let immediate = (kind as u32) << 8;
+        postcard::to_stdvec(&(immediate, body, (region, offset, len))).unwrap()
+    };
+    let control =
+        |it: Control, span| frame(Kind::Control, &postcard::to_stdvec(&it).unwrap(), span);
+    let window = Window { len: 1 << 20, keys: vec![RemoteKey { address: 1 << 40, rkey: 5 }] };
+    let frames = [
+        control(Control::Expose(3, window), (3, 0, 4096)),
+        frame(Kind::Message, b"an offer", (3, 64, 100)),
+        frame(Kind::Credits, &[], (3, (1 << 20) - 1, 1)),
+        control(Control::Retire(3), (3, 0, 8)),
+    ];
+    (1..=frames.len()).map(|count| frames[..count].concat()).collect()
+}
+
+/// A provider's own address, with a rail on each kind of fabric in turn, and then on all.
+pub fn address_seeds() -> Vec<Vec<u8>> {
+    let opened = connected(false).open(2, Proofs { ours: [1; 32], theirs: [2; 32] });
+    let Address { proof, ends } = Address::parse(&opened.unwrap()).unwrap();
+    let infiniband = Fabric::InfiniBand { lid: 7, needs_grh: true, name: 9 };
+    let fabrics = [infiniband, Fabric::RoceV1, Fabric::RoceV2, Fabric::SoftRoce { port: 5000 }];
+    let rails = fabrics.map(|fabric| {
+        let mut end = ends[0];
+        end.path.fabric = fabric;
+        end
+    });
+    let lists = rails.chunks(1).chain([&rails[..]]);
+    lists.map(|ends| Address { proof, ends: ends.into() }.emit()).collect()
 }

@@ -1,20 +1,27 @@
 //! A neighbour whose socket and ring hold anything at all.
 
+use std::fs::File;
+use std::io::Read;
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketType};
 
 use super::ring::{Rings, words};
-use super::socket::Note;
+use super::socket::{Note, Socket};
 use crate::MAX_MESSAGE;
 
 const LINES: usize = 128;
 
+fn memory(bytes: &[u8]) -> Vec<AtomicU64> {
+    let given = bytes.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word));
+    given.chain(std::iter::repeat(0)).take(words(LINES)).map(AtomicU64::new).collect()
+}
+
 /// Reads `bytes` as a packet and as the memory of a ring. Says whether they held a note or a message.
 pub fn check(bytes: &[u8]) -> bool {
     let is_note = (0..3).any(|fds| Note::parse(bytes, 0..fds).is_some());
-    let memory = |bytes: &[u8]| {
-        let given = bytes.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word));
-        Vec::from_iter(given.chain(std::iter::repeat(0)).take(words(LINES)).map(AtomicU64::new))
-    };
     let mut rings = Rings::<_, LINES>::new(memory(&[]), memory(bytes));
     let (message, mut count) = (&mut [0; MAX_MESSAGE], 0);
     while let Ok(Some((len, _))) = rings.receive(message) {
@@ -23,4 +30,40 @@ pub fn check(bytes: &[u8]) -> bool {
         let _ = rings.send(&message[..len]);
     }
     is_note || count > 0
+}
+
+/// Each kind of note, as it comes out of a socket.
+fn notes() -> [Vec<u8>; 3] {
+    let listener = net::socket(AddressFamily::UNIX, SocketType::SEQPACKET, None).unwrap();
+    let name = format!("tensorlane-fuzz-{}-{}", std::process::id(), listener.as_raw_fd());
+    net::bind(&listener, &SocketAddrUnix::new_abstract_name(name.as_bytes()).unwrap()).unwrap();
+    net::listen(&listener, 1).unwrap();
+    let sender = Socket::dial(name.as_bytes()).unwrap();
+    let mut receiver = File::from(net::accept(&listener).unwrap());
+    let fd = listener.as_fd();
+    let notes = [
+        Note::Hello { proof: [3; 32], ring: fd, bell: fd },
+        Note::Expose { region: 4, memory: fd },
+        Note::Retire { region: 4 },
+    ];
+    notes.map(|note| {
+        assert!(sender.send(note).unwrap());
+        let mut packet = [0; 64];
+        let len = receiver.read(&mut packet).unwrap();
+        packet[..len].into()
+    })
+}
+
+/// Each kind of note, and rings in which messages of a few lengths have been sent.
+pub fn seeds() -> Vec<Vec<u8>> {
+    let ring = |lengths: &[usize]| {
+        let ours = memory(&[]);
+        let theirs = memory(&[]);
+        let mut rings = Rings::<_, LINES>::new(&ours[..], &theirs[..]);
+        assert!(lengths.iter().all(|&len| rings.send(&vec![0x5a; len]).is_some()));
+        let used = ours.iter().rposition(|word| word.load(Relaxed) != 0).map_or(0, |at| at + 1);
+        ours[..used].iter().flat_map(|word| word.load(Relaxed).to_le_bytes()).collect()
+    };
+    let rings = [&[8][..], &[0, 56, 57], &[MAX_MESSAGE]].map(ring);
+    notes().into_iter().chain(rings).collect()
 }

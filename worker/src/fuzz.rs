@@ -1,0 +1,98 @@
+//! What a master and its workers take from each other.
+
+use serde::Serialize;
+use tensorlane_base::{Report, error};
+use tensorlane_debugger::DebugOp;
+use tensorlane_graph::{PartialShape, TypeCode};
+use tensorlane_rendezvous_rdma::StepId;
+use tensorlane_tensor::{DType, Heap, Tensor};
+
+use crate::crossing::{flatten, unpack_variant};
+use crate::protocol::{
+    self, Arrival, Call, Findings, Gift, Issue, MASTER, Order, Outcome, Probe, Seat, Source, Tap,
+};
+use crate::state::{List, Optional};
+use crate::value::Value;
+
+const ORDER: u8 = 0;
+const OUTCOME: u8 = 1;
+const FINDINGS: u8 = 2;
+const VARIANT: u8 = 3;
+
+/// `bytes` are a kind of message and the message. Says whether it is one of that kind.
+pub fn check(bytes: &[u8]) -> bool {
+    let Some((kind, bytes)) = bytes.split_first() else { return false };
+    let message = Tensor::from_slice([bytes.len()], bytes).expect("the shape fits");
+    match kind % 4 {
+        ORDER => protocol::parse::<Order<'_>>(MASTER, &message).is_ok(),
+        OUTCOME => protocol::parse::<Outcome>(1, &message).is_ok(),
+        FINDINGS => protocol::parse::<Option<Findings>>(1, &message).is_ok(),
+        _ => unpack_variant(&message, &Heap).is_ok(),
+    }
+}
+
+fn seed(kind: u8, message: &impl Serialize) -> Vec<u8> {
+    postcard::to_extend(message, vec![kind]).expect("our messages serialise")
+}
+
+fn step_id(number: u8) -> StepId {
+    postcard::from_bytes(&[number]).expect("an id is a number")
+}
+
+/// Each order, each answer, and nested variants.
+pub fn seeds() -> Vec<Vec<u8>> {
+    let step = step_id(9);
+    let issue = || Issue { step, open: vec![step_id(4), step_id(7)] };
+    let seat = Seat { session: 1, is_isolated: false, job: "worker".into(), place: 1 };
+    let tap = Tap { node: 2, slot: 0, op: DebugOp::NanCount, is_gated: true };
+    let probe = Probe { trace: true, check_numerics: true, taps: vec![tap] };
+    let orders = [
+        Order::Register {
+            issue: issue(),
+            program: 2,
+            seat,
+            incarnation: u64::MAX,
+            slack: vec![0, 500],
+            graph: b"\n\x09\n\x01a\x12\x04NoOp",
+        },
+        Order::Run { issue: issue(), program: 2, probe: None },
+        Order::Run { issue: issue(), program: 2, probe: Some(probe.into()) },
+        Order::Call(Call {
+            step,
+            program: 2,
+            ledger: step_id(1),
+            sources: vec![Source::Held((step_id(7), 0)), Source::From(2)],
+            others: vec![2],
+            origin: ("src/main.rs", 41),
+        }),
+        Order::Give((step, 0), Gift { peer: 2, step, place: 1 }),
+        Order::Drop(vec![(step, 0), (step, 1)]),
+        Order::Retire(issue()),
+        Order::Clock(issue()),
+        Order::Release(2),
+        Order::Close(1),
+        Order::Reset(vec!["worker".into()]),
+        Order::Stop,
+    ];
+    let mut seeds = Vec::from_iter(orders.iter().map(|order| seed(ORDER, order)));
+
+    let failure = Report::from(&error!(OutOfRange, "the queue is closed").caused_by(1));
+    for shapes in [Ok(vec![vec![], vec![2, 300]]), Err(failure)] {
+        seeds.push(seed(OUTCOME, &Outcome { step, shapes }));
+    }
+    let arrivals = vec![Arrival { edge: 0, bytes: 4096, transport: "shm".into() }];
+    seeds.push(seed(FINDINGS, &Some(Findings { arrivals, ..Findings::default() })));
+
+    let mut list = List::new(TypeCode::from(DType::I32), PartialShape::default());
+    for item in [Value::scalar(1), Value::Dead] {
+        list.push(item).expect("the list has room");
+    }
+    let list = Value::List(list.into());
+    let optionals = [None, Some(vec![list.clone(), Value::scalar(0.5f32)])].map(Optional::of);
+    for value in optionals.into_iter().flatten().chain([list]) {
+        let mut parts = Vec::new();
+        flatten(&value, &mut parts).expect("it holds no handle");
+        seeds.push(seed(VARIANT, &parts));
+    }
+    seeds
+}
