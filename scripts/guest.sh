@@ -138,12 +138,13 @@ done
 } >"$root/main"
 (cd "$root" && find . | cpio -o -H newc -R 0:0 --quiet) >"$work/initrd"
 
+# On a busy host the timer's ticks come late, and without no_timer_check the kernel panics at boot.
 # QEMU ends with this script, even if that is killed.
 setpriv --pdeathsig TERM timeout --foreground "$limit" \
   qemu-system-x86_64 -accel tcg,thread=multi -machine q35 -cpu max \
   -smp 2,sockets=2 -m 2G -nodefaults -display none -no-reboot -serial stdio -serial "file:$work/status" \
   "${flags[@]}" -kernel "$kernel/boot/vmlinuz-$version" -initrd "$work/initrd" \
-  -append "console=ttyS0 quiet loglevel=3 panic=-1 mitigations=off" \
+  -append "console=ttyS0 quiet loglevel=3 panic=-1 mitigations=off no_timer_check" \
   -fsdev local,id=host,path=/,security_model=none,readonly=on,multidevs=remap \
   -device virtio-9p-pci,fsdev=host,mount_tag=host </dev/null | sed -u 's/\r$//' ||
   fail "QEMU failed, or the guest ran for over $limit s"
