@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::{fmt, thread};
 
-use tensorlane_base::{Context, Promise, error};
+use tensorlane_base::{Promise, error};
 #[cfg(feature = "grpc")]
 use tensorlane_master::grpc::{Front, ListenOptions};
 use tensorlane_master::{Jobs, Master};
@@ -76,7 +76,7 @@ impl Server {
                 ending.keep(|| outcome);
             };
             let thread = thread::Builder::new().name("tensorlane-worker".into());
-            thread.spawn(work).context(|| "cannot start a thread")?;
+            thread.spawn(work).map_err(tensorlane_base::no_thread)?;
             None
         };
         Ok(Self(Arc::new(Shared {

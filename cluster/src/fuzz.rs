@@ -29,7 +29,7 @@ pub fn check_link(bytes: &[u8]) -> bool {
 }
 
 fn member(rank: usize) -> Membership {
-    let me = (Member { address: ADDRESS, incarnation: 1 }, Lodging::default());
+    let me = (Member { address: ADDRESS, ipv6: None, incarnation: 1 }, Lodging::default());
     let mut it = Membership::new(rank, SIZE, me, ADDRESS, &Settings::default());
     if it.seeks_root() {
         it.handle_root_found();

@@ -19,7 +19,7 @@ mod seeker;
 pub use cluster::Cluster;
 pub use frame::Lodging;
 #[cfg(feature = "fuzz")]
-pub use fuzz::check_link;
+pub use fuzz::{check_link, link_seeds};
 pub use meeting::invitation::new_secret;
 pub use meeting::listeners::listen_for_program as listen;
 pub use membership::Event;

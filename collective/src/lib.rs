@@ -8,6 +8,8 @@
 
 mod arithmetic;
 mod call;
+#[cfg(feature = "fuzz")]
+mod fuzz;
 mod gpu;
 mod group;
 mod layout;
@@ -18,9 +20,9 @@ mod session;
 mod whole;
 
 pub use call::{Call, Kind, Reduce};
+#[cfg(feature = "fuzz")]
+pub use fuzz::{check as check_opening, seeds as opening_seeds};
 pub use gpu::gpu_programs;
 pub use group::{Group, Groups};
 pub use layout::digest;
-#[cfg(feature = "fuzz")]
-pub use opening::check as check_opening;
 pub use queue::Started;

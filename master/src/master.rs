@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 
 use parking_lot::Mutex;
-use tensorlane_base::{Context, Error, ErrorKind, Rank, Result, Wait, ensure};
+use tensorlane_base::{Error, ErrorKind, Rank, Result, Wait, ensure};
 use tensorlane_debugger::{Allowance, Folder, Sink};
 use tensorlane_formats::proto::GraphDef;
 use tensorlane_graph::{DeviceFilters, Site};
@@ -165,7 +165,7 @@ impl Master {
         let (mut thread, worker) = (self.0.own_server.lock(), self.0.worker.clone());
         if thread.is_none() {
             let new = thread::Builder::new().name("tensorlane-worker".into());
-            *thread = Some(new.spawn(|| serve_with(worker)).context(|| "cannot start a thread")?);
+            *thread = Some(new.spawn(|| serve_with(worker)).map_err(tensorlane_base::no_thread)?);
         }
         Ok(())
     }

@@ -13,15 +13,15 @@ mod part;
 mod resolver;
 mod wire;
 
-#[cfg(feature = "fuzz")]
-pub use endpoint::check_manifest;
 pub use endpoint::{
     Awaited, Backpressure, Delivery, Endpoint, GpuPath, Inbox, Landing, Lease, LocalGpu, Pending,
     Selection, SetLease, Take, Target, close_before_exit,
 };
+#[cfg(feature = "fuzz")]
+pub use endpoint::{check_manifest, manifest_seeds};
 pub use key::{Channel, Key, StepId};
 #[cfg(feature = "fuzz")]
-pub use machine::fuzz::check as check_machine;
+pub use machine::fuzz::{check as check_machine, offer_seeds, seeds as machine_seeds};
 pub use machine::{Receipt, Route};
 pub use part::Part;
 pub use resolver::Device;

@@ -33,12 +33,14 @@ impl Drop for Adopted {
     fn drop(&mut self) {
         // SAFETY: every buffer of these bytes has gone, and the pointer came from a box. The owner
         // may look at its elements as it drops, and a failed read may have left any bytes there.
-        unsafe {
+        let owner = unsafe {
             if self.holds_bools {
                 self.bytes.as_mut().iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
             }
-            drop(Box::from_raw(self.owner.as_ptr()));
-        }
+            Box::from_raw(self.owner.as_ptr())
+        };
+        // This may be any thread of the runtime's. A panic is printed, as any is, and goes no further.
+        tensorlane_base::contain(|| drop(owner));
     }
 }
 

@@ -27,3 +27,10 @@ pub use region::{DeviceMemory, Region};
 pub use shm::fuzz::check as check_shm;
 pub use shm::{Shm, copy_piece, copy_shared_piece};
 pub use tcp::Tcp;
+#[cfg(feature = "fuzz")]
+pub use {
+    rc::fuzz::{address_seeds, seeds as control_seeds},
+    roce::fuzz::seeds as packet_seeds,
+    shm::fuzz::seeds as shm_seeds,
+    tcp::fuzz::seeds as frame_seeds,
+};

@@ -7,7 +7,7 @@ use std::thread;
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use tensorlane_base::{Context, Result, ensure};
+use tensorlane_base::{Result, ensure};
 
 use crate::pool::Task;
 
@@ -49,7 +49,7 @@ impl Blocking {
                 "{MAX_THREADS} collective ops and GPU copies are under way on one worker"
             );
             let (all, builder) = (self.clone(), thread::Builder::new().name("tl-blocking".into()));
-            builder.spawn(move || all.run()).context(|| "cannot start a thread")?;
+            builder.spawn(move || all.run()).map_err(tensorlane_base::no_thread)?;
             state.threads += 1;
         }
         state.tasks.push_back(task);

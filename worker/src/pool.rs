@@ -5,7 +5,7 @@ use std::{iter, thread};
 
 use crossbeam_deque::{Injector, Steal, Stealer, Worker};
 use parking_lot::{Condvar, Mutex};
-use tensorlane_base::{Context, Result};
+use tensorlane_base::Result;
 
 /// Work for another thread. It is told that thread's queue, if it is one of the pool's.
 pub struct Task(pub Box<Work>);
@@ -69,7 +69,7 @@ impl Pool {
         self.stealers.get_or_init(|| queues.iter().map(Worker::stealer).collect());
         for queue in queues {
             let (pool, builder) = (self.clone(), thread::Builder::new().name("tl-pool".into()));
-            builder.spawn(move || pool.run(&queue)).context(|| "cannot start a thread")?;
+            builder.spawn(move || pool.run(&queue)).map_err(tensorlane_base::no_thread)?;
         }
         Ok(())
     }

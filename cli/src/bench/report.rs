@@ -88,7 +88,8 @@ pub fn print(rows: &[Row], json: bool) -> Result<()> {
 pub fn plot(rows: &[Row], path: &Path) -> Result<()> {
     let mut svg = String::new();
     draw(rows, &mut svg).map_err(|cause| error!(Internal, "cannot draw the plot: {cause}"))?;
-    std::fs::write(path, svg).context(|| format!("cannot write {}", path.display()))
+    tensorlane_formats::replace_file(path, [svg.as_bytes()])
+        .context(|| format!("cannot write {}", path.display()))
 }
 
 fn draw(rows: &[Row], svg: &mut String) -> Result<(), Box<dyn std::error::Error>> {

@@ -22,7 +22,7 @@ impl Writes {
             }
         };
         let thread = thread::Builder::new().name("tl-signals".into());
-        thread.spawn(wait).context(|| "cannot start a thread")?;
+        thread.spawn(wait).map_err(tensorlane_base::no_thread)?;
         Ok(Self(()))
     }
 }

@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use prost::bytes::Bytes;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
-use tensorlane_base::{Context, Error, Result, catching, complain, error};
+use tensorlane_base::{Error, Result, catching, complain, error};
 use tensorlane_os::{Bell, Origin, Private};
 
 use super::access::Gate;
@@ -110,7 +110,7 @@ impl Threads {
             });
             this.service.sessions.close_all();
         };
-        new_thread().spawn(keep).context(|| "cannot start a thread")
+        new_thread().spawn(keep).map_err(tensorlane_base::no_thread)
     }
 
     pub fn stop(&self) {
@@ -129,7 +129,7 @@ impl Threads {
         self.idle.fetch_add(1, SeqCst);
         new_thread().spawn_scoped(scope, || self.work(scope)).map(drop).map_err(|why| {
             self.idle.fetch_sub(1, SeqCst);
-            error!(ResourceExhausted, "cannot start a thread for one more call: {why}")
+            tensorlane_base::no_thread(why)
         })
     }
 

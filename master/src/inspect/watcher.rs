@@ -87,7 +87,7 @@ impl Watcher {
             (watcher.0.clone(), prepared.workers().clone(), asked.watches.clone());
         let work = Work { shared, endpoint, step, workers, taps, watches, sinks, sink_of };
         let thread = thread::Builder::new().name("tl-watcher".into());
-        thread.spawn(move || work.run_or_fail(run)).context(|| "cannot start a thread")?;
+        thread.spawn(move || work.run_or_fail(run)).map_err(tensorlane_base::no_thread)?;
         watcher.0.opened.wait(wait).map_err(|error| watcher.explain(error))?.clone()?;
         Ok(watcher)
     }

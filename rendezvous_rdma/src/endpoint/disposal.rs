@@ -1,13 +1,12 @@
 //! Dropping callers' buffers on a thread that does nothing else.
 //!
-//! That runs their code, which may block, panic, or drop the last handle on the world.
+//! That runs their code, which may block, or drop the last handle on the world.
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 use std::thread::{self, JoinHandle};
 
 use parking_lot::Mutex;
-use tensorlane_base::contain;
 use tensorlane_verbs::Region;
 
 /// Its thread starts with the first buffer.
@@ -24,7 +23,10 @@ impl Disposal {
         if thread.is_none() {
             let (sender, all) = mpsc::channel();
             let builder = thread::Builder::new().name("tl-drop".into());
-            *thread = builder.spawn(|| dispose_of(all)).ok().map(|handle| (sender, handle));
+            *thread = builder
+                .spawn(|| all.into_iter().for_each(drop))
+                .ok()
+                .map(|handle| (sender, handle));
         }
         if let Some((sender, _)) = &*thread {
             regions.drain(..).for_each(|region| drop(sender.send(region)));
@@ -40,10 +42,6 @@ impl Disposal {
                 let _ = handle.join();
             }
         }
-        dispose_of(last);
+        drop(last);
     }
-}
-
-fn dispose_of(regions: impl IntoIterator<Item = Arc<Region>>) {
-    regions.into_iter().for_each(|region| contain(|| drop(region)));
 }

@@ -43,7 +43,7 @@ pub use self::progress::Awaited;
 use self::progress::{Engine, Locked};
 pub use self::sets::SetLease;
 #[cfg(feature = "fuzz")]
-pub use self::sets::check as check_manifest;
+pub use self::sets::{check as check_manifest, seeds as manifest_seeds};
 pub use self::transfer::Take;
 use crate::key::{Channel, StepId};
 use crate::machine::{Goal, Route};

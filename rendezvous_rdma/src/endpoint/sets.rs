@@ -56,6 +56,25 @@ pub fn check(bytes: &[u8]) -> bool {
     postcard::from_bytes(bytes).is_ok_and(is_sound)
 }
 
+/// Manifests of no tensor, of one and of several.
+#[cfg(feature = "fuzz")]
+pub fn seeds() -> Vec<Vec<u8>> {
+    let entry = |&(name, dtype, dims, len): &(&'static str, DType, &[usize], usize)| Entry {
+        name,
+        dtype: dtype as i32,
+        dims: dims.into(),
+        span: (1, 4096, len),
+    };
+    let all: [(_, _, &[usize], _); 3] = [
+        ("w", DType::F32, &[2, 300], 2400),
+        ("step", DType::I64, &[], 8),
+        ("s", DType::String, &[1], 9),
+    ];
+    let manifest =
+        |count| Manifest { version: 7, entries: all[..count].iter().map(entry).collect() };
+    [0, 1, 3].map(|count| postcard::to_stdvec(&manifest(count)).expect("it serialises")).into()
+}
+
 /// A hold on one version of a set.
 pub struct SetLease {
     /// Which.

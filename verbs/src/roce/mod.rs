@@ -8,6 +8,8 @@ mod batch;
 mod capture;
 mod device;
 mod faults;
+#[cfg(feature = "fuzz")]
+pub(crate) mod fuzz;
 mod icrc;
 mod machine;
 mod memory;

@@ -5,6 +5,8 @@
 //! ever waits behind them. The kernel copies during each call, so closing the sockets is the fence.
 
 mod frame;
+#[cfg(feature = "fuzz")]
+pub(crate) mod fuzz;
 mod link;
 mod listener;
 mod reads;

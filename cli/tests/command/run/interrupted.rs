@@ -357,18 +357,24 @@ fn the_limit_on_file_size_is_an_error_with_its_figures() {
         unsafe { command.pre_exec(move || Ok(setrlimit(Resource::Fsize, limit)?)) };
         command
     };
-    let words = |name, need| [name, need, "RLIMIT_FSIZE", "67108864 bytes", "ulimit -f"];
+    let words = |name, need| [name, need, "the file size limit is", "ulimit -f"];
     scene.save(Save::Plain, 1);
     scene.set_graph(2, &[1 << 18], &saving(COPIES));
-    fails(&mut limited(""), &words("model.data", "needs 104857600 bytes"));
+    fails(&mut limited(""), &words("model.data", "is 64 MiB, and this needs a file of 100 MiB"));
 
     let copies = String::from_iter((0..COPIES).map(|it| identity(&format!("c{it}"), "'x'")));
     scene.set_graph(2, &[1 << 18], &(copies + &identity("done", "'x'")));
     let fetches = String::from_iter((0..COPIES).map(|it| format!("--fetch c{it} ")));
-    fails(&mut limited(&(fetches + "--out o.safetensors")), &words("o.safetensors", "needs 1059"));
+    fails(
+        &mut limited(&(fetches + "--out o.safetensors")),
+        &words("o.safetensors", "a file of 101 MiB"),
+    );
     assert_eq!((scene.restore(), scene.files()), (vec![1], Save::Plain.file_names()));
 
     let log = fs::File::options().create(true).append(true).open(scene.folder().join("log"));
     let log = log.and_then(|log| log.set_len(LIMIT - 1).map(|()| log)).unwrap();
-    fails(limited("").stdout(log), &words("standard output", "needs 671"));
+    fails(
+        limited("").stdout(log),
+        &words("standard output", "is 67108864 bytes, and this needs a file of 671"),
+    );
 }
