@@ -47,7 +47,10 @@ fn a_tensor_that_is_not_delivered_is_named_and_fails_the_exit() {
         let mut job =
             Job::of(2).with("ENDING", ending).hearing_errors().start(|world| match world.rank() {
                 0 => send_and_end(world),
-                _ => Ok(drop(fails(world.recv(0, "misspelt"), Unavailable, "has left"))),
+                _ => {
+                    fails(world.recv(0, "misspelt"), Unavailable, "has left");
+                    Ok(())
+                }
             });
         while !job.hear(0).contains("rank 0: a tensor was not delivered: 'x' to rank 1") {}
         assert_eq!(job.status(0), Some(1));
@@ -60,7 +63,10 @@ fn a_failing_program_waits_for_nobody() {
     for (ending, status) in [("exit 3", 3), ("error", 101), ("panic", 101)] {
         let mut job = Job::of(2).with("ENDING", ending).start(|world| match world.rank() {
             0 => send_and_end(world),
-            _ => Ok(pause()),
+            _ => {
+                pause();
+                Ok(())
+            }
         });
         assert_eq!(job.status(0), Some(status));
         job.expect(1, "paused");

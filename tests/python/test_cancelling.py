@@ -15,7 +15,12 @@ TRANSPORTS = ("shm", "tcp", "soft-roce")
 
 
 def destinations(world, size=SIZE):
-    return [None, np.empty(size, "uint8"), np.empty(2 * size, "uint8")[::2], world.empty(size, "uint8").numpy()]
+    return [
+        None,
+        np.empty(size, "uint8"),
+        np.empty(2 * size, "uint8")[::2],
+        world.empty(size, "uint8").numpy(),
+    ]
 
 
 def send_numbers(world, count, size=SIZE):

@@ -4,7 +4,7 @@ use std::{fs, thread};
 
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::emulate_default_handler;
-use tensorlane_base::{Context, Result};
+use tensorlane_base::Result;
 use tensorlane_formats::{abandon_writes, track_writes};
 
 /// When this drops, writes that other threads have not finished are undone, and no more can start.

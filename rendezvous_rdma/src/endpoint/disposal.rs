@@ -9,9 +9,11 @@ use std::thread::{self, JoinHandle};
 use parking_lot::Mutex;
 use tensorlane_verbs::Region;
 
+type Thread = (Sender<Arc<Region>>, JoinHandle<()>);
+
 /// Its thread starts with the first buffer.
 #[derive(Default)]
-pub struct Disposal(Mutex<Option<(Sender<Arc<Region>>, JoinHandle<()>)>>);
+pub struct Disposal(Mutex<Option<Thread>>);
 
 impl Disposal {
     /// Returns at once. While no thread can be started, the regions stay in `regions`.
