@@ -333,7 +333,8 @@ impl Group {
     ) -> Result<Tensor> {
         ensure!(call.dtype != DType::String, InvalidArgument, "collectives do not take strings");
         let shape = Shape::new(dims)?;
-        let mut output = BufferMut::new(&self.endpoint, shape.bytes(call.dtype)?)?;
+        let memory = self.endpoint.with_backpressure(wait);
+        let mut output = BufferMut::new(&memory, shape.bytes(call.dtype)?)?;
         self.run(table, call, Some(raw::buffer(input)), &mut output, wait)?;
         raw::from_parts(call.dtype, shape, output.freeze())
     }

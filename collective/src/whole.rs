@@ -15,6 +15,9 @@ use crate::session::Session;
 const RIDES_IN_MEMORY: usize = PIECE;
 const RIDES_ON_NETWORK: usize = 64 << 10;
 
+/// About the most memory that a call takes, besides its result.
+const SCRATCH: usize = 24 << 20;
+
 type Parts<'a> = SmallVec<[&'a [u8]; RADIX]>;
 
 impl Session<'_> {
@@ -44,6 +47,7 @@ impl Session<'_> {
             conclude((call, arithmetic, me), self.output, &parts);
             return Ok(());
         }
+        self.wire.endpoint.make_room(bytes.saturating_mul(size + 1).min(SCRATCH), self.wire.wait);
         // Two members do least by each summing it all.
         if size == 2 && call.kind == Kind::AllReduce && (rides || is_one_island) {
             return self.sum_in_pair(table);

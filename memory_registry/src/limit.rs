@@ -50,6 +50,11 @@ impl Limit {
         Self { bytes, source: source.into(), cgroups: cgroups.into() }
     }
 
+    /// The limit, if it comes from a cgroup.
+    pub fn cgroup_share(&self) -> Option<usize> {
+        (!self.cgroups.is_empty()).then_some(self.bytes)
+    }
+
     /// Fails if touching `len` more bytes would bring a cgroup near the point where the kernel kills.
     pub(crate) fn check_cgroups(&self, len: usize) -> Result<()> {
         for cgroup in self.cgroups.iter() {

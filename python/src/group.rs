@@ -61,8 +61,8 @@ impl Group {
         into: Option<&mut Array>,
         wait: Wait<'_>,
     ) -> Result<()> {
-        let pack =
-            |array: &Array| array.packed(&self.endpoint).map_err(|error| self.group.give_up(error));
+        let memory = self.endpoint.with_backpressure(wait);
+        let pack = |array: &Array| array.packed(&memory).map_err(|error| self.group.give_up(error));
         let must_pack = |it: &&Array| {
             it.bytes().is_none() || into.as_ref().is_some_and(|into| into.overlaps(it))
         };
@@ -127,7 +127,9 @@ impl Group {
             let call = call_on(what, &from)?;
             let (dtype, shape) = (from.dtype, self.result_shape(call, &from)?);
             let new = || {
-                let buffer = wait(py, None, |_| self.endpoint.allocate(shape.bytes(dtype)?))?;
+                let buffer = wait(py, timeout, |wait| {
+                    self.endpoint.with_backpressure(wait).allocate(shape.bytes(dtype)?)
+                })?;
                 Tensor::new(dtype, &shape, buffer).into_bound_py_any(py)
             };
             let out = out.map_or_else(new, Ok)?;

@@ -3,7 +3,7 @@
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use tensorlane_base::{Error, Rank, error};
-use tensorlane_rendezvous_rdma::Endpoint;
+use tensorlane_rendezvous_rdma::{Endpoint, Receipt};
 
 use crate::arguments::Timeout;
 use crate::array::Array;
@@ -25,8 +25,8 @@ type Destination = (Array, Py<PyAny>);
 
 enum State {
     Going(Box<Going>),
-    /// With the rank that a receive's tensor came from.
-    Ended(Py<PyAny>, Option<Rank>),
+    /// With a receipt if it is a receive.
+    Ended(Py<PyAny>, Option<Receipt>),
     Failed(Error),
 }
 
@@ -104,24 +104,32 @@ impl Pending {
             return waited.map(|()| py.None());
         }
         waited.and_then(|()| py.check_signals())?;
-        let source = going.arrival.as_ref().map(|it| it.receipt.source);
+        let receipt = going.arrival.as_ref().map(|it| it.receipt);
         let new = going.arrival.take().map(|it| it.into_object(py)).transpose()?.flatten();
         let result = new.or(going.into.take().map(|it| it.1)).unwrap_or_else(|| py.None());
-        *state = State::Ended(result.clone_ref(py), source);
+        *state = State::Ended(result.clone_ref(py), receipt);
         Ok(result)
     }
 
     /// The rank that sent what `wait` has given.
     fn _source(&self) -> PyResult<Option<Rank>> {
         let state = self.state.try_lock().ok_or_else(busy)?;
-        Ok(if let State::Ended(_, source) = *state { source } else { None })
+        Ok(if let State::Ended(_, receipt) = *state { receipt.map(|it| it.source) } else { None })
     }
 
-    /// Does now what dropping it would, and says whether it was still going on.
+    /// Gives a receive up, even if `wait` has returned, so that it has consumed nothing. Says false
+    /// if it had failed.
     fn _cancel(&self, py: Python<'_>) -> PyResult<bool> {
         let state = &mut *self.state.try_lock().ok_or_else(busy)?;
-        let State::Going(going) = state else { return Ok(false) };
-        going.give_up(py, &self.endpoint, &self.name);
+        match state {
+            State::Going(going) => going.give_up(py, &self.endpoint, &self.name),
+            State::Ended(result, Some(receipt)) => {
+                let array = Array::of(result.bind(py))?;
+                let arrival = Arrival { tensor: None, receipt: *receipt };
+                py.detach(|| arrival.give_back(&self.endpoint, &self.name, Some(&array)));
+            }
+            _ => return Ok(false),
+        }
         *state = State::Failed(error!(Cancelled, "the transfer was given up"));
         Ok(true)
     }

@@ -151,7 +151,7 @@ fn read_together(
     for (part, into) in parts {
         is_new.push(into.is_none());
         let target = match into {
-            None => Target::Owned(endpoint.allocate(part.bytes)?),
+            None => Target::Owned(endpoint.with_backpressure(wait).allocate(part.bytes)?),
             Some(array) => match array.lend(endpoint) {
                 Some((buffer, loan)) => {
                     loans.push(loan);

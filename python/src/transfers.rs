@@ -42,13 +42,14 @@ impl Transfer {
         key: Key<'_>,
         into: Option<&Array>,
         is_awaited: bool,
+        wait: Wait<'_>,
     ) -> Result<Self> {
         let Some(into) = into else { return endpoint.start_recv(key, Take::Copy).map(Self::New) };
         match into.lend(endpoint) {
             None if is_awaited => {
                 endpoint.start_recv_like(key, into.dtype, into.shape.clone()).map(Self::Copied)
             }
-            lent => Self::land(endpoint, into, lent, |it| endpoint.start_recv_over(key, it)),
+            lent => Self::land(endpoint, into, lent, wait, |it| endpoint.start_recv_over(key, it)),
         }
     }
 
@@ -57,15 +58,17 @@ impl Transfer {
         sources: &[Rank],
         name: &str,
         into: &Array,
+        wait: Wait<'_>,
     ) -> Result<Self> {
         let post = |landing| endpoint.start_recv_any(sources, name, landing);
-        Self::land(endpoint, into, into.lend(endpoint), post)
+        Self::land(endpoint, into, into.lend(endpoint), wait, post)
     }
 
     fn land(
         endpoint: &Endpoint,
         into: &Array,
         lent: Option<(BufferMut, Loan)>,
+        wait: Wait<'_>,
         post: impl FnOnce(Landing) -> Result<rendezvous::Pending<BufferMut>>,
     ) -> Result<Self> {
         let landing = |buffer, is_borrowed| Landing {
@@ -76,7 +79,10 @@ impl Transfer {
         };
         match lent {
             Some((buffer, loan)) => Ok(Self::Direct(post(landing(buffer, true))?, loan)),
-            None => post(landing(BufferMut::new(endpoint, into.len)?, false)).map(Self::Staged),
+            None => {
+                post(landing(BufferMut::new(&endpoint.with_backpressure(wait), into.len)?, false))
+                    .map(Self::Staged)
+            }
         }
     }
 
@@ -157,7 +163,7 @@ impl Arrival {
         {
             return Ok(Some(Self { tensor: None, receipt }));
         }
-        Transfer::receive(endpoint, key, Some(into), true)?.wait(Some(into), wait, true)
+        Transfer::receive(endpoint, key, Some(into), true, wait)?.wait(Some(into), wait, true)
     }
 
     /// Leaves it for the next receive of `name`.

@@ -2,12 +2,11 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use pyo3::exceptions::PySystemExit;
 use pyo3::prelude::*;
 use pyo3::types::PyMapping;
-use tensorlane_base::Result;
+use tensorlane_base::{Result, error};
 use tensorlane_collective::Groups;
 use tensorlane_rendezvous_rdma::{Endpoint, Key, Version};
 use tensorlane_tensor::{Allocator, Shape, raw};
@@ -15,7 +14,7 @@ use tensorlane_tensor::{Allocator, Shape, raw};
 use crate::arguments::{Count, Timeout, counts, items};
 use crate::array::Array;
 use crate::dtypes;
-use crate::errors::{OrRaise, invalid};
+use crate::errors::invalid;
 use crate::group::Group;
 use crate::pending::Pending;
 use crate::published::PublishedSet;
@@ -186,13 +185,14 @@ impl World {
         let into = out
             .map(|out| Array::destination(&out).map(|array| (array, out.unbind())))
             .transpose()?;
-        let receive = wait(py, None, |_| {
+        let receive = wait(py, None, |wait| {
             self.endpoint.check_open()?;
             Transfer::receive(
                 &self.endpoint,
                 Key::user(source.0, name),
                 into.as_ref().map(|it| &it.0),
                 false,
+                wait,
             )
         })?;
         Ok(Pending::new(&self.endpoint, name, receive, into))
@@ -207,8 +207,9 @@ impl World {
     ) -> PyResult<Pending> {
         let sources = counts(sources)?;
         let into = Array::destination(&out)?;
-        let post = || Transfer::receive_any(&self.endpoint, &sources, name, &into);
-        let receive = out.py().detach(post).or_raise()?;
+        let receive = wait(out.py(), None, |wait| {
+            Transfer::receive_any(&self.endpoint, &sources, name, &into, wait)
+        })?;
         Ok(Pending::new(&self.endpoint, name, receive, Some((into, out.unbind()))))
     }
 
@@ -348,7 +349,12 @@ impl World {
 
     /// Closes in the background. An exit with status 0 waits for that, and fails if it does.
     fn _close_unattended(&self, py: Python<'_>) {
-        py.detach(|| self.endpoint.close_unattended(Duration::ZERO));
+        py.detach(|| self.endpoint.close_unattended());
+    }
+
+    /// Prints `why` something was not delivered, and keeps the process from exiting with 0.
+    fn _report_undelivered(&self, why: &str) {
+        self.endpoint.report_undelivered(error!(Aborted, "{why}"));
     }
 
     /// Begins to close, and waits until all that was sent is settled. After an error it still serves.

@@ -10,6 +10,7 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import NoReturn
 
 from . import _native
@@ -19,10 +20,15 @@ from ._errors import FailedPreconditionError, UnavailableError
 _LAST_MOMENTS = 2.0
 
 _worlds: list[_native.World] = []
+_process = 0
+# What may still have something to send.
+before_closing: list[Callable[[], None]] = []
 
 
 def close_at_exit(world: _native.World) -> None:
-    _worlds[:] = [*(it for it in _worlds if not it.closed), world]
+    global _process
+    _worlds[:] = [*(it for it in _worlds if not it.closed and _process == os.getpid()), world]
+    _process = os.getpid()
     _quiet_daemon_threads()
     multiprocessing = sys.modules.get("multiprocessing")
     if _native.is_forked_child() or (multiprocessing and multiprocessing.parent_process()):
@@ -31,6 +37,10 @@ def close_at_exit(world: _native.World) -> None:
 
 @atexit.register
 def close_worlds() -> None:
+    if _process != os.getpid():
+        return
+    for finish in before_closing:
+        finish()
     for world in _worlds:
         if not world.closed:
             world._close_unattended()
@@ -42,7 +52,17 @@ def _close_in_os_exit() -> None:
     leave = os._exit
 
     def _exit(status: int) -> NoReturn:
-        leave(_native.close_before_exit(status))
+        try:
+            if status == 0 and _process == os.getpid():
+                close_worlds()
+                # Unlike the library's own wait, this one lets signal handlers run.
+                for world in _worlds:
+                    world._serve(None)
+            status = _native.close_before_exit(status)
+        except BaseException:  # noqa: BLE001
+            _worlds[-1]._report_undelivered("its wait for its receivers was interrupted")
+            status = 1
+        leave(status)
 
     os._exit = _exit
 

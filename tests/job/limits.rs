@@ -136,7 +136,9 @@ fn a_capture_that_outgrows_the_limit_on_files_is_an_error_of_its_own_rank() {
         }
         let last = if world.rank() == 0 { world.recv(1, "never") } else { world.recv(0, "x") };
         assert_eq!(fails(last, ResourceExhausted, "the file size limit is 2").rank(), Some(1));
-        world.barrier()
+        world.barrier()?;
+        assert_eq!(world.clone().close().is_err(), world.rank() == 0);
+        Ok(())
     });
 }
 
@@ -192,6 +194,31 @@ fn the_default_arena_is_a_share_of_the_lowest_limit_of_a_cgroup_or_its_ancestors
         });
         job.spawn_all().finish();
     }
+}
+
+#[test]
+fn small_tensors_wait_for_their_receiver_too_before_they_fill_the_cgroup() {
+    if !is_isolated() {
+        return;
+    }
+    let job = in_mock_cgroup(2, "0:").define(|| {
+        write_mock("job/memory.max", 64 * MIB);
+        let world = World::join()?;
+        let small = |seed| pattern(&world, seed, 1024);
+        if world.rank() == 1 {
+            let sent: u64 =
+                String::from_utf8(world.get_value(0, "sent")?).unwrap().parse().unwrap();
+            return (0..3 * sent)
+                .try_for_each(|seed| world.recv(0, "x").map(|it| assert_pattern(&it, seed, 1024)));
+        }
+        let brief = world.with_timeout(seconds(1));
+        let sends = (0..).map(|seed| (seed, brief.send(1, "x", small(seed))));
+        let (sent, refusal) = sends.take(32 << 10).find(|it| it.1.is_err()).unwrap();
+        fails(refusal, ResourceExhausted, "the cgroup");
+        world.set_value("sent", sent.to_string())?;
+        (sent..3 * sent).try_for_each(|seed| world.send(1, "x", small(seed)))
+    });
+    job.spawn_all().finish();
 }
 
 #[test]

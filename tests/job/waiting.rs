@@ -4,7 +4,7 @@ use std::thread;
 use std::time::Duration;
 
 use ErrorKind::*;
-use tensorlane::Cancel;
+use tensorlane::{Cancel, Reduce};
 
 use crate::harness::*;
 
@@ -35,6 +35,39 @@ fn a_sender_at_the_arena_s_limit_waits_for_its_receiver() {
             world.send(1, "x", tensor)?;
         }
         world.close()
+    });
+}
+
+#[test]
+fn a_sender_at_the_limit_can_still_receive_fetch_and_reduce() {
+    Job::of(3).with("TENSORLANE_ARENA_LIMIT", "16MiB").run(|world| {
+        if world.rank() == 2 {
+            return (0..3).try_for_each(|_| {
+                await_signal(&world, 0);
+                thread::sleep(Duration::from_millis(30));
+                (0..16).try_for_each(|_| world.recv(0, "filler").map(drop))
+            });
+        }
+        let pair = world.group("pair", [0, 1])?;
+        let mut sum = world.register([MIB], vec![1u32; MIB])?;
+        if world.rank() == 1 {
+            world.publish("w", pattern(&world, 2, 2 * MIB))?;
+            world.send(0, "x", pattern(&world, 1, 2 * MIB))?;
+            return pair.all_reduce_in_place(&mut sum, Reduce::Sum);
+        }
+        let fill = || -> Result<()> {
+            (0..16).try_for_each(|_| world.send(2, "filler", pattern(&world, 0, MIB)))?;
+            signal(&world, 2);
+            Ok(())
+        };
+        fill()?;
+        assert_pattern(&world.recv(1, "x")?, 1, 2 * MIB);
+        fill()?;
+        assert_pattern(&world.fetch(1, "w")?, 2, 2 * MIB);
+        fill()?;
+        pair.all_reduce_in_place(&mut sum, Reduce::Sum)?;
+        assert!(sum.as_slice().iter().all(|&it| it == 2));
+        Ok(())
     });
 }
 

@@ -9,7 +9,7 @@ import pytest
 from harness import PATIENCE, launch
 
 PROGRAM = """
-import multiprocessing, os, sys, time, tensorlane
+import multiprocessing, os, signal, sys, time, tensorlane
 ending, fate = sys.argv[1:]
 
 def send():
@@ -112,3 +112,10 @@ time.sleep(0.1 * world.rank)
 {ending}
 """
     assert launch(2, "-c", program) == ""
+
+
+def test_a_child_that_waits_for_its_receiver_still_answers_signals(tmp_path):
+    alarm = "signal.signal(signal.SIGALRM, signal.default_int_handler), signal.alarm(2)"
+    ending = f"in_child('fork', lambda: (send(), {alarm}))"
+    status, said = sender_of(tmp_path, ending, "asleep")
+    assert status == 1 and "interrupted" in said, said

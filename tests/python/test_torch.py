@@ -59,3 +59,21 @@ else:
 dist.destroy_process_group()
 """
     assert "[1] 5\n" in launch(2, "-c", program, TENSORLANE_PEER_TIMEOUT="3s")
+
+
+def test_a_send_that_follows_a_collective_is_made_at_exit_or_fails_it():
+    program = """
+import sys, time, tensorlane, torch, torch.distributed as dist
+dist.init_process_group("tensorlane")
+x = torch.ones(2)
+if dist.get_rank() == 0:
+    dist.all_reduce(x, async_op=True), dist.isend(x, 1)
+elif sys.argv[1] == "comes":
+    time.sleep(0.2)
+    dist.all_reduce(torch.ones(2)), dist.recv(x, 0)
+    print(int(x[0]))
+else:
+    time.sleep(1000)
+"""
+    assert "[1] 2\n" in launch(2, "-c", program, "comes")
+    assert "a send was not made" in launch(2, "-c", program, "never comes", status=1)

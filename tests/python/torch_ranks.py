@@ -148,6 +148,19 @@ def later_calls_see_what_earlier_ones_write():
     assert (out.item(), sent[0].min(), sent[1].max()) == (SIZE * SIZE, SIZE, 0)
 
 
+def a_send_does_not_wait_for_a_call_that_only_reads_its_tensor():
+    x = torch.full([2], float(RANK))
+    if RANK == 1:
+        dist.recv(torch.zeros(2), 0)
+    work = dist.broadcast(x, 0, async_op=True)
+    if RANK == 0:
+        dist.send(x, 1)
+    assert work.wait() and not x.any()
+    with torch.inference_mode():
+        dist.reduce_scatter(out := torch.zeros(2), [x + 1] * SIZE, async_op=True).wait()
+    assert (out == SIZE).all()
+
+
 def a_call_s_own_timeout_covers_the_calls_before_it():
     group = dist.new_group()
     if RANK == 0:
@@ -242,6 +255,7 @@ point_to_point()
 receives_match_in_the_order_posted()
 a_receive_that_times_out_consumes_nothing()
 later_calls_see_what_earlier_ones_write()
+a_send_does_not_wait_for_a_call_that_only_reads_its_tensor()
 a_call_s_own_timeout_covers_the_calls_before_it()
 subgroups_and_failures()
 mismatched_exchanges()

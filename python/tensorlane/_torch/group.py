@@ -16,7 +16,7 @@ from .._errors import DeadlineExceededError, InvalidArgumentError
 from .._native import Group, Pending, World
 from . import NAME
 from .transfers import Receive, Transfer
-from .work import Background, Deadline, Tensors, Work, seconds
+from .work import Background, Deadline, Tensors, Work, copy, seconds
 
 _OPS = {"SUM": "sum", "PRODUCT": "product", "MIN": "min", "MAX": "max", "AVG": "mean"}
 _ON_BOOLS = {"sum": "max", "product": "min"}
@@ -30,13 +30,6 @@ def _op(options: Any, tensor: torch.Tensor) -> Any:
     if name not in _OPS:
         raise InvalidArgumentError(f"ReduceOp.{name} is not supported; use {', '.join(_OPS)}")
     return _ON_BOOLS.get(_OPS[name], _OPS[name]) if tensor.dtype is torch.bool else _OPS[name]
-
-
-def _copy(into: torch.Tensor, source: torch.Tensor) -> None:
-    if into.dtype != source.dtype or into.numel() != source.numel():
-        shown = [f"{it.dtype}{list(it.shape)}" for it in (source, into)]
-        raise InvalidArgumentError(f"it is {shown[0]}, but the destination is {shown[1]}")
-    into.detach().copy_(source.reshape(into.shape))
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:
@@ -64,7 +57,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._name = f"torch {_job.generation(world)}.{options.group_id}"
         self._timeout = seconds(options.timeout, None)
         self._labels = {"name": options.group_id, "desc": "undefined"}
-        self._background = Background()
+        self._background = Background(world)
         self._members: Group | None = None
         # By rank and tag, the collective that the last send had to wait for.
         self._deferred: dict[tuple[int, int], Work] = {}
@@ -170,20 +163,27 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     allreduce_coalesced = allreduce
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
-        x, op = tensors[0], _op(opts, tensors[0])
-        return self._run(
-            opts, [x], lambda group, end: group.reduce(x, opts.rootRank, op, timeout=end.left())
+        x = tensors[0]
+        op = _op(opts, x)
+        root = opts.rootRank
+        work = self._run(
+            opts, [x], lambda group, end: group.reduce(x, root, op, timeout=end.left())
         )
+        work.is_read_only = root != self.rank()
+        return work
 
     def broadcast(self, tensors: Tensors, opts: Any) -> Work:
-        x, root = tensors[0], opts.rootRank
-        return self._run(opts, [x], lambda group, end: group.broadcast(x, root, timeout=end.left()))
+        x = tensors[0]
+        root = opts.rootRank
+        work = self._run(opts, [x], lambda group, end: group.broadcast(x, root, timeout=end.left()))
+        work.is_read_only = root == self.rank()
+        return work
 
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Work:
         def call(group: Group, end: Deadline) -> None:
             rows = group.all_gather(inputs[0], timeout=end.left()).torch()
             for output, row in zip(outputs[0], rows, strict=True):
-                _copy(output, row)
+                copy(output, row)
 
         return self._run(opts, outputs[0], call)
 
@@ -206,7 +206,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
         def call(group: Group, end: Deadline) -> None:
             x = torch.cat([_flat(it) for it in parts])
-            _copy(outputs[0], group.reduce_scatter(x, _op(opts, x), timeout=end.left()).torch())
+            copy(outputs[0], group.reduce_scatter(x, _op(opts, x), timeout=end.left()).torch())
 
         return self._run(opts, outputs, call)
 
@@ -271,7 +271,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             for output, x in zip(outputs, inputs, strict=True):
                 call(flat := _flat(output), _flat(x), group, end)
                 if flat.data_ptr() != output.data_ptr():
-                    _copy(output, flat)
+                    copy(output, flat)
 
         return self._run(opts, outputs, fill)
 
@@ -312,7 +312,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             pairs = zip(self._ranks, received, strict=True)
             due = [(it, self._world.start_recv(rank, name)) for rank, it in pairs if it is not None]
             for tensor, arrived in [(it, receive.wait(end.left())) for it, receive in due]:
-                _copy(tensor, arrived.torch())
+                copy(tensor, arrived.torch())
 
         return self._run(opts, results, call)
 

@@ -9,7 +9,7 @@ import torch
 
 from .._errors import DeadlineExceededError, Error
 from .._native import Pending
-from .work import Deadline, Tensors, Work, seconds
+from .work import Deadline, Tensors, Work, copy, seconds
 
 
 class Transfer(Work):
@@ -79,17 +79,22 @@ class Receive(Transfer):
             self._is_posted = True
         self._pending.wait(timeout)
         if not self._is_in_place:
-            self._tensors[0].detach().copy_(self._vector.view(self._tensors[0].shape))
+            copy(self._tensors[0], self._vector)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """A traceback keeps its frames' variables, and must not keep a receive ahead of the retry."""
         is_bounded = seconds(timeout, None) is not None
+        had_ended = self._ended.is_set()
         try:
             return super().wait(timeout)
         except BaseException as error:  # noqa: BLE001
-            # This may be `dist.recv`, whose frame has the work. Another wait posts it again.
-            if not is_bounded and self._turn.acquire(blocking=False):
-                self._is_posted = not self._pending._cancel() and self._is_posted
+            if not had_ended and self._turn.acquire(blocking=False):
+                # With no timeout this may be `dist.recv`, whose frame has the work.
+                has_arrived = self._pending._source() is not None
+                if (has_arrived or not is_bounded) and self._pending._cancel():
+                    # Another wait posts it again.
+                    self._is_posted = False
+                    self._ended.clear()
                 self._turn.release()
             del self
             raise error.with_traceback(None) from None

@@ -1,7 +1,9 @@
 """What asynchronous calls give, and the thread that makes collective ones."""
 
 import atexit
+import contextlib
 import queue
+import sys
 import threading
 import time
 import weakref
@@ -14,7 +16,11 @@ import torch
 import torch.distributed as dist
 
 from .. import _exit
-from .._errors import DeadlineExceededError
+from .._errors import DeadlineExceededError, InvalidArgumentError
+from .._native import World
+
+# How long an exit, which may be a failure, waits for calls that the program did not wait for.
+_LAST_CALLS = 3.0
 
 Tensors = list[torch.Tensor]
 
@@ -22,6 +28,15 @@ Tensors = list[torch.Tensor]
 def seconds(timeout: timedelta | None, default: float | None) -> float | None:
     """PyTorch says that there is no timeout with zero or less."""
     return timeout.total_seconds() if timeout and timeout > timedelta() else default
+
+
+def copy(into: torch.Tensor, source: torch.Tensor) -> None:
+    if into.dtype != source.dtype or into.numel() != source.numel():
+        shown = [f"{it.dtype}{list(it.shape)}" for it in (source, into)]
+        raise InvalidArgumentError(f"it is {shown[0]}, but the destination is {shown[1]}")
+    # That mode is the calling thread's, and this may be another.
+    with torch.inference_mode(into.is_inference()):
+        into.detach().copy_(source.reshape(into.shape))
 
 
 class Deadline:
@@ -50,6 +65,7 @@ class Work(dist.Work):  # type: ignore[misc]
     def __init__(self, tensors: Tensors, give_up: Callable[[], None] = lambda: None) -> None:
         super().__init__()
         self._tensors, self._give_up = tensors, give_up
+        self.is_read_only = False
         self._error: BaseException | None = None
         self._ended = threading.Event()
         self._lock = threading.Lock()
@@ -82,8 +98,12 @@ class Work(dist.Work):  # type: ignore[misc]
 
     def may_write(self, tensor: torch.Tensor) -> bool:
         theirs = _extent(tensor)
-        extents = [] if self._ended.is_set() else [_extent(it) for it in self._tensors]
+        is_writing = not self.is_read_only and not self._ended.is_set()
+        extents = [_extent(it) for it in self._tensors if is_writing]
         return any(max(it.start, theirs.start) < min(it.stop, theirs.stop) for it in extents)
+
+    def has_followers(self) -> bool:
+        return bool(self._followers)
 
     def settle(self, timeout: float | None = None) -> None:
         try:
@@ -129,7 +149,8 @@ class Background:
     The callbacks of a call's future run there too, and the calls that they make come next.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, world: World) -> None:
+        self._world = world
         self._calls: queue.Queue[tuple[Work, Callable[[], object]] | None] = queue.Queue()
         self._thread: threading.Thread | None = None
         # Those that have not been made, and the one that is being made.
@@ -157,6 +178,15 @@ class Background:
             self.start(last := Work([]), lambda: None)
             last.settle(timeout)
 
+    def finish_at_exit(self) -> None:
+        if self._world.closed or not self._thread or not self._thread.is_alive():
+            return
+        with contextlib.suppress(DeadlineExceededError):
+            self.drain(0 if hasattr(sys, "last_value") else _LAST_CALLS)
+        if any(work.has_followers() for work in self.unfinished()):
+            why = "a send was not made, since the collective before it had not ended; wait for both"
+            self._world._report_undelivered(why)
+
     def stop(self) -> None:
         if self._thread:
             self._calls.put(None)
@@ -171,6 +201,14 @@ class Background:
 
 
 _ALL: weakref.WeakSet[Background] = weakref.WeakSet()
+
+
+def _finish_all() -> None:
+    for background in list(_ALL):
+        background.finish_at_exit()
+
+
+_exit.before_closing.append(_finish_all)
 
 
 @atexit.register

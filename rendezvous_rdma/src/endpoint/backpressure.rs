@@ -1,14 +1,20 @@
-//! Allocating for a program that sends faster than its receivers take.
+//! Holding back a program that sends faster than its receivers take.
 
 use std::time::Duration;
 
-use tensorlane_base::{Error, ErrorKind, Result, Wait};
+use tensorlane_base::settings::{ARENA_LIMIT, show_bytes};
+use tensorlane_base::{Error, ErrorKind, Rank, Result, Wait, error};
 use tensorlane_tensor::{Allocator, BufferMut};
 
 use super::Endpoint;
+use super::progress::Locked;
+use crate::key::{Channel, Key};
+use crate::machine::Goal;
 
-/// How long receivers may take nothing before a full arena is an error, unless the peer timeout is less.
+/// How long receivers may take nothing before a call with no timeout fails, unless the peer timeout is less.
 const PATIENCE: Duration = Duration::from_secs(30);
+/// The same before a call goes on that may not need the room. Its peers may be waiting for it.
+const BRIEF_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Registered memory. While the arena is full of what the user has sent, it waits for the receivers.
 pub struct Backpressure<'a> {
@@ -16,50 +22,110 @@ pub struct Backpressure<'a> {
     wait: Wait<'a>,
 }
 
+impl Allocator for Backpressure<'_> {
+    #[inline]
+    fn allocate(&self, len: usize) -> Result<BufferMut> {
+        let Self { endpoint, wait } = *self;
+        endpoint.0.arena.allocate(len).or_else(|error| match len > endpoint.memory_usage().limit {
+            true => Err(error),
+            false => endpoint.retry_with_room(error, wait, || endpoint.allocate(len)),
+        })
+    }
+}
+
 impl Endpoint {
-    /// An allocator that waits for receivers for as long as `wait` allows, and they keep taking.
+    /// An allocator that waits for receivers until the deadline of `wait`, or else while they keep taking.
     #[inline]
     pub fn with_backpressure<'a>(&'a self, wait: Wait<'a>) -> Backpressure<'a> {
         Backpressure { endpoint: self, wait }
     }
-}
 
-impl Allocator for Backpressure<'_> {
-    #[inline]
-    fn allocate(&self, len: usize) -> Result<BufferMut> {
-        self.endpoint.0.arena.allocate(len).or_else(|error| self.await_room(len, error))
+    /// If `error` is for want of memory, makes `attempt` again whenever a receiver has freed some.
+    #[cold]
+    pub(super) fn retry_with_room<T>(
+        &self,
+        error: Error,
+        wait: Wait<'_>,
+        mut attempt: impl FnMut() -> Result<T>,
+    ) -> Result<T> {
+        let is_own_limit =
+            |it: &Error| it.kind() == ErrorKind::ResourceExhausted && it.rank().is_none();
+        if !is_own_limit(&error) {
+            return Err(error);
+        }
+        let mut patience = self.patience(wait);
+        loop {
+            // It is taken first, so that a release during the attempt is not missed.
+            let release = self.lock()?.machine.next_release();
+            let error = match attempt() {
+                Err(error) if is_own_limit(&error) => error,
+                outcome => return outcome,
+            };
+            let Some(release) = release else { return Err(error) };
+            patience.check().map_err(|ended| nothing_taken(ended, error))?;
+            // Memory that has come free otherwise, as by a child's exit, is found by the last attempt.
+            if self.lock()?.wait(release, patience).is_ok() {
+                patience = self.patience(wait);
+            }
+        }
+    }
+
+    /// Lets receivers free `len` bytes if they are about to, for a call that cannot be made again.
+    pub fn make_room(&self, len: usize, wait: Wait<'_>) {
+        while let Ok(mut state) = self.lock()
+            && let usage = self.memory_usage()
+            && usage.limit.saturating_sub(usage.in_use) < len
+            && let Some(release) = state.machine.next_release()
+            && state.wait(release, wait.at_most(BRIEF_PATIENCE)).is_ok()
+        {}
+    }
+
+    /// Waits until the wire and the receiver can take one more of the user's tensors.
+    #[inline(always)]
+    pub(super) fn await_room(
+        &self,
+        state: &mut Locked<'_>,
+        key: Key<'_>,
+        wait: Wait<'_>,
+    ) -> Result<()> {
+        if key.channel != Channel::User {
+            return Ok(());
+        }
+        if state.machine.is_far_ahead(key.peer) {
+            self.await_receiver(state, key.peer, wait)?;
+        }
+        match state.machine.has_room(key.peer) {
+            true => Ok(()),
+            false => state.wait(Goal::Room(key.peer), wait),
+        }
+    }
+
+    #[cold]
+    fn await_receiver(&self, state: &mut Locked<'_>, peer: Rank, wait: Wait<'_>) -> Result<()> {
+        state.wait(Goal::CaughtUp(peer), self.patience(wait)).map_err(|ended| {
+            let limit = show_bytes(self.memory_usage().limit);
+            let full = error!(
+                ResourceExhausted,
+                "rank {peer} has yet to receive about {} tensors from this rank, and more might not \
+                 fit the {limit} that the cgroup leaves to it; let it catch up, give the job more \
+                 memory, or overrule this with {ARENA_LIMIT}",
+                state.machine.send_window
+            );
+            nothing_taken(ended, full)
+        })
+    }
+
+    fn patience<'a>(&self, wait: Wait<'a>) -> Wait<'a> {
+        wait.or_within(PATIENCE.min(self.settings().peer_timeout))
     }
 }
 
-impl Backpressure<'_> {
-    #[cold]
-    fn await_room(&self, len: usize, error: Error) -> Result<BufferMut> {
-        let endpoint = self.endpoint;
-        if error.kind() != ErrorKind::ResourceExhausted || len > endpoint.memory_usage().limit {
-            return Err(error);
+/// The limit's error, unless the wait was cancelled.
+fn nothing_taken(ended: Error, limit: Error) -> Error {
+    match ended.kind() {
+        ErrorKind::DeadlineExceeded => {
+            limit.context(format_args!("the wait for receivers to free memory {ended}"))
         }
-        let patience = PATIENCE.min(endpoint.settings().peer_timeout);
-        let mut wait = self.wait.at_most(patience);
-        loop {
-            // It is taken first, so that a release during the attempt is not missed.
-            let release = endpoint.lock()?.machine.next_release();
-            let error = match endpoint.allocate(len) {
-                Ok(buffer) => return Ok(buffer),
-                Err(error) => error,
-            };
-            let Some(release) = release else { return Err(error) };
-            if let Err(ended) = wait.check() {
-                return Err(match ended.kind() {
-                    ErrorKind::DeadlineExceeded => {
-                        error.context(format_args!("the wait for receivers to free memory {ended}"))
-                    }
-                    _ => ended,
-                });
-            }
-            // Memory that has come free otherwise, as by a child's exit, is found by the last attempt.
-            if endpoint.lock()?.wait(release, wait).is_ok() {
-                wait = self.wait.at_most(patience);
-            }
-        }
+        _ => ended,
     }
 }

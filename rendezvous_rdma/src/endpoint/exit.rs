@@ -51,20 +51,25 @@ impl Endpoint {
         worlds.unreported.push(self.clone());
     }
 
-    /// As [`close_unattended`](Self::close_unattended), for a handle that is going out of scope.
+    /// As [`close_unattended`](Self::close_unattended), for a handle that is going out of scope. A
+    /// forked child waits, since its `_exit` will not.
     pub fn close_on_drop(&self) {
-        self.close_unattended(if thread::panicking() {
-            Duration::ZERO
-        } else if tensorlane_os::is_forked_child() {
-            Duration::MAX
-        } else {
-            GRACE
-        });
+        let is_last_chance = !thread::panicking() && tensorlane_os::is_forked_child();
+        self.close_within(if is_last_chance { Duration::MAX } else { GRACE });
     }
 
-    /// Closes with nobody to give the outcome to, and returns within `grace`. If a tensor is not
-    /// delivered, that is printed and the process does not exit with 0.
-    pub fn close_unattended(&self, grace: Duration) {
+    /// Closes with nobody to give the outcome to, in the background if that takes long. If a tensor
+    /// is not delivered, that is printed and the process does not exit with 0.
+    pub fn close_unattended(&self) {
+        self.close_within(GRACE);
+    }
+
+    /// Prints that something was not delivered, and keeps the process from exiting with 0.
+    pub fn report_undelivered(&self, error: Error) {
+        WORLDS.lock().report(self, error);
+    }
+
+    fn close_within(&self, grace: Duration) {
         if self.is_inherited() {
             return;
         }
@@ -83,14 +88,19 @@ impl Endpoint {
         let report = self.serve_and_leave(Wait::FOREVER);
         let mut worlds = WORLDS.lock();
         if let (Some(_), Err(error)) = (worlds.take(self), report) {
-            complain(format_args!("rank {}: {error}", self.rank()));
-            let launcher = self.0.launcher.lock().take();
-            worlds.undelivered.get_or_insert(Undelivered { rank: self.rank(), error, launcher });
+            worlds.report(self, error);
         }
     }
 }
 
 impl Worlds {
+    fn report(&mut self, endpoint: &Endpoint, error: Error) {
+        let rank = endpoint.rank();
+        complain(format_args!("rank {rank}: {error}"));
+        let launcher = endpoint.0.launcher.lock().take();
+        self.undelivered.get_or_insert(Undelivered { rank, error, launcher });
+    }
+
     fn take(&mut self, endpoint: &Endpoint) -> Option<Endpoint> {
         let place = self.unreported.iter().position(|it| Arc::ptr_eq(&it.0, &endpoint.0))?;
         Some(self.unreported.swap_remove(place))

@@ -131,7 +131,7 @@ impl Endpoint {
     pub fn fetch_new(&self, parts: Vec<Selection<'_>>, wait: Wait<'_>) -> Result<Vec<Tensor>> {
         let mut reads = Vec::with_capacity(parts.len());
         for part in parts {
-            let room = Target::Owned(self.allocate(part.bytes)?);
+            let room = Target::Owned(self.with_backpressure(wait).allocate(part.bytes)?);
             reads.push((part, room));
         }
         self.fetch(&mut reads, wait)?;

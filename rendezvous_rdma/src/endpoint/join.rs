@@ -73,8 +73,10 @@ impl Endpoint {
             }),
             description: device.emit(),
         };
+        let send_window = limits::send_window(&arena_limit);
         let arena = Arena::new(arena_limit, node, bell.clone().into());
-        let machine = Machine::new(config, arena.clone(), providers);
+        let mut machine = Machine::new(config, arena.clone(), providers);
+        machine.send_window = send_window;
         let engine = Arc::new(Engine::new(machine, cluster, bell, settings.spin, is_crowded)?);
         let service = Service::new(engine.clone(), arena.clone())?;
         let service = thread::Builder::new().name("tl-service".into()).spawn(|| service.run());

@@ -123,6 +123,11 @@ impl Lease {
 
     /// Reads the tensor into this rank's registered memory.
     pub fn read(&self, wait: Wait<'_>) -> Result<Tensor> {
+        let attempt = || self.read_once(wait);
+        attempt().or_else(|error| self.endpoint.retry_with_room(error, wait, attempt))
+    }
+
+    fn read_once(&self, wait: Wait<'_>) -> Result<Tensor> {
         let (endpoint, key) = (&self.endpoint, self.key.get());
         let outcome = match self.source {
             Source::Local(ref parcel) => Outcome::Received(parcel.clone()),

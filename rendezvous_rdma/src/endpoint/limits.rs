@@ -4,6 +4,8 @@ use tensorlane_base::Settings;
 use tensorlane_memory_registry::Limit;
 use tensorlane_os::cgroup::MemoryLimit;
 
+use crate::wire::{CONSUMED_BATCH, INLINE_LIMIT};
+
 /// A peer takes the cluster's link and, on `shm`, a socket, a ring and a bell; and one more while both
 /// ends dial or a descriptor is passed.
 const DESCRIPTORS_PER_PEER: usize = 5;
@@ -22,4 +24,14 @@ pub fn arena_limit(settings: &Settings, ranks_on_host: usize) -> Limit {
         None => Limit::shared(MemoryLimit::all(), ranks_on_host),
         given => given.into(),
     }
+}
+
+/// How many tensors one rank may have yet to receive from this one. A small one waits on its
+/// receiver's heap, which a cgroup counts and the arena does not.
+pub fn send_window(limit: &Limit) -> usize {
+    /// A full one, with its place in the table.
+    const INLINE_COST: usize = INLINE_LIMIT + 512;
+    limit
+        .cgroup_share()
+        .map_or(usize::MAX, |bytes| (bytes / 2 / INLINE_COST).max(4 * CONSUMED_BATCH))
 }

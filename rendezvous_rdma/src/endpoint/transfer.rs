@@ -14,7 +14,7 @@ use super::progress::Locked;
 use super::{Backpressure, Endpoint};
 use crate::key::{Channel, Key};
 use crate::machine::request::{Outcome, Owner, RequestId, Want};
-use crate::machine::{DIRECT_LIMIT, Goal, Machine, Receipt};
+use crate::machine::{DIRECT_LIMIT, Machine, Receipt};
 use crate::parcel::{Destination, Header, OfferId, Parcel};
 use crate::wire::Message;
 
@@ -86,7 +86,7 @@ impl Endpoint {
                 }
                 state = self.0.engine.lock();
             }
-            await_room(&mut state, key, wait)?;
+            self.await_room(&mut state, key, wait)?;
             state.machine.send(key, tensor, track)
         };
         attempt().map_err(|error| self.send_error(key, error))
@@ -121,7 +121,7 @@ impl Endpoint {
         let mut copy = self.allocator(key, wait).allocate(bytes.len())?;
         let place = copy.place().expect("the arena's buffers have places");
         let mut state = engine.lock();
-        await_room(&mut state, key, wait)?;
+        self.await_room(&mut state, key, wait)?;
         let draft = state.machine.begin_draft(key, header, place, bytes.len())?;
         drop(state);
         let pieces = copy.chunks_mut(draft.piece()).zip(bytes.chunks(draft.piece()));
@@ -191,6 +191,27 @@ impl Endpoint {
         take: Take,
         wait: Wait<'_>,
     ) -> Result<(Tensor, Receipt)> {
+        self.recv_once(key, take, wait).or_else(|error| self.recv_with_room(key, take, wait, error))
+    }
+
+    /// A receive that found no memory has consumed nothing, and so can wait for some.
+    #[cold]
+    #[inline(never)]
+    fn recv_with_room(
+        &self,
+        key: Key<'_>,
+        take: Take,
+        wait: Wait<'_>,
+        error: Error,
+    ) -> Result<(Tensor, Receipt)> {
+        match key.channel {
+            Channel::User => self.retry_with_room(error, wait, || self.recv_once(key, take, wait)),
+            _ => Err(error),
+        }
+    }
+
+    #[inline(always)]
+    fn recv_once(&self, key: Key<'_>, take: Take, wait: Wait<'_>) -> Result<(Tensor, Receipt)> {
         wait.check_cancel().map_err(|error| self.receive_error(key, error))?;
         let mut state = self.lock()?;
         let (limit, mut tensor) = (if let Take::Copy = take { DIRECT_LIMIT } else { 0 }, None);
@@ -316,12 +337,6 @@ impl Endpoint {
             outcome => Err(failure(outcome)),
         }
     }
-}
-
-#[inline(always)]
-fn await_room(state: &mut Locked<'_>, key: Key<'_>, wait: Wait<'_>) -> Result<()> {
-    let is_full = key.channel == Channel::User && !state.machine.has_room(key.peer);
-    if is_full { state.wait(Goal::Room(key.peer), wait) } else { Ok(()) }
 }
 
 #[inline]

@@ -67,6 +67,8 @@ pub enum Goal {
     Inbox(InboxId),
     /// The wire to this rank can take another tensor, or never will.
     Room(Rank),
+    /// This rank has received enough for another tensor to fit the send window, or never will.
+    CaughtUp(Rank),
     /// The transport to this rank is chosen, or never will be.
     Route(Rank),
     /// Rank 0 has answered this call, or never will.
@@ -121,6 +123,8 @@ pub struct Machine {
     clock: u64,
     /// Changes whenever memory that the user has sent may have been freed.
     releases: u64,
+    /// How many tensors one rank may have yet to receive before a send of the user's waits.
+    pub send_window: usize,
     steps: Steps,
     /// How to speak of each step that is a group of the user's.
     pub group_titles: HashMap<StepId, String>,
@@ -172,6 +176,7 @@ impl Machine {
             wildcards: Wildcards::default(),
             clock: 1,
             releases: 0,
+            send_window: usize::MAX,
             steps: Steps::new(config.rank),
             group_titles: HashMap::default(),
             enclosures: Enclosures::default(),
@@ -198,6 +203,7 @@ impl Machine {
             Goal::Request(id) => self.requests.is_done(id),
             Goal::Inbox(id) => self.requests.has_news(id),
             Goal::Room(rank) => self.has_room(rank),
+            Goal::CaughtUp(rank) => !self.is_far_ahead(rank),
             Goal::Route(rank) => !self.is_negotiating(rank),
             Goal::Answer(call) => self.closing || self.questions.has_answer(call),
             Goal::Release(seen) => self.closing || self.releases != seen,

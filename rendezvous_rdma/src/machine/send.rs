@@ -259,6 +259,12 @@ impl Machine {
         peer.backlog.len() < BACKLOG || peer.cause.is_some() || self.closing
     }
 
+    #[inline]
+    pub fn is_far_ahead(&self, rank: Rank) -> bool {
+        let peer = &self.peers[rank];
+        peer.unconsumed >= self.send_window && peer.cause.is_none() && !self.closing
+    }
+
     /// The live ranks that hold some of this rank's memory by way of the user's sends, each with
     /// the name of one.
     pub(super) fn holders(&self) -> impl Iterator<Item = (Rank, &str)> {

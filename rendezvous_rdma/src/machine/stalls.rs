@@ -61,6 +61,10 @@ impl Machine {
                 let what = format_args!("out of memory until rank {rank} receives '{name:.80}'");
                 Some(Stall::new(what, Blockers::Any(self.holders().map(|it| it.0).collect())))
             }
+            Goal::CaughtUp(rank) => {
+                let what = format_args!("out of memory until rank {rank} receives more");
+                Some(Stall::new(what, Blockers::All(vec![rank])))
+            }
             Goal::Room(_) | Goal::Route(_) | Goal::Settled => None,
         }
     }

@@ -18,9 +18,9 @@ pub use self::porters::Porters;
 use self::remote::Remote;
 use super::Endpoint;
 use super::conclude::{Tenure, conclude_with};
-use crate::key::{Channel, Key};
+use crate::key::Key;
+use crate::machine::Receipt;
 use crate::machine::request::{Outcome, Owner, Want};
-use crate::machine::{Goal, Receipt};
 use crate::parcel::Header;
 
 /// The GPU of a rank that is `place`-th on a host where hwloc sees none, as in some sandboxes.
@@ -144,9 +144,7 @@ impl Endpoint {
             let is_ours = Arc::ptr_eq(device, tensor.buffer().gpu());
             ensure!(is_ours, InvalidArgument, "the tensor is of another world");
             let (written, mut state) = (device.mark()?, self.lock()?);
-            if key.channel == Channel::User && !state.machine.has_room(key.peer) {
-                state.wait(Goal::Room(key.peer), wait)?;
-            }
+            self.await_room(&mut state, key, wait)?;
             state.machine.send_gpu(key, tensor, written)
         };
         attempt().map_err(|error| self.send_error(key, error))
