@@ -162,7 +162,7 @@ impl World {
     ///
     /// If the dtype or the shape differs, the call fails and the tensor waits for the next receive.
     /// After any error the elements of `into` are unspecified. If it is given up while a NIC may
-    /// still write to it, it gets a new buffer; with no memory for one, the call waits for the read.
+    /// still write to it, it gets a new buffer.
     #[inline]
     pub fn recv_into<T: Element>(
         &self,

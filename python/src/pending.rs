@@ -8,7 +8,7 @@ use tensorlane_rendezvous_rdma::{Endpoint, Receipt};
 use crate::arguments::Timeout;
 use crate::array::Array;
 use crate::errors::exception;
-use crate::transfers::{Arrival, Transfer};
+use crate::transfers::{Arrival, Transfer, give_back};
 use crate::waiting;
 
 /// A send or a receive that goes on while the program does something else. Dropping a receive cancels
@@ -124,9 +124,7 @@ impl Pending {
         match state {
             State::Going(going) => going.give_up(py, &self.endpoint, &self.name),
             State::Ended(result, Some(receipt)) => {
-                let array = Array::of(result.bind(py))?;
-                let arrival = Arrival { tensor: None, receipt: *receipt };
-                py.detach(|| arrival.give_back(&self.endpoint, &self.name, Some(&array)));
+                give_back(&self.endpoint, &self.name, *receipt, result.bind(py))?
             }
             _ => return Ok(false),
         }

@@ -1,6 +1,7 @@
 //! Receives into arrays.
 
 use pyo3::prelude::*;
+use pyo3::types::PyList;
 use tensorlane_base::{Rank, Result, Wait};
 use tensorlane_rendezvous_rdma::{
     self as rendezvous, Delivery, Endpoint, Key, Landing, Receipt, Take,
@@ -80,8 +81,12 @@ impl Transfer {
         match lent {
             Some((buffer, loan)) => Ok(Self::Direct(post(landing(buffer, true))?, loan)),
             None => {
-                post(landing(BufferMut::new(&endpoint.with_backpressure(wait), into.len)?, false))
-                    .map(Self::Staged)
+                endpoint.make_room(into.len, wait);
+                // What fills the arena may be this very tensor, given back. If it is not, the match
+                // finds out whether there is room.
+                let stage = BufferMut::new(endpoint, into.len)
+                    .or_else(|_| BufferMut::new(&Heap, into.len))?;
+                post(landing(stage, false)).map(Self::Staged)
             }
         }
     }
@@ -185,4 +190,23 @@ impl Arrival {
         let object = |tensor| Output::of(tensor, &Heap).or_raise()?.into_object(py);
         self.tensor.map(object).transpose()
     }
+}
+
+/// Leaves a copy of what a receive has given for the next receive of `name`.
+#[cold]
+pub fn give_back(
+    endpoint: &Endpoint,
+    name: &str,
+    receipt: Receipt,
+    result: &Bound<'_, PyAny>,
+) -> PyResult<()> {
+    let (tensor, array) = match result.cast::<PyList>() {
+        Ok(strings) => {
+            let strings: Vec<Vec<u8>> = strings.extract()?;
+            (Some(raw::from_strings(&Heap, &[strings.len()], &strings).or_raise()?), None)
+        }
+        Err(_) => (None, Some(Array::of(result)?)),
+    };
+    result.py().detach(|| Arrival { tensor, receipt }.give_back(endpoint, name, array.as_ref()));
+    Ok(())
 }

@@ -19,7 +19,7 @@ use crate::group::Group;
 use crate::pending::Pending;
 use crate::published::PublishedSet;
 use crate::tensor::Tensor;
-use crate::transfers::{Arrival, Transfer};
+use crate::transfers::{Arrival, Transfer, give_back};
 use crate::waiting::wait;
 
 /// This process's place in a job, from `tensorlane.join`.
@@ -162,15 +162,18 @@ impl World {
             arrival = Arrival::wait_for(&self.endpoint, key, into.as_mut(), wait)?;
             Ok(())
         });
-        // A signal that came since the last look would be raised before the caller had the result.
+        let receipt = arrival.as_ref().map(|it| it.receipt);
+        let new = arrival.map(|it| it.into_object(py)).transpose()?.flatten();
+        let result = new.or(out.map(Bound::unbind)).unwrap_or_else(|| py.None());
+        drop(into);
+        // This comes last, since a signal that is pending now is raised before the caller has the result.
         if let Err(raised) = waited.and_then(|()| py.check_signals()) {
-            if let Some(arrival) = arrival {
-                py.detach(|| arrival.give_back(&self.endpoint, name, into.as_ref()));
+            if let Some(receipt) = receipt {
+                give_back(&self.endpoint, name, receipt, result.bind(py))?;
             }
             return Err(raised);
         }
-        let new = arrival.map(|it| it.into_object(py)).transpose()?.flatten();
-        Ok(new.or(out.map(Bound::unbind)).unwrap_or_else(|| py.None()))
+        Ok(result)
     }
 
     /// Starts a `recv`. Leave `out` alone until it has been waited for.

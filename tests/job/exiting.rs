@@ -59,6 +59,40 @@ fn a_tensor_that_is_not_delivered_is_named_and_fails_the_exit() {
 }
 
 #[test]
+fn a_receiver_names_what_it_strands_and_its_sender_counts_as_delivered() {
+    let mut job = Job::of(2).hearing_errors().start(|world| {
+        if world.rank() == 0 {
+            world.send(1, "small", Tensor::scalar(1))?;
+            world.send(1, "read", pattern(&world, 1, MIB))?;
+        } else {
+            let dropped = world.start_recv(0, "read")?;
+            eventually(|| dropped.is_ready());
+        }
+        world.close()
+    });
+    let warning = std::iter::repeat_with(|| job.hear(1)).find(|it| it != "finished").unwrap();
+    let words = ["rank 1 closes without receiving", "'small' from rank 0", "'read' from rank 0"];
+    assert!(words.iter().all(|it| warning.contains(it)), "{warning}");
+    (0..2).for_each(|rank| assert_eq!(job.status(rank), Some(0)));
+}
+
+#[test]
+fn joining_again_waits_for_a_world_that_is_closing_in_the_background() {
+    let job = Job::of(2).define(|| {
+        let world = World::join()?;
+        if world.rank() == 0 {
+            world.send(1, "x", pattern(&world, 1, MIB))?;
+        } else {
+            thread::sleep(Duration::from_secs(1));
+            assert_pattern(&world.recv(0, "x")?, 1, MIB);
+        }
+        drop(world);
+        World::join()?.barrier()
+    });
+    job.spawn_all().finish();
+}
+
+#[test]
 fn a_failing_program_waits_for_nobody() {
     for (ending, status) in [("exit 3", 3), ("error", 101), ("panic", 101)] {
         let mut job = Job::of(2).with("ENDING", ending).start(|world| match world.rank() {

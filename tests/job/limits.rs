@@ -143,6 +143,30 @@ fn a_capture_that_outgrows_the_limit_on_files_is_an_error_of_its_own_rank() {
 }
 
 #[test]
+fn small_tensors_that_fill_their_receiver_s_address_space_are_an_error() {
+    Job::of(2).with("MALLOC_ARENA_MAX", 1).run(|world| {
+        world.route(1 - world.rank())?;
+        let small = pattern(&world, 0, 1024);
+        if world.rank() == 1 {
+            set_soft_limit(Resource::As, Some(kilobytes("status", "VmSize:") + 32 * MIB));
+        }
+        world.barrier()?;
+        let refusal = match world.rank() {
+            0 => (0..1 << 19).try_for_each(|_| world.send(1, "x", &small)),
+            _ => world.recv(0, "never").map(drop),
+        };
+        if world.rank() == 1 {
+            assert_eq!(fails(refusal, ResourceExhausted, "ulimit -v").rank(), Some(1));
+        } else {
+            assert_eq!(refusal.unwrap_err().rank(), Some(1));
+        }
+        world.barrier()?;
+        let _ = world.close();
+        Ok(())
+    });
+}
+
+#[test]
 fn a_thread_that_cannot_start_names_the_limit() {
     Job::of(1)
         .define(|| {

@@ -117,3 +117,13 @@ def test_a_sender_at_the_limit_waits_for_its_receiver(world):
     world.barrier()
     for _ in range(40 if world.rank == 0 else 48):
         world.send(1, "x", x) if world.rank == 0 else assert_number(world.recv(0, "x", x), 1)
+
+
+@job(2, TRANSPORTS, TENSORLANE_ARENA_LIMIT="8MiB")
+def test_an_array_that_was_given_back_leaves_room_for_its_own_retry(world):
+    out = np.empty(6 * SIZE, "uint8")
+    if world.rank == 0:
+        world.send(1, "x", np.full_like(out, 5))
+        return
+    eventually(world.start_recv(0, "x", out).is_ready)
+    assert_number(world.start_recv(0, "x", out).wait(), 5)

@@ -232,7 +232,7 @@ pub trait Provider: Send {
     fn read(&mut self, peer: Rank, read: Read) -> Result<(), Read>;
 
     /// The destination of a read in flight, if only `poll` writes to it. The caller may swap it for
-    /// another registered buffer with the same bytes.
+    /// any other buffer with the same bytes.
     fn destination(&mut self, _peer: Rank, _token: usize) -> Option<&mut BufferMut> {
         None
     }

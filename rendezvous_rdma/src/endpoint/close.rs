@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::thread::JoinHandle;
 
-use tensorlane_base::{Error, Result, Wait};
+use tensorlane_base::{Error, Result, Wait, complain, error};
 
 use super::{Endpoint, LocalGpu, exit};
 use crate::machine::{Goal, closed};
@@ -20,9 +20,15 @@ impl Endpoint {
 
     /// The part of closing that takes no time. Calls fail from now on, and peers are told.
     pub fn begin_close(&self) {
-        if let Ok(mut state) = self.lock() {
-            self.0.engine.is_closing.store(true, Release);
-            state.machine.begin_close();
+        let Ok(mut state) = self.lock() else { return };
+        self.0.engine.is_closing.store(true, Release);
+        let stranded = state.machine.list_stranded();
+        state.machine.begin_close();
+        drop(state);
+        if let Some(tensors) = stranded {
+            // An error is one line, whatever the names in it hold.
+            let rank = self.rank();
+            complain(error!(DataLoss, "warning: rank {rank} closes without receiving {tensors}"));
         }
     }
 

@@ -138,3 +138,13 @@ pub fn close_before_exit(status: i32) -> i32 {
     launcher.inspect(|to| launcher::blame(to, rank, &error));
     UNDELIVERED
 }
+
+/// Waits for the worlds that are closing in the background, whose ports a new one may need.
+pub(super) fn await_closing_worlds(wait: Wait<'_>) {
+    if PROCESS.load(Relaxed) != process::id() {
+        return;
+    }
+    let all = WORLDS.lock().unreported.clone();
+    let settled = all.iter().filter(|it| it.is_closed() && it.serve(wait).is_ok());
+    settled.for_each(Endpoint::close_and_report);
+}

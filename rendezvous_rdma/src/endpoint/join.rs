@@ -15,7 +15,7 @@ use tensorlane_verbs::Proofs;
 
 use super::progress::Engine;
 use super::service::Service;
-use super::{Endpoint, Shared, gpu, limits, transports};
+use super::{Endpoint, Shared, exit, gpu, limits, transports};
 use crate::machine::{Config, Machine};
 use crate::resolver::Resolver;
 
@@ -29,6 +29,7 @@ impl Endpoint {
     /// Joins the job that `settings` describe, or makes a world of one.
     pub fn join(mut settings: Settings, wait: Wait<'_>) -> Result<Self> {
         transports::check_probes(&settings)?;
+        exit::await_closing_worlds(wait.at_most(settings.join_timeout));
         let job = settings.job.as_ref();
         limits::raise_descriptor_limit(job.and_then(|job| job.size).unwrap_or(1));
         let (rank, launcher) = job.map_or((0, None), |job| (job.rank, job.launcher.clone()));

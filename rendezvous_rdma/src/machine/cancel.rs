@@ -5,7 +5,7 @@
 //! receive inherits it, so a caller who polls with short timeouts never starts a read again.
 
 use tensorlane_base::{Error, Rank, Result};
-use tensorlane_tensor::{Allocator, BufferMut, copy_bytes};
+use tensorlane_tensor::{Allocator, BufferMut, Heap, copy_bytes};
 use tensorlane_verbs::Span;
 
 use super::Machine;
@@ -102,10 +102,14 @@ impl Machine {
     ) -> Result<Destination, Destination> {
         let from = self.requests.all[id].peer;
         let lane = self.peers[from].lane;
-        if spare.buffer.place().is_none_or(|at| self.register(lane, at.region).is_err()) {
-            return Err(spare);
-        }
-        let waiting = self.peers[from].waiting_reads.iter_mut().find(|read| read.token == id);
+        // A read that has yet to be posted needs registered memory.
+        let place = spare.buffer.place();
+        let is_registered = place.is_some_and(|at| self.register(lane, at.region).is_ok());
+        let waiting = self.peers[from]
+            .waiting_reads
+            .iter_mut()
+            .filter(|_| is_registered)
+            .find(|read| read.token == id);
         let provider = &mut self.lanes[lane].provider;
         let landing = waiting.map(|read| &mut read.into).or_else(|| provider.destination(from, id));
         let Some(landing) = landing.filter(|it| it.len() == spare.buffer.len()) else {
@@ -122,7 +126,8 @@ impl Machine {
     /// A destination like that of a request that [`is_landing`](Self::is_landing).
     pub fn spare_destination(&self, id: RequestId) -> Option<Destination> {
         let Stage::Reading { header, .. } = &self.requests.all[id].stage else { return None };
-        let buffer = self.arena.allocate(header.shape.bytes(header.dtype).ok()?).ok()?;
+        let len = header.shape.bytes(header.dtype).ok()?;
+        let buffer = self.arena.allocate(len).or_else(|_| Heap.allocate(len)).ok()?;
         Some(Destination { header: header.clone(), buffer })
     }
 

@@ -1,15 +1,40 @@
 //! Leaving: decline what is offered to us, serve what we have offered, and report the rest.
 
-use tensorlane_base::{Error, Rank, Result};
+use std::collections::BTreeSet;
+
+use tensorlane_base::{Error, Rank, Result, list_first};
 use tensorlane_memory_registry::Home;
 use tensorlane_tensor::raw;
 
 use super::peer::{Offered, Stage};
 use super::request::{self, Outcome};
 use super::{Machine, Question, Signal, closed};
+use crate::key::Channel;
+use crate::parcel::{Body, Item};
 use crate::wire::Outgoing;
 
 impl Machine {
+    /// The user's tensors that are here and that no receive has taken. Their senders count them as
+    /// delivered, so only this rank can say that they were not.
+    pub fn list_stranded(&self) -> Option<String> {
+        let is_here = |item: &Item<'_>| match *item {
+            Item::Tensor(_, Body::Here(_)) => true,
+            Item::GivenBack(id) => matches!(
+                self.requests.all[id].stage,
+                request::Stage::Done(
+                    Outcome::Received(_) | Outcome::Filled(_) | Outcome::Viewed(..)
+                )
+            ),
+            _ => false,
+        };
+        let keys = self.table.items().filter(|(key, item)| {
+            key.channel == Channel::User && key.peer != self.config.rank && is_here(item)
+        });
+        let keys = BTreeSet::from_iter(keys.map(|(key, _)| (key.peer, key.name)));
+        let shown = keys.iter().map(|(rank, name)| format!("'{name:.80}' from rank {rank}"));
+        (!keys.is_empty() && self.questions.doom.is_none()).then(|| list_first(shown, 8))
+    }
+
     /// Refuses new work from now on, and tells whoever waits for this rank that it will not come.
     pub fn begin_close(&mut self) {
         if std::mem::replace(&mut self.closing, true) {

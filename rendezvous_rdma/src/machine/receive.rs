@@ -2,6 +2,7 @@
 
 use tensorlane_base::settings::OFFER_LIMIT;
 use tensorlane_base::{Error, Rank, Result, ensure, error, list_names};
+use tensorlane_os::limits::memory_shortage;
 use tensorlane_tensor::{Buffer, BufferMut, Heap, copy_bytes};
 
 use super::Machine;
@@ -11,10 +12,12 @@ use super::request::{Arrival, NO_ARRIVAL, Outcome, Owner, RequestId, Source, Sta
 use super::table::Table;
 use crate::key::{Channel, Key};
 use crate::parcel::{Body, Destination, Header, Item, OfferId, Parcel};
-use crate::wire::{CONSUMED_BATCH, Notice};
+use crate::wire::{CONSUMED_BATCH, INLINE_LIMIT, Notice};
 
 /// The release of this much memory does not wait for a message to carry it.
 const RELEASE_AT_ONCE: usize = 256 << 10;
+/// The room on the heap is looked at once in this many items that wait from one rank.
+const HEAP_CHECK: usize = 1024;
 /// The most names that an error looks through, since a program may poll with timeouts.
 const MOST_SEARCHED: usize = 4096;
 
@@ -125,6 +128,9 @@ impl Machine {
         let limit = self.config.offer_limit;
         let room = self.peers[key.peer].unmatched < limit;
         ensure!(room, ResourceExhausted, "{limit} of its tensors are waiting ({OFFER_LIMIT})");
+        if self.peers[key.peer].unmatched % HEAP_CHECK == HEAP_CHECK - 1 {
+            self.check_heap(key.peer)?;
+        }
         let kept = match item {
             Item::Tensor(header, Body::Inline(bytes)) => {
                 Item::Tensor(header, Body::Here(BufferMut::copy_of(&Heap, bytes)?.freeze()))
@@ -140,6 +146,17 @@ impl Machine {
         self.peers[key.peer].unmatched += 1;
         self.table_of(key.channel).push_item(key, arrival, kept);
         Ok(())
+    }
+
+    /// Fails if a limit of the process is about to refuse the table a small allocation, which aborts.
+    #[cold]
+    fn check_heap(&self, from: Rank) -> Result<()> {
+        let waiting = self.peers[from].unmatched;
+        // Its queue may double too.
+        let need = 4 * HEAP_CHECK * INLINE_LIMIT + 2 * waiting * size_of::<(Arrival, Item<'_>)>();
+        let Some(limit) = memory_shortage(need) else { return Ok(()) };
+        let error = error!(ResourceExhausted, "{waiting} of its tensors are waiting, and {limit}");
+        Err(self.own_if_limit(error))
     }
 
     /// Gives an item to the first posted receive that can hold it. If none can, it comes back.

@@ -127,6 +127,11 @@ impl Table {
         queue.insert(place, (arrival, item));
     }
 
+    /// Every item that waits, in no order.
+    pub fn items(&self) -> impl Iterator<Item = (Key<'_>, &Item<'static>)> {
+        self.items.0.iter().flat_map(|(key, items)| items.iter().map(|(_, item)| (key.get(), item)))
+    }
+
     /// The keys under which items wait, in no order.
     pub fn item_keys(&self) -> impl Iterator<Item = Key<'_>> {
         self.items.0.keys().map(OwnedKey::get)
