@@ -115,6 +115,31 @@ fn functions_keep_their_order_on_queues_without_holding_up_what_they_wait_for() 
 }
 
 #[test]
+fn a_function_that_waits_in_a_queue_keeps_the_place_of_calls_on_the_handle_that_it_returns() {
+    with_eager(Job::of(2), |_, _, eager| {
+        define(eager, "pop", &["q"], vec![dequeue_node("a", "q")], &["a", "q"]);
+        let queue = start(eager, &queue_of(-1), &[]);
+        let call = eager.start(&Op::new("pop"), &[&queue])?;
+        let later = [take(eager, &call.outputs()[1]), take(eager, &queue)];
+        assert_eq!(values(&size(eager, &queue)), [0]);
+        (1..=3).for_each(|value| post(eager, "QueueEnqueueV2", &[&queue, &int(value)]));
+        assert_eq!([&call.outputs()[0], &later[0], &later[1]].map(values), [[1], [2], [3]]);
+
+        let nodes = vec![dequeue_node("a", "from"), enqueue_node("put", "to", "a")];
+        define(eager, "move_one", &["to", "from"], nodes, &["to"]);
+        let full = start(eager, &queue_of(1), &[]);
+        post(eager, "QueueEnqueueV2", &[&full, &int(1)]);
+        post(eager, "QueueEnqueueV2", &[&queue, &int(2)]);
+        let same = start(eager, &Op::new("move_one"), &[&full, &queue]);
+        post(eager, "QueueEnqueueV2", &[&same, &int(3)]);
+        post(eager, "QueueEnqueueV2", &[&full, &int(4)]);
+        assert_eq!(values(&size(eager, &full)), [1]);
+        assert_eq!([(); 4].map(|()| values(&take(eager, &full))[0]), [1, 2, 3, 4]);
+        eager.finish()
+    });
+}
+
+#[test]
 fn calls_on_one_variable_keep_their_order_however_they_reach_it() {
     with_eager(Job::of(3), |_, server, eager| {
         let by_name = Node::new("v", "VarHandleOp", &[]).attr("shared_name", "v");

@@ -23,7 +23,7 @@ type LineId = (usize, Option<End>);
 enum Role {
     /// It waits for earlier calls.
     User,
-    /// The same, for a call that uses this end of a queue at most once.
+    /// The same, for a call that uses this end of a queue at most once, and does not return its handle.
     SingleUser,
     /// It looks at a queue. It waits for earlier calls, unless this end is blocked and so cannot move.
     Observer,
@@ -76,7 +76,7 @@ impl Lines {
                         0 if usage.accesses => Role::Observer,
                         0 if usage.returns => Role::Relay,
                         0 => continue,
-                        1 => Role::SingleUser,
+                        1 if !usage.returns => Role::SingleUser,
                         _ => Role::User,
                     };
                     enter((address(it), Some(end)), role);
