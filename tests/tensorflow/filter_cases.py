@@ -63,12 +63,20 @@ def filters_leave_the_devices_that_they_leave_on_tensorflows_servers():
             )
             assert got == want, f"{filters}: {got}, want {want}"
 
+        # There a worker's client is connected to that worker.
+        for worker, server in zip(WORKERS, theirs[1:], strict=True):
+            for device in ["", "/cpu:0", "/task:0", "/job:ps"]:
+                got, want = (
+                    placed(it.target, ["/job:ps", worker], device) for it in (ours, server)
+                )
+                assert got == want, f"'{device}' for {worker}: {got}, want {want}"
+
 
 @case
 def clients_that_are_held_to_a_worker_each_share_no_metric():
-    # In the second, rank 0 is one of the workers, and the metric names no device.
     for flags, device in [
         (["--jobs", "ps=1,worker=2"], "/job:worker"),
+        (["--jobs", "ps=1,worker=2"], ""),
         (["--jobs", "worker=2"], ""),
         (["--jobs", "worker=2", "--place", "auto"], "/job:worker"),
     ]:

@@ -28,9 +28,11 @@ impl Target<'_> {
         }
     }
 
-    /// The client's device if that matches, or else the first that does.
+    /// The client's device if that matches, or else the first that does. Filters say which a client
+    /// takes for its own.
     pub(super) fn first_match(&self, wants: &DeviceName) -> Option<usize> {
-        [self.client].into_iter().chain(0..self.devices.len()).find(|&it| self.suits(wants, it))
+        let home = self.filters.and_then(|it| it.home(self.devices)).unwrap_or(self.client);
+        [home].into_iter().chain(0..self.devices.len()).find(|&it| self.suits(wants, it))
     }
 
     /// Whether a node that `wants` this may go to the device or, if it asks for a GPU, the one beside it.

@@ -19,6 +19,22 @@ impl DeviceFilters {
         self.0.is_empty() || self.0.iter().any(|pattern| pattern.matches(device))
     }
 
+    /// Which of `cpus` the client would be connected to, were each a server of TensorFlow's. A client
+    /// passes the parameter servers and its own task, and seldom names another task by number.
+    pub(super) fn home(&self, cpus: &[DeviceName]) -> Option<usize> {
+        if self.0.is_empty() {
+            return None;
+        }
+        let names = |it: &DeviceName, cpu: &DeviceName| {
+            it.task.is_some() && (it.matches(cpu) || it.matches(&cpu.gpu()))
+        };
+        let passed = cpus.iter().enumerate().filter(|(_, cpu)| self.admit_task(cpu));
+        let home = passed.min_by_key(|(_, cpu)| {
+            (cpu.job.as_deref() == Some("ps"), !self.0.iter().any(|it| names(it, cpu)))
+        });
+        home.map(|(index, _)| index)
+    }
+
     /// Whether the CPU with this whole name passes, or a GPU beside it would.
     pub fn admit_task(&self, cpu: &DeviceName) -> bool {
         self.admit(cpu) || self.admit(&cpu.gpu())
