@@ -1,28 +1,35 @@
 //! Ending a PMI-1 connection once this process has gone, unless MPI has taken it over.
 //!
 //! Hydra kills a job when a rank's connection closes before `finalize`, and MPI cannot start after it.
-//! An exit handler would miss `_exit` and signals, so a shell outlives the process to send it.
+//! An exit handler would miss `_exit` and signals, so a shell outlives the process to send it. An
+//! MPI program that ends without `MPI_Finalize` relies on being killed, so the shell must know whether
+//! MPI has started since: it takes the launcher's place on the rank's descriptor.
 #![allow(unsafe_code)]
 
 use std::collections::BTreeSet;
 use std::ffi::c_int;
 use std::fs::{self, File};
-use std::io::{self, PipeReader, PipeWriter, Write};
-use std::os::fd::{BorrowedFd, RawFd};
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
-use std::sync::OnceLock;
 
 use libloading::os::unix::{Library, RTLD_LAZY};
+use nix::errno::Errno;
 use nix::libc;
 use rustix::io::{FdFlags, fcntl_setfd};
 use tensorlane_os::Private;
 
-/// Waits in the background. If its input ends with no line, it finalises on its output.
-const SCRIPT: &str = "exec 3<&0; (read -r _ <&3 || { echo cmd=finalize && read -r _ <&1; }) &";
-
-/// The shell's input. With a reader of our own, a write cannot raise SIGPIPE.
-static LIFELINE: OnceLock<(Private<PipeWriter>, PipeReader)> = OnceLock::new();
+/// Waits in the background, with this process on 3 and the launcher on 4. If this process ends without
+/// a word, it finalises. Otherwise MPI has started, and it relays until this process ends.
+const SCRIPT: &str = r#"exec 3<&0 4>&1
+if read -r first <&3; then
+    cat <&4 >&3 &
+    printf '%s\n' "$first"; cat <&3; kill $!
+else
+    echo cmd=finalize && read -r _ <&4
+fi &"#;
 
 /// This process's open descriptors.
 pub fn descriptors() -> io::Result<Vec<RawFd>> {
@@ -48,26 +55,18 @@ fn has_mpi_started() -> bool {
     })
 }
 
-/// An MPI program that exits without `MPI_Finalize` relies on its launcher to end the other ranks.
-extern "C" fn leave_to_mpi() {
-    if let Some((lifeline, _)) = LIFELINE.get().filter(|_| has_mpi_started()) {
-        // In a forked child it fails, as it should.
-        let _ = (&**lifeline).write(b"\n");
-    }
-}
-
-/// Sees to it that `socket` is finalised. An MPI library that starts later uses that same socket if
-/// it `is_inherited`, and otherwise makes its own.
-pub fn start(socket: &File, is_inherited: bool) -> io::Result<()> {
+/// Sees to it that `socket` is finalised. An MPI library that starts later uses the `inherited`
+/// descriptor, if there is one, and otherwise makes its own connection.
+pub fn start(socket: &File, inherited: Option<RawFd>) -> io::Result<()> {
     if has_mpi_started() {
         return Ok(());
     }
-    let (input, lifeline) = io::pipe()?;
+    let (input, lifeline) = UnixStream::pair()?;
     let lifeline = Private::open(|| Ok(lifeline))?;
     let others: Vec<_> = descriptors()?.into_iter().filter(|&it| it > 2).collect();
     let mut shell = Command::new("/bin/sh");
     shell.args(["-c", SCRIPT]).env_clear().current_dir("/");
-    shell.stdin(input.try_clone()?).stdout(socket.try_clone()?).stderr(Stdio::null());
+    shell.stdin(OwnedFd::from(input)).stdout(socket.try_clone()?).stderr(Stdio::null());
     let keep_from_shell = move || {
         // SAFETY: the child has one thread, and a number that is no longer open only gives an error.
         let borrow = |&descriptor| unsafe { BorrowedFd::borrow_raw(descriptor) };
@@ -78,9 +77,11 @@ pub fn start(socket: &File, is_inherited: bool) -> io::Result<()> {
     let mut shell = unsafe { shell.pre_exec(keep_from_shell) }.spawn()?;
     // A program that reaps every child may have taken its status.
     let _ = shell.wait();
-    if LIFELINE.set((lifeline, input)).is_ok() && is_inherited {
-        // SAFETY: the handler is a plain function that lives as long as this code is loaded.
-        unsafe { libc::atexit(leave_to_mpi) };
-    }
+    let Some(descriptor) = inherited else {
+        std::mem::forget(lifeline);
+        return Ok(());
+    };
+    // SAFETY: the descriptor stays open, and still leads to the launcher.
+    Errno::result(unsafe { libc::dup2(lifeline.as_raw_fd(), descriptor) })?;
     Ok(())
 }

@@ -78,8 +78,8 @@ impl Client {
 
     /// With no shell to do it later, it finalises now.
     fn close(mut self, server: &PmiServer) -> Result<()> {
-        let is_inherited = matches!(server, PmiServer::Descriptor(_));
-        match finalizer::start(self.socket.get_ref(), is_inherited) {
+        let inherited = if let &PmiServer::Descriptor(it) = server { Some(it) } else { None };
+        match finalizer::start(self.socket.get_ref(), inherited) {
             Ok(()) => Ok(()),
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
                 self.ask("finalize", "", "cmd").map(drop)
