@@ -17,7 +17,7 @@ use tensorlane_topology::Allowance;
 use crate::frame::{Lodging, Member, Roster};
 use crate::handshake::prove;
 use crate::launcher::ask_for_exits;
-use crate::meeting::{self, Claim, Deadline, Extent, Notice, Venue, pauses};
+use crate::meeting::{Claim, Deadline, Extent, Notice, Venue, pauses};
 use crate::membership::{Event, Membership};
 use crate::network::{Command, Network, Outlets};
 
@@ -76,6 +76,7 @@ impl Cluster {
             Member { address: listeners.address(), ipv6: listeners.addresses.ipv6, incarnation };
         let mut membership =
             Membership::new(job.rank, extent.size, (me, lodging), roots[0], settings);
+        membership.handle_routes(&roots);
         membership.handle_delay(start.elapsed());
         let (joined, outcome) = mpsc::channel();
         let (events_in, events) = mpsc::channel();
@@ -98,7 +99,7 @@ impl Cluster {
                 return Err(error);
             }
         }
-        cluster.claim = meeting::claim(job);
+        cluster.claim = Claim::make(job);
         Ok(cluster)
     }
 

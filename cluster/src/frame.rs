@@ -1,7 +1,7 @@
 //! What travels on a link once both ends have proved the secret.
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::{Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -69,8 +69,8 @@ pub enum Frame {
         size: usize,
         member: Member,
         lodging: Lodging,
-        /// Rank 0's address, as this rank knows it.
-        root: IpAddr,
+        /// Rank 0's address that this rank came to, and an IPv6 one to which it has a route.
+        root: Addresses,
     },
     /// To rank 0, from a rank that has waited long enough: tell everyone who is missing.
     Overdue,

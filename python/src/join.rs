@@ -7,7 +7,7 @@ use std::sync::Arc;
 use pyo3::call::PyCallArgs;
 use pyo3::exceptions::PyRuntimeWarning;
 use pyo3::prelude::*;
-use tensorlane_base::settings::{Exchange, Job, Meeting, Relay, Store, host_and_port};
+use tensorlane_base::settings::{Store, host_and_port};
 use tensorlane_base::{Result, Settings, error};
 use tensorlane_rendezvous_rdma::Endpoint;
 
@@ -92,10 +92,7 @@ pub fn join_for_torch(
     }
     if let Some((store, address, rank, size)) = relayed {
         let address = address.map(|(host, port)| host_and_port(&host, port));
-        let exchange = Exchange::Relay(Relay { store: Arc::new(TorchStore(store)), address });
-        let on_one_host = std::env::var("LOCAL_WORLD_SIZE").is_ok_and(|it| it == size.to_string());
-        let meeting = Meeting::Launched { exchange, on_one_host };
-        settings.job = Some(Job { rank, size: Some(size), meeting, launcher: None });
+        settings.meet_through(Arc::new(TorchStore(store)), address, rank, size);
     }
     join_with(py, settings)
 }

@@ -8,7 +8,7 @@ import os
 from typing import Any
 
 from . import _exit, _native
-from ._errors import FailedPreconditionError
+from ._errors import FailedPreconditionError, UnavailableError
 
 # What `join` gives.
 _own: _native.World | None = None
@@ -45,7 +45,7 @@ def join_through(
     store: Any, address: tuple[str, int] | None, rank: int, size: int, timeout: float | None
 ) -> _native.World:
     """The world of the ranks that share one of PyTorch's stores, which is at `address`."""
-    global _torchs
+    global _own, _torchs
     own = _if_open(_own)
     world = _keep(_native.join_for_torch(timeout, (store, address, rank, size)))
     # No rank can tell by itself whether the others have joined the same world as it has.
@@ -57,6 +57,9 @@ def join_through(
     if own and is_needless:
         world.close(timeout=timeout)
         return reuse(own)
+    if own and own is _torchs and (own.rank, own.size) == (rank, size) and not _is_whole(own):
+        # It was the last default group's, and ranks that never asked for it have closed it.
+        _own = None
     _torchs = world
     return world
 
@@ -82,6 +85,13 @@ def is_programs(world: _native.World) -> bool:
 def generation(world: _native.World) -> int:
     """What tells the groups of one default group from those of an earlier one in the same world."""
     return _reuses if world is _own else 0
+
+
+def _is_whole(world: _native.World) -> bool:
+    try:
+        return len(world.alive()) == world.size
+    except UnavailableError:
+        return False
 
 
 def _adopt(world: _native.World) -> _native.World:

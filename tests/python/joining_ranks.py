@@ -3,6 +3,7 @@
 import ctypes
 import multiprocessing
 import os
+import subprocess
 import sys
 import time
 from array import array
@@ -59,7 +60,7 @@ def beside_mpi(library, opens_first, closes_first, folder):
     say("counted", *counts)
 
 
-def fail_beside_mpi(library, opens_first):
+def fail_beside_mpi(library, opens_first, how):
     """Only the launcher can end the wait of rank 1."""
     mpi = Mpi(library) if opens_first == "mpi" else None
     with tensorlane.join() as world:
@@ -67,7 +68,7 @@ def fail_beside_mpi(library, opens_first):
     mpi = mpi or Mpi(library)
     if rank == 0:
         say("failing")
-        sys.exit(3)
+        {"exit": sys.exit, "_exit": os._exit}[how](3)
     time.sleep(600)
 
 
@@ -87,12 +88,47 @@ def _join_as_child():
         say("refused:", error)
 
 
+def _spawn_child():
+    child = multiprocessing.get_context("spawn").Process(target=_join_as_child)
+    child.start()
+    child.join()
+
+
 def spawn_children():
+    """Rank 0 does so while its world is open, and rank 1 afterwards."""
     with tensorlane.join() as world:
-        child = multiprocessing.get_context("spawn").Process(target=_join_as_child)
-        child.start()
-        child.join()
+        rank = world.rank
+        if rank == 0:
+            _spawn_child()
         world.barrier()
+    if rank == 1:
+        _spawn_child()
+
+
+def spawn_children_of_default_group():
+    import torch.distributed as dist
+
+    dist.init_process_group("tensorlane")
+    _spawn_child()
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def say_size():
+    say("size", tensorlane.join().size)
+
+
+def start_helpers(*settings):
+    with tensorlane.join() as world:
+        subprocess.run(["env", *settings, sys.executable, __file__, "say_size"], check=True)
+        world.barrier()
+
+
+def after_mpi_singleton(library):
+    mpi = Mpi(library)
+    with tensorlane.join() as world:
+        say("counted", count(world), mpi.count())
+    mpi.close()
 
 
 def torch_count(group=None):
@@ -148,6 +184,52 @@ def other_default_groups(folder):
             dist.destroy_process_group()
         assert count(world) == 3
     say("finished")
+
+
+def pairs_on_one_store():
+    """Each pair of four ranks has a default group. The second pair starts when the first has one."""
+    import torch.distributed as dist
+
+    world = tensorlane.join()
+    pair, rank = divmod(world.rank, 2)
+    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    for turn in range(2):
+        if turn == pair:
+            own = dist.PrefixStore(f"pair {pair}", store)
+            dist.init_process_group("tensorlane", store=own, rank=rank, world_size=2)
+        world.barrier()
+    say("counted", torch_count(), count(world))
+    dist.destroy_process_group()
+
+
+def second_attempt():
+    """Rank 1 comes only once rank 0 has given up."""
+    import torch.distributed as dist
+
+    world = tensorlane.join()
+    if world.rank == 0:
+        try:
+            dist.init_process_group("tensorlane", timeout=timedelta(seconds=1))
+        except tensorlane.DeadlineExceededError:
+            say("gave up")
+    count(world)
+    dist.init_process_group("tensorlane", timeout=timedelta(seconds=100))
+    say("counted", torch_count())
+    dist.destroy_process_group()
+    world.barrier()
+
+
+def one_rank_takes_the_world(taker):
+    import torch.distributed as dist
+
+    dist.init_process_group("tensorlane")
+    if dist.get_rank() == int(taker):
+        tensorlane.join()
+    dist.barrier()
+    dist.destroy_process_group()
+    dist.init_process_group("tensorlane")
+    say("counted", torch_count(), count(tensorlane.join()))
+    dist.destroy_process_group()
 
 
 def wait_in_vain(method, rank):

@@ -87,10 +87,11 @@ def test_mpi_starts_and_ends_before_or_after_us_under_srun(tmp_path):
     assert counts == [16, 4, 2], said
 
 
-@pytest.mark.parametrize("first", ["mpi", "ours"])
-def test_mpich_still_ends_a_job_whose_rank_exits_without_finalizing(first):
-    command, library = launcher("MPICH")
-    script = shlex.join(map(str, [*command, *RANKS, "fail_beside_mpi", library, first]))
+@pytest.mark.parametrize("name", ["MPICH", "MPICH by port"])
+@pytest.mark.parametrize(("first", "how"), [("mpi", "_exit"), ("ours", "exit"), ("ours", "_exit")])
+def test_mpich_still_ends_a_job_whose_rank_exits_without_finalizing(name, first, how):
+    command, library = launcher(name)
+    script = shlex.join(map(str, [*command, *RANKS, "fail_beside_mpi", library, first, how]))
     said = run("sh", "-c", f"! {script}")
     assert "failing" in said and "Traceback" not in said, said
 
@@ -111,6 +112,27 @@ def test_a_ranks_child_is_told_that_it_cannot_join(name):
     else:
         said = run(*(ours.get(name) or launcher(name)[0]), *program)
     assert said.count("refused:") == 2 == said.lower().count("process that a rank starts"), said
+
+
+def test_so_is_a_child_of_a_rank_in_a_default_group():
+    said = by_variables("TENSORLANE_JOIN_TIMEOUT=1h", *RANKS, "spawn_children_of_default_group")
+    assert said.count("has joined already") == 2, said
+
+
+def test_a_ranks_child_can_run_alone():
+    said = launch(2, SCRIPT, "start_helpers", "TENSORLANE_RANK=0", "TENSORLANE_SIZE=1")
+    said += by_variables(*RANKS, "start_helpers", "RANK=0", "WORLD_SIZE=1")
+    assert said.count("size 1") == 4, said
+
+
+@pytest.mark.parametrize("library", ["libmpi.so.40", "libmpich.so.12"])
+def test_mpi_that_runs_alone_leaves_the_job_as_it_is(library, tmp_path):
+    # Two of Open MPI's that start at once race to make their common folder.
+    apart = ["sh", "-c", 'TMPDIR=$(mktemp -d -p "$0") exec "$@"', tmp_path]
+    program = [*apart, *RANKS, "after_mpi_singleton", library]
+    assert "counted 1 1" in run(*program)
+    said = run(COMMAND, "launch", "-n", 2, "--", *program) + by_variables(*program)
+    assert said.count("counted 2 1") == 4, said
 
 
 def test_the_command_joins_under_torchrun_inside_another_launcher(tmp_path):
@@ -138,6 +160,22 @@ def test_binding_under_torchrun_can_be_asked_for():
 
 def test_a_default_group_of_other_ranks_leaves_the_programs_world_open(tmp_path):
     assert launch(3, SCRIPT, "other_default_groups", tmp_path).count("finished") == 3
+
+
+def test_default_groups_of_some_ranks_can_share_torchruns_store():
+    said = run(*TWO_WORKERS[:-1], 4, SCRIPT, "pairs_on_one_store")
+    assert said.count("counted 2 4") == 4, said
+
+
+def test_init_process_group_can_be_tried_again_after_a_timeout():
+    said = launch(2, SCRIPT, "second_attempt") + run(*TWO_WORKERS, SCRIPT, "second_attempt")
+    assert said.count("gave up") == 2 and said.count("counted 2") == 4, said
+
+
+@pytest.mark.parametrize("taker", range(2))
+def test_all_ranks_join_the_next_default_groups_world_though_one_kept_the_last(taker):
+    said = run(*TWO_WORKERS, SCRIPT, "one_rank_takes_the_world", taker)
+    assert said.count("counted 2 2") == 2, said
 
 
 def test_the_timeout_of_init_process_group_ends_each_way_of_joining(tmp_path):

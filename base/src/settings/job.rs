@@ -40,9 +40,16 @@ pub struct Job {
     pub meeting: Meeting,
     /// Where `tensorlane launch` hears which rank failed first.
     pub launcher: Option<String>,
+    /// The error if the job has only one rank, though something inside its launcher has started several.
+    pub not_alone: Option<Error>,
 }
 
 impl Job {
+    /// One that `tensorlane launch` has not started.
+    pub fn new(rank: Rank, size: Option<usize>, meeting: Meeting) -> Self {
+        Self { rank, size, meeting, launcher: None, not_alone: None }
+    }
+
     /// Whether PyTorch, its launcher or its variables describe it.
     pub fn is_pytorchs(&self) -> bool {
         let Meeting::Launched { exchange, .. } = &self.meeting else { return false };
@@ -132,6 +139,8 @@ pub struct Relay {
     pub store: Arc<dyn Store + Send + Sync>,
     /// Its `host:port`, if it has one.
     pub address: Option<String>,
+    /// Whether the store, the rank and the size are those that PyTorch's variables give.
+    pub is_launchers: bool,
 }
 
 impl Store for Relay {

@@ -10,6 +10,7 @@ mod parse;
 use std::collections::BTreeSet;
 use std::fmt::{self, Debug, Display};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tracing::level_filters::LevelFilter;
@@ -17,11 +18,12 @@ use tracing::level_filters::LevelFilter;
 pub use self::binding::Binding;
 pub use self::faults::Faults;
 pub use self::job::{Exchange, Job, Meeting, PmiServer, Relay, Secret, Store, host_and_port};
+pub use self::launchers::ancestry;
 pub use self::network::{Addresses, Ports};
 use self::parse::TIMEOUTS;
 pub use self::parse::{parse_bytes, parse_transport};
-use crate::Result;
 pub use crate::show::show_bytes;
+use crate::{Rank, Result};
 
 /// This process's rank.
 pub const RANK: &str = "TENSORLANE_RANK";
@@ -240,6 +242,24 @@ impl Settings {
     /// before it joins, and its data loaders inherit the mask.
     pub fn spare_cpu_mask(&mut self) {
         self.bind.cores &= self.given.contains(BIND);
+    }
+
+    /// Makes the job that of the `size` ranks that share a program's own `store`, which is at `address`.
+    pub fn meet_through(
+        &mut self,
+        store: Arc<dyn Store + Send + Sync>,
+        address: Option<String>,
+        rank: Rank,
+        size: usize,
+    ) {
+        let is_launchers = self.job.as_ref().is_some_and(|job| {
+            let Meeting::Launched { exchange, .. } = &job.meeting else { return false };
+            let Exchange::TcpStore { address: master, .. } = exchange else { return false };
+            address.as_ref() == Some(master) && job.rank == rank && job.size == Some(size)
+        });
+        let exchange = Exchange::Relay(Relay { store, address, is_launchers });
+        let on_one_host = std::env::var("LOCAL_WORLD_SIZE").is_ok_and(|it| it == size.to_string());
+        self.job = Some(Job::new(rank, Some(size), Meeting::Launched { exchange, on_one_host }));
     }
 
     /// Gives joining the `timeout` that `source` asks for, unless [`JOIN_TIMEOUT`] is set to less.

@@ -197,7 +197,7 @@ impl Variables {
             (Some(rank), Some(size), Some(address), Some(secret)) => {
                 ensure!(rank < size, InvalidArgument, "{RANK}={rank} must be below {SIZE}={size}");
                 let meeting = Meeting::Given { address, secret: secret.as_str().into() };
-                Ok(Some(Job { rank, size: Some(size), meeting, launcher }))
+                Ok(Some(Job { launcher, ..Job::new(rank, Some(size), meeting) }))
             }
             (rank, size, address, secret) => {
                 let unset = [

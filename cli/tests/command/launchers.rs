@@ -66,9 +66,20 @@ fn srun_works_with_each_exchange_and_the_sbatch_example_runs() {
         python3 -c 'import pty, sys; pty.spawn(sys.argv[1:])' srun -n 3 --pty bash -c \
             "[ \$SLURM_PROCID != 0 ] || { $typed; }; exit" >&2
         cat ~/typed
+        alone='TENSORLANE_RANK=0 TENSORLANE_SIZE=1'
+        env $alone srun -n 3 $T doctor --json
+        env $alone srun -n 3 bash -c 'exec $T doctor --json'
+        env $alone srun -n 3 sh -c 'exec $T doctor --json'
+        srun -n 2 --output ~/alone%t env $alone $T doctor --json; cat ~/alone?
+        export MASTER_ADDR=127.0.0.1
+        for shell in bash sh; do
+            part='RANK=$((SLURM_PROCID + 1)) WORLD_SIZE=3 exec $T doctor --json'
+            srun -n 2 $shell -c "$part" & RANK=0 WORLD_SIZE=3 $T doctor --json; wait $!
+        done
+        RANK=0 WORLD_SIZE=7 srun -n 2 $T doctor --json
         PATH=${T%/*}:$PATH sbatch --quiet --wait --nodes 1 --output ~/log examples/digits/job.sbatch"#;
     let reads = verified(script(&wrapper, text).env("HOME", home.path()));
-    assert_eq!(reads, [6, 6, 6, 2, 6].map(|count| vec!["shm"; count]));
+    assert_eq!(reads, [6, 6, 6, 2, 6, 6, 6, 6, 0, 0, 6, 6, 2].map(|count| vec!["shm"; count]));
     let log = std::fs::read_to_string(home.path().join("log")).unwrap();
     assert!(log.contains("all 2 reads were verified") && log.contains("digit: int64[10]"), "{log}");
     assert_eq!(home.path().join(".cache/tensorlane").read_dir().unwrap().count(), 0);
@@ -109,6 +120,43 @@ fn pytorchs_variables_alone_form_a_job() {
         let mut reads = verified(&mut script(&[], &text)).concat();
         reads.sort();
         assert_eq!(reads, [&["shm"; 2][..], &["tcp"; 4]].concat());
+    }
+}
+
+#[test]
+fn a_wrapper_that_sets_pytorchs_variables_joins_the_ranks_of_other_launchers() {
+    if !is_isolated() {
+        return;
+    }
+    let wrapper =
+        "env RANK=$r WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 sh -c 'exec $T doctor --json >>\"$R\"'";
+    for launcher in ["PALS_RANKID=$r", "$T launch -n 1 --"] {
+        let report = tempfile::NamedTempFile::new().unwrap();
+        let text = format!(r#"for r in 0 1; do {launcher} {wrapper} & done; wait; cat "$R""#);
+        assert_eq!(verified(script(&[], &text).env("R", report.path())), [["shm"; 2]], "{text}");
+    }
+}
+
+/// Rank 0 is asked while it waits for rank 1.
+#[test]
+fn a_loopback_master_address_keeps_a_job_off_the_network() {
+    if !is_isolated() {
+        return;
+    }
+    let mut network = Network::new();
+    let host = network.host(1500);
+    let wrapper = Vec::from_iter(host.wrapper.iter().map(String::as_str));
+    for master in ["127.0.0.1", "::1", "localhost LOCAL_WORLD_SIZE=2"] {
+        let text = format!(
+            "export WORLD_SIZE=2 MASTER_ADDR={master}
+             RANK=0 $T doctor >&2 & root=$!
+             until ss -Hltn | grep -q :29500; do kill -0 $root; sleep 0.05; done
+             ss -Hltn; RANK=1 $T doctor >&2; wait $root"
+        );
+        let (status, sockets, stderr) = outcome(&mut script(&wrapper, &text));
+        assert_eq!(status, 0, "{stderr}");
+        let is_local = |line: &str| line.contains(" 127.0.0.1:") || line.contains(" [::1]:");
+        assert!(sockets.lines().count() > 1 && sockets.lines().all(is_local), "{sockets}");
     }
 }
 
@@ -180,6 +228,21 @@ fn hosts_that_share_an_address_family_connect_and_a_pair_that_does_not_is_named(
     assert_eq!(verified(&mut doctor_on(&[&head, &dual])).concat(), ["tcp"; 2]);
 }
 
+#[test]
+fn ranks_on_two_ipv4_networks_use_the_ipv6_one_that_they_share() {
+    if !is_isolated() {
+        return;
+    }
+    let mut network = Network::new();
+    let [head, first, second] = [(); 3].map(|()| network.host(1500));
+    head.shell("ip address add 198.51.100.1/24 dev eth0");
+    second.shell("ip -4 address flush dev eth0; ip address add 198.51.100.3/24 dev eth0");
+    for transport in ["tcp", "soft-roce"] {
+        let mut job = doctor_on(&[&head, &first, &second]);
+        assert_eq!(verified(job.env("TENSORLANE_TRANSPORT", transport)).concat(), [transport; 6]);
+    }
+}
+
 /// mpiexec starts its proxies here, and each rank then enters the host that it was dealt to. Both
 /// hosts have a container bridge with the same address, and neither can resolve the other's name.
 #[test]
@@ -228,6 +291,8 @@ fn what_goes_wrong_under_a_launcher_is_an_error_with_its_cause() {
         (format!("TENSORLANE_INTERFACE=ib7 {MPICH} -n 2 $T doctor"), "TENSORLANE_INTERFACE=ib7"),
         (format!("{step} $T doctor"), "if the hosts do not share that folder"),
         ("PALS_RANKID=0 $T doctor".into(), "PALS_RANKID=0 says that a launcher started"),
+        ("$T launch -n 1 -- env RANK=1 $T doctor".into(), "RANK=1 says that a launcher started"),
+        (format!("{MPICH} -pmi-port -n 1 env HOROVOD_SIZE=2 $T doctor"), "HOROVOD_SIZE=2 says"),
         ("RANK=1 WORLD_SIZE=2 $T doctor".into(), "WORLD_SIZE=2 says that a launcher started"),
         ("RANK=1 WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT=9 $T doctor".into(), "127.0.0.1:9"),
         (format!("TENSORLANE_INTERFACE=lo {OPEN_MPI} {absent}"), "PMIx: some rank did not join"),

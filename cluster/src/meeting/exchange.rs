@@ -61,7 +61,9 @@ pub fn job_name(exchange: &Exchange) -> Option<String> {
         Exchange::File(path) => Some(path.display().to_string()),
         Exchange::Pmi(PmiServer::Port { address, .. }) => Some(address.clone()),
         &Exchange::Pmi(PmiServer::Descriptor(descriptor)) => pmi::socket_name(descriptor),
-        Exchange::TcpStore { .. } | Exchange::Relay(_) => store_address(exchange).map(Into::into),
+        Exchange::TcpStore { address, .. } => Some(address.clone()),
+        // Any number of other groups may share a store, each under its prefix.
+        Exchange::Relay(relay) => relay.address.clone().filter(|_| relay.is_launchers),
     }
 }
 
@@ -120,7 +122,7 @@ pub fn post<'a>(
             let post = |client| Poster::new(Box::new(client), &text).map(Notice::Store);
             let serve_or_post = || {
                 let port = store_port(exchange).unwrap_or_default();
-                match StandIn::open(port, extent.size, &text)? {
+                match StandIn::open(address, port, extent, &text)? {
                     Some(server) => Ok(Notice::StandIn(server)),
                     None => Client::once(address, deadline, post).context(|| {
                         "the port is in use, but not by PyTorch's store; do two processes claim to be rank 0?"

@@ -8,7 +8,7 @@ use std::os::unix::net::SocketAddr;
 use mio::net::{UnixListener, UnixStream};
 use rustix::process::geteuid;
 use sha2::{Digest, Sha256};
-use tensorlane_base::{Context, Rank, Result, ensure};
+use tensorlane_base::{Context, Result};
 use tensorlane_os::Private;
 
 use super::deadline::Deadline;
@@ -19,7 +19,7 @@ fn address(what: &str) -> io::Result<SocketAddr> {
     SocketAddr::from_abstract_name(format!("tensorlane-{:x}", Sha256::digest(what)))
 }
 
-fn listen(what: &str) -> io::Result<Private<UnixListener>> {
+pub fn listen(what: &str) -> io::Result<Private<UnixListener>> {
     Private::open(|| UnixListener::bind_addr(&address(what)?))
 }
 
@@ -38,35 +38,9 @@ fn own_process(stream: &UnixStream) -> Option<u32> {
     peer.ok().filter(|it| it.uid() == geteuid().as_raw()).map(|it| it.pid() as u32)
 }
 
-/// Says, for as long as it lives, that this process is a certain rank of a certain job. A process that
-/// the rank starts inherits its variables, and would otherwise wait for a job that has formed.
-pub struct Claim {
-    _listener: Private<UnixListener>,
-}
-
-impl Claim {
-    fn name(job: &str, rank: Rank) -> String {
-        format!("rank {rank} of {job}")
-    }
-
-    /// `None` if this process has made the claim already.
-    pub fn make(job: &str, rank: Rank) -> Option<Self> {
-        listen(&Self::name(job, rank)).ok().map(|_listener| Self { _listener })
-    }
-
-    /// Fails if another process has made it.
-    pub fn check(job: &str, rank: Rank) -> Result<()> {
-        let holder = call(&Self::name(job, rank))?.and_then(|it| own_process(&it));
-        let Some(holder) = holder else { return Ok(()) };
-        ensure!(
-            holder == std::process::id(),
-            FailedPrecondition,
-            "two processes claim to be rank {rank}, and process {holder} has joined already; a \
-             process that a rank starts inherits its launcher's variables, and must not join. In \
-             Python, join under `if __name__ == \"__main__\":`"
-        );
-        Ok(())
-    }
+/// The process of this user's that listens at `what`.
+pub fn holder(what: &str) -> io::Result<Option<u32>> {
+    Ok(call(what)?.and_then(|it| own_process(&it)))
 }
 
 /// Where rank 0 hands the invitation to the ranks on its host.

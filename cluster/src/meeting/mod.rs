@@ -1,5 +1,6 @@
 //! Finding rank 0 and the job's secret, from the settings or by way of a launcher.
 
+mod claim;
 mod deadline;
 mod exchange;
 mod file;
@@ -21,11 +22,11 @@ use tensorlane_base::settings::{
 };
 use tensorlane_base::{Context, Rank, Result, Settings, bail, ensure, error};
 
+pub use self::claim::Claim;
 pub use self::deadline::{Deadline, pauses};
 pub use self::exchange::Notice;
 use self::invitation::{Host, Invitation};
 pub use self::listeners::Listeners;
-pub use self::local::Claim;
 use self::routes::Routes;
 pub use self::routes::first_of_each_family;
 
@@ -39,16 +40,17 @@ pub struct Extent {
 impl Extent {
     /// Asks the launcher if it must. Fails if this process cannot be the rank that `job` says.
     pub fn of(job: &Job, deadline: Deadline<'_>) -> Result<Self> {
-        if let Some(name) = job_name(job) {
-            Claim::check(&name, job.rank)?;
-        }
+        Claim::check(job)?;
         let extent = match (&job.meeting, job.size) {
             (Meeting::Impossible(error), _) => return Err(error.clone()),
             (&Meeting::Launched { on_one_host, .. }, Some(size)) => Self { size, on_one_host },
             (Meeting::Launched { exchange, .. }, None) => exchange::extent(exchange, deadline)?,
             (Meeting::Given { .. }, size) => Self { size: size.unwrap_or(1), on_one_host: false },
         };
-        extent.check(job.rank).map(|()| extent)
+        match &job.not_alone {
+            Some(error) if extent.size == 1 => Err(error.clone()),
+            _ => extent.check(job.rank).map(|()| extent),
+        }
     }
 
     fn check(&self, rank: Rank) -> Result<()> {
@@ -60,27 +62,6 @@ impl Extent {
         );
         Ok(())
     }
-}
-
-/// What tells a launcher's job from the others on this host.
-fn job_name(job: &Job) -> Option<String> {
-    match &job.meeting {
-        Meeting::Launched { exchange, .. } => exchange::job_name(exchange),
-        Meeting::Given { address, .. } => job.launcher.as_ref().map(|it| format!("{it} {address}")),
-        Meeting::Impossible(_) => None,
-    }
-}
-
-/// Says that this process has joined as its rank: while the result lives, or for good under a launcher
-/// that lets a rank join only once.
-pub fn claim(job: &Job) -> Option<Claim> {
-    let claim = Claim::make(&job_name(job)?, job.rank);
-    if matches!(&job.meeting, Meeting::Launched { exchange, .. } if exchange::works_once(exchange))
-    {
-        std::mem::forget(claim);
-        return None;
-    }
-    claim
 }
 
 /// What a rank needs in order to join.

@@ -5,7 +5,7 @@
 //! does a program that has started a process group. Where nothing does, rank 0 is its [`StandIn`].
 
 use std::io::{self, Read, Write};
-use std::net::{TcpStream, ToSocketAddrs};
+use std::net::{IpAddr, TcpStream, ToSocketAddrs};
 use std::time::Duration;
 
 use tensorlane_base::settings::Store;
@@ -13,9 +13,11 @@ use tensorlane_base::{Context, Error, ErrorKind, Result, bail, ensure, error};
 use tensorlane_os::Private;
 use tensorlane_os::limits::explain_open;
 
+use super::Extent;
 use super::deadline::{Deadline, pauses};
 use super::invitation::MAX_LEN;
 use super::listeners::Listeners;
+use super::routes::first_of_each_family;
 use super::store::{DRAWN, INVITATION, VOUCHED};
 
 const VALIDATE: u8 = 0;
@@ -84,7 +86,8 @@ impl<'a> Client<'a> {
         loop {
             match Self::connect(address, deadline).and_then(&work) {
                 Err(cause) if cause.kind() == ErrorKind::Unavailable => deadline.check(|it| {
-                    let advice = "has rank 0 started, and does any firewall let that port through?";
+                    let advice = "has rank 0 started with the same MASTER_ADDR, and does any \
+                                  firewall let that port through?";
                     error!(DeadlineExceeded, "nothing answered {it}: {cause}; {advice}")
                         .caused_by(0)
                 })?,
@@ -174,10 +177,13 @@ struct Caller {
 }
 
 impl StandIn {
-    /// `None` if the port is in use. Like PyTorch's store it listens on every interface, since rank
-    /// 0's own `MASTER_ADDR` may be `localhost` in a job on several hosts.
-    pub fn open(port: u16, size: usize, text: &str) -> Result<Option<Self>> {
-        let listeners = match Listeners::bind(Listeners::ANYWHERE, port) {
+    /// `None` if the port is in use. Like PyTorch's store it listens on every interface, unless every
+    /// rank calls it at a loopback `address`.
+    pub fn open(address: &str, port: u16, extent: Extent, text: &str) -> Result<Option<Self>> {
+        let ips = Vec::from_iter(address.to_socket_addrs().into_iter().flatten().map(|it| it.ip()));
+        let is_local = extent.on_one_host && ips.iter().all(IpAddr::is_loopback);
+        let loopback = first_of_each_family(&ips).filter(|_| is_local);
+        let listeners = match Listeners::bind(loopback.unwrap_or(Listeners::ANYWHERE), port) {
             Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => return Ok(None),
             listeners => listeners.context(|| "rank 0 cannot listen there")?,
         };
@@ -191,7 +197,7 @@ impl StandIn {
             listeners: Some(listeners),
             script,
             callers: Vec::new(),
-            awaited: size - 1,
+            awaited: extent.size - 1,
         }))
     }
 

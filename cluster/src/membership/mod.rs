@@ -8,11 +8,11 @@ mod roster;
 mod tests;
 
 use std::collections::{BTreeMap, VecDeque};
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use tensorlane_base::settings::{PEER_TIMEOUT, Ports, SIZE};
+use tensorlane_base::settings::{Addresses, PEER_TIMEOUT, Ports, SIZE};
 use tensorlane_base::{Error, ErrorKind, Rank, Result, Settings, ensure, error, list_ranks};
 
 use self::roster::{Applications, is_local, rosters};
@@ -71,6 +71,8 @@ pub struct Membership {
     me: Member,
     lodging: Lodging,
     root: SocketAddr,
+    /// An IPv6 address of rank 0's to which this rank has a route, or on rank 0, to which another has.
+    root_ipv6: Option<Ipv6Addr>,
     /// By address, how the last call to rank 0 went.
     calls_to_root: BTreeMap<SocketAddr, String>,
     /// On rank 0, the addresses at which other hosts have reached it.
@@ -100,6 +102,7 @@ impl Membership {
             me,
             lodging: lodging.clone(),
             root,
+            root_ipv6: None,
             calls_to_root: BTreeMap::new(),
             reached_at: Vec::new(),
             ports: settings.ports,
@@ -122,6 +125,12 @@ impl Membership {
         if let Phase::Joining { waited, .. } = &mut self.phase {
             *waited += time;
         }
+    }
+
+    /// This rank has a route to rank 0 at each of `roots`.
+    pub fn handle_routes(&mut self, roots: &[SocketAddr]) {
+        let ips = Vec::from_iter(roots.iter().map(SocketAddr::ip).filter(|&ip| !is_local(ip)));
+        self.root_ipv6 = first_of_each_family(&ips).and_then(|it| it.ipv6);
     }
 
     /// How often to call `handle_tick`.
@@ -161,7 +170,8 @@ impl Membership {
         if let Some(ip) = self.me.ipv6.take_if(|_| self.root.is_ipv6()) {
             self.me.address.set_ip(ip.into());
         }
-        let (rank, size, member, root) = (self.rank, self.size, self.me, self.root.ip());
+        let Self { rank, size, me: member, .. } = *self;
+        let root = Addresses { main: self.root.ip(), ipv6: self.root_ipv6 };
         self.send(0, Frame::Join { rank, size, member, lodging: self.lodging.clone(), root });
     }
 
@@ -394,10 +404,21 @@ impl Membership {
                 );
                 let fresh = members.insert(rank, (member, lodging)).is_none();
                 ensure!(fresh, InvalidArgument, "two processes claim to be rank {rank}");
-                if !is_local(root) && !self.reached_at.contains(&root) {
-                    self.reached_at.push(root);
+                if !is_local(root.main) && !self.reached_at.contains(&root.main) {
+                    self.reached_at.push(root.main);
                 }
-                let home = first_of_each_family(&self.reached_at).unwrap_or(self.root.ip().into());
+                self.root_ipv6 = self.root_ipv6.or(root.ipv6);
+                let mut home =
+                    first_of_each_family(&self.reached_at).unwrap_or(self.root.ip().into());
+                // Ranks that came by different IPv4 networks may have no route to each other there.
+                let is_split = self.reached_at.iter().filter(|ip| ip.is_ipv4()).count() > 1;
+                if let Some(ip) = home.ipv6.or(self.root_ipv6)
+                    && is_split
+                    && members.len() == size
+                    && roster::move_to_ipv6(members)
+                {
+                    home = IpAddr::V6(ip).into();
+                }
                 let rosters = (members.len() == size).then(|| rosters(members, home));
                 let rosters = rosters.transpose()?.unwrap_or_default();
                 self.adopt(rank, link);

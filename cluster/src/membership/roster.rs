@@ -16,6 +16,17 @@ pub fn is_local(ip: IpAddr) -> bool {
     ip.is_loopback() || ip.is_unspecified()
 }
 
+/// Gives every rank its IPv6 address in place of its IPv4 one, if all have both. Says whether they do.
+pub fn move_to_ipv6(all: &mut Applications) -> bool {
+    let is_possible = all.values().all(|(it, _)| it.address.is_ipv6() || it.ipv6.is_some());
+    for (member, _) in all.values_mut().filter(|_| is_possible) {
+        if let Some(ip) = member.ipv6.take() {
+            member.address.set_ip(ip.into());
+        }
+    }
+    is_possible
+}
+
 /// Each rank's roster. Those that have no address are given `root`, the best known for rank 0's host.
 pub fn rosters(all: &Applications, root: Addresses) -> Result<Vec<Roster>> {
     let home = match root.main {

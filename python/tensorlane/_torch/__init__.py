@@ -4,6 +4,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 from urllib.parse import urlparse
@@ -15,6 +16,8 @@ NAME = "tensorlane"
 _STORE = "torch store"
 # By the address of each store that `_under_launcher` has made, the world whose ranks share it.
 _launched: dict[tuple[str, int] | None, _native.World] = {}
+# The store of an attempt that timed out, by its world. Other ranks have been sent its port.
+_unfinished: dict[_native.World, Any] = {}
 
 
 def register() -> None:
@@ -28,8 +31,10 @@ def register() -> None:
     theirs = handlers["env"]
 
     def rendezvous(url: str, **options: Any) -> Iterator[tuple[Any, int, int]]:
-        meets: Iterator[tuple[Any, int, int]]
-        meets = _under_launcher(**options) if _only_we_can_meet(url) else theirs(url, **options)
+        if _only_we_can_meet(url):
+            with _attempt():
+                return iter([_under_launcher(**options)])
+        meets: Iterator[tuple[Any, int, int]] = theirs(url, **options)
         return meets
 
     handlers["env"] = rendezvous
@@ -54,8 +59,22 @@ def _create(options: Any, _: Any) -> Any:
         return ProcessGroup(options, _job.reuse(world), owns_world=False)
     timeout = seconds(options.timeout, None)
     rank = options.group_rank
-    world = _job.join_through(options.store, address, rank, options.group_size, timeout)
+    with _attempt():
+        world = _job.join_through(options.store, address, rank, options.group_size, timeout)
     return ProcessGroup(options, world, owns_world=not _job.is_programs(world))
+
+
+@contextmanager
+def _attempt() -> Iterator[None]:
+    """PyTorch counts a group that fails too, so a rank that tries again would misnumber the rest."""
+    try:
+        yield
+    except BaseException:
+        from torch.distributed import distributed_c10d
+
+        if not distributed_c10d.is_initialized():
+            distributed_c10d._world.group_count = 0
+        raise
 
 
 def _address(store: Any) -> tuple[str, int] | None:
@@ -72,7 +91,7 @@ def _only_we_can_meet(url: str) -> bool:
     return is_launched and not (has_rank and "MASTER_ADDR" in os.environ)
 
 
-def _under_launcher(timeout: timedelta | None = None, **_: Any) -> Iterator[tuple[Any, int, int]]:
+def _under_launcher(timeout: timedelta | None = None, **_: Any) -> tuple[Any, int, int]:
     """Joins the launcher's job, and makes PyTorch's store on rank 0."""
     from torch.distributed import TCPStore, default_pg_timeout
 
@@ -85,7 +104,10 @@ def _under_launcher(timeout: timedelta | None = None, **_: Any) -> Iterator[tupl
     world = _job.join_launchers(limit)
     host = _native.root_ip(world)
     options: dict[str, Any] = {"timeout": timedelta(seconds=limit)}
-    if world.rank == 0:
+    if world in _unfinished:
+        store = _unfinished[world]
+        store.set_timeout(options["timeout"])
+    elif world.rank == 0:
         # By itself the store would listen on every interface, and on any port.
         listener, port = _native.listen(world)
         options |= {"is_master": True, "master_listen_fd": listener, "wait_for_workers": False}
@@ -95,6 +117,8 @@ def _under_launcher(timeout: timedelta | None = None, **_: Any) -> Iterator[tupl
     else:
         port = int(bytes(world.recv(0, _STORE, timeout=left())))
         store = TCPStore(host, port, world.size, **options)
+    _unfinished[world] = store
     world.barrier(timeout=left())
+    del _unfinished[world]
     _launched[_address(store)] = world
-    yield store, world.rank, world.size
+    return store, world.rank, world.size

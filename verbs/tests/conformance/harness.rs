@@ -179,7 +179,7 @@ pub fn complete(owner: &mut Node, reader: &mut Node, read: Read) -> (BufferMut, 
 /// The environment's settings, for a job of four.
 pub fn settings(max_read: usize) -> Settings {
     let meeting = Meeting::Given { address: String::new(), secret: "".into() };
-    let job = Job { rank: 0, size: Some(4), meeting, launcher: None };
+    let job = Job::new(0, Some(4), meeting);
     Settings { max_read, job: Some(job), ..Settings::from_env().unwrap().0 }
 }
 

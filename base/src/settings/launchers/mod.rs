@@ -5,8 +5,10 @@ mod nesting;
 mod tests;
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
+pub use self::nesting::ancestry;
 use self::nesting::{Launcher, innermost};
 pub(super) use self::nesting::{Process, lineage};
 use super::parse::{parse_number, within};
@@ -94,12 +96,15 @@ impl Surroundings<'_> {
             [] => return Detected { job: self.fragment().map(impossible), ..Detected::default() },
             [only] => (only, Vec::new()),
             _ => {
-                let is_single = |it| self.job(it).is_ok_and(|job| job.size == Some(1));
-                innermost(&launchers, self.variables, &(self.lineage)(), is_single)
+                let size = |it| self.job(it).ok()?.size;
+                innermost(&launchers, self.variables, &(self.lineage)(), size)
             }
         };
+        let job = self.job(launcher).unwrap_or_else(impossible);
+        let may_be_single = job.size.is_none_or(|size| size == 1) && launcher != Launcher::Hand;
+        let not_alone = may_be_single.then(|| self.fragment_inside(launcher, launchers.len() > 1));
         Detected {
-            job: Some(self.job(launcher).unwrap_or_else(impossible)),
+            job: Some(Job { not_alone: not_alone.flatten(), ..job }),
             inherits_torch_rank: outer
                 .iter()
                 .any(|it| matches!(it, Launcher::Torchrun | Launcher::TorchVariables)),
@@ -136,8 +141,10 @@ impl Surroundings<'_> {
         let is_slurms_pmi = self.has("PMI_JOBID")
             && self.has("SLURM_STEP_NUM_TASKS")
             && !self.has("MPI_LOCALNRANKS");
+        let is_pmix =
+            self.has("PMIX_NAMESPACE") && !self.has_slurms_pmix() && !self.is_mpi_singleton();
         let others = [
-            (Launcher::Pmix, self.has("PMIX_NAMESPACE") && !self.has_slurms_pmix()),
+            (Launcher::Pmix, is_pmix),
             (Launcher::PmiDescriptor, self.has("PMI_FD") && !is_slurms_pmi),
             (Launcher::PmiPort, self.has("PMI_PORT")),
             (Launcher::Slurm, self.has("SLURM_STEP_NUM_TASKS") && !self.is_in_slurms_shell()),
@@ -151,6 +158,13 @@ impl Surroundings<'_> {
     fn has_slurms_pmix(&self) -> bool {
         self.has("SLURM_STEP_NUM_TASKS")
             && self.get("PMIX_NAMESPACE").is_some_and(|it| it.starts_with("slurm."))
+    }
+
+    /// Whether Open MPI 4 has set the PMIx variables itself, as `MPI_Init` does outside its launchers.
+    /// Other servers' namespaces are not numbers.
+    fn is_mpi_singleton(&self) -> bool {
+        self.get("OMPI_MCA_ess") == Some("singleton")
+            && self.number("PMIX_NAMESPACE", 0, usize::MAX).is_ok()
     }
 
     /// Whether this runs in a step of Slurm's that is no parallel job.
@@ -173,11 +187,38 @@ impl Surroundings<'_> {
 
     /// The error for a process that has only some of a launcher's variables.
     fn fragment(&self) -> Option<Error> {
-        if self.is_in_slurms_shell() {
+        let is_explained = |name: &str| {
+            let is_slurms = ["SLURM_", "PMI", "PALS_"].iter().any(|it| name.starts_with(it));
+            (is_slurms && self.is_in_slurms_shell())
+                || (name == "PMIX_RANK" && self.is_mpi_singleton())
+        };
+        let mut signs = FRAGMENTS.into_iter().filter(|&(name, least)| self.is_sign(name, least));
+        signs.find(|it| !is_explained(it.0)).map(|it| self.unsupported(it.0))
+    }
+
+    /// The same, for variables that show several ranks and were set inside `launcher`.
+    fn fragment_inside(&self, launcher: Launcher, is_nested: bool) -> Option<Error> {
+        let is_torchs = matches!(launcher, Launcher::Torchrun | Launcher::TorchVariables);
+        let counts =
+            |name: &str| name != "PMI_CONTROL_PORT" && !(is_torchs && name.starts_with("LOCAL_"));
+        let mut signs = (FRAGMENTS.into_iter())
+            .filter(|&(name, least)| counts(name) && self.is_sign(name, least.max(1)))
+            .peekable();
+        signs.peek()?;
+        let starter = self.starter(launcher);
+        // A daemon hands on the variables of an outer launcher without having them.
+        if is_nested && starter.as_ref().is_none_or(|it| launcher.has_daemon(&it.program)) {
             return None;
         }
-        let (name, _) = FRAGMENTS.into_iter().find(|&(name, least)| self.is_sign(name, least))?;
-        Some(self.unsupported(name))
+        let outside = starter.map(|it| it.variables).unwrap_or_default();
+        signs
+            .find(|it| outside.get(it.0) != self.variables.get(it.0))
+            .map(|it| self.unsupported(it.0))
+    }
+
+    /// The nearest ancestor that is not this rank of `launcher`'s.
+    fn starter(&self, launcher: Launcher) -> Option<Process> {
+        (self.lineage)().into_iter().skip(1).find(|it| it.lacks(launcher, self.variables))
     }
 
     fn unsupported(&self, name: &str) -> Error {
@@ -222,13 +263,13 @@ impl Surroundings<'_> {
         // For several hosts Slurm gives a list, such as `2(x3)`.
         let on_one_host = self.number(local_size, size, size).is_ok();
         let meeting = Meeting::Launched { exchange, on_one_host };
-        Ok(Job { rank, size: Some(size), meeting, launcher: None })
+        Ok(Job::new(rank, Some(size), meeting))
     }
 
     fn without_size(&self, exchange: Exchange, rank: &str) -> Result<Job> {
         let rank = self.number(rank, 0, MAX_RANKS - 1)?;
         let meeting = Meeting::Launched { exchange, on_one_host: false };
-        Ok(Job { rank, size: None, meeting, launcher: None })
+        Ok(Job::new(rank, None, meeting))
     }
 
     /// Has the ranks of a job on one host meet by themselves, which leaves the launcher's channel
@@ -247,11 +288,16 @@ impl Surroundings<'_> {
             true => self.number("MASTER_PORT", 1, u16::MAX.into())?,
             false => MASTER_PORT,
         };
+        let master = self.text("MASTER_ADDR")?;
         let exchange = Exchange::TcpStore {
-            address: host_and_port(self.text("MASTER_ADDR")?, port as u16),
+            address: host_and_port(master, port as u16),
             is_agents: self.get("TORCHELASTIC_USE_AGENT_STORE") == Some("True"),
         };
-        self.sized(exchange, ["RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"])
+        // The name `localhost` says less: Kubeflow gives it to rank 0 of a job on several hosts.
+        let is_loopback = master.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+        let is_all_here = is_loopback && !self.has("LOCAL_WORLD_SIZE");
+        let local_size = if is_all_here { "WORLD_SIZE" } else { "LOCAL_WORLD_SIZE" };
+        self.sized(exchange, ["RANK", "WORLD_SIZE", local_size])
     }
 
     /// Open MPI 4's namespaces are small numbers, so the server's address is part of the name.
@@ -270,8 +316,7 @@ impl Surroundings<'_> {
         const OMPI_SIZE: &str = "OMPI_COMM_WORLD_SIZE";
         // prterun does not set it, and so passes on that of any mpirun around it.
         let is_inherited = || {
-            let is_outside = |it: &Process| it.lacks(Launcher::Pmix, self.variables);
-            let launcher = (self.lineage)().into_iter().find(is_outside);
+            let launcher = self.starter(Launcher::Pmix);
             launcher.is_some_and(|it| it.variables.get(OMPI_SIZE) == self.variables.get(OMPI_SIZE))
         };
         if !self.has(OMPI_SIZE) || is_inherited() {
@@ -305,5 +350,5 @@ impl Surroundings<'_> {
 }
 
 fn impossible(error: Error) -> Job {
-    Job { rank: 0, size: None, meeting: Meeting::Impossible(error), launcher: None }
+    Job::new(0, None, Meeting::Impossible(error))
 }

@@ -11,6 +11,9 @@ use crate::settings::{LAUNCHER, RANK, SIZE};
 /// Reused process ids could make a circle of parents.
 const MAX_ANCESTORS: usize = 64;
 
+/// How the names of Slurm's and MPI's variables start.
+const LAUNCHERS_PREFIXES: [&str; 4] = ["SLURM", "PMI", "OMPI", "MPI"];
+
 type Variables = BTreeMap<String, String>;
 
 /// In order of preference, for those whose nesting cannot be told.
@@ -47,7 +50,7 @@ impl Launcher {
 
     /// Whether `program` is the daemon that starts its ranks. A daemon on another host has no
     /// variables of any launcher's, though it hands on those that were around the command.
-    fn has_daemon(self, program: &str) -> bool {
+    pub fn has_daemon(self, program: &str) -> bool {
         match self {
             Self::Pmix => ["orted", "prted"].contains(&program),
             Self::PmiDescriptor | Self::PmiPort => program == "hydra_pmi_proxy",
@@ -62,6 +65,8 @@ pub struct Process {
     pub program: String,
     /// None, if they cannot be read.
     pub variables: Variables,
+    /// Their names, in order. A launcher and `env` add theirs at the end, and a shell shuffles them.
+    pub names: Vec<String>,
 }
 
 impl Process {
@@ -69,16 +74,33 @@ impl Process {
     pub fn lacks(&self, launcher: Launcher, variables: &Variables) -> bool {
         launcher.identity().iter().any(|&name| self.variables.get(name) != variables.get(name))
     }
+
+    /// Whether our variables are known to have been added after Slurm's and MPI's.
+    fn has_ours_last(&self) -> bool {
+        let is_launchers = |name: &str| LAUNCHERS_PREFIXES.iter().any(|it| name.starts_with(it));
+        self.names.iter().rev().take_while(|it| !is_launchers(it)).any(|it| it == SIZE)
+    }
+
+    /// Whether PyTorch's are known to have been there before those of `launcher`.
+    fn has_torchs_before(&self, launcher: Launcher) -> bool {
+        let earlier = || self.names.iter().take_while(|it| !launcher.identity().contains(&&***it));
+        ["RANK", "WORLD_SIZE", "MASTER_ADDR"].iter().all(|name| earlier().any(|it| it == name))
+    }
 }
 
-/// This process and its ancestors, nearest first, as far as `/proc` shows them.
-pub fn lineage() -> Vec<Process> {
+/// The folders in `/proc` of this process and its ancestors, nearest first, as far as it shows them.
+pub fn ancestry() -> impl Iterator<Item = String> {
     let parent = |id: &String| {
         let status = fs::read(format!("/proc/{id}/status")).ok()?;
         let status = String::from_utf8_lossy(&status);
         let parent = status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim();
         (parent != "0").then(|| parent.to_owned())
     };
+    std::iter::successors(Some("self".into()), parent).take(MAX_ANCESTORS)
+}
+
+/// Those processes themselves.
+pub fn lineage() -> Vec<Process> {
     let process = |id: String| {
         let read = |file| {
             let bytes = fs::read(format!("/proc/{id}/{file}")).unwrap_or_default();
@@ -88,9 +110,10 @@ pub fn lineage() -> Vec<Process> {
         let variables = (environment.split('\0').filter_map(|it| it.split_once('=')))
             .map(|(name, value)| (name.to_owned(), value.trim().to_owned()))
             .filter(|(_, value)| !value.is_empty());
-        Process { program: read("comm").trim().into(), variables: variables.collect() }
+        let names = variables.clone().map(|it| it.0).collect();
+        Process { program: read("comm").trim().into(), variables: variables.collect(), names }
     };
-    std::iter::successors(Some("self".into()), parent).take(MAX_ANCESTORS).map(process).collect()
+    ancestry().map(process).collect()
 }
 
 /// The innermost of `launchers`, of which there is at least one, and those known to be around it.
@@ -98,37 +121,57 @@ pub fn innermost(
     launchers: &[Launcher],
     variables: &Variables,
     lineage: &[Process],
-    is_single: impl Fn(Launcher) -> bool,
+    size: impl Fn(Launcher) -> Option<usize>,
 ) -> (Launcher, Vec<Launcher>) {
+    let is_single = |it| size(it) == Some(1);
     let lacked_by = |process: &Process| {
         Vec::from_iter(launchers.iter().copied().filter(|&it| process.lacks(it, variables)))
     };
     // A process that sets its title overwrites its own record of its variables.
     let is_blank = lineage.first().is_some_and(|own| lacked_by(own) == launchers);
-    let boundary = (lineage.iter().skip(is_blank.into()))
-        .map(|process| (&*process.program, lacked_by(process)))
-        .find(|(_, lacked)| !lacked.is_empty());
-    let (program, inner) = boundary.unwrap_or(("", launchers.to_vec()));
+    let boundary = (is_blank.into()..lineage.len()).find(|&at| !lacked_by(&lineage[at]).is_empty());
+    let (inside, outside) = lineage.split_at(boundary.unwrap_or(lineage.len()));
+    let program = outside.first().map_or("", |it| &it.program);
+    let inner = outside.first().map_or(launchers.to_vec(), lacked_by);
 
-    // Several go at once at a daemon, and where a wrapper has set variables and replaced itself.
+    // Several go at once at a daemon, and where a wrapper has set variables and replaced itself. A
+    // daemon that mpiexec has started itself has the variables that it hands on.
+    let is_remote = !outside.iter().any(|it| it.program.starts_with("mpi"));
+    let task = inside.last();
+    // Ours are taken for a wrapper's, unless that could make a world of one of each of a daemon's ranks.
+    let may_be_handed_on =
+        is_single(Launcher::Hand) && is_remote && !task.is_some_and(Process::has_ours_last);
     let nearest = inner.iter().copied().min_by_key(|&it| {
-        let is_launchers_own = it.has_daemon(program);
-        (it != Launcher::Hand, !is_launchers_own, it)
+        let is_wrappers = it == Launcher::Hand && !may_be_handed_on;
+        (!is_wrappers, !it.has_daemon(program), it)
     });
     let nearest = nearest.unwrap_or(launchers[0]);
-    // A launcher of one task only places a rank that the user has described.
-    let described = match is_single(nearest) {
-        true if launchers.contains(&Launcher::Hand) => Some(Launcher::Hand),
-        true if nearest > Launcher::Torchrun => {
-            inner.iter().copied().find(|&it| it == Launcher::TorchVariables)
+    let has_torchs = inner.contains(&Launcher::TorchVariables);
+    let are_torchs_handed_on = nearest.has_daemon(program)
+        && is_remote
+        && task.is_some_and(|it| it.has_torchs_before(nearest));
+    let is_part = size(Launcher::TorchVariables) > size(nearest).max(Some(1));
+    let chosen = match nearest {
+        // A wrapper has translated its variables, unless they make a world of one of a later rank.
+        Launcher::Unsupported(name)
+            if has_torchs && (!is_single(Launcher::TorchVariables) || variables[name] == "0") =>
+        {
+            Launcher::TorchVariables
         }
-        _ => None,
+        // A launcher of one task only places a rank that the user has described.
+        _ if is_single(nearest) && launchers.contains(&Launcher::Hand) => Launcher::Hand,
+        _ if is_single(nearest) && has_torchs => Launcher::TorchVariables,
+        Launcher::Hand => nearest,
+        // A wrapper has made its tasks ranks of a larger job.
+        _ if has_torchs && is_part && !are_torchs_handed_on => Launcher::TorchVariables,
+        _ => nearest,
     };
-    let chosen = described.unwrap_or(nearest);
-    // torchrun would be an ancestor if it were inside a daemon.
-    let is_outer = |it: &Launcher| {
-        *it != chosen
-            && (!inner.contains(it) || (*it == Launcher::Torchrun && chosen.has_daemon(program)))
+    // Inside a daemon, torchrun would be an ancestor, and a wrapper would not describe a single rank.
+    let is_handed_on = |it| {
+        chosen.has_daemon(program)
+            && (it == Launcher::Torchrun
+                || (it == Launcher::TorchVariables && (is_single(it) || are_torchs_handed_on)))
     };
+    let is_outer = |&it: &Launcher| it != chosen && (!inner.contains(&it) || is_handed_on(it));
     (chosen, launchers.iter().copied().filter(is_outer).collect())
 }

@@ -11,26 +11,32 @@ const BARE: &str = "RANK=3 WORLD_SIZE=5 MASTER_ADDR=fd00::1";
 const TORCHRUN: &str = "RANK=4 WORLD_SIZE=6 MASTER_ADDR=head MASTER_PORT=7 TORCHELASTIC_RUN_ID=x";
 const HAND: &str = "TENSORLANE_RANK=7";
 const LAUNCH: &str = "TENSORLANE_RANK=7 TENSORLANE_LAUNCHER=l";
+const ALONE: &str = "TENSORLANE_RANK=0 TENSORLANE_SIZE=1";
+const BARE_ALONE: &str = "RANK=0 WORLD_SIZE=1 MASTER_ADDR=head";
 const TERMINAL: &str = "terminal";
 
-fn variables(parts: &[&str]) -> BTreeMap<String, String> {
+fn pairs(parts: &[&str]) -> impl Iterator<Item = (String, String)> {
     let words = parts.iter().flat_map(|it| it.split_whitespace());
-    words.flat_map(|it| it.split_once('=')).map(|it| (it.0.into(), it.1.into())).collect()
+    words.flat_map(|it| it.split_once('=')).map(|it| (it.0.into(), it.1.into()))
+}
+
+fn variables(parts: &[&str]) -> BTreeMap<String, String> {
+    pairs(parts).collect()
 }
 
 /// For a process that got `layers` of variables from as many ancestors, outermost first. The
 /// outermost of those is `program`.
 fn detect(program: &str, layers: &[&str]) -> Detected {
     let all = variables(layers);
+    let meeting = Meeting::Given { address: String::new(), secret: "".into() };
     let ours = all.contains_key(RANK).then(|| Job {
-        rank: 7,
-        size: Some(9),
-        meeting: Meeting::Given { address: String::new(), secret: "".into() },
         launcher: all.get("TENSORLANE_LAUNCHER").cloned(),
+        ..Job::new(7, Some(if all.contains_key(SIZE) { 1 } else { 9 }), meeting)
     });
     let process = |depth| Process {
         program: if depth == 0 { program } else { "sh" }.into(),
         variables: variables(&layers[..depth]),
+        names: pairs(&layers[..depth]).map(|it| it.0).collect(),
     };
     let surroundings = Surroundings {
         variables: &all,
@@ -113,10 +119,64 @@ fn variables_set_by_hand_count_in_a_wrapper_and_around_a_single_task() {
 }
 
 #[test]
+fn a_world_of_one_gives_way_to_a_daemon_that_may_have_handed_it_on() {
+    let size = |program, parts: [&str; 2]| detect(program, &[&parts.join(" ")]).job.unwrap().size;
+    assert_eq!(size("slurmstepd", [ALONE, STEP]), Some(4));
+    assert_eq!(size("hydra_pmi_proxy", [ALONE, HYDRA]), Some(3));
+    assert_eq!(size("slurmstepd", [STEP, ALONE]), Some(1));
+    assert_eq!(size("mpirun", [ALONE, OPEN_MPI]), Some(1));
+}
+
+#[test]
+fn a_wrapper_can_make_a_launchers_tasks_part_of_a_larger_job() {
+    let size = |program, parts: [&str; 2]| detect(program, &[&parts.join(" ")]).job.unwrap().size;
+    assert_eq!([size("slurmstepd", [STEP, BARE]), size("mpiexec", [BARE, HYDRA])], [Some(5); 2]);
+    assert_eq!(
+        [size("prterun", [PRTERUN, BARE]), size("prterun", [PRTERUN, BARE_ALONE])],
+        [Some(5), None]
+    );
+}
+
+#[test]
+fn a_wrapper_can_translate_an_unsupported_launchers_variables() {
+    for outer in ["", STEP] {
+        assert_eq!(job(&[&format!("{outer} PALS_RANKID=3 {BARE}")]).size, Some(5));
+        assert_eq!(job(&[&format!("{outer} PALS_RANKID=0 {BARE_ALONE}")]).size, Some(1));
+    }
+    assert!(refusal(&[&format!("PALS_RANKID=3 {BARE_ALONE}")]).starts_with("PALS_RANKID=3"));
+    assert!(refusal(&[BARE, "PALS_RANKID=3"]).starts_with("PALS_RANKID=3"));
+}
+
+#[test]
+fn signs_of_several_ranks_count_inside_a_launcher_of_one_and_not_around_it() {
+    let step = format!("{STEP} SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1");
+    let launch = format!("{LAUNCH} {ALONE}");
+    for single in [&step, &launch, "PMIX_NAMESPACE=p PMIX_RANK=0", BARE_ALONE] {
+        let error = job(&[single, "HOROVOD_SIZE=2"]).not_alone.unwrap();
+        assert!(error.to_string().starts_with("HOROVOD_SIZE=2"), "{single}");
+        assert!(job(&["HOROVOD_SIZE=2", single]).not_alone.is_none(), "{single}");
+    }
+    let not_alone = |layers: &[&str]| detect("slurmstepd", layers).job.unwrap().not_alone;
+    assert!(not_alone(&[&format!("{step} RANK=0 WORLD_SIZE=2")]).is_some());
+    assert!(not_alone(&[&format!("{OPEN_MPI} {step}")]).is_none());
+    assert!(not_alone(&[&step, "RANK=0"]).is_none() && not_alone(&[ALONE, "RANK=1"]).is_none());
+    assert!(refusal(&[TERMINAL, STEP, "SLURM_PTY_PORT=5 RANK=1"]).starts_with("RANK=1"));
+}
+
+#[test]
+fn an_mpi_singleton_is_no_launcher() {
+    let singleton = "OMPI_MCA_ess=singleton PMIX_NAMESPACE=240254977 PMIX_RANK=0";
+    assert!(detect("sh", &[singleton]).job.is_none());
+    assert_eq!([job(&[STEP, singleton]).rank, job(&[singleton, PRTERUN]).rank], [1, 6]);
+}
+
+#[test]
 fn pytorchs_rank_is_inherited_only_from_a_launcher_outside() {
     let inherits = |layers: &[&str]| detect("slurmstepd", layers).inherits_torch_rank;
     assert!(inherits(&[BARE, HYDRA]) && inherits(&[&format!("{TORCHRUN} {STEP}")]));
-    assert!(!inherits(&[HYDRA, BARE]) && !inherits(&[&format!("{BARE} {STEP}")]));
+    assert!(inherits(&[&format!("{BARE_ALONE} {STEP}")]));
+    assert!(!inherits(&[HYDRA, BARE]) && !inherits(&[&format!("{STEP} {BARE} WORLD_SIZE=4")]));
+    assert!(inherits(&[&format!("{BARE} {STEP}")]));
 }
 
 #[test]
