@@ -121,7 +121,9 @@ impl Machine {
             }
             Err(error) => {
                 self.drop_peer(from, error.context("a read failed"));
-                let into = callers.then_some(Destination { header, buffer });
+                // A failure that waits in the table has nobody to give the destination to.
+                let is_in_table = matches!(self.requests.all[id].owner, Owner::Table);
+                let into = (callers && !is_in_table).then_some(Destination { header, buffer });
                 self.finish(id, Outcome::Failed(self.cause(from), into));
             }
         }

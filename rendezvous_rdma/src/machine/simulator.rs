@@ -239,10 +239,7 @@ impl World {
                 }
                 key(flow.0, flow)
             }
-            Call::ReceiveAny(flow) => {
-                self.reordered.insert((request.peer, flow.1, flow.2, flow.3));
-                key(Key::ANY_PEER, flow)
-            }
+            Call::ReceiveAny(flow) => key(Key::ANY_PEER, flow),
             Call::Lookup(key, _) => key,
             Call::Send(flow) | Call::Fetch(flow) => key(0, flow),
         };
@@ -265,6 +262,12 @@ impl World {
 
     fn collect(&mut self, node: &mut Node) {
         let requests = &node.machine.requests;
+        // Its rank may die before a wildcard that has matched is collected.
+        for (id, call) in &node.calls {
+            if let &Call::ReceiveAny((_, to, step, name)) = call {
+                self.reordered.insert((requests.all[*id].peer, to, step, name));
+            }
+        }
         self.has_drafted |= requests.all.iter().any(|it| it.1.drafted.is_some_and(|it| it.len > 0));
         for (id, call) in node.calls.extract_if(.., |it| requests.is_done(it.0)).collect::<Vec<_>>()
         {
@@ -277,7 +280,6 @@ impl World {
             let (outcome, receipt) = node.machine.collect(key(flow.0, flow), id);
             if let Call::ReceiveAny(_) = call {
                 flow.0 = receipt.source;
-                self.reordered.insert(flow);
             }
             // As a caller does who is interrupted, or has no room on its GPU.
             if let (Call::Receive(_, index), 0) = (&call, flow.2)
@@ -529,6 +531,26 @@ impl World {
         self.settle();
     }
 
+    /// After a fault, failed receives can balance the sends while a tensor still waits in the table.
+    fn take_what_was_given_back(&mut self) {
+        let next = |node: &Node, rank| {
+            let (key, _) =
+                node.machine.table.items().find(|it| matches!(it.1, Item::GivenBack(_)))?;
+            Some((key.peer, rank, 0, NAMES.iter().position(|it| it.0 == key.name)?))
+        };
+        for rank in 0..RANKS {
+            while self.faulty
+                && let Some(flow) = self.nodes[rank].as_ref().and_then(|it| next(it, rank))
+            {
+                self.on(rank, |world, node| {
+                    world.receive(node, flow, false);
+                    true
+                });
+                self.wind_down();
+            }
+        }
+    }
+
     /// Whether any receive still lacks its send, or any send its receive.
     fn is_unbalanced(&self) -> bool {
         self.sent.keys().chain(self.fates.keys()).any(|flow| {
@@ -593,6 +615,7 @@ fn random_calls_and_faults_give_the_right_bytes_or_an_error() {
                 world.wind_down();
             }
         }
+        world.take_what_was_given_back();
         world.check();
         given_back += world.given_back;
         checked += world.tensors_checked;
