@@ -112,16 +112,18 @@ impl Error {
     #[must_use]
     #[doc(hidden)]
     pub fn context(self, what: impl fmt::Display) -> Self {
-        let mut error = Self::new(self.kind(), format_args!("{what}: {self}"));
-        error.0.rank = self.rank();
-        error
+        self.reworded(format_args!("{what}: {self}"))
     }
 
     /// Puts a semicolon and `note` after the message.
     #[must_use]
     #[doc(hidden)]
     pub fn with_note(self, note: impl fmt::Display) -> Self {
-        let mut error = Self::new(self.kind(), format_args!("{self}; {note}"));
+        self.reworded(format_args!("{self}; {note}"))
+    }
+
+    fn reworded(&self, message: fmt::Arguments<'_>) -> Self {
+        let mut error = Self::new(self.kind(), message);
         error.0.rank = self.rank();
         error
     }

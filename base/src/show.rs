@@ -3,6 +3,8 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 
+pub use tensorlane_os::limits::show_bytes;
+
 use crate::Rank;
 
 /// The first `most` items between commas, and then how many more there are.
@@ -29,11 +31,6 @@ pub fn list_names<'a>(names: impl Iterator<Item = &'a str>) -> String {
     }
     names.sort_unstable();
     list_first(names.iter().map(|name| format!("'{name:.80}'")), 10)
-}
-
-/// Shows a number of bytes to a person.
-pub fn show_bytes(bytes: usize) -> String {
-    bytesize::ByteSize(bytes as u64).display().iec().to_string().replace(".0 ", " ")
 }
 
 /// Prints one line on standard error, in one write so that ranks do not mix their lines.

@@ -29,13 +29,14 @@ fn exceeded(message: String) -> io::Error {
     io::Error::new(io::ErrorKind::QuotaExceeded, message)
 }
 
-fn show(bytes: usize) -> String {
+/// Shows a number of bytes to a person.
+pub fn show_bytes(bytes: usize) -> String {
     bytesize::ByteSize(bytes as u64).display().iec().to_string().replace(".0 ", " ")
 }
 
 /// A limit and a need, in bytes if rounding would hide the difference.
 fn show_both(limit: usize, need: usize) -> [String; 2] {
-    let rounded = [limit, need].map(show);
+    let rounded = [limit, need].map(show_bytes);
     if rounded[0] == rounded[1] { [limit, need].map(|it| format!("{it} bytes")) } else { rounded }
 }
 

@@ -35,10 +35,8 @@ class Transfer(Work):
                 self._ended.set()
         except DeadlineExceededError:
             raise
-        except Exception as error:
-            # Any other came from a signal's handler, and the transfer goes on.
-            if not isinstance(error, Error):
-                raise
+        except Error as error:
+            # What a signal's handler raises passes by, and the transfer goes on.
             self._error = error
             self._ended.set()
         finally:
