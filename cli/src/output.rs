@@ -9,7 +9,7 @@ use clap::builder::{PathBufValueParser, TypedValueParser};
 use comfy_table::{CellAlignment, Table, presets};
 use signal_hook::consts::SIGXFSZ;
 use tensorlane_base::{Context, Result, Settings};
-use tensorlane_formats::check_file_size;
+use tensorlane_os::limits::check_file_size;
 use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::time::FormatTime;
 
@@ -23,9 +23,9 @@ pub fn print(text: impl Display) -> Result<()> {
         Err(error) if error.kind() == io::ErrorKind::FileTooLarge => {
             // The position of a file that is opened to append says nothing until it is written.
             let size = rustix::fs::fstat(io::stdout()).map_or(0, |it| it.st_size) as usize;
-            check_file_size((position + line.len()).max(size + 1)).and(Err(error.into()))
+            check_file_size((position + line.len()).max(size + 1)).and(Err(error))
         }
-        written => written.map_err(Into::into),
+        written => written,
     };
     written.context(|| "cannot write to standard output")
 }

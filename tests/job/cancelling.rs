@@ -1,5 +1,7 @@
 //! A receive that is given up consumes nothing, whenever that is.
 
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::Duration;
 
@@ -172,6 +174,36 @@ fn a_buffer_whose_drop_panics_or_blocks_leaves_deaths_heard() {
     job.kill(1);
     job.expect(0, "heard");
     [0, 2].into_iter().for_each(|rank| job.resume(rank));
+    job.finish();
+}
+
+#[test]
+fn a_log_subscriber_that_panics_leaves_deaths_heard() {
+    static EVENTS: AtomicUsize = AtomicUsize::new(0);
+    fn unruly_writer() -> std::io::Sink {
+        EVENTS.fetch_add(1, Relaxed);
+        panic!("this panic is part of the test");
+    }
+    let mut job = Job::of(3).start(|world| {
+        if world.rank() != 0 {
+            pause();
+            return Ok(());
+        }
+        tracing_subscriber::fmt().with_writer(unruly_writer).init();
+        world.route(1)?;
+        say("connected");
+        // No call is waiting, so it is the service thread that hears of the death.
+        eventually(|| EVENTS.load(Relaxed) >= 2);
+        fails(world.recv(1, "x"), Unavailable, "rank 1");
+        assert_eq!(world.alive()?, [0, 2]);
+        say("heard");
+        Ok(())
+    });
+    job.expect(0, "connected");
+    (1..3).for_each(|rank| job.expect(rank, "paused"));
+    job.kill(1);
+    job.expect(0, "heard");
+    job.resume(2);
     job.finish();
 }
 

@@ -172,6 +172,14 @@ def a_call_s_own_timeout_covers_the_calls_before_it():
     dist.barrier()
 
 
+def a_group_s_timeout_can_be_changed():
+    group = dist.new_group()
+    group.set_timeout(timedelta(seconds=0.1))
+    with raises(TimeoutError, "timed out"):
+        dist.recv(torch.zeros(1), PREVIOUS, group)
+    dist.barrier()
+
+
 def subgroups_and_failures():
     ends, brief = dist.new_group([0, SIZE - 1]), dist.new_group(timeout=timedelta(seconds=0.5))
     if RANK in (0, SIZE - 1):
@@ -257,6 +265,7 @@ a_receive_that_times_out_consumes_nothing()
 later_calls_see_what_earlier_ones_write()
 a_send_does_not_wait_for_a_call_that_only_reads_its_tensor()
 a_call_s_own_timeout_covers_the_calls_before_it()
+a_group_s_timeout_can_be_changed()
 subgroups_and_failures()
 mismatched_exchanges()
 what_training_needs()

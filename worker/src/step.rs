@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
-use tensorlane_base::{Cancel, Error, Rank, Result, Wait, cancel_with, catching};
+use tensorlane_base::{Cancel, Error, Rank, Result, Wait, cancel_with, contain};
 use tensorlane_rendezvous_rdma::StepId;
 
 use crate::calls::{Ended, Ending};
@@ -128,10 +128,7 @@ impl Step {
     pub fn fail_as_told(&self, error: Error) -> Error {
         if self.failure.set(error.clone()).is_ok() {
             // A log's subscriber is the program's code, and the others have yet to be told.
-            let _ = catching("the log", || {
-                tracing::debug!(step = ?self.id, %error, "step failed");
-                Ok(())
-            });
+            contain(|| tracing::debug!(step = ?self.id, %error, "step failed"));
             self.worker.endpoint.abort_step(self.id, error.clone(), &self.others);
             cancel_with(&self.cancel, error.clone());
             let queues = std::mem::take(&mut *self.queues.lock());

@@ -8,9 +8,10 @@ use std::os::unix::ffi::OsStrExt;
 use rustix::fs::{self, AtFlags, CWD, Mode, OFlags};
 use rustix::io::Errno;
 use tensorlane_base::{Result, error};
+use tensorlane_os::limits::check_file_size;
 
 use super::claim::{Claim, remove_if_abandoned, try_lock};
-use super::errors::{check_file_size, os_error};
+use super::errors::os_error;
 use super::exit::delay_exit;
 
 /// What a temporary name adds to the file's own, before a number.

@@ -3,12 +3,7 @@
 use std::io;
 
 use rustix::io::Errno;
-use tensorlane_base::{Error, ErrorKind, Result};
-
-/// Fails if this process may not write a file of `len` bytes. Trying would raise SIGXFSZ.
-pub fn check_file_size(len: usize) -> Result<()> {
-    Ok(tensorlane_os::limits::check_file_size(len)?)
-}
+use tensorlane_base::{Error, ErrorKind};
 
 /// The error of a failed call on a path, of the kind that TensorFlow gives it.
 pub fn os_error(errno: Errno) -> Error {

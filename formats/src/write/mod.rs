@@ -19,7 +19,7 @@ use tensorlane_base::{Result, ensure, error};
 pub(crate) use self::claim::{Claim, remove_if_abandoned};
 pub use self::draft::Draft;
 pub(crate) use self::draft::{DRAFT_SUFFIX, sync_folder};
-pub use self::errors::{check_file_size, os_error};
+pub use self::errors::os_error;
 pub(crate) use self::exit::delay_exit;
 pub use self::exit::{abandon_writes, track_writes};
 
