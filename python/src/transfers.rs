@@ -6,7 +6,7 @@ use tensorlane_base::{Rank, Result, Wait};
 use tensorlane_rendezvous_rdma::{
     self as rendezvous, Delivery, Endpoint, Key, Landing, Receipt, Take,
 };
-use tensorlane_tensor::{BufferMut, Heap, raw};
+use tensorlane_tensor::{BufferMut, Heap, OrHeap, raw};
 
 use crate::array::Array;
 use crate::errors::OrRaise;
@@ -84,8 +84,7 @@ impl Transfer {
                 endpoint.make_room(into.len, wait);
                 // What fills the arena may be this very tensor, given back. If it is not, the match
                 // finds out whether there is room.
-                let stage = BufferMut::new(endpoint, into.len)
-                    .or_else(|_| BufferMut::new(&Heap, into.len))?;
+                let stage = BufferMut::new(&OrHeap(endpoint), into.len)?;
                 post(landing(stage, false)).map(Self::Staged)
             }
         }
@@ -175,7 +174,7 @@ impl Arrival {
     #[cold]
     pub fn give_back(self, endpoint: &Endpoint, name: &str, into: Option<&Array>) {
         let copy = |array: &Array| {
-            let packed = array.packed(endpoint).or_else(|_| array.packed(&Heap))?;
+            let packed = array.packed(&OrHeap(endpoint))?;
             raw::from_parts(array.dtype, array.shape.clone(), packed.freeze())
         };
         if let Some(tensor) = self.tensor.map(Ok).or_else(|| into.map(copy)) {

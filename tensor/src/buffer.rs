@@ -8,7 +8,7 @@ use std::sync::Arc;
 use tensorlane_base::Result;
 use tensorlane_os::Snapshot;
 
-use crate::{Heap, SharedBytes};
+use crate::{OrHeap, SharedBytes};
 
 /// Where bytes lie in registered memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -311,7 +311,7 @@ impl BufferMut {
 
     #[cold]
     fn copy_elsewhere(&self, allocator: &dyn Allocator) -> Result<Self> {
-        let mut copy = allocator.allocate(self.len()).or_else(|_| Heap.allocate(self.len()))?;
+        let mut copy = OrHeap(allocator).allocate(self.len())?;
         crate::copy_bytes(&mut copy, self);
         Ok(copy)
     }
@@ -347,6 +347,7 @@ impl DerefMut for BufferMut {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Heap;
 
     #[test]
     fn only_the_last_holder_may_write() {

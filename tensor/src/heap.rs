@@ -14,6 +14,15 @@ use crate::{Allocator, BufferMut, Memory};
 #[derive(Clone, Copy, Debug)]
 pub struct Heap;
 
+/// The heap where an allocator has no room, for bytes that would otherwise be lost.
+pub struct OrHeap<'a>(pub &'a dyn Allocator);
+
+impl Allocator for OrHeap<'_> {
+    fn allocate(&self, len: usize) -> Result<BufferMut> {
+        self.0.allocate(len).or_else(|_| Heap.allocate(len))
+    }
+}
+
 struct Block {
     start: NonNull<u8>,
     layout: Layout,

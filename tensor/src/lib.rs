@@ -24,7 +24,7 @@ pub use copy::copy_bytes;
 pub use device::DeviceName;
 pub use dtype::{DType, Element};
 pub use half::{bf16, f16};
-pub use heap::Heap;
+pub use heap::{Heap, OrHeap};
 pub use num_complex::Complex;
 pub use shape::Shape;
 pub use shared::SharedBytes;

@@ -1,7 +1,7 @@
 //! Transfers that go on after the call that started them.
 
 use tensorlane_base::{Error, Rank, Result, Wait, error};
-use tensorlane_tensor::{BufferMut, DType, Element, Heap, Shape, Tensor, TensorMut, raw};
+use tensorlane_tensor::{BufferMut, DType, Element, OrHeap, Shape, Tensor, TensorMut, raw};
 
 use super::conclude::{Tenure, conclude_with, give_up};
 use super::transfer::{Take, failure, put_together, take_apart};
@@ -144,8 +144,7 @@ impl Endpoint {
 
     /// A copy of what has landed in borrowed memory.
     fn keep_landed(&self, Destination { header, buffer }: Destination) -> Result<Tensor> {
-        let copy =
-            BufferMut::copy_of(self, &buffer).or_else(|_| BufferMut::copy_of(&Heap, &buffer))?;
+        let copy = BufferMut::copy_of(&OrHeap(self), &buffer)?;
         raw::from_parts(header.dtype, header.shape, copy.freeze())
     }
 }

@@ -5,7 +5,7 @@
 //! receive inherits it, so a caller who polls with short timeouts never starts a read again.
 
 use tensorlane_base::{Error, Rank, Result};
-use tensorlane_tensor::{Allocator, BufferMut, Heap, copy_bytes};
+use tensorlane_tensor::{Allocator, BufferMut, OrHeap, copy_bytes};
 use tensorlane_verbs::Span;
 
 use super::Machine;
@@ -127,7 +127,7 @@ impl Machine {
     pub fn spare_destination(&self, id: RequestId) -> Option<Destination> {
         let Stage::Reading { header, .. } = &self.requests.all[id].stage else { return None };
         let len = header.shape.bytes(header.dtype).ok()?;
-        let buffer = self.arena.allocate(len).or_else(|_| Heap.allocate(len)).ok()?;
+        let buffer = OrHeap(&self.arena).allocate(len).ok()?;
         Some(Destination { header: header.clone(), buffer })
     }
 
