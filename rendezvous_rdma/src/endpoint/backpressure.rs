@@ -72,9 +72,15 @@ impl Endpoint {
 
     /// Lets receivers free `len` bytes if they are about to, for a call that cannot be made again.
     pub fn make_room(&self, len: usize, wait: Wait<'_>) {
-        while let Ok(mut state) = self.lock()
-            && let usage = self.memory_usage()
-            && usage.limit.saturating_sub(usage.in_use) < len
+        let is_short = || {
+            let usage = self.memory_usage();
+            usage.limit.saturating_sub(usage.in_use) < len
+        };
+        // There is nearly always room. If not, it is checked again under the lock, so that no
+        // release is missed.
+        while is_short()
+            && let Ok(mut state) = self.lock()
+            && is_short()
             && let Some(release) = state.machine.next_release()
             && state.wait(release, wait.at_most(BRIEF_PATIENCE)).is_ok()
         {}
