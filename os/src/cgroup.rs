@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 use std::fs::read_to_string;
 use std::path::{Component, Path, PathBuf};
 
+use crate::procfs;
+
 const USUAL_MOUNT: &str = "/sys/fs/cgroup";
 
 /// A limit on the memory of a cgroup that this process is in.
@@ -71,9 +73,7 @@ fn field(stat: &str, name: &str) -> Option<usize> {
 }
 
 fn own_folders(controller: &str) -> BTreeSet<PathBuf> {
-    let read =
-        |file| String::from_utf8_lossy(&std::fs::read(file).unwrap_or_default()).into_owned();
-    folders(controller, &read("/proc/self/cgroup"), &read("/proc/self/mountinfo"))
+    folders(controller, &procfs::read("self", "cgroup"), &procfs::read("self", "mountinfo"))
 }
 
 /// Where the files of `controller` may be, for the cgroups in `memberships` and their ancestors.

@@ -35,8 +35,7 @@ extern "C" fn run(status: c_int, handler: *mut c_void) {
 /// to end by `_exit`, which calls no handler.
 pub fn is_forked_child() -> bool {
     const PF_FORKNOEXEC: u32 = 0x40;
-    let stat = std::fs::read("/proc/self/stat").unwrap_or_default();
-    let stat = String::from_utf8_lossy(&stat);
+    let stat = crate::procfs::read("self", "stat");
     // The flags are the seventh field after the name, which may itself hold anything.
     let flags = stat.rsplit_once(')').and_then(|(_, fields)| fields.split_whitespace().nth(6));
     flags.and_then(|it| it.parse::<u32>().ok()).is_some_and(|it| it & PF_FORKNOEXEC != 0)

@@ -17,6 +17,7 @@ mod exit;
 mod fork;
 pub mod limits;
 mod memory;
+pub mod procfs;
 mod snapshot;
 mod timer;
 mod watcher;

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::cgroup;
+use crate::{cgroup, procfs};
 
 /// A hard limit can be a billion descriptors, and children inherit the soft one. Some programs close
 /// every number below it as they start, so it is not raised past this without need.
@@ -42,8 +42,7 @@ fn show_both(limit: usize, need: usize) -> [String; 2] {
 
 /// A figure of `/proc/self/status`.
 fn status(field: &str) -> Option<usize> {
-    let text = std::fs::read_to_string("/proc/self/status").ok()?;
-    text.split_once(field)?.1.split_whitespace().next()?.parse().ok()
+    procfs::status("self", field)?.parse().ok()
 }
 
 /// Raises the soft limit on descriptors, as far as the hard one allows, so that a job that needs up to
@@ -110,9 +109,9 @@ pub(crate) fn check_address_space(len: usize) -> io::Result<()> {
 /// The error for when `len` more bytes do not fit under a limit on memory, if they do not.
 fn shortage(resource: Resource, len: usize) -> Option<io::Error> {
     let (name, field, flag) = match resource {
-        Resource::Data => ("data segment", "VmData:", 'd'),
-        Resource::Memlock => ("locked-memory", "VmLck:", 'l'),
-        _ => ("address space", "VmSize:", 'v'),
+        Resource::Data => ("data segment", "VmData", 'd'),
+        Resource::Memlock => ("locked-memory", "VmLck", 'l'),
+        _ => ("address space", "VmSize", 'v'),
     };
     let limit = soft_limit(resource)?;
     let need = (status(field).unwrap_or(0) << 10).saturating_add(len);
@@ -181,6 +180,6 @@ pub fn explain_thread(cause: io::Error) -> io::Error {
             "raise the sysctls kernel.threads-max and kernel.pid_max".into(),
         ),
     };
-    let need = status("Threads:").unwrap_or(1) + 1;
+    let need = status("Threads").unwrap_or(1) + 1;
     exceeded(format!("{limit}, and this process alone needs at least {need}; {remedy}"))
 }

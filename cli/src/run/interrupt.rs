@@ -1,11 +1,12 @@
 //! Ending a rank that may be writing files, without leaving a temporary one.
 
-use std::{fs, thread};
+use std::thread;
 
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::emulate_default_handler;
 use tensorlane_base::Result;
 use tensorlane_formats::{abandon_writes, track_writes};
+use tensorlane_os::procfs;
 
 /// When this drops, writes that other threads have not finished are undone, and no more can start.
 pub struct Writes(());
@@ -35,8 +36,7 @@ impl Drop for Writes {
 
 /// Whether this process was started with `signal` ignored, as `nohup` does.
 fn is_ignored(signal: i32) -> bool {
-    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
-    let mask = mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
+    let mask = procfs::status("self", "SigIgn");
+    let mask = mask.and_then(|mask| u64::from_str_radix(&mask, 16).ok());
     mask.is_some_and(|mask| mask >> (signal - 1) & 1 == 1)
 }

@@ -2,7 +2,6 @@
 //! inherits its variables, and would otherwise wait for a job that has formed.
 #![allow(unsafe_code)]
 
-use std::fs;
 use std::ptr::null_mut;
 
 use mio::net::UnixListener;
@@ -11,7 +10,7 @@ use rustix::mm::{MapFlags, ProtFlags, mmap};
 use sha2::{Digest, Sha256};
 use tensorlane_base::settings::{Job, Meeting, ancestry};
 use tensorlane_base::{Result, bail};
-use tensorlane_os::Private;
+use tensorlane_os::{Private, procfs};
 
 use super::{exchange, local};
 
@@ -79,6 +78,5 @@ fn mark(name: &str) -> rustix::io::Result<()> {
 }
 
 fn has_mark(process: &str, name: &str) -> bool {
-    let maps = fs::read(format!("/proc/{process}/maps")).unwrap_or_default();
-    String::from_utf8_lossy(&maps).contains(&label(name))
+    procfs::read(process, "maps").contains(&label(name))
 }

@@ -19,7 +19,7 @@ use libloading::os::unix::{Library, RTLD_LAZY};
 use nix::errno::Errno;
 use nix::libc;
 use rustix::io::{FdFlags, fcntl_setfd};
-use tensorlane_os::Private;
+use tensorlane_os::{Private, procfs};
 
 /// Waits in the background, with this process on 3 and the launcher on 4. If this process ends without
 /// a word, it finalises. Otherwise MPI has started, and it relays until this process ends.
@@ -39,8 +39,7 @@ pub fn descriptors() -> io::Result<Vec<RawFd>> {
 
 /// Whether the program, or a library that it has loaded, has called `MPI_Init`.
 fn has_mpi_started() -> bool {
-    let maps = fs::read("/proc/self/maps").unwrap_or_default();
-    let maps = String::from_utf8_lossy(&maps);
+    let maps = procfs::read("self", "maps");
     let paths = maps.lines().filter_map(|line| line.find('/').map(|at| &line[at..]));
     let paths = BTreeSet::from_iter(paths.filter(|path| path.contains("/libmpi")));
     // SAFETY: this flag gives only a library that is loaded already, so no code of its runs.

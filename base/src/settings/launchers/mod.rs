@@ -9,7 +9,7 @@ use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 pub use self::nesting::ancestry;
-use self::nesting::{Launcher, innermost};
+use self::nesting::{Launcher, TORCH_VARIABLES, innermost};
 pub(super) use self::nesting::{Process, lineage};
 use super::parse::{parse_number, within};
 use super::{
@@ -105,9 +105,7 @@ impl Surroundings<'_> {
         let not_alone = may_be_single.then(|| self.fragment_inside(launcher, launchers.len() > 1));
         Detected {
             job: Some(Job { not_alone: not_alone.flatten(), ..job }),
-            inherits_torch_rank: outer
-                .iter()
-                .any(|it| matches!(it, Launcher::Torchrun | Launcher::TorchVariables)),
+            inherits_torch_rank: outer.iter().any(|it| it.is_torchs()),
         }
     }
 
@@ -134,7 +132,7 @@ impl Surroundings<'_> {
             Some(_) => Launcher::Ours,
             None => Launcher::Hand,
         }));
-        if ["RANK", "WORLD_SIZE", "MASTER_ADDR"].iter().all(|name| self.has(name)) {
+        if TORCH_VARIABLES.iter().all(|name| self.has(name)) {
             let is_torchrun = self.has("TORCHELASTIC_RUN_ID");
             found.push(if is_torchrun { Launcher::Torchrun } else { Launcher::TorchVariables });
         }
@@ -198,7 +196,7 @@ impl Surroundings<'_> {
 
     /// The same, for variables that show several ranks and were set inside `launcher`.
     fn fragment_inside(&self, launcher: Launcher, is_nested: bool) -> Option<Error> {
-        let is_torchs = matches!(launcher, Launcher::Torchrun | Launcher::TorchVariables);
+        let is_torchs = launcher.is_torchs();
         let counts =
             |name: &str| name != "PMI_CONTROL_PORT" && !(is_torchs && name.starts_with("LOCAL_"));
         let mut signs = (FRAGMENTS.into_iter())

@@ -4,7 +4,8 @@
 //! Its ancestors do: going up from the rank, the innermost launcher's variables are the first to go.
 
 use std::collections::BTreeMap;
-use std::fs;
+
+use tensorlane_os::procfs;
 
 use crate::settings::{LAUNCHER, RANK, SIZE};
 
@@ -13,6 +14,8 @@ const MAX_ANCESTORS: usize = 64;
 
 /// How the names of Slurm's and MPI's variables start.
 const LAUNCHERS_PREFIXES: [&str; 4] = ["SLURM", "PMI", "OMPI", "MPI"];
+/// With these, a process is a rank of a job of PyTorch's.
+pub const TORCH_VARIABLES: [&str; 3] = ["RANK", "WORLD_SIZE", "MASTER_ADDR"];
 
 type Variables = BTreeMap<String, String>;
 
@@ -35,6 +38,11 @@ pub enum Launcher {
 }
 
 impl Launcher {
+    /// Whether it describes a rank by PyTorch's variables.
+    pub fn is_torchs(self) -> bool {
+        matches!(self, Self::Torchrun | Self::TorchVariables)
+    }
+
     /// The variables that say which rank of which job a process is.
     fn identity(&self) -> &[&'static str] {
         match self {
@@ -84,28 +92,20 @@ impl Process {
     /// Whether PyTorch's are known to have been there before those of `launcher`.
     fn has_torchs_before(&self, launcher: Launcher) -> bool {
         let earlier = || self.names.iter().take_while(|it| !launcher.identity().contains(&&***it));
-        ["RANK", "WORLD_SIZE", "MASTER_ADDR"].iter().all(|name| earlier().any(|it| it == name))
+        TORCH_VARIABLES.iter().all(|name| earlier().any(|it| it == name))
     }
 }
 
 /// The folders in `/proc` of this process and its ancestors, nearest first, as far as it shows them.
 pub fn ancestry() -> impl Iterator<Item = String> {
-    let parent = |id: &String| {
-        let status = fs::read(format!("/proc/{id}/status")).ok()?;
-        let status = String::from_utf8_lossy(&status);
-        let parent = status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim();
-        (parent != "0").then(|| parent.to_owned())
-    };
+    let parent = |id: &String| procfs::status(id, "PPid").filter(|parent| parent != "0");
     std::iter::successors(Some("self".into()), parent).take(MAX_ANCESTORS)
 }
 
 /// Those processes themselves.
 pub fn lineage() -> Vec<Process> {
     let process = |id: String| {
-        let read = |file| {
-            let bytes = fs::read(format!("/proc/{id}/{file}")).unwrap_or_default();
-            String::from_utf8_lossy(&bytes).into_owned()
-        };
+        let read = |file| procfs::read(&id, file);
         let environment = read("environ");
         let variables = (environment.split('\0').filter_map(|it| it.split_once('=')))
             .map(|(name, value)| (name.to_owned(), value.trim().to_owned()))
