@@ -6,7 +6,7 @@ use mio::net::TcpStream;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tensorlane_base::settings::Secret;
-use tensorlane_base::{Result, bail, ensure, error};
+use tensorlane_base::{Error, ErrorKind, Result, bail, ensure, error};
 use tensorlane_os::Private;
 
 use crate::frame::Frame;
@@ -24,6 +24,14 @@ pub struct Link {
     outgoing: Vec<u8>,
     /// Frames that wait for the handshake.
     held: Vec<u8>,
+}
+
+/// The error for a failed call on a socket. A limit of this process is no fault of the peer's.
+pub fn failed_call(cause: io::Error) -> Error {
+    match Error::from(cause) {
+        error if error.kind() == ErrorKind::ResourceExhausted => error,
+        error => error!(Unavailable, "{error}"),
+    }
 }
 
 fn nonce() -> io::Result<Nonce> {

@@ -12,12 +12,12 @@ use mio::net::TcpStream;
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 use tensorlane_base::settings::Secret;
-use tensorlane_base::{Error, ErrorKind, Rank, Result, error};
+use tensorlane_base::{Error, Rank, Result, error};
 use tensorlane_os::{Bell, Private};
 
 use crate::frame::{Frame, Roster};
 use crate::launcher::Exits;
-use crate::link::Link;
+use crate::link::{Link, failed_call};
 use crate::meeting::Listeners;
 use crate::membership::{Event, LinkId, Membership, Output};
 use crate::seeker::Seeker;
@@ -204,11 +204,7 @@ impl Network {
         let link = Private::open(|| TcpStream::connect(address))
             .and_then(|stream| Link::dialled(stream, !self.membership.seeks_root()));
         if let Err(error) = self.add(id, link) {
-            let error = match Error::from(error) {
-                error if error.kind() == ErrorKind::ResourceExhausted => error,
-                error => error!(Unavailable, "{error}"),
-            };
-            self.membership.handle_closed(id, error);
+            self.membership.handle_closed(id, failed_call(error));
         }
     }
 

@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use smallvec::{SmallVec, smallvec};
-use tensorlane_base::{Error, ErrorKind, Rank, Result, ensure, error, list_ranks};
+use tensorlane_base::{Error, ErrorKind, Rank, Result, error, list_ranks};
 use tensorlane_rendezvous_rdma::{Awaited, INLINE_LIMIT};
 use tensorlane_tensor::{Buffer, BufferMut, Heap};
 
@@ -54,7 +54,9 @@ impl Table {
     #[inline(always)]
     pub fn store(&mut self, member: usize, len: usize, rank: Rank, message: &[u8]) -> Result<()> {
         let row = self.row(member, len);
-        ensure!(row.len() == message.len(), Internal, "rank {rank}'s message has the wrong length");
+        if row.len() != message.len() {
+            return Err(wrong_length(rank));
+        }
         row.copy_from_slice(message);
         Ok(())
     }
@@ -175,12 +177,16 @@ pub fn split(
     parts: impl Iterator<Item = (usize, usize)>,
     payloads: &mut [Buffer],
 ) -> Result<()> {
-    let wrong = || error!(Internal, "rank {rank}'s message has the wrong length");
     for (member, len) in parts {
-        payloads[member] = body.slice(at..at + len).ok_or_else(wrong)?;
+        payloads[member] = body.slice(at..at + len).ok_or_else(|| wrong_length(rank))?;
         at += len;
     }
-    if at == body.len() { Ok(()) } else { Err(wrong()) }
+    if at == body.len() { Ok(()) } else { Err(wrong_length(rank)) }
+}
+
+#[cold]
+fn wrong_length(rank: Rank) -> Error {
+    error!(Internal, "rank {rank}'s message has the wrong length")
 }
 
 /// Fails unless the `message` of `rank` opens the same call as ours.

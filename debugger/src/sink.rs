@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use tensorlane_base::{Result, Wait, catching};
+use tensorlane_base::{Result, Wait, catching, contain};
 use tensorlane_formats::proto::GraphDef;
 use tensorlane_tensor::Tensor;
 
@@ -90,10 +90,7 @@ impl<F> Callback<F> {
 /// The last reference may be that of a step's thread.
 impl<F> Drop for Callback<F> {
     fn drop(&mut self) {
-        let _ = catching("dropping the callback", || {
-            drop(self.0.take());
-            Ok(())
-        });
+        contain(|| drop(self.0.take()));
     }
 }
 

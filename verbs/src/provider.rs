@@ -63,6 +63,11 @@ impl Span {
     }
 }
 
+/// Whether the host has an RDMA device, even if libibverbs is missing or may not open it.
+pub(crate) fn kernel_lists_device() -> bool {
+    std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut it| it.next().is_some())
+}
+
 pub(crate) fn ended() -> Error {
     error!(Unavailable, "the connection has ended")
 }

@@ -124,7 +124,7 @@ pub fn post<'a>(
                 let port = store_port(exchange).unwrap_or_default();
                 match StandIn::open(address, port, extent, &text)? {
                     Some(server) => Ok(Notice::StandIn(server)),
-                    None => Client::once(address, deadline, post).context(|| {
+                    None => Client::connect(address, deadline).and_then(post).context(|| {
                         "the port is in use, but not by PyTorch's store; do two processes claim to be rank 0?"
                     }),
                 }

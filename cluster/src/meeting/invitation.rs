@@ -8,6 +8,8 @@ use nix::sys::socket::SockaddrStorage;
 use tensorlane_base::settings::{INTERFACE, Secret};
 use tensorlane_base::{Rank, Result, ensure, error};
 
+use super::routes::is_link_local;
+
 /// So many in each family keep an invitation within the 1024 bytes of a PMI value.
 const MAX_ADDRESSES: usize = 12;
 /// Longer than any invitation.
@@ -44,7 +46,7 @@ impl Host {
         let interface = |it: nix::ifaddrs::InterfaceAddress| {
             let (ip, mask) = (ip_of(it.address?)?, ip_of(it.netmask?)?);
             let is_usable = it.flags.contains(InterfaceFlags::IFF_UP | InterfaceFlags::IFF_RUNNING)
-                && !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+                && !is_link_local(ip);
             is_usable.then(|| Interface {
                 name: it.interface_name,
                 ip,

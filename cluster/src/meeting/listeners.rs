@@ -9,7 +9,6 @@ use mio::{Interest, Registry, Token};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 use tensorlane_base::settings::{Addresses, Ports};
 use tensorlane_base::{Context, Result};
-use tensorlane_os::limits::explain_open;
 use tensorlane_os::{Private, accept_waiting};
 
 pub struct Listeners {
@@ -43,7 +42,7 @@ pub fn listen_for_program(addresses: Addresses, ports: Ports) -> Result<std::net
     let is_dual = addresses.ipv6.is_some();
     let ip = if is_dual { Ipv6Addr::UNSPECIFIED.into() } else { addresses.main };
     let listener = ports.bind(|port| socket(SocketAddr::new(ip, port), is_dual));
-    listener.map(Into::into).map_err(explain_open).context(|| format!("cannot listen on {ip}"))
+    listener.map(Into::into).context(|| format!("cannot listen on {ip}"))
 }
 
 impl Listeners {

@@ -15,7 +15,7 @@ mod store;
 mod tcp_store;
 
 use std::io;
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::{SocketAddr, ToSocketAddrs};
 
 use tensorlane_base::settings::{
     ADDR, Addresses, Exchange, Job, MAX_RANKS, Meeting, Ports, Secret,
@@ -134,7 +134,7 @@ impl<'a> Venue<'a> {
     fn given(rank: Rank, name: &str, secret: Secret, ports: Ports) -> Result<Self> {
         let mut found: Vec<_> = name.to_socket_addrs()?.collect();
         ensure!(!found.is_empty(), InvalidArgument, "that host has no address");
-        found.retain(|it| !matches!(it.ip(), IpAddr::V6(ip) if ip.is_unicast_link_local()));
+        found.retain(|it| !routes::is_link_local(it.ip()));
         let Some(root) = found.iter().copied().min_by_key(SocketAddr::is_ipv6) else {
             bail!(InvalidArgument, "it is link-local; give an address that is routable")
         };

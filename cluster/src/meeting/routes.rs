@@ -15,6 +15,11 @@ pub fn first_of_each_family(ips: &[IpAddr]) -> Option<Addresses> {
     }
 }
 
+/// Such an address means nothing without its interface, so ranks cannot pass it to each other.
+pub fn is_link_local(ip: IpAddr) -> bool {
+    matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
+}
+
 /// `None` for an answer that means only that this address is of no use here.
 fn if_usable<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
     match outcome.map_err(explain_open) {
@@ -28,8 +33,7 @@ fn route_to(far: SocketAddr) -> io::Result<Option<IpAddr>> {
     let any: IpAddr =
         if far.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
     let near = UdpSocket::bind((any, 0)).and_then(|it| it.connect(far).and(it.local_addr()));
-    let is_link_local = |ip: &IpAddr| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
-    Ok(if_usable(near)?.map(|it| it.ip()).filter(|ip| !is_link_local(ip) && !ip.is_unspecified()))
+    Ok(if_usable(near)?.map(|it| it.ip()).filter(|ip| !is_link_local(*ip) && !ip.is_unspecified()))
 }
 
 /// Those of `ips` that are this host's.

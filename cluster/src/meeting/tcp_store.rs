@@ -9,9 +9,8 @@ use std::net::{IpAddr, TcpStream, ToSocketAddrs};
 use std::time::Duration;
 
 use tensorlane_base::settings::Store;
-use tensorlane_base::{Context, Error, ErrorKind, Result, bail, ensure, error};
+use tensorlane_base::{Context, ErrorKind, Result, bail, ensure, error};
 use tensorlane_os::Private;
-use tensorlane_os::limits::explain_open;
 
 use super::Extent;
 use super::deadline::{Deadline, pauses};
@@ -19,6 +18,7 @@ use super::invitation::MAX_LEN;
 use super::listeners::Listeners;
 use super::routes::first_of_each_family;
 use super::store::{DRAWN, INVITATION, VOUCHED};
+use crate::link::failed_call;
 
 const VALIDATE: u8 = 0;
 const SET: u8 = 1;
@@ -57,9 +57,9 @@ pub struct Client<'a> {
 }
 
 impl<'a> Client<'a> {
-    fn connect(address: &str, deadline: Deadline<'a>) -> Result<Self> {
+    pub fn connect(address: &str, deadline: Deadline<'a>) -> Result<Self> {
         let mut failure = error!(Unavailable, "that host has no address");
-        for address in address.to_socket_addrs().map_err(lost)? {
+        for address in address.to_socket_addrs().map_err(failed_call)? {
             match TcpStream::connect_timeout(&address, CONNECT_WITHIN) {
                 // With nobody listening, TCP can connect a socket to itself.
                 Ok(stream) if stream.local_addr().ok() == stream.peer_addr().ok() => {}
@@ -69,7 +69,7 @@ impl<'a> Client<'a> {
                     let client = Self { stream, deadline };
                     return client.send(&greeting()).map(|()| client);
                 }
-                Err(cause) => failure = lost(cause),
+                Err(cause) => failure = failed_call(cause),
             }
         }
         Err(failure)
@@ -97,17 +97,8 @@ impl<'a> Client<'a> {
         }
     }
 
-    /// As `retry`, for a store that should be there by now.
-    pub fn once<T>(
-        address: &str,
-        deadline: Deadline<'a>,
-        work: impl Fn(Self) -> Result<T>,
-    ) -> Result<T> {
-        Self::connect(address, deadline).and_then(work)
-    }
-
     fn send(&self, bytes: &[u8]) -> Result<()> {
-        (&self.stream).write_all(bytes).map_err(lost)
+        (&self.stream).write_all(bytes).map_err(failed_call)
     }
 
     fn receive(&self, mut into: &mut [u8]) -> Result<()> {
@@ -119,7 +110,7 @@ impl<'a> Client<'a> {
                 Err(cause) if matches!(cause.kind(), Interrupted | WouldBlock) => {
                     self.deadline.check(|it| error!(DeadlineExceeded, "no store answered {it}"))?;
                 }
-                Err(cause) => return Err(lost(cause)),
+                Err(cause) => return Err(failed_call(cause)),
             }
         }
         Ok(())
@@ -130,13 +121,6 @@ impl<'a> Client<'a> {
         self.send(request)?;
         self.receive(&mut number)?;
         Ok(i64::from_ne_bytes(number))
-    }
-}
-
-fn lost(cause: io::Error) -> Error {
-    match Error::from(explain_open(cause)) {
-        error if error.kind() == ErrorKind::ResourceExhausted => error,
-        error => error!(Unavailable, "{error}"),
     }
 }
 

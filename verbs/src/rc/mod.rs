@@ -19,7 +19,6 @@ mod reads;
 mod tests;
 
 use std::collections::VecDeque;
-use std::fs::read_dir;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
@@ -31,7 +30,7 @@ use self::checked::Checked;
 use self::connection::Connection;
 use self::device::{Device, RemoteKey};
 use self::messages::{Control, Kind, Window};
-use crate::provider::{ended, not_registered};
+use crate::provider::{ended, kernel_lists_device, not_registered};
 use crate::{Event, MAX_MESSAGE, MessageBuffer, Proofs, Provider, Read, Region};
 
 /// Open devices, at least one, and for each that was left out a line that says why.
@@ -153,10 +152,8 @@ impl Provider for Reliable {
     }
 
     fn has_device(&self) -> bool {
-        // The kernel lists a device even where libibverbs is missing or may not open it.
-        let is_listed =
-            || read_dir("/sys/class/infiniband").is_ok_and(|mut it| it.next().is_some());
-        self.transport == Transport::Verbs && (!self.hardware.devices.is_empty() || is_listed())
+        self.transport == Transport::Verbs
+            && (!self.hardware.devices.is_empty() || kernel_lists_device())
     }
 
     fn open(&mut self, peer: Rank, proofs: Proofs) -> Result<Vec<u8>> {

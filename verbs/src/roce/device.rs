@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 use tensorlane_base::settings::{Ports, RDMA_MTU};
 use tensorlane_base::{Context, Error, Rank, Result, Settings, error};
 use tensorlane_os::Timer;
-use tensorlane_os::limits::explain_open;
 
 use super::batch::{Batch, MAX_SEGMENTS};
 use super::capture::Capture;
@@ -62,11 +61,7 @@ impl SoftRoce {
         let address = socket.address;
         let headers =
             if address.is_ipv4() { 20 } else { 40 } + 8 + MAX_PACKET - MAX_MTU + icrc::LEN;
-        let room = socket
-            .link_mtu()
-            .map_err(explain_open)?
-            .saturating_sub(headers)
-            .clamp(256, settings.rdma.mtu);
+        let room = socket.link_mtu()?.saturating_sub(headers).clamp(256, settings.rdma.mtu);
         let limits = Limits {
             mtu: 1 << room.ilog2(),
             max_message: MAX_READ,

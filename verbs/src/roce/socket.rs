@@ -35,9 +35,9 @@ impl Socket {
     /// Takes RoCE's own port if it can and `ports` allow, since NICs send to no other. Where the host
     /// has an RDMA device, that device would swallow what came to it.
     pub fn bind(ip: IpAddr, ports: Ports, traffic_class: u8) -> io::Result<Self> {
-        let devices = std::fs::read_dir("/sys/class/infiniband").map_or(0, Iterator::count);
         let bind = |port| Private::open(|| UdpSocket::bind((ip, port)));
-        let own = (devices == 0 && ports.allow(super::PORT)).then(|| bind(super::PORT).ok());
+        let own = (!crate::provider::kernel_lists_device() && ports.allow(super::PORT))
+            .then(|| bind(super::PORT).ok());
         let socket = own.flatten().map_or_else(|| ports.without(super::PORT).bind(bind), Ok)?;
         socket.set_nonblocking(true)?;
         sockopt::set_socket_recv_buffer_size(&*socket, BUFFER)?;

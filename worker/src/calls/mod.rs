@@ -33,7 +33,7 @@ pub struct Calls {
     pub ended: Arc<Ended>,
 }
 
-/// The calls that have ended or blocked since the keeper of the tables last looked.
+/// The calls that have ended or blocked since the thread that owns the tables last looked.
 pub struct Ended {
     all: Mutex<VecDeque<(StepId, Ending)>>,
     keeper: ThreadId,
