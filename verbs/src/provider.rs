@@ -142,7 +142,7 @@ pub enum Event {
         result: Result<()>,
     },
     /// The connection is broken or could not be made, and is now as after `disconnect`. Messages
-    /// that had arrived come first.
+    /// that had arrived come first, and the reads that it fails come after, whenever they were posted.
     Failed {
         /// The other end.
         peer: Rank,

@@ -16,7 +16,7 @@ use super::messages::{Window, window};
 use super::rail::{Health, Rail, Work};
 use super::reads::Reading;
 use crate::provider::ended;
-use crate::{Event, Proofs};
+use crate::{Event, Proofs, Read};
 
 pub enum Stage {
     /// Our queue pairs, each with its device, wait for the peer's address.
@@ -55,6 +55,8 @@ pub struct Connection {
     pub windows: HashMap<u64, Window>,
     pub reads: Slab<Reading>,
     pub unposted: VecDeque<usize>,
+    /// Batches that came once the connection was ending. No device has seen them.
+    pub late_reads: Vec<Read>,
 }
 
 impl Connection {
@@ -92,6 +94,7 @@ impl Connection {
             windows: HashMap::default(),
             reads: Slab::new(),
             unposted: VecDeque::new(),
+            late_reads: Vec::new(),
         };
         Ok((connection, address.emit()))
     }

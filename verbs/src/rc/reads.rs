@@ -32,12 +32,16 @@ pub struct Reading {
 
 impl Connection {
     pub fn has_room_to_read(&self) -> bool {
-        self.reads.len() < BATCHES
+        self.reads.len() + self.late_reads.len() < BATCHES
     }
 
-    /// Queues a batch, or completes it at once if it is wrong or empty.
+    /// Queues a batch, or completes it at once if it is wrong or empty. On a connection that is
+    /// ending it waits with the others, so that it fails after the last messages and with the cause.
     #[inline]
     pub fn queue_read(&mut self, hardware: &mut Hardware, mut read: Read) {
+        if let Stage::Ending { .. } = self.stage {
+            return self.late_reads.push(read);
+        }
         read.segments.retain(|segment| segment.from.len > 0);
         match self.check(hardware, &read) {
             Ok(Some((place, missing))) => {
@@ -157,6 +161,9 @@ impl Connection {
             if self.undead {
                 std::mem::forget(std::mem::take(&mut read.into));
             }
+            hardware.complete(read, Err(error.clone()));
+        }
+        for read in self.late_reads.drain(..) {
             hardware.complete(read, Err(error.clone()));
         }
     }

@@ -26,6 +26,8 @@ pub struct Node {
     pub reads: VecDeque<(usize, BufferMut, Result<()>)>,
     pub connected: Vec<Rank>,
     pub failed: Vec<Rank>,
+    /// How many reads had ended when the latest connection failed.
+    pub reads_before_failure: usize,
     pub fenced: Vec<Rank>,
     sleeper: Poll,
 }
@@ -65,6 +67,7 @@ impl Node {
             reads: VecDeque::new(),
             connected: Vec::new(),
             failed: Vec::new(),
+            reads_before_failure: 0,
             fenced: Vec::new(),
             sleeper,
         }
@@ -83,7 +86,10 @@ impl Node {
                     self.messages.push_back((peer, message[..len].to_vec()));
                 }
                 Event::Read { token, into, result } => self.reads.push_back((token, into, result)),
-                Event::Failed { peer, .. } => self.failed.push(peer),
+                Event::Failed { peer, .. } => {
+                    self.failed.push(peer);
+                    self.reads_before_failure = self.reads.len();
+                }
                 Event::Fenced { peer } => self.fenced.push(peer),
                 Event::Busy => {}
             }

@@ -146,6 +146,24 @@ fn hanging_up_on_a_silent_peer_keeps_its_messages(make: Make) {
     assert_eq!(b.messages, [(0, b"last words".to_vec())]);
 }
 
+/// Otherwise the caller would take the read's error for the cause, and drop the last messages.
+fn a_read_on_a_failing_connection_does_not_overtake_the_failure(make: Make) {
+    let (mut a, mut b) = pair(make, ANY_SIZE);
+    let (source, span) = offer(&mut a, &mut b, 4096);
+    let read = read_of(0, b.buffer(span.len), span);
+    assert!(a.provider.send(1, b"last words"));
+    flush(&mut a, &mut b);
+    b.provider.hang_up(0);
+    assert!(b.provider.read(0, read).is_ok());
+    b.sleep_until(|b| b.failed == [0] && b.reads.len() == 1);
+    assert_eq!(b.messages, [(0, b"last words".to_vec())]);
+    let (_, into, result) = b.reads.pop_front().unwrap();
+    match result {
+        Ok(()) => assert_eq!(*into, *source),
+        Err(error) => assert_eq!(b.reads_before_failure, 0, "{error}"),
+    }
+}
+
 fn disconnecting_returns_destinations_and_fences_both_ends(make: Make) {
     let (mut a, mut b) = pair(make, ANY_SIZE);
     let (source, span) = offer(&mut a, &mut b, 8 << 20);
@@ -232,6 +250,7 @@ macro_rules! enrol {
             a_deregistered_region_cannot_be_read
             a_dead_peer_is_reported_after_its_messages_and_fenced
             hanging_up_on_a_silent_peer_keeps_its_messages
+            a_read_on_a_failing_connection_does_not_overtake_the_failure
             disconnecting_returns_destinations_and_fences_both_ends
             a_view_holds_off_the_fence
             the_wrong_proof_or_address_never_connects
