@@ -32,7 +32,9 @@ fn contest(
     (len, times): (usize, u32),
     mut limit: impl FnMut() -> Result<()>,
 ) -> Result<[f64; 4]> {
-    let (gpu, rank, want) = (world.gpu()?, world.rank(), pattern(world, len)?);
+    let gpu = world.gpu()?;
+    let rank = world.rank();
+    let want = pattern(world, len)?;
     let source = gpu.upload(&want)?;
     let mut rounds = Vec::new();
     for _ in 0..ROUNDS {
@@ -64,7 +66,8 @@ fn contest(
 
 fn main() -> Result<()> {
     let endpoint = Endpoint::join(Settings::from_env()?.0, Wait::FOREVER)?;
-    let (world, local) = (World::of_endpoint(endpoint.clone()), endpoint.gpu()?);
+    let world = World::of_endpoint(endpoint.clone());
+    let local = endpoint.gpu()?;
     ensure!(world.size() == 2, InvalidArgument, "it takes two ranks");
     let report = |what: &str, [ours, limit, ratio, in_turn]: [f64; 4], path: GpuPath, most: f64| {
         let (taken, why) =
@@ -79,7 +82,8 @@ fn main() -> Result<()> {
         }
         Ok(())
     };
-    let (from, to) = (local.arena.allocate_idle(LARGE)?, local.arena.allocate_idle(LARGE)?);
+    let from = local.arena.allocate_idle(LARGE)?;
+    let to = local.arena.allocate_idle(LARGE)?;
     if endpoint.settings().stages_gpu {
         let pinned = local.pinned.allocate(LARGE)?;
         let times = contest(&world, (LARGE, 5), || to.write(&pinned))?;
@@ -93,8 +97,8 @@ fn main() -> Result<()> {
     let handle = world.get_value(1 - world.rank(), "handle")?.try_into();
     let theirs =
         Allocation::import(&local.device, handle.map_err(|_| error!(Internal, "a bad handle"))?)?;
-    let (theirs, to) =
-        (theirs.part(tensorlane_tensor::Place { region: 0, offset: 0 }, 8, ())?, to.slice(0..8)?);
+    let theirs = theirs.part(tensorlane_tensor::Place { region: 0, offset: 0 }, 8, ())?;
+    let to = to.slice(0..8)?;
     let times = contest(&world, (8, 1000), || to.copy_from(&theirs))?;
     report("8 B, beside a bare IPC copy and wait", times, GpuPath::Ipc, 1.5)?;
     world.close()

@@ -26,7 +26,8 @@ fn join() -> Result<()> {
     let memory = status.lines().find_map(|line| line.strip_prefix("RssAnon:"));
     let kib = memory.and_then(|it| it.split_whitespace().next()?.parse::<u64>().ok());
 
-    let (rank, size) = (world.rank(), world.size());
+    let rank = world.rank();
+    let size = world.size();
     let previous = (rank + size - 1) % size;
     world.send((rank + 1) % size, "ring", Tensor::scalar(rank as u64))?;
     assert_eq!(world.recv(previous, "ring")?, Tensor::scalar(previous as u64));

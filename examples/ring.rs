@@ -9,7 +9,8 @@ use tensorlane::{Result, World};
 
 fn main() -> Result<()> {
     let world = World::join()?;
-    let (rank, size) = (world.rank(), world.size());
+    let rank = world.rank();
+    let size = world.size();
 
     let mut x = world.zeros::<f32>([1024, 1024])?;
     x.as_mut_slice().fill(rank as f32);

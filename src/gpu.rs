@@ -131,7 +131,8 @@ impl Gpu {
 
     /// As [`World::recv_into`]. It first waits for the kernels in the stream, which `recv` does not.
     pub fn recv_into(&self, from: usize, name: &str, into: &mut GpuTensor) -> Result<()> {
-        let (endpoint, memory) = (self.world.endpoint(), &*self.local()?.arena);
+        let endpoint = self.world.endpoint();
+        let memory = &*self.local()?.arena;
         if !into.0.buffer().is_unique() {
             into.0 = tensorlane_gpu::GpuTensor::scratch(memory, into.dtype(), into.shape())?;
         }

@@ -128,7 +128,8 @@ impl Group {
         &self,
         work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
     ) -> Result<Started<T>> {
-        let (group, cancel) = (self.clone(), self.world.patience.cancel.clone());
+        let group = self.clone();
+        let cancel = self.world.patience.cancel.clone();
         Ok(Started { work: self.shared.start(move || work(&group))?, cancel })
     }
 }

@@ -64,7 +64,8 @@ impl Server {
     /// The timeout and the cancellation of `world` apply to this server's calls and sessions.
     pub fn start(world: &World, options: &ServerOptions) -> Result<Self> {
         let jobs = options.jobs.as_deref().map_or_else(|| Ok(Jobs::default()), str::parse)?;
-        let (endpoint, files) = (world.endpoint().clone(), options.files.clone());
+        let endpoint = world.endpoint().clone();
+        let files = options.files.clone();
         endpoint.check_open()?;
         let ending = Arc::<Promise<_>>::default();
         let master = if world.rank() == 0 {

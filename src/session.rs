@@ -163,7 +163,8 @@ impl Session {
         fetches: &[&str],
         targets: &[&str],
     ) -> Result<StepResult> {
-        let (session, wait) = (&self.open.0, self.patience.start());
+        let session = &self.open.0;
+        let wait = self.patience.start();
         let signature = signature(owned(feeds.iter().map(|it| &it.0)), fetches, targets);
         let shapes: Vec<_> = feeds.iter().map(|it| it.1.shape().to_vec()).collect();
         let prepared = session.prepare(&signature, &shapes, wait)?;

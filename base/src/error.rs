@@ -284,7 +284,8 @@ mod tests {
 
     #[test]
     fn a_panic_becomes_an_error_with_its_message() {
-        let (expected, number) = (Err::<(), _>(error!(Internal, "it panicked: at 7")), 7);
+        let expected = Err::<(), _>(error!(Internal, "it panicked: at 7"));
+        let number = 7;
         assert_eq!(catching("it", || panic!("at 7")), expected);
         assert_eq!(catching("it", || panic!("at {number}")), expected);
     }

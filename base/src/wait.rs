@@ -217,7 +217,8 @@ mod tests {
 
     #[test]
     fn cancelling_wakes_only_those_still_watching() {
-        let (cancel, woken) = (Cancel::new(), Arc::new(Counter::default()));
+        let cancel = Cancel::new();
+        let woken = Arc::new(Counter::default());
         let wait = Wait::new(None, Some(&cancel));
         drop(wait.watch(|| woken.clone().into()));
         let _watch = wait.watch(|| woken.clone().into());

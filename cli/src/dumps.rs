@@ -105,8 +105,8 @@ fn to_row(label: &Label, first: u64, tensor: Option<Tensor>) -> [String; 7] {
     let Label { micros, device, node, slot, op } = label;
     let [nans, infinities] =
         count_bad(label, tensor.as_ref()).map(|it| it.map_or(String::new(), |it| it.to_string()));
-    let (time, value) =
-        ((micros - first) as f64 / 1e3, tensor.map_or("none".into(), |it| format!("{it:?}")));
+    let time = (micros - first) as f64 / 1e3;
+    let value = tensor.map_or("none".into(), |it| format!("{it:?}"));
     [
         format!("{time:.3}"),
         format!("{node}:{slot}"),

@@ -74,7 +74,8 @@ pub fn main(args: &Args, matches: &ArgMatches) -> Result<ExitCode> {
             args.listen
         ));
     }
-    let (settings, size) = (Settings::from_env()?.0, args.job.size()?);
+    let settings = Settings::from_env()?.0;
+    let size = args.job.size()?;
     let source = matches.subcommand().and_then(|(_, flags)| flags.value_source("ranks"));
     let is_fixed = settings.job.is_some() || source == Some(ValueSource::CommandLine);
     let ranks = args.jobs.as_ref().map_or(size, |jobs| jobs.1);
@@ -102,13 +103,15 @@ pub fn main(args: &Args, matches: &ArgMatches) -> Result<ExitCode> {
 fn serve(args: &Args, world: &World, files: Files) -> Result<()> {
     let ending = on_signal(if world.rank() == 0 { Duration::ZERO } else { WORKER_GRACE })?;
     let mut options = ServerOptions::default();
-    (options.jobs, options.files) = (args.jobs.clone().map(|jobs| jobs.0), files);
+    options.jobs = args.jobs.clone().map(|jobs| jobs.0);
+    options.files = files;
     let server = Server::start(&world.with_cancel(&ending), &options)?;
     // From here on, a signal to any rank ends it cleanly.
     world.barrier()?;
     if world.rank() == 0 {
         let mut listen = ListenOptions::default();
-        (listen.address, listen.allow_remote) = (args.listen, args.allow_remote);
+        listen.address = args.listen;
+        listen.allow_remote = args.allow_remote;
         listen.idle_timeout = args.idle_timeout;
         listen.place = if args.place == "auto" { Placement::Auto } else { Placement::Follow };
         let address = server.listen(&listen)?;
@@ -129,7 +132,8 @@ fn on_signal(delay: Duration) -> Result<Cancel> {
     let interrupted = Arc::new(AtomicBool::new(false));
     flag::register_conditional_default(SIGINT, interrupted.clone())?;
     flag::register(SIGINT, interrupted)?;
-    let (mut signals, cancel) = (Signals::new([SIGINT, SIGTERM])?, Cancel::new());
+    let mut signals = Signals::new([SIGINT, SIGTERM])?;
+    let cancel = Cancel::new();
     let switch = cancel.clone();
     thread::Builder::new().spawn(move || {
         signals.forever().next();

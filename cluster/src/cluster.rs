@@ -163,7 +163,8 @@ impl Cluster {
     /// Computes what one rank shows another when they connect other than by a link. It depends on
     /// the secret and on both incarnations, so it admits no other process, earlier or later.
     pub fn prover(&self) -> impl Fn(Rank, Rank) -> [u8; 32] + Send + 'static {
-        let (secret, members) = (self.secret.clone(), self.roster.members.clone());
+        let secret = self.secret.clone();
+        let members = self.roster.members.clone();
         move |from, to| {
             let [from, to] = [from, to].map(|rank| members[rank].incarnation.to_le_bytes());
             prove(&secret, "provider", &[&from, &to])

@@ -110,8 +110,8 @@ mod tests {
 
     #[test]
     fn the_same_secret_admits_both_ends() {
-        let ((mut caller, claim), mut listener) =
-            (claim("s", [1; 16]), Handshake::Listening { ours: [1; 16] });
+        let (mut caller, claim) = claim("s", [1; 16]);
+        let mut listener = Handshake::Listening { ours: [1; 16] };
         let answer = step(&mut listener, "s", claim).1.unwrap();
         assert!(step(&mut caller, "s", answer).0.is_ok());
         assert!(matches!((caller, listener), (Handshake::Done, Handshake::Done)));

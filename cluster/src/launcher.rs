@@ -48,7 +48,8 @@ pub fn blame(name: &str, rank: Rank, error: &Error) {
 /// Asks the launcher at `name`, and waits briefly for its answer.
 pub(crate) fn ask_for_exits(name: &str) -> io::Result<Exits> {
     let socket = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(new_name()?)?)?;
-    let (patience, mut answer) = (Some(Duration::from_millis(20)), [0; 32]);
+    let patience = Some(Duration::from_millis(20));
+    let mut answer = [0; 32];
     socket.set_read_timeout(patience).and(socket.set_write_timeout(patience))?;
     socket.connect_addr(&SocketAddr::from_abstract_name(name)?)?;
     send(&socket, &socket.peer_addr()?, &Note::WhoHasExited)?;

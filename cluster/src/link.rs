@@ -150,8 +150,8 @@ mod tests {
             stream.set_nonblocking(true).unwrap();
             Private::open(|| Ok(TcpStream::from_std(stream))).unwrap()
         });
-        let (mut caller, mut far) =
-            (Link::dialled(near, is_to_member).unwrap(), Link::accepted(far).unwrap());
+        let mut caller = Link::dialled(near, is_to_member).unwrap();
+        let mut far = Link::accepted(far).unwrap();
         let mut hear = || caller.receive(&"ours".into(), &mut Vec::new()).map(|()| caller.flush());
         far.flush();
         while far.stream.peek(&mut [0]).is_err() {

@@ -194,7 +194,8 @@ impl Network {
     }
 
     fn add(&mut self, id: LinkId, link: io::Result<Link>) -> io::Result<()> {
-        let (mut link, interest) = (link?, Interest::READABLE | Interest::WRITABLE);
+        let mut link = link?;
+        let interest = Interest::READABLE | Interest::WRITABLE;
         self.poll.registry().register(&mut *link.stream, Token(id), interest)?;
         self.links.insert(id, link);
         Ok(())

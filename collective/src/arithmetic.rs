@@ -188,10 +188,13 @@ impl Arithmetic {
         members: Option<usize>,
     ) {
         const COUNT: usize = BLOCK / 4;
-        let (mut sums, mut operand, len) = ([0f32; COUNT], [0f32; COUNT], parts[0].len() / 2);
+        let mut sums = [0f32; COUNT];
+        let mut operand = [0f32; COUNT];
+        let len = parts[0].len() / 2;
         for start in (0..len).step_by(COUNT) {
             let count = COUNT.min(len - start);
-            let (sums, operand) = (&mut sums[..count], &mut operand[..count]);
+            let sums = &mut sums[..count];
+            let operand = &mut operand[..count];
             let at = |width: usize| start * width..(start + count) * width;
             match partial {
                 Some(partial) => sums.copy_from_slice(cast_slice(&partial[at(4)])),

@@ -119,7 +119,8 @@ impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [what, dtype, low, high, rest @ ..] = self.0;
         let len = rest[..6].iter().rfold(0, |len, &byte| len << 8 | u64::from(byte));
-        let (kind, reduce) = (usize::from(what & 15), usize::from(what >> 4));
+        let kind = usize::from(what & 15);
+        let reduce = usize::from(what >> 4);
         write!(f, "{}(", KINDS.get(kind).unwrap_or(&"unknown"))?;
         if let Some(reduce) = reduce.checked_sub(1).and_then(|it| REDUCES.get(it)) {
             write!(f, "{reduce}, ")?;

@@ -44,9 +44,10 @@ pub fn gpu_programs(dtype: DType, reduce: Reduce) -> Result<Vec<Program>> {
     let is_complex = matches!(dtype, DType::Complex64 | DType::Complex128);
     let is_known = !is_complex || reduce != Reduce::Product;
     ensure!(is_known, Unimplemented, "a GPU does not multiply complex numbers");
-    let (dtype, combine) = (working(dtype, reduce), combining(reduce));
-    let (wide, last) =
-        (compute_dtype(dtype), if reduce == Reduce::Mean { DIVIDE } else { Map::COPY });
+    let dtype = working(dtype, reduce);
+    let combine = combining(reduce);
+    let wide = compute_dtype(dtype);
+    let last = if reduce == Reduce::Mean { DIVIDE } else { Map::COPY };
     let combinations = [dtype, wide].map(|total| combine.program(&[total, dtype], wide));
     Ok([&combinations[..], &[last.program(&[wide], dtype)]].concat())
 }
@@ -61,15 +62,18 @@ impl Group {
         wait: Wait<'_>,
     ) -> Result<GpuTensor> {
         self.in_turn(wait, |_| {
-            let (dtype, len) = (input.dtype(), input.shape().elements());
+            let dtype = input.dtype();
+            let len = input.shape().elements();
             let call = Call { kind: Kind::GpuAllReduce, reduce: Some(reduce), dtype, len, root: 0 };
             gpu_programs(dtype, reduce)?;
             let wire = self.open(call, wait)?;
-            let (me, size, memory) =
-                (wire.layout.me, wire.layout.size(), &*wire.endpoint.gpu()?.arena);
+            let me = wire.layout.me;
+            let size = wire.layout.size();
+            let memory = &*wire.endpoint.gpu()?.arena;
             let output = GpuTensor::new(dtype, input.shape(), |len| memory.allocate_idle(len))?;
             let part = |tensor: &GpuTensor, member| {
-                let (range, dtype) = (call.part(member, size), working(dtype, reduce));
+                let range = call.part(member, size);
+                let dtype = working(dtype, reduce);
                 let len = range.len() / dtype.size().unwrap_or(1);
                 GpuTensor::new(dtype, &[len], |_| tensor.buffer().slice(range))
             };
@@ -108,17 +112,20 @@ impl Group {
     /// Copies the member `root`'s tensor into every other's, down a binomial tree.
     pub fn broadcast_gpu(&self, root: usize, tensor: &mut GpuTensor, wait: Wait<'_>) -> Result<()> {
         self.in_turn(wait, |_| {
-            let (dtype, len) = (tensor.dtype(), tensor.shape().elements());
+            let dtype = tensor.dtype();
+            let len = tensor.shape().elements();
             let wire =
                 self.open(Call { kind: Kind::GpuBroadcast, reduce: None, dtype, len, root }, wait)?;
-            let (endpoint, size) = (wire.endpoint, wire.layout.size());
+            let endpoint = wire.endpoint;
+            let size = wire.layout.size();
             let place = (wire.layout.me + size - root) % size;
             let key = |place: usize| wire.key((place + root) % size);
             if place > 0 && !tensor.buffer().is_unique() {
                 *tensor = GpuTensor::scratch(&*endpoint.gpu()?.arena, dtype, tensor.shape())?;
             }
             if place > 0 {
-                let (parent, memory) = (key(place & (place - 1)), &*endpoint.gpu()?.arena);
+                let parent = key(place & (place - 1));
+                let memory = &*endpoint.gpu()?.arena;
                 let received = endpoint.recv_gpu_into(parent, &tensor.reshape(&[len])?, wait);
                 // After an error, a NIC may still be writing to the old memory.
                 received.inspect_err(|_| _ = tensor.detach(memory))?;

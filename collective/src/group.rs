@@ -80,7 +80,8 @@ fn call_on(kind: Kind, reduce: Option<Reduce>, root: usize, input: &Tensor) -> C
 impl Group {
     /// Resolves the members. It does not wait for them to make the group too.
     pub fn new(endpoint: &Endpoint, name: &str, ranks: &[Rank], wait: Wait<'_>) -> Result<Self> {
-        let (rank, size) = (endpoint.rank(), endpoint.size());
+        let rank = endpoint.rank();
+        let size = endpoint.size();
         let is_sound =
             ranks.iter().filter(|&&it| it < size).collect::<BTreeSet<_>>().len() == ranks.len();
         ensure!(is_sound, InvalidArgument, "its ranks must all differ, and be below {size}");
@@ -107,7 +108,8 @@ impl Group {
     /// The same members, for calls that match only those with the same channel and subject. They
     /// fail if their `terms` differ, and a failure aborts the channel.
     pub fn instance(&self, title: &str, terms: &str, channel: StepId, subject: String) -> Self {
-        let (endpoint, layout) = (self.endpoint.clone(), self.layout.clone());
+        let endpoint = self.endpoint.clone();
+        let layout = self.layout.clone();
         Self {
             endpoint,
             title: format!("{title} ({terms})"),
@@ -171,8 +173,8 @@ impl Group {
         reduce: Reduce,
         wait: Wait<'_>,
     ) -> Result<Option<Tensor>> {
-        let (call, is_root) =
-            (call_on(Kind::Reduce, Some(reduce), root, input), root == self.index());
+        let call = call_on(Kind::Reduce, Some(reduce), root, input);
+        let is_root = root == self.index();
         let shape = if is_root { input.shape() } else { &[0] };
         self.in_turn(wait, |table| self.produce(table, call, input, shape, wait))
             .map(|it| is_root.then_some(it))
@@ -253,7 +255,8 @@ impl Group {
                 root: 0,
             };
             let claim = BufferMut::copy_of(&self.endpoint, &[given.is_some().into()])?.freeze();
-            let (ours, mut wire) = (call.sign(self.layout.hash, self.terms), self.wire(wait));
+            let ours = call.sign(self.layout.hash, self.terms);
+            let mut wire = self.wire(wait);
             let claims = relay(&mut wire, ours, claim, |_| 1)?;
             let sources: Vec<_> =
                 (0..claims.len()).filter(|&member| claims[member][0] != 0).collect();
@@ -357,7 +360,8 @@ impl Group {
 
     #[inline]
     pub(crate) fn check(&self, call: Call) -> Result<()> {
-        let (size, root) = (self.layout.size(), call.root);
+        let size = self.layout.size();
+        let root = call.root;
         ensure!(
             root < size,
             InvalidArgument,

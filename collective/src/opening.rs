@@ -83,7 +83,8 @@ pub fn greet(
     (len, gives): (usize, impl Fn(usize) -> bool),
     then: impl FnOnce(&mut Wire<'_>) -> Result<()>,
 ) -> Result<()> {
-    let (layout, me) = (wire.layout, wire.layout.me);
+    let layout = wire.layout;
+    let me = wire.layout.me;
     let message = table.open(layout, len, ours, own);
     wire.endpoint.send_to_each(wire.key(me), layout.others.iter().copied(), message)?;
     then(wire)?;
@@ -98,7 +99,8 @@ pub fn fill(
     table: &mut Table,
     (len, gives): (usize, impl Fn(usize) -> bool),
 ) -> Result<()> {
-    let (layout, me) = (wire.layout, wire.layout.me);
+    let layout = wire.layout;
+    let me = wire.layout.me;
     hear(wire, &mut Awaited::from_slice(&layout.others), ours, false, |rank, message| {
         let member = layout.ranks.iter().position(|&it| it == rank).unwrap_or(me);
         table.store(member, if gives(member) { len } else { 0 }, rank, message)
@@ -125,7 +127,8 @@ pub fn relay(
     payload: Buffer,
     len: impl Fn(usize) -> usize,
 ) -> Result<Payloads> {
-    let (me, size) = (wire.layout.me, wire.layout.size());
+    let me = wire.layout.me;
+    let size = wire.layout.size();
     let before = |member: usize, back: usize| {
         if back > member { member + size - back } else { member - back }
     };
@@ -139,8 +142,8 @@ pub fn relay(
             (0..known.min(size - distance)).map(move |it| before(sender, it))
         };
         for distance in distances.clone() {
-            let (to, parts) =
-                (before(me, size - distance), carried(me, distance).map(|it| &*payloads[it]));
+            let to = before(me, size - distance);
+            let parts = carried(me, distance).map(|it| &*payloads[it]);
             if carried(me, distance).map(&len).sum::<usize>() <= INLINE {
                 wire.send(to, &join(wire, [&ours.0[..]].into_iter().chain(parts))?)?;
             } else {

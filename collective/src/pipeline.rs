@@ -55,8 +55,11 @@ impl Piece {
 
 impl Session<'_> {
     pub fn run_in_pieces(&mut self) -> Result<()> {
-        let (call, layout) = (self.call, self.wire.layout);
-        let (size, bytes, order) = (layout.size(), call.bytes(), layout.islands.concat());
+        let call = self.call;
+        let layout = self.wire.layout;
+        let size = layout.size();
+        let bytes = call.bytes();
+        let order = layout.islands.concat();
         // A batch has a piece for each member, or two if the next must arrive during the work on
         // the first.
         let depth = if layout.islands.len() > 1 { 2 } else { 1 };
@@ -71,7 +74,8 @@ impl Session<'_> {
                 start..whole.end.min(start + piece)
             };
             let describe = |(row, place): (usize, usize)| {
-                let (member, turn) = (order[place], row * size + place);
+                let member = order[place];
+                let turn = row * size + place;
                 let (input, home) = match call.kind {
                     Kind::Reduce | Kind::Broadcast => (cut(0..bytes, turn), call.root),
                     Kind::ReduceScatter | Kind::AllToAll => {
@@ -108,7 +112,8 @@ impl Session<'_> {
     /// Brings each piece's result to its home, by way of every island in turn.
     fn reduce(&mut self, pieces: &[Piece], arithmetic: Arithmetic) -> Result<()> {
         let layout = self.wire.layout;
-        let (me, count) = (layout.me, layout.islands.len());
+        let me = layout.me;
+        let count = layout.islands.len();
         // An island's hop for a piece: the one after the home is first, and the home is last.
         let hop = |piece: &Piece| (piece.distance(layout) + count - 1) % count + 1;
         let mut pieces: Vec<_> = pieces.iter().collect();
@@ -126,7 +131,8 @@ impl Session<'_> {
         };
         let mut arrivals = self.wire.receive_all(pieces.iter().flat_map(sources))?;
         for piece in pieces {
-            let (len, is_last) = (piece.input.len(), hop(piece) == count);
+            let len = piece.input.len();
+            let is_last = hop(piece) == count;
             let partial = (hop(piece) > 1).then(|| arrivals.next(&self.wire)).transpose()?;
             let theirs = layout
                 .neighbours()

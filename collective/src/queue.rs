@@ -43,10 +43,11 @@ impl Queue {
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<Started<T>> {
         let slot = Arc::new(Mutex::new(Slot { outcome: None, sleeper: None }));
-        let (started, mut state) = (Started(slot.clone()), self.0.state.lock());
+        let started = Started(slot.clone());
+        let mut state = self.0.state.lock();
         if state.worker.is_none() {
-            let (queue, builder) =
-                (self.clone(), thread::Builder::new().name("tl-collective".into()));
+            let queue = self.clone();
+            let builder = thread::Builder::new().name("tl-collective".into());
             state.worker = Some(
                 builder
                     .spawn(move || queue.work())

@@ -87,7 +87,8 @@ impl<'a> Wire<'a> {
     /// Never waits.
     #[inline]
     pub fn send(&mut self, to: usize, bytes: &Buffer) -> Result<()> {
-        let (key, tensor) = (self.key(to), wrap(bytes.clone())?);
+        let key = self.key(to);
+        let tensor = wrap(bytes.clone())?;
         let Some((offers, total)) = self.unread.back_mut() else {
             return self.endpoint.send(key, &tensor, self.wait);
         };
@@ -141,7 +142,8 @@ impl<'a> Wire<'a> {
 
     #[inline]
     fn check(&self, from: usize, len: usize, message: Tensor) -> Result<Buffer> {
-        let (bytes, rank) = (raw::into_parts(message).2, self.layout.ranks[from]);
+        let bytes = raw::into_parts(message).2;
+        let rank = self.layout.ranks[from];
         match is_usable(rank, &bytes, len)? {
             true => Ok(bytes),
             false => Ok(BufferMut::copy_of(self.endpoint, &bytes)?.freeze()),

@@ -23,9 +23,13 @@ type Parts<'a> = SmallVec<[&'a [u8]; RADIX]>;
 impl Session<'_> {
     #[inline]
     pub fn run(mut self, table: &mut Table) -> Result<()> {
-        let (call, layout, arithmetic) = (self.call, self.wire.layout, self.arithmetic);
-        let (me, size, bytes, ours) =
-            (layout.me, layout.size(), call.bytes(), self.wire.sign(call));
+        let call = self.call;
+        let layout = self.wire.layout;
+        let arithmetic = self.arithmetic;
+        let me = layout.me;
+        let size = layout.size();
+        let bytes = call.bytes();
+        let ours = self.wire.sign(call);
         let is_one_island = layout.islands.len() == 1;
         let most = if is_one_island { RIDES_IN_MEMORY } else { RIDES_ON_NETWORK };
         let rides = bytes.saturating_mul((size - 1).max(1)) <= most;
@@ -82,7 +86,8 @@ impl Session<'_> {
     /// agrees, this ends the call from where that lies and says true.
     #[inline(always)]
     fn trade(&mut self, ours: Signature, message: &[u8], len: usize) -> Result<bool> {
-        let (me, own) = (self.wire.layout.me, &message[Signature::LEN..]);
+        let me = self.wire.layout.me;
+        let own = &message[Signature::LEN..];
         self.wire.wait.check_cancel()?;
         self.wire.endpoint.swap(self.wire.key(1 - me), message, |theirs| {
             let theirs = theirs.strip_prefix(&ours.0).filter(|it| it.len() == len);
@@ -92,7 +97,9 @@ impl Session<'_> {
     }
 
     fn sum_in_pair(&mut self, table: &mut Table) -> Result<()> {
-        let (call, me, bytes) = (self.call, self.wire.layout.me, self.call.bytes());
+        let call = self.call;
+        let me = self.wire.layout.me;
+        let bytes = self.call.bytes();
         for start in (0..bytes).step_by(PIECE) {
             let own = self.lend(start..bytes.min(start + PIECE))?;
             if start == 0 {
@@ -103,7 +110,8 @@ impl Session<'_> {
             } else {
                 self.wire.send(1 - me, &own)?;
             }
-            let (output, arithmetic) = (&mut self.output[start..][..own.len()], self.arithmetic);
+            let output = &mut self.output[start..][..own.len()];
+            let arithmetic = self.arithmetic;
             self.wire.receive_with(1 - me, own.len(), |theirs| {
                 conclude(
                     (call, arithmetic, me),

@@ -44,11 +44,13 @@ pub fn encode(trace: &Trace) -> String {
     let carried = BTreeMap::from_iter(
         trace.transfers.iter().flat_map(|it| [(it.send, it), (it.receive, it)]),
     );
-    let (mut rows, mut placed) =
-        (BTreeMap::<_, Rows>::new(), Vec::with_capacity(trace.nodes.len()));
-    let (mut named_ranks, mut named_rows) = (BTreeSet::new(), BTreeSet::new());
+    let mut rows = BTreeMap::<_, Rows>::new();
+    let mut placed = Vec::with_capacity(trace.nodes.len());
+    let mut named_ranks = BTreeSet::new();
+    let mut named_rows = BTreeSet::new();
     for (index, node) in trace.nodes.iter().enumerate() {
-        let (pid, waits) = (node.rank, &*node.op == "_Recv");
+        let pid = node.rank;
+        let waits = &*node.op == "_Recv";
         let row = rows.entry((pid, waits)).or_default().place(node);
         let tid = row + 1 + if waits { FIRST_WAITING_ROW } else { 0 };
         placed.push(tid);
@@ -85,8 +87,9 @@ pub fn encode(trace: &Trace) -> String {
     }
     for (id, it) in trace.transfers.iter().enumerate() {
         // An arrow's ends must lie inside their slices.
-        let (from, to, inset) =
-            (&trace.nodes[it.send], &trace.nodes[it.receive], Duration::from_nanos(2));
+        let from = &trace.nodes[it.send];
+        let to = &trace.nodes[it.receive];
+        let inset = Duration::from_nanos(2);
         let ends =
             [("s", it.send, from.start + inset), ("f", it.receive, to.end.saturating_sub(inset))];
         for (phase, node, time) in ends {

@@ -36,7 +36,8 @@ pub fn of_run(run: &Run, time: SystemTime) -> Event {
 
 /// With a hash of the graph.
 pub(crate) fn of_graph(graph: &GraphDef, time: SystemTime) -> (u64, Event) {
-    let (graph_def, mut hasher) = (encode_graph(graph), DefaultHasher::new());
+    let graph_def = encode_graph(graph);
+    let mut hasher = DefaultHasher::new();
     hasher.write(&graph_def);
     (hasher.finish(), Event { graph_def, ..at(time) })
 }
@@ -44,7 +45,8 @@ pub(crate) fn of_graph(graph: &GraphDef, time: SystemTime) -> (u64, Event) {
 /// A graph, for a stream.
 pub fn graph_chunks(device: &str, graph: &GraphDef, time: SystemTime) -> Vec<Event> {
     let (hash, Event { graph_def, .. }) = of_graph(graph, time);
-    let (count, micros) = (graph_def.len().div_ceil(CHUNK), micros(time));
+    let count = graph_def.len().div_ceil(CHUNK);
+    let micros = micros(time);
     let chunk = |(index, bytes): (usize, &[u8])| {
         let head = format!("{hash},{device},{micros}|{index}|{count}|");
         Event { graph_def: [head.as_bytes(), bytes].concat(), ..at(time) }
@@ -59,20 +61,22 @@ pub(crate) fn of_sample(sample: &Sample) -> Event {
 /// A sample, for a stream. Strings are cut only between elements.
 pub fn sample_chunks(sample: &Sample) -> Vec<Event> {
     let mut whole = tensor_to_proto(&sample.tensor);
-    let (content, strings) =
-        (std::mem::take(&mut whole.tensor_content), std::mem::take(&mut whole.string_val));
+    let content = std::mem::take(&mut whole.tensor_content);
+    let strings = std::mem::take(&mut whole.string_val);
     let part = |at: usize| TensorProto {
         tensor_content: content.slice(at..content.len().min(at + CHUNK)),
         ..whole.clone()
     };
     let mut parts = Vec::from_iter((0..content.len().max(1)).step_by(CHUNK).map(part));
-    let (mut last, mut room) = (0, CHUNK);
+    let mut last = 0;
+    let mut room = CHUNK;
     for string in strings {
         // With its tag and its length.
         let len = 6 + string.len();
         if len > room && room < CHUNK {
             parts.push(whole.clone());
-            (last, room) = (last + 1, CHUNK);
+            last = last + 1;
+            room = CHUNK;
         }
         room = room.saturating_sub(len);
         parts[last].string_val.push(string);

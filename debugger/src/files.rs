@@ -111,7 +111,8 @@ impl Sink for Folder {
     }
 
     fn open(self: Arc<Self>, run: &Run, _: bool, _: Wait<'_>) -> Result<Box<dyn Stream>> {
-        let (now, title) = (SystemTime::now(), self.doing());
+        let now = SystemTime::now();
+        let title = self.doing();
         let opened = Opened { root: self.open_root().context(|| &title)?, folder: self };
         opened.create(layout::of_run(run.index, events::micros(now)), &events::of_run(run, now))?;
         for (device, graph) in &run.graphs {
@@ -127,7 +128,8 @@ impl Sink for Folder {
 
 impl Stream for Opened {
     fn write(&mut self, sample: &Sample, _: Wait<'_>) -> Result<()> {
-        let (path, event) = (layout::of_sample(sample), events::of_sample(sample));
+        let path = layout::of_sample(sample);
+        let event = events::of_sample(sample);
         // Another process may have taken a name.
         for attempt in 0..100 {
             let mut path = path.clone();
@@ -145,7 +147,8 @@ impl Stream for Opened {
 impl Opened {
     /// Says false if the file is there already. It appears whole or not at all.
     fn create(&self, mut path: Vec<String>, event: &Event) -> Result<bool> {
-        let (name, len) = (path.pop().unwrap_or_default(), event.encoded_len());
+        let name = path.pop().unwrap_or_default();
+        let len = event.encoded_len();
         let create = || {
             ensure!(
                 len <= MAX_FILE,
@@ -223,7 +226,8 @@ mod tests {
 
     #[test]
     fn a_link_in_the_folder_is_not_followed() {
-        let (root, elsewhere) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let root = tempfile::tempdir().unwrap();
+        let elsewhere = tempfile::tempdir().unwrap();
         let mut stream = open(root.path(), 1 << 20).unwrap();
         stream.write(&sample("first", Tensor::scalar(1)), Wait::FOREVER).unwrap();
         let scope = dumps::list(root.path()).unwrap()[0].path.with_file_name("scope");
@@ -235,7 +239,8 @@ mod tests {
     #[test]
     fn a_sample_past_the_limit_leaves_no_file() {
         let root = tempfile::tempdir().unwrap();
-        let (mut stream, large) = (open(root.path(), 64 << 10).unwrap(), vec![0u8; 40 << 10]);
+        let mut stream = open(root.path(), 64 << 10).unwrap();
+        let large = vec![0u8; 40 << 10];
         let large = sample("x", Tensor::from_slice([large.len()], &large).unwrap());
         stream.write(&large, Wait::FOREVER).unwrap();
         let error = stream.write(&large, Wait::FOREVER).unwrap_err();

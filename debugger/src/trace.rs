@@ -95,7 +95,8 @@ impl Trace {
 
     /// Writes it as a Chrome trace, which Perfetto opens too. A file that is there is replaced.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let (path, text) = (path.as_ref(), crate::chrome::encode(self));
+        let path = path.as_ref();
+        let text = crate::chrome::encode(self);
         tensorlane_formats::replace_file(path, [text.as_bytes()])
             .context(|| format!("cannot write {}", path.display()))
     }

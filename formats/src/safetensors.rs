@@ -56,7 +56,8 @@ fn write_all(path: &Path, tensors: &[(String, Tensor)]) -> Result<()> {
     let mut tensors = Vec::from_iter(by_name);
     tensors.sort_by_key(|(_, tensor)| Reverse(tensor.dtype().size()));
 
-    let (mut entries, mut end) = (Vec::new(), 0);
+    let mut entries = Vec::new();
+    let mut end = 0;
     for &(name, tensor) in &tensors {
         let (_, dtype) =
             DTYPES.into_iter().find(|pair| pair.0 == tensor.dtype()).ok_or_else(|| {

@@ -111,7 +111,8 @@ impl SavedModel {
 }
 
 fn meta_graphs(folder: &Path) -> Result<Vec<MetaGraphDef>> {
-    let (binary, text) = (folder.join(BINARY), folder.join(TEXT));
+    let binary = folder.join(BINARY);
+    let text = folder.join(TEXT);
     let model = if binary.exists() {
         Source::open(&binary)
             .and_then(|source| source.rest(MAX_GRAPH_BYTES))

@@ -131,7 +131,8 @@ fn what_is_written_and_merged_is_tensorflows_to_the_byte() {
 #[test]
 fn any_slice_is_read_whatever_slices_were_saved() {
     let folder = tempfile::tempdir().unwrap();
-    let (whole, sliced) = (folder.path().join("whole"), recorded().join("sharded"));
+    let whole = folder.path().join("whole");
+    let sliced = recorded().join("sharded");
     write(&whole, &[saved(b"grid", "", grid([(0, 3), (0, 4), (0, 5)]))]).unwrap();
     let ranges = |dim| (0..dim).flat_map(move |at| (1..=dim - at).map(move |len| (at, len)));
     for (a, b) in ranges(3).flat_map(|a| ranges(4).map(move |b| (a, b))) {
@@ -150,7 +151,8 @@ fn any_slice_is_read_whatever_slices_were_saved() {
 #[test]
 fn a_tensor_larger_than_any_buffer_comes_back_whole_and_in_part() {
     let folder = tempfile::tempdir().unwrap();
-    let (prefix, values) = (folder.path().join("big"), Vec::from_iter(0..600_000));
+    let prefix = folder.path().join("big");
+    let values = Vec::from_iter(0..600_000);
     let big = Tensor::from_slice([3, 200_000], &values);
     write(&prefix, &[number(b"before", 1), saved(b"big", "", big.clone())]).unwrap();
     assert_eq!(read(&prefix, b"big", ""), big);
@@ -161,7 +163,8 @@ fn a_tensor_larger_than_any_buffer_comes_back_whole_and_in_part() {
 #[test]
 fn every_changed_byte_and_every_cut_is_noticed() {
     let folder = tempfile::tempdir().unwrap();
-    let (prefix, intact) = (folder.path().join("sharded"), files(&recorded(), "sharded"));
+    let prefix = folder.path().join("sharded");
+    let intact = files(&recorded(), "sharded");
     intact.iter().for_each(|(name, bytes)| fs::write(folder.path().join(name), bytes).unwrap());
     let all = shards().concat();
     let read_all = || {
@@ -206,7 +209,8 @@ fn what_is_not_there_is_named() {
     }
 
     let folder = tempfile::tempdir().unwrap();
-    let (prefix, pair) = (folder.path().join("model"), Tensor::from_slice([2], &[1, 2]));
+    let prefix = folder.path().join("model");
+    let pair = Tensor::from_slice([2], &[1, 2]);
     write(&prefix, &[saved(b"v", "4 0,2", pair.clone()), saved(b"v", "4 1,2", pair)]).unwrap();
     refused(read(&prefix, b"v", ""), DataLoss, "overlap");
     let shard = folder.path().join("model.data-00000-of-00001");
@@ -250,7 +254,8 @@ fn merging_refuses_clashes_and_gaps_and_may_grow_a_checkpoint() {
         write(&folder.join(prefix), &[number(name, name[0].into())]).unwrap();
     }
     fs::remove_file(folder.join("lost.data-00000-of-00001")).unwrap();
-    let (before, strict) = (files(folder, ""), Merge::default());
+    let before = files(folder, "");
+    let strict = Merge::default();
     let lenient = Merge { allow_missing: true, ..strict };
     refused(merge(folder, &["a", "again"], "all", strict), InvalidArgument, "duplicate key 'a'");
     refused(merge(folder, &["a", "none"], "all", strict), InvalidArgument, "none.index");

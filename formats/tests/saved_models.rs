@@ -42,8 +42,8 @@ fn a_model_that_is_missing_or_cut_short_is_refused() {
     let refusal = || SavedModel::read(folder.path(), &["serve"]).unwrap_err().to_string();
     assert!(refusal().contains("has no saved_model.pb"));
     for (kind, name) in [("text", "saved_model.pbtxt"), ("binary", "saved_model.pb")] {
-        let (bytes, file) =
-            (fs::read(recorded(kind).join(name)).unwrap(), folder.path().join(name));
+        let bytes = fs::read(recorded(kind).join(name)).unwrap();
+        let file = folder.path().join(name);
         assert_eq!(SavedModel::folder(&file), Some(folder.path()));
         for at in (100..bytes.len() - 2).step_by(bytes.len() / 20) {
             fs::write(&file, &bytes[..at]).unwrap();

@@ -45,7 +45,8 @@ pub fn arrays() -> Vec<Vec<u8>> {
 
 /// As a GraphDef or a SavedModel, binary or text, and as one of the debugger's events.
 pub fn model(bytes: &[u8]) -> bool {
-    let ((_file, path), mut is_accepted) = (in_memory(bytes), false);
+    let (_file, path) = in_memory(bytes);
+    let mut is_accepted = false;
     for name in ["saved_model.pb", "saved_model.pbtxt"] {
         let folder = tempfile::tempdir().unwrap();
         std::os::unix::fs::symlink(&path, folder.path().join(name)).unwrap();

@@ -25,7 +25,8 @@ pub fn step(bytes: &[u8]) -> bool {
         return false;
     };
     let mut options = SessionOptions::default();
-    (options.isolated, options.soft_placement) = (true, true);
+    options.isolated = true;
+    options.soft_placement = true;
     let session = Graph::decode(bytes).and_then(|graph| SERVER.session(graph, &options));
     let patience = Duration::from_millis(200);
     session.and_then(|it| it.with_timeout(patience).run(&[], &[], &[&last.name])).is_ok()

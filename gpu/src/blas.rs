@@ -44,7 +44,8 @@ impl Blas {
         type Create = unsafe extern "C" fn(*mut Session) -> c_int;
         type SetStream = unsafe extern "C" fn(Session, *mut c_void) -> c_int;
         type SetMode = unsafe extern "C" fn(Session, c_int) -> c_int;
-        let (library, _entered) = (load("cublas", "nvidia-cublas-cu12")?, gpu.enter()?);
+        let library = load("cublas", "nvidia-cublas-cu12")?;
+        let _entered = gpu.enter()?;
         let mut session = ptr::null_mut();
         // SAFETY: the types are those of cublas_api.h, and the GPU drops this before its stream.
         unsafe {
@@ -85,7 +86,8 @@ pub fn matmul(
         a.shape().split_last_chunk::<2>().zip(b.shape().split_last_chunk()).ok_or_else(unfit)?;
     let turned =
         |[rows, columns]: [usize; 2], turn| if turn { [columns, rows] } else { [rows, columns] };
-    let ([m, k], [same, n]) = (turned(sides_a, turn_a), turned(sides_b, turn_b));
+    let [m, k] = turned(sides_a, turn_a);
+    let [same, n] = turned(sides_b, turn_b);
     if k != same || a.dtype() != b.dtype() {
         return Err(unfit());
     }
@@ -105,26 +107,30 @@ pub fn matmul(
     let count = out.shape().elements() / (m * n);
     // cuBLAS takes one stride for a batch, so an input is one matrix, or else all of them.
     let spread = |input: &GpuTensor, sides: [usize; 2]| -> Result<_> {
-        let (size, len) = (sides[0] * sides[1], input.shape().elements());
+        let size = sides[0] * sides[1];
+        let len = input.shape().elements();
         if len == size || len / size == count {
             return Ok((input.clone(), if len == size { 0 } else { size as i64 }));
         }
         let whole = GpuTensor::scratch(memory, input.dtype(), &[&batch[..], &sides].concat())?;
         Map::COPY.write(&[input], 0.0, &whole).map(|()| (whole, size as i64))
     };
-    let ((a, stride_a), (b, stride_b)) = (spread(a, sides_a)?, spread(b, sides_b)?);
+    let (a, stride_a) = spread(a, sides_a)?;
+    let (b, stride_b) = spread(b, sides_b)?;
     let fits = [m, n, k, count].iter().all(|&it| c_int::try_from(it).is_ok());
     ensure!(fits, Unimplemented, "cuBLAS takes sides and batches below 2^31, not {out:?}");
     let [row_a, row_b, m, n, k, count] =
         [sides_a[1], sides_b[1], m, n, k, count].map(|it| it as c_int);
-    let (single, double) = ([1f32, 0.0], [1f64, 0.0]);
+    let single = [1f32, 0.0];
+    let double = [1f64, 0.0];
     let [one, zero] = [0, 1].map(|at| match a.dtype() {
         DType::F64 => ptr::from_ref(&double[at]).cast(),
         _ => ptr::from_ref(&single[at]).cast(),
     });
     let gpu = out.buffer().gpu();
     a.buffer().check_home(gpu).and(b.buffer().check_home(gpu))?;
-    let (blas, _entered) = (gpu.blas()?, gpu.enter()?);
+    let blas = gpu.blas()?;
+    let _entered = gpu.enter()?;
     // cuBLAS has columns where we have rows, so it is asked for the transpose: B' A'.
     #[rustfmt::skip]
     // SAFETY: the sides and strides are the three tensors' own, and the scalars are read at once.

@@ -22,7 +22,8 @@ impl GpuBuffer {
 
     /// Copies it to the host.
     pub fn read(&self, into: &mut [u8]) -> Result<()> {
-        let (at, len) = (into.as_mut_ptr().cast(), into.len());
+        let at = into.as_mut_ptr().cast();
+        let len = into.len();
         // SAFETY: as in `write`.
         self.copy(len, |stream| unsafe {
             call!(cuMemcpyDtoHAsync_v2(at, self.address(), len, stream))
@@ -64,7 +65,8 @@ impl GpuBuffer {
         if len == 0 {
             return Ok(());
         }
-        let (gpu, entered) = (self.gpu(), self.gpu().enter()?);
+        let gpu = self.gpu();
+        let entered = self.gpu().enter()?;
         let spare = gpu.copy_streams.lock().pop();
         let stream = spare.map_or_else(|| new_stream(&entered), Ok)?;
         // SAFETY: the stream is valid for as long as its GPU. With `entered`, waiting fails only if
@@ -92,7 +94,8 @@ impl Pin {
         is_writable: bool,
         owner: impl Send + Sync + 'static,
     ) -> Result<Self> {
-        let (_entered, start) = (gpu.enter()?, bytes.as_ptr().cast());
+        let _entered = gpu.enter()?;
+        let start = bytes.as_ptr().cast();
         let flags = if is_writable { 0 } else { sys::CU_MEMHOSTREGISTER_READ_ONLY };
         // SAFETY: the memory stays mapped until `drop` has unpinned it.
         unsafe { call!(cuMemHostRegister_v2(start, bytes.len(), flags))? };

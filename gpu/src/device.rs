@@ -60,7 +60,8 @@ impl Drop for Entered {
 
 /// A stream that does not wait for the default one.
 pub fn new_stream(_: &Entered) -> Result<Handle<sys::CUstream_st>> {
-    let (mut stream, flags) = (ptr::null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING);
+    let mut stream = ptr::null_mut();
+    let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING;
     // SAFETY: the driver writes one pointer.
     unsafe { call!(cuStreamCreate(&mut stream, flags as u32)) }.map(|()| Handle(stream))
 }
@@ -79,7 +80,10 @@ impl Gpu {
         driver::start()?;
         let id =
             CString::new(address).map_err(|_| error!(Internal, "a PCI address is malformed"))?;
-        let (mut device, mut context, mut major, mut minor) = (0, ptr::null_mut(), 0, 0);
+        let mut device = 0;
+        let mut context = ptr::null_mut();
+        let mut major = 0;
+        let mut minor = 0;
         let all = driver::devices()?;
         // SAFETY: each call writes one value, or text of at most the length that it is given.
         let name = unsafe {
@@ -145,7 +149,9 @@ impl Gpu {
 
     /// The bytes of its memory that are free, and all of them.
     pub fn memory(&self) -> Result<(usize, usize)> {
-        let (_entered, mut free, mut total) = (self.enter()?, 0, 0);
+        let _entered = self.enter()?;
+        let mut free = 0;
+        let mut total = 0;
         // SAFETY: the driver writes two sizes.
         unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) }.map(|()| (free, total))
     }

@@ -84,7 +84,8 @@ pub fn start() -> Result<()> {
     let mut version = 0;
     // SAFETY: the driver is there, and writes one integer.
     unsafe { call!(cuDriverGetVersion(&mut version))? };
-    let (major, minor) = (version / 1000, version % 1000 / 10);
+    let major = version / 1000;
+    let minor = version % 1000 / 10;
     let is_recent = version >= OLDEST;
     ensure!(is_recent, FailedPrecondition, "the driver is for CUDA {major}.{minor}; 12 is needed");
     // SAFETY: it takes no pointer.
@@ -93,7 +94,8 @@ pub fn start() -> Result<()> {
 
 /// The GPUs that the driver, once started, lets this process use.
 pub fn devices() -> Result<Vec<sys::CUdevice>> {
-    let (mut count, mut device) = (0, 0);
+    let mut count = 0;
+    let mut device = 0;
     // SAFETY: each call writes one integer.
     unsafe {
         call!(cuDeviceGetCount(&mut count))?;

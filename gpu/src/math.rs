@@ -147,7 +147,8 @@ impl Fold {
         picked: impl Fn(usize) -> bool,
         divisor: f64,
     ) -> Result<GpuTensor> {
-        let (mut tensor, mut dims) = (input.clone(), Dims::from_slice(input.shape()));
+        let mut tensor = input.clone();
+        let mut dims = Dims::from_slice(input.shape());
         let mut end = dims.len();
         while let Some(last) = (0..end).rfind(|&axis| picked(axis)) {
             end = (0..last).rfind(|&axis| !picked(axis)).map_or(0, |kept| kept + 1);

@@ -28,7 +28,8 @@ pub struct Allocation {
 impl Allocation {
     /// `len` bytes of unspecified value.
     pub fn new(gpu: &Arc<Gpu>, len: usize) -> Result<Arc<Self>> {
-        let (_entered, mut address) = (gpu.enter()?, 0);
+        let _entered = gpu.enter()?;
+        let mut address = 0;
         // SAFETY: the driver writes one address.
         unsafe { call!(cuMemAlloc_v2(&mut address, len))? };
         Ok(Self { gpu: gpu.clone(), address, len, is_imported: false, is_exported: false.into() }
@@ -37,7 +38,9 @@ impl Allocation {
 
     /// Maps another process's allocation. Fails if `gpu` cannot reach the GPU that it is on.
     pub fn import(gpu: &Arc<Gpu>, handle: IpcHandle) -> Result<Arc<Self>> {
-        let (_entered, mut address, mut base) = (gpu.enter()?, 0, 0);
+        let _entered = gpu.enter()?;
+        let mut address = 0;
+        let mut base = 0;
         let handle = sys::CUipcMemHandle { reserved: handle.map(|byte| byte as _) };
         let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
         // SAFETY: the driver checks the handle, and writes one address.
@@ -57,7 +60,8 @@ impl Allocation {
 
     /// From now on it is never freed, which CUDA forbids while another process may have it mapped.
     pub fn export(&self) -> Result<IpcHandle> {
-        let (_entered, mut handle) = (self.gpu.enter()?, sys::CUipcMemHandle { reserved: [0; 64] });
+        let _entered = self.gpu.enter()?;
+        let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
         // SAFETY: the address is an allocation's, and the driver writes one handle.
         unsafe { call!(cuIpcGetMemHandle(&mut handle, self.address))? };
         self.is_exported.store(true, Relaxed);
@@ -71,7 +75,8 @@ impl Allocation {
 
     /// A descriptor by which a NIC can reach it.
     pub fn dmabuf(&self) -> Result<OwnedFd> {
-        let (_entered, mut fd) = (self.gpu.enter()?, -1);
+        let _entered = self.gpu.enter()?;
+        let mut fd = -1;
         let kind = sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
         // SAFETY: for this kind the driver writes one descriptor, which is then ours.
         unsafe {

@@ -74,9 +74,10 @@ impl Nvrtc {
         };
         let text =
             |text: &str| CString::new(text).map_err(|_| error!(Internal, "a kernel has a NUL"));
-        let (source, target) =
-            (text(source)?, text(&format!("--gpu-architecture={kind}_{known}"))?);
-        let (options, none) = ([target.as_ptr(), c"--std=c++17".as_ptr()], ptr::null());
+        let source = text(source)?;
+        let target = text(&format!("--gpu-architecture={kind}_{known}"))?;
+        let options = [target.as_ptr(), c"--std=c++17".as_ptr()];
+        let none = ptr::null();
         let mut unit = ptr::null_mut();
         // SAFETY: the strings outlive the unit, and each result has the room that was asked for.
         unsafe {
@@ -84,7 +85,8 @@ impl Nvrtc {
                 (self.create)(&mut unit, source.as_ptr(), c"kernel.cu".as_ptr(), 0, none, none);
             ensure!(status == 0, Internal, "nvrtcCreateProgram failed with {status}");
             let status = (self.compile)(unit, options.len() as c_int, options.as_ptr());
-            let ((size, copy), mut len) = (if status == 0 { image } else { self.log }, 0);
+            let (size, copy) = if status == 0 { image } else { self.log };
+            let mut len = 0;
             size(unit, &mut len);
             let mut bytes = vec![0u8; len];
             copy(unit, bytes.as_mut_ptr().cast());

@@ -94,9 +94,11 @@ impl Gpu {
             return Ok(known.1.0);
         }
         let image = Nvrtc::get()?.compile(&program.source()?, self.architecture)?;
-        let (_entered, mut all) = (self.enter()?, self.programs.0.lock());
+        let _entered = self.enter()?;
+        let mut all = self.programs.0.lock();
         if !all.contains_key(program) {
-            let (mut module, mut function) = (ptr::null_mut(), ptr::null_mut());
+            let mut module = ptr::null_mut();
+            let mut function = ptr::null_mut();
             // SAFETY: the image is NVRTC's, and each call writes one pointer.
             unsafe {
                 call!(cuModuleLoadData(&mut module, image.as_ptr().cast()))?;
@@ -121,10 +123,14 @@ impl Gpu {
         if count == 0 {
             return Ok(());
         }
-        let (function, _entered) = (self.function(program)?, self.enter()?);
-        let (blocks, threads) = (count.div_ceil(THREADS).min(BLOCKS) as u32, THREADS as u32);
+        let function = self.function(program)?;
+        let _entered = self.enter()?;
+        let blocks = count.div_ceil(THREADS).min(BLOCKS) as u32;
+        let threads = THREADS as u32;
         let mut arguments = [(&raw mut job).cast()];
-        let (arguments, stream, extra) = (arguments.as_mut_ptr(), self.stream.0, ptr::null_mut());
+        let arguments = arguments.as_mut_ptr();
+        let stream = self.stream.0;
+        let extra = ptr::null_mut();
         // SAFETY: the driver copies the one argument, for which the caller answers.
         unsafe {
             call!(cuLaunchKernel(

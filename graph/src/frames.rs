@@ -50,7 +50,8 @@ impl Frames {
         order: &[NodeId],
         is_fed: impl Fn(Output) -> bool,
     ) -> Result<Self> {
-        let (nodes, outermost) = (graph.nodes(), Frame { window: 1, ..Frame::default() });
+        let nodes = graph.nodes();
+        let outermost = Frame { window: 1, ..Frame::default() };
         let zeros = vec![0; nodes.len()];
         let mut frames = Self { all: vec![outermost], of: zeros.clone(), of_outputs: zeros };
         let sources = |id: NodeId| {
@@ -82,13 +83,16 @@ impl Frames {
         node: &'a Node,
         by_name: &mut HashMap<(usize, &'a str), usize>,
     ) -> Result<usize> {
-        let (at, count) = (self.of[id], self.all.len());
+        let at = self.of[id];
+        let count = self.all.len();
         let frame = &mut self.all[at];
         match node.role() {
             Role::Enter => {
-                let (name, depth) = (node.attrs.get("frame_name")?, frame.depth + 1);
+                let name = node.attrs.get("frame_name")?;
+                let depth = frame.depth + 1;
                 let window = node.attrs.get_or("parallel_iterations", 10)?;
-                let (window, most) = (Self::MAX_WINDOW.min(window).max(1), Self::MAX_DEPTH);
+                let window = Self::MAX_WINDOW.min(window).max(1);
+                let most = Self::MAX_DEPTH;
                 ensure!(depth <= most, InvalidArgument, "loops are nested more than {most} deep");
                 let inner = *by_name.entry((at, name)).or_insert(count);
                 if inner == count {
@@ -116,7 +120,8 @@ impl Frames {
 
     /// `source` is `None` for a feed.
     fn check_edge(&self, nodes: &[Node], source: Option<NodeId>, reader: NodeId) -> Result<()> {
-        let (from, to) = (source.map_or(0, |it| self.of_outputs[it]), self.of[reader]);
+        let from = source.map_or(0, |it| self.of_outputs[it]);
+        let to = self.of[reader];
         if from != to {
             let [from, to] = [from, to].map(|it| self.describe(it));
             bail!(InvalidArgument, "it has an input {to} and another {from}");

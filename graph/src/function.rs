@@ -54,7 +54,8 @@ impl Argument {
 
 impl Function {
     pub fn find(graph: &Graph, called: &NameAttrList) -> Result<Self> {
-        let (name, mut called) = (&called.name, called.clone());
+        let name = &called.name;
+        let mut called = called.clone();
         let missing = || error!(NotFound, "the function '{name}' is not in the graph");
         let def = graph.functions.get(name).ok_or_else(missing)?.clone();
         let nameless = || error!(InvalidArgument, "a function has no name");
@@ -70,7 +71,8 @@ impl Function {
             let all = defs.iter().map(|def| Argument::of(def, &attrs)).collect::<Result<_>>();
             all.context(|| format!("function '{name}'"))
         };
-        let (inputs, outputs) = (all(input_arg)?, all(output_arg)?);
+        let inputs = all(input_arg)?;
+        let outputs = all(output_arg)?;
         Ok(Self { def, called, inputs, outputs })
     }
 
@@ -142,7 +144,8 @@ impl Graph {
     /// Those of its functions that the calls left in a partition can reach.
     pub(crate) fn reached_from(&self, partition: &Self) -> BTreeMap<String, Arc<FunctionDef>> {
         let calls = partition.nodes().iter().filter(|node| node.op == ops::CALL);
-        let (attrs, mut names) = (Vec::from_iter(calls.map(|it| it.attrs.to_def())), Vec::new());
+        let attrs = Vec::from_iter(calls.map(|it| it.attrs.to_def()));
+        let mut names = Vec::new();
         attrs.iter().for_each(|attrs| note_functions(attrs, &mut names));
         let mut reached = BTreeMap::new();
         while let Some(name) = names.pop() {
@@ -177,8 +180,8 @@ impl Graph {
             let code = *self.output_codes(&nodes[node])?.get(slot).ok_or_else(lacking)?;
             Result::<_>::Ok(ArgDef { name, r#type: code.0, ..ArgDef::default() })
         };
-        let (mut signature, mut def) =
-            (OpDef { name: name.into(), ..OpDef::default() }, FunctionDef::default());
+        let mut signature = OpDef { name: name.into(), ..OpDef::default() };
+        let mut def = FunctionDef::default();
         let mut given = BTreeSet::new();
         for input in inputs {
             let tensor = find(input)?;
@@ -193,7 +196,8 @@ impl Graph {
         };
         let mut unread = BTreeSet::from_iter((0..nodes.len()).filter(|id| !given.contains(id)));
         for (index, output) in outputs.iter().enumerate() {
-            let (name, tensor) = (format!("output_{index}"), find(output)?);
+            let name = format!("output_{index}");
+            let tensor = find(output)?;
             unread.remove(&tensor.node);
             def.ret.insert(name.clone(), refer(&tensor));
             signature.output_arg.push(argument(name, tensor)?);

@@ -63,7 +63,8 @@ impl Graph {
     }
 
     fn add_nodes(&mut self, defs: Vec<NodeDef>) -> Result<()> {
-        let (first, mut inputs) = (self.nodes.len(), Vec::with_capacity(defs.len()));
+        let first = self.nodes.len();
+        let mut inputs = Vec::with_capacity(defs.len());
         self.nodes.reserve(defs.len());
         self.by_name.reserve(defs.len());
         for mut def in defs {
@@ -148,7 +149,8 @@ impl Graph {
 
     /// As `push`, within the limit of tensors.
     pub(crate) fn try_push(&mut self, node: Node) -> Result<NodeId> {
-        let (tensors, most) = (self.tensors.saturating_add(node.output_count()), Self::MAX_TENSORS);
+        let tensors = self.tensors.saturating_add(node.output_count());
+        let most = Self::MAX_TENSORS;
         ensure!(tensors <= most, InvalidArgument, "{node} takes the graph past {most} tensors");
         Ok(self.push(node))
     }
@@ -182,7 +184,8 @@ impl Graph {
 
     pub(crate) fn check_inputs(&self, node: &Node) -> Result<()> {
         let Some(types) = &node.types else { return Ok(()) };
-        let (want, got) = (types.inputs.count(), node.inputs.len());
+        let want = types.inputs.count();
+        let got = node.inputs.len();
         let sends_control = node.op == ops::SEND && got == 0;
         ensure!(want == got || sends_control, InvalidArgument, "it has {got} inputs, not {want}");
         for (i, &input) in node.inputs.iter().enumerate() {
@@ -190,8 +193,9 @@ impl Graph {
             if let (Some(TypeCode(want)), Some(TypeCode(got))) = (node.input_code(i), given)
                 && want != got
             {
-                let (name, want, got) =
-                    (self.tensor_name(input), dtype_name(want), dtype_name(got));
+                let name = self.tensor_name(input);
+                let want = dtype_name(want);
+                let got = dtype_name(got);
                 bail!(InvalidArgument, "input {i} must be {want}, but '{name}' is {got}");
             }
         }

@@ -95,7 +95,8 @@ fn figures<T: Number>(values: &[T]) -> [f64; 10] {
         counts[bounds.into_iter().chain([value > f64::MAX]).map(usize::from).sum::<usize>()] += 1;
     }
     let [nans, lowest, negative, zero, positive, highest] = counts.map(|it| it as f64);
-    let (finite, count) = (all.filter(|it| it.is_finite()), negative + zero + positive);
+    let finite = all.filter(|it| it.is_finite());
+    let count = negative + zero + positive;
     let least = finite.clone().fold(f64::INFINITY, f64::min);
     let greatest = finite.clone().fold(f64::NEG_INFINITY, f64::max);
     let mean = finite.clone().sum::<f64>() / count;

@@ -218,7 +218,8 @@ impl<'a> Writable<'a> {
         input.as_bytes()?;
         Self::unique(input).or_else(|input| {
             let buffer = BufferMut::copy_of(memory, bytes(input))?;
-            let (dtype, shape) = (input.dtype(), raw::shape(input).clone());
+            let dtype = input.dtype();
+            let shape = raw::shape(input).clone();
             Ok(Self { home: Some(input), dtype, shape, buffer })
         })
     }

@@ -15,7 +15,8 @@ fn folder(name: &str) -> PathBuf {
 /// Takes the partitions in turn, running each until it needs a tensor that is not yet sent.
 fn interpret(plan: &Plan, feeds: &[Tensor]) -> HashMap<usize, Tensor> {
     let mut done = vec![Vec::<Vec<Tensor>>::new(); plan.partitions.len()];
-    let (mut sent, mut fetched) = (HashMap::new(), HashMap::new());
+    let mut sent = HashMap::new();
+    let mut fetched = HashMap::new();
     for _ in 0..=plan.edges.len() {
         for (part, done) in plan.partitions.iter().zip(&mut done) {
             for node in &part.graph.nodes()[done.len()..] {
@@ -68,7 +69,8 @@ fn check(folder: &Path, case: &Value) -> HashMap<usize, Tensor> {
     let expected = safetensors::read(&path(&case["expected"]), &Heap).unwrap();
     let expected = HashMap::<_, _>::from_iter(expected);
     for (i, name) in signature.fetches.iter().enumerate() {
-        let (got, want) = (&fetched[&i], &expected[name]);
+        let got = &fetched[&i];
+        let want = &expected[name];
         let close = match (got.as_slice::<f32>(), want.as_slice::<f32>()) {
             (Ok(got), Ok(want)) => got.iter().zip(want).all(|(a, b)| (a - b).abs() <= 1e-4),
             _ => got == want,

@@ -33,7 +33,8 @@ fn cases() -> Vec<Case> {
 
 fn cases_in(folder: &Path) -> Vec<Case> {
     let case = |mut node: NodeDef| {
-        let (inputs, outputs) = (tensors(&mut node, "_inputs"), tensors(&mut node, "_outputs"));
+        let inputs = tensors(&mut node, "_inputs");
+        let outputs = tensors(&mut node, "_outputs");
         let outputs = match node.attr.remove("_error").and_then(|attr| attr.value) {
             Some(Value::I(code)) => Err(code),
             _ => Ok(outputs),
@@ -106,8 +107,10 @@ fn results_and_refusals_match_tensorflow() {
         };
         if !same {
             let attrs = attr.iter().filter_map(|(name, attr)| Some((name, attr.value.as_ref()?)));
-            let (got, want) = (got.map(|it| show(&it)), outputs.as_deref().map(show));
-            let (attrs, inputs) = (Vec::from_iter(attrs), show(inputs));
+            let got = got.map(|it| show(&it));
+            let want = outputs.as_deref().map(show);
+            let attrs = Vec::from_iter(attrs);
+            let inputs = show(inputs);
             failures.push(format!("{op} {attrs:?}\n  of {inputs:?}\n  is {got:?}\n  not {want:?}"));
         }
     }
@@ -145,7 +148,8 @@ fn filled<T: Element>(like: &Tensor, value: T) -> Option<Tensor> {
 
 #[test]
 fn no_input_panics_or_hangs() {
-    let (mut tried, mut accepted) = (0, 0);
+    let mut tried = 0;
+    let mut accepted = 0;
     for case in cases() {
         let Ok(kernel) = case.kernel() else { continue };
         let count = case.inputs.len();
@@ -154,7 +158,8 @@ fn no_input_panics_or_hangs() {
         for (i, j) in (0..count.min(4)).flat_map(|i| (i..count.min(4)).map(move |j| (i, j))) {
             for (a, b) in variants[i].iter().flat_map(|a| variants[j].iter().map(move |b| (a, b))) {
                 let mut inputs = case.inputs.clone();
-                (inputs[i], inputs[j]) = (a.clone(), b.clone());
+                inputs[i] = a.clone();
+                inputs[j] = b.clone();
                 accepted += usize::from(run(&*kernel, &inputs, 1 << 16).is_ok());
                 tried += 1;
             }
@@ -211,7 +216,8 @@ fn run_every_way(op: &str, kernel: &dyn Kernel, inputs: &[Tensor], arena: &Arena
     for shared in 0..4 {
         let mut copies: Vec<_> = inputs.iter().map(|input| registered(input, arena)).collect();
         let kept = (0..inputs.len()).filter(|i| shared >> (i % 2) & 1 == 1);
-        let (kept, mut got) = (Vec::from_iter(kept.map(|i| (i, copies[i].clone()))), Vec::new());
+        let kept = Vec::from_iter(kept.map(|i| (i, copies[i].clone())));
+        let mut got = Vec::new();
         kernel.run(&mut copies, arena, &mut got).unwrap();
         assert!(got == want, "{op} of {inputs:?} is {:?}, not {:?}", show(&got), show(&want));
         assert!(kept.iter().all(|(i, copy)| *copy == inputs[*i]), "{op} changed a shared input");
@@ -221,8 +227,8 @@ fn run_every_way(op: &str, kernel: &dyn Kernel, inputs: &[Tensor], arena: &Arena
 
 #[test]
 fn working_in_place_changes_no_result_and_no_shared_input() {
-    let (arena, pure) =
-        (Arena::new(None, None, Waker::noop().clone()), BTreeSet::from_iter(ops::pure()));
+    let arena = Arena::new(None, None, Waker::noop().clone());
+    let pure = BTreeSet::from_iter(ops::pure());
     for case in cases().iter().filter(|case| case.outputs.is_ok() && pure.contains(&*case.node.op))
     {
         run_every_way(&case.node.op, &*case.kernel().unwrap(), &case.inputs, &arena);
@@ -255,7 +261,8 @@ fn broadcasts_of_many_blocks_are_right_in_place_and_not() {
 
 #[test]
 fn elementwise_ops_on_spare_inputs_need_no_memory() {
-    let (arena, large) = (Arena::new(None, None, Waker::noop().clone()), counting(&[500, 3]));
+    let arena = Arena::new(None, None, Waker::noop().clone());
+    let large = counting(&[500, 3]);
     for (op, inputs) in [
         ("Tanh", vec![large.clone()]),
         ("Sin", vec![large.clone()]),
@@ -279,7 +286,8 @@ fn elementwise_ops_on_spare_inputs_need_no_memory() {
 #[test]
 fn costs_count_outputs_that_are_larger_than_the_inputs() {
     let ints = |dims: &[usize], values: &[i32]| Tensor::from_slice(dims, values).unwrap();
-    let (many, byte) = (1 << 24, Tensor::scalar(0u8));
+    let many = 1 << 24;
+    let byte = Tensor::scalar(0u8);
     let vector = byte.clone().reshape([1]).unwrap();
     for (op, inputs) in [
         ("Fill", vec![ints(&[1], &[many]), counting(&[])]),

@@ -162,7 +162,8 @@ impl Master {
 
     /// Has its own rank take orders as the others do. A session must be held open meanwhile.
     pub(crate) fn take_own_orders(&self) -> Result<()> {
-        let (mut thread, worker) = (self.0.own_server.lock(), self.0.worker.clone());
+        let mut thread = self.0.own_server.lock();
+        let worker = self.0.worker.clone();
         if thread.is_none() {
             let new = thread::Builder::new().name("tensorlane-worker".into());
             *thread = Some(new.spawn(|| serve_with(worker)).map_err(tensorlane_base::no_thread)?);
@@ -202,7 +203,8 @@ impl Master {
         let ranks = 0..self.0.devices.len();
         let mut sites = vec![Site::default(); ranks.len()];
         let devices = self.resolve(ranks.filter(|&rank| self.is_visible(rank, filters)), wait)?;
-        let (mut hosts, mut sharers) = (BTreeMap::new(), BTreeMap::<_, usize>::new());
+        let mut hosts = BTreeMap::new();
+        let mut sharers = BTreeMap::<_, usize>::new();
         for Device { locality, rank, .. } in &devices {
             hosts.entry(&locality.host_id).or_insert(*rank);
             *sharers.entry((&locality.host_id, &locality.cpus)).or_default() += 1;

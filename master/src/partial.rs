@@ -71,8 +71,9 @@ impl PartialRun {
         wait: Wait<'_>,
     ) -> Result<Vec<Tensor>> {
         ensure!(self.step.is_some(), InvalidArgument, "the partial run is over");
-        let (mut given, mut taken, master) =
-            (self.given.clone(), self.taken.clone(), &self.prepared.lifetime.master);
+        let mut given = self.given.clone();
+        let mut taken = self.taken.clone();
+        let master = &self.prepared.lifetime.master;
         let fed = claim(feeds.iter().map(|it| &it.0), &self.signature.feeds, &mut given, "fed")?;
         let wanted = claim(fetches.iter(), &self.signature.fetches, &mut taken, "fetched")?;
         let now = Signature {
@@ -94,7 +95,8 @@ impl PartialRun {
         };
         let feeds = fed.iter().zip(feeds).map(accept).collect::<Result<Vec<_>>>()?;
 
-        (self.given, self.taken) = (given, taken);
+        self.given = given;
+        self.taken = taken;
         let step = self.step.take().ok_or_else(|| error!(Internal, "the step is gone"))?;
         feeds.into_iter().for_each(|(index, tensor)| step.running.feed(index, tensor));
         let results = wanted

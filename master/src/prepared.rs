@@ -58,10 +58,12 @@ impl Prepared {
         plan: Plan,
         wait: Wait<'_>,
     ) -> Result<Self> {
-        let (master, ranks) = (&lifetime.master, plan.partitions.iter().map(|part| part.device));
+        let master = &lifetime.master;
+        let ranks = plan.partitions.iter().map(|part| part.device);
         let devices = master.resolve(ranks, wait)?;
         // The master's own partition is the first.
-        let (own, others) = (&plan.partitions[0], &plan.partitions[1..]);
+        let own = &plan.partitions[0];
+        let others = &plan.partitions[1..];
         let compile = || {
             let local = master.0.worker.compile(&lifetime.seat(MASTER), &own.graph, &own.slack);
             drop(lifetime.hold().inspect_err(|_| master.0.worker.close(lifetime.id))?);
@@ -84,8 +86,9 @@ impl Prepared {
 
     /// Checks the tensors for the signature's feeds, and gives them in the graph's dtypes.
     pub fn accept(&self, feeds: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        let (want, got, memory) =
-            (self.feeds().len(), feeds.len(), self.lifetime.master.endpoint());
+        let want = self.feeds().len();
+        let got = feeds.len();
+        let memory = self.lifetime.master.endpoint();
         ensure!(want == got, InvalidArgument, "the step takes {want} feeds, but was given {got}");
         feeds.into_iter().zip(self.feeds()).map(|(it, feed)| feed.accept(it, memory)).collect()
     }
@@ -112,9 +115,10 @@ impl Prepared {
         feeds: Vec<Tensor>,
         probes: &[Probe],
     ) -> Result<Started> {
-        let (master, Registration { id, workers, .. }) = (&self.lifetime.master, &self.remote);
-        let (step, probe) =
-            (open.issue.step, |part: usize| probes.get(part).cloned().map(Box::new));
+        let master = &self.lifetime.master;
+        let Registration { id, workers, .. } = &self.remote;
+        let step = open.issue.step;
+        let probe = |part: usize| probes.get(part).cloned().map(Box::new);
         let tell = |(part, &worker)| {
             master.order(
                 worker,

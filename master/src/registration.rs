@@ -25,20 +25,24 @@ impl Registration {
         meanwhile: impl FnOnce() -> Result<T>,
         wait: Wait<'_>,
     ) -> Result<(Self, T)> {
-        let (master, ranks) = (&lifetime.master, partitions.iter().map(|part| part.device));
+        let master = &lifetime.master;
+        let ranks = partitions.iter().map(|part| part.device);
         let devices = master.resolve(ranks.clone(), wait)?;
         let it = Self { lifetime: lifetime.clone(), id: master.new_id(), workers: ranks.collect() };
         let open = master.0.steps.open(lifetime.id, &it.workers)?;
         for (Partition { device, graph, slack }, known) in partitions.iter().zip(devices) {
-            let (issue, graph, seat) =
-                (open.issue.clone(), &encode_graph(&graph.to_def()), lifetime.seat(*device));
+            let issue = open.issue.clone();
+            let graph = &encode_graph(&graph.to_def());
+            let seat = lifetime.seat(*device);
             let mut informed = lifetime.hold()?;
             if *device == MASTER {
                 master.take_own_orders()?;
             }
             informed.insert(*device);
             tracing::debug!(program = it.id, rank = device, bytes = graph.len(), "registering");
-            let (program, incarnation, slack) = (it.id, known.incarnation, slack.clone());
+            let program = it.id;
+            let incarnation = known.incarnation;
+            let slack = slack.clone();
             master.order(
                 *device,
                 &Order::Register { issue, program, seat, incarnation, slack, graph },

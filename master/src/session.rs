@@ -76,8 +76,8 @@ impl Lifetime {
 
     pub fn seat(&self, rank: Rank) -> Seat {
         let devices = &self.master.0.devices;
-        let (job, place) =
-            (devices[rank].job.clone(), devices.iter().filter(|&it| *it < devices[rank]).count());
+        let job = devices[rank].job.clone();
+        let place = devices.iter().filter(|&it| *it < devices[rank]).count();
         Seat {
             session: self.id,
             is_isolated: self.is_isolated,
@@ -102,7 +102,8 @@ impl Lifetime {
 
 impl Session {
     pub(crate) fn new(master: &Master, options: SessionOptions) -> Result<Self> {
-        let (id, workers) = (master.new_id(), Mutex::new(Some(BTreeSet::new())));
+        let id = master.new_id();
+        let workers = Mutex::new(Some(BTreeSet::new()));
         let lifetime = Arc::new(Lifetime {
             master: master.clone(),
             id,
@@ -167,7 +168,8 @@ impl Session {
         if more.node.iter().chain(bodies).any(names_gpu) {
             self.learn_gpus()?;
         }
-        let (graph, target) = (&mut self.graph.lock().0, self.target());
+        let graph = &mut self.graph.lock().0;
+        let target = self.target();
         let before = graph.nodes().len();
         graph.extend(more)?;
         let mut added = graph.nodes()[before..].iter().filter(|_| target.policy == Policy::Client);

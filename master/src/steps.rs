@@ -54,8 +54,8 @@ impl Steps {
     /// Retires the calls that have ended, and gives the news of that for workers.
     pub fn retire_calls(&self) -> Result<Issue> {
         let all = self.calls.lock();
-        let (step, open) =
-            (self.endpoint.new_step()?.of_call(), Vec::from_iter(all.keys().copied()));
+        let step = self.endpoint.new_step()?.of_call();
+        let open = Vec::from_iter(all.keys().copied());
         self.endpoint.retire_steps(step, &open);
         Ok(Issue { step, open })
     }
@@ -76,7 +76,8 @@ impl Steps {
 impl Drop for Open {
     /// Workers hear of it with their next order.
     fn drop(&mut self) {
-        let (endpoint, mut all) = (&self.steps.endpoint, self.steps.open.lock());
+        let endpoint = &self.steps.endpoint;
+        let mut all = self.steps.open.lock();
         all.remove(&self.issue.step);
         if let Ok(floor) = endpoint.new_step() {
             endpoint.retire_steps(floor, &Vec::from_iter(all.keys().copied()));

@@ -167,7 +167,8 @@ mod tests {
 
     #[test]
     fn random_blocks_never_overlap_and_all_come_back() {
-        let (arena, mut rng) = (arena(256 * MIB), fastrand::Rng::with_seed(1));
+        let arena = arena(256 * MIB);
+        let mut rng = fastrand::Rng::with_seed(1);
         let mut live: Vec<(u8, Buffer)> = Vec::new();
         for round in 0..5000 {
             if live.len() == 100 || (rng.u8(..5) < 2 && !live.is_empty()) {

@@ -145,7 +145,8 @@ impl DeviceArena {
         let is_ours = !self.dropped.0.is_inherited();
         ensure!(is_ours, FailedPrecondition, "a forked child cannot use its parent's GPU");
         let size = block_size(len).and_then(|it| it.checked_next_multiple_of(ALIGN));
-        let (size, mut pool) = (size.unwrap_or(usize::MAX), self.pool.lock());
+        let size = size.unwrap_or(usize::MAX);
+        let mut pool = self.pool.lock();
         if pool.is_closed {
             return Allocation::new(&self.gpu, size)?.part(Place { region: 0, offset: 0 }, len, ());
         }

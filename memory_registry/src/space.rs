@@ -34,7 +34,8 @@ impl FreeSpace {
         let before = self.by_place.range((region, 0)..(region, offset)).next_back();
         if let Some((&(_, start), &more)) = before.filter(|&(&(_, at), len)| at + len == offset) {
             self.remove(region, start);
-            (offset, len) = (start, len + more);
+            offset = start;
+            len = len + more;
         }
         self.insert(region, offset, len);
     }

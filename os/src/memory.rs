@@ -127,8 +127,10 @@ impl SharedMemory {
         let mut mask: Vec<libc::c_ulong> = vec![0; node / BITS + 1];
         mask[node / BITS] = 1 << (node % BITS);
         // The kernel reads one bit fewer than it is told.
-        let (start, bits) = (self.bytes().cast::<u8>().as_ptr(), mask.len() * BITS + 1);
-        let (len, mode) = (self.mapping.len, libc::c_ulong::from(libc::MPOL_PREFERRED as u8));
+        let start = self.bytes().cast::<u8>().as_ptr();
+        let bits = mask.len() * BITS + 1;
+        let len = self.mapping.len;
+        let mode = libc::c_ulong::from(libc::MPOL_PREFERRED as u8);
         // SAFETY: the range is our mapping, whose bytes do not change, and `mask` has those bits.
         let status =
             unsafe { libc::syscall(libc::SYS_mbind, start, len, mode, mask.as_ptr(), bits, 0) };

@@ -129,8 +129,8 @@ impl Array {
                 [numbers(shape), numbers(strides)],
             )
         };
-        let (dtype, dims) =
-            (dtypes::of_format(format, itemsize as usize)?, dims.unwrap_or_default());
+        let dtype = dtypes::of_format(format, itemsize as usize)?;
+        let dims = dims.unwrap_or_default();
         Self::new(
             Layout { first: buf.cast(), dtype, dims, strides, unit: 1, is_writable: readonly == 0 },
             || Keeper::View(view),
@@ -151,8 +151,9 @@ impl Array {
         let Layout { first, dtype, dims, strides, unit, is_writable } = layout;
         let shape = Shape::new(&SmallVec::<[_; 8]>::from_iter(dims.iter().map(|&it| it as usize)))
             .or_raise()?;
-        let (len, mut run, mut steps) =
-            (shape.bytes(dtype).or_raise()?, dtypes::width(dtype), Vec::new());
+        let len = shape.bytes(dtype).or_raise()?;
+        let mut run = dtypes::width(dtype);
+        let mut steps = Vec::new();
         for (&count, &stride) in
             shape.iter().zip(strides.unwrap_or_default()).rev().filter(|it| *it.0 > 1 && len > 0)
         {
@@ -161,10 +162,8 @@ impl Array {
                 step => steps.push((count, step)),
             }
         }
-        let (first, gaps) = (
-            if len == 0 { ptr::dangling_mut::<u64>().cast() } else { first },
-            (!steps.is_empty()).then_some((steps, run)),
-        );
+        let first = if len == 0 { ptr::dangling_mut::<u64>().cast() } else { first };
+        let gaps = (!steps.is_empty()).then_some((steps, run));
         Ok(Self { dtype, shape, len, first, gaps, is_writable, _keeper: keeper() })
     }
 
@@ -198,7 +197,8 @@ impl Array {
     }
 
     pub fn overlaps(&self, other: &Self) -> bool {
-        let (ours, theirs) = (self.extent(), other.extent());
+        let ours = self.extent();
+        let theirs = other.extent();
         ours.start < theirs.end && theirs.start < ours.end
     }
 
@@ -243,7 +243,8 @@ impl Array {
     /// Overwrites a [`destination`](Self::destination) with as many elements in row-major order.
     pub fn unpack(&mut self, packed: &[u8]) {
         assert!(self.is_writable && packed.len() == self.len);
-        let (ours, theirs) = (self.extent(), packed.as_ptr_range());
+        let ours = self.extent();
+        let theirs = packed.as_ptr_range();
         let is_apart = theirs.end.addr() <= ours.start || ours.end <= theirs.start.addr();
         match is_apart.then(|| self.bytes_mut()).flatten() {
             Some(bytes) => copy_piece(bytes, packed, packed.len()),
@@ -259,7 +260,8 @@ impl Array {
     /// `packed` must point to `len` bytes, and whichever is written must allow that.
     unsafe fn copy<const OUT: bool>(&self, mut packed: *mut u8) {
         let (steps, run) = self.gaps.as_ref().map_or((&[(1, 0)][..], self.len), |it| (&it.0, it.1));
-        let ((count, step), outer) = (steps[0], &steps[1..]);
+        let (count, step) = steps[0];
+        let outer = &steps[1..];
         for row in 0..outer.iter().map(|it| it.0).product() {
             let place = |(rest, at): (usize, *mut u8), &(count, step): &(usize, isize)| {
                 (rest / count, at.wrapping_offset((rest % count) as isize * step))

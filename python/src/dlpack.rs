@@ -20,13 +20,14 @@ pub const CPU: DLDevice = DLDevice { device_type: DLDeviceType::CPU, device_id: 
 
 /// We only borrow its tensor, so the capsule frees that when it goes.
 pub fn capsule_of<'py>(array: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyCapsule>> {
-    let (py, mut array) = (array.py(), array.clone());
+    let py = array.py();
+    let mut array = array.clone();
     // PyTorch refuses to export a parameter as it is.
     if array.getattr_opt(intern!(py, "requires_grad"))?.map_or(Ok(false), |it| it.is_truthy())? {
         array = array.call_method0("detach")?;
     }
-    let (method, newest) =
-        (intern!(py, "__dlpack__"), [(intern!(py, "max_version"), (1, 0))].into_py_dict(py)?);
+    let method = intern!(py, "__dlpack__");
+    let newest = [(intern!(py, "max_version"), (1, 0))].into_py_dict(py)?;
     let capsule = match array.call_method(method, (), Some(&newest)) {
         Err(error) if error.is_instance_of::<PyTypeError>(py) => array.call_method0(method),
         outcome => outcome,
@@ -78,7 +79,8 @@ pub fn layout<'a>(capsule: &'a Bound<'_, PyCapsule>) -> PyResult<Layout<'a>> {
         let numbers = || unsafe { slice::from_raw_parts(at.cast::<isize>(), ndim as usize) };
         (!at.is_null() && ndim > 0).then(numbers)
     };
-    let (dtype, dims) = (dtypes::of_dlpack(dtype)?, numbers(shape).unwrap_or_default());
+    let dtype = dtypes::of_dlpack(dtype)?;
+    let dims = numbers(shape).unwrap_or_default();
     // PyTorch has tensors with a shape and no memory.
     if data.is_null() && !dims.contains(&0) {
         return Err(PyTypeError::new_err("the array has no memory"));

@@ -28,8 +28,8 @@ impl Server {
     #[new]
     #[pyo3(signature = (world, *, jobs=None))]
     fn new(world: &Bound<'_, World>, jobs: Option<String>) -> PyResult<Self> {
-        let (World { library, endpoint, .. }, mut options) =
-            (world.get(), ServerOptions::default());
+        let World { library, endpoint, .. } = world.get();
+        let mut options = ServerOptions::default();
         options.jobs = jobs;
         let server = wait(world.py(), None, |_| tensorlane::Server::start(library, &options))?;
         Ok(Self { server, endpoint: endpoint.clone() })
@@ -98,7 +98,8 @@ impl Session {
         targets: Vec<String>,
         timeout: Option<Timeout>,
     ) -> PyResult<Vec<Py<PyAny>>> {
-        let (given, mut feeds) = (feeds.map(items).transpose()?.unwrap_or_default(), Vec::new());
+        let given = feeds.map(items).transpose()?.unwrap_or_default();
+        let mut feeds = Vec::new();
         for (name, value) in &given {
             let feed = value.cast::<PyBytes>().map(|it| Feed::String(it.as_bytes()));
             feeds.push((name.as_str(), feed.or_else(|_| Array::of(value).map(Feed::Array))?));

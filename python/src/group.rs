@@ -95,7 +95,8 @@ impl Group {
 
     /// The shape of a member's result.
     fn result_shape(&self, call: Call, input: &Array) -> PyResult<Shape> {
-        let (size, dims) = (self.group.ranks().len(), &*input.shape);
+        let size = self.group.ranks().len();
+        let dims = &*input.shape;
         let dims = match (call.kind, dims) {
             (Kind::AllGather, _) => [&[size], dims].concat(),
             (Kind::ReduceScatter, [_]) => {
@@ -125,7 +126,8 @@ impl Group {
         let (call, from, mut into, out) = self.or_poison(|| {
             let from = Array::of(array)?;
             let call = call_on(what, &from)?;
-            let (dtype, shape) = (from.dtype, self.result_shape(call, &from)?);
+            let dtype = from.dtype;
+            let shape = self.result_shape(call, &from)?;
             let new = || {
                 let buffer = wait(py, timeout, |wait| {
                     self.endpoint.with_backpressure(wait).allocate(shape.bytes(dtype)?)

@@ -145,10 +145,10 @@ impl Share {
             return None;
         }
         let block = BLOCKS.lock().range(..=address).next_back()?.1.upgrade()?;
-        let (start, Place { region, offset }) =
-            (address - block.bytes.addr().get(), block.listed?.0);
-        let (range, place) =
-            (start..start.checked_add(len)?, Place { region, offset: offset + start });
+        let start = address - block.bytes.addr().get();
+        let Place { region, offset } = block.listed?.0;
+        let range = start..start.checked_add(len)?;
+        let place = Place { region, offset: offset + start };
         let fits = range.end <= block.bytes.len() && endpoint.is_registered(place);
         fits.then(|| Self { block, range, place, access: Access::None })
     }

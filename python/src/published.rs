@@ -102,13 +102,15 @@ impl PublishedSet {
         requests: &mut [Request],
         wait: Wait<'_>,
     ) -> Result<Vec<Option<Output>>> {
-        let (endpoint, shared) = (&self.endpoint, overlapping(requests));
+        let endpoint = &self.endpoint;
+        let shared = overlapping(requests);
         let select = |it: &Request| {
             let into = it.into.as_ref().map(|array| (array.dtype, &*array.shape));
             set.tensors[set.find(&it.name)?].select(&it.part, into)
         };
         let parts = requests.iter().map(select).collect::<Result<Vec<_>>>()?;
-        let (mut together, mut singly) = (Vec::new(), Vec::new());
+        let mut together = Vec::new();
+        let mut singly = Vec::new();
         for (index, (part, request)) in parts.into_iter().zip(&mut *requests).enumerate() {
             match request.into.as_mut() {
                 Some(array) if shared[index] || array.bytes().is_none() => {
@@ -147,7 +149,9 @@ fn read_together(
     wait: Wait<'_>,
 ) -> Result<Vec<(Shape, Buffer)>> {
     // In this order, so that the loans are the last to drop.
-    let (mut loans, mut reads, mut is_new) = (Vec::new(), Vec::new(), Vec::new());
+    let mut loans = Vec::new();
+    let mut reads = Vec::new();
+    let mut is_new = Vec::new();
     for (part, into) in parts {
         is_new.push(into.is_none());
         let target = match into {
@@ -172,15 +176,14 @@ fn read_together(
 /// By request, whether its destination may share bytes with another's, as tied weights do.
 fn overlapping(requests: &[Request]) -> Vec<bool> {
     let extent = |(index, it): (usize, &Request)| Some((it.into.as_ref()?.extent(), index));
-    let (mut extents, mut shared) = (
-        Vec::from_iter(requests.iter().enumerate().filter_map(extent)),
-        vec![false; requests.len()],
-    );
+    let mut extents = Vec::from_iter(requests.iter().enumerate().filter_map(extent));
+    let mut shared = vec![false; requests.len()];
     extents.sort_unstable_by_key(|it| it.0.start);
     let mut furthest = (0, 0);
     for (extent, index) in extents {
         if extent.start < furthest.0 {
-            (shared[index], shared[furthest.1]) = (true, true);
+            shared[index] = true;
+            shared[furthest.1] = true;
         }
         furthest = furthest.max((extent.end, index));
     }
@@ -208,7 +211,8 @@ impl PublishedSet {
         out: Option<Bound<'_, PyAny>>,
         timeout: Option<Timeout>,
     ) -> PyResult<Option<Py<PyAny>>> {
-        let (set, mut requests) = (self.set()?, [Request::new(name, part, out.as_ref())?]);
+        let set = self.set()?;
+        let mut requests = [Request::new(name, part, out.as_ref())?];
         let output =
             wait(py, timeout, |wait| self.read(&set, &mut requests, wait))?.pop().flatten();
         Ok(output.map(|it| it.into_object(py)).transpose()?.or(out.map(Bound::unbind)))
@@ -224,7 +228,8 @@ impl PublishedSet {
         out: Option<&Bound<'py, PyMapping>>,
         timeout: Option<Timeout>,
     ) -> PyResult<Bound<'py, PyDict>> {
-        let (set, results) = (self.set()?, PyDict::new(py));
+        let set = self.set()?;
+        let results = PyDict::new(py);
         let whole =
             |name: PyResult<Bound<'py, PyAny>>| Ok((name?.extract()?, py.None().into_bound(py)));
         let wanted = match (names, out) {

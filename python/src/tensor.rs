@@ -73,8 +73,8 @@ impl Tensor {
 
     #[inline]
     pub fn layout(&self) -> Layout<'_> {
-        let ((dims, strides), first) =
-            (self.geometry.split_at(self.geometry.len() / 2), self.block.bytes().cast().as_ptr());
+        let (dims, strides) = self.geometry.split_at(self.geometry.len() / 2);
+        let first = self.block.bytes().cast().as_ptr();
         Layout {
             first,
             dtype: self.dtype,
@@ -149,7 +149,8 @@ impl Tensor {
                 "a tensor is in the CPU's memory, and has no stream",
             ));
         }
-        let (mut tensor, is_copy) = (self.clone(), copy == Some(true));
+        let mut tensor = self.clone();
+        let is_copy = copy == Some(true);
         if is_copy {
             // SAFETY: the block keeps its bytes valid.
             let bytes = unsafe { self.block.bytes().as_ref() };
@@ -170,7 +171,8 @@ impl Tensor {
         view: *mut ffi::Py_buffer,
         flags: c_int,
     ) -> PyResult<()> {
-        let (tensor, wants) = (this.get(), |flag: c_int| flags & flag == flag);
+        let tensor = this.get();
+        let wants = |flag: c_int| flags & flag == flag;
         let Layout { first, dtype, dims, strides, .. } = tensor.layout();
         // SAFETY: the caller's contract. An error must leave no object there.
         let view = unsafe { &mut *view };
@@ -193,11 +195,12 @@ impl Tensor {
                 null_mut()
             }
         };
-        (view.buf, view.len, view.itemsize) =
-            (first.cast(), tensor.nbytes() as isize, dtypes::width(dtype) as isize);
+        view.buf = first.cast();
+        view.len = tensor.nbytes() as isize;
+        view.itemsize = dtypes::width(dtype) as isize;
         view.ndim = if wants(ffi::PyBUF_ND) { dims.len() as c_int } else { 1 };
-        (view.shape, view.strides) =
-            (given(dims, ffi::PyBUF_ND), given(strides.unwrap_or_default(), ffi::PyBUF_STRIDES));
+        view.shape = given(dims, ffi::PyBUF_ND);
+        view.strides = given(strides.unwrap_or_default(), ffi::PyBUF_STRIDES);
         // It keeps all that the view points to.
         view.obj = this.clone().into_ptr();
         Ok(())

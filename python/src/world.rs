@@ -110,7 +110,9 @@ impl World {
         copy: bool,
         timeout: Option<Timeout>,
     ) -> PyResult<()> {
-        let (py, array, endpoint) = (array.py(), Array::of(array)?, &self.endpoint);
+        let py = array.py();
+        let array = Array::of(array)?;
+        let endpoint = &self.endpoint;
         wait(py, timeout, |wait| {
             let tensor = array.to_tensor(endpoint, !copy, wait)?;
             match raw::buffer(&tensor).is_lent() {
@@ -133,7 +135,9 @@ impl World {
         copy: bool,
         timeout: Option<Timeout>,
     ) -> PyResult<Pending> {
-        let (py, array, endpoint) = (array.py(), Array::of(array)?, &self.endpoint);
+        let py = array.py();
+        let array = Array::of(array)?;
+        let endpoint = &self.endpoint;
         let send = wait(py, timeout, |wait| {
             endpoint.start_send(
                 Key::user(to.0, name),

@@ -101,7 +101,8 @@ impl Choice {
         whole: &Shape,
         into: Option<&[usize]>,
     ) -> Result<(Shape, Runs)> {
-        let (Self { axis, picks, .. }, mut dims) = (&**self, whole.to_vec());
+        let Self { axis, picks, .. } = &**self;
+        let mut dims = whole.to_vec();
         let width = dtype
             .size()
             .ok_or_else(|| error!(InvalidArgument, "strings can be read only whole"))?;
@@ -139,8 +140,8 @@ impl Choice {
         if dims[*axis] == size && picks[..] == [Run { from: 0, to: 0, len: size }] {
             return Ok((shape, Runs { whole: bytes, ..Runs::default() }));
         }
-        let (rows, block) =
-            (dims[..*axis].iter().product(), dims[axis + 1..].iter().product::<usize>() * width);
+        let rows = dims[..*axis].iter().product();
+        let block = dims[axis + 1..].iter().product::<usize>() * width;
         Ok((
             shape,
             Runs {
@@ -188,7 +189,8 @@ impl Runs {
             return Some(Run { from: 0, to: 0, len: std::mem::take(&mut self.whole) })
                 .filter(|it| it.len > 0);
         };
-        let (Run { from, to, len }, row) = (choice.picks[self.pick], self.row);
+        let Run { from, to, len } = choice.picks[self.pick];
+        let row = self.row;
         (self.row, self.pick) =
             if self.pick + 1 == choice.picks.len() { (row + 1, 0) } else { (row, self.pick + 1) };
         let [from, to, len] =

@@ -55,7 +55,8 @@ impl Resolver {
         let last = self.incarnations.len() - 1;
         let rank = name.task.map(|task| task as Rank);
         rank.filter(|&rank| rank <= last && name.matches(&Device::name_of(rank))).ok_or_else(|| {
-            let (first, last) = (Device::name_of(0), Device::name_of(last));
+            let first = Device::name_of(0);
+            let last = Device::name_of(last);
             error!(NotFound, "there is no device {name}; the job's are {first} to {last}")
         })
     }
@@ -106,7 +107,8 @@ mod tests {
     /// F15.
     #[test]
     fn a_device_of_an_earlier_incarnation_is_refused_and_not_kept() {
-        let (before, mut now) = (Resolver::new(vec![1, 2]), Resolver::new(vec![1, 3]));
+        let before = Resolver::new(vec![1, 2]);
+        let mut now = Resolver::new(vec![1, 3]);
         let [old, new] = [&before, &now].map(|it| it.describe(1, Locality::default()));
         assert!(now.learn(1, &old.emit()).unwrap_err().to_string().contains("stale"));
         assert!(now.learn(0, &new.emit()).is_err() && now.get(0).or(now.get(1)).is_none());

@@ -33,7 +33,8 @@ pub const MAX_NOTICES: usize = 16;
 pub const CONSUMED_BATCH: usize = 256;
 
 const _: () = {
-    let (prefix, key) = (8 + 4 * MAX_NOTICES, 16 + MAX_NAME);
+    let prefix = 8 + 4 * MAX_NOTICES;
+    let key = 16 + MAX_NAME;
     assert!(prefix + key + 8 * Shape::MAX_DIMS + INLINE_LIMIT <= MAX_MESSAGE);
     assert!(prefix + key + 32 + Report::MAX_MESSAGE <= MAX_MESSAGE);
 };
@@ -327,7 +328,8 @@ fn word(bytes: &mut &[u8]) -> Option<u64> {
 
 #[inline(always)]
 fn span([region, offset, len]: [[u8; 8]; 3]) -> Span {
-    let (offset, len) = (usize::from_le_bytes(offset), usize::from_le_bytes(len));
+    let offset = usize::from_le_bytes(offset);
+    let len = usize::from_le_bytes(len);
     Span { region: u64::from_le_bytes(region), offset, len }
 }
 
@@ -464,9 +466,11 @@ mod tests {
 
     #[test]
     fn a_known_name_keeps_common_offers_within_a_cache_line() {
-        let (mut names, name) = (Names::default(), "a rather long name ".repeat(9));
-        let (key, long, short) =
-            (key(&name), Shape::new(&[1024]).unwrap(), Shape::new(&[10]).unwrap());
+        let mut names = Names::default();
+        let name = "a rather long name ".repeat(9);
+        let key = key(&name);
+        let long = Shape::new(&[1024]).unwrap();
+        let short = Shape::new(&[10]).unwrap();
         let small = Outgoing::Inline(&key, DType::F32, &short, &[0; 40]);
         let large = Outgoing::Remote(&key, DType::F32, &long, 0, SPAN);
         assert!(bytes(&mut names, &[], small).len() > name.len());
@@ -476,7 +480,8 @@ mod tests {
 
     #[test]
     fn names_survive_eviction_and_notices_ride_along() {
-        let (mut sender, mut receiver) = (Names::default(), Names::default());
+        let mut sender = Names::default();
+        let mut receiver = Names::default();
         let mut rng = fastrand::Rng::with_seed(1);
         for _ in 0..20_000 {
             let name = "n".repeat(rng.usize(..40)) + &"é".repeat(rng.usize(..40));
@@ -490,11 +495,13 @@ mod tests {
 
     #[test]
     fn a_damaged_offer_is_refused_or_still_consistent() {
-        let (key, shape) = (key("x"), Shape::new(&[32, 32]).unwrap());
+        let key = key("x");
+        let shape = Shape::new(&[32, 32]).unwrap();
         let offer = Outgoing::Remote(&key, DType::F32, &shape, 7, SPAN);
         let whole = bytes(&mut Names::default(), &[Notice::Viewed(1)], offer);
         assert!(check(&whole) && (0..whole.len()).all(|len| !check(&whole[..len])));
-        let (mut rng, mut refused) = (fastrand::Rng::with_seed(2), 0);
+        let mut rng = fastrand::Rng::with_seed(2);
+        let mut refused = 0;
         for _ in 0..50_000 {
             let mut damaged = whole.clone();
             (0..3).for_each(|_| damaged[rng.usize(..whole.len())] = rng.u8(..) >> rng.u8(..8));

@@ -37,7 +37,8 @@ mod tests {
         let from: Vec<u8> = (1..=251).cycle().take(2 * PAGE).collect();
         for lead in 0..40 {
             for len in [0, 1, PIECE, PIECE + 1, 3 * PIECE - 1, 2 * PAGE] {
-                let (mut got, mut want) = (vec![0; 3 * PAGE], vec![0; 3 * PAGE]);
+                let mut got = vec![0; 3 * PAGE];
+                let mut want = vec![0; 3 * PAGE];
                 let start = (from.as_ptr().addr() + lead).wrapping_sub(got.as_ptr().addr()) % PAGE;
                 copy_bytes(&mut got[start..][..len], &from[..len]);
                 want[start..][..len].copy_from_slice(&from[..len]);

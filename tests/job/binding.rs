@@ -43,7 +43,8 @@ fn mask() -> Vec<usize> {
 fn two_ranks_bind_every_thread_apart_and_each_knows_where_the_other_is() {
     let Some(job) = on_two_cpus(2) else { return };
     job.run(|world| {
-        let [first, second] = [world.locality(0)?, world.locality(1)?];
+        let first = world.locality(0)?;
+        let second = world.locality(1)?;
         let mut both = [&first.cpus[..], &second.cpus].concat();
         both.sort_unstable();
         assert_eq!((both, &first.host_id), (mask(), &second.host_id));

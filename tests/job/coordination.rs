@@ -128,7 +128,8 @@ fn survivors_learn_who_is_alive_and_go_on_even_without_rank_0() {
 #[test]
 fn an_abort_reaches_every_rank_with_its_first_cause() {
     Job::of(6).run(|world| {
-        let (rank, next) = (world.rank(), (world.rank() + 1) % 6);
+        let rank = world.rank();
+        let next = (world.rank() + 1) % 6;
         world.route(next)?;
         world.barrier()?;
         if rank == 3 {

@@ -36,7 +36,8 @@ fn recorder() -> (Sink, impl Fn() -> Vec<Sample>) {
 #[test]
 fn a_watch_is_for_its_own_steps_and_sees_causes_first() {
     with_eager(Job::of(2), |_, server, _| {
-        let (session, (sink, taken)) = (server.session(graph(), &Default::default())?, recorder());
+        let session = server.session(graph(), &Default::default())?;
+        let (sink, taken) = recorder();
         let watched = session.with_watch(".*", DebugOp::Identity, &sink).with_watch(
             "near:0",
             DebugOp::NanCount,
@@ -72,7 +73,8 @@ fn a_watch_is_for_its_own_steps_and_sees_causes_first() {
 #[test]
 fn a_sink_that_fails_or_blocks_ends_its_step_alone() {
     with_eager(Job::of(2), |_, server, _| {
-        let (session, x) = (server.session(graph(), &Default::default())?, floats(&[1.0]));
+        let session = server.session(graph(), &Default::default())?;
+        let x = floats(&[1.0]);
         let run = |session: &tensorlane::Session, sink| {
             session.with_watch("scope/far", DebugOp::Identity, &sink).run(
                 &[("x", &x)],
@@ -94,7 +96,8 @@ fn a_sink_that_fails_or_blocks_ends_its_step_alone() {
         );
 
         let lock = Arc::new(Mutex::new(()));
-        let (_held, lock) = (lock.lock().unwrap(), lock.clone());
+        let _held = lock.lock().unwrap();
+        let lock = lock.clone();
         let stuck = Sink::callback(move |_| {
             drop(lock.lock());
             Ok(())
@@ -111,7 +114,8 @@ fn a_sink_that_fails_or_blocks_ends_its_step_alone() {
 #[test]
 fn the_check_names_the_first_node_that_gives_a_nan_or_an_infinity() {
     with_eager(Job::of(2), |_, server, _| {
-        let (session, (sink, taken)) = (server.session(graph(), &Default::default())?, recorder());
+        let session = server.session(graph(), &Default::default())?;
+        let (sink, taken) = recorder();
         let run = |session: &tensorlane::Session, x: f32| {
             session.run(&[("x", &floats(&[1.0, x]))], &["near"], &[])
         };

@@ -26,9 +26,10 @@ fn a_child_spoils_no_transfer_and_hides_no_death() {
             say("named it");
             return Ok(());
         }
-        let (view, posted) = (world.recv_view(1, "viewed")?, world.start_recv(1, "posted")?);
-        let (offered, mut written) =
-            (pattern(&world, 1, MIB), pattern(&world, 2, MIB).thaw::<u8>().unwrap());
+        let view = world.recv_view(1, "viewed")?;
+        let posted = world.start_recv(1, "posted")?;
+        let offered = pattern(&world, 1, MIB);
+        let mut written = pattern(&world, 2, MIB).thaw::<u8>().unwrap();
         world.send(1, "offered", &offered)?;
         let (mut from_child, mut to_parent) = std::io::pipe()?;
 

@@ -24,7 +24,8 @@ fn reads_are_striped_over_rails_until_a_port_goes_down() {
             shell("ip link set eth1 mtu 1500");
         }
         let world = World::join()?;
-        let (me, other) = (world.rank(), 1 - world.rank());
+        let me = world.rank();
+        let other = 1 - world.rank();
         let far = other + 1;
         let rails = format!(
             "rxe0:1 to RoCE v2 192.0.2.{far}, MTU 4096; \

@@ -48,7 +48,8 @@ impl Job {
         net::sockopt::set_socket_reuseaddr(&port, true).unwrap();
         net::bind(&port, &SocketAddr::from((Ipv4Addr::LOCALHOST, 0))).unwrap();
         let address = net::getsockname(&port).unwrap().try_into().unwrap();
-        let (ranks, machine) = ((0..size).map(|_| None).collect(), None);
+        let ranks = (0..size).map(|_| None).collect();
+        let machine = None;
         let job = Self {
             size,
             env: Vec::new(),
@@ -153,8 +154,8 @@ impl Job {
             .stdout(Stdio::piped())
             .spawn()
             .unwrap();
-        let (lines, (tell, said)) =
-            (BufReader::new(child.stdout.take().unwrap()).lines(), mpsc::channel());
+        let lines = BufReader::new(child.stdout.take().unwrap()).lines();
+        let (tell, said) = mpsc::channel();
         thread::spawn(move || {
             for line in lines.map_while(Result::ok) {
                 match line.split_once(SAYS) {

@@ -56,7 +56,8 @@ fn two_by_two() -> Job {
 #[test]
 fn auto_is_shm_within_a_host_and_tcp_between() {
     if is_isolated() {
-        let (job, (_network, [a, b])) = (two_by_two(), hosts());
+        let job = two_by_two();
+        let (_network, [a, b]) = hosts();
         job.on(&[&a, &a, &b, &b]).spawn_all().finish();
     }
 }
@@ -84,8 +85,10 @@ fn a_host_name_that_is_loopback_at_home_is_not_advertised() {
     if !is_isolated() {
         return;
     }
-    let (job, (_network, [a, b])) = (two_by_two(), hosts());
-    let (mut job, folder) = (job.on(&[&a, &a, &b, &b]), tempfile::tempdir().unwrap());
+    let job = two_by_two();
+    let (_network, [a, b]) = hosts();
+    let mut job = job.on(&[&a, &a, &b, &b]);
+    let folder = tempfile::tempdir().unwrap();
     for (rank, ip) in ["127.0.1.1", "127.0.1.1", "192.0.2.1", "192.0.2.1"].iter().enumerate() {
         let names = folder.path().join(rank.to_string());
         std::fs::write(&names, format!("{ip} head\n")).unwrap();

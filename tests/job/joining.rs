@@ -205,8 +205,10 @@ fn under_each_launcher_a_program_joins_and_outlives_rank_0() {
     if !is_isolated() {
         return;
     }
-    let (mut network, home) = (Network::new(), tempfile::tempdir().unwrap());
-    let (host, program) = (network.host(1500), std::env::current_exe().unwrap());
+    let mut network = Network::new();
+    let home = tempfile::tempdir().unwrap();
+    let host = network.host(1500);
+    let program = std::env::current_exe().unwrap();
     let test = format!(
         "{} --exact {} --nocapture",
         program.display(),

@@ -88,7 +88,8 @@ fn a_blocked_step_ends_by_timeout_cancel_or_close() {
             .add(on_queue("queue", "FIFOQueueV2", &[]).attr("shapes", Attr::shapes(&[&[]])))
             .add(on_queue("take", "QueueDequeueV2", &["queue"]));
         let session = server.session(graph, &Default::default())?;
-        let (brief, cancel) = (session.with_timeout(Duration::from_millis(50)), Cancel::new());
+        let brief = session.with_timeout(Duration::from_millis(50));
+        let cancel = Cancel::new();
         fails(brief.run(&[], &["take"], &[]), DeadlineExceeded, "timed out");
         thread::scope(|scope| {
             let cancelled = scope.spawn(|| session.with_cancel(&cancel).run(&[], &["take"], &[]));

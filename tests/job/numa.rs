@@ -25,7 +25,8 @@ fn an_arenas_pages_are_on_the_ranks_node_whoever_touches_them() {
             return;
         }
         Job::of(2).with("TENSORLANE_BIND", bind).run(|world| {
-            let (own, other) = (world.rank(), 1 - world.rank());
+            let own = world.rank();
+            let other = 1 - world.rank();
             let locality = world.locality(own)?;
             assert_eq!(
                 (locality.numa, locality.cpus, locality.nics),

@@ -30,7 +30,8 @@ fn idle_and_blocked_ranks_use_under_2_percent_of_a_core_and_32_mib() {
         Ok(())
     });
     (0..2).for_each(|rank| drop(job.hear(rank)));
-    let (before, period) = ([0, 1].map(|rank| processor_time(&job, rank)), Duration::from_secs(5));
+    let before = [0, 1].map(|rank| processor_time(&job, rank));
+    let period = Duration::from_secs(5);
     std::thread::sleep(period);
     for (rank, before) in before.into_iter().enumerate() {
         let used = processor_time(&job, rank) - before;
@@ -47,7 +48,8 @@ fn a_transfer_needs_its_two_tensors_and_at_most_8_mib_more() {
         // The proportional size counts a page once, however many processes map it.
         let size =
             || kilobytes("smaps_rollup", "Pss_Anon:") + kilobytes("smaps_rollup", "Pss_Shmem:");
-        let (before, other) = (size(), 1 - world.rank());
+        let before = size();
+        let other = 1 - world.rank();
         let tensor =
             if world.rank() == 0 { pattern(&world, 0, LEN) } else { world.recv(0, "x")? };
         if world.rank() == 0 {

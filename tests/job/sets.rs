@@ -16,8 +16,8 @@ fn counting(world: &World, shape: &[usize]) -> Tensor {
 
 /// What `counting` holds at these indexes along `axis`.
 fn picked(shape: &[usize], axis: usize, indexes: &[usize]) -> Vec<u32> {
-    let (rows, block) =
-        (shape[..axis].iter().product(), shape[axis + 1..].iter().product::<usize>());
+    let rows = shape[..axis].iter().product();
+    let block = shape[axis + 1..].iter().product::<usize>();
     let starts = (0..rows)
         .flat_map(|row: usize| indexes.iter().map(move |it| (row * shape[axis] + it) * block));
     starts.flat_map(|start| start as u32..(start + block) as u32).collect()
@@ -25,7 +25,8 @@ fn picked(shape: &[usize], axis: usize, indexes: &[usize]) -> Vec<u32> {
 
 #[test]
 fn a_reader_gets_any_part_while_the_publisher_does_nothing() {
-    let (shape, words) = ([5, 70, 300], Tensor::from_strings([2], &["a", ""]).unwrap());
+    let shape = [5, 70, 300];
+    let words = Tensor::from_strings([2], &["a", ""]).unwrap();
     let mut job = Job::of(2).start(|world| {
         if world.rank() == 0 {
             let adopted = world.register([2000], vec![7u8; 2000])?.freeze();

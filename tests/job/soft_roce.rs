@@ -41,7 +41,8 @@ fn with_the_kernel(mtu: usize, ipv6: bool, faults: &str) {
         world.close()
     });
     let mut network = Network::new();
-    let (host, guest) = (network.host(mtu + 400), network.guest(1));
+    let host = network.host(mtu + 400);
+    let guest = network.guest(1);
     let root = if ipv6 { host.ipv6_address() } else { host.address(0) };
     let settings =
         ["env", "TENSORLANE_TRANSPORT=soft-roce", &format!("TENSORLANE_SOFT_ROCE_FAULTS={faults}")];
@@ -72,8 +73,11 @@ fn tshark_decodes_a_capture_with_no_malformed_packet() {
         })
     };
     for ipv6 in [false, true] {
-        let (job, mut network, folder) = (job(), Network::new(), tempfile::tempdir().unwrap());
-        let [a, b] = [network.host(1500), network.host(1500)];
+        let job = job();
+        let mut network = Network::new();
+        let folder = tempfile::tempdir().unwrap();
+        let a = network.host(1500);
+        let b = network.host(1500);
         let file = folder.path().join("run.1.pcap").display().to_string();
         shell(&format!("install -m 644 /dev/null {file}"));
         let job = job.with("TENSORLANE_SOFT_ROCE_PCAP", folder.path().join("run.pcap").display());
@@ -120,8 +124,8 @@ fn a_strangers_datagrams_are_refused_and_counted() {
     job(2).run(|world| {
         let reason = world.route(1 - world.rank())?.reason;
         let ours = reason.split_once("UDP ").unwrap().1.split(' ').next().unwrap();
-        let (ours, stranger) =
-            (ours.parse::<SocketAddr>().unwrap(), UdpSocket::bind("127.0.0.1:0")?);
+        let ours = ours.parse::<SocketAddr>().unwrap();
+        let stranger = UdpSocket::bind("127.0.0.1:0")?;
         for len in [0, 1, 11, 16, 32, 4112, 60_000] {
             stranger.send_to(&vec![0x0c; len], ours)?;
         }

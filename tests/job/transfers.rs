@@ -107,13 +107,16 @@ fn tensors_keep_their_order_whichever_side_comes_first() {
 #[test]
 fn many_threads_on_many_ranks_exchange_at_once() {
     Job::of(3).run(|world| {
-        let (next, previous) = ((world.rank() + 1) % 3, (world.rank() + 2) % 3);
+        let next = (world.rank() + 1) % 3;
+        let previous = (world.rank() + 2) % 3;
         thread::scope(|scope| {
             for thread in 0..6 {
-                let (world, name) = (&world, format!("thread {thread}"));
+                let world = &world;
+                let name = format!("thread {thread}");
                 scope.spawn(move || {
                     for round in 0..300 {
-                        let (seed, len) = (round as u64 * 6 + thread, SIZES[round % 7]);
+                        let seed = round as u64 * 6 + thread;
+                        let len = SIZES[round % 7];
                         world.send(next, &name, pattern(world, seed, len)).unwrap();
                         let receive = if round % 2 == 0 { World::recv } else { World::recv_view };
                         assert_pattern(&receive(world, previous, &name).unwrap(), seed, len);
@@ -135,7 +138,8 @@ fn a_callers_buffer_is_used_in_place_and_dropped_after_its_last_use() {
     }
     const LEN: usize = 5 * MIB + 3;
     Job::of(2).run(|world| {
-        let (alive, values) = (Arc::new(()), vec![0u8; LEN]);
+        let alive = Arc::new(());
+        let values = vec![0u8; LEN];
         let start = values.as_ptr();
         let mut own = world.register([LEN], Owned(values, alive.clone()))?;
         if world.rank() == 0 {
@@ -165,8 +169,8 @@ fn a_wrong_destination_fails_and_leaves_the_tensor() {
                 world.send(1, "x", pattern(&world, 0, len))?;
                 continue;
             }
-            let (mut longer, mut signed) =
-                (world.zeros::<u8>([len, 1])?, world.zeros::<i8>([len])?);
+            let mut longer = world.zeros::<u8>([len, 1])?;
+            let mut signed = world.zeros::<i8>([len])?;
             signal(&world, 0);
             let words =
                 format!("receiving 'x' from rank 0: it is uint8[{len}], but the destination");
@@ -275,7 +279,8 @@ fn an_open_tensor_is_read_one_sidedly_and_outlives_its_name() {
             return Ok(());
         }
         await_signal(&world, 0);
-        let (open, mut into) = (world.open(0, "w")?, world.zeros::<u8>([MIB])?);
+        let open = world.open(0, "w")?;
+        let mut into = world.zeros::<u8>([MIB])?;
         signal(&world, 0);
         pause();
         open.read_into(&mut into)?;

@@ -98,7 +98,8 @@ fn a_small_tensor_is_one_work_request_and_a_large_one_an_offer_its_reads_and_a_r
         let other = 1 - world.rank();
         let rails = world.route(other)?.reason.matches("MTU").count() as u64;
         let posted = |len, rounds| {
-            let (x, before) = (pattern(&world, 0, len), world.counters());
+            let x = pattern(&world, 0, len);
+            let before = world.counters();
             for turn in 0..2 * rounds {
                 match turn as usize % 2 == world.rank() {
                     true => world.send(other, "x", &x).unwrap(),

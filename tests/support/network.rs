@@ -85,8 +85,10 @@ impl Network {
     /// batches into packets, as a wire would have them.
     pub fn host(&mut self, mtu: usize) -> Host {
         self.hosts += 1;
-        let (number, namespace) = (self.hosts, Namespace::new());
-        let (wrapper, process) = (namespace.wrapper(), namespace.0.id());
+        let number = self.hosts;
+        let namespace = Namespace::new();
+        let wrapper = namespace.wrapper();
+        let process = namespace.0.id();
         let host = Host { wrapper, number, _namespace: Some(namespace) };
         self.shell(&format!(
             "ip link add port{number} mtu 9000 master rail0 up type veth peer eth0 netns {process}"
@@ -105,7 +107,8 @@ impl Network {
         self.hosts += 1;
         let folders = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors();
         let script = folders.map(|it| it.join("scripts/guest.sh")).find(|it| it.exists()).unwrap();
-        let (number, mut wrapper) = (self.hosts, self.switch.wrapper());
+        let number = self.hosts;
+        let mut wrapper = self.switch.wrapper();
         wrapper.extend([script.display().to_string(), "--host".into(), number.to_string()]);
         for rail in 0..rails {
             let tap = format!("tap{number}-{rail}");

@@ -18,7 +18,8 @@ fn bitmap(bits: impl Iterator<Item = usize>) -> String {
 }
 
 fn sets(cpus: &[usize], nodes: &[usize]) -> String {
-    let (cpus, nodes) = (bitmap(cpus.iter().copied()), bitmap(nodes.iter().copied()));
+    let cpus = bitmap(cpus.iter().copied());
+    let nodes = bitmap(nodes.iter().copied());
     format!(
         r#"cpuset="{cpus}" complete_cpuset="{cpus}" nodeset="{nodes}" complete_nodeset="{nodes}""#
     )
@@ -41,7 +42,9 @@ pub fn machine(sockets: &[Socket], distances: &[u64]) -> String {
     line(r#"<?xml version="1.0" encoding="UTF-8"?>"#.into());
     line(r#"<topology version="2.0">"#.into());
     line(open("Machine", 0, &sets(&threads(0, total), &numbers)));
-    let (mut first, mut bus, mut nics) = (0, 0, 0);
+    let mut first = 0;
+    let mut bus = 0;
+    let mut nics = 0;
     for (index, &Socket { number, cores, bus: wiring }) in sockets.iter().enumerate() {
         let all = sets(&threads(first, cores), &[number]);
         line(open("Package", index, &all));

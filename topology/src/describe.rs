@@ -73,7 +73,8 @@ pub fn describe(topology: &Topology, nics: Vec<(String, Option<&Object>)>) -> Re
         all.sort_by(|a, b| (a.name.len(), &a.name).cmp(&(b.name.len(), &b.name)));
         all
     };
-    let (nics, gpus) = (locate(&nics), locate(&gpus));
+    let nics = locate(&nics);
+    let gpus = locate(&gpus);
     let mut machine = Machine { nodes, nics, gpus, outline: Vec::new() };
     machine.outline = outline(topology, &machine);
     Ok(machine)
@@ -154,11 +155,13 @@ fn outline(topology: &Topology, machine: &Machine) -> Vec<Part> {
             resource: Some(Resource::Peripheral(it.name.clone())),
         })
     };
-    let (mut parts, mut stack) = (Vec::new(), vec![(topology.root_object(), 0)]);
+    let mut parts = Vec::new();
+    let mut stack = vec![(topology.root_object(), 0)];
     while let Some((object, depth)) = stack.pop() {
         let is_on_path = on_paths.contains(&id(object));
         let branches = object.io_children().filter(|it| on_paths.contains(&id(it))).count();
-        let (number, memory) = (object.os_index(), show_bytes(object.total_memory() as usize));
+        let number = object.os_index();
+        let memory = show_bytes(object.total_memory() as usize);
         let mut resource = None;
         let label = match object.object_type() {
             ObjectType::Machine => Some(format!("machine, {memory}")),

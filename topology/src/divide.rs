@@ -59,8 +59,8 @@ pub fn divide(machine: &Machine, allowances: &[Allowance]) -> Vec<Share> {
         let is_shared = tenants.values().map(Vec::len).sum::<usize>() > 1;
         for &rank in ranks {
             let node = seats[rank].node;
-            let (place, ways) =
-                (tenants[&node].partition_point(|&it| it < rank), tenants[&node].len());
+            let place = tenants[&node].partition_point(|&it| it < rank);
+            let ways = tenants[&node].len();
             let own = cores.get(&node).filter(|_| is_shared).map(|it| deal_cpus(it, place, ways));
             shares[rank].cpus = own.unwrap_or_else(|| allowance.cpus.clone());
             let nearness = |&to: &usize| (to != node, machine.distance(node, to));
@@ -199,7 +199,8 @@ fn deal_nics(machine: &Machine, seats: &[Seat]) -> Vec<Vec<usize>> {
         let nearest = nearest_nics(machine, seat);
         rivals.entry((nearest.len(), nearest)).or_default().push(rank);
     }
-    let (mut users, mut dealt) = (vec![0; machine.nics.len()], vec![Vec::new(); seats.len()]);
+    let mut users = vec![0; machine.nics.len()];
+    let mut dealt = vec![Vec::new(); seats.len()];
     for ((count, mut nearest), ranks) in rivals {
         for (place, &rank) in ranks.iter().enumerate() {
             nearest.sort_by_key(|&nic| (users[nic], nic));

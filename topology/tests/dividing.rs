@@ -12,7 +12,8 @@ fn shares_within(xml: &str, ranks: usize, restrict: impl Fn(usize, &mut Allowanc
     let mut allowances = vec![all; ranks];
     allowances.iter_mut().enumerate().for_each(|(rank, it)| restrict(rank, it));
     let show = |Share { numa, cpus, nics, gpu }: Share| {
-        let (cpus, nics) = (show_ranges(&cpus), nics.join("+"));
+        let cpus = show_ranges(&cpus);
+        let nics = nics.join("+");
         let gpu = gpu.map_or(String::new(), |it| format!("gpu{}", &it[6..7]));
         format!("{numa} {cpus} {nics} {gpu}").split_whitespace().collect::<Vec<_>>().join(" ")
     };
@@ -113,7 +114,8 @@ fn no_share_ever_leaves_its_allowance() {
     for _ in 0..2000 {
         let mut kinds = vec![all.clone(); rng.usize(1..4)];
         for Allowance { cpus, nodes, gpus } in &mut kinds {
-            let (cpu, node) = (rng.usize(..16), nodes[rng.usize(..2)]);
+            let cpu = rng.usize(..16);
+            let node = nodes[rng.usize(..2)];
             cpus.retain(|&it| it == cpu || rng.u8(..4) == 0);
             nodes.retain(|&it| it == node || rng.bool());
             gpus.retain(|_| rng.bool());

@@ -99,7 +99,8 @@ impl Wires {
 
     fn close(&mut self, owner: Rank, other: Rank) {
         let end = self.end(owner, other);
-        (end.open, end.arrived) = (None, 0);
+        end.open = None;
+        end.arrived = 0;
         end.windows.clear();
         end.incoming.clear();
         // What has not arrived yet is lost, as on a network.
@@ -136,7 +137,8 @@ impl Sim {
                     window.get(piece)?.copy_to(&mut read.into[segment.at..][..len]);
                     Ok(())
                 });
-                (segment.at, segment.from.offset) = (segment.at + len, piece.offset + len);
+                segment.at = segment.at + len;
+                segment.from.offset = piece.offset + len;
                 segment.from.len -= len;
                 read.segments.retain(|segment| segment.from.len > 0);
                 if landed.is_ok() {
@@ -234,7 +236,8 @@ impl Provider for Sim {
     fn send_enclosing(&mut self, peer: Rank, message: &[u8], bytes: &[u8]) -> bool {
         let mut wires = self.network.lock();
         let enclosure = if !self.traits.views && wires.rng.bool() { bytes } else { &[] };
-        let (depth, open) = (wires.depth, wires.end(self.rank, peer).open.is_some());
+        let depth = wires.depth;
+        let open = wires.end(self.rank, peer).open.is_some();
         let end = wires.end(peer, self.rank);
         let room = open && end.open.is_some() && end.incoming.len() < depth;
         if room {

@@ -24,7 +24,8 @@ struct Side {
 
 fn pair() -> (Side, Side) {
     let memory = || (0..ring::words(LINES)).map(|_| atomic::AtomicU64::new(0)).collect::<Arc<_>>();
-    let (memory, bells) = ([memory(), memory()], [Arc::<Bell>::default(), Arc::default()]);
+    let memory = [memory(), memory()];
+    let bells = [Arc::<Bell>::default(), Arc::default()];
     let side = |us: usize| Side {
         rings: ring::Rings::new(memory[us].clone(), memory[1 - us].clone()),
         ours: bells[us].clone(),

@@ -53,8 +53,8 @@ impl Action {
         Ok(match node.op.as_str() {
             "ControlTrigger" | "Identity" | "LoopCond" | "NoOp" | "RefIdentity" => Self::Forward,
             "Const" => {
-                let (value, dtype) =
-                    (node.attrs.tensor("value", &worker.endpoint)?, node.output_dtype(0)?);
+                let value = node.attrs.tensor("value", &worker.endpoint)?;
+                let dtype = node.output_dtype(0)?;
                 ensure!(
                     value.dtype() == dtype,
                     InvalidArgument,

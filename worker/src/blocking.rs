@@ -48,7 +48,8 @@ impl Blocking {
                 ResourceExhausted,
                 "{MAX_THREADS} collective ops and GPU copies are under way on one worker"
             );
-            let (all, builder) = (self.clone(), thread::Builder::new().name("tl-blocking".into()));
+            let all = self.clone();
+            let builder = thread::Builder::new().name("tl-blocking".into());
             builder.spawn(move || all.run()).map_err(tensorlane_base::no_thread)?;
             state.threads += 1;
         }

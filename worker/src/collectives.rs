@@ -49,7 +49,8 @@ pub struct Collective {
 
 impl Collective {
     pub fn of(node: &Node) -> Result<Self> {
-        let (attrs, op) = (&node.attrs, node.op.strip_suffix("V2"));
+        let attrs = &node.attrs;
+        let op = node.op.strip_suffix("V2");
         let kind = match op.unwrap_or(&node.op) {
             "CollectiveReduce" => Kind::Reduce {
                 merge: match attrs.get("merge_op")? {
@@ -103,7 +104,8 @@ impl Collective {
     }
 
     fn take_part(&self, inputs: Vec<Value>, step: &Step, path: &str) -> Result<Tensor> {
-        let (mut inputs, groups) = (inputs.into_iter(), &step.worker.groups);
+        let mut inputs = inputs.into_iter();
+        let groups = &step.worker.groups;
         let mut next = || inputs.next().unwrap_or_default();
         let given = if let Kind::Receive(..) = self.kind { None } else { Some(next().tensor()?) };
         let [size, key, instance] = match self.keys {
@@ -149,8 +151,10 @@ impl Collective {
         step: &Step,
         wait: Wait<'_>,
     ) -> Result<(Vec<Rank>, StepId)> {
-        let (endpoint, known) = (&step.worker.endpoint, &step.worker.groups.spanning);
-        let (here, ranks) = (self.members.len(), endpoint.size());
+        let endpoint = &step.worker.endpoint;
+        let known = &step.worker.groups.spanning;
+        let here = self.members.len();
+        let ranks = endpoint.size();
         let fits = usize::try_from(size).ok().filter(|size| (1..=ranks).contains(size));
         let size = fits.ok_or_else(|| {
             error!(InvalidArgument, "its size is {size}, but there are {ranks} devices")

@@ -37,7 +37,8 @@ fn empty(dtype: DType) -> Result<Tensor> {
 
 impl Crossing {
     pub fn of(node: &Node) -> Result<Self> {
-        let (peer, edge) = (node.attrs.get("peer")?, node.attrs.get("edge")?);
+        let peer = node.attrs.get("peer")?;
+        let edge = node.attrs.get("edge")?;
         Ok(Self {
             peer,
             edge,
@@ -49,8 +50,10 @@ impl Crossing {
 
     /// The end at which an `_Arg` gets what another rank has. Each call says which rank that is.
     pub fn of_argument(node: &Node) -> Result<Self> {
-        let (edge, code) = (node.attrs.get_or(ops::OVERALL, 0)?, node.attrs.find("T")?);
-        let (name, is_on_gpu) = (Gift::name(edge).into(), node.device.is_gpu());
+        let edge = node.attrs.get_or(ops::OVERALL, 0)?;
+        let code = node.attrs.find("T")?;
+        let name = Gift::name(edge).into();
+        let is_on_gpu = node.device.is_gpu();
         Ok(Self { peer: MASTER, edge, name, is_on_gpu, code })
     }
 
@@ -113,7 +116,8 @@ pub fn flatten<'a>(value: &'a Value, parts: &mut Vec<Part<'a>>) -> Result<()> {
             (Part::Tensor(it.dtype() as i32, it.shape().into(), raw::buffer(it)), &[][..])
         }
         Value::List(list) => {
-            let (shape, len) = (list.shape.dims().map(Vec::from), list.items.len());
+            let shape = list.shape.dims().map(Vec::from);
+            let len = list.items.len();
             (Part::List { dtype: list.dtype.0, shape, most: list.most, len }, &list.items[..])
         }
         Value::Optional(it) => {
@@ -137,8 +141,8 @@ fn build(
     Ok(match part {
         Part::Unset => Value::Dead,
         Part::Tensor(code, dims, bytes) => {
-            let (dtype, copy) =
-                (DType::from_code(code).ok_or_else(malformed)?, BufferMut::copy_of(memory, bytes)?);
+            let dtype = DType::from_code(code).ok_or_else(malformed)?;
+            let copy = BufferMut::copy_of(memory, bytes)?;
             raw::from_parts(dtype, Shape::new(&dims)?, copy.freeze())?.into()
         }
         Part::List { dtype, shape, most, len } => {

@@ -35,7 +35,8 @@ struct Custom {
 }
 
 pub fn kernel(node: &Node) -> Option<Result<Arc<dyn Kernel>>> {
-    let (compute, attrs) = (ADDED.read().get(&node.op)?.clone(), node.attrs.clone());
+    let compute = ADDED.read().get(&node.op)?.clone();
+    let attrs = node.attrs.clone();
     let outputs: Result<_> = (0..node.output_count()).map(|slot| node.output_dtype(slot)).collect();
     Some(outputs.map(|outputs| Arc::new(Custom { compute, attrs, outputs }) as _))
 }

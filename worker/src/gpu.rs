@@ -31,7 +31,8 @@ struct OnGpu {
 
 /// The operation of a node that is on the GPU, unless it does the same there as on the host.
 pub fn operation(node: &Node, endpoint: &Endpoint) -> Result<Option<Box<dyn Operation>>> {
-    let (gpu, op) = (endpoint.gpu()?, &*node.op);
+    let gpu = endpoint.gpu()?;
+    let op = &*node.op;
     let work = if op == "Const" && resides(node.output_code(0)) {
         Work::Constant(GpuTensor::upload(&*gpu.arena, &node.attrs.tensor("value", endpoint)?)?)
     } else if KERNELS.contains(&op) {
@@ -52,9 +53,10 @@ pub fn operation(node: &Node, endpoint: &Endpoint) -> Result<Option<Box<dyn Oper
 
 impl Operation for OnGpu {
     fn run(&self, inputs: &mut [Value], _: &dyn Allocator, outputs: &mut Vec<Value>) -> Result<()> {
-        let (memory, variables) =
-            (&*self.memory, usize::from(matches!(self.work, Work::Update(..))));
-        let (mut floats, mut others) = (SmallVec::<[_; 3]>::new(), SmallVec::<[_; 1]>::new());
+        let memory = &*self.memory;
+        let variables = usize::from(matches!(self.work, Work::Update(..)));
+        let mut floats = SmallVec::<[_; 3]>::new();
+        let mut others = SmallVec::<[_; 1]>::new();
         for (input, float) in inputs.iter_mut().zip(&self.floats).skip(variables) {
             let Some(dtype) = *float else {
                 others.push(take(input).tensor()?);

@@ -76,8 +76,8 @@ impl Iterations {
     /// Moves a node's inputs to `inputs`, and says whether it is dead.
     #[inline]
     pub fn take(&mut self, program: &Program, ticket: Ticket, inputs: &mut Vec<Value>) -> bool {
-        let (instruction, iteration) =
-            (&program.instructions[ticket.turn.node], &mut self.iterations[ticket.iteration]);
+        let instruction = &program.instructions[ticket.turn.node];
+        let iteration = &mut self.iterations[ticket.iteration];
         inputs.extend(iteration.slots[instruction.inputs.clone()].iter_mut().map(take));
         iteration.counts[instruction.index].is_dead
     }
@@ -99,7 +99,8 @@ impl Iterations {
         outputs: Option<&mut Vec<Value>>,
         ready: &mut Ready,
     ) {
-        let (node, at) = (ticket.turn.node, ticket.iteration);
+        let node = ticket.turn.node;
+        let at = ticket.iteration;
         match program.instructions[node].route {
             Route::Same => {
                 let is_dead = outputs.is_none();
@@ -130,7 +131,8 @@ impl Iterations {
         value: Value,
         ready: &mut Ready,
     ) {
-        let (owner, number) = (self.iterations[at].owner, self.iterations[at].number);
+        let owner = self.iterations[at].owner;
+        let number = self.iterations[at].number;
         let it = &mut self.loops[owner];
         match route {
             Route::Enter { frame, is_constant } => {
@@ -179,8 +181,8 @@ impl Iterations {
         if let Some(&(_, known)) = self.iterations[outer].inner.iter().find(|it| it.0 == frame) {
             return known;
         }
-        let (enters_left, exited) =
-            (program.frames[frame].enters, vec![false; program.frames[frame].exits.len()]);
+        let enters_left = program.frames[frame].enters;
+        let exited = vec![false; program.frames[frame].exits.len()];
         let inner = self.loops.insert(Loop {
             frame,
             outer: Some(outer),
@@ -204,8 +206,10 @@ impl Iterations {
 
     fn begin(&mut self, program: &Program, owner: usize, ready: &mut Ready) -> usize {
         let it = &mut self.loops[owner];
-        let (frame, number) = (&program.frames[it.frame], it.started);
-        let (slots, counts) = (vec![Value::Dead; frame.slots], frame.counts.clone());
+        let frame = &program.frames[it.frame];
+        let number = it.started;
+        let slots = vec![Value::Dead; frame.slots];
+        let counts = frame.counts.clone();
         let at = self.iterations.insert(Iteration {
             owner,
             number,
@@ -215,12 +219,15 @@ impl Iterations {
             inner: SmallVec::new(),
         });
         it.iterations.push_back(at);
-        (it.started, it.is_wanted) = (number + 1, false);
-        let (constants, mut carried) = (take(&mut it.constants), take(&mut it.carried));
+        it.started = number + 1;
+        it.is_wanted = false;
+        let constants = take(&mut it.constants);
+        let mut carried = take(&mut it.carried);
         for (node, value) in constants.iter().cloned().chain(carried.drain(..)) {
             self.pass(program, (node, at), value, ready);
         }
-        (self.loops[owner].constants, self.loops[owner].carried) = (constants, carried);
+        self.loops[owner].constants = constants;
+        self.loops[owner].carried = carried;
         at
     }
 
@@ -264,8 +271,8 @@ impl Iterations {
         is_dead: bool,
         ready: &mut Ready,
     ) {
-        let (instruction, Iteration { slots, counts, busy, .. }) =
-            (&program.instructions[node], &mut self.iterations[at]);
+        let instruction = &program.instructions[node];
+        let Iteration { slots, counts, busy, .. } = &mut self.iterations[at];
         let mut satisfy = |count: &mut Count, turn| {
             count.left -= 1;
             if count.left == 0 {

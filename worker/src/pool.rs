@@ -118,7 +118,8 @@ mod tests {
 
     #[test]
     fn a_critical_task_overtakes_those_that_were_queued_before_it() {
-        let (pool, (tell, done)) = (Arc::new(Pool::default()), mpsc::channel());
+        let pool = Arc::new(Pool::default());
+        let (tell, done) = mpsc::channel();
         // This thread is the pool's only one.
         pool.started.set(Ok(())).unwrap();
         let local = Worker::new_lifo();
@@ -137,7 +138,8 @@ mod tests {
 
     #[test]
     fn no_task_waits_for_all_the_critical_ones() {
-        let (pool, (tell, done)) = (Arc::new(Pool::default()), mpsc::channel());
+        let pool = Arc::new(Pool::default());
+        let (tell, done) = mpsc::channel();
         pool.started.set(Ok(())).unwrap();
         let local = Worker::new_lifo();
         let ordinary = [(true, Lane::Ordinary, None), (true, Lane::Ordinary, Some(&local))];

@@ -122,11 +122,13 @@ impl Program {
         worker: &Worker,
         scope: Arc<Scope>,
     ) -> Result<Self> {
-        let (nodes, of) = (graph.nodes(), Frames::of_partition(graph)?);
+        let nodes = graph.nodes();
+        let of = Frames::of_partition(graph)?;
         ensure!(slack.len() == nodes.len(), InvalidArgument, "each node needs its slack");
         let mut frames: Vec<_> =
             of.all.iter().map(|it| Frame { window: it.window, ..Frame::default() }).collect();
-        let (mut instructions, mut roots) = (Vec::with_capacity(nodes.len()), Vec::new());
+        let mut instructions = Vec::with_capacity(nodes.len());
+        let mut roots = Vec::new();
         for (id, node) in nodes.iter().enumerate() {
             let is_back_edge = |source: usize| nodes[source].role() == Role::Next;
             let mut sources =
@@ -163,8 +165,8 @@ impl Program {
                 Action::Receive(_) => 2,
                 _ => 1,
             };
-            let (left, turn) =
-                ((data + node.controls.len()) as u32, Turn { class, slack: slack[id], node: id });
+            let left = (data + node.controls.len()) as u32;
+            let turn = Turn { class, slack: slack[id], node: id };
             roots.extend((left == 0).then_some(turn));
             let frame = &mut frames[of.of[id]];
             instructions.push(Instruction {
@@ -190,10 +192,8 @@ impl Program {
         }
         let count =
             |is: fn(&Action) -> bool| instructions.iter().filter(|it| is(&it.action)).count();
-        let (feeds, fetches) = (
-            count(|it| matches!(it, Action::Feed(..))),
-            count(|it| matches!(it, Action::Fetch(_))),
-        );
+        let feeds = count(|it| matches!(it, Action::Feed(..)));
+        let fetches = count(|it| matches!(it, Action::Fetch(_)));
         let library =
             (count(|it| matches!(it, Action::Call(_))) > 0).then(|| graph.functions_alone());
         Ok(Self {

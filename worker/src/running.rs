@@ -85,7 +85,8 @@ impl Running {
     }
 
     fn until<T>(&self, wait: Wait<'_>, goal: impl Fn(&Step) -> Result<Option<T>>) -> Result<T> {
-        let (step, mut scratch) = (&self.execution.step, Scratch::default());
+        let step = &self.execution.step;
+        let mut scratch = Scratch::default();
         let mut drive = || loop {
             step.check()?;
             if let Some(outcome) = goal(step)? {
@@ -109,7 +110,8 @@ impl Running {
         if step.collectives.load(Acquire) > 0 {
             // The op then fails the step.
             cancel_with(&step.cancel, error.clone());
-            let (wait, mut scratch) = (Wait::within(LAST_WORD), Scratch::default());
+            let wait = Wait::within(LAST_WORD);
+            let mut scratch = Scratch::default();
             while step.check().and(wait.check()).is_ok()
                 && self.mailbox.turn(&mut scratch, wait).is_ok()
             {}

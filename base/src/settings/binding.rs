@@ -18,7 +18,8 @@ impl Binding {
     pub const ALL: Self = Self { cores: true, memory: true, nics: true };
 
     pub(super) fn parse(text: &str) -> Result<Self> {
-        let (text, mut binding) = (text.to_ascii_lowercase(), Self::default());
+        let text = text.to_ascii_lowercase();
+        let mut binding = Self::default();
         match &*text {
             "on" => return Ok(Self::ALL),
             "off" => return Ok(binding),

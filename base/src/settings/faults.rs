@@ -26,7 +26,8 @@ impl Faults {
         let mut faults = Self::default();
         for item in text.split(',').map(str::trim).filter(|item| !item.is_empty()) {
             let (name, value) = item.split_once('=').unwrap_or((item, ""));
-            let (name, value) = (name.trim().to_ascii_lowercase(), value.trim());
+            let name = name.trim().to_ascii_lowercase();
+            let value = value.trim();
             let chance = match name.as_str() {
                 "drop" => &mut faults.drop,
                 "duplicate" => &mut faults.duplicate,

@@ -231,7 +231,8 @@ impl Variables {
     fn warnings(&self) -> Vec<String> {
         let warn = |name: &String| {
             let nearest = self.known.iter().min_by_key(|known| strsim::levenshtein(name, known));
-            let (name, nearest) = (name.escape_debug(), nearest.unwrap_or(&RANK));
+            let name = name.escape_debug();
+            let nearest = nearest.unwrap_or(&RANK);
             format!("{name} is not a setting and is ignored; the nearest is {nearest}")
         };
         self.unread.keys().map(warn).collect()

@@ -26,7 +26,9 @@ fn time(case: Case, mut call: impl FnMut(usize, bool) -> Result<()>) -> Result<V
 }
 
 pub fn all_reduce(world: &World, case: Case) -> Result<Vec<f64>> {
-    let (group, len, size) = (everyone(world)?, case.bytes / 4, world.size());
+    let group = everyone(world)?;
+    let len = case.bytes / 4;
+    let size = world.size();
     let is_foreign = case.mode == Mode::Foreign;
     let mut destination = heap(if is_foreign { case.bytes } else { 0 })?;
     let mut source = Tensor::scalar(0f32);

@@ -11,7 +11,9 @@ pub fn run(world: &World, cases: &[Case], is_function: bool) -> Result<Vec<Vec<f
     if world.rank() != 0 {
         return server.join().map(|()| Vec::new());
     }
-    let (eager, mut body, mut library) = (server.eager()?, Graph::new(), Graph::new());
+    let eager = server.eager()?;
+    let mut body = Graph::new();
+    let mut library = Graph::new();
     body.add(Node::placeholder("x", DType::F32));
     body.add(Node::new("y", "Neg", &["x"]).attr("T", DType::F32));
     library.add_function("negate", body, &["x"], &["y"])?;

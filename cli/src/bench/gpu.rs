@@ -32,15 +32,19 @@ fn verify(gpu: &Gpu, tensor: &GpuTensor, seed: usize) -> Result<()> {
 
 /// Checks the last timed tensor from the other rank, and swaps fresh ones with it.
 fn conclude(world: &World, case: Case, last: Option<&GpuTensor>) -> Result<()> {
-    let (gpu, peer) = (world.gpu()?, 1 - world.rank());
+    let gpu = world.gpu()?;
+    let peer = 1 - world.rank();
     last.map_or(Ok(()), |last| verify(&gpu, last, peer))?;
     gpu.send(peer, NAME, &pattern(world, 2, case.bytes)?)?;
     verify(&gpu, &gpu.recv(peer, NAME)?, 2)
 }
 
 pub fn latency(world: &World, case: Case) -> Result<Vec<f64>> {
-    let (gpu, rank, peer) = (world.gpu()?, world.rank(), 1 - world.rank());
-    let (source, mut into) = (pattern(world, rank, case.bytes)?, gpu.zeros::<u8>([case.bytes])?);
+    let gpu = world.gpu()?;
+    let rank = world.rank();
+    let peer = 1 - world.rank();
+    let source = pattern(world, rank, case.bytes)?;
+    let mut into = gpu.zeros::<u8>([case.bytes])?;
     let times = case.time(2, |_, clock| {
         clock();
         (0..2).try_for_each(|sender| match sender == rank {
@@ -52,7 +56,8 @@ pub fn latency(world: &World, case: Case) -> Result<Vec<f64>> {
 }
 
 pub fn bandwidth(world: &World, case: Case) -> Result<Vec<f64>> {
-    let (gpu, sends) = (world.gpu()?, world.rank() == 0);
+    let gpu = world.gpu()?;
+    let sends = world.rank() == 0;
     let mut tensor =
         if sends { pattern(world, 0, case.bytes)? } else { gpu.zeros::<u8>([case.bytes])? };
     let window = if case.bytes <= 1 << 20 { 64 } else { 1 };
@@ -70,7 +75,9 @@ pub fn bandwidth(world: &World, case: Case) -> Result<Vec<f64>> {
 }
 
 pub fn all_reduce(world: &World, case: Case) -> Result<Vec<f64>> {
-    let (gpu, group, size) = (world.gpu()?, world.group(NAME, 0..world.size())?, world.size());
+    let gpu = world.gpu()?;
+    let group = world.group(NAME, 0..world.size())?;
+    let size = world.size();
     // Small whole numbers, whose sums are exact.
     let values = |seed: usize, times: usize| {
         let values =
@@ -95,7 +102,8 @@ pub fn all_reduce(world: &World, case: Case) -> Result<Vec<f64>> {
 
 /// The root changes each time, so that no call can start before the last has arrived.
 pub fn broadcast(world: &World, case: Case) -> Result<Vec<f64>> {
-    let (gpu, group) = (world.gpu()?, world.group(NAME, 0..world.size())?);
+    let gpu = world.gpu()?;
+    let group = world.group(NAME, 0..world.size())?;
     let mut tensor = pattern(world, world.rank(), case.bytes)?;
     let times = case.time(1, |number, clock| {
         clock();

@@ -166,7 +166,8 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         wrong_call("the sum is of float32, so sizes must be multiples of 4");
     }
     let is_collective = matches!(args.bench, Bench::Allreduce | Bench::Broadcast);
-    let (touch, samples) = (args.touch || mode == Mode::View, args.samples.map(|it| it as usize));
+    let touch = args.touch || mode == Mode::View;
+    let samples = args.samples.map(|it| it as usize);
     let cases: Vec<_> = sizes.iter().map(|&bytes| Case { bytes, mode, touch, samples }).collect();
     args.job.run(|world, endpoint| {
         if world.rank() > 1 && !is_collective {

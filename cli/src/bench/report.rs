@@ -66,7 +66,8 @@ impl Row {
             value.to_possible_value().map(|it| it.get_name().into()).unwrap_or_default()
         }
         let touch = if self.touch { ", touching every byte" } else { "" };
-        let (bench, mode) = (name(self.bench), name(self.mode));
+        let bench = name(self.bench);
+        let mode = name(self.mode);
         let gpus = self.gpu_path.map_or(String::new(), |path| format!(", between GPUs by {path}"));
         format!("{bench} on {}, mode {mode}{touch}{gpus}", self.transport)
     }

@@ -38,7 +38,8 @@ fn destination(world: &World, mode: Mode, len: usize) -> Result<TensorMut<u8>> {
 impl<'a> Side<'a> {
     fn new(world: &'a World, case: Case, sends: bool, receives: bool) -> Result<Self> {
         let len = if receives && case.mode != Mode::View { case.bytes } else { 0 };
-        let (peer, destination) = (1 - world.rank(), destination(world, case.mode, len)?);
+        let peer = 1 - world.rank();
+        let destination = destination(world, case.mode, len)?;
         let mut side = Self { world, case, peer, source: None, destination };
         if sends {
             side.write(Pattern(world.rank() as u64))?;
@@ -50,7 +51,8 @@ impl<'a> Side<'a> {
     /// read, the arena picks memory that is quicker to write.
     #[inline]
     fn write(&mut self, payload: Payload) -> Result<()> {
-        let (len, is_foreign) = (self.case.bytes, self.case.mode == Mode::Foreign);
+        let len = self.case.bytes;
+        let is_foreign = self.case.mode == Mode::Foreign;
         let copied = self.source.take().filter(|_| is_foreign || len <= INLINE_LIMIT);
         let mut source = match copied.map(Tensor::thaw) {
             Some(Ok(source)) => source,
@@ -88,7 +90,8 @@ impl<'a> Side<'a> {
 }
 
 pub fn latency(world: &World, case: Case) -> Result<Vec<f64>> {
-    let (mut side, first) = (Side::new(world, case, true, true)?, world.rank() == 0);
+    let mut side = Side::new(world, case, true, true)?;
+    let first = world.rank() == 0;
     let times = case.time(2 * case.batch(), |number, clock| {
         clock();
         (0..case.batch() as u64).try_for_each(|trip| {

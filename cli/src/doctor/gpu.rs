@@ -39,7 +39,8 @@ fn both_have_one(world: &World, peer: Rank) -> Result<bool> {
 /// Sends to each rank that will [`read`] from this one.
 pub fn offer(world: &World) -> Result<()> {
     let Ok(gpu) = world.gpu() else { return Ok(()) };
-    let (rank, size) = (world.rank(), world.size());
+    let rank = world.rank();
+    let size = world.size();
     let tensor = gpu.upload(&world.tensor([LEN], &pattern(rank))?)?;
     for reader in owners(0, size).map(|distance| (rank + size - distance) % size) {
         if both_have_one(world, reader)? {

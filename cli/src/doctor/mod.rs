@@ -78,7 +78,8 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         if world.rank() == 0 {
             report::print(&hosts, &pairs, args.json)?;
         }
-        let (failed, all) = (pairs.iter().filter(|pair| pair.error.is_some()).count(), pairs.len());
+        let failed = pairs.iter().filter(|pair| pair.error.is_some()).count();
+        let all = pairs.len();
         // Rank 0 fails last, so that no launcher ends it before it has printed.
         world.barrier()?;
         ensure!(failed == 0, Unavailable, "{failed} of {all} reads between ranks failed");

@@ -180,7 +180,8 @@ mod tests {
             gids: Vec::new(),
             pkeys: vec![0xffff],
         };
-        let (name, note) = ("mlx5_0".into(), "used".into());
+        let name = "mlx5_0".into();
+        let note = "used".into();
         let device = Device { name, note, port: Some(1), gid_index: None, ports: vec![port] };
         let port = json!({
             "number": 1, "state": "active", "link": "infiniband", "mbit_per_s": 100_000, "mtu": 4096,

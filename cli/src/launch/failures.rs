@@ -96,7 +96,8 @@ mod tests {
 
     #[test]
     fn losing_rank_0_needs_no_line_of_its_own_if_rank_0_failed_too() {
-        let (mut failures, one) = (Failures::default(), Some(ExitStatus::from_raw(1 << 8)));
+        let mut failures = Failures::default();
+        let one = Some(ExitStatus::from_raw(1 << 8));
         failures.note_loss(1, error!(Unavailable, "rank 0 has left the job").caused_by(0));
         failures.note_exit(1, one);
         assert!(!failures.in_order_of_cause()[0].is_explained(&[]));

@@ -30,7 +30,8 @@ struct Stream {
 impl Labeller {
     /// Takes each rank's pipes, in order of rank.
     pub fn start(pipes: Vec<(ChildStdout, ChildStderr)>) -> io::Result<Self> {
-        let (poll, mut streams) = (Poll::new()?, Vec::new());
+        let poll = Poll::new()?;
+        let mut streams = Vec::new();
         for (rank, (stdout, stderr)) in pipes.into_iter().enumerate() {
             for (mut pipe, is_stderr) in [(Receiver::from(stdout), false), (stderr.into(), true)] {
                 pipe.set_nonblocking(true)?;
@@ -82,7 +83,8 @@ impl Stream {
             0 => return Err(io::ErrorKind::UnexpectedEof.into()),
             len => self.unfinished.extend(&chunk[..len]),
         }
-        let (mut lines, mut rest) = (Vec::new(), &self.unfinished[..]);
+        let mut lines = Vec::new();
+        let mut rest = &self.unfinished[..];
         while let Some(line) = line_end(rest).and_then(|end| rest.split_off(..=end)) {
             lines.extend(self.label.as_bytes().iter().chain(line));
         }

@@ -82,7 +82,8 @@ pub fn run(plan: &Plan<'_>) -> Result<u8> {
         Signals::new(ending.clone().chain([SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT, SIGCHLD]))?;
     let (_port, address) = reserve_port(Ports::from_env()?)
         .context(|| "cannot find a port on the loopback interface")?;
-    let (desk, mut group) = (Desk::open()?, Group::new()?);
+    let desk = Desk::open()?;
+    let mut group = Group::new()?;
     let secret = tensorlane_cluster::new_secret()?;
 
     let mut pipes = Vec::new();
@@ -153,15 +154,19 @@ fn supervise(
     mut signals: Signals,
     desk: &Desk,
 ) -> Result<Failures> {
-    let (mut poll, mut events) = (Poll::new()?, Events::with_capacity(4));
+    let mut poll = Poll::new()?;
+    let mut events = Events::with_capacity(4);
     poll.registry().register(&mut signals, Token(0), Interest::READABLE)?;
     poll.registry().register(
         &mut SourceFd(&desk.socket().as_raw_fd()),
         Token(0),
         Interest::READABLE,
     )?;
-    let (mut exits, mut overdue) = (Exits::default(), None);
-    let (mut failures, mut phase, mut interrupted) = (Failures::default(), Phase::Running, false);
+    let mut exits = Exits::default();
+    let mut overdue = None;
+    let mut failures = Failures::default();
+    let mut phase = Phase::Running;
+    let mut interrupted = false;
     loop {
         for number in signals.pending().filter(|&number| number != SIGCHLD) {
             let again = number == SIGINT && std::mem::replace(&mut interrupted, true);

@@ -36,7 +36,9 @@ impl Explanation {
             assignments.iter().map(|it| (it.device.rank, &it.device.locality)).collect();
         let mut links = BTreeMap::new();
         for Crossing { edge, bytes, transport } in crossings {
-            let (from, to, transport) = (edge.from, edge.to, transport.clone());
+            let from = edge.from;
+            let to = edge.to;
+            let transport = transport.clone();
             let within = match (places[&from], places[&to]) {
                 (one, other) if one.host_id != other.host_id => "network",
                 (one, other) if one.numa != other.numa => "host",
@@ -50,14 +52,16 @@ impl Explanation {
                 edges: 0,
                 bytes: 0,
             });
-            (link.edges, link.bytes) = (link.edges + 1, link.bytes + bytes);
+            link.edges = link.edges + 1;
+            link.bytes = link.bytes + bytes;
         }
         Self { links: links.into_values().collect(), assignments }
     }
 
     pub fn add_to(&self, report: &mut Value) {
         let row = |Assignment { device, nodes }: &Assignment| {
-            let (rank, it) = (device.rank, &device.locality);
+            let rank = device.rank;
+            let it = &device.locality;
             let name = Device::name_of(rank).to_string();
             json!({"rank": rank, "device": name, "host": it.host, "numa": it.numa, "cpus": it.cpus, "nodes": nodes})
         };
@@ -68,7 +72,9 @@ impl Explanation {
     pub fn to_text(&self) -> String {
         let mut text = String::new();
         for Assignment { device: Device { rank, locality: it, .. }, nodes } in &self.assignments {
-            let (host, cpus, count) = (plain(&it.host), show_ranges(&it.cpus), nodes.len());
+            let host = plain(&it.host);
+            let cpus = show_ranges(&it.cpus);
+            let count = nodes.len();
             text += &format!(
                 "\nrank {rank} (host {host}, NUMA node {}, cpus {cpus}), nodes: {count}\n",
                 it.numa

@@ -12,15 +12,18 @@ use tensorlane_tensor::DType;
 use crate::output::{self, plain, table};
 
 pub fn print(graph: &Graph, json: bool) -> Result<()> {
-    let (inputs, outputs) = (graph.inputs(), graph.outputs());
+    let inputs = graph.inputs();
+    let outputs = graph.outputs();
     if json {
         let input = |it: &GraphInput| {
-            let (dtype, device) = (it.dtype.map(DType::name), it.device.to_string());
+            let dtype = it.dtype.map(DType::name);
+            let device = it.device.to_string();
             let shape = it.shape.dims();
             json!({"name": it.name, "dtype": dtype, "shape": shape, "device": device, "optional": it.optional})
         };
         let output = |it: &GraphOutput| {
-            let (dtype, device) = (it.dtype.map(DType::name), it.device.to_string());
+            let dtype = it.dtype.map(DType::name);
+            let device = it.device.to_string();
             json!({"name": it.name, "op": it.op, "dtype": dtype, "device": device})
         };
         let inputs: Vec<_> = inputs.iter().map(input).collect();
@@ -48,7 +51,8 @@ pub fn print_signatures(signatures: &BTreeMap<String, Signature>, json: bool) ->
     let shape = |port: &Port| port.shape.as_ref().map(PartialShape::from).unwrap_or_default();
     if json {
         let port = |(key, it): (&String, &Port)| {
-            let (dtype, shape) = (dtype_name(it.dtype), shape(it));
+            let dtype = dtype_name(it.dtype);
+            let shape = shape(it);
             json!({"name": key, "tensor": it.tensor, "dtype": dtype, "shape": shape.dims()})
         };
         let signature = |(name, it): (&String, &Signature)| {

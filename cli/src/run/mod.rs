@@ -142,7 +142,8 @@ fn lead(args: &Args, endpoint: &Endpoint) -> Result<()> {
         folder.metadata().context(|| format!("cannot write {}", path.display()))?;
     }
     let master = Master::new(endpoint.clone(), &Jobs::default(), Files::Anywhere)?;
-    let (mut model, is_gpu) = (model::read(args)?, args.device == Device::Gpu);
+    let mut model = model::read(args)?;
+    let is_gpu = args.device == Device::Gpu;
     if is_gpu {
         endpoint.gpu()?;
         model.graph.node.iter_mut().for_each(prefer_gpu);
@@ -167,7 +168,8 @@ fn lead(args: &Args, endpoint: &Endpoint) -> Result<()> {
         set_up(&session, setup).context(|| format!("loading {}", args.model.display()))?;
     }
 
-    let (inspect, start) = (args.debug.inspect(&master), Instant::now());
+    let inspect = args.debug.inspect(&master);
+    let start = Instant::now();
     let run = |number: u64| {
         let trace = number == args.steps && args.debug.trace.is_some();
         let asked = Inspect { trace, global_step: Some(number as i64 - 1), ..inspect.clone() };
@@ -176,7 +178,8 @@ fn lead(args: &Args, endpoint: &Endpoint) -> Result<()> {
         session.run(&prepared, feeds.clone(), Some(&asked).filter(|_| !is_plain), Wait::FOREVER)
     };
     let mut step = run(1)?;
-    let (first_step, crossings) = (start.elapsed(), std::mem::take(&mut step.inspection.crossings));
+    let first_step = start.elapsed();
+    let crossings = std::mem::take(&mut step.inspection.crossings);
     for number in 2..=args.steps {
         step.fetches.clear();
         step = run(number)?;

@@ -24,7 +24,8 @@ pub fn read(args: &Args) -> Result<SavedModel> {
     let mut model =
         SavedModel::read(folder, if args.tag.is_empty() { &default } else { &args.tag })?;
     if let Some(name) = &args.signature {
-        let (known, all) = (model.signatures.contains_key(name), list(model.signatures.keys()));
+        let known = model.signatures.contains_key(name);
+        let all = list(model.signatures.keys());
         ensure!(known, NotFound, "the model has no signature '{name}'; it has {all}");
         model.signatures.retain(|other, _| other == name);
     }

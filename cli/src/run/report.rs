@@ -28,7 +28,8 @@ impl Report {
             .then(|| self.later_steps.as_secs_f64() * 1e6 / (self.steps - 1) as f64);
         if json {
             let fetch = |(name, it): &(String, Tensor)| {
-                let (dtype, values) = (it.dtype().name(), values::to_json(it));
+                let dtype = it.dtype().name();
+                let values = values::to_json(it);
                 json!({"name": name, "dtype": dtype, "shape": it.shape(), "values": values})
             };
             let edge = |Crossing { edge, bytes, transport }: &Crossing| json!({"name": edge.name, "from": edge.from, "to": edge.to, "bytes": bytes, "transport": transport});

@@ -15,7 +15,8 @@ const FAR: &str = "../far\"\u{1b}";
 
 impl Scene {
     fn new() -> Self {
-        let (folder, far) = (TempDir::new().unwrap(), r#"../far\"\033"#);
+        let folder = TempDir::new().unwrap();
+        let far = r#"../far\"\033"#;
         let float = "attr { key: 'T' value { type: DT_FLOAT } }";
         let model = format!(
             "node {{ name: 'x' op: 'Const' device: '/task:0' attr {{ key: 'dtype' value {{ type: DT_FLOAT }} }}
@@ -55,8 +56,8 @@ fn watched_tensors_are_dumped_listed_and_printed() {
     );
     assert_eq!(listed[0]["device"], "/job:worker/replica:0/task:1/device:CPU:0");
     assert_eq!(json(&mut scene.command("dumps a near"))[0]["values"], json!([-0.0, "NaN", "inf"]));
-    let (table, printed) =
-        (succeeds(&mut scene.command("dumps a/b")), succeeds(&mut scene.command("dumps a/b .*")));
+    let table = succeeds(&mut scene.command("dumps a/b"));
+    let printed = succeeds(&mut scene.command("dumps a/b .*"));
     assert!(
         table.lines().count() == 9 && table.contains("float32[3]") && printed.contains("variance")
     );
@@ -99,7 +100,8 @@ fn a_trace_has_every_rank_and_an_arrow_for_each_transfer() {
             trace["traceEvents"].as_array().unwrap().iter().filter(|it| it["ph"] == phase),
         )
     };
-    let (slices, number) = (of("X"), |it: &Value, key| it[key].as_f64().unwrap());
+    let slices = of("X");
+    let number = |it: &Value, key| it[key].as_f64().unwrap();
     let nodes =
         slices.iter().filter(|it| it["cat"] == "node").map(|it| json!([it["name"], it["pid"]]));
     assert_eq!(Value::from_iter(nodes.take(3)), json!([["x", 0], [FAR, 1], ["near", 0]]));

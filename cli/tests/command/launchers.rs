@@ -56,7 +56,8 @@ fn srun_works_with_each_exchange_and_the_sbatch_example_runs() {
     if !is_isolated() {
         return;
     }
-    let (mut network, home) = (Network::new(), tempfile::tempdir().unwrap());
+    let mut network = Network::new();
+    let home = tempfile::tempdir().unwrap();
     let host = network.host(1500);
     let wrapper: Vec<_> =
         host.wrapper.iter().map(String::as_str).chain(["scripts/slurm.sh"]).collect();
@@ -189,7 +190,8 @@ fn doctor_on(hosts: &[&Host]) -> Command {
     let names = (1..=hosts.len()).map(|number| format!("127.0.0.{number}"));
     let ranks =
         hosts.iter().map(|host| format!("-n 1 {} $T doctor --json", host.wrapper.join(" ")));
-    let [names, ranks] = [Vec::from_iter(names).join(","), Vec::from_iter(ranks).join(" : ")];
+    let names = Vec::from_iter(names).join(",");
+    let ranks = Vec::from_iter(ranks).join(" : ");
     script(&[], &format!("{MPICH} -launcher fork -hosts {names} {ranks}"))
 }
 

@@ -62,7 +62,8 @@ fn busy_ranks(report: &Value) -> usize {
 
 #[test]
 fn nodes_are_spread_only_on_request_and_every_node_and_byte_is_explained() {
-    let (model, mut command) = (branches(), tensorlane([""; 0]));
+    let model = branches();
+    let mut command = tensorlane([""; 0]);
     run(&mut command, &model);
     let home = json(&mut command);
     assert_eq!((busy_ranks(&home), &home["links"]), (1, &json!([])));
@@ -91,7 +92,8 @@ fn across_two_hosts_the_heaviest_edges_stay_inside_one() {
     if !is_isolated() {
         return;
     }
-    let (model, mut network) = (branches(), Network::new());
+    let model = branches();
+    let mut network = Network::new();
     let hosts = [network.host(1500), network.host(1500)];
     let report = report_of_ranks_on([0, 1, 0, 1].map(|host| &hosts[host]), |command| {
         run(command, &model);

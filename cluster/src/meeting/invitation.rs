@@ -44,7 +44,8 @@ fn bits(ip: IpAddr) -> u128 {
 impl Host {
     pub fn examine() -> io::Result<Self> {
         let interface = |it: nix::ifaddrs::InterfaceAddress| {
-            let (ip, mask) = (ip_of(it.address?)?, ip_of(it.netmask?)?);
+            let ip = ip_of(it.address?)?;
+            let mask = ip_of(it.netmask?)?;
             let is_usable = it.flags.contains(InterfaceFlags::IFF_UP | InterfaceFlags::IFF_RUNNING)
                 && !is_link_local(ip);
             is_usable.then(|| Interface {
@@ -72,7 +73,8 @@ impl Host {
             let mut known: Vec<_> = self.interfaces.iter().map(|it| &*it.name).collect();
             known.sort_unstable();
             known.dedup();
-            let (host, known) = (&self.name, known.join(", "));
+            let host = &self.name;
+            let known = known.join(", ");
             ensure!(
                 !addresses.is_empty(),
                 InvalidArgument,
@@ -138,7 +140,8 @@ impl Invitation {
     pub fn parse(text: &str) -> Result<Self> {
         let parsed = || {
             let mut fields = text.split(',');
-            let (secret, listener) = (fields.next()?.into(), fields.next()?.parse().ok()?);
+            let secret = fields.next()?.into();
+            let listener = fields.next()?.parse().ok()?;
             let host = fields.next()?.into();
             let addresses: Vec<_> = fields.map(|it| it.parse().ok()).collect::<Option<_>>()?;
             (!addresses.is_empty()).then_some(Self { secret, listener, addresses, host })
@@ -211,7 +214,8 @@ mod tests {
     /// F13.
     #[test]
     fn another_host_calls_by_name_or_else_by_subnet_and_never_at_its_own_address() {
-        let (head, listener) = (head(), "0.0.0.0:7".parse().unwrap());
+        let head = head();
+        let listener = "0.0.0.0:7".parse().unwrap();
         let sent = Invitation::new(&head, head.addresses(None, false).unwrap(), listener).unwrap();
         let invitation = Invitation::parse(&sent.emit()).unwrap();
         assert_eq!((invitation.listener(), &invitation.secret), (listener, &sent.secret));

@@ -279,7 +279,8 @@ impl Membership {
     /// Time is counted in ticks, not read from a clock, so that a rank that was itself stopped does
     /// not wake to find everyone else silent.
     pub fn handle_tick(&mut self) {
-        let (tick, timeout) = (self.tick(), self.peer_timeout);
+        let tick = self.tick();
+        let timeout = self.peer_timeout;
         for rank in self.peers.keys().copied().collect::<Vec<_>>() {
             let Some(peer) = self.peers.get_mut(&rank) else { continue };
             peer.silence += tick;

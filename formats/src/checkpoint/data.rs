@@ -38,7 +38,8 @@ pub fn stored_len(tensor: &Tensor) -> usize {
 
 /// Writes `tensor`, and gives the size and checksum for its entry.
 pub fn emit(tensor: &Tensor, out: &mut dyn Write) -> Result<(usize, u32)> {
-    let (mut crc, mut size) = (0, 0);
+    let mut crc = 0;
+    let mut size = 0;
     let strings = tensor.strings().ok();
     let mut lengths = Vec::new();
     for string in strings.clone().into_iter().flatten() {
@@ -65,7 +66,9 @@ pub fn emit(tensor: &Tensor, out: &mut dyn Write) -> Result<(usize, u32)> {
 pub fn strings(bytes: &[u8], count: usize, sum: u32) -> Result<Vec<&[u8]>> {
     let damaged = || error!(DataLoss, "its {} bytes do not hold {count} strings", bytes.len());
     let length = |rest: &mut &[u8]| decode_varint(rest).map(|n| n as usize).map_err(|_| damaged());
-    let (mut lengths, mut rest, mut crc) = (bytes, bytes, 0);
+    let mut lengths = bytes;
+    let mut rest = bytes;
+    let mut crc = 0;
     for _ in 0..count {
         crc = sum_length(crc, length(&mut rest)?);
     }

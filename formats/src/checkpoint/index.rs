@@ -100,7 +100,8 @@ impl Index {
 }
 
 fn check_len(len: usize) -> Result<usize> {
-    let (size, most) = (show_bytes(len), show_bytes(MAX_INDEX_BYTES));
+    let size = show_bytes(len);
+    let most = show_bytes(MAX_INDEX_BYTES);
     ensure!(len <= MAX_INDEX_BYTES, InvalidArgument, "the index takes {size}; the most is {most}");
     Ok(len)
 }

@@ -20,7 +20,8 @@ pub struct Merge {
 
 /// Moves the checkpoints at `sources` into one at `prefix`. They are removed only once that is whole.
 pub fn merge(store: &dyn Store, sources: &[&Path], prefix: &Path, how: Merge) -> Result<()> {
-    let (mut merged, mut found) = (Index::default(), Vec::new());
+    let mut merged = Index::default();
+    let mut found = Vec::new();
     for &source in sources {
         let index = match Index::read(store, source) {
             Err(error) if error.kind() == ErrorKind::NotFound && how.allow_missing => continue,

@@ -49,10 +49,12 @@ impl<'a> Reader<'a> {
         slice: Option<&Slice>,
         memory: &dyn Allocator,
     ) -> Result<Tensor> {
-        let (entry, dtype) = (self.entry(name)?, self.dtype(name)?);
+        let entry = self.entry(name)?;
+        let dtype = self.dtype(name)?;
         let read = || {
             let all = Slice::all(shape(entry)?);
-            let (wanted, stored) = (slice.unwrap_or(&all), all.whole());
+            let wanted = slice.unwrap_or(&all);
+            let stored = all.whole();
             let fits = wanted.whole() == stored;
             ensure!(fits, InvalidArgument, "{wanted} does not match the stored shape {stored}");
             let parts = self.parts(name, entry, wanted)?;
@@ -72,7 +74,8 @@ impl<'a> Reader<'a> {
     /// People search for these words, which are TensorFlow's.
     fn entry(&self, name: &[u8]) -> Result<&Entry> {
         self.index.entries.get(name).ok_or_else(|| {
-            let (name, prefix) = (String::from_utf8_lossy(name), self.prefix.display());
+            let name = String::from_utf8_lossy(name);
+            let prefix = self.prefix.display();
             error!(NotFound, "Key {name:.300} not found in checkpoint {prefix}")
         })
     }
@@ -113,7 +116,9 @@ impl<'a> Reader<'a> {
     fn check_sizes(&self, parts: &[Part<'_>], dtype: DType) -> Result<()> {
         let mut claimed = BTreeMap::new();
         for Part { slice, entry } in parts {
-            let (count, offset, size) = (slice.overlap(slice), entry.offset, entry.size);
+            let count = slice.overlap(slice);
+            let offset = entry.offset;
+            let size = entry.size;
             let possible = usize::try_from(size).is_ok_and(|size| match dtype.size() {
                 Some(width) => count.checked_mul(width) == Some(size),
                 None => size >= data::least_for_strings(count),
@@ -124,7 +129,8 @@ impl<'a> Reader<'a> {
             let (_, len) = open_file(self.store, &path).context(|| path.display())?;
             let total: &mut usize = claimed.entry(entry.shard_id).or_default();
             *total += size as usize;
-            let (need, path) = ((offset as usize + size as usize).max(*total), path.display());
+            let need = (offset as usize + size as usize).max(*total);
+            let path = path.display();
             ensure!(need <= len, DataLoss, "{path} is cut short: it has {len} bytes of {need}");
         }
         Ok(())

@@ -35,11 +35,14 @@ pub fn parse(file: &[u8]) -> Result<Table> {
         bail!(DataLoss, "this is not a checkpoint's index, or one that is cut short");
     };
     let mut footer = &footer[..];
-    let (metadata, list) = (location(&mut footer)?, location(&mut footer)?);
+    let metadata = location(&mut footer)?;
+    let list = location(&mut footer)?;
     ensure!(footer.iter().all(|&byte| byte == 0), DataLoss, "the footer is damaged");
     block(body, metadata)?;
 
-    let (mut table, mut end, mut size) = (Table::new(), 0, 0);
+    let mut table = Table::new();
+    let mut end = 0;
+    let mut size = 0;
     entries(&block(body, list)?, &mut |_, mut value| {
         let range = location(&mut value)?;
         ensure!(range.start >= end, DataLoss, "the blocks overlap at byte {}", range.start);
@@ -101,9 +104,12 @@ fn entries(block: &[u8], visit: &mut Visit<'_>) -> Result<()> {
     let (rest, restarts) = block.split_last_chunk().ok_or_else(damaged)?;
     let len = rest.len().checked_sub(4 * u32::from_le_bytes(*restarts) as usize);
     let mut rest = &rest[..len.ok_or_else(damaged)?];
-    let (mut key, mut room) = (Vec::new(), block.len() * MAX_GROWTH);
+    let mut key = Vec::new();
+    let mut room = block.len() * MAX_GROWTH;
     while !rest.is_empty() {
-        let (shared, own, len) = (number(&mut rest)?, number(&mut rest)?, number(&mut rest)?);
+        let shared = number(&mut rest)?;
+        let own = number(&mut rest)?;
+        let len = number(&mut rest)?;
         if shared > key.len() {
             return Err(damaged());
         }
@@ -116,7 +122,9 @@ fn entries(block: &[u8], visit: &mut Visit<'_>) -> Result<()> {
 }
 
 pub fn emit(table: &Table) -> Vec<u8> {
-    let (mut file, mut list, mut block) = (Vec::new(), Block::new(1), Block::new(RESTART));
+    let mut file = Vec::new();
+    let mut list = Block::new(1);
+    let mut block = Block::new(RESTART);
     for (at, (key, value)) in table.iter().enumerate() {
         block.add(key, value);
         // A block is listed under any key from its last up to the next block's first.
@@ -176,7 +184,8 @@ impl Block {
 }
 
 fn append(file: &mut Vec<u8>, block: &[u8], compression: u8) -> Vec<u8> {
-    let (start, mut location) = (file.len(), Vec::new());
+    let start = file.len();
+    let mut location = Vec::new();
     encode_varint(start as u64, &mut location);
     encode_varint(block.len() as u64, &mut location);
     file.extend(block.iter().chain(&[compression]));
@@ -190,7 +199,8 @@ mod tests {
 
     /// A table with right checksums, whose one block is listed `times` times.
     fn table_of(block: &[u8], compression: u8, times: usize) -> Result<Table> {
-        let (mut file, mut list) = (Vec::new(), Block::new(1));
+        let mut file = Vec::new();
+        let mut list = Block::new(1);
         let location = append(&mut file, block, compression);
         (0..times).for_each(|_| list.add(b"z", &location));
         let mut footer = [Block::new(1).close(&mut file), list.close(&mut file)].concat();

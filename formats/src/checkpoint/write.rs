@@ -31,11 +31,13 @@ pub fn write(store: &dyn Store, prefix: &Path, items: &[Item<'_>]) -> Result<()>
     let mut index = Index { shards: 1, ..Index::default() };
     let len = items.iter().map(|item| data::stored_len(item.tensor)).sum();
     let shard = destination.draft(&shard_path(prefix, 0, 1), len, |file| {
-        let (mut out, mut offset) = (BufWriter::new(file), 0);
+        let mut out = BufWriter::new(file);
+        let mut offset = 0;
         for item in items {
             let key = key(item, &mut index)?;
             let (size, crc32c) = data::emit(item.tensor, &mut out)?;
-            let (size, described) = (size as i64, describe(item.tensor, item.tensor.shape()));
+            let size = size as i64;
+            let described = describe(item.tensor, item.tensor.shape());
             index.add(key, Entry { offset, size, crc32c, ..described })?;
             offset += size;
         }

@@ -38,7 +38,8 @@ fn visit(
             skip_field(wire_type, number, &mut bytes, DecodeContext::default()).map_err(damaged)?;
             continue;
         }
-        let (len, left) = (decode_varint(&mut bytes).map_err(damaged)? as usize, bytes.len());
+        let len = decode_varint(&mut bytes).map_err(damaged)? as usize;
+        let left = bytes.len();
         let part = bytes.split_off(..len).ok_or_else(|| {
             super::damaged(
                 root,

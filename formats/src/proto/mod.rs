@@ -71,6 +71,7 @@ pub fn encode_graph(graph: &GraphDef) -> Vec<u8> {
 }
 
 fn damaged(schema: &MessageDescriptor, why: impl std::fmt::Display) -> Error {
-    let (name, article) = (schema.name(), if schema.name().starts_with('E') { "an" } else { "a" });
+    let name = schema.name();
+    let article = if schema.name().starts_with('E') { "an" } else { "a" };
     error!(InvalidArgument, "not {article} {name}, or one that is cut short or damaged ({why})")
 }

@@ -133,7 +133,8 @@ fn strings(proto: &TensorProto, count: usize) -> Result<Vec<&[u8]>> {
         return Ok(strings);
     }
     let wrong = || error!(InvalidArgument, "a tensor's content does not hold {count} strings");
-    let (mut lengths, mut text) = (content, content);
+    let mut lengths = content;
+    let mut text = content;
     for _ in 0..count {
         decode_varint(&mut text).map_err(|_| wrong())?;
     }

@@ -35,7 +35,8 @@ pub fn parse_saved_model(text: &str) -> Result<SavedModel> {
 fn parse<M: Message + Default>(text: &str, schema: &MessageDescriptor) -> Result<M> {
     let text = text.strip_prefix('\u{feff}').unwrap_or(text);
     let mut tokens = Tokens { text, at: 0 };
-    let (mut message, mut block) = (M::default(), String::new());
+    let mut message = M::default();
+    let mut block = String::new();
     let mut parts = 0;
     loop {
         block.clear();
@@ -57,7 +58,8 @@ fn copy_block(
     parts: &mut usize,
 ) -> Result<()> {
     // The type of what each open bracket holds, and of the field named last, where we know them.
-    let (mut open, mut field) = (Vec::<Option<MessageDescriptor>>::new(), None);
+    let mut open = Vec::<Option<MessageDescriptor>>::new();
+    let mut field = None;
     let mut generated = false;
     while let Some(token) = tokens.next() {
         if token.starts_with(char::is_alphabetic) && tokens.is_at(&[":", "{", "<", "["]) {

@@ -33,8 +33,8 @@ pub fn register(name: &str, inputs: &[Type], outputs: &[Type]) -> Result<()> {
         Type::Is(dtype) => Arg::Fixed(dtype),
         Type::Attr(attr) => Arg::Typed(attr),
     };
-    let (name, args) =
-        (String::leak(name.into()), |all: &[Type]| Vec::from_iter(all.iter().map(arg)));
+    let name = String::leak(name.into());
+    let args = |all: &[Type]| Vec::from_iter(all.iter().map(arg));
     added.insert(name, Box::leak(Box::new(op(name, args(inputs).leak(), args(outputs).leak()))));
     Ok(())
 }

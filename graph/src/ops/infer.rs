@@ -16,7 +16,8 @@ fn is_list(arg: &Arg) -> bool {
 pub fn infer_attrs(def: &mut NodeDef, mut codes: &[TypeCode]) -> Result<()> {
     let Some(signature) = super::find(&def.op) else { return Ok(()) };
     let lists = signature.inputs.iter().filter(|arg| is_list(arg)).count();
-    let (fixed, got) = (signature.inputs.len() - lists, codes.len());
+    let fixed = signature.inputs.len() - lists;
+    let got = codes.len();
     let (fits, more) = if lists == 0 { (got == fixed, "") } else { (got >= fixed, " or more") };
     ensure!(fits, InvalidArgument, "it takes {fixed}{more} inputs, but was given {got}");
     for arg in signature.inputs {

@@ -13,7 +13,8 @@ use crate::{Attrs, Frames, Graph, Node, Output, ops};
 /// A partition that runs one of `library`'s functions wholly on one device, from its `_Arg` nodes
 /// to its `_Retval` nodes.
 pub fn plan_call(library: &Graph, function: &NameAttrList) -> Result<Partition> {
-    let (function, mut graph) = (Function::find(library, function)?, library.functions_alone());
+    let function = Function::find(library, function)?;
+    let mut graph = library.functions_alone();
     let mut add = |op: &str, attrs: Attrs, inputs: Vec<Output>| {
         let node = Node::new(
             format!("_{}", graph.nodes().len()),
@@ -40,8 +41,8 @@ pub fn plan_call(library: &Graph, function: &NameAttrList) -> Result<Partition> 
     let request = lowered.as_ref().map(|it| asked.of(it)).unwrap_or(asked);
     let needed = prune::prune(&request);
     needed.check(&request, 0)?;
-    let (frames, anywhere) =
-        (Frames::new(request.graph, &needed.order, |_| false)?, [DeviceName::default()]);
+    let frames = Frames::new(request.graph, &needed.order, |_| false)?;
+    let anywhere = [DeviceName::default()];
     let mut cutter = partition::Cutter::new(&request, &frames, &anywhere, &[], 0);
     needed.order.iter().try_for_each(|&id| cutter.add_node(id, 0, 0))?;
     Ok(cutter.finish()?.0.remove(0))

@@ -96,7 +96,8 @@ impl Target<'_> {
 
 impl Groups {
     pub fn new(request: &Request<'_>, order: &[NodeId], target: &Target<'_>) -> Result<Self> {
-        let (graph, nodes) = (request.graph, request.graph.nodes());
+        let graph = request.graph;
+        let nodes = request.graph.nodes();
         let wants = std::iter::repeat_n(Rc::default(), nodes.len()).collect();
         let mut groups =
             Self { parents: (0..nodes.len()).collect(), wants, anchors: vec![None; nodes.len()] };
@@ -147,7 +148,8 @@ impl Groups {
         for (id, node) in
             nodes.iter().enumerate().filter(|(_, it)| it.device != DeviceName::default())
         {
-            let (group, own) = (self.of(id), target.wish(node));
+            let group = self.of(id);
+            let own = target.wish(node);
             let wants = &mut self.wants[group];
             match wants.merge(&own) {
                 Some(merged) if merged != **wants => *wants = merged.into(),
@@ -164,18 +166,22 @@ impl Groups {
     /// Lasting state is where an earlier plan put it. Its first place depends on no reader, so
     /// that other sessions find it too.
     fn anchor(&mut self, id: NodeId, node: &Node, target: &Target<'_>) {
-        let (group, pinned) = (self.of(id), target.pinned.and_then(|all| all.get(&node.name)));
+        let group = self.of(id);
+        let pinned = target.pinned.and_then(|all| all.get(&node.name));
         if let Some(device) = pinned.copied().or_else(|| target.first_match(&self.wants[group])) {
-            let (cpu, wants) = (&target.devices[device], &self.wants[group]);
+            let cpu = &target.devices[device];
+            let wants = &self.wants[group];
             let name =
                 if wants.is_gpu() && target.suits(wants, device) { cpu.gpu() } else { cpu.clone() };
-            (self.wants[group], self.anchors[group]) = (name.into(), Some(id));
+            self.wants[group] = name.into();
+            self.anchors[group] = Some(id);
         }
     }
 
     /// Joins two groups. If they disagree, lasting state decides, or else `leader`.
     fn tie(&mut self, leader: NodeId, follower: NodeId, nodes: &[Node]) -> Result<()> {
-        let (mut kept, mut joined) = (self.of(leader), self.of(follower));
+        let mut kept = self.of(leader);
+        let mut joined = self.of(follower);
         match (
             self.wants[kept].merge(&self.wants[joined]),
             self.anchors[kept],

@@ -123,9 +123,12 @@ fn nodes(
         attr: [(attr.into(), AttrValue { value: Some(Value::Type(code.0)) })].into(),
         ..NodeDef::default()
     };
-    let (mut all, mut holders, mut input) = (Vec::new(), Vec::new(), Vec::new());
+    let mut all = Vec::new();
+    let mut holders = Vec::new();
+    let mut input = Vec::new();
     for (index, &Argument { code, reach }) in arguments.iter().enumerate() {
-        let (name, device) = (format!("_input_{index}"), devices[0].to_string());
+        let name = format!("_input_{index}");
+        let device = devices[0].to_string();
         all.push(NodeDef { device, ..typed(name.clone(), ops::PLACEHOLDER, "dtype", code) });
         input.push(name.clone());
         if let (Reach::Only(device), [one]) = (reach, devices) {
@@ -157,7 +160,8 @@ fn nodes(
 /// them on. Each device then gets them from their owner, or has its own part of a packed one.
 fn skip_relays(asked: &Request<'_>, lowered: &mut Lowered, arguments: &[Argument]) -> Result<()> {
     let request = asked.of(lowered);
-    let (order, fetches) = (prune(&request).order, request.fetches);
+    let order = prune(&request).order;
+    let fetches = request.fetches;
     // By node, the argument that it gives, and what the relays up to it wait for.
     let mut origins: HashMap<NodeId, (usize, Vec<NodeId>)> =
         (0..arguments.len()).map(|index| (index, (index, Vec::new()))).collect();

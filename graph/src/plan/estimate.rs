@@ -61,7 +61,8 @@ impl<'a> Estimates<'a> {
         feeds: &[Feed],
         shapes: &[Dims],
     ) -> Self {
-        let (graph, count) = (request.graph, request.graph.nodes().len());
+        let graph = request.graph;
+        let count = request.graph.nodes().len();
         let dims = |(index, feed): (usize, &Feed)| {
             shapes.get(index).cloned().unwrap_or_else(|| guess(&feed.shape))
         };
@@ -163,7 +164,8 @@ impl<'a> Estimates<'a> {
                 shape.map(|shape| guess(&shape.into())).unwrap_or_default()
             }
             "MatMul" | "BatchMatMulV2" => {
-                let (left, right) = (self.matrix(node, 0)?, self.matrix(node, 1)?);
+                let left = self.matrix(node, 0)?;
+                let right = self.matrix(node, 1)?;
                 [broadcast(left.0, right.0), vec![left.1, right.2]].concat()
             }
             "VarHandleOp" | "Variable" | "VariableV2" => guess(&node.attrs.get("shape").ok()?),
@@ -177,8 +179,8 @@ impl<'a> Estimates<'a> {
                 dims
             }
             "Squeeze" => {
-                let (dims, named) =
-                    (input(0)?, node.attrs.get_or::<&[i64]>("squeeze_dims", &[]).ok()?);
+                let dims = input(0)?;
+                let named = node.attrs.get_or::<&[i64]>("squeeze_dims", &[]).ok()?;
                 let goes = |at, dim| {
                     dim == 1
                         && (named.is_empty() || named.iter().any(|&it| axis(it, &dims) == Some(at)))
@@ -203,7 +205,8 @@ impl<'a> Estimates<'a> {
             }
             "DepthwiseConv2dNative" | "FusedBatchNormV3" => input(0)?,
             "All" | "Any" | "ArgMax" | "ArgMin" | "Max" | "Mean" | "Min" | "Prod" | "Sum" => {
-                let (dims, keep) = (input(0)?, node.attrs.get("keep_dims") == Ok(true));
+                let dims = input(0)?;
+                let keep = node.attrs.get("keep_dims") == Ok(true);
                 let axes: Vec<_> = ints(1)?.into_iter().map(|it| axis(it, &dims)).collect();
                 let after = |(at, dim)| {
                     if axes.contains(&Some(at)) { keep.then_some(1) } else { Some(dim) }
@@ -225,7 +228,8 @@ impl<'a> Estimates<'a> {
                     .collect::<Option<_>>()?
             }
             "ConcatV2" => {
-                let (mut dims, (last, parts)) = (input(0)?, node.inputs.split_last()?);
+                let mut dims = input(0)?;
+                let (last, parts) = node.inputs.split_last()?;
                 let at = axis(*self.ints(last)?.first()?, &dims)?;
                 let lengths = parts.iter().filter_map(|&part| self.dims_of(part).get(at).copied());
                 dims[at] = lengths.fold(0, usize::saturating_add);
@@ -238,9 +242,10 @@ impl<'a> Estimates<'a> {
                 dims
             }
             "GatherV2" => {
-                let (dims, indices) = (input(0)?, input(1)?);
-                let (at, batch) =
-                    (axis(int(2)?, &dims)?, node.attrs.get("batch_dims").unwrap_or(0));
+                let dims = input(0)?;
+                let indices = input(1)?;
+                let at = axis(int(2)?, &dims)?;
+                let batch = node.attrs.get("batch_dims").unwrap_or(0);
                 [&dims[..at], indices.get(batch..)?, &dims[at + 1..]].concat()
             }
             "Range" => {
@@ -267,7 +272,8 @@ fn slice(node: &Node, dims: Dims, [begins, ends, strides]: [Vec<i64>; 3]) -> Opt
                 dim.min(it as usize)
             })
         };
-        let (begin, end) = (bound(&begins, "begin_mask"), bound(&ends, "end_mask"));
+        let begin = bound(&begins, "begin_mask");
+        let end = bound(&ends, "end_mask");
         let stride = strides.get(at).map_or(1, |it| it.unsigned_abs().max(1) as usize);
         let length = end.unwrap_or(dim).abs_diff(begin.unwrap_or(0)).div_ceil(stride);
         (!has("shrink_axis_mask")).then_some(length)

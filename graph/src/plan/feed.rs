@@ -74,7 +74,8 @@ pub fn describe(graph: &Graph, request: &Request<'_>, order: &[NodeId]) -> Resul
     for node in order.iter().map(|&id| &request.graph.nodes()[id]) {
         for (index, &input) in node.inputs.iter().enumerate() {
             let Some(feed) = request.feed_of(input) else { continue };
-            let (Feed { name, dtype, .. }, want) = (&mut feeds[feed], node.input_dtype(index)?);
+            let Feed { name, dtype, .. } = &mut feeds[feed];
+            let want = node.input_dtype(index)?;
             let got = *dtype.get_or_insert(want);
             ensure!(
                 got == want,

@@ -26,7 +26,8 @@ impl Links<'_> {
     /// The latencies include waking a worker that sleeps. The network is one that TCP can fill, so
     /// that a plan errs on the side of staying at home.
     pub fn cost(self, from: usize, to: usize, bytes: f64) -> f64 {
-        let (one, other) = (self.0[from], self.0[to]);
+        let one = self.0[from];
+        let other = self.0[to];
         match (from == to, one.host == other.host, one.numa == other.numa) {
             (true, ..) => 0.0,
             (_, true, true) => 5_000.0 + bytes / 12.0,
@@ -58,7 +59,8 @@ pub struct Flow {
 impl Flow {
     pub fn new(request: &Request<'_>, order: &[NodeId], estimates: &Estimates<'_>) -> Self {
         let nodes = request.graph.nodes();
-        let (source, sink) = (nodes.len(), nodes.len() + 1);
+        let source = nodes.len();
+        let sink = nodes.len() + 1;
         let ends = |tensors: &[Output], controls: &[NodeId]| -> Vec<End> {
             // A loop counts as one iteration.
             let forward = tensors.iter().filter(|it| nodes[it.node].role() != Role::Next);
@@ -70,7 +72,8 @@ impl Flow {
             let controls = controls.iter().filter(|&&node| request.must_run(node));
             data.chain(controls.map(|&node| End { node, tensor: None, bytes: 0.0 })).collect()
         };
-        let (mut inputs, mut readers) = (vec![Vec::new(); sink + 1], vec![Vec::new(); sink + 1]);
+        let mut inputs = vec![Vec::new(); sink + 1];
+        let mut readers = vec![Vec::new(); sink + 1];
         order.iter().for_each(|&id| inputs[id] = ends(&nodes[id].inputs, &nodes[id].controls));
         inputs[sink] = ends(&request.fetches, &request.targets);
         for &node in order.iter().chain([&sink]) {

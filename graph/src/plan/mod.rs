@@ -123,14 +123,15 @@ pub struct Edge {
 ///
 /// The same arguments give the same plan.
 pub fn plan(graph: &Graph, signature: &Signature, target: &Target<'_>) -> Result<Plan> {
-    let (client, count) = (target.client, target.devices.len());
+    let client = target.client;
+    let count = target.devices.len();
     ensure!(client < count, InvalidArgument, "the client is device {client} of only {count}");
     let asked = Request::resolve(graph, signature)?;
     let needed = prune::prune(&asked);
     let lowered = lower::lower(&asked, &needed.order, target)?;
     let of_lowered = lowered.as_ref().map(|it| asked.of(it));
-    let (needed, request) =
-        (of_lowered.as_ref().map_or(needed, prune::prune), of_lowered.unwrap_or(asked));
+    let needed = of_lowered.as_ref().map_or(needed, prune::prune);
+    let request = of_lowered.unwrap_or(asked);
     needed.check(&request, graph.nodes().len())?;
     let feeds = feed::describe(graph, &request, &needed.order)?;
     let mut plan = distribute(&request, &needed.order, feeds, target, Ends::AtClient)?;
@@ -149,7 +150,8 @@ fn distribute(
     target: &Target<'_>,
     ends: Ends,
 ) -> Result<Plan> {
-    let (&Target { devices, client, .. }, nodes) = (target, request.graph.nodes());
+    let &Target { devices, client, .. } = target;
+    let nodes = request.graph.nodes();
     let frames = Frames::new(request.graph, order, |it| request.feed_of(it).is_some())?;
     let estimates = Estimates::new(request, order, &feeds, target.shapes);
     let flow = Flow::new(request, order, &estimates);

@@ -60,7 +60,8 @@ pub fn place(
             for mut placer in [placer.swapped(order, flow, links), placer] {
                 let nanos = cost(&mut placer);
                 if nanos < least {
-                    (best, least) = (placer, nanos);
+                    best = placer;
+                    least = nanos;
                 }
             }
         }
@@ -139,7 +140,8 @@ impl<'a> Placer<'a> {
         order: &[NodeId],
         flow: &Flow,
     ) -> Result<Self> {
-        let (nodes, mut options) = (request.graph.nodes(), self.options());
+        let nodes = request.graph.nodes();
+        let mut options = self.options();
         // The second round reaches nodes whose inputs were placed by the first.
         for last_round in [false, true] {
             for &id in order {
@@ -164,7 +166,8 @@ impl<'a> Placer<'a> {
 
     /// The same plan with devices exchanged, among those whose nodes could all run anywhere.
     fn swapped(&self, order: &[NodeId], flow: &Flow, links: Links<'_>) -> Self {
-        let (devices, mut movable) = (self.by_node(), vec![true; self.target.devices.len()]);
+        let devices = self.by_node();
+        let mut movable = vec![true; self.target.devices.len()];
         // The scheduler gives it the most urgent work, which is nearest the feeds there.
         movable[self.target.client] = false;
         let mut anywhere = HashMap::default();
@@ -174,7 +177,8 @@ impl<'a> Placer<'a> {
             let is_free = *anywhere.entry(wants).or_insert_with(all);
             movable[devices[id]] &= is_free;
         }
-        let (homes, mut placer) = (swaps(flow, &devices, &movable, links), self.clone());
+        let homes = swaps(flow, &devices, &movable, links);
+        let mut placer = self.clone();
         order.iter().for_each(|&id| placer.choose(id, homes[devices[id]]));
         placer
     }

@@ -26,8 +26,11 @@ pub struct Needed {
 pub fn prune(request: &Request<'_>) -> Needed {
     let nodes = request.graph.nodes();
     let mut marks = vec![Mark::Unseen; nodes.len()];
-    let (mut order, mut path, mut on_cycle) = (Vec::new(), Vec::new(), None);
-    let (mut roots, mut back_edges) = (request.roots(), Vec::new());
+    let mut order = Vec::new();
+    let mut path = Vec::new();
+    let mut on_cycle = None;
+    let mut roots = request.roots();
+    let mut back_edges = Vec::new();
     loop {
         let next = match path.last_mut() {
             Some((_, needs)) => Iterator::next(needs),
@@ -55,7 +58,8 @@ pub fn prune(request: &Request<'_>) -> Needed {
 impl Needed {
     /// Fails unless all can run. The nodes from `first_own` on were added by planning.
     pub fn check(&self, request: &Request<'_>, first_own: NodeId) -> Result<()> {
-        let (graph, nodes) = (request.graph, request.graph.nodes());
+        let graph = request.graph;
+        let nodes = request.graph.nodes();
         let is_unknown = |&&id: &&NodeId| {
             nodes[id].types.is_none() || (id < first_own && !ops::is_public(&nodes[id].op))
         };

@@ -39,8 +39,8 @@ pub struct Scheduler<'a> {
 
 impl<'a> Scheduler<'a> {
     pub fn new(flow: &'a Flow, links: Links<'a>) -> Self {
-        let (mut trivial, mut serial) =
-            (vec![false; flow.nanos.len()], vec![true; flow.nanos.len()]);
+        let mut trivial = vec![false; flow.nanos.len()];
+        let mut serial = vec![true; flow.nanos.len()];
         for &id in &flow.order[1..flow.order.len() - 1] {
             let is_constant = flow.inputs[id].iter().all(|input| trivial[input.node]);
             trivial[id] = is_constant && flow.nanos[id] <= TRIVIAL_NANOS;
@@ -82,7 +82,8 @@ impl<'a> Scheduler<'a> {
     /// chain has nothing to run side by side, so nothing is gained by cutting it.
     fn chains(&self, choices: &impl Choices) -> (Vec<Option<NodeId>>, Vec<f64>) {
         let Flow { order, inputs, readers, nanos } = self.flow;
-        let (mut leaders, mut nanos) = (vec![None; inputs.len()], nanos.clone());
+        let mut leaders = vec![None; inputs.len()];
+        let mut nanos = nanos.clone();
         for &id in order.iter().rev().filter(|&&id| choices.device(id).is_none()) {
             let mut sources = inputs[id].iter().map(|it| it.node).filter(|&it| !self.trivial[it]);
             let only = sources.next().filter(|&first| sources.all(|other| other == first));
@@ -103,13 +104,16 @@ impl<'a> Scheduler<'a> {
     /// result to where that will be needed, so that two branches that end in heavy edges to one
     /// node stay near.
     pub fn run(&self, choices: &mut impl Choices, foresight: bool) -> f64 {
-        let (flow, links, count) = (self.flow, self.links, self.flow.nanos.len());
+        let flow = self.flow;
+        let links = self.links;
+        let count = self.flow.nanos.len();
         let junctions = if foresight { self.junctions(choices) } else { vec![None; count] };
         let (leaders, nanos) =
             if foresight { self.chains(choices) } else { (vec![None; count], flow.nanos.clone()) };
         // By junction, its heaviest branch so far and that branch's device.
         let mut anchors: Vec<Option<(Junction, usize)>> = vec![None; count];
-        let (mut finish, mut serial) = (vec![0.0; count], self.serial.clone());
+        let mut finish = vec![0.0; count];
+        let mut serial = self.serial.clone();
         for &id in flow.order.iter().rev() {
             leaders[id].into_iter().for_each(|leader| serial[leader] &= serial[id]);
         }

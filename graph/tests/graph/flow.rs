@@ -56,10 +56,8 @@ fn whatever_uses_a_variable_goes_to_it_and_it_stays_where_it_was() {
     let plan = try_plan(lines, "-> r set").unwrap();
     assert_eq!(["r", "set"].map(|node| device_of(&plan, node)), [1, 0]);
     assert_eq!(plan.pinned, [("v".into(), 1), ("free".into(), 0)]);
-    let (devices, pinned) = (
-        [0, 1, 2].map(|task| DeviceName::cpu("worker", task)),
-        [("free".into(), 1)].into_iter().collect(),
-    );
+    let devices = [0, 1, 2].map(|task| DeviceName::cpu("worker", task));
+    let pinned = [("free".into(), 1)].into_iter().collect();
     let target = Target { devices: &devices, pinned: Some(&pinned), ..Target::default() };
     assert_eq!(device_of(&plan_on(lines, "-> set", &target).unwrap(), "set"), 1);
     refused(try_plan(lines, "-> ^both"), "which are on different devices");

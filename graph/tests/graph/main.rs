@@ -18,7 +18,8 @@ fn try_graph(lines: &str) -> Result<Graph> {
     let mut text = String::from("versions { producer: 1000 }");
     for line in lines.split([';', '\n']).filter(|line| !line.trim().is_empty()) {
         let mut words = line.split_whitespace();
-        let (name, op) = (words.next().unwrap(), words.next().unwrap());
+        let name = words.next().unwrap();
+        let op = words.next().unwrap();
         text += &format!("node {{ name: '{name}' op: '{op}'");
         for word in ["T=type:DT_FLOAT", "dtype=type:DT_FLOAT"].into_iter().chain(words) {
             text += &match word.split_once('=') {

@@ -68,8 +68,8 @@ fn control_edges_cross_once_too() {
     let plan = plan(lines, "x -> ^a ^b ^x");
     assert_eq!(homes(&plan), "0:; 1: c; 2: a b");
     assert_eq!(edges(&plan), ["^c 1>2", "c:0 1>2"]);
-    let (send, waiter) =
-        (&plan.partitions[1].graph.nodes()[1], &plan.partitions[2].graph.nodes()[1]);
+    let send = &plan.partitions[1].graph.nodes()[1];
+    let waiter = &plan.partitions[2].graph.nodes()[1];
     assert_eq!((&*send.op, send.inputs.len(), &send.controls[..]), (ops::SEND, 0, &[0][..]));
     assert_eq!((&*waiter.name, &waiter.controls[..]), ("a", &[0][..]));
 }

@@ -36,7 +36,8 @@ pub fn apply(
     dtype: DType,
     memory: &dyn Allocator,
 ) -> Result<Tensor> {
-    let (a, b) = (&operands[0], &operands[1]);
+    let a = &operands[0];
+    let b = &operands[1];
     let whole = if a.shape().is_empty() { b.shape() } else { a.shape() };
     if b.shape().is_empty() || b.shape() == whole {
         return produce(memory, dtype, whole, |out| {
@@ -98,7 +99,9 @@ fn overwrite(row: AnyRow, second: bool, walk: Walk<2>, other: &[u8], size: usize
 
 /// Calls `row` for each row of `out`. The sizes are those of an operand's and a result's element.
 fn sweep(row: AnyRow, mut walk: Walk<2>, from: [&[u8]; 2], sizes: [usize; 2], out: &mut [u8]) {
-    let ([size, out_size], columns, rows) = (sizes, walk.pop(), walk.pop());
+    let [size, out_size] = sizes;
+    let columns = walk.pop();
+    let rows = walk.pop();
     let lens = columns.strides.map(|step| if step == 0 { size } else { columns.len * size });
     let downs = rows.strides.map(|step| step as usize * size);
     // A call costs more than a short row, such as a bias, so that is repeated to make a long one.
@@ -125,7 +128,8 @@ fn sweep(row: AnyRow, mut walk: Walk<2>, from: [&[u8]; 2], sizes: [usize; 2], ou
 
 /// The kernel that applies a cheap `row`.
 pub fn kernel(row: Result<Row>, node: &Node) -> Built {
-    let (row, dtype) = (row?, node.output_dtype(0)?);
+    let row = row?;
+    let dtype = node.output_dtype(0)?;
     consuming(broadcast_cost, move |operands, memory| apply_over(&row, operands, dtype, memory))
 }
 
@@ -153,7 +157,9 @@ pub fn bias_add(node: &Node) -> Built {
     };
     let row = adder(node.input_dtype(0)?)?;
     consuming(per_element(1), move |inputs, memory| {
-        let (value, bias, rank) = (&inputs[0], &inputs[1], inputs[0].shape().len());
+        let value = &inputs[0];
+        let bias = &inputs[1];
+        let rank = inputs[0].shape().len();
         ensure!(rank >= 2, InvalidArgument, "a bias needs 2 or more dimensions, not {value:?}");
         let axis = if channels_first { 1 } else { rank - 1 };
         let channels = value.shape()[axis];
@@ -169,7 +175,8 @@ pub fn bias_add(node: &Node) -> Built {
 
 pub fn add_n(node: &Node) -> Built {
     let dtype = node.input_dtype(0)?;
-    let (row, add) = (adder(dtype)?, Combine::Add.of(dtype)?);
+    let row = adder(dtype)?;
+    let add = Combine::Add.of(dtype)?;
     consuming(per_element(1), move |terms, memory| {
         let first = &terms[0];
         if let Some(odd) = terms.iter().find(|term| term.shape() != first.shape()) {

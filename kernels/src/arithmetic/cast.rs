@@ -12,7 +12,8 @@ use crate::movement::share;
 use crate::number::{Number, by_dtype, numeric};
 
 pub fn cast(node: &Node) -> Built {
-    let (from, to) = (node.input_dtype(0)?, node.output_dtype(0)?);
+    let from = node.input_dtype(0)?;
+    let to = node.output_dtype(0)?;
     if from == to {
         return share::identity(node);
     }

@@ -13,7 +13,8 @@ use crate::walk::broadcast_cost;
 
 /// Less, LessEqual, Greater and GreaterEqual.
 pub fn order(node: &Node) -> Built {
-    let (dtype, swaps) = (node.input_dtype(0)?, node.op.starts_with("Greater"));
+    let dtype = node.input_dtype(0)?;
+    let swaps = node.op.starts_with("Greater");
     let row = if node.op.ends_with("Equal") {
         rows!(dtype, int | half | float, T => |x, y| u8::from(x <= y))?
     } else {
@@ -29,7 +30,8 @@ pub fn order(node: &Node) -> Built {
 
 /// Equal and NotEqual.
 pub fn equality(node: &Node) -> Built {
-    let (dtype, differs) = (node.input_dtype(0)?, node.op == "NotEqual");
+    let dtype = node.input_dtype(0)?;
+    let differs = node.op == "NotEqual";
     let strict = node.attrs.get_or("incompatible_shape_error", true)?;
     let is_text = dtype == DType::String;
     let dtype = if is_text { DType::U64 } else { unsigned(numeric(dtype)) };

@@ -72,7 +72,8 @@ fn kernel(node: &Node, flags: [&str; 2], batches: Batches) -> Built {
         node,
         move |x| form.cost(&x[0], &x[1]),
         move |x, memory| {
-            let (a, b) = (convert(&x[0], dtype, memory)?, convert(&x[1], dtype, memory)?);
+            let a = convert(&x[0], dtype, memory)?;
+            let b = convert(&x[1], dtype, memory)?;
             Ok([form.run(multiply, &a, &b, memory)?])
         },
     )
@@ -99,7 +100,8 @@ impl Form {
             .ok_or_else(|| {
                 error!(InvalidArgument, "the batches of {a:?} and {b:?} do not match")
             })?;
-        let (strides, conjugate) = ([left, right], self.transposed.map(|flag| flag && batched));
+        let strides = [left, right];
+        let conjugate = self.transposed.map(|flag| flag && batched);
         Ok((Product { m, k, n, strides, pitch: n, conjugate, accumulate: false }, batch))
     }
 
@@ -119,7 +121,8 @@ impl Form {
         let (mut each, batch) = self.measure(a, b)?;
         let dims: PerDim<_> = batch.iter().copied().chain([each.m, each.n]).collect();
         produce(memory, a.dtype(), &dims, |out| {
-            let (size, count) = (width(a.dtype()), product(&batch));
+            let size = width(a.dtype());
+            let count = product(&batch);
             if each.k == 0 {
                 out.fill(0);
                 return Ok(());
@@ -190,8 +193,9 @@ impl Product {
 #[allow(unsafe_code)]
 fn inexact<T: Number>(product: Product, a: &[u8], b: &[u8], out: &mut [u8]) {
     let Product { m, k, n, strides: [sa, sb], pitch, conjugate, accumulate } = product;
-    let (a, b, out) =
-        (cast_slice::<u8, T>(a), cast_slice::<u8, T>(b), cast_slice_mut::<u8, T>(out));
+    let a = cast_slice::<u8, T>(a);
+    let b = cast_slice::<u8, T>(b);
+    let out = cast_slice_mut::<u8, T>(out);
     let holds = |len: usize, rows: usize, columns: usize, [down, across]: [usize; 2]| {
         let span = |count: usize, stride| count.checked_sub(1)?.checked_mul(stride);
         let last = span(rows, down).zip(span(columns, across));
@@ -216,16 +220,19 @@ fn inexact<T: Number>(product: Product, a: &[u8], b: &[u8], out: &mut [u8]) {
 
 fn exact<T: Number>(product: Product, a: &[u8], b: &[u8], out: &mut [u8]) {
     let Product { m, k, n, strides: [sa, sb], pitch, accumulate, .. } = product;
-    let (a, b) = (cast_slice::<u8, T>(a), cast_slice::<u8, T>(b));
+    let a = cast_slice::<u8, T>(a);
+    let b = cast_slice::<u8, T>(b);
     for (i, row) in cast_slice_mut::<u8, T>(out).chunks_mut(pitch).take(m).enumerate() {
-        let (row, left) = (&mut row[..n], |l: usize| a[i * sa[0] + l * sa[1]]);
+        let row = &mut row[..n];
+        let left = |l: usize| a[i * sa[0] + l * sa[1]];
         if !accumulate {
             row.fill(T::default());
         }
         // Either way, the inner loop runs along a stored row of `b`.
         if sb[1] == 1 {
             for l in 0..k {
-                let (factor, terms) = (left(l), &b[l * sb[0]..]);
+                let factor = left(l);
+                let terms = &b[l * sb[0]..];
                 row.iter_mut().zip(terms).for_each(|(out, &b)| *out = out.add(factor.mul(b)));
             }
         } else {

@@ -98,7 +98,8 @@ pub fn logical_or(node: &Node) -> Built {
 
 pub fn clip_by_value(node: &Node) -> Built {
     let dtype = node.input_dtype(0)?;
-    let (raise, lower) = (greater(dtype)?, lesser(dtype)?);
+    let raise = greater(dtype)?;
+    let lower = lesser(dtype)?;
     consuming(per_element(2), move |x, memory| {
         let fits = x[1..].iter().all(|it| it.shape().is_empty() || it.shape() == x[0].shape());
         ensure!(fits, InvalidArgument, "each bound must be a scalar or like the value: {x:?}");
@@ -109,7 +110,8 @@ pub fn clip_by_value(node: &Node) -> Built {
 
 /// An op on integers that fails if the bytes of an element of its second operand are `wrong`.
 fn partial(row: Result<Row>, node: &Node, wrong: fn(&[u8]) -> bool, why: &'static str) -> Built {
-    let (row, dtype) = (row?, node.output_dtype(0)?);
+    let row = row?;
+    let dtype = node.output_dtype(0)?;
     let cost = |x: &[Tensor]| broadcast_cost(x).saturating_mul(8);
     consuming(cost, move |x, memory| {
         let fails = !x[0].is_empty() && bytes(&x[1]).chunks_exact(width(dtype)).any(wrong);
@@ -125,7 +127,8 @@ fn dividing(row: Result<Row>, node: &Node) -> Built {
 /// The quotient rounded down, and the rest, which has the sign of the divisor.
 #[inline(always)]
 fn floor_divide<T: Real>(x: T, y: T) -> (T, T) {
-    let (zero, quotient) = (T::default(), x.div(y));
+    let zero = T::default();
+    let quotient = x.div(y);
     match x.sub(quotient.mul(y)) {
         rest if rest != zero && (rest < zero) != (y < zero) => {
             (quotient.sub(1u8.cast()), rest.add(y))
@@ -189,7 +192,8 @@ pub fn pow(node: &Node) -> Built {
         let mut result = 1i64;
         while exponent > 0 {
             result = result.wrapping_mul(if exponent & 1 == 1 { base } else { 1 });
-            (base, exponent) = (base.wrapping_mul(base), exponent >> 1);
+            base = base.wrapping_mul(base);
+            exponent = exponent >> 1;
         }
         result
     }

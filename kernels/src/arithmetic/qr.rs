@@ -10,7 +10,8 @@ use crate::layers::{convert, layer};
 use crate::movement::diagonals::matrices;
 
 pub fn qr(node: &Node) -> Built {
-    let (is_full, dtype) = (node.attrs.get_or("full_matrices", false)?, node.output_dtype(0)?);
+    let is_full = node.attrs.get_or("full_matrices", false)?;
+    let dtype = node.output_dtype(0)?;
     let real = matches!(dtype, DType::F16 | DType::BF16 | DType::F32 | DType::F64);
     ensure!(real, InvalidArgument, "this op does not take {dtype}");
     let cost = |x: &[Tensor]| {
@@ -25,7 +26,8 @@ pub fn qr(node: &Node) -> Built {
         if !q.as_slice().is_empty() {
             let input = convert(&x[0], DType::F64, memory)?;
             let mut work = raw::scratch::<f64>(memory, &[rows, columns])?;
-            let (work, input) = (work.as_mut_slice(), input.as_slice::<f64>()?);
+            let work = work.as_mut_slice();
+            let input = input.as_slice::<f64>()?;
             for (at, q) in q.as_mut_slice().chunks_exact_mut(rows * inner).enumerate() {
                 work.copy_from_slice(&input[at * rows * columns..][..rows * columns]);
                 let r = &mut r.as_mut_slice()[at * inner * columns..][..inner * columns];
@@ -43,7 +45,8 @@ fn decompose(a: &mut [f64], [rows, inner, columns]: [usize; 3], q: &mut [f64], r
     };
     let mut scales = vec![0.0; rows.min(columns)];
     for (k, scale) in scales.iter_mut().enumerate() {
-        let (head, under) = (a[k * columns + k], (k + 1..rows).map(|row| row * columns + k));
+        let head = a[k * columns + k];
+        let under = (k + 1..rows).map(|row| row * columns + k);
         let tail = under.clone().fold(0.0, |norm: f64, at| norm.hypot(a[at]));
         if tail == 0.0 {
             continue;
@@ -51,7 +54,8 @@ fn decompose(a: &mut [f64], [rows, inner, columns]: [usize; 3], q: &mut [f64], r
         // The sign that avoids cancellation, which is also TensorFlow's.
         let diagonal = if head >= 0.0 { -head.hypot(tail) } else { head.hypot(tail) };
         under.for_each(|at| a[at] /= head - diagonal);
-        (*scale, a[k * columns + k]) = ((diagonal - head) / diagonal, diagonal);
+        *scale = (diagonal - head) / diagonal;
+        a[k * columns + k] = diagonal;
         let vector = vector(a, k);
         reflect(&mut a[k * columns..], columns, k + 1, &vector, *scale);
     }

@@ -74,11 +74,13 @@ pub fn lin_space(node: &Node) -> Built {
 }
 
 fn spread<T: Real>(inputs: &[Tensor], out: &mut [u8]) -> Result<()> {
-    let (start, stop) = (inputs[0].as_slice::<T>()?[0], inputs[1].as_slice::<T>()?[0]);
+    let start = inputs[0].as_slice::<T>()?[0];
+    let stop = inputs[1].as_slice::<T>()?[0];
     let out = cast_slice_mut::<u8, T>(out);
     let last = out.len() - 1;
     let step = stop.sub(start).div((last as u64).cast());
     out.iter_mut().zip(0u64..).for_each(|(out, i)| *out = start.add(step.mul(i.cast())));
-    (out[last], out[0]) = (stop, start);
+    out[last] = stop;
+    out[0] = start;
     Ok(())
 }

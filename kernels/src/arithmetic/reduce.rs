@@ -36,7 +36,8 @@ fn accumulate<T: Number, A: Number>(
     start: A,
     f: impl Fn(A, A) -> A,
 ) {
-    let (rows, totals) = (cast_slice::<u8, T>(rows).chunks_exact(len), cast_slice_mut(totals));
+    let rows = cast_slice::<u8, T>(rows).chunks_exact(len);
+    let totals = cast_slice_mut(totals);
     if across {
         rows.zip(totals).for_each(|(row, total)| *total = f(*total, fold(row, start, &f)));
     } else {
@@ -118,13 +119,16 @@ impl Reducer {
         memory: &dyn Allocator,
     ) -> Result<Tensor> {
         let dims = input.shape();
-        let (mut kept, mut folded) =
-            (PerDim::from_slice(dims), PerDim::from_elem(false, dims.len()));
-        let (listed, mut count) = (Ints::of(axes, "the axes")?, 1);
+        let mut kept = PerDim::from_slice(dims);
+        let mut folded = PerDim::from_elem(false, dims.len());
+        let listed = Ints::of(axes, "the axes")?;
+        let mut count = 1;
         for i in 0..axes.len() {
             let axis = args::axis(listed.get(i), input)?;
             ensure!(!folded[axis], InvalidArgument, "axis {axis} is listed twice");
-            (folded[axis], kept[axis], count) = (true, 1, count * dims[axis]);
+            folded[axis] = true;
+            kept[axis] = 1;
+            count = count * dims[axis];
         }
         let left = kept.iter().zip(folded).filter(|&(_, folded)| keep_dims || !folded);
         let out_dims: PerDim<_> = left.map(|(&len, _)| len).collect();
@@ -136,7 +140,9 @@ impl Reducer {
             (self.start)(totals);
             if !input.is_empty() {
                 let mut walk = Walk::broadcast(dims, [&kept]);
-                let (columns, rows, size) = (walk.pop(), walk.pop(), width(self.dtype));
+                let columns = walk.pop();
+                let rows = walk.pop();
+                let size = width(self.dtype);
                 let planes =
                     bytes(input).chunks_exact(rows.len * columns.len * width(input.dtype()));
                 for (plane, [at]) in planes.zip(walk.offsets([0])) {

@@ -8,13 +8,16 @@ use crate::kernel::{Built, bytes, per_element, produce, single, width};
 use crate::movement::fill::repeat;
 
 pub fn scan(node: &Node) -> Built {
-    let (dtype, combine) = (node.input_dtype(0)?, Combine::named(&node.op));
-    let (update, start) = (combine.of(dtype)?, combine.start(dtype)?);
+    let dtype = node.input_dtype(0)?;
+    let combine = Combine::named(&node.op);
+    let update = combine.of(dtype)?;
+    let start = combine.start(dtype)?;
     let exclusive = node.attrs.get_or("exclusive", false)?;
     let reverse = node.attrs.get_or("reverse", false)?;
     single(per_element(5), move |inputs, memory| {
         args::rank(&inputs[1], 0, "the axis")?;
-        let (input, dims) = (&inputs[0], inputs[0].shape());
+        let input = &inputs[0];
+        let dims = inputs[0].shape();
         let axis = args::axis(args::scalar(&inputs[1], "the axis")?, input)?;
         produce(memory, dtype, dims, |out| {
             let row = product(&dims[axis + 1..]) * width(dtype);

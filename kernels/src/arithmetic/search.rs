@@ -17,11 +17,13 @@ use crate::walk::row_major;
 /// ArgMax and ArgMin.
 pub fn arg_extreme(node: &Node) -> Built {
     type Search = fn(&[u8], usize, usize, bool, &mut [i64]);
-    let (dtype, output) = (numeric(node.input_dtype(0)?), node.output_dtype(0)?);
+    let dtype = numeric(node.input_dtype(0)?);
+    let output = node.output_dtype(0)?;
     let search = by_dtype!(dtype, int | half | float, T => search::<T> as Search)?;
     let is_index = matches!(output, DType::I16 | DType::U16 | DType::I32 | DType::I64);
     ensure!(is_index, InvalidArgument, "output_type must be int32 or int64, not {output}");
-    let (narrow, least) = (converter(DType::I64, output)?, node.op == "ArgMin");
+    let narrow = converter(DType::I64, output)?;
+    let least = node.op == "ArgMin";
 
     single(per_element(1), move |inputs, memory| {
         let input = &inputs[0];
@@ -62,15 +64,18 @@ pub fn top_k(node: &Node) -> Built {
         row[j].partial_cmp(&row[i]).unwrap_or_else(|| is_nan(j).cmp(&is_nan(i))).then(i.cmp(&j))
     }
     type Compare = fn(&[u8], usize, usize) -> Ordering;
-    let (dtype, index_dtype) = (node.input_dtype(0)?, node.output_dtype(1)?);
+    let dtype = node.input_dtype(0)?;
+    let index_dtype = node.output_dtype(1)?;
     let compare = by_dtype!(dtype, int | half | float, T => compare::<T> as Compare)?;
     multiple(node, per_element(20), move |inputs, memory, outputs| {
         args::rank(&inputs[1], 0, "k")?;
-        let (input, k) = (&inputs[0], args::whole(args::scalar(&inputs[1], "k")?, "k")?);
+        let input = &inputs[0];
+        let k = args::whole(args::scalar(&inputs[1], "k")?, "k")?;
         let Some((&len, outer)) = input.shape().split_last().filter(|&(&len, _)| len >= k) else {
             bail!(InvalidArgument, "the last axis of {input:?} does not have {k} elements");
         };
-        let (dims, size) = (args::chain([outer, &[k]]), width(dtype));
+        let dims = args::chain([outer, &[k]]);
+        let size = width(dtype);
         let mut places = raw::scratch::<u64>(memory, &dims)?;
         outputs.push(produce(memory, dtype, &dims, |out| {
             let mut order = raw::scratch::<u64>(memory, &[len])?;
@@ -97,10 +102,12 @@ pub fn in_top_k(_: &Node) -> Built {
     single(per_element(1), |inputs, memory| {
         args::rank(&inputs[0], 2, "the predictions")?;
         args::rank(&inputs[2], 0, "k")?;
-        let (dims, k) = (inputs[0].shape(), args::scalar(&inputs[2], "k")?);
+        let dims = inputs[0].shape();
+        let k = args::scalar(&inputs[2], "k")?;
         let fits = inputs[1].shape() == &dims[..1];
         ensure!(fits, InvalidArgument, "{:?} needs a target a row, not {:?}", inputs[0], inputs[1]);
-        let (scores, targets) = (inputs[0].as_slice::<f32>()?, Ints::of(&inputs[1], "targets")?);
+        let scores = inputs[0].as_slice::<f32>()?;
+        let targets = Ints::of(&inputs[1], "targets")?;
         produce(memory, DType::Bool, &dims[..1], |out| {
             for (at, out) in out.iter_mut().enumerate() {
                 let row = &scores[at * dims[1]..][..dims[1]];
@@ -121,13 +128,16 @@ pub fn non_zero(node: &Node) -> Built {
             as Map
     })?;
     single(per_element(5), move |inputs, memory| {
-        let (dims, flags) = (inputs[0].shape(), apply(flag, &inputs[0], DType::Bool, memory)?);
+        let dims = inputs[0].shape();
+        let flags = apply(flag, &inputs[0], DType::Bool, memory)?;
         let found = || bytes(&flags).iter().enumerate().filter(|&(_, &flag)| flag == 1);
         produce(memory, DType::I64, &[found().count(), dims.len()], |out| {
-            let (strides, out) = (row_major(dims), cast_slice_mut::<u8, usize>(out));
+            let strides = row_major(dims);
+            let out = cast_slice_mut::<u8, usize>(out);
             for (out, (mut at, _)) in out.chunks_exact_mut(dims.len()).zip(found()) {
                 for (out, &stride) in out.iter_mut().zip(&strides) {
-                    (*out, at) = (at / stride as usize, at % stride as usize);
+                    *out = at / stride as usize;
+                    at = at % stride as usize;
                 }
             }
             Ok(())

@@ -15,10 +15,13 @@ use crate::number::{Number, by_dtype};
 
 /// Rows with a negative id are left out.
 pub fn unsorted(node: &Node) -> Built {
-    let (dtype, combine) = (node.input_dtype(0)?, Combine::named(&node.op));
-    let (update, start) = (combine.of(dtype)?, combine.start(dtype)?);
+    let dtype = node.input_dtype(0)?;
+    let combine = Combine::named(&node.op);
+    let update = combine.of(dtype)?;
+    let start = combine.start(dtype)?;
     let dims = |inputs: &[Tensor]| {
-        let (data, ids) = (&inputs[0], &inputs[1]);
+        let data = &inputs[0];
+        let ids = &inputs[1];
         args::rank(&inputs[2], 0, "num_segments")?;
         let count = args::whole(args::scalar(&inputs[2], "num_segments")?, "num_segments")?;
         let fits = data.shape().starts_with(ids.shape());
@@ -26,7 +29,8 @@ pub fn unsorted(node: &Node) -> Built {
         Ok(args::chain([&[count], &data.shape()[ids.shape().len()..]]))
     };
     sized(dims, move |inputs, dims, memory| {
-        let (data, ids) = (bytes(&inputs[0]), Ints::of(&inputs[1], "the ids")?);
+        let data = bytes(&inputs[0]);
+        let ids = Ints::of(&inputs[1], "the ids")?;
         let kept = || (0..inputs[1].len()).map(|at| (at, ids.get(at))).filter(|&(_, id)| id >= 0);
         if !data.is_empty() {
             kept().try_for_each(|(at, id)| args::within(id, at, dims[0]).map(drop))?;
@@ -48,8 +52,10 @@ pub fn sorted(node: &Node) -> Built {
         let each = |x: &mut T| *x = x.cast::<T::Sum>().div(divisor.cast()).cast();
         cast_slice_mut(row).iter_mut().for_each(each);
     }
-    let (dtype, is_sparse) = (node.input_dtype(0)?, node.op.starts_with("Sparse"));
-    let (is_mean, is_root) = (node.op.ends_with("Mean"), node.op.ends_with("SqrtN"));
+    let dtype = node.input_dtype(0)?;
+    let is_sparse = node.op.starts_with("Sparse");
+    let is_mean = node.op.ends_with("Mean");
+    let is_root = node.op.ends_with("SqrtN");
     let combine = if is_root { Combine::Add } else { Combine::named(&node.op) };
     let update = combine.of(dtype)?;
     let gap = if combine == Combine::Mul { combine } else { Combine::Add }.start(dtype)?;
@@ -57,15 +63,18 @@ pub fn sorted(node: &Node) -> Built {
         by_dtype!(dtype, int | half | float | complex, T => divide::<T> as fn(&mut [u8], f64))?;
 
     sized(sorted_dims, move |inputs, dims, memory| {
-        let (data, count) = (&inputs[0], inputs[1].len());
-        let (picks, ids) = (Ints::of(&inputs[1], "indices")?, &inputs[inputs.len() - 1]);
+        let data = &inputs[0];
+        let count = inputs[1].len();
+        let picks = Ints::of(&inputs[1], "indices")?;
+        let ids = &inputs[inputs.len() - 1];
         let ids = Ints::of(ids, "the ids")?;
         let rising = (1..count).all(|at| ids.get(at - 1) <= ids.get(at));
         let fits = rising && (count == 0 || ids.get(0) >= 0);
         ensure!(fits, InvalidArgument, "the ids of segments must be sorted, and not negative");
         produce(memory, dtype, dims, |out| {
             repeat(&gap, out);
-            let (row, mut first) = (out.len() / dims[0], 0);
+            let row = out.len() / dims[0];
+            let mut first = 0;
             for at in 0..count {
                 let pick = if is_sparse { picks.get(at) } else { at as i64 };
                 let from = &bytes(data)[args::within(pick, at, data.shape()[0])? * row..][..row];
@@ -89,7 +98,8 @@ pub fn sorted(node: &Node) -> Built {
 }
 
 fn sorted_dims(inputs: &[Tensor]) -> Result<PerDim<usize>> {
-    let (data, ids) = (&inputs[0], &inputs[inputs.len() - 1]);
+    let data = &inputs[0];
+    let ids = &inputs[inputs.len() - 1];
     let rows = if inputs.len() == 3 { Some(inputs[1].shape()) } else { data.shape().get(..1) };
     let fits = !data.shape().is_empty() && ids.shape().len() == 1 && rows == Some(ids.shape());
     ensure!(fits, InvalidArgument, "there must be one id for each row, but got {inputs:?}");
@@ -107,7 +117,8 @@ pub fn sparse_gradient(node: &Node) -> Built {
         op if op.contains("SqrtN") => -0.5,
         _ => 0.0,
     };
-    let (is_packed, spread) = (node.op.ends_with("V2"), by_float!(node, spread)?);
+    let is_packed = node.op.ends_with("V2");
+    let spread = by_float!(node, spread)?;
     let cost = move |x: &[Tensor]| {
         let rows = if is_packed { 0 } else { args::scalar(&x[3], "").map_or(0, |it| it as usize) };
         let row = x[0].shape().get(1..).map_or(0, args::product);
@@ -123,7 +134,9 @@ pub fn sparse_gradient(node: &Node) -> Built {
             (0..tensor.len()).map(|at| args::within(values.get(at), at, len)).collect()
         };
         let picks: Result<Vec<_>> = checked(&x[1], rows);
-        let (mut picks, ids, mut kept) = (picks?, checked(&x[2], x[0].shape()[0])?, Vec::new());
+        let mut picks = picks?;
+        let ids = checked(&x[2], x[0].shape()[0])?;
+        let mut kept = Vec::new();
         if is_packed {
             kept.clone_from(&picks);
             kept.sort_unstable();
@@ -145,13 +158,14 @@ fn spread<T: Float>(
     memory: &dyn Allocator,
 ) -> Result<Tensor> {
     filled(memory, dims, |out: &mut [T]| {
-        let (row, from) = (out.len() / dims[0], gradient.as_slice::<T>()?);
+        let row = out.len() / dims[0];
+        let from = gradient.as_slice::<T>()?;
         let mut sizes = vec![0f64; gradient.shape()[0]];
         ids.iter().for_each(|&id| sizes[id] += 1.0);
         out.fill(T::of(0.0));
         for (&pick, &id) in picks.iter().zip(ids) {
-            let (scale, pairs) =
-                (T::of(sizes[id].powf(power)), out[pick * row..][..row].iter_mut());
+            let scale = T::of(sizes[id].powf(power));
+            let pairs = out[pick * row..][..row].iter_mut();
             pairs.zip(&from[id * row..]).for_each(|(out, &x)| *out = *out + x * scale);
         }
         Ok(())

@@ -14,7 +14,8 @@ use crate::number::{Number, Real};
 use crate::walk::{broadcast_cost, common_shape};
 
 pub fn softmax(node: &Node) -> Built {
-    let (run, log) = (by_float!(node, rows)?, node.op == "LogSoftmax");
+    let run = by_float!(node, rows)?;
+    let log = node.op == "LogSoftmax";
     single(per_element(4), move |x, memory| {
         in_single_precision([&x[0]], memory, |[logits]| run(logits, log, memory))
     })
@@ -41,7 +42,8 @@ fn row<T: Float>(logits: &[T], out: &mut [T]) -> (T, T) {
 
 fn rows<T: Float>(input: &Tensor, log: bool, memory: &dyn Allocator) -> Result<Tensor> {
     let scalar = || error!(InvalidArgument, "the logits must not be a scalar");
-    let (&classes, logits) = (input.shape().last().ok_or_else(scalar)?, input.as_slice::<T>()?);
+    let &classes = input.shape().last().ok_or_else(scalar)?;
+    let logits = input.as_slice::<T>()?;
     filled(memory, input.shape(), |out| {
         for (logits, out) in logits.chunks_exact(classes).zip(out.chunks_exact_mut(classes)) {
             let (greatest, total) = row(logits, out);
@@ -64,7 +66,8 @@ fn dense<T: Float>(inputs: &[Tensor], memory: &dyn Allocator) -> Result<[Tensor;
         let outputs = out.chunks_exact_mut(classes).zip(losses.as_mut_slice());
         for (at, (out, loss)) in outputs.enumerate() {
             for (row, input) in rows.iter_mut().zip(inputs) {
-                let (values, len) = (input.as_slice::<T>()?, *input.shape().last().unwrap_or(&1));
+                let values = input.as_slice::<T>()?;
+                let len = *input.shape().last().unwrap_or(&1);
                 row.clear();
                 row.extend_from_slice(&values[at * len % values.len()..][..len]);
                 row.resize(classes, row[0]);
@@ -92,7 +95,8 @@ fn sparse<T: Float>(inputs: &[Tensor], memory: &dyn Allocator) -> Result<[Tensor
              {inputs:?}"
         ),
     };
-    let (logits, labels) = (inputs[0].as_slice::<T>()?, Ints::of(&inputs[1], "the labels")?);
+    let logits = inputs[0].as_slice::<T>()?;
+    let labels = Ints::of(&inputs[1], "the labels")?;
     let mut losses = raw::scratch::<T>(memory, &[batch])?;
     let gradient = filled(memory, &[batch, classes], |out| {
         let rows = logits.chunks_exact(classes).zip(out.chunks_exact_mut(classes));

@@ -140,7 +140,8 @@ mod tests {
         fn check(name: &str, ours: fn(f32) -> f32, exact: fn(f64) -> f64) {
             let special = [0.0, -0.0, 88.72, 88.73, f32::INFINITY, f32::NEG_INFINITY];
             for x in (0..=u32::MAX).step_by(4099).map(f32::from_bits).chain(special) {
-                let (got, want) = (ours(x), exact(x.into()) as f32);
+                let got = ours(x);
+                let want = exact(x.into()) as f32;
                 let close = (got - want).abs() <= 1e-6 * want.abs() + 2.0 * f32::MIN_POSITIVE;
                 let same = got == want || (got.is_nan() && want.is_nan());
                 assert!(same || (close && want.is_finite()), "{name}({x}) is {want}, not {got}");

@@ -66,8 +66,9 @@ pub fn elementwise(node: &Node) -> Result<GpuKernel> {
         "BiasAdd" => return bias_add(node),
         _ => {}
     }
-    let (map, dtype, is_gradient) =
-        (formula(&node.op)?, node.output_dtype(0)?, node.op.ends_with("Grad"));
+    let map = formula(&node.op)?;
+    let dtype = node.output_dtype(0)?;
+    let is_gradient = node.op.ends_with("Grad");
     let program = map.program(&vec![node.input_dtype(0)?; node.inputs.len()], dtype);
     kernel([program], move |x| {
         if is_gradient {
@@ -78,7 +79,8 @@ pub fn elementwise(node: &Node) -> Result<GpuKernel> {
 }
 
 fn add_n(node: &Node) -> Result<GpuKernel> {
-    let (dtype, wide) = (node.output_dtype(0)?, compute_dtype(node.output_dtype(0)?));
+    let dtype = node.output_dtype(0)?;
+    let wide = compute_dtype(node.output_dtype(0)?);
     let programs =
         [dtype, wide].map(|total| [dtype, wide].map(|out| ADD.program(&[total, dtype], out)));
     kernel(programs.concat(), move |x| {
@@ -102,9 +104,11 @@ pub fn channel_axis(tensor: &GpuTensor, is_first: bool) -> Result<usize> {
 }
 
 fn bias_add(node: &Node) -> Result<GpuKernel> {
-    let (dtype, is_first) = (node.output_dtype(0)?, channels_first(node)?);
+    let dtype = node.output_dtype(0)?;
+    let is_first = channels_first(node)?;
     kernel([ADD.program(&[dtype; 2], dtype)], move |x| {
-        let (value, bias) = (&x.floats[0], &x.floats[1]);
+        let value = &x.floats[0];
+        let bias = &x.floats[1];
         let axis = channel_axis(value, is_first)?;
         let fits = **bias.shape() == [value.shape()[axis]];
         ensure!(fits, InvalidArgument, "{bias:?} is no bias for {value:?}");

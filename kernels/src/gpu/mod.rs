@@ -78,13 +78,16 @@ impl GpuKernel {
 }
 
 fn matmul(node: &Node) -> Result<GpuKernel> {
-    let (is_single, dtype) = (node.op == "MatMul", node.output_dtype(0)?);
+    let is_single = node.op == "MatMul";
+    let dtype = node.output_dtype(0)?;
     let [a, b] = if is_single { ["transpose_a", "transpose_b"] } else { ["adj_x", "adj_y"] };
-    let (turn_a, turn_b) = (node.attrs.get_or(a, false)?, node.attrs.get_or(b, false)?);
+    let turn_a = node.attrs.get_or(a, false)?;
+    let turn_b = node.attrs.get_or(b, false)?;
     let broadcasts = (node.op == "BatchMatMulV2").then(|| Map::COPY.program(&[dtype], dtype));
     let may_differ = broadcasts.is_some();
     kernel(broadcasts, move |x| {
-        let (a, b) = (&x.floats[0], &x.floats[1]);
+        let a = &x.floats[0];
+        let b = &x.floats[1];
         let [ours, theirs] = [a, b].map(|it| it.shape().split_last_chunk::<2>().map(|it| it.0));
         let fits = may_differ || (ours == theirs && (!is_single || ours == Some(&[])));
         ensure!(fits, InvalidArgument, "cannot multiply the matrices of {a:?} and {b:?}");
@@ -93,7 +96,8 @@ fn matmul(node: &Node) -> Result<GpuKernel> {
 }
 
 fn reshape(x: &Operands<'_>) -> Result<GpuTensor> {
-    let (tensor, asked) = (&x.floats[0], args::vector(&x.others[0], "the shape")?);
+    let tensor = &x.floats[0];
+    let asked = args::vector(&x.others[0], "the shape")?;
     let known = asked.iter().filter(|&&len| len != -1).map(|&len| args::whole(len, "the shape"));
     let known = known.collect::<Result<Vec<_>>>()?;
     // As in TensorFlow, zeros on both sides do not count towards the length that is left open.

@@ -30,10 +30,12 @@ pub fn reduce(node: &Node) -> Result<GpuKernel> {
         "Prod" => Fold::PRODUCT,
         _ => Fold::SUM,
     };
-    let (dtype, is_mean) = (node.output_dtype(0)?, node.op == "Mean");
+    let dtype = node.output_dtype(0)?;
+    let is_mean = node.op == "Mean";
     let keeps = node.attrs.get_or("keep_dims", false)?;
     kernel(programs(fold, dtype), move |x| {
-        let (input, axes) = (&x.floats[0], Ints::of(&x.others[0], "the axes")?);
+        let input = &x.floats[0];
+        let axes = Ints::of(&x.others[0], "the axes")?;
         let mut picked = PerDim::from_elem(false, input.shape().len());
         for asked in (0..x.others[0].len()).map(|at| axes.get(at)) {
             let axis = args::index(asked, picked.len());
@@ -53,9 +55,11 @@ pub fn reduce(node: &Node) -> Result<GpuKernel> {
 }
 
 pub fn bias_add_gradient(node: &Node) -> Result<GpuKernel> {
-    let (dtype, is_first) = (node.output_dtype(0)?, channels_first(node)?);
+    let dtype = node.output_dtype(0)?;
+    let is_first = channels_first(node)?;
     kernel(programs(Fold::SUM, dtype), move |x| {
-        let (input, kept) = (&x.floats[0], channel_axis(&x.floats[0], is_first)?);
+        let input = &x.floats[0];
+        let kept = channel_axis(&x.floats[0], is_first)?;
         let sums = Fold::SUM.apply(x.memory, input, |axis| axis != kept, 1.0)?;
         narrowed(sums, dtype, x.memory)?.reshape(&[input.shape()[kept]])
     })
@@ -63,11 +67,13 @@ pub fn bias_add_gradient(node: &Node) -> Result<GpuKernel> {
 
 pub fn softmax(node: &Node) -> Result<GpuKernel> {
     const POWER: Map = Map("exp(a - b)");
-    let (dtype, wide) = (node.output_dtype(0)?, compute_dtype(node.output_dtype(0)?));
+    let dtype = node.output_dtype(0)?;
+    let wide = compute_dtype(node.output_dtype(0)?);
     let last = Map(if node.op == "Softmax" { "exp(a - b) / c" } else { "a - b - log(c)" });
     let maps = [POWER.program(&[dtype, wide], wide), last.program(&[dtype, wide, wide], dtype)];
     kernel([Fold::MAX.programs(dtype), Fold::SUM.programs(wide), maps].concat(), move |x| {
-        let (logits, rank) = (&x.floats[0], x.floats[0].shape().len());
+        let logits = &x.floats[0];
+        let rank = x.floats[0].shape().len();
         ensure!(rank > 0, InvalidArgument, "the logits must not be a scalar");
         let most = Fold::MAX.apply(x.memory, logits, |axis| axis + 1 == rank, 1.0)?;
         let powers = POWER.apply(x.memory, &[logits, &most], wide)?;

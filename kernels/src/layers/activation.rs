@@ -26,7 +26,8 @@ fn each<T: Number>(first: &[u8], last: &[u8], out: &mut [u8], function: impl Fn(
 fn kernel(node: &Node, nanos: u64, each: Loop) -> Built {
     let alpha = node.attrs.get_or("alpha", 0.2)?;
     layer(node, per_element(nanos), move |inputs, memory| {
-        let (first, last) = (&inputs[0], &inputs[inputs.len() - 1]);
+        let first = &inputs[0];
+        let last = &inputs[inputs.len() - 1];
         let same = first.shape() == last.shape();
         ensure!(same, InvalidArgument, "the gradient {first:?} must have the shape of {last:?}");
         Ok([produce(memory, first.dtype(), first.shape(), |out| {

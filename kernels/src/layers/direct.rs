@@ -109,7 +109,9 @@ fn runs(conv: &Conv) -> (Vec<usize>, usize) {
 
 /// Divides the filters, and gives the length of all their packed weights.
 fn panels(conv: &Conv, run: usize, lanes: usize) -> (Vec<Panel>, usize) {
-    let (mut panels, mut first, mut weights) = (Vec::new(), 0, 0);
+    let mut panels = Vec::new();
+    let mut first = 0;
+    let mut weights = 0;
     while first < conv.filters {
         let left = conv.breadth() - first % conv.breadth();
         let vectors = match left.div_ceil(lanes) {
@@ -150,7 +152,8 @@ impl WithSimd for Job<'_> {
     fn with_simd<S: Simd>(self, simd: S) {
         let Self { plan, first, out } = self;
         let Conv { window, channels, filters, .. } = *plan.conv;
-        let (height, width) = (window.rows.padded(), window.columns.padded());
+        let height = window.rows.padded();
+        let width = window.columns.padded();
         // A last tile that is not full repeats the first window, and drops those sums.
         let mut corners = [0; BLOCK];
         let pixels = window.pixels(first).take(out.len() / filters);
@@ -184,12 +187,14 @@ impl Plan<'_> {
         corners: &[usize],
         out: &mut [f32],
     ) {
-        let (filters, len) = (self.conv.filters, self.len);
+        let filters = self.conv.filters;
+        let len = self.len;
         let weights = S::as_simd_f32s(&self.weights[panel.weights..]).0.as_chunks::<V>().0;
         for (out, corners) in out.chunks_mut(P * filters).zip(corners.as_chunks::<P>().0) {
             let mut sums = [[simd.splat_f32s(0.0); V]; P];
             for (number, &run) in self.runs.iter().enumerate() {
-                let (weights, input) = (&weights[number * len..][..len], &input[run..]);
+                let weights = &weights[number * len..][..len];
+                let input = &input[run..];
                 let mut lines = [input; P];
                 for p in 0..P {
                     lines[p] = &input[corners[p]..][..len];
@@ -224,7 +229,9 @@ impl Plan<'_> {
         corners: &[usize],
         out: &mut [f32],
     ) {
-        let (filters, len, lanes) = (self.conv.filters, self.len, S::F32_LANES);
+        let filters = self.conv.filters;
+        let len = self.len;
+        let lanes = S::F32_LANES;
         let whole = len / lanes;
         // What is left of a run ends one more vector, whose other lanes are cleared.
         let mut fresh = simd.splat_f32s(0.0);
@@ -232,8 +239,8 @@ impl Plan<'_> {
         for (out, corners) in out.chunks_mut(P * filters).zip(corners.as_chunks::<P>().0) {
             let mut sums = [simd.splat_f32s(0.0); P];
             for (number, &run) in self.runs.iter().enumerate() {
-                let (weights, input) =
-                    (&self.weights[panel.weights + number * len..], &input[run..]);
+                let weights = &self.weights[panel.weights + number * len..];
+                let input = &input[run..];
                 let factors = vectors::<S>(weights, whole);
                 let mut lines = [factors; P];
                 for p in 0..P {

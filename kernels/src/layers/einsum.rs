@@ -66,7 +66,8 @@ pub fn einsum(node: &Node) -> Built {
     };
     let dtype = compute_dtype(node.output_dtype(0)?);
     let add = by_dtype!(dtype, int | float | complex, T => add::<T> as Add)?;
-    let (multiply, estimated) = (matmul::multiplier(dtype)?, equation.clone());
+    let multiply = matmul::multiplier(dtype)?;
+    let estimated = equation.clone();
     let cost = move |x: &[Tensor]| {
         let Ok(sum) = estimated.bind(x) else { return 0 };
         let terms = sum.lens.into_iter().flatten().fold(1, usize::saturating_mul);
@@ -79,7 +80,9 @@ impl Equation {
     fn bind(&self, operands: &[Tensor]) -> Result<Sum> {
         let count = self.inputs.len();
         ensure!(count == operands.len(), InvalidArgument, "expected {count} of {operands:?}");
-        let (mut inputs, mut lens, mut most) = (Vec::new(), [None; 256], 0);
+        let mut inputs = Vec::new();
+        let mut lens = [None; 256];
+        let mut most = 0;
         for (term, operand) in self.inputs.iter().zip(operands) {
             let named = term.labels(0).len();
             let hidden = match operand.shape().len().checked_sub(named) {
@@ -138,8 +141,10 @@ impl Sum {
                 |label: &u8| [left, right, &self.output].map(|it| it.contains(label)) == within;
             all.into_iter().filter(fits).collect::<Labels>()
         };
-        let (batch, summed) = (those([true; 3]), those([true, true, false]));
-        let (rows, columns) = (those([true, false, true]), those([false, true, true]));
+        let batch = those([true; 3]);
+        let summed = those([true, true, false]);
+        let rows = those([true, false, true]);
+        let columns = those([false, true, true]);
         let matrices = |x: &Tensor, from: &[u8], parts: [&[u8]; 3]| {
             arrange(x, from, &parts.concat())?.reshape(parts.map(|labels| self.count(labels)))
         };
@@ -161,7 +166,8 @@ impl Sum {
         add: Add,
         memory: &dyn Allocator,
     ) -> Result<Tensor> {
-        let (dims, labels) = (self.dims(to), distinct(from));
+        let dims = self.dims(to);
+        let labels = distinct(from);
         if from == to && labels.len() == from.len() && *dims == *input.shape() {
             return Ok(input.clone());
         }
@@ -192,7 +198,8 @@ fn distinct<'a>(labels: impl IntoIterator<Item = &'a u8>) -> Labels {
 }
 
 fn add<T: Number>(mut walk: Walk<2>, from: &[u8], to: &mut [u8]) {
-    let (from, to) = (cast_slice::<u8, T>(from), cast_slice_mut::<u8, T>(to));
+    let from = cast_slice::<u8, T>(from);
+    let to = cast_slice_mut::<u8, T>(to);
     let Axis { len, strides } = walk.pop();
     let [read, write] = strides.map(|stride| stride as usize);
     for [source, target] in walk.offsets([0, 0]) {

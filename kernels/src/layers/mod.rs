@@ -135,7 +135,8 @@ impl Transposed {
             [_, rest @ ..] if back => rest.rotate_right(1),
             [_, rest @ ..] => rest.rotate_left(1),
         }
-        let (order, mut turned) = (Tensor::from_slice([order.len()], &order)?, Vec::new());
+        let order = Tensor::from_slice([order.len()], &order)?;
+        let mut turned = Vec::new();
         self.transpose.run(&mut [image.clone(), order], memory, &mut turned)?;
         *image = turned.remove(0);
         Ok(())
@@ -152,7 +153,8 @@ impl Kernel for Transposed {
 
     fn cost(&self, inputs: &[Tensor]) -> u64 {
         // Costs depend on shapes alone, so reshaping stands in for transposing.
-        let (mut inputs, mut moved) = (inputs.to_vec(), 0);
+        let mut inputs = inputs.to_vec();
+        let mut moved = 0;
         for &at in self.inputs {
             if let [batch, channels, rows, columns] = *inputs[at].shape()
                 && let Ok(image) = inputs[at].clone().reshape([batch, rows, columns, channels])

@@ -23,7 +23,8 @@ struct Settings {
 
 impl Settings {
     fn of(node: &Node) -> Result<Self> {
-        let (data, scale) = (node.input_dtype(0)?, node.input_dtype(2)?);
+        let data = node.input_dtype(0)?;
+        let scale = node.input_dtype(2)?;
         let single = compute_dtype(data) == DType::F32 && scale == DType::F32;
         ensure!(single, InvalidArgument, "this op does not take {data} with a scale of {scale}");
         Ok(Self {
@@ -63,7 +64,8 @@ fn floats(tensor: &Tensor) -> &[f32] {
 /// Sums `term` of the elements of `a` and `b` and their channel's `center`, for each channel.
 #[inline(always)]
 fn sums(a: &[f32], b: &[f32], center: &[f32], term: impl Fn(f32, f32, f32) -> f32) -> Vec<f64> {
-    let (mut sums, channels) = (vec![0.0; center.len()], center.len().max(1));
+    let mut sums = vec![0.0; center.len()];
+    let channels = center.len().max(1);
     for (a, b) in a.chunks_exact(channels).zip(b.chunks_exact(channels)) {
         for (((sum, &a), &b), &center) in sums.iter_mut().zip(a).zip(b).zip(center) {
             *sum += f64::from(term(a, b, center));
@@ -84,7 +86,8 @@ impl Settings {
         let channels = channels(&x[0], if fresh { &x[1..3] } else { &x[1..] })?;
         let [input, scale, offset] = [0, 1, 2].map(|at| floats(&x[at]));
         let vector = |value: &dyn Fn(usize) -> f64| per_channel(channels, value, memory);
-        let (mut running, mut used) = ([x[3].clone(), x[4].clone()], [x[3].clone(), x[4].clone()]);
+        let mut running = [x[3].clone(), x[4].clone()];
+        let mut used = [x[3].clone(), x[4].clone()];
         if self.training {
             let count = (input.len() / channels.max(1)) as f64;
             let totals = sums(input, input, scale, |x, _, _| x);
@@ -113,7 +116,8 @@ impl Settings {
             }
             Ok(())
         })?;
-        let ([mean, variance], [used_mean, used_variance]) = (running, used);
+        let [mean, variance] = running;
+        let [used_mean, used_variance] = used;
         Ok([output, mean, variance, used_mean, used_variance, Tensor::scalar(0f32)])
     }
 
@@ -173,7 +177,8 @@ fn per_channel(
 
 pub fn bias_add_gradient(node: &Node) -> Built {
     type Sum = fn(&Tensor, usize, &dyn Allocator) -> Result<Tensor>;
-    let (dtype, first) = (compute_dtype(node.input_dtype(0)?), channels_first(node)?);
+    let dtype = compute_dtype(node.input_dtype(0)?);
+    let first = channels_first(node)?;
     let sum = by_dtype!(dtype, int | float | complex, T => sum_all_but::<T> as Sum)?;
     layer(node, per_element(1), move |x, memory| {
         let rank = x[0].shape().len();
@@ -183,7 +188,8 @@ pub fn bias_add_gradient(node: &Node) -> Built {
 }
 
 fn sum_all_but<T: Number>(input: &Tensor, axis: usize, memory: &dyn Allocator) -> Result<Tensor> {
-    let (channels, inner) = (input.shape()[axis], product(&input.shape()[axis + 1..]));
+    let channels = input.shape()[axis];
+    let inner = product(&input.shape()[axis + 1..]);
     filled(memory, &[channels], |out: &mut [T]| {
         let mut sums = vec![T::Sum::default(); channels];
         for image in input.as_slice::<T>()?.chunks_exact(channels * inner.max(1)) {

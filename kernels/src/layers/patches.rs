@@ -25,14 +25,17 @@ pub fn compute<T: Number>(
     let multiply = |product, a: &[T], b: &[T], out: &mut [T]| {
         multiply(product, cast_slice(a), cast_slice(b), cast_slice_mut(out));
     };
-    let (Conv { window, filters, groups, .. }, nanos) = (*conv, conv.cost());
-    let (patch, breadth) = (conv.patch(), conv.breadth());
+    let Conv { window, filters, groups, .. } = *conv;
+    let nanos = conv.cost();
+    let patch = conv.patch();
+    let breadth = conv.breadth();
     // Each block packs the filter again, so a wide filter has at least as many rows as it is wide.
     let block = (BLOCK / patch).max(breadth.min(128));
     let room = |pixels: usize| vec![T::default(); pixels.min(block) * patch];
     match wanted {
         Wanted::Output => threads::split(out, block * filters, nanos, &|number, out| {
-            let (m, strides) = (out.len() / filters, [[patch, 1], [filters, 1]]);
+            let m = out.len() / filters;
+            let strides = [[patch, 1], [filters, 1]];
             let product =
                 Product { m, k: patch, n: breadth, strides, pitch: filters, ..Product::default() };
             let mut patches = room(m);
@@ -45,10 +48,13 @@ pub fn compute<T: Number>(
             let pixels = window.rows.output * window.columns.output;
             threads::split(out, out.len() / window.batch, nanos, &|image, out| {
                 out.fill(T::default());
-                let (mut patches, strides) = (room(pixels), [[filters, 1], [1, filters]]);
+                let mut patches = room(pixels);
+                let strides = [[filters, 1], [1, filters]];
                 let gradients = &b[image * pixels * filters..][..pixels * filters];
                 for (number, gradients) in gradients.chunks(block * filters).enumerate() {
-                    let (m, k, n) = (gradients.len() / filters, breadth, patch);
+                    let m = gradients.len() / filters;
+                    let k = breadth;
+                    let n = patch;
                     let product = Product { m, k, n, strides, pitch: n, ..Product::default() };
                     for group in 0..groups {
                         let first = group * breadth;
@@ -59,14 +65,18 @@ pub fn compute<T: Number>(
             });
         }
         Wanted::FilterGradient => {
-            let (pixels, len) = (b.len() / filters, out.len());
+            let pixels = b.len() / filters;
+            let len = out.len();
             let parts = ((nanos / GRAIN) as usize).min(PARTIAL_SUMS / len).clamp(1, 32);
             let share = pixels.div_ceil(parts).next_multiple_of(block);
             let mut sums = vec![T::default(); pixels.div_ceil(share) * len];
             threads::split(&mut sums, len, nanos, &|part, sum| {
-                let (mut patches, strides) = (room(pixels), [[1, patch], [filters, 1]]);
+                let mut patches = room(pixels);
+                let strides = [[1, patch], [filters, 1]];
                 for pixel in (part * share..pixels).take(share).step_by(block) {
-                    let (m, k, n) = (patch, block.min(pixels - pixel), breadth);
+                    let m = patch;
+                    let k = block.min(pixels - pixel);
+                    let n = breadth;
                     let product =
                         Product { m, k, n, strides, pitch: filters, ..Product::default() };
                     let product = Product { accumulate: true, ..product };
@@ -97,7 +107,8 @@ fn copy_patches<T: Number>(
     input: &[T],
     patches: &mut [T],
 ) {
-    let (Conv { window, channels, groups, .. }, depth) = (*conv, conv.depth());
+    let Conv { window, channels, groups, .. } = *conv;
+    let depth = conv.depth();
     for (patch, pixel) in patches.chunks_exact_mut(conv.patch()).zip(window.pixels(first)) {
         if window.covered(pixel) * depth < patch.len() {
             patch.fill(T::default());
@@ -111,7 +122,8 @@ fn copy_patches<T: Number>(
 
 /// Adds each element of `patches` to the one that [`copy_patches`] would take it from.
 fn add_patches<T: Number>(conv: &Conv, first: usize, group: usize, patches: &[T], image: &mut [T]) {
-    let (Conv { window, channels, groups, .. }, depth) = (*conv, conv.depth());
+    let Conv { window, channels, groups, .. } = *conv;
+    let depth = conv.depth();
     for (patch, pixel) in patches.chunks_exact(conv.patch()).zip(window.pixels(first)) {
         window.runs(pixel, groups == 1, |tap, at, len| {
             add(&patch[tap * depth..][..len * depth], &mut image[at * channels + group * depth..]);

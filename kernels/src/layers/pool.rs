@@ -125,7 +125,8 @@ fn fold<T: Real>(
     combine: impl Fn(T, T) -> T,
     finish: impl Fn(&mut [T], usize),
 ) -> Result<Tensor> {
-    let (&Pooling { window, channels, .. }, input) = (pooling, input.as_slice::<T>()?);
+    let &Pooling { window, channels, .. } = pooling;
+    let input = input.as_slice::<T>()?;
     filled(memory, &pooling.output, |out| {
         out.fill(start);
         for (out, pixel) in out.chunks_exact_mut(channels).zip(window.pixels(0)) {
@@ -157,10 +158,12 @@ fn greatest_gradient<T: Real>(
 ) -> Result<Tensor> {
     let Pooling { window, channels, .. } = *pooling;
     x[1..3].iter().try_for_each(|it| window.check_gradient(it, channels))?;
-    let (input, gradients) = (x[0].as_slice::<T>()?, x[2].as_slice::<T>()?);
+    let input = x[0].as_slice::<T>()?;
+    let gradients = x[2].as_slice::<T>()?;
     filled(memory, &pooling.input, |out: &mut [T]| {
         out.fill(T::default());
-        let (mut best, mut places) = (input[..channels].to_vec(), vec![0; channels]);
+        let mut best = input[..channels].to_vec();
+        let mut places = vec![0; channels];
         for (gradients, pixel) in pooling.zip(gradients) {
             let mut first = true;
             window.runs(pixel, false, |_, at, _| {

@@ -70,8 +70,10 @@ impl Frame {
     ) -> Result<Window> {
         Shape::new(&image)?;
         let span = |axis: usize| {
-            let (input, size) = (image[axis + 1], size[axis]);
-            let (stride, dilation) = (strides[axis], dilations[axis]);
+            let input = image[axis + 1];
+            let size = size[axis];
+            let stride = strides[axis];
+            let dilation = dilations[axis];
             ensure!(
                 input <= LONGEST && (1..=LONGEST).contains(&size),
                 InvalidArgument,
@@ -171,7 +173,8 @@ impl Window {
     /// The image, row and column of each output pixel from `first` on. There must be some.
     #[inline]
     pub fn pixels(&self, first: usize) -> impl Iterator<Item = [usize; 3]> + use<> {
-        let (rows, columns) = (self.rows.output, self.columns.output);
+        let rows = self.rows.output;
+        let columns = self.columns.output;
         let first = [first / columns / rows, first / columns % rows, first % columns];
         std::iter::successors(Some(first), move |&[image, row, column]| {
             Some(match (row + 1 < rows, column + 1 < columns) {
@@ -186,7 +189,8 @@ impl Window {
     /// an output pixel reads. Runs are one long unless `merge`.
     #[inline(always)]
     pub fn runs(&self, pixel: [usize; 3], merge: bool, mut visit: impl FnMut(usize, usize, usize)) {
-        let ([image, row, column], Self { rows, columns, .. }) = (pixel, self);
+        let [image, row, column] = pixel;
+        let Self { rows, columns, .. } = self;
         let across = columns.taps(column);
         if across.is_empty() {
             return;

@@ -12,7 +12,8 @@ use crate::kernel::{Built, bytes, per_element, produce, single, sized, width};
 /// The block's lengths, and the margins of every axis.
 fn block(inputs: &[Tensor]) -> Result<(PerDim<usize>, PerDim<[usize; 2]>)> {
     args::rank(&inputs[1], 1, "the block's shape")?;
-    let (input, block) = (&inputs[0], args::dims(&inputs[1], "the block's shape")?);
+    let input = &inputs[0];
+    let block = args::dims(&inputs[1], "the block's shape")?;
     let fits = block.len() < input.shape().len() && !block.contains(&0);
     ensure!(fits, InvalidArgument, "{input:?} has no blocks of {block:?}");
     let mut margins = args::margins(&inputs[2], block.len(), "the margins")?;
@@ -23,7 +24,8 @@ fn block(inputs: &[Tensor]) -> Result<(PerDim<usize>, PerDim<[usize; 2]>)> {
 
 /// The elements of a tensor of `dims`, ordered first by their place in a block.
 fn by_place(dims: &[usize], block: &[usize]) -> View {
-    let (mut view, mut blocks) = (View::default(), View::whole(dims));
+    let mut view = View::default();
+    let mut blocks = View::whole(dims);
     for (axis, &len) in (1..).zip(block) {
         view.push(len, blocks.strides[axis]);
         blocks.dims[axis] /= len;
@@ -39,9 +41,11 @@ pub fn space_to_batch(node: &Node) -> Built {
         let (block, margins) = block(inputs)?;
         let mut dims = pad::widened(inputs[0].shape(), &margins);
         for (axis, len) in (1..).zip(block) {
-            let (whole, even) = (dims[axis], dims[axis].is_multiple_of(len));
+            let whole = dims[axis];
+            let even = dims[axis].is_multiple_of(len);
             ensure!(even, InvalidArgument, "an axis of {whole} has no whole blocks of {len}");
-            (dims[0], dims[axis]) = (dims[0].saturating_mul(len), whole / len);
+            dims[0] = dims[0].saturating_mul(len);
+            dims[axis] = whole / len;
         }
         Ok(dims)
     };
@@ -55,7 +59,8 @@ pub fn space_to_batch(node: &Node) -> Built {
 
 pub fn batch_to_space(node: &Node) -> Built {
     let kernel = single(per_element(3), |inputs, memory| {
-        let (input, (block, crops)) = (&inputs[0], block(inputs)?);
+        let input = &inputs[0];
+        let (block, crops) = block(inputs)?;
         let mut dims = PerDim::from_slice(input.shape());
         for (axis, &len) in (1..).zip(&block) {
             let even = dims[0].is_multiple_of(len);
@@ -64,7 +69,8 @@ pub fn batch_to_space(node: &Node) -> Built {
                 InvalidArgument,
                 "the batch of {input:?} has no whole blocks of {block:?}"
             );
-            (dims[0], dims[axis]) = (dims[0] / len, dims[axis].saturating_mul(len));
+            dims[0] = dims[0] / len;
+            dims[axis] = dims[axis].saturating_mul(len);
         }
         let fits = dims.iter().zip(&crops).all(|(&len, [before, after])| before + after <= len);
         ensure!(fits, InvalidArgument, "cannot crop {crops:?} from {dims:?}");
@@ -79,15 +85,18 @@ pub fn batch_to_space(node: &Node) -> Built {
 
 /// SpaceToDepth and DepthToSpace.
 pub fn depth(node: &Node) -> Built {
-    let (side, deepens) = (node.attrs.get::<usize>("block_size")?, node.op == "SpaceToDepth");
+    let side = node.attrs.get::<usize>("block_size")?;
+    let deepens = node.op == "SpaceToDepth";
     ensure!((2..1 << 31).contains(&side), InvalidArgument, "block_size cannot be {side}");
     let format = node.attrs.get_or("data_format", "NHWC")?;
     ensure!(format == "NHWC", InvalidArgument, "data_format is '{format}', but must be NHWC");
     let kernel = single(per_element(1), move |inputs, memory| {
-        let (input, area) = (&inputs[0], side * side);
+        let input = &inputs[0];
+        let area = side * side;
         let (parts, dims) = match *input.shape() {
             [n, h, w, c] if deepens && h.is_multiple_of(side) && w.is_multiple_of(side) => {
-                let (h, w) = (h / side, w / side);
+                let h = h / side;
+                let w = w / side;
                 ([n, h, side, w, side, c], [n, h, w, c.saturating_mul(area)])
             }
             [n, h, w, c] if !deepens && c.is_multiple_of(area) => {
@@ -105,7 +114,9 @@ pub fn reverse_sequence(node: &Node) -> Built {
     let time: usize = node.attrs.get("seq_dim")?;
     let batch: usize = node.attrs.get_or("batch_dim", 0)?;
     let kernel = single(per_element(2), move |inputs, memory| {
-        let (input, dims, lens) = (&inputs[0], inputs[0].shape(), &inputs[1]);
+        let input = &inputs[0];
+        let dims = inputs[0].shape();
+        let lens = &inputs[1];
         let fits = time != batch && time.max(batch) < dims.len() && lens.shape() == [dims[batch]];
         ensure!(
             fits,

@@ -24,7 +24,8 @@ pub fn concat(node: &Node) -> Built {
 pub fn pack(node: &Node) -> Built {
     let axis = node.attrs.get_or("axis", 0)?;
     let kernel = single(per_element(1), move |parts, memory| {
-        let (first, mut dims) = (&parts[0], PerDim::from_slice(parts[0].shape()));
+        let first = &parts[0];
+        let mut dims = PerDim::from_slice(parts[0].shape());
         let axis = args::index(axis, dims.len() + 1)
             .ok_or_else(|| error!(InvalidArgument, "cannot stack {first:?} along axis {axis}"))?;
         if let Some(odd) = parts.iter().find(|part| part.shape() != first.shape()) {
@@ -61,7 +62,8 @@ fn interleave(
     }
     let dtype = parts[0].dtype();
     produce(memory, dtype, dims, |out| {
-        let (rows, mut at) = (product(&dims[..axis]), 0);
+        let rows = product(&dims[..axis]);
+        let mut at = 0;
         for part in parts {
             let len = part.len() / rows;
             if rows == 1 {
@@ -83,7 +85,9 @@ fn cut(
     memory: &dyn Allocator,
     outputs: &mut Vec<Tensor>,
 ) -> Result<()> {
-    let (whole, size, mut at) = (input.shape(), width(input.dtype()), 0);
+    let whole = input.shape();
+    let size = width(input.dtype());
+    let mut at = 0;
     let contiguous = product(&whole[..axis]) == 1 && !input.is_empty();
     for len in lens {
         let view = View::whole(whole).narrow(axis, at, len);
@@ -119,10 +123,12 @@ pub fn split(node: &Node) -> Built {
 pub fn split_v(node: &Node) -> Built {
     let ways = node.output_count();
     let kernel = multiple(node, per_element(1), move |inputs, memory, outputs| {
-        let (input, sizes) = (&inputs[0], &inputs[1]);
+        let input = &inputs[0];
+        let sizes = &inputs[1];
         let axis = args::axis(args::scalar(&inputs[2], "the axis")?, input)?;
         ensure!(sizes.shape() == [ways], InvalidArgument, "expected {ways} sizes, not {sizes:?}");
-        let (ints, len) = (Ints::of(sizes, "the sizes")?, input.shape()[axis]);
+        let ints = Ints::of(sizes, "the sizes")?;
+        let len = input.shape()[axis];
         let open = (0..ways).find(|&way| ints.get(way) == -1);
         let mut known = (0..ways).filter(|&way| Some(way) != open);
         let rest = known.try_fold(len, |rest, way| rest.checked_sub(ints.get(way) as usize));
@@ -137,9 +143,11 @@ pub fn split_v(node: &Node) -> Built {
 }
 
 pub fn unpack(node: &Node) -> Built {
-    let (ways, axis) = (node.output_count(), node.attrs.get_or("axis", 0)?);
+    let ways = node.output_count();
+    let axis = node.attrs.get_or("axis", 0)?;
     let kernel = multiple(node, per_element(1), move |inputs, memory, outputs| {
-        let (input, axis) = (&inputs[0], args::axis(axis, &inputs[0])?);
+        let input = &inputs[0];
+        let axis = args::axis(axis, &inputs[0])?;
         let fits = input.shape()[axis] == ways;
         ensure!(fits, InvalidArgument, "axis {axis} of {input:?} does not have {ways} parts");
         cut((input, axis, false), std::iter::repeat_n(1, ways), memory, outputs)
@@ -149,13 +157,14 @@ pub fn unpack(node: &Node) -> Built {
 
 pub fn roll(node: &Node) -> Built {
     let kernel = single(per_element(2), |inputs, memory| {
-        let (shifts, axes) =
-            (args::vector(&inputs[1], "shift")?, args::vector(&inputs[2], "axis")?);
+        let shifts = args::vector(&inputs[1], "shift")?;
+        let axes = args::vector(&inputs[2], "axis")?;
         let fits = inputs[1].shape() == inputs[2].shape() && !inputs[0].shape().is_empty();
         ensure!(fits, InvalidArgument, "rolling needs a tensor, and a shift an axis: {inputs:?}");
         shifts.into_iter().zip(axes).try_fold(inputs[0].clone(), |rolled, (shift, axis)| {
             let axis = args::axis(axis, &rolled)?;
-            let (len, mut parts) = (rolled.shape()[axis], Vec::new());
+            let len = rolled.shape()[axis];
+            let mut parts = Vec::new();
             let shift = shift.rem_euclid(len.max(1) as i64) as usize;
             cut((&rolled, axis, true), [len - shift, shift].into_iter(), memory, &mut parts)?;
             parts.reverse();

@@ -27,7 +27,8 @@ fn element(node: &Node) -> Result<usize> {
 pub fn band_part(node: &Node) -> Built {
     let size = element(node)?;
     single(per_element(1), move |inputs, memory| {
-        let (input, (_, rows, columns)) = (&inputs[0], matrices(inputs[0].shape())?);
+        let input = &inputs[0];
+        let (_, rows, columns) = matrices(inputs[0].shape())?;
         let reach = |count: &Tensor, most: usize| {
             args::rank(count, 0, "a number of diagonals")?;
             let count =
@@ -35,7 +36,8 @@ pub fn band_part(node: &Node) -> Built {
             ensure!(count <= most, InvalidArgument, "{input:?} has no {count} diagonals on a side");
             Ok(count)
         };
-        let (below, above) = (reach(&inputs[1], rows)?, reach(&inputs[2], columns)?);
+        let below = reach(&inputs[1], rows)?;
+        let above = reach(&inputs[2], columns)?;
         produce(memory, input.dtype(), input.shape(), |out| {
             out.copy_from_slice(bytes(input));
             for (out, row) in out.chunks_exact_mut(columns * size).zip((0..rows).cycle()) {
@@ -91,7 +93,8 @@ impl Band {
 
     /// The dimensions of this band of matrices of `dims`, once packed.
     fn packed(self, dims: &[usize]) -> Result<PerDim<usize>> {
-        let ((batch, rows, columns), Self { low, high }) = (matrices(dims)?, self);
+        let (batch, rows, columns) = matrices(dims)?;
+        let Self { low, high } = self;
         let inside =
             |k: i64| k == 0 || k.unsigned_abs() < if k < 0 { rows } else { columns } as u64;
         ensure!(
@@ -106,7 +109,8 @@ impl Band {
     /// Calls `each` with every element's place in matrices of `dims` and its place when packed.
     fn visit(self, align: Align, dims: &[usize], mut each: impl FnMut(usize, usize)) -> Result<()> {
         let (batch, rows, columns) = matrices(dims)?;
-        let (longest, mut packed) = (self.longest(rows, columns), 0);
+        let longest = self.longest(rows, columns);
+        let mut packed = 0;
         for matrix in 0..args::product(batch) {
             for k in (self.low..=self.high).rev() {
                 let len = Self { low: k, high: k }.longest(rows, columns);
@@ -126,13 +130,15 @@ fn put(out: &mut [u8], to: usize, from: &Tensor, at: usize, size: usize) {
 }
 
 pub fn diag_part(node: &Node) -> Built {
-    let (size, align) = (element(node)?, Align::of(node)?);
+    let size = element(node)?;
+    let align = Align::of(node)?;
     let dims = |inputs: &[Tensor]| {
         args::rank(&inputs[2], 0, "the padding")?;
         Band::of(&inputs[1])?.packed(inputs[0].shape())
     };
     sized(dims, move |inputs, dims, memory| {
-        let (input, band) = (&inputs[0], Band::of(&inputs[1])?);
+        let input = &inputs[0];
+        let band = Band::of(&inputs[1])?;
         produce(memory, input.dtype(), dims, |out| {
             repeat(bytes(&inputs[2]), out);
             band.visit(align, input.shape(), |at, packed| put(out, packed, input, at, size))
@@ -148,9 +154,11 @@ fn check_packed(band: Band, dims: &[usize], diagonals: &Tensor) -> Result<()> {
 }
 
 pub fn set_diag(node: &Node) -> Built {
-    let (size, align) = (element(node)?, Align::of(node)?);
+    let size = element(node)?;
+    let align = Align::of(node)?;
     single(per_element(1), move |inputs, memory| {
-        let (input, band) = (&inputs[0], Band::of(&inputs[2])?);
+        let input = &inputs[0];
+        let band = Band::of(&inputs[2])?;
         check_packed(band, input.shape(), &inputs[1])?;
         produce(memory, input.dtype(), input.shape(), |out| {
             out.copy_from_slice(bytes(input));
@@ -160,10 +168,12 @@ pub fn set_diag(node: &Node) -> Built {
 }
 
 pub fn diag(node: &Node) -> Built {
-    let (size, align) = (element(node)?, Align::of(node)?);
+    let size = element(node)?;
+    let align = Align::of(node)?;
     let dims = |inputs: &[Tensor]| {
         inputs[2..].iter().try_for_each(|it| args::rank(it, 0, "each size, like the padding,"))?;
-        let (band, packed) = (Band::of(&inputs[1])?, inputs[0].shape());
+        let band = Band::of(&inputs[1])?;
+        let packed = inputs[0].shape();
         let Some(batch) = packed.len().checked_sub(band.count().min(2)) else {
             bail!(InvalidArgument, "{:?} does not hold {} diagonals", inputs[0], band.count());
         };
@@ -177,7 +187,8 @@ pub fn diag(node: &Node) -> Built {
         Ok(args::chain([&packed[..batch], &sizes]))
     };
     sized(dims, move |inputs, dims, memory| {
-        let (input, band) = (&inputs[0], Band::of(&inputs[1])?);
+        let input = &inputs[0];
+        let band = Band::of(&inputs[1])?;
         check_packed(band, dims, input)?;
         produce(memory, input.dtype(), dims, |out| {
             repeat(bytes(&inputs[4]), out);
@@ -194,7 +205,8 @@ pub fn spread(node: &Node) -> Built {
         Ok(args::chain([inputs[0].shape(); 2]))
     };
     sized(dims, move |inputs, dims, memory| {
-        let (input, len) = (&inputs[0], inputs[0].len());
+        let input = &inputs[0];
+        let len = inputs[0].len();
         produce(memory, input.dtype(), dims, |out| {
             out.fill(0);
             (0..len).for_each(|at| put(out, at * (len + 1), input, at, size));

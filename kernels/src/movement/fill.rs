@@ -60,14 +60,16 @@ pub fn ones_like(node: &Node) -> Built {
 
 pub fn tile(node: &Node) -> Built {
     let dims = |inputs: &[Tensor]| {
-        let (input, counts) = (&inputs[0], args::list(&inputs[1], "multiples")?);
+        let input = &inputs[0];
+        let counts = args::list(&inputs[1], "multiples")?;
         let fits = counts.len() == input.shape().len();
         ensure!(fits, InvalidArgument, "{input:?} needs a multiple for each axis, not {counts:?}");
         let times = |(&len, count)| Ok(args::whole(count, "multiples")?.saturating_mul(len));
         input.shape().iter().zip(counts).map(times).collect()
     };
     let kernel = sized(dims, |inputs, dims, memory| {
-        let (input, mut view) = (&inputs[0], View::default());
+        let input = &inputs[0];
+        let mut view = View::default();
         for ((&len, stride), &whole) in input.shape().iter().zip(row_major(input.shape())).zip(dims)
         {
             view.push(whole / len.max(1), 0);
@@ -82,7 +84,8 @@ pub fn broadcast_to(node: &Node) -> Built {
     let kernel = sized(
         |x| args::dims(&x[1], "the shape"),
         |inputs, dims, memory| {
-            let (input, mut view) = (&inputs[0], View::default());
+            let input = &inputs[0];
+            let mut view = View::default();
             let mut own = input.shape().iter().zip(row_major(input.shape())).rev();
             for &whole in dims.iter().rev() {
                 match own.next() {
@@ -116,8 +119,11 @@ pub fn one_hot(node: &Node) -> Built {
         Ok(dims)
     };
     let kernel = sized(dims, move |inputs, dims, memory| {
-        let (indices, axis) = (Ints::of(&inputs[0], "the indices")?, place(&inputs[0])?);
-        let (on, depth, inner) = (bytes(&inputs[2]), dims[axis], product(&dims[axis + 1..]));
+        let indices = Ints::of(&inputs[0], "the indices")?;
+        let axis = place(&inputs[0])?;
+        let on = bytes(&inputs[2]);
+        let depth = dims[axis];
+        let inner = product(&dims[axis + 1..]);
         produce(memory, inputs[2].dtype(), dims, |out| {
             repeat(bytes(&inputs[3]), out);
             for at in 0..inputs[0].len() {

@@ -27,7 +27,8 @@ struct Layout {
 
 impl Layout {
     fn of(inputs: &[Tensor], batch_dims: i64) -> Result<Self> {
-        let (source, indices) = (inputs[0].shape(), inputs[1].shape());
+        let source = inputs[0].shape();
+        let indices = inputs[1].shape();
         let axis = inputs.get(2).map_or(Ok(0), |axis| args::scalar(axis, "the axis"))?;
         let axis = args::axis(axis, &inputs[0])?;
         let batch = if batch_dims < 0 { batch_dims + indices.len() as i64 } else { batch_dims };
@@ -45,10 +46,13 @@ impl Layout {
     }
 
     fn gather(&self, source: &Tensor, indices: &Tensor, memory: &dyn Allocator) -> Result<Tensor> {
-        let (dims, picks) = (source.shape(), Ints::of(indices, "the indices")?);
+        let dims = source.shape();
+        let picks = Ints::of(indices, "the indices")?;
         produce(memory, source.dtype(), &self.dims, |out| {
-            let (choices, slice) = (dims[self.axis], product(&dims[self.axis + 1..]));
-            let (from, slice) = (bytes(source), slice * width(source.dtype()));
+            let choices = dims[self.axis];
+            let slice = product(&dims[self.axis + 1..]);
+            let from = bytes(source);
+            let slice = slice * width(source.dtype());
             let planes_per_batch = product(&dims[self.batch..self.axis]);
             let picks_per_plane = product(&indices.shape()[self.batch..]);
             for (plane, out) in out.chunks_exact_mut(picks_per_plane * slice).enumerate() {

@@ -81,13 +81,15 @@ pub fn mirror_pad(node: &Node) -> Built {
     let kernel = sized(padded_dims, move |inputs, _, memory| {
         let mut result = inputs[0].clone();
         for (axis, [before, after]) in margins(inputs)?.into_iter().enumerate() {
-            let (mut dims, len) = (PerDim::from_slice(result.shape()), result.shape()[axis]);
+            let mut dims = PerDim::from_slice(result.shape());
+            let len = result.shape()[axis];
             check_mirror(len, [before, after], skip)?;
             if before + after == 0 {
                 continue;
             }
             dims[axis] += before + after;
-            let (from, size) = (View::whole(result.shape()), width(result.dtype()));
+            let from = View::whole(result.shape());
+            let size = width(result.dtype());
             let part = |first, len| from.clone().narrow(axis, first, len);
             let parts = [
                 (0, part(skip, before).reverse(axis)),
@@ -108,12 +110,14 @@ pub fn mirror_pad(node: &Node) -> Built {
 }
 
 pub fn mirror_pad_grad(node: &Node) -> Built {
-    let (skip, dtype) = (skipped(node)?, node.output_dtype(0)?);
+    let skip = skipped(node)?;
+    let dtype = node.output_dtype(0)?;
     let add = Combine::Add.of(dtype)?;
     single(per_element(2), move |inputs, memory| {
         let mut result = inputs[0].clone();
         for (axis, [before, after]) in margins(inputs)?.into_iter().enumerate() {
-            let (mut dims, whole) = (PerDim::from_slice(result.shape()), result.shape()[axis]);
+            let mut dims = PerDim::from_slice(result.shape());
+            let whole = result.shape()[axis];
             let len = whole.saturating_sub(before + after);
             check_mirror(len, [before, after], skip)?;
             if before + after == 0 {

@@ -18,8 +18,10 @@ fn row_dims<'a>(data: &'a Tensor, indices: &Tensor) -> Result<&'a [usize]> {
 pub fn partition(node: &Node) -> Built {
     let ways = node.output_count();
     let kernel = multiple(node, per_element(2), move |inputs, memory, outputs| {
-        let (data, ids) = (&inputs[0], inputs[1].as_slice::<i32>()?);
-        let (dims, mut counts) = (row_dims(data, &inputs[1])?, vec![0; ways]);
+        let data = &inputs[0];
+        let ids = inputs[1].as_slice::<i32>()?;
+        let dims = row_dims(data, &inputs[1])?;
+        let mut counts = vec![0; ways];
         for (at, &id) in ids.iter().enumerate() {
             counts[args::within(id.into(), at, ways)?] += 1;
         }
@@ -44,7 +46,8 @@ pub fn partition(node: &Node) -> Built {
 pub fn stitch(node: &Node) -> Built {
     let dims = |inputs: &[Tensor]| {
         let (indices, parts) = inputs.split_at(inputs.len() / 2);
-        let (dims, mut count) = (row_dims(&parts[0], &indices[0])?, 0);
+        let dims = row_dims(&parts[0], &indices[0])?;
+        let mut count = 0;
         for (indices, part) in indices.iter().zip(parts) {
             let fits = row_dims(part, indices)? == dims;
             ensure!(fits, InvalidArgument, "the rows of {part:?} are not of shape {dims:?}");

@@ -78,7 +78,8 @@ pub fn gather_nd(node: &Node) -> Built {
         elements(dims).saturating_add(5 * x[1].len() as u64)
     };
     let kernel = single(cost, move |inputs, memory| {
-        let (source, lists) = (&inputs[0], Coordinates::of(&inputs[1], inputs[0].shape())?);
+        let source = &inputs[0];
+        let lists = Coordinates::of(&inputs[1], inputs[0].shape())?;
         let fits = !source.shape().is_empty() && (!source.is_empty() || lists.outer.contains(&0));
         ensure!(fits, InvalidArgument, "there is nothing to gather from {source:?}");
         produce(memory, source.dtype(), &lists.slices(), |out| {
@@ -183,7 +184,9 @@ pub fn sparse_to_dense(node: &Node) -> Built {
     let validate = node.attrs.get_or("validate_indices", true)?;
     let dims = |x: &[Tensor]| args::rank(&x[1], 1, "shape").and(args::dims(&x[1], "the shape"));
     let kernel = sized(dims, move |inputs, dims, memory| {
-        let (indices, values, size) = (&inputs[0], &inputs[2], width(inputs[2].dtype()));
+        let indices = &inputs[0];
+        let values = &inputs[2];
+        let size = width(inputs[2].dtype());
         let [count, depth] = [0, 1].map(|axis| indices.shape().get(axis).map_or(1, |&len| len));
         let fits = indices.shape().len() <= 2 && depth == dims.len() && depth > 0;
         let fits = fits && (values.shape().is_empty() || values.shape() == [count]);
@@ -193,7 +196,8 @@ pub fn sparse_to_dense(node: &Node) -> Built {
             "cannot put {values:?} at {indices:?} in the shape {dims:?}"
         );
         args::rank(&inputs[3], 0, "the default")?;
-        let (lists, mut last) = (Coordinates::new(indices, (&[], depth), dims)?, None);
+        let lists = Coordinates::new(indices, (&[], depth), dims)?;
+        let mut last = None;
         for at in 0..count {
             let found = Some(lists.find(at).ok_or_else(|| lists.outside(at))?);
             ensure!(

@@ -16,7 +16,8 @@ pub fn select(node: &Node) -> Built {
 /// Select, whose only broadcast is of a condition for all of a tensor or for each of its rows.
 pub fn select_rows(node: &Node) -> Built {
     let kernel = single(per_element(1), |inputs, memory| {
-        let (flags, whole) = (&inputs[0], inputs[1].shape());
+        let flags = &inputs[0];
+        let whole = inputs[1].shape();
         let covers = whole.starts_with(flags.shape())
             && (flags.shape().len() <= 1 || flags.shape() == whole);
         let fits = covers && whole == inputs[2].shape();
@@ -29,7 +30,8 @@ pub fn select_rows(node: &Node) -> Built {
 }
 
 fn run(inputs: &[Tensor], memory: &dyn Allocator) -> Result<Tensor> {
-    let (shape, dtype) = (common_shape(inputs)?, inputs[1].dtype());
+    let shape = common_shape(inputs)?;
+    let dtype = inputs[1].dtype();
     if let &[flag] = bytes(&inputs[0])
         && let chosen = &inputs[2 - usize::from(flag)]
         && chosen.shape() == &*shape
@@ -45,7 +47,9 @@ fn run(inputs: &[Tensor], memory: &dyn Allocator) -> Result<Tensor> {
 }
 
 fn choose<const W: usize>(mut walk: Walk<3>, [flags, yes, no]: [&[u8]; 3], out: &mut [u8]) {
-    let (yes, no, out) = (yes.as_chunks::<W>().0, no.as_chunks().0, out.as_chunks_mut().0);
+    let yes = yes.as_chunks::<W>().0;
+    let no = no.as_chunks().0;
+    let out = out.as_chunks_mut().0;
     let inner = walk.pop();
     let steps = inner.strides.map(|stride| stride as usize);
     for (out, [f, y, n]) in out.chunks_exact_mut(inner.len).zip(walk.offsets([0; 3])) {
@@ -58,7 +62,8 @@ fn choose<const W: usize>(mut walk: Walk<3>, [flags, yes, no]: [&[u8]; 3], out: 
         }
         for (i, out) in out.iter_mut().enumerate() {
             // Masks are often random, and a branch on one would be mispredicted half the time.
-            let (yes, no) = (&yes[y + i * steps[1]], &no[n + i * steps[2]]);
+            let yes = &yes[y + i * steps[1]];
+            let no = &no[n + i * steps[2]];
             *out = *std::hint::select_unpredictable(flags[f + i * steps[0]] != 0, yes, no);
         }
     }

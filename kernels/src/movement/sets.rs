@@ -20,7 +20,8 @@ fn keys(vectors: &[Tensor], memory: &dyn Allocator) -> Result<Vec<Tensor>> {
         return Table::interned(vectors, memory);
     }
     let wide = if is_integer(numeric(dtype)) { DType::I64 } else { DType::F64 };
-    let (widen, mut next_nan) = (cast::converter(dtype, wide)?, f64::NAN.to_bits());
+    let widen = cast::converter(dtype, wide)?;
+    let mut next_nan = f64::NAN.to_bits();
     let key = |vector: &Tensor| {
         produce(memory, DType::I64, vector.shape(), |out| {
             widen(bytes(vector), out);
@@ -63,10 +64,13 @@ fn index_dtype(node: &Node) -> Result<DType> {
 
 /// Unique and UniqueWithCounts.
 pub fn unique(node: &Node) -> Built {
-    let (dtype, counted) = (index_dtype(node)?, node.output_count() == 3);
+    let dtype = index_dtype(node)?;
+    let counted = node.output_count() == 3;
     multiple(node, per_element(40), move |inputs, memory, outputs| {
         let keys = keys(inputs, memory)?;
-        let (mut known, mut firsts, mut counts) = (HashMap::new(), Vec::new(), Vec::new());
+        let mut known = HashMap::new();
+        let mut firsts = Vec::new();
+        let mut counts = Vec::new();
         let numbers = keys[0].as_slice::<i64>()?.iter().enumerate().map(|(at, key)| {
             let number = *known.entry(key).or_insert_with(|| {
                 firsts.push(at);
@@ -89,7 +93,8 @@ pub fn list_diff(node: &Node) -> Built {
     let dtype = index_dtype(node)?;
     multiple(node, per_element(40), move |inputs, memory, outputs| {
         let keys = keys(inputs, memory)?;
-        let (all, unwanted) = (keys[0].as_slice::<i64>()?, keys[1].as_slice::<i64>()?);
+        let all = keys[0].as_slice::<i64>()?;
+        let unwanted = keys[1].as_slice::<i64>()?;
         let unwanted: HashSet<_> = unwanted.iter().collect();
         let kept = Vec::from_iter((0..all.len()).filter(|&at| !unwanted.contains(&all[at])));
         outputs.push(pick(&inputs[0], &kept, memory)?);

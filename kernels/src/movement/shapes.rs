@@ -39,7 +39,8 @@ fn lengths(shape: &Tensor) -> Result<PerDim<usize>> {
 
 /// Two shapes, and the one that they broadcast to.
 fn broadcast(inputs: &[Tensor]) -> Result<[PerDim<usize>; 3]> {
-    let (a, b) = (lengths(&inputs[0])?, lengths(&inputs[1])?);
+    let a = lengths(&inputs[0])?;
+    let b = lengths(&inputs[1])?;
     let common = common_dims([&a[..], &b[..]])
         .ok_or_else(|| error!(InvalidArgument, "{a:?} and {b:?} do not broadcast together"))?;
     Ok([a, b, common])
@@ -80,7 +81,8 @@ pub fn concat_offset(node: &Node) -> Built {
         |_| 0,
         |inputs, memory, outputs| {
             args::rank(&inputs[0], 0, "the axis")?;
-            let (axis, first) = (args::scalar(&inputs[0], "the axis")?, lengths(&inputs[1])?);
+            let axis = args::scalar(&inputs[0], "the axis")?;
+            let first = lengths(&inputs[1])?;
             let axis = args::index(axis, first.len())
                 .ok_or_else(|| error!(InvalidArgument, "the shape {first:?} has no axis {axis}"))?;
             let mut offset = PerDim::from_elem(0usize, first.len());
@@ -103,10 +105,11 @@ pub fn concat_offset(node: &Node) -> Built {
 
 pub fn invert_permutation(_: &Node) -> Built {
     single(per_element(4), |inputs, memory| {
-        let (input, len) = (&inputs[0], inputs[0].len());
+        let input = &inputs[0];
+        let len = inputs[0].len();
         args::rank(input, 1, "a permutation")?;
-        let (order, mut inverse) =
-            (Ints::of(input, "a permutation")?, raw::scratch(memory, &[len])?);
+        let order = Ints::of(input, "a permutation")?;
+        let mut inverse = raw::scratch(memory, &[len])?;
         let inverse: &mut [u64] = inverse.as_mut_slice();
         inverse.fill(u64::MAX);
         for at in 0..len {

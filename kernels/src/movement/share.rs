@@ -12,7 +12,8 @@ pub fn no_op(node: &Node) -> Built {
 }
 
 pub fn constant(node: &Node, memory: &dyn Allocator) -> Built {
-    let (value, dtype) = (node.attrs.tensor("value", memory)?, node.output_dtype(0)?);
+    let value = node.attrs.tensor("value", memory)?;
+    let dtype = node.output_dtype(0)?;
     ensure!(value.dtype() == dtype, InvalidArgument, "a {dtype} constant holds {value:?}");
     single(|_| 0, move |_, _| Ok(value.clone()))
 }
@@ -25,7 +26,8 @@ pub fn reshape(_: &Node) -> Built {
     single(
         |_| 0,
         |inputs, _| {
-            let (input, sizes) = (&inputs[0], args::vector(&inputs[1], "the shape")?);
+            let input = &inputs[0];
+            let sizes = args::vector(&inputs[1], "the shape")?;
             let reshaped = resolve(input, &sizes).and_then(|dims| input.clone().reshape(dims).ok());
             reshaped.ok_or_else(|| error!(InvalidArgument, "cannot reshape {input:?} to {sizes:?}"))
         },
@@ -52,7 +54,8 @@ pub fn expand_dims(_: &Node) -> Built {
     single(
         |_| 0,
         |inputs, _| {
-            let (input, axis) = (&inputs[0], args::scalar(&inputs[1], "the axis")?);
+            let input = &inputs[0];
+            let axis = args::scalar(&inputs[1], "the axis")?;
             let mut dims = PerDim::from_slice(input.shape());
             let axis = args::index(axis, dims.len() + 1)
                 .ok_or_else(|| error!(InvalidArgument, "cannot give {input:?} an axis {axis}"))?;
@@ -69,7 +72,8 @@ pub fn squeeze(node: &Node) -> Built {
     single(
         |_| 0,
         move |inputs, _| {
-            let (input, dims) = (&inputs[0], inputs[0].shape());
+            let input = &inputs[0];
+            let dims = inputs[0].shape();
             let mut kept: PerDim<_> =
                 dims.iter().map(|&len| len != 1 || !listed.is_empty()).collect();
             for &axis in &listed {
@@ -101,14 +105,17 @@ pub fn ensure_shape(node: &Node) -> Built {
 }
 
 pub fn bitcast(node: &Node) -> Built {
-    let (from, to) = (node.input_dtype(0)?, node.output_dtype(0)?);
+    let from = node.input_dtype(0)?;
+    let to = node.output_dtype(0)?;
     let plain = [from, to].iter().all(|dtype| !matches!(dtype, DType::Bool | DType::String));
     ensure!(plain, InvalidArgument, "cannot take the bits of {from} as {to}");
-    let (old, new) = (width(from), width(to));
+    let old = width(from);
+    let new = width(to);
     single(
         |_| 0,
         move |inputs, memory| {
-            let (input, mut dims) = (&inputs[0], PerDim::from_slice(inputs[0].shape()));
+            let input = &inputs[0];
+            let mut dims = PerDim::from_slice(inputs[0].shape());
             if old > new {
                 dims.push(old / new);
             } else if old < new && dims.pop() != Some(new / old) {

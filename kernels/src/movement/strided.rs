@@ -24,7 +24,8 @@ pub fn conjugate_transpose(node: &Node) -> Built {
 }
 
 fn permute(inputs: &[Tensor], memory: &dyn Allocator) -> Result<Tensor> {
-    let (input, order) = (&inputs[0], args::vector(&inputs[1], "the permutation")?);
+    let input = &inputs[0];
+    let order = args::vector(&inputs[1], "the permutation")?;
     let rank = input.shape().len();
     let axes: PerDim<_> = order.iter().filter_map(|&axis| args::index(axis, rank)).collect();
     let whole = order.len() == rank && (0..rank).all(|axis| axes.contains(&axis));
@@ -34,7 +35,8 @@ fn permute(inputs: &[Tensor], memory: &dyn Allocator) -> Result<Tensor> {
 
 pub fn reverse(node: &Node) -> Built {
     let kernel = single(per_element(1), |inputs, memory| {
-        let (input, mut view) = (&inputs[0], View::whole(inputs[0].shape()));
+        let input = &inputs[0];
+        let mut view = View::whole(inputs[0].shape());
         let mut reversed = PerDim::new();
         for axis in args::list(&inputs[1], "the axes")? {
             let axis = args::axis(axis, input)?;
@@ -63,8 +65,10 @@ fn viewing(
 
 pub fn slice(node: &Node) -> Built {
     viewing(node, |inputs| {
-        let (input, mut view) = (&inputs[0], View::whole(inputs[0].shape()));
-        let (begins, sizes) = (args::list(&inputs[1], "begin")?, args::list(&inputs[2], "size")?);
+        let input = &inputs[0];
+        let mut view = View::whole(inputs[0].shape());
+        let begins = args::list(&inputs[1], "begin")?;
+        let sizes = args::list(&inputs[2], "size")?;
         let outside =
             || error!(InvalidArgument, "{input:?} has no slice of {sizes:?} at {begins:?}");
         if begins.len() != view.dims.len() || sizes.len() != view.dims.len() {
@@ -89,7 +93,8 @@ pub fn strided_slice_grad(node: &Node) -> Built {
     let masks = Masks::of(node)?;
     let dims = |x: &[Tensor]| args::rank(&x[0], 1, "shape").and(args::dims(&x[0], "the shape"));
     let kernel = sized(dims, move |inputs, dims, memory| {
-        let (view, part) = (masks.view(dims, &inputs[1..])?, &inputs[4]);
+        let view = masks.view(dims, &inputs[1..])?;
+        let part = &inputs[4];
         let fits = part.shape() == &view.dims[..];
         ensure!(fits, InvalidArgument, "the slice is {:?}, but its gradient {part:?}", view.dims);
         produce(memory, part.dtype(), dims, |out| {
@@ -165,7 +170,8 @@ impl Masks {
                 continue;
             }
             let (len, stride) = axes.next().ok_or_else(too_many)?;
-            let (begin, end) = (begins[entry], ends[entry]);
+            let begin = begins[entry];
+            let end = ends[entry];
             let first = if self.shrink.has(entry) {
                 ensure!(step > 0, InvalidArgument, "an index has the stride {step}, not 1");
                 args::index(begin, len).ok_or_else(|| {
@@ -193,7 +199,8 @@ fn span(begin: Option<i64>, end: Option<i64>, step: i64, len: usize) -> (usize, 
     let (low, high) = if step > 0 { (0, len) } else { (-1, len - 1) };
     let resolve = |bound: i64| (if bound < 0 { bound + len } else { bound }).clamp(low, high);
     let (from, to) = if step > 0 { (low, high) } else { (high, low) };
-    let (from, to) = (begin.map_or(from, resolve), end.map_or(to, resolve));
+    let from = begin.map_or(from, resolve);
+    let to = end.map_or(to, resolve);
     match (to - from) * step.signum() {
         distance @ 1.. => (from as usize, (distance as u64).div_ceil(step.unsigned_abs()) as usize),
         _ => (0, 0),

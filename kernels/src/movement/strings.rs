@@ -91,8 +91,11 @@ fn number<'a>(
 
 /// Joins two tensors' strings pairwise, with broadcasting.
 pub fn join(operands: &[Tensor], memory: &dyn Allocator) -> Result<Tensor> {
-    let (a, b, shape) = (&operands[0], &operands[1], common_shape(operands)?);
-    let (heads, tails) = (collect(a.len(), a.strings()?)?, collect(b.len(), b.strings()?)?);
+    let a = &operands[0];
+    let b = &operands[1];
+    let shape = common_shape(operands)?;
+    let heads = collect(a.len(), a.strings()?)?;
+    let tails = collect(b.len(), b.strings()?)?;
     // Asked for first, so that a result too large to hold is refused before it is walked.
     let mut ends = raw::scratch::<u64>(memory, &shape)?;
     let pairs = || {

@@ -60,7 +60,8 @@ impl View {
         dims: &[usize],
         memory: &dyn Allocator,
     ) -> Result<Tensor> {
-        let (shape, size) = (Shape::new(dims)?, width(input.dtype()));
+        let shape = Shape::new(dims)?;
+        let size = width(input.dtype());
         let in_order = || {
             (self.dims.iter().zip(&self.strides).zip(row_major(&self.dims)))
                 .all(|((&len, &stride), dense)| len == 1 || stride == dense)
@@ -98,8 +99,10 @@ fn copy<const W: usize>(mut walk: Walk<2>, starts: [usize; 2], from: &[u8], out:
     // Strided rows are copied in tiles, so that a transpose uses all of each cache line it loads.
     const TILE: usize = 16;
     const SHORT: usize = 4;
-    let (from, out) = (from.as_chunks::<W>().0, out.as_chunks_mut::<W>().0);
-    let (mut columns, mut rows) = (walk.pop(), walk.pop());
+    let from = from.as_chunks::<W>().0;
+    let out = out.as_chunks_mut::<W>().0;
+    let mut columns = walk.pop();
+    let mut rows = walk.pop();
     // Starting a row costs more than copying a short one, so the loop goes down the columns.
     if columns.len <= SHORT && rows.len > columns.len {
         (rows, columns) = (columns, rows);
@@ -115,7 +118,8 @@ fn copy<const W: usize>(mut walk: Walk<2>, starts: [usize; 2], from: &[u8], out:
     for corner in walk.offsets(starts) {
         for top in (0..rows.len).step_by(band) {
             for left in (0..columns.len).step_by(span) {
-                let (corner, len) = (step(corner, columns, left), span.min(columns.len - left));
+                let corner = step(corner, columns, left);
+                let len = span.min(columns.len - left);
                 for row in top..rows.len.min(top + band) {
                     let [mut i, mut j] = step(corner, rows, row);
                     match columns.strides {
@@ -124,7 +128,8 @@ fn copy<const W: usize>(mut walk: Walk<2>, starts: [usize; 2], from: &[u8], out:
                         [di, dj] => {
                             for _ in 0..len {
                                 out[j] = from[i];
-                                (i, j) = (i.wrapping_add_signed(di), j.wrapping_add_signed(dj));
+                                i = i.wrapping_add_signed(di);
+                                j = j.wrapping_add_signed(dj);
                             }
                         }
                     }

@@ -101,12 +101,14 @@ fn normals<T>(block: [u32; 4]) -> impl Iterator<Item = f64> {
     if words::<T>() == 2 {
         let radius = (-2.0 * double_fraction(&block).max(1e-7).ln()).sqrt();
         let (sin, cos) = (TAU * double_fraction(&block[2..])).sin_cos();
-        (values[0], values[1]) = (radius * sin, radius * cos);
+        values[0] = radius * sin;
+        values[1] = radius * cos;
     } else {
         for (values, words) in values.chunks_mut(2).zip(block.chunks(2)) {
             let radius = (-2.0 * fraction(words[0], 23).max(1e-7).ln()).sqrt();
             let (sin, cos) = ((TAU * f64::from(fraction(words[1], 23))) as f32).sin_cos();
-            (values[0], values[1]) = ((radius * sin).into(), (radius * cos).into());
+            values[0] = (radius * sin).into();
+            values[1] = (radius * cos).into();
         }
     }
     values.into_iter().take(4 / words::<T>())

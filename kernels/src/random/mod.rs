@@ -111,7 +111,8 @@ fn shape(dims: &Tensor) -> Result<Shape> {
 fn bounds(given: &[Tensor]) -> Result<(i64, u64)> {
     let scalars = given.iter().all(|bound| bound.shape().is_empty());
     ensure!(scalars, InvalidArgument, "minval and maxval must be scalars, but are {given:?}");
-    let (low, high) = (args::scalar(&given[0], "minval")?, args::scalar(&given[1], "maxval")?);
+    let low = args::scalar(&given[0], "minval")?;
+    let high = args::scalar(&given[1], "maxval")?;
     ensure!(low < high, InvalidArgument, "minval must be less than maxval, but {low} >= {high}");
     Ok((low, high.abs_diff(low)))
 }
@@ -153,7 +154,8 @@ pub fn algorithm(_: &Node) -> Built {
 }
 
 pub fn shuffle(node: &Node) -> Built {
-    let (stream, gather) = (Stream::of(node)?, gather::gather(node)?);
+    let stream = Stream::of(node)?;
+    let gather = gather::gather(node)?;
     single(per_element(8), move |x, memory: &dyn Allocator| {
         let rows = match x[0].shape() {
             &[rows @ (2..), ..] if !x[0].is_empty() => rows,
@@ -181,7 +183,8 @@ pub fn read_and_skip(_: &Node) -> Built {
         let ([(3..)], Ok(state)) = (x[0].shape(), x[0].as_slice::<i64>()) else {
             bail!(InvalidArgument, "a generator's state must be 3 int64s, but is {:?}", x[0]);
         };
-        let (before, mut after) = (Tensor::from_slice([3], &state[..3])?, state.to_vec());
+        let before = Tensor::from_slice([3], &state[..3])?;
+        let mut after = state.to_vec();
         let counter: u128 = bytemuck::cast([state[0], state[1]]);
         let blocks = x[2].as_slice::<u64>()?[0].wrapping_mul(WORDS_PER_ELEMENT as u64);
         [after[0], after[1]] = bytemuck::cast(counter.wrapping_add(blocks.into()));
@@ -192,7 +195,8 @@ pub fn read_and_skip(_: &Node) -> Built {
 
 /// Draws classes from each row of logits. One whose logit is not finite is never drawn.
 pub fn multinomial(node: &Node) -> Built {
-    let (stream, dtype) = (Stream::of(node)?, node.output_dtype(0)?);
+    let stream = Stream::of(node)?;
+    let dtype = node.output_dtype(0)?;
     let dims = |x: &[Tensor]| {
         args::rank(&x[0], 2, "the logits").and(args::rank(&x[1], 0, "num_samples"))?;
         ensure!(x[0].shape()[1] > 0, InvalidArgument, "{:?} has no classes", x[0]);

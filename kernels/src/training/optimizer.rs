@@ -62,7 +62,8 @@ fn kernel(
     option: Option<(&str, bool)>,
 ) -> Built {
     let option = option.map_or(Ok(false), |(name, default)| node.attrs.get_or(name, default))?;
-    let (gradient, sparse) = (variables + before, node.op.contains("Sparse"));
+    let gradient = variables + before;
+    let sparse = node.op.contains("Sparse");
     let optimizer = Optimizer { rule, variables, gradient, sparse, option };
     updating(
         move |x| (x[gradient].len() * variables) as u64 / 2,
@@ -75,7 +76,9 @@ impl Optimizer {
         let (variables, rest) = x.split_at_mut(self.variables);
         let (before, rest) = rest.split_at(self.gradient - self.variables);
         let (given, after) = rest.split_at(1 + usize::from(self.sparse));
-        let (gradient, indices, first) = (&given[0], given.get(1), &variables[0]);
+        let gradient = &given[0];
+        let indices = given.get(1);
+        let first = &variables[0];
 
         let mut scalars = SmallVec::<[&[u8]; 6]>::new();
         for scalar in before.iter().chain(after) {

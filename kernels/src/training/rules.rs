@@ -21,8 +21,8 @@ impl Step<'_> {
 
     #[inline(always)]
     fn each<T: Inexact, const N: usize>(self, rule: impl Fn([T; N], T) -> [T; N]) {
-        let (gradient, mut variables) =
-            (cast_slice::<u8, T>(self.gradient), self.variables.into_iter());
+        let gradient = cast_slice::<u8, T>(self.gradient);
+        let mut variables = self.variables.into_iter();
         let mut variables: [&mut [T]; N] = std::array::from_fn(|_| {
             &mut cast_slice_mut(variables.next().unwrap_or_default())[..gradient.len()]
         });
@@ -46,7 +46,8 @@ pub fn gradient_descent<T: Inexact>(step: Step) {
 }
 
 pub fn momentum<T: Inexact>(step: Step) {
-    let ([rate, momentum], nesterov) = (step.scalars(), step.option);
+    let [rate, momentum] = step.scalars();
+    let nesterov = step.option;
     step.each(|[x, velocity], g: T| {
         let velocity = velocity * momentum + g;
         [x - if nesterov { g + velocity * momentum } else { velocity } * rate, velocity]
@@ -55,7 +56,8 @@ pub fn momentum<T: Inexact>(step: Step) {
 
 /// Its velocity has the rate in it already.
 pub fn keras_momentum<T: Inexact>(step: Step) {
-    let ([rate, momentum], nesterov) = (step.scalars(), step.option);
+    let [rate, momentum] = step.scalars();
+    let nesterov = step.option;
     step.each(|[x, velocity], g: T| {
         let velocity = velocity * momentum - g * rate;
         [x + if nesterov { velocity * momentum - g * rate } else { velocity }, velocity]
@@ -64,10 +66,12 @@ pub fn keras_momentum<T: Inexact>(step: Step) {
 
 pub fn adam<T: Inexact>(step: Step) {
     let [power1, power2, rate, beta1, beta2, epsilon] = step.scalars();
-    let (one, nesterov) = (T::of(1.0), step.option);
+    let one = T::of(1.0);
+    let nesterov = step.option;
     let rate = rate * (one - power2).sqrt() / (one - power1);
     step.each(|[x, mean, square], g: T| {
-        let (mean, square) = (blend(mean, g, beta1), blend(square, g * g, beta2));
+        let mean = blend(mean, g, beta1);
+        let square = blend(square, g * g, beta2);
         let direction = if nesterov { blend(mean, g, beta1) } else { mean };
         [x - direction * rate / (square.sqrt() + epsilon), mean, square]
     });
@@ -103,7 +107,8 @@ pub fn rms_prop<T: Inexact>(step: Step) {
 pub fn centered_rms_prop<T: Inexact>(step: Step) {
     let [rate, decay, momentum, epsilon] = step.scalars();
     step.each(|[x, mean, square, velocity], g: T| {
-        let (mean, square) = (blend(mean, g, decay), blend(square, g * g, decay));
+        let mean = blend(mean, g, decay);
+        let square = blend(square, g * g, decay);
         let velocity = velocity * momentum + g * rate / (square - mean * mean + epsilon).sqrt();
         [x - velocity, mean, square, velocity]
     });
@@ -121,11 +126,14 @@ pub fn adadelta<T: Inexact>(step: Step) {
 /// Follow the regularised leader. Version 2 has one more scalar, a shrinkage.
 pub fn ftrl<T: Inexact>(step: Step) {
     let scalar = |at: usize| pod_read_unaligned::<T>(step.scalars[at]).cast::<f64>();
-    let ([rate, l1, l2], last) = ([0, 1, 2].map(scalar), step.scalars.len() - 1);
-    let (shrinkage, power) = (if last == 4 { scalar(3) } else { 0.0 }, -scalar(last));
+    let [rate, l1, l2] = [0, 1, 2].map(scalar);
+    let last = step.scalars.len() - 1;
+    let shrinkage = if last == 4 { scalar(3) } else { 0.0 };
+    let power = -scalar(last);
     let scale = if step.option { rate } else { 1.0 };
     step.each(|state: [T; 3], g: T| {
-        let ([x, before, linear], g) = (state.map(T::cast::<f64>), g.cast::<f64>());
+        let [x, before, linear] = state.map(T::cast::<f64>);
+        let g = g.cast::<f64>();
         let squares = before + g * g;
         let growth = (squares.powf(power) - before.powf(power)) / rate;
         let linear = linear + (g + 2.0 * shrinkage * x - growth * x) * scale;

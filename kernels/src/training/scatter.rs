@@ -80,7 +80,8 @@ pub fn by_coordinates(node: &Node) -> Built {
 
 fn kernel(node: &Node, choose: fn(DType) -> Result<Combine>) -> Built {
     let dtype = dtype(node)?;
-    let (combine, size) = (choose(dtype)?, width(dtype));
+    let combine = choose(dtype)?;
+    let size = width(dtype);
     let whole =
         by_dtype!(dtype, int, T => size_of::<T>()).ok().filter(|_| node.op.ends_with("Div"));
     let cost = |x: &[Tensor]| {
@@ -89,7 +90,9 @@ fn kernel(node: &Node, choose: fn(DType) -> Result<Combine>) -> Built {
     };
     updating(cost, move |x, memory| {
         let (variable, rest) = x.split_at_mut(1);
-        let (variable, indices, updates) = (&mut variable[0], &rest[0], &rest[1]);
+        let variable = &mut variable[0];
+        let indices = &rest[0];
+        let updates = &rest[1];
         let one = updates.shape().is_empty();
         let fits = variable.shape().get(1..).is_some_and(|row| {
             one || updates.shape().strip_prefix(indices.shape()).is_some_and(|rest| rest == row)
@@ -99,7 +102,8 @@ fn kernel(node: &Node, choose: fn(DType) -> Result<Combine>) -> Built {
             InvalidArgument,
             "{updates:?} is neither a scalar nor a row of {variable:?} for each of {indices:?}"
         );
-        let (rows, len) = (rows(indices, variable.shape()[0])?, product(&variable.shape()[1..]));
+        let rows = rows(indices, variable.shape()[0])?;
+        let len = product(&variable.shape()[1..]);
         if indices.is_empty() || len == 0 {
             return Ok(());
         }
@@ -128,7 +132,8 @@ pub fn replace_strings(
     moves: impl Iterator<Item = [usize; 2]>,
     memory: &dyn Allocator,
 ) -> Result<()> {
-    let (mut all, new) = (Vec::from_iter(variable.strings()?), Vec::from_iter(updates.strings()?));
+    let mut all = Vec::from_iter(variable.strings()?);
+    let new = Vec::from_iter(updates.strings()?);
     moves.for_each(|[to, from]| all[to] = new[from]);
     *variable = raw::from_strings(memory, variable.shape(), &all)?;
     Ok(())

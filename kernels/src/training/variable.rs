@@ -114,7 +114,8 @@ pub fn assign_slice(node: &Node) -> Built {
     };
     updating(cost, move |x, memory| {
         let (variable, rest) = x.split_at_mut(1);
-        let (variable, value) = (&mut variable[0], &rest[3]);
+        let variable = &mut variable[0];
+        let value = &rest[3];
         let view = masks.view(variable.shape(), &rest[..3])?;
         if view.dims.contains(&0) {
             return Ok(());
@@ -141,7 +142,8 @@ pub fn assign_slice(node: &Node) -> Built {
                 memory,
             );
         }
-        let (size, last) = (width(value.dtype()), walk.pop());
+        let size = width(value.dtype());
+        let last = walk.pop();
         let (turns, run) =
             if last.strides == [1, 1] { (1, last.len * size) } else { (last.len, size) };
         let mut target = Writable::new(variable, memory)?;

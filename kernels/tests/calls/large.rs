@@ -56,7 +56,8 @@ fn convolutions_and_their_gradients_follow_the_definition() {
             let reach = (filter[axis] - 1) * dilations[axis] + 1;
             (image[axis + 1] + 2 * pad - reach) / strides[axis] + 1
         });
-        let ((x, input), (w, weights)) = (whole_numbers(&image), whole_numbers(&filter));
+        let (x, input) = whole_numbers(&image);
+        let (w, weights) = whole_numbers(&filter);
         let (g, gradient) = whole_numbers(&[batch, down, across, filters]);
         let mut want = [&gradient, &input, &weights].map(|like| vec![0.0; like.len()]);
         for (pixel, tap) in
@@ -73,8 +74,9 @@ fn convolutions_and_their_gradients_follow_the_definition() {
             for f in 0..filters {
                 let first = corner + f / (filters * depth / channels) * depth;
                 for c in 0..depth {
-                    let (o, i, k) =
-                        (pixel * filters + f, first + c, (tap * depth + c) * filters + f);
+                    let o = pixel * filters + f;
+                    let i = first + c;
+                    let k = (tap * depth + c) * filters + f;
                     want[0][o] += input[i] * weights[k];
                     want[1][i] += gradient[o] * weights[k];
                     want[2][k] += gradient[o] * input[i];

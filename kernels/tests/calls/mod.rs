@@ -28,10 +28,12 @@ struct Call {
 
 fn calls() -> Vec<Call> {
     let call = |mut node: NodeDef| {
-        let (inputs, outputs) = (tensors(&mut node, "_inputs"), tensors(&mut node, "_outputs"));
+        let inputs = tensors(&mut node, "_inputs");
+        let outputs = tensors(&mut node, "_outputs");
         let mut take = |name| node.attr.remove(name).and_then(|attr| attr.value);
         let number = |value| if let Some(Value::I(number)) = value { Some(number) } else { None };
-        let (variables, error) = (number(take("_variables")).unwrap(), number(take("_error")));
+        let variables = number(take("_variables")).unwrap();
+        let error = number(take("_error"));
         let results = number(take("_results")).unwrap_or(0) as usize;
         Call { node, inputs, variables: variables as usize, results, outputs, error }
     };
@@ -64,7 +66,8 @@ fn call(
     variables: usize,
     memory: &dyn Allocator,
 ) -> Result<Vec<Tensor>> {
-    let (mut places, mut outputs) = (inputs.to_vec(), Vec::new());
+    let mut places = inputs.to_vec();
+    let mut outputs = Vec::new();
     std::hint::black_box(kernel.cost(inputs));
     let result = kernel.run(&mut places, memory, &mut outputs);
     assert!(result.is_ok() || places[..variables] == inputs[..variables], "{result:?}");
@@ -76,7 +79,8 @@ fn call(
 fn two_calls_match_tensorflow() {
     let mut failures = Vec::new();
     for Call { node, inputs, variables, results, outputs, error } in calls() {
-        let (mut current, mut got) = (inputs.clone(), Vec::new());
+        let mut current = inputs.clone();
+        let mut got = Vec::new();
         let result = build(&node, &inputs, variables).and_then(|kernel| {
             for _ in 0..2 {
                 let mut all = call(&*kernel, &current, variables, &Dirty(1 << 20))?;
@@ -101,7 +105,8 @@ fn two_calls_match_tensorflow() {
 
 #[test]
 fn no_input_panics_and_no_failure_changes_a_variable() {
-    let (mut tried, mut accepted) = (0, 0);
+    let mut tried = 0;
+    let mut accepted = 0;
     for Call { node, inputs, variables, .. } in calls() {
         let Ok(kernel) = build(&node, &inputs, variables) else { continue };
         let mut attempt = |inputs: &[Tensor], memory| {

@@ -75,7 +75,8 @@ impl Handle {
     /// One handle that stands, on each of their devices, for the one of `parts` that is there.
     pub fn pack(parts: Vec<Self>) -> Result<Self> {
         ensure!(!parts.is_empty(), InvalidArgument, "there is nothing to pack");
-        let (code, mut ranks) = (parts[0].code(), foldhash::HashSet::default());
+        let code = parts[0].code();
+        let mut ranks = foldhash::HashSet::default();
         for (index, part) in parts.iter().enumerate() {
             let Some(Home { rank, .. }) = part.home() else {
                 bail!(InvalidArgument, "part {index} is packed already");

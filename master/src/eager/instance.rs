@@ -83,7 +83,8 @@ impl Form {
         let codes = eager::parameters(&session.graph.lock().0, &op.def)?;
         let codes = codes.ok_or_else(|| error!(NotFound, "no function has that name"))?;
         let mut form = Self::of(op, &[]);
-        let (device, all) = (form.devices(op, session)?.remove(0), session.target().devices);
+        let device = form.devices(op, session)?.remove(0);
+        let all = session.target().devices;
         let rank = all.iter().position(|it| *it == device || it.gpu() == device).unwrap_or(MASTER);
         let reach =
             |code| if code == TypeCode::RESOURCE { Reach::Only(rank) } else { Reach::Anywhere };
@@ -101,8 +102,8 @@ impl Form {
         if names_gpu || self.homes.iter().any(|it| it.is_gpu) {
             session.learn_gpus()?;
         }
-        let (target, is_function) =
-            (session.target(), session.graph.lock().0.function(op.title()).is_some());
+        let target = session.target();
+        let is_function = session.graph.lock().0.function(op.title()).is_some();
         let all = Vec::from_iter(target.all_devices());
         let device = |home: &Home| match (&*op.def.device, home.device(target.devices)) {
             ("", home) => Ok(home),
@@ -148,13 +149,15 @@ impl Instance {
         let plan =
             eager::plan(&library, (&op.def, &devices), &form.arguments, &target, op.is_gathered)?;
 
-        let (mut takes, mut results) = (Vec::new(), Vec::new());
+        let mut takes = Vec::new();
+        let mut results = Vec::new();
         for (at, part) in plan.partitions.iter().enumerate() {
             takes.push(eager::ports(part, ops::ARG)?.into_iter().map(|it| it.0).collect());
             for (index, (overall, is_gpu)) in
                 eager::ports(part, ops::RETVAL)?.into_iter().enumerate()
             {
-                let (code, home) = (plan.results[overall], Home { rank: part.device, is_gpu });
+                let code = plan.results[overall];
+                let home = Home { rank: part.device, is_gpu };
                 results.push((overall, Port { code, home, place: (at, index) }));
             }
         }
@@ -173,10 +176,12 @@ impl Instance {
 
     /// Fails unless `inputs` are what it was planned for.
     pub(super) fn check(&self, inputs: &[&Handle]) -> Result<()> {
-        let (want, got) = (self.arguments.len(), inputs.len());
+        let want = self.arguments.len();
+        let got = inputs.len();
         ensure!(want == got, InvalidArgument, "it takes {want} inputs, but was given {got}");
         for (index, (want, input)) in self.arguments.iter().zip(inputs).enumerate() {
-            let (code, got) = (want.code, input.code());
+            let code = want.code;
+            let got = input.code();
             ensure!(code == got, InvalidArgument, "input {index} must be {code}, but is {got}");
             let is_foreseen = want.reach == Reach::Packed || input.parts().is_empty();
             ensure!(

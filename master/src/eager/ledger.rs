@@ -171,7 +171,8 @@ impl Ledger {
                 return Ok(reached);
             }
             if state.has_listener {
-                let (_watch, me) = (wait.watch(unparker), thread::current());
+                let _watch = wait.watch(unparker);
+                let me = thread::current();
                 let left = wait.check()?;
                 state.sleepers.retain(|it| it.id() != me.id());
                 state.sleepers.push(me);

@@ -171,7 +171,8 @@ impl Eager {
         owners.dedup();
         self.ledger()?.make_room(caller.wait)?;
 
-        let (mut outboxes, lifetime) = (self.0.outboxes.lock(), &self.0.session.lifetime);
+        let mut outboxes = self.0.outboxes.lock();
+        let lifetime = &self.0.session.lifetime;
         let open = lifetime.hold()?;
         let progress = Arc::new(Progress {
             step: self.master().0.steps.open_call(lifetime.id, workers.clone())?,
@@ -209,7 +210,8 @@ impl Eager {
                 InvalidArgument,
                 "it is of another eager context"
             );
-            let (is_usable, owner) = (*code != TypeCode::RESOURCE || home.rank == rank, home.rank);
+            let is_usable = *code != TypeCode::RESOURCE || home.rank == rank;
+            let owner = home.rank;
             ensure!(
                 is_usable,
                 InvalidArgument,
@@ -227,7 +229,9 @@ impl Eager {
         call: &Arc<Progress>,
         mut given: &[&Handle],
     ) -> Result<()> {
-        let (step, workers, mut told) = (call.step, &call.workers, 0);
+        let step = call.step;
+        let workers = &call.workers;
+        let mut told = 0;
         let outcome = instance.takes.iter().zip(workers.iter()).try_for_each(|(takes, &rank)| {
             let inputs = given.split_off(..takes.len()).unwrap_or_default();
             let order = protocol::Call {
@@ -264,7 +268,8 @@ impl Eager {
     }
 
     fn order(&self, outboxes: &mut [Outbox], rank: Rank, order: &Order<'_>) -> Result<()> {
-        let (master, outbox) = (self.master(), &mut outboxes[rank]);
+        let master = self.master();
+        let outbox = &mut outboxes[rank];
         outbox.since_news += 1;
         if outbox.since_news >= BETWEEN_NEWS && outbox.since_news >= self.0.ledger.len() {
             master.order(rank, &Order::Retire(master.0.steps.retire_calls()?))?;
@@ -301,9 +306,12 @@ impl Eager {
     }
 
     fn fetch(&self, held: &Held, wait: Wait<'_>) -> Result<Tensor> {
-        let (master, lifetime, owner) = (self.master(), &self.0.session.lifetime, held.home.rank);
+        let master = self.master();
+        let lifetime = &self.0.session.lifetime;
+        let owner = held.home.rank;
         master.endpoint().check_origin()?;
-        let (mut outboxes, open) = (self.0.outboxes.lock(), lifetime.hold()?);
+        let mut outboxes = self.0.outboxes.lock();
+        let open = lifetime.hold()?;
         let step = master.0.steps.open_call(lifetime.id, Arc::default())?;
         let gift = |peer| Gift { peer, step, place: 0 };
         let asked = self.order(&mut outboxes, owner, &Order::Give(held.id(), gift(MASTER)));

@@ -59,7 +59,8 @@ impl Line {
         wait: Wait<'_>,
         mut step: impl FnMut(&mut Context<'_>) -> Poll<Result<T>>,
     ) -> Result<T> {
-        let (began, woken) = (Instant::now(), std::sync::Arc::<Woken>::default());
+        let began = Instant::now();
+        let woken = std::sync::Arc::<Woken>::default();
         let waker = Waker::from(woken.clone());
         loop {
             self.socket.allow_reads();
@@ -98,8 +99,8 @@ impl Line {
             Ok(()) | Err(rustix::io::Errno::INPROGRESS) => {}
             Err(errno) => return Err(broken(errno)),
         }
-        let (line, mut greeting) =
-            (Self { socket: socket.clone(), patience }, Box::pin(h2::client::handshake(socket)));
+        let line = Self { socket: socket.clone(), patience };
+        let mut greeting = Box::pin(h2::client::handshake(socket));
         let (caller, connection) =
             line.block(wait, |context| greeting.as_mut().poll(context).map_err(broken))?;
         Ok((connection, caller, line))
@@ -123,7 +124,8 @@ impl Exchange {
             .header(header::TE, "trailers");
         let (response, requests) =
             caller.send_request(request.body(()).map_err(broken)?, false).map_err(broken)?;
-        let (connection, response) = (Some(connection), Response::Awaited(response));
+        let connection = Some(connection);
+        let response = Response::Awaited(response);
         Ok(Self { line, connection, requests, response, unread: BytesMut::new() })
     }
 

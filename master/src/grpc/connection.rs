@@ -123,12 +123,14 @@ impl Connection {
                 Poll::Pending => self.arriving.push(it),
                 Poll::Ready(Err(error)) => drop(send(&mut it.respond, Err(error))),
                 Poll::Ready(Ok(message)) => {
-                    let (stream, cancel) = (it.respond.stream_id(), Cancel::new());
+                    let stream = it.respond.stream_id();
+                    let cancel = Cancel::new();
                     self.running.insert(stream, (it.respond, cancel.clone()));
                     let head = it.request.into_parts().0;
                     let timeout = head.headers.get("grpc-timeout");
                     let timeout = timeout.and_then(|it| wire::parse_timeout(it.to_str().ok()?));
-                    let (client, method) = (self.client, head.uri);
+                    let client = self.client;
+                    let method = head.uri;
                     calls.push(Call { stream, client, method, message, timeout, cancel });
                 }
             }
@@ -150,7 +152,8 @@ impl Connection {
 
 impl Arriving {
     fn read(&mut self, context: &mut Context<'_>) -> Poll<Result<Bytes>> {
-        let (body, broken) = (self.request.body_mut(), status::broken_stream);
+        let body = self.request.body_mut();
+        let broken = status::broken_stream;
         while let Some(data) = std::task::ready!(body.poll_data(context)) {
             let data = data.map_err(broken)?;
             body.flow_control().release_capacity(data.len()).map_err(broken)?;
@@ -161,7 +164,8 @@ impl Arriving {
 }
 
 fn send(respond: &mut SendResponse<Bytes>, reply: Result<Vec<Bytes>>) -> Result<(), h2::Error> {
-    let (mut head, mut trailers) = (Response::new(()), HeaderMap::new());
+    let mut head = Response::new(());
+    let mut trailers = HeaderMap::new();
     head.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
     match reply {
         Err(error) => {

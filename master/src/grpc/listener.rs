@@ -104,7 +104,8 @@ impl Sink for Listener {
         let connect =
             |all: Vec<_>| Exchange::open(&all, (&self.address, METHOD), self.patience, wait);
         let exchange = self.resolve().and_then(connect).context(|| self.title())?;
-        let (mut open, now) = (Open { listener: self, exchange }, SystemTime::now());
+        let mut open = Open { listener: self, exchange };
+        let now = SystemTime::now();
         // The answers to these say which gates are open.
         open.send(vec![events::of_run(run, now)], has_gates, wait)?;
         for (device, graph) in &run.graphs {

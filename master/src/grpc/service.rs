@@ -85,7 +85,8 @@ impl Service {
 
     pub fn answer(&self, call: Call) -> Result<Vec<Bytes>> {
         let Call { client, method, message, timeout, ref cancel, .. } = call;
-        let (path, caller) = (method.path(), Caller { address: client, timeout, cancel });
+        let path = method.path();
+        let caller = Caller { address: client, timeout, cancel };
         let reply = match path.strip_prefix("/tensorflow.MasterService/").unwrap_or_default() {
             "RunStep" => return self.run_step(decode(message)?, caller),
             "RunCallable" => self.run_callable(decode(message)?, caller)?,
@@ -111,7 +112,8 @@ impl Service {
         request: CreateSessionRequest,
         caller: Caller<'_>,
     ) -> Result<CreateSessionResponse> {
-        let (config, permit) = (request.config.unwrap_or_default(), self.open.take()?);
+        let config = request.config.unwrap_or_default();
+        let permit = self.open.take()?;
         ensure!(
             config.cluster_def.is_empty(),
             Unimplemented,
@@ -134,7 +136,8 @@ impl Service {
 
     fn extend_session(&self, request: ExtendSessionRequest) -> Result<ExtendSessionResponse> {
         let entry = self.sessions.get(&request.session_handle)?;
-        let (mut version, theirs) = (entry.version.lock(), request.current_graph_version);
+        let mut version = entry.version.lock();
+        let theirs = request.current_graph_version;
         ensure!(*version == theirs, Aborted, "the graph is at version {version}, not {theirs}");
         entry.session.extend(decode_shared(request.graph_def)?)?;
         *version += 1;
@@ -160,7 +163,8 @@ impl Service {
 
     fn step(&self, request: RunStepRequest, caller: Caller<'_>) -> Result<Reply> {
         let RunStepRequest { mut feed, mut fetch, mut target, partial_run_handle, .. } = request;
-        let (entry, _permit) = (self.sessions.get(&request.session_handle)?, self.steps.take()?);
+        let entry = self.sessions.get(&request.session_handle)?;
+        let _permit = self.steps.take()?;
         self.ids.note(request.request_id)?;
         let options = request.options.unwrap_or_default();
         let inspect = self.watches.read(&options, caller.address, &entry.dumps)?;
@@ -187,7 +191,8 @@ impl Service {
             let prepared = entry.session.prepare(&signature, &shapes.collect::<Vec<_>>(), wait)?;
             let step = entry.session.run(&prepared, feeds, inspect.as_ref(), wait)?;
             reply = step_reply(&prepared, &options, &step);
-            (tensors, fetch) = (step.fetches, signature.fetches);
+            tensors = step.fetches;
+            fetch = signature.fetches;
         } else {
             ensure!(inspect.is_none(), Unimplemented, "a partial run cannot be traced or watched");
             tensors = continue_partial_run(&entry, partial_run_handle, feeds, &fetch, wait)?;
@@ -207,7 +212,8 @@ impl Service {
         caller: Caller<'_>,
     ) -> Result<PartialRunSetupResponse> {
         let PartialRunSetupRequest { session_handle, feed, fetch, target, request_id } = request;
-        let (entry, permit) = (self.sessions.get(&session_handle)?, self.partial_runs.take()?);
+        let entry = self.sessions.get(&session_handle)?;
+        let permit = self.partial_runs.take()?;
         self.ids.note(request_id)?;
         let signature = Signature { feeds: feed, fetches: fetch, targets: target };
         let run = entry.session.start_partial(&signature, caller.wait(entry.timeout))?;
@@ -221,8 +227,8 @@ impl Service {
         request: MakeCallableRequest,
         caller: Caller<'_>,
     ) -> Result<MakeCallableResponse> {
-        let (entry, _permit) =
-            (self.sessions.get(&request.session_handle)?, self.callables.take()?);
+        let entry = self.sessions.get(&request.session_handle)?;
+        let _permit = self.callables.take()?;
         self.ids.note(request.request_id)?;
         let CallableOptions { feed, fetch, target, run_options, tensor_connection } =
             request.options.unwrap_or_default();
@@ -241,7 +247,8 @@ impl Service {
 
     fn run_callable(&self, request: RunCallableRequest, caller: Caller<'_>) -> Result<Reply> {
         let RunCallableRequest { session_handle, handle, feed, request_id } = request;
-        let (entry, _permit) = (self.sessions.get(&session_handle)?, self.steps.take()?);
+        let entry = self.sessions.get(&session_handle)?;
+        let _permit = self.steps.take()?;
         self.ids.note(request_id)?;
         let callable = entry.callables.lock().get(&handle).cloned();
         let Callable { prepared, options, inspect, .. } = &*callable

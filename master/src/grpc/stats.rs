@@ -12,9 +12,11 @@ pub fn of(trace: &Trace) -> StepStats {
     let start = trace.start.duration_since(UNIX_EPOCH).unwrap_or_default();
     let mut stats = Vec::from_iter(trace.nodes.iter().map(|node| of_node(node, start)));
     for it in &trace.transfers {
-        let (from, to) = (&trace.nodes[it.send], &trace.nodes[it.receive]);
+        let from = &trace.nodes[it.send];
+        let to = &trace.nodes[it.receive];
         for (index, node) in [(it.send, from), (it.receive, to)] {
-            let (bytes, waited) = (it.bytes, it.waited.as_micros());
+            let bytes = it.bytes;
+            let waited = it.waited.as_micros();
             let by = it.transport.map(|transport| format!(" by {transport}")).unwrap_or_default();
             // TensorFlow's timeline draws an arrow to a node from each name in its brackets.
             let source = it.name.strip_suffix(":0").unwrap_or(it.name.trim_start_matches('^'));

@@ -79,7 +79,8 @@ impl Threads {
         epoll::add(&*epoll, &*listener, EventData::new_u64(LISTENER), ACCEPTING)?;
         epoll::add(&*epoll, &bell, EventData::new_u64(BELL), EventFlags::IN | EventFlags::ET)?;
         let (clients, queue, idle, stopping) = Default::default();
-        let (calls, origin) = (Quota::new(MAX_CALLS, "calls in progress"), Origin::here());
+        let calls = Quota::new(MAX_CALLS, "calls in progress");
+        let origin = Origin::here();
         Ok(Self {
             epoll,
             listener,
@@ -192,7 +193,8 @@ impl Threads {
         client: Arc<Client>,
         reply: Option<(StreamId, Result<Vec<Bytes>>)>,
     ) -> Option<Work> {
-        let (mut state, mut calls) = (client.state.lock(), Vec::new());
+        let mut state = client.state.lock();
+        let mut calls = Vec::new();
         let (connection, watched) = &mut *state;
         match reply {
             Some((stream, reply)) => connection.reply(stream, reply),

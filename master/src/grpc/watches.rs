@@ -71,7 +71,8 @@ impl Watches {
         match url.split_once("://") {
             Some(("file", path)) => Ok(self.master.dump_folder(Path::new(path), allowance.clone())),
             Some(("grpc", address)) => {
-                let (mut all, key) = (self.listeners.lock(), (address.to_owned(), client));
+                let mut all = self.listeners.lock();
+                let key = (address.to_owned(), client);
                 let listener = all.get(&key).map_or_else(
                     || Listener::new(&self.master, address, Some(client)).map(Arc::new),
                     Ok,

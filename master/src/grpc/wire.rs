@@ -78,7 +78,8 @@ impl Inbound {
     }
 
     pub fn add(&mut self, data: Bytes) -> Result<()> {
-        let (have, missing) = (self.bytes().len(), self.missing()?);
+        let have = self.bytes().len();
+        let missing = self.missing()?;
         match self {
             _ if data.is_empty() => {}
             Self::Empty => *self = Self::One(data),
@@ -143,7 +144,8 @@ impl Reply {
         }
         let mut proto = tensor_to_proto(tensor);
         let content = std::mem::take(&mut proto.tensor_content);
-        let (mut head, mut named) = (proto.encode_to_vec(), Vec::new());
+        let mut head = proto.encode_to_vec();
+        let mut named = Vec::new();
         if !content.is_empty() {
             open(4, content.len(), &mut head);
         }

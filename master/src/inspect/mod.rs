@@ -56,7 +56,8 @@ impl Prepared {
         asked: &Inspect,
         wait: Wait<'_>,
     ) -> Result<StepResult> {
-        let (feeds, taps) = (self.accept(feeds)?, Taps::find(self, &asked.watches)?);
+        let feeds = self.accept(feeds)?;
+        let taps = Taps::find(self, &asked.watches)?;
         let probes: Vec<_> = (0..self.plan.partitions.len())
             .map(|part| Probe {
                 trace: asked.trace,
@@ -67,7 +68,8 @@ impl Prepared {
         let open = self.open()?;
         let watcher = (!asked.watches.is_empty())
             .then(|| Watcher::start(self, asked, taps, open.issue.step, wait));
-        let (watcher, began) = (watcher.transpose()?, (SystemTime::now(), clock()));
+        let watcher = watcher.transpose()?;
+        let began = (SystemTime::now(), clock());
         let started = self.start(open, feeds, &probes)?;
         let explain = |error| watcher.iter().fold(error, |error, it| it.explain(error));
         let findings = self.finish(&started, wait).map_err(explain)?;

@@ -116,7 +116,8 @@ impl Taps {
     pub fn annotate(&self, graphs: Vec<GraphDef>) -> Vec<(String, GraphDef)> {
         let tapped =
             self.0.iter().flat_map(|part| part.taps.iter().map(|it| (it.1.0.clone(), part.rank)));
-        let (mut homes, mut all) = (HashMap::from_iter(tapped), Vec::new());
+        let mut homes = HashMap::from_iter(tapped);
+        let mut all = Vec::new();
         for (part, mut graph) in self.0.iter().zip(graphs).filter(|it| !it.1.node.is_empty()) {
             let names = graph.node.iter().map(|node| node.name.clone());
             let repeats = HashSet::from_iter(

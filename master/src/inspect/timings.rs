@@ -21,15 +21,18 @@ const ASKINGS: usize = 16;
 ///
 /// The worker reads its clock between our two readings, which bounds the difference from both sides.
 fn offset(prepared: &Prepared, rank: Rank, wait: Wait<'_>) -> Result<(i128, u64)> {
-    let (master, mut least, mut most) = (&prepared.lifetime.master, i128::MIN, i128::MAX);
+    let master = &prepared.lifetime.master;
+    let mut least = i128::MIN;
+    let mut most = i128::MAX;
     let open = prepared.open()?;
     for _ in 0..ASKINGS {
         let before = i128::from(clock());
         master.order(rank, &Order::Clock(open.issue.clone()))?;
         let answer = master.endpoint().recv(done_key(rank, open.issue.step), Take::Copy, wait)?;
-        let (after, theirs) =
-            (i128::from(clock()), i128::from(protocol::parse::<u64>(rank, &answer)?));
-        (least, most) = (least.max(theirs - after), most.min(theirs - before));
+        let after = i128::from(clock());
+        let theirs = i128::from(protocol::parse::<u64>(rank, &answer)?);
+        least = least.max(theirs - after);
+        most = most.min(theirs - before);
     }
     // Clocks that agree so closely count from one boot.
     let is_ours = least <= 0 && 0 <= most && prepared.shares_host(rank);
@@ -43,8 +46,9 @@ pub fn assemble(
     findings: Vec<(Rank, Findings)>,
     wait: Wait<'_>,
 ) -> Result<Trace> {
-    let (mut trace, mut runs, mut transports) =
-        (Trace::new(began.0), Vec::new(), HashMap::default());
+    let mut trace = Trace::new(began.0);
+    let mut runs = Vec::new();
+    let mut transports = HashMap::default();
     for (rank, Findings { arrivals, timings, untimed }) in findings {
         let (offset, error) = if rank == MASTER { (0, 0) } else { offset(prepared, rank, wait)? };
         trace.clock_error = trace.clock_error.max(Duration::from_nanos(error));
@@ -60,8 +64,10 @@ pub fn assemble(
         for Timing { node: id, path, thread, ready, start, end, outputs } in timings {
             let Some(node) = nodes.get(id) else { continue };
             let mut run = blanks.entry(id).or_insert_with(|| blank(node, rank)).clone();
-            (run.thread, run.ready, run.start, run.end) =
-                (thread, since(ready), since(start), since(end));
+            run.thread = thread;
+            run.ready = since(ready);
+            run.start = since(start);
+            run.end = since(end);
             let output = |(slot, code, shape, bytes)| {
                 Some(OutputInfo::new(slot, DType::from_code(code)?, shape, bytes))
             };
@@ -84,14 +90,17 @@ pub fn assemble(
             crossings.iter().zip(&trace.nodes).enumerate().filter(move |it| &*it.1.1.op == op);
         all.filter_map(|(index, (crossing, _))| Some((crossing.as_ref()?, index)))
     };
-    let (sends, mut transfers) = (HashMap::from_iter(ends(ops::SEND)), Vec::new());
+    let sends = HashMap::from_iter(ends(ops::SEND));
+    let mut transfers = Vec::new();
     for (crossing, receive) in ends(ops::RECV) {
         let (Some(&send), node) = (sends.get(crossing), &trace.nodes[receive]) else { continue };
         let mut it = TransferTiming::default();
         it.name.clone_from(&prepared.plan.edges[crossing.0].name);
         it.transport = transports.get(&crossing.0).and_then(|name| parse_transport(name).ok()?);
         it.bytes = node.outputs.first().map_or(0, |output| output.bytes);
-        (it.send, it.receive, it.waited) = (send, receive, node.end.saturating_sub(node.start));
+        it.send = send;
+        it.receive = receive;
+        it.waited = node.end.saturating_sub(node.start);
         transfers.push(it);
     }
     transfers.sort_by_key(|it| trace.nodes[it.receive].end);
@@ -101,7 +110,9 @@ pub fn assemble(
 
 fn blank(node: &Node, rank: Rank) -> NodeTiming {
     let mut run = NodeTiming::default();
-    (run.name, run.op) = (Arc::from(&*node.name), Arc::from(&*node.op));
-    (run.device, run.rank) = (node.device.to_string().into(), rank);
+    run.name = Arc::from(&*node.name);
+    run.op = Arc::from(&*node.op);
+    run.device = node.device.to_string().into();
+    run.rank = rank;
     run
 }

@@ -64,8 +64,8 @@ impl Watcher {
         wait: Wait<'_>,
     ) -> Result<Self> {
         static RUNS: AtomicU64 = AtomicU64::new(0);
-        let (endpoint, Signature { feeds, fetches, targets }) =
-            (prepared.lifetime.master.endpoint().clone(), prepared.signature.clone());
+        let endpoint = prepared.lifetime.master.endpoint().clone();
+        let Signature { feeds, fetches, targets } = prepared.signature.clone();
         let run = Run {
             index: RUNS.fetch_add(1, Relaxed),
             global_step: asked.global_step.unwrap_or(-1),
@@ -83,8 +83,9 @@ impl Watcher {
         let (given_up, in_use, opened, finished) = Default::default();
         let watcher =
             Self(Arc::new(Shared { inbox: endpoint.inbox()?, given_up, in_use, opened, finished }));
-        let (shared, workers, watches) =
-            (watcher.0.clone(), prepared.workers().clone(), asked.watches.clone());
+        let shared = watcher.0.clone();
+        let workers = prepared.workers().clone();
+        let watches = asked.watches.clone();
         let work = Work { shared, endpoint, step, workers, taps, watches, sinks, sink_of };
         let thread = thread::Builder::new().name("tl-watcher".into());
         thread.spawn(move || work.run_or_fail(run)).map_err(tensorlane_base::no_thread)?;
@@ -160,7 +161,8 @@ impl Work {
     }
 
     fn serve(&self, streams: &mut [Box<dyn Stream>], wait: Wait<'_>) -> Result<()> {
-        let (inbox, parts) = (&self.shared.inbox, &self.taps.0);
+        let inbox = &self.shared.inbox;
+        let parts = &self.taps.0;
         let receive = |index: usize| (index, Sighting::key(parts[index].rank, self.step));
         inbox.post(
             Take::Copy,
@@ -181,11 +183,12 @@ impl Work {
         streams: &mut [Box<dyn Stream>],
         wait: Wait<'_>,
     ) -> Result<()> {
-        let (rank, endpoint) = (part.rank, &self.endpoint);
+        let rank = part.rank;
+        let endpoint = &self.endpoint;
         let unknown = || error!(Internal, "rank {rank} showed a tensor that nobody watches");
         let (tap, (node, slot), watches) = part.taps.get(tap).ok_or_else(unknown)?;
-        let (key, what) =
-            ((&**node, *slot, tap.op), || format!("watching '{node}:{slot}' on rank {rank}"));
+        let key = (&**node, *slot, tap.op);
+        let what = || format!("watching '{node}:{slot}' on rank {rank}");
         let answer =
             |yes: bool| protocol::send(endpoint, Sighting::answer_key(rank, self.step), &yes);
         let mut wanted = Vec::new();

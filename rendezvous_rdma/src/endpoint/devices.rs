@@ -26,14 +26,16 @@ impl Endpoint {
     }
 
     fn fetch_devices(&self, ranks: &[Rank], wait: Wait<'_>) -> Result<BTreeMap<Rank, Device>> {
-        let (mut state, resolver) = (self.lock()?, &self.0.resolver);
+        let mut state = self.lock()?;
+        let resolver = &self.0.resolver;
         for &rank in ranks {
             if let Some(why) = state.machine.questions.board.why_gone(rank) {
                 resolver.lock().forget(rank);
                 return Err(why.clone());
             }
         }
-        let (mut devices, mut calls) = (BTreeMap::new(), BTreeMap::new());
+        let mut devices = BTreeMap::new();
+        let mut calls = BTreeMap::new();
         for &rank in ranks {
             if let Some(device) = resolver.lock().get(rank) {
                 devices.insert(rank, device.clone());

@@ -91,7 +91,8 @@ impl Lease {
 
     /// Checks `part` against the tensor, and against the dtype and the shape of any destination.
     pub fn select(&self, part: &Part, into: Option<(DType, &[usize])>) -> Result<Selection<'_>> {
-        let (dtype, len) = (self.dtype(), self.len());
+        let dtype = self.dtype();
+        let len = self.len();
         let select = || {
             let other = into.map_or(dtype, |it| it.0);
             ensure!(
@@ -145,7 +146,8 @@ impl Endpoint {
     /// Reads each part into its target, which must have its size.
     pub fn fetch(&self, reads: &mut [(Selection<'_>, Target<'_>)], wait: Wait<'_>) -> Result<()> {
         let total = reads.iter().fold(0usize, |sum, it| sum.saturating_add(it.0.bytes));
-        let (mut unmapped, pace) = (VecDeque::new(), &mut Pace { wait, spent: 0, polled: None });
+        let mut unmapped = VecDeque::new();
+        let pace = &mut Pace { wait, spent: 0, polled: None };
         for (index, (part, into)) in reads.iter_mut().enumerate() {
             assert_eq!(part.bytes, into.bytes().len());
             let copied = self.copy_if_mapped(part, into.bytes(), total, pace);
@@ -252,8 +254,10 @@ impl Endpoint {
         let Source::Remote(hold, whole) = &part.lease.source else { return Ok(None) };
         let is_direct =
             matches!(into, Target::Owned(it) if self.0.arena.home(it.place()).is_some());
-        let (room, mut used) = (if is_direct { usize::MAX } else { STAGED }, 0);
-        let (mut segments, mut staged) = (SmallVec::new(), Vec::new());
+        let room = if is_direct { usize::MAX } else { STAGED };
+        let mut used = 0;
+        let mut segments = SmallVec::new();
+        let mut staged = Vec::new();
         while let Some(run) = (segments.len() < BATCH && used < room)
             .then(|| part.runs.next_within(room - used))
             .flatten()

@@ -44,7 +44,8 @@ impl Inbox {
         state.wait(Goal::Inbox(self.id), wait)?;
         let requests = &mut state.machine.requests;
         let Some((tag, id)) = requests.next_in(self.id) else { return Ok(None) };
-        let (owner, outcome) = (requests.all[id].peer, requests.take(id));
+        let owner = requests.all[id].peer;
+        let outcome = requests.take(id);
         drop(state);
         let tensor = self.endpoint.delivery_from(owner, outcome, None);
         Ok(Some((tag, tensor.map_err(|error| self.endpoint.blame(error)))))

@@ -62,7 +62,8 @@ impl Endpoint {
         let resolver = Resolver::new(cluster.incarnations());
         let device = resolver.describe(rank, locality);
         let providers = transports::providers(rank, cluster.addresses(), &settings)?;
-        let (size, prove) = (cluster.size(), cluster.prover());
+        let size = cluster.size();
+        let prove = cluster.prover();
         let config = Config {
             rank,
             size,

@@ -128,7 +128,8 @@ impl Lease {
     }
 
     fn read_once(&self, wait: Wait<'_>) -> Result<Tensor> {
-        let (endpoint, key) = (&self.endpoint, self.key.get());
+        let endpoint = &self.endpoint;
+        let key = self.key.get();
         let outcome = match self.source {
             Source::Local(ref parcel) => Outcome::Received(parcel.clone()),
             Source::Remote(ref hold, span) => {
@@ -142,7 +143,8 @@ impl Lease {
 
     /// Reads the tensor into one of the same dtype and shape.
     pub fn read_into<T: Element>(&self, into: &mut TensorMut<T>, wait: Wait<'_>) -> Result<()> {
-        let (endpoint, key) = (&self.endpoint, self.key.get());
+        let endpoint = &self.endpoint;
+        let key = self.key.get();
         match self.source {
             Source::Remote(ref hold, span) => {
                 let mut state = endpoint.lock()?;

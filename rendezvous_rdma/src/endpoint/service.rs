@@ -46,8 +46,10 @@ impl Service {
     }
 
     pub fn run(mut self) {
-        let (engine, mut events) = (self.engine.clone(), Events::with_capacity(8));
-        let (mut seen, mut control) = (engine.activity(), true);
+        let engine = self.engine.clone();
+        let mut events = Events::with_capacity(8);
+        let mut seen = engine.activity();
+        let mut control = true;
         let mut disowned = Vec::new();
         loop {
             if control {

@@ -40,7 +40,8 @@ struct Entry<'a> {
 impl Entry<'_> {
     /// What it says, if that holds together.
     fn checked(&self) -> Option<(Header, Span)> {
-        let (dtype, shape) = (DType::from_code(self.dtype)?, Shape::new(&self.dims).ok()?);
+        let dtype = DType::from_code(self.dtype)?;
+        let shape = Shape::new(&self.dims).ok()?;
         let (region, offset, len) = self.span;
         let span = Span { region, offset, len };
         let fits = dtype == DType::String || shape.bytes(dtype) == Ok(len);
@@ -101,12 +102,14 @@ impl Endpoint {
             ResourceExhausted,
             "a set has at most {MAX_TENSORS} tensors"
         );
-        let (mut names, mut regions) = (HashSet::default(), BTreeSet::new());
+        let mut names = HashSet::default();
+        let mut regions = BTreeSet::new();
         for &(name, _) in given {
             check_name(name)?;
             ensure!(names.insert(name), InvalidArgument, "two tensors are named '{name:.80}'");
         }
-        let (mut entries, mut tensors) = (Vec::new(), Vec::new());
+        let mut entries = Vec::new();
+        let mut tensors = Vec::new();
         for &(name, tensor) in given {
             // One manifest serves all readers, and those on this host cannot map adopted memory.
             let home = self.0.arena.home(raw::buffer(tensor).place());
@@ -115,7 +118,8 @@ impl Endpoint {
             } else {
                 self.copy(tensor, self)?
             };
-            let (buffer, dims) = (raw::buffer(&tensor), tensor.shape().to_vec());
+            let buffer = raw::buffer(&tensor);
+            let dims = tensor.shape().to_vec();
             let place =
                 buffer.place().ok_or_else(|| error!(Internal, "a copy is not in the arena"))?;
             regions.insert(place.region);
@@ -182,7 +186,8 @@ impl SetLease {
     /// The index of the tensor with this name.
     pub fn find(&self, name: &str) -> Result<usize> {
         self.by_name.get(name).copied().ok_or_else(|| {
-            let (set, names) = (self.own.name(), list_names(self.tensors.iter().map(Lease::name)));
+            let set = self.own.name();
+            let names = list_names(self.tensors.iter().map(Lease::name));
             error!(
                 NotFound,
                 "version {} of '{set:.80}' has no tensor '{name:.80}'; it has {names}",

@@ -73,7 +73,9 @@ impl Endpoint {
         track: bool,
     ) -> Result<Option<RequestId>> {
         let attempt = || {
-            let (mut state, mut tensor, copy) = (self.lock()?, tensor, &mut None);
+            let mut state = self.lock()?;
+            let mut tensor = tensor;
+            let copy = &mut None;
             let buffer = raw::buffer(tensor);
             if !state.machine.is_fit_for(key.peer, buffer) {
                 let should_draft = state.machine.should_draft(key, buffer.len());
@@ -116,7 +118,8 @@ impl Endpoint {
         wait: Wait<'_>,
         track: bool,
     ) -> Result<Option<RequestId>> {
-        let (bytes, engine) = (raw::buffer(tensor), &self.0.engine);
+        let bytes = raw::buffer(tensor);
+        let engine = &self.0.engine;
         let header = Header { dtype: tensor.dtype(), shape: raw::shape(tensor).clone() };
         let mut copy = self.allocator(key, wait).allocate(bytes.len())?;
         let place = copy.place().expect("the arena's buffers have places");
@@ -214,7 +217,8 @@ impl Endpoint {
     fn recv_once(&self, key: Key<'_>, take: Take, wait: Wait<'_>) -> Result<(Tensor, Receipt)> {
         wait.check_cancel().map_err(|error| self.receive_error(key, error))?;
         let mut state = self.lock()?;
-        let (limit, mut tensor) = (if let Take::Copy = take { DIRECT_LIMIT } else { 0 }, None);
+        let limit = if let Take::Copy = take { DIRECT_LIMIT } else { 0 };
+        let mut tensor = None;
         state.take_directly(key, limit, |message, bytes| {
             tensor = message.header(bytes.len()).and_then(|Header { dtype, shape }| {
                 let copy = BufferMut::copy_of_shared(&self.0.arena, bytes).ok()?;

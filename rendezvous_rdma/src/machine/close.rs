@@ -91,7 +91,8 @@ impl Machine {
         // Collect the reads that have just failed, and any fence that is already there.
         self.handle_control();
         while self.poll() {}
-        (self.lanes, self.tried) = (Vec::new(), 0);
+        self.lanes = Vec::new();
+        self.tried = 0;
         let reading = |(id, it): (_, &request::Request)| {
             matches!(it.stage, request::Stage::Reading { .. }).then_some(id)
         };

@@ -148,7 +148,8 @@ impl Machine {
             self.signals.push_back((rank, Signal::NoLaneLeft(limit)));
             return self.fail_if_unreachable(rank);
         };
-        (peer.lane, peer.stage) = (lane, Stage::Trying { ours: false, theirs: false });
+        peer.lane = lane;
+        peer.stage = Stage::Trying { ours: false, theirs: false };
         self.tried = self.tried.max(lane + 1);
         self.polls_sockets |=
             matches!(next.provider.transport(), Transport::Tcp | Transport::SoftRoce);
@@ -262,7 +263,8 @@ impl Machine {
         if let Signal::Refused(..) = signal {
             self.connect(rank);
         }
-        let (trying, lane) = (self.trying(rank), self.peers[rank].lane);
+        let trying = self.trying(rank);
+        let lane = self.peers[rank].lane;
         match signal {
             Signal::Address(protocol, address) => self.handle_address(rank, protocol, &address),
             Signal::Listening(it) if trying == Some(it) => self.lanes[lane].provider.greet(rank),
@@ -305,7 +307,8 @@ impl Machine {
     fn confirm(&mut self, rank: Rank, here: bool, there: bool) {
         let stage = &mut self.peers[rank].stage;
         if let Stage::Trying { ours, theirs } = *stage {
-            let (ours, theirs) = (ours || here, theirs || there);
+            let ours = ours || here;
+            let theirs = theirs || there;
             *stage = if ours && theirs { Stage::Ready } else { Stage::Trying { ours, theirs } };
             if ours && theirs {
                 let transport = self.lanes[self.peers[rank].lane].provider.transport();

@@ -100,7 +100,8 @@ impl Machine {
         else {
             return;
         };
-        let (start, total) = (copied_of(*drafted, written), into.buffer.len());
+        let start = copied_of(*drafted, written);
+        let total = into.buffer.len();
         let len = (written.len - start).min(LARGEST_PIECE);
         let piece = Span { offset: written.offset.wrapping_add(start), len, ..written };
         if into.header == *header

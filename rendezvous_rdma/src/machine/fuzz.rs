@@ -40,9 +40,10 @@ static ARENA: LazyLock<Arena> =
 /// of this rank's own. Says whether there were any, and the peer kept to the protocol in all.
 pub fn check(mut bytes: &[u8]) -> bool {
     let views = bytes.len().is_multiple_of(2);
-    let (network, traits) =
-        (Network::new(0), Traits { transport: Transport::Shm, reachable: true, views });
-    let (proofs, description) = (Box::new(|_| PROOFS), Vec::new());
+    let network = Network::new(0);
+    let traits = Traits { transport: Transport::Shm, reachable: true, views };
+    let proofs = Box::new(|_| PROOFS);
+    let description = Vec::new();
     let config = Config { rank: 0, size: 2, offer_limit: 1024, by_name: true, proofs, description };
     let mut machine = Machine::new(config, ARENA.clone(), vec![network.provider(0, traits)]);
     let mut peer = network.provider(1, traits);

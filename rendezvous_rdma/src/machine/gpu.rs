@@ -87,10 +87,13 @@ impl Machine {
         self.check(key)?;
         self.check_step(key.channel)?;
         self.reserve(key.peer)?;
-        let (buffer, peer) = (tensor.buffer().clone(), &mut self.peers[key.peer]);
-        let (place, flags) = (buffer.place(), ON_GPU | written.as_ref().map_or(0, |_| UNFINISHED));
+        let buffer = tensor.buffer().clone();
+        let peer = &mut self.peers[key.peer];
+        let place = buffer.place();
+        let flags = ON_GPU | written.as_ref().map_or(0, |_| UNFINISHED);
         let span = Span { region: place.region | flags, offset: place.offset, len: buffer.len() };
-        let (gpu, name) = (Some(Arc::new(GpuOffer { buffer, written })), reported(key));
+        let gpu = Some(Arc::new(GpuOffer { buffer, written }));
+        let name = reported(key);
         let offer =
             Offered { buffer: Buffer::default(), gpu, set: None, owed: true, name, request: None };
         peer.owed += 1;
@@ -118,7 +121,8 @@ impl Machine {
 
     pub(super) fn handle_request(&mut self, key: Key<'_>, id: OfferId, range: Range<usize>) {
         let Channel::Errand(token) = key.channel else { return };
-        let (reader, limit) = (key.peer, self.config.offer_limit.saturating_add(ANSWERS));
+        let reader = key.peer;
+        let limit = self.config.offer_limit.saturating_add(ANSWERS);
         let peer = &mut self.peers[reader];
         let has_room = peer.unconsumed.max(peer.offers.len()) < limit;
         peer.unconsumed += 1;

@@ -233,7 +233,8 @@ impl Machine {
         let mut polled = Polled::Idle;
         for _ in 0..self.tried {
             self.turn = if self.turn + 1 < self.tried { self.turn + 1 } else { 0 };
-            let (lane, Inbound { message, names }) = (self.turn, &mut *inbound);
+            let lane = self.turn;
+            let Inbound { message, names } = &mut *inbound;
             match self.lanes[lane].provider.poll(message) {
                 None => continue,
                 Some(Event::Message { peer, len }) => {

@@ -53,8 +53,10 @@ impl Musters {
             "a job has at most {MAX_GROUPS} groups that span steps"
         );
         let new = || Muster { size, members: BTreeMap::new(), waiting: BTreeSet::new() };
-        let (muster, rank) = (self.0.entry(key).or_insert_with(new), caller.0);
-        let (known, others) = (muster.size, list_ranks(&muster.ranks()));
+        let muster = self.0.entry(key).or_insert_with(new);
+        let rank = caller.0;
+        let known = muster.size;
+        let others = list_ranks(&muster.ranks());
         ensure!(
             known == size,
             InvalidArgument,
@@ -77,7 +79,8 @@ impl Musters {
     pub fn withdraw(&mut self, caller: Caller, key: i64) -> Option<Error> {
         let muster = self.0.get_mut(&key)?;
         muster.waiting.take(&caller)?;
-        let (size, come) = (muster.size, list_ranks(&muster.ranks()));
+        let size = muster.size;
+        let come = list_ranks(&muster.ranks());
         if muster.waiting.iter().all(|other| other.0 != caller.0) {
             muster.members.remove(&caller.0);
         }
@@ -101,7 +104,8 @@ mod tests {
 
     #[test]
     fn members_come_in_any_order_and_one_that_gave_up_is_not_counted() {
-        let (mut musters, mut answers) = (Musters::default(), Vec::new());
+        let mut musters = Musters::default();
+        let mut answers = Vec::new();
         let of = |size, place| Enrolment { key: 7, size, place };
         musters.enrol((3, 1), of(2, 0), &mut answers).unwrap();
         assert!(musters.withdraw((3, 1), 7).unwrap().to_string().contains("only rank 3 came"));

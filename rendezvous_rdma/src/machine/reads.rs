@@ -58,7 +58,8 @@ impl Machine {
                 self.gpu.errands.push_back(Errand { id, from, offer, into });
             }
             _ => {
-                let (offset, len) = (span.offset.wrapping_add(copied), span.len - copied);
+                let offset = span.offset.wrapping_add(copied);
+                let len = span.len - copied;
                 let rest = Segment { from: Span { offset, len, ..span }, at: copied };
                 self.post_segments(id, from, [rest].into(), into);
             }

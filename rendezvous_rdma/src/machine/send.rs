@@ -45,7 +45,9 @@ impl Machine {
         self.check(key)?;
         self.check_step(key.channel)?;
         self.reserve(key.peer)?;
-        let (dtype, shape, buffer) = (tensor.dtype(), raw::shape(tensor), raw::buffer(tensor));
+        let dtype = tensor.dtype();
+        let shape = raw::shape(tensor);
+        let buffer = raw::buffer(tensor);
         if key.peer == self.config.rank {
             let Parcel { header, buffer } = tensor.clone().into();
             self.handle_item(key, Item::Tensor(header, Body::Here(buffer)))?;
@@ -92,7 +94,8 @@ impl Machine {
     #[inline]
     pub(super) fn reserve(&mut self, rank: Rank) -> Result<()> {
         self.connect(rank);
-        let (limit, peer) = (self.config.offer_limit, &mut self.peers[rank]);
+        let limit = self.config.offer_limit;
+        let peer = &mut self.peers[rank];
         peer.check()?;
         ensure!(
             peer.unconsumed.max(peer.offers.len()) < limit,
@@ -234,7 +237,8 @@ impl Machine {
     }
 
     fn send_backlog(&mut self, rank: Rank) -> bool {
-        let (lane, mut progress) = (self.peers[rank].lane, false);
+        let lane = self.peers[rank].lane;
+        let mut progress = false;
         while self.peers[rank].stage == Stage::Ready {
             let sent = match self.peers[rank].backlog.front() {
                 None => break,

@@ -25,7 +25,8 @@ pub struct Steps {
 
 impl Steps {
     pub fn new(rank: Rank) -> Self {
-        let (tables, aborted) = (BTreeMap::new(), BTreeMap::new());
+        let tables = BTreeMap::new();
+        let aborted = BTreeMap::new();
         Self { next: StepId::first(rank), tables, aborted, floors: HashMap::default() }
     }
 

@@ -187,7 +187,8 @@ fn check(dtype: DType, shape: &Shape, bytes: &[u8]) -> Result<()> {
     if dtype == DType::String {
         return strings::check(bytes, shape.elements());
     }
-    let (want, got) = (shape.bytes(dtype)?, bytes.len());
+    let want = shape.bytes(dtype)?;
+    let got = bytes.len();
     ensure!(want == got, InvalidArgument, "{dtype}{shape} takes {want} bytes, but has {got}");
     let valid = dtype != DType::Bool || are_bools(bytes);
     ensure!(valid, InvalidArgument, "a bool tensor holds a byte that is neither 0 nor 1");

@@ -38,9 +38,11 @@ struct Case<'a> {
 impl Case<'_> {
     fn run<T: Element>(self, reduces: &[Reduce], from: fn(f64) -> T) -> Result<()> {
         let Self { world, group, rng, operation, bytes } = self;
-        let (me, size) = (group.index(), group.ranks().len());
-        let (seed, root, reduce) =
-            (rng.u64(..1 << 16), rng.usize(..size), *rng.choice(reduces).unwrap());
+        let me = group.index();
+        let size = group.ranks().len();
+        let seed = rng.u64(..1 << 16);
+        let root = rng.usize(..size);
+        let reduce = *rng.choice(reduces).unwrap();
         let len = (bytes / size_of::<T>()).next_multiple_of(if operation == 6 { size } else { 1 });
         let of = |member, range: Range<usize>| range.map(move |it| from(element(seed, member, it)));
         let all =
@@ -49,7 +51,8 @@ impl Case<'_> {
                     from(reduced(reduce, (0..size).map(|member| element(seed, member, it))))
                 }))
             };
-        let (own, part) = (Vec::from_iter(of(me, 0..len)), len * me / size..len * (me + 1) / size);
+        let own = Vec::from_iter(of(me, 0..len));
+        let part = len * me / size..len * (me + 1) / size;
         // Members differ in whether their tensors are registered.
         let is_registered = rng.u64(..) >> me & 1 == 1;
         let input = if is_registered {
@@ -97,7 +100,8 @@ pub fn run_cases(world: &World, group: &Group, seed: u64) {
     for (operation, scale) in
         (0..OPERATIONS * rounds).flat_map(|it| scales.clone().map(|scale| (it % OPERATIONS, scale)))
     {
-        let (bytes, dtype) = (rng.usize(scale), rng.u8(..15));
+        let bytes = rng.usize(scale);
+        let dtype = rng.u8(..15);
         let case = Case { world, group, rng, operation, bytes };
         match dtype {
             0 => case.run(ALL, |it| f16::from_f32(it as f32)),

@@ -52,7 +52,8 @@ fn random_cases_match_a_sequential_reference_in_groups_of_every_size() {
 fn calls_that_differ_all_fail_with_both_and_poison_their_group() {
     Job::of(3).run(|world| {
         let is_odd = world.rank() == 2;
-        let (small, large) = (ones(&world, 2), ones(&world, MIB));
+        let small = ones(&world, 2);
+        let large = ones(&world, MIB);
         let sum = |group: &Group, x: &Tensor| group.all_reduce(x, Reduce::Sum).map(drop);
         let odd: [(Call<'_>, &str); 5] = [
             (&|it| sum(it, &large), "all_reduce(sum, 1048576 of float32)"),
@@ -108,7 +109,8 @@ fn a_deadline_names_the_rank_that_skipped_the_call() {
 #[test]
 fn a_cancelled_call_poisons_its_group() {
     Job::of(2).run(|world| {
-        let (group, cancel) = (everyone(&world, "all"), Cancel::new());
+        let group = everyone(&world, "all");
+        let cancel = Cancel::new();
         if world.rank() == 0 {
             cancel.cancel();
             let error = fails(group.with_cancel(&cancel).barrier(), Cancelled, "cancelled");
@@ -120,7 +122,8 @@ fn a_cancelled_call_poisons_its_group() {
 
 fn lose_a_member(job: Job, fault: Signal) {
     let mut job = job.alone().start(|world| {
-        let (all, len) = (everyone(&world, "all"), given("LEN").parse().unwrap());
+        let all = everyone(&world, "all");
+        let len = given("LEN").parse().unwrap();
         check_sum(&world, &all, len)?;
         say("busy");
         let error =
@@ -182,8 +185,8 @@ fn started_calls_keep_their_order_and_finish_while_the_program_does_nothing() {
 #[test]
 fn halves_are_rounded_once_and_inexact_sums_have_the_same_bits_everywhere() {
     Job::of(3).run(|world| {
-        let (group, mut rng) =
-            (everyone(&world, "all"), fastrand::Rng::with_seed(world.rank() as u64));
+        let group = everyone(&world, "all");
+        let mut rng = fastrand::Rng::with_seed(world.rank() as u64);
         for len in [5, 200_000] {
             // In float16, 2048 and 1 make 2048.
             let x = vec![f16::from_f32(if world.rank() == 1 { 2048.0 } else { 1.0 }); len];
@@ -203,7 +206,8 @@ fn halves_are_rounded_once_and_inexact_sums_have_the_same_bits_everywhere() {
 fn scratch_memory_does_not_grow_with_the_tensor() {
     let len = if is_emulated() { 24 * MIB } else { 96 * MIB };
     Job::of(3).alone().run(|world| {
-        let (group, mut x) = (everyone(&world, "all"), world.zeros::<u8>([len])?);
+        let group = everyone(&world, "all");
+        let mut x = world.zeros::<u8>([len])?;
         x.as_mut_slice().fill(world.rank() as u8 + 1);
         group.broadcast(1, &mut x)?;
         group.all_reduce_in_place(&mut x, Reduce::Sum)?;

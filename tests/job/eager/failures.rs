@@ -13,8 +13,8 @@ use super::*;
 fn an_error_travels_down_the_chain_with_its_op_and_line() {
     with_eager(Job::of(3), |_, _, eager| {
         let gate = Gate::new(eager, 1);
-        let (bad, line) =
-            (start(eager, &Op::new("Reshape"), &[&ints(&[1, 2]), &gate.pending(eager)]), line!());
+        let bad = start(eager, &Op::new("Reshape"), &[&ints(&[1, 2]), &gate.pending(eager)]);
+        let line = line!();
         let near = start(eager, &Op::new("Neg"), &[&bad]);
         let far = start(eager, &on(2, "Neg"), &[&near]);
         gate.open(eager, 3);
@@ -34,7 +34,8 @@ fn an_error_travels_down_the_chain_with_its_op_and_line() {
 #[test]
 fn a_wrong_call_is_refused_at_once() {
     with_eager(Job::of(2), |_, server, eager| {
-        let (x, line) = (int(1), format!("{}:{}: ", file!(), line!() + 1));
+        let x = int(1);
+        let line = format!("{}:{}: ", file!(), line!() + 1);
         fails(eager.start(&Op::new("Nonesuch"), &[&x]), NotFound, &format!("{line}Nonesuch"));
         fails(eager.start(&Op::new("Neg"), &[&x, &x]), InvalidArgument, "it takes 1 inputs");
         fails(
@@ -83,13 +84,15 @@ fn a_wrong_call_is_refused_at_once() {
 #[test]
 fn a_blocked_call_ends_by_timeout_cancel_or_reset() {
     with_eager(Job::of(3), |_, server, eager| {
-        let (gate, brief) = (Gate::new(eager, 1), eager.with_timeout(Duration::from_millis(50)));
+        let gate = Gate::new(eager, 1);
+        let brief = eager.with_timeout(Duration::from_millis(50));
         // Instantiating must not be what times out.
         gate.open(eager, 4);
         assert_eq!(values(&gate.pending(eager)), [4]);
         let timed_out = "QueueDequeueV2: timed out after 50ms, waiting for rank 1";
         fails(brief.run(&Gate::take(), &[&gate.queue]), DeadlineExceeded, timed_out);
-        let (kept, cancelled) = (gate.pending(&brief), eager.start(&Gate::take(), &[&gate.queue])?);
+        let kept = gate.pending(&brief);
+        let cancelled = eager.start(&Gate::take(), &[&gate.queue])?;
         let follower = start(eager, &on(2, "Neg"), &[&cancelled.outputs()[0]]);
         fails(kept.shape(), DeadlineExceeded, timed_out);
         fails(kept.tensor(), DeadlineExceeded, timed_out);
@@ -100,7 +103,8 @@ fn a_blocked_call_ends_by_timeout_cancel_or_reset() {
         // The follower was not cancelled itself.
         fails(eager.finish(), Cancelled, "QueueDequeueV2: cancelled");
 
-        let (cancel, never) = (Cancel::new(), gate.pending(eager));
+        let cancel = Cancel::new();
+        let never = gate.pending(eager);
         thread::scope(|scope| {
             let cancelled =
                 scope.spawn(|| eager.with_cancel(&cancel).run(&on(2, "Neg"), &[&never]));
@@ -126,14 +130,16 @@ fn a_blocked_call_ends_by_timeout_cancel_or_reset() {
 #[test]
 fn a_cancelled_call_keeps_its_variable_until_it_has_stopped_and_starts_nothing_more() {
     Job::of(1).run(|world| {
-        let (number, turns) = ([tensorlane::OpType::Is(DType::I32)], Arc::new(Barrier::new(2)));
+        let number = [tensorlane::OpType::Is(DType::I32)];
+        let turns = Arc::new(Barrier::new(2));
         let theirs = turns.clone();
         tensorlane::register_op("Slow", &[], &number, move |_| {
             (0..2).for_each(|_| _ = theirs.wait());
             Ok(vec![Tensor::scalar(99)])
         })?;
         serve(world, |_, _, eager| {
-            let (mut body, mut library) = (Graph::new(), Graph::new());
+            let mut body = Graph::new();
+            let mut library = Graph::new();
             body.add(Node::resource_placeholder("v")).add(Node::new("slow", "Slow", &[]));
             body.add(
                 Node::new("set", "AssignVariableOp", &["v", "slow"]).attr("dtype", DType::I32),
@@ -162,7 +168,8 @@ fn a_workers_death_fails_what_depends_on_it_and_nothing_else() {
             return server.join();
         }
         let eager = &server.eager()?;
-        let (gate, made) = (Gate::new(eager, 1), eager.run(&on(1, "Neg"), &[&int(1)])?);
+        let gate = Gate::new(eager, 1);
+        let made = eager.run(&on(1, "Neg"), &[&int(1)])?;
         let pending = gate.pending(eager);
         let follower = start(eager, &on(2, "Neg"), &[&pending]);
         pause();

@@ -91,7 +91,8 @@ fn a_function_takes_and_gives_lists_of_any_length() {
         let file = tempfile::NamedTempFile::new()?;
         std::fs::write(&file, LIBRARY)?;
         eager.define(Graph::load(&file)?)?;
-        let (two, flag) = (int(2), Handle::from(Tensor::scalar(true)));
+        let two = int(2);
+        let flag = Handle::from(Tensor::scalar(true));
         for count in [1, 3] {
             let op = on(1, "lists")
                 .attr("T", DType::I32)
@@ -170,7 +171,8 @@ fn a_function_on_several_devices_reads_packed_handles() {
 #[test]
 fn a_remote_call_runs_where_its_target_says() {
     Job::of(3).run(|world| {
-        let (rank, number) = (world.rank() as i32, [tensorlane::OpType::Is(DType::I32)]);
+        let rank = world.rank() as i32;
+        let number = [tensorlane::OpType::Is(DType::I32)];
         tensorlane::register_op("OwnRank", &[], &number, move |_| Ok(vec![Tensor::scalar(rank)]))?;
         serve(world, |_, server, eager| {
             let mut graph = body([x(), Node::placeholder("target", DType::String)]);
@@ -193,7 +195,8 @@ fn a_remote_call_runs_where_its_target_says() {
                     .add(attrs.iter().fold(call, |it, (name, value)| it.attr(name, value.clone())));
             }
             eager.define(graph.clone())?;
-            let (session, ten) = (server.session(graph, &Default::default())?, Tensor::scalar(10));
+            let session = server.session(graph, &Default::default())?;
+            let ten = Tensor::scalar(10);
             let run = |name| {
                 session.run(&[("x", &ten), ("target", &target(name))], &["fed", "fixed"], &[])
             };

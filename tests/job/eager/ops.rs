@@ -69,8 +69,9 @@ fn ops_run_on_any_device_with_any_kind_of_value() {
 #[test]
 fn calls_queue_behind_pending_results_and_take_a_variable_in_order() {
     with_eager(Job::of(3), |_, _, eager| {
-        let (gate, total, other) =
-            (Gate::new(eager, 1), variable(eager, 2, 1), variable(eager, 2, 100));
+        let gate = Gate::new(eager, 1);
+        let total = variable(eager, 2, 1);
+        let other = variable(eager, 2, 100);
         let late = start(eager, &on(0, "Square"), &[&gate.pending(eager)]);
         let before = read(eager, &total);
         let add = eager.start(&Op::new("AssignAddVariableOp"), &[&total, &late])?;
@@ -101,7 +102,8 @@ fn a_queue_that_is_not_made_yet_takes_calls_in_any_order() {
         eager.define(library)?;
         let gate = Gate::new(eager, 1);
         let queue = start(eager, &on(1, "queue"), &[&gate.pending(eager)]);
-        let (taken, large) = (start(eager, &Gate::take(), &[&queue]), ints(&vec![6; MIB / 4]));
+        let taken = start(eager, &Gate::take(), &[&queue]);
+        let large = ints(&vec![6; MIB / 4]);
         (0..20).try_for_each(|_| {
             eager.start(&Op::new("QueueEnqueueV2"), &[&queue, &large]).map(drop)
         })?;
@@ -171,7 +173,8 @@ fn a_registered_op_runs_eagerly_and_in_a_graph() {
         let any = [OpType::Attr("T")];
         if world.rank() != 2 {
             register_op("Offset", &any, &any, |run| {
-                let (x, by) = (&run.inputs()[0], run.int("by")?);
+                let x = &run.inputs()[0];
+                let by = run.int("by")?;
                 assert!(by != 13, "unlucky");
                 let mut y = run.zeros::<i32>(x.shape())?;
                 y.as_mut_slice()
@@ -236,8 +239,10 @@ fn many_threads_share_a_context() {
 #[test]
 fn a_million_ops_leave_memory_flat() {
     with_figures(2, |_, eager| {
-        let (add, one) = (on(1, "AddV2"), start(eager, &on(1, "Identity"), &[&int(1)]));
-        let (mut sum, mut used) = (int(0), Vec::new());
+        let add = on(1, "AddV2");
+        let one = start(eager, &on(1, "Identity"), &[&int(1)]);
+        let mut sum = int(0);
+        let mut used = Vec::new();
         for _ in 0..10 {
             (0..100_000).for_each(|_| sum = start(eager, &add, &[&sum, &one]));
             // More kinds of op than the cache keeps.

@@ -37,10 +37,12 @@ fn results_are_those_of_the_host() {
                         "{reduce:?} of {tensor:?} on {size}"
                     );
                 }
-                let (root, kept) = (tensor.len() % size, own.clone());
+                let root = tensor.len() % size;
+                let kept = own.clone();
                 group.broadcast_gpu(root, &mut own)?;
                 let all = group.all_gather(&tensor)?;
-                let (all, len) = (all.as_bytes()?, tensor.as_bytes()?.len());
+                let all = all.as_bytes()?;
+                let len = tensor.as_bytes()?.len();
                 assert_eq!(gpu.download(&own)?.as_bytes()?, &all[root * len..][..len]);
                 assert_eq!(gpu.download(&kept)?, tensor);
             }
@@ -52,7 +54,8 @@ fn results_are_those_of_the_host() {
 #[test]
 fn a_call_on_a_gpu_does_not_match_one_on_a_host() {
     with_gpus(2).run(|world| {
-        let (group, tensor) = (world.group("all", 0..2)?, values(&world, 8, f32::from));
+        let group = world.group("all", 0..2)?;
+        let tensor = values(&world, 8, f32::from);
         let outcome = match world.rank() {
             0 => group.all_reduce(&tensor, Reduce::Sum).map(drop),
             _ => group.all_reduce_gpu(&world.gpu()?.upload(&tensor)?, Reduce::Sum).map(drop),

@@ -30,7 +30,8 @@ fn compare(
         let mut graph = Graph::new();
         build(&mut graph, &format!("/task:0/{kind}:0"), &format!("/task:1/{kind}:0"));
         let mut options = SessionOptions::default();
-        (options.isolated, options.soft_placement) = (true, true);
+        options.isolated = true;
+        options.soft_placement = true;
         run(&server.session(graph, &options)?)
     };
     for (at, (got, want)) in on("gpu")?.iter().zip(on("cpu")?).enumerate() {

@@ -63,7 +63,8 @@ fn results_and_refusals_match_tensorflow() {
     let main = || {
         let endpoint = Endpoint::join(Settings::from_env()?.0, Wait::FOREVER)?;
         let master = Master::new(endpoint, &Default::default(), Files::Nowhere)?;
-        let (mut failures, mut working) = (Vec::new(), BTreeSet::new());
+        let mut failures = Vec::new();
+        let mut working = BTreeSet::new();
         for (mut node, inputs) in cases() {
             let run = || {
                 let graph = graph_of(&node, inputs.iter().map(|it| ("Placeholder", it.dtype())));
@@ -89,7 +90,8 @@ fn results_and_refusals_match_tensorflow() {
 }
 
 fn every_program() -> Result<Vec<tensorlane_gpu::Program>> {
-    let (mut all, cases) = (HashSet::new(), cases());
+    let mut all = HashSet::new();
+    let cases = cases();
     let last =
         |def| Graph::from_def(def).map(|graph| graph.nodes()[graph.nodes().len() - 1].clone());
     for (dtype, other) in FLOATS.into_iter().flat_map(|dtype| FLOATS.map(|other| (dtype, other))) {
@@ -132,7 +134,8 @@ fn every_kernel_compiles_under_nvrtc() {
         return skip("NVRTC is not installed; `make test` installs it");
     }
     let main = || {
-        let (programs, nvrtc) = (every_program()?, Nvrtc::get()?);
+        let programs = every_program()?;
+        let nvrtc = Nvrtc::get()?;
         assert!(programs.len() > 200);
         // A GPU that is newer than the compiler gets PTX.
         assert!(nvrtc.compile(&programs[0].source()?, 990)?.starts_with(b"//"));

@@ -15,8 +15,10 @@ fn memory_that_a_kernel_is_yet_to_write_is_given_only_to_later_kernels() {
         // The driver may wait for the stream before it allocates, so the arena gets its room first.
         drop(gpu.zeros::<u8>([8 * MIB])?);
         drop(gpu.download(&on_gpu(&world, 0, 1))?);
-        let (user, mut dropped) = (User::of(&gpu), on_gpu(&world, 0, MIB));
-        let (held, address) = (user.hold(), gpu.address_mut(&mut dropped)?);
+        let user = User::of(&gpu);
+        let mut dropped = on_gpu(&world, 0, MIB);
+        let held = user.hold();
+        let address = gpu.address_mut(&mut dropped)?;
         user.fill(address, 7, MIB);
         drop(dropped);
         let uploaded = on_gpu(&world, 1, MIB);
@@ -40,9 +42,11 @@ fn a_tensor_on_offer_is_neither_reused_nor_written() {
         }
         let mut tensor = on_gpu(&world, 1, MIB);
         gpu.send(1, "x", &tensor)?;
-        let (offered, own) = (tensor.address(), gpu.address_mut(&mut tensor)?);
+        let offered = tensor.address();
+        let own = gpu.address_mut(&mut tensor)?;
         User::of(&gpu).fill(own, 7, 1);
-        let (copy, more) = (gpu.download(&tensor)?, gpu.zeros::<u8>([MIB])?);
+        let copy = gpu.download(&tensor)?;
+        let more = gpu.zeros::<u8>([MIB])?;
         assert!(own != offered && more.address() != offered);
         assert_eq!(copy.as_bytes()?[..2], [7, pattern(&world, 1, MIB).as_bytes()?[1]]);
         assert_eq!(gpu.memory_usage().in_use, 3 * MIB);

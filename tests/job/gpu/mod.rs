@@ -53,7 +53,8 @@ impl User {
     fn of(gpu: &Gpu) -> Self {
         // SAFETY: the types are those of cuda.h.
         unsafe {
-            let (driver, mut context) = (Library::new("libcuda.so.1").unwrap(), 0);
+            let driver = Library::new("libcuda.so.1").unwrap();
+            let mut context = 0;
             let retain =
                 driver.get::<extern "C" fn(&mut usize, i32) -> i32>(b"cuDevicePrimaryCtxRetain");
             assert_eq!(retain.unwrap()(&mut context, gpu.ordinal() as i32), 0);

@@ -11,7 +11,8 @@ pub const LENS: [usize; 7] = [0, 1, 1024, 1025, PIECE, PIECE + 1, 5 * PIECE + 7]
 
 /// Every way to send and to receive, from each of two ranks to the other.
 pub fn check_every_way(world: &World, lens: &[usize], path: GpuPath, why: &str) -> Result<()> {
-    let (gpu, peer) = (world.gpu()?, 1 - world.rank());
+    let gpu = world.gpu()?;
+    let peer = 1 - world.rank();
     for (&len, round) in lens.iter().zip(1..) {
         let [ours, theirs] = [world.rank(), peer].map(|rank| 2 * round + rank as u64);
         let tensor = on_gpu(world, ours, len);
@@ -48,12 +49,14 @@ pub fn check_every_way(world: &World, lens: &[usize], path: GpuPath, why: &str) 
 
 /// The sender's kernel has not run when the offer arrives, and then the sender leaves.
 pub fn check_stream_order(world: World) -> Result<()> {
-    let (gpu, len) = (world.gpu()?, PIECE + 1);
+    let gpu = world.gpu()?;
+    let len = PIECE + 1;
     let is_filled = |tensor: Tensor, value| tensor.as_slice::<u8>().unwrap() == vec![value; len];
     // The second round has the region's handle already, and so asks only whether it is written.
     for value in [1, 2] {
         if world.rank() == 0 {
-            let (user, mut tensor) = (User::of(&gpu), gpu.zeros::<u8>([len])?);
+            let user = User::of(&gpu);
+            let mut tensor = gpu.zeros::<u8>([len])?;
             let held = user.hold();
             user.fill(gpu.address_mut(&mut tensor)?, value, len);
             ["gpu", "host", "impatient"].iter().try_for_each(|name| gpu.send(1, name, &tensor))?;
@@ -206,7 +209,8 @@ fn a_sender_that_cannot_stage_keeps_its_connection() {
 }
 
 fn serve_while_closing(world: World) -> Result<()> {
-    let (gpu, len) = (world.gpu()?, 2 * PIECE);
+    let gpu = world.gpu()?;
+    let len = 2 * PIECE;
     if world.rank() == 0 {
         ["a", "b"].iter().try_for_each(|name| gpu.send(1, name, &on_gpu(&world, 1, len)))?;
         return world.close();
@@ -253,7 +257,8 @@ fn staging_holds_a_few_pieces_however_large_the_tensor() {
         return;
     }
     with_gpus(2).over(Tcp).run(|world| {
-        let (gpu, len) = (world.gpu()?, 32 * PIECE);
+        let gpu = world.gpu()?;
+        let len = 32 * PIECE;
         let tensor = if world.rank() == 0 { gpu.zeros::<u8>([len])? } else { gpu.recv(0, "x")? };
         if world.rank() == 0 {
             gpu.send(1, "x", &tensor)?;

@@ -20,8 +20,8 @@ fn ramp(len: usize, factors: &[f32]) -> Tensor {
 fn collectives(master: &Master, group: usize, len: usize) -> Result<Session> {
     let mut nodes = vec![op("x", "Placeholder", 0, &[], "")];
     for task in 0..3 {
-        let (own, keys) =
-            (format!("own{task}"), format!("group_size=i:3 group_key=i:{group} instance_key=i"));
+        let own = format!("own{task}");
+        let keys = format!("group_size=i:3 group_key=i:{group} instance_key=i");
         nodes.push(op(&own, "AddN", task, &vec!["x"; task + 1], &format!("N=i:{}", task + 1)));
         let how = "merge_op=s:'Add' final_op=s:'Id'";
         nodes.push(op(
@@ -38,8 +38,8 @@ fn collectives(master: &Master, group: usize, len: usize) -> Result<Session> {
             &[&own],
             &format!("{keys}:2"),
         ));
-        let (copy, attrs) =
-            (format!("copy{task}"), format!("{keys}:3 shape=shape{{dim{{size:{len}}}}}"));
+        let copy = format!("copy{task}");
+        let attrs = format!("{keys}:3 shape=shape{{dim{{size:{len}}}}}");
         nodes.push(match task {
             1 => op(&copy, "CollectiveBcastSend", task, &[&own], &attrs),
             _ => op(&copy, "CollectiveBcastRecv", task, &[], &attrs),
@@ -102,7 +102,8 @@ fn collective_ops_name_a_member_that_dies() {
 #[test]
 fn a_loop_spans_three_ranks_and_leaks_nothing() {
     let job = cluster(Job::of(3).with("CHECK_MEMORY", 1), |master, _| {
-        let (once, always) = ("frame_name=s:'f'", "frame_name=s:'f' is_constant=b:true");
+        let once = "frame_name=s:'f'";
+        let always = "frame_name=s:'f' is_constant=b:true";
         let number = |value| format!("value=tensor{{dtype:DT_FLOAT,float_val:{value}}}");
         let nodes = [
             op("x", "Placeholder", 0, &[], ""),

@@ -11,7 +11,8 @@ pub fn run(shift: &Shift<'_>) {
     let Shift { phase, world, cancel, .. } = shift;
     let calls = || {
         // A group that the victim had not made could not be poisoned by it.
-        let (name, members) = (phase.seed.to_string(), || phase.members.iter().copied());
+        let name = phase.seed.to_string();
+        let members = || phase.members.iter().copied();
         world.group(&name, members())?;
         let group = world.with_cancel(cancel).group(&name, members())?;
         (0..CALLS).try_for_each(|number| call(shift, &group, number))
@@ -29,9 +30,12 @@ pub fn run(shift: &Shift<'_>) {
 }
 
 fn call(shift: &Shift<'_>, group: &Group, number: u32) -> Result<()> {
-    let (mut rng, size, me) =
-        (shift.phase.rng(("call", number)), group.ranks().len(), group.index());
-    let (part, root, salt) = (spread(&mut rng, 16), rng.usize(..size), rng.u32(..));
+    let mut rng = shift.phase.rng(("call", number));
+    let size = group.ranks().len();
+    let me = group.index();
+    let part = spread(&mut rng, 16);
+    let root = rng.usize(..size);
+    let salt = rng.u32(..);
     let len = part * size;
     let value =
         |member: usize, index: usize| (index as u32 ^ salt).wrapping_mul(2 * member as u32 + 1);

@@ -55,12 +55,15 @@ fn no_wrong_byte_hang_panic_or_leak() {
     let job = job.with("TENSORLANE_BIND", "off").define(rank::main);
     let mut network = Network::new();
     let hosts = [(); 3].map(|()| network.host(9000));
-    let (job, seed) = (job.on(&HOSTS.map(|it| &hosts[it])), setting("SOAK_SEED"));
+    let job = job.on(&HOSTS.map(|it| &hosts[it]));
+    let seed = setting("SOAK_SEED");
     let (running, members, totals) = Default::default();
     let mut it =
         Conductor { job, network, hosts, rng: Rng::with_seed(seed), running, members, totals };
 
-    let (start, mut faults, mut deck) = (Instant::now(), 0, Vec::new());
+    let start = Instant::now();
+    let mut faults = 0;
+    let mut deck = Vec::new();
     let is_over = |faults| {
         faults >= DECK.len().max(setting("SOAK_FAULTS") as usize)
             && start.elapsed().as_secs() >= setting("SOAK_SECONDS")
@@ -113,7 +116,8 @@ impl Conductor {
         println!("A job over {transport}");
         self.count(format!("jobs over {transport}"), 1);
         (0..RANKS).filter(|it| !self.running.contains(it)).for_each(|rank| self.job.spawn(rank));
-        (self.running, self.members) = ((0..RANKS).collect(), (0..RANKS).collect());
+        self.running = (0..RANKS).collect();
+        self.members = (0..RANKS).collect();
         self.order_all(&format!("join {transport}"));
     }
 

@@ -81,7 +81,8 @@ impl Shift<'_> {
     /// Checks that `error` is the loss of a rank on the other side of the fault, and names it.
     #[track_caller]
     pub fn excuse(&self, error: &Error) {
-        let (me, phase) = (self.world.rank(), &self.phase);
+        let me = self.world.rank();
+        let phase = &self.phase;
         let is_blameworthy = |rank| {
             phase.is_struck_off(rank) != phase.is_struck_off(me)
                 && error.to_string().contains(&format!("rank {rank}"))
@@ -94,7 +95,8 @@ impl Shift<'_> {
 
     /// Whether `error` comes of this rank's own `timeout`, or of its switch.
     pub fn is_given_up(&self, error: &Error, timeout: Duration) -> bool {
-        let (is_timed, is_cancelled) = (timeout != Duration::MAX, self.cancel.is_cancelled());
+        let is_timed = timeout != Duration::MAX;
+        let is_cancelled = self.cancel.is_cancelled();
         let is_given_up = match error.kind() {
             ErrorKind::DeadlineExceeded => is_timed,
             ErrorKind::Cancelled => is_cancelled,

@@ -30,7 +30,8 @@ pub fn main() -> Result<()> {
     }));
     // The schemas are loaded on first use, and kept.
     Graph::decode(&[])?;
-    let (before, heap_before) = (holdings(), heap());
+    let before = holdings();
+    let heap_before = heap();
     loop {
         let (order, transport) = next_order();
         if order == "exit" {
@@ -50,7 +51,8 @@ pub fn main() -> Result<()> {
 }
 
 fn take_part(world: World) -> Result<()> {
-    let (server, mut views) = (Server::start(&world, &Default::default())?, Vec::new());
+    let server = Server::start(&world, &Default::default())?;
+    let mut views = Vec::new();
     say("{}");
     let is_whole = loop {
         match next_order() {

@@ -44,8 +44,10 @@ struct Streams<'a> {
 
 pub fn run(shift: &Shift<'_>, views: &mut Vec<View>) {
     let Shift { phase, world, .. } = shift;
-    let (me, members) = (world.rank(), &phase.members);
-    let (name, rng) = (phase.seed.to_string(), phase.rng(("streams", me)));
+    let me = world.rank();
+    let members = &phase.members;
+    let name = phase.seed.to_string();
+    let rng = phase.rng(("streams", me));
     let mut it = Streams { shift, name, rng, from: Default::default(), views };
     let place = members.iter().position(|&it| it == me).unwrap();
     let cue = phase.rng("cue").usize(..ROUNDS / 2);
@@ -53,7 +55,8 @@ pub fn run(shift: &Shift<'_>, views: &mut Vec<View>) {
         if (me, round) == (phase.victim, cue) {
             say("now");
             if phase.fault == Fault::Cancel {
-                let (cancel, delay) = (shift.cancel.clone(), spread(&mut it.rng, 13) as u64);
+                let cancel = shift.cancel.clone();
+                let delay = spread(&mut it.rng, 13) as u64;
                 thread::spawn(move || {
                     thread::sleep(Duration::from_micros(delay));
                     cancel.cancel();
@@ -90,7 +93,8 @@ impl Streams<'_> {
 
     /// A handle whose calls may be given up, and its timeout.
     fn impatient(&mut self) -> (World, Duration) {
-        let (Shift { world, cancel, .. }, timeout) = (self.shift, timeout(&mut self.rng));
+        let Shift { world, cancel, .. } = self.shift;
+        let timeout = timeout(&mut self.rng);
         (world.with_cancel(cancel).with_timeout(timeout), timeout)
     }
 
@@ -113,7 +117,8 @@ impl Streams<'_> {
     fn receive(&mut self, from: usize, round: usize) -> Result<()> {
         let content = self.content((from, self.shift.world.rank(), round));
         let (world, timeout) = self.impatient();
-        let (stream, name) = (&mut self.from[from], &self.name);
+        let stream = &mut self.from[from];
+        let name = &self.name;
         stream.due.push_back(content);
         let got = match self.rng.u8(..20) {
             0 => {

@@ -10,7 +10,8 @@ use crate::Peripheral;
 /// Those of `gpus` that the cgroup or container allows, and of those the ones that are `listed` as in
 /// `CUDA_VISIBLE_DEVICES`. `root` holds `proc` and `dev`.
 pub fn visible(root: &Path, gpus: &[Peripheral], listed: Option<&[String]>) -> Vec<String> {
-    let (folder, mut allowed) = (root.join("proc/driver/nvidia/gpus"), Vec::new());
+    let folder = root.join("proc/driver/nvidia/gpus");
+    let mut allowed = Vec::new();
     // The driver's folder lacks other makers' GPUs, and those that a container was not given.
     let is_known = |gpu: &&Peripheral| !folder.exists() || folder.join(&gpu.name).exists();
     for Peripheral { name, .. } in gpus.iter().filter(is_known) {

@@ -265,7 +265,11 @@ fn speed(width: u8, lane: u32) -> u32 {
 mod tests {
     #[test]
     fn link_codes_give_the_speeds_that_cards_are_sold_by() {
-        let (fdr, edr, hdr100, ndr, unknown) = ((2, 16), (2, 32), (16, 64), (2, 128), (0, 0));
+        let fdr = (2, 16);
+        let edr = (2, 32);
+        let hdr100 = (16, 64);
+        let ndr = (2, 128);
+        let unknown = (0, 0);
         let speeds =
             [fdr, edr, hdr100, ndr, unknown].map(|(width, lane)| super::speed(width, lane));
         assert_eq!(speeds, [56_000, 100_000, 100_000, 400_000, 0]);

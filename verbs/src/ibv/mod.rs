@@ -64,7 +64,8 @@ impl Survey {
                 }
             };
         let (devices, contexts): (Vec<_>, Vec<_>) = listed.into_iter().map(query).unzip();
-        let (wishes, mut nics) = (&settings.rdma, Vec::<Box<dyn Device>>::new());
+        let wishes = &settings.rdma;
+        let mut nics = Vec::<Box<dyn Device>>::new();
         let peers = settings.job.as_ref().map_or(1, |job| job.size.unwrap_or(2).max(2) - 1);
         let mut limit = contexts.iter().find_map(|it| as_limit(it.as_ref().err()?));
         let mut verdicts = select::select(&devices, wishes, |index, choice| {

@@ -137,7 +137,8 @@ impl Nic {
 
     #[inline]
     fn interpret(&mut self, entry: &sys::ibv_wc, message: &mut MessageBuffer) -> Completion {
-        let (succeeded, id) = (entry.status == Status::IBV_WC_SUCCESS, entry.wr_id);
+        let succeeded = entry.status == Status::IBV_WC_SUCCESS;
+        let id = entry.wr_id;
         let len = if succeeded { MAX_MESSAGE.min(entry.byte_len as usize) } else { 0 };
         // SAFETY: the entry is of our receive queue, and each is interpreted once.
         if id & RECEIVE != 0 && unsafe { self.receives.take(id, &mut message[..len]) }.is_err() {
@@ -219,8 +220,8 @@ impl Device for Nic {
     }
 
     fn carry_messages(&mut self, peer: Rank) -> Result<()> {
-        let (queue, staging) =
-            (Self::queue(&mut self.queues, peer)?, Memory::slots(&self.domain, STAGED_DEPTH)?);
+        let queue = Self::queue(&mut self.queues, peer)?;
+        let staging = Memory::slots(&self.domain, STAGED_DEPTH)?;
         self.receives.promise().map(|()| queue.set_staging(staging))
     }
 
@@ -238,7 +239,8 @@ impl Device for Nic {
 
     fn destroy(&mut self, peer: Rank) -> Result<()> {
         let Some(queue) = self.queues.remove(&peer) else { return Ok(()) };
-        let (halted, number) = (queue.halt(), queue.numbers.queue);
+        let halted = queue.halt();
+        let number = queue.numbers.queue;
         if queue.carries_messages() {
             self.receives.take_back();
         }

@@ -64,7 +64,9 @@ impl Source {
             hop_limit: HOP_LIMIT,
             traffic_class: self.traffic_class,
         };
-        let (sl, port_num, is_global) = (self.service_level, self.port, is_global.into());
+        let sl = self.service_level;
+        let port_num = self.port;
+        let is_global = is_global.into();
         sys::ibv_ah_attr { grh, dlid, sl, src_path_bits: 0, static_rate: 0, is_global, port_num }
     }
 }
@@ -80,9 +82,12 @@ impl Queue {
         // SAFETY: the attributes are plain data, and the objects that they name are kept as parents.
         let (qp, queue) = unsafe {
             let mut init: sys::ibv_qp_init_attr = zeroed();
-            (init.send_cq, init.recv_cq) = (completions.raw(), completions.raw());
-            (init.srq, init.qp_type) = (receives.raw(), sys::ibv_qp_type::IBV_QPT_RC);
-            (init.cap.max_send_wr, init.cap.max_send_sge) = (DEPTH as u32, 1);
+            init.send_cq = completions.raw();
+            init.recv_cq = completions.raw();
+            init.srq = receives.raw();
+            init.qp_type = sys::ibv_qp_type::IBV_QPT_RC;
+            init.cap.max_send_wr = DEPTH as u32;
+            init.cap.max_send_sge = 1;
             init.cap.max_inline_data = inline as u32;
             let raw = sys::ibv_create_qp(receives.parents.raw(), &mut init);
             let qp = Owned::new(raw, sys::ibv_destroy_qp, (receives.clone(), completions.clone()))
@@ -94,7 +99,8 @@ impl Queue {
         let queue = Self { qp, numbers, inline, staging: None, staged: 0 };
         let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
         let initialised = queue.change(State::IBV_QPS_INIT, mask, |attr| {
-            (attr.pkey_index, attr.port_num) = (source.pkey_index, source.port);
+            attr.pkey_index = source.pkey_index;
+            attr.port_num = source.port;
             attr.qp_access_flags = sys::ibv_access_flags::IBV_ACCESS_REMOTE_READ.0;
         });
         initialised.map(|()| queue).context(|| "cannot initialise a queue pair")
@@ -122,15 +128,20 @@ impl Queue {
         self.change(State::IBV_QPS_RTR, mask | Mask::IBV_QP_MIN_RNR_TIMER, |attr| {
             attr.ah_attr = source.address_of(terms.path);
             attr.path_mtu = terms.mtu.ilog2() - 7;
-            (attr.dest_qp_num, attr.rq_psn) = (terms.numbers.queue, terms.numbers.first_psn);
-            (attr.max_dest_rd_atomic, attr.min_rnr_timer) = (terms.reads as u8, NOT_READY.1);
+            attr.dest_qp_num = terms.numbers.queue;
+            attr.rq_psn = terms.numbers.first_psn;
+            attr.max_dest_rd_atomic = terms.reads as u8;
+            attr.min_rnr_timer = NOT_READY.1;
         })
         .context(|| "cannot find a route")?;
         let mask = Mask::IBV_QP_TIMEOUT | Mask::IBV_QP_RETRY_CNT | Mask::IBV_QP_RNR_RETRY;
         let mask = mask | Mask::IBV_QP_SQ_PSN | Mask::IBV_QP_MAX_QP_RD_ATOMIC;
         self.change(State::IBV_QPS_RTS, mask, |attr| {
-            (attr.timeout, attr.retry_cnt, attr.rnr_retry) = (ACK_TIMEOUT, RETRIES, NOT_READY.0);
-            (attr.sq_psn, attr.max_rd_atomic) = (self.numbers.first_psn, terms.reads as u8);
+            attr.timeout = ACK_TIMEOUT;
+            attr.retry_cnt = RETRIES;
+            attr.rnr_retry = NOT_READY.0;
+            attr.sq_psn = self.numbers.first_psn;
+            attr.max_rd_atomic = terms.reads as u8;
         })
         .context(|| "cannot make a queue pair ready to send")
     }
@@ -169,7 +180,8 @@ impl Queue {
             sge
         };
         // To some hardware an entry of length 0 means 2 GiB.
-        (request.sg_list, request.num_sge) = (&mut sge, (!message.is_empty()).into());
+        request.sg_list = &mut sge;
+        request.num_sge = (!message.is_empty()).into();
         // SAFETY: inline bytes are copied during the call, and staged ones outlive the queue pair.
         unsafe { done(sys::ibv_post_send(self.qp.raw(), &mut request, &mut ptr::null_mut())) }
     }
@@ -194,7 +206,9 @@ impl Queue {
         let mut entries: SmallVec<[_; 4]> = chain.iter().map(entry).collect();
         let mut next = ptr::null_mut();
         for (request, sge) in entries.iter_mut().rev() {
-            (request.next, request.sg_list, request.num_sge) = (next, sge, 1);
+            request.next = next;
+            request.sg_list = sge;
+            request.num_sge = 1;
             next = request;
         }
         // SAFETY: the list is valid during the call, and the caller answers for the destinations.
@@ -206,7 +220,8 @@ impl Queue {
 fn request(ticket: Ticket, opcode: sys::ibv_wr_opcode::Type) -> sys::ibv_send_wr {
     // SAFETY: it holds only integers and raw pointers.
     let mut request: sys::ibv_send_wr = unsafe { zeroed() };
-    (request.wr_id, request.opcode) = (ticket.id, opcode);
+    request.wr_id = ticket.id;
+    request.opcode = opcode;
     if ticket.signalled {
         request.send_flags = sys::ibv_send_flags::IBV_SEND_SIGNALED.0;
     }
@@ -224,7 +239,8 @@ mod tests {
         let path = |fabric| Path { fabric, gid: Ipv6Addr::LOCALHOST };
         let ib = |lid, needs_grh| path(Fabric::InfiniBand { lid, needs_grh, name: 0 });
         let address = |path, far| {
-            let (service_level, traffic_class) = (3, 106);
+            let service_level = 3;
+            let traffic_class = 106;
             let source =
                 Source { port: 2, path, gid_index: 7, pkey_index: 0, service_level, traffic_class };
             let it = source.address_of(far);

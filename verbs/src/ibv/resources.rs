@@ -102,7 +102,8 @@ impl Memory {
     /// Peers may read the region if it is `shown`, and can never write to it.
     pub fn register(domain: &Arc<Domain>, region: Arc<Region>, shown: bool) -> Result<Self> {
         use sys::ibv_access_flags as Access;
-        let ((address, len), is_host) = (region.extent(), region.device().is_none());
+        let (address, len) = region.extent();
+        let is_host = region.device().is_none();
         // Relaxed ordering is ignored where it is unknown. It cannot reorder data past a completion
         // if both go to host memory.
         let relaxed = if is_host { Access::IBV_ACCESS_RELAXED_ORDERING.0 } else { 0 };
@@ -156,7 +157,8 @@ impl Completions {
         let make = || unsafe {
             let raw = sys::ibv_create_comp_channel(context.raw());
             let channel = Channel::new(raw, sys::ibv_destroy_comp_channel, context.clone())?;
-            let (fd, entries) = ((*channel.raw()).fd, entries as c_int);
+            let fd = (*channel.raw()).fd;
+            let entries = entries as c_int;
             never_block(fd)?;
             let raw = sys::ibv_create_cq(context.raw(), entries, ptr::null_mut(), channel.raw(), 0);
             let cq = Owned::new(raw, sys::ibv_destroy_cq, channel)?;
@@ -190,7 +192,8 @@ impl Completions {
 
     /// Asks for an event on the channel at the next completion.
     pub fn arm(&self) -> io::Result<()> {
-        let (mut cq, mut context) = (ptr::null_mut(), ptr::null_mut());
+        let mut cq = ptr::null_mut();
+        let mut context = ptr::null_mut();
         // SAFETY: both objects are valid, and the channel does not block.
         unsafe {
             while sys::ibv_get_cq_event(self.cq.parents.raw(), &mut cq, &mut context) == 0 {
@@ -232,7 +235,8 @@ impl Receives {
 
     /// Sets aside a block of receives for one more peer.
     pub fn promise(&mut self) -> Result<()> {
-        let (first, block) = (self.blocks.len() * self.block, self.block as isize);
+        let first = self.blocks.len() * self.block;
+        let block = self.block as isize;
         if self.spare < block && first < self.capacity {
             self.blocks.push(Memory::slots(&self.queue.parents, self.block)?);
             (first..first + self.block).try_for_each(|slot| self.post(slot))?;
@@ -259,8 +263,9 @@ impl Receives {
         // SAFETY: the request is plain data, and names a buffer that is kept until the queue goes.
         unsafe {
             let mut request: sys::ibv_recv_wr = zeroed();
-            (request.wr_id, request.sg_list, request.num_sge) =
-                (RECEIVE | slot as u64, &mut sge, 1);
+            request.wr_id = RECEIVE | slot as u64;
+            request.sg_list = &mut sge;
+            request.num_sge = 1;
             done(sys::ibv_post_srq_recv(self.queue.raw(), &mut request, &mut ptr::null_mut()))
         }
     }

@@ -79,7 +79,8 @@ pub fn select(
     let is_near =
         |index: usize| wishes.devices.is_empty() && wishes.nearest.contains(&devices[index].name);
     candidates.sort_by_key(|&(speed, index, _)| (!is_near(index), Reverse(speed), index));
-    let (mut speeds, mut has_near) = (Vec::new(), false);
+    let mut speeds = Vec::new();
+    let mut has_near = false;
     for (speed, index, choice) in candidates {
         // A management port beside the fabric's would only hold up the end of each read.
         let outclassed = speeds.first().is_some_and(|&fastest| speed * 2 < fastest);
@@ -108,7 +109,8 @@ pub fn obstacle(devices: &[DeviceInfo], verdicts: &[Verdict], wishes: &Rdma) -> 
         return Some(Problem::new(format_args!("there is no device {name}"), remedy));
     }
     let any = verdicts.iter().any(|verdict| matches!(verdict, Verdict::Used(_)));
-    let (mut whats, mut remedies) = (Vec::new(), Vec::new());
+    let mut whats = Vec::new();
+    let mut remedies = Vec::new();
     for (device, verdict) in devices.iter().zip(verdicts) {
         if let Verdict::Unusable(Problem { what, remedy }) = verdict {
             whats.push(format!("{}: {what}", device.name));

@@ -62,10 +62,12 @@ pub struct Connection {
 impl Connection {
     /// Makes a queue pair on each device that will, and gives their address.
     pub fn open(hardware: &mut Hardware, peer: Rank, proofs: Proofs) -> Result<(Self, Vec<u8>)> {
-        let (mut ends, mut refusal) = (Vec::new(), None);
+        let mut ends = Vec::new();
+        let mut refusal = None;
         let doormats = &hardware.regions[&hardware.doormat].keys;
         for (index, device) in hardware.devices.iter_mut().enumerate() {
-            let (path, mut limits) = (device.port().path, device.port().limits);
+            let path = device.port().path;
+            let mut limits = device.port().limits;
             limits.max_message = limits.max_message.min(hardware.max_read);
             match device.create(peer) {
                 Ok(numbers) => {
@@ -112,7 +114,8 @@ impl Connection {
         if pairs.is_empty() {
             let list = |paths: Vec<Path>| paths.iter().map(Path::to_string).collect::<Vec<_>>();
             let [near, far] = [near, far].map(|paths| list(paths).join(", "));
-            let (rank, peer) = (hardware.rank, self.peer);
+            let rank = hardware.rank;
+            let peer = self.peer;
             bail!(
                 Unavailable,
                 "rank {rank} ({near}) and rank {peer} ({far}) are on no common network; choose \
@@ -126,7 +129,8 @@ impl Connection {
             }
         }
         let rail = |(i, j): (usize, usize)| {
-            let ((device, End { limits: near, .. }), mut far) = (ours[i], theirs[j]);
+            let (device, End { limits: near, .. }) = ours[i];
+            let mut far = theirs[j];
             far.limits = Limits {
                 mtu: near.mtu.min(far.limits.mtu),
                 max_message: near.max_message.min(far.limits.max_message),
@@ -243,7 +247,8 @@ impl Connection {
             device.carry_messages(self.peer)?;
             self.our_window = window(device.port().limits.receives);
             self.their_window = window(rail.far.limits.receives);
-            (self.credits, self.stage) = (self.their_window, Stage::Ready { primary });
+            self.credits = self.their_window;
+            self.stage = Stage::Ready { primary };
             hardware.events.push_back(Event::Connected { peer: self.peer });
         }
         Ok(())
@@ -281,7 +286,9 @@ impl Connection {
         if self.rails.iter().any(|rail| rail.health != Health::Gone) {
             return false;
         }
-        let (peer, error, fenced) = (self.peer, error.take(), *was_ready && !self.undead);
+        let peer = self.peer;
+        let error = error.take();
+        let fenced = *was_ready && !self.undead;
         hardware.events.extend(error.clone().map(|error| Event::Failed { peer, error }));
         self.fail_reads(hardware, &error.unwrap_or_else(ended));
         hardware.events.extend(fenced.then_some(Event::Fenced { peer }));

@@ -47,8 +47,8 @@ impl Connection {
         let Stage::Ready { primary } = self.stage else { return Ok(false) };
         let rail = &mut self.rails[primary];
         let device = &mut hardware.devices[rail.device];
-        let (staged, cost) =
-            (body.len() > device.port().inline, usize::from(kind != Kind::Credits));
+        let staged = body.len() > device.port().inline;
+        let cost = usize::from(kind != Kind::Credits);
         if self.credits < cost || !rail.can_send(staged) {
             return Ok(false);
         }

@@ -118,7 +118,8 @@ impl Reliable {
             device.control_fd().into_iter().try_for_each(|fd| self.control.watch(fd))?;
         }
         let doormat = Arc::new(Region::private(2 * reads::PROBE)?);
-        (self.hardware.devices, self.hardware.doormat) = (devices, doormat.id());
+        self.hardware.devices = devices;
+        self.hardware.doormat = doormat.id();
         self.left_out = left_out;
         self.register(&doormat).inspect_err(|_| self.hardware.devices.clear())
     }
@@ -194,13 +195,15 @@ impl Provider for Reliable {
 
     fn register(&mut self, region: &Arc<Region>) -> Result<()> {
         self.start()?;
-        let (devices, mut keys) = (&mut self.hardware.devices, Vec::new());
+        let devices = &mut self.hardware.devices;
+        let mut keys = Vec::new();
         let registered = devices.iter_mut().try_for_each(|device| {
             keys.push(device.register(region).context(|| device.port().name.clone())?);
             Ok(())
         });
         if registered.is_ok() {
-            let (len, is_on_device) = (region.extent().1, region.device().is_some());
+            let len = region.extent().1;
+            let is_on_device = region.device().is_some();
             self.hardware.regions.insert(region.id(), Registered { len, keys, is_on_device });
         } else {
             devices[..keys.len()].iter_mut().for_each(|device| device.deregister(region.id()));
@@ -269,7 +272,8 @@ impl Provider for Reliable {
             self.hardware.devices[self.turn].poll(message)
         })?;
         let len = if let device::Completion::Message { len, .. } = completion { len } else { 0 };
-        let (device, mut delivered) = (self.turn, false);
+        let device = self.turn;
+        let mut delivered = false;
         self.with(peer, |connection, hardware| {
             delivered = connection.handle(hardware, device, completion, message)?;
             connection.advance(hardware)

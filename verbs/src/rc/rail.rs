@@ -124,7 +124,8 @@ impl Rail {
     /// Says that the last work request entered is signalled after all.
     #[inline]
     pub fn note_signal(&mut self) {
-        (self.quiet, self.quiet_staged) = (0, 0);
+        self.quiet = 0;
+        self.quiet_staged = 0;
     }
 
     /// The oldest work request, if the completion of `id` retires it.

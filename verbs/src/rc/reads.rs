@@ -107,7 +107,8 @@ impl Connection {
             pieces.push((index, piece));
             reading.posted += len;
             if reading.posted == from.len {
-                (reading.segment, reading.posted) = (reading.segment + 1, 0);
+                reading.segment = reading.segment + 1;
+                reading.posted = 0;
                 if reading.segment == reading.read.segments.len() {
                     self.unposted.pop_front();
                 }

@@ -8,7 +8,8 @@ use crate::{Segment, Span};
 
 #[test]
 fn a_queue_pair_that_cannot_be_stopped_keeps_its_destinations_and_gives_no_fence() {
-    let (mut provider, message) = (connected(true), &mut [0; MAX_MESSAGE]);
+    let mut provider = connected(true);
+    let message = &mut [0; MAX_MESSAGE];
     let region = Arc::new(Region::new(4096).unwrap());
     provider.register(&region).unwrap();
     let window = Window { len: 8, keys: [RemoteKey::default()].into_iter().collect() };

@@ -24,7 +24,8 @@ pub struct Batch {
 
 impl Batch {
     pub fn new(from: SocketAddr, capacity: usize) -> Self {
-        let (flow, bytes) = (Flow { from, to: from }, Vec::with_capacity(MAX_BYTES));
+        let flow = Flow { from, to: from };
+        let bytes = Vec::with_capacity(MAX_BYTES);
         Self { flow, capacity, bytes, segment: 0, count: 0 }
     }
 

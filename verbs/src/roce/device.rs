@@ -103,7 +103,8 @@ impl SoftRoce {
         let Some(Arrival { from, len, segment }) = self.socket.receive(&mut self.inbox) else {
             return false;
         };
-        let (flow, bytes) = (Flow { from, to: self.socket.address }, &self.inbox[..len]);
+        let flow = Flow { from, to: self.socket.address };
+        let bytes = &self.inbox[..len];
         record(&mut self.capture, &mut self.machine, flow, bytes, segment);
         bytes.chunks(segment).for_each(|datagram| self.machine.handle_datagram(flow, datagram));
         self.machine.shared.counters.refused += u64::from(len == 0);
@@ -132,7 +133,9 @@ impl SoftRoce {
     /// Empties the batch, unless the socket is full.
     #[inline]
     fn flush(&mut self) -> bool {
-        let (flow, bytes, segment) = (self.batch.flow, self.batch.bytes(), self.batch.segment());
+        let flow = self.batch.flow;
+        let bytes = self.batch.bytes();
+        let segment = self.batch.segment();
         match &mut self.injector {
             Some(injector) => injector.push(self.machine.shared.now, flow, bytes),
             None => match self.socket.send(flow.to, bytes, segment) {
@@ -241,7 +244,8 @@ impl Device for SoftRoce {
     fn create(&mut self, peer: Rank) -> Result<Numbers> {
         loop {
             // The highest queue pair number stands for multicast.
-            let (queue, first_psn) = (random()? % NUMBER_MASK, random()? & NUMBER_MASK);
+            let queue = random()? % NUMBER_MASK;
+            let first_psn = random()? & NUMBER_MASK;
             let numbers = Numbers { queue, first_psn };
             if self.machine.create(peer, numbers) {
                 return Ok(numbers);

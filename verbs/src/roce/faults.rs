@@ -36,7 +36,8 @@ impl Injector {
         let Faults { drop, duplicate, reorder, delay, corrupt, .. } = self.faults;
         let copies = if self.strikes(drop) { 0 } else { 1 + u8::from(self.strikes(duplicate)) };
         for _ in 0..copies {
-            let (mut due, mut bytes) = (now, datagram.to_vec());
+            let mut due = now;
+            let mut bytes = datagram.to_vec();
             if self.strikes(reorder) {
                 due += REORDERING;
             }

@@ -29,7 +29,8 @@ pub struct Flow {
 pub fn compute(flow: Flow, identification: u16, packet: &[u8]) -> u32 {
     let udp_len = (UDP_HEADER + packet.len() + LEN) as u16;
     // It opens with eight bytes of ones in place of InfiniBand's local route header.
-    let (mut head, mut at) = ([0xff; 8 + 40 + UDP_HEADER + BASE_HEADER], 8);
+    let mut head = [0xff; 8 + 40 + UDP_HEADER + BASE_HEADER];
+    let mut at = 8;
     let mut put = |bytes: &[u8]| {
         head[at..at + bytes.len()].copy_from_slice(bytes);
         at += bytes.len();
@@ -84,7 +85,8 @@ pub fn verify(flow: Flow, datagram: &[u8]) -> Option<(&[u8], u16)> {
 /// x to the power of -32k at index k. As in the CRC itself, the highest bit is the lowest power.
 static UNDO: [u32; (IDENTIFICATION_ON + MAX_PACKET) / 4 + 1] = {
     let mut table = [0; (IDENTIFICATION_ON + MAX_PACKET) / 4 + 1];
-    let (mut power, mut step) = (1 << 31, 0);
+    let mut power = 1 << 31;
+    let mut step = 0;
     while step < 32 * table.len() {
         if step % 32 == 0 {
             table[step / 32] = power;

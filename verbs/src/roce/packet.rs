@@ -180,7 +180,8 @@ impl<'a> Packet<'a> {
         }
         let rest = &mut bytes;
         let [opcode, flags, partition @ ..] = take::<4>(rest)?;
-        let (queue, psn) = (word(rest)? & NUMBER_MASK, Psn::new(word(rest)?));
+        let queue = word(rest)? & NUMBER_MASK;
+        let psn = Psn::new(word(rest)?);
         if flags & 0x0f != 0 || u16::from_be_bytes(partition) | 0x8000 != PARTITION {
             return None;
         }

@@ -190,10 +190,13 @@ impl Requester {
                 if !may_read || !shared.pace.allows(just_asked + len) {
                     return Some(Turn::Starved);
                 }
-                (self.reads, self.missing) = (self.reads + 1, self.missing + len);
+                self.reads = self.reads + 1;
+                self.missing = self.missing + len;
                 let portion = (len < extent.len).then(|| {
-                    let (whole, start) = (*extent, *offset);
-                    (*extent, *offset) = (whole.skip(len), start + len);
+                    let whole = *extent;
+                    let start = *offset;
+                    *extent = whole.skip(len);
+                    *offset = start + len;
                     Work::Read {
                         extent: Extent { len, ..whole },
                         into: into.clone(),
@@ -217,7 +220,8 @@ impl Requester {
     /// Whether `psn` is among the numbers that await an answer. Any other is counted.
     #[inline]
     fn awaits(&self, shared: &mut Shared, psn: Psn) -> bool {
-        let (is_old, is_sent) = (psn.is_before(self.oldest), psn.is_before(self.unsent));
+        let is_old = psn.is_before(self.oldest);
+        let is_sent = psn.is_before(self.unsent);
         shared.counters.duplicates += u64::from(is_old);
         shared.counters.refused += u64::from(!is_old && !is_sent);
         !is_old && is_sent
@@ -238,7 +242,8 @@ impl Requester {
             bail!(Internal, "it answered a SEND with bytes")
         };
         let at = psn.since(*first) as usize * self.mtu;
-        let (len, due) = (payload.len(), (extent.len - at).min(self.mtu));
+        let len = payload.len();
+        let due = (extent.len - at).min(self.mtu);
         ensure!(len == due, Internal, "it answered a READ with {len} bytes where {due} were due");
         // SAFETY: these bytes lie in the READ's destination, which by `post`'s contract is ours.
         unsafe {
@@ -264,7 +269,8 @@ impl Requester {
             Syndrome::Ack | Syndrome::OutOfSequence => self.handle_gap(shared, psn),
             Syndrome::NotReady(code) if self.recovery.pause.is_none() => {
                 let pause = not_ready_wait(code);
-                (self.recovery.pause, self.deadline) = (Some(pause), Some(shared.now + pause));
+                self.recovery.pause = Some(pause);
+                self.deadline = Some(shared.now + pause);
                 self.go_back();
             }
             Syndrome::NotReady(_) => {}
@@ -327,7 +333,8 @@ impl Requester {
 
     fn go_back(&mut self) {
         // An answer could now be to either try, so it would say nothing of the round trip.
-        (self.cursor, self.timed) = (self.oldest, None);
+        self.cursor = self.oldest;
+        self.timed = None;
     }
 
     pub fn handle_timeout(&mut self, shared: &mut Shared) -> Result<()> {
@@ -340,8 +347,10 @@ impl Requester {
             self.handle_loss(shared);
             self.recovery.timeouts += 1;
         }
-        (self.recovery.gap, self.recovery.quick_retries) = (None, 0);
-        let (waited, tries) = (self.recovery.waited, self.recovery.timeouts);
+        self.recovery.gap = None;
+        self.recovery.quick_retries = 0;
+        let waited = self.recovery.waited;
+        let tries = self.recovery.timeouts;
         match pause {
             _ if waited < shared.patience => Ok(()),
             Some(_) => bail!(Unavailable, "it has had no room for a message for {waited:.1?}"),

@@ -110,7 +110,8 @@ impl Responder {
             }
             return Ok(None);
         }
-        (self.nak, self.has_complained) = (None, false);
+        self.nak = None;
+        self.has_complained = false;
         match body {
             Body::Send { part, immediate, payload } => {
                 self.handle_send(shared, part, immediate.unwrap_or(0), payload)
@@ -138,7 +139,8 @@ impl Responder {
             return Err(self.invalid("the parts of a SEND in a wrong order"));
         }
         if part.first && self.undelivered == RECEIVES {
-            (self.nak, self.has_complained) = (Some(NOT_READY), true);
+            self.nak = Some(NOT_READY);
+            self.has_complained = true;
             return Ok(None);
         }
         let mut bytes = self.partial.take().unwrap_or_default();
@@ -148,7 +150,8 @@ impl Responder {
             return Err(self.invalid("a SEND of a wrong length"));
         }
         bytes.extend_from_slice(payload);
-        (self.last_send, self.expected) = (Some(self.expected), self.expected + 1);
+        self.last_send = Some(self.expected);
+        self.expected = self.expected + 1;
         if !part.last {
             self.partial = Some(bytes);
             return Ok(None);
@@ -177,12 +180,14 @@ impl Responder {
             self.answers.pop_front();
         }
         self.messages = self.messages.wrapping_add(1);
-        let (psn, messages, end) =
-            (self.expected, self.messages, packets_for(extent.len, self.mtu));
+        let psn = self.expected;
+        let messages = self.messages;
+        let end = packets_for(extent.len, self.mtu);
         self.answers.push_back(Answer { psn, extent, messages, start: 0, next: 0, end });
         self.expected = psn + end;
         // The answer acknowledges all that came before.
-        (self.unacknowledged, self.ack_at) = (0, None);
+        self.unacknowledged = 0;
+        self.ack_at = None;
         Ok(())
     }
 
@@ -204,7 +209,8 @@ impl Responder {
         let Some((index, start)) = places.find_map(|(index, start)| Some((index, start?))) else {
             return;
         };
-        (self.answers[index].start, self.answers[index].next) = (start, start);
+        self.answers[index].start = start;
+        self.answers[index].next = start;
         self.answers.range_mut(index + 1..).for_each(|later| later.next = later.end);
     }
 
@@ -244,7 +250,9 @@ impl Responder {
             if self.word().is_some_and(|word| !batch.push(&word)) {
                 return Turn::More;
             }
-            (self.nak, self.ack_at, self.unacknowledged) = (None, None, 0);
+            self.nak = None;
+            self.ack_at = None;
+            self.unacknowledged = 0;
         }
         Turn::Done
     }

@@ -62,7 +62,8 @@ impl Socket {
     }
 
     fn set(&self, level: libc::c_int, name: libc::c_int, value: libc::c_int) -> io::Result<()> {
-        let (pointer, len) = ((&raw const value).cast(), size_of_val(&value) as _);
+        let pointer = (&raw const value).cast();
+        let len = size_of_val(&value) as _;
         // SAFETY: the kernel reads `len` bytes, which is the whole of `value`.
         let status = unsafe { libc::setsockopt(self.as_raw_fd(), level, name, pointer, len) };
         if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
@@ -99,8 +100,10 @@ impl Socket {
         if bytes.len() <= segment {
             return self.socket.send_to(bytes, to).map(drop);
         }
-        let (segment, to) = (segment as u16, SockaddrStorage::from(to));
-        let (parts, control) = ([IoSlice::new(bytes)], [ControlMessage::UdpGsoSegments(&segment)]);
+        let segment = segment as u16;
+        let to = SockaddrStorage::from(to);
+        let parts = [IoSlice::new(bytes)];
+        let control = [ControlMessage::UdpGsoSegments(&segment)];
         sendmsg(self.as_raw_fd(), &parts, &control, MsgFlags::empty(), Some(&to))?;
         Ok(())
     }
@@ -108,13 +111,15 @@ impl Socket {
     /// An unconnected socket hears of no errors, so a failure means that nothing has come.
     #[inline]
     pub fn receive(&mut self, buffer: &mut [u8]) -> Option<Arrival> {
-        let (fd, parts) = (self.as_raw_fd(), &mut [IoSliceMut::new(buffer)]);
+        let fd = self.as_raw_fd();
+        let parts = &mut [IoSliceMut::new(buffer)];
         let got = recvmsg(fd, parts, Some(&mut self.control), MsgFlags::empty()).ok()?;
         let segment = got.cmsgs().into_iter().flatten().find_map(|control| match control {
             ControlMessageOwned::UdpGroSegments(segment) => usize::try_from(segment).ok(),
             _ => None,
         });
-        let (from, len) = (plain(got.address?)?, got.bytes);
+        let from = plain(got.address?)?;
+        let len = got.bytes;
         Some(Arrival { from, len, segment: segment.unwrap_or(len).max(1) })
     }
 }

@@ -158,7 +158,8 @@ impl Connector {
 
     /// Attends to every socket that is ready.
     pub fn poll(&mut self) -> Vec<(Rank, Outcome)> {
-        let (mut events, mut outcomes) = (Events::with_capacity(64), Vec::new());
+        let mut events = Events::with_capacity(64);
+        let mut outcomes = Vec::new();
         while self.poll.poll(&mut events, Some(Duration::ZERO)).is_ok() && !events.is_empty() {
             for event in &events {
                 match event.token() {

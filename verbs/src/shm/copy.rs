@@ -66,7 +66,8 @@ mod tests {
             .into_iter()
             .flat_map(|total| (0..40).flat_map(move |at| (0..200).map(move |n| (total, at, n))))
         {
-            let (mut got, mut want) = ([0; 256], [0; 256]);
+            let mut got = [0; 256];
+            let mut want = [0; 256];
             copy(&mut got[start..][..len], &from[3..][..len], total);
             want[start..][..len].copy_from_slice(&from[3..][..len]);
             assert_eq!(got, want);

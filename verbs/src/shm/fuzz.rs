@@ -23,7 +23,8 @@ fn memory(bytes: &[u8]) -> Vec<AtomicU64> {
 pub fn check(bytes: &[u8]) -> bool {
     let is_note = (0..3).any(|fds| Note::parse(bytes, 0..fds).is_some());
     let mut rings = Rings::<_, LINES>::new(memory(&[]), memory(bytes));
-    let (message, mut count) = (&mut [0; MAX_MESSAGE], 0);
+    let message = &mut [0; MAX_MESSAGE];
+    let mut count = 0;
     while let Ok(Some((len, _))) = rings.receive(message) {
         count += 1;
         assert!(len <= MAX_MESSAGE && count <= LINES);

@@ -125,11 +125,13 @@ impl Reading {
             let into = &mut self.read.into[segment.within(total)?];
             let part = self.copied..from.len.min(self.copied + budget);
             copy::copy_shared(&mut into[part.clone()], source.part(part.clone()), total);
-            (budget, self.copied) = (budget - part.len(), part.end);
+            budget = budget - part.len();
+            self.copied = part.end;
             if self.copied < from.len {
                 return Ok(false);
             }
-            (self.segment, self.copied) = (self.segment + 1, 0);
+            self.segment = self.segment + 1;
+            self.copied = 0;
         }
         Ok(true)
     }

@@ -60,8 +60,10 @@ impl<'a> Frame<'a> {
         let frame = match (kind, body.as_chunks().0) {
             (MESSAGE, _) => Self::Message { body, enclosure: bytes },
             (REQUEST, &[region, offset, len]) => {
-                let (offset, len) = (usize::from_le_bytes(offset), usize::from_le_bytes(len));
-                let (way, region) = (WAYS[usize::from(way)], u64::from_le_bytes(region));
+                let offset = usize::from_le_bytes(offset);
+                let len = usize::from_le_bytes(len);
+                let way = WAYS[usize::from(way)];
+                let region = u64::from_le_bytes(region);
                 if len == 0 || (way == Way::Quick && len > SMALL) {
                     bail!(Internal, "it sent a malformed request for {len} bytes");
                 }
@@ -108,7 +110,8 @@ pub fn check(mut bytes: &[u8]) -> usize {
     while let Ok(Some((frame, len))) = Frame::parse(bytes) {
         assert!(len <= MAX_FRAME && frame.emit(|parts| parts.concat()) == bytes[..len]);
         assert!(matches!(Frame::parse(&bytes[..len - 1]), Ok(None)));
-        (bytes, frames) = (&bytes[len..], frames + 1);
+        bytes = &bytes[len..];
+        frames = frames + 1;
     }
     frames
 }
@@ -129,7 +132,9 @@ mod tests {
         for (frame, bytes) in frames.iter().zip(&whole) {
             assert_eq!(Frame::parse(bytes), Ok(Some((*frame, bytes.len()))));
         }
-        let (whole, mut rng, mut refused) = (whole.concat(), fastrand::Rng::with_seed(1), 0);
+        let whole = whole.concat();
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut refused = 0;
         for _ in 0..50_000 {
             let mut damaged = whole.clone();
             (0..3).for_each(|_| damaged[rng.usize(..whole.len())] = rng.u8(..) >> rng.u8(..8));

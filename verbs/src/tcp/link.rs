@@ -195,7 +195,8 @@ impl Link {
     fn fill(&mut self) -> Result<bool> {
         if self.unread.start > 0 {
             self.inbox.copy_within(self.unread.clone(), 0);
-            (self.unread, self.enclosed) = (0..self.unread.len(), 0);
+            self.unread = 0..self.unread.len();
+            self.enclosed = 0;
         }
         let read = self.quick.read(&mut [IoSliceMut::new(&mut self.inbox[self.unread.end..])]);
         match (read, &self.ending) {
@@ -230,7 +231,8 @@ impl Link {
     }
 
     fn answer_in_bulk(&mut self) -> Result<bool> {
-        let (asked, mut room) = (&mut self.asked[Way::Bulk as usize], SLICE);
+        let asked = &mut self.asked[Way::Bulk as usize];
+        let mut room = SLICE;
         let parts = asked.iter().take(GATHER).map_while(|(region, range)| {
             let len = range.len().min(room);
             room -= len;
@@ -240,7 +242,8 @@ impl Link {
         let mut left = written;
         while let (1.., Some((_, range))) = (left, asked.front_mut()) {
             let part = range.len().min(left);
-            (range.start, left) = (range.start + part, left - part);
+            range.start = range.start + part;
+            left = left - part;
             if range.start == range.end {
                 asked.pop_front();
             }

@@ -109,7 +109,9 @@ fn token(peer: Rank, way: Way) -> Token {
 impl Tcp {
     /// The provider of `rank`, which its peers reach at `addresses`.
     pub fn new(rank: Rank, addresses: impl Into<Addresses>, settings: &Settings) -> Result<Self> {
-        let (poll, ticker, nudger) = (Private::open(Poll::new)?, Timer::new()?, Timer::new()?);
+        let poll = Private::open(Poll::new)?;
+        let ticker = Timer::new()?;
+        let nudger = Timer::new()?;
         for (timer, token) in [(&ticker, TICK), (&nudger, NUDGE)] {
             poll.registry().register(
                 &mut SourceFd(&timer.as_raw_fd()),
@@ -186,7 +188,8 @@ impl Tcp {
         for event in &self.news {
             has_ticked |= event.token() == TICK;
             has_calls |= event.token() == CALLS;
-            let (peer, way) = (event.token().0 / 2, WAYS[event.token().0 % 2]);
+            let peer = event.token().0 / 2;
+            let way = WAYS[event.token().0 % 2];
             match (self.connections.get_mut(&peer), way) {
                 (None, _) => continue,
                 (Some(Connection::Meeting(_)), _) => {}
@@ -244,7 +247,8 @@ impl Tcp {
 
     #[cold]
     fn handle_tick(&mut self) {
-        let (tick, patience) = (self.tick(), self.patience);
+        let tick = self.tick();
+        let patience = self.patience;
         let stuck = self.connections.iter_mut().filter_map(|(&peer, connection)| {
             let checked = match connection {
                 Connection::Meeting(setup) => setup.handle_tick(tick, patience),
@@ -274,7 +278,8 @@ impl Tcp {
                 Ok(Turn::Busy) => self.ready.push_back(peer),
                 Ok(Turn::Message(len)) => {
                     self.ready.push_back(peer);
-                    (self.last_heard, self.expected) = (Some(peer), (peer, EXPECTANT_POLLS));
+                    self.last_heard = Some(peer);
+                    self.expected = (peer, EXPECTANT_POLLS);
                     return Some(Event::Message { peer, len });
                 }
                 Err(error) => {
@@ -368,8 +373,8 @@ impl Provider for Tcp {
 
     fn describe(&self, peer: Rank) -> Vec<String> {
         let ends = |link: &Link| {
-            let (near, far) =
-                (link.quick.socket.local_addr().ok()?, link.quick.socket.peer_addr().ok()?);
+            let near = link.quick.socket.local_addr().ok()?;
+            let far = link.quick.socket.peer_addr().ok()?;
             Some(format!("from {} to {}", near.ip(), far.ip()))
         };
         self.link(peer).and_then(ends).into_iter().collect()
@@ -450,7 +455,8 @@ impl Provider for Tcp {
     }
 
     fn poll(&mut self, message: &mut MessageBuffer) -> Option<Event> {
-        (self.last_heard, self.polls) = (None, (self.polls + 1) % POLLS_PER_LOOK);
+        self.last_heard = None;
+        self.polls = (self.polls + 1) % POLLS_PER_LOOK;
         if let Some(event) = self.common.events.pop_front() {
             return Some(event);
         }
@@ -473,7 +479,8 @@ impl Provider for Tcp {
     }
 
     fn arm(&mut self) {
-        (self.expected.1, self.idle_at) = (0, None);
+        self.expected.1 = 0;
+        self.idle_at = None;
         if self.closing && self.connections.keys().any(|&peer| !self.is_flushed(peer)) {
             self.nudger.set(FLUSH_CHECK);
         }

@@ -75,15 +75,18 @@ impl Reads {
     /// The next request to make of `way`, for at most `max_read` bytes.
     #[inline]
     pub fn next_request(&mut self, way: Way, max_read: usize) -> Option<Span> {
-        let (unasked, awaited) = (&mut self.unasked[way as usize], &mut self.awaited[way as usize]);
+        let unasked = &mut self.unasked[way as usize];
+        let awaited = &mut self.awaited[way as usize];
         let index = *unasked.front().filter(|_| awaited.len() < DEPTH)?;
         let batch = &mut self.batches[index];
-        let (Segment { from, at }, done) = (batch.read.segments[batch.segment], batch.asked);
+        let Segment { from, at } = batch.read.segments[batch.segment];
+        let done = batch.asked;
         let len = max_read.min(from.len - done);
         awaited.push_back(Piece { batch: index, into: at + done..at + done + len });
         batch.asked += len;
         if batch.asked == from.len {
-            (batch.segment, batch.asked) = (batch.segment + 1, 0);
+            batch.segment = batch.segment + 1;
+            batch.asked = 0;
             if batch.segment == batch.read.segments.len() {
                 unasked.pop_front();
             }
@@ -107,16 +110,21 @@ impl Reads {
             ensure!(bulk.read(&mut [IoSliceMut::new(&mut [0])])? == 0, Internal, "{}", unasked());
             return Ok(false);
         };
-        let (mut rest, mut start) = (&mut self.batches[batch].read.into[..], 0);
-        let (mut parts, mut room) = (SmallVec::<[_; 4]>::new(), SLICE);
+        let mut rest = &mut self.batches[batch].read.into[..];
+        let mut start = 0;
+        let mut parts = SmallVec::<[_; 4]>::new();
+        let mut room = SLICE;
         for piece in awaited.iter().take(GATHER) {
             if piece.batch != batch || piece.into.start < start || room == 0 {
                 break;
             }
-            let (len, part) = (piece.into.len().min(room), &mut rest[piece.into.start - start..]);
+            let len = piece.into.len().min(room);
+            let part = &mut rest[piece.into.start - start..];
             let (part, after) = part.split_at_mut(len);
             parts.push(IoSliceMut::new(part));
-            (rest, start, room) = (after, piece.into.start + len, room - len);
+            rest = after;
+            start = piece.into.start + len;
+            room = room - len;
         }
         let len = bulk.read(&mut parts)?;
         drop(parts);
@@ -127,8 +135,10 @@ impl Reads {
     fn landed(&mut self, way: Way, mut len: usize, events: &mut VecDeque<Event>) {
         let awaited = &mut self.awaited[way as usize];
         while let (1.., Some(piece)) = (len, awaited.front_mut()) {
-            let (index, part) = (piece.batch, piece.into.len().min(len));
-            (piece.into.start, len) = (piece.into.start + part, len - part);
+            let index = piece.batch;
+            let part = piece.into.len().min(len);
+            piece.into.start = piece.into.start + part;
+            len = len - part;
             if piece.into.is_empty() {
                 awaited.pop_front();
             }

@@ -44,7 +44,8 @@ impl Stream {
 
     /// Has every read from now on ask the kernel.
     pub fn expect_end(&mut self) {
-        (self.ending, self.readable) = (true, true);
+        self.ending = true;
+        self.readable = true;
     }
 
     #[inline]
@@ -98,7 +99,8 @@ impl Stream {
         };
         let written = usize::try_from(written).map_err(|_| io::Error::last_os_error());
         let written = none_if_blocked(written)?;
-        (self.writable, self.in_doubt) = (written.is_some(), true);
+        self.writable = written.is_some();
+        self.in_doubt = true;
         Ok(written.unwrap_or(0))
     }
 
@@ -127,7 +129,8 @@ impl Stream {
     }
 
     fn info(&self) -> libc::tcp_info {
-        let (fd, mut len) = (self.socket.as_raw_fd(), size_of::<libc::tcp_info>() as _);
+        let fd = self.socket.as_raw_fd();
+        let mut len = size_of::<libc::tcp_info>() as _;
         // SAFETY: the structure is all integers, and the kernel writes at most `len` bytes of it.
         unsafe {
             let mut info: libc::tcp_info = std::mem::zeroed();

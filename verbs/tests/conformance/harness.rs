@@ -56,7 +56,8 @@ pub fn proofs(ours: Rank, theirs: Rank) -> Proofs {
 
 impl Node {
     pub fn new(make: Make, rank: Rank, max_read: usize) -> Self {
-        let (provider, sleeper) = (make(rank, max_read), Poll::new().unwrap());
+        let provider = make(rank, max_read);
+        let sleeper = Poll::new().unwrap();
         for fd in provider.wake_fd().into_iter().chain(provider.control_fd()) {
             sleeper.registry().register(&mut SourceFd(&fd), Token(0), Interest::READABLE).unwrap();
         }
@@ -75,7 +76,8 @@ impl Node {
 
     /// Collects events until there are none, and says whether there were any.
     pub fn drain(&mut self) -> bool {
-        let (mut message, mut any) = ([0; MAX_MESSAGE], false);
+        let mut message = [0; MAX_MESSAGE];
+        let mut any = false;
         self.provider.handle_control();
         while let Some(event) = self.provider.poll(&mut message) {
             any = true;
@@ -149,7 +151,8 @@ pub fn connect(a: &mut Node, b: &mut Node) {
 }
 
 pub fn pair(make: Make, max_read: usize) -> (Node, Node) {
-    let (mut a, mut b) = (Node::new(make, 0, max_read), Node::new(make, 1, max_read));
+    let mut a = Node::new(make, 0, max_read);
+    let mut b = Node::new(make, 1, max_read);
     connect(&mut a, &mut b);
     (a, b)
 }

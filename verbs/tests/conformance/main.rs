@@ -99,7 +99,8 @@ fn a_bad_range_fails_and_other_peers_go_on(make: Make) {
         |span| Span { len: usize::MAX, ..span },
     ];
     for spoil in spoilers {
-        let ((mut a, mut b), mut c) = (pair(make, ANY_SIZE), Node::new(make, 2, ANY_SIZE));
+        let (mut a, mut b) = pair(make, ANY_SIZE);
+        let mut c = Node::new(make, 2, ANY_SIZE);
         connect(&mut b, &mut c);
         let (_source, span) = offer(&mut a, &mut b, 4096);
         let read = read_of(0, b.buffer(8192), spoil(span));
@@ -197,7 +198,8 @@ fn a_view_holds_off_the_fence(make: Make) {
 }
 
 fn the_wrong_proof_or_address_never_connects(make: Make) {
-    let (mut a, mut b) = (Node::new(make, 0, ANY_SIZE), Node::new(make, 1, ANY_SIZE));
+    let mut a = Node::new(make, 0, ANY_SIZE);
+    let mut b = Node::new(make, 1, ANY_SIZE);
     let address_a = a.provider.open(1, proofs(9, 1)).unwrap();
     let address_b = b.provider.open(0, proofs(1, 0)).unwrap();
     if b.provider.connect(0, &address_a).and(a.provider.connect(1, &address_b)).is_ok() {
@@ -281,7 +283,11 @@ enrol!(tcp_over_ipv6, |rank, max_read| Box::new(
 ));
 enrol!(soft_roce_over_a_bad_ipv6_network, |rank, max_read| {
     let mut settings = settings(max_read);
-    let [drop, duplicate, reorder, delay, corrupt] = [0.01, 0.01, 0.01, 0.001, 0.01];
+    let drop = 0.01;
+    let duplicate = 0.01;
+    let reorder = 0.01;
+    let delay = 0.001;
+    let corrupt = 0.01;
     settings.soft_roce.faults = Some(Faults { drop, duplicate, reorder, delay, corrupt, seed: 1 });
     settings.rdma.mtu = 1024;
     Box::new(roce::provider(rank, IPV6, &settings).unwrap())

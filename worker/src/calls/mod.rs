@@ -123,7 +123,8 @@ impl Calls {
         sources: &[Source],
         scratch: &mut Scratch<'_>,
     ) {
-        let (id, session) = (step.id, step.program.scope.seat.session);
+        let id = step.id;
+        let session = step.program.scope.seat.session;
         for index in 0..step.program.fetches {
             let slot = Slot { session, value: None, waiters: Vec::new(), is_dropped: false };
             self.slots.insert((id, index), slot);
@@ -233,7 +234,8 @@ impl Calls {
     }
 
     fn conclude(&mut self, open: Open, results: Result<Vec<Value>>) {
-        let (id, shapes) = (open.step.id, |all: &Vec<Value>| all.iter().map(Value::dims).collect());
+        let id = open.step.id;
+        let shapes = |all: &Vec<Value>| all.iter().map(Value::dims).collect();
         self.report(open.ledger, id, results.as_ref().map(shapes));
         let mut results = results.map(Vec::into_iter);
         for index in 0..open.step.program.fetches {

@@ -83,7 +83,8 @@ impl Execution {
     ) -> Arc<Self> {
         let iterations = Iterations::new(program, &mut scratch.ready);
         let is_empty = iterations.is_over();
-        let (step, program) = (step.clone(), program.clone());
+        let step = step.clone();
+        let program = program.clone();
         let it = Arc::new(Self {
             step,
             program,
@@ -126,7 +127,9 @@ impl Execution {
 
     /// Runs the cheap nodes that are or become ready, and hands the others to other threads.
     fn run_ready(self: &Arc<Self>, scratch: &mut Scratch<'_>) -> Result<()> {
-        let (worker, mut costly, mut spent) = (&self.step.worker, Vec::new(), 0);
+        let worker = &self.step.worker;
+        let mut costly = Vec::new();
+        let mut spent = 0;
         let probing = self.step.probing();
         while let Some(Reverse(ticket)) = scratch.ready.pop() {
             let is_dead = self.iterations.lock().take(&self.program, ticket, &mut scratch.inputs);
@@ -223,8 +226,8 @@ impl Execution {
     /// Names the node in an error that is this rank's own.
     #[cold]
     fn blame(&self, ticket: Ticket, error: Error) -> Error {
-        let (label, rank) =
-            (&self.program.instructions[ticket.turn.node].label, self.step.worker.endpoint.rank());
+        let label = &self.program.instructions[ticket.turn.node].label;
+        let rank = self.step.worker.endpoint.rank();
         match self.step.worker.endpoint.check_step(self.step.id) {
             Err(first) => first,
             Ok(()) => error.context(format_args!("{label} on rank {rank}")).caused_by(rank),

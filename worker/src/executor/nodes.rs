@@ -26,8 +26,8 @@ impl Execution {
         may_defer: bool,
         scratch: &mut Scratch<'_>,
     ) -> Result<Progress> {
-        let (endpoint, Scratch { inputs, outputs, .. }) =
-            (&self.step.worker.endpoint, &mut *scratch);
+        let endpoint = &self.step.worker.endpoint;
+        let Scratch { inputs, outputs, .. } = &mut *scratch;
         match &self.program.instructions[ticket.turn.node].action {
             Action::Send(to) => {
                 let value = if is_dead { Some(Value::Dead) } else { inputs.pop() };

@@ -104,7 +104,9 @@ impl Execution {
         caller: Paused,
         scratch: &mut Scratch<'_>,
     ) -> Result<()> {
-        let (step, depth, name) = (self.step.clone(), self.depth + 1, &function.name);
+        let step = self.step.clone();
+        let depth = self.depth + 1;
+        let name = &function.name;
         ensure!(
             depth <= MAX_DEPTH,
             ResourceExhausted,

@@ -71,7 +71,8 @@ pub fn restore(node: &Node, files: Files) -> Built {
         let parts = parts(names, slices, dtypes.len())?;
         let reader = Reader::open(&files, path(one_string(prefix, "prefix")?)?)?;
         for ((name, _), &dtype) in parts.iter().zip(&dtypes) {
-            let (stored, name) = (reader.dtype(name)?, String::from_utf8_lossy(name));
+            let stored = reader.dtype(name)?;
+            let name = String::from_utf8_lossy(name);
             ensure!(
                 stored == dtype,
                 InvalidArgument,

@@ -29,7 +29,8 @@ fn suffixed(name: &Tensor, suffix: &str, memory: &dyn Allocator) -> Result<Vec<T
 pub fn sharded_filename() -> Built {
     closure(per_byte::<1>, |inputs, memory| {
         let ([name, shard, shards], _) = split(inputs)?;
-        let (shard, shards) = (number(shard, "shard")?, number(shards, "num_shards")?);
+        let shard = number(shard, "shard")?;
+        let shards = number(shards, "num_shards")?;
         suffixed(name, &format!("-{shard:05}-of-{shards:05}"), memory)
     })
 }
@@ -85,7 +86,8 @@ fn joined(inputs: &[Tensor], separator: &[u8], memory: &dyn Allocator) -> Result
     }
     // Repeats can make far more than the inputs hold, so this too must be within the limit.
     let mut text = BufferMut::new(memory, len)?;
-    let (mut rest, mut strings) = (&mut text[..], Vec::with_capacity(count));
+    let mut rest = &mut text[..];
+    let mut strings = Vec::with_capacity(count);
     for _ in 0..count {
         let mut at = 0;
         for (index, column) in columns.iter_mut().enumerate() {

@@ -12,7 +12,8 @@ use super::*;
 
 /// Runs an op whose attributes are given as text.
 fn run(files: &Files, op: &str, attrs: &[(&str, &str)], inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-    let (mut text, mut fields) = (String::new(), String::new());
+    let mut text = String::new();
+    let mut fields = String::new();
     for (at, input) in inputs.iter().enumerate() {
         let dtype = format!("attr {{ key: 'dtype' value {{ type: {} }} }}", input.dtype() as i32);
         text += &format!("node {{ name: 'x{at}' op: 'Placeholder' {dtype} }}");
@@ -21,7 +22,8 @@ fn run(files: &Files, op: &str, attrs: &[(&str, &str)], inputs: &[Tensor]) -> Re
     fields
         .extend(attrs.iter().map(|(key, it)| format!("attr {{ key: '{key}' value {{ {it} }} }}")));
     let text = format!("{text} node {{ name: 'op' op: '{op}' {fields} }}");
-    let (graph, mut outputs) = (Graph::from_def(parse_graph(&text)?)?, Vec::new());
+    let graph = Graph::from_def(parse_graph(&text)?)?;
+    let mut outputs = Vec::new();
     let node = &graph.nodes()[graph.find("op").unwrap()];
     kernel(node, files).unwrap()?.run(&mut inputs.to_vec(), &Heap, &mut outputs)?;
     Ok(outputs)
@@ -39,7 +41,8 @@ const INT: [(&str, &str); 1] = [("dtypes", "list { type: DT_INT32 }")];
 
 /// Saves `value` as one of the two elements of `v`.
 fn save(files: &Files, prefix: &str, at: usize, value: i32) -> Result<Vec<Tensor>> {
-    let (slice, value) = (words(&[&format!("2 {at},1")]), Tensor::from_slice([1], &[value])?);
+    let slice = words(&[&format!("2 {at},1")]);
+    let value = Tensor::from_slice([1], &[value])?;
     run(files, "SaveV2", &INT, &[word(prefix), words(&["v"]), slice, value])
 }
 
@@ -68,7 +71,9 @@ fn refused<T: std::fmt::Debug>(result: Result<T>, kind: ErrorKind, hint: &str) {
 #[test]
 fn names_are_made_as_tensorflow_makes_them() {
     let run = |op, attrs: &[(&str, &str)], inputs: &[_]| run(&Files::Nowhere, op, attrs, inputs);
-    let (base, three, many) = (word("m"), Tensor::scalar(3), Tensor::scalar(123_456));
+    let base = word("m");
+    let three = Tensor::scalar(3);
+    let many = Tensor::scalar(123_456);
     let name = run("ShardedFilename", &[], &[base.clone(), three.clone(), many]);
     assert_eq!(name.unwrap(), [word("m-00003-of-123456")]);
     assert_eq!(run("ShardedFilespec", &[], &[base, three]).unwrap(), [word("m-?????-of-00003")]);
@@ -136,7 +141,8 @@ fn no_path_leads_out_of_the_folder() {
     }
     let before = [listing(&top), listing(at("in")), listing(at("inner"))];
     for path in ["inner/m", "in/../inner/m", "in/up/m", "in/far/m", "in/sub/../../m", "new/m"] {
-        let (path, hint) = (at(path), "--files-under or ServerOptions::files");
+        let path = at(path);
+        let hint = "--files-under or ServerOptions::files";
         refused(restore(&files, &path, "2 1,1"), PermissionDenied, hint);
         refused(save(&files, &path, 0, 8), PermissionDenied, hint);
         refused(merge(&files, &[&path], &at("in/all")), PermissionDenied, hint);
@@ -161,7 +167,8 @@ fn a_folder_that_turns_into_a_link_is_never_followed_out() {
     use rustix::fs::{CWD, RenameFlags, renameat_with};
     let top = tempfile::tempdir().unwrap();
     let at = |path: &str| format!("{}/{path}", top.path().display());
-    let (files, done) = (Files::Under(at("in").into()), AtomicBool::new(false));
+    let files = Files::Under(at("in").into());
+    let done = AtomicBool::new(false);
     ["in/sub", "out"].iter().for_each(|path| fs::create_dir_all(at(path)).unwrap());
     symlink("../out", at("in/link")).unwrap();
     std::thread::scope(|scope| {

@@ -86,18 +86,22 @@ impl Probing {
 
     pub fn note_start(&self, ticket: Ticket) {
         if self.asked.trace {
-            let (node, thread, now) = (ticket.turn.node, thread_number(), clock());
+            let node = ticket.turn.node;
+            let thread = thread_number();
+            let now = clock();
             let (path, outputs) = Default::default();
             let first = Timing { node, path, thread, ready: now, start: now, end: now, outputs };
             let mut clocked = self.clocked.lock();
             let timing = clocked.running.entry(ticket).or_insert(first);
-            (timing.thread, timing.start) = (thread, now);
+            timing.thread = thread;
+            timing.start = now;
         }
     }
 
     /// A dead node has no `outputs`, and is left out.
     pub fn note_end(&self, ticket: Ticket, path: String, outputs: Option<&Vec<Value>>) {
-        let (end, Clocked { running, findings }) = (clock(), &mut *self.clocked.lock());
+        let end = clock();
+        let Clocked { running, findings } = &mut *self.clocked.lock();
         let Some((timing, outputs)) = running.remove(&ticket).zip(outputs) else { return };
         if findings.timings.len() == MAX_TIMINGS {
             return findings.untimed += 1;
@@ -144,7 +148,8 @@ impl Probing {
 
     /// Waits until the master's sinks have what the taps make of a node's outputs.
     pub fn show(&self, step: &Step, node: usize, outputs: &[Value]) -> Result<()> {
-        let (endpoint, key) = (&step.worker.endpoint, Sighting::key(MASTER, step.id));
+        let endpoint = &step.worker.endpoint;
+        let key = Sighting::key(MASTER, step.id);
         let answer = || {
             let answer =
                 endpoint.recv(Sighting::answer_key(MASTER, step.id), Take::Copy, step.wait());

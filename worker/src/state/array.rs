@@ -117,7 +117,8 @@ impl State {
         parts: Vec<Tensor>,
         memory: &dyn Allocator,
     ) -> Result<()> {
-        let (wanted, given) = (places.len(), parts.len());
+        let wanted = places.len();
+        let given = parts.len();
         ensure!(
             wanted == given,
             InvalidArgument,
@@ -144,7 +145,8 @@ impl State {
 }
 
 pub fn find(node: &Node, _: &Scope) -> Found {
-    let (attrs, any) = (&node.attrs, PartialShape::default);
+    let attrs = &node.attrs;
+    let any = PartialShape::default;
     match node.op.as_str() {
         "TensorArrayV3" => {
             let form = Form {
@@ -188,9 +190,11 @@ pub fn find(node: &Node, _: &Scope) -> Found {
                 .map(|()| [flow])
         }),
         "TensorArrayGatherV3" => {
-            let (dtype, hint) = (attrs.get("dtype")?, attrs.get_or("element_shape", any())?);
+            let dtype = attrs.get("dtype")?;
+            let hint = attrs.get_or("element_shape", any())?;
             bulk(move |[it, places, _], memory| {
-                let (it, places) = (it.array()?, places.ints()?);
+                let it = it.array()?;
+                let places = places.ints()?;
                 count(places.len() as i64)?;
                 let mut state = it.0.lock();
                 let parts =
@@ -201,8 +205,8 @@ pub fn find(node: &Node, _: &Scope) -> Found {
             })
         }
         "TensorArrayConcatV3" => {
-            let (dtype, rest) =
-                (attrs.get("dtype")?, attrs.get_or("element_shape_except0", any())?);
+            let dtype = attrs.get("dtype")?;
+            let rest = attrs.get_or("element_shape_except0", any())?;
             bulk(move |[it, _], memory| {
                 let it = it.array()?;
                 let mut state = it.0.lock();

@@ -48,8 +48,8 @@ impl List {
     fn set(&mut self, at: usize, item: Value) -> Result<()> {
         let item = item.settled()?;
         if let Value::Tensor(it) = &item {
-            let (fits, dtype) =
-                (self.dtype == it.dtype().into() && self.shape.admits(it.shape()), self.dtype.0);
+            let fits = self.dtype == it.dtype().into() && self.shape.admits(it.shape());
+            let dtype = self.dtype.0;
             ensure!(
                 fits,
                 InvalidArgument,
@@ -71,7 +71,8 @@ impl List {
     }
 
     fn scatter(mut self, places: Vec<i64>, parts: Vec<Tensor>) -> Result<[Value; 1]> {
-        let (wanted, given) = (places.len(), parts.len());
+        let wanted = places.len();
+        let given = parts.len();
         ensure!(
             wanted == given,
             InvalidArgument,
@@ -114,17 +115,18 @@ impl List {
             let item = &self.items[index(at, self.items.len())?];
             (!item.is_dead()).then(|| item.clone().tensor()).transpose()
         };
-        let (parts, shape) =
-            (places.map(part).collect::<Result<_>>()?, merge(&self.shape, &hint.shape()?)?);
+        let parts = places.map(part).collect::<Result<_>>()?;
+        let shape = merge(&self.shape, &hint.shape()?)?;
         Ok([elements::stack(parts, dtype_from_proto(self.dtype.0)?, &shape, memory)?.into()])
     }
 
     /// `lengths` are the first dimensions of the elements that were never written.
     fn concat(&self, hint: Value, lengths: &[i64], memory: &dyn Allocator) -> Result<[Value; 2]> {
-        let (dtype, after_first) = (dtype_from_proto(self.dtype.0)?, |it: &PartialShape| {
+        let dtype = dtype_from_proto(self.dtype.0)?;
+        let after_first = |it: &PartialShape| {
             it.dims()
                 .map_or_else(PartialShape::default, |dims| dims.iter().skip(1).copied().collect())
-        });
+        };
         let shape = merge(&self.shape, &hint.shape()?)?;
         let written = self.items.iter().find_map(|it| it.clone().tensor().ok());
         let rest = after_first(&written.map_or(shape.clone(), |it| elements::exactly(it.shape())));
@@ -222,7 +224,8 @@ pub fn find(node: &Node, _: &Scope) -> Found {
         "SetItem" => {
             let grows = node.attrs.get_or("resize_if_index_out_of_bounds", false)?;
             quick(move |[it, at, item], _| {
-                let (mut list, at) = (own(it)?, i64::from(at.int()?));
+                let mut list = own(it)?;
+                let at = i64::from(at.int()?);
                 list.grow(if grows { at + 1 } else { 0 })?;
                 list.set(index(at, list.items.len())?, item).map(|()| [list.into()])
             })
@@ -259,8 +262,9 @@ pub fn find(node: &Node, _: &Scope) -> Found {
             )
         }),
         "ScatterV2" => bulk(move |[whole, places, shape, len], memory| {
-            let (mut list, places, len) =
-                (List::new(dtype, shape.shape()?), places.ints()?, i64::from(len.int()?));
+            let mut list = List::new(dtype, shape.shape()?);
+            let places = places.ints()?;
+            let len = i64::from(len.int()?);
             if let Some(at) = places.iter().find(|&&at| len >= 0 && at >= len) {
                 bail!(InvalidArgument, "there is no element {at} among {len}");
             }

@@ -146,7 +146,8 @@ impl Queue {
         &self,
         change: impl FnOnce(&mut State, &mut Vec<Ending>) -> Result<()>,
     ) -> Result<Option<Vec<Value>>> {
-        let (mut state, mut endings) = (self.state.lock(), Vec::new());
+        let mut state = self.state.lock();
+        let mut endings = Vec::new();
         change(&mut state, &mut endings)?;
         while self.serve_giver(&mut state, &mut endings)
             | self.serve_taker(&mut state, &mut endings)
@@ -203,7 +204,8 @@ impl Queue {
             (*want, if let Want::Exactly(count) | Want::UpTo(count) = *want { count } else { 1 });
         let count = state.elements.len().min(wanted - state.taken.len());
         state.taken.extend(state.elements.drain(..count));
-        let (got, is_spent) = (state.taken.len(), state.is_closed && state.givers.is_empty());
+        let got = state.taken.len();
+        let is_spent = state.is_closed && state.givers.is_empty();
         let outcome = if got == wanted || (is_spent && got > 0 && matches!(want, Want::UpTo(_))) {
             Ok(std::mem::take(&mut state.taken))
         } else if is_spent {
@@ -229,7 +231,8 @@ impl Queue {
         if let None | Some(Want::One) = want {
             return Ok(elements.pop().into_iter().flatten().map(Value::Tensor).collect());
         }
-        let (memory, Form { dtypes, shapes, .. }) = (&node.step().worker.endpoint, &self.form);
+        let memory = &node.step().worker.endpoint;
+        let Form { dtypes, shapes, .. } = &self.form;
         let component = |(index, (&dtype, shape)): (usize, (_, &PartialShape))| match elements
             .is_empty()
         {

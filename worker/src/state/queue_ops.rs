@@ -105,7 +105,8 @@ impl QueueOp {
         node: Paused,
         memory: &dyn Allocator,
     ) -> Result<Option<Vec<Value>>> {
-        let (name, Form { dtypes, shapes, .. }) = (&queue.name, &queue.form);
+        let name = &queue.name;
+        let Form { dtypes, shapes, .. } = &queue.form;
         if let Self::Dequeue(wanted, many) = self {
             ensure!(
                 wanted == dtypes,

@@ -27,7 +27,8 @@ impl Containers {
         name: &str,
         new: impl FnOnce() -> T,
     ) -> Result<Arc<T>> {
-        let (mut all, key) = (self.0.lock(), (container.into(), TypeId::of::<T>(), name.into()));
+        let mut all = self.0.lock();
+        let key = (container.into(), TypeId::of::<T>(), name.into());
         let has_room = all.len() < MAX_RESOURCES || all.contains_key(&key);
         ensure!(
             has_room,
@@ -68,8 +69,8 @@ impl Scope {
     ) -> Result<Arc<T>> {
         let given =
             |attr| Result::<_>::Ok(node.attrs.find::<&str>(attr)?.filter(|it| !it.is_empty()));
-        let (container, name) =
-            (given("container")?.unwrap_or(&self.seat.job), given("shared_name")?);
+        let container = given("container")?.unwrap_or(&self.seat.job);
+        let name = given("shared_name")?;
         let all = if outlives || name.is_some() { &self.containers } else { &self.own };
         let name = name.unwrap_or(&node.name);
         all.get(container, name, || new(name))
@@ -84,7 +85,8 @@ impl Scope {
         {
             return build().map(Into::into);
         }
-        let (mut all, key) = (self.kernels.lock(), node.to_string());
+        let mut all = self.kernels.lock();
+        let key = node.to_string();
         if let Some((_, known)) = all.get(&key).filter(|(attrs, _)| *attrs == node.attrs) {
             return Ok(known.clone());
         }

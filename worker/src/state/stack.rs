@@ -22,7 +22,8 @@ pub fn find(node: &Node, _: &Scope) -> Found {
             Ok([Value::Stack(Arc::new(Stack { most, values: Mutex::default() }))])
         }),
         "StackPushV2" => quick(|[stack, value], _| {
-            let (stack, value) = (stack.stack()?, value.settled()?);
+            let stack = stack.stack()?;
+            let value = value.settled()?;
             ensure!(
                 !matches!(value, Value::Stack(_)),
                 InvalidArgument,

@@ -60,7 +60,9 @@ impl Variable {
             Value::Tensor(tensor) => raw::to_owned(memory, tensor)?.into(),
             other => other,
         };
-        let (name, (dtype, shape), mut value) = (&self.name, describe(&new)?, self.value.lock());
+        let name = &self.name;
+        let (dtype, shape) = describe(&new)?;
+        let mut value = self.value.lock();
         match value.as_ref().map(describe).transpose()? {
             Some((held, dims)) => ensure!(
                 held == dtype && (!keeps_shape || dims == shape),
@@ -95,7 +97,8 @@ impl Variable {
 }
 
 pub fn find(node: &Node, scope: &Scope) -> Found {
-    let (attrs, name) = (&node.attrs, node.name.clone());
+    let attrs = &node.attrs;
+    let name = node.name.clone();
     match node.op.as_str() {
         "Variable" | "VariableV2" => {
             let shape: PartialShape = attrs.get_or("shape", PartialShape::default())?;
@@ -211,7 +214,8 @@ impl Operation for Update {
         outputs: &mut Vec<Value>,
     ) -> Result<()> {
         outputs.extend(inputs.first().filter(|_| self.gives_reference).cloned());
-        let (mut operands, mut variables) = (Operands::new(), SmallVec::<[_; 3]>::new());
+        let mut operands = Operands::new();
+        let mut variables = SmallVec::<[_; 3]>::new();
         for (index, input) in inputs.iter_mut().map(std::mem::take).enumerate() {
             if self.is_variable[index] {
                 variables.push((index, input.variable()?));
@@ -234,7 +238,8 @@ impl Operation for Update {
             }
             lenders.push((*index, value));
         }
-        let (mut loan, mut results) = (Loan { operands, lenders }, Vec::new());
+        let mut loan = Loan { operands, lenders };
+        let mut results = Vec::new();
         loan.swap();
         self.kernel.run(&mut loan.operands, memory, &mut results)?;
         outputs.extend(results.into_iter().map(Value::Tensor));

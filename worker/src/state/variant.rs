@@ -53,7 +53,8 @@ fn is_zero(value: &Value) -> bool {
 
 fn add(one: &Value, other: &Value, memory: &dyn Allocator) -> Result<Value> {
     let each = |ours: &[Value], theirs: &[Value]| {
-        let (left, right) = (ours.len(), theirs.len());
+        let left = ours.len();
+        let right = theirs.len();
         ensure!(left == right, InvalidArgument, "cannot add {left} elements to {right}");
         ours.iter().zip(theirs).map(|(a, b)| add(a, b, memory)).collect::<Result<Vec<_>>>()
     };
@@ -61,7 +62,8 @@ fn add(one: &Value, other: &Value, memory: &dyn Allocator) -> Result<Value> {
         (zero, it) | (it, zero) if is_zero(zero) => Ok(it.clone()),
         (Value::List(a), Value::List(b)) => {
             ensure!(a.dtype == b.dtype, InvalidArgument, "cannot add lists of different dtypes");
-            let (items, depth) = (each(&a.items, &b.items)?, a.depth.max(b.depth));
+            let items = each(&a.items, &b.items)?;
+            let depth = a.depth.max(b.depth);
             Ok(List {
                 items,
                 depth,
@@ -141,8 +143,8 @@ pub fn find(node: &Node, _: &Scope) -> Found {
             quick(|[], _| Ok([Optional::of(None)?]))
         }
         "FakeParam" => {
-            let (dtype, shape) =
-                (node.output_dtype(0)?, node.attrs.get_or("shape", PartialShape::default())?);
+            let dtype = node.output_dtype(0)?;
+            let shape = node.attrs.get_or("shape", PartialShape::default())?;
             quick(move |[], memory| {
                 Ok([tensors::zeros(dtype, &shape.whole().unwrap_or(vec![0]), memory)?.into()])
             })

@@ -88,7 +88,8 @@ fn each_launcher_gives_its_rank_size_and_exchange() {
 fn of_any_two_launchers_the_inner_one_counts() {
     let all = [STEP, OPEN_MPI, PRTERUN, HYDRA, "PMI_PORT=h:1 PMI_ID=0", BARE, TORCHRUN, LAUNCH];
     for (outer, inner) in all.iter().flat_map(|outer| all.map(|inner| (*outer, inner))) {
-        let [nested, alone] = [job(&[outer, inner]), job(&[inner])];
+        let nested = job(&[outer, inner]);
+        let alone = job(&[inner]);
         assert_eq!((nested.rank, nested.size), (alone.rank, alone.size), "{inner} in {outer}");
     }
     assert!(refusal(&[STEP, "PALS_RANKID=1"]).starts_with("PALS_RANKID=1"));

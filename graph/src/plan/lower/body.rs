@@ -47,7 +47,8 @@ impl Lowerer {
         args: &[Typed],
         mut scope: Scope,
     ) -> Result<Outcome> {
-        let (name, results) = (function.name(), codes(&function.outputs));
+        let name = function.name();
+        let results = codes(&function.outputs);
         ensure!(
             codes(&function.inputs).eq(args.iter().map(|arg| arg.1)),
             InvalidArgument,
@@ -76,9 +77,11 @@ impl Lowerer {
         mut args: &[Typed],
         mut scope: Scope,
     ) -> Result<(Vec<Output>, Vec<NodeId>)> {
-        let (def, mut names) = (&*function.def, Names::default());
+        let def = &*function.def;
+        let mut names = Names::default();
         for Argument { name, codes } in &function.inputs {
-            let (whole, given) = (format!("{prefix}/{name}"), args.split_off(..codes.len()));
+            let whole = format!("{prefix}/{name}");
+            let given = args.split_off(..codes.len());
             if let Some(&[one]) = given {
                 names.nodes.insert(name, self.identity(whole, one, &[])?.0.node);
             } else {
@@ -124,7 +127,8 @@ impl Lowerer {
         for Argument { name, codes } in &function.outputs {
             let missing = || error!(InvalidArgument, "nothing gives its output '{name}'");
             let given = self.tensors(&names, def.ret.get(name).ok_or_else(missing)?)?;
-            let (want, got) = (codes.len(), given.len());
+            let want = codes.len();
+            let got = given.len();
             ensure!(want == got, InvalidArgument, "'{name}' gets {got} tensors, not {want}");
             outputs.extend(given);
         }
@@ -144,7 +148,8 @@ impl Lowerer {
                 None => Ok(list.clone()),
             };
         }
-        let (id, output) = (find(names, first)?, parts.next().unwrap_or_default());
+        let id = find(names, first)?;
+        let output = parts.next().unwrap_or_default();
         let node = &self.graph.nodes()[id];
         let slots = match Function::of(&self.graph, node)? {
             _ if output.is_empty() => 0..1,
@@ -183,7 +188,8 @@ fn settle<'a>(
         node.attrs = node.attrs.with("_class", others);
     } else if node.device.job.is_none() && node.device.task.is_none() && node.op != "Identity" {
         node.device.job.clone_from(&caller.device.job);
-        (node.device.replica, node.device.task) = (caller.device.replica, caller.device.task);
+        node.device.replica = caller.device.replica;
+        node.device.task = caller.device.task;
     }
     if caller.device.is_gpu() && node.device.kind.is_none() {
         node.device = DeviceName { index: caller.device.index, ..node.device.gpu() };

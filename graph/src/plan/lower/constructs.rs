@@ -56,7 +56,8 @@ impl Lowerer {
     pub(super) fn call(&mut self, node: &Node, scope: Scope) -> Result<Outcome> {
         let (function, inputs) = match Function::of(&self.graph, node)? {
             Some(function) => {
-                let (want, got) = (codes(&function.inputs).count(), node.inputs.len());
+                let want = codes(&function.inputs).count();
+                let got = node.inputs.len();
                 ensure!(want == got, InvalidArgument, "it has {got} inputs, not {want}");
                 let inputs = node.inputs.iter().copied().zip(codes(&function.inputs)).collect();
                 (function, inputs)
@@ -113,7 +114,8 @@ impl Lowerer {
     }
 
     fn choice(&mut self, node: &Node, scope: Scope) -> Result<Outcome> {
-        let (name, (inputs, scope)) = (&node.name, self.admit(node, typed_inputs(node), scope)?);
+        let name = &node.name;
+        let (inputs, scope) = self.admit(node, typed_inputs(node), scope)?;
         let (selector, branches) = if node.op.ends_with("If") {
             let branches =
                 vec![self.function(node, "else_branch")?, self.function(node, "then_branch")?];
@@ -144,7 +146,8 @@ impl Lowerer {
         let switches = given().enumerate().map(switch).collect::<Result<Vec<_>>>()?;
 
         // The selector goes through each branch too, to say when that has finished.
-        let (mut ends, mut has_effects) = (vec![Vec::new(); 1 + node.output_count()], false);
+        let mut ends = vec![Vec::new(); 1 + node.output_count()];
+        let mut has_effects = false;
         for (way, &(branch, caller)) in branches.iter().enumerate() {
             let prefix = &format!("{name}/branch_{way}");
             let args: Vec<_> =
@@ -171,8 +174,10 @@ impl Lowerer {
     ///
     /// A variable of our own goes first. It waits for the body's effects, and the condition for it.
     fn repetition(&mut self, node: &Node, scope: Scope) -> Result<Outcome> {
-        let (name, (inputs, scope)) = (&node.name, self.admit(node, typed_inputs(node), scope)?);
-        let (condition, body) = (self.function(node, "cond")?, self.function(node, "body")?);
+        let name = &node.name;
+        let (inputs, scope) = self.admit(node, typed_inputs(node), scope)?;
+        let condition = self.function(node, "cond")?;
+        let body = self.function(node, "body")?;
         let baton = self.add(
             format!("{name}/baton"),
             "Const",
@@ -220,7 +225,8 @@ impl Lowerer {
         let verdict =
             slot(self.add(format!("{name}/LoopCond"), "LoopCond", [], (&[verdict], &[]))?, 0, BOOL);
 
-        let (mut args, mut outputs) = (Vec::new(), Vec::new());
+        let mut args = Vec::new();
+        let mut outputs = Vec::new();
         for (at, &head) in heads.iter().enumerate() {
             let switch = self.switch(format!("{name}/switch_{at}"), head, verdict, 2)?;
             outputs.push(self.pass(

@@ -74,8 +74,10 @@ pub fn lower(
     order: &[NodeId],
     target: &Target<'_>,
 ) -> Result<Option<Lowered>> {
-    let (graph, nodes) = (request.graph, request.graph.nodes());
-    let (mut switched, mut waiting) = (vec![false; nodes.len()], Vec::new());
+    let graph = request.graph;
+    let nodes = request.graph.nodes();
+    let mut switched = vec![false; nodes.len()];
+    let mut waiting = Vec::new();
     for &id in order {
         let is_switched = is_switch(&nodes[id]) || request.needs(&nodes[id]).any(|it| switched[it]);
         switched[id] = is_switched;
@@ -87,7 +89,8 @@ pub fn lower(
         return Ok(None);
     }
     let most_nodes = nodes.len() + MAX_ADDED;
-    let (fed, devices) = (request.feeds.clone(), target.all_devices().collect());
+    let fed = request.feeds.clone();
+    let devices = target.all_devices().collect();
     let mut lowerer = Lowerer {
         graph: graph.clone(),
         moved: HashMap::default(),
@@ -187,7 +190,8 @@ impl Lowerer {
         mut inputs: Vec<Typed>,
         scope: Scope,
     ) -> Result<(Vec<Typed>, Scope)> {
-        let (name, mut controls) = (&node.name, node.controls.clone());
+        let name = &node.name;
+        let mut controls = node.controls.clone();
         if scope.is_switched {
             // A control edge from a switch does not tell which way it went.
             inputs = self.identities(&format!("{name}/given"), &inputs, &[])?;

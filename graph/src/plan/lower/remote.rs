@@ -27,8 +27,8 @@ impl Lowerer {
             let there = on(&self.devices[ops::find_target(&target, &node.device, &self.devices)?]);
             return self.call_with(&function, &there, &inputs[1..], scope);
         }
-        let (attrs, edges) =
-            ([("devices", text_list(&self.devices))], (&[inputs[0].0][..], &[][..]));
+        let attrs = [("devices", text_list(&self.devices))];
+        let edges = (&[inputs[0].0][..], &[][..]);
         let index = self.add(format!("{}/target", node.name), ops::TARGET, attrs, edges)?;
         self.graph.node_mut(index).device =
             DeviceName { kind: None, index: None, ..node.device.clone() };

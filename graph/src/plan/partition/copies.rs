@@ -48,8 +48,8 @@ impl Cutter<'_> {
     /// A tensor of a partition, on the GPU or else on the host. A reference is left for its reader,
     /// who must read it as late as it can.
     pub(super) fn copied(&mut self, tensor: Output, device: usize, to_gpu: bool) -> Result<Output> {
-        let (code, source) =
-            (self.code(device, tensor), &self.parts[&device].0.nodes()[tensor.node]);
+        let code = self.code(device, tensor);
+        let source = &self.parts[&device].0.nodes()[tensor.node];
         if !resides(code) || source.device.is_gpu() == to_gpu || source.output_is_ref(tensor.slot) {
             return Ok(tensor);
         }

@@ -76,8 +76,8 @@ impl Cutter<'_> {
 
     pub fn add_fetches(&mut self, placement: &[usize], slack: &[u64]) -> Result<()> {
         for (index, &fetch) in self.request.fetches.iter().enumerate() {
-            let (frame, name) =
-                (self.frames.of_outputs[fetch.node], self.request.graph.tensor_name(fetch));
+            let frame = self.frames.of_outputs[fetch.node];
+            let name = self.request.graph.tensor_name(fetch);
             ensure!(
                 frame == 0,
                 InvalidArgument,

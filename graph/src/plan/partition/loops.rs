@@ -31,7 +31,8 @@ impl Cutter<'_> {
         if frame == 0 || known.is_some() {
             return Ok(known);
         }
-        let (place, whole) = ((frame, device), &self.frames.all[frame]);
+        let place = (frame, device);
+        let whole = &self.frames.all[frame];
         let outer = self.pivot(whole.parent, device)?;
         let start = self.add_to_loop(place, "Const", &flag_attrs(), &[], outer)?;
         let attrs = [
@@ -79,7 +80,8 @@ impl Cutter<'_> {
     }
 
     fn close_loop(&mut self, place @ (frame, device): (usize, usize)) -> Result<()> {
-        let (whole, merge) = (&self.frames.all[frame], self.pivots[&place]);
+        let whole = &self.frames.all[frame];
+        let merge = self.pivots[&place];
         if !whole.repeats {
             return Ok(());
         }

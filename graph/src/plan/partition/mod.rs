@@ -100,7 +100,8 @@ impl<'a> Cutter<'a> {
 
     fn copy(&mut self, id: NodeId, device: usize) -> Result<Home> {
         let nodes = self.request.graph.nodes();
-        let (mut node, mut back_edges) = (nodes[id].clone(), Vec::new());
+        let mut node = nodes[id].clone();
+        let mut back_edges = Vec::new();
         let is_placed_on_gpu = self.on_gpu.get(id) == Some(&true);
         for (index, input) in node.inputs.iter_mut().enumerate() {
             if nodes[input.node].role() == Role::Next && self.request.feed_of(*input).is_none() {
@@ -180,7 +181,8 @@ impl<'a> Cutter<'a> {
         frame: usize,
         slack: u64,
     ) -> Result<(NodeId, NodeId)> {
-        let (Edge { from, to, .. }, number) = (edge.clone(), ("edge", self.edges.len()));
+        let Edge { from, to, .. } = edge.clone();
+        let number = ("edge", self.edges.len());
         self.edges.push(edge);
         let tensor = slot.map(|slot| Output { node, slot });
         let code = tensor.and_then(|tensor| self.code(from, tensor));

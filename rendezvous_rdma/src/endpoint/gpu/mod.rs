@@ -119,7 +119,8 @@ impl Endpoint {
                 }
                 opened => opened,
             }?;
-            let (main, limit) = (&self.0.arena, self.settings().gpu_limit);
+            let main = &self.0.arena;
+            let limit = self.settings().gpu_limit;
             let arena = DeviceArena::new(device.clone(), main.clone(), limit)?.into();
             Ok(LocalGpu { pinned: main.pinned(&device), device, arena, paths: Paths::default() })
         };
@@ -143,7 +144,8 @@ impl Endpoint {
             let device = &self.gpu()?.device;
             let is_ours = Arc::ptr_eq(device, tensor.buffer().gpu());
             ensure!(is_ours, InvalidArgument, "the tensor is of another world");
-            let (written, mut state) = (device.mark()?, self.lock()?);
+            let written = device.mark()?;
+            let mut state = self.lock()?;
             self.await_room(&mut state, key, wait)?;
             state.machine.send_gpu(key, tensor, written)
         };

@@ -100,7 +100,8 @@ impl Paths {
 
     /// Pins the chunk of a neighbour's that `view` is in. If that is refused, copies are only slower.
     pub fn pin(&self, gpu: &Arc<Gpu>, owner: Rank, view: &Buffer) -> Option<Arc<Pin>> {
-        let (address, mut known) = (view.mapping()?.addr().get(), self.0.lock());
+        let address = view.mapping()?.addr().get();
+        let mut known = self.0.lock();
         let pins = known.pins.entry(owner).or_default();
         if pins.iter().all(|it| it.0 != address) {
             pins.drain(..(pins.len() + 1).saturating_sub(PINS));

@@ -70,7 +70,8 @@ impl Porters {
     fn hand<T: Work>(&self, queue: &Mutex<Option<Sender<T>>>, work: T) -> Result<(), (T, Error)> {
         let start = || {
             let endpoint = self.endpoint.get().cloned().unwrap_or_default();
-            let (stopping, (sender, all)) = (self.stopping.clone(), mpsc::channel());
+            let stopping = self.stopping.clone();
+            let (sender, all) = mpsc::channel();
             let serve = move || work_through(&all, &endpoint, Wait::new(None, Some(&stopping)));
             let started = thread::Builder::new().name(T::THREAD.into()).spawn(serve);
             started.map_err(tensorlane_base::no_thread).map(|_| sender)
@@ -84,7 +85,8 @@ impl Porters {
 }
 
 fn work_through<T: Work>(all: &Receiver<T>, endpoint: &Weak<Shared>, wait: Wait<'_>) {
-    let (mut pending, mut latest) = (Vec::new(), Instant::now());
+    let mut pending = Vec::new();
+    let mut latest = Instant::now();
     loop {
         let next = match pending.is_empty() {
             true => all.recv().map_err(RecvTimeoutError::from),
@@ -144,7 +146,8 @@ impl Work for Job {
 
 /// Probes the direct path that goes with the transport to `reader`.
 fn grant(endpoint: &Endpoint, reader: usize, buffer: &GpuBuffer) -> Access {
-    let (engine, rank) = (&endpoint.0.engine, endpoint.rank());
+    let engine = &endpoint.0.engine;
+    let rank = endpoint.rank();
     let refused = |path, error: Error| {
         Access::Neither(format!("not {path}, because on rank {rank}, {:.500}", error.to_string()))
     };

@@ -86,7 +86,8 @@ impl Remote {
         gpu: &LocalGpu,
         wait: Wait<'_>,
     ) -> Result<(GpuPath, Option<Arc<str>>)> {
-        let (owner, (span, mut is_written)) = (self.offer.0, unflag(self.span));
+        let owner = self.offer.0;
+        let (span, mut is_written) = unflag(self.span);
         let way = match gpu.paths.way(owner, span.region) {
             Some(way) => way,
             None if self.endpoint.settings().stages_gpu => {
@@ -145,7 +146,8 @@ impl Remote {
 
     /// Gives the reason if this rank's NICs cannot write to `into`.
     fn register(&self, into: &GpuBuffer, gpu: &LocalGpu) -> Result<(), Arc<str>> {
-        let (owner, region) = (self.offer.0, into.place().region);
+        let owner = self.offer.0;
+        let region = into.place().region;
         gpu.paths.refusal(region).map_or(Ok(()), Err)?;
         let registered =
             self.endpoint.lock().and_then(|mut state| match state.machine.transport(owner) {
@@ -163,8 +165,8 @@ impl Remote {
     }
 
     fn read_by_nic(&self, span: Span, into: &GpuBuffer, wait: Wait<'_>) -> Result<()> {
-        let (target, mut state) =
-            (BufferMut::owning(Target(into.slice(0..span.len)?)), self.endpoint.lock()?);
+        let target = BufferMut::owning(Target(into.slice(0..span.len)?));
+        let mut state = self.endpoint.lock()?;
         let id = state.machine.read_to_gpu(self.offer, span, target)?;
         if let Err(error) = state.wait(Goal::Request(id), wait) {
             state.machine.requests.all[id].owner = Owner::Nobody;

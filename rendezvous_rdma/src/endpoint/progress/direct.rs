@@ -53,7 +53,8 @@ impl Locked<'_> {
         mut take: impl FnMut(Rank, &[u8]),
     ) {
         self.note_activity();
-        let (mut polled, is_crowded) = (Polled::Other, self.engine.is_crowded);
+        let mut polled = Polled::Other;
+        let is_crowded = self.engine.is_crowded;
         let turns =
             if is_crowded { CROWDED_TURNS } else { DIRECT_FACTOR * self.gait().polls_per_clock };
         for _ in 0..turns * u32::from(!self.engine.spin.is_zero()) {

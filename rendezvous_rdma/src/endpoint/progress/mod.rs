@@ -123,11 +123,14 @@ impl Engine {
         spin: Duration,
         is_crowded: bool,
     ) -> io::Result<Self> {
-        let (poll, driver_bell) = (Private::open(Poll::new)?, Arc::new(Bell::new()?));
+        let poll = Private::open(Poll::new)?;
+        let driver_bell = Arc::new(Bell::new()?);
         for fd in machine.wake_fds().into_iter().chain([driver_bell.as_raw_fd()]) {
             watch(&poll, fd, Token(0))?;
         }
-        let (driver, service, followers) = (Driver::None, Watching::Clock, Slab::new());
+        let driver = Driver::None;
+        let service = Watching::Clock;
+        let followers = Slab::new();
         let bed = Mutex::new((poll, Events::with_capacity(8)));
         Ok(Self {
             state: Mutex::new(State {
@@ -255,7 +258,9 @@ impl Locked<'_> {
 
     #[inline]
     fn drive(&mut self, goal: Goal, wait: Wait<'_>, stall: &mut Stall) -> Result<()> {
-        let (mut polls, mut idle_since, mut began) = (0, None, None);
+        let mut polls = 0;
+        let mut idle_since = None;
+        let mut began = None;
         loop {
             let is_idle = !self.machine.poll();
             if !is_idle {
@@ -376,7 +381,8 @@ impl Locked<'_> {
 
     #[inline(never)]
     fn wake_others(&mut self) {
-        let (engine, state) = (self.engine, &mut *self.state);
+        let engine = self.engine;
+        let state = &mut *self.state;
         while let Some((rank, signal)) = state.machine.poll_signal() {
             state.cluster.send(rank, postcard::to_stdvec(&signal).expect("signals serialise"));
         }

@@ -22,7 +22,8 @@ impl World {
     }
 
     pub fn send(&mut self, node: &mut Node, flow: Flow) {
-        let (key, len) = (key(flow.1, flow), NAMES[flow.3].1);
+        let key = key(flow.1, flow);
+        let len = NAMES[flow.3].1;
         let count = *self.sent.entry(flow).or_default();
         if node.drafts.contains_key(&flow) {
             self.write_draft(node, flow);

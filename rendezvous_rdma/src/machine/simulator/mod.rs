@@ -80,7 +80,8 @@ struct World {
 
 impl World {
     fn new(seed: u64) -> Self {
-        let (mut rng, networks) = (Rng::with_seed(seed), [Network::new(seed), Network::new(!seed)]);
+        let mut rng = Rng::with_seed(seed);
+        let networks = [Network::new(seed), Network::new(!seed)];
         if seed % 4 >= 2 {
             networks.iter().for_each(Network::run_short_of_memory);
         }
@@ -104,7 +105,8 @@ impl World {
             let (calls, views, leases, canaries, drafts) = Default::default();
             Some(Node { machine, arena, calls, views, leases, canaries, drafts })
         };
-        let (nodes, (links, sent, fates)) = ((0..RANKS).map(node).collect(), Default::default());
+        let nodes = (0..RANKS).map(node).collect();
+        let (links, sent, fates) = Default::default();
         Self {
             rng,
             nodes,
@@ -160,8 +162,9 @@ impl World {
     }
 
     fn act(&mut self) {
-        let (rank, other, name) =
-            (self.rng.usize(..RANKS), self.rng.usize(..RANKS), self.rng.usize(..4));
+        let rank = self.rng.usize(..RANKS);
+        let other = self.rng.usize(..RANKS);
+        let name = self.rng.usize(..4);
         let step = if self.rng.bool() { 0 } else { self.step + self.rng.u64(..2) };
         self.on(rank, |world, node| {
             match world.rng.u8(..100) {
@@ -271,8 +274,9 @@ fn random_calls_and_faults_give_the_right_bytes_or_an_error() {
 
 #[test]
 fn a_send_that_is_declined_after_a_warning_of_an_abort_fails_with_its_cause() {
-    let (mut world, flow, cause) =
-        (World::new(0), (0, 1, 0, 3), error!(Aborted, "the disk is full"));
+    let mut world = World::new(0);
+    let flow = (0, 1, 0, 3);
+    let cause = error!(Aborted, "the disk is full");
     let node = world.nodes[0].as_mut().unwrap();
     let send = node.machine.send(key(1, flow), &World::tensor(node, flow, 0), true).unwrap();
     node.machine.questions.doom = Some(cause.clone());

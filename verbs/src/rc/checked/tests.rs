@@ -81,7 +81,8 @@ impl Bench {
     }
 
     fn read(&mut self, peer: Rank, offset: usize, len: usize, signalled: bool) {
-        let (ticket, from) = (self.ticket(signalled), RemoteKey::default());
+        let ticket = self.ticket(signalled);
+        let from = RemoteKey::default();
         let piece = Piece { ticket, from, region: self.region, offset, len };
         // SAFETY: this device writes nothing.
         unsafe { self.device.read(peer, &[piece]) }.unwrap();

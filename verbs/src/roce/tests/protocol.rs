@@ -15,7 +15,8 @@ const ONLY: Part = Part { first: true, last: true };
 /// Gives rank 0 a packet for its queue pair to rank 1, with the number that it expects first.
 fn forge(sim: &mut Simulator, from: SocketAddr, body: Body) {
     let psn = Psn::new(sim.nodes[1].links[0].numbers.first_psn);
-    let (node, mut batch) = (&mut sim.nodes[0], Batch::new(from, 1));
+    let node = &mut sim.nodes[0];
+    let mut batch = Batch::new(from, 1);
     batch.flow.to = node.address;
     assert!(batch.push(&Packet { queue: node.links[1].numbers.queue, psn, body }));
     node.machine.handle_datagram(batch.flow, batch.bytes());
@@ -129,7 +130,8 @@ fn a_replay_of_everything_delivers_nothing_twice() {
 #[test]
 fn only_the_connected_peer_is_heard() {
     let mut sim = Simulator::new(Plan { ranks: 3, ..Plan::default() });
-    let (peer, other) = (sim.nodes[1].address, sim.nodes[2].address);
+    let peer = sim.nodes[1].address;
+    let other = sim.nodes[2].address;
     for (immediate, from) in (0..).zip([other, SocketAddr::new(peer.ip(), 4792), peer]) {
         forge(&mut sim, from, Body::Send { part: ONLY, immediate: Some(immediate), payload: b"" });
     }

@@ -102,7 +102,8 @@ impl Simulator {
         let rng = &mut Rng::with_seed(plan.faults.seed);
         let mut nodes: Vec<_> = (0..plan.ranks).map(|rank| Node::new(&plan, rank, rng)).collect();
         for (near, far) in (0..plan.ranks).flat_map(|a| (0..plan.ranks).map(move |b| (a, b))) {
-            let (address, numbers) = (nodes[far].address, nodes[far].links[near].numbers);
+            let address = nodes[far].address;
+            let numbers = nodes[far].links[near].numbers;
             let fabric = Fabric::SoftRoce { port: address.port() };
             let path = Path { fabric, gid: crate::roce::gid(address.ip()) };
             let terms = Terms { path, numbers, mtu: plan.mtu, reads: 16 };
@@ -232,7 +233,8 @@ impl Node {
             Link { numbers, heard, failure, posted, next_id, destination }
         };
         let links = (0..plan.ranks).map(link).collect();
-        let (address, socket) = (SocketAddr::new(ip, 4791), VecDeque::new());
+        let address = SocketAddr::new(ip, 4791);
+        let socket = VecDeque::new();
         Self {
             machine,
             address,
@@ -263,7 +265,8 @@ fn simulate(seed: u64) {
         intake: rng.usize(1..100),
         region: SLOT * 16,
     });
-    let (mut said, mut slots) = (vec![vec![Vec::new(); 3]; 3], [[0; 3]; 3]);
+    let mut said = vec![vec![Vec::new(); 3]; 3];
+    let mut slots = [[0; 3]; 3];
     for _ in 0..STEPS {
         let rank = rng.usize(..3);
         let peer = (rank + rng.usize(1..3)) % 3;
@@ -277,9 +280,11 @@ fn simulate(seed: u64) {
             sim.read(rank, peer, rng.usize(..15 * SLOT), slots[rank][peer] * SLOT, len);
             slots[rank][peer] += 1;
         } else {
-            let (len, burst) = (len(rng, MAX_MESSAGE), if rng.u8(..20) == 0 { 40 } else { 1 });
+            let len = len(rng, MAX_MESSAGE);
+            let burst = if rng.u8(..20) == 0 { 40 } else { 1 };
             for _ in 0..burst {
-                let (immediate, message) = (rng.u32(..), random_bytes(rng, len));
+                let immediate = rng.u32(..);
+                let message = random_bytes(rng, len);
                 sim.send(rank, peer, immediate, &message);
                 said[rank][peer].push((immediate, message));
             }

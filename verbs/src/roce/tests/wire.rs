@@ -33,9 +33,11 @@ fn not_ready_codes_are_the_specifications() {
 
 #[test]
 fn the_identification_is_recovered_at_every_length() {
-    let (rng, flow) = (&mut Rng::with_seed(1), flow("192.0.2.1:49152", "192.0.2.2:4791"));
+    let rng = &mut Rng::with_seed(1);
+    let flow = flow("192.0.2.1:49152", "192.0.2.2:4791");
     for len in (12..=MAX_PACKET).step_by(4) {
-        let (packet, identification) = (random_bytes(rng, len), rng.u16(..));
+        let packet = random_bytes(rng, len);
+        let identification = rng.u16(..);
         let datagram = sealed(flow, identification, &packet);
         assert_eq!(icrc::verify(flow, &datagram), Some((&packet[..], identification)));
     }
@@ -58,7 +60,8 @@ fn no_flipped_bit_passes_for_a_packet_of_ours() {
 
 #[test]
 fn any_bytes_are_refused_or_survive_a_round_trip() {
-    let (rng, flow) = (&mut Rng::with_seed(2), flow("192.0.2.1:1", "192.0.2.2:2"));
+    let rng = &mut Rng::with_seed(2);
+    let flow = flow("192.0.2.1:1", "192.0.2.2:2");
     let mut parsed = 0;
     for _ in 0..200_000 {
         let len = rng.usize(..40);
