@@ -4,7 +4,7 @@ export PATH := $(HOME)/.cargo/bin:$(PATH)
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 TENSORLANE := $(TARGET)/release/tensorlane
 TESTS := cargo test --workspace --locked
-PYTHON_SOURCE := benches examples scripts python/tensorlane python/_tensorlane_torch.py
+PYTHON_SOURCE := benches examples scripts bindings/python/tensorlane bindings/python/_tensorlane_torch.py
 
 .PHONY: build wheel demo lint test test-full test-install soak valgrind fuzz bench bench-host bench-network bench-rdma bench-scale \
 	bench-collectives bench-sessions bench-eager bench-probes bench-python bench-page gpu-bundle

@@ -32,8 +32,8 @@ fn main() -> Result<()> {
         sums.fill(0.0);
         for (x, y) in &shard {
             let error = now[0] * x + now[1] - y;
-            sums[0] = sums[0] + error * x;
-            sums[1] = sums[1] + error;
+            sums[0] += error * x;
+            sums[1] += error;
         }
         all.all_reduce_in_place(&mut gradient, Reduce::Sum)?;
         for (weight, sum) in weights.as_mut_slice().iter_mut().zip(gradient.as_slice()) {

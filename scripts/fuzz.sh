@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Fuzzes each TARGET in fuzz/ (default: all) for SECONDS (default 60). Inputs are kept in
+# Fuzzes each TARGET in tests/fuzz (default: all) for SECONDS (default 60). Inputs are kept in
 # target/fuzz, and one that fails is named.
 #
 #   fuzz.sh [SECONDS [TARGET...]]
@@ -13,7 +13,7 @@ if ! command -v cargo-fuzz >/dev/null; then
   cargo install --quiet --locked --debug --root target/tools cargo-fuzz
 fi
 # The parsers are safe Rust, in which a sanitiser would find nothing.
-cargo fuzz build --dev --sanitizer none --features libfuzzer --target-dir "$place"
+cargo fuzz build --fuzz-dir tests/fuzz --dev --sanitizer none --features libfuzzer --target-dir "$place"
 fuzzer=$(echo "$place"/*/debug/fuzz)
 targets=("${@:2}")
 [ ${#targets[@]} -gt 0 ] || mapfile -t targets < <("$fuzzer")

@@ -7,13 +7,13 @@ cd "$(dirname "$0")/.."
 PATH=$PWD/target/venv/bin:$PATH
 
 # The licences go with them. Debian keeps those in doc, and Red Hat in licenses.
-rm -rf python/licences
-mkdir python/licences
-cp LICENSE-* python/licences
+rm -rf bindings/python/licences
+mkdir bindings/python/licences
+cp LICENSE-* bindings/python/licences
 shopt -s nullglob
 for file in /usr/share/{doc/lib{hwloc,udev}[0-9]*/copyright,common-licenses/LGPL-2.[1],licenses/{hwloc,systemd}*/*}; do
-  cp "$file" "python/licences/$(basename "$(dirname "$file")")-$(basename "$file")"
+  cp "$file" "bindings/python/licences/$(basename "$(dirname "$file")")-$(basename "$file")"
 done
 
 rm -f "$1"/tensorlane-*.whl
-maturin build --manifest-path python/Cargo.toml --locked --auditwheel repair --out "$@"
+maturin build --manifest-path bindings/python/Cargo.toml --locked --auditwheel repair --out "$@"

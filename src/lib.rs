@@ -59,10 +59,10 @@ pub use tensorlane_collective::Reduce;
 pub use tensorlane_debugger::{DebugOp, NodeTiming, OutputInfo, Sample, Trace, TransferTiming};
 pub use tensorlane_graph::ops::Type as OpType;
 pub use tensorlane_master::Placement;
-#[cfg(feature = "grpc")]
-pub use tensorlane_master::grpc::ListenOptions;
 pub use tensorlane_memory_registry::MemoryUsage;
 pub use tensorlane_rendezvous_rdma::{GpuPath, Part, Route, Version};
+#[cfg(feature = "grpc")]
+pub use tensorlane_service::ListenOptions;
 pub use tensorlane_tensor::{Complex, DType, Element, Tensor, TensorMut, bf16, f16};
 pub use tensorlane_topology::Locality;
 pub use tensorlane_worker::Files;

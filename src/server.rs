@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::{fmt, thread};
 
 use tensorlane_base::{Promise, error};
-#[cfg(feature = "grpc")]
-use tensorlane_master::grpc::{Front, ListenOptions};
 use tensorlane_master::{Jobs, Master};
+#[cfg(feature = "grpc")]
+use tensorlane_service::{Front, ListenOptions};
 
 use crate::{Eager, Files, Graph, Result, Session, SessionOptions, World};
 

@@ -37,7 +37,7 @@ impl Sink {
     /// `gated`, each is off until that server switches it on.
     #[cfg(feature = "grpc")]
     pub fn grpc(server: &Server, address: &str, gated: bool) -> Result<Self> {
-        let listener = tensorlane_master::grpc::Listener::new(server.master()?, address, None)?;
+        let listener = tensorlane_service::Listener::new(server.master()?, address, None)?;
         Ok(Self { sink: Arc::new(listener), is_gated: gated })
     }
 }

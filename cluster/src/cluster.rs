@@ -14,7 +14,7 @@ use tensorlane_os::Bell;
 use tensorlane_os::limits::explain_thread;
 use tensorlane_topology::Allowance;
 
-use crate::frame::{Lodging, Member, Roster};
+use crate::frame::{HostInfo, Member, Roster};
 use crate::handshake::prove;
 use crate::launcher::ask_for_exits;
 use crate::meeting::{Claim, Deadline, Extent, Notice, Venue, pauses};
@@ -53,7 +53,7 @@ impl Cluster {
     /// [`poll_event`](Self::poll_event) has something new.
     pub fn join(
         settings: &Settings,
-        lodging: Lodging,
+        host_info: HostInfo,
         wait: Wait<'_>,
         on_event: Waker,
     ) -> Result<Self> {
@@ -75,7 +75,7 @@ impl Cluster {
         let me =
             Member { address: listeners.address(), ipv6: listeners.addresses.ipv6, incarnation };
         let mut membership =
-            Membership::new(job.rank, extent.size, (me, lodging), roots[0], settings);
+            Membership::new(job.rank, extent.size, (me, host_info), roots[0], settings);
         membership.handle_routes(&roots);
         membership.handle_delay(start.elapsed());
         let (joined, outcome) = mpsc::channel();

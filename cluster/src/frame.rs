@@ -36,7 +36,7 @@ impl Member {
 
 /// Which host a rank is on, and what it may use there.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Lodging {
+pub struct HostInfo {
     /// The same for all ranks on one host.
     pub host: String,
     /// What the launcher gave it.
@@ -68,7 +68,7 @@ pub enum Frame {
         rank: Rank,
         size: usize,
         member: Member,
-        lodging: Lodging,
+        host_info: HostInfo,
         /// Rank 0's address that this rank came to, and an IPv6 one to which it has a route.
         root: Addresses,
     },

@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use tensorlane_base::{Report, Settings, error};
 
-use crate::frame::{Frame, Lodging, Member};
+use crate::frame::{Frame, HostInfo, Member};
 use crate::handshake::{Handshake, Step};
 use crate::meeting::invitation::{Host, Invitation};
 use crate::meeting::pmi::field_of;
@@ -29,7 +29,7 @@ pub fn check_link(bytes: &[u8]) -> bool {
 }
 
 fn member(rank: usize) -> Membership {
-    let me = (Member { address: ADDRESS, ipv6: None, incarnation: 1 }, Lodging::default());
+    let me = (Member { address: ADDRESS, ipv6: None, incarnation: 1 }, HostInfo::default());
     let mut it = Membership::new(rank, SIZE, me, ADDRESS, &Settings::default());
     if it.seeks_root() {
         it.handle_root_found();

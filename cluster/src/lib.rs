@@ -17,7 +17,7 @@ mod network;
 mod seeker;
 
 pub use cluster::Cluster;
-pub use frame::Lodging;
+pub use frame::HostInfo;
 #[cfg(feature = "fuzz")]
 pub use fuzz::{check_link, link_seeds};
 pub use meeting::invitation::new_secret;

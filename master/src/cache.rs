@@ -6,7 +6,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 /// At most `MOST` values. The one that was used longest ago makes room.
-pub(crate) struct Cache<K, V, const MOST: usize> {
+pub struct Cache<K, V, const MOST: usize> {
     /// Each with the time of its last use.
     all: HashMap<K, (Arc<V>, u64)>,
     time: u64,
@@ -19,6 +19,7 @@ impl<K, V, const MOST: usize> Default for Cache<K, V, MOST> {
 }
 
 impl<K: Eq + Hash, V, const MOST: usize> Cache<K, V, MOST> {
+    /// The value under `key`, which now counts as the most recently used.
     pub fn get(&mut self, key: &K) -> Option<Arc<V>> {
         let (value, used) = self.all.get_mut(key)?;
         self.time += 1;
@@ -26,6 +27,7 @@ impl<K: Eq + Hash, V, const MOST: usize> Cache<K, V, MOST> {
         Some(value.clone())
     }
 
+    /// Adds or replaces a value, evicting the least recently used if the cache is full.
     pub fn insert(&mut self, key: K, value: Arc<V>) {
         if self.all.len() >= MOST && !self.all.contains_key(&key) {
             let oldest = self.all.values().map(|it| it.1).min();

@@ -6,8 +6,6 @@
 
 mod cache;
 pub mod eager;
-#[cfg(feature = "grpc")]
-pub mod grpc;
 mod inspect;
 mod jobs;
 mod master;
@@ -17,6 +15,7 @@ mod registration;
 mod session;
 mod steps;
 
+pub use cache::Cache;
 pub use inspect::{Crossing, Inspect, Inspection};
 pub use jobs::Jobs;
 pub use master::Master;

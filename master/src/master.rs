@@ -117,7 +117,7 @@ impl Master {
     }
 
     /// The same, but the state of tasks that do not pass `filters` is kept.
-    pub(crate) fn reset_tasks(
+    pub fn reset_tasks(
         &self,
         containers: &[String],
         filters: &DeviceFilters,

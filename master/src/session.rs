@@ -136,7 +136,8 @@ impl Session {
         }
     }
 
-    pub(crate) fn filters(&self) -> &DeviceFilters {
+    /// Which tasks it may use.
+    pub fn filters(&self) -> &DeviceFilters {
         &self.options.filters
     }
 

@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use tensorlane_tensor::{BufferMut, Memory, Place};
-use tensorlane_verbs::Region;
+use tensorlane_transport::Region;
 
 use crate::Arena;
 

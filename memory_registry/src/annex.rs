@@ -7,7 +7,7 @@ use std::task::Waker;
 use tensorlane_base::Context;
 use tensorlane_base::settings::show_bytes;
 use tensorlane_gpu::{Gpu, Pin};
-use tensorlane_verbs::Region;
+use tensorlane_transport::Region;
 
 use crate::Arena;
 use crate::arena::Shared;

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use tensorlane_base::{Result, ensure};
 use tensorlane_os::{Birth, Origin};
 use tensorlane_tensor::{Allocator, BufferMut, Memory, Place};
-use tensorlane_verbs::Region;
+use tensorlane_transport::Region;
 
 use crate::classes::block_size;
 use crate::limit::Limit;

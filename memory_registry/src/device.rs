@@ -16,7 +16,7 @@ use tensorlane_base::{ErrorKind, Result, Wait, ensure, error};
 use tensorlane_gpu::{Allocation, Gpu, GpuAllocator, GpuBuffer, Mark};
 use tensorlane_os::Origin;
 use tensorlane_tensor::Place;
-use tensorlane_verbs::{DeviceMemory, Region};
+use tensorlane_transport::{DeviceMemory, Region};
 
 use crate::annex::Annex;
 use crate::classes::block_size;

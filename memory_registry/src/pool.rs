@@ -10,7 +10,7 @@ use tensorlane_base::settings::{ARENA_LIMIT, show_bytes};
 use tensorlane_base::{Error, Result, error};
 use tensorlane_os::{Forks, HUGE_PAGE};
 use tensorlane_tensor::Place;
-use tensorlane_verbs::Region;
+use tensorlane_transport::Region;
 
 use crate::classes::Classes;
 use crate::limit::Limit;

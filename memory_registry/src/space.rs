@@ -35,7 +35,7 @@ impl FreeSpace {
         if let Some((&(_, start), &more)) = before.filter(|&(&(_, at), len)| at + len == offset) {
             self.remove(region, start);
             offset = start;
-            len = len + more;
+            len += more;
         }
         self.insert(region, offset, len);
     }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use tensorlane_base::{Error, Result};
 use tensorlane_tensor::{Buffer, BufferMut, DType, Shape, Tensor, raw};
-use tensorlane_verbs::Span;
+use tensorlane_transport::Span;
 
 /// Names an offer to the rank that made it.
 pub type OfferId = u32;

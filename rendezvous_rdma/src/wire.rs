@@ -20,7 +20,7 @@ use std::ops::Range;
 use compact_str::CompactString;
 use tensorlane_base::{Error, Rank, Report};
 use tensorlane_tensor::{DType, Shape};
-use tensorlane_verbs::{MAX_MESSAGE, MessageBuffer, Span};
+use tensorlane_transport::{MAX_MESSAGE, MessageBuffer, Span};
 
 use crate::key::{Channel, Key, MAX_NAME, StepId};
 use crate::parcel::{Body, Header, Item, OfferId};

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Has TensorFlow write small checkpoints and SavedModels, for the tests of `formats`.
 
-usage: checkpoint_cases.py    (needs tensorflow-cpu; rewrites formats/tests/recorded/)
+usage: checkpoint_cases.py    (needs tensorflow-cpu; rewrites dataflow/formats/tests/recorded/)
 """
 
 import os
@@ -13,7 +13,7 @@ os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-FOLDER = Path(__file__).resolve().parents[2] / "formats/tests/recorded"
+FOLDER = Path(__file__).resolve().parents[2] / "dataflow/formats/tests/recorded"
 NUMBERS = """float16 bfloat16 float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 uint64
              complex64 complex128""".split()  # noqa: SIM905
 

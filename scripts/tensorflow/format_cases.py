@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Has TensorFlow write one awkward graph in binary and as text, for the tests of `formats`.
 
-usage: format_cases.py    (needs tensorflow-cpu; rewrites formats/tests/awkward.pb and .pbtxt)
+usage: format_cases.py    (needs tensorflow-cpu; rewrites dataflow/formats/tests/awkward.pb and .pbtxt)
 """
 
 import os
@@ -12,7 +12,7 @@ os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-FOLDER = Path(__file__).resolve().parents[2] / "formats/tests"
+FOLDER = Path(__file__).resolve().parents[2] / "dataflow/formats/tests"
 
 
 def main() -> None:

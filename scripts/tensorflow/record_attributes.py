@@ -2,7 +2,7 @@
 """Lists the attributes that TensorFlow defines for each of our ops. Run it after adding an op.
 
 usage: record_attributes.py TENSORLANE
-       (needs tensorflow-cpu; rewrites graph/src/ops/attributes.txt)
+       (needs tensorflow-cpu; rewrites dataflow/graph/src/ops/attributes.txt)
 """
 
 import json
@@ -15,7 +15,7 @@ os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 
 from tensorflow.python.framework import op_def_registry
 
-TABLE = Path(__file__).resolve().parents[2] / "graph/src/ops/attributes.txt"
+TABLE = Path(__file__).resolve().parents[2] / "dataflow/graph/src/ops/attributes.txt"
 
 
 def main() -> None:

@@ -31,7 +31,7 @@ from op_cases.common import (
     reseed,
 )
 
-RECORDED = Path(__file__).resolve().parents[2] / "kernels/tests/calls/recorded.pb"
+RECORDED = Path(__file__).resolve().parents[2] / "dataflow/kernels/tests/calls/recorded.pb"
 NCHW = {"data_format": "NCHW"}
 KINDS = ["", "Resource"]
 

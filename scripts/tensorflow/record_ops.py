@@ -15,7 +15,7 @@ import op_cases
 from op_cases.common import reseed
 from op_cases.record import record
 
-RECORDED = Path(__file__).resolve().parents[2] / "kernels/tests/cases"
+RECORDED = Path(__file__).resolve().parents[2] / "dataflow/kernels/tests/cases"
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Writes fuzz/seeds: small graphs with control flow and state, for the fuzzer to start from."""
+"""Writes tests/fuzz/seeds: small graphs with control flow and state, for the fuzzer to start from."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 v1 = tf.compat.v1
-FOLDER = Path(__file__).parents[2] / "fuzz/seeds"
+FOLDER = Path(__file__).parents[2] / "tests/fuzz/seeds"
 
 
 def loop() -> Any:

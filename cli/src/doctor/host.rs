@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, TcpListener, UdpSocket};
 use serde::{Deserialize, Serialize};
 use tensorlane_base::settings::show_bytes;
 use tensorlane_base::{Error, Settings, Transport};
-use tensorlane_verbs::Shm;
+use tensorlane_transport::Shm;
 use tensorlane_verbs::ibv::{self, PortInfo, Problem, Survey, Verdict};
 
 #[derive(Serialize, Deserialize)]

@@ -52,8 +52,8 @@ impl Explanation {
                 edges: 0,
                 bytes: 0,
             });
-            link.edges = link.edges + 1;
-            link.bytes = link.bytes + bytes;
+            link.edges += 1;
+            link.bytes += bytes;
         }
         Self { links: links.into_values().collect(), assignments }
     }

@@ -16,7 +16,7 @@ use tensorlane_base::settings::{Addresses, PEER_TIMEOUT, Ports, SIZE};
 use tensorlane_base::{Error, ErrorKind, Rank, Result, Settings, ensure, error, list_ranks};
 
 use self::roster::{Applications, is_local, rosters};
-use crate::frame::{Frame, Lodging, Member, Roster};
+use crate::frame::{Frame, HostInfo, Member, Roster};
 use crate::launcher::Exits;
 use crate::meeting::first_of_each_family;
 
@@ -69,7 +69,7 @@ pub struct Membership {
     rank: Rank,
     size: usize,
     me: Member,
-    lodging: Lodging,
+    host_info: HostInfo,
     root: SocketAddr,
     /// An IPv6 address of rank 0's to which this rank has a route, or on rank 0, to which another has.
     root_ipv6: Option<Ipv6Addr>,
@@ -92,7 +92,7 @@ impl Membership {
     pub fn new(
         rank: Rank,
         size: usize,
-        (me, lodging): (Member, Lodging),
+        (me, host_info): (Member, HostInfo),
         root: SocketAddr,
         settings: &Settings,
     ) -> Self {
@@ -100,7 +100,7 @@ impl Membership {
             rank,
             size,
             me,
-            lodging: lodging.clone(),
+            host_info: host_info.clone(),
             root,
             root_ipv6: None,
             calls_to_root: BTreeMap::new(),
@@ -111,7 +111,7 @@ impl Membership {
             join_timeout_source: settings.join_timeout_source,
             phase: Phase::Joining {
                 waited: Duration::ZERO,
-                members: [(rank, (me, lodging))].into(),
+                members: [(rank, (me, host_info))].into(),
             },
             peers: BTreeMap::new(),
             down: BTreeMap::new(),
@@ -172,7 +172,7 @@ impl Membership {
         }
         let Self { rank, size, me: member, .. } = *self;
         let root = Addresses { main: self.root.ip(), ipv6: self.root_ipv6 };
-        self.send(0, Frame::Join { rank, size, member, lodging: self.lodging.clone(), root });
+        self.send(0, Frame::Join { rank, size, member, host_info: self.host_info.clone(), root });
     }
 
     /// Starts watching `rank`, if we do not already.
@@ -394,16 +394,17 @@ impl Membership {
         let is_member = matches!(frame, Frame::Hello { rank, your_incarnation }
             if self.is_member(rank, your_incarnation));
         match (frame, &mut self.phase) {
-            (Frame::Join { rank, size, member, lodging, root }, Phase::Joining { members, .. })
-                if self.rank == 0 =>
-            {
+            (
+                Frame::Join { rank, size, member, host_info, root },
+                Phase::Joining { members, .. },
+            ) if self.rank == 0 => {
                 let agree = size == our_size && rank < size;
                 ensure!(
                     agree,
                     InvalidArgument,
                     "{SIZE} is {our_size} on rank 0 and {size} on rank {rank}"
                 );
-                let fresh = members.insert(rank, (member, lodging)).is_none();
+                let fresh = members.insert(rank, (member, host_info)).is_none();
                 ensure!(fresh, InvalidArgument, "two processes claim to be rank {rank}");
                 if !is_local(root.main) && !self.reached_at.contains(&root.main) {
                     self.reached_at.push(root.main);

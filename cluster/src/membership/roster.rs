@@ -7,9 +7,9 @@ use std::sync::Arc;
 use tensorlane_base::settings::{ADDR, Addresses};
 use tensorlane_base::{Rank, Result, ensure};
 
-use crate::frame::{Lodging, Member, Roster};
+use crate::frame::{HostInfo, Member, Roster};
 
-pub type Applications = BTreeMap<Rank, (Member, Lodging)>;
+pub type Applications = BTreeMap<Rank, (Member, HostInfo)>;
 
 /// Whether an address means nothing to another host.
 pub fn is_local(ip: IpAddr) -> bool {
@@ -51,15 +51,15 @@ pub fn rosters(all: &Applications, root: Addresses) -> Result<Vec<Roster>> {
     };
     let members: Arc<[_]> = all.iter().map(complete).collect::<Result<_>>()?;
     let mut hosts = BTreeMap::<_, Arc<BTreeMap<_, Vec<_>>>>::new();
-    for (&rank, (_, Lodging { host, allowance })) in all {
+    for (&rank, (_, HostInfo { host, allowance })) in all {
         Arc::make_mut(hosts.entry(host).or_default())
             .entry(allowance.clone())
             .or_default()
             .push(rank);
     }
-    let roster = |(_, lodging): &(_, Lodging)| Roster {
+    let roster = |(_, host_info): &(_, HostInfo)| Roster {
         members: members.clone(),
-        neighbours: hosts[&lodging.host].clone(),
+        neighbours: hosts[&host_info.host].clone(),
     };
     Ok(all.values().map(roster).collect())
 }

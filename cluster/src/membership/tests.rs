@@ -20,8 +20,8 @@ impl Job {
         let process = |(index, &(rank, size)): (usize, &(Rank, usize))| {
             let me =
                 Member { address: address(index), ipv6: None, incarnation: 100 + index as u64 };
-            let lodging = Lodging { host: (index % 2).to_string(), ..Lodging::default() };
-            Membership::new(rank, size, (me, lodging), address(0), &Settings::default())
+            let host_info = HostInfo { host: (index % 2).to_string(), ..HostInfo::default() };
+            Membership::new(rank, size, (me, host_info), address(0), &Settings::default())
         };
         let mut job = Self {
             ranks: claims.iter().enumerate().map(process).collect(),
@@ -196,7 +196,7 @@ fn no_rank_is_listed_at_loopback_beside_one_on_another_host() {
             ipv6: None,
             incarnation: 1,
         };
-        let all = (0..).zip(ips.map(|ip| (member(ip), Lodging::default()))).collect();
+        let all = (0..).zip(ips.map(|ip| (member(ip), HostInfo::default()))).collect();
         rosters(&all, root.parse::<IpAddr>().unwrap().into()).map(|all| {
             all[0]
                 .members

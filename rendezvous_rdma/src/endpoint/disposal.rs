@@ -7,7 +7,7 @@ use std::sync::mpsc::{self, Sender};
 use std::thread::{self, JoinHandle};
 
 use parking_lot::Mutex;
-use tensorlane_verbs::Region;
+use tensorlane_transport::Region;
 
 type Thread = (Sender<Arc<Region>>, JoinHandle<()>);
 

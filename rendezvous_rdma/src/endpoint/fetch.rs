@@ -9,7 +9,7 @@ use std::time::Instant;
 use smallvec::SmallVec;
 use tensorlane_base::{Result, Wait, ensure};
 use tensorlane_tensor::{Allocator, BufferMut, DType, Shape, Tensor, copy_bytes, raw};
-use tensorlane_verbs::{Segment, Span, copy_piece};
+use tensorlane_transport::{Segment, Span, copy_piece};
 
 use super::Endpoint;
 use super::conclude::{Tenure, conclude_with, give_up};

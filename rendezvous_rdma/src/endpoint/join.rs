@@ -7,11 +7,11 @@ use std::thread;
 
 use parking_lot::Mutex;
 use tensorlane_base::{Result, Settings, Wait, no_thread};
-use tensorlane_cluster::{Cluster, Lodging, launcher};
+use tensorlane_cluster::{Cluster, HostInfo, launcher};
 use tensorlane_memory_registry::Arena;
 use tensorlane_os::{Bell, Origin};
 use tensorlane_topology::Host;
-use tensorlane_verbs::Proofs;
+use tensorlane_transport::Proofs;
 
 use super::progress::Engine;
 use super::service::Service;
@@ -35,11 +35,12 @@ impl Endpoint {
         let (rank, launcher) = job.map_or((0, None), |job| (job.rank, job.launcher.clone()));
         let bell = Arc::new(Bell::new()?);
         let host = Host::examine(&settings)?;
-        let lodging = Lodging { host: host.id.clone(), allowance: host.allowance.clone() };
-        let cluster =
-            Cluster::join(&settings, lodging, wait, bell.clone().into()).inspect_err(|error| {
+        let host_info = HostInfo { host: host.id.clone(), allowance: host.allowance.clone() };
+        let cluster = Cluster::join(&settings, host_info, wait, bell.clone().into()).inspect_err(
+            |error| {
                 launcher.iter().for_each(|to| launcher::blame(to, rank, error));
-            })?;
+            },
+        )?;
         if let Some(job) = &mut settings.job {
             // Some launchers tell it only now.
             job.size = Some(cluster.size());

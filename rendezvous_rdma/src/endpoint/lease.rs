@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tensorlane_base::{Context, Rank, Result, Wait};
 use tensorlane_tensor::{DType, Element, Tensor, TensorMut, raw};
-use tensorlane_verbs::Span;
+use tensorlane_transport::Span;
 
 use super::Endpoint;
 use super::conclude::conclude;

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use tensorlane_base::{Context, Rank, Result, Wait, ensure, error, list_names};
 use tensorlane_memory_registry::Home;
 use tensorlane_tensor::{Allocator, DType, Shape, Tensor, raw};
-use tensorlane_verbs::Span;
+use tensorlane_transport::Span;
 
 use super::Endpoint;
 use super::lease::{Lease, Source};

@@ -7,7 +7,7 @@ use tensorlane_memory_registry::Home;
 use tensorlane_tensor::{
     Allocator, Buffer, BufferMut, DType, Element, SharedBytes, Tensor, TensorMut, raw,
 };
-use tensorlane_verbs::copy_piece;
+use tensorlane_transport::copy_piece;
 
 use super::conclude::{Tenure, conclude_with};
 use super::progress::Locked;

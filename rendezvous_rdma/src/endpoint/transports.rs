@@ -2,7 +2,8 @@
 
 use tensorlane_base::settings::{Addresses, SOFT_ROCE_FAULTS, SOFT_ROCE_PCAP, SoftRoce, TRANSPORT};
 use tensorlane_base::{Context, Rank, Result, Settings, Transport, bail};
-use tensorlane_verbs::{Provider, Shm, Tcp, ibv, roce};
+use tensorlane_transport::{Provider, Shm, Tcp};
+use tensorlane_verbs::{ibv, roce};
 
 /// What `auto` tries, in order.
 const AUTOMATIC: [Transport; 3] = [Transport::Shm, Transport::Verbs, Transport::Tcp];

@@ -6,7 +6,7 @@
 
 use tensorlane_base::{Error, Rank, Result};
 use tensorlane_tensor::{Allocator, BufferMut, OrHeap, copy_bytes};
-use tensorlane_verbs::Span;
+use tensorlane_transport::Span;
 
 use super::Machine;
 use super::gpu::is_on_gpu;

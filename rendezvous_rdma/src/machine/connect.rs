@@ -118,7 +118,7 @@ impl Machine {
         Ok(Some(Route { transport: provider.transport(), reason: reasons.join("; "), fallback }))
     }
 
-    /// See [`Provider::troubles`](tensorlane_verbs::Provider::troubles).
+    /// See [`Provider::troubles`](tensorlane_transport::Provider::troubles).
     pub fn troubles(&self, rank: Rank) -> Result<Option<Vec<String>>> {
         self.check_rank(rank)?;
         Ok(match &self.peers[rank] {
@@ -206,7 +206,7 @@ impl Machine {
             refusals.fallback = Some(format!("by a network and not by shm, because {why}"));
         }
         refusals.our_limit = our_limit;
-        if lane.provider.has_device() {
+        if lane.provider.has_rdma_device() {
             refusals.why_not_rdma = Some(why.into());
             self.signals.push_back((rank, Signal::HasDevice));
         }

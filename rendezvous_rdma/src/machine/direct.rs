@@ -7,7 +7,7 @@
 
 use tensorlane_base::Rank;
 use tensorlane_tensor::SharedBytes;
-use tensorlane_verbs::Span;
+use tensorlane_transport::Span;
 
 use super::Machine;
 use super::gpu::is_on_gpu;
@@ -112,8 +112,8 @@ impl Machine {
     #[inline]
     fn at_hand(&mut self, owner: Rank, span: Span) -> Option<SharedBytes<'_>> {
         let lane = self.peers[owner].lane;
-        if self.lanes[lane].provider.enclosure().len() == span.len {
-            return Some(self.lanes[lane].provider.enclosure().into());
+        if self.lanes[lane].provider.eager_payload().len() == span.len {
+            return Some(self.lanes[lane].provider.eager_payload().into());
         }
         self.peek(owner, span)
     }

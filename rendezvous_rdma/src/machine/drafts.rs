@@ -6,7 +6,7 @@
 
 use tensorlane_base::Result;
 use tensorlane_tensor::{Buffer, Place};
-use tensorlane_verbs::{Span, copy_shared_piece};
+use tensorlane_transport::{Span, copy_shared_piece};
 
 use super::Machine;
 use super::connect::Protocol;

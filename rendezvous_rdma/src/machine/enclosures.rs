@@ -40,7 +40,7 @@ impl Machine {
     /// Keeps the enclosure of the offer that is arriving, if it has one and there is room.
     #[inline]
     pub(super) fn keep_enclosure(&mut self, from: Rank, offer: OfferId) {
-        let bytes = self.lanes[self.peers[from].lane].provider.enclosure();
+        let bytes = self.lanes[self.peers[from].lane].provider.eager_payload();
         let enclosures = &mut self.enclosures;
         if !bytes.is_empty() && enclosures.bytes + bytes.len() <= KEPT {
             enclosures.remove(from, offer);
@@ -54,7 +54,7 @@ impl Machine {
     pub(super) fn take_enclosure(&mut self, from: Rank, offer: OfferId, into: &mut [u8]) -> bool {
         let kept = self.enclosures.remove(from, offer);
         let bytes = match self.enclosures.arriving == Some((from, offer)) {
-            true => self.lanes[self.peers[from].lane].provider.enclosure(),
+            true => self.lanes[self.peers[from].lane].provider.eager_payload(),
             false => kept.as_deref().unwrap_or_default(),
         };
         let fits = !bytes.is_empty() && bytes.len() == into.len();

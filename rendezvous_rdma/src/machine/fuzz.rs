@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 use std::task::Waker;
 
-use tensorlane_base::{ErrorKind, Transport, error};
+use tensorlane_base::{ErrorKind, error};
 use tensorlane_memory_registry::Arena;
 use tensorlane_tensor::{Allocator, DType, Shape, raw};
-use tensorlane_verbs::sim::{Network, Traits};
-use tensorlane_verbs::{MAX_MESSAGE, Proofs, Region, Span};
+use tensorlane_transport::sim::{Network, Traits};
+use tensorlane_transport::{Capabilities, MAX_MESSAGE, Proofs, Region, Span};
 
 use super::connect::Protocol;
 use super::request::{Owner, Want};
@@ -41,7 +41,10 @@ static ARENA: LazyLock<Arena> =
 pub fn check(mut bytes: &[u8]) -> bool {
     let views = bytes.len().is_multiple_of(2);
     let network = Network::new(0);
-    let traits = Traits { transport: Transport::Shm, reachable: true, views };
+    let traits = Traits {
+        capabilities: Capabilities { maps_peer_memory: views, ..Capabilities::SHM },
+        reachable: true,
+    };
     let proofs = Box::new(|_| PROOFS);
     let description = Vec::new();
     let config = Config { rank: 0, size: 2, offer_limit: 1024, by_name: true, proofs, description };

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use tensorlane_base::{Rank, Result, Transport, error};
 use tensorlane_gpu::{GpuBuffer, GpuTensor, Mark};
 use tensorlane_tensor::{Buffer, BufferMut, DType, Shape};
-use tensorlane_verbs::{Segment, Span};
+use tensorlane_transport::{Segment, Span};
 
 use super::Machine;
 use super::peer::{Offered, Stage};

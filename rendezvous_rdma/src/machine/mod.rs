@@ -38,7 +38,7 @@ use compact_str::CompactString;
 use foldhash::{HashMap, HashSet};
 use tensorlane_base::{Error, Rank, Result, ensure, error};
 use tensorlane_memory_registry::Arena;
-use tensorlane_verbs::{Event, MAX_MESSAGE, MessageBuffer, Proofs, Provider};
+use tensorlane_transport::{Event, MAX_MESSAGE, MessageBuffer, Proofs, Provider};
 
 pub use self::board::Question;
 pub use self::cancel::Receipt;
@@ -249,7 +249,7 @@ impl Machine {
                 Some(Event::Read { token, into, result }) => self.handle_read(token, into, result),
                 Some(Event::Connected { peer }) => self.handle_connected(peer, lane),
                 Some(Event::Failed { peer, error }) => self.handle_failed(peer, lane, error),
-                Some(Event::Fenced { peer }) => self.handle_fenced(peer, lane),
+                Some(Event::Revoked { peer }) => self.handle_fenced(peer, lane),
                 Some(Event::Busy) => {}
             }
             polled = Polled::Other;

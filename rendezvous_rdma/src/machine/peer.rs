@@ -9,7 +9,7 @@ use foldhash::{HashMap, HashSet};
 use slab::Slab;
 use tensorlane_base::{Error, Rank, Result, error};
 use tensorlane_tensor::Buffer;
-use tensorlane_verbs::Read;
+use tensorlane_transport::Read;
 
 use super::connect::Refusals;
 use super::gpu::GpuOffer;

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use tensorlane_base::{Error, Rank, Result, bail, ensure, error, list_names};
 use tensorlane_memory_registry::Home;
 use tensorlane_tensor::{Allocator, Buffer, Tensor};
-use tensorlane_verbs::{Segment, Span};
+use tensorlane_transport::{Segment, Span};
 
 use super::Machine;
 use super::request::{Owner, RequestId, Source, Stage, Want};

@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 use tensorlane_base::{ErrorKind, Rank, Result};
 use tensorlane_tensor::{Allocator, BufferMut};
-use tensorlane_verbs::{Read, Segment, Span};
+use tensorlane_transport::{Read, Segment, Span};
 
 use super::Machine;
 use super::drafts::copied_of;

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use foldhash::HashMap;
 use slab::Slab;
 use tensorlane_base::{Error, Rank, Result};
-use tensorlane_verbs::Span;
+use tensorlane_transport::Span;
 
 use super::Machine;
 use super::receive::check_fit;

@@ -4,7 +4,7 @@ use compact_str::CompactString;
 use tensorlane_base::settings::OFFER_LIMIT;
 use tensorlane_base::{Rank, Result, bail, ensure, error};
 use tensorlane_tensor::{Buffer, DType, Place, Shape, Tensor, raw};
-use tensorlane_verbs::Span;
+use tensorlane_transport::Span;
 
 use super::connect::Protocol;
 use super::peer::{Offered, Queued, Stage, left};
@@ -169,7 +169,7 @@ impl Machine {
         let bytes = wire::encode(&mut self.outbound, &mut peer.names, &peer.notices, message);
         peer.notices.clear();
         let clear = peer.stage == Stage::Ready && peer.backlog.is_empty();
-        if !(clear && self.lanes[peer.lane].provider.send_enclosing(rank, bytes, enclosure)) {
+        if !(clear && self.lanes[peer.lane].provider.send_with_payload(rank, bytes, enclosure)) {
             let len = bytes.len();
             self.queue(
                 rank,

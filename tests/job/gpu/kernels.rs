@@ -26,7 +26,7 @@ const FLOATS: [DType; 4] = [DType::F16, DType::BF16, DType::F32, DType::F64];
 
 macro_rules! recorded {
     ($($family:literal),+) => {
-        [$(&include_bytes!(concat!("../../../kernels/tests/cases/", $family, ".pb"))[..]),+]
+        [$(&include_bytes!(concat!("../../../dataflow/kernels/tests/cases/", $family, ".pb"))[..]),+]
     };
 }
 

@@ -15,8 +15,8 @@ use super::device::{Completion, Limits, Terms};
 use super::messages::{Window, window};
 use super::rail::{Health, Rail, Work};
 use super::reads::Reading;
-use crate::provider::ended;
 use crate::{Event, Proofs, Read};
+use tensorlane_transport::ended;
 
 pub enum Stage {
     /// Our queue pairs, each with its device, wait for the peer's address.
@@ -291,7 +291,7 @@ impl Connection {
         let fenced = *was_ready && !self.undead;
         hardware.events.extend(error.clone().map(|error| Event::Failed { peer, error }));
         self.fail_reads(hardware, &error.unwrap_or_else(ended));
-        hardware.events.extend(fenced.then_some(Event::Fenced { peer }));
+        hardware.events.extend(fenced.then_some(Event::Revoked { peer }));
         true
     }
 

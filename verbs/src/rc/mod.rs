@@ -30,8 +30,9 @@ use self::checked::Checked;
 use self::connection::Connection;
 use self::device::{Device, RemoteKey};
 use self::messages::{Control, Kind, Window};
-use crate::provider::{ended, kernel_lists_device, not_registered};
+use crate::kernel_lists_device;
 use crate::{Event, MAX_MESSAGE, MessageBuffer, Proofs, Provider, Read, Region};
+use tensorlane_transport::{Capabilities, ended, not_registered};
 
 /// Open devices, at least one, and for each that was left out a line that says why.
 pub type Opened = (Vec<Box<dyn Device>>, Vec<String>);
@@ -152,7 +153,16 @@ impl Provider for Reliable {
         self.transport
     }
 
-    fn has_device(&self) -> bool {
+    fn capabilities(&self) -> Capabilities {
+        let is_software = self.transport == Transport::SoftRoce;
+        Capabilities {
+            reaches_gpu: !is_software,
+            polls_by_system_call: is_software,
+            ..Capabilities::NIC
+        }
+    }
+
+    fn has_rdma_device(&self) -> bool {
         self.transport == Transport::Verbs
             && (!self.hardware.devices.is_empty() || kernel_lists_device())
     }

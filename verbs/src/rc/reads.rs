@@ -9,8 +9,8 @@ use super::Hardware;
 use super::connection::{Connection, Stage};
 use super::device::{Piece, RemoteKey};
 use super::rail::{Health, Work};
-use crate::provider::ended;
 use crate::{Read, Segment};
+use tensorlane_transport::ended;
 
 /// The most batches in flight to one peer.
 const BATCHES: usize = 256;
@@ -107,7 +107,7 @@ impl Connection {
             pieces.push((index, piece));
             reading.posted += len;
             if reading.posted == from.len {
-                reading.segment = reading.segment + 1;
+                reading.segment += 1;
                 reading.posted = 0;
                 if reading.segment == reading.read.segments.len() {
                     self.unposted.pop_front();

@@ -17,9 +17,9 @@ use super::packet::{Body, Extent, Packet, Psn};
 use super::requester::{Requester, Work};
 use super::responder::{Message, Responder};
 use crate::MessageBuffer;
-use crate::provider::not_registered;
 use crate::rc::address::Fabric;
 use crate::rc::device::{Completion, Numbers, Piece, Terms, Ticket};
+use tensorlane_transport::not_registered;
 
 pub struct Machine {
     pub shared: Shared,

@@ -190,8 +190,8 @@ impl Requester {
                 if !may_read || !shared.pace.allows(just_asked + len) {
                     return Some(Turn::Starved);
                 }
-                self.reads = self.reads + 1;
-                self.missing = self.missing + len;
+                self.reads += 1;
+                self.missing += len;
                 let portion = (len < extent.len).then(|| {
                     let whole = *extent;
                     let start = *offset;

@@ -36,7 +36,7 @@ impl Socket {
     /// has an RDMA device, that device would swallow what came to it.
     pub fn bind(ip: IpAddr, ports: Ports, traffic_class: u8) -> io::Result<Self> {
         let bind = |port| Private::open(|| UdpSocket::bind((ip, port)));
-        let own = (!crate::provider::kernel_lists_device() && ports.allow(super::PORT))
+        let own = (!crate::kernel_lists_device() && ports.allow(super::PORT))
             .then(|| bind(super::PORT).ok());
         let socket = own.flatten().map_or_else(|| ports.without(super::PORT).bind(bind), Ok)?;
         socket.set_nonblocking(true)?;

@@ -11,7 +11,7 @@ use mio::{Events, Interest, Poll, Token};
 use tensorlane_base::settings::{Job, Meeting};
 use tensorlane_base::{Rank, Result, Settings, Transport};
 use tensorlane_tensor::{BufferMut, Memory, Place};
-use tensorlane_verbs::{Event, MAX_MESSAGE, Proofs, Provider, Read, Region, Segment, Span};
+use tensorlane_transport::{Event, MAX_MESSAGE, Proofs, Provider, Read, Region, Segment, Span};
 
 /// Makes a provider for a rank, with a limit on the size of one read.
 pub type Make = fn(Rank, usize) -> Box<dyn Provider>;
@@ -92,7 +92,7 @@ impl Node {
                     self.failed.push(peer);
                     self.reads_before_failure = self.reads.len();
                 }
-                Event::Fenced { peer } => self.fenced.push(peer),
+                Event::Revoked { peer } => self.fenced.push(peer),
                 Event::Busy => {}
             }
         }

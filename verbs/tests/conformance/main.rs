@@ -11,7 +11,8 @@ use harness::*;
 use skip::has_rdma;
 use tensorlane_base::settings::Faults;
 use tensorlane_tensor::BufferMut;
-use tensorlane_verbs::{MAX_MESSAGE, Read, Region, Segment, Shm, Span, Tcp, ibv, roce};
+use tensorlane_transport::{MAX_MESSAGE, Read, Region, Segment, Shm, Span, Tcp};
+use tensorlane_verbs::{ibv, roce};
 
 const ANY_SIZE: usize = 1 << 30;
 const IPV4: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);

@@ -8,7 +8,7 @@ use tensorlane_base::settings::GPU_PATH;
 use tensorlane_base::{ErrorKind, Rank, Result, Transport, Wait, error};
 use tensorlane_gpu::{Allocation, GpuBuffer};
 use tensorlane_tensor::{Allocator, BufferMut, Memory, Place, Tensor};
-use tensorlane_verbs::Span;
+use tensorlane_transport::Span;
 
 use super::LocalGpu;
 use super::paths::{Access, GpuPath, Way};

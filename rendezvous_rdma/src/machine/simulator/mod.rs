@@ -10,11 +10,11 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::task::Waker;
 
 use fastrand::Rng;
-use tensorlane_base::{Rank, Transport, error};
+use tensorlane_base::{Rank, error};
 use tensorlane_memory_registry::Arena;
 use tensorlane_tensor::BufferMut;
-use tensorlane_verbs::sim::{Network, Traits};
-use tensorlane_verbs::{Proofs, Span};
+use tensorlane_transport::sim::{Network, Traits};
+use tensorlane_transport::{Capabilities, Proofs, Span};
 
 use self::flow::{Flow, key};
 use super::drafts::Draft;
@@ -86,8 +86,8 @@ impl World {
             networks.iter().for_each(Network::run_short_of_memory);
         }
         let traits = [
-            Traits { transport: Transport::Shm, reachable: rng.bool(), views: true },
-            Traits { transport: Transport::Tcp, reachable: true, views: false },
+            Traits { capabilities: Capabilities::SHM, reachable: rng.bool() },
+            Traits { capabilities: Capabilities::tcp(1 << 20), reachable: true },
         ];
         let node = |rank| {
             let proofs = Box::new(|_| Proofs { ours: [0; 32], theirs: [0; 32] });

@@ -1,0 +1,147 @@
+//! The sink that streams to a TensorFlow debug server, an EventListener.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use http::uri::Authority;
+use parking_lot::Mutex;
+use tensorlane_base::{Context, Result, Wait, ensure, error};
+use tensorlane_debugger::{DebugOp, Run, Sample, Sink, Stream, events};
+use tensorlane_formats::proto::Event;
+
+use crate::client::Exchange;
+use crate::wire::decode;
+use crate::wire::proto::EventReply;
+use crate::wire::proto::event_reply::change::State;
+use tensorlane_master::Master;
+
+const METHOD: &str = "/tensorflow.EventListener/SendEvents";
+/// The most gated watches that a server may have switched on.
+const MAX_GATES: usize = 1 << 20;
+
+/// Each step has a connection and a stream of its own.
+pub struct Listener {
+    address: Authority,
+    /// A client that proves nothing may have us connect only to its own host.
+    client: Option<IpAddr>,
+    patience: Duration,
+    /// The watches that are switched on, and whether each is a breakpoint. They outlast steps.
+    gates: Mutex<HashMap<(String, usize, DebugOp), bool>>,
+}
+
+struct Open {
+    listener: Arc<Listener>,
+    exchange: Exchange,
+}
+
+impl Listener {
+    /// `address` is `host:port`.
+    pub fn new(master: &Master, address: &str, client: Option<IpAddr>) -> Result<Self> {
+        let parsed = address.parse().ok().filter(|it: &Authority| it.port().is_some());
+        let wrong = || {
+            error!(InvalidArgument, "a debug server's address is HOST:PORT, not '{address:.200}'")
+        };
+        let patience = master.endpoint().settings().peer_timeout;
+        Ok(Self { address: parsed.ok_or_else(wrong)?, client, patience, gates: Mutex::default() })
+    }
+
+    fn resolve(&self) -> Result<Vec<SocketAddr>> {
+        let mut all = Vec::from_iter(self.address.as_str().to_socket_addrs()?);
+        // A client on this host is this user, or could connect anywhere that we can.
+        if let Some(client) = self.client.map(|it| it.to_canonical()).filter(|it| !it.is_loopback())
+        {
+            all.retain(|it| it.ip().to_canonical() == client);
+            ensure!(
+                !all.is_empty(),
+                PermissionDenied,
+                "a remote client's must be at its own address, {client}"
+            );
+        }
+        Ok(all)
+    }
+
+    fn gate(&self, (node, slot, op): (&str, usize, DebugOp)) -> Option<bool> {
+        self.gates.lock().get(&(node.into(), slot, op)).copied()
+    }
+
+    fn hear(&self, reply: EventReply) -> Result<()> {
+        let mut gates = self.gates.lock();
+        for change in reply.debug_op_state_changes {
+            let (state, Some(op)) = (change.state(), DebugOp::named(&change.debug_op)) else {
+                continue;
+            };
+            let key = (change.node_name, change.output_slot as usize, op);
+            match state {
+                State::Disabled => _ = gates.remove(&key),
+                State::ReadOnly | State::ReadWrite => {
+                    _ = gates.insert(key, state == State::ReadWrite)
+                }
+                State::Unspecified => {}
+            }
+            ensure!(
+                gates.len() <= MAX_GATES,
+                ResourceExhausted,
+                "it has switched on over {MAX_GATES} watches"
+            );
+        }
+        Ok(())
+    }
+}
+
+impl Sink for Listener {
+    fn title(&self) -> String {
+        format!("the debug server at {}", self.address)
+    }
+
+    fn open(
+        self: Arc<Self>,
+        run: &Run,
+        has_gates: bool,
+        wait: Wait<'_>,
+    ) -> Result<Box<dyn Stream>> {
+        let connect =
+            |all: Vec<_>| Exchange::open(&all, (&self.address, METHOD), self.patience, wait);
+        let exchange = self.resolve().and_then(connect).context(|| self.title())?;
+        let mut open = Open { listener: self, exchange };
+        let now = SystemTime::now();
+        // The answers to these say which gates are open.
+        open.send(vec![events::of_run(run, now)], has_gates, wait)?;
+        for (device, graph) in &run.graphs {
+            open.send(events::graph_chunks(device, graph, now), has_gates, wait)?;
+        }
+        Ok(Box::new(open))
+    }
+}
+
+impl Open {
+    fn send(&mut self, events: Vec<Event>, is_answered: bool, wait: Wait<'_>) -> Result<()> {
+        let Self { listener, exchange } = self;
+        let mut send = || {
+            events.iter().try_for_each(|event| exchange.send(event, wait))?;
+            exchange
+                .receive(is_answered, wait)?
+                .into_iter()
+                .try_for_each(|it| listener.hear(decode(it)?))
+        };
+        send().context(|| listener.title())
+    }
+}
+
+impl Stream for Open {
+    fn wants(&mut self, watch: (&str, usize, DebugOp), wait: Wait<'_>) -> Result<bool> {
+        self.send(Vec::new(), false, wait).map(|()| self.listener.gate(watch).is_some())
+    }
+
+    fn write(&mut self, sample: &Sample, wait: Wait<'_>) -> Result<()> {
+        let is_breakpoint =
+            self.listener.gate((&sample.node, sample.slot, sample.op)) == Some(true);
+        self.send(events::sample_chunks(sample), is_breakpoint, wait)
+    }
+
+    fn finish(&mut self, wait: Wait<'_>) -> Result<()> {
+        self.exchange.finish(wait).context(|| self.listener.title())?;
+        self.send(Vec::new(), false, wait)
+    }
+}

@@ -1,0 +1,27 @@
+//! Moving bytes between ranks. [`Provider`] is the one interface, shaped like RDMA verbs: register
+//! a [`Region`], connect, send small messages, post one-sided [`Read`]s, and poll for [`Event`]s.
+//! [`Shm`] implements it within a host, and [`Tcp`] on any network.
+//!
+//! A provider does not know what its bytes mean, nor how addresses reach a peer. It trusts its
+//! caller to keep offered bytes unchanged while a peer may read them.
+
+mod capabilities;
+mod provider;
+mod region;
+mod shm;
+#[cfg(feature = "sim")]
+pub mod sim;
+pub mod tcp;
+
+pub use capabilities::{Capabilities, Family};
+pub use provider::{
+    Event, MAX_MESSAGE, MessageBuffer, Pinned, Proofs, Provider, Read, Registrar, Segment, Span,
+    ended, not_exposed, not_registered,
+};
+pub use region::{DeviceMemory, Region};
+#[cfg(feature = "fuzz")]
+pub use shm::fuzz::{check as check_shm, seeds as shm_seeds};
+pub use shm::{Shm, copy_piece, copy_shared_piece};
+pub use tcp::Tcp;
+#[cfg(feature = "fuzz")]
+pub use tcp::fuzz::seeds as frame_seeds;

@@ -1,0 +1,309 @@
+//! The interface that every transport implements. `tests/conformance` holds each to it.
+
+use std::ops::Range;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+use subtle::ConstantTimeEq;
+use tensorlane_base::{Error, Rank, Result, Transport, ensure, error};
+use tensorlane_tensor::{Buffer, BufferMut, SharedBytes};
+
+use crate::{Capabilities, Region};
+
+/// The most bytes in one message. Anything larger travels by read. It is a whole number of the
+/// shared-memory ring's lines, and with its headers fits a 4096-byte packet.
+pub const MAX_MESSAGE: usize = 72 * 56;
+
+/// Room for one message.
+pub type MessageBuffer = [u8; MAX_MESSAGE];
+
+/// What the two ends of a connection show each other to prove that they belong to the job.
+#[derive(Clone, Copy)]
+pub struct Proofs {
+    /// What we show.
+    pub ours: [u8; 32],
+    /// What the peer must show.
+    pub theirs: [u8; 32],
+}
+
+impl Proofs {
+    /// Fails unless `shown`, from the peer's address, is what it must show.
+    pub fn check(&self, shown: &[u8]) -> Result<()> {
+        let proven = bool::from(shown.ct_eq(&self.theirs));
+        ensure!(proven, PermissionDenied, "its address is stale, or is of another job");
+        Ok(())
+    }
+}
+
+/// Bytes in one of a peer's regions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span {
+    /// The region's id in its owner.
+    pub region: u64,
+    /// The distance from the region's start.
+    pub offset: usize,
+    /// The number of bytes.
+    pub len: usize,
+}
+
+impl Span {
+    /// Its range in a region of `size` bytes, if it fits.
+    #[inline]
+    pub fn within(self, size: usize) -> Result<Range<usize>> {
+        let Self { offset, len, .. } = self;
+        let end = offset.checked_add(len).filter(|&end| end <= size);
+        let outside = || error!(Internal, "{len} bytes at {offset} lie outside a region of {size}");
+        Ok(offset..end.ok_or_else(outside)?)
+    }
+
+    /// The error for reading it when its region is not exposed.
+    #[cold]
+    pub fn not_exposed(self) -> Error {
+        not_exposed(self.region)
+    }
+}
+
+/// The error for a connection that is no longer there.
+pub fn ended() -> Error {
+    error!(Unavailable, "the connection has ended")
+}
+
+/// The error for a region of ours that the provider was never given.
+pub fn not_registered(region: u64) -> Error {
+    error!(Internal, "region {region} is not registered")
+}
+
+/// The error for a region that its owner has not let us read.
+pub fn not_exposed(region: u64) -> Error {
+    error!(Internal, "region {region} is not exposed to this rank")
+}
+
+/// One piece of a [`Read`].
+#[derive(Clone, Copy, Debug)]
+pub struct Segment {
+    /// What to read.
+    pub from: Span,
+    /// Where in the destination it goes.
+    pub at: usize,
+}
+
+impl Segment {
+    /// Its range in a destination of `size` bytes, if it fits.
+    #[inline]
+    pub fn within(self, size: usize) -> Result<Range<usize>> {
+        let end = self.at.checked_add(self.from.len).filter(|&end| end <= size);
+        Ok(self.at..end.ok_or_else(|| error!(Internal, "a read overruns its destination"))?)
+    }
+}
+
+/// A batch of one-sided reads that completes once. The provider owns the destination until then,
+/// so nothing else can use memory in which a read may still land.
+pub struct Read {
+    /// Comes back in the completion.
+    pub token: usize,
+    /// The destination, in a registered region unless the provider
+    /// [`reads_into_unregistered`](Capabilities::reads_into_unregistered) memory. In a device's region
+    /// it has a place and no bytes, and the caller answers for the segments fitting it.
+    pub into: BufferMut,
+    /// The pieces. The provider splits any that is longer than its device can move at once.
+    pub segments: SmallVec<[Segment; 1]>,
+}
+
+impl Read {
+    /// Its completion.
+    #[inline]
+    pub fn end(self, result: Result<()>) -> Event {
+        Event::Read { token: self.token, into: self.into, result }
+    }
+}
+
+/// What a poll found.
+pub enum Event {
+    /// The connection works from this end.
+    Connected {
+        /// The other end.
+        peer: Rank,
+    },
+    /// A message is in the caller's buffer. A peer's messages arrive once each and in order.
+    Message {
+        /// Who sent it.
+        peer: Rank,
+        /// Its length.
+        len: usize,
+    },
+    /// A read has ended, and no more of it can land.
+    Read {
+        /// As posted.
+        token: usize,
+        /// The destination. After an error its bytes are unspecified.
+        into: BufferMut,
+        /// Whether every byte arrived.
+        result: Result<()>,
+    },
+    /// The connection is broken or could not be made, and is now as after `disconnect`. Messages
+    /// that had arrived come first, and the reads that it fails come after, whenever they were posted.
+    Failed {
+        /// The other end.
+        peer: Rank,
+        /// Why.
+        error: Error,
+    },
+    /// The peer can no longer read our memory, so whatever was offered to it may be reused. This is
+    /// the last event of every connection that was once `Connected`.
+    Revoked {
+        /// The other end.
+        peer: Rank,
+    },
+    /// Nothing has ended, but work was done and more remains: poll again before sleeping.
+    Busy,
+}
+
+/// Keeps a region's pages pinned. Dropping the last one unpins them, which is slow too.
+pub type Pinned = Box<dyn Send>;
+
+/// Pins memory for a provider, on any thread and without that provider's lock.
+pub trait Registrar: Send + Sync {
+    /// While the result lives, [`Provider::register`] and [`Provider::deregister`] of the region are
+    /// quick. A failure is not reported here: `register` then tries for itself, and says why.
+    fn pin(&self, region: &Arc<Region>) -> Pinned;
+}
+
+/// A transport. No call blocks: queues are finite and say when they are full, and outcomes come
+/// from [`poll`](Self::poll), even those that could be known at once.
+///
+/// To connect, both ends call `open`, swap the addresses by other means, and call `connect`; each
+/// calls `greet` when it hears that the other has. They send only when both have seen
+/// [`Event::Connected`]. A pair connects at most once.
+pub trait Provider: Send {
+    /// Which transport this is, for reports.
+    fn transport(&self) -> Transport;
+
+    /// What it can do.
+    fn capabilities(&self) -> Capabilities;
+
+    /// Opens its devices now, which can be slow, instead of in the first `open` or `register`. If
+    /// that fails, those calls try again and say why.
+    fn open_devices(&mut self) {}
+
+    /// What can do the slow part of [`register`](Self::register) on another thread, if it has one.
+    /// The answer holds from when its devices are open.
+    fn registrar(&self) -> Option<Arc<dyn Registrar>> {
+        None
+    }
+
+    /// Whether this is the `verbs` provider of a host with an RDMA device, usable or not.
+    fn has_rdma_device(&self) -> bool {
+        false
+    }
+
+    /// Makes our end of a connection to `peer`, and gives its opaque address.
+    fn open(&mut self, peer: Rank, proofs: Proofs) -> Result<Vec<u8>>;
+
+    /// Joins our end to the peer's. The error says why this transport cannot reach it.
+    fn connect(&mut self, peer: Rank, address: &[u8]) -> Result<()>;
+
+    /// Says that `peer` has connected its end too.
+    fn greet(&mut self, _peer: Rank) {}
+
+    /// What a person would want to know of the connection, such as the ports that it uses.
+    fn describe(&self, _peer: Rank) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// Why each path to `peer` that is left out is, or `None` while some are still being tried.
+    fn troubles(&self, _peer: Rank) -> Option<Vec<String>> {
+        Some(Vec::new())
+    }
+
+    /// Stops sending to and reading from `peer`. Reads in flight complete with an error.
+    fn disconnect(&mut self, peer: Rank);
+
+    /// Says that a connected `peer` is known to have gone. The messages that have arrived from it
+    /// are still delivered, and then [`Event::Failed`]. Not every transport finds out for itself.
+    fn hang_up(&mut self, peer: Rank);
+
+    /// Makes a region usable as a source or a destination.
+    fn register(&mut self, region: &Arc<Region>) -> Result<()>;
+
+    /// Forgets a region that holds nothing on offer and no destination, and has peers forget it.
+    fn deregister(&mut self, region: u64);
+
+    /// Lets `peer` read a registered region from the time our next message reaches it. Says false,
+    /// having done nothing, if the wire is full.
+    fn expose(&mut self, peer: Rank, region: u64) -> Result<bool>;
+
+    /// Sends a copy of up to [`MAX_MESSAGE`] bytes. Says false, having sent nothing, if the wire is
+    /// full or the connection is gone.
+    fn send(&mut self, peer: Rank, message: &[u8]) -> bool;
+
+    /// As [`send`](Self::send), with an eager payload of up to the
+    /// [`eager_limit`](Capabilities::eager_limit): the bytes that the message offers to be read.
+    fn send_with_payload(&mut self, peer: Rank, message: &[u8], _bytes: &[u8]) -> bool {
+        self.send(peer, message)
+    }
+
+    /// The eager payload of the message that the last `poll` gave. It is empty if there was none.
+    fn eager_payload(&self) -> &[u8] {
+        &[]
+    }
+
+    /// Says that from now on the caller will be asking [`is_flushed`](Self::is_flushed).
+    fn begin_close(&mut self) {}
+
+    /// Whether all that was sent has reached the peer's provider, so that we may exit.
+    fn is_flushed(&self, peer: Rank) -> bool;
+
+    /// Posts a read of `peer`'s memory, or gives it back if too many are in flight to it. A range
+    /// that the peer has not exposed, or that does not fit the destination, fails in the completion.
+    /// One that fails as `ResourceExhausted` has met a limit of this process, and may be posted again.
+    fn read(&mut self, peer: Rank, read: Read) -> Result<(), Read>;
+
+    /// The destination of a read in flight, if only `poll` writes to it. The caller may swap it for
+    /// any other buffer with the same bytes.
+    fn destination(&mut self, _peer: Rank, _token: usize) -> Option<&mut BufferMut> {
+        None
+    }
+
+    /// The peer's bytes in place, or `None` if this transport cannot map them. While the buffer
+    /// lives the peer's access is not revoked, even if the provider is dropped.
+    ///
+    /// # Safety
+    ///
+    /// The peer must have `span` on offer to us for as long as the buffer's bytes are read, since that
+    /// is all that keeps it from writing there.
+    #[allow(unsafe_code)]
+    unsafe fn view(&mut self, _peer: Rank, _span: Span) -> Option<Result<Buffer>> {
+        None
+    }
+
+    /// The peer's bytes in place, to be copied at once. Any failure gives `None`, and a read says why.
+    fn peek(&mut self, _peer: Rank, _span: Span) -> Option<SharedBytes<'_>> {
+        None
+    }
+
+    /// Does a bounded amount of work and gives one event. While idle it makes no system call,
+    /// unless the transport is made of them.
+    fn poll(&mut self, message: &mut MessageBuffer) -> Option<Event>;
+
+    /// Asks for an edge on [`wake_fd`](Self::wake_fd) at the next event, or when a full wire has
+    /// room. To miss nothing, poll and retry sends after this and before sleeping.
+    fn arm(&mut self);
+
+    /// What to sleep on after [`arm`](Self::arm).
+    fn wake_fd(&self) -> Option<RawFd>;
+
+    /// Has an edge when something rare needs [`handle_control`](Self::handle_control), such as a
+    /// connection coming or going. It needs no arming, and must always be watched.
+    fn control_fd(&self) -> Option<RawFd> {
+        None
+    }
+
+    /// Attends to what `control_fd` announced. The outcome comes from `poll`.
+    fn handle_control(&mut self) {}
+
+    /// Running totals, by name.
+    fn counters(&self) -> Vec<(&'static str, u64)> {
+        Vec::new()
+    }
+}

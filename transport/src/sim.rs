@@ -1,0 +1,358 @@
+//! A provider with no sockets, for simulating the layers above from a seed.
+//!
+//! It is as awkward as the interface allows: queues are tiny, events are late, reads land a piece
+//! at a time and finish out of order, and a failed read scribbles on its destination.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::os::fd::RawFd;
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+
+use fastrand::Rng;
+use tensorlane_base::{Rank, Result, Transport, ensure, error};
+use tensorlane_os::Mapping;
+use tensorlane_tensor::{Buffer, BufferMut, SharedBytes};
+
+use crate::shm::window::Window;
+use crate::{
+    Capabilities, Event, Family, MessageBuffer, Pinned, Proofs, Provider, Read, Region, Registrar,
+    Span,
+};
+
+/// The wires between simulated ranks.
+#[derive(Clone)]
+pub struct Network(Arc<Mutex<Wires>>);
+
+struct Wires {
+    rng: Rng,
+    depth: usize,
+    is_short_of_memory: bool,
+    /// By (owner, other end).
+    ends: BTreeMap<(Rank, Rank), End>,
+}
+
+#[derive(Default)]
+struct End {
+    /// Messages on their way here with their enclosures, and how many at the front have arrived.
+    incoming: VecDeque<(Vec<u8>, Vec<u8>)>,
+    arrived: usize,
+    windows: BTreeMap<u64, Arc<Window>>,
+    /// Held while this end is open. The other end is fenced when the last holder has gone.
+    open: Option<Arc<()>>,
+    fence: Weak<()>,
+    connected: bool,
+    hung_up: bool,
+}
+
+/// What a simulated transport is like.
+#[derive(Clone, Copy)]
+pub struct Traits {
+    /// What it can do. It sends only some of the eager payloads that it could.
+    pub capabilities: Capabilities,
+    /// Whether it reaches any peer.
+    pub reachable: bool,
+}
+
+/// Stands for a NIC's slow registration.
+struct SlowRegistrar;
+
+impl Registrar for SlowRegistrar {
+    fn pin(&self, region: &Arc<Region>) -> Pinned {
+        Box::new(region.clone())
+    }
+}
+
+impl Network {
+    /// Wires whose depth and timing come from `seed`.
+    pub fn new(seed: u64) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        Self(Arc::new(Mutex::new(Wires {
+            depth: rng.usize(1..8),
+            is_short_of_memory: false,
+            rng,
+            ends: BTreeMap::new(),
+        })))
+    }
+
+    /// From now on a read may fail for one of its own process's limits.
+    pub fn run_short_of_memory(&self) {
+        self.lock().is_short_of_memory = true;
+    }
+
+    /// A rank's provider. Dropping it is that rank's death.
+    pub fn provider(&self, rank: Rank, traits: Traits) -> Box<dyn Provider> {
+        Box::new(Sim {
+            network: self.clone(),
+            rank,
+            traits,
+            regions: BTreeMap::new(),
+            reads: Vec::new(),
+            events: VecDeque::new(),
+            peeked: Vec::new(),
+            enclosure: Vec::new(),
+        })
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Wires> {
+        self.0.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+    }
+}
+
+impl Wires {
+    fn end(&mut self, owner: Rank, other: Rank) -> &mut End {
+        self.ends.entry((owner, other)).or_default()
+    }
+
+    fn window(&mut self, owner: Rank, other: Rank, span: Span) -> Result<Arc<Window>> {
+        let window = self.end(owner, other).windows.get(&span.region).cloned();
+        window.ok_or_else(|| error!(Unavailable, "region {} cannot be read", span.region))
+    }
+
+    fn close(&mut self, owner: Rank, other: Rank) {
+        let end = self.end(owner, other);
+        end.open = None;
+        end.arrived = 0;
+        end.windows.clear();
+        end.incoming.clear();
+        // What has not arrived yet is lost, as on a network.
+        let end = self.end(other, owner);
+        end.incoming.truncate(end.arrived);
+    }
+}
+
+struct Sim {
+    network: Network,
+    rank: Rank,
+    traits: Traits,
+    regions: BTreeMap<u64, Arc<Region>>,
+    /// Each with its peer, and with its segments shrinking as they land.
+    reads: Vec<(Rank, Read)>,
+    events: VecDeque<Event>,
+    peeked: Vec<u8>,
+    enclosure: Vec<u8>,
+}
+
+impl Sim {
+    fn advance_read(&mut self, wires: &mut Wires) -> Event {
+        let index = wires.rng.usize(..self.reads.len());
+        let (peer, read) = &mut self.reads[index];
+        let result = match read.segments.last_mut() {
+            None => Ok(()),
+            Some(_) if wires.is_short_of_memory && wires.rng.u8(..64) == 0 => {
+                Err(error!(ResourceExhausted, "the peer's region cannot be mapped"))
+            }
+            Some(segment) => {
+                let len = wires.rng.usize(segment.from.len.min(1)..=segment.from.len);
+                let piece = Span { len, ..segment.from };
+                let landed = wires.window(self.rank, *peer, piece).and_then(|window| {
+                    window.get(piece)?.copy_to(&mut read.into[segment.at..][..len]);
+                    Ok(())
+                });
+                segment.at += len;
+                segment.from.offset = piece.offset + len;
+                segment.from.len -= len;
+                read.segments.retain(|segment| segment.from.len > 0);
+                if landed.is_ok() {
+                    return Event::Busy;
+                }
+                read.into.fill(0xee);
+                landed
+            }
+        };
+        self.reads.swap_remove(index).1.end(result)
+    }
+
+    fn poll_end(&mut self, wires: &mut Wires, peer: Rank, message: &mut [u8]) -> Option<Event> {
+        let gone = wires.end(peer, self.rank).fence.strong_count() == 0;
+        let end = wires.end(self.rank, peer);
+        if !end.connected {
+            None
+        } else if end.arrived > 0 {
+            end.arrived -= 1;
+            let bytes;
+            (bytes, self.enclosure) = end.incoming.pop_front()?;
+            message[..bytes.len()].copy_from_slice(&bytes);
+            Some(Event::Message { peer, len: bytes.len() })
+        } else if (gone || end.hung_up) && end.open.is_some() {
+            wires.close(self.rank, peer);
+            Some(Event::Failed { peer, error: error!(Unavailable, "it has gone") })
+        } else if gone {
+            end.connected = false;
+            Some(Event::Revoked { peer })
+        } else {
+            None
+        }
+    }
+}
+
+impl Provider for Sim {
+    fn transport(&self) -> Transport {
+        match self.traits.capabilities.family {
+            Family::Shm => Transport::Shm,
+            Family::Rdma => Transport::Verbs,
+            Family::Tcp => Transport::Tcp,
+        }
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        self.traits.capabilities
+    }
+
+    fn registrar(&self) -> Option<Arc<dyn Registrar>> {
+        (self.traits.capabilities.family == Family::Rdma).then(|| Arc::new(SlowRegistrar) as _)
+    }
+
+    fn open(&mut self, peer: Rank, _: Proofs) -> Result<Vec<u8>> {
+        let mut wires = self.network.lock();
+        let end = wires.end(self.rank, peer);
+        end.hung_up = false;
+        end.fence = Arc::downgrade(end.open.insert(Arc::new(())));
+        Ok(Vec::new())
+    }
+
+    fn connect(&mut self, peer: Rank, _: &[u8]) -> Result<()> {
+        // As on shm, only the lower rank finds out.
+        ensure!(self.traits.reachable || peer < self.rank, Unavailable, "it is out of reach");
+        if self.traits.reachable {
+            self.network.lock().end(self.rank, peer).connected = true;
+            self.events.push_back(Event::Connected { peer });
+        }
+        Ok(())
+    }
+
+    fn disconnect(&mut self, peer: Rank) {
+        self.network.lock().close(self.rank, peer);
+    }
+
+    fn hang_up(&mut self, peer: Rank) {
+        self.network.lock().end(self.rank, peer).hung_up = true;
+    }
+
+    fn register(&mut self, region: &Arc<Region>) -> Result<()> {
+        self.regions.insert(region.id(), region.clone());
+        Ok(())
+    }
+
+    fn deregister(&mut self, region: u64) {
+        self.regions.remove(&region);
+        self.network.lock().ends.values_mut().for_each(|end| drop(end.windows.remove(&region)));
+    }
+
+    fn expose(&mut self, peer: Rank, region: u64) -> Result<bool> {
+        let mut wires = self.network.lock();
+        let room = wires.rng.bool();
+        let end = wires.end(peer, self.rank);
+        if let (true, Some(fence)) = (room, end.open.clone()) {
+            let mapping = Mapping::of_peer(self.regions[&region].shared().expect("it is a chunk"))?;
+            end.windows.insert(region, Arc::new(Window::new(mapping, fence)));
+        }
+        Ok(room)
+    }
+
+    fn send(&mut self, peer: Rank, message: &[u8]) -> bool {
+        self.send_with_payload(peer, message, &[])
+    }
+
+    fn eager_payload(&self) -> &[u8] {
+        &self.enclosure
+    }
+
+    fn send_with_payload(&mut self, peer: Rank, message: &[u8], bytes: &[u8]) -> bool {
+        let mut wires = self.network.lock();
+        let enclosure = if bytes.len() <= self.traits.capabilities.eager_limit && wires.rng.bool() {
+            bytes
+        } else {
+            &[]
+        };
+        let depth = wires.depth;
+        let open = wires.end(self.rank, peer).open.is_some();
+        let end = wires.end(peer, self.rank);
+        let room = open && end.open.is_some() && end.incoming.len() < depth;
+        if room {
+            end.incoming.push_back((message.to_vec(), enclosure.to_vec()));
+        }
+        room
+    }
+
+    fn is_flushed(&self, peer: Rank) -> bool {
+        let mut wires = self.network.lock();
+        let end = wires.end(peer, self.rank);
+        end.arrived == end.incoming.len()
+    }
+
+    fn destination(&mut self, _: Rank, token: usize) -> Option<&mut BufferMut> {
+        let is_written_by_poll = self.traits.capabilities.reads_into_unregistered;
+        let mut reads = self.reads.iter_mut().map(|it| &mut it.1).filter(|_| is_written_by_poll);
+        reads.find(|read| read.token == token).map(|read| &mut read.into)
+    }
+
+    fn read(&mut self, peer: Rank, read: Read) -> Result<(), Read> {
+        let registered = read.into.place().is_some_and(|at| self.regions.contains_key(&at.region));
+        let may_be_unregistered = self.traits.capabilities.reads_into_unregistered;
+        assert!(registered || may_be_unregistered, "a read's destination must be registered");
+        if self.reads.iter().filter(|read| read.0 == peer).count() >= self.network.lock().depth {
+            return Err(read);
+        }
+        self.reads.push((peer, read));
+        Ok(())
+    }
+
+    #[allow(unsafe_code)]
+    unsafe fn view(&mut self, peer: Rank, span: Span) -> Option<Result<Buffer>> {
+        let window = self
+            .traits
+            .capabilities
+            .maps_peer_memory
+            .then(|| self.network.lock().window(self.rank, peer, span))?;
+        // SAFETY: the caller's promise is passed on.
+        Some(window.and_then(|window| unsafe { window.view(span) }))
+    }
+
+    fn peek(&mut self, peer: Rank, span: Span) -> Option<SharedBytes<'_>> {
+        let window = self
+            .traits
+            .capabilities
+            .maps_peer_memory
+            .then(|| self.network.lock().window(self.rank, peer, span))?;
+        self.peeked.clear();
+        window.ok()?.get(span).ok()?.append_to(&mut self.peeked);
+        Some((&self.peeked).into())
+    }
+
+    fn poll(&mut self, message: &mut MessageBuffer) -> Option<Event> {
+        let network = self.network.clone();
+        let wires = &mut *network.lock();
+        self.enclosure.clear();
+        if let Some(event) = self.events.pop_front() {
+            return Some(event);
+        }
+        let mut peers = Vec::new();
+        for (&(_, peer), end) in wires.ends.range_mut((self.rank, 0)..(self.rank + 1, 0)) {
+            end.arrived = wires.rng.usize(end.arrived..=end.incoming.len());
+            peers.push(peer);
+        }
+        wires.rng.shuffle(&mut peers);
+        if self.reads.is_empty() || wires.rng.bool() {
+            let event = peers.into_iter().find_map(|peer| self.poll_end(wires, peer, message));
+            if event.is_some() || self.reads.is_empty() {
+                return event;
+            }
+        }
+        Some(self.advance_read(wires))
+    }
+
+    fn arm(&mut self) {}
+
+    fn wake_fd(&self) -> Option<RawFd> {
+        None
+    }
+}
+
+impl Drop for Sim {
+    fn drop(&mut self) {
+        let mut wires = self.network.lock();
+        let ours = wires.ends.keys().filter(|(owner, _)| *owner == self.rank).copied();
+        for (owner, other) in ours.collect::<Vec<_>>() {
+            wires.close(owner, other);
+        }
+    }
+}
