@@ -69,15 +69,12 @@ fn main() -> Result<()> {
     let world = World::of_endpoint(endpoint.clone());
     let local = endpoint.gpu()?;
     ensure!(world.size() == 2, InvalidArgument, "it takes two ranks");
-    let report = |what: &str, [ours, limit, ratio, in_turn]: [f64; 4], path: GpuPath, most: f64| {
+    let report = |what: &str, [ours, limit, ratio, in_turn]: [f64; 4], path: GpuPath| {
         let (taken, why) =
             local.path_from(1 - world.rank()).ok_or_else(|| error!(Internal, "nothing came"))?;
         ensure!(taken == path, FailedPrecondition, "the path is {}: {why}", taken.name());
-        let verdict = if ratio <= most { "met" } else { "MISSED" };
         if world.rank() == 0 {
-            println!(
-                "{what}: {ours:.1} µs against {limit:.1} µs, {ratio:.2} of its time ({most:.2}, {verdict})"
-            );
+            println!("{what}: {ours:.1} µs against {limit:.1} µs, {ratio:.2} of its time");
             println!("  The bare copy takes {in_turn:.1} µs when the ranks make it in turn.");
         }
         Ok(())
@@ -87,11 +84,11 @@ fn main() -> Result<()> {
     if endpoint.settings().stages_gpu {
         let pinned = local.pinned.allocate(LARGE)?;
         let times = contest(&world, (LARGE, 5), || to.write(&pinned))?;
-        report("256 MiB staged, beside a pinned copy", times, GpuPath::Staged, 1.0 / 0.8)?;
+        report("256 MiB staged, beside a pinned copy", times, GpuPath::Staged)?;
         return world.close();
     }
     let times = contest(&world, (LARGE, 20), || to.copy_from(&from))?;
-    report("256 MiB, beside a device-to-device copy", times, GpuPath::Ipc, 1.0 / 0.9)?;
+    report("256 MiB, beside a device-to-device copy", times, GpuPath::Ipc)?;
 
     world.set_value("handle", from.allocation().export()?)?;
     let handle = world.get_value(1 - world.rank(), "handle")?.try_into();
@@ -100,6 +97,6 @@ fn main() -> Result<()> {
     let theirs = theirs.part(tensorlane_tensor::Place { region: 0, offset: 0 }, 8, ())?;
     let to = to.slice(0..8)?;
     let times = contest(&world, (8, 1000), || to.copy_from(&theirs))?;
-    report("8 B, beside a bare IPC copy and wait", times, GpuPath::Ipc, 1.5)?;
+    report("8 B, beside a bare IPC copy and wait", times, GpuPath::Ipc)?;
     world.close()
 }

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use tensorlane_memory_registry::DescriptorMut;
 use tensorlane_rendezvous_rdma::{Key, LocalGpu};
 use tensorlane_tensor::{Allocator, Shape, raw};
 
@@ -67,6 +68,14 @@ impl GpuTensor {
     }
 }
 
+impl World {
+    /// This rank's GPU, which waits as this handle does. The error says why there is none to use.
+    pub fn gpu(&self) -> Result<Gpu> {
+        let device = &self.endpoint().gpu()?.device;
+        Ok(Gpu { stream: device.stream(), ordinal: device.ordinal(), world: self.clone() })
+    }
+}
+
 impl Gpu {
     fn local(&self) -> Result<&LocalGpu> {
         self.world.endpoint().gpu()
@@ -104,7 +113,7 @@ impl Gpu {
 
     /// A copy in pinned host memory, once the kernels in the stream have finished.
     pub fn download(&self, tensor: &GpuTensor) -> Result<Tensor> {
-        tensor.0.download(&self.local()?.pinned, self.world.patience.start())
+        tensor.0.download(&self.local()?.pinned, self.world.wait_options.start())
     }
 
     /// The tensor's `CUdeviceptr`, for kernels to write until it is next cloned or sent.
@@ -117,7 +126,7 @@ impl Gpu {
     /// As [`World::send`]. The receiver gets what the kernels that are now in the stream leave in the
     /// tensor, and may take it to its GPU or, with any of [`World`]'s receives, to its host.
     pub fn send(&self, to: usize, name: &str, tensor: &GpuTensor) -> Result<()> {
-        self.world.endpoint().send_gpu(Key::user(to, name), &tensor.0, self.world.patience.start())
+        self.world.endpoint().send(Key::user(to, name), &tensor.0, self.world.wait_options.start())
     }
 
     /// As [`World::recv`], to this GPU, whether the tensor was sent from a GPU or from a host. It has
@@ -125,7 +134,7 @@ impl Gpu {
     pub fn recv(&self, from: usize, name: &str) -> Result<GpuTensor> {
         self.world
             .endpoint()
-            .recv_gpu(Key::user(from, name), self.world.patience.start())
+            .recv_gpu(Key::user(from, name), self.world.wait_options.start())
             .map(GpuTensor)
     }
 
@@ -136,10 +145,13 @@ impl Gpu {
         if !into.0.buffer().is_unique() {
             into.0 = tensorlane_gpu::GpuTensor::scratch(memory, into.dtype(), into.shape())?;
         }
-        let received =
-            endpoint.recv_gpu_into(Key::user(from, name), &into.0, self.world.patience.start());
+        let received = endpoint.recv_into(
+            Key::user(from, name),
+            DescriptorMut::Gpu(&into.0),
+            self.world.wait_options.start(),
+        );
         // After an error, a NIC may still be writing to the old memory.
-        received.inspect_err(|_| _ = into.0.detach(memory))
+        received.map(drop).inspect_err(|_| _ = into.0.detach(memory))
     }
 
     /// How the last tensor came from the GPU of rank `from` to this one, and why by that path.

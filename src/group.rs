@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tensorlane_base::Wait;
+use tensorlane_collective::{Kind, Operation};
+use tensorlane_memory_registry::{Descriptor, DescriptorMut};
 
 use crate::{Cancel, Element, ErrorKind, GpuTensor, Reduce, Result, Tensor, TensorMut, World};
 
@@ -33,6 +35,18 @@ pub struct Group {
     pub(crate) world: World,
 }
 
+impl World {
+    /// The group of these ranks, in this order, for collective operations. Each of them must ask
+    /// for it by the same name, but need not wait for the others to. Asking again gives the same
+    /// group.
+    pub fn group(&self, name: &str, ranks: impl IntoIterator<Item = usize>) -> Result<Group> {
+        // More than that cannot be right, and may be endless.
+        let ranks: Vec<_> = ranks.into_iter().take(self.size() + 1).collect();
+        let shared = self.groups().get(self.endpoint(), name, &ranks, self.wait_options.start())?;
+        Ok(Group { shared, world: self.clone() })
+    }
+}
+
 impl Group {
     /// The members' ranks in the world.
     pub fn ranks(&self) -> &[usize] {
@@ -59,8 +73,22 @@ impl Group {
     }
 
     #[inline]
-    fn wait(&self) -> Wait<'_> {
-        self.world.patience.start()
+    pub(crate) fn wait(&self) -> Wait<'_> {
+        self.world.wait_options.start()
+    }
+
+    /// Any call whose result is a new tensor. Not public API.
+    #[doc(hidden)]
+    #[inline]
+    pub fn to_new(&self, operation: Operation, input: Descriptor<'_>) -> Result<Tensor> {
+        self.shared.to_new(operation, input, self.wait())
+    }
+
+    /// Any call whose result replaces its input. Not public API.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn in_place(&self, operation: Operation, memory: DescriptorMut<'_>) -> Result<()> {
+        self.shared.in_place(operation, memory, self.wait())
     }
 
     /// Waits until every member has called it.
@@ -80,12 +108,13 @@ impl Group {
         tensor: &mut TensorMut<T>,
         reduce: Reduce,
     ) -> Result<()> {
-        self.shared.all_reduce_in_place(tensor, reduce, self.wait())
+        self.in_place(Operation::reducing(Kind::AllReduce, reduce, 0), tensor.into())
     }
 
     /// As [`all_reduce`](Self::all_reduce), but only `root` gets the result.
     pub fn reduce(&self, root: usize, tensor: &Tensor, reduce: Reduce) -> Result<Option<Tensor>> {
-        self.shared.reduce(root, tensor, reduce, self.wait())
+        let result = self.to_new(Operation::reducing(Kind::Reduce, reduce, root), tensor.into())?;
+        Ok((root == self.index()).then_some(result))
     }
 
     /// As [`all_reduce`](Self::all_reduce), but each member gets only its part of the first axis. A
@@ -103,7 +132,7 @@ impl Group {
     /// Copies `root`'s tensor into every other member's. After an error their elements are
     /// unspecified.
     pub fn broadcast<T: Element>(&self, root: usize, tensor: &mut TensorMut<T>) -> Result<()> {
-        self.shared.broadcast(root, tensor, self.wait())
+        self.in_place(Operation::moving(Kind::Broadcast, root), tensor.into())
     }
 
     /// Cuts the first axis into equal parts, and sends part `i` to member `i`. Part `i` of the
@@ -129,7 +158,7 @@ impl Group {
         work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
     ) -> Result<Started<T>> {
         let group = self.clone();
-        let cancel = self.world.patience.cancel.clone();
+        let cancel = self.world.wait_options.cancel.clone();
         Ok(Started { work: self.shared.start(move || work(&group))?, cancel })
     }
 }

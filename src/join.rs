@@ -3,8 +3,9 @@
 use tensorlane_base::Settings;
 use tensorlane_rendezvous_rdma::Endpoint;
 
+use crate::wait::WaitOptions;
 use crate::world::warn;
-use crate::{Cancel, Patience, Result, World};
+use crate::{Cancel, Result, World};
 
 impl World {
     /// Joins the job that this process was started in, by `tensorlane launch`, mpirun, mpiexec,
@@ -14,21 +15,26 @@ impl World {
     /// The process is then bound to its [share of the host](Self::locality), as `TENSORLANE_BIND`
     /// says. By default a job of torchrun's keeps its CPU mask.
     pub fn join() -> Result<Self> {
-        Self::join_as(Patience::default())
+        Self::join_as(WaitOptions::default())
     }
 
     /// As [`join`](Self::join), but `cancel` ends the wait for the other ranks, and every later
     /// wait too.
     pub fn join_with_cancel(cancel: &Cancel) -> Result<Self> {
-        Self::join_as(Patience { timeout: None, cancel: Some(cancel.clone()) })
+        Self::join_as(WaitOptions { timeout: None, cancel: Some(cancel.clone()) })
     }
 
-    fn join_as(patience: Patience) -> Result<Self> {
+    fn join_as(wait_options: WaitOptions) -> Result<Self> {
         let (settings, warnings) = Settings::from_env()?;
         warnings.into_iter().for_each(warn);
+        Self::join_with(settings, wait_options)
+    }
+
+    /// Not public API.
+    #[doc(hidden)]
+    pub fn join_with(settings: Settings, wait_options: WaitOptions) -> Result<Self> {
         Endpoint::check(&settings)?;
-        let mut world = Self::of_endpoint(Endpoint::join(settings, patience.start())?);
-        world.patience = patience;
-        Ok(world)
+        let endpoint = Endpoint::join(settings, wait_options.start())?;
+        Ok(Self::of_endpoint(endpoint).with_wait_options(wait_options))
     }
 }

@@ -19,8 +19,9 @@
 //! # }
 //! ```
 //!
-//! The ranks can also run a TensorFlow [`Graph`] between them: each starts a [`Server`], and rank 0
-//! runs steps in a [`Session`], or single ops with [`Eager`]. With the feature `grpc`, TensorFlow's own clients can too.
+//! With the default feature `graphs`, the ranks can also run a TensorFlow [`Graph`] between them: each
+//! starts a [`Server`], and rank 0 runs steps in a [`Session`], or single ops with [`Eager`]. With the
+//! feature `grpc`, TensorFlow's own clients can too.
 //!
 //! [`f16`](struct@f16) and [`bf16`] are the types of the crate `half` 2, and [`Complex`] is that of
 //! `num-complex` 0.4.
@@ -28,61 +29,29 @@
 //! What this reference shows is kept in every later release. Hidden items and the crates named
 //! `tensorlane-*` are not. Set options on a `default()`, since they may gain fields.
 
-mod attr;
-mod custom;
-mod eager;
+#[doc(hidden)]
+pub mod binding;
 mod gpu;
-mod graph;
+#[cfg(feature = "graphs")]
+mod graphs;
 mod group;
-mod handle;
 mod join;
 mod pending;
 mod published;
-mod server;
-mod session;
-mod watch;
+mod slices;
+mod wait;
 mod world;
 
-pub use attr::Attr;
-pub use custom::{OpRun, register_op};
-pub use eager::{Call, Eager, Function, Op};
 pub use gpu::{Gpu, GpuRoute, GpuTensor};
-pub use graph::{Graph, Node};
+#[cfg(feature = "graphs")]
+pub use graphs::*;
 pub use group::{Group, Started};
-pub use handle::Handle;
 pub use pending::Pending;
 pub use published::{Published, PublishedSet};
-pub use server::{Server, ServerOptions};
-pub use session::{Callable, PartialRun, Session, SessionOptions};
 pub use tensorlane_base::{Cancel, Error, ErrorKind, Result, Transport};
 pub use tensorlane_collective::Reduce;
-pub use tensorlane_debugger::{DebugOp, NodeTiming, OutputInfo, Sample, Trace, TransferTiming};
-pub use tensorlane_graph::ops::Type as OpType;
-pub use tensorlane_master::Placement;
 pub use tensorlane_memory_registry::MemoryUsage;
 pub use tensorlane_rendezvous_rdma::{GpuPath, Part, Route, Version};
-#[cfg(feature = "grpc")]
-pub use tensorlane_service::ListenOptions;
 pub use tensorlane_tensor::{Complex, DType, Element, Tensor, TensorMut, bf16, f16};
 pub use tensorlane_topology::Locality;
-pub use tensorlane_worker::Files;
-pub use watch::Sink;
 pub use world::World;
-
-use std::time::Duration;
-
-use tensorlane_base::Wait;
-
-/// What may end each call made through a handle.
-#[derive(Clone, Debug, Default)]
-struct Patience {
-    timeout: Option<Duration>,
-    cancel: Option<Cancel>,
-}
-
-impl Patience {
-    #[inline]
-    fn start(&self) -> Wait<'_> {
-        Wait::new(self.timeout, self.cancel.as_ref())
-    }
-}

@@ -4,8 +4,10 @@ use std::fmt;
 use std::time::Duration;
 
 use tensorlane_base::Wait;
+use tensorlane_rendezvous_rdma::Request;
 
-use crate::{ErrorKind, Patience, Result};
+use crate::wait::WaitOptions;
+use crate::{ErrorKind, Result};
 
 /// A transfer that goes on while the caller does something else, and ends in a `T`.
 ///
@@ -13,8 +15,8 @@ use crate::{ErrorKind, Patience, Result};
 /// next receive of that name gets it.
 #[must_use = "dropping a receive cancels it"]
 pub struct Pending<T> {
-    pub(crate) transfer: tensorlane_rendezvous_rdma::Pending<T>,
-    pub(crate) patience: Patience,
+    pub(crate) transfer: Request<T>,
+    pub(crate) wait_options: WaitOptions,
 }
 
 impl<T> Pending<T> {
@@ -25,12 +27,12 @@ impl<T> Pending<T> {
 
     /// Waits for the result, with the timeout and the cancellation of the handle that started it.
     pub fn wait(mut self) -> Result<T> {
-        self.transfer.conclude(self.patience.start())
+        self.transfer.conclude(self.wait_options.start())
     }
 
     /// Waits at most `timeout`. With `None` the transfer is still going on, and nothing is lost.
     pub fn wait_timeout(&mut self, timeout: Duration) -> Result<Option<T>> {
-        match self.transfer.wait(Wait::new(Some(timeout), self.patience.cancel.as_ref())) {
+        match self.transfer.wait(Wait::new(Some(timeout), self.wait_options.cancel.as_ref())) {
             Err(error)
                 if error.kind() == ErrorKind::DeadlineExceeded && self.transfer.is_going_on() =>
             {
@@ -38,6 +40,27 @@ impl<T> Pending<T> {
             }
             result => result.map(Some),
         }
+    }
+
+    /// Has `callback` take the result when the transfer ends, with no call on the program's part.
+    ///
+    /// A world runs its callbacks on one thread, in the order in which their transfers end, and with no
+    /// lock held. One may make calls, but delays later callbacks and [`close`](crate::World::close)
+    /// while it blocks. The handle's timeout and cancellation do not apply: the transfer goes on until
+    /// it ends, its peer is lost or the world closes.
+    ///
+    /// If that thread cannot be started, this fails and a receive is cancelled.
+    pub fn on_completion(self, callback: impl FnOnce(Result<T>) + Send + 'static) -> Result<()>
+    where
+        T: 'static,
+    {
+        self.transfer.on_completion(callback)
+    }
+
+    /// For a binding, whose calls bring their own waits. Not public API.
+    #[doc(hidden)]
+    pub fn into_request(self) -> Request<T> {
+        self.transfer
     }
 }
 

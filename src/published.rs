@@ -2,10 +2,10 @@
 
 use std::fmt;
 
-use tensorlane_rendezvous_rdma::{Endpoint, Lease, SetLease, Target};
-use tensorlane_tensor::{BufferMut, raw};
+use tensorlane_rendezvous_rdma::{Lease, PartRead, SetLease};
 
-use crate::{DType, Element, Part, Patience, Result, Tensor, TensorMut};
+use crate::wait::WaitOptions;
+use crate::{DType, Element, Part, Result, Tensor, TensorMut};
 
 /// A hold on one published tensor, from [`World::open`](crate::World::open).
 ///
@@ -13,7 +13,7 @@ use crate::{DType, Element, Part, Patience, Result, Tensor, TensorMut};
 /// not told. Reads fail once the owner has left the job.
 pub struct Published {
     pub(crate) lease: Lease,
-    pub(crate) patience: Patience,
+    pub(crate) wait_options: WaitOptions,
 }
 
 impl Published {
@@ -29,14 +29,14 @@ impl Published {
 
     /// Reads the tensor into this rank's registered memory.
     pub fn read(&self) -> Result<Tensor> {
-        self.lease.read(self.patience.start())
+        self.lease.read(self.wait_options.start())
     }
 
     /// Reads the tensor into one of the same dtype and shape. After an error the elements of
     /// `into` are unspecified.
     #[inline]
     pub fn read_into<T: Element>(&self, into: &mut TensorMut<T>) -> Result<()> {
-        self.lease.read_into(into, self.patience.start())
+        self.lease.read_into(into, self.wait_options.start())
     }
 }
 
@@ -52,8 +52,7 @@ impl fmt::Debug for Published {
 /// told. The owner keeps the version until this drops. Reads fail once it has left the job.
 pub struct PublishedSet {
     pub(crate) set: SetLease,
-    pub(crate) endpoint: Endpoint,
-    pub(crate) patience: Patience,
+    pub(crate) wait_options: WaitOptions,
 }
 
 impl PublishedSet {
@@ -64,7 +63,7 @@ impl PublishedSet {
 
     /// Each tensor's name, dtype and shape, in the order in which they were published.
     pub fn list(&self) -> impl ExactSizeIterator<Item = (&str, DType, &[usize])> {
-        self.set.tensors.iter().map(|it| (it.name(), it.dtype(), it.shape()))
+        self.set.tensors.iter().map(|it| (it.name(), it.dtype(), &it.shape()[..]))
     }
 
     /// Reads every tensor into this rank's registered memory, in the order of [`list`](Self::list).
@@ -77,9 +76,8 @@ impl PublishedSet {
         &self,
         parts: impl IntoIterator<Item = (&'a str, Part)>,
     ) -> Result<Vec<Tensor>> {
-        let select = |(name, part)| self.lease(name)?.select(&part, None);
-        self.endpoint
-            .fetch_new(parts.into_iter().map(select).collect::<Result<_>>()?, self.patience.start())
+        let reads = parts.into_iter().map(|(name, part)| PartRead { name, part, into: None });
+        self.set.read(reads.collect(), self.wait_options.start())
     }
 
     /// Reads parts of tensors into the caller's own, which must have their dtype and shapes.
@@ -90,24 +88,12 @@ impl PublishedSet {
         &self,
         parts: impl IntoIterator<Item = (&'a str, Part, &'a mut TensorMut<T>)>,
     ) -> Result<()> {
-        let select = |(name, part, into): (_, _, &'a mut TensorMut<T>)| {
-            Ok((self.lease(name)?.select(&part, Some((T::DTYPE, into.shape())))?, into))
+        let read = |(name, part, into): (_, _, &'a mut TensorMut<T>)| PartRead {
+            name,
+            part,
+            into: Some(into.into()),
         };
-        let (parts, mut tensors): (Vec<_>, Vec<_>) =
-            parts.into_iter().map(select).collect::<Result<_>>()?;
-        let targets = tensors.iter_mut().map(|it| Target::Owned(raw::take(it).1));
-        let mut reads = Vec::from_iter(parts.into_iter().zip(targets));
-        let mut outcome = self.endpoint.fetch(&mut reads, self.patience.start());
-        for ((part, target), tensor) in reads.into_iter().zip(tensors) {
-            let kept = Some(target.into_buffer()).filter(|it| it.len() == part.bytes);
-            let buffer = kept.map_or_else(|| BufferMut::new(&self.endpoint, part.bytes), Ok);
-            outcome = outcome.and(buffer.and_then(|it| raw::restore(tensor, part.shape, it)));
-        }
-        outcome
-    }
-
-    fn lease(&self, name: &str) -> Result<&Lease> {
-        self.set.find(name).map(|index| &self.set.tensors[index])
+        self.set.read(parts.into_iter().map(read).collect(), self.wait_options.start()).map(drop)
     }
 }
 

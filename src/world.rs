@@ -8,18 +8,20 @@ use std::time::Duration;
 
 use tensorlane_base::complain;
 use tensorlane_collective::Groups;
-use tensorlane_rendezvous_rdma::{Device, Endpoint, Key, Take};
+use tensorlane_rendezvous_rdma::{Device, Endpoint, Key, Request, Take};
 use tensorlane_tensor::{Allocator, BufferMut, Shape, raw};
 
+use crate::wait::WaitOptions;
 use crate::{
-    Cancel, Element, Gpu, Group, Locality, MemoryUsage, Patience, Pending, Published, PublishedSet,
-    Result, Route, Tensor, TensorMut, Version,
+    Cancel, Element, Locality, MemoryUsage, Pending, Published, PublishedSet, Result, Route,
+    Tensor, TensorMut, Version,
 };
 
 /// This process's place in a job.
 ///
 /// A world may be used from any number of threads. Clones share the one membership, which ends at
-/// [`close`](Self::close) or when the last clone drops.
+/// [`close`](Self::close) or when the last clone drops. A process may hold several worlds, each with
+/// registered memory of its own.
 ///
 /// Tensors meet by name. Those sent from one rank to another under one name arrive in order, either
 /// side may call first, and a rank may send to itself. A name is any text of up to 1024 bytes.
@@ -29,16 +31,19 @@ use crate::{
 #[derive(Clone)]
 pub struct World {
     member: Arc<Member>,
-    pub(crate) patience: Patience,
+    pub(crate) wait_options: WaitOptions,
 }
 
 /// Leaves the job when dropped.
-struct Member(Endpoint, Groups);
+struct Member {
+    endpoint: Endpoint,
+    groups: Groups,
+}
 
 impl Drop for Member {
     fn drop(&mut self) {
-        if !self.0.is_closed() {
-            self.0.close_on_drop();
+        if !self.endpoint.is_closed() {
+            self.endpoint.close_on_drop();
         }
     }
 }
@@ -53,14 +58,28 @@ impl World {
     pub fn of_endpoint(endpoint: Endpoint) -> Self {
         endpoint.close_at_exit();
         Self {
-            member: Arc::new(Member(endpoint, Groups::default())),
-            patience: Patience::default(),
+            member: Arc::new(Member { endpoint, groups: Groups::default() }),
+            wait_options: WaitOptions::default(),
         }
     }
 
+    /// Not public API.
+    #[doc(hidden)]
     #[inline]
-    pub(crate) fn endpoint(&self) -> &Endpoint {
-        &self.member.0
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.member.endpoint
+    }
+
+    pub(crate) fn groups(&self) -> &Groups {
+        &self.member.groups
+    }
+
+    /// A handle on the same world that waits in another way. Not public API.
+    #[doc(hidden)]
+    #[inline]
+    #[must_use]
+    pub fn with_wait_options(&self, wait_options: WaitOptions) -> Self {
+        Self { member: self.member.clone(), wait_options }
     }
 
     /// This process's number, from 0.
@@ -80,7 +99,7 @@ impl World {
     #[must_use]
     pub fn with_timeout(&self, timeout: Duration) -> Self {
         let mut world = self.clone();
-        world.patience.timeout = Some(timeout);
+        world.wait_options.timeout = Some(timeout);
         world
     }
 
@@ -89,7 +108,7 @@ impl World {
     #[must_use]
     pub fn with_cancel(&self, cancel: &Cancel) -> Self {
         let mut world = self.clone();
-        world.patience.cancel = Some(cancel.clone());
+        world.wait_options.cancel = Some(cancel.clone());
         world
     }
 
@@ -114,13 +133,13 @@ impl World {
 
     /// A copy of `values` in registered memory.
     pub fn tensor<T: Element>(&self, shape: impl AsRef<[usize]>, values: &[T]) -> Result<Tensor> {
-        let memory = self.endpoint().with_backpressure(self.patience.start());
+        let memory = self.endpoint().with_backpressure(self.wait_options.start());
         raw::from_slice(&memory, shape.as_ref(), values)
     }
 
     #[inline]
-    fn allocate(&self, len: usize) -> Result<BufferMut> {
-        self.endpoint().with_backpressure(self.patience.start()).allocate(len)
+    pub(crate) fn allocate(&self, len: usize) -> Result<BufferMut> {
+        self.endpoint().with_backpressure(self.wait_options.start()).allocate(len)
     }
 
     /// A tensor of the elements that `buffer` holds, in place. Use it for a long-lived buffer that
@@ -145,7 +164,7 @@ impl World {
     /// sent nothing if that wait fails.
     #[inline]
     pub fn send(&self, to: usize, name: &str, tensor: impl Borrow<Tensor>) -> Result<()> {
-        self.endpoint().send(Key::user(to, name), tensor.borrow(), self.patience.start())
+        self.endpoint().send(Key::user(to, name), tensor.borrow(), self.wait_options.start())
     }
 
     /// Waits for the next tensor that rank `from` sends under `name`, and reads it into this rank's
@@ -155,7 +174,7 @@ impl World {
     /// had begun to arrive. The next receive of that name gets the tensor.
     #[inline]
     pub fn recv(&self, from: usize, name: &str) -> Result<Tensor> {
-        self.endpoint().recv(Key::user(from, name), Take::Copy, self.patience.start())
+        self.endpoint().recv(Key::user(from, name), Take::Copy, self.wait_options.start())
     }
 
     /// As [`recv`](Self::recv), into a tensor of the caller's.
@@ -170,14 +189,14 @@ impl World {
         name: &str,
         into: &mut TensorMut<T>,
     ) -> Result<()> {
-        self.endpoint().recv_into(Key::user(from, name), into, self.patience.start())
+        self.endpoint().recv_into(Key::user(from, name), into, self.wait_options.start()).map(drop)
     }
 
     /// As [`recv`](Self::recv), but on one host the result is the sender's own bytes, read-only.
     /// The sender's memory is held until the result and all its clones have dropped.
     #[inline]
     pub fn recv_view(&self, from: usize, name: &str) -> Result<Tensor> {
-        self.endpoint().recv(Key::user(from, name), Take::View, self.patience.start())
+        self.endpoint().recv(Key::user(from, name), Take::View, self.wait_options.start())
     }
 
     /// As [`send`](Self::send), with a result that is ready when the tensor's memory is no longer
@@ -192,7 +211,7 @@ impl World {
         self.pending(self.endpoint().start_send(
             Key::user(to, name),
             tensor.borrow(),
-            self.patience.start(),
+            self.wait_options.start(),
         ))
     }
 
@@ -216,11 +235,8 @@ impl World {
         self.pending(self.endpoint().start_recv(Key::user(from, name), Take::View))
     }
 
-    fn pending<T>(
-        &self,
-        started: Result<tensorlane_rendezvous_rdma::Pending<T>>,
-    ) -> Result<Pending<T>> {
-        Ok(Pending { transfer: started?, patience: self.patience.clone() })
+    pub(crate) fn pending<T>(&self, started: Result<Request<T>>) -> Result<Pending<T>> {
+        Ok(Pending { transfer: started?, wait_options: self.wait_options.clone() })
     }
 
     /// Lets any rank read `tensor` under `name`, with no call on this rank's part. It replaces what
@@ -240,16 +256,17 @@ impl World {
         tensors: impl IntoIterator<Item = (N, T)>,
     ) -> Result<()> {
         let tensors = Vec::from_iter(tensors);
-        let tensors =
-            Vec::from_iter(tensors.iter().map(|(name, tensor)| (name.as_ref(), tensor.borrow())));
+        let tensors = Vec::from_iter(
+            tensors.iter().map(|(name, tensor)| (name.as_ref(), tensor.borrow().into())),
+        );
         self.endpoint().publish_set(name, version, &tensors)
     }
 
     /// Takes hold of a version of the set that rank `from` publishes as `name`. Only
     /// [`Version::AtLeast`] waits for it; the others fail with [`NotFound`](crate::ErrorKind::NotFound).
     pub fn open_set(&self, from: usize, name: &str, version: Version) -> Result<PublishedSet> {
-        let set = self.endpoint().lease_set(from, name, version, self.patience.start())?;
-        Ok(PublishedSet { set, endpoint: self.endpoint().clone(), patience: self.patience.clone() })
+        let set = self.endpoint().lease_set(from, name, version, self.wait_options.start())?;
+        Ok(PublishedSet { set, wait_options: self.wait_options.clone() })
     }
 
     /// Stops publishing the tensor or the set `name`, and says whether it was published. Its memory is held until every
@@ -261,52 +278,36 @@ impl World {
     /// Takes hold of what rank `from` now publishes as `name`, to read it any number of times.
     /// Fails with [`NotFound`](crate::ErrorKind::NotFound) if that is nothing.
     pub fn open(&self, from: usize, name: &str) -> Result<Published> {
-        let lease = self.endpoint().lease(from, name, self.patience.start())?;
-        Ok(Published { lease, patience: self.patience.clone() })
+        let lease = self.endpoint().lease(from, name, self.wait_options.start())?;
+        Ok(Published { lease, wait_options: self.wait_options.clone() })
     }
 
     /// [`open`](Self::open) and one [`read`](Published::read).
     pub fn fetch(&self, from: usize, name: &str) -> Result<Tensor> {
-        let wait = self.patience.start();
+        let wait = self.wait_options.start();
         self.endpoint().lease(from, name, wait)?.read(wait)
-    }
-
-    /// This rank's GPU, which waits as this handle does. The error says why there is none to use.
-    pub fn gpu(&self) -> Result<Gpu> {
-        let device = &self.endpoint().gpu()?.device;
-        Ok(Gpu { stream: device.stream(), ordinal: device.ordinal(), world: self.clone() })
-    }
-
-    /// The group of these ranks, in this order, for collective operations. Each of them must ask
-    /// for it by the same name, but need not wait for the others to. Asking again gives the same
-    /// group.
-    pub fn group(&self, name: &str, ranks: impl IntoIterator<Item = usize>) -> Result<Group> {
-        // More than that cannot be right, and may be endless.
-        let ranks: Vec<_> = ranks.into_iter().take(self.size() + 1).collect();
-        let shared = self.member.1.get(self.endpoint(), name, &ranks, self.patience.start())?;
-        Ok(Group { shared, world: self.clone() })
     }
 
     /// Waits until every rank has come to this barrier. It fails if any rank has gone, and a timeout
     /// names those that had not come. After a timeout this rank has not come either, and may again.
     pub fn barrier(&self) -> Result<()> {
-        self.endpoint().barrier(self.patience.start())
+        self.endpoint().barrier(self.wait_options.start())
     }
 
     /// Stores up to 64 KiB under `key`, among this rank's own keys, in place of any earlier value.
     /// Rank 0 keeps it, so it can still be had when this rank has gone.
     pub fn set_value(&self, key: &str, value: impl AsRef<[u8]>) -> Result<()> {
-        self.endpoint().set_value(key, value.as_ref(), self.patience.start())
+        self.endpoint().set_value(key, value.as_ref(), self.wait_options.start())
     }
 
     /// What rank `from` has stored under `key`. Waits until it has, or has gone.
     pub fn get_value(&self, from: usize, key: &str) -> Result<Vec<u8>> {
-        self.endpoint().get_value(from, key, self.patience.start())
+        self.endpoint().get_value(from, key, self.wait_options.start())
     }
 
     /// The ranks that have not left, died or gone silent, in order. It works without rank 0.
     pub fn alive(&self) -> Result<Vec<usize>> {
-        self.endpoint().alive(self.patience.start())
+        self.endpoint().alive(self.wait_options.start())
     }
 
     /// Ends the job for all. On every rank, this one too, whatever depends on another rank fails
@@ -318,14 +319,14 @@ impl World {
 
     /// The transport to another rank, and why it was chosen. Connects if need be.
     pub fn route(&self, peer: usize) -> Result<Route> {
-        self.endpoint().route(peer, self.patience.start())
+        self.endpoint().route(peer, self.wait_options.start())
     }
 
     /// Where a rank runs, and the cores, NUMA node, NICs and GPU that it was given. Another rank is
     /// asked once, and answers whatever its program is doing. Fails if it has gone.
     pub fn locality(&self, rank: usize) -> Result<Locality> {
         let name = Device::name_of(rank.min(u32::MAX as usize));
-        let devices = self.endpoint().resolve(&[name], self.patience.start())?;
+        let devices = self.endpoint().resolve(&[name], self.wait_options.start())?;
         Ok(Locality::clone(&devices[0].locality))
     }
 
@@ -351,7 +352,7 @@ impl World {
     /// in the background, and only an exit with status 0 waits for it. If a tensor is not delivered,
     /// that is printed and the status becomes 1.
     pub fn close(self) -> Result<()> {
-        self.endpoint().close(self.patience.start())
+        self.endpoint().close(self.wait_options.start())
     }
 }
 

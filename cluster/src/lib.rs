@@ -1,10 +1,12 @@
-//! Joining a job, and knowing who is alive.
+//! Joining a job, knowing who is alive, and agreeing on things with no transport.
 //!
 //! A [`Cluster`] has a thread of its own that keeps an authenticated TCP link to each rank that
-//! this one deals with, so heartbeats flow whatever the application does. The links also carry the
-//! few messages that set up faster connections. This crate knows nothing of providers or tensors.
+//! this one deals with, so heartbeats flow whatever the application does. The links carry the few
+//! messages that set up faster connections, and those of [`coordination`]: barriers, the store, group
+//! rendezvous and abort. This crate knows nothing of providers or tensors.
 
 mod cluster;
+pub mod coordination;
 mod frame;
 #[cfg(feature = "fuzz")]
 mod fuzz;

@@ -52,6 +52,46 @@ const KINDS: [&str; 10] = [
 ];
 const REDUCES: [&str; 5] = ["sum", "product", "min", "max", "mean"];
 
+/// A call without its memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Operation {
+    /// Which operation.
+    pub kind: Kind,
+    /// How it combines elements, if it does.
+    pub reduce: Option<Reduce>,
+    /// A member's place in the group, or 0 if it has no root.
+    pub root: usize,
+}
+
+impl Operation {
+    /// One that only moves elements.
+    #[inline]
+    pub fn moving(kind: Kind, root: usize) -> Self {
+        Self { kind, reduce: None, root }
+    }
+
+    /// One that combines them.
+    #[inline]
+    pub fn reducing(kind: Kind, reduce: Reduce, root: usize) -> Self {
+        Self { kind, reduce: Some(reduce), root }
+    }
+
+    /// Whether the member at `index` gets a result.
+    #[inline]
+    pub fn has_result(&self, index: usize) -> bool {
+        match self.kind {
+            Kind::Reduce => index == self.root,
+            Kind::Broadcast => index != self.root,
+            _ => true,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn on(self, dtype: DType, len: usize) -> Call {
+        Call { kind: self.kind, reduce: self.reduce, dtype, len, root: self.root }
+    }
+}
+
 /// What the members must agree on.
 #[derive(Clone, Copy, Debug)]
 pub struct Call {

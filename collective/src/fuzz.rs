@@ -5,7 +5,7 @@ use tensorlane_tensor::{Buffer, BufferMut, DType, Heap};
 
 use crate::call::{Call, Kind, Reduce, Signature};
 use crate::layout::Layout;
-use crate::opening::{Table, agree, split};
+use crate::opening::{Openings, agree, split};
 
 const MEMBERS: usize = 4;
 const KINDS: [Kind; 5] =
@@ -16,8 +16,8 @@ fn layout() -> Layout {
         ranks: (0..MEMBERS).collect(),
         me: 0,
         others: (1..MEMBERS).collect(),
-        islands: vec![(0..MEMBERS).collect()],
-        island_of: vec![0; MEMBERS],
+        hosts: vec![(0..MEMBERS).collect()],
+        host_of: vec![0; MEMBERS],
         hash: 7,
     }
 }
@@ -33,21 +33,21 @@ fn call(kind: u8, elements: u8) -> Call {
 /// and rank 1's message. With none passed on it is a greeting. Says whether it was taken.
 pub fn check(bytes: &[u8]) -> bool {
     let [kind, elements, relayed, message @ ..] = bytes else { return false };
-    hear(call(*kind, *elements), usize::from(*relayed) % MEMBERS, message).is_ok()
+    receive_openings(call(*kind, *elements), usize::from(*relayed) % MEMBERS, message).is_ok()
 }
 
-fn hear(call: Call, relayed: usize, message: &[u8]) -> Result<()> {
+fn receive_openings(call: Call, relayed: usize, message: &[u8]) -> Result<()> {
     let layout = layout();
     let ours = call.sign(layout.hash, 0);
     let len = call.bytes();
     agree((0, ours), 1, message)?;
     let sent = &message[Signature::LEN..];
     if relayed == 0 {
-        let mut table = Table::default();
-        table.open(&layout, len, ours, &vec![0xaa; len]);
-        table.store(1, len, 1, message)?;
-        assert_eq!(table.payload(1, len), sent);
-        assert!(table.payload(0, len).iter().all(|&byte| byte == 0xaa));
+        let mut openings = Openings::default();
+        openings.open(&layout, len, ours, &vec![0xaa; len]);
+        openings.store(1, len, 1, message)?;
+        assert_eq!(openings.payload(1, len), sent);
+        assert!(openings.payload(0, len).iter().all(|&byte| byte == 0xaa));
     } else {
         let mut payloads = vec![Buffer::default(); MEMBERS];
         let body = BufferMut::copy_of(&Heap, message)?.freeze();
@@ -57,7 +57,7 @@ fn hear(call: Call, relayed: usize, message: &[u8]) -> Result<()> {
     Ok(())
 }
 
-/// Each kind of call, at a few sizes, as a greeting and as a relay.
+/// Each kind of call, at a few sizes, as a greeting and as a bruck.
 pub fn seeds() -> Vec<Vec<u8>> {
     let layout = layout();
     let mut seeds = Vec::new();
@@ -65,8 +65,9 @@ pub fn seeds() -> Vec<Vec<u8>> {
         for (elements, relayed) in [(0, 0), (1, 0), (200, 0), (1, 1), (5, 3)] {
             let call = call(kind, elements);
             let payloads = vec![elements; call.bytes() * usize::from(relayed).max(1)];
-            let mut table = Table::default();
-            let message = table.open(&layout, payloads.len(), call.sign(layout.hash, 0), &payloads);
+            let mut openings = Openings::default();
+            let message =
+                openings.open(&layout, payloads.len(), call.sign(layout.hash, 0), &payloads);
             seeds.push([&[kind, elements, relayed], message].concat());
         }
     }

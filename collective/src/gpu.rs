@@ -3,12 +3,13 @@
 use tensorlane_base::{Result, Wait, ensure};
 use tensorlane_gpu::math::Map;
 use tensorlane_gpu::{GpuAllocator, GpuTensor, Program};
+use tensorlane_memory_registry::DescriptorMut;
 use tensorlane_tensor::DType;
 use tensorlane_tensor::rules::compute_dtype;
 
 use crate::arithmetic::Arithmetic;
 use crate::call::{Call, Kind};
-use crate::opening::relay;
+use crate::opening::bruck;
 use crate::session::Wire;
 use crate::{Group, Reduce};
 
@@ -79,7 +80,7 @@ impl Group {
             };
             let others = || (1..size).map(|ahead| (me + ahead) % size);
             others()
-                .try_for_each(|to| wire.endpoint.send_gpu(wire.key(to), &part(input, to)?, wait))?;
+                .try_for_each(|to| wire.endpoint.send(wire.key(to), &part(input, to)?, wait))?;
 
             let own = part(input, me)?;
             let operand = |member| {
@@ -100,10 +101,14 @@ impl Group {
             let result = GpuTensor::scratch(memory, own.dtype(), own.shape())?;
             let last = if reduce == Reduce::Mean { DIVIDE } else { Map::COPY };
             last.write(&[&total], size as f64, &result)?;
-            others().try_for_each(|to| wire.endpoint.send_gpu(wire.key(to), &result, wait))?;
+            others().try_for_each(|to| wire.endpoint.send(wire.key(to), &result, wait))?;
             part(&output, me)?.buffer().enqueue_copy_from(result.buffer())?;
             for from in others() {
-                wire.endpoint.recv_gpu_into(wire.key(from), &part(&output, from)?, wait)?;
+                wire.endpoint.recv_into(
+                    wire.key(from),
+                    DescriptorMut::Gpu(&part(&output, from)?),
+                    wait,
+                )?;
             }
             Ok(output)
         })
@@ -126,7 +131,8 @@ impl Group {
             if place > 0 {
                 let parent = key(place & (place - 1));
                 let memory = &*endpoint.gpu()?.arena;
-                let received = endpoint.recv_gpu_into(parent, &tensor.reshape(&[len])?, wait);
+                let received =
+                    endpoint.recv_into(parent, DescriptorMut::Gpu(&tensor.reshape(&[len])?), wait);
                 // After an error, a NIC may still be writing to the old memory.
                 received.inspect_err(|_| _ = tensor.detach(memory))?;
             }
@@ -134,7 +140,7 @@ impl Group {
             let levels = place.trailing_zeros().min(size.next_power_of_two().ilog2());
             let mut children =
                 (0..levels).rev().map(|it| place + (1 << it)).filter(|&it| it < size);
-            children.try_for_each(|child| endpoint.send_gpu(key(child), &flat, wait))
+            children.try_for_each(|child| endpoint.send(key(child), &flat, wait))
         })
     }
 
@@ -143,6 +149,6 @@ impl Group {
         self.check(call)?;
         let mut wire = self.wire(wait);
         let ours = wire.sign(call);
-        relay(&mut wire, ours, Default::default(), |_| 0).map(|_| wire)
+        bruck(&mut wire, ours, Default::default(), |_| 0).map(|_| wire)
     }
 }

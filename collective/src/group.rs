@@ -1,61 +1,21 @@
-//! The operations, and the choice of an algorithm for each.
+//! A group, and the shapes and the memory of its calls.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tensorlane_base::{
-    Context, Error, Rank, Result, Transport, Wait, bail, ensure, error, list_ranks,
-};
+use smallvec::SmallVec;
+use tensorlane_base::{Error, Rank, Result, Wait, bail, ensure, error, list_ranks};
+use tensorlane_memory_registry::{Descriptor, DescriptorMut, HostArrayMut};
 use tensorlane_rendezvous_rdma::{Device, Endpoint, StepId};
-use tensorlane_tensor::{Buffer, BufferMut, DType, Element, Shape, Tensor, TensorMut, raw};
+use tensorlane_tensor::{Buffer, BufferMut, DType, Shape, Tensor, raw};
 
 use crate::arithmetic::Arithmetic;
-use crate::call::{Call, Kind, Reduce};
+use crate::call::{Call, Kind, Operation, Reduce};
 use crate::layout::{Layout, digest};
-use crate::opening::{Table, relay};
+use crate::opening::{Openings, bruck};
 use crate::queue::{Queue, Started};
 use crate::session::{Session, Wire};
-
-const MAX_GROUPS: usize = 1 << 16;
-
-/// A rank's groups, by name.
-#[derive(Default)]
-pub struct Groups(Mutex<HashMap<String, Arc<Group>>>);
-
-impl Groups {
-    /// Finds the group, or resolves its members. It does not wait for them to make it too.
-    pub fn get(
-        &self,
-        endpoint: &Endpoint,
-        name: &str,
-        ranks: &[Rank],
-        wait: Wait<'_>,
-    ) -> Result<Arc<Group>> {
-        let context = || format!("group '{name:.80}'");
-        let known = self.0.lock().get(name).cloned();
-        let group = match known {
-            Some(group) => group,
-            None => {
-                let group = Arc::new(Group::new(endpoint, name, ranks, wait).context(context)?);
-                let mut all = self.0.lock();
-                ensure!(
-                    all.len() < MAX_GROUPS,
-                    ResourceExhausted,
-                    "a rank has at most {MAX_GROUPS} groups"
-                );
-                all.entry(name.into()).or_insert(group).clone()
-            }
-        };
-        ensure!(
-            group.ranks() == ranks,
-            InvalidArgument,
-            "{} has other members; use a new name",
-            context()
-        );
-        Ok(group)
-    }
-}
 
 /// Ranks that make the same calls in the same order.
 pub struct Group {
@@ -70,11 +30,7 @@ pub struct Group {
     layout: Arc<Layout>,
     queue: Queue,
     /// Held during a call.
-    turn: Mutex<Table>,
-}
-
-fn call_on(kind: Kind, reduce: Option<Reduce>, root: usize, input: &Tensor) -> Call {
-    Call { kind, reduce, dtype: input.dtype(), len: input.len(), root }
+    turn: Mutex<Openings>,
 }
 
 impl Group {
@@ -89,7 +45,7 @@ impl Group {
         let me =
             me.ok_or_else(|| error!(InvalidArgument, "rank {rank} is not one of its members"))?;
         let names: Vec<_> = ranks.iter().map(|&rank| Device::name_of(rank)).collect();
-        let shares_memory = matches!(endpoint.settings().transport, None | Some(Transport::Shm));
+        let shares_memory = endpoint.may_map_peers()?;
         let channel = StepId::of_group(digest(name.as_bytes()));
         let title = format!("group '{name:.80}'");
         endpoint.name_group(channel, title.clone())?;
@@ -144,91 +100,116 @@ impl Group {
     /// Waits until every member has called it.
     pub fn barrier(&self, wait: Wait<'_>) -> Result<()> {
         let call = Call { kind: Kind::Barrier, reduce: None, dtype: DType::U8, len: 0, root: 0 };
-        self.in_turn(wait, |table| self.run(table, call, None, &mut [], wait))
+        self.in_turn(wait, |openings| self.run(openings, call, None, &mut [], wait))
+    }
+
+    /// Waits for all that was [started](Self::start), unless the caller is part of that.
+    pub fn drain(&self, wait: Wait<'_>) -> Result<()> {
+        self.endpoint.check_origin()?;
+        self.queue.drain(wait)
+    }
+
+    /// Whether the caller is work that was [started](Self::start).
+    pub fn is_started_work(&self) -> bool {
+        !self.endpoint.is_inherited() && self.queue.is_worker()
     }
 
     /// Combines the members' tensors, for all of them.
     pub fn all_reduce(&self, input: &Tensor, reduce: Reduce, wait: Wait<'_>) -> Result<Tensor> {
-        let call = call_on(Kind::AllReduce, Some(reduce), 0, input);
-        self.in_turn(wait, |table| self.produce(table, call, input, input.shape(), wait))
-    }
-
-    /// As [`all_reduce`](Self::all_reduce), into the tensor itself.
-    pub fn all_reduce_in_place<T: Element>(
-        &self,
-        tensor: &mut TensorMut<T>,
-        reduce: Reduce,
-        wait: Wait<'_>,
-    ) -> Result<()> {
-        self.in_turn(wait, |table| {
-            self.overwrite(table, Kind::AllReduce, Some(reduce), 0, tensor, wait)
-        })
-    }
-
-    /// Combines the members' tensors, for the member `root`.
-    pub fn reduce(
-        &self,
-        root: usize,
-        input: &Tensor,
-        reduce: Reduce,
-        wait: Wait<'_>,
-    ) -> Result<Option<Tensor>> {
-        let call = call_on(Kind::Reduce, Some(reduce), root, input);
-        let is_root = root == self.index();
-        let shape = if is_root { input.shape() } else { &[0] };
-        self.in_turn(wait, |table| self.produce(table, call, input, shape, wait))
-            .map(|it| is_root.then_some(it))
+        self.to_new(Operation::reducing(Kind::AllReduce, reduce, 0), input.into(), wait)
     }
 
     /// Combines the members' tensors, and gives each its part of the first axis.
     pub fn reduce_scatter(&self, input: &Tensor, reduce: Reduce, wait: Wait<'_>) -> Result<Tensor> {
-        let call = call_on(Kind::ReduceScatter, Some(reduce), 0, input);
-        self.in_turn(wait, |table| {
-            let shape = match input.shape() {
-                [_] => vec![call.part(self.index(), self.layout.size()).len() / call.width()],
-                shape => [&[self.rows_each(input)?], &shape[1..]].concat(),
-            };
-            self.produce(table, call, input, &shape, wait)
-        })
+        self.to_new(Operation::reducing(Kind::ReduceScatter, reduce, 0), input.into(), wait)
     }
 
     /// Stacks the members' tensors along a new first axis.
     pub fn all_gather(&self, input: &Tensor, wait: Wait<'_>) -> Result<Tensor> {
-        let shape = [&[self.layout.size()], input.shape()].concat();
-        self.in_turn(wait, |table| {
-            self.produce(table, call_on(Kind::AllGather, None, 0, input), input, &shape, wait)
-        })
-    }
-
-    /// Copies the member `root`'s tensor into every other's.
-    pub fn broadcast<T: Element>(
-        &self,
-        root: usize,
-        tensor: &mut TensorMut<T>,
-        wait: Wait<'_>,
-    ) -> Result<()> {
-        self.in_turn(wait, |table| self.overwrite(table, Kind::Broadcast, None, root, tensor, wait))
+        self.to_new(Operation::moving(Kind::AllGather, 0), input.into(), wait)
     }
 
     /// Cuts the first axis into a part for each member. Part `i` of the result is from member `i`.
     pub fn all_to_all(&self, input: &Tensor, wait: Wait<'_>) -> Result<Tensor> {
-        self.in_turn(wait, |table| {
-            self.rows_each(input)?;
-            self.produce(table, call_on(Kind::AllToAll, None, 0, input), input, input.shape(), wait)
+        self.to_new(Operation::moving(Kind::AllToAll, 0), input.into(), wait)
+    }
+
+    /// Any call on host memory, with its result in a new tensor. That is empty on a member that gets none.
+    #[inline]
+    pub fn to_new(
+        &self,
+        operation: Operation,
+        input: Descriptor<'_>,
+        wait: Wait<'_>,
+    ) -> Result<Tensor> {
+        self.in_turn(wait, |openings| {
+            let call = operation.on(input.dtype(), input.shape().elements());
+            let shape = self.result_shape(operation, input)?;
+            let memory = self.endpoint.with_backpressure(wait);
+            let mut output = BufferMut::new(&memory, shape.bytes(call.dtype)?)?;
+            self.run_from(openings, call, input, &mut output, wait)?;
+            raw::from_parts(call.dtype, shape, output.freeze())
         })
     }
 
-    /// Any call on the host, on bytes that are only borrowed. They are aligned, and have the sizes
-    /// that the call implies; a member that gets nothing needs no `output`. With no `input`, that is
-    /// what `output` holds at the start.
-    pub fn call_on_bytes(
+    /// The same, with its result in an array that must have the result's dtype and shape.
+    pub fn to_array(
         &self,
-        call: Call,
-        input: Option<&[u8]>,
-        output: &mut [u8],
+        operation: Operation,
+        input: Descriptor<'_>,
+        mut into: HostArrayMut<'_>,
         wait: Wait<'_>,
     ) -> Result<()> {
-        self.in_turn(wait, |table| self.run_on(table, call, (input, None), output, wait))
+        self.in_turn(wait, |openings| {
+            let call = operation.on(input.dtype(), input.shape().elements());
+            let shape = self.result_shape(operation, input)?;
+            ensure!(
+                into.dtype() == call.dtype && *into.shape() == shape,
+                InvalidArgument,
+                "the result is {}{shape}, but the destination is {}",
+                call.dtype,
+                *into
+            );
+            let overlaps =
+                matches!(input, Descriptor::Borrowed(array) if array.overlaps(&into.extent()));
+            // An input that overlaps is copied before the output is borrowed.
+            let copy = overlaps.then(|| self.pack(input, wait)).transpose()?;
+            let input = copy.as_ref().map_or(input, Descriptor::Owned);
+            self.with_bytes(&mut into, wait, |output| {
+                self.run_from(openings, call, input, output, wait)
+            })
+        })
+    }
+
+    /// An all-reduce, a reduce or a broadcast, whose result replaces its input. After an error the
+    /// elements are unspecified.
+    #[inline(always)]
+    pub fn in_place(
+        &self,
+        operation: Operation,
+        memory: DescriptorMut<'_>,
+        wait: Wait<'_>,
+    ) -> Result<()> {
+        self.in_turn(
+            wait,
+            #[inline(always)]
+            |openings| {
+                let call = operation.on(memory.dtype(), memory.dims().iter().product());
+                match memory {
+                    DescriptorMut::Owned(tensor) => {
+                        let (shape, mut buffer) = tensor.take();
+                        let outcome = self.run(openings, call, None, &mut buffer, wait);
+                        outcome.and(tensor.restore(shape, buffer))
+                    }
+                    DescriptorMut::Borrowed(mut array) => {
+                        self.with_bytes(&mut array, wait, |bytes| {
+                            self.run(openings, call, None, bytes, wait)
+                        })
+                    }
+                    DescriptorMut::Gpu(_) => Err(not_on_host()),
+                }
+            },
+        )
     }
 
     /// Poisons the group with an error that kept this member from making a call, and gives the first cause.
@@ -244,7 +225,7 @@ impl Group {
         dims: &[usize],
         wait: Wait<'_>,
     ) -> Result<Tensor> {
-        self.in_turn(wait, |table| {
+        self.in_turn(wait, |openings| {
             ensure!(dtype != DType::String, InvalidArgument, "collectives do not take strings");
             let shape = Shape::new(dims)?;
             let call = Call {
@@ -257,7 +238,7 @@ impl Group {
             let claim = BufferMut::copy_of(&self.endpoint, &[given.is_some().into()])?.freeze();
             let ours = call.sign(self.layout.hash, self.terms);
             let mut wire = self.wire(wait);
-            let claims = relay(&mut wire, ours, claim, |_| 1)?;
+            let claims = bruck(&mut wire, ours, claim, |_| 1)?;
             let sources: Vec<_> =
                 (0..claims.len()).filter(|&member| claims[member][0] != 0).collect();
             let &[root] = &sources[..] else {
@@ -269,37 +250,51 @@ impl Group {
             let call = Call { kind: Kind::Broadcast, root, ..call };
             if let Some(tensor) = given {
                 return self
-                    .run(table, call, Some(raw::buffer(tensor)), &mut [], wait)
+                    .run(openings, call, Some(raw::buffer(tensor).into()), &mut [], wait)
                     .map(|()| tensor.clone());
             }
             let mut output = BufferMut::new(&self.endpoint, shape.bytes(dtype)?)?;
-            self.run(table, call, None, &mut output, wait)?;
+            self.run(openings, call, None, &mut output, wait)?;
             raw::from_parts(dtype, shape, output.freeze())
         })
     }
 
     #[inline]
     pub(crate) fn wire<'a>(&'a self, wait: Wait<'a>) -> Wire<'a> {
-        Wire::new(&self.endpoint, &self.layout, (self.channel, &self.subject, self.terms), wait)
+        Wire::new(&self.endpoint, &self.layout, self.channel, &self.subject, self.terms, wait)
     }
 
-    fn rows_each(&self, input: &Tensor) -> Result<usize> {
+    /// The shape of what this member gets from a call on `input`.
+    #[inline]
+    fn result_shape(&self, operation: Operation, input: Descriptor<'_>) -> Result<Shape> {
+        ensure!(input.dtype() != DType::String, InvalidArgument, "collectives do not take strings");
         let size = self.layout.size();
-        let rows = input.shape().first().filter(|rows| rows.is_multiple_of(size));
-        let wrong = || {
-            error!(
-                InvalidArgument,
-                "the first axis of {input:?} cannot be cut in {size} equal parts"
-            )
-        };
-        Ok(rows.ok_or_else(wrong)? / size)
+        let mut dims = SmallVec::<[usize; 8]>::from_slice(input.shape());
+        match (operation.kind, &mut dims[..]) {
+            _ if !operation.has_result(self.index()) => return Shape::new(&[0]),
+            (Kind::AllGather, _) => dims.insert(0, size),
+            (Kind::ReduceScatter, [len]) => {
+                let call = operation.on(input.dtype(), *len);
+                *len = call.part(self.index(), size).len() / call.width();
+            }
+            (Kind::ReduceScatter, [rows, ..]) if rows.is_multiple_of(size) => *rows /= size,
+            (Kind::AllToAll, [rows, ..]) if rows.is_multiple_of(size) => {}
+            (Kind::ReduceScatter | Kind::AllToAll, _) => {
+                bail!(
+                    InvalidArgument,
+                    "the first axis of {input} cannot be cut in {size} equal parts"
+                );
+            }
+            _ => {}
+        }
+        Shape::new(&dims)
     }
 
     #[inline]
     pub(crate) fn in_turn<T>(
         &self,
         wait: Wait<'_>,
-        call: impl FnOnce(&mut Table) -> Result<T>,
+        call: impl FnOnce(&mut Openings) -> Result<T>,
     ) -> Result<T> {
         self.endpoint.check_origin()?;
         let outcome = self.queue.drain(wait).and_then(|()| {
@@ -311,7 +306,7 @@ impl Group {
         outcome.map_err(|error| self.poison(error))
     }
 
-    /// The others cannot go on without this member, nor it with them, whatever the error was.
+    /// Fails the group on every member. After any error, the members' calls are out of step.
     #[cold]
     fn poison(&self, error: Error) -> Error {
         if let Err(first) = self.endpoint.check_step(self.channel) {
@@ -325,37 +320,25 @@ impl Group {
         self.endpoint.check_step(self.channel).err().unwrap_or(error)
     }
 
-    #[inline]
-    fn produce(
-        &self,
-        table: &mut Table,
-        call: Call,
-        input: &Tensor,
-        dims: &[usize],
-        wait: Wait<'_>,
-    ) -> Result<Tensor> {
-        ensure!(call.dtype != DType::String, InvalidArgument, "collectives do not take strings");
-        let shape = Shape::new(dims)?;
-        let memory = self.endpoint.with_backpressure(wait);
-        let mut output = BufferMut::new(&memory, shape.bytes(call.dtype)?)?;
-        self.run(table, call, Some(raw::buffer(input)), &mut output, wait)?;
-        raw::from_parts(call.dtype, shape, output.freeze())
+    /// A contiguous copy of a caller's array.
+    fn pack(&self, input: Descriptor<'_>, wait: Wait<'_>) -> Result<Tensor> {
+        let Descriptor::Borrowed(array) = input else { return Err(not_on_host()) };
+        array.to_tensor(&self.endpoint.with_backpressure(wait))
     }
 
+    /// Has `write` change an array's elements as contiguous bytes.
     #[inline]
-    fn overwrite<T: Element>(
+    fn with_bytes(
         &self,
-        table: &mut Table,
-        kind: Kind,
-        reduce: Option<Reduce>,
-        root: usize,
-        tensor: &mut TensorMut<T>,
+        array: &mut HostArrayMut<'_>,
         wait: Wait<'_>,
+        write: impl FnOnce(&mut [u8]) -> Result<()>,
     ) -> Result<()> {
-        let call = Call { kind, reduce, dtype: T::DTYPE, len: tensor.as_slice().len(), root };
-        let (shape, mut buffer) = raw::take(tensor);
-        let outcome = self.run(table, call, None, &mut buffer, wait);
-        outcome.and(raw::restore(tensor, shape, buffer))
+        if let Some(bytes) = array.bytes_mut() {
+            return write(bytes);
+        }
+        let mut packed = array.pack(&self.endpoint.with_backpressure(wait))?;
+        write(&mut packed).map(|()| array.unpack(&packed))
     }
 
     #[inline]
@@ -376,29 +359,61 @@ impl Group {
     }
 
     #[inline]
-    fn run(
+    fn run_from(
         &self,
-        table: &mut Table,
+        openings: &mut Openings,
         call: Call,
-        input: Option<&Buffer>,
+        input: Descriptor<'_>,
         output: &mut [u8],
         wait: Wait<'_>,
     ) -> Result<()> {
-        self.run_on(table, call, (input.map(|it| &**it), input), output, wait)
+        let packed;
+        let input = match (input, input.bytes()) {
+            (Descriptor::Owned(tensor), _) => Input::from(raw::buffer(tensor)),
+            (_, Some(bytes)) => Input { bytes, buffer: None },
+            (_, None) => {
+                packed = self.pack(input, wait)?;
+                Input::from(raw::buffer(&packed))
+            }
+        };
+        self.run(openings, call, Some(input), output, wait)
     }
 
+    /// With no `input`, that is what `output` holds at the start.
     #[inline]
-    fn run_on(
+    fn run(
         &self,
-        table: &mut Table,
+        openings: &mut Openings,
         call: Call,
-        (input, shared): (Option<&[u8]>, Option<&Buffer>),
+        input: Option<Input<'_>>,
         output: &mut [u8],
         wait: Wait<'_>,
     ) -> Result<()> {
         self.check(call)?;
         let arithmetic =
             call.reduce.map(|reduce| Arithmetic::new(call.dtype, reduce)).transpose()?;
-        Session { wire: self.wire(wait), call, arithmetic, input, shared, output }.run(table)
+        let shared = input.and_then(|it| it.buffer);
+        let input = input.map(|it| it.bytes);
+        Session { wire: self.wire(wait), call, arithmetic, input, shared, output }.run(openings)
     }
+}
+
+/// A member's contiguous input.
+#[derive(Clone, Copy)]
+struct Input<'a> {
+    bytes: &'a [u8],
+    /// The same bytes, if they may be kept past the call.
+    buffer: Option<&'a Buffer>,
+}
+
+impl<'a> From<&'a Buffer> for Input<'a> {
+    #[inline]
+    fn from(buffer: &'a Buffer) -> Self {
+        Self { bytes: buffer, buffer: Some(buffer) }
+    }
+}
+
+#[cold]
+fn not_on_host() -> Error {
+    error!(Unimplemented, "this collective takes only host memory")
 }

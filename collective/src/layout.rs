@@ -12,11 +12,10 @@ pub struct Layout {
     pub me: usize,
     /// The ranks of the members after this one, and then of those before.
     pub others: Vec<Rank>,
-    /// The members that can read each other's memory in place, by NUMA node. Islands on one host are
-    /// next to each other.
-    pub islands: Vec<Vec<usize>>,
-    /// By member.
-    pub island_of: Vec<usize>,
+    /// By host, the members that can read each other's memory in place, in the order of their NUMA nodes.
+    pub hosts: Vec<Vec<usize>>,
+    /// By member, its index in `hosts`.
+    pub host_of: Vec<usize>,
     /// The same on members that would choose the same algorithms.
     pub hash: u32,
 }
@@ -27,28 +26,27 @@ pub fn digest(bytes: &[u8]) -> u64 {
 }
 
 impl Layout {
-    /// Without `shares_memory`, each member is an island.
+    /// Without `shares_memory`, each member counts as a host of its own.
     pub fn new(devices: &[Device], me: usize, shares_memory: bool) -> Self {
-        let mut hosts = BTreeMap::<_, Vec<_>>::new();
+        let mut by_id = BTreeMap::<_, Vec<_>>::new();
         for (member, device) in devices.iter().enumerate() {
-            hosts.entry(&device.locality.host_id).or_default().push(member);
+            by_id.entry(&device.locality.host_id).or_default().push(member);
         }
         // A host's identity changes when it boots, and must not change the order of a sum.
-        let mut hosts: Vec<_> = hosts.into_values().collect();
+        let mut hosts: Vec<_> = by_id.into_values().collect();
         hosts.sort();
         hosts.iter_mut().for_each(|host| host.sort_by_key(|&it| devices[it].locality.numa));
-        let islands = match shares_memory {
-            true => hosts,
-            false => hosts.concat().into_iter().map(|member| vec![member]).collect(),
-        };
-        let mut island_of = vec![0; devices.len()];
-        for (island, members) in islands.iter().enumerate() {
-            members.iter().for_each(|&member| island_of[member] = island);
+        if !shares_memory {
+            hosts = hosts.concat().into_iter().map(|member| vec![member]).collect();
+        }
+        let mut host_of = vec![0; devices.len()];
+        for (host, members) in hosts.iter().enumerate() {
+            members.iter().for_each(|&member| host_of[member] = host);
         }
         let ranks: Vec<_> = devices.iter().map(|device| device.rank).collect();
-        let hash = digest(format!("{ranks:?}{islands:?}").as_bytes()) as u32;
+        let hash = digest(format!("{ranks:?}{hosts:?}").as_bytes()) as u32;
         let others = [&ranks[me + 1..], &ranks[..me]].concat();
-        Self { ranks, me, others, islands, island_of, hash }
+        Self { ranks, me, others, hosts, host_of, hash }
     }
 
     #[inline]
@@ -56,8 +54,8 @@ impl Layout {
         self.ranks.len()
     }
 
-    /// The members on this one's island, itself too.
+    /// The members on this one's host, itself too.
     pub fn neighbours(&self) -> &[usize] {
-        &self.islands[self.island_of[self.me]]
+        &self.hosts[self.host_of[self.me]]
     }
 }

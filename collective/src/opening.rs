@@ -1,7 +1,7 @@
 //! The exchange that opens every call, whose pattern depends only on the size of the group.
 //!
-//! Up to 16 members each simply tell every other, in [`greet`]. More use Bruck's all-gather with that
-//! radix, in [`relay`], where a member passes on only what agreed with its own call, so that after the
+//! Up to 16 members each simply tell every other, in [`exchange`]. More use Bruck's all-gather with that
+//! radix, in [`bruck`], where a member passes on only what agreed with its own call, so that after the
 //! last round it knows that all agree.
 //!
 //! A message is a signature and the payloads that its sender has so far. Those follow in a message of
@@ -24,14 +24,14 @@ pub const INLINE: usize = INLINE_LIMIT - Signature::LEN;
 /// Over a network, copying this much costs less than a second message.
 const JOINED: usize = 16 << 10;
 
-/// The messages of a [`greet`], by member, at one distance from each other. A group keeps it from call to call.
+/// The messages of a [`exchange`], by member, at one distance from each other. A group keeps it from call to call.
 #[derive(Default)]
-pub struct Table {
+pub struct Openings {
     words: Vec<u64>,
     stride: usize,
 }
 
-impl Table {
+impl Openings {
     /// Makes room for payloads of `len`, and gives this member's message.
     #[inline(always)]
     pub fn open(&mut self, layout: &Layout, len: usize, ours: Signature, own: &[u8]) -> &[u8] {
@@ -70,41 +70,47 @@ impl Table {
 /// Whether a payload of this size goes in one message with its signature.
 #[inline]
 pub fn is_joined(wire: &Wire<'_>, len: usize) -> bool {
-    len <= if wire.layout.islands.len() > 1 { JOINED } else { INLINE }
+    len <= if wire.layout.hosts.len() > 1 { JOINED } else { INLINE }
 }
 
-/// Leaves in `table` each member's payload, which is `len` long or else empty. `then` runs between
+/// Leaves in `openings` each member's payload, which is `len` long or else empty. `then` runs between
 /// sending and receiving.
 #[inline(always)]
-pub fn greet(
+pub fn exchange(
     wire: &mut Wire<'_>,
     ours: Signature,
-    (table, own): (&mut Table, &[u8]),
+    (openings, own): (&mut Openings, &[u8]),
     (len, gives): (usize, impl Fn(usize) -> bool),
     then: impl FnOnce(&mut Wire<'_>) -> Result<()>,
 ) -> Result<()> {
     let layout = wire.layout;
     let me = wire.layout.me;
-    let message = table.open(layout, len, ours, own);
+    let message = openings.open(layout, len, ours, own);
     wire.endpoint.send_to_each(wire.key(me), layout.others.iter().copied(), message)?;
     then(wire)?;
-    fill(wire, ours, table, (len, gives))
+    fill(wire, ours, openings, (len, gives))
 }
 
-/// The second half of a [`greet`], which receives the other members' rows.
+/// The second half of a [`exchange`], which receives the other members' rows.
 #[inline(always)]
 pub fn fill(
     wire: &Wire<'_>,
     ours: Signature,
-    table: &mut Table,
+    openings: &mut Openings,
     (len, gives): (usize, impl Fn(usize) -> bool),
 ) -> Result<()> {
     let layout = wire.layout;
     let me = wire.layout.me;
-    hear(wire, &mut Awaited::from_slice(&layout.others), ours, false, |rank, message| {
-        let member = layout.ranks.iter().position(|&it| it == rank).unwrap_or(me);
-        table.store(member, if gives(member) { len } else { 0 }, rank, message)
-    })
+    receive_openings(
+        wire,
+        &mut Awaited::from_slice(&layout.others),
+        ours,
+        false,
+        |rank, message| {
+            let member = layout.ranks.iter().position(|&it| it == rank).unwrap_or(me);
+            openings.store(member, if gives(member) { len } else { 0 }, rank, message)
+        },
+    )
 }
 
 /// By member.
@@ -121,7 +127,7 @@ fn join<'a>(wire: &Wire<'_>, parts: impl Iterator<Item = &'a [u8]> + Clone) -> R
 }
 
 /// Gives every member's payload, in a group of any size. `len` is the size of each, which follows from the signature.
-pub fn relay(
+pub fn bruck(
     wire: &mut Wire<'_>,
     ours: Signature,
     payload: Buffer,
@@ -154,7 +160,7 @@ pub fn relay(
         let senders: Vec<_> = distances.map(|it| before(me, it)).collect();
         let mut awaited: Awaited = senders.iter().map(|&it| wire.layout.ranks[it]).collect();
         let mut heads = BTreeMap::new();
-        hear(wire, &mut awaited, ours, known > 1, |rank, head| {
+        receive_openings(wire, &mut awaited, ours, known > 1, |rank, head| {
             heads.insert(rank, BufferMut::copy_of(&Heap, head)?.freeze());
             Ok(())
         })?;
@@ -203,11 +209,11 @@ pub fn agree((me, ours): (Rank, Signature), rank: Rank, message: &[u8]) -> Resul
 
 /// Shows `take` the message of each of `awaited` whose call is the same as ours.
 #[inline(always)]
-fn hear(
+fn receive_openings(
     wire: &Wire<'_>,
     awaited: &mut Awaited,
     ours: Signature,
-    relays: bool,
+    is_relayed: bool,
     mut take: impl FnMut(Rank, &[u8]) -> Result<()>,
 ) -> Result<()> {
     let heard = wire.endpoint.take_from_each(
@@ -219,17 +225,17 @@ fn hear(
             take(rank, message)
         },
     );
-    heard.map_err(|error| name_the_late(error, awaited.to_vec(), relays))
+    heard.map_err(|error| name_the_late(error, awaited.to_vec(), is_relayed))
 }
 
 #[cold]
-fn name_the_late(error: Error, mut ranks: Vec<usize>, relays: bool) -> Error {
+fn name_the_late(error: Error, mut ranks: Vec<usize>, is_relayed: bool) -> Error {
     // One that names a rank is another member's, and has been through here.
     if error.kind() != ErrorKind::DeadlineExceeded || error.rank().is_some() {
         return error;
     }
     ranks.sort_unstable();
-    let behind = if relays { ", or for ranks that they wait for" } else { "" };
+    let behind = if is_relayed { ", or for ranks that they wait for" } else { "" };
     let error = error!(DeadlineExceeded, "{error} waiting for {}{behind}", list_ranks(&ranks));
     ranks.into_iter().fold(error, Error::caused_by)
 }

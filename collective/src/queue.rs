@@ -6,26 +6,31 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::task::Waker;
 use std::thread::{self, ThreadId};
+use std::time::Duration;
 
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use tensorlane_base::{Result, Wait, catching, error, unparker};
+
+/// How long an idle worker waits for more, so that a training loop does not start a thread for each call.
+const LINGER: Duration = Duration::from_secs(1);
 
 type Work = Box<dyn FnOnce() + Send>;
 
 #[derive(Default)]
 struct State {
     waiting: VecDeque<Work>,
-    /// The thread that works through them, while there are any.
+    /// The thread that works through them.
     worker: Option<ThreadId>,
 }
 
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct Queue(Arc<Shared>);
 
 #[derive(Default)]
 struct Shared {
     state: Mutex<State>,
-    /// Whether there is a worker, which a call can learn without the lock.
+    has_work: Condvar,
+    /// Whether any work is unfinished, which a call can learn without the lock.
     is_busy: AtomicBool,
 }
 
@@ -46,17 +51,14 @@ impl Queue {
         let started = Started(slot.clone());
         let mut state = self.0.state.lock();
         if state.worker.is_none() {
-            let queue = self.clone();
+            let shared = self.0.clone();
             let builder = thread::Builder::new().name("tl-collective".into());
-            state.worker = Some(
-                builder
-                    .spawn(move || queue.work())
-                    .map_err(tensorlane_base::no_thread)?
-                    .thread()
-                    .id(),
-            );
-            self.0.is_busy.store(true, Release);
+            let worker =
+                builder.spawn(move || shared.work()).map_err(tensorlane_base::no_thread)?;
+            state.worker = Some(worker.thread().id());
         }
+        self.0.is_busy.store(true, Release);
+        self.0.has_work.notify_one();
         state.waiting.push_back(Box::new(move || {
             let outcome = catching("the call", work);
             let mut slot = slot.lock();
@@ -66,16 +68,8 @@ impl Queue {
         Ok(started)
     }
 
-    fn work(&self) {
-        loop {
-            let mut state = self.0.state.lock();
-            let Some(work) = state.waiting.pop_front() else {
-                state.worker = None;
-                return self.0.is_busy.store(false, Release);
-            };
-            drop(state);
-            work();
-        }
+    pub fn is_worker(&self) -> bool {
+        self.0.state.lock().worker == Some(thread::current().id())
     }
 
     /// Waits for all that was started before, unless the caller is part of that.
@@ -85,12 +79,22 @@ impl Queue {
     }
 
     fn drain_busy(&self, wait: Wait<'_>) -> Result<()> {
-        let worker = self.0.state.lock().worker;
-        match worker {
-            Some(worker) if worker != thread::current().id() => {
-                self.start(|| Ok(()))?.wait(wait)?
+        if self.is_worker() { Ok(()) } else { self.start(|| Ok(()))?.wait(wait)? }
+    }
+}
+
+impl Shared {
+    fn work(&self) {
+        let mut state = self.state.lock();
+        loop {
+            while let Some(work) = state.waiting.pop_front() {
+                MutexGuard::unlocked(&mut state, work);
             }
-            _ => Ok(()),
+            self.is_busy.store(false, Release);
+            self.has_work.wait_for(&mut state, LINGER);
+            if state.waiting.is_empty() {
+                return state.worker = None;
+            }
         }
     }
 }

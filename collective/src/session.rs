@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use tensorlane_base::{ErrorKind, Rank, Result, Wait, ensure};
-use tensorlane_rendezvous_rdma::{Awaited, Channel, Endpoint, Key, Pending, StepId, Take};
+use tensorlane_rendezvous_rdma::{Awaited, Channel, Endpoint, Key, Request, StepId, Take};
 use tensorlane_tensor::{Buffer, BufferMut, DType, Heap, Shape, Tensor, raw};
 
 use crate::arithmetic::Arithmetic;
@@ -52,7 +52,7 @@ pub struct Wire<'a> {
     terms: u32,
     pub wait: Wait<'a>,
     /// The offers of each batch that has not been waited for, and their bytes.
-    unread: VecDeque<(Vec<Pending<()>>, usize)>,
+    unread: VecDeque<(Vec<Request<()>>, usize)>,
 }
 
 fn wrap(bytes: Buffer) -> Result<Tensor> {
@@ -64,7 +64,9 @@ impl<'a> Wire<'a> {
     pub fn new(
         endpoint: &'a Endpoint,
         layout: &'a Layout,
-        (channel, subject, terms): (StepId, &'a str, u32),
+        channel: StepId,
+        subject: &'a str,
+        terms: u32,
         wait: Wait<'a>,
     ) -> Self {
         Self { endpoint, layout, channel, subject, terms, wait, unread: VecDeque::new() }
@@ -164,7 +166,7 @@ fn is_usable(rank: Rank, bytes: &[u8], len: usize) -> Result<bool> {
     Ok(bytes.as_ptr().addr().is_multiple_of(1 << len.trailing_zeros().min(3)))
 }
 
-pub struct Arrivals(VecDeque<(usize, usize, Pending<Tensor>)>);
+pub struct Arrivals(VecDeque<(usize, usize, Request<Tensor>)>);
 
 impl Arrivals {
     pub fn next(&mut self, wire: &Wire<'_>) -> Result<Buffer> {

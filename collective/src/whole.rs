@@ -6,14 +6,14 @@ use tensorlane_tensor::copy_bytes;
 
 use crate::arithmetic::Arithmetic;
 use crate::call::{Call, Kind, Signature};
-use crate::opening::{INLINE, RADIX, Table, fill, greet, is_joined, relay};
-use crate::pipeline::PIECE;
+use crate::opening::{INLINE, Openings, RADIX, bruck, exchange, fill, is_joined};
+use crate::pipeline::CHUNK;
 use crate::session::Session;
 
 /// The most that a member takes from all the others in the opening, through memory and over a
 /// network.
-const RIDES_IN_MEMORY: usize = PIECE;
-const RIDES_ON_NETWORK: usize = 64 << 10;
+const EAGER_IN_MEMORY: usize = CHUNK;
+const EAGER_ON_NETWORK: usize = 64 << 10;
 
 /// About the most memory that a call takes, besides its result.
 const SCRATCH: usize = 24 << 20;
@@ -22,7 +22,7 @@ type Parts<'a> = SmallVec<[&'a [u8]; RADIX]>;
 
 impl Session<'_> {
     #[inline]
-    pub fn run(mut self, table: &mut Table) -> Result<()> {
+    pub fn run(mut self, openings: &mut Openings) -> Result<()> {
         let call = self.call;
         let layout = self.wire.layout;
         let arithmetic = self.arithmetic;
@@ -30,36 +30,36 @@ impl Session<'_> {
         let size = layout.size();
         let bytes = call.bytes();
         let ours = self.wire.sign(call);
-        let is_one_island = layout.islands.len() == 1;
-        let most = if is_one_island { RIDES_IN_MEMORY } else { RIDES_ON_NETWORK };
-        let rides = bytes.saturating_mul((size - 1).max(1)) <= most;
+        let is_one_host = layout.hosts.len() == 1;
+        let most = if is_one_host { EAGER_IN_MEMORY } else { EAGER_ON_NETWORK };
+        let is_eager = bytes.saturating_mul((size - 1).max(1)) <= most;
         let gives = |member| call.kind != Kind::Broadcast || member == call.root;
-        let len = |member| if rides && gives(member) { bytes } else { 0 };
-        if size <= RADIX && is_joined(&self.wire, bytes) && rides {
+        let len = |member| if is_eager && gives(member) { bytes } else { 0 };
+        if size <= RADIX && is_joined(&self.wire, bytes) && is_eager {
             let own = &self.input.unwrap_or(self.output)[..len(me)];
             if size == 2 && bytes <= INLINE {
-                let message = table.open(layout, bytes, ours, own);
-                if self.trade(ours, message, len(1 - me))? {
+                let message = openings.open(layout, bytes, ours, own);
+                if self.swap_in_pair(ours, message, len(1 - me))? {
                     return Ok(());
                 }
-                fill(&self.wire, ours, table, (bytes, gives))?;
+                fill(&self.wire, ours, openings, (bytes, gives))?;
             } else {
-                greet(&mut self.wire, ours, (table, own), (bytes, gives), |_| Ok(()))?;
+                exchange(&mut self.wire, ours, (openings, own), (bytes, gives), |_| Ok(()))?;
             }
             let mut parts = Parts::new();
-            (0..size).for_each(|member| parts.push(table.payload(member, len(member))));
+            (0..size).for_each(|member| parts.push(openings.payload(member, len(member))));
             conclude((call, arithmetic, me), self.output, &parts);
             return Ok(());
         }
         self.wire.endpoint.make_room(bytes.saturating_mul(size + 1).min(SCRATCH), self.wire.wait);
         // Two members do least by each summing it all.
-        if size == 2 && call.kind == Kind::AllReduce && (rides || is_one_island) {
-            return self.sum_in_pair(table);
+        if size == 2 && call.kind == Kind::AllReduce && (is_eager || is_one_host) {
+            return self.sum_in_pair(openings);
         }
         let own = self.lend(0..len(me))?;
         let payloads = if size <= RADIX {
             let others = || (1..size).map(|ahead| (me + ahead) % size);
-            greet(&mut self.wire, ours, (table, &[]), (0, gives), |wire| {
+            exchange(&mut self.wire, ours, (openings, &[]), (0, gives), |wire| {
                 others().filter(|_| !own.is_empty()).try_for_each(|member| wire.send(member, &own))
             })?;
             let take = |member| match len(member) {
@@ -69,10 +69,10 @@ impl Session<'_> {
             };
             (0..size).map(take).collect::<Result<_>>()?
         } else {
-            relay(&mut self.wire, ours, own, len)?
+            bruck(&mut self.wire, ours, own, len)?
         };
-        if !rides {
-            return self.run_in_pieces();
+        if !is_eager {
+            return self.run_in_chunks();
         }
         conclude(
             (call, arithmetic, me),
@@ -85,7 +85,7 @@ impl Session<'_> {
     /// Sends the only other member our opening. If its own, with `len` bytes, comes at once and
     /// agrees, this ends the call from where that lies and says true.
     #[inline(always)]
-    fn trade(&mut self, ours: Signature, message: &[u8], len: usize) -> Result<bool> {
+    fn swap_in_pair(&mut self, ours: Signature, message: &[u8], len: usize) -> Result<bool> {
         let me = self.wire.layout.me;
         let own = &message[Signature::LEN..];
         self.wire.wait.check_cancel()?;
@@ -96,15 +96,15 @@ impl Session<'_> {
         })
     }
 
-    fn sum_in_pair(&mut self, table: &mut Table) -> Result<()> {
+    fn sum_in_pair(&mut self, openings: &mut Openings) -> Result<()> {
         let call = self.call;
         let me = self.wire.layout.me;
         let bytes = self.call.bytes();
-        for start in (0..bytes).step_by(PIECE) {
-            let own = self.lend(start..bytes.min(start + PIECE))?;
+        for start in (0..bytes).step_by(CHUNK) {
+            let own = self.lend(start..bytes.min(start + CHUNK))?;
             if start == 0 {
                 let ours = self.wire.sign(call);
-                greet(&mut self.wire, ours, (table, &[]), (0, |_| false), |wire| {
+                exchange(&mut self.wire, ours, (openings, &[]), (0, |_| false), |wire| {
                     wire.send(1 - me, &own)
                 })?;
             } else {

@@ -37,7 +37,7 @@ impl Drop for Adopted {
         let mut pool = arena.pool.lock();
         pool.adoptions.live.remove(&region.id());
         if !pool.adoptions.closed {
-            pool.retire(region.id());
+            pool.retire(region.id(), None);
             pool.adoptions.disowned.push(region);
         }
     }

@@ -2,11 +2,13 @@
 #![allow(unsafe_code)]
 
 use std::mem::ManuallyDrop;
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tensorlane_base::{Result, ensure};
@@ -16,7 +18,8 @@ use tensorlane_transport::Region;
 
 use crate::classes::block_size;
 use crate::limit::Limit;
-use crate::pool::{Extent, MemoryUsage, Pool};
+use crate::pool::{Extent, Pool, Retired};
+use crate::usage::MemoryUsage;
 
 /// A kind of region.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,36 +36,134 @@ pub struct Arena(pub(crate) Arc<Shared>);
 
 pub(crate) struct Shared {
     pub origin: Origin,
+    /// Nothing slow happens under this lock, since progress takes it too.
     pub pool: Mutex<Pool>,
+    /// What keeps retired chunks' memory, until it is dropped with `freeing` held.
+    unfreed: Mutex<Vec<Box<dyn Send>>>,
+    freeing: Mutex<()>,
+}
+
+/// The slow half of an allocation: getting huge pages for memory that was never used before. If it
+/// is dropped instead, small pages arrive on first touch.
+pub struct Commit {
+    arena: Arena,
+    region: Arc<Region>,
+    pages: Range<usize>,
+    is_huge: bool,
+}
+
+impl Commit {
+    /// How many bytes it will touch.
+    pub fn bytes(&self) -> usize {
+        self.pages.len()
+    }
+
+    /// Gets the pages. The buffer may be in use meanwhile.
+    pub fn run(mut self) {
+        self.is_huge = self.region.shared().is_some_and(|it| it.make_huge(self.pages.clone()));
+    }
+}
+
+impl Drop for Commit {
+    fn drop(&mut self) {
+        self.arena.0.pool.lock().chunks.end_commit(self.region.id(), self.bytes(), self.is_huge);
+    }
 }
 
 impl Arena {
+    /// How often to call [`trim`](Self::trim). Memory goes back once a whole period has not needed it.
+    pub const TRIM_PERIOD: Duration = Duration::from_secs(4);
+
     /// An empty arena that may grow to `limit`. Its pages come from the NUMA node `node`, if one is
-    /// given. It wakes `on_retire` when [`take_retired`](Self::take_retired) has something to give.
-    pub fn new(limit: impl Into<Limit>, node: Option<usize>, on_retire: Waker) -> Self {
-        let pool = Mutex::new(Pool::new(limit.into(), node, on_retire));
-        Self(Arc::new(Shared { origin: Origin::here(), pool }))
+    /// given. It wakes `on_change` when it grows, and when [`take_retired`](Self::take_retired) has
+    /// something to give.
+    pub fn new(limit: impl Into<Limit>, node: Option<usize>, on_change: Waker) -> Self {
+        Self(Arc::new(Shared {
+            origin: Origin::here(),
+            pool: Mutex::new(Pool::new(limit.into(), node, on_change)),
+            unfreed: Mutex::default(),
+            freeing: Mutex::default(),
+        }))
+    }
+
+    /// The quick half of [`allocate`](Allocator::allocate), for a caller who holds a lock.
+    #[inline]
+    pub fn reserve(&self, len: usize) -> Result<(BufferMut, Option<Commit>)> {
+        let forked = self.0.origin.is_inherited();
+        ensure!(!forked, FailedPrecondition, "a forked child cannot use its parent's job");
+        let size = block_size(len).unwrap_or(usize::MAX);
+        let reused = self.0.pool.lock().reuse(size);
+        let (extent, commit) = match reused {
+            Some(extent) => (extent, None),
+            None => self.carve(size)?,
+        };
+        let block = Block {
+            extent,
+            len,
+            birth: Birth::now(),
+            is_shared: AtomicBool::new(false),
+            arena: ManuallyDrop::new(self.clone()),
+        };
+        Ok((BufferMut::owning(block), commit))
+    }
+
+    #[inline(never)]
+    fn carve(&self, size: usize) -> Result<(Extent, Option<Commit>)> {
+        let mut pool = self.0.pool.lock();
+        let (extent, pages) = pool.carve(size)?;
+        let region = pool.chunks.region(extent.place.region).filter(|_| !pages.is_empty()).cloned();
+        let commit = |region| Commit { arena: self.clone(), region, pages, is_huge: false };
+        Ok((extent, region.map(commit)))
     }
 
     /// The region with this id, if it is this arena's.
     pub fn region(&self, id: u64) -> Option<Arc<Region>> {
         let pool = self.0.pool.lock();
-        pool.chunk(id).or(pool.adoptions.live.get(&id)).or(pool.annexes.get(&id)).cloned()
+        pool.chunks.region(id).or(pool.adoptions.live.get(&id)).or(pool.annexes.get(&id)).cloned()
     }
 
     /// Which kind of this arena's regions `place` is in, if any.
     pub fn home(&self, place: Option<Place>) -> Option<Home> {
         let region = place?.region;
         let pool = self.0.pool.lock();
-        if pool.chunk(region).is_some() || pool.annexes.contains_key(&region) {
+        if pool.chunks.region(region).is_some() || pool.annexes.contains_key(&region) {
             return Some(Home::Chunk);
         }
         pool.adoptions.live.contains_key(&region).then_some(Home::Adopted)
     }
 
-    /// The ids of regions given up since the last call, for providers to deregister.
-    pub fn take_retired(&self) -> Vec<u64> {
-        std::mem::take(&mut self.0.pool.lock().retired)
+    /// The regions given up since the last call, for providers to deregister.
+    pub fn take_retired(&self) -> Vec<Retired> {
+        self.0.pool.lock().take_retired()
+    }
+
+    /// Keeps what holds a retired chunk's memory until [`free_retired`](Self::free_retired).
+    pub fn free_later(&self, holder: impl Send + 'static) {
+        self.0.unfreed.lock().push(Box::new(holder));
+    }
+
+    /// Frees all that was given to `free_later`, or waits for the thread that is doing so. Until
+    /// then, that memory counts against the limits of the process.
+    pub fn free_retired(&self) {
+        let _freeing = self.0.freeing.lock();
+        let holders = std::mem::take(&mut *self.0.unfreed.lock());
+        drop(holders);
+    }
+
+    /// Whether it is large enough that [`trim`](Self::trim) should be called.
+    pub fn is_trimmable(&self) -> bool {
+        self.0.pool.lock().is_trimmable()
+    }
+
+    /// Retires the chunks that have not been needed since the last call.
+    pub fn trim(&self) {
+        self.0.pool.lock().trim();
+    }
+
+    /// How many more bytes the limit lets tensors hold; none in a forked child.
+    #[inline]
+    pub fn available(&self) -> usize {
+        if self.0.origin.is_inherited() { 0 } else { self.0.pool.lock().available() }
     }
 
     /// The present figures; all zero in a forked child.
@@ -81,22 +182,16 @@ impl Arena {
     pub fn close(&self) {
         if !self.0.origin.is_inherited() {
             self.0.pool.lock().close();
+            self.free_retired();
         }
     }
 }
 
 impl Allocator for Arena {
     fn allocate(&self, len: usize) -> Result<BufferMut> {
-        let forked = self.0.origin.is_inherited();
-        ensure!(!forked, FailedPrecondition, "a forked child cannot use its parent's job");
-        let extent = self.0.pool.lock().take(block_size(len).unwrap_or(usize::MAX))?;
-        Ok(BufferMut::owning(Block {
-            extent,
-            len,
-            birth: Birth::now(),
-            is_shared: AtomicBool::new(false),
-            arena: ManuallyDrop::new(self.clone()),
-        }))
+        let (buffer, commit) = self.reserve(len)?;
+        commit.into_iter().for_each(Commit::run);
+        Ok(buffer)
     }
 }
 
@@ -108,7 +203,7 @@ struct Block {
     arena: ManuallyDrop<Arena>,
 }
 
-// SAFETY: an extent is in the free space, in a class, at rest, kept for children or in one block,
+// SAFETY: an extent is in the free space, in a class, in quarantine, kept for children or in one block,
 // never two of these. Its chunk was zeroed, and stays mapped while the arena lives and any of the
 // chunk is taken.
 unsafe impl Memory for Block {
@@ -157,7 +252,7 @@ mod tests {
     use tensorlane_tensor::Buffer;
 
     use super::*;
-    use crate::pool::CHUNKS_FOR_REST;
+    use crate::pool::CHUNKS_FOR_QUARANTINE;
 
     const MIB: usize = 1 << 20;
 
@@ -207,7 +302,7 @@ mod tests {
     }
 
     #[test]
-    fn a_shared_block_rests_and_any_other_is_reused_at_once() {
+    fn a_shared_block_is_quarantined_and_any_other_is_reused_at_once() {
         let arena = arena(256 * MIB);
         let places: Vec<_> = (0..100).map(|_| share(&arena, MIB / 16)).collect();
         assert!(!places[1..32].contains(&places[0]) && places[..68] == places[32..]);
@@ -216,7 +311,7 @@ mod tests {
     }
 
     #[test]
-    fn rest_never_costs_an_error_or_a_large_chunk() {
+    fn quarantine_never_costs_an_error_or_a_large_chunk() {
         let small = arena(2 * MIB);
         (0..50).for_each(|round| _ = share(&small, MIB / (1 + round % 5)));
         let roomy = arena(256 * MIB);
@@ -227,7 +322,7 @@ mod tests {
     }
 
     #[test]
-    fn rest_pushes_no_small_tensor_into_a_large_chunk_and_takes_few_chunks() {
+    fn quarantine_pushes_no_small_tensor_into_a_large_chunk_and_takes_few_chunks() {
         let arena = arena(128 * MIB);
         let mut held = vec![arena.allocate(64).unwrap()];
         drop(arena.allocate(64 * MIB));
@@ -238,7 +333,7 @@ mod tests {
             share(&arena, MIB / 16);
             held.push(arena.allocate(MIB / 2).unwrap());
         }
-        assert!(arena.usage().chunks <= CHUNKS_FOR_REST + 1);
+        assert!(arena.usage().chunks <= CHUNKS_FOR_QUARANTINE + 1);
     }
 
     #[test]
@@ -256,7 +351,7 @@ mod tests {
         let outgrown = held.place().unwrap().region;
         drop(held);
         let whole = arena.allocate(8 * MIB).unwrap();
-        assert_eq!(arena.take_retired(), [outgrown]);
+        assert!(arena.take_retired().iter().map(|it| it.region).eq([outgrown]));
         assert!(arena.region(outgrown).is_none());
         assert!(arena.region(whole.place().unwrap().region).is_some());
         assert_eq!((arena.usage().reserved, arena.usage().peak), (8 * MIB, 8 * MIB));
@@ -276,6 +371,58 @@ mod tests {
         assert_eq!(arena.usage().reserved, 2 * MIB);
         drop(kept);
         assert_eq!((arena.usage().reserved, arena.usage().in_use), (0, 0));
+    }
+
+    #[test]
+    fn a_peak_goes_back_once_a_whole_period_has_not_needed_it() {
+        for (count, len) in [(1, 512 * MIB), (8, 64 * MIB), (1000, MIB / 2)] {
+            let arena = arena(1024 * MIB);
+            drop(Vec::from_iter((0..count).map(|_| arena.reserve(len).unwrap())));
+            let peak = arena.usage();
+            arena.trim();
+            assert_eq!(arena.usage(), peak, "it was needed in this period");
+            (0..2).for_each(|_| arena.trim());
+            assert!(arena.usage().reserved <= 16 * MIB, "{:?}", arena.usage());
+            assert_eq!(arena.usage().peak, peak.peak);
+            assert_eq!(arena.take_retired().len(), peak.chunks - arena.usage().chunks);
+        }
+    }
+
+    #[test]
+    fn smaller_tensors_that_come_and_go_do_not_keep_a_large_chunk() {
+        for len in [4096, MIB, 6 * MIB] {
+            let arena = arena(1024 * MIB);
+            drop(arena.reserve(100 * MIB));
+            let mut live = arena.reserve(len).unwrap();
+            for _ in 0..4 {
+                (0..10).for_each(|_| live = arena.reserve(len).unwrap());
+                arena.trim();
+            }
+            assert!(arena.usage().reserved <= 32 * MIB, "{len}: {:?}", arena.usage());
+            drop(live);
+        }
+    }
+
+    #[test]
+    fn a_small_tensor_that_lives_on_stays_out_of_a_very_large_chunk_unless_nothing_else_fits() {
+        let roomy = arena(1024 * MIB);
+        drop(roomy.reserve(512 * MIB + 1));
+        let _kept = roomy.allocate(4096).unwrap();
+        (0..2).for_each(|_| roomy.trim());
+        assert_eq!(roomy.usage().reserved, 2 * MIB);
+        let tight = arena(512 * MIB);
+        let _large = tight.reserve(511 * MIB).unwrap();
+        assert!(tight.allocate(4096).is_ok());
+    }
+
+    #[test]
+    fn memory_that_is_used_in_every_period_is_kept() {
+        let arena = arena(1024 * MIB);
+        for _ in 0..5 {
+            drop([8, MIB, 9 * MIB, 200 * MIB].map(|len| arena.reserve(len).unwrap()));
+            arena.trim();
+        }
+        assert!(arena.take_retired().is_empty());
     }
 
     #[test]

@@ -48,8 +48,8 @@ struct Dropped(Origin, Mutex<Vec<Extent>>);
 struct Pool {
     chunks: BTreeMap<u64, (Arc<Allocation>, Annex)>,
     idle: FreeSpace,
-    /// In the order of their marks.
-    cooling: VecDeque<(Mark, Vec<Extent>)>,
+    /// Dropped blocks that kernels may still use, in the order of their marks.
+    awaiting_mark: VecDeque<(Mark, Vec<Extent>)>,
     /// Its `in_use` counts what is in `Dropped` too.
     usage: MemoryUsage,
     is_closed: bool,
@@ -104,14 +104,15 @@ impl DeviceArena {
     /// An empty arena that may grow to `limit` bytes, or else to the size of the GPU's memory.
     pub fn new(gpu: Arc<Gpu>, main: Arena, limit: Option<usize>) -> Result<Self> {
         let usage = MemoryUsage { limit: limit.unwrap_or(gpu.memory()?.1), ..Default::default() };
-        let (chunks, idle, cooling) = Default::default();
+        let pool = Pool {
+            chunks: BTreeMap::new(),
+            idle: FreeSpace::default(),
+            awaiting_mark: VecDeque::new(),
+            usage,
+            is_closed: false,
+        };
         let dropped = Arc::new(Dropped(Origin::here(), Mutex::default()));
-        Ok(Self {
-            gpu,
-            main,
-            pool: Mutex::new(Pool { chunks, idle, cooling, usage, is_closed: false }),
-            dropped,
-        })
+        Ok(Self { gpu, main, pool: Mutex::new(pool), dropped })
     }
 
     /// The present figures; all zero in a forked child.
@@ -131,7 +132,7 @@ impl DeviceArena {
         }
         let mut pool = self.pool.lock();
         pool.is_closed = true;
-        pool.cooling.clear();
+        pool.awaiting_mark.clear();
         pool.chunks.clear();
         pool.usage.reserved = 0;
         pool.usage.chunks = 0;
@@ -165,8 +166,8 @@ impl DeviceArena {
 
     fn carve(&self, pool: &mut Pool, size: usize, is_for_kernels: bool) -> Result<Place> {
         self.sweep(pool)?;
-        let mut cooling = pool.cooling.iter_mut().filter(|_| is_for_kernels);
-        let found = cooling.find_map(|it| take_size(&mut it.1, size));
+        let mut awaiting_mark = pool.awaiting_mark.iter_mut().filter(|_| is_for_kernels);
+        let found = awaiting_mark.find_map(|it| take_size(&mut it.1, size));
         if let Some(place) = found.or_else(|| pool.idle.take(size)) {
             return Ok(place);
         }
@@ -174,7 +175,7 @@ impl DeviceArena {
         if let Some(place) = self.grow(pool, size, pool.usage.reserved / 8)? {
             return Ok(place);
         }
-        pool.cooling.back().map_or(Ok(()), |it| it.0.wait(Wait::FOREVER))?;
+        pool.awaiting_mark.back().map_or(Ok(()), |it| it.0.wait(Wait::FOREVER))?;
         self.sweep(pool)?;
         if let Some(place) = pool.idle.take(size) {
             return Ok(place);
@@ -201,10 +202,10 @@ impl DeviceArena {
         if !passed.is_empty()
             && let Some(mark) = self.gpu.mark()?
         {
-            pool.cooling.push_back((mark, std::mem::take(&mut passed)));
+            pool.awaiting_mark.push_back((mark, std::mem::take(&mut passed)));
         }
-        while pool.cooling.front().map_or(Ok(false), |it| it.0.is_passed())? {
-            passed.extend(pool.cooling.pop_front().into_iter().flat_map(|it| it.1));
+        while pool.awaiting_mark.front().map_or(Ok(false), |it| it.0.is_passed())? {
+            passed.extend(pool.awaiting_mark.pop_front().into_iter().flat_map(|it| it.1));
         }
         passed.into_iter().for_each(|(place, size)| pool.idle.give(place, size));
         Ok(())
@@ -226,7 +227,7 @@ impl DeviceArena {
         if len > size {
             pool.idle.give(Place { offset: size, ..place }, len - size);
         }
-        pool.chunks.insert(region.id(), (allocation, self.main.annex(&region)));
+        pool.chunks.insert(region.id(), (allocation, Annex::new(&self.main, &region)));
         pool.usage.reserved += len;
         pool.usage.chunks += 1;
         pool.usage.chunks_made += 1;

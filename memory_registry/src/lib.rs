@@ -1,4 +1,5 @@
-//! The [`Arena`] and the [`DeviceArena`]: allocators of memory that peers can read.
+//! Memory for transfers. An [`Arena`], a [`PinnedArena`] or a [`DeviceArena`] allocates memory that
+//! peers can read, and a [`HostArray`] is a caller's own. A [`Descriptor`] stands for any of them.
 //!
 //! Registering memory and touching it for the first time are slow, so an arena gets it in large
 //! chunks, each a `Region`, and recycles it. It does not know which providers register its chunks.
@@ -6,14 +7,27 @@
 mod adopted;
 mod annex;
 mod arena;
+mod chunks;
 mod classes;
+mod descriptor;
 mod device;
+mod exported;
+mod host_array;
 mod limit;
+mod loan;
+mod pinned;
 mod pool;
-mod rest;
+mod quarantine;
 mod space;
+mod usage;
 
-pub use arena::{Arena, Home};
+pub use arena::{Arena, Commit, Home};
+pub use descriptor::{Descriptor, DescriptorMut, OwnedTensor};
 pub use device::DeviceArena;
+pub use exported::Exported;
+pub use host_array::{HostArray, HostArrayMut, Layout};
 pub use limit::Limit;
-pub use pool::MemoryUsage;
+pub use loan::Loan;
+pub use pinned::PinnedArena;
+pub use pool::Retired;
+pub use usage::MemoryUsage;

@@ -1,7 +1,8 @@
-//! An arena's chunks, and where each range of them is when no tensor has it.
+//! Where each block of an arena is when no tensor has it, and the other regions that the arena knows.
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::task::Waker;
@@ -12,74 +13,50 @@ use tensorlane_os::{Forks, HUGE_PAGE};
 use tensorlane_tensor::Place;
 use tensorlane_transport::Region;
 
+use crate::chunks::Chunks;
 use crate::classes::Classes;
 use crate::limit::Limit;
-use crate::rest::{LARGEST_RESTING, Resting};
-use crate::space::FreeSpace;
+use crate::quarantine::{LARGEST_QUARANTINED, Quarantine};
+use crate::usage::MemoryUsage;
 
-/// An arena with this many of the smallest chunks adds no other for the sake of resting blocks.
-pub const CHUNKS_FOR_REST: usize = 3;
+/// An arena with this many of the smallest chunks adds no other for the sake of the quarantine.
+pub const CHUNKS_FOR_QUARANTINE: usize = 3;
+/// An arena keeps this much beyond its recent needs, however long it is idle.
+const SLACK: usize = 16 << 20;
 
-/// How much registered memory a rank has. All figures but the counts are in bytes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct MemoryUsage {
-    /// Held by tensors, including those that a peer has yet to release or a forked child can read.
-    pub in_use: usize,
-    /// The most that was ever in use.
-    pub peak: usize,
-    /// In chunks, whether in use or kept for reuse.
-    pub reserved: usize,
-    /// The part of `reserved` that the kernel has backed with huge pages.
-    #[doc(hidden)]
-    pub huge: usize,
-    /// The most that may be reserved.
-    pub limit: usize,
-    /// The number of chunks.
-    #[doc(hidden)]
-    pub chunks: usize,
-    /// The number of chunks ever made. It stands still once a program is warm.
-    #[doc(hidden)]
-    pub chunks_made: usize,
+/// A region that providers must deregister.
+pub struct Retired {
+    /// Its id.
+    pub region: u64,
+    /// The region, if it was a chunk. Freeing its pages is slow, and is left to whoever drops this.
+    pub chunk: Option<Arc<Region>>,
 }
-
-/// Is shown each new chunk, and gives what to keep for as long as the chunk.
-pub type OnGrowth = Box<dyn Fn(&Arc<Region>) -> Result<Box<dyn Send>> + Send>;
 
 #[derive(Default)]
 pub struct Adoptions {
     pub live: BTreeMap<u64, Arc<Region>>,
-    /// Their buffers have gone. Dropping one runs the caller's code, so it is left to a thread that
-    /// holds no lock, for as long as there is one.
+    /// Those whose buffers have gone. Dropping one runs the caller's code, so until the world is
+    /// `closed` that is left to a thread that holds no lock.
     pub disowned: Vec<Arc<Region>>,
     pub closed: bool,
 }
 
 pub struct Pool {
+    pub chunks: Chunks,
     pub adoptions: Adoptions,
-    /// The regions of the arenas that lend this one their memory.
+    /// The regions of other arenas, which this one makes known to providers.
     pub annexes: BTreeMap<u64, Arc<Region>>,
-    pub on_growth: Option<OnGrowth>,
-    pub retired: Vec<u64>,
-    pub limit: Limit,
-    pub node: Option<usize>,
+    retired: Vec<Retired>,
     /// `None` once the arena is closed.
-    on_retire: Option<Waker>,
-    chunks: BTreeMap<u64, Chunk>,
+    on_change: Option<Waker>,
     classes: Classes<Extent>,
-    resting: Resting<Extent>,
+    quarantine: Quarantine<Extent>,
     /// Freed blocks, by the forks at which they were live. They still count as in use.
     inherited: BTreeMap<Forks, Vec<Extent>>,
-    space: FreeSpace,
-    usage: MemoryUsage,
-}
-
-struct Chunk {
-    _kept: Option<Box<dyn Send>>,
-    region: Arc<Region>,
-    /// Blocks are carved from the front, and the pages before this have been asked for.
-    committed: usize,
-    huge: usize,
+    in_use: usize,
+    /// The most in use since the last `trim`, and before that.
+    recent_peak: usize,
+    earlier_peak: usize,
 }
 
 /// A range of a chunk that is not in the free space.
@@ -96,64 +73,96 @@ unsafe impl Send for Extent {}
 unsafe impl Sync for Extent {}
 
 impl Pool {
-    pub fn new(limit: Limit, node: Option<usize>, on_retire: Waker) -> Self {
+    pub fn new(limit: Limit, node: Option<usize>, on_change: Waker) -> Self {
         Self {
-            usage: MemoryUsage { limit: limit.bytes, ..Default::default() },
+            chunks: Chunks::new(limit, node),
             adoptions: Adoptions::default(),
             annexes: BTreeMap::new(),
-            on_growth: None,
             retired: Vec::new(),
-            limit,
-            node,
-            on_retire: Some(on_retire),
-            chunks: BTreeMap::new(),
+            on_change: Some(on_change),
             classes: Classes::new(),
-            resting: Resting::new(),
+            quarantine: Quarantine::new(),
             inherited: BTreeMap::new(),
-            space: FreeSpace::default(),
+            in_use: 0,
+            recent_peak: 0,
+            earlier_peak: 0,
         }
-    }
-
-    pub fn chunk(&self, id: u64) -> Option<&Arc<Region>> {
-        self.chunks.get(&id).map(|chunk| &chunk.region)
     }
 
     pub fn usage(&mut self) -> MemoryUsage {
         self.free_inherited();
-        self.usage
+        MemoryUsage {
+            in_use: self.in_use,
+            peak: self.earlier_peak.max(self.recent_peak),
+            reserved: self.chunks.bytes(),
+            huge: self.chunks.huge_bytes(),
+            limit: self.chunks.limit().bytes,
+            chunks: self.chunks.count(),
+            chunks_made: self.chunks.ever_made(),
+        }
+    }
+
+    /// How much more the limit lets tensors hold.
+    #[inline]
+    pub fn available(&mut self) -> usize {
+        if !self.inherited.is_empty() {
+            self.free_inherited();
+        }
+        self.chunks.limit().bytes.saturating_sub(self.in_use)
     }
 
     #[inline]
     fn is_closed(&self) -> bool {
-        self.on_retire.is_none()
+        self.on_change.is_none()
+    }
+
+    /// A block that was freed recently, if there is one of this size.
+    #[inline]
+    pub fn reuse(&mut self, size: usize) -> Option<Extent> {
+        self.classes.pop(size).inspect(|_| self.count_in_use(size))
+    }
+
+    /// A block from the free space or a new chunk, and the pages of that chunk to commit for it.
+    pub fn carve(&mut self, size: usize) -> Result<(Extent, Range<usize>)> {
+        let place = match self.is_closed() {
+            true => self.grow(size)?,
+            false => self.find_or_grow(size)?,
+        };
+        let pages = self.chunks.begin_commit(place, size);
+        let pages = pages.inspect_err(|_| self.chunks.give(place, size))?;
+        let region = self.chunks.region(place.region).expect("free space lies in a chunk");
+        // SAFETY: free space lies within its chunk.
+        let start = unsafe { region.bytes().cast().add(place.offset) };
+        self.count_in_use(size);
+        Ok((Extent { place, start, size }, pages))
     }
 
     #[inline]
-    pub fn take(&mut self, size: usize) -> Result<Extent> {
-        let extent = match self.classes.pop(size) {
-            Some(extent) => extent,
-            None => self.carve(size)?,
-        };
-        self.usage.in_use += size;
-        self.usage.peak = self.usage.peak.max(self.usage.in_use);
-        Ok(extent)
+    fn count_in_use(&mut self, size: usize) {
+        self.in_use += size;
+        self.recent_peak = self.recent_peak.max(self.in_use);
     }
 
     /// Frees a block. One that `is_shared` has been read by another core.
     #[inline]
     pub fn give(&mut self, extent: Extent, is_shared: bool) {
-        self.usage.in_use -= extent.size;
+        self.in_use -= extent.size;
         if self.is_closed() {
-            self.space.give(extent.place, extent.size);
-            return self.retire_if_empty(extent.place.region);
+            return self.give_after_close(extent);
         }
-        if !is_shared || extent.size > LARGEST_RESTING {
+        if !is_shared || extent.size > LARGEST_QUARANTINED {
             return self.recycle(extent);
         }
-        self.resting.push(extent.size, extent);
-        while let Some(extent) = self.resting.pop_rested() {
+        self.quarantine.push(extent.size, extent);
+        while let Some(extent) = self.quarantine.pop_expired() {
             self.recycle(extent);
         }
+    }
+
+    #[cold]
+    fn give_after_close(&mut self, extent: Extent) {
+        self.chunks.give(extent.place, extent.size);
+        self.chunks.remove_if_empty(extent.place.region);
     }
 
     /// Frees a block once `forks` have no survivors.
@@ -166,80 +175,82 @@ impl Pool {
     }
 
     /// Tells the providers to forget a region.
-    pub fn retire(&mut self, region: u64) {
-        if let Some(waker) = &self.on_retire {
-            self.retired.push(region);
+    pub fn retire(&mut self, region: u64, chunk: Option<Arc<Region>>) {
+        if let Some(waker) = &self.on_change {
+            self.retired.push(Retired { region, chunk });
             waker.wake_by_ref();
         }
     }
 
-    pub fn close(&mut self) {
-        self.on_retire = None;
+    pub fn take_retired(&mut self) -> Vec<Retired> {
+        std::mem::take(&mut self.retired)
+    }
+
+    /// Whether a `trim` could ever give anything back.
+    pub fn is_trimmable(&self) -> bool {
+        self.chunks.bytes() > SLACK
+    }
+
+    /// Gives up what has not been needed since the last call.
+    pub fn trim(&mut self) {
         self.free_inherited();
-        self.free_classes();
-        self.free_resting();
-        self.retire_empty_chunks();
-    }
-
-    fn carve(&mut self, size: usize) -> Result<Extent> {
-        let found = if self.is_closed() { None } else { self.find(size) };
-        let place = match found {
-            Some(place) => place,
-            None => self.grow(size)?,
-        };
-        let chunk = self.chunks.get_mut(&place.region).expect("free space lies in a chunk");
-        let end = (place.offset + size).next_multiple_of(HUGE_PAGE);
-        if end > chunk.committed {
-            let len = end - chunk.committed;
-            self.limit.check_cgroups(len).inspect_err(|_| self.space.give(place, size))?;
-            if chunk.region.shared().is_some_and(|it| it.make_huge(chunk.committed..end)) {
-                chunk.huge += len;
-                self.usage.huge += len;
-            }
-            chunk.committed = end;
+        let keep = self.recent_peak + self.recent_peak / 4 + SLACK;
+        if self.chunks.bytes() > keep {
+            self.free_cached();
         }
-        // SAFETY: free space lies within its chunk.
-        let start = unsafe { chunk.region.bytes().cast().add(place.offset) };
-        Ok(Extent { place, start, size })
+        let idle = self.chunks.shed(keep);
+        self.retire_chunks(idle);
+        self.earlier_peak = self.earlier_peak.max(self.recent_peak);
+        self.recent_peak = self.in_use;
     }
 
-    fn find(&mut self, size: usize) -> Option<Place> {
-        let is_beside_rest = size <= LARGEST_RESTING && !self.resting.is_empty();
-        let found =
-            if is_beside_rest { self.take_beside_rest(size) } else { self.space.take(size) };
-        found.or_else(|| {
-            self.free_inherited();
-            self.free_classes();
-            self.free_resting();
-            self.space.take(size)
-        })
+    pub fn close(&mut self) {
+        self.on_change = None;
+        self.retired.clear();
+        self.free_inherited();
+        self.free_cached();
+        self.chunks.remove_empty(usize::MAX);
     }
 
-    /// Rest is worth a few small chunks. It is not worth a large range, where one small tensor that
-    /// lives long would keep the whole chunk from being given up.
-    fn take_beside_rest(&mut self, size: usize) -> Option<Place> {
-        if let Some(place) = self.space.take_within(size, HUGE_PAGE) {
+    fn find_or_grow(&mut self, size: usize) -> Result<Place> {
+        let found = match size <= LARGEST_QUARANTINED && !self.quarantine.is_empty() {
+            true => self.take_beside_quarantine(size),
+            false => self.chunks.take_within(size, usize::MAX),
+        };
+        if let Some(place) = found {
+            return Ok(place);
+        }
+        self.free_inherited();
+        self.free_cached();
+        match self.chunks.take_within(size, usize::MAX) {
+            Some(place) => Ok(place),
+            None => self.grow(size).or_else(|error| self.chunks.take_reserved(size).ok_or(error)),
+        }
+    }
+
+    /// The quarantine is worth a few small chunks. It is not worth a large range, where one small
+    /// tensor that lives long would keep the whole chunk from being given up.
+    fn take_beside_quarantine(&mut self, size: usize) -> Option<Place> {
+        if let Some(place) = self.chunks.take_within(size, HUGE_PAGE) {
             return Some(place);
         }
         self.free_classes();
-        self.space.take_within(size, HUGE_PAGE).or_else(|| self.grow_for_rest(size))
-    }
-
-    fn grow_for_rest(&mut self, size: usize) -> Option<Place> {
-        let small = self.chunks.values().filter(|it| it.region.bytes().len() == HUGE_PAGE);
-        if small.count() >= CHUNKS_FOR_REST || self.usage.limit - self.usage.reserved < HUGE_PAGE {
-            return None;
+        if let Some(place) = self.chunks.take_within(size, HUGE_PAGE) {
+            return Some(place);
         }
-        self.add_chunk(HUGE_PAGE, size).ok()
+        let may_grow =
+            self.chunks.count_of_len(HUGE_PAGE) < CHUNKS_FOR_QUARANTINE && self.chunks.room() > 0;
+        may_grow.then(|| self.chunks.add(HUGE_PAGE, size).ok())?
     }
 
     fn free_classes(&mut self) {
-        self.classes.drain().for_each(|it| self.space.give(it.place, it.size));
+        self.classes.drain().for_each(|it| self.chunks.give(it.place, it.size));
     }
 
-    fn free_resting(&mut self) {
-        while let Some(extent) = self.resting.pop() {
-            self.space.give(extent.place, extent.size);
+    fn free_cached(&mut self) {
+        self.free_classes();
+        while let Some(extent) = self.quarantine.pop() {
+            self.chunks.give(extent.place, extent.size);
         }
     }
 
@@ -251,8 +262,8 @@ impl Pool {
                 return true;
             }
             for extent in extents {
-                self.usage.in_use -= extent.size;
-                self.space.give(extent.place, extent.size);
+                self.in_use -= extent.size;
+                self.chunks.give(extent.place, extent.size);
             }
             false
         });
@@ -261,30 +272,36 @@ impl Pool {
     #[inline]
     fn recycle(&mut self, extent: Extent) {
         if let Err(extent) = self.classes.push(extent.size, extent) {
-            self.space.give(extent.place, extent.size);
+            self.chunks.give(extent.place, extent.size);
         }
     }
 
-    /// Adds a chunk with `size` bytes taken at its start.
+    /// Adds a chunk with `size` bytes taken at its start. Empty chunks that are too small for that
+    /// are given up first.
     fn grow(&mut self, size: usize) -> Result<Place> {
         let needed = size.checked_next_multiple_of(HUGE_PAGE).unwrap_or(usize::MAX);
-        if needed <= self.usage.limit {
-            self.retire_empty_chunks();
+        if needed <= self.chunks.limit().bytes {
+            let outgrown = self.chunks.remove_empty(needed);
+            self.retire_chunks(outgrown);
         }
-        let room = (self.usage.limit - self.usage.reserved) / HUGE_PAGE * HUGE_PAGE;
-        if needed > room {
+        if needed > self.chunks.room() {
             return Err(self.no_room(size));
         }
-        // Growing by a fraction keeps the number of chunks, and so of descriptors, logarithmic.
-        let usual = (self.usage.reserved / 8).next_multiple_of(HUGE_PAGE).min(room);
-        // A limit of the process may refuse that and still allow what is needed.
+        // Its owner must start to call `trim`.
+        self.on_change.iter().for_each(Waker::wake_by_ref);
+        let usual = self.chunks.usual_growth(size);
+        // A limit of the process may refuse the usual growth and still allow what is needed.
         if usual > needed
             && !self.is_closed()
-            && let Ok(place) = self.add_chunk(usual, size)
+            && let Ok(place) = self.chunks.add(usual, size)
         {
             return Ok(place);
         }
-        self.add_chunk(needed, size)
+        self.chunks.add(needed, size)
+    }
+
+    fn retire_chunks(&mut self, chunks: Vec<Arc<Region>>) {
+        chunks.into_iter().for_each(|chunk| self.retire(chunk.id(), Some(chunk)));
     }
 
     #[cold]
@@ -293,54 +310,15 @@ impl Pool {
             0 => String::new(),
             bytes => format!(", and {} is kept until forked children exit", show_bytes(bytes)),
         };
-        let [size, in_use, limit] = [size, self.usage.in_use, self.usage.limit].map(show_bytes);
+        let limit = self.chunks.limit();
         error!(
             ResourceExhausted,
-            "no room for {size} of registered memory: {in_use} is in use and the limit is {limit} \
-             ({}){inherited}; drop tensors, receive those that were sent, or raise {ARENA_LIMIT}",
-            self.limit.source
+            "no room for {} of registered memory: {} is in use and the limit is {} ({}){inherited}; \
+             drop tensors, receive those that were sent, or raise {ARENA_LIMIT}",
+            show_bytes(size),
+            show_bytes(self.in_use),
+            show_bytes(limit.bytes),
+            limit.source
         )
-    }
-
-    fn add_chunk(&mut self, len: usize, size: usize) -> Result<Place> {
-        // Registering a chunk with a device allocates all its pages.
-        self.limit.check_cgroups(len)?;
-        let region = Arc::new(Region::new(len)?);
-        if let Some((memory, node)) = region.shared().zip(self.node) {
-            // Containers often forbid this. Pages then follow the thread that first touches them.
-            let _ = memory.prefer_node(node);
-        }
-        let _kept = self.on_growth.as_ref().map(|keep| keep(&region)).transpose()?;
-        let place = Place { region: region.id(), offset: 0 };
-        if len > size {
-            self.space.give(Place { offset: size, ..place }, len - size);
-        }
-        self.chunks.insert(region.id(), Chunk { _kept, region, committed: 0, huge: 0 });
-        self.usage.reserved += len;
-        self.usage.chunks += 1;
-        self.usage.chunks_made += 1;
-        Ok(place)
-    }
-
-    /// An empty chunk is kept for reuse until a request comes that it is too small for.
-    fn retire_empty_chunks(&mut self) {
-        Vec::from_iter(self.chunks.keys().copied())
-            .into_iter()
-            .for_each(|id| self.retire_if_empty(id));
-    }
-
-    #[cold]
-    fn retire_if_empty(&mut self, id: u64) {
-        let len = self.chunks[&id].region.bytes().len();
-        if !self.space.take_whole(id, len) {
-            return;
-        }
-        self.usage.reserved -= len;
-        self.usage.huge -= self.chunks.remove(&id).map_or(0, |chunk| chunk.huge);
-        self.usage.chunks -= 1;
-        // An annex's regions are retired by the arena that it lends them to.
-        if self.on_growth.is_none() {
-            self.retire(id);
-        }
     }
 }

@@ -15,18 +15,33 @@ pub struct FreeSpace {
 impl FreeSpace {
     /// Carves `len` bytes from the start of the smallest range that has them.
     pub fn take(&mut self, len: usize) -> Option<Place> {
-        self.take_within(len, usize::MAX)
+        self.take_if(len, usize::MAX, |_| true)
     }
 
-    /// As `take`, unless that range is longer than `most`.
-    pub fn take_within(&mut self, len: usize, most: usize) -> Option<Place> {
-        let &(found, region, offset) =
-            self.by_len.range((len, 0, 0)..).next().filter(|it| it.0 <= most)?;
+    /// As `take`, of the ranges that are at most `most` long and whose region is `eligible`.
+    pub fn take_if(
+        &mut self,
+        len: usize,
+        most: usize,
+        eligible: impl Fn(u64) -> bool,
+    ) -> Option<Place> {
+        let mut fitting = self.by_len.range((len, 0, 0)..).take_while(|it| it.0 <= most);
+        let &(found, region, offset) = fitting.find(|it| eligible(it.1))?;
         self.remove(region, offset);
         if found > len {
             self.insert(region, offset + len, found - len);
         }
         Some(Place { region, offset })
+    }
+
+    /// Moves a region's free ranges to `other`.
+    pub fn move_region(&mut self, region: u64, other: &mut Self) {
+        while let Some((&(_, offset), &len)) =
+            self.by_place.range((region, 0)..(region + 1, 0)).next()
+        {
+            self.remove(region, offset);
+            other.insert(region, offset, len);
+        }
     }
 
     pub fn give(&mut self, Place { region, mut offset }: Place, mut len: usize) {

@@ -5,7 +5,7 @@ use std::hash::{Hash, Hasher};
 
 use compact_str::CompactString;
 use serde::{Deserialize, Serialize};
-use tensorlane_base::{Rank, Result, ensure};
+use tensorlane_base::{Error, Rank, Result, ensure, error};
 
 /// The most bytes in a name.
 pub const MAX_NAME: usize = 1024;
@@ -36,8 +36,8 @@ impl StepId {
         Self(self.0 | Self::CALL)
     }
 
-    /// The channel of the group with this hash: a call of rank 1's, which makes none, and so never
-    /// retires it.
+    /// The channel of the group with this hash. Groups borrow rank 1's unused range of eager-call
+    /// ids, which is never retired.
     pub fn of_group(hash: u64) -> Self {
         Self(Self::first(1).0 | hash >> (u64::BITS - Self::COUNT_BITS)).of_call()
     }
@@ -60,8 +60,8 @@ pub enum Channel {
     Step(StepId),
     /// The answer to one lookup of a published tensor.
     Publish(u64),
-    /// The answer to one request about a tensor in a GPU's memory.
-    Errand(u64),
+    /// The answer to one staging request, for a tensor in a GPU's memory.
+    Staging(u64),
 }
 
 /// Tensors sent under one key arrive in order. A connection belongs to one incarnation of its
@@ -85,6 +85,11 @@ impl<'a> Key<'a> {
     pub fn user(peer: Rank, name: &'a str) -> Self {
         Self { peer, channel: Channel::User, name }
     }
+}
+
+/// The error of every call on a world that has begun to close.
+pub fn closed() -> Error {
+    error!(FailedPrecondition, "this rank has closed its world")
 }
 
 /// Refuses a name that would not fit a message.

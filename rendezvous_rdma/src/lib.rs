@@ -1,29 +1,39 @@
 //! Handing tensors between ranks under a [`Key`]: the sender offers, the receiver reads, and a
-//! release frees the sender's memory.
+//! release frees the sender's memory. An [`Endpoint`] is a rank's end of every transfer.
 //!
-//! `machine` is the whole protocol, with no threads or clock. An [`Endpoint`] puts it behind a
-//! lock, decides which thread drives it, and lets callers wait. Neither knows about graphs, or
-//! which transport a provider is.
+//! From the bottom up: `connection` has one struct a peer, `protocol` moves one tensor in the way
+//! that `select` picks, `matching` pairs tensors with receives, and `publish` answers lookups.
+//! `machine` joins those into a state machine with no threads or clock, and `progress` puts that
+//! behind a lock. None of them knows about graphs, or which transport a provider is.
 
+mod connection;
 mod endpoint;
+mod held;
+mod job;
 mod key;
 mod machine;
+mod matching;
 mod parcel;
-mod part;
+mod progress;
+mod protocol;
+mod publish;
+mod request;
 mod resolver;
 mod wire;
 
+pub use connection::Route;
 pub use endpoint::{
-    Awaited, Backpressure, Delivery, Endpoint, GpuPath, Inbox, Landing, Lease, LocalGpu, Pending,
-    Selection, SetLease, Take, Target, close_before_exit,
+    Backpressure, Delivery, Endpoint, GpuPath, Inbox, Lease, LocalGpu, PartRead, Request, SetLease,
+    Sources, Take, close_before_exit,
 };
-#[cfg(feature = "fuzz")]
-pub use endpoint::{check_manifest, manifest_seeds};
 pub use key::{Channel, Key, StepId};
 #[cfg(feature = "fuzz")]
 pub use machine::fuzz::{check as check_machine, offer_seeds, seeds as machine_seeds};
-pub use machine::{Receipt, Route};
-pub use part::Part;
+pub use progress::Awaited;
+#[cfg(feature = "fuzz")]
+pub use publish::manifest::{check as check_manifest, seeds as manifest_seeds};
+pub use publish::part::Part;
+pub use request::Receipt;
 pub use resolver::Device;
 #[cfg(feature = "fuzz")]
 pub use wire::check as check_offer;

@@ -2,18 +2,73 @@
 
 use std::fmt;
 
-use tensorlane_base::{Error, Result};
+use tensorlane_base::{Error, Rank, Result, error};
 use tensorlane_tensor::{Buffer, BufferMut, DType, Shape, Tensor, raw};
 use tensorlane_transport::Span;
 
 /// Names an offer to the rank that made it.
 pub type OfferId = u32;
 
+/// One connection's peer. A rank is only a name: once its peer has been removed, an id that is still
+/// held somewhere finds nothing, even if another process has taken that rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PeerId {
+    pub rank: Rank,
+    pub generation: u32,
+}
+
+/// Which kind of memory an offer is in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Location {
+    Host,
+    Gpu,
+    /// A GPU's, which kernels were still writing when it was offered.
+    GpuUnfinished,
+}
+
+/// Bytes that their owner keeps unchanged until the reader releases or declines them.
+#[derive(Clone, Copy, Debug)]
+pub struct Offer {
+    pub id: OfferId,
+    pub span: Span,
+    pub location: Location,
+}
+
+impl Offer {
+    #[inline]
+    pub fn is_on_gpu(&self) -> bool {
+        self.location != Location::Host
+    }
+}
+
+/// A peer's offer that a receive has matched.
+#[derive(Clone, Copy, Debug)]
+pub struct RemoteOffer {
+    pub owner: PeerId,
+    pub offer: Offer,
+}
+
 /// A dtype and a shape.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Header {
     pub dtype: DType,
     pub shape: Shape,
+}
+
+impl Header {
+    /// That of a vector of `len` bytes.
+    pub fn of_bytes(len: usize) -> Result<Self> {
+        Ok(Self { dtype: DType::U8, shape: Shape::new(&[len])? })
+    }
+
+    /// Fails unless a destination with this header can hold `tensor`.
+    #[inline]
+    pub fn check_fit(&self, tensor: &Self) -> Result<()> {
+        if self == tensor {
+            return Ok(());
+        }
+        Err(error!(InvalidArgument, "it is {tensor}, but the destination is {self}"))
+    }
 }
 
 impl fmt::Display for Header {
@@ -36,7 +91,7 @@ pub enum Body<'a> {
     Inline(&'a [u8]),
     Here(Buffer),
     /// In the sender's memory, until we release them.
-    Offered(OfferId, Span),
+    Offered(Offer),
 }
 
 impl Body<'_> {
@@ -46,7 +101,7 @@ impl Body<'_> {
         match self {
             Self::Inline(bytes) => bytes.len(),
             Self::Here(buffer) => buffer.len(),
-            Self::Offered(_, span) => span.len,
+            Self::Offered(offer) => offer.span.len,
         }
     }
 }
@@ -74,8 +129,17 @@ impl From<Tensor> for Parcel {
     }
 }
 
-/// A caller's tensor, taken apart while a receive writes to it.
+/// A caller's memory, which a request has while a receive writes to it.
 pub struct Destination {
     pub header: Header,
     pub buffer: BufferMut,
+    /// Whether the caller needs this very memory filled. Otherwise another buffer may take its place.
+    pub is_borrowed: bool,
+}
+
+impl Destination {
+    #[inline]
+    pub fn owned(header: Header, buffer: BufferMut) -> Self {
+        Self { header, buffer, is_borrowed: false }
+    }
 }

@@ -2,16 +2,16 @@
 //!
 //! ```text
 //! message = head [notice:u32* padding] [scope] [len name padding] dim* body
-//! head    = kind:u8 notices:u8 channel:u8 dtype:u8 rank:u8 0:u8 slot:u16
+//! head    = kind:u8 notices:u8 channel:u8 dtype:u8 rank:u8 location:u8 slot:u16
 //! body    = INLINE: bytes    REMOTE: offer region offset len    ERROR, ABORT: report
-//!           REQUEST: offer start end    DRAFT: region offset len
+//!           REQUEST: offer start end    FRAGMENT: region offset len
 //! ```
 //!
 //! Integers are little-endian, and one 64-bit word unless marked. Everything starts on a word, since
 //! a processor stalls when it loads a word that was just stored in pieces. `slot` picks a known
 //! name, or with its top bit says that a new one follows.
 //!
-//! A tensor of up to 40 bytes, or the offer of a vector with a release on its back, takes at most 56
+//! A tensor of up to 40 bytes, or the offer of a vector with one release piggybacked, takes at most 56
 //! bytes: one cache line of a shared-memory ring.
 
 use std::hash::BuildHasher;
@@ -23,7 +23,7 @@ use tensorlane_tensor::{DType, Shape};
 use tensorlane_transport::{MAX_MESSAGE, MessageBuffer, Span};
 
 use crate::key::{Channel, Key, MAX_NAME, StepId};
-use crate::parcel::{Body, Header, Item, OfferId};
+use crate::parcel::{Body, Header, Item, Location, Offer, OfferId};
 
 /// A tensor of up to this many bytes rides inside its offer. Beyond it a read is faster.
 pub const INLINE_LIMIT: usize = 1024;
@@ -44,6 +44,7 @@ const COUNT: u32 = 8;
 const CHANNEL: u32 = 16;
 const DTYPE: u32 = 24;
 const RANK: u32 = 32;
+const LOCATION: u32 = 40;
 const SLOT: u32 = 48;
 
 const INLINE: u8 = 0;
@@ -54,7 +55,7 @@ const ABORT: u8 = 4;
 const CLOSING: u8 = 5;
 const NOTICES: u8 = 6;
 const REQUEST: u8 = 7;
-const DRAFT: u8 = 8;
+const FRAGMENT: u8 = 8;
 
 /// Which version of a published set to open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -138,9 +139,9 @@ impl Notice {
 #[derive(Clone, Copy)]
 pub enum Outgoing<'a> {
     Inline(&'a Key<'a>, DType, &'a Shape, &'a [u8]),
-    Remote(&'a Key<'a>, DType, &'a Shape, OfferId, Span),
-    /// The start of a tensor whose offer is to come.
-    Draft(&'a Key<'a>, &'a Header, Span),
+    Remote(&'a Key<'a>, DType, &'a Shape, Offer),
+    /// How much is written of a tensor whose offer is to come.
+    Fragment(&'a Key<'a>, &'a Header, Span),
     Error(&'a Key<'a>, &'a Error),
     Lookup(&'a Key<'a>, Wanted),
     /// For some bytes of an offer that is in a GPU's memory.
@@ -154,7 +155,7 @@ pub enum Outgoing<'a> {
 /// A decoded message.
 pub enum Incoming<'a> {
     Item(Key<'a>, Item<'a>),
-    Draft(Key<'a>, Header, Span),
+    Fragment(Key<'a>, Header, Span),
     Lookup(Key<'a>, Wanted),
     Request(Key<'a>, OfferId, Range<usize>),
     Abort(StepId, Error),
@@ -224,7 +225,7 @@ impl Writer<'_> {
             Channel::Control => return 1 << CHANNEL,
             Channel::Step(step) => (2, step.0),
             Channel::Publish(token) => (3, token),
-            Channel::Errand(token) => (4, token),
+            Channel::Staging(token) => (4, token),
         };
         self.word(scope);
         code << CHANNEL
@@ -266,16 +267,16 @@ pub fn encode<'a>(
             out.bytes(bytes);
             (INLINE, head)
         }
-        Outgoing::Remote(key, dtype, shape, offer, span) => {
+        Outgoing::Remote(key, dtype, shape, offer) => {
             let head = out.key(key, names) | out.header(dtype, shape);
-            out.word(offer.into());
-            out.span(span);
-            (REMOTE, head)
+            out.word(offer.id.into());
+            out.span(offer.span);
+            (REMOTE, head | (offer.location as u64) << LOCATION)
         }
-        Outgoing::Draft(key, header, span) => {
+        Outgoing::Fragment(key, header, span) => {
             let head = out.key(key, names) | out.header(header.dtype, &header.shape);
             out.span(span);
-            (DRAFT, head)
+            (FRAGMENT, head)
         }
         Outgoing::Error(key, error) => {
             let head = out.key(key, names);
@@ -350,7 +351,7 @@ impl<'a> Message<'a> {
             1 => Channel::Control,
             2 => Channel::Step(StepId(word(&mut bytes)?)),
             3 => Channel::Publish(word(&mut bytes)?),
-            4 => Channel::Errand(word(&mut bytes)?),
+            4 => Channel::Staging(word(&mut bytes)?),
             _ => return None,
         };
         let slot = (head >> SLOT) as u16;
@@ -373,10 +374,11 @@ impl<'a> Message<'a> {
     pub fn body(&self) -> Option<Body<'a>> {
         match (self.head as u8, self.body.as_chunks()) {
             (INLINE, _) => Some(Body::Inline(self.body)),
-            (REMOTE, (&[offer, region, offset, len], [])) => {
-                let offer =
-                    u32::try_from(u64::from_le_bytes(offer)).ok().filter(|id| id >> 30 == 0)?;
-                Some(Body::Offered(offer, span([region, offset, len])))
+            (REMOTE, (&[id, region, offset, len], [])) => {
+                let id = u32::try_from(u64::from_le_bytes(id)).ok().filter(|id| id >> 30 == 0)?;
+                let locations = [Location::Host, Location::Gpu, Location::GpuUnfinished];
+                let location = *locations.get(usize::from((self.head >> LOCATION) as u8))?;
+                Some(Body::Offered(Offer { id, span: span([region, offset, len]), location }))
             }
             _ => None,
         }
@@ -414,16 +416,16 @@ impl<'a> Message<'a> {
                 let body = self.body()?;
                 Incoming::Item(key, Item::Tensor(self.header(body.len())?, body))
             }
-            (DRAFT, Channel::User) => {
+            (FRAGMENT, Channel::User) => {
                 let (words, []) = self.body.as_chunks() else { return None };
-                Incoming::Draft(key, self.any_header()?, span(words.try_into().ok()?))
+                Incoming::Fragment(key, self.any_header()?, span(words.try_into().ok()?))
             }
             (ERROR, _) => Incoming::Item(key, Item::Error(error()?)),
             (LOOKUP, Channel::Publish(_)) => {
                 let (&[kind, version], []) = self.body.as_chunks() else { return None };
                 Incoming::Lookup(key, Wanted::parse([kind, version].map(u64::from_le_bytes))?)
             }
-            (REQUEST, Channel::Errand(_)) => {
+            (REQUEST, Channel::Staging(_)) => {
                 let (&[offer, start, end], []) = self.body.as_chunks() else { return None };
                 let range = usize::from_le_bytes(start)..usize::from_le_bytes(end);
                 Incoming::Request(key, u64::from_le_bytes(offer).try_into().ok()?, range)
@@ -455,6 +457,7 @@ mod tests {
     use super::*;
 
     const SPAN: Span = Span { region: 1, offset: 64, len: 4096 };
+    const OFFER: Offer = Offer { id: 7, span: SPAN, location: Location::Host };
 
     fn key(name: &str) -> Key<'_> {
         Key { peer: 1, channel: Channel::User, name }
@@ -472,7 +475,7 @@ mod tests {
         let long = Shape::new(&[1024]).unwrap();
         let short = Shape::new(&[10]).unwrap();
         let small = Outgoing::Inline(&key, DType::F32, &short, &[0; 40]);
-        let large = Outgoing::Remote(&key, DType::F32, &long, 0, SPAN);
+        let large = Outgoing::Remote(&key, DType::F32, &long, OFFER);
         assert!(bytes(&mut names, &[], small).len() > name.len());
         assert!(bytes(&mut names, &[], small).len() <= 56);
         assert!(bytes(&mut names, &[Notice::Released(3)], large).len() <= 56);
@@ -497,7 +500,7 @@ mod tests {
     fn a_damaged_offer_is_refused_or_still_consistent() {
         let key = key("x");
         let shape = Shape::new(&[32, 32]).unwrap();
-        let offer = Outgoing::Remote(&key, DType::F32, &shape, 7, SPAN);
+        let offer = Outgoing::Remote(&key, DType::F32, &shape, OFFER);
         let whole = bytes(&mut Names::default(), &[Notice::Viewed(1)], offer);
         assert!(check(&whole) && (0..whole.len()).all(|len| !check(&whole[..len])));
         let mut rng = fastrand::Rng::with_seed(2);

@@ -178,7 +178,7 @@ impl Collective {
             (known.0, known.1.get(&key).filter(|members| members.len() == size).cloned())
         };
         let hash = digest(format!("\0{key} {resets}").as_bytes());
-        let muster = || endpoint.muster(hash as i64, size, step.program.scope.seat.place, wait);
+        let muster = || endpoint.meet_group(hash as i64, size, step.program.scope.seat.place, wait);
         let members = found.map_or_else(muster, Ok)?;
         let mut known = known.lock();
         if known.0 == resets {

@@ -95,7 +95,7 @@ pub fn unpack_variant(tensor: &Tensor, memory: &dyn Allocator) -> Result<Value> 
 #[inline]
 pub fn send_value(endpoint: &Endpoint, key: Key<'_>, value: Value) -> Result<()> {
     match value.read()? {
-        Value::Gpu(tensor) => endpoint.send_gpu(key, &tensor, Wait::FOREVER),
+        Value::Gpu(tensor) => endpoint.send(key, &tensor, Wait::FOREVER),
         value @ (Value::List(_) | Value::Optional(_)) => {
             let mut parts = Vec::new();
             flatten(&value, &mut parts)?;

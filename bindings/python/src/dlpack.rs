@@ -3,16 +3,16 @@
 
 use std::ffi::CStr;
 use std::slice;
+use std::sync::Arc;
 
 use dlpark::ffi::*;
 use pyo3::exceptions::{PyBufferError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyCapsule};
 use pyo3::{ffi, intern};
+use tensorlane::binding::{Exported, Layout};
 
-use crate::array::Layout;
 use crate::dtypes;
-use crate::tensor::Tensor;
 
 const VERSIONED: &CStr = c"dltensor_versioned";
 const LEGACY: &CStr = c"dltensor";
@@ -102,8 +102,9 @@ pub fn layout<'a>(capsule: &'a Bound<'_, PyCapsule>) -> PyResult<Layout<'a>> {
 #[repr(C)]
 struct Export<M> {
     managed: M,
+    dims: Vec<i64>,
     strides: Vec<i64>,
-    tensor: Tensor,
+    memory: Arc<Exported>,
 }
 
 /// # Safety
@@ -130,13 +131,16 @@ unsafe extern "C" fn destroy(capsule: *mut ffi::PyObject) {
     }
 }
 
-pub fn export(
-    py: Python<'_>,
-    tensor: Tensor,
+/// A capsule of an array with this `layout`, which lies in `memory`.
+pub fn export<'py>(
+    py: Python<'py>,
+    layout: Layout<'_>,
+    memory: Arc<Exported>,
     is_versioned: bool,
     is_copy: bool,
-) -> PyResult<Bound<'_, PyAny>> {
-    let Layout { first, dtype, dims, strides, .. } = tensor.layout();
+) -> PyResult<Bound<'py, PyAny>> {
+    let Layout { first, dtype, dims, strides, .. } = layout;
+    let mut dims = Vec::from_iter(dims.iter().map(|&it| it as i64));
     let mut strides = Vec::from_iter(
         strides.unwrap_or_default().iter().map(|&it| it as i64 / dtypes::width(dtype) as i64),
     );
@@ -146,7 +150,7 @@ pub fn export(
         ndim: dims.len() as i32,
         dtype: dtypes::to_dlpack(dtype),
         // These are on the heap, so they stay where they are as their owners move.
-        shape: dims.as_ptr().cast_mut().cast(),
+        shape: dims.as_mut_ptr(),
         strides: strides.as_mut_ptr(),
         byte_offset: 0,
     };
@@ -163,10 +167,10 @@ pub fn export(
             flags,
             dl_tensor,
         };
-        (Box::into_raw(Box::new(Export { managed, strides, tensor })).cast(), VERSIONED)
+        (Box::into_raw(Box::new(Export { managed, dims, strides, memory })).cast(), VERSIONED)
     } else {
         let managed = DLManagedTensor { dl_tensor, manager_ctx, deleter: Some(delete) };
-        (Box::into_raw(Box::new(Export { managed, strides, tensor })).cast(), LEGACY)
+        (Box::into_raw(Box::new(Export { managed, dims, strides, memory })).cast(), LEGACY)
     };
     // SAFETY: the name is static and says what the pointer is to, and the result is a new reference.
     unsafe {

@@ -4,15 +4,15 @@ use std::path::PathBuf;
 
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyMapping};
+use tensorlane::binding::Sharing;
 use tensorlane::{Graph, Placement, ServerOptions, SessionOptions};
-use tensorlane_base::{Result, Wait};
-use tensorlane_rendezvous_rdma::Endpoint;
+use tensorlane_base::Result;
 
 use crate::arguments::{Timeout, items};
 use crate::array::Array;
 use crate::errors::invalid;
 use crate::tensor::Output;
-use crate::waiting::{interruptible, wait};
+use crate::waiting::wait;
 use crate::world::World;
 
 /// Runs this rank's share of graphs, in the background. Every rank starts one; then rank 0 opens
@@ -20,7 +20,7 @@ use crate::world::World;
 #[pyclass(frozen, module = "tensorlane")]
 pub struct Server {
     server: tensorlane::Server,
-    endpoint: Endpoint,
+    world: tensorlane::World,
 }
 
 #[pymethods]
@@ -28,11 +28,11 @@ impl Server {
     #[new]
     #[pyo3(signature = (world, *, jobs=None))]
     fn new(world: &Bound<'_, World>, jobs: Option<String>) -> PyResult<Self> {
-        let World { library, endpoint, .. } = world.get();
+        let World(library) = world.get();
         let mut options = ServerOptions::default();
         options.jobs = jobs;
         let server = wait(world.py(), None, |_| tensorlane::Server::start(library, &options))?;
-        Ok(Self { server, endpoint: endpoint.clone() })
+        Ok(Self { server, world: library.clone() })
     }
 
     /// On rank 0, opens a session of the GraphDef in this file, or in these bytes.
@@ -59,7 +59,7 @@ impl Server {
         let session = wait(graph.py(), None, |_| {
             self.server.session(source.map_or_else(Graph::load, Graph::decode)?, &options)
         })?;
-        Ok(Session { session, endpoint: self.endpoint.clone() })
+        Ok(Session { session, world: self.world.clone() })
     }
 
     /// On rank 0, closes every session and stops the servers of all ranks.
@@ -70,7 +70,7 @@ impl Server {
     /// Waits until rank 0 has stopped the server.
     #[pyo3(signature = (*, timeout=None))]
     fn join(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<()> {
-        wait(py, timeout, |wait| self.server.join_within(wait))
+        wait(py, timeout, |options| self.server.join_within(options.start()))
     }
 }
 
@@ -78,7 +78,7 @@ impl Server {
 #[pyclass(frozen, module = "tensorlane")]
 pub struct Session {
     session: tensorlane::Session,
-    endpoint: Endpoint,
+    world: tensorlane::World,
 }
 
 enum Feed<'a> {
@@ -104,25 +104,24 @@ impl Session {
             let feed = value.cast::<PyBytes>().map(|it| Feed::String(it.as_bytes()));
             feeds.push((name.as_str(), feed.or_else(|_| Array::of(value).map(Feed::Array))?));
         }
-        let outputs = interruptible(py, |interrupt| {
-            self.endpoint.check_origin()?;
-            let session =
-                interrupt.map_or_else(|| self.session.clone(), |it| self.session.with_cancel(it));
-            let session = timeout.map(|it| session.with_timeout(it.0)).unwrap_or(session);
+        let outputs = wait(py, timeout, |options| {
+            self.world.endpoint().check_origin()?;
+            let session = options
+                .cancel
+                .as_ref()
+                .map_or_else(|| self.session.clone(), |it| self.session.with_cancel(it));
+            let session = options.timeout.map(|it| session.with_timeout(it)).unwrap_or(session);
+            let world = self.world.with_wait_options(options);
             let tensor = |(_, feed): &(_, Feed<'_>)| match feed {
-                Feed::Array(array) => array.to_tensor(
-                    &self.endpoint,
-                    false,
-                    Wait::new(timeout.map(|it| it.0), interrupt),
-                ),
+                Feed::Array(array) => world.tensor_of(&array.elements, Sharing::Copy),
                 Feed::String(bytes) => tensorlane::Tensor::from_strings([], &[bytes]),
             };
             let tensors = feeds.iter().map(tensor).collect::<Result<Vec<_>>>()?;
             let named = Vec::from_iter(feeds.iter().map(|it| it.0).zip(&tensors));
-            let [fetches, targets] =
-                [&fetches, &targets].map(|all| Vec::from_iter(all.iter().map(String::as_str)));
+            let fetches = Vec::from_iter(fetches.iter().map(String::as_str));
+            let targets = Vec::from_iter(targets.iter().map(String::as_str));
             let results = session.run(&named, &fetches, &targets)?;
-            results.into_iter().map(|it| Output::of(it, &self.endpoint)).collect::<Result<Vec<_>>>()
+            results.into_iter().map(Output::of).collect::<Result<Vec<_>>>()
         })?;
         outputs.into_iter().map(|it| it.into_object(py)).collect()
     }

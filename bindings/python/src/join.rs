@@ -9,7 +9,6 @@ use pyo3::exceptions::PyRuntimeWarning;
 use pyo3::prelude::*;
 use tensorlane_base::settings::{Store, host_and_port};
 use tensorlane_base::{Result, Settings, error};
-use tensorlane_rendezvous_rdma::Endpoint;
 
 use crate::arguments::Timeout;
 use crate::errors::OrRaise;
@@ -63,10 +62,8 @@ fn settings(py: Python<'_>) -> PyResult<Settings> {
 }
 
 fn join_with(py: Python<'_>, settings: Settings) -> PyResult<World> {
-    let endpoint = wait(py, None, |wait| {
-        Endpoint::check(&settings).and_then(|()| Endpoint::join(settings, wait))
-    })?;
-    Ok(World::new(endpoint))
+    let world = wait(py, None, |options| tensorlane::World::join_with(settings, options))?;
+    Ok(World(world.with_wait_options(Default::default())))
 }
 
 #[pyfunction]
@@ -97,7 +94,7 @@ pub fn join_for_torch(
     join_with(py, settings)
 }
 
-/// See [`Endpoint::mirrors`].
+/// Whether on every rank `other` is the same world, in which that rank has the same number as in `world`.
 #[pyfunction]
 pub fn mirrors(
     py: Python<'_>,
@@ -105,15 +102,15 @@ pub fn mirrors(
     other: Option<&World>,
     timeout: Option<Timeout>,
 ) -> PyResult<bool> {
-    let other = other.map(|it| &it.endpoint);
-    wait(py, timeout, |wait| world.endpoint.mirrors(other, wait))
+    let other = other.map(|it| it.0.endpoint());
+    wait(py, timeout, |options| world.0.endpoint().mirrors(other, options.start()))
 }
 
 /// The descriptor of a socket at which the other ranks can reach this one, which the caller then owns,
 /// and its port.
 #[pyfunction]
 pub fn listen(world: &World) -> PyResult<(RawFd, u16)> {
-    let listener = world.endpoint.listen().or_raise()?;
+    let listener = world.0.endpoint().listen().or_raise()?;
     let port = listener.local_addr()?.port();
     Ok((listener.into_raw_fd(), port))
 }
@@ -121,5 +118,5 @@ pub fn listen(world: &World) -> PyResult<(RawFd, u16)> {
 /// Where this rank reaches rank 0.
 #[pyfunction]
 pub fn root_ip(world: &World) -> PyResult<String> {
-    Ok(world.endpoint.root_ip().or_raise()?.to_string())
+    Ok(world.0.endpoint().root_ip().or_raise()?.to_string())
 }

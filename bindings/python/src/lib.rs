@@ -4,8 +4,8 @@
 //! An [`array::Array`] is anyone's memory, borrowed for a call, and a [`tensor::Tensor`] is ours.
 //! Whatever may wait or copy goes through [`waiting`], which lets go of the interpreter meanwhile.
 //!
-//! It must not know which transport carries a tensor, or how a collective or a step is carried out.
-//! Nor does it know `torch.distributed`, whose backend is written in Python.
+//! It converts arguments and results for the calls of the `tensorlane` crate, and holds no transfer
+//! logic. Nor does it know `torch.distributed`, whose backend is written in Python.
 
 mod arguments;
 mod array;
@@ -15,11 +15,9 @@ mod errors;
 mod graphs;
 mod group;
 mod join;
-mod memory;
 mod pending;
 mod published;
 mod tensor;
-mod transfers;
 mod waiting;
 mod world;
 
@@ -51,7 +49,7 @@ mod _native {
     /// What `exit` does for us, for a process that will leave by `os._exit`. Gives the status to use.
     #[pyfunction]
     fn close_before_exit(py: Python<'_>, status: i32) -> i32 {
-        py.detach(|| tensorlane_rendezvous_rdma::close_before_exit(status))
+        py.detach(|| tensorlane::binding::close_before_exit(status))
     }
 
     /// Whether this process was forked, and has not run another program since.

@@ -1,21 +1,23 @@
-//! `Pending`.
+//! `Pending`, and the results of receives.
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
+use pyo3::types::PyList;
+use tensorlane::binding::{Receipt, Request};
+use tensorlane::{Tensor, World};
 use tensorlane_base::{Error, Rank, error};
-use tensorlane_rendezvous_rdma::{Endpoint, Receipt};
 
 use crate::arguments::Timeout;
 use crate::array::Array;
-use crate::errors::exception;
-use crate::transfers::{Arrival, Transfer, give_back};
+use crate::errors::{OrRaise, exception};
+use crate::tensor::Output;
 use crate::waiting;
 
 /// A send or a receive that goes on while the program does something else. Dropping a receive cancels
 /// it, and it has then consumed nothing.
 #[pyclass(frozen, module = "tensorlane")]
 pub struct Pending {
-    endpoint: Endpoint,
+    world: World,
     name: Box<str>,
     state: Mutex<State>,
 }
@@ -24,49 +26,84 @@ pub struct Pending {
 type Destination = (Array, Py<PyAny>);
 
 enum State {
-    Going(Box<Going>),
-    /// With a receipt if it is a receive.
-    Ended(Py<PyAny>, Option<Receipt>),
+    /// The request ends in a tensor if it is a receive with no destination. It drops before that does.
+    Going(Box<Request<Option<Tensor>>>, Option<Box<Destination>>),
+    Ended {
+        result: Py<PyAny>,
+        /// If it is a receive.
+        receipt: Option<Receipt>,
+        /// An interrupt may keep `wait` from returning the result.
+        is_returned: bool,
+    },
     Failed(Error),
 }
 
-struct Going {
-    /// `None` once it has succeeded. An interrupt may still keep `wait` from returning.
-    transfer: Option<Transfer>,
-    arrival: Option<Arrival>,
-    into: Option<Destination>,
-}
-
-impl Pending {
-    pub fn new(
-        endpoint: &Endpoint,
-        name: &str,
-        transfer: Transfer,
-        into: Option<Destination>,
-    ) -> Self {
-        let going = Going { transfer: Some(transfer), arrival: None, into };
-        Self {
-            endpoint: endpoint.clone(),
-            name: name.into(),
-            state: Mutex::new(State::Going(Box::new(going))),
-        }
+/// What a transfer gives the program: a new tensor, its own array, or None.
+#[inline]
+pub fn received_object(
+    py: Python<'_>,
+    tensor: Option<Tensor>,
+    out: Option<Py<PyAny>>,
+) -> PyResult<Py<PyAny>> {
+    match tensor {
+        Some(tensor) => Output::of(tensor).or_raise()?.into_object(py),
+        None => Ok(out.unwrap_or_else(|| py.None())),
     }
 }
 
-impl Going {
-    /// This may wait for a read that is landing in the caller's array, so other threads run meanwhile.
-    fn give_up(&mut self, py: Python<'_>, endpoint: &Endpoint, name: &str) {
-        py.detach(|| {
-            self.transfer = None;
-            if let Some(arrival) = self.arrival.take() {
-                arrival.give_back(endpoint, name, self.into.as_ref().map(|it| &it.0));
-            }
-        });
+/// Leaves a copy of what a receive has given for the next receive of `name`.
+#[cold]
+pub fn give_back(
+    world: &World,
+    name: &str,
+    receipt: Receipt,
+    result: &Bound<'_, PyAny>,
+) -> PyResult<()> {
+    let py = result.py();
+    if let Ok(strings) = result.cast::<PyList>() {
+        let strings: Vec<Vec<u8>> = strings.extract()?;
+        let tensor = Tensor::from_strings([strings.len()], &strings).or_raise()?;
+        py.detach(|| world.give_back(name, receipt, (&tensor).into()));
+    } else {
+        let array = Array::of(result)?;
+        py.detach(|| world.give_back(name, receipt, (&array.elements).into()));
     }
+    Ok(())
 }
 
 fn busy() -> PyErr {
     exception(error!(FailedPrecondition, "another thread is waiting for this transfer"))
+}
+
+impl Pending {
+    pub fn new(
+        world: &World,
+        name: &str,
+        request: Request<Option<Tensor>>,
+        into: Option<Destination>,
+    ) -> Self {
+        let state = Mutex::new(State::Going(Box::new(request), into.map(Box::new)));
+        Self { world: world.clone(), name: name.into(), state }
+    }
+
+    /// Gives the transfer up, or its result back. Says false if it had failed or is a finished send.
+    fn give_up(&self, py: Python<'_>, state: &mut State) -> PyResult<bool> {
+        if matches!(state, State::Failed(_) | State::Ended { receipt: None, .. }) {
+            return Ok(false);
+        }
+        match std::mem::replace(
+            state,
+            State::Failed(error!(Cancelled, "the transfer was given up")),
+        ) {
+            // This may wait for a read that is landing in the caller's array.
+            State::Going(request, _into) => py.detach(|| drop(request)),
+            State::Ended { result, receipt: Some(receipt), .. } => {
+                give_back(&self.world, &self.name, receipt, result.bind(py))?;
+            }
+            _ => {}
+        }
+        Ok(true)
+    }
 }
 
 #[pymethods]
@@ -74,7 +111,7 @@ impl Pending {
     /// Whether `wait` would return at once.
     fn is_ready(&self, py: Python<'_>) -> bool {
         py.detach(|| match self.state.try_lock().as_deref() {
-            Some(State::Going(going)) => going.transfer.as_ref().is_none_or(Transfer::is_ready),
+            Some(State::Going(request, _)) => request.is_ready(),
             state => state.is_some(),
         })
     }
@@ -83,60 +120,56 @@ impl Pending {
     #[pyo3(signature = (timeout=None))]
     fn wait(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<Py<PyAny>> {
         let state = &mut *self.state.try_lock().ok_or_else(busy)?;
-        let going = match state {
-            State::Going(going) => going,
-            State::Ended(result, _) => return Ok(result.clone_ref(py)),
-            State::Failed(error) => return Err(exception(error.clone())),
-        };
-        let mut failure = None;
-        let waited = waiting::wait(py, timeout, |wait| {
-            let Some(transfer) = &mut going.transfer else { return Ok(()) };
-            match transfer.wait(going.into.as_mut().map(|it| &mut it.0), wait, false) {
-                Ok(arrival) => going.arrival = arrival,
-                Err(error) if transfer.is_going_on() => return Err(error),
-                Err(error) => failure = Some(error),
+        if let State::Going(request, into) = state {
+            let mut ended = None;
+            let waited = waiting::wait(py, timeout, |options| {
+                match request.wait(options.start()) {
+                    Err(error) if request.is_going_on() => return Err(error),
+                    outcome => ended = Some(outcome),
+                }
+                Ok(())
+            });
+            match ended {
+                Some(Ok(tensor)) => {
+                    let result = received_object(py, tensor, into.take().map(|it| it.1))?;
+                    *state =
+                        State::Ended { result, receipt: request.receipt(), is_returned: false };
+                }
+                Some(Err(error)) => *state = State::Failed(error),
+                None => {}
             }
-            going.transfer = None;
-            failure.clone().map_or(Ok(()), Err)
-        });
-        if let Some(error) = failure {
-            *state = State::Failed(error);
-            return waited.map(|()| py.None());
+            waited.and_then(|()| py.check_signals())?;
         }
-        waited.and_then(|()| py.check_signals())?;
-        let receipt = going.arrival.as_ref().map(|it| it.receipt);
-        let new = going.arrival.take().map(|it| it.into_object(py)).transpose()?.flatten();
-        let result = new.or(going.into.take().map(|it| it.1)).unwrap_or_else(|| py.None());
-        *state = State::Ended(result.clone_ref(py), receipt);
-        Ok(result)
+        match state {
+            State::Ended { result, is_returned, .. } => {
+                *is_returned = true;
+                Ok(result.clone_ref(py))
+            }
+            State::Failed(error) => Err(exception(error.clone())),
+            State::Going(..) => unreachable!("a wait that leaves it going on has raised"),
+        }
     }
 
     /// The rank that sent what `wait` has given.
     fn _source(&self) -> PyResult<Option<Rank>> {
-        let state = self.state.try_lock().ok_or_else(busy)?;
-        Ok(if let State::Ended(_, receipt) = *state { receipt.map(|it| it.source) } else { None })
+        Ok(match *self.state.try_lock().ok_or_else(busy)? {
+            State::Ended { receipt: Some(receipt), is_returned: true, .. } => Some(receipt.source),
+            _ => None,
+        })
     }
 
     /// Gives a receive up, even if `wait` has returned, so that it has consumed nothing. Says false
     /// if it had failed.
     fn _cancel(&self, py: Python<'_>) -> PyResult<bool> {
-        let state = &mut *self.state.try_lock().ok_or_else(busy)?;
-        match state {
-            State::Going(going) => going.give_up(py, &self.endpoint, &self.name),
-            State::Ended(result, Some(receipt)) => {
-                give_back(&self.endpoint, &self.name, *receipt, result.bind(py))?
-            }
-            _ => return Ok(false),
-        }
-        *state = State::Failed(error!(Cancelled, "the transfer was given up"));
-        Ok(true)
+        self.give_up(py, &mut *self.state.try_lock().ok_or_else(busy)?)
     }
 }
 
 impl Drop for Pending {
     fn drop(&mut self) {
-        if let State::Going(going) = self.state.get_mut() {
-            Python::try_attach(|py| going.give_up(py, &self.endpoint, &self.name));
+        let state = &mut *self.state.lock();
+        if !matches!(state, State::Ended { is_returned: true, .. }) {
+            Python::try_attach(|py| drop(self.give_up(py, state)));
         }
     }
 }

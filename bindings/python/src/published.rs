@@ -5,9 +5,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyMapping, PyString, PyTuple};
-use tensorlane_base::{Result, Wait, error};
-use tensorlane_rendezvous_rdma::{self as rendezvous, Endpoint, Selection, SetLease, Target};
-use tensorlane_tensor::{Allocator, Buffer, Shape, raw};
+use tensorlane::binding::PartRead;
+use tensorlane_base::{Result, error};
 
 use crate::arguments::{Count, Timeout, counts, items};
 use crate::array::Array;
@@ -17,14 +16,14 @@ use crate::waiting::wait;
 
 /// Chosen indexes along one axis of a tensor, with the whole of every other axis.
 #[pyclass(frozen, module = "tensorlane")]
-pub struct Part(rendezvous::Part);
+pub struct Part(tensorlane::Part);
 
 #[pymethods]
 impl Part {
     /// The indexes from `start` up to `stop`.
     #[staticmethod]
     fn slice(axis: Count, start: Count, stop: Count) -> Self {
-        Self(rendezvous::Part::slice(axis.0, start.0..stop.0))
+        Self(tensorlane::Part::slice(axis.0, start.0..stop.0))
     }
 
     /// These indexes, one after another in the result, or else at the indexes `to` of the destination.
@@ -36,9 +35,9 @@ impl Part {
         to: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Self> {
         match (counts(indexes)?, to.map(counts).transpose()?) {
-            (from, None) => Ok(Self(rendezvous::Part::blocks(axis.0, from))),
+            (from, None) => Ok(Self(tensorlane::Part::blocks(axis.0, from))),
             (from, Some(to)) if from.len() == to.len() => {
-                Ok(Self(rendezvous::Part::placed_blocks(axis.0, from.into_iter().zip(to))))
+                Ok(Self(tensorlane::Part::placed_blocks(axis.0, from.into_iter().zip(to))))
             }
             (from, Some(to)) => {
                 Err(invalid!("there are {} blocks, but {} places for them", from.len(), to.len()))
@@ -50,16 +49,15 @@ impl Part {
 /// A hold on one version of a published set. Its publisher keeps that until this is closed or dropped.
 #[pyclass(frozen, module = "tensorlane")]
 pub struct PublishedSet {
-    endpoint: Endpoint,
     /// Which version it is.
     #[pyo3(get)]
     version: u64,
-    set: Mutex<Option<Arc<SetLease>>>,
+    set: Mutex<Option<Arc<tensorlane::PublishedSet>>>,
 }
 
 struct Request {
     name: String,
-    part: rendezvous::Part,
+    part: tensorlane::Part,
     into: Option<Array>,
 }
 
@@ -79,15 +77,11 @@ impl Request {
 }
 
 impl PublishedSet {
-    pub fn new(endpoint: &Endpoint, set: SetLease) -> Self {
-        Self {
-            endpoint: endpoint.clone(),
-            version: set.version,
-            set: Mutex::new(Some(Arc::new(set))),
-        }
+    pub fn new(set: tensorlane::PublishedSet) -> Self {
+        Self { version: set.version(), set: Mutex::new(Some(Arc::new(set))) }
     }
 
-    fn set(&self) -> PyResult<Arc<SetLease>> {
+    fn set(&self) -> PyResult<Arc<tensorlane::PublishedSet>> {
         self.set
             .lock()
             .clone()
@@ -95,99 +89,25 @@ impl PublishedSet {
             .or_raise()
     }
 
-    /// By request, what it gave unless that is in its destination.
+    /// Gives in order the results of the requests that have no destination.
     fn read(
         &self,
-        set: &SetLease,
+        py: Python<'_>,
         requests: &mut [Request],
-        wait: Wait<'_>,
-    ) -> Result<Vec<Option<Output>>> {
-        let endpoint = &self.endpoint;
-        let shared = overlapping(requests);
-        let select = |it: &Request| {
-            let into = it.into.as_ref().map(|array| (array.dtype, &*array.shape));
-            set.tensors[set.find(&it.name)?].select(&it.part, into)
-        };
-        let parts = requests.iter().map(select).collect::<Result<Vec<_>>>()?;
-        let mut together = Vec::new();
-        let mut singly = Vec::new();
-        for (index, (part, request)) in parts.into_iter().zip(&mut *requests).enumerate() {
-            match request.into.as_mut() {
-                Some(array) if shared[index] || array.bytes().is_none() => {
-                    singly.push((part, array))
-                }
-                into => together.push((index, (part, into))),
-            }
-        }
-        let (indexes, together): (Vec<_>, Vec<_>) = together.into_iter().unzip();
-        let read = read_together(endpoint, together, wait)?;
-        for (part, array) in singly {
-            if array.bytes().is_some() {
-                read_together(endpoint, vec![(part, Some(array))], wait)?;
-            } else {
-                // It starts as a copy, since placed blocks leave the rest as it is.
-                let mut read = [(part, Target::Owned(array.packed(endpoint)?))];
-                endpoint.fetch(&mut read, wait)?;
-                read.into_iter().for_each(|(_, stage)| array.unpack(&stage.into_buffer()));
-            }
-        }
-        let mut outputs = Vec::from_iter(requests.iter().map(|_| None));
-        for (index, (shape, buffer)) in indexes.into_iter().zip(read) {
-            if let Request { name, into: None, .. } = &requests[index] {
-                let tensor = raw::from_parts(set.tensors[set.find(name)?].dtype(), shape, buffer)?;
-                outputs[index] = Some(Output::of(tensor, endpoint)?);
-            }
-        }
-        Ok(outputs)
+        timeout: Option<Timeout>,
+    ) -> PyResult<Vec<Output>> {
+        let set = self.set()?;
+        wait(py, timeout, |options| {
+            let reads = requests.iter_mut().map(|Request { name, part, into }| {
+                let into = into.as_mut().map(|array| array.elements.as_mut()).transpose()?;
+                Ok(PartRead { name, part: part.clone(), into: into.map(Into::into) })
+            });
+            set.read_parts(reads.collect::<Result<_>>()?, &options)?
+                .into_iter()
+                .map(Output::of)
+                .collect()
+        })
     }
-}
-
-/// Reads into plain arrays that do not overlap. Gives each part's shape, and the bytes of those with no array.
-fn read_together(
-    endpoint: &Endpoint,
-    parts: Vec<(Selection<'_>, Option<&mut Array>)>,
-    wait: Wait<'_>,
-) -> Result<Vec<(Shape, Buffer)>> {
-    // In this order, so that the loans are the last to drop.
-    let mut loans = Vec::new();
-    let mut reads = Vec::new();
-    let mut is_new = Vec::new();
-    for (part, into) in parts {
-        is_new.push(into.is_none());
-        let target = match into {
-            None => Target::Owned(endpoint.with_backpressure(wait).allocate(part.bytes)?),
-            Some(array) => match array.lend(endpoint) {
-                Some((buffer, loan)) => {
-                    loans.push(loan);
-                    Target::Owned(buffer)
-                }
-                None => Target::Borrowed(array.bytes_mut().unwrap_or_default()),
-            },
-        };
-        reads.push((part, target));
-    }
-    endpoint.fetch(&mut reads, wait)?;
-    let result = |((part, target), is_new): ((Selection<'_>, Target<'_>), bool)| {
-        (part.shape, if is_new { target.into_buffer().freeze() } else { Buffer::default() })
-    };
-    Ok(reads.into_iter().zip(is_new).map(result).collect())
-}
-
-/// By request, whether its destination may share bytes with another's, as tied weights do.
-fn overlapping(requests: &[Request]) -> Vec<bool> {
-    let extent = |(index, it): (usize, &Request)| Some((it.into.as_ref()?.extent(), index));
-    let mut extents = Vec::from_iter(requests.iter().enumerate().filter_map(extent));
-    let mut shared = vec![false; requests.len()];
-    extents.sort_unstable_by_key(|it| it.0.start);
-    let mut furthest = (0, 0);
-    for (extent, index) in extents {
-        if extent.start < furthest.0 {
-            shared[index] = true;
-            shared[furthest.1] = true;
-        }
-        furthest = furthest.max((extent.end, index));
-    }
-    shared
 }
 
 #[pymethods]
@@ -195,8 +115,8 @@ impl PublishedSet {
     /// Each tensor's dtype and shape by its name, in the order in which they were published.
     fn list<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let all = PyDict::new(py);
-        for it in &self.set()?.tensors {
-            all.set_item(it.name(), (it.dtype().name(), PyTuple::new(py, it.shape())?))?;
+        for (name, dtype, shape) in self.set()?.list() {
+            all.set_item(name, (dtype.name(), PyTuple::new(py, shape)?))?;
         }
         Ok(all)
     }
@@ -211,10 +131,7 @@ impl PublishedSet {
         out: Option<Bound<'_, PyAny>>,
         timeout: Option<Timeout>,
     ) -> PyResult<Option<Py<PyAny>>> {
-        let set = self.set()?;
-        let mut requests = [Request::new(name, part, out.as_ref())?];
-        let output =
-            wait(py, timeout, |wait| self.read(&set, &mut requests, wait))?.pop().flatten();
+        let output = self.read(py, &mut [Request::new(name, part, out.as_ref())?], timeout)?.pop();
         Ok(output.map(|it| it.into_object(py)).transpose()?.or(out.map(Bound::unbind)))
     }
 
@@ -228,7 +145,6 @@ impl PublishedSet {
         out: Option<&Bound<'py, PyMapping>>,
         timeout: Option<Timeout>,
     ) -> PyResult<Bound<'py, PyDict>> {
-        let set = self.set()?;
         let results = PyDict::new(py);
         let whole =
             |name: PyResult<Bound<'py, PyAny>>| Ok((name?.extract()?, py.None().into_bound(py)));
@@ -254,9 +170,9 @@ impl PublishedSet {
                 into.as_ref(),
             )?);
         }
-        let outputs = wait(py, timeout, |wait| self.read(&set, &mut requests, wait))?;
-        for (request, output) in requests.iter().zip(outputs) {
-            output.map(|it| results.set_item(&request.name, it.into_object(py)?)).transpose()?;
+        let outputs = self.read(py, &mut requests, timeout)?;
+        for (request, output) in requests.iter().filter(|it| it.into.is_none()).zip(outputs) {
+            results.set_item(&request.name, output.into_object(py)?)?;
         }
         Ok(results)
     }

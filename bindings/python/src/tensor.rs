@@ -9,19 +9,18 @@ use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyBytes, PyList, PyTuple};
 use pyo3::{IntoPyObjectExt, ffi};
+use tensorlane::binding::{Exported, Layout};
 use tensorlane_base::Result;
-use tensorlane_tensor::{Allocator, BufferMut, DType, Heap, raw};
+use tensorlane_tensor::{BufferMut, DType, Heap, raw};
 
-use crate::array::Layout;
 use crate::errors::OrRaise;
-use crate::memory::Block;
 use crate::{dlpack, dtypes};
 
 /// An array in registered memory, for `numpy.asarray` and `torch.from_dlpack` to use with no copy.
 #[pyclass(frozen, module = "tensorlane")]
 #[derive(Clone)]
 pub struct Tensor {
-    block: Arc<Block>,
+    block: Arc<Exported>,
     dtype: DType,
     /// The dimensions, and then their steps in bytes.
     geometry: Arc<[isize]>,
@@ -34,13 +33,14 @@ pub enum Output {
 }
 
 impl Output {
-    /// Python may write to it, so it is copied if anything else has its bytes.
-    pub fn of(tensor: tensorlane::Tensor, memory: &dyn Allocator) -> Result<Self> {
+    /// Python may write to it, so it is copied if anything else has its bytes. The copy is on the heap,
+    /// since a full arena must not lose a tensor that has been received.
+    pub fn of(tensor: tensorlane::Tensor) -> Result<Self> {
         if tensor.dtype() == DType::String {
             return Ok(Self::Strings(tensor));
         }
         let (dtype, shape, buffer) = raw::into_parts(tensor);
-        let buffer = buffer.thaw().or_else(|shared| BufferMut::copy_of(memory, &shared))?;
+        let buffer = buffer.thaw().or_else(|shared| BufferMut::copy_of(&Heap, &shared))?;
         Ok(Self::Tensor(Tensor::new(dtype, &shape, buffer)))
     }
 
@@ -68,7 +68,7 @@ impl Tensor {
             .copied()
             .chain((0..dims.len()).map(step))
             .map(|it| it.min(isize::MAX as usize) as isize);
-        Self { block: Block::new(buffer), dtype, geometry: geometry.collect() }
+        Self { block: Exported::new(buffer), dtype, geometry: geometry.collect() }
     }
 
     #[inline]
@@ -154,9 +154,15 @@ impl Tensor {
         if is_copy {
             // SAFETY: the block keeps its bytes valid.
             let bytes = unsafe { self.block.bytes().as_ref() };
-            tensor.block = Block::new(BufferMut::copy_of(&Heap, bytes).or_raise()?);
+            tensor.block = Exported::new(BufferMut::copy_of(&Heap, bytes).or_raise()?);
         }
-        dlpack::export(py, tensor, max_version.is_some_and(|it| it.0 >= 1), is_copy)
+        dlpack::export(
+            py,
+            tensor.layout(),
+            tensor.block.clone(),
+            max_version.is_some_and(|it| it.0 >= 1),
+            is_copy,
+        )
     }
 
     fn __dlpack_device__(&self) -> (u32, i32) {

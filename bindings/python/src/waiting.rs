@@ -3,7 +3,8 @@
 use std::cell::RefCell;
 
 use pyo3::prelude::*;
-use tensorlane_base::{Cancel, Result, Wait, error, polled_cancel};
+use tensorlane::binding::WaitOptions;
+use tensorlane_base::{Cancel, Result, error, polled_cancel};
 
 use crate::arguments::Timeout;
 use crate::errors::OrRaise;
@@ -27,26 +28,21 @@ fn run_handlers() -> Result<()> {
     })
 }
 
-/// Runs `call` while other threads run. It is given what a signal handler that raises will throw.
-#[inline]
-pub fn interruptible<T: Send>(
-    py: Python<'_>,
-    call: impl FnOnce(Option<&Cancel>) -> Result<T> + Send,
-) -> PyResult<T> {
-    let interrupt = INTERRUPT.with_borrow(Clone::clone);
-    let outcome = py.detach(|| call(interrupt.as_ref()));
-    if interrupt.is_some_and(|it| it.is_cancelled()) {
-        INTERRUPT.set(new_interrupt());
-        RAISED.take().map_or(Ok(()), Err)?;
-    }
-    outcome.or_raise()
-}
-
+/// Runs `call` while other threads run. Its waits end after `timeout`, or when a signal handler raises.
 #[inline]
 pub fn wait<T: Send>(
     py: Python<'_>,
     timeout: Option<Timeout>,
-    call: impl FnOnce(Wait<'_>) -> Result<T> + Send,
+    call: impl FnOnce(WaitOptions) -> Result<T> + Send,
 ) -> PyResult<T> {
-    interruptible(py, |interrupt| call(Wait::new(timeout.map(|it| it.0), interrupt)))
+    let options = WaitOptions {
+        timeout: timeout.map(|it| it.0),
+        cancel: INTERRUPT.with_borrow(Clone::clone),
+    };
+    let outcome = py.detach(|| call(options));
+    if let Some(raised) = RAISED.take() {
+        INTERRUPT.set(new_interrupt());
+        return Err(raised);
+    }
+    outcome.or_raise()
 }

@@ -6,34 +6,38 @@ use std::collections::BTreeMap;
 use pyo3::exceptions::PySystemExit;
 use pyo3::prelude::*;
 use pyo3::types::PyMapping;
+use tensorlane::binding::{Sharing, Sources};
+use tensorlane::{DType, Version};
 use tensorlane_base::{Result, error};
-use tensorlane_collective::Groups;
-use tensorlane_rendezvous_rdma::{Endpoint, Key, Version};
-use tensorlane_tensor::{Allocator, Shape, raw};
 
 use crate::arguments::{Count, Timeout, counts, items};
 use crate::array::Array;
 use crate::dtypes;
-use crate::errors::invalid;
+use crate::errors::{OrRaise, invalid};
 use crate::group::Group;
-use crate::pending::Pending;
+use crate::pending::{Pending, give_back, received_object};
 use crate::published::PublishedSet;
 use crate::tensor::Tensor;
-use crate::transfers::{Arrival, Transfer, give_back};
 use crate::waiting::wait;
 
 /// This process's place in a job, from `tensorlane.join`.
 #[pyclass(frozen, module = "tensorlane")]
-pub struct World {
-    pub endpoint: Endpoint,
-    pub library: tensorlane::World,
-    groups: Groups,
+pub struct World(pub tensorlane::World);
+
+fn sharing(copy: bool) -> Sharing {
+    if copy { Sharing::Copy } else { Sharing::InPlace }
 }
 
 impl World {
-    pub fn new(endpoint: Endpoint) -> Self {
-        let library = tensorlane::World::of_endpoint(endpoint.clone());
-        Self { endpoint, library, groups: Groups::default() }
+    /// Makes a call of the library's, through a handle that waits as Python does.
+    #[inline]
+    fn call<T: Send>(
+        &self,
+        py: Python<'_>,
+        timeout: Option<Timeout>,
+        call: impl FnOnce(tensorlane::World) -> Result<T> + Send,
+    ) -> PyResult<T> {
+        wait(py, timeout, |options| call(self.0.with_wait_options(options)))
     }
 
     fn allocate(
@@ -44,16 +48,37 @@ impl World {
     ) -> PyResult<Tensor> {
         let dims =
             if shape.len().is_ok() { counts(shape)? } else { vec![shape.extract::<Count>()?.0] };
-        let dtype = dtype.map_or(Ok(tensorlane::DType::F32), dtypes::named)?;
-        wait(shape.py(), None, |wait| {
-            self.endpoint.check_open()?;
-            let memory = self.endpoint.with_backpressure(wait);
-            let mut buffer = memory.allocate(Shape::new(&dims)?.bytes(dtype)?)?;
-            if is_zeroed || dtype == tensorlane::DType::Bool {
+        let dtype = dtype.map_or(Ok(DType::F32), dtypes::named)?;
+        self.call(shape.py(), None, |world| {
+            let mut buffer = world.empty_bytes(dtype, &dims)?;
+            if is_zeroed {
                 buffer.fill(0);
             }
             Ok(Tensor::new(dtype, &dims, buffer))
         })
+    }
+
+    fn start_recv_into(
+        &self,
+        from: Sources<'_>,
+        name: &str,
+        out: Bound<'_, PyAny>,
+    ) -> PyResult<Pending> {
+        let array = Array::destination(&out)?;
+        // SAFETY: the `Pending` keeps `array` until after the request has gone, and the program leaves
+        // the elements alone until then.
+        #[allow(unsafe_code)]
+        let elements = unsafe { array.elements.alias() };
+        let mut request = None;
+        let waited = self.call(out.py(), None, |world| {
+            world.endpoint().check_open()?;
+            request = Some(world.start_recv_array(from, name, elements)?.map(|()| None));
+            Ok(())
+        });
+        // If the call was interrupted, this gives the receive up as it drops.
+        let pending =
+            request.map(|it| Pending::new(&self.0, name, it, Some((array, out.unbind()))));
+        waited.map(|()| pending.expect("it has been started"))
     }
 }
 
@@ -62,19 +87,19 @@ impl World {
     /// This process's number, from 0.
     #[getter]
     fn rank(&self) -> usize {
-        self.endpoint.rank()
+        self.0.rank()
     }
 
     /// The number of ranks.
     #[getter]
     fn size(&self) -> usize {
-        self.endpoint.size()
+        self.0.size()
     }
 
     /// Whether this rank has left the job.
     #[getter]
     fn closed(&self) -> bool {
-        self.endpoint.is_closed()
+        self.0.endpoint().is_closed()
     }
 
     /// A tensor in registered memory, whose elements are whatever that last held. The default dtype is float32.
@@ -112,14 +137,7 @@ impl World {
     ) -> PyResult<()> {
         let py = array.py();
         let array = Array::of(array)?;
-        let endpoint = &self.endpoint;
-        wait(py, timeout, |wait| {
-            let tensor = array.to_tensor(endpoint, !copy, wait)?;
-            match raw::buffer(&tensor).is_lent() {
-                true => endpoint.start_send(Key::user(to.0, name), &tensor, wait)?.wait(wait),
-                false => endpoint.send(Key::user(to.0, name), &tensor, wait),
-            }
-        })
+        self.call(py, timeout, |world| world.send_array(to.0, name, &array.elements, sharing(copy)))
     }
 
     /// Starts a send, which has ended once the receiver has the array. With `copy=False`, wait for
@@ -137,15 +155,10 @@ impl World {
     ) -> PyResult<Pending> {
         let py = array.py();
         let array = Array::of(array)?;
-        let endpoint = &self.endpoint;
-        let send = wait(py, timeout, |wait| {
-            endpoint.start_send(
-                Key::user(to.0, name),
-                &array.to_tensor(endpoint, !copy, wait)?,
-                wait,
-            )
+        let request = self.call(py, timeout, |world| {
+            world.start_send_array(to.0, name, &array.elements, sharing(copy))
         })?;
-        Ok(Pending::new(endpoint, name, Transfer::Send(send), None))
+        Ok(Pending::new(&self.0, name, request.map(|()| None), None))
     }
 
     /// Waits for the next array that `source` sends under `name`. Gives it as a new `Tensor`, or fills
@@ -159,22 +172,23 @@ impl World {
         out: Option<Bound<'_, PyAny>>,
         timeout: Option<Timeout>,
     ) -> PyResult<Py<PyAny>> {
-        let key = Key::user(source.0, name);
         let mut into = out.as_ref().map(Array::destination).transpose()?;
-        let mut arrival = None;
-        let waited = wait(py, timeout, |wait| {
-            arrival = Arrival::wait_for(&self.endpoint, key, into.as_mut(), wait)?;
+        let mut received = None;
+        let waited = self.call(py, timeout, |world| {
+            received = Some(match &mut into {
+                Some(array) => (None, world.recv_array(source.0, name, array.elements.as_mut()?)?),
+                None => world
+                    .recv_with_receipt(source.0, name)
+                    .map(|(it, receipt)| (Some(it), receipt))?,
+            });
             Ok(())
         });
-        let receipt = arrival.as_ref().map(|it| it.receipt);
-        let new = arrival.map(|it| it.into_object(py)).transpose()?.flatten();
-        let result = new.or(out.map(Bound::unbind)).unwrap_or_else(|| py.None());
         drop(into);
+        let Some((tensor, receipt)) = received else { return waited.map(|()| py.None()) };
+        let result = received_object(py, tensor, out.map(Bound::unbind))?;
         // This comes last, since a signal that is pending now is raised before the caller has the result.
         if let Err(raised) = waited.and_then(|()| py.check_signals()) {
-            if let Some(receipt) = receipt {
-                give_back(&self.endpoint, name, receipt, result.bind(py))?;
-            }
+            give_back(&self.0, name, receipt, result.bind(py))?;
             return Err(raised);
         }
         Ok(result)
@@ -189,20 +203,13 @@ impl World {
         name: &str,
         out: Option<Bound<'_, PyAny>>,
     ) -> PyResult<Pending> {
-        let into = out
-            .map(|out| Array::destination(&out).map(|array| (array, out.unbind())))
-            .transpose()?;
-        let receive = wait(py, None, |wait| {
-            self.endpoint.check_open()?;
-            Transfer::receive(
-                &self.endpoint,
-                Key::user(source.0, name),
-                into.as_ref().map(|it| &it.0),
-                false,
-                wait,
-            )
-        })?;
-        Ok(Pending::new(&self.endpoint, name, receive, into))
+        if let Some(out) = out {
+            return self.start_recv_into(Sources::One(source.0), name, out);
+        }
+        let start =
+            || self.0.endpoint().check_open().and_then(|()| self.0.start_recv(source.0, name));
+        let request = py.detach(start).or_raise()?.into_request();
+        Ok(Pending::new(&self.0, name, request.map(Some), None))
     }
 
     /// As `start_recv`, from whichever of `sources` sends first.
@@ -212,12 +219,7 @@ impl World {
         name: &str,
         out: Bound<'_, PyAny>,
     ) -> PyResult<Pending> {
-        let sources = counts(sources)?;
-        let into = Array::destination(&out)?;
-        let receive = wait(out.py(), None, |wait| {
-            Transfer::receive_any(&self.endpoint, &sources, name, &into, wait)
-        })?;
-        Ok(Pending::new(&self.endpoint, name, receive, Some((into, out.unbind()))))
+        self.start_recv_into(Sources::Any(&counts(sources)?), name, out)
     }
 
     /// Lets any rank fetch these named arrays as one set, in place of any lower version.
@@ -237,20 +239,21 @@ impl World {
                 .inspect_err(|it| _ = it.add_note(array.py(), format!("in {name:?}")))
         };
         let given = items(arrays)?.into_iter().map(borrow).collect::<PyResult<Vec<_>>>()?;
-        wait(arrays.py(), None, |wait| {
-            self.endpoint.check_open()?;
-            let tensors = given
-                .iter()
-                .map(|it| it.1.to_tensor(&self.endpoint, !copy, wait))
-                .collect::<Result<Vec<_>>>()?;
-            let named = Vec::from_iter(given.iter().map(|it| &*it.0).zip(&tensors));
-            self.endpoint.publish_set(name, version.0 as u64, &named)
+        self.call(arrays.py(), None, |world| {
+            let tensor = |(name, array): &'_ (String, Array)| {
+                Ok((name.clone(), world.tensor_of(&array.elements, sharing(copy))?))
+            };
+            world.publish_set(
+                name,
+                version.0 as u64,
+                given.iter().map(tensor).collect::<Result<Vec<_>>>()?,
+            )
         })
     }
 
     /// Stops publishing `name`, and says whether it was published. Its readers keep what they have open.
     fn withdraw(&self, py: Python<'_>, name: &str) -> PyResult<bool> {
-        wait(py, None, |_| self.endpoint.withdraw(name))
+        self.call(py, None, |world| world.withdraw(name))
     }
 
     /// Takes hold of the set that `source` publishes as `name`: whichever version that is, or just
@@ -271,8 +274,8 @@ impl World {
             (None, Some(least)) => Version::AtLeast(least.0 as u64),
             _ => return Err(invalid!("give either version or at_least")),
         };
-        let set = wait(py, timeout, |wait| self.endpoint.lease_set(source.0, name, version, wait))?;
-        Ok(PublishedSet::new(&self.endpoint, set))
+        self.call(py, timeout, |world| world.open_set(source.0, name, version))
+            .map(PublishedSet::new)
     }
 
     /// The group of these ranks, or of all, for collectives. Its members give the same name and order.
@@ -285,34 +288,32 @@ impl World {
         timeout: Option<Timeout>,
     ) -> PyResult<Group> {
         let ranks = ranks.map_or_else(|| Ok((0..self.size()).collect()), counts)?;
-        let group = wait(py, timeout, |wait| {
-            self.endpoint
-                .check_open()
-                .and_then(|()| self.groups.get(&self.endpoint, name, &ranks, wait))
-        })?;
-        Ok(Group { group, endpoint: self.endpoint.clone() })
+        self.call(py, timeout, |world| {
+            world.endpoint().check_open()?;
+            world.group(name, ranks).map(Group)
+        })
     }
 
     /// Waits until every rank has come here.
     #[pyo3(signature = (*, timeout=None))]
     fn barrier(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<()> {
-        wait(py, timeout, |wait| self.endpoint.barrier(wait))
+        self.call(py, timeout, |world| world.barrier())
     }
 
     /// The ranks that have not left, died or gone silent.
     #[pyo3(signature = (*, timeout=None))]
     fn alive(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<Vec<usize>> {
-        wait(py, timeout, |wait| self.endpoint.alive(wait))
+        self.call(py, timeout, |world| world.alive())
     }
 
     /// Has whatever depends on another rank fail with `why`, on every rank.
     fn abort(&self, py: Python<'_>, why: &str) {
-        py.detach(|| self.endpoint.abort(why));
+        py.detach(|| self.0.abort(why));
     }
 
     /// This rank's running totals, such as "bytes_sent" and "arena.in_use".
     fn counters(&self, py: Python<'_>) -> BTreeMap<String, u64> {
-        py.detach(|| self.endpoint.counters())
+        py.detach(|| self.0.counters())
     }
 
     /// Leaves the job. What was sent is served until it is received, for as long as its receiver is
@@ -324,7 +325,7 @@ impl World {
         if IS_CLOSING.replace(true) {
             return Ok(());
         }
-        let closed = wait(py, timeout, |wait| self.endpoint.close(wait));
+        let closed = self.call(py, timeout, |world| world.close());
         IS_CLOSING.set(false);
         closed
     }
@@ -340,7 +341,7 @@ impl World {
         error: &Bound<'_, PyAny>,
         _traceback: &Bound<'_, PyAny>,
     ) -> PyResult<()> {
-        if self.endpoint.is_inherited() {
+        if self.0.endpoint().is_inherited() {
             return Ok(());
         }
         let is_success = || -> PyResult<bool> {
@@ -356,17 +357,17 @@ impl World {
 
     /// Closes in the background. An exit with status 0 waits for that, and fails if it does.
     fn _close_unattended(&self, py: Python<'_>) {
-        py.detach(|| self.endpoint.close_unattended());
+        py.detach(|| self.0.endpoint().close_unattended());
     }
 
     /// Prints `why` something was not delivered, and keeps the process from exiting with 0.
     fn _report_undelivered(&self, why: &str) {
-        self.endpoint.report_undelivered(error!(Aborted, "{why}"));
+        self.0.endpoint().report_undelivered(error!(Aborted, "{why}"));
     }
 
     /// Begins to close, and waits until all that was sent is settled. After an error it still serves.
     fn _serve(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<()> {
-        wait(py, timeout, |wait| self.endpoint.serve(wait))
+        wait(py, timeout, |options| self.0.endpoint().serve(options.start()))
     }
 
     fn __repr__(&self) -> String {

@@ -6,15 +6,16 @@ use tensorlane_base::settings::{ARENA_LIMIT, show_bytes};
 use tensorlane_base::{Error, ErrorKind, Rank, Result, Wait, error};
 use tensorlane_tensor::{Allocator, BufferMut};
 
-use super::Endpoint;
-use super::progress::Locked;
+use super::handle::Endpoint;
+use crate::connection::Connection;
 use crate::key::{Channel, Key};
 use crate::machine::Goal;
+use crate::progress::Locked;
 
 /// How long receivers may take nothing before a call with no timeout fails, unless the peer timeout is less.
-const PATIENCE: Duration = Duration::from_secs(30);
-/// The same before a call goes on that may not need the room. Its peers may be waiting for it.
-const BRIEF_PATIENCE: Duration = Duration::from_secs(1);
+const STUCK_TIMEOUT: Duration = Duration::from_secs(30);
+/// The same for a call that may not need the room, and then goes on. Its peers may be waiting for it.
+const BRIEF_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Registered memory. While the arena is full of what the user has sent, it waits for the receivers.
 pub struct Backpressure<'a> {
@@ -53,36 +54,33 @@ impl Endpoint {
         if !is_own_limit(&error) {
             return Err(error);
         }
-        let mut patience = self.patience(wait);
+        let mut bounded = self.while_receivers_take(wait);
         loop {
             // It is taken first, so that a release during the attempt is not missed.
-            let release = self.lock()?.machine.next_release();
+            let release = Goal::next_release(&self.lock()?.machine);
             let error = match attempt() {
                 Err(error) if is_own_limit(&error) => error,
                 outcome => return outcome,
             };
             let Some(release) = release else { return Err(error) };
-            patience.check().map_err(|ended| nothing_taken(ended, error))?;
+            bounded.check().map_err(|ended| nothing_taken(ended, error))?;
             // Memory that has come free otherwise, as by a child's exit, is found by the last attempt.
-            if self.lock()?.wait(release, patience).is_ok() {
-                patience = self.patience(wait);
+            if self.lock()?.wait(release, bounded).is_ok() {
+                bounded = self.while_receivers_take(wait);
             }
         }
     }
 
     /// Lets receivers free `len` bytes if they are about to, for a call that cannot be made again.
     pub fn make_room(&self, len: usize, wait: Wait<'_>) {
-        let is_short = || {
-            let usage = self.memory_usage();
-            usage.limit.saturating_sub(usage.in_use) < len
-        };
+        let is_short = || self.0.arena.available() < len;
         // There is nearly always room. If not, it is checked again under the lock, so that no
         // release is missed.
         while is_short()
             && let Ok(mut state) = self.lock()
             && is_short()
-            && let Some(release) = state.machine.next_release()
-            && state.wait(release, wait.at_most(BRIEF_PATIENCE)).is_ok()
+            && let Some(release) = Goal::next_release(&state.machine)
+            && state.wait(release, wait.at_most(BRIEF_TIMEOUT)).is_ok()
         {}
     }
 
@@ -94,35 +92,32 @@ impl Endpoint {
         key: Key<'_>,
         wait: Wait<'_>,
     ) -> Result<()> {
-        if key.channel != Channel::User {
-            return Ok(());
-        }
-        if state.machine.is_far_ahead(key.peer) {
+        let transfers = &state.machine.transfers;
+        let is_full = |it: &Connection| !it.has_room() || it.is_far_ahead(&transfers.context);
+        if key.channel == Channel::User && transfers.peers.of_rank(key.peer).is_some_and(is_full) {
             self.await_receiver(state, key.peer, wait)?;
         }
-        match state.machine.has_room(key.peer) {
-            true => Ok(()),
-            false => state.wait(Goal::Room(key.peer), wait),
-        }
+        Ok(())
     }
 
     #[cold]
     fn await_receiver(&self, state: &mut Locked<'_>, peer: Rank, wait: Wait<'_>) -> Result<()> {
-        state.wait(Goal::CaughtUp(peer), self.patience(wait)).map_err(|ended| {
+        state.wait(Goal::CaughtUp(peer), self.while_receivers_take(wait)).map_err(|ended| {
             let limit = show_bytes(self.memory_usage().limit);
             let full = error!(
                 ResourceExhausted,
                 "rank {peer} has yet to receive about {} tensors from this rank, and more might not \
                  fit the {limit} that the cgroup leaves to it; let it catch up, give the job more \
                  memory, or overrule this with {ARENA_LIMIT}",
-                state.machine.send_window
+                state.machine.transfers.context.config.send_window
             );
             nothing_taken(ended, full)
-        })
+        })?;
+        state.wait(Goal::Room(peer), wait)
     }
 
-    fn patience<'a>(&self, wait: Wait<'a>) -> Wait<'a> {
-        wait.or_within(PATIENCE.min(self.settings().peer_timeout))
+    fn while_receivers_take<'a>(&self, wait: Wait<'a>) -> Wait<'a> {
+        wait.or_within(STUCK_TIMEOUT.min(self.settings().peer_timeout))
     }
 }
 

@@ -3,26 +3,21 @@
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::thread::JoinHandle;
 
-use tensorlane_base::{Error, Result, Wait, complain, error};
+use tensorlane_base::{Error, Result, Wait, cancel_with, complain, error};
 
-use super::{Endpoint, LocalGpu, exit};
-use crate::machine::{Goal, closed};
+use super::gpu::LocalGpu;
+use super::handle::Endpoint;
+use crate::key::closed;
+use crate::machine::{Goal, Machine};
 
 impl Endpoint {
-    /// Leaves the job. Tensors on offer are served until each is received or declined, its receiver
-    /// has gone, or the `wait` of any `close` ends. The error says which were not delivered.
-    pub fn close(&self, wait: Wait<'_>) -> Result<()> {
-        self.check_origin()?;
-        let report = self.serve_and_leave(wait);
-        exit::forget(self);
-        report.map_err(|error| self.blame(error))
-    }
-
     /// The part of closing that takes no time. Calls fail from now on, and peers are told.
     pub fn begin_close(&self) {
         let Ok(mut state) = self.lock() else { return };
         self.0.engine.is_closing.store(true, Release);
-        let stranded = state.machine.list_stranded();
+        let Machine { queues, transfers, .. } = &state.machine;
+        let stranded = queues.list_stranded(self.rank(), &transfers.requests);
+        let stranded = stranded.filter(|_| transfers.context.abort_cause.is_none());
         state.machine.begin_close();
         drop(state);
         if let Some(tensors) = stranded {
@@ -57,7 +52,10 @@ impl Endpoint {
         }
         let served = self.serve(wait);
         let report = self.0.closed.get_or_init(|| self.leave(served.err())).clone();
-        self.0.engine.disposal.finish(self.0.arena.take_disowned(true));
+        self.0.threads.callbacks.finish();
+        let disowned = self.0.arena.take_disowned(true);
+        self.0.threads.disposal.finish();
+        drop(disowned);
         report
     }
 
@@ -67,14 +65,18 @@ impl Endpoint {
         state.stop();
         drop(state);
         // A panic there has been printed already, and the report matters more.
-        let _ = self.0.service.lock().take().map(JoinHandle::join);
-        self.0.engine.porters.stop();
-        self.opened_gpu().into_iter().for_each(LocalGpu::close);
+        let threads = &self.0.threads;
+        let _ = threads.service.lock().take().map(JoinHandle::join);
+        cancel_with(&threads.stopping, closed());
+        threads.gpu_reads.stop();
+        threads.gpu_answers.stop();
+        threads.memory.finish();
         self.0.arena.close();
         let mut state = self.0.engine.lock();
         state.close_descriptors();
         let offers = state.machine.take_offers();
         drop(state);
+        self.0.gpu.if_open().into_iter().for_each(LocalGpu::close);
         drop(offers);
         report
     }

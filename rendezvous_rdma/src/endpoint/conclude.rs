@@ -1,39 +1,39 @@
-//! Waiting for a request, and giving it up if the wait ends first.
+//! Waiting for a request, giving it up if the wait ends first, and turning its outcome into a tensor.
 
-use tensorlane_base::{Error, Wait};
+use tensorlane_base::{Error, Result, Wait, error};
+use tensorlane_tensor::{Tensor, raw};
 
-use super::progress::Locked;
-use crate::key::Key;
-use crate::machine::request::{Outcome, RequestId};
-use crate::machine::{Goal, Receipt};
+use super::handle::Endpoint;
+use crate::key::{Channel, Key};
+use crate::machine::Goal;
+use crate::parcel::{Parcel, RemoteOffer};
+use crate::progress::Locked;
+use crate::protocol::read;
+use crate::request::{Outcome, Receipt, RequestId, Stage};
 
-/// What a caller who gives up needs to have in place of its destination.
+/// What a caller who gives up must get in place of its destination.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Tenure {
-    /// Nothing. The destination may stay with the read.
-    Given,
+pub enum Reclaim {
+    /// The destination may stay with the read.
+    Nothing,
     /// Any buffer of the same size.
-    Replaceable,
+    AnyBuffer,
     /// That very memory, with nothing more to land in it.
-    Borrowed,
+    SameMemory,
 }
 
-#[inline]
-pub fn conclude(state: Locked<'_>, key: Key<'_>, id: RequestId, wait: Wait<'_>) -> Outcome {
-    conclude_with(state, key, id, wait, Tenure::Given).0
-}
-
+/// Waits for a request and removes it. If the wait ends first, the request is given up.
 #[inline(always)]
-pub fn conclude_with(
+pub fn conclude(
     mut state: Locked<'_>,
     key: Key<'_>,
     id: RequestId,
     wait: Wait<'_>,
-    tenure: Tenure,
+    reclaim: Reclaim,
 ) -> (Outcome, Receipt) {
     match state.wait(Goal::Request(id), wait) {
-        Ok(()) => state.machine.collect(key, id),
-        Err(error) => give_up(state, key, id, tenure, error),
+        Ok(()) => state.machine.receiver().collect(key, id),
+        Err(error) => give_up(state, key, id, reclaim, error),
     }
 }
 
@@ -44,26 +44,75 @@ pub fn give_up(
     mut state: Locked<'_>,
     key: Key<'_>,
     id: RequestId,
-    tenure: Tenure,
+    reclaim: Reclaim,
     error: Error,
 ) -> (Outcome, Receipt) {
     let mut destination = None;
-    if tenure != Tenure::Given && state.machine.is_landing(id) {
-        destination = match state.machine.spare_destination(id) {
-            Some(spare) => match state.machine.redirect(id, spare) {
-                Ok(own) => Some(own),
-                Err(spare) => (tenure == Tenure::Replaceable).then_some(spare),
-            },
-            None => None,
+    let transfers = &mut state.machine.transfers;
+    if reclaim != Reclaim::Nothing && read::is_landing(transfers, id) {
+        destination = match read::spare_destination(transfers, id)
+            .map(|it| read::redirect(transfers, id, it))
+        {
+            Some(Ok(own)) => Some(own),
+            Some(Err(spare)) if reclaim == Reclaim::AnyBuffer => Some(spare),
+            _ => None,
         };
         if destination.is_none() {
             // With no deadline and no switch, it cannot fail.
             let _ = state.wait(Goal::Request(id), Wait::FOREVER);
         }
     }
-    if tenure != Tenure::Given && state.machine.is_filled(id) {
-        return state.machine.collect(key, id);
+    let mut receiver = state.machine.receiver();
+    let is_filled =
+        matches!(receiver.transfers.requests[id].stage, Stage::Done(Outcome::Filled(_)));
+    if reclaim != Reclaim::Nothing && is_filled {
+        return receiver.collect(key, id);
     }
-    let destination = state.machine.abandon(key, id).or(destination);
-    (Outcome::Failed(error, destination), state.machine.direct_receipt(key.peer))
+    let destination = receiver.abandon(key, id).or(destination);
+    (Outcome::Failed(error, destination), receiver.queues.direct_receipt(key.peer))
+}
+
+/// Releases a view's offer when the view drops, which therefore never happens under the lock.
+struct Release {
+    endpoint: Endpoint,
+    remote: RemoteOffer,
+}
+
+impl Drop for Release {
+    fn drop(&mut self) {
+        if let Ok(mut state) = self.endpoint.lock() {
+            state.machine.transfers.release(&self.remote);
+        }
+    }
+}
+
+/// Checks what has arrived. This reads every byte of a bool or string tensor, so it is done outside
+/// the lock.
+#[inline]
+pub fn into_tensor(endpoint: &Endpoint, outcome: Outcome) -> Result<Tensor> {
+    match outcome {
+        Outcome::Received(parcel) => parcel.into_tensor(),
+        Outcome::Viewed(Parcel { header, buffer }, remote) => {
+            let release = Release { endpoint: endpoint.clone(), remote };
+            Parcel { header, buffer: buffer.guarded(release) }.into_tensor()
+        }
+        outcome => Err(failure(outcome)),
+    }
+}
+
+/// As [`into_tensor`]. A view that the user holds is one that a forked child may read.
+#[inline]
+pub fn into_tensor_under(endpoint: &Endpoint, key: Key<'_>, outcome: Outcome) -> Result<Tensor> {
+    let is_users_view = matches!((&outcome, key.channel), (Outcome::Viewed(..), Channel::User));
+    let tensor = into_tensor(endpoint, outcome)?;
+    Ok(if is_users_view { raw::copied_on_fork(tensor) } else { tensor })
+}
+
+/// The error in an outcome that is not the kind asked for.
+#[cold]
+pub fn failure(outcome: Outcome) -> Error {
+    match outcome {
+        Outcome::Failed(error, _) => error,
+        _ => error!(Internal, "the answer is of the wrong kind"),
+    }
 }

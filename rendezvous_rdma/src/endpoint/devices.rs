@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 
 use tensorlane_base::{Context, Rank, Result, Wait};
+use tensorlane_cluster::coordination::Rpc;
 use tensorlane_tensor::DeviceName;
 
-use super::Endpoint;
-use crate::machine::{Goal, Question, closed};
+use super::handle::Endpoint;
+use crate::machine::Goal;
 use crate::resolver::Device;
 
 impl Endpoint {
@@ -29,7 +30,7 @@ impl Endpoint {
         let mut state = self.lock()?;
         let resolver = &self.0.resolver;
         for &rank in ranks {
-            if let Some(why) = state.machine.questions.board.why_gone(rank) {
+            if let Some(why) = state.machine.coordinator().why_gone(rank) {
                 resolver.lock().forget(rank);
                 return Err(why.clone());
             }
@@ -40,17 +41,17 @@ impl Endpoint {
             if let Some(device) = resolver.lock().get(rank) {
                 devices.insert(rank, device.clone());
             } else if let Entry::Vacant(call) = calls.entry(rank) {
-                call.insert(state.machine.ask(rank, Question::Devices)?);
+                call.insert(state.machine.coordinate(|it| it.start_call(rank, Rpc::Devices))?);
             }
         }
         let outcome = calls.iter().try_for_each(|(&rank, &call)| {
-            let waited = state.wait(Goal::Answer(call), wait).map_err(|it| it.caused_by(rank));
+            let waited = state.wait(Goal::Reply(call), wait).map_err(|it| it.caused_by(rank));
             waited.context(|| format!("asking rank {rank} for its devices"))?;
-            let answer = state.machine.questions.end(call).unwrap_or_else(|| Err(closed()))?;
+            let answer = state.machine.coordinate(|it| it.end_call(call))?;
             devices.insert(rank, resolver.lock().learn(rank, &answer)?);
             Ok(())
         });
-        calls.into_values().for_each(|call| drop(state.machine.questions.end(call)));
+        calls.into_values().for_each(|call| drop(state.machine.coordinate(|it| it.end_call(call))));
         outcome.map(|()| devices)
     }
 }

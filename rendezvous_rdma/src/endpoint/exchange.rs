@@ -4,10 +4,10 @@
 use tensorlane_base::{Error, Rank, Result, Wait};
 use tensorlane_tensor::{BufferMut, DType, Shape, raw};
 
-use super::Endpoint;
-use super::progress::Awaited;
-use super::transfer::Take;
+use super::handle::Endpoint;
+use super::receive::Take;
 use crate::key::Key;
+use crate::progress::Awaited;
 use crate::wire::INLINE_LIMIT;
 
 impl Endpoint {
@@ -27,8 +27,11 @@ impl Endpoint {
             )?;
             return peers.try_for_each(|peer| self.send(Key { peer, ..key }, &copy, Wait::FOREVER));
         }
+        let shape = Shape::new(&[bytes.len()])?;
         let mut state = self.lock()?;
-        let sent = peers.try_for_each(|peer| state.machine.send_inline(Key { peer, ..key }, bytes));
+        let sent = peers.try_for_each(|peer| {
+            state.machine.send_eager(Key { peer, ..key }, DType::U8, &shape, bytes)
+        });
         drop(state);
         sent.map_err(|error| self.blame(error))
     }
@@ -42,8 +45,9 @@ impl Endpoint {
         bytes: &[u8],
         mut take: impl FnMut(&[u8]) -> bool,
     ) -> Result<bool> {
+        let shape = Shape::new(&[bytes.len()])?;
         let mut state = self.lock()?;
-        if let Err(error) = state.machine.send_inline(key, bytes) {
+        if let Err(error) = state.machine.send_eager(key, DType::U8, &shape, bytes) {
             drop(state);
             return Err(self.blame(error));
         }
@@ -55,7 +59,7 @@ impl Endpoint {
     /// Shows `take` the bytes of the next tensor under a step's `key` from each of `awaited`, as they come,
     /// and removes their senders. They have any alignment, and `take` must not use the endpoint.
     ///
-    /// One who is late does not hide one who has died, or whose bytes `take` refuses.
+    /// It fails as soon as any rank has died or `take` refuses its bytes, even if others are late.
     #[inline]
     pub fn take_from_each(
         &self,

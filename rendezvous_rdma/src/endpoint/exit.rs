@@ -1,4 +1,4 @@
-//! Closing for a program that does not wait for it.
+//! Who hears the outcome of closing: the program, or else the exit status.
 //!
 //! A world that is dropped cannot tell whether its program is ending well or failing. Only the exit
 //! status says. So it goes on serving in the background, and an exit with status 0 waits for that.
@@ -11,10 +11,10 @@ use std::thread;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tensorlane_base::{Error, Rank, Wait, complain};
+use tensorlane_base::{Error, Rank, Result, Wait, complain};
 use tensorlane_cluster::launcher;
 
-use super::Endpoint;
+use super::handle::Endpoint;
 
 /// What takes the place of 0 when a tensor was not delivered.
 const UNDELIVERED: i32 = 1;
@@ -40,6 +40,16 @@ static WORLDS: Mutex<Worlds> = Mutex::new(Worlds { unreported: Vec::new(), undel
 static PROCESS: AtomicU32 = AtomicU32::new(0);
 
 impl Endpoint {
+    /// Leaves the job. Tensors on offer are served until each is received or declined, its receiver
+    /// has gone, or the `wait` of any `close` ends. The error says which were not delivered.
+    pub fn close(&self, wait: Wait<'_>) -> Result<()> {
+        self.check_origin()?;
+        let report = self.serve_and_leave(wait);
+        // The program is given the outcome, so the exit need not report it.
+        WORLDS.lock().take(self);
+        report.map_err(|error| self.blame(error))
+    }
+
     /// Has an exit with status 0 close this first, unless something else has.
     pub fn close_at_exit(&self) {
         let mut worlds = WORLDS.lock();
@@ -105,11 +115,6 @@ impl Worlds {
         let place = self.unreported.iter().position(|it| Arc::ptr_eq(&it.0, &endpoint.0))?;
         Some(self.unreported.swap_remove(place))
     }
-}
-
-/// The program has been given the outcome of closing `endpoint`.
-pub(super) fn forget(endpoint: &Endpoint) {
-    WORLDS.lock().take(endpoint);
 }
 
 /// Gives the status with which to exit in place of `status`. If that is 0, this first closes every

@@ -8,22 +8,22 @@ use std::time::Instant;
 
 use smallvec::SmallVec;
 use tensorlane_base::{Result, Wait, ensure};
-use tensorlane_tensor::{Allocator, BufferMut, DType, Shape, Tensor, copy_bytes, raw};
+use tensorlane_tensor::{Allocator, BufferMut, DType, Shape, copy_bytes};
 use tensorlane_transport::{Segment, Span, copy_piece};
 
-use super::Endpoint;
-use super::conclude::{Tenure, conclude_with, give_up};
-use super::lease::{Lease, Source};
-use super::transfer::failure;
-use crate::machine::request::{Outcome, RequestId};
+use super::conclude::{Reclaim, conclude, failure, give_up};
+use super::handle::Endpoint;
+use super::lease::{Lease, LeasedBytes};
 use crate::parcel::{Destination, Header};
-use crate::part::{Part, Run, Runs};
+use crate::protocol::{read, view};
+use crate::publish::part::{Part, Run, Runs};
+use crate::request::{Outcome, RequestId};
 
 /// The most runs in a batch, and batches in flight.
 const BATCH: usize = 4096;
 const WINDOW: usize = 16;
-/// The bytes of a batch that has to be staged. The window of them stays in the cache.
-const STAGED: usize = 256 << 10;
+/// The bytes of a batch that has to be bounced. The window of them stays in the cache.
+const BOUNCED: usize = 256 << 10;
 /// The bytes that are copied between looks at the deadline, counting a cache line more for each run.
 const SLICE: usize = 4 << 20;
 
@@ -37,7 +37,7 @@ pub enum Target<'a> {
 
 /// A part of a leased tensor, checked against it.
 pub struct Selection<'a> {
-    lease: &'a Lease,
+    pub lease: &'a Lease,
     /// That of the destination.
     pub shape: Shape,
     /// Its size.
@@ -48,24 +48,24 @@ pub struct Selection<'a> {
 struct Batch {
     id: RequestId,
     read: usize,
-    /// Where its runs go, if it is staged.
-    staged: Option<Vec<Run>>,
+    /// Where its runs go, if it is bounced.
+    bounced: Option<Vec<Run>>,
 }
 
 impl Batch {
-    fn tenure(&self) -> Tenure {
-        if self.staged.is_some() { Tenure::Given } else { Tenure::Replaceable }
+    fn reclaim(&self) -> Reclaim {
+        if self.bounced.is_some() { Reclaim::Nothing } else { Reclaim::AnyBuffer }
     }
 }
 
 /// A wait that is looked at every so often, by work that may never sleep.
-struct Pace<'a> {
+struct DeadlineChecks<'a> {
     wait: Wait<'a>,
     spent: usize,
     polled: Option<Instant>,
 }
 
-impl Pace<'_> {
+impl DeadlineChecks<'_> {
     #[inline]
     fn spend(&mut self, bytes: usize) -> Result<()> {
         self.spent += bytes;
@@ -83,14 +83,18 @@ impl Pace<'_> {
 
 impl Lease {
     fn len(&self) -> usize {
-        match &self.source {
-            Source::Remote(_, span) => span.len,
-            Source::Local(parcel) => parcel.buffer.len(),
+        match &self.bytes {
+            LeasedBytes::Remote(_, span) => span.len,
+            LeasedBytes::Local(parcel) => parcel.buffer.len(),
         }
     }
 
     /// Checks `part` against the tensor, and against the dtype and the shape of any destination.
-    pub fn select(&self, part: &Part, into: Option<(DType, &[usize])>) -> Result<Selection<'_>> {
+    pub(super) fn select(
+        &self,
+        part: &Part,
+        into: Option<(DType, &[usize])>,
+    ) -> Result<Selection<'_>> {
         let dtype = self.dtype();
         let len = self.len();
         let select = || {
@@ -101,15 +105,11 @@ impl Lease {
                 "it is {dtype}, but the destination is {other}"
             );
             let (shape, runs) =
-                part.lay_out((dtype, &self.header.shape, len), into.map(|it| it.1))?;
+                part.lay_out(dtype, &self.header.shape, len, into.map(|it| it.1))?;
             let bytes = if dtype == DType::String { len } else { shape.bytes(dtype)? };
             Ok(Selection { lease: self, shape, bytes, runs })
         };
         select().map_err(|error| self.explain(error))
-    }
-
-    fn explain(&self, error: tensorlane_base::Error) -> tensorlane_base::Error {
-        self.endpoint.receive_error(self.key.get(), error)
     }
 }
 
@@ -128,40 +128,29 @@ impl Target<'_> {
 }
 
 impl Endpoint {
-    /// Reads parts into new tensors in registered memory.
-    pub fn fetch_new(&self, parts: Vec<Selection<'_>>, wait: Wait<'_>) -> Result<Vec<Tensor>> {
-        let mut reads = Vec::with_capacity(parts.len());
-        for part in parts {
-            let room = Target::Owned(self.with_backpressure(wait).allocate(part.bytes)?);
-            reads.push((part, room));
-        }
-        self.fetch(&mut reads, wait)?;
-        let tensor = |(part, into): (Selection<'_>, Target<'_>)| {
-            raw::from_parts(part.lease.dtype(), part.shape, into.into_buffer().freeze())
-                .map_err(|it| part.lease.explain(it))
-        };
-        reads.into_iter().map(tensor).collect()
-    }
-
     /// Reads each part into its target, which must have its size.
-    pub fn fetch(&self, reads: &mut [(Selection<'_>, Target<'_>)], wait: Wait<'_>) -> Result<()> {
+    pub(super) fn fetch(
+        &self,
+        reads: &mut [(Selection<'_>, Target<'_>)],
+        wait: Wait<'_>,
+    ) -> Result<()> {
         let total = reads.iter().fold(0usize, |sum, it| sum.saturating_add(it.0.bytes));
         let mut unmapped = VecDeque::new();
-        let pace = &mut Pace { wait, spent: 0, polled: None };
+        let checks = &mut DeadlineChecks { wait, spent: 0, polled: None };
         for (index, (part, into)) in reads.iter_mut().enumerate() {
             assert_eq!(part.bytes, into.bytes().len());
-            let copied = self.copy_if_mapped(part, into.bytes(), total, pace);
+            let copied = self.copy_if_mapped(part, into.bytes(), total, checks);
             unmapped.extend((!copied.map_err(|error| part.lease.explain(error))?).then_some(index));
         }
-        let mut flying = VecDeque::new();
-        let outcome = self.read_in_batches(reads, unmapped, &mut flying, pace);
+        let mut in_flight = VecDeque::new();
+        let outcome = self.read_in_batches(reads, unmapped, &mut in_flight, checks);
         let Err(error) = outcome else { return Ok(()) };
-        for batch in flying {
+        for batch in in_flight {
             let (part, into) = &mut reads[batch.read];
             let key = part.lease.key.get();
-            let (outcome, _) = give_up(self.lock()?, key, batch.id, batch.tenure(), error.clone());
+            let (outcome, _) = give_up(self.lock()?, key, batch.id, batch.reclaim(), error.clone());
             if let (None, Outcome::Filled(it) | Outcome::Failed(_, Some(it))) =
-                (batch.staged, outcome)
+                (batch.bounced, outcome)
             {
                 *into = Target::Owned(it.buffer);
             }
@@ -174,63 +163,66 @@ impl Endpoint {
         part: &mut Selection<'_>,
         into: &mut [u8],
         total: usize,
-        pace: &mut Pace<'_>,
+        checks: &mut DeadlineChecks<'_>,
     ) -> Result<bool> {
-        let (owner, mapped) = match &part.lease.source {
-            Source::Local(parcel) => (self.rank(), Some(parcel.buffer.clone())),
-            Source::Remote(hold, span) => {
-                (hold.offer.0, self.lock()?.machine.view_lease(hold.offer.0, *span)?)
+        let (lease, mapped) = match &part.lease.bytes {
+            LeasedBytes::Local(parcel) => (None, Some(parcel.buffer.clone())),
+            LeasedBytes::Remote(hold, span) => {
+                let lease = hold.of(*span);
+                (Some(lease), view::of_lease(&mut self.lock()?.machine.transfers, &lease)?)
             }
         };
         let Some(from) = mapped else { return Ok(false) };
         while let Some(Run { from: start, to, len }) = part.runs.next_within(SLICE) {
-            // Stores that pass the cache by are worth their fence only in a long run.
+            // Non-temporal stores are worth their fence only in a long run.
             copy_piece(
                 &mut into[to..][..len],
                 &from[start..][..len],
                 if len < 4096 { 0 } else { total },
             );
-            pace.spend(len + 64)?;
+            checks.spend(len + 64)?;
         }
         // The bytes were right only if the lease has lasted.
-        self.lock()?.machine.check_lease(owner).map(|()| true)
+        let transfers = &mut self.lock()?.machine.transfers;
+        transfers.check_rank(self.rank())?;
+        lease.map_or(Ok(()), |it| transfers.check_staying(it.owner)).map(|()| true)
     }
 
     fn read_in_batches(
         &self,
         reads: &mut [(Selection<'_>, Target<'_>)],
         mut due: VecDeque<usize>,
-        flying: &mut VecDeque<Batch>,
-        pace: &mut Pace<'_>,
+        in_flight: &mut VecDeque<Batch>,
+        checks: &mut DeadlineChecks<'_>,
     ) -> Result<()> {
         loop {
             while let Some(read) = due.pop_front() {
                 let (part, into) = &mut reads[read];
                 let batch =
                     self.post_batch(read, part, into).map_err(|error| part.lease.explain(error))?;
-                // One that lands in its target has that until it ends.
-                due.extend(batch.as_ref().filter(|it| it.staged.is_some()).map(|_| read));
-                flying.extend(batch);
-                if flying.len() >= WINDOW {
+                // A batch that lands in its target holds that, so the next one must wait for it.
+                due.extend(batch.as_ref().filter(|it| it.bounced.is_some()).map(|_| read));
+                in_flight.extend(batch);
+                if in_flight.len() >= WINDOW {
                     break;
                 }
             }
-            let Some(batch) = flying.pop_front() else { return Ok(()) };
-            let tenure = batch.tenure();
-            let Batch { id, read, staged } = batch;
+            let Some(batch) = in_flight.pop_front() else { return Ok(()) };
+            let reclaim = batch.reclaim();
+            let Batch { id, read, bounced } = batch;
             let (Selection { lease, .. }, into) = &mut reads[read];
-            let (ended, _) = conclude_with(self.lock()?, lease.key.get(), id, pace.wait, tenure);
+            let (ended, _) = conclude(self.lock()?, lease.key.get(), id, checks.wait, reclaim);
             let (landed, outcome) = match ended {
                 Outcome::Filled(it) => (Some(it.buffer), Ok(())),
                 Outcome::Failed(error, it) => (it.map(|it| it.buffer), Err(error)),
                 other => (None, Err(failure(other))),
             };
-            match (landed, staged) {
-                (Some(stage), Some(runs)) if outcome.is_ok() => {
+            match (landed, bounced) {
+                (Some(bounce), Some(runs)) if outcome.is_ok() => {
                     runs.iter().for_each(|it| {
                         copy_bytes(
                             &mut into.bytes()[it.to..][..it.len],
-                            &stage[it.from..][..it.len],
+                            &bounce[it.from..][..it.len],
                         )
                     });
                 }
@@ -240,7 +232,7 @@ impl Endpoint {
                 }
                 _ => {}
             }
-            outcome.and_then(|()| pace.spend(STAGED)).map_err(|error| lease.explain(error))?;
+            outcome.and_then(|()| checks.spend(BOUNCED)).map_err(|error| lease.explain(error))?;
         }
     }
 
@@ -251,13 +243,13 @@ impl Endpoint {
         part: &mut Selection<'_>,
         into: &mut Target<'_>,
     ) -> Result<Option<Batch>> {
-        let Source::Remote(hold, whole) = &part.lease.source else { return Ok(None) };
+        let LeasedBytes::Remote(hold, whole) = &part.lease.bytes else { return Ok(None) };
         let is_direct =
             matches!(into, Target::Owned(it) if self.0.arena.home(it.place()).is_some());
-        let room = if is_direct { usize::MAX } else { STAGED };
+        let room = if is_direct { usize::MAX } else { BOUNCED };
         let mut used = 0;
         let mut segments = SmallVec::new();
-        let mut staged = Vec::new();
+        let mut bounced = Vec::new();
         while let Some(run) = (segments.len() < BATCH && used < room)
             .then(|| part.runs.next_within(room - used))
             .flatten()
@@ -265,20 +257,22 @@ impl Endpoint {
             let from =
                 Span { offset: whole.offset.saturating_add(run.from), len: run.len, ..*whole };
             segments.push(Segment { from, at: if is_direct { run.to } else { used } });
-            staged.extend((!is_direct).then_some(Run { from: used, ..run }));
+            bounced.extend((!is_direct).then_some(Run { from: used, ..run }));
             used += run.len;
         }
+        if segments.is_empty() {
+            return Ok(None);
+        }
+        let bounce = (!is_direct).then(|| self.allocate(used)).transpose()?;
+        let lease = hold.of(*whole);
+        let transfers = &mut self.lock()?.machine.transfers;
+        transfers.check_staying(lease.owner)?;
         let buffer = match into {
-            _ if segments.is_empty() => return Ok(None),
             Target::Owned(buffer) if is_direct => std::mem::take(buffer),
-            _ => self.allocate(used)?,
+            _ => bounce.unwrap_or_default(),
         };
-        let header = Header { dtype: DType::U8, shape: Shape::new(&[buffer.len()])? };
-        let id = self.lock()?.machine.read_segments(
-            hold.offer,
-            segments,
-            Destination { header, buffer },
-        );
-        Ok(Some(Batch { id, read, staged: (!is_direct).then_some(staged) }))
+        let destination = Destination::owned(Header::of_bytes(buffer.len())?, buffer);
+        let id = read::start_segments(transfers, lease, segments, destination);
+        Ok(Some(Batch { id, read, bounced: (!is_direct).then_some(bounced) }))
     }
 }

@@ -2,11 +2,12 @@
 
 use tensorlane_base::{Result, Wait};
 
-use super::transfer::Take;
-use super::{Delivery, Endpoint};
+use super::gpu::Delivery;
+use super::handle::Endpoint;
+use super::receive::Take;
 use crate::key::Key;
 use crate::machine::Goal;
-use crate::machine::request::{InboxId, Owner};
+use crate::request::{InboxId, Owner};
 
 /// Collects receives, each under a tag of the caller's.
 ///
@@ -20,7 +21,10 @@ pub struct Inbox {
 impl Endpoint {
     /// An empty inbox.
     pub fn inbox(&self) -> Result<Inbox> {
-        Ok(Inbox { id: self.lock()?.machine.requests.open_inbox(), endpoint: self.clone() })
+        Ok(Inbox {
+            id: self.lock()?.machine.transfers.requests.open_inbox(),
+            endpoint: self.clone(),
+        })
     }
 }
 
@@ -33,7 +37,7 @@ impl Inbox {
     ) -> Result<()> {
         let mut state = self.endpoint.lock()?;
         for (tag, key) in receives {
-            state.machine.receive(key, take.into(), Owner::Inbox(self.id, tag));
+            state.machine.receiver().post(key, take.into(), Owner::Inbox(self.id, tag));
         }
         Ok(())
     }
@@ -42,26 +46,28 @@ impl Inbox {
     pub fn next(&self, wait: Wait<'_>) -> Result<Option<(usize, Result<Delivery>)>> {
         let mut state = self.endpoint.lock()?;
         state.wait(Goal::Inbox(self.id), wait)?;
-        let requests = &mut state.machine.requests;
+        let requests = &mut state.machine.transfers.requests;
         let Some((tag, id)) = requests.next_in(self.id) else { return Ok(None) };
-        let owner = requests.all[id].peer;
         let outcome = requests.take(id);
         drop(state);
-        let tensor = self.endpoint.delivery_from(owner, outcome, None);
+        let tensor = Delivery::new(&self.endpoint, outcome, None);
         Ok(Some((tag, tensor.map_err(|error| self.endpoint.blame(error)))))
     }
 
     /// Has the present or next call of [`next`](Self::next) return.
     pub fn poke(&self) {
-        self.endpoint.lock().into_iter().for_each(|mut state| state.machine.requests.poke(self.id));
+        self.endpoint
+            .lock()
+            .into_iter()
+            .for_each(|mut state| state.machine.transfers.requests.poke(self.id));
     }
 }
 
 impl Drop for Inbox {
     fn drop(&mut self) {
         if let Ok(mut state) = self.endpoint.lock() {
-            let machine = &mut state.machine;
-            machine.requests.close_inbox(self.id).into_iter().for_each(|id| machine.discard(id));
+            let transfers = &mut state.machine.transfers;
+            transfers.requests.close_inbox(self.id).into_iter().for_each(|id| transfers.disown(id));
         }
     }
 }

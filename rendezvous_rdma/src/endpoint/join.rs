@@ -13,11 +13,16 @@ use tensorlane_os::{Bell, Origin};
 use tensorlane_topology::Host;
 use tensorlane_transport::Proofs;
 
-use super::progress::Engine;
-use super::service::Service;
-use super::{Endpoint, Shared, exit, gpu, limits, transports};
-use crate::machine::{Config, Machine};
+use super::gpu::{self, LazyGpu};
+use super::handle::{Endpoint, Shared, Threads};
+use super::{exit, jobs, limits, transports};
+use crate::connection::Config;
+use crate::machine::Machine;
+use crate::progress::{Engine, Service};
 use crate::resolver::Resolver;
+
+/// Touching this many new bytes takes a millisecond or two, which is the most to spend under the lock.
+const SLOW_FROM: usize = 4 << 20;
 
 impl Endpoint {
     /// Fails if `settings` name a transport that cannot work on this host. A rank that joins without
@@ -50,6 +55,7 @@ impl Endpoint {
         let cpus: BTreeSet<_> = neighbours.values().flat_map(|it| &it.cpus).collect();
         let is_crowded = neighbours.len() > cpus.len();
         let arena_limit = limits::arena_limit(&settings, neighbours.len());
+        let spans_hosts = neighbours.len() < cluster.size();
         let place = neighbours.range(..rank).count();
         let mut locality = host.settle(rank, neighbours, settings.bind)?;
         if host.machine.gpus.is_empty() {
@@ -62,7 +68,11 @@ impl Endpoint {
         let node = (settings.bind.memory && host.has_numa()).then_some(locality.numa);
         let resolver = Resolver::new(cluster.incarnations());
         let device = resolver.describe(rank, locality);
-        let providers = transports::providers(rank, cluster.addresses(), &settings)?;
+        let mut providers = transports::providers(rank, cluster.addresses(), &settings)?;
+        // Otherwise the first connection would open them, under the lock. One host needs none.
+        if cluster.size() > 1 && (spans_hosts || settings.transport.is_some()) {
+            providers.iter_mut().for_each(|provider| provider.open_devices());
+        }
         let size = cluster.size();
         let prove = cluster.prover();
         let config = Config {
@@ -74,19 +84,18 @@ impl Endpoint {
                 ours: prove(rank, peer),
                 theirs: prove(peer, rank),
             }),
-            description: device.emit(),
+            send_window: limits::send_window(&arena_limit),
+            slow_from: SLOW_FROM,
         };
-        let send_window = limits::send_window(&arena_limit);
         let arena = Arena::new(arena_limit, node, bell.clone().into());
-        let mut machine = Machine::new(config, arena.clone(), providers);
-        machine.send_window = send_window;
+        let machine = Machine::new(config, arena.clone(), providers, device.emit());
         let engine = Arc::new(Engine::new(machine, cluster, bell, settings.spin, is_crowded)?);
-        let service = Service::new(engine.clone(), arena.clone())?;
+        let threads = Threads::new();
+        let service = Service::new(engine.clone(), arena.clone(), threads.disposal.clone())?;
         let service = thread::Builder::new().name("tl-service".into()).spawn(|| service.run());
-        let service = service.map_err(no_thread)?;
+        *threads.service.lock() = Some(service.map_err(no_thread)?);
         let shared = Arc::new(Shared {
-            gpu_address,
-            gpu: OnceLock::new(),
+            gpu: LazyGpu::new(gpu_address),
             rank,
             size,
             origin: Origin::here(),
@@ -94,11 +103,16 @@ impl Endpoint {
             arena,
             engine,
             resolver: Mutex::new(resolver),
-            service: Mutex::new(Some(service)),
+            threads,
             closed: OnceLock::new(),
             launcher: Mutex::new(launcher),
         });
-        shared.engine.porters.serve(&shared);
+        let endpoint = Arc::downgrade(&shared);
+        shared.engine.set_dispatcher(move |job, machine| {
+            if let Some(shared) = endpoint.upgrade() {
+                jobs::dispatch(Self(shared), job, machine);
+            }
+        });
         tracing::info!(rank, size, "joined");
         Ok(Self(shared))
     }

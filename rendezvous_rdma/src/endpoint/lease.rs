@@ -2,17 +2,20 @@
 
 use std::sync::Arc;
 
-use tensorlane_base::{Context, Rank, Result, Wait};
-use tensorlane_tensor::{DType, Element, Tensor, TensorMut, raw};
+use tensorlane_base::{Context, Error, Rank, Result, Wait};
+use tensorlane_memory_registry::{Descriptor, DescriptorMut};
+use tensorlane_tensor::{DType, Shape, Tensor, raw};
 use tensorlane_transport::Span;
 
-use super::Endpoint;
-use super::conclude::conclude;
-use super::transfer::{failure, put_together, take_apart};
+use super::conclude::{Reclaim, conclude, failure, into_tensor};
+use super::handle::Endpoint;
+use super::send::copy_of;
+use crate::held::{Publication, Set};
 use crate::key::{Channel, Key, OwnedKey};
-use crate::machine::request::{Outcome, Want};
-use crate::machine::{DIRECT_LIMIT, Publication, Set, fill};
-use crate::parcel::{Header, OfferId, Parcel};
+use crate::machine::{DIRECT_LIMIT, Machine};
+use crate::parcel::{Header, Offer, Parcel, RemoteOffer};
+use crate::protocol::{local, read, view};
+use crate::request::{Outcome, Owner, RequestId, Stage, Want};
 use crate::wire::Wanted;
 
 /// A hold on one published tensor, whose owner keeps it unchanged until this drops.
@@ -20,10 +23,10 @@ pub struct Lease {
     pub(super) endpoint: Endpoint,
     pub(super) key: OwnedKey,
     pub(super) header: Header,
-    pub(super) source: Source,
+    pub(super) bytes: LeasedBytes,
 }
 
-pub(super) enum Source {
+pub(super) enum LeasedBytes {
     Remote(Arc<Hold>, Span),
     Local(Parcel),
 }
@@ -31,42 +34,62 @@ pub(super) enum Source {
 /// An offer that is kept, for the leases on all that it holds.
 pub(super) struct Hold {
     endpoint: Endpoint,
-    pub offer: (Rank, OfferId),
+    remote: RemoteOffer,
+}
+
+impl Hold {
+    /// The offer, as if it were of `span`.
+    #[inline]
+    pub fn of(&self, span: Span) -> RemoteOffer {
+        RemoteOffer { offer: Offer { span, ..self.remote.offer }, ..self.remote }
+    }
 }
 
 impl Drop for Hold {
     fn drop(&mut self) {
         if let Ok(mut state) = self.endpoint.lock() {
-            state.machine.end_lease(self.offer.0, self.offer.1);
+            state.machine.transfers.end_lease(&self.remote);
         }
     }
 }
 
 impl Endpoint {
-    /// Lets every rank read `tensor` under `name`, in place of whatever had that name.
-    pub fn publish(&self, name: &str, tensor: &Tensor) -> Result<()> {
+    /// Lets every rank read a tensor under `name`, in place of whatever had that name. Unless it is in
+    /// this world's registered memory, it is copied there.
+    pub fn publish<'a>(&self, name: &str, source: impl Into<Descriptor<'a>>) -> Result<()> {
         self.check_origin()?;
-        let registered = self.0.arena.home(raw::buffer(tensor).place()).is_some();
-        let tensor = if registered { tensor.clone() } else { self.copy(tensor, self)? };
-        self.replace(name, Publication { parcel: tensor.into(), set: None })
+        let tensor = match source.into() {
+            Descriptor::Owned(it) if self.0.arena.home(raw::buffer(it).place()).is_some() => {
+                it.clone()
+            }
+            source => copy_of(source, self, Wait::FOREVER)?,
+        };
+        let old = self.replace(name, Some(Publication { parcel: tensor.into(), set: None }));
+        old.map(drop).context(|| format!("publishing '{name:.80}'"))
     }
 
-    pub(super) fn replace(&self, name: &str, new: Publication) -> Result<()> {
-        let old = self.lock()?.machine.publish(name, Some(new));
-        old.map(drop).context(|| format!("publishing '{name:.80}'"))
+    /// Gives what had the name, to be dropped with no lock held.
+    pub(super) fn replace(
+        &self,
+        name: &str,
+        new: Option<Publication>,
+    ) -> Result<Option<Publication>> {
+        let mut state = self.lock()?;
+        let (publisher, mut receiver) = state.machine.publisher();
+        publisher.publish(&mut receiver, name, new)
     }
 
     /// Ends the publishing of `name`, and says whether it was published. Leases on it go on.
     pub fn withdraw(&self, name: &str) -> Result<bool> {
-        Ok(self.lock()?.machine.publish(name, None)?.is_some())
+        Ok(self.replace(name, None)?.is_some())
     }
 
     /// Takes a lease on what `owner` publishes as `name`.
     pub fn lease(&self, owner: Rank, name: &str, wait: Wait<'_>) -> Result<Lease> {
-        self.find(owner, name, Wanted::Tensor, wait).map(|found| found.0)
+        self.find(owner, name, Wanted::Tensor, wait).map(|(lease, _)| lease)
     }
 
-    /// With the set, if it is one of this rank's own.
+    /// As `lease`, with the set if it is one of this rank's own.
     pub(super) fn find(
         &self,
         owner: Rank,
@@ -77,31 +100,32 @@ impl Endpoint {
         let key = Key { peer: owner, channel: Channel::Publish(0), name };
         let find = || loop {
             let mut state = self.lock()?;
-            if let Some(Publication { parcel, set }) = (owner == self.rank())
-                .then(|| state.machine.published(name, wanted))
-                .transpose()?
-                .flatten()
+            let (publisher, mut receiver) = state.machine.publisher();
+            receiver.transfers.check_rank(owner)?;
+            if owner == self.rank()
+                && let Some(Publication { parcel, set }) = publisher.find(owner, name, wanted)?
             {
-                return Ok((parcel.header.clone(), Source::Local(parcel), set));
+                return Ok((parcel.header.clone(), LeasedBytes::Local(parcel), set));
             }
-            let (key, id) = state.machine.look_up(owner, name, wanted);
-            match conclude(state, key, id, wait) {
-                Outcome::Leased(header, offer, span) => {
-                    let hold = Arc::new(Hold { endpoint: self.clone(), offer: (owner, offer) });
-                    return Ok((header, Source::Remote(hold, span), None));
+            let (key, id) = publisher.look_up(&mut receiver, owner, name, wanted);
+            match conclude(state, key, id, wait, Reclaim::Nothing).0 {
+                Outcome::Leased(header, remote) => {
+                    let hold = Arc::new(Hold { endpoint: self.clone(), remote });
+                    return Ok((header, LeasedBytes::Remote(hold, remote.offer.span), None));
                 }
                 Outcome::Received(_) if owner == self.rank() => {}
-                Outcome::Failed(error, _) => {
+                outcome => {
                     if wait.check().is_err() {
-                        self.lock()?.machine.tell_owner(key, Wanted::Nothing);
+                        let mut state = self.lock()?;
+                        let (publisher, mut receiver) = state.machine.publisher();
+                        publisher.send_lookup(&mut receiver, key, Wanted::Nothing);
                     }
-                    return Err(error);
+                    return Err(failure(outcome));
                 }
-                outcome => return Err(failure(outcome)),
             }
         };
-        let (header, source, set) = find().map_err(|error| self.receive_error(key, error))?;
-        Ok((Lease { endpoint: self.clone(), key: (&key).into(), header, source }, set))
+        let (header, bytes, set) = find().map_err(|error| self.receive_error(key, error))?;
+        Ok((Lease { endpoint: self.clone(), key: (&key).into(), header, bytes }, set))
     }
 }
 
@@ -117,8 +141,12 @@ impl Lease {
     }
 
     /// The tensor's dimensions.
-    pub fn shape(&self) -> &[usize] {
+    pub fn shape(&self) -> &Shape {
         &self.header.shape
+    }
+
+    pub(super) fn explain(&self, error: Error) -> Error {
+        self.endpoint.receive_error(self.key.get(), error)
     }
 
     /// Reads the tensor into this rank's registered memory.
@@ -128,44 +156,51 @@ impl Lease {
     }
 
     fn read_once(&self, wait: Wait<'_>) -> Result<Tensor> {
-        let endpoint = &self.endpoint;
-        let key = self.key.get();
-        let outcome = match self.source {
-            Source::Local(ref parcel) => Outcome::Received(parcel.clone()),
-            Source::Remote(ref hold, span) => {
-                let mut state = endpoint.lock()?;
-                let id = state.machine.read_lease(hold.offer, &self.header, span, Want::Copy);
-                conclude(state, key, id, wait)
+        let outcome = match &self.bytes {
+            LeasedBytes::Local(parcel) => Outcome::Received(parcel.clone()),
+            LeasedBytes::Remote(..) => {
+                let mut state = self.endpoint.lock()?;
+                let id = self.start(&mut state.machine, Want::Copy);
+                conclude(state, self.key.get(), id, wait, Reclaim::Nothing).0
             }
         };
-        endpoint.tensor_from(key.peer, outcome).map_err(|error| endpoint.receive_error(key, error))
+        into_tensor(&self.endpoint, outcome).map_err(|error| self.explain(error))
     }
 
-    /// Reads the tensor into one of the same dtype and shape.
-    pub fn read_into<T: Element>(&self, into: &mut TensorMut<T>, wait: Wait<'_>) -> Result<()> {
-        let endpoint = &self.endpoint;
-        let key = self.key.get();
-        match self.source {
-            Source::Remote(ref hold, span) => {
-                let mut state = endpoint.lock()?;
-                let fits = self.dtype() == T::DTYPE && self.shape().iter().eq(into.shape());
-                let mapped = state
-                    .machine
-                    .peek(key.peer, span)
-                    .filter(|it| fits && it.len() <= DIRECT_LIMIT);
-                if mapped.is_some_and(|bytes| raw::overwrite(into, bytes)) {
-                    return Ok(());
-                }
-                endpoint.fill(state, key, into, wait, |machine, want| {
-                    machine.read_lease(hold.offer, &self.header, span, want)
-                })
-            }
-            Source::Local(ref parcel) => {
-                let mut destination = take_apart(into);
-                let filled = fill(&mut destination, &parcel.header, &parcel.buffer);
-                put_together(into, Outcome::Filled(destination))?;
-                filled.map_err(|error| endpoint.receive_error(key, error))
-            }
+    /// Reads the tensor into host memory of the same dtype and shape.
+    #[inline]
+    pub fn read_into<'a>(&self, into: impl Into<DescriptorMut<'a>>, wait: Wait<'_>) -> Result<()> {
+        let mut into = into.into();
+        let mut state = self.endpoint.lock()?;
+        if let LeasedBytes::Remote(hold, span) = &self.bytes
+            && span.len <= DIRECT_LIMIT
+            && self.dtype() == into.dtype()
+            && self.shape().iter().eq(into.dims())
+            && view::peek(&mut state.machine.transfers, &hold.of(*span))
+                .is_some_and(|it| into.overwrite(it))
+        {
+            return Ok(());
         }
+        let start = |machine: &mut Machine, want| self.start(machine, want);
+        self.endpoint.fill(state, self.key.get(), into, wait, start).map(drop)
+    }
+
+    /// Starts to read all of it. Whatever goes wrong is in the outcome.
+    fn start(&self, machine: &mut Machine, want: Want) -> RequestId {
+        let transfers = &mut machine.transfers;
+        let fits = want.check_fit(&self.header);
+        let id = transfers.requests.insert(self.key.get().peer, Owner::Caller, Stage::Posted(want));
+        let started = fits.and_then(|()| match &self.bytes {
+            LeasedBytes::Local(parcel) => {
+                local::receive(transfers, id, &self.header, &parcel.buffer, None)
+            }
+            LeasedBytes::Remote(hold, span) => {
+                read::start_leased(transfers, id, &self.header, hold.of(*span))
+            }
+        });
+        if let Err(error) = started {
+            transfers.fail(id, error);
+        }
+        id
     }
 }

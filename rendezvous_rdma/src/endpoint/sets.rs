@@ -4,76 +4,32 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
-use serde::{Deserialize, Serialize};
-use tensorlane_base::{Context, Rank, Result, Wait, ensure, error, list_names};
-use tensorlane_memory_registry::Home;
-use tensorlane_tensor::{Allocator, DType, Shape, Tensor, raw};
-use tensorlane_transport::Span;
+use tensorlane_base::{Context, Rank, Result, Wait, bail, ensure, error, list_names};
+use tensorlane_memory_registry::{Descriptor, DescriptorMut, Home, HostArrayMut};
+use tensorlane_tensor::{Allocator, BufferMut, Tensor, raw};
 
-use super::Endpoint;
-use super::lease::{Lease, Source};
+use super::fetch::{Selection, Target};
+use super::handle::Endpoint;
+use super::lease::{Lease, LeasedBytes};
+use super::send::copy_of;
+use crate::held::{Publication, Set};
 use crate::key::{Key, check_name};
-use crate::machine::gpu::is_on_gpu;
-use crate::machine::{Publication, Set};
 use crate::parcel::{Header, Parcel};
+use crate::publish::manifest::{Entry, Manifest};
+use crate::publish::part::Part;
 use crate::wire::{Version, Wanted};
 
 /// The most tensors in a set.
 const MAX_TENSORS: usize = 1 << 20;
 
-#[derive(Serialize, Deserialize)]
-struct Manifest<'a> {
-    version: u64,
-    #[serde(borrow)]
-    entries: Vec<Entry<'a>>,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Entry<'a> {
-    name: &'a str,
-    dtype: i32,
-    dims: Vec<usize>,
-    /// A region, an offset and a length.
-    span: (u64, usize, usize),
-}
-
-impl Entry<'_> {
-    /// What it says, if that holds together.
-    fn checked(&self) -> Option<(Header, Span)> {
-        let dtype = DType::from_code(self.dtype)?;
-        let shape = Shape::new(&self.dims).ok()?;
-        let (region, offset, len) = self.span;
-        let span = Span { region, offset, len };
-        let fits = dtype == DType::String || shape.bytes(dtype) == Ok(len);
-        (fits && offset.checked_add(len).is_some() && !is_on_gpu(span))
-            .then_some((Header { dtype, shape }, span))
-    }
-}
-
-/// Reads `bytes` as the manifest of a set, and says whether it is sound.
-#[cfg(feature = "fuzz")]
-pub fn check(bytes: &[u8]) -> bool {
-    let is_sound = |it: Manifest<'_>| it.entries.iter().all(|entry| entry.checked().is_some());
-    postcard::from_bytes(bytes).is_ok_and(is_sound)
-}
-
-/// Manifests of no tensor, of one and of several.
-#[cfg(feature = "fuzz")]
-pub fn seeds() -> Vec<Vec<u8>> {
-    let entry = |&(name, dtype, dims, len): &(&'static str, DType, &[usize], usize)| Entry {
-        name,
-        dtype: dtype as i32,
-        dims: dims.into(),
-        span: (1, 4096, len),
-    };
-    let all: [(_, _, &[usize], _); 3] = [
-        ("w", DType::F32, &[2, 300], 2400),
-        ("step", DType::I64, &[], 8),
-        ("s", DType::String, &[1], 9),
-    ];
-    let manifest =
-        |count| Manifest { version: 7, entries: all[..count].iter().map(entry).collect() };
-    [0, 1, 3].map(|count| postcard::to_stdvec(&manifest(count)).expect("it serialises")).into()
+/// One read of a set.
+pub struct PartRead<'a> {
+    /// Which tensor.
+    pub name: &'a str,
+    /// Which of its elements.
+    pub part: Part,
+    /// With none, the part is read into a new tensor.
+    pub into: Option<DescriptorMut<'a>>,
 }
 
 /// A hold on one version of a set.
@@ -89,14 +45,18 @@ pub struct SetLease {
 
 impl Endpoint {
     /// Lets every rank read `tensors` under `name`, in place of whatever had that name.
-    pub fn publish_set(&self, name: &str, version: u64, tensors: &[(&str, &Tensor)]) -> Result<()> {
+    pub fn publish_set(
+        &self,
+        name: &str,
+        version: u64,
+        tensors: &[(&str, Descriptor<'_>)],
+    ) -> Result<()> {
         self.check_origin()?;
-        let publication =
-            self.gather(version, tensors).context(|| format!("publishing '{name:.80}'"))?;
-        self.replace(name, publication)
+        let old = self.gather(version, tensors).and_then(|it| self.replace(name, Some(it)));
+        old.map(drop).context(|| format!("publishing '{name:.80}'"))
     }
 
-    fn gather(&self, version: u64, given: &[(&str, &Tensor)]) -> Result<Publication> {
+    fn gather(&self, version: u64, given: &[(&str, Descriptor<'_>)]) -> Result<Publication> {
         ensure!(
             given.len() <= MAX_TENSORS,
             ResourceExhausted,
@@ -112,11 +72,13 @@ impl Endpoint {
         let mut tensors = Vec::new();
         for &(name, tensor) in given {
             // One manifest serves all readers, and those on this host cannot map adopted memory.
-            let home = self.0.arena.home(raw::buffer(tensor).place());
-            let tensor = if home.is_some_and(|it| it != Home::Adopted) {
-                tensor.clone()
-            } else {
-                self.copy(tensor, self)?
+            let tensor = match tensor {
+                Descriptor::Owned(it)
+                    if self.0.arena.home(raw::buffer(it).place()) == Some(Home::Chunk) =>
+                {
+                    it.clone()
+                }
+                other => copy_to_arena(self, other)?,
             };
             let buffer = raw::buffer(&tensor);
             let dims = tensor.shape().to_vec();
@@ -135,10 +97,7 @@ impl Endpoint {
             postcard::to_stdvec(&Manifest { version, entries }).expect("a manifest serialises");
         let mut buffer = self.allocate(bytes.len())?;
         buffer.copy_from_slice(&bytes);
-        let parcel = Parcel {
-            header: Header { dtype: DType::U8, shape: Shape::new(&[bytes.len()])? },
-            buffer: buffer.freeze(),
-        };
+        let parcel = Parcel { header: Header::of_bytes(bytes.len())?, buffer: buffer.freeze() };
         Ok(Publication {
             parcel,
             set: Some(Arc::new(Set { version, tensors, regions: regions.into_iter().collect() })),
@@ -163,14 +122,14 @@ impl Endpoint {
         let by_name = entries.iter().map(|it| it.name.into()).zip(0..).collect();
         let lease = |(index, entry): (usize, Entry<'_>)| {
             let (header, span) = entry.checked()?;
-            let source = match &own.source {
-                Source::Remote(hold, _) => Source::Remote(hold.clone(), span),
-                Source::Local(_) => {
-                    Source::Local(local.as_ref()?.tensors.get(index)?.clone().into())
+            let bytes = match &own.bytes {
+                LeasedBytes::Remote(hold, _) => LeasedBytes::Remote(hold.clone(), span),
+                LeasedBytes::Local(_) => {
+                    LeasedBytes::Local(local.as_ref()?.tensors.get(index)?.clone().into())
                 }
             };
             let key = (&Key { name: entry.name, ..own.key.get() }).into();
-            Some(Lease { endpoint: self.clone(), key, header, source })
+            Some(Lease { endpoint: self.clone(), key, header, bytes })
         };
         let tensors = entries
             .into_iter()
@@ -182,9 +141,126 @@ impl Endpoint {
     }
 }
 
+/// Unlike a plain copy, it has a place however small it is.
+fn copy_to_arena(endpoint: &Endpoint, source: Descriptor<'_>) -> Result<Tensor> {
+    let copy = copy_of(source, endpoint, Wait::FOREVER)?;
+    match raw::buffer(&copy).place() {
+        Some(_) => Ok(copy),
+        None => copy_of((&copy).into(), endpoint, Wait::FOREVER),
+    }
+}
+
 impl SetLease {
+    /// Reads parts of its tensors, and gives in order those that have no destination. If any does not
+    /// fit, nothing is read.
+    pub fn read(&self, reads: Vec<PartRead<'_>>, wait: Wait<'_>) -> Result<Vec<Tensor>> {
+        let select = |read: &PartRead<'_>| {
+            let into = read.into.as_ref().map(|it| (it.dtype(), it.dims()));
+            self.tensors[self.find(read.name)?].select(&read.part, into)
+        };
+        let parts = reads.iter().map(select).collect::<Result<Vec<_>>>()?;
+        let is_overlapping = overlapping(&reads);
+        let mut together = Vec::new();
+        let mut singly = Vec::new();
+        for ((part, read), is_overlapping) in parts.into_iter().zip(reads).zip(is_overlapping) {
+            match read.into {
+                Some(DescriptorMut::Borrowed(array))
+                    if is_overlapping || !array.is_contiguous() =>
+                {
+                    singly.push((part, array));
+                }
+                Some(DescriptorMut::Gpu(_)) => {
+                    bail!(Unimplemented, "a set can be read only to the host")
+                }
+                into => together.push((part, into)),
+            }
+        }
+        let tensors = self.read_together(together, wait)?;
+        singly.into_iter().try_for_each(|(part, array)| self.read_singly(part, array, wait))?;
+        Ok(tensors)
+    }
+
+    /// Reads into contiguous host memory, of which no two overlap.
+    fn read_together(
+        &self,
+        reads: Vec<(Selection<'_>, Option<DescriptorMut<'_>>)>,
+        wait: Wait<'_>,
+    ) -> Result<Vec<Tensor>> {
+        let endpoint = &self.own.endpoint;
+        let memory = endpoint.with_backpressure(wait);
+        let fresh = reads
+            .iter()
+            .filter(|(_, into)| into.is_none())
+            .map(|(part, _)| memory.allocate(part.bytes));
+        let mut fresh = fresh.collect::<Result<Vec<_>>>()?.into_iter();
+        let (parts, mut destinations): (Vec<_>, Vec<_>) = reads.into_iter().unzip();
+        // They are declared first, so that they drop after the buffers that they wait for.
+        let mut loans = Vec::new();
+        let mut reads = Vec::new();
+        for (part, into) in parts.into_iter().zip(&mut destinations) {
+            let target = match into {
+                Some(DescriptorMut::Owned(tensor)) => Target::Owned(tensor.take().1),
+                Some(DescriptorMut::Borrowed(array)) => {
+                    match array.lend_registered(&endpoint.0.arena) {
+                        Some((buffer, loan)) => {
+                            loans.push(loan);
+                            Target::Owned(buffer)
+                        }
+                        None => Target::Borrowed(array.bytes_mut().unwrap_or_default()),
+                    }
+                }
+                _ => Target::Owned(fresh.next().unwrap_or_default()),
+            };
+            reads.push((part, target));
+        }
+        let mut outcome = endpoint.fetch(&mut reads, wait);
+        let landed: Vec<(_, BufferMut)> =
+            reads.into_iter().map(|(part, it)| (part, it.into_buffer())).collect();
+        let mut tensors = Vec::new();
+        let mut arrays = Vec::new();
+        for ((part, buffer), into) in landed.into_iter().zip(destinations) {
+            let ended = match into {
+                Some(DescriptorMut::Owned(tensor)) if buffer.len() == part.bytes => {
+                    tensor.restore(part.shape, buffer)
+                }
+                Some(DescriptorMut::Owned(tensor)) => endpoint.replace_buffer(tensor, part.shape),
+                None if outcome.is_ok() => {
+                    let tensor = raw::from_parts(part.lease.dtype(), part.shape, buffer.freeze());
+                    tensor.map(|it| tensors.push(it)).map_err(|error| part.lease.explain(error))
+                }
+                Some(DescriptorMut::Borrowed(array)) => {
+                    arrays.push(array);
+                    Ok(())
+                }
+                _ => Ok(()),
+            };
+            outcome = outcome.and(ended);
+        }
+        drop(loans);
+        outcome
+            .and_then(|()| arrays.iter().try_for_each(HostArrayMut::check_elements))
+            .map(|()| tensors)
+    }
+
+    fn read_singly(
+        &self,
+        part: Selection<'_>,
+        mut array: HostArrayMut<'_>,
+        wait: Wait<'_>,
+    ) -> Result<()> {
+        if array.is_contiguous() {
+            return self.read_together(vec![(part, Some(array.into()))], wait).map(drop);
+        }
+        // The bounce buffer starts as a copy, since placed blocks leave the rest as it is.
+        let endpoint = &self.own.endpoint;
+        let mut read = [(part, Target::Owned(array.pack(endpoint)?))];
+        endpoint.fetch(&mut read, wait)?;
+        read.into_iter().for_each(|(_, bounce)| array.unpack(&bounce.into_buffer()));
+        Ok(())
+    }
+
     /// The index of the tensor with this name.
-    pub fn find(&self, name: &str) -> Result<usize> {
+    fn find(&self, name: &str) -> Result<usize> {
         self.by_name.get(name).copied().ok_or_else(|| {
             let set = self.own.name();
             let names = list_names(self.tensors.iter().map(Lease::name));
@@ -195,4 +271,25 @@ impl SetLease {
             )
         })
     }
+}
+
+/// By read, whether its destination may share bytes with another's, as tied weights do.
+fn overlapping(reads: &[PartRead<'_>]) -> Vec<bool> {
+    let extent = |(index, read): (usize, &PartRead<'_>)| match &read.into {
+        Some(DescriptorMut::Borrowed(array)) => Some((array.extent(), index)),
+        _ => None,
+    };
+    let mut extents = Vec::from_iter(reads.iter().enumerate().filter_map(extent));
+    extents.sort_unstable_by_key(|(extent, _)| extent.start);
+    let mut is_overlapping = vec![false; reads.len()];
+    let mut furthest = (0, 0);
+    for (extent, index) in extents {
+        let (end, other) = furthest;
+        if extent.start < end {
+            is_overlapping[index] = true;
+            is_overlapping[other] = true;
+        }
+        furthest = furthest.max((extent.end, index));
+    }
+    is_overlapping
 }

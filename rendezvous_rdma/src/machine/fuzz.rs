@@ -8,13 +8,15 @@ use tensorlane_base::{ErrorKind, error};
 use tensorlane_memory_registry::Arena;
 use tensorlane_tensor::{Allocator, DType, Shape, raw};
 use tensorlane_transport::sim::{Network, Traits};
-use tensorlane_transport::{Capabilities, MAX_MESSAGE, Proofs, Region, Span};
+use tensorlane_transport::{Capabilities, Family, MAX_MESSAGE, Proofs, Region, Span};
 
-use super::connect::Protocol;
-use super::request::{Owner, Want};
-use super::{Config, Machine, Publication, Signal};
+use super::state::Machine;
+use crate::connection::{Config, Handshake, Signal};
+use crate::held::Publication;
+use crate::job::Job;
 use crate::key::{Channel, Key, StepId};
-use crate::parcel::{Destination, Header, Parcel};
+use crate::parcel::{Destination, Header, Location, Offer, Parcel};
+use crate::request::{Owner, Want};
 use crate::wire::{self, Names, Notice, Outgoing, Version, Wanted};
 
 const PROOFS: Proofs = Proofs { ours: [0; 32], theirs: [0; 32] };
@@ -45,16 +47,27 @@ pub fn check(mut bytes: &[u8]) -> bool {
         capabilities: Capabilities { maps_peer_memory: views, ..Capabilities::SHM },
         reachable: true,
     };
-    let proofs = Box::new(|_| PROOFS);
-    let description = Vec::new();
-    let config = Config { rank: 0, size: 2, offer_limit: 1024, by_name: true, proofs, description };
-    let mut machine = Machine::new(config, ARENA.clone(), vec![network.provider(0, traits)]);
+    let config = Config {
+        rank: 0,
+        size: 2,
+        offer_limit: 1024,
+        send_window: usize::MAX,
+        slow_from: usize::MAX,
+        by_name: true,
+        proofs: Box::new(|_| PROOFS),
+    };
+    let mut machine =
+        Machine::new(config, ARENA.clone(), vec![network.provider(0, traits)], Vec::new());
     let mut peer = network.provider(1, traits);
 
-    machine.handle_signal(1, Signal::Address(Protocol::Shm, peer.open(0, PROOFS).unwrap()));
-    let Some((_, Signal::Address(_, address))) = machine.poll_signal() else { unreachable!() };
+    let address = peer.open(0, PROOFS).unwrap();
+    machine.handle_signal(1, Signal::Handshake(Handshake::Address(Family::Shm, address)));
+    let signal = machine.transfers.context.signals.pop_front();
+    let Some((_, Signal::Handshake(Handshake::Address(_, address)))) = signal else {
+        unreachable!()
+    };
     peer.connect(0, &address).and(peer.register(&REGION)).unwrap();
-    machine.handle_signal(1, Signal::Connected(Protocol::Shm));
+    machine.handle_signal(1, Signal::Handshake(Handshake::Connected(Family::Shm)));
     while machine.route(1).unwrap().is_none() {
         machine.poll();
     }
@@ -78,20 +91,35 @@ pub fn check(mut bytes: &[u8]) -> bool {
                 Ok(signal) => machine.handle_signal(1, signal),
                 Err(_) => is_well_formed = false,
             },
-            RECEIVE if kind & INTO == 0 => _ = machine.receive(key, Want::Copy, Owner::Caller),
+            RECEIVE if kind & INTO == 0 => {
+                _ = machine.receiver().post(key, Want::Copy, Owner::Caller)
+            }
             RECEIVE => {
                 let Parcel { header, .. } = tensor.clone().into();
                 if let Ok(buffer) = ARENA.allocate(2000) {
-                    machine.receive(key, Want::Into(Destination { header, buffer }), Owner::Caller);
+                    machine.receiver().post(
+                        key,
+                        Want::Into(Destination::owned(header, buffer)),
+                        Owner::Caller,
+                    );
                 }
             }
-            VIEW => _ = machine.receive(key, Want::View, Owner::Caller),
-            SEND => _ = machine.send(key, &tensor, true),
+            VIEW => _ = machine.receiver().post(key, Want::View, Owner::Caller),
+            SEND => _ = machine.send_tensor(key, &tensor, true),
             PUBLISH => {
-                _ = machine
-                    .publish("a", Some(Publication { parcel: tensor.clone().into(), set: None }))
+                let (publisher, mut receiver) = machine.publisher();
+                let publication = Publication { parcel: tensor.clone().into(), set: None };
+                _ = publisher.publish(&mut receiver, "a", Some(publication));
             }
-            _ => _ = machine.look_up(1, "a", Wanted::Tensor),
+            _ => {
+                let (publisher, mut receiver) = machine.publisher();
+                publisher.look_up(&mut receiver, 1, "a", Wanted::Tensor);
+            }
+        }
+        while let Some(job) = machine.transfers.context.jobs.pop_front() {
+            if let Job::ReadGpu(read) = job {
+                machine.handle_staged_read(read, Err(error!(Unavailable, "there is no GPU")));
+            }
         }
         for _ in 0..20 {
             machine.poll();
@@ -99,7 +127,8 @@ pub fn check(mut bytes: &[u8]) -> bool {
         }
         bytes = rest;
     }
-    let is_blamed = machine.peers[1].check().is_err_and(|it| it.kind() == ErrorKind::Internal);
+    let is_blamed =
+        machine.transfers.peers.cause(1).is_some_and(|it| it.kind() == ErrorKind::Internal);
     machine.begin_close();
     let _ = machine.finish_close(None);
     is_well_formed && !is_blamed
@@ -114,18 +143,20 @@ pub fn offer_seeds() -> Vec<Vec<u8>> {
     let small = Shape::new(&[2, 2]).unwrap();
     let header = Header { dtype: DType::U8, shape: Shape::new(&[2000]).unwrap() };
     let span = Span { region: REGION.id(), offset: 64, len: 2000 };
+    let offer = |id, location| Offer { id, span, location };
     let failure = error!(InvalidArgument, "a node failed").caused_by(1);
     let messages = [
         Outgoing::Inline(&user, DType::F32, &small, &[0; 16]),
-        Outgoing::Remote(&user, header.dtype, &header.shape, 0, span),
-        Outgoing::Remote(&in_step, header.dtype, &header.shape, 1, span),
-        Outgoing::Remote(&lookup, header.dtype, &header.shape, 2, span),
-        Outgoing::Draft(&user, &header, Span { len: 1000, ..span }),
+        Outgoing::Remote(&user, header.dtype, &header.shape, offer(0, Location::Host)),
+        Outgoing::Remote(&in_step, header.dtype, &header.shape, offer(1, Location::Host)),
+        Outgoing::Remote(&lookup, header.dtype, &header.shape, offer(2, Location::Host)),
+        Outgoing::Remote(&user, header.dtype, &header.shape, offer(3, Location::Gpu)),
+        Outgoing::Fragment(&user, &header, Span { len: 1000, ..span }),
         Outgoing::Error(&lookup, &failure),
         Outgoing::Lookup(&lookup, Wanted::Tensor),
         Outgoing::Lookup(&lookup, Wanted::Set(Version::AtLeast(3))),
         Outgoing::Lookup(&lookup, Wanted::Nothing),
-        Outgoing::Request(&key(Channel::Errand(1)), 0, &(0..100)),
+        Outgoing::Request(&key(Channel::Staging(1)), 0, &(0..100)),
         Outgoing::Abort(StepId(1), &failure),
         Outgoing::Closing,
     ];
@@ -137,17 +168,21 @@ pub fn offer_seeds() -> Vec<Vec<u8>> {
     messages.into_iter().map(|message| encode(&[], message)).chain(notices).collect()
 }
 
-/// Every variant of a signal, and of an enum after its first field, found by trying each pair of tags.
+/// Every variant of a signal, of the enum in that, and of an enum after that one's first field. They
+/// are found by trying each choice of tags.
 fn signals() -> Vec<Vec<u8>> {
     let mut by_name = BTreeMap::new();
-    for (outer, inner) in (0..32).flat_map(|outer| (0..32).map(move |inner| (outer, inner))) {
+    for tags in 0..4 * 16 * 16 {
+        let [kind, outer, inner] = [tags / 256, tags / 16 % 16, tags % 16].map(|it| it as u8);
         // A 1 is a valid number, length, flag and tag.
-        let bytes = [&[outer, 1, inner], &[1; 64][..]].concat();
+        let bytes = [&[kind, outer, 1, inner], &[1; 64][..]].concat();
         if let Ok(signal) = postcard::from_bytes::<Signal>(&bytes) {
             let shown = format!("{signal:?}");
             let words = shown.split(|it: char| !it.is_alphabetic());
             let words = String::from_iter(words.filter(|it| it.starts_with(char::is_uppercase)));
-            by_name.entry((outer, words)).or_insert_with(|| postcard::to_stdvec(&signal).unwrap());
+            by_name
+                .entry((kind, outer, words))
+                .or_insert_with(|| postcard::to_stdvec(&signal).unwrap());
         }
     }
     by_name.into_values().collect()

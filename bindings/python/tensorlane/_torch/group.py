@@ -1,8 +1,12 @@
 """A process group. PyTorch calls its methods by name, some by another in each release."""
 
+import atexit
+import contextlib
 import sys
+import weakref
 import zlib
 from array import array
+from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
@@ -11,17 +15,19 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .. import _job
-from .._errors import DeadlineExceededError, InvalidArgumentError
+from .. import _exit, _job
+from .._errors import DeadlineExceededError, Error, InvalidArgumentError
 from .._native import Group, Pending, World
 from . import NAME
 from .transfers import Receive, Transfer
-from .work import Background, Deadline, Tensors, Work, copy, seconds
+from .work import Deadline, Tensors, Work, copy, seconds
 
 _OPS = {"SUM": "sum", "PRODUCT": "product", "MIN": "min", "MAX": "max", "AVG": "mean"}
 _ON_BOOLS = {"sum": "max", "product": "min"}
 # While more bytes than this have been sent and not received, a send waits for its receiver.
 _MOST_AHEAD = 256 << 20
+# How long an exit, which may be a failure, waits for calls that the program did not wait for.
+_LAST_CALLS = 3.0
 
 
 def _op(options: Any, tensor: torch.Tensor) -> Any:
@@ -57,36 +63,76 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._name = f"torch {_job.generation(world)}.{options.group_id}"
         self._timeout = seconds(options.timeout, None)
         self._labels = {"name": options.group_id, "desc": "undefined"}
-        self._background = Background(world)
         self._members: Group | None = None
+        # The asynchronous collectives that have not ended, which a send may have to follow.
+        self._unfinished: deque[Work] = deque()
         # By rank and tag, the collective that the last send had to wait for.
         self._deferred: dict[tuple[int, int], Work] = {}
         # The large sends that may not have been received, with their bytes.
         self._ahead: list[tuple[Pending, int]] = []
+        _GROUPS.add(self)
 
     def _run(
         self, options: Any, results: Tensors, call: Callable[[Group, Deadline], object]
     ) -> Work:
-        """An asynchronous call's time runs from when the calls before it have ended."""
+        """An asynchronous call's time runs from when the calls before it have ended.
+
+        The callbacks of its future run on the group's thread too, and their own calls come next.
+        """
         work = Work(results, self._give_up)
         timeout = seconds(getattr(options, "timeout", None), self._timeout)
-
-        def run(deadline: Deadline) -> None:
-            if self._members is None:
-                self._members = self._world.group(self._name, self._ranks, timeout=deadline.left())
-            call(self._members, deadline)
-
-        if getattr(options, "asyncOp", True):
-            self._background.start(work, lambda: run(Deadline(timeout)))
-            return work
         deadline = Deadline(timeout)
+        if self._members is None:
+            try:
+                self._members = self._world.group(self._name, self._ranks, timeout=timeout)
+            except Error as error:
+                work.fail(error)
+                return work
+        members = self._members
+
+        def run_started() -> None:
+            work.perform(lambda: call(members, Deadline(timeout)))
+            self._unfinished.popleft()
+
+        if getattr(options, "asyncOp", True) and not members._is_started_work():
+            self._unfinished.append(work)
+            try:
+                members._start(run_started)
+            except Error as error:
+                self._unfinished.pop().fail(error)
+            return work
         try:
-            self._background.drain(timeout)
+            self._drain(timeout)
         except BaseException:
             self._give_up()
             raise
-        work.perform(lambda: run(deadline))
+        work.perform(lambda: call(members, deadline))
         return work
+
+    def _drain(self, timeout: float | None) -> None:
+        """Waits for the asynchronous calls so far, and for their callbacks."""
+        if self._members and self._unfinished:
+            self._members._drain(timeout)
+
+    def _earlier_calls(self) -> list[Work]:
+        """The collectives that come before the caller's next call, from the last."""
+        is_callback = self._members and self._members._is_started_work()
+        return [] if is_callback else [*reversed(self._unfinished.copy())]
+
+    def _finish_at_exit(self) -> None:
+        if self._world.closed:
+            return
+        with contextlib.suppress(Error):
+            self._drain(0 if hasattr(sys, "last_value") else _LAST_CALLS)
+        if any(work.has_followers() for work in self._earlier_calls()):
+            why = "a send was not made, since the collective before it had not ended; wait for both"
+            self._world._report_undelivered(why)
+
+    def _leave_thread(self) -> None:
+        """Waits until the group's thread has left Python. A forked child has no such thread."""
+        if self._members:
+            with contextlib.suppress(Error):
+                self._members._drain(None)
 
     def _give_up(self) -> None:
         if self._members:
@@ -116,7 +162,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         has_failed = _is_failing()
         if has_failed:
             self._give_up()
-        self._background.stop()
+        self._leave_thread()
         if not self._owns_world or _job.is_programs(self._world):
             return
         # A send does not wait for its receiver, so this does, for as long as that would have.
@@ -326,7 +372,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         # It follows a collective that writes its input, and later sends must not overtake it.
         self._deferred = {key: it for key, it in self._deferred.items() if not it.is_completed()}
         work = Work(tensors)
-        for earlier in self._background.unfinished():
+        for earlier in self._earlier_calls():
             is_before = earlier is self._deferred.get((rank, tag)) or earlier.may_write(tensors[0])
             if is_before and earlier.follow_with(work, start):
                 self._deferred[rank, tag] = earlier
@@ -351,3 +397,22 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def _tag(self, tag: int) -> str:
         return f"{self._name} tag {tag}"
+
+
+_GROUPS: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
+
+
+def _finish_all() -> None:
+    for group in list(_GROUPS):
+        group._finish_at_exit()
+
+
+_exit.before_closing.append(_finish_all)
+
+
+@atexit.register
+def _stop_all() -> None:
+    """A thread that is inside PyTorch as the interpreter ends would abort the process."""
+    _exit.close_worlds()
+    for group in list(_GROUPS):
+        group._leave_thread()

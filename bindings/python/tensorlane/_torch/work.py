@@ -1,12 +1,7 @@
-"""What asynchronous calls give, and the thread that makes collective ones."""
+"""What asynchronous calls give."""
 
-import atexit
-import contextlib
-import queue
-import sys
 import threading
 import time
-import weakref
 from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
@@ -15,12 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .. import _exit
 from .._errors import DeadlineExceededError, InvalidArgumentError
-from .._native import World
-
-# How long an exit, which may be a failure, waits for calls that the program did not wait for.
-_LAST_CALLS = 3.0
 
 Tensors = list[torch.Tensor]
 
@@ -89,6 +79,10 @@ class Work(dist.Work):  # type: ignore[misc]
         if future:
             future.set_result(None)
 
+    def fail(self, error: Exception) -> None:
+        self._error = error
+        self.perform(lambda: None)
+
     def follow_with(self, follower: "Work", call: Callable[[], object]) -> bool:
         """Has `follower` performed as the last part of this, unless this has ended."""
         with self._lock:
@@ -141,79 +135,3 @@ class Work(dist.Work):  # type: ignore[misc]
                     self._future.set_result(None)
         # C++ sees the error of a callback, but would take that of `set_exception` for a result.
         return self._future.then(lambda _: self.result())
-
-
-class Background:
-    """Makes calls in order, on a thread that starts with the first.
-
-    The callbacks of a call's future run there too, and the calls that they make come next.
-    """
-
-    def __init__(self, world: World) -> None:
-        self._world = world
-        self._calls: queue.Queue[tuple[Work, Callable[[], object]] | None] = queue.Queue()
-        self._thread: threading.Thread | None = None
-        # Those that have not been made, and the one that is being made.
-        self._unfinished: deque[Work] = deque()
-        _ALL.add(self)
-
-    def start(self, work: Work, call: Callable[[], object]) -> None:
-        if threading.current_thread() is self._thread:
-            return work.perform(call)
-        if self._thread is None:
-            # An ordinary thread would be waited for before the world is closed, which ends its call.
-            self._thread = threading.Thread(target=self._serve, name="tensorlane", daemon=True)
-            self._thread.start()
-        self._unfinished.append(work)
-        return self._calls.put((work, call))
-
-    def unfinished(self) -> list[Work]:
-        """The calls that come before the caller's, from the last."""
-        is_own = threading.current_thread() is self._thread
-        return [] if is_own else [*reversed(self._unfinished.copy())]
-
-    def drain(self, timeout: float | None) -> None:
-        """Waits for the calls so far, and for their callbacks."""
-        if self._unfinished and threading.current_thread() is not self._thread:
-            self.start(last := Work([]), lambda: None)
-            last.settle(timeout)
-
-    def finish_at_exit(self) -> None:
-        if self._world.closed or not self._thread or not self._thread.is_alive():
-            return
-        with contextlib.suppress(DeadlineExceededError):
-            self.drain(0 if hasattr(sys, "last_value") else _LAST_CALLS)
-        if any(work.has_followers() for work in self.unfinished()):
-            why = "a send was not made, since the collective before it had not ended; wait for both"
-            self._world._report_undelivered(why)
-
-    def stop(self) -> None:
-        if self._thread:
-            self._calls.put(None)
-            self._thread.join()
-            self._thread = None
-
-    def _serve(self) -> None:
-        while item := self._calls.get():
-            item[0].perform(item[1])
-            del item
-            self._unfinished.popleft()
-
-
-_ALL: weakref.WeakSet[Background] = weakref.WeakSet()
-
-
-def _finish_all() -> None:
-    for background in list(_ALL):
-        background.finish_at_exit()
-
-
-_exit.before_closing.append(_finish_all)
-
-
-@atexit.register
-def _stop_all() -> None:
-    """A thread that is inside PyTorch as the interpreter ends would abort the process."""
-    _exit.close_worlds()
-    for background in list(_ALL):
-        background.stop()

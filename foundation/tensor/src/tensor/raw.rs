@@ -10,6 +10,12 @@ pub fn from_parts(dtype: DType, shape: Shape, buffer: Buffer) -> Result<Tensor> 
     Ok(Tensor { dtype, shape, buffer })
 }
 
+/// Fails if `bytes` are said to be bools and are not. Any bytes are valid numbers.
+#[inline]
+pub fn check_bools(dtype: DType, bytes: &[u8]) -> Result<()> {
+    if dtype == DType::Bool { check(dtype, &Shape::vector(bytes.len()), bytes) } else { Ok(()) }
+}
+
 /// The inverse of [`from_parts`].
 #[inline]
 pub fn into_parts(tensor: Tensor) -> (DType, Shape, Buffer) {

@@ -1,15 +1,17 @@
 //! The ways from one GPU to another, and what a reader has learnt of them.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
 use std::sync::Arc;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tensorlane_base::Rank;
 use tensorlane_gpu::{Allocation, Gpu, Pin};
 use tensorlane_tensor::Buffer;
+
+use crate::parcel::PeerId;
 
 /// The most chunks of one neighbour's that a rank keeps pinned. A pin also keeps a chunk that its
 /// owner has given up.
@@ -71,22 +73,22 @@ pub struct Paths(Mutex<Known>);
 #[derive(Default)]
 struct Known {
     /// By owner and region. An owner never frees what it has exported, so these stay true.
-    ways: HashMap<(Rank, u64), Way>,
+    ways: HashMap<(PeerId, u64), Way>,
     /// Why the NICs refused each of our own regions that they did.
     refusals: HashMap<u64, Arc<str>>,
     /// By owner, oldest first.
-    pins: HashMap<Rank, VecDeque<Pinned>>,
+    pins: HashMap<PeerId, VecDeque<Pinned>>,
     last: HashMap<Rank, (GpuPath, Option<Arc<str>>)>,
     reads: BTreeMap<GpuPath, u64>,
 }
 
 impl Paths {
-    pub fn way(&self, owner: Rank, region: u64) -> Option<Way> {
+    pub fn way(&self, owner: PeerId, region: u64) -> Option<Way> {
         self.0.lock().ways.get(&(owner, region)).cloned()
     }
 
     /// The way that is known by now, or else the one that `find` gives.
-    pub fn learn(&self, owner: Rank, region: u64, find: impl FnOnce() -> Way) -> Way {
+    pub fn learn(&self, owner: PeerId, region: u64, find: impl FnOnce() -> Way) -> Way {
         self.0.lock().ways.entry((owner, region)).or_insert_with(find).clone()
     }
 
@@ -99,7 +101,7 @@ impl Paths {
     }
 
     /// Pins the chunk of a neighbour's that `view` is in. If that is refused, copies are only slower.
-    pub fn pin(&self, gpu: &Arc<Gpu>, owner: Rank, view: &Buffer) -> Option<Arc<Pin>> {
+    pub fn pin(&self, gpu: &Arc<Gpu>, owner: PeerId, view: &Buffer) -> Option<Arc<Pin>> {
         let address = view.mapping()?.addr().get();
         let mut known = self.0.lock();
         let pins = known.pins.entry(owner).or_default();
@@ -129,14 +131,14 @@ impl Paths {
         reads.into_iter().map(|(path, count)| (format!("gpu.{}_reads", path.name()), count))
     }
 
-    /// The ranks whose memory may be mapped or pinned.
-    pub fn owners(&self) -> BTreeSet<Rank> {
+    /// The peers whose memory may be mapped or pinned.
+    pub fn owners(&self) -> HashSet<PeerId> {
         let known = self.0.lock();
         known.ways.keys().map(|it| it.0).chain(known.pins.keys().copied()).collect()
     }
 
-    /// Lets go of the memory of each rank that `is_gone`.
-    pub fn forget(&self, is_gone: impl Fn(Rank) -> bool) {
+    /// Lets go of the memory of each peer that `is_gone`.
+    pub fn forget(&self, is_gone: impl Fn(PeerId) -> bool) {
         let mut known = self.0.lock();
         known.ways.retain(|&(owner, _), _| !is_gone(owner));
         known.pins.retain(|&owner, _| !is_gone(owner));

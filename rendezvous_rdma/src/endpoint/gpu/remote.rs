@@ -5,41 +5,38 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use tensorlane_base::settings::GPU_PATH;
-use tensorlane_base::{ErrorKind, Rank, Result, Transport, Wait, error};
-use tensorlane_gpu::{Allocation, GpuBuffer};
+use tensorlane_base::{ErrorKind, Result, Wait, ensure, error};
+use tensorlane_gpu::GpuBuffer;
 use tensorlane_tensor::{Allocator, BufferMut, Memory, Place, Tensor};
-use tensorlane_transport::Span;
+use tensorlane_transport::Segment;
 
-use super::LocalGpu;
+use super::local::LocalGpu;
 use super::paths::{Access, GpuPath, Way};
 use super::staging::{self, Request};
-use crate::endpoint::Endpoint;
-use crate::endpoint::transfer::failure;
-use crate::key::OwnedKey;
-use crate::machine::gpu::unflag;
-use crate::machine::request::{Outcome, Owner, Want};
-use crate::machine::{Goal, Receipt};
-use crate::parcel::{Header, OfferId, Parcel};
+use crate::endpoint::conclude::{Reclaim, conclude, failure};
+use crate::endpoint::handle::Endpoint;
+use crate::key::{Key, OwnedKey};
+use crate::parcel::{Destination, Header, Location, Parcel, RemoteOffer};
+use crate::protocol::{cuda_ipc, read};
+use crate::request::{Outcome, Receipt, Want};
 
 /// An offer that has been matched. Dropping this releases it, or gives it back if it is `unread`.
 pub struct Remote {
     pub endpoint: Endpoint,
-    pub offer: (Rank, OfferId),
+    pub remote: RemoteOffer,
     pub header: Header,
-    pub span: Span,
     pub unread: Option<(OwnedKey, Receipt)>,
 }
 
 impl Drop for Remote {
     fn drop(&mut self) {
         let Ok(mut state) = self.endpoint.lock() else { return };
-        let (owner, offer) = self.offer;
         match &self.unread {
             Some((key, receipt)) => {
-                let outcome = Outcome::Leased(self.header.clone(), offer, self.span);
-                state.machine.give_back(key.get(), *receipt, outcome);
+                let outcome = Outcome::Leased(self.header.clone(), self.remote);
+                state.machine.receiver().give_back(key.get(), *receipt, outcome);
             }
-            None => state.machine.end_lease(owner, offer),
+            None => state.machine.transfers.end_lease(&self.remote),
         }
     }
 }
@@ -63,32 +60,43 @@ unsafe impl Memory for Target {
     }
 }
 
+/// Unmaps the memory of the peers whose connection has ended.
+pub fn forget_the_departed(endpoint: &Endpoint) {
+    let Some(gpu) = endpoint.0.gpu.if_open() else { return };
+    let mut gone = gpu.paths.owners();
+    let Ok(mut state) = endpoint.lock() else { return };
+    gone.retain(|&owner| state.machine.transfers.peers.get(owner).is_none());
+    drop(state);
+    gpu.paths.forget(|owner| gone.contains(&owner));
+}
+
 impl Remote {
     pub fn read_to_host(&mut self, wait: Wait<'_>) -> Result<Tensor> {
-        let mut buffer = self.endpoint.allocate(self.span.len)?;
-        staging::to_host(&self.endpoint, self.offer, &mut buffer, wait)?;
+        let mut buffer = self.endpoint.allocate(self.remote.offer.span.len)?;
+        staging::read_to_host(&self.endpoint, &self.remote, &mut buffer, wait)?;
         self.unread = None;
         Parcel { header: self.header.clone(), buffer: buffer.freeze() }.into_tensor()
     }
 
     /// `into` must be as long as the offer.
     pub fn read_to_gpu(&mut self, into: &GpuBuffer, gpu: &LocalGpu, wait: Wait<'_>) -> Result<()> {
-        let carried = self.carry(into, gpu, wait);
-        let (path, why) = carried.inspect_err(|_| self.endpoint.forget_the_departed())?;
+        let (path, why) =
+            self.copy(into, gpu, wait).inspect_err(|_| forget_the_departed(&self.endpoint))?;
         self.unread = None;
-        gpu.paths.note_read(self.offer.0, path, why);
+        gpu.paths.note_read(self.remote.owner.rank, path, why);
         Ok(())
     }
 
-    fn carry(
+    /// Gives the path that it took, and why if that is not the best.
+    fn copy(
         &self,
         into: &GpuBuffer,
         gpu: &LocalGpu,
         wait: Wait<'_>,
     ) -> Result<(GpuPath, Option<Arc<str>>)> {
-        let owner = self.offer.0;
-        let (span, mut is_written) = unflag(self.span);
-        let way = match gpu.paths.way(owner, span.region) {
+        let RemoteOffer { owner, offer } = self.remote;
+        let mut is_written = offer.location == Location::Gpu;
+        let way = match gpu.paths.way(owner, offer.span.region) {
             Some(way) => way,
             None if self.endpoint.settings().stages_gpu => {
                 Way::Staged(format!("{GPU_PATH} says so").into())
@@ -96,8 +104,8 @@ impl Remote {
             None => {
                 let access = self.ask_access(wait)?;
                 is_written = true;
-                self.endpoint.forget_the_departed();
-                gpu.paths.learn(owner, span.region, || self.open(access, gpu))
+                forget_the_departed(&self.endpoint);
+                gpu.paths.learn(owner, offer.span.region, || self.open(access, gpu))
             }
         };
         let way = match way {
@@ -109,33 +117,35 @@ impl Remote {
         }
         match way {
             Way::Mapped(allocation) => {
-                let place = Place { region: span.region, offset: span.offset };
-                into.copy_from(&allocation.part(place, span.len, ())?)?;
+                cuda_ipc::copy(&allocation, offer.span, into)?;
                 // An owner that has given this rank up may have used the memory again meanwhile.
-                self.endpoint.lock()?.machine.check_connected(owner).map(|()| (GpuPath::Ipc, None))
+                self.endpoint
+                    .lock()?
+                    .machine
+                    .transfers
+                    .connection(owner)
+                    .map(|_| (GpuPath::Ipc, None))
             }
-            Way::Exposed => self.read_by_nic(span, into, wait).map(|()| (GpuPath::GpuDirect, None)),
-            Way::Staged(why) => staging::to_gpu(&self.endpoint, self.offer, into, gpu, wait)
-                .map(|()| (GpuPath::Staged, Some(why))),
+            Way::Exposed => self.read_by_nic(into, wait).map(|()| (GpuPath::GpuDirect, None)),
+            Way::Staged(why) => {
+                staging::read_to_gpu(&self.endpoint, &self.remote, into, gpu, wait)?;
+                Ok((GpuPath::Staged, Some(why)))
+            }
         }
     }
 
     /// The answer comes only once the tensor is written.
     fn ask_access(&self, wait: Wait<'_>) -> Result<Access> {
-        let answer = Request::start(&self.endpoint, self.offer, 0..0, Want::Copy)?.finish(wait)?;
+        let answer =
+            Request::start(&self.endpoint, &self.remote, 0..0, Want::Copy)?.finish(wait)?;
         postcard::from_bytes(&answer.bytes)
-            .map_err(|_| error!(Internal, "rank {}'s answer is malformed", self.offer.0))
+            .map_err(|_| error!(Internal, "rank {}'s answer is malformed", self.remote.owner.rank))
     }
 
     fn open(&self, access: Access, gpu: &LocalGpu) -> Way {
-        let import = |handle: Vec<u8>| {
-            let handle =
-                handle.try_into().map_err(|_| error!(Internal, "its handle is malformed"))?;
-            Allocation::import(&gpu.device, handle)
-        };
         let rank = self.endpoint.rank();
         match access {
-            Access::Ipc(handle) => import(handle).map_or_else(
+            Access::Ipc(handle) => cuda_ipc::import(&gpu.device, handle).map_or_else(
                 |error| Way::Staged(format!("not ipc, because on rank {rank}, {error}").into()),
                 Way::Mapped,
             ),
@@ -146,15 +156,24 @@ impl Remote {
 
     /// Gives the reason if this rank's NICs cannot write to `into`.
     fn register(&self, into: &GpuBuffer, gpu: &LocalGpu) -> Result<(), Arc<str>> {
-        let owner = self.offer.0;
         let region = into.place().region;
         gpu.paths.refusal(region).map_or(Ok(()), Err)?;
-        let registered =
-            self.endpoint.lock().and_then(|mut state| match state.machine.transport(owner) {
-                Some(Transport::Verbs) => state.machine.register_gpu(owner, region, false),
-                _ => Err(error!(FailedPrecondition, "the transport is not verbs")),
-            });
-        registered.map_err(|error| {
+        let register = || -> Result<()> {
+            let mut state = self.endpoint.lock()?;
+            let (connection, _) = state.machine.transfers.connection(self.remote.owner)?;
+            let reaches_gpu = connection.capabilities().is_some_and(|it| it.reaches_gpu);
+            ensure!(reaches_gpu, FailedPrecondition, "the transport is not verbs");
+            let provider = connection.provider();
+            state.pin(provider, region);
+            state
+                .machine
+                .transfers
+                .connection(self.remote.owner)?
+                .1
+                .providers
+                .register(provider, region)
+        };
+        register().map_err(|error| {
             let why: Arc<str> =
                 format!("not gpudirect, because on rank {}, {error}", self.endpoint.rank()).into();
             if error.kind() != ErrorKind::Unavailable {
@@ -164,17 +183,16 @@ impl Remote {
         })
     }
 
-    fn read_by_nic(&self, span: Span, into: &GpuBuffer, wait: Wait<'_>) -> Result<()> {
-        let target = BufferMut::owning(Target(into.slice(0..span.len)?));
+    fn read_by_nic(&self, into: &GpuBuffer, wait: Wait<'_>) -> Result<()> {
+        let RemoteOffer { owner, offer } = self.remote;
+        let target = BufferMut::owning(Target(into.slice(0..offer.span.len)?));
+        let destination = Destination::owned(Header::of_bytes(0)?, target);
+        let segments = [Segment { from: offer.span, at: 0 }].into();
         let mut state = self.endpoint.lock()?;
-        let id = state.machine.read_to_gpu(self.offer, span, target)?;
-        if let Err(error) = state.wait(Goal::Request(id), wait) {
-            state.machine.requests.all[id].owner = Owner::Nobody;
-            return Err(error);
-        }
-        let outcome = state.machine.requests.take(id);
-        drop(state);
-        match outcome {
+        state.machine.transfers.check_rank(owner.rank)?;
+        let id =
+            read::start_segments(&mut state.machine.transfers, self.remote, segments, destination);
+        match conclude(state, Key::user(owner.rank, ""), id, wait, Reclaim::Nothing).0 {
             Outcome::Filled(_) => into.gpu().flush_nic_writes(),
             outcome => Err(failure(outcome)),
         }

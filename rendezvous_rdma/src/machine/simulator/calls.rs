@@ -1,14 +1,20 @@
 //! The calls that a rank's program makes, and what becomes of them.
 
+use std::sync::Arc;
+
 use tensorlane_base::{ErrorKind, Rank, Result};
-use tensorlane_tensor::{Allocator, BufferMut, SharedBytes, Tensor, raw};
+use tensorlane_tensor::{Allocator, BufferMut, Heap, SharedBytes, Tensor, raw};
 
 use super::flow::{Flow, NAMES, count_in, header, key, mark};
-use super::{Call, Fate, Node, RANKS, World};
+use super::world::{Call, Fate, Node, RANKS, World};
+use crate::held::Publication;
 use crate::key::Key;
-use crate::machine::request::{self, NO_ARRIVAL, Outcome, Owner, RequestId, Want};
-use crate::machine::{Polled, Publication};
+use crate::machine::{Polled, may_take_directly, poll_directly};
 use crate::parcel::{Destination, Header};
+use crate::protocol::pipelined::Pipeline;
+use crate::protocol::read;
+use crate::protocol::select::{Memory, Protocol, Target, select};
+use crate::request::{self, NO_ARRIVAL, Outcome, Owner, RequestId, Want};
 use crate::wire::{Message, Wanted};
 
 const CANARY: u8 = 0xc3;
@@ -25,29 +31,55 @@ impl World {
         let key = key(flow.1, flow);
         let len = NAMES[flow.3].1;
         let count = *self.sent.entry(flow).or_default();
-        if node.drafts.contains_key(&flow) {
-            self.write_draft(node, flow);
-        } else if node.machine.should_draft(key, len) && self.rng.bool() {
-            let mut buffer = node.arena.allocate(len).unwrap();
-            buffer.fill(CANARY);
-            let draft = node.machine.begin_draft(key, header(len), buffer.place().unwrap(), len);
-            node.drafts.insert(flow, (draft.unwrap(), buffer, 0));
+        if node.pipelines.contains_key(&flow) {
+            return self.write_fragments(node, flow);
+        }
+        let is_local = flow.0 == flow.1;
+        let capabilities =
+            node.machine.transfers.peers.of_rank(key.peer).and_then(|it| it.capabilities());
+        let sent = match select(Memory::Unregistered, Target::Unknown, len, capabilities) {
+            _ if !is_local && self.rng.u8(..6) == 0 => self.send_from_gpu(node, flow, count),
+            Protocol::Eager if !is_local => {
+                let Header { dtype, shape } = header(len);
+                node.machine
+                    .send_eager(key, dtype, &shape, &mark(flow, count).repeat(len / 8))
+                    .map(|()| None)
+            }
+            Protocol::Pipelined if flow.2 == 0 && self.rng.u8(..4) != 0 => {
+                let mut bounce = node.arena.allocate(len).unwrap();
+                bounce.fill(CANARY);
+                match Pipeline::begin(&mut node.machine.transfers, key, header(len), &bounce) {
+                    Ok(pipeline) => {
+                        return drop(node.pipelines.insert(flow, (pipeline, bounce, 0)));
+                    }
+                    Err(error) => Err(error),
+                }
+            }
+            _ => node.machine.send_tensor(key, &Self::tensor(node, flow, count), self.rng.bool()),
+        };
+        self.note_sent(node, flow, sent);
+    }
+
+    pub fn write_fragments(&mut self, node: &mut Node, flow: Flow) {
+        let (pipeline, mut bounce, start) = node.pipelines.remove(&flow).unwrap();
+        let end = bounce.len().min(start + self.rng.usize(1..6) * pipeline.fragment_len());
+        bounce[start..end].as_chunks_mut().0.fill(mark(flow, self.sent[&flow]));
+        if end < bounce.len() {
+            pipeline.announce(&mut node.machine.transfers, end);
+            node.pipelines.insert(flow, (pipeline, bounce, end));
         } else {
-            let sent = node.machine.send(key, &Self::tensor(node, flow, count), self.rng.bool());
+            let sent =
+                pipeline.finish(&mut node.machine.transfers, bounce.freeze(), self.rng.bool());
             self.note_sent(node, flow, sent);
         }
     }
 
-    pub fn write_draft(&mut self, node: &mut Node, flow: Flow) {
-        let (draft, mut buffer, start) = node.drafts.remove(&flow).unwrap();
-        let end = buffer.len().min(start + self.rng.usize(1..6) * draft.piece());
-        buffer[start..end].as_chunks_mut().0.fill(mark(flow, self.sent[&flow]));
-        if end < buffer.len() {
-            node.machine.show_draft(&draft, end);
-            node.drafts.insert(flow, (draft, buffer, end));
-        } else {
-            let sent = node.machine.finish_draft(draft, buffer.freeze(), self.rng.bool());
-            self.note_sent(node, flow, sent);
+    /// Has some requests heard of only by way of a callback.
+    fn track(&mut self, node: &mut Node, id: RequestId, call: Call) {
+        node.calls.push((id, call));
+        if self.rng.u8(..8) == 0 {
+            let token = node.callbacks.entry(id).or_default().clone();
+            node.machine.transfers.on_completion(Some(id), Box::new(|| drop(token)));
         }
     }
 
@@ -55,7 +87,7 @@ impl World {
         match sent {
             Ok(request) => {
                 *self.sent.entry(flow).or_default() += 1;
-                node.calls.extend(request.map(|id| (id, Call::Send(flow))));
+                request.into_iter().for_each(|id| self.track(node, id, Call::Send(flow)));
             }
             Err(error) => assert!(self.faulty || flow.2 != 0, "{error}"),
         }
@@ -63,43 +95,59 @@ impl World {
 
     pub fn receive(&mut self, node: &mut Node, flow: Flow, may_misfit: bool) {
         let mut taken = None;
-        if self.rng.bool() && node.machine.may_take_directly(key(flow.0, flow)) {
-            let mut take = |_: &Message<'_>, bytes: SharedBytes<'_>| {
+        if self.rng.bool() && may_take_directly(&node.machine, key(flow.0, flow)) {
+            let mut take = |_, _: &Message<'_>, bytes: SharedBytes<'_>| {
                 let mut copy = Vec::new();
                 bytes.append_to(&mut copy);
                 taken.replace(count_in(flow, &copy)).is_none()
             };
-            let mut polls =
-                (0..5).map(|_| node.machine.poll_for(key(flow.0, flow), 2000, &mut take));
+            let mut polls = (0..5).map(|_| {
+                poll_directly(
+                    &mut node.machine,
+                    |peer| peer == flow.0,
+                    key(flow.0, flow),
+                    2000,
+                    &mut take,
+                )
+            });
             polls.find(|&polled| polled != Polled::Idle);
         }
         if let Some(count) = taken {
             return self.fates.entry(flow).or_default().push(Fate::Got(count));
         }
-        let want = match self.rng.u8(..3) {
-            0 => Want::Copy,
-            1 => Want::View,
-            _ => {
+        let want = match self.rng.u8(..7) {
+            0 | 1 => Want::Copy,
+            2 | 3 => Want::View,
+            kind => {
                 let len = NAMES[flow.3].1 + usize::from(may_misfit && self.rng.u8(..8) == 0);
-                let buffer = BufferMut::new(&node.arena, len).unwrap();
-                Want::Into(Destination { header: header(len), buffer })
+                let memory: &dyn Allocator = if kind == 4 { &Heap } else { &node.arena };
+                let buffer = BufferMut::new(memory, len).unwrap();
+                Want::Into(Destination {
+                    header: header(len),
+                    buffer,
+                    is_borrowed: self.rng.bool(),
+                })
             }
         };
         if may_misfit && flow.2 == 0 && self.rng.u8(..8) == 0 {
-            let id = node.machine.receive_any(&[0, 1, 2], NAMES[flow.3].0, want);
+            let id = node.machine.receiver().post_any(&[0, 1, 2], NAMES[flow.3].0, want);
             return node.calls.push((id, Call::ReceiveAny(flow)));
         }
         let fates = self.fates.entry(flow).or_default();
-        let id = node.machine.receive(key(flow.0, flow), want, Owner::Caller);
-        node.calls.push((id, Call::Receive(flow, fates.len())));
+        let call = Call::Receive(flow, fates.len());
         fates.push(Fate::Waiting);
+        let id = node.machine.receiver().post(key(flow.0, flow), want, Owner::Caller);
+        self.track(node, id, call);
     }
 
     pub fn abandon(&mut self, node: &mut Node, index: usize) {
+        if node.callbacks.contains_key(&node.calls[index].0) {
+            return;
+        }
         let (id, call) = node.calls.swap_remove(index);
-        let request = &node.machine.requests.all[id];
+        let request = &node.machine.transfers.requests[id];
         let has_matched = request.arrival != NO_ARRIVAL;
-        self.given_back += usize::from(has_matched);
+        self.coverage.given_back += usize::from(has_matched);
         let key = match call {
             Call::Receive(flow, index) => {
                 let has_lost = flow.2 != 0 && !matches!(request.stage, request::Stage::Posted(_));
@@ -115,14 +163,14 @@ impl World {
             Call::Send(flow) | Call::Fetch(flow) => key(0, flow),
         };
         if self.rng.bool()
-            && node.machine.is_landing(id)
-            && let Some(spare) = node.machine.spare_destination(id)
-            && let Ok(mut own) = node.machine.redirect(id, spare)
+            && read::is_landing(&node.machine.transfers, id)
+            && let Some(spare) = read::spare_destination(&mut node.machine.transfers, id)
+            && let Ok(mut own) = read::redirect(&mut node.machine.transfers, id, spare)
         {
             own.buffer.fill(CANARY);
             node.canaries.push_back(own.buffer);
         }
-        node.machine.abandon(key, id);
+        node.machine.receiver().abandon(key, id);
     }
 
     fn note_given_back(&mut self, flow: Flow, index: usize) {
@@ -132,23 +180,28 @@ impl World {
     }
 
     pub fn collect(&mut self, node: &mut Node) {
-        let requests = &node.machine.requests;
+        let requests = &node.machine.transfers.requests;
         // Its rank may die before a wildcard that has matched is collected.
         for (id, call) in &node.calls {
             if let &Call::ReceiveAny((_, to, step, name)) = call {
-                self.reordered.insert((requests.all[*id].peer, to, step, name));
+                self.reordered.insert((requests[*id].peer, to, step, name));
             }
         }
-        self.has_drafted |= requests.all.iter().any(|it| it.1.drafted.is_some_and(|it| it.len > 0));
-        for (id, call) in node.calls.extract_if(.., |it| requests.is_done(it.0)).collect::<Vec<_>>()
-        {
+        let is_pipelined = requests.iter().any(|(_, it)| it.prefix.is_some_and(|it| it.len > 0));
+        self.coverage.pipelined |= usize::from(is_pipelined);
+        let has_ended = |(id, _): &mut (RequestId, Call)| match node.callbacks.get(id) {
+            Some(token) => Arc::strong_count(token) == 1,
+            None => requests.is_done(*id),
+        };
+        for (id, call) in Vec::from_iter(node.calls.extract_if(.., has_ended)) {
+            self.coverage.callbacks += usize::from(node.callbacks.remove(&id).is_some());
             let (Call::Receive(mut flow, _)
             | Call::ReceiveAny(mut flow)
             | Call::Send(mut flow)
             | Call::Lookup(_, mut flow)
             | Call::Fetch(mut flow)) = call;
-            let has_claim = node.machine.requests.all[id].claim.is_some();
-            let (outcome, receipt) = node.machine.collect(key(flow.0, flow), id);
+            let has_claim = node.machine.transfers.requests[id].claim.is_some();
+            let (outcome, receipt) = node.machine.receiver().collect(key(flow.0, flow), id);
             if let Call::ReceiveAny(_) = call {
                 flow.0 = receipt.source;
             }
@@ -157,7 +210,7 @@ impl World {
                 && !matches!(outcome, Outcome::Failed(..))
                 && self.rng.u8(..16) == 0
             {
-                node.machine.give_back(key(flow.0, flow), receipt, outcome);
+                node.machine.receiver().give_back(key(flow.0, flow), receipt, outcome);
                 self.fates.get_mut(&flow).unwrap()[*index] = Fate::TookNothing;
                 self.note_given_back(flow, *index);
                 continue;
@@ -170,8 +223,8 @@ impl World {
                     node.views.push((flow, count, view, offer));
                     Fate::Got(count)
                 }
-                Outcome::Leased(_, offer, span) => {
-                    node.leases.push((flow, offer, span));
+                Outcome::Leased(_, lease) => {
+                    node.leases.push((flow, lease));
                     continue;
                 }
                 Outcome::Released => continue,
@@ -182,7 +235,7 @@ impl World {
                     _ => panic!("{flow:?} failed for no reason: {error}"),
                 },
             };
-            self.tensors_checked += usize::from(matches!(fate, Fate::Got(_)));
+            self.coverage.tensors += usize::from(matches!(fate, Fate::Got(_)));
             match (call, fate) {
                 (Call::Receive(_, index), _) => {
                     self.fates.get_mut(&flow).unwrap()[index] = fate;
@@ -202,7 +255,7 @@ impl World {
         if let Some((flow, count, view, offer)) = node.views.pop() {
             assert_eq!(count_in(flow, &view.buffer), count, "a view changed under its holder");
             drop(view);
-            node.machine.release(flow.0, offer, NAMES[flow.3].1);
+            node.machine.transfers.release(&offer);
         }
     }
 
@@ -224,22 +277,33 @@ impl World {
         match (self.rng.u8(..5), node.leases.last()) {
             (0, _) => {
                 let tensor = Self::tensor(node, published(rank), self.rng.u32(..));
-                let _ = node.machine.publish(
-                    NAMES[name].0,
-                    self.rng.bool().then(|| Publication { parcel: tensor.into(), set: None }),
-                );
+                let publication =
+                    self.rng.bool().then(|| Publication { parcel: tensor.into(), set: None });
+                let (publisher, mut receiver) = node.machine.publisher();
+                let _ = publisher.publish(&mut receiver, NAMES[name].0, publication);
             }
             (1, _) if other != rank => {
-                let (key, id) = node.machine.look_up(other, NAMES[name].0, Wanted::Tensor);
+                let (publisher, mut receiver) = node.machine.publisher();
+                let (key, id) =
+                    publisher.look_up(&mut receiver, other, NAMES[name].0, Wanted::Tensor);
                 node.calls.push((id, Call::Lookup(key, published(other))));
             }
-            (2, Some(&(flow, offer, _))) => {
+            (2, Some(&(_, lease))) => {
                 node.leases.pop();
-                node.machine.end_lease(flow.0, offer);
+                node.machine.transfers.end_lease(&lease);
             }
-            (_, Some(&(flow, offer, span))) => {
-                let id =
-                    node.machine.read_lease((flow.0, offer), &header(span.len), span, Want::Copy);
+            (_, Some(&(flow, lease))) => {
+                let transfers = &mut node.machine.transfers;
+                let id = transfers.requests.insert(
+                    flow.0,
+                    Owner::Caller,
+                    request::Stage::Posted(Want::Copy),
+                );
+                if let Err(error) =
+                    read::start_leased(transfers, id, &header(lease.offer.span.len), lease)
+                {
+                    transfers.fail(id, error);
+                }
                 node.calls.push((id, Call::Fetch(flow)));
             }
             _ => {}

@@ -1,9 +1,12 @@
 //! Bringing a run to rest, and checking that nothing was lost, repeated or left behind.
 
-use super::flow::NAMES;
-use super::{Call, Fate, Node, RANKS, World};
+use std::sync::Arc;
+
+use tensorlane_cluster::coordination::Rpc;
+
+use super::flow::{Flow, NAMES};
+use super::world::{Call, Fate, Node, RANKS, World};
 use crate::key::StepId;
-use crate::parcel::Item;
 
 impl World {
     /// Gives every call its other half, ends every step, and lets go of everything.
@@ -21,9 +24,7 @@ impl World {
         let flows = self.sent.keys().chain(self.fates.keys()).filter(|flow| flow.2 == 0).copied();
         for flow in flows.collect::<Vec<_>>() {
             for _ in 0..100 {
-                let fates = self.fates.entry(flow).or_default().iter();
-                let receives = fates.filter(|&&fate| fate != Fate::TookNothing).count() as u32;
-                match receives.cmp(self.sent.entry(flow).or_default()) {
+                match self.receives(&flow).cmp(self.sent.entry(flow).or_default()) {
                     std::cmp::Ordering::Equal => break,
                     std::cmp::Ordering::Less => self.on(flow.1, |world, node| {
                         world.receive(node, flow, false);
@@ -39,15 +40,19 @@ impl World {
         self.settle();
         for rank in 0..RANKS {
             self.on(rank, |world, node| {
-                while let Some(&flow) = node.drafts.keys().next() {
-                    world.write_draft(node, flow);
+                while let Some(&flow) = node.pipelines.keys().next() {
+                    world.write_fragments(node, flow);
                 }
-                node.machine.retire_steps(StepId(world.step + 2), &[]);
+                node.machine.receiver().retire_steps(StepId(world.step + 2), &[]);
                 (0..node.views.len()).for_each(|_| Self::drop_view(node));
-                node.leases
-                    .drain(..)
-                    .for_each(|(flow, offer, _)| node.machine.end_lease(flow.0, offer));
-                node.machine.published.clear();
+                node.leases.drain(..).for_each(|(_, lease)| node.machine.transfers.end_lease(&lease));
+                let (publisher, mut receiver) = node.machine.publisher();
+                NAMES.iter().for_each(|(name, _)| drop(publisher.publish(&mut receiver, name, None)));
+                NAMES.iter().for_each(|(name, _)| world.set_value(node, name));
+                let last = world.barriers_entered.into_iter().max().unwrap();
+                if matches!(node.machine.coordinator().next_barrier(), Rpc::Barrier(it) if it < last) {
+                    world.enter_barrier(node);
+                }
                 node.canaries.clear();
                 true
             });
@@ -58,8 +63,7 @@ impl World {
     /// After a fault, failed receives can balance the sends while a tensor still waits in the table.
     pub fn take_what_was_given_back(&mut self) {
         let next = |node: &Node, rank| {
-            let (key, _) =
-                node.machine.table.items().find(|it| matches!(it.1, Item::GivenBack(_)))?;
+            let key = node.machine.queues.given_back().next()?;
             Some((key.peer, rank, 0, NAMES.iter().position(|it| it.0 == key.name)?))
         };
         for rank in 0..RANKS {
@@ -75,20 +79,38 @@ impl World {
         }
     }
 
+    /// How many of a flow's receives have taken a tensor, or still may.
+    fn receives(&self, flow: &Flow) -> u32 {
+        self.fates
+            .get(flow)
+            .into_iter()
+            .flatten()
+            .filter(|&&fate| fate != Fate::TookNothing)
+            .count() as u32
+    }
+
     /// Whether any receive still lacks its send, or any send its receive.
     pub fn is_unbalanced(&self) -> bool {
-        self.sent.keys().chain(self.fates.keys()).any(|flow| {
-            let fates = self.fates.get(flow).into_iter().flatten();
-            let receives = fates.filter(|&&fate| fate != Fate::TookNothing).count() as u32;
-            flow.2 == 0 && receives != self.sent.get(flow).copied().unwrap_or(0)
+        let mut flows = self.sent.keys().chain(self.fates.keys());
+        flows.any(|flow| {
+            flow.2 == 0 && self.receives(flow) != self.sent.get(flow).copied().unwrap_or(0)
         })
     }
 
     pub fn check(&self) {
         assert!(self.faulty || !self.is_unbalanced());
+        assert!(
+            self.faulty || Arc::strong_count(&self.gpu_tensors) == 1,
+            "a GPU's memory is held for nobody"
+        );
         for node in self.nodes.iter().flatten() {
-            assert!(!node.machine.closing, "a close never ended");
-            assert!(node.calls.is_empty() && node.machine.requests.all.is_empty(), "a call hangs");
+            let transfers = &node.machine.transfers;
+            assert!(!transfers.context.is_closing, "a close never ended");
+            assert!(
+                node.calls.is_empty() && transfers.requests.iter().next().is_none(),
+                "a call hangs"
+            );
+            assert!(node.rpcs.is_empty(), "an RPC hangs: {:?}", node.rpcs);
             assert_eq!(node.arena.usage().in_use, 0, "memory is held for nobody");
         }
         for (flow, fates) in &self.fates {

@@ -1,0 +1,120 @@
+//! Serving RPCs. On any rank but 0, a server only knows of some ranks that have gone, and may collect
+//! reports of long waits.
+
+use std::collections::HashMap;
+
+use tensorlane_base::{Error, Rank};
+
+use super::barrier::Barrier;
+use super::deadlock::WaitGraph;
+use super::groups::Groups;
+use super::rpc::{Caller, Replies, Rpc, left};
+use super::store::Store;
+
+pub struct Server {
+    size: usize,
+    /// The reply to [`Rpc::Devices`].
+    devices: Vec<u8>,
+    barrier: Barrier,
+    store: Store,
+    groups: Groups,
+    waits: WaitGraph,
+    gone: HashMap<Rank, Error>,
+    /// No barrier can be passed once a rank has gone.
+    first_gone: Option<Error>,
+}
+
+impl Server {
+    pub fn new(size: usize, devices: Vec<u8>) -> Self {
+        Self {
+            size,
+            devices,
+            barrier: Barrier::new(size),
+            store: Store::default(),
+            groups: Groups::default(),
+            waits: WaitGraph::default(),
+            gone: HashMap::new(),
+            first_gone: None,
+        }
+    }
+
+    pub fn why_gone(&self, rank: Rank) -> Option<&Error> {
+        self.gone.get(&rank)
+    }
+
+    pub fn handle_call(&mut self, caller: Caller, rpc: Rpc, replies: &mut Replies) {
+        let (rank, _) = caller;
+        let reply = match rpc {
+            // The caller passed this barrier, but had stopped waiting before it heard so.
+            Rpc::Barrier(number) if self.barrier.has_passed(number) => Ok(Vec::new()),
+            Rpc::Barrier(_) => match &self.first_gone {
+                Some(why) => Err(why.clone()),
+                None => return self.barrier.enter(caller, replies),
+            },
+            Rpc::Set(key, value) => self.store.set(rank, key, value, replies).map(|()| Vec::new()),
+            Rpc::Get(setter, key) => match (self.store.get(setter, &key), self.gone.get(&setter)) {
+                (Some(value), _) => Ok(value),
+                (None, Some(why)) => Err(why.clone()),
+                (None, None) => return self.store.watch(caller, setter, key),
+            },
+            Rpc::Enrol(member) => match &self.first_gone {
+                Some(why) if member.size > self.size - self.gone.len() => Err(why.clone()),
+                _ => match self.groups.enrol(caller, member, replies) {
+                    Ok(()) => return,
+                    Err(error) => Err(error),
+                },
+            },
+            Rpc::WhoHasGone => {
+                let gone = Vec::from_iter(self.gone.keys());
+                Ok(postcard::to_stdvec(&gone).expect("ranks serialise"))
+            }
+            Rpc::Devices => Ok(self.devices.clone()),
+            Rpc::Leaving => return self.handle_down(rank, &left(rank), replies),
+            Rpc::Stalled(stall) => {
+                let told = self.waits.add(caller, stall, |it| self.barrier.has_entered(it));
+                return replies.extend(told.into_iter().map(|(to, text)| (to, Ok(text.into()))));
+            }
+        };
+        replies.push((caller, reply));
+    }
+
+    pub fn handle_cancel(&mut self, caller: Caller, rpc: &Rpc, replies: &mut Replies) {
+        match rpc {
+            Rpc::Barrier(_) => self.barrier.cancel(caller, replies),
+            Rpc::Get(setter, key) => self.store.cancel(caller, *setter, key, replies),
+            Rpc::Enrol(member) => {
+                let error = self.groups.withdraw(caller, member.key);
+                replies.extend(error.map(|error| (caller, Err(error))));
+            }
+            Rpc::Stalled(_) => self.waits.remove(caller),
+            Rpc::Set(..) | Rpc::WhoHasGone | Rpc::Devices | Rpc::Leaving => {}
+        }
+    }
+
+    /// Fails every call that needs `rank`. The values that it has set stay.
+    pub fn handle_down(&mut self, rank: Rank, error: &Error, replies: &mut Replies) {
+        self.gone.entry(rank).or_insert_with(|| error.clone());
+        let first = self.first_gone.get_or_insert_with(|| error.clone());
+        self.barrier.release(&Err(first.clone()), replies);
+        self.waits.remove_rank(rank);
+        self.groups.disband(error, replies);
+        self.store.handle_down(rank, error, replies);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rank_that_gave_up_too_late_passes_the_same_barrier_when_it_tries_again() {
+        let mut server = Server::new(2, Vec::new());
+        let mut replies = Vec::new();
+        server.handle_call((0, 0), Rpc::Barrier(0), &mut replies);
+        server.handle_call((1, 0), Rpc::Barrier(0), &mut replies);
+        server.handle_cancel((1, 0), &Rpc::Barrier(0), &mut replies);
+        server.handle_call((0, 1), Rpc::Barrier(1), &mut replies);
+        server.handle_call((1, 1), Rpc::Barrier(0), &mut replies);
+        assert_eq!(replies, [(0, 0), (1, 0), (1, 1)].map(|caller| (caller, Ok(Vec::new()))));
+    }
+}

@@ -1,0 +1,50 @@
+//! A rank's groups.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tensorlane_base::{Context, Rank, Result, Wait, ensure};
+use tensorlane_rendezvous_rdma::Endpoint;
+
+use crate::group::Group;
+
+const MAX_GROUPS: usize = 1 << 16;
+
+/// A rank's groups, by name.
+#[derive(Default)]
+pub struct Groups(Mutex<HashMap<String, Arc<Group>>>);
+
+impl Groups {
+    /// Finds the group, or resolves its members. It does not wait for them to make it too.
+    pub fn get(
+        &self,
+        endpoint: &Endpoint,
+        name: &str,
+        ranks: &[Rank],
+        wait: Wait<'_>,
+    ) -> Result<Arc<Group>> {
+        let context = || format!("group '{name:.80}'");
+        let known = self.0.lock().get(name).cloned();
+        let group = match known {
+            Some(group) => group,
+            None => {
+                let group = Arc::new(Group::new(endpoint, name, ranks, wait).context(context)?);
+                let mut all = self.0.lock();
+                ensure!(
+                    all.len() < MAX_GROUPS,
+                    ResourceExhausted,
+                    "a rank has at most {MAX_GROUPS} groups"
+                );
+                all.entry(name.into()).or_insert(group).clone()
+            }
+        };
+        ensure!(
+            group.ranks() == ranks,
+            InvalidArgument,
+            "{} has other members; use a new name",
+            context()
+        );
+        Ok(group)
+    }
+}

@@ -1,0 +1,371 @@
+//! A caller's own host memory, contiguous or strided, borrowed for a call.
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+use std::ops::{Deref, Range};
+use std::{fmt, ptr, slice};
+
+use tensorlane_base::{Result, ensure};
+use tensorlane_tensor::{Allocator, Buffer, BufferMut, DType, Element, Shape, Tensor, raw};
+use tensorlane_transport::copy_piece;
+
+use crate::arena::Arena;
+use crate::exported::Share;
+use crate::loan::Loan;
+
+/// Where an array's elements are, as another language describes that.
+pub struct Layout<'a> {
+    /// The address of the element whose indexes are all 0.
+    pub first: *mut u8,
+    /// Never a string.
+    pub dtype: DType,
+    /// The dimensions, outermost first.
+    pub dims: &'a [isize],
+    /// In units of `unit` bytes. With none, the array is in row-major order.
+    pub strides: Option<&'a [isize]>,
+    /// See `strides`.
+    pub unit: usize,
+    /// Whether the elements may be written.
+    pub is_writable: bool,
+}
+
+/// An array in memory that the caller keeps for `'a`.
+pub struct HostArray<'a> {
+    dtype: DType,
+    shape: Shape,
+    /// The bytes of its elements.
+    len: usize,
+    first: *mut u8,
+    gaps: Option<Gaps>,
+    is_writable: bool,
+    borrow: PhantomData<&'a [u8]>,
+}
+
+/// How an array that is not contiguous is laid out.
+#[derive(Clone)]
+struct Gaps {
+    /// The length and the step in bytes of each dimension that has gaps, from the innermost.
+    steps: Vec<(usize, isize)>,
+    /// The contiguous bytes between two gaps.
+    run: usize,
+}
+
+/// A [`HostArray`] to write to. Its bools are valid again when this drops, whatever has been written.
+pub struct HostArrayMut<'a>(&'a HostArray<'a>);
+
+// SAFETY: it stands for a reference to plain numbers, and writing needs a mutable borrow of it.
+unsafe impl Send for HostArray<'_> {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for HostArray<'_> {}
+
+impl<'a> HostArray<'a> {
+    /// The elements of a slice, under a shape that has as many.
+    #[inline]
+    pub fn of_slice<T: Element>(dims: &[usize], values: &'a [T]) -> Result<Self> {
+        Self::contiguous(dims, values.as_ptr().cast_mut(), values.len(), false)
+    }
+
+    /// The same, to be [written](Self::as_mut) too.
+    #[inline]
+    pub fn of_mut_slice<T: Element>(dims: &[usize], values: &'a mut [T]) -> Result<Self> {
+        Self::contiguous(dims, values.as_mut_ptr(), values.len(), true)
+    }
+
+    #[inline]
+    fn contiguous<T: Element>(
+        dims: &[usize],
+        first: *mut T,
+        count: usize,
+        is_writable: bool,
+    ) -> Result<Self> {
+        let shape = Shape::new(dims)?;
+        let fits = shape.elements() == count;
+        ensure!(fits, InvalidArgument, "{count} elements do not make the shape {shape}");
+        Ok(Self {
+            dtype: T::DTYPE,
+            shape,
+            len: count * size_of::<T>(),
+            first: first.cast(),
+            gaps: None,
+            is_writable,
+            borrow: PhantomData,
+        })
+    }
+
+    /// Another language's array.
+    ///
+    /// # Safety
+    ///
+    /// Every element that `layout` describes must stay readable for `'a`, and writable if it says so.
+    /// Nothing else may use an element while a call may write to it, or write to one that a call reads.
+    #[inline]
+    pub unsafe fn of_layout(layout: Layout<'_>) -> Result<Self> {
+        let Layout { first, dtype, dims, strides, unit, is_writable } = layout;
+        let shape = Shape::from_fn(dims.len(), |axis| dims[axis] as usize)?;
+        let len = shape.bytes(dtype)?;
+        let mut run = dtype.size().unwrap_or(1);
+        let mut steps = Vec::new();
+        let axes = shape.iter().zip(strides.unwrap_or_default()).rev();
+        for (&count, &stride) in axes.filter(|&(&count, _)| count > 1 && len > 0) {
+            match stride.wrapping_mul(unit as isize) {
+                step if steps.is_empty() && step == run as isize => run *= count,
+                step => steps.push((count, step)),
+            }
+        }
+        let first = if len == 0 { ptr::dangling_mut::<u64>().cast() } else { first };
+        let gaps = (!steps.is_empty()).then_some(Gaps { steps, run });
+        Ok(Self { dtype, shape, len, first, gaps, is_writable, borrow: PhantomData })
+    }
+
+    /// A second description of the same elements, for a transfer that outlasts the call.
+    ///
+    /// # Safety
+    ///
+    /// As for [`of_layout`](Self::of_layout), for as long as the result lives.
+    pub unsafe fn alias(&self) -> HostArray<'static> {
+        let Self { dtype, len, first, is_writable, .. } = *self;
+        let shape = self.shape.clone();
+        let gaps = self.gaps.clone();
+        HostArray { dtype, shape, len, first, gaps, is_writable, borrow: PhantomData }
+    }
+
+    /// The array as a destination, or why it cannot be one.
+    #[inline]
+    pub fn as_mut(&mut self) -> Result<HostArrayMut<'_>> {
+        self.check_destination().map(|()| HostArrayMut(self))
+    }
+
+    /// Fails as [`as_mut`](Self::as_mut) would.
+    #[inline]
+    pub fn check_destination(&self) -> Result<()> {
+        ensure!(self.is_writable, InvalidArgument, "the destination is read-only");
+        ensure!(
+            self.gaps.iter().flat_map(|gaps| &gaps.steps).all(|&(_, step)| step != 0),
+            InvalidArgument,
+            "the destination is broadcast, so that its elements share memory"
+        );
+        Ok(())
+    }
+
+    /// The type of the elements.
+    #[inline]
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The dimensions.
+    #[inline]
+    pub fn shape(&self) -> &Shape {
+        &self.shape
+    }
+
+    /// The size of its elements together.
+    #[inline]
+    pub fn byte_len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether the elements are contiguous and aligned.
+    #[inline]
+    pub fn is_contiguous(&self) -> bool {
+        let alignment = self.dtype.size().unwrap_or(1).min(8);
+        self.gaps.is_none() && self.first.addr() & (alignment - 1) == 0
+    }
+
+    /// Its bytes, if it [`is_contiguous`](Self::is_contiguous).
+    #[inline]
+    pub fn bytes(&self) -> Option<&[u8]> {
+        // SAFETY: every constructor has `len` bytes there, which a write would need `self` for.
+        self.is_contiguous().then(|| unsafe { slice::from_raw_parts(self.first, self.len) })
+    }
+
+    fn run(&self) -> usize {
+        self.gaps.as_ref().map_or(self.len, |gaps| gaps.run)
+    }
+
+    /// The addresses among which its elements are.
+    pub fn extent(&self) -> Range<usize> {
+        let mut extent = self.first.addr()..self.first.addr() + self.run();
+        for &(count, step) in self.gaps.iter().flat_map(|gaps| &gaps.steps) {
+            let reach = step.wrapping_mul(count as isize - 1);
+            extent.start = extent.start.wrapping_add_signed(reach.min(0));
+            extent.end = extent.end.wrapping_add_signed(reach.max(0));
+        }
+        extent
+    }
+
+    /// Whether any of its elements may be among these addresses.
+    pub fn overlaps(&self, addresses: &Range<usize>) -> bool {
+        let extent = self.extent();
+        extent.start < addresses.end && addresses.start < extent.end
+    }
+
+    /// A copy of its elements in row-major order.
+    #[inline]
+    pub fn pack(&self, memory: &dyn Allocator) -> Result<BufferMut> {
+        let mut packed = BufferMut::new(memory, self.len)?;
+        match self.bytes() {
+            Some(bytes) => copy_piece(&mut packed, bytes, self.len),
+            // SAFETY: the buffer has room for them all.
+            None => unsafe { self.copy::<true>(packed.as_mut_ptr()) },
+        }
+        Ok(packed)
+    }
+
+    /// A tensor with a copy of its elements.
+    #[inline]
+    pub fn to_tensor(&self, memory: &dyn Allocator) -> Result<Tensor> {
+        self.tensor_of(self.pack(memory)?.freeze())
+    }
+
+    /// A tensor of its elements in place, if they are in a block that `arena` has
+    /// [exported](crate::Exported) and that no receive is writing to.
+    pub fn share(&self, arena: &Arena) -> Option<Result<Tensor>> {
+        Some(self.tensor_of(self.find_in(arena)?.offer()?))
+    }
+
+    fn tensor_of(&self, buffer: Buffer) -> Result<Tensor> {
+        raw::from_parts(self.dtype, self.shape.clone(), buffer)
+    }
+
+    fn find_in(&self, arena: &Arena) -> Option<Share> {
+        Share::find(arena, self.bytes()?.as_ptr().addr(), self.len)
+    }
+
+    /// Copies its elements to `packed` if `OUT`, and otherwise from there.
+    ///
+    /// # Safety
+    ///
+    /// `packed` must point to `len` bytes, and whichever is written must allow that.
+    unsafe fn copy<const OUT: bool>(&self, mut packed: *mut u8) {
+        let steps = self.gaps.as_ref().map_or(&[(1, 0)][..], |gaps| &gaps.steps);
+        let run = self.run();
+        let (count, step) = steps[0];
+        let outer = &steps[1..];
+        for row in 0..outer.iter().map(|it| it.0).product() {
+            let place = |(rest, at): (usize, *mut u8), &(count, step): &(usize, isize)| {
+                (rest / count, at.wrapping_offset((rest % count) as isize * step))
+            };
+            let start = outer.iter().fold((row, self.first), place).1;
+            let mut each = |run: usize| {
+                for index in 0..count as isize {
+                    let at = start.wrapping_offset(index * step);
+                    // SAFETY: `at` is a run of the array's, and `packed` moves through `len` bytes in all.
+                    unsafe {
+                        if OUT { ptr::copy(at, packed, run) } else { ptr::copy(packed, at, run) }
+                    };
+                    packed = packed.wrapping_add(run);
+                }
+            };
+            // With a constant, the copy of an element is one instruction.
+            match run {
+                2 => each(2),
+                4 => each(4),
+                8 => each(8),
+                _ => each(run),
+            }
+        }
+    }
+}
+
+impl HostArrayMut<'_> {
+    /// Its bytes, if it [`is_contiguous`](HostArray::is_contiguous).
+    #[inline]
+    pub fn bytes_mut(&mut self) -> Option<&mut [u8]> {
+        // SAFETY: the array is writable and mutably borrowed. Any bytes are valid elements but for
+        // bools, which are mended before that borrow ends.
+        self.is_contiguous().then(|| unsafe { slice::from_raw_parts_mut(self.first, self.len) })
+    }
+
+    /// Overwrites the elements with as many in row-major order.
+    pub fn unpack(&mut self, packed: &[u8]) {
+        assert_eq!(packed.len(), self.len);
+        let source = packed.as_ptr_range();
+        let is_apart = !self.overlaps(&(source.start.addr()..source.end.addr()));
+        match is_apart.then(|| self.bytes_mut()).flatten() {
+            Some(bytes) => copy_piece(bytes, packed, packed.len()),
+            // SAFETY: the array is writable, the length is checked, and `packed` is only read.
+            None => unsafe { self.copy::<false>(packed.as_ptr().cast_mut()) },
+        }
+    }
+
+    /// Its bytes as registered memory, if they are in a block that `arena` has
+    /// [exported](crate::Exported) and that no other transfer has. Drop the buffer before the loan.
+    #[inline]
+    pub fn lend_registered(&mut self, arena: &Arena) -> Option<(BufferMut, Loan)> {
+        self.find_in(arena)?.lend()
+    }
+
+    /// Gives `receive` a buffer of its bytes, if it is contiguous, and does not return before that
+    /// buffer has been dropped. It is registered memory where that is possible.
+    pub fn lend<T>(&mut self, arena: &Arena, receive: impl FnOnce(BufferMut) -> T) -> Option<T> {
+        match self.lend_registered(arena) {
+            Some((buffer, _loan)) => Some(receive(buffer)),
+            None => Some(Loan::scoped(self.bytes_mut()?, receive)),
+        }
+    }
+
+    /// Fails if a peer has written a bool that is neither 0 nor 1.
+    #[inline]
+    pub fn check_elements(&self) -> Result<()> {
+        self.bytes().map_or(Ok(()), |bytes| raw::check_bools(self.dtype, bytes))
+    }
+}
+
+impl<'a> Deref for HostArrayMut<'a> {
+    type Target = HostArray<'a>;
+
+    #[inline]
+    fn deref(&self) -> &Self::Target {
+        self.0
+    }
+}
+
+impl Drop for HostArrayMut<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.check_elements().is_err() {
+            self.bytes_mut().into_iter().flatten().for_each(|byte| *byte = u8::from(*byte != 0));
+        }
+    }
+}
+
+impl fmt::Display for HostArray<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", self.dtype, self.shape)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tensorlane_tensor::Heap;
+
+    use super::*;
+
+    #[test]
+    fn a_strided_array_is_packed_and_unpacked_in_row_major_order() {
+        let mut values = Vec::from_iter(0..12u8);
+        let first = values.as_mut_ptr().wrapping_add(3);
+        let strides = Some(&[-2, 4][..]);
+        let layout =
+            Layout { first, dtype: DType::U8, dims: &[2, 3], strides, unit: 1, is_writable: true };
+        // SAFETY: the offsets are 1 to 11, and `values` is left alone until the array has gone.
+        let mut array = unsafe { HostArray::of_layout(layout) }.unwrap();
+        assert_eq!(*array.pack(&Heap).unwrap(), [3, 7, 11, 1, 5, 9]);
+        assert_eq!(array.extent().len(), 11);
+        array.as_mut().unwrap().unpack(&[20, 21, 22, 23, 24, 25]);
+        assert_eq!(values, [0, 23, 2, 20, 4, 24, 6, 21, 8, 25, 10, 22]);
+    }
+
+    #[test]
+    fn a_slice_of_bools_is_valid_whatever_was_written() {
+        let mut values = [false; 3];
+        let mut array = HostArray::of_mut_slice(&[3], &mut values).unwrap();
+        let mut destination = array.as_mut().unwrap();
+        destination.unpack(&[0, 1, 200]);
+        assert!(destination.check_elements().is_err());
+        drop(destination);
+        assert_eq!(values.map(u8::from), [0, 1, 1]);
+        assert!(HostArray::of_slice(&[3], &values).unwrap().as_mut().is_err());
+    }
+}

@@ -1,0 +1,113 @@
+//! What all of a rank's connections share.
+
+use std::collections::VecDeque;
+
+use tensorlane_base::{Error, ErrorKind, Rank, Result};
+use tensorlane_memory_registry::Arena;
+use tensorlane_transport::{MAX_MESSAGE, MessageBuffer, Proofs, Provider};
+
+use super::providers::Providers;
+use super::signal::Signal;
+use crate::job::Job;
+
+pub struct Config {
+    pub rank: Rank,
+    pub size: usize,
+    pub offer_limit: usize,
+    /// How many tensors one rank may have yet to receive before a send of the user's waits.
+    pub send_window: usize,
+    /// Touching, pinning or copying more bytes than this is left to a job.
+    pub slow_from: usize,
+    /// Whether the user named the transport.
+    pub by_name: bool,
+    pub proofs: Box<dyn Fn(Rank) -> Proofs + Send>,
+}
+
+pub struct Context {
+    pub config: Config,
+    pub providers: Providers,
+    /// Where a message is encoded.
+    pub(super) scratch: Box<MessageBuffer>,
+    /// The peers with notices or a backlog to send.
+    pub(super) unflushed: Vec<Rank>,
+    pub signals: VecDeque<(Rank, Signal)>,
+    pub jobs: VecDeque<Job>,
+    /// There is work that no provider will announce.
+    pub needs_poll: bool,
+    pub is_closing: bool,
+    /// Why the job is about to be aborted, or has been.
+    pub abort_cause: Option<Error>,
+    pub(super) has_warned_of_fallback: bool,
+    pub totals: Totals,
+    pub undelivered: Undelivered,
+}
+
+/// Of the tensors between this rank and others, the runtime's own messages among them.
+#[derive(Clone, Copy, Default)]
+pub struct Totals {
+    pub bytes_sent: u64,
+    pub bytes_received: u64,
+    pub reads: u64,
+    /// Changes whenever memory that the user has sent may have been freed.
+    pub releases: u64,
+}
+
+impl Context {
+    pub fn new(config: Config, arena: Arena, providers: Vec<Box<dyn Provider>>) -> Self {
+        Self {
+            providers: Providers::new(providers, arena, config.slow_from),
+            config,
+            scratch: Box::new([0; MAX_MESSAGE]),
+            unflushed: Vec::new(),
+            signals: VecDeque::new(),
+            jobs: VecDeque::new(),
+            needs_poll: false,
+            is_closing: false,
+            abort_cause: None,
+            has_warned_of_fallback: false,
+            totals: Totals::default(),
+            undelivered: Undelivered::default(),
+        }
+    }
+
+    #[inline]
+    pub fn has_unflushed(&self) -> bool {
+        !self.unflushed.is_empty()
+    }
+
+    /// The cause of an abort comes before whatever follows from it.
+    pub fn first_cause(&self, error: Error) -> Error {
+        self.abort_cause.clone().unwrap_or(error)
+    }
+
+    /// Names this rank as the cause of a provider's `error`, if that is a limit of this process.
+    pub fn own_if_limit(&self, error: Error) -> Error {
+        match error.kind() {
+            ErrorKind::ResourceExhausted => error.caused_by(self.config.rank),
+            _ => error,
+        }
+    }
+}
+
+/// The user's tensors that were sent and will never be received.
+#[derive(Default)]
+pub struct Undelivered {
+    count: usize,
+    first: Option<Error>,
+}
+
+impl Undelivered {
+    pub fn add(&mut self, name: &str, rank: Rank, why: &Error) {
+        self.count += 1;
+        let what = format_args!("'{name:.80}' to rank {rank}");
+        self.first.get_or_insert_with(|| why.clone().context(what));
+    }
+
+    pub fn report(&mut self) -> Result<()> {
+        let Self { count, first: Some(first) } = std::mem::take(self) else { return Ok(()) };
+        Err(match count {
+            1 => first.context("a tensor was not delivered"),
+            _ => first.context(format_args!("{count} tensors were not delivered; the first")),
+        })
+    }
+}

@@ -1,0 +1,93 @@
+//! Answering peers' staging requests, on the GPU's copy thread.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use tensorlane_base::settings::GPU_PATH;
+use tensorlane_base::{Error, Result, Wait};
+use tensorlane_tensor::{Allocator, Buffer, BufferMut, Heap};
+
+use super::paths::Access;
+use crate::endpoint::handle::Endpoint;
+use crate::held::GpuMemory;
+use crate::job::StagingRequest;
+use crate::parcel::PeerId;
+use crate::protocol::select::{Memory, Protocol, Target, select};
+use crate::protocol::staged;
+
+/// Requests that wait for kernels are polled for this long, and then looked at between naps.
+const SPIN: Duration = Duration::from_micros(500);
+const NAP: Duration = Duration::from_micros(50);
+
+/// Answers every request that there is. Those whose tensors are written go first.
+pub fn answer_requests(endpoint: &Endpoint) {
+    let threads = &endpoint.0.threads;
+    let wait = Wait::new(None, Some(&threads.stopping));
+    let mut pending = Vec::new();
+    let mut latest = Instant::now();
+    loop {
+        let before = pending.len();
+        pending.append(&mut threads.staging_requests.lock());
+        if pending.len() > before {
+            latest = Instant::now();
+        }
+        for request in pending.extract_if(.., |it| it.memory.is_written()) {
+            answer(endpoint, request, wait);
+        }
+        if pending.is_empty() || threads.stopping.is_cancelled() {
+            return;
+        }
+        if latest.elapsed() < SPIN { thread::yield_now() } else { thread::sleep(NAP) }
+    }
+}
+
+fn answer(endpoint: &Endpoint, request: StagingRequest, wait: Wait<'_>) {
+    let StagingRequest { reader, token, memory, range } = request;
+    let bytes = || -> Result<Buffer> {
+        memory.wait_until_written(wait)?;
+        if range.is_empty() {
+            let access = postcard::to_stdvec(&grant(endpoint, reader, &*memory));
+            return Ok(BufferMut::copy_of(&Heap, &access.expect("it serialises"))?.freeze());
+        }
+        let mut piece = endpoint.gpu()?.pinned.allocate(range.len())?;
+        memory.read(range, &mut piece).map(|()| piece.freeze())
+    };
+    let rank = endpoint.rank();
+    let bytes = bytes().map_err(|it| it.context(format_args!("on rank {rank}")).caused_by(rank));
+    // The reader's release may free the memory as soon as it has the answer.
+    drop(memory);
+    staged::answer(&mut endpoint.0.engine.lock().machine.transfers, reader, token, bytes);
+}
+
+/// Opens the direct path to `memory` that the reader's provider allows, if any.
+fn grant(endpoint: &Endpoint, reader: PeerId, memory: &dyn GpuMemory) -> Access {
+    let rank = endpoint.rank();
+    let refused = |path, error: Error| {
+        Access::Neither(format!("not {path}, because on rank {rank}, {:.500}", error.to_string()))
+    };
+    if endpoint.settings().stages_gpu {
+        return Access::Neither(format!("{GPU_PATH} says so on rank {rank}"));
+    }
+    let mut state = endpoint.0.engine.lock();
+    let connection = state.machine.transfers.peers.get(reader);
+    let provider = connection.as_ref().map_or(0, |it| it.provider());
+    let capabilities = connection.and_then(|it| it.capabilities().copied());
+    match select(Memory::Gpu, Target::Memory(Memory::Gpu), memory.byte_len(), capabilities.as_ref())
+    {
+        Protocol::CudaIpc => {
+            drop(state);
+            memory.export().map_or_else(|error| refused("ipc", error), Access::Ipc)
+        }
+        Protocol::Read => {
+            let region = memory.place().region;
+            state.pin(provider, region);
+            let exposed =
+                state.machine.transfers.connection(reader).and_then(|(connection, context)| {
+                    context.providers.register(provider, region)?;
+                    connection.expose(context, region)
+                });
+            exposed.map_or_else(|error| refused("gpudirect", error), |()| Access::Exposed)
+        }
+        _ => Access::Neither("only shm and verbs can reach a GPU's memory".into()),
+    }
+}

@@ -1,0 +1,277 @@
+//! The endpoint, and what its calls share.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
+use std::sync::{Arc, OnceLock};
+use std::thread::JoinHandle;
+
+use parking_lot::Mutex;
+use tensorlane_base::{Cancel, Error, ErrorKind, Rank, Result, Settings, Wait, ensure};
+use tensorlane_cluster::launcher;
+use tensorlane_memory_registry::{Arena, MemoryUsage};
+use tensorlane_os::Origin;
+use tensorlane_tensor::{Allocator, BufferMut};
+
+use super::gpu::{LazyGpu, LocalGpu};
+use crate::connection::Route;
+use crate::job::StagingRequest;
+use crate::key::{Channel, Key, StepId};
+use crate::machine::Goal;
+use crate::progress::{Engine, JobQueue, Locked};
+use crate::resolver::Resolver;
+
+/// A rank's end of every transfer in one world. Clones share it, and it runs until
+/// [`close`](Self::close). A process may have any number.
+#[derive(Clone)]
+pub struct Endpoint(pub(super) Arc<Shared>);
+
+pub(super) struct Shared {
+    pub rank: Rank,
+    pub size: usize,
+    pub origin: Origin,
+    pub settings: Settings,
+    pub arena: Arena,
+    pub engine: Arc<Engine>,
+    pub resolver: Mutex<Resolver>,
+    pub gpu: LazyGpu,
+    pub threads: Threads,
+    /// What the first `close` came to. Any other waits here for it.
+    pub closed: OnceLock<Result<()>>,
+    /// Taken when the launcher has been told of a failure.
+    pub launcher: Mutex<Option<String>>,
+}
+
+/// All but the service thread start when they first have work.
+pub(super) struct Threads {
+    pub service: Mutex<Option<JoinHandle<()>>>,
+    pub memory: JobQueue,
+    pub callbacks: JobQueue,
+    /// Dropping a caller's buffer runs its code, which may block or drop the last handle on the world.
+    pub disposal: Arc<JobQueue>,
+    /// The GPU's copy threads are two, since a staged read waits for a peer's answers.
+    pub gpu_reads: JobQueue,
+    pub gpu_answers: JobQueue,
+    /// The staging requests that `gpu_answers` has yet to answer.
+    pub staging_requests: Mutex<Vec<StagingRequest>>,
+    /// Ends the waits of the GPU's copy threads.
+    pub stopping: Cancel,
+}
+
+impl Threads {
+    /// So many large allocations or copies may be under way before one waits for another.
+    const MEMORY_THREADS: usize = 4;
+
+    pub fn new() -> Self {
+        Self {
+            service: Mutex::default(),
+            memory: JobQueue::new("tl-memory", Self::MEMORY_THREADS),
+            callbacks: JobQueue::new("tl-callback", 1),
+            disposal: Arc::new(JobQueue::new("tl-drop", 1)),
+            gpu_reads: JobQueue::new("tl-gpu-read", 1),
+            gpu_answers: JobQueue::new("tl-gpu-serve", 1),
+            staging_requests: Mutex::default(),
+            stopping: Cancel::new(),
+        }
+    }
+}
+
+impl Endpoint {
+    /// This process's rank.
+    #[inline]
+    pub fn rank(&self) -> Rank {
+        self.0.rank
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.0.size
+    }
+
+    /// The figures of this rank's arena.
+    pub fn memory_usage(&self) -> MemoryUsage {
+        self.0.arena.usage()
+    }
+
+    /// What this rank joined with.
+    pub fn settings(&self) -> &Settings {
+        &self.0.settings
+    }
+
+    /// Its own and its transports' running totals; none after closing, or in a forked child.
+    pub fn counters(&self) -> BTreeMap<String, u64> {
+        let Ok(mut all) = self.lock().map(|state| state.machine.counters()) else {
+            return BTreeMap::new();
+        };
+        let MemoryUsage { in_use, peak, reserved, .. } = self.memory_usage();
+        let arena = [("arena.in_use", in_use), ("arena.peak", peak), ("arena.reserved", reserved)];
+        all.extend(arena.map(|(name, bytes)| (name.into(), bytes as u64)));
+        all.extend(self.0.gpu.if_open().into_iter().flat_map(LocalGpu::counters));
+        all
+    }
+
+    /// This rank's registered memory. Allocating from the endpoint itself tries harder.
+    pub fn arena(&self) -> &Arena {
+        &self.0.arena
+    }
+
+    /// This rank's GPU, which is opened the first time.
+    pub fn gpu(&self) -> Result<&LocalGpu> {
+        self.check_origin()?;
+        let opened = self.0.gpu.open(&self.0.arena, self.settings().gpu_limit);
+        opened.map_err(|why| why.context(format_args!("rank {} has no GPU to use", self.rank())))
+    }
+
+    /// Makes a caller's memory registered memory: now with the providers that are in use, and with
+    /// others when they first are.
+    pub fn adopt(&self, buffer: BufferMut) -> Result<BufferMut> {
+        self.check_origin()?;
+        // NICs reject zero-length registrations.
+        let buffer = if buffer.is_empty() { self.allocate(0)? } else { self.0.arena.adopt(buffer) };
+        let Some(place) = buffer.place() else { return Ok(buffer) };
+        let mut state = self.lock()?;
+        let transfers = &state.machine.transfers;
+        let connected = transfers.peers.iter().filter(|it| it.is_healthy()).map(|it| it.provider());
+        let providers =
+            BTreeSet::from_iter(connected.chain(transfers.context.config.by_name.then_some(0)));
+        providers.iter().for_each(|&provider| state.pin(provider, place.region));
+        let transfers = &mut state.machine.transfers;
+        transfers.check_rank(self.rank())?;
+        providers
+            .into_iter()
+            .try_for_each(|it| transfers.context.providers.register(it, place.region))?;
+        drop(state);
+        Ok(buffer)
+    }
+
+    /// Connects to `peer` if need be, and says by what.
+    pub fn route(&self, peer: Rank, wait: Wait<'_>) -> Result<Route> {
+        let mut state = self.lock()?;
+        loop {
+            match state.machine.route(peer).map_err(|error| self.blame(error))? {
+                Some(route) => return Ok(route),
+                None => state.wait(Goal::Route(peer), wait)?,
+            }
+        }
+    }
+
+    /// Whether any of this rank's providers maps the memory of peers on its host.
+    pub fn may_map_peers(&self) -> Result<bool> {
+        Ok(self.lock()?.machine.transfers.context.providers.any(|it| it.maps_peer_memory))
+    }
+
+    /// For each path to a connected `peer` that is not used, why not. `None` while some are being tried.
+    pub fn troubles(&self, peer: Rank) -> Result<Option<Vec<String>>> {
+        let transfers = &self.lock()?.machine.transfers;
+        transfers.check_rank(peer)?;
+        Ok(match transfers.peers.of_rank(peer).filter(|it| it.is_healthy()) {
+            Some(connection) => transfers.context.providers[connection.provider()].troubles(peer),
+            None => Some(Vec::new()),
+        })
+    }
+
+    /// The id of a new step issued by this rank.
+    pub fn new_step(&self) -> Result<StepId> {
+        Ok(self.lock()?.machine.queues.steps.issue())
+    }
+
+    /// Fails the step's present and future calls with `error`, here and on the ranks in `tell`.
+    pub fn abort_step(&self, step: StepId, error: Error, tell: &[Rank]) {
+        self.lock().into_iter().for_each(|mut it| it.machine.abort_step(step, &error, tell));
+    }
+
+    /// Says that a step is one of the user's groups, whose calls can be part of a circle of waits.
+    pub fn name_group(&self, step: StepId, title: String) -> Result<()> {
+        self.lock()?.machine.queues.steps.name_group(step, title);
+        Ok(())
+    }
+
+    /// Fails with the first cause if the step has been aborted.
+    pub fn check_step(&self, step: StepId) -> Result<()> {
+        self.lock()?.machine.queues.steps.check(step)
+    }
+
+    /// Frees what is left of every step before `floor` in its series, and declines
+    /// whatever still comes for them. Those in `spared`, which is in order, go on.
+    pub fn retire_steps(&self, floor: StepId, spared: &[StepId]) {
+        self.lock()
+            .into_iter()
+            .for_each(|mut state| state.machine.receiver().retire_steps(floor, spared));
+    }
+
+    /// Whether this is a forked child of the process that joined.
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        self.0.origin.is_inherited()
+    }
+
+    /// Fails in a forked child.
+    #[inline]
+    pub fn check_origin(&self) -> Result<()> {
+        ensure!(
+            !self.is_inherited(),
+            FailedPrecondition,
+            "a forked child cannot use its parent's job"
+        );
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn lock(&self) -> Result<Locked<'_>> {
+        self.check_origin().map(|()| self.0.engine.lock())
+    }
+
+    /// Tells the launcher, once, that an error on its way to the caller is the loss of another rank.
+    #[cold]
+    pub(super) fn blame(&self, error: Error) -> Error {
+        if error.kind() == ErrorKind::Unavailable && !self.is_inherited() {
+            self.0.launcher.lock().take().inspect(|to| launcher::blame(to, self.rank(), &error));
+        }
+        error
+    }
+
+    #[cold]
+    pub(super) fn send_error(&self, key: Key<'_>, error: Error) -> Error {
+        self.explain(key, format_args!("sending '{:.80}' to rank {}", key.name, key.peer), error)
+    }
+
+    #[cold]
+    pub(super) fn receive_error(&self, key: Key<'_>, error: Error) -> Error {
+        self.explain(key, key, self.with_unreceived(key, error))
+    }
+
+    /// The usual cause of a tensor that never comes is a misspelt name.
+    fn with_unreceived(&self, key: Key<'_>, error: Error) -> Error {
+        let never_came =
+            matches!(error.kind(), ErrorKind::DeadlineExceeded | ErrorKind::Unavailable);
+        let may_list = never_came && key.channel == Channel::User;
+        let list = || self.lock().ok()?.machine.queues.list_unreceived(key);
+        let Some(names) = may_list.then(list).flatten() else { return error };
+        let sender = if key.peer == Key::ANY_PEER { "ranks have" } else { "that rank has" };
+        error.with_note(format_args!("{sender} sent {names}, which nobody has received"))
+    }
+
+    /// The runtime's own names mean nothing to a user, so its errors stay as they are.
+    fn explain(&self, key: Key<'_>, what: impl Display, error: Error) -> Error {
+        let users = matches!(key.channel, Channel::User | Channel::Publish(_));
+        self.blame(if users { error.context(what) } else { error })
+    }
+}
+
+/// Registered memory, which can be sent with no copy.
+impl Allocator for Endpoint {
+    #[inline]
+    fn allocate(&self, len: usize) -> Result<BufferMut> {
+        self.0.arena.allocate(len).or_else(|_| {
+            // Releases may have arrived that nobody has looked at yet.
+            let mut state = self.lock()?;
+            state.catch_up();
+            // A chunk that the arena has just given up counts against the process's limits until the
+            // providers have let go of it too.
+            state.machine.handle_control();
+            drop(state);
+            self.0.arena.free_retired();
+            self.0.arena.allocate(len)
+        })
+    }
+}

@@ -1,0 +1,46 @@
+//! Handing the machine's jobs to the threads that run them.
+
+use tensorlane_base::Wait;
+use tensorlane_memory_registry::Commit;
+
+use super::gpu;
+use super::handle::Endpoint;
+use crate::job::Job;
+use crate::machine::Machine;
+use crate::protocol::staged;
+
+/// It is called under the lock, and returns at once unless no thread can be started.
+pub fn dispatch(endpoint: Endpoint, job: Job, machine: &mut Machine) {
+    let shared = endpoint.0.clone();
+    let threads = &shared.threads;
+    match job {
+        Job::Callback(callback) => threads.callbacks.push(callback),
+        Job::Unpin(pins) => threads.disposal.push(|| drop(pins)),
+        Job::Memory(job) => match threads.memory.start() {
+            Ok(()) => threads.memory.push(move || {
+                let done = job.run();
+                endpoint.0.engine.lock().machine.handle_memory_done(done);
+            }),
+            // Holding up other calls is better than never ending.
+            Err(_) => machine.handle_memory_done(job.run()),
+        },
+        Job::ReadGpu(mut read) => match threads.gpu_reads.start() {
+            Ok(()) => threads.gpu_reads.push(move || {
+                read.commit.take().into_iter().for_each(Commit::run);
+                let wait = Wait::new(None, Some(&endpoint.0.threads.stopping));
+                let result = gpu::read_to_host(&endpoint, &read.from, &mut read.into, wait);
+                endpoint.0.engine.lock().machine.handle_staged_read(read, result);
+            }),
+            Err(error) => machine.handle_staged_read(read, Err(error)),
+        },
+        Job::ServeGpu(request) => match threads.gpu_answers.start() {
+            Ok(()) => {
+                threads.staging_requests.lock().push(request);
+                threads.gpu_answers.push(move || gpu::answer_requests(&endpoint));
+            }
+            Err(error) => {
+                staged::answer(&mut machine.transfers, request.reader, request.token, Err(error))
+            }
+        },
+    }
+}

@@ -1,0 +1,245 @@
+//! Transfers that go on after the call that started them.
+
+use tensorlane_base::{Error, Rank, Result, Wait, error};
+use tensorlane_memory_registry::{Descriptor, HostArray};
+use tensorlane_tensor::{BufferMut, Element, OrHeap, Tensor, TensorMut};
+
+use super::conclude::{Reclaim, conclude, failure, give_up, into_tensor_under};
+use super::handle::Endpoint;
+use super::receive::{Take, put_together, take_apart};
+use crate::key::{Key, OwnedKey};
+use crate::machine::Goal;
+use crate::parcel::{Destination, Header, Parcel};
+use crate::request::{Outcome, Owner, Receipt, RequestId, Want};
+
+/// Turns an outcome into what the caller asked for.
+type Finish<T> = Box<dyn FnOnce(&Endpoint, Key<'_>, Outcome) -> Result<T> + Send + Sync>;
+
+/// A transfer that will end in a `T`. Dropping it gives the transfer up, and a receive then
+/// consumes nothing.
+pub struct Request<T> {
+    // It drops first, since `finish` may hold a loan, which waits for the destination to come back.
+    started: Started,
+    /// `None` once the result has been taken.
+    finish: Option<Finish<T>>,
+    receipt: Option<Receipt>,
+}
+
+struct Started {
+    endpoint: Endpoint,
+    key: OwnedKey,
+    /// `None` for a send that needed no request, and once the result has been taken.
+    id: Option<RequestId>,
+    is_send: bool,
+    reclaim: Reclaim,
+}
+
+/// Whom a receive is from.
+#[derive(Clone, Copy)]
+pub enum Sources<'a> {
+    /// This rank.
+    One(Rank),
+    /// Whichever of these sends first. It fails for a rank that has gone only if that was the last.
+    Any(&'a [Rank]),
+}
+
+impl Endpoint {
+    /// As [`send`](Self::send). The request ends when the memory that was offered is no longer needed.
+    pub fn start_send<'a>(
+        &self,
+        key: Key<'_>,
+        source: impl Into<Descriptor<'a>>,
+        wait: Wait<'_>,
+    ) -> Result<Request<()>> {
+        let id = self.offer(key, source.into(), wait, true)?;
+        let mut request = self.request(key, id, |_, _, outcome| match outcome {
+            Outcome::Released => Ok(()),
+            outcome => Err(failure(outcome)),
+        });
+        request.started.is_send = true;
+        Ok(request)
+    }
+
+    /// Posts a receive.
+    pub fn start_recv(&self, key: Key<'_>, take: Take) -> Result<Request<Tensor>> {
+        let id = self.lock()?.machine.receiver().post(key, take.into(), Owner::Caller);
+        Ok(self.request(key, Some(id), into_tensor_under))
+    }
+
+    /// Posts a receive that owns `into` until it ends.
+    pub fn start_recv_into<T: Element>(
+        &self,
+        key: Key<'_>,
+        mut into: TensorMut<T>,
+    ) -> Result<Request<TensorMut<T>>> {
+        let want = Want::Into(take_apart(&mut into));
+        let id = self.lock()?.machine.receiver().post(key, want, Owner::Caller);
+        Ok(self.request(key, Some(id), move |_, _, outcome| {
+            put_together(&mut into, outcome).map(|()| into)
+        }))
+    }
+
+    /// Posts a receive of the user's into an array, which it writes to until it ends or is dropped.
+    /// `wait` bounds only the wait for room in the arena.
+    pub fn start_recv_borrowed(
+        &self,
+        sources: Sources<'_>,
+        name: &str,
+        mut into: HostArray<'static>,
+        wait: Wait<'_>,
+    ) -> Result<Request<()>> {
+        self.check_origin()?;
+        let (lent, loan) = into.as_mut()?.lend_registered(&self.0.arena).unzip();
+        // It does not take a view, since its caller may first wait for something that the sender does
+        // only after the release. What fills the arena may be this very tensor, given back.
+        let bounce = || {
+            self.make_room(into.byte_len(), wait);
+            BufferMut::new(&OrHeap(self), into.byte_len())
+        };
+        let header = Header { dtype: into.dtype(), shape: into.shape().clone() };
+        let buffer = lent.map_or_else(bounce, Ok)?;
+        let want = Want::Into(Destination { header, buffer, is_borrowed: loan.is_some() });
+        let key =
+            Key::user(if let Sources::One(rank) = sources { rank } else { Key::ANY_PEER }, name);
+        let id = match sources {
+            Sources::One(_) => self.lock()?.machine.receiver().post(key, want, Owner::Caller),
+            Sources::Any(ranks) => self.lock()?.machine.receiver().post_any(ranks, name, want),
+        };
+        let reclaim = if loan.is_some() { Reclaim::SameMemory } else { Reclaim::Nothing };
+        let mut request = self.request(key, Some(id), move |_, _, outcome| {
+            let Outcome::Filled(Destination { buffer, .. }) = outcome else {
+                return Err(failure(outcome));
+            };
+            let mut array = into.as_mut()?;
+            if loan.is_none() {
+                array.unpack(&buffer);
+            }
+            drop(buffer);
+            array.check_elements()
+        });
+        request.started.reclaim = reclaim;
+        Ok(request)
+    }
+
+    fn request<T>(
+        &self,
+        key: Key<'_>,
+        id: Option<RequestId>,
+        finish: impl FnOnce(&Endpoint, Key<'_>, Outcome) -> Result<T> + Send + Sync + 'static,
+    ) -> Request<T> {
+        let endpoint = self.clone();
+        let started =
+            Started { endpoint, key: (&key).into(), id, is_send: false, reclaim: Reclaim::Nothing };
+        Request { started, finish: Some(Box::new(finish)), receipt: None }
+    }
+}
+
+impl<T> Request<T> {
+    /// Whether [`wait`](Self::wait) would return at once.
+    pub fn is_ready(&self) -> bool {
+        let (Some(id), Ok(mut state)) = (self.started.id, self.started.endpoint.lock()) else {
+            return true;
+        };
+        if !state.machine.transfers.requests.is_done(id) {
+            state.catch_up();
+        }
+        state.machine.transfers.requests.is_done(id)
+    }
+
+    /// That of the tensor that a receive has given.
+    pub fn receipt(&self) -> Option<Receipt> {
+        self.receipt
+    }
+
+    /// Whether the result has yet to be taken.
+    pub fn is_going_on(&self) -> bool {
+        self.finish.is_some()
+    }
+
+    /// Waits for the result. If `wait` ends first the transfer goes on, and can be waited for again.
+    pub fn wait(&mut self, wait: Wait<'_>) -> Result<T> {
+        if let Some(id) = self.started.id {
+            let waited = self.started.endpoint.lock()?.wait(Goal::Request(id), wait);
+            waited.map_err(|error| self.started.explain(error))?;
+        }
+        self.take(Wait::FOREVER)
+    }
+
+    /// Waits for the result. If `wait` ends first, a receive is given up.
+    pub fn conclude(&mut self, wait: Wait<'_>) -> Result<T> {
+        if self.started.is_send { self.wait(wait) } else { self.take(wait) }
+    }
+
+    fn take(&mut self, wait: Wait<'_>) -> Result<T> {
+        let started = &mut self.started;
+        let ended = || started.explain(error!(FailedPrecondition, "it has ended already"));
+        let finish = self.finish.take().ok_or_else(ended)?;
+        let outcome = match started.id.take() {
+            Some(id) => {
+                let (outcome, receipt) = conclude(
+                    started.endpoint.lock()?,
+                    started.key.get(),
+                    id,
+                    wait,
+                    started.reclaim,
+                );
+                self.receipt = (!started.is_send).then_some(receipt);
+                outcome
+            }
+            None => Outcome::Released,
+        };
+        finish(&started.endpoint, started.key.get(), outcome)
+            .map_err(|error| started.explain(error))
+    }
+}
+
+impl<T: 'static> Request<T> {
+    /// The same transfer, with `convert` applied to its result.
+    pub fn map<U>(self, convert: impl FnOnce(T) -> U + Send + Sync + 'static) -> Request<U> {
+        let Self { started, finish, receipt } = self;
+        let then = |finish: Finish<T>| -> Finish<U> {
+            Box::new(move |endpoint, key, outcome| finish(endpoint, key, outcome).map(convert))
+        };
+        Request { started, finish: finish.map(then), receipt }
+    }
+
+    /// Has `callback` take the result, on the world's thread for callbacks. If there cannot be such a
+    /// thread, this fails and the transfer is given up.
+    pub fn on_completion(
+        mut self,
+        callback: impl FnOnce(Result<T>) + Send + 'static,
+    ) -> Result<()> {
+        let endpoint = self.started.endpoint.clone();
+        endpoint.check_origin()?;
+        endpoint.0.threads.callbacks.start()?;
+        let id = self.started.id;
+        let run = Box::new(move || callback(self.take(Wait::FOREVER)));
+        endpoint.0.engine.lock().machine.transfers.on_completion(id, run);
+        Ok(())
+    }
+}
+
+impl Started {
+    fn explain(&self, error: Error) -> Error {
+        let explain = if self.is_send { Endpoint::send_error } else { Endpoint::receive_error };
+        explain(&self.endpoint, self.key.get(), error)
+    }
+}
+
+impl Drop for Started {
+    fn drop(&mut self) {
+        let Some(id) = self.id else { return };
+        let Ok(mut state) = self.endpoint.lock() else { return };
+        let key = self.key.get();
+        if self.reclaim == Reclaim::Nothing {
+            return drop(state.machine.receiver().abandon(key, id));
+        }
+        let dropped = error!(Cancelled, "the receive was dropped");
+        if let (Outcome::Filled(into), receipt) = give_up(state, key, id, self.reclaim, dropped)
+            && let Ok(landed) =
+                (Parcel { header: into.header, buffer: into.buffer.freeze() }).into_tensor()
+        {
+            self.endpoint.give_back(key.name, receipt, (&landed).into());
+        }
+    }
+}

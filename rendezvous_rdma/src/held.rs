@@ -1,0 +1,64 @@
+//! What a rank keeps unchanged for its readers.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use tensorlane_base::{Result, Wait};
+use tensorlane_tensor::{Buffer, Place, Tensor};
+
+use crate::parcel::Parcel;
+
+/// The memory behind one offer.
+pub enum Held {
+    Host(Buffer),
+    /// A set's manifest, and the tensors that it lists.
+    Set(Buffer, Arc<Set>),
+    Gpu(Arc<dyn GpuMemory>),
+}
+
+/// A GPU's memory, with the event at which it is ready. The machine only holds it: the methods that
+/// may wait for CUDA are called by a [`Job`](crate::job::Job).
+pub trait GpuMemory: Send + Sync {
+    fn place(&self) -> Place;
+
+    fn byte_len(&self) -> usize;
+
+    /// Whether the kernels that write it have finished.
+    fn is_written(&self) -> bool;
+
+    fn wait_until_written(&self, wait: Wait<'_>) -> Result<()>;
+
+    /// Copies some of it to the host.
+    fn read(&self, range: Range<usize>, into: &mut [u8]) -> Result<()>;
+
+    /// A handle by which another process on this host can map the allocation that it is in.
+    fn export(&self) -> Result<Vec<u8>>;
+}
+
+/// What a published name stands for.
+#[derive(Clone)]
+pub struct Publication {
+    /// The tensor, or the set's manifest.
+    pub parcel: Parcel,
+    pub set: Option<Arc<Set>>,
+}
+
+pub struct Set {
+    pub version: u64,
+    /// In the arena, and in the manifest's order.
+    pub tensors: Vec<Tensor>,
+    /// The regions that they are in.
+    pub regions: Vec<u64>,
+}
+
+impl Publication {
+    pub fn version(&self) -> Option<u64> {
+        self.set.as_ref().map(|set| set.version)
+    }
+
+    /// Every region that a reader needs.
+    pub fn regions(&self) -> impl Iterator<Item = u64> {
+        let in_set = self.set.iter().flat_map(|set| &set.regions).copied();
+        in_set.chain(self.parcel.buffer.place().map(|place| place.region))
+    }
+}

@@ -1,0 +1,132 @@
+//! What a caller can wait for, and whose programs that depends on.
+
+use tensorlane_base::{Rank, list_ranks};
+use tensorlane_cluster::coordination::{Blockers, CallId, Stall};
+
+use super::state::Machine;
+use crate::held::Held;
+use crate::key::{Channel, Key};
+use crate::protocol::Transfers;
+use crate::request::{InboxId, Owner, Request, RequestId, Stage};
+
+#[derive(Clone, Copy, Debug)]
+pub enum Goal {
+    Request(RequestId),
+    Inbox(InboxId),
+    /// The wire to this rank can take another tensor, or never will.
+    Room(Rank),
+    /// This rank has received enough for another tensor to fit the send window, or never will.
+    CaughtUp(Rank),
+    /// The provider for this rank is chosen, or never will be.
+    Route(Rank),
+    /// This RPC has its reply, or never will.
+    Reply(CallId),
+    /// The count of the user's sends that have let go of their memory has passed this.
+    Release(u64),
+    /// Nothing more is owed to anyone.
+    Settled,
+}
+
+impl Goal {
+    /// What to wait for until a receiver frees some memory, if any can.
+    pub fn next_release(machine: &Machine) -> Option<Self> {
+        let context = &machine.transfers.context;
+        let may_come = !context.is_closing && holders(machine).next().is_some();
+        may_come.then_some(Self::Release(context.totals.releases))
+    }
+
+    #[inline(always)]
+    pub fn is_met(self, machine: &Machine) -> bool {
+        let Transfers { peers, context, requests, .. } = &machine.transfers;
+        match self {
+            Self::Request(id) => requests.is_done(id),
+            Self::Inbox(id) => requests.has_news(id),
+            Self::Room(rank) => {
+                peers.of_rank(rank).is_none_or(|it| it.has_room()) || context.is_closing
+            }
+            Self::CaughtUp(rank) => {
+                peers.of_rank(rank).is_none_or(|it| !it.is_far_ahead(context)) || context.is_closing
+            }
+            Self::Route(rank) => peers.of_rank(rank).is_none_or(|it| !it.is_negotiating()),
+            Self::Reply(call) => machine.coordinator().is_done(call),
+            Self::Release(seen) => context.is_closing || context.totals.releases != seen,
+            Self::Settled => is_settled(&machine.transfers),
+        }
+    }
+
+    /// How to report a long wait for it. There is nothing to report unless it waits for another
+    /// rank's program: a read, or a graph's step, ends without that.
+    pub fn stall(self, machine: &Machine) -> Option<Stall> {
+        match self {
+            Self::Request(id) => match machine.transfers.requests[id].stage {
+                Stage::Posted(_) => stall_of_receive(machine, id),
+                Stage::Offered => stall_of_send(machine, id),
+                _ => None,
+            },
+            Self::Inbox(inbox) => stall_of_group(
+                machine,
+                |_, it| matches!(it.owner, Owner::Inbox(id, _) if id == inbox),
+            ),
+            Self::Reply(call) => machine.coordinator().stall_of(call),
+            Self::Release(_) => {
+                let (rank, name) = holders(machine).next()?;
+                let what = format_args!("out of memory until rank {rank} receives '{name:.80}'");
+                Some(Stall::new(what, Blockers::Any(holders(machine).map(|it| it.0).collect())))
+            }
+            Self::CaughtUp(rank) => {
+                let what = format_args!("out of memory until rank {rank} receives more");
+                Some(Stall::new(what, Blockers::All(vec![rank])))
+            }
+            Self::Room(_) | Self::Route(_) | Self::Settled => None,
+        }
+    }
+}
+
+#[cold]
+fn is_settled(transfers: &Transfers) -> bool {
+    transfers.peers.iter().all(|it| it.is_settled(&transfers.context))
+}
+
+/// The live ranks that hold some of this rank's arena by way of the user's sends, each with the name
+/// of one.
+fn holders(machine: &Machine) -> impl Iterator<Item = (Rank, &str)> {
+    machine.transfers.peers.iter().filter(|it| !it.is_down()).filter_map(|connection| {
+        let mut on_host = connection.offers().iter().filter(|it| !matches!(it.held, Held::Gpu(_)));
+        on_host.find_map(|it| it.name.as_deref()).map(|name| (connection.id().rank, name))
+    })
+}
+
+fn stall_of_receive(machine: &Machine, id: RequestId) -> Option<Stall> {
+    if let Some((name, sources)) = machine.queues.find_wildcard(id) {
+        let live = sources.iter().copied().filter(|&rank| !machine.transfers.peers.has_ended(rank));
+        return Some(Stall::new(Key::user(Key::ANY_PEER, name), Blockers::Any(live.collect())));
+    }
+    match machine.queues.find_receive(id) {
+        Some(Key { channel: Channel::Control, .. }) => None,
+        Some(key) => Some(Stall::new(key, Blockers::All(vec![key.peer]))),
+        None => stall_of_group(machine, |other, _| other == id),
+    }
+}
+
+fn stall_of_send(machine: &Machine, id: RequestId) -> Option<Stall> {
+    let to = machine.transfers.requests[id].peer;
+    let offered =
+        machine.transfers.peers.of_rank(to)?.offers().iter().find(|it| it.request == Some(id))?;
+    let what = format!("sending '{:.80}' to rank {to}", offered.name.as_ref()?);
+    Some(Stall::new(what, Blockers::All(vec![to])))
+}
+
+/// That of the receives that are `awaited`, if they are of one of the user's groups.
+fn stall_of_group(
+    machine: &Machine,
+    awaited: impl Fn(RequestId, &Request) -> bool,
+) -> Option<Stall> {
+    machine.queues.steps.groups().find_map(|(title, table)| {
+        let receives =
+            table.receives().filter(|&(_, id)| awaited(id, &machine.transfers.requests[id]));
+        let mut ranks = Vec::from_iter(receives.map(|(key, _)| key.peer));
+        ranks.sort_unstable();
+        let what = format!("in a call on {title}, without {}", list_ranks(&ranks));
+        (!ranks.is_empty()).then(|| Stall::new(what, Blockers::All(ranks)))
+    })
+}

@@ -1,0 +1,123 @@
+//! The runs.
+
+use tensorlane_base::error;
+
+use super::flow::{count_in, key};
+use super::world::{Coverage, Node, RANKS, World};
+use crate::request::{Outcome, Owner, Want};
+
+struct Seed(u64);
+
+impl Drop for Seed {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("the seed was {}", self.0);
+        }
+    }
+}
+
+#[test]
+fn random_calls_and_faults_give_the_right_bytes_or_an_error() {
+    let count = std::env::var("SIMULATOR_SEEDS").map_or(300, |count| count.parse().unwrap());
+    let mut runs = Vec::new();
+    for seed in (0..count as u64).map(Seed) {
+        let mut world = World::new(seed.0);
+        for _ in 0..1650 {
+            world.act();
+            if seed.0 % 2 == 1 && world.rng.u16(..700) == 0 {
+                world.fault();
+            }
+        }
+        // A receive that takes nothing must be made again.
+        for round in 0..20 {
+            if round < 3 || (world.is_unbalanced() && (!world.faulty || round < 8)) {
+                world.wind_down();
+            }
+        }
+        world.take_what_was_given_back();
+        world.check();
+        runs.push(world.coverage);
+    }
+    let check = |what: &str, least: usize, of: fn(&Coverage) -> usize| {
+        let total: usize = runs.iter().map(of).sum();
+        assert!(total > least, "the simulation had too few {what}: {total}");
+    };
+    check("tensors", 50 * count, |it| it.tensors);
+    check("receives that were given up after matching", count, |it| it.given_back);
+    check("runs in which fragments were of use", count / 20, |it| it.pipelined);
+    check("staged reads", 3 * count, |it| it.staged_reads);
+    check("memory jobs", count, |it| it.memory_jobs);
+    check("callbacks", 5 * count, |it| it.callbacks);
+    check("barriers", count, |it| it.barriers);
+    check("values", 3 * count, |it| it.values);
+}
+
+fn node(world: &mut World, rank: usize) -> &mut Node {
+    world.nodes[rank].as_mut().unwrap()
+}
+
+#[test]
+fn a_send_that_is_declined_after_a_warning_of_an_abort_fails_with_its_cause() {
+    let mut world = World::new(0);
+    let flow = (0, 1, 0, 3);
+    let cause = error!(Aborted, "the disk is full");
+    let sender = node(&mut world, 0);
+    let send =
+        sender.machine.send_tensor(key(1, flow), &World::tensor(sender, flow, 0), true).unwrap();
+    sender.machine.transfers.context.abort_cause = Some(cause.clone());
+    world.settle();
+    node(&mut world, 1).machine.begin_close();
+    // The decline comes first, as it may when the cluster's link is slow.
+    let [Some(sender), Some(receiver), _] = &mut world.nodes[..] else { unreachable!() };
+    (0..1000).for_each(|_| _ = receiver.machine.poll() | sender.machine.poll());
+    let outcome = sender.machine.transfers.requests.take(send.unwrap());
+    assert!(matches!(outcome, Outcome::Failed(error, _) if error == cause));
+}
+
+#[test]
+fn nothing_of_a_ranks_earlier_peer_reaches_the_next() {
+    let flow = (1, 0, 0, 2);
+    let send = |world: &mut World, count| {
+        let sender = node(world, 1);
+        let sent =
+            sender.machine.send_tensor(key(0, flow), &World::tensor(sender, flow, count), true);
+        world.settle();
+        sent.unwrap().unwrap()
+    };
+    let receive = |world: &mut World, want| {
+        let id = node(world, 0).machine.receiver().post(key(1, flow), want, Owner::Caller);
+        world.settle();
+        node(world, 0).machine.transfers.requests.take(id)
+    };
+    // With these seeds no read fails.
+    for seed in (0..40).step_by(4).map(Seed) {
+        let mut world = World::new(seed.0);
+        send(&mut world, 0);
+        send(&mut world, 1);
+        let Outcome::Leased(_, stale) = receive(&mut world, Want::Lease) else { unreachable!() };
+        world.faulty = true;
+        world.nodes[1] = None;
+        world.announce_down(1);
+        world.settle();
+        let survivor = &mut node(&mut world, 0).machine;
+        assert!(survivor.route(1).is_err() && survivor.transfers.peers.readmit(1));
+        survivor.receiver().forget_items(1);
+        world.nodes[1] = Some(world.start_node(1));
+        (0..RANKS).for_each(|other| drop(world.links.remove(&(other, 1))));
+
+        // The new peer's first offer has the id of the stale one.
+        let sent = send(&mut world, 7);
+        let transfers = &mut node(&mut world, 0).machine.transfers;
+        transfers.release(&stale);
+        transfers.end_lease(&stale);
+        assert!(transfers.check_staying(stale.owner).is_err());
+        world.settle();
+        assert!(!node(&mut world, 1).machine.transfers.requests.is_done(sent));
+        let Outcome::Received(tensor) = receive(&mut world, Want::Copy) else { unreachable!() };
+        assert_eq!(count_in(flow, &tensor.buffer), 7);
+        assert!(matches!(
+            node(&mut world, 1).machine.transfers.requests.take(sent),
+            Outcome::Released
+        ));
+    }
+}

@@ -1,0 +1,149 @@
+//! The queues of every channel.
+
+use std::collections::BTreeSet;
+
+use tensorlane_base::{Rank, Result, list_first, list_names};
+
+use super::steps::Steps;
+use super::table::Table;
+use super::wildcards::Wildcards;
+use crate::key::{Channel, Key};
+use crate::parcel::{Body, Item};
+use crate::request::{Outcome, Receipt, RequestId, Requests, Stage};
+
+/// The most names that an error looks through, since a program may poll with timeouts.
+const MOST_SEARCHED: usize = 4096;
+
+pub struct Queues {
+    /// For the user's, the control and the lookups' channels.
+    pub(super) table: Table,
+    /// For the answers to staging requests, which a peer still gives while it is closing.
+    pub(super) answers: Table,
+    pub(super) wildcards: Wildcards,
+    pub steps: Steps,
+    /// Counts arrivals, posted receives and tokens together.
+    clock: u64,
+}
+
+impl Queues {
+    pub fn new(rank: Rank) -> Self {
+        Self {
+            table: Table::default(),
+            answers: Table::default(),
+            wildcards: Wildcards::default(),
+            steps: Steps::new(rank),
+            clock: 1,
+        }
+    }
+
+    /// A number that is larger than any before it.
+    #[inline]
+    pub fn tick(&mut self) -> u64 {
+        self.clock += 1;
+        self.clock
+    }
+
+    /// The receipt for a tensor that has just been taken from `source` with no receive posted.
+    #[inline]
+    pub fn direct_receipt(&self, source: Rank) -> Receipt {
+        Receipt { source, arrival: self.clock }
+    }
+
+    /// Fails with the first cause if `channel` is a step that has ended.
+    #[inline(always)]
+    pub fn check_channel(&self, channel: Channel) -> Result<()> {
+        if let Channel::Step(step) = channel { self.steps.check(step) } else { Ok(()) }
+    }
+
+    #[inline]
+    pub(super) fn table_of(&mut self, channel: Channel) -> &mut Table {
+        match channel {
+            Channel::Step(step) => self.steps.table(step),
+            Channel::Staging(_) => &mut self.answers,
+            _ => &mut self.table,
+        }
+    }
+
+    /// Whether the next tensor to arrive under `key` would go to a receive posted now.
+    #[inline(always)]
+    pub fn is_clear(&self, key: Key<'_>) -> bool {
+        match key.channel {
+            Channel::User | Channel::Control => {
+                !self.table.knows(key) && !self.wildcards.knows(key.name)
+            }
+            Channel::Step(step) => self.steps.is_clear(step, key),
+            Channel::Publish(_) | Channel::Staging(_) => false,
+        }
+    }
+
+    /// The receive that the user's next tensor under `key` will go to, unless a wildcard may take that.
+    pub fn next_receive(&self, key: Key<'_>) -> Option<RequestId> {
+        self.table.next_receive(key).filter(|_| !self.wildcards.knows(key.name))
+    }
+
+    /// Removes the earliest posted receive that matches `key`, wildcard or not.
+    #[inline(always)]
+    pub(super) fn pop_receive(&mut self, key: Key<'_>, requests: &Requests) -> Option<RequestId> {
+        let may_be_wildcard = !self.wildcards.is_empty() && key.channel == Channel::User;
+        let wildcard = if may_be_wildcard { self.pop_wildcard(key, requests) } else { None };
+        wildcard.or_else(|| self.table_of(key.channel).pop_receive(key))
+    }
+
+    #[cold]
+    fn pop_wildcard(&mut self, key: Key<'_>, requests: &Requests) -> Option<RequestId> {
+        let id = self.wildcards.first_match(key)?;
+        let is_earlier = |exact: RequestId| requests[exact].posted < requests[id].posted;
+        if self.table.next_receive(key).is_some_and(is_earlier) {
+            return None;
+        }
+        self.wildcards.remove(key.name, id);
+        Some(id)
+    }
+
+    /// The name and the sources of a posted wildcard receive.
+    pub fn find_wildcard(&self, id: RequestId) -> Option<(&str, &[Rank])> {
+        self.wildcards.find(id)
+    }
+
+    /// The key of a posted receive that is of no step.
+    pub fn find_receive(&self, id: RequestId) -> Option<Key<'_>> {
+        self.table.receives().find(|it| it.1 == id).map(|(key, _)| key)
+    }
+
+    /// The keys of the user's tensors that were given back.
+    #[cfg(test)]
+    pub fn given_back(&self) -> impl Iterator<Item = Key<'_>> {
+        self.table.items().filter(|it| matches!(it.1, Item::GivenBack(_))).map(|(key, _)| key)
+    }
+
+    /// Says what of the user's `key.peer` has sent under other names, and no receive has taken.
+    pub fn list_unreceived(&self, key: Key<'_>) -> Option<String> {
+        let is_listed = |other: &Key<'_>| {
+            let is_sender = key.peer == other.peer || key.peer == Key::ANY_PEER;
+            is_sender && other.channel == Channel::User && other.name != key.name
+        };
+        let keys = self.table.item_keys().take(MOST_SEARCHED).filter(is_listed);
+        let names = Vec::from_iter(keys.map(|it| it.name));
+        (!names.is_empty()).then(|| list_names(names.into_iter()))
+    }
+
+    /// The user's tensors that have come to `rank` and that no receive has taken. Their senders count
+    /// them as delivered, so only this rank can say that they were not.
+    pub fn list_stranded(&self, rank: Rank, requests: &Requests) -> Option<String> {
+        let is_here = |item: &Item<'_>| match *item {
+            Item::Tensor(_, Body::Here(_)) => true,
+            Item::GivenBack(id) => matches!(
+                requests[id].stage,
+                Stage::Done(Outcome::Received(_) | Outcome::Filled(_) | Outcome::Viewed(..))
+            ),
+            _ => false,
+        };
+        let items = self.table.items();
+        let stranded = items.filter(|(key, item)| {
+            key.channel == Channel::User && key.peer != rank && is_here(item)
+        });
+        let keys = BTreeSet::from_iter(stranded.map(|(key, _)| (key.peer, key.name)));
+        let shown = keys.iter().map(|(rank, name)| format!("'{name:.80}' from rank {rank}"));
+        (!keys.is_empty()).then(|| list_first(shown, 8))
+    }
+}

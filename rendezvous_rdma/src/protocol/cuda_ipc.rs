@@ -1,0 +1,21 @@
+//! The CUDA IPC protocol: a reader on the owner's host maps the allocation that a GPU's offer is in,
+//! and its own GPU copies from that. These calls wait for CUDA, so none is made under the lock.
+
+use std::sync::Arc;
+
+use tensorlane_base::{Result, error};
+use tensorlane_gpu::{Allocation, Gpu, GpuBuffer};
+use tensorlane_tensor::Place;
+use tensorlane_transport::Span;
+
+/// Maps the allocation of a peer's, from what [`export`](crate::held::GpuMemory::export) gave there.
+pub fn import(gpu: &Arc<Gpu>, handle: Vec<u8>) -> Result<Arc<Allocation>> {
+    let handle = handle.try_into().map_err(|_| error!(Internal, "its handle is malformed"))?;
+    Allocation::import(gpu, handle)
+}
+
+/// Copies an offer's bytes from the allocation that they are in.
+pub fn copy(allocation: &Arc<Allocation>, span: Span, into: &GpuBuffer) -> Result<()> {
+    let place = Place { region: span.region, offset: span.offset };
+    into.copy_from(&allocation.part(place, span.len, ())?)
+}

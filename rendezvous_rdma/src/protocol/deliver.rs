@@ -1,0 +1,135 @@
+//! Starting the receiver's half of whichever protocol suits a match.
+
+use tensorlane_base::{Rank, Result};
+
+use super::select::{Memory, Protocol, Target, select};
+use super::transfers::Transfers;
+use super::{eager, local, read, view};
+use crate::parcel::{Body, Destination, Header, Parcel, RemoteOffer};
+use crate::request::{Outcome, Owner, RequestId, Source, Stage, Want};
+
+/// Moves a posted receive on with a tensor from `from`, or fails and leaves it posted.
+#[inline]
+pub fn tensor(
+    transfers: &mut Transfers,
+    id: RequestId,
+    from: Rank,
+    header: &Header,
+    body: &Body<'_>,
+) -> Result<()> {
+    let offer = match body {
+        Body::Offered(offer) => *offer,
+        Body::Inline(bytes) => {
+            transfers.requests.want(id).check_fit(header)?;
+            return eager::receive(transfers, id, header, bytes);
+        }
+        Body::Here(bytes) => {
+            transfers.requests.want(id).check_fit(header)?;
+            return local::receive(transfers, id, header, bytes, None);
+        }
+    };
+    let Some(connection) = transfers.peers.of_rank_mut(from).filter(|it| !it.is_down()) else {
+        transfers.fail(id, transfers.loss(from));
+        return Ok(());
+    };
+    let remote = RemoteOffer { owner: connection.id(), offer };
+    let want = transfers.requests.want(id);
+    want.check_fit(header)?;
+    if leaves_on_offer(want, &remote) {
+        connection.reads().hold(offer.id);
+        transfers.finish(id, Outcome::Leased(header.clone(), remote));
+        return Ok(());
+    }
+    let source = Memory::of_offer(&offer);
+    if matches!(want, Want::View | Want::Anywhere(_))
+        && select(source, Target::AnyHostMemory, offer.span.len, connection.capabilities())
+            == Protocol::View
+    {
+        return view::receive(transfers, id, header, remote);
+    }
+    read::start(transfers, id, header, Source::Offer(remote))
+}
+
+#[inline]
+fn leaves_on_offer(want: &Want, remote: &RemoteOffer) -> bool {
+    matches!(want, Want::Lease) || (matches!(want, Want::Anywhere(_)) && remote.offer.is_on_gpu())
+}
+
+/// Moves a posted receive on with what the request `given_up` had matched, or fails and leaves both
+/// as they were. If that is still reading, the receive waits for it, so no read starts over.
+#[cold]
+pub fn given_back(transfers: &mut Transfers, id: RequestId, given_up: RequestId) -> Result<()> {
+    // What it has copied from fragments was of a later tensor.
+    transfers.requests[id].prefix = None;
+    let outcome = match &mut transfers.requests[given_up].stage {
+        Stage::Reading(reading) => {
+            let header = reading.header.clone();
+            transfers.requests.want(id).check_fit(&header)?;
+            transfers.requests[given_up].owner = Owner::Successor(id);
+            transfers.requests[id].claim = Some(given_up);
+            return Ok(());
+        }
+        Stage::Done(outcome) => outcome,
+        _ => unreachable!("only a receive that has matched is given back"),
+    };
+    if let Outcome::Filled(Destination { header, buffer, .. }) = outcome {
+        let buffer = std::mem::take(buffer).freeze();
+        *outcome = Outcome::Received(Parcel { header: header.clone(), buffer });
+    }
+    let (parcel, view) = match outcome {
+        Outcome::Received(parcel) => (parcel.clone(), None),
+        Outcome::Viewed(parcel, remote) => (parcel.clone(), Some(*remote)),
+        &mut Outcome::Leased(ref header, remote) => {
+            let header = header.clone();
+            unread(transfers, id, header, remote)?;
+            transfers.requests.remove(given_up);
+            return Ok(());
+        }
+        Outcome::Failed(error, _) => {
+            let error = error.clone();
+            transfers.requests.remove(given_up);
+            transfers.fail(id, error);
+            return Ok(());
+        }
+        Outcome::Filled(_) | Outcome::Released => unreachable!("a receive does not end so"),
+    };
+    transfers.requests.want(id).check_fit(&parcel.header)?;
+    local::receive(transfers, id, &parcel.header, &parcel.buffer, view)?;
+    transfers.requests.remove(given_up);
+    Ok(())
+}
+
+fn unread(
+    transfers: &mut Transfers,
+    id: RequestId,
+    header: Header,
+    remote: RemoteOffer,
+) -> Result<()> {
+    transfers.requests.want(id).check_fit(&header)?;
+    if transfers.peers.get(remote.owner).is_none() {
+        transfers.fail(id, transfers.loss(remote.owner.rank));
+    } else if leaves_on_offer(transfers.requests.want(id), &remote) {
+        transfers.finish(id, Outcome::Leased(header, remote));
+    } else {
+        read::start(transfers, id, &header, Source::Unread(remote))?;
+    }
+    Ok(())
+}
+
+/// Runs `end`, which may end the read of request `id`, and then gives the tensor to any receive that
+/// was waiting for that.
+#[inline]
+pub fn after_read(transfers: &mut Transfers, id: RequestId, end: impl FnOnce(&mut Transfers)) {
+    let owner = transfers.requests[id].owner;
+    end(transfers);
+    if let Owner::Successor(successor) = owner
+        && transfers.requests.is_done(id)
+    {
+        transfers.requests[id].owner = Owner::Table;
+        transfers.requests[successor].claim = None;
+        if let Err(error) = given_back(transfers, successor, id) {
+            transfers.requests[successor].claim = Some(id);
+            transfers.fail(successor, error);
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! The parts that every protocol acts on.
+
+use tensorlane_base::{Error, Rank, Result, ensure};
+use tensorlane_memory_registry::{Arena, Commit};
+use tensorlane_tensor::BufferMut;
+
+use super::payloads::Payloads;
+use super::select::Memory;
+use crate::connection::{Connection, Context, Peers};
+use crate::job::{Job, Pin};
+use crate::key::{Key, check_name, closed};
+use crate::parcel::{PeerId, RemoteOffer};
+use crate::request::{Callback, Followup, Outcome, Owner, RequestId, Requests};
+use crate::wire::Notice;
+
+pub struct Transfers {
+    pub peers: Peers,
+    pub context: Context,
+    pub requests: Requests,
+    pub payloads: Payloads,
+    pub arena: Arena,
+}
+
+impl Transfers {
+    pub fn new(context: Context, arena: Arena) -> Self {
+        let peers = Peers::new(context.config.size);
+        Self { peers, context, requests: Requests::default(), payloads: Payloads::default(), arena }
+    }
+
+    #[inline]
+    pub fn rank(&self) -> Rank {
+        self.context.config.rank
+    }
+
+    /// What every call checks first.
+    #[inline(always)]
+    pub fn check_key(&self, key: Key<'_>) -> Result<()> {
+        self.check_rank(key.peer)?;
+        check_name(key.name)
+    }
+
+    #[inline(always)]
+    pub fn check_rank(&self, rank: Rank) -> Result<()> {
+        let size = self.context.config.size;
+        ensure!(rank < size, InvalidArgument, "there is no rank {rank} in a job of {size}");
+        if self.context.is_closing { Err(closed()) } else { Ok(()) }
+    }
+
+    /// Connects to `rank` if need be, and spends a credit on one item for it.
+    #[inline(always)]
+    pub fn reserve(&mut self, rank: Rank) -> Result<(&mut Connection, &mut Context)> {
+        let connection = self.peers.connect(&mut self.context, rank)?;
+        connection.reserve(&self.context)?;
+        Ok((connection, &mut self.context))
+    }
+
+    /// The connection to `peer`, or why that has ended. After that its offers may be overwritten.
+    #[inline]
+    pub fn connection(&mut self, peer: PeerId) -> Result<(&mut Connection, &mut Context)> {
+        if self.peers.get(peer).is_none() {
+            return Err(self.loss(peer.rank));
+        }
+        Ok((self.peers.get(peer).expect("it was just found"), &mut self.context))
+    }
+
+    /// Fails if this rank or the peer has begun to leave. A peer that leaves ends its leases.
+    pub fn check_staying(&mut self, peer: PeerId) -> Result<()> {
+        self.check_rank(peer.rank)?;
+        self.connection(peer)?.0.cause().cloned().map_or(Ok(()), Err)
+    }
+
+    /// The error for what depends on a peer that has gone.
+    pub fn loss(&self, rank: Rank) -> Error {
+        self.peers.loss(&self.context, rank)
+    }
+
+    #[inline]
+    pub fn memory_of(&self, buffer: &BufferMut) -> Memory {
+        Memory::of_home(self.arena.home(buffer.place()))
+    }
+
+    /// New memory for a receive, and its pages if they are too many to get under the lock.
+    #[inline]
+    pub fn allocate(&mut self, len: usize) -> Result<(BufferMut, Option<Commit>)> {
+        let (buffer, mut commit) = self.arena.reserve(len).or_else(|_| self.reserve_again(len))?;
+        commit
+            .take_if(|it| it.bytes() <= self.context.config.slow_from)
+            .into_iter()
+            .for_each(Commit::run);
+        Ok((buffer, commit))
+    }
+
+    /// Chunks that the arena has given up count against the limits of the process until they are freed.
+    #[cold]
+    fn reserve_again(&mut self, len: usize) -> Result<(BufferMut, Option<Commit>)> {
+        self.peers.deregister_retired(&mut self.context);
+        self.arena.free_retired();
+        self.arena.reserve(len)
+    }
+
+    pub fn keep_pins(&mut self, pins: impl IntoIterator<Item = Pin>) {
+        let spare =
+            Vec::from_iter(pins.into_iter().filter_map(|it| self.context.providers.keep_pin(it)));
+        self.context.jobs.extend((!spare.is_empty()).then_some(Job::Unpin(spare)));
+    }
+
+    #[inline]
+    pub fn finish(&mut self, id: RequestId, outcome: Outcome) {
+        match self.requests.finish(id, outcome) {
+            Followup::None => {}
+            Followup::Run(callback) => self.context.jobs.push_back(Job::Callback(callback)),
+            Followup::Discard => self.discard(id),
+        }
+    }
+
+    /// Fails a posted receive that is in no table.
+    pub fn fail(&mut self, id: RequestId, error: Error) {
+        let destination = self.requests.take_destination(id);
+        self.finish(id, Outcome::Failed(error, destination));
+    }
+
+    /// Has `callback` run once a request has ended, or at once if there is none.
+    pub fn on_completion(&mut self, id: Option<RequestId>, callback: Callback) {
+        let due = match id {
+            Some(id) => self.requests.set_callback(id, callback),
+            None => Some(callback),
+        };
+        self.context.jobs.extend(due.map(Job::Callback));
+    }
+
+    /// Has a request discarded when it ends, or now if it has.
+    pub fn disown(&mut self, id: RequestId) {
+        self.requests[id].owner = Owner::Nobody;
+        if self.requests.is_done(id) {
+            self.discard(id);
+        }
+    }
+
+    #[cold]
+    fn discard(&mut self, id: RequestId) {
+        let outcome = self.requests.take(id);
+        self.dispose(outcome);
+    }
+
+    /// Lets go of what an outcome holds of a peer's.
+    pub fn dispose(&mut self, outcome: Outcome) {
+        match outcome {
+            Outcome::Viewed(view, remote) => {
+                drop(view);
+                self.release(&remote);
+            }
+            Outcome::Leased(_, remote) => self.end_lease(&remote),
+            _ => {}
+        }
+    }
+
+    /// Tells the owner of an offer that we have finished with it.
+    #[inline]
+    pub fn release(&mut self, remote: &RemoteOffer) {
+        if let Some(connection) = self.peers.get(remote.owner) {
+            connection.release(&mut self.context, &remote.offer);
+        }
+    }
+
+    /// Ends a lease, or one read of it. The owner hears when all have ended.
+    #[inline]
+    pub fn end_lease(&mut self, remote: &RemoteOffer) {
+        if let Some(connection) = self.peers.get(remote.owner) {
+            connection.end_lease(&mut self.context, remote.offer.id, Notice::Released);
+        }
+    }
+
+    /// An error means that the peer has broken the protocol.
+    #[inline]
+    pub fn handle_notice(&mut self, from: Rank, notice: Notice) -> Result<()> {
+        let Some(connection) = self.peers.of_rank_mut(from) else { return Ok(()) };
+        if let Some((id, outcome)) = connection.handle_notice(&mut self.context, notice)? {
+            self.finish(id, outcome);
+        }
+        Ok(())
+    }
+}

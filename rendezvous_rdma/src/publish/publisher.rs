@@ -1,0 +1,223 @@
+//! What a rank publishes, and the lookups of it.
+
+use std::collections::BTreeMap;
+
+use compact_str::CompactString;
+use foldhash::HashMap;
+use tensorlane_base::{Error, Rank, Result, bail, ensure, error, list_names};
+
+use crate::held::{Held, Publication};
+use crate::job::{Job, MemoryJob, Purpose};
+use crate::key::{Channel, Key};
+use crate::matching::Receiver;
+use crate::parcel::{Body, Item, PeerId};
+use crate::protocol::Transfers;
+use crate::protocol::read::{self, Offering};
+use crate::protocol::select::{Memory, is_readable};
+use crate::request::{Owner, RequestId, Want};
+use crate::wire::{Outgoing, Version, Wanted};
+
+/// The most lookups that may wait for a version at one rank.
+const MAX_WATCHERS: usize = 1 << 18;
+
+#[derive(Default)]
+pub struct Publisher {
+    published: HashMap<CompactString, Publication>,
+    /// By rank and lookup, the set and the version that it waits for.
+    watchers: BTreeMap<(Rank, u64), (CompactString, u64)>,
+}
+
+impl Publisher {
+    /// Publishes what is in the arena under `name`, or with `None` withdraws the name. Gives what
+    /// had it, on which leases go on.
+    pub fn publish(
+        &mut self,
+        receiver: &mut Receiver<'_>,
+        name: &str,
+        new: Option<Publication>,
+    ) -> Result<Option<Publication>> {
+        receiver.transfers.check_key(Key::user(receiver.transfers.rank(), name))?;
+        let Some(new) = new else { return Ok(self.published.remove(name)) };
+        let version = new.version();
+        if let Some((version, now)) =
+            version.zip(self.published.get(name).and_then(Publication::version))
+        {
+            ensure!(
+                version > now,
+                InvalidArgument,
+                "version {version} is not later than {now}, which is published"
+            );
+        }
+        let old = self.published.insert(name.into(), new);
+        let due = self
+            .watchers
+            .iter()
+            .filter(|(_, (set, least))| *set == name && Some(*least) <= version);
+        for (peer, lookup) in Vec::from_iter(due.map(|(watcher, _)| *watcher)) {
+            self.watchers.remove(&(peer, lookup));
+            let key = Key { peer, channel: Channel::Publish(lookup), name };
+            self.handle_lookup(receiver, key, Wanted::Set(Version::Current));
+        }
+        Ok(old)
+    }
+
+    /// What `rank`, which is this one, has published as `name`, or `None` if that is to be waited for.
+    pub fn find(&self, rank: Rank, name: &str, wanted: Wanted) -> Result<Option<Publication>> {
+        let found = self.published.get(name);
+        match (wanted, found.map(Publication::version)) {
+            (Wanted::Set(Version::AtLeast(_)), None) => return Ok(None),
+            (_, None) => return Err(self.not_published(rank)),
+            (Wanted::Tensor, Some(Some(_))) => {
+                bail!(InvalidArgument, "that is a set, not one tensor")
+            }
+            (Wanted::Set(_), Some(None)) => bail!(InvalidArgument, "that is one tensor, not a set"),
+            (Wanted::Set(Version::AtLeast(least)), Some(Some(now))) if now < least => {
+                return Ok(None);
+            }
+            (Wanted::Set(Version::Exactly(version)), Some(Some(now))) => {
+                ensure!(
+                    version == now,
+                    NotFound,
+                    "version {version} is not published; version {now} is"
+                );
+            }
+            _ => {}
+        }
+        Ok(found.cloned())
+    }
+
+    fn not_published(&self, rank: Rank) -> Error {
+        let names = list_names(self.published.keys().map(|name| name.as_str()));
+        error!(NotFound, "nothing has that name; rank {rank} publishes {names}")
+    }
+
+    /// Asks a rank for a lease. Gives the key that the request waits under. This rank itself answers
+    /// only that there is something to find.
+    pub fn look_up<'a>(
+        &mut self,
+        receiver: &mut Receiver<'_>,
+        peer: Rank,
+        name: &'a str,
+        wanted: Wanted,
+    ) -> (Key<'a>, RequestId) {
+        let key = Key { peer, channel: Channel::Publish(receiver.queues.tick()), name };
+        let id = receiver.post(key, Want::Lease, Owner::Caller);
+        if !receiver.transfers.requests.is_done(id) {
+            self.send_lookup(receiver, key, wanted);
+        }
+        (key, id)
+    }
+
+    pub fn send_lookup(&mut self, receiver: &mut Receiver<'_>, key: Key<'_>, wanted: Wanted) {
+        let transfers = &mut *receiver.transfers;
+        if key.peer == transfers.rank() {
+            self.handle_lookup(receiver, key, wanted);
+        } else if let (Ok(()), Some(connection)) =
+            (transfers.check_key(key), transfers.peers.of_rank_mut(key.peer))
+        {
+            connection.post(&mut transfers.context, Outgoing::Lookup(&key, wanted));
+        }
+    }
+
+    pub fn handle_lookup(&mut self, receiver: &mut Receiver<'_>, key: Key<'_>, wanted: Wanted) {
+        let transfers = &mut *receiver.transfers;
+        let rank = transfers.rank();
+        // If this rank is closing, the message that says so answers for it.
+        let (false, Channel::Publish(lookup)) = (transfers.context.is_closing, key.channel) else {
+            return;
+        };
+        let found = match (wanted, self.find(rank, key.name, wanted)) {
+            (Wanted::Nothing, _) => return drop(self.watchers.remove(&(key.peer, lookup))),
+            (Wanted::Set(Version::AtLeast(least)), Ok(None))
+                if self.watchers.len() < MAX_WATCHERS =>
+            {
+                return drop(self.watchers.insert((key.peer, lookup), (key.name.into(), least)));
+            }
+            (_, found) => found.transpose().unwrap_or_else(|| {
+                Err(error!(
+                    ResourceExhausted,
+                    "{MAX_WATCHERS} calls are waiting for versions there"
+                ))
+            }),
+        };
+        let Some(connection) = transfers.peers.of_rank_mut(key.peer) else { return };
+        // An error is an item too, and so spends a credit even past the limit.
+        let reserved =
+            connection.reserve(&transfers.context).inspect_err(|_| connection.credits().spend());
+        let reader = connection.id();
+        let found = reserved.and(found);
+        if key.peer == rank {
+            let item =
+                |it: Publication| Item::Tensor(it.parcel.header, Body::Here(it.parcel.buffer));
+            // Only what is kept for a later receive can be refused.
+            let _ = receiver.handle_item(key, found.map_or_else(Item::Error, item));
+        } else {
+            match found.and_then(|it| prepare(transfers, reader, key, it)) {
+                Ok(None) => {}
+                Ok(Some(publication)) => Self::lend(transfers, reader, key, Ok(publication)),
+                Err(error) => Self::lend(transfers, reader, key, Err(error)),
+            }
+        }
+    }
+
+    /// Answers a lookup, with a publication that the reader can read where it is.
+    pub fn lend(
+        transfers: &mut Transfers,
+        reader: PeerId,
+        key: Key<'_>,
+        found: Result<Publication>,
+    ) {
+        let (false, Ok((connection, context))) =
+            (transfers.context.is_closing, transfers.connection(reader))
+        else {
+            return;
+        };
+        let lent = found.and_then(|publication| {
+            publication.regions().try_for_each(|region| connection.expose(context, region))?;
+            let Publication { parcel, set } = publication;
+            let mut offering =
+                Offering::new(parcel.header.dtype, &parcel.header.shape, &parcel.buffer);
+            if let Some(set) = set {
+                offering.held = Held::Set(parcel.buffer.clone(), set);
+            }
+            read::offer(connection, context, &key, offering, None)
+        });
+        if let Err(error) = lent {
+            connection.post(context, Outgoing::Error(&key, &error));
+        }
+    }
+
+    pub fn forget_watchers(&mut self, rank: Rank) {
+        self.watchers.retain(|(peer, _), _| *peer != rank);
+    }
+}
+
+/// Copies and pins what the reader needs. If that is slow, a job does it and this gives `None`.
+fn prepare(
+    transfers: &mut Transfers,
+    reader: PeerId,
+    key: Key<'_>,
+    publication: Publication,
+) -> Result<Option<Publication>> {
+    let len = publication.parcel.buffer.len();
+    let memory = Memory::of_home(transfers.arena.home(publication.parcel.buffer.place()));
+    let (connection, context) = transfers.connection(reader)?;
+    let needs_copy = !is_readable(memory, connection.capabilities());
+    let pin = |region| context.providers.pin_job(connection.provider(), region);
+    let pins = Vec::from_iter(publication.regions().filter_map(pin));
+    if !needs_copy && pins.is_empty() {
+        return Ok(Some(publication));
+    }
+    let is_slow = len > context.config.slow_from || !pins.is_empty();
+    let (copy, commit) = needs_copy.then(|| transfers.allocate(len)).transpose()?.unzip();
+    let purpose = Purpose::Lend { reader, key: (&key).into(), publication, copy };
+    let job = MemoryJob { commit: commit.flatten(), pins, purpose };
+    if is_slow {
+        transfers.context.jobs.push_back(Job::Memory(job));
+        return Ok(None);
+    }
+    let Purpose::Lend { publication, .. } = job.run().purpose else {
+        unreachable!("a job keeps its purpose")
+    };
+    Ok(Some(publication))
+}
