@@ -14,10 +14,4 @@ pub use rc::Reliable;
 pub use {
     rc::address::check as check_address,
     rc::fuzz::{address_seeds, check as check_control, seeds as control_seeds},
-    roce::fuzz::seeds as packet_seeds,
 };
-
-/// Whether the host has an RDMA device, even if libibverbs is missing or may not open it.
-fn kernel_lists_device() -> bool {
-    std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut it| it.next().is_some())
-}

@@ -7,6 +7,7 @@ mod files;
 mod graphs;
 
 use tensorlane_rendezvous_rdma as rendezvous;
+use tensorlane_soft_roce as soft_roce;
 use tensorlane_transport as transport;
 use tensorlane_verbs as verbs;
 
@@ -30,7 +31,7 @@ const fn target(
 
 /// All of them.
 pub static TARGETS: &[Target] = &[
-    target("packet", verbs::roce::check_packet, verbs::packet_seeds),
+    target("packet", soft_roce::check_packet, soft_roce::packet_seeds),
     target("frame", |bytes| transport::tcp::check_frames(bytes) > 0, transport::frame_seeds),
     target("address", verbs::check_address, verbs::address_seeds),
     target("control", verbs::check_control, verbs::control_seeds),

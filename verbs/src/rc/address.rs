@@ -6,9 +6,9 @@ use std::net::{Ipv6Addr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 use tensorlane_base::{Result, error};
+use tensorlane_soft_roce::PORT;
 
 use super::device::{Limits, Numbers, READ_DEPTH, RECEIVES, RemoteKey};
-use crate::roce::PORT;
 
 /// The most ports that a rank uses.
 pub const MAX_RAILS: usize = 16;

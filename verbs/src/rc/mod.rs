@@ -25,12 +25,12 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use tensorlane_base::{Context, Rank, Result, Transport, error};
 use tensorlane_os::Watcher;
+use tensorlane_soft_roce::kernel_has_rdma_device;
 
 use self::checked::Checked;
 use self::connection::Connection;
 use self::device::{Device, RemoteKey};
 use self::messages::{Control, Kind, Window};
-use crate::kernel_lists_device;
 use crate::{Event, MAX_MESSAGE, MessageBuffer, Proofs, Provider, Read, Region};
 use tensorlane_transport::{Capabilities, ended, not_registered};
 
@@ -164,7 +164,7 @@ impl Provider for Reliable {
 
     fn has_rdma_device(&self) -> bool {
         self.transport == Transport::Verbs
-            && (!self.hardware.devices.is_empty() || kernel_lists_device())
+            && (!self.hardware.devices.is_empty() || kernel_has_rdma_device())
     }
 
     fn open(&mut self, peer: Rank, proofs: Proofs) -> Result<Vec<u8>> {

@@ -1,4 +1,5 @@
-//! Packets in a pcap file, with the IP and UDP headers that a socket does not show put back.
+//! Writes packets to a pcap file. A socket does not show their IP and UDP headers, so those are
+//! rebuilt.
 
 use std::fs::{File, OpenOptions, Permissions};
 use std::io::{self, BufWriter};
@@ -14,7 +15,7 @@ use tensorlane_base::settings::SOFT_ROCE_PCAP;
 use tensorlane_base::{Error, ErrorKind, Rank, Result, ensure};
 use tensorlane_os::limits::{check_file_size, explain_open};
 
-use super::icrc::{self, Flow};
+use crate::icrc::{self, Flow, gid};
 
 const HOPS: u8 = 64;
 /// The bytes of a pcap file's header, and of each packet's.
@@ -44,7 +45,7 @@ impl Capture {
             check_file_size(FILE_HEADER)?;
             let mut options = OpenOptions::new();
             let file = options.write(true).create(true).truncate(true).mode(0o600).open(&path)?;
-            // It may have been there already.
+            // A file that existed already may have had a wider mode.
             file.set_permissions(Permissions::from_mode(0o600))?;
             let header = PcapHeader { datalink: DataLink::RAW, ..Default::default() };
             PcapWriter::with_header(BufWriter::new(file), header).map_err(io::Error::other)
@@ -53,7 +54,7 @@ impl Capture {
         Ok(Self { path, writer, len: FILE_HEADER })
     }
 
-    /// Records datagrams of `segment` bytes that lie end to end. The file is whole after each call.
+    /// Records back-to-back datagrams of `segment` bytes. The file is valid after each call.
     #[cold]
     pub fn record(&mut self, flow: Flow, bytes: &[u8], segment: usize) -> Result<()> {
         self.write(flow, bytes, segment).map_err(|cause| unwritable(&self.path, cause))
@@ -75,9 +76,7 @@ impl Capture {
                     };
                     PacketBuilder::ip(IpHeaders::Ipv4(header, Default::default()))
                 }
-                (from, to) => {
-                    PacketBuilder::ipv6(super::gid(from).octets(), super::gid(to).octets(), HOPS)
-                }
+                (from, to) => PacketBuilder::ipv6(gid(from).octets(), gid(to).octets(), HOPS),
             };
             let mut whole = Vec::new();
             let udp = ip.udp(flow.from.port(), flow.to.port());

@@ -1,26 +1,27 @@
-//! Machines on a network of any quality, in virtual time. All follows from one seed.
+//! Machines on a network of any quality, in virtual time. A seed determines the whole run.
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
 use tensorlane_base::settings::Faults;
 use tensorlane_base::{Error, Rank};
-use tensorlane_tensor::BufferMut;
 
-use crate::rc::address::{Fabric, Path};
-use crate::rc::device::{Completion, Numbers, Piece, RemoteKey, Terms, Ticket};
-use crate::roce::batch::{Batch, MAX_SEGMENTS};
-use crate::roce::faults::Injector;
-use crate::roce::icrc::Flow;
-use crate::roce::machine::Machine;
-use crate::roce::packet::NUMBER_MASK;
-use crate::{MAX_MESSAGE, Region};
+use crate::batch::{Batch, MAX_SEGMENTS};
+use crate::faults::Injector;
+use crate::icrc::{Flow, gid};
+use crate::machine::Machine;
+use crate::memory::MemoryRegion;
+use crate::packet::NUMBER_MASK;
+use crate::work::{Completion, NewQp, Outcome, QpAttributes, ReadRequest, WrId};
 
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const RETRY_TIMEOUT: Duration = Duration::from_secs(30);
+/// Just under the largest MTU, so that a SEND takes from one packet to sixteen.
+const MAX_MESSAGE: usize = 4032;
 const TICK: Duration = Duration::from_micros(10);
 
 pub struct Plan {
@@ -54,7 +55,7 @@ pub struct Node {
     pub machine: Machine,
     pub address: SocketAddr,
     /// The key of this rank's source.
-    pub key: RemoteKey,
+    pub rkey: u32,
     /// Whether it sends and receives, and whether it takes completions.
     pub is_reachable: bool,
     pub is_polling: bool,
@@ -66,13 +67,13 @@ pub struct Node {
 }
 
 pub struct Link {
-    pub numbers: Numbers,
-    pub heard: Vec<(u32, Vec<u8>)>,
+    pub qp: NewQp,
+    pub received: Vec<(u32, Vec<u8>)>,
     pub failure: Option<Error>,
     /// By id, what has been posted and is not done: for a READ, where from, where to and how much.
     pub posted: VecDeque<(u64, Option<[usize; 3]>)>,
     next_id: u64,
-    destination: Arc<Region>,
+    destination: Arc<MemoryRegion>,
 }
 
 pub struct Simulator {
@@ -82,12 +83,15 @@ pub struct Simulator {
     /// Datagrams that found a socket full.
     pub overflows: usize,
     /// If set, gets every datagram that is sent.
-    pub tape: Option<Vec<(Flow, Vec<u8>)>>,
+    pub capture: Option<Vec<(Flow, Vec<u8>)>>,
     network: Injector,
 }
 
-fn region(bytes: Vec<u8>) -> Arc<Region> {
-    Arc::new(Region::adopt(BufferMut::adopt(bytes)))
+fn region(mut bytes: Vec<u8>) -> Arc<MemoryRegion> {
+    let start = NonNull::new(bytes.as_mut_ptr()).unwrap();
+    // SAFETY: the vector is the owner. Moving it leaves its bytes in place, and it is not used
+    // again.
+    unsafe { MemoryRegion::new(NonNull::slice_from_raw_parts(start, bytes.len()), Arc::new(bytes)) }
 }
 
 pub fn random_bytes(rng: &mut Rng, len: usize) -> Vec<u8> {
@@ -103,36 +107,50 @@ impl Simulator {
         let mut nodes: Vec<_> = (0..plan.ranks).map(|rank| Node::new(&plan, rank, rng)).collect();
         for (near, far) in (0..plan.ranks).flat_map(|a| (0..plan.ranks).map(move |b| (a, b))) {
             let address = nodes[far].address;
-            let numbers = nodes[far].links[near].numbers;
-            let fabric = Fabric::SoftRoce { port: address.port() };
-            let path = Path { fabric, gid: crate::roce::gid(address.ip()) };
-            let terms = Terms { path, numbers, mtu: plan.mtu, reads: 16 };
-            nodes[near].machine.connect(far, &terms).unwrap();
+            let remote = nodes[far].links[near].qp;
+            let attributes = QpAttributes {
+                gid: gid(address.ip()),
+                udp_port: Some(address.port()),
+                dest_qpn: remote.qpn,
+                rq_psn: remote.psn,
+                mtu: plan.mtu,
+                max_reads: 16,
+            };
+            let qpn = nodes[near].links[far].qp.qpn;
+            nodes[near].machine.connect(qpn, &attributes).unwrap();
         }
         let network = Injector::new(plan.faults, 0);
-        Self { plan, nodes, now: Duration::ZERO, overflows: 0, tape: None, network }
+        Self { plan, nodes, now: Duration::ZERO, overflows: 0, capture: None, network }
     }
 
-    fn enter(&mut self, rank: Rank, peer: Rank, read: Option<[usize; 3]>) -> Ticket {
+    fn record_post(&mut self, rank: Rank, peer: Rank, read: Option<[usize; 3]>) -> WrId {
         let link = &mut self.nodes[rank].links[peer];
         link.posted.push_back((link.next_id, read));
         link.next_id += 1;
-        Ticket { id: link.next_id - 1, signalled: true }
+        WrId { id: link.next_id - 1, signalled: true }
     }
 
     pub fn send(&mut self, rank: Rank, peer: Rank, immediate: u32, message: &[u8]) {
-        let ticket = self.enter(rank, peer, None);
-        self.nodes[rank].machine.send(peer, ticket, immediate, message);
+        let wr_id = self.record_post(rank, peer, None);
+        let node = &mut self.nodes[rank];
+        node.machine.post_send(node.links[peer].qp.qpn, wr_id, immediate, message);
     }
 
     /// Reads from the peer's source. The bytes are checked when it is done.
     pub fn read(&mut self, rank: Rank, peer: Rank, from: usize, offset: usize, len: usize) {
-        let ticket = self.enter(rank, peer, Some([from, offset, len]));
-        let from = RemoteKey { address: from as u64, ..self.nodes[peer].key };
+        let wr_id = self.record_post(rank, peer, Some([from, offset, len]));
+        let rkey = self.nodes[peer].rkey;
         let node = &mut self.nodes[rank];
-        let piece = Piece { ticket, from, region: node.links[peer].destination.id(), offset, len };
+        let request = ReadRequest {
+            wr_id,
+            remote_address: from as u64,
+            rkey,
+            lkey: peer as u32,
+            offset,
+            len,
+        };
         // SAFETY: there is one thread, and it looks at a destination only between calls.
-        unsafe { node.machine.read(peer, &piece).unwrap() };
+        unsafe { node.machine.post_read(node.links[peer].qp.qpn, &request).unwrap() };
     }
 
     /// Lets every rank act once, and then moves the clock to when anything can next happen.
@@ -167,22 +185,25 @@ impl Simulator {
         while node.machine.poll_transmit(&mut batch) {
             for datagram in batch.bytes().chunks(batch.segment()).filter(|_| node.is_reachable) {
                 self.network.push(self.now, batch.flow, datagram);
-                self.tape.iter_mut().for_each(|tape| tape.push((batch.flow, datagram.to_vec())));
+                self.capture
+                    .iter_mut()
+                    .for_each(|capture| capture.push((batch.flow, datagram.to_vec())));
             }
             batch.clear();
         }
         let mut message = [0; MAX_MESSAGE];
         while self.nodes[rank].is_polling
-            && let Some((peer, completion)) = self.nodes[rank].machine.poll(&mut message)
+            && let Some(Completion { context: peer, outcome, .. }) =
+                self.nodes[rank].machine.poll(&mut message)
         {
             let link = &mut self.nodes[rank].links[peer];
-            match completion {
-                Completion::Message { immediate, len } => {
-                    link.heard.push((immediate, message[..len].to_vec()));
+            match outcome {
+                Outcome::Received { immediate, len } => {
+                    link.received.push((immediate, message[..len].to_vec()));
                 }
-                Completion::Done(id) => self.retire(rank, peer, id),
-                Completion::Failed(error) => link.failure = Some(error),
-                Completion::Destroyed | Completion::Busy => {}
+                Outcome::Done(id) => self.retire(rank, peer, id),
+                Outcome::Failed(error) => link.failure = Some(error),
+                Outcome::Destroyed => {}
             }
         }
     }
@@ -193,14 +214,14 @@ impl Simulator {
         for [from, offset, len] in posted.drain(..count).flat_map(|it| it.1).collect::<Vec<_>>() {
             let mut landed = vec![0; len];
             let destination = &self.nodes[rank].links[peer].destination;
-            destination.asked_for(offset..offset + len).copy_to(&mut landed);
+            destination.get(offset, len).unwrap().copy_to(&mut landed);
             assert!(*landed == self.nodes[peer].source[from..from + len], "wrong bytes");
         }
     }
 
     /// Runs until all that was posted is done or has failed.
     pub fn settle(&mut self) {
-        let limit = self.now + 4 * PATIENCE;
+        let limit = self.now + 4 * RETRY_TIMEOUT;
         let is_busy = |link: &Link| !link.posted.is_empty() && link.failure.is_none();
         while self.nodes.iter().flat_map(|node| &node.links).any(is_busy) {
             assert!(self.now < limit, "a hang, with {:?}", self.plan.faults);
@@ -220,17 +241,24 @@ impl Node {
             true => Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, rank as u16 + 1).into(),
             false => Ipv4Addr::new(192, 0, 2, rank as u8 + 1).into(),
         };
-        let mut machine = Machine::new(PATIENCE, plan.buffer);
+        let mut machine = Machine::new(RETRY_TIMEOUT, plan.buffer, MAX_MESSAGE);
         let source = random_bytes(rng, plan.region);
-        let key = machine.shared.memory.register(&region(source.clone()), u32::MAX).unwrap();
+        let rkey = u32::MAX;
+        assert!(machine.shared.memory.register(rkey, &region(source.clone())));
         let link = |peer: Rank| {
-            let first_psn = NUMBER_MASK - rng.u32(..200);
-            let numbers = Numbers { queue: (100 * rank + peer + 2) as u32, first_psn };
-            assert!(machine.create(peer, numbers));
+            let psn = NUMBER_MASK - rng.u32(..200);
+            let qp = NewQp { qpn: (100 * rank + peer + 2) as u32, psn };
+            assert!(machine.create(qp, peer));
             let destination = region(vec![0; plan.region]);
-            machine.shared.memory.register(&destination, peer as u32).unwrap();
-            let (heard, failure, posted, next_id) = Default::default();
-            Link { numbers, heard, failure, posted, next_id, destination }
+            assert!(machine.shared.memory.register(peer as u32, &destination));
+            Link {
+                qp,
+                received: Vec::new(),
+                failure: None,
+                posted: VecDeque::new(),
+                next_id: 0,
+                destination,
+            }
         };
         let links = (0..plan.ranks).map(link).collect();
         let address = SocketAddr::new(ip, 4791);
@@ -238,7 +266,7 @@ impl Node {
         Self {
             machine,
             address,
-            key,
+            rkey,
             is_reachable: true,
             is_polling: true,
             links,
@@ -252,20 +280,27 @@ impl Node {
 /// Three ranks send and read at random, and now and then stop taking completions.
 fn simulate(seed: u64) {
     let rng = &mut Rng::with_seed(seed);
-    let [drop, duplicate, reorder, delay, corrupt] =
-        [(); 5].map(|()| rng.choice([0.0, 0.0, 0.01, 0.05, 0.15]).unwrap());
+    let mut chance = || rng.choice([0.0, 0.0, 0.01, 0.05, 0.15]).unwrap();
+    let faults = Faults {
+        drop: chance(),
+        duplicate: chance(),
+        reorder: chance(),
+        delay: chance(),
+        corrupt: chance(),
+        seed,
+    };
     const SLOT: usize = 20_000;
     const STEPS: usize = 100;
     let mut sim = Simulator::new(Plan {
         ranks: 3,
         mtu: 256 << rng.u32(..5),
         ipv6: rng.bool(),
-        faults: Faults { drop, duplicate, reorder, delay, corrupt, seed },
+        faults,
         buffer: 64 << rng.u32(10..15),
         intake: rng.usize(1..100),
         region: SLOT * 16,
     });
-    let mut said = vec![vec![Vec::new(); 3]; 3];
+    let mut sent = vec![vec![Vec::new(); 3]; 3];
     let mut slots = [[0; 3]; 3];
     for _ in 0..STEPS {
         let rank = rng.usize(..3);
@@ -286,7 +321,7 @@ fn simulate(seed: u64) {
                 let immediate = rng.u32(..);
                 let message = random_bytes(rng, len);
                 sim.send(rank, peer, immediate, &message);
-                said[rank][peer].push((immediate, message));
+                sent[rank][peer].push((immediate, message));
             }
         }
         sim.nodes[rng.usize(..3)].is_polling = rng.u8(..4) > 0;
@@ -297,8 +332,8 @@ fn simulate(seed: u64) {
     assert_eq!(sim.failures(), [""; 0]);
     sim.step();
     for (rank, node) in sim.nodes.iter().enumerate() {
-        assert!(node.links.iter().zip(&said).all(|(link, said)| link.heard == said[rank]));
-        assert_eq!(node.machine.shared.pace.expected, 0);
+        assert!(node.links.iter().zip(&sent).all(|(link, sent)| link.received == sent[rank]));
+        assert_eq!(node.machine.shared.window.in_flight(), 0);
     }
 }
 

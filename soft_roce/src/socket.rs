@@ -12,18 +12,25 @@ use rustix::net::sockopt;
 use tensorlane_base::settings::Ports;
 use tensorlane_os::Private;
 
+use crate::packet::PORT;
+
 /// The kernel gives as much of this as `net.core.rmem_max` and `wmem_max` allow.
 const BUFFER: usize = 4 << 20;
-/// For an address that no interface lists, such as 127.0.0.2.
+/// The MTU assumed for an address that no interface lists, such as 127.0.0.2.
 const ETHERNET_MTU: usize = 1500;
+
+/// Whether the host has an RDMA device, even if libibverbs is missing or may not open it.
+pub fn kernel_has_rdma_device() -> bool {
+    std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut it| it.next().is_some())
+}
 
 pub struct Socket {
     socket: Private<UdpSocket>,
-    pub address: SocketAddr,
+    address: SocketAddr,
     control: Vec<u8>,
 }
 
-/// Datagrams from one sender, end to end.
+/// Datagrams from one sender, back to back in the buffer.
 pub struct Arrival {
     pub from: SocketAddr,
     pub len: usize,
@@ -32,13 +39,12 @@ pub struct Arrival {
 }
 
 impl Socket {
-    /// Takes RoCE's own port if it can and `ports` allow, since NICs send to no other. Where the host
-    /// has an RDMA device, that device would swallow what came to it.
+    /// Binds RoCE's standard port if it is free and `ports` allow, since NICs send to no other. A
+    /// host with an RDMA device gets another port, because that device would take the packets.
     pub fn bind(ip: IpAddr, ports: Ports, traffic_class: u8) -> io::Result<Self> {
         let bind = |port| Private::open(|| UdpSocket::bind((ip, port)));
-        let own = (!crate::kernel_lists_device() && ports.allow(super::PORT))
-            .then(|| bind(super::PORT).ok());
-        let socket = own.flatten().map_or_else(|| ports.without(super::PORT).bind(bind), Ok)?;
+        let own = (!kernel_has_rdma_device() && ports.allow(PORT)).then(|| bind(PORT).ok());
+        let socket = own.flatten().map_or_else(|| ports.without(PORT).bind(bind), Ok)?;
         socket.set_nonblocking(true)?;
         sockopt::set_socket_recv_buffer_size(&*socket, BUFFER)?;
         sockopt::set_socket_send_buffer_size(&*socket, BUFFER)?;
@@ -55,9 +61,14 @@ impl Socket {
         Ok(this)
     }
 
-    /// Has the kernel hand over many datagrams at once, and says whether it can. One that can also
-    /// takes many at once.
-    pub fn coalesce(&self) -> bool {
+    #[inline]
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Turns on receive offload, and says whether the kernel has it. Every kernel that does also
+    /// has segmentation offload for sending.
+    pub fn enable_gro(&self) -> bool {
         self.set(libc::IPPROTO_UDP, libc::UDP_GRO, 1).is_ok()
     }
 
@@ -76,7 +87,9 @@ impl Socket {
     /// The longest IP packet that the interface with our address sends.
     pub fn link_mtu(&self) -> io::Result<usize> {
         let is_ours = |it: &nix::ifaddrs::InterfaceAddress| {
-            it.address.and_then(plain).is_some_and(|address| address.ip() == self.address.ip())
+            it.address
+                .and_then(to_socket_addr)
+                .is_some_and(|address| address.ip() == self.address.ip())
         };
         let Some(interface) = nix::ifaddrs::getifaddrs()?.find(is_ours) else {
             return Ok(ETHERNET_MTU);
@@ -108,7 +121,7 @@ impl Socket {
         Ok(())
     }
 
-    /// An unconnected socket hears of no errors, so a failure means that nothing has come.
+    /// An unconnected socket is told of no errors, so a failure means that nothing has arrived.
     #[inline]
     pub fn receive(&mut self, buffer: &mut [u8]) -> Option<Arrival> {
         let fd = self.as_raw_fd();
@@ -118,14 +131,14 @@ impl Socket {
             ControlMessageOwned::UdpGroSegments(segment) => usize::try_from(segment).ok(),
             _ => None,
         });
-        let from = plain(got.address?)?;
+        let from = to_socket_addr(got.address?)?;
         let len = got.bytes;
         Some(Arrival { from, len, segment: segment.unwrap_or(len).max(1) })
     }
 }
 
 #[inline]
-fn plain(address: SockaddrStorage) -> Option<SocketAddr> {
+fn to_socket_addr(address: SockaddrStorage) -> Option<SocketAddr> {
     let four = address.as_sockaddr_in().map(|&it| it.into());
     four.or_else(|| address.as_sockaddr_in6().map(|&it| it.into()))
 }

@@ -5,9 +5,9 @@
 //! that is not connected and forbids fragments sends 0, or a segment's place in its batch. A
 //! receiver works out which identification would give the CRC that it sees.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
-use super::packet::{BASE_HEADER, MAX_PACKET};
+use crate::packet::{BASE_HEADER, MAX_PACKET};
 
 pub const LEN: usize = 4;
 
@@ -15,13 +15,22 @@ const UDP: u8 = 17;
 const UDP_HEADER: usize = 8;
 const POLYNOMIAL: u32 = 0xedb8_8320;
 /// The bytes from the identification to the end of the UDP header.
-const IDENTIFICATION_ON: usize = 16 + UDP_HEADER;
+const FROM_IDENTIFICATION: usize = 16 + UDP_HEADER;
 
 /// The two ends of a datagram.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Flow {
     pub from: SocketAddr,
     pub to: SocketAddr,
+}
+
+/// The GID of an address. An IPv4 address is mapped into IPv6.
+#[inline]
+pub fn gid(ip: IpAddr) -> Ipv6Addr {
+    match ip {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+        IpAddr::V6(ip) => ip,
+    }
 }
 
 /// The CRC of a `packet`, which has at least its base header.
@@ -48,8 +57,8 @@ pub fn compute(flow: Flow, identification: u16, packet: &[u8]) -> u32 {
             put(&[0x6f, 0xff, 0xff, 0xff]);
             put(&udp_len.to_be_bytes());
             put(&[UDP, 0xff]);
-            put(&super::gid(from).octets());
-            put(&super::gid(to).octets());
+            put(&gid(from).octets());
+            put(&gid(to).octets());
         }
     }
     for field in [flow.from.port(), flow.to.port(), udp_len, 0xffff] {
@@ -78,13 +87,13 @@ pub fn verify(flow: Flow, datagram: &[u8]) -> Option<(&[u8], u16)> {
     }
     // A CRC is linear, so the difference is the identification times x to the power of the number
     // of bits from there to the end.
-    let undone = multiply(difference, UNDO[(IDENTIFICATION_ON + packet.len()) / 4]);
+    let undone = multiply(difference, UNDO[(FROM_IDENTIFICATION + packet.len()) / 4]);
     u16::try_from(undone).ok().map(|bytes| (packet, bytes.swap_bytes()))
 }
 
 /// x to the power of -32k at index k. As in the CRC itself, the highest bit is the lowest power.
-static UNDO: [u32; (IDENTIFICATION_ON + MAX_PACKET) / 4 + 1] = {
-    let mut table = [0; (IDENTIFICATION_ON + MAX_PACKET) / 4 + 1];
+static UNDO: [u32; (FROM_IDENTIFICATION + MAX_PACKET) / 4 + 1] = {
+    let mut table = [0; (FROM_IDENTIFICATION + MAX_PACKET) / 4 + 1];
     let mut power = 1 << 31;
     let mut step = 0;
     while step < 32 * table.len() {

@@ -1,11 +1,11 @@
-//! Packets for one peer, laid end to end so that one system call sends them all.
+//! Packets for one peer, back to back in one buffer so that one system call sends them all.
 
 use std::net::SocketAddr;
 
 use tensorlane_tensor::SharedBytes;
 
-use super::icrc::{self, Flow};
-use super::packet::Packet;
+use crate::icrc::{self, Flow};
+use crate::packet::Packet;
 
 /// The most segments that every kernel takes in one call.
 pub const MAX_SEGMENTS: usize = 64;
@@ -29,7 +29,7 @@ impl Batch {
         Self { flow, capacity, bytes, segment: 0, count: 0 }
     }
 
-    /// Adds a packet and its CRC, if it may join those that are here.
+    /// Adds a packet and its CRC. Says false if the batch is full, or its length does not suit it.
     #[inline]
     pub fn push(&mut self, packet: &Packet<'_>) -> bool {
         self.push_with(packet, packet.payload())

@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use tensorlane_tensor::SharedBytes;
 
-use crate::rc::device::RemoteKey;
-
+/// The UDP port that RoCE NICs send to.
+pub const PORT: u16 = 4791;
 /// The base transport header (9.2).
 pub const BASE_HEADER: usize = 12;
-/// The most payload in a packet.
+/// The bounds of the path MTU, which is the most payload in a packet.
+pub const MIN_MTU: usize = 256;
 pub const MAX_MTU: usize = 4096;
 /// The longest packet: a full payload, and immediate data or an acknowledgement.
 pub const MAX_PACKET: usize = BASE_HEADER + 4 + MAX_MTU;
@@ -29,7 +30,8 @@ impl Psn {
         Self(number & NUMBER_MASK)
     }
 
-    /// How far this is past `other`. The half of all numbers that precede it count as earlier (9.7.1).
+    /// How far this is past `other`. The half of all numbers that precede it count as earlier
+    /// (9.7.1).
     #[inline]
     pub fn since(self, other: Self) -> i32 {
         (self.0.wrapping_sub(other.0) << 8) as i32 >> 8
@@ -50,7 +52,7 @@ impl Add<usize> for Psn {
     }
 }
 
-/// How many packets carry `len` bytes. Even none take one.
+/// How many packets carry `len` bytes. An empty message takes one.
 #[inline]
 pub fn packets_for(len: usize, mtu: usize) -> usize {
     len.div_ceil(mtu).max(1)
@@ -63,19 +65,20 @@ pub struct Part {
     pub last: bool,
 }
 
-/// What a READ asks for (9.3.3).
+/// What a READ asks for: the RDMA extended transport header (9.3.3).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Extent {
-    pub from: RemoteKey,
+pub struct RemoteRange {
+    pub address: u64,
+    pub rkey: u32,
     pub len: usize,
 }
 
-impl Extent {
+impl RemoteRange {
     /// What is left without the first `bytes`.
     #[inline]
     pub fn skip(self, bytes: usize) -> Self {
-        let address = self.from.address.wrapping_add(bytes as u64);
-        Self { from: RemoteKey { address, ..self.from }, len: self.len - bytes }
+        let address = self.address.wrapping_add(bytes as u64);
+        Self { address, rkey: self.rkey, len: self.len - bytes }
     }
 }
 
@@ -83,7 +86,7 @@ impl Extent {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Syndrome {
     Ack,
-    /// No receive is posted. Holds the code for [`not_ready_wait`].
+    /// An RNR NAK: no receive is posted. Holds the code for [`not_ready_wait`].
     NotReady(u8),
     OutOfSequence,
     InvalidRequest,
@@ -135,17 +138,17 @@ pub enum Body<'a> {
         immediate: Option<u32>,
         payload: &'a [u8],
     },
-    Read(Extent),
-    /// Part of the answer to a READ. A middle part does not carry `messages`.
+    Read(RemoteRange),
+    /// Part of the response to a READ. A middle part does not carry `msn`.
     Response {
         part: Part,
-        messages: u32,
+        msn: u32,
         payload: &'a [u8],
     },
     Acknowledge {
         syndrome: Syndrome,
-        /// How many requests the responder has completed.
-        messages: u32,
+        /// The message sequence number: how many requests the responder has completed.
+        msn: u32,
     },
     /// A request that we never serve, such as a WRITE, by its opcode.
     Unsupported(u8),
@@ -153,8 +156,7 @@ pub enum Body<'a> {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Packet<'a> {
-    /// The queue pair that it is for.
-    pub queue: u32,
+    pub dest_qpn: u32,
     pub psn: Psn,
     pub body: Body<'a>,
 }
@@ -180,7 +182,7 @@ impl<'a> Packet<'a> {
         }
         let rest = &mut bytes;
         let [opcode, flags, partition @ ..] = take::<4>(rest)?;
-        let queue = word(rest)? & NUMBER_MASK;
+        let dest_qpn = word(rest)? & NUMBER_MASK;
         let psn = Psn::new(word(rest)?);
         if flags & 0x0f != 0 || u16::from_be_bytes(partition) | 0x8000 != PARTITION {
             return None;
@@ -193,26 +195,26 @@ impl<'a> Packet<'a> {
                 Body::Send { part, immediate, payload: std::mem::take(rest) }
             }
             0x0c => {
-                let from =
-                    RemoteKey { address: u64::from_be_bytes(take(rest)?), rkey: word(rest)? };
-                Body::Read(Extent { from, len: word(rest)? as usize })
+                let address = u64::from_be_bytes(take(rest)?);
+                let rkey = word(rest)?;
+                Body::Read(RemoteRange { address, rkey, len: word(rest)? as usize })
             }
             0x0d..=0x10 => {
                 let part = Part { first: matches!(opcode, 0x0d | 0x10), last: opcode >= 0x0f };
-                let messages = if opcode == 0x0e { 0 } else { word(rest)? & NUMBER_MASK };
-                Body::Response { part, messages, payload: std::mem::take(rest) }
+                let msn = if opcode == 0x0e { 0 } else { word(rest)? & NUMBER_MASK };
+                Body::Response { part, msn, payload: std::mem::take(rest) }
             }
             0x11 => {
                 let word = word(rest)?;
                 let syndrome = Syndrome::parse((word >> 24) as u8)?;
-                Body::Acknowledge { syndrome, messages: word & NUMBER_MASK }
+                Body::Acknowledge { syndrome, msn: word & NUMBER_MASK }
             }
             0x06..=0x0b | 0x13..=0x1f => {
-                return Some(Self { queue, psn, body: Body::Unsupported(opcode) });
+                return Some(Self { dest_qpn, psn, body: Body::Unsupported(opcode) });
             }
             _ => return None,
         };
-        rest.is_empty().then_some(Self { queue, psn, body })
+        rest.is_empty().then_some(Self { dest_qpn, psn, body })
     }
 
     /// The opcode, the bytes of header after the base one, and the payload.
@@ -261,21 +263,21 @@ impl<'a> Packet<'a> {
         let pad = payload.len().wrapping_neg() % 4;
         let wants_ack =
             matches!(self.body, Body::Send { part: Part { last: true, .. }, .. } | Body::Read(_));
-        let acknowledge = |syndrome: Syndrome, messages: u32| {
-            [u32::from(syndrome.emit()) << 24 | messages & NUMBER_MASK, 0, 0, 0]
+        let acknowledge = |syndrome: Syndrome, msn: u32| {
+            [u32::from(syndrome.emit()) << 24 | msn & NUMBER_MASK, 0, 0, 0]
         };
         let extension = match self.body {
             Body::Send { immediate, .. } => [immediate.unwrap_or(0), 0, 0, 0],
-            Body::Read(Extent { from, len }) => {
-                [(from.address >> 32) as u32, from.address as u32, from.rkey, len as u32]
+            Body::Read(RemoteRange { address, rkey, len }) => {
+                [(address >> 32) as u32, address as u32, rkey, len as u32]
             }
-            Body::Response { messages, .. } => acknowledge(Syndrome::Ack, messages),
-            Body::Acknowledge { syndrome, messages } => acknowledge(syndrome, messages),
+            Body::Response { msn, .. } => acknowledge(Syndrome::Ack, msn),
+            Body::Acknowledge { syndrome, msn } => acknowledge(syndrome, msn),
             Body::Unsupported(_) => [0; 4],
         };
         let base = [
             u32::from(opcode) << 24 | (pad as u32) << 20 | u32::from(PARTITION),
-            self.queue,
+            self.dest_qpn,
             u32::from(wants_ack) << 31 | self.psn.0,
         ];
         for word in base.iter().chain(&extension[..extended / 4]) {

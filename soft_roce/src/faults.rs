@@ -1,4 +1,4 @@
-//! A bad network, on purpose.
+//! Fault injection for outgoing packets.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -6,13 +6,14 @@ use std::time::Duration;
 use fastrand::Rng;
 use tensorlane_base::settings::Faults;
 
-use super::icrc::Flow;
+use crate::icrc::Flow;
 
-/// A reordered packet is held for this long, and a delayed one for up to that.
+/// A reordered packet is held for this long.
 const REORDERING: Duration = Duration::from_micros(100);
+/// A delayed packet is held for up to this long.
 const DELAY: Duration = Duration::from_millis(10);
 
-/// Datagrams go in, and come out when their time has come, or twice, changed, or never.
+/// A queue that drops, duplicates, reorders, delays and corrupts datagrams at random.
 pub struct Injector {
     faults: Faults,
     rng: Rng,
@@ -22,29 +23,29 @@ pub struct Injector {
 }
 
 impl Injector {
-    /// Each `stream` has its own luck.
+    /// Each `stream` gets its own random sequence from the same seed.
     pub fn new(faults: Faults, stream: u64) -> Self {
         let rng = Rng::with_seed(faults.seed ^ Rng::with_seed(stream).u64(..));
         Self { faults, rng, held: BTreeMap::new(), count: 0 }
     }
 
-    fn strikes(&mut self, chance: f64) -> bool {
+    fn happens(&mut self, chance: f64) -> bool {
         self.rng.f64() < chance
     }
 
     pub fn push(&mut self, now: Duration, flow: Flow, datagram: &[u8]) {
         let Faults { drop, duplicate, reorder, delay, corrupt, .. } = self.faults;
-        let copies = if self.strikes(drop) { 0 } else { 1 + u8::from(self.strikes(duplicate)) };
+        let copies = if self.happens(drop) { 0 } else { 1 + u8::from(self.happens(duplicate)) };
         for _ in 0..copies {
             let mut due = now;
             let mut bytes = datagram.to_vec();
-            if self.strikes(reorder) {
+            if self.happens(reorder) {
                 due += REORDERING;
             }
-            if self.strikes(delay) {
+            if self.happens(delay) {
                 due += DELAY.mul_f64(self.rng.f64());
             }
-            if self.strikes(corrupt) {
+            if self.happens(corrupt) {
                 bytes[self.rng.usize(..datagram.len())] ^= 1 << self.rng.u8(..8);
             }
             self.count += 1;

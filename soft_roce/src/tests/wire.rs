@@ -5,14 +5,14 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::simulator::random_bytes;
-use crate::roce::icrc::{self, Flow};
-use crate::roce::packet::{self, MAX_PACKET, Psn, not_ready_wait};
+use crate::icrc::{self, Flow};
+use crate::packet::{self, MAX_PACKET, Psn, not_ready_wait};
 
 fn flow(from: &str, to: &str) -> Flow {
     Flow { from: from.parse().unwrap(), to: to.parse().unwrap() }
 }
 
-fn sealed(flow: Flow, identification: u16, packet: &[u8]) -> Vec<u8> {
+fn with_crc(flow: Flow, identification: u16, packet: &[u8]) -> Vec<u8> {
     [packet, &icrc::compute(flow, identification, packet).to_le_bytes()].concat()
 }
 
@@ -38,7 +38,7 @@ fn the_identification_is_recovered_at_every_length() {
     for len in (12..=MAX_PACKET).step_by(4) {
         let packet = random_bytes(rng, len);
         let identification = rng.u16(..);
-        let datagram = sealed(flow, identification, &packet);
+        let datagram = with_crc(flow, identification, &packet);
         assert_eq!(icrc::verify(flow, &datagram), Some((&packet[..], identification)));
     }
 }
@@ -48,7 +48,7 @@ fn the_identification_is_recovered_at_every_length() {
 #[test]
 fn no_flipped_bit_passes_for_a_packet_of_ours() {
     for flow in [flow("192.0.2.1:1", "192.0.2.2:2"), flow("[2001:db8::1]:1", "[2001:db8::2]:2")] {
-        let mut datagram = sealed(flow, 0, &[0x5a; MAX_PACKET]);
+        let mut datagram = with_crc(flow, 0, &[0x5a; MAX_PACKET]);
         for bit in 0..8 * datagram.len() {
             datagram[bit / 8] ^= 1 << (bit % 8);
             let passes = icrc::verify(flow, &datagram).is_some_and(|it| it.1 < 64);

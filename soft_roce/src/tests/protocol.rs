@@ -5,20 +5,19 @@ use std::time::Duration;
 
 use tensorlane_base::settings::Faults;
 
-use super::simulator::{PATIENCE, Plan, Simulator};
-use crate::rc::device::RemoteKey;
-use crate::roce::batch::Batch;
-use crate::roce::packet::{Body, Extent, Packet, Part, Psn};
+use super::simulator::{Plan, RETRY_TIMEOUT, Simulator};
+use crate::batch::Batch;
+use crate::packet::{Body, Packet, Part, Psn, RemoteRange};
 
 const ONLY: Part = Part { first: true, last: true };
 
-/// Gives rank 0 a packet for its queue pair to rank 1, with the number that it expects first.
+/// Gives rank 0 a packet for its queue pair to rank 1, with the PSN that it expects first.
 fn forge(sim: &mut Simulator, from: SocketAddr, body: Body) {
-    let psn = Psn::new(sim.nodes[1].links[0].numbers.first_psn);
+    let psn = Psn::new(sim.nodes[1].links[0].qp.psn);
     let node = &mut sim.nodes[0];
     let mut batch = Batch::new(from, 1);
     batch.flow.to = node.address;
-    assert!(batch.push(&Packet { queue: node.links[1].numbers.queue, psn, body }));
+    assert!(batch.push(&Packet { dest_qpn: node.links[1].qp.qpn, psn, body }));
     node.machine.handle_datagram(batch.flow, batch.bytes());
     sim.step();
 }
@@ -32,7 +31,8 @@ fn a_good_network_needs_no_second_try_and_few_acknowledgements() {
     }
     sim.read(0, 1, 0, 0, 1 << 16);
     sim.settle();
-    let [sender, owner] = [0, 1].map(|rank| sim.nodes[rank].machine.shared.counters);
+    let sender = sim.nodes[0].machine.shared.counters;
+    let owner = sim.nodes[1].machine.shared.counters;
     assert_eq!((sender.retransmits, sender.duplicates, owner.out_of_order), (0, 0, 0));
     assert!(owner.packets <= 64 + 8, "{owner:?}");
 }
@@ -49,7 +49,11 @@ fn a_partition_backs_off_then_fails_and_holds_up_nobody_else() {
     }
     assert!(sim.now < Duration::from_millis(50), "{:?}", sim.now);
     sim.settle();
-    assert!((PATIENCE..PATIENCE + Duration::from_secs(2)).contains(&sim.now), "{:?}", sim.now);
+    assert!(
+        (RETRY_TIMEOUT..RETRY_TIMEOUT + Duration::from_secs(2)).contains(&sim.now),
+        "{:?}",
+        sim.now
+    );
     let words = "it has answered none of 37 tries in 30.0s";
     assert!(matches!(&sim.failures()[..], [only] if only.starts_with(words)));
 }
@@ -60,13 +64,13 @@ fn a_network_that_comes_back_is_used_again() {
     sim.nodes[1].is_reachable = false;
     sim.read(0, 1, 0, 0, 1 << 16);
     sim.send(0, 1, 7, b"still here");
-    while sim.now < PATIENCE / 2 {
+    while sim.now < RETRY_TIMEOUT / 2 {
         sim.step();
     }
     sim.nodes[1].is_reachable = true;
     sim.settle();
     assert!(sim.failures().is_empty());
-    assert_eq!(sim.nodes[1].links[0].heard, [(7, b"still here".to_vec())]);
+    assert_eq!(sim.nodes[1].links[0].received, [(7, b"still here".to_vec())]);
 }
 
 #[test]
@@ -111,37 +115,37 @@ fn loss_costs_a_bounded_share_of_the_traffic() {
 #[test]
 fn a_replay_of_everything_delivers_nothing_twice() {
     let mut sim = Simulator::new(Plan::default());
-    sim.tape = Some(Vec::new());
+    sim.capture = Some(Vec::new());
     sim.send(0, 1, 1, &[1; 3000]);
     sim.read(0, 1, 5, 0, 5000);
     sim.settle();
-    let tape = sim.tape.take().unwrap();
-    for (flow, datagram) in &tape {
+    let capture = sim.capture.take().unwrap();
+    for (flow, datagram) in &capture {
         let node = sim.nodes.iter_mut().find(|node| node.address == flow.to).unwrap();
         node.machine.handle_datagram(*flow, datagram);
     }
     let duplicates = sim.nodes.iter().map(|node| node.machine.shared.counters.duplicates);
-    assert_eq!(duplicates.sum::<u64>(), tape.len() as u64);
+    assert_eq!(duplicates.sum::<u64>(), capture.len() as u64);
     sim.send(0, 1, 2, b"");
     sim.settle();
-    assert_eq!(sim.nodes[1].links[0].heard, [(1, vec![1; 3000]), (2, vec![])]);
+    assert_eq!(sim.nodes[1].links[0].received, [(1, vec![1; 3000]), (2, vec![])]);
 }
 
 #[test]
-fn only_the_connected_peer_is_heard() {
+fn only_packets_from_the_connected_peer_are_accepted() {
     let mut sim = Simulator::new(Plan { ranks: 3, ..Plan::default() });
     let peer = sim.nodes[1].address;
     let other = sim.nodes[2].address;
     for (immediate, from) in (0..).zip([other, SocketAddr::new(peer.ip(), 4792), peer]) {
         forge(&mut sim, from, Body::Send { part: ONLY, immediate: Some(immediate), payload: b"" });
     }
-    assert_eq!(sim.nodes[0].links[1].heard, [(2, vec![])]);
+    assert_eq!(sim.nodes[0].links[1].received, [(2, vec![])]);
     assert_eq!(sim.nodes[0].machine.shared.counters.refused, 2);
 }
 
 #[test]
 fn a_wrong_request_ends_its_own_queue_pair_and_no_other() {
-    let read = |rkey, address, len| Body::Read(Extent { from: RemoteKey { address, rkey }, len });
+    let read = |rkey, address, len| Body::Read(RemoteRange { address, rkey, len });
     let send =
         |first, last, payload| Body::Send { part: Part { first, last }, immediate: None, payload };
     for (body, complaint) in [
@@ -167,7 +171,7 @@ fn a_wrong_request_ends_its_own_queue_pair_and_no_other() {
 #[test]
 fn a_reader_is_told_of_its_wrong_key() {
     let mut sim = Simulator::new(Plan::default());
-    sim.nodes[1].key.rkey = 12345;
+    sim.nodes[1].rkey = 12345;
     sim.read(0, 1, 0, 0, 8);
     sim.settle();
     assert_eq!(sim.failures()[0], "it refused a READ's key or range");

@@ -1,32 +1,33 @@
-//! The half of a queue pair that takes in SENDs and answers READs (9.7.4).
+//! The half of a queue pair that receives SENDs and responds to READs (9.7.4).
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use tensorlane_base::{Error, Result, error};
 
-use super::batch::Batch;
-use super::machine::{Shared, Turn};
-use super::packet::{Body, Extent, Packet, Part, Psn, Syndrome, packets_for};
-use crate::MAX_MESSAGE;
-use crate::rc::device::{READ_DEPTH, Terms};
+use crate::batch::Batch;
+use crate::packet::{Body, Packet, Part, Psn, RemoteRange, Syndrome, packets_for};
+use crate::shared::{Shared, Stop};
+use crate::work::QpAttributes;
 
-/// The most messages that wait to be polled.
+/// The most received SENDs that wait to be polled on one queue pair. One more gets an RNR NAK.
 pub const RECEIVES: usize = 32;
+/// The most READs that a peer may have in flight on one queue pair.
+pub const MAX_READS_IN_FLIGHT: usize = 16;
 /// The most bytes in one READ.
 pub const MAX_READ: usize = 16 << 20;
 
 /// One acknowledgement serves this many messages, or as many as come in this time.
 const ACK_EVERY: usize = 8;
 const ACK_DELAY: Duration = Duration::from_micros(100);
-/// The code for a wait of 0.64 ms.
+/// An RNR NAK that asks for a wait of 0.64 ms.
 const NOT_READY: Syndrome = Syndrome::NotReady(12);
 
-/// A READ that may be asked for again. Its bytes stay in their region until they are sent.
-struct Answer {
+/// The response to a READ, kept in case the READ is retransmitted. It holds no copy of the bytes.
+struct Response {
     psn: Psn,
-    extent: Extent,
-    messages: u32,
+    range: RemoteRange,
+    msn: u32,
     /// In packets: where the latest request for it began, the next to send, and the end.
     start: usize,
     next: usize,
@@ -40,39 +41,39 @@ pub struct Message {
 }
 
 pub struct Responder {
-    /// The peer's queue pair.
-    queue: u32,
+    dest_qpn: u32,
     mtu: usize,
     expected: Psn,
-    messages: u32,
-    answers: VecDeque<Answer>,
+    msn: u32,
+    responses: VecDeque<Response>,
     /// A SEND whose last part is yet to come.
     partial: Option<Vec<u8>>,
-    pub undelivered: usize,
+    /// SENDs that have been received and not yet polled.
+    undelivered: usize,
     last_send: Option<Psn>,
     unacknowledged: usize,
     /// When an ACK is to go, at the latest.
     ack_at: Option<Duration>,
     nak: Option<Syndrome>,
-    /// The expected packet has had its NAK, and those behind it need none.
-    has_complained: bool,
+    /// A NAK has been sent for the expected PSN, so later packets are dropped silently.
+    has_sent_nak: bool,
 }
 
 impl Responder {
-    pub fn new(terms: &Terms) -> Self {
+    pub fn new(attributes: &QpAttributes) -> Self {
         Self {
-            queue: terms.numbers.queue,
-            mtu: terms.mtu,
-            expected: Psn::new(terms.numbers.first_psn),
-            messages: 0,
-            answers: VecDeque::new(),
+            dest_qpn: attributes.dest_qpn,
+            mtu: attributes.mtu,
+            expected: Psn::new(attributes.rq_psn),
+            msn: 0,
+            responses: VecDeque::new(),
             partial: None,
             undelivered: 0,
             last_send: None,
             unacknowledged: 0,
             ack_at: None,
             nak: None,
-            has_complained: false,
+            has_sent_nak: false,
         }
     }
 
@@ -83,20 +84,27 @@ impl Responder {
 
     #[inline]
     pub fn has_work(&self, now: Duration) -> bool {
-        self.owes_word(now) || self.answers.iter().any(|answer| answer.next < answer.end)
+        self.is_ack_due(now) || self.responses.iter().any(|response| response.next < response.end)
     }
 
     #[inline]
-    fn owes_word(&self, now: Duration) -> bool {
+    fn is_ack_due(&self, now: Duration) -> bool {
         self.nak.is_some() || self.ack_at.is_some_and(|at| at <= now)
     }
 
-    /// Has an ACK that is being held back go at once.
-    pub fn hurry(&mut self) {
+    /// Frees the receive of a SEND that has been polled. That SEND may have been for an earlier
+    /// queue pair with the same number.
+    #[inline]
+    pub fn repost_receive(&mut self) {
+        self.undelivered = self.undelivered.saturating_sub(1);
+    }
+
+    /// Makes a delayed ACK due now.
+    pub fn flush_ack(&mut self) {
         self.ack_at = self.ack_at.and(Some(Duration::ZERO));
     }
 
-    /// Takes in a request. After an error only [`word`](Self::word) is of use.
+    /// Handles a request. After an error, only [`pending_ack`](Self::pending_ack) may be called.
     #[inline]
     pub fn handle(&mut self, shared: &mut Shared, psn: Psn, body: Body) -> Result<Option<Message>> {
         if psn.is_before(self.expected) {
@@ -105,18 +113,18 @@ impl Responder {
         }
         if psn != self.expected {
             shared.counters.out_of_order += 1;
-            if !std::mem::replace(&mut self.has_complained, true) {
+            if !std::mem::replace(&mut self.has_sent_nak, true) {
                 self.nak = Some(Syndrome::OutOfSequence);
             }
             return Ok(None);
         }
         self.nak = None;
-        self.has_complained = false;
+        self.has_sent_nak = false;
         match body {
             Body::Send { part, immediate, payload } => {
                 self.handle_send(shared, part, immediate.unwrap_or(0), payload)
             }
-            Body::Read(extent) => self.handle_read(shared, extent).map(|()| None),
+            Body::Read(range) => self.handle_read(shared, range).map(|()| None),
             _ => Err(self.invalid("a request that is neither a SEND nor a READ")),
         }
     }
@@ -140,13 +148,13 @@ impl Responder {
         }
         if part.first && self.undelivered == RECEIVES {
             self.nak = Some(NOT_READY);
-            self.has_complained = true;
+            self.has_sent_nak = true;
             return Ok(None);
         }
         let mut bytes = self.partial.take().unwrap_or_default();
         let is_sized =
             if part.last { payload.len() <= self.mtu } else { payload.len() == self.mtu };
-        if !is_sized || bytes.len() + payload.len() > MAX_MESSAGE {
+        if !is_sized || bytes.len() + payload.len() > shared.max_send {
             return Err(self.invalid("a SEND of a wrong length"));
         }
         bytes.extend_from_slice(payload);
@@ -156,104 +164,106 @@ impl Responder {
             self.partial = Some(bytes);
             return Ok(None);
         }
-        self.messages = self.messages.wrapping_add(1);
+        self.msn = self.msn.wrapping_add(1);
         self.undelivered += 1;
         self.unacknowledged += 1;
         self.ack_at.get_or_insert(shared.now + ACK_DELAY);
         if self.unacknowledged >= ACK_EVERY {
-            self.hurry();
+            self.flush_ack();
         }
         Ok(Some(Message { immediate, bytes }))
     }
 
     #[inline]
-    fn handle_read(&mut self, shared: &Shared, extent: Extent) -> Result<()> {
-        if self.partial.is_some() || extent.len > MAX_READ {
+    fn handle_read(&mut self, shared: &Shared, range: RemoteRange) -> Result<()> {
+        if self.partial.is_some() || range.len > MAX_READ {
             return Err(self.invalid("a READ within a SEND, or one that is too long"));
         }
-        if shared.memory.find(extent).is_none() {
+        if shared.memory.find(range).is_none() {
             self.nak = Some(Syndrome::AccessError);
             return Err(error!(Internal, "it sent a READ with a wrong key or range"));
         }
-        // The peer cannot lack the oldest answer, or it would have too many READs in flight.
-        if self.answers.len() == READ_DEPTH {
-            self.answers.pop_front();
+        // The peer has received the oldest response, or it would have too many READs in flight.
+        if self.responses.len() == MAX_READS_IN_FLIGHT {
+            self.responses.pop_front();
         }
-        self.messages = self.messages.wrapping_add(1);
+        self.msn = self.msn.wrapping_add(1);
         let psn = self.expected;
-        let messages = self.messages;
-        let end = packets_for(extent.len, self.mtu);
-        self.answers.push_back(Answer { psn, extent, messages, start: 0, next: 0, end });
+        let msn = self.msn;
+        let end = packets_for(range.len, self.mtu);
+        self.responses.push_back(Response { psn, range, msn, start: 0, next: 0, end });
         self.expected = psn + end;
-        // The answer acknowledges all that came before.
+        // The response acknowledges every earlier request.
         self.unacknowledged = 0;
         self.ack_at = None;
         Ok(())
     }
 
-    /// A SEND is acknowledged again. A READ must be for the rest of an earlier one, and says that
-    /// the peer has gone back: it will ask again for whatever followed (9.7.5.1.1).
+    /// A duplicate SEND is acknowledged again. A duplicate READ must be for the rest of an earlier
+    /// one. The peer will then retransmit the later READs too, so their responses are stopped
+    /// (9.7.5.1.1).
     #[cold]
     fn handle_duplicate(&mut self, shared: &mut Shared, psn: Psn, body: Body) {
         shared.counters.duplicates += 1;
-        let Body::Read(extent) = body else {
+        let Body::Read(range) = body else {
             self.ack_at = self.last_send.and(Some(Duration::ZERO));
             return;
         };
-        let place = |answer: &Answer| {
+        let place = |response: &Response| {
             let start =
-                usize::try_from(psn.since(answer.psn)).ok().filter(|&it| it < answer.end)?;
-            (answer.extent.skip(start * self.mtu) == extent).then_some(start)
+                usize::try_from(psn.since(response.psn)).ok().filter(|&it| it < response.end)?;
+            (response.range.skip(start * self.mtu) == range).then_some(start)
         };
-        let mut places = self.answers.iter().map(place).enumerate();
+        let mut places = self.responses.iter().map(place).enumerate();
         let Some((index, start)) = places.find_map(|(index, start)| Some((index, start?))) else {
             return;
         };
-        self.answers[index].start = start;
-        self.answers[index].next = start;
-        self.answers.range_mut(index + 1..).for_each(|later| later.next = later.end);
+        self.responses[index].start = start;
+        self.responses[index].next = start;
+        self.responses.range_mut(index + 1..).for_each(|later| later.next = later.end);
     }
 
     /// The ACK or NAK that is owed, now or soon.
     #[inline]
-    pub fn word(&self) -> Option<Packet<'static>> {
+    pub fn pending_ack(&self) -> Option<Packet<'static>> {
         let (psn, syndrome) = match self.nak {
             Some(nak) => (self.expected, nak),
             None => (self.ack_at.and(self.last_send)?, Syndrome::Ack),
         };
-        let body = Body::Acknowledge { syndrome, messages: self.messages };
-        Some(Packet { queue: self.queue, psn, body })
+        let body = Body::Acknowledge { syndrome, msn: self.msn };
+        Some(Packet { dest_qpn: self.dest_qpn, psn, body })
     }
 
-    /// Adds to `batch` what is to be sent now. An ACK must not overtake the answers before it.
+    /// Adds to `batch` what is to be sent now. An ACK must not overtake the READ responses before
+    /// it.
     #[inline]
-    pub fn transmit(&mut self, shared: &Shared, batch: &mut Batch) -> Turn {
-        for answer in self.answers.iter_mut().filter(|answer| answer.next < answer.end) {
-            // Only a stray duplicate can ask for a region that has gone since.
-            let Some(bytes) = shared.memory.find(answer.extent) else {
-                answer.next = answer.end;
+    pub fn transmit(&mut self, shared: &Shared, batch: &mut Batch) -> Stop {
+        for response in self.responses.iter_mut().filter(|response| response.next < response.end) {
+            // Only a late duplicate can ask for a region that has been deregistered since.
+            let Some(bytes) = shared.memory.find(response.range) else {
+                response.next = response.end;
                 continue;
             };
-            while answer.next < answer.end {
-                let Answer { psn, messages, start, next, end, .. } = *answer;
+            while response.next < response.end {
+                let Response { psn, msn, start, next, end, .. } = *response;
                 let payload = bytes.part(next * self.mtu..bytes.len().min((next + 1) * self.mtu));
                 let part = Part { first: next == start, last: next + 1 == end };
-                let body = Body::Response { part, messages, payload: &[] };
-                let packet = Packet { queue: self.queue, psn: psn + next, body };
+                let body = Body::Response { part, msn, payload: &[] };
+                let packet = Packet { dest_qpn: self.dest_qpn, psn: psn + next, body };
                 if !batch.push_with(&packet, payload) {
-                    return Turn::More;
+                    return Stop::BatchFull;
                 }
-                answer.next += 1;
+                response.next += 1;
             }
         }
-        if self.owes_word(shared.now) {
-            if self.word().is_some_and(|word| !batch.push(&word)) {
-                return Turn::More;
+        if self.is_ack_due(shared.now) {
+            if self.pending_ack().is_some_and(|ack| !batch.push(&ack)) {
+                return Stop::BatchFull;
             }
             self.nak = None;
             self.ack_at = None;
             self.unacknowledged = 0;
         }
-        Turn::Done
+        Stop::Done
     }
 }
