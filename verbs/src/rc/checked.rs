@@ -1,4 +1,5 @@
-//! Holds our use of a device to the rules of verbs, in debug builds.
+//! Checks our use of a device against the rules of verbs. It is compiled only for our own tests,
+//! whose dev-dependencies turn on the feature `check-usage`.
 //!
 //! Software devices forgive an overfull queue or a request in the wrong state, and hardware does
 //! not. A broken rule is a bug of ours, so it panics.
@@ -15,7 +16,7 @@ use super::device::{
 };
 use crate::{MAX_MESSAGE, MessageBuffer, Region};
 
-pub struct Checked {
+struct Checked {
     inner: Box<dyn Device>,
     queues: BTreeMap<Rank, Queue>,
     /// The length of each registered region.
@@ -38,8 +39,13 @@ enum Work {
     Read { region: u64 },
 }
 
+/// Puts the checks in front of each device.
+pub fn wrap(devices: Vec<Box<dyn Device>>) -> Vec<Box<dyn Device>> {
+    devices.into_iter().map(|device| Box::new(Checked::new(device)) as _).collect()
+}
+
 impl Checked {
-    pub fn new(inner: Box<dyn Device>) -> Self {
+    fn new(inner: Box<dyn Device>) -> Self {
         Self { inner, queues: BTreeMap::new(), regions: BTreeMap::new() }
     }
 

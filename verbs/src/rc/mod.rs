@@ -5,6 +5,7 @@
 //! caller must say so.
 
 pub mod address;
+#[cfg(any(test, all(feature = "check-usage", debug_assertions)))]
 mod checked;
 mod connection;
 pub mod device;
@@ -27,7 +28,6 @@ use tensorlane_base::{Context, Rank, Result, Transport, error};
 use tensorlane_os::Watcher;
 use tensorlane_soft_roce::kernel_has_rdma_device;
 
-use self::checked::Checked;
 use self::connection::Connection;
 use self::device::{Device, RemoteKey};
 use self::messages::{Control, Kind, Window};
@@ -110,10 +110,9 @@ impl Reliable {
         if !self.hardware.devices.is_empty() {
             return Ok(());
         }
-        let (mut devices, left_out) = (self.opener)()?;
-        if cfg!(debug_assertions) {
-            devices = devices.into_iter().map(|it| Box::new(Checked::new(it)) as _).collect();
-        }
+        let (devices, left_out) = (self.opener)()?;
+        #[cfg(any(test, all(feature = "check-usage", debug_assertions)))]
+        let devices = checked::wrap(devices);
         for device in &devices {
             device.wake_fds().into_iter().try_for_each(|fd| self.wake.watch(fd))?;
             device.control_fd().into_iter().try_for_each(|fd| self.control.watch(fd))?;
