@@ -1,17 +1,14 @@
-//! [`Reliable`] is the provider for RDMA's reliable connections, over the devices that [`ibv`] finds
-//! or the software one of [`roce`]. It does not know what its bytes mean.
+//! The provider for RDMA's reliable connections.
+//!
+//! [`Reliable`] is the protocol: the handshake, rails, credits and the striping of reads.
+//! [`ibv::provider`] runs it on the NICs that libibverbs finds, and [`roce::provider`] on our
+//! software device. [`ibv::Survey`] reports a host's devices. This crate must not know what its
+//! bytes mean, or how addresses reach a peer.
 
 pub mod ibv;
 mod rc;
 pub mod roce;
 
-use tensorlane_transport::{
-    DeviceMemory, Event, MAX_MESSAGE, MessageBuffer, Proofs, Provider, Read, Region, Segment, Span,
-};
-
 pub use rc::Reliable;
 #[cfg(feature = "fuzz")]
-pub use {
-    rc::address::check as check_address,
-    rc::fuzz::{address_seeds, check as check_control, seeds as control_seeds},
-};
+pub use rc::fuzz::{address_seeds, check_address, check_control, control_seeds};

@@ -13,10 +13,11 @@ use tensorlane_soft_roce::{self as soft, Outcome, Polled};
 use tensorlane_transport::{MAX_MESSAGE, MessageBuffer, Region, not_registered};
 
 use crate::rc::Reliable;
-use crate::rc::address::{Fabric, Path};
 use crate::rc::device::{
-    Completion, Device, Limits, Numbers, Piece, Port, READ_DEPTH, RemoteKey, Terms, Ticket,
+    Completion, Device, Limits, Port, QpAttributes, QpInfo, READ_DEPTH, ReadRequest, RemoteKey,
+    WrId,
 };
+use crate::rc::path::{Fabric, Path};
 
 /// The provider of `rank`, which its peers reach at `addresses`. It has a device for each.
 pub fn provider(
@@ -73,7 +74,7 @@ impl SoftRoce {
 }
 
 #[inline]
-fn soft_wr_id(Ticket { id, signalled }: Ticket) -> soft::WrId {
+fn soft_wr_id(WrId { id, signalled }: WrId) -> soft::WrId {
     soft::WrId { id, signalled }
 }
 
@@ -95,39 +96,39 @@ impl Device for SoftRoce {
         }
     }
 
-    fn create(&mut self, peer: Rank) -> Result<Numbers> {
+    fn create(&mut self, peer: Rank) -> Result<QpInfo> {
         let soft::NewQp { qpn, psn } = self.device.create_qp(peer)?;
         self.qpns.insert(peer, qpn);
-        Ok(Numbers { queue: qpn, first_psn: psn })
+        Ok(QpInfo { qpn, psn })
     }
 
-    fn connect(&mut self, peer: Rank, terms: &Terms) -> Result<()> {
-        let Path { fabric, gid } = terms.path;
-        let attributes = soft::QpAttributes {
+    fn connect(&mut self, peer: Rank, attributes: &QpAttributes) -> Result<()> {
+        let Path { fabric, gid } = attributes.path;
+        let translated = soft::QpAttributes {
             gid,
             udp_port: if let Fabric::SoftRoce { port } = fabric { Some(port) } else { None },
-            dest_qpn: terms.numbers.queue,
-            rq_psn: terms.numbers.first_psn,
-            mtu: terms.mtu,
-            max_reads: terms.reads,
+            dest_qpn: attributes.remote.qpn,
+            rq_psn: attributes.remote.psn,
+            mtu: attributes.mtu,
+            max_reads: attributes.reads,
         };
-        self.device.connect_qp(self.qpn(peer)?, &attributes)
+        self.device.connect_qp(self.qpn(peer)?, &translated)
     }
 
-    fn carry_messages(&mut self, _peer: Rank) -> Result<()> {
+    fn enable_messages(&mut self, _peer: Rank) -> Result<()> {
         Ok(())
     }
 
-    fn send(&mut self, peer: Rank, ticket: Ticket, immediate: u32, message: &[u8]) -> Result<()> {
-        self.device.post_send(self.qpn(peer)?, soft_wr_id(ticket), immediate, message);
+    fn send(&mut self, peer: Rank, wr_id: WrId, immediate: u32, message: &[u8]) -> Result<()> {
+        self.device.post_send(self.qpn(peer)?, soft_wr_id(wr_id), immediate, message);
         Ok(())
     }
 
-    unsafe fn read(&mut self, peer: Rank, chain: &[Piece]) -> Result<()> {
+    unsafe fn read(&mut self, peer: Rank, chain: &[ReadRequest]) -> Result<()> {
         let mut requests = SmallVec::<[_; READ_DEPTH]>::new();
-        for &Piece { ticket, from, region, offset, len } in chain {
+        for &ReadRequest { wr_id, from, region, offset, len } in chain {
             requests.push(soft::ReadRequest {
-                wr_id: soft_wr_id(ticket),
+                wr_id: soft_wr_id(wr_id),
                 remote_address: from.address,
                 rkey: from.rkey,
                 lkey: *self.keys.get(&region).ok_or_else(|| not_registered(region))?,

@@ -19,13 +19,13 @@ use super::info::{DeviceInfo, Gid, GidKind, Link, PortInfo, PortState};
 const GRH_REQUIRED: u8 = 1;
 const ETHERNET: u8 = 2;
 
-/// Makes a result of a call that gives null and sets errno.
-pub fn made<T>(pointer: *mut T) -> io::Result<NonNull<T>> {
+/// Converts the outcome of a call that fails by returning null and setting errno.
+pub fn check_pointer<T>(pointer: *mut T) -> io::Result<NonNull<T>> {
     NonNull::new(pointer).ok_or_else(|| explain_open(io::Error::last_os_error()))
 }
 
-/// Makes a result of a call that gives an errno, or in some drivers -1.
-pub fn done(status: c_int) -> io::Result<()> {
+/// Converts the outcome of a call that fails by returning an errno, or in some drivers -1.
+pub fn check_status(status: c_int) -> io::Result<()> {
     match status {
         0 => Ok(()),
         -1 => Err(io::Error::last_os_error()),
@@ -33,7 +33,7 @@ pub fn done(status: c_int) -> io::Result<()> {
     }
 }
 
-/// Keeps a descriptor that libibverbs owns from a forked child.
+/// Keeps forked children from inheriting a descriptor that libibverbs owns.
 ///
 /// # Safety
 ///
@@ -45,7 +45,7 @@ pub unsafe fn keep_private(fd: RawFd) -> io::Result<Private<RawFd>> {
 /// # Safety
 ///
 /// `fd` must be open.
-pub unsafe fn never_block(fd: RawFd) -> io::Result<()> {
+pub unsafe fn set_nonblocking(fd: RawFd) -> io::Result<()> {
     // SAFETY: the caller's promise.
     Ok(rustix::io::ioctl_fionbio(unsafe { BorrowedFd::borrow_raw(fd) }, true)?)
 }
@@ -58,7 +58,7 @@ pub fn open_all() -> io::Result<Vec<(String, io::Result<Arc<Context>>)>> {
     // SAFETY: the list has `count` valid devices and is freed once, after its last use. A device
     // that has been opened outlives the list.
     unsafe {
-        let list = made(sys::ibv_get_device_list(&mut count))?;
+        let list = check_pointer(sys::ibv_get_device_list(&mut count))?;
         // Before Linux 5.12 a fork could take registered private pages away from the parent. This
         // fails if the program has used verbs already, and then forking is its own concern.
         FORK.call_once(|| {
@@ -68,7 +68,10 @@ pub fn open_all() -> io::Result<Vec<(String, io::Result<Arc<Context>>)>> {
         });
         let open = |&device: &*mut sys::ibv_device| {
             let name = CStr::from_ptr(sys::ibv_get_device_name(device)).to_string_lossy();
-            (name.into_owned(), made(sys::ibv_open_device(device)).and_then(|it| Context::new(it)))
+            (
+                name.into_owned(),
+                check_pointer(sys::ibv_open_device(device)).and_then(|it| Context::new(it)),
+            )
         };
         let devices = std::slice::from_raw_parts(list.as_ptr(), count as usize);
         let mut all: Vec<_> = devices.iter().map(open).collect();
@@ -91,11 +94,11 @@ unsafe impl Send for Context {}
 unsafe impl Sync for Context {}
 
 /// An asynchronous event that matters to us.
-pub enum Incident {
+pub enum AsyncEvent {
     PortDown(u8),
     PortUp(u8),
     /// The queue pair with this number has failed, for this reason.
-    Queue(u32, &'static str),
+    QueuePair(u32, &'static str),
     Device(&'static str),
 }
 
@@ -110,7 +113,7 @@ impl Context {
             for fd in [(*raw.as_ptr()).cmd_fd, context.async_fd()] {
                 context.private.push(keep_private(fd)?);
             }
-            never_block(context.async_fd())?;
+            set_nonblocking(context.async_fd())?;
         }
         Ok(Arc::new(context))
     }
@@ -128,7 +131,7 @@ impl Context {
         // SAFETY: the context is open and keeps its device; the attributes are plain integers.
         let (attr, transport) = unsafe {
             let mut attr: sys::ibv_device_attr = zeroed();
-            done(sys::ibv_query_device(self.raw(), &mut attr))?;
+            check_status(sys::ibv_query_device(self.raw(), &mut attr))?;
             (attr, (*(*self.raw()).device).transport_type)
         };
         let count = |value: c_int| value.max(0) as usize;
@@ -148,13 +151,14 @@ impl Context {
         // SAFETY: the context is open, and the attributes are plain integers.
         unsafe {
             let mut attr: sys::ibv_port_attr = zeroed();
-            done(sys::ibv_query_port(self.raw(), number, &mut attr)).map(|()| attr)
+            check_status(sys::ibv_query_port(self.raw(), number, &mut attr)).map(|()| attr)
         }
     }
 
     pub fn is_down(&self, port: u8) -> bool {
         let is_down = |it: sys::ibv_port_attr| it.state != sys::ibv_port_state::IBV_PORT_ACTIVE;
-        // Twice, since rxe copies the state and only then waits for a change that is under way.
+        // Queried twice, since rxe copies the state and only then waits for a change that is under
+        // way.
         (0..2).any(|_| self.port_attributes(port).is_ok_and(is_down))
     }
 
@@ -196,8 +200,14 @@ impl Context {
         // SAFETY: the context is open, the entry is plain integers, and a name fits its buffer.
         let (entry, address, interface) = unsafe {
             let mut entry: sys::ibv_gid_entry = zeroed();
-            done(sys::ibv_query_gid_ex(self.raw(), port.into(), index.into(), &mut entry, 0))
-                .ok()?;
+            check_status(sys::ibv_query_gid_ex(
+                self.raw(),
+                port.into(),
+                index.into(),
+                &mut entry,
+                0,
+            ))
+            .ok()?;
             let mut name = [0; libc::IF_NAMESIZE];
             let name = NonNull::new(libc::if_indextoname(entry.ndev_ifindex, name.as_mut_ptr()));
             let name = name.map(|it| CStr::from_ptr(it.as_ptr()).to_string_lossy().into_owned());
@@ -210,9 +220,9 @@ impl Context {
     }
 
     /// Every event that has come and matters.
-    pub fn incidents(&self) -> Vec<Incident> {
+    pub fn async_events(&self) -> Vec<AsyncEvent> {
         use sys::ibv_event_type::*;
-        let mut incidents = Vec::new();
+        let mut events = Vec::new();
         let mut slot = MaybeUninit::<sys::ibv_async_event>::zeroed();
         let event = slot.as_mut_ptr();
         // SAFETY: the context is open. The type is read as an integer, since a newer library may
@@ -223,29 +233,29 @@ impl Context {
                 let kind = (&raw const (*event).event_type).cast::<u32>().read();
                 let is = |known: sys::ibv_event_type| kind == known as u32;
                 let port = (*event).element.port_num as u8;
-                let queue = |why| Some(Incident::Queue((*(*event).element.qp).qp_num, why));
-                incidents.extend(match () {
-                    () if is(IBV_EVENT_PORT_ERR) => Some(Incident::PortDown(port)),
-                    () if is(IBV_EVENT_PORT_ACTIVE) => Some(Incident::PortUp(port)),
+                let queue = |why| Some(AsyncEvent::QueuePair((*(*event).element.qp).qp_num, why));
+                events.extend(match () {
+                    () if is(IBV_EVENT_PORT_ERR) => Some(AsyncEvent::PortDown(port)),
+                    () if is(IBV_EVENT_PORT_ACTIVE) => Some(AsyncEvent::PortUp(port)),
                     () if is(IBV_EVENT_QP_FATAL) => queue("the queue pair failed"),
                     () if is(IBV_EVENT_QP_REQ_ERR) => queue("the peer sent an invalid request"),
                     () if is(IBV_EVENT_QP_ACCESS_ERR) => queue("the peer read what it may not"),
-                    () if is(IBV_EVENT_DEVICE_FATAL) => Some(Incident::Device("the device")),
-                    () if is(IBV_EVENT_CQ_ERR) => Some(Incident::Device("the completion queue")),
-                    () if is(IBV_EVENT_SRQ_ERR) => Some(Incident::Device("the receive queue")),
+                    () if is(IBV_EVENT_DEVICE_FATAL) => Some(AsyncEvent::Device("the device")),
+                    () if is(IBV_EVENT_CQ_ERR) => Some(AsyncEvent::Device("the completion queue")),
+                    () if is(IBV_EVENT_SRQ_ERR) => Some(AsyncEvent::Device("the receive queue")),
                     () => None,
                 });
                 sys::ibv_ack_async_event(event);
             }
         }
-        incidents
+        events
     }
 }
 
 impl Drop for Context {
     fn drop(&mut self) {
-        // SAFETY: the field is not used again. Everything made from the context holds it, so all
-        // that has gone.
+        // SAFETY: the field is not used again. Every object made from the context keeps it alive,
+        // so none is left.
         unsafe {
             ManuallyDrop::drop(&mut self.private);
             sys::ibv_close_device(self.raw());

@@ -1,4 +1,4 @@
-//! What a machine's devices say of themselves, as plain data.
+//! The attributes of a machine's devices, ports and GIDs, as plain data.
 
 use std::fmt;
 use std::net::Ipv6Addr;

@@ -57,7 +57,8 @@ pub fn explain(what: &str, len: usize, cause: io::Error) -> Error {
     match soft.filter(|&soft| short && need + UNCOUNTED > soft) {
         None => Error::from(explain_mapping(len, cause)).context(format_args!("cannot {what}")),
         Some(limit) => {
-            let [limit, need] = [limit, need].map(show_bytes);
+            let limit = show_bytes(limit);
+            let need = show_bytes(need);
             error!(
                 ResourceExhausted,
                 "cannot {what}: the locked-memory limit is {limit}, and this rank needs over \

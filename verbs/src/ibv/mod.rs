@@ -21,7 +21,7 @@ pub use self::select::{Choice, Verdict};
 use crate::Reliable;
 use crate::rc::device::Device;
 
-/// A machine's RDMA devices, and what the settings make of them.
+/// A machine's RDMA devices, and which of them the settings select.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Survey {
     /// Every device that libibverbs lists.
@@ -64,13 +64,13 @@ impl Survey {
                 }
             };
         let (devices, contexts): (Vec<_>, Vec<_>) = listed.into_iter().map(query).unzip();
-        let wishes = &settings.rdma;
+        let rdma = &settings.rdma;
         let mut nics = Vec::<Box<dyn Device>>::new();
         let peers = settings.job.as_ref().map_or(1, |job| job.size.unwrap_or(2).max(2) - 1);
         let mut limit = contexts.iter().find_map(|it| as_limit(it.as_ref().err()?));
-        let mut verdicts = select::select(&devices, wishes, |index, choice| {
+        let mut verdicts = select::select(&devices, rdma, |index, choice| {
             let context = contexts[index].as_ref().expect("a device with ports is open").clone();
-            let nic = Nic::new(context, &devices[index], choice, wishes, peers);
+            let nic = Nic::new(context, &devices[index], choice, rdma, peers);
             if let Err(error) = &nic
                 && error.kind() == ErrorKind::ResourceExhausted
             {
@@ -85,7 +85,7 @@ impl Survey {
                 *problem = Problem::new(format_args!("it cannot be opened: {cause}"), remedy);
             }
         }
-        let obstacle = select::obstacle(&devices, &verdicts, wishes);
+        let obstacle = select::obstacle(&devices, &verdicts, rdma);
         (Self { devices: devices.into_iter().zip(verdicts).collect(), obstacle, limit }, nics)
     }
 }

@@ -11,43 +11,44 @@ use rdma_mummy_sys::{self as sys, ibv_wc_status as Status};
 use tensorlane_base::settings::Rdma;
 use tensorlane_base::{Context as _, Error, Rank, Result, ensure, error};
 
-use super::context::{Context, Incident};
+use super::context::{AsyncEvent, Context};
 use super::info::DeviceInfo;
-use super::queue::{DEPTH, Queue, Source};
-use super::resources::{Completions, Domain, Memory, RECEIVE, Receives};
+use super::queue::{DEPTH, LocalPort, QueuePair};
+use super::resources::{CompletionQueue, MemoryRegion, ProtectionDomain, RECEIVE, ReceivePool};
 use super::select::Choice;
 use crate::rc::device::{
-    Completion, Device, Limits, Numbers, Piece, Port, READ_DEPTH, RECEIVES, RemoteKey,
-    STAGED_DEPTH, Terms, Ticket,
+    Completion, Device, Limits, Port, QpAttributes, QpInfo, READ_DEPTH, RECEIVES, ReadRequest,
+    RemoteKey, STAGED_DEPTH, WrId,
 };
-use crate::{MAX_MESSAGE, MessageBuffer, Region};
+use tensorlane_transport::{MAX_MESSAGE, MessageBuffer, Region};
 
 /// No call gives a device's limit on inline bytes, so these are tried in turn. The first fills four
 /// of mlx5's 64-byte blocks.
 const INLINE: [usize; 4] = [220, 96, 32, 0];
 
 pub struct Nic {
-    // Queue pairs drop first, and with that the device stops using all the rest.
-    queues: HashMap<Rank, Queue>,
-    /// The peer of each queue pair, by number.
+    // Queue pairs are dropped first, so that the NIC has stopped using the other resources.
+    queues: HashMap<Rank, QueuePair>,
+    /// The peer of each queue pair, by QPN.
     peers: HashMap<u32, Rank>,
     max_peers: usize,
-    receives: Receives,
-    completions: Arc<Completions>,
-    regions: HashMap<u64, Memory>,
-    domain: Arc<Domain>,
+    receives: ReceivePool,
+    completions: Arc<CompletionQueue>,
+    regions: HashMap<u64, MemoryRegion>,
+    domain: Arc<ProtectionDomain>,
     port: Port,
-    source: Source,
-    /// Taken off the completion queue, or learnt otherwise, and not yet reported.
+    local: LocalPort,
+    /// Completions and asynchronous errors that have not been reported yet.
     pending: VecDeque<Pending>,
-    /// Why nothing new can be started.
+    /// The failure of the port or the device, while it lasts. No queue pair is made meanwhile.
     fault: Option<Error>,
 }
 
 enum Pending {
     /// The peer is looked up at once, since a destroyed queue pair's number is used again.
     Entry(Option<Rank>, sys::ibv_wc),
-    Made(Rank, Completion),
+    /// One that did not come from the completion queue.
+    Synthetic(Rank, Completion),
 }
 
 impl Nic {
@@ -56,34 +57,35 @@ impl Nic {
         context: Arc<Context>,
         device: &DeviceInfo,
         choice: &Choice,
-        wishes: &Rdma,
+        rdma: &Rdma,
         peers: usize,
     ) -> Result<Self> {
-        // One block more than there are peers makes up for receives that are written off.
+        // One block more than there are peers makes up for receives that ended queue pairs may
+        // lose.
         let block = (device.max_receives / (peers + 1)).clamp(*RECEIVES.start(), *RECEIVES.end());
         let blocks = (peers + 1)
             .min(device.max_receives / block)
             .min(device.max_completions / (block + DEPTH));
         ensure!(blocks > 1, ResourceExhausted, "its queues are too short");
         // When a queue pair fails, every request on it completes, signalled or not.
-        let completions = Completions::new(&context, blocks * (block + DEPTH))?;
-        let domain = Domain::of(context)?;
-        let receives = Receives::new(&domain, blocks * block, block)?;
-        let source = Source {
+        let completions = CompletionQueue::new(&context, blocks * (block + DEPTH))?;
+        let domain = ProtectionDomain::of(context)?;
+        let receives = ReceivePool::new(&domain, blocks * block, block)?;
+        let local = LocalPort {
             port: choice.port,
             path: choice.path(device),
             gid_index: choice.gid.index,
             pkey_index: choice.pkey_index,
-            service_level: wishes.service_level,
-            traffic_class: wishes.traffic_class,
+            service_level: rdma.service_level,
+            traffic_class: rdma.traffic_class,
         };
         let trial =
-            |inline| Queue::new(&receives.queue, &completions, &source, inline).map(|_| inline);
+            |inline| QueuePair::new(&receives.queue, &completions, &local, inline).map(|_| inline);
         let inline =
             INLINE[1..].iter().fold(trial(INLINE[0]), |it, &less| it.or_else(|_| trial(less)))?;
         let port = choice.port_of(device);
         let limits = Limits {
-            mtu: port.mtu.min(wishes.mtu),
+            mtu: port.mtu.min(rdma.mtu),
             max_message: port.max_message,
             // Drivers round this up to a power of two.
             reads: 1 << device.max_reads.min(READ_DEPTH).ilog2(),
@@ -98,15 +100,15 @@ impl Nic {
             completions,
             regions: HashMap::default(),
             domain,
-            port: Port { name, path: source.path, limits, inline },
-            source,
+            port: Port { name, path: local.path, limits, inline },
+            local,
             pending: VecDeque::new(),
             fault: None,
         })
     }
 
     #[inline]
-    fn queue(queues: &mut HashMap<Rank, Queue>, peer: Rank) -> Result<&mut Queue> {
+    fn queue(queues: &mut HashMap<Rank, QueuePair>, peer: Rank) -> Result<&mut QueuePair> {
         queues.get_mut(&peer).ok_or_else(|| error!(Internal, "there is no queue pair"))
     }
 
@@ -129,7 +131,7 @@ impl Nic {
     #[cold]
     fn fail(&mut self, error: Error) {
         if self.fault.is_none() {
-            let failure = |&peer| Pending::Made(peer, Completion::Failed(error.clone()));
+            let failure = |&peer| Pending::Synthetic(peer, Completion::Failed(error.clone()));
             self.pending.extend(self.queues.keys().map(failure));
             self.fault = Some(error);
         }
@@ -145,7 +147,7 @@ impl Nic {
             self.fail(error!(Unavailable, "the receive queue failed"));
         }
         if !succeeded {
-            Completion::Failed(self.blame(entry))
+            Completion::Failed(self.diagnose(entry))
         } else if id & RECEIVE == 0 {
             Completion::Done(id)
         } else {
@@ -155,11 +157,12 @@ impl Nic {
         }
     }
 
-    /// Work that a dead port has failed may complete before the event that tells of the port.
+    /// The error for a failed completion. It checks the port, since the completion may come before
+    /// the event which says that the port is down.
     #[cold]
-    fn blame(&self, entry: &sys::ibv_wc) -> Error {
+    fn diagnose(&self, entry: &sys::ibv_wc) -> Error {
         let is_first = entry.status != Status::IBV_WC_WR_FLUSH_ERR;
-        if is_first && self.domain.parents.is_down(self.source.port) {
+        if is_first && self.domain.parents.is_down(self.local.port) {
             return port_down();
         }
         failure(entry)
@@ -193,7 +196,7 @@ impl Device for Nic {
     fn register(&mut self, region: &Arc<Region>) -> Result<RemoteKey> {
         // Registering allocates every page, and pinned pages can no longer be merged.
         region.make_all_huge();
-        let memory = Memory::register(&self.domain, region.clone(), true)?;
+        let memory = MemoryRegion::register(&self.domain, region.clone(), true)?;
         let key = RemoteKey { address: memory.bytes.addr() as u64, rkey: memory.rkey };
         self.regions.insert(region.id(), memory);
         Ok(key)
@@ -203,34 +206,34 @@ impl Device for Nic {
         self.regions.remove(&region);
     }
 
-    fn create(&mut self, peer: Rank) -> Result<Numbers> {
+    fn create(&mut self, peer: Rank) -> Result<QpInfo> {
         self.fault.clone().map_or(Ok(()), Err)?;
         let limit = self.max_peers;
         let room = self.queues.len() < limit;
         ensure!(room, ResourceExhausted, "its queues have room for only {limit} peers at once");
         let queue =
-            Queue::new(&self.receives.queue, &self.completions, &self.source, self.port.inline)?;
-        self.peers.insert(queue.numbers.queue, peer);
-        Ok(self.queues.entry(peer).insert_entry(queue).get().numbers)
+            QueuePair::new(&self.receives.queue, &self.completions, &self.local, self.port.inline)?;
+        self.peers.insert(queue.info.qpn, peer);
+        Ok(self.queues.entry(peer).insert_entry(queue).get().info)
     }
 
-    fn connect(&mut self, peer: Rank, terms: &Terms) -> Result<()> {
+    fn connect(&mut self, peer: Rank, attributes: &QpAttributes) -> Result<()> {
         self.fault.clone().map_or(Ok(()), Err)?;
-        Self::queue(&mut self.queues, peer)?.connect(&self.source, terms)
+        Self::queue(&mut self.queues, peer)?.connect(&self.local, attributes)
     }
 
-    fn carry_messages(&mut self, peer: Rank) -> Result<()> {
+    fn enable_messages(&mut self, peer: Rank) -> Result<()> {
         let queue = Self::queue(&mut self.queues, peer)?;
-        let staging = Memory::slots(&self.domain, STAGED_DEPTH)?;
-        self.receives.promise().map(|()| queue.set_staging(staging))
+        let staging = MemoryRegion::slots(&self.domain, STAGED_DEPTH)?;
+        self.receives.reserve().map(|()| queue.set_staging(staging))
     }
 
-    fn send(&mut self, peer: Rank, ticket: Ticket, immediate: u32, message: &[u8]) -> Result<()> {
+    fn send(&mut self, peer: Rank, wr_id: WrId, immediate: u32, message: &[u8]) -> Result<()> {
         let queue = Self::queue(&mut self.queues, peer)?;
-        queue.send(ticket, immediate, message).context(|| "cannot post a SEND")
+        queue.send(wr_id, immediate, message).context(|| "cannot post a SEND")
     }
 
-    unsafe fn read(&mut self, peer: Rank, chain: &[Piece]) -> Result<()> {
+    unsafe fn read(&mut self, peer: Rank, chain: &[ReadRequest]) -> Result<()> {
         let queue = Self::queue(&mut self.queues, peer)?;
         // SAFETY: the caller's promise is passed on.
         unsafe { queue.read(chain, |region| &self.regions[&region]) }
@@ -239,29 +242,29 @@ impl Device for Nic {
 
     fn destroy(&mut self, peer: Rank) -> Result<()> {
         let Some(queue) = self.queues.remove(&peer) else { return Ok(()) };
-        let halted = queue.halt();
-        let number = queue.numbers.queue;
+        let stopped = queue.stop();
+        let number = queue.info.qpn;
         if queue.carries_messages() {
-            self.receives.take_back();
+            self.receives.release();
         }
         // Some drivers drop a destroyed queue pair's completions, and others add some.
         self.drain();
-        if halted.is_ok() {
+        if stopped.is_ok() {
             drop(queue)
         } else {
             std::mem::forget(queue)
         }
         self.drain();
         self.peers.remove(&number);
-        self.pending.push_back(Pending::Made(peer, Completion::Destroyed));
-        halted.context(|| "cannot stop a queue pair")
+        self.pending.push_back(Pending::Synthetic(peer, Completion::Destroyed));
+        stopped.context(|| "cannot stop a queue pair")
     }
 
     fn poll(&mut self, message: &mut MessageBuffer) -> Option<(Rank, Completion)> {
         loop {
             let next = self.pending.pop_front().or_else(|| self.next_entry());
             match next.or_else(|| self.pending.pop_front())? {
-                Pending::Made(peer, completion) => return Some((peer, completion)),
+                Pending::Synthetic(peer, completion) => return Some((peer, completion)),
                 Pending::Entry(peer, entry) => {
                     if let (completion, Some(peer)) = (self.interpret(&entry, message), peer) {
                         return Some((peer, completion));
@@ -286,18 +289,18 @@ impl Device for Nic {
     }
 
     fn handle_control(&mut self) {
-        for incident in self.domain.parents.incidents() {
-            match incident {
-                Incident::PortDown(port) if port == self.source.port => self.fail(port_down()),
-                Incident::PortUp(port) if port == self.source.port => {
+        for event in self.domain.parents.async_events() {
+            match event {
+                AsyncEvent::PortDown(port) if port == self.local.port => self.fail(port_down()),
+                AsyncEvent::PortUp(port) if port == self.local.port => {
                     self.fault.take_if(|fault| *fault == port_down());
                 }
-                Incident::PortDown(_) | Incident::PortUp(_) => {}
-                Incident::Device(part) => self.fail(error!(Unavailable, "{part} failed")),
-                Incident::Queue(number, why) => {
+                AsyncEvent::PortDown(_) | AsyncEvent::PortUp(_) => {}
+                AsyncEvent::Device(part) => self.fail(error!(Unavailable, "{part} failed")),
+                AsyncEvent::QueuePair(number, why) => {
                     let failure = Completion::Failed(error!(Unavailable, "{why}"));
                     self.pending
-                        .extend(self.peers.get(&number).map(|&it| Pending::Made(it, failure)));
+                        .extend(self.peers.get(&number).map(|&it| Pending::Synthetic(it, failure)));
                 }
             }
         }

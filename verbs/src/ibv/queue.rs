@@ -10,26 +10,29 @@ use rdma_mummy_sys::{self as sys, ibv_qp_attr_mask as Mask, ibv_qp_state as Stat
 use smallvec::SmallVec;
 use tensorlane_base::{Context, Result};
 
-use super::context::done;
+use super::context::check_status;
 use super::memlock::explain;
-use super::resources::{Completions, ENTRY, Memory, Owned, SLOT, SharedQueue};
-use crate::rc::address::{Fabric, Path};
-use crate::rc::device::{Numbers, Piece, READ_DEPTH, SEND_DEPTH, STAGED_DEPTH, Terms, Ticket};
+use super::resources::{CompletionQueue, ENTRY, MemoryRegion, Owned, SLOT, SharedReceiveQueue};
+use crate::rc::device::{
+    QpAttributes, QpInfo, READ_DEPTH, ReadRequest, SEND_DEPTH, STAGED_DEPTH, WrId,
+};
+use crate::rc::path::{Fabric, Path};
 
 /// The entries of a send queue.
 pub const DEPTH: usize = SEND_DEPTH + READ_DEPTH;
-/// A packet is sent again after 4.096 µs × 2^18, about a second, and six times. Seven is allowed, but
-/// rxe takes it to mean for ever.
+/// A packet is retransmitted after 4.096 µs × 2^18, which is about a second, up to six times. Seven
+/// is allowed, but rxe takes it to mean for ever.
 const ACK_TIMEOUT: u8 = 18;
 const RETRIES: u8 = 6;
-/// Credits keep a receiver ready, unless the two ends have chosen different rails for messages. The
-/// sender then retries six times, every 0.49 s (31).
-const NOT_READY: (u8, u8) = (6, 31);
+/// Credits prevent RNR NAKs, unless the two ends have chosen different primary rails. The sender
+/// then retries six times, every 0.49 s, which is timer code 31.
+const RNR_RETRIES: u8 = 6;
+const RNR_TIMER: u8 = 31;
 const HOP_LIMIT: u8 = 255;
 
-/// Our side of every path from one port.
+/// The local half of every address vector from one port.
 #[derive(Clone, Copy, Debug)]
-pub struct Source {
+pub struct LocalPort {
     pub port: u8,
     pub path: Path,
     pub gid_index: u8,
@@ -38,18 +41,18 @@ pub struct Source {
     pub traffic_class: u8,
 }
 
-pub struct Queue {
-    qp: Owned<sys::ibv_qp, (Arc<SharedQueue>, Arc<Completions>)>,
-    pub numbers: Numbers,
+pub struct QueuePair {
+    qp: Owned<sys::ibv_qp, (Arc<SharedReceiveQueue>, Arc<CompletionQueue>)>,
+    pub info: QpInfo,
     inline: usize,
     /// Buffers for messages that do not go inline, used in turn.
-    staging: Option<Memory>,
+    staging: Option<MemoryRegion>,
     staged: usize,
 }
 
-impl Source {
-    fn address_of(&self, far: Path) -> sys::ibv_ah_attr {
-        let (dlid, is_global) = match (self.path.fabric, far.fabric) {
+impl LocalPort {
+    fn address_of(&self, remote: Path) -> sys::ibv_ah_attr {
+        let (dlid, is_global) = match (self.path.fabric, remote.fabric) {
             (
                 Fabric::InfiniBand { needs_grh: here, .. },
                 Fabric::InfiniBand { lid, needs_grh, .. },
@@ -57,8 +60,8 @@ impl Source {
             _ => (0, true),
         };
         let grh = sys::ibv_global_route {
-            dgid: sys::ibv_gid { raw: far.gid.octets() },
-            // The kernel then spreads connections over UDP source ports by their queue numbers.
+            dgid: sys::ibv_gid { raw: remote.gid.octets() },
+            // The kernel then spreads connections over UDP source ports by their QPNs.
             flow_label: 0,
             sgid_index: self.gid_index,
             hop_limit: HOP_LIMIT,
@@ -71,16 +74,17 @@ impl Source {
     }
 }
 
-impl Queue {
+impl QueuePair {
     /// A queue pair in the INIT state, whose peer will be able to read and not to write.
     pub fn new(
-        receives: &Arc<SharedQueue>,
-        completions: &Arc<Completions>,
-        source: &Source,
+        receives: &Arc<SharedReceiveQueue>,
+        completions: &Arc<CompletionQueue>,
+        local: &LocalPort,
         inline: usize,
     ) -> Result<Self> {
-        // SAFETY: the attributes are plain data, and the objects that they name are kept as parents.
-        let (qp, queue) = unsafe {
+        // SAFETY: the attributes are plain data, and the objects that they name are kept as
+        // parents.
+        let qp = unsafe {
             let mut init: sys::ibv_qp_init_attr = zeroed();
             init.send_cq = completions.raw();
             init.recv_cq = completions.raw();
@@ -90,23 +94,24 @@ impl Queue {
             init.cap.max_send_sge = 1;
             init.cap.max_inline_data = inline as u32;
             let raw = sys::ibv_create_qp(receives.parents.raw(), &mut init);
-            let qp = Owned::new(raw, sys::ibv_destroy_qp, (receives.clone(), completions.clone()))
-                .map_err(|cause| explain("make a queue pair", DEPTH * (ENTRY + inline), cause))?;
-            (qp, (*raw).qp_num)
+            Owned::new(raw, sys::ibv_destroy_qp, (receives.clone(), completions.clone()))
+                .map_err(|cause| explain("make a queue pair", DEPTH * (ENTRY + inline), cause))?
         };
-        let first_psn = getrandom::u32().map_err(io::Error::from)? & 0xff_ffff;
-        let numbers = Numbers { queue, first_psn };
-        let queue = Self { qp, numbers, inline, staging: None, staged: 0 };
+        // SAFETY: the queue pair is valid, and its number never changes.
+        let qpn = unsafe { (*qp.raw()).qp_num };
+        let psn = getrandom::u32().map_err(io::Error::from)? & 0xff_ffff;
+        let info = QpInfo { qpn, psn };
+        let queue = Self { qp, info, inline, staging: None, staged: 0 };
         let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
-        let initialised = queue.change(State::IBV_QPS_INIT, mask, |attr| {
-            attr.pkey_index = source.pkey_index;
-            attr.port_num = source.port;
+        let initialised = queue.modify(State::IBV_QPS_INIT, mask, |attr| {
+            attr.pkey_index = local.pkey_index;
+            attr.port_num = local.port;
             attr.qp_access_flags = sys::ibv_access_flags::IBV_ACCESS_REMOTE_READ.0;
         });
         initialised.map(|()| queue).context(|| "cannot initialise a queue pair")
     }
 
-    fn change(
+    fn modify(
         &self,
         state: State::Type,
         mask: Mask,
@@ -117,53 +122,59 @@ impl Queue {
             let mut attr: sys::ibv_qp_attr = zeroed();
             attr.qp_state = state;
             fill(&mut attr);
-            done(sys::ibv_modify_qp(self.qp.raw(), &mut attr, (mask | Mask::IBV_QP_STATE).0 as _))
+            check_status(sys::ibv_modify_qp(
+                self.qp.raw(),
+                &mut attr,
+                (mask | Mask::IBV_QP_STATE).0 as _,
+            ))
         }
     }
 
     /// Goes through ready-to-receive to ready-to-send.
-    pub fn connect(&self, source: &Source, terms: &Terms) -> Result<()> {
+    pub fn connect(&self, local: &LocalPort, attributes: &QpAttributes) -> Result<()> {
         let mask = Mask::IBV_QP_AV | Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_DEST_QPN;
         let mask = mask | Mask::IBV_QP_RQ_PSN | Mask::IBV_QP_MAX_DEST_RD_ATOMIC;
-        self.change(State::IBV_QPS_RTR, mask | Mask::IBV_QP_MIN_RNR_TIMER, |attr| {
-            attr.ah_attr = source.address_of(terms.path);
-            attr.path_mtu = terms.mtu.ilog2() - 7;
-            attr.dest_qp_num = terms.numbers.queue;
-            attr.rq_psn = terms.numbers.first_psn;
-            attr.max_dest_rd_atomic = terms.reads as u8;
-            attr.min_rnr_timer = NOT_READY.1;
+        self.modify(State::IBV_QPS_RTR, mask | Mask::IBV_QP_MIN_RNR_TIMER, |attr| {
+            attr.ah_attr = local.address_of(attributes.path);
+            attr.path_mtu = attributes.mtu.ilog2() - 7;
+            attr.dest_qp_num = attributes.remote.qpn;
+            attr.rq_psn = attributes.remote.psn;
+            attr.max_dest_rd_atomic = attributes.reads as u8;
+            attr.min_rnr_timer = RNR_TIMER;
         })
         .context(|| "cannot find a route")?;
         let mask = Mask::IBV_QP_TIMEOUT | Mask::IBV_QP_RETRY_CNT | Mask::IBV_QP_RNR_RETRY;
         let mask = mask | Mask::IBV_QP_SQ_PSN | Mask::IBV_QP_MAX_QP_RD_ATOMIC;
-        self.change(State::IBV_QPS_RTS, mask, |attr| {
+        self.modify(State::IBV_QPS_RTS, mask, |attr| {
             attr.timeout = ACK_TIMEOUT;
             attr.retry_cnt = RETRIES;
-            attr.rnr_retry = NOT_READY.0;
-            attr.sq_psn = self.numbers.first_psn;
-            attr.max_rd_atomic = terms.reads as u8;
+            attr.rnr_retry = RNR_RETRIES;
+            attr.sq_psn = self.info.psn;
+            attr.max_rd_atomic = attributes.reads as u8;
         })
         .context(|| "cannot make a queue pair ready to send")
     }
 
-    /// Stops all traffic. EIO says that the device has gone, which has done the same.
-    pub fn halt(&self) -> io::Result<()> {
-        let halted = self.change(State::IBV_QPS_ERR, Mask(0), |_| ());
-        halted.or_else(|it| if it.raw_os_error() == Some(libc::EIO) { Ok(()) } else { Err(it) })
+    /// Moves to the error state, which stops all traffic. EIO means that the device has been
+    /// removed, so traffic has stopped too.
+    pub fn stop(&self) -> io::Result<()> {
+        let stopped = self.modify(State::IBV_QPS_ERR, Mask(0), |_| ());
+        stopped.or_else(|it| if it.raw_os_error() == Some(libc::EIO) { Ok(()) } else { Err(it) })
     }
 
     pub fn carries_messages(&self) -> bool {
         self.staging.is_some()
     }
 
-    pub fn set_staging(&mut self, staging: Memory) {
+    pub fn set_staging(&mut self, staging: MemoryRegion) {
         self.staging = Some(staging);
     }
 
-    /// The caller keeps to [`STAGED_DEPTH`], so the buffer whose turn it is has been sent.
+    /// The caller has fewer than [`STAGED_DEPTH`] staged SENDs in flight, so the next buffer is
+    /// free.
     #[inline]
-    pub fn send(&mut self, ticket: Ticket, immediate: u32, message: &[u8]) -> io::Result<()> {
-        let mut request = request(ticket, sys::ibv_wr_opcode::IBV_WR_SEND_WITH_IMM);
+    pub fn send(&mut self, wr_id: WrId, immediate: u32, message: &[u8]) -> io::Result<()> {
+        let mut request = request(wr_id, sys::ibv_wr_opcode::IBV_WR_SEND_WITH_IMM);
         request.imm_data_invalidated_rkey_union.imm_data = immediate.to_be();
         let mut sge = if message.len() <= self.inline {
             request.send_flags |= sys::ibv_send_flags::IBV_SEND_INLINE.0;
@@ -183,7 +194,9 @@ impl Queue {
         request.sg_list = &mut sge;
         request.num_sge = (!message.is_empty()).into();
         // SAFETY: inline bytes are copied during the call, and staged ones outlive the queue pair.
-        unsafe { done(sys::ibv_post_send(self.qp.raw(), &mut request, &mut ptr::null_mut())) }
+        unsafe {
+            check_status(sys::ibv_post_send(self.qp.raw(), &mut request, &mut ptr::null_mut()))
+        }
     }
 
     /// Posts `chain` with one ring of the doorbell.
@@ -194,14 +207,13 @@ impl Queue {
     #[inline]
     pub unsafe fn read<'a>(
         &mut self,
-        chain: &[Piece],
-        memory: impl Fn(u64) -> &'a Memory,
+        chain: &[ReadRequest],
+        memory: impl Fn(u64) -> &'a MemoryRegion,
     ) -> io::Result<()> {
-        let entry = |piece: &Piece| {
-            let mut request = request(piece.ticket, sys::ibv_wr_opcode::IBV_WR_RDMA_READ);
-            request.wr.rdma =
-                sys::rdma_t { remote_addr: piece.from.address, rkey: piece.from.rkey };
-            (request, memory(piece.region).range(piece.offset, piece.len).0)
+        let entry = |read: &ReadRequest| {
+            let mut request = request(read.wr_id, sys::ibv_wr_opcode::IBV_WR_RDMA_READ);
+            request.wr.rdma = sys::rdma_t { remote_addr: read.from.address, rkey: read.from.rkey };
+            (request, memory(read.region).range(read.offset, read.len).0)
         };
         let mut entries: SmallVec<[_; 4]> = chain.iter().map(entry).collect();
         let mut next = ptr::null_mut();
@@ -211,18 +223,18 @@ impl Queue {
             request.num_sge = 1;
             next = request;
         }
-        // SAFETY: the list is valid during the call, and the caller answers for the destinations.
-        unsafe { done(sys::ibv_post_send(self.qp.raw(), next, &mut ptr::null_mut())) }
+        // SAFETY: the list is valid during the call, and the caller keeps the destinations valid.
+        unsafe { check_status(sys::ibv_post_send(self.qp.raw(), next, &mut ptr::null_mut())) }
     }
 }
 
 #[inline]
-fn request(ticket: Ticket, opcode: sys::ibv_wr_opcode::Type) -> sys::ibv_send_wr {
+fn request(wr_id: WrId, opcode: sys::ibv_wr_opcode::Type) -> sys::ibv_send_wr {
     // SAFETY: it holds only integers and raw pointers.
     let mut request: sys::ibv_send_wr = unsafe { zeroed() };
-    request.wr_id = ticket.id;
+    request.wr_id = wr_id.id;
     request.opcode = opcode;
-    if ticket.signalled {
+    if wr_id.signalled {
         request.send_flags = sys::ibv_send_flags::IBV_SEND_SIGNALED.0;
     }
     request
@@ -238,12 +250,18 @@ mod tests {
     fn infiniband_goes_by_lid_unless_an_end_needs_a_route_header_and_roce_always_has_one() {
         let path = |fabric| Path { fabric, gid: Ipv6Addr::LOCALHOST };
         let ib = |lid, needs_grh| path(Fabric::InfiniBand { lid, needs_grh, name: 0 });
-        let address = |path, far| {
+        let address = |path, remote| {
             let service_level = 3;
             let traffic_class = 106;
-            let source =
-                Source { port: 2, path, gid_index: 7, pkey_index: 0, service_level, traffic_class };
-            let it = source.address_of(far);
+            let local = LocalPort {
+                port: 2,
+                path,
+                gid_index: 7,
+                pkey_index: 0,
+                service_level,
+                traffic_class,
+            };
+            let it = local.address_of(remote);
             assert_eq!(
                 (it.port_num, it.sl, it.grh.sgid_index, it.grh.traffic_class),
                 (2, 3, 7, 106)

@@ -1,5 +1,5 @@
-//! The objects of verbs that queue pairs share. Each keeps alive what it was made from, which
-//! gives the order of teardown.
+//! The verbs objects that queue pairs share. Each keeps its parents alive, which fixes the order of
+//! teardown.
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
@@ -14,16 +14,16 @@ use tensorlane_base::Result;
 use tensorlane_base::settings::show_bytes;
 use tensorlane_os::Private;
 
-use super::context::{Context, done, keep_private, made, never_block};
+use super::context::{Context, check_pointer, check_status, keep_private, set_nonblocking};
 use super::memlock::{Locked, explain};
-use crate::{DeviceMemory, MAX_MESSAGE, Region};
+use tensorlane_transport::{DeviceMemory, MAX_MESSAGE, Region};
 
 /// The size of a buffer for one message.
 pub const SLOT: usize = MAX_MESSAGE.next_power_of_two();
 /// About what a driver locks for each entry of a queue.
 pub const ENTRY: usize = 64;
 
-// The bindings lack this, though their C library has it. It gives null where libibverbs does not.
+// The Rust bindings lack this, though their C shim has it. It returns null if libibverbs lacks it.
 unsafe extern "C" {
     fn ibv_reg_dmabuf_mr(
         domain: *mut sys::ibv_pd,
@@ -56,7 +56,7 @@ impl<T, P> Owned<T, P> {
         destroy: unsafe extern "C" fn(*mut T) -> c_int,
         parents: P,
     ) -> io::Result<Self> {
-        made(raw).map(|raw| Self { raw, destroy, parents })
+        check_pointer(raw).map(|raw| Self { raw, destroy, parents })
     }
 
     #[inline]
@@ -67,40 +67,44 @@ impl<T, P> Owned<T, P> {
 
 impl<T, P> Drop for Owned<T, P> {
     fn drop(&mut self) {
-        // SAFETY: the object is valid and is not used again. If the driver refuses, it is leaked, and
-        // is idle: a queue pair gets here only once it has been halted, or never ran.
+        // SAFETY: the object is valid and is not used again. If the driver refuses, it is leaked,
+        // and is idle: a queue pair gets here only once it has been halted, or never ran.
         let status = unsafe { (self.destroy)(self.raw()) };
         let orderly = status != libc::EBUSY || std::thread::panicking();
         debug_assert!(orderly, "{} is destroyed while in use", std::any::type_name::<T>());
     }
 }
 
-pub type Domain = Owned<sys::ibv_pd, Arc<Context>>;
+pub type ProtectionDomain = Owned<sys::ibv_pd, Arc<Context>>;
 
-impl Domain {
+impl ProtectionDomain {
     pub fn of(context: Arc<Context>) -> Result<Arc<Self>> {
         // SAFETY: the context is open, and is kept as the parent.
-        let made =
+        let domain =
             unsafe { Self::new(sys::ibv_alloc_pd(context.raw()), sys::ibv_dealloc_pd, context) };
-        made.map(Arc::new).map_err(|cause| explain("make a protection domain", 0, cause))
+        domain.map(Arc::new).map_err(|cause| explain("make a protection domain", 0, cause))
     }
 }
 
 /// A registered region.
-pub struct Memory {
-    _mr: Owned<sys::ibv_mr, (Arc<Domain>, Arc<Region>, Locked)>,
-    /// For a device's memory, only the NIC may follow this.
+pub struct MemoryRegion {
+    _mr: Owned<sys::ibv_mr, (Arc<ProtectionDomain>, Arc<Region>, Locked)>,
+    /// For GPU memory this is a device address, which the processor must not dereference.
     pub bytes: *mut [u8],
     pub lkey: u32,
     pub rkey: u32,
 }
 
 // SAFETY: the pointer is into a region, which is `Send`.
-unsafe impl Send for Memory {}
+unsafe impl Send for MemoryRegion {}
 
-impl Memory {
-    /// Peers may read the region if it is `shown`, and can never write to it.
-    pub fn register(domain: &Arc<Domain>, region: Arc<Region>, shown: bool) -> Result<Self> {
+impl MemoryRegion {
+    /// Peers may read the region if it `is_readable`, and can never write to it.
+    pub fn register(
+        domain: &Arc<ProtectionDomain>,
+        region: Arc<Region>,
+        is_readable: bool,
+    ) -> Result<Self> {
         use sys::ibv_access_flags as Access;
         let (address, len) = region.extent();
         let is_host = region.device().is_none();
@@ -108,7 +112,7 @@ impl Memory {
         // if both go to host memory.
         let relaxed = if is_host { Access::IBV_ACCESS_RELAXED_ORDERING.0 } else { 0 };
         let remote = Access::IBV_ACCESS_REMOTE_READ.0 | relaxed;
-        let access = Access::IBV_ACCESS_LOCAL_WRITE.0 | if shown { remote } else { 0 };
+        let access = Access::IBV_ACCESS_LOCAL_WRITE.0 | if is_readable { remote } else { 0 };
         let start = if is_host { region.bytes().cast().as_ptr() } else { address as *mut u8 };
         let bytes = ptr::slice_from_raw_parts_mut(start, len);
         // SAFETY: the region and the domain are kept as parents. The keys never change.
@@ -129,11 +133,11 @@ impl Memory {
     }
 
     /// Buffers for `count` messages.
-    pub fn slots(domain: &Arc<Domain>, count: usize) -> Result<Self> {
+    pub fn slots(domain: &Arc<ProtectionDomain>, count: usize) -> Result<Self> {
         Self::register(domain, Arc::new(Region::private(count * SLOT)?), false)
     }
 
-    /// A range, as the device wants it and as a pointer.
+    /// A range, as a scatter/gather entry and as a pointer.
     #[inline]
     pub fn range(&self, offset: usize, len: usize) -> (sys::ibv_sge, *mut u8) {
         assert!(offset <= self.bytes.len() && len <= self.bytes.len() - offset);
@@ -145,12 +149,12 @@ impl Memory {
 type Channel = Owned<sys::ibv_comp_channel, Arc<Context>>;
 
 /// A completion queue, with a channel on which to sleep.
-pub struct Completions {
+pub struct CompletionQueue {
     private: Private<RawFd>,
     cq: Owned<sys::ibv_cq, Channel>,
 }
 
-impl Completions {
+impl CompletionQueue {
     pub fn new(context: &Arc<Context>, entries: usize) -> Result<Arc<Self>> {
         // SAFETY: the context is open, each object is kept by the next, and the descriptor is the
         // channel's.
@@ -159,7 +163,7 @@ impl Completions {
             let channel = Channel::new(raw, sys::ibv_destroy_comp_channel, context.clone())?;
             let fd = (*channel.raw()).fd;
             let entries = entries as c_int;
-            never_block(fd)?;
+            set_nonblocking(fd)?;
             let raw = sys::ibv_create_cq(context.raw(), entries, ptr::null_mut(), channel.raw(), 0);
             let cq = Owned::new(raw, sys::ibv_destroy_cq, channel)?;
             Ok(Arc::new(Self { private: keep_private(fd)?, cq }))
@@ -199,46 +203,47 @@ impl Completions {
             while sys::ibv_get_cq_event(self.cq.parents.raw(), &mut cq, &mut context) == 0 {
                 sys::ibv_ack_cq_events(cq, 1);
             }
-            done(sys::ibv_req_notify_cq(self.raw(), 0))
+            check_status(sys::ibv_req_notify_cq(self.raw(), 0))
         }
     }
 }
 
-pub type SharedQueue = Owned<sys::ibv_srq, Arc<Domain>>;
+pub type SharedReceiveQueue = Owned<sys::ibv_srq, Arc<ProtectionDomain>>;
 
 /// A shared receive queue, and the buffers that are posted to it.
 ///
-/// A buffer cannot be taken back once posted, so those of a peer that has gone serve the next.
-pub struct Receives {
-    pub queue: Arc<SharedQueue>,
-    blocks: Vec<Memory>,
-    /// The buffers in a block, which is one peer's allowance.
+/// A posted buffer cannot be withdrawn, so the buffers of a peer that has gone serve the next peer.
+pub struct ReceivePool {
+    pub queue: Arc<SharedReceiveQueue>,
+    blocks: Vec<MemoryRegion>,
+    /// The number of buffers in a block. Each peer has one block reserved.
     block: usize,
     capacity: usize,
-    /// Posted buffers that no peer has been promised. Once the queue is full it can be negative, but
-    /// only by receives that were written off, nearly all of which are still there.
+    /// Posted buffers that are not reserved for a peer. Once the queue is full this can be
+    /// negative, but only by receives that `release` counted as lost, nearly all of which are still
+    /// posted.
     spare: isize,
 }
 
-impl Receives {
-    pub fn new(domain: &Arc<Domain>, capacity: usize, block: usize) -> Result<Self> {
+impl ReceivePool {
+    pub fn new(domain: &Arc<ProtectionDomain>, capacity: usize, block: usize) -> Result<Self> {
         let attr = sys::ibv_srq_attr { max_wr: capacity as u32, max_sge: 1, srq_limit: 0 };
         let mut init = sys::ibv_srq_init_attr { srq_context: ptr::null_mut(), attr };
         // SAFETY: the domain is valid, and is kept as the parent.
         let queue = unsafe {
             let raw = sys::ibv_create_srq(domain.raw(), &mut init);
-            SharedQueue::new(raw, sys::ibv_destroy_srq, domain.clone())
+            SharedReceiveQueue::new(raw, sys::ibv_destroy_srq, domain.clone())
         };
         let queue = queue.map_err(|it| explain("make a receive queue", capacity * ENTRY, it))?;
         Ok(Self { queue: Arc::new(queue), blocks: Vec::new(), block, capacity, spare: 0 })
     }
 
-    /// Sets aside a block of receives for one more peer.
-    pub fn promise(&mut self) -> Result<()> {
+    /// Reserves a block of receives for one more peer.
+    pub fn reserve(&mut self) -> Result<()> {
         let first = self.blocks.len() * self.block;
         let block = self.block as isize;
         if self.spare < block && first < self.capacity {
-            self.blocks.push(Memory::slots(&self.queue.parents, self.block)?);
+            self.blocks.push(MemoryRegion::slots(&self.queue.parents, self.block)?);
             (first..first + self.block).try_for_each(|slot| self.post(slot))?;
             self.spare += block;
         }
@@ -246,9 +251,10 @@ impl Receives {
         Ok(())
     }
 
-    /// Takes back a peer's allowance, but for the receive that its queue pair may have taken with
-    /// it. Waiting for "last WQE reached" would rule that out, but not every driver sends it.
-    pub fn take_back(&mut self) {
+    /// Releases a peer's block, less one receive, which its queue pair may have consumed without a
+    /// completion. Waiting for "last WQE reached" would rule that out, but not every driver sends
+    /// it.
+    pub fn release(&mut self) {
         self.spare += self.block as isize - 1;
     }
 
@@ -266,7 +272,11 @@ impl Receives {
             request.wr_id = RECEIVE | slot as u64;
             request.sg_list = &mut sge;
             request.num_sge = 1;
-            done(sys::ibv_post_srq_recv(self.queue.raw(), &mut request, &mut ptr::null_mut()))
+            check_status(sys::ibv_post_srq_recv(
+                self.queue.raw(),
+                &mut request,
+                &mut ptr::null_mut(),
+            ))
         }
     }
 

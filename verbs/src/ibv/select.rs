@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use tensorlane_base::settings::{BIND, RDMA_DEVICE, RDMA_GID_INDEX, RDMA_PKEY, RDMA_PORT, Rdma};
 
 use super::info::{DeviceInfo, Gid, GidKind, Link, PortInfo, PortState, Problem};
-use crate::rc::address::{Fabric, MAX_RAILS, Path};
+use crate::rc::path::{Fabric, MAX_RAILS, Path};
 
 /// The bit of a partition key that marks a full member. Two limited members cannot talk.
 const FULL_MEMBER: u16 = 0x8000;
@@ -26,7 +26,7 @@ pub struct Choice {
     pub pkey_index: u16,
 }
 
-/// What became of a device.
+/// Whether a device is used, and if not, why.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
@@ -60,14 +60,14 @@ impl Choice {
 /// be used, and may still find that it cannot be.
 pub fn select(
     devices: &[DeviceInfo],
-    wishes: &Rdma,
+    rdma: &Rdma,
     mut open: impl FnMut(usize, &Choice) -> Result<(), Problem>,
 ) -> Vec<Verdict> {
     let judge = |device: &DeviceInfo| {
-        if !wishes.devices.is_empty() && !wishes.devices.contains(&device.name) {
+        if !rdma.devices.is_empty() && !rdma.devices.contains(&device.name) {
             return Verdict::Spare(format!("it is not in {RDMA_DEVICE}"));
         }
-        choose(device, wishes).map_or_else(Verdict::Unusable, Verdict::Used)
+        choose(device, rdma).map_or_else(Verdict::Unusable, Verdict::Used)
     };
     let mut verdicts: Vec<_> = devices.iter().map(judge).collect();
     let mut candidates = Vec::new();
@@ -77,14 +77,14 @@ pub fn select(
         }
     }
     let is_near =
-        |index: usize| wishes.devices.is_empty() && wishes.nearest.contains(&devices[index].name);
+        |index: usize| rdma.devices.is_empty() && rdma.nearest.contains(&devices[index].name);
     candidates.sort_by_key(|&(speed, index, _)| (!is_near(index), Reverse(speed), index));
     let mut speeds = Vec::new();
     let mut has_near = false;
     for (speed, index, choice) in candidates {
-        // A management port beside the fabric's would only hold up the end of each read.
-        let outclassed = speeds.first().is_some_and(|&fastest| speed * 2 < fastest);
-        verdicts[index] = if outclassed && wishes.devices.is_empty() {
+        // Striping over a much slower port, such as one for management, would only delay each read.
+        let is_too_slow = speeds.first().is_some_and(|&fastest| speed * 2 < fastest);
+        verdicts[index] = if is_too_slow && rdma.devices.is_empty() {
             Verdict::Spare("it is less than half as fast as the fastest".into())
         } else if has_near && !is_near(index) {
             Verdict::Spare(format!("it is not in this rank's share of the host ({BIND})"))
@@ -99,10 +99,9 @@ pub fn select(
     verdicts
 }
 
-/// Why the verdicts do not give the transport that the settings ask for, if they do not.
-pub fn obstacle(devices: &[DeviceInfo], verdicts: &[Verdict], wishes: &Rdma) -> Option<Problem> {
-    if let Some(name) =
-        wishes.devices.iter().find(|name| devices.iter().all(|it| it.name != **name))
+/// Why the transport cannot be used: no device is usable, or one that the settings name is not.
+pub fn obstacle(devices: &[DeviceInfo], verdicts: &[Verdict], rdma: &Rdma) -> Option<Problem> {
+    if let Some(name) = rdma.devices.iter().find(|name| devices.iter().all(|it| it.name != **name))
     {
         let known = list(devices.iter().map(|it| &it.name));
         let remedy = format_args!("set {RDMA_DEVICE} to some of: {known}");
@@ -117,7 +116,7 @@ pub fn obstacle(devices: &[DeviceInfo], verdicts: &[Verdict], wishes: &Rdma) -> 
             remedies.extend((!remedies.contains(&&**remedy)).then_some(&**remedy));
         }
     }
-    let enough = any && (wishes.devices.is_empty() || whats.is_empty());
+    let enough = any && (rdma.devices.is_empty() || whats.is_empty());
     (!enough).then(|| Problem::new(whats.join("; "), remedies.join("; ")))
 }
 
@@ -126,8 +125,8 @@ fn list(items: impl Iterator<Item = impl ToString>) -> String {
     if items.is_empty() { "none".into() } else { items.join(", ") }
 }
 
-/// One port of a device is used: on a card with two, either fills the bus.
-fn choose(device: &DeviceInfo, wishes: &Rdma) -> Result<Choice, Problem> {
+/// Chooses one port of a device. On a card with two, either one saturates the PCIe link.
+fn choose(device: &DeviceInfo, rdma: &Rdma) -> Result<Choice, Problem> {
     let lack = match device {
         DeviceInfo { iwarp: true, .. } => Some("it speaks iWARP, not InfiniBand or RoCE"),
         DeviceInfo { max_reads: 0, .. } => Some("it has no reliable connections"),
@@ -138,9 +137,9 @@ fn choose(device: &DeviceInfo, wishes: &Rdma) -> Result<Choice, Problem> {
         return Err(Problem::new(lack, "use another device or another transport"));
     }
     let mut ports: Vec<_> = device.ports.iter().collect();
-    ports.retain(|port| wishes.port.is_none_or(|number| number == port.number));
+    ports.retain(|port| rdma.port.is_none_or(|number| number == port.number));
     ports.sort_by_key(|port| (port.state != PortState::Active, Reverse(port.mbit_per_s)));
-    let mut outcomes = ports.into_iter().map(|port| choose_on(port, wishes));
+    let mut outcomes = ports.into_iter().map(|port| choose_on(port, rdma));
     let first = outcomes.next().ok_or_else(|| {
         let known = list(device.ports.iter().map(|port| port.number));
         Problem::new("it has no such port", format_args!("set {RDMA_PORT} to one of: {known}"))
@@ -148,7 +147,7 @@ fn choose(device: &DeviceInfo, wishes: &Rdma) -> Result<Choice, Problem> {
     first.or_else(|problem| outcomes.find(Result::is_ok).unwrap_or(Err(problem)))
 }
 
-fn choose_on(port: &PortInfo, wishes: &Rdma) -> Result<Choice, Problem> {
+fn choose_on(port: &PortInfo, rdma: &Rdma) -> Result<Choice, Problem> {
     let problem = |what: &str, remedy: &str| {
         Problem::new(format_args!("port {} {what}", port.number), remedy)
     };
@@ -164,9 +163,9 @@ fn choose_on(port: &PortInfo, wishes: &Rdma) -> Result<Choice, Problem> {
         }
         (PortState::Active, _) => {}
     }
-    let gid = match wishes.gid_index {
+    let gid = match rdma.gid_index {
         None => {
-            port.gids.iter().min_by_key(|gid| (unfitness(gid), gid.index)).ok_or_else(|| {
+            port.gids.iter().min_by_key(|gid| (preference(gid), gid.index)).ok_or_else(|| {
                 problem("has no GID", "give its interface an IP address, in this network namespace")
             })?
         }
@@ -176,10 +175,10 @@ fn choose_on(port: &PortInfo, wishes: &Rdma) -> Result<Choice, Problem> {
         })?,
     };
     let members = || (0..).zip(&port.pkeys).filter(|(_, key)| *key & !FULL_MEMBER != 0);
-    let pkey = match wishes.pkey {
+    let pkey = match rdma.pkey {
         // Index 0 is the default partition, unless this port is no full member there.
         None => members().min_by_key(|(_, key)| *key & FULL_MEMBER == 0),
-        Some(wish) => (members().filter(|(_, key)| (*key ^ wish) & !FULL_MEMBER == 0))
+        Some(wanted) => (members().filter(|(_, key)| (*key ^ wanted) & !FULL_MEMBER == 0))
             .min_by_key(|(_, key)| *key & FULL_MEMBER == 0),
     };
     let (pkey_index, _) = pkey.ok_or_else(|| {
@@ -189,8 +188,8 @@ fn choose_on(port: &PortInfo, wishes: &Rdma) -> Result<Choice, Problem> {
     Ok(Choice { port: port.number, gid: gid.clone(), pkey_index })
 }
 
-/// The GID with the least of this is used. IPv4 leads because more clusters route it.
-fn unfitness(gid: &Gid) -> u8 {
+/// The GID with the lowest value is used. IPv4 comes before IPv6 because more clusters route it.
+fn preference(gid: &Gid) -> u8 {
     match (gid.kind, gid.address.to_canonical()) {
         (GidKind::InfiniBand, _) => 0,
         (GidKind::RoceV2, IpAddr::V4(it)) if !it.is_link_local() => 1,

@@ -12,9 +12,10 @@ use std::sync::Arc;
 use tensorlane_base::{Rank, Result};
 
 use super::device::{
-    Completion, Device, Numbers, Piece, Port, RemoteKey, SEND_DEPTH, STAGED_DEPTH, Terms, Ticket,
+    Completion, Device, Port, QpAttributes, QpInfo, ReadRequest, RemoteKey, SEND_DEPTH,
+    STAGED_DEPTH, WrId,
 };
-use crate::{MAX_MESSAGE, MessageBuffer, Region};
+use tensorlane_transport::{MAX_MESSAGE, MessageBuffer, Region};
 
 struct Checked {
     inner: Box<dyn Device>,
@@ -29,7 +30,7 @@ struct Queue {
     reads: Option<usize>,
     carries_messages: bool,
     /// A work request holds its place until its own or a later completion has been polled.
-    posted: VecDeque<(Ticket, Work)>,
+    posted: VecDeque<(WrId, Work)>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -55,14 +56,14 @@ impl Checked {
 }
 
 impl Queue {
-    fn post(&mut self, ticket: Ticket, work: Work) {
+    fn post(&mut self, wr_id: WrId, work: Work) {
         let max_reads = self.reads.expect("the queue pair is not ready to send");
-        self.posted.push_back((ticket, work));
+        self.posted.push_back((wr_id, work));
         let within = |limit: usize, what: &str, counts: fn(Work) -> bool| {
             let mut held = self.posted.iter().skip_while(|(_, work)| !counts(*work));
             let count = held.clone().filter(|(_, work)| counts(*work)).count();
             assert!(count <= limit, "more than {limit} {what} are outstanding");
-            count < limit || held.any(|(ticket, _)| ticket.signalled)
+            count < limit || held.any(|(wr_id, _)| wr_id.signalled)
         };
         within(max_reads, "READs", |work| matches!(work, Work::Read { .. }));
         let drains = within(SEND_DEPTH, "SENDs", |work| !matches!(work, Work::Read { .. }))
@@ -90,41 +91,46 @@ impl Device for Checked {
         self.inner.deregister(region);
     }
 
-    fn create(&mut self, peer: Rank) -> Result<Numbers> {
+    fn create(&mut self, peer: Rank) -> Result<QpInfo> {
         assert!(!self.queues.contains_key(&peer), "the queue pair exists already");
         self.inner.create(peer).inspect(|_| _ = self.queues.insert(peer, Queue::default()))
     }
 
-    fn connect(&mut self, peer: Rank, terms: &Terms) -> Result<()> {
+    fn connect(&mut self, peer: Rank, attributes: &QpAttributes) -> Result<()> {
         let limits = self.port().limits;
-        assert!(terms.mtu <= limits.mtu && terms.reads <= limits.reads, "the port cannot do that");
+        assert!(
+            attributes.mtu <= limits.mtu && attributes.reads <= limits.reads,
+            "the port cannot do that"
+        );
         assert!(self.queue(peer).reads.is_none(), "the queue pair is connected already");
-        self.inner.connect(peer, terms).inspect(|()| self.queue(peer).reads = Some(terms.reads))
+        self.inner
+            .connect(peer, attributes)
+            .inspect(|()| self.queue(peer).reads = Some(attributes.reads))
     }
 
-    fn carry_messages(&mut self, peer: Rank) -> Result<()> {
-        self.inner.carry_messages(peer).inspect(|()| self.queue(peer).carries_messages = true)
+    fn enable_messages(&mut self, peer: Rank) -> Result<()> {
+        self.inner.enable_messages(peer).inspect(|()| self.queue(peer).carries_messages = true)
     }
 
-    fn send(&mut self, peer: Rank, ticket: Ticket, immediate: u32, message: &[u8]) -> Result<()> {
+    fn send(&mut self, peer: Rank, wr_id: WrId, immediate: u32, message: &[u8]) -> Result<()> {
         assert!(message.len() <= MAX_MESSAGE, "a SEND is longer than a receive");
         let work = if message.len() > self.port().inline { Work::Staged } else { Work::Inline };
-        self.queue(peer).post(ticket, work);
+        self.queue(peer).post(wr_id, work);
         assert!(self.queue(peer).carries_messages, "the queue pair is only for READs");
-        self.inner.send(peer, ticket, immediate, message)
+        self.inner.send(peer, wr_id, immediate, message)
     }
 
-    unsafe fn read(&mut self, peer: Rank, chain: &[Piece]) -> Result<()> {
-        for &Piece { ticket, region, offset, len, .. } in chain {
+    unsafe fn read(&mut self, peer: Rank, chain: &[ReadRequest]) -> Result<()> {
+        for &ReadRequest { wr_id, region, offset, len, .. } in chain {
             assert!(
                 len <= self.port().limits.max_message,
                 "a READ is longer than a message may be"
             );
             let fits = self.regions.get(&region).is_some_and(|&size| offset + len <= size);
             assert!(fits, "a READ lands outside registered memory");
-            self.queue(peer).post(ticket, Work::Read { region });
+            self.queue(peer).post(wr_id, Work::Read { region });
         }
-        assert!(chain.last().is_some_and(|it| it.ticket.signalled), "a chain ends unsignalled");
+        assert!(chain.last().is_some_and(|it| it.wr_id.signalled), "a chain ends unsignalled");
         // SAFETY: the caller's promise is passed on.
         unsafe { self.inner.read(peer, chain) }
     }
@@ -137,7 +143,7 @@ impl Device for Checked {
     fn poll(&mut self, message: &mut MessageBuffer) -> Option<(Rank, Completion)> {
         let (peer, completion) = self.inner.poll(message)?;
         if let (Completion::Done(id), Some(queue)) = (&completion, self.queues.get_mut(&peer)) {
-            queue.posted.retain(|(ticket, _)| ticket.id > *id);
+            queue.posted.retain(|(wr_id, _)| wr_id.id > *id);
         }
         Some((peer, completion))
     }

@@ -1,27 +1,27 @@
-//! The life of a connection: joining queue pairs, trying them, and ending them.
+//! A connection to one peer: connecting its queue pairs, probing them, using them and ending them.
 //!
-//! Each pair of ports that may be joined is a rail, and each rail is tried with a READ. The first
-//! in order that works carries the messages, and all that work share the reads.
+//! Each pair of ports that can reach each other is a rail, and each rail is probed with a READ. The
+//! first working rail in order is the primary, which carries the messages. Reads are striped over
+//! all working rails.
 
-use std::collections::VecDeque;
-
-use foldhash::{HashMap, HashSet};
-use slab::Slab;
+use foldhash::HashSet;
 use tensorlane_base::{Error, Rank, Result, bail, error};
+use tensorlane_transport::{Event, Proofs, Read, ended, not_registered};
 
-use super::Hardware;
-use super::address::{Address, End, Path, pair};
-use super::device::{Completion, Limits, Terms};
-use super::messages::{Window, window};
-use super::rail::{Health, Rail, Work};
-use super::reads::Reading;
-use crate::{Event, Proofs, Read};
-use tensorlane_transport::ended;
+use super::address::{Address, QpAddress};
+use super::credits::{Credits, Kind};
+use super::device::{Completion, Limits, QpAttributes, ReadRequest};
+use super::path::{Path, pair};
+use super::rail::{Rail, RailState, Work};
+use super::reads::Reads;
+use super::regions::{Control, RemoteRegion, RemoteRegions};
+use super::shared::{PROBE_LEN, Shared};
 
-pub enum Stage {
-    /// Our queue pairs, each with its device, wait for the peer's address.
-    Opened(Vec<(usize, End)>),
-    Trying,
+enum Stage {
+    /// Our queue pairs, each with the index of its device, wait for the peer's address.
+    Opened(Vec<(usize, QpAddress)>),
+    /// The queue pairs are connected, and no primary rail has been chosen yet.
+    Probing,
     Ready {
         primary: usize,
     },
@@ -34,144 +34,250 @@ pub enum Stage {
 }
 
 pub struct Connection {
-    pub peer: Rank,
-    pub stage: Stage,
+    peer: Rank,
+    stage: Stage,
     proofs: Proofs,
-    pub rails: Vec<Rail>,
-    /// Why each rail that was left out was.
+    rails: Vec<Rail>,
+    /// The error of each rail that failed before it had worked.
     failures: Vec<String>,
-    /// A queue pair could not be destroyed.
-    pub undead: bool,
-
-    /// What we may still send, what we have yet to return, and the most that each can be.
-    pub credits: usize,
-    pub owed: usize,
-    pub their_window: usize,
-    pub our_window: usize,
-    /// Our regions that the peer knows, and those that it is yet to be told to forget.
-    pub exposed: HashSet<u64>,
-    pub retired: Vec<u64>,
-
-    pub windows: HashMap<u64, Window>,
-    pub reads: Slab<Reading>,
-    pub unposted: VecDeque<usize>,
-    /// Batches that came once the connection was ending. No device has seen them.
-    pub late_reads: Vec<Read>,
+    /// A queue pair could not be destroyed, so it may still read and write memory.
+    has_stuck_qp: bool,
+    credits: Credits,
+    /// Our regions whose keys the peer has, and deregistered ones that it has yet to be told of.
+    exposed: HashSet<u64>,
+    retired: Vec<u64>,
+    remote_regions: RemoteRegions,
+    reads: Reads,
 }
 
 impl Connection {
-    /// Makes a queue pair on each device that will, and gives their address.
-    pub fn open(hardware: &mut Hardware, peer: Rank, proofs: Proofs) -> Result<(Self, Vec<u8>)> {
-        let mut ends = Vec::new();
-        let mut refusal = None;
-        let doormats = &hardware.regions[&hardware.doormat].keys;
-        for (index, device) in hardware.devices.iter_mut().enumerate() {
+    /// Makes a queue pair on each device that can, and gives their address.
+    pub fn open(shared: &mut Shared, peer: Rank, proofs: Proofs) -> Result<(Self, Vec<u8>)> {
+        let mut qps = Vec::new();
+        let mut first_error = None;
+        for index in 0..shared.devices.all().len() {
+            let probe_key = shared.devices.probe_key(index);
+            let device = shared.devices.get(index);
             let path = device.port().path;
             let mut limits = device.port().limits;
-            limits.max_message = limits.max_message.min(hardware.max_read);
+            limits.max_message = limits.max_message.min(shared.max_read);
             match device.create(peer) {
-                Ok(numbers) => {
-                    ends.push((index, End { path, limits, numbers, doormat: doormats[index] }));
-                }
-                Err(error) => _ = refusal.get_or_insert(error.context(&device.port().name)),
+                Ok(qp) => qps.push((index, QpAddress { path, limits, qp, probe_key })),
+                Err(error) => _ = first_error.get_or_insert(error.context(&device.port().name)),
             }
         }
-        if let (true, Some(error)) = (ends.is_empty(), refusal) {
+        if let Some(error) = first_error.filter(|_| qps.is_empty()) {
             return Err(error);
         }
-        let address = Address { proof: proofs.ours, ends: ends.iter().map(|it| it.1).collect() };
+        let address = Address { proof: proofs.ours, qps: qps.iter().map(|it| it.1).collect() };
         let connection = Self {
             peer,
-            stage: Stage::Opened(ends),
+            stage: Stage::Opened(qps),
             proofs,
             rails: Vec::new(),
             failures: Vec::new(),
-            undead: false,
-            credits: 0,
-            owed: 0,
-            their_window: 0,
-            our_window: 0,
+            has_stuck_qp: false,
+            credits: Credits::default(),
             exposed: HashSet::default(),
             retired: Vec::new(),
-            windows: HashMap::default(),
-            reads: Slab::new(),
-            unposted: VecDeque::new(),
-            late_reads: Vec::new(),
+            remote_regions: RemoteRegions::default(),
+            reads: Reads::default(),
         };
         Ok((connection, address.emit()))
     }
 
-    pub fn connect(&mut self, hardware: &mut Hardware, address: &[u8]) -> Result<()> {
+    /// Pairs our ports with those in the peer's `address`, and connects a queue pair for each rail.
+    pub fn connect(&mut self, shared: &mut Shared, address: &[u8]) -> Result<()> {
         let Stage::Opened(ours) = &self.stage else { bail!(Internal, "it sent a second address") };
-        let Address { proof, ends: theirs } = Address::parse(address)?;
+        let Address { proof, qps: theirs } = Address::parse(address)?;
         self.proofs.check(&proof)?;
-        let near: Vec<_> = ours.iter().map(|(_, end)| end.path).collect();
-        let far: Vec<_> = theirs.iter().map(|end| end.path).collect();
-        let pairs = match hardware.rank < self.peer {
-            true => pair(&near, &far),
-            false => pair(&far, &near).into_iter().map(|(j, i)| (i, j)).collect(),
+        let local: Vec<_> = ours.iter().map(|(_, qp)| qp.path).collect();
+        let remote: Vec<_> = theirs.iter().map(|qp| qp.path).collect();
+        let pairs = match shared.rank < self.peer {
+            true => pair(&local, &remote),
+            false => pair(&remote, &local).into_iter().map(|(j, i)| (i, j)).collect(),
         };
         if pairs.is_empty() {
-            let list = |paths: Vec<Path>| paths.iter().map(Path::to_string).collect::<Vec<_>>();
-            let [near, far] = [near, far].map(|paths| list(paths).join(", "));
-            let rank = hardware.rank;
+            let list =
+                |paths: &[Path]| Vec::from_iter(paths.iter().map(Path::to_string)).join(", ");
+            let local = list(&local);
+            let remote = list(&remote);
+            let rank = shared.rank;
             let peer = self.peer;
             bail!(
                 Unavailable,
-                "rank {rank} ({near}) and rank {peer} ({far}) are on no common network; choose \
+                "rank {rank} ({local}) and rank {peer} ({remote}) are on no common network; choose \
                  other ports or GIDs with the TENSORLANE_RDMA_ settings"
             );
         }
         for (i, &(device, _)) in ours.iter().enumerate() {
             if pairs.iter().all(|pair| pair.0 != i) {
-                // It was never connected, so it can do no harm even if it stays.
-                let _ = hardware.devices[device].destroy(self.peer);
+                // This queue pair was never connected, so it is harmless if it cannot be destroyed.
+                let _ = shared.devices.get(device).destroy(self.peer);
             }
         }
         let rail = |(i, j): (usize, usize)| {
-            let (device, End { limits: near, .. }) = ours[i];
-            let mut far = theirs[j];
-            far.limits = Limits {
-                mtu: near.mtu.min(far.limits.mtu),
-                max_message: near.max_message.min(far.limits.max_message),
-                reads: near.reads.min(far.limits.reads),
-                receives: far.limits.receives,
+            let (device, QpAddress { limits: local, .. }) = ours[i];
+            let mut remote = theirs[j];
+            remote.limits = Limits {
+                mtu: local.mtu.min(remote.limits.mtu),
+                max_message: local.max_message.min(remote.limits.max_message),
+                reads: local.reads.min(remote.limits.reads),
+                receives: remote.limits.receives,
             };
-            Rail::new(device, far)
+            Rail::new(device, remote)
         };
         self.rails = pairs.into_iter().map(rail).collect();
-        self.stage = Stage::Trying;
-        for index in 0..self.rails.len() {
-            let Rail { device, far: End { path, numbers, limits, .. }, .. } = self.rails[index];
-            let terms = Terms { path, numbers, mtu: limits.mtu, reads: limits.reads };
-            if let Err(error) = hardware.devices[device].connect(self.peer, &terms) {
-                self.handle_failure(hardware, index, error)?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Tries every rail, with a packet of full length since a switch may drop only those. Before the
-    /// peer has connected its end, a packet would be dropped and cost a timeout.
-    pub fn greet(&mut self, hardware: &mut Hardware) -> Result<()> {
+        self.stage = Stage::Probing;
         for index in 0..self.rails.len() {
             let rail = &self.rails[index];
-            if rail.health == Health::Untried
-                && rail.can_read()
-                && let Err(error) = self.probe(hardware, index, rail.far.limits.mtu)
-            {
-                self.handle_failure(hardware, index, error)?;
+            let QpAddress { path, qp, limits, .. } = rail.remote;
+            let attributes =
+                QpAttributes { path, remote: qp, mtu: limits.mtu, reads: limits.reads };
+            if let Err(error) = shared.devices.get(rail.device).connect(self.peer, &attributes) {
+                self.handle_failure(shared, index, error)?;
             }
         }
         Ok(())
     }
 
-    /// Takes in a completion from `device`, and says whether `body` holds a message for the caller.
+    /// Probes every rail with a full-size packet, since a switch may drop only those. The peer must
+    /// have connected its end, or the packet would be dropped and cost a timeout.
+    pub fn probe_rails(&mut self, shared: &mut Shared) -> Result<()> {
+        for index in 0..self.rails.len() {
+            let rail = &self.rails[index];
+            if rail.state == RailState::Untried
+                && rail.can_read()
+                && let Err(error) = self.probe(shared, index, rail.remote.limits.mtu)
+            {
+                self.handle_failure(shared, index, error)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads the peer's probe buffer. Success shows that the rail works, and that every earlier
+    /// work request on it has arrived.
+    fn probe(&mut self, shared: &mut Shared, index: usize, len: usize) -> Result<()> {
+        let rail = &mut self.rails[index];
+        let request = ReadRequest {
+            wr_id: rail.record(Work::Probe, true),
+            from: rail.remote.probe_key,
+            region: shared.devices.probe_buffer(),
+            offset: PROBE_LEN,
+            len: len.min(PROBE_LEN).min(rail.remote.limits.max_message),
+        };
+        shared.counters.reads += 1;
+        // SAFETY: only probes write to the probe buffer, nothing here reads it, and it stays
+        // registered for as long as the device is open.
+        #[allow(unsafe_code)]
+        unsafe {
+            shared.devices.get(rail.device).read(self.peer, &[request])
+        }
+    }
+
+    /// Makes the connection ready once the first rail that has not failed is known to work.
+    fn choose_primary(&mut self, shared: &mut Shared) -> Result<()> {
+        let Stage::Probing = &self.stage else { return Ok(()) };
+        let primary = self.rails.iter().position(Rail::is_alive);
+        let primary = primary.ok_or_else(|| error!(Unavailable, "{}", self.failures.join("; ")))?;
+        let rail = &self.rails[primary];
+        if rail.state == RailState::Working {
+            let device = shared.devices.get(rail.device);
+            device.enable_messages(self.peer)?;
+            self.credits = Credits::new(device.port().limits.receives, rail.remote.limits.receives);
+            self.stage = Stage::Ready { primary };
+            shared.events.push_back(Event::Connected { peer: self.peer });
+        }
+        Ok(())
+    }
+
+    /// Posts a SEND. Says false, having sent nothing, if there is no credit or no room for it.
+    #[inline]
+    pub fn send(&mut self, shared: &mut Shared, kind: Kind, body: &[u8]) -> Result<bool> {
+        let Stage::Ready { primary } = self.stage else { return Ok(false) };
+        let rail = &mut self.rails[primary];
+        let device = shared.devices.get(rail.device);
+        let staged = body.len() > device.port().inline;
+        if !self.credits.allow(kind) || !rail.can_send(staged) {
+            return Ok(false);
+        }
+        let immediate = self.credits.spend(kind);
+        let wr_id = rail.record(Work::Send { staged }, shared.closing);
+        shared.counters.sends += 1;
+        shared.counters.credit_sends += u64::from(kind == Kind::Credits);
+        device.send(self.peer, wr_id, immediate, body).map(|()| true)
+    }
+
+    /// Handles a received SEND, and says whether its body is a message for the caller.
+    #[inline]
+    pub fn receive(&mut self, immediate: u32, body: &[u8]) -> Result<bool> {
+        let kind = self.credits.receive(immediate)?;
+        if kind == Kind::Control {
+            self.remote_regions.handle_control(body, self.rails.len())?;
+        }
+        Ok(kind == Kind::Message)
+    }
+
+    /// Sends the peer the keys of a registered region. Says false if there is no room to send.
+    pub fn expose(&mut self, shared: &mut Shared, id: u64) -> Result<bool> {
+        let region = shared.devices.region(id).ok_or_else(|| not_registered(id))?;
+        let keys = self.rails.iter().map(|rail| region.keys[rail.device]).collect();
+        let control = Control::Expose(id, RemoteRegion { len: region.len, keys });
+        let sent = self.send(shared, Kind::Control, &control.emit())?;
+        self.exposed.extend(sent.then_some(id));
+        Ok(sent)
+    }
+
+    /// Tells the peer to forget a deregistered region, if it knows it, as soon as there is room.
+    pub fn retire(&mut self, shared: &mut Shared, region: u64) -> Result<()> {
+        self.retired.extend(self.exposed.take(&region));
+        self.advance(shared)
+    }
+
+    pub fn has_room_to_read(&self) -> bool {
+        self.reads.has_room()
+    }
+
+    /// Queues a batch for [`advance`](Self::advance) to post. On a connection that is ending it
+    /// waits with the others, so that it fails after the last messages and with the connection's
+    /// error.
+    #[inline]
+    pub fn queue_read(&mut self, shared: &mut Shared, read: Read) {
+        match self.stage {
+            Stage::Ready { .. } => self.reads.add(shared, &self.remote_regions, read),
+            Stage::Ending { .. } => self.reads.add_late(read),
+            Stage::Opened(_) | Stage::Probing => shared.complete(read, Err(ended())),
+        }
+    }
+
+    /// Posts whatever has been waiting for room: retirements, credits and READs.
+    #[inline]
+    pub fn advance(&mut self, shared: &mut Shared) -> Result<()> {
+        let Stage::Ready { primary } = self.stage else { return Ok(()) };
+        while let Some(&region) = self.retired.last()
+            && self.send(shared, Kind::Control, &Control::Retire(region).emit())?
+        {
+            self.retired.pop();
+        }
+        if self.credits.must_be_returned() {
+            self.send(shared, Kind::Credits, &[])?;
+        }
+        self.reads.post(shared, self.peer, &mut self.rails, &self.remote_regions)?;
+        // Only a signalled request behind them can show that unsignalled SENDs have been flushed.
+        let rail = &self.rails[primary];
+        if shared.closing && rail.ends_unsignalled() && rail.can_read() {
+            self.probe(shared, primary, 8)?;
+        }
+        Ok(())
+    }
+
+    /// Handles a completion from `device`, and says whether `body` holds a message for the caller.
     /// After an error the connection must be ended.
     #[inline]
     pub fn handle(
         &mut self,
-        hardware: &mut Hardware,
+        shared: &mut Shared,
         device: usize,
         completion: Completion,
         body: &[u8],
@@ -185,132 +291,115 @@ impl Connection {
                 return Ok(wanted && self.receive(immediate, &body[..len])?);
             }
             Completion::Done(id) => {
-                while let Some(work) = self.rails[index].retire(id) {
+                while let Some(work) = self.rails[index].pop_completed(id) {
                     match work {
                         Work::Send { .. } => {}
-                        Work::Piece { read, len } => self.landed(hardware, read, len),
-                        Work::Probe if self.rails[index].health == Health::Untried => {
-                            self.rails[index].health = Health::Working;
-                            self.choose_primary(hardware)?;
+                        Work::Read { batch, len } => {
+                            self.reads.handle_completion(shared, batch, len)
+                        }
+                        Work::Probe if self.rails[index].state == RailState::Untried => {
+                            self.rails[index].state = RailState::Working;
+                            self.choose_primary(shared)?;
                         }
                         Work::Probe => {}
                     }
                 }
             }
-            Completion::Failed(error) => self.handle_failure(hardware, index, error)?,
-            Completion::Destroyed => self.rails[index].health = Health::Gone,
+            Completion::Failed(error) => self.handle_failure(shared, index, error)?,
+            Completion::Destroyed => self.rails[index].state = RailState::Gone,
             Completion::Busy => {}
         }
         Ok(false)
     }
 
-    /// Posts whatever has been waiting for room.
-    #[inline]
-    pub fn advance(&mut self, hardware: &mut Hardware) -> Result<()> {
-        let Stage::Ready { primary } = self.stage else { return Ok(()) };
-        self.send_dues(hardware)?;
-        self.post_reads(hardware)?;
-        if hardware.closing && self.rails[primary].ends_quietly() && self.rails[primary].can_read()
-        {
-            self.probe(hardware, primary, 8)?;
-        }
-        Ok(())
-    }
-
-    /// A rail that never worked is left out. One that did takes the connection with it.
+    /// A rail that has never worked is left out. If an established rail fails, so does the
+    /// connection.
     #[cold]
-    fn handle_failure(
-        &mut self,
-        hardware: &mut Hardware,
-        index: usize,
-        error: Error,
-    ) -> Result<()> {
+    fn handle_failure(&mut self, shared: &mut Shared, index: usize, error: Error) -> Result<()> {
         let rail = &self.rails[index];
-        let port = &hardware.devices[rail.device].port().name;
-        let error = error.context(format_args!("from {port} to {}", rail.far.path));
-        match rail.health {
-            Health::Draining | Health::Gone => return Ok(()),
-            Health::Working => return Err(error),
-            Health::Untried => self.destroy(hardware, index),
+        let port = shared.devices.name(rail.device);
+        let error = error.context(format_args!("from {port} to {}", rail.remote.path));
+        match rail.state {
+            RailState::Draining | RailState::Gone => return Ok(()),
+            RailState::Working => return Err(error),
+            RailState::Untried => self.destroy_rail(shared, index),
         }
         self.failures.push(error.to_string());
-        self.choose_primary(hardware)
+        self.choose_primary(shared)
     }
 
-    fn choose_primary(&mut self, hardware: &mut Hardware) -> Result<()> {
-        let Stage::Trying = &self.stage else { return Ok(()) };
-        let primary = self.rails.iter().position(Rail::is_alive);
-        let primary = primary.ok_or_else(|| error!(Unavailable, "{}", self.failures.join("; ")))?;
-        let rail = &self.rails[primary];
-        if rail.health == Health::Working {
-            let device = &mut hardware.devices[rail.device];
-            device.carry_messages(self.peer)?;
-            self.our_window = window(device.port().limits.receives);
-            self.their_window = window(rail.far.limits.receives);
-            self.credits = self.their_window;
-            self.stage = Stage::Ready { primary };
-            hardware.events.push_back(Event::Connected { peer: self.peer });
-        }
-        Ok(())
-    }
-
-    fn destroy(&mut self, hardware: &mut Hardware, index: usize) {
+    fn destroy_rail(&mut self, shared: &mut Shared, index: usize) {
         let rail = &mut self.rails[index];
         if rail.is_alive() {
-            rail.health = Health::Draining;
-            self.undead |= hardware.devices[rail.device].destroy(self.peer).is_err();
+            rail.state = RailState::Draining;
+            self.has_stuck_qp |= shared.devices.get(rail.device).destroy(self.peer).is_err();
         }
     }
 
     /// Destroys every queue pair. `error` is what to report once their messages are delivered.
     #[cold]
-    pub fn end(&mut self, hardware: &mut Hardware, error: Option<Error>) {
+    pub fn end(&mut self, shared: &mut Shared, error: Option<Error>) {
         let was_ready = match &mut self.stage {
-            Stage::Ending { error: first, .. } => return drop(first.take_if(|_| error.is_none())),
-            Stage::Opened(ends) => {
-                ends.iter()
-                    .for_each(|&(device, _)| _ = hardware.devices[device].destroy(self.peer));
+            Stage::Ending { error: first, .. } => {
+                // The first error stands, unless the caller now disconnects and so wants none.
+                first.take_if(|_| error.is_none());
+                return;
+            }
+            Stage::Opened(qps) => {
+                qps.iter()
+                    .for_each(|&(device, _)| _ = shared.devices.get(device).destroy(self.peer));
                 false
             }
-            Stage::Trying => false,
+            Stage::Probing => false,
             Stage::Ready { .. } => true,
         };
-        (0..self.rails.len()).for_each(|index| self.destroy(hardware, index));
+        (0..self.rails.len()).for_each(|index| self.destroy_rail(shared, index));
         self.stage = Stage::Ending { error, was_ready };
     }
 
-    /// If nothing more can come of the connection, gives its last events and says so.
+    /// If the connection has ended and every rail has drained, queues its last events and says
+    /// true.
     #[inline]
-    pub fn conclude(&mut self, hardware: &mut Hardware) -> bool {
+    pub fn try_finish(&mut self, shared: &mut Shared) -> bool {
         let Stage::Ending { error, was_ready } = &mut self.stage else { return false };
-        if self.rails.iter().any(|rail| rail.health != Health::Gone) {
+        if self.rails.iter().any(|rail| rail.state != RailState::Gone) {
             return false;
         }
         let peer = self.peer;
         let error = error.take();
-        let fenced = *was_ready && !self.undead;
-        hardware.events.extend(error.clone().map(|error| Event::Failed { peer, error }));
-        self.fail_reads(hardware, &error.unwrap_or_else(ended));
-        hardware.events.extend(fenced.then_some(Event::Revoked { peer }));
+        let is_revoked = *was_ready && !self.has_stuck_qp;
+        shared.events.extend(error.clone().map(|error| Event::Failed { peer, error }));
+        self.reads.fail(shared, &error.unwrap_or_else(ended), self.has_stuck_qp);
+        shared.events.extend(is_revoked.then_some(Event::Revoked { peer }));
         true
+    }
+
+    /// Ends the connection and fails its reads, without waiting for the rails to drain.
+    pub fn abort(&mut self, shared: &mut Shared) {
+        self.end(shared, None);
+        self.reads.fail(shared, &ended(), self.has_stuck_qp);
     }
 
     pub fn is_flushed(&self) -> bool {
         !matches!(self.stage, Stage::Ready { primary } if self.rails[primary].has_sends())
     }
 
-    /// The rails, for people.
-    pub fn describe(&self, hardware: &Hardware) -> Vec<String> {
+    /// A line for each rail, for reports.
+    pub fn describe(&self, shared: &Shared) -> Vec<String> {
         let describe = |rail: &Rail| {
-            let port = &hardware.devices[rail.device].port().name;
-            let doubt = if rail.health == Health::Untried { " (being tried)" } else { "" };
-            format!("{port} to {}, MTU {}{doubt}", rail.far.path, rail.far.limits.mtu)
+            let port = shared.devices.name(rail.device);
+            let note = if rail.state == RailState::Untried { " (being tried)" } else { "" };
+            format!("{port} to {}, MTU {}{note}", rail.remote.path, rail.remote.limits.mtu)
         };
         let failures = self.failures.iter().map(|why| format!("left out: {why}"));
         self.rails.iter().filter(|rail| rail.is_alive()).map(describe).chain(failures).collect()
     }
 
-    pub fn troubles(&self) -> Option<Vec<String>> {
-        self.rails.iter().all(|rail| rail.health != Health::Untried).then(|| self.failures.clone())
+    /// The errors of the rails that are left out, or `None` while some are still being probed.
+    pub fn rail_failures(&self) -> Option<Vec<String>> {
+        self.rails
+            .iter()
+            .all(|rail| rail.state != RailState::Untried)
+            .then(|| self.failures.clone())
     }
 }

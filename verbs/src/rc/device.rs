@@ -6,12 +6,12 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use tensorlane_base::{Error, Rank, Result};
 
-use super::address::Path;
-use crate::{MessageBuffer, Region};
+use super::path::Path;
+use tensorlane_transport::{MessageBuffer, Region};
 
 /// The most SENDs that a queue pair has posted and not seen complete.
 pub const SEND_DEPTH: usize = 32;
-/// The most of those that are too long to go inline.
+/// The most of those that are too long to go inline, and so are staged in a registered buffer.
 pub const STAGED_DEPTH: usize = 8;
 /// The most READs in flight on a queue pair, whatever the device allows.
 pub const READ_DEPTH: usize = 16;
@@ -21,7 +21,7 @@ pub const RECEIVES: std::ops::RangeInclusive<usize> = 8..=32;
 /// A port, as the protocol sees it.
 #[derive(Clone, Debug)]
 pub struct Port {
-    /// For people.
+    /// For errors and reports.
     pub name: String,
     pub path: Path,
     pub limits: Limits,
@@ -41,40 +41,41 @@ pub struct Limits {
     pub receives: usize,
 }
 
-/// Our end of a new queue pair, or the peer's.
+/// A queue pair's number, and the sequence number of its first request.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Numbers {
-    pub queue: u32,
-    pub first_psn: u32,
+pub struct QpInfo {
+    pub qpn: u32,
+    pub psn: u32,
 }
 
-/// The far end of a queue pair, and what both ends have agreed.
+/// The remote queue pair, and the parameters that both ends have agreed.
 #[derive(Clone, Copy, Debug)]
-pub struct Terms {
+pub struct QpAttributes {
     pub path: Path,
-    pub numbers: Numbers,
+    pub remote: QpInfo,
     pub mtu: usize,
+    /// `max_rd_atomic`, and `max_dest_rd_atomic`.
     pub reads: usize,
 }
 
-/// What a READ must present to get a region's first byte.
+/// The remote address of a region's first byte, and its rkey.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RemoteKey {
     pub address: u64,
     pub rkey: u32,
 }
 
-/// Names a work request, and says whether its success is to be reported. Ids count up.
+/// A work request's `wr_id`, and whether its success is reported. Ids count up on each queue pair.
 #[derive(Clone, Copy, Debug)]
-pub struct Ticket {
+pub struct WrId {
     pub id: u64,
     pub signalled: bool,
 }
 
 /// One RDMA READ.
 #[derive(Clone, Copy, Debug)]
-pub struct Piece {
-    pub ticket: Ticket,
+pub struct ReadRequest {
+    pub wr_id: WrId,
     pub from: RemoteKey,
     /// The registered region that it lands in, and where.
     pub region: u64,
@@ -89,11 +90,11 @@ pub enum Completion {
     Message { immediate: u32, len: usize },
     /// This work request has succeeded, and so have all before it.
     Done(u64),
-    /// The queue pair can do no more.
+    /// The queue pair is in the error state.
     Failed(Error),
-    /// Nothing more will come of a queue pair that was destroyed.
+    /// The queue pair was destroyed, and this is its last completion.
     Destroyed,
-    /// Nothing has ended, but a device made of software has done work and may have more.
+    /// Nothing has completed, but a software device has done work and may have more.
     Busy,
 }
 
@@ -107,25 +108,27 @@ pub trait Device: Send {
     fn deregister(&mut self, region: u64);
 
     /// Makes a queue pair, which does nothing until it is connected.
-    fn create(&mut self, peer: Rank) -> Result<Numbers>;
+    fn create(&mut self, peer: Rank) -> Result<QpInfo>;
 
     /// Makes the queue pair ready to receive and to send.
-    fn connect(&mut self, peer: Rank, terms: &Terms) -> Result<()>;
+    fn connect(&mut self, peer: Rank, attributes: &QpAttributes) -> Result<()>;
 
-    /// Provides for messages on a connected queue pair, which so far could only carry READs.
-    fn carry_messages(&mut self, peer: Rank) -> Result<()>;
+    /// Sets aside receives and send buffers for a connected queue pair. Until then it carries only
+    /// READs.
+    fn enable_messages(&mut self, peer: Rank) -> Result<()>;
 
     /// Posts a SEND of a copy of `message`.
-    fn send(&mut self, peer: Rank, ticket: Ticket, immediate: u32, message: &[u8]) -> Result<()>;
+    fn send(&mut self, peer: Rank, wr_id: WrId, immediate: u32, message: &[u8]) -> Result<()>;
 
     /// Posts a chain of READs. After an error, some may have been posted.
     ///
     /// # Safety
     ///
-    /// Nothing else may use a piece's destination, nor deregister it, until the piece is done or
-    /// `destroy` has succeeded. Other READs may, if nobody will look at what they leave.
+    /// Nothing else may use a READ's destination, nor deregister it, until the READ is done or
+    /// `destroy` has succeeded. Other READs may share a destination whose bytes are never looked
+    /// at.
     #[allow(unsafe_code)]
-    unsafe fn read(&mut self, peer: Rank, chain: &[Piece]) -> Result<()>;
+    unsafe fn read(&mut self, peer: Rank, chain: &[ReadRequest]) -> Result<()>;
 
     /// Ends a queue pair. If this succeeds, no READ lands here or is served from now on. Either way
     /// what had completed is still reported, and then [`Completion::Destroyed`].

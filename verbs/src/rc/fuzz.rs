@@ -1,18 +1,21 @@
-//! A connection whose peer sends any frames at all.
+//! Fuzz targets for a peer's address and for the frames that it sends, and their seeds.
 
 use std::sync::Arc;
 
 use tensorlane_tensor::BufferMut;
+use tensorlane_transport::{MAX_MESSAGE, Proofs, Provider, Read, Region, Segment, Span};
 
-use super::address::{Address, Fabric};
+use super::address::Address;
+use super::credits::Kind;
 use super::device::RemoteKey;
-use super::double::{Destination, connected};
-use super::messages::{Control, Kind, Window};
-use crate::{MAX_MESSAGE, Proofs, Provider, Read, Region, Segment, Span};
+use super::mock::{Destination, connected};
+use super::path::{Fabric, pair};
+use super::regions::{Control, RemoteRegion};
 
 /// `bytes` are frames, each followed by a span to read. Says whether the connection took them all.
-pub fn check(mut bytes: &[u8]) -> bool {
+pub fn check_control(mut bytes: &[u8]) -> bool {
     let mut provider = connected(false);
+    let mut regions = 0;
     while let Ok(((immediate, body, (region, offset, len)), rest)) =
         postcard::take_from_bytes(bytes)
     {
@@ -26,23 +29,23 @@ pub fn check(mut bytes: &[u8]) -> bool {
         let into = BufferMut::owning(Destination(destination));
         let _ = provider.read(1, Read { token: 0, into, segments });
         while provider.poll(&mut [0; MAX_MESSAGE]).is_some() {}
-        // Each region takes a descriptor.
-        bytes = if provider.hardware.regions.len() < 16 { rest } else { &[] };
+        // Each region takes a file descriptor, so their number is limited.
+        regions += 1;
+        bytes = if regions < 15 { rest } else { &[] };
     }
     bytes.is_empty()
 }
 
 /// Regions that are exposed, read and retired, between messages.
-pub fn seeds() -> Vec<Vec<u8>> {
+pub fn control_seeds() -> Vec<Vec<u8>> {
     let frame = |kind: Kind, body: &[u8], (region, offset, len): (u64, usize, usize)| {
         let immediate = (kind as u32) << 8;
         postcard::to_stdvec(&(immediate, body, (region, offset, len))).unwrap()
     };
-    let control =
-        |it: Control, span| frame(Kind::Control, &postcard::to_stdvec(&it).unwrap(), span);
-    let window = Window { len: 1 << 20, keys: vec![RemoteKey { address: 1 << 40, rkey: 5 }] };
+    let control = |it: Control, span| frame(Kind::Control, &it.emit(), span);
+    let region = RemoteRegion { len: 1 << 20, keys: vec![RemoteKey { address: 1 << 40, rkey: 5 }] };
     let frames = [
-        control(Control::Expose(3, window), (3, 0, 4096)),
+        control(Control::Expose(3, region), (3, 0, 4096)),
         frame(Kind::Message, b"an offer", (3, 64, 100)),
         frame(Kind::Credits, &[], (3, (1 << 20) - 1, 1)),
         control(Control::Retire(3), (3, 0, 8)),
@@ -53,14 +56,25 @@ pub fn seeds() -> Vec<Vec<u8>> {
 /// A provider's own address, with a rail on each kind of fabric in turn, and then on all.
 pub fn address_seeds() -> Vec<Vec<u8>> {
     let opened = connected(false).open(2, Proofs { ours: [1; 32], theirs: [2; 32] });
-    let Address { proof, ends } = Address::parse(&opened.unwrap()).unwrap();
+    let Address { proof, qps } = Address::parse(&opened.unwrap()).unwrap();
     let infiniband = Fabric::InfiniBand { lid: 7, needs_grh: true, name: 9 };
     let fabrics = [infiniband, Fabric::RoceV1, Fabric::RoceV2, Fabric::SoftRoce { port: 5000 }];
     let rails = fabrics.map(|fabric| {
-        let mut end = ends[0];
-        end.path.fabric = fabric;
-        end
+        let mut address = qps[0];
+        address.path.fabric = fabric;
+        address
     });
     let lists = rails.chunks(1).chain([&rails[..]]);
-    lists.map(|ends| Address { proof, ends: ends.into() }.emit()).collect()
+    lists.map(|qps| Address { proof, qps: qps.into() }.emit()).collect()
+}
+
+/// Reads `bytes` as a peer's address, and pairs its ports with themselves. Says whether they parse.
+pub fn check_address(bytes: &[u8]) -> bool {
+    let Ok(Address { qps, .. }) = Address::parse(bytes) else { return false };
+    let paths = Vec::from_iter(qps.iter().map(|it| it.path));
+    assert!(
+        paths.iter().all(|it| !it.to_string().is_empty())
+            && pair(&paths, &paths).len() <= paths.len()
+    );
+    true
 }

@@ -1,38 +1,43 @@
 //! The provider for RDMA's reliable connections: one protocol over any kind of [`Device`].
 //!
-//! A message is a SEND, and a read is as many READs as the devices need. Destroying a queue pair is
-//! the fence in both directions. An idle queue pair does not notice that its peer has gone, so the
-//! caller must say so.
+//! A message is a SEND, and a read is as many READs as the devices need. Destroying a queue pair
+//! revokes access in both directions. An idle queue pair does not notice that its peer has gone, so
+//! the caller must call `hang_up`.
 
-pub mod address;
+mod address;
 #[cfg(any(test, all(feature = "check-usage", debug_assertions)))]
 mod checked;
 mod connection;
+mod credits;
 pub mod device;
-#[cfg(any(test, feature = "fuzz"))]
-mod double;
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
-mod messages;
+#[cfg(any(test, feature = "fuzz"))]
+mod mock;
+pub mod path;
 mod rail;
 mod reads;
+mod regions;
+mod shared;
 #[cfg(test)]
 mod tests;
 
-use std::collections::VecDeque;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use tensorlane_base::{Context, Rank, Result, Transport, error};
+use tensorlane_base::{Rank, Result, Transport, error};
 use tensorlane_os::Watcher;
 use tensorlane_soft_roce::kernel_has_rdma_device;
+use tensorlane_transport::{
+    Capabilities, Event, MAX_MESSAGE, MessageBuffer, Proofs, Provider, Read, Region, ended,
+    not_registered,
+};
 
 use self::connection::Connection;
-use self::device::{Device, RemoteKey};
-use self::messages::{Control, Kind, Window};
-use crate::{Event, MAX_MESSAGE, MessageBuffer, Proofs, Provider, Read, Region};
-use tensorlane_transport::{Capabilities, ended, not_registered};
+use self::credits::Kind;
+use self::device::{Completion, Device};
+use self::shared::{Counters, Devices, Shared};
 
 /// Open devices, at least one, and for each that was left out a line that says why.
 pub type Opened = (Vec<Box<dyn Device>>, Vec<String>);
@@ -46,36 +51,9 @@ pub struct Reliable {
     wake: Watcher,
     control: Watcher,
     connections: HashMap<Rank, Box<Connection>>,
-    hardware: Hardware,
+    shared: Shared,
+    /// The device that was polled last.
     turn: usize,
-}
-
-/// What the connections share.
-pub struct Hardware {
-    rank: Rank,
-    max_read: usize,
-    devices: Vec<Box<dyn Device>>,
-    regions: HashMap<u64, Registered>,
-    /// The region that probes read and land in.
-    doormat: u64,
-    closing: bool,
-    events: VecDeque<Event>,
-    counters: Counters,
-}
-
-struct Registered {
-    is_on_device: bool,
-    len: usize,
-    /// By device.
-    keys: Vec<RemoteKey>,
-}
-
-/// Work requests posted.
-#[derive(Default)]
-struct Counters {
-    sends: u64,
-    credit_sends: u64,
-    reads: u64,
 }
 
 impl Reliable {
@@ -92,22 +70,14 @@ impl Reliable {
             wake: Watcher::new()?,
             control: Watcher::new()?,
             connections: HashMap::default(),
-            hardware: Hardware {
-                rank,
-                max_read,
-                devices: Vec::new(),
-                regions: HashMap::default(),
-                doormat: 0,
-                closing: false,
-                events: VecDeque::new(),
-                counters: Counters::default(),
-            },
+            shared: Shared::new(rank, max_read),
             turn: 0,
         })
     }
 
+    /// Opens the devices, unless they are open.
     fn start(&mut self) -> Result<()> {
-        if !self.hardware.devices.is_empty() {
+        if !self.shared.devices.all().is_empty() {
             return Ok(());
         }
         let (devices, left_out) = (self.opener)()?;
@@ -117,26 +87,24 @@ impl Reliable {
             device.wake_fds().into_iter().try_for_each(|fd| self.wake.watch(fd))?;
             device.control_fd().into_iter().try_for_each(|fd| self.control.watch(fd))?;
         }
-        let doormat = Arc::new(Region::private(2 * reads::PROBE)?);
-        self.hardware.devices = devices;
-        self.hardware.doormat = doormat.id();
+        self.shared.devices = Devices::new(devices)?;
         self.left_out = left_out;
-        self.register(&doormat).inspect_err(|_| self.hardware.devices.clear())
+        Ok(())
     }
 
-    /// Applies `action` to the connection to `peer`, and ends that if it fails.
+    /// Applies `action` to the connection to `peer`, and ends the connection if that fails.
     #[inline]
     fn with<T: Default>(
         &mut self,
         peer: Rank,
-        action: impl FnOnce(&mut Connection, &mut Hardware) -> Result<T>,
+        action: impl FnOnce(&mut Connection, &mut Shared) -> Result<T>,
     ) -> T {
         let Some(connection) = self.connections.get_mut(&peer) else { return T::default() };
-        let outcome = action(connection, &mut self.hardware).unwrap_or_else(|error| {
-            connection.end(&mut self.hardware, Some(error));
+        let outcome = action(connection, &mut self.shared).unwrap_or_else(|error| {
+            connection.end(&mut self.shared, Some(error));
             T::default()
         });
-        if connection.conclude(&mut self.hardware) {
+        if connection.try_finish(&mut self.shared) {
             self.connections.remove(&peer);
         }
         outcome
@@ -163,37 +131,39 @@ impl Provider for Reliable {
 
     fn has_rdma_device(&self) -> bool {
         self.transport == Transport::Verbs
-            && (!self.hardware.devices.is_empty() || kernel_has_rdma_device())
+            && (!self.shared.devices.all().is_empty() || kernel_has_rdma_device())
     }
 
     fn open(&mut self, peer: Rank, proofs: Proofs) -> Result<Vec<u8>> {
         self.start()?;
-        let (connection, address) = Connection::open(&mut self.hardware, peer, proofs)?;
+        let (connection, address) = Connection::open(&mut self.shared, peer, proofs)?;
         self.connections.insert(peer, Box::new(connection));
         Ok(address)
     }
 
     fn connect(&mut self, peer: Rank, address: &[u8]) -> Result<()> {
         let connection = self.connections.get_mut(&peer).ok_or_else(ended)?;
-        connection.connect(&mut self.hardware, address)
+        connection.connect(&mut self.shared, address)
     }
 
     fn greet(&mut self, peer: Rank) {
-        self.with(peer, Connection::greet);
+        self.with(peer, Connection::probe_rails);
     }
 
     fn describe(&self, peer: Rank) -> Vec<String> {
-        let rails = self.connections.get(&peer).map(|it| it.describe(&self.hardware));
+        let rails = self.connections.get(&peer).map(|it| it.describe(&self.shared));
         rails.into_iter().flatten().chain(self.left_out.iter().cloned()).collect()
     }
 
     fn troubles(&self, peer: Rank) -> Option<Vec<String>> {
-        self.connections.get(&peer).map_or(Some(Vec::new()), |connection| connection.troubles())
+        self.connections
+            .get(&peer)
+            .map_or(Some(Vec::new()), |connection| connection.rail_failures())
     }
 
     fn disconnect(&mut self, peer: Rank) {
-        self.with(peer, |connection, hardware| {
-            connection.end(hardware, None);
+        self.with(peer, |connection, shared| {
+            connection.end(shared, None);
             Ok(())
         });
     }
@@ -204,54 +174,29 @@ impl Provider for Reliable {
 
     fn register(&mut self, region: &Arc<Region>) -> Result<()> {
         self.start()?;
-        let devices = &mut self.hardware.devices;
-        let mut keys = Vec::new();
-        let registered = devices.iter_mut().try_for_each(|device| {
-            keys.push(device.register(region).context(|| device.port().name.clone())?);
-            Ok(())
-        });
-        if registered.is_ok() {
-            let len = region.extent().1;
-            let is_on_device = region.device().is_some();
-            self.hardware.regions.insert(region.id(), Registered { len, keys, is_on_device });
-        } else {
-            devices[..keys.len()].iter_mut().for_each(|device| device.deregister(region.id()));
-        }
-        registered
+        self.shared.devices.register(region)
     }
 
     fn deregister(&mut self, region: u64) {
-        if self.hardware.regions.remove(&region).is_none() {
-            return;
-        }
-        self.hardware.devices.iter_mut().for_each(|device| device.deregister(region));
-        for peer in self.peers() {
-            self.with(peer, |connection, hardware| {
-                connection.retired.extend(connection.exposed.take(&region));
-                connection.advance(hardware)
-            });
+        if self.shared.devices.deregister(region) {
+            for peer in self.peers() {
+                self.with(peer, |connection, shared| connection.retire(shared, region));
+            }
         }
     }
 
     fn expose(&mut self, peer: Rank, region: u64) -> Result<bool> {
-        self.hardware.regions.get(&region).ok_or_else(|| not_registered(region))?;
-        Ok(self.with(peer, |connection, hardware| {
-            let Registered { len, keys, .. } = &hardware.regions[&region];
-            let keys = connection.rails.iter().map(|rail| keys[rail.device]).collect();
-            let control = Control::Expose(region, Window { len: *len, keys });
-            let sent = connection.send_control(hardware, &control)?;
-            connection.exposed.extend(sent.then_some(region));
-            Ok(sent)
-        }))
+        self.shared.devices.region(region).ok_or_else(|| not_registered(region))?;
+        Ok(self.with(peer, |connection, shared| connection.expose(shared, region)))
     }
 
     fn send(&mut self, peer: Rank, message: &[u8]) -> bool {
         assert!(message.len() <= MAX_MESSAGE);
-        self.with(peer, |connection, hardware| connection.send(hardware, Kind::Message, message))
+        self.with(peer, |connection, shared| connection.send(shared, Kind::Message, message))
     }
 
     fn begin_close(&mut self) {
-        self.hardware.closing = true;
+        self.shared.closing = true;
         self.peers().into_iter().for_each(|peer| self.with(peer, Connection::advance));
     }
 
@@ -261,10 +206,10 @@ impl Provider for Reliable {
 
     fn read(&mut self, peer: Rank, read: Read) -> Result<(), Read> {
         match self.connections.get_mut(&peer) {
-            None => self.hardware.complete(read, Err(ended())),
+            None => self.shared.complete(read, Err(ended())),
             Some(connection) if !connection.has_room_to_read() => return Err(read),
             Some(connection) => {
-                connection.queue_read(&mut self.hardware, read);
+                connection.queue_read(&mut self.shared, read);
                 self.with(peer, Connection::advance);
             }
         }
@@ -272,27 +217,27 @@ impl Provider for Reliable {
     }
 
     fn poll(&mut self, message: &mut MessageBuffer) -> Option<Event> {
-        if let Some(event) = self.hardware.events.pop_front() {
+        if let Some(event) = self.shared.events.pop_front() {
             return Some(event);
         }
-        let count = self.hardware.devices.len();
+        let count = self.shared.devices.all().len();
         let (peer, completion) = (0..count).find_map(|_| {
             self.turn = if self.turn + 1 < count { self.turn + 1 } else { 0 };
-            self.hardware.devices[self.turn].poll(message)
+            self.shared.devices.get(self.turn).poll(message)
         })?;
-        let len = if let device::Completion::Message { len, .. } = completion { len } else { 0 };
+        let len = if let Completion::Message { len, .. } = completion { len } else { 0 };
         let device = self.turn;
         let mut delivered = false;
-        self.with(peer, |connection, hardware| {
-            delivered = connection.handle(hardware, device, completion, message)?;
-            connection.advance(hardware)
+        self.with(peer, |connection, shared| {
+            delivered = connection.handle(shared, device, completion, message)?;
+            connection.advance(shared)
         });
         let message = delivered.then_some(Event::Message { peer, len });
-        message.or_else(|| self.hardware.events.pop_front()).or(Some(Event::Busy))
+        message.or_else(|| self.shared.events.pop_front()).or(Some(Event::Busy))
     }
 
     fn arm(&mut self) {
-        self.hardware.devices.iter_mut().for_each(|device| device.arm());
+        self.shared.devices.all_mut().for_each(|device| device.arm());
     }
 
     fn wake_fd(&self) -> Option<RawFd> {
@@ -304,22 +249,23 @@ impl Provider for Reliable {
     }
 
     fn handle_control(&mut self) {
-        self.hardware.devices.iter_mut().for_each(|device| device.handle_control());
+        self.shared.devices.all_mut().for_each(|device| device.handle_control());
     }
 
     fn counters(&self) -> Vec<(&'static str, u64)> {
-        let Counters { sends, credit_sends, reads } = self.hardware.counters;
+        let Counters { sends, credit_sends, reads } = self.shared.counters;
         let own = [("sends", sends), ("credit_sends", credit_sends), ("reads", reads)];
-        own.into_iter().chain(self.hardware.devices.iter().flat_map(|it| it.counters())).collect()
+        own.into_iter()
+            .chain(self.shared.devices.all().iter().flat_map(|it| it.counters()))
+            .collect()
     }
 }
 
 impl Drop for Reliable {
-    /// No destination may be freed before the queue pair that writes to it.
+    /// Destroys the queue pairs before any destination that they write to is freed.
     fn drop(&mut self) {
         for connection in self.connections.values_mut() {
-            connection.end(&mut self.hardware, None);
-            connection.fail_reads(&mut self.hardware, &ended());
+            connection.abort(&mut self.shared);
         }
     }
 }

@@ -1,19 +1,20 @@
-//! One queue pair of a connection, and the account of its send queue.
+//! One queue pair of a connection, and the record of what is in its send queue.
 //!
-//! A completion retires every work request before it, so only some are signalled. Each limit has a
-//! signalled request within its latest half, so a full queue always drains.
+//! A completion also completes every earlier work request, so only some are signalled. At least one
+//! is signalled in every half of each depth limit, so a full queue always drains.
 
 use std::collections::VecDeque;
 
-use super::address::End;
-use super::device::{SEND_DEPTH, STAGED_DEPTH, Ticket};
+use super::address::QpAddress;
+use super::device::{SEND_DEPTH, STAGED_DEPTH, WrId};
 
-/// A READ is not posted behind this many bytes of others. It is more than a 400 Gb/s link holds, and
-/// bounds how long a message waits behind reads.
+/// No READ is posted while this many bytes are in flight. It is more than a 400 Gb/s link holds,
+/// and bounds how long a message waits behind reads.
 const READ_WINDOW: usize = 4 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Health {
+pub enum RailState {
+    /// Its probe has not completed yet.
     Untried,
     Working,
     /// Destroyed, with completions still to come.
@@ -26,49 +27,51 @@ pub enum Work {
     Send {
         staged: bool,
     },
-    /// A READ of the peer's doormat.
+    /// A READ of the peer's probe buffer.
     Probe,
-    Piece {
-        read: usize,
+    /// A READ for the batch with this index.
+    Read {
+        batch: usize,
         len: usize,
     },
 }
 
 pub struct Rail {
+    /// The index of its device.
     pub device: usize,
-    pub health: Health,
-    /// The far end, with limits that both ends can meet.
-    pub far: End,
+    pub state: RailState,
+    /// The remote queue pair, with limits that both ends can meet.
+    pub remote: QpAddress,
     posted: VecDeque<Work>,
     next_id: u64,
     sends: usize,
     staged: usize,
     reads: usize,
     read_bytes: usize,
-    /// Work requests, and staged ones, since the last that was signalled.
-    quiet: usize,
-    quiet_staged: usize,
+    /// How many work requests, and how many staged SENDs, have followed the last signalled request.
+    unsignalled: usize,
+    unsignalled_staged: usize,
 }
 
 impl Rail {
-    pub fn new(device: usize, far: End) -> Self {
+    pub fn new(device: usize, remote: QpAddress) -> Self {
         Self {
             device,
-            health: Health::Untried,
-            far,
+            state: RailState::Untried,
+            remote,
             posted: VecDeque::new(),
             next_id: 0,
             sends: 0,
             staged: 0,
             reads: 0,
             read_bytes: 0,
-            quiet: 0,
-            quiet_staged: 0,
+            unsignalled: 0,
+            unsignalled_staged: 0,
         }
     }
 
     pub fn is_alive(&self) -> bool {
-        matches!(self.health, Health::Untried | Health::Working)
+        matches!(self.state, RailState::Untried | RailState::Working)
     }
 
     #[inline]
@@ -78,7 +81,7 @@ impl Rail {
 
     #[inline]
     pub fn can_read(&self) -> bool {
-        self.reads < self.far.limits.reads && self.read_bytes < READ_WINDOW
+        self.reads < self.remote.limits.reads && self.read_bytes < READ_WINDOW
     }
 
     #[inline]
@@ -90,47 +93,49 @@ impl Rail {
         self.sends > 0
     }
 
-    /// Whether the last work request will complete unannounced.
-    pub fn ends_quietly(&self) -> bool {
-        self.quiet > 0
+    /// Whether the last work request is unsignalled.
+    pub fn ends_unsignalled(&self) -> bool {
+        self.unsignalled > 0
     }
 
-    /// Enters a work request that is about to be posted.
+    /// Records a work request that is about to be posted. It may be signalled even if the caller
+    /// does not ask.
     #[inline]
-    pub fn enter(&mut self, work: Work, signalled: bool) -> Ticket {
+    pub fn record(&mut self, work: Work, signalled: bool) -> WrId {
         match work {
             Work::Send { staged } => {
                 self.sends += 1;
                 self.staged += usize::from(staged);
-                self.quiet_staged += usize::from(staged);
+                self.unsignalled_staged += usize::from(staged);
             }
             Work::Probe => self.reads += 1,
-            Work::Piece { len, .. } => {
+            Work::Read { len, .. } => {
                 self.reads += 1;
                 self.read_bytes += len;
             }
         }
-        self.quiet += 1;
+        self.unsignalled += 1;
         self.posted.push_back(work);
         self.next_id += 1;
-        let signalled =
-            signalled || self.quiet >= SEND_DEPTH / 2 || self.quiet_staged >= STAGED_DEPTH / 2;
+        let signalled = signalled
+            || self.unsignalled >= SEND_DEPTH / 2
+            || self.unsignalled_staged >= STAGED_DEPTH / 2;
         if signalled {
             self.note_signal();
         }
-        Ticket { id: self.next_id - 1, signalled }
+        WrId { id: self.next_id - 1, signalled }
     }
 
-    /// Says that the last work request entered is signalled after all.
+    /// Notes that the last recorded work request is signalled.
     #[inline]
     pub fn note_signal(&mut self) {
-        self.quiet = 0;
-        self.quiet_staged = 0;
+        self.unsignalled = 0;
+        self.unsignalled_staged = 0;
     }
 
-    /// The oldest work request, if the completion of `id` retires it.
+    /// Removes the oldest work request, if the completion of `id` covers it.
     #[inline]
-    pub fn retire(&mut self, id: u64) -> Option<Work> {
+    pub fn pop_completed(&mut self, id: u64) -> Option<Work> {
         if self.next_id - self.posted.len() as u64 > id {
             return None;
         }
@@ -141,7 +146,7 @@ impl Rail {
                 self.staged -= usize::from(staged);
             }
             Work::Probe => self.reads -= 1,
-            Work::Piece { len, .. } => {
+            Work::Read { len, .. } => {
                 self.reads -= 1;
                 self.read_bytes -= len;
             }

@@ -1,178 +1,172 @@
-//! READs: cutting a batch into pieces, and dealing those out to the rails.
+//! The reads in flight to one peer: cutting each batch into READs, and striping those over the
+//! rails.
 #![allow(unsafe_code)]
 
-use smallvec::SmallVec;
-use tensorlane_base::{Error, Result, error};
-use tensorlane_tensor::Place;
+use std::collections::VecDeque;
 
-use super::Hardware;
-use super::connection::{Connection, Stage};
-use super::device::{Piece, RemoteKey};
-use super::rail::{Health, Work};
-use crate::{Read, Segment};
-use tensorlane_transport::ended;
+use slab::Slab;
+use smallvec::SmallVec;
+use tensorlane_base::{Error, Rank, Result, error};
+use tensorlane_tensor::Place;
+use tensorlane_transport::{Read, Segment};
+
+use super::device::{ReadRequest, RemoteKey};
+use super::rail::{Rail, RailState, Work};
+use super::regions::RemoteRegions;
+use super::shared::{Devices, Shared};
 
 /// The most batches in flight to one peer.
-const BATCHES: usize = 256;
-/// A read is shared among rails in pieces no shorter than this, and none is longer than that.
-const PIECES: (usize, usize) = (64 << 10, 1 << 20);
-/// The bytes of a doormat that a probe may read. It lands just after those of our own.
-pub const PROBE: usize = 4096;
+const MAX_BATCHES: usize = 256;
+/// The bounds on the length of the stripes into which a long segment is cut.
+const MIN_STRIPE: usize = 64 << 10;
+const MAX_STRIPE: usize = 1 << 20;
 
-/// A batch, and how far it has got.
-pub struct Reading {
+#[derive(Default)]
+pub struct Reads {
+    batches: Slab<Batch>,
+    /// The batches that still have READs to post, oldest first.
+    unposted: VecDeque<usize>,
+    /// Batches that came once the connection was ending. No device has seen them.
+    late: Vec<Read>,
+}
+
+/// A [`Read`], and how far it has got.
+struct Batch {
     read: Read,
     place: Place,
-    /// The segment being posted, and how much of it has been.
+    /// The segment being posted, and how many of its bytes have been.
     segment: usize,
     posted: usize,
     /// Bytes that have not landed yet.
     missing: usize,
 }
 
-impl Connection {
-    pub fn has_room_to_read(&self) -> bool {
-        self.reads.len() + self.late_reads.len() < BATCHES
+impl Reads {
+    pub fn has_room(&self) -> bool {
+        self.batches.len() + self.late.len() < MAX_BATCHES
     }
 
-    /// Queues a batch, or completes it at once if it is wrong or empty. On a connection that is
-    /// ending it waits with the others, so that it fails after the last messages and with the cause.
+    /// Queues a batch, or completes it at once if it is invalid or empty.
     #[inline]
-    pub fn queue_read(&mut self, hardware: &mut Hardware, mut read: Read) {
-        if let Stage::Ending { .. } = self.stage {
-            return self.late_reads.push(read);
-        }
+    pub fn add(&mut self, shared: &mut Shared, regions: &RemoteRegions, mut read: Read) {
         read.segments.retain(|segment| segment.from.len > 0);
-        match self.check(hardware, &read) {
+        match check(&shared.devices, regions, &read) {
             Ok(Some((place, missing))) => {
-                let reading = Reading { read, place, segment: 0, posted: 0, missing };
-                self.unposted.push_back(self.reads.insert(reading));
+                let batch = Batch { read, place, segment: 0, posted: 0, missing };
+                self.unposted.push_back(self.batches.insert(batch));
             }
-            ended => hardware.complete(read, ended.map(drop)),
+            ended => shared.complete(read, ended.map(drop)),
         }
     }
 
-    /// Where the batch lands and its number of bytes, unless it has none.
-    #[inline]
-    fn check(&self, hardware: &Hardware, read: &Read) -> Result<Option<(Place, usize)>> {
-        if !matches!(self.stage, Stage::Ready { .. }) {
-            return Err(ended());
-        }
-        let home = read.into.place().and_then(|at| Some((at, hardware.regions.get(&at.region)?)));
-        let on_device = home.filter(|(_, region)| region.is_on_device);
-        let room = on_device.map_or(read.into.len(), |(at, it)| it.len.saturating_sub(at.offset));
-        let mut total = 0;
-        for segment in &read.segments {
-            let window = self.windows.get(&segment.from.region);
-            let window = window.ok_or_else(|| segment.from.not_exposed())?;
-            segment.from.within(window.len)?;
-            total += segment.within(room)?.len();
-        }
-        match home {
-            _ if total == 0 => Ok(None),
-            Some((place, _)) => Ok(Some((place, total))),
-            None => Err(error!(Internal, "a read's destination is not registered")),
-        }
+    /// Keeps a batch, without posting it, until [`fail`](Self::fail).
+    pub fn add_late(&mut self, read: Read) {
+        self.late.push(read);
     }
 
-    /// Posts as many pieces as the rails take, each to the rail with the least to do, so that a
-    /// faster rail gets more.
+    /// Posts as many READs as the rails take. Each goes to the rail with the fewest bytes in
+    /// flight, so that a faster rail gets more.
     #[inline]
-    pub fn post_reads(&mut self, hardware: &mut Hardware) -> Result<()> {
+    pub fn post(
+        &mut self,
+        shared: &mut Shared,
+        peer: Rank,
+        rails: &mut [Rail],
+        regions: &RemoteRegions,
+    ) -> Result<()> {
         if self.unposted.is_empty() {
             return Ok(());
         }
-        let working = self.rails.iter().filter(|rail| rail.health == Health::Working).count();
-        let mut pieces = SmallVec::<[(usize, Piece); 4]>::new();
+        let is_working = |rail: &Rail| rail.state == RailState::Working;
+        let working = rails.iter().filter(|rail| is_working(rail)).count();
+        let mut requests = SmallVec::<[(usize, ReadRequest); 4]>::new();
         while let Some(&slot) = self.unposted.front() {
-            let rails = self.rails.iter_mut().enumerate();
-            let free = rails.filter(|(_, rail)| rail.health == Health::Working && rail.can_read());
+            let free =
+                rails.iter_mut().enumerate().filter(|(_, it)| is_working(it) && it.can_read());
             let Some((index, rail)) = free.min_by_key(|(_, rail)| rail.read_bytes()) else { break };
-            let reading = &mut self.reads[slot];
-            let Segment { from, at } = reading.read.segments[reading.segment];
-            // The peer may have retired or replaced the window since the batch was checked.
-            let window = self.windows.get(&from.region).ok_or_else(|| from.not_exposed())?;
-            from.within(window.len)?;
-            let share = from.len.div_ceil(working).clamp(PIECES.0, PIECES.1);
-            let len = share.min(from.len - reading.posted).min(rail.far.limits.max_message);
-            let key = window.keys[index];
-            let address = key.address + (from.offset + reading.posted) as u64;
-            let piece = Piece {
-                ticket: rail.enter(Work::Piece { read: slot, len }, len >= PIECES.0),
+            let batch = &mut self.batches[slot];
+            let Segment { from, at } = batch.read.segments[batch.segment];
+            // The peer may have retired or replaced the region since the batch was checked.
+            let key = regions.containing(from)?.keys[index];
+            let stripe = from.len.div_ceil(working).clamp(MIN_STRIPE, MAX_STRIPE);
+            let len = stripe.min(from.len - batch.posted).min(rail.remote.limits.max_message);
+            let address = key.address + (from.offset + batch.posted) as u64;
+            let request = ReadRequest {
+                wr_id: rail.record(Work::Read { batch: slot, len }, len >= MIN_STRIPE),
                 from: RemoteKey { address, ..key },
-                region: reading.place.region,
-                offset: reading.place.offset + at + reading.posted,
+                region: batch.place.region,
+                offset: batch.place.offset + at + batch.posted,
                 len,
             };
-            pieces.push((index, piece));
-            reading.posted += len;
-            if reading.posted == from.len {
-                reading.segment += 1;
-                reading.posted = 0;
-                if reading.segment == reading.read.segments.len() {
+            requests.push((index, request));
+            batch.posted += len;
+            if batch.posted == from.len {
+                batch.segment += 1;
+                batch.posted = 0;
+                if batch.segment == batch.read.segments.len() {
                     self.unposted.pop_front();
                 }
             }
         }
-        hardware.counters.reads += pieces.len() as u64;
-        for (index, rail) in self.rails.iter_mut().enumerate() {
-            let own = pieces.iter().filter(|(rail, _)| *rail == index).map(|(_, piece)| *piece);
-            let mut chain: SmallVec<[Piece; 4]> = own.collect();
+        shared.counters.reads += requests.len() as u64;
+        for (index, rail) in rails.iter_mut().enumerate() {
+            let own = requests.iter().filter(|(rail, _)| *rail == index).map(|(_, it)| *it);
+            let mut chain: SmallVec<[ReadRequest; 4]> = own.collect();
             let Some(last) = chain.last_mut() else { continue };
-            last.ticket.signalled = true;
+            last.wr_id.signalled = true;
             rail.note_signal();
-            // SAFETY: each piece lies in its batch's destination, which `self.reads` holds until
-            // every piece is done or every rail has been destroyed. `check` has compared the lengths
-            // or, on a device, whoever made the destination has.
-            unsafe { hardware.devices[rail.device].read(self.peer, &chain)? };
+            // SAFETY: each READ lands in its batch's destination, which `self.batches` holds until
+            // all its READs are done or every rail has been destroyed. `check` has compared the
+            // lengths or, on a GPU, whoever made the destination has.
+            unsafe { shared.devices.get(rail.device).read(peer, &chain)? };
         }
         Ok(())
     }
 
-    /// Reads the peer's doormat. Success shows that the rail works, and that every earlier work
-    /// request on it has arrived.
-    pub fn probe(&mut self, hardware: &mut Hardware, index: usize, len: usize) -> Result<()> {
-        let rail = &mut self.rails[index];
-        let piece = Piece {
-            ticket: rail.enter(Work::Probe, true),
-            from: rail.far.doormat,
-            region: hardware.doormat,
-            offset: PROBE,
-            len: len.min(PROBE).min(rail.far.limits.max_message),
-        };
-        hardware.counters.reads += 1;
-        // SAFETY: only probes write to the doormat, nothing here reads it, and it stays registered
-        // for as long as the device is open.
-        unsafe { hardware.devices[rail.device].read(self.peer, &[piece]) }
-    }
-
+    /// Records that a READ of `len` bytes has completed, and completes its batch if that was the
+    /// last.
     #[inline]
-    pub fn landed(&mut self, hardware: &mut Hardware, slot: usize, len: usize) {
-        self.reads[slot].missing -= len;
-        if self.reads[slot].missing == 0 {
-            hardware.complete(self.reads.remove(slot).read, Ok(()));
+    pub fn handle_completion(&mut self, shared: &mut Shared, batch: usize, len: usize) {
+        self.batches[batch].missing -= len;
+        if self.batches[batch].missing == 0 {
+            shared.complete(self.batches.remove(batch).read, Ok(()));
         }
     }
 
-    /// Fails every batch, once every rail has been destroyed or has refused to be. In that case a
-    /// READ may still land, and the destinations are never given back.
-    pub fn fail_reads(&mut self, hardware: &mut Hardware, error: &Error) {
+    /// Fails every batch, after an attempt to destroy every rail. If one could not be destroyed, a
+    /// READ `may_still_land`, so the destinations are leaked.
+    pub fn fail(&mut self, shared: &mut Shared, error: &Error, may_still_land: bool) {
         self.unposted.clear();
-        for Reading { mut read, .. } in self.reads.drain() {
-            if self.undead {
+        for Batch { mut read, .. } in self.batches.drain() {
+            if may_still_land {
                 std::mem::forget(std::mem::take(&mut read.into));
             }
-            hardware.complete(read, Err(error.clone()));
+            shared.complete(read, Err(error.clone()));
         }
-        for read in self.late_reads.drain(..) {
-            hardware.complete(read, Err(error.clone()));
+        for read in self.late.drain(..) {
+            shared.complete(read, Err(error.clone()));
         }
     }
 }
 
-impl Hardware {
-    #[inline]
-    pub fn complete(&mut self, read: Read, result: Result<()>) {
-        self.events.push_back(read.end(result));
+/// Checks a batch's ranges. Gives where it lands and its number of bytes, or `None` if it is empty.
+#[inline]
+fn check(
+    devices: &Devices,
+    regions: &RemoteRegions,
+    read: &Read,
+) -> Result<Option<(Place, usize)>> {
+    let target = read.into.place().and_then(|at| Some((at, devices.region(at.region)?)));
+    let on_gpu = target.filter(|(_, region)| region.is_on_gpu);
+    let room = on_gpu.map_or(read.into.len(), |(at, it)| it.len.saturating_sub(at.offset));
+    let mut total = 0;
+    for segment in &read.segments {
+        regions.containing(segment.from)?;
+        total += segment.within(room)?.len();
+    }
+    match target {
+        _ if total == 0 => Ok(None),
+        Some((place, _)) => Ok(Some((place, total))),
+        None => Err(error!(Internal, "a read's destination is not registered")),
     }
 }

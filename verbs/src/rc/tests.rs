@@ -1,19 +1,22 @@
 //! What the protocol does when a device misbehaves in a way that rxe never does.
 
 use tensorlane_tensor::BufferMut;
+use tensorlane_transport::{Segment, Span};
 
-use super::double::{Destination, connected};
+use super::device::RemoteKey;
+use super::mock::{Destination, connected};
+use super::regions::{Control, RemoteRegion};
 use super::*;
-use crate::{Segment, Span};
 
 #[test]
-fn a_queue_pair_that_cannot_be_stopped_keeps_its_destinations_and_gives_no_fence() {
+fn a_queue_pair_that_cannot_be_stopped_keeps_its_destinations_and_revokes_nothing() {
     let mut provider = connected(true);
     let message = &mut [0; MAX_MESSAGE];
     let region = Arc::new(Region::new(4096).unwrap());
     provider.register(&region).unwrap();
-    let window = Window { len: 8, keys: [RemoteKey::default()].into_iter().collect() };
-    provider.connections.get_mut(&1).unwrap().windows.insert(9, window);
+    let expose = Control::Expose(9, RemoteRegion { len: 8, keys: vec![RemoteKey::default()] });
+    let connection = provider.connections.get_mut(&1).unwrap();
+    connection.receive((Kind::Control as u32) << 8, &expose.emit()).unwrap();
     let segments = [Segment { from: Span { region: 9, offset: 0, len: 8 }, at: 0 }].into();
     let into = BufferMut::owning(Destination(region.clone()));
     assert!(provider.read(1, Read { token: 0, into, segments }).is_ok());

@@ -17,7 +17,7 @@ use tensorlane_transport::{Event, MAX_MESSAGE, Proofs, Provider, Read, Region, S
 pub type Make = fn(Rank, usize) -> Box<dyn Provider>;
 
 /// Long enough that only a hang reaches it.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct Node {
     pub rank: Rank,
@@ -28,7 +28,7 @@ pub struct Node {
     pub failed: Vec<Rank>,
     /// How many reads had ended when the latest connection failed.
     pub reads_before_failure: usize,
-    pub fenced: Vec<Rank>,
+    pub revoked: Vec<Rank>,
     sleeper: Poll,
 }
 
@@ -69,7 +69,7 @@ impl Node {
             connected: Vec::new(),
             failed: Vec::new(),
             reads_before_failure: 0,
-            fenced: Vec::new(),
+            revoked: Vec::new(),
             sleeper,
         }
     }
@@ -92,14 +92,14 @@ impl Node {
                     self.failed.push(peer);
                     self.reads_before_failure = self.reads.len();
                 }
-                Event::Revoked { peer } => self.fenced.push(peer),
+                Event::Revoked { peer } => self.revoked.push(peer),
                 Event::Busy => {}
             }
         }
         any
     }
 
-    /// Waits for `done` by the book: arm, look once more, sleep. A lost wake-up fails the test.
+    /// Waits for `done` as the interface prescribes: arm, poll once more, sleep. A lost wake-up fails the test.
     pub fn sleep_until(&mut self, mut done: impl FnMut(&mut Self) -> bool) {
         let mut events = Events::with_capacity(4);
         while !done(self) {
@@ -110,7 +110,7 @@ impl Node {
             if done(self) {
                 return;
             }
-            if self.sleeper.poll(&mut events, Some(PATIENCE)).is_ok() {
+            if self.sleeper.poll(&mut events, Some(TIMEOUT)).is_ok() {
                 assert!(!events.is_empty(), "rank {} was never woken", self.rank);
             }
         }
@@ -135,7 +135,7 @@ pub fn until<const N: usize>(
 ) {
     let start = Instant::now();
     while !done(&mut nodes) {
-        assert!(start.elapsed() < PATIENCE, "no progress");
+        assert!(start.elapsed() < TIMEOUT, "no progress");
         nodes.iter_mut().for_each(|node| _ = node.drain());
     }
 }
@@ -192,7 +192,7 @@ pub fn settings(max_read: usize) -> Settings {
     Settings { max_read, job: Some(job), ..Settings::from_env().unwrap().0 }
 }
 
-/// Waits until all that `from` has sent has arrived. A device needs no help from the receiver.
+/// Waits until all that `from` has sent has arrived. Only soft-RoCE needs the receiver to poll.
 pub fn flush(from: &mut Node, to: &mut Node) {
     from.provider.begin_close();
     match from.provider.transport() {

@@ -128,13 +128,13 @@ fn a_deregistered_region_cannot_be_read(make: Make) {
     assert!(complete(&mut a, &mut b, read).1.is_err());
 }
 
-fn a_dead_peer_is_reported_after_its_messages_and_fenced(make: Make) {
+fn a_dead_peer_is_reported_after_its_messages_and_revoked(make: Make) {
     let (mut a, mut b) = pair(make, ANY_SIZE);
     assert!(a.provider.send(1, b"last words"));
     flush(&mut a, &mut b);
     drop(a);
     report_gone(&mut b, 0);
-    b.sleep_until(|b| b.fenced == [0]);
+    b.sleep_until(|b| b.revoked == [0]);
     assert_eq!((b.messages, b.failed), ([(0, b"last words".to_vec())].into(), vec![0]));
     assert!(!b.provider.send(0, b"anyone?"));
 }
@@ -166,20 +166,20 @@ fn a_read_on_a_failing_connection_does_not_overtake_the_failure(make: Make) {
     }
 }
 
-fn disconnecting_returns_destinations_and_fences_both_ends(make: Make) {
+fn disconnecting_returns_destinations_and_revokes_both_ends(make: Make) {
     let (mut a, mut b) = pair(make, ANY_SIZE);
     let (source, span) = offer(&mut a, &mut b, 8 << 20);
     let read = read_of(7, b.buffer(span.len), span);
     assert!(b.provider.read(0, read).is_ok());
     b.provider.disconnect(0);
     report_gone(&mut a, 1);
-    until([&mut a, &mut b], |[a, b]| a.fenced == [1] && b.fenced == [0] && b.reads.len() == 1);
+    until([&mut a, &mut b], |[a, b]| a.revoked == [1] && b.revoked == [0] && b.reads.len() == 1);
     let (token, into, result) = b.reads.pop_front().unwrap();
     assert!(token == 7 && (result.is_err() || *into == *source));
     assert_eq!(a.failed, [1]);
 }
 
-fn a_view_holds_off_the_fence(make: Make) {
+fn a_view_delays_revocation(make: Make) {
     let (mut a, mut b) = pair(make, ANY_SIZE);
     let (source, span) = offer(&mut a, &mut b, 4096);
     // SAFETY: the source is not written again.
@@ -193,9 +193,9 @@ fn a_view_holds_off_the_fence(make: Make) {
     a.provider.disconnect(1);
     if let Some(view) = view {
         a.drain();
-        assert!(a.fenced.is_empty() && view.is_lent() && *view == *source);
+        assert!(a.revoked.is_empty() && view.is_lent() && *view == *source);
     }
-    a.sleep_until(|a| a.fenced == [1]);
+    a.sleep_until(|a| a.revoked == [1]);
 }
 
 fn the_wrong_proof_or_address_never_connects(make: Make) {
@@ -217,9 +217,10 @@ fn the_wrong_proof_or_address_never_connects(make: Make) {
     }
 }
 
-/// F15: rank 0 has restarted, and its earlier self's address reaches rank 1.
+/// F15: rank 0 has restarted, and the address of its earlier incarnation reaches rank 1.
 fn an_earlier_incarnation_is_refused(make: Make) {
-    let [mut old, mut b] = [0, 1].map(|rank| Node::new(make, rank, ANY_SIZE));
+    let mut old = Node::new(make, 0, ANY_SIZE);
+    let mut b = Node::new(make, 1, ANY_SIZE);
     let stale = old.provider.open(1, proofs(0, 1)).unwrap();
     let address_b = b.provider.open(0, proofs(1, 7)).unwrap();
     match b.provider.connect(0, &stale).and(old.provider.connect(1, &address_b)) {
@@ -251,11 +252,11 @@ macro_rules! enrol {
             a_bad_range_fails_and_other_peers_go_on
             a_read_never_overruns_its_destination
             a_deregistered_region_cannot_be_read
-            a_dead_peer_is_reported_after_its_messages_and_fenced
+            a_dead_peer_is_reported_after_its_messages_and_revoked
             hanging_up_on_a_silent_peer_keeps_its_messages
             a_read_on_a_failing_connection_does_not_overtake_the_failure
-            disconnecting_returns_destinations_and_fences_both_ends
-            a_view_holds_off_the_fence
+            disconnecting_returns_destinations_and_revokes_both_ends
+            a_view_delays_revocation
             the_wrong_proof_or_address_never_connects
             an_earlier_incarnation_is_refused
             a_callers_own_memory_is_a_destination
@@ -284,12 +285,9 @@ enrol!(tcp_over_ipv6, |rank, max_read| Box::new(
 ));
 enrol!(soft_roce_over_a_bad_ipv6_network, |rank, max_read| {
     let mut settings = settings(max_read);
-    let drop = 0.01;
-    let duplicate = 0.01;
-    let reorder = 0.01;
-    let delay = 0.001;
-    let corrupt = 0.01;
-    settings.soft_roce.faults = Some(Faults { drop, duplicate, reorder, delay, corrupt, seed: 1 });
+    let faults =
+        Faults { drop: 0.01, duplicate: 0.01, reorder: 0.01, delay: 0.001, corrupt: 0.01, seed: 1 };
+    settings.soft_roce.faults = Some(faults);
     settings.rdma.mtu = 1024;
     Box::new(roce::provider(rank, IPV6, &settings).unwrap())
 });

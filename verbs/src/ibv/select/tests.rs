@@ -51,8 +51,8 @@ fn efa(name: &str) -> DeviceInfo {
 }
 
 /// The devices used, as `name:port/GID index/partition index`, or what is in the way.
-fn outcome_with(devices: &[DeviceInfo], wishes: &Rdma, broken: &str) -> String {
-    let verdicts = select(devices, wishes, |index, _| match devices[index].name == broken {
+fn outcome_with(devices: &[DeviceInfo], rdma: &Rdma, broken: &str) -> String {
+    let verdicts = select(devices, rdma, |index, _| match devices[index].name == broken {
         true => Err(Problem::new("cannot make a queue pair", "reload its driver")),
         false => Ok(()),
     });
@@ -60,11 +60,11 @@ fn outcome_with(devices: &[DeviceInfo], wishes: &Rdma, broken: &str) -> String {
         let Verdict::Used(it) = verdict else { return None };
         Some(format!("{}:{}/{}/{}", device.name, it.port, it.gid.index, it.pkey_index))
     });
-    obstacle(devices, &verdicts, wishes).map_or_else(|| list(used), |it| it.to_string())
+    obstacle(devices, &verdicts, rdma).map_or_else(|| list(used), |it| it.to_string())
 }
 
-fn outcome(devices: &[DeviceInfo], wishes: Rdma) -> String {
-    outcome_with(devices, &wishes, "")
+fn outcome(devices: &[DeviceInfo], rdma: Rdma) -> String {
+    outcome_with(devices, &rdma, "")
 }
 
 fn named(names: &[&str]) -> Rdma {
@@ -162,7 +162,7 @@ fn no_more_devices_are_used_than_an_address_holds() {
 #[test]
 fn the_nearest_devices_are_used_unless_they_fail_or_others_are_named() {
     let host: Vec<_> = (0..3).map(infiniband).collect();
-    let near = |wishes| Rdma { nearest: vec!["mlx5_1".into()], ..wishes };
+    let near = |rdma| Rdma { nearest: vec!["mlx5_1".into()], ..rdma };
     assert_eq!(outcome(&host, near(Rdma::default())), "mlx5_1:1/0/0");
     assert_eq!(outcome_with(&host, &near(Rdma::default()), "mlx5_1"), "mlx5_0:1/0/0, mlx5_2:1/0/0");
     assert_eq!(outcome(&host, near(named(&["mlx5_1", "mlx5_2"]))), "mlx5_1:1/0/0, mlx5_2:1/0/0");

@@ -1,20 +1,28 @@
 //! A device that moves no bytes, for tests and the fuzzer.
 #![allow(unsafe_code)]
 
+use std::collections::VecDeque;
 use std::net::Ipv6Addr;
+use std::os::fd::RawFd;
+use std::sync::Arc;
 
-use super::address::{Fabric, Path};
-use super::device::{Completion, Limits, Numbers, Piece, Port, Terms, Ticket};
-use super::*;
+use tensorlane_base::{Rank, Result, Transport, error};
+use tensorlane_transport::{Event, MAX_MESSAGE, MessageBuffer, Proofs, Provider, Region};
 
-/// Completes its first READ and no other, and if it `is_stuck` cannot stop a queue pair.
-struct Double {
+use super::Reliable;
+use super::device::{
+    Completion, Device, Limits, Port, QpAttributes, QpInfo, ReadRequest, RemoteKey, WrId,
+};
+use super::path::{Fabric, Path};
+
+/// Completes its first READ and no other. If it `is_stuck`, destroying a queue pair fails.
+struct Mock {
     port: Port,
     is_stuck: bool,
     completions: VecDeque<Completion>,
 }
 
-impl Device for Double {
+impl Device for Mock {
     fn port(&self) -> &Port {
         &self.port
     }
@@ -22,20 +30,20 @@ impl Device for Double {
         Ok(RemoteKey::default())
     }
     fn deregister(&mut self, _: u64) {}
-    fn create(&mut self, _: Rank) -> Result<Numbers> {
-        Ok(Numbers { queue: 2, first_psn: 0 })
+    fn create(&mut self, _: Rank) -> Result<QpInfo> {
+        Ok(QpInfo { qpn: 2, psn: 0 })
     }
-    fn connect(&mut self, _: Rank, _: &Terms) -> Result<()> {
+    fn connect(&mut self, _: Rank, _: &QpAttributes) -> Result<()> {
         Ok(())
     }
-    fn carry_messages(&mut self, _: Rank) -> Result<()> {
+    fn enable_messages(&mut self, _: Rank) -> Result<()> {
         Ok(())
     }
-    fn send(&mut self, _: Rank, _: Ticket, _: u32, _: &[u8]) -> Result<()> {
+    fn send(&mut self, _: Rank, _: WrId, _: u32, _: &[u8]) -> Result<()> {
         Ok(())
     }
-    unsafe fn read(&mut self, _: Rank, chain: &[Piece]) -> Result<()> {
-        self.completions.extend((chain[0].ticket.id == 0).then_some(Completion::Done(0)));
+    unsafe fn read(&mut self, _: Rank, chain: &[ReadRequest]) -> Result<()> {
+        self.completions.extend((chain[0].wr_id.id == 0).then_some(Completion::Done(0)));
         Ok(())
     }
     fn destroy(&mut self, _: Rank) -> Result<()> {
@@ -71,11 +79,8 @@ pub fn connected(is_stuck: bool) -> Reliable {
     let open = move || {
         let path = Path { fabric: Fabric::RoceV2, gid: Ipv6Addr::LOCALHOST };
         let limits = Limits { mtu: 1024, max_message: 1 << 20, reads: 16, receives: 32 };
-        let port = Port { name: "double".into(), path, limits, inline: 0 };
-        Ok((
-            vec![Box::new(Double { port, is_stuck, completions: VecDeque::new() }) as _],
-            Vec::new(),
-        ))
+        let port = Port { name: "mock".into(), path, limits, inline: 0 };
+        Ok((vec![Box::new(Mock { port, is_stuck, completions: VecDeque::new() }) as _], Vec::new()))
     };
     let mut provider = Reliable::new(Transport::Verbs, 0, 1 << 20, open).unwrap();
     let address = provider.open(1, Proofs { ours: [0; 32], theirs: [0; 32] }).unwrap();
