@@ -10,14 +10,24 @@ use smallvec::SmallVec;
 use tensorlane_base::settings::Addresses;
 use tensorlane_base::{Rank, Result, Settings, Transport, error};
 use tensorlane_soft_roce::{self as soft, Outcome, Polled};
-use tensorlane_transport::{MAX_MESSAGE, MessageBuffer, Region, not_registered};
+use tensorlane_transport::{Capabilities, MAX_MESSAGE, MessageBuffer, Region, not_registered};
 
-use crate::rc::Reliable;
 use crate::rc::device::{
     Completion, Device, Limits, Port, QpAttributes, QpInfo, READ_DEPTH, ReadRequest, RemoteKey,
     WrId,
 };
 use crate::rc::path::{Fabric, Path};
+use crate::rc::{Opened, Profile, Reliable};
+
+const PROFILE: Profile = Profile {
+    transport: Transport::SoftRoce,
+    capabilities: Capabilities {
+        reaches_gpu: false,
+        polls_by_system_call: true,
+        ..Capabilities::NIC
+    },
+    is_hardware: false,
+};
 
 /// The provider of `rank`, which its peers reach at `addresses`. It has a device for each.
 pub fn provider(
@@ -27,7 +37,7 @@ pub fn provider(
 ) -> Result<Reliable> {
     let addresses = addresses.into();
     let settings = settings.clone();
-    Reliable::new(Transport::SoftRoce, rank, settings.max_read, move || {
+    Reliable::new(PROFILE, rank, settings.max_read, move || {
         let open = |ip| -> Result<Box<dyn Device>> {
             let mut settings = settings.clone();
             // Each device needs a capture file of its own.
@@ -36,7 +46,8 @@ pub fn provider(
             }
             Ok(Box::new(SoftRoce::open(rank, ip, &settings)?))
         };
-        Ok((addresses.iter().map(open).collect::<Result<_>>()?, Vec::new()))
+        let devices = addresses.iter().map(open).collect::<Result<_>>()?;
+        Ok(Opened { devices, ..Opened::default() })
     })
 }
 

@@ -8,18 +8,22 @@ mod info;
 mod memlock;
 mod nic;
 mod queue;
+mod registration;
 mod resources;
 mod select;
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 use tensorlane_base::{Error, ErrorKind, Rank, Result, Settings, Transport, error};
+use tensorlane_transport::Capabilities;
 
 pub use self::info::{DeviceInfo, Gid, GidKind, Link, PortInfo, PortState, Problem};
 pub use self::memlock::{REMEDY as MEMLOCK_REMEDY, limit as locked_memory_limit};
 use self::nic::Nic;
+use self::registration::NicRegistrar;
 pub use self::select::{Choice, Verdict};
-use crate::Reliable;
-use crate::rc::device::Device;
+use crate::rc::{Opened, Profile, Reliable};
 
 /// A machine's RDMA devices, and which of them the settings select.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -45,7 +49,7 @@ impl Survey {
         Err(self.limit.clone().unwrap_or_else(|| error!(FailedPrecondition, "{problem}")))
     }
 
-    fn open(settings: &Settings) -> (Self, Vec<Box<dyn Device>>) {
+    fn open(settings: &Settings) -> (Self, Vec<Nic>) {
         let listed = match context::open_all() {
             Ok(listed) if !listed.is_empty() => listed,
             none => {
@@ -57,15 +61,15 @@ impl Survey {
         };
         memlock::raise();
         let query =
-            |(name, context): (String, std::io::Result<std::sync::Arc<context::Context>>)| {
-                match context.and_then(|context| Ok((context.query(&name)?, context))) {
-                    Ok((device, context)) => (device, Ok(context)),
-                    Err(cause) => (DeviceInfo { name, ..DeviceInfo::default() }, Err(cause)),
-                }
+            |(name, context): (String, std::io::Result<Arc<context::Context>>)| match context
+                .and_then(|context| Ok((context.query(&name)?, context)))
+            {
+                Ok((device, context)) => (device, Ok(context)),
+                Err(cause) => (DeviceInfo { name, ..DeviceInfo::default() }, Err(cause)),
             };
         let (devices, contexts): (Vec<_>, Vec<_>) = listed.into_iter().map(query).unzip();
         let rdma = &settings.rdma;
-        let mut nics = Vec::<Box<dyn Device>>::new();
+        let mut nics = Vec::new();
         let peers = settings.job.as_ref().map_or(1, |job| job.size.unwrap_or(2).max(2) - 1);
         let mut limit = contexts.iter().find_map(|it| as_limit(it.as_ref().err()?));
         let mut verdicts = select::select(&devices, rdma, |index, choice| {
@@ -77,7 +81,7 @@ impl Survey {
                 limit = Some(error.clone().context(&devices[index].name));
             }
             let remedy = "check `dmesg`, and the limits that the job has from its cgroup";
-            nic.map(|nic| nics.push(Box::new(nic))).map_err(|error| Problem::new(error, remedy))
+            nic.map(|nic| nics.push(nic)).map_err(|error| Problem::new(error, remedy))
         });
         for (verdict, context) in verdicts.iter_mut().zip(&contexts) {
             if let (Verdict::Unusable(problem), Err(cause)) = (verdict, context) {
@@ -112,15 +116,24 @@ fn why_none(cause: Option<&std::io::Error>) -> Problem {
     }
 }
 
+const PROFILE: Profile =
+    Profile { transport: Transport::Verbs, capabilities: Capabilities::NIC, is_hardware: true };
+
 /// The `verbs` provider of `rank`.
 pub fn provider(rank: Rank, settings: &Settings) -> Result<Reliable> {
     let settings = settings.clone();
-    Reliable::new(Transport::Verbs, rank, settings.max_read, move || {
+    Reliable::new(PROFILE, rank, settings.max_read, move || {
         let (survey, nics) = Survey::open(&settings);
+        survey.check()?;
         let skipped = survey.devices.iter().filter_map(|(device, verdict)| match verdict {
             Verdict::Unusable(problem) => Some(format!("{} is skipped: {problem}", device.name)),
             _ => None,
         });
-        survey.check().map(|()| (nics, skipped.collect()))
+        let registrar = NicRegistrar::new(nics.iter().map(Nic::registrations));
+        Ok(Opened {
+            devices: nics.into_iter().map(|nic| Box::new(nic) as _).collect(),
+            left_out: skipped.collect(),
+            registrar: Some(Arc::new(registrar)),
+        })
     })
 }

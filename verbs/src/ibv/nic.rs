@@ -14,6 +14,7 @@ use tensorlane_base::{Context as _, Error, Rank, Result, ensure, error};
 use super::context::{AsyncEvent, Context};
 use super::info::DeviceInfo;
 use super::queue::{DEPTH, LocalPort, QueuePair};
+use super::registration::{Registration, Registrations};
 use super::resources::{CompletionQueue, MemoryRegion, ProtectionDomain, RECEIVE, ReceivePool};
 use super::select::Choice;
 use crate::rc::device::{
@@ -34,7 +35,9 @@ pub struct Nic {
     max_peers: usize,
     receives: ReceivePool,
     completions: Arc<CompletionQueue>,
-    regions: HashMap<u64, MemoryRegion>,
+    /// The regions that the provider has registered. `registrations` also has those only pinned.
+    regions: HashMap<u64, Arc<Registration>>,
+    registrations: Arc<Registrations>,
     domain: Arc<ProtectionDomain>,
     port: Port,
     local: LocalPort,
@@ -99,12 +102,17 @@ impl Nic {
             receives,
             completions,
             regions: HashMap::default(),
+            registrations: Registrations::new(domain.clone()),
             domain,
             port: Port { name, path: local.path, limits, inline },
             local,
             pending: VecDeque::new(),
             fault: None,
         })
+    }
+
+    pub fn registrations(&self) -> &Arc<Registrations> {
+        &self.registrations
     }
 
     #[inline]
@@ -194,11 +202,10 @@ impl Device for Nic {
     }
 
     fn register(&mut self, region: &Arc<Region>) -> Result<RemoteKey> {
-        // Registering allocates every page, and pinned pages can no longer be merged.
-        region.make_all_huge();
-        let memory = MemoryRegion::register(&self.domain, region.clone(), true)?;
+        let registration = self.registrations.get_or_register(region)?;
+        let memory = registration.memory();
         let key = RemoteKey { address: memory.bytes.addr() as u64, rkey: memory.rkey };
-        self.regions.insert(region.id(), memory);
+        self.regions.insert(region.id(), registration);
         Ok(key)
     }
 
@@ -236,7 +243,7 @@ impl Device for Nic {
     unsafe fn read(&mut self, peer: Rank, chain: &[ReadRequest]) -> Result<()> {
         let queue = Self::queue(&mut self.queues, peer)?;
         // SAFETY: the caller's promise is passed on.
-        unsafe { queue.read(chain, |region| &self.regions[&region]) }
+        unsafe { queue.read(chain, |region| self.regions[&region].memory()) }
             .context(|| "cannot post a READ")
     }
 

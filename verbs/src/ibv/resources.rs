@@ -97,6 +97,8 @@ pub struct MemoryRegion {
 
 // SAFETY: the pointer is into a region, which is `Send`.
 unsafe impl Send for MemoryRegion {}
+// SAFETY: no field changes after it is made, and `range` only computes addresses.
+unsafe impl Sync for MemoryRegion {}
 
 impl MemoryRegion {
     /// Peers may read the region if it `is_readable`, and can never write to it.

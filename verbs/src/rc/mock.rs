@@ -7,13 +7,15 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 
 use tensorlane_base::{Rank, Result, Transport, error};
-use tensorlane_transport::{Event, MAX_MESSAGE, MessageBuffer, Proofs, Provider, Region};
+use tensorlane_transport::{
+    Capabilities, Event, MAX_MESSAGE, MessageBuffer, Proofs, Provider, Region,
+};
 
-use super::Reliable;
 use super::device::{
     Completion, Device, Limits, Port, QpAttributes, QpInfo, ReadRequest, RemoteKey, WrId,
 };
 use super::path::{Fabric, Path};
+use super::{Opened, Profile, Reliable};
 
 /// Completes its first READ and no other. If it `is_stuck`, destroying a queue pair fails.
 struct Mock {
@@ -80,9 +82,15 @@ pub fn connected(is_stuck: bool) -> Reliable {
         let path = Path { fabric: Fabric::RoceV2, gid: Ipv6Addr::LOCALHOST };
         let limits = Limits { mtu: 1024, max_message: 1 << 20, reads: 16, receives: 32 };
         let port = Port { name: "mock".into(), path, limits, inline: 0 };
-        Ok((vec![Box::new(Mock { port, is_stuck, completions: VecDeque::new() }) as _], Vec::new()))
+        let device = Mock { port, is_stuck, completions: VecDeque::new() };
+        Ok(Opened { devices: vec![Box::new(device)], ..Opened::default() })
     };
-    let mut provider = Reliable::new(Transport::Verbs, 0, 1 << 20, open).unwrap();
+    let profile = Profile {
+        transport: Transport::Verbs,
+        capabilities: Capabilities::NIC,
+        is_hardware: false,
+    };
+    let mut provider = Reliable::new(profile, 0, 1 << 20, open).unwrap();
     let address = provider.open(1, Proofs { ours: [0; 32], theirs: [0; 32] }).unwrap();
     provider.connect(1, &address).unwrap();
     provider.greet(1);

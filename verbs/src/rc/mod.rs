@@ -30,8 +30,8 @@ use tensorlane_base::{Rank, Result, Transport, error};
 use tensorlane_os::Watcher;
 use tensorlane_soft_roce::kernel_has_rdma_device;
 use tensorlane_transport::{
-    Capabilities, Event, MAX_MESSAGE, MessageBuffer, Proofs, Provider, Read, Region, ended,
-    not_registered,
+    Capabilities, Event, MAX_MESSAGE, MessageBuffer, Proofs, Provider, Read, Region, Registrar,
+    ended, not_registered,
 };
 
 use self::connection::Connection;
@@ -39,15 +39,32 @@ use self::credits::Kind;
 use self::device::{Completion, Device};
 use self::shared::{Counters, Devices, Shared};
 
-/// Open devices, at least one, and for each that was left out a line that says why.
-pub type Opened = (Vec<Box<dyn Device>>, Vec<String>);
+/// What a provider's builder knows of its devices before they are open.
+#[derive(Clone, Copy)]
+pub struct Profile {
+    pub transport: Transport,
+    pub capabilities: Capabilities,
+    /// They are the host's RDMA devices, which are slow to open.
+    pub is_hardware: bool,
+}
 
-/// A provider of reliable connections. It opens its devices when it first needs them, so that a
-/// job on one host never pays for that.
+/// The outcome of opening a provider's devices.
+#[derive(Default)]
+pub struct Opened {
+    /// At least one.
+    pub devices: Vec<Box<dyn Device>>,
+    /// For each device that cannot be used, a line that says why.
+    pub left_out: Vec<String>,
+    pub registrar: Option<Arc<dyn Registrar>>,
+}
+
+/// A provider of reliable connections. It opens its devices in `open_devices` or when it first
+/// needs them, so that a job on one host never pays for that.
 pub struct Reliable {
-    transport: Transport,
+    profile: Profile,
     opener: Box<dyn FnMut() -> Result<Opened> + Send>,
     left_out: Vec<String>,
+    registrar: Option<Arc<dyn Registrar>>,
     wake: Watcher,
     control: Watcher,
     connections: HashMap<Rank, Box<Connection>>,
@@ -58,15 +75,16 @@ pub struct Reliable {
 
 impl Reliable {
     pub(crate) fn new(
-        transport: Transport,
+        profile: Profile,
         rank: Rank,
         max_read: usize,
         opener: impl FnMut() -> Result<Opened> + Send + 'static,
     ) -> Result<Self> {
         Ok(Self {
-            transport,
+            profile,
             opener: Box::new(opener),
             left_out: Vec::new(),
+            registrar: None,
             wake: Watcher::new()?,
             control: Watcher::new()?,
             connections: HashMap::default(),
@@ -80,7 +98,7 @@ impl Reliable {
         if !self.shared.devices.all().is_empty() {
             return Ok(());
         }
-        let (devices, left_out) = (self.opener)()?;
+        let Opened { devices, left_out, registrar } = (self.opener)()?;
         #[cfg(any(test, all(feature = "check-usage", debug_assertions)))]
         let devices = checked::wrap(devices);
         for device in &devices {
@@ -89,6 +107,7 @@ impl Reliable {
         }
         self.shared.devices = Devices::new(devices)?;
         self.left_out = left_out;
+        self.registrar = registrar;
         Ok(())
     }
 
@@ -117,20 +136,26 @@ impl Reliable {
 
 impl Provider for Reliable {
     fn transport(&self) -> Transport {
-        self.transport
+        self.profile.transport
     }
 
     fn capabilities(&self) -> Capabilities {
-        let is_software = self.transport == Transport::SoftRoce;
-        Capabilities {
-            reaches_gpu: !is_software,
-            polls_by_system_call: is_software,
-            ..Capabilities::NIC
+        self.profile.capabilities
+    }
+
+    fn open_devices(&mut self) {
+        if self.profile.is_hardware {
+            // The next call that needs a device tries again, and reports the error.
+            let _ = self.start();
         }
     }
 
+    fn registrar(&self) -> Option<Arc<dyn Registrar>> {
+        self.registrar.clone()
+    }
+
     fn has_rdma_device(&self) -> bool {
-        self.transport == Transport::Verbs
+        self.profile.is_hardware
             && (!self.shared.devices.all().is_empty() || kernel_has_rdma_device())
     }
 

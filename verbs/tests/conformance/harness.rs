@@ -32,7 +32,7 @@ pub struct Node {
     sleeper: Poll,
 }
 
-struct WholeRegion(Arc<Region>);
+pub struct WholeRegion(pub Arc<Region>);
 
 // SAFETY: the region is made for this owner, and no other buffer is made from it.
 unsafe impl Memory for WholeRegion {
@@ -99,7 +99,8 @@ impl Node {
         any
     }
 
-    /// Waits for `done` as the interface prescribes: arm, poll once more, sleep. A lost wake-up fails the test.
+    /// Waits for `done` as the interface prescribes: arm, poll once more, sleep. A lost wake-up
+    /// fails the test.
     pub fn sleep_until(&mut self, mut done: impl FnMut(&mut Self) -> bool) {
         let mut events = Events::with_capacity(4);
         while !done(self) {
@@ -167,11 +168,16 @@ pub fn random_bytes(seed: usize, len: usize) -> Vec<u8> {
 pub fn offer(owner: &mut Node, reader: &mut Node, len: usize) -> (BufferMut, Span) {
     let mut source = owner.buffer(len);
     source.copy_from_slice(&random_bytes(len, len));
-    let region = source.place().unwrap().region;
+    let span = expose(owner, reader, source.place().unwrap().region, len);
+    (source, span)
+}
+
+/// Makes a registered region of `owner`'s readable by `reader`, and gives its first `len` bytes.
+pub fn expose(owner: &mut Node, reader: &mut Node, region: u64, len: usize) -> Span {
     until([owner, reader], |[owner, reader]| owner.provider.expose(reader.rank, region).unwrap());
     until([owner, reader], |[owner, reader]| owner.provider.send(reader.rank, b"offer"));
     until([owner, reader], |[_, reader]| reader.messages.pop_front().is_some());
-    (source, Span { region, offset: 0, len })
+    Span { region, offset: 0, len }
 }
 
 pub fn read_of(token: usize, into: BufferMut, from: Span) -> Read {

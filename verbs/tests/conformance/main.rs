@@ -1,5 +1,6 @@
 //! What every provider must do. One line at the end enrols a provider in every case.
 
+mod capabilities;
 mod harness;
 #[path = "../../../tests/support/skip.rs"]
 mod skip;
@@ -7,6 +8,7 @@ mod skip;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::thread;
 
+use capabilities::*;
 use harness::*;
 use skip::has_rdma;
 use tensorlane_base::settings::Faults;
@@ -260,6 +262,13 @@ macro_rules! enrol {
             the_wrong_proof_or_address_never_connects
             an_earlier_incarnation_is_refused
             a_callers_own_memory_is_a_destination
+            reads_into_unregistered_memory_only_if_it_says_so
+            serves_private_memory_only_if_it_says_so
+            maps_a_peers_memory_only_if_it_says_so
+            reaches_gpu_memory_if_it_says_so
+            eager_payloads_arrive_up_to_the_limit
+            a_pinned_region_is_registered_once_and_until_its_last_pin
+            a_failed_pin_is_reported_by_register
         );
     };
     ($provider:ident, $make:expr, $can_run:expr; $($case:ident)+) => {
