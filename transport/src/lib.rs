@@ -1,9 +1,10 @@
 //! Moving bytes between ranks. [`Provider`] is the one interface, shaped like RDMA verbs: register
 //! a [`Region`], connect, send small messages, post one-sided [`Read`]s, and poll for [`Event`]s.
-//! [`Shm`] implements it within a host, and [`Tcp`] on any network.
+//! [`Shm`] implements it within a host, and [`Tcp`] on any network. Each states its
+//! [`Capabilities`].
 //!
-//! A provider does not know what its bytes mean, nor how addresses reach a peer. It trusts its
-//! caller to keep offered bytes unchanged while a peer may read them.
+//! This crate must not know what its bytes mean, or how addresses reach a peer. A provider trusts
+//! its caller to keep offered bytes unchanged while a peer may read them.
 
 mod capabilities;
 mod provider;

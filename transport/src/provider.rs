@@ -1,4 +1,4 @@
-//! The interface that every transport implements. `tests/conformance` holds each to it.
+//! The interface that every transport implements. `verbs/tests/conformance` holds each to it.
 
 use std::ops::Range;
 use std::os::fd::RawFd;
@@ -28,7 +28,7 @@ pub struct Proofs {
 }
 
 impl Proofs {
-    /// Fails unless `shown`, from the peer's address, is what it must show.
+    /// Fails unless `shown`, which came from the peer, is the proof that we expect of it.
     pub fn check(&self, shown: &[u8]) -> Result<()> {
         let proven = bool::from(shown.ct_eq(&self.theirs));
         ensure!(proven, PermissionDenied, "its address is stale, or is of another job");
@@ -103,15 +103,15 @@ pub struct Read {
     /// Comes back in the completion.
     pub token: usize,
     /// The destination, in a registered region unless the provider
-    /// [`reads_into_unregistered`](Capabilities::reads_into_unregistered) memory. In a device's region
-    /// it has a place and no bytes, and the caller answers for the segments fitting it.
+    /// [`reads_into_unregistered`](Capabilities::reads_into_unregistered) memory. In a device's
+    /// region it has a place and no bytes, and the caller must make sure that the segments fit.
     pub into: BufferMut,
     /// The pieces. The provider splits any that is longer than its device can move at once.
     pub segments: SmallVec<[Segment; 1]>,
 }
 
 impl Read {
-    /// Its completion.
+    /// Makes the event that completes it.
     #[inline]
     pub fn end(self, result: Result<()>) -> Event {
         Event::Read { token: self.token, into: self.into, result }
@@ -142,7 +142,8 @@ pub enum Event {
         result: Result<()>,
     },
     /// The connection is broken or could not be made, and is now as after `disconnect`. Messages
-    /// that had arrived come first, and the reads that it fails come after, whenever they were posted.
+    /// that had arrived come first, and the reads that it fails come after, whenever they were
+    /// posted.
     Failed {
         /// The other end.
         peer: Rank,
@@ -164,8 +165,8 @@ pub type Pinned = Box<dyn Send>;
 
 /// Pins memory for a provider, on any thread and without that provider's lock.
 pub trait Registrar: Send + Sync {
-    /// While the result lives, [`Provider::register`] and [`Provider::deregister`] of the region are
-    /// quick. A failure is not reported here: `register` then tries for itself, and says why.
+    /// While the result lives, [`Provider::register`] and [`Provider::deregister`] of the region
+    /// are quick. A failure is not reported here: `register` then tries for itself, and says why.
     fn pin(&self, region: &Arc<Region>) -> Pinned;
 }
 
@@ -187,7 +188,7 @@ pub trait Provider: Send {
     fn open_devices(&mut self) {}
 
     /// What can do the slow part of [`register`](Self::register) on another thread, if it has one.
-    /// The answer holds from when its devices are open.
+    /// It may be `None` until the provider's devices are open, and does not change after that.
     fn registrar(&self) -> Option<Arc<dyn Registrar>> {
         None
     }
@@ -206,12 +207,13 @@ pub trait Provider: Send {
     /// Says that `peer` has connected its end too.
     fn greet(&mut self, _peer: Rank) {}
 
-    /// What a person would want to know of the connection, such as the ports that it uses.
+    /// Lines that describe the connection in a report, such as the ports that it uses.
     fn describe(&self, _peer: Rank) -> Vec<String> {
         Vec::new()
     }
 
-    /// Why each path to `peer` that is left out is, or `None` while some are still being tried.
+    /// The error of each path to `peer` that is left out, or `None` while some are still being
+    /// tried.
     fn troubles(&self, _peer: Rank) -> Option<Vec<String>> {
         Some(Vec::new())
     }
@@ -248,15 +250,16 @@ pub trait Provider: Send {
         &[]
     }
 
-    /// Says that from now on the caller will be asking [`is_flushed`](Self::is_flushed).
+    /// Says that the caller is closing, and will wait for [`is_flushed`](Self::is_flushed).
     fn begin_close(&mut self) {}
 
     /// Whether all that was sent has reached the peer's provider, so that we may exit.
     fn is_flushed(&self, peer: Rank) -> bool;
 
     /// Posts a read of `peer`'s memory, or gives it back if too many are in flight to it. A range
-    /// that the peer has not exposed, or that does not fit the destination, fails in the completion.
-    /// One that fails as `ResourceExhausted` has met a limit of this process, and may be posted again.
+    /// that the peer has not exposed, or that does not fit the destination, fails in the
+    /// completion. One that fails as `ResourceExhausted` has met a limit of this process, and may
+    /// be posted again.
     fn read(&mut self, peer: Rank, read: Read) -> Result<(), Read>;
 
     /// The destination of a read in flight, if only `poll` writes to it. The caller may swap it for
@@ -270,20 +273,21 @@ pub trait Provider: Send {
     ///
     /// # Safety
     ///
-    /// The peer must have `span` on offer to us for as long as the buffer's bytes are read, since that
-    /// is all that keeps it from writing there.
+    /// The peer must have `span` on offer to us for as long as the buffer's bytes are read, since
+    /// that is all that keeps it from writing there.
     #[allow(unsafe_code)]
     unsafe fn view(&mut self, _peer: Rank, _span: Span) -> Option<Result<Buffer>> {
         None
     }
 
-    /// The peer's bytes in place, to be copied at once. Any failure gives `None`, and a read says why.
+    /// The peer's bytes in place, to be copied at once. Any failure gives `None`, and a read says
+    /// why.
     fn peek(&mut self, _peer: Rank, _span: Span) -> Option<SharedBytes<'_>> {
         None
     }
 
     /// Does a bounded amount of work and gives one event. While idle it makes no system call,
-    /// unless the transport is made of them.
+    /// unless it [`polls_by_system_call`](Capabilities::polls_by_system_call).
     fn poll(&mut self, message: &mut MessageBuffer) -> Option<Event>;
 
     /// Asks for an edge on [`wake_fd`](Self::wake_fd) at the next event, or when a full wire has
@@ -293,13 +297,13 @@ pub trait Provider: Send {
     /// What to sleep on after [`arm`](Self::arm).
     fn wake_fd(&self) -> Option<RawFd>;
 
-    /// Has an edge when something rare needs [`handle_control`](Self::handle_control), such as a
+    /// Has an edge when a rare event needs [`handle_control`](Self::handle_control), such as a
     /// connection coming or going. It needs no arming, and must always be watched.
     fn control_fd(&self) -> Option<RawFd> {
         None
     }
 
-    /// Attends to what `control_fd` announced. The outcome comes from `poll`.
+    /// Handles what `control_fd` announced. The outcome comes from `poll`.
     fn handle_control(&mut self) {}
 
     /// Running totals, by name.

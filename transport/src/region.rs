@@ -38,7 +38,8 @@ pub trait DeviceMemory: Send + Sync {
     fn dmabuf(&self) -> Option<OwnedFd>;
 }
 
-// SAFETY: the pointer is into `memory`, which is both, and a region never writes by it.
+// SAFETY: the pointer is into `memory`, which is `Send + Sync`, and a region never writes through
+// it.
 unsafe impl Send for Region {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Region {}
@@ -104,8 +105,8 @@ impl Region {
         if let Backing::Shared(memory) = &self.memory { Some(memory) } else { None }
     }
 
-    /// Bytes that a peer has asked for, to be copied to it.
-    /// What is on offer does not change, but a late or dishonest request can name bytes that do.
+    /// Bytes that a peer has asked for, to be copied to it. Offered bytes do not change, but a late
+    /// or malicious request can name bytes that are being written.
     #[inline]
     pub fn asked_for(&self, range: Range<usize>) -> SharedBytes<'_> {
         // SAFETY: the bytes are initialised, and valid while the region lives.

@@ -1,7 +1,7 @@
 //! A provider with no sockets, for simulating the layers above from a seed.
 //!
 //! It is as awkward as the interface allows: queues are tiny, events are late, reads land a piece
-//! at a time and finish out of order, and a failed read scribbles on its destination.
+//! at a time and finish out of order, and a failed read overwrites its destination with garbage.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::RawFd;
@@ -32,13 +32,15 @@ struct Wires {
 
 #[derive(Default)]
 struct End {
-    /// Messages on their way here with their enclosures, and how many at the front have arrived.
+    /// Messages on their way here with their eager payloads, and how many at the front have
+    /// arrived.
     incoming: VecDeque<(Vec<u8>, Vec<u8>)>,
     arrived: usize,
     windows: BTreeMap<u64, Arc<Window>>,
-    /// Held while this end is open. The other end is fenced when the last holder has gone.
+    /// Held while this end is open, and by each of its windows.
     open: Option<Arc<()>>,
-    fence: Weak<()>,
+    /// Dead once `open` and every window have been dropped. The other end then reports `Revoked`.
+    access: Weak<()>,
     connected: bool,
     hung_up: bool,
 }
@@ -52,7 +54,7 @@ pub struct Traits {
     pub reachable: bool,
 }
 
-/// Stands for a NIC's slow registration.
+/// Takes the place of a NIC's registrar.
 struct SlowRegistrar;
 
 impl Registrar for SlowRegistrar {
@@ -73,7 +75,7 @@ impl Network {
         })))
     }
 
-    /// From now on a read may fail for one of its own process's limits.
+    /// From now on a read may fail as `ResourceExhausted`.
     pub fn run_short_of_memory(&self) {
         self.lock().is_short_of_memory = true;
     }
@@ -88,7 +90,7 @@ impl Network {
             reads: Vec::new(),
             events: VecDeque::new(),
             peeked: Vec::new(),
-            enclosure: Vec::new(),
+            eager_payload: Vec::new(),
         })
     }
 
@@ -128,7 +130,7 @@ struct Sim {
     reads: Vec<(Rank, Read)>,
     events: VecDeque<Event>,
     peeked: Vec<u8>,
-    enclosure: Vec<u8>,
+    eager_payload: Vec<u8>,
 }
 
 impl Sim {
@@ -162,14 +164,14 @@ impl Sim {
     }
 
     fn poll_end(&mut self, wires: &mut Wires, peer: Rank, message: &mut [u8]) -> Option<Event> {
-        let gone = wires.end(peer, self.rank).fence.strong_count() == 0;
+        let gone = wires.end(peer, self.rank).access.strong_count() == 0;
         let end = wires.end(self.rank, peer);
         if !end.connected {
             None
         } else if end.arrived > 0 {
             end.arrived -= 1;
-            let bytes;
-            (bytes, self.enclosure) = end.incoming.pop_front()?;
+            let (bytes, payload) = end.incoming.pop_front()?;
+            self.eager_payload = payload;
             message[..bytes.len()].copy_from_slice(&bytes);
             Some(Event::Message { peer, len: bytes.len() })
         } else if (gone || end.hung_up) && end.open.is_some() {
@@ -205,7 +207,7 @@ impl Provider for Sim {
         let mut wires = self.network.lock();
         let end = wires.end(self.rank, peer);
         end.hung_up = false;
-        end.fence = Arc::downgrade(end.open.insert(Arc::new(())));
+        end.access = Arc::downgrade(end.open.insert(Arc::new(())));
         Ok(Vec::new())
     }
 
@@ -241,9 +243,9 @@ impl Provider for Sim {
         let mut wires = self.network.lock();
         let room = wires.rng.bool();
         let end = wires.end(peer, self.rank);
-        if let (true, Some(fence)) = (room, end.open.clone()) {
+        if room && let Some(access) = end.open.clone() {
             let mapping = Mapping::of_peer(self.regions[&region].shared().expect("it is a chunk"))?;
-            end.windows.insert(region, Arc::new(Window::new(mapping, fence)));
+            end.windows.insert(region, Arc::new(Window::new(mapping, access)));
         }
         Ok(room)
     }
@@ -253,22 +255,23 @@ impl Provider for Sim {
     }
 
     fn eager_payload(&self) -> &[u8] {
-        &self.enclosure
+        &self.eager_payload
     }
 
     fn send_with_payload(&mut self, peer: Rank, message: &[u8], bytes: &[u8]) -> bool {
         let mut wires = self.network.lock();
-        let enclosure = if bytes.len() <= self.traits.capabilities.eager_limit && wires.rng.bool() {
-            bytes
-        } else {
-            &[]
-        };
+        let eager_payload =
+            if bytes.len() <= self.traits.capabilities.eager_limit && wires.rng.bool() {
+                bytes
+            } else {
+                &[]
+            };
         let depth = wires.depth;
         let open = wires.end(self.rank, peer).open.is_some();
         let end = wires.end(peer, self.rank);
         let room = open && end.open.is_some() && end.incoming.len() < depth;
         if room {
-            end.incoming.push_back((message.to_vec(), enclosure.to_vec()));
+            end.incoming.push_back((message.to_vec(), eager_payload.to_vec()));
         }
         room
     }
@@ -321,7 +324,7 @@ impl Provider for Sim {
     fn poll(&mut self, message: &mut MessageBuffer) -> Option<Event> {
         let network = self.network.clone();
         let wires = &mut *network.lock();
-        self.enclosure.clear();
+        self.eager_payload.clear();
         if let Some(event) = self.events.pop_front() {
             return Some(event);
         }

@@ -11,7 +11,7 @@ mod ring;
 
 const LINES: usize = 2;
 
-/// An edge-triggered bell. A sleeper must not rely on it for ordering memory, but loom's mutex
+/// An edge-triggered doorbell. A sleeper must not rely on it for ordering memory, but loom's mutex
 /// does that, so it is touched only to ring and to sleep.
 #[derive(Default)]
 struct Bell(Mutex<bool>, Condvar);

@@ -1,7 +1,7 @@
-//! The start and the end of connections: dialling, greeting, and waiting for the fence.
+//! The start and the end of connections: the handshake, and the wait for revocation.
 //!
-//! The lower rank dials and greets first. Each greeting carries a proof, which also tells the
-//! listener who is calling.
+//! The lower rank connects, and sends its hello first. Each hello carries a proof, which also tells
+//! the listener which rank has connected.
 
 use std::collections::VecDeque;
 use std::io;
@@ -17,25 +17,28 @@ use tensorlane_base::{Error, ErrorKind, Rank, Result, error};
 use tensorlane_os::limits::out_of_descriptors;
 use tensorlane_os::{Bell, Private, SharedMemory};
 
-use super::link::{Link, greet};
-use super::socket::{Note, Received, Socket};
+use super::link::{Link, send_hello};
+use super::socket::{Packet, Received, Socket};
 use crate::Proofs;
 
-/// The listener and every caller that has not yet said who it is. Other tokens are ranks.
-const DOOR: Token = Token(usize::MAX);
-/// Callers that say nothing are dropped, oldest first, past this many more than we expect.
-const MAX_STRANGERS: usize = 64;
+/// The token of the listener, and of each accepted socket whose hello has not come. Other tokens
+/// are ranks.
+const LISTENER: Token = Token(usize::MAX);
+/// Accepted sockets that send nothing are closed, oldest first, once there are this many more than
+/// we expect.
+const MAX_UNIDENTIFIED: usize = 64;
 
 pub enum Outcome {
     Connected(Box<Link>),
     Failed(Error),
     Revoked,
-    /// A working link's socket needs attention.
+    /// The socket of an established link is readable or writable.
     Ready,
 }
 
 enum Stage {
-    Dialled {
+    /// We have connected and sent our hello, and wait for the peer's.
+    HelloSent {
         socket: Arc<Socket>,
         ring: SharedMemory,
         proof: [u8; 32],
@@ -54,9 +57,9 @@ pub struct Connector {
     listener: Socket,
     poll: Private<Poll>,
     bell: Bell,
-    /// Ends that are open and have no socket yet.
+    /// The peers for which `open` has been called, and that have no socket yet.
     expected: HashMap<Rank, Proofs>,
-    strangers: VecDeque<Socket>,
+    unidentified: VecDeque<Socket>,
     stages: HashMap<Rank, Stage>,
 }
 
@@ -70,10 +73,10 @@ impl Connector {
             poll: Private::open(Poll::new)?,
             bell: Bell::new()?,
             expected: HashMap::default(),
-            strangers: VecDeque::new(),
+            unidentified: VecDeque::new(),
             stages: HashMap::default(),
         };
-        connector.watch(&connector.listener, DOOR)?;
+        connector.watch(&connector.listener, LISTENER)?;
         Ok(connector)
     }
 
@@ -105,20 +108,21 @@ impl Connector {
         }
         let proofs = self.expected.remove(&peer);
         let proofs = proofs.ok_or_else(|| error!(Internal, "our end is not open"))?;
-        let socket = Socket::dial(address).map_err(|cause| match cause.kind() {
+        let socket = Socket::connect(address).map_err(|cause| match cause.kind() {
             io::ErrorKind::ConnectionRefused => {
                 error!(Unavailable, "it is on another host or in another network namespace")
             }
             _ => Error::from(cause).context("cannot reach its Unix socket"),
         })?;
-        let ring = greet(&socket, proofs.ours, &self.bell)?;
+        let ring = send_hello(&socket, proofs.ours, &self.bell)?;
         self.watch(&socket, Token(peer))?;
         let socket = Arc::new(socket);
-        self.stages.insert(peer, Stage::Dialled { socket, ring, proof: proofs.theirs });
+        self.stages.insert(peer, Stage::HelloSent { socket, ring, proof: proofs.theirs });
         Ok(())
     }
 
-    /// Ends our side of a connection whose link has been dropped. Says whether the peer is fenced.
+    /// Ends our side of a connection whose link has been dropped. Says whether the peer's access is
+    /// revoked already.
     pub fn close(&mut self, peer: Rank) -> bool {
         self.expected.remove(&peer);
         match self.stages.remove(&peer) {
@@ -129,11 +133,12 @@ impl Connector {
                 self.await_end(peer, socket, Stage::Refused);
                 false
             }
-            Some(Stage::Dialled { .. }) | None => false,
+            Some(Stage::HelloSent { .. }) | None => false,
         }
     }
 
-    /// Says whether the peer has ended its half of `socket`. Until then, that is kept at `stage`.
+    /// Says whether the peer has shut down its half of `socket`. If not, the socket is kept in
+    /// `stage`.
     fn await_end(
         &mut self,
         peer: Rank,
@@ -156,14 +161,14 @@ impl Connector {
         false
     }
 
-    /// Attends to every socket that is ready.
+    /// Handles every socket that is ready.
     pub fn poll(&mut self) -> Vec<(Rank, Outcome)> {
         let mut events = Events::with_capacity(64);
         let mut outcomes = Vec::new();
         while self.poll.poll(&mut events, Some(Duration::ZERO)).is_ok() && !events.is_empty() {
             for event in &events {
                 match event.token() {
-                    DOOR => self.answer_door(&mut outcomes),
+                    LISTENER => self.accept_all(&mut outcomes),
                     Token(peer) => outcomes.extend(self.advance(peer).map(|it| (peer, it))),
                 }
             }
@@ -184,19 +189,19 @@ impl Connector {
                 self.stages.insert(peer, linked);
                 Some(Outcome::Ready)
             }
-            Stage::Dialled { socket, ring: ours, proof: expected } => {
+            Stage::HelloSent { socket, ring: ours, proof: expected } => {
                 let link = match socket.receive() {
                     Ok(Received::Nothing) => {
-                        let stage = Stage::Dialled { socket, ring: ours, proof: expected };
+                        let stage = Stage::HelloSent { socket, ring: ours, proof: expected };
                         self.stages.insert(peer, stage);
                         return None;
                     }
-                    Ok(Received::Note(Note::Hello { proof, ring, bell }))
+                    Ok(Received::Packet(Packet::Hello { proof, ring, bell }))
                         if proof.ct_eq(&expected).into() =>
                     {
                         Link::new(socket.clone(), ours, ring, bell)
                     }
-                    Ok(Received::NoRoom(_)) => Err(out_of_descriptors()),
+                    Ok(Received::NoDescriptor(_)) => Err(out_of_descriptors()),
                     Ok(_) => Err(io::Error::other("it did not answer our greeting")),
                     Err(error) => Err(error),
                 };
@@ -205,49 +210,52 @@ impl Connector {
         }
     }
 
-    fn answer_door(&mut self, outcomes: &mut Vec<(Rank, Outcome)>) {
-        for caller in std::mem::take(&mut self.strangers) {
-            outcomes.extend(self.hear(caller));
+    fn accept_all(&mut self, outcomes: &mut Vec<(Rank, Outcome)>) {
+        for accepted in std::mem::take(&mut self.unidentified) {
+            outcomes.extend(self.receive_hello(accepted));
         }
         loop {
             match self.listener.accept() {
-                Ok(caller) if self.watch(&caller, DOOR).is_ok() => {
-                    outcomes.extend(self.hear(caller))
+                Ok(accepted) if self.watch(&accepted, LISTENER).is_ok() => {
+                    outcomes.extend(self.receive_hello(accepted))
                 }
                 Ok(_) => {}
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
-                // We are out of descriptors. Whoever is calling would wait for ever.
+                // We are out of descriptors. Peers that are to connect to us fail, or they would
+                // wait for ever.
                 Err(error) => {
                     let error = Error::from(error).context("cannot accept its connection");
-                    let callers = self.expected.extract_if(|&peer, _| peer < self.rank);
+                    let awaited = self.expected.extract_if(|&peer, _| peer < self.rank);
                     outcomes
-                        .extend(callers.map(|(peer, _)| (peer, Outcome::Failed(error.clone()))));
+                        .extend(awaited.map(|(peer, _)| (peer, Outcome::Failed(error.clone()))));
                     return;
                 }
             }
         }
     }
 
-    fn hear(&mut self, caller: Socket) -> Option<(Rank, Outcome)> {
-        let (proof, carried) = match caller.receive().ok()? {
-            Received::Note(Note::Hello { proof, ring, bell }) => (proof, Ok((ring, bell))),
-            Received::NoRoom(Note::Hello { proof, .. }) => (proof, Err(out_of_descriptors())),
+    fn receive_hello(&mut self, accepted: Socket) -> Option<(Rank, Outcome)> {
+        let (proof, carried) = match accepted.receive().ok()? {
+            Received::Packet(Packet::Hello { proof, ring, bell }) => (proof, Ok((ring, bell))),
+            Received::NoDescriptor(Packet::Hello { proof, .. }) => {
+                (proof, Err(out_of_descriptors()))
+            }
             Received::Nothing => {
-                if self.strangers.len() >= MAX_STRANGERS + self.expected.len() {
-                    self.strangers.pop_front();
+                if self.unidentified.len() >= MAX_UNIDENTIFIED + self.expected.len() {
+                    self.unidentified.pop_front();
                 }
-                self.strangers.push_back(caller);
+                self.unidentified.push_back(accepted);
                 return None;
             }
             _ => return None,
         };
         let (peer, proofs) =
             self.expected.extract_if(|_, it| it.theirs.ct_eq(&proof).into()).next()?;
-        let socket = Arc::new(caller);
+        let socket = Arc::new(accepted);
         let link = self.unwatch(&socket).and_then(|()| {
             self.watch(&socket, Token(peer))?;
             let (ring, bell) = carried?;
-            Link::new(socket.clone(), greet(&socket, proofs.ours, &self.bell)?, ring, bell)
+            Link::new(socket.clone(), send_hello(&socket, proofs.ours, &self.bell)?, ring, bell)
         });
         Some((peer, self.linked(peer, socket, link)))
     }

@@ -1,10 +1,10 @@
-//! The copy that a read on `shm` comes down to.
+//! The copy that carries out a read on `shm`.
 #![allow(unsafe_code)]
 
 use tensorlane_tensor::SharedBytes;
 
 /// From this size a transfer's source and destination together outgrow a core's share of the
-/// cache, so writing around the cache saves fetching the destination's old bytes.
+/// cache, so non-temporal stores save fetching the destination's old bytes.
 const STREAM_FROM: usize = 16 << 20;
 
 /// Copies one piece of a transfer of `total` bytes. The slices have the same length.
@@ -38,9 +38,9 @@ fn stream(into: &mut [u8], from: SharedBytes<'_>) {
     from.part(middle.end..from.len()).copy_to(tail);
     let first = from.part(middle).as_ptr().cast::<__m256i>().as_ptr();
     for (index, to) in vectors.iter_mut().enumerate() {
-        // SAFETY: `to` is an aligned vector, and the middle has 32 bytes for each. They are loaded in
-        // assembly because they may be changing. The fence below comes before any other access to
-        // what is stored.
+        // SAFETY: `to` is an aligned vector, and the middle has 32 bytes for each. They are loaded
+        // in assembly because they may be changing. The store fence below comes before any other
+        // access to what is stored.
         unsafe {
             let vector: __m256i;
             asm!(

@@ -1,4 +1,4 @@
-//! A working connection to one peer: its rings, its bell, and its regions as mapped here.
+//! An established connection to one peer: its rings, its doorbell, and its regions as mapped here.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -10,7 +10,7 @@ use tensorlane_os::limits::out_of_descriptors;
 use tensorlane_os::{Bell, Mapping, Private, SharedMemory};
 
 use super::ring::{self, Rings, Wake};
-use super::socket::{Note, Received, Socket};
+use super::socket::{Packet, Received, Socket};
 use super::window::{Window, Words};
 use crate::{MessageBuffer, Region};
 
@@ -20,37 +20,39 @@ const RING_WORDS: usize = ring::words(RING_LINES);
 
 const CANNOT_MAP: &str = "this rank cannot map the sender's memory";
 
-/// A mapping cannot be revoked, so the reader says when it has finished: it ends its half of the
-/// socket when its link and every view have gone. If it dies, the kernel does the same.
-struct Fence(Arc<Socket>);
+/// Stands for our access to the peer's memory. An owner cannot revoke a mapping, so the reader
+/// gives it up: when its link and every view have been dropped, this shuts down its half of the
+/// socket. If the reader dies, the kernel does the same.
+struct AccessGuard(Arc<Socket>);
 
-impl Drop for Fence {
+impl Drop for AccessGuard {
     fn drop(&mut self) {
-        self.0.end();
+        self.0.shut_down();
     }
 }
 
 pub struct Link {
     rings: Rings<Words<RING_WORDS>, RING_LINES>,
     bell: Bell,
-    fence: Arc<Fence>,
-    /// By region. An arena has few.
+    access: Arc<AccessGuard>,
+    /// Sorted by region id. An arena has few regions.
     windows: Vec<(u64, Arc<Window>)>,
     /// Regions that a limit of this process kept from being mapped. Each use tries again.
     unmapped: HashMap<u64, Private<OwnedFd>>,
-    /// The socket holds a region for which no descriptor is free. Each use tries again.
+    /// The next packet in the socket passes a region, and this process has no free descriptor for
+    /// it. Each use tries again.
     is_stalled: bool,
     exposed: HashSet<u64>,
-    /// Retirements that the socket had no room for.
+    /// Deregistered regions that the peer has yet to be told of, because the socket was full.
     retired: Vec<u64>,
-    /// Set once the socket has ended or misbehaved.
+    /// `Ok` once the peer has closed the socket, or the error if it failed or carried a bad packet.
     broken: Option<Result<()>>,
 }
 
-/// Sends our half of the greeting, and gives the ring that it announced.
-pub fn greet(socket: &Socket, proof: [u8; 32], bell: &Bell) -> io::Result<SharedMemory> {
+/// Makes our ring, passes it to the peer in a hello, and gives it.
+pub fn send_hello(socket: &Socket, proof: [u8; 32], bell: &Bell) -> io::Result<SharedMemory> {
     let ring = SharedMemory::new("tensorlane-ring", RING_WORDS * 8)?;
-    let sent = socket.send(Note::Hello { proof, ring: ring.as_fd(), bell: bell.as_fd() })?;
+    let sent = socket.send(Packet::Hello { proof, ring: ring.as_fd(), bell: bell.as_fd() })?;
     if sent { Ok(ring) } else { Err(io::ErrorKind::BrokenPipe.into()) }
 }
 
@@ -67,7 +69,7 @@ impl Link {
         Ok(Self {
             rings: Rings::new(ours, theirs),
             bell: Bell::from_fd(bell)?,
-            fence: Arc::new(Fence(socket)),
+            access: Arc::new(AccessGuard(socket)),
             windows: Vec::new(),
             unmapped: HashMap::default(),
             is_stalled: false,
@@ -115,8 +117,8 @@ impl Link {
 
     pub fn expose(&mut self, region: &Region) -> Result<bool> {
         let memory = region.shared().ok_or_else(|| error!(Internal, "a region is private"))?;
-        let note = Note::Expose { region: region.id(), memory: memory.as_fd() };
-        let sent = self.fence.0.send(note).context(|| "cannot pass a region's descriptor")?;
+        let packet = Packet::Expose { region: region.id(), memory: memory.as_fd() };
+        let sent = self.access.0.send(packet).context(|| "cannot pass a region's descriptor")?;
         if sent {
             self.exposed.insert(region.id());
         }
@@ -132,7 +134,7 @@ impl Link {
 
     fn send_retirements(&mut self) {
         while let Some(&region) = self.retired.last() {
-            if !matches!(self.fence.0.send(Note::Retire { region }), Ok(true)) {
+            if !matches!(self.access.0.send(Packet::Retire { region }), Ok(true)) {
                 break;
             }
             self.retired.pop();
@@ -168,27 +170,27 @@ impl Link {
     pub fn handle_socket(&mut self) {
         self.send_retirements();
         while self.broken.is_none() {
-            let received = self.fence.0.receive();
-            self.is_stalled = matches!(received, Ok(Received::NoRoom(_)));
+            let received = self.access.0.receive();
+            self.is_stalled = matches!(received, Ok(Received::NoDescriptor(_)));
             self.broken = match received {
-                Ok(Received::Nothing | Received::NoRoom(_)) => break,
+                Ok(Received::Nothing | Received::NoDescriptor(_)) => break,
                 Ok(Received::End) => Some(Ok(())),
-                Ok(Received::Note(note)) => self.handle_note(note).err().map(Err),
+                Ok(Received::Packet(packet)) => self.handle_packet(packet).err().map(Err),
                 Err(error) => Some(Err(error.into())),
             };
         }
     }
 
-    fn handle_note(&mut self, note: Note<OwnedFd>) -> Result<()> {
-        match note {
-            Note::Hello { .. } => bail!(Internal, "it greeted this rank twice"),
-            Note::Expose { region, memory } => {
+    fn handle_packet(&mut self, packet: Packet<OwnedFd>) -> Result<()> {
+        match packet {
+            Packet::Hello { .. } => bail!(Internal, "it greeted this rank twice"),
+            Packet::Expose { region, memory } => {
                 match self.map(region, Private::open(|| Ok(memory))?) {
                     Err(error) if error.kind() == ErrorKind::ResourceExhausted => {}
                     mapped => mapped?,
                 }
             }
-            Note::Retire { region } => {
+            Packet::Retire { region } => {
                 self.windows.retain(|it| it.0 != region);
                 self.unmapped.remove(&region);
             }
@@ -199,7 +201,7 @@ impl Link {
     fn map(&mut self, region: u64, memory: Private<OwnedFd>) -> Result<()> {
         let mapping = Mapping::of_peer(&*memory).context(|| CANNOT_MAP);
         let mapping = mapping.inspect_err(|_| drop(self.unmapped.insert(region, memory)))?;
-        let window = Arc::new(Window::new(mapping, self.fence.clone()));
+        let window = Arc::new(Window::new(mapping, self.access.clone()));
         match self.find(region) {
             Ok(index) => self.windows[index].1 = window,
             Err(index) => self.windows.insert(index, (region, window)),

@@ -1,6 +1,7 @@
 //! The provider for ranks on one host. Messages go through rings in shared memory, and a read is a
 //! copy from the owner's region, mapped here. While both ends poll, neither enters the kernel.
 
+mod atomic;
 mod connector;
 mod copy;
 #[cfg(feature = "fuzz")]
@@ -12,7 +13,7 @@ pub(crate) mod window;
 
 use std::collections::VecDeque;
 use std::os::fd::RawFd;
-use std::sync::{Arc, atomic};
+use std::sync::Arc;
 
 use foldhash::HashMap;
 use tensorlane_base::{Context, Rank, Result, Transport};
@@ -26,30 +27,30 @@ use crate::{
     Capabilities, Event, MAX_MESSAGE, MessageBuffer, Proofs, Provider, Read, Region, Segment, Span,
 };
 
-/// Past this many reads in flight, each peer gets one.
+/// Once this many reads are in flight, only a peer with none may get another.
 const READ_DEPTH: usize = 256;
 /// The most bytes copied in one poll, so that messages and other threads get their turn.
-const SLICE: usize = 1 << 20;
-/// After this many polls spent on reads, messages go first.
+const MAX_COPY: usize = 1 << 20;
+/// While reads are in flight, one poll in this many checks for messages first.
 const READS_IN_A_ROW: u32 = 8;
 
 /// The shared-memory provider.
 pub struct Shm {
     connector: Connector,
-    /// By rank; as long as the highest rank connected.
+    /// Indexed by rank, up to the highest that has connected.
     links: Vec<Option<Box<Link>>>,
-    /// The ranks with links, and which of them to poll first.
+    /// The ranks with links, and the index of the one that was polled last.
     linked: Vec<Rank>,
     turn: usize,
     regions: HashMap<u64, Arc<Region>>,
-    reads: VecDeque<Reading>,
+    reads: VecDeque<PendingRead>,
     reads_in_a_row: u32,
     max_read: usize,
     events: VecDeque<Event>,
 }
 
 /// A read, and how far it has got.
-struct Reading {
+struct PendingRead {
     peer: Rank,
     read: Read,
     segment: usize,
@@ -67,7 +68,7 @@ impl Shm {
             regions: HashMap::default(),
             reads: VecDeque::new(),
             reads_in_a_row: 0,
-            max_read: max_read.clamp(1, SLICE),
+            max_read: max_read.clamp(1, MAX_COPY),
             events: VecDeque::new(),
         })
     }
@@ -84,14 +85,14 @@ impl Shm {
             return self.events.pop_front();
         }
         self.reads_in_a_row = (self.reads_in_a_row + 1) % READS_IN_A_ROW;
-        let news = if self.reads_in_a_row == 0 { self.poll_rings(message) } else { None };
-        news.or_else(|| self.poll_reads())
+        let event = if self.reads_in_a_row == 0 { self.poll_rings(message) } else { None };
+        event.or_else(|| self.poll_reads())
     }
 
     #[inline]
     fn poll_reads(&mut self) -> Option<Event> {
-        let reading = self.reads.front_mut()?;
-        let result = match reading.advance(&mut self.links, self.max_read) {
+        let pending = self.reads.front_mut()?;
+        let result = match pending.advance(&mut self.links, self.max_read) {
             Ok(false) => return Some(Event::Busy),
             ended => ended.map(drop),
         };
@@ -116,7 +117,7 @@ impl Shm {
     }
 }
 
-impl Reading {
+impl PendingRead {
     /// Copies up to `budget` bytes, and says whether that was all.
     #[inline]
     fn advance(&mut self, links: &mut [Option<Box<Link>>], mut budget: usize) -> Result<bool> {
@@ -189,7 +190,7 @@ impl Provider for Shm {
     }
 
     fn is_flushed(&self, _: Rank) -> bool {
-        // The peer's mapping keeps our ring after we have gone.
+        // The peer's mapping keeps our ring alive after we have exited.
         true
     }
 
@@ -202,7 +203,7 @@ impl Provider for Shm {
         if self.reads.len() >= READ_DEPTH && self.reads.iter().any(|it| it.peer == peer) {
             return Err(read);
         }
-        self.reads.push_back(Reading { peer, read, segment: 0, copied: 0 });
+        self.reads.push_back(PendingRead { peer, read, segment: 0, copied: 0 });
         Ok(())
     }
 

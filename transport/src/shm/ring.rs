@@ -1,12 +1,13 @@
 //! The two message rings between a pair of processes, and the rule for waking a sleeper.
 //!
 //! Each side writes only its own memory and reads the other's. A message starts on a cache line
-//! whose first word says that it is there, so a small one costs a single line crossing: there is no
-//! shared head or tail on that path. The first word of every line is kept for such headers, and a
-//! header holds its own position, so neither old payload nor an old header can pass for a new one.
+//! whose first word says that it is there, so a small one moves a single line between cores: there
+//! is no shared head or tail on that path. The first word of every line is kept for such headers,
+//! and a header holds its own position, so neither old payload nor an old header can pass for a new
+//! one.
 //!
-//! The peer's memory is mapped read-only, where only relaxed loads are allowed; hence the fences.
-//! `tests/loom.rs` compiles this file against loom's atomics.
+//! The peer's memory is mapped read-only, where only relaxed loads are allowed; hence the memory
+//! fences. `tests/loom.rs` compiles this file against loom's atomics.
 
 use std::ops::Deref;
 
@@ -30,7 +31,7 @@ pub const fn words(lines: usize) -> usize {
     FIRST_LINE + lines * LINE_WORDS
 }
 
-/// Whether the caller must now ring the peer's bell.
+/// Whether the caller must now ring the peer's doorbell.
 #[must_use]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Wake(pub bool);
@@ -57,7 +58,7 @@ pub struct Rings<W, const LINES: usize> {
 }
 
 impl<W: Deref<Target = [AtomicU64]>, const LINES: usize> Rings<W, LINES> {
-    /// Both memories start zeroed and hold `words(LINES)`. No message may need more than three
+    /// Both buffers start zeroed and hold `words(LINES)` words. No message may need more than three
     /// quarters of the lines, since room is reported a quarter at a time.
     pub fn new(ours: W, theirs: W) -> Self {
         Self {
@@ -90,7 +91,8 @@ impl<W: Deref<Target = [AtomicU64]>, const LINES: usize> Rings<W, LINES> {
                 return None;
             }
         }
-        // The first line goes last: the peer spins on it, and should lose it just once.
+        // The first line is written last: the peer spins on it, and its cached copy should be
+        // invalidated only once.
         let ours = &*self.ours;
         let (first, rest) = message.split_at(message.len().min(LINE_PAYLOAD));
         for (position, payload) in (self.sent + 1..).zip(rest.chunks(LINE_PAYLOAD)) {
@@ -140,7 +142,7 @@ impl<W: Deref<Target = [AtomicU64]>, const LINES: usize> Rings<W, LINES> {
     }
 
     /// This fence and the one in `arm` ensure that either we see the peer's request, or its last
-    /// look before sleeping sees what we have just written.
+    /// poll before sleeping sees what we have just written.
     #[inline]
     fn wake_if(&mut self, wants: u64) -> Wake {
         fence(SeqCst);

@@ -1,4 +1,5 @@
-//! The Unix socket beside each pair of rings. It carries descriptors, and its end is the fence.
+//! The Unix socket beside each pair of rings. It passes descriptors, and its shutdown tells the
+//! peer that we no longer read its memory.
 //!
 //! Names are abstract, so nothing is left in a file system, and reaching one proves that both
 //! ranks share a kernel.
@@ -19,7 +20,7 @@ use tensorlane_os::limits::explain_open;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 /// One packet, with descriptors that are borrowed to send and owned when received.
-pub enum Note<Fd> {
+pub enum Packet<Fd> {
     /// The first in each direction.
     Hello {
         proof: [u8; 32],
@@ -35,9 +36,9 @@ pub enum Note<Fd> {
     },
 }
 
-impl<Fd> Note<Fd> {
-    pub fn parse(packet: &[u8], mut fds: impl Iterator<Item = Fd>) -> Option<Self> {
-        let (tag, body) = packet.split_first()?;
+impl<Fd> Packet<Fd> {
+    pub fn parse(bytes: &[u8], mut fds: impl Iterator<Item = Fd>) -> Option<Self> {
+        let (tag, body) = bytes.split_first()?;
         let region = body.try_into().map(u64::from_le_bytes);
         Some(match (tag, body.try_into(), region, fds.next(), fds.next()) {
             (b'H', Ok(proof), _, Some(ring), Some(bell)) => Self::Hello { proof, ring, bell },
@@ -49,11 +50,11 @@ impl<Fd> Note<Fd> {
 }
 
 pub enum Received {
-    Note(Note<OwnedFd>),
-    /// No descriptor is free for what the next note carries, so it stays in the socket.
-    NoRoom(Note<()>),
+    Packet(Packet<OwnedFd>),
+    /// No descriptor is free for what the next packet carries, so it stays in the socket.
+    NoDescriptor(Packet<()>),
     Nothing,
-    /// The peer has exited or has dropped its fence.
+    /// The peer has exited or has shut down its half of the socket.
     End,
 }
 
@@ -73,7 +74,7 @@ impl Socket {
         Ok(socket)
     }
 
-    pub fn dial(name: &[u8]) -> io::Result<Self> {
+    pub fn connect(name: &[u8]) -> io::Result<Self> {
         let socket = Self::new()?;
         net::connect(&*socket.0, &SocketAddrUnix::new_abstract_name(name)?)?;
         Ok(socket)
@@ -84,11 +85,11 @@ impl Socket {
     }
 
     /// Says false if the socket is full.
-    pub fn send(&self, note: Note<BorrowedFd<'_>>) -> io::Result<bool> {
-        let (tag, body, fds) = match note {
-            Note::Hello { proof, ring, bell } => (b'H', proof.to_vec(), vec![ring, bell]),
-            Note::Expose { region, memory } => (b'E', region.to_le_bytes().into(), vec![memory]),
-            Note::Retire { region } => (b'R', region.to_le_bytes().into(), vec![]),
+    pub fn send(&self, packet: Packet<BorrowedFd<'_>>) -> io::Result<bool> {
+        let (tag, body, fds) = match packet {
+            Packet::Hello { proof, ring, bell } => (b'H', proof.to_vec(), vec![ring, bell]),
+            Packet::Expose { region, memory } => (b'E', region.to_le_bytes().into(), vec![memory]),
+            Packet::Retire { region } => (b'R', region.to_le_bytes().into(), vec![]),
         };
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
         let mut control = SendAncillaryBuffer::new(&mut space);
@@ -103,12 +104,13 @@ impl Socket {
     }
 
     pub fn receive(&self) -> io::Result<Received> {
-        let mut packet = [0; 64];
+        let mut bytes = [0; 64];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
-        // The kernel closes descriptors that it cannot deliver, unless the packet is only peeked at.
+        // The kernel closes descriptors that it cannot deliver, unless the packet is only peeked
+        // at.
         let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::PEEK;
-        let Some(got) = self.receive_packet(&mut packet, &mut control, flags)? else {
+        let Some(got) = self.receive_packet(&mut bytes, &mut control, flags)? else {
             return Ok(Received::Nothing);
         };
         let fds = Vec::from_iter(control.drain().flat_map(|message| match message {
@@ -118,19 +120,19 @@ impl Socket {
         if got.bytes == 0 {
             return Ok(Received::End);
         }
-        let packet = &packet[..got.bytes];
+        let bytes = &bytes[..got.bytes];
         let is_cut = got.flags.contains(ReturnFlags::CTRUNC);
-        let whole = |count| Note::parse(packet, std::iter::repeat_n((), count));
-        if is_cut && let Some(note) = (fds.len() + 1..=2).find_map(whole) {
-            return Ok(Received::NoRoom(note));
+        let whole = |count| Packet::parse(bytes, std::iter::repeat_n((), count));
+        if is_cut && let Some(packet) = (fds.len() + 1..=2).find_map(whole) {
+            return Ok(Received::NoDescriptor(packet));
         }
         self.skip()?;
-        let note = Note::parse(packet, fds.into_iter());
-        note.map(Received::Note).ok_or_else(|| io::Error::other("a malformed packet arrived"))
+        let packet = Packet::parse(bytes, fds.into_iter());
+        packet.map(Received::Packet).ok_or_else(|| io::Error::other("a malformed packet arrived"))
     }
 
-    /// Discards the next packet and its descriptors. Gives `None` if there is none yet, and false at
-    /// the socket's end.
+    /// Discards the next packet and its descriptors. Gives `None` if there is none yet, and false
+    /// at the socket's end.
     pub fn skip(&self) -> io::Result<Option<bool>> {
         let control = &mut RecvAncillaryBuffer::default();
         Ok(self.receive_packet(&mut [0], control, RecvFlags::empty())?.map(|got| got.bytes > 0))
@@ -138,12 +140,12 @@ impl Socket {
 
     fn receive_packet(
         &self,
-        packet: &mut [u8],
+        bytes: &mut [u8],
         control: &mut RecvAncillaryBuffer<'_>,
         flags: RecvFlags,
     ) -> io::Result<Option<RecvMsg>> {
         loop {
-            match net::recvmsg(&*self.0, &mut [IoSliceMut::new(packet)], control, flags) {
+            match net::recvmsg(&*self.0, &mut [IoSliceMut::new(bytes)], control, flags) {
                 // Reported once, ahead of queued packets, if the peer left some of ours unread.
                 Err(Errno::CONNRESET | Errno::INTR) => {}
                 Err(Errno::AGAIN) => return Ok(None),
@@ -152,8 +154,8 @@ impl Socket {
         }
     }
 
-    /// The peer sees `End`; we can still see its own.
-    pub fn end(&self) {
+    /// Shuts down our half, so that the peer receives `End`. We can still receive.
+    pub fn shut_down(&self) {
         // This fails only if the peer has gone already.
         let _ = net::shutdown(&*self.0, Shutdown::Write);
     }

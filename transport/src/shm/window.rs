@@ -48,17 +48,17 @@ impl<const N: usize> Deref for Words<N> {
 
 /// A peer's region, mapped read-only.
 ///
-/// Its bytes hold still only where the peer has something on offer to us, and only until we release
-/// it or drop the fence.
+/// Its bytes are stable only where the peer has something on offer to us, and only until we release
+/// the offer or drop the access guard.
 pub struct Window {
     mapping: Mapping,
-    _fence: Arc<dyn Send + Sync>,
+    _access: Arc<dyn Send + Sync>,
 }
 
 impl Window {
-    /// `fence` is dropped when the last use of the mapping has ended.
-    pub fn new(mapping: Mapping, fence: Arc<dyn Send + Sync>) -> Self {
-        Self { mapping, _fence: fence }
+    /// `access` is dropped when the last use of the mapping has ended.
+    pub fn new(mapping: Mapping, access: Arc<dyn Send + Sync>) -> Self {
+        Self { mapping, _access: access }
     }
 
     /// The bytes of `span`, after checking that they lie in the region.
@@ -89,9 +89,9 @@ unsafe impl Send for View {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for View {}
 
-// SAFETY: the window keeps the bytes mapped, and keeps the fence that would let their owner reuse
-// them. Whoever asked for the view does not read it after releasing the offer; only a GPU's pin
-// keeps one that long, for its mapping.
+// SAFETY: the window keeps the bytes mapped, and keeps the access guard, without which their owner
+// could reuse them. Whoever asked for the view does not read it after releasing the offer; only a
+// GPU's pin keeps one that long, for its mapping.
 unsafe impl Memory for View {
     fn bytes(&self) -> NonNull<[u8]> {
         self.bytes

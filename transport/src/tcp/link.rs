@@ -1,7 +1,8 @@
-//! A connection that has been made: frames in and out, and answering the peer's reads.
+//! An established connection: sending and receiving frames, and responding to the peer's reads.
 
 use std::collections::VecDeque;
-use std::io::IoSliceMut;
+use std::io::{self, IoSliceMut};
+use std::net::SocketAddr;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,20 +10,20 @@ use std::time::Duration;
 use foldhash::HashSet;
 use smallvec::SmallVec;
 use tensorlane_base::{Error, Result, ensure};
-use tensorlane_tensor::SharedBytes;
+use tensorlane_tensor::{BufferMut, SharedBytes};
 
-use super::frame::{Frame, MAX_FRAME, SMALL, WAYS, Way, answer_head};
+use super::frame::{Frame, MAX_FRAME, SMALL, STREAMS, StreamKind, response_head};
 use super::reads::Reads;
+use super::shared::{MAX_BULK_BYTES, MAX_IOVECS, MAX_REQUESTS, Shared};
 use super::stream::Stream;
-use super::{Common, DEPTH, GATHER, SLICE};
-use crate::{MessageBuffer, Region};
+use crate::{Event, MessageBuffer, Read, Region};
 
-/// After this many turns of the quick stream in a row, the bulk stream has one.
-const STREAK: u32 = 16;
+/// After this many turns of the control stream in a row, the bulk stream has one.
+const MAX_STREAK: u32 = 16;
 /// Joining the parts of a frame this short costs less than having the kernel gather them.
-const COPIED: usize = 2048;
+const MAX_COPIED: usize = 2048;
 
-/// What a turn came to.
+/// The outcome of a connection's turn.
 pub enum Turn {
     Idle,
     Busy,
@@ -31,36 +32,95 @@ pub enum Turn {
 }
 
 pub struct Link {
-    pub quick: Stream,
-    pub bulk: Stream,
-    pub reads: Reads,
-    pub exposed: HashSet<u64>,
-    /// What has come on the quick stream, and the part of it that is yet to be handled.
+    control: Stream,
+    bulk: Stream,
+    reads: Reads,
+    /// Our regions that the peer may read.
+    exposed: HashSet<u64>,
+    /// Bytes from the control stream, and the part of them that has not been parsed yet.
     inbox: Box<[u8]>,
     unread: Range<usize>,
-    /// The length of the enclosure that ends where `unread` starts.
-    enclosed: usize,
-    /// What the quick stream had no room for.
+    /// The length of the eager payload that ends where `unread` starts.
+    payload_len: usize,
+    /// What the control stream had no room for.
     unsent: Vec<u8>,
-    /// By way: what the peer has asked for and is yet to be sent.
-    asked: [VecDeque<(Arc<Region>, Range<usize>)>; 2],
+    /// By stream: the bytes that the peer's reads have requested and we have not sent yet.
+    requested: [VecDeque<(Arc<Region>, Range<usize>)>; 2],
     streak: u32,
     /// Why the connection ends, once the messages that have arrived are delivered.
     ending: Option<Error>,
 }
 
 impl Link {
-    pub fn new([quick, bulk]: [Stream; 2]) -> Self {
-        let inbox = vec![0; MAX_FRAME].into();
-        let (reads, exposed, unread, enclosed, unsent, asked, streak, ending) = Default::default();
-        Self { quick, bulk, reads, exposed, inbox, unread, enclosed, unsent, asked, streak, ending }
+    pub fn new([control, bulk]: [Stream; 2]) -> Self {
+        Self {
+            control,
+            bulk,
+            reads: Reads::default(),
+            exposed: HashSet::default(),
+            inbox: vec![0; MAX_FRAME].into(),
+            unread: 0..0,
+            payload_len: 0,
+            unsent: Vec::new(),
+            requested: Default::default(),
+            streak: 0,
+            ending: None,
+        }
     }
 
-    /// Has the connection end with `error`, after what has arrived.
+    /// The local and the remote address.
+    pub fn addresses(&self) -> io::Result<(SocketAddr, SocketAddr)> {
+        self.control.addresses()
+    }
+
+    #[inline]
+    pub fn handle_event(&mut self, kind: StreamKind, event: &mio::event::Event) {
+        match kind {
+            StreamKind::Control => self.control.handle_event(event),
+            StreamKind::Bulk => self.bulk.handle_event(event),
+        }
+    }
+
+    /// Makes the next turn read the stream on which bytes are likeliest, without waiting for epoll.
+    #[inline]
+    pub fn expect_bytes(&mut self) {
+        let stream = if self.reads.awaits_bulk() { &mut self.bulk } else { &mut self.control };
+        stream.expect_bytes();
+    }
+
+    pub fn expose(&mut self, region: u64) {
+        self.exposed.insert(region);
+    }
+
+    pub fn retire(&mut self, region: u64) {
+        self.exposed.remove(&region);
+    }
+
+    pub fn has_room_to_read(&self) -> bool {
+        self.reads.has_room()
+    }
+
+    /// Queues a batch, and sends as many of its requests as there is room for.
+    #[inline]
+    pub fn read(&mut self, shared: &mut Shared, read: Read) {
+        shared.events.extend(self.reads.add(read));
+        self.send_requests(shared);
+    }
+
+    pub fn destination(&mut self, token: usize) -> Option<&mut BufferMut> {
+        self.reads.destination(token)
+    }
+
+    /// Closes the sockets, and gives the completion of every read that is left.
+    pub fn fail_reads(self, error: &Error) -> impl Iterator<Item = Event> {
+        self.reads.fail(error)
+    }
+
+    /// Ends the connection with `error`, once the messages that have arrived are delivered.
     #[cold]
     pub fn hang_up(&mut self, error: Error) {
         self.ending.get_or_insert(error);
-        self.quick.expect_end();
+        self.control.expect_end();
     }
 
     #[inline]
@@ -74,12 +134,12 @@ impl Link {
     }
 
     pub fn is_flushed(&self) -> bool {
-        self.unsent.is_empty() && self.quick.has_delivered()
+        self.unsent.is_empty() && self.control.has_delivered()
     }
 
     #[inline]
     pub fn eager_payload(&self) -> &[u8] {
-        &self.inbox[self.unread.start - self.enclosed..self.unread.start]
+        &self.inbox[self.unread.start - self.payload_len..self.unread.start]
     }
 
     /// Says false, having sent nothing, if there is no room.
@@ -94,9 +154,9 @@ impl Link {
             return false;
         }
         let mut written = 0;
-        let is_long = parts.iter().map(|part| part.len()).sum::<usize>() > COPIED;
-        if is_long && self.unsent.is_empty() && self.quick.is_writable() {
-            match self.quick.write(parts) {
+        let is_long = parts.iter().map(|part| part.len()).sum::<usize>() > MAX_COPIED;
+        if is_long && self.unsent.is_empty() && self.control.is_writable() {
+            match self.control.write(parts) {
                 Ok(len) => written = len,
                 Err(error) => self.hang_up(error),
             }
@@ -109,25 +169,25 @@ impl Link {
         !self.is_ending()
     }
 
-    /// Makes the requests that there is room for, in one write.
+    /// Sends the read requests that there is room for, in one write.
     #[inline]
-    pub fn ask(&mut self, common: &mut Common) {
-        for way in WAYS {
-            while let Some(span) = self.reads.next_request(way, common.max_read) {
-                Frame::Request(way, span)
+    fn send_requests(&mut self, shared: &mut Shared) {
+        for kind in STREAMS {
+            while let Some(span) = self.reads.next_request(kind, shared.max_read) {
+                Frame::ReadRequest(kind, span)
                     .emit(|parts| self.unsent.extend(parts.into_iter().flatten()));
-                common.counters.reads += 1;
+                shared.counters.reads += 1;
             }
         }
         self.flush();
     }
 
-    /// Says whether anything went.
+    /// Writes what it can of `unsent`, and says whether that was anything.
     #[inline]
     fn flush(&mut self) -> bool {
         let before = self.unsent.len();
-        while !self.unsent.is_empty() && self.quick.is_writable() && !self.is_ending() {
-            match self.quick.write(&[SharedBytes::from(&self.unsent)]) {
+        while !self.unsent.is_empty() && self.control.is_writable() && !self.is_ending() {
+            match self.control.write(&[SharedBytes::from(&self.unsent)]) {
                 Ok(len) => drop(self.unsent.drain(..len)),
                 Err(error) => self.hang_up(error),
             }
@@ -137,68 +197,75 @@ impl Link {
 
     /// Does a bounded amount of work. After an error the connection must be ended.
     #[inline]
-    pub fn turn(&mut self, common: &mut Common, message: &mut MessageBuffer) -> Result<Turn> {
+    pub fn turn(&mut self, shared: &mut Shared, message: &mut MessageBuffer) -> Result<Turn> {
         self.streak += 1;
-        if self.streak < STREAK {
-            match self.receive(common, message)? {
+        if self.streak < MAX_STREAK {
+            match self.receive(shared, message)? {
                 Turn::Idle => {}
                 turn => return Ok(turn),
             }
         }
-        let is_due = std::mem::take(&mut self.streak) == STREAK;
+        let is_due = std::mem::take(&mut self.streak) == MAX_STREAK;
         if !self.is_ending() {
-            match self.serve(common) {
+            match self.serve(shared) {
                 Ok(true) => return Ok(Turn::Busy),
                 Ok(false) => {}
                 Err(error) => self.hang_up(error),
             }
         }
-        if is_due || self.is_ending() { self.receive(common, message) } else { Ok(Turn::Idle) }
+        if is_due || self.is_ending() { self.receive(shared, message) } else { Ok(Turn::Idle) }
     }
 
     /// Handles frames up to the next message, reading at most once.
     #[inline]
-    fn receive(&mut self, common: &mut Common, message: &mut MessageBuffer) -> Result<Turn> {
+    fn receive(&mut self, shared: &mut Shared, message: &mut MessageBuffer) -> Result<Turn> {
         let mut has_read = false;
         loop {
             while let Some((frame, len)) = Frame::parse(&self.inbox[self.unread.clone()])? {
                 self.unread.start += len;
                 match frame {
-                    Frame::Message { body, enclosure } => {
+                    Frame::Message { body, payload } => {
                         message[..body.len()].copy_from_slice(body);
-                        self.enclosed = enclosure.len();
+                        self.payload_len = payload.len();
                         return Ok(Turn::Message(body.len()));
                     }
-                    Frame::Answer(bytes) => self.reads.handle_answer(bytes, &mut common.events)?,
-                    Frame::Request(way, span) => {
-                        let region = self.exposed.get(&span.region).map(|id| &common.regions[id]);
+                    Frame::ReadResponse(bytes) => {
+                        self.reads.handle_response(bytes, &mut shared.events)?
+                    }
+                    Frame::ReadRequest(kind, span) => {
+                        let region = self.exposed.get(&span.region).map(|id| &shared.regions[id]);
                         let region =
                             region.ok_or_else(|| span.not_exposed()).map_err(wrong_read)?;
                         let range = span.within(region.bytes().len()).map_err(wrong_read)?;
-                        let asked = &mut self.asked[way as usize];
-                        ensure!(asked.len() < DEPTH, Internal, "it has over {DEPTH} reads waiting");
-                        asked.push_back((region.clone(), range));
+                        let requested = &mut self.requested[kind as usize];
+                        ensure!(
+                            requested.len() < MAX_REQUESTS,
+                            Internal,
+                            "it has over {MAX_REQUESTS} reads waiting"
+                        );
+                        requested.push_back((region.clone(), range));
                     }
                 }
             }
-            if has_read || !self.quick.is_readable() || !self.fill()? {
-                // The caller may never hear of this again, so nothing must be left to do.
-                let is_busy = has_read || !common.events.is_empty();
+            if has_read || !self.control.is_readable() || !self.fill()? {
+                // After `Idle` this link has no turn until epoll reports it, so no work may be
+                // left.
+                let is_busy = has_read || !shared.events.is_empty();
                 return Ok(if is_busy { Turn::Busy } else { Turn::Idle });
             }
             has_read = true;
         }
     }
 
-    /// Reads more of the quick stream, and says whether there was any.
+    /// Reads more of the control stream, and says whether there was any.
     #[inline]
     fn fill(&mut self) -> Result<bool> {
         if self.unread.start > 0 {
             self.inbox.copy_within(self.unread.clone(), 0);
             self.unread = 0..self.unread.len();
-            self.enclosed = 0;
+            self.payload_len = 0;
         }
-        let read = self.quick.read(&mut [IoSliceMut::new(&mut self.inbox[self.unread.end..])]);
+        let read = self.control.read(&mut [IoSliceMut::new(&mut self.inbox[self.unread.end..])]);
         match (read, &self.ending) {
             (Ok(len @ 1..), _) => self.unread.end += len,
             (Ok(_), None) => return Ok(false),
@@ -208,56 +275,56 @@ impl Link {
         Ok(true)
     }
 
-    /// Moves reads on in both directions, and says whether any did move.
+    /// Advances reads in both directions, and says whether any made progress.
     #[inline]
-    fn serve(&mut self, common: &mut Common) -> Result<bool> {
+    fn serve(&mut self, shared: &mut Shared) -> Result<bool> {
         let mut moved = self.flush();
-        while let Some((region, range)) = self.asked[Way::Quick as usize].pop_front() {
-            let head = answer_head(range.len());
+        while let Some((region, range)) = self.requested[StreamKind::Control as usize].pop_front() {
+            let head = response_head(range.len());
             if !self.send_parts(&[SharedBytes::from(&head), region.asked_for(range.clone())]) {
-                self.asked[Way::Quick as usize].push_front((region, range));
+                self.requested[StreamKind::Control as usize].push_front((region, range));
                 break;
             }
             moved = true;
         }
-        if self.bulk.is_writable() && !self.asked[Way::Bulk as usize].is_empty() {
-            moved |= self.answer_in_bulk()?;
+        if self.bulk.is_writable() && !self.requested[StreamKind::Bulk as usize].is_empty() {
+            moved |= self.respond_in_bulk()?;
         }
         if self.bulk.is_readable() {
-            moved |= self.reads.receive(&mut self.bulk, &mut common.events)?;
+            moved |= self.reads.receive(&mut self.bulk, &mut shared.events)?;
         }
-        self.ask(common);
+        self.send_requests(shared);
         Ok(moved)
     }
 
-    fn answer_in_bulk(&mut self) -> Result<bool> {
-        let asked = &mut self.asked[Way::Bulk as usize];
-        let mut room = SLICE;
-        let parts = asked.iter().take(GATHER).map_while(|(region, range)| {
+    fn respond_in_bulk(&mut self) -> Result<bool> {
+        let requested = &mut self.requested[StreamKind::Bulk as usize];
+        let mut room = MAX_BULK_BYTES;
+        let parts = requested.iter().take(MAX_IOVECS).map_while(|(region, range)| {
             let len = range.len().min(room);
             room -= len;
             (len > 0).then(|| region.asked_for(range.start..range.start + len))
         });
         let written = self.bulk.write(&parts.collect::<SmallVec<[_; 4]>>())?;
         let mut left = written;
-        while let (1.., Some((_, range))) = (left, asked.front_mut()) {
+        while let (1.., Some((_, range))) = (left, requested.front_mut()) {
             let part = range.len().min(left);
             range.start += part;
             left -= part;
             if range.start == range.end {
-                asked.pop_front();
+                requested.pop_front();
             }
         }
         Ok(written > 0)
     }
 
-    /// Fails once either stream has gone unanswered for longer than `patience`.
-    pub fn handle_tick(&mut self, tick: Duration, patience: Duration) -> Result<()> {
-        let unanswered = self.quick.handle_tick(tick).max(self.bulk.handle_tick(tick));
+    /// Fails once either stream has gone unacknowledged for longer than `timeout`.
+    pub fn handle_tick(&mut self, tick: Duration, timeout: Duration) -> Result<()> {
+        let unacknowledged_for = self.control.handle_tick(tick).max(self.bulk.handle_tick(tick));
         ensure!(
-            unanswered <= patience,
+            unacknowledged_for <= timeout,
             Unavailable,
-            "nothing sent to it was acknowledged for {patience:?}; check the network and its MTU"
+            "nothing sent to it was acknowledged for {timeout:?}; check the network and its MTU"
         );
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! The port at which higher ranks call. All share it, and it is open only while one is expected.
+//! The listening socket to which higher ranks connect. It is open only while one is expected.
 
 use std::collections::VecDeque;
 use std::io::Read;
@@ -10,41 +10,41 @@ use tensorlane_base::settings::{Addresses, Ports};
 use tensorlane_base::{Context, Result, bail};
 use tensorlane_os::{Private, accept_waiting};
 
-use super::frame::{WAYS, Way};
+use super::frame::{STREAMS, StreamKind};
 use super::stream::none_if_blocked;
 
-pub const BOTH: Interest = Interest::READABLE.add(Interest::WRITABLE);
-/// The events of the listener and of its callers come under this.
-pub const CALLS: Token = Token(usize::MAX - 2);
-/// Callers that have shown nothing yet are dropped, oldest first, past this many, or past four for
-/// each peer that is expected.
-const MAX_CALLERS: usize = 32;
-/// A way and a proof.
-const GREETING: usize = 33;
+pub const READ_WRITE: Interest = Interest::READABLE.add(Interest::WRITABLE);
+/// The token of the listener, and of each accepted socket whose hello has not come.
+pub const LISTENER: Token = Token(usize::MAX - 2);
+/// Accepted sockets that have sent no hello are closed, oldest first, once there are more than
+/// this, and more than four for each peer that is expected.
+const MAX_UNIDENTIFIED: usize = 32;
+/// The length of a hello: the stream's kind in one byte, and a proof.
+const HELLO_LEN: usize = 33;
 
-/// A new socket, and what has come of the other end's greeting.
-pub struct Call {
+/// A new socket, and as much of the other end's hello as has arrived.
+pub struct PendingSocket {
     pub socket: Private<TcpStream>,
-    heard: Vec<u8>,
+    received: Vec<u8>,
 }
 
-impl Call {
+impl PendingSocket {
     pub fn new(mut socket: Private<TcpStream>, registry: &Registry, token: Token) -> Result<Self> {
         socket.set_nodelay(true)?;
-        registry.register(&mut *socket, token, BOTH)?;
-        Ok(Self { socket, heard: Vec::new() })
+        registry.register(&mut *socket, token, READ_WRITE)?;
+        Ok(Self { socket, received: Vec::new() })
     }
 
     /// Which stream the other end says that this is, and its proof, once both have come.
-    pub fn greeting(&mut self) -> Result<Option<(Way, [u8; 32])>> {
-        let missing = (GREETING - self.heard.len()) as u64;
-        let heard = Read::take(&*self.socket, missing).read_to_end(&mut self.heard);
-        if none_if_blocked(heard)?.is_none() {
+    pub fn hello(&mut self) -> Result<Option<(StreamKind, [u8; 32])>> {
+        let missing = (HELLO_LEN - self.received.len()) as u64;
+        let received = Read::take(&*self.socket, missing).read_to_end(&mut self.received);
+        if none_if_blocked(received)?.is_none() {
             return Ok(None);
         }
-        match (self.heard.first(), self.heard.last_chunk()) {
-            (Some(&way @ (0 | 1)), Some(&proof)) if self.heard.len() == GREETING => {
-                Ok(Some((WAYS[usize::from(way)], proof)))
+        match (self.received.first(), self.received.last_chunk()) {
+            (Some(&kind @ (0 | 1)), Some(&proof)) if self.received.len() == HELLO_LEN => {
+                Ok(Some((STREAMS[usize::from(kind)], proof)))
             }
             _ => bail!(Unavailable, "it turned us away, or is not one of the job's ranks"),
         }
@@ -54,48 +54,57 @@ impl Call {
 pub struct Listener {
     /// One for each address family.
     sockets: Vec<Private<TcpListener>>,
-    pub addresses: Vec<SocketAddr>,
-    callers: VecDeque<Call>,
+    addresses: Vec<SocketAddr>,
+    unidentified: VecDeque<PendingSocket>,
 }
 
 impl Listener {
     pub fn open(addresses: Addresses, ports: Ports, registry: &Registry) -> Result<Self> {
-        let mut it = Self { sockets: Vec::new(), addresses: Vec::new(), callers: VecDeque::new() };
+        let mut it =
+            Self { sockets: Vec::new(), addresses: Vec::new(), unidentified: VecDeque::new() };
         for ip in addresses.iter() {
             let socket = ports.bind(|port| Private::open(|| TcpListener::bind((ip, port).into())));
             let mut socket = socket.context(|| format!("cannot listen on {ip}"))?;
-            registry.register(&mut *socket, CALLS, Interest::READABLE)?;
+            registry.register(&mut *socket, LISTENER, Interest::READABLE)?;
             it.addresses.push(socket.local_addr()?);
             it.sockets.push(socket);
         }
         Ok(it)
     }
 
-    /// Takes calls while `expected` peers are to call, and passes on each whose greeting has come.
-    /// Those that `admit` or this turns away are counted in `refused`.
-    pub fn attend(
+    pub fn addresses(&self) -> Vec<SocketAddr> {
+        self.addresses.clone()
+    }
+
+    /// Accepts sockets while `expected` peers have yet to connect, and passes each to `admit` once
+    /// its hello has arrived. Every socket that is closed instead is counted in `refused`.
+    pub fn accept_all(
         &mut self,
         registry: &Registry,
         expected: usize,
         refused: &mut u64,
-        mut admit: impl FnMut(Call, Way, &[u8]) -> bool,
+        mut admit: impl FnMut(PendingSocket, StreamKind, &[u8]) -> bool,
     ) -> Result<()> {
-        let mut hear = |mut call: Call, waiting: &mut VecDeque<Call>| match call.greeting() {
-            Ok(None) => {
-                waiting.push_back(call);
-                let is_crowded = waiting.len() > MAX_CALLERS.max(4 * expected);
-                *refused += u64::from(is_crowded && waiting.pop_front().is_some());
-            }
-            Ok(Some((way, proof))) => *refused += u64::from(!admit(call, way, &proof)),
-            Err(_) => *refused += 1,
-        };
-        for call in std::mem::take(&mut self.callers) {
-            hear(call, &mut self.callers);
+        let mut receive_hello =
+            |mut pending: PendingSocket, waiting: &mut VecDeque<_>| match pending.hello() {
+                Ok(None) => {
+                    waiting.push_back(pending);
+                    let is_crowded = waiting.len() > MAX_UNIDENTIFIED.max(4 * expected);
+                    *refused += u64::from(is_crowded && waiting.pop_front().is_some());
+                }
+                Ok(Some((kind, proof))) => *refused += u64::from(!admit(pending, kind, &proof)),
+                Err(_) => *refused += 1,
+            };
+        for pending in std::mem::take(&mut self.unidentified) {
+            receive_hello(pending, &mut self.unidentified);
         }
         for listener in &self.sockets {
             let accept = || accept_waiting(&**listener, || Ok(listener.accept()?.0));
             while let Some(socket) = accept().context(|| "cannot accept a connection")? {
-                hear(Call::new(socket, registry, CALLS)?, &mut self.callers);
+                receive_hello(
+                    PendingSocket::new(socket, registry, LISTENER)?,
+                    &mut self.unidentified,
+                );
             }
         }
         Ok(())

@@ -1,6 +1,6 @@
-//! The reader's side of reads: cutting batches into requests, and landing their answers.
+//! The reader's side of reads: cutting batches into requests, and receiving the responses.
 //!
-//! Each stream's answers come in the order of its requests, so they carry no names.
+//! Each stream's responses come in the order of its requests, so they carry no ids.
 
 use std::collections::VecDeque;
 use std::io::IoSliceMut;
@@ -11,9 +11,9 @@ use smallvec::SmallVec;
 use tensorlane_base::{Error, Result, ensure};
 use tensorlane_tensor::{BufferMut, copy_bytes};
 
-use super::frame::{SMALL, Way};
+use super::frame::{SMALL, StreamKind};
+use super::shared::{MAX_BULK_BYTES, MAX_IOVECS, MAX_REQUESTS};
 use super::stream::Stream;
-use super::{DEPTH, GATHER, SLICE};
 use crate::{Event, Read, Segment, Span};
 
 /// The most batches in flight to one peer.
@@ -22,21 +22,22 @@ const BATCHES: usize = 256;
 #[derive(Default)]
 pub struct Reads {
     batches: Slab<Batch>,
-    /// By way: batches with requests still to make, and requests still to be answered.
-    unasked: [VecDeque<usize>; 2],
-    awaited: [VecDeque<Piece>; 2],
+    /// By stream: batches with requests still to send, and requests that wait for a response.
+    unrequested: [VecDeque<usize>; 2],
+    awaited: [VecDeque<PendingRequest>; 2],
 }
 
 struct Batch {
     read: Read,
-    /// The segment being asked for, and how much of it has been.
+    /// The segment being requested, and how many of its bytes have been.
     segment: usize,
-    asked: usize,
+    requested: usize,
     /// Bytes that have not landed yet.
     missing: usize,
 }
 
-struct Piece {
+/// A read request that has been sent, and whose response has not all arrived.
+struct PendingRequest {
     batch: usize,
     /// What is still to be filled of the batch's destination.
     into: Range<usize>,
@@ -54,7 +55,7 @@ impl Reads {
 
     #[inline]
     pub fn awaits_bulk(&self) -> bool {
-        !self.awaited[Way::Bulk as usize].is_empty()
+        !self.awaited[StreamKind::Bulk as usize].is_empty()
     }
 
     /// Queues a batch, or gives its completion if it is wrong or empty.
@@ -63,83 +64,89 @@ impl Reads {
         let lengths = read.segments.iter().map(|it| it.within(read.into.len()).map(|it| it.len()));
         match lengths.sum::<Result<usize>>() {
             Ok(missing @ 1..) => {
-                let way = if missing <= SMALL { Way::Quick } else { Way::Bulk };
-                let batch = self.batches.insert(Batch { read, segment: 0, asked: 0, missing });
-                self.unasked[way as usize].push_back(batch);
+                let kind = if missing <= SMALL { StreamKind::Control } else { StreamKind::Bulk };
+                let batch = self.batches.insert(Batch { read, segment: 0, requested: 0, missing });
+                self.unrequested[kind as usize].push_back(batch);
                 None
             }
             ended => Some(read.end(ended.map(drop))),
         }
     }
 
-    /// The next request to make of `way`, for at most `max_read` bytes.
+    /// The next request to be answered on `kind`, for at most `max_read` bytes.
     #[inline]
-    pub fn next_request(&mut self, way: Way, max_read: usize) -> Option<Span> {
-        let unasked = &mut self.unasked[way as usize];
-        let awaited = &mut self.awaited[way as usize];
-        let index = *unasked.front().filter(|_| awaited.len() < DEPTH)?;
+    pub fn next_request(&mut self, kind: StreamKind, max_read: usize) -> Option<Span> {
+        let unrequested = &mut self.unrequested[kind as usize];
+        let awaited = &mut self.awaited[kind as usize];
+        let index = *unrequested.front().filter(|_| awaited.len() < MAX_REQUESTS)?;
         let batch = &mut self.batches[index];
         let Segment { from, at } = batch.read.segments[batch.segment];
-        let done = batch.asked;
+        let done = batch.requested;
         let len = max_read.min(from.len - done);
-        awaited.push_back(Piece { batch: index, into: at + done..at + done + len });
-        batch.asked += len;
-        if batch.asked == from.len {
+        awaited.push_back(PendingRequest { batch: index, into: at + done..at + done + len });
+        batch.requested += len;
+        if batch.requested == from.len {
             batch.segment += 1;
-            batch.asked = 0;
+            batch.requested = 0;
             if batch.segment == batch.read.segments.len() {
-                unasked.pop_front();
+                unrequested.pop_front();
             }
         }
         Some(Span { offset: from.offset.saturating_add(done), len, ..from })
     }
 
-    /// Takes an answer from the quick stream.
-    pub fn handle_answer(&mut self, bytes: &[u8], events: &mut VecDeque<Event>) -> Result<()> {
-        let piece = self.awaited[Way::Quick as usize].front();
-        let piece = piece.filter(|piece| piece.into.len() == bytes.len()).ok_or_else(unasked)?;
-        copy_bytes(&mut self.batches[piece.batch].read.into[piece.into.clone()], bytes);
-        self.landed(Way::Quick, bytes.len(), events);
+    /// Handles a response from the control stream.
+    pub fn handle_response(&mut self, bytes: &[u8], events: &mut VecDeque<Event>) -> Result<()> {
+        let request = self.awaited[StreamKind::Control as usize].front();
+        let request =
+            request.filter(|request| request.into.len() == bytes.len()).ok_or_else(unsolicited)?;
+        copy_bytes(&mut self.batches[request.batch].read.into[request.into.clone()], bytes);
+        self.landed(StreamKind::Control, bytes.len(), events);
         Ok(())
     }
 
     /// Reads from the bulk stream straight into the oldest batch. Says whether anything came.
     pub fn receive(&mut self, bulk: &mut Stream, events: &mut VecDeque<Event>) -> Result<bool> {
-        let awaited = &self.awaited[Way::Bulk as usize];
-        let Some(&Piece { batch, .. }) = awaited.front() else {
-            ensure!(bulk.read(&mut [IoSliceMut::new(&mut [0])])? == 0, Internal, "{}", unasked());
+        let awaited = &self.awaited[StreamKind::Bulk as usize];
+        let Some(&PendingRequest { batch, .. }) = awaited.front() else {
+            ensure!(
+                bulk.read(&mut [IoSliceMut::new(&mut [0])])? == 0,
+                Internal,
+                "{}",
+                unsolicited()
+            );
             return Ok(false);
         };
         let mut rest = &mut self.batches[batch].read.into[..];
         let mut start = 0;
         let mut parts = SmallVec::<[_; 4]>::new();
-        let mut room = SLICE;
-        for piece in awaited.iter().take(GATHER) {
-            if piece.batch != batch || piece.into.start < start || room == 0 {
+        let mut room = MAX_BULK_BYTES;
+        for request in awaited.iter().take(MAX_IOVECS) {
+            if request.batch != batch || request.into.start < start || room == 0 {
                 break;
             }
-            let len = piece.into.len().min(room);
-            let part = &mut rest[piece.into.start - start..];
+            let len = request.into.len().min(room);
+            let part = &mut rest[request.into.start - start..];
             let (part, after) = part.split_at_mut(len);
             parts.push(IoSliceMut::new(part));
             rest = after;
-            start = piece.into.start + len;
+            start = request.into.start + len;
             room -= len;
         }
         let len = bulk.read(&mut parts)?;
         drop(parts);
-        self.landed(Way::Bulk, len, events);
+        self.landed(StreamKind::Bulk, len, events);
         Ok(len > 0)
     }
 
-    fn landed(&mut self, way: Way, mut len: usize, events: &mut VecDeque<Event>) {
-        let awaited = &mut self.awaited[way as usize];
-        while let (1.., Some(piece)) = (len, awaited.front_mut()) {
-            let index = piece.batch;
-            let part = piece.into.len().min(len);
-            piece.into.start += part;
+    fn landed(&mut self, kind: StreamKind, mut len: usize, events: &mut VecDeque<Event>) {
+        let awaited = &mut self.awaited[kind as usize];
+        while let (1.., Some(request)) = (len, awaited.front_mut()) {
+            let index = request.batch;
+            let part = request.into.len().min(len);
+            request.into.start += part;
             len -= part;
-            if piece.into.is_empty() {
+            if request.into.is_empty() {
                 awaited.pop_front();
             }
             self.batches[index].missing -= part;
@@ -155,6 +162,6 @@ impl Reads {
     }
 }
 
-fn unasked() -> Error {
+fn unsolicited() -> Error {
     tensorlane_base::error!(Internal, "it sent bytes that were not asked for")
 }

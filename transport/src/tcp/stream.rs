@@ -1,7 +1,8 @@
-//! One non-blocking socket, and what epoll has last said of it.
+//! One non-blocking socket, and its readiness as epoll last reported it.
 #![allow(unsafe_code)]
 
 use std::io::{self, IoSliceMut, Read};
+use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
@@ -13,20 +14,33 @@ use tensorlane_os::Private;
 use tensorlane_tensor::SharedBytes;
 
 pub struct Stream {
-    pub socket: Private<TcpStream>,
+    socket: Private<TcpStream>,
     readable: bool,
     writable: bool,
-    /// The end is near, and no further edge will announce it.
+    /// The socket is closing or has failed. No further edge will come, so every read must be tried.
     ending: bool,
-    /// Something has been written since all was last seen to have arrived.
-    in_doubt: bool,
-    unanswered: Duration,
+    /// Bytes have been written since the send queue was last seen to be empty.
+    may_be_unacknowledged: bool,
+    /// How long the kernel has been retransmitting with no acknowledgement.
+    unacknowledged_for: Duration,
 }
 
 impl Stream {
     pub fn new(socket: Private<TcpStream>) -> Self {
-        let unanswered = Duration::ZERO;
-        Self { socket, readable: true, writable: true, ending: false, in_doubt: false, unanswered }
+        let unacknowledged_for = Duration::ZERO;
+        Self {
+            socket,
+            readable: true,
+            writable: true,
+            ending: false,
+            may_be_unacknowledged: false,
+            unacknowledged_for,
+        }
+    }
+
+    /// The local and the remote address.
+    pub fn addresses(&self) -> io::Result<(SocketAddr, SocketAddr)> {
+        Ok((self.socket.local_addr()?, self.socket.peer_addr()?))
     }
 
     #[inline]
@@ -36,13 +50,13 @@ impl Stream {
         self.writable |= event.is_writable() || self.ending;
     }
 
-    /// Has the next read ask the kernel.
+    /// Marks the socket readable without waiting for epoll.
     #[inline]
     pub fn expect_bytes(&mut self) {
         self.readable = true;
     }
 
-    /// Has every read from now on ask the kernel.
+    /// Marks the socket readable for good, so that reads find its end.
     pub fn expect_end(&mut self) {
         self.ending = true;
         self.readable = true;
@@ -88,7 +102,8 @@ impl Stream {
                     iov_len: part.len(),
                 };
                 let mut vectors: SmallVec<[_; 4]> = parts.iter().map(vector).collect();
-                // SAFETY: as above, and zeros are a header with no address and no control data.
+                // SAFETY: the kernel only reads the vectors and their bytes, during the call. Zeros
+                // are a header with no address and no control data.
                 unsafe {
                     let mut header: libc::msghdr = std::mem::zeroed();
                     header.msg_iov = vectors.as_mut_ptr();
@@ -100,7 +115,7 @@ impl Stream {
         let written = usize::try_from(written).map_err(|_| io::Error::last_os_error());
         let written = none_if_blocked(written)?;
         self.writable = written.is_some();
-        self.in_doubt = true;
+        self.may_be_unacknowledged = true;
         Ok(written.unwrap_or(0))
     }
 
@@ -112,20 +127,21 @@ impl Stream {
         queued == 0
     }
 
-    /// Says for how long the kernel has been sending again with no answer, given that `tick` has
-    /// passed since the last call.
+    /// Says for how long the kernel has been retransmitting with no acknowledgement, given that
+    /// `tick` has passed since the last call.
     ///
     /// `TCP_USER_TIMEOUT` would also end a connection whose window stays shut, as when a scheduler
     /// suspends the whole job.
     pub fn handle_tick(&mut self, tick: Duration) -> Duration {
-        self.in_doubt = self.in_doubt && !self.has_delivered();
-        let is_stuck = self.in_doubt && {
+        self.may_be_unacknowledged = self.may_be_unacknowledged && !self.has_delivered();
+        let is_stuck = self.may_be_unacknowledged && {
             let info = self.info();
             let quiet = Duration::from_millis(info.tcpi_last_ack_recv.into());
             (info.tcpi_retransmits > 0 || info.tcpi_probes > 0) && quiet >= tick
         };
-        self.unanswered = if is_stuck { self.unanswered + tick } else { Duration::ZERO };
-        self.unanswered
+        self.unacknowledged_for =
+            if is_stuck { self.unacknowledged_for + tick } else { Duration::ZERO };
+        self.unacknowledged_for
     }
 
     fn info(&self) -> libc::tcp_info {

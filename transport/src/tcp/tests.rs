@@ -1,4 +1,4 @@
-//! A provider against callers and peers that break the rules, played by plain sockets.
+//! A provider against strangers and peers that break the rules, played by plain sockets.
 
 use std::io::{Read as _, Write};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream};
@@ -40,7 +40,8 @@ impl Host {
     }
 
     fn admit(&mut self, peer: Rank, address: SocketAddr) -> [TcpStream; 2] {
-        let mut streams = [0, 1].map(|way| call(address, &[&[way], &PROOFS.theirs[..]].concat()));
+        let mut streams =
+            [0, 1].map(|kind| connect_and_write(address, &[&[kind], &PROOFS.theirs[..]].concat()));
         self.until(|_, event| matches!(event, Some(Event::Connected { .. })).then_some(()));
         streams.iter_mut().for_each(|stream| stream.read_exact(&mut [0; 33]).unwrap());
         assert_eq!(self.tcp.expose(peer, self.region.id()), Ok(true));
@@ -53,7 +54,7 @@ impl Host {
     }
 }
 
-fn call(address: SocketAddr, words: &[u8]) -> TcpStream {
+fn connect_and_write(address: SocketAddr, words: &[u8]) -> TcpStream {
     let mut stream = TcpStream::connect(address).unwrap();
     stream.write_all(words).unwrap();
     stream
@@ -67,13 +68,13 @@ fn bytes(frame: Frame<'_>) -> Vec<u8> {
 fn strangers_learn_nothing_and_do_not_keep_the_peer_out() {
     let mut host = Host::new();
     let address = host.listen(1);
-    let _silent: Vec<_> = (0..40).map(|_| call(address, b"")).collect();
+    let _silent: Vec<_> = (0..40).map(|_| connect_and_write(address, b"")).collect();
     let talkers = [&[0; 33][..], &[b'G'; 33], &[&[0], &PROOFS.ours[..]].concat()];
-    for mut talker in talkers.map(|words| call(address, words)) {
+    for mut talker in talkers.map(|words| connect_and_write(address, words)) {
         talker.set_nonblocking(true).unwrap();
         assert_eq!(host.until(|_, _| talker.read(&mut [0]).ok()), 0);
     }
-    assert!(host.tcp.common.counters.refused >= 3 + 8);
+    assert!(host.tcp.shared.counters.refused >= 3 + 8);
     host.admit(1, address);
     assert!(TcpStream::connect(address).is_err(), "the port must close, so nobody can replay");
 }
@@ -86,33 +87,35 @@ fn a_peer_that_breaks_a_rule_is_refused_and_counted_and_another_goes_on() {
     let span = Span { region: host.region.id(), offset: 0, len: 4096 };
     let hidden = Arc::new(Region::new(4096).unwrap());
     host.tcp.register(&hidden).unwrap();
-    let ask = |span| bytes(Frame::Request(Way::Bulk, span));
+    let request = |span| bytes(Frame::ReadRequest(StreamKind::Bulk, span));
     let cases = [
-        (Way::Quick, ask(Span { region: u64::MAX, ..span }), "is not exposed"),
-        (Way::Quick, ask(Span { region: hidden.id(), ..span }), "is not exposed"),
-        (Way::Quick, ask(Span { len: 4097, ..span }), "lie outside"),
-        (Way::Quick, ask(Span { offset: 2, len: usize::MAX, ..span }), "lie outside"),
-        (Way::Quick, ask(span).repeat(2000), "reads waiting"),
-        (Way::Quick, ask(span)[..20].to_vec(), "closed the connection"),
-        (Way::Quick, vec![1, 0, 0xff, 0xff, 0, 0, 0, 0], "malformed"),
-        (Way::Quick, bytes(Frame::Answer(b"unasked")), "not asked for"),
-        (Way::Bulk, b"unasked".to_vec(), "not asked for"),
+        (StreamKind::Control, request(Span { region: u64::MAX, ..span }), "is not exposed"),
+        (StreamKind::Control, request(Span { region: hidden.id(), ..span }), "is not exposed"),
+        (StreamKind::Control, request(Span { len: 4097, ..span }), "lie outside"),
+        (StreamKind::Control, request(Span { offset: 2, len: usize::MAX, ..span }), "lie outside"),
+        (StreamKind::Control, request(span).repeat(2000), "reads waiting"),
+        (StreamKind::Control, request(span)[..20].to_vec(), "closed the connection"),
+        (StreamKind::Control, vec![1, 0, 0xff, 0xff, 0, 0, 0, 0], "malformed"),
+        (StreamKind::Control, bytes(Frame::ReadResponse(b"unasked")), "not asked for"),
+        (StreamKind::Bulk, b"unasked".to_vec(), "not asked for"),
     ];
-    for (number, (way, words, why)) in cases.into_iter().enumerate() {
+    for (number, (kind, words, why)) in cases.into_iter().enumerate() {
         let mut streams = host.connect(2 + number);
-        streams[way as usize].write_all(&words).unwrap();
-        streams[way as usize].shutdown(std::net::Shutdown::Write).unwrap();
+        streams[kind as usize].write_all(&words).unwrap();
+        streams[kind as usize].shutdown(std::net::Shutdown::Write).unwrap();
         let (peer, error) = host.until(|_, event| match event {
             Some(Event::Failed { peer, error }) => Some((peer, error)),
             _ => None,
         });
         assert!(peer == 2 + number && error.to_string().contains(why), "{error}");
-        assert_eq!(host.tcp.common.counters.refused, 1 + number as u64);
+        assert_eq!(host.tcp.shared.counters.refused, 1 + number as u64);
 
-        honest.write_all(&bytes(Frame::Request(Way::Quick, Span { len: 8, ..span }))).unwrap();
+        honest
+            .write_all(&bytes(Frame::ReadRequest(StreamKind::Control, Span { len: 8, ..span })))
+            .unwrap();
         honest.set_nonblocking(true).unwrap();
         let mut answer = [0xff; 16];
         host.until(|_, _| honest.read(&mut answer).ok());
-        assert_eq!(answer[..], bytes(Frame::Answer(&[0; 8])));
+        assert_eq!(answer[..], bytes(Frame::ReadResponse(&[0; 8])));
     }
 }
