@@ -7,7 +7,9 @@ use tensorlane_base::settings::Faults;
 
 use super::simulator::{Plan, RETRY_TIMEOUT, Simulator};
 use crate::batch::Batch;
+use crate::icrc::gid;
 use crate::packet::{Body, Packet, Part, Psn, RemoteRange};
+use crate::work::{NewQp, QpAttributes, ReadRequest, WrId};
 
 const ONLY: Part = Part { first: true, last: true };
 
@@ -175,4 +177,35 @@ fn a_reader_is_told_of_its_wrong_key() {
     sim.read(0, 1, 0, 0, 8);
     sim.settle();
     assert_eq!(sim.failures()[0], "it refused a READ's key or range");
+}
+
+#[test]
+fn invalid_attributes_and_destinations_are_refused() {
+    let mut sim = Simulator::new(Plan::default());
+    let node = &mut sim.nodes[0];
+    let gid = gid(node.address.ip());
+    let valid =
+        QpAttributes { gid, udp_port: None, dest_qpn: 2, rq_psn: 0, mtu: 256, max_reads: 1 };
+    let qpn = 5000;
+    assert!(node.machine.connect(qpn, &valid).is_err(), "it has not been created");
+    assert!(node.machine.create(NewQp { qpn, psn: 0 }, 0));
+    for invalid in [
+        QpAttributes { mtu: 128, ..valid },
+        QpAttributes { mtu: 1500, ..valid },
+        QpAttributes { dest_qpn: 1 << 24, ..valid },
+        QpAttributes { max_reads: 0, ..valid },
+    ] {
+        assert!(node.machine.connect(qpn, &invalid).is_err(), "{invalid:?}");
+    }
+    assert_eq!(node.machine.connect(qpn, &valid), Ok(()));
+    assert!(node.machine.connect(qpn, &valid).is_err(), "it is connected already");
+
+    let wr_id = WrId { id: 0, signalled: true };
+    for (lkey, offset, len) in [(12345, 0, 1), (1, 1, 1 << 16), (1, usize::MAX, 2)] {
+        let request = ReadRequest { wr_id, remote_address: 0, rkey: 0, lkey, offset, len };
+        // SAFETY: the machine is given no packet after this, so nothing is written.
+        #[allow(unsafe_code)]
+        let posted = unsafe { node.machine.post_read(qpn, &request) };
+        assert!(posted.is_err(), "{request:?}");
+    }
 }
