@@ -17,7 +17,7 @@ use tensorlane_transport::{Event, MAX_MESSAGE, Proofs, Provider, Read, Region, S
 pub type Make = fn(Rank, usize) -> Box<dyn Provider>;
 
 /// Long enough that only a hang reaches it.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct Node {
     pub rank: Rank,
@@ -28,11 +28,11 @@ pub struct Node {
     pub failed: Vec<Rank>,
     /// How many reads had ended when the latest connection failed.
     pub reads_before_failure: usize,
-    pub fenced: Vec<Rank>,
+    pub revoked: Vec<Rank>,
     sleeper: Poll,
 }
 
-struct WholeRegion(Arc<Region>);
+pub struct WholeRegion(pub Arc<Region>);
 
 // SAFETY: the region is made for this owner, and no other buffer is made from it.
 unsafe impl Memory for WholeRegion {
@@ -69,7 +69,7 @@ impl Node {
             connected: Vec::new(),
             failed: Vec::new(),
             reads_before_failure: 0,
-            fenced: Vec::new(),
+            revoked: Vec::new(),
             sleeper,
         }
     }
@@ -92,14 +92,15 @@ impl Node {
                     self.failed.push(peer);
                     self.reads_before_failure = self.reads.len();
                 }
-                Event::Revoked { peer } => self.fenced.push(peer),
+                Event::Revoked { peer } => self.revoked.push(peer),
                 Event::Busy => {}
             }
         }
         any
     }
 
-    /// Waits for `done` by the book: arm, look once more, sleep. A lost wake-up fails the test.
+    /// Waits for `done` as the interface prescribes: arm, poll once more, sleep. A lost wake-up
+    /// fails the test.
     pub fn sleep_until(&mut self, mut done: impl FnMut(&mut Self) -> bool) {
         let mut events = Events::with_capacity(4);
         while !done(self) {
@@ -110,7 +111,7 @@ impl Node {
             if done(self) {
                 return;
             }
-            if self.sleeper.poll(&mut events, Some(PATIENCE)).is_ok() {
+            if self.sleeper.poll(&mut events, Some(TIMEOUT)).is_ok() {
                 assert!(!events.is_empty(), "rank {} was never woken", self.rank);
             }
         }
@@ -135,7 +136,7 @@ pub fn until<const N: usize>(
 ) {
     let start = Instant::now();
     while !done(&mut nodes) {
-        assert!(start.elapsed() < PATIENCE, "no progress");
+        assert!(start.elapsed() < TIMEOUT, "no progress");
         nodes.iter_mut().for_each(|node| _ = node.drain());
     }
 }
@@ -167,11 +168,16 @@ pub fn random_bytes(seed: usize, len: usize) -> Vec<u8> {
 pub fn offer(owner: &mut Node, reader: &mut Node, len: usize) -> (BufferMut, Span) {
     let mut source = owner.buffer(len);
     source.copy_from_slice(&random_bytes(len, len));
-    let region = source.place().unwrap().region;
+    let span = expose(owner, reader, source.place().unwrap().region, len);
+    (source, span)
+}
+
+/// Makes a registered region of `owner`'s readable by `reader`, and gives its first `len` bytes.
+pub fn expose(owner: &mut Node, reader: &mut Node, region: u64, len: usize) -> Span {
     until([owner, reader], |[owner, reader]| owner.provider.expose(reader.rank, region).unwrap());
     until([owner, reader], |[owner, reader]| owner.provider.send(reader.rank, b"offer"));
     until([owner, reader], |[_, reader]| reader.messages.pop_front().is_some());
-    (source, Span { region, offset: 0, len })
+    Span { region, offset: 0, len }
 }
 
 pub fn read_of(token: usize, into: BufferMut, from: Span) -> Read {
@@ -192,7 +198,7 @@ pub fn settings(max_read: usize) -> Settings {
     Settings { max_read, job: Some(job), ..Settings::from_env().unwrap().0 }
 }
 
-/// Waits until all that `from` has sent has arrived. A device needs no help from the receiver.
+/// Waits until all that `from` has sent has arrived. Only soft-RoCE needs the receiver to poll.
 pub fn flush(from: &mut Node, to: &mut Node) {
     from.provider.begin_close();
     match from.provider.transport() {
