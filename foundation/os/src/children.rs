@@ -8,70 +8,16 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::mem::ManuallyDrop;
+use std::ops::RangeInclusive;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 
-use crate::fork::registry;
-
 /// Goes up by one before each fork and by one after it. A fork's number is the odd value between.
-static CLOCK: AtomicU64 = AtomicU64::new(0);
-
-/// When something was made, counted in forks.
-#[derive(Debug)]
-pub struct Birth(AtomicU64);
-
-impl Birth {
-    /// The present. During a fork, this counts as before it.
-    #[inline]
-    pub fn now() -> Self {
-        Self(AtomicU64::new(CLOCK.load(Relaxed) & !1))
-    }
-
-    /// The forks since then, if there were any. In a child, its own is among them.
-    #[inline]
-    pub fn forks_since(&self) -> Option<Forks> {
-        let forks = Forks { first: self.0.load(Relaxed), last: CLOCK.load(Relaxed) };
-        (forks.first != forks.last).then_some(forks)
-    }
-
-    /// Whether any of those forks [has survivors](Forks::have_survivors). Once none has, asking
-    /// again costs nothing until the next fork.
-    #[inline]
-    pub fn has_heirs(&self) -> bool {
-        let Some(forks) = self.forks_since() else { return false };
-        let has_heirs = forks.have_survivors();
-        if !has_heirs {
-            self.0.store(forks.last & !1, Relaxed);
-        }
-        has_heirs
-    }
-}
-
-/// The forks that happened during some time.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Forks {
-    first: u64,
-    last: u64,
-}
-
-impl Forks {
-    /// Whether a child of theirs, or a fork of one, may still read this process's
-    /// [`SharedMemory`](crate::SharedMemory). It takes a system call for each that was last seen alive.
-    pub fn have_survivors(self) -> bool {
-        let watched = &mut registry().children.watched;
-        while let Some((&fork, token)) = watched.range(self.first..=self.last).next() {
-            if is_mapped(token.as_ref()) {
-                return true;
-            }
-            watched.remove(&fork);
-        }
-        false
-    }
-}
+pub static CLOCK: AtomicU64 = AtomicU64::new(0);
 
 /// A fork with no token, for want of a descriptor, has to count as alive for ever.
 fn is_mapped(token: Option<&OwnedFd>) -> bool {
@@ -113,6 +59,17 @@ impl Children {
             unsafe { libc::close(token.as_raw_fd()) };
         }
         CLOCK.fetch_add(1, SeqCst);
+    }
+
+    /// Whether a child of one of `forks` still maps its token. Forgets the forks that it finds gone.
+    pub fn has_survivor(&mut self, forks: RangeInclusive<u64>) -> bool {
+        while let Some((&fork, token)) = self.watched.range(forks.clone()).next() {
+            if is_mapped(token.as_ref()) {
+                return true;
+            }
+            self.watched.remove(&fork);
+        }
+        false
     }
 
     /// For when there is no shared memory left to ask about.

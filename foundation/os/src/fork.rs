@@ -15,7 +15,7 @@ use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 use crate::children::Children;
 use crate::limits::explain_open;
-use crate::snapshot::Snapshots;
+use crate::snapshot_pages::Snapshots;
 
 pub(crate) struct Registry {
     descriptors: BTreeSet<RawFd>,

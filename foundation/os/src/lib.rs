@@ -11,6 +11,7 @@ compile_error!("tensorlane needs Linux");
 
 mod accept;
 mod bell;
+mod birth;
 pub mod cgroup;
 mod children;
 mod exit;
@@ -19,12 +20,13 @@ pub mod limits;
 mod memory;
 pub mod procfs;
 mod snapshot;
+mod snapshot_pages;
 mod timer;
 mod watcher;
 
 pub use accept::accept_waiting;
 pub use bell::Bell;
-pub use children::{Birth, Forks};
+pub use birth::{Birth, Forks};
 pub use exit::{is_forked_child, on_exit};
 pub use fork::{Origin, Private};
 pub use memory::{HUGE_PAGE, Mapping, SharedMemory};

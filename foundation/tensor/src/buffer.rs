@@ -8,7 +8,8 @@ use std::sync::Arc;
 use tensorlane_base::Result;
 use tensorlane_os::Snapshot;
 
-use crate::{OrHeap, SharedBytes};
+use crate::SharedBytes;
+use crate::heap::Block;
 
 /// Where bytes lie in registered memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -344,10 +345,39 @@ impl DerefMut for BufferMut {
     }
 }
 
+/// The global allocator. Running out of memory is an error, not an abort.
+#[derive(Clone, Copy, Debug)]
+pub struct Heap;
+
+/// The heap where an allocator has no room, for bytes that would otherwise be lost.
+pub struct OrHeap<'a>(pub &'a dyn Allocator);
+
+impl Allocator for OrHeap<'_> {
+    fn allocate(&self, len: usize) -> Result<BufferMut> {
+        self.0.allocate(len).or_else(|_| Heap.allocate(len))
+    }
+}
+
+impl Allocator for Heap {
+    fn allocate(&self, len: usize) -> Result<BufferMut> {
+        Ok(Block::zeroed(len)?.map_or_else(BufferMut::default, BufferMut::owning))
+    }
+}
+
+// SAFETY: the allocation was zeroed, never moves, and is known to nothing else.
+unsafe impl Memory for Block {
+    fn bytes(&self) -> NonNull<[u8]> {
+        Block::bytes(self)
+    }
+
+    fn is_writable(&self) -> bool {
+        true
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Heap;
 
     #[test]
     fn only_the_last_holder_may_write() {

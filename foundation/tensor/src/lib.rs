@@ -19,12 +19,11 @@ mod shared;
 mod strings;
 mod tensor;
 
-pub use buffer::{Allocator, Buffer, BufferMut, Memory, Place};
+pub use buffer::{Allocator, Buffer, BufferMut, Heap, Memory, OrHeap, Place};
 pub use copy::copy_bytes;
 pub use device::DeviceName;
 pub use dtype::{DType, Element};
 pub use half::{bf16, f16};
-pub use heap::{Heap, OrHeap};
 pub use num_complex::Complex;
 pub use shape::Shape;
 pub use shared::SharedBytes;

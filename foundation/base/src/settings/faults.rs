@@ -1,6 +1,6 @@
 //! The faults that a user asks `soft-roce` for.
 
-use super::parse::parse_number;
+use super::values::parse_number;
 use crate::{Context, Result, bail, error};
 
 /// The chance of each fault for each packet, from 0 to 1.

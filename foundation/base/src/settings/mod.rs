@@ -1,14 +1,16 @@
 //! Every `TENSORLANE_` variable. They are parsed in this module and nowhere else.
 
 mod binding;
+mod env;
 mod faults;
 mod job;
 mod launchers;
+mod names;
 mod network;
-mod parse;
+mod transport;
+mod values;
 
 use std::collections::BTreeSet;
-use std::fmt::{self, Debug, Display};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,105 +21,13 @@ pub use self::binding::Binding;
 pub use self::faults::Faults;
 pub use self::job::{Exchange, Job, Meeting, PmiServer, Relay, Secret, Store, host_and_port};
 pub use self::launchers::ancestry;
+pub use self::names::*;
 pub use self::network::{Addresses, Ports};
-use self::parse::TIMEOUTS;
-pub use self::parse::{parse_bytes, parse_transport};
+pub use self::transport::{Transport, parse_transport};
+use self::values::TIMEOUTS;
+pub use self::values::parse_bytes;
+use crate::Rank;
 pub use crate::show::show_bytes;
-use crate::{Rank, Result};
-
-/// This process's rank.
-pub const RANK: &str = "TENSORLANE_RANK";
-/// The number of ranks.
-pub const SIZE: &str = "TENSORLANE_SIZE";
-/// Rank 0's `host:port`.
-pub const ADDR: &str = "TENSORLANE_ADDR";
-/// The job's secret.
-pub const SECRET: &str = "TENSORLANE_SECRET";
-/// See [`Job::launcher`].
-pub const LAUNCHER: &str = "TENSORLANE_LAUNCHER";
-/// See [`Settings::interface`].
-pub const INTERFACE: &str = "TENSORLANE_INTERFACE";
-/// See [`Settings::ports`].
-pub const PORTS: &str = "TENSORLANE_PORTS";
-/// The folder of an [`Exchange::File`].
-pub const SHARED_DIR: &str = "TENSORLANE_SHARED_DIR";
-/// See [`Settings::transport`].
-pub const TRANSPORT: &str = "TENSORLANE_TRANSPORT";
-/// See [`Settings::peer_timeout`].
-pub const PEER_TIMEOUT: &str = "TENSORLANE_PEER_TIMEOUT";
-/// See [`Settings::join_timeout`].
-pub const JOIN_TIMEOUT: &str = "TENSORLANE_JOIN_TIMEOUT";
-/// See [`Settings::arena_limit`].
-pub const ARENA_LIMIT: &str = "TENSORLANE_ARENA_LIMIT";
-/// See [`Settings::gpu_limit`].
-pub const GPU_LIMIT: &str = "TENSORLANE_GPU_LIMIT";
-/// See [`Settings::stages_gpu`].
-pub const GPU_PATH: &str = "TENSORLANE_GPU_PATH";
-/// See [`Settings::offer_limit`].
-pub const OFFER_LIMIT: &str = "TENSORLANE_OFFER_LIMIT";
-/// See [`Settings::dump_limit`].
-pub const DUMP_LIMIT: &str = "TENSORLANE_DUMP_LIMIT";
-/// See [`Settings::log`].
-const LOG: &str = "TENSORLANE_LOG";
-/// See [`Settings::max_read`].
-const MAX_READ: &str = "TENSORLANE_MAX_READ";
-/// See [`Settings::spin`].
-const SPIN: &str = "TENSORLANE_SPIN";
-/// See [`Settings::bind`].
-pub const BIND: &str = "TENSORLANE_BIND";
-/// See [`Rdma::devices`].
-pub const RDMA_DEVICE: &str = "TENSORLANE_RDMA_DEVICE";
-/// See [`Rdma::port`].
-pub const RDMA_PORT: &str = "TENSORLANE_RDMA_PORT";
-/// See [`Rdma::gid_index`].
-pub const RDMA_GID_INDEX: &str = "TENSORLANE_RDMA_GID_INDEX";
-/// See [`Rdma::pkey`].
-pub const RDMA_PKEY: &str = "TENSORLANE_RDMA_PKEY";
-/// See [`Rdma::service_level`].
-const RDMA_SERVICE_LEVEL: &str = "TENSORLANE_RDMA_SERVICE_LEVEL";
-/// See [`Rdma::traffic_class`].
-const RDMA_TRAFFIC_CLASS: &str = "TENSORLANE_RDMA_TRAFFIC_CLASS";
-/// See [`Rdma::mtu`].
-pub const RDMA_MTU: &str = "TENSORLANE_RDMA_MTU";
-/// See [`SoftRoce::faults`].
-pub const SOFT_ROCE_FAULTS: &str = "TENSORLANE_SOFT_ROCE_FAULTS";
-/// See [`SoftRoce::pcap`].
-pub const SOFT_ROCE_PCAP: &str = "TENSORLANE_SOFT_ROCE_PCAP";
-
-/// The most ranks in one job.
-pub const MAX_RANKS: usize = 1 << 16;
-
-/// A way of moving bytes between two ranks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Transport {
-    /// Shared memory, within one host.
-    Shm,
-    /// InfiniBand or RoCE, through libibverbs.
-    Verbs,
-    /// TCP.
-    Tcp,
-    /// RoCEv2 in user space.
-    SoftRoce,
-}
-
-impl Transport {
-    /// The name used in settings, flags and reports.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Shm => "shm",
-            Self::Verbs => "verbs",
-            Self::Tcp => "tcp",
-            Self::SoftRoce => "soft-roce",
-        }
-    }
-}
-
-impl Display for Transport {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
-    }
-}
 
 /// What to use of a machine's RDMA devices. Whatever is not set is chosen.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -233,11 +143,6 @@ impl Default for Settings {
 }
 
 impl Settings {
-    /// Reads this process's environment. Also gives a warning for each misspelt variable.
-    pub fn from_env() -> Result<(Self, Vec<String>)> {
-        Self::parse(std::env::vars_os())
-    }
-
     /// Leaves the process's CPU mask alone, unless [`BIND`] is set. PyTorch sizes its thread pools
     /// before it joins, and its data loaders inherit the mask.
     pub fn spare_cpu_mask(&mut self) {

@@ -7,7 +7,7 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use serde::{Deserialize, Serialize};
 
-use super::PORTS;
+use super::names::PORTS;
 use crate::{Context, Result, error};
 
 /// The ports on which a rank may listen. By default the system picks any.

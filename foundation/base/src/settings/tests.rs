@@ -1,5 +1,6 @@
-use super::parse::VISIBLE_GPUS;
+use super::env::VISIBLE_GPUS;
 use super::*;
+use crate::Result;
 
 fn parse(vars: &[(&str, &str)]) -> Result<(Settings, Vec<String>)> {
     Settings::parse(vars.iter().map(|(name, value)| (name.into(), value.into())))

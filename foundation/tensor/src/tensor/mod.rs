@@ -4,6 +4,7 @@
 //! exactly the shape's number of valid elements.
 #![allow(unsafe_code)]
 
+mod construct;
 pub mod raw;
 
 use std::marker::PhantomData;
@@ -11,7 +12,7 @@ use std::{fmt, slice};
 
 use tensorlane_base::{Result, ensure};
 
-use crate::{Allocator, Buffer, BufferMut, DType, Element, Heap, Shape, strings};
+use crate::{Allocator, Buffer, BufferMut, DType, Element, Shape, strings};
 
 /// A frozen array of any dtype, in row-major order. Clones share the elements.
 #[derive(Clone)]
@@ -22,21 +23,6 @@ pub struct Tensor {
 }
 
 impl Tensor {
-    /// A copy of `values` in ordinary memory.
-    pub fn from_slice<T: Element>(shape: impl AsRef<[usize]>, values: &[T]) -> Result<Self> {
-        raw::from_slice(&Heap, shape.as_ref(), values)
-    }
-
-    /// A string tensor in ordinary memory. Its strings are bytes, and need not be UTF-8.
-    pub fn from_strings(shape: impl AsRef<[usize]>, strings: &[impl AsRef<[u8]>]) -> Result<Self> {
-        raw::from_strings(&Heap, shape.as_ref(), strings)
-    }
-
-    /// A tensor with no dimensions and one element.
-    pub fn scalar<T: Element>(value: T) -> Self {
-        Self::from_slice([], &[value]).expect("one element is stored inline")
-    }
-
     /// The type of the elements.
     #[inline]
     pub fn dtype(&self) -> DType {
@@ -198,6 +184,7 @@ fn check(dtype: DType, shape: &Shape, bytes: &[u8]) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Heap;
 
     fn from_bytes(dtype: DType, dims: &[usize], bytes: &[u8]) -> Result<Tensor> {
         raw::from_parts(dtype, Shape::new(dims)?, BufferMut::copy_of(&Heap, bytes)?.freeze())

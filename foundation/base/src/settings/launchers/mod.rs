@@ -11,11 +11,9 @@ use std::path::{Path, PathBuf};
 pub use self::nesting::ancestry;
 use self::nesting::{Launcher, TORCH_VARIABLES, innermost};
 pub(super) use self::nesting::{Process, lineage};
-use super::parse::{parse_number, within};
-use super::{
-    ADDR, Exchange, Job, MAX_RANKS, Meeting, PmiServer, RANK, SECRET, SHARED_DIR, SIZE,
-    host_and_port,
-};
+use super::job::{Exchange, Job, Meeting, PmiServer, host_and_port};
+use super::names::{ADDR, MAX_RANKS, RANK, SECRET, SHARED_DIR, SIZE};
+use super::values::{parse_number, within};
 use crate::{Context, Error, Result, error};
 
 /// Slurm numbers its batch, external and interactive steps from here. They are not parallel jobs.

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use tensorlane_os::procfs;
 
-use crate::settings::{LAUNCHER, RANK, SIZE};
+use crate::settings::names::{LAUNCHER, RANK, SIZE};
 
 /// Reused process ids could make a circle of parents.
 const MAX_ANCESTORS: usize = 64;

@@ -1,77 +1,30 @@
 //! From the environment's text to [`Settings`].
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
-use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Duration;
 
 use super::launchers::{Detected, Surroundings, lineage};
-use super::*;
-use crate::{Context, Error, bail, ensure, error};
+use super::names::*;
+use super::transport::parse_transport;
+use super::values::{
+    TIMEOUTS, YEAR, bytes_within, parse_bytes, parse_devices, parse_duration, parse_level,
+    parse_mtu, parse_number, parse_staging, within,
+};
+use super::{Binding, Faults, Job, Meeting, Ports, Rdma, Settings, SoftRoce};
+use crate::{Context, Error, Result, bail, ensure};
 
 /// Unlike our own variables, it means something when it is empty.
 pub(super) const VISIBLE_GPUS: &str = "CUDA_VISIBLE_DEVICES";
 const MIN_OFFER_LIMIT: usize = 1024;
-const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
-pub(super) const TIMEOUTS: RangeInclusive<Duration> = Duration::from_millis(100)..=YEAR;
-
-/// Parses a transport's name, or `auto`, which gives `None`.
-pub fn parse_transport(text: &str) -> Result<Option<Transport>> {
-    let all = [Transport::Shm, Transport::Verbs, Transport::Tcp, Transport::SoftRoce];
-    match all.into_iter().find(|transport| text.eq_ignore_ascii_case(transport.name())) {
-        None if !text.eq_ignore_ascii_case("auto") => {
-            bail!(InvalidArgument, "expected auto, {}", all.map(Transport::name).join(", "))
-        }
-        found => Ok(found),
-    }
-}
-
-/// Parses a number of bytes, such as `8`, `4KiB` or `1.5 GB`.
-pub fn parse_bytes(text: &str) -> Result<usize> {
-    let size = text.parse::<bytesize::ByteSize>().ok();
-    size.and_then(|size| usize::try_from(size.0).ok())
-        .ok_or_else(|| error!(InvalidArgument, "expected a size such as 4096, 64KiB or 2GiB"))
-}
-
-fn parse_level(text: &str) -> Result<LevelFilter> {
-    match &*text.to_ascii_lowercase() {
-        "off" => Ok(LevelFilter::OFF),
-        "info" => Ok(LevelFilter::INFO),
-        "debug" => Ok(LevelFilter::DEBUG),
-        _ => bail!(InvalidArgument, "expected off, info or debug"),
-    }
-}
-
-fn parse_duration(text: &str) -> Result<Duration> {
-    humantime::parse_duration(text)
-        .map_err(|_| error!(InvalidArgument, "expected a time with its unit, such as 500ms or 5s"))
-}
-
-pub(super) fn parse_number(text: &str) -> Result<usize> {
-    let hex = text.strip_prefix("0x").or(text.strip_prefix("0X"));
-    usize::from_str_radix(hex.unwrap_or(text), if hex.is_some() { 16 } else { 10 })
-        .map_err(|_| error!(InvalidArgument, "expected a whole number"))
-}
-
-fn parse_mtu(text: &str) -> Result<usize> {
-    let mtu = parse_bytes(text).ok().filter(|it| it.is_power_of_two() && (256..=4096).contains(it));
-    mtu.ok_or_else(|| error!(InvalidArgument, "expected 256, 512, 1024, 2048 or 4096"))
-}
-
-fn parse_staging(text: &str) -> Result<bool> {
-    match &*text.to_ascii_lowercase() {
-        "auto" => Ok(false),
-        "staged" => Ok(true),
-        _ => bail!(InvalidArgument, "expected auto or staged"),
-    }
-}
-
-fn parse_devices(text: &str) -> Result<Vec<String>> {
-    let is_plain = !text.contains(':');
-    ensure!(is_plain, InvalidArgument, "give only names here, and the port in {RDMA_PORT}");
-    Ok(text.split([',', ' ']).filter(|name| !name.is_empty()).map(Into::into).collect())
-}
 
 impl Settings {
+    /// Reads this process's environment. Also gives a warning for each misspelt variable.
+    pub fn from_env() -> Result<(Self, Vec<String>)> {
+        Self::parse(std::env::vars_os())
+    }
+
     pub(super) fn parse(
         all: impl Iterator<Item = (OsString, OsString)>,
     ) -> Result<(Self, Vec<String>)> {
@@ -120,24 +73,6 @@ impl Settings {
         }
         Ok((settings, vars.warnings()))
     }
-}
-
-pub(super) fn within<T: Ord + Debug>(
-    parse: fn(&str) -> Result<T>,
-    range: RangeInclusive<T>,
-) -> impl FnOnce(&str) -> Result<T> {
-    move |text| bounded(parse(text)?, range, |it| format!("{it:?}"))
-}
-
-fn bytes_within(range: RangeInclusive<usize>) -> impl FnOnce(&str) -> Result<usize> {
-    move |text| bounded(parse_bytes(text)?, range, show_bytes)
-}
-
-fn bounded<T: Ord>(value: T, range: RangeInclusive<T>, show: fn(T) -> String) -> Result<T> {
-    let (min, max) = range.into_inner();
-    ensure!(value >= min, InvalidArgument, "the least allowed is {}", show(min));
-    ensure!(value <= max, InvalidArgument, "the most allowed is {}", show(max));
-    Ok(value)
 }
 
 /// Our variables. Those that nobody has taken by the end are misspelt.

@@ -1,0 +1,53 @@
+//! Whether a child that was forked after some allocation can still read it.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::children::CLOCK;
+use crate::fork::registry;
+
+/// When something was made, counted in forks.
+#[derive(Debug)]
+pub struct Birth(AtomicU64);
+
+impl Birth {
+    /// The present. During a fork, this counts as before it.
+    #[inline]
+    pub fn now() -> Self {
+        Self(AtomicU64::new(CLOCK.load(Relaxed) & !1))
+    }
+
+    /// The forks since then, if there were any. In a child, its own is among them.
+    #[inline]
+    pub fn forks_since(&self) -> Option<Forks> {
+        let forks = Forks { first: self.0.load(Relaxed), last: CLOCK.load(Relaxed) };
+        (forks.first != forks.last).then_some(forks)
+    }
+
+    /// Whether any of those forks [has survivors](Forks::have_survivors). Once none has, asking
+    /// again costs nothing until the next fork.
+    #[inline]
+    pub fn has_heirs(&self) -> bool {
+        let Some(forks) = self.forks_since() else { return false };
+        let has_heirs = forks.have_survivors();
+        if !has_heirs {
+            self.0.store(forks.last & !1, Relaxed);
+        }
+        has_heirs
+    }
+}
+
+/// The forks that happened during some time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Forks {
+    first: u64,
+    last: u64,
+}
+
+impl Forks {
+    /// Whether a child of theirs, or a fork of one, may still read this process's
+    /// [`SharedMemory`](crate::SharedMemory). It takes a system call for each that was last seen alive.
+    pub fn have_survivors(self) -> bool {
+        registry().children.has_survivor(self.first..=self.last)
+    }
+}
