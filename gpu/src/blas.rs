@@ -1,16 +1,14 @@
-//! Matrix products, by cuBLAS. cudarc's bindings find only the version that they were built for.
+//! The cuBLAS handle. cudarc's bindings find only the version that they were built for.
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
+use cudarc::driver::sys::CUstream;
+use libloading::Library;
 use parking_lot::Mutex;
-use tensorlane_base::{Result, bail, ensure, error};
-use tensorlane_tensor::DType;
+use tensorlane_base::{Result, ensure};
 
-use crate::device::Handle;
-use crate::driver::{function, load};
-use crate::math::{Map, broadcast};
-use crate::{Gpu, GpuAllocator, GpuTensor};
+use crate::driver::{Handle, function, load};
 
 type Session = *mut c_void;
 #[rustfmt::skip]
@@ -22,17 +20,16 @@ type Gemm = unsafe extern "C" fn(
     c_int, c_int, c_int, // The batch, the dtype to compute in, and the algorithm.
 ) -> c_int;
 
-const ANY_ALGORITHM: c_int = -1;
 /// Without this mode, cuBLAS may add up half-precision products in half precision.
 const DISALLOW_REDUCED_PRECISION_REDUCTION: c_int = 16;
 
 pub struct Blas {
-    session: Mutex<Handle<c_void>>,
-    gemm: Gemm,
+    pub session: Mutex<Handle<c_void>>,
+    pub gemm: Gemm,
     destroy: unsafe extern "C" fn(Session) -> c_int,
 }
 
-fn check(call: &str, status: c_int) -> Result<()> {
+pub fn check(call: &str, status: c_int) -> Result<()> {
     const ALLOC_FAILED: c_int = 3;
     ensure!(status != ALLOC_FAILED, ResourceExhausted, "{call} found no room on the GPU");
     ensure!(status == 0, Internal, "{call} failed with status {status}");
@@ -40,14 +37,22 @@ fn check(call: &str, status: c_int) -> Result<()> {
 }
 
 impl Blas {
-    fn new(gpu: &Gpu) -> Result<Self> {
+    pub fn load() -> Result<&'static Library> {
+        load("cublas", "nvidia-cublas-cu12")
+    }
+
+    /// Creates a handle that queues its work on `stream`.
+    ///
+    /// # Safety
+    ///
+    /// `library` must be from [`load`](Self::load). The context of `stream` must be current, and
+    /// `stream` must outlive the result.
+    pub unsafe fn new(library: &'static Library, stream: CUstream) -> Result<Self> {
         type Create = unsafe extern "C" fn(*mut Session) -> c_int;
         type SetStream = unsafe extern "C" fn(Session, *mut c_void) -> c_int;
         type SetMode = unsafe extern "C" fn(Session, c_int) -> c_int;
-        let library = load("cublas", "nvidia-cublas-cu12")?;
-        let _entered = gpu.enter()?;
         let mut session = ptr::null_mut();
-        // SAFETY: the types are those of cublas_api.h, and the GPU drops this before its stream.
+        // SAFETY: the types are those of cublas_api.h, and the caller keeps the stream alive.
         unsafe {
             let gemm = function(library, "cublasGemmStridedBatchedEx")?;
             let destroy = function(library, "cublasDestroy_v2")?;
@@ -56,7 +61,7 @@ impl Blas {
             let set_mode = function::<SetMode>(library, "cublasSetMathMode")?;
             check("cublasSetMathMode", set_mode(session, DISALLOW_REDUCED_PRECISION_REDUCTION))?;
             let set_stream = function::<SetStream>(library, "cublasSetStream_v2")?;
-            check("cublasSetStream", set_stream(session, gpu.stream.0.cast())).map(|()| blas)
+            check("cublasSetStream", set_stream(session, stream.cast())).map(|()| blas)
         }
     }
 }
@@ -66,82 +71,4 @@ impl Drop for Blas {
         // SAFETY: the session is not used again.
         unsafe { (self.destroy)(self.session.get_mut().0) };
     }
-}
-
-impl Gpu {
-    pub(crate) fn blas(&self) -> Result<&Blas> {
-        // A failure is not kept, since it may have been for lack of memory.
-        self.blas.get().map_or_else(|| Blas::new(self).map(|new| self.blas.get_or_init(|| new)), Ok)
-    }
-}
-
-/// The products of two batches of matrices, which are broadcast. Each may be transposed.
-pub fn matmul(
-    memory: &dyn GpuAllocator,
-    (a, turn_a): (&GpuTensor, bool),
-    (b, turn_b): (&GpuTensor, bool),
-) -> Result<GpuTensor> {
-    let unfit = || error!(InvalidArgument, "cannot multiply the matrices of {a:?} and {b:?}");
-    let ((batch_a, &sides_a), (batch_b, &sides_b)) =
-        a.shape().split_last_chunk::<2>().zip(b.shape().split_last_chunk()).ok_or_else(unfit)?;
-    let turned =
-        |[rows, columns]: [usize; 2], turn| if turn { [columns, rows] } else { [rows, columns] };
-    let [m, k] = turned(sides_a, turn_a);
-    let [same, n] = turned(sides_b, turn_b);
-    if k != same || a.dtype() != b.dtype() {
-        return Err(unfit());
-    }
-    // cudaDataType, and cublasComputeType_t.
-    let (dtype, compute) = match a.dtype() {
-        DType::F16 => (2, 68),
-        DType::BF16 => (14, 68),
-        DType::F32 => (0, 68),
-        DType::F64 => (1, 70),
-        other => bail!(InvalidArgument, "a GPU does not multiply matrices of {other}"),
-    };
-    let batch = broadcast(&[batch_a, batch_b])?;
-    let out = GpuTensor::scratch(memory, a.dtype(), &[&batch[..], &[m, n]].concat())?;
-    if k == 0 || out.buffer().len() == 0 {
-        return out.buffer().enqueue_zeros().map(|()| out);
-    }
-    let count = out.shape().elements() / (m * n);
-    // cuBLAS takes one stride for a batch, so an input is one matrix, or else all of them.
-    let spread = |input: &GpuTensor, sides: [usize; 2]| -> Result<_> {
-        let size = sides[0] * sides[1];
-        let len = input.shape().elements();
-        if len == size || len / size == count {
-            return Ok((input.clone(), if len == size { 0 } else { size as i64 }));
-        }
-        let whole = GpuTensor::scratch(memory, input.dtype(), &[&batch[..], &sides].concat())?;
-        Map::COPY.write(&[input], 0.0, &whole).map(|()| (whole, size as i64))
-    };
-    let (a, stride_a) = spread(a, sides_a)?;
-    let (b, stride_b) = spread(b, sides_b)?;
-    let fits = [m, n, k, count].iter().all(|&it| c_int::try_from(it).is_ok());
-    ensure!(fits, Unimplemented, "cuBLAS takes sides and batches below 2^31, not {out:?}");
-    let [row_a, row_b, m, n, k, count] =
-        [sides_a[1], sides_b[1], m, n, k, count].map(|it| it as c_int);
-    let single = [1f32, 0.0];
-    let double = [1f64, 0.0];
-    let [one, zero] = [0, 1].map(|at| match a.dtype() {
-        DType::F64 => ptr::from_ref(&double[at]).cast(),
-        _ => ptr::from_ref(&single[at]).cast(),
-    });
-    let gpu = out.buffer().gpu();
-    a.buffer().check_home(gpu).and(b.buffer().check_home(gpu))?;
-    let blas = gpu.blas()?;
-    let _entered = gpu.enter()?;
-    // cuBLAS has columns where we have rows, so it is asked for the transpose: B' A'.
-    #[rustfmt::skip]
-    // SAFETY: the sides and strides are the three tensors' own, and the scalars are read at once.
-    let status = unsafe {
-        (blas.gemm)(
-            blas.session.lock().0, turn_b.into(), turn_a.into(), n, m, k,
-            one, b.buffer().address(), dtype, row_b, stride_b,
-            a.buffer().address(), dtype, row_a, stride_a,
-            zero, out.buffer().address(), dtype, n, i64::from(m) * i64::from(n),
-            count, compute, ANY_ALGORITHM,
-        )
-    };
-    check("cublasGemmStridedBatchedEx", status).map(|()| out.clone())
 }

@@ -12,20 +12,12 @@ use tensorlane_base::{Context, Result, Wait, ensure, error};
 use tensorlane_os::Origin;
 
 use crate::blas::Blas;
-use crate::driver::{self, Status, call, check, status};
+use crate::driver::{self, Handle, Status, call, check, status};
 use crate::program::Programs;
 
 /// A wait for kernels polls for this long, and then naps between polls.
 const SPIN: Duration = Duration::from_micros(500);
 const NAP: Duration = Duration::from_micros(50);
-
-/// A pointer by which one of CUDA's libraries names an object.
-pub struct Handle<T>(pub *mut T);
-
-// SAFETY: CUDA's objects are used only through its calls, which any thread may make.
-unsafe impl<T> Send for Handle<T> {}
-// SAFETY: as for `Send`.
-unsafe impl<T> Sync for Handle<T> {}
 
 /// A GPU's primary context, which other libraries in the process share.
 pub struct Gpu {
@@ -159,6 +151,18 @@ impl Gpu {
     /// Fails unless the libraries that arithmetic needs can be loaded.
     pub fn check_toolkit(&self) -> Result<()> {
         crate::Nvrtc::get().and(self.blas()).map(drop)
+    }
+
+    /// The cuBLAS handle, created on first use. A failure is not cached, since it may have been for
+    /// lack of memory.
+    pub(crate) fn blas(&self) -> Result<&Blas> {
+        let create = || {
+            let library = Blas::load()?;
+            let _entered = self.enter()?;
+            // SAFETY: the context is current, and `drop` destroys the handle before the stream.
+            unsafe { Blas::new(library, self.stream.0) }
+        };
+        self.blas.get().map_or_else(|| create().map(|new| self.blas.get_or_init(|| new)), Ok)
     }
 
     #[inline]

@@ -14,6 +14,14 @@ const OLDEST: i32 = 12_000;
 /// A `CUresult`. cudarc's is an enum, which could not hold the codes of a newer driver.
 pub type Status = u32;
 
+/// A pointer by which one of CUDA's libraries names an object.
+pub struct Handle<T>(pub *mut T);
+
+// SAFETY: CUDA's objects are used only through its calls, which any thread may make.
+unsafe impl<T> Send for Handle<T> {}
+// SAFETY: as for `Send`.
+unsafe impl<T> Sync for Handle<T> {}
+
 /// The type that cudarc gives one of the driver's functions.
 pub trait Declared {
     /// The same, with a [`Status`].

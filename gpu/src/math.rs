@@ -5,7 +5,7 @@ use tensorlane_base::{Result, bail, ensure, error};
 use tensorlane_tensor::rules::{PerDim, common_dims, compute_dtype};
 use tensorlane_tensor::{DType, Shape};
 
-pub use crate::blas::matmul;
+pub use crate::matmul::matmul;
 use crate::{GpuAllocator, GpuTensor, Program};
 
 /// The most axes along which a map's inputs are broadcast differently from the axis before.

@@ -1,7 +1,6 @@
-//! Kernels: making their source, compiling each once, and launching them.
+//! A kernel's CUDA source, and the cache of loaded modules.
 
 use std::fmt::Write;
-use std::ptr;
 
 use cudarc::driver::sys;
 use foldhash::HashMap;
@@ -11,13 +10,7 @@ use tensorlane_base::{Result, bail};
 use tensorlane_tensor::DType;
 use tensorlane_tensor::rules::compute_dtype;
 
-use crate::device::Handle;
-use crate::driver::{call, status};
-use crate::{Gpu, Nvrtc};
-
-const THREADS: usize = 256;
-/// Enough to fill any GPU. Beyond it each thread takes several elements.
-const BLOCKS: usize = 1 << 16;
+use crate::driver::{Handle, status};
 
 /// What tells one kernel from another.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -71,7 +64,7 @@ type Loaded = (Handle<sys::CUmod_st>, Handle<sys::CUfunc_st>);
 
 /// Those that a GPU has loaded. Formulas are fixed text, so there are only so many.
 #[derive(Default)]
-pub struct Programs(Mutex<HashMap<Program, Loaded>>);
+pub struct Programs(pub Mutex<HashMap<Program, Loaded>>);
 
 impl Programs {
     /// # Safety
@@ -80,62 +73,5 @@ impl Programs {
     pub unsafe fn unload(&mut self) {
         // SAFETY: each module was loaded, and is unloaded once.
         self.0.get_mut().drain().for_each(|(_, it)| _ = unsafe { status!(cuModuleUnload(it.0.0)) });
-    }
-}
-
-impl Gpu {
-    /// Compiles and loads a kernel, unless that has been done.
-    pub fn prepare(&self, program: &Program) -> Result<()> {
-        self.function(program).map(drop)
-    }
-
-    fn function(&self, program: &Program) -> Result<sys::CUfunction> {
-        if let Some(known) = self.programs.0.lock().get(program) {
-            return Ok(known.1.0);
-        }
-        let image = Nvrtc::get()?.compile(&program.source()?, self.architecture)?;
-        let _entered = self.enter()?;
-        let mut all = self.programs.0.lock();
-        if !all.contains_key(program) {
-            let mut module = ptr::null_mut();
-            let mut function = ptr::null_mut();
-            // SAFETY: the image is NVRTC's, and each call writes one pointer.
-            unsafe {
-                call!(cuModuleLoadData(&mut module, image.as_ptr().cast()))?;
-                call!(cuModuleGetFunction(&mut function, module, c"kernel".as_ptr()))?;
-            }
-            all.insert(program.clone(), (Handle(module), Handle(function)));
-        }
-        Ok(all[program].1.0)
-    }
-
-    /// Launches a kernel with a thread for each of `count` results.
-    ///
-    /// # Safety
-    ///
-    /// `job` must be laid out as the kernel's `Job`, and keep it within its buffers.
-    pub(crate) unsafe fn launch<J>(
-        &self,
-        program: &Program,
-        count: usize,
-        mut job: J,
-    ) -> Result<()> {
-        if count == 0 {
-            return Ok(());
-        }
-        let function = self.function(program)?;
-        let _entered = self.enter()?;
-        let blocks = count.div_ceil(THREADS).min(BLOCKS) as u32;
-        let threads = THREADS as u32;
-        let mut arguments = [(&raw mut job).cast()];
-        let arguments = arguments.as_mut_ptr();
-        let stream = self.stream.0;
-        let extra = ptr::null_mut();
-        // SAFETY: the driver copies the one argument, for which the caller answers.
-        unsafe {
-            call!(cuLaunchKernel(
-                function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, extra
-            ))
-        }
     }
 }

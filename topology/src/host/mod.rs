@@ -2,6 +2,7 @@
 
 mod gpus;
 mod nics;
+mod sysfs;
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -15,6 +16,7 @@ use hwlocality::memory::nodeset::NodeSet;
 use tensorlane_base::settings::Binding;
 use tensorlane_base::{Context, Rank, Result, Settings, error};
 
+use self::sysfs::read_line;
 use crate::{Allowance, Locality, Machine, describe, divide};
 
 /// hwloc's `x86` runs on every processor in turn, outside our mask too. The rest load drivers or
@@ -37,11 +39,6 @@ pub struct Host {
 
 fn failed(cause: impl std::fmt::Display) -> tensorlane_base::Error {
     error!(FailedPrecondition, "hwloc cannot examine this host: {cause}")
-}
-
-/// The text of a one-line file of the kernel's.
-fn read_line(path: impl AsRef<Path>) -> std::io::Result<String> {
-    Ok(fs::read_to_string(path)?.trim().into())
 }
 
 impl Host {

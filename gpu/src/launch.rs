@@ -1,0 +1,71 @@
+//! Compiling a kernel once for a GPU, and launching it.
+
+use std::ptr;
+
+use cudarc::driver::sys;
+use tensorlane_base::Result;
+
+use crate::driver::{Handle, call};
+use crate::{Gpu, Nvrtc, Program};
+
+const THREADS: usize = 256;
+
+/// Enough to fill any GPU. Beyond it each thread takes several elements.
+const BLOCKS: usize = 1 << 16;
+
+impl Gpu {
+    /// Compiles and loads a kernel, unless that has been done.
+    pub fn prepare(&self, program: &Program) -> Result<()> {
+        self.function(program).map(drop)
+    }
+
+    fn function(&self, program: &Program) -> Result<sys::CUfunction> {
+        if let Some(known) = self.programs.0.lock().get(program) {
+            return Ok(known.1.0);
+        }
+        let image = Nvrtc::get()?.compile(&program.source()?, self.architecture)?;
+        let _entered = self.enter()?;
+        let mut all = self.programs.0.lock();
+        if !all.contains_key(program) {
+            let mut module = ptr::null_mut();
+            let mut function = ptr::null_mut();
+            // SAFETY: the image is NVRTC's, and each call writes one pointer.
+            unsafe {
+                call!(cuModuleLoadData(&mut module, image.as_ptr().cast()))?;
+                call!(cuModuleGetFunction(&mut function, module, c"kernel".as_ptr()))?;
+            }
+            all.insert(program.clone(), (Handle(module), Handle(function)));
+        }
+        Ok(all[program].1.0)
+    }
+
+    /// Launches a kernel with a thread for each of `count` results.
+    ///
+    /// # Safety
+    ///
+    /// `job` must be laid out as the kernel's `Job`, and keep it within its buffers.
+    pub(crate) unsafe fn launch<J>(
+        &self,
+        program: &Program,
+        count: usize,
+        mut job: J,
+    ) -> Result<()> {
+        if count == 0 {
+            return Ok(());
+        }
+        let function = self.function(program)?;
+        let _entered = self.enter()?;
+        let blocks = count.div_ceil(THREADS).min(BLOCKS) as u32;
+        let threads = THREADS as u32;
+        let mut arguments = [(&raw mut job).cast()];
+        let arguments = arguments.as_mut_ptr();
+        let stream = self.stream.0;
+        let extra = ptr::null_mut();
+        // SAFETY: the driver copies the one argument, for which the caller answers.
+        unsafe {
+            call!(cuLaunchKernel(
+                function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, extra
+            ))
+        }
+    }
+}
