@@ -1,9 +1,11 @@
 //! A trace in the Trace Event Format: a process for each rank, and an arrow for each transfer.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 use std::time::Duration;
 
 use serde_json::{Value, json};
+use tensorlane_base::{Context, Result};
 
 use crate::{NodeTiming, Trace};
 
@@ -35,7 +37,7 @@ fn micros(time: Duration) -> f64 {
     time.as_nanos() as f64 / 1e3
 }
 
-pub fn encode(trace: &Trace) -> String {
+fn encode(trace: &Trace) -> String {
     let mut text = String::from("{\"traceEvents\":[");
     let mut add = |event: Value| {
         let comma = if text.ends_with('[') { "" } else { "," };
@@ -102,4 +104,14 @@ pub fn encode(trace: &Trace) -> String {
     let about =
         json!({"clock_error_us": micros(trace.clock_error), "omitted_nodes": trace.omitted_nodes});
     text + &format!("\n],\"displayTimeUnit\":\"ns\",\"otherData\":{about}}}\n")
+}
+
+impl Trace {
+    /// Writes it as a Chrome trace, which Perfetto opens too. A file that is there is replaced.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
+        let text = encode(self);
+        tensorlane_formats::replace_file(path, [text.as_bytes()])
+            .context(|| format!("cannot write {}", path.display()))
+    }
 }

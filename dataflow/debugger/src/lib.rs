@@ -8,11 +8,13 @@ pub mod dumps;
 pub mod events;
 mod files;
 mod layout;
+mod op;
 mod sink;
 mod trace;
 mod watch;
 
 pub use files::{Allowance, Folder};
+pub use op::DebugOp;
 pub use sink::{Callback, Run, Sample, Sink, Stream};
 pub use trace::{NodeTiming, OutputInfo, Trace, TransferTiming};
-pub use watch::{DebugOp, Selector, Watch};
+pub use watch::{Selector, Watch};

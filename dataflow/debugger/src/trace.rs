@@ -1,10 +1,9 @@
 //! When each node of a step ran, and each tensor crossed.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use tensorlane_base::{Context, Result, Transport};
+use tensorlane_base::Transport;
 use tensorlane_tensor::DType;
 
 /// The timings of one step on all its ranks. Each is the time since [`start`](Self::start).
@@ -91,13 +90,5 @@ impl Trace {
     pub fn new(start: SystemTime) -> Self {
         let (nodes, transfers, clock_error, omitted_nodes) = Default::default();
         Self { start, nodes, transfers, clock_error, omitted_nodes }
-    }
-
-    /// Writes it as a Chrome trace, which Perfetto opens too. A file that is there is replaced.
-    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let path = path.as_ref();
-        let text = crate::chrome::encode(self);
-        tensorlane_formats::replace_file(path, [text.as_bytes()])
-            .context(|| format!("cannot write {}", path.display()))
     }
 }

@@ -4,10 +4,8 @@ use std::ops::{Deref, DerefMut};
 
 use tensorlane_base::{Result, ensure};
 use tensorlane_graph::Node;
+use tensorlane_tensor::rules::PerDim;
 use tensorlane_tensor::{Allocator, BufferMut, DType, Shape, Tensor, raw};
-
-use crate::args::PerDim;
-use crate::training::held_dtype;
 
 /// One node's computation.
 pub trait Kernel: Send + Sync {
@@ -29,6 +27,9 @@ pub trait Kernel: Send + Sync {
 
 /// A kernel or the reason why a node cannot have one.
 pub type Built = Result<Box<dyn Kernel>>;
+
+/// A function that builds a node's kernel.
+pub type Build = fn(&Node) -> Built;
 
 /// Holds inputs to the node's signature, so that the kernel inside may index and reinterpret
 /// them. The graph was checked, but a tensor may have come from a peer.
@@ -80,6 +81,11 @@ impl Kernel for Checked {
         const CALL: u64 = 50;
         CALL.saturating_add(if self.fits(inputs) { self.kernel.cost(inputs) } else { 0 })
     }
+}
+
+/// The dtype that a node's variables hold, if it says.
+pub fn held_dtype(node: &Node) -> Result<Option<DType>> {
+    node.attrs.find("T")?.map_or_else(|| node.attrs.find("dtype"), |dtype| Ok(Some(dtype)))
 }
 
 /// A kernel with one output.

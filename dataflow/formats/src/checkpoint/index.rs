@@ -9,13 +9,11 @@ use tensorlane_base::settings::show_bytes;
 use tensorlane_base::{Context, Result, bail, ensure, error};
 
 use super::store::{Store, index_path, open_file};
-use super::table::{self, Table};
+use super::table::{self, MAX_INDEX_BYTES, Table};
 use crate::proto::bundle_header_proto::Endianness;
 use crate::proto::{BundleEntryProto, BundleHeaderProto, VersionDef};
 use crate::read::reserve;
 
-/// The largest index, in its file or unpacked. A tensor takes some 150 bytes of it.
-pub const MAX_INDEX_BYTES: usize = 256 << 20;
 /// The most shards, which is what the five digits in their names can count.
 pub const MAX_SHARDS: usize = 99_999;
 /// While a checkpoint is being replaced, empty shards may be added to it.

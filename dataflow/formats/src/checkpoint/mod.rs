@@ -16,11 +16,12 @@ mod store;
 mod table;
 mod write;
 
-pub use self::index::{MAX_INDEX_BYTES, MAX_SHARDS, MAX_SLICES};
+pub use self::index::{MAX_SHARDS, MAX_SLICES};
 pub use self::merge::{Merge, merge};
 pub use self::read::Reader;
 pub use self::slice::Slice;
 pub use self::store::{FileSystem, Store};
+pub use self::table::MAX_INDEX_BYTES;
 pub use self::write::{Item, write};
 
 /// A CRC-32C as it is stored: disguised, so that bytes which hold checksums can have one too.

@@ -11,9 +11,12 @@ use crc32c::crc32c;
 use prost::encoding::{decode_varint, encode_varint};
 use tensorlane_base::{Result, bail, ensure, error};
 
-use super::{MAX_INDEX_BYTES, mask};
+use super::mask;
 
 pub type Table = BTreeMap<Vec<u8>, Vec<u8>>;
+
+/// The largest index, in its file or unpacked. A tensor takes some 150 bytes of it.
+pub const MAX_INDEX_BYTES: usize = 256 << 20;
 
 const MAGIC: [u8; 8] = 0xdb47_7524_8b80_fb57_u64.to_le_bytes();
 /// The footer's room for two locations.

@@ -3,8 +3,10 @@
 use tensorlane_base::{Result, bail, ensure, error};
 use tensorlane_tensor::{DType, Heap, Shape};
 
-use super::MAX_HEADER_BYTES;
 use crate::read::Source;
+
+/// The longest header. One with 64 dimensions takes under 2 KiB.
+pub const MAX_HEADER_BYTES: usize = 1 << 20;
 
 const MAGIC: &[u8] = b"\x93NUMPY";
 

@@ -7,12 +7,10 @@ use std::path::Path;
 use tensorlane_base::{Context, Result, error};
 use tensorlane_tensor::{Allocator, BufferMut, DType, Heap, Tensor, raw};
 
+pub use self::header::MAX_HEADER_BYTES;
 use self::header::{Header, Item};
 use crate::read::{Source, normalise_bools, reserve_strings};
 use crate::write::replace;
-
-/// The longest header. One with 64 dimensions takes under 2 KiB.
-pub const MAX_HEADER_BYTES: usize = 1 << 20;
 
 /// Reads an array of numbers, bools or strings, in either order and of either endianness.
 ///

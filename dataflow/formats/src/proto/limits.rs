@@ -7,6 +7,8 @@ use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_f
 use prost_reflect::{Kind, MessageDescriptor};
 use tensorlane_base::{Result, ensure};
 
+use super::schema::damaged;
+
 /// The deepest nesting of messages in a graph. A constant's dimensions are at depth 6.
 pub const MAX_DEPTH: usize = 64;
 /// The most messages, strings and lists in a graph. A typical node has about 15.
@@ -30,21 +32,19 @@ fn visit(
     depth: usize,
     parts: &mut usize,
 ) -> Result<()> {
-    let damaged = |why| super::damaged(root, why);
+    let undecodable = |why| damaged(root, why);
     check_size(depth, *parts)?;
     while !bytes.is_empty() {
-        let (number, wire_type) = decode_key(&mut bytes).map_err(damaged)?;
+        let (number, wire_type) = decode_key(&mut bytes).map_err(undecodable)?;
         if wire_type != WireType::LengthDelimited {
-            skip_field(wire_type, number, &mut bytes, DecodeContext::default()).map_err(damaged)?;
+            skip_field(wire_type, number, &mut bytes, DecodeContext::default())
+                .map_err(undecodable)?;
             continue;
         }
-        let len = decode_varint(&mut bytes).map_err(damaged)? as usize;
+        let len = decode_varint(&mut bytes).map_err(undecodable)? as usize;
         let left = bytes.len();
         let part = bytes.split_off(..len).ok_or_else(|| {
-            super::damaged(
-                root,
-                format_args!("a field takes {len} bytes, but only {left} are left"),
-            )
+            damaged(root, format_args!("a field takes {len} bytes, but only {left} are left"))
         })?;
         *parts += 1;
         match schema.get_field(number).map(|field| field.kind()) {

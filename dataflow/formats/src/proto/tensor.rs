@@ -6,8 +6,8 @@ use prost::encoding::decode_varint;
 use tensorlane_base::{Result, bail, ensure, error};
 use tensorlane_tensor::{Allocator, Buffer, BufferMut, DType, Shape, Tensor, raw};
 
-use super::tensor_shape_proto::Dim;
-use super::{DataType, TensorProto, TensorShapeProto};
+use super::generated::tensor_shape_proto::Dim;
+use super::generated::{DataType, TensorProto, TensorShapeProto};
 use crate::read::{normalise_bools, reserve_strings};
 
 /// The name of a `DataType` number, whether or not we support it.

@@ -8,7 +8,9 @@ use prost::Message;
 use prost_reflect::{DynamicMessage, MessageDescriptor};
 use tensorlane_base::{Context, Result, bail, error};
 
-use super::{GraphDef, SavedModel, limits};
+use super::generated::{GraphDef, SavedModel};
+use super::limits;
+use super::schema::{damaged, schema};
 
 /// The fields that TensorFlow writes in a graph's nodes and our schema leaves out. People write
 /// nodes by hand, so there any other unknown field is a mistake.
@@ -25,11 +27,11 @@ const GENERATED: [&str; 3] = ["library", "meta_graphs", "saved_model_schema_vers
 
 /// Parses a GraphDef in text format. An error gives the line where the faulty node starts.
 pub fn parse_graph(text: &str) -> Result<GraphDef> {
-    parse(text, &super::schema("GraphDef"))
+    parse(text, &schema("GraphDef"))
 }
 
 pub fn parse_saved_model(text: &str) -> Result<SavedModel> {
-    parse(text, &super::schema("SavedModel"))
+    parse(text, &schema("SavedModel"))
 }
 
 fn parse<M: Message + Default>(text: &str, schema: &MessageDescriptor) -> Result<M> {
@@ -45,7 +47,7 @@ fn parse<M: Message + Default>(text: &str, schema: &MessageDescriptor) -> Result
         let line = || text[..start].matches('\n').count() + 1;
         copy_block(&mut tokens, schema, &mut block, &mut parts)
             .and_then(|()| encode(&block, schema))
-            .and_then(|bytes| message.merge(&*bytes).map_err(|why| super::damaged(schema, why)))
+            .and_then(|bytes| message.merge(&*bytes).map_err(|why| damaged(schema, why)))
             .context(|| format!("not a valid text {}, from line {}", schema.name(), line()))?;
     }
 }

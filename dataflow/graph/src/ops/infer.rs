@@ -14,7 +14,7 @@ fn is_list(arg: &Arg) -> bool {
 
 /// Adds those that `def` lacks. An op with several lists has them all of one length.
 pub fn infer_attrs(def: &mut NodeDef, mut codes: &[TypeCode]) -> Result<()> {
-    let Some(signature) = super::find(&def.op) else { return Ok(()) };
+    let Some(signature) = super::registry::find(&def.op) else { return Ok(()) };
     let lists = signature.inputs.iter().filter(|arg| is_list(arg)).count();
     let fixed = signature.inputs.len() - lists;
     let got = codes.len();

@@ -1,10 +1,10 @@
 //! The ops that a worker runs itself: control flow, state and communication.
 
-use super::signature::*;
-use super::{
+use super::names::{
     ARG, CALL, PLACEHOLDER, PLACEHOLDER_WITH_DEFAULT, RECV, RETVAL, SEND, SWITCH_N, TARGET, TO_GPU,
     TO_HOST,
 };
+use super::signature::*;
 
 const REF: Arg = Ref(&T);
 const INT: Arg = Fixed(I32);

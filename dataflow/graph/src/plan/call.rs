@@ -38,7 +38,7 @@ pub fn plan_call(library: &Graph, function: &NameAttrList) -> Result<Partition> 
     let targets = graph.nodes().iter().map(|node| node.name.clone()).collect();
     let asked = Request::resolve(&graph, &Signature { targets, ..Signature::default() })?;
     let lowered = lower::lower(&asked, &prune::prune(&asked).order, &Target::default())?;
-    let request = lowered.as_ref().map(|it| asked.of(it)).unwrap_or(asked);
+    let request = lowered.as_ref().map(|it| it.request(&asked)).unwrap_or(asked);
     let needed = prune::prune(&request);
     needed.check(&request, 0)?;
     let frames = Frames::new(request.graph, &needed.order, |_| false)?;

@@ -85,7 +85,7 @@ pub fn plan(
     if let Some(lowered) = &mut lowered {
         skip_relays(&asked, lowered, arguments)?;
     }
-    let request = lowered.as_ref().map(|it| asked.of(it)).unwrap_or(asked);
+    let request = lowered.as_ref().map(|it| it.request(&asked)).unwrap_or(asked);
     let needed = prune(&request);
     needed.check(&request, graph.nodes().len())?;
     let feed = |(argument, name): (&Argument, String)| Feed {
@@ -159,7 +159,7 @@ fn nodes(
 /// Has nodes read the arguments themselves, in place of the identities by which functions pass
 /// them on. Each device then gets them from their owner, or has its own part of a packed one.
 fn skip_relays(asked: &Request<'_>, lowered: &mut Lowered, arguments: &[Argument]) -> Result<()> {
-    let request = asked.of(lowered);
+    let request = lowered.request(asked);
     let order = prune(&request).order;
     let fetches = request.fetches;
     // By node, the argument that it gives, and what the relays up to it wait for.

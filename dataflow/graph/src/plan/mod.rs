@@ -15,10 +15,10 @@ mod prune;
 mod request;
 mod schedule;
 mod swap;
+mod target;
 
 use foldhash::HashMap;
 use tensorlane_base::{Result, ensure};
-use tensorlane_tensor::DeviceName;
 
 pub use self::call::plan_call;
 use self::estimate::Estimates;
@@ -27,58 +27,12 @@ pub use self::filters::DeviceFilters;
 pub use self::flow::Site;
 use self::flow::{Flow, Links};
 use self::partition::Ends;
+pub use self::partition::{Edge, Partition};
 use self::request::Request;
+pub use self::request::Signature;
+pub use self::schedule::COSTLY_NANOS;
+pub use self::target::{Policy, Target};
 use crate::{Frames, Graph, NodeId};
-
-/// A node estimated to take this long is worth the wake-ups that handing it to another thread costs.
-pub const COSTLY_NANOS: u64 = 100_000;
-
-/// What a step is given and asked for. A tensor is named `node` or `node:slot`.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Signature {
-    /// The tensors that the client supplies, so that what is above them need not run.
-    pub feeds: Vec<String>,
-    /// The tensors that the client gets back.
-    pub fetches: Vec<String>,
-    /// Nodes to run although nothing is fetched from them.
-    pub targets: Vec<String>,
-}
-
-/// Where nodes go whose device is left open.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Policy {
-    /// Beside their inputs, or else their readers.
-    #[default]
-    Follow,
-    /// On the client's device, as in TensorFlow. Those that compute nothing still follow.
-    Client,
-    /// Wherever the step is estimated to be quickest.
-    Spread,
-}
-
-/// What a graph is to run on.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Target<'a> {
-    /// The devices' whole names.
-    pub devices: &'a [DeviceName],
-    /// Whether each has a GPU beside it, whose nodes are in its partition. Any that are left out have none.
-    pub gpus: &'a [bool],
-    /// Where each is. Any that are left out count as sharing a NUMA node.
-    pub sites: &'a [Site],
-    /// The index of the device at which feeds enter and fetches leave.
-    pub client: usize,
-    /// Which devices may have nodes. The client's also takes those that suit none of them.
-    pub filters: Option<&'a DeviceFilters>,
-    /// Where nodes go whose device is left open.
-    pub policy: Policy,
-    /// Whether a node may ask for a kind of device that is not there, or for another device than a
-    /// node that it is colocated with.
-    pub soft: bool,
-    /// The devices that earlier plans gave in [`Plan::pinned`].
-    pub pinned: Option<&'a HashMap<String, usize>>,
-    /// The usual shapes of the feeds, if known. They only sharpen the estimates.
-    pub shapes: &'a [Vec<usize>],
-}
 
 /// How to run steps of one [`Signature`].
 #[derive(Clone, Debug, PartialEq)]
@@ -96,29 +50,6 @@ pub struct Plan {
     pub stand_ins: HashMap<String, (String, usize)>,
 }
 
-/// One device's share of a step.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Partition {
-    /// The device's index.
-    pub device: usize,
-    /// Its nodes, each after all that it waits for in the same iteration. Their ops and dtypes are all known.
-    pub graph: Graph,
-    /// By node, an estimate in nanoseconds of how long it could be put off without delaying the step.
-    /// It is 0 on the critical path.
-    pub slack: Vec<u64>,
-}
-
-/// One transfer in each step, or in each iteration of a loop.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Edge {
-    /// What crosses: `node:slot`, or `^node` for the news that a node has finished.
-    pub name: String,
-    /// The index of the device that sends.
-    pub from: usize,
-    /// The index of the device that receives.
-    pub to: usize,
-}
-
 /// Prunes `graph` to what `signature` needs, places that on `target` and partitions it.
 ///
 /// The same arguments give the same plan.
@@ -129,7 +60,7 @@ pub fn plan(graph: &Graph, signature: &Signature, target: &Target<'_>) -> Result
     let asked = Request::resolve(graph, signature)?;
     let needed = prune::prune(&asked);
     let lowered = lower::lower(&asked, &needed.order, target)?;
-    let of_lowered = lowered.as_ref().map(|it| asked.of(it));
+    let of_lowered = lowered.as_ref().map(|it| it.request(&asked));
     let needed = of_lowered.as_ref().map_or(needed, prune::prune);
     let request = of_lowered.unwrap_or(asked);
     needed.check(&request, graph.nodes().len())?;

@@ -1,14 +1,23 @@
-//! A [`Signature`] with its names looked up.
+//! A step's feeds, fetches and targets: by name in a [`Signature`], and resolved in a [`Request`].
 
 use foldhash::HashMap;
 use tensorlane_base::{Context, Result, ensure, error, list_first};
 
-use super::Signature;
-use super::lower::Lowered;
 use crate::{Graph, Node, NodeId, Output, names};
 
 /// The most names that an error lists.
 const LISTED: usize = 20;
+
+/// What a step is given and asked for. A tensor is named `node` or `node:slot`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Signature {
+    /// The tensors that the client supplies, so that what is above them need not run.
+    pub feeds: Vec<String>,
+    /// The tensors that the client gets back.
+    pub fetches: Vec<String>,
+    /// Nodes to run although nothing is fetched from them.
+    pub targets: Vec<String>,
+}
 
 pub struct Request<'a> {
     pub graph: &'a Graph,
@@ -43,8 +52,8 @@ impl<'a> Request<'a> {
         Ok(Self { graph, feeds, fetches, targets, feed_index })
     }
 
-    /// The same request of the lowered graph.
-    pub fn of<'b>(&self, Lowered { graph, moved }: &'b Lowered) -> Request<'b> {
+    /// The same request of a rewritten graph, in which some outputs have `moved`.
+    pub fn remapped<'b>(&self, graph: &'b Graph, moved: &HashMap<Output, Output>) -> Request<'b> {
         Request {
             graph,
             feeds: self.feeds.clone(),

@@ -4,7 +4,10 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use super::flow::{End, Flow, Links};
-use crate::{COSTLY_NANOS, NodeId};
+use crate::NodeId;
+
+/// A node estimated to take this long is worth the wake-ups that handing it to another thread costs.
+pub const COSTLY_NANOS: u64 = 100_000;
 
 /// A node that needs only constants, and no longer than this, goes wherever it is first read.
 const TRIVIAL_NANOS: f64 = 5_000.0;

@@ -12,7 +12,8 @@ use super::binary::{self, row};
 use super::transcendental::{Transcendental, logarithm};
 use super::unary::{self, Map, map};
 use crate::kernel::{Built, consuming, per_element};
-use crate::number::{Number, by_dtype};
+use crate::movement::share;
+use crate::number::{Number, by_dtype, is_integer};
 use crate::walk::broadcast_cost;
 
 type C = Complex<f64>;
@@ -135,6 +136,14 @@ pub fn unary(node: &Node) -> Built {
         (DType::Complex128, _, Some(f)) => kernel(each::<C, C>, f),
         _ => by_dtype!(dtype, half | float, T => kernel(each::<T, f64>, real))?,
     }
+}
+
+pub fn sign(node: &Node) -> Built {
+    unary::real_sign(node).or_else(|_| unary(node))
+}
+
+pub fn round(node: &Node) -> Built {
+    if is_integer(node.input_dtype(0)?) { share::identity(node) } else { unary(node) }
 }
 
 pub fn binary(node: &Node) -> Built {

@@ -5,10 +5,8 @@ use tensorlane_base::Result;
 use tensorlane_graph::Node;
 use tensorlane_tensor::{Allocator, DType, Tensor};
 
-use super::elementary;
 use crate::kernel::{Built, Writable, bytes, consuming, per_element, produce, width};
-use crate::movement::share;
-use crate::number::{Number, Real, by_dtype, is_integer, unsigned};
+use crate::number::{Number, Real, by_dtype, unsigned};
 
 /// The bytes that an op rewrites at a time when it works in place.
 pub const BLOCK: usize = 2048;
@@ -98,14 +96,6 @@ unary_ops! {
         Some(order) => (order as i8).cast(),
         None => x,
     };
-}
-
-pub fn sign(node: &Node) -> Built {
-    real_sign(node).or_else(|_| elementary::unary(node))
-}
-
-pub fn round(node: &Node) -> Built {
-    if is_integer(node.input_dtype(0)?) { share::identity(node) } else { elementary::unary(node) }
 }
 
 pub fn invert(node: &Node) -> Built {

@@ -7,7 +7,7 @@ use tensorlane_gpu::{GpuAllocator, GpuTensor, Program};
 use tensorlane_graph::Node;
 use tensorlane_tensor::rules::compute_dtype;
 
-use super::{GpuKernel, kernel};
+use super::kernel::{GpuKernel, kernel};
 use crate::layers::channels_first;
 use crate::training;
 

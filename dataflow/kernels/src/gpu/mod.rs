@@ -1,53 +1,19 @@
 //! The kernels of nodes that are on a GPU. Each only queues its work.
 
 mod elementwise;
+mod kernel;
 mod reduce;
 
 use tensorlane_base::{Result, bail, ensure};
+use tensorlane_gpu::GpuTensor;
 use tensorlane_gpu::math::{self, Map};
-use tensorlane_gpu::{GpuAllocator, GpuTensor, Program};
 use tensorlane_graph::Node;
-use tensorlane_tensor::{Heap, Tensor};
+use tensorlane_tensor::Heap;
 
 pub use self::elementwise::Update;
+use self::kernel::kernel;
+pub use self::kernel::{GpuKernel, Operands, Outcome};
 use crate::args;
-
-/// A node's floats, and its other inputs, each in order.
-pub struct Operands<'a> {
-    /// On the GPU.
-    pub floats: &'a [GpuTensor],
-    /// On the host.
-    pub others: &'a [Tensor],
-    /// For results.
-    pub memory: &'a dyn GpuAllocator,
-}
-
-/// A node's one output.
-pub enum Outcome {
-    /// A float.
-    Gpu(GpuTensor),
-    /// Anything else.
-    Host(Tensor),
-}
-
-type Run = dyn Fn(&Operands<'_>) -> Result<Outcome> + Send + Sync;
-
-/// One node's computation on a GPU.
-pub struct GpuKernel {
-    /// What it launches, to be compiled before the first step.
-    pub programs: Vec<Program>,
-    run: Box<Run>,
-}
-
-fn kernel(
-    programs: impl IntoIterator<Item = Program>,
-    run: impl Fn(&Operands<'_>) -> Result<GpuTensor> + Send + Sync + 'static,
-) -> Result<GpuKernel> {
-    Ok(GpuKernel {
-        programs: Vec::from_iter(programs),
-        run: Box::new(move |x| run(x).map(Outcome::Gpu)),
-    })
-}
 
 impl GpuKernel {
     /// Builds the kernel of a node whose op is among those that planning lets a GPU run.
@@ -63,17 +29,11 @@ impl GpuKernel {
                 let run = move |x: &Operands<'_>| {
                     let dims = x.floats[0].shape();
                     args::output(dtype, &[dims.len()], dims.iter().copied(), &Heap)
-                        .map(Outcome::Host)
                 };
-                Ok(Self { programs: Vec::new(), run: Box::new(run) })
+                Ok(Self::on_host(run))
             }
             _ => elementwise::elementwise(node),
         }
-    }
-
-    /// The operands must have the dtypes that the node declares.
-    pub fn run(&self, operands: &Operands<'_>) -> Result<Outcome> {
-        (self.run)(operands)
     }
 }
 

@@ -8,7 +8,7 @@ use tensorlane_tensor::DType;
 use tensorlane_tensor::rules::compute_dtype;
 
 use super::elementwise::channel_axis;
-use super::{GpuKernel, kernel};
+use super::kernel::{GpuKernel, kernel};
 use crate::args::{self, Ints, PerDim};
 use crate::layers::channels_first;
 

@@ -6,53 +6,12 @@ use tensorlane_graph::Node;
 use tensorlane_tensor::rules::compute_dtype;
 use tensorlane_tensor::{Allocator, DType, Shape, Tensor};
 
-use super::window::{self, Frame, Window};
+use super::conv_shape::{Conv, Wanted};
+use super::window::{self, Frame};
 use super::{depthwise, direct, layer, patches, with_images};
 use crate::args;
-use crate::arithmetic::matmul;
 use crate::kernel::{Built, bytes, produce};
 use crate::number::Number;
-
-/// What a node computes, from the other two of input, filter and output.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Wanted {
-    Output,
-    InputGradient,
-    FilterGradient,
-}
-
-/// A convolution's sizes. Each of its groups has an equal share of the channels and the filters.
-#[derive(Clone, Copy)]
-pub struct Conv {
-    pub window: Window,
-    pub channels: usize,
-    pub filters: usize,
-    pub groups: usize,
-}
-
-impl Conv {
-    /// The channels in a group.
-    pub fn depth(&self) -> usize {
-        self.channels / self.groups
-    }
-
-    /// The filters in a group.
-    pub fn breadth(&self) -> usize {
-        self.filters / self.groups
-    }
-
-    /// The inputs that one output is made from.
-    pub fn patch(&self) -> usize {
-        self.window.rows.size * self.window.columns.size * self.depth()
-    }
-
-    pub fn cost(&self) -> u64 {
-        // Narrow groups leave most of a vector unused.
-        let filters = self.groups.saturating_mul(self.breadth().max(4));
-        let outputs = self.window.output_dims(filters).into_iter().fold(1, usize::saturating_mul);
-        matmul::cost(outputs, self.patch())
-    }
-}
 
 #[derive(Clone, Copy)]
 struct Settings {

@@ -1,6 +1,6 @@
 //! Convolutions whose groups have one channel each, and so hold no matrix product.
 
-use super::conv::{Conv, Wanted};
+use super::conv_shape::{Conv, Wanted};
 use crate::number::Number;
 use crate::threads;
 

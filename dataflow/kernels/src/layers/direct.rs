@@ -8,7 +8,7 @@ use pulp::{Arch, Simd, WithSimd};
 use tensorlane_base::Result;
 use tensorlane_tensor::{Allocator, raw};
 
-use super::conv::Conv;
+use super::conv_shape::Conv;
 use super::window::Window;
 use crate::threads;
 

@@ -5,6 +5,7 @@
 
 pub mod activation;
 pub mod conv;
+mod conv_shape;
 mod depthwise;
 mod direct;
 pub mod einsum;

@@ -4,7 +4,7 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 use tensorlane_base::Result;
 
-use super::conv::{Conv, Wanted};
+use super::conv_shape::{Conv, Wanted};
 use crate::arithmetic::matmul::{Product, multiplier};
 use crate::number::Number;
 use crate::threads::{self, GRAIN};

@@ -1,6 +1,6 @@
 //! Ops that make, move and describe elements.
 
-use super::Build;
+use crate::kernel::Build;
 use crate::movement::{
     blocks, concat, diagonals, fill, gather, pad, partition, scatter, select, sets, shapes, share,
     strided,

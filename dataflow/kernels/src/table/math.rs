@@ -1,10 +1,10 @@
 //! Elementwise ops, comparisons and reductions.
 
-use super::Build;
 use crate::arithmetic::{
     binary, cast, checks, compare, complex, elementary, operators, range, reduce, scan, search,
     segments, unary,
 };
+use crate::kernel::Build;
 
 pub fn find(op: &str) -> Option<Build> {
     Some(match op {
@@ -61,7 +61,7 @@ pub fn find(op: &str) -> Option<Build> {
         "Range" => range::range,
         "RealDiv" => operators::real_div,
         "RightShift" => operators::right_shift,
-        "Round" => unary::round,
+        "Round" => elementary::round,
         "RsqrtGrad" => operators::rsqrt_grad,
         "SegmentMax" | "SegmentMean" | "SegmentMin" | "SegmentProd" | "SegmentSum"
         | "SparseSegmentMean" | "SparseSegmentSqrtN" | "SparseSegmentSum" => segments::sorted,
@@ -72,7 +72,7 @@ pub fn find(op: &str) -> Option<Build> {
         | "SparseSegmentSumGrad"
         | "SparseSegmentSumGradV2" => segments::sparse_gradient,
         "SigmoidGrad" => operators::sigmoid_grad,
-        "Sign" => unary::sign,
+        "Sign" => elementary::sign,
         "SqrtGrad" => operators::sqrt_grad,
         "Square" => unary::square,
         "SquaredDifference" => operators::squared_difference,

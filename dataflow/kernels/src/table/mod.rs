@@ -9,10 +9,8 @@ use tensorlane_base::{Result, error};
 use tensorlane_graph::Node;
 use tensorlane_tensor::Allocator;
 
-use crate::kernel::{Built, Checked, Kernel};
+use crate::kernel::{Checked, Kernel};
 use crate::movement::share;
-
-type Build = fn(&Node) -> Built;
 
 /// Builds the kernel of `node`, checking its attributes and dtypes.
 ///

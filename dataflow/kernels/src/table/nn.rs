@@ -1,7 +1,7 @@
 //! Matrix products, layers, their gradients, and random numbers.
 
-use super::Build;
 use crate::arithmetic::{binary, matmul, qr, softmax, unary};
+use crate::kernel::Build;
 use crate::layers::{activation, conv, einsum, norm, pool};
 use crate::random;
 

@@ -1,6 +1,6 @@
 //! Ops that compute with a variable's value.
 
-use super::Build;
+use crate::kernel::Build;
 use crate::random;
 use crate::training::{optimizer, scatter, variable};
 

@@ -13,12 +13,7 @@ use tensorlane_graph::Node;
 use tensorlane_tensor::{Allocator, DType, Tensor};
 
 use crate::args::Ints;
-use crate::kernel::{Built, Kernel};
-
-/// The dtype that a node's variables hold, if it says.
-pub fn held_dtype(node: &Node) -> Result<Option<DType>> {
-    node.attrs.find("T")?.map_or_else(|| node.attrs.find("dtype"), |dtype| Ok(Some(dtype)))
-}
+use crate::kernel::{Built, Kernel, held_dtype};
 
 pub fn dtype(node: &Node) -> Result<DType> {
     held_dtype(node)?.map_or_else(|| node.attrs.get("dtype"), Ok)

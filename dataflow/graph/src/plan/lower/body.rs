@@ -5,7 +5,7 @@ use tensorlane_base::{Context, Result, ensure, error};
 use tensorlane_formats::proto::attr_value::Value;
 use tensorlane_tensor::DeviceName;
 
-use super::{Lowerer, Outcome, Scope, Typed, is_replaced, is_switch};
+use super::lowerer::{Lowerer, Outcome, Scope, Typed, is_replaced, is_switch};
 use crate::attrs::text_list;
 use crate::function::{Argument, Function, codes};
 use crate::{Node, NodeId, Output, ops};

@@ -5,25 +5,12 @@ use tensorlane_formats::proto::NameAttrList;
 use tensorlane_formats::proto::attr_value::Value;
 use tensorlane_tensor::DType;
 
-use super::{Lowerer, Outcome, Scope, Typed};
+use super::lowerer::{Lowerer, Outcome, Scope, Typed};
 use crate::attrs::flag_attrs;
 use crate::function::{Function, codes};
 use crate::{Node, NodeId, Output, TypeCode, ops};
 
-type Construct = fn(&mut Lowerer, &Node, Scope) -> Result<Outcome>;
-
 const BOOL: TypeCode = TypeCode(DType::Bool as i32);
-
-pub(super) fn find(op: &str) -> Option<Construct> {
-    Some(match op {
-        "PartitionedCall" | "StatefulPartitionedCall" => Lowerer::call,
-        "If" | "StatelessIf" | "Case" | "StatelessCase" => Lowerer::choice,
-        "While" | "StatelessWhile" => Lowerer::repetition,
-        "IdentityN" => Lowerer::barrier,
-        "RemoteCall" => Lowerer::remote_call,
-        _ => return None,
-    })
-}
 
 pub(super) fn typed_inputs(node: &Node) -> Vec<Typed> {
     let typed = |(index, &input)| Some((input, node.input_code(index)?));
@@ -40,7 +27,7 @@ impl Lowerer {
     }
 
     /// Its outputs may be on different devices.
-    fn barrier(&mut self, node: &Node, scope: Scope) -> Result<Outcome> {
+    pub(super) fn identity_n(&mut self, node: &Node, scope: Scope) -> Result<Outcome> {
         let inputs = self.identities(&format!("{}/given", node.name), &typed_inputs(node), &[])?;
         let arrivals = inputs.iter().map(|(input, _)| input.node);
         let mut effects: Vec<_> = arrivals.chain(node.controls.iter().copied()).collect();
@@ -113,7 +100,7 @@ impl Lowerer {
         Ok(slot(self.add(name, "Merge", attrs, (&sources, &[]))?, 0, code))
     }
 
-    fn choice(&mut self, node: &Node, scope: Scope) -> Result<Outcome> {
+    pub(super) fn conditional(&mut self, node: &Node, scope: Scope) -> Result<Outcome> {
         let name = &node.name;
         let (inputs, scope) = self.admit(node, typed_inputs(node), scope)?;
         let (selector, branches) = if node.op.ends_with("If") {
@@ -173,7 +160,7 @@ impl Lowerer {
     /// that the body leaves unchanged enters once for all iterations.
     ///
     /// A variable of our own goes first. It waits for the body's effects, and the condition for it.
-    fn repetition(&mut self, node: &Node, scope: Scope) -> Result<Outcome> {
+    pub(super) fn while_loop(&mut self, node: &Node, scope: Scope) -> Result<Outcome> {
         let name = &node.name;
         let (inputs, scope) = self.admit(node, typed_inputs(node), scope)?;
         let condition = self.function(node, "cond")?;

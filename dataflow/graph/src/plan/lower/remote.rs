@@ -7,7 +7,7 @@ use tensorlane_formats::proto::TensorProto;
 use tensorlane_tensor::{DType, DeviceName, Heap};
 
 use super::constructs::typed_inputs;
-use super::{Lowerer, Outcome, Scope};
+use super::lowerer::{Lowerer, Outcome, Scope};
 use crate::attrs::text_list;
 use crate::{Node, Output, ops};
 

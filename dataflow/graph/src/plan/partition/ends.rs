@@ -3,18 +3,9 @@
 use tensorlane_base::{Result, ensure};
 use tensorlane_formats::proto::attr_value::Value;
 
-use super::{Cutter, Home, Source};
+use super::{Cutter, Ends, Home, Source};
 use crate::ops::gpu::resides;
 use crate::{Feed, Node, TypeCode, ops};
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Ends {
-    /// Both are tensors on the client's host.
-    AtClient,
-    /// Each device that reads a feed is given it. Fetches stay where they are made or, if they are
-    /// `gathered` and can move, go to the client's device.
-    InPlace { gathered: bool },
-}
 
 impl Cutter<'_> {
     pub fn add_feeds(&mut self, feeds: &[Feed], ends: Ends) -> Result<()> {

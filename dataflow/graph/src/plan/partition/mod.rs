@@ -11,10 +11,40 @@ use tensorlane_base::Result;
 use tensorlane_formats::proto::attr_value::Value;
 use tensorlane_tensor::DeviceName;
 
-pub use self::ends::Ends;
 use super::request::Request;
-use super::{Edge, Partition};
 use crate::{Attrs, Frames, Graph, Node, NodeId, Output, Role, TypeCode, ops};
+
+/// One device's share of a step.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Partition {
+    /// The device's index.
+    pub device: usize,
+    /// Its nodes, each after all that it waits for in the same iteration. Their ops and dtypes are all known.
+    pub graph: Graph,
+    /// By node, an estimate in nanoseconds of how long it could be put off without delaying the step.
+    /// It is 0 on the critical path.
+    pub slack: Vec<u64>,
+}
+
+/// One transfer in each step, or in each iteration of a loop.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Edge {
+    /// What crosses: `node:slot`, or `^node` for the news that a node has finished.
+    pub name: String,
+    /// The index of the device that sends.
+    pub from: usize,
+    /// The index of the device that receives.
+    pub to: usize,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Ends {
+    /// Both are tensors on the client's host.
+    AtClient,
+    /// Each device that reads a feed is given it. Fetches stay where they are made or, if they are
+    /// `gathered` and can move, go to the client's device.
+    InPlace { gathered: bool },
+}
 
 /// Something in the whole graph that a node waits for.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

@@ -1,0 +1,45 @@
+//! The dimensions of a convolution, which every algorithm for it takes.
+
+use super::window::Window;
+use crate::arithmetic::matmul;
+
+/// What a node computes, from the other two of input, filter and output.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Wanted {
+    Output,
+    InputGradient,
+    FilterGradient,
+}
+
+/// A convolution's sizes. Each of its groups has an equal share of the channels and the filters.
+#[derive(Clone, Copy)]
+pub struct Conv {
+    pub window: Window,
+    pub channels: usize,
+    pub filters: usize,
+    pub groups: usize,
+}
+
+impl Conv {
+    /// The channels in a group.
+    pub fn depth(&self) -> usize {
+        self.channels / self.groups
+    }
+
+    /// The filters in a group.
+    pub fn breadth(&self) -> usize {
+        self.filters / self.groups
+    }
+
+    /// The inputs that one output is made from.
+    pub fn patch(&self) -> usize {
+        self.window.rows.size * self.window.columns.size * self.depth()
+    }
+
+    pub fn cost(&self) -> u64 {
+        // Narrow groups leave most of a vector unused.
+        let filters = self.groups.saturating_mul(self.breadth().max(4));
+        let outputs = self.window.output_dims(filters).into_iter().fold(1, usize::saturating_mul);
+        matmul::cost(outputs, self.patch())
+    }
+}
