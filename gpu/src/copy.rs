@@ -1,4 +1,5 @@
-//! Copies. Each is over when its call returns, and none waits for kernels.
+//! Copies to, from and within a GPU. Unless named `enqueue_`, each blocks until it completes and
+//! does not wait for kernels.
 
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -12,7 +13,7 @@ use crate::driver::{call, status};
 use crate::{Gpu, GpuBuffer};
 
 impl GpuBuffer {
-    /// Fills it from the host.
+    /// Copies from the host into this buffer.
     pub fn write(&self, from: &[u8]) -> Result<()> {
         // SAFETY: both sides have that length, and are borrowed until the copy has ended.
         self.copy(from.len(), |stream| unsafe {
@@ -20,7 +21,7 @@ impl GpuBuffer {
         })
     }
 
-    /// Copies it to the host.
+    /// Copies this buffer to the host.
     pub fn read(&self, into: &mut [u8]) -> Result<()> {
         let at = into.as_mut_ptr().cast();
         let len = into.len();
@@ -30,19 +31,19 @@ impl GpuBuffer {
         })
     }
 
-    /// Fills it from device memory.
+    /// Copies from device memory into this buffer.
     pub fn copy_from(&self, from: &Self) -> Result<()> {
         self.copy(from.len(), |stream| self.start_copy(from, stream))
     }
 
-    /// As [`copy_from`](Self::copy_from), but in turn with the kernels, and without waiting.
+    /// As [`copy_from`](Self::copy_from), but asynchronous and ordered on the compute stream.
     pub fn enqueue_copy_from(&self, from: &Self) -> Result<()> {
         from.check_home(self.gpu())?;
         let _entered = self.gpu().enter()?;
         self.check_len(from.len()).and_then(|()| self.start_copy(from, self.gpu().stream.0))
     }
 
-    /// Clears it, in turn with the kernels.
+    /// Queues a memset to zero on the compute stream.
     pub fn enqueue_zeros(&self) -> Result<()> {
         let _entered = self.gpu().enter()?;
         // SAFETY: the range is in an allocation, which the driver frees only after queued work.
@@ -59,7 +60,7 @@ impl GpuBuffer {
         Ok(())
     }
 
-    /// Each copy that is under way has a stream to itself.
+    /// Runs a blocking copy. Each concurrent copy gets its own stream.
     fn copy(&self, len: usize, start: impl FnOnce(sys::CUstream) -> Result<()>) -> Result<()> {
         self.check_len(len)?;
         if len == 0 {
@@ -69,15 +70,15 @@ impl GpuBuffer {
         let entered = self.gpu().enter()?;
         let spare = gpu.copy_streams.lock().pop();
         let stream = spare.map_or_else(|| new_stream(&entered), Ok)?;
-        // SAFETY: the stream is valid for as long as its GPU. With `entered`, waiting fails only if
-        // the context is dead, and then the copy is over too.
+        // SAFETY: the stream lives as long as its GPU. With the context current, synchronising
+        // fails only if the context is dead, and then the copy has stopped too.
         let copied = start(stream.0).and_then(|()| unsafe { call!(cuStreamSynchronize(stream.0)) });
         gpu.copy_streams.lock().push(stream);
         copied
     }
 }
 
-/// Keeps host memory pinned, so that the GPU copies it with no help from the processor.
+/// Keeps host memory page-locked (`cuMemHostRegister`), so that the GPU can copy it by DMA.
 pub struct Pin {
     gpu: Arc<Gpu>,
     start: usize,
@@ -102,8 +103,8 @@ impl Pin {
         Ok(Self { gpu: gpu.clone(), start: start.expose_provenance(), _owner: Box::new(owner) })
     }
 
-    /// Pins the peer's mapping that `view` is in. It must be all of it, since the driver refuses a
-    /// copy from memory that is only partly pinned.
+    /// Pins the whole peer mapping that contains `view`, since the driver refuses to copy from
+    /// memory that is only partly pinned.
     pub fn around(gpu: &Arc<Gpu>, view: Buffer) -> Option<Self> {
         // SAFETY: a buffer keeps its mapping.
         unsafe { Self::new(gpu, view.mapping()?, false, view) }.ok()

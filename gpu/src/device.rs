@@ -1,4 +1,4 @@
-//! One GPU: its context, its stream of kernels, and marks in that stream.
+//! One GPU: its context, its compute stream, and events on that stream.
 
 use std::ffi::CString;
 use std::marker::PhantomData;
@@ -15,7 +15,7 @@ use crate::blas::Blas;
 use crate::driver::{self, Handle, Status, call, check, status};
 use crate::program::Programs;
 
-/// A wait for kernels polls for this long, and then naps between polls.
+/// A wait for kernels busy-polls for this long, and then sleeps between polls.
 const SPIN: Duration = Duration::from_micros(500);
 const NAP: Duration = Duration::from_micros(50);
 
@@ -29,15 +29,15 @@ pub struct Gpu {
     pub(crate) stream: Handle<sys::CUstream_st>,
     /// Its compute capability, as 90 for 9.0.
     pub(crate) architecture: i32,
-    /// Those that are not in use.
+    /// The idle copy streams.
     pub(crate) copy_streams: Mutex<Vec<Handle<sys::CUstream_st>>>,
     events: Mutex<Vec<Handle<sys::CUevent_st>>>,
     pub(crate) programs: Programs,
     pub(crate) blas: OnceLock<Blas>,
 }
 
-/// While this lives the GPU's context is the thread's, and a graph that another library is capturing
-/// neither fails the thread's calls nor is spoilt by them. The thread then has its own of both back.
+/// Makes the GPU's context current and relaxes the thread's stream capture mode, so that our calls
+/// and another library's graph capture do not disturb each other. Dropping it restores both.
 pub struct Entered(sys::CUstreamCaptureMode, PhantomData<*mut ()>);
 
 impl Drop for Entered {
@@ -50,7 +50,7 @@ impl Drop for Entered {
     }
 }
 
-/// A stream that does not wait for the default one.
+/// Creates a stream that does not synchronise with the default stream.
 pub fn new_stream(_: &Entered) -> Result<Handle<sys::CUstream_st>> {
     let mut stream = ptr::null_mut();
     let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING;
@@ -113,12 +113,13 @@ impl Gpu {
         &self.name
     }
 
-    /// Its number among the GPUs that this process sees.
+    /// Its CUDA device ordinal in this process.
     pub fn ordinal(&self) -> usize {
         self.ordinal
     }
 
-    /// Lets kernels see what a NIC has written, which the NIC's completion alone does not promise.
+    /// Makes GPUDirect RDMA writes visible to kernels, which the NIC's completion alone does not
+    /// guarantee.
     pub fn flush_nic_writes(&self) -> Result<()> {
         use sys::{
             CUflushGPUDirectRDMAWritesScope as Scope, CUflushGPUDirectRDMAWritesTarget as Target,
@@ -128,18 +129,18 @@ impl Gpu {
         let scope = Scope::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_ALL_DEVICES;
         // SAFETY: it takes no pointer.
         match unsafe { status!(cuFlushGPUDirectRDMAWrites(target, scope)) } {
-            // On such a GPU only the launch of a kernel orders them.
+            // On such a GPU, only a kernel launch orders those writes.
             result if result == CUresult::CUDA_ERROR_NOT_SUPPORTED as Status => Ok(()),
             result => check("cuFlushGPUDirectRDMAWrites", result),
         }
     }
 
-    /// The `CUstream` of its kernels.
+    /// The `CUstream` on which kernels run.
     pub fn stream(&self) -> usize {
         self.stream.0.expose_provenance()
     }
 
-    /// The bytes of its memory that are free, and all of them.
+    /// The free and the total bytes of its memory.
     pub fn memory(&self) -> Result<(usize, usize)> {
         let _entered = self.enter()?;
         let mut free = 0;
@@ -148,7 +149,7 @@ impl Gpu {
         unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) }.map(|()| (free, total))
     }
 
-    /// Fails unless the libraries that arithmetic needs can be loaded.
+    /// Fails unless NVRTC and cuBLAS can be loaded.
     pub fn check_toolkit(&self) -> Result<()> {
         crate::Nvrtc::get().and(self.blas()).map(drop)
     }
@@ -178,7 +179,8 @@ impl Gpu {
         Ok(Entered(mode, PhantomData))
     }
 
-    /// A mark behind the kernels that have been launched, or `None` if they have all finished.
+    /// Records an event after the kernels launched so far, or returns `None` if they have all
+    /// finished.
     pub fn mark(self: &Arc<Self>) -> Result<Option<Mark>> {
         let _entered = self.enter()?;
         // SAFETY: the stream and the events are valid until `self` drops.
@@ -220,7 +222,7 @@ impl Drop for Gpu {
     }
 }
 
-/// A point in a GPU's stream of kernels. Dropping it does not call the driver.
+/// A CUDA event recorded on a GPU's compute stream. Dropping it does not call the driver.
 pub struct Mark {
     gpu: Arc<Gpu>,
     event: Handle<sys::CUevent_st>,
@@ -234,7 +236,7 @@ impl Mark {
         is_ready("cuEventQuery", unsafe { status!(cuEventQuery(self.event.0)) })
     }
 
-    /// Waits until they have. It polls, because no wait of the driver's can be cancelled.
+    /// Waits for those kernels. It polls, because the driver's own waits cannot be cancelled.
     pub fn wait(&self, wait: Wait<'_>) -> Result<()> {
         let start = Instant::now();
         while !self.is_passed()? {

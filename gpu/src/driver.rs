@@ -14,7 +14,7 @@ const OLDEST: i32 = 12_000;
 /// A `CUresult`. cudarc's is an enum, which could not hold the codes of a newer driver.
 pub type Status = u32;
 
-/// A pointer by which one of CUDA's libraries names an object.
+/// An opaque handle from one of CUDA's libraries.
 pub struct Handle<T>(pub *mut T);
 
 // SAFETY: CUDA's objects are used only through its calls, which any thread may make.
@@ -22,9 +22,9 @@ unsafe impl<T> Send for Handle<T> {}
 // SAFETY: as for `Send`.
 unsafe impl<T> Sync for Handle<T> {}
 
-/// The type that cudarc gives one of the driver's functions.
+/// Maps cudarc's declaration of a driver function to the type that we call it as.
 pub trait Declared {
-    /// The same, with a [`Status`].
+    /// The same signature, returning a [`Status`].
     type Real: Copy;
 }
 
@@ -42,7 +42,8 @@ declare!(A B C D E F G H I J K);
 
 /// # Safety
 ///
-/// [`has_driver`] must hold, `_declared` must be cudarc's function `name`, and `found` be used for no other.
+/// [`has_driver`] must be true, `_declared` must be cudarc's function `name`, and `found` must
+/// cache only that function.
 #[inline]
 pub unsafe fn real<F: Declared>(
     _declared: F,
@@ -56,7 +57,7 @@ pub unsafe fn real<F: Declared>(
     }
 }
 
-/// Calls the driver, and gives its [`Status`].
+/// Calls a driver function, and returns its [`Status`].
 macro_rules! status {
     (@type $argument:expr) => { _ };
     ($name:ident($($argument:expr),*)) => {{
@@ -70,7 +71,7 @@ macro_rules! status {
     }};
 }
 
-/// Calls the driver, and gives a `Result` that names the call.
+/// Calls a driver function, and returns a `Result` whose error names it.
 macro_rules! call {
     ($name:ident($($argument:expr),*)) => {
         $crate::driver::check(stringify!($name), $crate::driver::status!($name($($argument),*)))
@@ -79,14 +80,14 @@ macro_rules! call {
 
 pub(crate) use {call, status};
 
-/// Whether NVIDIA's driver is installed. This does not start it.
+/// Whether NVIDIA's driver is installed. This does not call `cuInit`.
 pub fn has_driver() -> bool {
     static FOUND: OnceLock<bool> = OnceLock::new();
     // SAFETY: loading the driver runs only its own initialisers.
     *FOUND.get_or_init(|| unsafe { sys::is_culib_present() })
 }
 
-/// Must succeed before any other call, since cudarc panics if there is no driver.
+/// Initialises the driver. It must succeed before any other call, since cudarc panics without one.
 pub fn start() -> Result<()> {
     ensure!(has_driver(), FailedPrecondition, "NVIDIA's driver (libcuda.so.1) is not installed");
     let mut version = 0;
@@ -100,7 +101,7 @@ pub fn start() -> Result<()> {
     unsafe { call!(cuInit(0)) }.map_err(|it| Error::new(ErrorKind::FailedPrecondition, it))
 }
 
-/// The GPUs that the driver, once started, lets this process use.
+/// The GPUs that this process may use. The driver must be initialised.
 pub fn devices() -> Result<Vec<sys::CUdevice>> {
     let mut count = 0;
     let mut device = 0;
@@ -145,8 +146,8 @@ fn failure(call: &str, status: Status) -> Error {
     Error::new(kind, format_args!("{call} failed: {} ({status})", reason.to_string_lossy()))
 }
 
-/// Loads one of the toolkit's libraries for good. CUDA 12 is tried first, since any driver that
-/// runs 13 runs that too.
+/// Loads one of the toolkit's libraries, and never unloads it. CUDA 12 is tried first, since any
+/// driver that runs 13 also runs 12.
 pub fn load(name: &str, package: &str) -> Result<&'static Library> {
     // SAFETY: loading NVIDIA's library runs only its own initialisers.
     let open = |version| unsafe { Library::new(format!("lib{name}.so.{version}")) }.ok();

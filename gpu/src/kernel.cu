@@ -1,5 +1,6 @@
-// The two kernels that all others are made from. Before this come the types A, B and C of the
-// inputs, Out, and Work, in which FORMULA is computed; the number of INPUTS; and for a fold, START.
+// Templates for the elementwise kernel and the reduction kernel. The host prepends the input types
+// A, B and C; the output type Out; the type Work, in which FORMULA is computed; the number of
+// INPUTS; and, for a reduction, its initial value START.
 
 typedef unsigned long long u64;
 
@@ -25,7 +26,7 @@ struct Half {
 
 struct Brain {
   unsigned short bits;
-  // To the nearest, and of two to the even one.
+  // Rounds to nearest, ties to even.
   __device__ Brain(float value) {
     unsigned all = __float_as_uint(value);
     bits = value != value ? 0x7fc0 : (all + 0x7fff + (all >> 16 & 1)) >> 16;
@@ -33,7 +34,7 @@ struct Brain {
   __device__ operator float() const { return __uint_as_float((unsigned)bits << 16); }
 };
 
-// A NaN wins.
+// These propagate NaN.
 __device__ inline Work greater(Work a, Work b) { return a > b || a != a ? a : b; }
 __device__ inline Work lesser(Work a, Work b) { return a < b || a != a ? a : b; }
 
@@ -45,8 +46,8 @@ __device__ inline Work formula(Work a, Work b, Work c, Work k) { return FORMULA;
 
 #ifdef START
 
-// Folds [outer, len, inner] into [outer, parts, inner]. A thread's elements lie `parts` apart, so
-// that neighbouring threads read neighbouring elements, and the order never varies.
+// Reduces [outer, len, inner] to [outer, parts, inner]. A thread's elements lie `parts` apart, so
+// that reads are coalesced and the order of summation is fixed.
 struct Job {
   const A *in;
   Out *out;
@@ -68,7 +69,8 @@ extern "C" __global__ void kernel(Job job) {
 
 #else
 
-// The axes run from the innermost outwards. Along one that it lacks, an input has a stride of 0.
+// Axes are listed innermost first. An input has a stride of 0 along an axis on which it is
+// broadcast.
 struct Job {
   const A *a;
   const B *b;

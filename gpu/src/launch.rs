@@ -10,7 +10,7 @@ use crate::{Gpu, Nvrtc, Program};
 
 const THREADS: usize = 256;
 
-/// Enough to fill any GPU. Beyond it each thread takes several elements.
+/// Enough blocks to fill any GPU. Beyond this, each thread takes several elements.
 const BLOCKS: usize = 1 << 16;
 
 impl Gpu {
@@ -43,7 +43,8 @@ impl Gpu {
     ///
     /// # Safety
     ///
-    /// `job` must be laid out as the kernel's `Job`, and keep it within its buffers.
+    /// `params` must have the layout of the kernel's `Params`, and keep its accesses within their
+    /// buffers.
     pub(crate) unsafe fn launch<J>(
         &self,
         program: &Program,
@@ -61,7 +62,7 @@ impl Gpu {
         let arguments = arguments.as_mut_ptr();
         let stream = self.stream.0;
         let extra = ptr::null_mut();
-        // SAFETY: the driver copies the one argument, for which the caller answers.
+        // SAFETY: the driver copies the one argument, whose validity is the caller's promise.
         unsafe {
             call!(cuLaunchKernel(
                 function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, extra

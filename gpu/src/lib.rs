@@ -1,8 +1,9 @@
 //! An NVIDIA [`Gpu`], the [`GpuTensor`]s in its memory, and arithmetic on them in [`math`].
 //!
-//! All kernels go on one stream and return at once. Copies use other streams and block their caller,
-//! who first waits for a [`Mark`] in that stream; nothing here waits for the whole device. The driver,
-//! NVRTC and cuBLAS are each loaded when first needed. This crate knows nothing of peers or graphs.
+//! All kernels are queued on one compute stream. Copies use other streams and block their caller,
+//! who first waits for a [`Mark`], an event on the compute stream; nothing here synchronises the
+//! whole device. The driver, NVRTC and cuBLAS are each loaded when first needed. This crate knows
+//! nothing of peers or graphs.
 #![allow(unsafe_code)]
 
 mod blas;

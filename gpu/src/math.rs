@@ -8,9 +8,9 @@ use tensorlane_tensor::{DType, Shape};
 pub use crate::matmul::matmul;
 use crate::{GpuAllocator, GpuTensor, Program};
 
-/// The most axes along which a map's inputs are broadcast differently from the axis before.
+/// The most axes in an elementwise kernel, after merging neighbours that are broadcast alike.
 const AXES: usize = 8;
-/// The elements that a thread folds in one pass.
+/// The elements that one thread reduces in one pass.
 const FOLDED: usize = 64;
 
 /// One value for each dimension.
@@ -46,15 +46,15 @@ struct MapJob {
 }
 
 impl Map {
-    /// Converts, and broadcasts.
+    /// Copies its input, converting the dtype and broadcasting.
     pub const COPY: Self = Self("a");
 
-    /// Its kernel for these dtypes.
+    /// The kernel that computes it for these dtypes.
     pub fn program(self, inputs: &[DType], output: DType) -> Program {
         Program { formula: self.0, start: None, inputs: inputs.into(), output }
     }
 
-    /// Its result, in a new tensor.
+    /// Computes it into a new tensor.
     pub fn apply(
         self,
         memory: &dyn GpuAllocator,
@@ -66,7 +66,8 @@ impl Map {
         self.write(inputs, 0.0, &out).map(|()| out)
     }
 
-    /// Writes its result to `out`, which may be one of the inputs. They are broadcast to its shape.
+    /// Computes it into `out`, which may be one of the inputs. The inputs are broadcast to the
+    /// shape of `out`.
     pub fn write(self, inputs: &[&GpuTensor], k: f64, out: &GpuTensor) -> Result<()> {
         ensure!((1..=3).contains(&inputs.len()), Internal, "a map takes 1 to 3 inputs");
         let len = out.shape().elements();
@@ -98,12 +99,14 @@ impl Map {
             }
         }
         let dtypes: SmallVec<[_; 3]> = inputs.iter().map(|it| it.dtype()).collect();
-        // SAFETY: the job is the kernel's, and its strides follow from each tensor's own shape.
+        // SAFETY: the parameters have the kernel's layout, and the strides come from each tensor's
+        // own shape.
         unsafe { out.buffer().gpu().launch(&self.program(&dtypes, out.dtype()), len, job) }
     }
 }
 
-/// A reduction of floats: how a total `a` takes in an element `b`, and what it starts as.
+/// A reduction of floats: the C++ that combines the accumulator `a` with an element `b`, and the
+/// initial value.
 #[derive(Clone, Copy, Debug)]
 pub struct Fold(&'static str, &'static str);
 
@@ -128,7 +131,7 @@ impl Fold {
     /// The least, or NaN.
     pub const MIN: Self = Self("lesser(a, b)", "__uint_as_float(0x7f800000)");
 
-    /// Its kernels for elements of `dtype`: that of the first pass, and that of the others.
+    /// Its two kernels for elements of `dtype`: one for the first pass, and one for later passes.
     pub fn programs(self, dtype: DType) -> [Program; 2] {
         [dtype, compute_dtype(dtype)].map(|input| Program {
             formula: self.0,
@@ -138,8 +141,8 @@ impl Fold {
         })
     }
 
-    /// Folds the axes that are `picked`, which are left with a length of 1, and divides by `divisor`.
-    /// The result is in the [`compute_dtype`] dtype.
+    /// Reduces the `picked` axes to a length of 1, and divides by `divisor`. The result has the
+    /// input's [`compute_dtype`].
     pub fn apply(
         self,
         memory: &dyn GpuAllocator,
@@ -186,7 +189,7 @@ impl Fold {
         let result = GpuTensor::scratch(memory, program.output, &[outer, parts, inner])?;
         let job =
             FoldJob { input, out: result.buffer().address(), outer, len, inner, parts, divisor };
-        // SAFETY: the job is the kernel's, and both tensors have the shapes that it gives.
+        // SAFETY: the parameters have the kernel's layout, and describe both tensors' shapes.
         unsafe { result.buffer().gpu().launch(&program, result.shape().elements(), job)? };
         Ok(result)
     }

@@ -12,7 +12,7 @@ use crate::{GpuAllocator, GpuTensor};
 
 const ANY_ALGORITHM: c_int = -1;
 
-/// The products of two batches of matrices, which are broadcast. Each may be transposed.
+/// Multiplies two batches of matrices, broadcasting the batch dimensions. Either may be transposed.
 pub fn matmul(
     memory: &dyn GpuAllocator,
     (a, turn_a): (&GpuTensor, bool),
@@ -42,7 +42,7 @@ pub fn matmul(
         return out.buffer().enqueue_zeros().map(|()| out);
     }
     let count = out.shape().elements() / (m * n);
-    // cuBLAS takes one stride for a batch, so an input is one matrix, or else all of them.
+    // cuBLAS takes one stride for a batch, so each input must be a single matrix or a full batch.
     let spread = |input: &GpuTensor, sides: [usize; 2]| -> Result<_> {
         let size = sides[0] * sides[1];
         let len = input.shape().elements();
@@ -68,9 +68,10 @@ pub fn matmul(
     a.buffer().check_home(gpu).and(b.buffer().check_home(gpu))?;
     let blas = gpu.blas()?;
     let _entered = gpu.enter()?;
-    // cuBLAS has columns where we have rows, so it is asked for the transpose: B' A'.
+    // cuBLAS is column-major and we are row-major, so it computes the transpose, B' A'.
     #[rustfmt::skip]
-    // SAFETY: the sides and strides are the three tensors' own, and the scalars are read at once.
+    // SAFETY: the sizes and strides are the three tensors' own, and the scalars are read during the
+    // call.
     let status = unsafe {
         (blas.gemm)(
             blas.session.lock().0, turn_b.into(), turn_a.into(), n, m, k,

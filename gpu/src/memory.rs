@@ -1,4 +1,5 @@
-//! Device memory: whole allocations, ours or a neighbour's, and counted parts of them.
+//! Device memory: allocations, our own or imported by CUDA IPC, and reference-counted ranges of
+//! them.
 
 use std::ops::Range;
 use std::os::fd::{FromRawFd, OwnedFd};
@@ -13,10 +14,10 @@ use tensorlane_tensor::Place;
 use crate::Gpu;
 use crate::driver::{call, status};
 
-/// What lets another process on the host map an [`Allocation`].
+/// A CUDA IPC handle, with which another process on the host maps an [`Allocation`].
 pub type IpcHandle = [u8; 64];
 
-/// One plain allocation of the driver's.
+/// One `cuMemAlloc` allocation, our own or imported.
 pub struct Allocation {
     gpu: Arc<Gpu>,
     address: u64,
@@ -36,7 +37,8 @@ impl Allocation {
             .into())
     }
 
-    /// Maps another process's allocation. Fails if `gpu` cannot reach the GPU that it is on.
+    /// Maps another process's allocation. Fails if `gpu` has no peer access to the GPU that holds
+    /// it.
     pub fn import(gpu: &Arc<Gpu>, handle: IpcHandle) -> Result<Arc<Self>> {
         let _entered = gpu.enter()?;
         let mut address = 0;
@@ -58,7 +60,8 @@ impl Allocation {
         Ok(it.into())
     }
 
-    /// From now on it is never freed, which CUDA forbids while another process may have it mapped.
+    /// Returns an IPC handle. The allocation is then never freed, since CUDA forbids that while
+    /// another process may have it mapped.
     pub fn export(&self) -> Result<IpcHandle> {
         let _entered = self.gpu.enter()?;
         let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
@@ -73,7 +76,7 @@ impl Allocation {
         self.is_exported.load(Relaxed)
     }
 
-    /// A descriptor by which a NIC can reach it.
+    /// A dma-buf descriptor, with which a NIC can register it.
     pub fn dmabuf(&self) -> Result<OwnedFd> {
         let _entered = self.gpu.enter()?;
         let mut fd = -1;
@@ -91,7 +94,8 @@ impl Allocation {
         (self.address, self.len)
     }
 
-    /// `len` of its bytes, from `place.offset` on. `guard` is dropped with their last holder.
+    /// A buffer of `len` bytes at `place.offset`. `guard` is dropped with the buffer's last clone
+    /// or slice.
     pub fn part(
         self: &Arc<Self>,
         place: Place,
@@ -109,7 +113,8 @@ impl Allocation {
 impl Drop for Allocation {
     fn drop(&mut self) {
         let Ok(_entered) = self.gpu.enter() else { return };
-        // SAFETY: no buffer of it is left. The driver frees it only after the work that is queued.
+        // SAFETY: no buffer refers to it now, and the driver frees it only after queued work
+        // completes.
         unsafe {
             if self.is_imported {
                 status!(cuIpcCloseMemHandle(self.address));
@@ -128,8 +133,8 @@ struct Owner {
 
 /// Bytes in a GPU's memory. Clones and slices share them.
 ///
-/// The processor never sees them, so any holder may have the GPU write there. One that does should
-/// know that it [is the only one](Self::is_unique), or that the others are its own.
+/// The host never dereferences them, so Rust lets any holder have the GPU write there. A writer
+/// must know that the buffer [is unique](Self::is_unique), or that it controls the other holders.
 #[derive(Clone)]
 pub struct GpuBuffer {
     owner: Arc<Owner>,
@@ -139,12 +144,12 @@ pub struct GpuBuffer {
 
 #[allow(clippy::len_without_is_empty, reason = "nothing asks")]
 impl GpuBuffer {
-    /// The GPU that can reach it.
+    /// The GPU through which this process accesses it.
     pub fn gpu(&self) -> &Arc<Gpu> {
         &self.owner.allocation.gpu
     }
 
-    /// What it is a part of.
+    /// The allocation that contains it.
     pub fn allocation(&self) -> &Arc<Allocation> {
         &self.owner.allocation
     }
@@ -159,7 +164,7 @@ impl GpuBuffer {
         self.len
     }
 
-    /// Where it lies in its owner's regions.
+    /// Its region and offset, as its owner numbers them.
     pub fn place(&self) -> Place {
         Place { region: self.owner.region, offset: self.offset }
     }
@@ -167,12 +172,14 @@ impl GpuBuffer {
     /// Whether nothing else holds it or a part of it.
     pub fn is_unique(&self) -> bool {
         let is_unique = Arc::strong_count(&self.owner) == 1;
-        // What the last other holder did comes before what this one now does.
+        // Pairs with the release in `Arc`'s drop, so that the last other holder's accesses happen
+        // before ours.
         fence(Acquire);
         is_unique
     }
 
-    /// Fails unless it is `gpu`'s. Work on another's stream would not be in turn with its own.
+    /// Fails unless it belongs to `gpu`. Work on another `Gpu`'s stream would not be ordered with
+    /// its own.
     pub fn check_home(&self, gpu: &Arc<Gpu>) -> Result<()> {
         ensure!(
             Arc::ptr_eq(self.gpu(), gpu),

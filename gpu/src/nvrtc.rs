@@ -10,7 +10,7 @@ use crate::driver::{function, load};
 
 type Unit = *mut c_void;
 type Texts = *const *const c_char;
-/// The function that gives the size of one of a unit's results, and the one that copies it.
+/// NVRTC's pair of functions for one result: the first gets its size, and the second copies it.
 type Getter = (
     unsafe extern "C" fn(Unit, *mut usize) -> c_int,
     unsafe extern "C" fn(Unit, *mut c_char) -> c_int,
@@ -25,12 +25,12 @@ pub struct Nvrtc {
     log: Getter,
     machine_code: Getter,
     assembly: Getter,
-    /// In rising order.
+    /// The supported compute capabilities, in ascending order.
     architectures: Vec<c_int>,
 }
 
 impl Nvrtc {
-    /// Loads it, the first time.
+    /// Loads the library on first use.
     pub fn get() -> Result<&'static Self> {
         static LOADED: LazyLock<Result<Nvrtc>> = LazyLock::new(Nvrtc::load);
         LOADED.as_ref().map_err(Clone::clone)
@@ -39,7 +39,7 @@ impl Nvrtc {
     fn load() -> Result<Self> {
         type Query = unsafe extern "C" fn(*mut c_int) -> c_int;
         let library = load("nvrtc", "nvidia-cuda-nvrtc-cu12")?;
-        // SAFETY: the types are those of nvrtc.h, and the list has the room that was asked for.
+        // SAFETY: the types are those of nvrtc.h, and the list has the length that NVRTC asked for.
         unsafe {
             let getter = |what| -> Result<Getter> {
                 let size = function(library, &format!("nvrtcGet{what}Size"))?;
@@ -61,8 +61,9 @@ impl Nvrtc {
         }
     }
 
-    /// An image for a GPU of this compute capability. It is machine code, which a driver older than
-    /// the compiler still loads; or, for a GPU newer than the compiler, PTX for the driver to finish.
+    /// Compiles for a GPU of this compute capability. The result is a cubin, which a driver older
+    /// than the compiler still loads; or, for a GPU newer than the compiler, PTX for the driver to
+    /// compile.
     pub fn compile(&self, source: &str, architecture: i32) -> Result<Vec<u8>> {
         let Some(&known) = self.architectures.iter().rfind(|&&it| it <= architecture) else {
             bail!(FailedPrecondition, "this NVRTC is too new for a GPU of sm_{architecture}");
@@ -79,7 +80,8 @@ impl Nvrtc {
         let options = [target.as_ptr(), c"--std=c++17".as_ptr()];
         let none = ptr::null();
         let mut unit = ptr::null_mut();
-        // SAFETY: the strings outlive the unit, and each result has the room that was asked for.
+        // SAFETY: the strings outlive the program, and each buffer has the size that NVRTC asked
+        // for.
         unsafe {
             let status =
                 (self.create)(&mut unit, source.as_ptr(), c"kernel.cu".as_ptr(), 0, none, none);

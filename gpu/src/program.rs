@@ -12,12 +12,12 @@ use tensorlane_tensor::rules::compute_dtype;
 
 use crate::driver::{Handle, status};
 
-/// What tells one kernel from another.
+/// The parameters that a kernel is generated from, and its key in the module cache.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Program {
-    /// In C++, of the inputs `a`, `b` and `c` and the constant `k`.
+    /// A C++ expression in the inputs `a`, `b` and `c` and the constant `k`.
     pub(crate) formula: &'static str,
-    /// If it folds an axis, what each total starts as.
+    /// For a reduction, the accumulator's initial value.
     pub(crate) start: Option<&'static str>,
     pub(crate) inputs: SmallVec<[DType; 3]>,
     pub(crate) output: DType,
@@ -42,7 +42,7 @@ fn type_name(dtype: DType) -> Result<&'static str> {
 }
 
 impl Program {
-    /// Its CUDA source. It computes in float64 if any of its tensors is that.
+    /// Its CUDA source. It computes in float64 if any of its tensors is float64.
     pub fn source(&self) -> Result<String> {
         let is_double = self.inputs.contains(&DType::F64);
         let work = if is_double { DType::F64 } else { compute_dtype(self.output) };
@@ -62,7 +62,7 @@ impl Program {
 
 type Loaded = (Handle<sys::CUmod_st>, Handle<sys::CUfunc_st>);
 
-/// Those that a GPU has loaded. Formulas are fixed text, so there are only so many.
+/// The modules that a GPU has loaded. Formulas are string constants, which bounds the cache.
 #[derive(Default)]
 pub struct Programs(pub Mutex<HashMap<Program, Loaded>>);
 

@@ -53,7 +53,7 @@ impl GpuTensor {
         raw::from_parts(self.dtype, self.shape.clone(), copy.freeze())
     }
 
-    /// Has the tensor take a copy of its elements, if anything else holds them.
+    /// Copies the elements to new memory if the buffer is shared.
     pub fn unshare(&mut self, memory: &dyn GpuAllocator) -> Result<()> {
         if !self.buffer.is_unique() {
             let copy = memory.allocate(self.buffer.len())?;
@@ -63,8 +63,8 @@ impl GpuTensor {
         Ok(())
     }
 
-    /// Has the tensor take new memory, of unspecified elements, if anything else holds its own. If
-    /// there is none, it is left empty.
+    /// Replaces a shared buffer with a new one of unspecified elements. If allocation fails, the
+    /// tensor is left empty.
     pub fn detach(&mut self, memory: &dyn GpuAllocator) -> Result<()> {
         if !self.buffer.is_unique() {
             let empty = Self::new(self.dtype, &[0], |_| self.buffer.slice(0..0))?;
@@ -98,7 +98,7 @@ impl GpuTensor {
     }
 }
 
-/// As a host tensor's.
+/// The dtype and shape, as for a host tensor.
 impl fmt::Debug for GpuTensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}{}", self.dtype, self.shape)

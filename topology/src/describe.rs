@@ -13,20 +13,23 @@ use tensorlane_base::{Result, ensure, error};
 
 use crate::{Allowance, Machine, Node, Part, Peripheral, Resource};
 
-/// PCI's class of display controllers. A server's console is one too, but from neither vendor.
+/// PCI's class of display controllers. A server's BMC console is one too, so the vendor is checked
+/// as well.
 const DISPLAY: u16 = 0x03;
 const GPU_VENDORS: [u16; 2] = [0x10de, 0x1002];
 /// The most NUMA nodes that Linux allows, and as many NICs and GPUs.
 const MAX_PARTS: usize = 1024;
 
-/// Every rank must see the whole machine, whatever its cgroup, for all to divide it alike.
+/// Every rank must see the whole machine, whatever its cgroup, so that all divide it in the same
+/// way.
 pub fn builder() -> TopologyBuilder {
     let builder = Topology::builder().with_flags(BuildFlags::INCLUDE_DISALLOWED);
     let builder = builder.expect("one flag alone is valid");
     builder.with_io_type_filter(TypeFilter::KeepImportant).expect("I/O objects may be kept")
 }
 
-/// The machine that hwloc's XML describes, and what of it the process that saved it could use.
+/// The machine that hwloc's XML describes, and the resources that the exporting process was
+/// allowed.
 ///
 /// hwloc trusts its input, and some damaged files crash it. Call this in a process of its own.
 pub fn read_xml(xml: &str) -> Result<(Machine, Allowance)> {
@@ -45,7 +48,7 @@ pub fn read_xml(xml: &str) -> Result<(Machine, Allowance)> {
     Ok((machine, allowance))
 }
 
-/// `nics` are the RDMA devices' names, each with the object that stands for it if there is one.
+/// `nics` are the RDMA devices' names, each with its hwloc object if it has one.
 pub fn describe(topology: &Topology, nics: Vec<(String, Option<&Object>)>) -> Result<Machine> {
     let gpus = topology.io_objects().filter_map(|it| Some((gpu_address(it)?, Some(it))));
     let gpus: Vec<_> = gpus.collect();
@@ -107,14 +110,16 @@ fn address(pci: &PCIDeviceAttributes) -> String {
     )
 }
 
-/// Many machines list no `cudaN` under a GPU, so it is known by its class and vendor.
+/// Many machines list no `cudaN` device under a GPU, so GPUs are recognised by PCI class and
+/// vendor.
 fn gpu_address(object: &Object) -> Option<String> {
     pci(object)
         .filter(|pci| pci.class_id() >> 8 == DISPLAY && GPU_VENDORS.contains(&pci.vendor_id()))
         .map(address)
 }
 
-/// A processor's nearest node. Where there are several, as with HBM, the first is ordinary memory.
+/// A processor's nearest NUMA node. Where there are several, as with HBM, the lowest numbered is
+/// DRAM.
 fn home(processor: &Object) -> Option<usize> {
     let holder = processor.ancestors().find(|it| it.memory_arity() > 0)?;
     holder.memory_children().filter_map(Object::os_index).min()

@@ -24,15 +24,15 @@ pub struct Share {
     pub gpu: Option<String>,
 }
 
-/// Ranks with one allowance, and what that comes to on the machine.
+/// Ranks that have the same allowance.
 struct Group<'a> {
     allowance: &'a Allowance,
     ranks: Vec<usize>,
-    /// By the number of each node that has any, the processors allowed of each core.
+    /// For each NUMA node with allowed processors: its cores, each as a list of those processors.
     cores: BTreeMap<usize, Vec<Vec<usize>>>,
 }
 
-/// A rank's GPU, by its place in the machine's list, and the number of its cores' node.
+/// A rank's GPU, as an index into the machine's list, and the NUMA node of its cores.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Seat {
     gpu: Option<usize>,
@@ -55,7 +55,8 @@ pub fn divide(machine: &Machine, allowances: &[Allowance]) -> Vec<Share> {
     }
     for Group { allowance, ranks, cores } in &groups {
         let tenants = &tenants[&allowance.cpus];
-        // With nobody to make room for, giving up the other nodes' cores would only waste them.
+        // A rank that has its CPU mask to itself keeps all of it. Binding it to one node would only
+        // idle the other nodes' cores.
         let is_shared = tenants.values().map(Vec::len).sum::<usize>() > 1;
         for &rank in ranks {
             let node = seats[rank].node;
@@ -87,22 +88,23 @@ fn group<'a>(machine: &Machine, allowances: &'a [Allowance]) -> Vec<Group<'a>> {
         Group { allowance, ranks, cores }
     };
     let mut groups: Vec<_> = ranks.into_iter().map(group).collect();
-    // Those with the least choice choose first.
+    // The most constrained groups choose first.
     groups.sort_by_key(|group| (group.allowance.gpus.len(), group.cores.len(), group.ranks[0]));
     groups
 }
 
-/// How many ranks each thing has so far.
+/// How many ranks have been assigned to each GPU, NUMA node and NIC so far.
 struct Seating<'a> {
     machine: &'a Machine,
     on_gpu: Vec<usize>,
     on_node: BTreeMap<usize, usize>,
-    /// By the first of the nearest NICs.
+    /// Keyed by the first of a rank's nearest NICs.
     on_nic: BTreeMap<Option<usize>, usize>,
 }
 
 impl Seating<'_> {
-    /// The best seat with this GPU for one more of `group`, after how far it is and how crowded.
+    /// The best placement on `gpu` for another rank of `group`, preceded by its distance and its
+    /// load.
     fn offer(&self, group: &Group<'_>, gpu: Option<usize>) -> (u64, usize, Seat) {
         let rate = |(&node, cores): (&usize, &Vec<_>)| {
             let far = gpu.map_or(0, |gpu| self.machine.reach(node, &self.machine.gpus[gpu]));
@@ -114,7 +116,8 @@ impl Seating<'_> {
         (far, crowd, Seat { gpu, node })
     }
 
-    /// Seats one more of `group`, on a GPU with at most `others` ranks, and a near one if `local`.
+    /// Places another rank of `group` on a GPU that has at most `others` ranks. If `local`, the GPU
+    /// must be attached to one of the group's NUMA nodes.
     fn take(&mut self, group: &Group<'_>, others: usize, local: bool) -> Option<Seat> {
         let gpus = self.machine.gpus.iter().enumerate();
         let allowed = gpus.filter(|(_, gpu)| group.allowance.gpus.contains(&gpu.name));
@@ -137,8 +140,8 @@ impl Seating<'_> {
     }
 }
 
-/// No GPU gets a second rank while one that the rank may use has none, and no rank takes a far GPU
-/// before those near it have had their turn.
+/// Places every rank. No GPU gets a second rank while one that the rank may use has none, and no
+/// rank takes a remote GPU before the ranks that are local to it have chosen.
 fn seat(machine: &Machine, groups: &[Group<'_>], count: usize) -> Vec<Seat> {
     let on_gpu = vec![0; machine.gpus.len()];
     let mut seating =
@@ -152,20 +155,20 @@ fn seat(machine: &Machine, groups: &[Group<'_>], count: usize) -> Vec<Seat> {
     }
     let mut seats = vec![Seat::default(); count];
     for (group, mut taken) in groups.iter().zip(taken) {
-        // So that ranks with near numbers are near each other, and follow the order of the GPUs.
+        // Sorting puts consecutive ranks close together, in the order of the GPUs.
         taken.sort_unstable();
         group.ranks.iter().zip(taken).for_each(|(&rank, seat)| seats[rank] = seat);
     }
     seats
 }
 
-/// The `place`th of `ways` runs, as equal as can be, into which `count` things are cut.
+/// Splits `0..count` into `ways` nearly equal ranges, and returns the one at index `place`.
 fn run(count: usize, place: usize, ways: usize) -> Range<usize> {
     place * count / ways..(place + 1) * count / ways
 }
 
-/// Whole cores if there are enough, or else hardware threads. Ranks that outnumber even those share
-/// them all, since the kernel can then move a busy rank and we could not.
+/// Assigns whole cores if there are enough, or else hardware threads. If ranks outnumber even
+/// those, each gets them all, so that the kernel can balance the load.
 fn deal_cpus(cores: &[Vec<usize>], place: usize, ways: usize) -> Vec<usize> {
     let all = cores.concat();
     let mut cpus = if ways <= cores.len() {
@@ -179,7 +182,7 @@ fn deal_cpus(cores: &[Vec<usize>], place: usize, ways: usize) -> Vec<usize> {
     cpus
 }
 
-/// Those with the deepest PCI ancestor in common with the GPU, or else those nearest the node.
+/// The NICs that share the deepest PCI ancestor with the GPU, or else those nearest the NUMA node.
 fn nearest_nics(machine: &Machine, Seat { gpu, node }: Seat) -> Vec<usize> {
     let path = gpu.map_or(&[][..], |gpu| &machine.gpus[gpu].path);
     let remoteness = |&nic: &usize| {
@@ -192,7 +195,7 @@ fn nearest_nics(machine: &Machine, Seat { gpu, node }: Seat) -> Vec<usize> {
     wired().filter(|nic| Some(remoteness(nic)) == least).collect()
 }
 
-/// Ranks with the same nearest NICs split them, or if they are more, take one each.
+/// Ranks with the same nearest NICs split them. If ranks outnumber NICs, each takes one.
 fn deal_nics(machine: &Machine, seats: &[Seat]) -> Vec<Vec<usize>> {
     let mut rivals = BTreeMap::<_, Vec<_>>::new();
     for (rank, &seat) in seats.iter().enumerate() {
@@ -205,7 +208,7 @@ fn deal_nics(machine: &Machine, seats: &[Seat]) -> Vec<Vec<usize>> {
         for (place, &rank) in ranks.iter().enumerate() {
             nearest.sort_by_key(|&nic| (users[nic], nic));
             dealt[rank] = match count {
-                // Only software devices are left, which are as near to one rank as to another.
+                // There are only software devices, which are equally near to every rank.
                 0 => (0..machine.nics.len()).collect(),
                 _ => nearest[..run(count, place, ranks.len()).len().max(1)].to_vec(),
             };

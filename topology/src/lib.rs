@@ -1,8 +1,9 @@
 //! Which of a host's cores, memory, NICs and GPUs each rank gets.
 //!
-//! A [`Machine`] is what hwloc says of a host, as plain data. [`divide`] turns it and each rank's
-//! [`Allowance`] into a [`Share`] for each, so that ranks that know the same agree without a word.
-//! [`Host`] is the machine that this process runs on, to which it can bind.
+//! A [`Machine`] is hwloc's description of a host, as plain data. [`divide`] turns it and each
+//! rank's [`Allowance`] into a [`Share`] for each. It is deterministic, so ranks with the same
+//! inputs agree without communicating. [`Host`] is the machine that this process runs on, to which
+//! it can bind.
 //!
 //! This crate does not know how ranks learn of each other.
 

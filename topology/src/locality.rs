@@ -1,4 +1,4 @@
-//! Where a rank is, as it tells others.
+//! The description of its placement that a rank sends to its peers.
 
 use serde::{Deserialize, Serialize};
 
@@ -10,22 +10,23 @@ use crate::{Machine, Share};
 pub struct Locality {
     /// The host's name.
     pub host: String,
-    /// The same for ranks that share a kernel and a network namespace, as names need not be.
+    /// Equal for ranks that share a kernel and a network namespace. Host names are not reliable for
+    /// that.
     pub host_id: String,
     /// The NUMA node for its memory, by the operating system's number.
     pub numa: usize,
-    /// Its processors, likewise.
+    /// Its processors, by the operating system's numbers.
     pub cpus: Vec<usize>,
     /// Its nearest RDMA devices.
     pub nics: Vec<String>,
     /// Its GPU's PCI address.
     pub gpu: Option<String>,
-    /// From its NUMA node to each of the host's, itself too.
+    /// The distance from its NUMA node to each of the host's, including itself.
     #[doc(hidden)]
     pub links: Vec<Link>,
 }
 
-/// The way from a rank to one NUMA node's memory.
+/// The distance from a rank to one NUMA node's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Link {

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 const LOCAL: u64 = 10;
 const REMOTE: u64 = 20;
 
-/// What matters of a host. Processors and NUMA nodes go by the operating system's numbers, which
-/// may have gaps.
+/// A host's NUMA nodes, NICs and GPUs. Processors and nodes have the operating system's numbers,
+/// which may have gaps.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Machine {
     /// The NUMA nodes.
@@ -16,7 +16,7 @@ pub struct Machine {
     pub nics: Vec<Peripheral>,
     /// The GPUs, in the order of their PCI addresses.
     pub gpus: Vec<Peripheral>,
-    /// All of it as a tree, each part before its children.
+    /// The topology tree for display, in pre-order.
     pub outline: Vec<Part>,
 }
 
@@ -25,7 +25,7 @@ pub struct Machine {
 pub struct Node {
     /// Its number.
     pub number: usize,
-    /// The processors of each core whose ordinary memory this is.
+    /// The cores that are local to this node, each as a list of processors.
     pub cores: Vec<Vec<usize>>,
     /// The relative latency to other nodes, by their numbers, where the machine states it.
     pub distances: Vec<(usize, u64)>,
@@ -45,15 +45,15 @@ pub struct Peripheral {
 /// One line of a machine's outline.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Part {
-    /// How many parts it lies within.
+    /// Its depth in the tree.
     pub depth: usize,
-    /// What to call it.
+    /// The text to display.
     pub label: String,
-    /// What a rank can be given of it.
+    /// The resource that it stands for, if ranks can be given it.
     pub resource: Option<Resource>,
 }
 
-/// Something that goes into shares.
+/// A resource that can be part of a rank's share.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Resource {
     /// A NUMA node, by number.
@@ -81,7 +81,7 @@ impl Machine {
         stated.map_or(if from == to { LOCAL } else { REMOTE }, |entry| entry.1)
     }
 
-    /// How far a node is from a peripheral; 0 if that is attached to it.
+    /// The distance from a NUMA node to a NIC or GPU, or 0 if the device is attached to that node.
     pub(crate) fn reach(&self, node: usize, peripheral: &Peripheral) -> u64 {
         let distance = |&to: &usize| if to == node { 0 } else { self.distance(node, to) };
         peripheral.nodes.iter().map(distance).min().unwrap_or(u64::MAX)

@@ -9,19 +9,20 @@ use tensorlane_base::{Context, Result};
 
 use crate::{NodeTiming, Trace};
 
-/// The rows of receives, which mostly wait, come after those of other nodes.
+/// Receives, which mostly wait, are drawn in rows below those of other nodes.
 const FIRST_WAITING_ROW: usize = 1 << 20;
 
-/// Slices in one row may not overlap, and nodes that wait hold no thread, so rows are not threads.
+/// Assigns slices to rows. Slices in a row may not overlap, and a waiting node holds no thread, so
+/// a row is not a thread.
 #[derive(Default)]
 struct Rows {
-    /// When each that is in use becomes free.
+    /// The occupied rows, each with the time at which it becomes free.
     busy: BTreeSet<(Duration, usize)>,
     free: BTreeSet<usize>,
 }
 
 impl Rows {
-    /// Nodes must come by their start.
+    /// Nodes must be given in order of start time.
     fn place(&mut self, node: &NodeTiming) -> usize {
         while let Some(&(_, row)) = self.busy.first().filter(|it| it.0 < node.start) {
             self.busy.pop_first();
@@ -107,7 +108,7 @@ fn encode(trace: &Trace) -> String {
 }
 
 impl Trace {
-    /// Writes it as a Chrome trace, which Perfetto opens too. A file that is there is replaced.
+    /// Writes it as a Chrome trace, which Perfetto opens too. Replaces any existing file.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
         let text = encode(self);

@@ -18,13 +18,13 @@ pub(crate) const MAX_FILE: usize = i32::MAX as usize;
 /// The file of one sample.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Dump {
-    /// What it is of.
+    /// The node, output and time that it records.
     pub label: Label,
-    /// Where it is.
+    /// The file's path.
     pub path: PathBuf,
 }
 
-/// The samples anywhere below `root`, oldest first. Other files are passed over.
+/// The samples anywhere below `root`, oldest first. Other files are ignored.
 pub fn list(root: &Path) -> Result<Vec<Dump>> {
     let list = || {
         ensure!(root.metadata()?.is_dir(), InvalidArgument, "this is not a folder");
@@ -41,7 +41,8 @@ pub fn list(root: &Path) -> Result<Vec<Dump>> {
 }
 
 impl Dump {
-    /// `None` is for what TensorFlow writes of a handle, or of a variable that has no value.
+    /// Reads the tensor. Returns `None` for TensorFlow's dump of a resource handle or of an
+    /// uninitialised variable.
     pub fn read(&self) -> Result<Option<Tensor>> {
         let read = || {
             let event = decode_event(read_bytes(&self.path, MAX_FILE)?)?;

@@ -24,7 +24,7 @@ fn at(time: SystemTime) -> Event {
     Event { wall_time: micros(time) as f64, ..Event::default() }
 }
 
-/// What comes first.
+/// The run's metadata, which is the first event of a stream.
 pub fn of_run(run: &Run, time: SystemTime) -> Event {
     let Run { index, global_step, names: [feeds, fetches, targets], .. } = run;
     let message = json!({
@@ -34,7 +34,7 @@ pub fn of_run(run: &Run, time: SystemTime) -> Event {
     Event { log_message: Some(LogMessage { message: message.to_string() }), ..at(time) }
 }
 
-/// With a hash of the graph.
+/// A graph's hash, and its event.
 pub(crate) fn of_graph(graph: &GraphDef, time: SystemTime) -> (u64, Event) {
     let graph_def = encode_graph(graph);
     let mut hasher = DefaultHasher::new();
@@ -42,7 +42,7 @@ pub(crate) fn of_graph(graph: &GraphDef, time: SystemTime) -> (u64, Event) {
     (hasher.finish(), Event { graph_def, ..at(time) })
 }
 
-/// A graph, for a stream.
+/// A graph as chunked events, for a gRPC stream.
 pub fn graph_chunks(device: &str, graph: &GraphDef, time: SystemTime) -> Vec<Event> {
     let (hash, Event { graph_def, .. }) = of_graph(graph, time);
     let count = graph_def.len().div_ceil(CHUNK);
@@ -58,7 +58,7 @@ pub(crate) fn of_sample(sample: &Sample) -> Event {
     of_chunk(sample, tensor_to_proto(&sample.tensor), 0, 1)
 }
 
-/// A sample, for a stream. Strings are cut only between elements.
+/// A sample as chunked events, for a gRPC stream. A string tensor is split only between elements.
 pub fn sample_chunks(sample: &Sample) -> Vec<Event> {
     let mut whole = tensor_to_proto(&sample.tensor);
     let content = std::mem::take(&mut whole.tensor_content);
@@ -71,7 +71,7 @@ pub fn sample_chunks(sample: &Sample) -> Vec<Event> {
     let mut last = 0;
     let mut room = CHUNK;
     for string in strings {
-        // With its tag and its length.
+        // Allow 6 bytes for the protobuf tag and length.
         let len = 6 + string.len();
         if len > room && room < CHUNK {
             parts.push(whole.clone());

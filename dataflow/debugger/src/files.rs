@@ -1,6 +1,7 @@
 //! The sink that writes a file for each sample.
 //!
-//! Below its root it works on one name at a time, by calls that follow no link and replace nothing.
+//! Below its root it resolves one path component at a time, never follows a symlink, and never
+//! replaces a file.
 
 use std::io::Write;
 use std::os::fd::{AsFd, OwnedFd};
@@ -24,24 +25,24 @@ use crate::{Run, Sample, Sink, Stream, events, layout};
 
 const FOLDER: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
 
-/// How much some folders may be given between them.
+/// A disk quota that several dump folders share.
 pub struct Allowance {
     limit: usize,
     used: AtomicUsize,
 }
 
 impl Allowance {
-    /// Of `limit` bytes.
+    /// A quota of `limit` bytes.
     pub fn new(limit: usize) -> Arc<Self> {
         Arc::new(Self { limit, used: AtomicUsize::new(0) })
     }
 
-    /// Forgets what has been used.
+    /// Resets the usage to zero.
     pub fn renew(&self) {
         self.used.store(0, Relaxed);
     }
 
-    /// A file counts as whole blocks, so that the limit bounds their number too.
+    /// Charges a file, rounded up to whole blocks so that the quota bounds the number of files too.
     fn take(&self, len: usize) -> Result<()> {
         let after = |used: usize| {
             used.checked_add(len.next_multiple_of(4096)).filter(|&it| it <= self.limit)
@@ -57,12 +58,12 @@ impl Allowance {
     }
 }
 
-/// A folder of dumps in TensorFlow's layout. It is made if need be.
+/// A folder of dumps in TensorFlow's layout. It is created if it is missing.
 pub struct Folder {
     root: PathBuf,
     store: Box<dyn Store + Send + Sync>,
     allowance: Arc<Allowance>,
-    /// In the names of graphs, so that each is written once.
+    /// The timestamp in graph files' names. It is fixed, so that each graph is written only once.
     made: SystemTime,
 }
 
@@ -72,7 +73,7 @@ struct Opened {
 }
 
 impl Folder {
-    /// `store` says where `root` may be.
+    /// `store` decides whether `root` may be opened.
     pub fn new(
         root: &Path,
         store: impl Store + Send + Sync + 'static,
@@ -130,7 +131,7 @@ impl Stream for Opened {
     fn write(&mut self, sample: &Sample, _: Wait<'_>) -> Result<()> {
         let path = layout::of_sample(sample);
         let event = events::of_sample(sample);
-        // Another process may have taken a name.
+        // Another process may have used the same name, so retry with a suffix.
         for attempt in 0..100 {
             let mut path = path.clone();
             if let (Some(name), 1..) = (path.last_mut(), attempt) {
@@ -145,7 +146,7 @@ impl Stream for Opened {
 }
 
 impl Opened {
-    /// Says false if the file is there already. It appears whole or not at all.
+    /// Creates the file atomically. Returns false if it already exists.
     fn create(&self, mut path: Vec<String>, event: &Event) -> Result<bool> {
         let name = path.pop().unwrap_or_default();
         let len = event.encoded_len();
@@ -159,7 +160,8 @@ impl Opened {
             if statat(&folder, &name, AtFlags::SYMLINK_NOFOLLOW).is_ok() {
                 return Ok(false);
             }
-            // TensorFlow's reader takes every file below a device's folder for a dump.
+            // TensorFlow's reader treats every file below a device's folder as a dump, so the
+            // temporary file goes in the root.
             let draft = Draft::new(self.root.as_fd(), "dump".as_ref(), len)?;
             self.folder.allowance.take(len)?;
             draft.file().write_all(&event.encode_to_vec())?;

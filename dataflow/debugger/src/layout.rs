@@ -1,4 +1,4 @@
-//! Where a dump is in its folder. TensorFlow's tools go by these paths.
+//! The paths of dumps within their folder, which TensorFlow's tools parse.
 
 use std::path::Path;
 
@@ -7,13 +7,13 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_enco
 use crate::Sample;
 use crate::events::micros;
 
-/// What the names of a folder's own files start with.
+/// The prefix of metadata files and device folders.
 const OURS: &str = "_tfdbg_";
 const DEVICE: &str = "_tfdbg_device_";
 const UNSAFE: &AsciiSet = &CONTROLS.add(b'%').add(b'/');
 
-/// Text as one name in a folder, which is never that folder, its parent, or a file of ours. The names
-/// that TensorFlow allows stay as they are, but for empty and dotted parts.
+/// Escapes text as one path component that cannot be `.`, `..` or a metadata file. Names that
+/// TensorFlow allows are unchanged, except for empty and dot components.
 fn escape(text: &str) -> String {
     let plain = utf8_percent_encode(text, UNSAFE).to_string();
     match text {
@@ -45,7 +45,7 @@ pub fn of_sample(Sample { node, slot, op, device, time, .. }: &Sample) -> Vec<St
     [device_folder(device)].into_iter().chain(name.split('/').map(escape)).collect()
 }
 
-/// What the path of a sample says.
+/// The fields encoded in a sample's path.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Label {
     /// When it was taken, in microseconds since 1970.
@@ -73,7 +73,7 @@ pub fn parse(path: &Path) -> Option<Label> {
     // A job's name may have underscores of its own.
     let field = |it: &str| it.replacen('_', ":", if it.starts_with("device_") { 2 } else { 1 });
     Some(Label {
-        // TensorFlow adds "-1" to a time that is taken.
+        // TensorFlow appends "-1" to a timestamp that is already in use.
         micros: time.split('-').next()?.parse().ok()?,
         device: Vec::from_iter(device.split(',').map(field)).join("/"),
         node: node.into(),

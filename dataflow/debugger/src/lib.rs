@@ -1,5 +1,6 @@
-//! Seeing inside a step. A [`Watch`] picks outputs of nodes, and a [`Sink`] takes a [`Sample`] of each:
-//! into files, which [`dumps`] reads back, or a function. A [`Trace`] is a step's timings.
+//! The debugger and the profiler. A [`Watch`] selects outputs of nodes, and a [`Sink`] receives a
+//! [`Sample`] of each: into files, which [`dumps`] reads back, or into a callback. A [`Trace`]
+//! holds a step's timings.
 //!
 //! This crate does not know how a step runs, or how a sample reaches the master.
 

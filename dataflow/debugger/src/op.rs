@@ -7,7 +7,7 @@ use tensorlane_base::Result;
 use tensorlane_kernels::debug::{nan_count, numeric_summary};
 use tensorlane_tensor::{DType, Tensor};
 
-/// What a watch makes of a tensor.
+/// What a watch computes from a tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum DebugOp {
@@ -21,7 +21,7 @@ pub enum DebugOp {
 
 #[doc(hidden)]
 impl DebugOp {
-    /// The one that TensorFlow calls `name`.
+    /// Looks up an op by its name in TensorFlow.
     pub fn named(name: &str) -> Option<Self> {
         [Self::Identity, Self::NanCount, Self::NumericSummary]
             .into_iter()

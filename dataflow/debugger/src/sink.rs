@@ -9,7 +9,7 @@ use tensorlane_tensor::Tensor;
 
 use crate::DebugOp;
 
-/// What a watch made of one output, in one run of its node.
+/// The result of a debug op on one output, in one run of its node.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Sample {
@@ -17,11 +17,11 @@ pub struct Sample {
     pub node: String,
     /// Which of its outputs.
     pub slot: usize,
-    /// What was made of it.
+    /// The debug op that was applied.
     pub op: DebugOp,
-    /// The whole name of the CPU device of the rank that ran the node.
+    /// The full name of the CPU device of the rank that ran the node.
     pub device: String,
-    /// When the master had it. That is after it had those of the node's inputs.
+    /// When the master received it, which is after it received the samples of the node's inputs.
     pub time: SystemTime,
     /// The result of `op`.
     pub tensor: Tensor,
@@ -39,55 +39,56 @@ impl Sample {
     }
 }
 
-/// A step, as a sink is told of it.
+/// The description of a step that a sink gets before its samples.
 pub struct Run {
     /// How many steps were watched before it.
     pub index: u64,
-    /// What the client counts it as, or -1.
+    /// The client's `global_step`, or -1.
     pub global_step: i64,
     /// The names of its feeds, its fetches and its targets.
     pub names: [Vec<String>; 3],
-    /// Each device's name and nodes, with one for each debug op.
+    /// Each device's name and partition graph, with a node added for each debug op.
     pub graphs: Vec<(String, GraphDef)>,
 }
 
-/// A place for samples. Its calls are made on a thread that may block, but must heed their waits.
+/// A destination for samples. Its methods may block, but must honour their [`Wait`].
 pub trait Sink: Send + Sync {
-    /// How errors name it.
+    /// Its name in error messages.
     fn title(&self) -> String;
 
-    /// Starts a step's samples.
+    /// Opens the stream for one step's samples.
     fn open(self: Arc<Self>, run: &Run, has_gates: bool, wait: Wait<'_>)
     -> Result<Box<dyn Stream>>;
 }
 
-/// A sink's share of one step.
+/// Receives one step's samples for a sink.
 pub trait Stream {
     /// Whether a gated watch of this node, slot and op is switched on.
     fn wants(&mut self, _watch: (&str, usize, DebugOp), _wait: Wait<'_>) -> Result<bool> {
         Ok(true)
     }
 
-    /// Takes a sample. Its node's readers wait meanwhile.
+    /// Takes a sample. The nodes that consume the watched output wait until this returns.
     fn write(&mut self, sample: &Sample, wait: Wait<'_>) -> Result<()>;
 
-    /// Waits until the samples are where they belong.
+    /// Waits until every sample has been delivered.
     fn finish(&mut self, _wait: Wait<'_>) -> Result<()> {
         Ok(())
     }
 }
 
-/// The sink that is a function.
+/// A sink that calls a function with each sample.
 pub struct Callback<F>(Option<F>);
 
 impl<F> Callback<F> {
-    /// A panic in `take` fails the step. One in its drop is printed, as any is, and goes no further.
+    /// A panic in `take` fails the step. A panic in its destructor is printed and otherwise
+    /// ignored.
     pub fn new(take: F) -> Self {
         Self(Some(take))
     }
 }
 
-/// The last reference may be that of a step's thread.
+/// This may run on an executor thread, which must survive a panic in the destructor.
 impl<F> Drop for Callback<F> {
     fn drop(&mut self) {
         contain(|| drop(self.0.take()));

@@ -1,4 +1,4 @@
-//! When each node of a step ran, and each tensor crossed.
+//! When each node of a step ran, and when each tensor was transferred.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -12,13 +12,14 @@ use tensorlane_tensor::DType;
 pub struct Trace {
     /// When the step began.
     pub start: SystemTime,
-    /// Each run of a node, by its start. They include the sends and receives that planning adds.
+    /// Each run of a node, in order of start time, including the sends and receives that planning
+    /// adds.
     pub nodes: Vec<NodeTiming>,
-    /// By their arrival.
+    /// The transfers, in order of arrival.
     pub transfers: Vec<TransferTiming>,
-    /// The most by which a rank's times can be off. It is zero if all share rank 0's clock.
+    /// The bound on clock skew between ranks. It is zero if all share rank 0's clock.
     pub clock_error: Duration,
-    /// How many runs of nodes are left out, being past a worker's limit.
+    /// How many runs of nodes were dropped because a worker's trace was full.
     pub omitted_nodes: u64,
 }
 
@@ -30,23 +31,23 @@ pub struct NodeTiming {
     pub name: Arc<str>,
     /// Its op.
     pub op: Arc<str>,
-    /// The whole name of its device.
+    /// The full name of its device.
     pub device: Arc<str>,
     /// That device's rank.
     pub rank: usize,
     /// A number for the thread that started it.
     pub thread: u32,
-    /// When a thread first took it up. A costly node then waits for a thread of the pool.
+    /// When it was first scheduled. An expensive node then waits for a thread of the pool.
     pub ready: Duration,
     /// When it started.
     pub start: Duration,
-    /// When it had its outputs or, on a GPU, had queued its work.
+    /// When its outputs were ready or, on a GPU, when its work had been queued.
     pub end: Duration,
-    /// Those of its outputs that are tensors.
+    /// Its outputs, leaving out any that are not tensors.
     pub outputs: Vec<OutputInfo>,
 }
 
-/// A tensor that a node gave.
+/// One output tensor of a node.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct OutputInfo {
@@ -56,23 +57,23 @@ pub struct OutputInfo {
     pub dtype: DType,
     /// Its dimensions.
     pub shape: Vec<usize>,
-    /// Its size.
+    /// Its size in bytes.
     pub bytes: usize,
 }
 
-/// One crossing between ranks.
+/// One transfer between ranks.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct TransferTiming {
-    /// What crossed: `node:slot`, or `^node` for the news that a node has run.
+    /// What was sent: `node:slot`, or `^node` for a control edge.
     pub name: String,
-    /// Its size, if it is a tensor.
+    /// The tensor's size, or 0 for a control edge.
     pub bytes: usize,
-    /// What carried it, if the receiver recorded that.
+    /// The transport, if the receiver recorded it.
     pub transport: Option<Transport>,
     /// The index of its send among the trace's nodes.
     pub send: usize,
-    /// That of its receive, which lasts from when it is posted until the tensor is there.
+    /// The index of its receive, which lasts from being posted until the tensor arrives.
     pub receive: usize,
     /// How long the receiver waited.
     pub waited: Duration,

@@ -1,4 +1,4 @@
-//! Which tensors to look at, and what to make of them.
+//! Which tensors to watch, and where their samples go.
 
 use std::sync::Arc;
 
@@ -11,14 +11,15 @@ use crate::{DebugOp, Sink};
 /// Picks outputs of nodes.
 #[derive(Clone, Debug)]
 pub enum Selector {
-    /// Of the node with this name, or of all; the output in this slot, or all.
+    /// Matches by node name and output slot. `None` matches any.
     Exact(Option<String>, Option<usize>),
-    /// Those whose `node` or `node:slot` is the text, or matches it whole.
+    /// Matches outputs whose `node` or `node:slot` equals the text, or fully matches it as a
+    /// regular expression.
     Pattern(String, Option<Regex>),
 }
 
 impl Selector {
-    /// A name, or a regular expression. Text that is no such expression can still be a name.
+    /// A name or a regular expression. Text that is not a valid expression still matches as a name.
     pub fn pattern(text: &str) -> Self {
         let whole = Regex::new(text).and_then(|_| Regex::new(&format!("^(?s:{text})$")));
         Self::Pattern(text.into(), whole.ok())
@@ -36,7 +37,7 @@ impl Selector {
         }
     }
 
-    /// The error for one that picks none of some `things`.
+    /// The error for a selector that matches none of `things`.
     pub fn in_vain(&self, things: &str) -> tensorlane_base::Error {
         let text = match self {
             Self::Exact(name, _) => name.as_deref().unwrap_or("*"),
@@ -56,27 +57,27 @@ impl Selector {
     }
 }
 
-/// Some outputs, and where a debug op's result for each goes.
+/// A debug op to apply to some outputs, and the sink for its results.
 #[derive(Clone)]
 pub struct Watch {
-    /// Which outputs. Those that are not tensors are passed over.
+    /// The outputs to watch. Those that are not tensors are skipped.
     pub selector: Selector,
-    /// What to make of each.
+    /// The debug op to apply to each.
     pub op: DebugOp,
-    /// Where that goes.
+    /// Where the results go.
     pub sink: Arc<dyn Sink>,
     /// Whether the sink is asked each time if it wants the sample.
     pub is_gated: bool,
     /// Whether a summary is left out if it counts no NaN and no infinity.
     pub mutes_healthy: bool,
-    /// Whether an output that `op` does not take is an error. Otherwise it is passed over.
+    /// Whether an output of a dtype that `op` rejects is an error. Otherwise it is skipped.
     pub is_strict: bool,
-    /// Whether it is an error to pick nothing in a step.
+    /// Whether it is an error if the selector matches nothing in a step.
     pub is_required: bool,
 }
 
 impl Watch {
-    /// One that is none of those things.
+    /// A watch with every option off.
     pub fn new(selector: Selector, op: DebugOp, sink: Arc<dyn Sink>) -> Self {
         Self {
             selector,
@@ -89,7 +90,7 @@ impl Watch {
         }
     }
 
-    /// Whether a result of its op is left out.
+    /// Whether `made`, a result of its op, should be dropped as healthy.
     pub fn mutes(&self, made: &Tensor) -> bool {
         let is_healthy = |it: &[f64]| matches!(it, [_, _, 0.0, 0.0, _, _, _, 0.0, ..]);
         self.mutes_healthy && made.as_slice().is_ok_and(is_healthy)

@@ -1,4 +1,4 @@
-//! A GraphDef in a file, and what people bring in its place.
+//! Reading a GraphDef file, and recognising the files that are mistaken for one.
 
 use std::path::Path;
 
@@ -13,7 +13,7 @@ pub const MAX_GRAPH_BYTES: usize = 2 << 30;
 
 const SAVED_MODEL: &str = "this is a SavedModel, not a GraphDef";
 
-/// How other files begin, and what to say about each.
+/// The magic bytes of other formats, and the error for each.
 const OTHER_FILES: [(&[u8], &str); 6] = [
     (b"\x08\x01\x12", SAVED_MODEL),
     (b"saved_model_schema_version", SAVED_MODEL),
@@ -35,7 +35,8 @@ fn read(path: &Path) -> Result<GraphDef> {
     if let Some((_, advice)) = OTHER_FILES.iter().find(|(start, _)| bytes.starts_with(start)) {
         bail!(InvalidArgument, "{advice}");
     }
-    // The tag of a binary node's op is a control character, and the text format escapes those.
+    // A binary GraphDef contains control characters, such as the tag of a node's op, and the text
+    // format escapes them.
     let graph = if bytes.iter().any(|byte| byte.is_ascii_control() && !byte.is_ascii_whitespace()) {
         proto::decode_shared(bytes.into())?
     } else {

@@ -1,4 +1,4 @@
-//! Other people's file formats: TensorFlow's GraphDef ([`read_graph`], [`parse_graph`], [`proto`]),
+//! File formats: TensorFlow's GraphDef ([`read_graph`], [`parse_graph`], [`proto`]),
 //! [`saved_model`] and [`checkpoint`], NumPy's [`npy`], and [`safetensors`].
 //!
 //! It turns bytes into messages and tensors and back, and trusts none of them. It does not know

@@ -1,4 +1,4 @@
-//! What the readers share: filling memory from a file whose header may lie.
+//! Helpers for the readers, which fill memory from files whose headers cannot be trusted.
 
 use std::fs::File;
 use std::io::{self, BufReader, Read};
@@ -8,8 +8,8 @@ use tensorlane_base::settings::show_bytes;
 use tensorlane_base::{Result, ensure, error};
 use tensorlane_tensor::{Allocator, BufferMut};
 
-/// The most strings in a tensor from a file or a message. Empty ones take no room there, so its
-/// length does not bound them.
+/// The most strings in a tensor from a file or a message. Empty strings can take no space there, so
+/// the input's length does not bound their number.
 const MAX_STRINGS: usize = 100_000_000;
 
 /// A file or a pipe, read from start to end.
@@ -30,7 +30,8 @@ impl Source {
         })
     }
 
-    /// The next `len` bytes, which hold `what`. A short file is refused before any allocation.
+    /// Reads the next `len` bytes, which errors call `what`. A short file is refused before any
+    /// allocation.
     pub fn take(&mut self, len: usize, what: &str, memory: &dyn Allocator) -> Result<BufferMut> {
         let cut_short = |left: &str| {
             error!(InvalidArgument, "the file is cut short: {what} takes {len} bytes, but {left}")
@@ -47,7 +48,7 @@ impl Source {
         }
     }
 
-    /// All that is left, if that is at most `limit` bytes.
+    /// Reads the rest of the file. Fails if that is more than `limit` bytes.
     pub fn rest(self, limit: usize) -> Result<Vec<u8>> {
         let check = |len: usize| {
             let most = show_bytes(limit);
@@ -66,7 +67,7 @@ pub fn read_text(path: &Path, limit: usize) -> Result<String> {
         .map_err(|why| error!(InvalidArgument, "this is not UTF-8 text: {why}"))
 }
 
-/// An empty vector with room for `count` items, or an error in place of an abort.
+/// An empty vector with capacity for `count` items. Fails instead of aborting if memory is short.
 pub fn reserve<T>(count: usize) -> Result<Vec<T>> {
     let mut items = Vec::new();
     items.try_reserve_exact(count).map_err(|_| {
@@ -76,7 +77,7 @@ pub fn reserve<T>(count: usize) -> Result<Vec<T>> {
     Ok(items)
 }
 
-/// Room to list the `count` strings of a tensor.
+/// An empty vector with capacity for the `count` strings of a tensor.
 pub fn reserve_strings<'a>(count: usize) -> Result<Vec<&'a [u8]>> {
     let fits = count <= MAX_STRINGS;
     ensure!(fits, InvalidArgument, "a tensor has {count} strings; the most is {MAX_STRINGS}");

@@ -33,7 +33,7 @@ const DTYPES: [(DType, Dtype); 14] = [
     (DType::Complex64, Dtype::C64),
 ];
 
-/// Writes `tensors`, replacing the file whole or not at all.
+/// Writes `tensors`, replacing the file atomically.
 ///
 /// A name may be given twice for the same value. The format has no strings and no complex128.
 pub fn write(path: &Path, tensors: &[(String, Tensor)]) -> Result<()> {

@@ -13,10 +13,10 @@ use crate::read::{Source, read_text};
 
 const BINARY: &str = "saved_model.pb";
 const TEXT: &str = "saved_model.pbtxt";
-/// Where TensorFlow 2 names the node that sets a model up: a signature, and its one output.
+/// TensorFlow 2 names a model's initialiser as the one output of this signature.
 const INIT_SIGNATURE: &str = "__saved_model_init_op";
 const TRAIN_SIGNATURE: &str = "__saved_model_train_op";
-/// Where TensorFlow 1 names it: the first of these collections that is there.
+/// TensorFlow 1 names the initialiser in the first of these collections that exists.
 const INIT_COLLECTIONS: [&str; 2] = ["saved_model_main_op", "legacy_init_op"];
 const ASSET_COLLECTION: &str = "saved_model_assets";
 
@@ -42,8 +42,8 @@ pub struct Setup {
 
 /// The tensors that go in and come out, by key.
 ///
-/// Each tensor of a sparse one has a key of its own, as in `x.indices`, and so does each of a
-/// composite one, as in `x.0`.
+/// Each component of a sparse tensor has its own key, as in `x.indices`, and so does each component
+/// of a composite tensor, as in `x.0`.
 #[derive(Debug, PartialEq)]
 pub struct Signature {
     /// What to feed.
@@ -61,7 +61,7 @@ pub struct Port {
     pub tensor: String,
     /// Its `DataType` number.
     pub dtype: i32,
-    /// Its shape, if anything is said of that.
+    /// Its shape, if the signature gives one.
     pub shape: Option<TensorShapeProto>,
 }
 
@@ -176,7 +176,7 @@ fn ports(infos: BTreeMap<String, TensorInfo>) -> BTreeMap<String, Port> {
     for (key, info) in infos {
         let TensorInfo { name, dtype, tensor_shape, coo_sparse, composite_tensor } = info;
         let mut add = |suffix: &str, tensor, dtype, shape| {
-            // The key is cut so that many components cannot each copy a long one.
+            // The key is truncated, or a long one would be copied for each of many components.
             let key = if suffix.is_empty() { key.clone() } else { format!("{key:.256}.{suffix}") };
             ports.insert(key, Port { tensor, dtype, shape });
         };

@@ -10,7 +10,7 @@ use tensorlane_tensor::{Allocator, DType, Tensor};
 
 use crate::PartialShape;
 
-/// A node's attributes, including those that mean nothing to us. Clones share them.
+/// A node's attributes, including those that we do not use. Clones share them.
 ///
 /// Exporters may strip an attribute that has its default value, so read those with
 /// [`get_or`](Self::get_or). Errors name the attribute and leave naming the node to the caller.
@@ -27,7 +27,7 @@ impl Attrs {
         Self(sorted.into_iter().map(|(name, value)| (name.into(), value)).collect())
     }
 
-    /// These, with one added or replaced.
+    /// A copy with one attribute added or replaced.
     pub(crate) fn with(&self, name: &str, value: Value) -> Self {
         Self::from_values(
             self.0.iter().map(|(name, it)| (&**name, it.clone())).chain([(name, value)]),
@@ -85,17 +85,17 @@ pub trait FromAttr<'a>: Sized {
     fn from_attr(attr: &'a Value) -> Option<Self>;
 }
 
-/// A number from TensorFlow's `DataType`, which may stand for a dtype that we lack.
+/// A number from TensorFlow's `DataType`, which may stand for a dtype that we do not support.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TypeCode(pub i32);
 
 impl TypeCode {
     /// A handle to a variable, a queue or other state.
     pub const RESOURCE: Self = Self(20);
-    /// A list or an optional.
+    /// A `TensorList` or an `Optional`.
     pub const VARIANT: Self = Self(21);
 
-    /// Whether it is one of those two, whose values are not tensors.
+    /// Whether it is a resource or a variant, whose values are not tensors.
     pub fn is_opaque(self) -> bool {
         self == Self::RESOURCE || self == Self::VARIANT
     }
@@ -112,13 +112,13 @@ pub(crate) fn type_list(codes: impl Iterator<Item = i32>) -> Value {
     Value::List(Box::new(ListValue { r#type: codes.collect(), ..ListValue::default() }))
 }
 
-/// The value of an attribute that lists texts.
+/// The value of an attribute that lists strings.
 pub(crate) fn text_list(texts: impl IntoIterator<Item = impl ToString>) -> Value {
     let s = texts.into_iter().map(|it| it.to_string().into()).collect();
     Value::List(Box::new(ListValue { s, ..ListValue::default() }))
 }
 
-/// The attributes of a `Const` that is false.
+/// The attributes of a `Const` whose value is the scalar false.
 pub(crate) fn flag_attrs() -> [(&'static str, Value); 2] {
     let dtype = DType::Bool as i32;
     let value = Box::new(TensorProto { dtype, ..TensorProto::default() });

@@ -12,7 +12,7 @@ pub struct Frame {
     pub name: String,
     /// The frame around it.
     pub parent: usize,
-    /// How many of its iterations may be under way at once.
+    /// Its `parallel_iterations`: how many iterations may run at once.
     pub window: usize,
     /// Its `LoopCond`.
     pub(crate) condition: Option<NodeId>,
@@ -21,30 +21,30 @@ pub struct Frame {
     depth: usize,
 }
 
-/// The frames of some nodes.
+/// The control-flow frames of a graph, and the frame of each node.
 #[derive(Clone, Debug)]
 pub struct Frames {
-    /// Each comes after its parent.
+    /// Every frame, each after its parent.
     pub all: Vec<Frame>,
-    /// By node, the frame that it runs in.
+    /// The frame that each node runs in, indexed by node.
     pub of: Vec<usize>,
-    /// By node, the frame that its outputs are in.
+    /// The frame of each node's outputs, indexed by node.
     pub of_outputs: Vec<usize>,
 }
 
 impl Frames {
     /// How deep loops may be nested.
     pub const MAX_DEPTH: usize = 32;
-    /// More iterations at once would gain nothing, and each has tensors on the way.
+    /// More parallel iterations would gain nothing, and each keeps tensors in flight.
     const MAX_WINDOW: usize = 32;
 
-    /// Of a partition.
+    /// The frames of a partition, whose nodes are already in topological order.
     pub fn of_partition(graph: &Graph) -> Result<Self> {
         let order: Vec<_> = (0..graph.nodes().len()).collect();
         Self::new(graph, &order, |_| false)
     }
 
-    /// In `order`, each node comes after all that it waits for in the same iteration.
+    /// `order` must be topological, ignoring the back edges of loops.
     pub(crate) fn new(
         graph: &Graph,
         order: &[NodeId],
@@ -76,7 +76,7 @@ impl Frames {
         Ok(frames)
     }
 
-    /// Takes note of a node, and gives the frame of its outputs.
+    /// Records a node's effect on its frame, and returns the frame of its outputs.
     fn follow<'a>(
         &mut self,
         id: NodeId,
@@ -118,7 +118,7 @@ impl Frames {
         Ok(at)
     }
 
-    /// `source` is `None` for a feed.
+    /// Checks that an edge stays within one frame. `source` is `None` for a feed.
     fn check_edge(&self, nodes: &[Node], source: Option<NodeId>, reader: NodeId) -> Result<()> {
         let from = source.map_or(0, |it| self.of_outputs[it]);
         let to = self.of[reader];
@@ -138,7 +138,7 @@ impl Frames {
         (is_merged || !comes_once).then_some(()).ok_or_else(wrong)
     }
 
-    /// As `in the loop 'name'`.
+    /// Names a frame for an error message, as in `in the loop 'name'`.
     pub(crate) fn describe(&self, frame: usize) -> String {
         match frame {
             0 => "outside any loop".into(),

@@ -1,4 +1,5 @@
-//! Functions: the dtypes of one call of them, those that nodes reach, and making one of a graph.
+//! Functions: instantiating one for a call, finding those that a partition needs, and converting a
+//! graph to one.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -14,7 +15,7 @@ use crate::{Attrs, Graph, Node, Output, TypeCode, names, ops};
 /// The most tensors in an argument that is a list.
 const MAX_LIST: usize = 1 << 16;
 
-/// A function, with values for its attributes.
+/// A function instantiated with values for its attributes.
 #[derive(Clone)]
 pub(crate) struct Function {
     pub def: Arc<FunctionDef>,
@@ -76,7 +77,7 @@ impl Function {
         Ok(Self { def, called, inputs, outputs })
     }
 
-    /// The function that `node` has for its op, if it has one.
+    /// The function that `node` calls, if its op is the name of one.
     pub fn of(graph: &Graph, node: &Node) -> Result<Option<Self>> {
         let is_call = node.types.is_none() && graph.functions.contains_key(&node.op);
         let called = || NameAttrList { name: node.op.clone(), attr: node.attrs.to_def() };
@@ -94,7 +95,7 @@ impl Function {
         [("f", function), ("Tin", list(&self.inputs)), ("Tout", list(&self.outputs))]
     }
 
-    /// Puts the function's attributes where one of its nodes refers to them.
+    /// Substitutes the function's attribute values for the placeholders in a body node's `attrs`.
     pub fn bind(&self, attrs: &mut BTreeMap<String, AttrValue>) -> Result<()> {
         for attr in attrs.values_mut() {
             match &mut attr.value {
@@ -133,7 +134,7 @@ impl Graph {
         self.functions.get(name).map(|it| &**it)
     }
 
-    /// The dtypes of what `node` gives, even if its op is a function.
+    /// The dtypes of the outputs of `node`, even if its op is a function.
     pub(crate) fn output_codes(&self, node: &Node) -> Result<Vec<TypeCode>> {
         Ok(match Function::of(self, node)? {
             Some(function) => codes(&function.outputs).collect(),
@@ -141,7 +142,7 @@ impl Graph {
         })
     }
 
-    /// Those of its functions that the calls left in a partition can reach.
+    /// The functions that are reachable from the `_Call` nodes of `partition`.
     pub(crate) fn reached_from(&self, partition: &Self) -> BTreeMap<String, Arc<FunctionDef>> {
         let calls = partition.nodes().iter().filter(|node| node.op == ops::CALL);
         let attrs = Vec::from_iter(calls.map(|it| it.attrs.to_def()));
@@ -160,7 +161,8 @@ impl Graph {
         reached
     }
 
-    /// A function that runs all its nodes. `inputs` are its placeholders, and `outputs` any tensors.
+    /// Converts the graph to a function that runs all its nodes. `inputs` name its placeholders,
+    /// and `outputs` name any tensors.
     pub fn to_function(
         &self,
         name: &str,
@@ -189,7 +191,7 @@ impl Graph {
             ensure!(fits, InvalidArgument, "the input '{input}' is repeated, or no placeholder");
             signature.input_arg.push(argument(nodes[tensor.node].name.clone(), tensor)?);
         }
-        // With no output argument's name between the colons, the number is the slot.
+        // In `node::N` the output argument's name is empty, which makes N the slot.
         let refer = |tensor: &Output| match &nodes[tensor.node].name {
             name if given.contains(&tensor.node) => name.clone(),
             name => format!("{name}::{}", tensor.slot),

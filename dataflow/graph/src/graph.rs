@@ -18,21 +18,21 @@ const SCALAR_PLACEHOLDERS: i32 = 22;
 
 /// Nodes with unique names, whose edges exist and fit the signatures of the ops that we know.
 ///
-/// It may hold cycles, and ops and dtypes that we lack: those matter only to a [`plan`](crate::plan)
-/// that needs them.
+/// It may hold cycles, and unsupported ops and dtypes. Those are errors only in a
+/// [`plan`](crate::plan) that needs them.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Graph {
     nodes: Vec<Node>,
     by_name: HashMap<String, NodeId>,
-    /// The outputs of all nodes together.
+    /// The total number of outputs of all nodes.
     tensors: usize,
-    /// Each is checked when a plan needs it.
+    /// The function library. A function is checked only when a plan needs it.
     pub(crate) functions: BTreeMap<String, Arc<FunctionDef>>,
 }
 
 impl Graph {
-    /// The most outputs of all nodes together. One attribute can claim any number of them, and an
-    /// executor keeps room for each.
+    /// The limit on the total number of outputs. One attribute can claim any number of them, and an
+    /// executor allocates a slot for each.
     pub const MAX_TENSORS: usize = 1 << 24;
 
     /// Checks `def`. Its constants stay encoded.
@@ -41,7 +41,7 @@ impl Graph {
         graph.extend(def).map(|()| graph)
     }
 
-    /// Adds nodes, which may read those that are there, and functions. Adds nothing if it fails.
+    /// Adds nodes, which may refer to existing ones, and functions. Adds nothing if it fails.
     pub fn extend(&mut self, mut def: GraphDef) -> Result<()> {
         if def.versions.as_ref().map_or(0, |versions| versions.producer) < SCALAR_PLACEHOLDERS {
             def.node.iter_mut().for_each(open_empty_shape);
@@ -81,7 +81,7 @@ impl Graph {
         added.try_for_each(|(id, inputs)| self.connect(id, inputs).context(|| &self.nodes[id]))
     }
 
-    /// Removes the nodes after the first `len`, which must not read them.
+    /// Removes all but the first `len` nodes, which must not refer to the removed ones.
     pub fn truncate(&mut self, len: usize) {
         for node in self.nodes.drain(len.min(self.nodes.len())..) {
             self.by_name.remove(&node.name);
@@ -111,8 +111,8 @@ impl Graph {
         }
     }
 
-    /// The nodes, in the order of their GraphDef. In a partition each comes after all that it waits for
-    /// in the same iteration.
+    /// The nodes, in the order of their GraphDef. A partition's are in topological order, ignoring
+    /// the back edges of loops.
     pub fn nodes(&self) -> &[Node] {
         &self.nodes
     }
@@ -139,7 +139,7 @@ impl Graph {
         &mut self.nodes[id]
     }
 
-    /// `name`, with underscores after it if a node has it.
+    /// Makes `name` unique by appending underscores.
     pub(crate) fn free_name(&self, mut name: String) -> String {
         while self.find(&name).is_some() {
             name.push('_');
@@ -147,7 +147,7 @@ impl Graph {
         name
     }
 
-    /// As `push`, within the limit of tensors.
+    /// As `push`, but fails if the graph would exceed [`Self::MAX_TENSORS`].
     pub(crate) fn try_push(&mut self, node: Node) -> Result<NodeId> {
         let tensors = self.tensors.saturating_add(node.output_count());
         let most = Self::MAX_TENSORS;

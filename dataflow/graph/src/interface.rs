@@ -1,4 +1,4 @@
-//! What a graph offers to someone who does not know its names.
+//! A graph's apparent inputs and outputs, for users who do not know its node names.
 
 use std::fmt;
 
@@ -11,17 +11,17 @@ use crate::{Graph, Node, PartialShape, ops};
 pub struct GraphInput {
     /// The node's name.
     pub name: String,
-    /// Its dtype, unless that is one we lack.
+    /// Its dtype, or `None` if that is unsupported.
     pub dtype: Option<DType>,
     /// The shapes that it takes.
     pub shape: PartialShape,
-    /// The device that it asks for.
+    /// Its requested device.
     pub device: DeviceName,
     /// Whether it has a default, and so need not be fed.
     pub optional: bool,
 }
 
-/// A node that no other reads or waits for.
+/// A node with no outgoing data or control edges.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct GraphOutput {
     /// The node's name.
@@ -30,7 +30,7 @@ pub struct GraphOutput {
     pub op: String,
     /// The dtype of its first output, if it has one that we know.
     pub dtype: Option<DType>,
-    /// The device that it asks for.
+    /// Its requested device.
     pub device: DeviceName,
 }
 

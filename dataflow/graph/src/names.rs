@@ -1,4 +1,4 @@
-//! Names of tensors, and those that a mistyped one may have meant.
+//! Parsing tensor names, and suggesting corrections for mistyped ones.
 
 /// Splits `node:slot`. A bare `node` means its first output.
 pub fn split(name: &str) -> (&str, usize) {
@@ -6,7 +6,7 @@ pub fn split(name: &str) -> (&str, usize) {
     with_slot.unwrap_or((name, 0))
 }
 
-/// The few of `names` that someone who typed `typed` may have meant, likeliest first.
+/// Up to three of `names` that resemble `typed`, likeliest first.
 pub fn nearest<'a>(typed: &str, names: impl Iterator<Item = &'a str>) -> Vec<&'a str> {
     const MOST_EDITS: usize = 2;
     // Edit distance is quadratic in the lengths.

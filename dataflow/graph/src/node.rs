@@ -23,10 +23,10 @@ pub struct Output {
     pub slot: usize,
 }
 
-/// A node's part in control flow.
+/// A node's role in control flow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
-    /// It runs when all its inputs are there, and is dead if any is.
+    /// Runs when all its inputs are ready, and is dead if any input is dead.
     Plain,
     /// It passes its input to one output, and the others are dead.
     Switch,
@@ -47,7 +47,7 @@ pub struct Node {
     pub name: String,
     /// The name of its op, which may be unknown to us.
     pub op: String,
-    /// The device that it asks for; in a partition, the one that it got.
+    /// Its requested device or, in a partition, its assigned device.
     pub device: DeviceName,
     /// The tensors that it reads.
     pub inputs: Vec<Output>,
@@ -66,7 +66,8 @@ pub(crate) struct Types {
     pub outputs: Ports,
 }
 
-/// The dtypes of a node's inputs or outputs. Runs keep this small whatever an attribute claims.
+/// The dtypes of a node's inputs or outputs. They are run-length encoded, so that a huge count in
+/// an attribute costs no memory.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Ports(Box<[Run]>);
 
@@ -114,17 +115,17 @@ impl Node {
         Ok(Self { name, op, device, inputs: Vec::new(), controls: Vec::new(), attrs, types })
     }
 
-    /// How many tensors the node gives; 0 if its op is unknown, which it never is in a partition.
+    /// The number of outputs, or 0 if the op is unknown. A partition has no unknown ops.
     pub fn output_count(&self) -> usize {
         self.types.as_ref().map_or(0, |types| types.outputs.count())
     }
 
-    /// The dtype of an output. Fails if the node does not declare one, or if we lack it.
+    /// The dtype of an output. Fails if the node declares none, or an unsupported one.
     pub fn output_dtype(&self, slot: usize) -> Result<DType> {
         supported(self.output_code(slot))
     }
 
-    /// The dtype of an input. Fails if the node does not declare one, or if we lack it.
+    /// The dtype of an input. Fails if the node declares none, or an unsupported one.
     pub fn input_dtype(&self, index: usize) -> Result<DType> {
         supported(self.input_code(index))
     }
@@ -161,7 +162,7 @@ impl Node {
         Ok(count(&outputs[..at])?..count(&outputs[..=at])?)
     }
 
-    /// Its part in control flow.
+    /// Its role in control flow.
     pub fn role(&self) -> Role {
         match self.op.strip_prefix("Ref").unwrap_or(&self.op) {
             "Switch" | ops::SWITCH_N => Role::Switch,
@@ -173,7 +174,7 @@ impl Node {
         }
     }
 
-    /// Whether it stands for state that outlives a step.
+    /// Whether it is a variable or a queue, whose state outlives a step.
     pub(crate) fn is_lasting(&self) -> bool {
         matches!(&*self.op, "FIFOQueueV2" | "VarHandleOp" | "Variable" | "VariableV2")
     }
@@ -200,7 +201,7 @@ fn supported(code: Option<TypeCode>) -> Result<DType> {
     dtype_from_proto(code.ok_or_else(|| error!(InvalidArgument, "no dtype is declared"))?.0)
 }
 
-/// As errors name it: `node 'dense/bias' (BiasAdd)`.
+/// Names the node for an error message, as in `node 'dense/bias' (BiasAdd)`.
 impl fmt::Display for Node {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "node '{}' ({})", self.name, self.op)

@@ -9,17 +9,17 @@ use tensorlane_formats::proto::TensorShapeProto;
 pub struct PartialShape(Option<Vec<Option<usize>>>);
 
 impl PartialShape {
-    /// The dimensions, each `None` if it is open; or `None` if even their number is.
+    /// The dimensions, each `None` if it is unknown; or `None` if the rank is unknown.
     pub fn dims(&self) -> Option<&[Option<usize>]> {
         self.0.as_deref()
     }
 
-    /// The one shape, if there is only one.
+    /// The shape, if it is fully defined.
     pub fn whole(&self) -> Option<Vec<usize>> {
         self.dims()?.iter().copied().collect()
     }
 
-    /// The shapes that are both, or `None` if there is none.
+    /// The most general shape that satisfies both, or `None` if they are incompatible.
     pub fn merge(&self, other: &Self) -> Option<Self> {
         let (Some(ours), Some(theirs)) = (self.dims(), other.dims()) else {
             return Some(Self(self.0.clone().or_else(|| other.0.clone())));

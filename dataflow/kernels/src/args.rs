@@ -1,4 +1,4 @@
-//! Inputs that steer an op: axes, indices and shapes.
+//! Parsing the inputs that parameterise an op: axes, indices and shapes.
 
 use tensorlane_base::{Result, bail, ensure, error};
 pub use tensorlane_tensor::rules::PerDim;
@@ -49,7 +49,7 @@ pub fn scalar(tensor: &Tensor, what: &str) -> Result<i64> {
     Ok(Ints::of(tensor, what)?.get(0))
 }
 
-/// A vector, or a scalar in place of one, with at most a value for each possible dimension.
+/// A list with at most [`Shape::MAX_DIMS`] entries. A scalar counts as a list of one.
 pub fn vector(tensor: &Tensor, what: &str) -> Result<PerDim<i64>> {
     let most = Shape::MAX_DIMS;
     let fits = tensor.shape().len() <= 1 && tensor.len() <= most;
@@ -58,7 +58,7 @@ pub fn vector(tensor: &Tensor, what: &str) -> Result<PerDim<i64>> {
     Ok((0..tensor.len()).map(|i| ints.get(i)).collect())
 }
 
-/// As [`vector`], with no scalar in its place.
+/// As [`vector`], but rejects a scalar.
 pub fn list(tensor: &Tensor, what: &str) -> Result<PerDim<i64>> {
     rank(tensor, 1, what)?;
     vector(tensor, what)
@@ -71,7 +71,7 @@ pub fn dims(tensor: &Tensor, what: &str) -> Result<PerDim<usize>> {
     Shape::new(&dims).map(|_| dims)
 }
 
-/// An amount before and an amount after, for each of `count` axes.
+/// The padding before and after each of `count` axes.
 pub fn margins(tensor: &Tensor, count: usize, what: &str) -> Result<PerDim<[usize; 2]>> {
     let fits = tensor.shape() == [count, 2];
     ensure!(fits, InvalidArgument, "{what} must be of shape [{count}, 2], but is {tensor:?}");
@@ -91,7 +91,7 @@ pub fn rank(tensor: &Tensor, rank: usize, what: &str) -> Result<()> {
     Ok(())
 }
 
-/// Checks `index`, from position `at` of a tensor of indices, against `len` choices.
+/// Checks that `index` is below `len`. `at` is its position among the indices, for the error.
 #[inline]
 pub fn within(index: i64, at: usize, len: usize) -> Result<usize> {
     let fits = (index as usize) < len;
@@ -134,13 +134,13 @@ pub fn index(index: i64, len: usize) -> Option<usize> {
     usize::try_from(from_start).ok().filter(|&index| index < len)
 }
 
-/// The number of elements that part of a checked shape holds.
+/// The product of some dimensions of a checked shape, which cannot overflow.
 #[inline]
 pub fn product(dims: &[usize]) -> usize {
     dims.iter().product()
 }
 
-/// The dimensions in `parts`, end to end.
+/// The concatenation of `parts`.
 pub fn chain<const N: usize>(parts: [&[usize]; N]) -> PerDim<usize> {
     parts.into_iter().flatten().copied().collect()
 }

@@ -7,7 +7,7 @@ use tensorlane_tensor::{Complex, DType, Element, Tensor};
 use crate::kernel::{Built, bytes, per_element, single};
 use crate::number::{Number, Scalar, by_dtype};
 
-/// The kernel of a debug op that a graph has as a node.
+/// The kernel of a debug op that appears as a node in the user's graph.
 pub(crate) fn kernel(node: &Node) -> Built {
     ensure!(
         node.attrs.get_or("debug_urls", Vec::<&str>::new())?.is_empty(),
@@ -24,16 +24,16 @@ pub(crate) fn kernel(node: &Node) -> Built {
 /// The elements of a tensor that are not finite.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct NonFinite {
-    /// How many are NaN, or have a part that is.
+    /// How many are NaN, or have a NaN component.
     pub nans: usize,
-    /// How many others there are.
+    /// How many are infinite and not NaN.
     pub infinities: usize,
-    /// The index of the first of either.
+    /// The index of the first that is not finite.
     pub first: usize,
 }
 
 impl NonFinite {
-    /// `None` if there is none.
+    /// Returns `None` if every element is finite.
     pub fn of(tensor: &Tensor) -> Option<Self> {
         let found = by_dtype!(tensor.dtype(), half | float | complex, T => {
             Self::among(tensor.as_slice::<T>().ok()?)
@@ -68,7 +68,7 @@ fn vector<T: Element>(values: &[T]) -> Result<Tensor> {
     Tensor::from_slice([values.len()], values)
 }
 
-/// A vector of one int64.
+/// The number of NaNs, as a vector of one int64.
 pub fn nan_count(tensor: &Tensor) -> Tensor {
     let count = NonFinite::of(tensor).map_or(0, |it| it.nans);
     Tensor::scalar(count as i64).reshape([1]).expect("a scalar has one element")

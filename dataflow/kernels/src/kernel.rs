@@ -1,4 +1,4 @@
-//! The [`Kernel`] trait, and what its implementations are made of.
+//! The [`Kernel`] trait, and the helpers from which kernels are built.
 
 use std::ops::{Deref, DerefMut};
 
@@ -11,9 +11,10 @@ use tensorlane_tensor::{Allocator, BufferMut, DType, Shape, Tensor, raw};
 pub trait Kernel: Send + Sync {
     /// Appends the node's outputs to `outputs`. Each is in `memory`, or shares an input's bytes.
     ///
-    /// It may take over the bytes of an input that nothing else holds, and leave anything in its
-    /// place. An input that is a variable, by reference or by handle, is the variable's value, and
-    /// what is there afterwards becomes its new one; after an error that must be the old.
+    /// It may reuse the buffer of an input that nothing else holds, and leave any tensor in that
+    /// input's place. For an input that is a variable, by reference or by handle, `inputs` holds
+    /// the variable's value, and what is there afterwards becomes its new value. After an error the
+    /// old value must still be there.
     fn run(
         &self,
         inputs: &mut [Tensor],
@@ -21,7 +22,7 @@ pub trait Kernel: Send + Sync {
         outputs: &mut Vec<Tensor>,
     ) -> Result<()>;
 
-    /// Roughly how many nanoseconds [`run`](Self::run) would take. Any inputs may be given.
+    /// Roughly how many nanoseconds [`run`](Self::run) would take. The inputs may be invalid.
     fn cost(&self, inputs: &[Tensor]) -> u64;
 }
 
@@ -31,17 +32,17 @@ pub type Built = Result<Box<dyn Kernel>>;
 /// A function that builds a node's kernel.
 pub type Build = fn(&Node) -> Built;
 
-/// Holds inputs to the node's signature, so that the kernel inside may index and reinterpret
+/// Checks inputs against the node's signature, so that the inner kernel may index and reinterpret
 /// them. The graph was checked, but a tensor may have come from a peer.
 pub struct Checked {
-    /// `None` for a variable that may hold any.
+    /// `None` for a variable that may hold any dtype.
     dtypes: Box<[Option<DType>]>,
     kernel: Box<dyn Kernel>,
 }
 
 impl Checked {
     pub fn new(node: &Node, kernel: Box<dyn Kernel>) -> Result<Self> {
-        // A handle has no dtype of ours, and its variable's value comes in its place.
+        // A resource handle has no `DType`. The kernel gets the variable's value in its place.
         let handles = node.op.starts_with("Resource") || node.op.ends_with("VariableOp");
         let dtype = |i| match node.input_dtype(i) {
             Err(_) if matches!(&*node.op, "RngReadAndSkip" | "VariableShape") => Ok(None),
@@ -83,7 +84,7 @@ impl Kernel for Checked {
     }
 }
 
-/// The dtype that a node's variables hold, if it says.
+/// The dtype of a node's variables, if its attributes give one.
 pub fn held_dtype(node: &Node) -> Result<Option<DType>> {
     node.attrs.find("T")?.map_or_else(|| node.attrs.find("dtype"), |dtype| Ok(Some(dtype)))
 }
@@ -132,7 +133,7 @@ where
 }
 
 /// A kernel whose one output may be far larger than its inputs. `dims` checks the inputs and
-/// gives the output's dimensions, which `run` gets once they are known to be a valid shape.
+/// returns the output's dimensions, which are validated and then passed to `run`.
 pub fn sized<D, R>(dims: D, run: R) -> Built
 where
     D: Fn(&[Tensor]) -> Result<PerDim<usize>> + Copy + Send + Sync + 'static,
@@ -142,7 +143,8 @@ where
     single(cost, move |inputs, memory| run(inputs, &Shape::new(&dims(inputs)?)?, memory))
 }
 
-/// The elements in an output of `dims`, for a cost. There are none if the kernel will fail.
+/// The number of elements in an output of `dims`, for a cost estimate. It is 0 if the kernel will
+/// fail.
 pub fn elements(dims: Result<PerDim<usize>>) -> u64 {
     dims.map_or(0, |dims| dims.into_iter().fold(1, usize::saturating_mul) as u64)
 }
@@ -153,7 +155,8 @@ where
     C: Fn(&[Tensor]) -> u64 + Send + Sync + 'static,
     R: Fn(&[Tensor], &dyn Allocator, &mut Vec<Tensor>) -> Result<()> + Send + Sync + 'static,
 {
-    // An attribute of a few bytes sets the number, and empty outputs escape the allocator's limit.
+    // An attribute sets the count, and empty outputs do not count against the allocator's limit, so
+    // the count needs a limit of its own.
     const MOST: usize = 1 << 20;
     let count = node.output_count();
     ensure!(count <= MOST, InvalidArgument, "there are {count} outputs; the most is {MOST}");
@@ -190,10 +193,10 @@ pub fn per_element(nanos: u64) -> impl Fn(&[Tensor]) -> u64 + Copy {
     move |inputs| inputs.iter().map(|input| input.len() as u64).sum::<u64>().saturating_mul(nanos)
 }
 
-/// A tensor whose bytes `fill` writes, all of them.
+/// Allocates a tensor and calls `fill`, which must write all its bytes.
 ///
-/// `fill` is not called if there are none. That spares every kernel its empty case, in which the
-/// other dimensions may be far too large to loop over.
+/// `fill` is not called for an empty tensor. That saves every kernel from handling the empty case,
+/// in which the other dimensions may be far too large to loop over.
 #[inline]
 pub fn produce(
     memory: &dyn Allocator,
@@ -209,8 +212,8 @@ pub fn produce(
     raw::from_parts(dtype, shape, buffer.freeze())
 }
 
-/// The bytes of an input, to write to. Dropping this puts them back in the input, as a variable
-/// needs; [`finish`](Self::finish) makes an output of them instead.
+/// An input's bytes, made writable. Dropping this stores them back in the input, as a variable
+/// update needs; [`finish`](Self::finish) turns them into an output instead.
 pub struct Writable<'a> {
     home: Option<&'a mut Tensor>,
     dtype: DType,
@@ -230,8 +233,9 @@ impl<'a> Writable<'a> {
         })
     }
 
-    /// The bytes of `input` if they can serve as an output's: nothing else holds them, and they
-    /// are registered, so that sending them will not cost the copy that this saves.
+    /// Takes the buffer of `input` for reuse as an output, like TensorFlow's `forward_input`. It
+    /// must be unshared, and in registered memory, or sending the output would cost the copy that
+    /// this saves.
     #[inline]
     pub fn spare(input: &'a mut Tensor) -> Option<Self> {
         raw::buffer(input).place().filter(|_| input.dtype() != DType::String)?;
@@ -253,7 +257,8 @@ impl<'a> Writable<'a> {
         &self.shape
     }
 
-    /// The bytes as a tensor of the same shape and of `dtype`, which must be as wide.
+    /// The bytes as a tensor of the same shape and of `dtype`, which must have the same element
+    /// size.
     pub fn finish(mut self, dtype: DType) -> Result<Tensor> {
         self.home = None;
         self.freeze(dtype)
@@ -267,7 +272,7 @@ impl<'a> Writable<'a> {
 
 impl Drop for Writable<'_> {
     fn drop(&mut self) {
-        // Only writing a bool that is neither 0 nor 1 could spoil the tensor.
+        // This fails only if a kernel wrote a bool that is neither 0 nor 1.
         if let Some(home) = self.home.take()
             && let Ok(tensor) = self.freeze(self.dtype)
         {
@@ -290,7 +295,7 @@ impl DerefMut for Writable<'_> {
     }
 }
 
-/// Moves an input out of its place, which unlike cloning leaves it the only holder of its bytes.
+/// Moves an input out of its slot. Unlike a clone, the result can be the only holder of its buffer.
 #[inline]
 pub fn take(input: &mut Tensor) -> Tensor {
     std::mem::replace(input, Tensor::scalar(0u8))
@@ -302,7 +307,8 @@ pub fn bytes(tensor: &Tensor) -> &[u8] {
     raw::buffer(tensor)
 }
 
-/// The bytes in one element. Kernels reject or number strings before they ask.
+/// The bytes in one element. Kernels reject strings, or replace them with indices, before calling
+/// this.
 #[inline]
 pub fn width(dtype: DType) -> usize {
     dtype.size().unwrap_or(0)

@@ -1,9 +1,9 @@
 //! The arithmetic of ops. [`instantiate`] reads a node's attributes once and gives a [`Kernel`],
 //! which maps input tensors to output tensors as TensorFlow's CPU kernels do.
 //!
-//! A kernel runs on its caller's thread, with others' help if its work is large, and keeps no state
-//! but its place among random numbers. It does not know which node, step or device it serves, so
-//! its errors leave naming those to the caller.
+//! A kernel runs on its caller's thread, and starts helper threads for large work. Its only state
+//! is a random generator's counter. It does not know which node, step or device it serves, so the
+//! caller adds those to its errors.
 
 mod args;
 mod arithmetic;

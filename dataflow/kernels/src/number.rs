@@ -3,8 +3,8 @@
 use bytemuck::Pod;
 use tensorlane_tensor::{Complex, DType, Element, bf16, f16};
 
-/// An element of any type, wide enough to lose nothing. Once inlined, a trip through it is a
-/// plain conversion.
+/// An element of any type, widened without loss. Once inlined, converting through it is a plain
+/// cast.
 #[derive(Clone, Copy)]
 pub enum Scalar {
     Signed(i64),
@@ -16,7 +16,8 @@ pub enum Scalar {
 
 /// An element that can be added and multiplied. Integers wrap around.
 pub trait Number: Element + Pod {
-    /// What a sum is kept in, so that it neither drifts nor, for a mean, overflows.
+    /// The accumulator type for sums: wide enough to limit rounding error, and to keep a mean from
+    /// overflowing.
     type Sum: Number;
 
     fn add(self, other: Self) -> Self;
@@ -156,7 +157,8 @@ macro_rules! complex {
 
 complex!(f32 f64);
 
-/// The unsigned dtype as wide as a signed one, whose loops serve it too where arithmetic wraps.
+/// Maps a signed dtype to the unsigned one of the same width. Wrapping arithmetic gives the same
+/// bits for both, so they share loops.
 pub fn unsigned(dtype: DType) -> DType {
     match dtype {
         DType::I8 => DType::U8,
@@ -167,7 +169,7 @@ pub fn unsigned(dtype: DType) -> DType {
     }
 }
 
-/// The dtype whose loops serve bools too, in ops that take them.
+/// Maps bool to uint8, so that ops that accept bools reuse the uint8 loops.
 pub fn numeric(dtype: DType) -> DType {
     if dtype == DType::Bool { DType::U8 } else { dtype }
 }
@@ -177,7 +179,7 @@ pub fn is_integer(dtype: DType) -> bool {
 }
 
 /// Evaluates an expression with `T` as the element type of a dtype, which must be in one of the
-/// named families. Gives a `Result`.
+/// named families. Returns a `Result`.
 ///
 /// Kernels use it to pick a loop over bytes. Only that loop is then compiled for each type.
 macro_rules! by_dtype {

@@ -45,7 +45,7 @@ pub fn rows(tensor: &Tensor, range: Range<usize>, memory: &dyn Allocator) -> Res
 /// A tensor of zeros, falses or empty strings.
 pub fn zeros(dtype: DType, dims: &[usize], memory: &dyn Allocator) -> Result<Tensor> {
     let shape = Shape::new(dims)?;
-    // An empty string is only its end, a zero.
+    // An empty string is stored as just its end offset, which is zero.
     let len = shape.bytes(if dtype == DType::String { DType::U64 } else { dtype })?;
     let mut buffer = BufferMut::new(memory, len)?;
     buffer.fill(0);

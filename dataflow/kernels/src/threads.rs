@@ -5,15 +5,16 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{LazyLock, Mutex};
 use std::thread;
 
-/// The nanoseconds of work that repay starting a thread.
+/// The nanoseconds of work that justify starting a thread.
 pub const GRAIN: u64 = 300_000;
 
-/// How many more threads may start. Ops that run side by side share them.
+/// How many more helper threads may start. Concurrent ops share this budget.
 static SPARE: LazyLock<AtomicUsize> =
     LazyLock::new(|| (thread::available_parallelism().map_or(1, NonZero::get) - 1).into());
 
-/// Calls `job` with the number and the elements of each chunk of `out`, on several threads if the
-/// whole takes enough `nanos`. The caller chooses the chunks, so results do not depend on how many.
+/// Calls `job` with the index and the elements of each chunk of `out`, on several threads if
+/// `nanos`, the estimated total time, is large enough. The caller fixes the chunks, so results do
+/// not depend on the number of threads.
 pub fn split<T: Send>(
     out: &mut [T],
     chunk: usize,
@@ -35,7 +36,7 @@ fn share(wanted: usize, work: &(dyn Fn() + Sync)) {
     let helpers = spare.unwrap_or(0).min(wanted);
     thread::scope(|scope| {
         for _ in 0..helpers {
-            // If one cannot start, the others do its part.
+            // If a thread cannot start, the others do its share.
             drop(thread::Builder::new().name("tensorlane-op".into()).spawn_scoped(scope, work));
         }
         work();

@@ -6,7 +6,7 @@ use tensorlane_tensor::{Shape, Tensor};
 
 use crate::args::PerDim;
 
-/// One loop of a [`Walk`]: its length, and how far each of `N` arrays moves in a turn.
+/// One loop of a [`Walk`]: its length, and the stride of each of `N` arrays.
 #[derive(Clone, Copy)]
 pub struct Axis<const N: usize> {
     pub len: usize,
@@ -43,12 +43,12 @@ impl<const N: usize> Walk<N> {
         Self::new(dims, strides.each_ref().map(|strides| &strides[..]))
     }
 
-    /// Takes off the innermost loop, for the caller to run as a whole.
+    /// Removes the innermost loop, for the caller to run itself.
     pub fn pop(&mut self) -> Axis<N> {
         self.0.pop().unwrap_or(Axis { len: 1, strides: [0; N] })
     }
 
-    /// The offset of each array at each turn, given the first.
+    /// The offset of each array in each iteration, beginning at `start`.
     pub fn offsets(self, start: [usize; N]) -> Offsets<N> {
         let left = self.0.iter().map(|axis| axis.len).product();
         Offsets { axes: self.0.into_iter().map(|axis| (0, axis)).collect(), next: start, left }
@@ -56,7 +56,7 @@ impl<const N: usize> Walk<N> {
 }
 
 pub struct Offsets<const N: usize> {
-    /// Each loop, and the turn that it is on.
+    /// Each loop, with its current index.
     axes: PerDim<(usize, Axis<N>)>,
     next: [usize; N],
     left: usize,

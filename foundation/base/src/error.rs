@@ -167,7 +167,7 @@ pub fn no_thread(cause: io::Error) -> Error {
     Error::from(tensorlane_os::limits::explain_thread(cause)).context("cannot start a thread")
 }
 
-/// Says what was being done when a result failed.
+/// Adds context to a result's error: what was being done when it failed.
 pub trait Context<T> {
     /// Puts the text from `what` before the error's message.
     fn context<D: fmt::Display>(self, what: impl FnOnce() -> D) -> Result<T>;
@@ -180,7 +180,7 @@ impl<T, E: Into<Error>> Context<T> for Result<T, E> {
     }
 }
 
-/// Does `work`. If that panics, the error says that `what` did, with the panic's message.
+/// Runs `work`, and turns a panic into an error that names `what` and quotes the panic's message.
 #[inline]
 pub fn catching<T>(what: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
@@ -190,11 +190,11 @@ pub fn catching<T>(what: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
     })
 }
 
-/// Runs a user's code, such as a `Drop` or a log's subscriber, on a thread that must outlive any
-/// panic in it. The panic hook has reported that.
+/// Runs user code, such as a `Drop` or a log subscriber, and swallows any panic so that the calling
+/// thread survives. The panic hook has already reported it.
 pub fn contain(work: impl FnOnce()) {
     if let Err(panic) = catch_unwind(AssertUnwindSafe(work)) {
-        // Dropping the payload is the user's code too.
+        // The payload's destructor is user code, and may panic too.
         catch_unwind(AssertUnwindSafe(|| drop(panic))).unwrap_or_else(std::mem::forget);
     }
 }
@@ -206,7 +206,7 @@ fn panicked(what: &str, panic: &(dyn Any + Send)) -> Error {
     Error::new(ErrorKind::Internal, format_args!("{what} panicked: {said}"))
 }
 
-/// An [`Error`] on its way to another rank.
+/// An [`Error`] in the form that is sent to another rank.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Report {
     code: u8,

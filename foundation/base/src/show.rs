@@ -1,4 +1,4 @@
-//! Lists, sizes and complaints, as a person reads them.
+//! Formatting lists, sizes and messages for people.
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -7,7 +7,7 @@ pub use tensorlane_os::limits::show_bytes;
 
 use crate::Rank;
 
-/// The first `most` items between commas, and then how many more there are.
+/// Joins the first `most` items with commas, and then says how many more there are.
 pub fn list_first(items: impl IntoIterator<Item = impl Display>, most: usize) -> String {
     let mut items = items.into_iter();
     let mut shown = Vec::from_iter(items.by_ref().take(most).map(|item| item.to_string()));
@@ -18,12 +18,12 @@ pub fn list_first(items: impl IntoIterator<Item = impl Display>, most: usize) ->
     shown.join(", ")
 }
 
-/// Names some ranks, and counts those that would be too many to read.
+/// Lists the first few ranks, and counts the rest.
 pub fn list_ranks(ranks: &[Rank]) -> String {
     list_first(ranks.iter().map(|rank| format!("rank {rank}")), 16)
 }
 
-/// The same for names, in order.
+/// Lists the first few names in sorted order, and counts the rest.
 pub fn list_names<'a>(names: impl Iterator<Item = &'a str>) -> String {
     let mut names = Vec::from_iter(names);
     if names.is_empty() {

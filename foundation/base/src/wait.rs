@@ -11,7 +11,7 @@ use slab::Slab;
 
 use crate::{Error, Result, ensure, error};
 
-/// A switch that ends the waits it was given to, from any thread. Clones share the switch.
+/// A cancellation token. It ends the waits that it was given to, from any thread. Clones share it.
 #[derive(Clone, Default)]
 pub struct Cancel(Arc<Switch>);
 
@@ -23,12 +23,12 @@ struct Switch {
 }
 
 impl Cancel {
-    /// A switch that has not been thrown.
+    /// A token that has not been cancelled.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Ends every present and future wait that uses this switch.
+    /// Ends every present and future wait that uses this token.
     pub fn cancel(&self) {
         cancel_with(self, error!(Cancelled, "cancelled"));
     }
@@ -39,14 +39,15 @@ impl Cancel {
     }
 }
 
-/// Throws the switch, so that its waits end with `cause` unless they have an earlier one.
+/// Cancels the token, so that its waits fail with `cause`. An earlier cause wins.
 pub fn cancel_with(cancel: &Cancel, cause: Error) {
     cancel.0.cause.get_or_init(|| cause);
     cancel.0.sleepers.lock().iter().for_each(|(_, sleeper)| sleeper.wake_by_ref());
 }
 
-/// A switch that is also thrown when `poller` fails, for what can wake no sleeper, such as an
-/// interpreter's signals. Its waits call that every [`Wait::POLL_EVERY`] or so, with no lock held.
+/// A token that is also cancelled when `poller` fails, for events that cannot wake a thread, such
+/// as an interpreter's signals. Its waits call `poller` about every [`Wait::POLL_EVERY`], with no
+/// lock held.
 pub fn polled_cancel(poller: fn() -> Result<()>) -> Cancel {
     Cancel(Arc::new(Switch { poller: Some(poller), ..Switch::default() }))
 }
@@ -57,22 +58,22 @@ impl fmt::Debug for Cancel {
     }
 }
 
-/// What may end one blocking call early.
+/// The deadline and the cancellation token of one blocking call.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Wait<'a> {
-    /// When to give up, and how long that was from the start.
+    /// When to give up, and the timeout that this came from.
     deadline: Option<(Instant, Duration)>,
     cancel: Option<&'a Cancel>,
 }
 
 impl<'a> Wait<'a> {
-    /// A wait that only its outcome ends.
+    /// A wait with no deadline and no cancellation.
     pub const FOREVER: Self = Self { deadline: None, cancel: None };
 
     /// The longest that a wait sleeps if it [`is_polled`](Self::is_polled).
     pub const POLL_EVERY: Duration = Duration::from_millis(25);
 
-    /// A wait that starts now. A timeout too long for the clock never ends it.
+    /// A wait that starts now. A timeout that overflows the clock means no deadline.
     #[inline]
     pub fn new(timeout: Option<Duration>, cancel: Option<&'a Cancel>) -> Self {
         let deadline = timeout.and_then(|time| Some((Instant::now().checked_add(time)?, time)));
@@ -84,13 +85,13 @@ impl<'a> Wait<'a> {
         Self::new(Some(timeout), None)
     }
 
-    /// This wait, ending after `timeout` from now if it has no deadline of its own.
+    /// Adds a deadline of `timeout` from now, unless the wait has one.
     #[must_use]
     pub fn or_within(self, timeout: Duration) -> Self {
         if self.deadline.is_some() { self } else { Self::new(Some(timeout), self.cancel) }
     }
 
-    /// This wait, ending after `timeout` from now if it has not by then.
+    /// Shortens the deadline to at most `timeout` from now.
     #[must_use]
     pub fn at_most(self, timeout: Duration) -> Self {
         let other = Self::new(Some(timeout), self.cancel);
@@ -103,7 +104,8 @@ impl<'a> Wait<'a> {
         self.cancel.and_then(|it| it.0.cause.get()).cloned().map_or(Ok(()), Err)
     }
 
-    /// Fails if the wait is cancelled or past its deadline; otherwise gives how long to sleep.
+    /// Fails if the wait is cancelled or past its deadline. Otherwise returns how long the caller
+    /// may sleep, or `None` for no limit.
     pub fn check(&self) -> Result<Option<Duration>> {
         self.check_cancel()?;
         let most = self.is_polled().then_some(Self::POLL_EVERY);
@@ -113,13 +115,13 @@ impl<'a> Wait<'a> {
         Ok(Some(most.map_or(left, |most| most.min(left))))
     }
 
-    /// Whether it needs [`poll`](Self::poll).
+    /// Whether the caller must call [`poll`](Self::poll) between sleeps.
     #[inline]
     pub fn is_polled(&self) -> bool {
         self.cancel.is_some_and(|it| it.0.poller.is_some())
     }
 
-    /// Lets a [`polled_cancel`] throw itself. Call it with no lock held, after each sleep.
+    /// Runs the poller of a [`polled_cancel`]. Call it after each sleep, with no lock held.
     pub fn poll(&self) {
         if let Some((cancel, Err(cause))) = self.cancel.and_then(|it| Some((it, it.0.poller?()))) {
             cancel_with(cancel, cause);
@@ -133,15 +135,15 @@ impl<'a> Wait<'a> {
         Ok(())
     }
 
-    /// Has a cancellation wake the sleeper for as long as the result lives. To miss none, call
-    /// [`check`](Self::check) between this and going to sleep.
+    /// Registers a waker for cancellation until the result drops. To avoid a lost wake-up, call
+    /// [`check`](Self::check) after this and before sleeping.
     pub fn watch(&self, sleeper: impl FnOnce() -> Waker) -> Option<Watch<'a>> {
         let cancel = self.cancel?;
         Some(Watch { cancel, key: cancel.0.sleepers.lock().insert(sleeper()) })
     }
 }
 
-/// A sleeper's subscription to a [`Cancel`].
+/// Keeps a waker registered with a [`Cancel`].
 pub struct Watch<'a> {
     cancel: &'a Cancel,
     key: usize,
@@ -153,10 +155,10 @@ impl Drop for Watch<'_> {
     }
 }
 
-/// A value that one thread gives, once, and others wait for.
+/// A value that one thread sets once, and others wait for.
 pub struct Promise<T> {
     value: OnceLock<T>,
-    /// Thrown to wake them.
+    /// Cancelled to wake the waiters.
     kept: Cancel,
 }
 
@@ -167,7 +169,7 @@ impl<T> Default for Promise<T> {
 }
 
 impl<T> Promise<T> {
-    /// Gives it what `make` does, unless it has a value.
+    /// Sets the value to the result of `make`, unless it is already set.
     pub fn keep(&self, make: impl FnOnce() -> T) -> &T {
         let value = self.value.get_or_init(make);
         self.kept.cancel();

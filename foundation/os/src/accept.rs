@@ -1,4 +1,4 @@
-//! Taking a caller from a listening socket that does not block.
+//! Accepting connections on a non-blocking socket.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
@@ -7,8 +7,9 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::Private;
 
-/// What `accept` takes from `listener`, or `None` if no caller waits. Linux finds a descriptor before
-/// it looks for a caller, so a bare `accept` reports a lack of descriptors that has harmed nobody.
+/// Calls `accept` on `listener`, and returns `None` if no connection is pending. Linux allocates
+/// the descriptor before it checks the queue, so a bare `accept` would report EMFILE even when
+/// nobody is connecting.
 pub fn accept_waiting<T: AsRawFd>(
     listener: impl AsFd,
     accept: impl Fn() -> io::Result<T>,

@@ -9,7 +9,8 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use crate::Private;
 
-/// An eventfd. Watch it edge-triggered, as mio does: each ring is an edge, so nobody need read it.
+/// An eventfd. Watch it edge-triggered, as mio does: every write is a new edge, so it never needs
+/// to be read.
 pub struct Bell(Private<OwnedFd>);
 
 impl Bell {

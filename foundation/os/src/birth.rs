@@ -6,26 +6,26 @@ use std::sync::atomic::Ordering::Relaxed;
 use crate::children::CLOCK;
 use crate::fork::registry;
 
-/// When something was made, counted in forks.
+/// The fork count at which something was allocated.
 #[derive(Debug)]
 pub struct Birth(AtomicU64);
 
 impl Birth {
-    /// The present. During a fork, this counts as before it.
+    /// The current fork count. A fork in progress counts as later.
     #[inline]
     pub fn now() -> Self {
         Self(AtomicU64::new(CLOCK.load(Relaxed) & !1))
     }
 
-    /// The forks since then, if there were any. In a child, its own is among them.
+    /// The forks since then, if there were any. In a child this includes the fork that created it.
     #[inline]
     pub fn forks_since(&self) -> Option<Forks> {
         let forks = Forks { first: self.0.load(Relaxed), last: CLOCK.load(Relaxed) };
         (forks.first != forks.last).then_some(forks)
     }
 
-    /// Whether any of those forks [has survivors](Forks::have_survivors). Once none has, asking
-    /// again costs nothing until the next fork.
+    /// Whether any fork since then [has survivors](Forks::have_survivors). After a false answer,
+    /// asking again is free until the next fork.
     #[inline]
     pub fn has_heirs(&self) -> bool {
         let Some(forks) = self.forks_since() else { return false };
@@ -37,7 +37,7 @@ impl Birth {
     }
 }
 
-/// The forks that happened during some time.
+/// A range of forks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Forks {
     first: u64,
@@ -45,8 +45,8 @@ pub struct Forks {
 }
 
 impl Forks {
-    /// Whether a child of theirs, or a fork of one, may still read this process's
-    /// [`SharedMemory`](crate::SharedMemory). It takes a system call for each that was last seen alive.
+    /// Whether a child of one of these forks, or a descendant, may still read this process's
+    /// [`SharedMemory`](crate::SharedMemory). Costs a system call for each fork last seen alive.
     pub fn have_survivors(self) -> bool {
         registry().children.has_survivor(self.first..=self.last)
     }

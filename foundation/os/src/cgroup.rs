@@ -13,7 +13,7 @@ const USUAL_MOUNT: &str = "/sys/fs/cgroup";
 pub struct MemoryLimit {
     /// The limit.
     pub bytes: usize,
-    /// The file that gives it.
+    /// The cgroup file that sets it.
     pub file: PathBuf,
 }
 
@@ -26,8 +26,9 @@ impl MemoryLimit {
         limits
     }
 
-    /// Past `memory.high` a process whose memory cannot be reclaimed all but stops. Version 1 also
-    /// gives, in `memory.stat`, the limit of ancestors that a container does not show.
+    /// `memory.high` counts as a limit, because above it a process with unreclaimable memory is
+    /// throttled almost to a stop. Version 1 also reports, in `memory.stat`, the limit of ancestors
+    /// that a container hides.
     fn of(folder: &Path) -> Option<Self> {
         let plain = ["memory.max", "memory.high", "memory.limit_in_bytes"].map(|name| {
             let file = folder.join(name);
@@ -54,7 +55,7 @@ pub fn machine_memory() -> usize {
     info.totalram as usize * info.mem_unit as usize
 }
 
-/// A limit on tasks that has been reached, and its file.
+/// A `pids.max` limit that has been reached, and its file.
 pub(crate) fn full_task_limit() -> Option<(usize, PathBuf)> {
     own_folders("pids").into_iter().find_map(|folder| {
         let file = folder.join("pids.max");
@@ -63,7 +64,7 @@ pub(crate) fn full_task_limit() -> Option<(usize, PathBuf)> {
     })
 }
 
-/// `None` for "max", too.
+/// `None` if the file is missing or says "max".
 fn number_in(file: &Path) -> Option<usize> {
     read_to_string(file).ok()?.trim().parse().ok()
 }
@@ -96,7 +97,7 @@ fn folders(controller: &str, memberships: &str, mounts: &str) -> BTreeSet<PathBu
             let mut words = place.split(' ').skip(3).map(|it| it.replace(r"\040", " "));
             words.next().zip(words.next()).filter(|_| fits)
         });
-        // Some sandboxes have the files and list no mount.
+        // Some sandboxes have the cgroup files but list no mount for them.
         let usual = if is_v2 { USUAL_MOUNT.into() } else { format!("{USUAL_MOUNT}/{controller}") };
         for (root, mount) in listed.chain([("/".into(), usual)]) {
             let Ok(below) = path.strip_prefix(root) else { continue };

@@ -1,9 +1,9 @@
 //! Which forked children can still read what they inherited.
 //!
-//! Each fork gets an empty memfd, which only the child keeps mapped. The kernel refuses to seal a
-//! file against writing while it has a writable mapping, so the seal succeeds exactly when the child
-//! and all its own forks have exited or called exec. This holds whichever descriptors they close, and
-//! needs no `wait`, which is the program's own.
+//! Each fork gets a token: an empty memfd that only the child keeps mapped. The kernel refuses to
+//! write-seal a file that has a writable mapping, so sealing succeeds exactly when the child and
+//! all its descendants have exited or called exec. This works whichever descriptors they close, and
+//! needs no `wait`, which belongs to the program.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -16,10 +16,10 @@ use std::sync::atomic::Ordering::SeqCst;
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 
-/// Goes up by one before each fork and by one after it. A fork's number is the odd value between.
+/// Incremented before and after each fork. A fork is numbered by the odd value in between.
 pub static CLOCK: AtomicU64 = AtomicU64::new(0);
 
-/// A fork with no token, for want of a descriptor, has to count as alive for ever.
+/// A fork whose token could not be created must be assumed to live for ever.
 fn is_mapped(token: Option<&OwnedFd>) -> bool {
     token.is_none_or(|fd| fs::fcntl_add_seals(fd, SealFlags::WRITE).is_err())
 }
@@ -27,7 +27,7 @@ fn is_mapped(token: Option<&OwnedFd>) -> bool {
 pub(crate) struct Children {
     /// The token of each fork that may have survivors, by number.
     watched: BTreeMap<u64, Option<OwnedFd>>,
-    /// The mapping for the fork that is under way to inherit.
+    /// The token's mapping during a fork, for the child to inherit.
     inheritance: Option<MmapRaw>,
 }
 
@@ -52,10 +52,10 @@ impl Children {
     }
 
     pub fn in_child(&mut self) {
-        // Forgetting keeps the mapping, and calls no allocator.
+        // Leaking keeps the token mapped, and avoids the allocator, which may not be usable yet.
         let inherited = ManuallyDrop::new(std::mem::replace(self, Self::new()));
         for token in inherited.watched.values().flatten() {
-            // SAFETY: its owner is never dropped, and nothing else knows the number.
+            // SAFETY: the `OwnedFd` is never dropped, and nothing else uses this descriptor.
             unsafe { libc::close(token.as_raw_fd()) };
         }
         CLOCK.fetch_add(1, SeqCst);
@@ -72,7 +72,7 @@ impl Children {
         false
     }
 
-    /// For when there is no shared memory left to ask about.
+    /// Stops tracking children. Called when the last shared memory is gone.
     pub fn forget(&mut self) {
         self.watched.clear();
     }

@@ -34,7 +34,7 @@ static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
 thread_local! {
-    /// Held across `fork`, so that the child finds the registry whole.
+    /// The registry's lock, held across `fork` so that the child sees a consistent registry.
     static HELD: RefCell<Option<MutexGuard<'static, Registry>>> = const { RefCell::new(None) };
 }
 
@@ -80,8 +80,9 @@ extern "C" fn in_child() {
     }
 }
 
-/// Has the same pages reappear at the same address, now copied on write. Until then they follow the
-/// parent's writes, which is why the parent [asks](crate::Forks) before it reuses them.
+/// Remaps a shared mapping as copy-on-write at the same address. A page that the child has not
+/// written still shows the parent's writes, so the parent [checks](crate::Forks) for live children
+/// before it reuses memory.
 ///
 /// # Safety
 ///
@@ -98,11 +99,12 @@ unsafe fn make_private(address: usize, len: usize, fd: RawFd) {
     }
 }
 
-/// Points each number at something inert. It is not closed, because its owner will close it.
+/// Replaces each descriptor with an idle eventfd. The numbers stay open, because their owners will
+/// close them.
 ///
 /// # Safety
 ///
-/// Each must be open and owned by a `Private`, which accepts that in a child it refers to nothing.
+/// Each descriptor must be open and owned by a `Private`, which expects this in a child.
 unsafe fn make_inert(descriptors: &BTreeSet<RawFd>) {
     let Some(&first) = descriptors.first() else { return };
     // SAFETY: the caller's promise. Closing the first one makes room for the eventfd.
@@ -110,8 +112,9 @@ unsafe fn make_inert(descriptors: &BTreeSet<RawFd>) {
         libc::close(first);
         let inert = libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK);
         for &fd in descriptors {
-            // This fails for a number above a limit that has been lowered, which no other file can
-            // be given either. Left open, it would hide the parent's death from its peers.
+            // `dup3` fails for a number above a lowered RLIMIT_NOFILE. Closing it is safe, since no
+            // other file can get that number, and leaving it open would hide the parent's death
+            // from its peers.
             if fd != inert && libc::dup3(inert, fd, libc::O_CLOEXEC) < 0 {
                 libc::close(fd);
             }
@@ -122,7 +125,7 @@ unsafe fn make_inert(descriptors: &BTreeSet<RawFd>) {
     }
 }
 
-/// Remembers which process made something, to tell when a forked child has inherited it.
+/// Records which process created an object, so that a forked child can tell it is inherited.
 #[derive(Clone, Copy, Debug)]
 pub struct Origin(u32);
 
@@ -133,8 +136,8 @@ impl Origin {
         Self(FORKS.load(Ordering::Relaxed))
     }
 
-    /// Whether this is a child of the process that made it. There its locks may be held for ever
-    /// and its threads are gone, so it must not be touched.
+    /// Whether this is a forked child of the creating process. If so the object must not be used:
+    /// its locks may be held for ever, and its threads are gone.
     #[inline]
     pub fn is_inherited(self) -> bool {
         self.0 != FORKS.load(Ordering::Relaxed)
@@ -145,8 +148,8 @@ impl Origin {
 pub struct Private<T: AsRawFd>(ManuallyDrop<T>, RawFd);
 
 impl<T: AsRawFd> Private<T> {
-    /// Opens a descriptor with no moment in which a fork could copy it. Forks wait meanwhile, so
-    /// `open` must not block, nor open or drop another `Private`. If no descriptor is free, the error
+    /// Opens a descriptor atomically with respect to `fork`. Forks are blocked meanwhile, so `open`
+    /// must not block, nor open or drop another `Private`. If no descriptor is free, the error
     /// [says what to do](crate::limits).
     pub fn open(open: impl FnOnce() -> io::Result<T>) -> io::Result<Self> {
         let mut registry = registry();

@@ -1,7 +1,7 @@
-//! Linux objects that stay safe across `fork`: [`Private`] descriptors, a [`Bell`] or a [`Timer`] to
-//! wake a sleeper, a [`Watcher`] to sleep on, and [`SharedMemory`] with its read-only [`Mapping`] in a
-//! peer. A [`Birth`] tells whether a forked child can still read something, and [`limits`] and
-//! [`cgroup`] say what the process may use.
+//! Linux objects that stay safe across `fork`: [`Private`] descriptors, a [`Bell`] (eventfd), a
+//! [`Timer`] (timerfd), a [`Watcher`] (epoll), and [`SharedMemory`] (memfd) with its read-only
+//! [`Mapping`] in a peer. A [`Birth`] tells whether a forked child can still read an allocation,
+//! and [`limits`] and [`cgroup`] report the process's resource limits.
 //!
 //! It knows nothing of ranks or tensors.
 #![allow(unsafe_code)]

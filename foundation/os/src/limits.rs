@@ -1,4 +1,4 @@
-//! The limits of the process, and errors that give the limit, the need and the remedy.
+//! Resource limits, and errors that say what the limit is, how much is needed, and how to raise it.
 //!
 //! Each such error is of the kind [`QuotaExceeded`](io::ErrorKind::QuotaExceeded).
 
@@ -10,15 +10,15 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::{cgroup, procfs};
 
-/// A hard limit can be a billion descriptors, and children inherit the soft one. Some programs close
-/// every number below it as they start, so it is not raised past this without need.
+/// The soft limit that we leave for the program's own descriptors. The hard limit can be a billion,
+/// but children inherit the soft one and some programs close every descriptor below it at start-up.
 const AMPLE_DESCRIPTORS: usize = 1 << 16;
-/// The address space that is left to the heap, since Rust aborts when a small allocation fails.
+/// The address space kept free for the heap, since Rust aborts when a small allocation fails.
 const HEAP_ROOM: usize = 4 << 20;
 /// The usual limit on a stack, and so the most that a new thread is likely to map.
 const STACK: usize = 8 << 20;
 
-/// What [`raise_descriptor_limit`] was last told.
+/// The last argument of [`raise_descriptor_limit`], for error messages.
 static DESCRIPTORS_NEEDED: AtomicUsize = AtomicUsize::new(0);
 
 fn soft_limit(resource: Resource) -> Option<usize> {
@@ -34,26 +34,26 @@ pub fn show_bytes(bytes: usize) -> String {
     bytesize::ByteSize(bytes as u64).display().iec().to_string().replace(".0 ", " ")
 }
 
-/// A limit and a need, in bytes if rounding would hide the difference.
+/// Formats a limit and a need, in exact bytes if rounding would make them look equal.
 fn show_both(limit: usize, need: usize) -> [String; 2] {
     let rounded = [limit, need].map(show_bytes);
     if rounded[0] == rounded[1] { [limit, need].map(|it| format!("{it} bytes")) } else { rounded }
 }
 
-/// A figure of `/proc/self/status`.
+/// A numeric field of `/proc/self/status`.
 fn status(field: &str) -> Option<usize> {
     procfs::status("self", field)?.parse().ok()
 }
 
-/// Raises the soft limit on descriptors, as far as the hard one allows, so that a job that needs up to
-/// `need` of them takes none from the program.
+/// Raises the soft limit on descriptors, up to the hard limit, so that the job's `need` descriptors
+/// do not come out of the program's share.
 pub fn raise_descriptor_limit(need: usize) {
     DESCRIPTORS_NEEDED.store(need, Relaxed);
     let Rlimit { current: Some(soft), maximum } = getrlimit(Resource::Nofile) else { return };
     let wanted = (AMPLE_DESCRIPTORS + need) as u64;
     let raised = wanted.min(maximum.unwrap_or(u64::MAX));
     if raised > soft {
-        // If a sandbox refuses, a later error gives the limit that holds.
+        // If a sandbox refuses, a later error reports the limit that is in force.
         let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(raised), maximum });
     }
 }
@@ -106,7 +106,7 @@ pub(crate) fn check_address_space(len: usize) -> io::Result<()> {
     shortage(Resource::As, need).map_or(Ok(()), Err)
 }
 
-/// The error for when `len` more bytes do not fit under a limit on memory, if they do not.
+/// An error if `len` more bytes would exceed the memory limit `resource`.
 fn shortage(resource: Resource, len: usize) -> Option<io::Error> {
     let (name, field, flag) = match resource {
         Resource::Data => ("data segment", "VmData", 'd'),
@@ -124,7 +124,7 @@ fn shortage(resource: Resource, len: usize) -> Option<io::Error> {
     })
 }
 
-/// The limit that keeps this process from allocating `len` more bytes, if one does.
+/// An error that names the limit, if one prevents allocating `len` more bytes.
 #[cold]
 pub fn memory_shortage(len: usize) -> Option<io::Error> {
     shortage(Resource::As, len).or_else(|| shortage(Resource::Data, len))
@@ -147,7 +147,7 @@ fn out_of_mappings() -> Option<io::Error> {
     let limit = std::fs::read_to_string("/proc/sys/vm/max_map_count").ok()?;
     let limit: usize = limit.trim().parse().ok()?;
     let maps = io::BufReader::new(std::fs::File::open("/proc/self/maps").ok()?);
-    // One mapping can cut another in two.
+    // A new mapping can split an existing one in two.
     let need = maps.split(b'\n').take(limit).count() + 2;
     (need > limit).then(|| {
         exceeded(format!(

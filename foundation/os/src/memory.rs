@@ -14,22 +14,22 @@ use crate::limits::{check_address_space, check_file_size, explain_mapping};
 
 /// The size of a transparent huge page.
 pub const HUGE_PAGE: usize = 2 << 20;
-/// Linux 6.1 and later. Not every C library names it.
+/// Linux 6.1 and later. Not every C library defines it.
 const MADV_COLLAPSE: libc::c_int = 25;
 
-/// A range of addresses, which is unmapped on drop.
+/// A reserved range of addresses, which is unmapped on drop.
 struct Area {
     start: *mut u8,
     len: usize,
 }
 
-// SAFETY: an area only names addresses, and any thread may unmap them.
+// SAFETY: this only holds addresses, and any thread may unmap them.
 unsafe impl Send for Area {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Area {}
 
 impl Area {
-    /// With no access, the range counts against no limit but that on address space.
+    /// A `PROT_NONE` range counts only against the limit on address space.
     fn reserve(len: usize) -> io::Result<Self> {
         check_address_space(len)?;
         let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
@@ -88,8 +88,8 @@ impl Mapping {
     }
 }
 
-/// A zeroed memfd and its only writable mapping. It has no name in any file system, so it goes
-/// when the last process that maps it does.
+/// A zeroed memfd and its only writable mapping. It has no name in any file system, so the kernel
+/// frees it when the last process unmaps it.
 pub struct SharedMemory {
     // The fields drop in this order, which is what `Unshare` requires.
     _unshare: Unshare,
@@ -98,7 +98,7 @@ pub struct SharedMemory {
 }
 
 impl SharedMemory {
-    /// Makes `len` bytes. `label` shows in `/proc/PID/maps`.
+    /// Allocates `len` bytes. `label` shows in `/proc/PID/maps`.
     pub fn new(label: &str, len: usize) -> io::Result<Self> {
         check_file_size(len)?;
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
@@ -120,13 +120,13 @@ impl SharedMemory {
         self.mapping.bytes()
     }
 
-    /// Has pages come from this NUMA node while it has any free, whichever thread or process first
+    /// Prefers this NUMA node for the pages (`MPOL_PREFERRED`), whichever thread or process first
     /// touches them.
     pub fn prefer_node(&self, node: usize) -> io::Result<()> {
         const BITS: usize = libc::c_ulong::BITS as usize;
         let mut mask: Vec<libc::c_ulong> = vec![0; node / BITS + 1];
         mask[node / BITS] = 1 << (node % BITS);
-        // The kernel reads one bit fewer than it is told.
+        // `mbind` reads one bit fewer than its `maxnode` argument.
         let start = self.bytes().cast::<u8>().as_ptr();
         let bits = mask.len() * BITS + 1;
         let len = self.mapping.len;
@@ -137,8 +137,8 @@ impl SharedMemory {
         if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
     }
 
-    /// Asks for huge pages behind `range`, whose ends are multiples of [`HUGE_PAGE`]. Says whether
-    /// the kernel gave them; if not, small pages arrive on first touch. The bytes do not change.
+    /// Asks for huge pages behind `range`, whose ends are multiples of [`HUGE_PAGE`], and returns
+    /// whether it got them. If not, small pages are faulted in as usual. The bytes do not change.
     pub fn make_huge(&self, range: Range<usize>) -> bool {
         assert!(range.start <= range.end && range.end <= self.mapping.len);
         let at = |offset| self.bytes().cast::<u8>().as_ptr().wrapping_add(offset).cast();

@@ -1,6 +1,7 @@
-//! What `/proc` says of a process, which is named by its id or as `self`.
+//! Reading a process's files in `/proc`. The process is named by its id or as `self`.
 
-/// One of the process's files, or nothing if that cannot be read. Names in it may hold any bytes.
+/// The text of one of the process's files, or an empty string if it cannot be read. Invalid UTF-8
+/// is replaced.
 pub fn read(process: &str, file: &str) -> String {
     let bytes = std::fs::read(format!("/proc/{process}/{file}")).unwrap_or_default();
     String::from_utf8_lossy(&bytes).into_owned()

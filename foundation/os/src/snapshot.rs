@@ -1,13 +1,14 @@
 //! A forked child's own copy of bytes in a peer's memory.
 //!
-//! The peer reuses them once this process releases them, closes or dies, and a child has no say in
-//! any of those. So the first fork copies them, and every child gets that copy at their address.
+//! The peer reuses the bytes once this process releases them, closes or dies, and a child controls
+//! none of those. So the first fork copies them, and every child maps that copy at the original
+//! address.
 
 use std::ptr::NonNull;
 
 use crate::fork::registry;
 
-/// While this lives, a forked child keeps the present value of some bytes of a peer's.
+/// While this lives, a forked child gets a private copy of some bytes in a peer's memory.
 pub struct Snapshot(u64);
 
 impl Snapshot {
@@ -24,7 +25,7 @@ impl Snapshot {
 
 impl Drop for Snapshot {
     fn drop(&mut self) {
-        // The copy is unmapped after the lock is given up.
+        // The binding delays unmapping the copy until the lock is released.
         let _pages = registry().snapshots.remove(self.0);
     }
 }

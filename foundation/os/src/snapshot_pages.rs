@@ -16,7 +16,8 @@ pub(crate) struct Pages {
 
 impl Pages {
     fn update_copy(&mut self) {
-        // The first and last pages may have gained bytes of a later snapshot, which they will cover.
+        // The first and last pages may be shared with a later snapshot. This copy will be mapped
+        // over those bytes too, so it refreshes those two pages at every fork.
         let mut stale = [(0, page_size()), (self.len - page_size(), page_size())];
         if self.copy.is_none() {
             self.copy = MmapMut::map_anon(self.len).ok();
@@ -43,8 +44,9 @@ impl Pages {
                 .is_ok()
         });
         if !is_moved {
-            // SAFETY: the pages are mapped. With no memory for a copy, a child that reads them
-            // faults, which is better than reading another tensor; one that calls exec is unharmed.
+            // SAFETY: the pages are mapped. There was no memory for a copy, so a child that reads
+            // them gets SIGSEGV, which is better than reading another tensor. A child that calls
+            // exec is unharmed.
             let _ = unsafe { mm::mprotect(place, self.len, MprotectFlags::empty()) };
         }
     }

@@ -8,7 +8,7 @@ use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerF
 
 use crate::Private;
 
-/// A timerfd. Watch it edge-triggered: each expiry is an edge, so nobody need read it.
+/// A timerfd. Watch it edge-triggered: every expiry is a new edge, so it never needs to be read.
 pub struct Timer(Private<OwnedFd>);
 
 impl Timer {
@@ -18,9 +18,9 @@ impl Timer {
         Private::open(|| Ok(time::timerfd_create(TimerfdClockId::Monotonic, flags)?)).map(Self)
     }
 
-    /// Has it expire once, `after` from now, in place of any earlier setting.
+    /// Arms the timer to expire once, `after` from now. This replaces any earlier setting.
     pub fn set(&self, after: Duration) {
-        // Zero would turn it off.
+        // A time of zero would disarm it.
         let after = after.max(Duration::from_nanos(1));
         let it_value =
             Timespec { tv_sec: after.as_secs() as _, tv_nsec: after.subsec_nanos() as _ };

@@ -1,4 +1,4 @@
-//! One descriptor to sleep on, for a set that changes.
+//! An epoll instance that presents a changing set of descriptors as one.
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
@@ -7,11 +7,11 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
 use crate::Private;
 
-/// Has an edge whenever a descriptor that it watches becomes readable. It is never read itself.
+/// Signals an edge whenever a watched descriptor becomes readable. Its own events are never read.
 pub struct Watcher(Private<OwnedFd>);
 
 impl Watcher {
-    /// A watcher of nothing.
+    /// A watcher with an empty set.
     pub fn new() -> io::Result<Self> {
         Private::open(|| Ok(epoll::create(CreateFlags::CLOEXEC)?)).map(Self)
     }
@@ -23,7 +23,7 @@ impl Watcher {
         Ok(epoll::add(&*self.0, fd, EventData::new_u64(0), EventFlags::IN | EventFlags::ET)?)
     }
 
-    /// What to sleep on.
+    /// The descriptor to add to an outer epoll.
     pub fn fd(&self) -> RawFd {
         self.0.as_raw_fd()
     }

@@ -8,7 +8,7 @@ use crate::{BufferMut, DType, Element, Memory};
 struct Adopted {
     bytes: NonNull<[u8]>,
     holds_bools: bool,
-    /// A box, kept as a pointer so that moving this does not claim the bytes again.
+    /// A `Box`, kept as a raw pointer because moving a `Box` would invalidate `bytes`.
     owner: NonNull<dyn Send>,
 }
 
@@ -17,8 +17,8 @@ unsafe impl Send for Adopted {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Adopted {}
 
-// SAFETY: the bytes are borrowed mutably from the owner, which then lies still until it drops.
-// Elements have no padding, so they are initialised.
+// SAFETY: the bytes are borrowed mutably from the owner, which is neither moved nor used until it
+// drops. Elements have no padding, so they are initialised.
 unsafe impl Memory for Adopted {
     fn bytes(&self) -> NonNull<[u8]> {
         self.bytes
@@ -31,21 +31,24 @@ unsafe impl Memory for Adopted {
 
 impl Drop for Adopted {
     fn drop(&mut self) {
-        // SAFETY: every buffer of these bytes has gone, and the pointer came from a box. The owner
-        // may look at its elements as it drops, and a failed read may have left any bytes there.
+        // SAFETY: every buffer of these bytes has been dropped, and the pointer came from a box.
+        // Bools are normalised first, because the owner's destructor may read them and a failed
+        // transfer may have left any bytes there.
         let owner = unsafe {
             if self.holds_bools {
                 self.bytes.as_mut().iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
             }
             Box::from_raw(self.owner.as_ptr())
         };
-        // This may be any thread of the runtime's. A panic is printed, as any is, and goes no further.
+        // This may run on any of the runtime's threads, which must survive a panic in the
+        // destructor.
         tensorlane_base::contain(|| drop(owner));
     }
 }
 
 impl BufferMut {
-    /// The elements of `owner`, in place. It is dropped with the last buffer of them.
+    /// Wraps the elements of `owner` without copying. `owner` is dropped with the last buffer that
+    /// uses them.
     pub fn adopt<T: Element, O: AsMut<[T]> + Send + 'static>(owner: O) -> Self {
         let mut owner = NonNull::from(Box::leak(Box::new(owner)));
         // SAFETY: the box is new, and this is the only use of it until it drops.

@@ -1,4 +1,4 @@
-//! Counted bytes: shared and read-only, or unique and writable.
+//! Reference-counted bytes: shared and read-only, or unique and writable.
 #![allow(unsafe_code)]
 
 use std::ops::{Deref, DerefMut, Range};
@@ -14,13 +14,13 @@ use crate::heap::Block;
 /// Where bytes lie in registered memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Place {
-    /// The region's id, which its process never uses again.
+    /// The region's id, which is never reused within its process.
     pub region: u64,
     /// The distance from the region's start.
     pub offset: usize,
 }
 
-/// The owner of a buffer's bytes. Dropping it gives them back.
+/// The owner of a buffer's bytes. Dropping it releases them.
 ///
 /// # Safety
 ///
@@ -32,7 +32,7 @@ pub unsafe trait Memory: Send + Sync + 'static {
     /// The bytes.
     fn bytes(&self) -> NonNull<[u8]>;
 
-    /// False for bytes that are only lent, such as a peer's.
+    /// False for borrowed bytes, such as a view of a peer's memory.
     fn is_writable(&self) -> bool;
 
     /// Where the first byte lies, if in registered memory.
@@ -48,7 +48,8 @@ pub unsafe trait Memory: Send + Sync + 'static {
     /// A hint that another core is about to read the bytes, and so will have them in its cache.
     fn note_shared(&self) {}
 
-    /// Where to get other memory, if a forked child would see writes to this.
+    /// The allocator to copy into before writing, if a forked child would see writes to these
+    /// bytes.
     fn allocator_if_inherited(&self) -> Option<&dyn Allocator> {
         None
     }
@@ -110,8 +111,8 @@ impl Buffer {
         self.guarded(snapshot)
     }
 
-    /// The number of bytes. Unlike the slice's, this borrows none of them, so it may be asked while a
-    /// device writes there.
+    /// The number of bytes. This creates no reference to them, so it is safe to call while a device
+    /// writes there.
     #[inline]
     pub fn len(&self) -> usize {
         match &self.0 {
@@ -168,13 +169,14 @@ impl Buffer {
         }
     }
 
-    /// Whether the bytes are lent by someone who is waiting to have them back.
+    /// Whether the bytes are borrowed, so that their owner is waiting for them to be released.
     #[inline]
     pub fn is_lent(&self) -> bool {
         matches!(&self.0, Repr::Owned { owner, .. } if !owner.is_writable())
     }
 
-    /// Keeps every holder of these bytes from ever thawing them. They are still freed with the last.
+    /// Makes [`thaw`](Self::thaw) fail for every holder from now on. The bytes are still freed with
+    /// the last holder.
     pub fn freeze_for_good(&self) {
         if let Repr::Owned { owner, .. } = &self.0 {
             std::mem::forget(Arc::downgrade(owner));
@@ -224,8 +226,8 @@ struct Guarded<G> {
     buffer: Buffer,
 }
 
-// SAFETY: the inner buffer is never written while it is shared with us. Inline bytes stay where
-// they are, because `Buffer::new` asks for them only once their owner is inside its `Arc`.
+// SAFETY: the inner buffer is never written while it is shared with us. Inline bytes do not move,
+// because `Buffer::new` takes their address only after the owner is inside its `Arc`.
 unsafe impl<G: Send + Sync + 'static> Memory for Guarded<G> {
     fn bytes(&self) -> NonNull<[u8]> {
         NonNull::from(&*self.buffer)
@@ -259,7 +261,7 @@ impl BufferMut {
         Ok(buffer)
     }
 
-    /// As [`copy_of`](Self::copy_of), for bytes that another may be writing.
+    /// As [`copy_of`](Self::copy_of), for bytes that may be written concurrently.
     #[inline]
     pub fn copy_of_shared(allocator: &dyn Allocator, bytes: SharedBytes<'_>) -> Result<Self> {
         let mut buffer = Self::new(allocator, bytes.len())?;
@@ -301,8 +303,8 @@ impl BufferMut {
         self.0.is_empty()
     }
 
-    /// If a forked child can read this memory, leaves it to that child and goes on with a copy. Says
-    /// false if there is no memory for one.
+    /// If a forked child can read this memory, switches to a copy so that the child does not see
+    /// later writes. Returns false if the copy cannot be allocated.
     #[inline]
     pub(crate) fn leave_to_children(&mut self) -> bool {
         let Repr::Owned { owner, .. } = &self.0.0 else { return true };
@@ -349,7 +351,7 @@ impl DerefMut for BufferMut {
 #[derive(Clone, Copy, Debug)]
 pub struct Heap;
 
-/// The heap where an allocator has no room, for bytes that would otherwise be lost.
+/// Falls back to the heap when an allocator is full, for bytes that would otherwise be lost.
 pub struct OrHeap<'a>(pub &'a dyn Allocator);
 
 impl Allocator for OrHeap<'_> {

@@ -5,10 +5,10 @@
 //! 30994). That is the usual case: a large block starts on a page, and one from `malloc` 16 bytes in.
 
 const PAGE: usize = 4096;
-/// Short enough for glibc to copy with vectors.
+/// Short enough that glibc uses vector moves, not `rep movsb`.
 pub const PIECE: usize = 512;
 
-/// As `copy_from_slice`, at one speed wherever the two lie. They have the same length.
+/// As `copy_from_slice`, but equally fast for any relative alignment. The lengths must match.
 #[inline]
 pub fn copy_bytes(into: &mut [u8], from: &[u8]) {
     if is_slow_whole(into.as_ptr(), from.as_ptr(), from.len()) {

@@ -21,7 +21,7 @@ pub struct DeviceName {
 }
 
 impl DeviceName {
-    /// The whole name of a task's CPU.
+    /// The full name of a task's CPU.
     pub fn cpu(job: &str, task: u32) -> Self {
         Self {
             job: Some(job.into()),
@@ -43,7 +43,7 @@ impl DeviceName {
         self.kind.as_deref() == Some("GPU")
     }
 
-    /// Whether every part that this name gives is the same in `device`.
+    /// Whether `device` agrees with every part that this name specifies.
     pub fn matches(&self, device: &Self) -> bool {
         fn part<T: PartialEq>(pattern: &Option<T>, value: &Option<T>) -> bool {
             pattern.is_none() || pattern == value
@@ -55,7 +55,7 @@ impl DeviceName {
             && part(&self.index, &device.index)
     }
 
-    /// The name with the parts of both, or `None` if they differ in one.
+    /// The name with the parts of both, or `None` if they conflict.
     pub fn merge(&self, other: &Self) -> Option<Self> {
         let merged = Self {
             job: self.job.clone().or_else(|| other.job.clone()),

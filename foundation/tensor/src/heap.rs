@@ -23,7 +23,8 @@ impl Block {
             let why = memory_shortage(len).map(|it| format!(": {it}")).unwrap_or_default();
             error!(ResourceExhausted, "cannot allocate {}{why}", show_bytes(len))
         };
-        // Up to this alignment the system allocator gets zeroed pages without writing to them.
+        // Up to this alignment the system allocator uses `calloc`, which does not touch fresh
+        // pages.
         let layout = Layout::from_size_align(len, 16).map_err(|_| refused())?;
         // SAFETY: the layout's size is not zero.
         let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) }).ok_or_else(refused)?;

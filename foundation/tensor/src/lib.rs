@@ -1,5 +1,5 @@
-//! Tensors as values: a [`DType`], a [`Shape`] and a [`Buffer`], frozen as a [`Tensor`] or still
-//! writable as a [`TensorMut`]; and the [`DeviceName`]s of places where they live.
+//! Tensors as values: a [`DType`], a [`Shape`] and a [`Buffer`], immutable as a [`Tensor`] or
+//! writable as a [`TensorMut`]; and TensorFlow's [`DeviceName`]s.
 //!
 //! Memory comes from an [`Allocator`]. This crate does not know how it is registered or sent.
 //! The methods of `Tensor` and `TensorMut` are public API; what only the runtime needs is in [`raw`].

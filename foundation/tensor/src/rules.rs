@@ -1,4 +1,4 @@
-//! What arithmetic does with dtypes and shapes, on any device.
+//! Dtype promotion and broadcasting, shared by the CPU and GPU kernels.
 
 use smallvec::SmallVec;
 
@@ -13,7 +13,7 @@ pub fn compute_dtype(dtype: DType) -> DType {
     if matches!(dtype, DType::F16 | DType::BF16) { DType::F32 } else { dtype }
 }
 
-/// The dimensions that all of `shapes` broadcast to, if there are any.
+/// The shape that all of `shapes` broadcast to, or `None` if they are incompatible.
 pub fn common_dims<'a>(shapes: impl IntoIterator<Item = &'a [usize]>) -> Option<PerDim<usize>> {
     let mut reversed = PerDim::new();
     for shape in shapes {

@@ -50,7 +50,7 @@ impl Shape {
         Self(SmallVec::from_buf_and_len(padded, count))
     }
 
-    /// One dimension of `len`, the length of something that exists in memory.
+    /// A vector's shape. `len` must be the length of something in memory, so it needs no check.
     pub(crate) fn vector(len: usize) -> Self {
         Self::unchecked(1, |_| len)
     }
@@ -61,7 +61,7 @@ impl Shape {
         self.0.iter().product()
     }
 
-    /// The bytes in a tensor of this shape. Strings have no such figure.
+    /// The bytes in a tensor of this shape. Fails for strings, which have no fixed size.
     #[inline]
     pub fn bytes(&self, dtype: DType) -> Result<usize> {
         let size = dtype

@@ -1,9 +1,10 @@
 //! Bytes that may be written while we copy them.
 //!
-//! A `&[u8]` promises the compiler that its bytes stand still. Nobody can promise that of a range that
-//! a peer has named: a late request can be for memory that has been reused, and a neighbour can write
-//! to what it has offered. Such bytes are only ever read by code that the compiler cannot see into,
-//! which is the kernel, a device or the C library's `memcpy`. A copy may be torn, and is then stable.
+//! A `&[u8]` promises the compiler that its bytes do not change. That cannot be promised of a range
+//! that a peer names: a late request can be for memory that has been reused, and a process on the
+//! same host can write to memory that it has offered. So such bytes are read only by code that is
+//! opaque to the compiler: the kernel, a device or the C library's `memcpy`. A copy may be torn,
+//! but does not change afterwards.
 #![allow(unsafe_code)]
 
 use std::cell::UnsafeCell;
@@ -49,7 +50,7 @@ impl<'a> SharedBytes<'a> {
         self.bytes
     }
 
-    /// Some of them.
+    /// A subrange of the bytes.
     ///
     /// # Panics
     ///
@@ -85,7 +86,7 @@ impl<'a> SharedBytes<'a> {
         }
     }
 
-    /// Adds a copy to the end of `out`.
+    /// Appends a copy to `out`.
     #[inline]
     pub fn append_to(self, out: &mut Vec<u8>) {
         if self.is_empty() {
@@ -101,13 +102,14 @@ impl<'a> SharedBytes<'a> {
 
     /// # Safety
     ///
-    /// `into` must be ours alone to write for `len` bytes.
+    /// `into` must be valid for writing `len` bytes, with no other access meanwhile.
     #[inline]
     unsafe fn copy_to_raw(self, into: *mut u8) {
         type Memcpy = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
-        // A call that the compiler knew for `memcpy` could become reads of the source, later or twice.
+        // If the compiler recognised `memcpy`, it could delay or repeat the reads of the source.
         let memcpy = black_box(libc::memcpy as Memcpy);
-        // SAFETY: the source is readable, and by the caller's promise lies apart from the destination.
+        // SAFETY: the source is readable, and by the caller's promise does not overlap the
+        // destination.
         unsafe { memcpy(into.cast(), self.bytes.cast().as_ptr(), self.len()) };
     }
 

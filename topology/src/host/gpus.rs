@@ -7,17 +7,18 @@ use rustix::fs::{Access, access};
 
 use crate::Peripheral;
 
-/// Those of `gpus` that the cgroup or container allows, and of those the ones that are `listed` as in
-/// `CUDA_VISIBLE_DEVICES`. `root` holds `proc` and `dev`.
+/// The GPUs that the cgroup or container allows, filtered by `listed`, the entries of
+/// `CUDA_VISIBLE_DEVICES`. `root` is the directory that holds `proc` and `dev`.
 pub fn visible(root: &Path, gpus: &[Peripheral], listed: Option<&[String]>) -> Vec<String> {
     let folder = root.join("proc/driver/nvidia/gpus");
     let mut allowed = Vec::new();
-    // The driver's folder lacks other makers' GPUs, and those that a container was not given.
+    // The driver's directory omits other vendors' GPUs, and those that a container was not given.
     let is_known = |gpu: &&Peripheral| !folder.exists() || folder.join(&gpu.name).exists();
     for Peripheral { name, .. } in gpus.iter().filter(is_known) {
         let text = fs::read_to_string(folder.join(name).join("information")).unwrap_or_default();
         let field = |key| text.lines().find_map(|line| line.strip_prefix(key)).map(str::trim);
-        // Opening the device would wake the GPU, which takes seconds. This obeys the cgroup too.
+        // Opening the device would wake the GPU, which takes seconds. `access` obeys the device
+        // cgroup too.
         let may_open =
             |minor| access(root.join(format!("dev/nvidia{minor}")), Access::READ_OK).is_ok();
         if field("Device Minor:").is_none_or(may_open) {

@@ -19,19 +19,19 @@ use tensorlane_base::{Context, Rank, Result, Settings, error};
 use self::sysfs::read_line;
 use crate::{Allowance, Locality, Machine, describe, divide};
 
-/// hwloc's `x86` runs on every processor in turn, outside our mask too. The rest load drivers or
-/// call an X server, only to tell us what Linux's own files do.
+/// The hwloc components to disable. `x86` migrates the thread to every processor, even outside our
+/// mask. The rest load drivers or contact an X server, only to report what sysfs does.
 const UNWANTED: [&str; 8] = ["x86", "pci", "gl", "opencl", "cuda", "nvml", "rsmi", "levelzero"];
 
 /// This host, as the calling thread found it.
 pub struct Host {
     topology: Topology,
-    /// The thread's processors.
+    /// The calling thread's CPU mask.
     mask: CpuSet,
     name: String,
     /// See [`Locality::host_id`].
     pub id: String,
-    /// All of it, less the NICs that are of no use.
+    /// The whole machine, without the NICs that are down, slow or on another fabric.
     pub machine: Machine,
     /// What this process may use.
     pub allowance: Allowance,
@@ -44,7 +44,8 @@ fn failed(cause: impl std::fmt::Display) -> tensorlane_base::Error {
 impl Host {
     /// Asks hwloc, which honours its own variables, such as `HWLOC_XMLFILE`.
     pub fn examine(settings: &Settings) -> Result<Self> {
-        // Leaving out a component that is not installed fails, and uses up the builder.
+        // Disabling a component that is not installed fails and consumes the builder, so test each
+        // first.
         let installed = |name: &&str| Topology::builder().without_component(name).is_ok();
         let builder = describe::builder();
         let mut unwanted = UNWANTED.into_iter().filter(installed);
@@ -60,7 +61,7 @@ impl Host {
         let machine = describe::describe(&topology, nics.collect()).map_err(failed)?;
 
         let mask = topology.cpu_binding(CpuBindingFlags::THREAD).map_err(failed)?;
-        // A container may be forbidden to ask, and then cannot have set a policy either.
+        // A container may forbid `get_mempolicy`, and then it cannot have set a policy either.
         let policy = topology.memory_binding::<NodeSet>(MemoryBindingFlags::THREAD).ok();
         let nodes = machine.nodes.iter().map(|node| node.number).filter(|&node| {
             topology.allowed_nodeset().is_set(node)
@@ -75,13 +76,13 @@ impl Host {
         Ok(Self { topology, mask, name, id, machine, allowance })
     }
 
-    /// Whether memory can be bound to any purpose. It cannot if hwloc was told to describe another
-    /// machine.
+    /// Whether binding memory is useful: there are several NUMA nodes, and hwloc describes this
+    /// machine and not an XML file's.
     pub fn has_numa(&self) -> bool {
         self.topology.is_this_system() && self.machine.nodes.len() > 1
     }
 
-    /// Takes the share of `rank`, which is this process, among the ranks on this host.
+    /// Computes this process's share of the host, as `rank` among `ranks`, and binds to it.
     pub fn settle(
         &self,
         rank: Rank,
@@ -100,8 +101,8 @@ impl Host {
         Ok(Locality::new(self.name.clone(), self.id.clone(), &self.machine, share))
     }
 
-    /// Keeps this process's threads, and those that they start, on `cpus`. A thread whose mask is
-    /// not the caller's has been placed on purpose, and stays.
+    /// Binds this process's threads, and those that they start, to `cpus`. A thread whose mask
+    /// differs from the caller's was pinned on purpose, and is left alone.
     fn bind_threads(&self, cpus: &[usize]) -> Result<()> {
         let mut set = CpuSet::new();
         cpus.iter().for_each(|&cpu| set.set(cpu));
@@ -115,7 +116,7 @@ impl Host {
         for entry in fs::read_dir("/proc/self/task")?.flatten() {
             let Ok(thread) = entry.file_name().to_string_lossy().parse() else { continue };
             if self.topology.tid_cpu_binding(thread).is_ok_and(|theirs| theirs == self.mask) {
-                // It may have ended since.
+                // The thread may have exited since it was listed.
                 let _ = self.topology.bind_tid_cpu(thread, &set);
             }
         }

@@ -1,4 +1,5 @@
-//! Which RDMA devices are worth giving to a rank. hwloc knows neither their state nor rxe.
+//! Which RDMA devices are worth giving to a rank. hwloc reports neither port states nor rxe
+//! devices.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -20,9 +21,9 @@ fn grade(device: &Path) -> Option<(bool, u32)> {
     entries(&device.join("ports")).filter_map(grade).max()
 }
 
-/// The devices in sysfs's `class` folder that are up, on the best fabric, and at least half as fast
-/// as the fastest: ranks given different fabrics could not talk. A software device comes with the
-/// name of the network interface under it.
+/// The devices in the sysfs directory `class` that are up, at least half as fast as the fastest,
+/// and all on one fabric, since ranks on different fabrics could not connect. InfiniBand is
+/// preferred. A software device comes with the name of its network interface.
 pub fn useful(class: &Path) -> Vec<(String, Option<String>)> {
     let graded: Vec<_> = entries(class).filter_map(|it| Some((grade(&it)?, it))).collect();
     let fastest = graded.iter().map(|it| it.0.1).max().unwrap_or(0);

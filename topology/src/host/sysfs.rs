@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-/// The text of a one-line file of the kernel's.
+/// The trimmed text of a one-line file.
 pub fn read_line(path: impl AsRef<Path>) -> std::io::Result<String> {
     Ok(fs::read_to_string(path)?.trim().into())
 }

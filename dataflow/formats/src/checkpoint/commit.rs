@@ -1,9 +1,10 @@
-//! Putting a checkpoint in place of another, so that at every moment one of the two is whole.
+//! Replacing a checkpoint so that, at every moment, either the old or the new one is complete.
 //!
-//! Replacing the index is the one atomic step, and shards are named by how many there are. So the
-//! new shards go in under a count that no file there has, and then the index that names them. If
-//! that count is too high, because the old shards had the right one, empty shards make it up; the
-//! same files are then linked under their proper names, and the index is replaced again.
+//! Renaming the index is the one atomic step, and a shard's file name includes the shard count. So
+//! the new shards are written under a count that no existing file has, and then the index is
+//! replaced. If the old shards already use the right count, a higher one is used, padded with empty
+//! shards; the same files are then hard-linked under their proper names, and the index is replaced
+//! again.
 //!
 //! Each state is an ordinary checkpoint, so a reader has nothing to recover, and TensorFlow can read
 //! it too. The next save removes whatever a killed one has left.
@@ -30,7 +31,8 @@ use crate::write::{
 const LOCK_TIMEOUT: Duration = Duration::from_secs(120);
 const LOCK_POLL: Duration = Duration::from_millis(5);
 
-/// Where a checkpoint is to go. If its folder was made for it and is empty, that goes when this drops.
+/// The directory that a checkpoint is written to. If it was created here and is still empty, it is
+/// removed on drop.
 pub struct Destination<'a> {
     store: &'a dyn Store,
     prefix: &'a Path,
@@ -40,14 +42,14 @@ pub struct Destination<'a> {
 
 /// The bytes of a shard.
 pub enum Shard<'a> {
-    /// Written and synced.
+    /// A temporary file that has been written and synced.
     New(Draft<'a>),
-    /// A file that stays where it is, too.
+    /// An existing file, which is linked or copied and left in place.
     Existing(PathBuf),
 }
 
 impl<'a> Destination<'a> {
-    /// Makes the folder of `prefix` if need be, but like TensorFlow not the folders above it.
+    /// Creates the directory of `prefix` if it is missing but, like TensorFlow, not its parents.
     pub fn open(store: &'a dyn Store, prefix: &'a Path) -> Result<Self> {
         let made_folder = match locate(store, prefix) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
@@ -65,7 +67,7 @@ impl<'a> Destination<'a> {
         Ok(Self { store, prefix, folder: locate(store, prefix)?.0, made_folder })
     }
 
-    /// Has `fill` write the `len` bytes of the file that is to become `path`.
+    /// Creates a temporary file for `path`, has `fill` write its `len` bytes, and syncs it.
     pub fn draft(
         &self,
         path: &Path,
@@ -81,7 +83,8 @@ impl<'a> Destination<'a> {
         write().context(|| path.display())
     }
 
-    /// Makes `index` and `shards` the checkpoint. After a failure the old one is whole, or else this.
+    /// Installs `index` and `shards` as the checkpoint. After a failure, either the old or the new
+    /// one is complete.
     pub fn commit(&self, index: &Index, shards: Vec<Shard<'_>>) -> Result<()> {
         let count = shards.len();
         let _lock = self.lock()?;
@@ -98,7 +101,7 @@ impl<'a> Destination<'a> {
         Ok(())
     }
 
-    /// Keeps other saves of this checkpoint from removing the files that this one puts in.
+    /// Takes a lock file, so that a concurrent save of this checkpoint cannot remove our shards.
     fn lock(&self) -> Result<Claim<'_>> {
         let name = OsString::from_iter([split(self.prefix).1, ".tensorlane-lock".as_ref()]);
         let path = split(self.prefix).0.join(&name);
@@ -118,7 +121,7 @@ impl<'a> Destination<'a> {
         }
     }
 
-    /// Fails if the name is taken by something that is not ours to replace.
+    /// Whether `path` exists. Fails if it is anything but a regular file or a symlink.
     fn exists(&self, path: &Path) -> Result<bool> {
         let stat = match fs::statat(&self.folder, split(path).1, AtFlags::SYMLINK_NOFOLLOW) {
             Err(Errno::NOENT) => return Ok(false),
@@ -130,7 +133,7 @@ impl<'a> Destination<'a> {
         }
     }
 
-    /// The least number of shards, from `least` up, that is in no file's name.
+    /// The smallest shard count, from `least` up, that no existing file's name uses.
     fn first_free_count(&self, least: usize) -> Result<usize> {
         for count in least..=MAX_STORED_SHARDS {
             let mut is_taken = false;
@@ -145,7 +148,7 @@ impl<'a> Destination<'a> {
         Err(error!(ResourceExhausted, "{prefix} has too many shards left by killed saves"))
     }
 
-    /// Puts in `shards` and empty ones, `count` in all, and then an index for them.
+    /// Installs `shards`, padded with empty ones to `count`, and then an index for them.
     fn switch_to(&self, index: &Index, shards: Vec<Shard<'_>>, count: usize) -> Result<()> {
         let path = index_path(self.prefix);
         let bytes = index.encode(count)?;
@@ -160,7 +163,7 @@ impl<'a> Destination<'a> {
             }
         });
         placed.inspect_err(|_| self.remove_shards(count))?;
-        // The index names the shards, so it must not outlive them in a power cut.
+        // The shards' names must be durable before the index that refers to them.
         sync_folder(self.folder.as_fd());
         let replaced = index.replace(split(&path).1).context(|| path.display());
         replaced.inspect_err(|_| self.remove_shards(count))?;
@@ -180,7 +183,7 @@ impl<'a> Destination<'a> {
         if fs::linkat(folder, name, &self.folder, split(to).1, AtFlags::empty()).is_ok() {
             return Ok(());
         }
-        // The file system has no hard links, or the source is on another.
+        // The file system has no hard links, or the source is on another file system.
         let (source, len) = open_file(self.store, from).context(|| from.display())?;
         let copy = |mut file: &std::fs::File| {
             io::copy(&mut source.take(len as u64), &mut file)?;
@@ -196,7 +199,7 @@ impl<'a> Destination<'a> {
         }
     }
 
-    /// Removes shards of any other count than `kept`, and the drafts of killed saves.
+    /// Removes shards with any count but `kept`, and the temporary files of killed saves.
     fn remove_leftovers(&self, kept: usize) {
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let listing = fs::openat(&self.folder, ".", flags, Mode::empty()).and_then(Dir::new);

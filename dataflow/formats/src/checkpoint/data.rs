@@ -1,7 +1,8 @@
 //! A tensor's bytes in a shard.
 //!
-//! Numbers are stored as they are in memory. Strings are stored as every length in a varint, a
-//! checksum of the lengths, and then all the bytes. Both checksums take the lengths at fixed width.
+//! Numbers are stored as they are in memory. Strings are stored as a varint for each length, a
+//! checksum of the lengths, and then all the bytes. Both checksums cover the lengths as fixed-width
+//! integers.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Take, Write};
@@ -14,7 +15,7 @@ use tensorlane_tensor::{Tensor, raw};
 use super::mask;
 use crate::read::reserve_strings;
 
-/// Bytes are summed in pieces of this size, while they are still in the cache.
+/// Bytes are checksummed in chunks of this size, while they are still in the cache.
 const PIECE: usize = 256 << 10;
 
 /// The fewest bytes in which `count` strings can be stored.
@@ -36,7 +37,7 @@ pub fn stored_len(tensor: &Tensor) -> usize {
     strings.map(with_length).sum::<usize>() + size_of::<u32>()
 }
 
-/// Writes `tensor`, and gives the size and checksum for its entry.
+/// Writes `tensor`, and returns the size and checksum for its index entry.
 pub fn emit(tensor: &Tensor, out: &mut dyn Write) -> Result<(usize, u32)> {
     let mut crc = 0;
     let mut size = 0;
@@ -92,7 +93,7 @@ fn check(crc: u32, stored: u32) -> Result<()> {
     Ok(())
 }
 
-/// One entry's bytes, read from first to last and summed on the way.
+/// Reads one entry's bytes sequentially, computing their checksum.
 pub struct Stream {
     reader: BufReader<Take<File>>,
     size: usize,
@@ -103,12 +104,13 @@ pub struct Stream {
 impl Stream {
     pub fn new(mut file: File, offset: usize, size: usize) -> Result<Self> {
         file.seek(SeekFrom::Start(offset as u64))?;
-        // A whole piece is larger than the buffer, and so goes straight to its destination.
+        // A full chunk is larger than this buffer, so `BufReader` reads it straight into its
+        // destination.
         let reader = BufReader::with_capacity(size.min(PIECE / 4), file.take(size as u64));
         Ok(Self { reader, size, at: 0, crc: 0 })
     }
 
-    /// Fills `out` from byte `start`, which is not before the end of the last read.
+    /// Fills `out` from byte `start`, which must not be before the end of the previous read.
     pub fn read(&mut self, start: usize, out: &mut [u8]) -> Result<()> {
         while self.at < start {
             let skipped = self.reader.fill_buf()?;
@@ -129,7 +131,7 @@ impl Stream {
         Ok(())
     }
 
-    /// Reads what is left, and checks that all of it had the checksum `sum`.
+    /// Reads the remaining bytes, and checks the whole entry against the checksum `sum`.
     pub fn verify(mut self, sum: u32) -> Result<()> {
         self.read(self.size, &mut [])?;
         check(self.crc, sum)

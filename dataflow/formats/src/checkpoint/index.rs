@@ -1,4 +1,4 @@
-//! What a checkpoint's index says.
+//! A checkpoint's index: its header, and an entry for each tensor or slice.
 
 use std::collections::BTreeMap;
 use std::io::Read;
@@ -66,7 +66,7 @@ impl Index {
         Ok(Self { shards: shards as usize, entries: entries.collect::<Result<_>>()? })
     }
 
-    /// Adds an entry. Two of one name are joined if they list slices of one tensor.
+    /// Adds an entry. Two entries of one name are merged if both list slices of the same tensor.
     pub fn add(&mut self, key: Vec<u8>, entry: Entry) -> Result<()> {
         ensure!(!key.is_empty(), InvalidArgument, "a tensor in a checkpoint needs a name");
         let Some(known) = self.entries.get_mut(&key) else {
@@ -84,7 +84,7 @@ impl Index {
         Ok(())
     }
 
-    /// The bytes of its file, for a checkpoint that is stored in so many shards.
+    /// Encodes the index file of a checkpoint with this many shards.
     pub fn encode(&self, shards: usize) -> Result<Vec<u8>> {
         let header = BundleHeaderProto {
             num_shards: shards as i32,
@@ -118,7 +118,8 @@ mod tests {
     use super::*;
     use crate::proto::tensor_slice_proto::Extent;
 
-    /// Reads `v`, saved in two halves, after `lie` has changed an index whose checksums are right.
+    /// Saves `v` in two halves, corrupts the index with `lie` under valid checksums, and reads it
+    /// back.
     fn read_after(tensor: &Tensor, lie: fn(&mut Entry)) -> Result<Tensor> {
         let folder = tempfile::tempdir().unwrap();
         let prefix = folder.path().join("model");

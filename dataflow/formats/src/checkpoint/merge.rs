@@ -9,16 +9,17 @@ use super::index::{Index, MAX_SHARDS};
 use super::store::{self, Store, index_path, shard_path};
 use crate::write::delay_exit;
 
-/// The choices in a [`merge`].
+/// The options of [`merge`].
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Merge {
     /// Whether to remove the sources' folders, if that leaves them empty.
     pub remove_folders: bool,
-    /// Whether to pass over sources that do not exist. One must.
+    /// Whether to skip sources that do not exist. At least one must exist.
     pub allow_missing: bool,
 }
 
-/// Moves the checkpoints at `sources` into one at `prefix`. They are removed only once that is whole.
+/// Moves the checkpoints at `sources` into one at `prefix`. The sources are removed only once the
+/// result is complete.
 pub fn merge(store: &dyn Store, sources: &[&Path], prefix: &Path, how: Merge) -> Result<()> {
     let mut merged = Index::default();
     let mut found = Vec::new();
@@ -51,7 +52,7 @@ pub fn merge(store: &dyn Store, sources: &[&Path], prefix: &Path, how: Merge) ->
     Destination::open(store, prefix)?.commit(&merged, shards.collect())?;
 
     for (source, shards) in found {
-        // The destination may be one of the sources, under any spelling.
+        // The destination may be one of the sources, under a different path.
         let old = index_path(source);
         if store::same_file(store, &old, &index_path(prefix)) == Ok(false) {
             store::remove(store, &old);

@@ -24,7 +24,7 @@ pub use self::store::{FileSystem, Store};
 pub use self::table::MAX_INDEX_BYTES;
 pub use self::write::{Item, write};
 
-/// A CRC-32C as it is stored: disguised, so that bytes which hold checksums can have one too.
+/// LevelDB's masked CRC-32C, which stays effective over data that itself contains CRCs.
 fn mask(crc: u32) -> u32 {
     crc.rotate_right(15).wrapping_add(0xa282_ead8)
 }

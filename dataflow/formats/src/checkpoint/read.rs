@@ -71,7 +71,7 @@ impl<'a> Reader<'a> {
         format!("tensor {} of {}", show(name), self.prefix.display())
     }
 
-    /// People search for these words, which are TensorFlow's.
+    /// The error uses TensorFlow's wording, since people search for it.
     fn entry(&self, name: &[u8]) -> Result<&Entry> {
         self.index.entries.get(name).ok_or_else(|| {
             let name = String::from_utf8_lossy(name);
@@ -80,7 +80,7 @@ impl<'a> Reader<'a> {
         })
     }
 
-    /// The parts that hold `wanted`, with each of its elements in exactly one.
+    /// The stored parts that cover `wanted`. Each of its elements is in exactly one.
     fn parts<'e>(&'e self, name: &[u8], entry: &'e Entry, wanted: &Slice) -> Result<Vec<Part<'e>>> {
         let whole = wanted.whole();
         if entry.slices.is_empty() {
@@ -112,7 +112,8 @@ impl<'a> Reader<'a> {
         Ok(parts)
     }
 
-    /// Holds the parts to the lengths of their files, which thus bound what is allocated.
+    /// Checks the parts' sizes against the lengths of their files, which thus bound what is
+    /// allocated.
     fn check_sizes(&self, parts: &[Part<'_>], dtype: DType) -> Result<()> {
         let mut claimed = BTreeMap::new();
         for Part { slice, entry } in parts {

@@ -13,7 +13,7 @@ use crate::proto::tensor_slice_proto::Extent;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Slice {
     whole: Shape,
-    /// As they were given, since `-` and `0,N` make different keys. Each is within `whole`.
+    /// Kept as given, since `-` and `0,N` make different keys. Each is within `whole`.
     extents: Vec<Extent>,
 }
 
@@ -94,8 +94,8 @@ impl Slice {
         self.common(other).map(|range| range.len()).product()
     }
 
-    /// Calls `visit`, in order, for each run of elements that lies unbroken in both slices, with
-    /// its position in `self`, its position in `other` and its length.
+    /// Calls `visit`, in order, for each run of elements that is contiguous in both slices, with
+    /// its offset in `self`, its offset in `other` and its length.
     pub(super) fn runs(
         &self,
         other: &Self,
@@ -105,7 +105,7 @@ impl Slice {
             return Ok(());
         }
         let common: Vec<_> = self.common(other).collect();
-        // The last axis on which they differ, and those after it, make one run.
+        // A run spans the last axis on which the slices differ, and all later axes.
         let outer = (0..common.len()).rfind(|&axis| self.range(axis) != other.range(axis));
         let outer = outer.unwrap_or(0);
         let len = common[outer..].iter().map(Range::len).product();
@@ -127,7 +127,7 @@ impl Slice {
         })
     }
 
-    /// The key of this slice of the tensor `name`, in a code that sorts as its parts do.
+    /// The index key of this slice of the tensor `name`, in TensorFlow's OrderedCode.
     pub(super) fn key(&self, name: &[u8]) -> Vec<u8> {
         let mut key = vec![0];
         for &byte in name {
@@ -142,7 +142,8 @@ impl Slice {
             rank => key.extend([1, rank as u8]),
         }
         for number in self.extents.iter().flat_map(|it| [it.start, it.length.unwrap_or(-1)]) {
-            // Big-endian in as few bytes as hold seven bits each, with a top bit flipped for each.
+            // A signed OrderedCode number: big-endian, seven bits a byte, with the length in unary
+            // in the leading bits.
             let len = (i64::BITS - number.max(!number).leading_zeros()) as usize / 7 + 1;
             let code = i128::from(number) ^ (((1 << len) - 1) << (7 * len));
             key.extend(&code.to_be_bytes()[size_of::<i128>() - len..]);

@@ -1,7 +1,8 @@
 //! A checkpoint's files: their names, and reaching them through a [`Store`].
 //!
-//! Only the store follows paths. All else is done to one name in a folder that the store opened, by
-//! calls that follow no link, so a store that confines what it opens confines everything.
+//! Only the store resolves paths. Everything else acts on one name in a directory that the store
+//! opened, and never follows a symlink. So a store that restricts what it opens restricts all
+//! access.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -15,13 +16,13 @@ use tensorlane_base::{Context, Result, ensure};
 
 use crate::write::os_error;
 
-/// What decides which paths may be used.
+/// Opens paths, and so decides which may be used.
 pub trait Store {
     /// Opens a file or a folder that exists.
     fn open(&self, path: &Path, flags: OFlags) -> Result<OwnedFd>;
 }
 
-/// The store that opens whatever the process may.
+/// A store with no restrictions.
 pub struct FileSystem;
 
 impl Store for FileSystem {
@@ -42,7 +43,7 @@ fn suffixed(prefix: &Path, suffix: &str) -> PathBuf {
     OsString::from_iter([prefix.as_os_str(), suffix.as_ref()]).into()
 }
 
-/// A path's folder and the name in it, taken as written.
+/// Splits a path at its last slash, without normalising it.
 pub fn split(path: &Path) -> (&Path, &OsStr) {
     let bytes = path.as_os_str().as_bytes();
     let (folder, name) = match bytes.iter().rposition(|&byte| byte == b'/') {
@@ -52,9 +53,9 @@ pub fn split(path: &Path) -> (&Path, &OsStr) {
     (Path::new(OsStr::from_bytes(folder)), OsStr::from_bytes(name))
 }
 
-/// Opens a plain file to read, and gives its length.
+/// Opens a regular file for reading, and returns its length too.
 pub fn open_file(store: &dyn Store, path: &Path) -> Result<(File, usize)> {
-    // A pipe would otherwise block here.
+    // Without `O_NONBLOCK`, opening a FIFO would block.
     let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
     let file = File::from(store.open(path, flags)?);
     let metadata = file.metadata()?;

@@ -1,7 +1,8 @@
-//! The sorted table that an index is kept in, which is LevelDB's.
+//! LevelDB's sorted table (SSTable), the file format of an index.
 //!
-//! Blocks of entries come first, then a block of metadata, a block that lists the first ones, and
-//! a footer that locates those two. Each block is followed by its compression and its checksum.
+//! The data blocks come first, then a metaindex block, an index block that lists the data blocks,
+//! and a footer with the handles of those two. Each block is followed by its compression type and
+//! its checksum.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -19,17 +20,17 @@ pub type Table = BTreeMap<Vec<u8>, Vec<u8>>;
 pub const MAX_INDEX_BYTES: usize = 256 << 20;
 
 const MAGIC: [u8; 8] = 0xdb47_7524_8b80_fb57_u64.to_le_bytes();
-/// The footer's room for two locations.
+/// The footer's space for two block handles.
 const LOCATIONS: usize = 40;
 const TRAILER: usize = 5;
 const PLAIN: u8 = 0;
 const SNAPPY: u8 = 1;
 /// A block is closed once its entries take this many bytes.
 const BLOCK: usize = 256 << 10;
-/// One key in this many is written whole. The others share a start with the key before.
+/// One key in this many is written in full. The others share a prefix with the previous key.
 const RESTART: usize = 16;
-/// How many times its size a block may unpack to, by Snappy or by sharing. Snappy cannot reach 22,
-/// and TensorFlow's sharing cannot pass [`RESTART`].
+/// The most that a block may expand, by Snappy or by prefix sharing. Snappy's ratio is below 22,
+/// and TensorFlow's prefix sharing cannot exceed [`RESTART`].
 const MAX_GROWTH: usize = 32;
 
 pub fn parse(file: &[u8]) -> Result<Table> {
@@ -101,7 +102,7 @@ fn block(body: &[u8], Range { start, end }: Range<usize>) -> Result<Cow<'_, [u8]
 
 type Visit<'a> = dyn FnMut(&[u8], &[u8]) -> Result<()> + 'a;
 
-/// A block is its entries, the offset of each whole key, and the number of those.
+/// A block holds its entries, the offset of each restart point, and the number of restart points.
 fn entries(block: &[u8], visit: &mut Visit<'_>) -> Result<()> {
     let damaged = || error!(DataLoss, "a block's entries do not fit it");
     let (rest, restarts) = block.split_last_chunk().ok_or_else(damaged)?;
@@ -130,7 +131,7 @@ pub fn emit(table: &Table) -> Vec<u8> {
     let mut block = Block::new(RESTART);
     for (at, (key, value)) in table.iter().enumerate() {
         block.add(key, value);
-        // A block is listed under any key from its last up to the next block's first.
+        // A block's index key may be anything from its last key up to the next block's first.
         if at + 1 == table.len() {
             list.add(&successor(key), &block.close(&mut file));
         } else if block.bytes.len() >= BLOCK {
@@ -142,7 +143,7 @@ pub fn emit(table: &Table) -> Vec<u8> {
     [&file[..], &footer, &MAGIC].concat()
 }
 
-/// A short key that is not before `key`.
+/// A short key that sorts at or after `key`.
 fn successor(key: &[u8]) -> Vec<u8> {
     match key.iter().position(|&byte| byte != u8::MAX) {
         Some(at) => [&key[..at], &[key[at] + 1]].concat(),
@@ -178,7 +179,7 @@ impl Block {
         self.count += 1;
     }
 
-    /// Appends the block to `file`, starts another, and gives the location of the first.
+    /// Appends the block to `file`, resets `self`, and returns the block's encoded handle.
     fn close(&mut self, file: &mut Vec<u8>) -> Vec<u8> {
         let Self { mut bytes, restarts, .. } = std::mem::replace(self, Self::new(self.interval));
         bytes.extend(restarts.iter().chain(&[restarts.len() as u32]).flat_map(|n| n.to_le_bytes()));
@@ -200,7 +201,7 @@ fn append(file: &mut Vec<u8>, block: &[u8], compression: u8) -> Vec<u8> {
 mod tests {
     use super::*;
 
-    /// A table with right checksums, whose one block is listed `times` times.
+    /// Parses a table with valid checksums, whose one block is listed `times` times.
     fn table_of(block: &[u8], compression: u8, times: usize) -> Result<Table> {
         let mut file = Vec::new();
         let mut list = Block::new(1);

@@ -17,7 +17,7 @@ use crate::proto::shape_to_proto;
 pub struct Item<'a> {
     /// Its name in the checkpoint.
     pub name: &'a [u8],
-    /// Which part of the tensor of that name it is, if not all.
+    /// The slice of the named tensor that this is, or `None` for all of it.
     pub slice: Option<Slice>,
     /// Its elements.
     pub tensor: &'a Tensor,
@@ -25,7 +25,7 @@ pub struct Item<'a> {
 
 /// Writes a checkpoint at `prefix`, making its folder if that is missing.
 ///
-/// If it fails or is killed, the checkpoint that was there is whole, or else this one is.
+/// If it fails or is killed, either the old checkpoint or the new one is complete.
 pub fn write(store: &dyn Store, prefix: &Path, items: &[Item<'_>]) -> Result<()> {
     let destination = Destination::open(store, prefix)?;
     let mut index = Index { shards: 1, ..Index::default() };

@@ -27,7 +27,7 @@ const CODES: [(&str, DType); 14] = [
     ("c16", DType::Complex128),
 ];
 
-/// What one element of the file is.
+/// The type of the file's elements.
 #[derive(Clone, Copy)]
 pub enum Item {
     Number(DType),

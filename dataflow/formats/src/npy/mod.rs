@@ -19,7 +19,7 @@ pub fn read(path: &Path, memory: &dyn Allocator) -> Result<Tensor> {
     Source::open(path).and_then(|source| read_array(source, memory)).context(|| path.display())
 }
 
-/// Writes a tensor of any dtype but string and bfloat16, replacing the file whole or not at all.
+/// Writes a tensor of any dtype but string and bfloat16, replacing the file atomically.
 pub fn write(path: &Path, tensor: &Tensor) -> Result<()> {
     header::emit(tensor.dtype(), tensor.shape())
         .and_then(|header| replace(path, [&header, tensor.as_bytes()?]))
@@ -32,7 +32,7 @@ fn read_array(mut source: Source, memory: &dyn Allocator) -> Result<Tensor> {
     let len = len.ok_or_else(|| error!(InvalidArgument, "the shape {shape} has too many bytes"))?;
     let what = format!("an array of shape {shape}");
 
-    // Only the bytes that become the tensor belong in the caller's memory.
+    // Strings are repacked afterwards, so only numbers are read straight into the caller's memory.
     let home = if matches!(item, Item::Number(_)) { memory } else { &Heap };
     let mut data = if fortran_order && len > 0 {
         to_row_major(&source.take(len, &what, &Heap)?, &shape, width, home)?

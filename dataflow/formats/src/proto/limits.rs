@@ -1,7 +1,7 @@
 //! Bounds on a message, checked before it is decoded.
 //!
-//! Two bytes on the wire can decode to a struct of hundreds, and decoding cannot fail gracefully
-//! for want of memory, so the length of a message is not bound enough.
+//! Two bytes on the wire can decode to a struct of hundreds, and prost aborts when allocation
+//! fails, so limiting a message's length is not enough.
 
 use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
 use prost_reflect::{Kind, MessageDescriptor};

@@ -19,7 +19,7 @@ pub fn dtype_name(code: i32) -> String {
     }
 }
 
-/// The dtype with this `DataType` number, or an error that names the one we lack.
+/// The dtype with this `DataType` number, or an error that names the unsupported dtype.
 pub fn dtype_from_proto(code: i32) -> Result<DType> {
     DType::from_code(code)
         .ok_or_else(|| error!(Unimplemented, "the dtype {} is not supported", dtype_name(code)))
@@ -46,7 +46,7 @@ pub fn tensor_from_proto(proto: &TensorProto, memory: &dyn Allocator) -> Result<
     raw::from_parts(dtype, shape, buffer.freeze())
 }
 
-/// Describes `tensor`. The message shares its bytes.
+/// Converts `tensor` to a message, which shares its bytes.
 pub fn tensor_to_proto(tensor: &Tensor) -> TensorProto {
     struct Shared(Buffer);
     impl AsRef<[u8]> for Shared {
@@ -102,7 +102,7 @@ fn expand_list(proto: &TensorProto, dtype: DType, out: &mut [u8]) -> Result<()> 
     }
 }
 
-/// Writes `values`, then the last of them to the end; zeros if there are none.
+/// Writes `values` and repeats the last to fill `out`, or writes zeros if there are none.
 fn expand<V: Copy, T: NoUninit>(values: &[V], out: &mut [u8], narrow: fn(V) -> T) -> Result<()> {
     check_count(values.len(), out.len() / size_of::<T>())?;
     let Some(last) = values.last() else {

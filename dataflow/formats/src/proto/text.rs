@@ -1,8 +1,8 @@
 //! GraphDefs and SavedModels in protobuf's text format.
 //!
-//! prost-reflect parses it, but recurses without limit, refuses any field that our schema leaves
-//! out, and gives no position with an error. So one pass over the brackets first bounds the
-//! nesting, cuts out the fields that we have no use for, and hands over a node at a time.
+//! prost-reflect can parse it, but recurses without limit, rejects any field that our schema omits,
+//! and reports errors without a position. So a first pass bounds the nesting, removes the fields
+//! that we do not use, and feeds the parser one node at a time.
 
 use prost::Message;
 use prost_reflect::{DynamicMessage, MessageDescriptor};
@@ -12,8 +12,8 @@ use super::generated::{GraphDef, SavedModel};
 use super::limits;
 use super::schema::{damaged, schema};
 
-/// The fields that TensorFlow writes in a graph's nodes and our schema leaves out. People write
-/// nodes by hand, so there any other unknown field is a mistake.
+/// The fields that TensorFlow writes in nodes and our schema omits. People write nodes by hand, so
+/// any other unknown field in one is reported as a mistake.
 const UNUSED: [&str; 5] = [
     "debug_info",
     "experimental_debug_info",
@@ -22,7 +22,7 @@ const UNUSED: [&str; 5] = [
     "variant_val",
 ];
 
-/// The outermost fields that only programs write, in and beside which unknown fields are cut out.
+/// The top-level fields that only programs write. Unknown fields in and beside them are dropped.
 const GENERATED: [&str; 3] = ["library", "meta_graphs", "saved_model_schema_version"];
 
 /// Parses a GraphDef in text format. An error gives the line where the faulty node starts.
@@ -59,7 +59,7 @@ fn copy_block(
     block: &mut String,
     parts: &mut usize,
 ) -> Result<()> {
-    // The type of what each open bracket holds, and of the field named last, where we know them.
+    // The message type inside each open bracket, and that of the last field name, where known.
     let mut open = Vec::<Option<MessageDescriptor>>::new();
     let mut field = None;
     let mut generated = false;
@@ -126,13 +126,13 @@ impl Tokens<'_> {
         }
     }
 
-    /// Passes over the value of a field whose name has just been read.
+    /// Skips the value of a field whose name has just been read.
     fn skip_value(&mut self) -> Result<()> {
         self.skip_any(&[":"]);
         let mut depth = 0;
         while let Some(token) = self.next() {
             depth += nesting(token);
-            // A string may be written as several.
+            // Adjacent string literals are one value.
             if depth <= 0 && !self.clone().next().is_some_and(|it| it.starts_with(['"', '\''])) {
                 self.skip_any(&[",", ";"]);
                 return Ok(());

@@ -1,7 +1,7 @@
-//! A temporary name that belongs to one writer.
+//! A temporary file name that one writer holds.
 //!
-//! The writer holds `flock` on the file, and the kernel drops that when it dies. So anyone can tell a
-//! name that is in use from one that a killed writer left.
+//! The writer holds `flock` on the file, and the kernel releases the lock when the writer dies. So
+//! anyone can tell a name that is in use from one that a killed writer left.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -18,7 +18,7 @@ use super::exit::{Tracked, delay_exit};
 /// Where a file system has no locks, a file that has not changed for this long counts as abandoned.
 const ABANDONED_AFTER: Duration = Duration::from_secs(60);
 
-/// The name is removed when this drops.
+/// A named file that this process has locked. The name is unlinked on drop.
 pub struct Claim<'a> {
     folder: BorrowedFd<'a>,
     name: OsString,
@@ -27,13 +27,14 @@ pub struct Claim<'a> {
 }
 
 impl<'a> Claim<'a> {
-    /// Claims `name` for a new, empty file. Gives `None` if a live writer has it.
+    /// Creates and locks an empty file at `name`. Returns `None` if a live writer holds that name.
     pub fn create(folder: BorrowedFd<'a>, name: &OsStr) -> Result<Option<Self>> {
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         Self::new(folder, name, || Ok(fs::openat(folder, name, flags, Mode::from(0o666))?.into()))
     }
 
-    /// The same for the file that `make` puts there, without replacing any.
+    /// As [`create`](Self::create), with the file that `make` puts at `name`. `make` must not
+    /// replace an existing file.
     pub fn new(
         folder: BorrowedFd<'a>,
         name: &OsStr,
@@ -45,7 +46,7 @@ impl<'a> Claim<'a> {
             Err(Errno::EXIST) => return Ok(None),
             made => made.map_err(os_error)?,
         };
-        // Until it is locked, another writer may take it for abandoned.
+        // Until we hold the lock, another writer may remove the file as abandoned.
         if try_lock(&file) == Err(Errno::WOULDBLOCK) || !is_named(&file, folder, name) {
             return Ok(None);
         }
@@ -56,7 +57,7 @@ impl<'a> Claim<'a> {
         &self.file
     }
 
-    /// Its name, unless someone has removed that.
+    /// Its name, or ENOENT if the name no longer refers to this file.
     pub fn name(&self) -> Result<&OsStr, Errno> {
         is_named(&self.file, self.folder, &self.name).then_some(&*self.name).ok_or(Errno::NOENT)
     }
@@ -78,7 +79,7 @@ fn is_named(file: &File, folder: BorrowedFd<'_>, name: &OsStr) -> bool {
     named.is_ok() && named == fs::fstat(file).map(identity)
 }
 
-/// Removes a temporary name if its writer has gone.
+/// Unlinks a temporary file if its writer has died.
 pub fn remove_if_abandoned(folder: BorrowedFd<'_>, name: &OsStr) {
     let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
     let open = |access| fs::openat(folder, name, flags | access, Mode::empty());

@@ -1,4 +1,4 @@
-//! A file that takes its name only when it is whole.
+//! A temporary file that gets its final name only once it is complete.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -14,16 +14,16 @@ use super::claim::{Claim, remove_if_abandoned, try_lock};
 use super::errors::os_error;
 use super::exit::delay_exit;
 
-/// What a temporary name adds to the file's own, before a number.
+/// The suffix of a temporary name, which a number follows.
 pub const DRAFT_SUFFIX: &str = ".tensorlane-draft-";
-/// How many may write a file of one name at once.
+/// The most concurrent writers of one file name.
 const MAX_WRITERS: usize = 1024;
-/// A longer name leaves no room for the suffix, and is cut.
+/// A longer name is truncated, to leave room for the suffix.
 const MAX_STEM: usize = 220;
 
-/// A new file in a folder. If it drops first, the folder is as it was.
+/// A new file in a directory. Dropping it before it is named leaves the directory unchanged.
 ///
-/// It works on single names in that folder, by calls that follow no link.
+/// It acts on single names in that directory, and never follows a symlink.
 pub struct Draft<'a> {
     folder: BorrowedFd<'a>,
     stem: OsString,
@@ -33,7 +33,7 @@ pub struct Draft<'a> {
 enum Backing<'a> {
     /// From `O_TMPFILE`. The kernel frees it if the process dies.
     Unnamed(File),
-    /// On a file system that lacks that, such as NFS.
+    /// For file systems without `O_TMPFILE`, such as NFS.
     Named(Claim<'a>),
 }
 
@@ -55,7 +55,7 @@ impl<'a> Draft<'a> {
         Ok(Self { folder, stem: stem.into(), file })
     }
 
-    /// What to write to.
+    /// The file to write to.
     pub fn file(&self) -> &File {
         match &self.file {
             Backing::Unnamed(file) => file,
@@ -63,7 +63,8 @@ impl<'a> Draft<'a> {
         }
     }
 
-    /// Gives it `name` in `folder`, on the same file system. Says false if that is taken.
+    /// Links it as `name` in `folder`, which must be on the same file system. Returns false if that
+    /// name exists.
     pub fn create(self, folder: BorrowedFd<'_>, name: &OsStr) -> Result<bool> {
         let _delay = delay_exit();
         let created = match &self.file {
@@ -84,7 +85,7 @@ impl<'a> Draft<'a> {
         }
     }
 
-    /// Gives it `name` in its own folder, in place of any file that has that, in one step.
+    /// Names it `name` in its own directory, atomically replacing any existing file.
     pub fn replace(self, name: &OsStr) -> Result<()> {
         let _delay = delay_exit();
         let folder = self.folder;
@@ -93,7 +94,8 @@ impl<'a> Draft<'a> {
             Backing::Unnamed(file) => match link(&file, folder, name) {
                 // Only a rename replaces a file, and only a file with a name can be renamed.
                 Err(Errno::EXIST) => first_free(&self.stem, |temporary| {
-                    // If another writer removed this name, the file could not be linked again.
+                    // Lock before linking: if another writer removed the temporary name as
+                    // abandoned, the file could not be linked again.
                     let _ = try_lock(&file);
                     let held = file.try_clone()?;
                     Claim::new(folder, temporary, || link(&file, folder, temporary).map(|()| held))
@@ -117,7 +119,8 @@ fn first_free<'a>(
     found.ok_or_else(|| error!(ResourceExhausted, "{MAX_WRITERS} others are writing this file"))?
 }
 
-/// Linking the descriptor itself takes a privilege before Linux 6.10, but linking this does not.
+/// Before Linux 6.10, `linkat` on the descriptor itself needs a capability, but on this path it
+/// does not.
 fn path_of(file: &File) -> String {
     format!("/proc/self/fd/{}", file.as_raw_fd())
 }
@@ -126,7 +129,8 @@ fn link(unnamed: &File, folder: BorrowedFd<'_>, name: &OsStr) -> Result<(), Errn
     fs::linkat(CWD, path_of(unnamed), folder, name, AtFlags::SYMLINK_FOLLOW)
 }
 
-/// Puts a folder's names on the disk. Not every folder can be synced, so a failure is none.
+/// Makes a directory's entries durable. Errors are ignored, since not every file system can sync a
+/// directory.
 pub fn sync_folder(folder: BorrowedFd<'_>) {
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
     let _ = fs::openat(folder, ".", flags, Mode::empty()).and_then(fs::fsync);

@@ -1,4 +1,4 @@
-//! Why a file cannot be written.
+//! Converting `errno` to an [`Error`].
 
 use std::io;
 

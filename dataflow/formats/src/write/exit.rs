@@ -1,4 +1,4 @@
-//! Letting a program that is about to exit leave no temporary name behind.
+//! Removing temporary files when the program is about to exit on a signal.
 //!
 //! Signals belong to the program, so none of this is active until it calls [`track_writes`].
 
@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use rustix::fs::{AtFlags, unlinkat};
 
-/// How long an exit waits for files that are being renamed. One that is cut short is still safe.
+/// How long an exit waits for renames in progress. Interrupting one is still safe.
 const LONGEST_DELAY: Duration = Duration::from_secs(5);
 
 static IS_TRACKING: AtomicBool = AtomicBool::new(false);
@@ -30,13 +30,13 @@ fn writes() -> Option<MutexGuard<'static, Writes>> {
     IS_TRACKING.load(Relaxed).then(|| WRITES.lock().unwrap_or_else(PoisonError::into_inner))
 }
 
-/// Has writes that start from now on be known to [`abandon_writes`].
+/// Starts recording writes, for [`abandon_writes`].
 pub fn track_writes() {
     IS_TRACKING.store(true, Relaxed);
 }
 
-/// Lets whole files take their names, removes those that are unfinished, and blocks every writer for
-/// good. The process must then exit.
+/// Waits for renames in progress, removes unfinished temporary files, and blocks every writer
+/// permanently. The process must then exit.
 pub fn abandon_writes() {
     let Some(writes) = writes() else { return };
     let waited = DELAY_ENDED.wait_timeout_while(writes, LONGEST_DELAY, |it| it.delays > 0);
@@ -65,7 +65,7 @@ impl Drop for Delay {
     }
 }
 
-/// While this lives, [`abandon_writes`] removes a name.
+/// While this lives, [`abandon_writes`] will unlink a temporary name.
 pub struct Tracked(Option<u64>);
 
 impl Tracked {

@@ -1,7 +1,8 @@
 //! Writing files so that an interruption, even by SIGKILL, leaves no half-written or hidden one.
 //!
-//! A [`Draft`] has no name until it is whole. Where a temporary name cannot be avoided it is a
-//! visible one beside the file, held by a `claim`, which the next writer of that file removes.
+//! A [`TempFile`] has no name until it is complete. Where a temporary name cannot be avoided, it is
+//! a visible, locked file beside the destination, which the next writer removes if it was
+//! abandoned.
 
 mod claim;
 mod draft;
@@ -23,7 +24,8 @@ pub use self::errors::os_error;
 pub(crate) use self::exit::delay_exit;
 pub use self::exit::{abandon_writes, track_writes};
 
-/// Makes `parts` the content of `path`. After a failure the folder is as it was.
+/// Atomically replaces the content of `path` with `parts`. A failure leaves the directory
+/// unchanged.
 pub fn replace<'a>(path: &Path, parts: impl IntoIterator<Item = &'a [u8]>) -> Result<()> {
     // Renaming onto a link would replace the link, not the file that it names.
     let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;

@@ -18,7 +18,8 @@ static BY_OP: LazyLock<BTreeMap<&str, Vec<&str>>> = LazyLock::new(|| {
     TABLE.lines().filter_map(entry).collect()
 });
 
-/// Those that TensorFlow defines for `op`. An op that the program added declares none.
+/// The attributes that TensorFlow defines for `op`, or `None` for an op that the program
+/// registered.
 pub(crate) fn attributes_of(op: &str) -> Option<&'static [&'static str]> {
     BY_OP.get(op).map(Vec::as_slice)
 }
@@ -46,8 +47,8 @@ pub(crate) fn check_attributes<'a>(
     }
 }
 
-/// Fails if one of `attrs` is not `known`, but looks like one that is and that `attrs` lacks. Any other
-/// may be from a newer TensorFlow.
+/// Fails if an attribute is unknown and resembles a `known` one that is missing. Other unknown
+/// attributes are allowed, since they may come from a newer TensorFlow.
 pub fn check_spelling<'a>(
     attrs: &Attrs,
     known: impl Iterator<Item = &'a str> + Clone,
@@ -62,14 +63,14 @@ pub fn check_spelling<'a>(
     Ok(())
 }
 
-/// The one of `names` of which `typed` looks like a misspelling.
+/// The entry of `names` that `typed` most likely misspells.
 fn likeliest_attribute<'a>(typed: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     // Edit distance is quadratic in the lengths.
     const LONGEST: usize = 200;
     let typed = Some(typed.to_lowercase()).filter(|it| it.len() <= LONGEST)?;
     let rate = |name: &'a str| {
         let edits = strsim::osa_distance(&name.to_lowercase(), &typed);
-        // Any two names of one letter are one edit apart.
+        // The tolerance scales with length, since any two one-letter names are one edit apart.
         (3 * edits <= name.len().max(typed.len())).then_some((edits, name))
     };
     names.filter(|name| name.len() <= LONGEST).filter_map(rate).min().map(|(_, name)| name)

@@ -1,5 +1,5 @@
-//! What a GPU can run. The floats of a node that is on one are in its memory, and all else, such as
-//! axes, shapes and conditions, stays on the host.
+//! Which ops can run on a GPU. A GPU node's float tensors are in device memory. All its other
+//! tensors, such as axes, shapes and conditions, stay on the host.
 
 use tensorlane_tensor::DType;
 
@@ -16,14 +16,14 @@ pub const KERNELS: &[&str] = &[
     "TanhGrad", "ZerosLike",
 ];
 
-/// The ops that change a variable of floats where it is.
+/// The ops that update a float variable in place.
 #[rustfmt::skip]
 pub const UPDATES: &[&str] = &[
     "ApplyGradientDescent", "AssignAdd", "AssignAddVariableOp", "AssignSub", "AssignSubVariableOp",
     "ResourceApplyGradientDescent",
 ];
 
-/// The ops that only hold or hand on a value, wherever that is.
+/// The ops that only store or forward a value, in either kind of memory.
 #[rustfmt::skip]
 const HOLDERS: &[&str] = &[
     "Assign", "AssignVariableOp", "Const", "ControlTrigger", "Identity", "IsVariableInitialized",
@@ -31,13 +31,13 @@ const HOLDERS: &[&str] = &[
     "StopGradient", "VarHandleOp", "VarIsInitializedOp", "Variable", "VariableV2",
 ];
 
-/// Whether a tensor of this type belongs in the memory of its node's GPU.
+/// Whether a GPU node keeps a tensor of this type in device memory.
 pub fn resides(code: Option<TypeCode>) -> bool {
     let dtype = code.and_then(|code| DType::from_code(code.0));
     matches!(dtype, Some(DType::F16 | DType::BF16 | DType::F32 | DType::F64))
 }
 
-/// Whether a node computes nothing.
+/// Whether a node only stores or forwards values.
 pub(crate) fn only_holds(node: &Node) -> bool {
     node.role() != Role::Plain || HOLDERS.contains(&&*node.op)
 }

@@ -12,7 +12,8 @@ fn is_list(arg: &Arg) -> bool {
     matches!(arg, List(_) | ListOf(..) | Optional(..) | Types(_))
 }
 
-/// Adds those that `def` lacks. An op with several lists has them all of one length.
+/// Adds the type and length attributes that `def` lacks, from its inputs' `codes`. If an op takes
+/// several lists, they all have the same length.
 pub fn infer_attrs(def: &mut NodeDef, mut codes: &[TypeCode]) -> Result<()> {
     let Some(signature) = super::registry::find(&def.op) else { return Ok(()) };
     let lists = signature.inputs.iter().filter(|arg| is_list(arg)).count();

@@ -31,7 +31,8 @@ pub fn find_target(target: &Tensor, caller: &DeviceName, devices: &[DeviceName])
     find_device(text.ok_or_else(wrong)?, caller, devices)
 }
 
-/// The index of the first of `devices` that matches `name`. A name with no job or task means `near`'s.
+/// The index of the first of `devices` that matches `name`. A name with no job or task refers to
+/// the task of `near`.
 pub fn find_device(name: &str, near: &DeviceName, devices: &[DeviceName]) -> Result<usize> {
     let found = name.parse().ok().and_then(|mut wants: DeviceName| {
         if wants.job.is_none() && wants.task.is_none() {

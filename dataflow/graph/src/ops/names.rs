@@ -1,20 +1,22 @@
 //! The names of the ops and attributes that planning and the worker treat specially.
 
-/// Gives its partition's feed number `index`.
+/// Outputs the partition's feed number `index`.
 pub const ARG: &str = "_Arg";
-/// Takes its partition's fetch number `index`.
+/// Takes the partition's fetch number `index`.
 pub const RETVAL: &str = "_Retval";
-/// The attribute of those two that numbers them among all of an eager call's partitions.
+/// The attribute of `_Arg` and `_Retval` that numbers them across all of an eager call's
+/// partitions.
 pub const OVERALL: &str = "overall";
-/// Gives the index among `devices` of the target that its input names.
+/// Outputs the index in `devices` of the `RemoteCall` target that its input names.
 pub const TARGET: &str = "_Target";
 /// Sends its input along edge number `edge` to the device `peer`. On a control edge it has a
 /// control input and no other.
 pub const SEND: &str = "_Send";
-/// Gives what the device `peer` sent along edge number `edge`. On a control edge nothing reads
+/// Outputs what the device `peer` sent along edge number `edge`. On a control edge nothing reads
 /// its output, and nodes take it as a control input.
 pub const RECV: &str = "_Recv";
-/// Calls the function `f` when it runs. Planning leaves only a function's calls to itself so.
+/// Calls the function `f` at run time. Planning inlines every call but recursive ones, which become
+/// this op.
 pub const CALL: &str = "_Call";
 /// As `Switch`, with `num_outs` outputs. An index that is out of range picks the last.
 pub const SWITCH_N: &str = "_SwitchN";
@@ -22,7 +24,8 @@ pub const SWITCH_N: &str = "_SwitchN";
 pub const TO_GPU: &str = "_ToGpu";
 /// Copies its input from its rank's GPU to the host.
 pub const TO_HOST: &str = "_ToHost";
-/// The attribute in which planning lists the devices of a collective op's group that are in its step.
+/// The attribute in which planning lists the devices of a collective op's group that take part in
+/// the same step.
 pub const MEMBERS: &str = "_members";
 /// The `shared_name` by which TensorFlow asks for a new variable or queue each time.
 pub const ANONYMOUS: &str = "cd2c89b7-88b7-44c8-ad83-06c2a9158347";

@@ -15,20 +15,20 @@ const FAMILIES: [&[Op]; 6] =
 static OPS: LazyLock<BTreeMap<&str, &Op>> =
     LazyLock::new(|| FAMILIES.into_iter().flatten().map(|op| (op.name, op)).collect());
 
-/// They last as long as the process.
+/// The ops that the program has registered. They are never removed.
 static ADDED: RwLock<BTreeMap<&str, &Op>> = RwLock::new(BTreeMap::new());
 
 /// The dtype of an input or an output of an op that a program registers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Type {
-    /// Always this one.
+    /// A fixed dtype.
     Is(DType),
-    /// The one in the attribute with this name, such as `T`.
+    /// The dtype in the attribute with this name, such as `T`.
     Attr(&'static str),
 }
 
-/// Lets graphs use an op.
+/// Registers an op's signature, so that graphs can use it.
 pub fn register(name: &str, inputs: &[Type], outputs: &[Type]) -> Result<()> {
     let is_word = name.starts_with(|it: char| it.is_ascii_uppercase())
         && name.chars().all(|it| it.is_ascii_alphanumeric() || it == '_');
@@ -58,7 +58,7 @@ pub fn pure() -> impl Iterator<Item = &'static str> {
     ops.map(|op| op.name).filter(move |op| !draws(op))
 }
 
-/// False for the ops that only planning may add, whose names are reserved as in TensorFlow.
+/// False for the ops that only planning may add. As in TensorFlow, their names start with `_`.
 pub(crate) fn is_public(op: &str) -> bool {
     !op.starts_with('_')
 }

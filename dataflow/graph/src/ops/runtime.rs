@@ -10,7 +10,7 @@ const REF: Arg = Ref(&T);
 const INT: Arg = Fixed(I32);
 const LONG: Arg = Fixed(I64);
 const FLAG: Arg = Fixed(Bool);
-/// Its value means nothing. It orders the uses of a TensorArray.
+/// A TensorArray's flow scalar. Its value is meaningless, and it only orders the array's uses.
 const FLOW: Arg = Fixed(F32);
 const TIN: Arg = Types("Tin");
 const TOUT: Arg = Types("Tout");
@@ -83,7 +83,7 @@ pub static OPS: &[Op] = &[
     op("QueueEnqueueV2", &[Resource, GIVEN], &[]),
     op("QueueIsClosedV2", &[Resource], &[FLAG]),
     op("QueueSizeV2", &[Resource], &[INT]),
-    // What loops collect their results in.
+    // Stacks, TensorArrays, TensorLists and Optionals.
     op("StackCloseV2", &[Resource], &[]),
     op("StackPopV2", &[Resource], &[Typed("elem_type")]),
     op("StackPushV2", &[Resource, T], &[T]),
@@ -130,7 +130,7 @@ pub static OPS: &[Op] = &[
     op("OptionalGetValue", &[Variant], &[Types("output_types")]),
     op("OptionalHasValue", &[Variant], &[FLAG]),
     op("OptionalNone", &[], &[Variant]),
-    // The debugger's.
+    // Debug ops.
     op("DebugIdentity", &[T], &[T]),
     op("DebugNanCount", &[T], &[LONG]),
     op("DebugNumericSummary", &[T], &[Fixed(DType::F64)]),

@@ -1,4 +1,4 @@
-//! What the tables of ops are written in.
+//! The types in which the tables of op signatures are written.
 
 use tensorlane_base::{Result, ensure};
 pub use tensorlane_tensor::DType::{self, Bool, F32, I32, I64};
@@ -19,27 +19,27 @@ pub const fn op(name: &'static str, inputs: &'static [Arg], outputs: &'static [A
 /// Some consecutive inputs or outputs: one argument of TensorFlow's op.
 #[derive(Clone, Copy)]
 pub enum Arg {
-    /// One, always of this dtype.
+    /// One tensor of this dtype.
     Fixed(DType),
-    /// One, whose dtype is in this attribute.
+    /// One tensor, whose dtype is in this attribute.
     Typed(&'static str),
-    /// One, whose dtype is in this attribute or else is this default.
+    /// One tensor, whose dtype is in this attribute, with a default.
     TypedOr(&'static str, DType),
-    /// As many as this attribute says, of the dtype in `T`.
+    /// A list of tensors of dtype `T`, whose length is in this attribute.
     List(&'static str),
-    /// As many as this attribute says, each like this.
+    /// A list whose length is in this attribute, with each element as described.
     ListOf(&'static str, &'static Arg),
-    /// As `ListOf`, but there may be none, and then no attribute.
+    /// As `ListOf`, but the list may be empty and the attribute absent.
     Optional(&'static str, &'static Arg),
-    /// One for each dtype in this attribute.
+    /// One tensor for each dtype in this list attribute.
     Types(&'static str),
-    /// A reference variable that holds this.
+    /// A reference variable that holds the described tensor.
     Ref(&'static Arg),
     /// A handle to a variable, a queue or other state.
     Resource,
-    /// A list or an optional.
+    /// A `TensorList` or an `Optional`.
     Variant,
-    /// One of any dtype, or of the one in `T` if that is there.
+    /// One tensor of any dtype, or of dtype `T` if the node has that attribute.
     Any,
     /// An output with its name, by which a function's nodes refer to it. Only an op with several
     /// output arguments needs these.

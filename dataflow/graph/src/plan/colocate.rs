@@ -1,4 +1,4 @@
-//! Which nodes must share a device, and which devices each such group would accept.
+//! Colocation groups: which nodes must share a device, and each group's requested device.
 
 use std::rc::Rc;
 
@@ -10,11 +10,11 @@ use super::request::Request;
 use crate::{Node, NodeId, Role};
 
 pub struct Groups {
-    /// By node, another of its group or, if it stands for the group, itself.
+    /// Each node's parent in a union-find forest. A root is its own parent.
     parents: Vec<NodeId>,
-    /// By the node that stands for a group. Shared with the placer's copies.
+    /// Each group's requested device, indexed by its root. Copies of the placer share the names.
     pub wants: Vec<Rc<DeviceName>>,
-    /// By the same, the node of lasting state that holds the group where it is.
+    /// The variable or queue, if any, that pins each group to its device. Indexed by root.
     anchors: Vec<Option<NodeId>>,
 }
 
@@ -51,7 +51,7 @@ impl Groups {
         Ok(groups)
     }
 
-    /// The node that stands for the group of `node`.
+    /// The root of the group of `node`.
     pub fn of(&mut self, mut node: NodeId) -> NodeId {
         while self.parents[node] != node {
             self.parents[node] = self.parents[self.parents[node]];
@@ -60,7 +60,8 @@ impl Groups {
         node
     }
 
-    /// Members that were pruned count too, so that a node's device is the same in every plan.
+    /// Merges each node's requested device into its group's. Pruned nodes count too, so that a
+    /// node's device is the same in every plan.
     fn gather_wishes(
         &mut self,
         nodes: &[Node],
@@ -87,8 +88,8 @@ impl Groups {
         Ok(())
     }
 
-    /// Lasting state is where an earlier plan put it. Its first place depends on no reader, so
-    /// that other sessions find it too.
+    /// Pins a variable or queue to the device that an earlier plan chose. Its first placement
+    /// ignores its consumers, so that other sessions choose the same device.
     fn anchor(&mut self, id: NodeId, node: &Node, target: &Target<'_>) {
         let group = self.of(id);
         let pinned = target.pinned.and_then(|all| all.get(&node.name));
@@ -102,7 +103,8 @@ impl Groups {
         }
     }
 
-    /// Joins two groups. If they disagree, lasting state decides, or else `leader`.
+    /// Merges two groups. If their requests conflict, a pinned group wins, or else that of
+    /// `leader`.
     fn tie(&mut self, leader: NodeId, follower: NodeId, nodes: &[Node]) -> Result<()> {
         let mut kept = self.of(leader);
         let mut joined = self.of(follower);

@@ -1,4 +1,4 @@
-//! Planning one op or one function by itself, for arguments that may be anywhere.
+//! Planning an eager call: one op or function, whose arguments may be on any device.
 
 use foldhash::HashMap;
 use tensorlane_base::{Result, ensure};
@@ -14,7 +14,7 @@ use super::{Feed, Partition, Signature, Target, distribute};
 use crate::function::{Function, codes};
 use crate::{Graph, Node, NodeId, Output, PartialShape, Role, TypeCode, ops};
 
-/// What a plan depends on of one argument.
+/// The properties of one argument that a plan depends on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Argument {
     /// Its type.
@@ -26,23 +26,23 @@ pub struct Argument {
 /// Where an argument can be read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Reach {
-    /// It goes to whichever device needs it.
+    /// It can be sent to whichever device needs it.
     Anywhere,
     /// It is a handle to state on the device with this index.
     Only(usize),
-    /// Each device has a value of its own.
+    /// It is a packed tensor, with a separate value on each device.
     Packed,
 }
 
 /// How to run calls of an op or a function.
 pub struct CallPlan {
-    /// Only those with work. [`ports`] tells what each takes and gives.
+    /// The partitions that have nodes. [`ports`] lists each one's arguments and results.
     pub partitions: Vec<Partition>,
     /// The type of each result, for one device after another.
     pub results: Vec<TypeCode>,
 }
 
-/// For each of a partition's `_Arg` or `_Retval` nodes in order, its place among all the call's
+/// For each of a partition's `_Arg` or `_Retval` nodes in order: its index among all the call's
 /// arguments or results, and whether it is on the GPU.
 pub fn ports(partition: &Partition, op: &str) -> Result<Vec<(usize, bool)>> {
     let port = |node: &Node| Ok((node.attrs.get(ops::OVERALL)?, node.device.is_gpu()));
@@ -59,8 +59,8 @@ pub fn parameters(library: &Graph, def: &NodeDef) -> Result<Option<Vec<TypeCode>
     Ok(Function::of(library, &node)?.map(|function| codes(&function.inputs).collect()))
 }
 
-/// Plans `def`, of which only the op and attributes matter, once for each of `devices`. Attributes that
-/// follow from the arguments may be left out. Results go to the client if they are `gathered`.
+/// Plans one call of `def` on each of `devices`. Only its op and attributes matter, and attributes
+/// that follow from the arguments may be omitted. If `gathered`, results are sent to the client.
 pub fn plan(
     library: &Graph,
     (def, devices): (&NodeDef, &[DeviceName]),
@@ -99,7 +99,8 @@ pub fn plan(
     Ok(CallPlan { partitions: plan.partitions, results })
 }
 
-/// Stricter than for a graph's nodes, which may come from a newer TensorFlow.
+/// Rejects every unknown attribute. A graph's nodes are checked less strictly, since they may come
+/// from a newer TensorFlow.
 fn check_attributes(library: &Graph, def: &NodeDef) -> Result<()> {
     let given = def.attr.keys().map(String::as_str);
     if let Some(known) = ops::attributes_of(&def.op) {
@@ -110,7 +111,8 @@ fn check_attributes(library: &Graph, def: &NodeDef) -> Result<()> {
     ops::check_attributes(given, &Vec::from_iter(declared))
 }
 
-/// A placeholder for each argument, a node that holds each handle to its device, and then the op.
+/// The call's graph: a placeholder for each argument, an `Identity` that pins each resource handle
+/// to its device, and then the op.
 fn nodes(
     def: &NodeDef,
     devices: &[DeviceName],
@@ -132,7 +134,7 @@ fn nodes(
         all.push(NodeDef { device, ..typed(name.clone(), ops::PLACEHOLDER, "dtype", code) });
         input.push(name.clone());
         if let (Reach::Only(device), [one]) = (reach, devices) {
-            // Its GPU may be the one that was asked for.
+            // If the call is on the GPU of the handle's task, the handle goes there too.
             let home = &target.devices[device];
             let device = if home.gpu() == *one { one } else { home }.to_string();
             input[index] = format!("_held_{index}");
@@ -156,13 +158,15 @@ fn nodes(
     Ok(GraphDef { node: all, ..GraphDef::default() })
 }
 
-/// Has nodes read the arguments themselves, in place of the identities by which functions pass
-/// them on. Each device then gets them from their owner, or has its own part of a packed one.
+/// Rewires nodes to read the call's arguments directly, bypassing the `Identity` nodes that
+/// inlining adds. Each device then gets an argument straight from its owner, or its own component
+/// of a packed one.
 fn skip_relays(asked: &Request<'_>, lowered: &mut Lowered, arguments: &[Argument]) -> Result<()> {
     let request = lowered.request(asked);
     let order = prune(&request).order;
     let fetches = request.fetches;
-    // By node, the argument that it gives, and what the relays up to it wait for.
+    // For each node that forwards an argument: that argument, and the control inputs collected on
+    // the way.
     let mut origins: HashMap<NodeId, (usize, Vec<NodeId>)> =
         (0..arguments.len()).map(|index| (index, (index, Vec::new()))).collect();
     let check_unpacked = |index: usize| {

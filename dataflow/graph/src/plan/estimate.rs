@@ -1,7 +1,7 @@
-//! Guessing each node's time and the size of its outputs, before any tensor exists.
+//! The cost model: each node's run time and output size, estimated before any tensor exists.
 //!
-//! A wrong guess costs speed and nothing else, so nothing here fails: where a shape cannot be worked
-//! out, the largest input's is taken.
+//! A wrong estimate only costs speed, so nothing here fails. Where a shape cannot be inferred, that
+//! of the largest input is used.
 
 use tensorlane_formats::proto::TensorProto;
 use tensorlane_tensor::{DType, Heap};
@@ -12,10 +12,10 @@ use crate::{Graph, Node, NodeId, Output, PartialShape, Role};
 
 type Dims = Vec<usize>;
 
-/// For a dimension that a placeholder leaves open.
+/// The length assumed for a placeholder's unknown dimension.
 const OPEN: usize = 64;
 const MAX_DIMS: usize = 16;
-/// More than any memory holds, and little enough that sums of these stay exact.
+/// More than any memory holds, but small enough that sums of counts stay exact in an `f64`.
 const MAX_ELEMENTS: f64 = 1e12;
 const CALL_NANOS: f64 = 100.0;
 const MULTIPLY_ADDS_PER_NANO: f64 = 16.0;
@@ -24,9 +24,9 @@ pub struct Estimates<'a> {
     graph: &'a Graph,
     request: &'a Request<'a>,
     feeds: Vec<Dims>,
-    /// By node. All of a node's outputs are taken to be alike.
+    /// Each node's output shape. All of a node's outputs are assumed to have the same one.
     dims: Vec<Dims>,
-    /// By node, the `Const` whose value it gives.
+    /// For each node, the `Const` whose value it outputs, if any.
     constants: Vec<Option<NodeId>>,
     pub nanos: Vec<f64>,
 }
@@ -47,7 +47,7 @@ fn broadcast(one: &[usize], other: &[usize]) -> Dims {
     dims
 }
 
-/// An axis that may count from the end.
+/// Resolves an axis. A negative one counts from the end.
 fn axis(axis: i64, dims: &[usize]) -> Option<usize> {
     let axis = if axis < 0 { axis + dims.len() as i64 } else { axis };
     usize::try_from(axis).ok().filter(|&axis| axis < dims.len())
@@ -145,7 +145,7 @@ impl<'a> Estimates<'a> {
         }
     }
 
-    /// A factor's batch dimensions, rows and columns, as it is multiplied.
+    /// A matmul operand's batch dimensions, rows and columns, after any transposition.
     fn matrix(&self, node: &Node, input: usize) -> Option<(&[usize], usize, usize)> {
         let (batch, &[rows, columns]) =
             self.dims_of(*node.inputs.get(input)?).split_last_chunk()?;
@@ -192,7 +192,7 @@ impl<'a> Estimates<'a> {
                     .collect()
             }
             "MirrorPad" | "Pad" | "PadV2" => input(0)?,
-            // As if padded to keep its size, and with channels last.
+            // Assumes SAME padding and NHWC.
             "AvgPool" | "Conv2D" | "MaxPool" => {
                 let strides = node.attrs.get::<&[i64]>("strides").ok()?.iter();
                 let mut dims: Dims = input(0)?
@@ -259,7 +259,7 @@ impl<'a> Estimates<'a> {
     }
 }
 
-/// Knows ranges and single indexes, but not `...` or new axes.
+/// The output shape of a `StridedSlice`, or `None` if it has an ellipsis or a new axis.
 fn slice(node: &Node, dims: Dims, [begins, ends, strides]: [Vec<i64>; 3]) -> Option<Dims> {
     let mask = |name| node.attrs.get::<i64>(name).unwrap_or(0);
     let after = |(at, dim): (usize, usize)| {

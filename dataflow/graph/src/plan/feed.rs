@@ -18,7 +18,7 @@ pub struct Feed {
 }
 
 impl Feed {
-    /// Checks `tensor`, and gives it in the dtype that the graph wants.
+    /// Checks `tensor`, and returns it in the dtype that the graph wants.
     ///
     /// NumPy makes float64 and int64 unless told otherwise, so these are narrowed to float32 and
     /// int32. An integer that does not fit is an error.
@@ -70,7 +70,7 @@ pub fn describe(graph: &Graph, request: &Request<'_>, order: &[NodeId]) -> Resul
     };
     let mut feeds = request.feeds.iter().map(declared).collect::<Result<Vec<_>>>()?;
 
-    // The output of an unknown op can be fed too. Then its readers say what it is.
+    // The output of an unknown op can be fed too. Its dtype is then inferred from its consumers.
     for node in order.iter().map(|&id| &request.graph.nodes()[id]) {
         for (index, &input) in node.inputs.iter().enumerate() {
             let Some(feed) = request.feed_of(input) else { continue };

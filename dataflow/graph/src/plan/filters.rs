@@ -1,4 +1,4 @@
-//! TensorFlow's device filters, which keep a session to some of the devices.
+//! TensorFlow's device filters, which restrict a session to some of the devices.
 
 use tensorlane_base::{Context, Result};
 use tensorlane_tensor::DeviceName;
@@ -14,13 +14,14 @@ impl DeviceFilters {
         patterns.map(Self).context(|| "device_filters")
     }
 
-    /// Whether the device with this whole name passes.
+    /// Whether the filters allow the device with this full name.
     pub fn admit(&self, device: &DeviceName) -> bool {
         self.0.is_empty() || self.0.iter().any(|pattern| pattern.matches(device))
     }
 
-    /// Which of `cpus` the client would be connected to, were each a server of TensorFlow's. A client
-    /// passes the parameter servers and its own task, and seldom names another task by number.
+    /// Guesses which of `cpus` is the client's own task, as if each were a TensorFlow server. A
+    /// client's filters usually name the parameter servers and its own task, and seldom another
+    /// task by number.
     pub(super) fn home(&self, cpus: &[DeviceName]) -> Option<usize> {
         if self.0.is_empty() {
             return None;
@@ -35,7 +36,7 @@ impl DeviceFilters {
         home.map(|(index, _)| index)
     }
 
-    /// Whether the CPU with this whole name passes, or a GPU beside it would.
+    /// Whether the filters allow the CPU with this full name, or a GPU of the same task.
     pub fn admit_task(&self, cpu: &DeviceName) -> bool {
         self.admit(cpu) || self.admit(&cpu.gpu())
     }

@@ -1,5 +1,5 @@
-//! A step as the scheduler sees it: nodes that take time, edges that carry bytes, and devices that
-//! are nearer or farther from each other. Times are in nanoseconds.
+//! The scheduler's model of a step: node run times, edge sizes, and transfer costs between devices.
+//! Times are in nanoseconds.
 
 use foldhash::HashSet;
 
@@ -7,7 +7,8 @@ use super::estimate::Estimates;
 use super::request::Request;
 use crate::{NodeId, Output, Role};
 
-/// Where a device is. The numbers only have to be equal for devices that share a host or a node.
+/// A device's location. The ids are arbitrary, but equal for devices that share a host or a NUMA
+/// node.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Site {
     /// Its host.
@@ -23,8 +24,8 @@ pub struct Site {
 pub struct Links<'a>(pub &'a [Site]);
 
 impl Links<'_> {
-    /// The latencies include waking a worker that sleeps. The network is one that TCP can fill, so
-    /// that a plan errs on the side of staying at home.
+    /// The latencies include waking a sleeping worker. The network is assumed to be slow enough for
+    /// TCP to saturate, so that plans err towards keeping work local.
     pub fn cost(self, from: usize, to: usize, bytes: f64) -> f64 {
         let one = self.0[from];
         let other = self.0[to];
@@ -41,15 +42,15 @@ impl Links<'_> {
 #[derive(Clone, Copy)]
 pub struct End {
     pub node: NodeId,
-    /// What travels: a tensor, or only the news that its sender has finished.
+    /// The tensor, or `None` for a control edge.
     tensor: Option<Output>,
     pub bytes: f64,
 }
 
-/// The tables are by node. Two more nodes follow the graph's own, and stand for the client: one gives
-/// the feeds, and one takes the fetches.
+/// A graph with costs, in tables indexed by node. Two extra nodes at the end stand for the client:
+/// a source for the feeds, and a sink for the fetches.
 pub struct Flow {
-    /// Those that run, each after all that it needs.
+    /// The nodes that run, in topological order.
     pub order: Vec<NodeId>,
     pub nanos: Vec<f64>,
     pub inputs: Vec<Vec<End>>,
@@ -83,8 +84,8 @@ impl Flow {
         Self { order: [&[source], order, &[sink]].concat(), nanos, inputs, readers }
     }
 
-    /// From which device, to which, and how many bytes. A tensor goes once to each device that
-    /// reads it.
+    /// Each transfer's source device, destination device and bytes. A tensor is sent once to each
+    /// device that reads it.
     pub fn transfers<'a>(
         &'a self,
         devices: &'a [usize],
@@ -101,7 +102,8 @@ impl Flow {
             .map(move |(it, to)| (devices[it.node], to, it.bytes))
     }
 
-    /// By node, the longest path from its start to the step's end, if edges take `cost`.
+    /// Each node's bottom level: the longest path from its start to the end of the step, if edges
+    /// take `cost`.
     pub fn tails(&self, cost: impl Fn(NodeId, End) -> f64) -> Vec<f64> {
         let mut tails = vec![0.0; self.nanos.len()];
         for &id in self.order.iter().rev() {
@@ -111,7 +113,7 @@ impl Flow {
         tails
     }
 
-    /// By node, how much later than it could it may start without lengthening the critical path.
+    /// Each node's slack: how long it can be delayed without lengthening the critical path.
     pub fn slack(&self, devices: &[usize], links: Links<'_>) -> Vec<u64> {
         let cost = |from: NodeId, to: NodeId, bytes| links.cost(devices[from], devices[to], bytes);
         let tails = self.tails(|id, end| cost(id, end.node, end.bytes));

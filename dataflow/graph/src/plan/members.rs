@@ -1,7 +1,7 @@
 //! Telling each collective op which devices take part in its group in the same step.
 //!
-//! If those are the whole group, as they usually are, its members need not look for each other,
-//! and what they exchange ends with the step.
+//! If those are the whole group, as they usually are, its members need no group rendezvous, and
+//! their messages are scoped to the step.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -22,7 +22,7 @@ fn group_key(node: &Node, estimates: &Estimates<'_>) -> Option<i64> {
     estimates.ints(node.inputs.get(input)?)?.first().copied()
 }
 
-/// `placement` is by node of `graph`.
+/// Sets [`ops::MEMBERS`] on each collective op. `placement` is indexed by the nodes of `graph`.
 pub fn note(
     partitions: &mut [Partition],
     (graph, order, placement): (&Graph, &[NodeId], &[usize]),
@@ -37,7 +37,7 @@ pub fn note(
         // TensorFlow orders members by name.
         groups.entry(key).or_default().insert((&devices[placement[id]], placement[id] as i64));
     }
-    // A key that is worked out in the step could be any group's. An eager call has only whole groups.
+    // A key computed at run time could name any group. An eager call always contains whole groups.
     let is_known = !groups.contains_key(&None) || (is_call && groups.len() == 1);
     for (id, key) in keyed {
         let i = groups[&key].iter().filter(|_| is_known).map(|&(_, device)| device).collect();

@@ -1,4 +1,4 @@
-//! From a graph and what is wanted of it to the work of each device.
+//! Planning: from a graph and a step's signature to a partition for each device.
 
 mod call;
 mod colocate;
@@ -39,14 +39,14 @@ use crate::{Frames, Graph, NodeId};
 pub struct Plan {
     /// One for the client and one for each other device with work, in the order of the devices.
     pub partitions: Vec<Partition>,
-    /// The crossings between partitions, by the attribute `edge` of their two nodes.
+    /// The edges between partitions, indexed by the `edge` attribute of their `_Send` and `_Recv`.
     pub edges: Vec<Edge>,
     /// One for each of the signature's feeds.
     pub feeds: Vec<Feed>,
-    /// The nodes of state that outlives a step, and their devices.
+    /// The variables and queues, with their devices.
     pub pinned: Vec<(String, usize)>,
-    /// By the name of a node that gives an output of a call, a loop or a branch: that one's name, and
-    /// which of its outputs.
+    /// Maps each node that lowering added for an output of a call, loop or conditional to the
+    /// original node's name and output slot.
     pub stand_ins: HashMap<String, (String, usize)>,
 }
 

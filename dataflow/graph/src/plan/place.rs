@@ -1,9 +1,9 @@
 //! Choosing a device for each node.
 //!
-//! A group of colocated nodes that leaves
-//! a choice follows its neighbours: an input's device if it can, so that work goes to the data,
-//! or else a reader's, which is how constants end up where they are used. Asked to spread the work,
-//! the placer also tries the scheduler's plans, and keeps whichever would be quickest.
+//! A colocation group that could go on several devices follows its neighbours: an input's device if
+//! it can, so that work goes to the data, or else a consumer's, which puts constants where they are
+//! used. Under [`Policy::Spread`] the placer also tries the list scheduler's placements, and keeps
+//! the one with the least estimated time.
 
 use std::rc::Rc;
 
@@ -19,8 +19,8 @@ use super::swap::swaps;
 use super::{Policy, Target};
 use crate::{Node, NodeId, Role, TypeCode, ops};
 
-/// The index of the device of each node in `flow`, and whether it is on the GPU beside that. They
-/// mean nothing for those that do not run.
+/// Returns the device index of each node in `flow`, and whether the node is on that task's GPU. The
+/// entries of pruned nodes are meaningless.
 pub fn place(
     request: &Request<'_>,
     order: &[NodeId],
@@ -46,7 +46,7 @@ pub fn place(
     let mut best = given.clone().follow_neighbours(request, order, flow)?;
     if target.policy == Policy::Spread && target.devices.len() > 1 {
         let scheduler = Scheduler::new(flow, links);
-        // Transfers load links and cores even where nothing waits for them.
+        // Transfers use links and cores even when they are off the critical path.
         let cost = |placer: &mut Placer<'_>| {
             let transfer = |(from, to, bytes)| links.cost(from, to, bytes);
             scheduler.run(placer, false)
@@ -79,13 +79,13 @@ struct Group {
 #[derive(Clone)]
 struct Placer<'a> {
     target: &'a Target<'a>,
-    /// For each node, the node that stands for its group in `groups`.
+    /// The root of each node's colocation group, as an index into `groups`.
     group_of: &'a [NodeId],
     groups: Vec<Group>,
 }
 
 impl Choices for Placer<'_> {
-    /// The nodes past the graph's own are the client's.
+    /// The source and sink, which follow the graph's own nodes, are on the client's device.
     fn device(&self, node: NodeId) -> Option<usize> {
         self.group_of.get(node).map_or(Some(self.target.client), |&group| self.groups[group].device)
     }
@@ -100,7 +100,7 @@ impl Choices for Placer<'_> {
 }
 
 impl<'a> Placer<'a> {
-    /// Places the groups that leave no choice.
+    /// Places the groups that only one device can take.
     fn new(
         request: &Request<'_>,
         order: &[NodeId],
@@ -111,7 +111,7 @@ impl<'a> Placer<'a> {
         let groups = wants.into_iter().map(|wants| Group { wants, device: None }).collect();
         let mut placer = Self { target, group_of, groups };
         let mut options = placer.options();
-        // A fed node does not run, but the device that it names still draws its readers.
+        // A fed node does not run, but its requested device still attracts its consumers.
         for id in request.feeds.iter().map(|feed| feed.node).chain(order.iter().copied()) {
             let stays = target.policy == Policy::Client && !goes_along(&request.graph.nodes()[id]);
             match options.of(&placer.groups[group_of[id]].wants) {
@@ -133,7 +133,7 @@ impl<'a> Placer<'a> {
             .collect()
     }
 
-    /// Places all that is left.
+    /// Places all remaining groups.
     fn follow_neighbours(
         mut self,
         request: &Request<'_>,
@@ -164,11 +164,13 @@ impl<'a> Placer<'a> {
         Ok(self)
     }
 
-    /// The same plan with devices exchanged, among those whose nodes could all run anywhere.
+    /// This placement with the work of devices exchanged to reduce traffic. Only devices whose
+    /// nodes could all run anywhere take part.
     fn swapped(&self, order: &[NodeId], flow: &Flow, links: Links<'_>) -> Self {
         let devices = self.by_node();
         let mut movable = vec![true; self.target.devices.len()];
-        // The scheduler gives it the most urgent work, which is nearest the feeds there.
+        // The scheduler gives the client's device the most urgent work, which should stay with the
+        // feeds.
         movable[self.target.client] = false;
         let mut anywhere = HashMap::default();
         for &id in order {
@@ -194,7 +196,7 @@ impl<'a> Placer<'a> {
     }
 }
 
-/// Whether moving the node away from its neighbours could only cost a transfer.
+/// Whether a node does so little that separating it from its neighbours would only add a transfer.
 fn goes_along(node: &Node) -> bool {
     node.inputs.is_empty() && !node.op.starts_with("Collective")
         || node.role() != Role::Plain
@@ -208,11 +210,11 @@ fn goes_along(node: &Node) -> bool {
 #[derive(Clone, Copy)]
 enum Choice {
     Only(usize),
-    /// Of several: the client's if that is one, or else the first.
+    /// Several devices match. This is the client's if that is among them, or else the first.
     Preferred(usize),
 }
 
-/// Which devices match a name, remembered because many nodes share few names.
+/// A cache of the devices that match each request, since many nodes share a few requests.
 struct Options<'a> {
     target: &'a Target<'a>,
     known: HashMap<DeviceName, Option<Choice>>,

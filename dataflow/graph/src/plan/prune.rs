@@ -18,7 +18,7 @@ enum Mark {
 
 /// The nodes that a request needs.
 pub struct Needed {
-    /// Each comes after all that it waits for in the same iteration.
+    /// In topological order, ignoring the back edges of loops.
     pub order: Vec<NodeId>,
     on_cycle: Option<NodeId>,
 }
@@ -56,7 +56,7 @@ pub fn prune(request: &Request<'_>) -> Needed {
 }
 
 impl Needed {
-    /// Fails unless all can run. The nodes from `first_own` on were added by planning.
+    /// Fails unless every needed node can run. Nodes from `first_own` on were added by planning.
     pub fn check(&self, request: &Request<'_>, first_own: NodeId) -> Result<()> {
         let graph = request.graph;
         let nodes = request.graph.nodes();

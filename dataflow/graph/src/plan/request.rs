@@ -11,7 +11,7 @@ const LISTED: usize = 20;
 /// What a step is given and asked for. A tensor is named `node` or `node:slot`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Signature {
-    /// The tensors that the client supplies, so that what is above them need not run.
+    /// The tensors that the client supplies, so that their producers need not run.
     pub feeds: Vec<String>,
     /// The tensors that the client gets back.
     pub fetches: Vec<String>,
@@ -68,13 +68,14 @@ impl<'a> Request<'a> {
         self.feed_index.get(&tensor).copied()
     }
 
-    /// Whether waiting for a node means running it. A placeholder that is fed is done already.
+    /// Whether a control edge from `node` requires running it. A fed placeholder counts as
+    /// finished.
     pub fn must_run(&self, node: NodeId) -> bool {
         !self.graph.nodes()[node].is_placeholder()
             || self.feed_of(Output { node, slot: 0 }).is_none()
     }
 
-    /// The nodes that must run before `node` can: its inputs' first, then its controls.
+    /// The nodes that must run before `node`: the producers of its inputs, then its control inputs.
     pub fn needs<'b>(&'b self, node: &'b Node) -> impl Iterator<Item = NodeId> + 'b {
         self.producers(&node.inputs, &node.controls)
     }
@@ -95,7 +96,7 @@ impl<'a> Request<'a> {
     }
 }
 
-/// Gives the kind of node that is usually meant, and the names of those.
+/// For an error's hint: returns "inputs" or "outputs", and the names of those nodes.
 type Usual<'a> = &'a dyn Fn() -> (&'static str, Vec<String>);
 
 fn tensor(graph: &Graph, name: &str, usual: Usual<'_>) -> Result<Output> {

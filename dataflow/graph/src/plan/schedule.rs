@@ -6,26 +6,27 @@ use std::collections::BinaryHeap;
 use super::flow::{End, Flow, Links};
 use crate::NodeId;
 
-/// A node estimated to take this long is worth the wake-ups that handing it to another thread costs.
+/// A node estimated to take this long is worth the cost of handing it to another thread.
 pub const COSTLY_NANOS: u64 = 100_000;
 
-/// A node that needs only constants, and no longer than this, goes wherever it is first read.
+/// A node that depends only on constants and takes no longer than this is placed with its first
+/// consumer.
 const TRIVIAL_NANOS: f64 = 5_000.0;
 
-/// What has been decided of nodes' devices, and what still may be.
+/// A partial placement, which the scheduler completes.
 pub trait Choices {
     fn device(&self, node: NodeId) -> Option<usize>;
     fn allows(&self, node: NodeId, device: usize) -> bool;
     fn choose(&mut self, node: NodeId, device: usize);
 }
 
-/// Where a node's result, by way of its heaviest edges, first meets that of another.
+/// The first node at which a node's result, followed along its largest edges, meets another branch.
 #[derive(Clone, Copy)]
 struct Junction {
     node: NodeId,
-    /// The last node before it.
+    /// The junction's predecessor on this branch.
     branch: NodeId,
-    /// The lightest edge on the way, at which the branch would be cut.
+    /// The smallest edge on the way, where the branch would be cut between devices.
     bytes: f64,
 }
 
@@ -33,10 +34,10 @@ pub struct Scheduler<'a> {
     flow: &'a Flow,
     links: Links<'a>,
     trivial: Vec<bool>,
-    /// Those that no costly node comes before, which a worker runs on one thread whatever cores it
-    /// has.
+    /// Whether each node has no expensive ancestor. A worker runs such nodes on one thread, however
+    /// many cores it has.
     serial: Vec<bool>,
-    /// Those that are not trivial, longest path first.
+    /// The non-trivial nodes, by descending bottom level.
     queue: Vec<NodeId>,
 }
 
@@ -53,7 +54,8 @@ impl<'a> Scheduler<'a> {
         let last = links.0.len() - 1;
         let tails = flow.tails(|_, end| links.cost(0, last, end.bytes) / 2.0);
         let mut queue: Vec<_> = flow.order.iter().copied().filter(|&id| !trivial[id]).collect();
-        // The sort is stable and no node's tail is shorter than its readers', so inputs stay first.
+        // The sort is stable and a node's bottom level is at least its consumers', so the order
+        // stays topological.
         queue.sort_by(|&a, &b| tails[b].total_cmp(&tails[a]));
         Self { flow, links, trivial, serial, queue }
     }
@@ -81,8 +83,9 @@ impl<'a> Scheduler<'a> {
         junctions
     }
 
-    /// By node, the one before it in a chain, and its time with that of the rest of its chain. A
-    /// chain has nothing to run side by side, so nothing is gained by cutting it.
+    /// Finds linear chains. Returns each node's predecessor in its chain, and node times with each
+    /// chain's total charged to its first node. A chain has no parallelism, so splitting it gains
+    /// nothing.
     fn chains(&self, choices: &impl Choices) -> (Vec<Option<NodeId>>, Vec<f64>) {
         let Flow { order, inputs, readers, nanos } = self.flow;
         let mut leaders = vec![None; inputs.len()];
@@ -100,12 +103,11 @@ impl<'a> Scheduler<'a> {
         (leaders, nanos)
     }
 
-    /// Gives a device to each node that has none and can have one, and says how long a step would
-    /// take.
+    /// Places every unplaced node that some device allows, and returns the step's estimated time.
     ///
-    /// With `foresight` chains are kept whole, and a node also counts the cost of bringing its
-    /// result to where that will be needed, so that two branches that end in heavy edges to one
-    /// node stay near.
+    /// With `lookahead`, chains stay on one device, and a node also counts the cost of sending its
+    /// result to its junction. That keeps branches close together if they end in large edges to the
+    /// same node.
     pub fn run(&self, choices: &mut impl Choices, foresight: bool) -> f64 {
         let flow = self.flow;
         let links = self.links;
@@ -113,17 +115,17 @@ impl<'a> Scheduler<'a> {
         let junctions = if foresight { self.junctions(choices) } else { vec![None; count] };
         let (leaders, nanos) =
             if foresight { self.chains(choices) } else { (vec![None; count], flow.nanos.clone()) };
-        // By junction, its heaviest branch so far and that branch's device.
+        // For each junction, its largest branch so far and that branch's device.
         let mut anchors: Vec<Option<(Junction, usize)>> = vec![None; count];
         let mut finish = vec![0.0; count];
         let mut serial = self.serial.clone();
         for &id in flow.order.iter().rev() {
             leaders[id].into_iter().for_each(|leader| serial[leader] &= serial[id]);
         }
-        // By device, when each core is next free.
+        // For each device, when each core is next free.
         let idle = |cores: usize| BinaryHeap::from(vec![Reverse(0u64); cores.clamp(1, 1024)]);
         let mut cores: Vec<_> = links.0.iter().map(|site| idle(site.cores)).collect();
-        // By device, when the thread for serial nodes is.
+        // For each device, when the thread for serial nodes is next free.
         let mut threads = vec![0; cores.len()];
         for &id in &self.queue {
             let led = leaders[id].and_then(|leader| Some((leader, choices.device(leader)?)));
@@ -178,7 +180,7 @@ impl<'a> Scheduler<'a> {
         finish.into_iter().fold(0.0, f64::max)
     }
 
-    /// Puts a node on `device`, and with it the trivial nodes above it that are nowhere yet.
+    /// Places a node on `device`, together with its unplaced trivial ancestors.
     fn settle(&self, node: NodeId, device: usize, choices: &mut impl Choices) {
         let mut stack = vec![node];
         while let Some(id) = stack.pop() {

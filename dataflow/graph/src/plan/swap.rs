@@ -1,6 +1,8 @@
-//! Exchanging the whole work of two devices, so that those that talk most are nearest.
+//! Swapping the work of pairs of devices, so that those with the most traffic between them are
+//! closest.
 //!
-//! List scheduling picks a branch's device before it knows what the branch will talk to.
+//! List scheduling picks a branch's device before it knows which devices the branch will exchange
+//! tensors with.
 
 use std::collections::BTreeMap;
 
@@ -9,8 +11,8 @@ use super::flow::{Flow, Links};
 /// Each pass tries every pair. Few are needed, and more would make planning cubic in the devices.
 const PASSES: usize = 4;
 
-/// For each device, the one that should take over its nodes. `devices` is by node, and only the
-/// `movable` devices change.
+/// For each device, the one that should take over its nodes. `devices` is indexed by node, and only
+/// the `movable` devices change.
 pub fn swaps(flow: &Flow, devices: &[usize], movable: &[bool], links: Links<'_>) -> Vec<usize> {
     let count = movable.len();
     let mut traffic = vec![BTreeMap::<usize, f64>::new(); count];

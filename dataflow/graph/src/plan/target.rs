@@ -8,13 +8,14 @@ use super::filters::DeviceFilters;
 use super::flow::Site;
 use crate::Node;
 
-/// Where nodes go whose device is left open.
+/// How to place nodes that request no particular device.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Policy {
-    /// Beside their inputs, or else their readers.
+    /// With their inputs, or else with their consumers.
     #[default]
     Follow,
-    /// On the client's device, as in TensorFlow. Those that compute nothing still follow.
+    /// On the client's device, as in TensorFlow. Nodes that compute nothing still go with their
+    /// neighbours.
     Client,
     /// Wherever the step is estimated to be quickest.
     Spread,
@@ -23,29 +24,31 @@ pub enum Policy {
 /// What a graph is to run on.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Target<'a> {
-    /// The devices' whole names.
+    /// The devices' full names.
     pub devices: &'a [DeviceName],
-    /// Whether each has a GPU beside it, whose nodes are in its partition. Any that are left out have none.
+    /// Whether each device's task has a GPU, whose nodes share that device's partition. Missing
+    /// entries are false.
     pub gpus: &'a [bool],
-    /// Where each is. Any that are left out count as sharing a NUMA node.
+    /// Each device's location. Missing entries count as sharing one NUMA node.
     pub sites: &'a [Site],
     /// The index of the device at which feeds enter and fetches leave.
     pub client: usize,
-    /// Which devices may have nodes. The client's also takes those that suit none of them.
+    /// The devices that may have nodes. The client's device also takes the nodes that match none of
+    /// them.
     pub filters: Option<&'a DeviceFilters>,
-    /// Where nodes go whose device is left open.
+    /// How to place nodes that request no particular device.
     pub policy: Policy,
-    /// Whether a node may ask for a kind of device that is not there, or for another device than a
-    /// node that it is colocated with.
+    /// TensorFlow's `allow_soft_placement`: a node may request a device type that does not exist,
+    /// or a device that conflicts with its colocation group.
     pub soft: bool,
     /// The devices that earlier plans gave in [`Plan::pinned`](crate::Plan::pinned).
     pub pinned: Option<&'a HashMap<String, usize>>,
-    /// The usual shapes of the feeds, if known. They only sharpen the estimates.
+    /// The usual shapes of the feeds, if known. They only improve the cost estimates.
     pub shapes: &'a [Vec<usize>],
 }
 
 impl Target<'_> {
-    /// The devices that a node would accept. Soft placement gives up a kind of device that is not there.
+    /// A node's requested device. Soft placement drops the device type if no such device exists.
     pub(super) fn wish(&self, node: &Node) -> DeviceName {
         let wants = node.device.clone();
         match self.soft && wants.kind.is_some() && self.first_match(&wants).is_none() {
@@ -54,17 +57,18 @@ impl Target<'_> {
         }
     }
 
-    /// The client's device if that matches, or else the first that does. Filters say which a client
-    /// takes for its own.
+    /// The client's device if that matches, or else the first that does. With device filters, the
+    /// client's device is inferred from them.
     pub(super) fn first_match(&self, wants: &DeviceName) -> Option<usize> {
         let home = self.filters.and_then(|it| it.home(self.devices)).unwrap_or(self.client);
         [home].into_iter().chain(0..self.devices.len()).find(|&it| self.suits(wants, it))
     }
 
-    /// Whether a node that `wants` this may go to the device or, if it asks for a GPU, the one beside it.
+    /// Whether `device` satisfies `requested`. A request for a GPU is matched against the GPU of
+    /// the same task.
     pub(super) fn suits(&self, wants: &DeviceName, device: usize) -> bool {
-        // TensorFlow never filters out the master's own task. Here all clients have one master, so
-        // its task comes last, or they would all meet there.
+        // TensorFlow never filters out the master's own task. Here all clients share one master, so
+        // its task is the last resort, or every client's nodes would land on it.
         let is_last_resort = || {
             device == self.client
                 && (0..self.devices.len()).all(|other| self.admits(wants, other) != Some(true))
@@ -72,7 +76,8 @@ impl Target<'_> {
         self.admits(wants, device).is_some_and(|is_admitted| is_admitted || is_last_resort())
     }
 
-    /// Whether the filters pass the device or its GPU, if `wants` matches that.
+    /// `None` if `requested` matches neither the device nor its GPU. Otherwise, whether the filters
+    /// allow the match.
     fn admits(&self, wants: &DeviceName, device: usize) -> Option<bool> {
         let judge = |name: &DeviceName| wants.matches(name).then(|| self.passes(name));
         match wants.is_gpu() {
@@ -86,7 +91,7 @@ impl Target<'_> {
         self.filters.is_none_or(|filters| filters.admit(device))
     }
 
-    /// The devices that the filters pass, then their GPUs, and then what is left of the client's.
+    /// The CPUs that the filters allow, then the allowed GPUs, then the client's remaining devices.
     pub fn all_devices(&self) -> impl Iterator<Item = DeviceName> {
         let gpus = self.devices.iter().zip(self.gpus).enumerate().filter(|(_, it)| *it.1);
         let gpus = gpus.map(|(index, (cpu, _))| (index, cpu.gpu()));

@@ -53,7 +53,7 @@ pub fn apply(
     })
 }
 
-/// As [`apply`], over the bytes of an operand if they are spare and as many as the result's.
+/// As [`apply`], but reuses an operand's buffer if it can be forwarded and has the result's size.
 pub fn apply_over(
     row: AnyRow,
     operands: &mut [Tensor],
@@ -82,7 +82,7 @@ pub fn apply_over(
     apply(row, operands, dtype, memory)
 }
 
-/// Sweeps over `out`, which holds the first operand, or else the `second`.
+/// Runs `row` in place over `out`, which holds the first operand or, if `second`, the second.
 fn overwrite(row: AnyRow, second: bool, walk: Walk<2>, other: &[u8], size: usize, out: &mut [u8]) {
     let copy = std::cell::RefCell::new([0u64; BLOCK / 8]);
     let rewrite = |other: &[u8], _: &[u8], out: &mut [u8]| {
@@ -97,14 +97,16 @@ fn overwrite(row: AnyRow, second: bool, walk: Walk<2>, other: &[u8], size: usize
     sweep(&rewrite, walk, [other, other], [size; 2], out);
 }
 
-/// Calls `row` for each row of `out`. The sizes are those of an operand's and a result's element.
+/// Calls `row` for each row of `out`. `sizes` are the element sizes of the operands and of the
+/// result.
 fn sweep(row: AnyRow, mut walk: Walk<2>, from: [&[u8]; 2], sizes: [usize; 2], out: &mut [u8]) {
     let [size, out_size] = sizes;
     let columns = walk.pop();
     let rows = walk.pop();
     let lens = columns.strides.map(|step| if step == 0 { size } else { columns.len * size });
     let downs = rows.strides.map(|step| step as usize * size);
-    // A call costs more than a short row, such as a bias, so that is repeated to make a long one.
+    // For a short row, such as a bias, the call costs more than the work, so the row is tiled into
+    // a long one.
     let repeats = !columns.strides.contains(&0) && downs.contains(&0);
     let band = if repeats { (BLOCK / lens[0]).clamp(1, rows.len) } else { 1 };
     let mut repeated = [0u64; BLOCK / 8];

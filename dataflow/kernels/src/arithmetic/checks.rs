@@ -1,4 +1,4 @@
-//! Ops that exist to fail.
+//! Assert and CheckNumerics.
 
 use std::fmt::Write;
 
@@ -11,7 +11,7 @@ use crate::kernel::{Built, bytes, consuming, multiple, per_element, take};
 use crate::number::by_dtype;
 
 pub fn assert(node: &Node) -> Built {
-    // What a message may show, whatever the node asks for.
+    // The limit on the message's length, whatever `summarize` asks for.
     const MOST_BYTES: usize = 4000;
     let shown = usize::try_from(node.attrs.get_or("summarize", 3i64)?).unwrap_or(usize::MAX);
     multiple(

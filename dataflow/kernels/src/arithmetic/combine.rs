@@ -1,4 +1,4 @@
-//! Folding one row into another, for the ops that scatter, segment and scan.
+//! Accumulating one row into another, for the scatter, segment and scan ops.
 
 use bytemuck::{bytes_of, cast_slice, cast_slice_mut};
 use smallvec::SmallVec;
@@ -27,7 +27,7 @@ fn update<T: Number>(totals: &mut [u8], row: &[u8], function: impl Fn(T, T) -> T
 }
 
 impl Combine {
-    /// The one that an op is named after, as `SegmentProd` or `TensorScatterAdd` is.
+    /// The operation in an op's name, as in `SegmentProd` or `TensorScatterAdd`.
     pub fn named(op: &str) -> Self {
         let endings = [
             (Self::Add, &["Add", "Mean", "Sum", "sum"][..]),
@@ -56,7 +56,8 @@ impl Combine {
         }
     }
 
-    /// The bytes of the element that a total starts from. As in TensorFlow, it is finite.
+    /// The bytes of the accumulator's initial value. As in TensorFlow, it is finite even for Min
+    /// and Max.
     pub fn start(self, dtype: DType) -> Result<SmallVec<[u8; 16]>> {
         let extreme = |low: &[u8], high: &[u8]| {
             SmallVec::from_slice(if self == Self::Max { low } else { high })

@@ -42,7 +42,7 @@ pub fn equality(node: &Node) -> Built {
             return Ok(Tensor::scalar(differs));
         }
         let mut same = if is_text {
-            // Equal strings get equal numbers, so each is read once however far it broadcasts.
+            // Strings are interned, so each is read once however often it is broadcast.
             apply(equal, &Table::interned(x, memory)?, DType::Bool, memory)?
         } else {
             apply_over(&equal, x, DType::Bool, memory)?

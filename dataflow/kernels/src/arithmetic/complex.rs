@@ -9,7 +9,7 @@ use super::unary::{self, Map, map};
 use crate::kernel::Built;
 use crate::number::by_dtype;
 
-/// The dtype of the parts, if `whole` is made of `part`.
+/// Returns `part` if it is the dtype of the real and imaginary parts of `whole`.
 fn parts(whole: DType, part: DType) -> Result<DType> {
     match (whole, part) {
         (DType::Complex64, DType::F32) | (DType::Complex128, DType::F64) => Ok(part),

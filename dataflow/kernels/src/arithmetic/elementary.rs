@@ -57,7 +57,7 @@ pub fn of_one(op: &str) -> Option<OfOne> {
     })
 }
 
-/// The loop of an op over float32, with the widest instructions that the processor has.
+/// An op's float32 loop, dispatched to the widest SIMD instructions that the processor has.
 fn vectorised(op: &str) -> Option<Map> {
     macro_rules! wide {
         ($function:expr) => {
@@ -65,7 +65,8 @@ fn vectorised(op: &str) -> Option<Map> {
                 pulp::Arch::new().dispatch(
                     #[inline(always)]
                     || {
-                        // A plain loop, since whatever is not inlined here lacks those instructions.
+                        // A plain loop, since code that is not inlined here is compiled without
+                        // those instructions.
                         let pairs = cast_slice_mut::<u8, f32>(output).iter_mut();
                         for (to, &from) in pairs.zip(cast_slice::<u8, f32>(input)) {
                             *to = $function(from);

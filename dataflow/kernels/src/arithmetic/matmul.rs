@@ -13,18 +13,18 @@ use crate::number::{Number, by_dtype};
 use crate::threads::{self, GRAIN};
 use crate::walk::Walk;
 
-/// The rows or columns of a result that one thread takes at a time. Each part packs all of the
-/// other operand again, so they are not small.
+/// The rows or columns of the result in one thread's tile. Each tile repacks the whole other
+/// operand, so tiles must be large.
 const PART: usize = 192;
 
-/// How a node reads its two operands.
+/// A node's transposition and batching attributes.
 #[derive(Clone, Copy)]
 pub struct Form {
     pub transposed: [bool; 2],
     pub batches: Batches,
 }
 
-/// Which batch dimensions there may be. The ops that allow any also conjugate what they transpose.
+/// Which batch dimensions an op allows. The batched ops also conjugate what they transpose.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Batches {
     None,
@@ -38,12 +38,12 @@ pub struct Product {
     pub m: usize,
     pub k: usize,
     pub n: usize,
-    /// For each operand, the elements from row to row and from column to column.
+    /// The row stride and the column stride of each operand, in elements.
     pub strides: [[usize; 2]; 2],
-    /// The elements from one row of the result to the next.
+    /// The row stride of the result, in elements.
     pub pitch: usize,
     pub conjugate: [bool; 2],
-    /// Whether to add to what is there.
+    /// Whether to add to the result instead of overwriting it.
     pub accumulate: bool,
 }
 
@@ -80,7 +80,8 @@ fn kernel(node: &Node, flags: [&str; 2], batches: Batches) -> Built {
 }
 
 impl Form {
-    /// The product of each pair of matrices, and the batch dimensions of the result.
+    /// Checks the operands. Returns the product for each pair of matrices, and the result's batch
+    /// dimensions.
     fn measure(self, a: &Tensor, b: &Tensor) -> Result<(Product, PerDim<usize>)> {
         let batched = self.batches != Batches::None;
         let split = |operand: &'_ Tensor, transposed: bool| match *operand.shape() {
@@ -128,7 +129,8 @@ impl Form {
                 return Ok(());
             }
             if count == 1 || (product(batch_dims(b)) == 1 && !self.transposed[0]) {
-                // A batch against one set of weights is one tall product, which packs them once.
+                // A batch times one weight matrix is a single tall product, which packs the weights
+                // once.
                 each.m *= count;
                 return each.in_parts(multiply, size, [bytes(a), bytes(b)], out, memory);
             }
@@ -144,7 +146,8 @@ impl Form {
     }
 }
 
-/// The nanoseconds for so many sums of `terms` products. A core does some 40 in each.
+/// The nanoseconds for `sums` dot products of length `terms`, at about 40 multiply-adds a
+/// nanosecond.
 pub fn cost(sums: usize, terms: usize) -> u64 {
     sums.saturating_mul(terms.saturating_add(16)) as u64 / 40
 }
@@ -173,7 +176,8 @@ impl Product {
                 multiply(rows, &a[part * PART * down * size..], b, out);
             });
         } else {
-            // Threads cannot borrow columns of `out`, so each part is made whole and then copied.
+            // Threads cannot borrow columns of `out`, so each computes its tile in a temporary
+            // buffer.
             let mut parts = BufferMut::new(memory, out.len())?;
             threads::split(&mut parts, m * PART * size, nanos, &|part, out| {
                 let n = out.len() / (m * size);
@@ -204,8 +208,8 @@ fn inexact<T: Number>(product: Product, a: &[u8], b: &[u8], out: &mut [u8]) {
     assert!(holds(a.len(), m, k, sa) && holds(b.len(), k, n, sb));
     assert!(holds(out.len(), m, n, [pitch, 1]) && pitch >= n);
     let one = 1i64.cast();
-    // SAFETY: each slice holds the matrix that its sizes and strides describe. The rows of `out`
-    // are apart, and it is borrowed mutably, so it overlaps neither of the others.
+    // SAFETY: each slice holds the matrix that its sizes and strides describe. The rows of `out` do
+    // not overlap, and it is borrowed mutably, so it aliases neither operand.
     #[rustfmt::skip]
     unsafe {
         gemm::gemm(

@@ -61,7 +61,7 @@ binary_ops! {
     left_shift(same), int, T => |x, y| x << y.clamp(0, T::BITS as T - 1);
     right_shift(same), int, T => |x, y| x >> y.clamp(0, T::BITS as T - 1);
 
-    // Each takes the function's result, and the gradient with respect to that.
+    // Gradient ops. Each takes the function's result, and the gradient with respect to that.
     reciprocal_grad(same), half | float | complex, T => |y, dy| dy.neg().mul(conj(y.mul(y)));
     rsqrt_grad(same), half | float | complex, T => |y, dy| {
         dy.mul(conj(y)).mul((-0.5f32).cast()).mul(conj(y.mul(y)))
@@ -108,7 +108,8 @@ pub fn clip_by_value(node: &Node) -> Built {
     })
 }
 
-/// An op on integers that fails if the bytes of an element of its second operand are `wrong`.
+/// An integer op that fails with `why` if `wrong` is true of the bytes of any element of its second
+/// operand.
 fn partial(row: Result<Row>, node: &Node, wrong: fn(&[u8]) -> bool, why: &'static str) -> Built {
     let row = row?;
     let dtype = node.output_dtype(0)?;
@@ -124,7 +125,7 @@ fn dividing(row: Result<Row>, node: &Node) -> Built {
     partial(row, node, |y| y.iter().all(|&byte| byte == 0), "Integer division by zero")
 }
 
-/// The quotient rounded down, and the rest, which has the sign of the divisor.
+/// The quotient rounded down, and the remainder, which has the sign of the divisor.
 #[inline(always)]
 fn floor_divide<T: Real>(x: T, y: T) -> (T, T) {
     let zero = T::default();

@@ -38,7 +38,7 @@ pub fn qr(node: &Node) -> Built {
     })
 }
 
-/// Each reflection's vector is kept in `a`, under the diagonal that it has cleared.
+/// Each Householder vector is stored in `a`, in the part of its column that it has zeroed.
 fn decompose(a: &mut [f64], [rows, inner, columns]: [usize; 3], q: &mut [f64], r: &mut [f64]) {
     let vector = |a: &[f64], k: usize| -> Vec<f64> {
         (k..rows).map(|row| if row == k { 1.0 } else { a[row * columns + k] }).collect()

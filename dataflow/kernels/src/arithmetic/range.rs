@@ -52,7 +52,7 @@ fn count<T: Real>(inputs: &[Tensor]) -> Result<usize> {
 fn fill<T: Real>(inputs: &[Tensor], memory: &dyn Allocator) -> Result<Tensor> {
     let [start, _, delta] = bounds::<T>(inputs)?;
     produce(memory, T::DTYPE, &[count::<T>(inputs)?], |out| {
-        // Multiplying, unlike adding up, lets no rounding error build.
+        // Multiplying avoids the rounding error that repeated addition would accumulate.
         for (out, i) in cast_slice_mut::<u8, T>(out).iter_mut().zip(0i64..) {
             *out = if i == 0 { start } else { start.add(delta.mul(i.cast())) };
         }

@@ -1,4 +1,4 @@
-//! Ops that fold axes away.
+//! Reductions over axes.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use tensorlane_base::{Result, ensure};
@@ -11,7 +11,7 @@ use crate::kernel::{Built, bytes, produce, single, width};
 use crate::number::{Number, Real, by_dtype, unsigned};
 use crate::walk::Walk;
 
-/// Folds `values` with several running totals, which vectorises where one would not.
+/// Reduces `values` with several accumulators, which vectorises where a single one would not.
 #[inline(always)]
 pub fn fold<T: Number, A: Number>(values: &[T], start: A, combine: impl Fn(A, A) -> A) -> A {
     let (blocks, rest) = values.as_chunks::<8>();
@@ -28,7 +28,7 @@ pub fn fold<T: Number, A: Number>(values: &[T], start: A, combine: impl Fn(A, A)
     lanes.into_iter().fold(total, combine)
 }
 
-/// Folds rows of `len`: `across` each into a total of its own, or else down each column.
+/// Reduces rows of `len` elements: each row to its own total if `across`, or else column by column.
 #[inline(always)]
 fn accumulate<T: Number, A: Number>(
     (rows, len, across): Rows,
@@ -56,7 +56,7 @@ struct Reducer {
     dtype: DType,
     start: fn(&mut [u8]),
     accumulate: fn(Rows, &mut [u8]),
-    /// Makes outputs of totals, each over this many elements.
+    /// Converts the totals to outputs, given how many elements each total covers.
     finish: fn(&[u8], &mut [u8], usize),
 }
 
@@ -106,7 +106,7 @@ impl Reducer {
 
     fn kernel(self, node: &Node) -> Built {
         let keep_dims = node.attrs.get_or("keep_dims", false)?;
-        // Folding an empty axis away leaves more elements than there were.
+        // Reducing an empty axis gives more elements than the input has.
         let cost = |x: &[Tensor]| x[0].shape().iter().map(|&len| len.max(1) as u64).product();
         single(cost, move |x, memory| self.reduce(&x[0], &x[1], keep_dims, memory))
     }

@@ -23,7 +23,7 @@ pub fn scan(node: &Node) -> Built {
             let row = product(&dims[axis + 1..]) * width(dtype);
             let plane = dims[axis] * row;
             for (out, from) in out.chunks_exact_mut(plane).zip(bytes(input).chunks_exact(plane)) {
-                // An exclusive scan is an inclusive one of the rows moved along by one.
+                // An exclusive scan is an inclusive scan of the rows shifted by one.
                 match (exclusive, reverse) {
                     (false, _) => out.copy_from_slice(from),
                     (true, false) => {
@@ -44,7 +44,7 @@ pub fn scan(node: &Node) -> Built {
     })
 }
 
-/// Calls `each` with every row but the last, and the one after it.
+/// Calls `each` with every pair of adjacent rows, in order.
 fn pairs<'a>(rows: impl Iterator<Item = &'a mut [u8]>, each: impl Fn(&mut [u8], &mut [u8])) {
     rows.reduce(|before, next| {
         each(before, next);

@@ -57,7 +57,7 @@ fn search<T: Real>(input: &[u8], len: usize, inner: usize, least: bool, out: &mu
 
 /// The results are sorted whether or not that is asked for. A NaN counts as the greatest.
 pub fn top_k(node: &Node) -> Built {
-    /// Puts the greater first and, of equals, the earlier.
+    /// Orders by descending value, and equal values by index.
     fn compare<T: Real>(row: &[u8], i: usize, j: usize) -> Ordering {
         let row = cast_slice::<u8, T>(row);
         let is_nan = |at: usize| row[at].partial_cmp(&row[at]).is_none();

@@ -149,7 +149,8 @@ pub fn sparse_gradient(node: &Node) -> Built {
     })
 }
 
-/// Adds each id's row to its pick's, times the size of its segment to the `power`.
+/// Adds row `id` of `gradient` to row `pick` of the result, scaled by the segment's size to the
+/// `power`.
 fn spread<T: Float>(
     gradient: &Tensor,
     [picks, ids]: [&[usize]; 2],

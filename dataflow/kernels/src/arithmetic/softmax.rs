@@ -29,8 +29,8 @@ pub fn sparse_cross_entropy(node: &Node) -> Built {
     layer(node, per_element(4), by_float!(node, sparse)?)
 }
 
-/// Writes the softmax of one row. Gives its greatest logit, and the logarithm of the sum of the
-/// exponentials once that is taken off, which keeps them from overflowing.
+/// Writes the softmax of one row. Returns the largest logit, and the log-sum-exp of the logits
+/// after subtracting it. The subtraction prevents overflow.
 fn row<T: Float>(logits: &[T], out: &mut [T]) -> (T, T) {
     let greatest = fold(logits, T::LOWEST, Real::greater);
     out.iter_mut().zip(logits).for_each(|(out, &logit)| *out = (logit - greatest).exp());

@@ -47,7 +47,7 @@ impl Transcendental for f32 {
     fn tanh(self) -> Self {
         const SERIES: [f32; 5] = [62.0 / 2835.0, -17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0];
         let far = 1.0 - 2.0 / (Transcendental::exp(2.0 * self.abs()) + 1.0);
-        // Near zero that subtraction cancels.
+        // Near zero that subtraction loses precision, so a series is used.
         if self.abs() < 0.3 { self * horner(self * self, SERIES) } else { far.copysign(self) }
     }
 
@@ -102,7 +102,7 @@ impl Transcendental for Complex<f64> {
     }
 
     fn tanh(self) -> Self {
-        // Far out, the textbook formula divides one infinity by another.
+        // For a large real part, the textbook formula divides infinity by infinity.
         if self.re.abs() > 20.0 { Self::new(self.re.signum(), 0.0) } else { self.tanh() }
     }
 

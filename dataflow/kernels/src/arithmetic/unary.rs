@@ -34,7 +34,7 @@ pub fn apply(
     })
 }
 
-/// As [`apply`], over the bytes of `input` if they are spare.
+/// As [`apply`], but reuses the buffer of `input` if it can be forwarded.
 #[inline]
 pub fn apply_over(
     map: impl Fn(&[u8], &mut [u8]),
@@ -53,7 +53,7 @@ pub fn apply_over(
 
 /// Calls `rewrite` with the offset of each block of `bytes`, a copy of it, and the block itself.
 ///
-/// The copy stays in the first-level cache, and spares every op a second loop for each dtype.
+/// The copy stays in the L1 cache, and saves every op from needing an in-place loop for each dtype.
 #[inline]
 pub fn in_blocks(bytes: &mut [u8], mut rewrite: impl FnMut(usize, &[u8], &mut [u8])) {
     let mut copy = [0u64; BLOCK / 8];
@@ -88,7 +88,7 @@ unary_ops! {
     square, 1 ns, int | half | float | complex, T => |x| x.mul(x);
     relu, 1 ns, int | half | float, T => |x| x.greater(T::default());
     reciprocal, 1 ns, half | float | complex, T => |x| 1u8.cast::<T>().div(x);
-    // Adding zero turns a negative zero into a plain one.
+    // Adding zero turns -0.0 into 0.0.
     abs, 1 ns, signed | half | float, T => |x| {
         if x < T::default() { x.neg() } else { x.add(T::default()) }
     };
@@ -107,7 +107,7 @@ pub fn logical_not(_: &Node) -> Built {
     kernel(|input, output| map(input, output, |flag: u8| flag ^ 1), 1)
 }
 
-/// The kernel that applies `map`, which gives the dtype of the node's output.
+/// The kernel that applies `map`, whose results have the dtype of the node's output.
 pub fn converting(map: Map, node: &Node) -> Built {
     let dtype = node.output_dtype(0)?;
     consuming(per_element(1), move |x, memory| apply_over(map, &mut x[0], dtype, memory))

@@ -121,12 +121,12 @@ fn bias_add(node: &Node) -> Result<GpuKernel> {
 /// An op that changes a variable on a GPU.
 pub struct Update {
     map: Map,
-    /// What it launches.
+    /// The kernel that it launches.
     pub program: Program,
 }
 
 impl Update {
-    /// Builds that of a node whose op is among those that planning lets a GPU run.
+    /// Builds the update for a node whose op is in `ops::gpu::UPDATES`.
     pub fn of(node: &Node) -> Result<Self> {
         let map = match &*node.op {
             op if op.ends_with("GradientDescent") => Map("a - b * c"),

@@ -4,21 +4,21 @@ use tensorlane_base::Result;
 use tensorlane_gpu::{GpuAllocator, GpuTensor, Program};
 use tensorlane_tensor::Tensor;
 
-/// A node's floats, and its other inputs, each in order.
+/// A GPU kernel's inputs, split by where they live. Each list is in input order.
 pub struct Operands<'a> {
-    /// On the GPU.
+    /// The float inputs, in GPU memory.
     pub floats: &'a [GpuTensor],
-    /// On the host.
+    /// The other inputs, in host memory.
     pub others: &'a [Tensor],
-    /// For results.
+    /// The allocator for results.
     pub memory: &'a dyn GpuAllocator,
 }
 
 /// A node's one output.
 pub enum Outcome {
-    /// A float.
+    /// A float tensor, in GPU memory.
     Gpu(GpuTensor),
-    /// Anything else.
+    /// Any other tensor, in host memory.
     Host(Tensor),
 }
 
@@ -26,7 +26,7 @@ type Run = dyn Fn(&Operands<'_>) -> Result<Outcome> + Send + Sync;
 
 /// One node's computation on a GPU.
 pub struct GpuKernel {
-    /// What it launches, to be compiled before the first step.
+    /// The CUDA kernels that it launches, to be compiled before the first step.
     pub programs: Vec<Program>,
     run: Box<Run>,
 }

@@ -16,7 +16,7 @@ pub use self::kernel::{GpuKernel, Operands, Outcome};
 use crate::args;
 
 impl GpuKernel {
-    /// Builds the kernel of a node whose op is among those that planning lets a GPU run.
+    /// Builds the kernel for a node whose op is in `ops::gpu::KERNELS`.
     pub fn of(node: &Node) -> Result<Self> {
         match &*node.op {
             "BatchMatMul" | "BatchMatMulV2" | "MatMul" => matmul(node),
@@ -60,7 +60,7 @@ fn reshape(x: &Operands<'_>) -> Result<GpuTensor> {
     let asked = args::vector(&x.others[0], "the shape")?;
     let known = asked.iter().filter(|&&len| len != -1).map(|&len| args::whole(len, "the shape"));
     let known = known.collect::<Result<Vec<_>>>()?;
-    // As in TensorFlow, zeros on both sides do not count towards the length that is left open.
+    // As in TensorFlow, zero dimensions in both shapes are ignored when inferring the -1 dimension.
     let product = |dims: &[usize]| {
         dims.iter().filter(|&&len| len > 0).fold(1, |all: usize, &len| all.saturating_mul(len))
     };

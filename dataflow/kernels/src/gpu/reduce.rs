@@ -12,7 +12,7 @@ use super::kernel::{GpuKernel, kernel};
 use crate::args::{self, Ints, PerDim};
 use crate::layers::channels_first;
 
-/// Those of a fold whose result is narrowed again.
+/// The kernels of a reduction, including the cast of its result back to `dtype`.
 fn programs(fold: Fold, dtype: DType) -> impl Iterator<Item = Program> {
     let narrowing =
         (compute_dtype(dtype) != dtype).then(|| Map::COPY.program(&[compute_dtype(dtype)], dtype));

@@ -10,8 +10,8 @@ use super::layer;
 use crate::kernel::{Built, bytes, per_element, produce};
 use crate::number::{Number, by_dtype};
 
-/// Computes elements from the attribute `alpha` and the first and last inputs. Those of a gradient
-/// op are the gradient, and what the function took or gave.
+/// Computes elements from the attribute `alpha` and the first and last inputs. For a gradient op,
+/// those are the incoming gradient and the activation's input or output.
 type Loop = fn(f32, &[u8], &[u8], &mut [u8]);
 
 const SELU_SCALE: f64 = 1.050_700_987_355_480_5;

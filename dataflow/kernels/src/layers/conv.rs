@@ -78,7 +78,7 @@ fn kernel(node: &Node, wanted: Wanted, images: &'static [usize]) -> Built {
 }
 
 impl Settings {
-    /// The convolution, and the shape of what is wanted.
+    /// Checks the inputs, and returns the convolution's sizes and the result's shape.
     fn measure(&self, x: &[Tensor]) -> Result<(Conv, [usize; 4])> {
         let filter = match self.wanted {
             Wanted::FilterGradient => {
@@ -89,7 +89,7 @@ impl Settings {
         Shape::new(&filter)?;
         let [rows, columns, depth, last] = filter;
         let image = match self.wanted {
-            // The rows and columns may come alone.
+            // `input_sizes` may list only the rows and columns.
             Wanted::InputGradient if x[0].shape() == [2] && !self.depthwise => {
                 let sizes = args::vector(&x[0], "the input's sizes")?;
                 let [_, rows, columns, _] = window::four(&[0, sizes[0], sizes[1], 0], 0, "sizes")?;
@@ -119,7 +119,8 @@ impl Settings {
     }
 }
 
-/// The operands are in the order input, filter, output's gradient. Nothing is empty.
+/// `a` and `b` are two of the input, the filter and the output's gradient, in that order. None is
+/// empty.
 fn compute<T: Number>(
     conv: &Conv,
     wanted: Wanted,

@@ -3,7 +3,7 @@
 use super::window::Window;
 use crate::arithmetic::matmul;
 
-/// What a node computes, from the other two of input, filter and output.
+/// Which of a convolution's output and its two gradients a node computes.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Wanted {
     Output,
@@ -31,13 +31,13 @@ impl Conv {
         self.filters / self.groups
     }
 
-    /// The inputs that one output is made from.
+    /// The number of input elements that contribute to one output element.
     pub fn patch(&self) -> usize {
         self.window.rows.size * self.window.columns.size * self.depth()
     }
 
     pub fn cost(&self) -> u64 {
-        // Narrow groups leave most of a vector unused.
+        // Groups with few filters leave most of a SIMD vector unused.
         let filters = self.groups.saturating_mul(self.breadth().max(4));
         let outputs = self.window.output_dims(filters).into_iter().fold(1, usize::saturating_mul);
         matmul::cost(outputs, self.patch())

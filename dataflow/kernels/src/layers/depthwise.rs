@@ -1,4 +1,4 @@
-//! Convolutions whose groups have one channel each, and so hold no matrix product.
+//! Depthwise convolutions. Each group has one channel, so there is no matrix product to use.
 
 use super::conv_shape::{Conv, Wanted};
 use crate::number::Number;
@@ -35,7 +35,7 @@ pub fn compute<T: Number>(conv: &Conv, wanted: Wanted, a: &[T], b: &[T], out: &m
             });
         }
         Wanted::FilterGradient => {
-            // Summing a block at a time keeps long sums from drifting.
+            // Summing a block at a time limits the rounding error of long sums.
             const BLOCK: usize = 1024;
             let mut sums = out.to_vec();
             for (block, gradients) in b.chunks(BLOCK * filters).enumerate() {

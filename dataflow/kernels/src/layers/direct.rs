@@ -1,4 +1,4 @@
-//! Float32 convolution that reads each window where it lies, with the sums in vector registers.
+//! Direct float32 convolution, which reads windows in place and accumulates in vector registers.
 //!
 //! Once the input is padded, every window is the same few runs of consecutive elements. A tile of
 //! output pixels goes through those runs together, so each weight is loaded once for all of them.
@@ -15,7 +15,7 @@ use crate::threads;
 /// The output pixels in a thread's job: a multiple of every tile's.
 const BLOCK: usize = 120;
 
-/// False without vector instructions, or if there would be far more padding than input.
+/// Whether this algorithm applies. It needs SIMD, and an input that is not mostly padding.
 pub fn suits(conv: &Conv) -> bool {
     let Window { rows, columns, .. } = conv.window;
     let padded = rows.padded().saturating_mul(columns.padded());
@@ -61,8 +61,8 @@ struct Whole<'a> {
 struct Panel {
     first: usize,
     count: usize,
-    /// How many vectors the filters lie across. With none, there is one filter, and its vectors lie
-    /// along the runs.
+    /// How many vectors hold the filters. If 0, there is a single filter, vectorised along the
+    /// input runs.
     vectors: usize,
     /// Where its packed weights start.
     weights: usize,
@@ -72,9 +72,9 @@ struct Panel {
 struct Plan<'a> {
     conv: &'a Conv,
     input: &'a [f32],
-    /// Where each run starts, from the window's corner.
+    /// The offset of each contiguous run from the window's first element.
     runs: Vec<usize>,
-    /// The length of each.
+    /// The length of each run.
     len: usize,
     panels: Vec<Panel>,
     weights: &'a [f32],
@@ -107,7 +107,7 @@ fn runs(conv: &Conv) -> (Vec<usize>, usize) {
     (starts.collect(), merged * conv.depth())
 }
 
-/// Divides the filters, and gives the length of all their packed weights.
+/// Divides the filters into panels, and returns the total length of their packed weights too.
 fn panels(conv: &Conv, run: usize, lanes: usize) -> (Vec<Panel>, usize) {
     let mut panels = Vec::new();
     let mut first = 0;
@@ -233,7 +233,8 @@ impl Plan<'_> {
         let len = self.len;
         let lanes = S::F32_LANES;
         let whole = len / lanes;
-        // What is left of a run ends one more vector, whose other lanes are cleared.
+        // A run's remainder is loaded as one last overlapping vector, with the lanes already summed
+        // masked out.
         let mut fresh = simd.splat_f32s(0.0);
         cast_slice_mut::<_, u32>(std::slice::from_mut(&mut fresh))[lanes - len % lanes..].fill(!0);
         for (out, corners) in out.chunks_mut(P * filters).zip(corners.as_chunks::<P>().0) {

@@ -13,11 +13,12 @@ use crate::kernel::{Built, bytes, per_element, produce};
 use crate::number::{Number, by_dtype};
 use crate::walk::{Axis, Walk, row_major};
 
-/// A label is a letter's code, or this plus a place in the ellipsis, counted from its end.
+/// A label is a letter's ASCII code or, for an ellipsis axis, this plus its position from the
+/// ellipsis's end.
 const ELLIPSIS: u8 = 128;
 
 type Labels = PerDim<u8>;
-/// Adds the elements that a walk passes in one array to those that it passes in another.
+/// Adds one strided array to another, along a walk.
 type Add = fn(Walk<2>, &[u8], &mut [u8]);
 
 /// The labels before an ellipsis and, if there is one, after it.
@@ -134,7 +135,7 @@ impl Sum {
         let [left, right] = &self.inputs[..] else {
             return arrange(&x[0], &self.inputs[0], &self.output);
         };
-        // The labels that are, or are not, in each operand and in the result.
+        // The labels whose presence in the left operand, right operand and result matches `within`.
         let those = |within: [bool; 3]| {
             let all = distinct([&self.output, left, right].into_iter().flatten());
             let fits =
@@ -156,8 +157,8 @@ impl Sum {
         arrange(&product, &labels, &self.output)
     }
 
-    /// Gives `input` other labels. It is summed along those that go, and a repeated one is a
-    /// diagonal.
+    /// Rearranges `input` from the labels `from` to `to`. Dropped labels are summed over, and a
+    /// repeated label means a diagonal.
     fn arrange(
         &self,
         input: &Tensor,

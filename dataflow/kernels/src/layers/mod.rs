@@ -1,7 +1,7 @@
 //! The layers of neural networks, and their gradients.
 //!
-//! Their loops see neither half precision nor images with the channels first: [`layer`] and
-//! [`with_images`] convert to and from those.
+//! Their inner loops handle neither half precision nor NCHW. [`layer`] and [`with_images`] convert
+//! to and from those.
 
 pub mod activation;
 pub mod conv;
@@ -27,7 +27,7 @@ use crate::kernel::{Built, Kernel, bytes, produce};
 use crate::movement::strided;
 use crate::number::Number;
 
-/// A kernel with `N` outputs. `run` gets half-precision inputs as float32, and what it gives is
+/// A kernel with `N` outputs. `run` gets half-precision inputs as float32, and its results are
 /// rounded to the node's dtypes.
 pub fn layer<const N: usize>(
     node: &Node,
@@ -49,7 +49,7 @@ type Cost = dyn Fn(&[Tensor]) -> u64 + Send + Sync;
 type Run = dyn Fn(&[Tensor], &dyn Allocator, &mut Vec<Tensor>) -> Result<()> + Send + Sync;
 
 struct Layer {
-    /// Of the outputs. Any more that `run` gives are dropped.
+    /// The outputs' dtypes. Any extra results of `run` are dropped.
     dtypes: Vec<DType>,
     cost: Box<Cost>,
     run: Box<Run>,
@@ -76,7 +76,7 @@ impl Kernel for Layer {
     }
 }
 
-/// `tensor` as another dtype, or itself.
+/// Casts `tensor`, or clones it if it already has that dtype.
 pub fn convert(tensor: &Tensor, to: DType, memory: &dyn Allocator) -> Result<Tensor> {
     if tensor.dtype() == to {
         return Ok(tensor.clone());
@@ -97,7 +97,7 @@ pub fn filled<T: Number>(
     produce(memory, T::DTYPE, dims, |out| fill(cast_slice_mut(out)))
 }
 
-/// Whether the node's images have their channels right after the batch, and not last.
+/// Whether the node's data format is NCHW or NCDHW.
 pub fn channels_first(node: &Node) -> Result<bool> {
     match node.attrs.get_or("data_format", "NHWC")? {
         "NHWC" | "NDHWC" => Ok(false),
@@ -106,8 +106,8 @@ pub fn channels_first(node: &Node) -> Result<bool> {
     }
 }
 
-/// Fits a kernel for images with the channels last to the node's format. The images are `inputs`
-/// and, if `output`, the first output.
+/// Adapts an NHWC kernel to the node's data format. `inputs` lists the inputs that are images, and
+/// `output` says whether the first output is one.
 fn with_images(node: &Node, inputs: &'static [usize], output: bool, kernel: Built) -> Built {
     if !channels_first(node)? {
         return kernel;
@@ -128,7 +128,7 @@ struct Transposed {
 }
 
 impl Transposed {
-    /// Rotates the axes after the batch.
+    /// Transposes from NCHW to NHWC, or the other way if `back`.
     fn turn(&self, image: &mut Tensor, back: bool, memory: &dyn Allocator) -> Result<()> {
         let mut order: SmallVec<[i32; 5]> = (0..image.shape().len() as i32).collect();
         match &mut order[..] {

@@ -47,7 +47,7 @@ pub fn batch_norm_gradient(node: &Node) -> Built {
     with_images(node, &[0, 1], true, kernel)
 }
 
-/// The channels of `image`, which each of `vectors` must have a value for.
+/// The number of channels in `image`. Each of `vectors` must have that length.
 fn channels(image: &Tensor, vectors: &[Tensor]) -> Result<usize> {
     let ([_, _, _, channels] | [_, _, _, _, channels]) = *image.shape() else {
         bail!(InvalidArgument, "the input must have 4 or 5 dimensions, but is {image:?}");
@@ -143,7 +143,7 @@ impl Settings {
                 }
                 return Ok(());
             }
-            // In training each input also moves the mean and the variance.
+            // In training, each input also affects the batch's mean and variance.
             let count = (input.len() / channels) as f64;
             let shift = repeated(totals.iter().map(|total| total / count));
             let slope = repeated((0..channels).map(|at| moments[at] / count / spread(at)));

@@ -1,5 +1,5 @@
-//! Convolutions as matrix products. The inputs under each window are copied into a row, a block of
-//! rows at a time.
+//! Convolutions as matrix products (im2col). The inputs under each window are copied into a row, a
+//! block of rows at a time.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use tensorlane_base::Result;
@@ -9,9 +9,9 @@ use crate::arithmetic::matmul::{Product, multiplier};
 use crate::number::Number;
 use crate::threads::{self, GRAIN};
 
-/// The elements in a block of patches, which stays in the second cache.
+/// The elements in a block of patches, sized to stay in the L2 cache.
 const BLOCK: usize = 1 << 16;
-/// The most elements in the partial sums of a filter's gradient, unless one sum has more.
+/// The limit on the elements in all partial sums of a filter's gradient. One sum is always allowed.
 const PARTIAL_SUMS: usize = 1 << 22;
 
 pub fn compute<T: Number>(
@@ -29,7 +29,7 @@ pub fn compute<T: Number>(
     let nanos = conv.cost();
     let patch = conv.patch();
     let breadth = conv.breadth();
-    // Each block packs the filter again, so a wide filter has at least as many rows as it is wide.
+    // Each block repacks the filter, so blocks grow with the number of filters to amortise that.
     let block = (BLOCK / patch).max(breadth.min(128));
     let room = |pixels: usize| vec![T::default(); pixels.min(block) * patch];
     match wanted {

@@ -1,4 +1,4 @@
-//! The greatest or the mean of each window, and their gradients.
+//! Max pooling, average pooling, and their gradients.
 
 use tensorlane_base::{Result, bail, ensure};
 use tensorlane_graph::Node;
@@ -27,9 +27,9 @@ struct Settings {
     frame: Frame,
     /// The window's size and its strides, unless they are the last two inputs.
     fixed: Option<[[usize; 4]; 2]>,
-    /// Whether the first input is the image's shape, and not the image.
+    /// Whether the first input holds the image's shape instead of the image.
     listed: bool,
-    /// Whether a window may lie across channels.
+    /// Whether the op may pool across channels.
     deep: bool,
 }
 
@@ -115,7 +115,7 @@ impl Pooling {
     }
 }
 
-/// Folds each window from `start`, then gives its totals and its number of pixels to `finish`.
+/// Reduces each window from `start`, then calls `finish` with its totals and its number of pixels.
 #[inline(always)]
 fn fold<T: Real>(
     pooling: &Pooling,
@@ -150,7 +150,7 @@ fn mean<T: Float>(pooling: &Pooling, x: &[Tensor], memory: &dyn Allocator) -> Re
     fold(pooling, &x[0], memory, T::of(0.0), |a, b| a + b, divide)
 }
 
-/// Each gradient goes to the first of the greatest in its window.
+/// Each gradient goes to the first maximum in its window.
 fn greatest_gradient<T: Real>(
     pooling: &Pooling,
     x: &[Tensor],

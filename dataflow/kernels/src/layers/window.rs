@@ -1,4 +1,4 @@
-//! Where a window lies as it slides over a batch of padded images.
+//! The geometry of a window that slides over a batch of padded images.
 
 use std::ops::Range;
 
@@ -9,13 +9,13 @@ use tensorlane_tensor::{Shape, Tensor};
 use super::channels_first;
 use crate::args;
 
-/// The most for any one length, as in TensorFlow. No position then overflows.
+/// The limit on any one length, as in TensorFlow. It keeps offsets from overflowing.
 const LONGEST: usize = i32::MAX as usize;
 
 /// A node's padding and data format.
 #[derive(Clone, Copy)]
 pub struct Frame {
-    /// Before and after the rows, then the columns. `None` is SAME: as much as is needed.
+    /// The padding before and after the rows, then the columns. `None` means SAME.
     padding: Option<[[usize; 2]; 2]>,
     channels_first: bool,
 }
@@ -46,7 +46,8 @@ impl Frame {
         Self { padding: Some([[0; 2]; 2]), ..self }
     }
 
-    /// Four values of at least `least` in the node's format, put in NHWC order.
+    /// Checks four values of at least `least` in the node's data format, and returns them in NHWC
+    /// order.
     pub fn per_axis(self, values: &[i64], least: usize, what: &str) -> Result<[usize; 4]> {
         let mut values = four(values, least, what)?;
         if self.channels_first {
@@ -60,7 +61,8 @@ impl Frame {
         self.per_axis(&args::vector(sizes, "the input's sizes")?, 0, "the input's sizes")
     }
 
-    /// Lays a window over an image. The last three give a value for rows and one for columns.
+    /// The geometry of a window over `image`. `size`, `strides` and `dilations` are each for rows,
+    /// then columns.
     pub fn slide(
         self,
         image: [usize; 4],
@@ -115,7 +117,7 @@ pub fn dims(tensor: &Tensor, what: &str) -> Result<[usize; 4]> {
     }
 }
 
-/// A window's way along one axis. Its elements are called taps.
+/// A window's geometry along one axis. The window's elements are called taps.
 #[derive(Clone, Copy)]
 pub struct Span {
     pub input: usize,
@@ -170,7 +172,8 @@ impl Window {
         Ok(())
     }
 
-    /// The image, row and column of each output pixel from `first` on. There must be some.
+    /// The image, row and column of each output pixel from `first` on. The output must not be
+    /// empty.
     #[inline]
     pub fn pixels(&self, first: usize) -> impl Iterator<Item = [usize; 3]> + use<> {
         let rows = self.rows.output;
@@ -185,8 +188,8 @@ impl Window {
         })
     }
 
-    /// Gives `visit` the first tap, the first input pixel and the length of each run of taps that
-    /// an output pixel reads. Runs are one long unless `merge`.
+    /// Calls `visit` with the first tap, the first input pixel and the length of each run of taps
+    /// that an output pixel reads. Runs have length 1 unless `merge`.
     #[inline(always)]
     pub fn runs(&self, pixel: [usize; 3], merge: bool, mut visit: impl FnMut(usize, usize, usize)) {
         let [image, row, column] = pixel;

@@ -9,7 +9,7 @@ use super::{pad, strings};
 use crate::args::{self, PerDim};
 use crate::kernel::{Built, bytes, per_element, produce, single, sized, width};
 
-/// The block's lengths, and the margins of every axis.
+/// The block's shape, and the padding or crop of every axis.
 fn block(inputs: &[Tensor]) -> Result<(PerDim<usize>, PerDim<[usize; 2]>)> {
     args::rank(&inputs[1], 1, "the block's shape")?;
     let input = &inputs[0];
@@ -22,7 +22,7 @@ fn block(inputs: &[Tensor]) -> Result<(PerDim<usize>, PerDim<[usize; 2]>)> {
     Ok((block, margins))
 }
 
-/// The elements of a tensor of `dims`, ordered first by their place in a block.
+/// A view of a tensor of `dims` whose outer axes are the position within a block.
 fn by_place(dims: &[usize], block: &[usize]) -> View {
     let mut view = View::default();
     let mut blocks = View::whole(dims);

@@ -37,7 +37,8 @@ pub fn pack(node: &Node) -> Built {
     strings::allow(node.output_dtype(0)?, kernel)
 }
 
-/// Joins `parts`, the first of which has `axis`. They share a dtype, which is not string.
+/// Concatenates `parts` along `axis`, which must be valid for the first. They share a dtype, which
+/// is not string.
 pub fn along(axis: usize, parts: &[Tensor], memory: &dyn Allocator) -> Result<Tensor> {
     let first = &parts[0];
     let mut dims = PerDim::from_slice(first.shape());
@@ -78,7 +79,8 @@ fn interleave(
     })
 }
 
-/// Cuts `input` along `axis` into parts of `lens`, which add up. Without `keep` they lose the axis.
+/// Splits `input` along `axis` into parts of `lens`, which must sum to its length. Unless `keep`,
+/// the parts lose that axis.
 fn cut(
     (input, axis, keep): (&Tensor, usize, bool),
     lens: impl Iterator<Item = usize>,
@@ -92,7 +94,7 @@ fn cut(
     for len in lens {
         let view = View::whole(whole).narrow(axis, at, len);
         let dims = args::chain([&whole[..axis], &[len][..keep.into()], &whole[axis + 1..]]);
-        // The parts share the bytes however small they are, since together they use them all.
+        // Even small parts share the input's buffer, since together they use all of it.
         let range = || view.start * size..(view.start + product(&dims)) * size;
         outputs.push(match contiguous.then(|| raw::buffer(input).slice(range())).flatten() {
             Some(shared) => raw::from_parts(input.dtype(), Shape::new(&dims)?, shared)?,

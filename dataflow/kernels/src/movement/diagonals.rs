@@ -16,7 +16,7 @@ pub fn matrices(dims: &[usize]) -> Result<(&[usize], usize, usize)> {
     }
 }
 
-/// The width of the elements of a node's output, which are not strings.
+/// The element size of a node's output. Fails for strings.
 fn element(node: &Node) -> Result<usize> {
     match width(node.output_dtype(0)?) {
         0 => bail!(InvalidArgument, "this op does not take string"),
@@ -56,7 +56,7 @@ struct Band {
     high: i64,
 }
 
-/// Whether short diagonals are packed to the right, above the main one and below it.
+/// Whether short superdiagonals, and short subdiagonals, are right-aligned when packed.
 #[derive(Clone, Copy)]
 struct Align(bool, bool);
 
@@ -106,7 +106,7 @@ impl Band {
         Ok(args::chain([batch, count, &[self.longest(rows, columns)]]))
     }
 
-    /// Calls `each` with every element's place in matrices of `dims` and its place when packed.
+    /// Calls `each` with every element's offset in matrices of `dims` and its offset when packed.
     fn visit(self, align: Align, dims: &[usize], mut each: impl FnMut(usize, usize)) -> Result<()> {
         let (batch, rows, columns) = matrices(dims)?;
         let longest = self.longest(rows, columns);

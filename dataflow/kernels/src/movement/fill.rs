@@ -36,7 +36,7 @@ pub fn fill(node: &Node) -> Built {
     strings::allow(node.output_dtype(0)?, kernel)
 }
 
-/// Zeros even if nobody asks for them, or the tensor would show what its memory last held.
+/// Zeroes the tensor even without `init`, or it would expose its memory's previous contents.
 pub fn empty(node: &Node) -> Built {
     let dtype = node.output_dtype(0)?;
     let dims = |x: &[Tensor]| args::rank(&x[0], 1, "shape").and(args::dims(&x[0], "the shape"));

@@ -21,7 +21,7 @@ struct Layout {
     /// How many leading dimensions the indices share with the source.
     batch: usize,
     axis: usize,
-    /// The result's.
+    /// The result's dimensions.
     dims: PerDim<usize>,
 }
 
@@ -60,7 +60,8 @@ impl Layout {
                 for (out, at) in out.chunks_exact_mut(slice).zip(first..) {
                     let index = args::within(picks.get(at), at, choices)?;
                     let from = &from[(plane * choices + index) * slice..];
-                    // A copy of a known length is one instruction, and any other is a call.
+                    // A copy of constant length compiles to one instruction, and any other to a
+                    // call.
                     match slice {
                         4 => out[..4].copy_from_slice(&from[..4]),
                         8 => out[..8].copy_from_slice(&from[..8]),

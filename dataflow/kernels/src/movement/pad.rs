@@ -1,4 +1,4 @@
-//! Margins around a tensor: of one value, or mirrored.
+//! Padding a tensor, with a constant or by mirroring.
 
 use tensorlane_base::{Result, bail, ensure};
 use tensorlane_graph::Node;
@@ -28,14 +28,14 @@ fn padded_dims(inputs: &[Tensor]) -> Result<PerDim<usize>> {
     Ok(widened(inputs[0].shape(), &margins(inputs)?))
 }
 
-/// All but the `margins` of a tensor of `dims`, which has room for them.
+/// A view of a tensor of `dims` without its `margins`, which must fit.
 pub fn interior(dims: &[usize], margins: &[[usize; 2]]) -> View {
     margins.iter().enumerate().fold(View::whole(dims), |view, (axis, &[before, after])| {
         view.narrow(axis, before, dims[axis] - before - after)
     })
 }
 
-/// `input` with `margins` of the element `value`.
+/// Pads `input` by `margins` with the element `value`.
 pub fn surround(
     input: &Tensor,
     margins: &[[usize; 2]],
@@ -61,7 +61,7 @@ pub fn pad(node: &Node) -> Built {
     strings::allow(node.output_dtype(0)?, kernel)
 }
 
-/// How many elements at an edge its mirror image leaves out.
+/// How many edge elements the mirror image skips: 1 for REFLECT and 0 for SYMMETRIC.
 fn skipped(node: &Node) -> Result<usize> {
     match node.attrs.get("mode")? {
         "REFLECT" => Ok(1),

@@ -1,4 +1,4 @@
-//! Dealing rows out to several tensors, and stitching them back together.
+//! DynamicPartition and DynamicStitch.
 
 use tensorlane_base::{Result, ensure, error};
 use tensorlane_graph::Node;
@@ -42,7 +42,7 @@ pub fn partition(node: &Node) -> Built {
     strings::allow(node.output_dtype(0)?, kernel)
 }
 
-/// Of rows with one index the last wins, and a row that no index names is zero.
+/// If an index repeats, its last row wins. A row that no index names is zero.
 pub fn stitch(node: &Node) -> Built {
     let dims = |inputs: &[Tensor]| {
         let (indices, parts) = inputs.split_at(inputs.len() / 2);

@@ -16,7 +16,7 @@ use crate::kernel::{
 struct Coordinates<'a> {
     values: Ints<'a>,
     depth: usize,
-    /// How the lists are arranged.
+    /// The indices' leading dimensions, with one list at each position.
     outer: &'a [usize],
     dims: &'a [usize],
 }
@@ -31,7 +31,7 @@ impl<'a> Coordinates<'a> {
         Ok(Self { values: Ints::of(indices, "the indices")?, depth, outer, dims })
     }
 
-    /// Those along the last axis of `indices`.
+    /// The coordinate lists along the last axis of `indices`.
     fn of(indices: &'a Tensor, dims: &'a [usize]) -> Result<Self> {
         let Some((&depth, outer)) = indices.shape().split_last() else {
             bail!(InvalidArgument, "the indices must not be a scalar");
@@ -44,7 +44,7 @@ impl<'a> Coordinates<'a> {
         args::chain([self.outer, &self.dims[self.depth..]])
     }
 
-    /// Which slice list number `at` names.
+    /// The flat index of the slice that list number `at` names, or `None` if it is out of range.
     #[inline]
     fn find(&self, at: usize) -> Option<usize> {
         self.dims[..self.depth].iter().enumerate().try_fold(0, |slice, (axis, &len)| {
@@ -62,7 +62,7 @@ impl<'a> Coordinates<'a> {
     }
 }
 
-/// Whether the node wants coordinates outside the tensor left out, and not refused.
+/// Whether the node ignores out-of-range coordinates instead of failing.
 fn is_lenient(node: &Node) -> Result<bool> {
     match node.attrs.get_or("bad_indices_policy", "")? {
         "" | "DEFAULT" | "ERROR" => Ok(false),
@@ -129,7 +129,7 @@ impl Scatter {
         Ok(lists)
     }
 
-    /// Changes a variable, but only if all the coordinates will do.
+    /// Updates a variable in place. Every coordinate is checked before anything is written.
     pub fn change(self, inputs: &mut [Tensor], memory: &dyn Allocator) -> Result<()> {
         let (target, rest) = inputs.split_at_mut(1);
         let dims = PerDim::from_slice(target[0].shape());

@@ -13,7 +13,7 @@ pub fn select(node: &Node) -> Built {
     strings::allow(node.output_dtype(0)?, single(broadcast_cost, run))
 }
 
-/// Select, whose only broadcast is of a condition for all of a tensor or for each of its rows.
+/// Select, whose condition is a scalar, a flag for each row, or a flag for each element.
 pub fn select_rows(node: &Node) -> Built {
     let kernel = single(per_element(1), |inputs, memory| {
         let flags = &inputs[0];

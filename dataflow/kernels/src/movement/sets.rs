@@ -1,4 +1,4 @@
-//! Vectors as sets of elements.
+//! Set operations on vectors: Unique and ListDiff.
 
 use std::collections::{HashMap, HashSet};
 
@@ -12,7 +12,7 @@ use crate::arithmetic::cast;
 use crate::kernel::{Built, bytes, multiple, per_element, produce, width};
 use crate::number::{by_dtype, is_integer, numeric};
 
-/// A number for each element of each vector, equal where the elements are.
+/// A hashable key for each element of each vector. Equal elements get equal keys.
 fn keys(vectors: &[Tensor], memory: &dyn Allocator) -> Result<Vec<Tensor>> {
     vectors.iter().try_for_each(|vector| args::rank(vector, 1, "the input"))?;
     let dtype = vectors[0].dtype();
@@ -53,7 +53,7 @@ fn pick(vector: &Tensor, places: &[usize], memory: &dyn Allocator) -> Result<Ten
     })
 }
 
-/// The dtype of the indices that a node gives, after checking that of its input.
+/// Checks the dtype of the node's input, and returns that of its index output.
 fn index_dtype(node: &Node) -> Result<DType> {
     let dtype = node.input_dtype(0)?;
     if dtype != DType::String {

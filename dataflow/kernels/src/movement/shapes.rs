@@ -32,7 +32,7 @@ pub fn rank(_: &Node) -> Built {
     single(|_| 0, |inputs, _| Ok(Tensor::scalar(inputs[0].shape().len() as i32)))
 }
 
-/// The lengths that a vector lists, which need not fit in a tensor.
+/// The dimensions that a vector lists. Their product may be too large for a `Shape`.
 fn lengths(shape: &Tensor) -> Result<PerDim<usize>> {
     args::list(shape, "a shape")?.into_iter().map(|len| args::whole(len, "a shape")).collect()
 }
@@ -74,7 +74,7 @@ pub fn broadcast_gradient_args(node: &Node) -> Built {
     )
 }
 
-/// Where each of several shapes starts once they are joined.
+/// The offset of each of several shapes in their concatenation.
 pub fn concat_offset(node: &Node) -> Built {
     multiple(
         node,

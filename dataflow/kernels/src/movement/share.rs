@@ -1,4 +1,4 @@
-//! Ops that touch no element: their output, if they have one, shares bytes that exist already.
+//! Ops that copy no elements. Their output, if any, shares an existing buffer.
 
 use tensorlane_base::{bail, ensure, error};
 use tensorlane_graph::{Node, PartialShape};
@@ -41,7 +41,7 @@ fn resolve(input: &Tensor, sizes: &[i64]) -> Option<PerDim<usize>> {
         |(at, &size): (usize, &i64)| if open == Some(at) { Some(1) } else { size.try_into().ok() };
     let mut dims: PerDim<usize> = sizes.iter().enumerate().map(known).collect::<Option<_>>()?;
     if let Some(open) = open {
-        // A zero on both sides cancels, which leaves the open size determined.
+        // Zeros in both shapes are ignored, so that the -1 dimension is still determined.
         let counts = |&len: &usize| len != 0 || !sizes.contains(&0);
         let product =
             |dims: &[usize]| dims.iter().copied().filter(counts).try_fold(1, usize::checked_mul);

@@ -54,7 +54,7 @@ fn viewing(
     node: &Node,
     find: impl Fn(&[Tensor]) -> Result<View> + Copy + Send + Sync + 'static,
 ) -> Built {
-    // A small input bounds the cost well enough, and spares finding the view twice.
+    // A small input's length is a good enough estimate, and avoids computing the view twice.
     let cost = move |x: &[Tensor]| match x[0].len() {
         len @ ..1000 => len as u64,
         _ => elements(find(x).map(|view| view.dims)),
@@ -140,7 +140,8 @@ impl Masks {
         })
     }
 
-    /// What `bounds`, the tensors begin, end and strides, select from a tensor of the checked `dims`.
+    /// The view that `bounds` (begin, end and strides) selects from a tensor of the checked shape
+    /// `dims`.
     pub fn view(self, dims: &[usize], bounds: &[Tensor]) -> Result<View> {
         let begins = args::vector(&bounds[0], "begin")?;
         let ends = args::vector(&bounds[1], "end")?;
@@ -182,7 +183,7 @@ impl Masks {
                 let given = |mask: Mask, bound| (!mask.has(entry)).then_some(bound);
                 let (first, count) =
                     span(given(self.begin, begin), given(self.end, end), step, len);
-                // A step that is never taken may be too large to scale.
+                // With at most one element the step is unused, and multiplying it could overflow.
                 view.push(count, if count > 1 { stride * step as isize } else { 0 });
                 first
             };

@@ -1,6 +1,7 @@
 //! Strings, whose elements have no fixed width.
 //!
-//! An op that moves strings runs on their numbers, and the strings are looked up afterwards.
+//! An op that moves strings runs on their indices in a table, and the strings are looked up
+//! afterwards.
 
 use std::collections::HashMap;
 
@@ -12,7 +13,7 @@ use crate::args;
 use crate::kernel::{Built, Kernel, produce};
 use crate::walk::{Walk, common_shape};
 
-/// Lets `kernel`, which moves elements of `dtype`, move them even if they are strings.
+/// Wraps `kernel`, which moves fixed-width elements, so that it also works if `dtype` is string.
 pub fn allow(dtype: DType, kernel: Built) -> Built {
     if dtype == DType::String { Ok(Box::new(Numbered(kernel?))) } else { kernel }
 }
@@ -41,11 +42,11 @@ impl Kernel for Numbered {
     }
 }
 
-/// Strings by number. The first is empty, so that zeros stand for empty strings.
+/// Strings by index. Entry 0 is empty, so that zero padding becomes empty strings.
 pub struct Table<'a>(Vec<&'a [u8]>);
 
 impl<'a> Table<'a> {
-    /// The strings in `tensors`, and `tensors` with numbers in their place.
+    /// Collects the strings in `tensors`, and returns `tensors` with indices in their place.
     pub fn of(tensors: &'a [Tensor], memory: &dyn Allocator) -> Result<(Self, Vec<Tensor>)> {
         let mut table = vec![&[][..]];
         let numbered = tensors.iter().map(|tensor| match tensor.dtype() {
@@ -56,7 +57,7 @@ impl<'a> Table<'a> {
         Ok((Self(table), numbered))
     }
 
-    /// The string `tensors` as numbers, which are equal where the strings are.
+    /// Replaces the strings in `tensors` with ids, which are equal where the strings are.
     pub fn interned(tensors: &'a [Tensor], memory: &dyn Allocator) -> Result<Vec<Tensor>> {
         let mut known = HashMap::new();
         let mut number = |string| {
@@ -75,7 +76,7 @@ impl<'a> Table<'a> {
     }
 }
 
-/// Appends the strings of `tensor` to `table`, and gives their places there.
+/// Appends the strings of `tensor` to `table`, and returns their indices there.
 fn number<'a>(
     tensor: &'a Tensor,
     table: &mut Vec<&'a [u8]>,
@@ -96,7 +97,7 @@ pub fn join(operands: &[Tensor], memory: &dyn Allocator) -> Result<Tensor> {
     let shape = common_shape(operands)?;
     let heads = collect(a.len(), a.strings()?)?;
     let tails = collect(b.len(), b.strings()?)?;
-    // Asked for first, so that a result too large to hold is refused before it is walked.
+    // Allocate first, so that a result too large to hold is refused before the loop over it.
     let mut ends = raw::scratch::<u64>(memory, &shape)?;
     let pairs = || {
         let offsets = Walk::broadcast(&shape, [a.shape(), b.shape()]).offsets([0, 0]);

@@ -8,7 +8,7 @@ use crate::args::PerDim;
 use crate::kernel::{bytes, produce, width};
 use crate::walk::{Axis, Walk, row_major};
 
-/// Some elements of a tensor, in some order.
+/// A strided view of a tensor's elements.
 #[derive(Clone, Default)]
 pub struct View {
     pub start: usize,
@@ -36,7 +36,7 @@ impl View {
         view
     }
 
-    /// Has `axes`, in that order.
+    /// A view with only `axes`, in that order.
     pub fn permute(&self, axes: &[usize]) -> Self {
         let mut view = Self { start: self.start, ..Self::default() };
         axes.iter().for_each(|&axis| view.push(self.dims[axis], self.strides[axis]));
@@ -48,7 +48,7 @@ impl View {
         self.strides.push(stride);
     }
 
-    /// The viewed elements as a tensor, which shares them if they lie in order already.
+    /// The viewed elements as a tensor, which shares the input's buffer if they are contiguous.
     pub fn read(&self, input: &Tensor, memory: &dyn Allocator) -> Result<Tensor> {
         self.read_as(input, &self.dims, memory)
     }
@@ -66,7 +66,7 @@ impl View {
             (self.dims.iter().zip(&self.strides).zip(row_major(&self.dims)))
                 .all(|((&len, &stride), dense)| len == 1 || stride == dense)
         };
-        // A small slice is copied even so, or it would keep all of a large input alive.
+        // A small slice is copied even if contiguous, or it would keep all of a large input alive.
         if shape.elements() > input.len() / 4 && in_order() {
             let range = self.start * size..(self.start + shape.elements()) * size;
             if let Some(shared) = raw::buffer(input).slice(range) {

@@ -1,4 +1,4 @@
-//! Turning random words into elements. Which words make which element is as in TensorFlow.
+//! Converting random words to elements. The mapping is TensorFlow's, so that seeded results match.
 
 use std::f64::consts::TAU;
 
@@ -9,7 +9,7 @@ use tensorlane_tensor::{DType, bf16, f16};
 use super::philox::Philox;
 use crate::number::Number;
 
-/// The words set aside for each element of a distribution that rejects some.
+/// The words reserved for each element of a distribution that uses rejection sampling.
 pub const WORDS_PER_ELEMENT: u128 = 256;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -61,7 +61,7 @@ impl Distribution {
     }
 }
 
-/// The words that an element takes.
+/// How many random words one element consumes.
 const fn words<T>() -> usize {
     size_of::<T>().div_ceil(4)
 }

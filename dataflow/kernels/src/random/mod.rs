@@ -1,4 +1,4 @@
-//! Random numbers. With a seed they are TensorFlow's own, call after call.
+//! Random ops. With a seed they produce the same sequence as TensorFlow's.
 
 mod draw;
 mod philox;
@@ -20,7 +20,7 @@ use crate::movement::gather;
 const PHILOX: i32 = 1;
 const ANY_ALGORITHM: i32 = 3;
 
-/// A node's generator, of which each call takes the next blocks.
+/// A stateful op's generator. Each call reserves the next blocks.
 struct Stream {
     start: Philox,
     used: AtomicU64,
@@ -45,9 +45,9 @@ impl Stream {
 /// Where an op finds its generator.
 enum Source {
     Own(Stream),
-    /// In two seeds after the shape.
+    /// Derived from the seed input of a stateless op.
     Seeds,
-    /// In a key, a counter and an algorithm after the shape.
+    /// Given by the key, counter and algorithm inputs of a stateless V2 op.
     KeyAndCounter,
 }
 
@@ -85,7 +85,7 @@ fn kernel(node: &Node, distribution: Distribution, nanos: u64) -> Built {
     single(cost, move |x, memory| {
         let shape = shape(&x[0])?;
         let generator = match &source {
-            // TensorFlow sets a block aside for each word that might be needed.
+            // As in TensorFlow, reserve a block for each word that might be needed.
             Source::Own(stream) => {
                 stream.take((shape.elements() as u64).wrapping_mul(WORDS_PER_ELEMENT as u64))
             }
@@ -140,7 +140,7 @@ fn from_key(key: &Tensor, counter: &Tensor, algorithm: &Tensor) -> Result<Philox
     }
 }
 
-/// Also gives the algorithm, for the op that has a third output.
+/// Also returns the algorithm, for the op that has a third output.
 pub fn key_and_counter(node: &Node) -> Built {
     layer(node, per_element(0), |x, _| {
         let Philox { key, counter } = from_seeds(&x[0])?;
@@ -176,7 +176,7 @@ pub fn shuffle(node: &Node) -> Built {
     })
 }
 
-/// Gives the counter and key that a variable holds, and moves its counter on.
+/// Returns the counter and key that a variable holds, and advances its counter.
 pub fn read_and_skip(_: &Node) -> Built {
     consuming(per_element(0), |x, memory| {
         check_algorithm(&x[1]).and(args::rank(&x[2], 0, "the number to skip"))?;

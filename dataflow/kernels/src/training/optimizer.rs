@@ -18,7 +18,7 @@ type Rule = fn(Step);
 struct Optimizer {
     rule: Rule,
     variables: usize,
-    /// The gradient's place. If `sparse`, the indices follow it.
+    /// The gradient's input index. If `sparse`, the indices follow it.
     gradient: usize,
     sparse: bool,
     option: bool,

@@ -54,7 +54,7 @@ pub fn momentum<T: Inexact>(step: Step) {
     });
 }
 
-/// Its velocity has the rate in it already.
+/// Keras's form, in which the velocity already includes the learning rate.
 pub fn keras_momentum<T: Inexact>(step: Step) {
     let [rate, momentum] = step.scalars();
     let nesterov = step.option;

@@ -12,7 +12,7 @@ use crate::kernel::{Built, Writable, bytes, width};
 use crate::movement::scatter::Scatter;
 use crate::number::{Number, by_dtype};
 
-/// Changes some elements by as many others, or all by one.
+/// Updates elements from as many others, or all of them from a scalar.
 pub type Combine = fn(&mut [u8], &[u8]);
 
 #[inline(always)]
@@ -125,7 +125,7 @@ fn kernel(node: &Node, choose: fn(DType) -> Result<Combine>) -> Built {
     })
 }
 
-/// Each of `moves` is a place in `variable`, and the place in `updates` of its new string.
+/// Each of `moves` is an index in `variable`, and the index in `updates` of its new string.
 pub fn replace_strings(
     variable: &mut Tensor,
     updates: &Tensor,

@@ -85,7 +85,7 @@ pub fn gather_nd(node: &Node) -> Built {
     Ok(Box::new(Gather { axis: 0, inner: movement::scatter::gather_nd(node)? }))
 }
 
-/// Gathers from the first axis after the batch on, and leaves the variable in its place.
+/// Gathers along the first axis after the batch dimensions, without consuming the variable's value.
 struct Gather {
     axis: i64,
     inner: Box<dyn Kernel>,
@@ -120,7 +120,7 @@ pub fn assign_slice(node: &Node) -> Built {
         if view.dims.contains(&0) {
             return Ok(());
         }
-        // Axes of 1 in front of the value's count for nothing.
+        // The value's extra leading dimensions must be 1, and are ignored.
         let extra = value.shape().len().saturating_sub(view.dims.len());
         let (front, own) = value.shape().split_at(extra);
         let fits = |(&own, &len): (&usize, &usize)| own == len || own == 1;

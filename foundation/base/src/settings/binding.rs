@@ -1,15 +1,15 @@
-//! What a rank holds to its share of the host.
+//! CPU, memory and NIC affinity.
 
 use crate::{Result, bail};
 
-/// Which parts of its share a rank is held to.
+/// Which resources a rank is bound to, out of its share of the host.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Binding {
-    /// Threads run on its processors.
+    /// Its threads run on its own processors.
     pub cores: bool,
-    /// Arenas take their pages from its NUMA node.
+    /// Its arenas take their pages from its NUMA node.
     pub memory: bool,
-    /// `verbs` uses its NICs.
+    /// `verbs` uses only its nearest NICs.
     pub nics: bool,
 }
 

@@ -15,12 +15,12 @@ use super::values::{
 use super::{Binding, Faults, Job, Meeting, Ports, Rdma, Settings, SoftRoce};
 use crate::{Context, Error, Result, bail, ensure};
 
-/// Unlike our own variables, it means something when it is empty.
+/// Unlike our own variables, this one is meaningful when empty: it hides every GPU.
 pub(super) const VISIBLE_GPUS: &str = "CUDA_VISIBLE_DEVICES";
 const MIN_OFFER_LIMIT: usize = 1024;
 
 impl Settings {
-    /// Reads this process's environment. Also gives a warning for each misspelt variable.
+    /// Reads this process's environment. Also returns a warning for each unknown variable.
     pub fn from_env() -> Result<(Self, Vec<String>)> {
         Self::parse(std::env::vars_os())
     }
@@ -75,11 +75,11 @@ impl Settings {
     }
 }
 
-/// Our variables. Those that nobody has taken by the end are misspelt.
+/// The environment while it is parsed. A `TENSORLANE_` variable still unread at the end is unknown.
 struct Variables {
     unread: BTreeMap<String, String>,
     known: Vec<&'static str>,
-    /// Ours and everyone else's.
+    /// The whole environment.
     all: BTreeMap<String, String>,
 }
 
@@ -122,7 +122,7 @@ impl Variables {
         let text = |text: &str| Ok::<_, Error>(text.to_owned());
         let rank = self.take(RANK, parse_number)?;
         let size = self.take(SIZE, within(parse_number, 1..=MAX_RANKS))?;
-        // A rank that is alone meets nobody.
+        // A single rank needs no address and no secret.
         let unneeded = (size == Some(1)).then(String::new);
         let address = self.take(ADDR, text)?.or(unneeded.clone());
         let secret = self.take(SECRET, text)?.or(unneeded);

@@ -1,22 +1,22 @@
-//! The faults that a user asks `soft-roce` for.
+//! Fault injection for `soft-roce`.
 
 use super::values::parse_number;
 use crate::{Context, Result, bail, error};
 
-/// The chance of each fault for each packet, from 0 to 1.
+/// The probability of each fault for each packet, from 0 to 1.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Faults {
-    /// It is not sent.
+    /// The packet is not sent.
     pub drop: f64,
-    /// It is sent twice.
+    /// The packet is sent twice.
     pub duplicate: f64,
-    /// Those just behind it overtake it.
+    /// The packet is overtaken by the next few.
     pub reorder: f64,
-    /// It is held for up to 10 ms.
+    /// The packet is held for up to 10 ms.
     pub delay: f64,
-    /// One of its bits is flipped.
+    /// One bit of the packet is flipped.
     pub corrupt: f64,
-    /// Decides which packets are struck.
+    /// Seeds the random choice of packets.
     pub seed: u64,
 }
 

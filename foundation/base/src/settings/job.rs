@@ -11,7 +11,7 @@ use crate::{Error, Rank, Result};
 pub struct Secret(String);
 
 impl Secret {
-    /// The secret's bytes, to key a proof with.
+    /// The secret's bytes, for use as an authentication key.
     pub fn expose(&self) -> &[u8] {
         self.0.as_bytes()
     }
@@ -29,7 +29,7 @@ impl Debug for Secret {
     }
 }
 
-/// Which job to join, and as whom.
+/// The job to join, and this process's rank in it.
 #[derive(Clone, Debug)]
 pub struct Job {
     /// This process's rank.
@@ -38,19 +38,20 @@ pub struct Job {
     pub size: Option<usize>,
     /// How the ranks find each other.
     pub meeting: Meeting,
-    /// Where `tensorlane launch` hears which rank failed first.
+    /// The address at which `tensorlane launch` is told which rank failed first.
     pub launcher: Option<String>,
-    /// The error if the job has only one rank, though something inside its launcher has started several.
+    /// The error to report if the job turns out to have one rank, although variables set inside its
+    /// launcher indicate several.
     pub not_alone: Option<Error>,
 }
 
 impl Job {
-    /// One that `tensorlane launch` has not started.
+    /// A job that was not started by `tensorlane launch`.
     pub fn new(rank: Rank, size: Option<usize>, meeting: Meeting) -> Self {
         Self { rank, size, meeting, launcher: None, not_alone: None }
     }
 
-    /// Whether PyTorch, its launcher or its variables describe it.
+    /// Whether the job comes from PyTorch: its store, torchrun, or its environment variables.
     pub fn is_pytorchs(&self) -> bool {
         let Meeting::Launched { exchange, .. } = &self.meeting else { return false };
         matches!(exchange, Exchange::TcpStore { .. } | Exchange::Relay(_))
@@ -60,58 +61,58 @@ impl Job {
 /// How a rank learns where rank 0 listens, and the job's secret.
 #[derive(Clone, Debug)]
 pub enum Meeting {
-    /// It has been told.
+    /// The user or the launcher supplies both.
     Given {
         /// Rank 0's `host:port`.
         address: String,
         /// The job's secret.
         secret: Secret,
     },
-    /// Rank 0 chooses both, and tells the others by what their launcher offers.
+    /// Rank 0 chooses both, and publishes them through the launcher.
     Launched {
-        /// What it offers.
+        /// The launcher's channel for publishing them.
         exchange: Exchange,
-        /// Whether it says that all ranks are on one host.
+        /// Whether the launcher says that all ranks are on one host.
         on_one_host: bool,
     },
-    /// There are signs of a launcher, but no way to join its job. The error waits for a call that
-    /// needs that job, since a program may bring its own way to meet.
+    /// A launcher's variables are set, but are not enough to join its job. The error is deferred
+    /// until a call needs that job, since the program may supply its own store.
     Impossible(Error),
 }
 
-/// A way for rank 0 to tell the others something before they are connected.
+/// The out-of-band channel through which rank 0 reaches the others before they are connected.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Exchange {
-    /// A Unix socket, for ranks on one host. The text is the job's own.
+    /// A Unix socket, for ranks on one host. The string is unique to the job.
     Local(String),
     /// The PMIx library.
     Pmix {
-        /// What tells the job from any other.
+        /// A string that is unique to the job.
         job: String,
         /// Whether the server lets a process connect again once it has finalised.
         reconnects: bool,
     },
     /// PMI-1.
     Pmi(PmiServer),
-    /// A file that every host sees, which no other job would name.
+    /// A file on a shared file system, with a name that is unique to the job.
     File(PathBuf),
-    /// PyTorch's `TCPStore`, or rank 0 in its place.
+    /// PyTorch's `TCPStore`, which rank 0 serves if nothing else does.
     TcpStore {
         /// Its `host:port`.
         address: String,
         /// Whether torchrun's agent serves it.
         is_agents: bool,
     },
-    /// A store that the program brings.
+    /// A key-value store that the program supplies.
     Relay(Relay),
 }
 
-/// Where a launcher answers PMI-1.
+/// How to reach a launcher's PMI-1 server.
 #[derive(Clone, Debug, PartialEq)]
 pub enum PmiServer {
     /// On an inherited socket.
     Descriptor(i32),
-    /// At a port, where a rank says which it is.
+    /// At a TCP port, where each rank must identify itself.
     Port {
         /// The `host:port`.
         address: String,
@@ -122,17 +123,17 @@ pub enum PmiServer {
     },
 }
 
-/// A key-value store that every rank reaches, with the calls of PyTorch's.
+/// A key-value store that every rank can reach, modelled on `torch.distributed.Store`.
 pub trait Store {
-    /// Adds to a counter that starts at 0, and gives the sum.
+    /// Adds to a counter that starts at 0, and returns the sum.
     fn add(&self, key: &str, amount: i64) -> Result<i64>;
-    /// Gives a key a value, in place of any that it had.
+    /// Sets a key, replacing any earlier value.
     fn set(&self, key: &str, value: &str) -> Result<()>;
-    /// The value of a key that has one.
+    /// The value of a key that has been set.
     fn get(&self, key: &str) -> Result<String>;
 }
 
-/// A program's own store.
+/// A key-value store that the program supplies.
 #[derive(Clone)]
 pub struct Relay {
     /// The store.

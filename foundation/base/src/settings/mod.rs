@@ -29,16 +29,17 @@ pub use self::values::parse_bytes;
 use crate::Rank;
 pub use crate::show::show_bytes;
 
-/// What to use of a machine's RDMA devices. Whatever is not set is chosen.
+/// Which RDMA devices to use, and how. Whatever is not set is chosen automatically.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Rdma {
     /// The devices, by name.
     pub devices: Vec<String>,
-    /// Those to prefer if none is named. No variable sets this: it is the rank's share of its host.
+    /// The devices to prefer if none is named. They come from the host's topology, not from a
+    /// variable.
     pub nearest: Vec<String>,
     /// The port of each device.
     pub port: Option<u8>,
-    /// The source address's place in the port's GID table.
+    /// The index of the source address in the port's GID table.
     pub gid_index: Option<u8>,
     /// The partition key.
     pub pkey: Option<u16>,
@@ -46,7 +47,7 @@ pub struct Rdma {
     pub service_level: u8,
     /// The IP header's traffic class.
     pub traffic_class: u8,
-    /// The most payload in a packet, if the ports allow more.
+    /// The largest path MTU to use, in bytes.
     pub mtu: usize,
 }
 
@@ -58,10 +59,10 @@ impl Default for Rdma {
     }
 }
 
-/// Ways to test and watch a job on `soft-roce`.
+/// Fault injection and packet capture for `soft-roce`.
 #[derive(Clone, Debug, Default)]
 pub struct SoftRoce {
-    /// What to do to the packets that this rank sends.
+    /// The faults to inject into the packets that this rank sends.
     pub faults: Option<Faults>,
     /// Where to record packets. Each rank puts its number in the file's name.
     pub pcap: Option<PathBuf>,
@@ -72,23 +73,24 @@ pub struct SoftRoce {
 pub struct Settings {
     /// The job, or `None` for a world of one.
     pub job: Option<Job>,
-    /// Whether `RANK` and `WORLD_SIZE` are set, but by a launcher around that of [`job`](Self::job).
+    /// Whether `RANK` and `WORLD_SIZE` come from a launcher that encloses the one of
+    /// [`job`](Self::job).
     pub inherits_torch_rank: bool,
     /// The variables that are set. The other settings have their defaults.
     pub given: BTreeSet<&'static str>,
     /// The transport that was asked for by name, or `None` to choose for each peer.
     pub transport: Option<Transport>,
-    /// Silence after which a rank counts as dead.
+    /// How long a peer may be silent before it counts as dead.
     pub peer_timeout: Duration,
     /// How long to wait for every rank to start.
     pub join_timeout: Duration,
-    /// What set that, as errors name it.
+    /// The variable or argument that set the join timeout, for error messages.
     pub join_timeout_source: &'static str,
     /// The most registered memory, or `None` for the size of the machine's memory.
     pub arena_limit: Option<usize>,
     /// The most of its GPU's memory that a rank takes, or `None` for all.
     pub gpu_limit: Option<usize>,
-    /// Whether GPU tensors go through host memory even where they need not.
+    /// Whether GPU tensors are staged through host memory even where a direct path exists.
     pub stages_gpu: bool,
     /// The most tensors sent to one rank and not yet received by it.
     pub offer_limit: usize,
@@ -102,9 +104,9 @@ pub struct Settings {
     pub log: LevelFilter,
     /// The most bytes that one read moves; larger tensors take several.
     pub max_read: usize,
-    /// How long a waiting thread polls before it starts to give up its core.
+    /// How long a waiting thread busy-polls before it starts to yield its core.
     pub spin: Duration,
-    /// What is held to the rank's share of its host.
+    /// Which resources the rank is bound to.
     pub bind: Binding,
     /// The entries of `CUDA_VISIBLE_DEVICES`, if that is set.
     pub visible_gpus: Option<Vec<String>>,
@@ -149,7 +151,8 @@ impl Settings {
         self.bind.cores &= self.given.contains(BIND);
     }
 
-    /// Makes the job that of the `size` ranks that share a program's own `store`, which is at `address`.
+    /// Replaces the job with one of `size` ranks that bootstrap through the program's own `store`,
+    /// which is at `address`.
     pub fn meet_through(
         &mut self,
         store: Arc<dyn Store + Send + Sync>,
@@ -167,7 +170,7 @@ impl Settings {
         self.job = Some(Job::new(rank, Some(size), Meeting::Launched { exchange, on_one_host }));
     }
 
-    /// Gives joining the `timeout` that `source` asks for, unless [`JOIN_TIMEOUT`] is set to less.
+    /// Sets the join timeout on behalf of `source`, unless [`JOIN_TIMEOUT`] is set to less.
     pub fn join_within(&mut self, timeout: Duration, source: &'static str) {
         if timeout < self.join_timeout || !self.given.contains(JOIN_TIMEOUT) {
             self.join_timeout = timeout.clamp(*TIMEOUTS.start(), *TIMEOUTS.end());
@@ -175,8 +178,8 @@ impl Settings {
         }
     }
 
-    /// How long a transport tries a peer that does not answer. It is longer than the peer timeout,
-    /// so that a rank that is wholly silent is reported as that.
+    /// How long a transport retries a peer that does not answer. It exceeds the peer timeout, so
+    /// that a silent rank is reported as dead and not as a transport failure.
     pub fn patience(&self) -> Duration {
         self.peer_timeout + Duration::from_secs(1)
     }

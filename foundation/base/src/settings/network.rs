@@ -30,7 +30,7 @@ impl Ports {
         }
     }
 
-    /// Those of this process's environment, whatever its other settings are.
+    /// Reads the range from the environment, without parsing the other settings.
     pub fn from_env() -> Result<Self> {
         match std::env::var(PORTS).unwrap_or_default().trim() {
             "" => Ok(Self::default()),
@@ -38,13 +38,13 @@ impl Ports {
         }
     }
 
-    /// These, less one that is meant for another socket.
+    /// Excludes a port that is reserved for another socket.
     #[must_use]
     pub fn without(self, port: u16) -> Self {
         Self { reserved: Some(port), ..self }
     }
 
-    /// Whether `port` is one of them.
+    /// Whether `port` may be used.
     pub fn allow(&self, port: u16) -> bool {
         self.reserved != Some(port) && self.range.is_none_or(|it| (it.0..=it.1).contains(&port))
     }
@@ -81,22 +81,22 @@ impl Ports {
     }
 }
 
-/// Where a rank is reached. Two ranks use IPv4 if both have it, and otherwise IPv6.
+/// A rank's IP addresses. Two ranks use IPv4 if both have it, and otherwise IPv6.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Addresses {
     /// Its address, of either family.
     pub main: IpAddr,
-    /// Beside an IPv4 address, the one for ranks that have none.
+    /// If `main` is IPv4, the address for peers that have only IPv6.
     pub ipv6: Option<Ipv6Addr>,
 }
 
 impl Addresses {
-    /// Each of them, in order of preference.
+    /// The addresses, in order of preference.
     pub fn iter(&self) -> impl Iterator<Item = IpAddr> + use<> {
         std::iter::once(self.main).chain(self.ipv6.map(IpAddr::V6))
     }
 
-    /// The one that a rank at `other` uses, if they share a family.
+    /// The address that a peer at `other` connects to, if the two share an address family.
     pub fn seen_from(&self, other: &Self) -> Option<IpAddr> {
         self.iter().find(|ours| other.iter().any(|theirs| theirs.is_ipv4() == ours.is_ipv4()))
     }

@@ -75,8 +75,8 @@ impl Tensor {
 
     /// Makes the tensor writable again. There is no copy, unless a forked child can still read it.
     ///
-    /// Gives it back unchanged if its elements are not of type `T`, if it is a view, or if anything
-    /// else holds it: a clone, or a send that its receiver has not finished with.
+    /// Returns the tensor unchanged if its elements are not of type `T`, if it is a view, or if
+    /// anything else holds it: a clone, or a send that its receiver has not finished with.
     #[inline]
     pub fn thaw<T: Element>(self) -> Result<TensorMut<T>, Self> {
         if self.dtype != T::DTYPE {

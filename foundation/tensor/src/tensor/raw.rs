@@ -73,7 +73,7 @@ pub fn from_strings(
     from_parts(DType::String, shape, strings::pack(allocator, strings)?)
 }
 
-/// `tensor` itself or, if its bytes are lent, a copy that can be kept.
+/// `tensor` itself or, if its bytes are borrowed, a copy that can be kept.
 #[inline]
 pub fn to_owned(allocator: &dyn Allocator, tensor: Tensor) -> Result<Tensor> {
     if !tensor.buffer.is_lent() {
@@ -88,7 +88,8 @@ pub fn copied_on_fork(tensor: Tensor) -> Tensor {
     Tensor { buffer: tensor.buffer.copied_on_fork(), ..tensor }
 }
 
-/// Copies `bytes` over the elements, if they are that many valid ones, and says whether it did.
+/// Copies `bytes` over the elements. Returns false if the length differs or they are not valid
+/// elements.
 #[inline]
 pub fn overwrite<'a, T: Element>(
     tensor: &mut TensorMut<T>,
@@ -107,8 +108,8 @@ pub fn overwrite<'a, T: Element>(
     fits && valid
 }
 
-/// Takes the shape and the buffer out of `tensor`, which is left with no elements. The buffer is
-/// one that no forked child reads, unless there is no memory for that.
+/// Takes the shape and the buffer out of `tensor`, which is left empty. If a forked child can read
+/// the buffer it is copied first, memory permitting.
 #[inline]
 pub fn take<T: Element>(tensor: &mut TensorMut<T>) -> (Shape, BufferMut) {
     tensor.buffer.leave_to_children();

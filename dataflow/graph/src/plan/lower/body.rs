@@ -11,10 +11,11 @@ use crate::function::{Argument, Function, codes};
 use crate::{Node, NodeId, Output, ops};
 
 impl Function {
-    /// For each argument, whether the output in the same place is that argument itself. With lists
-    /// among them this is empty.
+    /// For each argument, whether the function returns it unchanged at the same position. Empty if
+    /// any argument or result is a list.
     pub(super) fn unchanged(&self) -> Vec<bool> {
-        // One with a control input is how a body may ask for an effect.
+        // An `Identity` with a control input does not count, since it may be there to force a side
+        // effect.
         let identities =
             self.def.node_def.iter().filter(|node| node.op == "Identity" && node.input.len() == 1);
         let sources: HashMap<_, _> =
@@ -30,16 +31,16 @@ impl Function {
     }
 }
 
-/// What is in one copy, by its names in the function.
+/// The nodes and list arguments of one inlined copy, by their names in the function.
 #[derive(Default)]
 struct Names<'a> {
     nodes: HashMap<&'a str, NodeId>,
-    /// The arguments that are not one tensor.
+    /// The arguments that are lists of any length but one.
     lists: HashMap<&'a str, Vec<Output>>,
 }
 
 impl Lowerer {
-    /// Adds a copy of `function`, with `prefix` before its names, on behalf of `caller`.
+    /// Inlines `function` for the node `caller`, with `prefix` before its nodes' names.
     pub(super) fn inline(
         &mut self,
         function: &Function,
@@ -172,7 +173,8 @@ fn find(names: &Names<'_>, name: &str) -> Result<NodeId> {
     names.nodes.get(name).copied().ok_or_else(missing)
 }
 
-/// Gives a copied node its caller's device, and its copy's own loops and neighbours.
+/// Adapts an inlined node: it inherits its caller's device, and its frame name and colocation
+/// constraints are renamed to those of this copy.
 fn settle<'a>(
     node: &mut Node,
     caller: &Node,

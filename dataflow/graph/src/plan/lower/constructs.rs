@@ -1,4 +1,4 @@
-//! What each op that holds functions is replaced by.
+//! Lowering calls, `If`, `Case`, `While` and `IdentityN`.
 
 use tensorlane_base::{Result, ensure, error};
 use tensorlane_formats::proto::NameAttrList;
@@ -26,7 +26,7 @@ impl Lowerer {
         Function::find(&self.graph, node.attrs.get(attr)?)
     }
 
-    /// Its outputs may be on different devices.
+    /// Lowers `IdentityN` to one `Identity` for each input, since they may be on different devices.
     pub(super) fn identity_n(&mut self, node: &Node, scope: Scope) -> Result<Outcome> {
         let inputs = self.identities(&format!("{}/given", node.name), &typed_inputs(node), &[])?;
         let arrivals = inputs.iter().map(|(input, _)| input.node);
@@ -39,7 +39,7 @@ impl Lowerer {
         Ok(Outcome { outputs: inputs, effects })
     }
 
-    /// The node's op may be the function's name.
+    /// Lowers a `PartitionedCall`, or a node whose op is the name of a function.
     pub(super) fn call(&mut self, node: &Node, scope: Scope) -> Result<Outcome> {
         let (function, inputs) = match Function::of(&self.graph, node)? {
             Some(function) => {
@@ -55,7 +55,7 @@ impl Lowerer {
         self.call_with(&function, node, &args, scope)
     }
 
-    /// The arguments have been admitted.
+    /// Inlines a call whose arguments have been through `gate_inputs`.
     pub(super) fn call_with(
         &mut self,
         function: &Function,
@@ -70,7 +70,7 @@ impl Lowerer {
         Ok(outcome)
     }
 
-    /// At most one node, which waits for all of these.
+    /// Joins `nodes` into at most one control dependency.
     fn join(&mut self, name: &str, nodes: Vec<NodeId>) -> Result<Vec<NodeId>> {
         if nodes.len() <= 1 {
             return Ok(nodes);
@@ -116,8 +116,8 @@ impl Lowerer {
         self.branch(node, &branches, (selector, &inputs[1..]), scope)
     }
 
-    /// Each input is switched to one branch, and each output merged from all. A branch is a function
-    /// and the node on whose behalf it runs.
+    /// Switches each input to one branch, and merges each output from all of them. A branch is a
+    /// function and the calling node whose device it inherits.
     pub(super) fn branch(
         &mut self,
         node: &Node,
@@ -132,7 +132,7 @@ impl Lowerer {
         };
         let switches = given().enumerate().map(switch).collect::<Result<Vec<_>>>()?;
 
-        // The selector goes through each branch too, to say when that has finished.
+        // The selector goes through each branch too, to signal that the branch has finished.
         let mut ends = vec![Vec::new(); 1 + node.output_count()];
         let mut has_effects = false;
         for (way, &(branch, caller)) in branches.iter().enumerate() {
@@ -156,10 +156,11 @@ impl Lowerer {
         Ok(Outcome { outputs, effects })
     }
 
-    /// Each variable enters, is merged with its next value, and is switched to the body or out. One
-    /// that the body leaves unchanged enters once for all iterations.
+    /// Lowers `While`. Each loop variable goes through `Enter`, `Merge` and `Switch`, and then to
+    /// the body or to `Exit`. One that the body leaves unchanged enters once, as a loop constant.
     ///
-    /// A variable of our own goes first. It waits for the body's effects, and the condition for it.
+    /// An extra variable, the token, comes first. It waits for the body's side effects, and the
+    /// next condition waits for it.
     pub(super) fn while_loop(&mut self, node: &Node, scope: Scope) -> Result<Outcome> {
         let name = &node.name;
         let (inputs, scope) = self.admit(node, typed_inputs(node), scope)?;
@@ -174,7 +175,7 @@ impl Lowerer {
         let inputs = [&[slot(baton, 0, BOOL)], &inputs[..]].concat();
         let mut unchanged = [vec![false], body.unchanged()].concat();
         unchanged.resize(inputs.len(), false);
-        // No other loop has this node.
+        // The token's node name is unique, so it serves as the frame name.
         let frame = self.graph.nodes()[baton].name.clone();
 
         let mut heads: Vec<Typed> = Vec::new();
@@ -240,7 +241,7 @@ impl Lowerer {
             let next = self.pass(format!("{name}/next_{at}"), "NextIteration", result, effects)?;
             self.graph.node_mut(heads[at].0.node).inputs[1] = next.0;
         }
-        // Every output waits for the last verdict, and so for all effects.
+        // Every output depends on the last predicate, and so on all side effects.
         let done = outputs.remove(0).0.node;
         Ok(Outcome { effects: Vec::from_iter(outputs.is_empty().then_some(done)), outputs })
     }

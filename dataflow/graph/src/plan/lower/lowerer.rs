@@ -10,22 +10,23 @@ use crate::{Attrs, Graph, Node, NodeId, Output, Role, TypeCode};
 /// The most nodes that functions may add to a plan.
 pub const MAX_ADDED: usize = 1 << 20;
 
-/// Where a node to be replaced stands.
+/// The control-flow context of a node that is to be replaced.
 #[derive(Clone, Default)]
 pub struct Scope {
-    /// A node that runs, and is alive, whenever it does. Nodes with no input must wait for it, to
-    /// be in the right loop and the right branch.
+    /// A node that is alive exactly when this one is. Nodes with no inputs take it as a control
+    /// input, which puts them in the right loop and branch.
     pub pivot: Option<NodeId>,
-    /// It is under a switch that we did not make, so only its inputs tell whether it is alive.
+    /// Whether the node is below one of the user's own switches. Only its inputs then tell whether
+    /// it is alive.
     pub is_switched: bool,
-    /// The functions that it is in, outermost first.
+    /// The enclosing functions, outermost first.
     pub callers: Vec<String>,
 }
 
-/// What a replaced node comes to.
+/// The replacement of one node.
 pub struct Outcome {
     pub outputs: Vec<Typed>,
-    /// What must run although no output needs it.
+    /// The nodes that must run for their side effects.
     pub effects: Vec<NodeId>,
 }
 
@@ -37,7 +38,7 @@ pub struct Lowerer {
     pub waiting: Vec<(NodeId, Scope)>,
     pub most_nodes: usize,
     pub fed: Vec<Output>,
-    /// Where a remote call may go. With none, it stays where it is.
+    /// The possible targets of a `RemoteCall`. If there are none, it is inlined as a local call.
     pub devices: Vec<DeviceName>,
 }
 
@@ -82,7 +83,7 @@ impl Lowerer {
         self.graph.try_push(node)
     }
 
-    /// Adds a node of our own, which asks for no device.
+    /// Adds a generated node, with no requested device.
     pub fn add<'a>(
         &mut self,
         name: String,
@@ -120,8 +121,8 @@ impl Lowerer {
         inputs.iter().enumerate().map(one).collect()
     }
 
-    /// Holds a node's inputs back until all that it waits for has happened, and makes them all
-    /// dead if it is. Gives them, and the scope of what replaces it.
+    /// Delays a node's inputs until its control inputs have run, and makes them all dead if the
+    /// node is. Returns the gated inputs, and the scope for the node's replacement.
     pub fn admit(
         &mut self,
         node: &Node,
@@ -131,7 +132,8 @@ impl Lowerer {
         let name = &node.name;
         let mut controls = node.controls.clone();
         if scope.is_switched {
-            // A control edge from a switch does not tell which way it went.
+            // A control edge from a `Switch` is alive on both branches, so depend on an `Identity`
+            // of its output.
             inputs = self.identities(&format!("{name}/given"), &inputs, &[])?;
             controls.extend(inputs.iter().map(|(input, _)| input.node));
         }

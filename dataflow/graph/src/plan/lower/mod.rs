@@ -1,8 +1,8 @@
-//! Replacing calls by their functions' nodes, and `If`, `Case` and `While` by switches and merges,
-//! so that a function can span devices and costs nothing to call.
+//! Lowering: inlines function calls, and replaces `If`, `Case` and `While` with `Switch` and
+//! `Merge` nodes, so that a function can span devices and costs nothing to call.
 //!
-//! Nodes keep their numbers. One that is replaced becomes a `NoOp` that waits for all of its work,
-//! and its outputs move.
+//! Nodes keep their ids. A replaced node becomes a `NoOp` that waits for all of its work, and its
+//! consumers are redirected to the new outputs.
 
 mod body;
 mod constructs;
@@ -18,12 +18,12 @@ use super::Target;
 use super::request::Request;
 use crate::{Attrs, Graph, Node, NodeId, Output};
 
-/// How deep calls may be nested, other than a function's to itself.
+/// The deepest nesting of calls, not counting recursion, which is not inlined.
 const MAX_DEPTH: usize = 100;
 
 pub struct Lowered {
     pub graph: Graph,
-    /// Where the outputs of replaced nodes now are, unless they are fed.
+    /// The new tensor for each output of a replaced node, except those that are fed.
     pub moved: HashMap<Output, Output>,
 }
 
@@ -34,7 +34,7 @@ impl Lowered {
     }
 }
 
-/// Lowers the nodes in `order`, or gives `None` if none needs it.
+/// Lowers the nodes in `order`, or returns `None` if none needs it.
 pub fn lower(
     request: &Request<'_>,
     order: &[NodeId],

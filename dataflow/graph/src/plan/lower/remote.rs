@@ -1,6 +1,6 @@
-//! What `RemoteCall` is replaced by: its function's nodes, on the target.
+//! Lowering `RemoteCall`, by inlining its function on the target device.
 //!
-//! If only the step tells the target, every device gets them, as one branch of a choice.
+//! If the target is known only at run time, every device gets a copy, as one branch of a `Case`.
 
 use tensorlane_base::Result;
 use tensorlane_formats::proto::TensorProto;
@@ -11,7 +11,7 @@ use super::lowerer::{Lowerer, Outcome, Scope};
 use crate::attrs::text_list;
 use crate::{Node, Output, ops};
 
-/// How many calls deep a target is still known for a constant.
+/// How many `Identity` nodes are followed to find a constant target.
 const MAX_RELAYS: usize = 256;
 
 impl Lowerer {
@@ -38,7 +38,7 @@ impl Lowerer {
         self.branch(node, &branches, (selector, &inputs[1..]), scope)
     }
 
-    /// The node that gives `tensor` its value, if that is always the same scalar.
+    /// The scalar `Const` that `tensor` comes from, if it does and is not fed.
     fn constant(&self, mut tensor: Output) -> Option<&Node> {
         let is_scalar = |it: &TensorProto| it.tensor_shape.iter().all(|shape| shape.dim.is_empty());
         for _ in 0..MAX_RELAYS {

@@ -1,4 +1,4 @@
-//! Copies between a device and the GPU beside it.
+//! Copies between a task's host memory and its GPU.
 
 use tensorlane_base::Result;
 
@@ -20,8 +20,8 @@ impl Cutter<'_> {
         }
     }
 
-    /// Puts a node's inputs where it needs them, and says whether it is on the GPU. One that computes
-    /// nothing and names no kind of device stays with its input.
+    /// Copies a node's inputs to the memory that it needs them in, and returns whether it runs on
+    /// the GPU. A pass-through node that requests no device type stays with its input.
     pub(super) fn add_copies(
         &mut self,
         node: &mut Node,
@@ -45,8 +45,8 @@ impl Cutter<'_> {
         Ok(is_placed_on_gpu || follows)
     }
 
-    /// A tensor of a partition, on the GPU or else on the host. A reference is left for its reader,
-    /// who must read it as late as it can.
+    /// Returns `tensor` in GPU memory if `to_gpu`, or else in host memory, adding a copy if needed.
+    /// A reference variable is not copied, since its consumer must read it as late as possible.
     pub(super) fn copied(&mut self, tensor: Output, device: usize, to_gpu: bool) -> Result<Output> {
         let code = self.code(device, tensor);
         let source = &self.parts[&device].0.nodes()[tensor.node];

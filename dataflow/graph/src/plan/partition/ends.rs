@@ -34,7 +34,7 @@ impl Cutter<'_> {
         Ok(home)
     }
 
-    /// It takes the name of the placeholder that it stands for.
+    /// Adds an `_Arg` for a feed. If a placeholder is fed, the `_Arg` takes its name.
     fn add_arg(&mut self, feed: usize, device: usize, code: Option<TypeCode>) -> Result<Home> {
         let mut arg = self.port(ops::ARG, feed, device, code)?;
         let fed = &self.request.graph.nodes()[self.request.feeds[feed].node];

@@ -1,8 +1,8 @@
 //! Loops that span devices.
 //!
-//! Each device runs an empty copy of the loop, steered by the real condition, and starts its
-//! receives from that. It also tells the condition's device of each iteration that it starts, so
-//! that a quick device cannot bury a slow one in tensors.
+//! As in TensorFlow, each device runs a control loop: an empty copy of the loop, driven by the real
+//! condition, which triggers that device's receives. It also signals each iteration to the
+//! condition's device, so that a fast device cannot flood a slow one with tensors.
 
 use std::collections::BTreeSet;
 
@@ -25,7 +25,8 @@ impl Cutter<'_> {
         Ok(copy)
     }
 
-    /// A node of the device that runs once in each iteration of a loop, and is never dead.
+    /// The control loop's `Merge` on this device, which runs once in each iteration and is never
+    /// dead.
     pub(super) fn pivot(&mut self, frame: usize, device: usize) -> Result<Option<NodeId>> {
         let known = self.pivots.get(&(frame, device)).copied();
         if frame == 0 || known.is_some() {
@@ -60,14 +61,14 @@ impl Cutter<'_> {
         Ok(Output { node: self.push(device, node, 0), slot: 0 })
     }
 
-    /// Adds each loop's edges from one iteration to the next.
+    /// Adds each loop's back edges.
     pub(super) fn close_loops(&mut self) -> Result<()> {
         for (merge, index) in std::mem::take(&mut self.back_edges) {
             let whole = self.input_mut(merge, index).node;
             self.input_mut(merge, index).node = self.homes[&whole].node;
         }
         self.slack = 0;
-        // Closing one may add another: the condition's device need not have had any edge.
+        // Closing one control loop may create another, on a condition's device that had none yet.
         let mut closed = BTreeSet::new();
         while closed.len() < self.pivots.len() {
             for place in self.pivots.keys().copied().collect::<Vec<_>>() {

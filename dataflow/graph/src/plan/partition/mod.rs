@@ -1,4 +1,4 @@
-//! Cutting a placed graph into one for each device, joined by sends and receives.
+//! Partitioning a placed graph into one graph for each device, joined by sends and receives.
 
 mod copies;
 mod ends;
@@ -19,17 +19,18 @@ use crate::{Attrs, Frames, Graph, Node, NodeId, Output, Role, TypeCode, ops};
 pub struct Partition {
     /// The device's index.
     pub device: usize,
-    /// Its nodes, each after all that it waits for in the same iteration. Their ops and dtypes are all known.
+    /// Its nodes, in topological order but for the back edges of loops. All their ops and dtypes
+    /// are supported.
     pub graph: Graph,
-    /// By node, an estimate in nanoseconds of how long it could be put off without delaying the step.
-    /// It is 0 on the critical path.
+    /// For each node, an estimate in nanoseconds of how long it can be delayed without delaying the
+    /// step. It is 0 on the critical path.
     pub slack: Vec<u64>,
 }
 
 /// One transfer in each step, or in each iteration of a loop.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Edge {
-    /// What crosses: `node:slot`, or `^node` for the news that a node has finished.
+    /// What is sent: `node:slot`, or `^node` for a control edge.
     pub name: String,
     /// The index of the device that sends.
     pub from: usize,
@@ -39,14 +40,14 @@ pub struct Edge {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Ends {
-    /// Both are tensors on the client's host.
+    /// Feeds and fetches are in the client's host memory.
     AtClient,
-    /// Each device that reads a feed is given it. Fetches stay where they are made or, if they are
-    /// `gathered` and can move, go to the client's device.
+    /// Each device that reads a feed is given it directly. Fetches stay where they are computed or,
+    /// if `gathered`, go to the client's device unless they are resource handles.
     InPlace { gathered: bool },
 }
 
-/// Something in the whole graph that a node waits for.
+/// A data or control dependency in the unpartitioned graph.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Source {
     Tensor(Output),
@@ -60,33 +61,34 @@ struct Home {
     node: NodeId,
 }
 
-/// Builds the partitions. Feeds go in first, then each node after those it needs, then fetches.
+/// Builds the partitions. Add the feeds first, then the nodes in topological order, then the
+/// fetches.
 pub struct Cutter<'a> {
     request: &'a Request<'a>,
     frames: &'a Frames,
     devices: &'a [DeviceName],
-    /// By node, whether it was placed on a GPU. It is empty if there is none.
+    /// Whether each node was placed on a GPU. Empty if there are no GPUs.
     on_gpu: &'a [bool],
-    /// The node that already copies a tensor between a device and its GPU.
+    /// The `_ToGpu` or `_ToHost` node already added for a tensor on a device.
     copies: HashMap<(usize, Output), NodeId>,
     client: usize,
     parts: BTreeMap<usize, (Graph, Vec<u64>)>,
     edges: Vec<Edge>,
     homes: HashMap<NodeId, Home>,
     ends: Ends,
-    /// By feed and device, its `_Arg`.
+    /// The `_Arg` node for each feed and device.
     args: HashMap<(usize, usize), NodeId>,
-    /// By device, its numbers of `_Arg` and `_Retval` nodes.
+    /// How many `_Arg` and `_Retval` nodes each device has so far.
     ports: HashMap<(usize, &'static str), usize>,
-    /// The `_Send` and the `_Recv` that already bring a source to a device.
+    /// The `_Send` and `_Recv` already added for each source and receiving device.
     received: HashMap<(Source, usize), (NodeId, NodeId)>,
-    /// By node and device. Each device has its own, so that a loop's constant crosses only once.
+    /// Each device's own copy of each `Enter`, so that a loop constant is sent only once.
     enters: HashMap<(NodeId, usize), NodeId>,
-    /// The inputs of merges that still name a `NextIteration` of the whole graph.
+    /// The `Merge` inputs that still refer to a `NextIteration` of the unpartitioned graph.
     back_edges: Vec<(Home, usize)>,
-    /// By frame and device, a node that runs once in each iteration.
+    /// For each frame and device, a node that runs once in each iteration.
     pivots: BTreeMap<(usize, usize), NodeId>,
-    /// That of the node being added.
+    /// The slack of the node being added.
     slack: u64,
 }
 
@@ -162,12 +164,13 @@ impl<'a> Cutter<'a> {
         Ok((self.parts.into_iter().map(partition).collect(), self.edges))
     }
 
-    /// Makes something of the whole graph available on the device `to`.
+    /// Makes `source` available on the device `to`, adding a send and a receive if needed.
     fn bring(&mut self, source: Source, to: usize) -> Result<Output> {
         self.bring_for(source, to, false)
     }
 
-    /// The same. If its reader is on a GPU, what comes from another one goes straight there.
+    /// As [`Self::import`]. If `is_for_gpu`, a tensor from another GPU is received straight into
+    /// GPU memory.
     fn bring_for(&mut self, source: Source, to: usize, is_for_gpu: bool) -> Result<Output> {
         let graph = self.request.graph;
         let (origin, feed) = match source {
@@ -184,7 +187,8 @@ impl<'a> Cutter<'a> {
         if home.device == to {
             return Ok(Output { node: home.node, slot });
         }
-        // An edge is urgent only if both its ends are, and a send as its most urgent edge.
+        // An edge has the larger slack of its two ends, and a shared send has the least of its
+        // edges.
         let slack = self.slack.max(self.parts[&home.device].1[home.node]);
         if let Some(&(send, node)) = self.received.get(&(source, to)) {
             self.parts.entry(home.device).and_modify(|(_, all)| all[send] = all[send].min(slack));
@@ -203,7 +207,8 @@ impl<'a> Cutter<'a> {
         Ok(Output { node: ends.1, slot: 0 })
     }
 
-    /// Adds the `_Send` and the `_Recv` for a slot of a partition's node, or for the news that it has finished.
+    /// Adds the `_Send` and `_Recv` for output `slot` of a partition's node, or for a control edge
+    /// if `slot` is `None`.
     fn cross(
         &mut self,
         edge: Edge,
@@ -227,7 +232,8 @@ impl<'a> Cutter<'a> {
         Ok((self.push(from, send, slack), self.push(to, recv, slack)))
     }
 
-    /// A node of our own, named after its op and first attribute, unlike any node of the user's.
+    /// A generated node, named after its op and first attribute, and distinct from the user's
+    /// nodes.
     fn generate(
         &self,
         op: &str,

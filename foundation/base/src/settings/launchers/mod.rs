@@ -21,8 +21,8 @@ const SPECIAL_STEPS: usize = 0xffff_fff0;
 /// torchrun's default, for a script that gives `MASTER_ADDR` alone.
 const MASTER_PORT: usize = 29500;
 
-/// The rank variables of launchers that we cannot ask, unless they also offer PMI-1 or PMIx: Cray's
-/// PALS and ALPS, Flux, IBM's jsrun and POE, and MVAPICH's mpirun_rsh.
+/// The rank variables of launchers that we cannot bootstrap from, unless they also offer PMI-1 or
+/// PMIx: Cray's PALS and ALPS, Flux, IBM's jsrun and POE, and MVAPICH's mpirun_rsh.
 const UNSUPPORTED: [&str; 7] = [
     "PALS_RANKID",
     "ALPS_APP_PE",
@@ -33,7 +33,8 @@ const UNSUPPORTED: [&str; 7] = [
     "MPIRUN_RANK",
 ];
 
-/// Variables that show a job of several ranks, from this value up, but are not enough to join it.
+/// Variables that suggest a job of several ranks but are not enough to join it, each with the least
+/// value that counts.
 const FRAGMENTS: [(&str, usize); 16] = [
     ("PMIX_RANK", 0),
     ("OMPI_COMM_WORLD_SIZE", 2),
@@ -53,7 +54,7 @@ const FRAGMENTS: [(&str, usize); 16] = [
     ("PALS_LOCAL_RANKID", 0),
 ];
 
-/// The rank variables above, each with the variable that can say that its job has only one rank.
+/// Rank variables, each with its size variable. A size of 1 means that the rank is alone.
 const SIZES: [(&str, &str); 7] = [
     ("FLUX_TASK_RANK", "FLUX_JOB_SIZE"),
     ("JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE"),
@@ -67,7 +68,7 @@ const SIZES: [(&str, &str); 7] = [
 /// What a process can see of how it was started.
 pub(super) struct Surroundings<'a> {
     pub variables: &'a BTreeMap<String, String>,
-    /// The job that our own variables describe.
+    /// The job that the `TENSORLANE_` variables describe, if any.
     pub ours: Option<Job>,
     /// The value of [`SHARED_DIR`].
     pub folder: Option<PathBuf>,
@@ -86,8 +87,8 @@ pub(super) struct Detected {
 }
 
 impl Surroundings<'_> {
-    /// One launcher may run within another, as mpirun does in a Slurm allocation, and a rank then has
-    /// the variables of both. Its job is that of the innermost.
+    /// Finds this process's job. Launchers can be nested, as mpirun is in a Slurm allocation, and a
+    /// rank then has the variables of both. The innermost launcher defines the job.
     pub fn detect(&self) -> Detected {
         let launchers = self.launchers();
         let (launcher, outer) = match launchers[..] {
@@ -124,7 +125,7 @@ impl Surroundings<'_> {
         within(parse_number, least..=most)(text).context(|| format!("{name}={text}"))
     }
 
-    /// Those whose variables are here.
+    /// The launchers whose variables are set.
     fn launchers(&self) -> Vec<Launcher> {
         let mut found = Vec::from_iter(self.ours.as_ref().map(|job| match job.launcher {
             Some(_) => Launcher::Ours,
@@ -156,24 +157,25 @@ impl Surroundings<'_> {
             && self.get("PMIX_NAMESPACE").is_some_and(|it| it.starts_with("slurm."))
     }
 
-    /// Whether Open MPI 4 has set the PMIx variables itself, as `MPI_Init` does outside its launchers.
-    /// Other servers' namespaces are not numbers.
+    /// Whether Open MPI 4 set the PMIx variables itself, as `MPI_Init` does in a process that no
+    /// launcher started. Only its namespaces are plain numbers.
     fn is_mpi_singleton(&self) -> bool {
         self.get("OMPI_MCA_ess") == Some("singleton")
             && self.number("PMIX_NAMESPACE", 0, usize::MAX).is_ok()
     }
 
-    /// Whether this runs in a step of Slurm's that is no parallel job.
+    /// Whether this process is in a batch script or an interactive shell, not in a parallel step.
     fn is_in_slurms_shell(&self) -> bool {
-        // Under `srun --pty`, only one task has the shell from which this was started. Steps that are
-        // started from that shell inherit the variable, but not the terminal.
+        // Under `srun --pty` only one task runs the shell. Steps started from that shell inherit
+        // `SLURM_PTY_PORT` but have no terminal.
         let is_task = self.number("SLURM_TASK_PID", 0, usize::MAX) == Ok(std::process::id() as _);
         let is_pty = self.has("SLURM_PTY_PORT") && !is_task && (self.has_terminal)();
         self.has("SLURM_STEP_NUM_TASKS")
             && (is_pty || self.number("SLURM_STEP_ID", SPECIAL_STEPS, usize::MAX).is_ok())
     }
 
-    /// Whether the variable starts with a number of at least `least`, in a job that may have several ranks.
+    /// Whether the variable suggests a job of several ranks: its value is at least `least`, and its
+    /// size variable is not 1.
     fn is_sign(&self, name: &str, least: usize) -> bool {
         let value = self.get(name).and_then(|it| it.split(',').next()?.parse::<usize>().ok());
         let is_alone =
@@ -192,7 +194,7 @@ impl Surroundings<'_> {
         signs.find(|it| !is_explained(it.0)).map(|it| self.unsupported(it.0))
     }
 
-    /// The same, for variables that show several ranks and were set inside `launcher`.
+    /// As [`Self::incomplete_launcher`], counting only variables that were set inside `launcher`.
     fn fragment_inside(&self, launcher: Launcher, is_nested: bool) -> Option<Error> {
         let is_torchs = launcher.is_torchs();
         let counts =
@@ -202,7 +204,8 @@ impl Surroundings<'_> {
             .peekable();
         signs.peek()?;
         let starter = self.starter(launcher);
-        // A daemon hands on the variables of an outer launcher without having them.
+        // A launcher's daemon passes on an outer launcher's variables without having them in its
+        // own environment, so comparing with it proves nothing.
         if is_nested && starter.as_ref().is_none_or(|it| launcher.has_daemon(&it.program)) {
             return None;
         }
@@ -212,7 +215,8 @@ impl Surroundings<'_> {
             .map(|it| self.unsupported(it.0))
     }
 
-    /// The nearest ancestor that is not this rank of `launcher`'s.
+    /// The process that started this rank: the nearest ancestor without this rank's values of
+    /// `launcher`'s variables.
     fn starter(&self, launcher: Launcher) -> Option<Process> {
         (self.lineage)().into_iter().skip(1).find(|it| it.lacks(launcher, self.variables))
     }
@@ -252,7 +256,7 @@ impl Surroundings<'_> {
         }
     }
 
-    /// The job whose rank, size and number of ranks on this host are in these variables.
+    /// Builds the job from the named variables: its rank, its size, and its ranks on this host.
     fn sized(&self, exchange: Exchange, [rank, size, local_size]: [&str; 3]) -> Result<Job> {
         let size = self.number(size, 1, MAX_RANKS)?;
         let rank = self.number(rank, 0, size - 1)?;
@@ -268,8 +272,9 @@ impl Surroundings<'_> {
         Ok(Job::new(rank, None, meeting))
     }
 
-    /// Has the ranks of a job on one host meet by themselves, which leaves the launcher's channel
-    /// wholly to MPI. Where an interface is named, they may be in different network namespaces.
+    /// Bootstraps a single-host job over a Unix socket, which leaves the launcher's channel to MPI.
+    /// This is skipped if an interface is named, since the ranks may then be in different network
+    /// namespaces.
     fn locally_if_possible(&self, mut job: Job, name: String) -> Job {
         if let Meeting::Launched { exchange, on_one_host: true } = &mut job.meeting
             && !self.names_interface
@@ -289,7 +294,8 @@ impl Surroundings<'_> {
             address: host_and_port(master, port as u16),
             is_agents: self.get("TORCHELASTIC_USE_AGENT_STORE") == Some("True"),
         };
-        // The name `localhost` says less: Kubeflow gives it to rank 0 of a job on several hosts.
+        // Only a numeric loopback address proves that the job is on one host. Kubeflow gives
+        // `localhost` to rank 0 of a job on several.
         let is_loopback = master.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
         let is_all_here = is_loopback && !self.has("LOCAL_WORLD_SIZE");
         let local_size = if is_all_here { "WORLD_SIZE" } else { "LOCAL_WORLD_SIZE" };
@@ -310,7 +316,7 @@ impl Surroundings<'_> {
 
     fn pmix(&self) -> Result<Job> {
         const OMPI_SIZE: &str = "OMPI_COMM_WORLD_SIZE";
-        // prterun does not set it, and so passes on that of any mpirun around it.
+        // prterun does not set this variable, so its value may be that of an enclosing mpirun.
         let is_inherited = || {
             let launcher = self.starter(Launcher::Pmix);
             launcher.is_some_and(|it| it.variables.get(OMPI_SIZE) == self.variables.get(OMPI_SIZE))
@@ -322,11 +328,12 @@ impl Surroundings<'_> {
         Ok(self.locally_if_possible(self.sized(self.pmix_exchange(), names)?, self.pmix_job()))
     }
 
-    /// Slurm's PMI-1 server takes one `init` from a task, and one version from a host, so it is left
-    /// to MPI.
+    /// Slurm's PMI-1 server accepts one `init` per task and one protocol version per host, so we
+    /// leave it for MPI to use.
     fn slurm(&self) -> Result<Job> {
         let names = ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"];
-        // Clusters share homes and reuse job numbers, so srun's own port is in the name too.
+        // Clusters can share home directories and reuse job numbers, so srun's port is part of the
+        // name too.
         let parts = ["SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_SRUN_COMM_PORT"];
         let [job, step, port] = parts.map(|name| self.number(name, 0, usize::MAX));
         let name = format!("step-{}.{}-{}", job?, step?, port.unwrap_or(0));

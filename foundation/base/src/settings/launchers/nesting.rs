@@ -1,7 +1,8 @@
 //! Which of several launchers is the innermost.
 //!
-//! A rank inherits the variables of every launcher around it, and they do not say which came last.
-//! Its ancestors do: going up from the rank, the innermost launcher's variables are the first to go.
+//! A rank inherits the variables of every enclosing launcher, and they do not show which was set
+//! last. The process tree does: walking up from the rank, the innermost launcher's variables are
+//! the first to disappear.
 
 use std::collections::BTreeMap;
 
@@ -9,20 +10,20 @@ use tensorlane_os::procfs;
 
 use crate::settings::names::{LAUNCHER, RANK, SIZE};
 
-/// Reused process ids could make a circle of parents.
+/// Bounds the walk, because reused process ids could form a cycle of parents.
 const MAX_ANCESTORS: usize = 64;
 
-/// How the names of Slurm's and MPI's variables start.
+/// The prefixes of Slurm's and MPI's variables.
 const LAUNCHERS_PREFIXES: [&str; 4] = ["SLURM", "PMI", "OMPI", "MPI"];
-/// With these, a process is a rank of a job of PyTorch's.
+/// A process with all of these is a rank of a `torch.distributed` job.
 pub const TORCH_VARIABLES: [&str; 3] = ["RANK", "WORLD_SIZE", "MASTER_ADDR"];
 
 type Variables = BTreeMap<String, String>;
 
-/// In order of preference, for those whose nesting cannot be told.
+/// The launchers that we recognise. Where their nesting cannot be determined, the earlier wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Launcher {
-    /// Our own variables, set by the user.
+    /// The `TENSORLANE_` variables, set by the user.
     Hand,
     /// `tensorlane launch`.
     Ours,
@@ -30,7 +31,7 @@ pub enum Launcher {
     Pmix,
     PmiDescriptor,
     PmiPort,
-    /// With the variable that shows it.
+    /// A launcher that we cannot bootstrap from, with the variable that revealed it.
     Unsupported(&'static str),
     Slurm,
     /// `RANK`, `WORLD_SIZE` and `MASTER_ADDR`, from an operator or a script.
@@ -56,8 +57,8 @@ impl Launcher {
         }
     }
 
-    /// Whether `program` is the daemon that starts its ranks. A daemon on another host has no
-    /// variables of any launcher's, though it hands on those that were around the command.
+    /// Whether `program` is this launcher's per-host daemon. A daemon on a remote host has no
+    /// launcher's variables itself, but passes those of the launch command on to its ranks.
     pub fn has_daemon(self, program: &str) -> bool {
         match self {
             Self::Pmix => ["orted", "prted"].contains(&program),
@@ -71,14 +72,16 @@ impl Launcher {
 /// A process's name, and the variables that it was started with.
 pub struct Process {
     pub program: String,
-    /// None, if they cannot be read.
+    /// Empty if they cannot be read.
     pub variables: Variables,
-    /// Their names, in order. A launcher and `env` add theirs at the end, and a shell shuffles them.
+    /// The variables' names, in environment order. Launchers and `env` append theirs, but a shell
+    /// reorders them.
     pub names: Vec<String>,
 }
 
 impl Process {
-    /// Whether it is not the rank of `launcher` that a process with `variables` is.
+    /// Whether this process differs from `variables` in any variable that identifies a rank of
+    /// `launcher`.
     pub fn lacks(&self, launcher: Launcher, variables: &Variables) -> bool {
         launcher.identity().iter().any(|&name| self.variables.get(name) != variables.get(name))
     }
@@ -89,20 +92,20 @@ impl Process {
         self.names.iter().rev().take_while(|it| !is_launchers(it)).any(|it| it == SIZE)
     }
 
-    /// Whether PyTorch's are known to have been there before those of `launcher`.
+    /// Whether PyTorch's variables are known to have been set before those of `launcher`.
     fn has_torchs_before(&self, launcher: Launcher) -> bool {
         let earlier = || self.names.iter().take_while(|it| !launcher.identity().contains(&&***it));
         TORCH_VARIABLES.iter().all(|name| earlier().any(|it| it == name))
     }
 }
 
-/// The folders in `/proc` of this process and its ancestors, nearest first, as far as it shows them.
+/// The `/proc` directory names of this process and its visible ancestors, nearest first.
 pub fn ancestry() -> impl Iterator<Item = String> {
     let parent = |id: &String| procfs::status(id, "PPid").filter(|parent| parent != "0");
     std::iter::successors(Some("self".into()), parent).take(MAX_ANCESTORS)
 }
 
-/// Those processes themselves.
+/// This process and its ancestors, nearest first.
 pub fn lineage() -> Vec<Process> {
     let process = |id: String| {
         let read = |file| procfs::read(&id, file);
@@ -116,7 +119,7 @@ pub fn lineage() -> Vec<Process> {
     ancestry().map(process).collect()
 }
 
-/// The innermost of `launchers`, of which there is at least one, and those known to be around it.
+/// Returns the innermost of `launchers`, which must not be empty, and those known to enclose it.
 pub fn innermost(
     launchers: &[Launcher],
     variables: &Variables,
@@ -127,18 +130,20 @@ pub fn innermost(
     let lacked_by = |process: &Process| {
         Vec::from_iter(launchers.iter().copied().filter(|&it| process.lacks(it, variables)))
     };
-    // A process that sets its title overwrites its own record of its variables.
+    // A process that sets its title overwrites its own `/proc/PID/environ`.
     let is_blank = lineage.first().is_some_and(|own| lacked_by(own) == launchers);
     let boundary = (is_blank.into()..lineage.len()).find(|&at| !lacked_by(&lineage[at]).is_empty());
     let (inside, outside) = lineage.split_at(boundary.unwrap_or(lineage.len()));
     let program = outside.first().map_or("", |it| &it.program);
     let inner = outside.first().map_or(launchers.to_vec(), lacked_by);
 
-    // Several go at once at a daemon, and where a wrapper has set variables and replaced itself. A
-    // daemon that mpiexec has started itself has the variables that it hands on.
+    // Several launchers' variables can disappear at the same ancestor: at a daemon, or where a
+    // wrapper script set variables and then called exec. A daemon that mpiexec started locally does
+    // have the variables that it passes on.
     let is_remote = !outside.iter().any(|it| it.program.starts_with("mpi"));
     let task = inside.last();
-    // Ours are taken for a wrapper's, unless that could make a world of one of each of a daemon's ranks.
+    // Assume that a wrapper script set the `TENSORLANE_` variables, unless they describe a world of
+    // one that a remote daemon may have passed on to every rank.
     let may_be_handed_on =
         is_single(Launcher::Hand) && is_remote && !task.is_some_and(Process::has_ours_last);
     let nearest = inner.iter().copied().min_by_key(|&it| {
@@ -152,21 +157,23 @@ pub fn innermost(
         && task.is_some_and(|it| it.has_torchs_before(nearest));
     let is_part = size(Launcher::TorchVariables) > size(nearest).max(Some(1));
     let chosen = match nearest {
-        // A wrapper has translated its variables, unless they make a world of one of a later rank.
+        // A wrapper translated the launcher's variables into PyTorch's. That cannot be so if they
+        // would make a non-zero rank a world of one.
         Launcher::Unsupported(name)
             if has_torchs && (!is_single(Launcher::TorchVariables) || variables[name] == "0") =>
         {
             Launcher::TorchVariables
         }
-        // A launcher of one task only places a rank that the user has described.
+        // A launcher with a single task only starts a rank that the user's variables describe.
         _ if is_single(nearest) && launchers.contains(&Launcher::Hand) => Launcher::Hand,
         _ if is_single(nearest) && has_torchs => Launcher::TorchVariables,
         Launcher::Hand => nearest,
-        // A wrapper has made its tasks ranks of a larger job.
+        // A wrapper has made the launcher's tasks ranks of a larger job.
         _ if has_torchs && is_part && !are_torchs_handed_on => Launcher::TorchVariables,
         _ => nearest,
     };
-    // Inside a daemon, torchrun would be an ancestor, and a wrapper would not describe a single rank.
+    // A torchrun started under the daemon would be among the ancestors, and a wrapper would not
+    // describe a single rank, so in those cases the daemon passed the variables on from outside.
     let is_handed_on = |it| {
         chosen.has_daemon(program)
             && (it == Launcher::Torchrun

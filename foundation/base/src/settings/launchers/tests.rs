@@ -24,8 +24,8 @@ fn variables(parts: &[&str]) -> BTreeMap<String, String> {
     pairs(parts).collect()
 }
 
-/// For a process that got `layers` of variables from as many ancestors, outermost first. The
-/// outermost of those is `program`.
+/// Detects the job of a process whose ancestors each added one of `layers` of variables, outermost
+/// first. The outermost ancestor is `program`.
 fn detect(program: &str, layers: &[&str]) -> Detected {
     let all = variables(layers);
     let meeting = Meeting::Given { address: String::new(), secret: "".into() };
