@@ -39,13 +39,13 @@ impl GpuBuffer {
     /// As [`copy_from`](Self::copy_from), but asynchronous and ordered on the compute stream.
     pub fn enqueue_copy_from(&self, from: &Self) -> Result<()> {
         from.check_home(self.gpu())?;
-        let _entered = self.gpu().enter()?;
+        let _context = self.gpu().enter()?;
         self.check_len(from.len()).and_then(|()| self.start_copy(from, self.gpu().stream.0))
     }
 
     /// Queues a memset to zero on the compute stream.
     pub fn enqueue_zeros(&self) -> Result<()> {
-        let _entered = self.gpu().enter()?;
+        let _context = self.gpu().enter()?;
         // SAFETY: the range is in an allocation, which the driver frees only after queued work.
         unsafe { call!(cuMemsetD8Async(self.address(), 0, self.len(), self.gpu().stream.0)) }
     }
@@ -67,9 +67,9 @@ impl GpuBuffer {
             return Ok(());
         }
         let gpu = self.gpu();
-        let entered = self.gpu().enter()?;
+        let guard = self.gpu().enter()?;
         let spare = gpu.copy_streams.lock().pop();
-        let stream = spare.map_or_else(|| new_stream(&entered), Ok)?;
+        let stream = spare.map_or_else(|| new_stream(&guard), Ok)?;
         // SAFETY: the stream lives as long as its GPU. With the context current, synchronising
         // fails only if the context is dead, and then the copy has stopped too.
         let copied = start(stream.0).and_then(|()| unsafe { call!(cuStreamSynchronize(stream.0)) });
@@ -95,7 +95,7 @@ impl Pin {
         is_writable: bool,
         owner: impl Send + Sync + 'static,
     ) -> Result<Self> {
-        let _entered = gpu.enter()?;
+        let _context = gpu.enter()?;
         let start = bytes.as_ptr().cast();
         let flags = if is_writable { 0 } else { sys::CU_MEMHOSTREGISTER_READ_ONLY };
         // SAFETY: the memory stays mapped until `drop` has unpinned it.
@@ -113,7 +113,7 @@ impl Pin {
 
 impl Drop for Pin {
     fn drop(&mut self) {
-        if let Ok(_entered) = self.gpu.enter() {
+        if let Ok(_context) = self.gpu.enter() {
             // SAFETY: `new` pinned memory at this address.
             unsafe {
                 status!(cuMemHostUnregister(std::ptr::with_exposed_provenance_mut(self.start)))

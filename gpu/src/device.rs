@@ -17,7 +17,7 @@ use crate::program::Programs;
 
 /// A wait for kernels busy-polls for this long, and then sleeps between polls.
 const SPIN: Duration = Duration::from_micros(500);
-const NAP: Duration = Duration::from_micros(50);
+const POLL_INTERVAL: Duration = Duration::from_micros(50);
 
 /// A GPU's primary context, which other libraries in the process share.
 pub struct Gpu {
@@ -38,9 +38,9 @@ pub struct Gpu {
 
 /// Makes the GPU's context current and relaxes the thread's stream capture mode, so that our calls
 /// and another library's graph capture do not disturb each other. Dropping it restores both.
-pub struct Entered(sys::CUstreamCaptureMode, PhantomData<*mut ()>);
+pub struct ContextGuard(sys::CUstreamCaptureMode, PhantomData<*mut ()>);
 
-impl Drop for Entered {
+impl Drop for ContextGuard {
     fn drop(&mut self) {
         // SAFETY: this thread pushed a context, and the driver writes one mode and one pointer.
         unsafe {
@@ -51,7 +51,7 @@ impl Drop for Entered {
 }
 
 /// Creates a stream that does not synchronise with the default stream.
-pub fn new_stream(_: &Entered) -> Result<Handle<sys::CUstream_st>> {
+pub fn new_stream(_: &ContextGuard) -> Result<Handle<sys::CUstream_st>> {
     let mut stream = ptr::null_mut();
     let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING;
     // SAFETY: the driver writes one pointer.
@@ -124,7 +124,7 @@ impl Gpu {
         use sys::{
             CUflushGPUDirectRDMAWritesScope as Scope, CUflushGPUDirectRDMAWritesTarget as Target,
         };
-        let _entered = self.enter()?;
+        let _context = self.enter()?;
         let target = Target::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX;
         let scope = Scope::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_ALL_DEVICES;
         // SAFETY: it takes no pointer.
@@ -142,7 +142,7 @@ impl Gpu {
 
     /// The free and the total bytes of its memory.
     pub fn memory(&self) -> Result<(usize, usize)> {
-        let _entered = self.enter()?;
+        let _context = self.enter()?;
         let mut free = 0;
         let mut total = 0;
         // SAFETY: the driver writes two sizes.
@@ -159,7 +159,7 @@ impl Gpu {
     pub(crate) fn blas(&self) -> Result<&Blas> {
         let create = || {
             let library = Blas::load()?;
-            let _entered = self.enter()?;
+            let _context = self.enter()?;
             // SAFETY: the context is current, and `drop` destroys the handle before the stream.
             unsafe { Blas::new(library, self.stream.0) }
         };
@@ -167,7 +167,7 @@ impl Gpu {
     }
 
     #[inline]
-    pub(crate) fn enter(&self) -> Result<Entered> {
+    pub(crate) fn enter(&self) -> Result<ContextGuard> {
         let is_ours = !self.origin.is_inherited();
         ensure!(is_ours, FailedPrecondition, "a forked child cannot use its parent's GPU");
         let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
@@ -176,13 +176,13 @@ impl Gpu {
             call!(cuCtxPushCurrent_v2(self.context.0))?;
             status!(cuThreadExchangeStreamCaptureMode(&mut mode));
         }
-        Ok(Entered(mode, PhantomData))
+        Ok(ContextGuard(mode, PhantomData))
     }
 
     /// Records an event after the kernels launched so far, or returns `None` if they have all
     /// finished.
     pub fn mark(self: &Arc<Self>) -> Result<Option<Mark>> {
-        let _entered = self.enter()?;
+        let _context = self.enter()?;
         // SAFETY: the stream and the events are valid until `self` drops.
         unsafe {
             if is_ready("cuStreamQuery", status!(cuStreamQuery(self.stream.0)))? {
@@ -206,7 +206,7 @@ impl Gpu {
 
 impl Drop for Gpu {
     fn drop(&mut self) {
-        let Ok(entered) = self.enter() else { return std::mem::forget(self.blas.take()) };
+        let Ok(guard) = self.enter() else { return std::mem::forget(self.blas.take()) };
         drop(self.blas.take());
         // SAFETY: nothing uses the objects again, and the driver lets queued work finish first.
         unsafe {
@@ -216,7 +216,7 @@ impl Drop for Gpu {
             streams
                 .filter(|it| !it.0.is_null())
                 .for_each(|it| _ = status!(cuStreamDestroy_v2(it.0)));
-            drop(entered);
+            drop(guard);
             status!(cuDevicePrimaryCtxRelease_v2(self.device));
         }
     }
@@ -231,7 +231,7 @@ pub struct Mark {
 impl Mark {
     /// Whether the kernels before it have finished.
     pub fn is_passed(&self) -> Result<bool> {
-        let _entered = self.gpu.enter()?;
+        let _context = self.gpu.enter()?;
         // SAFETY: the event is valid for as long as its GPU.
         is_ready("cuEventQuery", unsafe { status!(cuEventQuery(self.event.0)) })
     }
@@ -241,7 +241,7 @@ impl Mark {
         let start = Instant::now();
         while !self.is_passed()? {
             wait.check().context(|| "waiting for the GPU's kernels")?;
-            if start.elapsed() < SPIN { thread::yield_now() } else { thread::sleep(NAP) }
+            if start.elapsed() < SPIN { thread::yield_now() } else { thread::sleep(POLL_INTERVAL) }
         }
         Ok(())
     }

@@ -9,7 +9,7 @@ use libloading::Library;
 use tensorlane_base::{Error, ErrorKind, Result, ensure, error};
 
 /// CUDA 12.0, as the driver numbers it. It has every call that we make.
-const OLDEST: i32 = 12_000;
+const MIN_DRIVER_VERSION: i32 = 12_000;
 
 /// A `CUresult`. cudarc's is an enum, which could not hold the codes of a newer driver.
 pub type Status = u32;
@@ -23,16 +23,16 @@ unsafe impl<T> Send for Handle<T> {}
 unsafe impl<T> Sync for Handle<T> {}
 
 /// Maps cudarc's declaration of a driver function to the type that we call it as.
-pub trait Declared {
+pub trait DriverFunction {
     /// The same signature, returning a [`Status`].
-    type Real: Copy;
+    type Raw: Copy;
 }
 
 macro_rules! declare {
     () => {};
     ($first:ident $($rest:ident)*) => {
-        impl<$first, $($rest),*> Declared for unsafe fn($first, $($rest),*) -> CUresult {
-            type Real = unsafe extern "C" fn($first, $($rest),*) -> Status;
+        impl<$first, $($rest),*> DriverFunction for unsafe fn($first, $($rest),*) -> CUresult {
+            type Raw = unsafe extern "C" fn($first, $($rest),*) -> Status;
         }
         declare!($($rest)*);
     };
@@ -45,11 +45,11 @@ declare!(A B C D E F G H I J K);
 /// [`has_driver`] must be true, `_declared` must be cudarc's function `name`, and `found` must
 /// cache only that function.
 #[inline]
-pub unsafe fn real<F: Declared>(
+pub unsafe fn resolve<F: DriverFunction>(
     _declared: F,
     name: &str,
     found: &OnceLock<Option<unsafe extern "C" fn()>>,
-) -> Option<F::Real> {
+) -> Option<F::Raw> {
     // SAFETY: the library is never unloaded, and the pointer is called only as the type that it has.
     unsafe {
         let function = found.get_or_init(|| sys::culib().get(name.as_bytes()).ok().map(|it| *it));
@@ -64,7 +64,7 @@ macro_rules! status {
         static FOUND: std::sync::OnceLock<Option<unsafe extern "C" fn()>> = std::sync::OnceLock::new();
         let declared: unsafe fn($($crate::driver::status!(@type $argument)),*) -> _ =
             cudarc::driver::sys::$name;
-        match $crate::driver::real(declared, stringify!($name), &FOUND) {
+        match $crate::driver::resolve(declared, stringify!($name), &FOUND) {
             Some(function) => function($($argument),*),
             None => cudarc::driver::sys::CUresult::CUDA_ERROR_NOT_FOUND as $crate::driver::Status,
         }
@@ -95,7 +95,7 @@ pub fn start() -> Result<()> {
     unsafe { call!(cuDriverGetVersion(&mut version))? };
     let major = version / 1000;
     let minor = version % 1000 / 10;
-    let is_recent = version >= OLDEST;
+    let is_recent = version >= MIN_DRIVER_VERSION;
     ensure!(is_recent, FailedPrecondition, "the driver is for CUDA {major}.{minor}; 12 is needed");
     // SAFETY: it takes no pointer.
     unsafe { call!(cuInit(0)) }.map_err(|it| Error::new(ErrorKind::FailedPrecondition, it))

@@ -24,10 +24,10 @@ struct Half {
   }
 };
 
-struct Brain {
+struct BFloat16 {
   unsigned short bits;
   // Rounds to nearest, ties to even.
-  __device__ Brain(float value) {
+  __device__ BFloat16(float value) {
     unsigned all = __float_as_uint(value);
     bits = value != value ? 0x7fc0 : (all + 0x7fff + (all >> 16 & 1)) >> 16;
   }
@@ -55,15 +55,15 @@ struct Job {
   double divisor;
 };
 
-extern "C" __global__ void kernel(Job job) {
-  EACH(at, job.outer * job.parts * job.inner) {
-    u64 row = at / job.inner;
-    const A *first = job.in + row / job.parts * job.len * job.inner + at % job.inner;
+extern "C" __global__ void kernel(Job params) {
+  EACH(at, params.outer * params.parts * params.inner) {
+    u64 row = at / params.inner;
+    const A *first = params.in + row / params.parts * params.len * params.inner + at % params.inner;
     Work total = START;
-    for (u64 i = row % job.parts; i < job.len; i += job.parts) {
-      total = formula(total, Work(first[i * job.inner]), 0, 0);
+    for (u64 i = row % params.parts; i < params.len; i += params.parts) {
+      total = formula(total, Work(first[i * params.inner]), 0, 0);
     }
-    job.out[at] = Out(total / Work(job.divisor));
+    params.out[at] = Out(total / Work(params.divisor));
   }
 }
 
@@ -83,21 +83,23 @@ struct Job {
   } axis[8];
 };
 
-extern "C" __global__ void kernel(Job job) {
-  EACH(at, job.len) {
+extern "C" __global__ void kernel(Job params) {
+  EACH(at, params.len) {
     u64 from[3] = {0, 0, 0}, rest = at;
-    for (u64 i = 0; i < job.axes; i++) {
+    for (u64 i = 0; i < params.axes; i++) {
       u64 index = rest;
-      if (i + 1 < job.axes) {
-        rest /= job.axis[i].len;
-        index -= rest * job.axis[i].len;
+      if (i + 1 < params.axes) {
+        rest /= params.axis[i].len;
+        index -= rest * params.axis[i].len;
       }
-      for (int input = 0; input < INPUTS; input++) from[input] += index * job.axis[i].strides[input];
+      for (int input = 0; input < INPUTS; input++) {
+        from[input] += index * params.axis[i].strides[input];
+      }
     }
-    Work a = Work(job.a[from[0]]);
-    Work b = INPUTS > 1 ? Work(job.b[from[1]]) : a;
-    Work c = INPUTS > 2 ? Work(job.c[from[2]]) : a;
-    job.out[at] = Out(formula(a, b, c, Work(job.k)));
+    Work a = Work(params.a[from[0]]);
+    Work b = INPUTS > 1 ? Work(params.b[from[1]]) : a;
+    Work c = INPUTS > 2 ? Work(params.c[from[2]]) : a;
+    params.out[at] = Out(formula(a, b, c, Work(params.k)));
   }
 }
 

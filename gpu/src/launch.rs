@@ -8,10 +8,10 @@ use tensorlane_base::Result;
 use crate::driver::{Handle, call};
 use crate::{Gpu, Nvrtc, Program};
 
-const THREADS: usize = 256;
+const THREADS_PER_BLOCK: usize = 256;
 
 /// Enough blocks to fill any GPU. Beyond this, each thread takes several elements.
-const BLOCKS: usize = 1 << 16;
+const MAX_BLOCKS: usize = 1 << 16;
 
 impl Gpu {
     /// Compiles and loads a kernel, unless that has been done.
@@ -24,7 +24,7 @@ impl Gpu {
             return Ok(known.1.0);
         }
         let image = Nvrtc::get()?.compile(&program.source()?, self.architecture)?;
-        let _entered = self.enter()?;
+        let _context = self.enter()?;
         let mut all = self.programs.0.lock();
         if !all.contains_key(program) {
             let mut module = ptr::null_mut();
@@ -43,22 +43,22 @@ impl Gpu {
     ///
     /// # Safety
     ///
-    /// `params` must have the layout of the kernel's `Params`, and keep its accesses within their
+    /// `params` must have the layout of the kernel's `Job`, and keep its accesses within their
     /// buffers.
     pub(crate) unsafe fn launch<J>(
         &self,
         program: &Program,
         count: usize,
-        mut job: J,
+        mut params: J,
     ) -> Result<()> {
         if count == 0 {
             return Ok(());
         }
         let function = self.function(program)?;
-        let _entered = self.enter()?;
-        let blocks = count.div_ceil(THREADS).min(BLOCKS) as u32;
-        let threads = THREADS as u32;
-        let mut arguments = [(&raw mut job).cast()];
+        let _context = self.enter()?;
+        let blocks = count.div_ceil(THREADS_PER_BLOCK).min(MAX_BLOCKS) as u32;
+        let threads = THREADS_PER_BLOCK as u32;
+        let mut arguments = [(&raw mut params).cast()];
         let arguments = arguments.as_mut_ptr();
         let stream = self.stream.0;
         let extra = ptr::null_mut();

@@ -9,9 +9,9 @@ pub use crate::matmul::matmul;
 use crate::{GpuAllocator, GpuTensor, Program};
 
 /// The most axes in an elementwise kernel, after merging neighbours that are broadcast alike.
-const AXES: usize = 8;
+const MAX_AXES: usize = 8;
 /// The elements that one thread reduces in one pass.
-const FOLDED: usize = 64;
+const ELEMENTS_PER_THREAD: usize = 64;
 
 /// One value for each dimension.
 pub type Dims = PerDim<usize>;
@@ -36,13 +36,13 @@ struct Axis {
 
 #[repr(C)]
 #[derive(Default)]
-struct MapJob {
+struct MapParams {
     inputs: [u64; 3],
     out: u64,
     k: f64,
     len: usize,
     axes: usize,
-    axis: [Axis; AXES],
+    axis: [Axis; MAX_AXES],
 }
 
 impl Map {
@@ -71,8 +71,8 @@ impl Map {
     pub fn write(self, inputs: &[&GpuTensor], k: f64, out: &GpuTensor) -> Result<()> {
         ensure!((1..=3).contains(&inputs.len()), Internal, "a map takes 1 to 3 inputs");
         let len = out.shape().elements();
-        let mut job = MapJob { out: out.buffer().address(), k, len, ..MapJob::default() };
-        for (address, input) in job.inputs.iter_mut().zip(inputs) {
+        let mut params = MapParams { out: out.buffer().address(), k, len, ..MapParams::default() };
+        for (address, input) in params.inputs.iter_mut().zip(inputs) {
             let fits = *broadcast(&[input.shape(), out.shape()])? == **out.shape();
             ensure!(fits, InvalidArgument, "cannot broadcast {input:?} to {out:?}");
             input.buffer().check_home(out.buffer().gpu())?;
@@ -90,18 +90,21 @@ impl Map {
                     sizes[at] *= len;
                 }
             }
-            match job.axis[..job.axes].last_mut() {
+            match params.axis[..params.axes].last_mut() {
                 Some(last) if last.strides.map(|it| it * last.len) == strides => last.len *= len,
-                _ if job.axes == AXES => {
-                    bail!(Unimplemented, "a GPU broadcasts along at most {AXES} runs of axes")
+                _ if params.axes == MAX_AXES => {
+                    bail!(Unimplemented, "a GPU broadcasts along at most {MAX_AXES} runs of axes")
                 }
-                _ => (job.axis[job.axes], job.axes) = (Axis { len, strides }, job.axes + 1),
+                _ => {
+                    params.axis[params.axes] = Axis { len, strides };
+                    params.axes += 1;
+                }
             }
         }
         let dtypes: SmallVec<[_; 3]> = inputs.iter().map(|it| it.dtype()).collect();
         // SAFETY: the parameters have the kernel's layout, and the strides come from each tensor's
         // own shape.
-        unsafe { out.buffer().gpu().launch(&self.program(&dtypes, out.dtype()), len, job) }
+        unsafe { out.buffer().gpu().launch(&self.program(&dtypes, out.dtype()), len, params) }
     }
 }
 
@@ -111,7 +114,7 @@ impl Map {
 pub struct Fold(&'static str, &'static str);
 
 #[repr(C)]
-struct FoldJob {
+struct FoldParams {
     input: u64,
     out: u64,
     outer: usize,
@@ -155,11 +158,12 @@ impl Fold {
         let mut end = dims.len();
         while let Some(last) = (0..end).rfind(|&axis| picked(axis)) {
             end = (0..last).rfind(|&axis| !picked(axis)).map_or(0, |kept| kept + 1);
-            let runs = [&dims[..end], &dims[end..=last], &dims[last + 1..]];
-            let [outer, mut len, inner] =
-                runs.map(|it| Shape::new(it).map_or(0, |it| it.elements()));
+            let elements = |dims: &[usize]| Shape::new(dims).map_or(0, |it| it.elements());
+            let outer = elements(&dims[..end]);
+            let mut len = elements(&dims[end..=last]);
+            let inner = elements(&dims[last + 1..]);
             loop {
-                let parts = len.div_ceil(FOLDED).max(1);
+                let parts = len.div_ceil(ELEMENTS_PER_THREAD).max(1);
                 let is_final = parts == 1 && !(0..end).any(&picked);
                 let divisor = if is_final { divisor } else { 1.0 };
                 tensor = self.pass(memory, &tensor, [outer, len, inner], parts, divisor)?;
@@ -187,10 +191,10 @@ impl Fold {
         let input = tensor.reshape(&[outer, len, inner])?.buffer().address();
         let [program, _] = self.programs(tensor.dtype());
         let result = GpuTensor::scratch(memory, program.output, &[outer, parts, inner])?;
-        let job =
-            FoldJob { input, out: result.buffer().address(), outer, len, inner, parts, divisor };
+        let params =
+            FoldParams { input, out: result.buffer().address(), outer, len, inner, parts, divisor };
         // SAFETY: the parameters have the kernel's layout, and describe both tensors' shapes.
-        unsafe { result.buffer().gpu().launch(&program, result.shape().elements(), job)? };
+        unsafe { result.buffer().gpu().launch(&program, result.shape().elements(), params)? };
         Ok(result)
     }
 }

@@ -29,7 +29,7 @@ pub struct Allocation {
 impl Allocation {
     /// `len` bytes of unspecified value.
     pub fn new(gpu: &Arc<Gpu>, len: usize) -> Result<Arc<Self>> {
-        let _entered = gpu.enter()?;
+        let _context = gpu.enter()?;
         let mut address = 0;
         // SAFETY: the driver writes one address.
         unsafe { call!(cuMemAlloc_v2(&mut address, len))? };
@@ -40,7 +40,7 @@ impl Allocation {
     /// Maps another process's allocation. Fails if `gpu` has no peer access to the GPU that holds
     /// it.
     pub fn import(gpu: &Arc<Gpu>, handle: IpcHandle) -> Result<Arc<Self>> {
-        let _entered = gpu.enter()?;
+        let _context = gpu.enter()?;
         let mut address = 0;
         let mut base = 0;
         let handle = sys::CUipcMemHandle { reserved: handle.map(|byte| byte as _) };
@@ -63,7 +63,7 @@ impl Allocation {
     /// Returns an IPC handle. The allocation is then never freed, since CUDA forbids that while
     /// another process may have it mapped.
     pub fn export(&self) -> Result<IpcHandle> {
-        let _entered = self.gpu.enter()?;
+        let _context = self.gpu.enter()?;
         let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
         // SAFETY: the address is an allocation's, and the driver writes one handle.
         unsafe { call!(cuIpcGetMemHandle(&mut handle, self.address))? };
@@ -78,7 +78,7 @@ impl Allocation {
 
     /// A dma-buf descriptor, with which a NIC can register it.
     pub fn dmabuf(&self) -> Result<OwnedFd> {
-        let _entered = self.gpu.enter()?;
+        let _context = self.gpu.enter()?;
         let mut fd = -1;
         let kind = sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
         // SAFETY: for this kind the driver writes one descriptor, which is then ours.
@@ -112,7 +112,7 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        let Ok(_entered) = self.gpu.enter() else { return };
+        let Ok(_context) = self.gpu.enter() else { return };
         // SAFETY: no buffer refers to it now, and the driver frees it only after queued work
         // completes.
         unsafe {

@@ -8,23 +8,29 @@ use tensorlane_base::{Result, bail, ensure, error};
 
 use crate::driver::{function, load};
 
-type Unit = *mut c_void;
-type Texts = *const *const c_char;
+type NvrtcProgram = *mut c_void;
+type CStrings = *const *const c_char;
 /// NVRTC's pair of functions for one result: the first gets its size, and the second copies it.
 type Getter = (
-    unsafe extern "C" fn(Unit, *mut usize) -> c_int,
-    unsafe extern "C" fn(Unit, *mut c_char) -> c_int,
+    unsafe extern "C" fn(NvrtcProgram, *mut usize) -> c_int,
+    unsafe extern "C" fn(NvrtcProgram, *mut c_char) -> c_int,
 );
 
 /// The compiler, which needs no GPU.
 pub struct Nvrtc {
-    create:
-        unsafe extern "C" fn(*mut Unit, *const c_char, *const c_char, c_int, Texts, Texts) -> c_int,
-    compile: unsafe extern "C" fn(Unit, c_int, Texts) -> c_int,
-    destroy: unsafe extern "C" fn(*mut Unit) -> c_int,
+    create: unsafe extern "C" fn(
+        *mut NvrtcProgram,
+        *const c_char,
+        *const c_char,
+        c_int,
+        CStrings,
+        CStrings,
+    ) -> c_int,
+    compile: unsafe extern "C" fn(NvrtcProgram, c_int, CStrings) -> c_int,
+    destroy: unsafe extern "C" fn(*mut NvrtcProgram) -> c_int,
     log: Getter,
-    machine_code: Getter,
-    assembly: Getter,
+    cubin: Getter,
+    ptx: Getter,
     /// The supported compute capabilities, in ascending order.
     architectures: Vec<c_int>,
 }
@@ -54,8 +60,8 @@ impl Nvrtc {
                 compile: function(library, "nvrtcCompileProgram")?,
                 destroy: function(library, "nvrtcDestroyProgram")?,
                 log: getter("ProgramLog")?,
-                machine_code: getter("CUBIN")?,
-                assembly: getter("PTX")?,
+                cubin: getter("CUBIN")?,
+                ptx: getter("PTX")?,
                 architectures,
             })
         }
@@ -68,31 +74,28 @@ impl Nvrtc {
         let Some(&known) = self.architectures.iter().rfind(|&&it| it <= architecture) else {
             bail!(FailedPrecondition, "this NVRTC is too new for a GPU of sm_{architecture}");
         };
-        let (kind, image) = if known == architecture {
-            ("sm", self.machine_code)
-        } else {
-            ("compute", self.assembly)
-        };
+        let (kind, image) =
+            if known == architecture { ("sm", self.cubin) } else { ("compute", self.ptx) };
         let text =
             |text: &str| CString::new(text).map_err(|_| error!(Internal, "a kernel has a NUL"));
         let source = text(source)?;
         let target = text(&format!("--gpu-architecture={kind}_{known}"))?;
         let options = [target.as_ptr(), c"--std=c++17".as_ptr()];
         let none = ptr::null();
-        let mut unit = ptr::null_mut();
+        let mut program = ptr::null_mut();
         // SAFETY: the strings outlive the program, and each buffer has the size that NVRTC asked
         // for.
         unsafe {
             let status =
-                (self.create)(&mut unit, source.as_ptr(), c"kernel.cu".as_ptr(), 0, none, none);
+                (self.create)(&mut program, source.as_ptr(), c"kernel.cu".as_ptr(), 0, none, none);
             ensure!(status == 0, Internal, "nvrtcCreateProgram failed with {status}");
-            let status = (self.compile)(unit, options.len() as c_int, options.as_ptr());
+            let status = (self.compile)(program, options.len() as c_int, options.as_ptr());
             let (size, copy) = if status == 0 { image } else { self.log };
             let mut len = 0;
-            size(unit, &mut len);
+            size(program, &mut len);
             let mut bytes = vec![0u8; len];
-            copy(unit, bytes.as_mut_ptr().cast());
-            (self.destroy)(&mut unit);
+            copy(program, bytes.as_mut_ptr().cast());
+            (self.destroy)(&mut program);
             let log = || String::from_utf8_lossy(&bytes);
             ensure!(status == 0 && len > 0, Internal, "NVRTC failed with {status}: {}", log());
             Ok(bytes)

@@ -26,7 +26,7 @@ pub struct Program {
 fn type_name(dtype: DType) -> Result<&'static str> {
     Ok(match dtype {
         DType::F16 => "Half",
-        DType::BF16 => "Brain",
+        DType::BF16 => "BFloat16",
         DType::F32 => "float",
         DType::F64 => "double",
         DType::I8 => "signed char",
@@ -47,7 +47,7 @@ impl Program {
         let is_double = self.inputs.contains(&DType::F64);
         let work = if is_double { DType::F64 } else { compute_dtype(self.output) };
         let inputs = self.inputs.iter().cycle().copied();
-        let mut source = String::from("struct Half;\nstruct Brain;\n");
+        let mut source = String::from("struct Half;\nstruct BFloat16;\n");
         for (name, dtype) in
             ["A", "B", "C"].into_iter().zip(inputs).chain([("Out", self.output), ("Work", work)])
         {

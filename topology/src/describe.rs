@@ -63,8 +63,8 @@ pub fn describe(topology: &Topology, nics: Vec<(String, Option<&Object>)>) -> Re
     let processors: Vec<_> = topology.objects_with_type(ObjectType::PU).collect();
     let core = |pu: &Object| pu.first_ancestor_with_type(ObjectType::Core).map(id);
     for threads in processors.chunk_by(|a, b| core(a).is_some() && core(a) == core(b)) {
-        let home = home(threads[0]);
-        if let Some(node) = nodes.iter_mut().find(|node| Some(node.number) == home) {
+        let nearest_node = nearest_node(threads[0]);
+        if let Some(node) = nodes.iter_mut().find(|node| Some(node.number) == nearest_node) {
             node.cores.push(threads.iter().filter_map(|pu| pu.os_index()).collect());
         }
     }
@@ -120,7 +120,7 @@ fn gpu_address(object: &Object) -> Option<String> {
 
 /// A processor's nearest NUMA node. Where there are several, as with HBM, the lowest numbered is
 /// DRAM.
-fn home(processor: &Object) -> Option<usize> {
+fn nearest_node(processor: &Object) -> Option<usize> {
     let holder = processor.ancestors().find(|it| it.memory_arity() > 0)?;
     holder.memory_children().filter_map(Object::os_index).min()
 }
@@ -139,10 +139,10 @@ fn locate(name: &str, object: Option<&Object>, nodes: &[Node]) -> Peripheral {
     let near = object.and_then(|it| it.first_non_io_ancestor()?.nodeset());
     let numbers = nodes.iter().map(|node| node.number);
     let nodes = numbers.filter(|&number| near.as_ref().is_none_or(|near| near.is_set(number)));
-    let lineage = std::iter::successors(object, |it| it.parent());
+    let ancestors = std::iter::successors(object, |it| it.parent());
     let on_bus =
         |it: &&Object| matches!(it.object_type(), ObjectType::Bridge | ObjectType::PCIDevice);
-    let mut path: Vec<_> = lineage.filter(on_bus).map(id).collect();
+    let mut path: Vec<_> = ancestors.filter(on_bus).map(id).collect();
     path.reverse();
     Peripheral { name: name.into(), nodes: nodes.collect(), path }
 }

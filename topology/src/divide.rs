@@ -34,7 +34,7 @@ struct Group<'a> {
 
 /// A rank's GPU, as an index into the machine's list, and the NUMA node of its cores.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-struct Seat {
+struct Placement {
     gpu: Option<usize>,
     node: usize,
 }
@@ -42,27 +42,33 @@ struct Seat {
 /// The share of each of the ranks on `machine`, in the order of their allowances.
 pub fn divide(machine: &Machine, allowances: &[Allowance]) -> Vec<Share> {
     let groups = group(machine, allowances);
-    let seats = seat(machine, &groups, allowances.len());
-    let share = |(seat, nics): (&Seat, Vec<usize>)| Share {
+    let placements = place_ranks(machine, &groups, allowances.len());
+    let share = |(placement, nics): (&Placement, Vec<usize>)| Share {
         nics: nics.into_iter().map(|nic| machine.nics[nic].name.clone()).collect(),
-        gpu: seat.gpu.map(|gpu| machine.gpus[gpu].name.clone()),
+        gpu: placement.gpu.map(|gpu| machine.gpus[gpu].name.clone()),
         ..Share::default()
     };
-    let mut shares: Vec<_> = seats.iter().zip(deal_nics(machine, &seats)).map(share).collect();
-    let mut tenants = BTreeMap::<_, BTreeMap<_, Vec<_>>>::new();
-    for (rank, (allowance, seat)) in allowances.iter().zip(&seats).enumerate() {
-        tenants.entry(&allowance.cpus).or_default().entry(seat.node).or_default().push(rank);
+    let mut shares: Vec<_> =
+        placements.iter().zip(assign_nics(machine, &placements)).map(share).collect();
+    let mut ranks_by_node = BTreeMap::<_, BTreeMap<_, Vec<_>>>::new();
+    for (rank, (allowance, placement)) in allowances.iter().zip(&placements).enumerate() {
+        ranks_by_node
+            .entry(&allowance.cpus)
+            .or_default()
+            .entry(placement.node)
+            .or_default()
+            .push(rank);
     }
     for Group { allowance, ranks, cores } in &groups {
-        let tenants = &tenants[&allowance.cpus];
+        let ranks_by_node = &ranks_by_node[&allowance.cpus];
         // A rank that has its CPU mask to itself keeps all of it. Binding it to one node would only
         // idle the other nodes' cores.
-        let is_shared = tenants.values().map(Vec::len).sum::<usize>() > 1;
+        let is_shared = ranks_by_node.values().map(Vec::len).sum::<usize>() > 1;
         for &rank in ranks {
-            let node = seats[rank].node;
-            let place = tenants[&node].partition_point(|&it| it < rank);
-            let ways = tenants[&node].len();
-            let own = cores.get(&node).filter(|_| is_shared).map(|it| deal_cpus(it, place, ways));
+            let node = placements[rank].node;
+            let place = ranks_by_node[&node].partition_point(|&it| it < rank);
+            let ways = ranks_by_node[&node].len();
+            let own = cores.get(&node).filter(|_| is_shared).map(|it| assign_cpus(it, place, ways));
             shares[rank].cpus = own.unwrap_or_else(|| allowance.cpus.clone());
             let nearness = |&to: &usize| (to != node, machine.distance(node, to));
             shares[rank].numa =
@@ -94,7 +100,7 @@ fn group<'a>(machine: &Machine, allowances: &'a [Allowance]) -> Vec<Group<'a>> {
 }
 
 /// How many ranks have been assigned to each GPU, NUMA node and NIC so far.
-struct Seating<'a> {
+struct Occupancy<'a> {
     machine: &'a Machine,
     on_gpu: Vec<usize>,
     on_node: BTreeMap<usize, usize>,
@@ -102,23 +108,29 @@ struct Seating<'a> {
     on_nic: BTreeMap<Option<usize>, usize>,
 }
 
-impl Seating<'_> {
+impl Occupancy<'_> {
     /// The best placement on `gpu` for another rank of `group`, preceded by its distance and its
     /// load.
-    fn offer(&self, group: &Group<'_>, gpu: Option<usize>) -> (u64, usize, Seat) {
+    fn best_on(&self, group: &Group<'_>, gpu: Option<usize>) -> (u64, usize, Placement) {
         let rate = |(&node, cores): (&usize, &Vec<_>)| {
-            let far = gpu.map_or(0, |gpu| self.machine.reach(node, &self.machine.gpus[gpu]));
-            let crowd = (self.on_node.get(&node).unwrap_or(&0) + 1) * (1 << 16) / cores.len();
-            let network = self.machine.nics.iter().map(|nic| self.machine.reach(node, nic)).min();
-            (far, crowd, network, node)
+            let far =
+                gpu.map_or(0, |gpu| self.machine.distance_to_device(node, &self.machine.gpus[gpu]));
+            let load = (self.on_node.get(&node).unwrap_or(&0) + 1) * (1 << 16) / cores.len();
+            let network = self
+                .machine
+                .nics
+                .iter()
+                .map(|nic| self.machine.distance_to_device(node, nic))
+                .min();
+            (far, load, network, node)
         };
-        let (far, crowd, _, node) = group.cores.iter().map(rate).min().unwrap_or_default();
-        (far, crowd, Seat { gpu, node })
+        let (far, load, _, node) = group.cores.iter().map(rate).min().unwrap_or_default();
+        (far, load, Placement { gpu, node })
     }
 
     /// Places another rank of `group` on a GPU that has at most `others` ranks. If `local`, the GPU
     /// must be attached to one of the group's NUMA nodes.
-    fn take(&mut self, group: &Group<'_>, others: usize, local: bool) -> Option<Seat> {
+    fn take(&mut self, group: &Group<'_>, others: usize, local: bool) -> Option<Placement> {
         let gpus = self.machine.gpus.iter().enumerate();
         let allowed = gpus.filter(|(_, gpu)| group.allowance.gpus.contains(&gpu.name));
         let mut choices: Vec<_> = allowed.map(|(gpu, _)| Some(gpu)).collect();
@@ -127,54 +139,54 @@ impl Seating<'_> {
         }
         choices.retain(|gpu| gpu.is_none_or(|gpu| self.on_gpu[gpu] <= others));
         let rate = |gpu| {
-            let (far, crowd, seat) = self.offer(group, gpu);
-            let nic = nearest_nics(self.machine, seat).first().copied();
-            (far, crowd, self.on_nic.get(&nic).copied(), seat, nic)
+            let (far, load, placement) = self.best_on(group, gpu);
+            let nic = nearest_nics(self.machine, placement).first().copied();
+            (far, load, self.on_nic.get(&nic).copied(), placement, nic)
         };
-        let (.., seat, nic) =
+        let (.., placement, nic) =
             choices.into_iter().map(rate).min().filter(|it| !local || it.0 == 0)?;
-        seat.gpu.into_iter().for_each(|gpu| self.on_gpu[gpu] += 1);
-        *self.on_node.entry(seat.node).or_default() += 1;
+        placement.gpu.into_iter().for_each(|gpu| self.on_gpu[gpu] += 1);
+        *self.on_node.entry(placement.node).or_default() += 1;
         *self.on_nic.entry(nic).or_default() += 1;
-        Some(seat)
+        Some(placement)
     }
 }
 
 /// Places every rank. No GPU gets a second rank while one that the rank may use has none, and no
 /// rank takes a remote GPU before the ranks that are local to it have chosen.
-fn seat(machine: &Machine, groups: &[Group<'_>], count: usize) -> Vec<Seat> {
+fn place_ranks(machine: &Machine, groups: &[Group<'_>], count: usize) -> Vec<Placement> {
     let on_gpu = vec![0; machine.gpus.len()];
-    let mut seating =
-        Seating { machine, on_gpu, on_node: BTreeMap::new(), on_nic: BTreeMap::new() };
+    let mut occupancy =
+        Occupancy { machine, on_gpu, on_node: BTreeMap::new(), on_nic: BTreeMap::new() };
     let mut taken = vec![Vec::new(); groups.len()];
     for (others, local) in (0..count).flat_map(|others| [(others, true), (others, false)]) {
         for (group, taken) in groups.iter().zip(&mut taken) {
             let wanted = group.ranks.len() - taken.len();
-            taken.extend(std::iter::from_fn(|| seating.take(group, others, local)).take(wanted));
+            taken.extend(std::iter::from_fn(|| occupancy.take(group, others, local)).take(wanted));
         }
     }
-    let mut seats = vec![Seat::default(); count];
+    let mut placements = vec![Placement::default(); count];
     for (group, mut taken) in groups.iter().zip(taken) {
         // Sorting puts consecutive ranks close together, in the order of the GPUs.
         taken.sort_unstable();
-        group.ranks.iter().zip(taken).for_each(|(&rank, seat)| seats[rank] = seat);
+        group.ranks.iter().zip(taken).for_each(|(&rank, placement)| placements[rank] = placement);
     }
-    seats
+    placements
 }
 
 /// Splits `0..count` into `ways` nearly equal ranges, and returns the one at index `place`.
-fn run(count: usize, place: usize, ways: usize) -> Range<usize> {
+fn even_split(count: usize, place: usize, ways: usize) -> Range<usize> {
     place * count / ways..(place + 1) * count / ways
 }
 
 /// Assigns whole cores if there are enough, or else hardware threads. If ranks outnumber even
 /// those, each gets them all, so that the kernel can balance the load.
-fn deal_cpus(cores: &[Vec<usize>], place: usize, ways: usize) -> Vec<usize> {
+fn assign_cpus(cores: &[Vec<usize>], place: usize, ways: usize) -> Vec<usize> {
     let all = cores.concat();
     let mut cpus = if ways <= cores.len() {
-        cores[run(cores.len(), place, ways)].concat()
+        cores[even_split(cores.len(), place, ways)].concat()
     } else if ways <= all.len() {
-        all[run(all.len(), place, ways)].to_vec()
+        all[even_split(all.len(), place, ways)].to_vec()
     } else {
         all
     };
@@ -183,38 +195,38 @@ fn deal_cpus(cores: &[Vec<usize>], place: usize, ways: usize) -> Vec<usize> {
 }
 
 /// The NICs that share the deepest PCI ancestor with the GPU, or else those nearest the NUMA node.
-fn nearest_nics(machine: &Machine, Seat { gpu, node }: Seat) -> Vec<usize> {
+fn nearest_nics(machine: &Machine, Placement { gpu, node }: Placement) -> Vec<usize> {
     let path = gpu.map_or(&[][..], |gpu| &machine.gpus[gpu].path);
     let remoteness = |&nic: &usize| {
         let nic = &machine.nics[nic];
         let common = nic.path.iter().zip(path).take_while(|(ours, theirs)| ours == theirs).count();
-        (Reverse(common), machine.reach(node, nic))
+        (Reverse(common), machine.distance_to_device(node, nic))
     };
-    let wired = || (0..machine.nics.len()).filter(|&nic| !machine.nics[nic].path.is_empty());
-    let least = wired().map(|nic| remoteness(&nic)).min();
-    wired().filter(|nic| Some(remoteness(nic)) == least).collect()
+    let physical = || (0..machine.nics.len()).filter(|&nic| !machine.nics[nic].path.is_empty());
+    let least = physical().map(|nic| remoteness(&nic)).min();
+    physical().filter(|nic| Some(remoteness(nic)) == least).collect()
 }
 
 /// Ranks with the same nearest NICs split them. If ranks outnumber NICs, each takes one.
-fn deal_nics(machine: &Machine, seats: &[Seat]) -> Vec<Vec<usize>> {
-    let mut rivals = BTreeMap::<_, Vec<_>>::new();
-    for (rank, &seat) in seats.iter().enumerate() {
-        let nearest = nearest_nics(machine, seat);
-        rivals.entry((nearest.len(), nearest)).or_default().push(rank);
+fn assign_nics(machine: &Machine, placements: &[Placement]) -> Vec<Vec<usize>> {
+    let mut sharers = BTreeMap::<_, Vec<_>>::new();
+    for (rank, &placement) in placements.iter().enumerate() {
+        let nearest = nearest_nics(machine, placement);
+        sharers.entry((nearest.len(), nearest)).or_default().push(rank);
     }
     let mut users = vec![0; machine.nics.len()];
-    let mut dealt = vec![Vec::new(); seats.len()];
-    for ((count, mut nearest), ranks) in rivals {
+    let mut assigned = vec![Vec::new(); placements.len()];
+    for ((count, mut nearest), ranks) in sharers {
         for (place, &rank) in ranks.iter().enumerate() {
             nearest.sort_by_key(|&nic| (users[nic], nic));
-            dealt[rank] = match count {
+            assigned[rank] = match count {
                 // There are only software devices, which are equally near to every rank.
                 0 => (0..machine.nics.len()).collect(),
-                _ => nearest[..run(count, place, ranks.len()).len().max(1)].to_vec(),
+                _ => nearest[..even_split(count, place, ranks.len()).len().max(1)].to_vec(),
             };
-            dealt[rank].sort_unstable();
-            dealt[rank].iter().for_each(|&nic| users[nic] += 1);
+            assigned[rank].sort_unstable();
+            assigned[rank].iter().for_each(|&nic| users[nic] += 1);
         }
     }
-    dealt
+    assigned
 }

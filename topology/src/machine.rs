@@ -82,7 +82,7 @@ impl Machine {
     }
 
     /// The distance from a NUMA node to a NIC or GPU, or 0 if the device is attached to that node.
-    pub(crate) fn reach(&self, node: usize, peripheral: &Peripheral) -> u64 {
+    pub(crate) fn distance_to_device(&self, node: usize, peripheral: &Peripheral) -> u64 {
         let distance = |&to: &usize| if to == node { 0 } else { self.distance(node, to) };
         peripheral.nodes.iter().map(distance).min().unwrap_or(u64::MAX)
     }

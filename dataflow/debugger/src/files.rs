@@ -18,7 +18,7 @@ use tensorlane_base::settings::{DUMP_LIMIT, show_bytes};
 use tensorlane_base::{Context, ErrorKind, Result, Wait, bail, ensure};
 use tensorlane_formats::checkpoint::Store;
 use tensorlane_formats::proto::Event;
-use tensorlane_formats::{Draft, os_error};
+use tensorlane_formats::{TempFile, os_error};
 
 use crate::dumps::MAX_FILE;
 use crate::{Run, Sample, Sink, Stream, events, layout};
@@ -64,10 +64,10 @@ pub struct Folder {
     store: Box<dyn Store + Send + Sync>,
     allowance: Arc<Allowance>,
     /// The timestamp in graph files' names. It is fixed, so that each graph is written only once.
-    made: SystemTime,
+    created: SystemTime,
 }
 
-struct Opened {
+struct FolderStream {
     folder: Arc<Folder>,
     root: OwnedFd,
 }
@@ -79,7 +79,7 @@ impl Folder {
         store: impl Store + Send + Sync + 'static,
         allowance: Arc<Allowance>,
     ) -> Self {
-        Self { root: root.into(), store: Box::new(store), allowance, made: SystemTime::now() }
+        Self { root: root.into(), store: Box::new(store), allowance, created: SystemTime::now() }
     }
 
     fn open_root(&self) -> Result<OwnedFd> {
@@ -100,8 +100,9 @@ impl Folder {
 }
 
 fn descend(parent: OwnedFd, name: impl rustix::path::Arg + Copy) -> Result<OwnedFd> {
-    let made = mkdirat(&parent, name, Mode::from(0o777));
-    made.or_else(|errno| if errno == Errno::EXIST { Ok(()) } else { Err(errno) })
+    let created = mkdirat(&parent, name, Mode::from(0o777));
+    created
+        .or_else(|errno| if errno == Errno::EXIST { Ok(()) } else { Err(errno) })
         .and_then(|()| openat(&parent, name, FOLDER | OFlags::NOFOLLOW, Mode::empty()))
         .map_err(os_error)
 }
@@ -114,12 +115,12 @@ impl Sink for Folder {
     fn open(self: Arc<Self>, run: &Run, _: bool, _: Wait<'_>) -> Result<Box<dyn Stream>> {
         let now = SystemTime::now();
         let title = self.doing();
-        let opened = Opened { root: self.open_root().context(|| &title)?, folder: self };
+        let opened = FolderStream { root: self.open_root().context(|| &title)?, folder: self };
         opened.create(layout::of_run(run.index, events::micros(now)), &events::of_run(run, now))?;
         for (device, graph) in &run.graphs {
             let (hash, event) = events::of_graph(graph, now);
             opened.create(
-                layout::of_graph(device, hash, events::micros(opened.folder.made)),
+                layout::of_graph(device, hash, events::micros(opened.folder.created)),
                 &event,
             )?;
         }
@@ -127,7 +128,7 @@ impl Sink for Folder {
     }
 }
 
-impl Stream for Opened {
+impl Stream for FolderStream {
     fn write(&mut self, sample: &Sample, _: Wait<'_>) -> Result<()> {
         let path = layout::of_sample(sample);
         let event = events::of_sample(sample);
@@ -145,7 +146,7 @@ impl Stream for Opened {
     }
 }
 
-impl Opened {
+impl FolderStream {
     /// Creates the file atomically. Returns false if it already exists.
     fn create(&self, mut path: Vec<String>, event: &Event) -> Result<bool> {
         let name = path.pop().unwrap_or_default();
@@ -162,10 +163,10 @@ impl Opened {
             }
             // TensorFlow's reader treats every file below a device's folder as a dump, so the
             // temporary file goes in the root.
-            let draft = Draft::new(self.root.as_fd(), "dump".as_ref(), len)?;
+            let temp = TempFile::new(self.root.as_fd(), "dump".as_ref(), len)?;
             self.folder.allowance.take(len)?;
-            draft.file().write_all(&event.encode_to_vec())?;
-            draft.create(folder.as_fd(), name.as_ref())
+            temp.file().write_all(&event.encode_to_vec())?;
+            temp.create(folder.as_fd(), name.as_ref())
         };
         create().context(|| self.folder.doing())
     }

@@ -8,8 +8,8 @@ use crate::Sample;
 use crate::events::micros;
 
 /// The prefix of metadata files and device folders.
-const OURS: &str = "_tfdbg_";
-const DEVICE: &str = "_tfdbg_device_";
+const METADATA_PREFIX: &str = "_tfdbg_";
+const DEVICE_PREFIX: &str = "_tfdbg_device_";
 const UNSAFE: &AsciiSet = &CONTROLS.add(b'%').add(b'/');
 
 /// Escapes text as one path component that cannot be `.`, `..` or a metadata file. Names that
@@ -19,7 +19,7 @@ fn escape(text: &str) -> String {
     match text {
         "" => "%".into(),
         "." | ".." => plain.replace('.', "%2E"),
-        _ if text.starts_with(OURS) => plain.replacen('_', "%5F", 1),
+        _ if text.starts_with(METADATA_PREFIX) => plain.replacen('_', "%5F", 1),
         _ => plain,
     }
 }
@@ -29,15 +29,15 @@ fn unescape(name: &str) -> String {
 }
 
 fn device_folder(device: &str) -> String {
-    format!("{DEVICE}{}", escape(&device.replace('/', ",").replace(':', "_")))
+    format!("{DEVICE_PREFIX}{}", escape(&device.replace('/', ",").replace(':', "_")))
 }
 
 pub fn of_run(index: u64, micros: u64) -> Vec<String> {
-    vec![format!("{OURS}core_metadata_sessionrun{index:014}_{micros}")]
+    vec![format!("{METADATA_PREFIX}core_metadata_sessionrun{index:014}_{micros}")]
 }
 
 pub fn of_graph(device: &str, hash: u64, micros: u64) -> Vec<String> {
-    vec![device_folder(device), format!("{OURS}graph_hash{hash}_{micros}")]
+    vec![device_folder(device), format!("{METADATA_PREFIX}graph_hash{hash}_{micros}")]
 }
 
 pub fn of_sample(Sample { node, slot, op, device, time, .. }: &Sample) -> Vec<String> {
@@ -63,9 +63,10 @@ pub struct Label {
 /// `None` unless `path` is that of a sample, below a device's folder.
 pub fn parse(path: &Path) -> Option<Label> {
     let names = path.iter().map(|it| it.to_str()).collect::<Option<Vec<_>>>()?;
-    let device = names.iter().rposition(|it| it.starts_with(DEVICE))?;
-    let (device, names) = (unescape(&names[device][DEVICE.len()..]), &names[device + 1..]);
-    if names.last()?.starts_with(OURS) {
+    let device_at = names.iter().rposition(|it| it.starts_with(DEVICE_PREFIX))?;
+    let device = unescape(&names[device_at][DEVICE_PREFIX.len()..]);
+    let names = &names[device_at + 1..];
+    if names.last()?.starts_with(METADATA_PREFIX) {
         return None;
     }
     let name = Vec::from_iter(names.iter().map(|it| unescape(it))).join("/");

@@ -89,7 +89,12 @@ impl OutputInfo {
 impl Trace {
     #[doc(hidden)]
     pub fn new(start: SystemTime) -> Self {
-        let (nodes, transfers, clock_error, omitted_nodes) = Default::default();
-        Self { start, nodes, transfers, clock_error, omitted_nodes }
+        Self {
+            start,
+            nodes: Vec::new(),
+            transfers: Vec::new(),
+            clock_error: Duration::ZERO,
+            omitted_nodes: 0,
+        }
     }
 }

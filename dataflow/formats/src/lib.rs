@@ -16,4 +16,4 @@ mod write;
 pub use graph_file::{MAX_GRAPH_BYTES, read_graph};
 pub use proto::text::parse_graph;
 pub use read::{read_bytes, read_text};
-pub use write::{Draft, abandon_writes, os_error, replace as replace_file, track_writes};
+pub use write::{TempFile, abandon_writes, os_error, replace as replace_file, track_writes};

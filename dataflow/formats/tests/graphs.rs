@@ -75,7 +75,8 @@ fn a_cut_or_damaged_file_never_passes_for_the_whole() {
             // A cut that falls between two nodes leaves a valid graph of the first few.
             if let Ok(part) = read(&bytes[..at]) {
                 let names = |graph: &GraphDef| graph.node.iter().map(|n| n.name.clone()).collect();
-                let (part, whole): (Vec<_>, Vec<_>) = (names(&part), names(&whole));
+                let part: Vec<_> = names(&part);
+                let whole: Vec<_> = names(&whole);
                 assert!(whole.starts_with(&part));
             }
             let mut damaged = bytes.clone();

@@ -123,7 +123,8 @@ impl Frames {
         let from = source.map_or(0, |it| self.of_outputs[it]);
         let to = self.of[reader];
         if from != to {
-            let [from, to] = [from, to].map(|it| self.describe(it));
+            let from = self.describe(from);
+            let to = self.describe(to);
             bail!(InvalidArgument, "it has an input {to} and another {from}");
         }
         let Some(source) = source else { return Ok(()) };

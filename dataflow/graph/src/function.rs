@@ -114,7 +114,7 @@ impl Function {
     }
 }
 
-fn note_functions<'a>(attrs: &'a BTreeMap<String, AttrValue>, names: &mut Vec<&'a String>) {
+fn collect_functions<'a>(attrs: &'a BTreeMap<String, AttrValue>, names: &mut Vec<&'a String>) {
     for attr in attrs.values() {
         let called = match &attr.value {
             Some(Value::Func(function)) => std::slice::from_ref(function),
@@ -123,7 +123,7 @@ fn note_functions<'a>(attrs: &'a BTreeMap<String, AttrValue>, names: &mut Vec<&'
         };
         for function in called {
             names.push(&function.name);
-            note_functions(&function.attr, names);
+            collect_functions(&function.attr, names);
         }
     }
 }
@@ -147,14 +147,14 @@ impl Graph {
         let calls = partition.nodes().iter().filter(|node| node.op == ops::CALL);
         let attrs = Vec::from_iter(calls.map(|it| it.attrs.to_def()));
         let mut names = Vec::new();
-        attrs.iter().for_each(|attrs| note_functions(attrs, &mut names));
+        attrs.iter().for_each(|attrs| collect_functions(attrs, &mut names));
         let mut reached = BTreeMap::new();
         while let Some(name) = names.pop() {
             let Some(def) = self.functions.get(name) else { continue };
             if reached.insert(name.clone(), def.clone()).is_none() {
                 for node in &def.node_def {
                     names.push(&node.op);
-                    note_functions(&node.attr, &mut names);
+                    collect_functions(&node.attr, &mut names);
                 }
             }
         }

@@ -9,7 +9,7 @@ use tensorlane_tensor::{DType, DeviceName};
 
 use crate::attrs::{Attrs, TypeCode};
 use crate::ops;
-use crate::ops::signature::{Arg, Run};
+use crate::ops::signature::{Arg, TypeRun};
 
 /// A node's index in [`Graph::nodes`](crate::Graph::nodes).
 pub type NodeId = usize;
@@ -69,7 +69,7 @@ pub(crate) struct Types {
 /// The dtypes of a node's inputs or outputs. They are run-length encoded, so that a huge count in
 /// an attribute costs no memory.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Ports(Box<[Run]>);
+pub(crate) struct Ports(Box<[TypeRun]>);
 
 impl Ports {
     fn resolve(args: &[Arg], attrs: &Attrs) -> Result<Self> {
@@ -82,7 +82,7 @@ impl Ports {
         self.0.iter().fold(0, |count, run| count.saturating_add(run.count))
     }
 
-    fn run(&self, mut index: usize) -> Option<&Run> {
+    fn run(&self, mut index: usize) -> Option<&TypeRun> {
         for run in &self.0 {
             match index.checked_sub(run.count) {
                 Some(rest) => index = rest,
@@ -175,7 +175,7 @@ impl Node {
     }
 
     /// Whether it is a variable or a queue, whose state outlives a step.
-    pub(crate) fn is_lasting(&self) -> bool {
+    pub(crate) fn is_persistent(&self) -> bool {
         matches!(&*self.op, "FIFOQueueV2" | "VarHandleOp" | "Variable" | "VariableV2")
     }
 

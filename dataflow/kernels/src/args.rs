@@ -9,23 +9,23 @@ use crate::kernel::{produce, width};
 /// The elements of an index tensor, whichever their width.
 #[derive(Clone, Copy)]
 pub enum Ints<'a> {
-    Tiny(&'a [i8]),
-    Byte(&'a [u8]),
-    Short(&'a [i16]),
-    Word(&'a [u16]),
-    Int(&'a [i32]),
-    Long(&'a [i64]),
+    I8(&'a [i8]),
+    U8(&'a [u8]),
+    I16(&'a [i16]),
+    U16(&'a [u16]),
+    I32(&'a [i32]),
+    I64(&'a [i64]),
 }
 
 impl<'a> Ints<'a> {
     pub fn of(tensor: &'a Tensor, what: &str) -> Result<Self> {
         match tensor.dtype() {
-            DType::I8 => tensor.as_slice().map(Self::Tiny),
-            DType::U8 => tensor.as_slice().map(Self::Byte),
-            DType::U16 => tensor.as_slice().map(Self::Word),
-            DType::I16 => tensor.as_slice().map(Self::Short),
-            DType::I32 => tensor.as_slice().map(Self::Int),
-            DType::I64 => tensor.as_slice().map(Self::Long),
+            DType::I8 => tensor.as_slice().map(Self::I8),
+            DType::U8 => tensor.as_slice().map(Self::U8),
+            DType::U16 => tensor.as_slice().map(Self::U16),
+            DType::I16 => tensor.as_slice().map(Self::I16),
+            DType::I32 => tensor.as_slice().map(Self::I32),
+            DType::I64 => tensor.as_slice().map(Self::I64),
             _ => bail!(InvalidArgument, "{what} must be int32 or int64, but is {tensor:?}"),
         }
     }
@@ -33,12 +33,12 @@ impl<'a> Ints<'a> {
     #[inline]
     pub fn get(self, i: usize) -> i64 {
         match self {
-            Self::Tiny(values) => values[i].into(),
-            Self::Byte(values) => values[i].into(),
-            Self::Word(values) => values[i].into(),
-            Self::Short(values) => values[i].into(),
-            Self::Int(values) => values[i].into(),
-            Self::Long(values) => values[i],
+            Self::I8(values) => values[i].into(),
+            Self::U8(values) => values[i].into(),
+            Self::U16(values) => values[i].into(),
+            Self::I16(values) => values[i].into(),
+            Self::I32(values) => values[i].into(),
+            Self::I64(values) => values[i],
         }
     }
 }

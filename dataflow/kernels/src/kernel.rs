@@ -215,7 +215,7 @@ pub fn produce(
 /// An input's bytes, made writable. Dropping this stores them back in the input, as a variable
 /// update needs; [`finish`](Self::finish) turns them into an output instead.
 pub struct Writable<'a> {
-    home: Option<&'a mut Tensor>,
+    slot: Option<&'a mut Tensor>,
     dtype: DType,
     shape: Shape,
     buffer: BufferMut,
@@ -229,7 +229,7 @@ impl<'a> Writable<'a> {
             let buffer = BufferMut::copy_of(memory, bytes(input))?;
             let dtype = input.dtype();
             let shape = raw::shape(input).clone();
-            Ok(Self { home: Some(input), dtype, shape, buffer })
+            Ok(Self { slot: Some(input), dtype, shape, buffer })
         })
     }
 
@@ -237,7 +237,7 @@ impl<'a> Writable<'a> {
     /// must be unshared, and in registered memory, or sending the output would cost the copy that
     /// this saves.
     #[inline]
-    pub fn spare(input: &'a mut Tensor) -> Option<Self> {
+    pub fn forward(input: &'a mut Tensor) -> Option<Self> {
         raw::buffer(input).place().filter(|_| input.dtype() != DType::String)?;
         Self::unique(input).ok()
     }
@@ -245,7 +245,7 @@ impl<'a> Writable<'a> {
     fn unique(input: &'a mut Tensor) -> Result<Self, &'a mut Tensor> {
         let (dtype, shape, buffer) = raw::into_parts(take(input));
         match buffer.thaw() {
-            Ok(buffer) => Ok(Self { home: Some(input), dtype, shape, buffer }),
+            Ok(buffer) => Ok(Self { slot: Some(input), dtype, shape, buffer }),
             Err(buffer) => {
                 *input = raw::from_parts(dtype, shape, buffer).expect("the parts are unchanged");
                 Err(input)
@@ -260,7 +260,7 @@ impl<'a> Writable<'a> {
     /// The bytes as a tensor of the same shape and of `dtype`, which must have the same element
     /// size.
     pub fn finish(mut self, dtype: DType) -> Result<Tensor> {
-        self.home = None;
+        self.slot = None;
         self.freeze(dtype)
     }
 
@@ -273,10 +273,10 @@ impl<'a> Writable<'a> {
 impl Drop for Writable<'_> {
     fn drop(&mut self) {
         // This fails only if a kernel wrote a bool that is neither 0 nor 1.
-        if let Some(home) = self.home.take()
+        if let Some(slot) = self.slot.take()
             && let Ok(tensor) = self.freeze(self.dtype)
         {
-            *home = tensor;
+            *slot = tensor;
         }
     }
 }

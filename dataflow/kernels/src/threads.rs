@@ -6,10 +6,10 @@ use std::sync::{LazyLock, Mutex};
 use std::thread;
 
 /// The nanoseconds of work that justify starting a thread.
-pub const GRAIN: u64 = 300_000;
+pub const MIN_NANOS_PER_THREAD: u64 = 300_000;
 
 /// How many more helper threads may start. Concurrent ops share this budget.
-static SPARE: LazyLock<AtomicUsize> =
+static THREAD_BUDGET: LazyLock<AtomicUsize> =
     LazyLock::new(|| (thread::available_parallelism().map_or(1, NonZero::get) - 1).into());
 
 /// Calls `job` with the index and the elements of each chunk of `out`, on several threads if
@@ -21,7 +21,8 @@ pub fn split<T: Send>(
     nanos: u64,
     job: &(dyn Fn(usize, &mut [T]) + Sync),
 ) {
-    let wanted = out.len().div_ceil(chunk).min((nanos / GRAIN) as usize).saturating_sub(1);
+    let wanted =
+        out.len().div_ceil(chunk).min((nanos / MIN_NANOS_PER_THREAD) as usize).saturating_sub(1);
     let chunks = Mutex::new(out.chunks_mut(chunk).enumerate());
     let next = || chunks.lock().ok()?.next();
     share(wanted, &|| std::iter::from_fn(next).for_each(|(number, out)| job(number, out)));
@@ -32,7 +33,8 @@ fn share(wanted: usize, work: &(dyn Fn() + Sync)) {
     if wanted == 0 {
         return work();
     }
-    let spare = SPARE.fetch_update(Relaxed, Relaxed, |spare| Some(spare.saturating_sub(wanted)));
+    let spare =
+        THREAD_BUDGET.fetch_update(Relaxed, Relaxed, |spare| Some(spare.saturating_sub(wanted)));
     let helpers = spare.unwrap_or(0).min(wanted);
     thread::scope(|scope| {
         for _ in 0..helpers {
@@ -41,7 +43,7 @@ fn share(wanted: usize, work: &(dyn Fn() + Sync)) {
         }
         work();
     });
-    SPARE.fetch_add(helpers, Relaxed);
+    THREAD_BUDGET.fetch_add(helpers, Relaxed);
 }
 
 #[cfg(test)]

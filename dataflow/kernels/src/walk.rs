@@ -69,10 +69,10 @@ impl<const N: usize> Iterator for Offsets<N> {
     fn next(&mut self) -> Option<[usize; N]> {
         self.left = self.left.checked_sub(1)?;
         let current = self.next;
-        for (turn, axis) in self.axes.iter_mut().rev() {
-            let more = *turn + 1 < axis.len;
-            let steps = if more { 1 } else { -(*turn as isize) };
-            *turn = turn.wrapping_add_signed(steps);
+        for (index, axis) in self.axes.iter_mut().rev() {
+            let more = *index + 1 < axis.len;
+            let steps = if more { 1 } else { -(*index as isize) };
+            *index = index.wrapping_add_signed(steps);
             for (offset, stride) in self.next.iter_mut().zip(axis.strides) {
                 *offset = offset.wrapping_add_signed(steps * stride);
             }

@@ -210,7 +210,7 @@ fn registered(tensor: &Tensor, arena: &Arena) -> Tensor {
 }
 
 /// Checks that a kernel gives the same whether or not it may write over each input, and that it
-/// spares those that are shared. Gives the outputs.
+/// leaves shared inputs unchanged. Returns the outputs.
 fn run_every_way(op: &str, kernel: &dyn Kernel, inputs: &[Tensor], arena: &Arena) -> Vec<Tensor> {
     let want = run(kernel, inputs, 1 << 20).unwrap();
     for shared in 0..4 {

@@ -201,9 +201,9 @@ pub fn contain(work: impl FnOnce()) {
 
 #[cold]
 fn panicked(what: &str, panic: &(dyn Any + Send)) -> Error {
-    let said = panic.downcast_ref::<String>().map(String::as_str);
-    let said = said.or(panic.downcast_ref().copied()).unwrap_or("?");
-    Error::new(ErrorKind::Internal, format_args!("{what} panicked: {said}"))
+    let message = panic.downcast_ref::<String>().map(String::as_str);
+    let message = message.or(panic.downcast_ref().copied()).unwrap_or("?");
+    Error::new(ErrorKind::Internal, format_args!("{what} panicked: {message}"))
 }
 
 /// An [`Error`] in the form that is sent to another rank.

@@ -13,12 +13,12 @@ use crate::{Error, Result, ensure, error};
 
 /// A cancellation token. It ends the waits that it was given to, from any thread. Clones share it.
 #[derive(Clone, Default)]
-pub struct Cancel(Arc<Switch>);
+pub struct Cancel(Arc<CancelState>);
 
 #[derive(Default)]
-struct Switch {
+struct CancelState {
     cause: OnceLock<Error>,
-    sleepers: Mutex<Slab<Waker>>,
+    wakers: Mutex<Slab<Waker>>,
     poller: Option<fn() -> Result<()>>,
 }
 
@@ -42,14 +42,14 @@ impl Cancel {
 /// Cancels the token, so that its waits fail with `cause`. An earlier cause wins.
 pub fn cancel_with(cancel: &Cancel, cause: Error) {
     cancel.0.cause.get_or_init(|| cause);
-    cancel.0.sleepers.lock().iter().for_each(|(_, sleeper)| sleeper.wake_by_ref());
+    cancel.0.wakers.lock().iter().for_each(|(_, waker)| waker.wake_by_ref());
 }
 
 /// A token that is also cancelled when `poller` fails, for events that cannot wake a thread, such
 /// as an interpreter's signals. Its waits call `poller` about every [`Wait::POLL_EVERY`], with no
 /// lock held.
 pub fn polled_cancel(poller: fn() -> Result<()>) -> Cancel {
-    Cancel(Arc::new(Switch { poller: Some(poller), ..Switch::default() }))
+    Cancel(Arc::new(CancelState { poller: Some(poller), ..CancelState::default() }))
 }
 
 impl fmt::Debug for Cancel {
@@ -137,9 +137,9 @@ impl<'a> Wait<'a> {
 
     /// Registers a waker for cancellation until the result drops. To avoid a lost wake-up, call
     /// [`check`](Self::check) after this and before sleeping.
-    pub fn watch(&self, sleeper: impl FnOnce() -> Waker) -> Option<Watch<'a>> {
+    pub fn watch(&self, waker: impl FnOnce() -> Waker) -> Option<Watch<'a>> {
         let cancel = self.cancel?;
-        Some(Watch { cancel, key: cancel.0.sleepers.lock().insert(sleeper()) })
+        Some(Watch { cancel, key: cancel.0.wakers.lock().insert(waker()) })
     }
 }
 
@@ -151,7 +151,7 @@ pub struct Watch<'a> {
 
 impl Drop for Watch<'_> {
     fn drop(&mut self) {
-        self.cancel.0.sleepers.lock().remove(self.key);
+        self.cancel.0.wakers.lock().remove(self.key);
     }
 }
 
@@ -159,12 +159,12 @@ impl Drop for Watch<'_> {
 pub struct Promise<T> {
     value: OnceLock<T>,
     /// Cancelled to wake the waiters.
-    kept: Cancel,
+    is_set: Cancel,
 }
 
 impl<T> Default for Promise<T> {
     fn default() -> Self {
-        Self { value: OnceLock::new(), kept: Cancel::new() }
+        Self { value: OnceLock::new(), is_set: Cancel::new() }
     }
 }
 
@@ -172,13 +172,13 @@ impl<T> Promise<T> {
     /// Sets the value to the result of `make`, unless it is already set.
     pub fn keep(&self, make: impl FnOnce() -> T) -> &T {
         let value = self.value.get_or_init(make);
-        self.kept.cancel();
+        self.is_set.cancel();
         value
     }
 
     /// Waits for the value.
     pub fn wait(&self, wait: Wait<'_>) -> Result<&T> {
-        let _watches = [wait, Wait::new(None, Some(&self.kept))].map(|it| it.watch(unparker));
+        let _watches = [wait, Wait::new(None, Some(&self.is_set))].map(|it| it.watch(unparker));
         loop {
             if let Some(value) = self.value.get() {
                 return Ok(value);

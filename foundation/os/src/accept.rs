@@ -16,7 +16,7 @@ pub fn accept_waiting<T: AsRawFd>(
 ) -> io::Result<Option<Private<T>>> {
     loop {
         let cause = match Private::open(&accept) {
-            Ok(caller) => return Ok(Some(caller)),
+            Ok(connection) => return Ok(Some(connection)),
             Err(cause) => cause,
         };
         match cause.kind() {

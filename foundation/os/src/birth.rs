@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::children::CLOCK;
+use crate::children::FORK_CLOCK;
 use crate::fork::registry;
 
 /// The fork count at which something was allocated.
@@ -14,13 +14,13 @@ impl Birth {
     /// The current fork count. A fork in progress counts as later.
     #[inline]
     pub fn now() -> Self {
-        Self(AtomicU64::new(CLOCK.load(Relaxed) & !1))
+        Self(AtomicU64::new(FORK_CLOCK.load(Relaxed) & !1))
     }
 
     /// The forks since then, if there were any. In a child this includes the fork that created it.
     #[inline]
     pub fn forks_since(&self) -> Option<Forks> {
-        let forks = Forks { first: self.0.load(Relaxed), last: CLOCK.load(Relaxed) };
+        let forks = Forks { first: self.0.load(Relaxed), last: FORK_CLOCK.load(Relaxed) };
         (forks.first != forks.last).then_some(forks)
     }
 

@@ -17,7 +17,7 @@ use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 
 /// Incremented before and after each fork. A fork is numbered by the odd value in between.
-pub static CLOCK: AtomicU64 = AtomicU64::new(0);
+pub static FORK_CLOCK: AtomicU64 = AtomicU64::new(0);
 
 /// A fork whose token could not be created must be assumed to live for ever.
 fn is_mapped(token: Option<&OwnedFd>) -> bool {
@@ -28,27 +28,27 @@ pub(crate) struct Children {
     /// The token of each fork that may have survivors, by number.
     watched: BTreeMap<u64, Option<OwnedFd>>,
     /// The token's mapping during a fork, for the child to inherit.
-    inheritance: Option<MmapRaw>,
+    child_mapping: Option<MmapRaw>,
 }
 
 impl Children {
     pub const fn new() -> Self {
-        Self { watched: BTreeMap::new(), inheritance: None }
+        Self { watched: BTreeMap::new(), child_mapping: None }
     }
 
     pub fn before_fork(&mut self, has_shared_memory: bool) {
-        let fork = CLOCK.fetch_add(1, SeqCst) + 1;
+        let fork = FORK_CLOCK.fetch_add(1, SeqCst) + 1;
         if has_shared_memory {
             self.watched.retain(|_, token| is_mapped(token.as_ref()));
             let (token, mapping) = new_token().ok().unzip();
             self.watched.insert(fork, token);
-            self.inheritance = mapping;
+            self.child_mapping = mapping;
         }
     }
 
     pub fn in_parent(&mut self) {
-        self.inheritance = None;
-        CLOCK.fetch_add(1, SeqCst);
+        self.child_mapping = None;
+        FORK_CLOCK.fetch_add(1, SeqCst);
     }
 
     pub fn in_child(&mut self) {
@@ -58,7 +58,7 @@ impl Children {
             // SAFETY: the `OwnedFd` is never dropped, and nothing else uses this descriptor.
             unsafe { libc::close(token.as_raw_fd()) };
         }
-        CLOCK.fetch_add(1, SeqCst);
+        FORK_CLOCK.fetch_add(1, SeqCst);
     }
 
     /// Whether a child of one of `forks` still maps its token. Forgets the forks that it finds gone.

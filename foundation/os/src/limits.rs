@@ -14,7 +14,7 @@ use crate::{cgroup, procfs};
 /// but children inherit the soft one and some programs close every descriptor below it at start-up.
 const AMPLE_DESCRIPTORS: usize = 1 << 16;
 /// The address space kept free for the heap, since Rust aborts when a small allocation fails.
-const HEAP_ROOM: usize = 4 << 20;
+const HEAP_HEADROOM: usize = 4 << 20;
 /// The usual limit on a stack, and so the most that a new thread is likely to map.
 const STACK: usize = 8 << 20;
 
@@ -102,7 +102,7 @@ pub fn check_file_size(len: usize) -> io::Result<()> {
 
 /// Fails if mapping `len` more bytes would leave too little address space for the heap.
 pub(crate) fn check_address_space(len: usize) -> io::Result<()> {
-    let need = len.saturating_add(HEAP_ROOM);
+    let need = len.saturating_add(HEAP_HEADROOM);
     shortage(Resource::As, need).map_or(Ok(()), Err)
 }
 

@@ -18,17 +18,17 @@ pub const HUGE_PAGE: usize = 2 << 20;
 const MADV_COLLAPSE: libc::c_int = 25;
 
 /// A reserved range of addresses, which is unmapped on drop.
-struct Area {
+struct Reservation {
     start: *mut u8,
     len: usize,
 }
 
-// SAFETY: this only holds addresses, and any thread may unmap them.
-unsafe impl Send for Area {}
+// SAFETY: a reservation only holds addresses, and any thread may unmap them.
+unsafe impl Send for Reservation {}
 // SAFETY: as for `Send`.
-unsafe impl Sync for Area {}
+unsafe impl Sync for Reservation {}
 
-impl Area {
+impl Reservation {
     /// A `PROT_NONE` range counts only against the limit on address space.
     fn reserve(len: usize) -> io::Result<Self> {
         check_address_space(len)?;
@@ -40,7 +40,7 @@ impl Area {
     }
 }
 
-impl Drop for Area {
+impl Drop for Reservation {
     fn drop(&mut self) {
         // SAFETY: the range is ours, and its bytes were valid only while we lived.
         let _ = unsafe { mm::munmap(self.start.cast(), self.len) };
@@ -49,7 +49,7 @@ impl Drop for Area {
 
 /// A whole memfd, mapped at an address that lets the kernel use huge pages.
 pub struct Mapping {
-    area: Area,
+    reservation: Reservation,
     skip: usize,
     len: usize,
 }
@@ -69,13 +69,13 @@ impl Mapping {
         // The kernel aligns a memfd's mapping only where shared huge pages are switched on, so
         // reserve enough addresses to choose from.
         let slack = if len < HUGE_PAGE { 0 } else { HUGE_PAGE };
-        let area = Area::reserve(len.saturating_add(slack))?;
-        let skip = if slack == 0 { 0 } else { area.start.align_offset(HUGE_PAGE) };
-        let start = area.start.wrapping_add(skip);
-        // SAFETY: the range lies inside `area`, which we own and to which nothing refers yet.
+        let reservation = Reservation::reserve(len.saturating_add(slack))?;
+        let skip = if slack == 0 { 0 } else { reservation.start.align_offset(HUGE_PAGE) };
+        let start = reservation.start.wrapping_add(skip);
+        // SAFETY: the range lies inside `reservation`, which we own and to which nothing refers yet.
         unsafe { mm::mmap(start.cast(), len, access, MapFlags::SHARED | MapFlags::FIXED, fd, 0) }
             .map_err(|cause| explain_mapping(len, cause.into()))?;
-        Ok(Self { area, skip, len })
+        Ok(Self { reservation, skip, len })
     }
 
     /// The mapped bytes, aligned to a page. They are valid while `self` lives, but another process
@@ -83,7 +83,7 @@ impl Mapping {
     #[inline]
     pub fn bytes(&self) -> NonNull<[u8]> {
         // SAFETY: the pointer is inside a live mapping, which is never at address zero.
-        let start = unsafe { NonNull::new_unchecked(self.area.start.add(self.skip)) };
+        let start = unsafe { NonNull::new_unchecked(self.reservation.start.add(self.skip)) };
         NonNull::slice_from_raw_parts(start, self.len)
     }
 }

@@ -6,26 +6,26 @@
 
 const PAGE: usize = 4096;
 /// Short enough that glibc uses vector moves, not `rep movsb`.
-pub const PIECE: usize = 512;
+pub const CHUNK: usize = 512;
 
 /// As `copy_from_slice`, but equally fast for any relative alignment. The lengths must match.
 #[inline]
 pub fn copy_bytes(into: &mut [u8], from: &[u8]) {
-    if is_slow_whole(into.as_ptr(), from.as_ptr(), from.len()) {
-        return copy_in_pieces(into, from);
+    if hits_slow_movsb(into.as_ptr(), from.as_ptr(), from.len()) {
+        return copy_in_chunks(into, from);
     }
     into.copy_from_slice(from);
 }
 
 #[inline]
-pub fn is_slow_whole(into: *const u8, from: *const u8, len: usize) -> bool {
-    len > PIECE && (1..32).contains(&(into.addr().wrapping_sub(from.addr()) % PAGE))
+pub fn hits_slow_movsb(into: *const u8, from: *const u8, len: usize) -> bool {
+    len > CHUNK && (1..32).contains(&(into.addr().wrapping_sub(from.addr()) % PAGE))
 }
 
 #[inline(never)]
-fn copy_in_pieces(into: &mut [u8], from: &[u8]) {
+fn copy_in_chunks(into: &mut [u8], from: &[u8]) {
     assert_eq!(into.len(), from.len());
-    into.chunks_mut(PIECE).zip(from.chunks(PIECE)).for_each(|(to, it)| to.copy_from_slice(it));
+    into.chunks_mut(CHUNK).zip(from.chunks(CHUNK)).for_each(|(to, it)| to.copy_from_slice(it));
 }
 
 #[cfg(test)]
@@ -36,7 +36,7 @@ mod tests {
     fn every_lead_and_length_is_copied_exactly() {
         let from: Vec<u8> = (1..=251).cycle().take(2 * PAGE).collect();
         for lead in 0..40 {
-            for len in [0, 1, PIECE, PIECE + 1, 3 * PIECE - 1, 2 * PAGE] {
+            for len in [0, 1, CHUNK, CHUNK + 1, 3 * CHUNK - 1, 2 * PAGE] {
                 let mut got = vec![0; 3 * PAGE];
                 let mut want = vec![0; 3 * PAGE];
                 let start = (from.as_ptr().addr() + lead).wrapping_sub(got.as_ptr().addr()) % PAGE;

@@ -14,7 +14,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::ptr::NonNull;
 
-use crate::copy::{PIECE, is_slow_whole};
+use crate::copy::{CHUNK, hits_slow_movsb};
 
 /// Borrowed bytes that another thread, process or device may be writing. They can only be copied.
 #[derive(Clone, Copy)]
@@ -71,16 +71,16 @@ impl<'a> SharedBytes<'a> {
     #[inline]
     pub fn copy_to(self, into: &mut [u8]) {
         assert_eq!(into.len(), self.len());
-        if is_slow_whole(into.as_ptr(), self.bytes.cast().as_ptr(), self.len()) {
-            return self.copy_in_pieces(into);
+        if hits_slow_movsb(into.as_ptr(), self.bytes.cast().as_ptr(), self.len()) {
+            return self.copy_in_chunks(into);
         }
         // SAFETY: `into` has the same length.
         unsafe { self.copy_to_raw(into.as_mut_ptr()) }
     }
 
     #[inline(never)]
-    fn copy_in_pieces(self, into: &mut [u8]) {
-        for (to, start) in into.chunks_mut(PIECE).zip((0..).step_by(PIECE)) {
+    fn copy_in_chunks(self, into: &mut [u8]) {
+        for (to, start) in into.chunks_mut(CHUNK).zip((0..).step_by(CHUNK)) {
             // SAFETY: the part has the length of `to`.
             unsafe { self.part(start..start + to.len()).copy_to_raw(to.as_mut_ptr()) }
         }

@@ -11,23 +11,23 @@ fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 }
 
 /// Whether a device's best active port is InfiniBand, and its speed in Gbit/s.
-fn grade(device: &Path) -> Option<(bool, u32)> {
-    let grade = |port: PathBuf| {
+fn best_port(device: &Path) -> Option<(bool, u32)> {
+    let rate_port = |port: PathBuf| {
         let read = |name| read_line(port.join(name)).ok();
         read("state").filter(|state| state.ends_with("ACTIVE"))?;
         let speed = read("rate").and_then(|rate| rate.split([' ', '.']).next()?.parse().ok());
         Some((read("link_layer")? == "InfiniBand", speed.unwrap_or(0)))
     };
-    entries(&device.join("ports")).filter_map(grade).max()
+    entries(&device.join("ports")).filter_map(rate_port).max()
 }
 
 /// The devices in the sysfs directory `class` that are up, at least half as fast as the fastest,
 /// and all on one fabric, since ranks on different fabrics could not connect. InfiniBand is
 /// preferred. A software device comes with the name of its network interface.
 pub fn useful(class: &Path) -> Vec<(String, Option<String>)> {
-    let graded: Vec<_> = entries(class).filter_map(|it| Some((grade(&it)?, it))).collect();
-    let fastest = graded.iter().map(|it| it.0.1).max().unwrap_or(0);
-    let fast = || graded.iter().filter(|it| it.0.1 >= fastest / 2);
+    let rated: Vec<_> = entries(class).filter_map(|it| Some((best_port(&it)?, it))).collect();
+    let fastest = rated.iter().map(|it| it.0.1).max().unwrap_or(0);
+    let fast = || rated.iter().filter(|it| it.0.1 >= fastest / 2);
     let has_infiniband = fast().any(|it| it.0.0);
     let describe = |(_, device): &(_, PathBuf)| {
         Some((device.file_name()?.to_str()?.into(), read_line(device.join("parent")).ok()))

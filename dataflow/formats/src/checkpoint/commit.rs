@@ -24,7 +24,7 @@ use tensorlane_base::{Context, ErrorKind, Result, Wait, bail, ensure, error};
 use super::index::{Index, MAX_STORED_SHARDS};
 use super::store::{Store, index_path, locate, open_file, remove_folder_of, shard_path, split};
 use crate::write::{
-    Claim, DRAFT_SUFFIX, Draft, delay_exit, os_error, remove_if_abandoned, sync_folder,
+    LockedFile, TEMP_SUFFIX, TempFile, delay_exit, os_error, remove_if_abandoned, sync_folder,
 };
 
 /// How long a save waits for another of the same checkpoint to finish renaming its files.
@@ -43,7 +43,7 @@ pub struct Destination<'a> {
 /// The bytes of a shard.
 pub enum Shard<'a> {
     /// A temporary file that has been written and synced.
-    New(Draft<'a>),
+    New(TempFile<'a>),
     /// An existing file, which is linked or copied and left in place.
     Existing(PathBuf),
 }
@@ -68,17 +68,17 @@ impl<'a> Destination<'a> {
     }
 
     /// Creates a temporary file for `path`, has `fill` write its `len` bytes, and syncs it.
-    pub fn draft(
+    pub fn write_temp(
         &self,
         path: &Path,
         len: usize,
         fill: impl FnOnce(&std::fs::File) -> Result<()>,
-    ) -> Result<Draft<'_>> {
+    ) -> Result<TempFile<'_>> {
         let write = || -> Result<_> {
-            let draft = Draft::new(self.folder.as_fd(), split(path).1, len)?;
-            fill(draft.file())?;
-            draft.file().sync_all()?;
-            Ok(draft)
+            let temp = TempFile::new(self.folder.as_fd(), split(path).1, len)?;
+            fill(temp.file())?;
+            temp.file().sync_all()?;
+            Ok(temp)
         };
         write().context(|| path.display())
     }
@@ -102,14 +102,15 @@ impl<'a> Destination<'a> {
     }
 
     /// Takes a lock file, so that a concurrent save of this checkpoint cannot remove our shards.
-    fn lock(&self) -> Result<Claim<'_>> {
+    fn lock(&self) -> Result<LockedFile<'_>> {
         let name = OsString::from_iter([split(self.prefix).1, ".tensorlane-lock".as_ref()]);
         let path = split(self.prefix).0.join(&name);
         let wait = Wait::within(LOCK_TIMEOUT);
         loop {
-            let claimed = Claim::create(self.folder.as_fd(), &name).context(|| path.display())?;
-            if let Some(claim) = claimed {
-                return Ok(claim);
+            let created =
+                LockedFile::create(self.folder.as_fd(), &name).context(|| path.display())?;
+            if let Some(locked) = created {
+                return Ok(locked);
             }
             ensure!(
                 wait.check().is_ok(),
@@ -152,14 +153,14 @@ impl<'a> Destination<'a> {
     fn switch_to(&self, index: &Index, shards: Vec<Shard<'_>>, count: usize) -> Result<()> {
         let path = index_path(self.prefix);
         let bytes = index.encode(count)?;
-        let index = self.draft(&path, bytes.len(), |mut file| Ok(file.write_all(&bytes)?))?;
+        let index = self.write_temp(&path, bytes.len(), |mut file| Ok(file.write_all(&bytes)?))?;
         let mut shards = shards.into_iter();
         let placed = (0..count).try_for_each(|number| {
             let path = shard_path(self.prefix, number, count);
             match shards.next() {
-                Some(Shard::New(draft)) => self.place(draft, &path),
+                Some(Shard::New(temp)) => self.place(temp, &path),
                 Some(Shard::Existing(from)) => self.link_or_copy(&from, &path),
-                None => self.place(self.draft(&path, 0, |_| Ok(()))?, &path),
+                None => self.place(self.write_temp(&path, 0, |_| Ok(()))?, &path),
             }
         });
         placed.inspect_err(|_| self.remove_shards(count))?;
@@ -172,8 +173,8 @@ impl<'a> Destination<'a> {
         Ok(())
     }
 
-    fn place(&self, draft: Draft<'_>, path: &Path) -> Result<()> {
-        let is_new = draft.create(self.folder.as_fd(), split(path).1).context(|| path.display())?;
+    fn place(&self, temp: TempFile<'_>, path: &Path) -> Result<()> {
+        let is_new = temp.create(self.folder.as_fd(), split(path).1).context(|| path.display())?;
         ensure!(is_new, AlreadyExists, "another program is writing {}", path.display());
         Ok(())
     }
@@ -189,7 +190,7 @@ impl<'a> Destination<'a> {
             io::copy(&mut source.take(len as u64), &mut file)?;
             Ok(())
         };
-        self.place(self.draft(to, len, copy)?, to)
+        self.place(self.write_temp(to, len, copy)?, to)
     }
 
     fn remove_shards(&self, count: usize) {
@@ -208,7 +209,7 @@ impl<'a> Destination<'a> {
             let name = OsStr::from_bytes(entry.file_name().to_bytes());
             let suffix = name.as_bytes().strip_prefix(stem).and_then(|it| str::from_utf8(it).ok());
             let Some(suffix) = suffix else { continue };
-            match suffix.split_once(DRAFT_SUFFIX) {
+            match suffix.split_once(TEMP_SUFFIX) {
                 Some((own, _)) if own == ".index" || count_in(own).is_some() => {
                     remove_if_abandoned(self.folder.as_fd(), name);
                 }

@@ -16,7 +16,7 @@ use super::mask;
 use crate::read::reserve_strings;
 
 /// Bytes are checksummed in chunks of this size, while they are still in the cache.
-const PIECE: usize = 256 << 10;
+const CHUNK: usize = 256 << 10;
 
 /// The fewest bytes in which `count` strings can be stored.
 pub fn least_for_strings(count: usize) -> usize {
@@ -51,9 +51,9 @@ pub fn emit(tensor: &Tensor, out: &mut dyn Write) -> Result<(usize, u32)> {
     let of_lengths = mask(crc).to_le_bytes();
     let mut put = |bytes: &[u8]| {
         size += bytes.len();
-        bytes.chunks(PIECE).try_for_each(|piece| {
-            crc = crc32c_append(crc, piece);
-            out.write_all(piece)
+        bytes.chunks(CHUNK).try_for_each(|chunk| {
+            crc = crc32c_append(crc, chunk);
+            out.write_all(chunk)
         })
     };
     match strings {
@@ -94,19 +94,19 @@ fn check(crc: u32, stored: u32) -> Result<()> {
 }
 
 /// Reads one entry's bytes sequentially, computing their checksum.
-pub struct Stream {
+pub struct EntryReader {
     reader: BufReader<Take<File>>,
     size: usize,
     at: usize,
     crc: u32,
 }
 
-impl Stream {
+impl EntryReader {
     pub fn new(mut file: File, offset: usize, size: usize) -> Result<Self> {
         file.seek(SeekFrom::Start(offset as u64))?;
         // A full chunk is larger than this buffer, so `BufReader` reads it straight into its
         // destination.
-        let reader = BufReader::with_capacity(size.min(PIECE / 4), file.take(size as u64));
+        let reader = BufReader::with_capacity(size.min(CHUNK / 4), file.take(size as u64));
         Ok(Self { reader, size, at: 0, crc: 0 })
     }
 
@@ -120,12 +120,12 @@ impl Stream {
             self.reader.consume(len);
             self.at += len;
         }
-        for piece in out.chunks_mut(PIECE) {
-            self.reader.read_exact(piece).map_err(|why| match why.kind() {
+        for chunk in out.chunks_mut(CHUNK) {
+            self.reader.read_exact(chunk).map_err(|why| match why.kind() {
                 io::ErrorKind::UnexpectedEof => error!(DataLoss, "{SHRANK}"),
                 _ => Error::from(why),
             })?;
-            self.crc = crc32c_append(self.crc, piece);
+            self.crc = crc32c_append(self.crc, chunk);
         }
         self.at += out.len();
         Ok(())

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use tensorlane_base::{Context, Error, Result, bail, ensure, error};
 use tensorlane_tensor::{Allocator, BufferMut, DType, Shape, Tensor, raw};
 
-use super::data::{self, Stream};
+use super::data::{self, EntryReader};
 use super::index::{Entry, Index, show};
 use super::slice::Slice;
 use super::store::{Store, open_file, shard_path};
@@ -89,7 +89,7 @@ impl<'a> Reader<'a> {
         let mut parts: Vec<Part<'_>> = Vec::new();
         for listed in &entry.slices {
             let slice = Slice::new(whole.clone(), listed.extent.clone()).map_err(damage)?;
-            if !slice.meets(wanted) {
+            if !slice.intersects(wanted) {
                 continue;
             }
             let Some(own) = self.index.entries.get(&slice.key(name)) else {
@@ -97,7 +97,7 @@ impl<'a> Reader<'a> {
             };
             let alike = own.dtype == entry.dtype && *shape(own)? == slice.dims();
             ensure!(alike, DataLoss, "the slice {slice} is stored with another dtype or shape");
-            if let Some(other) = parts.iter().find(|other| other.slice.meets(&slice)) {
+            if let Some(other) = parts.iter().find(|other| other.slice.intersects(&slice)) {
                 bail!(DataLoss, "the stored slices {slice} and {} overlap", other.slice);
             }
             parts.push(Part { slice, entry: own });
@@ -141,9 +141,9 @@ impl<'a> Reader<'a> {
         shard_path(self.prefix, entry.shard_id as usize, self.index.shards)
     }
 
-    fn stream(&self, entry: &Entry) -> Result<Stream> {
+    fn stream(&self, entry: &Entry) -> Result<EntryReader> {
         let (file, _) = open_file(self.store, &self.shard(entry))?;
-        Stream::new(file, entry.offset as usize, entry.size as usize)
+        EntryReader::new(file, entry.offset as usize, entry.size as usize)
     }
 
     fn numbers(

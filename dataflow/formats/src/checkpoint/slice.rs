@@ -85,7 +85,7 @@ impl Slice {
     }
 
     /// Whether two slices of one tensor have an element in common.
-    pub(super) fn meets(&self, other: &Self) -> bool {
+    pub(super) fn intersects(&self, other: &Self) -> bool {
         self.common(other).all(|range| !range.is_empty())
     }
 
@@ -101,7 +101,7 @@ impl Slice {
         other: &Self,
         visit: &mut dyn FnMut(usize, usize, usize) -> Result<()>,
     ) -> Result<()> {
-        if !self.meets(other) {
+        if !self.intersects(other) {
             return Ok(());
         }
         let common: Vec<_> = self.common(other).collect();

@@ -21,34 +21,34 @@ pub const MAX_INDEX_BYTES: usize = 256 << 20;
 
 const MAGIC: [u8; 8] = 0xdb47_7524_8b80_fb57_u64.to_le_bytes();
 /// The footer's space for two block handles.
-const LOCATIONS: usize = 40;
+const HANDLES_LEN: usize = 40;
 const TRAILER: usize = 5;
-const PLAIN: u8 = 0;
+const UNCOMPRESSED: u8 = 0;
 const SNAPPY: u8 = 1;
 /// A block is closed once its entries take this many bytes.
-const BLOCK: usize = 256 << 10;
+const BLOCK_SIZE: usize = 256 << 10;
 /// One key in this many is written in full. The others share a prefix with the previous key.
-const RESTART: usize = 16;
+const RESTART_INTERVAL: usize = 16;
 /// The most that a block may expand, by Snappy or by prefix sharing. Snappy's ratio is below 22,
-/// and TensorFlow's prefix sharing cannot exceed [`RESTART`].
+/// and TensorFlow's prefix sharing cannot exceed [`RESTART_INTERVAL`].
 const MAX_GROWTH: usize = 32;
 
 pub fn parse(file: &[u8]) -> Result<Table> {
-    let parts = file.strip_suffix(&MAGIC).and_then(<[u8]>::split_last_chunk::<LOCATIONS>);
+    let parts = file.strip_suffix(&MAGIC).and_then(<[u8]>::split_last_chunk::<HANDLES_LEN>);
     let Some((body, footer)) = parts else {
         bail!(DataLoss, "this is not a checkpoint's index, or one that is cut short");
     };
     let mut footer = &footer[..];
-    let metadata = location(&mut footer)?;
-    let list = location(&mut footer)?;
+    let metaindex = block_handle(&mut footer)?;
+    let index_block = block_handle(&mut footer)?;
     ensure!(footer.iter().all(|&byte| byte == 0), DataLoss, "the footer is damaged");
-    block(body, metadata)?;
+    block(body, metaindex)?;
 
     let mut table = Table::new();
     let mut end = 0;
     let mut size = 0;
-    entries(&block(body, list)?, &mut |_, mut value| {
-        let range = location(&mut value)?;
+    entries(&block(body, index_block)?, &mut |_, mut value| {
+        let range = block_handle(&mut value)?;
         ensure!(range.start >= end, DataLoss, "the blocks overlap at byte {}", range.start);
         end = range.end;
         entries(&block(body, range)?, &mut |key, value| {
@@ -69,7 +69,7 @@ fn number(bytes: &mut &[u8]) -> Result<usize> {
     Ok(number as usize)
 }
 
-fn location(bytes: &mut &[u8]) -> Result<Range<usize>> {
+fn block_handle(bytes: &mut &[u8]) -> Result<Range<usize>> {
     let start = number(bytes)?;
     Ok(start..start.saturating_add(number(bytes)?))
 }
@@ -89,7 +89,7 @@ fn block(body: &[u8], Range { start, end }: Range<usize>) -> Result<Cow<'_, [u8]
     let bytes = &body[start..end];
     let damaged = |why| error!(DataLoss, "the block at byte {start} is damaged ({why})");
     match compression {
-        PLAIN => Ok(bytes.into()),
+        UNCOMPRESSED => Ok(bytes.into()),
         SNAPPY => {
             let len = snap::raw::decompress_len(bytes).map_err(damaged)?;
             let possible = len <= MAX_INDEX_BYTES.min(bytes.len() * MAX_GROWTH);
@@ -127,19 +127,19 @@ fn entries(block: &[u8], visit: &mut Visit<'_>) -> Result<()> {
 
 pub fn emit(table: &Table) -> Vec<u8> {
     let mut file = Vec::new();
-    let mut list = Block::new(1);
-    let mut block = Block::new(RESTART);
+    let mut index_block = BlockBuilder::new(1);
+    let mut block = BlockBuilder::new(RESTART_INTERVAL);
     for (at, (key, value)) in table.iter().enumerate() {
         block.add(key, value);
         // A block's index key may be anything from its last key up to the next block's first.
         if at + 1 == table.len() {
-            list.add(&successor(key), &block.close(&mut file));
-        } else if block.bytes.len() >= BLOCK {
-            list.add(key, &block.close(&mut file));
+            index_block.add(&successor(key), &block.close(&mut file));
+        } else if block.bytes.len() >= BLOCK_SIZE {
+            index_block.add(key, &block.close(&mut file));
         }
     }
-    let mut footer = [block.close(&mut file), list.close(&mut file)].concat();
-    footer.resize(LOCATIONS, 0);
+    let mut footer = [block.close(&mut file), index_block.close(&mut file)].concat();
+    footer.resize(HANDLES_LEN, 0);
     [&file[..], &footer, &MAGIC].concat()
 }
 
@@ -151,7 +151,7 @@ fn successor(key: &[u8]) -> Vec<u8> {
     }
 }
 
-struct Block {
+struct BlockBuilder {
     interval: usize,
     count: usize,
     bytes: Vec<u8>,
@@ -159,7 +159,7 @@ struct Block {
     last: Vec<u8>,
 }
 
-impl Block {
+impl BlockBuilder {
     fn new(interval: usize) -> Self {
         Self { interval, count: 0, bytes: Vec::new(), restarts: vec![0], last: Vec::new() }
     }
@@ -183,18 +183,18 @@ impl Block {
     fn close(&mut self, file: &mut Vec<u8>) -> Vec<u8> {
         let Self { mut bytes, restarts, .. } = std::mem::replace(self, Self::new(self.interval));
         bytes.extend(restarts.iter().chain(&[restarts.len() as u32]).flat_map(|n| n.to_le_bytes()));
-        append(file, &bytes, PLAIN)
+        append(file, &bytes, UNCOMPRESSED)
     }
 }
 
 fn append(file: &mut Vec<u8>, block: &[u8], compression: u8) -> Vec<u8> {
     let start = file.len();
-    let mut location = Vec::new();
-    encode_varint(start as u64, &mut location);
-    encode_varint(block.len() as u64, &mut location);
+    let mut block_handle = Vec::new();
+    encode_varint(start as u64, &mut block_handle);
+    encode_varint(block.len() as u64, &mut block_handle);
     file.extend(block.iter().chain(&[compression]));
     file.extend(mask(crc32c(&file[start..])).to_le_bytes());
-    location
+    block_handle
 }
 
 #[cfg(test)]
@@ -204,11 +204,12 @@ mod tests {
     /// Parses a table with valid checksums, whose one block is listed `times` times.
     fn table_of(block: &[u8], compression: u8, times: usize) -> Result<Table> {
         let mut file = Vec::new();
-        let mut list = Block::new(1);
-        let location = append(&mut file, block, compression);
-        (0..times).for_each(|_| list.add(b"z", &location));
-        let mut footer = [Block::new(1).close(&mut file), list.close(&mut file)].concat();
-        footer.resize(LOCATIONS, 0);
+        let mut index_block = BlockBuilder::new(1);
+        let block_handle = append(&mut file, block, compression);
+        (0..times).for_each(|_| index_block.add(b"z", &block_handle));
+        let mut footer =
+            [BlockBuilder::new(1).close(&mut file), index_block.close(&mut file)].concat();
+        footer.resize(HANDLES_LEN, 0);
         parse(&[&file[..], &footer, &MAGIC].concat())
     }
 
@@ -219,7 +220,7 @@ mod tests {
         let entry = |n: usize| (format!("layer/{n}").into_bytes(), vec![n as u8; n % 300]);
         let table: Table = (0..5000).map(entry).chain([(vec![0xff; 2], vec![])]).collect();
         let file = emit(&table);
-        assert!(file.len() > 2 * BLOCK);
+        assert!(file.len() > 2 * BLOCK_SIZE);
         assert_eq!(parse(&file).unwrap(), table);
     }
 
@@ -234,10 +235,10 @@ mod tests {
     fn a_small_file_cannot_ask_for_much_memory_or_time() {
         let refusal = |result: Result<Table>| result.unwrap_err().to_string();
         assert!(refusal(table_of(b"\xff\xff\xff\xff\x0f\0", SNAPPY, 1)).contains("cannot unpack"));
-        assert!(refusal(table_of(TWO_KEYS, PLAIN, 2)).contains("overlap"));
-        let mut block = Block::new(usize::MAX);
+        assert!(refusal(table_of(TWO_KEYS, UNCOMPRESSED, 2)).contains("overlap"));
+        let mut block = BlockBuilder::new(usize::MAX);
         (1..2000).for_each(|len| block.add(&vec![b'a'; len], b""));
         block.bytes.extend([0; 4]);
-        assert!(refusal(table_of(&block.bytes, PLAIN, 1)).contains("do not fit"));
+        assert!(refusal(table_of(&block.bytes, UNCOMPRESSED, 1)).contains("do not fit"));
     }
 }

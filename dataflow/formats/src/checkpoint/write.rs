@@ -30,7 +30,7 @@ pub fn write(store: &dyn Store, prefix: &Path, items: &[Item<'_>]) -> Result<()>
     let destination = Destination::open(store, prefix)?;
     let mut index = Index { shards: 1, ..Index::default() };
     let len = items.iter().map(|item| data::stored_len(item.tensor)).sum();
-    let shard = destination.draft(&shard_path(prefix, 0, 1), len, |file| {
+    let shard = destination.write_temp(&shard_path(prefix, 0, 1), len, |file| {
         let mut out = BufWriter::new(file);
         let mut offset = 0;
         for item in items {

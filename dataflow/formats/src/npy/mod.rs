@@ -33,11 +33,11 @@ fn read_array(mut source: Source, memory: &dyn Allocator) -> Result<Tensor> {
     let what = format!("an array of shape {shape}");
 
     // Strings are repacked afterwards, so only numbers are read straight into the caller's memory.
-    let home = if matches!(item, Item::Number(_)) { memory } else { &Heap };
+    let allocator = if matches!(item, Item::Number(_)) { memory } else { &Heap };
     let mut data = if fortran_order && len > 0 {
-        to_row_major(&source.take(len, &what, &Heap)?, &shape, width, home)?
+        to_row_major(&source.take(len, &what, &Heap)?, &shape, width, allocator)?
     } else {
-        source.take(len, &what, home)?
+        source.take(len, &what, allocator)?
     };
     if big_endian {
         let word = match item {

@@ -48,15 +48,15 @@ pub fn abandon_writes() {
 }
 
 /// While this lives, [`abandon_writes`] waits.
-pub struct Delay {
+pub struct ExitGuard {
     is_counted: bool,
 }
 
-pub fn delay_exit() -> Delay {
-    Delay { is_counted: writes().map(|mut writes| writes.delays += 1).is_some() }
+pub fn delay_exit() -> ExitGuard {
+    ExitGuard { is_counted: writes().map(|mut writes| writes.delays += 1).is_some() }
 }
 
-impl Drop for Delay {
+impl Drop for ExitGuard {
     fn drop(&mut self) {
         if let Some(mut writes) = writes().filter(|_| self.is_counted) {
             writes.delays -= 1;

@@ -4,10 +4,10 @@
 //! a visible, locked file beside the destination, which the next writer removes if it was
 //! abandoned.
 
-mod claim;
-mod draft;
 mod errors;
 mod exit;
+mod locked_file;
+mod temp_file;
 
 use std::fs;
 use std::io::{BufWriter, Write};
@@ -17,12 +17,12 @@ use std::path::Path;
 use rustix::fs::{Mode, OFlags};
 use tensorlane_base::{Result, ensure, error};
 
-pub(crate) use self::claim::{Claim, remove_if_abandoned};
-pub use self::draft::Draft;
-pub(crate) use self::draft::{DRAFT_SUFFIX, sync_folder};
 pub use self::errors::os_error;
 pub(crate) use self::exit::delay_exit;
 pub use self::exit::{abandon_writes, track_writes};
+pub(crate) use self::locked_file::{LockedFile, remove_if_abandoned};
+pub use self::temp_file::TempFile;
+pub(crate) use self::temp_file::{TEMP_SUFFIX, sync_folder};
 
 /// Atomically replaces the content of `path` with `parts`. A failure leaves the directory
 /// unchanged.
@@ -41,14 +41,14 @@ pub fn replace<'a>(path: &Path, parts: impl IntoIterator<Item = &'a [u8]>) -> Re
     let name = path.file_name().unwrap_or_default();
 
     let parts = Vec::from_iter(parts);
-    let draft = Draft::new(folder.as_fd(), name, parts.iter().map(|part| part.len()).sum())?;
+    let temp = TempFile::new(folder.as_fd(), name, parts.iter().map(|part| part.len()).sum())?;
     if let Some(earlier) = earlier {
-        draft.file().set_permissions(earlier.permissions())?;
+        temp.file().set_permissions(earlier.permissions())?;
     }
-    let mut writer = BufWriter::new(draft.file());
+    let mut writer = BufWriter::new(temp.file());
     parts.into_iter().try_for_each(|part| writer.write_all(part))?;
     writer.into_inner().map_err(|failed| failed.into_error())?.sync_all()?;
-    draft.replace(name)?;
+    temp.replace(name)?;
     sync_folder(folder.as_fd());
     Ok(())
 }

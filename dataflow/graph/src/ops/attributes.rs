@@ -24,7 +24,7 @@ pub(crate) fn attributes_of(op: &str) -> Option<&'static [&'static str]> {
     BY_OP.get(op).map(Vec::as_slice)
 }
 
-/// Fails if one of `given` is not `known`. As in TensorFlow, any op may have names that start with `_`.
+/// Fails if one of `given` is not `known`. As in TensorFlow, names that start with `_` are allowed.
 pub(crate) fn check_attributes<'a>(
     mut given: impl Iterator<Item = &'a str>,
     known: &[&str],

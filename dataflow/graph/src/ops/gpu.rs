@@ -25,7 +25,7 @@ pub const UPDATES: &[&str] = &[
 
 /// The ops that only store or forward a value, in either kind of memory.
 #[rustfmt::skip]
-const HOLDERS: &[&str] = &[
+const PASS_THROUGH: &[&str] = &[
     "Assign", "AssignVariableOp", "Const", "ControlTrigger", "Identity", "IsVariableInitialized",
     "LoopCond", "NoOp", "Placeholder", "PlaceholderWithDefault", "ReadVariableOp", "RefIdentity",
     "StopGradient", "VarHandleOp", "VarIsInitializedOp", "Variable", "VariableV2",
@@ -38,8 +38,8 @@ pub fn resides(code: Option<TypeCode>) -> bool {
 }
 
 /// Whether a node only stores or forwards values.
-pub(crate) fn only_holds(node: &Node) -> bool {
-    node.role() != Role::Plain || HOLDERS.contains(&&*node.op)
+pub(crate) fn is_pass_through(node: &Node) -> bool {
+    node.role() != Role::Plain || PASS_THROUGH.contains(&&*node.op)
 }
 
 /// Whether a node can be on a GPU.
@@ -48,6 +48,6 @@ pub(crate) fn can_run(node: &Node) -> bool {
     match &*node.op {
         "Cast" => has("SrcT") && has("DstT") && node.attrs.get_or("Truncate", false) == Ok(false),
         op if KERNELS.contains(&op) || UPDATES.contains(&op) => has("T") || has("dtype"),
-        _ => only_holds(node),
+        _ => is_pass_through(node),
     }
 }

@@ -34,11 +34,11 @@ pub fn find_target(target: &Tensor, caller: &DeviceName, devices: &[DeviceName])
 /// The index of the first of `devices` that matches `name`. A name with no job or task refers to
 /// the task of `near`.
 pub fn find_device(name: &str, near: &DeviceName, devices: &[DeviceName]) -> Result<usize> {
-    let found = name.parse().ok().and_then(|mut wants: DeviceName| {
-        if wants.job.is_none() && wants.task.is_none() {
-            wants = DeviceName { kind: wants.kind, index: wants.index, ..near.clone() };
+    let found = name.parse().ok().and_then(|mut requested: DeviceName| {
+        if requested.job.is_none() && requested.task.is_none() {
+            requested = DeviceName { kind: requested.kind, index: requested.index, ..near.clone() };
         }
-        devices.iter().position(|device| wants.matches(device))
+        devices.iter().position(|device| requested.matches(device))
     });
     found.ok_or_else(|| {
         let all = list_first(devices, 16);

@@ -54,15 +54,15 @@ pub const STRING: Arg = Fixed(DType::String);
 
 /// Consecutive inputs or outputs of one node that have one dtype.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Run {
+pub struct TypeRun {
     pub count: usize,
     pub dtype: Option<TypeCode>,
     pub is_ref: bool,
 }
 
 impl Arg {
-    pub fn resolve(self, attrs: &Attrs, runs: &mut Vec<Run>) -> Result<()> {
-        let one = |dtype| Run { count: 1, dtype, is_ref: false };
+    pub fn resolve(self, attrs: &Attrs, runs: &mut Vec<TypeRun>) -> Result<()> {
+        let one = |dtype| TypeRun { count: 1, dtype, is_ref: false };
         let first = runs.len();
         match self {
             Fixed(dtype) => runs.push(one(Some(dtype.into()))),

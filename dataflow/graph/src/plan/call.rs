@@ -43,7 +43,7 @@ pub fn plan_call(library: &Graph, function: &NameAttrList) -> Result<Partition> 
     needed.check(&request, 0)?;
     let frames = Frames::new(request.graph, &needed.order, |_| false)?;
     let anywhere = [DeviceName::default()];
-    let mut cutter = partition::Cutter::new(&request, &frames, &anywhere, &[], 0);
-    needed.order.iter().try_for_each(|&id| cutter.add_node(id, 0, 0))?;
-    Ok(cutter.finish()?.0.remove(0))
+    let mut partitioner = partition::Partitioner::new(&request, &frames, &anywhere, &[], 0);
+    needed.order.iter().try_for_each(|&id| partitioner.add_node(id, 0, 0))?;
+    Ok(partitioner.finish()?.0.remove(0))
 }

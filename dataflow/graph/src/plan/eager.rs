@@ -7,7 +7,7 @@ use tensorlane_formats::proto::{AttrValue, GraphDef, NodeDef};
 use tensorlane_tensor::{DType, DeviceName};
 
 use super::lower::{Lowered, lower};
-use super::partition::Ends;
+use super::partition::FeedFetchMode;
 use super::prune::prune;
 use super::request::Request;
 use super::{Feed, Partition, Signature, Target, distribute};
@@ -83,7 +83,7 @@ pub fn plan(
     let asked = Request::resolve(&graph, &signature)?;
     let mut lowered = lower(&asked, &prune(&asked).order, target)?;
     if let Some(lowered) = &mut lowered {
-        skip_relays(&asked, lowered, arguments)?;
+        bypass_identities(&asked, lowered, arguments)?;
     }
     let request = lowered.as_ref().map(|it| it.request(&asked)).unwrap_or(asked);
     let needed = prune(&request);
@@ -94,7 +94,8 @@ pub fn plan(
         shape: PartialShape::default(),
     };
     let feeds = arguments.iter().zip(signature.feeds).map(feed).collect();
-    let mut plan = distribute(&request, &needed.order, feeds, target, Ends::InPlace { gathered })?;
+    let mut plan =
+        distribute(&request, &needed.order, feeds, target, FeedFetchMode::InPlace { gathered })?;
     plan.partitions.retain(|part| !part.graph.nodes().is_empty());
     Ok(CallPlan { partitions: plan.partitions, results })
 }
@@ -161,7 +162,11 @@ fn nodes(
 /// Rewires nodes to read the call's arguments directly, bypassing the `Identity` nodes that
 /// inlining adds. Each device then gets an argument straight from its owner, or its own component
 /// of a packed one.
-fn skip_relays(asked: &Request<'_>, lowered: &mut Lowered, arguments: &[Argument]) -> Result<()> {
+fn bypass_identities(
+    asked: &Request<'_>,
+    lowered: &mut Lowered,
+    arguments: &[Argument],
+) -> Result<()> {
     let request = lowered.request(asked);
     let order = prune(&request).order;
     let fetches = request.fetches;
@@ -179,12 +184,12 @@ fn skip_relays(asked: &Request<'_>, lowered: &mut Lowered, arguments: &[Argument
     };
     for id in order {
         let node = lowered.graph.node_mut(id);
-        let is_relay = node.op == "Identity" && node.device == DeviceName::default();
+        let is_forwarding = node.op == "Identity" && node.device == DeviceName::default();
         for at in 0..node.inputs.len() {
             let Some((index, waits)) = origins.get(&node.inputs[at].node).cloned() else {
                 continue;
             };
-            if is_relay {
+            if is_forwarding {
                 origins.insert(id, (index, [waits, node.controls.clone()].concat()));
             } else if node.role() == Role::Plain && node.op != ops::CALL {
                 node.inputs[at] = Output { node: index, slot: 0 };

@@ -13,7 +13,7 @@ use crate::{Graph, Node, NodeId, Output, PartialShape, Role};
 type Dims = Vec<usize>;
 
 /// The length assumed for a placeholder's unknown dimension.
-const OPEN: usize = 64;
+const UNKNOWN_DIM: usize = 64;
 const MAX_DIMS: usize = 16;
 /// More than any memory holds, but small enough that sums of counts stay exact in an `f64`.
 const MAX_ELEMENTS: f64 = 1e12;
@@ -37,7 +37,7 @@ fn elements(dims: &[usize]) -> f64 {
 
 fn guess(shape: &PartialShape) -> Dims {
     let dims = shape.dims().unwrap_or(&[None; 2]);
-    dims.iter().take(MAX_DIMS).map(|dim| dim.unwrap_or(OPEN)).collect()
+    dims.iter().take(MAX_DIMS).map(|dim| dim.unwrap_or(UNKNOWN_DIM)).collect()
 }
 
 fn broadcast(one: &[usize], other: &[usize]) -> Dims {
@@ -150,8 +150,8 @@ impl<'a> Estimates<'a> {
         let (batch, &[rows, columns]) =
             self.dims_of(*node.inputs.get(input)?).split_last_chunk()?;
         let names = [["transpose_a", "adj_x"], ["transpose_b", "adj_y"]][input];
-        let turned = names.iter().any(|name| node.attrs.get(name) == Ok(true));
-        Some(if turned { (batch, columns, rows) } else { (batch, rows, columns) })
+        let is_transposed = names.iter().any(|name| node.attrs.get(name) == Ok(true));
+        Some(if is_transposed { (batch, columns, rows) } else { (batch, rows, columns) })
     }
 
     fn infer(&self, node: &Node) -> Option<Dims> {

@@ -23,11 +23,14 @@ fn group_key(node: &Node, estimates: &Estimates<'_>) -> Option<i64> {
 }
 
 /// Sets [`ops::MEMBERS`] on each collective op. `placement` is indexed by the nodes of `graph`.
-pub fn note(
+pub fn annotate(
     partitions: &mut [Partition],
-    (graph, order, placement): (&Graph, &[NodeId], &[usize]),
+    graph: &Graph,
+    order: &[NodeId],
+    placement: &[usize],
     estimates: &Estimates<'_>,
-    (devices, is_call): (&[DeviceName], bool),
+    devices: &[DeviceName],
+    is_call: bool,
 ) {
     let collectives = order.iter().filter(|&&id| graph.nodes()[id].op.starts_with("Collective"));
     let keyed: Vec<_> =

@@ -2,11 +2,11 @@
 
 mod call;
 mod colocate;
+mod cost_graph;
 pub mod eager;
 mod estimate;
 mod feed;
 mod filters;
-mod flow;
 mod lower;
 mod members;
 mod partition;
@@ -21,12 +21,12 @@ use foldhash::HashMap;
 use tensorlane_base::{Result, ensure};
 
 pub use self::call::plan_call;
+pub use self::cost_graph::Site;
+use self::cost_graph::{CostGraph, TransferCosts};
 use self::estimate::Estimates;
 pub use self::feed::Feed;
 pub use self::filters::DeviceFilters;
-pub use self::flow::Site;
-use self::flow::{Flow, Links};
-use self::partition::Ends;
+use self::partition::FeedFetchMode;
 pub use self::partition::{Edge, Partition};
 use self::request::Request;
 pub use self::request::Signature;
@@ -65,9 +65,10 @@ pub fn plan(graph: &Graph, signature: &Signature, target: &Target<'_>) -> Result
     let request = of_lowered.unwrap_or(asked);
     needed.check(&request, graph.nodes().len())?;
     let feeds = feed::describe(graph, &request, &needed.order)?;
-    let mut plan = distribute(&request, &needed.order, feeds, target, Ends::AtClient)?;
+    let mut plan = distribute(&request, &needed.order, feeds, target, FeedFetchMode::AtClient)?;
     for (from, to) in lowered.iter().flat_map(|it| &it.moved) {
-        let [old, new] = [from, to].map(|it| request.graph.nodes()[it.node].name.clone());
+        let old = request.graph.nodes()[from.node].name.clone();
+        let new = request.graph.nodes()[to.node].name.clone();
         plan.stand_ins.insert(new, (old, from.slot));
     }
     Ok(plan)
@@ -79,31 +80,34 @@ fn distribute(
     order: &[NodeId],
     feeds: Vec<Feed>,
     target: &Target<'_>,
-    ends: Ends,
+    mode: FeedFetchMode,
 ) -> Result<Plan> {
     let &Target { devices, client, .. } = target;
     let nodes = request.graph.nodes();
     let frames = Frames::new(request.graph, order, |it| request.feed_of(it).is_some())?;
     let estimates = Estimates::new(request, order, &feeds, target.shapes);
-    let flow = Flow::new(request, order, &estimates);
+    let flow = CostGraph::new(request, order, &estimates);
     let sites: Vec<_> =
         (0..devices.len()).map(|it| target.sites.get(it).copied().unwrap_or_default()).collect();
-    let (placement, on_gpu) = place::place(request, order, &flow, target, Links(&sites))?;
-    let slack = flow.slack(&placement, Links(&sites));
+    let (placement, on_gpu) = place::place(request, order, &flow, target, TransferCosts(&sites))?;
+    let slack = flow.slack(&placement, TransferCosts(&sites));
 
-    let mut cutter = partition::Cutter::new(request, &frames, devices, &on_gpu, client);
-    cutter.add_feeds(&feeds, ends)?;
-    order.iter().try_for_each(|&id| cutter.add_node(id, placement[id], slack[id]))?;
-    cutter.add_fetches(&placement, &slack)?;
-    let (mut partitions, edges) = cutter.finish()?;
-    members::note(
+    let mut partitioner = partition::Partitioner::new(request, &frames, devices, &on_gpu, client);
+    partitioner.add_feeds(&feeds, mode)?;
+    order.iter().try_for_each(|&id| partitioner.add_node(id, placement[id], slack[id]))?;
+    partitioner.add_fetches(&placement, &slack)?;
+    let (mut partitions, edges) = partitioner.finish()?;
+    members::annotate(
         &mut partitions,
-        (request.graph, order, &placement),
+        request.graph,
+        order,
+        &placement,
         &estimates,
-        (devices, ends != Ends::AtClient),
+        devices,
+        mode != FeedFetchMode::AtClient,
     );
-    let lasting = order.iter().filter(|&&id| nodes[id].is_lasting());
-    let pinned = lasting.map(|&id| (nodes[id].name.clone(), placement[id])).collect();
+    let persistent = order.iter().filter(|&&id| nodes[id].is_persistent());
+    let pinned = persistent.map(|&id| (nodes[id].name.clone(), placement[id])).collect();
     Ok(Plan { partitions, edges, feeds, pinned, stand_ins: HashMap::default() })
 }
 

@@ -11,8 +11,8 @@ use foldhash::HashMap;
 use tensorlane_base::{Result, ensure};
 use tensorlane_tensor::DeviceName;
 
-use super::colocate::Groups;
-use super::flow::{Flow, Links};
+use super::colocate::ColocationGroups;
+use super::cost_graph::{CostGraph, TransferCosts};
 use super::request::Request;
 use super::schedule::{Choices, Scheduler};
 use super::swap::swaps;
@@ -24,15 +24,15 @@ use crate::{Node, NodeId, Role, TypeCode, ops};
 pub fn place(
     request: &Request<'_>,
     order: &[NodeId],
-    flow: &Flow,
+    flow: &CostGraph,
     target: &Target<'_>,
-    links: Links<'_>,
+    links: TransferCosts<'_>,
 ) -> Result<(Vec<usize>, Vec<bool>)> {
-    let mut groups = Groups::new(request, order, target)?;
-    let group_of: Vec<_> = (0..groups.wants.len()).map(|id| groups.of(id)).collect();
+    let mut groups = ColocationGroups::new(request, order, target)?;
+    let group_of: Vec<_> = (0..groups.requested.len()).map(|id| groups.of(id)).collect();
     let has_gpus = target.gpus.contains(&true);
     let mut on_gpu = vec![false; if has_gpus { group_of.len() } else { 0 }];
-    for &id in order.iter().filter(|&&id| has_gpus && groups.wants[group_of[id]].is_gpu()) {
+    for &id in order.iter().filter(|&&id| has_gpus && groups.requested[group_of[id]].is_gpu()) {
         let node = &request.graph.nodes()[id];
         on_gpu[id] = ops::gpu::can_run(node);
         ensure!(
@@ -42,7 +42,7 @@ pub fn place(
              placement, or put it on the CPU"
         );
     }
-    let given = Placer::new(request, order, &group_of, groups.wants, target);
+    let given = Placer::new(request, order, &group_of, groups.requested, target);
     let mut best = given.clone().follow_neighbours(request, order, flow)?;
     if target.policy == Policy::Spread && target.devices.len() > 1 {
         let scheduler = Scheduler::new(flow, links);
@@ -53,9 +53,9 @@ pub fn place(
                 + flow.transfers(&placer.by_node()).map(transfer).sum::<f64>()
         };
         let mut least = cost(&mut best);
-        for foresight in [true, false] {
+        for lookahead in [true, false] {
             let mut placer = given.clone();
-            scheduler.run(&mut placer, foresight);
+            scheduler.run(&mut placer, lookahead);
             let placer = placer.follow_neighbours(request, order, flow)?;
             for mut placer in [placer.swapped(order, flow, links), placer] {
                 let nanos = cost(&mut placer);
@@ -72,7 +72,7 @@ pub fn place(
 #[derive(Clone)]
 struct Group {
     /// Shared with the placer's copies.
-    wants: Rc<DeviceName>,
+    requested: Rc<DeviceName>,
     device: Option<usize>,
 }
 
@@ -91,7 +91,7 @@ impl Choices for Placer<'_> {
     }
 
     fn allows(&self, node: NodeId, device: usize) -> bool {
-        self.target.suits(&self.groups[self.group_of[node]].wants, device)
+        self.target.suits(&self.groups[self.group_of[node]].requested, device)
     }
 
     fn choose(&mut self, node: NodeId, device: usize) {
@@ -105,16 +105,18 @@ impl<'a> Placer<'a> {
         request: &Request<'_>,
         order: &[NodeId],
         group_of: &'a [NodeId],
-        wants: Vec<Rc<DeviceName>>,
+        requested: Vec<Rc<DeviceName>>,
         target: &'a Target<'a>,
     ) -> Self {
-        let groups = wants.into_iter().map(|wants| Group { wants, device: None }).collect();
+        let groups =
+            requested.into_iter().map(|requested| Group { requested, device: None }).collect();
         let mut placer = Self { target, group_of, groups };
         let mut options = placer.options();
         // A fed node does not run, but its requested device still attracts its consumers.
         for id in request.feeds.iter().map(|feed| feed.node).chain(order.iter().copied()) {
-            let stays = target.policy == Policy::Client && !goes_along(&request.graph.nodes()[id]);
-            match options.of(&placer.groups[group_of[id]].wants) {
+            let stays =
+                target.policy == Policy::Client && !computes_nothing(&request.graph.nodes()[id]);
+            match options.of(&placer.groups[group_of[id]].requested) {
                 Some(Choice::Only(device)) => placer.choose(id, device),
                 Some(Choice::Preferred(device)) if stays => placer.choose(id, device),
                 _ => {}
@@ -138,7 +140,7 @@ impl<'a> Placer<'a> {
         mut self,
         request: &Request<'_>,
         order: &[NodeId],
-        flow: &Flow,
+        flow: &CostGraph,
     ) -> Result<Self> {
         let nodes = request.graph.nodes();
         let mut options = self.options();
@@ -152,10 +154,11 @@ impl<'a> Placer<'a> {
                 let readers = flow.readers[id].iter().map(|reader| reader.node);
                 self.follow(id, readers.filter(|&reader| reader < nodes.len()));
                 if last_round && self.device(id).is_none() {
-                    let wants = &self.groups[self.group_of[id]].wants;
-                    let Some(Choice::Only(device) | Choice::Preferred(device)) = options.of(wants)
+                    let requested = &self.groups[self.group_of[id]].requested;
+                    let Some(Choice::Only(device) | Choice::Preferred(device)) =
+                        options.of(requested)
                     else {
-                        return Err(self.target.no_match(&nodes[id], wants));
+                        return Err(self.target.no_match(&nodes[id], requested));
                     };
                     self.choose(id, device);
                 }
@@ -166,7 +169,7 @@ impl<'a> Placer<'a> {
 
     /// This placement with the work of devices exchanged to reduce traffic. Only devices whose
     /// nodes could all run anywhere take part.
-    fn swapped(&self, order: &[NodeId], flow: &Flow, links: Links<'_>) -> Self {
+    fn swapped(&self, order: &[NodeId], flow: &CostGraph, links: TransferCosts<'_>) -> Self {
         let devices = self.by_node();
         let mut movable = vec![true; self.target.devices.len()];
         // The scheduler gives the client's device the most urgent work, which should stay with the
@@ -174,30 +177,30 @@ impl<'a> Placer<'a> {
         movable[self.target.client] = false;
         let mut anywhere = HashMap::default();
         for &id in order {
-            let wants = &*self.groups[self.group_of[id]].wants;
-            let all = || (0..movable.len()).all(|device| self.target.suits(wants, device));
-            let is_free = *anywhere.entry(wants).or_insert_with(all);
+            let requested = &*self.groups[self.group_of[id]].requested;
+            let all = || (0..movable.len()).all(|device| self.target.suits(requested, device));
+            let is_free = *anywhere.entry(requested).or_insert_with(all);
             movable[devices[id]] &= is_free;
         }
-        let homes = swaps(flow, &devices, &movable, links);
+        let permutation = swaps(flow, &devices, &movable, links);
         let mut placer = self.clone();
-        order.iter().for_each(|&id| placer.choose(id, homes[devices[id]]));
+        order.iter().for_each(|&id| placer.choose(id, permutation[devices[id]]));
         placer
     }
 
     /// Puts `node`, if it has no device yet, beside the first neighbour whose device suits it.
     fn follow(&mut self, node: NodeId, neighbours: impl Iterator<Item = NodeId>) {
         let group = self.group_of[node];
-        if let Group { wants, device: None } = &self.groups[group] {
+        if let Group { requested, device: None } = &self.groups[group] {
             let mut near = neighbours.filter_map(|neighbour| self.device(neighbour));
-            let found = near.find(|&device| self.target.suits(wants, device));
+            let found = near.find(|&device| self.target.suits(requested, device));
             self.groups[group].device = found;
         }
     }
 }
 
 /// Whether a node does so little that separating it from its neighbours would only add a transfer.
-fn goes_along(node: &Node) -> bool {
+fn computes_nothing(node: &Node) -> bool {
     node.inputs.is_empty() && !node.op.starts_with("Collective")
         || node.role() != Role::Plain
         || node.input_code(0) == Some(TypeCode::VARIANT)
@@ -221,14 +224,15 @@ struct Options<'a> {
 }
 
 impl Options<'_> {
-    fn of(&mut self, wants: &DeviceName) -> Option<Choice> {
-        if let Some(&choice) = self.known.get(wants) {
+    fn of(&mut self, requested: &DeviceName) -> Option<Choice> {
+        if let Some(&choice) = self.known.get(requested) {
             return choice;
         }
-        let matching = (0..self.target.devices.len()).filter(|&it| self.target.suits(wants, it));
+        let matching =
+            (0..self.target.devices.len()).filter(|&it| self.target.suits(requested, it));
         let kind = if matching.take(2).count() == 1 { Choice::Only } else { Choice::Preferred };
-        let choice = self.target.first_match(wants).map(kind);
-        self.known.insert(wants.clone(), choice);
+        let choice = self.target.first_match(requested).map(kind);
+        self.known.insert(requested.clone(), choice);
         choice
     }
 }

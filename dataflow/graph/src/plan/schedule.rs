@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use super::flow::{End, Flow, Links};
+use super::cost_graph::{CostGraph, End, TransferCosts};
 use crate::NodeId;
 
 /// A node estimated to take this long is worth the cost of handing it to another thread.
@@ -31,8 +31,8 @@ struct Junction {
 }
 
 pub struct Scheduler<'a> {
-    flow: &'a Flow,
-    links: Links<'a>,
+    flow: &'a CostGraph,
+    links: TransferCosts<'a>,
     trivial: Vec<bool>,
     /// Whether each node has no expensive ancestor. A worker runs such nodes on one thread, however
     /// many cores it has.
@@ -42,7 +42,7 @@ pub struct Scheduler<'a> {
 }
 
 impl<'a> Scheduler<'a> {
-    pub fn new(flow: &'a Flow, links: Links<'a>) -> Self {
+    pub fn new(flow: &'a CostGraph, links: TransferCosts<'a>) -> Self {
         let mut trivial = vec![false; flow.nanos.len()];
         let mut serial = vec![true; flow.nanos.len()];
         for &id in &flow.order[1..flow.order.len() - 1] {
@@ -52,16 +52,16 @@ impl<'a> Scheduler<'a> {
                 && flow.inputs[id].iter().all(|it| serial[it.node]);
         }
         let last = links.0.len() - 1;
-        let tails = flow.tails(|_, end| links.cost(0, last, end.bytes) / 2.0);
+        let bottom_levels = flow.bottom_levels(|_, end| links.cost(0, last, end.bytes) / 2.0);
         let mut queue: Vec<_> = flow.order.iter().copied().filter(|&id| !trivial[id]).collect();
         // The sort is stable and a node's bottom level is at least its consumers', so the order
         // stays topological.
-        queue.sort_by(|&a, &b| tails[b].total_cmp(&tails[a]));
+        queue.sort_by(|&a, &b| bottom_levels[b].total_cmp(&bottom_levels[a]));
         Self { flow, links, trivial, serial, queue }
     }
 
     fn junctions(&self, choices: &impl Choices) -> Vec<Option<Junction>> {
-        let Flow { order, inputs, readers, .. } = self.flow;
+        let CostGraph { order, inputs, readers, .. } = self.flow;
         let meets = |&id: &NodeId| {
             let mut sources = inputs[id]
                 .iter()
@@ -73,8 +73,8 @@ impl<'a> Scheduler<'a> {
         let meets: Vec<_> = (0..inputs.len()).map(|id| meets(&id)).collect();
         let mut junctions = vec![None; inputs.len()];
         for &id in order.iter().rev() {
-            let heir = readers[id].iter().max_by(|a, b| a.bytes.total_cmp(&b.bytes));
-            junctions[id] = heir.and_then(|&End { node, bytes, .. }| match meets[node] {
+            let largest_edge = readers[id].iter().max_by(|a, b| a.bytes.total_cmp(&b.bytes));
+            junctions[id] = largest_edge.and_then(|&End { node, bytes, .. }| match meets[node] {
                 true => Some(Junction { node, branch: id, bytes }),
                 false => junctions[node]
                     .map(|it: Junction| Junction { bytes: it.bytes.min(bytes), ..it }),
@@ -87,7 +87,7 @@ impl<'a> Scheduler<'a> {
     /// chain's total charged to its first node. A chain has no parallelism, so splitting it gains
     /// nothing.
     fn chains(&self, choices: &impl Choices) -> (Vec<Option<NodeId>>, Vec<f64>) {
-        let Flow { order, inputs, readers, nanos } = self.flow;
+        let CostGraph { order, inputs, readers, nanos } = self.flow;
         let mut leaders = vec![None; inputs.len()];
         let mut nanos = nanos.clone();
         for &id in order.iter().rev().filter(|&&id| choices.device(id).is_none()) {
@@ -108,13 +108,13 @@ impl<'a> Scheduler<'a> {
     /// With `lookahead`, chains stay on one device, and a node also counts the cost of sending its
     /// result to its junction. That keeps branches close together if they end in large edges to the
     /// same node.
-    pub fn run(&self, choices: &mut impl Choices, foresight: bool) -> f64 {
+    pub fn run(&self, choices: &mut impl Choices, lookahead: bool) -> f64 {
         let flow = self.flow;
         let links = self.links;
         let count = self.flow.nanos.len();
-        let junctions = if foresight { self.junctions(choices) } else { vec![None; count] };
+        let junctions = if lookahead { self.junctions(choices) } else { vec![None; count] };
         let (leaders, nanos) =
-            if foresight { self.chains(choices) } else { (vec![None; count], flow.nanos.clone()) };
+            if lookahead { self.chains(choices) } else { (vec![None; count], flow.nanos.clone()) };
         // For each junction, its largest branch so far and that branch's device.
         let mut anchors: Vec<Option<(Junction, usize)>> = vec![None; count];
         let mut finish = vec![0.0; count];
@@ -130,7 +130,7 @@ impl<'a> Scheduler<'a> {
         for &id in &self.queue {
             let led = leaders[id].and_then(|leader| Some((leader, choices.device(leader)?)));
             if let Some((leader, device)) = led.filter(|&(_, device)| choices.allows(id, device)) {
-                self.settle(id, device, choices);
+                self.assign(id, device, choices);
                 finish[id] = finish[leader];
                 continue;
             }
@@ -162,7 +162,7 @@ impl<'a> Scheduler<'a> {
                 None => (0..cores.len()).filter(|&it| choices.allows(id, it)).map(rate).min(),
             };
             let Some((.., device, end)) = best else { continue };
-            self.settle(id, device, choices);
+            self.assign(id, device, choices);
             finish[id] = end as f64;
             if serial[id] {
                 threads[device] = end;
@@ -181,7 +181,7 @@ impl<'a> Scheduler<'a> {
     }
 
     /// Places a node on `device`, together with its unplaced trivial ancestors.
-    fn settle(&self, node: NodeId, device: usize, choices: &mut impl Choices) {
+    fn assign(&self, node: NodeId, device: usize, choices: &mut impl Choices) {
         let mut stack = vec![node];
         while let Some(id) = stack.pop() {
             let is_new = choices.device(id).is_none() && choices.allows(id, device);

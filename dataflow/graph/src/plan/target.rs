@@ -4,8 +4,8 @@ use foldhash::HashMap;
 use tensorlane_base::{Result, error, list_first};
 use tensorlane_tensor::DeviceName;
 
+use super::cost_graph::Site;
 use super::filters::DeviceFilters;
-use super::flow::Site;
 use crate::Node;
 
 /// How to place nodes that request no particular device.
@@ -49,38 +49,38 @@ pub struct Target<'a> {
 
 impl Target<'_> {
     /// A node's requested device. Soft placement drops the device type if no such device exists.
-    pub(super) fn wish(&self, node: &Node) -> DeviceName {
-        let wants = node.device.clone();
-        match self.soft && wants.kind.is_some() && self.first_match(&wants).is_none() {
-            true => DeviceName { kind: None, index: None, ..wants },
-            false => wants,
+    pub(super) fn requested_device(&self, node: &Node) -> DeviceName {
+        let requested = node.device.clone();
+        match self.soft && requested.kind.is_some() && self.first_match(&requested).is_none() {
+            true => DeviceName { kind: None, index: None, ..requested },
+            false => requested,
         }
     }
 
     /// The client's device if that matches, or else the first that does. With device filters, the
     /// client's device is inferred from them.
-    pub(super) fn first_match(&self, wants: &DeviceName) -> Option<usize> {
+    pub(super) fn first_match(&self, requested: &DeviceName) -> Option<usize> {
         let home = self.filters.and_then(|it| it.home(self.devices)).unwrap_or(self.client);
-        [home].into_iter().chain(0..self.devices.len()).find(|&it| self.suits(wants, it))
+        [home].into_iter().chain(0..self.devices.len()).find(|&it| self.suits(requested, it))
     }
 
     /// Whether `device` satisfies `requested`. A request for a GPU is matched against the GPU of
     /// the same task.
-    pub(super) fn suits(&self, wants: &DeviceName, device: usize) -> bool {
+    pub(super) fn suits(&self, requested: &DeviceName, device: usize) -> bool {
         // TensorFlow never filters out the master's own task. Here all clients share one master, so
         // its task is the last resort, or every client's nodes would land on it.
         let is_last_resort = || {
             device == self.client
-                && (0..self.devices.len()).all(|other| self.admits(wants, other) != Some(true))
+                && (0..self.devices.len()).all(|other| self.admits(requested, other) != Some(true))
         };
-        self.admits(wants, device).is_some_and(|is_admitted| is_admitted || is_last_resort())
+        self.admits(requested, device).is_some_and(|is_admitted| is_admitted || is_last_resort())
     }
 
     /// `None` if `requested` matches neither the device nor its GPU. Otherwise, whether the filters
     /// allow the match.
-    fn admits(&self, wants: &DeviceName, device: usize) -> Option<bool> {
-        let judge = |name: &DeviceName| wants.matches(name).then(|| self.passes(name));
-        match wants.is_gpu() {
+    fn admits(&self, requested: &DeviceName, device: usize) -> Option<bool> {
+        let judge = |name: &DeviceName| requested.matches(name).then(|| self.passes(name));
+        match requested.is_gpu() {
             true if self.gpus.get(device) == Some(&true) => judge(&self.devices[device].gpu()),
             true => None,
             false => judge(&self.devices[device]),
@@ -101,26 +101,26 @@ impl Target<'_> {
         passed.into_iter().chain(clients).map(|(_, name)| name)
     }
 
-    pub(super) fn no_match(&self, node: &Node, wants: &DeviceName) -> tensorlane_base::Error {
+    pub(super) fn no_match(&self, node: &Node, requested: &DeviceName) -> tensorlane_base::Error {
         let have = list_first(self.all_devices(), 8);
-        if (0..self.devices.len()).any(|device| self.admits(wants, device).is_some()) {
+        if (0..self.devices.len()).any(|device| self.admits(requested, device).is_some()) {
             return error!(
                 InvalidArgument,
-                "{node} asks for the device {wants}, but the session's device_filters leave only {have}"
+                "{node} asks for the device {requested}, but the session's device_filters leave only {have}"
             );
         }
         let lacks_task =
-            wants.task.is_some() && self.devices.iter().all(|it| it.task != wants.task);
+            requested.task.is_some() && self.devices.iter().all(|it| it.task != requested.task);
         let advice = if lacks_task { "; each rank is one task, so start more ranks" } else { "" };
         error!(
             InvalidArgument,
-            "{node} asks for the device {wants}, but the devices are {have}{advice}"
+            "{node} asks for the device {requested}, but the devices are {have}{advice}"
         )
     }
 
     /// Fails if no device suits `node`, whatever it is colocated with.
     pub fn check_device(&self, node: &Node) -> Result<()> {
-        let wants = self.wish(node);
-        self.first_match(&wants).map(drop).ok_or_else(|| self.no_match(node, &wants))
+        let requested = self.requested_device(node);
+        self.first_match(&requested).map(drop).ok_or_else(|| self.no_match(node, &requested))
     }
 }

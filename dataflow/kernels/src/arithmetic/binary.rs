@@ -54,7 +54,7 @@ pub fn apply(
 }
 
 /// As [`apply`], but reuses an operand's buffer if it can be forwarded and has the result's size.
-pub fn apply_over(
+pub fn apply_in_place(
     row: AnyRow,
     operands: &mut [Tensor],
     dtype: DType,
@@ -71,11 +71,11 @@ pub fn apply_over(
                 && pairs.all(|(own, other)| own == other || *other == 1);
             if covers
                 && !own.is_empty()
-                && let Some(mut spare) = Writable::spare(own)
+                && let Some(mut forwarded) = Writable::forward(own)
             {
-                let walk = Walk::broadcast(spare.shape(), [other.shape(), other.shape()]);
-                overwrite(row, second, walk, bytes(other), size, &mut spare);
-                return spare.finish(dtype);
+                let walk = Walk::broadcast(forwarded.shape(), [other.shape(), other.shape()]);
+                overwrite(row, second, walk, bytes(other), size, &mut forwarded);
+                return forwarded.finish(dtype);
             }
         }
     }
@@ -132,7 +132,7 @@ fn sweep(row: AnyRow, mut walk: Walk<2>, from: [&[u8]; 2], sizes: [usize; 2], ou
 pub fn kernel(row: Result<Row>, node: &Node) -> Built {
     let row = row?;
     let dtype = node.output_dtype(0)?;
-    consuming(broadcast_cost, move |operands, memory| apply_over(&row, operands, dtype, memory))
+    consuming(broadcast_cost, move |operands, memory| apply_in_place(&row, operands, dtype, memory))
 }
 
 /// The [`Row`] of a function, for a dtype in one of the named families. The function may name `T`.
@@ -171,7 +171,7 @@ pub fn bias_add(node: &Node) -> Built {
         dims[0] = channels;
         let dtype = value.dtype();
         inputs[1] = take(&mut inputs[1]).reshape(dims)?;
-        apply_over(&row, inputs, dtype, memory)
+        apply_in_place(&row, inputs, dtype, memory)
     })
 }
 
@@ -190,11 +190,11 @@ pub fn add_n(node: &Node) -> Built {
         };
         match terms {
             [only] => return Ok(take(only)),
-            [_, _] => return apply_over(&row, terms, dtype, memory),
+            [_, _] => return apply_in_place(&row, terms, dtype, memory),
             _ => {}
         }
         let (first, rest) = terms.split_at_mut(1);
-        if let Some(mut sum) = Writable::spare(&mut first[0]) {
+        if let Some(mut sum) = Writable::forward(&mut first[0]) {
             sum.chunks_mut(BLOCK).enumerate().for_each(|(at, sum)| add_all(sum, at * BLOCK, rest));
             return sum.finish(dtype);
         }

@@ -6,7 +6,7 @@ use tensorlane_graph::Node;
 use tensorlane_tensor::rules::compute_dtype;
 use tensorlane_tensor::{Allocator, DType, Tensor};
 
-use super::unary::{Map, apply, apply_over, map};
+use super::unary::{Map, apply, apply_in_place, map};
 use crate::kernel::{Built, Writable, consuming, per_element};
 use crate::movement::share;
 use crate::number::{Number, by_dtype, numeric};
@@ -25,7 +25,7 @@ pub fn cast(node: &Node) -> Built {
         if dropped > 0 {
             truncate(&mut x[0], dropped, memory)?;
         }
-        apply_over(each, &mut x[0], to, memory)
+        apply_in_place(each, &mut x[0], to, memory)
     })
 }
 

@@ -5,7 +5,7 @@ use tensorlane_graph::Node;
 use tensorlane_tensor::rules::common_dims;
 use tensorlane_tensor::{DType, Tensor};
 
-use super::binary::{apply, apply_over, row, rows};
+use super::binary::{apply, apply_in_place, row, rows};
 use crate::kernel::{Built, Writable, consuming, per_element, single};
 use crate::movement::strings::Table;
 use crate::number::{Number, by_dtype, numeric, unsigned};
@@ -45,7 +45,7 @@ pub fn equality(node: &Node) -> Built {
             // Strings are interned, so each is read once however often it is broadcast.
             apply(equal, &Table::interned(x, memory)?, DType::Bool, memory)?
         } else {
-            apply_over(&equal, x, DType::Bool, memory)?
+            apply_in_place(&equal, x, DType::Bool, memory)?
         };
         if differs {
             Writable::new(&mut same, memory)?.iter_mut().for_each(|flag| *flag ^= 1);

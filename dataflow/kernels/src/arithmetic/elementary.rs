@@ -124,7 +124,7 @@ pub fn unary(node: &Node) -> Built {
     fn kernel<W: Number>(each: Each<W>, f: fn(W) -> W) -> Built {
         consuming(per_element(15), move |x, memory| {
             let dtype = x[0].dtype();
-            unary::apply_over(|input, output| each(input, output, f), &mut x[0], dtype, memory)
+            unary::apply_in_place(|input, output| each(input, output, f), &mut x[0], dtype, memory)
         })
     }
     fn each<T: Number, W: Number>(input: &[u8], output: &mut [u8], f: fn(W) -> W) {
@@ -154,7 +154,7 @@ pub fn binary(node: &Node) -> Built {
             |x| broadcast_cost(x).saturating_mul(20),
             move |x, memory| {
                 let dtype = x[0].dtype();
-                binary::apply_over(&|a, b, out| each(a, b, out, f), x, dtype, memory)
+                binary::apply_in_place(&|a, b, out| each(a, b, out, f), x, dtype, memory)
             },
         )
     }

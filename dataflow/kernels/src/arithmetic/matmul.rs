@@ -10,16 +10,16 @@ use crate::args::{PerDim, product};
 use crate::kernel::{Built, bytes, produce, width};
 use crate::layers::{convert, layer};
 use crate::number::{Number, by_dtype};
-use crate::threads::{self, GRAIN};
+use crate::threads::{self, MIN_NANOS_PER_THREAD};
 use crate::walk::Walk;
 
 /// The rows or columns of the result in one thread's tile. Each tile repacks the whole other
 /// operand, so tiles must be large.
-const PART: usize = 192;
+const TILE: usize = 192;
 
 /// A node's transposition and batching attributes.
 #[derive(Clone, Copy)]
-pub struct Form {
+pub struct MatMulAttrs {
     pub transposed: [bool; 2],
     pub batches: Batches,
 }
@@ -65,7 +65,7 @@ pub fn batch_matmul(node: &Node) -> Built {
 
 fn kernel(node: &Node, flags: [&str; 2], batches: Batches) -> Built {
     let transposed = [node.attrs.get_or(flags[0], false)?, node.attrs.get_or(flags[1], false)?];
-    let form = Form { transposed, batches };
+    let form = MatMulAttrs { transposed, batches };
     let dtype = compute_dtype(node.output_dtype(0)?);
     let multiply = multiplier(dtype)?;
     layer(
@@ -79,7 +79,7 @@ fn kernel(node: &Node, flags: [&str; 2], batches: Batches) -> Built {
     )
 }
 
-impl Form {
+impl MatMulAttrs {
     /// Checks the operands. Returns the product for each pair of matrices, and the result's batch
     /// dimensions.
     fn measure(self, a: &Tensor, b: &Tensor) -> Result<(Product, PerDim<usize>)> {
@@ -132,7 +132,7 @@ impl Form {
                 // A batch times one weight matrix is a single tall product, which packs the weights
                 // once.
                 each.m *= count;
-                return each.in_parts(multiply, size, [bytes(a), bytes(b)], out, memory);
+                return each.in_tiles(multiply, size, [bytes(a), bytes(b)], out, memory);
             }
             let Product { m, k, n, .. } = each;
             let pairs = Walk::broadcast(&batch, [a, b].map(batch_dims)).offsets([0, 0]);
@@ -158,7 +158,7 @@ fn batch_dims(operand: &Tensor) -> &[usize] {
 
 impl Product {
     /// Multiplies matrices whose elements have `size` bytes, on several threads if they are large.
-    fn in_parts(
+    fn in_tiles(
         self,
         multiply: Multiply,
         size: usize,
@@ -168,24 +168,24 @@ impl Product {
     ) -> Result<()> {
         let Self { m, k, n, strides: [[down, _], [_, across]], .. } = self;
         let nanos = cost(m * n, k);
-        if nanos < 4 * GRAIN || m.max(n) <= PART {
+        if nanos < 4 * MIN_NANOS_PER_THREAD || m.max(n) <= TILE {
             multiply(self, a, b, out);
-        } else if 4 * m >= n.min(16 * PART) && m > PART {
-            threads::split(out, PART * n * size, nanos, &|part, out| {
+        } else if 4 * m >= n.min(16 * TILE) && m > TILE {
+            threads::split(out, TILE * n * size, nanos, &|part, out| {
                 let rows = Self { m: out.len() / (n * size), ..self };
-                multiply(rows, &a[part * PART * down * size..], b, out);
+                multiply(rows, &a[part * TILE * down * size..], b, out);
             });
         } else {
             // Threads cannot borrow columns of `out`, so each computes its tile in a temporary
             // buffer.
             let mut parts = BufferMut::new(memory, out.len())?;
-            threads::split(&mut parts, m * PART * size, nanos, &|part, out| {
+            threads::split(&mut parts, m * TILE * size, nanos, &|part, out| {
                 let n = out.len() / (m * size);
-                multiply(Self { n, pitch: n, ..self }, a, &b[part * PART * across * size..], out);
+                multiply(Self { n, pitch: n, ..self }, a, &b[part * TILE * across * size..], out);
             });
-            for (part, from) in parts.chunks(m * PART * size).enumerate() {
+            for (part, from) in parts.chunks(m * TILE * size).enumerate() {
                 for (out, from) in out.chunks_mut(n * size).zip(from.chunks(from.len() / m)) {
-                    out[part * PART * size..][..from.len()].copy_from_slice(from);
+                    out[part * TILE * size..][..from.len()].copy_from_slice(from);
                 }
             }
         }

@@ -4,7 +4,7 @@ use tensorlane_base::{Result, ensure};
 use tensorlane_graph::Node;
 use tensorlane_tensor::{Complex, DType, Tensor};
 
-use super::binary::{Row, adder, apply_over, kernel, rows};
+use super::binary::{Row, adder, apply_in_place, kernel, rows};
 use super::elementary;
 use crate::kernel::{Built, bytes, consuming, per_element, single, take, width};
 use crate::movement::strings;
@@ -103,8 +103,8 @@ pub fn clip_by_value(node: &Node) -> Built {
     consuming(per_element(2), move |x, memory| {
         let fits = x[1..].iter().all(|it| it.shape().is_empty() || it.shape() == x[0].shape());
         ensure!(fits, InvalidArgument, "each bound must be a scalar or like the value: {x:?}");
-        x[0] = apply_over(&lower, &mut [take(&mut x[0]), take(&mut x[2])], dtype, memory)?;
-        apply_over(&raise, x, dtype, memory)
+        x[0] = apply_in_place(&lower, &mut [take(&mut x[0]), take(&mut x[2])], dtype, memory)?;
+        apply_in_place(&raise, x, dtype, memory)
     })
 }
 
@@ -117,7 +117,7 @@ fn partial(row: Result<Row>, node: &Node, wrong: fn(&[u8]) -> bool, why: &'stati
     consuming(cost, move |x, memory| {
         let fails = !x[0].is_empty() && bytes(&x[1]).chunks_exact(width(dtype)).any(wrong);
         ensure!(!fails, InvalidArgument, "{why}");
-        apply_over(&row, x, dtype, memory)
+        apply_in_place(&row, x, dtype, memory)
     })
 }
 

@@ -31,12 +31,12 @@ pub fn fold<T: Number, A: Number>(values: &[T], start: A, combine: impl Fn(A, A)
 /// Reduces rows of `len` elements: each row to its own total if `across`, or else column by column.
 #[inline(always)]
 fn accumulate<T: Number, A: Number>(
-    (rows, len, across): Rows,
+    Rows { data, len, across }: Rows,
     totals: &mut [u8],
     start: A,
     f: impl Fn(A, A) -> A,
 ) {
-    let rows = cast_slice::<u8, T>(rows).chunks_exact(len);
+    let rows = cast_slice::<u8, T>(data).chunks_exact(len);
     let totals = cast_slice_mut(totals);
     if across {
         rows.zip(totals).for_each(|(row, total)| *total = f(*total, fold(row, start, &f)));
@@ -47,7 +47,12 @@ fn accumulate<T: Number, A: Number>(
     }
 }
 
-type Rows<'a> = (&'a [u8], usize, bool);
+/// A block of input rows, and the direction in which to reduce it.
+struct Rows<'a> {
+    data: &'a [u8],
+    len: usize,
+    across: bool,
+}
 
 /// The loops of one reduction of one dtype.
 #[derive(Clone, Copy)]
@@ -146,7 +151,8 @@ impl Reducer {
                 let planes =
                     bytes(input).chunks_exact(rows.len * columns.len * width(input.dtype()));
                 for (plane, [at]) in planes.zip(walk.offsets([0])) {
-                    let plane = (plane, columns.len, columns.strides == [0]);
+                    let plane =
+                        Rows { data: plane, len: columns.len, across: columns.strides == [0] };
                     (self.accumulate)(plane, &mut totals[at * size..]);
                 }
             }

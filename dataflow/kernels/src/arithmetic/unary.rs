@@ -36,17 +36,17 @@ pub fn apply(
 
 /// As [`apply`], but reuses the buffer of `input` if it can be forwarded.
 #[inline]
-pub fn apply_over(
+pub fn apply_in_place(
     map: impl Fn(&[u8], &mut [u8]),
     input: &mut Tensor,
     to: DType,
     memory: &dyn Allocator,
 ) -> Result<Tensor> {
     if width(input.dtype()) == width(to)
-        && let Some(mut spare) = Writable::spare(input)
+        && let Some(mut forwarded) = Writable::forward(input)
     {
-        in_blocks(&mut spare, |_, old, new| map(old, new));
-        return spare.finish(to);
+        in_blocks(&mut forwarded, |_, old, new| map(old, new));
+        return forwarded.finish(to);
     }
     apply(map, input, to, memory)
 }
@@ -68,7 +68,7 @@ pub fn in_blocks(bytes: &mut [u8], mut rewrite: impl FnMut(usize, &[u8], &mut [u
 pub fn kernel(map: Map, nanos: u64) -> Built {
     consuming(per_element(nanos), move |x, memory| {
         let dtype = x[0].dtype();
-        apply_over(map, &mut x[0], dtype, memory)
+        apply_in_place(map, &mut x[0], dtype, memory)
     })
 }
 
@@ -110,7 +110,7 @@ pub fn logical_not(_: &Node) -> Built {
 /// The kernel that applies `map`, whose results have the dtype of the node's output.
 pub fn converting(map: Map, node: &Node) -> Built {
     let dtype = node.output_dtype(0)?;
-    consuming(per_element(1), move |x, memory| apply_over(map, &mut x[0], dtype, memory))
+    consuming(per_element(1), move |x, memory| apply_in_place(map, &mut x[0], dtype, memory))
 }
 
 macro_rules! byte_ops {

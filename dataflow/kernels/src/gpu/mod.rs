@@ -40,18 +40,18 @@ impl GpuKernel {
 fn matmul(node: &Node) -> Result<GpuKernel> {
     let is_single = node.op == "MatMul";
     let dtype = node.output_dtype(0)?;
-    let [a, b] = if is_single { ["transpose_a", "transpose_b"] } else { ["adj_x", "adj_y"] };
-    let turn_a = node.attrs.get_or(a, false)?;
-    let turn_b = node.attrs.get_or(b, false)?;
+    let transpose_a = node.attrs.get_or(if is_single { "transpose_a" } else { "adj_x" }, false)?;
+    let transpose_b = node.attrs.get_or(if is_single { "transpose_b" } else { "adj_y" }, false)?;
     let broadcasts = (node.op == "BatchMatMulV2").then(|| Map::COPY.program(&[dtype], dtype));
     let may_differ = broadcasts.is_some();
     kernel(broadcasts, move |x| {
         let a = &x.floats[0];
         let b = &x.floats[1];
-        let [ours, theirs] = [a, b].map(|it| it.shape().split_last_chunk::<2>().map(|it| it.0));
-        let fits = may_differ || (ours == theirs && (!is_single || ours == Some(&[])));
+        let batch_a = a.shape().split_last_chunk::<2>().map(|it| it.0);
+        let batch_b = b.shape().split_last_chunk::<2>().map(|it| it.0);
+        let fits = may_differ || (batch_a == batch_b && (!is_single || batch_a == Some(&[])));
         ensure!(fits, InvalidArgument, "cannot multiply the matrices of {a:?} and {b:?}");
-        math::matmul(x.memory, (a, turn_a), (b, turn_b))
+        math::matmul(x.memory, a, transpose_a, b, transpose_b)
     })
 }
 

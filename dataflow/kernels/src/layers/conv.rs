@@ -6,44 +6,44 @@ use tensorlane_graph::Node;
 use tensorlane_tensor::rules::compute_dtype;
 use tensorlane_tensor::{Allocator, DType, Shape, Tensor};
 
-use super::conv_shape::{Conv, Wanted};
-use super::window::{self, Frame};
-use super::{depthwise, direct, layer, patches, with_images};
+use super::conv_shape::{Conv, ConvResult};
+use super::window::{self, WindowAttrs};
+use super::{depthwise, direct, im2col, layer, with_images};
 use crate::args;
 use crate::kernel::{Built, bytes, produce};
 use crate::number::Number;
 
 #[derive(Clone, Copy)]
 struct Settings {
-    wanted: Wanted,
+    wanted: ConvResult,
     depthwise: bool,
-    frame: Frame,
+    window_attrs: WindowAttrs,
     strides: [usize; 2],
     dilations: [usize; 2],
 }
 
 pub fn conv(node: &Node) -> Built {
-    kernel(node, Wanted::Output, &[0])
+    kernel(node, ConvResult::Output, &[0])
 }
 
 pub fn input_gradient(node: &Node) -> Built {
-    kernel(node, Wanted::InputGradient, &[2])
+    kernel(node, ConvResult::InputGradient, &[2])
 }
 
 pub fn filter_gradient(node: &Node) -> Built {
-    kernel(node, Wanted::FilterGradient, &[0, 2])
+    kernel(node, ConvResult::FilterGradient, &[0, 2])
 }
 
-fn kernel(node: &Node, wanted: Wanted, images: &'static [usize]) -> Built {
-    let frame = Frame::of(node)?;
-    let spatial = |values: &[i64], what| match frame.per_axis(values, 1, what)? {
+fn kernel(node: &Node, wanted: ConvResult, images: &'static [usize]) -> Built {
+    let window_attrs = WindowAttrs::of(node)?;
+    let spatial = |values: &[i64], what| match window_attrs.per_axis(values, 1, what)? {
         [1, rows, columns, 1] => Ok([rows, columns]),
         _ => bail!(Unimplemented, "{what} of the batch and the channels must be 1 in {values:?}"),
     };
     let settings = Settings {
         wanted,
         depthwise: node.op.starts_with("Depthwise"),
-        frame,
+        window_attrs,
         strides: spatial(node.attrs.get("strides")?, "the strides")?,
         dilations: spatial(node.attrs.get_or("dilations", &[1; 4][..])?, "the dilations")?,
     };
@@ -62,9 +62,9 @@ fn kernel(node: &Node, wanted: Wanted, images: &'static [usize]) -> Built {
     let kernel = layer(node, cost, move |x, memory| {
         let (conv, dims) = settings.measure(x)?;
         let (a, b) = match wanted {
-            Wanted::Output => (&x[0], &x[1]),
-            Wanted::InputGradient => (&x[1], &x[2]),
-            Wanted::FilterGradient => (&x[0], &x[2]),
+            ConvResult::Output => (&x[0], &x[1]),
+            ConvResult::InputGradient => (&x[1], &x[2]),
+            ConvResult::FilterGradient => (&x[0], &x[2]),
         };
         Ok([produce(memory, a.dtype(), &dims, |out| {
             if a.is_empty() || b.is_empty() {
@@ -74,14 +74,14 @@ fn kernel(node: &Node, wanted: Wanted, images: &'static [usize]) -> Built {
             compute(&conv, wanted, [bytes(a), bytes(b)], out, memory)
         })?])
     });
-    with_images(node, images, wanted != Wanted::FilterGradient, kernel)
+    with_images(node, images, wanted != ConvResult::FilterGradient, kernel)
 }
 
 impl Settings {
     /// Checks the inputs, and returns the convolution's sizes and the result's shape.
     fn measure(&self, x: &[Tensor]) -> Result<(Conv, [usize; 4])> {
         let filter = match self.wanted {
-            Wanted::FilterGradient => {
+            ConvResult::FilterGradient => {
                 window::four(&args::vector(&x[1], "the filter's sizes")?, 0, "the filter's sizes")?
             }
             _ => window::dims(&x[1], "the filter")?,
@@ -90,12 +90,12 @@ impl Settings {
         let [rows, columns, depth, last] = filter;
         let image = match self.wanted {
             // `input_sizes` may list only the rows and columns.
-            Wanted::InputGradient if x[0].shape() == [2] && !self.depthwise => {
+            ConvResult::InputGradient if x[0].shape() == [2] && !self.depthwise => {
                 let sizes = args::vector(&x[0], "the input's sizes")?;
                 let [_, rows, columns, _] = window::four(&[0, sizes[0], sizes[1], 0], 0, "sizes")?;
                 [window::dims(&x[2], "the gradient")?[0], rows, columns, depth]
             }
-            Wanted::InputGradient => self.frame.listed(&x[0])?,
+            ConvResult::InputGradient => self.window_attrs.listed(&x[0])?,
             _ => window::dims(&x[0], "the input")?,
         };
         let channels = image[3];
@@ -109,13 +109,14 @@ impl Settings {
             InvalidArgument,
             "an input of {image:?} does not have the depth for a filter of {filter:?}"
         );
-        let window = self.frame.slide(image, [rows, columns], self.strides, self.dilations)?;
+        let window =
+            self.window_attrs.slide(image, [rows, columns], self.strides, self.dilations)?;
         let conv = Conv { window, channels, filters, groups: groups.max(1) };
-        if self.wanted == Wanted::Output {
+        if self.wanted == ConvResult::Output {
             return Ok((conv, window.output_dims(filters)));
         }
         window.check_gradient(&x[2], filters)?;
-        Ok((conv, if self.wanted == Wanted::InputGradient { image } else { filter }))
+        Ok((conv, if self.wanted == ConvResult::InputGradient { image } else { filter }))
     }
 }
 
@@ -123,17 +124,17 @@ impl Settings {
 /// empty.
 fn compute<T: Number>(
     conv: &Conv,
-    wanted: Wanted,
+    wanted: ConvResult,
     [a, b]: [&[u8]; 2],
     out: &mut [u8],
     memory: &dyn Allocator,
 ) -> Result<()> {
-    if conv.groups > 1 && conv.depth() == 1 {
+    if conv.groups > 1 && conv.channels_per_group() == 1 {
         depthwise::compute::<T>(conv, wanted, cast_slice(a), cast_slice(b), cast_slice_mut(out));
         return Ok(());
     }
-    if T::DTYPE == DType::F32 && wanted == Wanted::Output && direct::suits(conv) {
+    if T::DTYPE == DType::F32 && wanted == ConvResult::Output && direct::suits(conv) {
         return direct::convolve(conv, cast_slice(a), cast_slice(b), cast_slice_mut(out), memory);
     }
-    patches::compute::<T>(conv, wanted, cast_slice(a), cast_slice(b), cast_slice_mut(out))
+    im2col::compute::<T>(conv, wanted, cast_slice(a), cast_slice(b), cast_slice_mut(out))
 }

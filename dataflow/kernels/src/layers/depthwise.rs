@@ -1,15 +1,15 @@
 //! Depthwise convolutions. Each group has one channel, so there is no matrix product to use.
 
-use super::conv_shape::{Conv, Wanted};
+use super::conv_shape::{Conv, ConvResult};
 use crate::number::Number;
 use crate::threads;
 
-pub fn compute<T: Number>(conv: &Conv, wanted: Wanted, a: &[T], b: &[T], out: &mut [T]) {
+pub fn compute<T: Number>(conv: &Conv, wanted: ConvResult, a: &[T], b: &[T], out: &mut [T]) {
     let Conv { window, channels, filters, .. } = *conv;
     let pixels = window.rows.output * window.columns.output;
     out.fill(T::default());
     match wanted {
-        Wanted::Output => {
+        ConvResult::Output => {
             const BLOCK: usize = 256;
             threads::split(out, BLOCK * filters, conv.cost(), &|block, out| {
                 for (out, pixel) in out.chunks_exact_mut(filters).zip(window.pixels(block * BLOCK))
@@ -20,7 +20,7 @@ pub fn compute<T: Number>(conv: &Conv, wanted: Wanted, a: &[T], b: &[T], out: &m
                 }
             });
         }
-        Wanted::InputGradient => {
+        ConvResult::InputGradient => {
             threads::split(out, out.len() / window.batch, conv.cost(), &|image, out| {
                 let gradients = b[image * pixels * filters..].chunks_exact(filters).take(pixels);
                 for (gradient, pixel) in gradients.zip(window.pixels(0)) {
@@ -34,7 +34,7 @@ pub fn compute<T: Number>(conv: &Conv, wanted: Wanted, a: &[T], b: &[T], out: &m
                 }
             });
         }
-        Wanted::FilterGradient => {
+        ConvResult::FilterGradient => {
             // Summing a block at a time limits the rounding error of long sums.
             const BLOCK: usize = 1024;
             let mut sums = out.to_vec();

@@ -32,7 +32,7 @@ pub fn convolve(
     let Conv { window: Window { batch, rows, columns }, channels, .. } = *conv;
     let dims = [batch, rows.padded(), columns.padded(), channels];
     if dims[1..3] == [rows.input, columns.input] {
-        return Arch::new().dispatch(Whole { conv, input, filter, out, memory });
+        return Arch::new().dispatch(PaddedConv { conv, input, filter, out, memory });
     }
     let mut padded = raw::scratch::<f32>(memory, &dims)?;
     let mut lines = input.chunks_exact(columns.input * channels);
@@ -45,11 +45,11 @@ pub fn convolve(
         rest[..line.len()].copy_from_slice(line);
         rest[line.len()..].fill(0.0);
     }
-    Arch::new().dispatch(Whole { conv, input: padded.as_slice(), filter, out, memory })
+    Arch::new().dispatch(PaddedConv { conv, input: padded.as_slice(), filter, out, memory })
 }
 
 /// A convolution of padded input.
-struct Whole<'a> {
+struct PaddedConv<'a> {
     conv: &'a Conv,
     input: &'a [f32],
     filter: &'a [f32],
@@ -80,7 +80,7 @@ struct Plan<'a> {
     weights: &'a [f32],
 }
 
-impl WithSimd for Whole<'_> {
+impl WithSimd for PaddedConv<'_> {
     type Output = Result<()>;
 
     fn with_simd<S: Simd>(self, simd: S) -> Result<()> {
@@ -104,7 +104,7 @@ fn runs(conv: &Conv) -> (Vec<usize>, usize) {
         let line = row * rows.dilation * columns.padded();
         (0..columns.size / merged).map(move |tap| (line + tap * columns.dilation) * conv.channels)
     });
-    (starts.collect(), merged * conv.depth())
+    (starts.collect(), merged * conv.channels_per_group())
 }
 
 /// Divides the filters into panels, and returns the total length of their packed weights too.
@@ -113,7 +113,7 @@ fn panels(conv: &Conv, run: usize, lanes: usize) -> (Vec<Panel>, usize) {
     let mut first = 0;
     let mut weights = 0;
     while first < conv.filters {
-        let left = conv.breadth() - first % conv.breadth();
+        let left = conv.filters_per_group() - first % conv.filters_per_group();
         let vectors = match left.div_ceil(lanes) {
             _ if 2 * left < lanes && run >= 2 * lanes => 0,
             1 => 1,
@@ -162,7 +162,8 @@ impl WithSimd for Job<'_> {
             *corner = (line * width + column * window.columns.stride) * channels;
         }
         for panel in &plan.panels {
-            let input = &plan.input[panel.first / plan.conv.breadth() * plan.conv.depth()..];
+            let input = &plan.input
+                [panel.first / plan.conv.filters_per_group() * plan.conv.channels_per_group()..];
             // Each tile fills most of 16 registers.
             match panel.vectors {
                 0 => plan.along::<S, 8>(simd, panel, input, &corners, out),

@@ -8,7 +8,7 @@ use tensorlane_tensor::{Allocator, Shape, Tensor};
 
 use super::layer;
 use crate::args::PerDim;
-use crate::arithmetic::matmul::{self, Batches, Form, Multiply};
+use crate::arithmetic::matmul::{self, Batches, MatMulAttrs, Multiply};
 use crate::kernel::{Built, bytes, per_element, produce};
 use crate::number::{Number, by_dtype};
 use crate::walk::{Axis, Walk, row_major};
@@ -151,7 +151,7 @@ impl Sum {
         };
         let a = matrices(&x[0], left, [&batch, &rows, &summed])?;
         let b = matrices(&x[1], right, [&batch, &summed, &columns])?;
-        let form = Form { transposed: [false; 2], batches: Batches::Equal };
+        let form = MatMulAttrs { transposed: [false; 2], batches: Batches::Equal };
         let labels = [&batch[..], &rows, &columns].concat();
         let product = form.run(multiply, &a, &b, memory)?.reshape(self.dims(&labels))?;
         arrange(&product, &labels, &self.output)

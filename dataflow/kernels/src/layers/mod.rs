@@ -10,8 +10,8 @@ mod depthwise;
 mod direct;
 pub mod einsum;
 pub mod float;
+mod im2col;
 pub mod norm;
-mod patches;
 pub mod pool;
 mod window;
 
@@ -129,7 +129,7 @@ struct Transposed {
 
 impl Transposed {
     /// Transposes from NCHW to NHWC, or the other way if `back`.
-    fn turn(&self, image: &mut Tensor, back: bool, memory: &dyn Allocator) -> Result<()> {
+    fn convert_layout(&self, image: &mut Tensor, back: bool, memory: &dyn Allocator) -> Result<()> {
         let mut order: SmallVec<[i32; 5]> = (0..image.shape().len() as i32).collect();
         match &mut order[..] {
             [] | [_] => return Ok(()),
@@ -137,19 +137,19 @@ impl Transposed {
             [_, rest @ ..] => rest.rotate_left(1),
         }
         let order = Tensor::from_slice([order.len()], &order)?;
-        let mut turned = Vec::new();
-        self.transpose.run(&mut [image.clone(), order], memory, &mut turned)?;
-        *image = turned.remove(0);
+        let mut outputs = Vec::new();
+        self.transpose.run(&mut [image.clone(), order], memory, &mut outputs)?;
+        *image = outputs.remove(0);
         Ok(())
     }
 }
 
 impl Kernel for Transposed {
     fn run(&self, x: &mut [Tensor], memory: &dyn Allocator, out: &mut Vec<Tensor>) -> Result<()> {
-        self.inputs.iter().try_for_each(|&at| self.turn(&mut x[at], false, memory))?;
+        self.inputs.iter().try_for_each(|&at| self.convert_layout(&mut x[at], false, memory))?;
         let first = out.len();
         self.inner.run(x, memory, out)?;
-        if self.output { self.turn(&mut out[first], true, memory) } else { Ok(()) }
+        if self.output { self.convert_layout(&mut out[first], true, memory) } else { Ok(()) }
     }
 
     fn cost(&self, inputs: &[Tensor]) -> u64 {

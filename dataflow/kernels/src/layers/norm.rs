@@ -84,7 +84,9 @@ impl Settings {
     fn forward(self, x: &[Tensor], memory: &dyn Allocator) -> Result<[Tensor; 6]> {
         let fresh = self.training && self.factor == 1.0;
         let channels = channels(&x[0], if fresh { &x[1..3] } else { &x[1..] })?;
-        let [input, scale, offset] = [0, 1, 2].map(|at| floats(&x[at]));
+        let input = floats(&x[0]);
+        let scale = floats(&x[1]);
+        let offset = floats(&x[2]);
         let vector = |value: &dyn Fn(usize) -> f64| per_channel(channels, value, memory);
         let mut running = [x[3].clone(), x[4].clone()];
         let mut used = [x[3].clone(), x[4].clone()];
@@ -105,8 +107,8 @@ impl Settings {
             }
         }
         let output = filled(memory, x[0].shape(), |out: &mut [f32]| {
-            let [mean, offset] =
-                [floats(&used[0]), offset].map(|it| repeated(it.iter().map(|&x| x.into())));
+            let mean = repeated(floats(&used[0]).iter().map(|&x| x.into()));
+            let offset = repeated(offset.iter().map(|&x| x.into()));
             let gain = repeated(self.gains(scale, floats(&used[1])));
             for (out, input) in out.chunks_mut(gain.len()).zip(input.chunks(gain.len())) {
                 let terms = input.iter().zip(&mean).zip(&gain).zip(&offset);
@@ -130,7 +132,11 @@ impl Settings {
         let channels = channels(&x[1], &x[2..5])?;
         let same = x[0].shape() == x[1].shape();
         ensure!(same, InvalidArgument, "the gradient {:?} must be shaped as {:?}", x[0], x[1]);
-        let [gradient, input, scale, mean, variance] = [0, 1, 2, 3, 4].map(|at| floats(&x[at]));
+        let gradient = floats(&x[0]);
+        let input = floats(&x[1]);
+        let scale = floats(&x[2]);
+        let mean = floats(&x[3]);
+        let variance = floats(&x[4]);
         let totals = sums(gradient, input, mean, |gradient, _, _| gradient);
         let moments = sums(gradient, input, mean, |gradient, x, mean| gradient * (x - mean));
         let spread = |at: usize| f64::from(variance[at]) + self.epsilon;

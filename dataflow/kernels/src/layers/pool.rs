@@ -6,7 +6,7 @@ use tensorlane_tensor::rules::compute_dtype;
 use tensorlane_tensor::{Allocator, Tensor};
 
 use super::float::{Float, by_float};
-use super::window::{self, Frame, Window};
+use super::window::{self, Window, WindowAttrs};
 use super::{filled, layer, with_images};
 use crate::args;
 use crate::kernel::Built;
@@ -24,7 +24,7 @@ struct Pooling {
 
 #[derive(Clone, Copy)]
 struct Settings {
-    frame: Frame,
+    window_attrs: WindowAttrs,
     /// The window's size and its strides, unless they are the last two inputs.
     fixed: Option<[[usize; 4]; 2]>,
     /// Whether the first input holds the image's shape instead of the image.
@@ -52,12 +52,12 @@ pub fn average_gradient(node: &Node) -> Built {
 }
 
 fn kernel(node: &Node, images: &'static [usize], pool: Pool) -> Built {
-    let frame = Frame::of(node)?;
-    let attr = |name| frame.per_axis(node.attrs.get(name)?, 1, name);
+    let window_attrs = WindowAttrs::of(node)?;
+    let attr = |name| window_attrs.per_axis(node.attrs.get(name)?, 1, name);
     let fixed =
         if node.op.ends_with("V2") { None } else { Some([attr("ksize")?, attr("strides")?]) };
     let deep = matches!(&*node.op, "MaxPool" | "MaxPoolV2");
-    let settings = Settings { frame, fixed, listed: images[0] != 0, deep };
+    let settings = Settings { window_attrs, fixed, listed: images[0] != 0, deep };
     let cost = move |x: &[Tensor]| settings.measure(x).map_or(0, |pooling| pooling.cost());
     let kernel = layer(node, cost, move |x, memory| Ok([pool(&settings.measure(x)?, x, memory)?]));
     with_images(node, images, true, kernel)
@@ -65,9 +65,11 @@ fn kernel(node: &Node, images: &'static [usize], pool: Pool) -> Built {
 
 impl Settings {
     fn measure(&self, x: &[Tensor]) -> Result<Pooling> {
-        let Self { frame, fixed, listed, deep } = *self;
-        let input = if listed { frame.listed(&x[0])? } else { window::dims(&x[0], "the input")? };
-        let given = |back, what| frame.per_axis(&args::vector(&x[x.len() - back], what)?, 1, what);
+        let Self { window_attrs, fixed, listed, deep } = *self;
+        let input =
+            if listed { window_attrs.listed(&x[0])? } else { window::dims(&x[0], "the input")? };
+        let given =
+            |back, what| window_attrs.per_axis(&args::vector(&x[x.len() - back], what)?, 1, what);
         let [size, strides] = match fixed {
             Some(fixed) => fixed,
             None => [given(2, "ksize")?, given(1, "strides")?],
@@ -75,7 +77,7 @@ impl Settings {
         let [batch, rows, columns, channels] = input;
         match (size, strides) {
             ([1, height, width, 1], [1, down, across, 1]) => {
-                let window = frame.slide(input, [height, width], [down, across], [1, 1])?;
+                let window = window_attrs.slide(input, [height, width], [down, across], [1, 1])?;
                 let reached = [window.rows, window.columns].iter().all(|span| {
                     let last = span.output.saturating_sub(1) * span.stride;
                     span.before < span.size && last < span.before + span.input.max(1)
@@ -88,7 +90,8 @@ impl Settings {
                 if deep && depth == step && channels % depth == 0 =>
             {
                 let image = [batch * rows * columns, 1, channels, 1];
-                let window = frame.unpadded().slide(image, [1, depth], [1, depth], [1, 1])?;
+                let window =
+                    window_attrs.unpadded().slide(image, [1, depth], [1, depth], [1, 1])?;
                 let output = [batch, rows, columns, channels / depth];
                 Ok(Pooling { window, channels: 1, input, output })
             }

@@ -10,26 +10,26 @@ use super::channels_first;
 use crate::args;
 
 /// The limit on any one length, as in TensorFlow. It keeps offsets from overflowing.
-const LONGEST: usize = i32::MAX as usize;
+const MAX_LEN: usize = i32::MAX as usize;
 
 /// A node's padding and data format.
 #[derive(Clone, Copy)]
-pub struct Frame {
+pub struct WindowAttrs {
     /// The padding before and after the rows, then the columns. `None` means SAME.
     padding: Option<[[usize; 2]; 2]>,
     channels_first: bool,
 }
 
-impl Frame {
+impl WindowAttrs {
     pub fn of(node: &Node) -> Result<Self> {
-        let mut frame = Self { padding: None, channels_first: channels_first(node)? };
+        let mut window_attrs = Self { padding: None, channels_first: channels_first(node)? };
         let given: &[i64] = node.attrs.get_or("explicit_paddings", &[][..])?;
-        frame.padding = match (node.attrs.get("padding")?, given) {
+        window_attrs.padding = match (node.attrs.get("padding")?, given) {
             ("SAME", []) => None,
             ("VALID", []) => Some([[0; 2]; 2]),
             ("EXPLICIT", &[a, b, c, d, e, f, g, h]) => {
-                let before = frame.per_axis(&[a, c, e, g], 0, "the padding")?;
-                let after = frame.per_axis(&[b, d, f, h], 0, "the padding")?;
+                let before = window_attrs.per_axis(&[a, c, e, g], 0, "the padding")?;
+                let after = window_attrs.per_axis(&[b, d, f, h], 0, "the padding")?;
                 let spatial = before[0] + before[3] + after[0] + after[3] == 0;
                 ensure!(spatial, InvalidArgument, "{given:?} pads the batch or the channels");
                 Some([1, 2].map(|axis| [before[axis], after[axis]]))
@@ -39,7 +39,7 @@ impl Frame {
                 "padding is SAME, VALID or, with 8 amounts, EXPLICIT; not {kind} with {given:?}"
             ),
         };
-        Ok(frame)
+        Ok(window_attrs)
     }
 
     pub fn unpadded(self) -> Self {
@@ -77,9 +77,9 @@ impl Frame {
             let stride = strides[axis];
             let dilation = dilations[axis];
             ensure!(
-                input <= LONGEST && (1..=LONGEST).contains(&size),
+                input <= MAX_LEN && (1..=MAX_LEN).contains(&size),
                 InvalidArgument,
-                "cannot slide a window of {size} over {input}: lengths are from 1 to {LONGEST}"
+                "cannot slide a window of {size} over {input}: lengths are from 1 to {MAX_LEN}"
             );
             let reach = (size - 1) * dilation + 1;
             let (before, output) = match self.padding.map(|padding| padding[axis]) {
@@ -104,8 +104,8 @@ impl Frame {
 /// Checks four values of at least `least`.
 pub fn four(values: &[i64], least: usize, what: &str) -> Result<[usize; 4]> {
     match <[i64; 4]>::try_from(values).map(|values| values.map(|value| value as usize)) {
-        Ok(values) if values.iter().all(|value| (least..=LONGEST).contains(value)) => Ok(values),
-        _ => bail!(InvalidArgument, "{what} must be 4 of {least} to {LONGEST}, not {values:?}"),
+        Ok(values) if values.iter().all(|value| (least..=MAX_LEN).contains(value)) => Ok(values),
+        _ => bail!(InvalidArgument, "{what} must be 4 of {least} to {MAX_LEN}, not {values:?}"),
     }
 }
 

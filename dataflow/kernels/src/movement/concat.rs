@@ -82,7 +82,9 @@ fn interleave(
 /// Splits `input` along `axis` into parts of `lens`, which must sum to its length. Unless `keep`,
 /// the parts lose that axis.
 fn cut(
-    (input, axis, keep): (&Tensor, usize, bool),
+    input: &Tensor,
+    axis: usize,
+    keep: bool,
     lens: impl Iterator<Item = usize>,
     memory: &dyn Allocator,
     outputs: &mut Vec<Tensor>,
@@ -117,7 +119,7 @@ pub fn split(node: &Node) -> Built {
             InvalidArgument,
             "axis {axis} of {input:?} does not split {ways} ways evenly"
         );
-        cut((input, axis, true), std::iter::repeat_n(len / ways, ways), memory, outputs)
+        cut(input, axis, true, std::iter::repeat_n(len / ways, ways), memory, outputs)
     });
     strings::allow(node.output_dtype(0)?, kernel)
 }
@@ -139,7 +141,7 @@ pub fn split_v(node: &Node) -> Built {
         };
         let lens =
             (0..ways).map(|way| if Some(way) == open { rest } else { ints.get(way) as usize });
-        cut((input, axis, true), lens, memory, outputs)
+        cut(input, axis, true, lens, memory, outputs)
     });
     strings::allow(node.output_dtype(0)?, kernel)
 }
@@ -152,7 +154,7 @@ pub fn unpack(node: &Node) -> Built {
         let axis = args::axis(axis, &inputs[0])?;
         let fits = input.shape()[axis] == ways;
         ensure!(fits, InvalidArgument, "axis {axis} of {input:?} does not have {ways} parts");
-        cut((input, axis, false), std::iter::repeat_n(1, ways), memory, outputs)
+        cut(input, axis, false, std::iter::repeat_n(1, ways), memory, outputs)
     });
     strings::allow(node.input_dtype(0)?, kernel)
 }
@@ -168,7 +170,7 @@ pub fn roll(node: &Node) -> Built {
             let len = rolled.shape()[axis];
             let mut parts = Vec::new();
             let shift = shift.rem_euclid(len.max(1) as i64) as usize;
-            cut((&rolled, axis, true), [len - shift, shift].into_iter(), memory, &mut parts)?;
+            cut(&rolled, axis, true, [len - shift, shift].into_iter(), memory, &mut parts)?;
             parts.reverse();
             along(axis, &parts, memory)
         })

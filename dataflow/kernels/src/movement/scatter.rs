@@ -24,7 +24,8 @@ struct Coordinates<'a> {
 impl<'a> Coordinates<'a> {
     fn new(
         indices: &'a Tensor,
-        (outer, depth): (&'a [usize], usize),
+        outer: &'a [usize],
+        depth: usize,
         dims: &'a [usize],
     ) -> Result<Self> {
         ensure!(depth <= dims.len(), InvalidArgument, "{dims:?} has no {depth} axes to index");
@@ -36,7 +37,7 @@ impl<'a> Coordinates<'a> {
         let Some((&depth, outer)) = indices.shape().split_last() else {
             bail!(InvalidArgument, "the indices must not be a scalar");
         };
-        Self::new(indices, (outer, depth), dims)
+        Self::new(indices, outer, depth, dims)
     }
 
     /// The dimensions of all the named slices together.
@@ -187,7 +188,8 @@ pub fn sparse_to_dense(node: &Node) -> Built {
         let indices = &inputs[0];
         let values = &inputs[2];
         let size = width(inputs[2].dtype());
-        let [count, depth] = [0, 1].map(|axis| indices.shape().get(axis).map_or(1, |&len| len));
+        let count = indices.shape().first().copied().unwrap_or(1);
+        let depth = indices.shape().get(1).copied().unwrap_or(1);
         let fits = indices.shape().len() <= 2 && depth == dims.len() && depth > 0;
         let fits = fits && (values.shape().is_empty() || values.shape() == [count]);
         ensure!(
@@ -196,7 +198,7 @@ pub fn sparse_to_dense(node: &Node) -> Built {
             "cannot put {values:?} at {indices:?} in the shape {dims:?}"
         );
         args::rank(&inputs[3], 0, "the default")?;
-        let lists = Coordinates::new(indices, (&[], depth), dims)?;
+        let lists = Coordinates::new(indices, &[], depth, dims)?;
         let mut last = None;
         for at in 0..count {
             let found = Some(lists.find(at).ok_or_else(|| lists.outside(at))?);

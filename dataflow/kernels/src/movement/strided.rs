@@ -19,7 +19,7 @@ pub fn conjugate_transpose(node: &Node) -> Built {
     let dtype = node.output_dtype(0)?;
     let Ok(conjugate) = complex::conjugator(dtype) else { return transpose(node) };
     single(per_element(3), move |inputs, memory| {
-        unary::apply_over(conjugate, &mut permute(inputs, memory)?, dtype, memory)
+        unary::apply_in_place(conjugate, &mut permute(inputs, memory)?, dtype, memory)
     })
 }
 

@@ -15,12 +15,12 @@ use crate::walk::{Walk, common_shape};
 
 /// Wraps `kernel`, which moves fixed-width elements, so that it also works if `dtype` is string.
 pub fn allow(dtype: DType, kernel: Built) -> Built {
-    if dtype == DType::String { Ok(Box::new(Numbered(kernel?))) } else { kernel }
+    if dtype == DType::String { Ok(Box::new(OnStringIndices(kernel?))) } else { kernel }
 }
 
-struct Numbered(Box<dyn Kernel>);
+struct OnStringIndices(Box<dyn Kernel>);
 
-impl Kernel for Numbered {
+impl Kernel for OnStringIndices {
     fn run(
         &self,
         inputs: &mut [Tensor],

@@ -105,7 +105,7 @@ fn copy<const W: usize>(mut walk: Walk<2>, starts: [usize; 2], from: &[u8], out:
     let mut rows = walk.pop();
     // Starting a row costs more than copying a short one, so the loop goes down the columns.
     if columns.len <= SHORT && rows.len > columns.len {
-        (rows, columns) = (columns, rows);
+        std::mem::swap(&mut rows, &mut columns);
     }
     let step = |[i, j]: [usize; 2], axis: Axis<2>, turns: usize| {
         let [di, dj] = axis.strides.map(|stride| stride * turns as isize);

@@ -13,7 +13,8 @@ use crate::number::by_dtype;
 
 type Rule = fn(Step);
 
-/// How an op lays out its inputs. The variables come first, and the scalars are all that is left.
+/// The order of an op's inputs. The variables come first. After them, every input but the gradient
+/// and its indices is a scalar.
 #[derive(Clone, Copy)]
 struct Optimizer {
     rule: Rule,

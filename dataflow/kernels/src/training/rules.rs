@@ -126,7 +126,9 @@ pub fn adadelta<T: Inexact>(step: Step) {
 /// Follow the regularised leader. Version 2 has one more scalar, a shrinkage.
 pub fn ftrl<T: Inexact>(step: Step) {
     let scalar = |at: usize| pod_read_unaligned::<T>(step.scalars[at]).cast::<f64>();
-    let [rate, l1, l2] = [0, 1, 2].map(scalar);
+    let rate = scalar(0);
+    let l1 = scalar(1);
+    let l2 = scalar(2);
     let last = step.scalars.len() - 1;
     let shrinkage = if last == 4 { scalar(3) } else { 0.0 };
     let power = -scalar(last);

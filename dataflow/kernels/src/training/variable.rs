@@ -149,8 +149,8 @@ pub fn assign_slice(node: &Node) -> Built {
         let mut target = Writable::new(variable, memory)?;
         for starts in walk.offsets([view.start, 0]) {
             for turn in 0..turns as isize {
-                let [to, from] =
-                    [0, 1].map(|i| starts[i].wrapping_add_signed(turn * last.strides[i]));
+                let to = starts[0].wrapping_add_signed(turn * last.strides[0]);
+                let from = starts[1].wrapping_add_signed(turn * last.strides[1]);
                 target[to * size..][..run].copy_from_slice(&bytes(value)[from * size..][..run]);
             }
         }

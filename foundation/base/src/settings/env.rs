@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::launchers::{Detected, Surroundings, lineage};
+use super::launchers::{Detected, LaunchEnvironment, ancestors};
 use super::names::*;
 use super::transport::parse_transport;
 use super::values::{
@@ -106,15 +106,15 @@ impl Variables {
     }
 
     fn job(&mut self, names_interface: bool) -> Result<Detected> {
-        let surroundings = Surroundings {
+        let environment = LaunchEnvironment {
             ours: self.our_job()?,
             folder: self.take(SHARED_DIR, |text| Ok(PathBuf::from(text)))?,
             variables: &self.all,
             names_interface,
             has_terminal: &|| std::fs::File::open("/dev/tty").is_ok(),
-            lineage: &lineage,
+            ancestors: &ancestors,
         };
-        Ok(surroundings.detect())
+        Ok(environment.detect())
     }
 
     /// The job that our own variables describe.

@@ -53,9 +53,16 @@ pub struct Rdma {
 
 impl Default for Rdma {
     fn default() -> Self {
-        let (devices, nearest, port, gid_index, pkey, service_level, traffic_class) =
-            Default::default();
-        Self { devices, nearest, port, gid_index, pkey, service_level, traffic_class, mtu: 4096 }
+        Self {
+            devices: Vec::new(),
+            nearest: Vec::new(),
+            port: None,
+            gid_index: None,
+            pkey: None,
+            service_level: 0,
+            traffic_class: 0,
+            mtu: 4096,
+        }
     }
 }
 

@@ -44,7 +44,8 @@ impl Lowerer {
     pub(super) fn inline(
         &mut self,
         function: &Function,
-        (caller, prefix): (&Node, &str),
+        caller: &Node,
+        prefix: &str,
         args: &[Typed],
         mut scope: Scope,
     ) -> Result<Outcome> {
@@ -57,15 +58,20 @@ impl Lowerer {
         );
         let (outputs, effects) = if scope.callers.contains(name) {
             let inputs: Vec<_> = args.iter().map(|arg| arg.0).collect();
-            let edges = (&*inputs, scope.pivot.as_slice());
-            let node =
-                self.add(format!("{prefix}/{name}"), ops::CALL, function.call_attrs(), edges)?;
+
+            let node = self.add(
+                format!("{prefix}/{name}"),
+                ops::CALL,
+                function.call_attrs(),
+                &inputs,
+                scope.pivot.as_slice(),
+            )?;
             self.graph.node_mut(node).device =
                 DeviceName { kind: None, index: None, ..caller.device.clone() };
             ((0..results.clone().count()).map(|slot| Output { node, slot }).collect(), vec![node])
         } else {
             scope.callers.push(name.clone());
-            self.copy(function, (caller, prefix), args, scope)
+            self.copy(function, caller, prefix, args, scope)
                 .context(|| format!("function '{name}'"))?
         };
         Ok(Outcome { outputs: Vec::into_iter(outputs).zip(results).collect(), effects })
@@ -74,7 +80,8 @@ impl Lowerer {
     fn copy(
         &mut self,
         function: &Function,
-        (caller, prefix): (&Node, &str),
+        caller: &Node,
+        prefix: &str,
         mut args: &[Typed],
         mut scope: Scope,
     ) -> Result<(Vec<Output>, Vec<NodeId>)> {
@@ -116,7 +123,7 @@ impl Lowerer {
             if node.inputs.is_empty() && node.controls.is_empty() {
                 node.controls.extend(scope.pivot);
             }
-            settle(&mut node, caller, prefix, |name| {
+            adapt_to_caller(&mut node, caller, prefix, |name| {
                 Some(&self.graph.nodes()[*names.nodes.get(name)?].name)
             })?;
             if is_replaced(&self.graph, &node) {
@@ -175,7 +182,7 @@ fn find(names: &Names<'_>, name: &str) -> Result<NodeId> {
 
 /// Adapts an inlined node: it inherits its caller's device, and its frame name and colocation
 /// constraints are renamed to those of this copy.
-fn settle<'a>(
+fn adapt_to_caller<'a>(
     node: &mut Node,
     caller: &Node,
     prefix: &str,

@@ -32,8 +32,7 @@ impl Lowerer {
         let arrivals = inputs.iter().map(|(input, _)| input.node);
         let mut effects: Vec<_> = arrivals.chain(node.controls.iter().copied()).collect();
         if effects.len() > 1 {
-            effects =
-                vec![self.add(format!("{}/start", node.name), "NoOp", [], (&[], &effects))?];
+            effects = vec![self.add(format!("{}/start", node.name), "NoOp", [], &[], &effects)?];
         }
         effects.extend(scope.pivot.filter(|_| effects.is_empty()));
         Ok(Outcome { outputs: inputs, effects })
@@ -51,7 +50,7 @@ impl Lowerer {
             }
             None => (self.function(node, "f")?, typed_inputs(node)),
         };
-        let (args, scope) = self.admit(node, inputs, scope)?;
+        let (args, scope) = self.gate_inputs(node, inputs, scope)?;
         self.call_with(&function, node, &args, scope)
     }
 
@@ -63,7 +62,7 @@ impl Lowerer {
         args: &[Typed],
         scope: Scope,
     ) -> Result<Outcome> {
-        let mut outcome = self.inline(function, (node, &node.name), args, scope.clone())?;
+        let mut outcome = self.inline(function, node, &node.name, args, scope.clone())?;
         let waits = scope.pivot.filter(|_| !node.controls.is_empty() || outcome.outputs.is_empty());
         outcome.effects =
             self.join(&node.name, [outcome.effects, waits.into_iter().collect()].concat())?;
@@ -75,10 +74,10 @@ impl Lowerer {
         if nodes.len() <= 1 {
             return Ok(nodes);
         }
-        Ok(vec![self.add(format!("{name}/effects"), "NoOp", [], (&[], &nodes))?])
+        Ok(vec![self.add(format!("{name}/effects"), "NoOp", [], &[], &nodes)?])
     }
 
-    fn truth(&mut self, name: &str, value: Typed, controls: &[NodeId]) -> Result<Typed> {
+    fn predicate_of(&mut self, name: &str, value: Typed, controls: &[NodeId]) -> Result<Typed> {
         Ok((self.pass(format!("{name}/truth"), "ToBool", value, controls)?.0, BOOL))
     }
 
@@ -91,29 +90,30 @@ impl Lowerer {
     ) -> Result<NodeId> {
         let op = if selector.1 == BOOL { "Switch" } else { ops::SWITCH_N };
         let attrs = [("T", Value::Type(code.0)), ("num_outs", Value::I(ways as i64))];
-        self.add(name, op, attrs, (&[data, selector.0], &[]))
+        self.add(name, op, attrs, &[data, selector.0], &[])
     }
 
     fn merge(&mut self, name: String, inputs: &[Typed]) -> Result<Typed> {
-        let (code, sources): (_, Vec<_>) = (inputs[0].1, inputs.iter().map(|it| it.0).collect());
+        let code = inputs[0].1;
+        let sources: Vec<_> = inputs.iter().map(|it| it.0).collect();
         let attrs = [("T", Value::Type(code.0)), ("N", Value::I(inputs.len() as i64))];
-        Ok(slot(self.add(name, "Merge", attrs, (&sources, &[]))?, 0, code))
+        Ok(slot(self.add(name, "Merge", attrs, &sources, &[])?, 0, code))
     }
 
     pub(super) fn conditional(&mut self, node: &Node, scope: Scope) -> Result<Outcome> {
         let name = &node.name;
-        let (inputs, scope) = self.admit(node, typed_inputs(node), scope)?;
+        let (inputs, scope) = self.gate_inputs(node, typed_inputs(node), scope)?;
         let (selector, branches) = if node.op.ends_with("If") {
             let branches =
                 vec![self.function(node, "else_branch")?, self.function(node, "then_branch")?];
-            (self.truth(name, inputs[0], &[])?, branches)
+            (self.predicate_of(name, inputs[0], &[])?, branches)
         } else {
             let branches = node.attrs.get::<&[NameAttrList]>("branches")?.iter();
             (inputs[0], branches.map(|it| Function::find(&self.graph, it)).collect::<Result<_>>()?)
         };
         ensure!(!branches.is_empty(), InvalidArgument, "it has no branches");
         let branches: Vec<_> = branches.iter().map(|function| (function, node)).collect();
-        self.branch(node, &branches, (selector, &inputs[1..]), scope)
+        self.branch(node, &branches, selector, &inputs[1..], scope)
     }
 
     /// Switches each input to one branch, and merges each output from all of them. A branch is a
@@ -122,7 +122,8 @@ impl Lowerer {
         &mut self,
         node: &Node,
         branches: &[(&Function, &Node)],
-        (selector, inputs): (Typed, &[Typed]),
+        selector: Typed,
+        inputs: &[Typed],
         scope: Scope,
     ) -> Result<Outcome> {
         let name = &node.name;
@@ -142,7 +143,7 @@ impl Lowerer {
             let pivot = self.identity(format!("{prefix}/pivot"), args[0], &[])?;
             let scope = Scope { pivot: Some(pivot.0.node), ..scope.clone() };
             let Outcome { outputs, effects } =
-                self.inline(branch, (caller, prefix), &args[1..], scope)?;
+                self.inline(branch, caller, prefix, &args[1..], scope)?;
             let fits = outputs.len() == node.output_count();
             ensure!(fits, InvalidArgument, "a branch gives {} outputs", outputs.len());
             has_effects |= !effects.is_empty();
@@ -163,20 +164,16 @@ impl Lowerer {
     /// next condition waits for it.
     pub(super) fn while_loop(&mut self, node: &Node, scope: Scope) -> Result<Outcome> {
         let name = &node.name;
-        let (inputs, scope) = self.admit(node, typed_inputs(node), scope)?;
+        let (inputs, scope) = self.gate_inputs(node, typed_inputs(node), scope)?;
         let condition = self.function(node, "cond")?;
         let body = self.function(node, "body")?;
-        let baton = self.add(
-            format!("{name}/baton"),
-            "Const",
-            flag_attrs(),
-            (&[], scope.pivot.as_slice()),
-        )?;
-        let inputs = [&[slot(baton, 0, BOOL)], &inputs[..]].concat();
+        let token =
+            self.add(format!("{name}/baton"), "Const", flag_attrs(), &[], scope.pivot.as_slice())?;
+        let inputs = [&[slot(token, 0, BOOL)], &inputs[..]].concat();
         let mut unchanged = [vec![false], body.unchanged()].concat();
         unchanged.resize(inputs.len(), false);
         // The token's node name is unique, so it serves as the frame name.
-        let frame = self.graph.nodes()[baton].name.clone();
+        let frame = self.graph.nodes()[token].name.clone();
 
         let mut heads: Vec<Typed> = Vec::new();
         for (at, (&(input, code), &is_constant)) in inputs.iter().zip(&unchanged).enumerate() {
@@ -187,7 +184,7 @@ impl Lowerer {
                 ("parallel_iterations", Value::I(node.attrs.get_or("parallel_iterations", 10)?)),
             ];
             let enter = slot(
-                self.add(format!("{name}/enter_{at}"), "Enter", attrs, (&[input], &[]))?,
+                self.add(format!("{name}/enter_{at}"), "Enter", attrs, &[input], &[])?,
                 0,
                 code,
             );
@@ -200,8 +197,8 @@ impl Lowerer {
         }
         let inner = Scope { pivot: Some(heads[0].0.node), ..scope.clone() };
         let mut test =
-            self.inline(&condition, (node, &format!("{name}/cond")), &heads[1..], inner)?;
-        let &[verdict] = &test.outputs[..] else {
+            self.inline(&condition, node, &format!("{name}/cond"), &heads[1..], inner)?;
+        let &[predicate] = &test.outputs[..] else {
             return Err(error!(
                 InvalidArgument,
                 "its condition gives {} outputs",
@@ -209,14 +206,14 @@ impl Lowerer {
             ));
         };
         test.effects.push(heads[0].0.node);
-        let verdict = self.truth(name, verdict, &test.effects)?.0;
-        let verdict =
-            slot(self.add(format!("{name}/LoopCond"), "LoopCond", [], (&[verdict], &[]))?, 0, BOOL);
+        let predicate = self.predicate_of(name, predicate, &test.effects)?.0;
+        let predicate =
+            slot(self.add(format!("{name}/LoopCond"), "LoopCond", [], &[predicate], &[])?, 0, BOOL);
 
         let mut args = Vec::new();
         let mut outputs = Vec::new();
         for (at, &head) in heads.iter().enumerate() {
-            let switch = self.switch(format!("{name}/switch_{at}"), head, verdict, 2)?;
+            let switch = self.switch(format!("{name}/switch_{at}"), head, predicate, 2)?;
             outputs.push(self.pass(
                 format!("{name}/exit_{at}"),
                 "Exit",
@@ -227,17 +224,17 @@ impl Lowerer {
         }
         let pivot = self.identity(format!("{name}/pivot"), args[0], &[])?;
         let inner = Scope { pivot: Some(pivot.0.node), ..scope };
-        let turn = self.inline(&body, (node, &format!("{name}/body")), &args[1..], inner)?;
-        let fits = turn.outputs.iter().map(|it| it.1).eq(args[1..].iter().map(|it| it.1));
+        let iteration = self.inline(&body, node, &format!("{name}/body"), &args[1..], inner)?;
+        let fits = iteration.outputs.iter().map(|it| it.1).eq(args[1..].iter().map(|it| it.1));
         ensure!(
             fits,
             InvalidArgument,
             "its body's outputs differ from its inputs in number or dtype"
         );
         for (at, &result) in
-            [pivot].iter().chain(&turn.outputs).enumerate().filter(|&(at, _)| !unchanged[at])
+            [pivot].iter().chain(&iteration.outputs).enumerate().filter(|&(at, _)| !unchanged[at])
         {
-            let effects = if at == 0 { &turn.effects[..] } else { &[] };
+            let effects = if at == 0 { &iteration.effects[..] } else { &[] };
             let next = self.pass(format!("{name}/next_{at}"), "NextIteration", result, effects)?;
             self.graph.node_mut(heads[at].0.node).inputs[1] = next.0;
         }

@@ -89,7 +89,8 @@ impl Lowerer {
         name: String,
         op: &str,
         attrs: impl IntoIterator<Item = (&'a str, Value)>,
-        (inputs, controls): (&[Output], &[NodeId]),
+        inputs: &[Output],
+        controls: &[NodeId],
     ) -> Result<NodeId> {
         let node = Node::new(name, op.into(), DeviceName::default(), Attrs::from_values(attrs))?;
         self.push(Node { inputs: inputs.into(), controls: controls.into(), ..node })
@@ -103,7 +104,7 @@ impl Lowerer {
         (input, code): Typed,
         controls: &[NodeId],
     ) -> Result<Typed> {
-        let node = self.add(name, op, [("T", Value::Type(code.0))], (&[input], controls))?;
+        let node = self.add(name, op, [("T", Value::Type(code.0))], &[input], controls)?;
         Ok((Output { node, slot: 0 }, code))
     }
 
@@ -123,7 +124,7 @@ impl Lowerer {
 
     /// Delays a node's inputs until its control inputs have run, and makes them all dead if the
     /// node is. Returns the gated inputs, and the scope for the node's replacement.
-    pub fn admit(
+    pub fn gate_inputs(
         &mut self,
         node: &Node,
         mut inputs: Vec<Typed>,
@@ -141,7 +142,7 @@ impl Lowerer {
             return Ok((inputs, scope));
         }
         controls.extend(scope.pivot.filter(|_| !scope.is_switched));
-        let start = self.add(format!("{name}/start"), "NoOp", [], (&[], &controls))?;
+        let start = self.add(format!("{name}/start"), "NoOp", [], &[], &controls)?;
         let inputs = self.identities(&format!("{name}/input"), &inputs, &[start])?;
         Ok((inputs, Scope { pivot: Some(start), is_switched: false, ..scope }))
     }

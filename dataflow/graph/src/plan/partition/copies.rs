@@ -2,18 +2,18 @@
 
 use tensorlane_base::Result;
 
-use super::{Cutter, Home};
-use crate::ops::gpu::{only_holds, resides};
+use super::{Location, Partitioner};
+use crate::ops::gpu::{is_pass_through, resides};
 use crate::{Node, Output, ops};
 
-impl Cutter<'_> {
+impl Partitioner<'_> {
     /// Whether a tensor of a partition is in the GPU's memory.
     pub(super) fn is_resident(&self, device: usize, tensor: Output) -> bool {
         let node = &self.parts[&device].0.nodes()[tensor.node];
         node.device.is_gpu() && resides(node.output_code(tensor.slot))
     }
 
-    pub(super) fn move_if(&mut self, is_on_gpu: bool, Home { device, node }: Home) {
+    pub(super) fn move_to_gpu_if(&mut self, is_on_gpu: bool, Location { device, node }: Location) {
         if is_on_gpu {
             self.parts.entry(device).or_default().0.node_mut(node).device =
                 self.devices[device].gpu();
@@ -35,7 +35,7 @@ impl Cutter<'_> {
         let data = |index: &usize| !back_edges.contains(index) && !node.input_is_state(*index);
         let data: Vec<_> = (0..node.inputs.len()).filter(data).collect();
         let follows = node.device.kind.is_none()
-            && only_holds(node)
+            && is_pass_through(node)
             && !node.op.starts_with("Assign")
             && data.iter().any(|&index| self.is_resident(device, node.inputs[index]));
         for index in data {
@@ -62,7 +62,7 @@ impl Cutter<'_> {
             ..self.generate(op, &[("copy", self.copies.len())], code)?
         };
         let node = self.push(device, copy, self.slack);
-        self.move_if(to_gpu, Home { device, node });
+        self.move_to_gpu_if(to_gpu, Location { device, node });
         self.copies.insert((device, tensor), node);
         Ok(Output { node, slot: 0 })
     }

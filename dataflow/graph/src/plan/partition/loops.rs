@@ -10,11 +10,11 @@ use tensorlane_base::{Result, error};
 use tensorlane_formats::proto::attr_value::Value;
 use tensorlane_tensor::{DType, DeviceName};
 
-use super::{Cutter, Home, Source};
+use super::{Location, Partitioner, Source};
 use crate::attrs::flag_attrs;
 use crate::{Attrs, Edge, Node, NodeId, Output};
 
-impl Cutter<'_> {
+impl Partitioner<'_> {
     /// The device's own copy of an `Enter`. This recurses as deep as loops are nested.
     pub(super) fn enter(&mut self, id: NodeId, device: usize) -> Result<NodeId> {
         if let Some(&copy) = self.enters.get(&(id, device)) {
@@ -32,23 +32,25 @@ impl Cutter<'_> {
         if frame == 0 || known.is_some() {
             return Ok(known);
         }
-        let place = (frame, device);
-        let whole = &self.frames.all[frame];
-        let outer = self.pivot(whole.parent, device)?;
-        let start = self.add_to_loop(place, "Const", &flag_attrs(), &[], outer)?;
+
+        let original = &self.frames.all[frame];
+        let outer = self.pivot(original.parent, device)?;
+        let start = self.add_to_loop(frame, device, "Const", &flag_attrs(), &[], outer)?;
         let attrs = [
-            ("frame_name", Value::S(whole.name.clone().into())),
-            ("parallel_iterations", Value::I(whole.window as i64)),
+            ("frame_name", Value::S(original.name.clone().into())),
+            ("parallel_iterations", Value::I(original.window as i64)),
         ];
-        let enter = self.add_to_loop(place, "Enter", &attrs, &[start], None)?;
-        let merge = self.add_to_loop(place, "Merge", &[("N", Value::I(2))], &[enter; 2], None)?;
-        self.pivots.insert(place, merge.node);
+        let enter = self.add_to_loop(frame, device, "Enter", &attrs, &[start], None)?;
+        let merge =
+            self.add_to_loop(frame, device, "Merge", &[("N", Value::I(2))], &[enter; 2], None)?;
+        self.pivots.insert((frame, device), merge.node);
         Ok(Some(merge.node))
     }
 
     fn add_to_loop(
         &mut self,
-        (frame, device): (usize, usize),
+        frame: usize,
+        device: usize,
         op: &str,
         attrs: &[(&str, Value)],
         inputs: &[Output],
@@ -64,52 +66,62 @@ impl Cutter<'_> {
     /// Adds each loop's back edges.
     pub(super) fn close_loops(&mut self) -> Result<()> {
         for (merge, index) in std::mem::take(&mut self.back_edges) {
-            let whole = self.input_mut(merge, index).node;
-            self.input_mut(merge, index).node = self.homes[&whole].node;
+            let original = self.input_mut(merge, index).node;
+            self.input_mut(merge, index).node = self.locations[&original].node;
         }
         self.slack = 0;
         // Closing one control loop may create another, on a condition's device that had none yet.
         let mut closed = BTreeSet::new();
         while closed.len() < self.pivots.len() {
-            for place in self.pivots.keys().copied().collect::<Vec<_>>() {
-                if closed.insert(place) {
-                    self.close_loop(place)?;
+            for (frame, device) in self.pivots.keys().copied().collect::<Vec<_>>() {
+                if closed.insert((frame, device)) {
+                    self.close_loop(frame, device)?;
                 }
             }
         }
         Ok(())
     }
 
-    fn close_loop(&mut self, place @ (frame, device): (usize, usize)) -> Result<()> {
-        let whole = &self.frames.all[frame];
-        let merge = self.pivots[&place];
-        if !whole.repeats {
+    fn close_loop(&mut self, frame: usize, device: usize) -> Result<()> {
+        let original = &self.frames.all[frame];
+        let merge = self.pivots[&(frame, device)];
+        if !original.repeats {
             return Ok(());
         }
-        let unsteered = || {
-            error!(InvalidArgument, "the loop '{}' spans devices, but has no LoopCond", whole.name)
+        let no_condition = || {
+            error!(
+                InvalidArgument,
+                "the loop '{}' spans devices, but has no LoopCond", original.name
+            )
         };
-        let condition = whole.condition.ok_or_else(unsteered)?;
-        let verdict = self.bring(Source::Tensor(Output { node: condition, slot: 0 }), device)?;
+        let condition = original.condition.ok_or_else(no_condition)?;
+        let predicate = self.import(Source::Tensor(Output { node: condition, slot: 0 }), device)?;
         let switch = self.add_to_loop(
-            place,
+            frame,
+            device,
             "Switch",
             &[],
-            &[Output { node: merge, slot: 0 }, verdict],
+            &[Output { node: merge, slot: 0 }, predicate],
             None,
         )?;
-        let next =
-            self.add_to_loop(place, "NextIteration", &[], &[Output { slot: 1, ..switch }], None)?;
-        *self.input_mut(Home { device, node: merge }, 1) = next;
-        let to = self.homes[&condition].device;
+        let next = self.add_to_loop(
+            frame,
+            device,
+            "NextIteration",
+            &[],
+            &[Output { slot: 1, ..switch }],
+            None,
+        )?;
+        *self.input_mut(Location { device, node: merge }, 1) = next;
+        let to = self.locations[&condition].device;
         if to != device {
             let name = self.parts[&device].0.control_name(merge);
-            self.cross(Edge { name, from: device, to }, (merge, None), frame, 0)?;
+            self.add_send_recv(Edge { name, from: device, to }, merge, None, frame, 0)?;
         }
         Ok(())
     }
 
-    fn input_mut(&mut self, home: Home, index: usize) -> &mut Output {
-        &mut self.parts.entry(home.device).or_default().0.node_mut(home.node).inputs[index]
+    fn input_mut(&mut self, location: Location, index: usize) -> &mut Output {
+        &mut self.parts.entry(location.device).or_default().0.node_mut(location.node).inputs[index]
     }
 }

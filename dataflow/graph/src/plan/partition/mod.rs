@@ -1,7 +1,7 @@
 //! Partitioning a placed graph into one graph for each device, joined by sends and receives.
 
 mod copies;
-mod ends;
+mod feed_fetch;
 mod loops;
 
 use std::collections::BTreeMap;
@@ -39,7 +39,7 @@ pub struct Edge {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Ends {
+pub enum FeedFetchMode {
     /// Feeds and fetches are in the client's host memory.
     AtClient,
     /// Each device that reads a feed is given it directly. Fetches stay where they are computed or,
@@ -56,14 +56,14 @@ enum Source {
 
 /// A node of a partition.
 #[derive(Clone, Copy)]
-struct Home {
+struct Location {
     device: usize,
     node: NodeId,
 }
 
 /// Builds the partitions. Add the feeds first, then the nodes in topological order, then the
 /// fetches.
-pub struct Cutter<'a> {
+pub struct Partitioner<'a> {
     request: &'a Request<'a>,
     frames: &'a Frames,
     devices: &'a [DeviceName],
@@ -74,8 +74,8 @@ pub struct Cutter<'a> {
     client: usize,
     parts: BTreeMap<usize, (Graph, Vec<u64>)>,
     edges: Vec<Edge>,
-    homes: HashMap<NodeId, Home>,
-    ends: Ends,
+    locations: HashMap<NodeId, Location>,
+    mode: FeedFetchMode,
     /// The `_Arg` node for each feed and device.
     args: HashMap<(usize, usize), NodeId>,
     /// How many `_Arg` and `_Retval` nodes each device has so far.
@@ -85,14 +85,14 @@ pub struct Cutter<'a> {
     /// Each device's own copy of each `Enter`, so that a loop constant is sent only once.
     enters: HashMap<(NodeId, usize), NodeId>,
     /// The `Merge` inputs that still refer to a `NextIteration` of the unpartitioned graph.
-    back_edges: Vec<(Home, usize)>,
+    back_edges: Vec<(Location, usize)>,
     /// For each frame and device, a node that runs once in each iteration.
     pivots: BTreeMap<(usize, usize), NodeId>,
     /// The slack of the node being added.
     slack: u64,
 }
 
-impl<'a> Cutter<'a> {
+impl<'a> Partitioner<'a> {
     pub fn new(
         request: &'a Request<'a>,
         frames: &'a Frames,
@@ -109,8 +109,8 @@ impl<'a> Cutter<'a> {
             client,
             parts: BTreeMap::from([(client, Default::default())]),
             edges: Vec::new(),
-            homes: HashMap::default(),
-            ends: Ends::AtClient,
+            locations: HashMap::default(),
+            mode: FeedFetchMode::AtClient,
             args: HashMap::default(),
             ports: HashMap::default(),
             received: HashMap::default(),
@@ -124,13 +124,13 @@ impl<'a> Cutter<'a> {
     pub fn add_node(&mut self, id: NodeId, device: usize, slack: u64) -> Result<()> {
         self.slack = slack;
         if self.request.graph.nodes()[id].role() != Role::Enter {
-            let home = self.copy(id, device)?;
-            self.homes.insert(id, home);
+            let location = self.copy(id, device)?;
+            self.locations.insert(id, location);
         }
         Ok(())
     }
 
-    fn copy(&mut self, id: NodeId, device: usize) -> Result<Home> {
+    fn copy(&mut self, id: NodeId, device: usize) -> Result<Location> {
         let nodes = self.request.graph.nodes();
         let mut node = nodes[id].clone();
         let mut back_edges = Vec::new();
@@ -139,20 +139,20 @@ impl<'a> Cutter<'a> {
             if nodes[input.node].role() == Role::Next && self.request.feed_of(*input).is_none() {
                 back_edges.push(index);
             } else {
-                *input = self.bring_for(Source::Tensor(*input), device, is_placed_on_gpu)?;
+                *input = self.import_for(Source::Tensor(*input), device, is_placed_on_gpu)?;
             }
         }
         node.controls.retain(|&control| self.request.must_run(control));
         node.controls.sort_unstable();
         node.controls.dedup();
         for control in &mut node.controls {
-            *control = self.bring(Source::Control(*control), device)?.node;
+            *control = self.import(Source::Control(*control), device)?.node;
         }
         let is_on_gpu = self.add_copies(&mut node, &back_edges, device, is_placed_on_gpu)?;
-        let home = Home { device, node: self.push(device, node, self.slack) };
-        self.move_if(is_on_gpu, home);
-        self.back_edges.extend(back_edges.into_iter().map(|index| (home, index)));
-        Ok(home)
+        let location = Location { device, node: self.push(device, node, self.slack) };
+        self.move_to_gpu_if(is_on_gpu, location);
+        self.back_edges.extend(back_edges.into_iter().map(|index| (location, index)));
+        Ok(location)
     }
 
     pub fn finish(mut self) -> Result<(Vec<Partition>, Vec<Edge>)> {
@@ -165,54 +165,65 @@ impl<'a> Cutter<'a> {
     }
 
     /// Makes `source` available on the device `to`, adding a send and a receive if needed.
-    fn bring(&mut self, source: Source, to: usize) -> Result<Output> {
-        self.bring_for(source, to, false)
+    fn import(&mut self, source: Source, to: usize) -> Result<Output> {
+        self.import_for(source, to, false)
     }
 
     /// As [`Self::import`]. If `is_for_gpu`, a tensor from another GPU is received straight into
     /// GPU memory.
-    fn bring_for(&mut self, source: Source, to: usize, is_for_gpu: bool) -> Result<Output> {
+    fn import_for(&mut self, source: Source, to: usize, is_for_gpu: bool) -> Result<Output> {
         let graph = self.request.graph;
         let (origin, feed) = match source {
             Source::Tensor(tensor) => (tensor, self.request.feed_of(tensor)),
             Source::Control(node) => (Output { node, slot: 0 }, None),
         };
-        let (home, slot, frame) = match feed {
+        let (location, slot, frame) = match feed {
             Some(feed) => (self.feed_for(feed, to, is_for_gpu)?, 0, 0),
             None if graph.nodes()[origin.node].role() == Role::Enter => {
                 return Ok(Output { node: self.enter(origin.node, to)?, slot: 0 });
             }
-            None => (self.homes[&origin.node], origin.slot, self.frames.of_outputs[origin.node]),
+            None => {
+                (self.locations[&origin.node], origin.slot, self.frames.of_outputs[origin.node])
+            }
         };
-        if home.device == to {
-            return Ok(Output { node: home.node, slot });
+        if location.device == to {
+            return Ok(Output { node: location.node, slot });
         }
         // An edge has the larger slack of its two ends, and a shared send has the least of its
         // edges.
-        let slack = self.slack.max(self.parts[&home.device].1[home.node]);
+        let slack = self.slack.max(self.parts[&location.device].1[location.node]);
         if let Some(&(send, node)) = self.received.get(&(source, to)) {
-            self.parts.entry(home.device).and_modify(|(_, all)| all[send] = all[send].min(slack));
+            self.parts
+                .entry(location.device)
+                .and_modify(|(_, all)| all[send] = all[send].min(slack));
             return Ok(Output { node, slot: 0 });
         }
         let (name, slot) = match source {
             Source::Tensor(tensor) => (graph.tensor_name(tensor), Some(slot)),
             Source::Control(node) => (graph.control_name(node), None),
         };
-        let ends =
-            self.cross(Edge { name, from: home.device, to }, (home.node, slot), frame, slack)?;
-        let is_resident = slot
-            .is_some_and(|slot| self.is_resident(home.device, Output { node: home.node, slot }));
-        self.move_if(is_for_gpu && is_resident, Home { device: to, node: ends.1 });
+        let ends = self.add_send_recv(
+            Edge { name, from: location.device, to },
+            location.node,
+            slot,
+            frame,
+            slack,
+        )?;
+        let is_resident = slot.is_some_and(|slot| {
+            self.is_resident(location.device, Output { node: location.node, slot })
+        });
+        self.move_to_gpu_if(is_for_gpu && is_resident, Location { device: to, node: ends.1 });
         self.received.insert((source, to), ends);
         Ok(Output { node: ends.1, slot: 0 })
     }
 
     /// Adds the `_Send` and `_Recv` for output `slot` of a partition's node, or for a control edge
     /// if `slot` is `None`.
-    fn cross(
+    fn add_send_recv(
         &mut self,
         edge: Edge,
-        (node, slot): (NodeId, Option<usize>),
+        node: NodeId,
+        slot: Option<usize>,
         frame: usize,
         slack: u64,
     ) -> Result<(NodeId, NodeId)> {

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 pub use self::nesting::ancestry;
 use self::nesting::{Launcher, TORCH_VARIABLES, innermost};
-pub(super) use self::nesting::{Process, lineage};
+pub(super) use self::nesting::{Process, ancestors};
 use super::job::{Exchange, Job, Meeting, PmiServer, host_and_port};
 use super::names::{ADDR, MAX_RANKS, RANK, SECRET, SHARED_DIR, SIZE};
 use super::values::{parse_number, within};
@@ -35,7 +35,7 @@ const UNSUPPORTED: [&str; 7] = [
 
 /// Variables that suggest a job of several ranks but are not enough to join it, each with the least
 /// value that counts.
-const FRAGMENTS: [(&str, usize); 16] = [
+const JOB_HINTS: [(&str, usize); 16] = [
     ("PMIX_RANK", 0),
     ("OMPI_COMM_WORLD_SIZE", 2),
     ("OMPI_COMM_WORLD_RANK", 0),
@@ -66,7 +66,7 @@ const SIZES: [(&str, &str); 7] = [
 ];
 
 /// What a process can see of how it was started.
-pub(super) struct Surroundings<'a> {
+pub(super) struct LaunchEnvironment<'a> {
     pub variables: &'a BTreeMap<String, String>,
     /// The job that the `TENSORLANE_` variables describe, if any.
     pub ours: Option<Job>,
@@ -75,10 +75,10 @@ pub(super) struct Surroundings<'a> {
     pub names_interface: bool,
     pub has_terminal: &'a dyn Fn() -> bool,
     /// This process and its ancestors, nearest first.
-    pub lineage: &'a dyn Fn() -> Vec<Process>,
+    pub ancestors: &'a dyn Fn() -> Vec<Process>,
 }
 
-/// The outcome of [`Surroundings::detect`].
+/// The outcome of [`LaunchEnvironment::detect`].
 #[derive(Default)]
 pub(super) struct Detected {
     pub job: Option<Job>,
@@ -86,25 +86,31 @@ pub(super) struct Detected {
     pub inherits_torch_rank: bool,
 }
 
-impl Surroundings<'_> {
+impl LaunchEnvironment<'_> {
     /// Finds this process's job. Launchers can be nested, as mpirun is in a Slurm allocation, and a
     /// rank then has the variables of both. The innermost launcher defines the job.
     pub fn detect(&self) -> Detected {
         let launchers = self.launchers();
         let (launcher, outer) = match launchers[..] {
-            [] => return Detected { job: self.fragment().map(impossible), ..Detected::default() },
+            [] => {
+                return Detected {
+                    job: self.incomplete_launcher().map(impossible),
+                    ..Detected::default()
+                };
+            }
             [only] => (only, Vec::new()),
             _ => {
                 let size = |it| self.job(it).ok()?.size;
-                innermost(&launchers, self.variables, &(self.lineage)(), size)
+                innermost(&launchers, self.variables, &(self.ancestors)(), size)
             }
         };
         let job = self.job(launcher).unwrap_or_else(impossible);
-        let may_be_single = job.size.is_none_or(|size| size == 1) && launcher != Launcher::Hand;
-        let not_alone = may_be_single.then(|| self.fragment_inside(launcher, launchers.len() > 1));
+        let may_be_single = job.size.is_none_or(|size| size == 1) && launcher != Launcher::Manual;
+        let not_alone =
+            may_be_single.then(|| self.incomplete_launcher_inside(launcher, launchers.len() > 1));
         Detected {
             job: Some(Job { not_alone: not_alone.flatten(), ..job }),
-            inherits_torch_rank: outer.iter().any(|it| it.is_torchs()),
+            inherits_torch_rank: outer.iter().any(|it| it.is_torch()),
         }
     }
 
@@ -129,7 +135,7 @@ impl Surroundings<'_> {
     fn launchers(&self) -> Vec<Launcher> {
         let mut found = Vec::from_iter(self.ours.as_ref().map(|job| match job.launcher {
             Some(_) => Launcher::Ours,
-            None => Launcher::Hand,
+            None => Launcher::Manual,
         }));
         if TORCH_VARIABLES.iter().all(|name| self.has(name)) {
             let is_torchrun = self.has("TORCHELASTIC_RUN_ID");
@@ -147,7 +153,7 @@ impl Surroundings<'_> {
             (Launcher::Slurm, self.has("SLURM_STEP_NUM_TASKS") && !self.is_in_slurms_shell()),
         ];
         found.extend(others.into_iter().filter(|it| it.1).map(|it| it.0));
-        let unsupported = UNSUPPORTED.into_iter().filter(|name| self.is_sign(name, 0));
+        let unsupported = UNSUPPORTED.into_iter().filter(|name| self.hints_at_job(name, 0));
         found.extend(unsupported.map(Launcher::Unsupported));
         found
     }
@@ -176,7 +182,7 @@ impl Surroundings<'_> {
 
     /// Whether the variable suggests a job of several ranks: its value is at least `least`, and its
     /// size variable is not 1.
-    fn is_sign(&self, name: &str, least: usize) -> bool {
+    fn hints_at_job(&self, name: &str, least: usize) -> bool {
         let value = self.get(name).and_then(|it| it.split(',').next()?.parse::<usize>().ok());
         let is_alone =
             SIZES.iter().any(|&(rank, size)| rank == name && self.get(size) == Some("1"));
@@ -184,41 +190,43 @@ impl Surroundings<'_> {
     }
 
     /// The error for a process that has only some of a launcher's variables.
-    fn fragment(&self) -> Option<Error> {
+    fn incomplete_launcher(&self) -> Option<Error> {
         let is_explained = |name: &str| {
             let is_slurms = ["SLURM_", "PMI", "PALS_"].iter().any(|it| name.starts_with(it));
             (is_slurms && self.is_in_slurms_shell())
                 || (name == "PMIX_RANK" && self.is_mpi_singleton())
         };
-        let mut signs = FRAGMENTS.into_iter().filter(|&(name, least)| self.is_sign(name, least));
-        signs.find(|it| !is_explained(it.0)).map(|it| self.unsupported(it.0))
+        let mut hints =
+            JOB_HINTS.into_iter().filter(|&(name, least)| self.hints_at_job(name, least));
+        hints.find(|it| !is_explained(it.0)).map(|it| self.unsupported(it.0))
     }
 
     /// As [`Self::incomplete_launcher`], counting only variables that were set inside `launcher`.
-    fn fragment_inside(&self, launcher: Launcher, is_nested: bool) -> Option<Error> {
-        let is_torchs = launcher.is_torchs();
+    fn incomplete_launcher_inside(&self, launcher: Launcher, is_nested: bool) -> Option<Error> {
+        let is_torch = launcher.is_torch();
         let counts =
-            |name: &str| name != "PMI_CONTROL_PORT" && !(is_torchs && name.starts_with("LOCAL_"));
-        let mut signs = (FRAGMENTS.into_iter())
-            .filter(|&(name, least)| counts(name) && self.is_sign(name, least.max(1)))
+            |name: &str| name != "PMI_CONTROL_PORT" && !(is_torch && name.starts_with("LOCAL_"));
+        let mut hints = (JOB_HINTS.into_iter())
+            .filter(|&(name, least)| counts(name) && self.hints_at_job(name, least.max(1)))
             .peekable();
-        signs.peek()?;
-        let starter = self.starter(launcher);
+        hints.peek()?;
+        let launcher_process = self.launcher_process(launcher);
         // A launcher's daemon passes on an outer launcher's variables without having them in its
         // own environment, so comparing with it proves nothing.
-        if is_nested && starter.as_ref().is_none_or(|it| launcher.has_daemon(&it.program)) {
+        if is_nested && launcher_process.as_ref().is_none_or(|it| launcher.has_daemon(&it.program))
+        {
             return None;
         }
-        let outside = starter.map(|it| it.variables).unwrap_or_default();
-        signs
+        let outside = launcher_process.map(|it| it.variables).unwrap_or_default();
+        hints
             .find(|it| outside.get(it.0) != self.variables.get(it.0))
             .map(|it| self.unsupported(it.0))
     }
 
     /// The process that started this rank: the nearest ancestor without this rank's values of
     /// `launcher`'s variables.
-    fn starter(&self, launcher: Launcher) -> Option<Process> {
-        (self.lineage)().into_iter().skip(1).find(|it| it.lacks(launcher, self.variables))
+    fn launcher_process(&self, launcher: Launcher) -> Option<Process> {
+        (self.ancestors)().into_iter().skip(1).find(|it| it.lacks(launcher, self.variables))
     }
 
     fn unsupported(&self, name: &str) -> Error {
@@ -233,7 +241,7 @@ impl Surroundings<'_> {
 
     fn job(&self, launcher: Launcher) -> Result<Job> {
         match launcher {
-            Launcher::Hand | Launcher::Ours => {
+            Launcher::Manual | Launcher::Ours => {
                 self.ours.clone().ok_or_else(|| error!(Internal, "{RANK} is not set"))
             }
             Launcher::Torchrun | Launcher::TorchVariables => self.torch(),
@@ -318,7 +326,7 @@ impl Surroundings<'_> {
         const OMPI_SIZE: &str = "OMPI_COMM_WORLD_SIZE";
         // prterun does not set this variable, so its value may be that of an enclosing mpirun.
         let is_inherited = || {
-            let launcher = self.starter(Launcher::Pmix);
+            let launcher = self.launcher_process(Launcher::Pmix);
             launcher.is_some_and(|it| it.variables.get(OMPI_SIZE) == self.variables.get(OMPI_SIZE))
         };
         if !self.has(OMPI_SIZE) || is_inherited() {
@@ -334,9 +342,10 @@ impl Surroundings<'_> {
         let names = ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"];
         // Clusters can share home directories and reuse job numbers, so srun's port is part of the
         // name too.
-        let parts = ["SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_SRUN_COMM_PORT"];
-        let [job, step, port] = parts.map(|name| self.number(name, 0, usize::MAX));
-        let name = format!("step-{}.{}-{}", job?, step?, port.unwrap_or(0));
+        let job = self.number("SLURM_JOB_ID", 0, usize::MAX)?;
+        let step = self.number("SLURM_STEP_ID", 0, usize::MAX)?;
+        let port = self.number("SLURM_SRUN_COMM_PORT", 0, usize::MAX).unwrap_or(0);
+        let name = format!("step-{job}.{step}-{port}");
         if self.has_slurms_pmix() {
             return Ok(self.locally_if_possible(self.sized(self.pmix_exchange(), names)?, name));
         }

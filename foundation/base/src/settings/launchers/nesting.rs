@@ -14,7 +14,7 @@ use crate::settings::names::{LAUNCHER, RANK, SIZE};
 const MAX_ANCESTORS: usize = 64;
 
 /// The prefixes of Slurm's and MPI's variables.
-const LAUNCHERS_PREFIXES: [&str; 4] = ["SLURM", "PMI", "OMPI", "MPI"];
+const LAUNCHER_PREFIXES: [&str; 4] = ["SLURM", "PMI", "OMPI", "MPI"];
 /// A process with all of these is a rank of a `torch.distributed` job.
 pub const TORCH_VARIABLES: [&str; 3] = ["RANK", "WORLD_SIZE", "MASTER_ADDR"];
 
@@ -24,7 +24,7 @@ type Variables = BTreeMap<String, String>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Launcher {
     /// The `TENSORLANE_` variables, set by the user.
-    Hand,
+    Manual,
     /// `tensorlane launch`.
     Ours,
     Torchrun,
@@ -40,14 +40,14 @@ pub enum Launcher {
 
 impl Launcher {
     /// Whether it describes a rank by PyTorch's variables.
-    pub fn is_torchs(self) -> bool {
+    pub fn is_torch(self) -> bool {
         matches!(self, Self::Torchrun | Self::TorchVariables)
     }
 
     /// The variables that say which rank of which job a process is.
     fn identity(&self) -> &[&'static str] {
         match self {
-            Self::Hand | Self::Ours => &[RANK, SIZE, LAUNCHER],
+            Self::Manual | Self::Ours => &[RANK, SIZE, LAUNCHER],
             Self::Torchrun | Self::TorchVariables => &["RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID"],
             Self::Pmix => &["PMIX_NAMESPACE", "PMIX_RANK"],
             Self::PmiDescriptor => &["PMI_FD", "PMI_RANK", "PMI_SIZE"],
@@ -88,12 +88,12 @@ impl Process {
 
     /// Whether our variables are known to have been added after Slurm's and MPI's.
     fn has_ours_last(&self) -> bool {
-        let is_launchers = |name: &str| LAUNCHERS_PREFIXES.iter().any(|it| name.starts_with(it));
+        let is_launchers = |name: &str| LAUNCHER_PREFIXES.iter().any(|it| name.starts_with(it));
         self.names.iter().rev().take_while(|it| !is_launchers(it)).any(|it| it == SIZE)
     }
 
     /// Whether PyTorch's variables are known to have been set before those of `launcher`.
-    fn has_torchs_before(&self, launcher: Launcher) -> bool {
+    fn has_torch_variables_before(&self, launcher: Launcher) -> bool {
         let earlier = || self.names.iter().take_while(|it| !launcher.identity().contains(&&***it));
         TORCH_VARIABLES.iter().all(|name| earlier().any(|it| it == name))
     }
@@ -106,7 +106,7 @@ pub fn ancestry() -> impl Iterator<Item = String> {
 }
 
 /// This process and its ancestors, nearest first.
-pub fn lineage() -> Vec<Process> {
+pub fn ancestors() -> Vec<Process> {
     let process = |id: String| {
         let read = |file| procfs::read(&id, file);
         let environment = read("environ");
@@ -123,7 +123,7 @@ pub fn lineage() -> Vec<Process> {
 pub fn innermost(
     launchers: &[Launcher],
     variables: &Variables,
-    lineage: &[Process],
+    ancestors: &[Process],
     size: impl Fn(Launcher) -> Option<usize>,
 ) -> (Launcher, Vec<Launcher>) {
     let is_single = |it| size(it) == Some(1);
@@ -131,9 +131,10 @@ pub fn innermost(
         Vec::from_iter(launchers.iter().copied().filter(|&it| process.lacks(it, variables)))
     };
     // A process that sets its title overwrites its own `/proc/PID/environ`.
-    let is_blank = lineage.first().is_some_and(|own| lacked_by(own) == launchers);
-    let boundary = (is_blank.into()..lineage.len()).find(|&at| !lacked_by(&lineage[at]).is_empty());
-    let (inside, outside) = lineage.split_at(boundary.unwrap_or(lineage.len()));
+    let is_blank = ancestors.first().is_some_and(|own| lacked_by(own) == launchers);
+    let boundary =
+        (is_blank.into()..ancestors.len()).find(|&at| !lacked_by(&ancestors[at]).is_empty());
+    let (inside, outside) = ancestors.split_at(boundary.unwrap_or(ancestors.len()));
     let program = outside.first().map_or("", |it| &it.program);
     let inner = outside.first().map_or(launchers.to_vec(), lacked_by);
 
@@ -144,41 +145,44 @@ pub fn innermost(
     let task = inside.last();
     // Assume that a wrapper script set the `TENSORLANE_` variables, unless they describe a world of
     // one that a remote daemon may have passed on to every rank.
-    let may_be_handed_on =
-        is_single(Launcher::Hand) && is_remote && !task.is_some_and(Process::has_ours_last);
+    let may_be_inherited =
+        is_single(Launcher::Manual) && is_remote && !task.is_some_and(Process::has_ours_last);
     let nearest = inner.iter().copied().min_by_key(|&it| {
-        let is_wrappers = it == Launcher::Hand && !may_be_handed_on;
-        (!is_wrappers, !it.has_daemon(program), it)
+        let is_set_by_wrapper = it == Launcher::Manual && !may_be_inherited;
+        (!is_set_by_wrapper, !it.has_daemon(program), it)
     });
     let nearest = nearest.unwrap_or(launchers[0]);
-    let has_torchs = inner.contains(&Launcher::TorchVariables);
-    let are_torchs_handed_on = nearest.has_daemon(program)
+    let has_torch_variables = inner.contains(&Launcher::TorchVariables);
+    let is_torch_inherited = nearest.has_daemon(program)
         && is_remote
-        && task.is_some_and(|it| it.has_torchs_before(nearest));
-    let is_part = size(Launcher::TorchVariables) > size(nearest).max(Some(1));
+        && task.is_some_and(|it| it.has_torch_variables_before(nearest));
+    let is_part_of_larger_job = size(Launcher::TorchVariables) > size(nearest).max(Some(1));
     let chosen = match nearest {
         // A wrapper translated the launcher's variables into PyTorch's. That cannot be so if they
         // would make a non-zero rank a world of one.
         Launcher::Unsupported(name)
-            if has_torchs && (!is_single(Launcher::TorchVariables) || variables[name] == "0") =>
+            if has_torch_variables
+                && (!is_single(Launcher::TorchVariables) || variables[name] == "0") =>
         {
             Launcher::TorchVariables
         }
         // A launcher with a single task only starts a rank that the user's variables describe.
-        _ if is_single(nearest) && launchers.contains(&Launcher::Hand) => Launcher::Hand,
-        _ if is_single(nearest) && has_torchs => Launcher::TorchVariables,
-        Launcher::Hand => nearest,
+        _ if is_single(nearest) && launchers.contains(&Launcher::Manual) => Launcher::Manual,
+        _ if is_single(nearest) && has_torch_variables => Launcher::TorchVariables,
+        Launcher::Manual => nearest,
         // A wrapper has made the launcher's tasks ranks of a larger job.
-        _ if has_torchs && is_part && !are_torchs_handed_on => Launcher::TorchVariables,
+        _ if has_torch_variables && is_part_of_larger_job && !is_torch_inherited => {
+            Launcher::TorchVariables
+        }
         _ => nearest,
     };
     // A torchrun started under the daemon would be among the ancestors, and a wrapper would not
     // describe a single rank, so in those cases the daemon passed the variables on from outside.
-    let is_handed_on = |it| {
+    let is_passed_on = |it| {
         chosen.has_daemon(program)
             && (it == Launcher::Torchrun
-                || (it == Launcher::TorchVariables && (is_single(it) || are_torchs_handed_on)))
+                || (it == Launcher::TorchVariables && (is_single(it) || is_torch_inherited)))
     };
-    let is_outer = |&it: &Launcher| it != chosen && (!inner.contains(&it) || is_handed_on(it));
+    let is_outer = |&it: &Launcher| it != chosen && (!inner.contains(&it) || is_passed_on(it));
     (chosen, launchers.iter().copied().filter(is_outer).collect())
 }

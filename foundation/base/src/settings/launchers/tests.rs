@@ -38,15 +38,15 @@ fn detect(program: &str, layers: &[&str]) -> Detected {
         variables: variables(&layers[..depth]),
         names: pairs(&layers[..depth]).map(|it| it.0).collect(),
     };
-    let surroundings = Surroundings {
+    let environment = LaunchEnvironment {
         variables: &all,
         ours,
         folder: None,
         names_interface: false,
         has_terminal: &|| layers.contains(&TERMINAL),
-        lineage: &|| (0..=layers.len()).rev().map(process).collect(),
+        ancestors: &|| (0..=layers.len()).rev().map(process).collect(),
     };
-    surroundings.detect()
+    environment.detect()
 }
 
 fn job(layers: &[&str]) -> Job {

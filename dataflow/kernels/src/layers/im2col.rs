@@ -4,10 +4,10 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 use tensorlane_base::Result;
 
-use super::conv_shape::{Conv, Wanted};
+use super::conv_shape::{Conv, ConvResult};
 use crate::arithmetic::matmul::{Product, multiplier};
 use crate::number::Number;
-use crate::threads::{self, GRAIN};
+use crate::threads::{self, MIN_NANOS_PER_THREAD};
 
 /// The elements in a block of patches, sized to stay in the L2 cache.
 const BLOCK: usize = 1 << 16;
@@ -16,7 +16,7 @@ const PARTIAL_SUMS: usize = 1 << 22;
 
 pub fn compute<T: Number>(
     conv: &Conv,
-    wanted: Wanted,
+    wanted: ConvResult,
     a: &[T],
     b: &[T],
     out: &mut [T],
@@ -28,60 +28,72 @@ pub fn compute<T: Number>(
     let Conv { window, filters, groups, .. } = *conv;
     let nanos = conv.cost();
     let patch = conv.patch();
-    let breadth = conv.breadth();
+    let filters_per_group = conv.filters_per_group();
     // Each block repacks the filter, so blocks grow with the number of filters to amortise that.
-    let block = (BLOCK / patch).max(breadth.min(128));
-    let room = |pixels: usize| vec![T::default(); pixels.min(block) * patch];
+    let block = (BLOCK / patch).max(filters_per_group.min(128));
+    let patch_buffer = |pixels: usize| vec![T::default(); pixels.min(block) * patch];
     match wanted {
-        Wanted::Output => threads::split(out, block * filters, nanos, &|number, out| {
+        ConvResult::Output => threads::split(out, block * filters, nanos, &|number, out| {
             let m = out.len() / filters;
             let strides = [[patch, 1], [filters, 1]];
-            let product =
-                Product { m, k: patch, n: breadth, strides, pitch: filters, ..Product::default() };
-            let mut patches = room(m);
+            let product = Product {
+                m,
+                k: patch,
+                n: filters_per_group,
+                strides,
+                pitch: filters,
+                ..Product::default()
+            };
+            let mut patches = patch_buffer(m);
             for group in 0..groups {
                 copy_patches(conv, number * block, group, a, &mut patches);
-                multiply(product, &patches, &b[group * breadth..], &mut out[group * breadth..]);
+                multiply(
+                    product,
+                    &patches,
+                    &b[group * filters_per_group..],
+                    &mut out[group * filters_per_group..],
+                );
             }
         }),
-        Wanted::InputGradient => {
+        ConvResult::InputGradient => {
             let pixels = window.rows.output * window.columns.output;
             threads::split(out, out.len() / window.batch, nanos, &|image, out| {
                 out.fill(T::default());
-                let mut patches = room(pixels);
+                let mut patches = patch_buffer(pixels);
                 let strides = [[filters, 1], [1, filters]];
                 let gradients = &b[image * pixels * filters..][..pixels * filters];
                 for (number, gradients) in gradients.chunks(block * filters).enumerate() {
                     let m = gradients.len() / filters;
-                    let k = breadth;
+                    let k = filters_per_group;
                     let n = patch;
                     let product = Product { m, k, n, strides, pitch: n, ..Product::default() };
                     for group in 0..groups {
-                        let first = group * breadth;
+                        let first = group * filters_per_group;
                         multiply(product, &gradients[first..], &a[first..], &mut patches);
                         add_patches(conv, number * block, group, &patches[..m * n], out);
                     }
                 }
             });
         }
-        Wanted::FilterGradient => {
+        ConvResult::FilterGradient => {
             let pixels = b.len() / filters;
             let len = out.len();
-            let parts = ((nanos / GRAIN) as usize).min(PARTIAL_SUMS / len).clamp(1, 32);
+            let parts =
+                ((nanos / MIN_NANOS_PER_THREAD) as usize).min(PARTIAL_SUMS / len).clamp(1, 32);
             let share = pixels.div_ceil(parts).next_multiple_of(block);
             let mut sums = vec![T::default(); pixels.div_ceil(share) * len];
             threads::split(&mut sums, len, nanos, &|part, sum| {
-                let mut patches = room(pixels);
+                let mut patches = patch_buffer(pixels);
                 let strides = [[1, patch], [filters, 1]];
                 for pixel in (part * share..pixels).take(share).step_by(block) {
                     let m = patch;
                     let k = block.min(pixels - pixel);
-                    let n = breadth;
+                    let n = filters_per_group;
                     let product =
                         Product { m, k, n, strides, pitch: filters, ..Product::default() };
                     let product = Product { accumulate: true, ..product };
                     for group in 0..groups {
-                        let first = group * breadth;
+                        let first = group * filters_per_group;
                         copy_patches(conv, pixel, group, a, &mut patches[..k * m]);
                         multiply(
                             product,
@@ -108,7 +120,7 @@ fn copy_patches<T: Number>(
     patches: &mut [T],
 ) {
     let Conv { window, channels, groups, .. } = *conv;
-    let depth = conv.depth();
+    let depth = conv.channels_per_group();
     for (patch, pixel) in patches.chunks_exact_mut(conv.patch()).zip(window.pixels(first)) {
         if window.covered(pixel) * depth < patch.len() {
             patch.fill(T::default());
@@ -123,7 +135,7 @@ fn copy_patches<T: Number>(
 /// Adds each element of `patches` to the one that [`copy_patches`] would take it from.
 fn add_patches<T: Number>(conv: &Conv, first: usize, group: usize, patches: &[T], image: &mut [T]) {
     let Conv { window, channels, groups, .. } = *conv;
-    let depth = conv.depth();
+    let depth = conv.channels_per_group();
     for (patch, pixel) in patches.chunks_exact(conv.patch()).zip(window.pixels(first)) {
         window.runs(pixel, groups == 1, |tap, at, len| {
             add(&patch[tap * depth..][..len * depth], &mut image[at * channels + group * depth..]);

@@ -3,14 +3,14 @@
 use tensorlane_base::{Result, ensure};
 use tensorlane_formats::proto::attr_value::Value;
 
-use super::{Cutter, Ends, Home, Source};
+use super::{FeedFetchMode, Location, Partitioner, Source};
 use crate::ops::gpu::resides;
 use crate::{Feed, Node, TypeCode, ops};
 
-impl Cutter<'_> {
-    pub fn add_feeds(&mut self, feeds: &[Feed], ends: Ends) -> Result<()> {
-        self.ends = ends;
-        for (index, feed) in feeds.iter().enumerate().filter(|_| ends == Ends::AtClient) {
+impl Partitioner<'_> {
+    pub fn add_feeds(&mut self, feeds: &[Feed], mode: FeedFetchMode) -> Result<()> {
+        self.mode = mode;
+        for (index, feed) in feeds.iter().enumerate().filter(|_| mode == FeedFetchMode::AtClient) {
             self.add_arg(index, self.client, feed.dtype.map(Into::into))?;
         }
         Ok(())
@@ -22,20 +22,20 @@ impl Cutter<'_> {
         feed: usize,
         device: usize,
         is_for_gpu: bool,
-    ) -> Result<Home> {
-        let device = if self.ends == Ends::AtClient { self.client } else { device };
+    ) -> Result<Location> {
+        let device = if self.mode == FeedFetchMode::AtClient { self.client } else { device };
         if let Some(&node) = self.args.get(&(feed, device)) {
-            return Ok(Home { device, node });
+            return Ok(Location { device, node });
         }
         let fed = self.request.feeds[feed];
         let code = self.request.graph.nodes()[fed.node].output_code(fed.slot);
-        let home = self.add_arg(feed, device, code)?;
-        self.move_if(is_for_gpu && resides(code), home);
-        Ok(home)
+        let location = self.add_arg(feed, device, code)?;
+        self.move_to_gpu_if(is_for_gpu && resides(code), location);
+        Ok(location)
     }
 
     /// Adds an `_Arg` for a feed. If a placeholder is fed, the `_Arg` takes its name.
-    fn add_arg(&mut self, feed: usize, device: usize, code: Option<TypeCode>) -> Result<Home> {
+    fn add_arg(&mut self, feed: usize, device: usize, code: Option<TypeCode>) -> Result<Location> {
         let mut arg = self.port(ops::ARG, feed, device, code)?;
         let fed = &self.request.graph.nodes()[self.request.feeds[feed].node];
         if fed.is_placeholder() {
@@ -46,7 +46,7 @@ impl Cutter<'_> {
         }
         let node = self.push(device, arg, 0);
         self.args.insert((feed, device), node);
-        Ok(Home { device, node })
+        Ok(Location { device, node })
     }
 
     fn port(
@@ -59,7 +59,7 @@ impl Cutter<'_> {
         let count = self.ports.entry((device, op)).or_default();
         let index = std::mem::replace(count, *count + 1);
         let mut node = self.generate(op, &[("index", index)], code)?;
-        if self.ends != Ends::AtClient {
+        if self.mode != FeedFetchMode::AtClient {
             node.attrs = node.attrs.with(ops::OVERALL, Value::I(overall as i64));
         }
         Ok(node)
@@ -77,21 +77,21 @@ impl Cutter<'_> {
             );
             let code = self.request.graph.nodes()[fetch.node].output_code(fetch.slot);
             ensure!(
-                self.ends != Ends::AtClient || !code.is_some_and(TypeCode::is_opaque),
+                self.mode != FeedFetchMode::AtClient || !code.is_some_and(TypeCode::is_opaque),
                 Unimplemented,
                 "cannot fetch '{name}', which is a handle or a variant"
             );
             self.slack = slack[fetch.node];
-            let stays = self.ends == Ends::InPlace { gathered: false };
+            let stays = self.mode == FeedFetchMode::InPlace { gathered: false };
             let stays = stays || code == Some(TypeCode::RESOURCE);
             let device = if stays { placement[fetch.node] } else { self.client };
-            let input = self.bring(Source::Tensor(fetch), device)?;
+            let input = self.import(Source::Tensor(fetch), device)?;
             let input = if stays { input } else { self.copied(input, device, false)? };
             let mut retval = self.port(ops::RETVAL, index, device, self.code(device, input))?;
             retval.inputs.push(input);
             let is_on_gpu = stays && self.parts[&device].0.nodes()[input.node].device.is_gpu();
             let node = self.push(device, retval, self.slack);
-            self.move_if(is_on_gpu, Home { device, node });
+            self.move_to_gpu_if(is_on_gpu, Location { device, node });
         }
         Ok(())
     }

@@ -19,14 +19,14 @@ use super::exit::{Tracked, delay_exit};
 const ABANDONED_AFTER: Duration = Duration::from_secs(60);
 
 /// A named file that this process has locked. The name is unlinked on drop.
-pub struct Claim<'a> {
+pub struct LockedFile<'a> {
     folder: BorrowedFd<'a>,
     name: OsString,
     file: File,
     _tracked: Tracked,
 }
 
-impl<'a> Claim<'a> {
+impl<'a> LockedFile<'a> {
     /// Creates and locks an empty file at `name`. Returns `None` if a live writer holds that name.
     pub fn create(folder: BorrowedFd<'a>, name: &OsStr) -> Result<Option<Self>> {
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
@@ -63,7 +63,7 @@ impl<'a> Claim<'a> {
     }
 }
 
-impl Drop for Claim<'_> {
+impl Drop for LockedFile<'_> {
     fn drop(&mut self) {
         let _ = self.name().and_then(|name| fs::unlinkat(self.folder, name, AtFlags::empty()));
     }

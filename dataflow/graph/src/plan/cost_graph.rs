@@ -21,9 +21,9 @@ pub struct Site {
 
 /// The cost of moving a tensor between any two devices.
 #[derive(Clone, Copy)]
-pub struct Links<'a>(pub &'a [Site]);
+pub struct TransferCosts<'a>(pub &'a [Site]);
 
-impl Links<'_> {
+impl TransferCosts<'_> {
     /// The latencies include waking a sleeping worker. The network is assumed to be slow enough for
     /// TCP to saturate, so that plans err towards keeping work local.
     pub fn cost(self, from: usize, to: usize, bytes: f64) -> f64 {
@@ -49,7 +49,7 @@ pub struct End {
 
 /// A graph with costs, in tables indexed by node. Two extra nodes at the end stand for the client:
 /// a source for the feeds, and a sink for the fetches.
-pub struct Flow {
+pub struct CostGraph {
     /// The nodes that run, in topological order.
     pub order: Vec<NodeId>,
     pub nanos: Vec<f64>,
@@ -57,7 +57,7 @@ pub struct Flow {
     pub readers: Vec<Vec<End>>,
 }
 
-impl Flow {
+impl CostGraph {
     pub fn new(request: &Request<'_>, order: &[NodeId], estimates: &Estimates<'_>) -> Self {
         let nodes = request.graph.nodes();
         let source = nodes.len();
@@ -104,30 +104,31 @@ impl Flow {
 
     /// Each node's bottom level: the longest path from its start to the end of the step, if edges
     /// take `cost`.
-    pub fn tails(&self, cost: impl Fn(NodeId, End) -> f64) -> Vec<f64> {
-        let mut tails = vec![0.0; self.nanos.len()];
+    pub fn bottom_levels(&self, cost: impl Fn(NodeId, End) -> f64) -> Vec<f64> {
+        let mut bottom_levels = vec![0.0; self.nanos.len()];
         for &id in self.order.iter().rev() {
-            let onward = self.readers[id].iter().map(|&end| cost(id, end) + tails[end.node]);
-            tails[id] = self.nanos[id] + onward.fold(0.0, f64::max);
+            let onward =
+                self.readers[id].iter().map(|&end| cost(id, end) + bottom_levels[end.node]);
+            bottom_levels[id] = self.nanos[id] + onward.fold(0.0, f64::max);
         }
-        tails
+        bottom_levels
     }
 
     /// Each node's slack: how long it can be delayed without lengthening the critical path.
-    pub fn slack(&self, devices: &[usize], links: Links<'_>) -> Vec<u64> {
+    pub fn slack(&self, devices: &[usize], links: TransferCosts<'_>) -> Vec<u64> {
         let cost = |from: NodeId, to: NodeId, bytes| links.cost(devices[from], devices[to], bytes);
-        let tails = self.tails(|id, end| cost(id, end.node, end.bytes));
+        let bottom_levels = self.bottom_levels(|id, end| cost(id, end.node, end.bytes));
         let mut starts = vec![0.0; self.nanos.len()];
         for &id in &self.order {
             let arrival =
                 |it: &End| starts[it.node] + self.nanos[it.node] + cost(it.node, id, it.bytes);
             starts[id] = self.inputs[id].iter().map(arrival).fold(0.0, f64::max);
         }
-        let critical = tails.iter().copied().fold(0.0, f64::max);
+        let critical = bottom_levels.iter().copied().fold(0.0, f64::max);
         starts
             .iter()
-            .zip(tails)
-            .map(|(start, tail)| (critical - start - tail).round() as u64)
+            .zip(bottom_levels)
+            .map(|(start, bottom_level)| (critical - start - bottom_level).round() as u64)
             .collect()
     }
 }

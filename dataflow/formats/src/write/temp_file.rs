@@ -10,12 +10,12 @@ use rustix::io::Errno;
 use tensorlane_base::{Result, error};
 use tensorlane_os::limits::check_file_size;
 
-use super::claim::{Claim, remove_if_abandoned, try_lock};
 use super::errors::os_error;
 use super::exit::delay_exit;
+use super::locked_file::{LockedFile, remove_if_abandoned, try_lock};
 
 /// The suffix of a temporary name, which a number follows.
-pub const DRAFT_SUFFIX: &str = ".tensorlane-draft-";
+pub const TEMP_SUFFIX: &str = ".tensorlane-draft-";
 /// The most concurrent writers of one file name.
 const MAX_WRITERS: usize = 1024;
 /// A longer name is truncated, to leave room for the suffix.
@@ -24,7 +24,7 @@ const MAX_STEM: usize = 220;
 /// A new file in a directory. Dropping it before it is named leaves the directory unchanged.
 ///
 /// It acts on single names in that directory, and never follows a symlink.
-pub struct Draft<'a> {
+pub struct TempFile<'a> {
     folder: BorrowedFd<'a>,
     stem: OsString,
     file: Backing<'a>,
@@ -34,10 +34,10 @@ enum Backing<'a> {
     /// From `O_TMPFILE`. The kernel frees it if the process dies.
     Unnamed(File),
     /// For file systems without `O_TMPFILE`, such as NFS.
-    Named(Claim<'a>),
+    Named(LockedFile<'a>),
 }
 
-impl<'a> Draft<'a> {
+impl<'a> TempFile<'a> {
     /// An empty file, in which `len` bytes may be written. Any temporary name starts with `stem`.
     pub fn new(folder: BorrowedFd<'a>, stem: &OsStr, len: usize) -> Result<Self> {
         check_file_size(len)?;
@@ -50,7 +50,7 @@ impl<'a> Draft<'a> {
                 remove_if_abandoned(folder, &temporary_name(stem, 0));
                 Backing::Unnamed(file)
             }
-            None => Backing::Named(first_free(stem, |name| Claim::create(folder, name))?),
+            None => Backing::Named(first_free(stem, |name| LockedFile::create(folder, name))?),
         };
         Ok(Self { folder, stem: stem.into(), file })
     }
@@ -59,7 +59,7 @@ impl<'a> Draft<'a> {
     pub fn file(&self) -> &File {
         match &self.file {
             Backing::Unnamed(file) => file,
-            Backing::Named(claim) => claim.file(),
+            Backing::Named(locked) => locked.file(),
         }
     }
 
@@ -69,7 +69,7 @@ impl<'a> Draft<'a> {
         let _delay = delay_exit();
         let created = match &self.file {
             Backing::Unnamed(file) => link(file, folder, name),
-            Backing::Named(claim) => claim.name().and_then(|from| {
+            Backing::Named(locked) => locked.name().and_then(|from| {
                 // Some file systems have no hard links.
                 fs::linkat(self.folder, from, folder, name, AtFlags::empty()).or_else(|_| {
                     match fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW) {
@@ -89,8 +89,8 @@ impl<'a> Draft<'a> {
     pub fn replace(self, name: &OsStr) -> Result<()> {
         let _delay = delay_exit();
         let folder = self.folder;
-        let claim = match self.file {
-            Backing::Named(claim) => claim,
+        let locked = match self.file {
+            Backing::Named(locked) => locked,
             Backing::Unnamed(file) => match link(&file, folder, name) {
                 // Only a rename replaces a file, and only a file with a name can be renamed.
                 Err(Errno::EXIST) => first_free(&self.stem, |temporary| {
@@ -98,24 +98,26 @@ impl<'a> Draft<'a> {
                     // abandoned, the file could not be linked again.
                     let _ = try_lock(&file);
                     let held = file.try_clone()?;
-                    Claim::new(folder, temporary, || link(&file, folder, temporary).map(|()| held))
+                    LockedFile::new(folder, temporary, || {
+                        link(&file, folder, temporary).map(|()| held)
+                    })
                 })?,
                 linked => return linked.map_err(os_error),
             },
         };
-        claim.name().and_then(|from| fs::renameat(folder, from, folder, name)).map_err(os_error)
+        locked.name().and_then(|from| fs::renameat(folder, from, folder, name)).map_err(os_error)
     }
 }
 
 fn temporary_name(stem: &OsStr, number: usize) -> OsString {
-    OsString::from_iter([stem, format!("{DRAFT_SUFFIX}{number}").as_ref()])
+    OsString::from_iter([stem, format!("{TEMP_SUFFIX}{number}").as_ref()])
 }
 
 fn first_free<'a>(
     stem: &OsStr,
-    claim: impl Fn(&OsStr) -> Result<Option<Claim<'a>>>,
-) -> Result<Claim<'a>> {
-    let found = (0..MAX_WRITERS).find_map(|it| claim(&temporary_name(stem, it)).transpose());
+    locked: impl Fn(&OsStr) -> Result<Option<LockedFile<'a>>>,
+) -> Result<LockedFile<'a>> {
+    let found = (0..MAX_WRITERS).find_map(|it| locked(&temporary_name(stem, it)).transpose());
     found.ok_or_else(|| error!(ResourceExhausted, "{MAX_WRITERS} others are writing this file"))?
 }
 
