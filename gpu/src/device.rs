@@ -1,4 +1,4 @@
-//! One GPU: its context, its stream of kernels, and marks in that stream.
+//! One GPU: its context, its compute stream, and events on that stream.
 
 use std::ffi::CString;
 use std::marker::PhantomData;
@@ -12,20 +12,12 @@ use tensorlane_base::{Context, Result, Wait, ensure, error};
 use tensorlane_os::Origin;
 
 use crate::blas::Blas;
-use crate::driver::{self, Status, call, check, status};
+use crate::driver::{self, Handle, Status, call, check, status};
 use crate::program::Programs;
 
-/// A wait for kernels polls for this long, and then naps between polls.
+/// A wait for kernels busy-polls for this long, and then sleeps between polls.
 const SPIN: Duration = Duration::from_micros(500);
-const NAP: Duration = Duration::from_micros(50);
-
-/// A pointer by which one of CUDA's libraries names an object.
-pub struct Handle<T>(pub *mut T);
-
-// SAFETY: CUDA's objects are used only through its calls, which any thread may make.
-unsafe impl<T> Send for Handle<T> {}
-// SAFETY: as for `Send`.
-unsafe impl<T> Sync for Handle<T> {}
+const POLL_INTERVAL: Duration = Duration::from_micros(50);
 
 /// A GPU's primary context, which other libraries in the process share.
 pub struct Gpu {
@@ -37,18 +29,18 @@ pub struct Gpu {
     pub(crate) stream: Handle<sys::CUstream_st>,
     /// Its compute capability, as 90 for 9.0.
     pub(crate) architecture: i32,
-    /// Those that are not in use.
+    /// The idle copy streams.
     pub(crate) copy_streams: Mutex<Vec<Handle<sys::CUstream_st>>>,
     events: Mutex<Vec<Handle<sys::CUevent_st>>>,
     pub(crate) programs: Programs,
     pub(crate) blas: OnceLock<Blas>,
 }
 
-/// While this lives the GPU's context is the thread's, and a graph that another library is capturing
-/// neither fails the thread's calls nor is spoilt by them. The thread then has its own of both back.
-pub struct Entered(sys::CUstreamCaptureMode, PhantomData<*mut ()>);
+/// Makes the GPU's context current and relaxes the thread's stream capture mode, so that our calls
+/// and another library's graph capture do not disturb each other. Dropping it restores both.
+pub struct ContextGuard(sys::CUstreamCaptureMode, PhantomData<*mut ()>);
 
-impl Drop for Entered {
+impl Drop for ContextGuard {
     fn drop(&mut self) {
         // SAFETY: this thread pushed a context, and the driver writes one mode and one pointer.
         unsafe {
@@ -58,8 +50,8 @@ impl Drop for Entered {
     }
 }
 
-/// A stream that does not wait for the default one.
-pub fn new_stream(_: &Entered) -> Result<Handle<sys::CUstream_st>> {
+/// Creates a stream that does not synchronise with the default stream.
+pub fn new_stream(_: &ContextGuard) -> Result<Handle<sys::CUstream_st>> {
     let mut stream = ptr::null_mut();
     let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING;
     // SAFETY: the driver writes one pointer.
@@ -121,48 +113,61 @@ impl Gpu {
         &self.name
     }
 
-    /// Its number among the GPUs that this process sees.
+    /// Its CUDA device ordinal in this process.
     pub fn ordinal(&self) -> usize {
         self.ordinal
     }
 
-    /// Lets kernels see what a NIC has written, which the NIC's completion alone does not promise.
+    /// Makes GPUDirect RDMA writes visible to kernels, which the NIC's completion alone does not
+    /// guarantee.
     pub fn flush_nic_writes(&self) -> Result<()> {
         use sys::{
             CUflushGPUDirectRDMAWritesScope as Scope, CUflushGPUDirectRDMAWritesTarget as Target,
         };
-        let _entered = self.enter()?;
+        let _context = self.enter()?;
         let target = Target::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX;
         let scope = Scope::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_ALL_DEVICES;
         // SAFETY: it takes no pointer.
         match unsafe { status!(cuFlushGPUDirectRDMAWrites(target, scope)) } {
-            // On such a GPU only the launch of a kernel orders them.
+            // On such a GPU, only a kernel launch orders those writes.
             result if result == CUresult::CUDA_ERROR_NOT_SUPPORTED as Status => Ok(()),
             result => check("cuFlushGPUDirectRDMAWrites", result),
         }
     }
 
-    /// The `CUstream` of its kernels.
+    /// The `CUstream` on which kernels run.
     pub fn stream(&self) -> usize {
         self.stream.0.expose_provenance()
     }
 
-    /// The bytes of its memory that are free, and all of them.
+    /// The free and the total bytes of its memory.
     pub fn memory(&self) -> Result<(usize, usize)> {
-        let _entered = self.enter()?;
+        let _context = self.enter()?;
         let mut free = 0;
         let mut total = 0;
         // SAFETY: the driver writes two sizes.
         unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) }.map(|()| (free, total))
     }
 
-    /// Fails unless the libraries that arithmetic needs can be loaded.
+    /// Fails unless NVRTC and cuBLAS can be loaded.
     pub fn check_toolkit(&self) -> Result<()> {
         crate::Nvrtc::get().and(self.blas()).map(drop)
     }
 
+    /// The cuBLAS handle, created on first use. A failure is not cached, since it may have been for
+    /// lack of memory.
+    pub(crate) fn blas(&self) -> Result<&Blas> {
+        let create = || {
+            let library = Blas::load()?;
+            let _context = self.enter()?;
+            // SAFETY: the context is current, and `drop` destroys the handle before the stream.
+            unsafe { Blas::new(library, self.stream.0) }
+        };
+        self.blas.get().map_or_else(|| create().map(|new| self.blas.get_or_init(|| new)), Ok)
+    }
+
     #[inline]
-    pub(crate) fn enter(&self) -> Result<Entered> {
+    pub(crate) fn enter(&self) -> Result<ContextGuard> {
         let is_ours = !self.origin.is_inherited();
         ensure!(is_ours, FailedPrecondition, "a forked child cannot use its parent's GPU");
         let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
@@ -171,12 +176,13 @@ impl Gpu {
             call!(cuCtxPushCurrent_v2(self.context.0))?;
             status!(cuThreadExchangeStreamCaptureMode(&mut mode));
         }
-        Ok(Entered(mode, PhantomData))
+        Ok(ContextGuard(mode, PhantomData))
     }
 
-    /// A mark behind the kernels that have been launched, or `None` if they have all finished.
+    /// Records an event after the kernels launched so far, or returns `None` if they have all
+    /// finished.
     pub fn mark(self: &Arc<Self>) -> Result<Option<Mark>> {
-        let _entered = self.enter()?;
+        let _context = self.enter()?;
         // SAFETY: the stream and the events are valid until `self` drops.
         unsafe {
             if is_ready("cuStreamQuery", status!(cuStreamQuery(self.stream.0)))? {
@@ -200,7 +206,7 @@ impl Gpu {
 
 impl Drop for Gpu {
     fn drop(&mut self) {
-        let Ok(entered) = self.enter() else { return std::mem::forget(self.blas.take()) };
+        let Ok(guard) = self.enter() else { return std::mem::forget(self.blas.take()) };
         drop(self.blas.take());
         // SAFETY: nothing uses the objects again, and the driver lets queued work finish first.
         unsafe {
@@ -210,13 +216,13 @@ impl Drop for Gpu {
             streams
                 .filter(|it| !it.0.is_null())
                 .for_each(|it| _ = status!(cuStreamDestroy_v2(it.0)));
-            drop(entered);
+            drop(guard);
             status!(cuDevicePrimaryCtxRelease_v2(self.device));
         }
     }
 }
 
-/// A point in a GPU's stream of kernels. Dropping it does not call the driver.
+/// A CUDA event recorded on a GPU's compute stream. Dropping it does not call the driver.
 pub struct Mark {
     gpu: Arc<Gpu>,
     event: Handle<sys::CUevent_st>,
@@ -225,17 +231,17 @@ pub struct Mark {
 impl Mark {
     /// Whether the kernels before it have finished.
     pub fn is_passed(&self) -> Result<bool> {
-        let _entered = self.gpu.enter()?;
+        let _context = self.gpu.enter()?;
         // SAFETY: the event is valid for as long as its GPU.
         is_ready("cuEventQuery", unsafe { status!(cuEventQuery(self.event.0)) })
     }
 
-    /// Waits until they have. It polls, because no wait of the driver's can be cancelled.
+    /// Waits for those kernels. It polls, because the driver's own waits cannot be cancelled.
     pub fn wait(&self, wait: Wait<'_>) -> Result<()> {
         let start = Instant::now();
         while !self.is_passed()? {
             wait.check().context(|| "waiting for the GPU's kernels")?;
-            if start.elapsed() < SPIN { thread::yield_now() } else { thread::sleep(NAP) }
+            if start.elapsed() < SPIN { thread::yield_now() } else { thread::sleep(POLL_INTERVAL) }
         }
         Ok(())
     }

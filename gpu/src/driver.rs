@@ -9,22 +9,30 @@ use libloading::Library;
 use tensorlane_base::{Error, ErrorKind, Result, ensure, error};
 
 /// CUDA 12.0, as the driver numbers it. It has every call that we make.
-const OLDEST: i32 = 12_000;
+const MIN_DRIVER_VERSION: i32 = 12_000;
 
 /// A `CUresult`. cudarc's is an enum, which could not hold the codes of a newer driver.
 pub type Status = u32;
 
-/// The type that cudarc gives one of the driver's functions.
-pub trait Declared {
-    /// The same, with a [`Status`].
-    type Real: Copy;
+/// An opaque handle from one of CUDA's libraries.
+pub struct Handle<T>(pub *mut T);
+
+// SAFETY: CUDA's objects are used only through its calls, which any thread may make.
+unsafe impl<T> Send for Handle<T> {}
+// SAFETY: as for `Send`.
+unsafe impl<T> Sync for Handle<T> {}
+
+/// Maps cudarc's declaration of a driver function to the type that we call it as.
+pub trait DriverFunction {
+    /// The same signature, returning a [`Status`].
+    type Raw: Copy;
 }
 
 macro_rules! declare {
     () => {};
     ($first:ident $($rest:ident)*) => {
-        impl<$first, $($rest),*> Declared for unsafe fn($first, $($rest),*) -> CUresult {
-            type Real = unsafe extern "C" fn($first, $($rest),*) -> Status;
+        impl<$first, $($rest),*> DriverFunction for unsafe fn($first, $($rest),*) -> CUresult {
+            type Raw = unsafe extern "C" fn($first, $($rest),*) -> Status;
         }
         declare!($($rest)*);
     };
@@ -34,13 +42,14 @@ declare!(A B C D E F G H I J K);
 
 /// # Safety
 ///
-/// [`has_driver`] must hold, `_declared` must be cudarc's function `name`, and `found` be used for no other.
+/// [`has_driver`] must be true, `_declared` must be cudarc's function `name`, and `found` must
+/// cache only that function.
 #[inline]
-pub unsafe fn real<F: Declared>(
+pub unsafe fn resolve<F: DriverFunction>(
     _declared: F,
     name: &str,
     found: &OnceLock<Option<unsafe extern "C" fn()>>,
-) -> Option<F::Real> {
+) -> Option<F::Raw> {
     // SAFETY: the library is never unloaded, and the pointer is called only as the type that it has.
     unsafe {
         let function = found.get_or_init(|| sys::culib().get(name.as_bytes()).ok().map(|it| *it));
@@ -48,21 +57,21 @@ pub unsafe fn real<F: Declared>(
     }
 }
 
-/// Calls the driver, and gives its [`Status`].
+/// Calls a driver function, and returns its [`Status`].
 macro_rules! status {
     (@type $argument:expr) => { _ };
     ($name:ident($($argument:expr),*)) => {{
         static FOUND: std::sync::OnceLock<Option<unsafe extern "C" fn()>> = std::sync::OnceLock::new();
         let declared: unsafe fn($($crate::driver::status!(@type $argument)),*) -> _ =
             cudarc::driver::sys::$name;
-        match $crate::driver::real(declared, stringify!($name), &FOUND) {
+        match $crate::driver::resolve(declared, stringify!($name), &FOUND) {
             Some(function) => function($($argument),*),
             None => cudarc::driver::sys::CUresult::CUDA_ERROR_NOT_FOUND as $crate::driver::Status,
         }
     }};
 }
 
-/// Calls the driver, and gives a `Result` that names the call.
+/// Calls a driver function, and returns a `Result` whose error names it.
 macro_rules! call {
     ($name:ident($($argument:expr),*)) => {
         $crate::driver::check(stringify!($name), $crate::driver::status!($name($($argument),*)))
@@ -71,14 +80,14 @@ macro_rules! call {
 
 pub(crate) use {call, status};
 
-/// Whether NVIDIA's driver is installed. This does not start it.
+/// Whether NVIDIA's driver is installed. This does not call `cuInit`.
 pub fn has_driver() -> bool {
     static FOUND: OnceLock<bool> = OnceLock::new();
     // SAFETY: loading the driver runs only its own initialisers.
     *FOUND.get_or_init(|| unsafe { sys::is_culib_present() })
 }
 
-/// Must succeed before any other call, since cudarc panics if there is no driver.
+/// Initialises the driver. It must succeed before any other call, since cudarc panics without one.
 pub fn start() -> Result<()> {
     ensure!(has_driver(), FailedPrecondition, "NVIDIA's driver (libcuda.so.1) is not installed");
     let mut version = 0;
@@ -86,13 +95,13 @@ pub fn start() -> Result<()> {
     unsafe { call!(cuDriverGetVersion(&mut version))? };
     let major = version / 1000;
     let minor = version % 1000 / 10;
-    let is_recent = version >= OLDEST;
+    let is_recent = version >= MIN_DRIVER_VERSION;
     ensure!(is_recent, FailedPrecondition, "the driver is for CUDA {major}.{minor}; 12 is needed");
     // SAFETY: it takes no pointer.
     unsafe { call!(cuInit(0)) }.map_err(|it| Error::new(ErrorKind::FailedPrecondition, it))
 }
 
-/// The GPUs that the driver, once started, lets this process use.
+/// The GPUs that this process may use. The driver must be initialised.
 pub fn devices() -> Result<Vec<sys::CUdevice>> {
     let mut count = 0;
     let mut device = 0;
@@ -137,8 +146,8 @@ fn failure(call: &str, status: Status) -> Error {
     Error::new(kind, format_args!("{call} failed: {} ({status})", reason.to_string_lossy()))
 }
 
-/// Loads one of the toolkit's libraries for good. CUDA 12 is tried first, since any driver that
-/// runs 13 runs that too.
+/// Loads one of the toolkit's libraries, and never unloads it. CUDA 12 is tried first, since any
+/// driver that runs 13 also runs 12.
 pub fn load(name: &str, package: &str) -> Result<&'static Library> {
     // SAFETY: loading NVIDIA's library runs only its own initialisers.
     let open = |version| unsafe { Library::new(format!("lib{name}.so.{version}")) }.ok();

@@ -1,5 +1,6 @@
-// The two kernels that all others are made from. Before this come the types A, B and C of the
-// inputs, Out, and Work, in which FORMULA is computed; the number of INPUTS; and for a fold, START.
+// Templates for the elementwise kernel and the reduction kernel. The host prepends the input types
+// A, B and C; the output type Out; the type Work, in which FORMULA is computed; the number of
+// INPUTS; and, for a reduction, its initial value START.
 
 typedef unsigned long long u64;
 
@@ -23,17 +24,17 @@ struct Half {
   }
 };
 
-struct Brain {
+struct BFloat16 {
   unsigned short bits;
-  // To the nearest, and of two to the even one.
-  __device__ Brain(float value) {
+  // Rounds to nearest, ties to even.
+  __device__ BFloat16(float value) {
     unsigned all = __float_as_uint(value);
     bits = value != value ? 0x7fc0 : (all + 0x7fff + (all >> 16 & 1)) >> 16;
   }
   __device__ operator float() const { return __uint_as_float((unsigned)bits << 16); }
 };
 
-// A NaN wins.
+// These propagate NaN.
 __device__ inline Work greater(Work a, Work b) { return a > b || a != a ? a : b; }
 __device__ inline Work lesser(Work a, Work b) { return a < b || a != a ? a : b; }
 
@@ -45,8 +46,8 @@ __device__ inline Work formula(Work a, Work b, Work c, Work k) { return FORMULA;
 
 #ifdef START
 
-// Folds [outer, len, inner] into [outer, parts, inner]. A thread's elements lie `parts` apart, so
-// that neighbouring threads read neighbouring elements, and the order never varies.
+// Reduces [outer, len, inner] to [outer, parts, inner]. A thread's elements lie `parts` apart, so
+// that reads are coalesced and the order of summation is fixed.
 struct Job {
   const A *in;
   Out *out;
@@ -54,21 +55,22 @@ struct Job {
   double divisor;
 };
 
-extern "C" __global__ void kernel(Job job) {
-  EACH(at, job.outer * job.parts * job.inner) {
-    u64 row = at / job.inner;
-    const A *first = job.in + row / job.parts * job.len * job.inner + at % job.inner;
+extern "C" __global__ void kernel(Job params) {
+  EACH(at, params.outer * params.parts * params.inner) {
+    u64 row = at / params.inner;
+    const A *first = params.in + row / params.parts * params.len * params.inner + at % params.inner;
     Work total = START;
-    for (u64 i = row % job.parts; i < job.len; i += job.parts) {
-      total = formula(total, Work(first[i * job.inner]), 0, 0);
+    for (u64 i = row % params.parts; i < params.len; i += params.parts) {
+      total = formula(total, Work(first[i * params.inner]), 0, 0);
     }
-    job.out[at] = Out(total / Work(job.divisor));
+    params.out[at] = Out(total / Work(params.divisor));
   }
 }
 
 #else
 
-// The axes run from the innermost outwards. Along one that it lacks, an input has a stride of 0.
+// Axes are listed innermost first. An input has a stride of 0 along an axis on which it is
+// broadcast.
 struct Job {
   const A *a;
   const B *b;
@@ -81,21 +83,23 @@ struct Job {
   } axis[8];
 };
 
-extern "C" __global__ void kernel(Job job) {
-  EACH(at, job.len) {
+extern "C" __global__ void kernel(Job params) {
+  EACH(at, params.len) {
     u64 from[3] = {0, 0, 0}, rest = at;
-    for (u64 i = 0; i < job.axes; i++) {
+    for (u64 i = 0; i < params.axes; i++) {
       u64 index = rest;
-      if (i + 1 < job.axes) {
-        rest /= job.axis[i].len;
-        index -= rest * job.axis[i].len;
+      if (i + 1 < params.axes) {
+        rest /= params.axis[i].len;
+        index -= rest * params.axis[i].len;
       }
-      for (int input = 0; input < INPUTS; input++) from[input] += index * job.axis[i].strides[input];
+      for (int input = 0; input < INPUTS; input++) {
+        from[input] += index * params.axis[i].strides[input];
+      }
     }
-    Work a = Work(job.a[from[0]]);
-    Work b = INPUTS > 1 ? Work(job.b[from[1]]) : a;
-    Work c = INPUTS > 2 ? Work(job.c[from[2]]) : a;
-    job.out[at] = Out(formula(a, b, c, Work(job.k)));
+    Work a = Work(params.a[from[0]]);
+    Work b = INPUTS > 1 ? Work(params.b[from[1]]) : a;
+    Work c = INPUTS > 2 ? Work(params.c[from[2]]) : a;
+    params.out[at] = Out(formula(a, b, c, Work(params.k)));
   }
 }
 

@@ -5,13 +5,13 @@ use tensorlane_base::{Result, bail, ensure, error};
 use tensorlane_tensor::rules::{PerDim, common_dims, compute_dtype};
 use tensorlane_tensor::{DType, Shape};
 
-pub use crate::blas::matmul;
+pub use crate::matmul::matmul;
 use crate::{GpuAllocator, GpuTensor, Program};
 
-/// The most axes along which a map's inputs are broadcast differently from the axis before.
-const AXES: usize = 8;
-/// The elements that a thread folds in one pass.
-const FOLDED: usize = 64;
+/// The most axes in an elementwise kernel, after merging neighbours that are broadcast alike.
+const MAX_AXES: usize = 8;
+/// The elements that one thread reduces in one pass.
+const ELEMENTS_PER_THREAD: usize = 64;
 
 /// One value for each dimension.
 pub type Dims = PerDim<usize>;
@@ -36,25 +36,25 @@ struct Axis {
 
 #[repr(C)]
 #[derive(Default)]
-struct MapJob {
+struct MapParams {
     inputs: [u64; 3],
     out: u64,
     k: f64,
     len: usize,
     axes: usize,
-    axis: [Axis; AXES],
+    axis: [Axis; MAX_AXES],
 }
 
 impl Map {
-    /// Converts, and broadcasts.
+    /// Copies its input, converting the dtype and broadcasting.
     pub const COPY: Self = Self("a");
 
-    /// Its kernel for these dtypes.
+    /// The kernel that computes it for these dtypes.
     pub fn program(self, inputs: &[DType], output: DType) -> Program {
         Program { formula: self.0, start: None, inputs: inputs.into(), output }
     }
 
-    /// Its result, in a new tensor.
+    /// Computes it into a new tensor.
     pub fn apply(
         self,
         memory: &dyn GpuAllocator,
@@ -66,12 +66,13 @@ impl Map {
         self.write(inputs, 0.0, &out).map(|()| out)
     }
 
-    /// Writes its result to `out`, which may be one of the inputs. They are broadcast to its shape.
+    /// Computes it into `out`, which may be one of the inputs. The inputs are broadcast to the
+    /// shape of `out`.
     pub fn write(self, inputs: &[&GpuTensor], k: f64, out: &GpuTensor) -> Result<()> {
         ensure!((1..=3).contains(&inputs.len()), Internal, "a map takes 1 to 3 inputs");
         let len = out.shape().elements();
-        let mut job = MapJob { out: out.buffer().address(), k, len, ..MapJob::default() };
-        for (address, input) in job.inputs.iter_mut().zip(inputs) {
+        let mut params = MapParams { out: out.buffer().address(), k, len, ..MapParams::default() };
+        for (address, input) in params.inputs.iter_mut().zip(inputs) {
             let fits = *broadcast(&[input.shape(), out.shape()])? == **out.shape();
             ensure!(fits, InvalidArgument, "cannot broadcast {input:?} to {out:?}");
             input.buffer().check_home(out.buffer().gpu())?;
@@ -89,26 +90,31 @@ impl Map {
                     sizes[at] *= len;
                 }
             }
-            match job.axis[..job.axes].last_mut() {
+            match params.axis[..params.axes].last_mut() {
                 Some(last) if last.strides.map(|it| it * last.len) == strides => last.len *= len,
-                _ if job.axes == AXES => {
-                    bail!(Unimplemented, "a GPU broadcasts along at most {AXES} runs of axes")
+                _ if params.axes == MAX_AXES => {
+                    bail!(Unimplemented, "a GPU broadcasts along at most {MAX_AXES} runs of axes")
                 }
-                _ => (job.axis[job.axes], job.axes) = (Axis { len, strides }, job.axes + 1),
+                _ => {
+                    params.axis[params.axes] = Axis { len, strides };
+                    params.axes += 1;
+                }
             }
         }
         let dtypes: SmallVec<[_; 3]> = inputs.iter().map(|it| it.dtype()).collect();
-        // SAFETY: the job is the kernel's, and its strides follow from each tensor's own shape.
-        unsafe { out.buffer().gpu().launch(&self.program(&dtypes, out.dtype()), len, job) }
+        // SAFETY: the parameters have the kernel's layout, and the strides come from each tensor's
+        // own shape.
+        unsafe { out.buffer().gpu().launch(&self.program(&dtypes, out.dtype()), len, params) }
     }
 }
 
-/// A reduction of floats: how a total `a` takes in an element `b`, and what it starts as.
+/// A reduction of floats: the C++ that combines the accumulator `a` with an element `b`, and the
+/// initial value.
 #[derive(Clone, Copy, Debug)]
 pub struct Fold(&'static str, &'static str);
 
 #[repr(C)]
-struct FoldJob {
+struct FoldParams {
     input: u64,
     out: u64,
     outer: usize,
@@ -128,7 +134,7 @@ impl Fold {
     /// The least, or NaN.
     pub const MIN: Self = Self("lesser(a, b)", "__uint_as_float(0x7f800000)");
 
-    /// Its kernels for elements of `dtype`: that of the first pass, and that of the others.
+    /// Its two kernels for elements of `dtype`: one for the first pass, and one for later passes.
     pub fn programs(self, dtype: DType) -> [Program; 2] {
         [dtype, compute_dtype(dtype)].map(|input| Program {
             formula: self.0,
@@ -138,8 +144,8 @@ impl Fold {
         })
     }
 
-    /// Folds the axes that are `picked`, which are left with a length of 1, and divides by `divisor`.
-    /// The result is in the [`compute_dtype`] dtype.
+    /// Reduces the `picked` axes to a length of 1, and divides by `divisor`. The result has the
+    /// input's [`compute_dtype`].
     pub fn apply(
         self,
         memory: &dyn GpuAllocator,
@@ -152,11 +158,12 @@ impl Fold {
         let mut end = dims.len();
         while let Some(last) = (0..end).rfind(|&axis| picked(axis)) {
             end = (0..last).rfind(|&axis| !picked(axis)).map_or(0, |kept| kept + 1);
-            let runs = [&dims[..end], &dims[end..=last], &dims[last + 1..]];
-            let [outer, mut len, inner] =
-                runs.map(|it| Shape::new(it).map_or(0, |it| it.elements()));
+            let elements = |dims: &[usize]| Shape::new(dims).map_or(0, |it| it.elements());
+            let outer = elements(&dims[..end]);
+            let mut len = elements(&dims[end..=last]);
+            let inner = elements(&dims[last + 1..]);
             loop {
-                let parts = len.div_ceil(FOLDED).max(1);
+                let parts = len.div_ceil(ELEMENTS_PER_THREAD).max(1);
                 let is_final = parts == 1 && !(0..end).any(&picked);
                 let divisor = if is_final { divisor } else { 1.0 };
                 tensor = self.pass(memory, &tensor, [outer, len, inner], parts, divisor)?;
@@ -184,10 +191,10 @@ impl Fold {
         let input = tensor.reshape(&[outer, len, inner])?.buffer().address();
         let [program, _] = self.programs(tensor.dtype());
         let result = GpuTensor::scratch(memory, program.output, &[outer, parts, inner])?;
-        let job =
-            FoldJob { input, out: result.buffer().address(), outer, len, inner, parts, divisor };
-        // SAFETY: the job is the kernel's, and both tensors have the shapes that it gives.
-        unsafe { result.buffer().gpu().launch(&program, result.shape().elements(), job)? };
+        let params =
+            FoldParams { input, out: result.buffer().address(), outer, len, inner, parts, divisor };
+        // SAFETY: the parameters have the kernel's layout, and describe both tensors' shapes.
+        unsafe { result.buffer().gpu().launch(&program, result.shape().elements(), params)? };
         Ok(result)
     }
 }

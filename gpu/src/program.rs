@@ -1,7 +1,6 @@
-//! Kernels: making their source, compiling each once, and launching them.
+//! A kernel's CUDA source, and the cache of loaded modules.
 
 use std::fmt::Write;
-use std::ptr;
 
 use cudarc::driver::sys;
 use foldhash::HashMap;
@@ -11,20 +10,14 @@ use tensorlane_base::{Result, bail};
 use tensorlane_tensor::DType;
 use tensorlane_tensor::rules::compute_dtype;
 
-use crate::device::Handle;
-use crate::driver::{call, status};
-use crate::{Gpu, Nvrtc};
+use crate::driver::{Handle, status};
 
-const THREADS: usize = 256;
-/// Enough to fill any GPU. Beyond it each thread takes several elements.
-const BLOCKS: usize = 1 << 16;
-
-/// What tells one kernel from another.
+/// The parameters that a kernel is generated from, and its key in the module cache.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Program {
-    /// In C++, of the inputs `a`, `b` and `c` and the constant `k`.
+    /// A C++ expression in the inputs `a`, `b` and `c` and the constant `k`.
     pub(crate) formula: &'static str,
-    /// If it folds an axis, what each total starts as.
+    /// For a reduction, the accumulator's initial value.
     pub(crate) start: Option<&'static str>,
     pub(crate) inputs: SmallVec<[DType; 3]>,
     pub(crate) output: DType,
@@ -33,7 +26,7 @@ pub struct Program {
 fn type_name(dtype: DType) -> Result<&'static str> {
     Ok(match dtype {
         DType::F16 => "Half",
-        DType::BF16 => "Brain",
+        DType::BF16 => "BFloat16",
         DType::F32 => "float",
         DType::F64 => "double",
         DType::I8 => "signed char",
@@ -49,12 +42,12 @@ fn type_name(dtype: DType) -> Result<&'static str> {
 }
 
 impl Program {
-    /// Its CUDA source. It computes in float64 if any of its tensors is that.
+    /// Its CUDA source. It computes in float64 if any of its tensors is float64.
     pub fn source(&self) -> Result<String> {
         let is_double = self.inputs.contains(&DType::F64);
         let work = if is_double { DType::F64 } else { compute_dtype(self.output) };
         let inputs = self.inputs.iter().cycle().copied();
-        let mut source = String::from("struct Half;\nstruct Brain;\n");
+        let mut source = String::from("struct Half;\nstruct BFloat16;\n");
         for (name, dtype) in
             ["A", "B", "C"].into_iter().zip(inputs).chain([("Out", self.output), ("Work", work)])
         {
@@ -69,9 +62,9 @@ impl Program {
 
 type Loaded = (Handle<sys::CUmod_st>, Handle<sys::CUfunc_st>);
 
-/// Those that a GPU has loaded. Formulas are fixed text, so there are only so many.
+/// The modules that a GPU has loaded. Formulas are string constants, which bounds the cache.
 #[derive(Default)]
-pub struct Programs(Mutex<HashMap<Program, Loaded>>);
+pub struct Programs(pub Mutex<HashMap<Program, Loaded>>);
 
 impl Programs {
     /// # Safety
@@ -80,62 +73,5 @@ impl Programs {
     pub unsafe fn unload(&mut self) {
         // SAFETY: each module was loaded, and is unloaded once.
         self.0.get_mut().drain().for_each(|(_, it)| _ = unsafe { status!(cuModuleUnload(it.0.0)) });
-    }
-}
-
-impl Gpu {
-    /// Compiles and loads a kernel, unless that has been done.
-    pub fn prepare(&self, program: &Program) -> Result<()> {
-        self.function(program).map(drop)
-    }
-
-    fn function(&self, program: &Program) -> Result<sys::CUfunction> {
-        if let Some(known) = self.programs.0.lock().get(program) {
-            return Ok(known.1.0);
-        }
-        let image = Nvrtc::get()?.compile(&program.source()?, self.architecture)?;
-        let _entered = self.enter()?;
-        let mut all = self.programs.0.lock();
-        if !all.contains_key(program) {
-            let mut module = ptr::null_mut();
-            let mut function = ptr::null_mut();
-            // SAFETY: the image is NVRTC's, and each call writes one pointer.
-            unsafe {
-                call!(cuModuleLoadData(&mut module, image.as_ptr().cast()))?;
-                call!(cuModuleGetFunction(&mut function, module, c"kernel".as_ptr()))?;
-            }
-            all.insert(program.clone(), (Handle(module), Handle(function)));
-        }
-        Ok(all[program].1.0)
-    }
-
-    /// Launches a kernel with a thread for each of `count` results.
-    ///
-    /// # Safety
-    ///
-    /// `job` must be laid out as the kernel's `Job`, and keep it within its buffers.
-    pub(crate) unsafe fn launch<J>(
-        &self,
-        program: &Program,
-        count: usize,
-        mut job: J,
-    ) -> Result<()> {
-        if count == 0 {
-            return Ok(());
-        }
-        let function = self.function(program)?;
-        let _entered = self.enter()?;
-        let blocks = count.div_ceil(THREADS).min(BLOCKS) as u32;
-        let threads = THREADS as u32;
-        let mut arguments = [(&raw mut job).cast()];
-        let arguments = arguments.as_mut_ptr();
-        let stream = self.stream.0;
-        let extra = ptr::null_mut();
-        // SAFETY: the driver copies the one argument, for which the caller answers.
-        unsafe {
-            call!(cuLaunchKernel(
-                function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, extra
-            ))
-        }
     }
 }

@@ -1,6 +1,7 @@
 //! The sink that writes a file for each sample.
 //!
-//! Below its root it works on one name at a time, by calls that follow no link and replace nothing.
+//! Below its root it resolves one path component at a time, never follows a symlink, and never
+//! replaces a file.
 
 use std::io::Write;
 use std::os::fd::{AsFd, OwnedFd};
@@ -17,31 +18,31 @@ use tensorlane_base::settings::{DUMP_LIMIT, show_bytes};
 use tensorlane_base::{Context, ErrorKind, Result, Wait, bail, ensure};
 use tensorlane_formats::checkpoint::Store;
 use tensorlane_formats::proto::Event;
-use tensorlane_formats::{Draft, os_error};
+use tensorlane_formats::{TempFile, os_error};
 
 use crate::dumps::MAX_FILE;
 use crate::{Run, Sample, Sink, Stream, events, layout};
 
 const FOLDER: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
 
-/// How much some folders may be given between them.
+/// A disk quota that several dump folders share.
 pub struct Allowance {
     limit: usize,
     used: AtomicUsize,
 }
 
 impl Allowance {
-    /// Of `limit` bytes.
+    /// A quota of `limit` bytes.
     pub fn new(limit: usize) -> Arc<Self> {
         Arc::new(Self { limit, used: AtomicUsize::new(0) })
     }
 
-    /// Forgets what has been used.
+    /// Resets the usage to zero.
     pub fn renew(&self) {
         self.used.store(0, Relaxed);
     }
 
-    /// A file counts as whole blocks, so that the limit bounds their number too.
+    /// Charges a file, rounded up to whole blocks so that the quota bounds the number of files too.
     fn take(&self, len: usize) -> Result<()> {
         let after = |used: usize| {
             used.checked_add(len.next_multiple_of(4096)).filter(|&it| it <= self.limit)
@@ -57,28 +58,28 @@ impl Allowance {
     }
 }
 
-/// A folder of dumps in TensorFlow's layout. It is made if need be.
+/// A folder of dumps in TensorFlow's layout. It is created if it is missing.
 pub struct Folder {
     root: PathBuf,
     store: Box<dyn Store + Send + Sync>,
     allowance: Arc<Allowance>,
-    /// In the names of graphs, so that each is written once.
-    made: SystemTime,
+    /// The timestamp in graph files' names. It is fixed, so that each graph is written only once.
+    created: SystemTime,
 }
 
-struct Opened {
+struct FolderStream {
     folder: Arc<Folder>,
     root: OwnedFd,
 }
 
 impl Folder {
-    /// `store` says where `root` may be.
+    /// `store` decides whether `root` may be opened.
     pub fn new(
         root: &Path,
         store: impl Store + Send + Sync + 'static,
         allowance: Arc<Allowance>,
     ) -> Self {
-        Self { root: root.into(), store: Box::new(store), allowance, made: SystemTime::now() }
+        Self { root: root.into(), store: Box::new(store), allowance, created: SystemTime::now() }
     }
 
     fn open_root(&self) -> Result<OwnedFd> {
@@ -99,8 +100,9 @@ impl Folder {
 }
 
 fn descend(parent: OwnedFd, name: impl rustix::path::Arg + Copy) -> Result<OwnedFd> {
-    let made = mkdirat(&parent, name, Mode::from(0o777));
-    made.or_else(|errno| if errno == Errno::EXIST { Ok(()) } else { Err(errno) })
+    let created = mkdirat(&parent, name, Mode::from(0o777));
+    created
+        .or_else(|errno| if errno == Errno::EXIST { Ok(()) } else { Err(errno) })
         .and_then(|()| openat(&parent, name, FOLDER | OFlags::NOFOLLOW, Mode::empty()))
         .map_err(os_error)
 }
@@ -113,12 +115,12 @@ impl Sink for Folder {
     fn open(self: Arc<Self>, run: &Run, _: bool, _: Wait<'_>) -> Result<Box<dyn Stream>> {
         let now = SystemTime::now();
         let title = self.doing();
-        let opened = Opened { root: self.open_root().context(|| &title)?, folder: self };
+        let opened = FolderStream { root: self.open_root().context(|| &title)?, folder: self };
         opened.create(layout::of_run(run.index, events::micros(now)), &events::of_run(run, now))?;
         for (device, graph) in &run.graphs {
             let (hash, event) = events::of_graph(graph, now);
             opened.create(
-                layout::of_graph(device, hash, events::micros(opened.folder.made)),
+                layout::of_graph(device, hash, events::micros(opened.folder.created)),
                 &event,
             )?;
         }
@@ -126,11 +128,11 @@ impl Sink for Folder {
     }
 }
 
-impl Stream for Opened {
+impl Stream for FolderStream {
     fn write(&mut self, sample: &Sample, _: Wait<'_>) -> Result<()> {
         let path = layout::of_sample(sample);
         let event = events::of_sample(sample);
-        // Another process may have taken a name.
+        // Another process may have used the same name, so retry with a suffix.
         for attempt in 0..100 {
             let mut path = path.clone();
             if let (Some(name), 1..) = (path.last_mut(), attempt) {
@@ -144,8 +146,8 @@ impl Stream for Opened {
     }
 }
 
-impl Opened {
-    /// Says false if the file is there already. It appears whole or not at all.
+impl FolderStream {
+    /// Creates the file atomically. Returns false if it already exists.
     fn create(&self, mut path: Vec<String>, event: &Event) -> Result<bool> {
         let name = path.pop().unwrap_or_default();
         let len = event.encoded_len();
@@ -159,11 +161,12 @@ impl Opened {
             if statat(&folder, &name, AtFlags::SYMLINK_NOFOLLOW).is_ok() {
                 return Ok(false);
             }
-            // TensorFlow's reader takes every file below a device's folder for a dump.
-            let draft = Draft::new(self.root.as_fd(), "dump".as_ref(), len)?;
+            // TensorFlow's reader treats every file below a device's folder as a dump, so the
+            // temporary file goes in the root.
+            let temp = TempFile::new(self.root.as_fd(), "dump".as_ref(), len)?;
             self.folder.allowance.take(len)?;
-            draft.file().write_all(&event.encode_to_vec())?;
-            draft.create(folder.as_fd(), name.as_ref())
+            temp.file().write_all(&event.encode_to_vec())?;
+            temp.create(folder.as_fd(), name.as_ref())
         };
         create().context(|| self.folder.doing())
     }

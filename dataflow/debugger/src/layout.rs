@@ -1,4 +1,4 @@
-//! Where a dump is in its folder. TensorFlow's tools go by these paths.
+//! The paths of dumps within their folder, which TensorFlow's tools parse.
 
 use std::path::Path;
 
@@ -7,19 +7,19 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_enco
 use crate::Sample;
 use crate::events::micros;
 
-/// What the names of a folder's own files start with.
-const OURS: &str = "_tfdbg_";
-const DEVICE: &str = "_tfdbg_device_";
+/// The prefix of metadata files and device folders.
+const METADATA_PREFIX: &str = "_tfdbg_";
+const DEVICE_PREFIX: &str = "_tfdbg_device_";
 const UNSAFE: &AsciiSet = &CONTROLS.add(b'%').add(b'/');
 
-/// Text as one name in a folder, which is never that folder, its parent, or a file of ours. The names
-/// that TensorFlow allows stay as they are, but for empty and dotted parts.
+/// Escapes text as one path component that cannot be `.`, `..` or a metadata file. Names that
+/// TensorFlow allows are unchanged, except for empty and dot components.
 fn escape(text: &str) -> String {
     let plain = utf8_percent_encode(text, UNSAFE).to_string();
     match text {
         "" => "%".into(),
         "." | ".." => plain.replace('.', "%2E"),
-        _ if text.starts_with(OURS) => plain.replacen('_', "%5F", 1),
+        _ if text.starts_with(METADATA_PREFIX) => plain.replacen('_', "%5F", 1),
         _ => plain,
     }
 }
@@ -29,15 +29,15 @@ fn unescape(name: &str) -> String {
 }
 
 fn device_folder(device: &str) -> String {
-    format!("{DEVICE}{}", escape(&device.replace('/', ",").replace(':', "_")))
+    format!("{DEVICE_PREFIX}{}", escape(&device.replace('/', ",").replace(':', "_")))
 }
 
 pub fn of_run(index: u64, micros: u64) -> Vec<String> {
-    vec![format!("{OURS}core_metadata_sessionrun{index:014}_{micros}")]
+    vec![format!("{METADATA_PREFIX}core_metadata_sessionrun{index:014}_{micros}")]
 }
 
 pub fn of_graph(device: &str, hash: u64, micros: u64) -> Vec<String> {
-    vec![device_folder(device), format!("{OURS}graph_hash{hash}_{micros}")]
+    vec![device_folder(device), format!("{METADATA_PREFIX}graph_hash{hash}_{micros}")]
 }
 
 pub fn of_sample(Sample { node, slot, op, device, time, .. }: &Sample) -> Vec<String> {
@@ -45,7 +45,7 @@ pub fn of_sample(Sample { node, slot, op, device, time, .. }: &Sample) -> Vec<St
     [device_folder(device)].into_iter().chain(name.split('/').map(escape)).collect()
 }
 
-/// What the path of a sample says.
+/// The fields encoded in a sample's path.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Label {
     /// When it was taken, in microseconds since 1970.
@@ -63,9 +63,10 @@ pub struct Label {
 /// `None` unless `path` is that of a sample, below a device's folder.
 pub fn parse(path: &Path) -> Option<Label> {
     let names = path.iter().map(|it| it.to_str()).collect::<Option<Vec<_>>>()?;
-    let device = names.iter().rposition(|it| it.starts_with(DEVICE))?;
-    let (device, names) = (unescape(&names[device][DEVICE.len()..]), &names[device + 1..]);
-    if names.last()?.starts_with(OURS) {
+    let device_at = names.iter().rposition(|it| it.starts_with(DEVICE_PREFIX))?;
+    let device = unescape(&names[device_at][DEVICE_PREFIX.len()..]);
+    let names = &names[device_at + 1..];
+    if names.last()?.starts_with(METADATA_PREFIX) {
         return None;
     }
     let name = Vec::from_iter(names.iter().map(|it| unescape(it))).join("/");
@@ -73,7 +74,7 @@ pub fn parse(path: &Path) -> Option<Label> {
     // A job's name may have underscores of its own.
     let field = |it: &str| it.replacen('_', ":", if it.starts_with("device_") { 2 } else { 1 });
     Some(Label {
-        // TensorFlow adds "-1" to a time that is taken.
+        // TensorFlow appends "-1" to a timestamp that is already in use.
         micros: time.split('-').next()?.parse().ok()?,
         device: Vec::from_iter(device.split(',').map(field)).join("/"),
         node: node.into(),

@@ -1,4 +1,4 @@
-//! Inputs that steer an op: axes, indices and shapes.
+//! Parsing the inputs that parameterise an op: axes, indices and shapes.
 
 use tensorlane_base::{Result, bail, ensure, error};
 pub use tensorlane_tensor::rules::PerDim;
@@ -9,23 +9,23 @@ use crate::kernel::{produce, width};
 /// The elements of an index tensor, whichever their width.
 #[derive(Clone, Copy)]
 pub enum Ints<'a> {
-    Tiny(&'a [i8]),
-    Byte(&'a [u8]),
-    Short(&'a [i16]),
-    Word(&'a [u16]),
-    Int(&'a [i32]),
-    Long(&'a [i64]),
+    I8(&'a [i8]),
+    U8(&'a [u8]),
+    I16(&'a [i16]),
+    U16(&'a [u16]),
+    I32(&'a [i32]),
+    I64(&'a [i64]),
 }
 
 impl<'a> Ints<'a> {
     pub fn of(tensor: &'a Tensor, what: &str) -> Result<Self> {
         match tensor.dtype() {
-            DType::I8 => tensor.as_slice().map(Self::Tiny),
-            DType::U8 => tensor.as_slice().map(Self::Byte),
-            DType::U16 => tensor.as_slice().map(Self::Word),
-            DType::I16 => tensor.as_slice().map(Self::Short),
-            DType::I32 => tensor.as_slice().map(Self::Int),
-            DType::I64 => tensor.as_slice().map(Self::Long),
+            DType::I8 => tensor.as_slice().map(Self::I8),
+            DType::U8 => tensor.as_slice().map(Self::U8),
+            DType::U16 => tensor.as_slice().map(Self::U16),
+            DType::I16 => tensor.as_slice().map(Self::I16),
+            DType::I32 => tensor.as_slice().map(Self::I32),
+            DType::I64 => tensor.as_slice().map(Self::I64),
             _ => bail!(InvalidArgument, "{what} must be int32 or int64, but is {tensor:?}"),
         }
     }
@@ -33,12 +33,12 @@ impl<'a> Ints<'a> {
     #[inline]
     pub fn get(self, i: usize) -> i64 {
         match self {
-            Self::Tiny(values) => values[i].into(),
-            Self::Byte(values) => values[i].into(),
-            Self::Word(values) => values[i].into(),
-            Self::Short(values) => values[i].into(),
-            Self::Int(values) => values[i].into(),
-            Self::Long(values) => values[i],
+            Self::I8(values) => values[i].into(),
+            Self::U8(values) => values[i].into(),
+            Self::U16(values) => values[i].into(),
+            Self::I16(values) => values[i].into(),
+            Self::I32(values) => values[i].into(),
+            Self::I64(values) => values[i],
         }
     }
 }
@@ -49,7 +49,7 @@ pub fn scalar(tensor: &Tensor, what: &str) -> Result<i64> {
     Ok(Ints::of(tensor, what)?.get(0))
 }
 
-/// A vector, or a scalar in place of one, with at most a value for each possible dimension.
+/// A list with at most [`Shape::MAX_DIMS`] entries. A scalar counts as a list of one.
 pub fn vector(tensor: &Tensor, what: &str) -> Result<PerDim<i64>> {
     let most = Shape::MAX_DIMS;
     let fits = tensor.shape().len() <= 1 && tensor.len() <= most;
@@ -58,7 +58,7 @@ pub fn vector(tensor: &Tensor, what: &str) -> Result<PerDim<i64>> {
     Ok((0..tensor.len()).map(|i| ints.get(i)).collect())
 }
 
-/// As [`vector`], with no scalar in its place.
+/// As [`vector`], but rejects a scalar.
 pub fn list(tensor: &Tensor, what: &str) -> Result<PerDim<i64>> {
     rank(tensor, 1, what)?;
     vector(tensor, what)
@@ -71,7 +71,7 @@ pub fn dims(tensor: &Tensor, what: &str) -> Result<PerDim<usize>> {
     Shape::new(&dims).map(|_| dims)
 }
 
-/// An amount before and an amount after, for each of `count` axes.
+/// The padding before and after each of `count` axes.
 pub fn margins(tensor: &Tensor, count: usize, what: &str) -> Result<PerDim<[usize; 2]>> {
     let fits = tensor.shape() == [count, 2];
     ensure!(fits, InvalidArgument, "{what} must be of shape [{count}, 2], but is {tensor:?}");
@@ -91,7 +91,7 @@ pub fn rank(tensor: &Tensor, rank: usize, what: &str) -> Result<()> {
     Ok(())
 }
 
-/// Checks `index`, from position `at` of a tensor of indices, against `len` choices.
+/// Checks that `index` is below `len`. `at` is its position among the indices, for the error.
 #[inline]
 pub fn within(index: i64, at: usize, len: usize) -> Result<usize> {
     let fits = (index as usize) < len;
@@ -134,13 +134,13 @@ pub fn index(index: i64, len: usize) -> Option<usize> {
     usize::try_from(from_start).ok().filter(|&index| index < len)
 }
 
-/// The number of elements that part of a checked shape holds.
+/// The product of some dimensions of a checked shape, which cannot overflow.
 #[inline]
 pub fn product(dims: &[usize]) -> usize {
     dims.iter().product()
 }
 
-/// The dimensions in `parts`, end to end.
+/// The concatenation of `parts`.
 pub fn chain<const N: usize>(parts: [&[usize]; N]) -> PerDim<usize> {
     parts.into_iter().flatten().copied().collect()
 }

@@ -1,79 +1,25 @@
 //! Which forked children can still read what they inherited.
 //!
-//! Each fork gets an empty memfd, which only the child keeps mapped. The kernel refuses to seal a
-//! file against writing while it has a writable mapping, so the seal succeeds exactly when the child
-//! and all its own forks have exited or called exec. This holds whichever descriptors they close, and
-//! needs no `wait`, which is the program's own.
+//! Each fork gets a token: an empty memfd that only the child keeps mapped. The kernel refuses to
+//! write-seal a file that has a writable mapping, so sealing succeeds exactly when the child and
+//! all its descendants have exited or called exec. This works whichever descriptors they close, and
+//! needs no `wait`, which belongs to the program.
 
 use std::collections::BTreeMap;
 use std::io;
 use std::mem::ManuallyDrop;
+use std::ops::RangeInclusive;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 
-use crate::fork::registry;
+/// Incremented before and after each fork. A fork is numbered by the odd value in between.
+pub static FORK_CLOCK: AtomicU64 = AtomicU64::new(0);
 
-/// Goes up by one before each fork and by one after it. A fork's number is the odd value between.
-static CLOCK: AtomicU64 = AtomicU64::new(0);
-
-/// When something was made, counted in forks.
-#[derive(Debug)]
-pub struct Birth(AtomicU64);
-
-impl Birth {
-    /// The present. During a fork, this counts as before it.
-    #[inline]
-    pub fn now() -> Self {
-        Self(AtomicU64::new(CLOCK.load(Relaxed) & !1))
-    }
-
-    /// The forks since then, if there were any. In a child, its own is among them.
-    #[inline]
-    pub fn forks_since(&self) -> Option<Forks> {
-        let forks = Forks { first: self.0.load(Relaxed), last: CLOCK.load(Relaxed) };
-        (forks.first != forks.last).then_some(forks)
-    }
-
-    /// Whether any of those forks [has survivors](Forks::have_survivors). Once none has, asking
-    /// again costs nothing until the next fork.
-    #[inline]
-    pub fn has_heirs(&self) -> bool {
-        let Some(forks) = self.forks_since() else { return false };
-        let has_heirs = forks.have_survivors();
-        if !has_heirs {
-            self.0.store(forks.last & !1, Relaxed);
-        }
-        has_heirs
-    }
-}
-
-/// The forks that happened during some time.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Forks {
-    first: u64,
-    last: u64,
-}
-
-impl Forks {
-    /// Whether a child of theirs, or a fork of one, may still read this process's
-    /// [`SharedMemory`](crate::SharedMemory). It takes a system call for each that was last seen alive.
-    pub fn have_survivors(self) -> bool {
-        let watched = &mut registry().children.watched;
-        while let Some((&fork, token)) = watched.range(self.first..=self.last).next() {
-            if is_mapped(token.as_ref()) {
-                return true;
-            }
-            watched.remove(&fork);
-        }
-        false
-    }
-}
-
-/// A fork with no token, for want of a descriptor, has to count as alive for ever.
+/// A fork whose token could not be created must be assumed to live for ever.
 fn is_mapped(token: Option<&OwnedFd>) -> bool {
     token.is_none_or(|fd| fs::fcntl_add_seals(fd, SealFlags::WRITE).is_err())
 }
@@ -81,41 +27,52 @@ fn is_mapped(token: Option<&OwnedFd>) -> bool {
 pub(crate) struct Children {
     /// The token of each fork that may have survivors, by number.
     watched: BTreeMap<u64, Option<OwnedFd>>,
-    /// The mapping for the fork that is under way to inherit.
-    inheritance: Option<MmapRaw>,
+    /// The token's mapping during a fork, for the child to inherit.
+    child_mapping: Option<MmapRaw>,
 }
 
 impl Children {
     pub const fn new() -> Self {
-        Self { watched: BTreeMap::new(), inheritance: None }
+        Self { watched: BTreeMap::new(), child_mapping: None }
     }
 
     pub fn before_fork(&mut self, has_shared_memory: bool) {
-        let fork = CLOCK.fetch_add(1, SeqCst) + 1;
+        let fork = FORK_CLOCK.fetch_add(1, SeqCst) + 1;
         if has_shared_memory {
             self.watched.retain(|_, token| is_mapped(token.as_ref()));
             let (token, mapping) = new_token().ok().unzip();
             self.watched.insert(fork, token);
-            self.inheritance = mapping;
+            self.child_mapping = mapping;
         }
     }
 
     pub fn in_parent(&mut self) {
-        self.inheritance = None;
-        CLOCK.fetch_add(1, SeqCst);
+        self.child_mapping = None;
+        FORK_CLOCK.fetch_add(1, SeqCst);
     }
 
     pub fn in_child(&mut self) {
-        // Forgetting keeps the mapping, and calls no allocator.
+        // Leaking keeps the token mapped, and avoids the allocator, which may not be usable yet.
         let inherited = ManuallyDrop::new(std::mem::replace(self, Self::new()));
         for token in inherited.watched.values().flatten() {
-            // SAFETY: its owner is never dropped, and nothing else knows the number.
+            // SAFETY: the `OwnedFd` is never dropped, and nothing else uses this descriptor.
             unsafe { libc::close(token.as_raw_fd()) };
         }
-        CLOCK.fetch_add(1, SeqCst);
+        FORK_CLOCK.fetch_add(1, SeqCst);
     }
 
-    /// For when there is no shared memory left to ask about.
+    /// Whether a child of one of `forks` still maps its token. Forgets the forks that it finds gone.
+    pub fn has_survivor(&mut self, forks: RangeInclusive<u64>) -> bool {
+        while let Some((&fork, token)) = self.watched.range(forks.clone()).next() {
+            if is_mapped(token.as_ref()) {
+                return true;
+            }
+            self.watched.remove(&fork);
+        }
+        false
+    }
+
+    /// Stops tracking children. Called when the last shared memory is gone.
     pub fn forget(&mut self) {
         self.watched.clear();
     }

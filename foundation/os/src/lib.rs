@@ -1,7 +1,7 @@
-//! Linux objects that stay safe across `fork`: [`Private`] descriptors, a [`Bell`] or a [`Timer`] to
-//! wake a sleeper, a [`Watcher`] to sleep on, and [`SharedMemory`] with its read-only [`Mapping`] in a
-//! peer. A [`Birth`] tells whether a forked child can still read something, and [`limits`] and
-//! [`cgroup`] say what the process may use.
+//! Linux objects that stay safe across `fork`: [`Private`] descriptors, a [`Bell`] (eventfd), a
+//! [`Timer`] (timerfd), a [`Watcher`] (epoll), and [`SharedMemory`] (memfd) with its read-only
+//! [`Mapping`] in a peer. A [`Birth`] tells whether a forked child can still read an allocation,
+//! and [`limits`] and [`cgroup`] report the process's resource limits.
 //!
 //! It knows nothing of ranks or tensors.
 #![allow(unsafe_code)]
@@ -11,6 +11,7 @@ compile_error!("tensorlane needs Linux");
 
 mod accept;
 mod bell;
+mod birth;
 pub mod cgroup;
 mod children;
 mod exit;
@@ -19,12 +20,13 @@ pub mod limits;
 mod memory;
 pub mod procfs;
 mod snapshot;
+mod snapshot_pages;
 mod timer;
 mod watcher;
 
 pub use accept::accept_waiting;
 pub use bell::Bell;
-pub use children::{Birth, Forks};
+pub use birth::{Birth, Forks};
 pub use exit::{is_forked_child, on_exit};
 pub use fork::{Origin, Private};
 pub use memory::{HUGE_PAGE, Mapping, SharedMemory};

@@ -14,22 +14,22 @@ use crate::limits::{check_address_space, check_file_size, explain_mapping};
 
 /// The size of a transparent huge page.
 pub const HUGE_PAGE: usize = 2 << 20;
-/// Linux 6.1 and later. Not every C library names it.
+/// Linux 6.1 and later. Not every C library defines it.
 const MADV_COLLAPSE: libc::c_int = 25;
 
-/// A range of addresses, which is unmapped on drop.
-struct Area {
+/// A reserved range of addresses, which is unmapped on drop.
+struct Reservation {
     start: *mut u8,
     len: usize,
 }
 
-// SAFETY: an area only names addresses, and any thread may unmap them.
-unsafe impl Send for Area {}
+// SAFETY: a reservation only holds addresses, and any thread may unmap them.
+unsafe impl Send for Reservation {}
 // SAFETY: as for `Send`.
-unsafe impl Sync for Area {}
+unsafe impl Sync for Reservation {}
 
-impl Area {
-    /// With no access, the range counts against no limit but that on address space.
+impl Reservation {
+    /// A `PROT_NONE` range counts only against the limit on address space.
     fn reserve(len: usize) -> io::Result<Self> {
         check_address_space(len)?;
         let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
@@ -40,7 +40,7 @@ impl Area {
     }
 }
 
-impl Drop for Area {
+impl Drop for Reservation {
     fn drop(&mut self) {
         // SAFETY: the range is ours, and its bytes were valid only while we lived.
         let _ = unsafe { mm::munmap(self.start.cast(), self.len) };
@@ -49,7 +49,7 @@ impl Drop for Area {
 
 /// A whole memfd, mapped at an address that lets the kernel use huge pages.
 pub struct Mapping {
-    area: Area,
+    reservation: Reservation,
     skip: usize,
     len: usize,
 }
@@ -69,13 +69,13 @@ impl Mapping {
         // The kernel aligns a memfd's mapping only where shared huge pages are switched on, so
         // reserve enough addresses to choose from.
         let slack = if len < HUGE_PAGE { 0 } else { HUGE_PAGE };
-        let area = Area::reserve(len.saturating_add(slack))?;
-        let skip = if slack == 0 { 0 } else { area.start.align_offset(HUGE_PAGE) };
-        let start = area.start.wrapping_add(skip);
-        // SAFETY: the range lies inside `area`, which we own and to which nothing refers yet.
+        let reservation = Reservation::reserve(len.saturating_add(slack))?;
+        let skip = if slack == 0 { 0 } else { reservation.start.align_offset(HUGE_PAGE) };
+        let start = reservation.start.wrapping_add(skip);
+        // SAFETY: the range lies inside `reservation`, which we own and to which nothing refers yet.
         unsafe { mm::mmap(start.cast(), len, access, MapFlags::SHARED | MapFlags::FIXED, fd, 0) }
             .map_err(|cause| explain_mapping(len, cause.into()))?;
-        Ok(Self { area, skip, len })
+        Ok(Self { reservation, skip, len })
     }
 
     /// The mapped bytes, aligned to a page. They are valid while `self` lives, but another process
@@ -83,13 +83,13 @@ impl Mapping {
     #[inline]
     pub fn bytes(&self) -> NonNull<[u8]> {
         // SAFETY: the pointer is inside a live mapping, which is never at address zero.
-        let start = unsafe { NonNull::new_unchecked(self.area.start.add(self.skip)) };
+        let start = unsafe { NonNull::new_unchecked(self.reservation.start.add(self.skip)) };
         NonNull::slice_from_raw_parts(start, self.len)
     }
 }
 
-/// A zeroed memfd and its only writable mapping. It has no name in any file system, so it goes
-/// when the last process that maps it does.
+/// A zeroed memfd and its only writable mapping. It has no name in any file system, so the kernel
+/// frees it when the last process unmaps it.
 pub struct SharedMemory {
     // The fields drop in this order, which is what `Unshare` requires.
     _unshare: Unshare,
@@ -98,7 +98,7 @@ pub struct SharedMemory {
 }
 
 impl SharedMemory {
-    /// Makes `len` bytes. `label` shows in `/proc/PID/maps`.
+    /// Allocates `len` bytes. `label` shows in `/proc/PID/maps`.
     pub fn new(label: &str, len: usize) -> io::Result<Self> {
         check_file_size(len)?;
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
@@ -120,13 +120,13 @@ impl SharedMemory {
         self.mapping.bytes()
     }
 
-    /// Has pages come from this NUMA node while it has any free, whichever thread or process first
+    /// Prefers this NUMA node for the pages (`MPOL_PREFERRED`), whichever thread or process first
     /// touches them.
     pub fn prefer_node(&self, node: usize) -> io::Result<()> {
         const BITS: usize = libc::c_ulong::BITS as usize;
         let mut mask: Vec<libc::c_ulong> = vec![0; node / BITS + 1];
         mask[node / BITS] = 1 << (node % BITS);
-        // The kernel reads one bit fewer than it is told.
+        // `mbind` reads one bit fewer than its `maxnode` argument.
         let start = self.bytes().cast::<u8>().as_ptr();
         let bits = mask.len() * BITS + 1;
         let len = self.mapping.len;
@@ -137,8 +137,8 @@ impl SharedMemory {
         if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
     }
 
-    /// Asks for huge pages behind `range`, whose ends are multiples of [`HUGE_PAGE`]. Says whether
-    /// the kernel gave them; if not, small pages arrive on first touch. The bytes do not change.
+    /// Asks for huge pages behind `range`, whose ends are multiples of [`HUGE_PAGE`], and returns
+    /// whether it got them. If not, small pages are faulted in as usual. The bytes do not change.
     pub fn make_huge(&self, range: Range<usize>) -> bool {
         assert!(range.start <= range.end && range.end <= self.mapping.len);
         let at = |offset| self.bytes().cast::<u8>().as_ptr().wrapping_add(offset).cast();

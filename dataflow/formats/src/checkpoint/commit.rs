@@ -1,9 +1,10 @@
-//! Putting a checkpoint in place of another, so that at every moment one of the two is whole.
+//! Replacing a checkpoint so that, at every moment, either the old or the new one is complete.
 //!
-//! Replacing the index is the one atomic step, and shards are named by how many there are. So the
-//! new shards go in under a count that no file there has, and then the index that names them. If
-//! that count is too high, because the old shards had the right one, empty shards make it up; the
-//! same files are then linked under their proper names, and the index is replaced again.
+//! Renaming the index is the one atomic step, and a shard's file name includes the shard count. So
+//! the new shards are written under a count that no existing file has, and then the index is
+//! replaced. If the old shards already use the right count, a higher one is used, padded with empty
+//! shards; the same files are then hard-linked under their proper names, and the index is replaced
+//! again.
 //!
 //! Each state is an ordinary checkpoint, so a reader has nothing to recover, and TensorFlow can read
 //! it too. The next save removes whatever a killed one has left.
@@ -23,14 +24,15 @@ use tensorlane_base::{Context, ErrorKind, Result, Wait, bail, ensure, error};
 use super::index::{Index, MAX_STORED_SHARDS};
 use super::store::{Store, index_path, locate, open_file, remove_folder_of, shard_path, split};
 use crate::write::{
-    Claim, DRAFT_SUFFIX, Draft, delay_exit, os_error, remove_if_abandoned, sync_folder,
+    LockedFile, TEMP_SUFFIX, TempFile, delay_exit, os_error, remove_if_abandoned, sync_folder,
 };
 
 /// How long a save waits for another of the same checkpoint to finish renaming its files.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(120);
 const LOCK_POLL: Duration = Duration::from_millis(5);
 
-/// Where a checkpoint is to go. If its folder was made for it and is empty, that goes when this drops.
+/// The directory that a checkpoint is written to. If it was created here and is still empty, it is
+/// removed on drop.
 pub struct Destination<'a> {
     store: &'a dyn Store,
     prefix: &'a Path,
@@ -40,14 +42,14 @@ pub struct Destination<'a> {
 
 /// The bytes of a shard.
 pub enum Shard<'a> {
-    /// Written and synced.
-    New(Draft<'a>),
-    /// A file that stays where it is, too.
+    /// A temporary file that has been written and synced.
+    New(TempFile<'a>),
+    /// An existing file, which is linked or copied and left in place.
     Existing(PathBuf),
 }
 
 impl<'a> Destination<'a> {
-    /// Makes the folder of `prefix` if need be, but like TensorFlow not the folders above it.
+    /// Creates the directory of `prefix` if it is missing but, like TensorFlow, not its parents.
     pub fn open(store: &'a dyn Store, prefix: &'a Path) -> Result<Self> {
         let made_folder = match locate(store, prefix) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
@@ -65,23 +67,24 @@ impl<'a> Destination<'a> {
         Ok(Self { store, prefix, folder: locate(store, prefix)?.0, made_folder })
     }
 
-    /// Has `fill` write the `len` bytes of the file that is to become `path`.
-    pub fn draft(
+    /// Creates a temporary file for `path`, has `fill` write its `len` bytes, and syncs it.
+    pub fn write_temp(
         &self,
         path: &Path,
         len: usize,
         fill: impl FnOnce(&std::fs::File) -> Result<()>,
-    ) -> Result<Draft<'_>> {
+    ) -> Result<TempFile<'_>> {
         let write = || -> Result<_> {
-            let draft = Draft::new(self.folder.as_fd(), split(path).1, len)?;
-            fill(draft.file())?;
-            draft.file().sync_all()?;
-            Ok(draft)
+            let temp = TempFile::new(self.folder.as_fd(), split(path).1, len)?;
+            fill(temp.file())?;
+            temp.file().sync_all()?;
+            Ok(temp)
         };
         write().context(|| path.display())
     }
 
-    /// Makes `index` and `shards` the checkpoint. After a failure the old one is whole, or else this.
+    /// Installs `index` and `shards` as the checkpoint. After a failure, either the old or the new
+    /// one is complete.
     pub fn commit(&self, index: &Index, shards: Vec<Shard<'_>>) -> Result<()> {
         let count = shards.len();
         let _lock = self.lock()?;
@@ -98,15 +101,16 @@ impl<'a> Destination<'a> {
         Ok(())
     }
 
-    /// Keeps other saves of this checkpoint from removing the files that this one puts in.
-    fn lock(&self) -> Result<Claim<'_>> {
+    /// Takes a lock file, so that a concurrent save of this checkpoint cannot remove our shards.
+    fn lock(&self) -> Result<LockedFile<'_>> {
         let name = OsString::from_iter([split(self.prefix).1, ".tensorlane-lock".as_ref()]);
         let path = split(self.prefix).0.join(&name);
         let wait = Wait::within(LOCK_TIMEOUT);
         loop {
-            let claimed = Claim::create(self.folder.as_fd(), &name).context(|| path.display())?;
-            if let Some(claim) = claimed {
-                return Ok(claim);
+            let created =
+                LockedFile::create(self.folder.as_fd(), &name).context(|| path.display())?;
+            if let Some(locked) = created {
+                return Ok(locked);
             }
             ensure!(
                 wait.check().is_ok(),
@@ -118,7 +122,7 @@ impl<'a> Destination<'a> {
         }
     }
 
-    /// Fails if the name is taken by something that is not ours to replace.
+    /// Whether `path` exists. Fails if it is anything but a regular file or a symlink.
     fn exists(&self, path: &Path) -> Result<bool> {
         let stat = match fs::statat(&self.folder, split(path).1, AtFlags::SYMLINK_NOFOLLOW) {
             Err(Errno::NOENT) => return Ok(false),
@@ -130,7 +134,7 @@ impl<'a> Destination<'a> {
         }
     }
 
-    /// The least number of shards, from `least` up, that is in no file's name.
+    /// The smallest shard count, from `least` up, that no existing file's name uses.
     fn first_free_count(&self, least: usize) -> Result<usize> {
         for count in least..=MAX_STORED_SHARDS {
             let mut is_taken = false;
@@ -145,22 +149,22 @@ impl<'a> Destination<'a> {
         Err(error!(ResourceExhausted, "{prefix} has too many shards left by killed saves"))
     }
 
-    /// Puts in `shards` and empty ones, `count` in all, and then an index for them.
+    /// Installs `shards`, padded with empty ones to `count`, and then an index for them.
     fn switch_to(&self, index: &Index, shards: Vec<Shard<'_>>, count: usize) -> Result<()> {
         let path = index_path(self.prefix);
         let bytes = index.encode(count)?;
-        let index = self.draft(&path, bytes.len(), |mut file| Ok(file.write_all(&bytes)?))?;
+        let index = self.write_temp(&path, bytes.len(), |mut file| Ok(file.write_all(&bytes)?))?;
         let mut shards = shards.into_iter();
         let placed = (0..count).try_for_each(|number| {
             let path = shard_path(self.prefix, number, count);
             match shards.next() {
-                Some(Shard::New(draft)) => self.place(draft, &path),
+                Some(Shard::New(temp)) => self.place(temp, &path),
                 Some(Shard::Existing(from)) => self.link_or_copy(&from, &path),
-                None => self.place(self.draft(&path, 0, |_| Ok(()))?, &path),
+                None => self.place(self.write_temp(&path, 0, |_| Ok(()))?, &path),
             }
         });
         placed.inspect_err(|_| self.remove_shards(count))?;
-        // The index names the shards, so it must not outlive them in a power cut.
+        // The shards' names must be durable before the index that refers to them.
         sync_folder(self.folder.as_fd());
         let replaced = index.replace(split(&path).1).context(|| path.display());
         replaced.inspect_err(|_| self.remove_shards(count))?;
@@ -169,8 +173,8 @@ impl<'a> Destination<'a> {
         Ok(())
     }
 
-    fn place(&self, draft: Draft<'_>, path: &Path) -> Result<()> {
-        let is_new = draft.create(self.folder.as_fd(), split(path).1).context(|| path.display())?;
+    fn place(&self, temp: TempFile<'_>, path: &Path) -> Result<()> {
+        let is_new = temp.create(self.folder.as_fd(), split(path).1).context(|| path.display())?;
         ensure!(is_new, AlreadyExists, "another program is writing {}", path.display());
         Ok(())
     }
@@ -180,13 +184,13 @@ impl<'a> Destination<'a> {
         if fs::linkat(folder, name, &self.folder, split(to).1, AtFlags::empty()).is_ok() {
             return Ok(());
         }
-        // The file system has no hard links, or the source is on another.
+        // The file system has no hard links, or the source is on another file system.
         let (source, len) = open_file(self.store, from).context(|| from.display())?;
         let copy = |mut file: &std::fs::File| {
             io::copy(&mut source.take(len as u64), &mut file)?;
             Ok(())
         };
-        self.place(self.draft(to, len, copy)?, to)
+        self.place(self.write_temp(to, len, copy)?, to)
     }
 
     fn remove_shards(&self, count: usize) {
@@ -196,7 +200,7 @@ impl<'a> Destination<'a> {
         }
     }
 
-    /// Removes shards of any other count than `kept`, and the drafts of killed saves.
+    /// Removes shards with any count but `kept`, and the temporary files of killed saves.
     fn remove_leftovers(&self, kept: usize) {
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let listing = fs::openat(&self.folder, ".", flags, Mode::empty()).and_then(Dir::new);
@@ -205,7 +209,7 @@ impl<'a> Destination<'a> {
             let name = OsStr::from_bytes(entry.file_name().to_bytes());
             let suffix = name.as_bytes().strip_prefix(stem).and_then(|it| str::from_utf8(it).ok());
             let Some(suffix) = suffix else { continue };
-            match suffix.split_once(DRAFT_SUFFIX) {
+            match suffix.split_once(TEMP_SUFFIX) {
                 Some((own, _)) if own == ".index" || count_in(own).is_some() => {
                     remove_if_abandoned(self.folder.as_fd(), name);
                 }

@@ -3,8 +3,10 @@
 use tensorlane_base::{Result, bail, ensure, error};
 use tensorlane_tensor::{DType, Heap, Shape};
 
-use super::MAX_HEADER_BYTES;
 use crate::read::Source;
+
+/// The longest header. One with 64 dimensions takes under 2 KiB.
+pub const MAX_HEADER_BYTES: usize = 1 << 20;
 
 const MAGIC: &[u8] = b"\x93NUMPY";
 
@@ -25,7 +27,7 @@ const CODES: [(&str, DType); 14] = [
     ("c16", DType::Complex128),
 ];
 
-/// What one element of the file is.
+/// The type of the file's elements.
 #[derive(Clone, Copy)]
 pub enum Item {
     Number(DType),

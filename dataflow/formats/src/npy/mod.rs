@@ -7,12 +7,10 @@ use std::path::Path;
 use tensorlane_base::{Context, Result, error};
 use tensorlane_tensor::{Allocator, BufferMut, DType, Heap, Tensor, raw};
 
+pub use self::header::MAX_HEADER_BYTES;
 use self::header::{Header, Item};
 use crate::read::{Source, normalise_bools, reserve_strings};
 use crate::write::replace;
-
-/// The longest header. One with 64 dimensions takes under 2 KiB.
-pub const MAX_HEADER_BYTES: usize = 1 << 20;
 
 /// Reads an array of numbers, bools or strings, in either order and of either endianness.
 ///
@@ -21,7 +19,7 @@ pub fn read(path: &Path, memory: &dyn Allocator) -> Result<Tensor> {
     Source::open(path).and_then(|source| read_array(source, memory)).context(|| path.display())
 }
 
-/// Writes a tensor of any dtype but string and bfloat16, replacing the file whole or not at all.
+/// Writes a tensor of any dtype but string and bfloat16, replacing the file atomically.
 pub fn write(path: &Path, tensor: &Tensor) -> Result<()> {
     header::emit(tensor.dtype(), tensor.shape())
         .and_then(|header| replace(path, [&header, tensor.as_bytes()?]))
@@ -34,12 +32,12 @@ fn read_array(mut source: Source, memory: &dyn Allocator) -> Result<Tensor> {
     let len = len.ok_or_else(|| error!(InvalidArgument, "the shape {shape} has too many bytes"))?;
     let what = format!("an array of shape {shape}");
 
-    // Only the bytes that become the tensor belong in the caller's memory.
-    let home = if matches!(item, Item::Number(_)) { memory } else { &Heap };
+    // Strings are repacked afterwards, so only numbers are read straight into the caller's memory.
+    let allocator = if matches!(item, Item::Number(_)) { memory } else { &Heap };
     let mut data = if fortran_order && len > 0 {
-        to_row_major(&source.take(len, &what, &Heap)?, &shape, width, home)?
+        to_row_major(&source.take(len, &what, &Heap)?, &shape, width, allocator)?
     } else {
-        source.take(len, &what, home)?
+        source.take(len, &what, allocator)?
     };
     if big_endian {
         let word = match item {

@@ -1,5 +1,5 @@
-//! What a GPU can run. The floats of a node that is on one are in its memory, and all else, such as
-//! axes, shapes and conditions, stays on the host.
+//! Which ops can run on a GPU. A GPU node's float tensors are in device memory. All its other
+//! tensors, such as axes, shapes and conditions, stay on the host.
 
 use tensorlane_tensor::DType;
 
@@ -16,30 +16,30 @@ pub const KERNELS: &[&str] = &[
     "TanhGrad", "ZerosLike",
 ];
 
-/// The ops that change a variable of floats where it is.
+/// The ops that update a float variable in place.
 #[rustfmt::skip]
 pub const UPDATES: &[&str] = &[
     "ApplyGradientDescent", "AssignAdd", "AssignAddVariableOp", "AssignSub", "AssignSubVariableOp",
     "ResourceApplyGradientDescent",
 ];
 
-/// The ops that only hold or hand on a value, wherever that is.
+/// The ops that only store or forward a value, in either kind of memory.
 #[rustfmt::skip]
-const HOLDERS: &[&str] = &[
+const PASS_THROUGH: &[&str] = &[
     "Assign", "AssignVariableOp", "Const", "ControlTrigger", "Identity", "IsVariableInitialized",
     "LoopCond", "NoOp", "Placeholder", "PlaceholderWithDefault", "ReadVariableOp", "RefIdentity",
     "StopGradient", "VarHandleOp", "VarIsInitializedOp", "Variable", "VariableV2",
 ];
 
-/// Whether a tensor of this type belongs in the memory of its node's GPU.
+/// Whether a GPU node keeps a tensor of this type in device memory.
 pub fn resides(code: Option<TypeCode>) -> bool {
     let dtype = code.and_then(|code| DType::from_code(code.0));
     matches!(dtype, Some(DType::F16 | DType::BF16 | DType::F32 | DType::F64))
 }
 
-/// Whether a node computes nothing.
-pub(crate) fn only_holds(node: &Node) -> bool {
-    node.role() != Role::Plain || HOLDERS.contains(&&*node.op)
+/// Whether a node only stores or forwards values.
+pub(crate) fn is_pass_through(node: &Node) -> bool {
+    node.role() != Role::Plain || PASS_THROUGH.contains(&&*node.op)
 }
 
 /// Whether a node can be on a GPU.
@@ -48,6 +48,6 @@ pub(crate) fn can_run(node: &Node) -> bool {
     match &*node.op {
         "Cast" => has("SrcT") && has("DstT") && node.attrs.get_or("Truncate", false) == Ok(false),
         op if KERNELS.contains(&op) || UPDATES.contains(&op) => has("T") || has("dtype"),
-        _ => only_holds(node),
+        _ => is_pass_through(node),
     }
 }

@@ -38,12 +38,12 @@ pub fn plan_call(library: &Graph, function: &NameAttrList) -> Result<Partition> 
     let targets = graph.nodes().iter().map(|node| node.name.clone()).collect();
     let asked = Request::resolve(&graph, &Signature { targets, ..Signature::default() })?;
     let lowered = lower::lower(&asked, &prune::prune(&asked).order, &Target::default())?;
-    let request = lowered.as_ref().map(|it| asked.of(it)).unwrap_or(asked);
+    let request = lowered.as_ref().map(|it| it.request(&asked)).unwrap_or(asked);
     let needed = prune::prune(&request);
     needed.check(&request, 0)?;
     let frames = Frames::new(request.graph, &needed.order, |_| false)?;
     let anywhere = [DeviceName::default()];
-    let mut cutter = partition::Cutter::new(&request, &frames, &anywhere, &[], 0);
-    needed.order.iter().try_for_each(|&id| cutter.add_node(id, 0, 0))?;
-    Ok(cutter.finish()?.0.remove(0))
+    let mut partitioner = partition::Partitioner::new(&request, &frames, &anywhere, &[], 0);
+    needed.order.iter().try_for_each(|&id| partitioner.add_node(id, 0, 0))?;
+    Ok(partitioner.finish()?.0.remove(0))
 }

@@ -1,9 +1,9 @@
 //! Choosing a device for each node.
 //!
-//! A group of colocated nodes that leaves
-//! a choice follows its neighbours: an input's device if it can, so that work goes to the data,
-//! or else a reader's, which is how constants end up where they are used. Asked to spread the work,
-//! the placer also tries the scheduler's plans, and keeps whichever would be quickest.
+//! A colocation group that could go on several devices follows its neighbours: an input's device if
+//! it can, so that work goes to the data, or else a consumer's, which puts constants where they are
+//! used. Under [`Policy::Spread`] the placer also tries the list scheduler's placements, and keeps
+//! the one with the least estimated time.
 
 use std::rc::Rc;
 
@@ -11,28 +11,28 @@ use foldhash::HashMap;
 use tensorlane_base::{Result, ensure};
 use tensorlane_tensor::DeviceName;
 
-use super::colocate::Groups;
-use super::flow::{Flow, Links};
+use super::colocate::ColocationGroups;
+use super::cost_graph::{CostGraph, TransferCosts};
 use super::request::Request;
 use super::schedule::{Choices, Scheduler};
 use super::swap::swaps;
 use super::{Policy, Target};
 use crate::{Node, NodeId, Role, TypeCode, ops};
 
-/// The index of the device of each node in `flow`, and whether it is on the GPU beside that. They
-/// mean nothing for those that do not run.
+/// Returns the device index of each node in `flow`, and whether the node is on that task's GPU. The
+/// entries of pruned nodes are meaningless.
 pub fn place(
     request: &Request<'_>,
     order: &[NodeId],
-    flow: &Flow,
+    flow: &CostGraph,
     target: &Target<'_>,
-    links: Links<'_>,
+    links: TransferCosts<'_>,
 ) -> Result<(Vec<usize>, Vec<bool>)> {
-    let mut groups = Groups::new(request, order, target)?;
-    let group_of: Vec<_> = (0..groups.wants.len()).map(|id| groups.of(id)).collect();
+    let mut groups = ColocationGroups::new(request, order, target)?;
+    let group_of: Vec<_> = (0..groups.requested.len()).map(|id| groups.of(id)).collect();
     let has_gpus = target.gpus.contains(&true);
     let mut on_gpu = vec![false; if has_gpus { group_of.len() } else { 0 }];
-    for &id in order.iter().filter(|&&id| has_gpus && groups.wants[group_of[id]].is_gpu()) {
+    for &id in order.iter().filter(|&&id| has_gpus && groups.requested[group_of[id]].is_gpu()) {
         let node = &request.graph.nodes()[id];
         on_gpu[id] = ops::gpu::can_run(node);
         ensure!(
@@ -42,20 +42,20 @@ pub fn place(
              placement, or put it on the CPU"
         );
     }
-    let given = Placer::new(request, order, &group_of, groups.wants, target);
+    let given = Placer::new(request, order, &group_of, groups.requested, target);
     let mut best = given.clone().follow_neighbours(request, order, flow)?;
     if target.policy == Policy::Spread && target.devices.len() > 1 {
         let scheduler = Scheduler::new(flow, links);
-        // Transfers load links and cores even where nothing waits for them.
+        // Transfers use links and cores even when they are off the critical path.
         let cost = |placer: &mut Placer<'_>| {
             let transfer = |(from, to, bytes)| links.cost(from, to, bytes);
             scheduler.run(placer, false)
                 + flow.transfers(&placer.by_node()).map(transfer).sum::<f64>()
         };
         let mut least = cost(&mut best);
-        for foresight in [true, false] {
+        for lookahead in [true, false] {
             let mut placer = given.clone();
-            scheduler.run(&mut placer, foresight);
+            scheduler.run(&mut placer, lookahead);
             let placer = placer.follow_neighbours(request, order, flow)?;
             for mut placer in [placer.swapped(order, flow, links), placer] {
                 let nanos = cost(&mut placer);
@@ -72,26 +72,26 @@ pub fn place(
 #[derive(Clone)]
 struct Group {
     /// Shared with the placer's copies.
-    wants: Rc<DeviceName>,
+    requested: Rc<DeviceName>,
     device: Option<usize>,
 }
 
 #[derive(Clone)]
 struct Placer<'a> {
     target: &'a Target<'a>,
-    /// For each node, the node that stands for its group in `groups`.
+    /// The root of each node's colocation group, as an index into `groups`.
     group_of: &'a [NodeId],
     groups: Vec<Group>,
 }
 
 impl Choices for Placer<'_> {
-    /// The nodes past the graph's own are the client's.
+    /// The source and sink, which follow the graph's own nodes, are on the client's device.
     fn device(&self, node: NodeId) -> Option<usize> {
         self.group_of.get(node).map_or(Some(self.target.client), |&group| self.groups[group].device)
     }
 
     fn allows(&self, node: NodeId, device: usize) -> bool {
-        self.target.suits(&self.groups[self.group_of[node]].wants, device)
+        self.target.suits(&self.groups[self.group_of[node]].requested, device)
     }
 
     fn choose(&mut self, node: NodeId, device: usize) {
@@ -100,21 +100,23 @@ impl Choices for Placer<'_> {
 }
 
 impl<'a> Placer<'a> {
-    /// Places the groups that leave no choice.
+    /// Places the groups that only one device can take.
     fn new(
         request: &Request<'_>,
         order: &[NodeId],
         group_of: &'a [NodeId],
-        wants: Vec<Rc<DeviceName>>,
+        requested: Vec<Rc<DeviceName>>,
         target: &'a Target<'a>,
     ) -> Self {
-        let groups = wants.into_iter().map(|wants| Group { wants, device: None }).collect();
+        let groups =
+            requested.into_iter().map(|requested| Group { requested, device: None }).collect();
         let mut placer = Self { target, group_of, groups };
         let mut options = placer.options();
-        // A fed node does not run, but the device that it names still draws its readers.
+        // A fed node does not run, but its requested device still attracts its consumers.
         for id in request.feeds.iter().map(|feed| feed.node).chain(order.iter().copied()) {
-            let stays = target.policy == Policy::Client && !goes_along(&request.graph.nodes()[id]);
-            match options.of(&placer.groups[group_of[id]].wants) {
+            let stays =
+                target.policy == Policy::Client && !computes_nothing(&request.graph.nodes()[id]);
+            match options.of(&placer.groups[group_of[id]].requested) {
                 Some(Choice::Only(device)) => placer.choose(id, device),
                 Some(Choice::Preferred(device)) if stays => placer.choose(id, device),
                 _ => {}
@@ -133,12 +135,12 @@ impl<'a> Placer<'a> {
             .collect()
     }
 
-    /// Places all that is left.
+    /// Places all remaining groups.
     fn follow_neighbours(
         mut self,
         request: &Request<'_>,
         order: &[NodeId],
-        flow: &Flow,
+        flow: &CostGraph,
     ) -> Result<Self> {
         let nodes = request.graph.nodes();
         let mut options = self.options();
@@ -152,10 +154,11 @@ impl<'a> Placer<'a> {
                 let readers = flow.readers[id].iter().map(|reader| reader.node);
                 self.follow(id, readers.filter(|&reader| reader < nodes.len()));
                 if last_round && self.device(id).is_none() {
-                    let wants = &self.groups[self.group_of[id]].wants;
-                    let Some(Choice::Only(device) | Choice::Preferred(device)) = options.of(wants)
+                    let requested = &self.groups[self.group_of[id]].requested;
+                    let Some(Choice::Only(device) | Choice::Preferred(device)) =
+                        options.of(requested)
                     else {
-                        return Err(self.target.no_match(&nodes[id], wants));
+                        return Err(self.target.no_match(&nodes[id], requested));
                     };
                     self.choose(id, device);
                 }
@@ -164,38 +167,40 @@ impl<'a> Placer<'a> {
         Ok(self)
     }
 
-    /// The same plan with devices exchanged, among those whose nodes could all run anywhere.
-    fn swapped(&self, order: &[NodeId], flow: &Flow, links: Links<'_>) -> Self {
+    /// This placement with the work of devices exchanged to reduce traffic. Only devices whose
+    /// nodes could all run anywhere take part.
+    fn swapped(&self, order: &[NodeId], flow: &CostGraph, links: TransferCosts<'_>) -> Self {
         let devices = self.by_node();
         let mut movable = vec![true; self.target.devices.len()];
-        // The scheduler gives it the most urgent work, which is nearest the feeds there.
+        // The scheduler gives the client's device the most urgent work, which should stay with the
+        // feeds.
         movable[self.target.client] = false;
         let mut anywhere = HashMap::default();
         for &id in order {
-            let wants = &*self.groups[self.group_of[id]].wants;
-            let all = || (0..movable.len()).all(|device| self.target.suits(wants, device));
-            let is_free = *anywhere.entry(wants).or_insert_with(all);
+            let requested = &*self.groups[self.group_of[id]].requested;
+            let all = || (0..movable.len()).all(|device| self.target.suits(requested, device));
+            let is_free = *anywhere.entry(requested).or_insert_with(all);
             movable[devices[id]] &= is_free;
         }
-        let homes = swaps(flow, &devices, &movable, links);
+        let permutation = swaps(flow, &devices, &movable, links);
         let mut placer = self.clone();
-        order.iter().for_each(|&id| placer.choose(id, homes[devices[id]]));
+        order.iter().for_each(|&id| placer.choose(id, permutation[devices[id]]));
         placer
     }
 
     /// Puts `node`, if it has no device yet, beside the first neighbour whose device suits it.
     fn follow(&mut self, node: NodeId, neighbours: impl Iterator<Item = NodeId>) {
         let group = self.group_of[node];
-        if let Group { wants, device: None } = &self.groups[group] {
+        if let Group { requested, device: None } = &self.groups[group] {
             let mut near = neighbours.filter_map(|neighbour| self.device(neighbour));
-            let found = near.find(|&device| self.target.suits(wants, device));
+            let found = near.find(|&device| self.target.suits(requested, device));
             self.groups[group].device = found;
         }
     }
 }
 
-/// Whether moving the node away from its neighbours could only cost a transfer.
-fn goes_along(node: &Node) -> bool {
+/// Whether a node does so little that separating it from its neighbours would only add a transfer.
+fn computes_nothing(node: &Node) -> bool {
     node.inputs.is_empty() && !node.op.starts_with("Collective")
         || node.role() != Role::Plain
         || node.input_code(0) == Some(TypeCode::VARIANT)
@@ -208,25 +213,26 @@ fn goes_along(node: &Node) -> bool {
 #[derive(Clone, Copy)]
 enum Choice {
     Only(usize),
-    /// Of several: the client's if that is one, or else the first.
+    /// Several devices match. This is the client's if that is among them, or else the first.
     Preferred(usize),
 }
 
-/// Which devices match a name, remembered because many nodes share few names.
+/// A cache of the devices that match each request, since many nodes share a few requests.
 struct Options<'a> {
     target: &'a Target<'a>,
     known: HashMap<DeviceName, Option<Choice>>,
 }
 
 impl Options<'_> {
-    fn of(&mut self, wants: &DeviceName) -> Option<Choice> {
-        if let Some(&choice) = self.known.get(wants) {
+    fn of(&mut self, requested: &DeviceName) -> Option<Choice> {
+        if let Some(&choice) = self.known.get(requested) {
             return choice;
         }
-        let matching = (0..self.target.devices.len()).filter(|&it| self.target.suits(wants, it));
+        let matching =
+            (0..self.target.devices.len()).filter(|&it| self.target.suits(requested, it));
         let kind = if matching.take(2).count() == 1 { Choice::Only } else { Choice::Preferred };
-        let choice = self.target.first_match(wants).map(kind);
-        self.known.insert(wants.clone(), choice);
+        let choice = self.target.first_match(requested).map(kind);
+        self.known.insert(requested.clone(), choice);
         choice
     }
 }

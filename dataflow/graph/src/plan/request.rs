@@ -1,14 +1,23 @@
-//! A [`Signature`] with its names looked up.
+//! A step's feeds, fetches and targets: by name in a [`Signature`], and resolved in a [`Request`].
 
 use foldhash::HashMap;
 use tensorlane_base::{Context, Result, ensure, error, list_first};
 
-use super::Signature;
-use super::lower::Lowered;
 use crate::{Graph, Node, NodeId, Output, names};
 
 /// The most names that an error lists.
 const LISTED: usize = 20;
+
+/// What a step is given and asked for. A tensor is named `node` or `node:slot`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Signature {
+    /// The tensors that the client supplies, so that their producers need not run.
+    pub feeds: Vec<String>,
+    /// The tensors that the client gets back.
+    pub fetches: Vec<String>,
+    /// Nodes to run although nothing is fetched from them.
+    pub targets: Vec<String>,
+}
 
 pub struct Request<'a> {
     pub graph: &'a Graph,
@@ -43,8 +52,8 @@ impl<'a> Request<'a> {
         Ok(Self { graph, feeds, fetches, targets, feed_index })
     }
 
-    /// The same request of the lowered graph.
-    pub fn of<'b>(&self, Lowered { graph, moved }: &'b Lowered) -> Request<'b> {
+    /// The same request of a rewritten graph, in which some outputs have `moved`.
+    pub fn remapped<'b>(&self, graph: &'b Graph, moved: &HashMap<Output, Output>) -> Request<'b> {
         Request {
             graph,
             feeds: self.feeds.clone(),
@@ -59,13 +68,14 @@ impl<'a> Request<'a> {
         self.feed_index.get(&tensor).copied()
     }
 
-    /// Whether waiting for a node means running it. A placeholder that is fed is done already.
+    /// Whether a control edge from `node` requires running it. A fed placeholder counts as
+    /// finished.
     pub fn must_run(&self, node: NodeId) -> bool {
         !self.graph.nodes()[node].is_placeholder()
             || self.feed_of(Output { node, slot: 0 }).is_none()
     }
 
-    /// The nodes that must run before `node` can: its inputs' first, then its controls.
+    /// The nodes that must run before `node`: the producers of its inputs, then its control inputs.
     pub fn needs<'b>(&'b self, node: &'b Node) -> impl Iterator<Item = NodeId> + 'b {
         self.producers(&node.inputs, &node.controls)
     }
@@ -86,7 +96,7 @@ impl<'a> Request<'a> {
     }
 }
 
-/// Gives the kind of node that is usually meant, and the names of those.
+/// For an error's hint: returns "inputs" or "outputs", and the names of those nodes.
 type Usual<'a> = &'a dyn Fn() -> (&'static str, Vec<String>);
 
 fn tensor(graph: &Graph, name: &str, usual: Usual<'_>) -> Result<Output> {

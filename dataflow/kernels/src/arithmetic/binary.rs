@@ -53,8 +53,8 @@ pub fn apply(
     })
 }
 
-/// As [`apply`], over the bytes of an operand if they are spare and as many as the result's.
-pub fn apply_over(
+/// As [`apply`], but reuses an operand's buffer if it can be forwarded and has the result's size.
+pub fn apply_in_place(
     row: AnyRow,
     operands: &mut [Tensor],
     dtype: DType,
@@ -71,18 +71,18 @@ pub fn apply_over(
                 && pairs.all(|(own, other)| own == other || *other == 1);
             if covers
                 && !own.is_empty()
-                && let Some(mut spare) = Writable::spare(own)
+                && let Some(mut forwarded) = Writable::forward(own)
             {
-                let walk = Walk::broadcast(spare.shape(), [other.shape(), other.shape()]);
-                overwrite(row, second, walk, bytes(other), size, &mut spare);
-                return spare.finish(dtype);
+                let walk = Walk::broadcast(forwarded.shape(), [other.shape(), other.shape()]);
+                overwrite(row, second, walk, bytes(other), size, &mut forwarded);
+                return forwarded.finish(dtype);
             }
         }
     }
     apply(row, operands, dtype, memory)
 }
 
-/// Sweeps over `out`, which holds the first operand, or else the `second`.
+/// Runs `row` in place over `out`, which holds the first operand or, if `second`, the second.
 fn overwrite(row: AnyRow, second: bool, walk: Walk<2>, other: &[u8], size: usize, out: &mut [u8]) {
     let copy = std::cell::RefCell::new([0u64; BLOCK / 8]);
     let rewrite = |other: &[u8], _: &[u8], out: &mut [u8]| {
@@ -97,14 +97,16 @@ fn overwrite(row: AnyRow, second: bool, walk: Walk<2>, other: &[u8], size: usize
     sweep(&rewrite, walk, [other, other], [size; 2], out);
 }
 
-/// Calls `row` for each row of `out`. The sizes are those of an operand's and a result's element.
+/// Calls `row` for each row of `out`. `sizes` are the element sizes of the operands and of the
+/// result.
 fn sweep(row: AnyRow, mut walk: Walk<2>, from: [&[u8]; 2], sizes: [usize; 2], out: &mut [u8]) {
     let [size, out_size] = sizes;
     let columns = walk.pop();
     let rows = walk.pop();
     let lens = columns.strides.map(|step| if step == 0 { size } else { columns.len * size });
     let downs = rows.strides.map(|step| step as usize * size);
-    // A call costs more than a short row, such as a bias, so that is repeated to make a long one.
+    // For a short row, such as a bias, the call costs more than the work, so the row is tiled into
+    // a long one.
     let repeats = !columns.strides.contains(&0) && downs.contains(&0);
     let band = if repeats { (BLOCK / lens[0]).clamp(1, rows.len) } else { 1 };
     let mut repeated = [0u64; BLOCK / 8];
@@ -130,7 +132,7 @@ fn sweep(row: AnyRow, mut walk: Walk<2>, from: [&[u8]; 2], sizes: [usize; 2], ou
 pub fn kernel(row: Result<Row>, node: &Node) -> Built {
     let row = row?;
     let dtype = node.output_dtype(0)?;
-    consuming(broadcast_cost, move |operands, memory| apply_over(&row, operands, dtype, memory))
+    consuming(broadcast_cost, move |operands, memory| apply_in_place(&row, operands, dtype, memory))
 }
 
 /// The [`Row`] of a function, for a dtype in one of the named families. The function may name `T`.
@@ -169,7 +171,7 @@ pub fn bias_add(node: &Node) -> Built {
         dims[0] = channels;
         let dtype = value.dtype();
         inputs[1] = take(&mut inputs[1]).reshape(dims)?;
-        apply_over(&row, inputs, dtype, memory)
+        apply_in_place(&row, inputs, dtype, memory)
     })
 }
 
@@ -188,11 +190,11 @@ pub fn add_n(node: &Node) -> Built {
         };
         match terms {
             [only] => return Ok(take(only)),
-            [_, _] => return apply_over(&row, terms, dtype, memory),
+            [_, _] => return apply_in_place(&row, terms, dtype, memory),
             _ => {}
         }
         let (first, rest) = terms.split_at_mut(1);
-        if let Some(mut sum) = Writable::spare(&mut first[0]) {
+        if let Some(mut sum) = Writable::forward(&mut first[0]) {
             sum.chunks_mut(BLOCK).enumerate().for_each(|(at, sum)| add_all(sum, at * BLOCK, rest));
             return sum.finish(dtype);
         }

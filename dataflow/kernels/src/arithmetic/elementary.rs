@@ -12,7 +12,8 @@ use super::binary::{self, row};
 use super::transcendental::{Transcendental, logarithm};
 use super::unary::{self, Map, map};
 use crate::kernel::{Built, consuming, per_element};
-use crate::number::{Number, by_dtype};
+use crate::movement::share;
+use crate::number::{Number, by_dtype, is_integer};
 use crate::walk::broadcast_cost;
 
 type C = Complex<f64>;
@@ -56,7 +57,7 @@ pub fn of_one(op: &str) -> Option<OfOne> {
     })
 }
 
-/// The loop of an op over float32, with the widest instructions that the processor has.
+/// An op's float32 loop, dispatched to the widest SIMD instructions that the processor has.
 fn vectorised(op: &str) -> Option<Map> {
     macro_rules! wide {
         ($function:expr) => {
@@ -64,7 +65,8 @@ fn vectorised(op: &str) -> Option<Map> {
                 pulp::Arch::new().dispatch(
                     #[inline(always)]
                     || {
-                        // A plain loop, since whatever is not inlined here lacks those instructions.
+                        // A plain loop, since code that is not inlined here is compiled without
+                        // those instructions.
                         let pairs = cast_slice_mut::<u8, f32>(output).iter_mut();
                         for (to, &from) in pairs.zip(cast_slice::<u8, f32>(input)) {
                             *to = $function(from);
@@ -122,7 +124,7 @@ pub fn unary(node: &Node) -> Built {
     fn kernel<W: Number>(each: Each<W>, f: fn(W) -> W) -> Built {
         consuming(per_element(15), move |x, memory| {
             let dtype = x[0].dtype();
-            unary::apply_over(|input, output| each(input, output, f), &mut x[0], dtype, memory)
+            unary::apply_in_place(|input, output| each(input, output, f), &mut x[0], dtype, memory)
         })
     }
     fn each<T: Number, W: Number>(input: &[u8], output: &mut [u8], f: fn(W) -> W) {
@@ -137,6 +139,14 @@ pub fn unary(node: &Node) -> Built {
     }
 }
 
+pub fn sign(node: &Node) -> Built {
+    unary::real_sign(node).or_else(|_| unary(node))
+}
+
+pub fn round(node: &Node) -> Built {
+    if is_integer(node.input_dtype(0)?) { share::identity(node) } else { unary(node) }
+}
+
 pub fn binary(node: &Node) -> Built {
     type Each<W> = fn(&[u8], &[u8], &mut [u8], fn(W, W) -> W);
     fn kernel<W: Number>(each: Each<W>, f: fn(W, W) -> W) -> Built {
@@ -144,7 +154,7 @@ pub fn binary(node: &Node) -> Built {
             |x| broadcast_cost(x).saturating_mul(20),
             move |x, memory| {
                 let dtype = x[0].dtype();
-                binary::apply_over(&|a, b, out| each(a, b, out, f), x, dtype, memory)
+                binary::apply_in_place(&|a, b, out| each(a, b, out, f), x, dtype, memory)
             },
         )
     }

@@ -10,21 +10,21 @@ use crate::args::{PerDim, product};
 use crate::kernel::{Built, bytes, produce, width};
 use crate::layers::{convert, layer};
 use crate::number::{Number, by_dtype};
-use crate::threads::{self, GRAIN};
+use crate::threads::{self, MIN_NANOS_PER_THREAD};
 use crate::walk::Walk;
 
-/// The rows or columns of a result that one thread takes at a time. Each part packs all of the
-/// other operand again, so they are not small.
-const PART: usize = 192;
+/// The rows or columns of the result in one thread's tile. Each tile repacks the whole other
+/// operand, so tiles must be large.
+const TILE: usize = 192;
 
-/// How a node reads its two operands.
+/// A node's transposition and batching attributes.
 #[derive(Clone, Copy)]
-pub struct Form {
+pub struct MatMulAttrs {
     pub transposed: [bool; 2],
     pub batches: Batches,
 }
 
-/// Which batch dimensions there may be. The ops that allow any also conjugate what they transpose.
+/// Which batch dimensions an op allows. The batched ops also conjugate what they transpose.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Batches {
     None,
@@ -38,12 +38,12 @@ pub struct Product {
     pub m: usize,
     pub k: usize,
     pub n: usize,
-    /// For each operand, the elements from row to row and from column to column.
+    /// The row stride and the column stride of each operand, in elements.
     pub strides: [[usize; 2]; 2],
-    /// The elements from one row of the result to the next.
+    /// The row stride of the result, in elements.
     pub pitch: usize,
     pub conjugate: [bool; 2],
-    /// Whether to add to what is there.
+    /// Whether to add to the result instead of overwriting it.
     pub accumulate: bool,
 }
 
@@ -65,7 +65,7 @@ pub fn batch_matmul(node: &Node) -> Built {
 
 fn kernel(node: &Node, flags: [&str; 2], batches: Batches) -> Built {
     let transposed = [node.attrs.get_or(flags[0], false)?, node.attrs.get_or(flags[1], false)?];
-    let form = Form { transposed, batches };
+    let form = MatMulAttrs { transposed, batches };
     let dtype = compute_dtype(node.output_dtype(0)?);
     let multiply = multiplier(dtype)?;
     layer(
@@ -79,8 +79,9 @@ fn kernel(node: &Node, flags: [&str; 2], batches: Batches) -> Built {
     )
 }
 
-impl Form {
-    /// The product of each pair of matrices, and the batch dimensions of the result.
+impl MatMulAttrs {
+    /// Checks the operands. Returns the product for each pair of matrices, and the result's batch
+    /// dimensions.
     fn measure(self, a: &Tensor, b: &Tensor) -> Result<(Product, PerDim<usize>)> {
         let batched = self.batches != Batches::None;
         let split = |operand: &'_ Tensor, transposed: bool| match *operand.shape() {
@@ -128,9 +129,10 @@ impl Form {
                 return Ok(());
             }
             if count == 1 || (product(batch_dims(b)) == 1 && !self.transposed[0]) {
-                // A batch against one set of weights is one tall product, which packs them once.
+                // A batch times one weight matrix is a single tall product, which packs the weights
+                // once.
                 each.m *= count;
-                return each.in_parts(multiply, size, [bytes(a), bytes(b)], out, memory);
+                return each.in_tiles(multiply, size, [bytes(a), bytes(b)], out, memory);
             }
             let Product { m, k, n, .. } = each;
             let pairs = Walk::broadcast(&batch, [a, b].map(batch_dims)).offsets([0, 0]);
@@ -144,7 +146,8 @@ impl Form {
     }
 }
 
-/// The nanoseconds for so many sums of `terms` products. A core does some 40 in each.
+/// The nanoseconds for `sums` dot products of length `terms`, at about 40 multiply-adds a
+/// nanosecond.
 pub fn cost(sums: usize, terms: usize) -> u64 {
     sums.saturating_mul(terms.saturating_add(16)) as u64 / 40
 }
@@ -155,7 +158,7 @@ fn batch_dims(operand: &Tensor) -> &[usize] {
 
 impl Product {
     /// Multiplies matrices whose elements have `size` bytes, on several threads if they are large.
-    fn in_parts(
+    fn in_tiles(
         self,
         multiply: Multiply,
         size: usize,
@@ -165,23 +168,24 @@ impl Product {
     ) -> Result<()> {
         let Self { m, k, n, strides: [[down, _], [_, across]], .. } = self;
         let nanos = cost(m * n, k);
-        if nanos < 4 * GRAIN || m.max(n) <= PART {
+        if nanos < 4 * MIN_NANOS_PER_THREAD || m.max(n) <= TILE {
             multiply(self, a, b, out);
-        } else if 4 * m >= n.min(16 * PART) && m > PART {
-            threads::split(out, PART * n * size, nanos, &|part, out| {
+        } else if 4 * m >= n.min(16 * TILE) && m > TILE {
+            threads::split(out, TILE * n * size, nanos, &|part, out| {
                 let rows = Self { m: out.len() / (n * size), ..self };
-                multiply(rows, &a[part * PART * down * size..], b, out);
+                multiply(rows, &a[part * TILE * down * size..], b, out);
             });
         } else {
-            // Threads cannot borrow columns of `out`, so each part is made whole and then copied.
+            // Threads cannot borrow columns of `out`, so each computes its tile in a temporary
+            // buffer.
             let mut parts = BufferMut::new(memory, out.len())?;
-            threads::split(&mut parts, m * PART * size, nanos, &|part, out| {
+            threads::split(&mut parts, m * TILE * size, nanos, &|part, out| {
                 let n = out.len() / (m * size);
-                multiply(Self { n, pitch: n, ..self }, a, &b[part * PART * across * size..], out);
+                multiply(Self { n, pitch: n, ..self }, a, &b[part * TILE * across * size..], out);
             });
-            for (part, from) in parts.chunks(m * PART * size).enumerate() {
+            for (part, from) in parts.chunks(m * TILE * size).enumerate() {
                 for (out, from) in out.chunks_mut(n * size).zip(from.chunks(from.len() / m)) {
-                    out[part * PART * size..][..from.len()].copy_from_slice(from);
+                    out[part * TILE * size..][..from.len()].copy_from_slice(from);
                 }
             }
         }
@@ -204,8 +208,8 @@ fn inexact<T: Number>(product: Product, a: &[u8], b: &[u8], out: &mut [u8]) {
     assert!(holds(a.len(), m, k, sa) && holds(b.len(), k, n, sb));
     assert!(holds(out.len(), m, n, [pitch, 1]) && pitch >= n);
     let one = 1i64.cast();
-    // SAFETY: each slice holds the matrix that its sizes and strides describe. The rows of `out`
-    // are apart, and it is borrowed mutably, so it overlaps neither of the others.
+    // SAFETY: each slice holds the matrix that its sizes and strides describe. The rows of `out` do
+    // not overlap, and it is borrowed mutably, so it aliases neither operand.
     #[rustfmt::skip]
     unsafe {
         gemm::gemm(

@@ -4,7 +4,7 @@ use tensorlane_base::{Result, ensure};
 use tensorlane_graph::Node;
 use tensorlane_tensor::{Complex, DType, Tensor};
 
-use super::binary::{Row, adder, apply_over, kernel, rows};
+use super::binary::{Row, adder, apply_in_place, kernel, rows};
 use super::elementary;
 use crate::kernel::{Built, bytes, consuming, per_element, single, take, width};
 use crate::movement::strings;
@@ -61,7 +61,7 @@ binary_ops! {
     left_shift(same), int, T => |x, y| x << y.clamp(0, T::BITS as T - 1);
     right_shift(same), int, T => |x, y| x >> y.clamp(0, T::BITS as T - 1);
 
-    // Each takes the function's result, and the gradient with respect to that.
+    // Gradient ops. Each takes the function's result, and the gradient with respect to that.
     reciprocal_grad(same), half | float | complex, T => |y, dy| dy.neg().mul(conj(y.mul(y)));
     rsqrt_grad(same), half | float | complex, T => |y, dy| {
         dy.mul(conj(y)).mul((-0.5f32).cast()).mul(conj(y.mul(y)))
@@ -103,12 +103,13 @@ pub fn clip_by_value(node: &Node) -> Built {
     consuming(per_element(2), move |x, memory| {
         let fits = x[1..].iter().all(|it| it.shape().is_empty() || it.shape() == x[0].shape());
         ensure!(fits, InvalidArgument, "each bound must be a scalar or like the value: {x:?}");
-        x[0] = apply_over(&lower, &mut [take(&mut x[0]), take(&mut x[2])], dtype, memory)?;
-        apply_over(&raise, x, dtype, memory)
+        x[0] = apply_in_place(&lower, &mut [take(&mut x[0]), take(&mut x[2])], dtype, memory)?;
+        apply_in_place(&raise, x, dtype, memory)
     })
 }
 
-/// An op on integers that fails if the bytes of an element of its second operand are `wrong`.
+/// An integer op that fails with `why` if `wrong` is true of the bytes of any element of its second
+/// operand.
 fn partial(row: Result<Row>, node: &Node, wrong: fn(&[u8]) -> bool, why: &'static str) -> Built {
     let row = row?;
     let dtype = node.output_dtype(0)?;
@@ -116,7 +117,7 @@ fn partial(row: Result<Row>, node: &Node, wrong: fn(&[u8]) -> bool, why: &'stati
     consuming(cost, move |x, memory| {
         let fails = !x[0].is_empty() && bytes(&x[1]).chunks_exact(width(dtype)).any(wrong);
         ensure!(!fails, InvalidArgument, "{why}");
-        apply_over(&row, x, dtype, memory)
+        apply_in_place(&row, x, dtype, memory)
     })
 }
 
@@ -124,7 +125,7 @@ fn dividing(row: Result<Row>, node: &Node) -> Built {
     partial(row, node, |y| y.iter().all(|&byte| byte == 0), "Integer division by zero")
 }
 
-/// The quotient rounded down, and the rest, which has the sign of the divisor.
+/// The quotient rounded down, and the remainder, which has the sign of the divisor.
 #[inline(always)]
 fn floor_divide<T: Real>(x: T, y: T) -> (T, T) {
     let zero = T::default();

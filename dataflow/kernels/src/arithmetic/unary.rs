@@ -5,10 +5,8 @@ use tensorlane_base::Result;
 use tensorlane_graph::Node;
 use tensorlane_tensor::{Allocator, DType, Tensor};
 
-use super::elementary;
 use crate::kernel::{Built, Writable, bytes, consuming, per_element, produce, width};
-use crate::movement::share;
-use crate::number::{Number, Real, by_dtype, is_integer, unsigned};
+use crate::number::{Number, Real, by_dtype, unsigned};
 
 /// The bytes that an op rewrites at a time when it works in place.
 pub const BLOCK: usize = 2048;
@@ -36,26 +34,26 @@ pub fn apply(
     })
 }
 
-/// As [`apply`], over the bytes of `input` if they are spare.
+/// As [`apply`], but reuses the buffer of `input` if it can be forwarded.
 #[inline]
-pub fn apply_over(
+pub fn apply_in_place(
     map: impl Fn(&[u8], &mut [u8]),
     input: &mut Tensor,
     to: DType,
     memory: &dyn Allocator,
 ) -> Result<Tensor> {
     if width(input.dtype()) == width(to)
-        && let Some(mut spare) = Writable::spare(input)
+        && let Some(mut forwarded) = Writable::forward(input)
     {
-        in_blocks(&mut spare, |_, old, new| map(old, new));
-        return spare.finish(to);
+        in_blocks(&mut forwarded, |_, old, new| map(old, new));
+        return forwarded.finish(to);
     }
     apply(map, input, to, memory)
 }
 
 /// Calls `rewrite` with the offset of each block of `bytes`, a copy of it, and the block itself.
 ///
-/// The copy stays in the first-level cache, and spares every op a second loop for each dtype.
+/// The copy stays in the L1 cache, and saves every op from needing an in-place loop for each dtype.
 #[inline]
 pub fn in_blocks(bytes: &mut [u8], mut rewrite: impl FnMut(usize, &[u8], &mut [u8])) {
     let mut copy = [0u64; BLOCK / 8];
@@ -70,7 +68,7 @@ pub fn in_blocks(bytes: &mut [u8], mut rewrite: impl FnMut(usize, &[u8], &mut [u
 pub fn kernel(map: Map, nanos: u64) -> Built {
     consuming(per_element(nanos), move |x, memory| {
         let dtype = x[0].dtype();
-        apply_over(map, &mut x[0], dtype, memory)
+        apply_in_place(map, &mut x[0], dtype, memory)
     })
 }
 
@@ -90,7 +88,7 @@ unary_ops! {
     square, 1 ns, int | half | float | complex, T => |x| x.mul(x);
     relu, 1 ns, int | half | float, T => |x| x.greater(T::default());
     reciprocal, 1 ns, half | float | complex, T => |x| 1u8.cast::<T>().div(x);
-    // Adding zero turns a negative zero into a plain one.
+    // Adding zero turns -0.0 into 0.0.
     abs, 1 ns, signed | half | float, T => |x| {
         if x < T::default() { x.neg() } else { x.add(T::default()) }
     };
@@ -98,14 +96,6 @@ unary_ops! {
         Some(order) => (order as i8).cast(),
         None => x,
     };
-}
-
-pub fn sign(node: &Node) -> Built {
-    real_sign(node).or_else(|_| elementary::unary(node))
-}
-
-pub fn round(node: &Node) -> Built {
-    if is_integer(node.input_dtype(0)?) { share::identity(node) } else { elementary::unary(node) }
 }
 
 pub fn invert(node: &Node) -> Built {
@@ -117,10 +107,10 @@ pub fn logical_not(_: &Node) -> Built {
     kernel(|input, output| map(input, output, |flag: u8| flag ^ 1), 1)
 }
 
-/// The kernel that applies `map`, which gives the dtype of the node's output.
+/// The kernel that applies `map`, whose results have the dtype of the node's output.
 pub fn converting(map: Map, node: &Node) -> Built {
     let dtype = node.output_dtype(0)?;
-    consuming(per_element(1), move |x, memory| apply_over(map, &mut x[0], dtype, memory))
+    consuming(per_element(1), move |x, memory| apply_in_place(map, &mut x[0], dtype, memory))
 }
 
 macro_rules! byte_ops {

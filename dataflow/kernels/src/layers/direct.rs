@@ -1,4 +1,4 @@
-//! Float32 convolution that reads each window where it lies, with the sums in vector registers.
+//! Direct float32 convolution, which reads windows in place and accumulates in vector registers.
 //!
 //! Once the input is padded, every window is the same few runs of consecutive elements. A tile of
 //! output pixels goes through those runs together, so each weight is loaded once for all of them.
@@ -8,14 +8,14 @@ use pulp::{Arch, Simd, WithSimd};
 use tensorlane_base::Result;
 use tensorlane_tensor::{Allocator, raw};
 
-use super::conv::Conv;
+use super::conv_shape::Conv;
 use super::window::Window;
 use crate::threads;
 
 /// The output pixels in a thread's job: a multiple of every tile's.
 const BLOCK: usize = 120;
 
-/// False without vector instructions, or if there would be far more padding than input.
+/// Whether this algorithm applies. It needs SIMD, and an input that is not mostly padding.
 pub fn suits(conv: &Conv) -> bool {
     let Window { rows, columns, .. } = conv.window;
     let padded = rows.padded().saturating_mul(columns.padded());
@@ -32,7 +32,7 @@ pub fn convolve(
     let Conv { window: Window { batch, rows, columns }, channels, .. } = *conv;
     let dims = [batch, rows.padded(), columns.padded(), channels];
     if dims[1..3] == [rows.input, columns.input] {
-        return Arch::new().dispatch(Whole { conv, input, filter, out, memory });
+        return Arch::new().dispatch(PaddedConv { conv, input, filter, out, memory });
     }
     let mut padded = raw::scratch::<f32>(memory, &dims)?;
     let mut lines = input.chunks_exact(columns.input * channels);
@@ -45,11 +45,11 @@ pub fn convolve(
         rest[..line.len()].copy_from_slice(line);
         rest[line.len()..].fill(0.0);
     }
-    Arch::new().dispatch(Whole { conv, input: padded.as_slice(), filter, out, memory })
+    Arch::new().dispatch(PaddedConv { conv, input: padded.as_slice(), filter, out, memory })
 }
 
 /// A convolution of padded input.
-struct Whole<'a> {
+struct PaddedConv<'a> {
     conv: &'a Conv,
     input: &'a [f32],
     filter: &'a [f32],
@@ -61,8 +61,8 @@ struct Whole<'a> {
 struct Panel {
     first: usize,
     count: usize,
-    /// How many vectors the filters lie across. With none, there is one filter, and its vectors lie
-    /// along the runs.
+    /// How many vectors hold the filters. If 0, there is a single filter, vectorised along the
+    /// input runs.
     vectors: usize,
     /// Where its packed weights start.
     weights: usize,
@@ -72,15 +72,15 @@ struct Panel {
 struct Plan<'a> {
     conv: &'a Conv,
     input: &'a [f32],
-    /// Where each run starts, from the window's corner.
+    /// The offset of each contiguous run from the window's first element.
     runs: Vec<usize>,
-    /// The length of each.
+    /// The length of each run.
     len: usize,
     panels: Vec<Panel>,
     weights: &'a [f32],
 }
 
-impl WithSimd for Whole<'_> {
+impl WithSimd for PaddedConv<'_> {
     type Output = Result<()>;
 
     fn with_simd<S: Simd>(self, simd: S) -> Result<()> {
@@ -104,16 +104,16 @@ fn runs(conv: &Conv) -> (Vec<usize>, usize) {
         let line = row * rows.dilation * columns.padded();
         (0..columns.size / merged).map(move |tap| (line + tap * columns.dilation) * conv.channels)
     });
-    (starts.collect(), merged * conv.depth())
+    (starts.collect(), merged * conv.channels_per_group())
 }
 
-/// Divides the filters, and gives the length of all their packed weights.
+/// Divides the filters into panels, and returns the total length of their packed weights too.
 fn panels(conv: &Conv, run: usize, lanes: usize) -> (Vec<Panel>, usize) {
     let mut panels = Vec::new();
     let mut first = 0;
     let mut weights = 0;
     while first < conv.filters {
-        let left = conv.breadth() - first % conv.breadth();
+        let left = conv.filters_per_group() - first % conv.filters_per_group();
         let vectors = match left.div_ceil(lanes) {
             _ if 2 * left < lanes && run >= 2 * lanes => 0,
             1 => 1,
@@ -162,7 +162,8 @@ impl WithSimd for Job<'_> {
             *corner = (line * width + column * window.columns.stride) * channels;
         }
         for panel in &plan.panels {
-            let input = &plan.input[panel.first / plan.conv.breadth() * plan.conv.depth()..];
+            let input = &plan.input
+                [panel.first / plan.conv.filters_per_group() * plan.conv.channels_per_group()..];
             // Each tile fills most of 16 registers.
             match panel.vectors {
                 0 => plan.along::<S, 8>(simd, panel, input, &corners, out),
@@ -233,7 +234,8 @@ impl Plan<'_> {
         let len = self.len;
         let lanes = S::F32_LANES;
         let whole = len / lanes;
-        // What is left of a run ends one more vector, whose other lanes are cleared.
+        // A run's remainder is loaded as one last overlapping vector, with the lanes already summed
+        // masked out.
         let mut fresh = simd.splat_f32s(0.0);
         cast_slice_mut::<_, u32>(std::slice::from_mut(&mut fresh))[lanes - len % lanes..].fill(!0);
         for (out, corners) in out.chunks_mut(P * filters).zip(corners.as_chunks::<P>().0) {

@@ -1,4 +1,4 @@
-//! Where a window lies as it slides over a batch of padded images.
+//! The geometry of a window that slides over a batch of padded images.
 
 use std::ops::Range;
 
@@ -9,27 +9,27 @@ use tensorlane_tensor::{Shape, Tensor};
 use super::channels_first;
 use crate::args;
 
-/// The most for any one length, as in TensorFlow. No position then overflows.
-const LONGEST: usize = i32::MAX as usize;
+/// The limit on any one length, as in TensorFlow. It keeps offsets from overflowing.
+const MAX_LEN: usize = i32::MAX as usize;
 
 /// A node's padding and data format.
 #[derive(Clone, Copy)]
-pub struct Frame {
-    /// Before and after the rows, then the columns. `None` is SAME: as much as is needed.
+pub struct WindowAttrs {
+    /// The padding before and after the rows, then the columns. `None` means SAME.
     padding: Option<[[usize; 2]; 2]>,
     channels_first: bool,
 }
 
-impl Frame {
+impl WindowAttrs {
     pub fn of(node: &Node) -> Result<Self> {
-        let mut frame = Self { padding: None, channels_first: channels_first(node)? };
+        let mut window_attrs = Self { padding: None, channels_first: channels_first(node)? };
         let given: &[i64] = node.attrs.get_or("explicit_paddings", &[][..])?;
-        frame.padding = match (node.attrs.get("padding")?, given) {
+        window_attrs.padding = match (node.attrs.get("padding")?, given) {
             ("SAME", []) => None,
             ("VALID", []) => Some([[0; 2]; 2]),
             ("EXPLICIT", &[a, b, c, d, e, f, g, h]) => {
-                let before = frame.per_axis(&[a, c, e, g], 0, "the padding")?;
-                let after = frame.per_axis(&[b, d, f, h], 0, "the padding")?;
+                let before = window_attrs.per_axis(&[a, c, e, g], 0, "the padding")?;
+                let after = window_attrs.per_axis(&[b, d, f, h], 0, "the padding")?;
                 let spatial = before[0] + before[3] + after[0] + after[3] == 0;
                 ensure!(spatial, InvalidArgument, "{given:?} pads the batch or the channels");
                 Some([1, 2].map(|axis| [before[axis], after[axis]]))
@@ -39,14 +39,15 @@ impl Frame {
                 "padding is SAME, VALID or, with 8 amounts, EXPLICIT; not {kind} with {given:?}"
             ),
         };
-        Ok(frame)
+        Ok(window_attrs)
     }
 
     pub fn unpadded(self) -> Self {
         Self { padding: Some([[0; 2]; 2]), ..self }
     }
 
-    /// Four values of at least `least` in the node's format, put in NHWC order.
+    /// Checks four values of at least `least` in the node's data format, and returns them in NHWC
+    /// order.
     pub fn per_axis(self, values: &[i64], least: usize, what: &str) -> Result<[usize; 4]> {
         let mut values = four(values, least, what)?;
         if self.channels_first {
@@ -60,7 +61,8 @@ impl Frame {
         self.per_axis(&args::vector(sizes, "the input's sizes")?, 0, "the input's sizes")
     }
 
-    /// Lays a window over an image. The last three give a value for rows and one for columns.
+    /// The geometry of a window over `image`. `size`, `strides` and `dilations` are each for rows,
+    /// then columns.
     pub fn slide(
         self,
         image: [usize; 4],
@@ -75,9 +77,9 @@ impl Frame {
             let stride = strides[axis];
             let dilation = dilations[axis];
             ensure!(
-                input <= LONGEST && (1..=LONGEST).contains(&size),
+                input <= MAX_LEN && (1..=MAX_LEN).contains(&size),
                 InvalidArgument,
-                "cannot slide a window of {size} over {input}: lengths are from 1 to {LONGEST}"
+                "cannot slide a window of {size} over {input}: lengths are from 1 to {MAX_LEN}"
             );
             let reach = (size - 1) * dilation + 1;
             let (before, output) = match self.padding.map(|padding| padding[axis]) {
@@ -102,8 +104,8 @@ impl Frame {
 /// Checks four values of at least `least`.
 pub fn four(values: &[i64], least: usize, what: &str) -> Result<[usize; 4]> {
     match <[i64; 4]>::try_from(values).map(|values| values.map(|value| value as usize)) {
-        Ok(values) if values.iter().all(|value| (least..=LONGEST).contains(value)) => Ok(values),
-        _ => bail!(InvalidArgument, "{what} must be 4 of {least} to {LONGEST}, not {values:?}"),
+        Ok(values) if values.iter().all(|value| (least..=MAX_LEN).contains(value)) => Ok(values),
+        _ => bail!(InvalidArgument, "{what} must be 4 of {least} to {MAX_LEN}, not {values:?}"),
     }
 }
 
@@ -115,7 +117,7 @@ pub fn dims(tensor: &Tensor, what: &str) -> Result<[usize; 4]> {
     }
 }
 
-/// A window's way along one axis. Its elements are called taps.
+/// A window's geometry along one axis. The window's elements are called taps.
 #[derive(Clone, Copy)]
 pub struct Span {
     pub input: usize,
@@ -170,7 +172,8 @@ impl Window {
         Ok(())
     }
 
-    /// The image, row and column of each output pixel from `first` on. There must be some.
+    /// The image, row and column of each output pixel from `first` on. The output must not be
+    /// empty.
     #[inline]
     pub fn pixels(&self, first: usize) -> impl Iterator<Item = [usize; 3]> + use<> {
         let rows = self.rows.output;
@@ -185,8 +188,8 @@ impl Window {
         })
     }
 
-    /// Gives `visit` the first tap, the first input pixel and the length of each run of taps that
-    /// an output pixel reads. Runs are one long unless `merge`.
+    /// Calls `visit` with the first tap, the first input pixel and the length of each run of taps
+    /// that an output pixel reads. Runs have length 1 unless `merge`.
     #[inline(always)]
     pub fn runs(&self, pixel: [usize; 3], merge: bool, mut visit: impl FnMut(usize, usize, usize)) {
         let [image, row, column] = pixel;

@@ -37,7 +37,8 @@ pub fn pack(node: &Node) -> Built {
     strings::allow(node.output_dtype(0)?, kernel)
 }
 
-/// Joins `parts`, the first of which has `axis`. They share a dtype, which is not string.
+/// Concatenates `parts` along `axis`, which must be valid for the first. They share a dtype, which
+/// is not string.
 pub fn along(axis: usize, parts: &[Tensor], memory: &dyn Allocator) -> Result<Tensor> {
     let first = &parts[0];
     let mut dims = PerDim::from_slice(first.shape());
@@ -78,9 +79,12 @@ fn interleave(
     })
 }
 
-/// Cuts `input` along `axis` into parts of `lens`, which add up. Without `keep` they lose the axis.
+/// Splits `input` along `axis` into parts of `lens`, which must sum to its length. Unless `keep`,
+/// the parts lose that axis.
 fn cut(
-    (input, axis, keep): (&Tensor, usize, bool),
+    input: &Tensor,
+    axis: usize,
+    keep: bool,
     lens: impl Iterator<Item = usize>,
     memory: &dyn Allocator,
     outputs: &mut Vec<Tensor>,
@@ -92,7 +96,7 @@ fn cut(
     for len in lens {
         let view = View::whole(whole).narrow(axis, at, len);
         let dims = args::chain([&whole[..axis], &[len][..keep.into()], &whole[axis + 1..]]);
-        // The parts share the bytes however small they are, since together they use them all.
+        // Even small parts share the input's buffer, since together they use all of it.
         let range = || view.start * size..(view.start + product(&dims)) * size;
         outputs.push(match contiguous.then(|| raw::buffer(input).slice(range())).flatten() {
             Some(shared) => raw::from_parts(input.dtype(), Shape::new(&dims)?, shared)?,
@@ -115,7 +119,7 @@ pub fn split(node: &Node) -> Built {
             InvalidArgument,
             "axis {axis} of {input:?} does not split {ways} ways evenly"
         );
-        cut((input, axis, true), std::iter::repeat_n(len / ways, ways), memory, outputs)
+        cut(input, axis, true, std::iter::repeat_n(len / ways, ways), memory, outputs)
     });
     strings::allow(node.output_dtype(0)?, kernel)
 }
@@ -137,7 +141,7 @@ pub fn split_v(node: &Node) -> Built {
         };
         let lens =
             (0..ways).map(|way| if Some(way) == open { rest } else { ints.get(way) as usize });
-        cut((input, axis, true), lens, memory, outputs)
+        cut(input, axis, true, lens, memory, outputs)
     });
     strings::allow(node.output_dtype(0)?, kernel)
 }
@@ -150,7 +154,7 @@ pub fn unpack(node: &Node) -> Built {
         let axis = args::axis(axis, &inputs[0])?;
         let fits = input.shape()[axis] == ways;
         ensure!(fits, InvalidArgument, "axis {axis} of {input:?} does not have {ways} parts");
-        cut((input, axis, false), std::iter::repeat_n(1, ways), memory, outputs)
+        cut(input, axis, false, std::iter::repeat_n(1, ways), memory, outputs)
     });
     strings::allow(node.input_dtype(0)?, kernel)
 }
@@ -166,7 +170,7 @@ pub fn roll(node: &Node) -> Built {
             let len = rolled.shape()[axis];
             let mut parts = Vec::new();
             let shift = shift.rem_euclid(len.max(1) as i64) as usize;
-            cut((&rolled, axis, true), [len - shift, shift].into_iter(), memory, &mut parts)?;
+            cut(&rolled, axis, true, [len - shift, shift].into_iter(), memory, &mut parts)?;
             parts.reverse();
             along(axis, &parts, memory)
         })

@@ -16,7 +16,7 @@ use crate::kernel::{
 struct Coordinates<'a> {
     values: Ints<'a>,
     depth: usize,
-    /// How the lists are arranged.
+    /// The indices' leading dimensions, with one list at each position.
     outer: &'a [usize],
     dims: &'a [usize],
 }
@@ -24,19 +24,20 @@ struct Coordinates<'a> {
 impl<'a> Coordinates<'a> {
     fn new(
         indices: &'a Tensor,
-        (outer, depth): (&'a [usize], usize),
+        outer: &'a [usize],
+        depth: usize,
         dims: &'a [usize],
     ) -> Result<Self> {
         ensure!(depth <= dims.len(), InvalidArgument, "{dims:?} has no {depth} axes to index");
         Ok(Self { values: Ints::of(indices, "the indices")?, depth, outer, dims })
     }
 
-    /// Those along the last axis of `indices`.
+    /// The coordinate lists along the last axis of `indices`.
     fn of(indices: &'a Tensor, dims: &'a [usize]) -> Result<Self> {
         let Some((&depth, outer)) = indices.shape().split_last() else {
             bail!(InvalidArgument, "the indices must not be a scalar");
         };
-        Self::new(indices, (outer, depth), dims)
+        Self::new(indices, outer, depth, dims)
     }
 
     /// The dimensions of all the named slices together.
@@ -44,7 +45,7 @@ impl<'a> Coordinates<'a> {
         args::chain([self.outer, &self.dims[self.depth..]])
     }
 
-    /// Which slice list number `at` names.
+    /// The flat index of the slice that list number `at` names, or `None` if it is out of range.
     #[inline]
     fn find(&self, at: usize) -> Option<usize> {
         self.dims[..self.depth].iter().enumerate().try_fold(0, |slice, (axis, &len)| {
@@ -62,7 +63,7 @@ impl<'a> Coordinates<'a> {
     }
 }
 
-/// Whether the node wants coordinates outside the tensor left out, and not refused.
+/// Whether the node ignores out-of-range coordinates instead of failing.
 fn is_lenient(node: &Node) -> Result<bool> {
     match node.attrs.get_or("bad_indices_policy", "")? {
         "" | "DEFAULT" | "ERROR" => Ok(false),
@@ -129,7 +130,7 @@ impl Scatter {
         Ok(lists)
     }
 
-    /// Changes a variable, but only if all the coordinates will do.
+    /// Updates a variable in place. Every coordinate is checked before anything is written.
     pub fn change(self, inputs: &mut [Tensor], memory: &dyn Allocator) -> Result<()> {
         let (target, rest) = inputs.split_at_mut(1);
         let dims = PerDim::from_slice(target[0].shape());
@@ -187,7 +188,8 @@ pub fn sparse_to_dense(node: &Node) -> Built {
         let indices = &inputs[0];
         let values = &inputs[2];
         let size = width(inputs[2].dtype());
-        let [count, depth] = [0, 1].map(|axis| indices.shape().get(axis).map_or(1, |&len| len));
+        let count = indices.shape().first().copied().unwrap_or(1);
+        let depth = indices.shape().get(1).copied().unwrap_or(1);
         let fits = indices.shape().len() <= 2 && depth == dims.len() && depth > 0;
         let fits = fits && (values.shape().is_empty() || values.shape() == [count]);
         ensure!(
@@ -196,7 +198,7 @@ pub fn sparse_to_dense(node: &Node) -> Built {
             "cannot put {values:?} at {indices:?} in the shape {dims:?}"
         );
         args::rank(&inputs[3], 0, "the default")?;
-        let lists = Coordinates::new(indices, (&[], depth), dims)?;
+        let lists = Coordinates::new(indices, &[], depth, dims)?;
         let mut last = None;
         for at in 0..count {
             let found = Some(lists.find(at).ok_or_else(|| lists.outside(at))?);

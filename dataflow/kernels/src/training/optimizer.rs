@@ -13,12 +13,13 @@ use crate::number::by_dtype;
 
 type Rule = fn(Step);
 
-/// How an op lays out its inputs. The variables come first, and the scalars are all that is left.
+/// The order of an op's inputs. The variables come first. After them, every input but the gradient
+/// and its indices is a scalar.
 #[derive(Clone, Copy)]
 struct Optimizer {
     rule: Rule,
     variables: usize,
-    /// The gradient's place. If `sparse`, the indices follow it.
+    /// The gradient's input index. If `sparse`, the indices follow it.
     gradient: usize,
     sparse: bool,
     option: bool,

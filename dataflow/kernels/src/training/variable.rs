@@ -85,7 +85,7 @@ pub fn gather_nd(node: &Node) -> Built {
     Ok(Box::new(Gather { axis: 0, inner: movement::scatter::gather_nd(node)? }))
 }
 
-/// Gathers from the first axis after the batch on, and leaves the variable in its place.
+/// Gathers along the first axis after the batch dimensions, without consuming the variable's value.
 struct Gather {
     axis: i64,
     inner: Box<dyn Kernel>,
@@ -120,7 +120,7 @@ pub fn assign_slice(node: &Node) -> Built {
         if view.dims.contains(&0) {
             return Ok(());
         }
-        // Axes of 1 in front of the value's count for nothing.
+        // The value's extra leading dimensions must be 1, and are ignored.
         let extra = value.shape().len().saturating_sub(view.dims.len());
         let (front, own) = value.shape().split_at(extra);
         let fits = |(&own, &len): (&usize, &usize)| own == len || own == 1;
@@ -149,8 +149,8 @@ pub fn assign_slice(node: &Node) -> Built {
         let mut target = Writable::new(variable, memory)?;
         for starts in walk.offsets([view.start, 0]) {
             for turn in 0..turns as isize {
-                let [to, from] =
-                    [0, 1].map(|i| starts[i].wrapping_add_signed(turn * last.strides[i]));
+                let to = starts[0].wrapping_add_signed(turn * last.strides[0]);
+                let from = starts[1].wrapping_add_signed(turn * last.strides[1]);
                 target[to * size..][..run].copy_from_slice(&bytes(value)[from * size..][..run]);
             }
         }

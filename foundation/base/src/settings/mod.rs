@@ -1,14 +1,16 @@
 //! Every `TENSORLANE_` variable. They are parsed in this module and nowhere else.
 
 mod binding;
+mod env;
 mod faults;
 mod job;
 mod launchers;
+mod names;
 mod network;
-mod parse;
+mod transport;
+mod values;
 
 use std::collections::BTreeSet;
-use std::fmt::{self, Debug, Display};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,116 +21,25 @@ pub use self::binding::Binding;
 pub use self::faults::Faults;
 pub use self::job::{Exchange, Job, Meeting, PmiServer, Relay, Secret, Store, host_and_port};
 pub use self::launchers::ancestry;
+pub use self::names::*;
 pub use self::network::{Addresses, Ports};
-use self::parse::TIMEOUTS;
-pub use self::parse::{parse_bytes, parse_transport};
+pub use self::transport::{Transport, parse_transport};
+use self::values::TIMEOUTS;
+pub use self::values::parse_bytes;
+use crate::Rank;
 pub use crate::show::show_bytes;
-use crate::{Rank, Result};
 
-/// This process's rank.
-pub const RANK: &str = "TENSORLANE_RANK";
-/// The number of ranks.
-pub const SIZE: &str = "TENSORLANE_SIZE";
-/// Rank 0's `host:port`.
-pub const ADDR: &str = "TENSORLANE_ADDR";
-/// The job's secret.
-pub const SECRET: &str = "TENSORLANE_SECRET";
-/// See [`Job::launcher`].
-pub const LAUNCHER: &str = "TENSORLANE_LAUNCHER";
-/// See [`Settings::interface`].
-pub const INTERFACE: &str = "TENSORLANE_INTERFACE";
-/// See [`Settings::ports`].
-pub const PORTS: &str = "TENSORLANE_PORTS";
-/// The folder of an [`Exchange::File`].
-pub const SHARED_DIR: &str = "TENSORLANE_SHARED_DIR";
-/// See [`Settings::transport`].
-pub const TRANSPORT: &str = "TENSORLANE_TRANSPORT";
-/// See [`Settings::peer_timeout`].
-pub const PEER_TIMEOUT: &str = "TENSORLANE_PEER_TIMEOUT";
-/// See [`Settings::join_timeout`].
-pub const JOIN_TIMEOUT: &str = "TENSORLANE_JOIN_TIMEOUT";
-/// See [`Settings::arena_limit`].
-pub const ARENA_LIMIT: &str = "TENSORLANE_ARENA_LIMIT";
-/// See [`Settings::gpu_limit`].
-pub const GPU_LIMIT: &str = "TENSORLANE_GPU_LIMIT";
-/// See [`Settings::stages_gpu`].
-pub const GPU_PATH: &str = "TENSORLANE_GPU_PATH";
-/// See [`Settings::offer_limit`].
-pub const OFFER_LIMIT: &str = "TENSORLANE_OFFER_LIMIT";
-/// See [`Settings::dump_limit`].
-pub const DUMP_LIMIT: &str = "TENSORLANE_DUMP_LIMIT";
-/// See [`Settings::log`].
-const LOG: &str = "TENSORLANE_LOG";
-/// See [`Settings::max_read`].
-const MAX_READ: &str = "TENSORLANE_MAX_READ";
-/// See [`Settings::spin`].
-const SPIN: &str = "TENSORLANE_SPIN";
-/// See [`Settings::bind`].
-pub const BIND: &str = "TENSORLANE_BIND";
-/// See [`Rdma::devices`].
-pub const RDMA_DEVICE: &str = "TENSORLANE_RDMA_DEVICE";
-/// See [`Rdma::port`].
-pub const RDMA_PORT: &str = "TENSORLANE_RDMA_PORT";
-/// See [`Rdma::gid_index`].
-pub const RDMA_GID_INDEX: &str = "TENSORLANE_RDMA_GID_INDEX";
-/// See [`Rdma::pkey`].
-pub const RDMA_PKEY: &str = "TENSORLANE_RDMA_PKEY";
-/// See [`Rdma::service_level`].
-const RDMA_SERVICE_LEVEL: &str = "TENSORLANE_RDMA_SERVICE_LEVEL";
-/// See [`Rdma::traffic_class`].
-const RDMA_TRAFFIC_CLASS: &str = "TENSORLANE_RDMA_TRAFFIC_CLASS";
-/// See [`Rdma::mtu`].
-pub const RDMA_MTU: &str = "TENSORLANE_RDMA_MTU";
-/// See [`SoftRoce::faults`].
-pub const SOFT_ROCE_FAULTS: &str = "TENSORLANE_SOFT_ROCE_FAULTS";
-/// See [`SoftRoce::pcap`].
-pub const SOFT_ROCE_PCAP: &str = "TENSORLANE_SOFT_ROCE_PCAP";
-
-/// The most ranks in one job.
-pub const MAX_RANKS: usize = 1 << 16;
-
-/// A way of moving bytes between two ranks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Transport {
-    /// Shared memory, within one host.
-    Shm,
-    /// InfiniBand or RoCE, through libibverbs.
-    Verbs,
-    /// TCP.
-    Tcp,
-    /// RoCEv2 in user space.
-    SoftRoce,
-}
-
-impl Transport {
-    /// The name used in settings, flags and reports.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Shm => "shm",
-            Self::Verbs => "verbs",
-            Self::Tcp => "tcp",
-            Self::SoftRoce => "soft-roce",
-        }
-    }
-}
-
-impl Display for Transport {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
-    }
-}
-
-/// What to use of a machine's RDMA devices. Whatever is not set is chosen.
+/// Which RDMA devices to use, and how. Whatever is not set is chosen automatically.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Rdma {
     /// The devices, by name.
     pub devices: Vec<String>,
-    /// Those to prefer if none is named. No variable sets this: it is the rank's share of its host.
+    /// The devices to prefer if none is named. They come from the host's topology, not from a
+    /// variable.
     pub nearest: Vec<String>,
     /// The port of each device.
     pub port: Option<u8>,
-    /// The source address's place in the port's GID table.
+    /// The index of the source address in the port's GID table.
     pub gid_index: Option<u8>,
     /// The partition key.
     pub pkey: Option<u16>,
@@ -136,22 +47,29 @@ pub struct Rdma {
     pub service_level: u8,
     /// The IP header's traffic class.
     pub traffic_class: u8,
-    /// The most payload in a packet, if the ports allow more.
+    /// The largest path MTU to use, in bytes.
     pub mtu: usize,
 }
 
 impl Default for Rdma {
     fn default() -> Self {
-        let (devices, nearest, port, gid_index, pkey, service_level, traffic_class) =
-            Default::default();
-        Self { devices, nearest, port, gid_index, pkey, service_level, traffic_class, mtu: 4096 }
+        Self {
+            devices: Vec::new(),
+            nearest: Vec::new(),
+            port: None,
+            gid_index: None,
+            pkey: None,
+            service_level: 0,
+            traffic_class: 0,
+            mtu: 4096,
+        }
     }
 }
 
-/// Ways to test and watch a job on `soft-roce`.
+/// Fault injection and packet capture for `soft-roce`.
 #[derive(Clone, Debug, Default)]
 pub struct SoftRoce {
-    /// What to do to the packets that this rank sends.
+    /// The faults to inject into the packets that this rank sends.
     pub faults: Option<Faults>,
     /// Where to record packets. Each rank puts its number in the file's name.
     pub pcap: Option<PathBuf>,
@@ -162,23 +80,24 @@ pub struct SoftRoce {
 pub struct Settings {
     /// The job, or `None` for a world of one.
     pub job: Option<Job>,
-    /// Whether `RANK` and `WORLD_SIZE` are set, but by a launcher around that of [`job`](Self::job).
+    /// Whether `RANK` and `WORLD_SIZE` come from a launcher that encloses the one of
+    /// [`job`](Self::job).
     pub inherits_torch_rank: bool,
     /// The variables that are set. The other settings have their defaults.
     pub given: BTreeSet<&'static str>,
     /// The transport that was asked for by name, or `None` to choose for each peer.
     pub transport: Option<Transport>,
-    /// Silence after which a rank counts as dead.
+    /// How long a peer may be silent before it counts as dead.
     pub peer_timeout: Duration,
     /// How long to wait for every rank to start.
     pub join_timeout: Duration,
-    /// What set that, as errors name it.
+    /// The variable or argument that set the join timeout, for error messages.
     pub join_timeout_source: &'static str,
     /// The most registered memory, or `None` for the size of the machine's memory.
     pub arena_limit: Option<usize>,
     /// The most of its GPU's memory that a rank takes, or `None` for all.
     pub gpu_limit: Option<usize>,
-    /// Whether GPU tensors go through host memory even where they need not.
+    /// Whether GPU tensors are staged through host memory even where a direct path exists.
     pub stages_gpu: bool,
     /// The most tensors sent to one rank and not yet received by it.
     pub offer_limit: usize,
@@ -192,9 +111,9 @@ pub struct Settings {
     pub log: LevelFilter,
     /// The most bytes that one read moves; larger tensors take several.
     pub max_read: usize,
-    /// How long a waiting thread polls before it starts to give up its core.
+    /// How long a waiting thread busy-polls before it starts to yield its core.
     pub spin: Duration,
-    /// What is held to the rank's share of its host.
+    /// Which resources the rank is bound to.
     pub bind: Binding,
     /// The entries of `CUDA_VISIBLE_DEVICES`, if that is set.
     pub visible_gpus: Option<Vec<String>>,
@@ -233,18 +152,14 @@ impl Default for Settings {
 }
 
 impl Settings {
-    /// Reads this process's environment. Also gives a warning for each misspelt variable.
-    pub fn from_env() -> Result<(Self, Vec<String>)> {
-        Self::parse(std::env::vars_os())
-    }
-
     /// Leaves the process's CPU mask alone, unless [`BIND`] is set. PyTorch sizes its thread pools
     /// before it joins, and its data loaders inherit the mask.
     pub fn spare_cpu_mask(&mut self) {
         self.bind.cores &= self.given.contains(BIND);
     }
 
-    /// Makes the job that of the `size` ranks that share a program's own `store`, which is at `address`.
+    /// Replaces the job with one of `size` ranks that bootstrap through the program's own `store`,
+    /// which is at `address`.
     pub fn meet_through(
         &mut self,
         store: Arc<dyn Store + Send + Sync>,
@@ -262,7 +177,7 @@ impl Settings {
         self.job = Some(Job::new(rank, Some(size), Meeting::Launched { exchange, on_one_host }));
     }
 
-    /// Gives joining the `timeout` that `source` asks for, unless [`JOIN_TIMEOUT`] is set to less.
+    /// Sets the join timeout on behalf of `source`, unless [`JOIN_TIMEOUT`] is set to less.
     pub fn join_within(&mut self, timeout: Duration, source: &'static str) {
         if timeout < self.join_timeout || !self.given.contains(JOIN_TIMEOUT) {
             self.join_timeout = timeout.clamp(*TIMEOUTS.start(), *TIMEOUTS.end());
@@ -270,8 +185,8 @@ impl Settings {
         }
     }
 
-    /// How long a transport tries a peer that does not answer. It is longer than the peer timeout,
-    /// so that a rank that is wholly silent is reported as that.
+    /// How long a transport retries a peer that does not answer. It exceeds the peer timeout, so
+    /// that a silent rank is reported as dead and not as a transport failure.
     pub fn patience(&self) -> Duration {
         self.peer_timeout + Duration::from_secs(1)
     }

@@ -5,16 +5,17 @@ use tensorlane_base::{Context, Result, ensure, error};
 use tensorlane_formats::proto::attr_value::Value;
 use tensorlane_tensor::DeviceName;
 
-use super::{Lowerer, Outcome, Scope, Typed, is_replaced, is_switch};
+use super::lowerer::{Lowerer, Outcome, Scope, Typed, is_replaced, is_switch};
 use crate::attrs::text_list;
 use crate::function::{Argument, Function, codes};
 use crate::{Node, NodeId, Output, ops};
 
 impl Function {
-    /// For each argument, whether the output in the same place is that argument itself. With lists
-    /// among them this is empty.
+    /// For each argument, whether the function returns it unchanged at the same position. Empty if
+    /// any argument or result is a list.
     pub(super) fn unchanged(&self) -> Vec<bool> {
-        // One with a control input is how a body may ask for an effect.
+        // An `Identity` with a control input does not count, since it may be there to force a side
+        // effect.
         let identities =
             self.def.node_def.iter().filter(|node| node.op == "Identity" && node.input.len() == 1);
         let sources: HashMap<_, _> =
@@ -30,20 +31,21 @@ impl Function {
     }
 }
 
-/// What is in one copy, by its names in the function.
+/// The nodes and list arguments of one inlined copy, by their names in the function.
 #[derive(Default)]
 struct Names<'a> {
     nodes: HashMap<&'a str, NodeId>,
-    /// The arguments that are not one tensor.
+    /// The arguments that are lists of any length but one.
     lists: HashMap<&'a str, Vec<Output>>,
 }
 
 impl Lowerer {
-    /// Adds a copy of `function`, with `prefix` before its names, on behalf of `caller`.
+    /// Inlines `function` for the node `caller`, with `prefix` before its nodes' names.
     pub(super) fn inline(
         &mut self,
         function: &Function,
-        (caller, prefix): (&Node, &str),
+        caller: &Node,
+        prefix: &str,
         args: &[Typed],
         mut scope: Scope,
     ) -> Result<Outcome> {
@@ -56,15 +58,20 @@ impl Lowerer {
         );
         let (outputs, effects) = if scope.callers.contains(name) {
             let inputs: Vec<_> = args.iter().map(|arg| arg.0).collect();
-            let edges = (&*inputs, scope.pivot.as_slice());
-            let node =
-                self.add(format!("{prefix}/{name}"), ops::CALL, function.call_attrs(), edges)?;
+
+            let node = self.add(
+                format!("{prefix}/{name}"),
+                ops::CALL,
+                function.call_attrs(),
+                &inputs,
+                scope.pivot.as_slice(),
+            )?;
             self.graph.node_mut(node).device =
                 DeviceName { kind: None, index: None, ..caller.device.clone() };
             ((0..results.clone().count()).map(|slot| Output { node, slot }).collect(), vec![node])
         } else {
             scope.callers.push(name.clone());
-            self.copy(function, (caller, prefix), args, scope)
+            self.copy(function, caller, prefix, args, scope)
                 .context(|| format!("function '{name}'"))?
         };
         Ok(Outcome { outputs: Vec::into_iter(outputs).zip(results).collect(), effects })
@@ -73,7 +80,8 @@ impl Lowerer {
     fn copy(
         &mut self,
         function: &Function,
-        (caller, prefix): (&Node, &str),
+        caller: &Node,
+        prefix: &str,
         mut args: &[Typed],
         mut scope: Scope,
     ) -> Result<(Vec<Output>, Vec<NodeId>)> {
@@ -115,7 +123,7 @@ impl Lowerer {
             if node.inputs.is_empty() && node.controls.is_empty() {
                 node.controls.extend(scope.pivot);
             }
-            settle(&mut node, caller, prefix, |name| {
+            adapt_to_caller(&mut node, caller, prefix, |name| {
                 Some(&self.graph.nodes()[*names.nodes.get(name)?].name)
             })?;
             if is_replaced(&self.graph, &node) {
@@ -172,8 +180,9 @@ fn find(names: &Names<'_>, name: &str) -> Result<NodeId> {
     names.nodes.get(name).copied().ok_or_else(missing)
 }
 
-/// Gives a copied node its caller's device, and its copy's own loops and neighbours.
-fn settle<'a>(
+/// Adapts an inlined node: it inherits its caller's device, and its frame name and colocation
+/// constraints are renamed to those of this copy.
+fn adapt_to_caller<'a>(
     node: &mut Node,
     caller: &Node,
     prefix: &str,

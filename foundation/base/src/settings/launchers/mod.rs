@@ -10,12 +10,10 @@ use std::path::{Path, PathBuf};
 
 pub use self::nesting::ancestry;
 use self::nesting::{Launcher, TORCH_VARIABLES, innermost};
-pub(super) use self::nesting::{Process, lineage};
-use super::parse::{parse_number, within};
-use super::{
-    ADDR, Exchange, Job, MAX_RANKS, Meeting, PmiServer, RANK, SECRET, SHARED_DIR, SIZE,
-    host_and_port,
-};
+pub(super) use self::nesting::{Process, ancestors};
+use super::job::{Exchange, Job, Meeting, PmiServer, host_and_port};
+use super::names::{ADDR, MAX_RANKS, RANK, SECRET, SHARED_DIR, SIZE};
+use super::values::{parse_number, within};
 use crate::{Context, Error, Result, error};
 
 /// Slurm numbers its batch, external and interactive steps from here. They are not parallel jobs.
@@ -23,8 +21,8 @@ const SPECIAL_STEPS: usize = 0xffff_fff0;
 /// torchrun's default, for a script that gives `MASTER_ADDR` alone.
 const MASTER_PORT: usize = 29500;
 
-/// The rank variables of launchers that we cannot ask, unless they also offer PMI-1 or PMIx: Cray's
-/// PALS and ALPS, Flux, IBM's jsrun and POE, and MVAPICH's mpirun_rsh.
+/// The rank variables of launchers that we cannot bootstrap from, unless they also offer PMI-1 or
+/// PMIx: Cray's PALS and ALPS, Flux, IBM's jsrun and POE, and MVAPICH's mpirun_rsh.
 const UNSUPPORTED: [&str; 7] = [
     "PALS_RANKID",
     "ALPS_APP_PE",
@@ -35,8 +33,9 @@ const UNSUPPORTED: [&str; 7] = [
     "MPIRUN_RANK",
 ];
 
-/// Variables that show a job of several ranks, from this value up, but are not enough to join it.
-const FRAGMENTS: [(&str, usize); 16] = [
+/// Variables that suggest a job of several ranks but are not enough to join it, each with the least
+/// value that counts.
+const JOB_HINTS: [(&str, usize); 16] = [
     ("PMIX_RANK", 0),
     ("OMPI_COMM_WORLD_SIZE", 2),
     ("OMPI_COMM_WORLD_RANK", 0),
@@ -55,7 +54,7 @@ const FRAGMENTS: [(&str, usize); 16] = [
     ("PALS_LOCAL_RANKID", 0),
 ];
 
-/// The rank variables above, each with the variable that can say that its job has only one rank.
+/// Rank variables, each with its size variable. A size of 1 means that the rank is alone.
 const SIZES: [(&str, &str); 7] = [
     ("FLUX_TASK_RANK", "FLUX_JOB_SIZE"),
     ("JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE"),
@@ -67,19 +66,19 @@ const SIZES: [(&str, &str); 7] = [
 ];
 
 /// What a process can see of how it was started.
-pub(super) struct Surroundings<'a> {
+pub(super) struct LaunchEnvironment<'a> {
     pub variables: &'a BTreeMap<String, String>,
-    /// The job that our own variables describe.
+    /// The job that the `TENSORLANE_` variables describe, if any.
     pub ours: Option<Job>,
     /// The value of [`SHARED_DIR`].
     pub folder: Option<PathBuf>,
     pub names_interface: bool,
     pub has_terminal: &'a dyn Fn() -> bool,
     /// This process and its ancestors, nearest first.
-    pub lineage: &'a dyn Fn() -> Vec<Process>,
+    pub ancestors: &'a dyn Fn() -> Vec<Process>,
 }
 
-/// The outcome of [`Surroundings::detect`].
+/// The outcome of [`LaunchEnvironment::detect`].
 #[derive(Default)]
 pub(super) struct Detected {
     pub job: Option<Job>,
@@ -87,25 +86,31 @@ pub(super) struct Detected {
     pub inherits_torch_rank: bool,
 }
 
-impl Surroundings<'_> {
-    /// One launcher may run within another, as mpirun does in a Slurm allocation, and a rank then has
-    /// the variables of both. Its job is that of the innermost.
+impl LaunchEnvironment<'_> {
+    /// Finds this process's job. Launchers can be nested, as mpirun is in a Slurm allocation, and a
+    /// rank then has the variables of both. The innermost launcher defines the job.
     pub fn detect(&self) -> Detected {
         let launchers = self.launchers();
         let (launcher, outer) = match launchers[..] {
-            [] => return Detected { job: self.fragment().map(impossible), ..Detected::default() },
+            [] => {
+                return Detected {
+                    job: self.incomplete_launcher().map(impossible),
+                    ..Detected::default()
+                };
+            }
             [only] => (only, Vec::new()),
             _ => {
                 let size = |it| self.job(it).ok()?.size;
-                innermost(&launchers, self.variables, &(self.lineage)(), size)
+                innermost(&launchers, self.variables, &(self.ancestors)(), size)
             }
         };
         let job = self.job(launcher).unwrap_or_else(impossible);
-        let may_be_single = job.size.is_none_or(|size| size == 1) && launcher != Launcher::Hand;
-        let not_alone = may_be_single.then(|| self.fragment_inside(launcher, launchers.len() > 1));
+        let may_be_single = job.size.is_none_or(|size| size == 1) && launcher != Launcher::Manual;
+        let not_alone =
+            may_be_single.then(|| self.incomplete_launcher_inside(launcher, launchers.len() > 1));
         Detected {
             job: Some(Job { not_alone: not_alone.flatten(), ..job }),
-            inherits_torch_rank: outer.iter().any(|it| it.is_torchs()),
+            inherits_torch_rank: outer.iter().any(|it| it.is_torch()),
         }
     }
 
@@ -126,11 +131,11 @@ impl Surroundings<'_> {
         within(parse_number, least..=most)(text).context(|| format!("{name}={text}"))
     }
 
-    /// Those whose variables are here.
+    /// The launchers whose variables are set.
     fn launchers(&self) -> Vec<Launcher> {
         let mut found = Vec::from_iter(self.ours.as_ref().map(|job| match job.launcher {
             Some(_) => Launcher::Ours,
-            None => Launcher::Hand,
+            None => Launcher::Manual,
         }));
         if TORCH_VARIABLES.iter().all(|name| self.has(name)) {
             let is_torchrun = self.has("TORCHELASTIC_RUN_ID");
@@ -148,7 +153,7 @@ impl Surroundings<'_> {
             (Launcher::Slurm, self.has("SLURM_STEP_NUM_TASKS") && !self.is_in_slurms_shell()),
         ];
         found.extend(others.into_iter().filter(|it| it.1).map(|it| it.0));
-        let unsupported = UNSUPPORTED.into_iter().filter(|name| self.is_sign(name, 0));
+        let unsupported = UNSUPPORTED.into_iter().filter(|name| self.hints_at_job(name, 0));
         found.extend(unsupported.map(Launcher::Unsupported));
         found
     }
@@ -158,25 +163,26 @@ impl Surroundings<'_> {
             && self.get("PMIX_NAMESPACE").is_some_and(|it| it.starts_with("slurm."))
     }
 
-    /// Whether Open MPI 4 has set the PMIx variables itself, as `MPI_Init` does outside its launchers.
-    /// Other servers' namespaces are not numbers.
+    /// Whether Open MPI 4 set the PMIx variables itself, as `MPI_Init` does in a process that no
+    /// launcher started. Only its namespaces are plain numbers.
     fn is_mpi_singleton(&self) -> bool {
         self.get("OMPI_MCA_ess") == Some("singleton")
             && self.number("PMIX_NAMESPACE", 0, usize::MAX).is_ok()
     }
 
-    /// Whether this runs in a step of Slurm's that is no parallel job.
+    /// Whether this process is in a batch script or an interactive shell, not in a parallel step.
     fn is_in_slurms_shell(&self) -> bool {
-        // Under `srun --pty`, only one task has the shell from which this was started. Steps that are
-        // started from that shell inherit the variable, but not the terminal.
+        // Under `srun --pty` only one task runs the shell. Steps started from that shell inherit
+        // `SLURM_PTY_PORT` but have no terminal.
         let is_task = self.number("SLURM_TASK_PID", 0, usize::MAX) == Ok(std::process::id() as _);
         let is_pty = self.has("SLURM_PTY_PORT") && !is_task && (self.has_terminal)();
         self.has("SLURM_STEP_NUM_TASKS")
             && (is_pty || self.number("SLURM_STEP_ID", SPECIAL_STEPS, usize::MAX).is_ok())
     }
 
-    /// Whether the variable starts with a number of at least `least`, in a job that may have several ranks.
-    fn is_sign(&self, name: &str, least: usize) -> bool {
+    /// Whether the variable suggests a job of several ranks: its value is at least `least`, and its
+    /// size variable is not 1.
+    fn hints_at_job(&self, name: &str, least: usize) -> bool {
         let value = self.get(name).and_then(|it| it.split(',').next()?.parse::<usize>().ok());
         let is_alone =
             SIZES.iter().any(|&(rank, size)| rank == name && self.get(size) == Some("1"));
@@ -184,39 +190,43 @@ impl Surroundings<'_> {
     }
 
     /// The error for a process that has only some of a launcher's variables.
-    fn fragment(&self) -> Option<Error> {
+    fn incomplete_launcher(&self) -> Option<Error> {
         let is_explained = |name: &str| {
             let is_slurms = ["SLURM_", "PMI", "PALS_"].iter().any(|it| name.starts_with(it));
             (is_slurms && self.is_in_slurms_shell())
                 || (name == "PMIX_RANK" && self.is_mpi_singleton())
         };
-        let mut signs = FRAGMENTS.into_iter().filter(|&(name, least)| self.is_sign(name, least));
-        signs.find(|it| !is_explained(it.0)).map(|it| self.unsupported(it.0))
+        let mut hints =
+            JOB_HINTS.into_iter().filter(|&(name, least)| self.hints_at_job(name, least));
+        hints.find(|it| !is_explained(it.0)).map(|it| self.unsupported(it.0))
     }
 
-    /// The same, for variables that show several ranks and were set inside `launcher`.
-    fn fragment_inside(&self, launcher: Launcher, is_nested: bool) -> Option<Error> {
-        let is_torchs = launcher.is_torchs();
+    /// As [`Self::incomplete_launcher`], counting only variables that were set inside `launcher`.
+    fn incomplete_launcher_inside(&self, launcher: Launcher, is_nested: bool) -> Option<Error> {
+        let is_torch = launcher.is_torch();
         let counts =
-            |name: &str| name != "PMI_CONTROL_PORT" && !(is_torchs && name.starts_with("LOCAL_"));
-        let mut signs = (FRAGMENTS.into_iter())
-            .filter(|&(name, least)| counts(name) && self.is_sign(name, least.max(1)))
+            |name: &str| name != "PMI_CONTROL_PORT" && !(is_torch && name.starts_with("LOCAL_"));
+        let mut hints = (JOB_HINTS.into_iter())
+            .filter(|&(name, least)| counts(name) && self.hints_at_job(name, least.max(1)))
             .peekable();
-        signs.peek()?;
-        let starter = self.starter(launcher);
-        // A daemon hands on the variables of an outer launcher without having them.
-        if is_nested && starter.as_ref().is_none_or(|it| launcher.has_daemon(&it.program)) {
+        hints.peek()?;
+        let launcher_process = self.launcher_process(launcher);
+        // A launcher's daemon passes on an outer launcher's variables without having them in its
+        // own environment, so comparing with it proves nothing.
+        if is_nested && launcher_process.as_ref().is_none_or(|it| launcher.has_daemon(&it.program))
+        {
             return None;
         }
-        let outside = starter.map(|it| it.variables).unwrap_or_default();
-        signs
+        let outside = launcher_process.map(|it| it.variables).unwrap_or_default();
+        hints
             .find(|it| outside.get(it.0) != self.variables.get(it.0))
             .map(|it| self.unsupported(it.0))
     }
 
-    /// The nearest ancestor that is not this rank of `launcher`'s.
-    fn starter(&self, launcher: Launcher) -> Option<Process> {
-        (self.lineage)().into_iter().skip(1).find(|it| it.lacks(launcher, self.variables))
+    /// The process that started this rank: the nearest ancestor without this rank's values of
+    /// `launcher`'s variables.
+    fn launcher_process(&self, launcher: Launcher) -> Option<Process> {
+        (self.ancestors)().into_iter().skip(1).find(|it| it.lacks(launcher, self.variables))
     }
 
     fn unsupported(&self, name: &str) -> Error {
@@ -231,7 +241,7 @@ impl Surroundings<'_> {
 
     fn job(&self, launcher: Launcher) -> Result<Job> {
         match launcher {
-            Launcher::Hand | Launcher::Ours => {
+            Launcher::Manual | Launcher::Ours => {
                 self.ours.clone().ok_or_else(|| error!(Internal, "{RANK} is not set"))
             }
             Launcher::Torchrun | Launcher::TorchVariables => self.torch(),
@@ -254,7 +264,7 @@ impl Surroundings<'_> {
         }
     }
 
-    /// The job whose rank, size and number of ranks on this host are in these variables.
+    /// Builds the job from the named variables: its rank, its size, and its ranks on this host.
     fn sized(&self, exchange: Exchange, [rank, size, local_size]: [&str; 3]) -> Result<Job> {
         let size = self.number(size, 1, MAX_RANKS)?;
         let rank = self.number(rank, 0, size - 1)?;
@@ -270,8 +280,9 @@ impl Surroundings<'_> {
         Ok(Job::new(rank, None, meeting))
     }
 
-    /// Has the ranks of a job on one host meet by themselves, which leaves the launcher's channel
-    /// wholly to MPI. Where an interface is named, they may be in different network namespaces.
+    /// Bootstraps a single-host job over a Unix socket, which leaves the launcher's channel to MPI.
+    /// This is skipped if an interface is named, since the ranks may then be in different network
+    /// namespaces.
     fn locally_if_possible(&self, mut job: Job, name: String) -> Job {
         if let Meeting::Launched { exchange, on_one_host: true } = &mut job.meeting
             && !self.names_interface
@@ -291,7 +302,8 @@ impl Surroundings<'_> {
             address: host_and_port(master, port as u16),
             is_agents: self.get("TORCHELASTIC_USE_AGENT_STORE") == Some("True"),
         };
-        // The name `localhost` says less: Kubeflow gives it to rank 0 of a job on several hosts.
+        // Only a numeric loopback address proves that the job is on one host. Kubeflow gives
+        // `localhost` to rank 0 of a job on several.
         let is_loopback = master.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
         let is_all_here = is_loopback && !self.has("LOCAL_WORLD_SIZE");
         let local_size = if is_all_here { "WORLD_SIZE" } else { "LOCAL_WORLD_SIZE" };
@@ -312,9 +324,9 @@ impl Surroundings<'_> {
 
     fn pmix(&self) -> Result<Job> {
         const OMPI_SIZE: &str = "OMPI_COMM_WORLD_SIZE";
-        // prterun does not set it, and so passes on that of any mpirun around it.
+        // prterun does not set this variable, so its value may be that of an enclosing mpirun.
         let is_inherited = || {
-            let launcher = self.starter(Launcher::Pmix);
+            let launcher = self.launcher_process(Launcher::Pmix);
             launcher.is_some_and(|it| it.variables.get(OMPI_SIZE) == self.variables.get(OMPI_SIZE))
         };
         if !self.has(OMPI_SIZE) || is_inherited() {
@@ -324,14 +336,16 @@ impl Surroundings<'_> {
         Ok(self.locally_if_possible(self.sized(self.pmix_exchange(), names)?, self.pmix_job()))
     }
 
-    /// Slurm's PMI-1 server takes one `init` from a task, and one version from a host, so it is left
-    /// to MPI.
+    /// Slurm's PMI-1 server accepts one `init` per task and one protocol version per host, so we
+    /// leave it for MPI to use.
     fn slurm(&self) -> Result<Job> {
         let names = ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"];
-        // Clusters share homes and reuse job numbers, so srun's own port is in the name too.
-        let parts = ["SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_SRUN_COMM_PORT"];
-        let [job, step, port] = parts.map(|name| self.number(name, 0, usize::MAX));
-        let name = format!("step-{}.{}-{}", job?, step?, port.unwrap_or(0));
+        // Clusters can share home directories and reuse job numbers, so srun's port is part of the
+        // name too.
+        let job = self.number("SLURM_JOB_ID", 0, usize::MAX)?;
+        let step = self.number("SLURM_STEP_ID", 0, usize::MAX)?;
+        let port = self.number("SLURM_SRUN_COMM_PORT", 0, usize::MAX).unwrap_or(0);
+        let name = format!("step-{job}.{step}-{port}");
         if self.has_slurms_pmix() {
             return Ok(self.locally_if_possible(self.sized(self.pmix_exchange(), names)?, name));
         }

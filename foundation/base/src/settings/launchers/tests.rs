@@ -24,8 +24,8 @@ fn variables(parts: &[&str]) -> BTreeMap<String, String> {
     pairs(parts).collect()
 }
 
-/// For a process that got `layers` of variables from as many ancestors, outermost first. The
-/// outermost of those is `program`.
+/// Detects the job of a process whose ancestors each added one of `layers` of variables, outermost
+/// first. The outermost ancestor is `program`.
 fn detect(program: &str, layers: &[&str]) -> Detected {
     let all = variables(layers);
     let meeting = Meeting::Given { address: String::new(), secret: "".into() };
@@ -38,15 +38,15 @@ fn detect(program: &str, layers: &[&str]) -> Detected {
         variables: variables(&layers[..depth]),
         names: pairs(&layers[..depth]).map(|it| it.0).collect(),
     };
-    let surroundings = Surroundings {
+    let environment = LaunchEnvironment {
         variables: &all,
         ours,
         folder: None,
         names_interface: false,
         has_terminal: &|| layers.contains(&TERMINAL),
-        lineage: &|| (0..=layers.len()).rev().map(process).collect(),
+        ancestors: &|| (0..=layers.len()).rev().map(process).collect(),
     };
-    surroundings.detect()
+    environment.detect()
 }
 
 fn job(layers: &[&str]) -> Job {

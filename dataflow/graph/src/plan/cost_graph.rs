@@ -1,5 +1,5 @@
-//! A step as the scheduler sees it: nodes that take time, edges that carry bytes, and devices that
-//! are nearer or farther from each other. Times are in nanoseconds.
+//! The scheduler's model of a step: node run times, edge sizes, and transfer costs between devices.
+//! Times are in nanoseconds.
 
 use foldhash::HashSet;
 
@@ -7,7 +7,8 @@ use super::estimate::Estimates;
 use super::request::Request;
 use crate::{NodeId, Output, Role};
 
-/// Where a device is. The numbers only have to be equal for devices that share a host or a node.
+/// A device's location. The ids are arbitrary, but equal for devices that share a host or a NUMA
+/// node.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Site {
     /// Its host.
@@ -20,11 +21,11 @@ pub struct Site {
 
 /// The cost of moving a tensor between any two devices.
 #[derive(Clone, Copy)]
-pub struct Links<'a>(pub &'a [Site]);
+pub struct TransferCosts<'a>(pub &'a [Site]);
 
-impl Links<'_> {
-    /// The latencies include waking a worker that sleeps. The network is one that TCP can fill, so
-    /// that a plan errs on the side of staying at home.
+impl TransferCosts<'_> {
+    /// The latencies include waking a sleeping worker. The network is assumed to be slow enough for
+    /// TCP to saturate, so that plans err towards keeping work local.
     pub fn cost(self, from: usize, to: usize, bytes: f64) -> f64 {
         let one = self.0[from];
         let other = self.0[to];
@@ -41,22 +42,22 @@ impl Links<'_> {
 #[derive(Clone, Copy)]
 pub struct End {
     pub node: NodeId,
-    /// What travels: a tensor, or only the news that its sender has finished.
+    /// The tensor, or `None` for a control edge.
     tensor: Option<Output>,
     pub bytes: f64,
 }
 
-/// The tables are by node. Two more nodes follow the graph's own, and stand for the client: one gives
-/// the feeds, and one takes the fetches.
-pub struct Flow {
-    /// Those that run, each after all that it needs.
+/// A graph with costs, in tables indexed by node. Two extra nodes at the end stand for the client:
+/// a source for the feeds, and a sink for the fetches.
+pub struct CostGraph {
+    /// The nodes that run, in topological order.
     pub order: Vec<NodeId>,
     pub nanos: Vec<f64>,
     pub inputs: Vec<Vec<End>>,
     pub readers: Vec<Vec<End>>,
 }
 
-impl Flow {
+impl CostGraph {
     pub fn new(request: &Request<'_>, order: &[NodeId], estimates: &Estimates<'_>) -> Self {
         let nodes = request.graph.nodes();
         let source = nodes.len();
@@ -83,8 +84,8 @@ impl Flow {
         Self { order: [&[source], order, &[sink]].concat(), nanos, inputs, readers }
     }
 
-    /// From which device, to which, and how many bytes. A tensor goes once to each device that
-    /// reads it.
+    /// Each transfer's source device, destination device and bytes. A tensor is sent once to each
+    /// device that reads it.
     pub fn transfers<'a>(
         &'a self,
         devices: &'a [usize],
@@ -101,31 +102,33 @@ impl Flow {
             .map(move |(it, to)| (devices[it.node], to, it.bytes))
     }
 
-    /// By node, the longest path from its start to the step's end, if edges take `cost`.
-    pub fn tails(&self, cost: impl Fn(NodeId, End) -> f64) -> Vec<f64> {
-        let mut tails = vec![0.0; self.nanos.len()];
+    /// Each node's bottom level: the longest path from its start to the end of the step, if edges
+    /// take `cost`.
+    pub fn bottom_levels(&self, cost: impl Fn(NodeId, End) -> f64) -> Vec<f64> {
+        let mut bottom_levels = vec![0.0; self.nanos.len()];
         for &id in self.order.iter().rev() {
-            let onward = self.readers[id].iter().map(|&end| cost(id, end) + tails[end.node]);
-            tails[id] = self.nanos[id] + onward.fold(0.0, f64::max);
+            let onward =
+                self.readers[id].iter().map(|&end| cost(id, end) + bottom_levels[end.node]);
+            bottom_levels[id] = self.nanos[id] + onward.fold(0.0, f64::max);
         }
-        tails
+        bottom_levels
     }
 
-    /// By node, how much later than it could it may start without lengthening the critical path.
-    pub fn slack(&self, devices: &[usize], links: Links<'_>) -> Vec<u64> {
+    /// Each node's slack: how long it can be delayed without lengthening the critical path.
+    pub fn slack(&self, devices: &[usize], links: TransferCosts<'_>) -> Vec<u64> {
         let cost = |from: NodeId, to: NodeId, bytes| links.cost(devices[from], devices[to], bytes);
-        let tails = self.tails(|id, end| cost(id, end.node, end.bytes));
+        let bottom_levels = self.bottom_levels(|id, end| cost(id, end.node, end.bytes));
         let mut starts = vec![0.0; self.nanos.len()];
         for &id in &self.order {
             let arrival =
                 |it: &End| starts[it.node] + self.nanos[it.node] + cost(it.node, id, it.bytes);
             starts[id] = self.inputs[id].iter().map(arrival).fold(0.0, f64::max);
         }
-        let critical = tails.iter().copied().fold(0.0, f64::max);
+        let critical = bottom_levels.iter().copied().fold(0.0, f64::max);
         starts
             .iter()
-            .zip(tails)
-            .map(|(start, tail)| (critical - start - tail).round() as u64)
+            .zip(bottom_levels)
+            .map(|(start, bottom_level)| (critical - start - bottom_level).round() as u64)
             .collect()
     }
 }

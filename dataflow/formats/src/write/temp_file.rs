@@ -1,4 +1,4 @@
-//! A file that takes its name only when it is whole.
+//! A temporary file that gets its final name only once it is complete.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -10,21 +10,21 @@ use rustix::io::Errno;
 use tensorlane_base::{Result, error};
 use tensorlane_os::limits::check_file_size;
 
-use super::claim::{Claim, remove_if_abandoned, try_lock};
 use super::errors::os_error;
 use super::exit::delay_exit;
+use super::locked_file::{LockedFile, remove_if_abandoned, try_lock};
 
-/// What a temporary name adds to the file's own, before a number.
-pub const DRAFT_SUFFIX: &str = ".tensorlane-draft-";
-/// How many may write a file of one name at once.
+/// The suffix of a temporary name, which a number follows.
+pub const TEMP_SUFFIX: &str = ".tensorlane-draft-";
+/// The most concurrent writers of one file name.
 const MAX_WRITERS: usize = 1024;
-/// A longer name leaves no room for the suffix, and is cut.
+/// A longer name is truncated, to leave room for the suffix.
 const MAX_STEM: usize = 220;
 
-/// A new file in a folder. If it drops first, the folder is as it was.
+/// A new file in a directory. Dropping it before it is named leaves the directory unchanged.
 ///
-/// It works on single names in that folder, by calls that follow no link.
-pub struct Draft<'a> {
+/// It acts on single names in that directory, and never follows a symlink.
+pub struct TempFile<'a> {
     folder: BorrowedFd<'a>,
     stem: OsString,
     file: Backing<'a>,
@@ -33,11 +33,11 @@ pub struct Draft<'a> {
 enum Backing<'a> {
     /// From `O_TMPFILE`. The kernel frees it if the process dies.
     Unnamed(File),
-    /// On a file system that lacks that, such as NFS.
-    Named(Claim<'a>),
+    /// For file systems without `O_TMPFILE`, such as NFS.
+    Named(LockedFile<'a>),
 }
 
-impl<'a> Draft<'a> {
+impl<'a> TempFile<'a> {
     /// An empty file, in which `len` bytes may be written. Any temporary name starts with `stem`.
     pub fn new(folder: BorrowedFd<'a>, stem: &OsStr, len: usize) -> Result<Self> {
         check_file_size(len)?;
@@ -50,25 +50,26 @@ impl<'a> Draft<'a> {
                 remove_if_abandoned(folder, &temporary_name(stem, 0));
                 Backing::Unnamed(file)
             }
-            None => Backing::Named(first_free(stem, |name| Claim::create(folder, name))?),
+            None => Backing::Named(first_free(stem, |name| LockedFile::create(folder, name))?),
         };
         Ok(Self { folder, stem: stem.into(), file })
     }
 
-    /// What to write to.
+    /// The file to write to.
     pub fn file(&self) -> &File {
         match &self.file {
             Backing::Unnamed(file) => file,
-            Backing::Named(claim) => claim.file(),
+            Backing::Named(locked) => locked.file(),
         }
     }
 
-    /// Gives it `name` in `folder`, on the same file system. Says false if that is taken.
+    /// Links it as `name` in `folder`, which must be on the same file system. Returns false if that
+    /// name exists.
     pub fn create(self, folder: BorrowedFd<'_>, name: &OsStr) -> Result<bool> {
         let _delay = delay_exit();
         let created = match &self.file {
             Backing::Unnamed(file) => link(file, folder, name),
-            Backing::Named(claim) => claim.name().and_then(|from| {
+            Backing::Named(locked) => locked.name().and_then(|from| {
                 // Some file systems have no hard links.
                 fs::linkat(self.folder, from, folder, name, AtFlags::empty()).or_else(|_| {
                     match fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW) {
@@ -84,40 +85,44 @@ impl<'a> Draft<'a> {
         }
     }
 
-    /// Gives it `name` in its own folder, in place of any file that has that, in one step.
+    /// Names it `name` in its own directory, atomically replacing any existing file.
     pub fn replace(self, name: &OsStr) -> Result<()> {
         let _delay = delay_exit();
         let folder = self.folder;
-        let claim = match self.file {
-            Backing::Named(claim) => claim,
+        let locked = match self.file {
+            Backing::Named(locked) => locked,
             Backing::Unnamed(file) => match link(&file, folder, name) {
                 // Only a rename replaces a file, and only a file with a name can be renamed.
                 Err(Errno::EXIST) => first_free(&self.stem, |temporary| {
-                    // If another writer removed this name, the file could not be linked again.
+                    // Lock before linking: if another writer removed the temporary name as
+                    // abandoned, the file could not be linked again.
                     let _ = try_lock(&file);
                     let held = file.try_clone()?;
-                    Claim::new(folder, temporary, || link(&file, folder, temporary).map(|()| held))
+                    LockedFile::new(folder, temporary, || {
+                        link(&file, folder, temporary).map(|()| held)
+                    })
                 })?,
                 linked => return linked.map_err(os_error),
             },
         };
-        claim.name().and_then(|from| fs::renameat(folder, from, folder, name)).map_err(os_error)
+        locked.name().and_then(|from| fs::renameat(folder, from, folder, name)).map_err(os_error)
     }
 }
 
 fn temporary_name(stem: &OsStr, number: usize) -> OsString {
-    OsString::from_iter([stem, format!("{DRAFT_SUFFIX}{number}").as_ref()])
+    OsString::from_iter([stem, format!("{TEMP_SUFFIX}{number}").as_ref()])
 }
 
 fn first_free<'a>(
     stem: &OsStr,
-    claim: impl Fn(&OsStr) -> Result<Option<Claim<'a>>>,
-) -> Result<Claim<'a>> {
-    let found = (0..MAX_WRITERS).find_map(|it| claim(&temporary_name(stem, it)).transpose());
+    locked: impl Fn(&OsStr) -> Result<Option<LockedFile<'a>>>,
+) -> Result<LockedFile<'a>> {
+    let found = (0..MAX_WRITERS).find_map(|it| locked(&temporary_name(stem, it)).transpose());
     found.ok_or_else(|| error!(ResourceExhausted, "{MAX_WRITERS} others are writing this file"))?
 }
 
-/// Linking the descriptor itself takes a privilege before Linux 6.10, but linking this does not.
+/// Before Linux 6.10, `linkat` on the descriptor itself needs a capability, but on this path it
+/// does not.
 fn path_of(file: &File) -> String {
     format!("/proc/self/fd/{}", file.as_raw_fd())
 }
@@ -126,7 +131,8 @@ fn link(unnamed: &File, folder: BorrowedFd<'_>, name: &OsStr) -> Result<(), Errn
     fs::linkat(CWD, path_of(unnamed), folder, name, AtFlags::SYMLINK_FOLLOW)
 }
 
-/// Puts a folder's names on the disk. Not every folder can be synced, so a failure is none.
+/// Makes a directory's entries durable. Errors are ignored, since not every file system can sync a
+/// directory.
 pub fn sync_folder(folder: BorrowedFd<'_>) {
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
     let _ = fs::openat(folder, ".", flags, Mode::empty()).and_then(fs::fsync);
