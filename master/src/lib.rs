@@ -6,17 +6,21 @@
 
 mod cache;
 pub mod eager;
+mod env;
 mod inspect;
+mod inspection;
 mod jobs;
+mod lifetime;
 mod master;
 mod partial;
 mod prepared;
 mod registration;
 mod session;
+mod session_graph;
 mod steps;
 
 pub use cache::Cache;
-pub use inspect::{Crossing, Inspect, Inspection};
+pub use inspection::{Crossing, Inspect, Inspection};
 pub use jobs::Jobs;
 pub use master::Master;
 pub use partial::PartialRun;

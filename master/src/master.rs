@@ -1,41 +1,27 @@
 //! What all sessions share.
 
-use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Weak};
-use std::thread::{self, JoinHandle};
+use std::sync::Arc;
 
-use parking_lot::Mutex;
-use tensorlane_base::{Error, ErrorKind, Rank, Result, Wait, ensure};
+use tensorlane_base::{Rank, Result, Wait, ensure};
 use tensorlane_debugger::{Allowance, Folder, Sink};
 use tensorlane_formats::proto::GraphDef;
-use tensorlane_graph::{DeviceFilters, Site};
+use tensorlane_graph::DeviceFilters;
 use tensorlane_rendezvous_rdma::{Device, Endpoint};
 use tensorlane_tensor::DeviceName;
-use tensorlane_worker::protocol::{self, MASTER, ORDERS, Order, SessionId, control_key};
-use tensorlane_worker::{Files, Worker, serve_with};
+use tensorlane_worker::Files;
+use tensorlane_worker::protocol::{MASTER, Order};
 
-use crate::session::Lifetime;
-use crate::steps::Steps;
-use crate::{Jobs, Session, SessionOptions};
+use crate::env::MasterEnv;
+use crate::jobs::Jobs;
+use crate::lifetime::OpenSessions;
+use crate::session::{Session, SessionOptions};
 
 /// Gives orders to ranks that are in `tensorlane_worker::serve`. Clones are the same master.
 #[derive(Clone)]
-pub struct Master(pub(crate) Arc<Shared>);
-
-pub(crate) struct Shared {
-    endpoint: Endpoint,
-    pub worker: Arc<Worker>,
-    /// By rank.
-    pub devices: Vec<DeviceName>,
-    pub steps: Arc<Steps>,
-    /// `None` once it has stopped.
-    pub sessions: Mutex<Option<BTreeMap<SessionId, Weak<Lifetime>>>>,
-    ids: AtomicU64,
-    /// The thread that runs eager calls on its own rank, once there are any.
-    own_server: Mutex<Option<JoinHandle<Result<()>>>>,
+pub struct Master {
+    env: Arc<MasterEnv>,
+    sessions: Arc<OpenSessions>,
 }
 
 impl Master {
@@ -47,25 +33,17 @@ impl Master {
             FailedPrecondition,
             "the master is on rank {MASTER}, but this is rank {rank}"
         );
-        Ok(Self(Arc::new(Shared {
-            worker: Worker::new(endpoint.clone(), files),
-            devices: jobs.devices(endpoint.size())?,
-            steps: Steps::new(endpoint.clone()),
-            sessions: Mutex::new(Some(BTreeMap::new())),
-            ids: AtomicU64::new(1),
-            own_server: Mutex::default(),
-            endpoint,
-        })))
+        Ok(Self { env: MasterEnv::new(endpoint, jobs, files)?, sessions: OpenSessions::new() })
     }
 
     /// Its rank's endpoint.
     pub fn endpoint(&self) -> &Endpoint {
-        &self.0.endpoint
+        self.env.endpoint()
     }
 
     /// A sink for dumps in `root`, which must be where its own rank's ops may write.
     pub fn dump_folder(&self, root: &Path, allowance: Arc<Allowance>) -> Arc<dyn Sink> {
-        Arc::new(Folder::new(root, self.0.worker.files().clone(), allowance))
+        Arc::new(Folder::new(root, self.env.worker.files().clone(), allowance))
     }
 
     /// What the settings allow one sink, or one client's session, to dump.
@@ -73,41 +51,24 @@ impl Master {
         Allowance::new(self.endpoint().settings().dump_limit)
     }
 
-    /// The devices of the ranks that are alive: its own, and those that pass `filters`.
+    /// Lists the devices of the live ranks: the master's own, and those that pass `filters`.
     pub fn devices(
         &self,
         filters: &DeviceFilters,
         wait: Wait<'_>,
     ) -> Result<Vec<(DeviceName, Device)>> {
-        let alive = self.endpoint().alive(wait)?.into_iter();
-        let devices = self.resolve(alive.filter(|&rank| self.is_visible(rank, filters)), wait)?;
-        let named = |device: Device| {
-            let cpu = self.0.devices[device.rank].clone();
-            let gpu = device.has_gpu.then(|| (cpu.gpu(), device.clone()));
-            [(cpu, device)].into_iter().chain(gpu)
-        };
-        let all = devices.into_iter().flat_map(named);
-        Ok(all.filter(|(name, device)| device.rank == MASTER || filters.admit(name)).collect())
-    }
-
-    /// A session asks nothing of any other rank, so that one which is stuck cannot hold it up.
-    fn is_visible(&self, rank: Rank, filters: &DeviceFilters) -> bool {
-        rank == MASTER || filters.admit_task(&self.0.devices[rank])
-    }
-
-    /// By rank, whether it is alive, is visible through `filters` and has a GPU.
-    pub(crate) fn gpus(&self, filters: &DeviceFilters) -> Result<Vec<bool>> {
-        let mut gpus = vec![false; self.0.devices.len()];
-        for (_, device) in self.devices(filters, Wait::FOREVER)? {
-            gpus[device.rank] = device.has_gpu;
-        }
-        Ok(gpus)
+        self.env.list_devices(filters, wait)
     }
 
     /// Opens a session.
     pub fn session(&self, graph: GraphDef, options: SessionOptions) -> Result<Session> {
-        let session = Session::new(self, options)?;
+        let session = self.empty_session(options)?;
         session.extend(graph).map(|()| session)
+    }
+
+    pub(crate) fn empty_session(&self, options: SessionOptions) -> Result<Session> {
+        let lifetime = self.sessions.open(&self.env, options.isolated)?;
+        Ok(Session::new(lifetime, options))
     }
 
     /// Closes every session, and forgets the shared state in some containers: if none are named,
@@ -123,18 +84,18 @@ impl Master {
         filters: &DeviceFilters,
         wait: Wait<'_>,
     ) -> Result<()> {
-        self.close_sessions(Some(BTreeMap::new()));
+        self.sessions.close_all();
         let of = |rank: Rank| match containers {
-            [] => self.0.devices[rank].job.iter().cloned().collect(),
+            [] => self.env.devices[rank].job.iter().cloned().collect(),
             named => named.to_vec(),
         };
-        let passes = |rank: Rank| filters.admit_task(&self.0.devices[rank]);
+        let passes = |rank: Rank| filters.admit_task(&self.env.devices[rank]);
         if passes(MASTER) {
-            self.0.worker.reset(&of(MASTER));
+            self.env.worker.reset(&of(MASTER));
         }
         let alive = self.endpoint().alive(wait)?.into_iter();
         let workers = alive.filter(|&rank| rank != MASTER && passes(rank));
-        Vec::from_iter(workers.map(|rank| self.order(rank, &Order::Reset(of(rank)))))
+        Vec::from_iter(workers.map(|rank| self.env.order(rank, &Order::Reset(of(rank)))))
             .into_iter()
             .collect()
     }
@@ -142,79 +103,10 @@ impl Master {
     /// Closes every session, and has every worker return from `serve`. Without this they fail when
     /// rank 0 leaves.
     pub fn stop(&self) -> Result<()> {
-        self.close_sessions(None);
-        if let Some(thread) = self.0.own_server.lock().take() {
-            // If it cannot be told, the endpoint is closed, and it has ended for that.
-            let _ = self.order(MASTER, &Order::Stop).map(|()| thread.join());
-        }
+        self.sessions.shut_down();
+        self.env.stop_own_worker();
         let results: Vec<_> =
-            (1..self.endpoint().size()).map(|it| self.order(it, &Order::Stop)).collect();
+            (1..self.endpoint().size()).map(|it| self.env.order(it, &Order::Stop)).collect();
         results.into_iter().collect()
-    }
-
-    fn close_sessions(&self, afterwards: Option<BTreeMap<SessionId, Weak<Lifetime>>>) {
-        let mut sessions = self.0.sessions.lock();
-        let open = sessions.take();
-        *sessions = open.as_ref().and(afterwards);
-        drop(sessions);
-        open.into_iter().flatten().filter_map(|(_, it)| it.upgrade()).for_each(|it| _ = it.close());
-    }
-
-    /// Has its own rank take orders as the others do. A session must be held open meanwhile.
-    pub(crate) fn take_own_orders(&self) -> Result<()> {
-        let mut thread = self.0.own_server.lock();
-        let worker = self.0.worker.clone();
-        if thread.is_none() {
-            let new = thread::Builder::new().name("tensorlane-worker".into());
-            *thread = Some(new.spawn(|| serve_with(worker)).map_err(tensorlane_base::no_thread)?);
-        }
-        Ok(())
-    }
-
-    /// For a session or a program.
-    pub(crate) fn new_id(&self) -> u64 {
-        self.0.ids.fetch_add(1, Relaxed)
-    }
-
-    pub(crate) fn order(&self, worker: Rank, order: &Order<'_>) -> Result<()> {
-        protocol::send(self.endpoint(), control_key(worker, ORDERS), order)
-    }
-
-    pub(crate) fn resolve(
-        &self,
-        ranks: impl Iterator<Item = Rank>,
-        wait: Wait<'_>,
-    ) -> Result<Vec<Device>> {
-        self.endpoint().resolve(&Vec::from_iter(ranks.map(Device::name_of)), wait)
-    }
-
-    /// Adds its device's name to the news that a rank has gone.
-    #[cold]
-    pub(crate) fn explain(&self, error: Error) -> Error {
-        let gone = error.rank().filter(|_| error.kind() == ErrorKind::Unavailable);
-        match gone.and_then(|rank| self.0.devices.get(rank)) {
-            Some(device) => error.context(device),
-            None => error,
-        }
-    }
-
-    /// By rank. Ranks that were given the same processors have a part of them each.
-    pub(crate) fn sites(&self, filters: &DeviceFilters, wait: Wait<'_>) -> Result<Vec<Site>> {
-        let ranks = 0..self.0.devices.len();
-        let mut sites = vec![Site::default(); ranks.len()];
-        let devices = self.resolve(ranks.filter(|&rank| self.is_visible(rank, filters)), wait)?;
-        let mut hosts = BTreeMap::new();
-        let mut sharers = BTreeMap::<_, usize>::new();
-        for Device { locality, rank, .. } in &devices {
-            hosts.entry(&locality.host_id).or_insert(*rank);
-            *sharers.entry((&locality.host_id, &locality.cpus)).or_default() += 1;
-        }
-        let site = |Device { locality: it, .. }: &Device| Site {
-            host: hosts[&it.host_id],
-            numa: it.numa,
-            cores: it.cpus.len().div_ceil(sharers[&(&it.host_id, &it.cpus)]),
-        };
-        devices.iter().for_each(|device| sites[device.rank] = site(device));
-        Ok(sites)
     }
 }

@@ -5,18 +5,18 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use tensorlane_base::{Result, Wait, bail, ensure, error};
-use tensorlane_graph::{Graph, Signature, needed_feeds, split_name};
+use tensorlane_graph::{Signature, needed_feeds, split_name};
 use tensorlane_tensor::Tensor;
 
-use crate::prepared::Started;
-use crate::{Prepared, Session};
+use crate::prepared::{Prepared, Started};
+use crate::session_graph::SessionGraph;
 
 /// Dropping it before it is finished cancels its step. The master's own nodes run only during calls.
 pub struct PartialRun {
     /// `None` once it has finished or failed.
     step: Option<Started>,
     prepared: Arc<Prepared>,
-    graph: Arc<Mutex<(Graph, HashMap<String, usize>)>>,
+    graph: Arc<Mutex<SessionGraph>>,
     signature: Signature,
     /// By feed and by fetch.
     given: Vec<bool>,
@@ -48,14 +48,14 @@ fn claim<'a>(
 
 impl PartialRun {
     pub(crate) fn new(
-        session: &Session,
+        graph: Arc<Mutex<SessionGraph>>,
         prepared: Arc<Prepared>,
         signature: &Signature,
     ) -> Result<Self> {
         Ok(Self {
             step: Some(prepared.start(prepared.open()?, Vec::new(), &[])?),
             prepared,
-            graph: session.graph.clone(),
+            graph,
             signature: signature.clone(),
             given: vec![false; signature.feeds.len()],
             taken: vec![false; signature.fetches.len()],
@@ -73,7 +73,7 @@ impl PartialRun {
         ensure!(self.step.is_some(), InvalidArgument, "the partial run is over");
         let mut given = self.given.clone();
         let mut taken = self.taken.clone();
-        let master = &self.prepared.lifetime.master;
+        let env = &self.prepared.lifetime.env;
         let fed = claim(feeds.iter().map(|it| &it.0), &self.signature.feeds, &mut given, "fed")?;
         let wanted = claim(fetches.iter(), &self.signature.fetches, &mut taken, "fetched")?;
         let now = Signature {
@@ -82,7 +82,7 @@ impl PartialRun {
             targets: Vec::new(),
         };
         if let Some(feed) =
-            needed_feeds(&self.graph.lock().0, &now)?.into_iter().find(|&it| !given[it])
+            needed_feeds(&self.graph.lock().graph, &now)?.into_iter().find(|&it| !given[it])
         {
             bail!(
                 InvalidArgument,
@@ -91,7 +91,7 @@ impl PartialRun {
             );
         }
         let accept = |(&index, (_, tensor)): (&usize, _)| {
-            Ok((index, self.prepared.feeds()[index].accept(tensor, master.endpoint())?))
+            Ok((index, self.prepared.feeds()[index].accept(tensor, env.endpoint())?))
         };
         let feeds = fed.iter().zip(feeds).map(accept).collect::<Result<Vec<_>>>()?;
 
@@ -103,9 +103,9 @@ impl PartialRun {
             .into_iter()
             .map(|index| self.prepared.fetch(&step, index, wait))
             .collect::<Result<_>>();
-        let results = results.map_err(|error| master.explain(error))?;
+        let results = results.map_err(|error| env.explain(error))?;
         if self.given.iter().chain(&self.taken).all(|&done| done) {
-            self.prepared.finish(&step, wait).map_err(|error| master.explain(error))?;
+            self.prepared.finish(&step, wait).map_err(|error| env.explain(error))?;
         } else {
             self.step = Some(step);
         }

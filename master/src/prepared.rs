@@ -12,9 +12,9 @@ use tensorlane_tensor::Tensor;
 use tensorlane_worker::protocol::{Findings, MASTER, Order, Probe};
 use tensorlane_worker::{Program, Running};
 
-use crate::Inspection;
+use crate::inspection::Inspection;
+use crate::lifetime::Lifetime;
 use crate::registration::Registration;
-use crate::session::Lifetime;
 use crate::steps::Open;
 
 /// Its workers forget it when it drops.
@@ -58,15 +58,15 @@ impl Prepared {
         plan: Plan,
         wait: Wait<'_>,
     ) -> Result<Self> {
-        let master = &lifetime.master;
+        let env = &lifetime.env;
         let ranks = plan.partitions.iter().map(|part| part.device);
-        let devices = master.resolve(ranks, wait)?;
+        let devices = env.resolve(ranks, wait)?;
         // The master's own partition is the first.
         let own = &plan.partitions[0];
         let others = &plan.partitions[1..];
         let compile = || {
-            let local = master.0.worker.compile(&lifetime.seat(MASTER), &own.graph, &own.slack);
-            drop(lifetime.hold().inspect_err(|_| master.0.worker.close(lifetime.id))?);
+            let local = env.worker.compile(&lifetime.seat(MASTER), &own.graph, &own.slack);
+            drop(lifetime.hold().inspect_err(|_| env.worker.close(lifetime.id))?);
             local
         };
         let (remote, local) = Registration::new(lifetime, others, compile, wait)?;
@@ -88,7 +88,7 @@ impl Prepared {
     pub fn accept(&self, feeds: Vec<Tensor>) -> Result<Vec<Tensor>> {
         let want = self.feeds().len();
         let got = feeds.len();
-        let memory = self.lifetime.master.endpoint();
+        let memory = self.lifetime.env.endpoint();
         ensure!(want == got, InvalidArgument, "the step takes {want} feeds, but was given {got}");
         feeds.into_iter().zip(self.feeds()).map(|(it, feed)| feed.accept(it, memory)).collect()
     }
@@ -104,8 +104,8 @@ impl Prepared {
     }
 
     pub(crate) fn open(&self) -> Result<Open> {
-        let Lifetime { master, id, .. } = &*self.lifetime;
-        self.lifetime.hold().and_then(|_open| master.0.steps.open(*id, self.workers()))
+        let Lifetime { env, id, .. } = &*self.lifetime;
+        self.lifetime.hold().and_then(|_open| env.steps.open(*id, self.workers()))
     }
 
     /// `probes` are by partition, if there are any.
@@ -115,21 +115,19 @@ impl Prepared {
         feeds: Vec<Tensor>,
         probes: &[Probe],
     ) -> Result<Started> {
-        let master = &self.lifetime.master;
+        let env = &self.lifetime.env;
         let Registration { id, workers, .. } = &self.remote;
         let step = open.issue.step;
         let probe = |part: usize| probes.get(part).cloned().map(Box::new);
         let tell = |(part, &worker)| {
-            master.order(
+            env.order(
                 worker,
                 &Order::Run { issue: open.issue.clone(), program: *id, probe: probe(part) },
             )
         };
         let running = ((1..).zip(workers.iter()).try_for_each(tell))
-            .and_then(|()| {
-                Running::start((&master.0.worker, &self.local), step, workers, feeds, probe(0))
-            })
-            .inspect_err(|error| master.endpoint().abort_step(step, error.clone(), workers))?;
+            .and_then(|()| Running::start(&env.worker, &self.local, step, workers, feeds, probe(0)))
+            .inspect_err(|error| env.endpoint().abort_step(step, error.clone(), workers))?;
         Ok(Started { running, _open: open })
     }
 
@@ -202,7 +200,7 @@ impl Prepared {
 
     /// Each device's nodes. Sends and receives also have the attributes that TensorFlow's tools read.
     pub fn partition_graphs(&self) -> Vec<GraphDef> {
-        let devices = &self.lifetime.master.0.devices;
+        let devices = &self.lifetime.env.devices;
         let describe = |part: &Partition| {
             let mut def = part.graph.to_def();
             for (def, node) in def.node.iter_mut().zip(part.graph.nodes()) {

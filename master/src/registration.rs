@@ -8,7 +8,7 @@ use tensorlane_graph::Partition;
 use tensorlane_rendezvous_rdma::Take;
 use tensorlane_worker::protocol::{MASTER, Order, ProgramId, done_key};
 
-use crate::session::Lifetime;
+use crate::lifetime::Lifetime;
 
 /// The workers forget them when it drops.
 pub(crate) struct Registration {
@@ -25,32 +25,32 @@ impl Registration {
         meanwhile: impl FnOnce() -> Result<T>,
         wait: Wait<'_>,
     ) -> Result<(Self, T)> {
-        let master = &lifetime.master;
+        let env = &lifetime.env;
         let ranks = partitions.iter().map(|part| part.device);
-        let devices = master.resolve(ranks.clone(), wait)?;
-        let it = Self { lifetime: lifetime.clone(), id: master.new_id(), workers: ranks.collect() };
-        let open = master.0.steps.open(lifetime.id, &it.workers)?;
+        let devices = env.resolve(ranks.clone(), wait)?;
+        let it = Self { lifetime: lifetime.clone(), id: env.new_id(), workers: ranks.collect() };
+        let open = env.steps.open(lifetime.id, &it.workers)?;
         for (Partition { device, graph, slack }, known) in partitions.iter().zip(devices) {
             let issue = open.issue.clone();
             let graph = &encode_graph(&graph.to_def());
             let seat = lifetime.seat(*device);
             let mut informed = lifetime.hold()?;
             if *device == MASTER {
-                master.take_own_orders()?;
+                env.take_own_orders()?;
             }
             informed.insert(*device);
             tracing::debug!(program = it.id, rank = device, bytes = graph.len(), "registering");
             let program = it.id;
             let incarnation = known.incarnation;
             let slack = slack.clone();
-            master.order(
+            env.order(
                 *device,
                 &Order::Register { issue, program, seat, incarnation, slack, graph },
             )?;
         }
         let made = meanwhile()?;
         for &worker in it.workers.iter() {
-            let done = master.endpoint().recv(done_key(worker, open.issue.step), Take::View, wait);
+            let done = env.endpoint().recv(done_key(worker, open.issue.step), Take::View, wait);
             // A lost rank's error names it.
             done.map_err(|error| match error.kind() {
                 ErrorKind::Unavailable => error,
@@ -63,9 +63,9 @@ impl Registration {
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        let master = &self.lifetime.master;
-        if let Ok(_open) = master.endpoint().check_origin().and_then(|()| self.lifetime.hold()) {
-            self.workers.iter().for_each(|&it| _ = master.order(it, &Order::Release(self.id)));
+        let env = &self.lifetime.env;
+        if let Ok(_open) = env.endpoint().check_origin().and_then(|()| self.lifetime.hold()) {
+            self.workers.iter().for_each(|&it| _ = env.order(it, &Order::Release(self.id)));
         }
     }
 }

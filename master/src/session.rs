@@ -1,18 +1,20 @@
 //! A graph that may grow, its plans, and its state on the workers.
 
-use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 
-use foldhash::HashMap;
-use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
-use tensorlane_base::{Error, Rank, Result, Wait, ensure, error};
+use parking_lot::Mutex;
+use tensorlane_base::{Result, Wait, ensure};
 use tensorlane_formats::proto::{GraphDef, NodeDef};
-use tensorlane_graph::{DeviceFilters, Graph, Plan, Policy, Signature, Target, plan};
+use tensorlane_graph::{DeviceFilters, Plan, Policy, Signature, Target, plan};
 use tensorlane_tensor::{DeviceName, Tensor};
-use tensorlane_worker::protocol::{MASTER, Order, Seat, SessionId};
+use tensorlane_worker::protocol::MASTER;
 
 use crate::cache::Cache;
-use crate::{Inspect, Master, PartialRun, Prepared, StepResult};
+use crate::inspection::Inspect;
+use crate::lifetime::Lifetime;
+use crate::partial::PartialRun;
+use crate::prepared::{Prepared, StepResult};
+use crate::session_graph::SessionGraph;
 
 /// The most plans that a session keeps.
 const MAX_PLANS: usize = 256;
@@ -49,84 +51,26 @@ pub struct SessionOptions {
 pub struct Session {
     pub(crate) lifetime: Arc<Lifetime>,
     options: SessionOptions,
-    /// With the devices of its variables and queues.
-    pub(crate) graph: Arc<Mutex<(Graph, HashMap<String, usize>)>>,
+    pub(crate) graph: Arc<Mutex<SessionGraph>>,
     plans: Mutex<Cache<Signature, Prepared, MAX_PLANS>>,
     /// Whether each rank has a GPU. They are asked when a node first names one.
     gpus: OnceLock<Vec<bool>>,
 }
 
-/// Whether a session is open, and who must be told when it is not.
-pub(crate) struct Lifetime {
-    pub master: Master,
-    pub id: SessionId,
-    is_isolated: bool,
-    workers: Mutex<Option<BTreeSet<Rank>>>,
-}
-
-fn closed() -> Error {
-    error!(Aborted, "the session is closed")
-}
-
-impl Lifetime {
-    /// Keeps the session from closing. Gives the workers that know of it.
-    pub fn hold(&self) -> Result<MappedMutexGuard<'_, BTreeSet<Rank>>> {
-        MutexGuard::try_map(self.workers.lock(), Option::as_mut).map_err(|_| closed())
-    }
-
-    pub fn seat(&self, rank: Rank) -> Seat {
-        let devices = &self.master.0.devices;
-        let job = devices[rank].job.clone();
-        let place = devices.iter().filter(|&it| *it < devices[rank]).count();
-        Seat {
-            session: self.id,
-            is_isolated: self.is_isolated,
-            job: job.unwrap_or_default(),
-            place,
-        }
-    }
-
-    /// Fails if a worker cannot be told, once the others have been.
-    pub fn close(&self) -> Result<()> {
-        let (Some(workers), shared) = (self.workers.lock().take(), &self.master.0) else {
-            return Ok(());
-        };
-        shared.steps.abort(self.id, &error!(Cancelled, "the session was closed"));
-        let tell = |worker| self.master.order(worker, &Order::Close(self.id));
-        let told = Vec::from_iter(workers.into_iter().map(tell));
-        shared.worker.close(self.id);
-        shared.sessions.lock().iter_mut().for_each(|all| _ = all.remove(&self.id));
-        told.into_iter().collect()
-    }
-}
-
 impl Session {
-    pub(crate) fn new(master: &Master, options: SessionOptions) -> Result<Self> {
-        let id = master.new_id();
-        let workers = Mutex::new(Some(BTreeSet::new()));
-        let lifetime = Arc::new(Lifetime {
-            master: master.clone(),
-            id,
-            is_isolated: options.isolated,
-            workers,
-        });
-        let mut sessions = master.0.sessions.lock();
-        let all = sessions
-            .as_mut()
-            .ok_or_else(|| error!(FailedPrecondition, "the master has stopped"))?;
-        all.insert(id, Arc::downgrade(&lifetime));
-        Ok(Self {
+    pub(crate) fn new(lifetime: Arc<Lifetime>, options: SessionOptions) -> Self {
+        Self {
             lifetime,
             options,
             graph: Arc::default(),
             plans: Mutex::default(),
             gpus: OnceLock::new(),
-        })
+        }
     }
 
     pub(crate) fn target(&self) -> Target<'_> {
         Target {
-            devices: &self.lifetime.master.0.devices,
+            devices: &self.lifetime.env.devices,
             gpus: self.gpus.get().map_or(&[], Vec::as_slice),
             client: MASTER,
             filters: Some(self.filters()),
@@ -143,7 +87,7 @@ impl Session {
 
     pub(crate) fn learn_gpus(&self) -> Result<()> {
         if self.gpus.get().is_none() {
-            let gpus = self.lifetime.master.gpus(self.filters())?;
+            let gpus = self.lifetime.env.gpus(self.filters())?;
             self.gpus.get_or_init(|| gpus);
         }
         Ok(())
@@ -151,7 +95,7 @@ impl Session {
 
     /// Fails if `more` gives another body to a function, which [`extend`](Self::extend) would ignore.
     pub fn check_functions(&self, more: &GraphDef) -> Result<()> {
-        let graph = &self.graph.lock().0;
+        let graph = &self.graph.lock().graph;
         for new in more.library.iter().flat_map(|it| &it.function) {
             let name = new.signature.as_ref().map_or("", |it| &it.name);
             let is_same = graph.function(name).is_none_or(|known| known == new);
@@ -169,7 +113,7 @@ impl Session {
         if more.node.iter().chain(bodies).any(names_gpu) {
             self.learn_gpus()?;
         }
-        let graph = &mut self.graph.lock().0;
+        let graph = &mut self.graph.lock().graph;
         let target = self.target();
         let before = graph.nodes().len();
         graph.extend(more)?;
@@ -192,7 +136,7 @@ impl Session {
         let planned = self
             .plan(signature, shapes, wait)
             .and_then(|plan| Prepared::new(&self.lifetime, signature, plan, wait));
-        let prepared = Arc::new(planned.map_err(|error| self.lifetime.master.explain(error))?);
+        let prepared = Arc::new(planned.map_err(|error| self.lifetime.env.explain(error))?);
         tracing::info!(fetches = ?signature.fetches, targets = ?signature.targets, workers = ?prepared.workers(), "planned");
         if self.options.log_placement {
             prepared.log_placement();
@@ -203,9 +147,9 @@ impl Session {
 
     fn plan(&self, signature: &Signature, shapes: &[Vec<usize>], wait: Wait<'_>) -> Result<Plan> {
         let is_spread = self.options.policy == Policy::Spread;
-        let master = &self.lifetime.master;
-        let sites = &if is_spread { master.sites(self.filters(), wait)? } else { Vec::new() };
-        let (graph, pinned) = &mut *self.graph.lock();
+        let env = &self.lifetime.env;
+        let sites = &if is_spread { env.sites(self.filters(), wait)? } else { Vec::new() };
+        let SessionGraph { graph, pinned } = &mut *self.graph.lock();
         let mut plan = plan(
             graph,
             signature,
@@ -232,12 +176,12 @@ impl Session {
             None => prepared.run(feeds, wait),
             Some(asked) => prepared.inspect(feeds, asked, wait),
         };
-        outcome.map_err(|error| self.lifetime.master.explain(error))
+        outcome.map_err(|error| self.lifetime.env.explain(error))
     }
 
     /// Starts a step whose feeds are given, and whose fetches are taken, a few at a time.
     pub fn start_partial(&self, signature: &Signature, wait: Wait<'_>) -> Result<PartialRun> {
-        PartialRun::new(self, self.prepare(signature, &[], wait)?, signature)
+        PartialRun::new(self.graph.clone(), self.prepare(signature, &[], wait)?, signature)
     }
 
     /// Cancels its steps and frees its state. Later calls fail.

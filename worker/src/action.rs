@@ -6,14 +6,25 @@ use tensorlane_base::{Result, ensure};
 use tensorlane_formats::proto::NameAttrList;
 use tensorlane_graph::{Node, Role, ops};
 use tensorlane_kernels::{Kernel, instantiate};
+use tensorlane_rendezvous_rdma::Endpoint;
 use tensorlane_tensor::Tensor;
 
 use crate::collectives::Collective;
+use crate::constants::Constants;
 use crate::crossing::Crossing;
-use crate::state::{self, Operation, QueueOp, Scope};
+use crate::files::Files;
+use crate::ops::{Operation, QueueOp, operation, update};
+use crate::state::Scope;
 use crate::target::Target;
-use crate::worker::Worker;
 use crate::{custom, files, gpu};
+
+/// The parts of a worker that building a node's action needs.
+#[derive(Clone, Copy)]
+pub struct BuildContext<'a> {
+    pub endpoint: &'a Endpoint,
+    pub files: &'a Files,
+    pub constants: &'a Constants,
+}
 
 pub enum Action {
     /// Gives its inputs, whatever they are.
@@ -36,7 +47,7 @@ pub enum Action {
 }
 
 impl Action {
-    pub fn of(node: &Node, worker: &Worker, scope: &Scope) -> Result<Self> {
+    pub fn of(node: &Node, context: BuildContext<'_>, scope: &Scope) -> Result<Self> {
         match node.role() {
             Role::Switch => return Ok(Self::Switch(node.output_count())),
             Role::Merge => return Ok(Self::Merge),
@@ -44,7 +55,7 @@ impl Action {
             Role::Plain => {}
         }
         if node.device.is_gpu() {
-            if let Some(operation) = gpu::operation(node, &worker.endpoint)? {
+            if let Some(operation) = gpu::operation(node, context.endpoint)? {
                 return Ok(Self::Operate(operation));
             } else if matches!(&*node.op, "PlaceholderWithDefault" | "StopGradient") {
                 return Ok(Self::Forward);
@@ -53,14 +64,14 @@ impl Action {
         Ok(match node.op.as_str() {
             "ControlTrigger" | "Identity" | "LoopCond" | "NoOp" | "RefIdentity" => Self::Forward,
             "Const" => {
-                let value = node.attrs.tensor("value", &worker.endpoint)?;
+                let value = node.attrs.tensor("value", context.endpoint)?;
                 let dtype = node.output_dtype(0)?;
                 ensure!(
                     value.dtype() == dtype,
                     InvalidArgument,
                     "a {dtype} constant holds {value:?}"
                 );
-                Self::Constant(worker.share(value))
+                Self::Constant(context.constants.share(value))
             }
             ops::ARG => Self::Feed(node.attrs.get("index")?, Crossing::of_argument(node)?),
             ops::RETVAL => Self::Fetch(node.attrs.get("index")?),
@@ -73,16 +84,16 @@ impl Action {
             _ => {
                 if let Some(op) = QueueOp::of(node) {
                     Self::Queue(op?)
-                } else if let Some(operation) = state::operation(node, scope)? {
+                } else if let Some(operation) = operation(node, scope)? {
                     Self::Operate(operation)
                 } else if let Some(kernel) = custom::kernel(node) {
                     Self::Compute(kernel?)
-                } else if let Some(kernel) = files::kernel(node, &worker.files) {
+                } else if let Some(kernel) = files::kernel(node, context.files) {
                     Self::Compute(kernel?.into())
                 } else {
-                    let kernel = scope.kernel(node, || instantiate(node, &worker.endpoint))?;
+                    let kernel = scope.kernel(node, || instantiate(node, context.endpoint))?;
                     match (0..node.inputs.len()).any(|index| node.input_is_state(index)) {
-                        true => Self::Operate(state::update(node, kernel)),
+                        true => Self::Operate(update(node, kernel)),
                         false => Self::Compute(kernel),
                     }
                 }

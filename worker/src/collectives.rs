@@ -5,18 +5,16 @@
 //! rank 0, once, and use a channel of the group's, which any failure poisons until the next reset.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
-use tensorlane_base::{Context, Rank, Result, Wait, bail, ensure, error};
+use tensorlane_base::{Cancel, Context, Rank, Result, Wait, bail, ensure, error};
 use tensorlane_collective::{Group, Reduce, digest};
 use tensorlane_graph::{Node, PartialShape, ops};
-use tensorlane_rendezvous_rdma::StepId;
+use tensorlane_rendezvous_rdma::{Endpoint, StepId};
 use tensorlane_tensor::{Allocator, DType, Element, Tensor, raw};
 
-use crate::step::Step;
 use crate::value::Value;
 
 const MAX_GROUPS: usize = 1 << 16;
@@ -29,6 +27,17 @@ pub struct Groups {
     spanning: Mutex<(u64, HashMap<i64, Vec<Rank>>)>,
     /// The instances that are under way, as channels and names.
     open: Mutex<HashSet<(StepId, String)>>,
+}
+
+/// What a collective op needs from the step that runs it.
+pub struct StepContext<'a> {
+    pub id: StepId,
+    pub endpoint: &'a Endpoint,
+    pub groups: &'a Groups,
+    pub cancel: &'a Cancel,
+    pub is_eager_call: bool,
+    /// The device's position among all devices, which orders the members of a group.
+    pub device_index: usize,
 }
 
 enum Kind {
@@ -95,17 +104,10 @@ impl Collective {
         })
     }
 
-    /// Blocks. `path` tells the iterations of loops apart.
-    pub fn run(&self, inputs: Vec<Value>, step: &Step, path: &str) -> Result<Tensor> {
-        step.collectives.fetch_add(1, Release);
-        let outcome = self.take_part(inputs, step, path);
-        step.collectives.fetch_sub(1, Relaxed);
-        outcome
-    }
-
-    fn take_part(&self, inputs: Vec<Value>, step: &Step, path: &str) -> Result<Tensor> {
+    /// Blocks until the collective ends. `path` holds the iteration numbers of the enclosing loops.
+    pub fn run(&self, inputs: Vec<Value>, step: &StepContext<'_>, path: &str) -> Result<Tensor> {
         let mut inputs = inputs.into_iter();
-        let groups = &step.worker.groups;
+        let groups = step.groups;
         let mut next = || inputs.next().unwrap_or_default();
         let given = if let Kind::Receive(..) = self.kind { None } else { Some(next().tensor()?) };
         let [size, key, instance] = match self.keys {
@@ -117,7 +119,7 @@ impl Collective {
             (None, Kind::Receive(_, declared)) if self.keys.is_some() => whole(declared)?,
             (None, _) => whole(&next().shape()?)?,
         };
-        let wait = Wait::new(self.timeout, Some(&step.cancel));
+        let wait = Wait::new(self.timeout, Some(step.cancel));
         let (members, channel) =
             self.members(size, key, step, wait).context(|| format!("group {key}"))?;
         let name = format!("g{key}i{instance}{path}");
@@ -127,15 +129,15 @@ impl Collective {
         let group = groups.resolve(members, step, wait)?;
         let group = group.instance(&title, &terms, channel, name.clone());
 
-        let turn = (channel, name);
-        let is_free = groups.open.lock().insert(turn.clone());
+        let in_flight = (channel, name);
+        let is_free = groups.open.lock().insert(in_flight.clone());
         ensure!(
             is_free,
             InvalidArgument,
             "instance {instance} of group {key} is already under way on this worker"
         );
-        let outcome = self.exchange(&group, given, &shape, &step.worker.endpoint, wait);
-        groups.open.lock().remove(&turn);
+        let outcome = self.exchange(&group, given, &shape, step.endpoint, wait);
+        groups.open.lock().remove(&in_flight);
         match channel == step.id {
             true => outcome,
             false => {
@@ -148,11 +150,11 @@ impl Collective {
         &self,
         size: i64,
         key: i64,
-        step: &Step,
+        step: &StepContext<'_>,
         wait: Wait<'_>,
     ) -> Result<(Vec<Rank>, StepId)> {
-        let endpoint = &step.worker.endpoint;
-        let known = &step.worker.groups.spanning;
+        let endpoint = step.endpoint;
+        let known = &step.groups.spanning;
         let here = self.members.len();
         let ranks = endpoint.size();
         let fits = usize::try_from(size).ok().filter(|size| (1..=ranks).contains(size));
@@ -168,7 +170,7 @@ impl Collective {
         }
         // Separate calls could overtake each other, or fail without the others' knowing.
         ensure!(
-            step.call.is_none(),
+            !step.is_eager_call,
             InvalidArgument,
             "its size is {size}, but {here} devices run it in this call; give it a packed handle, \
              or put all its members in one function"
@@ -178,8 +180,8 @@ impl Collective {
             (known.0, known.1.get(&key).filter(|members| members.len() == size).cloned())
         };
         let hash = digest(format!("\0{key} {resets}").as_bytes());
-        let muster = || endpoint.muster(hash as i64, size, step.program.scope.seat.place, wait);
-        let members = found.map_or_else(muster, Ok)?;
+        let group_rendezvous = || endpoint.muster(hash as i64, size, step.device_index, wait);
+        let members = found.map_or_else(group_rendezvous, Ok)?;
         let mut known = known.lock();
         if known.0 == resets {
             known.1.insert(key, members.clone());
@@ -235,11 +237,16 @@ impl Groups {
         *spanning = (spanning.0 + 1, HashMap::default());
     }
 
-    fn resolve(&self, members: Vec<Rank>, step: &Step, wait: Wait<'_>) -> Result<Arc<Group>> {
+    fn resolve(
+        &self,
+        members: Vec<Rank>,
+        step: &StepContext<'_>,
+        wait: Wait<'_>,
+    ) -> Result<Arc<Group>> {
         if let Some(known) = self.by_members.lock().get(&members) {
             return Ok(known.clone());
         }
-        let group = Arc::new(Group::new(&step.worker.endpoint, "", &members, wait)?);
+        let group = Arc::new(Group::new(step.endpoint, "", &members, wait)?);
         let mut all = self.by_members.lock();
         if all.len() >= MAX_GROUPS {
             all.clear();

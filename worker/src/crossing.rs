@@ -9,8 +9,7 @@ use tensorlane_rendezvous_rdma::{Endpoint, Key};
 use tensorlane_tensor::{Allocator, BufferMut, DType, Shape, Tensor, raw};
 
 use crate::protocol::{self, Gift, MASTER, as_bytes};
-use crate::state::{List, MAX_NESTING, Optional};
-use crate::value::Value;
+use crate::value::{List, MAX_NESTING, Optional, Value};
 
 pub struct Crossing {
     pub peer: Rank,

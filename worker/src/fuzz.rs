@@ -11,8 +11,7 @@ use crate::crossing::{flatten, unpack_variant};
 use crate::protocol::{
     self, Arrival, Call, Findings, Gift, Issue, MASTER, Order, Outcome, Probe, Seat, Source, Tap,
 };
-use crate::state::{List, Optional};
-use crate::value::Value;
+use crate::value::{List, Optional, Value};
 
 const ORDER: u8 = 0;
 const OUTCOME: u8 = 1;

@@ -12,7 +12,7 @@ use tensorlane_kernels::gpu::{GpuKernel, Operands, Outcome, Update};
 use tensorlane_rendezvous_rdma::Endpoint;
 use tensorlane_tensor::{Allocator, DType};
 
-use crate::state::Operation;
+use crate::ops::Operation;
 use crate::value::Value;
 
 enum Work {

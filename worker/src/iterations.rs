@@ -105,11 +105,12 @@ impl Iterations {
             Route::Same => {
                 let is_dead = outputs.is_none();
                 let outputs = outputs.into_iter().flat_map(|all| all.drain(..));
-                self.emit(program, (node, at), outputs, is_dead, ready);
+                self.emit(program, node, at, outputs, is_dead, ready);
             }
             route => self.reroute(
                 program,
-                (node, at),
+                node,
+                at,
                 route,
                 outputs.and_then(Vec::pop).unwrap_or_default(),
                 ready,
@@ -126,7 +127,8 @@ impl Iterations {
     fn reroute(
         &mut self,
         program: &Program,
-        (node, at): (usize, usize),
+        node: usize,
+        at: usize,
         route: Route,
         value: Value,
         ready: &mut Ready,
@@ -142,7 +144,8 @@ impl Iterations {
                 for index in 0..reached {
                     self.pass(
                         program,
-                        (node, self.loops[inner].iterations[index]),
+                        node,
+                        self.loops[inner].iterations[index],
                         value.clone(),
                         ready,
                     );
@@ -155,12 +158,12 @@ impl Iterations {
             Route::Exit(exit) if !value.is_dead() && !it.exited[exit] => {
                 it.exited[exit] = true;
                 if let Some(outer) = it.outer {
-                    self.pass(program, (node, outer), value, ready);
+                    self.pass(program, node, outer, value, ready);
                 }
             }
             Route::Next if number + 1 < it.started => {
                 let next = it.iterations[it.iterations.len() - (it.started - number - 1) as usize];
-                self.pass(program, (node, next), value, ready);
+                self.pass(program, node, next, value, ready);
             }
             Route::Next => {
                 it.is_wanted |= !value.is_dead();
@@ -224,7 +227,7 @@ impl Iterations {
         let constants = take(&mut it.constants);
         let mut carried = take(&mut it.carried);
         for (node, value) in constants.iter().cloned().chain(carried.drain(..)) {
-            self.pass(program, (node, at), value, ready);
+            self.pass(program, node, at, value, ready);
         }
         self.loops[owner].constants = constants;
         self.loops[owner].carried = carried;
@@ -247,7 +250,7 @@ impl Iterations {
             for (&exit, _) in
                 program.frames[ended.frame].exits.iter().zip(ended.exited).filter(|it| !it.1)
             {
-                self.pass(program, (exit, outer), Value::Dead, ready);
+                self.pass(program, exit, outer, Value::Dead, ready);
             }
             let outer = &mut self.iterations[outer];
             outer.inner.retain(|it| it.1 != owner);
@@ -256,9 +259,9 @@ impl Iterations {
         }
     }
 
-    fn pass(&mut self, program: &Program, from: (usize, usize), value: Value, ready: &mut Ready) {
+    fn pass(&mut self, program: &Program, node: usize, at: usize, value: Value, ready: &mut Ready) {
         let is_dead = value.is_dead();
-        self.emit(program, from, [value].into_iter(), is_dead, ready);
+        self.emit(program, node, at, [value].into_iter(), is_dead, ready);
     }
 
     /// Outputs that are left out are dead.
@@ -266,7 +269,8 @@ impl Iterations {
     fn emit(
         &mut self,
         program: &Program,
-        (node, at): (usize, usize),
+        node: usize,
+        at: usize,
         mut outputs: impl Iterator<Item = Value>,
         is_dead: bool,
         ready: &mut Ready,

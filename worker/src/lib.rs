@@ -5,10 +5,12 @@
 
 mod action;
 mod blocking;
-mod calls;
+mod call_events;
 mod collectives;
+mod constants;
 mod crossing;
 mod custom;
+mod eager;
 mod executor;
 mod files;
 #[cfg(feature = "fuzz")]
@@ -16,6 +18,7 @@ mod fuzz;
 mod gpu;
 mod iterations;
 mod mailbox;
+mod ops;
 mod pool;
 mod probe;
 mod program;

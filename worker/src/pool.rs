@@ -68,7 +68,8 @@ impl Pool {
         let queues: Vec<_> = iter::repeat_with(Worker::new_lifo).take(cores).collect();
         self.stealers.get_or_init(|| queues.iter().map(Worker::stealer).collect());
         for queue in queues {
-            let (pool, builder) = (self.clone(), thread::Builder::new().name("tl-pool".into()));
+            let pool = self.clone();
+            let builder = thread::Builder::new().name("tl-pool".into());
             builder.spawn(move || pool.run(&queue)).map_err(tensorlane_base::no_thread)?;
         }
         Ok(())

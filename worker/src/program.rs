@@ -10,11 +10,10 @@ use tensorlane_formats::proto::NameAttrList;
 use tensorlane_graph::{Frames, Graph, Role, plan_call};
 use tensorlane_tensor::Heap;
 
-use crate::action::Action;
+use crate::action::{Action, BuildContext};
 use crate::state::Scope;
 use crate::usage::{Touch, Usage};
 use crate::value::Value;
-use crate::worker::Worker;
 
 /// A node that reads an output, and the slot in which it finds it.
 #[derive(Clone, Copy)]
@@ -119,7 +118,7 @@ impl Program {
     pub(crate) fn compile(
         graph: &Graph,
         slack: &[u64],
-        worker: &Worker,
+        context: BuildContext<'_>,
         scope: Arc<Scope>,
     ) -> Result<Self> {
         let nodes = graph.nodes();
@@ -138,7 +137,7 @@ impl Program {
                 InvalidArgument,
                 "{node} is out of order"
             );
-            let action = Action::of(node, worker, &scope).context(|| node)?;
+            let action = Action::of(node, context, &scope).context(|| node)?;
             let route = match node.role() {
                 Role::Enter => {
                     frames[of.of_outputs[id]].enters += 1;
@@ -238,7 +237,11 @@ impl Program {
     }
 
     /// The program of a function, which is compiled when first called.
-    pub(crate) fn callee(&self, function: &NameAttrList, worker: &Worker) -> Result<Arc<Self>> {
+    pub(crate) fn callee(
+        &self,
+        function: &NameAttrList,
+        context: BuildContext<'_>,
+    ) -> Result<Arc<Self>> {
         let mut callees = self.callees.lock();
         let mut namesakes = callees.get(&function.name).into_iter().flatten();
         if let Some((_, known)) = namesakes.find(|it| it.0 == *function) {
@@ -248,7 +251,7 @@ impl Program {
             self.library.as_ref().ok_or_else(|| error!(Internal, "it has no functions"))?;
         let part = plan_call(library, function)?;
         let program =
-            Arc::new(Self::compile(&part.graph, &part.slack, worker, self.scope.clone())?);
+            Arc::new(Self::compile(&part.graph, &part.slack, context, self.scope.clone())?);
         callees.entry(function.name.clone()).or_default().push((function.clone(), program.clone()));
         Ok(program)
     }

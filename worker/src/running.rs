@@ -8,8 +8,8 @@ use tensorlane_base::{Error, ErrorKind, Rank, Result, Wait, cancel_with, error, 
 use tensorlane_rendezvous_rdma::StepId;
 use tensorlane_tensor::Tensor;
 
-use crate::executor::{Execution, Feed, Scratch};
-use crate::mailbox::{Awaited, Mailbox};
+use crate::executor::{Awaited, Execution, Feed, Scratch};
+use crate::mailbox::Mailbox;
 use crate::program::Program;
 use crate::protocol::{Findings, MASTER, Probe, done_key};
 use crate::step::{Purpose, Step};
@@ -21,7 +21,7 @@ const LAST_WORD: Duration = Duration::from_secs(1);
 
 /// After an error, or if this is dropped before the end, the step is aborted on every worker.
 pub struct Running {
-    mailbox: Arc<Mailbox>,
+    mailbox: Arc<Mailbox<Awaited>>,
     execution: Arc<Execution>,
 }
 
@@ -29,17 +29,20 @@ impl Running {
     /// Starts the master's partition of a step that `workers` have been told to run. Feeds that
     /// are left off the end may be given later.
     pub fn start(
-        of: (&Arc<Worker>, &Arc<Program>),
+        worker: &Arc<Worker>,
+        program: &Arc<Program>,
         id: StepId,
         workers: &Arc<[Rank]>,
         feeds: Vec<Tensor>,
         probe: Option<Box<Probe>>,
     ) -> Result<Self> {
-        let mailbox = Mailbox::new(&of.0.endpoint)?;
-        let step = Step::new(id, of, &mailbox, workers.clone(), Purpose::Step(probe));
+        let mailbox = Mailbox::new(&worker.endpoint)?;
+        let step = Step::new(id, worker, program, &mailbox, workers.clone(), Purpose::Step(probe));
         let feeds = feeds.into_iter().map(|it| Feed::Given(it.into())).collect();
-        let running =
-            Self { execution: Execution::start(&step, feeds, &mut Scratch::default()), mailbox };
+        let running = Self {
+            execution: Execution::start(&step, &mailbox, feeds, &mut Scratch::default()),
+            mailbox,
+        };
         for &worker in workers.iter() {
             running.mailbox.post(done_key(worker, id), Awaited::Report(step.clone(), worker))?;
         }
@@ -92,7 +95,7 @@ impl Running {
             if let Some(outcome) = goal(step)? {
                 return Ok(outcome);
             }
-            self.mailbox.turn(&mut scratch, wait)?;
+            self.mailbox.dispatch(&mut scratch, wait)?;
             // A wait looks at its clock only when nothing comes, and in a loop something always may.
             if step.program.frames.len() > 1 {
                 wait.check()?;
@@ -113,7 +116,7 @@ impl Running {
             let wait = Wait::within(LAST_WORD);
             let mut scratch = Scratch::default();
             while step.check().and(wait.check()).is_ok()
-                && self.mailbox.turn(&mut scratch, wait).is_ok()
+                && self.mailbox.dispatch(&mut scratch, wait).is_ok()
             {}
         }
         let own = (!step.is_over.load(Acquire)).then_some(MASTER);

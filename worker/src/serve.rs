@@ -9,9 +9,9 @@ use tensorlane_formats::proto::decode_graph;
 use tensorlane_graph::Graph;
 use tensorlane_rendezvous_rdma::{Endpoint, StepId};
 
-use crate::calls::{Calls, closed};
-use crate::executor::{Execution, Scratch};
-use crate::mailbox::{Awaited, Mailbox};
+use crate::eager::{Calls, closed};
+use crate::executor::{Awaited, Execution, Scratch};
+use crate::mailbox::Mailbox;
 use crate::protocol::{
     self, Call, Issue, MASTER, ORDERS, Order, Probe, ProgramId, clock, control_key, done_key,
 };
@@ -26,9 +26,10 @@ pub fn serve(endpoint: &Endpoint, files: Files) -> Result<()> {
 
 /// The same, for a worker that others use too.
 pub fn serve_with(worker: Arc<Worker>) -> Result<()> {
+    let mailbox = Mailbox::new(&worker.endpoint)?;
     let mut server = Server {
-        mailbox: Mailbox::new(&worker.endpoint)?,
-        calls: Calls::new(worker.endpoint.clone()),
+        calls: Calls::new(worker.endpoint.clone(), mailbox.clone()),
+        mailbox,
         worker,
         master: [MASTER].into(),
         programs: HashMap::default(),
@@ -43,7 +44,7 @@ pub fn serve_with(worker: Arc<Worker>) -> Result<()> {
 
 struct Server {
     worker: Arc<Worker>,
-    mailbox: Arc<Mailbox>,
+    mailbox: Arc<Mailbox<Awaited>>,
     master: Arc<[Rank]>,
     programs: HashMap<ProgramId, Arc<Program>>,
     calls: Calls,
@@ -56,7 +57,7 @@ impl Server {
             self.mailbox.post(control_key(MASTER, ORDERS), Awaited::Order)?;
             let message = loop {
                 self.calls.settle(&mut self.scratch);
-                if let Some(message) = self.mailbox.turn(&mut self.scratch, Wait::FOREVER)? {
+                if let Some(message) = self.mailbox.dispatch(&mut self.scratch, Wait::FOREVER)? {
                     break message;
                 }
             };
@@ -103,9 +104,16 @@ impl Server {
     }
 
     fn run(&mut self, id: StepId, program: ProgramId, probe: Option<Box<Probe>>) -> Result<()> {
-        let of = (&self.worker, self.programs.get(&program).ok_or_else(closed)?);
-        let step = Step::new(id, of, &self.mailbox, self.master.clone(), Purpose::Step(probe));
-        Execution::start(&step, Vec::new(), &mut self.scratch);
+        let program = self.programs.get(&program).ok_or_else(closed)?;
+        let step = Step::new(
+            id,
+            &self.worker,
+            program,
+            &self.mailbox,
+            self.master.clone(),
+            Purpose::Step(probe),
+        );
+        Execution::start(&step, &self.mailbox, Vec::new(), &mut self.scratch);
         self.watch(&step)
     }
 
@@ -116,8 +124,14 @@ impl Server {
             return Ok(());
         };
         let call = EagerCall { ended: self.calls.ended.clone(), origin: (file.into(), line) };
-        let of = (&self.worker, program);
-        let step = Step::new(step, of, &self.mailbox, others.into(), Purpose::Call(call));
+        let step = Step::new(
+            step,
+            &self.worker,
+            program,
+            &self.mailbox,
+            others.into(),
+            Purpose::Call(call),
+        );
         self.calls.add(&step, ledger, &sources, &mut self.scratch);
         self.watch(&step)
     }

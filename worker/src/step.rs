@@ -1,6 +1,6 @@
 //! What the threads that work on one step share.
 
-use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock, Weak};
 
@@ -8,13 +8,15 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tensorlane_base::{Cancel, Error, Rank, Result, Wait, cancel_with, contain};
 use tensorlane_rendezvous_rdma::StepId;
+use tensorlane_tensor::Tensor;
 
-use crate::calls::{Ended, Ending};
+use crate::call_events::{Ended, Ending};
+use crate::collectives::{Collective, StepContext};
 use crate::crossing::Crossing;
-use crate::mailbox::Mailbox;
-use crate::probe::{Findings, Probe, Probing};
+use crate::mailbox::Wake;
+use crate::probe::Probing;
 use crate::program::Program;
-use crate::protocol::{self, MASTER, done_key};
+use crate::protocol::{self, Findings, MASTER, Probe, done_key};
 use crate::state::{End, Queue};
 use crate::value::Value;
 use crate::worker::Worker;
@@ -40,12 +42,12 @@ pub struct Step {
     pub id: StepId,
     pub worker: Arc<Worker>,
     pub program: Arc<Program>,
-    /// It holds the step for as long as that waits for something.
-    pub mailbox: Weak<Mailbox>,
+    /// The mailbox of the thread that drives the step.
+    mailbox: Weak<dyn Wake>,
     /// Whom to tell of a failure: on the master the workers, and on them the master. In an eager
     /// call it is the other workers.
     pub others: Arc<[Rank]>,
-    pub failure: OnceLock<Error>,
+    failure: OnceLock<Error>,
     /// Thrown by a failure, for the threads that block.
     pub cancel: Cancel,
     /// Whether all of its nodes have run.
@@ -68,8 +70,9 @@ pub struct Step {
 impl Step {
     pub fn new(
         id: StepId,
-        (worker, program): (&Arc<Worker>, &Arc<Program>),
-        mailbox: &Arc<Mailbox>,
+        worker: &Arc<Worker>,
+        program: &Arc<Program>,
+        mailbox: &Arc<impl Wake + 'static>,
         others: Arc<[Rank]>,
         purpose: Purpose,
     ) -> Arc<Self> {
@@ -81,7 +84,7 @@ impl Step {
             id,
             worker: worker.clone(),
             program: program.clone(),
-            mailbox: Arc::downgrade(mailbox),
+            mailbox: Arc::downgrade(mailbox) as Weak<dyn Wake>,
             working: Mutex::new(others[..].into()),
             collectives: AtomicUsize::new(0),
             others,
@@ -144,6 +147,27 @@ impl Step {
         self.failure.get().is_some() || self.worker.endpoint.check_step(self.id).is_err()
     }
 
+    /// Runs a collective op, blocking this thread until it ends.
+    pub fn run_collective(
+        &self,
+        op: &Collective,
+        inputs: Vec<Value>,
+        path: &str,
+    ) -> Result<Tensor> {
+        let context = StepContext {
+            id: self.id,
+            endpoint: &self.worker.endpoint,
+            groups: &self.worker.groups,
+            cancel: &self.cancel,
+            is_eager_call: self.call.is_some(),
+            device_index: self.program.scope.seat.place,
+        };
+        self.collectives.fetch_add(1, Release);
+        let outcome = op.run(inputs, &context, path);
+        self.collectives.fetch_sub(1, Relaxed);
+        outcome
+    }
+
     /// Has a failure withdraw what the step waits for in `queue`. Call it before waiting there.
     pub fn note_queue(&self, queue: &Arc<Queue>) {
         let mut queues = self.queues.lock();
@@ -155,7 +179,7 @@ impl Step {
     /// Has an eager call say that one of its nodes waits at `end` of `queue`.
     pub fn note_blocked(&self, queue: Arc<Queue>, end: End) {
         if let Some(call) = &self.call {
-            call.ended.push(self, Ending::Blocked(queue, end));
+            call.ended.push(self.id, Ending::Blocked(queue, end));
         }
     }
 
@@ -180,7 +204,7 @@ impl Step {
     pub fn finish_call(&self, results: Result<Vec<Value>>) {
         if let Some(call) = &self.call {
             self.is_over.store(true, Release);
-            call.ended.push(self, Ending::Results(results));
+            call.ended.push(self.id, Ending::Results(results));
         }
     }
 
@@ -204,7 +228,7 @@ impl Step {
         if let Some(mailbox) =
             self.mailbox.upgrade().filter(|_| self.worker.endpoint.rank() == MASTER)
         {
-            mailbox.poke();
+            mailbox.wake();
         }
     }
 }
@@ -212,7 +236,7 @@ impl Step {
 impl Drop for Step {
     fn drop(&mut self) {
         if let (true, Some(call)) = (*self.reports_stop.get_mut(), &self.call) {
-            call.ended.push(self, Ending::Stopped);
+            call.ended.push(self.id, Ending::Stopped);
         }
     }
 }

@@ -2,12 +2,15 @@
 
 use std::sync::Arc;
 
-use tensorlane_base::{Error, Result, Wait, ensure, error};
+use parking_lot::Mutex;
+use tensorlane_base::{Error, Result, Wait, bail, ensure, error};
+use tensorlane_formats::proto::dtype_name;
 use tensorlane_gpu::{GpuAllocator, GpuTensor};
-use tensorlane_graph::PartialShape;
+use tensorlane_graph::{PartialShape, TypeCode};
 use tensorlane_tensor::{Element, Heap, Shape, Tensor};
 
-use crate::state::{Array, List, Optional, Queue, Stack, Variable};
+use crate::state::elements::MAX_ELEMENTS;
+use crate::state::{Array, DeviceTensor, Queue, Variable};
 
 /// Handles and references never leave their device.
 #[derive(Clone, Default)]
@@ -34,6 +37,16 @@ impl From<Tensor> for Value {
     #[inline]
     fn from(tensor: Tensor) -> Self {
         Self::Tensor(tensor)
+    }
+}
+
+impl From<DeviceTensor> for Value {
+    #[inline]
+    fn from(tensor: DeviceTensor) -> Self {
+        match tensor {
+            DeviceTensor::Host(tensor) => Self::Tensor(tensor),
+            DeviceTensor::Gpu(tensor) => Self::Gpu(tensor),
+        }
     }
 }
 
@@ -75,7 +88,7 @@ impl Value {
         match self {
             Self::Tensor(tensor) => Ok(tensor),
             Self::Gpu(tensor) => tensor.download(&Heap, Wait::FOREVER),
-            Self::Ref(variable) => variable.read()?.tensor(),
+            Self::Ref(variable) => Self::from(variable.read()?).tensor(),
             _ => Err(self.is_not("a tensor")),
         }
     }
@@ -83,7 +96,7 @@ impl Value {
     /// Itself, unless it is a reference.
     #[inline]
     pub fn read(self) -> Result<Self> {
-        if let Self::Ref(variable) = self { variable.read() } else { Ok(self) }
+        if let Self::Ref(variable) = self { variable.read().map(Self::from) } else { Ok(self) }
     }
 
     /// Itself, unless it is a reference or on a GPU.
@@ -152,5 +165,125 @@ impl Value {
             return Ok(PartialShape::default());
         }
         Ok(Self::Tensor(tensor).ints()?.into_iter().map(|dim| dim.try_into().ok()).collect())
+    }
+}
+
+/// A TensorList. An op changes it in place when nothing else holds it, and otherwise copies it.
+#[derive(Clone)]
+pub struct List {
+    pub dtype: TypeCode,
+    pub shape: PartialShape,
+    /// One that was never written is dead, and reads as zeros.
+    pub items: Vec<Value>,
+    pub most: usize,
+    /// How many lists and optionals deep it goes, at most.
+    pub depth: usize,
+}
+
+impl From<List> for Value {
+    fn from(list: List) -> Self {
+        Self::List(Arc::new(list))
+    }
+}
+
+impl List {
+    pub fn new(dtype: TypeCode, shape: PartialShape) -> Self {
+        Self { dtype, shape, items: Vec::new(), most: MAX_ELEMENTS, depth: 1 }
+    }
+
+    pub fn push(&mut self, item: Value) -> Result<()> {
+        ensure!(
+            self.items.len() < self.most,
+            InvalidArgument,
+            "the list is full, with {} elements",
+            self.most
+        );
+        self.items.push(Value::Dead);
+        self.set(self.items.len() - 1, item)
+    }
+
+    pub fn set(&mut self, at: usize, item: Value) -> Result<()> {
+        let item = item.settled()?;
+        if let Value::Tensor(it) = &item {
+            let fits = self.dtype == it.dtype().into() && self.shape.admits(it.shape());
+            let dtype = self.dtype.0;
+            ensure!(
+                fits,
+                InvalidArgument,
+                "cannot put {it:?} in a list of {}{}",
+                dtype_name(dtype),
+                self.shape
+            );
+        }
+        self.depth = self.depth.max(around(&item)?);
+        self.items[at] = item;
+        Ok(())
+    }
+}
+
+/// How deep lists and optionals may hold each other.
+pub const MAX_NESTING: usize = 32;
+
+pub struct Optional {
+    pub held: Option<Vec<Value>>,
+    depth: usize,
+}
+
+impl Optional {
+    pub fn of(held: Option<Vec<Value>>) -> Result<Value> {
+        let depth = held
+            .iter()
+            .flatten()
+            .try_fold(1, |most: usize, it| Result::<_>::Ok(most.max(around(it)?)))?;
+        Ok(Value::Optional(Arc::new(Self { held, depth })))
+    }
+}
+
+/// The depth of something that holds `value`.
+fn around(value: &Value) -> Result<usize> {
+    let depth = match value {
+        Value::List(it) => it.depth,
+        Value::Optional(it) => it.depth,
+        Value::Stack(_) => bail!(InvalidArgument, "a list or an optional cannot hold a stack"),
+        _ => 0,
+    };
+    ensure!(
+        depth < MAX_NESTING,
+        InvalidArgument,
+        "lists and optionals are nested more than {MAX_NESTING} deep"
+    );
+    Ok(depth + 1)
+}
+
+/// A stack, in which a v1 while loop saves the values that its gradient needs.
+pub struct Stack {
+    most: usize,
+    values: Mutex<Vec<Value>>,
+}
+
+impl Stack {
+    pub fn new(most: usize) -> Self {
+        Self { most, values: Mutex::default() }
+    }
+
+    pub fn push(&self, value: &Value) -> Result<()> {
+        ensure!(!matches!(value, Value::Stack(_)), InvalidArgument, "a stack cannot hold a stack");
+        let mut values = self.values.lock();
+        ensure!(
+            values.len() < self.most,
+            InvalidArgument,
+            "the stack is full, with {} elements",
+            self.most
+        );
+        values.push(value.clone());
+        Ok(())
+    }
+
+    pub fn pop(&self) -> Result<Value> {
+        self.values.lock().pop().ok_or_else(|| error!(InvalidArgument, "the stack is empty"))
+    }
+
+    pub fn clear(&self) {
+        self.values.lock().clear();
     }
 }

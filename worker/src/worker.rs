@@ -1,25 +1,22 @@
 //! What one rank keeps from step to step.
 
-use std::hash::BuildHasher;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use tensorlane_base::Result;
 use tensorlane_graph::Graph;
 use tensorlane_rendezvous_rdma::Endpoint;
-use tensorlane_tensor::{Tensor, raw};
 
+use crate::action::BuildContext;
 use crate::blocking::Blocking;
 use crate::collectives::Groups;
+use crate::constants::Constants;
 use crate::files::Files;
 use crate::pool::Pool;
 use crate::program::Program;
 use crate::protocol::{Seat, SessionId};
 use crate::state::{Containers, Scope};
-
-/// A constant of this many bytes is kept once, however many programs have it.
-const SHARED_BYTES: usize = 4096;
 
 /// Runs programs on one rank.
 pub struct Worker {
@@ -33,8 +30,7 @@ pub struct Worker {
     /// The state of all sessions that are not isolated.
     shared: Arc<Containers>,
     sessions: Mutex<HashMap<SessionId, Arc<Scope>>>,
-    /// By a hash of their bytes.
-    constants: Mutex<HashMap<u64, Weak<Tensor>>>,
+    constants: Constants,
 }
 
 impl Drop for Worker {
@@ -55,7 +51,7 @@ impl Worker {
             groups: Groups::default(),
             shared: Arc::default(),
             sessions: Mutex::default(),
-            constants: Mutex::default(),
+            constants: Constants::default(),
         })
     }
 
@@ -69,7 +65,7 @@ impl Worker {
         let containers = || if seat.is_isolated { Arc::default() } else { self.shared.clone() };
         let new = || Arc::new(Scope::new(seat.clone(), containers()));
         let scope = self.sessions.lock().entry(seat.session).or_insert_with(new).clone();
-        Program::compile(graph, slack, self, scope).map(Arc::new)
+        Program::compile(graph, slack, self.build_context(), scope).map(Arc::new)
     }
 
     /// Forgets a session's own state.
@@ -83,22 +79,7 @@ impl Worker {
         self.shared.clear(containers);
     }
 
-    /// `value`, or an equal constant that a program already has.
-    pub(crate) fn share(&self, value: Tensor) -> Arc<Tensor> {
-        if raw::buffer(&value).len() < SHARED_BYTES {
-            return Arc::new(value);
-        }
-        let mut all = self.constants.lock();
-        let hash = all.hasher().hash_one(&**raw::buffer(&value));
-        if let Some(known) = all.get(&hash).and_then(Weak::upgrade).filter(|known| **known == value)
-        {
-            return known;
-        }
-        if all.len() == all.capacity() {
-            all.retain(|_, it| it.strong_count() > 0);
-        }
-        let value = Arc::new(value);
-        all.insert(hash, Arc::downgrade(&value));
-        value
+    pub(crate) fn build_context(&self) -> BuildContext<'_> {
+        BuildContext { endpoint: &self.endpoint, files: &self.files, constants: &self.constants }
     }
 }

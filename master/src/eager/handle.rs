@@ -9,7 +9,7 @@ use tensorlane_rendezvous_rdma::{Endpoint, INLINE_LIMIT};
 use tensorlane_tensor::{BufferMut, DeviceName, Tensor, raw};
 use tensorlane_worker::protocol::{HandleId, MASTER};
 
-use super::Call;
+use super::call::Call;
 
 /// A rank's host or its GPU.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -42,19 +42,25 @@ pub struct Held {
     pub call: Call,
     pub code: TypeCode,
     pub home: Home,
-    /// The index of its call's partition, and its own there.
-    pub place: (usize, usize),
+    /// The partition of the call that computes it.
+    pub partition: usize,
+    /// Its index among that partition's results.
+    pub index: usize,
 }
 
 impl Held {
     pub fn id(&self) -> HandleId {
-        (self.call.progress.step, self.place.1)
+        (self.call.progress().step, self.index)
+    }
+
+    fn fetch(&self, wait: Wait<'_>) -> Result<Tensor> {
+        self.call.context().fetch(self.call.progress(), self.home.rank, self.id(), wait)
     }
 }
 
 impl Drop for Held {
     fn drop(&mut self) {
-        self.call.eager.forget(self.home.rank, self.id());
+        self.call.context().forget(self.home.rank, self.id());
     }
 }
 
@@ -108,20 +114,20 @@ impl Handle {
 
     /// The device on which a call made it, unless it is packed.
     pub fn device(&self) -> Option<DeviceName> {
-        self.held().map(|it| it.home.device(&it.call.eager.master().0.devices))
+        self.held().map(|it| it.home.device(&it.call.context().env().devices))
     }
 
     /// Waits for its dimensions, which come without its data.
     pub fn shape(&self, wait: Wait<'_>) -> Result<Vec<usize>> {
         match self.as_tensor()? {
             Ok(tensor) => Ok(tensor.shape().to_vec()),
-            Err(held) => held.call.shape(held.place, wait),
+            Err(held) => held.call.shape(held.partition, held.index, wait),
         }
     }
 
     /// Waits for it, and reads it into this rank's memory.
     pub fn tensor(&self, wait: Wait<'_>) -> Result<Tensor> {
-        self.as_tensor()?.cloned().or_else(|held| held.call.eager.fetch(held, wait))
+        self.as_tensor()?.cloned().or_else(|held| held.fetch(wait))
     }
 
     fn as_tensor(&self) -> Result<Result<&Tensor, &Held>> {

@@ -80,7 +80,7 @@ impl Form {
 
     /// That of a function whose state is on its own device, and whose other arguments are anywhere.
     pub fn of_function(op: &Op, session: &Session) -> Result<Self> {
-        let codes = eager::parameters(&session.graph.lock().0, &op.def)?;
+        let codes = eager::parameters(&session.graph.lock().graph, &op.def)?;
         let codes = codes.ok_or_else(|| error!(NotFound, "no function has that name"))?;
         let mut form = Self::of(op, &[]);
         let device = form.devices(op, session)?.remove(0);
@@ -103,7 +103,7 @@ impl Form {
             session.learn_gpus()?;
         }
         let target = session.target();
-        let is_function = session.graph.lock().0.function(op.title()).is_some();
+        let is_function = session.graph.lock().graph.function(op.title()).is_some();
         let all = Vec::from_iter(target.all_devices());
         let device = |home: &Home| match (&*op.def.device, home.device(target.devices)) {
             ("", home) => Ok(home),
@@ -117,8 +117,10 @@ impl Form {
 pub struct Port {
     pub code: TypeCode,
     pub home: Home,
-    /// The index of its partition, and its own there.
-    pub place: (usize, usize),
+    /// The partition that computes it.
+    pub partition: usize,
+    /// Its index among that partition's results.
+    pub index: usize,
 }
 
 /// The workers forget it when it drops.
@@ -139,7 +141,7 @@ impl Instance {
         let devices = form.devices(op, session)?;
         // An op that follows its input to a GPU may have no kernel there.
         let target = Target { soft: op.def.device.is_empty(), ..session.target() };
-        let library = session.graph.lock().0.functions_alone();
+        let library = session.graph.lock().graph.functions_alone();
         let is_spread = form.is_packed && library.function(op.title()).is_none();
         ensure!(
             !(is_spread && op.is_gathered),
@@ -158,7 +160,7 @@ impl Instance {
             {
                 let code = plan.results[overall];
                 let home = Home { rank: part.device, is_gpu };
-                results.push((overall, Port { code, home, place: (at, index) }));
+                results.push((overall, Port { code, home, partition: at, index }));
             }
         }
         results.sort_unstable_by_key(|it| it.0);

@@ -17,7 +17,7 @@ use tensorlane_base::{Error, Rank, Result, Wait, list_ranks, unparker};
 use tensorlane_rendezvous_rdma::{Delivery, Inbox, StepId, Take};
 use tensorlane_worker::protocol::{self, Outcome, SessionId, outcome_key};
 
-use crate::Master;
+use crate::env::MasterEnv;
 
 /// With so many calls under way, the next waits for one to end.
 const MAX_OPEN: usize = 1 << 14;
@@ -69,7 +69,7 @@ impl Progress {
 pub struct Ledger {
     /// The call, never ended, under which outcomes come.
     pub step: StepId,
-    master: Master,
+    env: Arc<MasterEnv>,
     inbox: Inbox,
     /// Calls and their outcomes count against a connection's limit of offers.
     most: usize,
@@ -89,12 +89,12 @@ struct State {
 }
 
 impl Ledger {
-    pub fn new(master: &Master, session: SessionId) -> Result<Self> {
-        let endpoint = master.endpoint();
+    pub fn new(env: &Arc<MasterEnv>, session: SessionId) -> Result<Self> {
+        let endpoint = env.endpoint();
         Ok(Self {
             inbox: endpoint.inbox()?,
-            step: master.0.steps.open_call(session, Arc::default())?,
-            master: master.clone(),
+            step: env.steps.open_call(session, Arc::default())?,
+            env: env.clone(),
             most: MAX_OPEN.min(endpoint.settings().offer_limit / 16),
             state: Mutex::new(State { is_heard: vec![false; endpoint.size()], ..State::default() }),
         })
@@ -199,7 +199,7 @@ impl Ledger {
         if let Some((worker, delivery)) = heard? {
             state.is_heard[worker] = false;
             if let Err(error) = delivery.and_then(|it| self.hear(state, worker, it)) {
-                self.lose(state, worker, &self.master.explain(error));
+                self.lose(state, worker, &self.env.explain(error));
             }
         }
         Ok(())
@@ -215,7 +215,7 @@ impl Ledger {
     fn hear(&self, state: &mut State, worker: Rank, delivery: Delivery) -> Result<()> {
         let Outcome { step, shapes } = protocol::parse(worker, &delivery.on_host(Wait::FOREVER)?)?;
         if let Some(call) = state.open.get(&step).cloned() {
-            self.note(state, &call, worker, shapes.map_err(|it| self.master.explain(it.into())));
+            self.note(state, &call, worker, shapes.map_err(|it| self.env.explain(it.into())));
         }
         self.post(state, worker)
     }
@@ -225,7 +225,7 @@ impl Ledger {
         let its = state.open.values().filter(|call| call.workers.contains(&worker));
         for call in Vec::from_iter(its.cloned()) {
             let error = call.blame(error.clone());
-            self.master.endpoint().abort_step(call.step, error.clone(), &call.workers);
+            self.env.endpoint().abort_step(call.step, error.clone(), &call.workers);
             self.note(state, &call, worker, Err(error));
         }
     }
@@ -245,7 +245,7 @@ impl Ledger {
     fn end_if_over(&self, state: &mut State, call: &Progress) {
         if call.outcomes.iter().all(|it| it.get().is_some()) {
             state.open.remove(&call.step);
-            self.master.0.steps.end_call(call.step);
+            self.env.steps.end_call(call.step);
         }
     }
 }

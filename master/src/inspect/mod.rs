@@ -7,47 +7,13 @@ mod watcher;
 use std::time::SystemTime;
 
 use tensorlane_base::{Result, Wait};
-use tensorlane_debugger::{Trace, Watch};
-use tensorlane_graph::Edge;
 use tensorlane_tensor::Tensor;
 use tensorlane_worker::protocol::{Arrival, Probe, clock};
 
 use self::taps::Taps;
 use self::watcher::Watcher;
-use crate::{Prepared, StepResult};
-
-/// What to find out about a step, beyond its crossings.
-#[derive(Clone, Default)]
-pub struct Inspect {
-    /// Whether to time its nodes and transfers.
-    pub trace: bool,
-    /// Whether it fails at the first NaN or infinity that a node gives.
-    pub check_numerics: bool,
-    /// The tensors to show to sinks.
-    pub watches: Vec<Watch>,
-    /// What the client counts the step as, for them.
-    pub global_step: Option<i64>,
-}
-
-/// What crossed one edge in a step.
-#[derive(Clone, Debug)]
-pub struct Crossing {
-    /// What it was, and between which ranks.
-    pub edge: Edge,
-    /// Its size, in all iterations together; 0 for a control edge.
-    pub bytes: usize,
-    /// The name of the transport.
-    pub transport: String,
-}
-
-/// What was found out.
-#[derive(Default)]
-pub struct Inspection {
-    /// In the order of the plan's edges.
-    pub crossings: Vec<Crossing>,
-    /// If it was asked for.
-    pub trace: Option<Trace>,
-}
+use crate::inspection::{Crossing, Inspect, Inspection};
+use crate::prepared::{Prepared, StepResult};
 
 impl Prepared {
     pub(crate) fn inspect(
@@ -69,7 +35,8 @@ impl Prepared {
         let watcher = (!asked.watches.is_empty())
             .then(|| Watcher::start(self, asked, taps, open.issue.step, wait));
         let watcher = watcher.transpose()?;
-        let began = (SystemTime::now(), clock());
+        let wall_start = SystemTime::now();
+        let clock_start = clock();
         let started = self.start(open, feeds, &probes)?;
         let explain = |error| watcher.iter().fold(error, |error, it| it.explain(error));
         let findings = self.finish(&started, wait).map_err(explain)?;
@@ -86,8 +53,10 @@ impl Prepared {
             })
         };
         let crossings = arrivals.into_iter().filter_map(crossing).collect();
-        let trace =
-            asked.trace.then(|| timings::assemble(self, began, findings, wait)).transpose()?;
+        let trace = asked
+            .trace
+            .then(|| timings::assemble(self, wall_start, clock_start, findings, wait))
+            .transpose()?;
         Ok(StepResult { fetches, inspection: Inspection { crossings, trace } })
     }
 }

@@ -91,7 +91,7 @@ impl Taps {
                 }
             }
         }
-        let devices = &prepared.lifetime.master.0.devices;
+        let devices = &prepared.lifetime.env.devices;
         let untapped =
             |rank: Rank| Tapped { rank, device: devices[rank].to_string(), taps: Vec::new() };
         let mut parts =

@@ -21,14 +21,14 @@ const ASKINGS: usize = 16;
 ///
 /// The worker reads its clock between our two readings, which bounds the difference from both sides.
 fn offset(prepared: &Prepared, rank: Rank, wait: Wait<'_>) -> Result<(i128, u64)> {
-    let master = &prepared.lifetime.master;
+    let env = &prepared.lifetime.env;
     let mut least = i128::MIN;
     let mut most = i128::MAX;
     let open = prepared.open()?;
     for _ in 0..ASKINGS {
         let before = i128::from(clock());
-        master.order(rank, &Order::Clock(open.issue.clone()))?;
-        let answer = master.endpoint().recv(done_key(rank, open.issue.step), Take::Copy, wait)?;
+        env.order(rank, &Order::Clock(open.issue.clone()))?;
+        let answer = env.endpoint().recv(done_key(rank, open.issue.step), Take::Copy, wait)?;
         let after = i128::from(clock());
         let theirs = i128::from(protocol::parse::<u64>(rank, &answer)?);
         least = least.max(theirs - after);
@@ -39,14 +39,15 @@ fn offset(prepared: &Prepared, rank: Rank, wait: Wait<'_>) -> Result<(i128, u64)
     Ok(if is_ours { (0, 0) } else { (least.midpoint(most), (least.abs_diff(most) / 2) as u64) })
 }
 
-/// `began` is by the wall clock and by [`clock`].
+/// Merges the timings of all ranks. The step began at `wall_start`, when [`clock`] read `clock_start`.
 pub fn assemble(
     prepared: &Prepared,
-    began: (SystemTime, u64),
+    wall_start: SystemTime,
+    clock_start: u64,
     findings: Vec<(Rank, Findings)>,
     wait: Wait<'_>,
 ) -> Result<Trace> {
-    let mut trace = Trace::new(began.0);
+    let mut trace = Trace::new(wall_start);
     let mut runs = Vec::new();
     let mut transports = HashMap::default();
     for (rank, Findings { arrivals, timings, untimed }) in findings {
@@ -55,7 +56,7 @@ pub fn assemble(
         trace.omitted_nodes = trace.omitted_nodes.saturating_add(untimed);
         transports.extend(arrivals.into_iter().map(|it| (it.edge, it.transport)));
         let since = |time: u64| {
-            let nanos = i128::from(time) - offset - i128::from(began.1);
+            let nanos = i128::from(time) - offset - i128::from(clock_start);
             Duration::from_nanos(nanos.clamp(0, i64::MAX.into()) as u64)
         };
         let part = prepared.plan.partitions.iter().find(|part| part.device == rank);
@@ -93,7 +94,8 @@ pub fn assemble(
     let sends = HashMap::from_iter(ends(ops::SEND));
     let mut transfers = Vec::new();
     for (crossing, receive) in ends(ops::RECV) {
-        let (Some(&send), node) = (sends.get(crossing), &trace.nodes[receive]) else { continue };
+        let Some(&send) = sends.get(crossing) else { continue };
+        let node = &trace.nodes[receive];
         let mut it = TransferTiming::default();
         it.name.clone_from(&prepared.plan.edges[crossing.0].name);
         it.transport = transports.get(&crossing.0).and_then(|name| parse_transport(name).ok()?);

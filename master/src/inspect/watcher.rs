@@ -18,9 +18,9 @@ use tensorlane_graph::Signature;
 use tensorlane_rendezvous_rdma::{Endpoint, Inbox, StepId, Take};
 use tensorlane_worker::protocol::{self, Sighting};
 
-use super::Inspect;
 use super::taps::{Tapped, Taps};
-use crate::Prepared;
+use crate::inspection::Inspect;
+use crate::prepared::Prepared;
 
 /// Its thread gives up when it drops.
 pub struct Watcher(Arc<Shared>);
@@ -64,7 +64,7 @@ impl Watcher {
         wait: Wait<'_>,
     ) -> Result<Self> {
         static RUNS: AtomicU64 = AtomicU64::new(0);
-        let endpoint = prepared.lifetime.master.endpoint().clone();
+        let endpoint = prepared.lifetime.env.endpoint().clone();
         let Signature { feeds, fetches, targets } = prepared.signature.clone();
         let run = Run {
             index: RUNS.fetch_add(1, Relaxed),
@@ -80,9 +80,13 @@ impl Watcher {
             })
         };
         let sink_of = asked.watches.iter().map(index).collect();
-        let (given_up, in_use, opened, finished) = Default::default();
-        let watcher =
-            Self(Arc::new(Shared { inbox: endpoint.inbox()?, given_up, in_use, opened, finished }));
+        let watcher = Self(Arc::new(Shared {
+            inbox: endpoint.inbox()?,
+            given_up: Cancel::default(),
+            in_use: Mutex::default(),
+            opened: Promise::default(),
+            finished: Promise::default(),
+        }));
         let shared = watcher.0.clone();
         let workers = prepared.workers().clone();
         let watches = asked.watches.clone();

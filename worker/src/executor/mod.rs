@@ -5,24 +5,26 @@
 //! for it. A costly one goes to the pool, which leaves the calling thread free to hear of arrivals,
 //! deadlines and deaths. Of the nodes that are ready, those with the least slack go first.
 
+mod call_frame;
+mod calls;
+mod dispatch;
 mod nodes;
 mod paused;
-mod ports;
 mod probed;
 
 use std::cmp::Reverse;
 use std::mem::take;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use tensorlane_base::{Error, Result, catching, ensure};
+use tensorlane_base::{Error, Rank, Result, catching, ensure};
 use tensorlane_tensor::Tensor;
 
-pub use self::paused::Paused;
-pub use self::ports::Feed;
-use self::ports::Ports;
+pub use self::call_frame::Feed;
+use self::call_frame::Ports;
 use crate::action::Action;
 use crate::iterations::{Iterations, Ready, Ticket};
+use crate::mailbox::Mailbox;
 use crate::pool::{Lane, Queue, Task};
 use crate::program::Program;
 use crate::step::Step;
@@ -33,13 +35,36 @@ use crate::value::Value;
 const SLICE_NANOS: u64 = 1_000_000;
 const NODE_NANOS: u64 = 50;
 
+/// One run of a program.
 pub struct Execution {
     pub step: Arc<Step>,
     program: Arc<Program>,
     iterations: Mutex<Iterations>,
     ports: Mutex<Ports>,
+    /// Where its receives are posted. The mailbox owns the execution while one is pending.
+    mailbox: Weak<Mailbox<Awaited>>,
+    /// For a function, the node that called it, until the function returns.
+    caller: Mutex<Option<Paused>>,
     /// The calls that it is in.
     depth: usize,
+}
+
+/// A node that is waiting for a receive, a queue or a function, and holds no thread meanwhile.
+pub struct Paused {
+    execution: Arc<Execution>,
+    ticket: Ticket,
+}
+
+/// What a posted receive is for.
+pub enum Awaited {
+    /// The master's next order.
+    Order,
+    /// A `_Recv` node's tensor.
+    Edge(Paused),
+    /// A worker's word that it has finished.
+    Report(Arc<Step>, Rank),
+    /// Nothing comes: this is how a step that only computes hears that it is aborted.
+    End(Weak<Step>),
 }
 
 /// A thread's working space, kept from node to node.
@@ -70,17 +95,25 @@ enum Progress {
 
 impl Execution {
     /// Starts a step's program. Feeds that are left out may be given later.
-    pub fn start(step: &Arc<Step>, feeds: Vec<Feed>, scratch: &mut Scratch<'_>) -> Arc<Self> {
-        let ports = Ports::new(&step.program, feeds, None);
-        Self::begin(step, &step.program, (ports, 0), scratch)
+    pub fn start(
+        step: &Arc<Step>,
+        mailbox: &Arc<Mailbox<Awaited>>,
+        feeds: Vec<Feed>,
+        scratch: &mut Scratch<'_>,
+    ) -> Arc<Self> {
+        Self::begin(step, &step.program, Arc::downgrade(mailbox), feeds, None, scratch)
     }
 
     fn begin(
         step: &Arc<Step>,
         program: &Arc<Program>,
-        (ports, depth): (Ports, usize),
+        mailbox: Weak<Mailbox<Awaited>>,
+        feeds: Vec<Feed>,
+        caller: Option<Paused>,
         scratch: &mut Scratch<'_>,
     ) -> Arc<Self> {
+        let depth = caller.as_ref().map_or(0, |it| it.execution.depth + 1);
+        let ports = Ports::new(program, feeds);
         let iterations = Iterations::new(program, &mut scratch.ready);
         let is_empty = iterations.is_over();
         let step = step.clone();
@@ -90,6 +123,8 @@ impl Execution {
             program,
             iterations: iterations.into(),
             ports: ports.into(),
+            mailbox,
+            caller: caller.into(),
             depth,
         });
         it.work(scratch, |it, scratch| if is_empty { it.finish(scratch) } else { Ok(()) });

@@ -9,11 +9,11 @@ use tensorlane_graph::COSTLY_NANOS;
 use tensorlane_kernels::Kernel;
 use tensorlane_rendezvous_rdma::{Channel, Key, Take};
 
-use super::{Execution, Feed, Paused, Progress, Scratch};
+use super::{Awaited, Execution, Feed, Paused, Progress, Scratch};
 use crate::action::Action;
 use crate::crossing::Crossing;
 use crate::iterations::Ticket;
-use crate::mailbox::Awaited;
+use crate::ops::QueueOp;
 use crate::value::Value;
 
 impl Execution {
@@ -80,15 +80,12 @@ impl Execution {
                 }
                 value => value,
             }),
-            Action::Queue(op) => match op.start(inputs, self.pause(ticket), endpoint)? {
-                Some(values) => outputs.extend(values),
-                None => return Ok(Progress::Paused),
-            },
+            Action::Queue(op) => return self.use_queue(op, ticket, scratch),
             Action::Collective(_) if may_defer => return Ok(Progress::Blocking),
             Action::Collective(collective) => {
                 let mut path = String::new();
                 self.write_path(ticket, &mut path);
-                outputs.push(collective.run(take(inputs), &self.step, &path)?.into());
+                outputs.push(self.step.run_collective(collective, take(inputs), &path)?.into());
             }
             Action::Call(function) => {
                 self.call(function, self.pause(ticket), scratch)?;
@@ -120,9 +117,27 @@ impl Execution {
         Ok(Progress::Done(cost))
     }
 
+    fn use_queue(
+        self: &Arc<Self>,
+        op: &QueueOp,
+        ticket: Ticket,
+        scratch: &mut Scratch<'_>,
+    ) -> Result<Progress> {
+        let mut inputs = scratch.inputs.iter_mut().map(take);
+        let queue = inputs.next().unwrap_or_default().queue()?;
+        self.step.note_queue(&queue);
+        let node = Box::new(self.pause(ticket));
+        let Some(tensors) = op.start(&queue, inputs, node, &self.step.worker.endpoint)? else {
+            self.step.note_blocked(queue, op.end());
+            return Ok(Progress::Paused);
+        };
+        scratch.outputs.extend(tensors.into_iter().map(Value::Tensor));
+        Ok(Progress::Done(0))
+    }
+
     #[inline]
     fn post(self: &Arc<Self>, from: &Crossing, key: Key<'_>, ticket: Ticket) -> Result<Progress> {
-        let mailbox = self.step.mailbox.upgrade();
+        let mailbox = self.mailbox.upgrade();
         let mailbox = mailbox.ok_or_else(|| error!(Cancelled, "its step was given up"))?;
         let take = if from.is_on_gpu { Take::Anywhere } else { Take::View };
         mailbox.post_taking(key, take, Awaited::Edge(self.pause(ticket)))?;

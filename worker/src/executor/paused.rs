@@ -4,23 +4,19 @@ use std::sync::Arc;
 
 use tensorlane_base::Result;
 use tensorlane_rendezvous_rdma::Delivery;
-use tensorlane_tensor::raw;
+use tensorlane_tensor::{Allocator, Tensor, raw};
 
-use super::{Execution, Scratch};
+use super::{Execution, Paused, Scratch};
 use crate::action::Action;
 use crate::crossing::Crossing;
 use crate::iterations::Ticket;
 use crate::pool::{Lane, Queue};
+use crate::state::queue::QueueNode;
 use crate::step::Step;
 use crate::value::Value;
 
-pub struct Paused {
-    pub(super) execution: Arc<Execution>,
-    pub(super) ticket: Ticket,
-}
-
 impl Paused {
-    pub fn step(&self) -> &Arc<Step> {
+    fn step(&self) -> &Arc<Step> {
         &self.execution.step
     }
 
@@ -67,6 +63,24 @@ impl Paused {
         if let Err(error) = execution.step.worker.pool.spawn(task, Lane::Ordinary, local) {
             execution.step.fail(error);
         }
+    }
+}
+
+impl QueueNode for Paused {
+    fn has_failed(&self) -> bool {
+        self.step().check().is_err()
+    }
+
+    fn is_aborted(&self) -> bool {
+        self.step().is_aborted()
+    }
+
+    fn memory(&self) -> &dyn Allocator {
+        &self.step().worker.endpoint
+    }
+
+    fn complete(self: Box<Self>, outputs: Result<Vec<Tensor>>) {
+        self.resume(outputs.map(|all| all.into_iter().map(Value::Tensor).collect()), None);
     }
 }
 

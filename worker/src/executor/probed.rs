@@ -75,8 +75,15 @@ impl Execution {
     /// so the master sees causes before effects, and a slow sink slows the step.
     fn show_held(self: &Arc<Self>) -> Result<()> {
         let Some(probing) = self.step.probing() else { return Ok(()) };
+        let step = &self.step;
         while let Some((ticket, outputs)) = probing.next_held() {
-            let shown = probing.show(&self.step, ticket.turn.node, &outputs);
+            let shown = probing.show(
+                &step.worker.endpoint,
+                step.id,
+                ticket.turn.node,
+                &outputs,
+                step.wait(),
+            );
             shown.map_err(|error| self.blame(ticket, error))?;
             let task = self.task(move |it, scratch| {
                 scratch.outputs = outputs;

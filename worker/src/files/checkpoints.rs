@@ -7,9 +7,11 @@ use std::path::Path;
 use tensorlane_base::{Result, ensure};
 use tensorlane_formats::checkpoint::{self, Item, Merge, Reader, Slice};
 use tensorlane_graph::Node;
+use tensorlane_kernels::Built;
 use tensorlane_tensor::{DType, Tensor};
 
-use super::{Built, Files, closure, one_string, split};
+use super::access::Files;
+use super::closure::{closure, one_string, split};
 
 /// Linux's longest path, in bytes.
 const MAX_PATH: usize = 4096;

@@ -3,9 +3,10 @@
 use regex_lite::RegexBuilder;
 use tensorlane_base::{Result, bail, ensure, error};
 use tensorlane_graph::Node;
+use tensorlane_kernels::Built;
 use tensorlane_tensor::{Allocator, BufferMut, Tensor, raw};
 
-use super::{Built, closure, one_string, split};
+use super::closure::{closure, one_string, split};
 
 /// The most bytes in a regular expression, written or compiled. Matching takes time in proportion.
 const MAX_PATTERN: usize = 256 << 10;

@@ -4,9 +4,10 @@ use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use tensorlane_base::ErrorKind::{self, *};
+use tensorlane_base::Result;
 use tensorlane_formats::parse_graph;
 use tensorlane_graph::Graph;
-use tensorlane_tensor::Heap;
+use tensorlane_tensor::{Heap, Tensor};
 
 use super::*;
 

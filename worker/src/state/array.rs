@@ -3,31 +3,29 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use tensorlane_base::{Result, bail, ensure};
-use tensorlane_graph::{Node, PartialShape};
+use tensorlane_graph::PartialShape;
 use tensorlane_kernels::tensors;
 use tensorlane_tensor::{Allocator, DType, Shape, Tensor, raw};
 
 use super::elements::{self, count, exactly, index, merge};
-use super::{Found, Scope, bulk, quick};
-use crate::value::Value;
 
 pub struct Array(Mutex<State>);
 
 #[derive(Clone)]
-struct Form {
-    dtype: DType,
-    shape: PartialShape,
+pub struct Form {
+    pub dtype: DType,
+    pub shape: PartialShape,
     /// The first element fixes the shape of all.
-    is_uniform: bool,
-    grows: bool,
-    clears: bool,
+    pub is_uniform: bool,
+    pub grows: bool,
+    pub clears: bool,
     /// It is a gradient, so writes to one element add up.
-    sums: bool,
+    pub sums: bool,
 }
 
-struct State {
+pub struct State {
     form: Form,
     slots: Vec<Slot>,
     /// By the name of the computation that they are for.
@@ -43,8 +41,17 @@ enum Slot {
 }
 
 impl Array {
-    fn new(form: Form, slots: Vec<Slot>) -> Arc<Self> {
+    /// An array of `len` unwritten elements.
+    pub fn new(form: Form, len: usize) -> Arc<Self> {
+        Self::with_slots(form, vec![Slot::Empty(None); len])
+    }
+
+    fn with_slots(form: Form, slots: Vec<Slot>) -> Arc<Self> {
         Arc::new(Self(Mutex::new(State { form, slots, gradients: BTreeMap::new() })))
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, State> {
+        self.0.lock()
     }
 
     pub fn copy_nanos(&self) -> u64 {
@@ -55,7 +62,19 @@ impl Array {
 }
 
 impl State {
-    fn write(&mut self, at: i64, tensor: Tensor, memory: &dyn Allocator) -> Result<()> {
+    pub fn len(&self) -> usize {
+        self.slots.len()
+    }
+
+    pub fn element_shape(&self) -> &PartialShape {
+        &self.form.shape
+    }
+
+    pub fn clear(&mut self) {
+        self.slots.clear();
+    }
+
+    pub fn write(&mut self, at: i64, tensor: Tensor, memory: &dyn Allocator) -> Result<()> {
         let form = &mut self.form;
         let fits = tensor.dtype() == form.dtype && form.shape.admits(tensor.shape());
         ensure!(
@@ -82,7 +101,7 @@ impl State {
         Ok(())
     }
 
-    fn read(
+    pub fn read(
         &mut self,
         at: i64,
         dtype: DType,
@@ -111,7 +130,7 @@ impl State {
         Ok(tensor)
     }
 
-    fn write_all(
+    pub fn write_all(
         &mut self,
         places: Vec<i64>,
         parts: Vec<Tensor>,
@@ -127,7 +146,7 @@ impl State {
         places.into_iter().zip(parts).try_for_each(|(at, part)| self.write(at, part, memory))
     }
 
-    fn gradient(&mut self, source: &[u8]) -> Arc<Array> {
+    pub fn gradient(&mut self, source: &[u8]) -> Arc<Array> {
         self.form.grows = false;
         let like = |slot: &Slot| match slot {
             Slot::Empty(shape) => Slot::Empty(shape.clone()),
@@ -135,93 +154,11 @@ impl State {
             Slot::Cleared(shape) => Slot::Empty(Some(shape.clone())),
         };
         let new = || {
-            Array::new(
+            Array::with_slots(
                 Form { sums: true, clears: true, ..self.form.clone() },
                 self.slots.iter().map(like).collect(),
             )
         };
         self.gradients.entry(source.into()).or_insert_with(new).clone()
-    }
-}
-
-pub fn find(node: &Node, _: &Scope) -> Found {
-    let attrs = &node.attrs;
-    let any = PartialShape::default;
-    match node.op.as_str() {
-        "TensorArrayV3" => {
-            let form = Form {
-                dtype: attrs.get("dtype")?,
-                shape: attrs.get_or("element_shape", any())?,
-                is_uniform: attrs.get_or("identical_element_shapes", false)?,
-                grows: attrs.get_or("dynamic_size", false)?,
-                clears: attrs.get_or("clear_after_read", true)?,
-                sums: false,
-            };
-            quick(move |[size], _| {
-                let slots = vec![Slot::Empty(None); count(size.int()?.into())?];
-                Ok([Value::Array(Array::new(form.clone(), slots)), Value::scalar(0f32)])
-            })
-        }
-        "TensorArrayGradV3" => {
-            let source = attrs.get::<&[u8]>("source")?.to_vec();
-            quick(move |[it, flow], _| {
-                Ok([Value::Array(it.array()?.0.lock().gradient(&source)), flow])
-            })
-        }
-        "TensorArrayWriteV3" => quick(|[it, at, value, flow], memory| {
-            it.array()?.0.lock().write(at.int()?.into(), value.tensor()?, memory).map(|()| [flow])
-        }),
-        "TensorArrayReadV3" => {
-            let dtype = attrs.get("dtype")?;
-            quick(move |[it, at, _], memory| {
-                Ok([it.array()?.0.lock().read(at.int()?.into(), dtype, &any(), memory)?.into()])
-            })
-        }
-        "TensorArrayScatterV3" => bulk(|[it, places, value, flow], memory| {
-            let parts = elements::unstack(&value.tensor()?, memory)?;
-            it.array()?.0.lock().write_all(places.ints()?, parts, memory).map(|()| [flow])
-        }),
-        "TensorArraySplitV3" => bulk(|[it, value, lengths, flow], memory| {
-            let parts = elements::split(&value.tensor()?, &lengths.ints()?, memory)?;
-            it.array()?
-                .0
-                .lock()
-                .write_all((0..parts.len() as i64).collect(), parts, memory)
-                .map(|()| [flow])
-        }),
-        "TensorArrayGatherV3" => {
-            let dtype = attrs.get("dtype")?;
-            let hint = attrs.get_or("element_shape", any())?;
-            bulk(move |[it, places, _], memory| {
-                let it = it.array()?;
-                let places = places.ints()?;
-                count(places.len() as i64)?;
-                let mut state = it.0.lock();
-                let parts =
-                    places.into_iter().map(|at| state.read(at, dtype, &hint, memory).map(Some));
-                let parts = parts.collect::<Result<_>>()?;
-                Ok([elements::stack(parts, dtype, &merge(&state.form.shape, &hint)?, memory)?
-                    .into()])
-            })
-        }
-        "TensorArrayConcatV3" => {
-            let dtype = attrs.get("dtype")?;
-            let rest = attrs.get_or("element_shape_except0", any())?;
-            bulk(move |[it, _], memory| {
-                let it = it.array()?;
-                let mut state = it.0.lock();
-                let parts =
-                    (0..state.slots.len() as i64).map(|at| state.read(at, dtype, &any(), memory));
-                elements::concat(&parts.collect::<Result<Vec<_>>>()?, dtype, &rest, memory)
-            })
-        }
-        "TensorArraySizeV3" => {
-            quick(|[it, _], _| Ok([Value::scalar(it.array()?.0.lock().slots.len() as i32)]))
-        }
-        "TensorArrayCloseV3" => quick(|[it], _| {
-            it.array()?.0.lock().slots.clear();
-            Ok([])
-        }),
-        _ => Ok(None),
     }
 }

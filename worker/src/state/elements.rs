@@ -5,8 +5,6 @@ use tensorlane_graph::PartialShape;
 use tensorlane_kernels::tensors;
 use tensorlane_tensor::{Allocator, DType, Tensor, raw};
 
-use crate::value::Value;
-
 /// In one collection.
 pub const MAX_ELEMENTS: usize = 1 << 22;
 
@@ -108,7 +106,7 @@ pub fn concat(
     dtype: DType,
     rest: &PartialShape,
     memory: &dyn Allocator,
-) -> Result<[Value; 2]> {
+) -> Result<[Tensor; 2]> {
     let whole = if elements.is_empty() {
         stack(Vec::new(), dtype, rest, memory)?
     } else {
@@ -116,12 +114,5 @@ pub fn concat(
     };
     let lengths: Vec<_> =
         elements.iter().map(|it| it.shape().first().map_or(0, |&it| it as i64)).collect();
-    Ok([whole.into(), raw::from_slice(memory, &[lengths.len()], &lengths)?.into()])
-}
-
-/// Roughly how long joining them takes.
-pub fn copy_nanos<'a>(elements: impl IntoIterator<Item = &'a Value>) -> u64 {
-    let bytes =
-        |it: &Value| if let Value::Tensor(it) = it { raw::buffer(it).len() as u64 } else { 0 };
-    elements.into_iter().map(|it| 50 + bytes(it) / 8).sum()
+    Ok([whole, raw::from_slice(memory, &[lengths.len()], &lengths)?])
 }

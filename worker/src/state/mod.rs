@@ -1,112 +1,13 @@
-//! Variables, queues, and the collections that loops fill, with the ops on them that never wait.
+//! TensorFlow's resources: variables, queues and TensorArrays, and the containers that name them.
+//! They hold only tensors, and know nothing of the executor.
 
-mod array;
-mod elements;
-mod list;
-mod queue;
-mod queue_ops;
+pub mod array;
+pub mod elements;
+pub mod queue;
 mod scope;
-mod stack;
-mod variable;
-mod variant;
-
-use tensorlane_base::{Result, error};
-use tensorlane_graph::Node;
-use tensorlane_tensor::{Allocator, raw};
+pub mod variable;
 
 pub use self::array::Array;
-pub use self::list::List;
 pub use self::queue::{End, Queue};
-pub use self::queue_ops::QueueOp;
 pub use self::scope::{Containers, Scope};
-pub use self::stack::Stack;
-pub use self::variable::{Variable, update};
-pub use self::variant::{MAX_NESTING, Optional};
-use crate::value::Value;
-
-/// As a kernel, for values of any kind.
-pub trait Operation: Send + Sync {
-    /// It may take its inputs.
-    fn run(
-        &self,
-        inputs: &mut [Value],
-        memory: &dyn Allocator,
-        outputs: &mut Vec<Value>,
-    ) -> Result<()>;
-
-    /// Roughly how many nanoseconds `run` would take.
-    fn cost(&self, inputs: &[Value]) -> u64;
-}
-
-/// `None` if the op is not one of the family's.
-type Found = Result<Option<Box<dyn Operation>>>;
-
-pub fn operation(node: &Node, scope: &Scope) -> Found {
-    let families =
-        [variable::find, queue_ops::find, stack::find, array::find, list::find, variant::find];
-    families.iter().find_map(|find| find(node, scope).transpose()).transpose()
-}
-
-struct Closure<R> {
-    run: R,
-    is_bulk: bool,
-}
-
-impl<R> Operation for Closure<R>
-where
-    R: Fn(&mut [Value], &dyn Allocator, &mut Vec<Value>) -> Result<()> + Send + Sync,
-{
-    fn run(
-        &self,
-        inputs: &mut [Value],
-        memory: &dyn Allocator,
-        outputs: &mut Vec<Value>,
-    ) -> Result<()> {
-        (self.run)(inputs, memory, outputs)
-    }
-
-    fn cost(&self, inputs: &[Value]) -> u64 {
-        let nanos = |input: &Value| match input {
-            // Whatever keeps a view has to copy it.
-            Value::Tensor(it) if raw::buffer(it).is_lent() => raw::buffer(it).len() as u64 / 8,
-            _ if !self.is_bulk => 0,
-            Value::Tensor(it) => 50 * it.shape().first().copied().unwrap_or(0).min(it.len()) as u64,
-            Value::List(list) => elements::copy_nanos(&list.items),
-            Value::Array(array) => array.copy_nanos(),
-            _ => 0,
-        };
-        inputs.iter().map(nanos).sum()
-    }
-}
-
-/// An operation with any number of inputs and outputs. One in bulk goes through a whole collection.
-fn variadic(
-    is_bulk: bool,
-    run: impl Fn(&mut [Value], &dyn Allocator, &mut Vec<Value>) -> Result<()> + Send + Sync + 'static,
-) -> Found {
-    Ok(Some(Box::new(Closure { run, is_bulk })))
-}
-
-fn fixed<const N: usize, const M: usize>(
-    is_bulk: bool,
-    run: impl Fn([Value; N], &dyn Allocator) -> Result<[Value; M]> + Send + Sync + 'static,
-) -> Found {
-    variadic(is_bulk, move |inputs, memory, outputs| {
-        let inputs = <&mut [Value; N]>::try_from(inputs)
-            .map_err(|_| error!(Internal, "it needs {N} inputs"))?;
-        outputs.extend(run(inputs.each_mut().map(std::mem::take), memory)?);
-        Ok(())
-    })
-}
-
-fn quick<const N: usize, const M: usize>(
-    run: impl Fn([Value; N], &dyn Allocator) -> Result<[Value; M]> + Send + Sync + 'static,
-) -> Found {
-    fixed(false, run)
-}
-
-fn bulk<const N: usize, const M: usize>(
-    run: impl Fn([Value; N], &dyn Allocator) -> Result<[Value; M]> + Send + Sync + 'static,
-) -> Found {
-    fixed(true, run)
-}
+pub use self::variable::{DeviceTensor, Variable};

@@ -6,11 +6,24 @@ use parking_lot::Mutex;
 use tensorlane_base::{Error, Result, ensure, error};
 use tensorlane_graph::PartialShape;
 use tensorlane_kernels::tensors;
-use tensorlane_tensor::{DType, Tensor};
+use tensorlane_tensor::{Allocator, DType, Tensor};
 
 use super::elements::MAX_ELEMENTS;
-use crate::executor::Paused;
-use crate::value::Value;
+
+/// The enqueue or dequeue node that a queue holds while it is blocked.
+pub trait QueueNode: Send {
+    /// Whether its step has failed on this rank.
+    fn has_failed(&self) -> bool;
+
+    /// Whether its step has failed, or an abort has arrived that the step has not yet handled.
+    fn is_aborted(&self) -> bool;
+
+    /// Where to allocate its outputs.
+    fn memory(&self) -> &dyn Allocator;
+
+    /// Completes the node on another thread.
+    fn complete(self: Box<Self>, outputs: Result<Vec<Tensor>>);
+}
 
 /// A tensor for each component.
 pub type Element = Vec<Tensor>;
@@ -49,7 +62,7 @@ struct State {
 }
 
 struct Waiter {
-    node: Paused,
+    node: Box<dyn QueueNode>,
     /// The thread that runs it is still here, and takes the outcome itself.
     is_present: bool,
 }
@@ -93,7 +106,11 @@ impl Queue {
     }
 
     /// Gives the node's outputs, or `None` if it has to wait and will be resumed.
-    pub fn give(&self, node: Paused, elements: VecDeque<Element>) -> Result<Option<Vec<Value>>> {
+    pub fn give(
+        &self,
+        node: Box<dyn QueueNode>,
+        elements: VecDeque<Element>,
+    ) -> Result<Option<Vec<Tensor>>> {
         self.change(|state, _| {
             if state.is_closed {
                 return Err(self.closed());
@@ -107,7 +124,7 @@ impl Queue {
     }
 
     /// As `give`.
-    pub fn take(&self, node: Paused, want: Want) -> Result<Option<Vec<Value>>> {
+    pub fn take(&self, node: Box<dyn QueueNode>, want: Want) -> Result<Option<Vec<Tensor>>> {
         self.change(|state, _| {
             state.takers.push_back((Waiter { node, is_present: true }, want));
             Ok(())
@@ -131,7 +148,7 @@ impl Queue {
     /// Drops the waiters whose steps have failed.
     pub fn review(&self) {
         let _ = self.change(|state, _| {
-            let is_alive = |it: &Waiter| it.node.step().check().is_ok();
+            let is_alive = |it: &Waiter| !it.node.has_failed();
             if state.takers.front().is_some_and(|it| !is_alive(&it.0)) {
                 state.put_back();
             }
@@ -145,7 +162,7 @@ impl Queue {
     fn change(
         &self,
         change: impl FnOnce(&mut State, &mut Vec<Ending>) -> Result<()>,
-    ) -> Result<Option<Vec<Value>>> {
+    ) -> Result<Option<Vec<Tensor>>> {
         let mut state = self.state.lock();
         let mut endings = Vec::new();
         change(&mut state, &mut endings)?;
@@ -160,17 +177,13 @@ impl Queue {
             .into_iter()
             .chain(takers.back_mut().map(|it| &mut it.0));
         let is_late = newest.fold(false, |late, it| {
-            late | (std::mem::take(&mut it.is_present) && it.node.step().check().is_err())
+            late | (std::mem::take(&mut it.is_present) && it.node.has_failed())
         });
         drop(state);
         let mut own = Ok(None);
         for (waiter, want, elements) in endings {
-            let outputs = elements.and_then(|elements| self.outputs(&waiter.node, want, elements));
-            if waiter.is_present {
-                own = outputs.map(Some)
-            } else {
-                waiter.node.resume(outputs, None)
-            }
+            let outputs = elements.and_then(|elements| self.outputs(&*waiter.node, want, elements));
+            if waiter.is_present { own = outputs.map(Some) } else { waiter.node.complete(outputs) }
         }
         if is_late {
             self.review();
@@ -200,8 +213,8 @@ impl Queue {
             state.put_back();
             return state.takers.pop_front().is_some();
         }
-        let (want, wanted) =
-            (*want, if let Want::Exactly(count) | Want::UpTo(count) = *want { count } else { 1 });
+        let want = *want;
+        let wanted = if let Want::Exactly(count) | Want::UpTo(count) = want { count } else { 1 };
         let count = state.elements.len().min(wanted - state.taken.len());
         state.taken.extend(state.elements.drain(..count));
         let got = state.taken.len();
@@ -224,14 +237,14 @@ impl Queue {
 
     fn outputs(
         &self,
-        node: &Paused,
+        node: &dyn QueueNode,
         want: Option<Want>,
         mut elements: Vec<Element>,
-    ) -> Result<Vec<Value>> {
+    ) -> Result<Vec<Tensor>> {
         if let None | Some(Want::One) = want {
-            return Ok(elements.pop().into_iter().flatten().map(Value::Tensor).collect());
+            return Ok(elements.pop().unwrap_or_default());
         }
-        let memory = &node.step().worker.endpoint;
+        let memory = node.memory();
         let Form { dtypes, shapes, .. } = &self.form;
         let component = |(index, (&dtype, shape)): (usize, (_, &PartialShape))| match elements
             .is_empty()
@@ -245,14 +258,14 @@ impl Queue {
                 tensors::stack(&Vec::from_iter(elements.iter().map(|it| it[index].clone())), memory)
             }
         };
-        dtypes.iter().zip(shapes).enumerate().map(|it| component(it).map(Value::Tensor)).collect()
+        dtypes.iter().zip(shapes).enumerate().map(component).collect()
     }
 }
 
 impl Waiter {
     /// An abort can have arrived, and a later step with it, before the waiter's step has heard.
     fn is_aborted(&self) -> bool {
-        !self.is_present && self.node.step().is_aborted()
+        !self.is_present && self.node.is_aborted()
     }
 }
 

@@ -61,7 +61,7 @@ impl Scope {
 
     /// The state that `node` stands for. With no `shared_name` it has the node's, and then is the
     /// session's own unless it `outlives` that.
-    pub(super) fn state<T: Any + Send + Sync>(
+    pub fn state<T: Any + Send + Sync>(
         &self,
         node: &Node,
         outlives: bool,

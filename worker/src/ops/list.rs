@@ -7,62 +7,12 @@ use tensorlane_formats::proto::{dtype_from_proto, dtype_name};
 use tensorlane_graph::{Node, PartialShape, TypeCode};
 use tensorlane_tensor::{Allocator, DType, Tensor, raw};
 
-use super::elements::{self, MAX_ELEMENTS, count, index, merge};
-use super::variant::{Optional, around};
-use super::{Found, Scope, bulk, quick};
-use crate::value::Value;
-
-#[derive(Clone)]
-pub struct List {
-    pub dtype: TypeCode,
-    pub shape: PartialShape,
-    /// One that was never written is dead, and reads as zeros.
-    pub items: Vec<Value>,
-    pub most: usize,
-    /// How many lists and optionals deep it goes, at most.
-    pub(super) depth: usize,
-}
-
-impl From<List> for Value {
-    fn from(list: List) -> Self {
-        Self::List(Arc::new(list))
-    }
-}
+use super::operation::{Found, bulk, quick};
+use crate::state::Scope;
+use crate::state::elements::{self, MAX_ELEMENTS, count, index, merge};
+use crate::value::{List, Optional, Value};
 
 impl List {
-    pub fn new(dtype: TypeCode, shape: PartialShape) -> Self {
-        Self { dtype, shape, items: Vec::new(), most: MAX_ELEMENTS, depth: 1 }
-    }
-
-    pub fn push(&mut self, item: Value) -> Result<()> {
-        ensure!(
-            self.items.len() < self.most,
-            InvalidArgument,
-            "the list is full, with {} elements",
-            self.most
-        );
-        self.items.push(Value::Dead);
-        self.set(self.items.len() - 1, item)
-    }
-
-    fn set(&mut self, at: usize, item: Value) -> Result<()> {
-        let item = item.settled()?;
-        if let Value::Tensor(it) = &item {
-            let fits = self.dtype == it.dtype().into() && self.shape.admits(it.shape());
-            let dtype = self.dtype.0;
-            ensure!(
-                fits,
-                InvalidArgument,
-                "cannot put {it:?} in a list of {}{}",
-                dtype_name(dtype),
-                self.shape
-            );
-        }
-        self.depth = self.depth.max(around(&item)?);
-        self.items[at] = item;
-        Ok(())
-    }
-
     fn grow(&mut self, len: i64) -> Result<()> {
         if len > self.items.len() as i64 {
             self.items.resize(count(len)?, Value::Dead);
@@ -141,18 +91,15 @@ impl List {
             let dims = rest.dims().map(|rest| [first].iter().chain(rest).copied().collect());
             elements::zeros(dtype, &dims.unwrap_or_default(), memory)
         };
-        elements::concat(
-            &self.items.iter().enumerate().map(part).collect::<Result<Vec<_>>>()?,
-            dtype,
-            &rest,
-            memory,
-        )
+        let parts = self.items.iter().enumerate().map(part).collect::<Result<Vec<_>>>()?;
+        Ok(elements::concat(&parts, dtype, &rest, memory)?.map(Value::Tensor))
     }
 }
 
 fn of_dtype(value: Value, dtype: TypeCode) -> Result<Arc<List>> {
     let list = value.list()?;
-    let [held, wanted] = [list.dtype, dtype].map(|it| dtype_name(it.0));
+    let held = dtype_name(list.dtype.0);
+    let wanted = dtype_name(dtype.0);
     ensure!(list.dtype == dtype, InvalidArgument, "the list holds {held}, not {wanted}");
     Ok(list)
 }

@@ -1,16 +1,15 @@
 //! The ops on queues.
 
 use std::collections::VecDeque;
-use std::mem::take;
 
 use tensorlane_base::{Result, ensure, error};
 use tensorlane_graph::{Node, PartialShape};
 use tensorlane_tensor::{Allocator, DType, Tensor, raw};
 
-use super::elements::{MAX_ELEMENTS, count, unstack};
-use super::queue::{Element, End, Form, Queue, Want};
-use super::{Found, Scope, quick};
-use crate::executor::Paused;
+use super::operation::{Found, quick};
+use crate::state::Scope;
+use crate::state::elements::{MAX_ELEMENTS, count, unstack};
+use crate::state::queue::{Element, End, Form, Queue, QueueNode, Want};
 use crate::value::Value;
 
 /// Those that may wait.
@@ -79,32 +78,20 @@ impl QueueOp {
         })
     }
 
-    /// Gives the node's outputs, or `None` if it has to wait and will be resumed.
-    pub fn start(
-        &self,
-        inputs: &mut [Value],
-        node: Paused,
-        memory: &dyn Allocator,
-    ) -> Result<Option<Vec<Value>>> {
-        let mut inputs = inputs.iter_mut().map(take);
-        let queue = inputs.next().unwrap_or_default().queue()?;
-        let step = node.step().clone();
-        step.note_queue(&queue);
-        let outputs = self.start_on(&queue, inputs, node, memory)?;
-        if outputs.is_none() {
-            let end = if matches!(self, Self::Dequeue(..)) { End::Front } else { End::Back };
-            step.note_blocked(queue, end);
-        }
-        Ok(outputs)
+    /// The end of the queue at which it may block.
+    pub fn end(&self) -> End {
+        if matches!(self, Self::Dequeue(..)) { End::Front } else { End::Back }
     }
 
-    fn start_on(
+    /// Returns the node's outputs, or `None` if it has blocked and the queue will complete it.
+    /// `inputs` are those after the queue's handle.
+    pub fn start(
         &self,
         queue: &Queue,
         mut inputs: impl Iterator<Item = Value>,
-        node: Paused,
+        node: Box<dyn QueueNode>,
         memory: &dyn Allocator,
-    ) -> Result<Option<Vec<Value>>> {
+    ) -> Result<Option<Vec<Tensor>>> {
         let name = &queue.name;
         let Form { dtypes, shapes, .. } = &queue.form;
         if let Self::Dequeue(wanted, many) = self {

@@ -1,69 +1,30 @@
-//! What goes into and out of a program: a step's feeds and fetches, or a call's arguments and results.
+//! Entering and leaving a program: feeding it, fetching from it, and calling and returning from
+//! functions.
 
-use std::mem::{replace, take};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use tensorlane_base::{Rank, Result, bail, ensure, error};
+use tensorlane_base::{Result, bail, ensure};
 use tensorlane_formats::proto::NameAttrList;
 use tensorlane_tensor::{Tensor, raw};
 
+use super::call_frame::Feed;
 use super::{Execution, Paused, Scratch};
-use crate::iterations::Ticket;
 use crate::pool::{Lane, Task};
-use crate::program::Program;
 use crate::value::Value;
 
 /// How deep a function may call itself, and how many of a step's calls may be open at once.
 const MAX_DEPTH: usize = 1000;
 const MAX_CALLS: usize = 1 << 16;
 
-pub enum Feed {
-    Absent,
-    Given(Value),
-    /// This rank sends it.
-    From(Rank),
-    AwaitedBy(Ticket),
-    Used,
-}
-
-pub struct Ports {
-    feeds: Vec<Feed>,
-    fetches: Vec<Option<Value>>,
-    caller: Option<Paused>,
-    /// The master waits for single fetches.
-    is_partial: bool,
-}
-
-impl Ports {
-    pub fn new(program: &Program, mut feeds: Vec<Feed>, caller: Option<Paused>) -> Self {
-        feeds.resize_with(program.feeds, || Feed::Absent);
-        Self { feeds, fetches: vec![None; program.fetches], caller, is_partial: false }
-    }
-
-    /// If the feed is absent, `ticket` is completed when it comes.
-    pub fn take_feed(&mut self, index: usize, ticket: Ticket) -> Result<Feed> {
-        let feed =
-            self.feeds.get_mut(index).ok_or_else(|| error!(Internal, "there is no such feed"))?;
-        let next = if let Feed::Absent = feed { Feed::AwaitedBy(ticket) } else { Feed::Used };
-        Ok(replace(feed, next))
-    }
-}
-
 impl Execution {
     /// Gives a feed that was left out at the start.
     pub fn feed(self: &Arc<Self>, index: usize, tensor: Tensor, scratch: &mut Scratch<'_>) {
         self.work(scratch, |it, scratch| {
-            let mut ports = it.ports.lock();
-            match ports.feeds.get_mut(index) {
-                Some(feed @ Feed::Absent) => *feed = Feed::Given(tensor.into()),
-                Some(&mut Feed::AwaitedBy(ticket)) => {
-                    ports.feeds[index] = Feed::Used;
-                    drop(ports);
-                    scratch.outputs.push(tensor.into());
-                    it.complete(ticket, false, scratch)?;
-                }
-                _ => bail!(InvalidArgument, "feed {index} was given twice"),
+            let waiting = it.ports.lock().put_feed(index, tensor)?;
+            if let Some((ticket, tensor)) = waiting {
+                scratch.outputs.push(tensor.into());
+                it.complete(ticket, false, scratch)?;
             }
             Ok(())
         });
@@ -71,9 +32,7 @@ impl Execution {
 
     /// Takes a fetch if it is there. If not, the master is woken when one comes.
     pub fn take_fetch(&self, index: usize) -> Option<Value> {
-        let mut ports = self.ports.lock();
-        ports.is_partial = true;
-        ports.fetches.get_mut(index)?.take()
+        self.ports.lock().take_fetch(index)
     }
 
     /// Keeps the input of a `_Retval`.
@@ -86,12 +45,7 @@ impl Execution {
             }
             value => value,
         };
-        let mut ports = self.ports.lock();
-        *ports
-            .fetches
-            .get_mut(index)
-            .ok_or_else(|| error!(Internal, "there is no such fetch"))? = Some(value);
-        if ports.is_partial {
+        if self.ports.lock().put_fetch(index, value)? {
             self.step.wake_master();
         }
         Ok(())
@@ -118,16 +72,12 @@ impl Execution {
             ResourceExhausted,
             "the recursion of '{name}' has more than {MAX_CALLS} calls open"
         );
-        let program = step.program.callee(function, &step.worker)?;
-        let ports =
-            Ports::new(&program, scratch.inputs.drain(..).map(Feed::Given).collect(), Some(caller));
+        let program = step.program.callee(function, step.worker.build_context())?;
+        let feeds = scratch.inputs.drain(..).map(Feed::Given).collect();
+        let mailbox = self.mailbox.clone();
         let task = Task(Box::new(move |local| {
-            Self::begin(
-                &step,
-                &program,
-                (ports, depth),
-                &mut Scratch { local, ..Scratch::default() },
-            );
+            let mut scratch = Scratch { local, ..Scratch::default() };
+            Self::begin(&step, &program, mailbox, feeds, Some(caller), &mut scratch);
         }));
         self.step.worker.pool.spawn(task, Lane::Ordinary, scratch.local)
     }
@@ -137,10 +87,9 @@ impl Execution {
         if self.depth == 0 && self.step.call.is_none() {
             return self.step.finish();
         }
-        let mut ports = self.ports.lock();
-        let results: Vec<_> =
-            take(&mut ports.fetches).into_iter().map(Option::unwrap_or_default).collect();
-        match ports.caller.take() {
+        let results = self.ports.lock().take_results();
+        let caller = self.caller.lock().take();
+        match caller {
             Some(caller) => {
                 self.step.calls.fetch_sub(1, Relaxed);
                 caller.resume(Ok(results), scratch.local);

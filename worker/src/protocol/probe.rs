@@ -5,8 +5,6 @@ use tensorlane_base::Rank;
 use tensorlane_debugger::DebugOp;
 use tensorlane_rendezvous_rdma::{Channel, Key, StepId};
 
-use crate::protocol::Arrival;
-
 /// What to look for in one partition of one step, beyond its arrivals.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Probe {
@@ -59,6 +57,17 @@ pub struct Findings {
     pub timings: Vec<Timing>,
     /// How many runs of nodes there was no room for.
     pub untimed: u64,
+}
+
+/// What a partition received along an edge.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Arrival {
+    /// The edge's index in the plan.
+    pub edge: usize,
+    /// Its size, in all iterations together; 0 for a control edge.
+    pub bytes: usize,
+    /// The name of the transport that carried it.
+    pub transport: String,
 }
 
 /// One run of a node. Times are by [`clock`].

@@ -2,49 +2,15 @@
 //! functional control flow.
 
 use std::mem::take;
-use std::sync::Arc;
 
-use tensorlane_base::{Result, bail, ensure, error};
+use tensorlane_base::{Result, ensure, error};
 use tensorlane_graph::{Node, PartialShape, TypeCode};
 use tensorlane_kernels::tensors;
 use tensorlane_tensor::{Allocator, DType, Tensor, raw};
 
-use super::{Found, List, Scope, bulk, quick, variadic};
-use crate::value::Value;
-
-/// How deep lists and optionals may hold each other.
-pub const MAX_NESTING: usize = 32;
-
-pub struct Optional {
-    pub held: Option<Vec<Value>>,
-    depth: usize,
-}
-
-impl Optional {
-    pub fn of(held: Option<Vec<Value>>) -> Result<Value> {
-        let depth = held
-            .iter()
-            .flatten()
-            .try_fold(1, |most: usize, it| Result::<_>::Ok(most.max(around(it)?)))?;
-        Ok(Value::Optional(Arc::new(Self { held, depth })))
-    }
-}
-
-/// The depth of something that holds `value`.
-pub fn around(value: &Value) -> Result<usize> {
-    let depth = match value {
-        Value::List(it) => it.depth,
-        Value::Optional(it) => it.depth,
-        Value::Stack(_) => bail!(InvalidArgument, "a list or an optional cannot hold a stack"),
-        _ => 0,
-    };
-    ensure!(
-        depth < MAX_NESTING,
-        InvalidArgument,
-        "lists and optionals are nested more than {MAX_NESTING} deep"
-    );
-    Ok(depth + 1)
-}
+use super::operation::{Found, bulk, quick, variadic};
+use crate::state::{Scope, elements};
+use crate::value::{List, Optional, Value};
 
 /// An element that was never written, or an empty optional, counts as zero.
 fn is_zero(value: &Value) -> bool {
@@ -64,12 +30,8 @@ fn add(one: &Value, other: &Value, memory: &dyn Allocator) -> Result<Value> {
             ensure!(a.dtype == b.dtype, InvalidArgument, "cannot add lists of different dtypes");
             let items = each(&a.items, &b.items)?;
             let depth = a.depth.max(b.depth);
-            Ok(List {
-                items,
-                depth,
-                ..List::new(a.dtype, super::elements::merge(&a.shape, &b.shape)?)
-            }
-            .into())
+            Ok(List { items, depth, ..List::new(a.dtype, elements::merge(&a.shape, &b.shape)?) }
+                .into())
         }
         (Value::Optional(a), Value::Optional(b)) => Optional::of(Some(each(
             a.held.as_deref().unwrap_or_default(),

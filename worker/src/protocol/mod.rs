@@ -1,13 +1,15 @@
 //! What a master and its workers say to each other. It travels as tensors of bytes, by the same
 //! providers as any other, and a step takes one small message each way.
 
+mod probe;
+
 use compact_str::{CompactString, format_compact};
 use serde::{Deserialize, Serialize};
 use tensorlane_base::{Rank, Report, Result, Wait, error};
 use tensorlane_rendezvous_rdma::{Channel, Endpoint, Key, StepId};
 use tensorlane_tensor::{Tensor, raw};
 
-pub use crate::probe::{Findings, Probe, Sighting, Tap, Timing, clock};
+pub use self::probe::{Arrival, Findings, Probe, Sighting, Tap, Timing, clock};
 
 /// The rank that hosts the master.
 pub const MASTER: Rank = 0;
@@ -159,17 +161,6 @@ pub(crate) fn as_bytes<S: serde::Serializer>(bytes: &[u8], to: S) -> Result<S::O
 
 /// The name under which orders travel.
 pub const ORDERS: &str = "orders";
-
-/// What a partition received along an edge.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Arrival {
-    /// The edge's index in the plan.
-    pub edge: usize,
-    /// Its size, in all iterations together; 0 for a control edge.
-    pub bytes: usize,
-    /// The name of the transport that carried it.
-    pub transport: String,
-}
 
 /// The key of messages between the master and a worker outside any step.
 pub fn control_key(peer: Rank, name: &str) -> Key<'_> {

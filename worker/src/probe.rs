@@ -2,8 +2,6 @@
 //!
 //! A probe is part of the order to run, so the plan is the same with it and without.
 
-mod messages;
-
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,14 +9,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use parking_lot::Mutex;
 use tensorlane_base::{Result, Wait, bail};
 use tensorlane_kernels::debug::NonFinite;
-use tensorlane_rendezvous_rdma::{Endpoint, Take};
+use tensorlane_rendezvous_rdma::{Endpoint, StepId, Take};
 use tensorlane_tensor::{Tensor, raw};
 
-pub use self::messages::{Findings, Probe, Sighting, Tap, Timing, clock};
 use crate::crossing::Crossing;
 use crate::iterations::Ticket;
-use crate::protocol::{self, Arrival, MASTER};
-use crate::step::Step;
+use crate::protocol::{self, Arrival, Findings, MASTER, Probe, Sighting, Tap, Timing, clock};
 use crate::value::Value;
 
 /// The most runs of nodes that a worker times in one step.
@@ -72,8 +68,12 @@ pub fn check_numerics(outputs: &[Value]) -> Result<()> {
 
 impl Probing {
     pub fn new(asked: Probe) -> Box<Self> {
-        let (arrivals, clocked, held) = Default::default();
-        Box::new(Self { asked, arrivals, clocked, held })
+        Box::new(Self {
+            asked,
+            arrivals: Mutex::default(),
+            clocked: Mutex::default(),
+            held: Mutex::default(),
+        })
     }
 
     #[cold]
@@ -89,8 +89,15 @@ impl Probing {
             let node = ticket.turn.node;
             let thread = thread_number();
             let now = clock();
-            let (path, outputs) = Default::default();
-            let first = Timing { node, path, thread, ready: now, start: now, end: now, outputs };
+            let first = Timing {
+                node,
+                path: String::new(),
+                thread,
+                ready: now,
+                start: now,
+                end: now,
+                outputs: Vec::new(),
+            };
             let mut clocked = self.clocked.lock();
             let timing = clocked.running.entry(ticket).or_insert(first);
             timing.thread = thread;
@@ -147,12 +154,17 @@ impl Probing {
     }
 
     /// Waits until the master's sinks have what the taps make of a node's outputs.
-    pub fn show(&self, step: &Step, node: usize, outputs: &[Value]) -> Result<()> {
-        let endpoint = &step.worker.endpoint;
-        let key = Sighting::key(MASTER, step.id);
+    pub fn show(
+        &self,
+        endpoint: &Endpoint,
+        step: StepId,
+        node: usize,
+        outputs: &[Value],
+        wait: Wait<'_>,
+    ) -> Result<()> {
+        let key = Sighting::key(MASTER, step);
         let answer = || {
-            let answer =
-                endpoint.recv(Sighting::answer_key(MASTER, step.id), Take::Copy, step.wait());
+            let answer = endpoint.recv(Sighting::answer_key(MASTER, step), Take::Copy, wait);
             protocol::parse::<bool>(MASTER, &answer?)
         };
         for (index, tap) in self.taps_of(node) {

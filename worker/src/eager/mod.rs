@@ -5,46 +5,30 @@
 
 mod order;
 
-use std::collections::VecDeque;
 use std::sync::Arc;
-use std::thread::{self, ThreadId};
 
 use foldhash::HashMap;
-use parking_lot::Mutex;
 use tensorlane_base::{Error, Result, error};
 use tensorlane_rendezvous_rdma::{Endpoint, StepId};
 
 use self::order::{Lines, Places};
+use crate::call_events::{Ended, Ending};
 use crate::crossing::send_value;
-use crate::executor::{Execution, Feed, Scratch};
+use crate::executor::{Awaited, Execution, Feed, Scratch};
 use crate::mailbox::Mailbox;
 use crate::protocol::{self, Gift, HandleId, MASTER, Outcome, SessionId, Source, outcome_key};
-use crate::state::{End, Queue};
 use crate::step::Step;
 use crate::value::Value;
 
 pub struct Calls {
     endpoint: Endpoint,
+    mailbox: Arc<Mailbox<Awaited>>,
     slots: HashMap<HandleId, Slot>,
     open: HashMap<StepId, Open>,
     lines: Lines,
     /// The places of calls that have failed, and not yet stopped.
     stopping: HashMap<StepId, Places>,
     pub ended: Arc<Ended>,
-}
-
-/// The calls that have ended or blocked since the thread that owns the tables last looked.
-pub struct Ended {
-    all: Mutex<VecDeque<(StepId, Ending)>>,
-    keeper: ThreadId,
-}
-
-pub enum Ending {
-    /// One of its nodes waits at this end of a queue.
-    Blocked(Arc<Queue>, End),
-    Results(Result<Vec<Value>>),
-    /// No thread is working on it any more. After a failure that may take as long as a kernel does.
-    Stopped,
 }
 
 struct Slot {
@@ -84,29 +68,17 @@ impl Open {
     }
 }
 
-impl Ended {
-    pub fn push(&self, step: &Step, ending: Ending) {
-        self.all.lock().push_back((step.id, ending));
-        if thread::current().id() != self.keeper {
-            step.mailbox.upgrade().as_deref().map(Mailbox::poke);
-        }
-    }
-
-    fn pop(&self) -> Option<(StepId, Ending)> {
-        self.all.lock().pop_front()
-    }
-}
-
 pub fn closed() -> Error {
     error!(Aborted, "the session is closed")
 }
 
 impl Calls {
     /// For the calling thread, which must [`settle`](Self::settle) before each of its waits.
-    pub fn new(endpoint: Endpoint) -> Self {
-        let ended = Arc::new(Ended { all: Mutex::default(), keeper: thread::current().id() });
+    pub fn new(endpoint: Endpoint, mailbox: Arc<Mailbox<Awaited>>) -> Self {
+        let ended = Ended::new(Arc::<Mailbox<Awaited>>::downgrade(&mailbox));
         Self {
             endpoint,
+            mailbox,
             slots: HashMap::default(),
             open: HashMap::default(),
             lines: Lines::default(),
@@ -169,7 +141,10 @@ impl Calls {
         }
         open.has_started = true;
         match self.endpoint.check_step(id) {
-            Ok(()) => _ = Execution::start(&open.step, std::mem::take(&mut open.feeds), scratch),
+            Ok(()) => {
+                let feeds = std::mem::take(&mut open.feeds);
+                Execution::start(&open.step, &self.mailbox, feeds, scratch);
+            }
             Err(error) => _ = open.step.fail(error),
         }
     }

@@ -1,0 +1,144 @@
+//! What all of a master's sessions share: its endpoint, the job's devices, and the way to its workers.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::{self, JoinHandle};
+
+use parking_lot::Mutex;
+use tensorlane_base::{Error, ErrorKind, Rank, Result, Wait};
+use tensorlane_graph::{DeviceFilters, Site};
+use tensorlane_rendezvous_rdma::{Device, Endpoint};
+use tensorlane_tensor::DeviceName;
+use tensorlane_worker::protocol::{self, MASTER, ORDERS, Order, control_key};
+use tensorlane_worker::{Files, Worker, serve_with};
+
+use crate::jobs::Jobs;
+use crate::steps::Steps;
+
+pub struct MasterEnv {
+    endpoint: Endpoint,
+    /// The worker on the master's own rank.
+    pub worker: Arc<Worker>,
+    /// The CPU device of each rank.
+    pub devices: Vec<DeviceName>,
+    pub steps: Arc<Steps>,
+    ids: AtomicU64,
+    /// The thread that runs eager calls on the master's rank, started when the first needs it.
+    own_server: Mutex<Option<JoinHandle<Result<()>>>>,
+}
+
+impl MasterEnv {
+    pub fn new(endpoint: Endpoint, jobs: &Jobs, files: Files) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            worker: Worker::new(endpoint.clone(), files),
+            devices: jobs.devices(endpoint.size())?,
+            steps: Steps::new(endpoint.clone()),
+            ids: AtomicU64::new(1),
+            own_server: Mutex::default(),
+            endpoint,
+        }))
+    }
+
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.endpoint
+    }
+
+    /// The devices of the ranks that are alive: its own, and those that pass `filters`.
+    pub fn list_devices(
+        &self,
+        filters: &DeviceFilters,
+        wait: Wait<'_>,
+    ) -> Result<Vec<(DeviceName, Device)>> {
+        let alive = self.endpoint().alive(wait)?.into_iter();
+        let devices = self.resolve(alive.filter(|&rank| self.is_visible(rank, filters)), wait)?;
+        let named = |device: Device| {
+            let cpu = self.devices[device.rank].clone();
+            let gpu = device.has_gpu.then(|| (cpu.gpu(), device.clone()));
+            [(cpu, device)].into_iter().chain(gpu)
+        };
+        let all = devices.into_iter().flat_map(named);
+        Ok(all.filter(|(name, device)| device.rank == MASTER || filters.admit(name)).collect())
+    }
+
+    /// A session asks nothing of any other rank, so that one which is stuck cannot hold it up.
+    fn is_visible(&self, rank: Rank, filters: &DeviceFilters) -> bool {
+        rank == MASTER || filters.admit_task(&self.devices[rank])
+    }
+
+    /// By rank, whether it is alive, is visible through `filters` and has a GPU.
+    pub fn gpus(&self, filters: &DeviceFilters) -> Result<Vec<bool>> {
+        let mut gpus = vec![false; self.devices.len()];
+        for (_, device) in self.list_devices(filters, Wait::FOREVER)? {
+            gpus[device.rank] = device.has_gpu;
+        }
+        Ok(gpus)
+    }
+
+    /// Has its own rank take orders as the others do. A session must be held open meanwhile.
+    pub fn take_own_orders(&self) -> Result<()> {
+        let mut thread = self.own_server.lock();
+        let worker = self.worker.clone();
+        if thread.is_none() {
+            let new = thread::Builder::new().name("tensorlane-worker".into());
+            *thread = Some(new.spawn(|| serve_with(worker)).map_err(tensorlane_base::no_thread)?);
+        }
+        Ok(())
+    }
+
+    /// Stops and joins the thread of `take_own_orders`, if it was started.
+    pub fn stop_own_worker(&self) {
+        if let Some(thread) = self.own_server.lock().take() {
+            // If it cannot be told, the endpoint is closed, and it has ended for that.
+            let _ = self.order(MASTER, &Order::Stop).map(|()| thread.join());
+        }
+    }
+
+    /// For a session or a program.
+    pub fn new_id(&self) -> u64 {
+        self.ids.fetch_add(1, Relaxed)
+    }
+
+    pub fn order(&self, worker: Rank, order: &Order<'_>) -> Result<()> {
+        protocol::send(self.endpoint(), control_key(worker, ORDERS), order)
+    }
+
+    pub fn resolve(
+        &self,
+        ranks: impl Iterator<Item = Rank>,
+        wait: Wait<'_>,
+    ) -> Result<Vec<Device>> {
+        self.endpoint().resolve(&Vec::from_iter(ranks.map(Device::name_of)), wait)
+    }
+
+    /// Adds its device's name to the news that a rank has gone.
+    #[cold]
+    pub fn explain(&self, error: Error) -> Error {
+        let gone = error.rank().filter(|_| error.kind() == ErrorKind::Unavailable);
+        match gone.and_then(|rank| self.devices.get(rank)) {
+            Some(device) => error.context(device),
+            None => error,
+        }
+    }
+
+    /// By rank. Ranks that were given the same processors have a part of them each.
+    pub fn sites(&self, filters: &DeviceFilters, wait: Wait<'_>) -> Result<Vec<Site>> {
+        let ranks = 0..self.devices.len();
+        let mut sites = vec![Site::default(); ranks.len()];
+        let devices = self.resolve(ranks.filter(|&rank| self.is_visible(rank, filters)), wait)?;
+        let mut hosts = BTreeMap::new();
+        let mut sharers = BTreeMap::<_, usize>::new();
+        for Device { locality, rank, .. } in &devices {
+            hosts.entry(&locality.host_id).or_insert(*rank);
+            *sharers.entry((&locality.host_id, &locality.cpus)).or_default() += 1;
+        }
+        let site = |Device { locality: it, .. }: &Device| Site {
+            host: hosts[&it.host_id],
+            numa: it.numa,
+            cores: it.cpus.len().div_ceil(sharers[&(&it.host_id, &it.cpus)]),
+        };
+        devices.iter().for_each(|device| sites[device.rank] = site(device));
+        Ok(sites)
+    }
+}

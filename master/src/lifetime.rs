@@ -1,0 +1,105 @@
+//! Opening and closing sessions. Plans and eager calls hold a session's [`Lifetime`], so they can
+//! tell when it has closed.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Weak};
+
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use tensorlane_base::{Error, Rank, Result, error};
+use tensorlane_worker::protocol::{Order, Seat, SessionId};
+
+use crate::env::MasterEnv;
+
+type ById = BTreeMap<SessionId, Weak<Lifetime>>;
+
+/// A master's open sessions, or `None` once the master has stopped.
+pub struct OpenSessions(Mutex<Option<ById>>);
+
+impl OpenSessions {
+    pub fn new() -> Arc<Self> {
+        Arc::new(Self(Mutex::new(Some(ById::new()))))
+    }
+
+    pub fn open(
+        self: &Arc<Self>,
+        env: &Arc<MasterEnv>,
+        is_isolated: bool,
+    ) -> Result<Arc<Lifetime>> {
+        let id = env.new_id();
+        let workers = Mutex::new(Some(BTreeSet::new()));
+        let lifetime = Arc::new(Lifetime {
+            env: env.clone(),
+            id,
+            sessions: self.clone(),
+            is_isolated,
+            workers,
+        });
+        let mut sessions = self.0.lock();
+        let all = sessions
+            .as_mut()
+            .ok_or_else(|| error!(FailedPrecondition, "the master has stopped"))?;
+        all.insert(id, Arc::downgrade(&lifetime));
+        Ok(lifetime)
+    }
+
+    /// Closes every session. New ones may be opened afterwards.
+    pub fn close_all(&self) {
+        let open = self.0.lock().as_mut().map(std::mem::take);
+        close_each(open);
+    }
+
+    /// Closes every session, and refuses new ones.
+    pub fn shut_down(&self) {
+        let open = self.0.lock().take();
+        close_each(open);
+    }
+}
+
+fn close_each(open: Option<ById>) {
+    open.into_iter().flatten().filter_map(|(_, it)| it.upgrade()).for_each(|it| _ = it.close());
+}
+
+/// Whether a session is open, and who must be told when it is not.
+pub struct Lifetime {
+    pub env: Arc<MasterEnv>,
+    pub id: SessionId,
+    sessions: Arc<OpenSessions>,
+    is_isolated: bool,
+    workers: Mutex<Option<BTreeSet<Rank>>>,
+}
+
+fn closed() -> Error {
+    error!(Aborted, "the session is closed")
+}
+
+impl Lifetime {
+    /// Keeps the session from closing. Gives the workers that know of it.
+    pub fn hold(&self) -> Result<MappedMutexGuard<'_, BTreeSet<Rank>>> {
+        MutexGuard::try_map(self.workers.lock(), Option::as_mut).map_err(|_| closed())
+    }
+
+    pub fn seat(&self, rank: Rank) -> Seat {
+        let devices = &self.env.devices;
+        let job = devices[rank].job.clone();
+        let place = devices.iter().filter(|&it| *it < devices[rank]).count();
+        Seat {
+            session: self.id,
+            is_isolated: self.is_isolated,
+            job: job.unwrap_or_default(),
+            place,
+        }
+    }
+
+    /// Fails if a worker cannot be told, once the others have been.
+    pub fn close(&self) -> Result<()> {
+        let Some(workers) = self.workers.lock().take() else {
+            return Ok(());
+        };
+        self.env.steps.abort(self.id, &error!(Cancelled, "the session was closed"));
+        let tell = |worker| self.env.order(worker, &Order::Close(self.id));
+        let told = Vec::from_iter(workers.into_iter().map(tell));
+        self.env.worker.close(self.id);
+        self.sessions.0.lock().iter_mut().for_each(|all| _ = all.remove(&self.id));
+        told.into_iter().collect()
+    }
+}

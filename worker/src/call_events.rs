@@ -1,0 +1,48 @@
+//! How the threads that run an eager call report to the thread that owns the call tables.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Weak};
+use std::thread::{self, ThreadId};
+
+use parking_lot::Mutex;
+use tensorlane_base::Result;
+use tensorlane_rendezvous_rdma::StepId;
+
+use crate::mailbox::Wake;
+use crate::state::{End, Queue};
+use crate::value::Value;
+
+pub enum Ending {
+    /// One of its nodes waits at this end of a queue.
+    Blocked(Arc<Queue>, End),
+    Results(Result<Vec<Value>>),
+    /// No thread is working on it any more. After a failure that may take as long as a kernel does.
+    Stopped,
+}
+
+/// The events that the owning thread has not yet handled.
+pub struct Ended {
+    all: Mutex<VecDeque<(StepId, Ending)>>,
+    owner: ThreadId,
+    mailbox: Weak<dyn Wake>,
+}
+
+impl Ended {
+    /// The calling thread becomes the owner. It waits on `mailbox`.
+    pub fn new(mailbox: Weak<dyn Wake>) -> Arc<Self> {
+        Arc::new(Self { all: Mutex::default(), owner: thread::current().id(), mailbox })
+    }
+
+    pub fn push(&self, call: StepId, event: Ending) {
+        self.all.lock().push_back((call, event));
+        if thread::current().id() != self.owner
+            && let Some(mailbox) = self.mailbox.upgrade()
+        {
+            mailbox.wake();
+        }
+    }
+
+    pub fn pop(&self) -> Option<(StepId, Ending)> {
+        self.all.lock().pop_front()
+    }
+}

@@ -1,0 +1,78 @@
+//! What goes into and out of a program: a step's feeds and fetches, or a call's arguments and results.
+
+use std::mem::{replace, take};
+
+use tensorlane_base::{Rank, Result, bail, error};
+use tensorlane_tensor::Tensor;
+
+use crate::iterations::Ticket;
+use crate::program::Program;
+use crate::value::Value;
+
+pub enum Feed {
+    Absent,
+    Given(Value),
+    /// This rank sends it.
+    From(Rank),
+    AwaitedBy(Ticket),
+    Used,
+}
+
+pub struct Ports {
+    feeds: Vec<Feed>,
+    fetches: Vec<Option<Value>>,
+    /// The master waits for single fetches.
+    is_partial: bool,
+}
+
+impl Ports {
+    pub fn new(program: &Program, mut feeds: Vec<Feed>) -> Self {
+        feeds.resize_with(program.feeds, || Feed::Absent);
+        Self { feeds, fetches: vec![None; program.fetches], is_partial: false }
+    }
+
+    /// If the feed is absent, `ticket` is completed when it comes.
+    pub fn take_feed(&mut self, index: usize, ticket: Ticket) -> Result<Feed> {
+        let feed =
+            self.feeds.get_mut(index).ok_or_else(|| error!(Internal, "there is no such feed"))?;
+        let next = if let Feed::Absent = feed { Feed::AwaitedBy(ticket) } else { Feed::Used };
+        Ok(replace(feed, next))
+    }
+
+    /// Stores a feed that was absent at the start. If its `_Arg` node is already waiting, returns
+    /// that node and the tensor instead.
+    pub fn put_feed(&mut self, index: usize, tensor: Tensor) -> Result<Option<(Ticket, Tensor)>> {
+        match self.feeds.get_mut(index) {
+            Some(feed @ Feed::Absent) => {
+                *feed = Feed::Given(tensor.into());
+                Ok(None)
+            }
+            Some(&mut Feed::AwaitedBy(ticket)) => {
+                self.feeds[index] = Feed::Used;
+                Ok(Some((ticket, tensor)))
+            }
+            _ => bail!(InvalidArgument, "feed {index} was given twice"),
+        }
+    }
+
+    /// Stores a fetch. Returns whether the master may be waiting for it.
+    pub fn put_fetch(&mut self, index: usize, value: Value) -> Result<bool> {
+        let fetch = self
+            .fetches
+            .get_mut(index)
+            .ok_or_else(|| error!(Internal, "there is no such fetch"))?;
+        *fetch = Some(value);
+        Ok(self.is_partial)
+    }
+
+    /// Takes a fetch, if it has been computed.
+    pub fn take_fetch(&mut self, index: usize) -> Option<Value> {
+        self.is_partial = true;
+        self.fetches.get_mut(index)?.take()
+    }
+
+    /// Takes all fetches. One that was not computed is dead.
+    pub fn take_results(&mut self) -> Vec<Value> {
+        take(&mut self.fetches).into_iter().map(Option::unwrap_or_default).collect()
+    }
+}

@@ -1,0 +1,31 @@
+//! The stacks in which a loop of switches and merges keeps what its gradient needs.
+
+use std::sync::Arc;
+
+use tensorlane_graph::Node;
+
+use super::operation::{Found, quick};
+use crate::state::Scope;
+use crate::state::elements::MAX_ELEMENTS;
+use crate::value::{Stack, Value};
+
+pub fn find(node: &Node, _: &Scope) -> Found {
+    match node.op.as_str() {
+        "StackV2" => quick(|[most], _| {
+            let most = MAX_ELEMENTS.min(most.int()?.try_into().unwrap_or(MAX_ELEMENTS));
+            Ok([Value::Stack(Arc::new(Stack::new(most)))])
+        }),
+        "StackPushV2" => quick(|[stack, value], _| {
+            let stack = stack.stack()?;
+            let value = value.settled()?;
+            stack.push(&value)?;
+            Ok([value])
+        }),
+        "StackPopV2" => quick(|[stack], _| Ok([stack.stack()?.pop()?])),
+        "StackCloseV2" => quick(|[stack], _| {
+            stack.stack()?.clear();
+            Ok([])
+        }),
+        _ => Ok(None),
+    }
+}
