@@ -111,7 +111,8 @@ impl Exchange {
     /// Calls `method` at the first of `addresses` that takes a connection.
     pub fn open(
         addresses: &[SocketAddr],
-        (host, method): (&Authority, &str),
+        host: &Authority,
+        method: &str,
         patience: Duration,
         wait: Wait<'_>,
     ) -> Result<Self> {

@@ -72,8 +72,15 @@ impl Connection {
             builder.max_pending_accept_reset_streams(MAX_STREAMS as usize);
         }
         let http = Http::Greeting(builder.handshake(socket.clone()));
-        let (arriving, running, woken) = Default::default();
-        Self { socket, client, http, refusal, arriving, running, woken }
+        Self {
+            socket,
+            client,
+            http,
+            refusal,
+            arriving: Vec::new(),
+            running: HashMap::new(),
+            woken: Arc::default(),
+        }
     }
 
     /// Does all that the socket allows, and adds new calls to `calls`. Gives the events to wait

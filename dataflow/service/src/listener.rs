@@ -10,12 +10,12 @@ use parking_lot::Mutex;
 use tensorlane_base::{Context, Result, Wait, ensure, error};
 use tensorlane_debugger::{DebugOp, Run, Sample, Sink, Stream, events};
 use tensorlane_formats::proto::Event;
+use tensorlane_master::Master;
 
 use crate::client::Exchange;
 use crate::wire::decode;
 use crate::wire::proto::EventReply;
 use crate::wire::proto::event_reply::change::State;
-use tensorlane_master::Master;
 
 const METHOD: &str = "/tensorflow.EventListener/SendEvents";
 /// The most gated watches that a server may have switched on.
@@ -69,9 +69,8 @@ impl Listener {
     fn hear(&self, reply: EventReply) -> Result<()> {
         let mut gates = self.gates.lock();
         for change in reply.debug_op_state_changes {
-            let (state, Some(op)) = (change.state(), DebugOp::named(&change.debug_op)) else {
-                continue;
-            };
+            let Some(op) = DebugOp::named(&change.debug_op) else { continue };
+            let state = change.state();
             let key = (change.node_name, change.output_slot as usize, op);
             match state {
                 State::Disabled => _ = gates.remove(&key),
@@ -102,7 +101,7 @@ impl Sink for Listener {
         wait: Wait<'_>,
     ) -> Result<Box<dyn Stream>> {
         let connect =
-            |all: Vec<_>| Exchange::open(&all, (&self.address, METHOD), self.patience, wait);
+            |all: Vec<_>| Exchange::open(&all, &self.address, METHOD, self.patience, wait);
         let exchange = self.resolve().and_then(connect).context(|| self.title())?;
         let mut open = Open { listener: self, exchange };
         let now = SystemTime::now();

@@ -8,6 +8,7 @@ use prost::bytes::Bytes;
 use tensorlane_base::{Cancel, Context, Result, Wait, bail, ensure, error};
 use tensorlane_formats::proto::{decode_shared, decode_tensor, encode_graph};
 use tensorlane_graph::{DeviceFilters, Signature};
+use tensorlane_master::{Master, Placement, Policy, Prepared, SessionOptions, StepResult};
 use tensorlane_tensor::Tensor;
 
 use crate::connection::Call;
@@ -16,7 +17,6 @@ use crate::watches::Watches;
 use crate::wire::proto::*;
 use crate::wire::{Reply, decode};
 use crate::{stats, status};
-use tensorlane_master::{Master, Placement, Policy, Prepared, SessionOptions, StepResult};
 
 pub struct Service {
     pub sessions: Sessions,
@@ -182,7 +182,8 @@ impl Service {
         };
         let feeds = feed.into_iter().map(decode).collect::<Result<Vec<_>>>()?;
 
-        let (mut reply, tensors);
+        let mut reply;
+        let tensors;
         if partial_run_handle.is_empty() {
             let (names, feeds): (_, Vec<_>) = feeds.into_iter().unzip();
             let is_spread = self.policy == Policy::Spread;

@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tensorlane_base::{Error, Result, ensure, error};
 use tensorlane_debugger::Allowance;
+use tensorlane_master::{Inspect, PartialRun, Prepared, Session};
 
 use crate::wire::proto::RunOptions;
-use tensorlane_master::{Inspect, PartialRun, Prepared, Session};
 
 pub const MAX_STEPS: usize = 512;
 pub const MAX_SESSIONS: usize = 4096;
@@ -99,9 +99,18 @@ impl Entry {
         dumps: Arc<Allowance>,
         _permit: Permit,
     ) -> Self {
-        let (version, callables, partial_runs, handles) = Default::default();
         let used = Mutex::new(Instant::now());
-        Self { session, timeout, version, callables, partial_runs, dumps, handles, used, _permit }
+        Self {
+            session,
+            timeout,
+            version: Mutex::new(0),
+            callables: Mutex::default(),
+            partial_runs: Mutex::default(),
+            dumps,
+            handles: AtomicI64::new(0),
+            used,
+            _permit,
+        }
     }
 
     pub fn new_handle(&self) -> i64 {

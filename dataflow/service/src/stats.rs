@@ -38,8 +38,9 @@ pub fn of(trace: &Trace) -> StepStats {
 }
 
 fn of_node(node: &NodeTiming, epoch: Duration) -> NodeExecStats {
-    let times = [epoch + node.ready, epoch + node.start, node.end.saturating_sub(node.start)];
-    let [ready, start, took] = times.map(|it| it.as_nanos() as i64);
+    let ready = (epoch + node.ready).as_nanos() as i64;
+    let start = (epoch + node.start).as_nanos() as i64;
+    let took = node.end.saturating_sub(node.start).as_nanos() as i64;
     let output = |OutputInfo { slot, dtype, shape, bytes, .. }: &OutputInfo| NodeOutput {
         slot: *slot as i32,
         tensor_description: Some(TensorDescription {

@@ -23,7 +23,6 @@ use tensorlane_os::{Bell, Origin, Private};
 
 use crate::access::Gate;
 use crate::connection::{Call, Connection};
-use crate::new_thread;
 use crate::service::Service;
 use crate::sessions::{MAX_STEPS, Quota};
 use crate::socket::Socket;
@@ -78,7 +77,6 @@ impl Threads {
         let bell = Bell::new()?;
         epoll::add(&*epoll, &*listener, EventData::new_u64(LISTENER), ACCEPTING)?;
         epoll::add(&*epoll, &bell, EventData::new_u64(BELL), EventFlags::IN | EventFlags::ET)?;
-        let (clients, queue, idle, stopping) = Default::default();
         let calls = Quota::new(MAX_CALLS, "calls in progress");
         let origin = Origin::here();
         Ok(Self {
@@ -86,12 +84,12 @@ impl Threads {
             listener,
             gate,
             service,
-            clients,
-            queue,
+            clients: Mutex::default(),
+            queue: Mutex::default(),
             bell,
-            idle,
+            idle: AtomicUsize::new(0),
             calls,
-            stopping,
+            stopping: AtomicBool::new(false),
             origin,
         })
     }
@@ -261,4 +259,8 @@ impl Threads {
         clients.by_token.insert(token, Arc::new(Client { token, state }));
         Ok(())
     }
+}
+
+fn new_thread() -> thread::Builder {
+    thread::Builder::new().name("tensorlane-grpc".into())
 }

@@ -8,11 +8,10 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tensorlane_base::{Context, Result, bail, ensure, error};
 use tensorlane_debugger::{Allowance, DebugOp, Selector, Sink, Watch};
+use tensorlane_master::{Cache, Inspect, Master};
 
 use crate::listener::Listener;
 use crate::wire::proto::{DebugTensorWatch, RunOptions};
-use tensorlane_master::Cache;
-use tensorlane_master::{Inspect, Master};
 
 /// Of one step.
 const MAX_SINKS: usize = 64;
