@@ -89,7 +89,8 @@ fn count_bad(label: &Label, tensor: Option<&Tensor>) -> [Option<u64>; 2] {
 }
 
 fn to_json(Dump { label, path }: &Dump, tensor: Option<Tensor>, has_values: bool) -> Value {
-    let (tensor, [nans, infinities]) = (tensor.as_ref(), count_bad(label, tensor.as_ref()));
+    let tensor = tensor.as_ref();
+    let [nans, infinities] = count_bad(label, tensor);
     let mut row = json!({
         "node": label.node, "slot": label.slot, "debug_op": label.op, "device": label.device,
         "time_us": label.micros, "file": path.to_string_lossy(), "nans": nans, "infinities": infinities,

@@ -10,7 +10,7 @@ use tensorlane_cluster::Cluster;
 use tensorlane_rendezvous_rdma::Endpoint;
 
 use crate::launch::{self, Plan, Voice};
-use crate::output;
+use crate::{invocation, output};
 
 /// The values of `--device`.
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum, serde::Serialize)]
@@ -103,7 +103,7 @@ impl Args {
 
 /// Runs this same command in each of `ranks` local ranks.
 pub fn relaunch(ranks: usize, keep_going: bool, settings: &Settings) -> Result<ExitCode> {
-    let command = [&crate::program()?, crate::arguments()].concat();
+    let command = [&invocation::program()?, invocation::arguments()].concat();
     let linger = Some(settings.peer_timeout);
     let plan = Plan { ranks, command: &command, keep_going, voice: Voice::Ours, linger };
     Ok(if launch::run(&plan)? == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })

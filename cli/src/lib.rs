@@ -4,6 +4,7 @@
 mod bench;
 mod doctor;
 mod dumps;
+mod invocation;
 mod job;
 mod launch;
 mod ops;
@@ -13,13 +14,11 @@ mod serve;
 mod topo;
 mod values;
 
-use std::env;
 use std::ffi::OsString;
 use std::process::ExitCode;
-use std::sync::OnceLock;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
-use tensorlane_base::{Context, Result, complain};
+use tensorlane_base::{Result, complain};
 
 /// A distributed tensor runtime built on one-sided RDMA reads.
 #[derive(Parser)]
@@ -48,24 +47,11 @@ enum Command {
     },
 }
 
-/// The words that start this command, unless that is just the running program; and its arguments.
-static STARTED: OnceLock<(Option<Vec<OsString>>, Vec<OsString>)> = OnceLock::new();
-
-/// The words that start this command once more.
-fn program() -> Result<Vec<OsString>> {
-    let own = || Ok(vec![env::current_exe().context(|| "cannot find this program")?.into()]);
-    STARTED.get().and_then(|it| it.0.clone()).map_or_else(own, Ok)
-}
-
-fn arguments() -> &'static [OsString] {
-    STARTED.get().map_or(&[], |it| &it.1)
-}
-
 /// Runs the command, once in a process. `program` is how to start it again, if it is inside an
 /// interpreter. Not public API.
 pub fn main(program: Option<Vec<OsString>>, arguments: Vec<OsString>) -> ExitCode {
-    let words =
-        [&["tensorlane".into()], &STARTED.get_or_init(|| (program, arguments)).1[..]].concat();
+    invocation::record(program, arguments);
+    let words = [&["tensorlane".into()], invocation::arguments()].concat();
     let matches = Command::command().get_matches_from(words);
     let result = match Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()) {
         Command::Launch(args) => launch::main(&args),
@@ -88,9 +74,4 @@ fn completions(shell: clap_complete::Shell) -> Result<ExitCode> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Command::command(), "tensorlane", &mut script);
     output::print(String::from_utf8_lossy(&script)).map(|()| ExitCode::SUCCESS)
-}
-
-/// Ends with status 2, for flags that are each valid but make no sense together.
-fn wrong_call(message: &str) -> ! {
-    clap::Error::raw(clap::error::ErrorKind::ArgumentConflict, format!("{message}\n")).exit()
 }

@@ -19,9 +19,10 @@ use tensorlane::{
 use tensorlane_base::{Context, Result, Settings, ensure, error};
 use tensorlane_master::Jobs;
 
+use crate::invocation::wrong_call;
 use crate::output::print;
 use crate::run::interrupt::Writes;
-use crate::{job, launch, wrong_call};
+use crate::{job, launch};
 
 /// A signal usually comes to all ranks, so a worker gives rank 0 this long to stop it in order.
 const WORKER_GRACE: Duration = Duration::from_secs(2);

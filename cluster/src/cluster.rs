@@ -17,7 +17,7 @@ use tensorlane_topology::Allowance;
 use crate::frame::{HostInfo, Member, Roster};
 use crate::handshake::prove;
 use crate::launcher::ask_for_exits;
-use crate::meeting::{Claim, Deadline, Extent, Notice, Venue, pauses};
+use crate::meeting::{Claim, Deadline, Notice, Venue, find_job_size, pauses};
 use crate::membership::{Event, Membership};
 use crate::network::{Command, Network, Outlets};
 
@@ -46,7 +46,7 @@ impl Cluster {
     /// be asked.
     pub fn size_of(settings: &Settings, wait: Wait<'_>) -> Result<usize> {
         let Some(job) = &settings.job else { return Ok(1) };
-        Ok(Extent::of(job, Deadline::new(settings, wait))?.size)
+        Ok(find_job_size(job, Deadline::new(settings, wait))?.size)
     }
 
     /// Waits until every rank has joined. From then on `on_event` is woken whenever
@@ -64,7 +64,7 @@ impl Cluster {
         let roster = Roster { members: [alone].into(), neighbours: Default::default() };
         let mut cluster = Self { rank: 0, roster, thread: None, secret: "".into(), claim: None };
         let Some(job) = &settings.job else { return Ok(cluster) };
-        let extent = Extent::of(job, deadline)?;
+        let extent = find_job_size(job, deadline)?;
         if extent.size == 1 {
             return Ok(cluster);
         }
@@ -75,7 +75,7 @@ impl Cluster {
         let me =
             Member { address: listeners.address(), ipv6: listeners.addresses.ipv6, incarnation };
         let mut membership =
-            Membership::new(job.rank, extent.size, (me, host_info), roots[0], settings);
+            Membership::new(job.rank, extent.size, me, host_info, roots[0], settings);
         membership.handle_routes(&roots);
         membership.handle_delay(start.elapsed());
         let (joined, outcome) = mpsc::channel();
@@ -86,7 +86,7 @@ impl Cluster {
         let bell = Bell::new()?;
         let (commands, commands_out) = mpsc::channel();
         let network =
-            Network::new(membership, secret, (roots, extent.size), listeners, &bell, outlets)?;
+            Network::new(membership, secret, roots, extent.size, listeners, &bell, outlets)?;
         let builder = thread::Builder::new().name("tl-cluster".into());
         let handle = builder.spawn(move || network.run(&commands_out)).map_err(explain_thread)?;
         cluster.thread = Some(NetworkThread { commands, bell, events, handle });
@@ -166,7 +166,8 @@ impl Cluster {
         let secret = self.secret.clone();
         let members = self.roster.members.clone();
         move |from, to| {
-            let [from, to] = [from, to].map(|rank| members[rank].incarnation.to_le_bytes());
+            let from = members[from].incarnation.to_le_bytes();
+            let to = members[to].incarnation.to_le_bytes();
             prove(&secret, "provider", &[&from, &to])
         }
     }

@@ -29,8 +29,9 @@ pub fn check_link(bytes: &[u8]) -> bool {
 }
 
 fn member(rank: usize) -> Membership {
-    let me = (Member { address: ADDRESS, ipv6: None, incarnation: 1 }, HostInfo::default());
-    let mut it = Membership::new(rank, SIZE, me, ADDRESS, &Settings::default());
+    let me = Member { address: ADDRESS, ipv6: None, incarnation: 1 };
+    let mut it =
+        Membership::new(rank, SIZE, me, HostInfo::default(), ADDRESS, &Settings::default());
     if it.seeks_root() {
         it.handle_root_found();
     }

@@ -64,8 +64,14 @@ impl Link {
 
     fn new(stream: Private<TcpStream>, handshake: Handshake) -> io::Result<Self> {
         stream.set_nodelay(true)?;
-        let (incoming, outgoing, held) = Default::default();
-        Ok(Self { stream, handshake, is_to_member: false, incoming, outgoing, held })
+        Ok(Self {
+            stream,
+            handshake,
+            is_to_member: false,
+            incoming: Vec::new(),
+            outgoing: Vec::new(),
+            held: Vec::new(),
+        })
     }
 
     pub fn is_authenticated(&self) -> bool {

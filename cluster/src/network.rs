@@ -75,7 +75,8 @@ impl Network {
     pub fn new(
         membership: Membership,
         secret: Secret,
-        (roots, size): (Vec<SocketAddr>, usize),
+        roots: Vec<SocketAddr>,
+        size: usize,
         mut listeners: Listeners,
         commands: &Bell,
         outlets: Outlets,

@@ -5,9 +5,9 @@ use tensorlane::{Group, Reduce, Result, Tensor, World};
 use tensorlane_base::ensure;
 use tensorlane_tensor::{Heap, raw};
 
+use super::case::{Case, Mode};
 use super::payload::Payload::{Pattern, Stamp};
 use super::transfers::heap;
-use super::{Case, Mode};
 
 fn everyone(world: &World) -> Result<Group> {
     world.group("bench", 0..world.size())

@@ -3,7 +3,7 @@
 use tensorlane::{DType, Graph, Handle, Node, Op, Server, World};
 use tensorlane_base::{Result, ensure};
 
-use super::Case;
+use super::case::Case;
 
 /// The negation is an op, or else a remote function.
 pub fn run(world: &World, cases: &[Case], is_function: bool) -> Result<Vec<Vec<f64>>> {

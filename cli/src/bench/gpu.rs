@@ -4,7 +4,7 @@
 use tensorlane::{Gpu, GpuTensor, Reduce, Result, Tensor, World};
 use tensorlane_base::ensure;
 
-use super::Case;
+use super::case::Case;
 use super::payload::Payload::Pattern;
 
 const NAME: &str = "bench";

@@ -1,6 +1,7 @@
 //! `tensorlane bench`: times transfers between ranks 0 and 1, and collectives among all, through
 //! the public API.
 
+mod case;
 mod collectives;
 mod eager;
 mod gpu;
@@ -11,57 +12,17 @@ mod transfers;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::Instant;
 
-use clap::ValueEnum;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
-use serde::Serialize;
 use tensorlane::World;
 use tensorlane_base::Result;
 use tensorlane_base::settings::parse_bytes;
 
+use self::case::{Bench, Case, Mode};
 use self::report::Row;
+use crate::invocation::wrong_call;
 use crate::job::Device;
-use crate::{job, output, wrong_call};
-
-#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Bench {
-    /// Half a round trip
-    Latency,
-    /// One of a stream of tensors
-    Bandwidth,
-    /// One read of a published tensor
-    Get,
-    /// One float32 sum over all ranks
-    Allreduce,
-    /// One broadcast to all ranks, from each in turn
-    Broadcast,
-    /// One graph step in which a tensor hops 100 times between two workers
-    Step,
-    /// One eager op on another worker, with its input sent and its result read back
-    Eager,
-    /// The same for a remote function
-    Function,
-}
-
-impl Bench {
-    /// Whether every rank is a worker that runs graphs.
-    fn runs_graphs(self) -> bool {
-        matches!(self, Self::Step | Self::Eager | Self::Function)
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Mode {
-    /// From registered memory into the receiver's own tensor
-    Copy,
-    /// Read in place; always timed with --touch
-    View,
-    /// From and to ordinary heap memory
-    Foreign,
-}
+use crate::{job, output};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -89,44 +50,6 @@ pub struct Args {
     plot: Option<PathBuf>,
     #[command(flatten)]
     job: job::Args,
-}
-
-/// One size of one benchmark.
-#[derive(Clone, Copy)]
-struct Case {
-    bytes: usize,
-    mode: Mode,
-    touch: bool,
-    samples: Option<usize>,
-}
-
-impl Case {
-    /// How many round trips or reads make a sample. A look at the clock takes a good part of the
-    /// time of a small one.
-    fn batch(&self) -> usize {
-        if self.bytes <= 4 << 10 { 16 } else { 1 }
-    }
-
-    /// Calls `round`, which does `operations` transfers, to warm up and then to time. Gives the
-    /// microseconds for one transfer in each timed round.
-    ///
-    /// `round` calls its second argument once, at the same point each time. The samples are the
-    /// times between those calls, so they add up to the whole run.
-    fn time(
-        &self,
-        operations: usize,
-        mut round: impl FnMut(u64, &mut dyn FnMut()) -> Result<()>,
-    ) -> Result<Vec<f64>> {
-        let cost = self.bytes.max(8 << 10).saturating_mul(operations);
-        let samples = self.samples.unwrap_or(((1 << 30) / cost).max(10));
-        let rounds = samples + samples / 10 + 3;
-        let mut stamps = vec![Instant::now(); rounds];
-        for (number, stamp) in (1..).zip(&mut stamps) {
-            round(number, &mut || *stamp = Instant::now())?;
-        }
-        let micros = |pair: &[Instant]| (pair[1] - pair[0]).as_secs_f64() * 1e6 / operations as f64;
-        Ok(stamps[rounds - samples - 1..].windows(2).map(micros).collect())
-    }
 }
 
 pub fn main(args: &Args) -> Result<ExitCode> {
@@ -207,7 +130,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         (1..busy).try_for_each(|rank| world.recv(rank, "verified").map(drop))?;
         let path = is_gpu.then(|| world.gpu().ok()?.path_from(1)).flatten().map(|it| it.path);
         let row = |(&case, times)| {
-            Row::new(args.bench, (transport, args.device, path), world.size(), case, times)
+            Row::new(args.bench, transport, args.device, path, world.size(), case, times)
         };
         let rows: Vec<_> = cases.iter().zip(times).map(row).collect();
         report::print(&rows, args.json)?;

@@ -9,7 +9,7 @@ use tensorlane::GpuPath;
 use tensorlane_base::settings::show_bytes;
 use tensorlane_base::{Context, Result, Transport, error};
 
-use super::{Bench, Case, Mode};
+use super::case::{Bench, Case, Mode};
 use crate::job::Device;
 use crate::output;
 
@@ -33,7 +33,9 @@ pub struct Row {
 impl Row {
     pub fn new(
         bench: Bench,
-        (transport, device, path): (Transport, Device, Option<GpuPath>),
+        transport: Transport,
+        device: Device,
+        path: Option<GpuPath>,
         ranks: usize,
         case: Case,
         mut times: Vec<f64>,
@@ -78,8 +80,9 @@ pub fn print(rows: &[Row], json: bool) -> Result<()> {
         return output::print(serde_json::to_string_pretty(rows).map_err(std::io::Error::from)?);
     }
     let cells = |row: &Row| {
-        let [median, p99, speed] =
-            [row.median_us, row.p99_us, row.gb_per_s].map(|it| format!("{it:.3}"));
+        let median = format!("{:.3}", row.median_us);
+        let p99 = format!("{:.3}", row.p99_us);
+        let speed = format!("{:.3}", row.gb_per_s);
         [show_bytes(row.bytes), median, p99, speed]
     };
     let table = output::table([">size", ">median µs", ">p99 µs", ">GB/s"], rows.iter().map(cells));

@@ -10,7 +10,7 @@ use tensorlane_rendezvous_rdma::Endpoint;
 use tensorlane_tensor::raw;
 use tensorlane_worker::Files;
 
-use super::Case;
+use super::case::Case;
 
 pub const HOPS: usize = 100;
 

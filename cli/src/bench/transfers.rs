@@ -9,8 +9,8 @@ use tensorlane_base::settings::show_bytes;
 use tensorlane_rendezvous_rdma::INLINE_LIMIT;
 use tensorlane_tensor::{Heap, raw};
 
+use super::case::{Case, Mode};
 use super::payload::Payload::{self, Pattern, Stamp};
-use super::{Case, Mode};
 
 const NAME: &str = "bench";
 

@@ -5,7 +5,7 @@ use tensorlane_base::{Rank, Result, ensure};
 use tensorlane_rendezvous_rdma::Endpoint;
 use tensorlane_verbs::ibv::Problem;
 
-use super::{LEN, owners, pattern};
+use super::pattern::{LEN, owners, pattern};
 
 const NAME: &str = "gpu";
 

@@ -2,29 +2,27 @@
 
 mod gpu;
 mod host;
+mod pair;
+mod pattern;
 mod report;
 
 use std::panic::resume_unwind;
 use std::process::ExitCode;
 use std::thread;
-use std::time::Duration;
 
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 use tensorlane::World;
-use tensorlane_base::{Rank, Result, ensure, error};
+use tensorlane_base::{Result, ensure, error};
 use tensorlane_rendezvous_rdma::Endpoint;
 
 use self::host::Host;
+use self::pair::{Pair, try_pair};
+use self::pattern::owners;
 use crate::job;
 
-/// Up to this many ranks, every rank reads from every other.
-const ALL_PAIRS: usize = 16;
-/// Enough to be shared among the most rails, and not a round number.
-const LEN: usize = (1 << 20) + 1;
 /// The most that one value in the store holds.
 const PIECE: usize = 64 << 10;
-const NAME: &str = "doctor";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -35,28 +33,11 @@ pub struct Args {
     job: job::Args,
 }
 
-/// How one rank's read from another went.
-#[derive(Serialize, Deserialize)]
-struct Pair {
-    reader: Rank,
-    owner: Rank,
-    transport: Option<String>,
-    reason: Option<String>,
-    error: Option<String>,
-    /// Why each rail that does not work does not.
-    broken_rails: Vec<String>,
-    /// Why the transport is slower than what both ends have, if it is.
-    fallback: Option<String>,
-    /// If both have a GPU, the path between those, and why it is that one.
-    gpu_path: Option<String>,
-    gpu_reason: Option<String>,
-}
-
 pub fn main(args: &Args) -> Result<ExitCode> {
     args.job.run_unchecked(|world, endpoint| {
         let mut host = Host::examine(endpoint.settings());
         host.gpu = gpu::examine(world, endpoint, &mut host.problems)?;
-        world.publish(NAME, world.tensor([LEN], &pattern(world.rank()))?)?;
+        pair::publish(world)?;
         let hosts = gather(world, "host", &host)?;
         // A transport that gives up says why, so it is given the time to.
         let patient = world.with_timeout(3 * endpoint.settings().patience());
@@ -103,45 +84,4 @@ fn gather<T: Serialize + DeserializeOwned>(world: &World, key: &str, value: &T) 
         serde_json::from_slice(&pieces.collect::<Result<Vec<_>>>()?.concat()).map_err(wrong)
     };
     (0..if world.rank() == 0 { world.size() } else { 0 }).map(hear).collect()
-}
-
-/// Whom `rank` reads from. In a large job those are 1, 2, 4 and so on ranks ahead, which covers
-/// every rank, near and far, however ranks are dealt to hosts.
-fn owners(rank: Rank, size: usize) -> impl Iterator<Item = Rank> {
-    let distances = (1..size).filter(move |it| size <= ALL_PAIRS || it.is_power_of_two());
-    distances.map(move |distance| (rank + distance) % size)
-}
-
-fn pattern(owner: Rank) -> Vec<u8> {
-    let mix = |index: usize| ((owner << 32 | index) as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    (0..LEN).map(|index| (mix(index) >> 56) as u8).collect()
-}
-
-fn try_pair(world: &World, endpoint: &Endpoint, owner: Rank) -> Pair {
-    let read = world.fetch(owner, NAME).and_then(|tensor| {
-        let right = tensor.as_slice::<u8>()? == pattern(owner);
-        ensure!(right, Internal, "the bytes that arrived are wrong");
-        gpu::read(world, owner)
-    });
-    let (gpu_path, gpu_reason) =
-        read.clone().ok().flatten().map(|it| (it.path.to_string(), it.reason)).unzip();
-    // A rail's trial ends when its retries do.
-    let broken_rails = loop {
-        match endpoint.troubles(owner) {
-            Ok(None) => thread::sleep(Duration::from_millis(10)),
-            settled => break settled.ok().flatten().unwrap_or_default(),
-        }
-    };
-    let route = world.route(owner).ok();
-    Pair {
-        reader: world.rank(),
-        owner,
-        transport: route.as_ref().map(|route| route.transport.to_string()),
-        fallback: route.as_ref().and_then(|route| route.fallback.clone()),
-        reason: route.map(|route| route.reason),
-        error: read.err().map(|error| error.to_string()),
-        broken_rails,
-        gpu_path,
-        gpu_reason,
-    }
 }

@@ -8,8 +8,8 @@ use tensorlane_base::{Rank, Result};
 use tensorlane_topology::show_ranges;
 use tensorlane_verbs::ibv::{Link, PortInfo, PortState};
 
-use super::Pair;
 use super::host::{Device, Host};
+use super::pair::Pair;
 use crate::output::{self, plain};
 
 const PAIR_REMEDY: &str = "the error gives each transport's reason; give every rank the same \

@@ -1,5 +1,6 @@
 //! `tensorlane run`: runs a frozen graph or a SavedModel.
 
+mod args;
 mod debug;
 mod explain;
 pub mod interrupt;
@@ -8,12 +9,11 @@ mod model;
 mod report;
 
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Instant;
 
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
-use tensorlane_base::{Context, Result, Wait, error};
+use tensorlane_base::{Context, Result, Wait};
 use tensorlane_formats::proto::{NodeDef, tensor_from_proto};
 use tensorlane_formats::saved_model::{SavedModel, Setup};
 use tensorlane_formats::{npy, safetensors};
@@ -23,67 +23,14 @@ use tensorlane_rendezvous_rdma::Endpoint;
 use tensorlane_tensor::{DeviceName, Tensor};
 use tensorlane_worker::Files;
 
+pub use self::args::Args;
+use self::args::Place;
 use self::explain::Explanation;
 use self::interrupt::Writes;
 use self::model::Call;
 use self::report::Report;
-use crate::job::Device;
-use crate::{job, output, wrong_call};
-
-#[derive(clap::Args)]
-pub struct Args {
-    /// A frozen GraphDef, binary or text, or the folder of a SavedModel
-    model: PathBuf,
-    /// The tags of the SavedModel's meta graph [default: serve]
-    #[arg(long, value_name = "TAG,...", value_delimiter = ',')]
-    tag: Vec<String>,
-    /// The SavedModel's signature [default: serving_default, or the only one]
-    #[arg(long, value_name = "NAME")]
-    signature: Option<String>,
-    /// Give a tensor, or an input of the signature, its value from a NumPy file
-    #[arg(long, value_name = "NAME=FILE.npy", value_parser = parse_feed)]
-    feed: Vec<(String, PathBuf)>,
-    /// Compute a tensor, named NODE or NODE:SLOT, or an output of the signature. With none, a
-    /// SavedModel that is fed gives all its outputs; otherwise the inputs and outputs are listed
-    #[arg(long, value_name = "NAME")]
-    fetch: Vec<String>,
-    /// Store each fetch under its name as typed
-    #[arg(long, value_name = "FILE.safetensors", value_parser = output::file_in("safetensors"))]
-    out: Option<PathBuf>,
-    /// How many times to run the step
-    #[arg(long, value_name = "K", default_value_t = 1, value_parser = clap::value_parser!(u64).range(1..=1_000_000_000_000))]
-    steps: u64,
-    /// Where nodes that name no device go
-    #[arg(long, value_enum, default_value_t = Place::Follow)]
-    place: Place,
-    /// With gpu, nodes that name no kind of device go on their rank's GPU if it can run them
-    #[arg(long, value_enum, default_value_t = Device::Cpu)]
-    device: Device,
-    /// Show where nodes went, and the bytes on each link
-    #[arg(long)]
-    explain: bool,
-    /// Print one JSON object
-    #[arg(long)]
-    json: bool,
-    #[command(flatten)]
-    debug: debug::Args,
-    #[command(flatten)]
-    job: job::Args,
-}
-
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Place {
-    /// Beside their inputs, or else their readers
-    Follow,
-    /// Spread over the workers, by estimated compute and transfer times
-    Auto,
-}
-
-fn parse_feed(text: &str) -> Result<(String, PathBuf)> {
-    let parts = text.split_once('=').filter(|(name, file)| !name.is_empty() && !file.is_empty());
-    let (name, file) = parts.ok_or_else(|| error!(InvalidArgument, "expected NAME=FILE.npy"))?;
-    Ok((name.into(), file.into()))
-}
+use crate::invocation::wrong_call;
+use crate::job::{self, Device};
 
 pub fn main(args: &Args) -> Result<ExitCode> {
     let is_saved = SavedModel::folder(&args.model).is_some();

@@ -7,7 +7,7 @@ use tensorlane_formats::proto::{GraphDef, TensorProto};
 use tensorlane_formats::read_graph;
 use tensorlane_formats::saved_model::{Port, SavedModel, Signature};
 
-use super::Args;
+use super::args::Args;
 
 const DEFAULT_TAG: &str = "serve";
 const DEFAULT_SIGNATURE: &str = "serving_default";

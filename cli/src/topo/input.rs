@@ -10,7 +10,7 @@ use tensorlane_base::{Report, Result, ensure, error};
 use tensorlane_formats::read_text;
 use tensorlane_topology::{Allowance, Machine, read_xml};
 
-use crate::output;
+use crate::{invocation, output};
 
 /// The largest machines come to a few megabytes.
 const MAX_BYTES: usize = 64 << 20;
@@ -25,7 +25,7 @@ pub fn read(path: &Path) -> Result<(Machine, Allowance)> {
     let xml = root.ok_or_else(|| error!(InvalidArgument, "this is not hwloc's XML; {advice}"))?;
     ensure!(xml.contains("</topology>"), InvalidArgument, "the file is cut short");
 
-    let program = crate::program()?;
+    let program = invocation::program()?;
     let mut command = Command::new(&program[0]);
     command.args(&program[1..]).args(["topo", "--convert"]).env("HWLOC_XML_VERBOSE", "1");
     let mut child =

@@ -6,9 +6,10 @@ use tensorlane_base::settings::{Exchange, PmiServer};
 use tensorlane_base::{Context, Result, bail, ensure};
 
 use super::deadline::Deadline;
+use super::job_size::Extent;
 use super::store::Poster;
 use super::tcp_store::{Client, StandIn};
-use super::{Extent, file, local, pmi, pmix, store};
+use super::{file, local, pmi, pmix, store};
 
 /// What keeps rank 0's invitation on offer until the job has formed.
 pub enum Notice<'a> {

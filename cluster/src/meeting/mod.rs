@@ -6,6 +6,7 @@ mod exchange;
 mod file;
 mod finalizer;
 pub mod invitation;
+mod job_size;
 pub mod listeners;
 mod local;
 pub mod pmi;
@@ -17,50 +18,30 @@ mod tcp_store;
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
 
-use tensorlane_base::settings::{
-    ADDR, Addresses, Exchange, Job, MAX_RANKS, Meeting, Ports, Secret,
-};
+use tensorlane_base::settings::{ADDR, Addresses, Exchange, Job, Meeting, Ports, Secret};
 use tensorlane_base::{Context, Rank, Result, Settings, bail, ensure, error};
 
 pub use self::claim::Claim;
 pub use self::deadline::{Deadline, pauses};
 pub use self::exchange::Notice;
 use self::invitation::{Host, Invitation};
+use self::job_size::Extent;
 pub use self::listeners::Listeners;
 use self::routes::Routes;
 pub use self::routes::first_of_each_family;
 
-/// How large a job is.
-#[derive(Clone, Copy)]
-pub struct Extent {
-    pub size: usize,
-    pub on_one_host: bool,
-}
-
-impl Extent {
-    /// Asks the launcher if it must. Fails if this process cannot be the rank that `job` says.
-    pub fn of(job: &Job, deadline: Deadline<'_>) -> Result<Self> {
-        Claim::check(job)?;
-        let extent = match (&job.meeting, job.size) {
-            (Meeting::Impossible(error), _) => return Err(error.clone()),
-            (&Meeting::Launched { on_one_host, .. }, Some(size)) => Self { size, on_one_host },
-            (Meeting::Launched { exchange, .. }, None) => exchange::extent(exchange, deadline)?,
-            (Meeting::Given { .. }, size) => Self { size: size.unwrap_or(1), on_one_host: false },
-        };
-        match &job.not_alone {
-            Some(error) if extent.size == 1 => Err(error.clone()),
-            _ => extent.check(job.rank).map(|()| extent),
-        }
-    }
-
-    fn check(&self, rank: Rank) -> Result<()> {
-        let size = self.size;
-        ensure!(
-            rank < size && size <= MAX_RANKS,
-            InvalidArgument,
-            "there is no rank {rank} in a job of {size}, which may have {MAX_RANKS}"
-        );
-        Ok(())
+/// Asks the launcher if it must. Fails if this process cannot be the rank that `job` says.
+pub fn find_job_size(job: &Job, deadline: Deadline<'_>) -> Result<Extent> {
+    Claim::check(job)?;
+    let extent = match (&job.meeting, job.size) {
+        (Meeting::Impossible(error), _) => return Err(error.clone()),
+        (&Meeting::Launched { on_one_host, .. }, Some(size)) => Extent { size, on_one_host },
+        (Meeting::Launched { exchange, .. }, None) => exchange::extent(exchange, deadline)?,
+        (Meeting::Given { .. }, size) => Extent { size: size.unwrap_or(1), on_one_host: false },
+    };
+    match &job.not_alone {
+        Some(error) if extent.size == 1 => Err(error.clone()),
+        _ => extent.check(job.rank).map(|()| extent),
     }
 }
 

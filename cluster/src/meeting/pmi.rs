@@ -16,7 +16,8 @@ use rustix::io::fcntl_getfd;
 use tensorlane_base::settings::PmiServer;
 use tensorlane_base::{Context, Result, ensure, error};
 
-use super::{Extent, finalizer};
+use super::finalizer;
+use super::job_size::Extent;
 
 const KEY: &str = "tensorlane";
 /// Longer than any answer to what is asked here.

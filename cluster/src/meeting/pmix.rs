@@ -14,7 +14,7 @@ use libloading::Library;
 use tensorlane_base::{Error, Result, ensure, error};
 use tensorlane_os::Origin;
 
-use super::Extent;
+use super::job_size::Extent;
 
 const LIBRARY: &str = "libpmix.so.2";
 const KEY: &CStr = c"tensorlane";

@@ -12,9 +12,9 @@ use tensorlane_base::settings::Store;
 use tensorlane_base::{Context, ErrorKind, Result, bail, ensure, error};
 use tensorlane_os::Private;
 
-use super::Extent;
 use super::deadline::{Deadline, pauses};
 use super::invitation::MAX_LEN;
+use super::job_size::Extent;
 use super::listeners::Listeners;
 use super::routes::first_of_each_family;
 use super::store::{DRAWN, INVITATION, VOUCHED};

@@ -92,7 +92,8 @@ impl Membership {
     pub fn new(
         rank: Rank,
         size: usize,
-        (me, host_info): (Member, HostInfo),
+        me: Member,
+        host_info: HostInfo,
         root: SocketAddr,
         settings: &Settings,
     ) -> Self {

@@ -21,7 +21,7 @@ impl Job {
             let me =
                 Member { address: address(index), ipv6: None, incarnation: 100 + index as u64 };
             let host_info = HostInfo { host: (index % 2).to_string(), ..HostInfo::default() };
-            Membership::new(rank, size, (me, host_info), address(0), &Settings::default())
+            Membership::new(rank, size, me, host_info, address(0), &Settings::default())
         };
         let mut job = Self {
             ranks: claims.iter().enumerate().map(process).collect(),
