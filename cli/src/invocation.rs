@@ -30,6 +30,6 @@ pub fn arguments() -> &'static [OsString] {
 }
 
 /// Ends with status 2, for flags that are each valid but make no sense together.
-pub fn wrong_call(message: &str) -> ! {
+pub fn usage_error(message: &str) -> ! {
     clap::Error::raw(clap::error::ErrorKind::ArgumentConflict, format!("{message}\n")).exit()
 }

@@ -9,7 +9,7 @@ use tensorlane_base::{ErrorKind, Result, Settings, Transport, Wait, complain};
 use tensorlane_cluster::Cluster;
 use tensorlane_rendezvous_rdma::Endpoint;
 
-use crate::launch::{self, Plan, Voice};
+use crate::launch::{self, Plan, Program};
 use crate::{invocation, output};
 
 /// The values of `--device`.
@@ -105,6 +105,6 @@ impl Args {
 pub fn relaunch(ranks: usize, keep_going: bool, settings: &Settings) -> Result<ExitCode> {
     let command = [&invocation::program()?, invocation::arguments()].concat();
     let linger = Some(settings.peer_timeout);
-    let plan = Plan { ranks, command: &command, keep_going, voice: Voice::Ours, linger };
+    let plan = Plan { ranks, command: &command, keep_going, program: Program::Tensorlane, linger };
     Ok(if launch::run(&plan)? == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

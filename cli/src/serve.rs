@@ -19,7 +19,7 @@ use tensorlane::{
 use tensorlane_base::{Context, Result, Settings, ensure, error};
 use tensorlane_master::Jobs;
 
-use crate::invocation::wrong_call;
+use crate::invocation::usage_error;
 use crate::output::print;
 use crate::run::interrupt::Writes;
 use crate::{job, launch};
@@ -69,7 +69,7 @@ fn parse_timeout(text: &str) -> Result<Duration> {
 
 pub fn main(args: &Args, matches: &ArgMatches) -> Result<ExitCode> {
     if !args.allow_remote && !args.listen.ip().to_canonical().is_loopback() {
-        wrong_call(&format!(
+        usage_error(&format!(
             "{} is not a loopback address. Anyone who can reach it could run graphs here; if that \
              is meant, add --allow-remote",
             args.listen
@@ -81,7 +81,7 @@ pub fn main(args: &Args, matches: &ArgMatches) -> Result<ExitCode> {
     let is_fixed = settings.job.is_some() || source == Some(ValueSource::CommandLine);
     let ranks = args.jobs.as_ref().map_or(size, |jobs| jobs.1);
     if is_fixed && ranks != size {
-        wrong_call(&format!("--jobs names {ranks} tasks, but the job has {size} ranks"));
+        usage_error(&format!("--jobs names {ranks} tasks, but the job has {size} ranks"));
     }
     let files = match &args.files_under {
         Some(folder) => {

@@ -17,12 +17,12 @@ use tensorlane_topology::Allowance;
 use crate::frame::{HostInfo, Member, Roster};
 use crate::handshake::prove;
 use crate::launcher::ask_for_exits;
-use crate::meeting::{Claim, Deadline, Notice, Venue, find_job_size, pauses};
+use crate::meeting::{Bootstrap, Claim, Deadline, Publication, backoff, find_job_size};
 use crate::membership::{Event, Membership};
-use crate::network::{Command, Network, Outlets};
+use crate::network::{Command, Network, Notifiers};
 
 /// How often a joining rank asks its launcher whether it is waiting in vain.
-const ASK_EVERY: Duration = Duration::from_millis(200);
+const LAUNCHER_POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 /// This rank's place in a job. Dropping it leaves the job.
 pub struct Cluster {
@@ -64,34 +64,34 @@ impl Cluster {
         let roster = Roster { members: [alone].into(), neighbours: Default::default() };
         let mut cluster = Self { rank: 0, roster, thread: None, secret: "".into(), claim: None };
         let Some(job) = &settings.job else { return Ok(cluster) };
-        let extent = find_job_size(job, deadline)?;
-        if extent.size == 1 {
+        let job_size = find_job_size(job, deadline)?;
+        if job_size.size == 1 {
             return Ok(cluster);
         }
-        let Venue { roots, listeners, secret, notice } =
-            Venue::find(job, extent, settings, deadline)?;
+        let Bootstrap { roots, listeners, secret, publication } =
+            Bootstrap::find(job, job_size, settings, deadline)?;
         cluster.rank = job.rank;
         cluster.secret = secret.clone();
         let me =
             Member { address: listeners.address(), ipv6: listeners.addresses.ipv6, incarnation };
         let mut membership =
-            Membership::new(job.rank, extent.size, me, host_info, roots[0], settings);
+            Membership::new(job.rank, job_size.size, me, host_info, roots[0], settings);
         membership.handle_routes(&roots);
         membership.handle_delay(start.elapsed());
         let (joined, outcome) = mpsc::channel();
         let (events_in, events) = mpsc::channel();
         let on_joined = unparker();
         let _watch = wait.watch(|| on_joined.clone());
-        let outlets = Outlets { joined, on_joined, events: events_in, on_event };
+        let notifiers = Notifiers { joined, on_joined, events: events_in, on_event };
         let bell = Bell::new()?;
         let (commands, commands_out) = mpsc::channel();
         let network =
-            Network::new(membership, secret, roots, extent.size, listeners, &bell, outlets)?;
+            Network::new(membership, secret, roots, job_size.size, listeners, &bell, notifiers)?;
         let builder = thread::Builder::new().name("tl-cluster".into());
         let handle = builder.spawn(move || network.run(&commands_out)).map_err(explain_thread)?;
         cluster.thread = Some(NetworkThread { commands, bell, events, handle });
 
-        match cluster.await_roster(job, notice, &outcome, wait) {
+        match cluster.await_roster(job, publication, &outcome, wait) {
             Ok(roster) => cluster.roster = roster,
             Err(error) => {
                 let is_cancelled = error.kind() == ErrorKind::Cancelled;
@@ -107,20 +107,23 @@ impl Cluster {
     fn await_roster(
         &self,
         job: &Job,
-        mut notice: Notice<'_>,
+        mut publication: Publication<'_>,
         outcome: &Receiver<Result<Roster>>,
         wait: Wait<'_>,
     ) -> Result<Roster> {
-        let mut pauses = pauses();
+        let mut backoff = backoff();
         loop {
-            let pause = pauses.next().filter(|_| notice.needs_attention()).unwrap_or(ASK_EVERY);
+            let pause = backoff
+                .next()
+                .filter(|_| publication.needs_polling())
+                .unwrap_or(LAUNCHER_POLL_INTERVAL);
             thread::park_timeout(wait.check()?.map_or(pause, |left| left.min(pause)));
             wait.poll();
-            let looked = notice.look();
+            let polled = publication.poll_requests();
             match outcome.try_recv() {
                 Ok(result) => return result,
                 Err(TryRecvError::Disconnected) => bail!(Internal, "the cluster thread has ended"),
-                Err(TryRecvError::Empty) => looked.and_then(|()| notice.answer())?,
+                Err(TryRecvError::Empty) => polled.and_then(|()| publication.answer())?,
             }
             if let Some(Ok(exits)) = job.launcher.as_deref().map(ask_for_exits) {
                 self.command(Command::Exits(exits));

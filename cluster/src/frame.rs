@@ -85,5 +85,5 @@ pub enum Frame {
     Heartbeat,
     Message(Vec<u8>),
     /// The last frame: a clean leave, or why not.
-    Farewell(Option<Report>),
+    Goodbye(Option<Report>),
 }

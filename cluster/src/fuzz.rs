@@ -24,7 +24,7 @@ pub fn check_link(bytes: &[u8]) -> bool {
         let mut listener = Handshake::Listening { ours: [0; 16] };
         assert!(listener.advance(&"a secret".into(), step, drop).is_err());
     }
-    let are_frames = (0..2).filter(|&rank| hear(rank, bytes)).count() > 0;
+    let are_frames = (0..2).filter(|&rank| feed_frames(rank, bytes)).count() > 0;
     is_invitation || is_step || are_frames
 }
 
@@ -38,7 +38,7 @@ fn member(rank: usize) -> Membership {
     it
 }
 
-fn hear(rank: usize, mut bytes: &[u8]) -> bool {
+fn feed_frames(rank: usize, mut bytes: &[u8]) -> bool {
     let mut it = member(rank);
     while let Ok(((what, frame), rest)) = postcard::take_from_bytes::<(u8, _)>(bytes) {
         let link = usize::from(what & 7);
@@ -104,8 +104,8 @@ pub fn link_seeds() -> Vec<Vec<u8>> {
         Frame::Heartbeat,
         Frame::Overdue,
         Frame::Message(b"a signal".into()),
-        Frame::Farewell(None),
-        Frame::Farewell(Some(Report::from(&error!(Aborted, "it gave up")))),
+        Frame::Goodbye(None),
+        Frame::Goodbye(Some(Report::from(&error!(Aborted, "it gave up")))),
     ] {
         seeds.push([&to_root[..], &record(SIZE + 1, &frame)].concat());
         seeds.push([&to_first[..], &record(0, &frame)].concat());

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use tensorlane_base::{Error, Rank, Report};
 
 #[derive(Serialize, Deserialize)]
-enum Note {
+enum Datagram {
     Lost(Rank, Report),
     WhoHasExited,
 }
@@ -41,29 +41,29 @@ fn send(socket: &UnixDatagram, to: &SocketAddr, message: &impl Serialize) -> io:
 pub fn blame(name: &str, rank: Rank, error: &Error) {
     let _ = UnixDatagram::unbound().and_then(|socket| {
         socket.set_nonblocking(true)?;
-        send(&socket, &SocketAddr::from_abstract_name(name)?, &Note::Lost(rank, error.into()))
+        send(&socket, &SocketAddr::from_abstract_name(name)?, &Datagram::Lost(rank, error.into()))
     });
 }
 
 /// Asks the launcher at `name`, and waits briefly for its answer.
 pub(crate) fn ask_for_exits(name: &str) -> io::Result<Exits> {
     let socket = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(new_name()?)?)?;
-    let patience = Some(Duration::from_millis(20));
+    let timeout = Some(Duration::from_millis(20));
     let mut answer = [0; 32];
-    socket.set_read_timeout(patience).and(socket.set_write_timeout(patience))?;
+    socket.set_read_timeout(timeout).and(socket.set_write_timeout(timeout))?;
     socket.connect_addr(&SocketAddr::from_abstract_name(name)?)?;
-    send(&socket, &socket.peer_addr()?, &Note::WhoHasExited)?;
+    send(&socket, &socket.peer_addr()?, &Datagram::WhoHasExited)?;
     let len = socket.recv(&mut answer)?;
     postcard::from_bytes(&answer[..len]).map_err(io::Error::other)
 }
 
 /// The launcher's end.
-pub struct Desk {
+pub struct LauncherSocket {
     socket: UnixDatagram,
     name: String,
 }
 
-impl Desk {
+impl LauncherSocket {
     /// Listens under a new name.
     pub fn open() -> io::Result<Self> {
         let name = new_name()?;
@@ -89,9 +89,9 @@ impl Desk {
         loop {
             let (len, from) = self.socket.recv_from(&mut note).ok()?;
             match postcard::from_bytes(&note[..len]) {
-                Ok(Note::Lost(rank, report)) => return Some((rank, report.into())),
+                Ok(Datagram::Lost(rank, report)) => return Some((rank, report.into())),
                 // A rank that misses the answer asks again.
-                Ok(Note::WhoHasExited) => drop(send(&self.socket, &from, &exits)),
+                Ok(Datagram::WhoHasExited) => drop(send(&self.socket, &from, &exits)),
                 Err(_) => {}
             }
         }

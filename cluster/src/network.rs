@@ -20,15 +20,15 @@ use crate::launcher::Exits;
 use crate::link::{Link, failed_call};
 use crate::meeting::Listeners;
 use crate::membership::{Event, LinkId, Membership, Output};
-use crate::seeker::Seeker;
+use crate::seeker::RootDialer;
 
 const LISTENER: Token = Token(usize::MAX);
 const COMMANDS: Token = Token(usize::MAX - 1);
 /// Callers that have not proved the secret are dropped, oldest first, past this many more than the
 /// job has ranks.
-const MAX_STRANGERS: usize = 256;
+const MAX_UNAUTHENTICATED: usize = 256;
 /// How long a caller may keep the spare descriptor without saying who it is.
-const SPARE_LOAN: Duration = Duration::from_secs(5);
+const SPARE_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long farewells may take to leave.
 const LINGER: Duration = Duration::from_secs(1);
 
@@ -39,7 +39,7 @@ pub enum Command {
 }
 
 /// Where the thread reports.
-pub struct Outlets {
+pub struct Notifiers {
     pub joined: Sender<Result<Roster>>,
     pub on_joined: Waker,
     pub events: Sender<Event>,
@@ -55,7 +55,7 @@ struct Refusal {
 pub struct Network {
     membership: Membership,
     secret: Secret,
-    seeker: Seeker,
+    root_dialer: RootDialer,
     size: usize,
     poll: Private<Poll>,
     listeners: Listeners,
@@ -66,9 +66,9 @@ pub struct Network {
     links: BTreeMap<LinkId, Link>,
     /// Links that only wait for their last bytes to go.
     closing: BTreeSet<LinkId>,
-    strangers: BTreeSet<LinkId>,
+    unauthenticated: BTreeSet<LinkId>,
     next_link: LinkId,
-    outlets: Outlets,
+    notifiers: Notifiers,
 }
 
 impl Network {
@@ -79,7 +79,7 @@ impl Network {
         size: usize,
         mut listeners: Listeners,
         commands: &Bell,
-        outlets: Outlets,
+        notifiers: Notifiers,
     ) -> io::Result<Self> {
         let poll = Private::open(Poll::new)?;
         listeners.register(poll.registry(), LISTENER)?;
@@ -91,7 +91,7 @@ impl Network {
         Ok(Self {
             membership,
             secret,
-            seeker: Seeker::new(roots, Instant::now()),
+            root_dialer: RootDialer::new(roots, Instant::now()),
             size,
             poll,
             listeners,
@@ -99,9 +99,9 @@ impl Network {
             refusal: None,
             links: BTreeMap::new(),
             closing: BTreeSet::new(),
-            strangers: BTreeSet::new(),
+            unauthenticated: BTreeSet::new(),
             next_link: size,
-            outlets,
+            notifiers,
         })
     }
 
@@ -111,18 +111,18 @@ impl Network {
         let mut next_tick = Instant::now() + tick;
         while !self.membership.has_ended() {
             let now = Instant::now();
-            if self.next_call().is_some_and(|due| now >= due) {
-                let root = self.seeker.call(now);
+            if self.next_dial().is_some_and(|due| now >= due) {
+                let root = self.root_dialer.call(now);
                 self.links.remove(&0);
                 self.membership.handle_calling_root(root);
                 self.dial(0, root);
             }
-            let wake = self.next_call().map_or(next_tick, |due| next_tick.min(due));
-            self.perform();
-            self.attend(&mut events, wake.saturating_duration_since(now));
-            commands.try_iter().for_each(|command| self.obey(command));
+            let wake = self.next_dial().map_or(next_tick, |due| next_tick.min(due));
+            self.flush_outputs();
+            self.poll_sockets(&mut events, wake.saturating_duration_since(now));
+            commands.try_iter().for_each(|command| self.handle_command(command));
             if now >= next_tick {
-                if let Some(it) = self.refusal.take_if(|it| now >= it.since + SPARE_LOAN) {
+                if let Some(it) = self.refusal.take_if(|it| now >= it.since + SPARE_TIMEOUT) {
                     self.remove(it.link);
                 }
                 // A caller that found us out of descriptors brings no second event.
@@ -131,23 +131,23 @@ impl Network {
                 // Keep the beat, but do not make up for ticks missed while stopped.
                 next_tick = (next_tick + tick).max(now + tick / 2);
             }
-            self.perform();
+            self.flush_outputs();
         }
         let end = Instant::now() + LINGER;
         // Ranks that are still calling would take a reset for this one's death.
-        let is_short = self.membership.has_ended_short();
-        while (is_short || !self.closing.is_empty()) && Instant::now() < end {
-            self.attend(&mut events, LINGER / 10);
-            self.perform();
+        let is_out_of_descriptors = self.membership.ran_out_of_descriptors();
+        while (is_out_of_descriptors || !self.closing.is_empty()) && Instant::now() < end {
+            self.poll_sockets(&mut events, LINGER / 10);
+            self.flush_outputs();
         }
     }
 
     /// When to call rank 0 next, if at all.
-    fn next_call(&self) -> Option<Instant> {
-        self.seeker.due(self.links.contains_key(&0)).filter(|_| self.membership.seeks_root())
+    fn next_dial(&self) -> Option<Instant> {
+        self.root_dialer.due(self.links.contains_key(&0)).filter(|_| self.membership.seeks_root())
     }
 
-    fn obey(&mut self, command: Command) {
+    fn handle_command(&mut self, command: Command) {
         match command {
             Command::Exits(exits) => self.membership.handle_exits(exits),
             Command::Send(rank, bytes) => {
@@ -158,7 +158,7 @@ impl Network {
         }
     }
 
-    fn attend(&mut self, events: &mut Events, timeout: Duration) {
+    fn poll_sockets(&mut self, events: &mut Events, timeout: Duration) {
         // The only error that a valid epoll can give is an interruption.
         let _ = self.poll.poll(events, Some(timeout));
         for event in events.iter() {
@@ -170,7 +170,7 @@ impl Network {
         }
     }
 
-    fn perform(&mut self) {
+    fn flush_outputs(&mut self) {
         while let Some(output) = self.membership.poll_output() {
             match output {
                 Output::Dial(link, address) => self.dial(link, address),
@@ -183,12 +183,12 @@ impl Network {
                 }
                 // Nobody listens once the `Cluster` has gone, and nobody need.
                 Output::Joined(result) => {
-                    let _ = self.outlets.joined.send(result);
-                    self.outlets.on_joined.wake_by_ref();
+                    let _ = self.notifiers.joined.send(result);
+                    self.notifiers.on_joined.wake_by_ref();
                 }
                 Output::Event(event) => {
-                    let _ = self.outlets.events.send(event);
-                    self.outlets.on_event.wake_by_ref();
+                    let _ = self.notifiers.events.send(event);
+                    self.notifiers.on_event.wake_by_ref();
                 }
             }
         }
@@ -230,13 +230,13 @@ impl Network {
                 }
                 return;
             }
-            self.strangers.insert(id);
+            self.unauthenticated.insert(id);
             if let Some(cause) = shortage.filter(|it| it.kind() == io::ErrorKind::QuotaExceeded) {
                 self.refusal =
                     Some(Refusal { link: id, cause: cause.into(), since: Instant::now() });
             }
-            if self.strangers.len() > MAX_STRANGERS + self.size
-                && let Some(oldest) = self.strangers.pop_first()
+            if self.unauthenticated.len() > MAX_UNAUTHENTICATED + self.size
+                && let Some(oldest) = self.unauthenticated.pop_first()
             {
                 self.remove(oldest);
             }
@@ -246,7 +246,7 @@ impl Network {
     fn remove(&mut self, id: LinkId) {
         self.links.remove(&id);
         self.closing.remove(&id);
-        self.strangers.remove(&id);
+        self.unauthenticated.remove(&id);
         self.refusal.take_if(|it| it.link == id);
     }
 
@@ -269,7 +269,7 @@ impl Network {
             }
         }
         if link.is_authenticated() {
-            self.strangers.remove(&id);
+            self.unauthenticated.remove(&id);
         }
         let closing = self.closing.contains(&id);
         let shortage = self.refusal.as_ref().filter(|it| it.link == id).map(|it| it.cause.clone());

@@ -7,26 +7,26 @@ use std::time::{Duration, Instant};
 const MAX_PAUSE: Duration = Duration::from_millis(100);
 /// How long a call may go unanswered while there is another address to try. TCP has sent its first
 /// packet three times by then.
-const RING_FOR: Duration = Duration::from_secs(4);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 
-pub struct Seeker {
+pub struct RootDialer {
     roots: Vec<SocketAddr>,
     calls: usize,
     last_call: Instant,
     pause: Duration,
 }
 
-impl Seeker {
+impl RootDialer {
     /// There is at least one root. Each round of calls goes through them in order.
     pub fn new(roots: Vec<SocketAddr>, now: Instant) -> Self {
         Self { roots, calls: 0, last_call: now, pause: Duration::ZERO }
     }
 
-    /// When the next call is due, if the last one `is_ringing` or has failed.
-    pub fn due(&self, is_ringing: bool) -> Option<Instant> {
+    /// When the next call is due, if the last one `is_connecting` or has failed.
+    pub fn due(&self, is_connecting: bool) -> Option<Instant> {
         let is_new_round = self.calls.is_multiple_of(self.roots.len());
-        match is_ringing {
-            true => (self.roots.len() > 1).then(|| self.last_call + RING_FOR),
+        match is_connecting {
+            true => (self.roots.len() > 1).then(|| self.last_call + CONNECT_TIMEOUT),
             false if is_new_round => Some(self.last_call + self.pause),
             false => Some(self.last_call),
         }

@@ -11,7 +11,7 @@ use tensorlane_base::{Error, ErrorKind, Rank, Result, Wait};
 use tensorlane_graph::{DeviceFilters, Site};
 use tensorlane_rendezvous_rdma::{Device, Endpoint};
 use tensorlane_tensor::DeviceName;
-use tensorlane_worker::protocol::{self, MASTER, ORDERS, Order, control_key};
+use tensorlane_worker::protocol::{self, MASTER, REQUESTS, Request, control_key};
 use tensorlane_worker::{Files, Worker, serve_with};
 
 use crate::jobs::Jobs;
@@ -77,7 +77,7 @@ impl MasterEnv {
     }
 
     /// Has its own rank take orders as the others do. A session must be held open meanwhile.
-    pub fn take_own_orders(&self) -> Result<()> {
+    pub fn start_own_worker(&self) -> Result<()> {
         let mut thread = self.own_server.lock();
         let worker = self.worker.clone();
         if thread.is_none() {
@@ -87,11 +87,11 @@ impl MasterEnv {
         Ok(())
     }
 
-    /// Stops and joins the thread of `take_own_orders`, if it was started.
+    /// Stops and joins the thread of `start_own_worker`, if it was started.
     pub fn stop_own_worker(&self) {
         if let Some(thread) = self.own_server.lock().take() {
             // If it cannot be told, the endpoint is closed, and it has ended for that.
-            let _ = self.order(MASTER, &Order::Stop).map(|()| thread.join());
+            let _ = self.send_request(MASTER, &Request::Stop).map(|()| thread.join());
         }
     }
 
@@ -100,8 +100,8 @@ impl MasterEnv {
         self.ids.fetch_add(1, Relaxed)
     }
 
-    pub fn order(&self, worker: Rank, order: &Order<'_>) -> Result<()> {
-        protocol::send(self.endpoint(), control_key(worker, ORDERS), order)
+    pub fn send_request(&self, worker: Rank, request: &Request<'_>) -> Result<()> {
+        protocol::send(self.endpoint(), control_key(worker, REQUESTS), request)
     }
 
     pub fn resolve(

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use tensorlane_base::{Error, Rank, Result, error};
-use tensorlane_worker::protocol::{Order, Seat, SessionId};
+use tensorlane_worker::protocol::{Request, SessionId, SessionInfo};
 
 use crate::env::MasterEnv;
 
@@ -78,15 +78,15 @@ impl Lifetime {
         MutexGuard::try_map(self.workers.lock(), Option::as_mut).map_err(|_| closed())
     }
 
-    pub fn seat(&self, rank: Rank) -> Seat {
+    pub fn session_info(&self, rank: Rank) -> SessionInfo {
         let devices = &self.env.devices;
         let job = devices[rank].job.clone();
-        let place = devices.iter().filter(|&it| *it < devices[rank]).count();
-        Seat {
+        let device_index = devices.iter().filter(|&it| *it < devices[rank]).count();
+        SessionInfo {
             session: self.id,
             is_isolated: self.is_isolated,
             job: job.unwrap_or_default(),
-            place,
+            device_index,
         }
     }
 
@@ -96,7 +96,7 @@ impl Lifetime {
             return Ok(());
         };
         self.env.steps.abort(self.id, &error!(Cancelled, "the session was closed"));
-        let tell = |worker| self.env.order(worker, &Order::Close(self.id));
+        let tell = |worker| self.env.send_request(worker, &Request::Close(self.id));
         let told = Vec::from_iter(workers.into_iter().map(tell));
         self.env.worker.close(self.id);
         self.sessions.0.lock().iter_mut().for_each(|all| _ = all.remove(&self.id));

@@ -10,7 +10,7 @@ use tensorlane_graph::DeviceFilters;
 use tensorlane_rendezvous_rdma::{Device, Endpoint};
 use tensorlane_tensor::DeviceName;
 use tensorlane_worker::Files;
-use tensorlane_worker::protocol::{MASTER, Order};
+use tensorlane_worker::protocol::{MASTER, Request};
 
 use crate::env::MasterEnv;
 use crate::jobs::Jobs;
@@ -95,7 +95,7 @@ impl Master {
         }
         let alive = self.endpoint().alive(wait)?.into_iter();
         let workers = alive.filter(|&rank| rank != MASTER && passes(rank));
-        Vec::from_iter(workers.map(|rank| self.env.order(rank, &Order::Reset(of(rank)))))
+        Vec::from_iter(workers.map(|rank| self.env.send_request(rank, &Request::Reset(of(rank)))))
             .into_iter()
             .collect()
     }
@@ -105,8 +105,9 @@ impl Master {
     pub fn stop(&self) -> Result<()> {
         self.sessions.shut_down();
         self.env.stop_own_worker();
-        let results: Vec<_> =
-            (1..self.endpoint().size()).map(|it| self.env.order(it, &Order::Stop)).collect();
+        let results: Vec<_> = (1..self.endpoint().size())
+            .map(|it| self.env.send_request(it, &Request::Stop))
+            .collect();
         results.into_iter().collect()
     }
 }

@@ -9,13 +9,13 @@ use tensorlane_formats::proto::{AttrValue, GraphDef};
 use tensorlane_graph::{Edge, Feed, Partition, Plan, Signature, ops};
 use tensorlane_rendezvous_rdma::Device;
 use tensorlane_tensor::Tensor;
-use tensorlane_worker::protocol::{Findings, MASTER, Order, Probe};
+use tensorlane_worker::protocol::{MASTER, Probe, ProbeReport, Request};
 use tensorlane_worker::{Program, Running};
 
 use crate::inspection::Inspection;
 use crate::lifetime::Lifetime;
 use crate::registration::Registration;
-use crate::steps::Open;
+use crate::steps::OpenStep;
 
 /// Its workers forget it when it drops.
 pub struct Prepared {
@@ -48,7 +48,7 @@ pub struct StepResult {
 /// A step that has started. It is aborted before it counts as over.
 pub(crate) struct Started {
     pub running: Running,
-    _open: Open,
+    _open: OpenStep,
 }
 
 impl Prepared {
@@ -65,7 +65,7 @@ impl Prepared {
         let own = &plan.partitions[0];
         let others = &plan.partitions[1..];
         let compile = || {
-            let local = env.worker.compile(&lifetime.seat(MASTER), &own.graph, &own.slack);
+            let local = env.worker.compile(&lifetime.session_info(MASTER), &own.graph, &own.slack);
             drop(lifetime.hold().inspect_err(|_| env.worker.close(lifetime.id))?);
             local
         };
@@ -103,7 +103,7 @@ impl Prepared {
         self.devices.iter().any(|it| it.rank == rank && it.locality.host_id == *host)
     }
 
-    pub(crate) fn open(&self) -> Result<Open> {
+    pub(crate) fn open(&self) -> Result<OpenStep> {
         let Lifetime { env, id, .. } = &*self.lifetime;
         self.lifetime.hold().and_then(|_open| env.steps.open(*id, self.workers()))
     }
@@ -111,18 +111,18 @@ impl Prepared {
     /// `probes` are by partition, if there are any.
     pub(crate) fn start(
         &self,
-        open: Open,
+        open: OpenStep,
         feeds: Vec<Tensor>,
         probes: &[Probe],
     ) -> Result<Started> {
         let env = &self.lifetime.env;
         let Registration { id, workers, .. } = &self.remote;
-        let step = open.issue.step;
+        let step = open.new_step.step;
         let probe = |part: usize| probes.get(part).cloned().map(Box::new);
         let tell = |(part, &worker)| {
-            env.order(
+            env.send_request(
                 worker,
-                &Order::Run { issue: open.issue.clone(), program: *id, probe: probe(part) },
+                &Request::Run { new_step: open.new_step.clone(), program: *id, probe: probe(part) },
             )
         };
         let running = ((1..).zip(workers.iter()).try_for_each(tell))
@@ -141,7 +141,11 @@ impl Prepared {
         })
     }
 
-    pub(crate) fn finish(&self, step: &Started, wait: Wait<'_>) -> Result<Vec<(Rank, Findings)>> {
+    pub(crate) fn finish(
+        &self,
+        step: &Started,
+        wait: Wait<'_>,
+    ) -> Result<Vec<(Rank, ProbeReport)>> {
         step.running.finish(wait).map_err(|error| self.name_awaited(step, error))
     }
 

@@ -6,7 +6,7 @@ use tensorlane_base::{ErrorKind, Rank, Result, Wait};
 use tensorlane_formats::proto::encode_graph;
 use tensorlane_graph::Partition;
 use tensorlane_rendezvous_rdma::Take;
-use tensorlane_worker::protocol::{MASTER, Order, ProgramId, done_key};
+use tensorlane_worker::protocol::{MASTER, ProgramId, Request, done_key};
 
 use crate::lifetime::Lifetime;
 
@@ -31,26 +31,26 @@ impl Registration {
         let it = Self { lifetime: lifetime.clone(), id: env.new_id(), workers: ranks.collect() };
         let open = env.steps.open(lifetime.id, &it.workers)?;
         for (Partition { device, graph, slack }, known) in partitions.iter().zip(devices) {
-            let issue = open.issue.clone();
+            let new_step = open.new_step.clone();
             let graph = &encode_graph(&graph.to_def());
-            let seat = lifetime.seat(*device);
+            let session_info = lifetime.session_info(*device);
             let mut informed = lifetime.hold()?;
             if *device == MASTER {
-                env.take_own_orders()?;
+                env.start_own_worker()?;
             }
             informed.insert(*device);
             tracing::debug!(program = it.id, rank = device, bytes = graph.len(), "registering");
             let program = it.id;
             let incarnation = known.incarnation;
             let slack = slack.clone();
-            env.order(
+            env.send_request(
                 *device,
-                &Order::Register { issue, program, seat, incarnation, slack, graph },
+                &Request::Register { new_step, program, session_info, incarnation, slack, graph },
             )?;
         }
         let made = meanwhile()?;
         for &worker in it.workers.iter() {
-            let done = env.endpoint().recv(done_key(worker, open.issue.step), Take::View, wait);
+            let done = env.endpoint().recv(done_key(worker, open.new_step.step), Take::View, wait);
             // A lost rank's error names it.
             done.map_err(|error| match error.kind() {
                 ErrorKind::Unavailable => error,
@@ -65,7 +65,9 @@ impl Drop for Registration {
     fn drop(&mut self) {
         let env = &self.lifetime.env;
         if let Ok(_open) = env.endpoint().check_origin().and_then(|()| self.lifetime.hold()) {
-            self.workers.iter().for_each(|&it| _ = env.order(it, &Order::Release(self.id)));
+            self.workers
+                .iter()
+                .for_each(|&it| _ = env.send_request(it, &Request::Release(self.id)));
         }
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tensorlane_base::{Error, Rank, Result, ensure};
 use tensorlane_rendezvous_rdma::{Endpoint, StepId};
-use tensorlane_worker::protocol::{Issue, SessionId};
+use tensorlane_worker::protocol::{NewStep, SessionId};
 
 /// Every order lists them.
 const MAX_STEPS: usize = 4096;
@@ -21,9 +21,9 @@ pub struct Steps {
 }
 
 /// A step is under way until this drops.
-pub struct Open {
+pub struct OpenStep {
     steps: Arc<Steps>,
-    pub issue: Issue,
+    pub new_step: NewStep,
 }
 
 impl Steps {
@@ -31,12 +31,13 @@ impl Steps {
         Arc::new(Self { endpoint, open: Mutex::default(), calls: Mutex::default() })
     }
 
-    pub fn open(self: &Arc<Self>, session: SessionId, workers: &Workers) -> Result<Open> {
+    pub fn open(self: &Arc<Self>, session: SessionId, workers: &Workers) -> Result<OpenStep> {
         let mut all = self.open.lock();
         ensure!(all.len() < MAX_STEPS, ResourceExhausted, "{MAX_STEPS} steps are under way");
-        let issue = Issue { step: self.endpoint.new_step()?, open: all.keys().copied().collect() };
-        all.insert(issue.step, (session, workers.clone()));
-        Ok(Open { steps: self.clone(), issue })
+        let new_step =
+            NewStep { step: self.endpoint.new_step()?, open: all.keys().copied().collect() };
+        all.insert(new_step.step, (session, workers.clone()));
+        Ok(OpenStep { steps: self.clone(), new_step })
     }
 
     /// Opens a step in the series of eager calls.
@@ -52,12 +53,12 @@ impl Steps {
     }
 
     /// Retires the calls that have ended, and gives the news of that for workers.
-    pub fn retire_calls(&self) -> Result<Issue> {
+    pub fn retire_calls(&self) -> Result<NewStep> {
         let all = self.calls.lock();
         let step = self.endpoint.new_step()?.of_call();
         let open = Vec::from_iter(all.keys().copied());
         self.endpoint.retire_steps(step, &open);
-        Ok(Issue { step, open })
+        Ok(NewStep { step, open })
     }
 
     /// Its calls count as ended, since nobody may be listening for them.
@@ -73,12 +74,12 @@ impl Steps {
     }
 }
 
-impl Drop for Open {
+impl Drop for OpenStep {
     /// Workers hear of it with their next order.
     fn drop(&mut self) {
         let endpoint = &self.steps.endpoint;
         let mut all = self.steps.open.lock();
-        all.remove(&self.issue.step);
+        all.remove(&self.new_step.step);
         if let Ok(floor) = endpoint.new_step() {
             endpoint.retire_steps(floor, &Vec::from_iter(all.keys().copied()));
         }

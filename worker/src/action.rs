@@ -11,7 +11,7 @@ use tensorlane_tensor::Tensor;
 
 use crate::collectives::Collective;
 use crate::constants::Constants;
-use crate::crossing::Crossing;
+use crate::crossing::CrossEdge;
 use crate::files::Files;
 use crate::ops::{Operation, QueueOp, operation, update};
 use crate::state::Scope;
@@ -35,10 +35,10 @@ pub enum Action {
     /// To one of so many outputs.
     Switch(usize),
     Merge,
-    Feed(usize, Crossing),
+    Feed(usize, CrossEdge),
     Fetch(usize),
-    Send(Crossing),
-    Receive(Crossing),
+    Send(CrossEdge),
+    Receive(CrossEdge),
     /// To the GPU if true, and otherwise from it.
     Copy(bool),
     Queue(QueueOp),
@@ -73,10 +73,10 @@ impl Action {
                 );
                 Self::Constant(context.constants.share(value))
             }
-            ops::ARG => Self::Feed(node.attrs.get("index")?, Crossing::of_argument(node)?),
+            ops::ARG => Self::Feed(node.attrs.get("index")?, CrossEdge::of_argument(node)?),
             ops::RETVAL => Self::Fetch(node.attrs.get("index")?),
-            ops::SEND => Self::Send(Crossing::of(node)?),
-            ops::RECV => Self::Receive(Crossing::of(node)?),
+            ops::SEND => Self::Send(CrossEdge::of(node)?),
+            ops::RECV => Self::Receive(CrossEdge::of(node)?),
             ops::TO_GPU | ops::TO_HOST => Self::Copy(node.op == ops::TO_GPU),
             ops::CALL => Self::Call(node.attrs.get::<&NameAttrList>("f")?.clone()),
             ops::TARGET => Self::Compute(Arc::new(Target::of(node)?)),

@@ -18,10 +18,10 @@ const SHARED_THREADS: usize = 64;
 const LINGER: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
-pub struct Blocking {
+pub struct BlockingPool {
     state: Mutex<State>,
     work: Condvar,
-    takes_turns: bool,
+    is_bounded: bool,
 }
 
 #[derive(Default)]
@@ -32,15 +32,15 @@ struct State {
     busy: usize,
 }
 
-impl Blocking {
+impl BlockingPool {
     /// For tasks that do not wait for each other.
-    pub fn in_turns() -> Self {
-        Self { takes_turns: true, ..Self::default() }
+    pub fn bounded() -> Self {
+        Self { is_bounded: true, ..Self::default() }
     }
 
     pub fn spawn(self: &Arc<Self>, task: Task) -> Result<()> {
         let mut state = self.state.lock();
-        let is_full = self.takes_turns && state.threads == SHARED_THREADS;
+        let is_full = self.is_bounded && state.threads == SHARED_THREADS;
         if state.busy + state.tasks.len() >= state.threads && !is_full {
             let has_room = state.threads < MAX_THREADS;
             ensure!(

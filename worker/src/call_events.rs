@@ -12,7 +12,7 @@ use crate::mailbox::Wake;
 use crate::state::{End, Queue};
 use crate::value::Value;
 
-pub enum Ending {
+pub enum CallEvent {
     /// One of its nodes waits at this end of a queue.
     Blocked(Arc<Queue>, End),
     Results(Result<Vec<Value>>),
@@ -21,19 +21,19 @@ pub enum Ending {
 }
 
 /// The events that the owning thread has not yet handled.
-pub struct Ended {
-    all: Mutex<VecDeque<(StepId, Ending)>>,
+pub struct CallEvents {
+    all: Mutex<VecDeque<(StepId, CallEvent)>>,
     owner: ThreadId,
     mailbox: Weak<dyn Wake>,
 }
 
-impl Ended {
+impl CallEvents {
     /// The calling thread becomes the owner. It waits on `mailbox`.
     pub fn new(mailbox: Weak<dyn Wake>) -> Arc<Self> {
         Arc::new(Self { all: Mutex::default(), owner: thread::current().id(), mailbox })
     }
 
-    pub fn push(&self, call: StepId, event: Ending) {
+    pub fn push(&self, call: StepId, event: CallEvent) {
         self.all.lock().push_back((call, event));
         if thread::current().id() != self.owner
             && let Some(mailbox) = self.mailbox.upgrade()
@@ -42,7 +42,7 @@ impl Ended {
         }
     }
 
-    pub fn pop(&self) -> Option<(StepId, Ending)> {
+    pub fn pop(&self) -> Option<(StepId, CallEvent)> {
         self.all.lock().pop_front()
     }
 }

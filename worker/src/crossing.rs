@@ -8,10 +8,10 @@ use tensorlane_graph::{Node, PartialShape, TypeCode, ops};
 use tensorlane_rendezvous_rdma::{Endpoint, Key};
 use tensorlane_tensor::{Allocator, BufferMut, DType, Shape, Tensor, raw};
 
-use crate::protocol::{self, Gift, MASTER, as_bytes};
+use crate::protocol::{self, ArgumentTransfer, MASTER, as_bytes};
 use crate::value::{List, MAX_NESTING, Optional, Value};
 
-pub struct Crossing {
+pub struct CrossEdge {
     pub peer: Rank,
     pub edge: usize,
     pub name: String,
@@ -26,7 +26,7 @@ pub struct Crossing {
 pub enum Part<'a> {
     Unset,
     Tensor(i32, Vec<usize>, #[serde(serialize_with = "as_bytes")] &'a [u8]),
-    List { dtype: i32, shape: Option<Vec<Option<usize>>>, most: usize, len: usize },
+    List { dtype: i32, shape: Option<Vec<Option<usize>>>, max_len: usize, len: usize },
     Optional(Option<usize>),
 }
 
@@ -34,7 +34,7 @@ fn empty(dtype: DType) -> Result<Tensor> {
     raw::from_parts(dtype, Shape::new(&[0])?, Default::default())
 }
 
-impl Crossing {
+impl CrossEdge {
     pub fn of(node: &Node) -> Result<Self> {
         let peer = node.attrs.get("peer")?;
         let edge = node.attrs.get("edge")?;
@@ -51,7 +51,7 @@ impl Crossing {
     pub fn of_argument(node: &Node) -> Result<Self> {
         let edge = node.attrs.get_or(ops::OVERALL, 0)?;
         let code = node.attrs.find("T")?;
-        let name = Gift::name(edge).into();
+        let name = ArgumentTransfer::name(edge).into();
         let is_on_gpu = node.device.is_gpu();
         Ok(Self { peer: MASTER, edge, name, is_on_gpu, code })
     }
@@ -117,7 +117,7 @@ pub fn flatten<'a>(value: &'a Value, parts: &mut Vec<Part<'a>>) -> Result<()> {
         Value::List(list) => {
             let shape = list.shape.dims().map(Vec::from);
             let len = list.items.len();
-            (Part::List { dtype: list.dtype.0, shape, most: list.most, len }, &list.items[..])
+            (Part::List { dtype: list.dtype.0, shape, max_len: list.max_len, len }, &list.items[..])
         }
         Value::Optional(it) => {
             (Part::Optional(it.held.as_ref().map(Vec::len)), it.held.as_deref().unwrap_or_default())
@@ -144,12 +144,12 @@ fn build(
             let copy = BufferMut::copy_of(memory, bytes)?;
             raw::from_parts(dtype, Shape::new(&dims)?, copy.freeze())?.into()
         }
-        Part::List { dtype, shape, most, len } => {
+        Part::List { dtype, shape, max_len, len } => {
             let mut list = List::new(
                 TypeCode(dtype),
                 shape.map_or_else(PartialShape::default, PartialShape::from_iter),
             );
-            list.most = list.most.min(most);
+            list.max_len = list.max_len.min(max_len);
             inner(len)?.into_iter().try_for_each(|item| list.push(item))?;
             Value::List(Arc::new(list))
         }

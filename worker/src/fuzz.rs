@@ -9,13 +9,14 @@ use tensorlane_tensor::{DType, Heap, Tensor};
 
 use crate::crossing::{flatten, unpack_variant};
 use crate::protocol::{
-    self, Arrival, Call, Findings, Gift, Issue, MASTER, Order, Outcome, Probe, Seat, Source, Tap,
+    self, ArgumentTransfer, Arrival, Call, CallOutcome, MASTER, NewStep, Probe, ProbeReport,
+    Request, SessionInfo, Source, Tap,
 };
 use crate::value::{List, Optional, Value};
 
-const ORDER: u8 = 0;
+const REQUEST: u8 = 0;
 const OUTCOME: u8 = 1;
-const FINDINGS: u8 = 2;
+const PROBE_REPORT: u8 = 2;
 const VARIANT: u8 = 3;
 
 /// `bytes` are a kind of message and the message. Says whether it is one of that kind.
@@ -23,9 +24,9 @@ pub fn check(bytes: &[u8]) -> bool {
     let Some((kind, bytes)) = bytes.split_first() else { return false };
     let message = Tensor::from_slice([bytes.len()], bytes).expect("the shape fits");
     match kind % 4 {
-        ORDER => protocol::parse::<Order<'_>>(MASTER, &message).is_ok(),
-        OUTCOME => protocol::parse::<Outcome>(1, &message).is_ok(),
-        FINDINGS => protocol::parse::<Option<Findings>>(1, &message).is_ok(),
+        REQUEST => protocol::parse::<Request<'_>>(MASTER, &message).is_ok(),
+        OUTCOME => protocol::parse::<CallOutcome>(1, &message).is_ok(),
+        PROBE_REPORT => protocol::parse::<Option<ProbeReport>>(1, &message).is_ok(),
         _ => unpack_variant(&message, &Heap).is_ok(),
     }
 }
@@ -41,46 +42,47 @@ fn step_id(number: u8) -> StepId {
 /// Each order, each answer, and nested variants.
 pub fn seeds() -> Vec<Vec<u8>> {
     let step = step_id(9);
-    let issue = || Issue { step, open: vec![step_id(4), step_id(7)] };
-    let seat = Seat { session: 1, is_isolated: false, job: "worker".into(), place: 1 };
+    let new_step = || NewStep { step, open: vec![step_id(4), step_id(7)] };
+    let session_info =
+        SessionInfo { session: 1, is_isolated: false, job: "worker".into(), device_index: 1 };
     let tap = Tap { node: 2, slot: 0, op: DebugOp::NanCount, is_gated: true };
     let probe = Probe { trace: true, check_numerics: true, taps: vec![tap] };
-    let orders = [
-        Order::Register {
-            issue: issue(),
+    let requests = [
+        Request::Register {
+            new_step: new_step(),
             program: 2,
-            seat,
+            session_info,
             incarnation: u64::MAX,
             slack: vec![0, 500],
             graph: b"\n\x09\n\x01a\x12\x04NoOp",
         },
-        Order::Run { issue: issue(), program: 2, probe: None },
-        Order::Run { issue: issue(), program: 2, probe: Some(probe.into()) },
-        Order::Call(Call {
+        Request::Run { new_step: new_step(), program: 2, probe: None },
+        Request::Run { new_step: new_step(), program: 2, probe: Some(probe.into()) },
+        Request::Call(Call {
             step,
             program: 2,
-            ledger: step_id(1),
+            reply_step: step_id(1),
             sources: vec![Source::Held((step_id(7), 0)), Source::From(2)],
             others: vec![2],
             origin: ("src/main.rs", 41),
         }),
-        Order::Give((step, 0), Gift { peer: 2, step, place: 1 }),
-        Order::Drop(vec![(step, 0), (step, 1)]),
-        Order::Retire(issue()),
-        Order::Clock(issue()),
-        Order::Release(2),
-        Order::Close(1),
-        Order::Reset(vec!["worker".into()]),
-        Order::Stop,
+        Request::SendResult((step, 0), ArgumentTransfer { peer: 2, step, place: 1 }),
+        Request::Drop(vec![(step, 0), (step, 1)]),
+        Request::Retire(new_step()),
+        Request::Clock(new_step()),
+        Request::Release(2),
+        Request::Close(1),
+        Request::Reset(vec!["worker".into()]),
+        Request::Stop,
     ];
-    let mut seeds = Vec::from_iter(orders.iter().map(|order| seed(ORDER, order)));
+    let mut seeds = Vec::from_iter(requests.iter().map(|request| seed(REQUEST, request)));
 
     let failure = Report::from(&error!(OutOfRange, "the queue is closed").caused_by(1));
     for shapes in [Ok(vec![vec![], vec![2, 300]]), Err(failure)] {
-        seeds.push(seed(OUTCOME, &Outcome { step, shapes }));
+        seeds.push(seed(OUTCOME, &CallOutcome { step, shapes }));
     }
     let arrivals = vec![Arrival { edge: 0, bytes: 4096, transport: "shm".into() }];
-    seeds.push(seed(FINDINGS, &Some(Findings { arrivals, ..Findings::default() })));
+    seeds.push(seed(PROBE_REPORT, &Some(ProbeReport { arrivals, ..ProbeReport::default() })));
 
     let mut list = List::new(TypeCode::from(DType::I32), PartialShape::default());
     for item in [Value::scalar(1), Value::Dead] {

@@ -8,24 +8,24 @@ use std::mem::take;
 use slab::Slab;
 use smallvec::SmallVec;
 
-use crate::program::{Count, Program, Route, Turn};
+use crate::program::{PendingCount, Program, Route, SortKey};
 use crate::value::Value;
 
 /// A node that is ready in one iteration, which lasts until the node is [`complete`](Iterations::complete).
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Ticket {
-    pub turn: Turn,
+pub struct TaggedNode {
+    pub key: SortKey,
     iteration: usize,
 }
 
-pub type Ready = BinaryHeap<Reverse<Ticket>>;
+pub type Ready = BinaryHeap<Reverse<TaggedNode>>;
 
 struct Iteration {
     /// Its loop.
     owner: usize,
     number: u64,
     slots: Vec<Value>,
-    counts: Vec<Count>,
+    counts: Vec<PendingCount>,
     /// Its tickets and its loops.
     busy: usize,
     /// The loops that go on in it, as frames and their places in `loops`.
@@ -63,8 +63,8 @@ impl Iterations {
         let outermost = all.loops.insert(Loop::default());
         let iteration = all.begin(program, outermost, ready);
         all.iterations[iteration].busy = program.roots.len();
-        ready.extend(program.roots.iter().map(|&turn| Reverse(Ticket { turn, iteration })));
-        all.settle(program, outermost, ready);
+        ready.extend(program.roots.iter().map(|&key| Reverse(TaggedNode { key, iteration })));
+        all.retire_finished(program, outermost, ready);
         all
     }
 
@@ -75,18 +75,18 @@ impl Iterations {
 
     /// Moves a node's inputs to `inputs`, and says whether it is dead.
     #[inline]
-    pub fn take(&mut self, program: &Program, ticket: Ticket, inputs: &mut Vec<Value>) -> bool {
-        let instruction = &program.instructions[ticket.turn.node];
-        let iteration = &mut self.iterations[ticket.iteration];
+    pub fn take(&mut self, program: &Program, tagged: TaggedNode, inputs: &mut Vec<Value>) -> bool {
+        let instruction = &program.instructions[tagged.key.node];
+        let iteration = &mut self.iterations[tagged.iteration];
         inputs.extend(iteration.slots[instruction.inputs.clone()].iter_mut().map(take));
         iteration.counts[instruction.index].is_dead
     }
 
     /// The numbers of a ticket's iteration and those around it, which are the same on every device.
     #[inline]
-    pub fn path(&self, ticket: Ticket) -> impl Iterator<Item = u64> {
+    pub fn path(&self, tagged: TaggedNode) -> impl Iterator<Item = u64> {
         let outer = |it: &&Iteration| self.loops[it.owner].outer.map(|it| &self.iterations[it]);
-        let all = std::iter::successors(Some(&self.iterations[ticket.iteration]), outer);
+        let all = std::iter::successors(Some(&self.iterations[tagged.iteration]), outer);
         all.filter(|it| self.loops[it.owner].outer.is_some()).map(|it| it.number)
     }
 
@@ -95,12 +95,12 @@ impl Iterations {
     pub fn complete(
         &mut self,
         program: &Program,
-        ticket: Ticket,
+        tagged: TaggedNode,
         outputs: Option<&mut Vec<Value>>,
         ready: &mut Ready,
     ) {
-        let node = ticket.turn.node;
-        let at = ticket.iteration;
+        let node = tagged.key.node;
+        let at = tagged.iteration;
         match program.instructions[node].route {
             Route::Same => {
                 let is_dead = outputs.is_none();
@@ -120,7 +120,7 @@ impl Iterations {
         iteration.busy -= 1;
         if iteration.busy == 0 {
             let owner = iteration.owner;
-            self.settle(program, owner, ready);
+            self.retire_finished(program, owner, ready);
         }
     }
 
@@ -152,7 +152,7 @@ impl Iterations {
                 }
                 self.loops[inner].constants.extend(is_constant.then_some((node, value)));
                 self.loops[inner].enters_left -= 1;
-                self.settle(program, inner, ready);
+                self.retire_finished(program, inner, ready);
             }
             // An exit is dead in every iteration but the last. If it is in that too, the loop's end says so.
             Route::Exit(exit) if !value.is_dead() && !it.exited[exit] => {
@@ -235,7 +235,7 @@ impl Iterations {
     }
 
     /// Ends the iterations that have nothing left to do, and then the loops that have no iteration.
-    fn settle(&mut self, program: &Program, mut owner: usize, ready: &mut Ready) {
+    fn retire_finished(&mut self, program: &Program, mut owner: usize, ready: &mut Ready) {
         loop {
             while let Some(&oldest) = self.loops[owner].iterations.front() {
                 if self.loops[owner].enters_left > 0 || self.iterations[oldest].busy > 0 {
@@ -277,11 +277,11 @@ impl Iterations {
     ) {
         let instruction = &program.instructions[node];
         let Iteration { slots, counts, busy, .. } = &mut self.iterations[at];
-        let mut satisfy = |count: &mut Count, turn| {
+        let mut satisfy = |count: &mut PendingCount, key| {
             count.left -= 1;
             if count.left == 0 {
                 *busy += 1;
-                ready.push(Reverse(Ticket { turn, iteration: at }));
+                ready.push(Reverse(TaggedNode { key, iteration: at }));
             }
         };
         for readers in &instruction.readers {
@@ -299,12 +299,12 @@ impl Iterations {
                 }
                 count.is_dead |= value.is_dead();
                 slots[reader.slot] = value;
-                satisfy(count, it.turn);
+                satisfy(count, it.key);
             }
         }
         for it in instruction.followers.iter().map(|&follower| &program.instructions[follower]) {
             counts[it.index].is_dead |= is_dead && !it.is_trigger;
-            satisfy(&mut counts[it.index], it.turn);
+            satisfy(&mut counts[it.index], it.key);
         }
     }
 }

@@ -10,10 +10,10 @@ use tensorlane_base::Result;
 /// Work for another thread. It is told that thread's queue, if it is one of the pool's.
 pub struct Task(pub Box<Work>);
 
-type Work = dyn FnOnce(Option<&Queue>) + Send;
+type Work = dyn FnOnce(Option<&LocalQueue>) + Send;
 
 /// One thread's own tasks.
-pub type Queue = Worker<Task>;
+pub type LocalQueue = Worker<Task>;
 
 /// Once in so many tasks a thread takes the oldest shared one, and once its own oldest. Else a loop
 /// of costly nodes would keep other steps waiting for ever.
@@ -21,7 +21,7 @@ const ROUND: usize = 16;
 
 /// Critical tasks are taken before any other, whichever thread's that is.
 #[derive(Clone, Copy)]
-pub enum Lane {
+pub enum Priority {
     Critical,
     Ordinary,
     /// After all that is waiting already.
@@ -42,12 +42,17 @@ pub struct Pool {
 impl Pool {
     /// Queues a task. `local` is the caller's queue if it is one of the pool's threads, which will
     /// then take the task next, while its inputs are in that core's cache.
-    pub fn spawn(self: &Arc<Self>, task: Task, lane: Lane, local: Option<&Queue>) -> Result<()> {
+    pub fn spawn(
+        self: &Arc<Self>,
+        task: Task,
+        priority: Priority,
+        local: Option<&LocalQueue>,
+    ) -> Result<()> {
         self.started.get_or_init(|| self.start()).clone()?;
-        match (lane, local) {
-            (Lane::Critical, _) => self.critical.push(task),
-            (Lane::Ordinary, Some(local)) => local.push(task),
-            (Lane::Ordinary, None) | (Lane::Last, _) => self.injector.push(task),
+        match (priority, local) {
+            (Priority::Critical, _) => self.critical.push(task),
+            (Priority::Ordinary, Some(local)) => local.push(task),
+            (Priority::Ordinary, None) | (Priority::Last, _) => self.injector.push(task),
         }
         if local.is_none_or(|local| local.len() + self.critical.len() + self.injector.len() > 1) {
             // A thread looks for work under this lock before it sleeps, so it cannot miss this.
@@ -75,7 +80,7 @@ impl Pool {
         Ok(())
     }
 
-    fn run(&self, local: &Queue) {
+    fn run(&self, local: &LocalQueue) {
         let take = |from: &dyn Fn() -> Steal<Task>| {
             iter::repeat_with(from).find(|it| !it.is_retry())?.success()
         };
@@ -124,13 +129,13 @@ mod tests {
         // This thread is the pool's only one.
         pool.started.set(Ok(())).unwrap();
         let local = Worker::new_lifo();
-        for (name, lane, local) in [
-            ("shared", Lane::Ordinary, None),
-            ("critical", Lane::Critical, None),
-            ("own", Lane::Ordinary, Some(&local)),
+        for (name, priority, local) in [
+            ("shared", Priority::Ordinary, None),
+            ("critical", Priority::Critical, None),
+            ("own", Priority::Ordinary, Some(&local)),
         ] {
             let tell = tell.clone();
-            pool.spawn(Task(Box::new(move |_| tell.send(name).unwrap())), lane, local).unwrap();
+            pool.spawn(Task(Box::new(move |_| tell.send(name).unwrap())), priority, local).unwrap();
         }
         pool.stop();
         pool.run(&local);
@@ -143,13 +148,13 @@ mod tests {
         let (tell, done) = mpsc::channel();
         pool.started.set(Ok(())).unwrap();
         let local = Worker::new_lifo();
-        let ordinary = [(true, Lane::Ordinary, None), (true, Lane::Ordinary, Some(&local))];
-        for (is_ordinary, lane, local) in
-            ordinary.into_iter().chain([(false, Lane::Critical, None); 100])
+        let ordinary = [(true, Priority::Ordinary, None), (true, Priority::Ordinary, Some(&local))];
+        for (is_ordinary, priority, local) in
+            ordinary.into_iter().chain([(false, Priority::Critical, None); 100])
         {
             let tell = tell.clone();
             let task = Task(Box::new(move |_| tell.send(is_ordinary).unwrap()));
-            pool.spawn(task, lane, local).unwrap();
+            pool.spawn(task, priority, local).unwrap();
         }
         pool.stop();
         pool.run(&local);

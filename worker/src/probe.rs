@@ -12,29 +12,29 @@ use tensorlane_kernels::debug::NonFinite;
 use tensorlane_rendezvous_rdma::{Endpoint, StepId, Take};
 use tensorlane_tensor::{Tensor, raw};
 
-use crate::crossing::Crossing;
-use crate::iterations::Ticket;
-use crate::protocol::{self, Arrival, Findings, MASTER, Probe, Sighting, Tap, Timing, clock};
+use crate::crossing::CrossEdge;
+use crate::iterations::TaggedNode;
+use crate::protocol::{self, Arrival, MASTER, Probe, ProbeReport, SampleReady, Tap, Timing, clock};
 use crate::value::Value;
 
 /// The most runs of nodes that a worker times in one step.
 const MAX_TIMINGS: usize = 1 << 20;
 
-pub struct Probing {
+pub struct StepProbe {
     pub asked: Probe,
     /// By edge.
     arrivals: Mutex<BTreeMap<usize, Arrival>>,
-    clocked: Mutex<Clocked>,
+    timings: Mutex<Timings>,
     /// The outputs of watched nodes that have yet to be shown, if a thread is showing any.
     held: Mutex<Option<VecDeque<Outputs>>>,
 }
 
-type Outputs = (Ticket, Vec<Value>);
+type Outputs = (TaggedNode, Vec<Value>);
 
 #[derive(Default)]
-struct Clocked {
-    running: BTreeMap<Ticket, Timing>,
-    findings: Findings,
+struct Timings {
+    running: BTreeMap<TaggedNode, Timing>,
+    report: ProbeReport,
 }
 
 fn thread_number() -> u32 {
@@ -66,27 +66,27 @@ pub fn check_numerics(outputs: &[Value]) -> Result<()> {
     Ok(())
 }
 
-impl Probing {
+impl StepProbe {
     pub fn new(asked: Probe) -> Box<Self> {
         Box::new(Self {
             asked,
             arrivals: Mutex::default(),
-            clocked: Mutex::default(),
+            timings: Mutex::default(),
             held: Mutex::default(),
         })
     }
 
     #[cold]
-    pub fn note_arrival(&self, endpoint: &Endpoint, from: &Crossing, bytes: usize) -> Result<()> {
+    pub fn note_arrival(&self, endpoint: &Endpoint, from: &CrossEdge, bytes: usize) -> Result<()> {
         let transport = endpoint.route(from.peer, Wait::FOREVER)?.transport.to_string();
         let first = Arrival { edge: from.edge, bytes: 0, transport };
         self.arrivals.lock().entry(from.edge).or_insert(first).bytes += bytes;
         Ok(())
     }
 
-    pub fn note_start(&self, ticket: Ticket) {
+    pub fn note_start(&self, tagged: TaggedNode) {
         if self.asked.trace {
-            let node = ticket.turn.node;
+            let node = tagged.key.node;
             let thread = thread_number();
             let now = clock();
             let first = Timing {
@@ -98,20 +98,20 @@ impl Probing {
                 end: now,
                 outputs: Vec::new(),
             };
-            let mut clocked = self.clocked.lock();
-            let timing = clocked.running.entry(ticket).or_insert(first);
+            let mut timings = self.timings.lock();
+            let timing = timings.running.entry(tagged).or_insert(first);
             timing.thread = thread;
             timing.start = now;
         }
     }
 
     /// A dead node has no `outputs`, and is left out.
-    pub fn note_end(&self, ticket: Ticket, path: String, outputs: Option<&Vec<Value>>) {
+    pub fn note_end(&self, tagged: TaggedNode, path: String, outputs: Option<&Vec<Value>>) {
         let end = clock();
-        let Clocked { running, findings } = &mut *self.clocked.lock();
-        let Some((timing, outputs)) = running.remove(&ticket).zip(outputs) else { return };
-        if findings.timings.len() == MAX_TIMINGS {
-            return findings.untimed += 1;
+        let Timings { running, report } = &mut *self.timings.lock();
+        let Some((timing, outputs)) = running.remove(&tagged).zip(outputs) else { return };
+        if report.timings.len() == MAX_TIMINGS {
+            return report.untimed += 1;
         }
         let describe = |(slot, value): (usize, &Value)| match value {
             Value::Tensor(it) => {
@@ -121,12 +121,12 @@ impl Probing {
             _ => None,
         };
         let outputs = outputs.iter().enumerate().filter_map(describe).collect();
-        findings.timings.push(Timing { path, end, outputs, ..timing });
+        report.timings.push(Timing { path, end, outputs, ..timing });
     }
 
-    pub fn take_findings(&self) -> Findings {
+    pub fn take_report(&self) -> ProbeReport {
         let arrivals = std::mem::take(&mut *self.arrivals.lock()).into_values().collect();
-        Findings { arrivals, ..std::mem::take(&mut self.clocked.lock().findings) }
+        ProbeReport { arrivals, ..std::mem::take(&mut self.timings.lock().report) }
     }
 
     /// With their indexes.
@@ -140,14 +140,14 @@ impl Probing {
     }
 
     /// Keeps outputs to be shown. Says whether the caller must find a thread for that.
-    pub fn hold(&self, ticket: Ticket, outputs: Vec<Value>) -> bool {
+    pub fn hold(&self, tagged: TaggedNode, outputs: Vec<Value>) -> bool {
         let mut held = self.held.lock();
         let is_first = held.is_none();
-        held.get_or_insert_default().push_back((ticket, outputs));
+        held.get_or_insert_default().push_back((tagged, outputs));
         is_first
     }
 
-    pub fn next_held(&self) -> Option<(Ticket, Vec<Value>)> {
+    pub fn next_held(&self) -> Option<(TaggedNode, Vec<Value>)> {
         let mut held = self.held.lock();
         held.take_if(|all| all.is_empty());
         held.as_mut()?.pop_front()
@@ -162,14 +162,14 @@ impl Probing {
         outputs: &[Value],
         wait: Wait<'_>,
     ) -> Result<()> {
-        let key = Sighting::key(MASTER, step);
+        let key = SampleReady::key(MASTER, step);
         let answer = || {
-            let answer = endpoint.recv(Sighting::answer_key(MASTER, step), Take::Copy, wait);
+            let answer = endpoint.recv(SampleReady::answer_key(MASTER, step), Take::Copy, wait);
             protocol::parse::<bool>(MASTER, &answer?)
         };
         for (index, tap) in self.taps_of(node) {
             let Some(tensor) = outputs.get(tap.slot).map_or(Ok(None), tensor_of)? else { continue };
-            protocol::send(endpoint, key, &Sighting(index))?;
+            protocol::send(endpoint, key, &SampleReady(index))?;
             if !tap.is_gated || answer()? {
                 endpoint.send(key, &tap.op.apply(tensor)?, Wait::FOREVER)?;
                 answer()?;

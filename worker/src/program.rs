@@ -12,7 +12,7 @@ use tensorlane_tensor::Heap;
 
 use crate::action::{Action, BuildContext};
 use crate::state::Scope;
-use crate::usage::{Touch, Usage};
+use crate::usage::{HandleUse, Usage};
 use crate::value::Value;
 
 /// A node that reads an output, and the slot in which it finds it.
@@ -26,7 +26,7 @@ pub struct Reader {
 /// time and another rank is waiting. Among equals the graph's own order runs a chain to its end,
 /// while its tensors are in the cache.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Turn {
+pub struct SortKey {
     /// 0 for a send, 2 for a receive.
     class: u8,
     pub slack: u64,
@@ -49,7 +49,7 @@ pub enum Route {
 
 /// What a node still waits for in one iteration.
 #[derive(Clone, Copy)]
-pub struct Count {
+pub struct PendingCount {
     /// Edges; all of a merge's data inputs count as one.
     pub left: u32,
     /// For a merge that has not chosen, the inputs that may yet come.
@@ -60,7 +60,7 @@ pub struct Count {
 pub struct Instruction {
     pub action: Action,
     pub route: Route,
-    pub touch: Touch,
+    pub handle_use: HandleUse,
     /// How errors name the node.
     pub label: String,
     /// Its place among its frame's nodes.
@@ -69,7 +69,7 @@ pub struct Instruction {
     pub inputs: Range<usize>,
     /// A control edge from a dead node does not make it dead.
     pub is_trigger: bool,
-    pub turn: Turn,
+    pub key: SortKey,
     /// By output.
     pub readers: Vec<Vec<Reader>>,
     /// The nodes with a control edge from it.
@@ -79,7 +79,7 @@ pub struct Instruction {
 /// What each iteration of a loop, or a step outside any, starts with.
 #[derive(Clone, Default)]
 pub struct Frame {
-    pub counts: Vec<Count>,
+    pub counts: Vec<PendingCount>,
     pub slots: usize,
     pub window: usize,
     pub enters: usize,
@@ -91,7 +91,7 @@ pub struct Program {
     pub(crate) instructions: Vec<Instruction>,
     pub(crate) frames: Vec<Frame>,
     /// The nodes that can run at once.
-    pub(crate) roots: Vec<Turn>,
+    pub(crate) roots: Vec<SortKey>,
     pub(crate) feeds: usize,
     pub(crate) fetches: usize,
     pub(crate) scope: Arc<Scope>,
@@ -165,22 +165,22 @@ impl Program {
                 _ => 1,
             };
             let left = (data + node.controls.len()) as u32;
-            let turn = Turn { class, slack: slack[id], node: id };
-            roots.extend((left == 0).then_some(turn));
+            let key = SortKey { class, slack: slack[id], node: id };
+            roots.extend((left == 0).then_some(key));
             let frame = &mut frames[of.of[id]];
             instructions.push(Instruction {
                 is_trigger: node.role() == Role::Merge || node.op == "ControlTrigger",
                 action,
                 route,
-                touch: Touch::of(node),
+                handle_use: HandleUse::of(node),
                 label: node.to_string(),
                 index: frame.counts.len(),
                 inputs: frame.slots..frame.slots + node.inputs.len(),
-                turn,
+                key,
                 readers: vec![Vec::new(); node.output_count()],
                 followers: Vec::new(),
             });
-            frame.counts.push(Count { left, candidates, is_dead: false });
+            frame.counts.push(PendingCount { left, candidates, is_dead: false });
             frame.slots += node.inputs.len();
         }
         for (id, node) in nodes.iter().enumerate() {
@@ -210,9 +210,9 @@ impl Program {
 
     pub(crate) fn usages(&self) -> &Usages {
         let visit = |node: usize| {
-            let Instruction { touch, readers, .. } = &self.instructions[node];
-            let outputs = if *touch == Touch::Merges { 1 } else { readers.len() };
-            (*touch, readers.iter().take(outputs).flatten().map(|reader| reader.node))
+            let Instruction { handle_use, readers, .. } = &self.instructions[node];
+            let outputs = if *handle_use == HandleUse::Merges { 1 } else { readers.len() };
+            (*handle_use, readers.iter().take(outputs).flatten().map(|reader| reader.node))
         };
         let trace = |source| Usage::trace(source, self.frames.len() > 1, visit);
         self.usages.get_or_init(|| {
@@ -224,7 +224,7 @@ impl Program {
                         usages.given[*index] = trace(node);
                     }
                     // Such a node only gives a handle to what it found when it was compiled.
-                    Action::Operate(operation) if instruction.touch == Touch::Names => {
+                    Action::Operate(operation) if instruction.handle_use == HandleUse::Names => {
                         let mut handles = Vec::new();
                         let _ = operation.run(&mut [], &Heap, &mut handles);
                         usages.named.extend(handles.into_iter().map(|it| (it, trace(node))));

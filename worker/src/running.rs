@@ -11,13 +11,13 @@ use tensorlane_tensor::Tensor;
 use crate::executor::{Awaited, Execution, Feed, Scratch};
 use crate::mailbox::Mailbox;
 use crate::program::Program;
-use crate::protocol::{Findings, MASTER, Probe, done_key};
+use crate::protocol::{MASTER, Probe, ProbeReport, done_key};
 use crate::step::{Purpose, Step};
 use crate::value::Value;
 use crate::worker::Worker;
 
 /// How long past a deadline a collective op has to say whom it was waiting for.
-const LAST_WORD: Duration = Duration::from_secs(1);
+const COLLECTIVE_GRACE: Duration = Duration::from_secs(1);
 
 /// After an error, or if this is dropped before the end, the step is aborted on every worker.
 pub struct Running {
@@ -44,10 +44,12 @@ impl Running {
             mailbox,
         };
         for &worker in workers.iter() {
-            running.mailbox.post(done_key(worker, id), Awaited::Report(step.clone(), worker))?;
+            running
+                .mailbox
+                .post(done_key(worker, id), Awaited::WorkerDone(step.clone(), worker))?;
         }
         if !step.is_over.load(Acquire) {
-            running.mailbox.post(done_key(MASTER, id), Awaited::End(Arc::downgrade(&step)))?;
+            running.mailbox.post(done_key(MASTER, id), Awaited::Abort(Arc::downgrade(&step)))?;
         }
         Ok(running)
     }
@@ -70,11 +72,11 @@ impl Running {
     }
 
     /// Waits until every node has run everywhere. Gives what any probes found, by rank.
-    pub fn finish(&self, wait: Wait<'_>) -> Result<Vec<(Rank, Findings)>> {
+    pub fn finish(&self, wait: Wait<'_>) -> Result<Vec<(Rank, ProbeReport)>> {
         self.until(wait, |_| Ok(self.is_over().then_some(())))?;
         let step = &self.execution.step;
-        let Some(own) = step.take_findings() else { return Ok(Vec::new()) };
-        Ok(step.findings.lock().drain(..).chain([(MASTER, own)]).collect())
+        let Some(own) = step.take_report() else { return Ok(Vec::new()) };
+        Ok(step.reports.lock().drain(..).chain([(MASTER, own)]).collect())
     }
 
     /// The edges along which the master's partition waits for something, or did when the step failed.
@@ -84,7 +86,7 @@ impl Running {
 
     fn is_over(&self) -> bool {
         let step = &self.execution.step;
-        step.is_over.load(Acquire) && step.working.lock().is_empty()
+        step.is_over.load(Acquire) && step.pending_workers.lock().is_empty()
     }
 
     fn until<T>(&self, wait: Wait<'_>, goal: impl Fn(&Step) -> Result<Option<T>>) -> Result<T> {
@@ -101,11 +103,11 @@ impl Running {
                 wait.check()?;
             }
         };
-        drive().map_err(|error: Error| step.fail(self.name_the_late(error)))
+        drive().map_err(|error: Error| step.fail(self.name_late_ranks(error)))
     }
 
     #[cold]
-    fn name_the_late(&self, error: Error) -> Error {
+    fn name_late_ranks(&self, error: Error) -> Error {
         let step = &self.execution.step;
         if error.kind() != ErrorKind::DeadlineExceeded || step.check().is_err() {
             return error;
@@ -113,14 +115,14 @@ impl Running {
         if step.collectives.load(Acquire) > 0 {
             // The op then fails the step.
             cancel_with(&step.cancel, error.clone());
-            let wait = Wait::within(LAST_WORD);
+            let wait = Wait::within(COLLECTIVE_GRACE);
             let mut scratch = Scratch::default();
             while step.check().and(wait.check()).is_ok()
                 && self.mailbox.dispatch(&mut scratch, wait).is_ok()
             {}
         }
         let own = (!step.is_over.load(Acquire)).then_some(MASTER);
-        let late: Vec<_> = own.into_iter().chain(step.working.lock().clone()).collect();
+        let late: Vec<_> = own.into_iter().chain(step.pending_workers.lock().clone()).collect();
         error!(DeadlineExceeded, "{error}, with work left on {}", list_ranks(&late))
     }
 }

@@ -13,7 +13,7 @@ use crate::eager::{Calls, closed};
 use crate::executor::{Awaited, Execution, Scratch};
 use crate::mailbox::Mailbox;
 use crate::protocol::{
-    self, Call, Issue, MASTER, ORDERS, Order, Probe, ProgramId, clock, control_key, done_key,
+    self, Call, MASTER, NewStep, Probe, ProgramId, REQUESTS, Request, clock, control_key, done_key,
 };
 use crate::step::{EagerCall, Purpose, Step};
 use crate::{Files, Program, Worker};
@@ -54,52 +54,58 @@ struct Server {
 impl Server {
     fn serve(&mut self) -> Result<()> {
         loop {
-            self.mailbox.post(control_key(MASTER, ORDERS), Awaited::Order)?;
+            self.mailbox.post(control_key(MASTER, REQUESTS), Awaited::Request)?;
             let message = loop {
-                self.calls.settle(&mut self.scratch);
+                self.calls.handle_events(&mut self.scratch);
                 if let Some(message) = self.mailbox.dispatch(&mut self.scratch, Wait::FOREVER)? {
                     break message;
                 }
             };
             match protocol::parse(MASTER, &message)? {
-                Order::Run { issue, program, probe } => {
-                    self.within(&issue, |it| it.run(issue.step, program, probe))
+                Request::Run { new_step, program, probe } => {
+                    self.in_step(&new_step, |it| it.run(new_step.step, program, probe))
                 }
-                Order::Call(call) => self.call(call)?,
-                Order::Give(handle, gift) => self.calls.give(handle, gift),
-                Order::Drop(handles) => handles.into_iter().for_each(|it| self.calls.forget(it)),
-                Order::Retire(issue) => self.within(&issue, |_| Ok(())),
-                Order::Clock(issue) => self.within(&issue, |it| {
-                    protocol::send(&it.worker.endpoint, done_key(MASTER, issue.step), &clock())
+                Request::Call(call) => self.call(call)?,
+                Request::SendResult(handle, transfer) => self.calls.send_result(handle, transfer),
+                Request::Drop(handles) => handles.into_iter().for_each(|it| self.calls.forget(it)),
+                Request::Retire(new_step) => self.in_step(&new_step, |_| Ok(())),
+                Request::Clock(new_step) => self.in_step(&new_step, |it| {
+                    protocol::send(&it.worker.endpoint, done_key(MASTER, new_step.step), &clock())
                 }),
-                Order::Register { issue, program, seat, incarnation, slack, graph } => {
-                    self.within(&issue, |it| {
-                        let endpoint = &it.worker.endpoint;
-                        endpoint.check_incarnation(endpoint.rank(), incarnation)?;
-                        let graph = Graph::from_def(decode_graph(graph)?)?;
-                        it.programs.insert(program, it.worker.compile(&seat, &graph, &slack)?);
-                        protocol::send(endpoint, done_key(MASTER, issue.step), &())
-                    })
-                }
-                Order::Release(program) => _ = self.programs.remove(&program),
-                Order::Close(session) => {
-                    self.programs.retain(|_, program| program.scope.seat.session != session);
+                Request::Register {
+                    new_step,
+                    program,
+                    session_info,
+                    incarnation,
+                    slack,
+                    graph,
+                } => self.in_step(&new_step, |it| {
+                    let endpoint = &it.worker.endpoint;
+                    endpoint.check_incarnation(endpoint.rank(), incarnation)?;
+                    let graph = Graph::from_def(decode_graph(graph)?)?;
+                    it.programs.insert(program, it.worker.compile(&session_info, &graph, &slack)?);
+                    protocol::send(endpoint, done_key(MASTER, new_step.step), &())
+                }),
+                Request::Release(program) => _ = self.programs.remove(&program),
+                Request::Close(session) => {
+                    self.programs
+                        .retain(|_, program| program.scope.session_info.session != session);
                     self.calls.close(session);
                     self.worker.close(session);
                 }
-                Order::Reset(containers) => self.worker.reset(&containers),
-                Order::Stop => return Ok(()),
+                Request::Reset(containers) => self.worker.reset(&containers),
+                Request::Stop => return Ok(()),
             }
         }
     }
 
     /// Does work whose failure aborts its step. Tidying up comes second, as nobody waits for it.
-    fn within(&mut self, issue: &Issue, work: impl FnOnce(&mut Self) -> Result<()>) {
+    fn in_step(&mut self, new_step: &NewStep, work: impl FnOnce(&mut Self) -> Result<()>) {
         let outcome = work(self);
         let endpoint = &self.worker.endpoint;
-        endpoint.retire_steps(issue.step, &issue.open);
+        endpoint.retire_steps(new_step.step, &new_step.open);
         if let Err(error) = outcome {
-            endpoint.abort_step(issue.step, error.caused_by(endpoint.rank()), &self.master);
+            endpoint.abort_step(new_step.step, error.caused_by(endpoint.rank()), &self.master);
         }
     }
 
@@ -114,16 +120,16 @@ impl Server {
             Purpose::Step(probe),
         );
         Execution::start(&step, &self.mailbox, Vec::new(), &mut self.scratch);
-        self.watch(&step)
+        self.watch_for_abort(&step)
     }
 
     fn call(&mut self, call: Call<'_>) -> Result<()> {
-        let Call { step, program, ledger, sources, others, origin: (file, line) } = call;
+        let Call { step, program, reply_step, sources, others, origin: (file, line) } = call;
         let Some(program) = self.programs.get(&program) else {
-            self.calls.report(ledger, step, Err(&closed()));
+            self.calls.report(reply_step, step, Err(&closed()));
             return Ok(());
         };
-        let call = EagerCall { ended: self.calls.ended.clone(), origin: (file.into(), line) };
+        let call = EagerCall { events: self.calls.events.clone(), origin: (file.into(), line) };
         let step = Step::new(
             step,
             &self.worker,
@@ -132,15 +138,15 @@ impl Server {
             others.into(),
             Purpose::Call(call),
         );
-        self.calls.add(&step, ledger, &sources, &mut self.scratch);
-        self.watch(&step)
+        self.calls.add(&step, reply_step, &sources, &mut self.scratch);
+        self.watch_for_abort(&step)
     }
 
     /// Has a step that goes on hear if it is aborted.
-    fn watch(&self, step: &Arc<Step>) -> Result<()> {
+    fn watch_for_abort(&self, step: &Arc<Step>) -> Result<()> {
         if step.is_over.load(Acquire) {
             return Ok(());
         }
-        self.mailbox.post(done_key(MASTER, step.id), Awaited::End(Arc::downgrade(step)))
+        self.mailbox.post(done_key(MASTER, step.id), Awaited::Abort(Arc::downgrade(step)))
     }
 }

@@ -10,13 +10,13 @@ use tensorlane_base::{Cancel, Error, Rank, Result, Wait, cancel_with, contain};
 use tensorlane_rendezvous_rdma::StepId;
 use tensorlane_tensor::Tensor;
 
-use crate::call_events::{Ended, Ending};
+use crate::call_events::{CallEvent, CallEvents};
 use crate::collectives::{Collective, StepContext};
-use crate::crossing::Crossing;
+use crate::crossing::CrossEdge;
 use crate::mailbox::Wake;
-use crate::probe::Probing;
+use crate::probe::StepProbe;
 use crate::program::Program;
-use crate::protocol::{self, Findings, MASTER, Probe, done_key};
+use crate::protocol::{self, MASTER, Probe, ProbeReport, done_key};
 use crate::state::{End, Queue};
 use crate::value::Value;
 use crate::worker::Worker;
@@ -32,7 +32,7 @@ pub enum Purpose {
 
 pub struct EagerCall {
     /// Where its results go.
-    pub ended: Arc<Ended>,
+    pub events: Arc<CallEvents>,
     /// The file and the line in which it was made.
     pub origin: (String, u32),
 }
@@ -55,12 +55,12 @@ pub struct Step {
     /// The calls of functions that have not returned.
     pub calls: AtomicUsize,
     /// On the master, the workers that have not finished.
-    pub working: Mutex<SmallVec<[Rank; 8]>>,
+    pub pending_workers: Mutex<SmallVec<[Rank; 8]>>,
     /// Its collective ops that are under way here.
     pub collectives: AtomicUsize,
     /// On the master, what the workers that have finished found.
-    pub findings: Mutex<Vec<(Rank, Findings)>>,
-    probing: Option<Box<Probing>>,
+    pub reports: Mutex<Vec<(Rank, ProbeReport)>>,
+    probing: Option<Box<StepProbe>>,
     pub call: Option<EagerCall>,
     reports_stop: AtomicBool,
     /// Those that it has used.
@@ -77,7 +77,7 @@ impl Step {
         purpose: Purpose,
     ) -> Arc<Self> {
         let (probing, call) = match purpose {
-            Purpose::Step(probe) => (probe.map(|it| Probing::new(*it)), None),
+            Purpose::Step(probe) => (probe.map(|it| StepProbe::new(*it)), None),
             Purpose::Call(call) => (None, Some(call)),
         };
         Arc::new(Self {
@@ -85,14 +85,14 @@ impl Step {
             worker: worker.clone(),
             program: program.clone(),
             mailbox: Arc::downgrade(mailbox) as Weak<dyn Wake>,
-            working: Mutex::new(others[..].into()),
+            pending_workers: Mutex::new(others[..].into()),
             collectives: AtomicUsize::new(0),
             others,
             failure: OnceLock::new(),
             cancel: Cancel::new(),
             is_over: AtomicBool::new(false),
             calls: AtomicUsize::new(0),
-            findings: Mutex::default(),
+            reports: Mutex::default(),
             probing,
             call,
             reports_stop: AtomicBool::new(false),
@@ -101,7 +101,7 @@ impl Step {
     }
 
     #[inline]
-    pub fn probing(&self) -> Option<&Probing> {
+    pub fn probing(&self) -> Option<&StepProbe> {
         self.probing.as_deref().filter(|_| CAN_PROBE)
     }
 
@@ -118,7 +118,7 @@ impl Step {
     /// Ends the step everywhere, unless it has failed already. Gives the first cause.
     #[cold]
     pub fn fail(&self, error: Error) -> Error {
-        self.fail_as_told(match &self.call {
+        self.fail_verbatim(match &self.call {
             Some(EagerCall { origin: (file, line), .. }) if !self.is_aborted() => {
                 error.context(format_args!("{file}:{line}"))
             }
@@ -128,14 +128,14 @@ impl Step {
 
     /// The same, for an error that already says which call it began in.
     #[cold]
-    pub fn fail_as_told(&self, error: Error) -> Error {
+    pub fn fail_verbatim(&self, error: Error) -> Error {
         if self.failure.set(error.clone()).is_ok() {
             // A log's subscriber is the program's code, and the others have yet to be told.
             contain(|| tracing::debug!(step = ?self.id, %error, "step failed"));
             self.worker.endpoint.abort_step(self.id, error.clone(), &self.others);
             cancel_with(&self.cancel, error.clone());
             let queues = std::mem::take(&mut *self.queues.lock());
-            queues.iter().for_each(|queue| queue.review());
+            queues.iter().for_each(|queue| queue.drop_failed_waiters());
             self.wake_master();
             self.finish_call(Err(error.clone()));
         }
@@ -160,7 +160,7 @@ impl Step {
             groups: &self.worker.groups,
             cancel: &self.cancel,
             is_eager_call: self.call.is_some(),
-            device_index: self.program.scope.seat.place,
+            device_index: self.program.scope.session_info.device_index,
         };
         self.collectives.fetch_add(1, Release);
         let outcome = op.run(inputs, &context, path);
@@ -179,32 +179,32 @@ impl Step {
     /// Has an eager call say that one of its nodes waits at `end` of `queue`.
     pub fn note_blocked(&self, queue: Arc<Queue>, end: End) {
         if let Some(call) = &self.call {
-            call.ended.push(self.id, Ending::Blocked(queue, end));
+            call.events.push(self.id, CallEvent::Blocked(queue, end));
         }
     }
 
     #[inline]
-    pub fn note_arrival(&self, from: &Crossing, bytes: usize) -> Result<()> {
+    pub fn note_arrival(&self, from: &CrossEdge, bytes: usize) -> Result<()> {
         self.probing().map_or(Ok(()), |it| it.note_arrival(&self.worker.endpoint, from, bytes))
     }
 
-    pub fn take_findings(&self) -> Option<Findings> {
-        self.probing().map(Probing::take_findings)
+    pub fn take_report(&self) -> Option<ProbeReport> {
+        self.probing().map(StepProbe::take_report)
     }
 
     /// On the master, takes a worker's word that it has finished.
-    pub fn hear_report(&self, worker: Rank, findings: Option<Findings>) {
-        if let Some(findings) = findings {
-            self.findings.lock().push((worker, findings));
+    pub fn handle_worker_done(&self, worker: Rank, report: Option<ProbeReport>) {
+        if let Some(report) = report {
+            self.reports.lock().push((worker, report));
         }
-        self.working.lock().retain(|it| *it != worker);
+        self.pending_workers.lock().retain(|it| *it != worker);
     }
 
     /// Hands over the results, if this is an eager call.
     pub fn finish_call(&self, results: Result<Vec<Value>>) {
         if let Some(call) = &self.call {
             self.is_over.store(true, Release);
-            call.ended.push(self.id, Ending::Results(results));
+            call.events.push(self.id, CallEvent::Results(results));
         }
     }
 
@@ -220,7 +220,7 @@ impl Step {
             self.wake_master();
             return Ok(());
         }
-        protocol::send(&self.worker.endpoint, done_key(MASTER, self.id), &self.take_findings())
+        protocol::send(&self.worker.endpoint, done_key(MASTER, self.id), &self.take_report())
     }
 
     /// Has the thread that waits for the step, if this is the master, look at it again.
@@ -236,7 +236,7 @@ impl Step {
 impl Drop for Step {
     fn drop(&mut self) {
         if let (true, Some(call)) = (*self.reports_stop.get_mut(), &self.call) {
-            call.ended.push(self.id, Ending::Stopped);
+            call.events.push(self.id, CallEvent::Stopped);
         }
     }
 }

@@ -6,7 +6,7 @@ use tensorlane_graph::{Node, Role, ops};
 
 /// A node's part in the use of a handle.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Touch {
+pub enum HandleUse {
     /// It gives a handle to state that other programs can name too.
     Names,
     /// It passes its input on.
@@ -22,7 +22,7 @@ pub enum Touch {
     Other,
 }
 
-impl Touch {
+impl HandleUse {
     pub fn of(node: &Node) -> Self {
         match (node.role(), &*node.op) {
             (Role::Merge, _) => Self::Merges,
@@ -63,7 +63,7 @@ impl Usage {
     pub fn trace<I: Iterator<Item = usize>>(
         source: usize,
         has_loops: bool,
-        visit: impl Fn(usize) -> (Touch, I),
+        visit: impl Fn(usize) -> (HandleUse, I),
     ) -> Self {
         let runs = if has_loops { usize::MAX } else { 1 };
         let mut usage = Self::default();
@@ -73,22 +73,22 @@ impl Usage {
             if !seen.insert(node) {
                 continue;
             }
-            let (touch, readers) = visit(node);
-            match touch {
-                Touch::Forwards | Touch::Merges => next.extend(readers),
-                Touch::Returns => usage.returns = true,
-                Touch::Enqueues => usage.enqueues = usage.enqueues.saturating_add(runs),
-                Touch::Dequeues => usage.dequeues = usage.dequeues.saturating_add(runs),
-                Touch::Closes => {
+            let (handle_use, readers) = visit(node);
+            match handle_use {
+                HandleUse::Forwards | HandleUse::Merges => next.extend(readers),
+                HandleUse::Returns => usage.returns = true,
+                HandleUse::Enqueues => usage.enqueues = usage.enqueues.saturating_add(runs),
+                HandleUse::Dequeues => usage.dequeues = usage.dequeues.saturating_add(runs),
+                HandleUse::Closes => {
                     usage.enqueues = usage.enqueues.saturating_add(runs);
                     usage.accesses = true;
                 }
-                Touch::Calls => {
+                HandleUse::Calls => {
                     usage.enqueues = usize::MAX;
                     usage.dequeues = usize::MAX;
                     usage.accesses = true;
                 }
-                Touch::Names | Touch::Other => usage.accesses = true,
+                HandleUse::Names | HandleUse::Other => usage.accesses = true,
             }
         }
         usage

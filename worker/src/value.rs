@@ -100,7 +100,7 @@ impl Value {
     }
 
     /// Itself, unless it is a reference or on a GPU.
-    pub fn settled(self) -> Result<Self> {
+    pub fn on_host(self) -> Result<Self> {
         if let Self::Ref(_) | Self::Gpu(_) = self {
             self.tensor().map(Self::Tensor)
         } else {
@@ -175,7 +175,7 @@ pub struct List {
     pub shape: PartialShape,
     /// One that was never written is dead, and reads as zeros.
     pub items: Vec<Value>,
-    pub most: usize,
+    pub max_len: usize,
     /// How many lists and optionals deep it goes, at most.
     pub depth: usize,
 }
@@ -188,22 +188,22 @@ impl From<List> for Value {
 
 impl List {
     pub fn new(dtype: TypeCode, shape: PartialShape) -> Self {
-        Self { dtype, shape, items: Vec::new(), most: MAX_ELEMENTS, depth: 1 }
+        Self { dtype, shape, items: Vec::new(), max_len: MAX_ELEMENTS, depth: 1 }
     }
 
     pub fn push(&mut self, item: Value) -> Result<()> {
         ensure!(
-            self.items.len() < self.most,
+            self.items.len() < self.max_len,
             InvalidArgument,
             "the list is full, with {} elements",
-            self.most
+            self.max_len
         );
         self.items.push(Value::Dead);
         self.set(self.items.len() - 1, item)
     }
 
     pub fn set(&mut self, at: usize, item: Value) -> Result<()> {
-        let item = item.settled()?;
+        let item = item.on_host()?;
         if let Value::Tensor(it) = &item {
             let fits = self.dtype == it.dtype().into() && self.shape.admits(it.shape());
             let dtype = self.dtype.0;
@@ -215,7 +215,7 @@ impl List {
                 self.shape
             );
         }
-        self.depth = self.depth.max(around(&item)?);
+        self.depth = self.depth.max(enclosing_depth(&item)?);
         self.items[at] = item;
         Ok(())
     }
@@ -234,13 +234,13 @@ impl Optional {
         let depth = held
             .iter()
             .flatten()
-            .try_fold(1, |most: usize, it| Result::<_>::Ok(most.max(around(it)?)))?;
+            .try_fold(1, |max_len: usize, it| Result::<_>::Ok(max_len.max(enclosing_depth(it)?)))?;
         Ok(Value::Optional(Arc::new(Self { held, depth })))
     }
 }
 
 /// The depth of something that holds `value`.
-fn around(value: &Value) -> Result<usize> {
+fn enclosing_depth(value: &Value) -> Result<usize> {
     let depth = match value {
         Value::List(it) => it.depth,
         Value::Optional(it) => it.depth,
@@ -257,23 +257,23 @@ fn around(value: &Value) -> Result<usize> {
 
 /// A stack, in which a v1 while loop saves the values that its gradient needs.
 pub struct Stack {
-    most: usize,
+    max_len: usize,
     values: Mutex<Vec<Value>>,
 }
 
 impl Stack {
-    pub fn new(most: usize) -> Self {
-        Self { most, values: Mutex::default() }
+    pub fn new(max_len: usize) -> Self {
+        Self { max_len, values: Mutex::default() }
     }
 
     pub fn push(&self, value: &Value) -> Result<()> {
         ensure!(!matches!(value, Value::Stack(_)), InvalidArgument, "a stack cannot hold a stack");
         let mut values = self.values.lock();
         ensure!(
-            values.len() < self.most,
+            values.len() < self.max_len,
             InvalidArgument,
             "the stack is full, with {} elements",
-            self.most
+            self.max_len
         );
         values.push(value.clone());
         Ok(())

@@ -9,13 +9,13 @@ use tensorlane_graph::Graph;
 use tensorlane_rendezvous_rdma::Endpoint;
 
 use crate::action::BuildContext;
-use crate::blocking::Blocking;
+use crate::blocking::BlockingPool;
 use crate::collectives::Groups;
 use crate::constants::Constants;
 use crate::files::Files;
 use crate::pool::Pool;
 use crate::program::Program;
-use crate::protocol::{Seat, SessionId};
+use crate::protocol::{SessionId, SessionInfo};
 use crate::state::{Containers, Scope};
 
 /// Runs programs on one rank.
@@ -23,9 +23,9 @@ pub struct Worker {
     pub(crate) endpoint: Endpoint,
     pub(crate) files: Files,
     pub(crate) pool: Arc<Pool>,
-    pub(crate) blocking: Arc<Blocking>,
+    pub(crate) blocking: Arc<BlockingPool>,
     /// For file ops, and those that the program has added.
-    pub(crate) kernels: Arc<Blocking>,
+    pub(crate) kernels: Arc<BlockingPool>,
     pub(crate) groups: Groups,
     /// The state of all sessions that are not isolated.
     shared: Arc<Containers>,
@@ -47,7 +47,7 @@ impl Worker {
             files,
             pool: Arc::default(),
             blocking: Arc::default(),
-            kernels: Blocking::in_turns().into(),
+            kernels: BlockingPool::bounded().into(),
             groups: Groups::default(),
             shared: Arc::default(),
             sessions: Mutex::default(),
@@ -61,10 +61,16 @@ impl Worker {
     }
 
     /// Compiles a partition of a session, which lasts from now until it is closed. `slack` is by node.
-    pub fn compile(&self, seat: &Seat, graph: &Graph, slack: &[u64]) -> Result<Arc<Program>> {
-        let containers = || if seat.is_isolated { Arc::default() } else { self.shared.clone() };
-        let new = || Arc::new(Scope::new(seat.clone(), containers()));
-        let scope = self.sessions.lock().entry(seat.session).or_insert_with(new).clone();
+    pub fn compile(
+        &self,
+        session_info: &SessionInfo,
+        graph: &Graph,
+        slack: &[u64],
+    ) -> Result<Arc<Program>> {
+        let containers =
+            || if session_info.is_isolated { Arc::default() } else { self.shared.clone() };
+        let new = || Arc::new(Scope::new(session_info.clone(), containers()));
+        let scope = self.sessions.lock().entry(session_info.session).or_insert_with(new).clone();
         Program::compile(graph, slack, self.build_context(), scope).map(Arc::new)
     }
 

@@ -20,7 +20,7 @@ use tensorlane_base::settings::parse_bytes;
 
 use self::case::{Bench, Case, Mode};
 use self::report::Row;
-use crate::invocation::wrong_call;
+use crate::invocation::usage_error;
 use crate::job::Device;
 use crate::{job, output};
 
@@ -56,10 +56,10 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     let mode = match (args.bench, args.mode) {
         (bench, None | Some(Mode::View)) if bench.runs_graphs() => Mode::View,
         (bench, Some(_)) if bench.runs_graphs() => {
-            wrong_call("this benchmark always uses views; leave out --mode")
+            usage_error("this benchmark always uses views; leave out --mode")
         }
         (Bench::Get | Bench::Allreduce | Bench::Broadcast, Some(Mode::View)) => {
-            wrong_call("this benchmark ends in a copy; use --mode copy or foreign")
+            usage_error("this benchmark ends in a copy; use --mode copy or foreign")
         }
         (_, mode) => mode.unwrap_or(Mode::Copy),
     };
@@ -70,12 +70,12 @@ pub fn main(args: &Args) -> Result<ExitCode> {
             || args.bench == Bench::Get
             || args.bench.runs_graphs())
     {
-        wrong_call(
+        usage_error(
             "--device gpu is for latency, bandwidth, allreduce and broadcast, with no --mode or --touch",
         );
     }
     if args.job.size()? < 2 {
-        wrong_call("a benchmark needs at least two ranks");
+        usage_error("a benchmark needs at least two ranks");
     }
     let sizes = match (&args.sizes[..], args.bench) {
         ([], bench) if bench.runs_graphs() => &[4][..],
@@ -83,10 +83,10 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         (sizes, _) => sizes,
     };
     if args.bench.runs_graphs() && sizes.iter().any(|&bytes| bytes == 0 || bytes % 4 != 0) {
-        wrong_call("a step's tensors are float32, so sizes must be multiples of 4");
+        usage_error("a step's tensors are float32, so sizes must be multiples of 4");
     }
     if args.bench == Bench::Allreduce && sizes.iter().any(|&bytes| bytes % 4 != 0) {
-        wrong_call("the sum is of float32, so sizes must be multiples of 4");
+        usage_error("the sum is of float32, so sizes must be multiples of 4");
     }
     let is_collective = matches!(args.bench, Bench::Allreduce | Bench::Broadcast);
     let touch = args.touch || mode == Mode::View;

@@ -22,7 +22,7 @@ use self::pattern::owners;
 use crate::job;
 
 /// The most that one value in the store holds.
-const PIECE: usize = 64 << 10;
+const CHUNK: usize = 64 << 10;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -40,12 +40,12 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         pair::publish(world)?;
         let hosts = gather(world, "host", &host)?;
         // A transport that gives up says why, so it is given the time to.
-        let patient = world.with_timeout(3 * endpoint.settings().patience());
-        gpu::offer(&patient)?;
+        let bounded = world.with_timeout(3 * endpoint.settings().patience());
+        gpu::offer(&bounded)?;
         let pairs: Vec<_> = thread::scope(|scope| {
             let start = |owner| {
                 scope.spawn({
-                    let world = &patient;
+                    let world = &bounded;
                     move || try_pair(world, endpoint, owner)
                 })
             };
@@ -74,14 +74,14 @@ pub fn main(args: &Args) -> Result<ExitCode> {
 fn gather<T: Serialize + DeserializeOwned>(world: &World, key: &str, value: &T) -> Result<Vec<T>> {
     let wrong = |cause| error!(Internal, "a rank's report is malformed: {cause}");
     let text = serde_json::to_vec(value).map_err(wrong)?;
-    for (index, piece) in text.chunks(PIECE).chain([&[][..]]).enumerate() {
-        world.set_value(&format!("{key} {index}"), piece)?;
+    for (index, chunk) in text.chunks(CHUNK).chain([&[][..]]).enumerate() {
+        world.set_value(&format!("{key} {index}"), chunk)?;
     }
     world.barrier()?;
-    let hear = |rank| {
-        let pieces = (0..).map(|index| world.get_value(rank, &format!("{key} {index}")));
-        let pieces = pieces.take_while(|piece| !piece.as_ref().is_ok_and(Vec::is_empty));
-        serde_json::from_slice(&pieces.collect::<Result<Vec<_>>>()?.concat()).map_err(wrong)
+    let read_rank = |rank| {
+        let chunks = (0..).map(|index| world.get_value(rank, &format!("{key} {index}")));
+        let chunks = chunks.take_while(|chunk| !chunk.as_ref().is_ok_and(Vec::is_empty));
+        serde_json::from_slice(&chunks.collect::<Result<Vec<_>>>()?.concat()).map_err(wrong)
     };
-    (0..if world.rank() == 0 { world.size() } else { 0 }).map(hear).collect()
+    (0..if world.rank() == 0 { world.size() } else { 0 }).map(read_rank).collect()
 }

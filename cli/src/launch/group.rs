@@ -11,7 +11,7 @@ use tensorlane_base::{Context, Rank, Result};
 
 /// Leads the group, and kills it when its standard input ends: when we exit, however that happens.
 /// The last line that it has read lists the groups that ranks may have made for themselves.
-const GUARDIAN: &str = "trap '' INT TERM HUP QUIT USR1 USR2 TSTP; echo
+const WATCHDOG: &str = "trap '' INT TERM HUP QUIT USR1 USR2 TSTP; echo
     while read line; do groups=$line; done; kill -s KILL -- $groups 0 2>/dev/null";
 
 /// Whether this process was started with `signal` ignored.
@@ -35,7 +35,7 @@ fn prepare_rank() -> io::Result<()> {
 }
 
 pub struct Group {
-    guardian: Child,
+    watchdog: Child,
     running: BTreeMap<Rank, Child>,
     started: usize,
 }
@@ -44,19 +44,19 @@ impl Group {
     pub fn new() -> Result<Self> {
         let mut command = Command::new("/bin/sh");
         command
-            .args(["-c", GUARDIAN])
+            .args(["-c", WATCHDOG])
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .process_group(0);
-        let mut guardian = command.env_clear().spawn().context(|| "cannot start /bin/sh")?;
+        let mut watchdog = command.env_clear().spawn().context(|| "cannot start /bin/sh")?;
         // It speaks once it is deaf to the signals that we forward.
-        guardian.stdout.take().map(|mut ready| ready.read_exact(&mut [0])).transpose()?;
-        Ok(Self { guardian, running: BTreeMap::new(), started: 0 })
+        watchdog.stdout.take().map(|mut ready| ready.read_exact(&mut [0])).transpose()?;
+        Ok(Self { watchdog, running: BTreeMap::new(), started: 0 })
     }
 
     /// Starts the next rank.
     pub fn spawn(&mut self, command: &mut Command) -> io::Result<&mut Child> {
-        command.process_group(self.guardian.id() as i32);
+        command.process_group(self.watchdog.id() as i32);
         // SAFETY: it only makes system calls, and neither allocates nor takes a lock.
         let child = unsafe { command.pre_exec(prepare_rank) }.spawn()?;
         self.started += 1;
@@ -72,11 +72,11 @@ impl Group {
     }
 
     /// Tells the guardian of each running rank, which may lead a group of its own, as `timeout` does.
-    pub fn brief_guardian(&self) {
+    pub fn update_watchdog(&self) {
         let groups: String = self.running.values().map(|rank| format!("-{} ", rank.id())).collect();
         // This fails only if we have killed it.
         let _ =
-            self.guardian.stdin.as_ref().map(|mut pipe| pipe.write_all((groups + "\n").as_bytes()));
+            self.watchdog.stdin.as_ref().map(|mut pipe| pipe.write_all((groups + "\n").as_bytes()));
     }
 
     /// The ranks that have exited since the last call.
@@ -87,7 +87,7 @@ impl Group {
         }
         exits.iter().for_each(|(rank, _)| drop(self.running.remove(rank)));
         if !exits.is_empty() {
-            self.brief_guardian();
+            self.update_watchdog();
         }
         Ok(exits)
     }
@@ -96,7 +96,7 @@ impl Group {
     pub fn signal(&self, signal: Signal) {
         // None of these ids can have been reused, since we have not reaped their processes. Those
         // that lead no group give an error, which is as it should be.
-        for leader in self.running.values().chain([&self.guardian]).map(Pid::from_child) {
+        for leader in self.running.values().chain([&self.watchdog]).map(Pid::from_child) {
             let _ = process::kill_process_group(leader, signal);
             if [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT].contains(&signal) {
                 let _ = process::kill_process_group(leader, Signal::CONT);
@@ -108,7 +108,7 @@ impl Group {
 impl Drop for Group {
     fn drop(&mut self) {
         self.signal(Signal::KILL);
-        for child in self.running.values_mut().chain([&mut self.guardian]) {
+        for child in self.running.values_mut().chain([&mut self.watchdog]) {
             let _ = child.kill().and_then(|()| child.wait());
         }
     }

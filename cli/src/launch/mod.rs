@@ -21,7 +21,7 @@ use signal_hook::consts::signal::*;
 use signal_hook_mio::v1_0::Signals;
 use tensorlane_base::settings::{self, MAX_RANKS, Ports};
 use tensorlane_base::{Context, Result, complain, error};
-use tensorlane_cluster::launcher::{Desk, Exits};
+use tensorlane_cluster::launcher::{Exits, LauncherSocket};
 
 use self::failures::Failures;
 use self::group::{Group, is_ignored};
@@ -52,25 +52,26 @@ pub fn parse_ranks(text: &str) -> Result<usize> {
 
 /// Whose program the ranks run.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Voice {
+pub enum Program {
     /// The user's: label its output, and report every failure.
-    Users,
+    User,
     /// This command's own, which has explained itself if it exits with a status.
-    Ours,
+    Tensorlane,
 }
 
 pub struct Plan<'a> {
     pub ranks: usize,
     pub command: &'a [OsString],
     pub keep_going: bool,
-    pub voice: Voice,
+    pub program: Program,
     /// How long other ranks may outlast rank 0, if that is limited.
     pub linger: Option<Duration>,
 }
 
 pub fn main(args: &Args) -> Result<ExitCode> {
     let Args { ranks, keep_going, ref command } = *args;
-    run(&Plan { ranks, command, keep_going, voice: Voice::Users, linger: None }).map(ExitCode::from)
+    run(&Plan { ranks, command, keep_going, program: Program::User, linger: None })
+        .map(ExitCode::from)
 }
 
 /// Runs a job. Gives 0, or the status of the rank that failed first.
@@ -82,7 +83,7 @@ pub fn run(plan: &Plan<'_>) -> Result<u8> {
         Signals::new(ending.clone().chain([SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT, SIGCHLD]))?;
     let (_port, address) = reserve_port(Ports::from_env()?)
         .context(|| "cannot find a port on the loopback interface")?;
-    let desk = Desk::open()?;
+    let launcher = LauncherSocket::open()?;
     let mut group = Group::new()?;
     let secret = tensorlane_cluster::new_secret()?;
 
@@ -92,12 +93,12 @@ pub fn run(plan: &Plan<'_>) -> Result<u8> {
         command.args(&plan.command[1..]);
         command.env(settings::RANK, rank.to_string()).env(settings::SIZE, plan.ranks.to_string());
         command.env(settings::ADDR, address.to_string()).env(settings::SECRET, &secret);
-        command.env(settings::LAUNCHER, desk.name());
+        command.env(settings::LAUNCHER, launcher.name());
         // Ranks are not in the terminal's foreground group, so reading it would stop them.
         if rank != 0 || io::stdin().is_terminal() {
             command.stdin(Stdio::null());
         }
-        if plan.voice == Voice::Users {
+        if plan.program == Program::User {
             command.stdout(Stdio::piped()).stderr(Stdio::piped());
         }
         let what = || format!("cannot start {} as rank {rank}", plan.command[0].display());
@@ -105,9 +106,9 @@ pub fn run(plan: &Plan<'_>) -> Result<u8> {
         pipes.extend(child.stdout.take().zip(child.stderr.take()));
     }
 
-    group.brief_guardian();
+    group.update_watchdog();
     let labeller = Labeller::start(pipes)?;
-    let failures = supervise(plan, &mut group, signals, &desk);
+    let failures = supervise(plan, &mut group, signals, &launcher);
     drop(group);
     // What is left is writing, which a stalled reader can hold up. Signals now mean what they say.
     for signal in ending {
@@ -117,7 +118,7 @@ pub fn run(plan: &Plan<'_>) -> Result<u8> {
     let failures = failures?.in_order_of_cause();
     let shown = if plan.keep_going { failures.len() } else { 1 };
     for (at, failure) in failures.iter().enumerate().take(shown) {
-        if plan.voice == Voice::Users || !failure.is_explained(&failures[..at]) {
+        if plan.program == Program::User || !failure.is_explained(&failures[..at]) {
             complain(failure);
         }
     }
@@ -152,13 +153,13 @@ fn supervise(
     plan: &Plan<'_>,
     group: &mut Group,
     mut signals: Signals,
-    desk: &Desk,
+    launcher: &LauncherSocket,
 ) -> Result<Failures> {
     let mut poll = Poll::new()?;
     let mut events = Events::with_capacity(4);
     poll.registry().register(&mut signals, Token(0), Interest::READABLE)?;
     poll.registry().register(
-        &mut SourceFd(&desk.socket().as_raw_fd()),
+        &mut SourceFd(&launcher.socket().as_raw_fd()),
         Token(0),
         Interest::READABLE,
     )?;
@@ -181,13 +182,16 @@ fn supervise(
                 failures.note_exit(rank, Some(status));
             }
             // A server may run for weeks before the failures are summed up.
-            if plan.keep_going && plan.voice == Voice::Ours && status.code().is_none() && rank != 0
+            if plan.keep_going
+                && plan.program == Program::Tensorlane
+                && status.code().is_none()
+                && rank != 0
             {
                 complain(format_args!("rank {rank} has gone; steps that need it will fail"));
             }
             exits = Exits { first: exits.first.or(Some(rank)), root: exits.root || rank == 0 };
         }
-        while let Some((rank, error)) = desk.serve(exits) {
+        while let Some((rank, error)) = launcher.serve(exits) {
             failures.note_loss(rank, error);
         }
         if group.is_empty() {

@@ -29,13 +29,13 @@ use self::explain::Explanation;
 use self::interrupt::Writes;
 use self::model::Call;
 use self::report::Report;
-use crate::invocation::wrong_call;
+use crate::invocation::usage_error;
 use crate::job::{self, Device};
 
 pub fn main(args: &Args) -> Result<ExitCode> {
     let is_saved = SavedModel::folder(&args.model).is_some();
     if !is_saved && args.model.exists() && (args.signature.is_some() || !args.tag.is_empty()) {
-        wrong_call("--tag and --signature are for the folder of a SavedModel");
+        usage_error("--tag and --signature are for the folder of a SavedModel");
     }
     if !args.fetch.is_empty() || (is_saved && !args.feed.is_empty()) {
         // It outlives the world, whose close may wait for a thread that is writing.
@@ -43,13 +43,13 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         return args.job.run(|world, endpoint| {
             writes = Some(Writes::until(&[SIGHUP, SIGINT, SIGTERM])?);
             match world.rank() {
-                0 => lead(args, endpoint),
+                0 => run_master(args, endpoint),
                 _ => tensorlane_worker::serve(endpoint, Files::Anywhere),
             }
         });
     }
     if !args.feed.is_empty() || args.out.is_some() || args.explain || args.debug.is_used() {
-        wrong_call("flags for a step need --fetch, or else a SavedModel and --feed");
+        usage_error("flags for a step need --fetch, or else a SavedModel and --feed");
     }
     if job::Args::is_first()? {
         let SavedModel { graph, signatures, .. } = model::read(args)?;
@@ -82,7 +82,7 @@ fn prefer_gpu(node: &mut NodeDef) {
     }
 }
 
-fn lead(args: &Args, endpoint: &Endpoint) -> Result<()> {
+fn run_master(args: &Args, endpoint: &Endpoint) -> Result<()> {
     for path in args.out.iter().chain(&args.debug.trace) {
         // Found now, and not after all the steps.
         let folder = std::path::absolute(path)?.with_file_name(".");

@@ -11,7 +11,7 @@ use tensorlane_os::limits::explain_thread;
 const MAX_PAUSE: Duration = Duration::from_millis(50);
 
 /// Pauses that double up to a limit.
-pub fn pauses() -> impl Iterator<Item = Duration> {
+pub fn backoff() -> impl Iterator<Item = Duration> {
     std::iter::successors(Some(Duration::from_millis(1)), |&it| Some(MAX_PAUSE.min(it * 2)))
 }
 
@@ -41,18 +41,18 @@ impl<'a> Deadline<'a> {
         mut look: impl FnMut() -> Result<Option<T>>,
     ) -> Result<T> {
         let late = |it| error!(DeadlineExceeded, "rank 0 did not join {it}{hint}").caused_by(0);
-        let mut pauses = pauses();
+        let mut backoff = backoff();
         loop {
             if let Some(found) = look()? {
                 return Ok(found);
             }
             self.check(late)?;
-            thread::sleep(pauses.next().unwrap_or(MAX_PAUSE));
+            thread::sleep(backoff.next().unwrap_or(MAX_PAUSE));
         }
     }
 
     /// A launcher's calls take no deadline, so they are made by a thread that can be left behind.
-    pub fn bound<T: Send + 'static>(
+    pub fn run_on_thread<T: Send + 'static>(
         &self,
         call: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {

@@ -6,29 +6,29 @@ use tensorlane_base::settings::{Exchange, PmiServer};
 use tensorlane_base::{Context, Result, bail, ensure};
 
 use super::deadline::Deadline;
-use super::job_size::Extent;
-use super::store::Poster;
-use super::tcp_store::{Client, StandIn};
+use super::job_size::JobSize;
+use super::store::Publisher;
+use super::tcp_store::{Client, MinimalServer};
 use super::{file, local, pmi, pmix, store};
 
 /// What keeps rank 0's invitation on offer until the job has formed.
-pub enum Notice<'a> {
+pub enum Publication<'a> {
     None,
-    File { _file: file::Notice },
+    File { _file: file::Publication },
     Local(local::Server),
-    Store(Poster<'a>),
-    StandIn(StandIn),
+    Store(Publisher<'a>),
+    MinimalServer(MinimalServer),
 }
 
-impl Notice<'_> {
+impl Publication<'_> {
     /// Whether ranks get the invitation only through [`answer`](Self::answer).
-    pub fn needs_attention(&self) -> bool {
+    pub fn needs_polling(&self) -> bool {
         !matches!(self, Self::None | Self::File { .. })
     }
 
     /// Finds out who has asked for it.
-    pub fn look(&mut self) -> Result<()> {
-        if let Self::Store(poster) = self { poster.look() } else { Ok(()) }
+    pub fn poll_requests(&mut self) -> Result<()> {
+        if let Self::Store(publisher) = self { publisher.poll_requests() } else { Ok(()) }
     }
 
     /// Gives it to them. Between the two calls, check that the job has not formed.
@@ -36,8 +36,8 @@ impl Notice<'_> {
         match self {
             Self::None | Self::File { .. } => Ok(()),
             Self::Local(server) => server.answer(),
-            Self::Store(poster) => poster.answer(),
-            Self::StandIn(server) => server.answer(),
+            Self::Store(publisher) => publisher.answer(),
+            Self::MinimalServer(server) => server.answer(),
         }
     }
 }
@@ -72,7 +72,7 @@ pub fn works_once(exchange: &Exchange) -> bool {
     !matches!(exchange, Exchange::TcpStore { .. } | Exchange::Relay(_))
 }
 
-fn use_up(exchange: &Exchange) -> Result<()> {
+fn check_first_join(exchange: &Exchange) -> Result<()> {
     static IS_USED: AtomicBool = AtomicBool::new(false);
     let is_used = works_once(exchange) && IS_USED.swap(true, Ordering::Relaxed);
     ensure!(!is_used, FailedPrecondition, "under a launcher, a process can join only once");
@@ -80,12 +80,14 @@ fn use_up(exchange: &Exchange) -> Result<()> {
 }
 
 /// Asks a launcher whose variables do not give the job's size.
-pub fn extent(exchange: &Exchange, deadline: Deadline<'_>) -> Result<Extent> {
+pub fn job_size(exchange: &Exchange, deadline: Deadline<'_>) -> Result<JobSize> {
     match exchange.clone() {
         Exchange::Pmix { reconnects, .. } => {
-            deadline.bound(move || pmix::extent(reconnects)).context(|| "PMIx")
+            deadline.run_on_thread(move || pmix::job_size(reconnects)).context(|| "PMIx")
         }
-        Exchange::Pmi(server) => deadline.bound(move || pmi::extent(&server)).context(|| "PMI"),
+        Exchange::Pmi(server) => {
+            deadline.run_on_thread(move || pmi::job_size(&server)).context(|| "PMI")
+        }
         _ => bail!(Internal, "the job's size is unknown"),
     }
 }
@@ -94,10 +96,10 @@ pub fn extent(exchange: &Exchange, deadline: Deadline<'_>) -> Result<Extent> {
 fn broadcast(exchange: &Exchange, text: Option<String>, deadline: Deadline<'_>) -> Result<String> {
     match exchange.clone() {
         Exchange::Pmix { reconnects, .. } => {
-            deadline.bound(move || pmix::share(reconnects, text)).context(|| "PMIx")
+            deadline.run_on_thread(move || pmix::share(reconnects, text)).context(|| "PMIx")
         }
         Exchange::Pmi(server) => {
-            deadline.bound(move || pmi::share(&server, text)).context(|| "PMI")
+            deadline.run_on_thread(move || pmi::share(&server, text)).context(|| "PMI")
         }
         _ => bail!(Internal, "the launcher has no broadcast"),
     }
@@ -111,38 +113,40 @@ fn master(address: &str) -> String {
 pub fn post<'a>(
     exchange: &'a Exchange,
     text: String,
-    extent: Extent,
+    job_size: JobSize,
     deadline: Deadline<'a>,
-) -> Result<Notice<'a>> {
-    use_up(exchange)?;
+) -> Result<Publication<'a>> {
+    check_first_join(exchange)?;
     match exchange {
-        Exchange::Local(job) => local::Server::open(job, text).map(Notice::Local),
-        Exchange::File(path) => file::post(path, &text).map(|_file| Notice::File { _file }),
-        Exchange::Relay(relay) => Poster::new(Box::new(relay.clone()), &text).map(Notice::Store),
+        Exchange::Local(job) => local::Server::open(job, text).map(Publication::Local),
+        Exchange::File(path) => file::post(path, &text).map(|_file| Publication::File { _file }),
+        Exchange::Relay(relay) => {
+            Publisher::new(Box::new(relay.clone()), &text).map(Publication::Store)
+        }
         Exchange::TcpStore { address, is_agents } => {
-            let post = |client| Poster::new(Box::new(client), &text).map(Notice::Store);
+            let post = |client| Publisher::new(Box::new(client), &text).map(Publication::Store);
             let serve_or_post = || {
                 let port = store_port(exchange).unwrap_or_default();
-                match StandIn::open(address, port, extent, &text)? {
-                    Some(server) => Ok(Notice::StandIn(server)),
+                match MinimalServer::open(address, port, job_size, &text)? {
+                    Some(server) => Ok(Publication::MinimalServer(server)),
                     None => Client::connect(address, deadline).and_then(post).context(|| {
                         "the port is in use, but not by PyTorch's store; do two processes claim to be rank 0?"
                     }),
                 }
             };
-            let notice =
+            let publication =
                 if *is_agents { Client::retry(address, deadline, post) } else { serve_or_post() };
-            notice.context(|| master(address))
+            publication.context(|| master(address))
         }
         Exchange::Pmix { .. } | Exchange::Pmi(_) => {
-            broadcast(exchange, Some(text), deadline).map(|_| Notice::None)
+            broadcast(exchange, Some(text), deadline).map(|_| Publication::None)
         }
     }
 }
 
 /// The part of every other rank.
 pub fn fetch(exchange: &Exchange, deadline: Deadline<'_>) -> Result<String> {
-    use_up(exchange)?;
+    check_first_join(exchange)?;
     match exchange {
         Exchange::Local(job) => local::fetch(job, deadline),
         Exchange::File(path) => file::read(path, deadline),

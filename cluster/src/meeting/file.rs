@@ -13,9 +13,9 @@ use super::deadline::Deadline;
 use super::invitation::MAX_LEN;
 
 /// Removes the file when it drops.
-pub struct Notice(PathBuf);
+pub struct Publication(PathBuf);
 
-impl Drop for Notice {
+impl Drop for Publication {
     fn drop(&mut self) {
         // Its secret is of no use once the job has ended.
         let _ = fs::remove_file(&self.0);
@@ -27,7 +27,7 @@ fn folder(path: &Path) -> &Path {
 }
 
 /// The file appears whole, and only its owner can read it.
-pub fn post(path: &Path, text: &str) -> Result<Notice> {
+pub fn post(path: &Path, text: &str) -> Result<Publication> {
     let write = || -> io::Result<_> {
         fs::create_dir_all(folder(path))?;
         // The default prefix would hide the file that a killed rank leaves.
@@ -37,7 +37,7 @@ pub fn post(path: &Path, text: &str) -> Result<Notice> {
         Ok(file.persist(path)?)
     };
     write().context(|| format!("cannot write {} ({SHARED_DIR})", path.display()))?;
-    Ok(Notice(path.into()))
+    Ok(Publication(path.into()))
 }
 
 /// Waits for the file, which must be this user's own.
@@ -73,11 +73,11 @@ mod tests {
         let home = tempfile::tempdir().unwrap();
         let path = home.path().join("new/step");
         let now = Deadline::new(&Settings::default(), Wait::within(Duration::ZERO));
-        let notice = post(&path, "hush").unwrap();
+        let publication = post(&path, "hush").unwrap();
         assert_eq!(read(&path, now).unwrap(), "hush");
         fs::set_permissions(&path, fs::Permissions::from_mode(0o644)).unwrap();
         assert!(read(&path, now).unwrap_err().to_string().contains("not private"));
-        drop(notice);
+        drop(publication);
         assert_eq!(read(&path, now).unwrap_err().rank(), Some(0));
         assert_eq!(fs::read_dir(folder(&path)).unwrap().count(), 0);
     }

@@ -99,7 +99,7 @@ impl Host {
         self.interfaces.iter().any(|it| it.ip == ip)
     }
 
-    fn is_beside(&self, ip: IpAddr) -> bool {
+    fn shares_subnet(&self, ip: IpAddr) -> bool {
         let common = |it: &Interface| (bits(it.ip) ^ bits(ip)).leading_zeros();
         self.interfaces.iter().any(|it| it.ip.is_ipv4() == ip.is_ipv4() && common(it) >= it.prefix)
     }
@@ -183,7 +183,7 @@ impl Invitation {
     fn by_likelihood(&self, host: &Host, named: &[IpAddr]) -> Vec<IpAddr> {
         let mut addresses = self.addresses.clone();
         addresses.retain(|&ip| !host.has(ip));
-        addresses.sort_by_key(|&ip| (!named.contains(&ip), !host.is_beside(ip)));
+        addresses.sort_by_key(|&ip| (!named.contains(&ip), !host.shares_subnet(ip)));
         addresses
     }
 }

@@ -4,13 +4,13 @@ use tensorlane_base::settings::MAX_RANKS;
 use tensorlane_base::{Rank, Result, ensure};
 
 #[derive(Clone, Copy)]
-pub struct Extent {
+pub struct JobSize {
     /// The number of ranks.
     pub size: usize,
     pub on_one_host: bool,
 }
 
-impl Extent {
+impl JobSize {
     /// Fails unless the size is supported and `rank` is within it.
     pub fn check(&self, rank: Rank) -> Result<()> {
         let size = self.size;

@@ -22,44 +22,44 @@ use tensorlane_base::settings::{ADDR, Addresses, Exchange, Job, Meeting, Ports, 
 use tensorlane_base::{Context, Rank, Result, Settings, bail, ensure, error};
 
 pub use self::claim::Claim;
-pub use self::deadline::{Deadline, pauses};
-pub use self::exchange::Notice;
+pub use self::deadline::{Deadline, backoff};
+pub use self::exchange::Publication;
 use self::invitation::{Host, Invitation};
-use self::job_size::Extent;
+use self::job_size::JobSize;
 pub use self::listeners::Listeners;
 use self::routes::Routes;
 pub use self::routes::first_of_each_family;
 
 /// Asks the launcher if it must. Fails if this process cannot be the rank that `job` says.
-pub fn find_job_size(job: &Job, deadline: Deadline<'_>) -> Result<Extent> {
+pub fn find_job_size(job: &Job, deadline: Deadline<'_>) -> Result<JobSize> {
     Claim::check(job)?;
-    let extent = match (&job.meeting, job.size) {
+    let job_size = match (&job.meeting, job.size) {
         (Meeting::Impossible(error), _) => return Err(error.clone()),
-        (&Meeting::Launched { on_one_host, .. }, Some(size)) => Extent { size, on_one_host },
-        (Meeting::Launched { exchange, .. }, None) => exchange::extent(exchange, deadline)?,
-        (Meeting::Given { .. }, size) => Extent { size: size.unwrap_or(1), on_one_host: false },
+        (&Meeting::Launched { on_one_host, .. }, Some(size)) => JobSize { size, on_one_host },
+        (Meeting::Launched { exchange, .. }, None) => exchange::job_size(exchange, deadline)?,
+        (Meeting::Given { .. }, size) => JobSize { size: size.unwrap_or(1), on_one_host: false },
     };
     match &job.not_alone {
-        Some(error) if extent.size == 1 => Err(error.clone()),
-        _ => extent.check(job.rank).map(|()| extent),
+        Some(error) if job_size.size == 1 => Err(error.clone()),
+        _ => job_size.check(job.rank).map(|()| job_size),
     }
 }
 
 /// What a rank needs in order to join.
-pub struct Venue<'a> {
+pub struct Bootstrap<'a> {
     /// Rank 0's addresses, in the order in which to try them.
     pub roots: Vec<SocketAddr>,
     /// Where other ranks reach this one.
     pub listeners: Listeners,
     pub secret: Secret,
     /// To be attended to until the job has formed.
-    pub notice: Notice<'a>,
+    pub publication: Publication<'a>,
 }
 
-impl<'a> Venue<'a> {
+impl<'a> Bootstrap<'a> {
     pub fn find(
         job: &'a Job,
-        extent: Extent,
+        job_size: JobSize,
         settings: &Settings,
         deadline: Deadline<'a>,
     ) -> Result<Self> {
@@ -78,16 +78,16 @@ impl<'a> Venue<'a> {
                     return Self::invited(job.rank, exchange, &host, ports, deadline);
                 }
                 let interface = settings.interface.as_deref();
-                let addresses = host.addresses(interface, extent.on_one_host)?;
-                let is_chosen = extent.on_one_host || interface.is_some();
+                let addresses = host.addresses(interface, job_size.on_one_host)?;
+                let is_chosen = job_size.on_one_host || interface.is_some();
                 let chosen = first_of_each_family(&addresses).filter(|_| is_chosen);
                 let listeners = listen(0, chosen.unwrap_or(Listeners::ANYWHERE), ports)?;
                 let root = listeners.address();
                 let offered =
                     if is_chosen { listeners.addresses.iter().collect() } else { addresses };
                 let invitation = Invitation::new(&host, offered, root)?;
-                let notice = exchange::post(exchange, invitation.emit(), extent, deadline)?;
-                Ok(Self { roots: vec![root], listeners, secret: invitation.secret(), notice })
+                let publication = exchange::post(exchange, invitation.emit(), job_size, deadline)?;
+                Ok(Self { roots: vec![root], listeners, secret: invitation.secret(), publication })
             }
         }
     }
@@ -103,7 +103,7 @@ impl<'a> Venue<'a> {
         let secret = invitation.secret();
         let root = invitation.listener();
         if root.ip().is_unspecified() && invitation.is_from(host) {
-            return Self::beside_root(rank, root, secret, ports);
+            return Self::on_root_host(rank, root, secret, ports);
         }
         let candidates = invitation.candidates(host, exchange::store_address(exchange));
         let Some(routes) = Routes::find(&candidates, root.port())? else {
@@ -121,14 +121,20 @@ impl<'a> Venue<'a> {
         };
         let ips: Vec<_> = found.iter().map(SocketAddr::ip).collect();
         let ports = ports.without(root.port());
-        let is_vague = means_this_host(name, root);
+        let is_this_host = means_this_host(name, root);
         if rank == 0 {
             let own = first_of_each_family(&routes::own(&ips)?).unwrap_or(root.ip().into());
-            let listeners = listen_as_root(if is_vague { Listeners::ANYWHERE } else { own }, root)?;
-            return Ok(Self { roots: vec![root], listeners, secret, notice: Notice::None });
+            let listeners =
+                listen_as_root(if is_this_host { Listeners::ANYWHERE } else { own }, root)?;
+            return Ok(Self {
+                roots: vec![root],
+                listeners,
+                secret,
+                publication: Publication::None,
+            });
         }
-        if is_vague {
-            return Self::beside_root(rank, root, secret, ports);
+        if is_this_host {
+            return Self::on_root_host(rank, root, secret, ports);
         }
         match Routes::find(&ips, root.port())? {
             Some(routes) => Self::by(routes, rank, root.port(), secret, ports),
@@ -137,16 +143,16 @@ impl<'a> Venue<'a> {
     }
 
     /// For a rank on rank 0's host. It is left to rank 0 to find out how others reach that.
-    fn beside_root(rank: Rank, root: SocketAddr, secret: Secret, ports: Ports) -> Result<Self> {
+    fn on_root_host(rank: Rank, root: SocketAddr, secret: Secret, ports: Ports) -> Result<Self> {
         let listeners = listen(rank, Listeners::ANYWHERE, ports)?;
-        Ok(Self { roots: vec![root], listeners, secret, notice: Notice::None })
+        Ok(Self { roots: vec![root], listeners, secret, publication: Publication::None })
     }
 
     fn by(routes: Routes, rank: Rank, port: u16, secret: Secret, ports: Ports) -> Result<Self> {
-        let listeners = listen(rank, routes.near, ports)?;
-        let roots = routes.far.iter().take(listeners.addresses.iter().count());
+        let listeners = listen(rank, routes.local, ports)?;
+        let roots = routes.remote.iter().take(listeners.addresses.iter().count());
         let roots = roots.map(|ip| SocketAddr::new(ip, port)).collect();
-        Ok(Self { roots, listeners, secret, notice: Notice::None })
+        Ok(Self { roots, listeners, secret, publication: Publication::None })
     }
 }
 

@@ -17,7 +17,7 @@ use tensorlane_base::settings::PmiServer;
 use tensorlane_base::{Context, Result, ensure, error};
 
 use super::finalizer;
-use super::job_size::Extent;
+use super::job_size::JobSize;
 
 const KEY: &str = "tensorlane";
 /// Longer than any answer to what is asked here.
@@ -25,7 +25,7 @@ const MAX_LINE: u64 = 4096;
 
 /// The connection on which the job's size was asked for, until it is used to join.
 static OPEN: Mutex<Option<Client>> = Mutex::new(None);
-static EXTENT: OnceLock<Extent> = OnceLock::new();
+static JOB_SIZE: OnceLock<JobSize> = OnceLock::new();
 
 struct Client {
     socket: BufReader<File>,
@@ -45,19 +45,19 @@ impl Client {
             }
         };
         let mut client = Self { socket: BufReader::new(socket.into()), size: None };
-        client.greet(server).map_err(|error| {
+        client.init(server).map_err(|error| {
             let rule = "only the first program that a rank runs can join, before MPI_Finalize";
             error!(Unavailable, "{error}; {rule}")
         })?;
         Ok(client)
     }
 
-    fn greet(&mut self, server: &PmiServer) -> Result<()> {
+    fn init(&mut self, server: &PmiServer) -> Result<()> {
         if let PmiServer::Port { id, .. } = server {
             self.ask("initack", &format!(" pmiid={id}"), "cmd")?;
-            self.size = self.hear("initack", "size")?.parse().ok();
-            self.hear("initack", "rank")?;
-            self.hear("initack", "debug")?;
+            self.size = self.read_field("initack", "size")?.parse().ok();
+            self.read_field("initack", "rank")?;
+            self.read_field("initack", "debug")?;
         }
         self.ask("init", " pmi_version=1 pmi_subversion=1", "rc").map(drop)
     }
@@ -65,10 +65,10 @@ impl Client {
     /// Sends `command` and its `arguments`, which no error may show, and gives the answer's `field`.
     fn ask(&mut self, command: &str, arguments: &str, field: &str) -> Result<String> {
         self.socket.get_mut().write_all(format!("cmd={command}{arguments}\n").as_bytes())?;
-        self.hear(command, field)
+        self.read_field(command, field)
     }
 
-    fn hear(&mut self, command: &str, field: &str) -> Result<String> {
+    fn read_field(&mut self, command: &str, field: &str) -> Result<String> {
         let mut line = String::new();
         self.socket.by_ref().take(MAX_LINE).read_line(&mut line)?;
         ensure!(line.ends_with('\n'), Unavailable, "the launcher did not answer `{command}`");
@@ -133,9 +133,9 @@ pub fn field_of<'a>(line: &'a str, field: &str) -> Option<&'a str> {
     value(field).filter(|_| value("rc").is_none_or(|status| status == "0"))
 }
 
-pub fn extent(server: &PmiServer) -> Result<Extent> {
-    if let Some(&extent) = EXTENT.get() {
-        return Ok(extent);
+pub fn job_size(server: &PmiServer) -> Result<JobSize> {
+    if let Some(&job_size) = JOB_SIZE.get() {
+        return Ok(job_size);
     }
     let client = Client::open(server)?;
     let size = client.size.ok_or_else(|| error!(Unavailable, "the launcher gave no size"))?;
@@ -144,7 +144,7 @@ pub fn extent(server: &PmiServer) -> Result<Extent> {
         1 => client.close(server)?,
         _ => *OPEN.lock().unwrap_or_else(PoisonError::into_inner) = Some(client),
     }
-    Ok(*EXTENT.get_or_init(|| Extent { size, on_one_host }))
+    Ok(*JOB_SIZE.get_or_init(|| JobSize { size, on_one_host }))
 }
 
 /// Gives every rank the `text` that rank 0 has.

@@ -14,7 +14,7 @@ use libloading::Library;
 use tensorlane_base::{Error, Result, ensure, error};
 use tensorlane_os::Origin;
 
-use super::job_size::Extent;
+use super::job_size::JobSize;
 
 const LIBRARY: &str = "libpmix.so.2";
 const KEY: &CStr = c"tensorlane";
@@ -69,7 +69,7 @@ type Finalize = unsafe extern "C" fn(Directives, usize) -> c_int;
 
 /// The session in which the job's size was asked for, until it is used to join.
 static OPEN: Mutex<Option<Session>> = Mutex::new(None);
-static EXTENT: OnceLock<Extent> = OnceLock::new();
+static JOB_SIZE: OnceLock<JobSize> = OnceLock::new();
 static AT_EXIT: OnceLock<(Finalize, Origin)> = OnceLock::new();
 
 fn done(call: &str, status: c_int) -> Result<()> {
@@ -195,9 +195,9 @@ impl Session {
     }
 }
 
-pub fn extent(reconnects: bool) -> Result<Extent> {
-    if let Some(&extent) = EXTENT.get() {
-        return Ok(extent);
+pub fn job_size(reconnects: bool) -> Result<JobSize> {
+    if let Some(&job_size) = JOB_SIZE.get() {
+        return Ok(job_size);
     }
     let session = Session::open()?;
     let size = session.count(c"pmix.job.size")?;
@@ -206,7 +206,7 @@ pub fn extent(reconnects: bool) -> Result<Extent> {
         1 => session.close(reconnects)?,
         _ => *OPEN.lock().unwrap_or_else(PoisonError::into_inner) = Some(session),
     }
-    Ok(*EXTENT.get_or_init(|| Extent { size, on_one_host }))
+    Ok(*JOB_SIZE.get_or_init(|| JobSize { size, on_one_host }))
 }
 
 /// Gives every rank the `text` that rank 0 has.

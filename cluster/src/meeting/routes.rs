@@ -28,12 +28,12 @@ fn if_usable<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
-/// The local address that leads to `far`, if there is a route. Connecting a UDP socket sends nothing.
-fn route_to(far: SocketAddr) -> io::Result<Option<IpAddr>> {
+/// The local address that leads to `remote`, if there is a route. Connecting a UDP socket sends nothing.
+fn route_to(remote: SocketAddr) -> io::Result<Option<IpAddr>> {
     let any: IpAddr =
-        if far.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let near = UdpSocket::bind((any, 0)).and_then(|it| it.connect(far).and(it.local_addr()));
-    Ok(if_usable(near)?.map(|it| it.ip()).filter(|ip| !is_link_local(*ip) && !ip.is_unspecified()))
+        if remote.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let local = UdpSocket::bind((any, 0)).and_then(|it| it.connect(remote).and(it.local_addr()));
+    Ok(if_usable(local)?.map(|it| it.ip()).filter(|ip| !is_link_local(*ip) && !ip.is_unspecified()))
 }
 
 /// Those of `ips` that are this host's.
@@ -44,22 +44,22 @@ pub fn own(ips: &[IpAddr]) -> io::Result<Vec<IpAddr>> {
 
 /// The two ends of the way to rank 0, in the same families.
 pub struct Routes {
-    pub far: Addresses,
-    pub near: Addresses,
+    pub remote: Addresses,
+    pub local: Addresses,
 }
 
 impl Routes {
     /// To the first of `candidates` in each family that has a route.
     pub fn find(candidates: &[IpAddr], port: u16) -> io::Result<Option<Self>> {
-        let mut far = Vec::new();
-        let mut near = Vec::new();
+        let mut remote = Vec::new();
+        let mut local = Vec::new();
         for &ip in candidates {
             if let Some(ours) = route_to(SocketAddr::new(ip, port))? {
-                far.push(ip);
-                near.push(ours);
+                remote.push(ip);
+                local.push(ours);
             }
         }
-        let ends = first_of_each_family(&far).zip(first_of_each_family(&near));
-        Ok(ends.map(|(far, near)| Self { far, near }))
+        let ends = first_of_each_family(&remote).zip(first_of_each_family(&local));
+        Ok(ends.map(|(remote, local)| Self { remote, local }))
     }
 }

@@ -12,35 +12,36 @@ use super::deadline::Deadline;
 
 pub const INVITATION: &str = "tensorlane/invitation";
 /// How many tickets have been drawn.
-pub const DRAWN: &str = "tensorlane/drawn";
+pub const TICKETS: &str = "tensorlane/drawn";
 /// The last ticket that a rank 0 has vouched for.
-pub const VOUCHED: &str = "tensorlane/vouched";
+pub const ACKNOWLEDGED: &str = "tensorlane/vouched";
 
 /// Rank 0's side.
-pub struct Poster<'a> {
+pub struct Publisher<'a> {
     store: Box<dyn Store + 'a>,
-    drawn: i64,
-    vouched: i64,
+    tickets: i64,
+    acknowledged: i64,
 }
 
-impl<'a> Poster<'a> {
+impl<'a> Publisher<'a> {
     pub fn new(store: Box<dyn Store + 'a>, text: &str) -> Result<Self> {
         store.set(INVITATION, text)?;
-        let vouched = store.add(VOUCHED, 0)?;
-        Ok(Self { store, drawn: vouched, vouched })
+        let acknowledged = store.add(ACKNOWLEDGED, 0)?;
+        Ok(Self { store, tickets: acknowledged, acknowledged })
     }
 
     /// Counts the tickets.
-    pub fn look(&mut self) -> Result<()> {
-        self.drawn = self.store.add(DRAWN, 0)?;
+    pub fn poll_requests(&mut self) -> Result<()> {
+        self.tickets = self.store.add(TICKETS, 0)?;
         Ok(())
     }
 
     /// Vouches for those counted. The job must not have formed before they were: a rank may draw a
     /// ticket for its next job at once.
     pub fn answer(&mut self) -> Result<()> {
-        if self.drawn > self.vouched {
-            self.vouched = self.store.add(VOUCHED, self.drawn.saturating_sub(self.vouched))?;
+        if self.tickets > self.acknowledged {
+            self.acknowledged =
+                self.store.add(ACKNOWLEDGED, self.tickets.saturating_sub(self.acknowledged))?;
         }
         Ok(())
     }
@@ -48,9 +49,9 @@ impl<'a> Poster<'a> {
 
 /// Waits for the invitation of a rank 0 that is joining now.
 pub fn fetch(store: &dyn Store, deadline: Deadline<'_>) -> Result<String> {
-    let ticket = store.add(DRAWN, 1)?;
+    let ticket = store.add(TICKETS, 1)?;
     deadline.await_root("", || {
-        (store.add(VOUCHED, 0)? >= ticket).then(|| store.get(INVITATION)).transpose()
+        (store.add(ACKNOWLEDGED, 0)? >= ticket).then(|| store.get(INVITATION)).transpose()
     })
 }
 
@@ -94,9 +95,9 @@ mod tests {
             assert_eq!((stale.kind(), stale.rank()), (ErrorKind::DeadlineExceeded, Some(0)));
             std::thread::scope(|scope| {
                 let rank = scope.spawn(|| fetch(&store, within(Duration::from_secs(240))));
-                let mut poster = Poster::new(Box::new(store), round).unwrap();
+                let mut publisher = Publisher::new(Box::new(store), round).unwrap();
                 while !rank.is_finished() {
-                    poster.look().and_then(|()| poster.answer()).unwrap();
+                    publisher.poll_requests().and_then(|()| publisher.answer()).unwrap();
                     std::thread::yield_now();
                 }
                 assert_eq!(rank.join().unwrap().unwrap(), round);

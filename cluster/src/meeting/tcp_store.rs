@@ -2,7 +2,7 @@
 //!
 //! A request is a byte that names it, then its arguments. Numbers are in the host's byte order, and
 //! a string follows its length as 64 bits. torchrun's agent serves the store at `MASTER_PORT`, and so
-//! does a program that has started a process group. Where nothing does, rank 0 is its [`StandIn`].
+//! does a program that has started a process group. Where nothing does, rank 0 is its [`MinimalServer`].
 
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, TcpStream, ToSocketAddrs};
@@ -12,12 +12,12 @@ use tensorlane_base::settings::Store;
 use tensorlane_base::{Context, ErrorKind, Result, bail, ensure, error};
 use tensorlane_os::Private;
 
-use super::deadline::{Deadline, pauses};
+use super::deadline::{Deadline, backoff};
 use super::invitation::MAX_LEN;
-use super::job_size::Extent;
+use super::job_size::JobSize;
 use super::listeners::Listeners;
 use super::routes::first_of_each_family;
-use super::store::{DRAWN, INVITATION, VOUCHED};
+use super::store::{ACKNOWLEDGED, INVITATION, TICKETS};
 use crate::link::failed_call;
 
 const VALIDATE: u8 = 0;
@@ -32,7 +32,7 @@ const CONNECT_WITHIN: Duration = Duration::from_secs(1);
 /// How often a wait for an answer checks its deadline.
 const CHECK_EVERY: Duration = Duration::from_millis(50);
 /// The stand-in drops callers, oldest first, past this many more than the job has ranks.
-const MAX_STRANGERS: usize = 64;
+const MAX_UNAUTHENTICATED: usize = 64;
 
 fn string(text: &str) -> Vec<u8> {
     [&(text.len() as u64).to_ne_bytes(), text.as_bytes()].concat()
@@ -82,7 +82,7 @@ impl<'a> Client<'a> {
         deadline: Deadline<'a>,
         work: impl Fn(Self) -> Result<T>,
     ) -> Result<T> {
-        let mut pauses = pauses();
+        let mut backoff = backoff();
         loop {
             match Self::connect(address, deadline).and_then(&work) {
                 Err(cause) if cause.kind() == ErrorKind::Unavailable => deadline.check(|it| {
@@ -93,7 +93,7 @@ impl<'a> Client<'a> {
                 })?,
                 outcome => return outcome,
             }
-            std::thread::sleep(pauses.next().unwrap_or_default());
+            std::thread::sleep(backoff.next().unwrap_or_default());
         }
     }
 
@@ -144,28 +144,28 @@ impl Store for Client<'_> {
 
 /// Answers the three requests of [`fetch`](super::store::fetch), and no others. It frees the port
 /// before the last rank has its answer, so the program can start PyTorch's store there once joined.
-pub struct StandIn {
+pub struct MinimalServer {
     listeners: Option<Listeners>,
     /// Each request with its answer.
     script: [(Vec<u8>, Vec<u8>); 3],
-    callers: Vec<Caller>,
+    connections: Vec<Connection>,
     /// The ranks that have yet to be answered.
     awaited: usize,
 }
 
-struct Caller {
+struct Connection {
     stream: Private<mio::net::TcpStream>,
     /// How many of its requests have been answered, and what has come of the next.
     step: usize,
-    heard: Vec<u8>,
+    received: Vec<u8>,
 }
 
-impl StandIn {
+impl MinimalServer {
     /// `None` if the port is in use. Like PyTorch's store it listens on every interface, unless every
     /// rank calls it at a loopback `address`.
-    pub fn open(address: &str, port: u16, extent: Extent, text: &str) -> Result<Option<Self>> {
+    pub fn open(address: &str, port: u16, job_size: JobSize, text: &str) -> Result<Option<Self>> {
         let ips = Vec::from_iter(address.to_socket_addrs().into_iter().flatten().map(|it| it.ip()));
-        let is_local = extent.on_one_host && ips.iter().all(IpAddr::is_loopback);
+        let is_local = job_size.on_one_host && ips.iter().all(IpAddr::is_loopback);
         let loopback = first_of_each_family(&ips).filter(|_| is_local);
         let listeners = match Listeners::bind(loopback.unwrap_or(Listeners::ANYWHERE), port) {
             Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => return Ok(None),
@@ -173,15 +173,15 @@ impl StandIn {
         };
         let one = 1i64.to_ne_bytes().to_vec();
         let script = [
-            ([greeting(), add_request(DRAWN, 1)].concat(), one.clone()),
-            (add_request(VOUCHED, 0), one),
+            ([greeting(), add_request(TICKETS, 1)].concat(), one.clone()),
+            (add_request(ACKNOWLEDGED, 0), one),
             (request(GET, INVITATION, &[]), string(text)),
         ];
         Ok(Some(Self {
             listeners: Some(listeners),
             script,
-            callers: Vec::new(),
-            awaited: extent.size - 1,
+            connections: Vec::new(),
+            awaited: job_size.size - 1,
         }))
     }
 
@@ -190,33 +190,34 @@ impl StandIn {
         while let Some(listeners) = &self.listeners
             && let Some(stream) = listeners.accept().context(|| "rank 0 cannot accept a call")?
         {
-            self.callers.push(Caller { stream, step: 0, heard: Vec::new() });
-            if self.callers.len() > self.awaited + MAX_STRANGERS {
-                self.callers.remove(0);
+            self.connections.push(Connection { stream, step: 0, received: Vec::new() });
+            if self.connections.len() > self.awaited + MAX_UNAUTHENTICATED {
+                self.connections.remove(0);
             }
         }
-        let mut callers = std::mem::take(&mut self.callers);
-        callers.retain_mut(|caller| self.attend(caller));
-        self.callers = callers;
+        let mut connections = std::mem::take(&mut self.connections);
+        connections.retain_mut(|connection| self.serve(connection));
+        self.connections = connections;
         Ok(())
     }
 
-    /// Says whether there is more to do for `caller`.
-    fn attend(&mut self, caller: &mut Caller) -> bool {
-        let (request, answer) = &self.script[caller.step];
-        let missing = (request.len() - caller.heard.len()) as u64;
-        let heard = Read::take(&*caller.stream, missing).read_to_end(&mut caller.heard);
-        if caller.heard != *request {
-            let is_open = heard.is_err_and(|it| it.kind() == io::ErrorKind::WouldBlock);
-            return is_open && request.starts_with(&caller.heard);
+    /// Says whether there is more to do for `connection`.
+    fn serve(&mut self, connection: &mut Connection) -> bool {
+        let (request, answer) = &self.script[connection.step];
+        let missing = (request.len() - connection.received.len()) as u64;
+        let received =
+            Read::take(&*connection.stream, missing).read_to_end(&mut connection.received);
+        if connection.received != *request {
+            let is_open = received.is_err_and(|it| it.kind() == io::ErrorKind::WouldBlock);
+            return is_open && request.starts_with(&connection.received);
         }
-        caller.heard.clear();
-        caller.step += 1;
-        let is_last = caller.step == self.script.len();
+        connection.received.clear();
+        connection.step += 1;
+        let is_last = connection.step == self.script.len();
         self.awaited = self.awaited.saturating_sub(is_last.into());
         if self.awaited == 0 {
             self.listeners = None;
         }
-        caller.stream.write_all(answer).is_ok() && !is_last
+        connection.stream.write_all(answer).is_ok() && !is_last
     }
 }

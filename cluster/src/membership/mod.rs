@@ -15,7 +15,7 @@ use std::time::Duration;
 use tensorlane_base::settings::{Addresses, PEER_TIMEOUT, Ports, SIZE};
 use tensorlane_base::{Error, ErrorKind, Rank, Result, Settings, ensure, error, list_ranks};
 
-use self::roster::{Applications, is_local, rosters};
+use self::roster::{JoinRequests, is_local, rosters};
 use crate::frame::{Frame, HostInfo, Member, Roster};
 use crate::launcher::Exits;
 use crate::meeting::first_of_each_family;
@@ -50,7 +50,7 @@ enum Phase {
     /// Rank 0 collects the members here.
     Joining {
         waited: Duration,
-        members: Applications,
+        members: JoinRequests,
     },
     Joined(Arc<[Member]>),
     /// With the reason, if a lack of descriptors here kept the job from forming.
@@ -151,7 +151,7 @@ impl Membership {
     }
 
     /// Whether the job did not form because this rank had no descriptor for a caller.
-    pub fn has_ended_short(&self) -> bool {
+    pub fn ran_out_of_descriptors(&self) -> bool {
         matches!(self.phase, Phase::Ended(Some(_)))
     }
 
@@ -212,7 +212,7 @@ impl Membership {
             return;
         }
         for peer in std::mem::take(&mut self.peers).into_values() {
-            self.dismiss(&peer.links, reason.as_ref());
+            self.close_links(&peer.links, reason.as_ref());
         }
         if let Phase::Joining { .. } = std::mem::replace(&mut self.phase, Phase::Ended(None)) {
             let error = reason.unwrap_or_else(|| error!(Cancelled, "cancelled"));
@@ -231,7 +231,7 @@ impl Membership {
     pub fn handle_shortage(&mut self, link: LinkId, frame: &Frame, cause: Error) {
         let error = cause.context(format_args!("rank {} cannot accept a connection", self.rank));
         let error = error.caused_by(self.rank);
-        self.dismiss(&[link], Some(&error));
+        self.close_links(&[link], Some(&error));
         match (frame, &self.phase) {
             (_, Phase::Joining { .. }) => {
                 self.leave(Some(error.clone()));
@@ -359,7 +359,7 @@ impl Membership {
     pub fn handle_frame(&mut self, link: LinkId, frame: Frame) {
         let Some(&rank) = self.owners.get(&link) else {
             if let Err(error) = self.admit(link, frame) {
-                self.dismiss(&[link], Some(&error));
+                self.close_links(&[link], Some(&error));
                 self.handle_fault(error);
             }
             return;
@@ -377,11 +377,11 @@ impl Membership {
             Frame::Roster(roster) if rank == 0 && joining && roster.fits(self.rank, self.size) => {
                 self.form(roster);
             }
-            Frame::Farewell(None) => {
+            Frame::Goodbye(None) => {
                 self.lose(rank, error!(Unavailable, "rank {rank} has left the job"))
             }
-            Frame::Farewell(Some(report)) if joining => self.lose(rank, report.into()),
-            Frame::Farewell(Some(report)) => {
+            Frame::Goodbye(Some(report)) if joining => self.lose(rank, report.into()),
+            Frame::Goodbye(Some(report)) => {
                 let error = error!(Unavailable, "rank {rank} gave up: {}", Error::from(report));
                 self.lose(rank, error);
             }
@@ -435,7 +435,7 @@ impl Membership {
             }
             (Frame::Hello { rank, .. }, Phase::Joining { .. } | Phase::Joined(_)) if is_member => {
                 match self.down.get(&rank).cloned() {
-                    Some(error) => self.dismiss(&[link], Some(&error)),
+                    Some(error) => self.close_links(&[link], Some(&error)),
                     None => self.adopt(rank, link),
                 }
             }
@@ -444,20 +444,20 @@ impl Membership {
                     true => format!("and has had a rank {rank}; two processes claim to be it"),
                     false => format!("with {our_size} ranks, but {SIZE} is {size} on rank {rank}"),
                 };
-                self.dismiss(
+                self.close_links(
                     &[link],
                     Some(&error!(InvalidArgument, "the job has formed already, {why}")),
                 );
             }
             (_, Phase::Ended(Some(error))) => {
                 let error = error.clone();
-                self.dismiss(&[link], Some(&error));
+                self.close_links(&[link], Some(&error));
             }
             // Not this job's concern: the caller belongs to an earlier or a later one.
             _ => {
                 let error =
                     error!(FailedPrecondition, "that address belongs to another incarnation");
-                self.dismiss(&[link], Some(&error));
+                self.close_links(&[link], Some(&error));
             }
         }
         Ok(())
@@ -488,7 +488,7 @@ impl Membership {
     fn lose(&mut self, rank: Rank, error: Error) {
         let error = error.caused_by(rank);
         let peer = self.peers.remove(&rank).unwrap_or_default();
-        self.dismiss(&peer.links, Some(&error));
+        self.close_links(&peer.links, Some(&error));
         // A rank that called early has its roster, so ours is on its way.
         if matches!(self.phase, Phase::Joining { .. }) && (self.rank == 0 || rank == 0) {
             return self.leave(Some(error));
@@ -497,9 +497,9 @@ impl Membership {
         self.outputs.push_back(Output::Event(Event::Down(rank, error)));
     }
 
-    fn dismiss(&mut self, links: &[LinkId], reason: Option<&Error>) {
+    fn close_links(&mut self, links: &[LinkId], reason: Option<&Error>) {
         if let Some(&first) = links.first() {
-            self.outputs.push_back(Output::Send(first, Frame::Farewell(reason.map(Into::into))));
+            self.outputs.push_back(Output::Send(first, Frame::Goodbye(reason.map(Into::into))));
         }
         for &link in links {
             self.owners.remove(&link);

@@ -9,7 +9,7 @@ use tensorlane_base::{Rank, Result, ensure};
 
 use crate::frame::{HostInfo, Member, Roster};
 
-pub type Applications = BTreeMap<Rank, (Member, HostInfo)>;
+pub type JoinRequests = BTreeMap<Rank, (Member, HostInfo)>;
 
 /// Whether an address means nothing to another host.
 pub fn is_local(ip: IpAddr) -> bool {
@@ -17,7 +17,7 @@ pub fn is_local(ip: IpAddr) -> bool {
 }
 
 /// Gives every rank its IPv6 address in place of its IPv4 one, if all have both. Says whether they do.
-pub fn move_to_ipv6(all: &mut Applications) -> bool {
+pub fn move_to_ipv6(all: &mut JoinRequests) -> bool {
     let is_possible = all.values().all(|(it, _)| it.address.is_ipv6() || it.ipv6.is_some());
     for (member, _) in all.values_mut().filter(|_| is_possible) {
         if let Some(ip) = member.ipv6.take() {
@@ -28,7 +28,7 @@ pub fn move_to_ipv6(all: &mut Applications) -> bool {
 }
 
 /// Each rank's roster. Those that have no address are given `root`, the best known for rank 0's host.
-pub fn rosters(all: &Applications, root: Addresses) -> Result<Vec<Roster>> {
+pub fn rosters(all: &JoinRequests, root: Addresses) -> Result<Vec<Roster>> {
     let home = match root.main {
         IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
         IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),

@@ -9,17 +9,17 @@ use parking_lot::Mutex;
 use tensorlane_base::{Error, complain, error};
 
 /// A table is read a page at a time, and can skip a row if other sockets close meanwhile.
-const READINGS: usize = 3;
+const TABLE_SCANS: usize = 3;
 /// So that a stranger cannot fill the log.
 const BETWEEN_WARNINGS: Duration = Duration::from_secs(1);
 
-pub struct Gate {
+pub struct AccessCheck {
     /// `None` lets everyone in.
     user: Option<u32>,
     warned: Mutex<Option<Instant>>,
 }
 
-impl Gate {
+impl AccessCheck {
     pub fn new(allow_remote: bool) -> Self {
         let user = (!allow_remote).then(|| rustix::process::geteuid().as_raw());
         Self { user, warned: Mutex::default() }
@@ -30,7 +30,7 @@ impl Gate {
         let user = self.user?;
         let why = match stream.local_addr().and_then(|ours| owner(peer, ours)) {
             Ok(Some(owner)) if owner != user => format!("it belongs to user {owner}"),
-            Ok(Some(owner)) if !stands_for_strangers(owner) => return None,
+            Ok(Some(owner)) if !is_overflow_uid(owner) => return None,
             Ok(_) => "its owner is not known".into(),
             Err(error) => format!("its owner cannot be read from /proc/net/tcp ({error})"),
         };
@@ -49,7 +49,7 @@ impl Gate {
 }
 
 /// In a user namespace, one number is shown for all the users that it does not map.
-fn stands_for_strangers(uid: u32) -> bool {
+fn is_overflow_uid(uid: u32) -> bool {
     let read = |path| fs::read_to_string(path).unwrap_or_default();
     uid == read("/proc/sys/kernel/overflowuid").trim().parse().unwrap_or(65534)
         && !read("/proc/self/uid_map").split_whitespace().eq(["0", "0", "4294967295"])
@@ -59,7 +59,7 @@ fn stands_for_strangers(uid: u32) -> bool {
 fn owner(from: SocketAddr, to: SocketAddr) -> io::Result<Option<u32>> {
     let ends = [from, to].map(|end| (end.ip().to_canonical(), end.port()));
     // gRPC reaches an IPv4 address through an IPv6 socket, where the host has them.
-    for table in ["/proc/net/tcp6", "/proc/net/tcp"].repeat(READINGS) {
+    for table in ["/proc/net/tcp6", "/proc/net/tcp"].repeat(TABLE_SCANS) {
         let file = match File::open(table) {
             Err(error) if error.kind() == io::ErrorKind::NotFound && table.ends_with('6') => {
                 continue;
@@ -121,12 +121,13 @@ mod tests {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
         let (stream, peer) = listener.accept().unwrap();
-        let ours = Gate::new(false);
+        let ours = AccessCheck::new(false);
         assert_eq!(ours.refusal(&stream, peer), None);
-        let theirs = Gate { user: ours.user.map(|user| user + 1), ..Gate::new(false) };
+        let theirs =
+            AccessCheck { user: ours.user.map(|user| user + 1), ..AccessCheck::new(false) };
         assert!(theirs.refusal(&stream, peer).unwrap().to_string().contains("belongs to user"));
         drop(client);
         assert!(ours.refusal(&stream, peer).unwrap().to_string().contains("not known"));
-        assert_eq!(Gate::new(true).refusal(&stream, peer), None);
+        assert_eq!(AccessCheck::new(true).refusal(&stream, peer), None);
     }
 }

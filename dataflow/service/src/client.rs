@@ -23,12 +23,12 @@ use crate::socket::{Socket, Woken};
 use crate::wire::{PREFIX, Reply};
 
 /// How long a sleep on the socket can keep a cancellation waiting.
-const NAP: Duration = Duration::from_millis(50);
+const CANCEL_POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// The most bytes of answers that have not been taken.
 const MAX_UNREAD: usize = 64 << 20;
 
-pub struct Exchange {
-    line: Line,
+pub struct BidiCall {
+    io: BlockingSocket,
     connection: Option<Connection<Socket, Bytes>>,
     requests: SendStream<Bytes>,
     response: Response,
@@ -42,17 +42,17 @@ enum Response {
 }
 
 #[derive(Clone)]
-struct Line {
+struct BlockingSocket {
     socket: Socket,
     /// How long the server may take over any one thing.
-    patience: Duration,
+    timeout: Duration,
 }
 
 fn broken(why: impl std::fmt::Display) -> Error {
     error!(Aborted, "the connection failed: {why}")
 }
 
-impl Line {
+impl BlockingSocket {
     /// Calls `step` until it is ready, and sleeps on the socket meanwhile.
     fn block<T>(
         &self,
@@ -69,24 +69,26 @@ impl Line {
                 return outcome;
             }
             wait.check()?;
-            let patience = self.patience;
+            let timeout = self.timeout;
             ensure!(
-                began.elapsed() < patience,
+                began.elapsed() < timeout,
                 DeadlineExceeded,
-                "it has not answered in {patience:?} ({PEER_TIMEOUT})"
+                "it has not answered in {timeout:?} ({PEER_TIMEOUT})"
             );
             if !woken.take() {
                 let awaited =
                     PollFlags::from_bits_truncate(self.socket.take_awaited().bits() as u16);
-                let _ =
-                    poll(&mut [PollFd::new(&self.socket, awaited)], NAP.try_into().ok().as_ref());
+                let _ = poll(
+                    &mut [PollFd::new(&self.socket, awaited)],
+                    CANCEL_POLL_INTERVAL.try_into().ok().as_ref(),
+                );
             }
         }
     }
 
     fn connect(
         address: &SocketAddr,
-        patience: Duration,
+        timeout: Duration,
         wait: Wait<'_>,
     ) -> Result<(Connection<Socket, Bytes>, h2::client::SendRequest<Bytes>, Self)> {
         let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
@@ -99,26 +101,27 @@ impl Line {
             Ok(()) | Err(rustix::io::Errno::INPROGRESS) => {}
             Err(errno) => return Err(broken(errno)),
         }
-        let line = Self { socket: socket.clone(), patience };
-        let mut greeting = Box::pin(h2::client::handshake(socket));
+        let io = Self { socket: socket.clone(), timeout };
+        let mut handshake = Box::pin(h2::client::handshake(socket));
         let (caller, connection) =
-            line.block(wait, |context| greeting.as_mut().poll(context).map_err(broken))?;
-        Ok((connection, caller, line))
+            io.block(wait, |context| handshake.as_mut().poll(context).map_err(broken))?;
+        Ok((connection, caller, io))
     }
 }
 
-impl Exchange {
+impl BidiCall {
     /// Calls `method` at the first of `addresses` that takes a connection.
     pub fn open(
         addresses: &[SocketAddr],
         host: &Authority,
         method: &str,
-        patience: Duration,
+        timeout: Duration,
         wait: Wait<'_>,
     ) -> Result<Self> {
-        let attempt =
-            |last: Result<_>, address| last.or_else(|_| Line::connect(address, patience, wait));
-        let (connection, mut caller, line) =
+        let attempt = |last: Result<_>, address| {
+            last.or_else(|_| BlockingSocket::connect(address, timeout, wait))
+        };
+        let (connection, mut caller, io) =
             addresses.iter().fold(Err(broken("it has no address")), attempt)?;
         let request = Request::post(format!("http://{host}{method}"))
             .header(header::CONTENT_TYPE, "application/grpc")
@@ -127,7 +130,7 @@ impl Exchange {
             caller.send_request(request.body(()).map_err(broken)?, false).map_err(broken)?;
         let connection = Some(connection);
         let response = Response::Awaited(response);
-        Ok(Self { line, connection, requests, response, unread: BytesMut::new() })
+        Ok(Self { io, connection, requests, response, unread: BytesMut::new() })
     }
 
     /// Returns once the server has room for all of `message`.
@@ -182,7 +185,7 @@ impl Exchange {
         wait: Wait<'_>,
         mut goal: impl FnMut(&mut Self, &mut Context<'_>) -> Result<Option<T>>,
     ) -> Result<T> {
-        self.line.clone().block(wait, |context| {
+        self.io.clone().block(wait, |context| {
             // What came before the connection ended is still read, and then gives any error.
             self.connection.take_if(|it| Pin::new(it).poll(context).is_ready());
             let _ = self.read(context)?;
@@ -194,8 +197,11 @@ impl Exchange {
         if let Response::Awaited(response) = &mut self.response {
             let (head, body) =
                 ready!(Pin::new(response).poll(context)).map_err(broken)?.into_parts();
-            self.response =
-                if is_concluded(&head.headers)? { Response::Over } else { Response::Coming(body) };
+            self.response = if has_final_status(&head.headers)? {
+                Response::Over
+            } else {
+                Response::Coming(body)
+            };
         }
         if let Response::Coming(body) = &mut self.response {
             while let Some(data) = ready!(body.poll_data(context)).transpose().map_err(broken)? {
@@ -209,7 +215,7 @@ impl Exchange {
                 }
             }
             let trailers = ready!(body.poll_trailers(context)).map_err(broken)?;
-            if !is_concluded(&trailers.unwrap_or_default())? {
+            if !has_final_status(&trailers.unwrap_or_default())? {
                 return Poll::Ready(Err(broken("it does not speak gRPC")));
             }
             self.response = Response::Over;
@@ -219,7 +225,7 @@ impl Exchange {
 }
 
 /// Whether `headers` end a call. Fails if they end it badly.
-fn is_concluded(headers: &HeaderMap) -> Result<bool> {
+fn has_final_status(headers: &HeaderMap) -> Result<bool> {
     // tonic panics on details that are not base64.
     let said = ["grpc-status", "grpc-message"].into_iter();
     let said = said.filter_map(|name| {

@@ -38,12 +38,12 @@ pub struct Call {
 }
 
 enum Http {
-    Greeting(Handshake<Socket>),
+    Handshaking(Handshake<Socket>),
     Open(h2::server::Connection<Socket, Bytes>),
     Closed,
 }
 
-struct Arriving {
+struct PartialRequest {
     request: Request<RecvStream>,
     respond: SendResponse<Bytes>,
     inbound: Inbound,
@@ -55,7 +55,7 @@ pub struct Connection {
     http: Http,
     /// The answer to every call of a client that was not let in.
     refusal: Option<Error>,
-    arriving: Vec<Arriving>,
+    arriving: Vec<PartialRequest>,
     running: HashMap<StreamId, (SendResponse<Bytes>, Cancel)>,
     woken: Arc<Woken>,
 }
@@ -71,7 +71,7 @@ impl Connection {
             builder.max_frame_size(MAX_FRAME).max_concurrent_streams(MAX_STREAMS);
             builder.max_pending_accept_reset_streams(MAX_STREAMS as usize);
         }
-        let http = Http::Greeting(builder.handshake(socket.clone()));
+        let http = Http::Handshaking(builder.handshake(socket.clone()));
         Self {
             socket,
             client,
@@ -109,7 +109,7 @@ impl Connection {
     }
 
     fn exchange(&mut self, context: &mut Context<'_>) -> Option<()> {
-        if let Http::Greeting(handshake) = &mut self.http {
+        if let Http::Handshaking(handshake) = &mut self.http {
             let Poll::Ready(open) = Pin::new(handshake).poll(context) else { return Some(()) };
             self.http = Http::Open(open.ok()?);
         }
@@ -118,7 +118,9 @@ impl Connection {
             let (request, mut respond) = accepted?.ok()?;
             match &self.refusal {
                 Some(refusal) => drop(send(&mut respond, Err(refusal.clone()))),
-                None => self.arriving.push(Arriving { request, respond, inbound: Inbound::Empty }),
+                None => {
+                    self.arriving.push(PartialRequest { request, respond, inbound: Inbound::Empty })
+                }
             }
         }
         Some(())
@@ -157,7 +159,7 @@ impl Connection {
     }
 }
 
-impl Arriving {
+impl PartialRequest {
     fn read(&mut self, context: &mut Context<'_>) -> Poll<Result<Bytes>> {
         let body = self.request.body_mut();
         let broken = status::broken_stream;

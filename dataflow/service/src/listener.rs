@@ -12,7 +12,7 @@ use tensorlane_debugger::{DebugOp, Run, Sample, Sink, Stream, events};
 use tensorlane_formats::proto::Event;
 use tensorlane_master::Master;
 
-use crate::client::Exchange;
+use crate::client::BidiCall;
 use crate::wire::decode;
 use crate::wire::proto::EventReply;
 use crate::wire::proto::event_reply::change::State;
@@ -26,14 +26,14 @@ pub struct Listener {
     address: Authority,
     /// A client that proves nothing may have us connect only to its own host.
     client: Option<IpAddr>,
-    patience: Duration,
+    timeout: Duration,
     /// The watches that are switched on, and whether each is a breakpoint. They outlast steps.
     gates: Mutex<HashMap<(String, usize, DebugOp), bool>>,
 }
 
-struct Open {
+struct EventStream {
     listener: Arc<Listener>,
-    exchange: Exchange,
+    call: BidiCall,
 }
 
 impl Listener {
@@ -43,8 +43,8 @@ impl Listener {
         let wrong = || {
             error!(InvalidArgument, "a debug server's address is HOST:PORT, not '{address:.200}'")
         };
-        let patience = master.endpoint().settings().peer_timeout;
-        Ok(Self { address: parsed.ok_or_else(wrong)?, client, patience, gates: Mutex::default() })
+        let timeout = master.endpoint().settings().peer_timeout;
+        Ok(Self { address: parsed.ok_or_else(wrong)?, client, timeout, gates: Mutex::default() })
     }
 
     fn resolve(&self) -> Result<Vec<SocketAddr>> {
@@ -66,7 +66,7 @@ impl Listener {
         self.gates.lock().get(&(node.into(), slot, op)).copied()
     }
 
-    fn hear(&self, reply: EventReply) -> Result<()> {
+    fn apply_reply(&self, reply: EventReply) -> Result<()> {
         let mut gates = self.gates.lock();
         for change in reply.debug_op_state_changes {
             let Some(op) = DebugOp::named(&change.debug_op) else { continue };
@@ -100,10 +100,9 @@ impl Sink for Listener {
         has_gates: bool,
         wait: Wait<'_>,
     ) -> Result<Box<dyn Stream>> {
-        let connect =
-            |all: Vec<_>| Exchange::open(&all, &self.address, METHOD, self.patience, wait);
-        let exchange = self.resolve().and_then(connect).context(|| self.title())?;
-        let mut open = Open { listener: self, exchange };
+        let connect = |all: Vec<_>| BidiCall::open(&all, &self.address, METHOD, self.timeout, wait);
+        let call = self.resolve().and_then(connect).context(|| self.title())?;
+        let mut open = EventStream { listener: self, call };
         let now = SystemTime::now();
         // The answers to these say which gates are open.
         open.send(vec![events::of_run(run, now)], has_gates, wait)?;
@@ -114,21 +113,20 @@ impl Sink for Listener {
     }
 }
 
-impl Open {
+impl EventStream {
     fn send(&mut self, events: Vec<Event>, is_answered: bool, wait: Wait<'_>) -> Result<()> {
-        let Self { listener, exchange } = self;
+        let Self { listener, call } = self;
         let mut send = || {
-            events.iter().try_for_each(|event| exchange.send(event, wait))?;
-            exchange
-                .receive(is_answered, wait)?
+            events.iter().try_for_each(|event| call.send(event, wait))?;
+            call.receive(is_answered, wait)?
                 .into_iter()
-                .try_for_each(|it| listener.hear(decode(it)?))
+                .try_for_each(|it| listener.apply_reply(decode(it)?))
         };
         send().context(|| listener.title())
     }
 }
 
-impl Stream for Open {
+impl Stream for EventStream {
     fn wants(&mut self, watch: (&str, usize, DebugOp), wait: Wait<'_>) -> Result<bool> {
         self.send(Vec::new(), false, wait).map(|()| self.listener.gate(watch).is_some())
     }
@@ -140,7 +138,7 @@ impl Stream for Open {
     }
 
     fn finish(&mut self, wait: Wait<'_>) -> Result<()> {
-        self.exchange.finish(wait).context(|| self.listener.title())?;
+        self.call.finish(wait).context(|| self.listener.title())?;
         self.send(Vec::new(), false, wait)
     }
 }

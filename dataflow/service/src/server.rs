@@ -9,7 +9,7 @@ use tensorlane_base::{Context, Result, ensure};
 use tensorlane_master::{Master, Placement};
 use tensorlane_os::Private;
 
-use crate::access::Gate;
+use crate::access::AccessCheck;
 use crate::service::Service;
 use crate::threads::Threads;
 
@@ -43,7 +43,7 @@ impl Default for ListenOptions {
 pub struct Front {
     address: SocketAddr,
     threads: Arc<Threads>,
-    keeper: Option<JoinHandle<()>>,
+    supervisor: Option<JoinHandle<()>>,
 }
 
 impl Front {
@@ -61,8 +61,8 @@ impl Front {
         listener.set_nonblocking(true)?;
         let address = listener.local_addr()?;
         let service = Service::new(master, place, idle_timeout);
-        let threads = Arc::new(Threads::new(listener, Gate::new(allow_remote), service)?);
-        Ok(Self { address, keeper: Some(threads.start()?), threads })
+        let threads = Arc::new(Threads::new(listener, AccessCheck::new(allow_remote), service)?);
+        Ok(Self { address, supervisor: Some(threads.start()?), threads })
     }
 
     /// Where it listens.
@@ -73,12 +73,12 @@ impl Front {
 
 impl Drop for Front {
     fn drop(&mut self) {
-        let Some(keeper) = self.keeper.take() else { return };
+        let Some(supervisor) = self.supervisor.take() else { return };
         if self.threads.is_inherited() {
-            return std::mem::forget((keeper, self.threads.clone()));
+            return std::mem::forget((supervisor, self.threads.clone()));
         }
         self.threads.stop();
-        keeper.thread().unpark();
-        let _ = keeper.join();
+        supervisor.thread().unpark();
+        let _ = supervisor.join();
     }
 }

@@ -45,7 +45,7 @@ impl<'a> Caller<'a> {
         Wait::new(timeout.into_iter().chain(in_time).min(), Some(self.cancel))
     }
 
-    fn wait_for_step(self, entry: &Entry, options: &RunOptions) -> Wait<'a> {
+    fn wait_for_step(self, entry: &ClientSession, options: &RunOptions) -> Wait<'a> {
         self.wait(milliseconds(options.timeout_in_ms).or(entry.timeout))
     }
 }
@@ -130,7 +130,7 @@ impl Service {
         // Nobody would close a session whose handle was never heard.
         caller.wait(None).check()?;
         let timeout = milliseconds(config.operation_timeout_in_ms);
-        let entry = Entry::new(session, timeout, self.master.dump_allowance(), permit);
+        let entry = ClientSession::new(session, timeout, self.master.dump_allowance(), permit);
         Ok(CreateSessionResponse { session_handle: self.sessions.add(entry)?, graph_version: 0 })
     }
 
@@ -304,7 +304,7 @@ impl Service {
 }
 
 fn continue_partial_run(
-    entry: &Entry,
+    entry: &ClientSession,
     handle: String,
     feeds: Vec<(String, Tensor)>,
     fetches: &[String],

@@ -76,7 +76,7 @@ pub struct Callable {
 }
 
 /// A client's session.
-pub struct Entry {
+pub struct ClientSession {
     pub session: Session,
     /// For the calls that bring none of their own.
     pub timeout: Option<Duration>,
@@ -92,7 +92,7 @@ pub struct Entry {
     _permit: Permit,
 }
 
-impl Entry {
+impl ClientSession {
     pub fn new(
         session: Session,
         timeout: Option<Duration>,
@@ -119,12 +119,12 @@ impl Entry {
 }
 
 /// A session that is not idle while this lives.
-pub struct InUse(Arc<Entry>);
+pub struct InUse(Arc<ClientSession>);
 
 impl Deref for InUse {
-    type Target = Entry;
+    type Target = ClientSession;
 
-    fn deref(&self) -> &Entry {
+    fn deref(&self) -> &ClientSession {
         &self.0
     }
 }
@@ -136,7 +136,7 @@ impl Drop for InUse {
 }
 
 pub struct Sessions {
-    by_handle: Mutex<BTreeMap<String, Arc<Entry>>>,
+    by_handle: Mutex<BTreeMap<String, Arc<ClientSession>>>,
     idle_timeout: Duration,
 }
 
@@ -146,7 +146,7 @@ impl Sessions {
     }
 
     /// Handles are random, so that one from an earlier server finds nothing.
-    pub fn add(&self, entry: Entry) -> Result<String> {
+    pub fn add(&self, entry: ClientSession) -> Result<String> {
         let mut bits = [0; 16];
         getrandom::fill(&mut bits).map_err(std::io::Error::from)?;
         let handle = format!("{:032x}", u128::from_ne_bytes(bits));

@@ -16,10 +16,10 @@ use tensorlane_os::Private;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 /// The most that is read at one go, so that replies get their turn during an upload.
-const TURN: usize = 4 << 20;
+const READ_BUDGET: usize = 4 << 20;
 /// A client whose host has gone is given up after a minute or so.
-const PROBE_AFTER: Duration = Duration::from_secs(30);
-const PROBE_EVERY: Duration = Duration::from_secs(5);
+const KEEPALIVE_IDLE: Duration = Duration::from_secs(30);
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Set when h2 has more to do.
 #[derive(Default)]
@@ -52,14 +52,14 @@ impl Socket {
         stream.set_nonblocking(true)?;
         stream.set_nodelay(true)?;
         sockopt::set_socket_keepalive(&*stream, true)?;
-        sockopt::set_tcp_keepidle(&*stream, PROBE_AFTER)?;
-        sockopt::set_tcp_keepintvl(&*stream, PROBE_EVERY)?;
+        sockopt::set_tcp_keepidle(&*stream, KEEPALIVE_IDLE)?;
+        sockopt::set_tcp_keepintvl(&*stream, KEEPALIVE_INTERVAL)?;
         Ok(Self(Arc::new(Shared { stream, may_read: 0.into(), awaited: 0.into() })))
     }
 
     /// Until this is called, reads wait with no system call. Watch the socket level-triggered.
     pub fn allow_reads(&self) {
-        self.0.may_read.store(TURN, Relaxed);
+        self.0.may_read.store(READ_BUDGET, Relaxed);
     }
 
     /// What has had to wait since the last call.

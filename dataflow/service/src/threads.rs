@@ -21,7 +21,7 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use tensorlane_base::{Error, Result, catching, complain, error};
 use tensorlane_os::{Bell, Origin, Private};
 
-use crate::access::Gate;
+use crate::access::AccessCheck;
 use crate::connection::{Call, Connection};
 use crate::service::Service;
 use crate::sessions::{MAX_STEPS, Quota};
@@ -33,7 +33,7 @@ const MAX_CLIENTS: usize = 8192;
 /// Connections that are kept only to be told no. A new one ends the oldest.
 const MAX_REFUSED: usize = 16;
 /// Idle threads beyond these end after `LINGER`.
-const KEPT: usize = 2;
+const MIN_IDLE_THREADS: usize = 2;
 const LINGER: Timespec = Timespec { tv_sec: 5, tv_nsec: 0 };
 
 const LISTENER: u64 = 0;
@@ -58,7 +58,7 @@ type Work = (Arc<Client>, Call);
 pub struct Threads {
     epoll: Private<OwnedFd>,
     listener: Private<TcpListener>,
-    gate: Gate,
+    access: AccessCheck,
     service: Service,
     clients: Mutex<Clients>,
     /// Calls that came along with another. The bell brings a thread for each.
@@ -72,7 +72,11 @@ pub struct Threads {
 }
 
 impl Threads {
-    pub fn new(listener: Private<TcpListener>, gate: Gate, service: Service) -> io::Result<Self> {
+    pub fn new(
+        listener: Private<TcpListener>,
+        access: AccessCheck,
+        service: Service,
+    ) -> io::Result<Self> {
         let epoll = Private::open(|| Ok(epoll::create(CreateFlags::CLOEXEC)?))?;
         let bell = Bell::new()?;
         epoll::add(&*epoll, &*listener, EventData::new_u64(LISTENER), ACCEPTING)?;
@@ -82,7 +86,7 @@ impl Threads {
         Ok(Self {
             epoll,
             listener,
-            gate,
+            access,
             service,
             clients: Mutex::default(),
             queue: Mutex::default(),
@@ -98,7 +102,7 @@ impl Threads {
     /// ends, last of all.
     pub fn start(self: &Arc<Self>) -> Result<JoinHandle<()>> {
         let this = self.clone();
-        let keep = move || {
+        let supervise = move || {
             thread::scope(|scope| {
                 while !this.stopping.load(SeqCst) {
                     if this.idle.load(SeqCst) == 0 {
@@ -109,7 +113,7 @@ impl Threads {
             });
             this.service.sessions.close_all();
         };
-        new_thread().spawn(keep).map_err(tensorlane_base::no_thread)
+        new_thread().spawn(supervise).map_err(tensorlane_base::no_thread)
     }
 
     pub fn stop(&self) {
@@ -135,7 +139,7 @@ impl Threads {
     fn work<'a>(&'a self, scope: &'a Scope<'a, '_>) {
         let mut events = [MaybeUninit::uninit()];
         while !self.stopping.load(SeqCst) {
-            let linger = (self.idle.load(SeqCst) > KEPT).then_some(&LINGER);
+            let linger = (self.idle.load(SeqCst) > MIN_IDLE_THREADS).then_some(&LINGER);
             // The only error that a valid epoll can give is an interruption.
             let Ok((ready, _)) = epoll::wait(&*self.epoll, &mut events, linger) else { continue };
             let mut work = match ready.first().map(|event| event.data.u64()) {
@@ -149,7 +153,7 @@ impl Threads {
                     client.and_then(|client| self.advance(client, None))
                 }
                 None => {
-                    let retire = |idle| (idle > KEPT).then(|| idle - 1);
+                    let retire = |idle| (idle > MIN_IDLE_THREADS).then(|| idle - 1);
                     if self.idle.fetch_update(SeqCst, SeqCst, retire).is_ok() {
                         return;
                     }
@@ -225,7 +229,7 @@ impl Threads {
         match Private::open(|| Ok(self.listener.accept()?.0)) {
             // An error here means that the client has gone again.
             Ok(stream) => drop(stream.peer_addr().and_then(|peer| {
-                let refusal = self.gate.refusal(&stream, peer);
+                let refusal = self.access.refusal(&stream, peer);
                 self.admit(Socket::new(stream)?, peer, refusal)
             })),
             Err(error) if matches!(error.kind(), WouldBlock | ConnectionAborted) => {}

@@ -20,7 +20,7 @@ use tensorlane_tensor::Tensor;
 const MAX_MESSAGE: usize = i32::MAX as usize;
 pub const PREFIX: usize = 5;
 /// A tensor of this many bytes goes from its own memory to the socket.
-const WORTH_A_FRAME: usize = 16 << 10;
+const ZERO_COPY_BYTES: usize = 16 << 10;
 
 static SCHEMA: LazyLock<DescriptorPool> = LazyLock::new(|| {
     let schema = include_bytes!(concat!(env!("OUT_DIR"), "/schema.bin"));
@@ -157,7 +157,7 @@ impl Reply {
         open(1, named.len() + head.len() + content.len(), &mut self.tail);
         self.tail.extend_from_slice(&named);
         self.tail.extend_from_slice(&head);
-        if content.len() < WORTH_A_FRAME {
+        if content.len() < ZERO_COPY_BYTES {
             self.tail.extend_from_slice(&content);
         } else {
             self.parts.push((std::mem::take(&mut self.tail), content));
@@ -206,7 +206,7 @@ mod tests {
 
     #[test]
     fn a_large_fetch_is_not_copied_and_the_parts_make_a_message() {
-        let large = Tensor::from_slice([WORTH_A_FRAME], &[7u8; WORTH_A_FRAME]).unwrap();
+        let large = Tensor::from_slice([ZERO_COPY_BYTES], &[7u8; ZERO_COPY_BYTES]).unwrap();
         let tensors = [Tensor::scalar(1f32), large.clone(), Tensor::scalar(2i64)];
         let mut reply = Reply::of(&proto::Empty {});
         tensors.iter().for_each(|tensor| reply.fetch(Some("x:0"), tensor));

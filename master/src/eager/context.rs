@@ -6,19 +6,19 @@ use parking_lot::{Mutex, MutexGuard};
 use tensorlane_base::{Error, ErrorKind, Rank, Result, Wait};
 use tensorlane_rendezvous_rdma::{StepId, Take};
 use tensorlane_tensor::Tensor;
-use tensorlane_worker::protocol::{Gift, HandleId, MASTER, Order};
+use tensorlane_worker::protocol::{ArgumentTransfer, HandleId, MASTER, Request};
 
-use super::ledger::{Ledger, Progress};
+use super::tracker::{CallTracker, Progress};
 use crate::env::MasterEnv;
 use crate::session::Session;
 
 /// A worker hears which calls are over once in this many orders, or in as many as there are calls
 /// open, since the news lists those.
-const BETWEEN_NEWS: usize = 128;
+const RETIRE_INTERVAL: usize = 128;
 
 pub struct EagerContext {
     pub session: Session,
-    pub ledger: Ledger,
+    pub tracker: CallTracker,
     /// One for each rank. Calls are issued under this lock, so all workers see them in one order.
     outboxes: Mutex<Vec<Outbox>>,
 }
@@ -27,7 +27,7 @@ pub struct EagerContext {
 #[derive(Clone, Default)]
 pub struct Outbox {
     /// The requests sent since it was last told which calls have ended.
-    since_news: usize,
+    since_retire: usize,
     /// The results that it may free.
     dropped: Vec<HandleId>,
 }
@@ -35,9 +35,10 @@ pub struct Outbox {
 impl EagerContext {
     pub fn new(session: Session) -> Result<Self> {
         let lifetime = &session.lifetime;
-        let ledger = lifetime.hold().and_then(|_open| Ledger::new(&lifetime.env, lifetime.id))?;
+        let tracker =
+            lifetime.hold().and_then(|_open| CallTracker::new(&lifetime.env, lifetime.id))?;
         let outboxes = Mutex::new(vec![Outbox::default(); lifetime.env.endpoint().size()]);
-        Ok(Self { session, ledger, outboxes })
+        Ok(Self { session, tracker, outboxes })
     }
 
     pub fn env(&self) -> &MasterEnv {
@@ -45,8 +46,8 @@ impl EagerContext {
     }
 
     /// Fails in a forked child, which must not wait for its parent's calls.
-    pub fn checked_ledger(&self) -> Result<&Ledger> {
-        self.env().endpoint().check_origin().map(|()| &self.ledger)
+    pub fn checked_tracker(&self) -> Result<&CallTracker> {
+        self.env().endpoint().check_origin().map(|()| &self.tracker)
     }
 
     pub fn lock_outboxes(&self) -> MutexGuard<'_, Vec<Outbox>> {
@@ -54,23 +55,30 @@ impl EagerContext {
     }
 
     /// Sends `rank` a request, after any notices that are due.
-    pub fn order(&self, outboxes: &mut [Outbox], rank: Rank, order: &Order<'_>) -> Result<()> {
+    pub fn send_request(
+        &self,
+        outboxes: &mut [Outbox],
+        rank: Rank,
+        request: &Request<'_>,
+    ) -> Result<()> {
         let env = self.env();
         let outbox = &mut outboxes[rank];
-        outbox.since_news += 1;
-        if outbox.since_news >= BETWEEN_NEWS && outbox.since_news >= self.ledger.len() {
-            env.order(rank, &Order::Retire(env.steps.retire_calls()?))?;
-            outbox.since_news = 0;
+        outbox.since_retire += 1;
+        if outbox.since_retire >= RETIRE_INTERVAL && outbox.since_retire >= self.tracker.len() {
+            env.send_request(rank, &Request::Retire(env.steps.retire_calls()?))?;
+            outbox.since_retire = 0;
         }
         self.send_drops(rank, outbox);
-        env.order(rank, order)
+        env.send_request(rank, request)
     }
 
     /// A worker that is far behind is told later, and one that has gone needs no telling.
     fn send_drops(&self, rank: Rank, outbox: &mut Outbox) {
         if !outbox.dropped.is_empty() {
-            let order = Order::Drop(std::mem::take(&mut outbox.dropped));
-            if let (Err(error), Order::Drop(all)) = (self.env().order(rank, &order), order) {
+            let request = Request::Drop(std::mem::take(&mut outbox.dropped));
+            if let (Err(error), Request::Drop(all)) =
+                (self.env().send_request(rank, &request), request)
+            {
                 outbox.dropped =
                     if error.kind() == ErrorKind::ResourceExhausted { all } else { Vec::new() };
             }
@@ -107,10 +115,12 @@ impl EagerContext {
         let mut outboxes = self.outboxes.lock();
         let open = lifetime.hold()?;
         let step = env.steps.open_call(lifetime.id, Arc::default())?;
-        let gift = |peer| Gift { peer, step, place: 0 };
-        let asked = self.order(&mut outboxes, owner, &Order::Give(id, gift(MASTER)));
+        let transfer = |peer| ArgumentTransfer { peer, step, place: 0 };
+        let asked =
+            self.send_request(&mut outboxes, owner, &Request::SendResult(id, transfer(MASTER)));
         drop((open, outboxes));
-        let receive = |()| gift(owner).with_key(|key| env.endpoint().recv(key, Take::Copy, wait));
+        let receive =
+            |()| transfer(owner).with_key(|key| env.endpoint().recv(key, Take::Copy, wait));
         let outcome =
             asked.and_then(receive).inspect_err(|error| self.abort(step, error, &[owner]));
         env.steps.end_call(step);

@@ -13,12 +13,12 @@ use super::call::Call;
 
 /// A rank's host or its GPU.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Home {
+pub struct DeviceId {
     pub rank: Rank,
     pub is_gpu: bool,
 }
 
-impl Home {
+impl DeviceId {
     pub const CALLER: Self = Self { rank: MASTER, is_gpu: false };
 
     pub fn device(self, by_rank: &[DeviceName]) -> DeviceName {
@@ -32,23 +32,23 @@ pub struct Handle(Arc<Kind>);
 
 enum Kind {
     /// With its copy in registered memory, if one was needed. Queued calls share that.
-    Here(Tensor, OnceLock<Tensor>),
-    Held(Held),
+    Local(Tensor, OnceLock<Tensor>),
+    Remote(RemoteResult),
     /// Results of one type, each on another rank.
     Packed(Vec<Handle>),
 }
 
-pub struct Held {
+pub struct RemoteResult {
     pub call: Call,
     pub code: TypeCode,
-    pub home: Home,
+    pub home: DeviceId,
     /// The partition of the call that computes it.
     pub partition: usize,
     /// Its index among that partition's results.
     pub index: usize,
 }
 
-impl Held {
+impl RemoteResult {
     pub fn id(&self) -> HandleId {
         (self.call.progress().step, self.index)
     }
@@ -58,7 +58,7 @@ impl Held {
     }
 }
 
-impl Drop for Held {
+impl Drop for RemoteResult {
     fn drop(&mut self) {
         self.call.context().forget(self.home.rank, self.id());
     }
@@ -67,13 +67,13 @@ impl Drop for Held {
 #[doc(hidden)]
 impl From<Tensor> for Handle {
     fn from(tensor: Tensor) -> Self {
-        Self(Arc::new(Kind::Here(tensor, OnceLock::new())))
+        Self(Arc::new(Kind::Local(tensor, OnceLock::new())))
     }
 }
 
-impl From<Held> for Handle {
-    fn from(held: Held) -> Self {
-        Self(Arc::new(Kind::Held(held)))
+impl From<RemoteResult> for Handle {
+    fn from(held: RemoteResult) -> Self {
+        Self(Arc::new(Kind::Remote(held)))
     }
 }
 
@@ -84,7 +84,7 @@ impl Handle {
         let code = parts[0].code();
         let mut ranks = foldhash::HashSet::default();
         for (index, part) in parts.iter().enumerate() {
-            let Some(Home { rank, .. }) = part.home() else {
+            let Some(DeviceId { rank, .. }) = part.home() else {
                 bail!(InvalidArgument, "part {index} is packed already");
             };
             let other = part.code();
@@ -106,8 +106,8 @@ impl Handle {
     /// Its type.
     pub fn code(&self) -> TypeCode {
         match &*self.0 {
-            Kind::Here(tensor, _) => tensor.dtype().into(),
-            Kind::Held(held) => held.code,
+            Kind::Local(tensor, _) => tensor.dtype().into(),
+            Kind::Remote(held) => held.code,
             Kind::Packed(parts) => parts[0].code(),
         }
     }
@@ -130,24 +130,24 @@ impl Handle {
         self.as_tensor()?.cloned().or_else(|held| held.fetch(wait))
     }
 
-    fn as_tensor(&self) -> Result<Result<&Tensor, &Held>> {
+    fn as_tensor(&self) -> Result<Result<&Tensor, &RemoteResult>> {
         match &*self.0 {
-            Kind::Here(tensor, _) => Ok(Ok(tensor)),
-            Kind::Held(held) if !held.code.is_opaque() => Ok(Err(held)),
-            Kind::Held(held) => bail!(InvalidArgument, "this is a {}, not a tensor", held.code),
+            Kind::Local(tensor, _) => Ok(Ok(tensor)),
+            Kind::Remote(held) if !held.code.is_opaque() => Ok(Err(held)),
+            Kind::Remote(held) => bail!(InvalidArgument, "this is a {}, not a tensor", held.code),
             Kind::Packed(_) => {
                 bail!(InvalidArgument, "this handle is packed; use one of its parts")
             }
         }
     }
 
-    pub(super) fn tensor_here(&self) -> Option<&Tensor> {
-        if let Kind::Here(tensor, _) = &*self.0 { Some(tensor) } else { None }
+    pub(super) fn local_tensor(&self) -> Option<&Tensor> {
+        if let Kind::Local(tensor, _) = &*self.0 { Some(tensor) } else { None }
     }
 
     /// The caller's own tensor, where others can read it.
     pub(super) fn to_send(&self, endpoint: &Endpoint) -> Result<Option<&Tensor>> {
-        let Kind::Here(tensor, copy) = &*self.0 else { return Ok(None) };
+        let Kind::Local(tensor, copy) = &*self.0 else { return Ok(None) };
         let bytes = raw::buffer(tensor);
         if copy.get().is_none() && bytes.len() > INLINE_LIMIT && bytes.place().is_none() {
             let buffer = BufferMut::copy_of(endpoint, bytes)?.freeze();
@@ -156,12 +156,12 @@ impl Handle {
         Ok(Some(copy.get().unwrap_or(tensor)))
     }
 
-    pub(super) fn held(&self) -> Option<&Held> {
-        if let Kind::Held(held) = &*self.0 { Some(held) } else { None }
+    pub(super) fn held(&self) -> Option<&RemoteResult> {
+        if let Kind::Remote(held) = &*self.0 { Some(held) } else { None }
     }
 
-    pub(super) fn home(&self) -> Option<Home> {
-        self.held().map(|it| it.home).or(self.tensor_here().map(|_| Home::CALLER))
+    pub(super) fn home(&self) -> Option<DeviceId> {
+        self.held().map(|it| it.home).or(self.local_tensor().map(|_| DeviceId::CALLER))
     }
 
     /// What it stands for on `rank`.
@@ -173,7 +173,7 @@ impl Handle {
     pub(super) fn as_argument(&self) -> Argument {
         let reach = match &*self.0 {
             Kind::Packed(_) => Reach::Packed,
-            Kind::Held(held) if held.code == TypeCode::RESOURCE => Reach::Only(held.home.rank),
+            Kind::Remote(held) if held.code == TypeCode::RESOURCE => Reach::Only(held.home.rank),
             _ => Reach::Anywhere,
         };
         Argument { code: self.code(), reach }

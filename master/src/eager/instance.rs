@@ -10,7 +10,7 @@ use tensorlane_graph::{Target, TypeCode, ops};
 use tensorlane_tensor::DeviceName;
 use tensorlane_worker::protocol::MASTER;
 
-use super::handle::{Handle, Home};
+use super::handle::{DeviceId, Handle};
 use crate::Session;
 use crate::registration::Registration;
 
@@ -51,27 +51,27 @@ impl Op {
 
 /// All that an instance depends on.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Form {
+pub struct InstanceKey {
     op: Arc<[u8]>,
     is_gathered: bool,
     arguments: SmallVec<[Argument; 4]>,
     /// Where its arguments would have it run: on each device of a packed one, or else on one.
-    homes: SmallVec<[Home; 2]>,
+    homes: SmallVec<[DeviceId; 2]>,
     /// Whether those are a packed one's.
     is_packed: bool,
 }
 
-impl Form {
+impl InstanceKey {
     pub fn of(op: &Op, inputs: &[&Handle]) -> Self {
         let (bytes, follows) = op.identity();
         let preference = |it: &&&Handle| (it.parts().is_empty(), it.code() != TypeCode::RESOURCE);
-        let held = inputs.iter().filter(|it| *follows && it.tensor_here().is_none());
+        let held = inputs.iter().filter(|it| *follows && it.local_tensor().is_none());
         let leader = held.min_by_key(preference);
         let homes = match leader {
             Some(it) => {
                 it.home().into_iter().chain(it.parts().iter().flat_map(Handle::home)).collect()
             }
-            None => [Home::CALLER].into_iter().collect(),
+            None => [DeviceId::CALLER].into_iter().collect(),
         };
         let arguments = inputs.iter().map(|it| it.as_argument()).collect();
         let is_packed = leader.is_some_and(|it| !it.parts().is_empty());
@@ -82,14 +82,14 @@ impl Form {
     pub fn of_function(op: &Op, session: &Session) -> Result<Self> {
         let codes = eager::parameters(&session.graph.lock().graph, &op.def)?;
         let codes = codes.ok_or_else(|| error!(NotFound, "no function has that name"))?;
-        let mut form = Self::of(op, &[]);
-        let device = form.devices(op, session)?.remove(0);
+        let mut key = Self::of(op, &[]);
+        let device = key.devices(op, session)?.remove(0);
         let all = session.target().devices;
         let rank = all.iter().position(|it| *it == device || it.gpu() == device).unwrap_or(MASTER);
         let reach =
             |code| if code == TypeCode::RESOURCE { Reach::Only(rank) } else { Reach::Anywhere };
-        form.arguments.extend(codes.into_iter().map(|code| Argument { code, reach: reach(code) }));
-        Ok(form)
+        key.arguments.extend(codes.into_iter().map(|code| Argument { code, reach: reach(code) }));
+        Ok(key)
     }
 
     /// An op with a large attribute, such as a constant, is not worth its room in a cache.
@@ -105,7 +105,7 @@ impl Form {
         let target = session.target();
         let is_function = session.graph.lock().graph.function(op.title()).is_some();
         let all = Vec::from_iter(target.all_devices());
-        let device = |home: &Home| match (&*op.def.device, home.device(target.devices)) {
+        let device = |home: &DeviceId| match (&*op.def.device, home.device(target.devices)) {
             ("", home) => Ok(home),
             (name, home) => ops::find_device(name, &home, &all).map(|index| all[index].clone()),
         };
@@ -114,9 +114,9 @@ impl Form {
 }
 
 /// A result of an instance.
-pub struct Port {
+pub struct ResultInfo {
     pub code: TypeCode,
-    pub home: Home,
+    pub home: DeviceId,
     /// The partition that computes it.
     pub partition: usize,
     /// Its index among that partition's results.
@@ -131,25 +131,30 @@ pub struct Instance {
     /// By partition, the arguments that it takes.
     pub(super) takes: Vec<Vec<usize>>,
     /// For one copy of the op after another.
-    pub(super) results: Vec<Port>,
+    pub(super) results: Vec<ResultInfo>,
     /// The number of devices on each of which it runs whole, if its results are packed.
     pub(super) copies: Option<usize>,
 }
 
 impl Instance {
-    pub(super) fn new(op: &Op, form: &Form, session: &Session, wait: Wait<'_>) -> Result<Self> {
-        let devices = form.devices(op, session)?;
+    pub(super) fn new(
+        op: &Op,
+        key: &InstanceKey,
+        session: &Session,
+        wait: Wait<'_>,
+    ) -> Result<Self> {
+        let devices = key.devices(op, session)?;
         // An op that follows its input to a GPU may have no kernel there.
         let target = Target { soft: op.def.device.is_empty(), ..session.target() };
         let library = session.graph.lock().graph.functions_alone();
-        let is_spread = form.is_packed && library.function(op.title()).is_none();
+        let is_spread = key.is_packed && library.function(op.title()).is_none();
         ensure!(
             !(is_spread && op.is_gathered),
             InvalidArgument,
             "packed results cannot be gathered"
         );
         let plan =
-            eager::plan(&library, (&op.def, &devices), &form.arguments, &target, op.is_gathered)?;
+            eager::plan(&library, (&op.def, &devices), &key.arguments, &target, op.is_gathered)?;
 
         let mut takes = Vec::new();
         let mut results = Vec::new();
@@ -159,8 +164,8 @@ impl Instance {
                 eager::ports(part, ops::RETVAL)?.into_iter().enumerate()
             {
                 let code = plan.results[overall];
-                let home = Home { rank: part.device, is_gpu };
-                results.push((overall, Port { code, home, partition: at, index }));
+                let home = DeviceId { rank: part.device, is_gpu };
+                results.push((overall, ResultInfo { code, home, partition: at, index }));
             }
         }
         results.sort_unstable_by_key(|it| it.0);
@@ -168,7 +173,7 @@ impl Instance {
             Registration::new(&session.lifetime, &plan.partitions, || Ok(()), wait)?;
         Ok(Self {
             name: op.title().into(),
-            arguments: form.arguments.clone(),
+            arguments: key.arguments.clone(),
             registration,
             takes,
             results: results.into_iter().map(|it| it.1).collect(),

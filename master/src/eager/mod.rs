@@ -7,7 +7,7 @@ mod call;
 mod context;
 mod handle;
 mod instance;
-mod ledger;
+mod tracker;
 
 use std::panic::Location;
 use std::sync::atomic::Ordering::Relaxed;
@@ -18,15 +18,15 @@ use smallvec::SmallVec;
 use tensorlane_base::{Context, Error, Rank, Result, Wait, bail, ensure};
 use tensorlane_formats::proto::GraphDef;
 use tensorlane_graph::TypeCode;
-use tensorlane_worker::protocol::{self, Gift, MASTER, Order, Source};
+use tensorlane_worker::protocol::{self, ArgumentTransfer, MASTER, Request, Source};
 
 pub use self::call::Call;
 use self::context::{EagerContext, Outbox};
 pub use self::handle::Handle;
-use self::handle::Held;
-use self::instance::{Form, Port};
+use self::handle::RemoteResult;
 pub use self::instance::{Instance, Op};
-use self::ledger::Progress;
+use self::instance::{InstanceKey, ResultInfo};
+use self::tracker::Progress;
 use crate::cache::Cache;
 use crate::env::MasterEnv;
 use crate::master::Master;
@@ -41,7 +41,7 @@ pub struct Eager(Arc<Shared>);
 
 struct Shared {
     context: Arc<EagerContext>,
-    instances: Mutex<Cache<Form, Instance, MAX_INSTANCES>>,
+    instances: Mutex<Cache<InstanceKey, Instance, MAX_INSTANCES>>,
 }
 
 /// Who makes a call.
@@ -57,7 +57,7 @@ pub struct Caller<'a> {
 
 impl Caller<'_> {
     #[cold]
-    fn blame(&self, name: &str, error: Error) -> Error {
+    fn with_call_site(&self, name: &str, error: Error) -> Error {
         error.context(format_args!("{}:{}: {name}", self.origin.file(), self.origin.line()))
     }
 }
@@ -84,9 +84,9 @@ impl Eager {
     /// Instantiates a function, outside the cache.
     pub fn instantiate(&self, function: &Op, caller: Caller<'_>) -> Result<Instance> {
         let session = &self.0.context.session;
-        (self.0.context.checked_ledger().and_then(|_| Form::of_function(function, session)))
-            .and_then(|form| Instance::new(function, &form, session, caller.wait))
-            .map_err(|error| caller.blame(function.title(), self.env().explain(error)))
+        (self.0.context.checked_tracker().and_then(|_| InstanceKey::of_function(function, session)))
+            .and_then(|key| Instance::new(function, &key, session, caller.wait))
+            .map_err(|error| caller.with_call_site(function.title(), self.env().explain(error)))
     }
 
     /// Starts `op`, which is instantiated unless it has been for such inputs.
@@ -96,20 +96,20 @@ impl Eager {
         inputs: &[&Handle],
         caller: Caller<'_>,
     ) -> Result<(Call, Vec<Handle>)> {
-        let instance = self.instance(op, Form::of(op, inputs), caller.wait);
-        let instance =
-            instance.map_err(|error| caller.blame(op.title(), self.env().explain(error)))?;
+        let instance = self.instance(op, InstanceKey::of(op, inputs), caller.wait);
+        let instance = instance
+            .map_err(|error| caller.with_call_site(op.title(), self.env().explain(error)))?;
         self.start_instance(&instance, inputs, caller)
     }
 
-    fn instance(&self, op: &Op, form: Form, wait: Wait<'_>) -> Result<Arc<Instance>> {
+    fn instance(&self, op: &Op, key: InstanceKey, wait: Wait<'_>) -> Result<Arc<Instance>> {
         self.env().endpoint().check_origin()?;
-        if let Some(known) = self.0.instances.lock().get(&form) {
+        if let Some(known) = self.0.instances.lock().get(&key) {
             return Ok(known);
         }
-        let instance = Arc::new(Instance::new(op, &form, &self.0.context.session, wait)?);
-        if form.is_small() {
-            self.0.instances.lock().insert(form, instance.clone());
+        let instance = Arc::new(Instance::new(op, &key, &self.0.context.session, wait)?);
+        if key.is_small() {
+            self.0.instances.lock().insert(key, instance.clone());
         }
         Ok(instance)
     }
@@ -122,7 +122,7 @@ impl Eager {
         caller: Caller<'_>,
     ) -> Result<(Call, Vec<Handle>)> {
         let started = self.submit(instance, inputs, caller);
-        started.map_err(|error| caller.blame(&instance.name, self.env().explain(error)))
+        started.map_err(|error| caller.with_call_site(&instance.name, self.env().explain(error)))
     }
 
     fn submit(
@@ -147,7 +147,7 @@ impl Eager {
             SmallVec::from_iter(owners.filter(|rank| workers.binary_search(rank).is_err()));
         owners.sort_unstable();
         owners.dedup();
-        self.0.context.checked_ledger()?.make_room(caller.wait)?;
+        self.0.context.checked_tracker()?.make_room(caller.wait)?;
 
         let mut outboxes = self.0.context.lock_outboxes();
         let lifetime = &self.0.context.session.lifetime;
@@ -158,17 +158,17 @@ impl Eager {
             outcomes: workers.iter().map(|_| OnceLock::new()).collect(),
             name: instance.name.clone(),
             origin: caller.origin,
-            is_heeded: caller.awaits.into(),
+            is_observed: caller.awaits.into(),
             owners,
         });
-        self.0.context.ledger.add(&progress)?;
-        let told = self.tell(&mut outboxes, instance, &progress, &given);
+        self.0.context.tracker.add(&progress)?;
+        let told = self.dispatch(&mut outboxes, instance, &progress, &given);
         drop((open, outboxes));
 
         // Made even after a failure, so that the workers that were told forget them.
         let call = Call::new(self.0.context.clone(), progress);
-        let held = |&Port { code, home, partition, index }| {
-            Handle::from(Held { call: call.clone(), code, home, partition, index })
+        let held = |&ResultInfo { code, home, partition, index }| {
+            Handle::from(RemoteResult { call: call.clone(), code, home, partition, index })
         };
         let results: Vec<_> = instance.results.iter().map(held).collect();
         told?;
@@ -182,7 +182,7 @@ impl Eager {
         let Some(part) = input.part_for(rank) else {
             bail!(InvalidArgument, "it is packed, and has no part on rank {rank}");
         };
-        if let Some(Held { call, code, home, .. }) = part.held() {
+        if let Some(RemoteResult { call, code, home, .. }) = part.held() {
             ensure!(
                 Arc::ptr_eq(call.context(), &self.0.context),
                 InvalidArgument,
@@ -200,7 +200,7 @@ impl Eager {
     }
 
     /// `given` has the inputs of one partition after another.
-    fn tell(
+    fn dispatch(
         &self,
         outboxes: &mut [Outbox],
         instance: &Instance,
@@ -212,35 +212,42 @@ impl Eager {
         let mut told = 0;
         let outcome = instance.takes.iter().zip(workers.iter()).try_for_each(|(takes, &rank)| {
             let inputs = given.split_off(..takes.len()).unwrap_or_default();
-            let order = protocol::Call {
+            let request = protocol::Call {
                 step,
                 program: instance.registration.id,
-                ledger: self.0.context.ledger.step,
+                reply_step: self.0.context.tracker.step,
                 sources: inputs.iter().map(|input| source(input, rank)).collect(),
                 others: workers.iter().copied().filter(|&it| it != rank).collect(),
                 origin: (call.origin.file(), call.origin.line()),
             };
-            self.0.context.order(outboxes, rank, &Order::Call(order))?;
+            self.0.context.send_request(outboxes, rank, &Request::Call(request))?;
             told += 1;
             inputs.iter().zip(takes).try_for_each(|(input, &place)| {
-                self.bring(outboxes, input, Gift { peer: rank, step, place })
+                self.send_argument(outboxes, input, ArgumentTransfer { peer: rank, step, place })
             })
         });
         outcome.inspect_err(|error| {
-            call.is_heeded.store(true, Relaxed);
-            self.env().endpoint().abort_step(step, call.blame(error.clone()), workers);
-            self.0.context.ledger.give_up(call, &workers[told..], error);
+            call.is_observed.store(true, Relaxed);
+            self.env().endpoint().abort_step(step, call.with_call_site(error.clone()), workers);
+            self.0.context.tracker.give_up(call, &workers[told..], error);
         })
     }
 
-    fn bring(&self, outboxes: &mut [Outbox], input: &Handle, gift: Gift) -> Result<()> {
+    fn send_argument(
+        &self,
+        outboxes: &mut [Outbox],
+        input: &Handle,
+        transfer: ArgumentTransfer,
+    ) -> Result<()> {
         match (input.to_send(self.env().endpoint())?, input.held()) {
             (Some(it), _) => {
-                gift.with_key(|key| self.env().endpoint().send(key, it, Wait::FOREVER))
+                transfer.with_key(|key| self.env().endpoint().send(key, it, Wait::FOREVER))
             }
-            (_, Some(it)) if it.home.rank != gift.peer => {
-                self.0.context.order(outboxes, it.home.rank, &Order::Give(it.id(), gift))
-            }
+            (_, Some(it)) if it.home.rank != transfer.peer => self.0.context.send_request(
+                outboxes,
+                it.home.rank,
+                &Request::SendResult(it.id(), transfer),
+            ),
             _ => Ok(()),
         }
     }
@@ -250,7 +257,7 @@ impl Eager {
     pub fn finish(&self, wait: Wait<'_>) -> Result<()> {
         self.0
             .context
-            .checked_ledger()?
+            .checked_tracker()?
             .finish(wait)
             .and_then(|()| self.0.context.session.lifetime.hold().map(drop))
     }

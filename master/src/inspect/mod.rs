@@ -33,17 +33,17 @@ impl Prepared {
             .collect();
         let open = self.open()?;
         let watcher = (!asked.watches.is_empty())
-            .then(|| Watcher::start(self, asked, taps, open.issue.step, wait));
+            .then(|| Watcher::start(self, asked, taps, open.new_step.step, wait));
         let watcher = watcher.transpose()?;
         let wall_start = SystemTime::now();
         let clock_start = clock();
         let started = self.start(open, feeds, &probes)?;
         let explain = |error| watcher.iter().fold(error, |error, it| it.explain(error));
-        let findings = self.finish(&started, wait).map_err(explain)?;
+        let reports = self.finish(&started, wait).map_err(explain)?;
         let fetches = self.fetch_all(&started, wait)?;
         watcher.map_or(Ok(()), |it| it.finish(wait))?;
 
-        let mut arrivals = Vec::from_iter(findings.iter().flat_map(|it| &it.1.arrivals));
+        let mut arrivals = Vec::from_iter(reports.iter().flat_map(|it| &it.1.arrivals));
         arrivals.sort_unstable_by_key(|it| it.edge);
         let crossing = |Arrival { edge, bytes, transport }: &Arrival| {
             Some(Crossing {
@@ -55,7 +55,7 @@ impl Prepared {
         let crossings = arrivals.into_iter().filter_map(crossing).collect();
         let trace = asked
             .trace
-            .then(|| timings::assemble(self, wall_start, clock_start, findings, wait))
+            .then(|| timings::assemble(self, wall_start, clock_start, reports, wait))
             .transpose()?;
         Ok(StepResult { fetches, inspection: Inspection { crossings, trace } })
     }

@@ -10,12 +10,12 @@ use tensorlane_debugger::{NodeTiming, OutputInfo, Trace, TransferTiming};
 use tensorlane_graph::{Node, ops};
 use tensorlane_rendezvous_rdma::Take;
 use tensorlane_tensor::DType;
-use tensorlane_worker::protocol::{self, Findings, MASTER, Order, Timing, clock, done_key};
+use tensorlane_worker::protocol::{self, MASTER, ProbeReport, Request, Timing, clock, done_key};
 
 use crate::Prepared;
 
 /// How often a worker is asked the time. The first answers may have had to wake it.
-const ASKINGS: usize = 16;
+const CLOCK_ROUND_TRIPS: usize = 16;
 
 /// How far a rank's clock is ahead of the master's, and the most by which that can be wrong.
 ///
@@ -25,10 +25,10 @@ fn offset(prepared: &Prepared, rank: Rank, wait: Wait<'_>) -> Result<(i128, u64)
     let mut least = i128::MIN;
     let mut most = i128::MAX;
     let open = prepared.open()?;
-    for _ in 0..ASKINGS {
+    for _ in 0..CLOCK_ROUND_TRIPS {
         let before = i128::from(clock());
-        env.order(rank, &Order::Clock(open.issue.clone()))?;
-        let answer = env.endpoint().recv(done_key(rank, open.issue.step), Take::Copy, wait)?;
+        env.send_request(rank, &Request::Clock(open.new_step.clone()))?;
+        let answer = env.endpoint().recv(done_key(rank, open.new_step.step), Take::Copy, wait)?;
         let after = i128::from(clock());
         let theirs = i128::from(protocol::parse::<u64>(rank, &answer)?);
         least = least.max(theirs - after);
@@ -44,13 +44,13 @@ pub fn assemble(
     prepared: &Prepared,
     wall_start: SystemTime,
     clock_start: u64,
-    findings: Vec<(Rank, Findings)>,
+    reports: Vec<(Rank, ProbeReport)>,
     wait: Wait<'_>,
 ) -> Result<Trace> {
     let mut trace = Trace::new(wall_start);
     let mut runs = Vec::new();
     let mut transports = HashMap::default();
-    for (rank, Findings { arrivals, timings, untimed }) in findings {
+    for (rank, ProbeReport { arrivals, timings, untimed }) in reports {
         let (offset, error) = if rank == MASTER { (0, 0) } else { offset(prepared, rank, wait)? };
         trace.clock_error = trace.clock_error.max(Duration::from_nanos(error));
         trace.omitted_nodes = trace.omitted_nodes.saturating_add(untimed);

@@ -16,7 +16,7 @@ use tensorlane_base::{
 use tensorlane_debugger::{Run, Sample, Sink, Stream, Watch};
 use tensorlane_graph::Signature;
 use tensorlane_rendezvous_rdma::{Endpoint, Inbox, StepId, Take};
-use tensorlane_worker::protocol::{self, Sighting};
+use tensorlane_worker::protocol::{self, SampleReady};
 
 use super::taps::{Tapped, Taps};
 use crate::inspection::Inspect;
@@ -167,13 +167,13 @@ impl Work {
     fn serve(&self, streams: &mut [Box<dyn Stream>], wait: Wait<'_>) -> Result<()> {
         let inbox = &self.shared.inbox;
         let parts = &self.taps.0;
-        let receive = |index: usize| (index, Sighting::key(parts[index].rank, self.step));
+        let receive = |index: usize| (index, SampleReady::key(parts[index].rank, self.step));
         inbox.post(
             Take::Copy,
             (0..parts.len()).filter(|&it| !parts[it].taps.is_empty()).map(receive),
         )?;
         while let Some((index, delivery)) = inbox.next(wait)? {
-            let Sighting(tap) = protocol::parse(parts[index].rank, &delivery?.on_host(wait)?)?;
+            let SampleReady(tap) = protocol::parse(parts[index].rank, &delivery?.on_host(wait)?)?;
             self.take(&parts[index], tap, streams, wait)?;
             inbox.post(Take::Copy, [receive(index)].into_iter())?;
         }
@@ -194,7 +194,7 @@ impl Work {
         let key = (&**node, *slot, tap.op);
         let what = || format!("watching '{node}:{slot}' on rank {rank}");
         let answer =
-            |yes: bool| protocol::send(endpoint, Sighting::answer_key(rank, self.step), &yes);
+            |yes: bool| protocol::send(endpoint, SampleReady::answer_key(rank, self.step), &yes);
         let mut wanted = Vec::new();
         for &watch in watches {
             if !self.watches[watch].is_gated
@@ -209,7 +209,7 @@ impl Work {
         if wanted.is_empty() {
             return Ok(());
         }
-        let tensor = endpoint.recv(Sighting::key(rank, self.step), Take::Copy, wait)?;
+        let tensor = endpoint.recv(SampleReady::key(rank, self.step), Take::Copy, wait)?;
         wanted.retain(|&watch| !self.watches[watch].mutes(&tensor));
         let sample = Sample::new(key, part.device.clone(), stamp(), tensor);
         for sink in BTreeSet::from_iter(wanted.into_iter().map(|watch| self.sink_of[watch])) {

@@ -11,12 +11,14 @@ use foldhash::HashMap;
 use tensorlane_base::{Error, Result, error};
 use tensorlane_rendezvous_rdma::{Endpoint, StepId};
 
-use self::order::{Lines, Places};
-use crate::call_events::{Ended, Ending};
+use self::order::{Reservations, WaitLists};
+use crate::call_events::{CallEvent, CallEvents};
 use crate::crossing::send_value;
 use crate::executor::{Awaited, Execution, Feed, Scratch};
 use crate::mailbox::Mailbox;
-use crate::protocol::{self, Gift, HandleId, MASTER, Outcome, SessionId, Source, outcome_key};
+use crate::protocol::{
+    self, ArgumentTransfer, CallOutcome, HandleId, MASTER, SessionId, Source, outcome_key,
+};
 use crate::step::Step;
 use crate::value::Value;
 
@@ -24,11 +26,11 @@ pub struct Calls {
     endpoint: Endpoint,
     mailbox: Arc<Mailbox<Awaited>>,
     slots: HashMap<HandleId, Slot>,
-    open: HashMap<StepId, Open>,
-    lines: Lines,
+    open: HashMap<StepId, PendingCall>,
+    wait_lists: WaitLists,
     /// The places of calls that have failed, and not yet stopped.
-    stopping: HashMap<StepId, Places>,
-    pub ended: Arc<Ended>,
+    stopping: HashMap<StepId, Reservations>,
+    pub events: Arc<CallEvents>,
 }
 
 struct Slot {
@@ -41,29 +43,34 @@ struct Slot {
 
 enum Waiter {
     Argument(StepId, usize),
-    Gift(Gift),
+    ArgumentTransfer(ArgumentTransfer),
 }
 
-struct Open {
+struct PendingCall {
     step: Arc<Step>,
-    ledger: StepId,
+    reply_step: StepId,
     feeds: Vec<Feed>,
     /// The arguments that it waits for before it starts.
     missing: usize,
-    places: Places,
+    reservations: Reservations,
     has_started: bool,
 }
 
-impl Open {
+impl PendingCall {
     /// Takes an argument. If that is a handle, the call gets in line for its state.
-    fn accept(&mut self, index: usize, argument: Result<Value>, lines: &mut Lines) {
+    fn accept(&mut self, index: usize, argument: Result<Value>, wait_lists: &mut WaitLists) {
         match argument {
             Ok(value) => {
                 let usage = self.step.program.usages().given.get(index).copied();
-                lines.join(self.step.id, &mut self.places, &value, usage.unwrap_or_default());
+                wait_lists.join(
+                    self.step.id,
+                    &mut self.reservations,
+                    &value,
+                    usage.unwrap_or_default(),
+                );
                 self.feeds[index] = Feed::Given(value);
             }
-            Err(error) => _ = self.step.fail_as_told(error),
+            Err(error) => _ = self.step.fail_verbatim(error),
         }
     }
 }
@@ -73,17 +80,17 @@ pub fn closed() -> Error {
 }
 
 impl Calls {
-    /// For the calling thread, which must [`settle`](Self::settle) before each of its waits.
+    /// For the calling thread, which must [`handle_events`](Self::handle_events) before each of its waits.
     pub fn new(endpoint: Endpoint, mailbox: Arc<Mailbox<Awaited>>) -> Self {
-        let ended = Ended::new(Arc::<Mailbox<Awaited>>::downgrade(&mailbox));
+        let events = CallEvents::new(Arc::<Mailbox<Awaited>>::downgrade(&mailbox));
         Self {
             endpoint,
             mailbox,
             slots: HashMap::default(),
             open: HashMap::default(),
-            lines: Lines::default(),
+            wait_lists: WaitLists::default(),
             stopping: HashMap::default(),
-            ended,
+            events,
         }
     }
 
@@ -91,42 +98,44 @@ impl Calls {
     pub fn add(
         &mut self,
         step: &Arc<Step>,
-        ledger: StepId,
+        reply_step: StepId,
         sources: &[Source],
         scratch: &mut Scratch<'_>,
     ) {
         let id = step.id;
-        let session = step.program.scope.seat.session;
+        let session = step.program.scope.session_info.session;
         for index in 0..step.program.fetches {
             let slot = Slot { session, value: None, waiters: Vec::new(), is_dropped: false };
             self.slots.insert((id, index), slot);
         }
-        let mut open = Open {
+        let mut open = PendingCall {
             step: step.clone(),
-            ledger,
+            reply_step,
             feeds: sources.iter().map(|_| Feed::Absent).collect(),
             missing: 0,
-            places: Places::default(),
+            reservations: Reservations::default(),
             has_started: false,
         };
         for (state, usage) in &step.program.usages().named {
-            self.lines.join(id, &mut open.places, state, *usage);
+            self.wait_lists.join(id, &mut open.reservations, state, *usage);
         }
         for (index, &source) in sources.iter().enumerate() {
-            self.claim(source, index, &mut open);
+            self.resolve_argument(source, index, &mut open);
         }
         self.open.insert(id, open);
         self.start_if_ready(id, scratch);
     }
 
-    fn claim(&mut self, source: Source, index: usize, open: &mut Open) {
+    fn resolve_argument(&mut self, source: Source, index: usize, open: &mut PendingCall) {
         let handle = match source {
             Source::From(rank) => return open.feeds[index] = Feed::From(rank),
             Source::Held(handle) => handle,
         };
         match self.slots.get_mut(&handle) {
-            None => open.accept(index, Err(closed()), &mut self.lines),
-            Some(Slot { value: Some(it), .. }) => open.accept(index, it.clone(), &mut self.lines),
+            None => open.accept(index, Err(closed()), &mut self.wait_lists),
+            Some(Slot { value: Some(it), .. }) => {
+                open.accept(index, it.clone(), &mut self.wait_lists)
+            }
             Some(Slot { waiters, .. }) => {
                 waiters.push(Waiter::Argument(open.step.id, index));
                 open.missing += 1;
@@ -136,7 +145,10 @@ impl Calls {
 
     fn start_if_ready(&mut self, id: StepId, scratch: &mut Scratch<'_>) {
         let Some(open) = self.open.get_mut(&id) else { return };
-        if open.has_started || open.missing > 0 || !self.lines.is_turn_of(id, &open.places) {
+        if open.has_started
+            || open.missing > 0
+            || !self.wait_lists.may_start(id, &open.reservations)
+        {
             return;
         }
         open.has_started = true;
@@ -149,28 +161,30 @@ impl Calls {
         }
     }
 
-    pub fn give(&mut self, handle: HandleId, gift: Gift) {
+    pub fn send_result(&mut self, handle: HandleId, transfer: ArgumentTransfer) {
         match self.slots.get_mut(&handle) {
-            Some(Slot { value: Some(value), .. }) => deliver(&self.endpoint, gift, value.clone()),
+            Some(Slot { value: Some(value), .. }) => {
+                deliver(&self.endpoint, transfer, value.clone())
+            }
             Some(Slot { waiters, .. }) => {
                 if waiters.len() == waiters.capacity() {
                     // A caller who polls leaves one behind each time.
-                    let is_stale = |it: &Waiter| matches!(it, Waiter::Gift(it) if self.endpoint.check_step(it.step).is_err());
+                    let is_stale = |it: &Waiter| matches!(it, Waiter::ArgumentTransfer(it) if self.endpoint.check_step(it.step).is_err());
                     waiters.retain(|it| !is_stale(it));
                     waiters.reserve(waiters.len());
                 }
-                waiters.push(Waiter::Gift(gift));
+                waiters.push(Waiter::ArgumentTransfer(transfer));
             }
-            None => deliver(&self.endpoint, gift, Err(closed())),
+            None => deliver(&self.endpoint, transfer, Err(closed())),
         }
     }
 
     pub fn forget(&mut self, handle: HandleId) {
         self.slots.entry(handle).and_modify(|slot| slot.is_dropped = true);
-        self.tidy(handle);
+        self.remove_if_unused(handle);
     }
 
-    fn tidy(&mut self, handle: HandleId) {
+    fn remove_if_unused(&mut self, handle: HandleId) {
         let is_idle = |slot: &Slot| slot.is_dropped && slot.value.is_some();
         if self.slots.get(&handle).is_some_and(is_idle) {
             self.slots.remove(&handle);
@@ -184,51 +198,58 @@ impl Calls {
 
     /// Does all that follows from the calls that have ended.
     #[inline]
-    pub fn settle(&mut self, scratch: &mut Scratch<'_>) {
+    pub fn handle_events(&mut self, scratch: &mut Scratch<'_>) {
         while !(self.open.is_empty() && self.stopping.is_empty()) {
-            let Some((id, ending)) = self.ended.pop() else { return };
-            match ending {
-                Ending::Blocked(queue, end) => {
+            let Some((id, event)) = self.events.pop() else { return };
+            match event {
+                CallEvent::Blocked(queue, end) => {
                     if let Some(open) = self.open.get_mut(&id) {
-                        self.lines.note_blocked(id, &mut open.places, &queue, end);
+                        self.wait_lists.note_blocked(id, &mut open.reservations, &queue, end);
                     }
                 }
-                Ending::Results(results) => {
+                CallEvent::Results(results) => {
                     if let Some(open) = self.open.remove(&id) {
-                        self.conclude(open, results);
+                        self.complete(open, results);
                     }
                 }
-                Ending::Stopped => {
-                    self.lines.leave(id, self.stopping.remove(&id).unwrap_or_default());
+                CallEvent::Stopped => {
+                    self.wait_lists.leave(id, self.stopping.remove(&id).unwrap_or_default());
                 }
             }
-            while let Some(next) = self.lines.woken.pop_front() {
+            while let Some(next) = self.wait_lists.woken.pop_front() {
                 self.start_if_ready(next, scratch);
             }
         }
     }
 
-    fn conclude(&mut self, open: Open, results: Result<Vec<Value>>) {
+    fn complete(&mut self, open: PendingCall, results: Result<Vec<Value>>) {
         let id = open.step.id;
         let shapes = |all: &Vec<Value>| all.iter().map(Value::dims).collect();
-        self.report(open.ledger, id, results.as_ref().map(shapes));
+        self.report(open.reply_step, id, results.as_ref().map(shapes));
         let mut results = results.map(Vec::into_iter);
         for index in 0..open.step.program.fetches {
             let value = results.as_mut().map(|all| all.next().unwrap_or_default());
             self.fill((id, index), value.map_err(|error| error.clone()));
         }
         if results.is_ok() {
-            self.lines.leave(id, open.places);
-        } else if !open.places.is_empty() {
-            self.stopping.insert(id, open.places);
+            self.wait_lists.leave(id, open.reservations);
+        } else if !open.reservations.is_empty() {
+            self.stopping.insert(id, open.reservations);
             open.step.report_stop();
         }
     }
 
-    pub fn report(&self, ledger: StepId, step: StepId, shapes: Result<Vec<Vec<usize>>, &Error>) {
-        let outcome = Outcome { step, shapes: shapes.map_err(Into::into) };
-        if let Err(error) = protocol::send(&self.endpoint, outcome_key(MASTER, ledger), &outcome) {
-            self.endpoint.abort_step(ledger, error.caused_by(self.endpoint.rank()), &[MASTER]);
+    pub fn report(
+        &self,
+        reply_step: StepId,
+        step: StepId,
+        shapes: Result<Vec<Vec<usize>>, &Error>,
+    ) {
+        let outcome = CallOutcome { step, shapes: shapes.map_err(Into::into) };
+        if let Err(error) =
+            protocol::send(&self.endpoint, outcome_key(MASTER, reply_step), &outcome)
+        {
+            self.endpoint.abort_step(reply_step, error.caused_by(self.endpoint.rank()), &[MASTER]);
         }
     }
 
@@ -237,21 +258,24 @@ impl Calls {
         slot.value = Some(value.clone());
         for waiter in std::mem::take(&mut slot.waiters) {
             match waiter {
-                Waiter::Gift(gift) => deliver(&self.endpoint, gift, value.clone()),
+                Waiter::ArgumentTransfer(transfer) => {
+                    deliver(&self.endpoint, transfer, value.clone())
+                }
                 Waiter::Argument(id, index) => {
                     let Some(open) = self.open.get_mut(&id) else { continue };
-                    open.accept(index, value.clone(), &mut self.lines);
+                    open.accept(index, value.clone(), &mut self.wait_lists);
                     open.missing -= 1;
-                    self.lines.woken.push_back(id);
+                    self.wait_lists.woken.push_back(id);
                 }
             }
         }
-        self.tidy(handle);
+        self.remove_if_unused(handle);
     }
 }
 
-fn deliver(endpoint: &Endpoint, gift: Gift, value: Result<Value>) {
-    if let Err(error) = value.and_then(|it| gift.with_key(|key| send_value(endpoint, key, it))) {
-        endpoint.abort_step(gift.step, error, &[gift.peer]);
+fn deliver(endpoint: &Endpoint, transfer: ArgumentTransfer, value: Result<Value>) {
+    if let Err(error) = value.and_then(|it| transfer.with_key(|key| send_value(endpoint, key, it)))
+    {
+        endpoint.abort_step(transfer.step, error, &[transfer.peer]);
     }
 }

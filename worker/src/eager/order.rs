@@ -16,7 +16,7 @@ use crate::usage::Usage;
 use crate::value::Value;
 
 /// The state's address, and for a queue which end. A line keeps its state alive.
-type LineId = (usize, Option<End>);
+type WaitListId = (usize, Option<End>);
 
 /// Why a call is in a line. Later calls wait for it, whichever that is.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -28,10 +28,10 @@ enum Role {
     /// It looks at a queue. It waits for earlier calls, unless this end is blocked and so cannot move.
     Observer,
     /// It may return the handle, and holds a place for the calls that will take that. It does not wait.
-    Relay,
+    PassThrough,
 }
 
-struct Line {
+struct WaitList {
     state: Value,
     /// By id, which is the program's order.
     calls: VecDeque<StepId>,
@@ -40,17 +40,17 @@ struct Line {
 
 /// The lines that one call is in.
 #[derive(Default)]
-pub struct Places(SmallVec<[(LineId, Role); 2]>);
+pub struct Reservations(SmallVec<[(WaitListId, Role); 2]>);
 
-impl Places {
+impl Reservations {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 }
 
 #[derive(Default)]
-pub struct Lines {
-    all: HashMap<LineId, Line>,
+pub struct WaitLists {
+    all: HashMap<WaitListId, WaitList>,
     /// The calls that may have become free to start.
     pub woken: VecDeque<StepId>,
 }
@@ -59,13 +59,19 @@ fn address<T>(state: &Arc<T>) -> usize {
     Arc::as_ptr(state).addr()
 }
 
-impl Lines {
+impl WaitLists {
     /// Puts `call` in line for `state`, unless that is a plain value.
-    pub fn join(&mut self, call: StepId, places: &mut Places, state: &Value, usage: Usage) {
+    pub fn join(
+        &mut self,
+        call: StepId,
+        reservations: &mut Reservations,
+        state: &Value,
+        usage: Usage,
+    ) {
         // Returning a reference reads it.
-        let relays = usage.only_returns() && !matches!(state, Value::Ref(_));
-        let whole = if relays { Role::Relay } else { Role::User };
-        let mut enter = |line, role| self.enter(call, places, state, line, role);
+        let passes_through = usage.only_returns() && !matches!(state, Value::Ref(_));
+        let whole = if passes_through { Role::PassThrough } else { Role::User };
+        let mut enter = |list, role| self.enter(call, reservations, state, list, role);
         match state {
             Value::Ref(it) | Value::Variable(it) => enter((address(it), None), whole),
             Value::Stack(it) => enter((address(it), None), whole),
@@ -74,7 +80,7 @@ impl Lines {
                 for (end, uses) in [(End::Back, usage.enqueues), (End::Front, usage.dequeues)] {
                     let role = match uses {
                         0 if usage.accesses => Role::Observer,
-                        0 if usage.returns => Role::Relay,
+                        0 if usage.returns => Role::PassThrough,
                         0 => continue,
                         1 if !usage.returns => Role::SingleUser,
                         _ => Role::User,
@@ -86,31 +92,41 @@ impl Lines {
         }
     }
 
-    fn enter(&mut self, call: StepId, places: &mut Places, state: &Value, id: LineId, role: Role) {
-        let new = || Line { state: state.clone(), calls: VecDeque::new(), observers: Vec::new() };
-        let line = self.all.entry(id).or_insert_with(new);
-        match line.calls.binary_search(&call) {
+    fn enter(
+        &mut self,
+        call: StepId,
+        reservations: &mut Reservations,
+        state: &Value,
+        id: WaitListId,
+        role: Role,
+    ) {
+        let new =
+            || WaitList { state: state.clone(), calls: VecDeque::new(), observers: Vec::new() };
+        let list = self.all.entry(id).or_insert_with(new);
+        match list.calls.binary_search(&call) {
             Err(at) => {
-                line.calls.insert(at, call);
-                line.observers.extend((role == Role::Observer).then_some(call));
-                places.0.push((id, role));
+                list.calls.insert(at, call);
+                list.observers.extend((role == Role::Observer).then_some(call));
+                reservations.0.push((id, role));
             }
             // It has two handles to one state.
-            Ok(_) if role == Role::Relay => {}
-            Ok(_) => places.0.iter_mut().filter(|it| it.0 == id).for_each(|it| it.1 = Role::User),
+            Ok(_) if role == Role::PassThrough => {}
+            Ok(_) => {
+                reservations.0.iter_mut().filter(|it| it.0 == id).for_each(|it| it.1 = Role::User)
+            }
         }
     }
 
     /// Whether no earlier call holds `call` up.
-    pub fn is_turn_of(&self, call: StepId, places: &Places) -> bool {
-        places.0.iter().all(|(id, role)| {
-            let line = &self.all[id];
-            let is_blocked = || match (&line.state, id.1) {
+    pub fn may_start(&self, call: StepId, reservations: &Reservations) -> bool {
+        reservations.0.iter().all(|(id, role)| {
+            let list = &self.all[id];
+            let is_blocked = || match (&list.state, id.1) {
                 (Value::Queue(queue), Some(end)) => queue.is_blocked(end),
                 _ => false,
             };
-            line.calls.front() == Some(&call)
-                || *role == Role::Relay
+            list.calls.front() == Some(&call)
+                || *role == Role::PassThrough
                 || (*role == Role::Observer && is_blocked())
         })
     }
@@ -120,31 +136,31 @@ impl Lines {
     pub fn note_blocked(
         &mut self,
         call: StepId,
-        places: &mut Places,
+        reservations: &mut Reservations,
         queue: &Arc<Queue>,
         end: End,
     ) {
         let blocked = (address(queue), Some(end));
-        places.0.retain(|&mut (id, role)| {
+        reservations.0.retain(|&mut (id, role)| {
             let stays = id.0 != blocked.0 || (id == blocked && role == Role::User);
             if !stays {
                 self.remove(call, id);
             }
             stays
         });
-        self.woken.extend(self.all.get(&blocked).into_iter().flat_map(|line| &line.observers));
+        self.woken.extend(self.all.get(&blocked).into_iter().flat_map(|list| &list.observers));
     }
 
-    pub fn leave(&mut self, call: StepId, places: Places) {
-        places.0.into_iter().for_each(|(id, _)| self.remove(call, id));
+    pub fn leave(&mut self, call: StepId, reservations: Reservations) {
+        reservations.0.into_iter().for_each(|(id, _)| self.remove(call, id));
     }
 
-    fn remove(&mut self, call: StepId, id: LineId) {
-        let Some(line) = self.all.get_mut(&id) else { return };
-        let Ok(at) = line.calls.binary_search(&call) else { return };
-        line.calls.remove(at);
-        line.observers.retain(|&it| it != call);
-        match line.calls.front() {
+    fn remove(&mut self, call: StepId, id: WaitListId) {
+        let Some(list) = self.all.get_mut(&id) else { return };
+        let Ok(at) = list.calls.binary_search(&call) else { return };
+        list.calls.remove(at);
+        list.observers.retain(|&it| it != call);
+        match list.calls.front() {
             None => _ = self.all.remove(&id),
             Some(&next) => self.woken.extend((at == 0).then_some(next)),
         }

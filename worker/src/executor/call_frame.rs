@@ -5,7 +5,7 @@ use std::mem::{replace, take};
 use tensorlane_base::{Rank, Result, bail, error};
 use tensorlane_tensor::Tensor;
 
-use crate::iterations::Ticket;
+use crate::iterations::TaggedNode;
 use crate::program::Program;
 use crate::value::Value;
 
@@ -14,42 +14,46 @@ pub enum Feed {
     Given(Value),
     /// This rank sends it.
     From(Rank),
-    AwaitedBy(Ticket),
+    AwaitedBy(TaggedNode),
     Used,
 }
 
-pub struct Ports {
+pub struct CallFrame {
     feeds: Vec<Feed>,
     fetches: Vec<Option<Value>>,
     /// The master waits for single fetches.
     is_partial: bool,
 }
 
-impl Ports {
+impl CallFrame {
     pub fn new(program: &Program, mut feeds: Vec<Feed>) -> Self {
         feeds.resize_with(program.feeds, || Feed::Absent);
         Self { feeds, fetches: vec![None; program.fetches], is_partial: false }
     }
 
-    /// If the feed is absent, `ticket` is completed when it comes.
-    pub fn take_feed(&mut self, index: usize, ticket: Ticket) -> Result<Feed> {
+    /// If the feed is absent, `tagged` is completed when it comes.
+    pub fn take_feed(&mut self, index: usize, tagged: TaggedNode) -> Result<Feed> {
         let feed =
             self.feeds.get_mut(index).ok_or_else(|| error!(Internal, "there is no such feed"))?;
-        let next = if let Feed::Absent = feed { Feed::AwaitedBy(ticket) } else { Feed::Used };
+        let next = if let Feed::Absent = feed { Feed::AwaitedBy(tagged) } else { Feed::Used };
         Ok(replace(feed, next))
     }
 
     /// Stores a feed that was absent at the start. If its `_Arg` node is already waiting, returns
     /// that node and the tensor instead.
-    pub fn put_feed(&mut self, index: usize, tensor: Tensor) -> Result<Option<(Ticket, Tensor)>> {
+    pub fn put_feed(
+        &mut self,
+        index: usize,
+        tensor: Tensor,
+    ) -> Result<Option<(TaggedNode, Tensor)>> {
         match self.feeds.get_mut(index) {
             Some(feed @ Feed::Absent) => {
                 *feed = Feed::Given(tensor.into());
                 Ok(None)
             }
-            Some(&mut Feed::AwaitedBy(ticket)) => {
+            Some(&mut Feed::AwaitedBy(tagged)) => {
                 self.feeds[index] = Feed::Used;
-                Ok(Some((ticket, tensor)))
+                Ok(Some((tagged, tensor)))
             }
             _ => bail!(InvalidArgument, "feed {index} was given twice"),
         }

@@ -10,7 +10,7 @@ use tensorlane_tensor::{Tensor, raw};
 
 use super::call_frame::Feed;
 use super::{Execution, Paused, Scratch};
-use crate::pool::{Lane, Task};
+use crate::pool::{Priority, Task};
 use crate::value::Value;
 
 /// How deep a function may call itself, and how many of a step's calls may be open at once.
@@ -21,10 +21,10 @@ impl Execution {
     /// Gives a feed that was left out at the start.
     pub fn feed(self: &Arc<Self>, index: usize, tensor: Tensor, scratch: &mut Scratch<'_>) {
         self.work(scratch, |it, scratch| {
-            let waiting = it.ports.lock().put_feed(index, tensor)?;
-            if let Some((ticket, tensor)) = waiting {
+            let waiting = it.call_frame.lock().put_feed(index, tensor)?;
+            if let Some((tagged, tensor)) = waiting {
                 scratch.outputs.push(tensor.into());
-                it.complete(ticket, false, scratch)?;
+                it.complete(tagged, false, scratch)?;
             }
             Ok(())
         });
@@ -32,20 +32,20 @@ impl Execution {
 
     /// Takes a fetch if it is there. If not, the master is woken when one comes.
     pub fn take_fetch(&self, index: usize) -> Option<Value> {
-        self.ports.lock().take_fetch(index)
+        self.call_frame.lock().take_fetch(index)
     }
 
     /// Keeps the input of a `_Retval`.
-    pub(super) fn give(&self, index: usize, value: Value) -> Result<()> {
+    pub(super) fn store_fetch(&self, index: usize, value: Value) -> Result<()> {
         let is_kept = self.depth == 0 && self.step.call.is_some();
-        let value = match if is_kept { value.read() } else { value.settled() }? {
+        let value = match if is_kept { value.read() } else { value.on_host() }? {
             // A view would hold its sender's memory past the step.
             Value::Tensor(tensor) if self.depth == 0 => {
                 raw::to_owned(&self.step.worker.endpoint, tensor)?.into()
             }
             value => value,
         };
-        if self.ports.lock().put_fetch(index, value)? {
+        if self.call_frame.lock().put_fetch(index, value)? {
             self.step.wake_master();
         }
         Ok(())
@@ -79,7 +79,7 @@ impl Execution {
             let mut scratch = Scratch { local, ..Scratch::default() };
             Self::begin(&step, &program, mailbox, feeds, Some(caller), &mut scratch);
         }));
-        self.step.worker.pool.spawn(task, Lane::Ordinary, scratch.local)
+        self.step.worker.pool.spawn(task, Priority::Ordinary, scratch.local)
     }
 
     /// Does what follows the last node.
@@ -87,7 +87,7 @@ impl Execution {
         if self.depth == 0 && self.step.call.is_none() {
             return self.step.finish();
         }
-        let results = self.ports.lock().take_results();
+        let results = self.call_frame.lock().take_results();
         let caller = self.caller.lock().take();
         match caller {
             Some(caller) => {

@@ -17,7 +17,7 @@ impl Mailbox<Awaited> {
     /// Fails the running steps, which would otherwise keep their threads and never be freed.
     pub fn fail_steps(&self, error: &Error) {
         for awaited in self.take_pending() {
-            if let Awaited::End(step) = awaited {
+            if let Awaited::Abort(step) = awaited {
                 step.upgrade().map(|step| step.fail(error.clone()));
             }
         }
@@ -28,15 +28,15 @@ impl Mailbox<Awaited> {
     pub fn dispatch(&self, scratch: &mut Scratch<'_>, wait: Wait<'_>) -> Result<Option<Tensor>> {
         let Some((awaited, outcome)) = self.next(wait)? else { return Ok(None) };
         match awaited {
-            Awaited::Order => return outcome?.on_host(wait).map(Some),
+            Awaited::Request => return outcome?.on_host(wait).map(Some),
             Awaited::Edge(paused) => paused.receive(outcome, scratch),
-            Awaited::Report(step, worker) => {
+            Awaited::WorkerDone(step, worker) => {
                 match outcome.and_then(|it| protocol::parse(worker, &it.on_host(wait)?)) {
-                    Ok(findings) => step.hear_report(worker, findings),
+                    Ok(report) => step.handle_worker_done(worker, report),
                     Err(error) => _ = step.fail(error),
                 }
             }
-            Awaited::End(step) => {
+            Awaited::Abort(step) => {
                 _ = step.upgrade().zip(outcome.err()).map(|(step, error)| step.fail(error))
             }
         }

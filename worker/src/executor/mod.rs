@@ -20,12 +20,12 @@ use parking_lot::Mutex;
 use tensorlane_base::{Error, Rank, Result, catching, ensure};
 use tensorlane_tensor::Tensor;
 
+use self::call_frame::CallFrame;
 pub use self::call_frame::Feed;
-use self::call_frame::Ports;
 use crate::action::Action;
-use crate::iterations::{Iterations, Ready, Ticket};
+use crate::iterations::{Iterations, Ready, TaggedNode};
 use crate::mailbox::Mailbox;
-use crate::pool::{Lane, Queue, Task};
+use crate::pool::{LocalQueue, Priority, Task};
 use crate::program::Program;
 use crate::step::Step;
 use crate::value::Value;
@@ -40,7 +40,7 @@ pub struct Execution {
     pub step: Arc<Step>,
     program: Arc<Program>,
     iterations: Mutex<Iterations>,
-    ports: Mutex<Ports>,
+    call_frame: Mutex<CallFrame>,
     /// Where its receives are posted. The mailbox owns the execution while one is pending.
     mailbox: Weak<Mailbox<Awaited>>,
     /// For a function, the node that called it, until the function returns.
@@ -52,19 +52,19 @@ pub struct Execution {
 /// A node that is waiting for a receive, a queue or a function, and holds no thread meanwhile.
 pub struct Paused {
     execution: Arc<Execution>,
-    ticket: Ticket,
+    tagged: TaggedNode,
 }
 
 /// What a posted receive is for.
 pub enum Awaited {
     /// The master's next order.
-    Order,
+    Request,
     /// A `_Recv` node's tensor.
     Edge(Paused),
     /// A worker's word that it has finished.
-    Report(Arc<Step>, Rank),
+    WorkerDone(Arc<Step>, Rank),
     /// Nothing comes: this is how a step that only computes hears that it is aborted.
-    End(Weak<Step>),
+    Abort(Weak<Step>),
 }
 
 /// A thread's working space, kept from node to node.
@@ -77,7 +77,7 @@ pub struct Scratch<'a> {
     results: Vec<Tensor>,
     name: String,
     /// The thread's queue, if it is one of the pool's.
-    local: Option<&'a Queue>,
+    local: Option<&'a LocalQueue>,
 }
 
 /// What came of trying to run a node.
@@ -113,7 +113,7 @@ impl Execution {
         scratch: &mut Scratch<'_>,
     ) -> Arc<Self> {
         let depth = caller.as_ref().map_or(0, |it| it.execution.depth + 1);
-        let ports = Ports::new(program, feeds);
+        let call_frame = CallFrame::new(program, feeds);
         let iterations = Iterations::new(program, &mut scratch.ready);
         let is_empty = iterations.is_over();
         let step = step.clone();
@@ -122,7 +122,7 @@ impl Execution {
             step,
             program,
             iterations: iterations.into(),
-            ports: ports.into(),
+            call_frame: call_frame.into(),
             mailbox,
             caller: caller.into(),
             depth,
@@ -166,27 +166,27 @@ impl Execution {
         let mut costly = Vec::new();
         let mut spent = 0;
         let probing = self.step.probing();
-        while let Some(Reverse(ticket)) = scratch.ready.pop() {
-            let is_dead = self.iterations.lock().take(&self.program, ticket, &mut scratch.inputs);
+        while let Some(Reverse(tagged)) = scratch.ready.pop() {
+            let is_dead = self.iterations.lock().take(&self.program, tagged, &mut scratch.inputs);
             // Not through `attempt`, where the two results would meet in memory for every node.
             let progress = match probing {
-                Some(probing) => self.attempt_probed(probing, ticket, is_dead, true, scratch)?,
-                None => self.attempt_as::<false>(ticket, is_dead, true, scratch)?,
+                Some(probing) => self.attempt_probed(probing, tagged, is_dead, true, scratch)?,
+                None => self.attempt_as::<false>(tagged, is_dead, true, scratch)?,
             };
             match progress {
                 Progress::Done(nanos) => spent += nanos,
                 Progress::Dead | Progress::Paused => {}
-                Progress::Blocking => match self.program.instructions[ticket.turn.node].action {
+                Progress::Blocking => match self.program.instructions[tagged.key.node].action {
                     Action::Compute(_) => &worker.kernels,
                     _ => &worker.blocking,
                 }
-                .spawn(self.defer(ticket, scratch))?,
-                Progress::Costly => match (self.defer(ticket, scratch), scratch.local) {
-                    (task, local) if ticket.turn.slack == 0 => {
-                        worker.pool.spawn(task, Lane::Critical, local)?
+                .spawn(self.defer(tagged, scratch))?,
+                Progress::Costly => match (self.defer(tagged, scratch), scratch.local) {
+                    (task, local) if tagged.key.slack == 0 => {
+                        worker.pool.spawn(task, Priority::Critical, local)?
                     }
                     (task, Some(_)) => costly.push(task),
-                    (task, None) => worker.pool.spawn(task, Lane::Ordinary, None)?,
+                    (task, None) => worker.pool.spawn(task, Priority::Ordinary, None)?,
                 },
             }
             spent += NODE_NANOS;
@@ -196,21 +196,21 @@ impl Execution {
                     scratch.ready = rest;
                     Ok(())
                 });
-                worker.pool.spawn(task, Lane::Last, scratch.local)?;
+                worker.pool.spawn(task, Priority::Last, scratch.local)?;
             }
         }
         // A thread takes its own newest task first.
         costly
             .into_iter()
             .rev()
-            .try_for_each(|it| worker.pool.spawn(it, Lane::Ordinary, scratch.local))
+            .try_for_each(|it| worker.pool.spawn(it, Priority::Ordinary, scratch.local))
     }
 
-    fn defer(self: &Arc<Self>, ticket: Ticket, scratch: &mut Scratch<'_>) -> Task {
+    fn defer(self: &Arc<Self>, tagged: TaggedNode, scratch: &mut Scratch<'_>) -> Task {
         let inputs = take(&mut scratch.inputs);
         self.task(move |it, scratch| {
             scratch.inputs = inputs;
-            it.attempt(ticket, false, false, scratch).map(drop)
+            it.attempt(tagged, false, false, scratch).map(drop)
         })
     }
 
@@ -218,14 +218,14 @@ impl Execution {
     #[inline(always)]
     fn attempt(
         self: &Arc<Self>,
-        ticket: Ticket,
+        tagged: TaggedNode,
         is_dead: bool,
         may_defer: bool,
         scratch: &mut Scratch<'_>,
     ) -> Result<Progress> {
         match self.step.probing() {
-            Some(probing) => self.attempt_probed(probing, ticket, is_dead, may_defer, scratch),
-            None => self.attempt_as::<false>(ticket, is_dead, may_defer, scratch),
+            Some(probing) => self.attempt_probed(probing, tagged, is_dead, may_defer, scratch),
+            None => self.attempt_as::<false>(tagged, is_dead, may_defer, scratch),
         }
     }
 
@@ -233,14 +233,14 @@ impl Execution {
     #[inline(always)]
     fn attempt_as<const PROBED: bool>(
         self: &Arc<Self>,
-        ticket: Ticket,
+        tagged: TaggedNode,
         is_dead: bool,
         may_defer: bool,
         scratch: &mut Scratch<'_>,
     ) -> Result<Progress> {
         let progress = self
-            .perform(ticket, is_dead, may_defer, scratch)
-            .map_err(|error| self.blame(ticket, error))?;
+            .perform(tagged, is_dead, may_defer, scratch)
+            .map_err(|error| self.with_node_context(tagged, error))?;
         if !may_defer {
             // That took long, and nothing more may start if the step has failed meanwhile.
             self.step.check()?;
@@ -251,8 +251,8 @@ impl Execution {
         if matches!(progress, Progress::Done(_) | Progress::Dead) {
             let is_dead = matches!(progress, Progress::Dead);
             match PROBED {
-                true => self.complete(ticket, is_dead, scratch)?,
-                false => self.pass_on(ticket, is_dead, scratch)?,
+                true => self.complete(tagged, is_dead, scratch)?,
+                false => self.propagate(tagged, is_dead, scratch)?,
             }
         }
         Ok(progress)
@@ -260,8 +260,8 @@ impl Execution {
 
     /// Names the node in an error that is this rank's own.
     #[cold]
-    fn blame(&self, ticket: Ticket, error: Error) -> Error {
-        let label = &self.program.instructions[ticket.turn.node].label;
+    fn with_node_context(&self, tagged: TaggedNode, error: Error) -> Error {
+        let label = &self.program.instructions[tagged.key.node].label;
         let rank = self.step.worker.endpoint.rank();
         match self.step.worker.endpoint.check_step(self.step.id) {
             Err(first) => first,
@@ -273,27 +273,32 @@ impl Execution {
     #[inline]
     fn complete(
         self: &Arc<Self>,
-        ticket: Ticket,
+        tagged: TaggedNode,
         is_dead: bool,
         scratch: &mut Scratch<'_>,
     ) -> Result<()> {
         if let Some(probing) = self.step.probing()
-            && self.inspect(probing, ticket, is_dead, scratch)?
+            && self.inspect(probing, tagged, is_dead, scratch)?
         {
             return Ok(());
         }
-        self.pass_on(ticket, is_dead, scratch)
+        self.propagate(tagged, is_dead, scratch)
     }
 
     #[inline]
-    fn pass_on(&self, ticket: Ticket, is_dead: bool, scratch: &mut Scratch<'_>) -> Result<()> {
-        let instruction = &self.program.instructions[ticket.turn.node];
+    fn propagate(
+        &self,
+        tagged: TaggedNode,
+        is_dead: bool,
+        scratch: &mut Scratch<'_>,
+    ) -> Result<()> {
+        let instruction = &self.program.instructions[tagged.key.node];
         let is_whole = is_dead || scratch.outputs.len() >= instruction.readers.len();
         ensure!(is_whole, Internal, "{} gave too few outputs", instruction.label);
         let mut iterations = self.iterations.lock();
         iterations.complete(
             &self.program,
-            ticket,
+            tagged,
             (!is_dead).then_some(&mut scratch.outputs),
             &mut scratch.ready,
         );

@@ -11,8 +11,8 @@ use tensorlane_rendezvous_rdma::{Channel, Key, Take};
 
 use super::{Awaited, Execution, Feed, Paused, Progress, Scratch};
 use crate::action::Action;
-use crate::crossing::Crossing;
-use crate::iterations::Ticket;
+use crate::crossing::CrossEdge;
+use crate::iterations::TaggedNode;
 use crate::ops::QueueOp;
 use crate::value::Value;
 
@@ -21,20 +21,20 @@ impl Execution {
     #[inline(always)]
     pub(super) fn perform(
         self: &Arc<Self>,
-        ticket: Ticket,
+        tagged: TaggedNode,
         is_dead: bool,
         may_defer: bool,
         scratch: &mut Scratch<'_>,
     ) -> Result<Progress> {
         let endpoint = &self.step.worker.endpoint;
         let Scratch { inputs, outputs, .. } = &mut *scratch;
-        match &self.program.instructions[ticket.turn.node].action {
+        match &self.program.instructions[tagged.key.node].action {
             Action::Send(to) => {
                 let value = if is_dead { Some(Value::Dead) } else { inputs.pop() };
-                to.send(endpoint, self.key(to, ticket, &mut scratch.name), value)?;
+                to.send(endpoint, self.key(to, tagged, &mut scratch.name), value)?;
             }
             &Action::Fetch(index) => {
-                self.give(index, inputs.pop().filter(|_| !is_dead).unwrap_or_default())?
+                self.store_fetch(index, inputs.pop().filter(|_| !is_dead).unwrap_or_default())?
             }
             _ if is_dead => return Ok(Progress::Dead),
             Action::Forward => outputs.append(inputs),
@@ -57,18 +57,18 @@ impl Execution {
                 outputs.extend([take(&mut inputs[index]), Value::scalar(index as i32)]);
             }
             Action::Feed(index, from) => {
-                let feed = self.ports.lock().take_feed(*index, ticket)?;
+                let feed = self.call_frame.lock().take_feed(*index, tagged)?;
                 match feed {
                     Feed::Given(value) => outputs.push(value),
                     Feed::From(peer) => {
                         let channel = Channel::Step(self.step.id);
-                        return self.post(from, Key { peer, channel, name: &from.name }, ticket);
+                        return self.post(from, Key { peer, channel, name: &from.name }, tagged);
                     }
                     _ => return Ok(Progress::Paused),
                 }
             }
             Action::Receive(from) => {
-                return self.post(from, self.key(from, ticket, &mut scratch.name), ticket);
+                return self.post(from, self.key(from, tagged, &mut scratch.name), tagged);
             }
             Action::Copy(_) if may_defer => return Ok(Progress::Blocking),
             &Action::Copy(to_gpu) => outputs.push(match inputs.pop().unwrap_or_default() {
@@ -80,15 +80,15 @@ impl Execution {
                 }
                 value => value,
             }),
-            Action::Queue(op) => return self.use_queue(op, ticket, scratch),
+            Action::Queue(op) => return self.use_queue(op, tagged, scratch),
             Action::Collective(_) if may_defer => return Ok(Progress::Blocking),
             Action::Collective(collective) => {
                 let mut path = String::new();
-                self.write_path(ticket, &mut path);
+                self.write_path(tagged, &mut path);
                 outputs.push(self.step.run_collective(collective, take(inputs), &path)?.into());
             }
             Action::Call(function) => {
-                self.call(function, self.pause(ticket), scratch)?;
+                self.call(function, self.pause(tagged), scratch)?;
                 return Ok(Progress::Paused);
             }
         }
@@ -120,13 +120,13 @@ impl Execution {
     fn use_queue(
         self: &Arc<Self>,
         op: &QueueOp,
-        ticket: Ticket,
+        tagged: TaggedNode,
         scratch: &mut Scratch<'_>,
     ) -> Result<Progress> {
         let mut inputs = scratch.inputs.iter_mut().map(take);
         let queue = inputs.next().unwrap_or_default().queue()?;
         self.step.note_queue(&queue);
-        let node = Box::new(self.pause(ticket));
+        let node = Box::new(self.pause(tagged));
         let Some(tensors) = op.start(&queue, inputs, node, &self.step.worker.endpoint)? else {
             self.step.note_blocked(queue, op.end());
             return Ok(Progress::Paused);
@@ -136,33 +136,43 @@ impl Execution {
     }
 
     #[inline]
-    fn post(self: &Arc<Self>, from: &Crossing, key: Key<'_>, ticket: Ticket) -> Result<Progress> {
+    fn post(
+        self: &Arc<Self>,
+        from: &CrossEdge,
+        key: Key<'_>,
+        tagged: TaggedNode,
+    ) -> Result<Progress> {
         let mailbox = self.mailbox.upgrade();
         let mailbox = mailbox.ok_or_else(|| error!(Cancelled, "its step was given up"))?;
         let take = if from.is_on_gpu { Take::Anywhere } else { Take::View };
-        mailbox.post_taking(key, take, Awaited::Edge(self.pause(ticket)))?;
+        mailbox.post_taking(key, take, Awaited::Edge(self.pause(tagged)))?;
         Ok(Progress::Paused)
     }
 
-    fn pause(self: &Arc<Self>, ticket: Ticket) -> Paused {
-        Paused { execution: self.clone(), ticket }
+    fn pause(self: &Arc<Self>, tagged: TaggedNode) -> Paused {
+        Paused { execution: self.clone(), tagged }
     }
 
     /// Iterations may run in any order, so each has names of its own.
     #[inline]
-    fn key<'a>(&self, crossing: &'a Crossing, ticket: Ticket, name: &'a mut String) -> Key<'a> {
+    fn key<'a>(
+        &self,
+        crossing: &'a CrossEdge,
+        tagged: TaggedNode,
+        name: &'a mut String,
+    ) -> Key<'a> {
         let name = if self.program.frames.len() == 1 {
             &crossing.name
         } else {
             name.clone_from(&crossing.name);
-            self.write_path(ticket, name);
+            self.write_path(tagged, name);
             name
         };
         Key { peer: crossing.peer, channel: Channel::Step(self.step.id), name }
     }
 
-    pub(super) fn write_path(&self, ticket: Ticket, text: &mut String) {
-        self.iterations.lock().path(ticket).for_each(|number| _ = write!(text, ";{number}"));
+    pub(super) fn write_path(&self, tagged: TaggedNode, text: &mut String) {
+        self.iterations.lock().path(tagged).for_each(|number| _ = write!(text, ";{number}"));
     }
 }
 

@@ -8,9 +8,9 @@ use tensorlane_tensor::{Allocator, Tensor, raw};
 
 use super::{Execution, Paused, Scratch};
 use crate::action::Action;
-use crate::crossing::Crossing;
-use crate::iterations::Ticket;
-use crate::pool::{Lane, Queue};
+use crate::crossing::CrossEdge;
+use crate::iterations::TaggedNode;
+use crate::pool::{LocalQueue, Priority};
 use crate::state::queue::QueueNode;
 use crate::step::Step;
 use crate::value::Value;
@@ -22,13 +22,13 @@ impl Paused {
 
     /// The edge that a `_Recv` waits for, if it is of `step`.
     pub fn edge_of(&self, step: &Step) -> Option<usize> {
-        (self.step().id == step.id).then(|| self.execution.crossing(self.ticket).edge)
+        (self.step().id == step.id).then(|| self.execution.crossing(self.tagged).edge)
     }
 
     /// Completes a `_Recv`: on this thread, unless its tensor has still to be read from a GPU.
     #[inline]
     pub fn receive(self, outcome: Result<Delivery>, scratch: &mut Scratch<'_>) {
-        let Self { execution, ticket } = self;
+        let Self { execution, tagged } = self;
         execution.work(scratch, |it, scratch| {
             let tensor = match outcome?.if_here() {
                 Ok(tensor) => tensor,
@@ -37,30 +37,30 @@ impl Paused {
                         let endpoint = &it.step.worker.endpoint;
                         let tensor =
                             endpoint.gpu().and_then(|gpu| delivery.on_gpu(gpu, it.step.wait()));
-                        let tensor = tensor.map_err(|error| it.blame(ticket, error))?;
-                        it.step.note_arrival(it.crossing(ticket), tensor.buffer().len())?;
+                        let tensor = tensor.map_err(|error| it.with_node_context(tagged, error))?;
+                        it.step.note_arrival(it.crossing(tagged), tensor.buffer().len())?;
                         scratch.outputs.push(Value::Gpu(tensor));
-                        it.complete(ticket, false, scratch)
+                        it.complete(tagged, false, scratch)
                     };
                     return it.step.worker.blocking.spawn(it.task(read));
                 }
             };
-            it.step.note_arrival(it.crossing(ticket), raw::buffer(&tensor).len())?;
-            let value = it.crossing(ticket).unpack(tensor, &it.step.worker.endpoint)?;
+            it.step.note_arrival(it.crossing(tagged), raw::buffer(&tensor).len())?;
+            let value = it.crossing(tagged).unpack(tensor, &it.step.worker.endpoint)?;
             let is_dead = value.is_dead();
             scratch.outputs.extend((!is_dead).then_some(value));
-            it.complete(ticket, is_dead, scratch)
+            it.complete(tagged, is_dead, scratch)
         });
     }
 
     /// Completes the node, in the pool. `local` is the caller's queue there, if it has one.
-    pub fn resume(self, outputs: Result<Vec<Value>>, local: Option<&Queue>) {
-        let Self { execution, ticket } = self;
+    pub fn resume(self, outputs: Result<Vec<Value>>, local: Option<&LocalQueue>) {
+        let Self { execution, tagged } = self;
         let task = execution.task(move |it, scratch| {
-            scratch.outputs = outputs.map_err(|error| it.blame(ticket, error))?;
-            it.complete(ticket, false, scratch)
+            scratch.outputs = outputs.map_err(|error| it.with_node_context(tagged, error))?;
+            it.complete(tagged, false, scratch)
         });
-        if let Err(error) = execution.step.worker.pool.spawn(task, Lane::Ordinary, local) {
+        if let Err(error) = execution.step.worker.pool.spawn(task, Priority::Ordinary, local) {
             execution.step.fail(error);
         }
     }
@@ -86,9 +86,9 @@ impl QueueNode for Paused {
 
 impl Execution {
     #[inline]
-    fn crossing(&self, ticket: Ticket) -> &Crossing {
+    fn crossing(&self, tagged: TaggedNode) -> &CrossEdge {
         let (Action::Receive(from) | Action::Feed(_, from)) =
-            &self.program.instructions[ticket.turn.node].action
+            &self.program.instructions[tagged.key.node].action
         else {
             unreachable!("only a receive is posted")
         };

@@ -4,7 +4,7 @@ use tensorlane_base::Result;
 use tensorlane_graph::{Node, PartialShape};
 
 use super::operation::{Found, bulk, quick};
-use crate::state::array::Form;
+use crate::state::array::ArraySpec;
 use crate::state::elements::{self, count, merge};
 use crate::state::{Array, Scope};
 use crate::value::Value;
@@ -14,7 +14,7 @@ pub fn find(node: &Node, _: &Scope) -> Found {
     let any = PartialShape::default;
     match node.op.as_str() {
         "TensorArrayV3" => {
-            let form = Form {
+            let spec = ArraySpec {
                 dtype: attrs.get("dtype")?,
                 shape: attrs.get_or("element_shape", any())?,
                 is_uniform: attrs.get_or("identical_element_shapes", false)?,
@@ -24,7 +24,7 @@ pub fn find(node: &Node, _: &Scope) -> Found {
             };
             quick(move |[size], _| {
                 let len = count(size.int()?.into())?;
-                Ok([Value::Array(Array::new(form.clone(), len)), Value::scalar(0f32)])
+                Ok([Value::Array(Array::new(spec.clone(), len)), Value::scalar(0f32)])
             })
         }
         "TensorArrayGradV3" => {

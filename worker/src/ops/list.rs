@@ -113,9 +113,9 @@ pub fn find(node: &Node, _: &Scope) -> Found {
     let dtype = node.attrs.get_or("element_dtype", TypeCode(0))?;
     let own = move |it| of_dtype(it, dtype).map(Arc::unwrap_or_clone);
     match op {
-        "Empty" => quick(move |[shape, most], _| {
-            let most = MAX_ELEMENTS.min(most.int()?.try_into().unwrap_or(MAX_ELEMENTS));
-            Ok([List { most, ..List::new(dtype, shape.shape()?) }.into()])
+        "Empty" => quick(move |[shape, max_len], _| {
+            let max_len = MAX_ELEMENTS.min(max_len.int()?.try_into().unwrap_or(MAX_ELEMENTS));
+            Ok([List { max_len, ..List::new(dtype, shape.shape()?) }.into()])
         }),
         "Reserve" => quick(move |[shape, len], _| {
             let items = vec![Value::Dead; count(len.int()?.into())?];

@@ -9,7 +9,7 @@ use tensorlane_tensor::{Allocator, DType, Tensor, raw};
 use super::operation::{Found, quick};
 use crate::state::Scope;
 use crate::state::elements::{MAX_ELEMENTS, count, unstack};
-use crate::state::queue::{Element, End, Form, Queue, QueueNode, Want};
+use crate::state::queue::{DequeueCount, Element, End, Queue, QueueNode, QueueSpec};
 use crate::value::Value;
 
 /// Those that may wait.
@@ -17,13 +17,13 @@ pub enum QueueOp {
     Enqueue,
     EnqueueMany,
     /// Of these dtypes, and with the count's meaning if it has one.
-    Dequeue(Vec<DType>, Option<fn(usize) -> Want>),
+    Dequeue(Vec<DType>, Option<fn(usize) -> DequeueCount>),
 }
 
 pub fn find(node: &Node, scope: &Scope) -> Found {
     match node.op.as_str() {
         "FIFOQueueV2" => {
-            let form = Form {
+            let spec = QueueSpec {
                 dtypes: node.attrs.get("component_types")?,
                 shapes: node.attrs.get_or("shapes", Vec::new())?,
                 capacity: node
@@ -33,21 +33,21 @@ pub fn find(node: &Node, scope: &Scope) -> Found {
                     .ok()
                     .filter(|&it| it < MAX_ELEMENTS),
             };
-            let fits = form.shapes.is_empty() || form.shapes.len() == form.dtypes.len();
+            let fits = spec.shapes.is_empty() || spec.shapes.len() == spec.dtypes.len();
             ensure!(
-                fits && !form.dtypes.is_empty(),
+                fits && !spec.dtypes.is_empty(),
                 InvalidArgument,
                 "it needs components, and a shape for each or for none"
             );
             if node.attrs.get_or("shared_name", "")? == tensorlane_graph::ops::ANONYMOUS {
                 let name = node.name.clone();
                 return quick(move |[], _| {
-                    Ok([Value::Queue(Queue::new(&name, form.clone()).into())])
+                    Ok([Value::Queue(Queue::new(&name, spec.clone()).into())])
                 });
             }
-            let queue = scope.state(node, false, |name| Queue::new(name, form.clone()))?;
+            let queue = scope.state(node, false, |name| Queue::new(name, spec.clone()))?;
             ensure!(
-                queue.form == form,
+                queue.spec == spec,
                 InvalidArgument,
                 "the shared queue '{}' has other dtypes, shapes or capacity",
                 queue.name
@@ -72,8 +72,8 @@ impl QueueOp {
             "QueueEnqueueV2" => Ok(Self::Enqueue),
             "QueueEnqueueManyV2" => Ok(Self::EnqueueMany),
             "QueueDequeueV2" => dequeue(None),
-            "QueueDequeueManyV2" => dequeue(Some(Want::Exactly)),
-            "QueueDequeueUpToV2" => dequeue(Some(Want::UpTo)),
+            "QueueDequeueManyV2" => dequeue(Some(DequeueCount::Exactly)),
+            "QueueDequeueUpToV2" => dequeue(Some(DequeueCount::UpTo)),
             _ => return None,
         })
     }
@@ -93,20 +93,21 @@ impl QueueOp {
         memory: &dyn Allocator,
     ) -> Result<Option<Vec<Tensor>>> {
         let name = &queue.name;
-        let Form { dtypes, shapes, .. } = &queue.form;
+        let QueueSpec { dtypes, shapes, .. } = &queue.spec;
         if let Self::Dequeue(wanted, many) = self {
             ensure!(
                 wanted == dtypes,
                 InvalidArgument,
                 "the queue '{name}' holds {dtypes:?}, not {wanted:?}"
             );
-            let Some(want) = many else { return queue.take(node, Want::One) };
+            let Some(want) = many else { return queue.dequeue(node, DequeueCount::One) };
             ensure!(
                 !shapes.is_empty(),
                 InvalidArgument,
                 "the queue '{name}' needs shapes to give several elements"
             );
-            return queue.take(node, want(count(inputs.next().unwrap_or_default().int()?.into())?));
+            return queue
+                .dequeue(node, want(count(inputs.next().unwrap_or_default().int()?.into())?));
         }
         let given =
             inputs.map(|it| raw::to_owned(memory, it.tensor()?)).collect::<Result<Vec<_>>>()?;
@@ -117,17 +118,17 @@ impl QueueOp {
         let fits = given.iter().map(Tensor::dtype).eq(dtypes.iter().copied())
             && shapes.iter().zip(&given).all(admits);
         if !fits {
-            let form = dtypes
+            let spec = dtypes
                 .iter()
                 .enumerate()
                 .map(|(at, it)| format!("{it}{}", shapes.get(at).cloned().unwrap_or_default()));
             return Err(error!(
                 InvalidArgument,
                 "the queue '{name}' holds [{}], but was given {given:?}",
-                Vec::from_iter(form).join(", ")
+                Vec::from_iter(spec).join(", ")
             ));
         }
-        queue.give(node, if skipped == 0 { [given].into() } else { split(&given, memory)? })
+        queue.enqueue(node, if skipped == 0 { [given].into() } else { split(&given, memory)? })
     }
 }
 

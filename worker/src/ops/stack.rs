@@ -11,13 +11,13 @@ use crate::value::{Stack, Value};
 
 pub fn find(node: &Node, _: &Scope) -> Found {
     match node.op.as_str() {
-        "StackV2" => quick(|[most], _| {
-            let most = MAX_ELEMENTS.min(most.int()?.try_into().unwrap_or(MAX_ELEMENTS));
-            Ok([Value::Stack(Arc::new(Stack::new(most)))])
+        "StackV2" => quick(|[max_len], _| {
+            let max_len = MAX_ELEMENTS.min(max_len.int()?.try_into().unwrap_or(MAX_ELEMENTS));
+            Ok([Value::Stack(Arc::new(Stack::new(max_len)))])
         }),
         "StackPushV2" => quick(|[stack, value], _| {
             let stack = stack.stack()?;
-            let value = value.settled()?;
+            let value = value.on_host()?;
             stack.push(&value)?;
             Ok([value])
         }),

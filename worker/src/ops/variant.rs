@@ -81,7 +81,7 @@ pub fn find(node: &Node, _: &Scope) -> Found {
         "OptionalNone" => quick(|[], _| Ok([Optional::of(None)?])),
         "OptionalHasValue" => quick(|[it], _| Ok([Value::scalar(it.optional()?.held.is_some())])),
         "OptionalFromValue" => variadic(false, |inputs, _, outputs| {
-            let held = inputs.iter_mut().map(|it| take(it).settled()).collect::<Result<_>>()?;
+            let held = inputs.iter_mut().map(|it| take(it).on_host()).collect::<Result<_>>()?;
             outputs.push(Optional::of(Some(held))?);
             Ok(())
         }),

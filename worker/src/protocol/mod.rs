@@ -9,7 +9,7 @@ use tensorlane_base::{Rank, Report, Result, Wait, error};
 use tensorlane_rendezvous_rdma::{Channel, Endpoint, Key, StepId};
 use tensorlane_tensor::{Tensor, raw};
 
-pub use self::probe::{Arrival, Findings, Probe, Sighting, Tap, Timing, clock};
+pub use self::probe::{Arrival, Probe, ProbeReport, SampleReady, Tap, Timing, clock};
 
 /// The rank that hosts the master.
 pub const MASTER: Rank = 0;
@@ -22,7 +22,7 @@ pub type SessionId = u64;
 
 /// A worker's place in a session.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Seat {
+pub struct SessionInfo {
     /// Which session.
     pub session: SessionId,
     /// Whether its variables and queues are its own.
@@ -30,30 +30,30 @@ pub struct Seat {
     /// The name of the worker's job, and so of its default container.
     pub job: String,
     /// The worker's place among all devices, in the order of their names.
-    pub place: usize,
+    pub device_index: usize,
 }
 
 /// A step, with the earlier ones that are not over, in order.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Issue {
+pub struct NewStep {
     /// The new step.
     pub step: StepId,
     /// The others.
     pub open: Vec<StepId>,
 }
 
-/// From the master, under [`ORDERS`]. One that opens a step is answered under [`done_key`], or by
+/// From the master, under [`REQUESTS`]. One that opens a step is answered under [`done_key`], or by
 /// aborting the step.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Order<'a> {
+pub enum Request<'a> {
     /// Compile a partition.
     Register {
         /// What to answer under.
-        issue: Issue,
+        new_step: NewStep,
         /// What to call it.
         program: ProgramId,
         /// The session that it is of.
-        seat: Seat,
+        session_info: SessionInfo,
         /// That of the device for which it was planned.
         incarnation: u64,
         /// By node.
@@ -62,10 +62,10 @@ pub enum Order<'a> {
         #[serde(serialize_with = "as_bytes")]
         graph: &'a [u8],
     },
-    /// Run a step, beside any others. The answer is its [`Findings`], if it is probed.
+    /// Run a step, beside any others. The answer is its [`ProbeReport`], if it is probed.
     Run {
         /// Which step.
-        issue: Issue,
+        new_step: NewStep,
         /// Which partition.
         program: ProgramId,
         /// What to look for.
@@ -74,13 +74,13 @@ pub enum Order<'a> {
     /// Run a partition of an eager call, and keep its results.
     Call(#[serde(borrow)] Call<'a>),
     /// Send a result, once it is there, or else abort the step with its error.
-    Give(HandleId, Gift),
+    SendResult(HandleId, ArgumentTransfer),
     /// Forget these results, once what was ordered before has had them.
     Drop(Vec<HandleId>),
     /// Calls before this one are over, but for those that are open.
-    Retire(Issue),
+    Retire(NewStep),
     /// Answer with the time by [`clock`].
-    Clock(Issue),
+    Clock(NewStep),
     /// Forget a partition.
     Release(ProgramId),
     /// Forget a session and its partitions.
@@ -94,7 +94,7 @@ pub enum Order<'a> {
 /// Names a result of an eager call: the call, and its place among its partition's results.
 pub type HandleId = (StepId, usize);
 
-/// A worker's part in an eager call. It is answered with an [`Outcome`] under [`outcome_key`].
+/// A worker's part in an eager call. It is answered with an [`CallOutcome`] under [`outcome_key`].
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Call<'a> {
     /// Which call.
@@ -102,7 +102,7 @@ pub struct Call<'a> {
     /// Which partition.
     pub program: ProgramId,
     /// What to answer under.
-    pub ledger: StepId,
+    pub reply_step: StepId,
     /// One for each of the partition's arguments.
     pub sources: Vec<Source>,
     /// The ranks that run its other partitions.
@@ -117,13 +117,13 @@ pub struct Call<'a> {
 pub enum Source {
     /// The worker has it.
     Held(HandleId),
-    /// This rank sends it, as a [`Gift`].
+    /// This rank sends it, as a [`ArgumentTransfer`].
     From(Rank),
 }
 
 /// An argument on its way to a call, or a result on its way to the caller.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Gift {
+pub struct ArgumentTransfer {
     /// The other end.
     pub peer: Rank,
     /// The call.
@@ -132,22 +132,22 @@ pub struct Gift {
     pub place: usize,
 }
 
-impl Gift {
+impl ArgumentTransfer {
     /// The name of the argument in this place.
     pub(crate) fn name(place: usize) -> CompactString {
         format_compact!("a{place}")
     }
 
-    /// Has `transfer` send or receive it.
-    pub fn with_key<T>(&self, transfer: impl FnOnce(Key<'_>) -> T) -> T {
+    /// Has `operation` send or receive it.
+    pub fn with_key<T>(&self, operation: impl FnOnce(Key<'_>) -> T) -> T {
         let name = &Self::name(self.place);
-        transfer(Key { peer: self.peer, channel: Channel::Step(self.step), name })
+        operation(Key { peer: self.peer, channel: Channel::Step(self.step), name })
     }
 }
 
 /// How a partition of a call ended.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Outcome {
+pub struct CallOutcome {
     /// Which call.
     pub step: StepId,
     /// The shape of each result. State and variants count as scalars.
@@ -160,7 +160,7 @@ pub(crate) fn as_bytes<S: serde::Serializer>(bytes: &[u8], to: S) -> Result<S::O
 }
 
 /// The name under which orders travel.
-pub const ORDERS: &str = "orders";
+pub const REQUESTS: &str = "orders";
 
 /// The key of messages between the master and a worker outside any step.
 pub fn control_key(peer: Rank, name: &str) -> Key<'_> {
@@ -172,9 +172,9 @@ pub fn done_key(peer: Rank, step: StepId) -> Key<'static> {
     Key { peer, channel: Channel::Step(step), name: "done" }
 }
 
-/// The key under which a worker's [`Outcome`]s travel. `ledger` is a call that never ends.
-pub fn outcome_key(peer: Rank, ledger: StepId) -> Key<'static> {
-    Key { peer, channel: Channel::Step(ledger), name: "outcome" }
+/// The key under which a worker's [`CallOutcome`]s travel. `reply_step` is a call that never ends.
+pub fn outcome_key(peer: Rank, reply_step: StepId) -> Key<'static> {
+    Key { peer, channel: Channel::Step(reply_step), name: "outcome" }
 }
 
 /// Sends a message.

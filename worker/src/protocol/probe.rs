@@ -16,7 +16,7 @@ pub struct Probe {
     pub taps: Vec<Tap>,
 }
 
-/// An output whose [`Sighting`]s the master wants.
+/// An output whose [`SampleReady`]s the master wants.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Tap {
     /// The node's index in its partition.
@@ -34,9 +34,9 @@ pub struct Tap {
 /// If the tap is gated the master answers with a bool, and false ends the matter. Then the tensor
 /// follows, and the master answers again once its sinks have it.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Sighting(pub usize);
+pub struct SampleReady(pub usize);
 
-impl Sighting {
+impl SampleReady {
     /// The key of it and its tensor.
     pub fn key(peer: Rank, step: StepId) -> Key<'static> {
         Key { peer, channel: Channel::Step(step), name: "seen" }
@@ -50,7 +50,7 @@ impl Sighting {
 
 /// What a probe found on one worker.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Findings {
+pub struct ProbeReport {
     /// One for each edge along which something came.
     pub arrivals: Vec<Arrival>,
     /// In the order of their ends.

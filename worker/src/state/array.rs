@@ -14,7 +14,7 @@ use super::elements::{self, count, exactly, index, merge};
 pub struct Array(Mutex<State>);
 
 #[derive(Clone)]
-pub struct Form {
+pub struct ArraySpec {
     pub dtype: DType,
     pub shape: PartialShape,
     /// The first element fixes the shape of all.
@@ -26,7 +26,7 @@ pub struct Form {
 }
 
 pub struct State {
-    form: Form,
+    spec: ArraySpec,
     slots: Vec<Slot>,
     /// By the name of the computation that they are for.
     gradients: BTreeMap<Vec<u8>, Arc<Array>>,
@@ -42,12 +42,12 @@ enum Slot {
 
 impl Array {
     /// An array of `len` unwritten elements.
-    pub fn new(form: Form, len: usize) -> Arc<Self> {
-        Self::with_slots(form, vec![Slot::Empty(None); len])
+    pub fn new(spec: ArraySpec, len: usize) -> Arc<Self> {
+        Self::with_slots(spec, vec![Slot::Empty(None); len])
     }
 
-    fn with_slots(form: Form, slots: Vec<Slot>) -> Arc<Self> {
-        Arc::new(Self(Mutex::new(State { form, slots, gradients: BTreeMap::new() })))
+    fn with_slots(spec: ArraySpec, slots: Vec<Slot>) -> Arc<Self> {
+        Arc::new(Self(Mutex::new(State { spec, slots, gradients: BTreeMap::new() })))
     }
 
     pub fn lock(&self) -> MutexGuard<'_, State> {
@@ -67,7 +67,7 @@ impl State {
     }
 
     pub fn element_shape(&self) -> &PartialShape {
-        &self.form.shape
+        &self.spec.shape
     }
 
     pub fn clear(&mut self) {
@@ -75,25 +75,25 @@ impl State {
     }
 
     pub fn write(&mut self, at: i64, tensor: Tensor, memory: &dyn Allocator) -> Result<()> {
-        let form = &mut self.form;
-        let fits = tensor.dtype() == form.dtype && form.shape.admits(tensor.shape());
+        let spec = &mut self.spec;
+        let fits = tensor.dtype() == spec.dtype && spec.shape.admits(tensor.shape());
         ensure!(
             fits,
             InvalidArgument,
             "cannot write {tensor:?} to a TensorArray of {}{}",
-            form.dtype,
-            form.shape
+            spec.dtype,
+            spec.shape
         );
-        if form.is_uniform {
-            form.shape = exactly(tensor.shape());
+        if spec.is_uniform {
+            spec.shape = exactly(tensor.shape());
         }
-        if form.grows && at >= self.slots.len() as i64 {
+        if spec.grows && at >= self.slots.len() as i64 {
             self.slots.resize(count(at + 1)?, Slot::Empty(None));
         }
         let at = index(at, self.slots.len())?;
         self.slots[at] = Slot::Full(match &self.slots[at] {
             Slot::Empty(_) => tensor,
-            Slot::Full(sum) if form.sums && sum.shape() == tensor.shape() => {
+            Slot::Full(sum) if spec.sums && sum.shape() == tensor.shape() => {
                 tensors::add(sum, &tensor, memory)?
             }
             _ => bail!(InvalidArgument, "element {at} of the TensorArray has already been written"),
@@ -109,22 +109,22 @@ impl State {
         memory: &dyn Allocator,
     ) -> Result<Tensor> {
         ensure!(
-            dtype == self.form.dtype,
+            dtype == self.spec.dtype,
             InvalidArgument,
             "the TensorArray holds {}, not {dtype}",
-            self.form.dtype
+            self.spec.dtype
         );
         let at = index(at, self.slots.len())?;
         let tensor = match &self.slots[at] {
             Slot::Full(tensor) => tensor.clone(),
             Slot::Empty(Some(shape)) => tensors::zeros(dtype, shape, memory)?,
-            Slot::Empty(None) => elements::zeros(dtype, &merge(&self.form.shape, hint)?, memory)?,
+            Slot::Empty(None) => elements::zeros(dtype, &merge(&self.spec.shape, hint)?, memory)?,
             Slot::Cleared(_) => bail!(
                 InvalidArgument,
                 "element {at} of the TensorArray was read twice; set clear_after_read to false"
             ),
         };
-        if self.form.clears {
+        if self.spec.clears {
             self.slots[at] = Slot::Cleared(raw::shape(&tensor).clone());
         }
         Ok(tensor)
@@ -147,7 +147,7 @@ impl State {
     }
 
     pub fn gradient(&mut self, source: &[u8]) -> Arc<Array> {
-        self.form.grows = false;
+        self.spec.grows = false;
         let like = |slot: &Slot| match slot {
             Slot::Empty(shape) => Slot::Empty(shape.clone()),
             Slot::Full(tensor) => Slot::Empty(Some(raw::shape(tensor).clone())),
@@ -155,7 +155,7 @@ impl State {
         };
         let new = || {
             Array::with_slots(
-                Form { sums: true, clears: true, ..self.form.clone() },
+                ArraySpec { sums: true, clears: true, ..self.spec.clone() },
                 self.slots.iter().map(like).collect(),
             )
         };

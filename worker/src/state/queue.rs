@@ -30,7 +30,7 @@ pub type Element = Vec<Tensor>;
 
 /// What all nodes that share a queue must agree on.
 #[derive(Clone, PartialEq)]
-pub struct Form {
+pub struct QueueSpec {
     pub dtypes: Vec<DType>,
     /// Empty if any will do.
     pub shapes: Vec<PartialShape>,
@@ -46,7 +46,7 @@ pub enum End {
 
 pub struct Queue {
     pub name: String,
-    pub form: Form,
+    pub spec: QueueSpec,
     state: Mutex<State>,
 }
 
@@ -55,8 +55,8 @@ struct State {
     elements: VecDeque<Element>,
     is_closed: bool,
     /// Each with what it has still to put in.
-    givers: VecDeque<(Waiter, VecDeque<Element>)>,
-    takers: VecDeque<(Waiter, Want)>,
+    enqueuers: VecDeque<(Waiter, VecDeque<Element>)>,
+    dequeuers: VecDeque<(Waiter, DequeueCount)>,
     /// What the first taker has so far, which may be more than the queue holds.
     taken: Vec<Element>,
 }
@@ -64,11 +64,11 @@ struct State {
 struct Waiter {
     node: Box<dyn QueueNode>,
     /// The thread that runs it is still here, and takes the outcome itself.
-    is_present: bool,
+    is_running: bool,
 }
 
 #[derive(Clone, Copy)]
-pub enum Want {
+pub enum DequeueCount {
     One,
     /// So many, stacked.
     Exactly(usize),
@@ -77,11 +77,11 @@ pub enum Want {
 }
 
 /// A waiter that is done; what it wanted, if it was a taker; and what it got.
-type Ending = (Waiter, Option<Want>, Result<Vec<Element>>);
+type Completion = (Waiter, Option<DequeueCount>, Result<Vec<Element>>);
 
 impl Queue {
-    pub fn new(name: &str, form: Form) -> Self {
-        Self { name: name.into(), form, state: Mutex::default() }
+    pub fn new(name: &str, spec: QueueSpec) -> Self {
+        Self { name: name.into(), spec, state: Mutex::default() }
     }
 
     pub fn len(&self) -> usize {
@@ -96,8 +96,8 @@ impl Queue {
     pub fn is_blocked(&self, end: End) -> bool {
         let state = self.state.lock();
         match end {
-            End::Back => !state.givers.is_empty(),
-            End::Front => !state.takers.is_empty(),
+            End::Back => !state.enqueuers.is_empty(),
+            End::Front => !state.dequeuers.is_empty(),
         }
     }
 
@@ -106,7 +106,7 @@ impl Queue {
     }
 
     /// Gives the node's outputs, or `None` if it has to wait and will be resumed.
-    pub fn give(
+    pub fn enqueue(
         &self,
         node: Box<dyn QueueNode>,
         elements: VecDeque<Element>,
@@ -115,29 +115,36 @@ impl Queue {
             if state.is_closed {
                 return Err(self.closed());
             }
-            let has_room = self.form.capacity.is_some()
+            let has_room = self.spec.capacity.is_some()
                 || state.elements.len() + elements.len() <= MAX_ELEMENTS;
             ensure!(has_room, ResourceExhausted, "a queue holds at most {MAX_ELEMENTS} elements");
-            state.givers.push_back((Waiter { node, is_present: true }, elements));
+            state.enqueuers.push_back((Waiter { node, is_running: true }, elements));
             Ok(())
         })
     }
 
-    /// As `give`.
-    pub fn take(&self, node: Box<dyn QueueNode>, want: Want) -> Result<Option<Vec<Tensor>>> {
+    /// As `enqueue`.
+    pub fn dequeue(
+        &self,
+        node: Box<dyn QueueNode>,
+        want: DequeueCount,
+    ) -> Result<Option<Vec<Tensor>>> {
         self.change(|state, _| {
-            state.takers.push_back((Waiter { node, is_present: true }, want));
+            state.dequeuers.push_back((Waiter { node, is_running: true }, want));
             Ok(())
         })
     }
 
     /// Those that were waiting to put something in go on waiting, unless they are cancelled.
     pub fn close(&self, cancels: bool) -> Result<()> {
-        let closing = self.change(|state, endings| {
+        let closing = self.change(|state, completions| {
             state.is_closed = true;
             if cancels {
-                endings.extend(
-                    state.givers.drain(..).map(|(giver, _)| (giver, None, Err(self.closed()))),
+                completions.extend(
+                    state
+                        .enqueuers
+                        .drain(..)
+                        .map(|(enqueuer, _)| (enqueuer, None, Err(self.closed()))),
                 );
             }
             Ok(())
@@ -146,14 +153,14 @@ impl Queue {
     }
 
     /// Drops the waiters whose steps have failed.
-    pub fn review(&self) {
+    pub fn drop_failed_waiters(&self) {
         let _ = self.change(|state, _| {
             let is_alive = |it: &Waiter| !it.node.has_failed();
-            if state.takers.front().is_some_and(|it| !is_alive(&it.0)) {
+            if state.dequeuers.front().is_some_and(|it| !is_alive(&it.0)) {
                 state.put_back();
             }
-            state.takers.retain(|it| is_alive(&it.0));
-            state.givers.retain(|it| is_alive(&it.0));
+            state.dequeuers.retain(|it| is_alive(&it.0));
+            state.enqueuers.retain(|it| is_alive(&it.0));
             Ok(())
         });
     }
@@ -161,67 +168,75 @@ impl Queue {
     /// Makes a change, and ends the waits that it lets end.
     fn change(
         &self,
-        change: impl FnOnce(&mut State, &mut Vec<Ending>) -> Result<()>,
+        change: impl FnOnce(&mut State, &mut Vec<Completion>) -> Result<()>,
     ) -> Result<Option<Vec<Tensor>>> {
         let mut state = self.state.lock();
-        let mut endings = Vec::new();
-        change(&mut state, &mut endings)?;
-        while self.serve_giver(&mut state, &mut endings)
-            | self.serve_taker(&mut state, &mut endings)
+        let mut completions = Vec::new();
+        change(&mut state, &mut completions)?;
+        while self.serve_enqueuer(&mut state, &mut completions)
+            | self.serve_dequeuer(&mut state, &mut completions)
         {}
         // A step that failed just now may have looked for its waiter too early.
-        let State { givers, takers, .. } = &mut *state;
-        let newest = givers
+        let State { enqueuers, dequeuers, .. } = &mut *state;
+        let newest = enqueuers
             .back_mut()
             .map(|it| &mut it.0)
             .into_iter()
-            .chain(takers.back_mut().map(|it| &mut it.0));
+            .chain(dequeuers.back_mut().map(|it| &mut it.0));
         let is_late = newest.fold(false, |late, it| {
-            late | (std::mem::take(&mut it.is_present) && it.node.has_failed())
+            late | (std::mem::take(&mut it.is_running) && it.node.has_failed())
         });
         drop(state);
         let mut own = Ok(None);
-        for (waiter, want, elements) in endings {
+        for (waiter, want, elements) in completions {
             let outputs = elements.and_then(|elements| self.outputs(&*waiter.node, want, elements));
-            if waiter.is_present { own = outputs.map(Some) } else { waiter.node.complete(outputs) }
+            if waiter.is_running { own = outputs.map(Some) } else { waiter.node.complete(outputs) }
         }
         if is_late {
-            self.review();
+            self.drop_failed_waiters();
         }
         own
     }
 
     /// Says whether anything changed.
-    fn serve_giver(&self, state: &mut State, endings: &mut Vec<Ending>) -> bool {
-        let Some((giver, rest)) = state.givers.front_mut() else { return false };
-        let room = self.form.capacity.unwrap_or(usize::MAX).saturating_sub(state.elements.len());
-        if giver.is_aborted() {
-            return state.givers.pop_front().is_some();
+    fn serve_enqueuer(&self, state: &mut State, completions: &mut Vec<Completion>) -> bool {
+        let Some((enqueuer, rest)) = state.enqueuers.front_mut() else { return false };
+        let room = self.spec.capacity.unwrap_or(usize::MAX).saturating_sub(state.elements.len());
+        if enqueuer.is_aborted() {
+            return state.enqueuers.pop_front().is_some();
         }
         let count = room.min(rest.len());
         state.elements.extend(rest.drain(..count));
         if !rest.is_empty() {
             return count > 0;
         }
-        endings.extend(state.givers.pop_front().map(|(giver, _)| (giver, None, Ok(Vec::new()))));
+        completions.extend(
+            state.enqueuers.pop_front().map(|(enqueuer, _)| (enqueuer, None, Ok(Vec::new()))),
+        );
         true
     }
 
-    fn serve_taker(&self, state: &mut State, endings: &mut Vec<Ending>) -> bool {
-        let Some((taker, want)) = state.takers.front() else { return false };
-        if taker.is_aborted() {
+    fn serve_dequeuer(&self, state: &mut State, completions: &mut Vec<Completion>) -> bool {
+        let Some((dequeuer, want)) = state.dequeuers.front() else { return false };
+        if dequeuer.is_aborted() {
             state.put_back();
-            return state.takers.pop_front().is_some();
+            return state.dequeuers.pop_front().is_some();
         }
         let want = *want;
-        let wanted = if let Want::Exactly(count) | Want::UpTo(count) = want { count } else { 1 };
+        let wanted = if let DequeueCount::Exactly(count) | DequeueCount::UpTo(count) = want {
+            count
+        } else {
+            1
+        };
         let count = state.elements.len().min(wanted - state.taken.len());
         state.taken.extend(state.elements.drain(..count));
         let got = state.taken.len();
-        let is_spent = state.is_closed && state.givers.is_empty();
-        let outcome = if got == wanted || (is_spent && got > 0 && matches!(want, Want::UpTo(_))) {
+        let is_exhausted = state.is_closed && state.enqueuers.is_empty();
+        let outcome = if got == wanted
+            || (is_exhausted && got > 0 && matches!(want, DequeueCount::UpTo(_)))
+        {
             Ok(std::mem::take(&mut state.taken))
-        } else if is_spent {
+        } else if is_exhausted {
             state.put_back();
             let name = &self.name;
             Err(error!(
@@ -231,21 +246,23 @@ impl Queue {
         } else {
             return count > 0;
         };
-        endings.extend(state.takers.pop_front().map(|(taker, _)| (taker, Some(want), outcome)));
+        completions.extend(
+            state.dequeuers.pop_front().map(|(dequeuer, _)| (dequeuer, Some(want), outcome)),
+        );
         true
     }
 
     fn outputs(
         &self,
         node: &dyn QueueNode,
-        want: Option<Want>,
+        want: Option<DequeueCount>,
         mut elements: Vec<Element>,
     ) -> Result<Vec<Tensor>> {
-        if let None | Some(Want::One) = want {
+        if let None | Some(DequeueCount::One) = want {
             return Ok(elements.pop().unwrap_or_default());
         }
         let memory = node.memory();
-        let Form { dtypes, shapes, .. } = &self.form;
+        let QueueSpec { dtypes, shapes, .. } = &self.spec;
         let component = |(index, (&dtype, shape)): (usize, (_, &PartialShape))| match elements
             .is_empty()
         {
@@ -265,7 +282,7 @@ impl Queue {
 impl Waiter {
     /// An abort can have arrived, and a later step with it, before the waiter's step has heard.
     fn is_aborted(&self) -> bool {
-        !self.is_present && self.node.is_aborted()
+        !self.is_running && self.node.is_aborted()
     }
 }
 

@@ -9,12 +9,12 @@ use tensorlane_base::{Result, ensure, error};
 use tensorlane_graph::{Attrs, Node};
 use tensorlane_kernels::Kernel;
 
-use crate::protocol::Seat;
+use crate::protocol::SessionInfo;
 
 const MAX_RESOURCES: usize = 1 << 20;
 
 type Name = (String, TypeId, String);
-type Drawing = (Attrs, Arc<dyn Kernel>);
+type RandomKernel = (Attrs, Arc<dyn Kernel>);
 
 /// Variables and queues, by container, kind and name.
 #[derive(Default)]
@@ -46,17 +46,17 @@ impl Containers {
 
 /// A session on one worker.
 pub struct Scope {
-    pub seat: Seat,
+    pub session_info: SessionInfo,
     /// Other sessions have the same, unless this is isolated.
     containers: Arc<Containers>,
     own: Containers,
     /// By node, those that draw random numbers. Each goes on from where it was in any plan.
-    kernels: Mutex<HashMap<String, Drawing>>,
+    kernels: Mutex<HashMap<String, RandomKernel>>,
 }
 
 impl Scope {
-    pub fn new(seat: Seat, containers: Arc<Containers>) -> Self {
-        Self { seat, containers, own: Containers::default(), kernels: Mutex::default() }
+    pub fn new(session_info: SessionInfo, containers: Arc<Containers>) -> Self {
+        Self { session_info, containers, own: Containers::default(), kernels: Mutex::default() }
     }
 
     /// The state that `node` stands for. With no `shared_name` it has the node's, and then is the
@@ -69,7 +69,7 @@ impl Scope {
     ) -> Result<Arc<T>> {
         let given =
             |attr| Result::<_>::Ok(node.attrs.find::<&str>(attr)?.filter(|it| !it.is_empty()));
-        let container = given("container")?.unwrap_or(&self.seat.job);
+        let container = given("container")?.unwrap_or(&self.session_info.job);
         let name = given("shared_name")?;
         let all = if outlives || name.is_some() { &self.containers } else { &self.own };
         let name = name.unwrap_or(&node.name);

@@ -60,12 +60,12 @@ impl Variable {
 
     #[inline]
     pub fn read(&self) -> Result<DeviceTensor> {
-        self.value.lock().clone().ok_or_else(|| self.unset())
+        self.value.lock().clone().ok_or_else(|| self.uninitialized())
     }
 
     /// Clients look for TensorFlow's spelling.
     #[cold]
-    fn unset(&self) -> Error {
+    fn uninitialized(&self) -> Error {
         error!(
             FailedPrecondition,
             "the variable '{}' is uninitialized: run its initializer, or restore it", self.name
@@ -100,7 +100,7 @@ impl Variable {
         change: impl FnOnce(&mut GpuTensor) -> Result<()>,
     ) -> Result<()> {
         let mut value = self.value.lock();
-        let value = value.as_mut().ok_or_else(|| self.unset())?;
+        let value = value.as_mut().ok_or_else(|| self.uninitialized())?;
         if let DeviceTensor::Host(tensor) = value {
             *value = DeviceTensor::Gpu(GpuTensor::upload(memory, tensor)?);
         }
@@ -112,14 +112,14 @@ impl Variable {
 pub type Operands = SmallVec<[Tensor; 4]>;
 
 /// Puts the values back, even after a panic.
-struct Loan<'a> {
+struct LockedOperands<'a> {
     operands: Operands,
-    lenders: SmallVec<[(usize, MutexGuard<'a, Option<DeviceTensor>>); 3]>,
+    guards: SmallVec<[(usize, MutexGuard<'a, Option<DeviceTensor>>); 3]>,
 }
 
-impl Loan<'_> {
+impl LockedOperands<'_> {
     fn swap(&mut self) {
-        for (index, value) in &mut self.lenders {
+        for (index, value) in &mut self.guards {
             if let Some(DeviceTensor::Host(tensor)) = &mut **value {
                 std::mem::swap(tensor, &mut self.operands[*index]);
             }
@@ -127,7 +127,7 @@ impl Loan<'_> {
     }
 }
 
-impl Drop for Loan<'_> {
+impl Drop for LockedOperands<'_> {
     fn drop(&mut self) {
         self.swap();
     }
@@ -148,15 +148,15 @@ pub fn update_in_place(
     twice.map_or(Ok(()), |pair| {
         Err(error!(InvalidArgument, "it is given '{}' twice", pair[0].1.name))
     })?;
-    let mut lenders = SmallVec::new();
+    let mut guards = SmallVec::new();
     for (index, variable) in &*variables {
         let mut value = variable.value.lock();
-        if let DeviceTensor::Gpu(tensor) = value.as_ref().ok_or_else(|| variable.unset())? {
+        if let DeviceTensor::Gpu(tensor) = value.as_ref().ok_or_else(|| variable.uninitialized())? {
             *value = Some(DeviceTensor::Host(tensor.download(memory, Wait::FOREVER)?));
         }
-        lenders.push((*index, value));
+        guards.push((*index, value));
     }
-    let mut loan = Loan { operands, lenders };
-    loan.swap();
-    run(&mut loan.operands)
+    let mut locked = LockedOperands { operands, guards };
+    locked.swap();
+    run(&mut locked.operands)
 }

@@ -15,14 +15,14 @@ use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 use tensorlane_base::{Error, Rank, Result, Wait, list_ranks, unparker};
 use tensorlane_rendezvous_rdma::{Delivery, Inbox, StepId, Take};
-use tensorlane_worker::protocol::{self, Outcome, SessionId, outcome_key};
+use tensorlane_worker::protocol::{self, CallOutcome, SessionId, outcome_key};
 
 use crate::env::MasterEnv;
 
 /// With so many calls under way, the next waits for one to end.
 const MAX_OPEN: usize = 1 << 14;
 /// A caller who never waits looks for outcomes once in so many calls.
-const BETWEEN_LOOKS: usize = 64;
+const POLL_INTERVAL: usize = 64;
 
 type Shapes = Vec<Vec<usize>>;
 
@@ -35,7 +35,7 @@ pub struct Progress {
     pub name: Arc<str>,
     pub origin: &'static Location<'static>,
     /// Whether its caller waits for it or has given it up, and so needs no word of its failure.
-    pub is_heeded: AtomicBool,
+    pub is_observed: AtomicBool,
     /// The other ranks whose results it takes.
     pub owners: SmallVec<[Rank; 2]>,
 }
@@ -57,16 +57,19 @@ impl Progress {
             true => String::new(),
             false => format!(", which takes input from {}", list_ranks(&self.owners)),
         };
-        self.blame(Error::new(error.kind(), format_args!("{error}, waiting for {ranks}{inputs}")))
+        self.with_call_site(Error::new(
+            error.kind(),
+            format_args!("{error}, waiting for {ranks}{inputs}"),
+        ))
     }
 
     /// Says which call an error is of, as a worker does for its own.
-    pub fn blame(&self, error: Error) -> Error {
+    pub fn with_call_site(&self, error: Error) -> Error {
         error.context(format_args!("{}:{}: {}", self.origin.file(), self.origin.line(), self.name))
     }
 }
 
-pub struct Ledger {
+pub struct CallTracker {
     /// The call, never ended, under which outcomes come.
     pub step: StepId,
     env: Arc<MasterEnv>,
@@ -80,15 +83,15 @@ pub struct Ledger {
 struct State {
     open: BTreeMap<StepId, Arc<Progress>>,
     /// By rank, whether a receive is posted.
-    is_heard: Vec<bool>,
-    has_listener: bool,
+    is_posted: Vec<bool>,
+    has_receiver: bool,
     sleepers: Vec<Thread>,
-    since_look: usize,
+    since_poll: usize,
     /// That of the earliest call which nobody awaited.
     failure: Option<(StepId, Error)>,
 }
 
-impl Ledger {
+impl CallTracker {
     pub fn new(env: &Arc<MasterEnv>, session: SessionId) -> Result<Self> {
         let endpoint = env.endpoint();
         Ok(Self {
@@ -96,17 +99,20 @@ impl Ledger {
             step: env.steps.open_call(session, Arc::default())?,
             env: env.clone(),
             most: MAX_OPEN.min(endpoint.settings().offer_limit / 16),
-            state: Mutex::new(State { is_heard: vec![false; endpoint.size()], ..State::default() }),
+            state: Mutex::new(State {
+                is_posted: vec![false; endpoint.size()],
+                ..State::default()
+            }),
         })
     }
 
     /// Waits until one more call may be made.
     pub fn make_room(&self, wait: Wait<'_>) -> Result<()> {
         let mut state = self.state.lock();
-        state.since_look += 1;
-        if state.open.len() >= BETWEEN_LOOKS && state.since_look >= BETWEEN_LOOKS {
-            state.since_look = 0;
-            self.look(&mut state);
+        state.since_poll += 1;
+        if state.open.len() >= POLL_INTERVAL && state.since_poll >= POLL_INTERVAL {
+            state.since_poll = 0;
+            self.poll(&mut state);
         }
         self.until_locked(state, wait, |state| (state.open.len() < self.most).then_some(()))
             .map_err(|error| self.name_oldest(error))
@@ -127,15 +133,17 @@ impl Ledger {
     }
 
     /// Ends the partitions of workers that could not be told of a call.
-    pub fn give_up(&self, call: &Arc<Progress>, untold: &[Rank], error: &Error) {
+    pub fn give_up(&self, call: &Arc<Progress>, unreached: &[Rank], error: &Error) {
         let mut state = self.state.lock();
-        untold.iter().for_each(|&rank| self.note(&mut state, call, rank, Err(error.clone())));
+        unreached
+            .iter()
+            .for_each(|&rank| self.record_outcome(&mut state, call, rank, Err(error.clone())));
         self.inbox.poke();
     }
 
     /// Takes in the outcomes that have come.
     pub fn catch_up(&self) {
-        self.look(&mut self.state.lock());
+        self.poll(&mut self.state.lock());
     }
 
     /// Waits for the calls that are under way. Gives the first failure that nobody awaited, once.
@@ -170,7 +178,7 @@ impl Ledger {
             if let Some(reached) = goal(&mut state) {
                 return Ok(reached);
             }
-            if state.has_listener {
+            if state.has_receiver {
                 let _watch = wait.watch(unparker);
                 let me = thread::current();
                 let left = wait.check()?;
@@ -182,59 +190,72 @@ impl Ledger {
             } else {
                 // Other threads' outcomes could otherwise keep this one past its deadline.
                 wait.check()?;
-                self.listen(&mut state, wait)?;
+                self.receive_one(&mut state, wait)?;
             }
         }
     }
 
-    fn look(&self, state: &mut MutexGuard<'_, State>) {
-        while !state.has_listener && self.listen(state, Wait::within(Duration::ZERO)).is_ok() {}
+    fn poll(&self, state: &mut MutexGuard<'_, State>) {
+        while !state.has_receiver && self.receive_one(state, Wait::within(Duration::ZERO)).is_ok() {
+        }
     }
 
-    fn listen(&self, state: &mut MutexGuard<'_, State>, wait: Wait<'_>) -> Result<()> {
-        state.has_listener = true;
+    fn receive_one(&self, state: &mut MutexGuard<'_, State>, wait: Wait<'_>) -> Result<()> {
+        state.has_receiver = true;
         let heard = MutexGuard::unlocked(state, || self.inbox.next(wait));
-        state.has_listener = false;
+        state.has_receiver = false;
         state.sleepers.drain(..).for_each(|it| it.unpark());
         if let Some((worker, delivery)) = heard? {
-            state.is_heard[worker] = false;
-            if let Err(error) = delivery.and_then(|it| self.hear(state, worker, it)) {
-                self.lose(state, worker, &self.env.explain(error));
+            state.is_posted[worker] = false;
+            if let Err(error) = delivery.and_then(|it| self.handle_outcome(state, worker, it)) {
+                self.fail_calls_on(state, worker, &self.env.explain(error));
             }
         }
         Ok(())
     }
 
     fn post(&self, state: &mut State, worker: Rank) -> Result<()> {
-        if std::mem::replace(&mut state.is_heard[worker], true) {
+        if std::mem::replace(&mut state.is_posted[worker], true) {
             return Ok(());
         }
         self.inbox.post(Take::Copy, [(worker, outcome_key(worker, self.step))].into_iter())
     }
 
-    fn hear(&self, state: &mut State, worker: Rank, delivery: Delivery) -> Result<()> {
-        let Outcome { step, shapes } = protocol::parse(worker, &delivery.on_host(Wait::FOREVER)?)?;
+    fn handle_outcome(&self, state: &mut State, worker: Rank, delivery: Delivery) -> Result<()> {
+        let CallOutcome { step, shapes } =
+            protocol::parse(worker, &delivery.on_host(Wait::FOREVER)?)?;
         if let Some(call) = state.open.get(&step).cloned() {
-            self.note(state, &call, worker, shapes.map_err(|it| self.env.explain(it.into())));
+            self.record_outcome(
+                state,
+                &call,
+                worker,
+                shapes.map_err(|it| self.env.explain(it.into())),
+            );
         }
         self.post(state, worker)
     }
 
     #[cold]
-    fn lose(&self, state: &mut State, worker: Rank, error: &Error) {
+    fn fail_calls_on(&self, state: &mut State, worker: Rank, error: &Error) {
         let its = state.open.values().filter(|call| call.workers.contains(&worker));
         for call in Vec::from_iter(its.cloned()) {
-            let error = call.blame(error.clone());
+            let error = call.with_call_site(error.clone());
             self.env.endpoint().abort_step(call.step, error.clone(), &call.workers);
-            self.note(state, &call, worker, Err(error));
+            self.record_outcome(state, &call, worker, Err(error));
         }
     }
 
-    fn note(&self, state: &mut State, call: &Progress, worker: Rank, outcome: Result<Shapes>) {
+    fn record_outcome(
+        &self,
+        state: &mut State,
+        call: &Progress,
+        worker: Rank,
+        outcome: Result<Shapes>,
+    ) {
         let Ok(part) = call.workers.binary_search(&worker) else { return };
         let outcome = call.outcomes[part].get_or_init(|| outcome);
         if let Err(error) = outcome
-            && !call.is_heeded.load(Relaxed)
+            && !call.is_observed.load(Relaxed)
             && state.failure.as_ref().is_none_or(|(first, _)| call.step < *first)
         {
             state.failure = Some((call.step, error.clone()));
