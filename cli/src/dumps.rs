@@ -73,7 +73,8 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     Ok(status)
 }
 
-/// The NaNs and infinities in the watched tensor, as far as its dump tells.
+/// Counts the NaNs and infinities in the watched tensor. A count is `None` if the dump does not
+/// show it.
 fn count_bad(label: &Label, tensor: Option<&Tensor>) -> [Option<u64>; 2] {
     let Some(tensor) = tensor else { return [None; 2] };
     match (&*label.op, tensor.as_slice::<i64>(), tensor.as_slice::<f64>()) {

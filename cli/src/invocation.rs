@@ -29,7 +29,7 @@ pub fn arguments() -> &'static [OsString] {
     INVOCATION.get().map_or(&[], |it| &it.arguments)
 }
 
-/// Ends with status 2, for flags that are each valid but make no sense together.
+/// Exits with status 2, for flags that are each valid but conflict.
 pub fn usage_error(message: &str) -> ! {
     clap::Error::raw(clap::error::ErrorKind::ArgumentConflict, format!("{message}\n")).exit()
 }

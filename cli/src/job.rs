@@ -1,5 +1,5 @@
-//! What the commands that need ranks have in common: under a launcher they join its job, and
-//! otherwise they start copies of themselves.
+//! Shared by the subcommands that need ranks. Under a launcher they join its job; otherwise they
+//! launch copies of themselves.
 
 use std::process::ExitCode;
 
@@ -45,7 +45,7 @@ impl Args {
         }
     }
 
-    /// Whether this process is the one to print, in a job or outside any.
+    /// Whether this process prints the results: it is rank 0, or not in a job.
     pub fn is_first() -> Result<bool> {
         Ok(Settings::from_env()?.0.job.is_none_or(|job| job.rank == 0))
     }
@@ -86,11 +86,12 @@ impl Args {
         match rank(&world, &endpoint) {
             Ok(()) => world.close().map(|()| ExitCode::SUCCESS),
             Err(error) => {
-                // Rank 0 says why it failed, and our launcher says so if it could not.
+                // If rank 0 caused the failure, leave the message to rank 0 or to our launcher.
                 if !(started_by_us && world.rank() != 0 && error.rank() == Some(0)) {
                     complain(&error);
                 }
-                // Other launchers tell nobody why a rank has ended.
+                // Other launchers do not pass on why a rank exited, so abort the job with the
+                // cause.
                 if !started_by_us && error.kind() != ErrorKind::Unavailable {
                     world.abort(error);
                 }

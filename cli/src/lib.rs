@@ -47,8 +47,8 @@ enum Command {
     },
 }
 
-/// Runs the command, once in a process. `program` is how to start it again, if it is inside an
-/// interpreter. Not public API.
+/// Runs the command. Call it only once in a process. Inside an interpreter, `program` is the
+/// command line that starts another copy. Not public API.
 pub fn main(program: Option<Vec<OsString>>, arguments: Vec<OsString>) -> ExitCode {
     invocation::record(program, arguments);
     let words = [&["tensorlane".into()], invocation::arguments()].concat();

@@ -13,7 +13,7 @@ use tensorlane_os::limits::check_file_size;
 use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::time::FormatTime;
 
-/// Prints a result. A reader that has seen enough and gone is no failure.
+/// Prints a result. A broken pipe, as from `head`, is not an error.
 pub fn print(text: impl Display) -> Result<()> {
     survive_file_size_limit();
     let line = format!("{text}\n");
@@ -21,7 +21,8 @@ pub fn print(text: impl Display) -> Result<()> {
     let written = match io::stdout().write_all(line.as_bytes()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         Err(error) if error.kind() == io::ErrorKind::FileTooLarge => {
-            // The position of a file that is opened to append says nothing until it is written.
+            // A file opened with `O_APPEND` has no meaningful offset before the first write, so use
+            // its size too.
             let size = rustix::fs::fstat(io::stdout()).map_or(0, |it| it.st_size) as usize;
             check_file_size((position + line.len()).max(size + 1)).and(Err(error))
         }
@@ -30,14 +31,14 @@ pub fn print(text: impl Display) -> Result<()> {
     written.context(|| "cannot write to standard output")
 }
 
-/// Has a write past RLIMIT_FSIZE fail, where SIGXFSZ would kill the process. A handler, unlike an
-/// ignored signal, is not passed on to the programs that the command starts.
+/// Makes a write past RLIMIT_FSIZE return an error instead of killing the process with SIGXFSZ. It
+/// installs a handler, because child programs would inherit an ignored signal.
 fn survive_file_size_limit() {
     static HANDLER: Once = Once::new();
     HANDLER.call_once(|| _ = signal_hook::flag::register(SIGXFSZ, Arc::default()));
 }
 
-/// Parses the name of a file that is always written in one format, and so may not claim another.
+/// Parses the name of an output file, and rejects an extension other than `format`.
 pub fn file_in(format: &'static str) -> impl TypedValueParser<Value = PathBuf> {
     PathBufValueParser::new().try_map(move |path| match path.extension() {
         Some(claimed) if !claimed.eq_ignore_ascii_case(format) => {
@@ -47,7 +48,7 @@ pub fn file_in(format: &'static str) -> impl TypedValueParser<Value = PathBuf> {
     })
 }
 
-/// Has the libraries' events go to standard error, if the settings ask for any.
+/// Sends the libraries' log events to standard error, at the level in the settings.
 pub fn start_log(settings: &Settings) {
     /// The time, and the rank.
     struct Stamp(usize);
@@ -60,17 +61,17 @@ pub fn start_log(settings: &Settings) {
     survive_file_size_limit();
     let stamp = Stamp(settings.job.as_ref().map_or(0, |job| job.rank));
     let lines = tracing_subscriber::fmt().with_max_level(settings.log).with_timer(stamp);
-    // With this on, a closed standard error would be a panic.
+    // Logging internal errors would panic if standard error is closed.
     let _ = lines.with_writer(io::stderr).with_ansi(false).log_internal_errors(false).try_init();
 }
 
-/// Text from a file or a peer, made unable to drive the terminal.
+/// Escapes control characters, so that text from a file or a peer cannot control the terminal.
 pub fn plain(text: &str) -> String {
     let escape = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
     text.chars().map(escape).collect()
 }
 
-/// A plain table. A heading that starts with `>` is over numbers, which are set to the right.
+/// Formats a table without borders. A heading that starts with `>` marks a right-aligned column.
 pub fn table<const N: usize>(
     headings: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,

@@ -24,7 +24,7 @@ use crate::output::print;
 use crate::run::interrupt::Writes;
 use crate::{job, launch};
 
-/// A signal usually comes to all ranks, so a worker gives rank 0 this long to stop it in order.
+/// A signal usually reaches all ranks, so a worker waits this long for rank 0 to stop it cleanly.
 const WORKER_GRACE: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
@@ -56,7 +56,7 @@ fn parse_address(text: &str) -> Result<SocketAddr> {
     found.ok_or_else(|| error!(InvalidArgument, "the host has no address"))
 }
 
-/// The text, and how many ranks it names.
+/// Validates `--jobs`. Returns the text and the total number of tasks.
 fn parse_jobs(text: &str) -> Result<(String, usize)> {
     let ranks = text.parse::<Jobs>()?.ranks().unwrap_or(0).to_string();
     Ok((text.into(), launch::parse_ranks(&ranks).context(|| "the tasks in all")?))
@@ -97,7 +97,7 @@ pub fn main(args: &Args, matches: &ArgMatches) -> Result<ExitCode> {
         return args.job.run(|world, _| serve(args, world, files));
     }
     args.job.check()?;
-    // What does not need a worker that has died can still run.
+    // Keep going after a worker dies, since steps that do not need it can still run.
     job::relaunch(ranks, true, &settings)
 }
 
@@ -128,7 +128,8 @@ fn serve(args: &Args, world: &World, files: Files) -> Result<()> {
     }
 }
 
-/// A switch that is thrown `delay` after SIGINT or SIGTERM. A second SIGINT kills.
+/// Returns a token that is cancelled `delay` after SIGINT or SIGTERM. A second SIGINT kills the
+/// process.
 fn on_signal(delay: Duration) -> Result<Cancel> {
     let interrupted = Arc::new(AtomicBool::new(false));
     flag::register_conditional_default(SIGINT, interrupted.clone())?;

@@ -1,4 +1,4 @@
-//! A tensor's elements, for a person and for JSON.
+//! Formats a tensor's elements as text or JSON.
 
 use serde_json::{Value, json};
 use tensorlane_tensor::{Complex, DType, Element, Tensor, bf16, f16};
@@ -8,12 +8,12 @@ const MAX_JSON: usize = 1 << 16;
 /// The most rows and columns shown to a person.
 const MAX_SHOWN: usize = 12;
 
-/// The element at `index`. A complex number is a pair, and a float that JSON lacks is text.
+/// The element at `index`. A complex number becomes a pair, and NaN or infinity becomes a string.
 fn element(tensor: &Tensor, index: usize) -> Option<Value> {
     fn get<T: Element>(tensor: &Tensor, index: usize) -> Option<T> {
         tensor.as_slice().ok()?.get(index).copied()
     }
-    /// By way of its shortest text, so that the float32 0.1 is not 0.10000000149.
+    /// Converts through the shortest decimal text, so that the float32 0.1 is not 0.10000000149.
     fn float(value: impl ToString) -> Value {
         let text = value.to_string();
         text.parse::<f64>().ok().filter(|it| it.is_finite()).map_or(text.into(), Value::from)
@@ -64,7 +64,7 @@ fn show(value: &Value) -> String {
     }
 }
 
-/// The first rows and columns, a row for each run along the last dimension.
+/// Formats the first rows and columns. A row runs along the last dimension.
 pub fn to_text(tensor: &Tensor) -> String {
     let columns = tensor.shape().last().copied().unwrap_or(1);
     let rows = tensor.len().checked_div(columns).unwrap_or(0);

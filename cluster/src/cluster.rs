@@ -21,10 +21,10 @@ use crate::meeting::{Bootstrap, Claim, Deadline, Publication, backoff, find_job_
 use crate::membership::{Event, Membership};
 use crate::network::{Command, Network, Notifiers};
 
-/// How often a joining rank asks its launcher whether it is waiting in vain.
+/// How often a joining rank asks the launcher whether another rank has exited.
 const LAUNCHER_POLL_INTERVAL: Duration = Duration::from_millis(200);
 
-/// This rank's place in a job. Dropping it leaves the job.
+/// This rank's membership of a job. Dropping it leaves the job.
 pub struct Cluster {
     rank: Rank,
     roster: Roster,
@@ -42,8 +42,8 @@ struct NetworkThread {
 }
 
 impl Cluster {
-    /// The number of ranks in the job that `settings` describe, for which its launcher may have to
-    /// be asked.
+    /// Returns the number of ranks in the job that `settings` describe. This may query the
+    /// launcher.
     pub fn size_of(settings: &Settings, wait: Wait<'_>) -> Result<usize> {
         let Some(job) = &settings.job else { return Ok(1) };
         Ok(find_job_size(job, Deadline::new(settings, wait))?.size)
@@ -103,7 +103,8 @@ impl Cluster {
         Ok(cluster)
     }
 
-    /// Meanwhile rank 0 hands out its invitation, and each rank asks our launcher who has exited.
+    /// Waits for the job to form. Meanwhile rank 0 serves its invitation, and each rank asks
+    /// `tensorlane launch` which ranks have exited.
     fn await_roster(
         &self,
         job: &Job,
@@ -141,7 +142,8 @@ impl Cluster {
         self.roster.members.len()
     }
 
-    /// By rank, what tells its process from any earlier or later one.
+    /// Each rank's incarnation: a random number that distinguishes its process from any earlier or
+    /// later one.
     pub fn incarnations(&self) -> Vec<u64> {
         self.roster.members.iter().map(|member| member.incarnation).collect()
     }
@@ -163,8 +165,9 @@ impl Cluster {
         root.seen_from(&self.addresses()).unwrap_or(root.main)
     }
 
-    /// Computes what one rank shows another when they connect other than by a link. It depends on
-    /// the secret and on both incarnations, so it admits no other process, earlier or later.
+    /// Returns a function that computes the token with which one rank authenticates to another on a
+    /// provider's connection. The token depends on the secret and both incarnations, so no earlier
+    /// or later process can use it.
     pub fn prover(&self) -> impl Fn(Rank, Rank) -> [u8; 32] + Send + 'static {
         let secret = self.secret.clone();
         let members = self.roster.members.clone();
@@ -175,18 +178,18 @@ impl Cluster {
         }
     }
 
-    /// Sends a short message to `rank`, and from now on reports if that rank is down. The message
-    /// is lost only then.
+    /// Sends a short message to `rank`, and starts monitoring that rank. The message is lost only
+    /// if the rank is reported down.
     pub fn send(&self, rank: Rank, message: Vec<u8>) {
         self.command(Command::Send(rank, message));
     }
 
-    /// The next piece of news, if any.
+    /// Returns the next event, if there is one.
     pub fn poll_event(&self) -> Option<Event> {
         self.thread.as_ref()?.events.try_recv().ok()
     }
 
-    /// Says goodbye, or why this rank gives up, and closes every link.
+    /// Leaves the job and closes every link. Peers are told `reason`, if there is one.
     pub fn leave(&mut self, reason: Option<Error>) {
         self.command(Command::Leave(reason));
         self.claim = None;

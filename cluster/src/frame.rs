@@ -1,4 +1,4 @@
-//! What travels on a link once both ends have proved the secret.
+//! The messages on a link, after both ends have authenticated.
 
 use std::collections::BTreeMap;
 use std::net::{Ipv6Addr, SocketAddr};
@@ -12,12 +12,13 @@ use tensorlane_topology::Allowance;
 /// Raise this with any change to what ranks say to each other, on a link or through a provider.
 pub const PROTOCOL_VERSION: u32 = 2;
 
-/// Where a rank listens, and the random number that tells it from any earlier process of that rank.
+/// A rank's listening address and its incarnation, a random number that distinguishes it from any
+/// earlier process with that rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Member {
-    /// A rank on rank 0's host that does not know how others reach it joins with no IP address.
+    /// A rank on rank 0's host may join with an unspecified IP address, which rank 0 fills in.
     pub address: SocketAddr,
-    /// Beside an IPv4 address, where it listens on the same port for ranks that have none.
+    /// A second address with the same port, for ranks that have no IPv4.
     pub ipv6: Option<Ipv6Addr>,
     pub incarnation: u64,
 }
@@ -39,20 +40,21 @@ impl Member {
 pub struct HostInfo {
     /// The same for all ranks on one host.
     pub host: String,
-    /// What the launcher gave it.
+    /// The resources that the launcher bound the rank to.
     pub allowance: Allowance,
 }
 
-/// What a rank learns by joining. Its parts are shared, so that rank 0 holds each only once.
+/// The membership list that a rank receives on joining. Its parts are reference-counted, so rank 0
+/// holds each only once.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Roster {
     pub members: Arc<[Member]>,
-    /// The ranks on its own host, itself too.
+    /// The ranks on the receiver's host, including the receiver, grouped by their resources.
     pub neighbours: Arc<BTreeMap<Allowance, Vec<Rank>>>,
 }
 
 impl Roster {
-    /// Whether it can be meant for `rank` of a job of `size`.
+    /// Whether the roster is valid for `rank` in a job of `size` ranks.
     pub fn fits(&self, rank: Rank, size: usize) -> bool {
         let neighbours = || self.neighbours.values().flatten();
         self.members.len() == size
@@ -69,10 +71,12 @@ pub enum Frame {
         size: usize,
         member: Member,
         host_info: HostInfo,
-        /// Rank 0's address that this rank came to, and an IPv6 one to which it has a route.
+        /// The address at which this rank reached rank 0, and an IPv6 address of rank 0 that it has
+        /// a route to.
         root: Addresses,
     },
-    /// To rank 0, from a rank that has waited long enough: tell everyone who is missing.
+    /// To rank 0, from a rank whose join has timed out. Rank 0 then tells all ranks which are
+    /// missing.
     Overdue,
     /// From rank 0, when all have joined.
     Roster(Roster),
@@ -84,6 +88,6 @@ pub enum Frame {
     },
     Heartbeat,
     Message(Vec<u8>),
-    /// The last frame: a clean leave, or why not.
+    /// The last frame, with the error unless the rank is leaving cleanly.
     Goodbye(Option<Report>),
 }

@@ -1,4 +1,4 @@
-//! A rank that hears arbitrary bytes on its links.
+//! The fuzz target for the bytes that a rank receives while joining and on its links.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
@@ -13,8 +13,9 @@ use crate::membership::{Membership, Output};
 const SIZE: usize = 3;
 const ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 1);
 
-/// Reads `bytes` as a launcher's answer with an invitation, as a step of a handshake, and as a series of
-/// frames, each after a byte that says where it arrives and what happens next. Says whether they are any of those.
+/// Parses `bytes` three ways: as a PMI reply with an invitation, as a handshake step, and as a
+/// series of frames. Each frame follows a byte that picks its link and the next event. Returns
+/// whether any of the three is valid.
 pub fn check_link(bytes: &[u8]) -> bool {
     let text = String::from_utf8_lossy(bytes);
     let is_invitation = Invitation::parse(field_of(&text, "value").unwrap_or(&text)).is_ok();
@@ -71,15 +72,15 @@ fn record(link: usize, frame: &Frame) -> Vec<u8> {
     postcard::to_stdvec(&(link as u8, frame)).unwrap()
 }
 
-/// An invitation; the steps of a handshake; and what ranks 0 and 1 hear as a job forms, with each
-/// frame that may follow.
+/// The seeds: an invitation, the steps of a handshake, and the frames that ranks 0 and 1 receive as
+/// a job forms, followed by each kind of later frame.
 pub fn link_seeds() -> Vec<Vec<u8>> {
     let addresses = vec![ADDRESS.ip(), Ipv6Addr::LOCALHOST.into()];
     let invitation = Invitation::new(&Host::examine().unwrap(), addresses, ADDRESS).unwrap().emit();
     let mut seeds =
         vec![format!("cmd=get_result rc=0 value={invitation}").into(), invitation.into()];
 
-    // Under another secret than the check's, which must refuse them.
+    // These use a different secret from `check_link`, which must refuse them.
     let mut ends = [Handshake::Calling { ours: [1; 16] }, Handshake::Listening { ours: [2; 16] }];
     let mut next = Some(Step::Challenge([2; 16]));
     while let Some(step) = next.take() {

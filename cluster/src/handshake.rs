@@ -16,7 +16,7 @@ use crate::frame::PROTOCOL_VERSION;
 
 pub type Nonce = [u8; 16];
 
-/// No step is longer than this.
+/// The most bytes in an encoded step.
 pub const MAX_STEP: usize = 64;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -27,7 +27,7 @@ pub enum Step {
     Refusal,
 }
 
-/// A value that only a holder of `secret` can compute from `purpose` and `facts`.
+/// An HMAC of `purpose` and `facts`, keyed by `secret`.
 pub fn prove(secret: &Secret, purpose: &str, facts: &[&[u8]]) -> [u8; 32] {
     let mut mac = Hmac::<Sha256>::new_from_slice(secret.expose()).expect("any key will do");
     mac.update(purpose.as_bytes());

@@ -1,10 +1,11 @@
-//! What ranks and `tensorlane launch` tell each other, in datagrams on an abstract Unix socket.
+//! The datagrams between ranks and `tensorlane launch`, on an abstract Unix socket.
 //!
-//! A rank that loses a peer may exit before that peer has finished exiting, so the order of exits
-//! alone can blame the wrong one: ranks say whom they have lost. And a rank that exits before it has
-//! joined is missed by nobody but the launcher: joining ranks ask. The launcher holds its name from
-//! before any rank starts, and a stranger could only change which failure is reported, so no secret
-//! is needed.
+//! A rank that loses a peer may exit before that peer does, so the order of exits can blame the
+//! wrong rank. Ranks therefore report which peer they lost. Only the launcher notices a rank that
+//! exits before joining, so joining ranks poll it for exits.
+//!
+//! No secret is needed. The launcher binds the name before any rank starts, and an outsider could
+//! only change which failure is reported.
 
 use std::io;
 use std::os::linux::net::SocketAddrExt;
@@ -25,7 +26,7 @@ enum Datagram {
 pub struct Exits {
     /// The first to exit, with any status.
     pub first: Option<Rank>,
-    /// Whether rank 0 has.
+    /// Whether rank 0 has exited.
     pub root: bool,
 }
 
@@ -57,7 +58,7 @@ pub(crate) fn ask_for_exits(name: &str) -> io::Result<Exits> {
     postcard::from_bytes(&answer[..len]).map_err(io::Error::other)
 }
 
-/// The launcher's end.
+/// The launcher's end of the socket.
 pub struct LauncherSocket {
     socket: UnixDatagram,
     name: String,
@@ -72,18 +73,18 @@ impl LauncherSocket {
         Ok(Self { socket, name })
     }
 
-    /// What ranks need in order to reach it.
+    /// The abstract socket name, to pass to the ranks.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// The socket, to sleep on.
+    /// The socket, for polling.
     pub fn socket(&self) -> &UnixDatagram {
         &self.socket
     }
 
-    /// Answers questions with `exits`, and gives the next rank that has lost another, with its
-    /// error, if one is waiting.
+    /// Answers pending queries with `exits`. Returns the next report of a lost peer, as the
+    /// reporting rank and its error.
     pub fn serve(&self, exits: Exits) -> Option<(Rank, Error)> {
         let mut note = [0; Report::MAX_MESSAGE + 64];
         loop {

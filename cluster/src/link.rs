@@ -18,15 +18,17 @@ const MAX_FRAME: usize = 4 << 20;
 pub struct Link {
     pub stream: Private<TcpStream>,
     handshake: Handshake,
-    /// Whether it was dialled to a rank on the roster, which has passed a handshake before.
+    /// Whether we dialled a rank on the roster. That rank knows the secret, so a failed handshake
+    /// means that another process has its address.
     is_to_member: bool,
     incoming: Vec<u8>,
     outgoing: Vec<u8>,
-    /// Frames that wait for the handshake.
+    /// Frames that are queued until the handshake completes.
     held: Vec<u8>,
 }
 
-/// The error for a failed call on a socket. A limit of this process is no fault of the peer's.
+/// Converts a socket error. A resource limit of this process keeps its kind, so the peer is not
+/// blamed.
 pub fn failed_call(cause: io::Error) -> Error {
     match Error::from(cause) {
         error if error.kind() == ErrorKind::ResourceExhausted => error,
@@ -92,11 +94,13 @@ impl Link {
             match self.stream.write(&self.outgoing) {
                 Ok(written) => drop(self.outgoing.drain(..written)),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
-                // Reading finds the break too, but only after whatever the peer said last.
+                // The next read reports the broken connection, after delivering the peer's last
+                // frames.
                 Err(_) => self.outgoing.clear(),
             }
         }
-        // Room for a roster on each of rank 0's links would grow with the square of the job.
+        // Keeping a roster-sized buffer on each of rank 0's links would take memory quadratic in
+        // the job size.
         self.outgoing.shrink_to(256);
     }
 
@@ -148,7 +152,8 @@ mod tests {
 
     use super::*;
 
-    /// Why a call with the secret "ours" fails, when `listen` takes it as far as the caller's claim.
+    /// Returns the error of a connection with the secret "ours", whose listener runs `listen` once
+    /// the caller's claim has arrived.
     fn failure(is_to_member: bool, listen: impl FnOnce(Link)) -> Error {
         let listener = net::TcpListener::bind("127.0.0.1:0").unwrap();
         let near = net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();

@@ -24,12 +24,12 @@ use crate::seeker::RootDialer;
 
 const LISTENER: Token = Token(usize::MAX);
 const COMMANDS: Token = Token(usize::MAX - 1);
-/// Callers that have not proved the secret are dropped, oldest first, past this many more than the
-/// job has ranks.
+/// The thread holds this many unauthenticated connections more than the job has ranks, and then
+/// drops the oldest.
 const MAX_UNAUTHENTICATED: usize = 256;
-/// How long a caller may keep the spare descriptor without saying who it is.
+/// How long a connection may hold the spare descriptor without identifying itself.
 const SPARE_TIMEOUT: Duration = Duration::from_secs(5);
-/// How long farewells may take to leave.
+/// How long to wait at exit for `Goodbye` frames to be sent.
 const LINGER: Duration = Duration::from_secs(1);
 
 pub enum Command {
@@ -38,7 +38,7 @@ pub enum Command {
     Leave(Option<Error>),
 }
 
-/// Where the thread reports.
+/// The channels and wakers through which the thread reports.
 pub struct Notifiers {
     pub joined: Sender<Result<Roster>>,
     pub on_joined: Waker,
@@ -59,12 +59,13 @@ pub struct Network {
     size: usize,
     poll: Private<Poll>,
     listeners: Listeners,
-    /// A descriptor to give up when there is no other, so that a caller can be told why it is refused.
+    /// A reserved descriptor. It is closed when none is left, so that a connection can be accepted
+    /// and told why it is refused.
     spare: Option<Bell>,
-    /// The caller that has its place.
+    /// The connection that is using the spare descriptor.
     refusal: Option<Refusal>,
     links: BTreeMap<LinkId, Link>,
-    /// Links that only wait for their last bytes to go.
+    /// The links to close once their queued bytes are sent.
     closing: BTreeSet<LinkId>,
     unauthenticated: BTreeSet<LinkId>,
     next_link: LinkId,
@@ -125,16 +126,19 @@ impl Network {
                 if let Some(it) = self.refusal.take_if(|it| now >= it.since + SPARE_TIMEOUT) {
                     self.remove(it.link);
                 }
-                // A caller that found us out of descriptors brings no second event.
+                // Retry, because a connection that arrived while we had no descriptor raises no
+                // second event.
                 self.accept();
                 self.membership.handle_tick();
-                // Keep the beat, but do not make up for ticks missed while stopped.
+                // Keep a steady period, but skip the ticks that were missed while the process was
+                // stopped.
                 next_tick = (next_tick + tick).max(now + tick / 2);
             }
             self.flush_outputs();
         }
         let end = Instant::now() + LINGER;
-        // Ranks that are still calling would take a reset for this one's death.
+        // After running out of descriptors, keep answering. Ranks that are still connecting would
+        // take a reset to mean that this rank died.
         let is_out_of_descriptors = self.membership.ran_out_of_descriptors();
         while (is_out_of_descriptors || !self.closing.is_empty()) && Instant::now() < end {
             self.poll_sockets(&mut events, LINGER / 10);
@@ -142,7 +146,7 @@ impl Network {
         }
     }
 
-    /// When to call rank 0 next, if at all.
+    /// When to dial rank 0 next, if at all.
     fn next_dial(&self) -> Option<Instant> {
         self.root_dialer.due(self.links.contains_key(&0)).filter(|_| self.membership.seeks_root())
     }
@@ -159,7 +163,7 @@ impl Network {
     }
 
     fn poll_sockets(&mut self, events: &mut Events, timeout: Duration) {
-        // The only error that a valid epoll can give is an interruption.
+        // A valid epoll can fail only with `EINTR`.
         let _ = self.poll.poll(events, Some(timeout));
         for event in events.iter() {
             match event.token() {
@@ -181,7 +185,7 @@ impl Network {
                     self.closing.insert(link);
                     self.serve(link);
                 }
-                // Nobody listens once the `Cluster` has gone, and nobody need.
+                // These sends fail only after the `Cluster` has dropped.
                 Output::Joined(result) => {
                     let _ = self.notifiers.joined.send(result);
                     self.notifiers.on_joined.wake_by_ref();
@@ -223,7 +227,7 @@ impl Network {
             self.next_link += 1;
             let Some(caller) = caller.transpose() else { return };
             if let Err(cause) = self.add(id, caller.and_then(Link::accepted)) {
-                // Otherwise the next caller has its turn when the refused one has gone.
+                // If a refusal is in progress, the next connection is accepted when that ends.
                 if self.refusal.is_none() {
                     let error = error!(ResourceExhausted, "cannot accept a connection: {cause}");
                     self.membership.handle_fault(error);

@@ -1,12 +1,13 @@
-//! When to call rank 0, which may start late, and at which of its addresses.
+//! The retry schedule for connecting to rank 0, which may start late and may have several
+//! addresses.
 
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-/// The longest pause between rounds of calls.
+/// The longest pause between rounds of attempts.
 const MAX_PAUSE: Duration = Duration::from_millis(100);
-/// How long a call may go unanswered while there is another address to try. TCP has sent its first
-/// packet three times by then.
+/// How long an attempt may go unanswered when there is another address to try. TCP has sent its SYN
+/// three times by then.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 
 pub struct RootDialer {
@@ -17,12 +18,12 @@ pub struct RootDialer {
 }
 
 impl RootDialer {
-    /// There is at least one root. Each round of calls goes through them in order.
+    /// `roots` must not be empty. Each round tries them in order.
     pub fn new(roots: Vec<SocketAddr>, now: Instant) -> Self {
         Self { roots, calls: 0, last_call: now, pause: Duration::ZERO }
     }
 
-    /// When the next call is due, if the last one `is_connecting` or has failed.
+    /// When the next attempt is due. `is_connecting` says whether the last is still pending.
     pub fn due(&self, is_connecting: bool) -> Option<Instant> {
         let is_new_round = self.calls.is_multiple_of(self.roots.len());
         match is_connecting {
@@ -32,7 +33,7 @@ impl RootDialer {
         }
     }
 
-    /// Where to call now.
+    /// Starts an attempt, and returns the address to dial.
     pub fn call(&mut self, now: Instant) -> SocketAddr {
         let root = self.roots[self.calls % self.roots.len()];
         self.calls += 1;

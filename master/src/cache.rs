@@ -1,13 +1,13 @@
-//! What is costly to make again, within a bound.
+//! A least-recently-used cache, for plans and other things that are costly to rebuild.
 
 use std::hash::Hash;
 use std::sync::Arc;
 
 use foldhash::HashMap;
 
-/// At most `MOST` values. The one that was used longest ago makes room.
+/// Holds at most `MOST` values, and evicts the least recently used.
 pub struct Cache<K, V, const MOST: usize> {
-    /// Each with the time of its last use.
+    /// Each value, with the logical time of its last use.
     all: HashMap<K, (Arc<V>, u64)>,
     time: u64,
 }

@@ -1,4 +1,4 @@
-//! What all of a master's sessions share: its endpoint, the job's devices, and the way to its workers.
+//! What all of a master's sessions share: its endpoint, the job's devices, and sending to workers.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -45,7 +45,7 @@ impl MasterEnv {
         &self.endpoint
     }
 
-    /// The devices of the ranks that are alive: its own, and those that pass `filters`.
+    /// Lists the devices of the live ranks: the master's own, and those that pass `filters`.
     pub fn list_devices(
         &self,
         filters: &DeviceFilters,
@@ -62,12 +62,12 @@ impl MasterEnv {
         Ok(all.filter(|(name, device)| device.rank == MASTER || filters.admit(name)).collect())
     }
 
-    /// A session asks nothing of any other rank, so that one which is stuck cannot hold it up.
+    /// A session contacts only visible ranks, so a hung rank that is filtered out cannot block it.
     fn is_visible(&self, rank: Rank, filters: &DeviceFilters) -> bool {
         rank == MASTER || filters.admit_task(&self.devices[rank])
     }
 
-    /// By rank, whether it is alive, is visible through `filters` and has a GPU.
+    /// For each rank, whether it is alive, passes `filters` and has a GPU.
     pub fn gpus(&self, filters: &DeviceFilters) -> Result<Vec<bool>> {
         let mut gpus = vec![false; self.devices.len()];
         for (_, device) in self.list_devices(filters, Wait::FOREVER)? {
@@ -76,7 +76,8 @@ impl MasterEnv {
         Ok(gpus)
     }
 
-    /// Has its own rank take orders as the others do. A session must be held open meanwhile.
+    /// Starts a thread that serves requests on the master's rank, as other workers do. The caller
+    /// must hold a session open, so that this cannot race with stopping the master.
     pub fn start_own_worker(&self) -> Result<()> {
         let mut thread = self.own_server.lock();
         let worker = self.worker.clone();
@@ -90,12 +91,12 @@ impl MasterEnv {
     /// Stops and joins the thread of `start_own_worker`, if it was started.
     pub fn stop_own_worker(&self) {
         if let Some(thread) = self.own_server.lock().take() {
-            // If it cannot be told, the endpoint is closed, and it has ended for that.
+            // The send fails only if the endpoint is closed, which also ends the thread.
             let _ = self.send_request(MASTER, &Request::Stop).map(|()| thread.join());
         }
     }
 
-    /// For a session or a program.
+    /// A new id for a session or a program.
     pub fn new_id(&self) -> u64 {
         self.ids.fetch_add(1, Relaxed)
     }
@@ -112,7 +113,7 @@ impl MasterEnv {
         self.endpoint().resolve(&Vec::from_iter(ranks.map(Device::name_of)), wait)
     }
 
-    /// Adds its device's name to the news that a rank has gone.
+    /// If `error` reports a lost rank, prefixes it with that rank's device name.
     #[cold]
     pub fn explain(&self, error: Error) -> Error {
         let gone = error.rank().filter(|_| error.kind() == ErrorKind::Unavailable);
@@ -122,7 +123,8 @@ impl MasterEnv {
         }
     }
 
-    /// By rank. Ranks that were given the same processors have a part of them each.
+    /// Each rank's host, NUMA node and cores, for placement. Ranks that are bound to the same CPUs
+    /// count an equal share each.
     pub fn sites(&self, filters: &DeviceFilters, wait: Wait<'_>) -> Result<Vec<Site>> {
         let ranks = 0..self.devices.len();
         let mut sites = vec![Site::default(); ranks.len()];

@@ -3,35 +3,35 @@
 use tensorlane_debugger::{Trace, Watch};
 use tensorlane_graph::Edge;
 
-/// What to find out about a step, beyond its crossings.
+/// What to collect from a step. The traffic on each edge between ranks is always collected.
 #[derive(Clone, Default)]
 pub struct Inspect {
     /// Whether to time its nodes and transfers.
     pub trace: bool,
-    /// Whether it fails at the first NaN or infinity that a node gives.
+    /// Whether to fail the step at the first NaN or infinity that a node outputs.
     pub check_numerics: bool,
     /// The tensors to show to sinks.
     pub watches: Vec<Watch>,
-    /// What the client counts the step as, for them.
+    /// The client's step number, which is passed to the sinks.
     pub global_step: Option<i64>,
 }
 
-/// What crossed one edge in a step.
+/// The traffic on one edge between ranks, in one step.
 #[derive(Clone, Debug)]
 pub struct Crossing {
-    /// What it was, and between which ranks.
+    /// The tensor's name, and the two ranks.
     pub edge: Edge,
-    /// Its size, in all iterations together; 0 for a control edge.
+    /// The total over all loop iterations; 0 for a control edge.
     pub bytes: usize,
     /// The name of the transport.
     pub transport: String,
 }
 
-/// What was found out.
+/// What was collected from a step.
 #[derive(Default)]
 pub struct Inspection {
-    /// In the order of the plan's edges.
+    /// The edges that carried something, in the plan's order.
     pub crossings: Vec<Crossing>,
-    /// If it was asked for.
+    /// The timings, if [`Inspect::trace`] was set.
     pub trace: Option<Trace>,
 }

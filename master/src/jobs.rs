@@ -42,12 +42,12 @@ impl FromStr for Jobs {
 }
 
 impl Jobs {
-    /// How many ranks they take, unless any number will do.
+    /// The total number of tasks. `None` for the default, which fits any number of ranks.
     pub fn ranks(&self) -> Option<usize> {
         (!self.0.is_empty()).then(|| self.0.iter().map(|it| it.1 as usize).sum())
     }
 
-    /// By rank.
+    /// The CPU device name of each rank.
     pub(crate) fn devices(&self, ranks: usize) -> Result<Vec<DeviceName>> {
         let Some(tasks) = self.ranks() else {
             return Ok((0..ranks).map(tensorlane_rendezvous_rdma::Device::name_of).collect());

@@ -1,8 +1,12 @@
-//! The [`Master`] runs graphs on the job's workers. A [`Session`] plans its graph once for each set
-//! of feeds and fetches and registers the partitions; from then on a step is one message to each
-//! worker and one back. Any number of steps and sessions may run at once.
+//! Plans graphs and drives their steps on the job's workers. The master lives on rank 0, which is
+//! also a worker.
 //!
-//! The master lives on rank 0, which is a worker too. It does not know what an op computes.
+//! A [`Master`] opens sessions. A [`Session`] partitions its graph once for each set of feeds and
+//! fetches, and registers the partitions with the workers as a [`Prepared`] plan. After that, a
+//! step is one message to each worker and one back. [`eager`] runs single ops and functions. Any
+//! number of sessions and steps may run at once.
+//!
+//! This crate must not know what an op computes, or how a remote client's requests arrive.
 
 mod cache;
 pub mod eager;

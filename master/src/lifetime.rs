@@ -59,7 +59,7 @@ fn close_each(open: Option<ById>) {
     open.into_iter().flatten().filter_map(|(_, it)| it.upgrade()).for_each(|it| _ = it.close());
 }
 
-/// Whether a session is open, and who must be told when it is not.
+/// Whether a session is open, and the workers that must be told when it closes.
 pub struct Lifetime {
     pub env: Arc<MasterEnv>,
     pub id: SessionId,
@@ -73,7 +73,8 @@ fn closed() -> Error {
 }
 
 impl Lifetime {
-    /// Keeps the session from closing. Gives the workers that know of it.
+    /// Keeps the session from closing while the guard lives, or fails if it has closed. The guard
+    /// holds the set of workers that have state for it.
     pub fn hold(&self) -> Result<MappedMutexGuard<'_, BTreeSet<Rank>>> {
         MutexGuard::try_map(self.workers.lock(), Option::as_mut).map_err(|_| closed())
     }
@@ -90,7 +91,8 @@ impl Lifetime {
         }
     }
 
-    /// Fails if a worker cannot be told, once the others have been.
+    /// Aborts the session's steps and frees its state. If a worker cannot be reached, the others
+    /// are still told, and then the error is returned.
     pub fn close(&self) -> Result<()> {
         let Some(workers) = self.workers.lock().take() else {
             return Ok(());

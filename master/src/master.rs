@@ -1,4 +1,4 @@
-//! What all sessions share.
+//! The entry point: opening sessions, resetting state and stopping the workers.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ use crate::jobs::Jobs;
 use crate::lifetime::OpenSessions;
 use crate::session::{Session, SessionOptions};
 
-/// Gives orders to ranks that are in `tensorlane_worker::serve`. Clones are the same master.
+/// Drives the ranks that are running `tensorlane_worker::serve`. Clones share one master.
 #[derive(Clone)]
 pub struct Master {
     env: Arc<MasterEnv>,
@@ -25,7 +25,8 @@ pub struct Master {
 }
 
 impl Master {
-    /// The master of `endpoint`'s job. `files` is for the nodes on its own rank.
+    /// Creates the master of `endpoint`'s job. `files` limits the file ops on the master's own
+    /// rank.
     pub fn new(endpoint: Endpoint, jobs: &Jobs, files: Files) -> Result<Self> {
         let rank = endpoint.rank();
         ensure!(
@@ -36,17 +37,17 @@ impl Master {
         Ok(Self { env: MasterEnv::new(endpoint, jobs, files)?, sessions: OpenSessions::new() })
     }
 
-    /// Its rank's endpoint.
+    /// The endpoint of the master's rank.
     pub fn endpoint(&self) -> &Endpoint {
         self.env.endpoint()
     }
 
-    /// A sink for dumps in `root`, which must be where its own rank's ops may write.
+    /// A sink that writes dumps under `root`, subject to the same limits as this rank's file ops.
     pub fn dump_folder(&self, root: &Path, allowance: Arc<Allowance>) -> Arc<dyn Sink> {
         Arc::new(Folder::new(root, self.env.worker.files().clone(), allowance))
     }
 
-    /// What the settings allow one sink, or one client's session, to dump.
+    /// A new disk quota for dumps, for one sink or one client's session.
     pub fn dump_allowance(&self) -> Arc<Allowance> {
         Allowance::new(self.endpoint().settings().dump_limit)
     }
@@ -71,13 +72,13 @@ impl Master {
         Ok(Session::new(lifetime, options))
     }
 
-    /// Closes every session, and forgets the shared state in some containers: if none are named,
-    /// in each job's default one.
+    /// Closes every session, and clears the shared variables and queues in `containers`. If that is
+    /// empty, each job's default container is cleared.
     pub fn reset(&self, containers: &[String], wait: Wait<'_>) -> Result<()> {
         self.reset_tasks(containers, &DeviceFilters::default(), wait)
     }
 
-    /// The same, but the state of tasks that do not pass `filters` is kept.
+    /// Like [`reset`](Self::reset), but clears state only on the tasks that pass `filters`.
     pub fn reset_tasks(
         &self,
         containers: &[String],
@@ -100,8 +101,8 @@ impl Master {
             .collect()
     }
 
-    /// Closes every session, and has every worker return from `serve`. Without this they fail when
-    /// rank 0 leaves.
+    /// Closes every session, and makes every worker return from `serve`. Without this, the workers
+    /// fail when rank 0 leaves.
     pub fn stop(&self) -> Result<()> {
         self.sessions.shut_down();
         self.env.stop_own_worker();

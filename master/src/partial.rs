@@ -1,4 +1,4 @@
-//! A step that takes its feeds, and gives its fetches, over several calls.
+//! TensorFlow's partial run: one step whose feeds and fetches are spread over several calls.
 
 use std::sync::Arc;
 
@@ -11,14 +11,15 @@ use tensorlane_tensor::Tensor;
 use crate::prepared::{Prepared, Started};
 use crate::session_graph::SessionGraph;
 
-/// Dropping it before it is finished cancels its step. The master's own nodes run only during calls.
+/// A partial run in progress. Dropping it before it finishes cancels its step. The nodes on the
+/// master's rank run only during calls to [`run`](Self::run).
 pub struct PartialRun {
     /// `None` once it has finished or failed.
     step: Option<Started>,
     prepared: Arc<Prepared>,
     graph: Arc<Mutex<SessionGraph>>,
     signature: Signature,
-    /// By feed and by fetch.
+    /// Which feeds have been given, and which fetches taken.
     given: Vec<bool>,
     taken: Vec<bool>,
 }
@@ -62,8 +63,8 @@ impl PartialRun {
         })
     }
 
-    /// Gives some feeds and waits for some fetches. The call after which none of either is left
-    /// waits for the whole step. If the call is refused, the run goes on as before it.
+    /// Supplies some feeds and waits for some fetches. The call that uses the last of both waits
+    /// for the whole step. A call with invalid arguments leaves the run unchanged.
     pub fn run(
         &mut self,
         feeds: Vec<(String, Tensor)>,
@@ -112,7 +113,7 @@ impl PartialRun {
         Ok(results)
     }
 
-    /// Whether its step has ended, well or not.
+    /// Whether the step has completed or failed.
     pub fn is_finished(&self) -> bool {
         self.step.is_none()
     }

@@ -1,4 +1,4 @@
-//! A plan whose partitions are registered, and its steps.
+//! A plan whose partitions are registered with the workers, and running steps of it.
 
 use std::io::Write;
 use std::sync::Arc;
@@ -17,27 +17,27 @@ use crate::lifetime::Lifetime;
 use crate::registration::Registration;
 use crate::steps::OpenStep;
 
-/// Its workers forget it when it drops.
+/// A plan that is ready to run. Dropping it releases its partitions on the workers.
 pub struct Prepared {
     pub(crate) lifetime: Arc<Lifetime>,
     local: Arc<Program>,
     remote: Registration,
     pub(crate) plan: Plan,
-    /// By partition.
+    /// The device of each partition.
     devices: Vec<Device>,
     pub(crate) signature: Signature,
 }
 
-/// Where some of a graph's nodes went.
+/// The nodes that were placed on one device.
 #[derive(Clone, Debug)]
 pub struct Assignment {
     /// The device.
     pub device: Device,
-    /// The names of the graph's own nodes there, and of its functions'.
+    /// The names of the nodes from the user's graph and its functions.
     pub nodes: Vec<String>,
 }
 
-/// What a step gives.
+/// The result of a step.
 pub struct StepResult {
     /// In the order of the signature.
     pub fetches: Vec<Tensor>,
@@ -45,7 +45,7 @@ pub struct StepResult {
     pub inspection: Inspection,
 }
 
-/// A step that has started. It is aborted before it counts as over.
+/// A running step. The field order matters: on drop, the step is aborted before it is retired.
 pub(crate) struct Started {
     pub running: Running,
     _open: OpenStep,
@@ -84,7 +84,7 @@ impl Prepared {
         &self.plan.feeds
     }
 
-    /// Checks the tensors for the signature's feeds, and gives them in the graph's dtypes.
+    /// Checks `feeds` against the signature, and converts them to the graph's dtypes.
     pub fn accept(&self, feeds: Vec<Tensor>) -> Result<Vec<Tensor>> {
         let want = self.feeds().len();
         let got = feeds.len();
@@ -108,7 +108,7 @@ impl Prepared {
         self.lifetime.hold().and_then(|_open| env.steps.open(*id, self.workers()))
     }
 
-    /// `probes` are by partition, if there are any.
+    /// Starts a step on all its ranks. `probes` is empty, or has one for each partition.
     pub(crate) fn start(
         &self,
         open: OpenStep,
@@ -149,7 +149,7 @@ impl Prepared {
         step.running.finish(wait).map_err(|error| self.name_awaited(step, error))
     }
 
-    /// Adds to a timeout what the master's partition was waiting for.
+    /// If `error` is a timeout, adds the tensors that the master's partition was waiting for.
     #[cold]
     fn name_awaited(&self, step: &Started, error: Error) -> Error {
         const SHOWN: usize = 4;
@@ -178,7 +178,7 @@ impl Prepared {
             .context(|| format!("cannot fetch '{}'", self.signature.fetches[index]))
     }
 
-    /// One for the master and one for each worker that takes part.
+    /// The placement: one entry for the master, and one for each worker that takes part.
     pub fn assignments(&self) -> Vec<Assignment> {
         let assign = |(device, part): (&Device, &Partition)| {
             let own = part
@@ -202,7 +202,8 @@ impl Prepared {
         }
     }
 
-    /// Each device's nodes. Sends and receives also have the attributes that TensorFlow's tools read.
+    /// The graph of each partition. Send and receive nodes get the attributes that TensorFlow's
+    /// tools expect.
     pub fn partition_graphs(&self) -> Vec<GraphDef> {
         let devices = &self.lifetime.env.devices;
         let describe = |part: &Partition| {

@@ -1,4 +1,4 @@
-//! Partitions that workers have compiled.
+//! Registering partitions with the workers, which compile them.
 
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use tensorlane_worker::protocol::{MASTER, ProgramId, Request, done_key};
 
 use crate::lifetime::Lifetime;
 
-/// The workers forget them when it drops.
+/// A set of registered partitions. Dropping it releases them on the workers.
 pub(crate) struct Registration {
     pub lifetime: Arc<Lifetime>,
     pub id: ProgramId,
@@ -18,7 +18,7 @@ pub(crate) struct Registration {
 }
 
 impl Registration {
-    /// Does `meanwhile` while the workers compile.
+    /// Registers `partitions`, and calls `meanwhile` while the workers compile them.
     pub fn new<T>(
         lifetime: &Arc<Lifetime>,
         partitions: &[Partition],
@@ -51,7 +51,7 @@ impl Registration {
         let made = meanwhile()?;
         for &worker in it.workers.iter() {
             let done = env.endpoint().recv(done_key(worker, open.new_step.step), Take::View, wait);
-            // A lost rank's error names it.
+            // The error for a lost rank already names that rank.
             done.map_err(|error| match error.kind() {
                 ErrorKind::Unavailable => error,
                 _ => error.context(format_args!("compiling on rank {worker}")),

@@ -1,4 +1,4 @@
-//! A graph that may grow, its plans, and its state on the workers.
+//! A session: a graph that can be extended, its cached plans, and its state on the workers.
 
 use std::sync::{Arc, OnceLock};
 
@@ -34,26 +34,27 @@ pub enum Placement {
 /// How a session plans and what it shares.
 #[derive(Clone, Debug, Default)]
 pub struct SessionOptions {
-    /// Whether its variables and queues are its own. Otherwise it shares those of the same name.
+    /// Whether the session's variables and queues are private. Otherwise sessions share them by
+    /// name.
     pub isolated: bool,
-    /// Whether a node may ask for a kind of device that is not there.
+    /// Whether a node that asks for a missing kind of device is placed on another.
     pub soft_placement: bool,
     /// Whether each plan's placement is written to standard error.
     pub log_placement: bool,
     /// Where nodes that name no device go. Under [`Policy::Client`], which is TensorFlow's way, a
     /// node's device is checked as soon as the node is added.
     pub policy: Policy,
-    /// Which devices it uses. Rank 0 also runs the nodes that suit none of them.
+    /// The devices that the session may use. Rank 0 also runs the nodes that fit none of them.
     pub filters: DeviceFilters,
 }
 
-/// Dropping it closes it.
+/// A graph and its state on the workers. Dropping the session closes it.
 pub struct Session {
     pub(crate) lifetime: Arc<Lifetime>,
     options: SessionOptions,
     pub(crate) graph: Arc<Mutex<SessionGraph>>,
     plans: Mutex<Cache<Signature, Prepared, MAX_PLANS>>,
-    /// Whether each rank has a GPU. They are asked when a node first names one.
+    /// Whether each rank has a GPU. The ranks are queried when a node first names a GPU.
     gpus: OnceLock<Vec<bool>>,
 }
 
@@ -80,7 +81,7 @@ impl Session {
         }
     }
 
-    /// Which tasks it may use.
+    /// The filters that limit which tasks the session uses.
     pub fn filters(&self) -> &DeviceFilters {
         &self.options.filters
     }
@@ -93,7 +94,8 @@ impl Session {
         Ok(())
     }
 
-    /// Fails if `more` gives another body to a function, which [`extend`](Self::extend) would ignore.
+    /// Fails if `more` redefines a function with a different body, which [`extend`](Self::extend)
+    /// would silently ignore.
     pub fn check_functions(&self, more: &GraphDef) -> Result<()> {
         let graph = &self.graph.lock().graph;
         for new in more.library.iter().flat_map(|it| &it.function) {
@@ -121,8 +123,8 @@ impl Session {
         added.try_for_each(|node| target.check_device(node)).inspect_err(|_| graph.truncate(before))
     }
 
-    /// The plan for `signature`, which is made and registered if the session does not have it.
-    /// `shapes` are the usual ones of the feeds, if known.
+    /// Returns the plan for `signature`, building and registering it unless it is cached. `shapes`
+    /// are the feeds' typical shapes, if known, and guide placement.
     pub fn prepare(
         &self,
         signature: &Signature,
@@ -184,9 +186,9 @@ impl Session {
         PartialRun::new(self.graph.clone(), self.prepare(signature, &[], wait)?, signature)
     }
 
-    /// Cancels its steps and frees its state. Later calls fail.
+    /// Cancels the session's steps and frees its state. Later calls fail.
     ///
-    /// The error is of a worker that cannot be told. That one has gone, and its state with it.
+    /// An error means that a worker could not be reached. That worker is lost, and so is its state.
     pub fn close(&self) -> Result<()> {
         let told = self.lifetime.close();
         *self.plans.lock() = Cache::default();

@@ -1,4 +1,4 @@
-//! The steps that are under way.
+//! Allocates step ids, and tracks the steps and eager calls that are open.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use tensorlane_base::{Error, Rank, Result, ensure};
 use tensorlane_rendezvous_rdma::{Endpoint, StepId};
 use tensorlane_worker::protocol::{NewStep, SessionId};
 
-/// Every order lists them.
+/// Every request that starts a step lists the open ones, so their number is bounded.
 const MAX_STEPS: usize = 4096;
 
 type Workers = Arc<[Rank]>;
@@ -20,7 +20,7 @@ pub struct Steps {
     calls: Mutex<Series>,
 }
 
-/// A step is under way until this drops.
+/// Keeps a step open. Dropping it retires the step.
 pub struct OpenStep {
     steps: Arc<Steps>,
     pub new_step: NewStep,
@@ -40,7 +40,7 @@ impl Steps {
         Ok(OpenStep { steps: self.clone(), new_step })
     }
 
-    /// Opens a step in the series of eager calls.
+    /// Opens a step for an eager call. Calls are numbered and retired separately from graph steps.
     pub fn open_call(&self, session: SessionId, workers: Workers) -> Result<StepId> {
         let mut all = self.calls.lock();
         let step = self.endpoint.new_step()?.of_call();
@@ -52,7 +52,8 @@ impl Steps {
         self.calls.lock().remove(&step);
     }
 
-    /// Retires the calls that have ended, and gives the news of that for workers.
+    /// Retires the calls that have ended on this rank, and returns what the workers need to do the
+    /// same.
     pub fn retire_calls(&self) -> Result<NewStep> {
         let all = self.calls.lock();
         let step = self.endpoint.new_step()?.of_call();
@@ -61,7 +62,8 @@ impl Steps {
         Ok(NewStep { step, open })
     }
 
-    /// Its calls count as ended, since nobody may be listening for them.
+    /// Aborts a session's steps and calls. The calls also end here, because nobody may be left to
+    /// receive their outcomes.
     pub fn abort(&self, session: SessionId, why: &Error) {
         let abort = |&step: &StepId, (owner, workers): &mut (SessionId, Workers)| {
             if *owner == session {
@@ -75,7 +77,7 @@ impl Steps {
 }
 
 impl Drop for OpenStep {
-    /// Workers hear of it with their next order.
+    /// The workers learn that the step is retired from the next one that they are sent.
     fn drop(&mut self) {
         let endpoint = &self.steps.endpoint;
         let mut all = self.steps.open.lock();

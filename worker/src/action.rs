@@ -1,4 +1,4 @@
-//! What a worker does for each op.
+//! Maps each node's op to the action that the executor performs for it.
 
 use std::sync::Arc;
 
@@ -27,19 +27,19 @@ pub struct BuildContext<'a> {
 }
 
 pub enum Action {
-    /// Gives its inputs, whatever they are.
+    /// Passes its inputs through, whatever their kind.
     Forward,
     Constant(Arc<Tensor>),
     Compute(Arc<dyn Kernel>),
     Operate(Box<dyn Operation>),
-    /// To one of so many outputs.
+    /// Forwards its input to one of this many outputs.
     Switch(usize),
     Merge,
     Feed(usize, CrossEdge),
     Fetch(usize),
     Send(CrossEdge),
     Receive(CrossEdge),
-    /// To the GPU if true, and otherwise from it.
+    /// Copies to the GPU if true, and to the host if false.
     Copy(bool),
     Queue(QueueOp),
     Collective(Collective),

@@ -1,5 +1,5 @@
-//! Threads for nodes that wait for files, a GPU or other ranks. The last two have one each, since
-//! any of them may be what another is waiting for.
+//! Threads for nodes that block on files, a GPU or other ranks. A GPU copy or a collective op gets
+//! a thread of its own, because they can wait for each other and queuing them could deadlock.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -12,9 +12,9 @@ use tensorlane_base::{Result, ensure};
 use crate::pool::Task;
 
 const MAX_THREADS: usize = 4096;
-/// The most for tasks that can wait their turn.
+/// The thread limit of a bounded pool.
 const SHARED_THREADS: usize = 64;
-/// How long a thread with no work stays.
+/// How long an idle thread lives.
 const LINGER: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
@@ -28,12 +28,12 @@ pub struct BlockingPool {
 struct State {
     tasks: VecDeque<Task>,
     threads: usize,
-    /// Those that are running a task.
+    /// The threads that are running a task.
     busy: usize,
 }
 
 impl BlockingPool {
-    /// For tasks that do not wait for each other.
+    /// A pool that queues tasks beyond `SHARED_THREADS`. Its tasks must not wait for each other.
     pub fn bounded() -> Self {
         Self { is_bounded: true, ..Self::default() }
     }

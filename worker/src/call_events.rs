@@ -13,10 +13,11 @@ use crate::state::{End, Queue};
 use crate::value::Value;
 
 pub enum CallEvent {
-    /// One of its nodes waits at this end of a queue.
+    /// One of the call's nodes is blocked at this end of a queue.
     Blocked(Arc<Queue>, End),
     Results(Result<Vec<Value>>),
-    /// No thread is working on it any more. After a failure that may take as long as a kernel does.
+    /// No thread is working on a failed call any more. This can come a whole kernel after the
+    /// failure.
     Stopped,
 }
 

@@ -1,8 +1,9 @@
 //! TensorFlow's collective ops.
 //!
-//! Each instance has message names of its own, so instances match in any order. If the whole group
-//! is in one step, the messages are that step's. Otherwise the members find each other through
-//! rank 0, once, and use a channel of the group's, which any failure poisons until the next reset.
+//! Each instance has its own message names, so instances match in any order. If the whole group is
+//! in one step, they use that step's channel. Otherwise the members find each other once, in a
+//! group rendezvous at rank 0, and use the group's own channel. Any failure poisons that channel
+//! until the next reset.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,13 +20,14 @@ use crate::value::Value;
 
 const MAX_GROUPS: usize = 1 << 16;
 
-/// A worker's groups.
+/// The collective groups that a worker belongs to.
 #[derive(Default)]
 pub struct Groups {
     by_members: Mutex<HashMap<Vec<Rank>, Arc<Group>>>,
-    /// The number of resets, and the members of the groups since the last that span steps.
+    /// The number of resets so far, and the members of each group that spans steps, by group key. A
+    /// reset clears the groups.
     spanning: Mutex<(u64, HashMap<i64, Vec<Rank>>)>,
-    /// The instances that are under way, as channels and names.
+    /// The channel and name of each running instance.
     open: Mutex<HashSet<(StepId, String)>>,
 }
 
@@ -49,9 +51,9 @@ enum Kind {
 
 pub struct Collective {
     kind: Kind,
-    /// The group's size and key and the instance's key, unless they are inputs.
+    /// The group size, group key and instance key. `None` for V2 ops, which take them as inputs.
     keys: Option<[i64; 3]>,
-    /// Those of the group that are in the same step.
+    /// The members of the group that run in the same step.
     members: Vec<Rank>,
     timeout: Option<Duration>,
 }
@@ -168,7 +170,8 @@ impl Collective {
         if here == size {
             return Ok((self.members.clone(), step.id));
         }
-        // Separate calls could overtake each other, or fail without the others' knowing.
+        // A group cannot span eager calls: they could be reordered, or one could fail unnoticed by
+        // the others.
         ensure!(
             !step.is_eager_call,
             InvalidArgument,
@@ -231,7 +234,8 @@ fn whole(shape: &PartialShape) -> Result<Vec<usize>> {
 }
 
 impl Groups {
-    /// Lets each key name a new group. Every worker must do so.
+    /// Forgets the groups that span steps, so their keys can be reused. All workers must reset
+    /// together.
     pub fn reset(&self) {
         let mut spanning = self.spanning.lock();
         *spanning = (spanning.0 + 1, HashMap::default());

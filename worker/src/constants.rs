@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tensorlane_tensor::{Tensor, raw};
 
-/// A constant of this many bytes is kept once, however many programs have it.
+/// Constants of at least this many bytes are deduplicated.
 const SHARED_BYTES: usize = 4096;
 
 /// The large constants that some program still holds, by a hash of their bytes.
@@ -15,7 +15,7 @@ const SHARED_BYTES: usize = 4096;
 pub struct Constants(Mutex<HashMap<u64, Weak<Tensor>>>);
 
 impl Constants {
-    /// `value`, or an equal constant that a program already has.
+    /// Returns an equal constant that a program already holds, or else `value`.
     pub fn share(&self, value: Tensor) -> Arc<Tensor> {
         if raw::buffer(&value).len() < SHARED_BYTES {
             return Arc::new(value);

@@ -1,4 +1,4 @@
-//! The ends of an edge between partitions, and how each kind of value travels as a tensor.
+//! Edges between partitions, and how each kind of value is encoded as a tensor to cross one.
 
 use std::sync::Arc;
 
@@ -11,6 +11,7 @@ use tensorlane_tensor::{Allocator, BufferMut, DType, Shape, Tensor, raw};
 use crate::protocol::{self, ArgumentTransfer, MASTER, as_bytes};
 use crate::value::{List, MAX_NESTING, Optional, Value};
 
+/// One end of an edge between partitions.
 pub struct CrossEdge {
     pub peer: Rank,
     pub edge: usize,
@@ -21,7 +22,7 @@ pub struct CrossEdge {
     code: Option<TypeCode>,
 }
 
-/// A variant is its parts in a row, each before those that it holds.
+/// One node of a serialized list or optional. The nodes are written in preorder.
 #[derive(Serialize, Deserialize)]
 pub enum Part<'a> {
     Unset,
@@ -47,7 +48,8 @@ impl CrossEdge {
         })
     }
 
-    /// The end at which an `_Arg` gets what another rank has. Each call says which rank that is.
+    /// The edge on which an `_Arg` node receives an argument from another rank. Each eager call
+    /// names that rank.
     pub fn of_argument(node: &Node) -> Result<Self> {
         let edge = node.attrs.get_or(ops::OVERALL, 0)?;
         let code = node.attrs.find("T")?;
@@ -62,7 +64,7 @@ impl CrossEdge {
         if self.code == Some(DType::Bool.into()) { DType::U8 } else { DType::Bool }
     }
 
-    /// `value` is `None` on a control edge that is alive.
+    /// Sends `value`, which is `None` for a live control edge.
     #[inline]
     pub fn send(&self, endpoint: &Endpoint, key: Key<'_>, value: Option<Value>) -> Result<()> {
         let value = match value {

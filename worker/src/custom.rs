@@ -1,4 +1,4 @@
-//! The ops that the program adds.
+//! Custom ops, which the application registers at run time.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -14,7 +14,7 @@ type Compute = dyn Fn(&[Tensor], &Attrs, &dyn Allocator) -> Result<Vec<Tensor>> 
 
 static ADDED: RwLock<BTreeMap<String, Arc<Compute>>> = RwLock::new(BTreeMap::new());
 
-/// Lets this process plan and run an op, which `compute` works out from its inputs and attributes.
+/// Registers an op in this process. `compute` maps its inputs and attributes to its outputs.
 pub fn register_op(
     name: &str,
     inputs: &[Type],
@@ -22,7 +22,8 @@ pub fn register_op(
     compute: Arc<Compute>,
 ) -> Result<()> {
     let mut added = ADDED.write();
-    // One that is refused drops after the lock has, since its drop is the program's code.
+    // If this fails, `compute` drops after the lock is released, as it must: its destructor is the
+    // application's code.
     ops::register(name, inputs, outputs)?;
     added.insert(name.into(), compute);
     Ok(())
@@ -59,7 +60,7 @@ impl Kernel for Custom {
         Ok(())
     }
 
-    /// It may block for all we know, so it keeps off the pool.
+    /// The application's code may block, so it runs on a blocking thread and not in the pool.
     fn cost(&self, _: &[Tensor]) -> u64 {
         u64::MAX
     }

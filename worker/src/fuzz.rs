@@ -1,4 +1,4 @@
-//! What a master and its workers take from each other.
+//! The fuzz target for messages between the master and its workers.
 
 use serde::Serialize;
 use tensorlane_base::{Report, error};
@@ -19,7 +19,8 @@ const OUTCOME: u8 = 1;
 const PROBE_REPORT: u8 = 2;
 const VARIANT: u8 = 3;
 
-/// `bytes` are a kind of message and the message. Says whether it is one of that kind.
+/// Parses `bytes` as one byte for the message kind and then the message. Returns whether it is
+/// valid.
 pub fn check(bytes: &[u8]) -> bool {
     let Some((kind, bytes)) = bytes.split_first() else { return false };
     let message = Tensor::from_slice([bytes.len()], bytes).expect("the shape fits");
@@ -39,7 +40,7 @@ fn step_id(number: u8) -> StepId {
     postcard::from_bytes(&[number]).expect("an id is a number")
 }
 
-/// Each order, each answer, and nested variants.
+/// One seed for each request and reply, and some nested variants.
 pub fn seeds() -> Vec<Vec<u8>> {
     let step = step_id(9);
     let new_step = || NewStep { step, open: vec![step_id(4), step_id(7)] };

@@ -1,4 +1,4 @@
-//! The nodes that are on a GPU. They only queue their work, so each is cheap.
+//! The ops that run on a GPU. They only enqueue work on its stream, so they count as cheap.
 
 use std::mem::take;
 use std::sync::Arc;
@@ -18,18 +18,18 @@ use crate::value::Value;
 enum Work {
     Constant(GpuTensor),
     Compute(GpuKernel),
-    /// With whether it gives its reference.
+    /// A variable update, and whether the op outputs the variable's reference.
     Update(Update, bool),
 }
 
 struct OnGpu {
     work: Work,
     memory: Arc<dyn GpuAllocator>,
-    /// By input, its dtype if it is a float.
+    /// For each input, its dtype if it is a float, which is kept in GPU memory.
     floats: Vec<Option<DType>>,
 }
 
-/// The operation of a node that is on the GPU, unless it does the same there as on the host.
+/// Builds the operation for a node on a GPU. Returns `None` if the host's implementation serves.
 pub fn operation(node: &Node, endpoint: &Endpoint) -> Result<Option<Box<dyn Operation>>> {
     let gpu = endpoint.gpu()?;
     let op = &*node.op;
@@ -89,7 +89,7 @@ impl Operation for OnGpu {
         Ok(())
     }
 
-    /// About what a launch takes.
+    /// Roughly the time of a kernel launch.
     fn cost(&self, _: &[Value]) -> u64 {
         5000
     }

@@ -1,5 +1,5 @@
-//! Which nodes of a running program are ready: the values that wait on its edges, in each
-//! iteration of each loop. This runs nothing, and has no threads or clock.
+//! Tracks which nodes are ready, and the values waiting on their edges, in each iteration of each
+//! loop. This is a state machine: it runs no node, and has no threads or clock.
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
@@ -11,7 +11,8 @@ use smallvec::SmallVec;
 use crate::program::{PendingCount, Program, Route, SortKey};
 use crate::value::Value;
 
-/// A node that is ready in one iteration, which lasts until the node is [`complete`](Iterations::complete).
+/// A ready node, tagged with its iteration. The iteration stays alive until the node is
+/// [`complete`](Iterations::complete).
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct TaggedNode {
     pub key: SortKey,
@@ -21,14 +22,14 @@ pub struct TaggedNode {
 pub type Ready = BinaryHeap<Reverse<TaggedNode>>;
 
 struct Iteration {
-    /// Its loop.
+    /// The index of the loop that it belongs to.
     owner: usize,
     number: u64,
     slots: Vec<Value>,
     counts: Vec<PendingCount>,
-    /// Its tickets and its loops.
+    /// The number of its nodes that are ready or running, plus its running inner loops.
     busy: usize,
-    /// The loops that go on in it, as frames and their places in `loops`.
+    /// Its running inner loops, each as a frame and an index in `loops`.
     inner: SmallVec<[(usize, usize); 2]>,
 }
 
@@ -36,18 +37,18 @@ struct Iteration {
 #[derive(Default)]
 struct Loop {
     frame: usize,
-    /// The iteration around it; none for the outermost.
+    /// The enclosing iteration; `None` for the outermost frame.
     outer: Option<usize>,
     /// Oldest first, which is the order in which they end.
     iterations: VecDeque<usize>,
     started: u64,
     enters_left: usize,
-    /// What each iteration gets, and from which nodes.
+    /// The loop invariants that every iteration gets, each with its `Enter` node.
     constants: Vec<(usize, Value)>,
-    /// The same, for the next iteration alone. It starts once one of these is alive.
+    /// The `NextIteration` values for the next iteration, which starts once one of them is live.
     carried: Vec<(usize, Value)>,
     is_wanted: bool,
-    /// By exit, whether it has given its value.
+    /// For each `Exit` node, whether it has output its value.
     exited: Vec<bool>,
 }
 
@@ -68,7 +69,7 @@ impl Iterations {
         all
     }
 
-    /// Whether every node has run that will.
+    /// Whether no node is left to run.
     pub fn is_over(&self) -> bool {
         self.loops.is_empty()
     }
@@ -82,7 +83,7 @@ impl Iterations {
         iteration.counts[instruction.index].is_dead
     }
 
-    /// The numbers of a ticket's iteration and those around it, which are the same on every device.
+    /// The iteration numbers of a node, innermost loop first. They are the same on every device.
     #[inline]
     pub fn path(&self, tagged: TaggedNode) -> impl Iterator<Item = u64> {
         let outer = |it: &&Iteration| self.loops[it.owner].outer.map(|it| &self.iterations[it]);
@@ -90,7 +91,8 @@ impl Iterations {
         all.filter(|it| self.loops[it.owner].outer.is_some()).map(|it| it.number)
     }
 
-    /// Hands a node's outputs to their readers. `outputs` is `None` if the node is dead, and is left empty.
+    /// Propagates a node's outputs to their consumers, and empties `outputs`. That is `None` for a
+    /// dead node.
     #[inline]
     pub fn complete(
         &mut self,
@@ -154,7 +156,8 @@ impl Iterations {
                 self.loops[inner].enters_left -= 1;
                 self.retire_finished(program, inner, ready);
             }
-            // An exit is dead in every iteration but the last. If it is in that too, the loop's end says so.
+            // An `Exit` is dead in every iteration but the last. If it is dead there too, that is
+            // propagated when the loop ends.
             Route::Exit(exit) if !value.is_dead() && !it.exited[exit] => {
                 it.exited[exit] = true;
                 if let Some(outer) = it.outer {
@@ -199,7 +202,7 @@ impl Iterations {
         inner
     }
 
-    /// Starts the next iteration, if one is wanted and there is room.
+    /// Starts the next iteration, if it has a live input and `parallel_iterations` allows.
     fn advance(&mut self, program: &Program, owner: usize, ready: &mut Ready) {
         let it = &self.loops[owner];
         if it.is_wanted && it.iterations.len() < program.frames[it.frame].window {
@@ -264,7 +267,7 @@ impl Iterations {
         self.emit(program, node, at, [value].into_iter(), is_dead, ready);
     }
 
-    /// Outputs that are left out are dead.
+    /// Delivers a node's outputs to iteration `at`. Missing outputs count as dead.
     #[inline]
     fn emit(
         &mut self,
@@ -289,7 +292,7 @@ impl Iterations {
             for (reader, value) in readers.iter().zip(values) {
                 let it = &program.instructions[reader.node];
                 let count = &mut counts[it.index];
-                // Of the nodes with data inputs, only a merge is a trigger.
+                // The only trigger with data inputs is `Merge`.
                 if it.is_trigger {
                     let Some(others) = count.candidates.checked_sub(1) else { continue };
                     count.candidates = if value.is_dead() { others } else { 0 };

@@ -1,7 +1,9 @@
-//! Runs one device's share of a graph. A [`Worker`] compiles a partition once into a [`Program`],
-//! and runs it for each step. [`serve`] does both on a master's orders, in [`protocol`].
+//! Runs one rank's partition of a graph. A [`Worker`] compiles a partition once into a [`Program`],
+//! and runs it for each step. [`serve`] does both at the master's request, with the messages in
+//! [`protocol`]. On the master's own rank, the calling thread drives its step as a [`Running`].
 //!
-//! A worker does not know the whole graph, or why a node was placed on it.
+//! This crate must not know the whole graph, why a node was placed here, or who the master's client
+//! is.
 
 mod action;
 mod blocking;

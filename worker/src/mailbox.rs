@@ -7,7 +7,7 @@ use slab::Slab;
 use tensorlane_base::{Result, Wait};
 use tensorlane_rendezvous_rdma::{Delivery, Endpoint, Inbox, Key, Take};
 
-/// Wakes the thread that waits on a mailbox. A step holds only this much of one.
+/// Wakes the thread that waits on a mailbox. This is all that a step needs from one.
 pub trait Wake: Send + Sync {
     fn wake(&self);
 }

@@ -1,4 +1,4 @@
-//! Threads for costly nodes, which steal work from each other.
+//! A work-stealing thread pool for costly nodes.
 
 use std::sync::{Arc, OnceLock};
 use std::{iter, thread};
@@ -7,7 +7,7 @@ use crossbeam_deque::{Injector, Steal, Stealer, Worker};
 use parking_lot::{Condvar, Mutex};
 use tensorlane_base::Result;
 
-/// Work for another thread. It is told that thread's queue, if it is one of the pool's.
+/// Work for another thread. Its argument is that thread's local queue, if it is a pool thread.
 pub struct Task(pub Box<Work>);
 
 type Work = dyn FnOnce(Option<&LocalQueue>) + Send;
@@ -15,20 +15,20 @@ type Work = dyn FnOnce(Option<&LocalQueue>) + Send;
 /// One thread's own tasks.
 pub type LocalQueue = Worker<Task>;
 
-/// Once in so many tasks a thread takes the oldest shared one, and once its own oldest. Else a loop
-/// of costly nodes would keep other steps waiting for ever.
+/// Once in this many tasks a thread takes the oldest shared task, and once its own oldest.
+/// Otherwise a loop of costly nodes could starve other steps.
 const ROUND: usize = 16;
 
-/// Critical tasks are taken before any other, whichever thread's that is.
+/// `Critical` tasks run before all others, including those in a thread's local queue.
 #[derive(Clone, Copy)]
 pub enum Priority {
     Critical,
     Ordinary,
-    /// After all that is waiting already.
+    /// Goes behind every task that is already queued.
     Last,
 }
 
-/// One thread a core, started when the first task comes: many graphs have none.
+/// One thread per core. They start with the first task, since many graphs never have one.
 #[derive(Default)]
 pub struct Pool {
     critical: Injector<Task>,
@@ -55,14 +55,15 @@ impl Pool {
             (Priority::Ordinary, None) | (Priority::Last, _) => self.injector.push(task),
         }
         if local.is_none_or(|local| local.len() + self.critical.len() + self.injector.len() > 1) {
-            // A thread looks for work under this lock before it sleeps, so it cannot miss this.
+            // A thread checks for work under this lock before it sleeps, so the wake-up cannot be
+            // lost.
             let _lock = self.stopped.lock();
             self.work.notify_one();
         }
         Ok(())
     }
 
-    /// Has each thread end when it next finds no work.
+    /// Makes each thread exit when it next finds no work.
     pub fn stop(&self) {
         *self.stopped.lock() = true;
         self.work.notify_all();

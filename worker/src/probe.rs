@@ -1,6 +1,6 @@
-//! Looking into one step: what arrives, how long nodes take, and what they give.
+//! Collects what the master asks about one step: bytes received, node timings and watched outputs.
 //!
-//! A probe is part of the order to run, so the plan is the same with it and without.
+//! A probe is part of the request to run a step, so probing does not change the plan.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::AtomicU32;
@@ -17,15 +17,15 @@ use crate::iterations::TaggedNode;
 use crate::protocol::{self, Arrival, MASTER, Probe, ProbeReport, SampleReady, Tap, Timing, clock};
 use crate::value::Value;
 
-/// The most runs of nodes that a worker times in one step.
+/// The most node executions that a worker times in one step.
 const MAX_TIMINGS: usize = 1 << 20;
 
 pub struct StepProbe {
     pub asked: Probe,
-    /// By edge.
+    /// What has been received so far, by edge index.
     arrivals: Mutex<BTreeMap<usize, Arrival>>,
     timings: Mutex<Timings>,
-    /// The outputs of watched nodes that have yet to be shown, if a thread is showing any.
+    /// Watched outputs that are waiting to be sent to the master. `None` when no thread is sending.
     held: Mutex<Option<VecDeque<Outputs>>>,
 }
 
@@ -43,7 +43,7 @@ fn thread_number() -> u32 {
     NUMBER.with(|&it| it)
 }
 
-/// The tensor that a value stands for. State, variants and unset variables have none.
+/// The tensor in `value`. `None` for a resource, a variant or an uninitialized variable.
 fn tensor_of(value: &Value) -> Result<Option<Tensor>> {
     match value.clone().read() {
         Ok(value @ (Value::Tensor(_) | Value::Gpu(_))) => value.tensor().map(Some),
@@ -105,7 +105,7 @@ impl StepProbe {
         }
     }
 
-    /// A dead node has no `outputs`, and is left out.
+    /// Records the end of a node. A dead node has no `outputs`, and is not recorded.
     pub fn note_end(&self, tagged: TaggedNode, path: String, outputs: Option<&Vec<Value>>) {
         let end = clock();
         let Timings { running, report } = &mut *self.timings.lock();
@@ -129,7 +129,7 @@ impl StepProbe {
         ProbeReport { arrivals, ..std::mem::take(&mut self.timings.lock().report) }
     }
 
-    /// With their indexes.
+    /// The taps on `node`, each with its index among all taps.
     fn taps_of(&self, node: usize) -> impl Iterator<Item = (usize, &Tap)> {
         let first = self.asked.taps.partition_point(|tap| tap.node < node);
         (first..).zip(&self.asked.taps[first..]).take_while(move |(_, tap)| tap.node == node)
@@ -139,7 +139,8 @@ impl StepProbe {
         self.taps_of(node).next().is_some()
     }
 
-    /// Keeps outputs to be shown. Says whether the caller must find a thread for that.
+    /// Queues outputs to be sent to the master. Returns true if the caller must start a thread to
+    /// send them.
     pub fn hold(&self, tagged: TaggedNode, outputs: Vec<Value>) -> bool {
         let mut held = self.held.lock();
         let is_first = held.is_none();
@@ -153,8 +154,9 @@ impl StepProbe {
         held.as_mut()?.pop_front()
     }
 
-    /// Waits until the master's sinks have what the taps make of a node's outputs.
-    pub fn show(
+    /// Applies each tap's debug op to the node's outputs, sends the results to the master, and
+    /// waits until its sinks have them.
+    pub fn send_samples(
         &self,
         endpoint: &Endpoint,
         step: StepId,

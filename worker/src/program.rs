@@ -1,4 +1,4 @@
-//! A partition as flat tables, with every name resolved and every kernel built.
+//! Compiles a partition into flat tables, with every name resolved and every kernel built.
 
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
@@ -15,19 +15,19 @@ use crate::state::Scope;
 use crate::usage::{HandleUse, Usage};
 use crate::value::Value;
 
-/// A node that reads an output, and the slot in which it finds it.
+/// A node that consumes an output, and the input slot that the value goes to.
 #[derive(Clone, Copy)]
 pub struct Reader {
     pub node: usize,
     pub slot: usize,
 }
 
-/// Of the nodes that are ready, the one with the least goes first. Sends lead, since they take no
-/// time and another rank is waiting. Among equals the graph's own order runs a chain to its end,
-/// while its tensors are in the cache.
+/// Orders the ready nodes: the smallest key runs first. Sends lead, because they are quick and
+/// another rank is waiting. Ties go by graph order, which runs a chain of nodes to its end while
+/// its tensors are in the cache.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SortKey {
-    /// 0 for a send, 2 for a receive.
+    /// 0 for a send, 2 for a receive, and 1 for any other node.
     class: u8,
     pub slack: u64,
     pub node: usize,
@@ -37,12 +37,12 @@ pub struct SortKey {
 #[derive(Clone, Copy)]
 pub enum Route {
     Same,
-    /// The first of this loop or, if constant, each.
+    /// The first iteration of this inner loop, or every iteration if `is_constant`.
     Enter {
         frame: usize,
         is_constant: bool,
     },
-    /// The one around its loop, of whose exits it is this one.
+    /// The enclosing iteration. The number is the node's index among its loop's exits.
     Exit(usize),
     Next,
 }
@@ -50,9 +50,9 @@ pub enum Route {
 /// What a node still waits for in one iteration.
 #[derive(Clone, Copy)]
 pub struct PendingCount {
-    /// Edges; all of a merge's data inputs count as one.
+    /// The edges that have not arrived. All data inputs of a `Merge` count as one.
     pub left: u32,
-    /// For a merge that has not chosen, the inputs that may yet come.
+    /// For a `Merge` that has not fired, the inputs that may still arrive.
     pub candidates: u32,
     pub is_dead: bool,
 }
@@ -63,20 +63,20 @@ pub struct Instruction {
     pub handle_use: HandleUse,
     /// How errors name the node.
     pub label: String,
-    /// Its place among its frame's nodes.
+    /// Its index among its frame's nodes.
     pub index: usize,
     /// The slots of its inputs. Each input has its own, so that a tensor is freed with its last use.
     pub inputs: Range<usize>,
-    /// A control edge from a dead node does not make it dead.
+    /// True for `Merge` and `ControlTrigger`, which a dead control input does not make dead.
     pub is_trigger: bool,
     pub key: SortKey,
-    /// By output.
+    /// The consumers of each output.
     pub readers: Vec<Vec<Reader>>,
     /// The nodes with a control edge from it.
     pub followers: Vec<usize>,
 }
 
-/// What each iteration of a loop, or a step outside any, starts with.
+/// The initial state of each iteration of a loop, or of the outermost frame.
 #[derive(Clone, Default)]
 pub struct Frame {
     pub counts: Vec<PendingCount>,
@@ -86,27 +86,28 @@ pub struct Frame {
     pub exits: Vec<usize>,
 }
 
-/// A compiled partition. It holds nothing of any one step.
+/// A compiled partition. It holds no per-step state, so concurrent steps share it.
 pub struct Program {
     pub(crate) instructions: Vec<Instruction>,
     pub(crate) frames: Vec<Frame>,
-    /// The nodes that can run at once.
+    /// The nodes with no inputs, which are ready at the start.
     pub(crate) roots: Vec<SortKey>,
     pub(crate) feeds: usize,
     pub(crate) fetches: usize,
     pub(crate) scope: Arc<Scope>,
-    /// The functions that it may call, and those that it has.
+    /// The function library, kept only if the program calls functions. `callees` caches their
+    /// programs.
     library: Option<Graph>,
     callees: Mutex<HashMap<String, Vec<Callee>>>,
-    /// Worked out when it is first called eagerly.
+    /// Computed on the first eager call.
     usages: OnceLock<Usages>,
 }
 
 /// What a program does with variables and queues.
 pub struct Usages {
-    /// By feed.
+    /// The usage of each feed.
     pub given: Vec<Usage>,
-    /// Those that its own nodes name.
+    /// The resources that the program's own nodes name, with their usage.
     pub named: Vec<(Value, Usage)>,
 }
 
@@ -114,7 +115,7 @@ pub struct Usages {
 type Callee = (NameAttrList, Arc<Program>);
 
 impl Program {
-    /// `slack` is by node.
+    /// Compiles `graph`. `slack` has one entry for each node.
     pub(crate) fn compile(
         graph: &Graph,
         slack: &[u64],
@@ -154,7 +155,7 @@ impl Program {
                 _ => Route::Same,
             };
             let (data, candidates) = match action {
-                // At the head of a loop, one input comes in each iteration.
+                // A `Merge` at the head of a loop gets exactly one input in each iteration.
                 Action::Merge if node.inputs.iter().any(|it| is_back_edge(it.node)) => (1, 1),
                 Action::Merge => (1, node.inputs.len() as u32),
                 _ => (node.inputs.len(), 0),
@@ -223,7 +224,8 @@ impl Program {
                     Action::Feed(index, _) if *index < self.feeds => {
                         usages.given[*index] = trace(node);
                     }
-                    // Such a node only gives a handle to what it found when it was compiled.
+                    // Such a node only outputs a handle that it looked up when compiled, so running
+                    // it here has no effect.
                     Action::Operate(operation) if instruction.handle_use == HandleUse::Names => {
                         let mut handles = Vec::new();
                         let _ = operation.run(&mut [], &Heap, &mut handles);

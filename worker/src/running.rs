@@ -1,4 +1,4 @@
-//! A step on the master's own rank, which the thread that asked for it drives.
+//! A step's partition on the master's rank, driven by the thread that called for the step.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
@@ -16,18 +16,18 @@ use crate::step::{Purpose, Step};
 use crate::value::Value;
 use crate::worker::Worker;
 
-/// How long past a deadline a collective op has to say whom it was waiting for.
+/// How long after a deadline to wait for a collective op to report which ranks it was waiting for.
 const COLLECTIVE_GRACE: Duration = Duration::from_secs(1);
 
-/// After an error, or if this is dropped before the end, the step is aborted on every worker.
+/// A running step. An error, or dropping this before the end, aborts the step on every worker.
 pub struct Running {
     mailbox: Arc<Mailbox<Awaited>>,
     execution: Arc<Execution>,
 }
 
 impl Running {
-    /// Starts the master's partition of a step that `workers` have been told to run. Feeds that
-    /// are left off the end may be given later.
+    /// Starts the master's partition of a step that `workers` have been told to run. `feeds` may be
+    /// a prefix, with the rest supplied later through [`feed`](Self::feed).
     pub fn start(
         worker: &Arc<Worker>,
         program: &Arc<Program>,
@@ -54,12 +54,12 @@ impl Running {
         Ok(running)
     }
 
-    /// Gives a feed that was left out.
+    /// Supplies a feed that was absent at the start.
     pub fn feed(&self, index: usize, tensor: Tensor) {
         self.execution.feed(index, tensor, &mut Scratch::default());
     }
 
-    /// Waits for a fetch, which can be taken once. Gives `None` if it is dead.
+    /// Waits for a fetch, which can be taken only once. Returns `None` if it is dead.
     pub fn fetch(&self, index: usize, wait: Wait<'_>) -> Result<Option<Tensor>> {
         self.until(wait, |step| {
             let was_over = step.is_over.load(Acquire);
@@ -71,7 +71,8 @@ impl Running {
         })
     }
 
-    /// Waits until every node has run everywhere. Gives what any probes found, by rank.
+    /// Waits until the step has finished on every rank. Returns each rank's probe report, if it was
+    /// probed.
     pub fn finish(&self, wait: Wait<'_>) -> Result<Vec<(Rank, ProbeReport)>> {
         self.until(wait, |_| Ok(self.is_over().then_some(())))?;
         let step = &self.execution.step;
@@ -79,7 +80,7 @@ impl Running {
         Ok(step.reports.lock().drain(..).chain([(MASTER, own)]).collect())
     }
 
-    /// The edges along which the master's partition waits for something, or did when the step failed.
+    /// The edges that the master's partition is waiting on, or was when the step failed.
     pub fn awaited_edges(&self) -> Vec<usize> {
         self.mailbox.awaited_edges(&self.execution.step)
     }
@@ -98,7 +99,8 @@ impl Running {
                 return Ok(outcome);
             }
             self.mailbox.dispatch(&mut scratch, wait)?;
-            // A wait looks at its clock only when nothing comes, and in a loop something always may.
+            // A wait checks its deadline only when nothing arrives, and a loop may never stop
+            // receiving.
             if step.program.frames.len() > 1 {
                 wait.check()?;
             }
@@ -113,7 +115,7 @@ impl Running {
             return error;
         }
         if step.collectives.load(Acquire) > 0 {
-            // The op then fails the step.
+            // The cancelled collective op fails the step, with an error that names the late ranks.
             cancel_with(&step.cancel, error.clone());
             let wait = Wait::within(COLLECTIVE_GRACE);
             let mut scratch = Scratch::default();

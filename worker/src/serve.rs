@@ -1,4 +1,5 @@
-//! A worker's life: one thread that takes the master's orders and the tensors of every step.
+//! A worker's main loop: one thread that receives the master's requests and the tensors of every
+//! step.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
@@ -18,13 +19,13 @@ use crate::protocol::{
 use crate::step::{EagerCall, Purpose, Step};
 use crate::{Files, Program, Worker};
 
-/// Works until the master says stop. Fails only if the master is lost: an error in a step is the
-/// master's to report.
+/// Serves the master's requests until it sends `Stop`. Fails only if the master is lost; an error
+/// in a step is sent to the master instead.
 pub fn serve(endpoint: &Endpoint, files: Files) -> Result<()> {
     serve_with(Worker::new(endpoint.clone(), files))
 }
 
-/// The same, for a worker that others use too.
+/// Like [`serve`], with an existing worker that other threads may also use.
 pub fn serve_with(worker: Arc<Worker>) -> Result<()> {
     let mailbox = Mailbox::new(&worker.endpoint)?;
     let mut server = Server {
@@ -99,7 +100,8 @@ impl Server {
         }
     }
 
-    /// Does work whose failure aborts its step. Tidying up comes second, as nobody waits for it.
+    /// Runs `work`, and aborts the step if it fails. Old steps are retired afterwards, off the
+    /// critical path.
     fn in_step(&mut self, new_step: &NewStep, work: impl FnOnce(&mut Self) -> Result<()>) {
         let outcome = work(self);
         let endpoint = &self.worker.endpoint;
@@ -142,7 +144,7 @@ impl Server {
         self.watch_for_abort(&step)
     }
 
-    /// Has a step that goes on hear if it is aborted.
+    /// If the step is still running, posts the receive that tells it of an abort.
     fn watch_for_abort(&self, step: &Arc<Step>) -> Result<()> {
         if step.is_over.load(Acquire) {
             return Ok(());

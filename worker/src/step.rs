@@ -1,4 +1,4 @@
-//! What the threads that work on one step share.
+//! The state that all threads working on one step share.
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -21,19 +21,19 @@ use crate::state::{End, Queue};
 use crate::value::Value;
 use crate::worker::Worker;
 
-/// The benchmark builds a worker that cannot be probed, to measure what that ability costs.
+/// A benchmark builds a worker without probes, to measure their overhead.
 const CAN_PROBE: bool = option_env!("BUILD_WITHOUT_PROBES").is_none();
 
-/// What a step is for, beyond running its program.
+/// Whether this is a graph step, perhaps probed, or an eager call.
 pub enum Purpose {
     Step(Option<Box<Probe>>),
     Call(EagerCall),
 }
 
 pub struct EagerCall {
-    /// Where its results go.
+    /// Where the call reports its results.
     pub events: Arc<CallEvents>,
-    /// The file and the line in which it was made.
+    /// The file and line of the call site.
     pub origin: (String, u32),
 }
 
@@ -44,26 +44,26 @@ pub struct Step {
     pub program: Arc<Program>,
     /// The mailbox of the thread that drives the step.
     mailbox: Weak<dyn Wake>,
-    /// Whom to tell of a failure: on the master the workers, and on them the master. In an eager
-    /// call it is the other workers.
+    /// The ranks to notify of a failure: the workers on the master, and the master on a worker. In
+    /// an eager call, the other workers.
     pub others: Arc<[Rank]>,
     failure: OnceLock<Error>,
-    /// Thrown by a failure, for the threads that block.
+    /// Cancelled when the step fails, which wakes its blocked threads.
     pub cancel: Cancel,
     /// Whether all of its nodes have run.
     pub is_over: AtomicBool,
-    /// The calls of functions that have not returned.
+    /// The number of function calls that have not returned.
     pub calls: AtomicUsize,
     /// On the master, the workers that have not finished.
     pub pending_workers: Mutex<SmallVec<[Rank; 8]>>,
-    /// Its collective ops that are under way here.
+    /// The number of collective ops running on this rank.
     pub collectives: AtomicUsize,
-    /// On the master, what the workers that have finished found.
+    /// On the master, the probe reports of the workers that have finished.
     pub reports: Mutex<Vec<(Rank, ProbeReport)>>,
     probing: Option<Box<StepProbe>>,
     pub call: Option<EagerCall>,
     reports_stop: AtomicBool,
-    /// Those that it has used.
+    /// The queues that the step has used.
     queues: Mutex<Vec<Arc<Queue>>>,
 }
 
@@ -110,12 +110,12 @@ impl Step {
         self.failure.get().cloned().map_or(Ok(()), Err)
     }
 
-    /// For a thread that blocks on its behalf.
+    /// Wait options for a blocking call, which end the wait if the step fails.
     pub fn wait(&self) -> Wait<'_> {
         Wait::new(None, Some(&self.cancel))
     }
 
-    /// Ends the step everywhere, unless it has failed already. Gives the first cause.
+    /// Aborts the step on every rank, unless it has already failed. Returns the first cause.
     #[cold]
     pub fn fail(&self, error: Error) -> Error {
         self.fail_verbatim(match &self.call {
@@ -126,11 +126,12 @@ impl Step {
         })
     }
 
-    /// The same, for an error that already says which call it began in.
+    /// Like `fail`, for an error that already names the eager call that it came from.
     #[cold]
     pub fn fail_verbatim(&self, error: Error) -> Error {
         if self.failure.set(error.clone()).is_ok() {
-            // A log's subscriber is the program's code, and the others have yet to be told.
+            // The subscriber is the application's code. A panic there must not stop the abort
+            // below.
             contain(|| tracing::debug!(step = ?self.id, %error, "step failed"));
             self.worker.endpoint.abort_step(self.id, error.clone(), &self.others);
             cancel_with(&self.cancel, error.clone());
@@ -142,7 +143,8 @@ impl Step {
         self.check().err().unwrap_or(error)
     }
 
-    /// Whether it has been given up, even if that news is still in the mailbox.
+    /// Whether the step has failed or been aborted, even if the mailbox has not delivered the abort
+    /// yet.
     pub fn is_aborted(&self) -> bool {
         self.failure.get().is_some() || self.worker.endpoint.check_step(self.id).is_err()
     }
@@ -168,7 +170,8 @@ impl Step {
         outcome
     }
 
-    /// Has a failure withdraw what the step waits for in `queue`. Call it before waiting there.
+    /// Records `queue`, so that a failure removes the step's waiters from it. Call this before
+    /// blocking there.
     pub fn note_queue(&self, queue: &Arc<Queue>) {
         let mut queues = self.queues.lock();
         if !queues.iter().any(|it| Arc::ptr_eq(it, queue)) {
@@ -176,7 +179,7 @@ impl Step {
         }
     }
 
-    /// Has an eager call say that one of its nodes waits at `end` of `queue`.
+    /// In an eager call, reports that a node is blocked at `end` of `queue`.
     pub fn note_blocked(&self, queue: Arc<Queue>, end: End) {
         if let Some(call) = &self.call {
             call.events.push(self.id, CallEvent::Blocked(queue, end));
@@ -192,7 +195,7 @@ impl Step {
         self.probing().map(StepProbe::take_report)
     }
 
-    /// On the master, takes a worker's word that it has finished.
+    /// On the master, records that `worker` has finished.
     pub fn handle_worker_done(&self, worker: Rank, report: Option<ProbeReport>) {
         if let Some(report) = report {
             self.reports.lock().push((worker, report));
@@ -208,12 +211,12 @@ impl Step {
         }
     }
 
-    /// Has an eager call say when the last thread has let go of it.
+    /// Makes an eager call report `CallEvent::Stopped` when the last reference to the step drops.
     pub fn report_stop(&self) {
         self.reports_stop.store(true, Release);
     }
 
-    /// Says that all of its nodes have run.
+    /// Tells the master that all of this partition's nodes have run.
     pub fn finish(&self) -> Result<()> {
         self.is_over.store(true, Release);
         if self.worker.endpoint.rank() == MASTER {
@@ -223,7 +226,7 @@ impl Step {
         protocol::send(&self.worker.endpoint, done_key(MASTER, self.id), &self.take_report())
     }
 
-    /// Has the thread that waits for the step, if this is the master, look at it again.
+    /// On the master, wakes the thread that is waiting for the step.
     pub fn wake_master(&self) {
         if let Some(mailbox) =
             self.mailbox.upgrade().filter(|_| self.worker.endpoint.rank() == MASTER)

@@ -1,4 +1,4 @@
-//! The op that finds the device which a remote call's target names.
+//! The op that resolves a remote call's target string to a device index.
 
 use tensorlane_base::Result;
 use tensorlane_graph::{Node, ops};

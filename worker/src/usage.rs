@@ -1,17 +1,17 @@
-//! What a program does with each variable or queue that it is given or names. The order of eager
-//! calls follows from this.
+//! Analyses how a program uses each variable or queue that it takes or names. Eager calls are
+//! ordered by the result.
 
 use foldhash::HashSet;
 use tensorlane_graph::{Node, Role, ops};
 
-/// A node's part in the use of a handle.
+/// What a node does with a resource handle.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum HandleUse {
-    /// It gives a handle to state that other programs can name too.
+    /// It outputs a handle to a resource that other programs can also name.
     Names,
     /// It passes its input on.
     Forwards,
-    /// The same, beside an output that is no handle.
+    /// It passes its input on, and has a second output that is not a handle.
     Merges,
     Returns,
     Enqueues,
@@ -37,7 +37,7 @@ impl HandleUse {
             (_, ops::CALL) => Self::Calls,
             (_, "QueueEnqueueV2" | "QueueEnqueueManyV2") => Self::Enqueues,
             (_, "QueueDequeueV2" | "QueueDequeueManyV2" | "QueueDequeueUpToV2") => Self::Dequeues,
-            // One that cancels enqueues must be able to pass them.
+            // A close that cancels pending enqueues must be able to overtake them.
             (_, "QueueCloseV2") if node.attrs.get("cancel_pending_enqueues") != Ok(true) => {
                 Self::Closes
             }
@@ -49,7 +49,8 @@ impl HandleUse {
 /// All that a program does with one handle.
 #[derive(Clone, Copy, Default)]
 pub struct Usage {
-    /// How many times at most, or `usize::MAX` if a loop or a call may repeat it. Closing counts.
+    /// The most enqueues, or `usize::MAX` if a loop or a function may repeat them. A close counts
+    /// as one.
     pub enqueues: usize,
     pub dequeues: usize,
     /// Whether it does anything else: asks a queue's size, closes it, or reads or writes a variable.
@@ -59,7 +60,8 @@ pub struct Usage {
 }
 
 impl Usage {
-    /// Follows the handle that `source` gives. `visit` gives a node's touch and its outputs' readers.
+    /// Follows the handle that node `source` outputs. `visit` returns a node's use of it and the
+    /// node's consumers.
     pub fn trace<I: Iterator<Item = usize>>(
         source: usize,
         has_loops: bool,
@@ -94,7 +96,8 @@ impl Usage {
         usage
     }
 
-    /// Whether it only hands the handle back, and so cannot tell what other calls have done.
+    /// Whether the program only returns the handle, and so cannot observe what other calls have
+    /// done.
     pub fn only_returns(&self) -> bool {
         self.returns && !self.accesses && self.enqueues == 0 && self.dequeues == 0
     }

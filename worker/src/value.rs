@@ -1,4 +1,5 @@
-//! What travels along an edge.
+//! The values that flow along a graph's edges. Lists, optionals and stacks are defined here,
+//! because they hold values themselves.
 
 use std::sync::Arc;
 
@@ -12,17 +13,18 @@ use tensorlane_tensor::{Element, Heap, Shape, Tensor};
 use crate::state::elements::MAX_ELEMENTS;
 use crate::state::{Array, DeviceTensor, Queue, Variable};
 
-/// Handles and references never leave their device.
+/// The value on an edge. Resource handles and references never leave their device.
 #[derive(Clone, Default)]
 pub enum Value {
-    /// From a branch that was not taken. Whatever reads it is dead too.
+    /// The output of a branch that was not taken. A node that reads it is dead too.
     #[default]
     Dead,
     Tensor(Tensor),
-    /// Planning copies it for whatever needs it on the host, but cannot foresee every case.
+    /// A tensor in GPU memory. Planning inserts copies to the host, and `tensor` copies on demand
+    /// in the cases that planning cannot foresee.
     Gpu(GpuTensor),
-    /// It is read only when a node computes with it, so an `Identity` of it sees later updates, as
-    /// in TensorFlow.
+    /// A reference variable. It is read only when a node computes with it, so an `Identity` of it
+    /// sees later updates, as in TensorFlow.
     Ref(Arc<Variable>),
     Variable(Arc<Variable>),
     Queue(Arc<Queue>),
@@ -93,14 +95,15 @@ impl Value {
         }
     }
 
-    /// Itself, unless it is a reference.
+    /// Reads a reference variable. Any other value is returned unchanged.
     #[inline]
     pub fn read(self) -> Result<Self> {
         if let Self::Ref(variable) = self { variable.read().map(Self::from) } else { Ok(self) }
     }
 
-    /// Itself, unless it is a reference or on a GPU.
-    pub fn on_host(self) -> Result<Self> {
+    /// Reads a reference variable, and copies a GPU tensor to the host. Any other value is returned
+    /// unchanged.
+    pub fn into_host_value(self) -> Result<Self> {
         if let Self::Ref(_) | Self::Gpu(_) = self {
             self.tensor().map(Self::Tensor)
         } else {
@@ -108,7 +111,7 @@ impl Value {
         }
     }
 
-    /// Those of a tensor, wherever it is. Anything else has none.
+    /// The dimensions of a host or GPU tensor. Empty for any other value.
     pub fn dims(&self) -> Vec<usize> {
         match self {
             Self::Tensor(tensor) => tensor.shape().to_vec(),
@@ -117,7 +120,7 @@ impl Value {
         }
     }
 
-    /// The tensor in a GPU's memory, where it is copied if need be.
+    /// Returns the tensor in GPU memory, copying it there if necessary.
     pub fn on_gpu(self, memory: &dyn GpuAllocator) -> Result<GpuTensor> {
         match self.read()? {
             Self::Gpu(tensor) => Ok(tensor),
@@ -153,7 +156,8 @@ impl Value {
         Ok(number)
     }
 
-    /// Dimensions, of which -1 leaves one open. A scalar leaves even their number.
+    /// Reads the tensor as a shape, where -1 is an unknown dimension. A scalar means an unknown
+    /// rank.
     pub fn shape(self) -> Result<PartialShape> {
         let tensor = self.tensor()?;
         ensure!(
@@ -173,10 +177,10 @@ impl Value {
 pub struct List {
     pub dtype: TypeCode,
     pub shape: PartialShape,
-    /// One that was never written is dead, and reads as zeros.
+    /// An item that was never written is dead, and reads as zeros.
     pub items: Vec<Value>,
     pub max_len: usize,
-    /// How many lists and optionals deep it goes, at most.
+    /// An upper bound on the nesting depth of lists and optionals.
     pub depth: usize,
 }
 
@@ -203,7 +207,7 @@ impl List {
     }
 
     pub fn set(&mut self, at: usize, item: Value) -> Result<()> {
-        let item = item.on_host()?;
+        let item = item.into_host_value()?;
         if let Value::Tensor(it) = &item {
             let fits = self.dtype == it.dtype().into() && self.shape.admits(it.shape());
             let dtype = self.dtype.0;
@@ -221,7 +225,7 @@ impl List {
     }
 }
 
-/// How deep lists and optionals may hold each other.
+/// The deepest that lists and optionals may be nested.
 pub const MAX_NESTING: usize = 32;
 
 pub struct Optional {
@@ -239,7 +243,7 @@ impl Optional {
     }
 }
 
-/// The depth of something that holds `value`.
+/// The nesting depth of a list or an optional that holds `value`.
 fn enclosing_depth(value: &Value) -> Result<usize> {
     let depth = match value {
         Value::List(it) => it.depth,

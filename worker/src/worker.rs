@@ -1,4 +1,4 @@
-//! What one rank keeps from step to step.
+//! The state and threads that one rank keeps between steps.
 
 use std::sync::Arc;
 
@@ -24,7 +24,7 @@ pub struct Worker {
     pub(crate) files: Files,
     pub(crate) pool: Arc<Pool>,
     pub(crate) blocking: Arc<BlockingPool>,
-    /// For file ops, and those that the program has added.
+    /// The threads for file ops and custom ops.
     pub(crate) kernels: Arc<BlockingPool>,
     pub(crate) groups: Groups,
     /// The state of all sessions that are not isolated.
@@ -40,7 +40,7 @@ impl Drop for Worker {
 }
 
 impl Worker {
-    /// A worker with no state and no threads yet.
+    /// Creates a worker. Its threads start on demand.
     pub fn new(endpoint: Endpoint, files: Files) -> Arc<Self> {
         Arc::new(Self {
             endpoint,
@@ -60,7 +60,8 @@ impl Worker {
         &self.files
     }
 
-    /// Compiles a partition of a session, which lasts from now until it is closed. `slack` is by node.
+    /// Compiles a partition, and creates its session's state if that is new. The state lasts until
+    /// [`close`](Self::close). `slack` has one entry for each node.
     pub fn compile(
         &self,
         session_info: &SessionInfo,
@@ -74,12 +75,13 @@ impl Worker {
         Program::compile(graph, slack, self.build_context(), scope).map(Arc::new)
     }
 
-    /// Forgets a session's own state.
+    /// Frees a session's private state.
     pub fn close(&self, session: SessionId) {
         self.sessions.lock().remove(&session);
     }
 
-    /// Forgets the shared state in some containers, and the groups that span steps.
+    /// Clears the shared variables and queues in `containers`, and the collective groups that span
+    /// steps.
     pub fn reset(&self, containers: &[String]) {
         self.groups.reset();
         self.shared.clear(containers);

@@ -55,8 +55,8 @@ pub struct Case {
 }
 
 impl Case {
-    /// How many round trips or reads make a sample. A look at the clock takes a good part of the
-    /// time of a small one.
+    /// How many round trips or reads make one sample. Small ones are batched, because reading the
+    /// clock would be a large part of their time.
     pub fn batch(&self) -> usize {
         if self.bytes <= 4 << 10 { 16 } else { 1 }
     }

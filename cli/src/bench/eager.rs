@@ -5,7 +5,7 @@ use tensorlane_base::{Result, ensure};
 
 use super::case::Case;
 
-/// The negation is an op, or else a remote function.
+/// Times the negation as a remote function if `is_function`, and otherwise as an op.
 pub fn run(world: &World, cases: &[Case], is_function: bool) -> Result<Vec<Vec<f64>>> {
     let server = Server::start(world, &Default::default())?;
     if world.rank() != 0 {

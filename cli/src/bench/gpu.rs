@@ -9,7 +9,8 @@ use super::payload::Payload::Pattern;
 
 const NAME: &str = "bench";
 
-/// Opens the GPUs of the first `ranks`, one after another, so that one rank alone says what is wrong.
+/// Opens the GPU on the first `ranks` ranks. Rank 0 goes first, so that a missing GPU is reported
+/// only once.
 pub fn check(world: &World, ranks: usize) -> Result<()> {
     if world.rank() > 0 {
         world.recv(0, "gpu")?;
@@ -30,7 +31,7 @@ fn verify(gpu: &Gpu, tensor: &GpuTensor, seed: usize) -> Result<()> {
     Pattern(seed as u64).check(gpu.download(tensor)?.as_slice()?)
 }
 
-/// Checks the last timed tensor from the other rank, and swaps fresh ones with it.
+/// Verifies the last timed tensor from the peer, and then exchanges and verifies a fresh one.
 fn conclude(world: &World, case: Case, last: Option<&GpuTensor>) -> Result<()> {
     let gpu = world.gpu()?;
     let peer = 1 - world.rank();

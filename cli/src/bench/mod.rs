@@ -138,8 +138,8 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     })
 }
 
-/// Keeps this thread on one of the rank's processors, and on another than the last rank's if they
-/// are not bound apart. If that fails the figures are only noisier.
+/// Pins this thread to one of the rank's CPUs, chosen by rank so that unbound ranks do not share
+/// one. A failure only makes the results noisier.
 fn pin(world: &World) {
     let Ok(allowed) = sched_getaffinity(None) else { return };
     let cores = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core));

@@ -47,8 +47,8 @@ impl<'a> Side<'a> {
         Ok(side)
     }
 
-    /// A tensor that the peer has only had a copy of is written again. In place of one that it has
-    /// read, the arena picks memory that is quicker to write.
+    /// Fills the source tensor. It is reused if the peer only got a copy. If the peer read it in
+    /// place, a new one is allocated, because the arena can pick memory that is faster to write.
     #[inline]
     fn write(&mut self, payload: Payload) -> Result<()> {
         let len = self.case.bytes;
@@ -80,7 +80,7 @@ impl<'a> Side<'a> {
         expected.map_or(Ok(()), |payload| payload.check(self.destination.as_slice()))
     }
 
-    /// Checks what the timed transfers left, and then one more that is unlike any of them.
+    /// Verifies the data from the timed transfers, and then receives and verifies a new pattern.
     fn receive_last(&mut self) -> Result<()> {
         if !self.case.touch {
             Pattern(self.peer as u64).check(self.destination.as_slice())?;

@@ -1,4 +1,4 @@
-//! Each rank's GPU, and a verified read between those of each pair that is tried.
+//! Checks each rank's GPU, and verifies a GPU-to-GPU transfer for each tested pair of ranks.
 
 use tensorlane::{GpuRoute, World};
 use tensorlane_base::{Rank, Result, ensure};
@@ -9,7 +9,7 @@ use super::pattern::{LEN, owners, pattern};
 
 const NAME: &str = "gpu";
 
-/// The name of this rank's GPU, if it can be used. The other ranks are told whether it can.
+/// Returns the name of this rank's GPU if it is usable, and records in the store whether it is.
 pub fn examine(
     world: &World,
     endpoint: &Endpoint,

@@ -1,4 +1,4 @@
-//! What one rank finds on its own host.
+//! Checks the local host's transports, RDMA devices and limits.
 
 use std::net::{Ipv4Addr, TcpListener, UdpSocket};
 

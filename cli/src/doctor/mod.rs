@@ -21,7 +21,7 @@ use self::pair::{Pair, try_pair};
 use self::pattern::owners;
 use crate::job;
 
-/// The most that one value in the store holds.
+/// The size limit of one value in the store.
 const CHUNK: usize = 64 << 10;
 
 #[derive(clap::Args)]
@@ -39,7 +39,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         host.gpu = gpu::examine(world, endpoint, &mut host.problems)?;
         pair::publish(world)?;
         let hosts = gather(world, "host", &host)?;
-        // A transport that gives up says why, so it is given the time to.
+        // Outlast the transport's own timeout, since its error gives the cause.
         let bounded = world.with_timeout(3 * endpoint.settings().patience());
         gpu::offer(&bounded)?;
         let pairs: Vec<_> = thread::scope(|scope| {
@@ -64,13 +64,13 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         // Rank 0 fails last, so that no launcher ends it before it has printed.
         world.barrier()?;
         ensure!(failed == 0, Unavailable, "{failed} of {all} reads between ranks failed");
-        // With one rank there is no read to show this.
+        // A single rank does no reads, so check the transport directly.
         if world.size() == 1 { Endpoint::check(endpoint.settings()) } else { Ok(()) }
     })
 }
 
-/// Gives rank 0 every rank's value, and the others nothing. It goes by the store, which needs no
-/// transport, in pieces of which the last is empty.
+/// Gathers every rank's value on rank 0; other ranks get an empty list. It uses the store, which
+/// works without a transport. A value is split into chunks, and an empty chunk ends it.
 fn gather<T: Serialize + DeserializeOwned>(world: &World, key: &str, value: &T) -> Result<Vec<T>> {
     let wrong = |cause| error!(Internal, "a rank's report is malformed: {cause}");
     let text = serde_json::to_vec(value).map_err(wrong)?;

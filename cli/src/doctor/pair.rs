@@ -13,7 +13,7 @@ use super::pattern::{LEN, pattern};
 
 const NAME: &str = "doctor";
 
-/// How one rank's read from another went.
+/// The result of one rank's read from another.
 #[derive(Serialize, Deserialize)]
 pub struct Pair {
     pub reader: Rank,
@@ -21,11 +21,11 @@ pub struct Pair {
     pub transport: Option<String>,
     pub reason: Option<String>,
     pub error: Option<String>,
-    /// Why each rail that does not work does not.
+    /// The reason for each rail that failed.
     pub broken_rails: Vec<String>,
-    /// Why the transport is slower than what both ends have, if it is.
+    /// Why the pair fell back to a slower transport than both ends have, if it did.
     pub fallback: Option<String>,
-    /// If both have a GPU, the path between those, and why it is that one.
+    /// If both ranks have a GPU, the path between the GPUs and the reason for choosing it.
     pub gpu_path: Option<String>,
     pub gpu_reason: Option<String>,
 }
@@ -44,7 +44,7 @@ pub fn try_pair(world: &World, endpoint: &Endpoint, owner: Rank) -> Pair {
     });
     let (gpu_path, gpu_reason) =
         read.clone().ok().flatten().map(|it| (it.path.to_string(), it.reason)).unzip();
-    // A rail's trial ends when its retries do.
+    // A rail's state is not known until its retries have ended.
     let broken_rails = loop {
         match endpoint.troubles(owner) {
             Ok(None) => thread::sleep(Duration::from_millis(10)),

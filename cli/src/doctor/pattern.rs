@@ -4,11 +4,11 @@ use tensorlane_base::Rank;
 
 /// Up to this many ranks, every rank reads from every other.
 const ALL_PAIRS: usize = 16;
-/// Enough to be shared among the most rails, and not a round number.
+/// Large enough to be striped over the maximum number of rails, and not a round number.
 pub const LEN: usize = (1 << 20) + 1;
 
-/// Whom `rank` reads from. In a large job those are 1, 2, 4 and so on ranks ahead, which covers
-/// every rank, near and far, however ranks are dealt to hosts.
+/// The ranks that `rank` reads from. In a large job they are 1, 2, 4 and so on ranks ahead, which
+/// covers both near and far peers however ranks are mapped to hosts.
 pub fn owners(rank: Rank, size: usize) -> impl Iterator<Item = Rank> {
     let distances = (1..size).filter(move |it| size <= ALL_PAIRS || it.is_power_of_two());
     distances.map(move |distance| (rank + distance) % size)

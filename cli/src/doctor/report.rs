@@ -70,7 +70,8 @@ pub fn print(hosts: &[Host], pairs: &[Pair], as_json: bool) -> Result<()> {
     output::print(lines.iter().map(|line| plain(line)).collect::<Vec<_>>().join("\n"))
 }
 
-/// Only what the manual lists, so that the provider's own types can change.
+/// Writes only the documented fields, so that the provider's types can change without changing the
+/// output.
 fn device_json(device: &Device) -> Value {
     let port = |it: &PortInfo| {
         let link = match it.link {
@@ -96,7 +97,7 @@ fn state_name(state: PortState) -> &'static str {
     }
 }
 
-/// Each distinct thing with the ranks that have it, in order of first appearance.
+/// Groups the ranks by value, in order of first appearance.
 fn grouped<T: Ord>(all: impl Iterator<Item = (T, Rank)>) -> Vec<(T, Vec<Rank>)> {
     let mut groups = BTreeMap::<T, (usize, Vec<Rank>)>::new();
     for (position, (thing, rank)) in all.enumerate() {

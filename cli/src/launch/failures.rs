@@ -1,4 +1,5 @@
-//! Which failure came first, given that a rank can exit before the one that brought it down.
+//! Finds the root cause among the ranks' failures. A rank can exit before the one that made it
+//! fail.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -11,21 +12,21 @@ use tensorlane_base::{Error, Rank};
 
 pub struct Failure {
     rank: Rank,
-    /// `None` if it did not end when it should have.
+    /// `None` if the rank was still running when it should have exited.
     exit: Option<ExitStatus>,
-    /// The error with which it lost another rank.
+    /// The error that it reported on losing another rank.
     loss: Option<Error>,
 }
 
 impl Failure {
-    /// As a shell gives it.
+    /// The exit status as a shell reports it: 128 plus the signal for a killed process.
     pub fn status(&self) -> u8 {
         let status = |exit: ExitStatus| exit.code().or(exit.signal().map(|signal| 128 + signal));
         self.exit.and_then(status).unwrap_or(1) as u8
     }
 
-    /// Whether one of our own commands would have printed the reason itself. Other ranks leave
-    /// that to rank 0, if it is the one that they have lost and is among the `earlier` failures.
+    /// Whether a tensorlane subcommand has already printed the reason. A rank that lost rank 0
+    /// prints nothing, so it counts as explained only if rank 0 is among the `earlier` failures.
     pub fn is_explained(&self, earlier: &[Self]) -> bool {
         self.exit.and_then(|exit| exit.code()) == Some(1)
             && (self.loss.as_ref().and_then(Error::rank) != Some(0)
@@ -53,7 +54,7 @@ pub struct Failures {
 }
 
 impl Failures {
-    /// `None` is for a rank that has outstayed the job.
+    /// Records an exit. `None` means that the rank is still running after the job's end.
     pub fn note_exit(&mut self, rank: Rank, exit: Option<ExitStatus>) {
         if !exit.is_some_and(|exit| exit.success()) {
             self.exits.push((rank, exit));
@@ -71,7 +72,7 @@ impl Failures {
     /// The first rank seen to fail, the one that it blames, and so on.
     pub fn suspects(&self) -> impl Iterator<Item = Rank> {
         let first = self.exits.first().map(|&(rank, _)| rank);
-        // Blame can go round in a circle.
+        // Ranks can blame each other in a cycle.
         std::iter::successors(first, |rank| self.losses.get(rank)?.rank())
             .take(self.losses.len() + 1)
     }

@@ -1,4 +1,5 @@
-//! The ranks' processes, and whatever they start, as one process group that cannot outlive us.
+//! Runs the ranks and their descendants in one process group, which is killed when the launcher
+//! exits.
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
@@ -9,8 +10,9 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use rustix::process::{self, Pid, Signal};
 use tensorlane_base::{Context, Rank, Result};
 
-/// Leads the group, and kills it when its standard input ends: when we exit, however that happens.
-/// The last line that it has read lists the groups that ranks may have made for themselves.
+/// A shell script that leads the process group, and kills it when its standard input closes. That
+/// happens however the launcher exits. The last line that it read lists the process groups that
+/// ranks may have created.
 const WATCHDOG: &str = "trap '' INT TERM HUP QUIT USR1 USR2 TSTP; echo
     while read line; do groups=$line; done; kill -s KILL -- $groups 0 2>/dev/null";
 
@@ -26,7 +28,7 @@ pub fn is_ignored(signal: libc::c_int) -> bool {
 
 /// Runs in a rank between fork and exec.
 fn prepare_rank() -> io::Result<()> {
-    // The group is not the terminal's foreground one. Using the terminal must not stop it silently.
+    // The group is in the background, so terminal I/O would otherwise stop a rank silently.
     for signal in [libc::SIGTTOU, libc::SIGTTIN] {
         // SAFETY: ignoring a signal installs no code of ours.
         unsafe { libc::signal(signal, libc::SIG_IGN) };
@@ -49,7 +51,7 @@ impl Group {
             .stdout(Stdio::piped())
             .process_group(0);
         let mut watchdog = command.env_clear().spawn().context(|| "cannot start /bin/sh")?;
-        // It speaks once it is deaf to the signals that we forward.
+        // The watchdog prints a line once it is ignoring the signals that we forward.
         watchdog.stdout.take().map(|mut ready| ready.read_exact(&mut [0])).transpose()?;
         Ok(Self { watchdog, running: BTreeMap::new(), started: 0 })
     }
@@ -71,7 +73,8 @@ impl Group {
         self.running.keys().copied()
     }
 
-    /// Tells the guardian of each running rank, which may lead a group of its own, as `timeout` does.
+    /// Sends the watchdog the pid of each running rank. A rank may lead its own process group, as
+    /// `timeout` does.
     pub fn update_watchdog(&self) {
         let groups: String = self.running.values().map(|rank| format!("-{} ", rank.id())).collect();
         // This fails only if we have killed it.
@@ -92,10 +95,11 @@ impl Group {
         Ok(exits)
     }
 
-    /// Signals every process. One that is stopped is continued, so that it can act on it.
+    /// Signals every process. A terminating signal is followed by SIGCONT, so that a stopped
+    /// process acts on it.
     pub fn signal(&self, signal: Signal) {
-        // None of these ids can have been reused, since we have not reaped their processes. Those
-        // that lead no group give an error, which is as it should be.
+        // These pids cannot have been reused, since the processes are not reaped yet. The call
+        // fails harmlessly for one that leads no group.
         for leader in self.running.values().chain([&self.watchdog]).map(Pid::from_child) {
             let _ = process::kill_process_group(leader, signal);
             if [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT].contains(&signal) {

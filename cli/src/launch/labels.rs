@@ -1,4 +1,4 @@
-//! Copies the ranks' output to ours a line at a time, each line under its rank.
+//! Forwards the ranks' output line by line, prefixing each line with its rank.
 
 use std::io::{self, Read, Write};
 use std::process::{ChildStderr, ChildStdout};
@@ -7,14 +7,15 @@ use std::thread::{self, JoinHandle};
 use mio::unix::pipe::Receiver;
 use mio::{Events, Interest, Poll, Token, Waker};
 
-/// A longer line is broken.
+/// A longer line is split.
 const MAX_LINE: usize = 1 << 20;
-/// After the ranks have gone, a pipe holds at most this many reads. More would be from a process
-/// that has escaped the job.
+/// Enough reads to drain a pipe after the ranks have exited. Any more data would come from a
+/// process that escaped the job.
 const READS_AT_END: usize = 32;
 const FINISH: Token = Token(usize::MAX);
 
-/// A thread of its own, so that a slow reader of our output cannot delay the ending of a job.
+/// Forwards output on its own thread, so that a slow reader of our output cannot delay ending the
+/// job.
 pub struct Labeller {
     finish: Waker,
     thread: JoinHandle<()>,
@@ -44,7 +45,7 @@ impl Labeller {
         Ok(Self { finish, thread: thread::Builder::new().spawn(|| run(poll, streams))? })
     }
 
-    /// Copies what is left.
+    /// Forwards the remaining output, and joins the thread.
     pub fn finish(self) {
         if self.finish.wake().is_ok() {
             let _ = self.thread.join();
@@ -55,11 +56,12 @@ impl Labeller {
 fn run(mut poll: Poll, mut streams: Vec<Option<Stream>>) {
     let mut events = Events::with_capacity(64);
     while !events.iter().any(|event| event.token() == FINISH) {
-        // The only error that a valid epoll can give is an interruption.
+        // A valid epoll can fail only with `EINTR`.
         let _ = poll.poll(&mut events, None);
         for event in &events {
             let Some(slot @ Some(_)) = streams.get_mut(event.token().0) else { continue };
-            // One read a turn, so that no rank starves another. Registering again brings the next.
+            // Read once per event, so that no rank starves another. Re-registering raises a new
+            // event if more data is waiting.
             slot.take_if(|stream| match stream.copy() {
                 Ok(()) => poll
                     .registry()
@@ -75,8 +77,8 @@ fn run(mut poll: Poll, mut streams: Vec<Option<Stream>>) {
 }
 
 impl Stream {
-    /// Fails at the pipe's end, and if our own output is closed; dropping the pipe then tells the
-    /// rank so.
+    /// Forwards one read. Fails at end of file, or if our own output is closed. The caller then
+    /// drops the pipe, so the rank sees that too.
     fn copy(&mut self) -> io::Result<()> {
         let mut chunk = [0; 1 << 16];
         match self.pipe.read(&mut chunk)? {

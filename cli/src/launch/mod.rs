@@ -1,4 +1,4 @@
-//! `tensorlane launch`: starts local ranks and sees them to their end.
+//! `tensorlane launch`: starts local ranks, and supervises them until they exit.
 
 mod failures;
 mod group;
@@ -53,9 +53,9 @@ pub fn parse_ranks(text: &str) -> Result<usize> {
 /// Whose program the ranks run.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Program {
-    /// The user's: label its output, and report every failure.
+    /// The user's program. Its output is labelled, and every failure is reported.
     User,
-    /// This command's own, which has explained itself if it exits with a status.
+    /// A tensorlane subcommand, which prints its own error before it exits with a status.
     Tensorlane,
 }
 
@@ -64,7 +64,7 @@ pub struct Plan<'a> {
     pub command: &'a [OsString],
     pub keep_going: bool,
     pub program: Program,
-    /// How long other ranks may outlast rank 0, if that is limited.
+    /// How long other ranks may keep running after rank 0 exits. `None` means no limit.
     pub linger: Option<Duration>,
 }
 
@@ -76,7 +76,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
 
 /// Runs a job. Gives 0, or the status of the rank that failed first.
 pub fn run(plan: &Plan<'_>) -> Result<u8> {
-    // Under `nohup`, the ranks inherit the deafness.
+    // Under `nohup`, leave SIGHUP ignored so that the ranks inherit that.
     let hang_up = (!is_ignored(SIGHUP)).then_some(SIGHUP);
     let ending = [SIGINT, SIGTERM, SIGQUIT].into_iter().chain(hang_up);
     let signals =
@@ -110,7 +110,8 @@ pub fn run(plan: &Plan<'_>) -> Result<u8> {
     let labeller = Labeller::start(pipes)?;
     let failures = supervise(plan, &mut group, signals, &launcher);
     drop(group);
-    // What is left is writing, which a stalled reader can hold up. Signals now mean what they say.
+    // Only output is left, and a stalled reader can block that, so restore the signals' default
+    // actions.
     for signal in ending {
         signal_hook::flag::register_conditional_default(signal, Arc::new(AtomicBool::new(true)))?;
     }
@@ -125,7 +126,8 @@ pub fn run(plan: &Plan<'_>) -> Result<u8> {
     Ok(failures.first().map_or(0, |failure| failure.status()))
 }
 
-/// A port that nothing else will be given while the socket lives, but on which rank 0 can listen.
+/// Reserves a loopback port. While the socket is open the kernel assigns the port to nobody else,
+/// but rank 0 can still listen on it.
 fn reserve_port(ports: Ports) -> io::Result<(OwnedFd, SocketAddr)> {
     let bind = |port, shares| {
         let socket =
@@ -136,7 +138,8 @@ fn reserve_port(ports: Ports) -> io::Result<(OwnedFd, SocketAddr)> {
         let address = net::getsockname(&socket)?.try_into()?;
         Ok((socket, address))
     };
-    // Not sharing passes over another launcher's port, but also over one that has lately been in use.
+    // Binding without `SO_REUSEADDR` skips other launchers' ports, but also ports in `TIME_WAIT`,
+    // so fall back to binding with it.
     ports.bind(|port| bind(port, false)).or_else(|_| ports.bind(|port| bind(port, true)))
 }
 
@@ -181,7 +184,7 @@ fn supervise(
             if matches!(phase, Phase::Running | Phase::Blaming(_)) {
                 failures.note_exit(rank, Some(status));
             }
-            // A server may run for weeks before the failures are summed up.
+            // Report this at once, because a server may run for weeks before the final summary.
             if plan.keep_going
                 && plan.program == Program::Tensorlane
                 && status.code().is_none()
@@ -226,7 +229,7 @@ fn supervise(
             Phase::Running => overdue.map(|end| end - now),
             Phase::Killed => None,
         };
-        // The only error that a valid epoll can give is an interruption.
+        // A valid epoll can fail only with `EINTR`.
         let _ = poll.poll(&mut events, timeout);
     }
 }

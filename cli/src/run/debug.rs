@@ -1,4 +1,4 @@
-//! The flags that look inside a run's steps.
+//! The flags for tracing and debugging a run's steps.
 
 use std::path::PathBuf;
 
@@ -47,7 +47,7 @@ impl Args {
         self.trace.is_some() || self.dump.is_some() || self.check_numerics
     }
 
-    /// What every step is asked.
+    /// Builds the inspection options that apply to every step.
     pub fn inspect(&self, master: &Master) -> Inspect {
         let mut inspect = Inspect { check_numerics: self.check_numerics, ..Inspect::default() };
         let Some(folder) = &self.dump else { return inspect };

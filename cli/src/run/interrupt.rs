@@ -1,4 +1,4 @@
-//! Ending a rank that may be writing files, without leaving a temporary one.
+//! Removes temporary files when a rank exits or is interrupted in the middle of a write.
 
 use std::thread;
 
@@ -12,7 +12,7 @@ use tensorlane_os::procfs;
 pub struct Writes(());
 
 impl Writes {
-    /// Has the same happen at any of `signals`, which then ends the process as it would have.
+    /// Also abandons the writes on any of `signals`, and then takes that signal's default action.
     pub fn until(signals: &[i32]) -> Result<Self> {
         track_writes();
         let mut signals = Signals::new(signals.iter().filter(|&&signal| !is_ignored(signal)))?;

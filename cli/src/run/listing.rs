@@ -1,4 +1,4 @@
-//! A graph's inputs and outputs, for someone who does not know its names.
+//! Lists the inputs and outputs of a graph or a SavedModel.
 
 use std::collections::BTreeMap;
 

@@ -38,7 +38,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         usage_error("--tag and --signature are for the folder of a SavedModel");
     }
     if !args.fetch.is_empty() || (is_saved && !args.feed.is_empty()) {
-        // It outlives the world, whose close may wait for a thread that is writing.
+        // This must outlive the world, because closing that may wait for a thread that is writing.
         let mut writes = None;
         return args.job.run(|world, endpoint| {
             writes = Some(Writes::until(&[SIGHUP, SIGINT, SIGTERM])?);
@@ -84,7 +84,7 @@ fn prefer_gpu(node: &mut NodeDef) {
 
 fn run_master(args: &Args, endpoint: &Endpoint) -> Result<()> {
     for path in args.out.iter().chain(&args.debug.trace) {
-        // Found now, and not after all the steps.
+        // Check the output folder now, so that a typo does not fail the run after all its steps.
         let folder = std::path::absolute(path)?.with_file_name(".");
         folder.metadata().context(|| format!("cannot write {}", path.display()))?;
     }

@@ -1,4 +1,4 @@
-//! What `MODEL` holds, and which of its tensors the flags name.
+//! Reads the model, and resolves the names in `--feed` and `--fetch` to its tensors.
 
 use std::collections::BTreeMap;
 
@@ -38,9 +38,9 @@ pub struct Call {
     feeds: Vec<String>,
     /// The other tensors to feed, with the values that the signature has for them.
     pub defaults: Vec<(String, TensorProto)>,
-    /// Each fetch as it is to be shown, and its tensor.
+    /// Each fetch's display name and tensor name.
     pub fetches: Vec<(String, String)>,
-    /// The signature's inputs that get no value, which is no fault unless a fetch needs one.
+    /// The signature's inputs that have no value. That is an error only if a fetch needs one.
     unfed: Vec<String>,
 }
 
@@ -92,7 +92,7 @@ impl Call {
         Ok(call)
     }
 
-    /// Its feeds are those of `--feed`, and then the defaults.
+    /// The step's signature. The feeds from `--feed` come first, and then the defaults.
     pub fn step(&self) -> tensorlane_graph::Signature {
         let defaults = self.defaults.iter().map(|(tensor, _)| tensor);
         tensorlane_graph::Signature {
@@ -102,7 +102,7 @@ impl Call {
         }
     }
 
-    /// Adds the keys that were left out to an error of planning, which knows only tensors.
+    /// Adds the unfed signature keys to a planning error, which names only tensors.
     pub fn explain(&self, error: Error) -> Error {
         if self.unfed.is_empty() {
             return error;

@@ -17,7 +17,7 @@ pub struct Report {
     pub crossings: Vec<Crossing>,
     pub steps: u64,
     pub first_step: Duration,
-    /// All the others together.
+    /// The total time of the steps after the first.
     pub later_steps: Duration,
 }
 

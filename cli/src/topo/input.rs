@@ -1,4 +1,4 @@
-//! Reading another machine's XML. hwloc can crash on a damaged file, so a copy of this program does
+//! Reads another machine's hwloc XML. hwloc can crash on a damaged file, so a child process parses
 //! it.
 
 use std::io::{self, Write};
@@ -12,12 +12,12 @@ use tensorlane_topology::{Allowance, Machine, read_xml};
 
 use crate::{invocation, output};
 
-/// The largest machines come to a few megabytes.
+/// The XML of the largest machines is a few megabytes.
 const MAX_BYTES: usize = 64 << 20;
 
 pub fn read(path: &Path) -> Result<(Machine, Allowance)> {
     let text = read_text(path, MAX_BYTES)?;
-    // Without libxml2, hwloc takes neither comments, nor a byte-order mark, nor other ends of line.
+    // Without libxml2, hwloc rejects comments, a byte-order mark and CRLF line endings.
     let after = |part: &'_ str| part.split_once("-->").map_or("", |it| it.1).to_owned();
     let text: String = format!("-->{text}").split("<!--").map(after).collect();
     let root = text.find("<topology").map(|at| text[at..].replace("\r\n", "\n"));
@@ -47,7 +47,7 @@ pub fn read(path: &Path) -> Result<(Machine, Allowance)> {
     })
 }
 
-/// The child's side.
+/// The child process: converts XML on standard input to JSON on standard output.
 pub fn convert() -> Result<ExitCode> {
     let answer = read_xml(&io::read_to_string(io::stdin())?).map_err(|error| Report::from(&error));
     output::print(serde_json::json!(answer)).map(|()| ExitCode::SUCCESS)

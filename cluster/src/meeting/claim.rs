@@ -1,5 +1,5 @@
-//! Saying that a process has joined as a rank of its launcher's job. A process that the rank starts
-//! inherits its variables, and would otherwise wait for a job that has formed.
+//! Detects a second process that tries to join as the same rank. A rank's child inherits the
+//! launcher's environment variables, and would otherwise wait for a job that has already formed.
 #![allow(unsafe_code)]
 
 use std::ptr::null_mut;
@@ -14,14 +14,15 @@ use tensorlane_os::{Private, procfs};
 
 use super::{exchange, local};
 
-/// A socket that any process on the host can find. Once it has closed, the rank's descendants still
-/// find its [`mark`].
+/// An abstract socket that marks the rank as taken on this host. After it closes, the rank's
+/// descendants can still find the [`mark`] in its memory map.
 pub struct Claim {
     _listener: Private<UnixListener>,
 }
 
 impl Claim {
-    /// Under a launcher that lets a rank join only once, the socket stays open for good.
+    /// Claims the rank. Under a launcher that lets a rank join only once, the socket is never
+    /// closed.
     pub fn make(job: &Job) -> Option<Self> {
         let name = name(job)?;
         let listener = local::listen(&name).ok();
@@ -31,13 +32,13 @@ impl Claim {
             return None;
         }
         if !has_mark("self", &name) {
-            // Without it, a child that tries to join waits for the timeout.
+            // If this fails, a child that tries to join only waits for its timeout.
             let _ = mark(&name);
         }
         listener.map(|_listener| Self { _listener })
     }
 
-    /// Fails if another process has made it.
+    /// Fails if another process has claimed this rank.
     pub fn check(job: &Job) -> Result<()> {
         let Some(name) = name(job) else { return Ok(()) };
         let holder = match local::holder(&name)? {
@@ -55,7 +56,8 @@ impl Claim {
     }
 }
 
-/// What tells the rank from the others on this host. A rank that is alone waits for nobody.
+/// A name for the rank that is unique on this host. A job of one rank needs none, since it never
+/// waits.
 fn name(job: &Job) -> Option<String> {
     let place = match &job.meeting {
         _ if job.size == Some(1) => return None,
@@ -70,7 +72,8 @@ fn label(name: &str) -> String {
     format!("tl-rank-{:x}", Sha256::digest(name))
 }
 
-/// Puts `name` among this process's mappings, which takes no descriptor and no memory.
+/// Maps an empty memfd named after `name`, which shows in `/proc/PID/maps` and costs no descriptor
+/// or memory.
 fn mark(name: &str) -> rustix::io::Result<()> {
     let empty = memfd_create(label(name), MemfdFlags::CLOEXEC)?;
     // SAFETY: the kernel chooses a free address, and nothing ever uses it.

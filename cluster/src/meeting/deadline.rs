@@ -1,4 +1,4 @@
-//! How long a rank waits to hear where rank 0 is.
+//! The join deadline, and the waits that it bounds while a rank looks for rank 0.
 
 use std::sync::mpsc::{self, TryRecvError};
 use std::thread;
@@ -7,7 +7,7 @@ use std::time::Duration;
 use tensorlane_base::{Error, Result, Settings, Wait, bail, error, unparker};
 use tensorlane_os::limits::explain_thread;
 
-/// The longest pause between two looks at something that cannot wake us.
+/// The longest pause when polling something that cannot wake this thread.
 const MAX_PAUSE: Duration = Duration::from_millis(50);
 
 /// Pauses that double up to a limit.
@@ -18,7 +18,7 @@ pub fn backoff() -> impl Iterator<Item = Duration> {
 #[derive(Clone, Copy)]
 pub struct Deadline<'a> {
     wait: Wait<'a>,
-    /// What set it.
+    /// The setting that the timeout came from, for error messages.
     source: &'static str,
 }
 
@@ -27,14 +27,16 @@ impl<'a> Deadline<'a> {
         Self { wait: wait.or_within(settings.join_timeout), source: settings.join_timeout_source }
     }
 
-    /// Fails if joining was cancelled, or with what `late` makes of the words "in time" and the limit.
+    /// Fails if joining was cancelled or has timed out. `late` builds the timeout error from the
+    /// text "in time (SETTING)".
     pub fn check(&self, late: impl FnOnce(String) -> Error) -> Result<()> {
         self.wait.poll();
         self.wait.check_cancel()?;
         self.wait.check().map(drop).map_err(|_| late(format!("in time ({})", self.source)))
     }
 
-    /// Calls `look` until it finds what rank 0 has left. `hint` follows the error if it never does.
+    /// Polls `look` until it returns what rank 0 has published. `hint` is appended to the timeout
+    /// error.
     pub fn await_root<T>(
         &self,
         hint: &str,
@@ -51,7 +53,8 @@ impl<'a> Deadline<'a> {
         }
     }
 
-    /// A launcher's calls take no deadline, so they are made by a thread that can be left behind.
+    /// Runs `call` on a thread that is abandoned at the deadline, because PMI and PMIx calls have
+    /// no timeout.
     pub fn run_on_thread<T: Send + 'static>(
         &self,
         call: impl FnOnce() -> Result<T> + Send + 'static,
@@ -74,7 +77,7 @@ impl<'a> Deadline<'a> {
                 Err(TryRecvError::Empty) => {}
             }
             self.check(|it| error!(DeadlineExceeded, "some rank did not join {it}"))?;
-            // The next check says why it ended, if it has.
+            // The next `check` reports a timeout or a cancellation.
             let _ = self.wait.park();
         }
     }

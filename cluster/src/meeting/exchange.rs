@@ -1,4 +1,5 @@
-//! Getting rank 0's invitation to the other ranks, by whichever way their launcher offers.
+//! Distributes rank 0's invitation by whatever the launcher offers: PMIx, PMI, a store, a socket or
+//! a file.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -11,7 +12,7 @@ use super::store::Publisher;
 use super::tcp_store::{Client, MinimalServer};
 use super::{file, local, pmi, pmix, store};
 
-/// What keeps rank 0's invitation on offer until the job has formed.
+/// Keeps rank 0's invitation available until the job has formed.
 pub enum Publication<'a> {
     None,
     File { _file: file::Publication },
@@ -26,12 +27,12 @@ impl Publication<'_> {
         !matches!(self, Self::None | Self::File { .. })
     }
 
-    /// Finds out who has asked for it.
+    /// Notes which ranks have asked for the invitation.
     pub fn poll_requests(&mut self) -> Result<()> {
         if let Self::Store(publisher) = self { publisher.poll_requests() } else { Ok(()) }
     }
 
-    /// Gives it to them. Between the two calls, check that the job has not formed.
+    /// Answers those ranks. Between `poll_requests` and this, check that the job has not formed.
     pub fn answer(&mut self) -> Result<()> {
         match self {
             Self::None | Self::File { .. } => Ok(()),
@@ -42,7 +43,7 @@ impl Publication<'_> {
     }
 }
 
-/// The `host:port` of the store, if that is what it is.
+/// The store's `host:port`, if the exchange is a store.
 pub fn store_address(exchange: &Exchange) -> Option<&str> {
     match exchange {
         Exchange::TcpStore { address, .. } => Some(address),
@@ -55,7 +56,7 @@ pub fn store_port(exchange: &Exchange) -> Option<u16> {
     store_address(exchange)?.rsplit_once(':')?.1.parse().ok()
 }
 
-/// What tells the job from the others on this host, if anything does.
+/// A name for the job that is unique on this host, if the exchange gives one.
 pub fn job_name(exchange: &Exchange) -> Option<String> {
     match exchange {
         Exchange::Local(job) | Exchange::Pmix { job, .. } => Some(job.clone()),
@@ -79,7 +80,7 @@ fn check_first_join(exchange: &Exchange) -> Result<()> {
     Ok(())
 }
 
-/// Asks a launcher whose variables do not give the job's size.
+/// Queries the job's size from a launcher that does not put it in the environment.
 pub fn job_size(exchange: &Exchange, deadline: Deadline<'_>) -> Result<JobSize> {
     match exchange.clone() {
         Exchange::Pmix { reconnects, .. } => {
@@ -92,7 +93,7 @@ pub fn job_size(exchange: &Exchange, deadline: Deadline<'_>) -> Result<JobSize> 
     }
 }
 
-/// A call that every rank makes, and that gives all the `text` of rank 0.
+/// Broadcasts rank 0's `text` through PMIx or PMI. Every rank must call this.
 fn broadcast(exchange: &Exchange, text: Option<String>, deadline: Deadline<'_>) -> Result<String> {
     match exchange.clone() {
         Exchange::Pmix { reconnects, .. } => {
@@ -109,7 +110,7 @@ fn master(address: &str) -> String {
     format!("MASTER_ADDR and MASTER_PORT give {address}")
 }
 
-/// Rank 0's part.
+/// On rank 0, publishes the invitation.
 pub fn post<'a>(
     exchange: &'a Exchange,
     text: String,
@@ -144,7 +145,7 @@ pub fn post<'a>(
     }
 }
 
-/// The part of every other rank.
+/// On any other rank, waits for the invitation.
 pub fn fetch(exchange: &Exchange, deadline: Deadline<'_>) -> Result<String> {
     check_first_join(exchange)?;
     match exchange {

@@ -17,7 +17,7 @@ pub struct Publication(PathBuf);
 
 impl Drop for Publication {
     fn drop(&mut self) {
-        // Its secret is of no use once the job has ended.
+        // A file that is left behind is harmless, since its secret is useless after the job.
         let _ = fs::remove_file(&self.0);
     }
 }
@@ -26,11 +26,11 @@ fn folder(path: &Path) -> &Path {
     path.parent().unwrap_or(path)
 }
 
-/// The file appears whole, and only its owner can read it.
+/// Writes the file atomically, readable only by its owner.
 pub fn post(path: &Path, text: &str) -> Result<Publication> {
     let write = || -> io::Result<_> {
         fs::create_dir_all(folder(path))?;
-        // The default prefix would hide the file that a killed rank leaves.
+        // The default prefix is a dot, which would hide the file that a killed rank leaves.
         let mut file = NamedTempFile::with_prefix_in("draft-", folder(path))?;
         file.write_all(text.as_bytes())?;
         file.as_file().sync_all()?;
@@ -46,7 +46,7 @@ pub fn read(path: &Path, deadline: Deadline<'_>) -> Result<String> {
     let hint = format!(
         ": it did not write {shown}; if the hosts do not share that folder, set {SHARED_DIR}"
     );
-    // Opening the folder has NFS forget that the file was missing.
+    // Opening the folder makes NFS drop its cached negative lookup of the file.
     let file =
         deadline.await_root(&hint, || match File::open(folder(path)).and(File::open(path)) {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),

@@ -1,9 +1,9 @@
-//! Ending a PMI-1 connection once this process has gone, unless MPI has taken it over.
+//! Sends PMI-1's `finalize` after this process exits, unless MPI has taken over the connection.
 //!
-//! Hydra kills a job when a rank's connection closes before `finalize`, and MPI cannot start after it.
-//! An exit handler would miss `_exit` and signals, so a shell outlives the process to send it. An
-//! MPI program that ends without `MPI_Finalize` relies on being killed, so the shell must know whether
-//! MPI has started since: it takes the launcher's place on the rank's descriptor.
+//! Hydra kills a job if a rank's connection closes before `finalize`, but MPI cannot start after
+//! `finalize`. An exit handler would miss `_exit` and signals, so a shell outlives the process and
+//! sends it. An MPI program that exits without `MPI_Finalize` relies on Hydra killing the job, so
+//! the shell must know whether MPI has started. To find out, it proxies the rank's PMI descriptor.
 #![allow(unsafe_code)]
 
 use std::collections::BTreeSet;
@@ -21,8 +21,9 @@ use nix::libc;
 use rustix::io::{FdFlags, fcntl_setfd};
 use tensorlane_os::{Private, procfs};
 
-/// Waits in the background, with this process on 3 and the launcher on 4. If this process ends without
-/// a word, it finalises. Otherwise MPI has started, and it relays until this process ends.
+/// Runs in the background, with this process on descriptor 3 and the launcher on 4. If this process
+/// exits without writing, the script sends `finalize`. Otherwise MPI has started, and the script
+/// relays its traffic until this process exits.
 const SCRIPT: &str = r#"exec 3<&0 4>&1
 if read -r first <&3; then
     cat <&4 >&3 &
@@ -54,8 +55,8 @@ fn has_mpi_started() -> bool {
     })
 }
 
-/// Sees to it that `socket` is finalised. An MPI library that starts later uses the `inherited`
-/// descriptor, if there is one, and otherwise makes its own connection.
+/// Arranges for `socket` to be finalised. An MPI library that starts later uses the `inherited`
+/// descriptor if there is one, and otherwise opens its own connection.
 pub fn start(socket: &File, inherited: Option<RawFd>) -> io::Result<()> {
     if has_mpi_started() {
         return Ok(());

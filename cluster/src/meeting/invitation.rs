@@ -1,4 +1,5 @@
-//! What rank 0 tells the others through a launcher, and which of its addresses each then uses.
+//! The invitation: rank 0's addresses and the job's secret, much like an `ncclUniqueId`. Also
+//! chooses which of those addresses another rank connects to.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
@@ -10,7 +11,8 @@ use tensorlane_base::{Rank, Result, ensure, error};
 
 use super::routes::is_link_local;
 
-/// So many in each family keep an invitation within the 1024 bytes of a PMI value.
+/// The limit for each address family, which keeps an invitation within the 1024 bytes of a PMI
+/// value.
 const MAX_ADDRESSES: usize = 12;
 /// Longer than any invitation.
 pub const MAX_LEN: u64 = 4096;
@@ -24,7 +26,7 @@ pub struct Host {
 struct Interface {
     name: String,
     ip: IpAddr,
-    /// The bits that the addresses of its subnet share.
+    /// The length of the subnet prefix, in bits.
     prefix: u32,
 }
 
@@ -33,7 +35,7 @@ fn ip_of(address: SockaddrStorage) -> Option<IpAddr> {
     four.or_else(|| address.as_sockaddr_in6().map(|it| it.ip().into()))
 }
 
-/// An address's bits, from the top.
+/// The address as an integer, aligned to the most significant bit.
 fn bits(ip: IpAddr) -> u128 {
     match ip {
         IpAddr::V4(ip) => u128::from(ip.to_bits()) << 96,
@@ -84,7 +86,7 @@ impl Host {
         Ok(if addresses.is_empty() { vec![Ipv4Addr::LOCALHOST.into()] } else { addresses })
     }
 
-    /// Says that `rank`, on this host, has no route to any of rank 0's addresses.
+    /// The error text for when `rank`, on this host, has no route to any of rank 0's addresses.
     pub fn cannot_reach(&self, rank: Rank, root: &[IpAddr]) -> String {
         let list = |ips: &[IpAddr]| Vec::from_iter(ips.iter().map(IpAddr::to_string)).join(", ");
         let ours = list(&self.addresses(None, false).unwrap_or_default());
@@ -112,14 +114,14 @@ pub fn new_secret() -> io::Result<String> {
 
 pub struct Invitation {
     secret: String,
-    /// As rank 0 bound it.
+    /// The address that rank 0 bound.
     listener: SocketAddr,
     addresses: Vec<IpAddr>,
     host: String,
 }
 
 impl Invitation {
-    /// With a new secret.
+    /// Creates an invitation with a new secret.
     pub fn new(host: &Host, addresses: Vec<IpAddr>, listener: SocketAddr) -> io::Result<Self> {
         let secret = new_secret()?;
         let host = host.name.chars().filter(|it| it.is_ascii_alphanumeric() || "-._".contains(*it));
@@ -130,7 +132,7 @@ impl Invitation {
         self.secret.as_str().into()
     }
 
-    /// It has no space, `=` or `;`, which mean something to PMI.
+    /// Encodes the invitation without spaces, `=` or `;`, which are PMI's delimiters.
     pub fn emit(&self) -> String {
         let addresses = self.addresses.iter().map(IpAddr::to_string);
         let fields = [self.secret.clone(), self.listener.to_string(), self.host.clone()];
@@ -149,7 +151,7 @@ impl Invitation {
         parsed().ok_or_else(|| error!(Internal, "what rank 0 says of its address is malformed"))
     }
 
-    /// As rank 0 bound it, so perhaps with an unspecified address.
+    /// The address that rank 0 bound, whose IP may be unspecified.
     pub fn listener(&self) -> SocketAddr {
         self.listener
     }
@@ -178,8 +180,9 @@ impl Invitation {
         self.by_likelihood(host, &named.unwrap_or_default())
     }
 
-    /// An address that both hosts have, such as a container bridge's, leads nowhere. Of the rest,
-    /// the best is one that rank 0's host is `named` by, and then one in a subnet of ours.
+    /// Sorts the addresses, best first: those that rank 0's host name resolves to (`named`), and
+    /// then those in one of our subnets. An address that both hosts have, such as a container
+    /// bridge's, is dropped.
     fn by_likelihood(&self, host: &Host, named: &[IpAddr]) -> Vec<IpAddr> {
         let mut addresses = self.addresses.clone();
         addresses.retain(|&ip| !host.has(ip));
@@ -211,7 +214,7 @@ mod tests {
         ])
     }
 
-    /// F13.
+    /// Rank 0's host has several interfaces, and the other host shares only some of their networks.
     #[test]
     fn another_host_calls_by_name_or_else_by_subnet_and_never_at_its_own_address() {
         let head = head();

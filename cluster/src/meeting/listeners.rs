@@ -17,7 +17,7 @@ pub struct Listeners {
     pub port: u16,
 }
 
-/// An IPv6 socket takes IPv4 calls too if it `is_dual`.
+/// Opens a listening socket. If `is_dual`, an IPv6 socket also accepts IPv4 connections.
 fn socket(address: SocketAddr, is_dual: bool) -> io::Result<OwnedFd> {
     let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     let socket = net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
@@ -37,7 +37,8 @@ fn listen(address: SocketAddr) -> io::Result<Private<TcpListener>> {
     Ok(listener)
 }
 
-/// One blocking socket at `addresses`, on one of `ports`. For two it must listen on every interface.
+/// Opens one blocking listener at `addresses`, on one of `ports`. To serve two addresses with one
+/// socket, it listens on every interface.
 pub fn listen_for_program(addresses: Addresses, ports: Ports) -> Result<std::net::TcpListener> {
     let is_dual = addresses.ipv6.is_some();
     let ip = if is_dual { Ipv6Addr::UNSPECIFIED.into() } else { addresses.main };
@@ -50,7 +51,8 @@ impl Listeners {
     pub const ANYWHERE: Addresses =
         Addresses { main: IpAddr::V4(Ipv4Addr::UNSPECIFIED), ipv6: Some(Ipv6Addr::UNSPECIFIED) };
 
-    /// Port 0 stands for any. The second address is left out on a host that cannot use it.
+    /// Listens on `port`, or on any port if that is 0. The IPv6 address is dropped if the host
+    /// cannot use it.
     pub fn bind(mut addresses: Addresses, port: u16) -> io::Result<Self> {
         // Holding a port that is taken in the other family keeps the system from picking it again.
         let mut passed_over = Vec::new();
@@ -85,7 +87,7 @@ impl Listeners {
         sockets.try_for_each(|it| registry.register(&mut **it, token, Interest::READABLE))
     }
 
-    /// The next caller, if one waits.
+    /// Accepts the next pending connection, if there is one.
     pub fn accept(&self) -> io::Result<Option<Private<TcpStream>>> {
         for socket in &self.sockets {
             if let caller @ Some(_) = accept_waiting(&**socket, || Ok(socket.accept()?.0))? {

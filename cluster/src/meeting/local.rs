@@ -14,7 +14,7 @@ use tensorlane_os::Private;
 use super::deadline::Deadline;
 use super::invitation::MAX_LEN;
 
-/// A name is at most 107 bytes, so it is a hash of `what`.
+/// An abstract name has at most 107 bytes, so `what` is hashed.
 fn address(what: &str) -> io::Result<SocketAddr> {
     SocketAddr::from_abstract_name(format!("tensorlane-{:x}", Sha256::digest(what)))
 }
@@ -23,7 +23,7 @@ pub fn listen(what: &str) -> io::Result<Private<UnixListener>> {
     Private::open(|| UnixListener::bind_addr(&address(what)?))
 }
 
-/// `None` if nobody listens, or the listener is too busy.
+/// Connects to `what`. Returns `None` if nobody listens or the backlog is full.
 fn call(what: &str) -> io::Result<Option<Private<UnixStream>>> {
     use io::ErrorKind::{ConnectionRefused, WouldBlock};
     match Private::open(|| UnixStream::connect_addr(&address(what)?)) {
@@ -32,18 +32,18 @@ fn call(what: &str) -> io::Result<Option<Private<UnixStream>>> {
     }
 }
 
-/// The process at the other end, if it is this user's. One in another container has the id 0.
+/// The peer's pid, if the peer is this user. It is 0 for a process in another pid namespace.
 fn own_process(stream: &UnixStream) -> Option<u32> {
     let peer = nix::sys::socket::getsockopt(stream, nix::sys::socket::sockopt::PeerCredentials);
     peer.ok().filter(|it| it.uid() == geteuid().as_raw()).map(|it| it.pid() as u32)
 }
 
-/// The process of this user's that listens at `what`.
+/// The pid of the process that listens at `what`, if it is this user's.
 pub fn holder(what: &str) -> io::Result<Option<u32>> {
     Ok(call(what)?.and_then(|it| own_process(&it)))
 }
 
-/// Where rank 0 hands the invitation to the ranks on its host.
+/// The socket on which rank 0 serves the invitation to the ranks on its host.
 pub struct Server {
     listener: Private<UnixListener>,
     text: String,
@@ -55,11 +55,11 @@ impl Server {
         Ok(Self { listener, text })
     }
 
-    /// Answers those that have called.
+    /// Sends the invitation on each pending connection from this user.
     pub fn answer(&self) -> Result<()> {
         loop {
             match Private::open(|| Ok(self.listener.accept()?.0)) {
-                // A new socket has room for it all, and a caller that has gone needs nothing.
+                // The text fits in a new socket's buffer, so this fails only if the peer has gone.
                 Ok(mut caller) if own_process(&caller).is_some() => {
                     let _ = caller.write_all(self.text.as_bytes());
                 }
@@ -71,7 +71,7 @@ impl Server {
     }
 }
 
-/// Waits for what rank 0 of `job` hands out.
+/// Waits for the invitation from rank 0 of `job`.
 pub fn fetch(job: &str, deadline: Deadline<'_>) -> Result<String> {
     let mut server = None;
     let mut text = Vec::new();

@@ -1,4 +1,5 @@
-//! Finding rank 0 and the job's secret, from the settings or by way of a launcher.
+//! Bootstrap: finding rank 0's address and the job's secret, from the settings or through a
+//! launcher.
 
 mod claim;
 mod deadline;
@@ -30,7 +31,8 @@ pub use self::listeners::Listeners;
 use self::routes::Routes;
 pub use self::routes::first_of_each_family;
 
-/// Asks the launcher if it must. Fails if this process cannot be the rank that `job` says.
+/// Finds the job's size, querying the launcher if necessary. Fails if this process cannot be the
+/// rank that `job` names.
 pub fn find_job_size(job: &Job, deadline: Deadline<'_>) -> Result<JobSize> {
     Claim::check(job)?;
     let job_size = match (&job.meeting, job.size) {
@@ -52,7 +54,7 @@ pub struct Bootstrap<'a> {
     /// Where other ranks reach this one.
     pub listeners: Listeners,
     pub secret: Secret,
-    /// To be attended to until the job has formed.
+    /// On rank 0, serves the invitation. It must be polled until the job has formed.
     pub publication: Publication<'a>,
 }
 
@@ -70,7 +72,7 @@ impl<'a> Bootstrap<'a> {
                     .context(|| format!("{ADDR}={address}"))
             }
             Meeting::Launched { exchange, .. } => {
-                // The program may yet start PyTorch's store.
+                // Keep the store's port free, since the program may start PyTorch's store later.
                 let store_port = exchange::store_port(exchange);
                 let ports = store_port.map_or(settings.ports, |it| settings.ports.without(it));
                 let host = Host::examine()?;
@@ -142,7 +144,8 @@ impl<'a> Bootstrap<'a> {
         }
     }
 
-    /// For a rank on rank 0's host. It is left to rank 0 to find out how others reach that.
+    /// For a rank on rank 0's host. It listens on every interface, and rank 0 fills in the address
+    /// that other hosts use.
     fn on_root_host(rank: Rank, root: SocketAddr, secret: Secret, ports: Ports) -> Result<Self> {
         let listeners = listen(rank, Listeners::ANYWHERE, ports)?;
         Ok(Self { roots: vec![root], listeners, secret, publication: Publication::None })
@@ -171,8 +174,8 @@ fn listen_as_root(addresses: Addresses, root: SocketAddr) -> Result<Listeners> {
     listeners.context(|| format!("rank 0 cannot listen on {root}"))
 }
 
-/// Whether `name` stands for this host as a whole, which others may know by an address that we do
-/// not. Debian resolves a host's own name to loopback.
+/// Whether `name` means this host in general, which other hosts may know by a different address.
+/// Debian resolves a host's own name to loopback.
 fn means_this_host(name: &str, resolved: SocketAddr) -> bool {
     let is_literal =
         name.parse::<SocketAddr>().is_ok() || name.to_lowercase().starts_with("localhost:");

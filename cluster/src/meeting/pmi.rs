@@ -1,8 +1,8 @@
-//! PMI-1, which MPICH's mpiexec answers: lines of `key=value` words on a socket. Flux's RFC 13
-//! describes it.
+//! A client for PMI-1, which MPICH's mpiexec serves. The protocol is lines of `key=value` words on
+//! a socket, as described in Flux's RFC 13.
 //!
-//! A rank has one connection, which an MPI library may use before or after us. So it is only borrowed,
-//! and `finalize`, which ends it, is left to the [`finalizer`].
+//! A rank has one connection, which an MPI library may use before or after us. We only borrow it,
+//! and leave `finalize`, which ends it, to the [`finalizer`].
 #![allow(unsafe_code)]
 
 use std::fs::{self, File};
@@ -20,16 +20,16 @@ use super::finalizer;
 use super::job_size::JobSize;
 
 const KEY: &str = "tensorlane";
-/// Longer than any answer to what is asked here.
+/// Longer than any reply to the commands used here.
 const MAX_LINE: u64 = 4096;
 
-/// The connection on which the job's size was asked for, until it is used to join.
+/// The connection that queried the job's size, kept until it is used to join.
 static OPEN: Mutex<Option<Client>> = Mutex::new(None);
 static JOB_SIZE: OnceLock<JobSize> = OnceLock::new();
 
 struct Client {
     socket: BufReader<File>,
-    /// Known only to a client that came by a port.
+    /// The job's size, which only a connection through `PMI_PORT` is told.
     size: Option<usize>,
 }
 
@@ -62,7 +62,8 @@ impl Client {
         self.ask("init", " pmi_version=1 pmi_subversion=1", "rc").map(drop)
     }
 
-    /// Sends `command` and its `arguments`, which no error may show, and gives the answer's `field`.
+    /// Sends `command` and returns `field` of the reply. `arguments` may hold the secret, so no
+    /// error includes them.
     fn ask(&mut self, command: &str, arguments: &str, field: &str) -> Result<String> {
         self.socket.get_mut().write_all(format!("cmd={command}{arguments}\n").as_bytes())?;
         self.read_field(command, field)
@@ -77,7 +78,8 @@ impl Client {
             .ok_or_else(|| error!(Unavailable, "the launcher refused `{command}`"))
     }
 
-    /// With no shell to do it later, it finalises now.
+    /// Hands the connection to the finalizer. If there is no `/bin/sh` for that, sends `finalize`
+    /// now.
     fn close(mut self, server: &PmiServer) -> Result<()> {
         let inherited = if let &PmiServer::Descriptor(it) = server { Some(it) } else { None };
         match finalizer::start(self.socket.get_ref(), inherited) {
@@ -90,7 +92,7 @@ impl Client {
     }
 }
 
-/// What tells the socket from any other, if `descriptor` is one.
+/// A unique name for the socket behind `descriptor`. `None` if that is not a socket.
 pub fn socket_name(descriptor: RawFd) -> Option<String> {
     let found = fs::metadata(format!("/proc/self/fd/{descriptor}")).ok()?;
     found.file_type().is_socket().then(|| format!("socket {}", found.ino()))
@@ -100,8 +102,8 @@ pub fn socket_name(descriptor: RawFd) -> Option<String> {
 fn inherited(descriptor: RawFd) -> Result<OwnedFd> {
     // SAFETY: it is used only once it has been found open, and is only asked for its flags and copied.
     let borrowed = || unsafe { BorrowedFd::borrow_raw(descriptor) };
-    // The variable can outlive the launcher's socket, and its number go to one of the program's own.
-    // That would be closed on exec, as an inherited one cannot be.
+    // `PMI_FD` can outlive the launcher's socket, and the program may have reused the number. Such
+    // a descriptor would be close-on-exec, which an inherited one cannot be.
     ensure!(
         socket_name(descriptor).is_some() && fcntl_getfd(borrowed()).is_ok_and(|it| it.is_empty()),
         FailedPrecondition,
@@ -111,7 +113,8 @@ fn inherited(descriptor: RawFd) -> Result<OwnedFd> {
     Ok(borrowed().try_clone_to_owned()?)
 }
 
-/// The launcher answers a rank on its latest connection, so one that MPI has made must be shared.
+/// The launcher replies on a rank's newest connection, so reuse the one that MPI has opened, if
+/// any.
 fn connection_to(address: &str) -> io::Result<OwnedFd> {
     let plain = |it: SocketAddr| SocketAddr::new(it.ip().to_canonical(), it.port());
     let server: Vec<_> = address.to_socket_addrs()?.map(plain).collect();
@@ -126,7 +129,7 @@ fn connection_to(address: &str) -> io::Result<OwnedFd> {
     TcpStream::connect(&server[..]).map(Into::into)
 }
 
-/// A field of an answer that is no refusal.
+/// Returns `field` of a reply, unless the reply's `rc` is an error.
 pub fn field_of<'a>(line: &'a str, field: &str) -> Option<&'a str> {
     let value =
         |key| line.split_whitespace().find_map(|it| it.strip_prefix(key)?.strip_prefix('='));
@@ -147,7 +150,7 @@ pub fn job_size(server: &PmiServer) -> Result<JobSize> {
     Ok(*JOB_SIZE.get_or_init(|| JobSize { size, on_one_host }))
 }
 
-/// Gives every rank the `text` that rank 0 has.
+/// Broadcasts rank 0's `text` to every rank.
 pub fn share(server: &PmiServer, text: Option<String>) -> Result<String> {
     let mut client = Client::open(server)?;
     let key = format!(" kvsname={} key={KEY}", client.ask("get_my_kvsname", "", "kvsname")?);

@@ -1,8 +1,8 @@
-//! PMIx, which prterun, Open MPI's mpirun and `srun --mpi=pmix` answer, through its library. The types
-//! and numbers are those of the PMIx Standard's ABI.
+//! A client for PMIx, which prterun, Open MPI's mpirun and `srun --mpi=pmix` serve. It loads
+//! libpmix at run time. The types and constants are those of the PMIx Standard's ABI.
 //!
-//! An MPI library may use the same library before or after us, and it counts its users. A server
-//! older than version 5 refuses a process that has disconnected, so there we stay until the exit.
+//! An MPI library may use libpmix before or after us; `PMIx_Init` is reference-counted. A server
+//! older than version 5 refuses a process that has disconnected, so there we finalise only at exit.
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, CString, c_char, c_int};
@@ -19,7 +19,7 @@ use super::job_size::JobSize;
 const LIBRARY: &str = "libpmix.so.2";
 const KEY: &CStr = c"tensorlane";
 const GLOBAL: u8 = 3;
-/// The rank that stands for a whole job.
+/// `PMIX_RANK_WILDCARD`, which stands for the whole job.
 const WILDCARD: u32 = u32::MAX - 1;
 const BOOL: u16 = 1;
 const STRING: u16 = 3;
@@ -52,7 +52,7 @@ struct Directive {
     value: Value,
 }
 
-/// An array, which its length follows.
+/// An array of `pmix_info_t`. The next argument is its length.
 type Directives = *const Directive;
 type Init = unsafe extern "C" fn(*mut Process, Directives, usize) -> c_int;
 type Put = unsafe extern "C" fn(u8, *const c_char, *mut Value) -> c_int;
@@ -67,7 +67,7 @@ type Get = unsafe extern "C" fn(
 ) -> c_int;
 type Finalize = unsafe extern "C" fn(Directives, usize) -> c_int;
 
-/// The session in which the job's size was asked for, until it is used to join.
+/// The session that queried the job's size, kept until it is used to join.
 static OPEN: Mutex<Option<Session>> = Mutex::new(None);
 static JOB_SIZE: OnceLock<JobSize> = OnceLock::new();
 static AT_EXIT: OnceLock<(Finalize, Origin)> = OnceLock::new();
@@ -125,7 +125,7 @@ impl Session {
         }
     }
 
-    /// The value is never freed, which for these few bytes does no harm.
+    /// Calls `PMIx_Get`. The value is leaked, which is harmless for these few bytes.
     fn get(&self, rank: u32, key: &CStr, kind: u16) -> Result<&Data> {
         let owner = Process { rank, ..self.process };
         let mut value = null_mut();
@@ -162,8 +162,8 @@ impl Session {
         }
     }
 
-    /// Waits for every rank, and brings what they have published to every host. Fetched on demand, it
-    /// could be a copy from before, which MPI has left.
+    /// Calls `PMIx_Fence` with data collection. A value that is fetched on demand could be a stale
+    /// copy, left by MPI's earlier use of the library.
     fn fence(&self) -> Result<()> {
         const COLLECT: &[u8] = b"pmix.collect";
         let value = Value { kind: BOOL, data: Data { whole: [0; 3] } };
@@ -209,7 +209,7 @@ pub fn job_size(reconnects: bool) -> Result<JobSize> {
     Ok(*JOB_SIZE.get_or_init(|| JobSize { size, on_one_host }))
 }
 
-/// Gives every rank the `text` that rank 0 has.
+/// Broadcasts rank 0's `text` to every rank.
 pub fn share(reconnects: bool, text: Option<String>) -> Result<String> {
     let text = text.map(CString::new).transpose().map_err(std::io::Error::from)?;
     let session = Session::open()?;

@@ -1,4 +1,4 @@
-//! Which of rank 0's addresses a rank calls, and at which of its own it then listens.
+//! Chooses which of rank 0's addresses a rank connects to, and which local address it listens on.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
@@ -15,12 +15,12 @@ pub fn first_of_each_family(ips: &[IpAddr]) -> Option<Addresses> {
     }
 }
 
-/// Such an address means nothing without its interface, so ranks cannot pass it to each other.
+/// A link-local address is meaningless without its interface, so ranks cannot exchange it.
 pub fn is_link_local(ip: IpAddr) -> bool {
     matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
 }
 
-/// `None` for an answer that means only that this address is of no use here.
+/// Maps an error to `None`, meaning an unusable address, unless it is a resource limit.
 fn if_usable<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
     match outcome.map_err(explain_open) {
         Err(cause) if cause.kind() == io::ErrorKind::QuotaExceeded => Err(cause),
@@ -36,20 +36,20 @@ fn route_to(remote: SocketAddr) -> io::Result<Option<IpAddr>> {
     Ok(if_usable(local)?.map(|it| it.ip()).filter(|ip| !is_link_local(*ip) && !ip.is_unspecified()))
 }
 
-/// Those of `ips` that are this host's.
+/// The addresses in `ips` that belong to this host.
 pub fn own(ips: &[IpAddr]) -> io::Result<Vec<IpAddr>> {
     let if_own = |&ip| if_usable(UdpSocket::bind((ip, 0)).map(|_| ip)).transpose();
     ips.iter().filter_map(if_own).collect()
 }
 
-/// The two ends of the way to rank 0, in the same families.
+/// The remote and local addresses of the routes to rank 0, in the same address families.
 pub struct Routes {
     pub remote: Addresses,
     pub local: Addresses,
 }
 
 impl Routes {
-    /// To the first of `candidates` in each family that has a route.
+    /// Finds the routes to the first reachable candidate in each address family.
     pub fn find(candidates: &[IpAddr], port: u16) -> io::Result<Option<Self>> {
         let mut remote = Vec::new();
         let mut local = Vec::new();

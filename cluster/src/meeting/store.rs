@@ -1,9 +1,9 @@
-//! Passing the invitation through a store that outlives the job.
+//! Passes the invitation through a key-value store that outlives the job.
 //!
-//! torchrun's store keeps its keys over restarts, and its agents do not agree on a number for the
-//! round, so a rank may find the invitation of a rank 0 that has died. Each rank therefore draws a
-//! ticket from a counter, and reads the invitation only once rank 0 has vouched for that ticket.
-//! Rank 0 does so only after writing its own invitation, and only until its job has formed.
+//! torchrun's store keeps its keys across restarts, and its agents do not agree on a restart count,
+//! so a rank may find the invitation of a rank 0 that has died. Each rank therefore takes a ticket
+//! from a counter, and reads the invitation only after rank 0 has acknowledged that ticket. Rank 0
+//! acknowledges only after writing its own invitation, and only until its job has formed.
 
 use tensorlane_base::Result;
 use tensorlane_base::settings::Store;
@@ -11,12 +11,12 @@ use tensorlane_base::settings::Store;
 use super::deadline::Deadline;
 
 pub const INVITATION: &str = "tensorlane/invitation";
-/// How many tickets have been drawn.
+/// The number of tickets taken.
 pub const TICKETS: &str = "tensorlane/drawn";
-/// The last ticket that a rank 0 has vouched for.
+/// The last ticket that a rank 0 has acknowledged.
 pub const ACKNOWLEDGED: &str = "tensorlane/vouched";
 
-/// Rank 0's side.
+/// Rank 0's side of the protocol.
 pub struct Publisher<'a> {
     store: Box<dyn Store + 'a>,
     tickets: i64,
@@ -36,8 +36,8 @@ impl<'a> Publisher<'a> {
         Ok(())
     }
 
-    /// Vouches for those counted. The job must not have formed before they were: a rank may draw a
-    /// ticket for its next job at once.
+    /// Acknowledges the tickets that `poll_requests` counted. They must have been counted before
+    /// the job formed, because a rank may then take a ticket for its next job at once.
     pub fn answer(&mut self) -> Result<()> {
         if self.tickets > self.acknowledged {
             self.acknowledged =

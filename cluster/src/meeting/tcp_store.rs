@@ -1,8 +1,9 @@
 //! The wire protocol of PyTorch's `TCPStore`, as of PyTorch 2.2, so that a rank needs no PyTorch.
 //!
-//! A request is a byte that names it, then its arguments. Numbers are in the host's byte order, and
-//! a string follows its length as 64 bits. torchrun's agent serves the store at `MASTER_PORT`, and so
-//! does a program that has started a process group. Where nothing does, rank 0 is its [`MinimalServer`].
+//! A request is an opcode byte and then its arguments. Numbers are in host byte order, and a string
+//! is prefixed by its 64-bit length. torchrun's agent serves the store at `MASTER_PORT`, and so
+//! does a program that has started a process group. If neither does, rank 0 runs a
+//! [`MinimalServer`].
 
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, TcpStream, ToSocketAddrs};
@@ -24,15 +25,16 @@ const VALIDATE: u8 = 0;
 const SET: u8 = 1;
 const GET: u8 = 3;
 const ADD: u8 = 4;
-/// A client's first request carries it.
+/// The magic number in a client's first request.
 const MAGIC: u32 = 0x3c85_f7ce;
 
-/// How long an address has to take a connection, before the next is tried.
+/// The connect timeout for each address.
 const CONNECT_WITHIN: Duration = Duration::from_secs(1);
 /// How often a wait for an answer checks its deadline.
 const CHECK_EVERY: Duration = Duration::from_millis(50);
-/// The stand-in drops callers, oldest first, past this many more than the job has ranks.
-const MAX_UNAUTHENTICATED: usize = 64;
+/// The server holds this many connections more than the ranks that it awaits, and then drops the
+/// oldest.
+const MAX_EXTRA_CONNECTIONS: usize = 64;
 
 fn string(text: &str) -> Vec<u8> {
     [&(text.len() as u64).to_ne_bytes(), text.as_bytes()].concat()
@@ -146,23 +148,23 @@ impl Store for Client<'_> {
 /// before the last rank has its answer, so the program can start PyTorch's store there once joined.
 pub struct MinimalServer {
     listeners: Option<Listeners>,
-    /// Each request with its answer.
+    /// The expected requests in order, each with its reply.
     script: [(Vec<u8>, Vec<u8>); 3],
     connections: Vec<Connection>,
-    /// The ranks that have yet to be answered.
+    /// The number of ranks that have not yet got the invitation.
     awaited: usize,
 }
 
 struct Connection {
     stream: Private<mio::net::TcpStream>,
-    /// How many of its requests have been answered, and what has come of the next.
+    /// The number of requests answered so far. `received` holds the start of the next.
     step: usize,
     received: Vec<u8>,
 }
 
 impl MinimalServer {
-    /// `None` if the port is in use. Like PyTorch's store it listens on every interface, unless every
-    /// rank calls it at a loopback `address`.
+    /// Returns `None` if the port is in use. Like PyTorch's store it listens on every interface,
+    /// unless all ranks connect to a loopback `address`.
     pub fn open(address: &str, port: u16, job_size: JobSize, text: &str) -> Result<Option<Self>> {
         let ips = Vec::from_iter(address.to_socket_addrs().into_iter().flatten().map(|it| it.ip()));
         let is_local = job_size.on_one_host && ips.iter().all(IpAddr::is_loopback);
@@ -191,7 +193,7 @@ impl MinimalServer {
             && let Some(stream) = listeners.accept().context(|| "rank 0 cannot accept a call")?
         {
             self.connections.push(Connection { stream, step: 0, received: Vec::new() });
-            if self.connections.len() > self.awaited + MAX_UNAUTHENTICATED {
+            if self.connections.len() > self.awaited + MAX_EXTRA_CONNECTIONS {
                 self.connections.remove(0);
             }
         }
@@ -201,7 +203,7 @@ impl MinimalServer {
         Ok(())
     }
 
-    /// Says whether there is more to do for `connection`.
+    /// Answers the next request if it is complete. Returns whether to keep the connection.
     fn serve(&mut self, connection: &mut Connection) -> bool {
         let (request, answer) = &self.script[connection.step];
         let missing = (request.len() - connection.received.len()) as u64;

@@ -1,7 +1,8 @@
-//! Who is in the job and who has gone: a state machine with no sockets, threads or clock.
+//! Tracks which ranks have joined and which are lost. This is a state machine with no sockets,
+//! threads or clock.
 //!
-//! Two ranks that dial each other at once get two links. Each sends on the first that it had and
-//! listens on both, which keeps each direction in order with no tie to break.
+//! Two ranks that dial each other at once get two links. Each sends on its first link and receives
+//! on both, which keeps each direction in order without a tie-break.
 
 mod roster;
 #[cfg(test)]
@@ -20,18 +21,18 @@ use crate::frame::{Frame, HostInfo, Member, Roster};
 use crate::launcher::Exits;
 use crate::meeting::first_of_each_family;
 
-/// How long a rank that is out of time waits for rank 0 to say who is missing.
+/// How long a rank whose join has timed out waits for rank 0 to say which ranks are missing.
 const OVERDUE_GRACE: Duration = Duration::from_secs(2);
 
 /// A link that we dialled has the peer's rank as its id. Accepted ones count up from the job's size.
 pub type LinkId = usize;
 
-/// News of another rank.
+/// A message from another rank, or its loss.
 #[derive(Debug, PartialEq)]
 pub enum Event {
-    /// It sent these bytes. A rank's messages arrive in order.
+    /// The rank sent these bytes. Each rank's messages arrive in order.
     Message(Rank, Vec<u8>),
-    /// It has left, died or gone silent, for good. The error names it.
+    /// The rank has left, died or timed out, permanently. The error names it.
     Down(Rank, Error),
 }
 
@@ -39,9 +40,9 @@ pub enum Event {
 pub enum Output {
     Dial(LinkId, SocketAddr),
     Send(LinkId, Frame),
-    /// Close the link once what was sent on it has gone.
+    /// Close the link once its queued frames have been sent.
     Close(LinkId),
-    /// Every rank, or why the job did not form.
+    /// The roster, or why the job did not form.
     Joined(Result<Roster>),
     Event(Event),
 }
@@ -53,7 +54,7 @@ enum Phase {
         members: JoinRequests,
     },
     Joined(Arc<[Member]>),
-    /// With the reason, if a lack of descriptors here kept the job from forming.
+    /// Holds the error if this rank ran out of descriptors before the job formed.
     Ended(Option<Error>),
 }
 
@@ -61,7 +62,7 @@ enum Phase {
 struct Peer {
     links: Vec<LinkId>,
     silence: Duration,
-    /// Where we have called it, until it answers.
+    /// The address that we dialled, until the peer's first frame arrives.
     dialled: Option<SocketAddr>,
 }
 
@@ -71,9 +72,10 @@ pub struct Membership {
     me: Member,
     host_info: HostInfo,
     root: SocketAddr,
-    /// An IPv6 address of rank 0's to which this rank has a route, or on rank 0, to which another has.
+    /// An IPv6 address of rank 0 that this rank has a route to. On rank 0, one that another rank
+    /// has a route to.
     root_ipv6: Option<Ipv6Addr>,
-    /// By address, how the last call to rank 0 went.
+    /// For each address of rank 0, the result of the last attempt to connect.
     calls_to_root: BTreeMap<SocketAddr, String>,
     /// On rank 0, the addresses at which other hosts have reached it.
     reached_at: Vec<IpAddr>,
@@ -121,14 +123,14 @@ impl Membership {
         }
     }
 
-    /// Counts the `time` that finding rank 0 has taken against the join timeout.
+    /// Charges `time`, which was spent finding rank 0, to the join timeout.
     pub fn handle_delay(&mut self, time: Duration) {
         if let Phase::Joining { waited, .. } = &mut self.phase {
             *waited += time;
         }
     }
 
-    /// This rank has a route to rank 0 at each of `roots`.
+    /// Records that this rank has a route to rank 0 at each of `roots`.
     pub fn handle_routes(&mut self, roots: &[SocketAddr]) {
         let ips = Vec::from_iter(roots.iter().map(SocketAddr::ip).filter(|&ip| !is_local(ip)));
         self.root_ipv6 = first_of_each_family(&ips).and_then(|it| it.ipv6);
@@ -150,7 +152,7 @@ impl Membership {
         matches!(self.phase, Phase::Ended(_))
     }
 
-    /// Whether the job did not form because this rank had no descriptor for a caller.
+    /// Whether the job did not form because this rank had no descriptor to accept a connection.
     pub fn ran_out_of_descriptors(&self) -> bool {
         matches!(self.phase, Phase::Ended(Some(_)))
     }
@@ -167,7 +169,7 @@ impl Membership {
 
     pub fn handle_root_found(&mut self) {
         self.adopt(0, 0);
-        // IPv4 was tried first, so it does not work from here.
+        // IPv4 is tried first, so reaching rank 0 by IPv6 means that IPv4 does not work from here.
         if let Some(ip) = self.me.ipv6.take_if(|_| self.root.is_ipv6()) {
             self.me.address.set_ip(ip.into());
         }
@@ -220,14 +222,15 @@ impl Membership {
         }
     }
 
-    /// Something on this side went wrong. It ends a job that has not formed.
+    /// Handles a local error. It ends the job only if that has not formed yet.
     pub fn handle_fault(&mut self, error: Error) {
         if let Phase::Joining { .. } = self.phase {
             self.leave(Some(error.context(format_args!("rank {}", self.rank))));
         }
     }
 
-    /// This rank had no descriptor to keep for `link`, whose first frame has come. Both ends learn that.
+    /// Refuses `link`, which was accepted on the spare descriptor and has sent its first frame.
+    /// Both ends get the error.
     pub fn handle_shortage(&mut self, link: LinkId, frame: &Frame, cause: Error) {
         let error = cause.context(format_args!("rank {} cannot accept a connection", self.rank));
         let error = error.caused_by(self.rank);
@@ -246,12 +249,12 @@ impl Membership {
         }
     }
 
-    /// Whether a caller that says this is another rank of this job.
+    /// Whether a `Hello` with these fields comes from another rank of this job.
     fn is_member(&self, rank: Rank, our_incarnation: u64) -> bool {
         our_incarnation == self.me.incarnation && rank < self.size && rank != self.rank
     }
 
-    /// What follows an error if `rank` has not answered our call.
+    /// A hint to append to an error, if we dialled `rank` and it never answered.
     fn unreached(&self, rank: Rank) -> Option<String> {
         let address = self.peers.get(&rank)?.dialled.filter(|it| !it.ip().is_loopback())?;
         let Phase::Joined(roster) = &self.phase else { return None };
@@ -267,8 +270,8 @@ impl Membership {
         self.ports.advice("TCP")
     }
 
-    /// The launcher says who has exited. A rank that has reached rank 0 goes by what it hears there,
-    /// since the job may have formed and its roster be on the way.
+    /// Handles the launcher's list of exits. A rank that is connected to rank 0 ignores it, because
+    /// the job may have formed and the roster may be in flight.
     pub fn handle_exits(&mut self, Exits { first, root }: Exits) {
         let in_vain = self.rank == 0 || (root && self.seeks_root());
         if let (Phase::Joining { .. }, Some(rank), true) = (&self.phase, first, in_vain) {
@@ -334,7 +337,7 @@ impl Membership {
         }
         let Some(rank) = self.owners.remove(&link) else { return };
         let Some(peer) = self.peers.get_mut(&rank) else { return };
-        // Its farewell may still be on its way over the other link.
+        // Wait until all its links have closed, since its `Goodbye` may be in flight on the other.
         if peer.links.iter().all(|link| !self.owners.contains_key(link)) {
             let error = match cause.kind() {
                 ErrorKind::Unavailable => match self.unreached(rank) {
@@ -425,7 +428,8 @@ impl Membership {
                 let rosters = (members.len() == size).then(|| rosters(members, home));
                 let rosters = rosters.transpose()?.unwrap_or_default();
                 self.adopt(rank, link);
-                // The joining thread must hear first, and stop inviting before any rank can go on.
+                // Notify the joining thread first, so that it stops serving the invitation before
+                // any other rank proceeds.
                 if let Some((ours, theirs)) = rosters.split_first() {
                     self.form(ours.clone());
                     (1..)
@@ -453,7 +457,7 @@ impl Membership {
                 let error = error.clone();
                 self.close_links(&[link], Some(&error));
             }
-            // Not this job's concern: the caller belongs to an earlier or a later one.
+            // The peer belongs to an earlier or a later job.
             _ => {
                 let error =
                     error!(FailedPrecondition, "that address belongs to another incarnation");
@@ -489,7 +493,8 @@ impl Membership {
         let error = error.caused_by(rank);
         let peer = self.peers.remove(&rank).unwrap_or_default();
         self.close_links(&peer.links, Some(&error));
-        // A rank that called early has its roster, so ours is on its way.
+        // While joining, only a loss that involves rank 0 is fatal. Any other peer already had its
+        // roster, so ours is in flight.
         if matches!(self.phase, Phase::Joining { .. }) && (self.rank == 0 || rank == 0) {
             return self.leave(Some(error));
         }

@@ -1,4 +1,4 @@
-//! What rank 0 makes of the ranks' applications.
+//! How rank 0 builds the rosters from the ranks' join requests.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -11,12 +11,12 @@ use crate::frame::{HostInfo, Member, Roster};
 
 pub type JoinRequests = BTreeMap<Rank, (Member, HostInfo)>;
 
-/// Whether an address means nothing to another host.
+/// Whether an address is loopback or unspecified, and so useless to another host.
 pub fn is_local(ip: IpAddr) -> bool {
     ip.is_loopback() || ip.is_unspecified()
 }
 
-/// Gives every rank its IPv6 address in place of its IPv4 one, if all have both. Says whether they do.
+/// If every rank has an IPv6 address, makes that its main address. Returns whether it did.
 pub fn move_to_ipv6(all: &mut JoinRequests) -> bool {
     let is_possible = all.values().all(|(it, _)| it.address.is_ipv6() || it.ipv6.is_some());
     for (member, _) in all.values_mut().filter(|_| is_possible) {
@@ -27,14 +27,15 @@ pub fn move_to_ipv6(all: &mut JoinRequests) -> bool {
     is_possible
 }
 
-/// Each rank's roster. Those that have no address are given `root`, the best known for rank 0's host.
+/// Builds each rank's roster. A rank with an unspecified address gets `root`, the best known
+/// address of rank 0's host.
 pub fn rosters(all: &JoinRequests, root: Addresses) -> Result<Vec<Roster>> {
     let home = match root.main {
         IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
         IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
         root => root,
     };
-    // A second address is of use only to a rank that could not come by IPv4.
+    // IPv6 addresses are needed only if some rank could not connect by IPv4.
     let needs_ipv6 = all.values().any(|(it, _)| it.address.is_ipv6() && !is_local(it.address.ip()));
     let complete = |(rank, &(mut member, _)): (&Rank, &(Member, _))| {
         if member.address.ip().is_unspecified() {

@@ -1,4 +1,5 @@
-//! Who may connect. The protocol has no authentication, so we ask the kernel whose the other end is.
+//! Decides who may connect. The protocol has no authentication, so we ask the kernel which user
+//! owns the client's socket.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader};
@@ -8,13 +9,14 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tensorlane_base::{Error, complain, error};
 
-/// A table is read a page at a time, and can skip a row if other sockets close meanwhile.
+/// `/proc/net/tcp` is read a page at a time, and can skip a row if other sockets close meanwhile,
+/// so it is scanned several times.
 const TABLE_SCANS: usize = 3;
-/// So that a stranger cannot fill the log.
+/// Rate-limits the warnings, so that a refused client cannot fill the log.
 const BETWEEN_WARNINGS: Duration = Duration::from_secs(1);
 
 pub struct AccessCheck {
-    /// `None` lets everyone in.
+    /// The only user who may connect. `None` admits everyone.
     user: Option<u32>,
     warned: Mutex<Option<Instant>>,
 }
@@ -25,7 +27,7 @@ impl AccessCheck {
         Self { user, warned: Mutex::default() }
     }
 
-    /// The answer to every call on `stream`, if it is not let in.
+    /// If the client is refused, returns the error for all its calls.
     pub fn refusal(&self, stream: &TcpStream, peer: SocketAddr) -> Option<Error> {
         let user = self.user?;
         let why = match stream.local_addr().and_then(|ours| owner(peer, ours)) {
@@ -48,7 +50,8 @@ impl AccessCheck {
     }
 }
 
-/// In a user namespace, one number is shown for all the users that it does not map.
+/// Whether `uid` is the overflow uid, which a user namespace shows for every user that it does not
+/// map.
 fn is_overflow_uid(uid: u32) -> bool {
     let read = |path| fs::read_to_string(path).unwrap_or_default();
     uid == read("/proc/sys/kernel/overflowuid").trim().parse().unwrap_or(65534)

@@ -1,4 +1,4 @@
-//! One two-way gRPC call to another server, driven by the thread that makes it.
+//! A client for one bidirectional streaming gRPC call, driven by the calling thread.
 
 use std::io;
 use std::net::{SocketAddr, TcpStream};
@@ -22,9 +22,9 @@ use tonic::{Code, Status};
 use crate::socket::{Socket, Woken};
 use crate::wire::{PREFIX, Reply};
 
-/// How long a sleep on the socket can keep a cancellation waiting.
+/// The longest sleep on the socket between checks for cancellation.
 const CANCEL_POLL_INTERVAL: Duration = Duration::from_millis(50);
-/// The most bytes of answers that have not been taken.
+/// The most bytes of responses to buffer.
 const MAX_UNREAD: usize = 64 << 20;
 
 pub struct BidiCall {
@@ -44,7 +44,7 @@ enum Response {
 #[derive(Clone)]
 struct BlockingSocket {
     socket: Socket,
-    /// How long the server may take over any one thing.
+    /// How long the server may take over each operation.
     timeout: Duration,
 }
 
@@ -96,7 +96,7 @@ impl BlockingSocket {
         let new =
             || Ok(TcpStream::from(net::socket_with(family, SocketType::STREAM, flags, None)?));
         let socket = Socket::new(Private::open(|| -> io::Result<_> { new() })?)?;
-        // The first write waits for it, and fails if it does.
+        // The first write waits for the connection, and reports it if connecting failed.
         match net::connect(&socket, address) {
             Ok(()) | Err(rustix::io::Errno::INPROGRESS) => {}
             Err(errno) => return Err(broken(errno)),
@@ -151,7 +151,7 @@ impl BidiCall {
         Ok(())
     }
 
-    /// The answers that have come. If one is `due`, it waits for that.
+    /// Returns the responses that have arrived. If `due` is set, waits for at least one.
     pub fn receive(&mut self, due: bool, wait: Wait<'_>) -> Result<Vec<Bytes>> {
         self.until(wait, |it, _| {
             let all = Vec::from_iter(std::iter::from_fn(|| it.next_answer()));
@@ -186,7 +186,8 @@ impl BidiCall {
         mut goal: impl FnMut(&mut Self, &mut Context<'_>) -> Result<Option<T>>,
     ) -> Result<T> {
         self.io.clone().block(wait, |context| {
-            // What came before the connection ended is still read, and then gives any error.
+            // If the connection has ended, the stream still yields its buffered data and then the
+            // error.
             self.connection.take_if(|it| Pin::new(it).poll(context).is_ready());
             let _ = self.read(context)?;
             goal(self, context).transpose().map_or(Poll::Pending, Poll::Ready)
@@ -224,7 +225,7 @@ impl BidiCall {
     }
 }
 
-/// Whether `headers` end a call. Fails if they end it badly.
+/// Whether `headers` hold the call's final status. Fails if that status is an error.
 fn has_final_status(headers: &HeaderMap) -> Result<bool> {
     // tonic panics on details that are not base64.
     let said = ["grpc-status", "grpc-message"].into_iter();

@@ -1,4 +1,4 @@
-//! One client's HTTP/2 connection, as a state machine that gives calls and takes replies.
+//! One client's HTTP/2 connection, as a state machine that yields calls and accepts replies.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -19,21 +19,23 @@ use crate::socket::{Socket, Woken};
 use crate::status;
 use crate::wire::{self, Inbound};
 
-/// Large enough that a sender does not wait for it. Data is taken as soon as it comes.
+/// The flow-control window. It is large so that senders never stall; data is consumed as it
+/// arrives.
 const WINDOW: u32 = 64 << 20;
 const MAX_FRAME: u32 = 1 << 20;
-/// More than can run at once, so that a client is told of that limit and does not queue for ever.
+/// More than the calls that can run at once, so that a client gets an error at that limit instead
+/// of queuing for ever.
 const MAX_STREAMS: u32 = 4096;
 const MAX_HEADERS: u32 = 16 << 10;
 
-/// A request that has come whole.
+/// A complete request.
 pub struct Call {
     pub stream: StreamId,
     pub client: IpAddr,
     pub method: Uri,
     pub message: Bytes,
     pub timeout: Option<Duration>,
-    /// Thrown when the client gives the call up or goes away.
+    /// Cancelled when the client resets the stream or disconnects.
     pub cancel: Cancel,
 }
 
@@ -53,7 +55,7 @@ pub struct Connection {
     pub socket: Socket,
     client: IpAddr,
     http: Http,
-    /// The answer to every call of a client that was not let in.
+    /// For a refused client, the error that answers every call.
     refusal: Option<Error>,
     arriving: Vec<PartialRequest>,
     running: HashMap<StreamId, (SendResponse<Bytes>, Cancel)>,
@@ -83,8 +85,8 @@ impl Connection {
         }
     }
 
-    /// Does all that the socket allows, and adds new calls to `calls`. Gives the events to wait
-    /// for, or `None` once the connection is over.
+    /// Reads and writes as far as the socket allows, and appends new calls to `calls`. Returns the
+    /// epoll events to wait for, or `None` once the connection has closed.
     pub fn advance(&mut self, calls: &mut Vec<Call>) -> Option<EventFlags> {
         let waker = Waker::from(self.woken.clone());
         let context = &mut Context::from_waker(&waker);
@@ -149,7 +151,7 @@ impl Connection {
     /// Queues the answer to a call, for the next [`advance`](Self::advance).
     pub fn reply(&mut self, stream: StreamId, reply: Result<Vec<Bytes>>) {
         if let Some((mut respond, _)) = self.running.remove(&stream) {
-            // This fails only if nobody is listening.
+            // This fails only if the client has reset the stream or disconnected.
             let _ = send(&mut respond, reply);
         }
     }

@@ -1,4 +1,4 @@
-//! A client that sends any request at all.
+//! The fuzz target for gRPC requests.
 
 use prost::Message;
 use prost::bytes::Bytes;
@@ -12,7 +12,8 @@ use tensorlane_tensor::{Allocator, BufferMut, Heap, Tensor};
 use crate::wire::proto::*;
 use crate::wire::{Inbound, PREFIX, Reply, decode, parse_timeout};
 
-/// A few bytes can describe a huge feed. In a server the arena's limit refuses that.
+/// A few bytes can describe a huge feed. This stands in for the arena's limit, which refuses that
+/// in a server.
 struct SmallHeap;
 
 impl Allocator for SmallHeap {
@@ -22,8 +23,8 @@ impl Allocator for SmallHeap {
     }
 }
 
-/// `bytes` are a method, the size of the pieces in which its request comes, and that request in
-/// gRPC's frame. Says whether it was decoded, with the graph or the tensors in it.
+/// `bytes` are a method, a chunk size, and a gRPC-framed request that is delivered in chunks of
+/// that size. Returns whether the request decoded, including its graph or tensors.
 pub fn check(bytes: &[u8]) -> bool {
     parse_timeout(&String::from_utf8_lossy(bytes));
     let [method, piece, frame @ ..] = bytes else { return false };

@@ -1,8 +1,13 @@
-//! TensorFlow's MasterService, so that a stock client can drive the [`Master`].
+//! TensorFlow's gRPC services. [`Front`] serves `MasterService`, so that a stock TensorFlow client
+//! can drive a [`Master`](tensorlane_master::Master). [`Listener`] is a client of `EventListener`,
+//! which streams watched tensors to a debug server.
 //!
-//! `threads` waits for sockets, `connection` turns their bytes into calls, and `service` answers
-//! those from the tables in `sessions`. There is no asynchronous runtime: the thread that reads a
-//! request runs its step and writes the reply. A [`Listener`] is the one call that goes the other way.
+//! `threads` polls the sockets, `connection` turns their bytes into calls, and `service` answers
+//! them from the tables in `sessions`. There is no async runtime: the thread that reads a request
+//! runs its step and writes the reply.
+//!
+//! This is the only crate that speaks gRPC. It must not know how a graph is partitioned or run, or
+//! how tensors move between ranks.
 
 mod access;
 mod client;

@@ -21,13 +21,15 @@ const METHOD: &str = "/tensorflow.EventListener/SendEvents";
 /// The most gated watches that a server may have switched on.
 const MAX_GATES: usize = 1 << 20;
 
-/// Each step has a connection and a stream of its own.
+/// A sink for one debug server. Each step opens its own connection and stream.
 pub struct Listener {
     address: Authority,
-    /// A client that proves nothing may have us connect only to its own host.
+    /// The gRPC client that named this server. A remote client is unauthenticated, so it may name
+    /// only its own host.
     client: Option<IpAddr>,
     timeout: Duration,
-    /// The watches that are switched on, and whether each is a breakpoint. They outlast steps.
+    /// The gated watches that the server has enabled, and whether each is a breakpoint. They
+    /// persist across steps.
     gates: Mutex<HashMap<(String, usize, DebugOp), bool>>,
 }
 
@@ -49,7 +51,8 @@ impl Listener {
 
     fn resolve(&self) -> Result<Vec<SocketAddr>> {
         let mut all = Vec::from_iter(self.address.as_str().to_socket_addrs()?);
-        // A client on this host is this user, or could connect anywhere that we can.
+        // A local client is either this user or able to connect wherever we can, so it is not
+        // restricted.
         if let Some(client) = self.client.map(|it| it.to_canonical()).filter(|it| !it.is_loopback())
         {
             all.retain(|it| it.ip().to_canonical() == client);
@@ -104,7 +107,7 @@ impl Sink for Listener {
         let call = self.resolve().and_then(connect).context(|| self.title())?;
         let mut open = EventStream { listener: self, call };
         let now = SystemTime::now();
-        // The answers to these say which gates are open.
+        // The replies to these events say which gated watches are enabled.
         open.send(vec![events::of_run(run, now)], has_gates, wait)?;
         for (device, graph) in &run.graphs {
             open.send(events::graph_chunks(device, graph, now), has_gates, wait)?;

@@ -39,7 +39,7 @@ impl Default for ListenOptions {
     }
 }
 
-/// A listening port. Dropping it closes its sessions and answers the calls in progress.
+/// A running gRPC server. Dropping it closes its sessions and answers the calls in progress.
 pub struct Front {
     address: SocketAddr,
     threads: Arc<Threads>,

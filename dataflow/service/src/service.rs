@@ -1,4 +1,4 @@
-//! The ten calls.
+//! The ten methods of `MasterService`.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -30,7 +30,7 @@ pub struct Service {
     partial_runs: Quota,
 }
 
-/// Who makes a call, and how long it waits.
+/// A call's client address, deadline and cancellation token.
 #[derive(Clone, Copy)]
 struct Caller<'a> {
     address: IpAddr,
@@ -40,7 +40,7 @@ struct Caller<'a> {
 
 impl<'a> Caller<'a> {
     fn wait(self, timeout: Option<Duration>) -> Wait<'a> {
-        // An answer that names the cause must reach the client before its own timer ends the call.
+        // Time out slightly before the client does, so that it gets an error that names the cause.
         let in_time = self.timeout.map(|it| it - (it / 10).min(Duration::from_secs(1)));
         Wait::new(timeout.into_iter().chain(in_time).min(), Some(self.cancel))
     }
@@ -127,7 +127,7 @@ impl Service {
             filters: DeviceFilters::parse(&config.device_filters)?,
         };
         let session = self.master.session(decode_shared(request.graph_def)?, options)?;
-        // Nobody would close a session whose handle was never heard.
+        // If the client has given up, it will never get the handle and never close the session.
         caller.wait(None).check()?;
         let timeout = milliseconds(config.operation_timeout_in_ms);
         let entry = ClientSession::new(session, timeout, self.master.dump_allowance(), permit);
@@ -265,7 +265,7 @@ impl Service {
 
     fn release_callable(&self, request: ReleaseCallableRequest) -> Result<Empty> {
         let entry = self.sessions.get(&request.session_handle)?;
-        // Dropped once the lock is let go, since that tells the workers.
+        // Drop it after the lock is released, because the drop sends messages to the workers.
         let _released = entry.callables.lock().remove(&request.handle);
         Ok(Empty {})
     }

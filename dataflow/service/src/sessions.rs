@@ -1,4 +1,5 @@
-//! What clients hold handles to, and the limits on how much of it there is.
+//! The sessions, callables and partial runs that clients hold handles to, and the limits on their
+//! number.
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::ops::Deref;
@@ -20,7 +21,7 @@ pub const MAX_PARTIAL_RUNS: usize = 1024;
 /// How many of the latest request ids are remembered.
 const RECENT_IDS: usize = 32_768;
 
-/// Counts something of which a server may have only so many.
+/// A counting semaphore that fails at its limit instead of waiting.
 pub struct Quota {
     taken: Arc<AtomicUsize>,
     limit: usize,
@@ -49,7 +50,8 @@ impl Drop for Permit {
     }
 }
 
-/// A client sends a request again if its connection breaks, and a step must not run twice.
+/// Detects duplicate requests. A client resends a request if its connection breaks, and a step must
+/// not run twice.
 #[derive(Default)]
 pub struct RecentIds(Mutex<(HashSet<i64>, VecDeque<i64>)>);
 
@@ -78,14 +80,14 @@ pub struct Callable {
 /// A client's session.
 pub struct ClientSession {
     pub session: Session,
-    /// For the calls that bring none of their own.
+    /// The default for calls that set no timeout.
     pub timeout: Option<Duration>,
     /// Locked while the graph is extended.
     pub version: Mutex<i64>,
     pub callables: Mutex<BTreeMap<i64, Arc<Callable>>>,
-    /// A run is out of here while a call has it.
+    /// A run is removed from this map while a call is using it.
     pub partial_runs: Mutex<BTreeMap<String, (PartialRun, Permit)>>,
-    /// What its watches may write to files.
+    /// The disk quota for the session's debug dumps.
     pub dumps: Arc<Allowance>,
     handles: AtomicI64,
     used: Mutex<Instant>,
@@ -118,7 +120,7 @@ impl ClientSession {
     }
 }
 
-/// A session that is not idle while this lives.
+/// A guard that keeps a session from counting as idle.
 pub struct InUse(Arc<ClientSession>);
 
 impl Deref for InUse {
@@ -168,7 +170,8 @@ impl Sessions {
         all.into_values().for_each(|entry| _ = entry.session.close());
     }
 
-    /// Closes the sessions that have been idle too long, and says when to look again.
+    /// Closes the sessions that have been idle too long. Returns how long to wait before checking
+    /// again.
     pub fn close_idle(&self) -> Duration {
         let mut idle = Vec::new();
         self.by_handle.lock().retain(|_, entry| {

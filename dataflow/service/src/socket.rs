@@ -1,4 +1,5 @@
-//! A socket as h2 wants it. It wakes nobody, and notes instead what h2 is waiting for.
+//! Adapts a non-blocking socket to h2's async traits. It registers no waker, and instead records
+//! the epoll events that h2 is waiting for.
 
 use std::io::{self, IoSlice, Read};
 use std::net::TcpStream;
@@ -15,9 +16,9 @@ use rustix::net::sockopt;
 use tensorlane_os::Private;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-/// The most that is read at one go, so that replies get their turn during an upload.
+/// The most bytes to read per event, so that replies are still sent during a large upload.
 const READ_BUDGET: usize = 4 << 20;
-/// A client whose host has gone is given up after a minute or so.
+/// TCP keepalive drops a client whose host is unreachable after about a minute.
 const KEEPALIVE_IDLE: Duration = Duration::from_secs(30);
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -40,7 +41,7 @@ impl Wake for Woken {
 #[derive(Clone)]
 pub struct Socket(Arc<Shared>);
 
-/// Used under its connection's lock.
+/// The atomics are only accessed under the connection's lock.
 struct Shared {
     stream: Private<TcpStream>,
     may_read: AtomicUsize,
@@ -57,12 +58,13 @@ impl Socket {
         Ok(Self(Arc::new(Shared { stream, may_read: 0.into(), awaited: 0.into() })))
     }
 
-    /// Until this is called, reads wait with no system call. Watch the socket level-triggered.
+    /// Grants a new read budget. Without one, a read returns `Pending` with no system call, so the
+    /// socket must be polled level-triggered.
     pub fn allow_reads(&self) {
         self.0.may_read.store(READ_BUDGET, Relaxed);
     }
 
-    /// What has had to wait since the last call.
+    /// The events that reads and writes have blocked on since the last call.
     pub fn take_awaited(&self) -> EventFlags {
         EventFlags::from_bits_retain(self.0.awaited.swap(0, Relaxed))
     }
@@ -81,7 +83,8 @@ impl Socket {
         if allowed == 0 {
             return Err(io::ErrorKind::WouldBlock.into());
         }
-        // The room has to be zeroed first, so take no more of a large buffer than there is data for.
+        // The buffer must be zeroed before the read, so use only as much of a large one as there is
+        // data for.
         let mut room = buffer.remaining();
         if room > 16 << 10 {
             room = room.min(rustix::io::ioctl_fionread(self)? as usize + 1);

@@ -1,14 +1,15 @@
-//! Errors as a TensorFlow client wants them.
+//! Converts errors to the gRPC statuses that a TensorFlow client expects.
 
 use http::HeaderMap;
 use tensorlane_base::{Error, ErrorKind, error};
 use tonic::{Code, Status};
 
-/// Clients refuse more than 8 kB of headers. These count bytes as they are escaped there.
+/// Clients refuse more than 8 kB of headers. These limits count bytes after percent-encoding.
 const MAX_MESSAGE: usize = 5500;
 const MAX_NODE_NAME: usize = 1000;
 
-/// The error's text, with the tag from which Python finds where its first node was made.
+/// The error's text, followed by a `{{node NAME}}` tag for the first node that it names.
+/// TensorFlow's Python client uses the tag to show where that node was created.
 pub fn message(error: &Error) -> String {
     let text = error.to_string();
     let kept = cut(&text, MAX_MESSAGE);
@@ -34,14 +35,14 @@ fn cut(text: &str, mut room: usize) -> &str {
     text
 }
 
-/// Puts the outcome of a call in its last headers.
+/// Writes a call's status to its trailers.
 pub fn write(error: Option<&Error>, headers: &mut HeaderMap) {
     let status = error.map_or(Status::ok(""), |error| match error.kind() {
-        // The client would take this for a broken connection, and try again in silence.
+        // The client would take `UNAVAILABLE` for a broken connection, and retry silently.
         ErrorKind::Unavailable => Status::aborted(message(error)),
         kind => Status::new(Code::from_i32(kind as i32), message(error)),
     });
-    // It escapes whatever a header cannot hold.
+    // `add_header` escapes any bytes that a header cannot hold, so it does not fail.
     let _ = status.add_header(headers);
 }
 

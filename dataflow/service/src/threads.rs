@@ -1,6 +1,6 @@
-//! Threads that all sleep in one epoll. The kernel wakes one for each event, and that thread runs
-//! the call that it finds, so a step costs no hand-off. Before it does, it makes sure that another
-//! is left to hear further calls and cancellations.
+//! The server's threads, which all wait on one epoll. The kernel wakes one thread for each event,
+//! and that thread runs the call itself, so a step needs no hand-off. It first makes sure that
+//! another thread is idle, to receive further calls and cancellations.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
@@ -27,10 +27,11 @@ use crate::service::Service;
 use crate::sessions::{MAX_STEPS, Quota};
 use crate::socket::Socket;
 
-/// Steps can block for ever, so they may not take every thread.
+/// Steps can block for ever, so some threads are reserved for other calls.
 const MAX_CALLS: usize = MAX_STEPS + 256;
 const MAX_CLIENTS: usize = 8192;
-/// Connections that are kept only to be told no. A new one ends the oldest.
+/// The most refused connections that are kept open to receive their error. A new one closes the
+/// oldest.
 const MAX_REFUSED: usize = 16;
 /// Idle threads beyond these end after `LINGER`.
 const MIN_IDLE_THREADS: usize = 2;
@@ -42,7 +43,7 @@ const ACCEPTING: EventFlags = EventFlags::IN.union(EventFlags::ONESHOT);
 
 struct Client {
     token: u64,
-    /// With the events that epoll is known to be watching for.
+    /// The connection, and the events that epoll is armed for, if that is known.
     state: Mutex<(Connection, Option<EventFlags>)>,
 }
 
@@ -61,7 +62,7 @@ pub struct Threads {
     access: AccessCheck,
     service: Service,
     clients: Mutex<Clients>,
-    /// Calls that came along with another. The bell brings a thread for each.
+    /// Calls that were read together with another. The bell wakes a thread for each.
     queue: Mutex<VecDeque<Work>>,
     bell: Bell,
     /// How many threads are not running a call.
@@ -98,8 +99,8 @@ impl Threads {
         })
     }
 
-    /// Gives the thread that closes idle sessions. After [`stop`](Self::stop) and an unpark it
-    /// ends, last of all.
+    /// Starts the supervisor thread, which closes idle sessions. After [`stop`](Self::stop) and an
+    /// unpark, it joins the other threads and exits.
     pub fn start(self: &Arc<Self>) -> Result<JoinHandle<()>> {
         let this = self.clone();
         let supervise = move || {
@@ -140,7 +141,7 @@ impl Threads {
         let mut events = [MaybeUninit::uninit()];
         while !self.stopping.load(SeqCst) {
             let linger = (self.idle.load(SeqCst) > MIN_IDLE_THREADS).then_some(&LINGER);
-            // The only error that a valid epoll can give is an interruption.
+            // A valid epoll can fail only with `EINTR`.
             let Ok((ready, _)) = epoll::wait(&*self.epoll, &mut events, linger) else { continue };
             let mut work = match ready.first().map(|event| event.data.u64()) {
                 Some(LISTENER) => {
@@ -165,7 +166,7 @@ impl Threads {
                 work = self.advance(client, Some((stream, self.run(call, scope))));
             }
         }
-        // Each thread wakes the next.
+        // On shutdown, each thread wakes the next.
         self.bell.ring();
     }
 
@@ -189,7 +190,8 @@ impl Threads {
         queue.pop_front()
     }
 
-    /// Sends `reply` or, with none, reads. Gives a call for this thread to run.
+    /// Sends `reply`, or reads from the socket if there is none. Returns a call for this thread to
+    /// run.
     fn advance(
         &self,
         client: Arc<Client>,
@@ -235,7 +237,8 @@ impl Threads {
             Err(error) if matches!(error.kind(), WouldBlock | ConnectionAborted) => {}
             Err(error) => {
                 complain(format_args!("cannot accept a client: {error}"));
-                // Descriptors have run out, and the client is still waiting.
+                // Out of descriptors. The connection is still pending, so pause instead of
+                // spinning.
                 thread::sleep(Duration::from_secs(1));
             }
         }

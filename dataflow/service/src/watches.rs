@@ -1,4 +1,4 @@
-//! What a client's options ask to see of a step.
+//! Converts a client's `RunOptions` to tracing options and debug watches.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -13,13 +13,14 @@ use tensorlane_master::{Cache, Inspect, Master};
 use crate::listener::Listener;
 use crate::wire::proto::{DebugTensorWatch, RunOptions};
 
-/// Of one step.
+/// The limits for one step.
 const MAX_SINKS: usize = 64;
 const MAX_WATCHES: usize = 1 << 20;
 
 pub struct Watches {
     master: Master,
-    /// By address and client. Each remembers which gates it has opened.
+    /// The debug servers, by address and client. They are cached because each remembers its enabled
+    /// watches.
     listeners: Mutex<Cache<(String, IpAddr), Listener, 256>>,
 }
 
@@ -28,7 +29,7 @@ impl Watches {
         Self { master, listeners: Mutex::default() }
     }
 
-    /// `None` if they ask for nothing.
+    /// Returns `None` if `options` ask for no trace and no watch.
     pub fn read(
         &self,
         options: &RunOptions,

@@ -1,4 +1,4 @@
-//! Messages, in gRPC's frames: a flag for compression, a length, and the protobuf bytes.
+//! gRPC's message framing: a compression flag, a length, and the protobuf bytes.
 
 #[allow(clippy::all)]
 pub mod proto {
@@ -16,10 +16,10 @@ use tensorlane_base::{Result, bail, ensure, error};
 use tensorlane_formats::proto::tensor_to_proto;
 use tensorlane_tensor::Tensor;
 
-/// Protobuf can neither write nor read more.
+/// Protobuf's limit on the size of a message.
 const MAX_MESSAGE: usize = i32::MAX as usize;
 pub const PREFIX: usize = 5;
-/// A tensor of this many bytes goes from its own memory to the socket.
+/// A tensor of at least this many bytes is written to the socket from its own memory.
 const ZERO_COPY_BYTES: usize = 16 << 10;
 
 static SCHEMA: LazyLock<DescriptorPool> = LazyLock::new(|| {
@@ -47,10 +47,11 @@ pub fn parse_timeout(text: &str) -> Option<Duration> {
     unit.checked_mul(count.parse().ok()?)
 }
 
-/// As much of a request as has come. It grows with the data, and not by what the prefix claims.
+/// A partly received request. Its buffer grows with the data received, not with the length that the
+/// prefix claims.
 pub enum Inbound {
     Empty,
-    /// Most come in one piece, which is not copied.
+    /// Most requests arrive in one chunk, which is not copied.
     One(Bytes),
     Joined(Vec<u8>),
 }
@@ -64,7 +65,7 @@ impl Inbound {
         }
     }
 
-    /// How many bytes are still to come, once the prefix has.
+    /// The number of bytes still to come. `None` until the prefix has arrived.
     fn missing(&self) -> Result<Option<usize>> {
         let Some((&[compressed, len @ ..], rest)) = self.bytes().split_first_chunk::<PREFIX>()
         else {
@@ -122,9 +123,10 @@ fn check_length(what: &str, len: usize) -> Result<()> {
     Ok(())
 }
 
-/// A response, in parts. Protobuf takes fields in any order, so each call just adds some.
+/// A response that is built in parts. Protobuf accepts fields in any order, so fetches are simply
+/// appended.
 pub struct Reply {
-    /// Each large tensor, after what comes before it.
+    /// Each large tensor's content, preceded by the encoded bytes that come before it.
     parts: Vec<(Vec<u8>, Bytes)>,
     tail: Vec<u8>,
 }

@@ -8,7 +8,7 @@ use tensorlane_base::{Error, Result, Wait, error};
 use super::context::EagerContext;
 use super::tracker::Progress;
 
-/// A call that has been made. It goes on if this drops.
+/// An eager call that has been issued. Dropping this does not cancel it.
 #[derive(Clone)]
 pub struct Call {
     context: Arc<EagerContext>,
@@ -36,7 +36,8 @@ impl Call {
         })
     }
 
-    /// Waits for it to end everywhere, or to fail anywhere. If the wait ends first, it is aborted.
+    /// Waits until the call has finished on all its workers or failed on one. If the wait times out
+    /// or is cancelled, the call is aborted.
     pub fn wait(&self, wait: Wait<'_>) -> Result<()> {
         self.context.checked_tracker()?.until(wait, || self.progress.outcome()).unwrap_or_else(
             |error| {
@@ -48,7 +49,7 @@ impl Call {
         )
     }
 
-    /// Has its partitions fail, unless they have ended.
+    /// Aborts the partitions that have not finished.
     pub fn cancel(&self) {
         let Progress { step, workers, is_observed, .. } = &*self.progress;
         is_observed.store(true, Relaxed);

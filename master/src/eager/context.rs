@@ -12,8 +12,8 @@ use super::tracker::{CallTracker, Progress};
 use crate::env::MasterEnv;
 use crate::session::Session;
 
-/// A worker hears which calls are over once in this many orders, or in as many as there are calls
-/// open, since the news lists those.
+/// A worker is sent `Request::Retire` once in this many requests. That message lists the open
+/// calls, so the interval grows to their number when there are more.
 const RETIRE_INTERVAL: usize = 128;
 
 pub struct EagerContext {
@@ -72,7 +72,8 @@ impl EagerContext {
         env.send_request(rank, request)
     }
 
-    /// A worker that is far behind is told later, and one that has gone needs no telling.
+    /// Sends the pending `Request::Drop`. If the worker's queue is full the ids are kept for later;
+    /// if the worker is lost they are discarded.
     fn send_drops(&self, rank: Rank, outbox: &mut Outbox) {
         if !outbox.dropped.is_empty() {
             let request = Request::Drop(std::mem::take(&mut outbox.dropped));
@@ -94,7 +95,7 @@ impl EagerContext {
         if let Ok(_open) = self.session.lifetime.hold() {
             let outbox = &mut outboxes[rank];
             outbox.dropped.push(handle);
-            // Each try encodes them all.
+            // Each attempt encodes the whole list, so retries back off exponentially.
             if outbox.dropped.len().is_power_of_two() {
                 self.send_drops(rank, outbox);
             }

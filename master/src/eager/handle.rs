@@ -11,7 +11,7 @@ use tensorlane_worker::protocol::{HandleId, MASTER};
 
 use super::call::Call;
 
-/// A rank's host or its GPU.
+/// A rank's CPU or its GPU.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct DeviceId {
     pub rank: Rank,
@@ -26,15 +26,17 @@ impl DeviceId {
     }
 }
 
-/// A value that is somewhere in the job, or will be. Its owner frees it when the last clone drops.
+/// A reference to a value on some rank, which may not have been computed yet. That rank frees the
+/// value when the last clone drops.
 #[derive(Clone)]
 pub struct Handle(Arc<Kind>);
 
 enum Kind {
-    /// With its copy in registered memory, if one was needed. Queued calls share that.
+    /// The caller's own tensor, and its copy in registered memory if one was needed. All calls that
+    /// take the tensor share that copy.
     Local(Tensor, OnceLock<Tensor>),
     Remote(RemoteResult),
-    /// Results of one type, each on another rank.
+    /// Values of one type, each on a different rank.
     Packed(Vec<Handle>),
 }
 
@@ -78,7 +80,7 @@ impl From<RemoteResult> for Handle {
 }
 
 impl Handle {
-    /// One handle that stands, on each of their devices, for the one of `parts` that is there.
+    /// Packs `parts` into one handle, which on each of their devices means the part that is there.
     pub fn pack(parts: Vec<Self>) -> Result<Self> {
         ensure!(!parts.is_empty(), InvalidArgument, "there is nothing to pack");
         let code = parts[0].code();
@@ -98,12 +100,12 @@ impl Handle {
         Ok(Self(Arc::new(Kind::Packed(parts))))
     }
 
-    /// What it was packed from, if it was.
+    /// The parts of a packed handle. Empty for any other.
     pub fn parts(&self) -> &[Self] {
         if let Kind::Packed(parts) = &*self.0 { parts } else { &[] }
     }
 
-    /// Its type.
+    /// The value's type.
     pub fn code(&self) -> TypeCode {
         match &*self.0 {
             Kind::Local(tensor, _) => tensor.dtype().into(),
@@ -112,12 +114,13 @@ impl Handle {
         }
     }
 
-    /// The device on which a call made it, unless it is packed.
+    /// The device that holds a call's result. `None` for a packed handle or the caller's own
+    /// tensor.
     pub fn device(&self) -> Option<DeviceName> {
         self.held().map(|it| it.home.device(&it.call.context().env().devices))
     }
 
-    /// Waits for its dimensions, which come without its data.
+    /// Waits for the value's shape, without fetching its data.
     pub fn shape(&self, wait: Wait<'_>) -> Result<Vec<usize>> {
         match self.as_tensor()? {
             Ok(tensor) => Ok(tensor.shape().to_vec()),
@@ -125,7 +128,7 @@ impl Handle {
         }
     }
 
-    /// Waits for it, and reads it into this rank's memory.
+    /// Waits for the value, and reads it into this rank's memory.
     pub fn tensor(&self, wait: Wait<'_>) -> Result<Tensor> {
         self.as_tensor()?.cloned().or_else(|held| held.fetch(wait))
     }
@@ -145,7 +148,7 @@ impl Handle {
         if let Kind::Local(tensor, _) = &*self.0 { Some(tensor) } else { None }
     }
 
-    /// The caller's own tensor, where others can read it.
+    /// If this is the caller's own tensor, returns it in memory that other ranks can read.
     pub(super) fn to_send(&self, endpoint: &Endpoint) -> Result<Option<&Tensor>> {
         let Kind::Local(tensor, copy) = &*self.0 else { return Ok(None) };
         let bytes = raw::buffer(tensor);
@@ -164,7 +167,7 @@ impl Handle {
         self.held().map(|it| it.home).or(self.local_tensor().map(|_| DeviceId::CALLER))
     }
 
-    /// What it stands for on `rank`.
+    /// The value that a call on `rank` would use: this handle, or its part on that rank.
     pub(super) fn part_for(&self, rank: Rank) -> Option<&Self> {
         let Kind::Packed(parts) = &*self.0 else { return Some(self) };
         parts.iter().find(|part| part.home().is_some_and(|it| it.rank == rank))

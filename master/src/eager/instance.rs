@@ -1,4 +1,5 @@
-//! An op or a function, planned for one kind of arguments and registered with its workers.
+//! An op or a function, planned for given argument types and devices, and registered with its
+//! workers.
 
 use std::sync::{Arc, OnceLock};
 
@@ -19,18 +20,18 @@ use crate::registration::Registration;
 pub struct Op {
     def: NodeDef,
     is_gathered: bool,
-    /// The bytes of `def`, and whether its device depends on its arguments.
+    /// Caches the encoding of `def`, and whether the op's device follows its arguments.
     identity: OnceLock<(Arc<[u8]>, bool)>,
 }
 
 impl Op {
-    /// Its op, attributes and device are all that matter.
+    /// The op's definition. Only its op name, attributes and device are used.
     pub fn def_mut(&mut self) -> &mut NodeDef {
         self.identity.take();
         &mut self.def
     }
 
-    /// Has its results go to the master's device.
+    /// Makes the op send its results to the master's device.
     pub fn gather(&mut self) {
         self.is_gathered = true;
     }
@@ -49,15 +50,15 @@ impl Op {
     }
 }
 
-/// All that an instance depends on.
+/// The cache key of an [`Instance`]: everything that its plan depends on.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct InstanceKey {
     op: Arc<[u8]>,
     is_gathered: bool,
     arguments: SmallVec<[Argument; 4]>,
-    /// Where its arguments would have it run: on each device of a packed one, or else on one.
+    /// The devices that the arguments choose: all those of a packed argument, or else one.
     homes: SmallVec<[DeviceId; 2]>,
-    /// Whether those are a packed one's.
+    /// Whether `homes` came from a packed argument.
     is_packed: bool,
 }
 
@@ -78,7 +79,8 @@ impl InstanceKey {
         Self { op: bytes.clone(), is_gathered: op.is_gathered, arguments, homes, is_packed }
     }
 
-    /// That of a function whose state is on its own device, and whose other arguments are anywhere.
+    /// The key for a function whose resource arguments are on its own device, and whose other
+    /// arguments may be anywhere.
     pub fn of_function(op: &Op, session: &Session) -> Result<Self> {
         let codes = eager::parameters(&session.graph.lock().graph, &op.def)?;
         let codes = codes.ok_or_else(|| error!(NotFound, "no function has that name"))?;
@@ -92,7 +94,8 @@ impl InstanceKey {
         Ok(key)
     }
 
-    /// An op with a large attribute, such as a constant, is not worth its room in a cache.
+    /// Whether to cache the instance. An op with a large attribute, such as a constant, would take
+    /// too much memory.
     pub fn is_small(&self) -> bool {
         self.op.len() <= 64 << 10
     }
@@ -113,7 +116,7 @@ impl InstanceKey {
     }
 }
 
-/// A result of an instance.
+/// The type and location of one of an instance's results.
 pub struct ResultInfo {
     pub code: TypeCode,
     pub home: DeviceId,
@@ -123,16 +126,16 @@ pub struct ResultInfo {
     pub index: usize,
 }
 
-/// The workers forget it when it drops.
+/// An instantiated op or function. Dropping it releases its partitions on the workers.
 pub struct Instance {
     pub(super) name: Arc<str>,
     pub(super) arguments: SmallVec<[Argument; 4]>,
     pub(super) registration: Registration,
-    /// By partition, the arguments that it takes.
+    /// For each partition, the indexes of the arguments that it takes.
     pub(super) takes: Vec<Vec<usize>>,
-    /// For one copy of the op after another.
+    /// If the op is replicated, the results of each replica in turn.
     pub(super) results: Vec<ResultInfo>,
-    /// The number of devices on each of which it runs whole, if its results are packed.
+    /// The number of replicas, if the op runs on each device of a packed argument.
     pub(super) copies: Option<usize>,
 }
 
@@ -181,7 +184,7 @@ impl Instance {
         })
     }
 
-    /// Fails unless `inputs` are what it was planned for.
+    /// Fails unless `inputs` match the arguments that the instance was planned for.
     pub(super) fn check(&self, inputs: &[&Handle]) -> Result<()> {
         let want = self.arguments.len();
         let got = inputs.len();

@@ -1,7 +1,8 @@
-//! Ops and functions that run one at a time, on results that stay where they were made.
+//! Eager execution: ops and functions run one at a time, and their results stay on the workers.
 //!
-//! A call is a step of its own. The master tells its workers to run it, and the owners of its
-//! arguments to send them there; it hears back only the shapes of the results, or an error.
+//! Each call is a step of its own. The master tells the call's workers to run it, and tells the
+//! ranks that own its arguments to send them there. Only the shapes of the results, or an error,
+//! come back.
 
 mod call;
 mod context;
@@ -32,10 +33,10 @@ use crate::env::MasterEnv;
 use crate::master::Master;
 use crate::session::SessionOptions;
 
-/// The most instances that are kept for ops which were called by name.
+/// The capacity of the instance cache.
 const MAX_INSTANCES: usize = 1024;
 
-/// A session with no graph. It is closed when its last clone, call and handle have dropped.
+/// An eager session. It closes when its last clone, [`Call`] and [`Handle`] have dropped.
 #[derive(Clone)]
 pub struct Eager(Arc<Shared>);
 
@@ -44,14 +45,15 @@ struct Shared {
     instances: Mutex<Cache<InstanceKey, Instance, MAX_INSTANCES>>,
 }
 
-/// Who makes a call.
+/// Where a call comes from, and how its caller waits.
 #[derive(Clone, Copy)]
 pub struct Caller<'a> {
-    /// The line that errors name.
+    /// The call site, which errors name.
     pub origin: &'static Location<'static>,
-    /// Whether it goes on to wait for the call, so that [`Eager::finish`] need not report it.
+    /// Whether the caller will wait for the call, so that [`Eager::finish`] need not report its
+    /// failure.
     pub awaits: bool,
-    /// For instantiating, and for room.
+    /// Bounds the wait for instantiation, and for a free slot when too many calls are open.
     pub wait: Wait<'a>,
 }
 
@@ -63,7 +65,7 @@ impl Caller<'_> {
 }
 
 impl Eager {
-    /// A context with no functions.
+    /// Opens an eager session with no functions.
     pub fn new(master: &Master) -> Result<Self> {
         let context =
             Arc::new(EagerContext::new(master.empty_session(SessionOptions::default())?)?);
@@ -89,7 +91,7 @@ impl Eager {
             .map_err(|error| caller.with_call_site(function.title(), self.env().explain(error)))
     }
 
-    /// Starts `op`, which is instantiated unless it has been for such inputs.
+    /// Starts `op`, instantiating it first unless the cache has an instance for these inputs.
     pub fn start(
         &self,
         op: &Op,
@@ -114,7 +116,7 @@ impl Eager {
         Ok(instance)
     }
 
-    /// Starts an instance that this context made.
+    /// Starts an instance that this session created.
     pub fn start_instance(
         &self,
         instance: &Instance,
@@ -165,7 +167,8 @@ impl Eager {
         let told = self.dispatch(&mut outboxes, instance, &progress, &given);
         drop((open, outboxes));
 
-        // Made even after a failure, so that the workers that were told forget them.
+        // The handles are created even after a failure: dropping them frees the results on the
+        // workers that did get the call.
         let call = Call::new(self.0.context.clone(), progress);
         let held = |&ResultInfo { code, home, partition, index }| {
             Handle::from(RemoteResult { call: call.clone(), code, home, partition, index })
@@ -199,7 +202,7 @@ impl Eager {
         Ok(part)
     }
 
-    /// `given` has the inputs of one partition after another.
+    /// Sends the call to its workers. `given` holds the inputs of each partition in turn.
     fn dispatch(
         &self,
         outboxes: &mut [Outbox],
@@ -252,8 +255,8 @@ impl Eager {
         }
     }
 
-    /// Waits for the calls that have been made. Fails with the first of them that has failed since
-    /// the last time, unless it was awaited or cancelled.
+    /// Waits for all calls issued so far. Returns the earliest failure since the last `finish`,
+    /// ignoring calls that were awaited or cancelled.
     pub fn finish(&self, wait: Wait<'_>) -> Result<()> {
         self.0
             .context

@@ -1,7 +1,7 @@
-//! The calls that are under way, and hearing how they end.
+//! Tracks the open eager calls, and receives their outcomes from the workers.
 //!
-//! No thread is kept for this. One of those that wait listens for them all, so that a lone caller
-//! is woken by nobody.
+//! There is no progress thread. One of the waiting threads receives for all of them, so a single
+//! caller never pays for a wake-up.
 
 use std::collections::BTreeMap;
 use std::panic::Location;
@@ -19,36 +19,37 @@ use tensorlane_worker::protocol::{self, CallOutcome, SessionId, outcome_key};
 
 use crate::env::MasterEnv;
 
-/// With so many calls under way, the next waits for one to end.
+/// With this many calls open, a new one waits for one of them to end.
 const MAX_OPEN: usize = 1 << 14;
-/// A caller who never waits looks for outcomes once in so many calls.
+/// A caller that never waits polls for outcomes once in this many calls.
 const POLL_INTERVAL: usize = 64;
 
 type Shapes = Vec<Vec<usize>>;
 
-/// How far a call has got.
+/// The state of one call.
 pub struct Progress {
     pub step: StepId,
     pub workers: Arc<[Rank]>,
-    /// By partition.
+    /// One for each partition, set when that ends.
     pub outcomes: SmallVec<[OnceLock<Result<Shapes>>; 1]>,
     pub name: Arc<str>,
     pub origin: &'static Location<'static>,
-    /// Whether its caller waits for it or has given it up, and so needs no word of its failure.
+    /// Whether the caller awaits or has cancelled the call, so that `finish` need not report its
+    /// failure.
     pub is_observed: AtomicBool,
-    /// The other ranks whose results it takes.
+    /// The ranks outside the call that own some of its arguments.
     pub owners: SmallVec<[Rank; 2]>,
 }
 
 impl Progress {
-    /// The first error, or success once every partition has had it.
+    /// The first error, or success once every partition has succeeded. `None` until then.
     pub fn outcome(&self) -> Option<Result<()>> {
         let known = self.outcomes.iter().filter_map(OnceLock::get);
         let error = known.clone().find_map(|it| it.as_ref().err());
         error.cloned().map(Err).or((known.count() == self.outcomes.len()).then_some(Ok(())))
     }
 
-    /// Says whom a wait for it, which has ended early, was for.
+    /// Adds to a timeout or a cancellation the ranks that have not finished the call.
     pub fn explain(&self, error: Error) -> Error {
         let late = self.workers.iter().zip(&self.outcomes).filter(|it| it.1.get().is_none());
         let late = Vec::from_iter(late.map(|it| *it.0));
@@ -63,18 +64,18 @@ impl Progress {
         ))
     }
 
-    /// Says which call an error is of, as a worker does for its own.
+    /// Prefixes an error with the call's file, line and name, as a worker does for its own errors.
     pub fn with_call_site(&self, error: Error) -> Error {
         error.context(format_args!("{}:{}: {}", self.origin.file(), self.origin.line(), self.name))
     }
 }
 
 pub struct CallTracker {
-    /// The call, never ended, under which outcomes come.
+    /// A step that never ends, on whose channel the workers send outcomes.
     pub step: StepId,
     env: Arc<MasterEnv>,
     inbox: Inbox,
-    /// Calls and their outcomes count against a connection's limit of offers.
+    /// The limit on open calls. Each call and outcome counts against a connection's offer limit.
     most: usize,
     state: Mutex<State>,
 }
@@ -82,12 +83,12 @@ pub struct CallTracker {
 #[derive(Default)]
 struct State {
     open: BTreeMap<StepId, Arc<Progress>>,
-    /// By rank, whether a receive is posted.
+    /// For each rank, whether a receive for its next outcome is posted.
     is_posted: Vec<bool>,
     has_receiver: bool,
     sleepers: Vec<Thread>,
     since_poll: usize,
-    /// That of the earliest call which nobody awaited.
+    /// The failure of the earliest call that nobody awaited.
     failure: Option<(StepId, Error)>,
 }
 
@@ -106,7 +107,7 @@ impl CallTracker {
         })
     }
 
-    /// Waits until one more call may be made.
+    /// Waits until the number of open calls is below the limit.
     pub fn make_room(&self, wait: Wait<'_>) -> Result<()> {
         let mut state = self.state.lock();
         state.since_poll += 1;
@@ -118,12 +119,12 @@ impl CallTracker {
             .map_err(|error| self.name_oldest(error))
     }
 
-    /// The number of calls that are under way, as far as is known.
+    /// The number of calls whose outcomes have not all been received.
     pub fn len(&self) -> usize {
         self.state.lock().open.len()
     }
 
-    /// Do this before its workers are told.
+    /// Starts tracking a call. This must come before the call is sent to its workers.
     pub fn add(&self, call: &Arc<Progress>) -> Result<()> {
         let mut state = self.state.lock();
         call.workers.iter().try_for_each(|&worker| self.post(&mut state, worker))?;
@@ -132,7 +133,7 @@ impl CallTracker {
         Ok(())
     }
 
-    /// Ends the partitions of workers that could not be told of a call.
+    /// Fails the partitions of the workers that the call could not be sent to.
     pub fn give_up(&self, call: &Arc<Progress>, unreached: &[Rank], error: &Error) {
         let mut state = self.state.lock();
         unreached
@@ -141,12 +142,12 @@ impl CallTracker {
         self.inbox.poke();
     }
 
-    /// Takes in the outcomes that have come.
+    /// Handles the outcomes that have arrived, without blocking.
     pub fn catch_up(&self) {
         self.poll(&mut self.state.lock());
     }
 
-    /// Waits for the calls that are under way. Gives the first failure that nobody awaited, once.
+    /// Waits for the calls that are open now. Returns, once, the first failure that nobody awaited.
     pub fn finish(&self, wait: Wait<'_>) -> Result<()> {
         let state = self.state.lock();
         let last = state.open.keys().next_back().copied();
@@ -163,7 +164,7 @@ impl CallTracker {
         oldest.explain(error).context(format_args!("the oldest of {} unfinished calls", open.len()))
     }
 
-    /// Waits until `goal`, which looks at the progress of calls, gives something.
+    /// Receives outcomes until `goal` returns `Some`.
     pub fn until<T>(&self, wait: Wait<'_>, goal: impl Fn() -> Option<T>) -> Result<T> {
         goal().map_or_else(|| self.until_locked(self.state.lock(), wait, |_| goal()), Ok)
     }
@@ -188,7 +189,8 @@ impl CallTracker {
                     left.map_or_else(thread::park, thread::park_timeout)
                 });
             } else {
-                // Other threads' outcomes could otherwise keep this one past its deadline.
+                // A steady stream of other threads' outcomes could otherwise keep this thread past
+                // its deadline.
                 wait.check()?;
                 self.receive_one(&mut state, wait)?;
             }

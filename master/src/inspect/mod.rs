@@ -1,4 +1,4 @@
-//! Running a step so as to see inside it.
+//! Running a step with tracing, numeric checks or watches.
 
 mod taps;
 mod timings;

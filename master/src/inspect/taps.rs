@@ -1,4 +1,4 @@
-//! The outputs in a plan that watches pick, and its graphs as sinks are shown them.
+//! Resolves watches to node outputs in a plan, and builds the debug graphs that sinks receive.
 
 use std::collections::BTreeMap;
 
@@ -13,17 +13,18 @@ use tensorlane_worker::protocol::Tap;
 
 use crate::Prepared;
 
-/// By partition.
+/// The watched outputs of each partition.
 pub struct Taps(pub Vec<Tapped>);
 
 pub struct Tapped {
     pub rank: Rank,
     pub device: String,
-    /// Each with its tensor's node and slot as the user knows them, and the indexes of the watches that want it.
+    /// Each tap, with its tensor's node name and slot in the user's graph, and the indexes of the
+    /// watches that select it.
     pub taps: Vec<(Tap, (String, usize), Vec<usize>)>,
 }
 
-/// A tensor of a plan's.
+/// An output that a watch could select.
 struct Candidate {
     partition: usize,
     node: usize,
@@ -31,7 +32,7 @@ struct Candidate {
     dtype: DType,
 }
 
-/// The node and the slot by which the user knows an output, unless it is one of planning's own.
+/// An output's node name and slot in the user's graph. `None` if planning added the node.
 fn known_as<'a>(prepared: &'a Prepared, node: &'a Node, slot: usize) -> Option<(&'a str, usize)> {
     if node.op == ops::ARG {
         return Some(split_name(
@@ -42,7 +43,8 @@ fn known_as<'a>(prepared: &'a Prepared, node: &'a Node, slot: usize) -> Option<(
     stands_for.or((!node.name.starts_with('_')).then_some((&node.name, slot)))
 }
 
-/// What each device has a copy of, such as a loop's constant, is taken from the first.
+/// Lists the outputs that can be watched. For a node that is copied to several devices, such as a
+/// loop's constant, only the first copy is listed.
 fn candidates(prepared: &Prepared) -> BTreeMap<(&str, usize), Candidate> {
     let mut all = BTreeMap::new();
     for (partition, part) in prepared.plan.partitions.iter().enumerate() {
@@ -111,8 +113,8 @@ impl Taps {
         self.0[partition].taps.iter().map(|it| it.0).collect()
     }
 
-    /// Each device's name and graph. TensorFlow's readers want a node for each sample, on its device,
-    /// and no name on two devices.
+    /// Returns each device's name and debug graph. TensorFlow's debugger needs a debug node for
+    /// each sample, on the sample's device, and node names that are unique across devices.
     pub fn annotate(&self, graphs: Vec<GraphDef>) -> Vec<(String, GraphDef)> {
         let tapped =
             self.0.iter().flat_map(|part| part.taps.iter().map(|it| (it.1.0.clone(), part.rank)));

@@ -1,4 +1,4 @@
-//! One trace from the timings of each rank, whose clocks may differ.
+//! Merges the ranks' timings into one trace, correcting for the offsets between their clocks.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -14,7 +14,7 @@ use tensorlane_worker::protocol::{self, MASTER, ProbeReport, Request, Timing, cl
 
 use crate::Prepared;
 
-/// How often a worker is asked the time. The first answers may have had to wake it.
+/// How many round trips estimate a worker's clock offset. The first are slow if it was asleep.
 const CLOCK_ROUND_TRIPS: usize = 16;
 
 /// How far a rank's clock is ahead of the master's, and the most by which that can be wrong.
@@ -34,7 +34,7 @@ fn offset(prepared: &Prepared, rank: Rank, wait: Wait<'_>) -> Result<(i128, u64)
         least = least.max(theirs - after);
         most = most.min(theirs - before);
     }
-    // Clocks that agree so closely count from one boot.
+    // On the same host, an offset that may be zero means the same monotonic clock.
     let is_ours = least <= 0 && 0 <= most && prepared.shares_host(rank);
     Ok(if is_ours { (0, 0) } else { (least.midpoint(most), (least.abs_diff(most) / 2) as u64) })
 }

@@ -1,6 +1,7 @@
-//! The thread that takes a step's samples from its workers to their sinks.
+//! The thread that forwards a step's watched tensors from the workers to the sinks.
 //!
-//! The step's own thread only waits for it, so a sink that blocks cannot outlast a deadline.
+//! The step's own thread only waits for this one, so a blocked sink cannot hold it past its
+//! deadline.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -22,14 +23,14 @@ use super::taps::{Tapped, Taps};
 use crate::inspection::Inspect;
 use crate::prepared::Prepared;
 
-/// Its thread gives up when it drops.
+/// A handle to the thread. Dropping it cancels the thread.
 pub struct Watcher(Arc<Shared>);
 
 struct Shared {
-    /// A poke says that the step is over.
+    /// Poked when the step is over.
     inbox: Inbox,
     given_up: Cancel,
-    /// The sink that the thread is waiting for, and why.
+    /// The sink that the thread is blocked on and what for, to name in a timeout.
     in_use: Mutex<Option<String>>,
     opened: Promise<Result<()>>,
     finished: Promise<Result<()>>,
@@ -43,11 +44,11 @@ struct Work {
     taps: Taps,
     watches: Vec<Watch>,
     sinks: Vec<Arc<dyn Sink>>,
-    /// By watch, the index of its sink.
+    /// For each watch, the index of its sink.
     sink_of: Vec<usize>,
 }
 
-/// The time, later on each call, so that dumps sort as they were taken.
+/// A strictly increasing timestamp, so that dumps sort in the order they were taken.
 fn stamp() -> SystemTime {
     static LAST: AtomicU64 = AtomicU64::new(0);
     LAST.fetch_max(UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64, Relaxed);
@@ -97,7 +98,7 @@ impl Watcher {
         Ok(watcher)
     }
 
-    /// Adds to a timeout the sink that is holding the step up, if one is.
+    /// If `error` is a timeout and a sink is blocking the step, names that sink.
     pub fn explain(&self, error: Error) -> Error {
         match self
             .0
@@ -111,7 +112,8 @@ impl Watcher {
         }
     }
 
-    /// Call it when every node has run, and so every sample has been written.
+    /// Waits for the sinks to finish. Call it after every node has run, when all samples are
+    /// written.
     pub fn finish(self, wait: Wait<'_>) -> Result<()> {
         self.0.inbox.poke();
         self.0.finished.wait(wait).map_err(|error| self.explain(error))?.clone()
@@ -125,7 +127,7 @@ impl Drop for Watcher {
 }
 
 impl Work {
-    /// Whatever a sink does, the step must hear how it ended.
+    /// Catches a panic in a sink, which must fail the step and not leave it waiting.
     fn run_or_fail(self, run: Run) {
         let work = || {
             self.run(run);

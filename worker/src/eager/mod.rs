@@ -1,7 +1,8 @@
 //! A worker's eager calls and their results.
 //!
-//! Orders come in the order in which the program made them, so whatever names a result finds its
-//! slot, filled or not. One thread keeps these tables; calls that end on others queue for it.
+//! Requests arrive in program order, so a request that names a result always finds its slot, though
+//! the slot may still be empty. One thread owns these tables. Calls that end on other threads
+//! report to it through [`CallEvents`].
 
 mod order;
 
@@ -28,14 +29,14 @@ pub struct Calls {
     slots: HashMap<HandleId, Slot>,
     open: HashMap<StepId, PendingCall>,
     wait_lists: WaitLists,
-    /// The places of calls that have failed, and not yet stopped.
+    /// The reservations of calls that have failed, but that some thread is still working on.
     stopping: HashMap<StepId, Reservations>,
     pub events: Arc<CallEvents>,
 }
 
 struct Slot {
     session: SessionId,
-    /// `None` until its call ends.
+    /// `None` until the call that computes it ends.
     value: Option<Result<Value>>,
     waiters: Vec<Waiter>,
     is_dropped: bool,
@@ -50,14 +51,14 @@ struct PendingCall {
     step: Arc<Step>,
     reply_step: StepId,
     feeds: Vec<Feed>,
-    /// The arguments that it waits for before it starts.
+    /// How many arguments are results that have not been computed yet.
     missing: usize,
     reservations: Reservations,
     has_started: bool,
 }
 
 impl PendingCall {
-    /// Takes an argument. If that is a handle, the call gets in line for its state.
+    /// Stores an argument. If it is a resource handle, the call joins that resource's wait list.
     fn accept(&mut self, index: usize, argument: Result<Value>, wait_lists: &mut WaitLists) {
         match argument {
             Ok(value) => {
@@ -80,7 +81,8 @@ pub fn closed() -> Error {
 }
 
 impl Calls {
-    /// For the calling thread, which must [`handle_events`](Self::handle_events) before each of its waits.
+    /// The calling thread becomes the owner. It must call [`handle_events`](Self::handle_events)
+    /// before each wait on `mailbox`.
     pub fn new(endpoint: Endpoint, mailbox: Arc<Mailbox<Awaited>>) -> Self {
         let events = CallEvents::new(Arc::<Mailbox<Awaited>>::downgrade(&mailbox));
         Self {
@@ -94,7 +96,8 @@ impl Calls {
         }
     }
 
-    /// Starts a call, now or when it has what it needs from this worker.
+    /// Adds a call. It starts once its local arguments exist and earlier calls have released its
+    /// resources.
     pub fn add(
         &mut self,
         step: &Arc<Step>,
@@ -168,7 +171,8 @@ impl Calls {
             }
             Some(Slot { waiters, .. }) => {
                 if waiters.len() == waiters.capacity() {
-                    // A caller who polls leaves one behind each time.
+                    // Each fetch that times out leaves a waiter behind, so prune those before
+                    // growing.
                     let is_stale = |it: &Waiter| matches!(it, Waiter::ArgumentTransfer(it) if self.endpoint.check_step(it.step).is_err());
                     waiters.retain(|it| !is_stale(it));
                     waiters.reserve(waiters.len());
@@ -191,12 +195,12 @@ impl Calls {
         }
     }
 
-    /// The master has aborted the session's calls.
+    /// Frees a session's results. The master has already aborted its calls.
     pub fn close(&mut self, session: SessionId) {
         self.slots.retain(|_, slot| slot.session != session);
     }
 
-    /// Does all that follows from the calls that have ended.
+    /// Handles the queued events, and starts the calls that they unblock.
     #[inline]
     pub fn handle_events(&mut self, scratch: &mut Scratch<'_>) {
         while !(self.open.is_empty() && self.stopping.is_empty()) {

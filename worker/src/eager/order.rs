@@ -1,8 +1,8 @@
-//! Program order among the eager calls that use one variable or one queue.
+//! Keeps program order among the eager calls that use the same variable or queue.
 //!
-//! Calls stand in a line for the state itself, whichever handles they reach it by. A queue has a line
-//! at each end. While enqueues keep their order and dequeues keep theirs, each dequeue gets the
-//! element that program order gives it, and one that waits does not hold up the enqueue that it needs.
+//! Each resource has one wait list, whichever handles the calls reach it by. A queue has two, one
+//! for enqueues and one for dequeues. With each of those in order, every dequeue gets the element
+//! that program order gives it, and a blocked dequeue does not hold up the enqueue that it needs.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -15,30 +15,33 @@ use crate::state::{End, Queue};
 use crate::usage::Usage;
 use crate::value::Value;
 
-/// The state's address, and for a queue which end. A line keeps its state alive.
+/// The resource's address and, for a queue, the end. A wait list keeps its resource alive, so the
+/// address cannot be reused.
 type WaitListId = (usize, Option<End>);
 
-/// Why a call is in a line. Later calls wait for it, whichever that is.
+/// How a call uses a resource. Later calls wait for it in every role.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Role {
-    /// It waits for earlier calls.
+    /// The call waits for earlier calls.
     User,
-    /// The same, for a call that uses this end of a queue at most once, and does not return its handle.
+    /// Like `User`, for a call that uses this end of a queue at most once and does not return the
+    /// handle.
     SingleUser,
-    /// It looks at a queue. It waits for earlier calls, unless this end is blocked and so cannot move.
+    /// The call only queries a queue. It waits for earlier calls, unless this end is blocked.
     Observer,
-    /// It may return the handle, and holds a place for the calls that will take that. It does not wait.
+    /// The call may return the handle, and reserves a position for the calls that take that result.
+    /// It does not wait.
     PassThrough,
 }
 
 struct WaitList {
     state: Value,
-    /// By id, which is the program's order.
+    /// Sorted by id, which is program order.
     calls: VecDeque<StepId>,
     observers: Vec<StepId>,
 }
 
-/// The lines that one call is in.
+/// The wait lists that one call is in.
 #[derive(Default)]
 pub struct Reservations(SmallVec<[(WaitListId, Role); 2]>);
 
@@ -51,7 +54,7 @@ impl Reservations {
 #[derive(Default)]
 pub struct WaitLists {
     all: HashMap<WaitListId, WaitList>,
-    /// The calls that may have become free to start.
+    /// The calls that may now be able to start.
     pub woken: VecDeque<StepId>,
 }
 
@@ -60,7 +63,7 @@ fn address<T>(state: &Arc<T>) -> usize {
 }
 
 impl WaitLists {
-    /// Puts `call` in line for `state`, unless that is a plain value.
+    /// Adds `call` to the wait lists of `state`. Does nothing if that is not a resource.
     pub fn join(
         &mut self,
         call: StepId,
@@ -68,7 +71,7 @@ impl WaitLists {
         state: &Value,
         usage: Usage,
     ) {
-        // Returning a reference reads it.
+        // Returning a reference variable reads it.
         let passes_through = usage.only_returns() && !matches!(state, Value::Ref(_));
         let whole = if passes_through { Role::PassThrough } else { Role::User };
         let mut enter = |list, role| self.enter(call, reservations, state, list, role);
@@ -109,7 +112,7 @@ impl WaitLists {
                 list.observers.extend((role == Role::Observer).then_some(call));
                 reservations.0.push((id, role));
             }
-            // It has two handles to one state.
+            // The call has two handles to the same resource.
             Ok(_) if role == Role::PassThrough => {}
             Ok(_) => {
                 reservations.0.iter_mut().filter(|it| it.0 == id).for_each(|it| it.1 = Role::User)
@@ -117,7 +120,7 @@ impl WaitLists {
         }
     }
 
-    /// Whether no earlier call holds `call` up.
+    /// Whether no earlier call blocks `call`.
     pub fn may_start(&self, call: StepId, reservations: &Reservations) -> bool {
         reservations.0.iter().all(|(id, role)| {
             let list = &self.all[id];
@@ -131,8 +134,9 @@ impl WaitLists {
         })
     }
 
-    /// `call` waits at `end` of `queue`, so it lets later calls use the other end. If this was its one
-    /// use of `end`, the queue's own order of waiters takes over there too.
+    /// Records that `call` is blocked at `end` of `queue`, and lets later calls use the other end.
+    /// If this was its only use of `end`, later calls may use that too, since the queue serves
+    /// waiters in order.
     pub fn note_blocked(
         &mut self,
         call: StepId,

@@ -1,4 +1,5 @@
-//! What goes into and out of a program: a step's feeds and fetches, or a call's arguments and results.
+//! A program's inputs and outputs: a step's feeds and fetches, or a function's arguments and
+//! results.
 
 use std::mem::{replace, take};
 
@@ -12,7 +13,7 @@ use crate::value::Value;
 pub enum Feed {
     Absent,
     Given(Value),
-    /// This rank sends it.
+    /// To be received from the given rank.
     From(Rank),
     AwaitedBy(TaggedNode),
     Used,
@@ -21,7 +22,7 @@ pub enum Feed {
 pub struct CallFrame {
     feeds: Vec<Feed>,
     fetches: Vec<Option<Value>>,
-    /// The master waits for single fetches.
+    /// Whether the master waits for fetches one at a time, as in a partial run.
     is_partial: bool,
 }
 
@@ -31,7 +32,7 @@ impl CallFrame {
         Self { feeds, fetches: vec![None; program.fetches], is_partial: false }
     }
 
-    /// If the feed is absent, `tagged` is completed when it comes.
+    /// Takes a feed. If it is absent, `tagged` is recorded as the node to complete when it arrives.
     pub fn take_feed(&mut self, index: usize, tagged: TaggedNode) -> Result<Feed> {
         let feed =
             self.feeds.get_mut(index).ok_or_else(|| error!(Internal, "there is no such feed"))?;

@@ -13,12 +13,12 @@ use super::{Execution, Paused, Scratch};
 use crate::pool::{Priority, Task};
 use crate::value::Value;
 
-/// How deep a function may call itself, and how many of a step's calls may be open at once.
+/// The limits on recursion depth, and on the function calls that one step has open.
 const MAX_DEPTH: usize = 1000;
 const MAX_CALLS: usize = 1 << 16;
 
 impl Execution {
-    /// Gives a feed that was left out at the start.
+    /// Supplies a feed that was absent at the start.
     pub fn feed(self: &Arc<Self>, index: usize, tensor: Tensor, scratch: &mut Scratch<'_>) {
         self.work(scratch, |it, scratch| {
             let waiting = it.call_frame.lock().put_feed(index, tensor)?;
@@ -30,16 +30,16 @@ impl Execution {
         });
     }
 
-    /// Takes a fetch if it is there. If not, the master is woken when one comes.
+    /// Takes a fetch, if it has been computed. From now on each new fetch wakes the master.
     pub fn take_fetch(&self, index: usize) -> Option<Value> {
         self.call_frame.lock().take_fetch(index)
     }
 
-    /// Keeps the input of a `_Retval`.
+    /// Stores the input of a `_Retval` node.
     pub(super) fn store_fetch(&self, index: usize, value: Value) -> Result<()> {
         let is_kept = self.depth == 0 && self.step.call.is_some();
-        let value = match if is_kept { value.read() } else { value.on_host() }? {
-            // A view would hold its sender's memory past the step.
+        let value = match if is_kept { value.read() } else { value.into_host_value() }? {
+            // A view would pin its sender's memory after the step, so copy it.
             Value::Tensor(tensor) if self.depth == 0 => {
                 raw::to_owned(&self.step.worker.endpoint, tensor)?.into()
             }
@@ -51,7 +51,7 @@ impl Execution {
         Ok(())
     }
 
-    /// Starts a function in the pool, so that recursion takes no stack.
+    /// Starts a function in the pool, so that recursion does not grow the stack.
     pub(super) fn call(
         &self,
         function: &NameAttrList,
@@ -82,7 +82,7 @@ impl Execution {
         self.step.worker.pool.spawn(task, Priority::Ordinary, scratch.local)
     }
 
-    /// Does what follows the last node.
+    /// Runs after the last node: ends the step or eager call, or returns to the calling node.
     pub(super) fn finish(&self, scratch: &Scratch<'_>) -> Result<()> {
         if self.depth == 0 && self.step.call.is_none() {
             return self.step.finish();

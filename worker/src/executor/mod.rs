@@ -1,9 +1,9 @@
-//! Running a program once, for a step or for a call of a function.
+//! The dataflow executor: runs a program once, for a step or a function call.
 //!
-//! A node runs when the last thing that it waits for is there. A cheap one runs on the thread that
-//! made it ready, so a tensor that arrives is worked on and sent onward by the thread that polled
-//! for it. A costly one goes to the pool, which leaves the calling thread free to hear of arrivals,
-//! deadlines and deaths. Of the nodes that are ready, those with the least slack go first.
+//! A node runs when its last input arrives. A cheap node runs inline on the thread that made it
+//! ready, so the thread that receives a tensor also computes on it and sends the result. A costly
+//! node goes to the pool, which leaves the calling thread free to handle receives, deadlines and
+//! lost ranks. Ready nodes with the least slack run first.
 
 mod call_frame;
 mod calls;
@@ -30,8 +30,8 @@ use crate::program::Program;
 use crate::step::Step;
 use crate::value::Value;
 
-/// The estimated time after which a thread leaves a step's cheap nodes to the pool, so that a long
-/// loop keeps no other step, and no deadline, waiting.
+/// After about this much inline work, a thread hands the step's ready nodes to the pool, so that a
+/// long loop cannot delay other steps or a deadline.
 const SLICE_NANOS: u64 = 1_000_000;
 const NODE_NANOS: u64 = 50;
 
@@ -45,7 +45,7 @@ pub struct Execution {
     mailbox: Weak<Mailbox<Awaited>>,
     /// For a function, the node that called it, until the function returns.
     caller: Mutex<Option<Paused>>,
-    /// The calls that it is in.
+    /// The function call depth: 0 for the step's own program.
     depth: usize,
 }
 
@@ -57,17 +57,18 @@ pub struct Paused {
 
 /// What a posted receive is for.
 pub enum Awaited {
-    /// The master's next order.
+    /// The master's next request.
     Request,
     /// A `_Recv` node's tensor.
     Edge(Paused),
-    /// A worker's word that it has finished.
+    /// A worker's message that it has finished the step.
     WorkerDone(Arc<Step>, Rank),
-    /// Nothing comes: this is how a step that only computes hears that it is aborted.
+    /// A receive that never matches. It fails when the step is aborted, which tells a step that has
+    /// no other receive posted.
     Abort(Weak<Step>),
 }
 
-/// A thread's working space, kept from node to node.
+/// A thread's buffers, reused from node to node.
 #[derive(Default)]
 pub struct Scratch<'a> {
     ready: Ready,
@@ -76,20 +77,20 @@ pub struct Scratch<'a> {
     operands: Vec<Tensor>,
     results: Vec<Tensor>,
     name: String,
-    /// The thread's queue, if it is one of the pool's.
+    /// The thread's local queue, if the thread belongs to the pool.
     local: Option<&'a LocalQueue>,
 }
 
-/// What came of trying to run a node.
+/// The result of trying to run a node.
 enum Progress {
-    /// It ran, in about so many nanoseconds, and its outputs are in the scratch.
+    /// The node ran in about this many nanoseconds. Its outputs are in the scratch.
     Done(u64),
     Dead,
-    /// It is for the pool, and its inputs are still in the scratch.
+    /// The node must run in the pool. Its inputs are still in the scratch.
     Costly,
-    /// The same, for a thread that may block.
+    /// The node must run on a blocking thread. Its inputs are still in the scratch.
     Blocking,
-    /// Something else will complete it.
+    /// A receive, a feed, a queue or a function will complete the node later.
     Paused,
 }
 
@@ -131,8 +132,8 @@ impl Execution {
         it
     }
 
-    /// Does `first`, and then all that becomes ready. A bug must fail its step, not leave the other
-    /// ranks waiting.
+    /// Calls `first`, and then runs every node that becomes ready. A panic fails the step, so that
+    /// other ranks are not left waiting.
     #[inline]
     fn work(
         self: &Arc<Self>,
@@ -151,7 +152,7 @@ impl Execution {
         }
     }
 
-    /// The task of doing `first` and all that becomes ready.
+    /// Wraps [`work`](Self::work) as a task for another thread.
     fn task(
         self: &Arc<Self>,
         first: impl FnOnce(&Arc<Self>, &mut Scratch<'_>) -> Result<()> + Send + 'static,
@@ -168,7 +169,8 @@ impl Execution {
         let probing = self.step.probing();
         while let Some(Reverse(tagged)) = scratch.ready.pop() {
             let is_dead = self.iterations.lock().take(&self.program, tagged, &mut scratch.inputs);
-            // Not through `attempt`, where the two results would meet in memory for every node.
+            // This repeats `attempt`, because calling that makes the compiler merge the two results
+            // through memory for every node.
             let progress = match probing {
                 Some(probing) => self.attempt_probed(probing, tagged, is_dead, true, scratch)?,
                 None => self.attempt_as::<false>(tagged, is_dead, true, scratch)?,
@@ -199,7 +201,7 @@ impl Execution {
                 worker.pool.spawn(task, Priority::Last, scratch.local)?;
             }
         }
-        // A thread takes its own newest task first.
+        // A thread pops its newest task first, so push in reverse.
         costly
             .into_iter()
             .rev()
@@ -214,7 +216,7 @@ impl Execution {
         })
     }
 
-    /// Runs a node and completes it, unless that is for later.
+    /// Runs a node and completes it, unless it is deferred or paused.
     #[inline(always)]
     fn attempt(
         self: &Arc<Self>,
@@ -229,7 +231,7 @@ impl Execution {
         }
     }
 
-    /// There are two copies of this, so that a step with no probe asks just once for each node.
+    /// Compiled twice, so that a step with no probe checks for one only once per node.
     #[inline(always)]
     fn attempt_as<const PROBED: bool>(
         self: &Arc<Self>,
@@ -242,7 +244,7 @@ impl Execution {
             .perform(tagged, is_dead, may_defer, scratch)
             .map_err(|error| self.with_node_context(tagged, error))?;
         if !may_defer {
-            // That took long, and nothing more may start if the step has failed meanwhile.
+            // A deferred node takes long, and nothing more may start if the step failed meanwhile.
             self.step.check()?;
         }
         if !matches!(progress, Progress::Costly | Progress::Blocking) {
@@ -258,7 +260,8 @@ impl Execution {
         Ok(progress)
     }
 
-    /// Names the node in an error that is this rank's own.
+    /// Adds the node and the rank to `error`. If the step is already aborted, returns that cause
+    /// instead.
     #[cold]
     fn with_node_context(&self, tagged: TaggedNode, error: Error) -> Error {
         let label = &self.program.instructions[tagged.key.node].label;

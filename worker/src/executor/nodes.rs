@@ -1,4 +1,4 @@
-//! Carrying out each kind of action.
+//! Performs each kind of [`Action`].
 
 use std::fmt::Write;
 use std::mem::take;
@@ -17,7 +17,7 @@ use crate::ops::QueueOp;
 use crate::value::Value;
 
 impl Execution {
-    /// The node's inputs are in the scratch.
+    /// Runs one node, whose inputs are in the scratch.
     #[inline(always)]
     pub(super) fn perform(
         self: &Arc<Self>,
@@ -153,7 +153,8 @@ impl Execution {
         Paused { execution: self.clone(), tagged }
     }
 
-    /// Iterations may run in any order, so each has names of its own.
+    /// The rendezvous key of an edge. Loop iterations run in any order, so it includes their
+    /// numbers.
     #[inline]
     fn key<'a>(
         &self,

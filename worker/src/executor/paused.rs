@@ -1,4 +1,4 @@
-//! A node that waits for something outside its program, and holds no thread meanwhile.
+//! Resuming a [`Paused`] node when its receive, queue or function completes.
 
 use std::sync::Arc;
 
@@ -20,12 +20,13 @@ impl Paused {
         &self.execution.step
     }
 
-    /// The edge that a `_Recv` waits for, if it is of `step`.
+    /// The edge that this `_Recv` node waits on, if the node belongs to `step`.
     pub fn edge_of(&self, step: &Step) -> Option<usize> {
         (self.step().id == step.id).then(|| self.execution.crossing(self.tagged).edge)
     }
 
-    /// Completes a `_Recv`: on this thread, unless its tensor has still to be read from a GPU.
+    /// Completes a `_Recv` node on this thread, or on a blocking thread if its tensor must still be
+    /// read from a GPU.
     #[inline]
     pub fn receive(self, outcome: Result<Delivery>, scratch: &mut Scratch<'_>) {
         let Self { execution, tagged } = self;
@@ -53,7 +54,8 @@ impl Paused {
         });
     }
 
-    /// Completes the node, in the pool. `local` is the caller's queue there, if it has one.
+    /// Completes the node in the pool. `local` is the calling thread's queue, if it is a pool
+    /// thread.
     pub fn resume(self, outputs: Result<Vec<Value>>, local: Option<&LocalQueue>) {
         let Self { execution, tagged } = self;
         let task = execution.task(move |it, scratch| {

@@ -1,4 +1,4 @@
-//! What a step does at each node if it is probed.
+//! The extra work at each node of a probed step: timing, numeric checks and watches.
 
 use std::mem::take;
 use std::sync::Arc;
@@ -12,7 +12,8 @@ use crate::pool::Priority;
 use crate::probe::{StepProbe, check_numerics};
 
 impl Execution {
-    /// A function that is called as the step runs is not timed or watched, but for its results.
+    /// Nodes inside a function that is called at run time are not timed or watched. Only the call's
+    /// results are.
     #[cold]
     #[inline(never)]
     pub(super) fn attempt_probed(
@@ -29,7 +30,8 @@ impl Execution {
         self.attempt_as::<true>(tagged, is_dead, may_defer, scratch)
     }
 
-    /// Looks at the outputs in the scratch. Says whether it took them, to pass them on later.
+    /// Probes the outputs in the scratch. Returns true if it took them, and will propagate them
+    /// later.
     #[cold]
     pub(super) fn inspect(
         self: &Arc<Self>,
@@ -52,7 +54,7 @@ impl Execution {
             return self.check(probing, tagged, scratch).map(|()| false);
         }
         if probing.hold(tagged, take(&mut scratch.outputs)) {
-            self.step.worker.blocking.spawn(self.task(|it, _| it.publish_held()))?;
+            self.step.worker.blocking.spawn(self.task(|it, _| it.send_held()))?;
         }
         Ok(true)
     }
@@ -71,20 +73,20 @@ impl Execution {
         check_numerics(&scratch.outputs).map_err(|error| self.with_node_context(tagged, error))
     }
 
-    /// Shows the master the outputs of one watched node after another. Their readers wait till then,
-    /// so the master sees causes before effects, and a slow sink slows the step.
-    fn publish_held(self: &Arc<Self>) -> Result<()> {
+    /// Sends the master the held outputs, one watched node at a time. Their consumers wait until
+    /// then, so the master sees tensors in dependency order, and a slow sink slows the step.
+    fn send_held(self: &Arc<Self>) -> Result<()> {
         let Some(probing) = self.step.probing() else { return Ok(()) };
         let step = &self.step;
         while let Some((tagged, outputs)) = probing.next_held() {
-            let shown = probing.show(
+            let sent = probing.send_samples(
                 &step.worker.endpoint,
                 step.id,
                 tagged.key.node,
                 &outputs,
                 step.wait(),
             );
-            shown.map_err(|error| self.with_node_context(tagged, error))?;
+            sent.map_err(|error| self.with_node_context(tagged, error))?;
             let task = self.task(move |it, scratch| {
                 scratch.outputs = outputs;
                 it.step.probing().map_or(Ok(()), |probing| it.check(probing, tagged, scratch))?;

@@ -8,18 +8,18 @@ use rustix::io::Errno;
 use tensorlane_base::{Context, Result, bail, error};
 use tensorlane_formats::checkpoint::{FileSystem, Store};
 
-/// How the command and the library each set [`Files`].
+/// The command-line flag and the library option that set [`Files`], for error messages.
 const OPTION: &str = "--files-under or ServerOptions::files";
 
 /// Where a graph's ops may read and write files.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Files {
-    /// Wherever the process may.
+    /// Anywhere that the process has permission.
     #[default]
     Anywhere,
-    /// Only in this folder and those below it. A path means what it would anywhere, but is refused
-    /// if it leaves the folder at any point, by `..` or by a symbolic link.
+    /// Only in this folder and below it. Paths resolve as usual, but one that leaves the folder at
+    /// any point, by `..` or a symbolic link, is refused.
     Under(PathBuf),
     /// Nowhere: an op that tries fails.
     Nowhere,
@@ -39,9 +39,11 @@ impl Store for Files {
     }
 }
 
-/// The kernel holds the path to the folder as it walks it, so no link can be swapped in between.
+/// `RESOLVE_BENEATH` makes the kernel confine the lookup, so a symbolic link cannot be swapped in
+/// between a check and the open.
 fn open_under(folder: &Path, path: &Path, flags: OFlags) -> Result<OwnedFd> {
-    /// A rename anywhere on the host makes the kernel give up on a path that has `..`.
+    /// A concurrent rename anywhere on the host makes `openat2` return `EAGAIN` for a path with
+    /// `..`.
     const TRIES: usize = 100;
     let option = || format!("{}, the folder given with {OPTION}", folder.display());
     let outside = || error!(PermissionDenied, "this path leads outside {}", option());

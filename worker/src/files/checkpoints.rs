@@ -16,7 +16,7 @@ use super::closure::{closure, one_string, split};
 /// Linux's longest path, in bytes.
 const MAX_PATH: usize = 4096;
 
-/// The cost that earns a thread which may block.
+/// A cost of `u64::MAX` sends a kernel to a blocking thread.
 fn blocking(_: &[Tensor]) -> u64 {
     u64::MAX
 }

@@ -1,4 +1,4 @@
-//! The ops that read and write checkpoints, and those that make up their names.
+//! The ops that read and write checkpoints, and those that build their file names.
 
 mod access;
 mod checkpoints;

@@ -1,4 +1,4 @@
-//! The ops on strings with which a saver names its files.
+//! The string ops that TensorFlow's `Saver` uses to build file names.
 
 use regex_lite::RegexBuilder;
 use tensorlane_base::{Result, bail, ensure, error};
@@ -8,7 +8,7 @@ use tensorlane_tensor::{Allocator, BufferMut, Tensor, raw};
 
 use super::closure::{closure, one_string, split};
 
-/// The most bytes in a regular expression, written or compiled. Matching takes time in proportion.
+/// The size limit of a regular expression, as text and compiled. Matching time grows with the size.
 const MAX_PATTERN: usize = 256 << 10;
 
 fn per_byte<const NANOS: u64>(inputs: &[Tensor]) -> u64 {
@@ -52,7 +52,7 @@ pub fn full_match(node: &Node) -> Built {
         "the pattern has {len} bytes; the most is {MAX_PATTERN}"
     );
     let compile = |pattern: &str| RegexBuilder::new(pattern).size_limit(MAX_PATTERN).build();
-    // Alone first, because brackets that do not pair up could pair with ours.
+    // Compile the bare pattern first, because unbalanced parentheses could pair with the wrapper's.
     let regex = compile(pattern)
         .and_then(|_| compile(&format!(r"\A(?:{pattern})\z")))
         .map_err(|why| error!(InvalidArgument, "the pattern '{pattern:.200}' is invalid: {why}"))?;
@@ -71,7 +71,7 @@ pub fn join(node: &Node) -> Built {
     closure(per_byte::<2>, move |inputs, memory| Ok(vec![joined(inputs, &separator, memory)?]))
 }
 
-/// Joins element by element. A scalar goes into every element.
+/// Joins the inputs elementwise, broadcasting scalars.
 fn joined(inputs: &[Tensor], separator: &[u8], memory: &dyn Allocator) -> Result<Tensor> {
     let dims = inputs.iter().map(Tensor::shape).find(|dims| !dims.is_empty()).unwrap_or_default();
     let count: usize = dims.iter().product();
@@ -85,7 +85,8 @@ fn joined(inputs: &[Tensor], separator: &[u8], memory: &dyn Allocator) -> Result
         len = len.saturating_add(bytes.saturating_mul(repeats));
         columns.push(input.strings()?.cycle());
     }
-    // Repeats can make far more than the inputs hold, so this too must be within the limit.
+    // Broadcasting can make the output far larger than the inputs, so this buffer also counts
+    // against the memory limit.
     let mut text = BufferMut::new(memory, len)?;
     let mut rest = &mut text[..];
     let mut strings = Vec::with_capacity(count);

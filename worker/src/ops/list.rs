@@ -1,4 +1,4 @@
-//! TensorLists: values that are changed in place when nothing else holds them, and otherwise copied.
+//! The TensorList ops.
 
 use std::sync::Arc;
 
@@ -39,7 +39,8 @@ impl List {
         Self::new(dtype, shape.shape()?).scatter((0..parts.len() as i64).collect(), parts)
     }
 
-    /// `item` as it is read. `hint` is what the reader knows of its shape.
+    /// Returns `item`, or zeros if it was never written. `hint` is the element shape that the op
+    /// was given.
     fn readable(&self, item: Value, hint: Value, memory: &dyn Allocator) -> Result<Value> {
         if !item.is_dead() {
             return Ok(item);

@@ -5,9 +5,9 @@ use tensorlane_tensor::{Allocator, raw};
 
 use crate::value::Value;
 
-/// As a kernel, for values of any kind.
+/// Like a `Kernel`, but on any kind of [`Value`].
 pub trait Operation: Send + Sync {
-    /// It may take its inputs.
+    /// Runs the op, which may move values out of `inputs`.
     fn run(
         &self,
         inputs: &mut [Value],
@@ -19,7 +19,7 @@ pub trait Operation: Send + Sync {
     fn cost(&self, inputs: &[Value]) -> u64;
 }
 
-/// `None` if the op is not one of the family's.
+/// The result of looking up an op in one module: `None` if that module does not implement it.
 pub type Found = Result<Option<Box<dyn Operation>>>;
 
 struct Closure<R> {
@@ -42,7 +42,7 @@ where
 
     fn cost(&self, inputs: &[Value]) -> u64 {
         let nanos = |input: &Value| match input {
-            // Whatever keeps a view has to copy it.
+            // An op that keeps a view of another rank's memory has to copy it.
             Value::Tensor(it) if raw::buffer(it).is_lent() => raw::buffer(it).len() as u64 / 8,
             _ if !self.is_bulk => 0,
             Value::Tensor(it) => 50 * it.shape().first().copied().unwrap_or(0).min(it.len()) as u64,
@@ -54,7 +54,8 @@ where
     }
 }
 
-/// An operation with any number of inputs and outputs. One in bulk goes through a whole collection.
+/// Builds an operation with any number of inputs and outputs. If `is_bulk`, its cost grows with the
+/// size of the collection.
 pub fn variadic(
     is_bulk: bool,
     run: impl Fn(&mut [Value], &dyn Allocator, &mut Vec<Value>) -> Result<()> + Send + Sync + 'static,
@@ -86,7 +87,7 @@ pub fn bulk<const N: usize, const M: usize>(
     fixed(true, run)
 }
 
-/// Roughly how long joining them takes.
+/// Estimates the time to copy `elements` into one tensor.
 fn copy_nanos<'a>(elements: impl IntoIterator<Item = &'a Value>) -> u64 {
     let bytes =
         |it: &Value| if let Value::Tensor(it) = it { raw::buffer(it).len() as u64 } else { 0 };

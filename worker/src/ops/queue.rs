@@ -12,11 +12,11 @@ use crate::state::elements::{MAX_ELEMENTS, count, unstack};
 use crate::state::queue::{DequeueCount, Element, End, Queue, QueueNode, QueueSpec};
 use crate::value::Value;
 
-/// Those that may wait.
+/// The queue ops that can block.
 pub enum QueueOp {
     Enqueue,
     EnqueueMany,
-    /// Of these dtypes, and with the count's meaning if it has one.
+    /// The expected dtypes and, for an op with a count input, how to interpret the count.
     Dequeue(Vec<DType>, Option<fn(usize) -> DequeueCount>),
 }
 

@@ -1,4 +1,4 @@
-//! The stacks in which a loop of switches and merges keeps what its gradient needs.
+//! The stack ops, with which a v1 while loop saves values for its gradient.
 
 use std::sync::Arc;
 
@@ -17,7 +17,7 @@ pub fn find(node: &Node, _: &Scope) -> Found {
         }),
         "StackPushV2" => quick(|[stack, value], _| {
             let stack = stack.stack()?;
-            let value = value.on_host()?;
+            let value = value.into_host_value()?;
             stack.push(&value)?;
             Ok([value])
         }),

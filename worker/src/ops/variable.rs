@@ -13,7 +13,8 @@ use crate::state::variable::{Operands, update_in_place};
 use crate::state::{DeviceTensor, Scope, Variable};
 use crate::value::Value;
 
-/// A reference variable and a resource variable of one name are not the same.
+/// A reference variable and its dtype. The separate type keeps it distinct from a resource variable
+/// of the same name.
 struct Referenced(Arc<Variable>, DType);
 
 /// Converts `value` to what a variable stores. A view of another rank's memory is copied.
@@ -31,7 +32,7 @@ pub fn find(node: &Node, scope: &Scope) -> Found {
     match node.op.as_str() {
         "Variable" | "VariableV2" => {
             let shape: PartialShape = attrs.get_or("shape", PartialShape::default())?;
-            // The old op cannot tell a scalar from any shape.
+            // The legacy `Variable` op writes a scalar shape and an unknown shape the same way.
             let shape = Some(shape)
                 .filter(|it| node.op != "Variable" || !it.admits(&[]))
                 .unwrap_or_default();
@@ -99,7 +100,8 @@ pub fn find(node: &Node, scope: &Scope) -> Found {
     }
 }
 
-/// Runs a kernel with its variables locked, and their values as its inputs.
+/// Builds an operation that runs `kernel` with the node's variables locked and their values as
+/// inputs.
 pub fn update(node: &Node, kernel: Arc<dyn Kernel>) -> Box<dyn Operation> {
     let is_variable = (0..node.inputs.len()).map(|index| node.input_is_state(index)).collect();
     Box::new(Update { kernel, is_variable, gives_reference: node.output_is_ref(0) })
@@ -107,7 +109,7 @@ pub fn update(node: &Node, kernel: Arc<dyn Kernel>) -> Box<dyn Operation> {
 
 struct Update {
     kernel: Arc<dyn Kernel>,
-    /// By input.
+    /// For each input, whether it is a variable.
     is_variable: Vec<bool>,
     gives_reference: bool,
 }
@@ -146,7 +148,8 @@ impl Operation for Update {
             };
             if let Value::Tensor(tensor) = value { Some(tensor) } else { None }
         };
-        // A variable that is locked may stay so for long, and one on a GPU has to be copied.
+        // Count as costly if a variable is locked, which may last long, or must be copied from a
+        // GPU.
         let operands: Option<Operands> = inputs.iter().map(peek).collect();
         operands.map_or(tensorlane_graph::COSTLY_NANOS, |operands| self.kernel.cost(&operands))
     }

@@ -1,4 +1,4 @@
-//! Optionals, the arithmetic that gradients do on them and on lists, and the small ops that go with
+//! The ops on optionals, gradient arithmetic on optionals and lists, and the helper ops of
 //! functional control flow.
 
 use std::mem::take;
@@ -67,7 +67,7 @@ fn truth(tensor: &Tensor) -> Result<bool> {
         DType::Complex64 | DType::Complex128 => bytes.len() / 2,
         _ => usize::MAX,
     };
-    // The last bit of a float is its sign.
+    // Ignore a float's sign, the top bit of its last byte, so that -0.0 is false.
     Ok(bytes
         .iter()
         .zip(1..)
@@ -81,7 +81,8 @@ pub fn find(node: &Node, _: &Scope) -> Found {
         "OptionalNone" => quick(|[], _| Ok([Optional::of(None)?])),
         "OptionalHasValue" => quick(|[it], _| Ok([Value::scalar(it.optional()?.held.is_some())])),
         "OptionalFromValue" => variadic(false, |inputs, _, outputs| {
-            let held = inputs.iter_mut().map(|it| take(it).on_host()).collect::<Result<_>>()?;
+            let held =
+                inputs.iter_mut().map(|it| take(it).into_host_value()).collect::<Result<_>>()?;
             outputs.push(Optional::of(Some(held))?);
             Ok(())
         }),
@@ -100,7 +101,7 @@ pub fn find(node: &Node, _: &Scope) -> Found {
                 Ok(())
             })
         }
-        // It fills a branch's output that nothing will read.
+        // `FakeParam` is a placeholder for a branch output that nothing reads.
         "FakeParam" if node.output_code(0).is_some_and(TypeCode::is_opaque) => {
             quick(|[], _| Ok([Optional::of(None)?]))
         }

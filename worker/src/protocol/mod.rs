@@ -1,5 +1,5 @@
-//! What a master and its workers say to each other. It travels as tensors of bytes, by the same
-//! providers as any other, and a step takes one small message each way.
+//! The messages between the master and its workers. They travel as byte tensors, over the same
+//! providers as any other tensor. A step takes one small message each way.
 
 mod probe;
 
@@ -20,94 +20,96 @@ pub type ProgramId = u64;
 /// Names a session.
 pub type SessionId = u64;
 
-/// A worker's place in a session.
+/// What a worker needs to know about a session.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SessionInfo {
-    /// Which session.
+    /// The session's id.
     pub session: SessionId,
-    /// Whether its variables and queues are its own.
+    /// Whether the session's variables and queues are private to it.
     pub is_isolated: bool,
     /// The name of the worker's job, and so of its default container.
     pub job: String,
-    /// The worker's place among all devices, in the order of their names.
+    /// The position of the worker's device among all devices, sorted by name.
     pub device_index: usize,
 }
 
-/// A step, with the earlier ones that are not over, in order.
+/// A new step id. Any earlier step that is not listed as open can be retired.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct NewStep {
     /// The new step.
     pub step: StepId,
-    /// The others.
+    /// The earlier steps that are still open, in order.
     pub open: Vec<StepId>,
 }
 
-/// From the master, under [`REQUESTS`]. One that opens a step is answered under [`done_key`], or by
-/// aborting the step.
+/// A message from the master, sent under the name [`REQUESTS`]. The worker answers one that opens a
+/// step under [`done_key`], or by aborting the step.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request<'a> {
     /// Compile a partition.
     Register {
-        /// What to answer under.
+        /// The step to reply in.
         new_step: NewStep,
-        /// What to call it.
+        /// The id to register the partition under.
         program: ProgramId,
-        /// The session that it is of.
+        /// The session that the partition belongs to.
         session_info: SessionInfo,
-        /// That of the device for which it was planned.
+        /// The incarnation of the device that the partition was planned for.
         incarnation: u64,
-        /// By node.
+        /// Each node's slack, which sets its priority.
         slack: Vec<u64>,
         /// A binary GraphDef.
         #[serde(serialize_with = "as_bytes")]
         graph: &'a [u8],
     },
-    /// Run a step, beside any others. The answer is its [`ProbeReport`], if it is probed.
+    /// Run a step, concurrently with any others. If it is probed, the reply is a [`ProbeReport`].
     Run {
-        /// Which step.
+        /// The step to run.
         new_step: NewStep,
-        /// Which partition.
+        /// The partition to run.
         program: ProgramId,
-        /// What to look for.
+        /// What to collect about the step, if anything.
         probe: Option<Box<Probe>>,
     },
     /// Run a partition of an eager call, and keep its results.
     Call(#[serde(borrow)] Call<'a>),
-    /// Send a result, once it is there, or else abort the step with its error.
+    /// Send a result once it is computed. If its call failed, abort the transfer's step with that
+    /// error.
     SendResult(HandleId, ArgumentTransfer),
-    /// Forget these results, once what was ordered before has had them.
+    /// Free these results, once earlier requests have used them.
     Drop(Vec<HandleId>),
-    /// Calls before this one are over, but for those that are open.
+    /// Retire the eager calls before this id, except those listed as open.
     Retire(NewStep),
-    /// Answer with the time by [`clock`].
+    /// Reply with the time on [`clock`].
     Clock(NewStep),
-    /// Forget a partition.
+    /// Free a partition.
     Release(ProgramId),
-    /// Forget a session and its partitions.
+    /// Free a session's state and partitions.
     Close(SessionId),
-    /// Forget the shared state in these containers.
+    /// Clear the shared variables and queues in these containers.
     Reset(Vec<String>),
-    /// There will be no more.
+    /// Return from `serve`.
     Stop,
 }
 
-/// Names a result of an eager call: the call, and its place among its partition's results.
+/// Identifies a result of an eager call: the call's step, and an index among its partition's
+/// results.
 pub type HandleId = (StepId, usize);
 
-/// A worker's part in an eager call. It is answered with an [`CallOutcome`] under [`outcome_key`].
+/// A worker's part in an eager call. The reply is a [`CallOutcome`] under [`outcome_key`].
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Call<'a> {
-    /// Which call.
+    /// The call's step.
     pub step: StepId,
-    /// Which partition.
+    /// The partition to run.
     pub program: ProgramId,
-    /// What to answer under.
+    /// The step to reply in.
     pub reply_step: StepId,
     /// One for each of the partition's arguments.
     pub sources: Vec<Source>,
-    /// The ranks that run its other partitions.
+    /// The ranks that run the call's other partitions.
     pub others: Vec<Rank>,
-    /// The file and the line in which the program made the call.
+    /// The file and line of the call site.
     #[serde(borrow)]
     pub origin: (&'a str, u32),
 }
@@ -115,30 +117,30 @@ pub struct Call<'a> {
 /// Where a partition gets an argument.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Source {
-    /// The worker has it.
+    /// It is a result that this worker holds.
     Held(HandleId),
-    /// This rank sends it, as a [`ArgumentTransfer`].
+    /// The given rank sends it, as an [`ArgumentTransfer`].
     From(Rank),
 }
 
-/// An argument on its way to a call, or a result on its way to the caller.
+/// Identifies the transfer of an argument to a call, or of a result to the caller.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct ArgumentTransfer {
-    /// The other end.
+    /// The rank at the other end.
     pub peer: Rank,
-    /// The call.
+    /// The step of the call or the fetch.
     pub step: StepId,
-    /// Its place among all the call's arguments.
+    /// The argument's index among all the call's arguments.
     pub place: usize,
 }
 
 impl ArgumentTransfer {
-    /// The name of the argument in this place.
+    /// The rendezvous name of the argument with this index.
     pub(crate) fn name(place: usize) -> CompactString {
         format_compact!("a{place}")
     }
 
-    /// Has `operation` send or receive it.
+    /// Calls `operation` with the rendezvous key for sending or receiving the value.
     pub fn with_key<T>(&self, operation: impl FnOnce(Key<'_>) -> T) -> T {
         let name = &Self::name(self.place);
         operation(Key { peer: self.peer, channel: Channel::Step(self.step), name })
@@ -148,18 +150,18 @@ impl ArgumentTransfer {
 /// How a partition of a call ended.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct CallOutcome {
-    /// Which call.
+    /// The call's step.
     pub step: StepId,
-    /// The shape of each result. State and variants count as scalars.
+    /// The shape of each result, or the error. Resources and variants count as scalars.
     pub shapes: Result<Vec<Vec<usize>>, Report>,
 }
 
-/// All at once, where serde would go byte by byte.
+/// Serializes a byte slice in one copy. By default serde writes it byte by byte.
 pub(crate) fn as_bytes<S: serde::Serializer>(bytes: &[u8], to: S) -> Result<S::Ok, S::Error> {
     to.serialize_bytes(bytes)
 }
 
-/// The name under which orders travel.
+/// The rendezvous name of the master's requests.
 pub const REQUESTS: &str = "orders";
 
 /// The key of messages between the master and a worker outside any step.
@@ -172,7 +174,7 @@ pub fn done_key(peer: Rank, step: StepId) -> Key<'static> {
     Key { peer, channel: Channel::Step(step), name: "done" }
 }
 
-/// The key under which a worker's [`CallOutcome`]s travel. `reply_step` is a call that never ends.
+/// The key of a worker's [`CallOutcome`]s. `reply_step` is a step that is never retired.
 pub fn outcome_key(peer: Rank, reply_step: StepId) -> Key<'static> {
     Key { peer, channel: Channel::Step(reply_step), name: "outcome" }
 }

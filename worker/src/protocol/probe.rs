@@ -1,43 +1,44 @@
-//! What the master asks a step to look for, and what it is told.
+//! The messages for tracing and debugging a step.
 
 use serde::{Deserialize, Serialize};
 use tensorlane_base::Rank;
 use tensorlane_debugger::DebugOp;
 use tensorlane_rendezvous_rdma::{Channel, Key, StepId};
 
-/// What to look for in one partition of one step, beyond its arrivals.
+/// What to collect from one partition in one step. The bytes received on each edge are always
+/// collected.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Probe {
     /// Whether to time each node.
     pub trace: bool,
-    /// Whether the first NaN or infinity that a node gives fails the step.
+    /// Whether to fail the step at the first NaN or infinity that a node outputs.
     pub check_numerics: bool,
-    /// In the order of their nodes.
+    /// The watched outputs, sorted by node.
     pub taps: Vec<Tap>,
 }
 
-/// An output whose [`SampleReady`]s the master wants.
+/// A watched output. The worker sends a [`SampleReady`] each time it is computed.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Tap {
     /// The node's index in its partition.
     pub node: usize,
-    /// Which of its outputs.
+    /// The output's index.
     pub slot: usize,
-    /// What to make of it.
+    /// The debug op to apply to the tensor.
     pub op: DebugOp,
-    /// Whether the master must be asked first if it is wanted just now.
+    /// Whether the worker must ask the master before sending each sample.
     pub is_gated: bool,
 }
 
-/// From a worker: the index of a tap whose output is there.
+/// From a worker: the index of a tap whose output has been computed.
 ///
-/// If the tap is gated the master answers with a bool, and false ends the matter. Then the tensor
-/// follows, and the master answers again once its sinks have it.
+/// If the tap is gated, the master replies with a bool, and false skips the sample. Otherwise the
+/// tensor follows, and the master replies again once its sinks have it.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct SampleReady(pub usize);
 
 impl SampleReady {
-    /// The key of it and its tensor.
+    /// The key of this message, and of the tensor that follows it.
     pub fn key(peer: Rank, step: StepId) -> Key<'static> {
         Key { peer, channel: Channel::Step(step), name: "seen" }
     }
@@ -51,11 +52,11 @@ impl SampleReady {
 /// What a probe found on one worker.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct ProbeReport {
-    /// One for each edge along which something came.
+    /// One for each edge that delivered something.
     pub arrivals: Vec<Arrival>,
-    /// In the order of their ends.
+    /// The node executions, in the order they ended.
     pub timings: Vec<Timing>,
-    /// How many runs of nodes there was no room for.
+    /// How many node executions were not recorded, because the limit was reached.
     pub untimed: u64,
 }
 
@@ -64,22 +65,22 @@ pub struct ProbeReport {
 pub struct Arrival {
     /// The edge's index in the plan.
     pub edge: usize,
-    /// Its size, in all iterations together; 0 for a control edge.
+    /// The total over all loop iterations; 0 for a control edge.
     pub bytes: usize,
     /// The name of the transport that carried it.
     pub transport: String,
 }
 
-/// One run of a node. Times are by [`clock`].
+/// One execution of a node. Times are from [`clock`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Timing {
-    /// Its index in its partition.
+    /// The node's index in its partition.
     pub node: usize,
-    /// For a send or a receive, the iterations of the loops around it.
+    /// For a send or a receive, the iteration numbers of the enclosing loops.
     pub path: String,
     /// A number for the thread that started it.
     pub thread: u32,
-    /// When a thread first took it up. A costly one then waits for another.
+    /// When a thread first picked it up. A costly node then waits for a pool thread.
     pub ready: u64,
     /// When it started.
     pub start: u64,
@@ -91,7 +92,7 @@ pub struct Timing {
 
 /// Nanoseconds on this host's monotonic clock.
 pub fn clock() -> u64 {
-    // Through libc: rustix's own way to the clock crashes under valgrind.
+    // Use libc, because rustix's vDSO call crashes under valgrind.
     let now = nix::time::ClockId::CLOCK_MONOTONIC.now().expect("Linux has that clock");
     std::time::Duration::from(now).as_nanos() as u64
 }

@@ -21,20 +21,21 @@ pub struct ArraySpec {
     pub is_uniform: bool,
     pub grows: bool,
     pub clears: bool,
-    /// It is a gradient, so writes to one element add up.
+    /// True for a gradient array, where writes to one element accumulate.
     pub sums: bool,
 }
 
 pub struct State {
     spec: ArraySpec,
     slots: Vec<Slot>,
-    /// By the name of the computation that they are for.
+    /// The gradient arrays, by the `source` attribute of the op that created them.
     gradients: BTreeMap<Vec<u8>, Arc<Array>>,
 }
 
 #[derive(Clone)]
 enum Slot {
-    /// With its shape, if that is known from the array that this is the gradient of.
+    /// Not written yet. In a gradient array, this holds the shape of the forward element if that is
+    /// known.
     Empty(Option<Shape>),
     Full(Tensor),
     Cleared(Shape),

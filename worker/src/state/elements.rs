@@ -1,14 +1,15 @@
-//! What lists, TensorArrays and queues have in common: tensors made of elements, and back.
+//! Helpers that lists, TensorArrays and queues share, for splitting tensors into elements and
+//! joining them.
 
 use tensorlane_base::{Result, ensure, error};
 use tensorlane_graph::PartialShape;
 use tensorlane_kernels::tensors;
 use tensorlane_tensor::{Allocator, DType, Tensor, raw};
 
-/// In one collection.
+/// The most elements in one collection.
 pub const MAX_ELEMENTS: usize = 1 << 22;
 
-/// A number of elements.
+/// Checks that `number` is a valid element count.
 pub fn count(number: i64) -> Result<usize> {
     let count = usize::try_from(number)
         .map_err(|_| error!(InvalidArgument, "there cannot be {number} elements"))?;
@@ -20,7 +21,7 @@ pub fn count(number: i64) -> Result<usize> {
     Ok(count)
 }
 
-/// A place among `len` elements.
+/// Checks that `index` is in `0..len`.
 pub fn index(index: i64, len: usize) -> Result<usize> {
     let place = usize::try_from(index).ok().filter(|&it| it < len);
     place.ok_or_else(|| error!(InvalidArgument, "there is no element {index} among {len}"))
@@ -35,7 +36,7 @@ pub fn exactly(dims: &[usize]) -> PartialShape {
     dims.iter().copied().map(Some).collect()
 }
 
-/// What stands for an element that was never written.
+/// The zeros that are read for an element that was never written.
 pub fn zeros(dtype: DType, shape: &PartialShape, memory: &dyn Allocator) -> Result<Tensor> {
     let unknown = || {
         error!(
@@ -100,7 +101,8 @@ pub fn stack(
     )
 }
 
-/// Joins elements along their first axis, and gives their lengths too. `rest` is their shape after that axis.
+/// Concatenates elements along their first axis, and also returns their lengths. `rest` is their
+/// shape after that axis.
 pub fn concat(
     elements: &[Tensor],
     dtype: DType,

@@ -32,7 +32,7 @@ pub type Element = Vec<Tensor>;
 #[derive(Clone, PartialEq)]
 pub struct QueueSpec {
     pub dtypes: Vec<DType>,
-    /// Empty if any will do.
+    /// Empty if elements may have any shape.
     pub shapes: Vec<PartialShape>,
     pub capacity: Option<usize>,
 }
@@ -54,29 +54,29 @@ pub struct Queue {
 struct State {
     elements: VecDeque<Element>,
     is_closed: bool,
-    /// Each with what it has still to put in.
+    /// The blocked enqueues, each with the elements that it has yet to add.
     enqueuers: VecDeque<(Waiter, VecDeque<Element>)>,
     dequeuers: VecDeque<(Waiter, DequeueCount)>,
-    /// What the first taker has so far, which may be more than the queue holds.
+    /// The elements that the first dequeuer has so far. Its batch may exceed the queue's capacity.
     taken: Vec<Element>,
 }
 
 struct Waiter {
     node: Box<dyn QueueNode>,
-    /// The thread that runs it is still here, and takes the outcome itself.
+    /// Whether the node's own thread is still inside `change`, and returns the outputs directly.
     is_running: bool,
 }
 
 #[derive(Clone, Copy)]
 pub enum DequeueCount {
     One,
-    /// So many, stacked.
+    /// This many elements, stacked.
     Exactly(usize),
-    /// The same, or fewer if the queue is closed.
+    /// Like `Exactly`, but fewer if the queue is closed.
     UpTo(usize),
 }
 
-/// A waiter that is done; what it wanted, if it was a taker; and what it got.
+/// A finished waiter, its count if it was a dequeuer, and its result.
 type Completion = (Waiter, Option<DequeueCount>, Result<Vec<Element>>);
 
 impl Queue {
@@ -92,7 +92,7 @@ impl Queue {
         self.state.lock().is_closed
     }
 
-    /// Whether a node waits there, for room or for elements.
+    /// Whether a node is blocked at `end`, waiting for room or for elements.
     pub fn is_blocked(&self, end: End) -> bool {
         let state = self.state.lock();
         match end {
@@ -105,7 +105,7 @@ impl Queue {
         error!(Cancelled, "the queue '{}' is closed", self.name)
     }
 
-    /// Gives the node's outputs, or `None` if it has to wait and will be resumed.
+    /// Returns the node's outputs, or `None` if it has blocked and will be completed later.
     pub fn enqueue(
         &self,
         node: Box<dyn QueueNode>,
@@ -123,7 +123,7 @@ impl Queue {
         })
     }
 
-    /// As `enqueue`.
+    /// Returns the node's outputs, or `None` if it has blocked and will be completed later.
     pub fn dequeue(
         &self,
         node: Box<dyn QueueNode>,
@@ -135,7 +135,7 @@ impl Queue {
         })
     }
 
-    /// Those that were waiting to put something in go on waiting, unless they are cancelled.
+    /// Closes the queue. Blocked enqueues keep waiting, unless `cancels` is set.
     pub fn close(&self, cancels: bool) -> Result<()> {
         let closing = self.change(|state, completions| {
             state.is_closed = true;
@@ -165,7 +165,7 @@ impl Queue {
         });
     }
 
-    /// Makes a change, and ends the waits that it lets end.
+    /// Applies `change` under the lock, and then completes the waiters that it unblocks.
     fn change(
         &self,
         change: impl FnOnce(&mut State, &mut Vec<Completion>) -> Result<()>,
@@ -176,7 +176,8 @@ impl Queue {
         while self.serve_enqueuer(&mut state, &mut completions)
             | self.serve_dequeuer(&mut state, &mut completions)
         {}
-        // A step that failed just now may have looked for its waiter too early.
+        // If the newest waiter's step has just failed, its cleanup may have run before the waiter
+        // was added.
         let State { enqueuers, dequeuers, .. } = &mut *state;
         let newest = enqueuers
             .back_mut()
@@ -198,7 +199,7 @@ impl Queue {
         own
     }
 
-    /// Says whether anything changed.
+    /// Advances the first blocked enqueue. Returns whether anything changed.
     fn serve_enqueuer(&self, state: &mut State, completions: &mut Vec<Completion>) -> bool {
         let Some((enqueuer, rest)) = state.enqueuers.front_mut() else { return false };
         let room = self.spec.capacity.unwrap_or(usize::MAX).saturating_sub(state.elements.len());
@@ -280,7 +281,8 @@ impl Queue {
 }
 
 impl Waiter {
-    /// An abort can have arrived, and a later step with it, before the waiter's step has heard.
+    /// An abort and a later step can both arrive before the waiter's step has handled the abort.
+    /// The waiter must not take that later step's elements.
     fn is_aborted(&self) -> bool {
         !self.is_running && self.node.is_aborted()
     }

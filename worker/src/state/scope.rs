@@ -44,13 +44,13 @@ impl Containers {
     }
 }
 
-/// A session on one worker.
+/// One session's state on one worker.
 pub struct Scope {
     pub session_info: SessionInfo,
-    /// Other sessions have the same, unless this is isolated.
+    /// Shared with other sessions, unless this one is isolated.
     containers: Arc<Containers>,
     own: Containers,
-    /// By node, those that draw random numbers. Each goes on from where it was in any plan.
+    /// The random kernels, by node. All plans share them, so each continues its random sequence.
     kernels: Mutex<HashMap<String, RandomKernel>>,
 }
 
@@ -59,8 +59,8 @@ impl Scope {
         Self { session_info, containers, own: Containers::default(), kernels: Mutex::default() }
     }
 
-    /// The state that `node` stands for. With no `shared_name` it has the node's, and then is the
-    /// session's own unless it `outlives` that.
+    /// Looks up or creates the resource that `node` names. Without a `shared_name` it takes the
+    /// node's name, and is private to the session unless `outlives` is set.
     pub fn state<T: Any + Send + Sync>(
         &self,
         node: &Node,

@@ -1,7 +1,7 @@
-//! Variables, whether by reference or by handle.
+//! The storage behind reference variables and resource variables.
 //!
-//! A read shares the variable's bytes. An update works in place unless something still holds them,
-//! such as a reader on another rank, and then on a copy.
+//! A read shares the variable's buffer. An update works in place, or on a copy if something else
+//! still holds the buffer, such as a reader on another rank.
 
 use std::sync::Arc;
 
@@ -30,9 +30,9 @@ impl DeviceTensor {
 
 pub struct Variable {
     name: String,
-    /// What a reference's first value must fit.
+    /// The shape that a reference variable's first value must match.
     declared: PartialShape,
-    /// A tensor, on the host or on the GPU: wherever it was last written.
+    /// `None` until it is initialized. The tensor stays on the device that last wrote it.
     value: Mutex<Option<DeviceTensor>>,
 }
 
@@ -63,7 +63,7 @@ impl Variable {
         self.value.lock().clone().ok_or_else(|| self.uninitialized())
     }
 
-    /// Clients look for TensorFlow's spelling.
+    /// Clients match on the word "uninitialized", so it is spelled as in TensorFlow.
     #[cold]
     fn uninitialized(&self) -> Error {
         error!(
@@ -93,7 +93,7 @@ impl Variable {
         Ok(())
     }
 
-    /// Has `change` work on its value, which stays on the GPU from then on.
+    /// Moves the value to the GPU if necessary, and calls `change` on it there.
     pub fn change_on_gpu(
         &self,
         memory: &dyn GpuAllocator,
@@ -111,7 +111,7 @@ impl Variable {
 
 pub type Operands = SmallVec<[Tensor; 4]>;
 
-/// Puts the values back, even after a panic.
+/// Swaps the values back into their variables on drop, even after a panic.
 struct LockedOperands<'a> {
     operands: Operands,
     guards: SmallVec<[(usize, MutexGuard<'a, Option<DeviceTensor>>); 3]>,
@@ -142,7 +142,7 @@ pub fn update_in_place(
     memory: &dyn Allocator,
     run: impl FnOnce(&mut [Tensor]) -> Result<()>,
 ) -> Result<()> {
-    // Every thread locks them in the same order.
+    // Lock in address order, to avoid deadlock.
     variables.sort_unstable_by_key(|(_, it)| Arc::as_ptr(it));
     let twice = variables.windows(2).find(|pair| Arc::ptr_eq(&pair[0].1, &pair[1].1));
     twice.map_or(Ok(()), |pair| {
