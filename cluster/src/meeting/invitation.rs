@@ -214,7 +214,7 @@ mod tests {
         ])
     }
 
-    /// Rank 0's host has several interfaces, and the other host shares only some of their networks.
+    /// F13. The other host shares only some of the networks that rank 0's host is on.
     #[test]
     fn another_host_calls_by_name_or_else_by_subnet_and_never_at_its_own_address() {
         let head = head();

@@ -187,7 +187,7 @@ fn a_rank_whose_root_is_stopped_keeps_to_the_join_timeout() {
     assert_eq!((error.kind(), error.rank()), (ErrorKind::DeadlineExceeded, Some(0)));
 }
 
-/// Other hosts cannot reach a rank at a loopback address.
+/// F13. Other hosts cannot reach a rank at a loopback address.
 #[test]
 fn no_rank_is_listed_at_loopback_beside_one_on_another_host() {
     let listed = |ips: [&str; 3], root: &str| {
