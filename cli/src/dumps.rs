@@ -73,7 +73,8 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     Ok(status)
 }
 
-/// The NaNs and infinities in the watched tensor, as far as its dump tells.
+/// Counts the NaNs and infinities in the watched tensor. A count is `None` if the dump does not
+/// show it.
 fn count_bad(label: &Label, tensor: Option<&Tensor>) -> [Option<u64>; 2] {
     let Some(tensor) = tensor else { return [None; 2] };
     match (&*label.op, tensor.as_slice::<i64>(), tensor.as_slice::<f64>()) {
@@ -89,7 +90,8 @@ fn count_bad(label: &Label, tensor: Option<&Tensor>) -> [Option<u64>; 2] {
 }
 
 fn to_json(Dump { label, path }: &Dump, tensor: Option<Tensor>, has_values: bool) -> Value {
-    let (tensor, [nans, infinities]) = (tensor.as_ref(), count_bad(label, tensor.as_ref()));
+    let tensor = tensor.as_ref();
+    let [nans, infinities] = count_bad(label, tensor);
     let mut row = json!({
         "node": label.node, "slot": label.slot, "debug_op": label.op, "device": label.device,
         "time_us": label.micros, "file": path.to_string_lossy(), "nans": nans, "infinities": infinities,

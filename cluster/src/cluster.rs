@@ -17,14 +17,14 @@ use tensorlane_topology::Allowance;
 use crate::frame::{HostInfo, Member, Roster};
 use crate::handshake::prove;
 use crate::launcher::ask_for_exits;
-use crate::meeting::{Claim, Deadline, Extent, Notice, Venue, pauses};
+use crate::meeting::{Bootstrap, Claim, Deadline, Publication, backoff, find_job_size};
 use crate::membership::{Event, Membership};
-use crate::network::{Command, Network, Outlets};
+use crate::network::{Command, Network, Notifiers};
 
-/// How often a joining rank asks its launcher whether it is waiting in vain.
-const ASK_EVERY: Duration = Duration::from_millis(200);
+/// How often a joining rank asks the launcher whether another rank has exited.
+const LAUNCHER_POLL_INTERVAL: Duration = Duration::from_millis(200);
 
-/// This rank's place in a job. Dropping it leaves the job.
+/// This rank's membership of a job. Dropping it leaves the job.
 pub struct Cluster {
     rank: Rank,
     roster: Roster,
@@ -42,11 +42,11 @@ struct NetworkThread {
 }
 
 impl Cluster {
-    /// The number of ranks in the job that `settings` describe, for which its launcher may have to
-    /// be asked.
+    /// Returns the number of ranks in the job that `settings` describe. This may query the
+    /// launcher.
     pub fn size_of(settings: &Settings, wait: Wait<'_>) -> Result<usize> {
         let Some(job) = &settings.job else { return Ok(1) };
-        Ok(Extent::of(job, Deadline::new(settings, wait))?.size)
+        Ok(find_job_size(job, Deadline::new(settings, wait))?.size)
     }
 
     /// Waits until every rank has joined. From then on `on_event` is woken whenever
@@ -64,34 +64,34 @@ impl Cluster {
         let roster = Roster { members: [alone].into(), neighbours: Default::default() };
         let mut cluster = Self { rank: 0, roster, thread: None, secret: "".into(), claim: None };
         let Some(job) = &settings.job else { return Ok(cluster) };
-        let extent = Extent::of(job, deadline)?;
-        if extent.size == 1 {
+        let job_size = find_job_size(job, deadline)?;
+        if job_size.size == 1 {
             return Ok(cluster);
         }
-        let Venue { roots, listeners, secret, notice } =
-            Venue::find(job, extent, settings, deadline)?;
+        let Bootstrap { roots, listeners, secret, publication } =
+            Bootstrap::find(job, job_size, settings, deadline)?;
         cluster.rank = job.rank;
         cluster.secret = secret.clone();
         let me =
             Member { address: listeners.address(), ipv6: listeners.addresses.ipv6, incarnation };
         let mut membership =
-            Membership::new(job.rank, extent.size, (me, host_info), roots[0], settings);
+            Membership::new(job.rank, job_size.size, me, host_info, roots[0], settings);
         membership.handle_routes(&roots);
         membership.handle_delay(start.elapsed());
         let (joined, outcome) = mpsc::channel();
         let (events_in, events) = mpsc::channel();
         let on_joined = unparker();
         let _watch = wait.watch(|| on_joined.clone());
-        let outlets = Outlets { joined, on_joined, events: events_in, on_event };
+        let notifiers = Notifiers { joined, on_joined, events: events_in, on_event };
         let bell = Bell::new()?;
         let (commands, commands_out) = mpsc::channel();
         let network =
-            Network::new(membership, secret, (roots, extent.size), listeners, &bell, outlets)?;
+            Network::new(membership, secret, roots, job_size.size, listeners, &bell, notifiers)?;
         let builder = thread::Builder::new().name("tl-cluster".into());
         let handle = builder.spawn(move || network.run(&commands_out)).map_err(explain_thread)?;
         cluster.thread = Some(NetworkThread { commands, bell, events, handle });
 
-        match cluster.await_roster(job, notice, &outcome, wait) {
+        match cluster.await_roster(job, publication, &outcome, wait) {
             Ok(roster) => cluster.roster = roster,
             Err(error) => {
                 let is_cancelled = error.kind() == ErrorKind::Cancelled;
@@ -103,24 +103,28 @@ impl Cluster {
         Ok(cluster)
     }
 
-    /// Meanwhile rank 0 hands out its invitation, and each rank asks our launcher who has exited.
+    /// Waits for the job to form. Meanwhile rank 0 serves its invitation, and each rank asks
+    /// `tensorlane launch` which ranks have exited.
     fn await_roster(
         &self,
         job: &Job,
-        mut notice: Notice<'_>,
+        mut publication: Publication<'_>,
         outcome: &Receiver<Result<Roster>>,
         wait: Wait<'_>,
     ) -> Result<Roster> {
-        let mut pauses = pauses();
+        let mut backoff = backoff();
         loop {
-            let pause = pauses.next().filter(|_| notice.needs_attention()).unwrap_or(ASK_EVERY);
+            let pause = backoff
+                .next()
+                .filter(|_| publication.needs_polling())
+                .unwrap_or(LAUNCHER_POLL_INTERVAL);
             thread::park_timeout(wait.check()?.map_or(pause, |left| left.min(pause)));
             wait.poll();
-            let looked = notice.look();
+            let polled = publication.poll_requests();
             match outcome.try_recv() {
                 Ok(result) => return result,
                 Err(TryRecvError::Disconnected) => bail!(Internal, "the cluster thread has ended"),
-                Err(TryRecvError::Empty) => looked.and_then(|()| notice.answer())?,
+                Err(TryRecvError::Empty) => polled.and_then(|()| publication.answer())?,
             }
             if let Some(Ok(exits)) = job.launcher.as_deref().map(ask_for_exits) {
                 self.command(Command::Exits(exits));
@@ -138,7 +142,8 @@ impl Cluster {
         self.roster.members.len()
     }
 
-    /// By rank, what tells its process from any earlier or later one.
+    /// Each rank's incarnation: a random number that distinguishes its process from any earlier or
+    /// later one.
     pub fn incarnations(&self) -> Vec<u64> {
         self.roster.members.iter().map(|member| member.incarnation).collect()
     }
@@ -160,29 +165,31 @@ impl Cluster {
         root.seen_from(&self.addresses()).unwrap_or(root.main)
     }
 
-    /// Computes what one rank shows another when they connect other than by a link. It depends on
-    /// the secret and on both incarnations, so it admits no other process, earlier or later.
+    /// Returns a function that computes the token with which one rank authenticates to another on a
+    /// provider's connection. The token depends on the secret and both incarnations, so no earlier
+    /// or later process can use it.
     pub fn prover(&self) -> impl Fn(Rank, Rank) -> [u8; 32] + Send + 'static {
         let secret = self.secret.clone();
         let members = self.roster.members.clone();
         move |from, to| {
-            let [from, to] = [from, to].map(|rank| members[rank].incarnation.to_le_bytes());
+            let from = members[from].incarnation.to_le_bytes();
+            let to = members[to].incarnation.to_le_bytes();
             prove(&secret, "provider", &[&from, &to])
         }
     }
 
-    /// Sends a short message to `rank`, and from now on reports if that rank is down. The message
-    /// is lost only then.
+    /// Sends a short message to `rank`, and starts monitoring that rank. The message is lost only
+    /// if the rank is reported down.
     pub fn send(&self, rank: Rank, message: Vec<u8>) {
         self.command(Command::Send(rank, message));
     }
 
-    /// The next piece of news, if any.
+    /// Returns the next event, if there is one.
     pub fn poll_event(&self) -> Option<Event> {
         self.thread.as_ref()?.events.try_recv().ok()
     }
 
-    /// Says goodbye, or why this rank gives up, and closes every link.
+    /// Leaves the job and closes every link. Peers are told `reason`, if there is one.
     pub fn leave(&mut self, reason: Option<Error>) {
         self.command(Command::Leave(reason));
         self.claim = None;

@@ -1,4 +1,4 @@
-//! A rank that hears arbitrary bytes on its links.
+//! The fuzz target for the bytes that a rank receives while joining and on its links.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
@@ -13,8 +13,9 @@ use crate::membership::{Membership, Output};
 const SIZE: usize = 3;
 const ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 1);
 
-/// Reads `bytes` as a launcher's answer with an invitation, as a step of a handshake, and as a series of
-/// frames, each after a byte that says where it arrives and what happens next. Says whether they are any of those.
+/// Parses `bytes` three ways: as a PMI reply with an invitation, as a handshake step, and as a
+/// series of frames. Each frame follows a byte that picks its link and the next event. Returns
+/// whether any of the three is valid.
 pub fn check_link(bytes: &[u8]) -> bool {
     let text = String::from_utf8_lossy(bytes);
     let is_invitation = Invitation::parse(field_of(&text, "value").unwrap_or(&text)).is_ok();
@@ -24,20 +25,21 @@ pub fn check_link(bytes: &[u8]) -> bool {
         let mut listener = Handshake::Listening { ours: [0; 16] };
         assert!(listener.advance(&"a secret".into(), step, drop).is_err());
     }
-    let are_frames = (0..2).filter(|&rank| hear(rank, bytes)).count() > 0;
+    let are_frames = (0..2).filter(|&rank| feed_frames(rank, bytes)).count() > 0;
     is_invitation || is_step || are_frames
 }
 
 fn member(rank: usize) -> Membership {
-    let me = (Member { address: ADDRESS, ipv6: None, incarnation: 1 }, HostInfo::default());
-    let mut it = Membership::new(rank, SIZE, me, ADDRESS, &Settings::default());
+    let me = Member { address: ADDRESS, ipv6: None, incarnation: 1 };
+    let mut it =
+        Membership::new(rank, SIZE, me, HostInfo::default(), ADDRESS, &Settings::default());
     if it.seeks_root() {
         it.handle_root_found();
     }
     it
 }
 
-fn hear(rank: usize, mut bytes: &[u8]) -> bool {
+fn feed_frames(rank: usize, mut bytes: &[u8]) -> bool {
     let mut it = member(rank);
     while let Ok(((what, frame), rest)) = postcard::take_from_bytes::<(u8, _)>(bytes) {
         let link = usize::from(what & 7);
@@ -70,15 +72,15 @@ fn record(link: usize, frame: &Frame) -> Vec<u8> {
     postcard::to_stdvec(&(link as u8, frame)).unwrap()
 }
 
-/// An invitation; the steps of a handshake; and what ranks 0 and 1 hear as a job forms, with each
-/// frame that may follow.
+/// The seeds: an invitation, the steps of a handshake, and the frames that ranks 0 and 1 receive as
+/// a job forms, followed by each kind of later frame.
 pub fn link_seeds() -> Vec<Vec<u8>> {
     let addresses = vec![ADDRESS.ip(), Ipv6Addr::LOCALHOST.into()];
     let invitation = Invitation::new(&Host::examine().unwrap(), addresses, ADDRESS).unwrap().emit();
     let mut seeds =
         vec![format!("cmd=get_result rc=0 value={invitation}").into(), invitation.into()];
 
-    // Under another secret than the check's, which must refuse them.
+    // These use a different secret from `check_link`, which must refuse them.
     let mut ends = [Handshake::Calling { ours: [1; 16] }, Handshake::Listening { ours: [2; 16] }];
     let mut next = Some(Step::Challenge([2; 16]));
     while let Some(step) = next.take() {
@@ -103,8 +105,8 @@ pub fn link_seeds() -> Vec<Vec<u8>> {
         Frame::Heartbeat,
         Frame::Overdue,
         Frame::Message(b"a signal".into()),
-        Frame::Farewell(None),
-        Frame::Farewell(Some(Report::from(&error!(Aborted, "it gave up")))),
+        Frame::Goodbye(None),
+        Frame::Goodbye(Some(Report::from(&error!(Aborted, "it gave up")))),
     ] {
         seeds.push([&to_root[..], &record(SIZE + 1, &frame)].concat());
         seeds.push([&to_first[..], &record(0, &frame)].concat());

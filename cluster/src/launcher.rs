@@ -1,10 +1,11 @@
-//! What ranks and `tensorlane launch` tell each other, in datagrams on an abstract Unix socket.
+//! The datagrams between ranks and `tensorlane launch`, on an abstract Unix socket.
 //!
-//! A rank that loses a peer may exit before that peer has finished exiting, so the order of exits
-//! alone can blame the wrong one: ranks say whom they have lost. And a rank that exits before it has
-//! joined is missed by nobody but the launcher: joining ranks ask. The launcher holds its name from
-//! before any rank starts, and a stranger could only change which failure is reported, so no secret
-//! is needed.
+//! A rank that loses a peer may exit before that peer does, so the order of exits can blame the
+//! wrong rank. Ranks therefore report which peer they lost. Only the launcher notices a rank that
+//! exits before joining, so joining ranks poll it for exits.
+//!
+//! No secret is needed. The launcher binds the name before any rank starts, and an outsider could
+//! only change which failure is reported.
 
 use std::io;
 use std::os::linux::net::SocketAddrExt;
@@ -15,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use tensorlane_base::{Error, Rank, Report};
 
 #[derive(Serialize, Deserialize)]
-enum Note {
+enum Datagram {
     Lost(Rank, Report),
     WhoHasExited,
 }
@@ -25,7 +26,7 @@ enum Note {
 pub struct Exits {
     /// The first to exit, with any status.
     pub first: Option<Rank>,
-    /// Whether rank 0 has.
+    /// Whether rank 0 has exited.
     pub root: bool,
 }
 
@@ -41,29 +42,29 @@ fn send(socket: &UnixDatagram, to: &SocketAddr, message: &impl Serialize) -> io:
 pub fn blame(name: &str, rank: Rank, error: &Error) {
     let _ = UnixDatagram::unbound().and_then(|socket| {
         socket.set_nonblocking(true)?;
-        send(&socket, &SocketAddr::from_abstract_name(name)?, &Note::Lost(rank, error.into()))
+        send(&socket, &SocketAddr::from_abstract_name(name)?, &Datagram::Lost(rank, error.into()))
     });
 }
 
 /// Asks the launcher at `name`, and waits briefly for its answer.
 pub(crate) fn ask_for_exits(name: &str) -> io::Result<Exits> {
     let socket = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(new_name()?)?)?;
-    let patience = Some(Duration::from_millis(20));
+    let timeout = Some(Duration::from_millis(20));
     let mut answer = [0; 32];
-    socket.set_read_timeout(patience).and(socket.set_write_timeout(patience))?;
+    socket.set_read_timeout(timeout).and(socket.set_write_timeout(timeout))?;
     socket.connect_addr(&SocketAddr::from_abstract_name(name)?)?;
-    send(&socket, &socket.peer_addr()?, &Note::WhoHasExited)?;
+    send(&socket, &socket.peer_addr()?, &Datagram::WhoHasExited)?;
     let len = socket.recv(&mut answer)?;
     postcard::from_bytes(&answer[..len]).map_err(io::Error::other)
 }
 
-/// The launcher's end.
-pub struct Desk {
+/// The launcher's end of the socket.
+pub struct LauncherSocket {
     socket: UnixDatagram,
     name: String,
 }
 
-impl Desk {
+impl LauncherSocket {
     /// Listens under a new name.
     pub fn open() -> io::Result<Self> {
         let name = new_name()?;
@@ -72,26 +73,26 @@ impl Desk {
         Ok(Self { socket, name })
     }
 
-    /// What ranks need in order to reach it.
+    /// The abstract socket name, to pass to the ranks.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// The socket, to sleep on.
+    /// The socket, for polling.
     pub fn socket(&self) -> &UnixDatagram {
         &self.socket
     }
 
-    /// Answers questions with `exits`, and gives the next rank that has lost another, with its
-    /// error, if one is waiting.
+    /// Answers pending queries with `exits`. Returns the next report of a lost peer, as the
+    /// reporting rank and its error.
     pub fn serve(&self, exits: Exits) -> Option<(Rank, Error)> {
         let mut note = [0; Report::MAX_MESSAGE + 64];
         loop {
             let (len, from) = self.socket.recv_from(&mut note).ok()?;
             match postcard::from_bytes(&note[..len]) {
-                Ok(Note::Lost(rank, report)) => return Some((rank, report.into())),
+                Ok(Datagram::Lost(rank, report)) => return Some((rank, report.into())),
                 // A rank that misses the answer asks again.
-                Ok(Note::WhoHasExited) => drop(send(&self.socket, &from, &exits)),
+                Ok(Datagram::WhoHasExited) => drop(send(&self.socket, &from, &exits)),
                 Err(_) => {}
             }
         }

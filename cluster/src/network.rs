@@ -20,16 +20,16 @@ use crate::launcher::Exits;
 use crate::link::{Link, failed_call};
 use crate::meeting::Listeners;
 use crate::membership::{Event, LinkId, Membership, Output};
-use crate::seeker::Seeker;
+use crate::seeker::RootDialer;
 
 const LISTENER: Token = Token(usize::MAX);
 const COMMANDS: Token = Token(usize::MAX - 1);
-/// Callers that have not proved the secret are dropped, oldest first, past this many more than the
-/// job has ranks.
-const MAX_STRANGERS: usize = 256;
-/// How long a caller may keep the spare descriptor without saying who it is.
-const SPARE_LOAN: Duration = Duration::from_secs(5);
-/// How long farewells may take to leave.
+/// The thread holds this many unauthenticated connections more than the job has ranks, and then
+/// drops the oldest.
+const MAX_UNAUTHENTICATED: usize = 256;
+/// How long a connection may hold the spare descriptor without identifying itself.
+const SPARE_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long to wait at exit for `Goodbye` frames to be sent.
 const LINGER: Duration = Duration::from_secs(1);
 
 pub enum Command {
@@ -38,8 +38,8 @@ pub enum Command {
     Leave(Option<Error>),
 }
 
-/// Where the thread reports.
-pub struct Outlets {
+/// The channels and wakers through which the thread reports.
+pub struct Notifiers {
     pub joined: Sender<Result<Roster>>,
     pub on_joined: Waker,
     pub events: Sender<Event>,
@@ -55,30 +55,32 @@ struct Refusal {
 pub struct Network {
     membership: Membership,
     secret: Secret,
-    seeker: Seeker,
+    root_dialer: RootDialer,
     size: usize,
     poll: Private<Poll>,
     listeners: Listeners,
-    /// A descriptor to give up when there is no other, so that a caller can be told why it is refused.
+    /// A reserved descriptor. It is closed when none is left, so that a connection can be accepted
+    /// and told why it is refused.
     spare: Option<Bell>,
-    /// The caller that has its place.
+    /// The connection that is using the spare descriptor.
     refusal: Option<Refusal>,
     links: BTreeMap<LinkId, Link>,
-    /// Links that only wait for their last bytes to go.
+    /// The links to close once their queued bytes are sent.
     closing: BTreeSet<LinkId>,
-    strangers: BTreeSet<LinkId>,
+    unauthenticated: BTreeSet<LinkId>,
     next_link: LinkId,
-    outlets: Outlets,
+    notifiers: Notifiers,
 }
 
 impl Network {
     pub fn new(
         membership: Membership,
         secret: Secret,
-        (roots, size): (Vec<SocketAddr>, usize),
+        roots: Vec<SocketAddr>,
+        size: usize,
         mut listeners: Listeners,
         commands: &Bell,
-        outlets: Outlets,
+        notifiers: Notifiers,
     ) -> io::Result<Self> {
         let poll = Private::open(Poll::new)?;
         listeners.register(poll.registry(), LISTENER)?;
@@ -90,7 +92,7 @@ impl Network {
         Ok(Self {
             membership,
             secret,
-            seeker: Seeker::new(roots, Instant::now()),
+            root_dialer: RootDialer::new(roots, Instant::now()),
             size,
             poll,
             listeners,
@@ -98,9 +100,9 @@ impl Network {
             refusal: None,
             links: BTreeMap::new(),
             closing: BTreeSet::new(),
-            strangers: BTreeSet::new(),
+            unauthenticated: BTreeSet::new(),
             next_link: size,
-            outlets,
+            notifiers,
         })
     }
 
@@ -110,43 +112,46 @@ impl Network {
         let mut next_tick = Instant::now() + tick;
         while !self.membership.has_ended() {
             let now = Instant::now();
-            if self.next_call().is_some_and(|due| now >= due) {
-                let root = self.seeker.call(now);
+            if self.next_dial().is_some_and(|due| now >= due) {
+                let root = self.root_dialer.call(now);
                 self.links.remove(&0);
                 self.membership.handle_calling_root(root);
                 self.dial(0, root);
             }
-            let wake = self.next_call().map_or(next_tick, |due| next_tick.min(due));
-            self.perform();
-            self.attend(&mut events, wake.saturating_duration_since(now));
-            commands.try_iter().for_each(|command| self.obey(command));
+            let wake = self.next_dial().map_or(next_tick, |due| next_tick.min(due));
+            self.flush_outputs();
+            self.poll_sockets(&mut events, wake.saturating_duration_since(now));
+            commands.try_iter().for_each(|command| self.handle_command(command));
             if now >= next_tick {
-                if let Some(it) = self.refusal.take_if(|it| now >= it.since + SPARE_LOAN) {
+                if let Some(it) = self.refusal.take_if(|it| now >= it.since + SPARE_TIMEOUT) {
                     self.remove(it.link);
                 }
-                // A caller that found us out of descriptors brings no second event.
+                // Retry, because a connection that arrived while we had no descriptor raises no
+                // second event.
                 self.accept();
                 self.membership.handle_tick();
-                // Keep the beat, but do not make up for ticks missed while stopped.
+                // Keep a steady period, but skip the ticks that were missed while the process was
+                // stopped.
                 next_tick = (next_tick + tick).max(now + tick / 2);
             }
-            self.perform();
+            self.flush_outputs();
         }
         let end = Instant::now() + LINGER;
-        // Ranks that are still calling would take a reset for this one's death.
-        let is_short = self.membership.has_ended_short();
-        while (is_short || !self.closing.is_empty()) && Instant::now() < end {
-            self.attend(&mut events, LINGER / 10);
-            self.perform();
+        // After running out of descriptors, keep answering. Ranks that are still connecting would
+        // take a reset to mean that this rank died.
+        let is_out_of_descriptors = self.membership.ran_out_of_descriptors();
+        while (is_out_of_descriptors || !self.closing.is_empty()) && Instant::now() < end {
+            self.poll_sockets(&mut events, LINGER / 10);
+            self.flush_outputs();
         }
     }
 
-    /// When to call rank 0 next, if at all.
-    fn next_call(&self) -> Option<Instant> {
-        self.seeker.due(self.links.contains_key(&0)).filter(|_| self.membership.seeks_root())
+    /// When to dial rank 0 next, if at all.
+    fn next_dial(&self) -> Option<Instant> {
+        self.root_dialer.due(self.links.contains_key(&0)).filter(|_| self.membership.seeks_root())
     }
 
-    fn obey(&mut self, command: Command) {
+    fn handle_command(&mut self, command: Command) {
         match command {
             Command::Exits(exits) => self.membership.handle_exits(exits),
             Command::Send(rank, bytes) => {
@@ -157,8 +162,8 @@ impl Network {
         }
     }
 
-    fn attend(&mut self, events: &mut Events, timeout: Duration) {
-        // The only error that a valid epoll can give is an interruption.
+    fn poll_sockets(&mut self, events: &mut Events, timeout: Duration) {
+        // A valid epoll can fail only with `EINTR`.
         let _ = self.poll.poll(events, Some(timeout));
         for event in events.iter() {
             match event.token() {
@@ -169,7 +174,7 @@ impl Network {
         }
     }
 
-    fn perform(&mut self) {
+    fn flush_outputs(&mut self) {
         while let Some(output) = self.membership.poll_output() {
             match output {
                 Output::Dial(link, address) => self.dial(link, address),
@@ -180,14 +185,14 @@ impl Network {
                     self.closing.insert(link);
                     self.serve(link);
                 }
-                // Nobody listens once the `Cluster` has gone, and nobody need.
+                // These sends fail only after the `Cluster` has dropped.
                 Output::Joined(result) => {
-                    let _ = self.outlets.joined.send(result);
-                    self.outlets.on_joined.wake_by_ref();
+                    let _ = self.notifiers.joined.send(result);
+                    self.notifiers.on_joined.wake_by_ref();
                 }
                 Output::Event(event) => {
-                    let _ = self.outlets.events.send(event);
-                    self.outlets.on_event.wake_by_ref();
+                    let _ = self.notifiers.events.send(event);
+                    self.notifiers.on_event.wake_by_ref();
                 }
             }
         }
@@ -222,20 +227,20 @@ impl Network {
             self.next_link += 1;
             let Some(caller) = caller.transpose() else { return };
             if let Err(cause) = self.add(id, caller.and_then(Link::accepted)) {
-                // Otherwise the next caller has its turn when the refused one has gone.
+                // If a refusal is in progress, the next connection is accepted when that ends.
                 if self.refusal.is_none() {
                     let error = error!(ResourceExhausted, "cannot accept a connection: {cause}");
                     self.membership.handle_fault(error);
                 }
                 return;
             }
-            self.strangers.insert(id);
+            self.unauthenticated.insert(id);
             if let Some(cause) = shortage.filter(|it| it.kind() == io::ErrorKind::QuotaExceeded) {
                 self.refusal =
                     Some(Refusal { link: id, cause: cause.into(), since: Instant::now() });
             }
-            if self.strangers.len() > MAX_STRANGERS + self.size
-                && let Some(oldest) = self.strangers.pop_first()
+            if self.unauthenticated.len() > MAX_UNAUTHENTICATED + self.size
+                && let Some(oldest) = self.unauthenticated.pop_first()
             {
                 self.remove(oldest);
             }
@@ -245,7 +250,7 @@ impl Network {
     fn remove(&mut self, id: LinkId) {
         self.links.remove(&id);
         self.closing.remove(&id);
-        self.strangers.remove(&id);
+        self.unauthenticated.remove(&id);
         self.refusal.take_if(|it| it.link == id);
     }
 
@@ -268,7 +273,7 @@ impl Network {
             }
         }
         if link.is_authenticated() {
-            self.strangers.remove(&id);
+            self.unauthenticated.remove(&id);
         }
         let closing = self.closing.contains(&id);
         let shortage = self.refusal.as_ref().filter(|it| it.link == id).map(|it| it.cause.clone());

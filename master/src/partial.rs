@@ -1,24 +1,25 @@
-//! A step that takes its feeds, and gives its fetches, over several calls.
+//! TensorFlow's partial run: one step whose feeds and fetches are spread over several calls.
 
 use std::sync::Arc;
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use tensorlane_base::{Result, Wait, bail, ensure, error};
-use tensorlane_graph::{Graph, Signature, needed_feeds, split_name};
+use tensorlane_graph::{Signature, needed_feeds, split_name};
 use tensorlane_tensor::Tensor;
 
-use crate::prepared::Started;
-use crate::{Prepared, Session};
+use crate::prepared::{Prepared, Started};
+use crate::session_graph::SessionGraph;
 
-/// Dropping it before it is finished cancels its step. The master's own nodes run only during calls.
+/// A partial run in progress. Dropping it before it finishes cancels its step. The nodes on the
+/// master's rank run only during calls to [`run`](Self::run).
 pub struct PartialRun {
     /// `None` once it has finished or failed.
     step: Option<Started>,
     prepared: Arc<Prepared>,
-    graph: Arc<Mutex<(Graph, HashMap<String, usize>)>>,
+    graph: Arc<Mutex<SessionGraph>>,
     signature: Signature,
-    /// By feed and by fetch.
+    /// Which feeds have been given, and which fetches taken.
     given: Vec<bool>,
     taken: Vec<bool>,
 }
@@ -48,22 +49,22 @@ fn claim<'a>(
 
 impl PartialRun {
     pub(crate) fn new(
-        session: &Session,
+        graph: Arc<Mutex<SessionGraph>>,
         prepared: Arc<Prepared>,
         signature: &Signature,
     ) -> Result<Self> {
         Ok(Self {
             step: Some(prepared.start(prepared.open()?, Vec::new(), &[])?),
             prepared,
-            graph: session.graph.clone(),
+            graph,
             signature: signature.clone(),
             given: vec![false; signature.feeds.len()],
             taken: vec![false; signature.fetches.len()],
         })
     }
 
-    /// Gives some feeds and waits for some fetches. The call after which none of either is left
-    /// waits for the whole step. If the call is refused, the run goes on as before it.
+    /// Supplies some feeds and waits for some fetches. The call that uses the last of both waits
+    /// for the whole step. A call with invalid arguments leaves the run unchanged.
     pub fn run(
         &mut self,
         feeds: Vec<(String, Tensor)>,
@@ -73,7 +74,7 @@ impl PartialRun {
         ensure!(self.step.is_some(), InvalidArgument, "the partial run is over");
         let mut given = self.given.clone();
         let mut taken = self.taken.clone();
-        let master = &self.prepared.lifetime.master;
+        let env = &self.prepared.lifetime.env;
         let fed = claim(feeds.iter().map(|it| &it.0), &self.signature.feeds, &mut given, "fed")?;
         let wanted = claim(fetches.iter(), &self.signature.fetches, &mut taken, "fetched")?;
         let now = Signature {
@@ -82,7 +83,7 @@ impl PartialRun {
             targets: Vec::new(),
         };
         if let Some(feed) =
-            needed_feeds(&self.graph.lock().0, &now)?.into_iter().find(|&it| !given[it])
+            needed_feeds(&self.graph.lock().graph, &now)?.into_iter().find(|&it| !given[it])
         {
             bail!(
                 InvalidArgument,
@@ -91,7 +92,7 @@ impl PartialRun {
             );
         }
         let accept = |(&index, (_, tensor)): (&usize, _)| {
-            Ok((index, self.prepared.feeds()[index].accept(tensor, master.endpoint())?))
+            Ok((index, self.prepared.feeds()[index].accept(tensor, env.endpoint())?))
         };
         let feeds = fed.iter().zip(feeds).map(accept).collect::<Result<Vec<_>>>()?;
 
@@ -103,16 +104,16 @@ impl PartialRun {
             .into_iter()
             .map(|index| self.prepared.fetch(&step, index, wait))
             .collect::<Result<_>>();
-        let results = results.map_err(|error| master.explain(error))?;
+        let results = results.map_err(|error| env.explain(error))?;
         if self.given.iter().chain(&self.taken).all(|&done| done) {
-            self.prepared.finish(&step, wait).map_err(|error| master.explain(error))?;
+            self.prepared.finish(&step, wait).map_err(|error| env.explain(error))?;
         } else {
             self.step = Some(step);
         }
         Ok(results)
     }
 
-    /// Whether its step has ended, well or not.
+    /// Whether the step has completed or failed.
     pub fn is_finished(&self) -> bool {
         self.step.is_none()
     }

@@ -1,4 +1,4 @@
-//! A plan whose partitions are registered, and its steps.
+//! A plan whose partitions are registered with the workers, and running steps of it.
 
 use std::io::Write;
 use std::sync::Arc;
@@ -9,35 +9,35 @@ use tensorlane_formats::proto::{AttrValue, GraphDef};
 use tensorlane_graph::{Edge, Feed, Partition, Plan, Signature, ops};
 use tensorlane_rendezvous_rdma::Device;
 use tensorlane_tensor::Tensor;
-use tensorlane_worker::protocol::{Findings, MASTER, Order, Probe};
+use tensorlane_worker::protocol::{MASTER, Probe, ProbeReport, Request};
 use tensorlane_worker::{Program, Running};
 
-use crate::Inspection;
+use crate::inspection::Inspection;
+use crate::lifetime::Lifetime;
 use crate::registration::Registration;
-use crate::session::Lifetime;
-use crate::steps::Open;
+use crate::steps::OpenStep;
 
-/// Its workers forget it when it drops.
+/// A plan that is ready to run. Dropping it releases its partitions on the workers.
 pub struct Prepared {
     pub(crate) lifetime: Arc<Lifetime>,
     local: Arc<Program>,
     remote: Registration,
     pub(crate) plan: Plan,
-    /// By partition.
+    /// The device of each partition.
     devices: Vec<Device>,
     pub(crate) signature: Signature,
 }
 
-/// Where some of a graph's nodes went.
+/// The nodes that were placed on one device.
 #[derive(Clone, Debug)]
 pub struct Assignment {
     /// The device.
     pub device: Device,
-    /// The names of the graph's own nodes there, and of its functions'.
+    /// The names of the nodes from the user's graph and its functions.
     pub nodes: Vec<String>,
 }
 
-/// What a step gives.
+/// The result of a step.
 pub struct StepResult {
     /// In the order of the signature.
     pub fetches: Vec<Tensor>,
@@ -45,10 +45,10 @@ pub struct StepResult {
     pub inspection: Inspection,
 }
 
-/// A step that has started. It is aborted before it counts as over.
+/// A running step. The field order matters: on drop, the step is aborted before it is retired.
 pub(crate) struct Started {
     pub running: Running,
-    _open: Open,
+    _open: OpenStep,
 }
 
 impl Prepared {
@@ -58,15 +58,15 @@ impl Prepared {
         plan: Plan,
         wait: Wait<'_>,
     ) -> Result<Self> {
-        let master = &lifetime.master;
+        let env = &lifetime.env;
         let ranks = plan.partitions.iter().map(|part| part.device);
-        let devices = master.resolve(ranks, wait)?;
+        let devices = env.resolve(ranks, wait)?;
         // The master's own partition is the first.
         let own = &plan.partitions[0];
         let others = &plan.partitions[1..];
         let compile = || {
-            let local = master.0.worker.compile(&lifetime.seat(MASTER), &own.graph, &own.slack);
-            drop(lifetime.hold().inspect_err(|_| master.0.worker.close(lifetime.id))?);
+            let local = env.worker.compile(&lifetime.session_info(MASTER), &own.graph, &own.slack);
+            drop(lifetime.hold().inspect_err(|_| env.worker.close(lifetime.id))?);
             local
         };
         let (remote, local) = Registration::new(lifetime, others, compile, wait)?;
@@ -84,11 +84,11 @@ impl Prepared {
         &self.plan.feeds
     }
 
-    /// Checks the tensors for the signature's feeds, and gives them in the graph's dtypes.
+    /// Checks `feeds` against the signature, and converts them to the graph's dtypes.
     pub fn accept(&self, feeds: Vec<Tensor>) -> Result<Vec<Tensor>> {
         let want = self.feeds().len();
         let got = feeds.len();
-        let memory = self.lifetime.master.endpoint();
+        let memory = self.lifetime.env.endpoint();
         ensure!(want == got, InvalidArgument, "the step takes {want} feeds, but was given {got}");
         feeds.into_iter().zip(self.feeds()).map(|(it, feed)| feed.accept(it, memory)).collect()
     }
@@ -103,33 +103,31 @@ impl Prepared {
         self.devices.iter().any(|it| it.rank == rank && it.locality.host_id == *host)
     }
 
-    pub(crate) fn open(&self) -> Result<Open> {
-        let Lifetime { master, id, .. } = &*self.lifetime;
-        self.lifetime.hold().and_then(|_open| master.0.steps.open(*id, self.workers()))
+    pub(crate) fn open(&self) -> Result<OpenStep> {
+        let Lifetime { env, id, .. } = &*self.lifetime;
+        self.lifetime.hold().and_then(|_open| env.steps.open(*id, self.workers()))
     }
 
-    /// `probes` are by partition, if there are any.
+    /// Starts a step on all its ranks. `probes` is empty, or has one for each partition.
     pub(crate) fn start(
         &self,
-        open: Open,
+        open: OpenStep,
         feeds: Vec<Tensor>,
         probes: &[Probe],
     ) -> Result<Started> {
-        let master = &self.lifetime.master;
+        let env = &self.lifetime.env;
         let Registration { id, workers, .. } = &self.remote;
-        let step = open.issue.step;
+        let step = open.new_step.step;
         let probe = |part: usize| probes.get(part).cloned().map(Box::new);
         let tell = |(part, &worker)| {
-            master.order(
+            env.send_request(
                 worker,
-                &Order::Run { issue: open.issue.clone(), program: *id, probe: probe(part) },
+                &Request::Run { new_step: open.new_step.clone(), program: *id, probe: probe(part) },
             )
         };
         let running = ((1..).zip(workers.iter()).try_for_each(tell))
-            .and_then(|()| {
-                Running::start((&master.0.worker, &self.local), step, workers, feeds, probe(0))
-            })
-            .inspect_err(|error| master.endpoint().abort_step(step, error.clone(), workers))?;
+            .and_then(|()| Running::start(&env.worker, &self.local, step, workers, feeds, probe(0)))
+            .inspect_err(|error| env.endpoint().abort_step(step, error.clone(), workers))?;
         Ok(Started { running, _open: open })
     }
 
@@ -143,11 +141,15 @@ impl Prepared {
         })
     }
 
-    pub(crate) fn finish(&self, step: &Started, wait: Wait<'_>) -> Result<Vec<(Rank, Findings)>> {
+    pub(crate) fn finish(
+        &self,
+        step: &Started,
+        wait: Wait<'_>,
+    ) -> Result<Vec<(Rank, ProbeReport)>> {
         step.running.finish(wait).map_err(|error| self.name_awaited(step, error))
     }
 
-    /// Adds to a timeout what the master's partition was waiting for.
+    /// If `error` is a timeout, adds the tensors that the master's partition was waiting for.
     #[cold]
     fn name_awaited(&self, step: &Started, error: Error) -> Error {
         const SHOWN: usize = 4;
@@ -176,7 +178,7 @@ impl Prepared {
             .context(|| format!("cannot fetch '{}'", self.signature.fetches[index]))
     }
 
-    /// One for the master and one for each worker that takes part.
+    /// The placement: one entry for the master, and one for each worker that takes part.
     pub fn assignments(&self) -> Vec<Assignment> {
         let assign = |(device, part): (&Device, &Partition)| {
             let own = part
@@ -200,9 +202,10 @@ impl Prepared {
         }
     }
 
-    /// Each device's nodes. Sends and receives also have the attributes that TensorFlow's tools read.
+    /// The graph of each partition. Send and receive nodes get the attributes that TensorFlow's
+    /// tools expect.
     pub fn partition_graphs(&self) -> Vec<GraphDef> {
-        let devices = &self.lifetime.master.0.devices;
+        let devices = &self.lifetime.env.devices;
         let describe = |part: &Partition| {
             let mut def = part.graph.to_def();
             for (def, node) in def.node.iter_mut().zip(part.graph.nodes()) {

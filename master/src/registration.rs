@@ -1,4 +1,4 @@
-//! Partitions that workers have compiled.
+//! Registering partitions with the workers, which compile them.
 
 use std::sync::Arc;
 
@@ -6,11 +6,11 @@ use tensorlane_base::{ErrorKind, Rank, Result, Wait};
 use tensorlane_formats::proto::encode_graph;
 use tensorlane_graph::Partition;
 use tensorlane_rendezvous_rdma::Take;
-use tensorlane_worker::protocol::{MASTER, Order, ProgramId, done_key};
+use tensorlane_worker::protocol::{MASTER, ProgramId, Request, done_key};
 
-use crate::session::Lifetime;
+use crate::lifetime::Lifetime;
 
-/// The workers forget them when it drops.
+/// A set of registered partitions. Dropping it releases them on the workers.
 pub(crate) struct Registration {
     pub lifetime: Arc<Lifetime>,
     pub id: ProgramId,
@@ -18,40 +18,40 @@ pub(crate) struct Registration {
 }
 
 impl Registration {
-    /// Does `meanwhile` while the workers compile.
+    /// Registers `partitions`, and calls `meanwhile` while the workers compile them.
     pub fn new<T>(
         lifetime: &Arc<Lifetime>,
         partitions: &[Partition],
         meanwhile: impl FnOnce() -> Result<T>,
         wait: Wait<'_>,
     ) -> Result<(Self, T)> {
-        let master = &lifetime.master;
+        let env = &lifetime.env;
         let ranks = partitions.iter().map(|part| part.device);
-        let devices = master.resolve(ranks.clone(), wait)?;
-        let it = Self { lifetime: lifetime.clone(), id: master.new_id(), workers: ranks.collect() };
-        let open = master.0.steps.open(lifetime.id, &it.workers)?;
+        let devices = env.resolve(ranks.clone(), wait)?;
+        let it = Self { lifetime: lifetime.clone(), id: env.new_id(), workers: ranks.collect() };
+        let open = env.steps.open(lifetime.id, &it.workers)?;
         for (Partition { device, graph, slack }, known) in partitions.iter().zip(devices) {
-            let issue = open.issue.clone();
+            let new_step = open.new_step.clone();
             let graph = &encode_graph(&graph.to_def());
-            let seat = lifetime.seat(*device);
+            let session_info = lifetime.session_info(*device);
             let mut informed = lifetime.hold()?;
             if *device == MASTER {
-                master.take_own_orders()?;
+                env.start_own_worker()?;
             }
             informed.insert(*device);
             tracing::debug!(program = it.id, rank = device, bytes = graph.len(), "registering");
             let program = it.id;
             let incarnation = known.incarnation;
             let slack = slack.clone();
-            master.order(
+            env.send_request(
                 *device,
-                &Order::Register { issue, program, seat, incarnation, slack, graph },
+                &Request::Register { new_step, program, session_info, incarnation, slack, graph },
             )?;
         }
         let made = meanwhile()?;
         for &worker in it.workers.iter() {
-            let done = master.endpoint().recv(done_key(worker, open.issue.step), Take::View, wait);
-            // A lost rank's error names it.
+            let done = env.endpoint().recv(done_key(worker, open.new_step.step), Take::View, wait);
+            // The error for a lost rank already names that rank.
             done.map_err(|error| match error.kind() {
                 ErrorKind::Unavailable => error,
                 _ => error.context(format_args!("compiling on rank {worker}")),
@@ -63,9 +63,11 @@ impl Registration {
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        let master = &self.lifetime.master;
-        if let Ok(_open) = master.endpoint().check_origin().and_then(|()| self.lifetime.hold()) {
-            self.workers.iter().for_each(|&it| _ = master.order(it, &Order::Release(self.id)));
+        let env = &self.lifetime.env;
+        if let Ok(_open) = env.endpoint().check_origin().and_then(|()| self.lifetime.hold()) {
+            self.workers
+                .iter()
+                .for_each(|&it| _ = env.send_request(it, &Request::Release(self.id)));
         }
     }
 }

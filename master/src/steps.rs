@@ -1,4 +1,4 @@
-//! The steps that are under way.
+//! Allocates step ids, and tracks the steps and eager calls that are open.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -6,9 +6,9 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tensorlane_base::{Error, Rank, Result, ensure};
 use tensorlane_rendezvous_rdma::{Endpoint, StepId};
-use tensorlane_worker::protocol::{Issue, SessionId};
+use tensorlane_worker::protocol::{NewStep, SessionId};
 
-/// Every order lists them.
+/// Every request that starts a step lists the open ones, so their number is bounded.
 const MAX_STEPS: usize = 4096;
 
 type Workers = Arc<[Rank]>;
@@ -20,10 +20,10 @@ pub struct Steps {
     calls: Mutex<Series>,
 }
 
-/// A step is under way until this drops.
-pub struct Open {
+/// Keeps a step open. Dropping it retires the step.
+pub struct OpenStep {
     steps: Arc<Steps>,
-    pub issue: Issue,
+    pub new_step: NewStep,
 }
 
 impl Steps {
@@ -31,15 +31,16 @@ impl Steps {
         Arc::new(Self { endpoint, open: Mutex::default(), calls: Mutex::default() })
     }
 
-    pub fn open(self: &Arc<Self>, session: SessionId, workers: &Workers) -> Result<Open> {
+    pub fn open(self: &Arc<Self>, session: SessionId, workers: &Workers) -> Result<OpenStep> {
         let mut all = self.open.lock();
         ensure!(all.len() < MAX_STEPS, ResourceExhausted, "{MAX_STEPS} steps are under way");
-        let issue = Issue { step: self.endpoint.new_step()?, open: all.keys().copied().collect() };
-        all.insert(issue.step, (session, workers.clone()));
-        Ok(Open { steps: self.clone(), issue })
+        let new_step =
+            NewStep { step: self.endpoint.new_step()?, open: all.keys().copied().collect() };
+        all.insert(new_step.step, (session, workers.clone()));
+        Ok(OpenStep { steps: self.clone(), new_step })
     }
 
-    /// Opens a step in the series of eager calls.
+    /// Opens a step for an eager call. Calls are numbered and retired separately from graph steps.
     pub fn open_call(&self, session: SessionId, workers: Workers) -> Result<StepId> {
         let mut all = self.calls.lock();
         let step = self.endpoint.new_step()?.of_call();
@@ -51,16 +52,18 @@ impl Steps {
         self.calls.lock().remove(&step);
     }
 
-    /// Retires the calls that have ended, and gives the news of that for workers.
-    pub fn retire_calls(&self) -> Result<Issue> {
+    /// Retires the calls that have ended on this rank, and returns what the workers need to do the
+    /// same.
+    pub fn retire_calls(&self) -> Result<NewStep> {
         let all = self.calls.lock();
         let step = self.endpoint.new_step()?.of_call();
         let open = Vec::from_iter(all.keys().copied());
         self.endpoint.retire_steps(step, &open);
-        Ok(Issue { step, open })
+        Ok(NewStep { step, open })
     }
 
-    /// Its calls count as ended, since nobody may be listening for them.
+    /// Aborts a session's steps and calls. The calls also end here, because nobody may be left to
+    /// receive their outcomes.
     pub fn abort(&self, session: SessionId, why: &Error) {
         let abort = |&step: &StepId, (owner, workers): &mut (SessionId, Workers)| {
             if *owner == session {
@@ -73,12 +76,12 @@ impl Steps {
     }
 }
 
-impl Drop for Open {
-    /// Workers hear of it with their next order.
+impl Drop for OpenStep {
+    /// The workers learn that the step is retired from the next one that they are sent.
     fn drop(&mut self) {
         let endpoint = &self.steps.endpoint;
         let mut all = self.steps.open.lock();
-        all.remove(&self.issue.step);
+        all.remove(&self.new_step.step);
         if let Ok(floor) = endpoint.new_step() {
             endpoint.retire_steps(floor, &Vec::from_iter(all.keys().copied()));
         }

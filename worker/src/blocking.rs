@@ -1,5 +1,5 @@
-//! Threads for nodes that wait for files, a GPU or other ranks. The last two have one each, since
-//! any of them may be what another is waiting for.
+//! Threads for nodes that block on files, a GPU or other ranks. A GPU copy or a collective op gets
+//! a thread of its own, because they can wait for each other and queuing them could deadlock.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -12,35 +12,35 @@ use tensorlane_base::{Result, ensure};
 use crate::pool::Task;
 
 const MAX_THREADS: usize = 4096;
-/// The most for tasks that can wait their turn.
+/// The thread limit of a bounded pool.
 const SHARED_THREADS: usize = 64;
-/// How long a thread with no work stays.
+/// How long an idle thread lives.
 const LINGER: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
-pub struct Blocking {
+pub struct BlockingPool {
     state: Mutex<State>,
     work: Condvar,
-    takes_turns: bool,
+    is_bounded: bool,
 }
 
 #[derive(Default)]
 struct State {
     tasks: VecDeque<Task>,
     threads: usize,
-    /// Those that are running a task.
+    /// The threads that are running a task.
     busy: usize,
 }
 
-impl Blocking {
-    /// For tasks that do not wait for each other.
-    pub fn in_turns() -> Self {
-        Self { takes_turns: true, ..Self::default() }
+impl BlockingPool {
+    /// A pool that queues tasks beyond `SHARED_THREADS`. Its tasks must not wait for each other.
+    pub fn bounded() -> Self {
+        Self { is_bounded: true, ..Self::default() }
     }
 
     pub fn spawn(self: &Arc<Self>, task: Task) -> Result<()> {
         let mut state = self.state.lock();
-        let is_full = self.takes_turns && state.threads == SHARED_THREADS;
+        let is_full = self.is_bounded && state.threads == SHARED_THREADS;
         if state.busy + state.tasks.len() >= state.threads && !is_full {
             let has_room = state.threads < MAX_THREADS;
             ensure!(

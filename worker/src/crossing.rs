@@ -1,4 +1,4 @@
-//! The ends of an edge between partitions, and how each kind of value travels as a tensor.
+//! Edges between partitions, and how each kind of value is encoded as a tensor to cross one.
 
 use std::sync::Arc;
 
@@ -8,11 +8,11 @@ use tensorlane_graph::{Node, PartialShape, TypeCode, ops};
 use tensorlane_rendezvous_rdma::{Endpoint, Key};
 use tensorlane_tensor::{Allocator, BufferMut, DType, Shape, Tensor, raw};
 
-use crate::protocol::{self, Gift, MASTER, as_bytes};
-use crate::state::{List, MAX_NESTING, Optional};
-use crate::value::Value;
+use crate::protocol::{self, ArgumentTransfer, MASTER, as_bytes};
+use crate::value::{List, MAX_NESTING, Optional, Value};
 
-pub struct Crossing {
+/// One end of an edge between partitions.
+pub struct CrossEdge {
     pub peer: Rank,
     pub edge: usize,
     pub name: String,
@@ -22,12 +22,12 @@ pub struct Crossing {
     code: Option<TypeCode>,
 }
 
-/// A variant is its parts in a row, each before those that it holds.
+/// One node of a serialized list or optional. The nodes are written in preorder.
 #[derive(Serialize, Deserialize)]
 pub enum Part<'a> {
     Unset,
     Tensor(i32, Vec<usize>, #[serde(serialize_with = "as_bytes")] &'a [u8]),
-    List { dtype: i32, shape: Option<Vec<Option<usize>>>, most: usize, len: usize },
+    List { dtype: i32, shape: Option<Vec<Option<usize>>>, max_len: usize, len: usize },
     Optional(Option<usize>),
 }
 
@@ -35,7 +35,7 @@ fn empty(dtype: DType) -> Result<Tensor> {
     raw::from_parts(dtype, Shape::new(&[0])?, Default::default())
 }
 
-impl Crossing {
+impl CrossEdge {
     pub fn of(node: &Node) -> Result<Self> {
         let peer = node.attrs.get("peer")?;
         let edge = node.attrs.get("edge")?;
@@ -48,11 +48,12 @@ impl Crossing {
         })
     }
 
-    /// The end at which an `_Arg` gets what another rank has. Each call says which rank that is.
+    /// The edge on which an `_Arg` node receives an argument from another rank. Each eager call
+    /// names that rank.
     pub fn of_argument(node: &Node) -> Result<Self> {
         let edge = node.attrs.get_or(ops::OVERALL, 0)?;
         let code = node.attrs.find("T")?;
-        let name = Gift::name(edge).into();
+        let name = ArgumentTransfer::name(edge).into();
         let is_on_gpu = node.device.is_gpu();
         Ok(Self { peer: MASTER, edge, name, is_on_gpu, code })
     }
@@ -63,7 +64,7 @@ impl Crossing {
         if self.code == Some(DType::Bool.into()) { DType::U8 } else { DType::Bool }
     }
 
-    /// `value` is `None` on a control edge that is alive.
+    /// Sends `value`, which is `None` for a live control edge.
     #[inline]
     pub fn send(&self, endpoint: &Endpoint, key: Key<'_>, value: Option<Value>) -> Result<()> {
         let value = match value {
@@ -118,7 +119,7 @@ pub fn flatten<'a>(value: &'a Value, parts: &mut Vec<Part<'a>>) -> Result<()> {
         Value::List(list) => {
             let shape = list.shape.dims().map(Vec::from);
             let len = list.items.len();
-            (Part::List { dtype: list.dtype.0, shape, most: list.most, len }, &list.items[..])
+            (Part::List { dtype: list.dtype.0, shape, max_len: list.max_len, len }, &list.items[..])
         }
         Value::Optional(it) => {
             (Part::Optional(it.held.as_ref().map(Vec::len)), it.held.as_deref().unwrap_or_default())
@@ -145,12 +146,12 @@ fn build(
             let copy = BufferMut::copy_of(memory, bytes)?;
             raw::from_parts(dtype, Shape::new(&dims)?, copy.freeze())?.into()
         }
-        Part::List { dtype, shape, most, len } => {
+        Part::List { dtype, shape, max_len, len } => {
             let mut list = List::new(
                 TypeCode(dtype),
                 shape.map_or_else(PartialShape::default, PartialShape::from_iter),
             );
-            list.most = list.most.min(most);
+            list.max_len = list.max_len.min(max_len);
             inner(len)?.into_iter().try_for_each(|item| list.push(item))?;
             Value::List(Arc::new(list))
         }

@@ -1,5 +1,5 @@
-//! Which nodes of a running program are ready: the values that wait on its edges, in each
-//! iteration of each loop. This runs nothing, and has no threads or clock.
+//! Tracks which nodes are ready, and the values waiting on their edges, in each iteration of each
+//! loop. This is a state machine: it runs no node, and has no threads or clock.
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
@@ -8,27 +8,28 @@ use std::mem::take;
 use slab::Slab;
 use smallvec::SmallVec;
 
-use crate::program::{Count, Program, Route, Turn};
+use crate::program::{PendingCount, Program, Route, SortKey};
 use crate::value::Value;
 
-/// A node that is ready in one iteration, which lasts until the node is [`complete`](Iterations::complete).
+/// A ready node, tagged with its iteration. The iteration stays alive until the node is
+/// [`complete`](Iterations::complete).
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Ticket {
-    pub turn: Turn,
+pub struct TaggedNode {
+    pub key: SortKey,
     iteration: usize,
 }
 
-pub type Ready = BinaryHeap<Reverse<Ticket>>;
+pub type Ready = BinaryHeap<Reverse<TaggedNode>>;
 
 struct Iteration {
-    /// Its loop.
+    /// The index of the loop that it belongs to.
     owner: usize,
     number: u64,
     slots: Vec<Value>,
-    counts: Vec<Count>,
-    /// Its tickets and its loops.
+    counts: Vec<PendingCount>,
+    /// The number of its nodes that are ready or running, plus its running inner loops.
     busy: usize,
-    /// The loops that go on in it, as frames and their places in `loops`.
+    /// Its running inner loops, each as a frame and an index in `loops`.
     inner: SmallVec<[(usize, usize); 2]>,
 }
 
@@ -36,18 +37,18 @@ struct Iteration {
 #[derive(Default)]
 struct Loop {
     frame: usize,
-    /// The iteration around it; none for the outermost.
+    /// The enclosing iteration; `None` for the outermost frame.
     outer: Option<usize>,
     /// Oldest first, which is the order in which they end.
     iterations: VecDeque<usize>,
     started: u64,
     enters_left: usize,
-    /// What each iteration gets, and from which nodes.
+    /// The loop invariants that every iteration gets, each with its `Enter` node.
     constants: Vec<(usize, Value)>,
-    /// The same, for the next iteration alone. It starts once one of these is alive.
+    /// The `NextIteration` values for the next iteration, which starts once one of them is live.
     carried: Vec<(usize, Value)>,
     is_wanted: bool,
-    /// By exit, whether it has given its value.
+    /// For each `Exit` node, whether it has output its value.
     exited: Vec<bool>,
 }
 
@@ -63,53 +64,55 @@ impl Iterations {
         let outermost = all.loops.insert(Loop::default());
         let iteration = all.begin(program, outermost, ready);
         all.iterations[iteration].busy = program.roots.len();
-        ready.extend(program.roots.iter().map(|&turn| Reverse(Ticket { turn, iteration })));
-        all.settle(program, outermost, ready);
+        ready.extend(program.roots.iter().map(|&key| Reverse(TaggedNode { key, iteration })));
+        all.retire_finished(program, outermost, ready);
         all
     }
 
-    /// Whether every node has run that will.
+    /// Whether no node is left to run.
     pub fn is_over(&self) -> bool {
         self.loops.is_empty()
     }
 
     /// Moves a node's inputs to `inputs`, and says whether it is dead.
     #[inline]
-    pub fn take(&mut self, program: &Program, ticket: Ticket, inputs: &mut Vec<Value>) -> bool {
-        let instruction = &program.instructions[ticket.turn.node];
-        let iteration = &mut self.iterations[ticket.iteration];
+    pub fn take(&mut self, program: &Program, tagged: TaggedNode, inputs: &mut Vec<Value>) -> bool {
+        let instruction = &program.instructions[tagged.key.node];
+        let iteration = &mut self.iterations[tagged.iteration];
         inputs.extend(iteration.slots[instruction.inputs.clone()].iter_mut().map(take));
         iteration.counts[instruction.index].is_dead
     }
 
-    /// The numbers of a ticket's iteration and those around it, which are the same on every device.
+    /// The iteration numbers of a node, innermost loop first. They are the same on every device.
     #[inline]
-    pub fn path(&self, ticket: Ticket) -> impl Iterator<Item = u64> {
+    pub fn path(&self, tagged: TaggedNode) -> impl Iterator<Item = u64> {
         let outer = |it: &&Iteration| self.loops[it.owner].outer.map(|it| &self.iterations[it]);
-        let all = std::iter::successors(Some(&self.iterations[ticket.iteration]), outer);
+        let all = std::iter::successors(Some(&self.iterations[tagged.iteration]), outer);
         all.filter(|it| self.loops[it.owner].outer.is_some()).map(|it| it.number)
     }
 
-    /// Hands a node's outputs to their readers. `outputs` is `None` if the node is dead, and is left empty.
+    /// Propagates a node's outputs to their consumers, and empties `outputs`. That is `None` for a
+    /// dead node.
     #[inline]
     pub fn complete(
         &mut self,
         program: &Program,
-        ticket: Ticket,
+        tagged: TaggedNode,
         outputs: Option<&mut Vec<Value>>,
         ready: &mut Ready,
     ) {
-        let node = ticket.turn.node;
-        let at = ticket.iteration;
+        let node = tagged.key.node;
+        let at = tagged.iteration;
         match program.instructions[node].route {
             Route::Same => {
                 let is_dead = outputs.is_none();
                 let outputs = outputs.into_iter().flat_map(|all| all.drain(..));
-                self.emit(program, (node, at), outputs, is_dead, ready);
+                self.emit(program, node, at, outputs, is_dead, ready);
             }
             route => self.reroute(
                 program,
-                (node, at),
+                node,
+                at,
                 route,
                 outputs.and_then(Vec::pop).unwrap_or_default(),
                 ready,
@@ -119,14 +122,15 @@ impl Iterations {
         iteration.busy -= 1;
         if iteration.busy == 0 {
             let owner = iteration.owner;
-            self.settle(program, owner, ready);
+            self.retire_finished(program, owner, ready);
         }
     }
 
     fn reroute(
         &mut self,
         program: &Program,
-        (node, at): (usize, usize),
+        node: usize,
+        at: usize,
         route: Route,
         value: Value,
         ready: &mut Ready,
@@ -142,25 +146,27 @@ impl Iterations {
                 for index in 0..reached {
                     self.pass(
                         program,
-                        (node, self.loops[inner].iterations[index]),
+                        node,
+                        self.loops[inner].iterations[index],
                         value.clone(),
                         ready,
                     );
                 }
                 self.loops[inner].constants.extend(is_constant.then_some((node, value)));
                 self.loops[inner].enters_left -= 1;
-                self.settle(program, inner, ready);
+                self.retire_finished(program, inner, ready);
             }
-            // An exit is dead in every iteration but the last. If it is in that too, the loop's end says so.
+            // An `Exit` is dead in every iteration but the last. If it is dead there too, that is
+            // propagated when the loop ends.
             Route::Exit(exit) if !value.is_dead() && !it.exited[exit] => {
                 it.exited[exit] = true;
                 if let Some(outer) = it.outer {
-                    self.pass(program, (node, outer), value, ready);
+                    self.pass(program, node, outer, value, ready);
                 }
             }
             Route::Next if number + 1 < it.started => {
                 let next = it.iterations[it.iterations.len() - (it.started - number - 1) as usize];
-                self.pass(program, (node, next), value, ready);
+                self.pass(program, node, next, value, ready);
             }
             Route::Next => {
                 it.is_wanted |= !value.is_dead();
@@ -196,7 +202,7 @@ impl Iterations {
         inner
     }
 
-    /// Starts the next iteration, if one is wanted and there is room.
+    /// Starts the next iteration, if it has a live input and `parallel_iterations` allows.
     fn advance(&mut self, program: &Program, owner: usize, ready: &mut Ready) {
         let it = &self.loops[owner];
         if it.is_wanted && it.iterations.len() < program.frames[it.frame].window {
@@ -224,7 +230,7 @@ impl Iterations {
         let constants = take(&mut it.constants);
         let mut carried = take(&mut it.carried);
         for (node, value) in constants.iter().cloned().chain(carried.drain(..)) {
-            self.pass(program, (node, at), value, ready);
+            self.pass(program, node, at, value, ready);
         }
         self.loops[owner].constants = constants;
         self.loops[owner].carried = carried;
@@ -232,7 +238,7 @@ impl Iterations {
     }
 
     /// Ends the iterations that have nothing left to do, and then the loops that have no iteration.
-    fn settle(&mut self, program: &Program, mut owner: usize, ready: &mut Ready) {
+    fn retire_finished(&mut self, program: &Program, mut owner: usize, ready: &mut Ready) {
         loop {
             while let Some(&oldest) = self.loops[owner].iterations.front() {
                 if self.loops[owner].enters_left > 0 || self.iterations[oldest].busy > 0 {
@@ -247,7 +253,7 @@ impl Iterations {
             for (&exit, _) in
                 program.frames[ended.frame].exits.iter().zip(ended.exited).filter(|it| !it.1)
             {
-                self.pass(program, (exit, outer), Value::Dead, ready);
+                self.pass(program, exit, outer, Value::Dead, ready);
             }
             let outer = &mut self.iterations[outer];
             outer.inner.retain(|it| it.1 != owner);
@@ -256,28 +262,29 @@ impl Iterations {
         }
     }
 
-    fn pass(&mut self, program: &Program, from: (usize, usize), value: Value, ready: &mut Ready) {
+    fn pass(&mut self, program: &Program, node: usize, at: usize, value: Value, ready: &mut Ready) {
         let is_dead = value.is_dead();
-        self.emit(program, from, [value].into_iter(), is_dead, ready);
+        self.emit(program, node, at, [value].into_iter(), is_dead, ready);
     }
 
-    /// Outputs that are left out are dead.
+    /// Delivers a node's outputs to iteration `at`. Missing outputs count as dead.
     #[inline]
     fn emit(
         &mut self,
         program: &Program,
-        (node, at): (usize, usize),
+        node: usize,
+        at: usize,
         mut outputs: impl Iterator<Item = Value>,
         is_dead: bool,
         ready: &mut Ready,
     ) {
         let instruction = &program.instructions[node];
         let Iteration { slots, counts, busy, .. } = &mut self.iterations[at];
-        let mut satisfy = |count: &mut Count, turn| {
+        let mut satisfy = |count: &mut PendingCount, key| {
             count.left -= 1;
             if count.left == 0 {
                 *busy += 1;
-                ready.push(Reverse(Ticket { turn, iteration: at }));
+                ready.push(Reverse(TaggedNode { key, iteration: at }));
             }
         };
         for readers in &instruction.readers {
@@ -285,7 +292,7 @@ impl Iterations {
             for (reader, value) in readers.iter().zip(values) {
                 let it = &program.instructions[reader.node];
                 let count = &mut counts[it.index];
-                // Of the nodes with data inputs, only a merge is a trigger.
+                // The only trigger with data inputs is `Merge`.
                 if it.is_trigger {
                     let Some(others) = count.candidates.checked_sub(1) else { continue };
                     count.candidates = if value.is_dead() { others } else { 0 };
@@ -295,12 +302,12 @@ impl Iterations {
                 }
                 count.is_dead |= value.is_dead();
                 slots[reader.slot] = value;
-                satisfy(count, it.turn);
+                satisfy(count, it.key);
             }
         }
         for it in instruction.followers.iter().map(|&follower| &program.instructions[follower]) {
             counts[it.index].is_dead |= is_dead && !it.is_trigger;
-            satisfy(&mut counts[it.index], it.turn);
+            satisfy(&mut counts[it.index], it.key);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Threads for costly nodes, which steal work from each other.
+//! A work-stealing thread pool for costly nodes.
 
 use std::sync::{Arc, OnceLock};
 use std::{iter, thread};
@@ -7,28 +7,28 @@ use crossbeam_deque::{Injector, Steal, Stealer, Worker};
 use parking_lot::{Condvar, Mutex};
 use tensorlane_base::Result;
 
-/// Work for another thread. It is told that thread's queue, if it is one of the pool's.
+/// Work for another thread. Its argument is that thread's local queue, if it is a pool thread.
 pub struct Task(pub Box<Work>);
 
-type Work = dyn FnOnce(Option<&Queue>) + Send;
+type Work = dyn FnOnce(Option<&LocalQueue>) + Send;
 
 /// One thread's own tasks.
-pub type Queue = Worker<Task>;
+pub type LocalQueue = Worker<Task>;
 
-/// Once in so many tasks a thread takes the oldest shared one, and once its own oldest. Else a loop
-/// of costly nodes would keep other steps waiting for ever.
+/// Once in this many tasks a thread takes the oldest shared task, and once its own oldest.
+/// Otherwise a loop of costly nodes could starve other steps.
 const ROUND: usize = 16;
 
-/// Critical tasks are taken before any other, whichever thread's that is.
+/// `Critical` tasks run before all others, including those in a thread's local queue.
 #[derive(Clone, Copy)]
-pub enum Lane {
+pub enum Priority {
     Critical,
     Ordinary,
-    /// After all that is waiting already.
+    /// Goes behind every task that is already queued.
     Last,
 }
 
-/// One thread a core, started when the first task comes: many graphs have none.
+/// One thread per core. They start with the first task, since many graphs never have one.
 #[derive(Default)]
 pub struct Pool {
     critical: Injector<Task>,
@@ -42,22 +42,28 @@ pub struct Pool {
 impl Pool {
     /// Queues a task. `local` is the caller's queue if it is one of the pool's threads, which will
     /// then take the task next, while its inputs are in that core's cache.
-    pub fn spawn(self: &Arc<Self>, task: Task, lane: Lane, local: Option<&Queue>) -> Result<()> {
+    pub fn spawn(
+        self: &Arc<Self>,
+        task: Task,
+        priority: Priority,
+        local: Option<&LocalQueue>,
+    ) -> Result<()> {
         self.started.get_or_init(|| self.start()).clone()?;
-        match (lane, local) {
-            (Lane::Critical, _) => self.critical.push(task),
-            (Lane::Ordinary, Some(local)) => local.push(task),
-            (Lane::Ordinary, None) | (Lane::Last, _) => self.injector.push(task),
+        match (priority, local) {
+            (Priority::Critical, _) => self.critical.push(task),
+            (Priority::Ordinary, Some(local)) => local.push(task),
+            (Priority::Ordinary, None) | (Priority::Last, _) => self.injector.push(task),
         }
         if local.is_none_or(|local| local.len() + self.critical.len() + self.injector.len() > 1) {
-            // A thread looks for work under this lock before it sleeps, so it cannot miss this.
+            // A thread checks for work under this lock before it sleeps, so the wake-up cannot be
+            // lost.
             let _lock = self.stopped.lock();
             self.work.notify_one();
         }
         Ok(())
     }
 
-    /// Has each thread end when it next finds no work.
+    /// Makes each thread exit when it next finds no work.
     pub fn stop(&self) {
         *self.stopped.lock() = true;
         self.work.notify_all();
@@ -68,13 +74,14 @@ impl Pool {
         let queues: Vec<_> = iter::repeat_with(Worker::new_lifo).take(cores).collect();
         self.stealers.get_or_init(|| queues.iter().map(Worker::stealer).collect());
         for queue in queues {
-            let (pool, builder) = (self.clone(), thread::Builder::new().name("tl-pool".into()));
+            let pool = self.clone();
+            let builder = thread::Builder::new().name("tl-pool".into());
             builder.spawn(move || pool.run(&queue)).map_err(tensorlane_base::no_thread)?;
         }
         Ok(())
     }
 
-    fn run(&self, local: &Queue) {
+    fn run(&self, local: &LocalQueue) {
         let take = |from: &dyn Fn() -> Steal<Task>| {
             iter::repeat_with(from).find(|it| !it.is_retry())?.success()
         };
@@ -123,13 +130,13 @@ mod tests {
         // This thread is the pool's only one.
         pool.started.set(Ok(())).unwrap();
         let local = Worker::new_lifo();
-        for (name, lane, local) in [
-            ("shared", Lane::Ordinary, None),
-            ("critical", Lane::Critical, None),
-            ("own", Lane::Ordinary, Some(&local)),
+        for (name, priority, local) in [
+            ("shared", Priority::Ordinary, None),
+            ("critical", Priority::Critical, None),
+            ("own", Priority::Ordinary, Some(&local)),
         ] {
             let tell = tell.clone();
-            pool.spawn(Task(Box::new(move |_| tell.send(name).unwrap())), lane, local).unwrap();
+            pool.spawn(Task(Box::new(move |_| tell.send(name).unwrap())), priority, local).unwrap();
         }
         pool.stop();
         pool.run(&local);
@@ -142,13 +149,13 @@ mod tests {
         let (tell, done) = mpsc::channel();
         pool.started.set(Ok(())).unwrap();
         let local = Worker::new_lifo();
-        let ordinary = [(true, Lane::Ordinary, None), (true, Lane::Ordinary, Some(&local))];
-        for (is_ordinary, lane, local) in
-            ordinary.into_iter().chain([(false, Lane::Critical, None); 100])
+        let ordinary = [(true, Priority::Ordinary, None), (true, Priority::Ordinary, Some(&local))];
+        for (is_ordinary, priority, local) in
+            ordinary.into_iter().chain([(false, Priority::Critical, None); 100])
         {
             let tell = tell.clone();
             let task = Task(Box::new(move |_| tell.send(is_ordinary).unwrap()));
-            pool.spawn(task, lane, local).unwrap();
+            pool.spawn(task, priority, local).unwrap();
         }
         pool.stop();
         pool.run(&local);

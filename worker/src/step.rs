@@ -1,6 +1,6 @@
-//! What the threads that work on one step share.
+//! The state that all threads working on one step share.
 
-use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock, Weak};
 
@@ -8,30 +8,32 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tensorlane_base::{Cancel, Error, Rank, Result, Wait, cancel_with, contain};
 use tensorlane_rendezvous_rdma::StepId;
+use tensorlane_tensor::Tensor;
 
-use crate::calls::{Ended, Ending};
-use crate::crossing::Crossing;
-use crate::mailbox::Mailbox;
-use crate::probe::{Findings, Probe, Probing};
+use crate::call_events::{CallEvent, CallEvents};
+use crate::collectives::{Collective, StepContext};
+use crate::crossing::CrossEdge;
+use crate::mailbox::Wake;
+use crate::probe::StepProbe;
 use crate::program::Program;
-use crate::protocol::{self, MASTER, done_key};
+use crate::protocol::{self, MASTER, Probe, ProbeReport, done_key};
 use crate::state::{End, Queue};
 use crate::value::Value;
 use crate::worker::Worker;
 
-/// The benchmark builds a worker that cannot be probed, to measure what that ability costs.
+/// A benchmark builds a worker without probes, to measure their overhead.
 const CAN_PROBE: bool = option_env!("BUILD_WITHOUT_PROBES").is_none();
 
-/// What a step is for, beyond running its program.
+/// Whether this is a graph step, perhaps probed, or an eager call.
 pub enum Purpose {
     Step(Option<Box<Probe>>),
     Call(EagerCall),
 }
 
 pub struct EagerCall {
-    /// Where its results go.
-    pub ended: Arc<Ended>,
-    /// The file and the line in which it was made.
+    /// Where the call reports its results.
+    pub events: Arc<CallEvents>,
+    /// The file and line of the call site.
     pub origin: (String, u32),
 }
 
@@ -40,56 +42,57 @@ pub struct Step {
     pub id: StepId,
     pub worker: Arc<Worker>,
     pub program: Arc<Program>,
-    /// It holds the step for as long as that waits for something.
-    pub mailbox: Weak<Mailbox>,
-    /// Whom to tell of a failure: on the master the workers, and on them the master. In an eager
-    /// call it is the other workers.
+    /// The mailbox of the thread that drives the step.
+    mailbox: Weak<dyn Wake>,
+    /// The ranks to notify of a failure: the workers on the master, and the master on a worker. In
+    /// an eager call, the other workers.
     pub others: Arc<[Rank]>,
-    pub failure: OnceLock<Error>,
-    /// Thrown by a failure, for the threads that block.
+    failure: OnceLock<Error>,
+    /// Cancelled when the step fails, which wakes its blocked threads.
     pub cancel: Cancel,
     /// Whether all of its nodes have run.
     pub is_over: AtomicBool,
-    /// The calls of functions that have not returned.
+    /// The number of function calls that have not returned.
     pub calls: AtomicUsize,
     /// On the master, the workers that have not finished.
-    pub working: Mutex<SmallVec<[Rank; 8]>>,
-    /// Its collective ops that are under way here.
+    pub pending_workers: Mutex<SmallVec<[Rank; 8]>>,
+    /// The number of collective ops running on this rank.
     pub collectives: AtomicUsize,
-    /// On the master, what the workers that have finished found.
-    pub findings: Mutex<Vec<(Rank, Findings)>>,
-    probing: Option<Box<Probing>>,
+    /// On the master, the probe reports of the workers that have finished.
+    pub reports: Mutex<Vec<(Rank, ProbeReport)>>,
+    probing: Option<Box<StepProbe>>,
     pub call: Option<EagerCall>,
     reports_stop: AtomicBool,
-    /// Those that it has used.
+    /// The queues that the step has used.
     queues: Mutex<Vec<Arc<Queue>>>,
 }
 
 impl Step {
     pub fn new(
         id: StepId,
-        (worker, program): (&Arc<Worker>, &Arc<Program>),
-        mailbox: &Arc<Mailbox>,
+        worker: &Arc<Worker>,
+        program: &Arc<Program>,
+        mailbox: &Arc<impl Wake + 'static>,
         others: Arc<[Rank]>,
         purpose: Purpose,
     ) -> Arc<Self> {
         let (probing, call) = match purpose {
-            Purpose::Step(probe) => (probe.map(|it| Probing::new(*it)), None),
+            Purpose::Step(probe) => (probe.map(|it| StepProbe::new(*it)), None),
             Purpose::Call(call) => (None, Some(call)),
         };
         Arc::new(Self {
             id,
             worker: worker.clone(),
             program: program.clone(),
-            mailbox: Arc::downgrade(mailbox),
-            working: Mutex::new(others[..].into()),
+            mailbox: Arc::downgrade(mailbox) as Weak<dyn Wake>,
+            pending_workers: Mutex::new(others[..].into()),
             collectives: AtomicUsize::new(0),
             others,
             failure: OnceLock::new(),
             cancel: Cancel::new(),
             is_over: AtomicBool::new(false),
             calls: AtomicUsize::new(0),
-            findings: Mutex::default(),
+            reports: Mutex::default(),
             probing,
             call,
             reports_stop: AtomicBool::new(false),
@@ -98,7 +101,7 @@ impl Step {
     }
 
     #[inline]
-    pub fn probing(&self) -> Option<&Probing> {
+    pub fn probing(&self) -> Option<&StepProbe> {
         self.probing.as_deref().filter(|_| CAN_PROBE)
     }
 
@@ -107,15 +110,15 @@ impl Step {
         self.failure.get().cloned().map_or(Ok(()), Err)
     }
 
-    /// For a thread that blocks on its behalf.
+    /// Wait options for a blocking call, which end the wait if the step fails.
     pub fn wait(&self) -> Wait<'_> {
         Wait::new(None, Some(&self.cancel))
     }
 
-    /// Ends the step everywhere, unless it has failed already. Gives the first cause.
+    /// Aborts the step on every rank, unless it has already failed. Returns the first cause.
     #[cold]
     pub fn fail(&self, error: Error) -> Error {
-        self.fail_as_told(match &self.call {
+        self.fail_verbatim(match &self.call {
             Some(EagerCall { origin: (file, line), .. }) if !self.is_aborted() => {
                 error.context(format_args!("{file}:{line}"))
             }
@@ -123,28 +126,52 @@ impl Step {
         })
     }
 
-    /// The same, for an error that already says which call it began in.
+    /// Like `fail`, for an error that already names the eager call that it came from.
     #[cold]
-    pub fn fail_as_told(&self, error: Error) -> Error {
+    pub fn fail_verbatim(&self, error: Error) -> Error {
         if self.failure.set(error.clone()).is_ok() {
-            // A log's subscriber is the program's code, and the others have yet to be told.
+            // The subscriber is the application's code. A panic there must not stop the abort
+            // below.
             contain(|| tracing::debug!(step = ?self.id, %error, "step failed"));
             self.worker.endpoint.abort_step(self.id, error.clone(), &self.others);
             cancel_with(&self.cancel, error.clone());
             let queues = std::mem::take(&mut *self.queues.lock());
-            queues.iter().for_each(|queue| queue.review());
+            queues.iter().for_each(|queue| queue.drop_failed_waiters());
             self.wake_master();
             self.finish_call(Err(error.clone()));
         }
         self.check().err().unwrap_or(error)
     }
 
-    /// Whether it has been given up, even if that news is still in the mailbox.
+    /// Whether the step has failed or been aborted, even if the mailbox has not delivered the abort
+    /// yet.
     pub fn is_aborted(&self) -> bool {
         self.failure.get().is_some() || self.worker.endpoint.check_step(self.id).is_err()
     }
 
-    /// Has a failure withdraw what the step waits for in `queue`. Call it before waiting there.
+    /// Runs a collective op, blocking this thread until it ends.
+    pub fn run_collective(
+        &self,
+        op: &Collective,
+        inputs: Vec<Value>,
+        path: &str,
+    ) -> Result<Tensor> {
+        let context = StepContext {
+            id: self.id,
+            endpoint: &self.worker.endpoint,
+            groups: &self.worker.groups,
+            cancel: &self.cancel,
+            is_eager_call: self.call.is_some(),
+            device_index: self.program.scope.session_info.device_index,
+        };
+        self.collectives.fetch_add(1, Release);
+        let outcome = op.run(inputs, &context, path);
+        self.collectives.fetch_sub(1, Relaxed);
+        outcome
+    }
+
+    /// Records `queue`, so that a failure removes the step's waiters from it. Call this before
+    /// blocking there.
     pub fn note_queue(&self, queue: &Arc<Queue>) {
         let mut queues = self.queues.lock();
         if !queues.iter().any(|it| Arc::ptr_eq(it, queue)) {
@@ -152,59 +179,59 @@ impl Step {
         }
     }
 
-    /// Has an eager call say that one of its nodes waits at `end` of `queue`.
+    /// In an eager call, reports that a node is blocked at `end` of `queue`.
     pub fn note_blocked(&self, queue: Arc<Queue>, end: End) {
         if let Some(call) = &self.call {
-            call.ended.push(self, Ending::Blocked(queue, end));
+            call.events.push(self.id, CallEvent::Blocked(queue, end));
         }
     }
 
     #[inline]
-    pub fn note_arrival(&self, from: &Crossing, bytes: usize) -> Result<()> {
+    pub fn note_arrival(&self, from: &CrossEdge, bytes: usize) -> Result<()> {
         self.probing().map_or(Ok(()), |it| it.note_arrival(&self.worker.endpoint, from, bytes))
     }
 
-    pub fn take_findings(&self) -> Option<Findings> {
-        self.probing().map(Probing::take_findings)
+    pub fn take_report(&self) -> Option<ProbeReport> {
+        self.probing().map(StepProbe::take_report)
     }
 
-    /// On the master, takes a worker's word that it has finished.
-    pub fn hear_report(&self, worker: Rank, findings: Option<Findings>) {
-        if let Some(findings) = findings {
-            self.findings.lock().push((worker, findings));
+    /// On the master, records that `worker` has finished.
+    pub fn handle_worker_done(&self, worker: Rank, report: Option<ProbeReport>) {
+        if let Some(report) = report {
+            self.reports.lock().push((worker, report));
         }
-        self.working.lock().retain(|it| *it != worker);
+        self.pending_workers.lock().retain(|it| *it != worker);
     }
 
     /// Hands over the results, if this is an eager call.
     pub fn finish_call(&self, results: Result<Vec<Value>>) {
         if let Some(call) = &self.call {
             self.is_over.store(true, Release);
-            call.ended.push(self, Ending::Results(results));
+            call.events.push(self.id, CallEvent::Results(results));
         }
     }
 
-    /// Has an eager call say when the last thread has let go of it.
+    /// Makes an eager call report `CallEvent::Stopped` when the last reference to the step drops.
     pub fn report_stop(&self) {
         self.reports_stop.store(true, Release);
     }
 
-    /// Says that all of its nodes have run.
+    /// Tells the master that all of this partition's nodes have run.
     pub fn finish(&self) -> Result<()> {
         self.is_over.store(true, Release);
         if self.worker.endpoint.rank() == MASTER {
             self.wake_master();
             return Ok(());
         }
-        protocol::send(&self.worker.endpoint, done_key(MASTER, self.id), &self.take_findings())
+        protocol::send(&self.worker.endpoint, done_key(MASTER, self.id), &self.take_report())
     }
 
-    /// Has the thread that waits for the step, if this is the master, look at it again.
+    /// On the master, wakes the thread that is waiting for the step.
     pub fn wake_master(&self) {
         if let Some(mailbox) =
             self.mailbox.upgrade().filter(|_| self.worker.endpoint.rank() == MASTER)
         {
-            mailbox.poke();
+            mailbox.wake();
         }
     }
 }
@@ -212,7 +239,7 @@ impl Step {
 impl Drop for Step {
     fn drop(&mut self) {
         if let (true, Some(call)) = (*self.reports_stop.get_mut(), &self.call) {
-            call.ended.push(self, Ending::Stopped);
+            call.events.push(self.id, CallEvent::Stopped);
         }
     }
 }

@@ -1,40 +1,36 @@
-//! What one rank keeps from step to step.
+//! The state and threads that one rank keeps between steps.
 
-use std::hash::BuildHasher;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use tensorlane_base::Result;
 use tensorlane_graph::Graph;
 use tensorlane_rendezvous_rdma::Endpoint;
-use tensorlane_tensor::{Tensor, raw};
 
-use crate::blocking::Blocking;
+use crate::action::BuildContext;
+use crate::blocking::BlockingPool;
 use crate::collectives::Groups;
+use crate::constants::Constants;
 use crate::files::Files;
 use crate::pool::Pool;
 use crate::program::Program;
-use crate::protocol::{Seat, SessionId};
+use crate::protocol::{SessionId, SessionInfo};
 use crate::state::{Containers, Scope};
-
-/// A constant of this many bytes is kept once, however many programs have it.
-const SHARED_BYTES: usize = 4096;
 
 /// Runs programs on one rank.
 pub struct Worker {
     pub(crate) endpoint: Endpoint,
     pub(crate) files: Files,
     pub(crate) pool: Arc<Pool>,
-    pub(crate) blocking: Arc<Blocking>,
-    /// For file ops, and those that the program has added.
-    pub(crate) kernels: Arc<Blocking>,
+    pub(crate) blocking: Arc<BlockingPool>,
+    /// The threads for file ops and custom ops.
+    pub(crate) kernels: Arc<BlockingPool>,
     pub(crate) groups: Groups,
     /// The state of all sessions that are not isolated.
     shared: Arc<Containers>,
     sessions: Mutex<HashMap<SessionId, Arc<Scope>>>,
-    /// By a hash of their bytes.
-    constants: Mutex<HashMap<u64, Weak<Tensor>>>,
+    constants: Constants,
 }
 
 impl Drop for Worker {
@@ -44,18 +40,18 @@ impl Drop for Worker {
 }
 
 impl Worker {
-    /// A worker with no state and no threads yet.
+    /// Creates a worker. Its threads start on demand.
     pub fn new(endpoint: Endpoint, files: Files) -> Arc<Self> {
         Arc::new(Self {
             endpoint,
             files,
             pool: Arc::default(),
             blocking: Arc::default(),
-            kernels: Blocking::in_turns().into(),
+            kernels: BlockingPool::bounded().into(),
             groups: Groups::default(),
             shared: Arc::default(),
             sessions: Mutex::default(),
-            constants: Mutex::default(),
+            constants: Constants::default(),
         })
     }
 
@@ -64,41 +60,34 @@ impl Worker {
         &self.files
     }
 
-    /// Compiles a partition of a session, which lasts from now until it is closed. `slack` is by node.
-    pub fn compile(&self, seat: &Seat, graph: &Graph, slack: &[u64]) -> Result<Arc<Program>> {
-        let containers = || if seat.is_isolated { Arc::default() } else { self.shared.clone() };
-        let new = || Arc::new(Scope::new(seat.clone(), containers()));
-        let scope = self.sessions.lock().entry(seat.session).or_insert_with(new).clone();
-        Program::compile(graph, slack, self, scope).map(Arc::new)
+    /// Compiles a partition, and creates its session's state if that is new. The state lasts until
+    /// [`close`](Self::close). `slack` has one entry for each node.
+    pub fn compile(
+        &self,
+        session_info: &SessionInfo,
+        graph: &Graph,
+        slack: &[u64],
+    ) -> Result<Arc<Program>> {
+        let containers =
+            || if session_info.is_isolated { Arc::default() } else { self.shared.clone() };
+        let new = || Arc::new(Scope::new(session_info.clone(), containers()));
+        let scope = self.sessions.lock().entry(session_info.session).or_insert_with(new).clone();
+        Program::compile(graph, slack, self.build_context(), scope).map(Arc::new)
     }
 
-    /// Forgets a session's own state.
+    /// Frees a session's private state.
     pub fn close(&self, session: SessionId) {
         self.sessions.lock().remove(&session);
     }
 
-    /// Forgets the shared state in some containers, and the groups that span steps.
+    /// Clears the shared variables and queues in `containers`, and the collective groups that span
+    /// steps.
     pub fn reset(&self, containers: &[String]) {
         self.groups.reset();
         self.shared.clear(containers);
     }
 
-    /// `value`, or an equal constant that a program already has.
-    pub(crate) fn share(&self, value: Tensor) -> Arc<Tensor> {
-        if raw::buffer(&value).len() < SHARED_BYTES {
-            return Arc::new(value);
-        }
-        let mut all = self.constants.lock();
-        let hash = all.hasher().hash_one(&**raw::buffer(&value));
-        if let Some(known) = all.get(&hash).and_then(Weak::upgrade).filter(|known| **known == value)
-        {
-            return known;
-        }
-        if all.len() == all.capacity() {
-            all.retain(|_, it| it.strong_count() > 0);
-        }
-        let value = Arc::new(value);
-        all.insert(hash, Arc::downgrade(&value));
-        value
+    pub(crate) fn build_context(&self) -> BuildContext<'_> {
+        BuildContext { endpoint: &self.endpoint, files: &self.files, constants: &self.constants }
     }
 }

@@ -1,4 +1,4 @@
-//! `tensorlane launch`: starts local ranks and sees them to their end.
+//! `tensorlane launch`: starts local ranks, and supervises them until they exit.
 
 mod failures;
 mod group;
@@ -21,7 +21,7 @@ use signal_hook::consts::signal::*;
 use signal_hook_mio::v1_0::Signals;
 use tensorlane_base::settings::{self, MAX_RANKS, Ports};
 use tensorlane_base::{Context, Result, complain, error};
-use tensorlane_cluster::launcher::{Desk, Exits};
+use tensorlane_cluster::launcher::{Exits, LauncherSocket};
 
 use self::failures::Failures;
 use self::group::{Group, is_ignored};
@@ -52,37 +52,38 @@ pub fn parse_ranks(text: &str) -> Result<usize> {
 
 /// Whose program the ranks run.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Voice {
-    /// The user's: label its output, and report every failure.
-    Users,
-    /// This command's own, which has explained itself if it exits with a status.
-    Ours,
+pub enum Program {
+    /// The user's program. Its output is labelled, and every failure is reported.
+    User,
+    /// A tensorlane subcommand, which prints its own error before it exits with a status.
+    Tensorlane,
 }
 
 pub struct Plan<'a> {
     pub ranks: usize,
     pub command: &'a [OsString],
     pub keep_going: bool,
-    pub voice: Voice,
-    /// How long other ranks may outlast rank 0, if that is limited.
+    pub program: Program,
+    /// How long other ranks may keep running after rank 0 exits. `None` means no limit.
     pub linger: Option<Duration>,
 }
 
 pub fn main(args: &Args) -> Result<ExitCode> {
     let Args { ranks, keep_going, ref command } = *args;
-    run(&Plan { ranks, command, keep_going, voice: Voice::Users, linger: None }).map(ExitCode::from)
+    run(&Plan { ranks, command, keep_going, program: Program::User, linger: None })
+        .map(ExitCode::from)
 }
 
 /// Runs a job. Gives 0, or the status of the rank that failed first.
 pub fn run(plan: &Plan<'_>) -> Result<u8> {
-    // Under `nohup`, the ranks inherit the deafness.
+    // Under `nohup`, leave SIGHUP ignored so that the ranks inherit that.
     let hang_up = (!is_ignored(SIGHUP)).then_some(SIGHUP);
     let ending = [SIGINT, SIGTERM, SIGQUIT].into_iter().chain(hang_up);
     let signals =
         Signals::new(ending.clone().chain([SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT, SIGCHLD]))?;
     let (_port, address) = reserve_port(Ports::from_env()?)
         .context(|| "cannot find a port on the loopback interface")?;
-    let desk = Desk::open()?;
+    let launcher = LauncherSocket::open()?;
     let mut group = Group::new()?;
     let secret = tensorlane_cluster::new_secret()?;
 
@@ -92,12 +93,12 @@ pub fn run(plan: &Plan<'_>) -> Result<u8> {
         command.args(&plan.command[1..]);
         command.env(settings::RANK, rank.to_string()).env(settings::SIZE, plan.ranks.to_string());
         command.env(settings::ADDR, address.to_string()).env(settings::SECRET, &secret);
-        command.env(settings::LAUNCHER, desk.name());
+        command.env(settings::LAUNCHER, launcher.name());
         // Ranks are not in the terminal's foreground group, so reading it would stop them.
         if rank != 0 || io::stdin().is_terminal() {
             command.stdin(Stdio::null());
         }
-        if plan.voice == Voice::Users {
+        if plan.program == Program::User {
             command.stdout(Stdio::piped()).stderr(Stdio::piped());
         }
         let what = || format!("cannot start {} as rank {rank}", plan.command[0].display());
@@ -105,11 +106,12 @@ pub fn run(plan: &Plan<'_>) -> Result<u8> {
         pipes.extend(child.stdout.take().zip(child.stderr.take()));
     }
 
-    group.brief_guardian();
+    group.update_watchdog();
     let labeller = Labeller::start(pipes)?;
-    let failures = supervise(plan, &mut group, signals, &desk);
+    let failures = supervise(plan, &mut group, signals, &launcher);
     drop(group);
-    // What is left is writing, which a stalled reader can hold up. Signals now mean what they say.
+    // Only output is left, and a stalled reader can block that, so restore the signals' default
+    // actions.
     for signal in ending {
         signal_hook::flag::register_conditional_default(signal, Arc::new(AtomicBool::new(true)))?;
     }
@@ -117,14 +119,15 @@ pub fn run(plan: &Plan<'_>) -> Result<u8> {
     let failures = failures?.in_order_of_cause();
     let shown = if plan.keep_going { failures.len() } else { 1 };
     for (at, failure) in failures.iter().enumerate().take(shown) {
-        if plan.voice == Voice::Users || !failure.is_explained(&failures[..at]) {
+        if plan.program == Program::User || !failure.is_explained(&failures[..at]) {
             complain(failure);
         }
     }
     Ok(failures.first().map_or(0, |failure| failure.status()))
 }
 
-/// A port that nothing else will be given while the socket lives, but on which rank 0 can listen.
+/// Reserves a loopback port. While the socket is open the kernel assigns the port to nobody else,
+/// but rank 0 can still listen on it.
 fn reserve_port(ports: Ports) -> io::Result<(OwnedFd, SocketAddr)> {
     let bind = |port, shares| {
         let socket =
@@ -135,7 +138,8 @@ fn reserve_port(ports: Ports) -> io::Result<(OwnedFd, SocketAddr)> {
         let address = net::getsockname(&socket)?.try_into()?;
         Ok((socket, address))
     };
-    // Not sharing passes over another launcher's port, but also over one that has lately been in use.
+    // Binding without `SO_REUSEADDR` skips other launchers' ports, but also ports in `TIME_WAIT`,
+    // so fall back to binding with it.
     ports.bind(|port| bind(port, false)).or_else(|_| ports.bind(|port| bind(port, true)))
 }
 
@@ -152,13 +156,13 @@ fn supervise(
     plan: &Plan<'_>,
     group: &mut Group,
     mut signals: Signals,
-    desk: &Desk,
+    launcher: &LauncherSocket,
 ) -> Result<Failures> {
     let mut poll = Poll::new()?;
     let mut events = Events::with_capacity(4);
     poll.registry().register(&mut signals, Token(0), Interest::READABLE)?;
     poll.registry().register(
-        &mut SourceFd(&desk.socket().as_raw_fd()),
+        &mut SourceFd(&launcher.socket().as_raw_fd()),
         Token(0),
         Interest::READABLE,
     )?;
@@ -180,14 +184,17 @@ fn supervise(
             if matches!(phase, Phase::Running | Phase::Blaming(_)) {
                 failures.note_exit(rank, Some(status));
             }
-            // A server may run for weeks before the failures are summed up.
-            if plan.keep_going && plan.voice == Voice::Ours && status.code().is_none() && rank != 0
+            // Report this at once, because a server may run for weeks before the final summary.
+            if plan.keep_going
+                && plan.program == Program::Tensorlane
+                && status.code().is_none()
+                && rank != 0
             {
                 complain(format_args!("rank {rank} has gone; steps that need it will fail"));
             }
             exits = Exits { first: exits.first.or(Some(rank)), root: exits.root || rank == 0 };
         }
-        while let Some((rank, error)) = desk.serve(exits) {
+        while let Some((rank, error)) = launcher.serve(exits) {
             failures.note_loss(rank, error);
         }
         if group.is_empty() {
@@ -222,7 +229,7 @@ fn supervise(
             Phase::Running => overdue.map(|end| end - now),
             Phase::Killed => None,
         };
-        // The only error that a valid epoll can give is an interruption.
+        // A valid epoll can fail only with `EINTR`.
         let _ = poll.poll(&mut events, timeout);
     }
 }

@@ -1,4 +1,4 @@
-//! Reading another machine's XML. hwloc can crash on a damaged file, so a copy of this program does
+//! Reads another machine's hwloc XML. hwloc can crash on a damaged file, so a child process parses
 //! it.
 
 use std::io::{self, Write};
@@ -10,14 +10,14 @@ use tensorlane_base::{Report, Result, ensure, error};
 use tensorlane_formats::read_text;
 use tensorlane_topology::{Allowance, Machine, read_xml};
 
-use crate::output;
+use crate::{invocation, output};
 
-/// The largest machines come to a few megabytes.
+/// The XML of the largest machines is a few megabytes.
 const MAX_BYTES: usize = 64 << 20;
 
 pub fn read(path: &Path) -> Result<(Machine, Allowance)> {
     let text = read_text(path, MAX_BYTES)?;
-    // Without libxml2, hwloc takes neither comments, nor a byte-order mark, nor other ends of line.
+    // Without libxml2, hwloc rejects comments, a byte-order mark and CRLF line endings.
     let after = |part: &'_ str| part.split_once("-->").map_or("", |it| it.1).to_owned();
     let text: String = format!("-->{text}").split("<!--").map(after).collect();
     let root = text.find("<topology").map(|at| text[at..].replace("\r\n", "\n"));
@@ -25,7 +25,7 @@ pub fn read(path: &Path) -> Result<(Machine, Allowance)> {
     let xml = root.ok_or_else(|| error!(InvalidArgument, "this is not hwloc's XML; {advice}"))?;
     ensure!(xml.contains("</topology>"), InvalidArgument, "the file is cut short");
 
-    let program = crate::program()?;
+    let program = invocation::program()?;
     let mut command = Command::new(&program[0]);
     command.args(&program[1..]).args(["topo", "--convert"]).env("HWLOC_XML_VERBOSE", "1");
     let mut child =
@@ -47,7 +47,7 @@ pub fn read(path: &Path) -> Result<(Machine, Allowance)> {
     })
 }
 
-/// The child's side.
+/// The child process: converts XML on standard input to JSON on standard output.
 pub fn convert() -> Result<ExitCode> {
     let answer = read_xml(&io::read_to_string(io::stdin())?).map_err(|error| Report::from(&error));
     output::print(serde_json::json!(answer)).map(|()| ExitCode::SUCCESS)

@@ -1,4 +1,5 @@
-//! Getting rank 0's invitation to the other ranks, by whichever way their launcher offers.
+//! Distributes rank 0's invitation by whatever the launcher offers: PMIx, PMI, a store, a socket or
+//! a file.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -6,42 +7,43 @@ use tensorlane_base::settings::{Exchange, PmiServer};
 use tensorlane_base::{Context, Result, bail, ensure};
 
 use super::deadline::Deadline;
-use super::store::Poster;
-use super::tcp_store::{Client, StandIn};
-use super::{Extent, file, local, pmi, pmix, store};
+use super::job_size::JobSize;
+use super::store::Publisher;
+use super::tcp_store::{Client, MinimalServer};
+use super::{file, local, pmi, pmix, store};
 
-/// What keeps rank 0's invitation on offer until the job has formed.
-pub enum Notice<'a> {
+/// Keeps rank 0's invitation available until the job has formed.
+pub enum Publication<'a> {
     None,
-    File { _file: file::Notice },
+    File { _file: file::Publication },
     Local(local::Server),
-    Store(Poster<'a>),
-    StandIn(StandIn),
+    Store(Publisher<'a>),
+    MinimalServer(MinimalServer),
 }
 
-impl Notice<'_> {
+impl Publication<'_> {
     /// Whether ranks get the invitation only through [`answer`](Self::answer).
-    pub fn needs_attention(&self) -> bool {
+    pub fn needs_polling(&self) -> bool {
         !matches!(self, Self::None | Self::File { .. })
     }
 
-    /// Finds out who has asked for it.
-    pub fn look(&mut self) -> Result<()> {
-        if let Self::Store(poster) = self { poster.look() } else { Ok(()) }
+    /// Notes which ranks have asked for the invitation.
+    pub fn poll_requests(&mut self) -> Result<()> {
+        if let Self::Store(publisher) = self { publisher.poll_requests() } else { Ok(()) }
     }
 
-    /// Gives it to them. Between the two calls, check that the job has not formed.
+    /// Answers those ranks. Between `poll_requests` and this, check that the job has not formed.
     pub fn answer(&mut self) -> Result<()> {
         match self {
             Self::None | Self::File { .. } => Ok(()),
             Self::Local(server) => server.answer(),
-            Self::Store(poster) => poster.answer(),
-            Self::StandIn(server) => server.answer(),
+            Self::Store(publisher) => publisher.answer(),
+            Self::MinimalServer(server) => server.answer(),
         }
     }
 }
 
-/// The `host:port` of the store, if that is what it is.
+/// The store's `host:port`, if the exchange is a store.
 pub fn store_address(exchange: &Exchange) -> Option<&str> {
     match exchange {
         Exchange::TcpStore { address, .. } => Some(address),
@@ -54,7 +56,7 @@ pub fn store_port(exchange: &Exchange) -> Option<u16> {
     store_address(exchange)?.rsplit_once(':')?.1.parse().ok()
 }
 
-/// What tells the job from the others on this host, if anything does.
+/// A name for the job that is unique on this host, if the exchange gives one.
 pub fn job_name(exchange: &Exchange) -> Option<String> {
     match exchange {
         Exchange::Local(job) | Exchange::Pmix { job, .. } => Some(job.clone()),
@@ -71,32 +73,34 @@ pub fn works_once(exchange: &Exchange) -> bool {
     !matches!(exchange, Exchange::TcpStore { .. } | Exchange::Relay(_))
 }
 
-fn use_up(exchange: &Exchange) -> Result<()> {
+fn check_first_join(exchange: &Exchange) -> Result<()> {
     static IS_USED: AtomicBool = AtomicBool::new(false);
     let is_used = works_once(exchange) && IS_USED.swap(true, Ordering::Relaxed);
     ensure!(!is_used, FailedPrecondition, "under a launcher, a process can join only once");
     Ok(())
 }
 
-/// Asks a launcher whose variables do not give the job's size.
-pub fn extent(exchange: &Exchange, deadline: Deadline<'_>) -> Result<Extent> {
+/// Queries the job's size from a launcher that does not put it in the environment.
+pub fn job_size(exchange: &Exchange, deadline: Deadline<'_>) -> Result<JobSize> {
     match exchange.clone() {
         Exchange::Pmix { reconnects, .. } => {
-            deadline.bound(move || pmix::extent(reconnects)).context(|| "PMIx")
+            deadline.run_on_thread(move || pmix::job_size(reconnects)).context(|| "PMIx")
         }
-        Exchange::Pmi(server) => deadline.bound(move || pmi::extent(&server)).context(|| "PMI"),
+        Exchange::Pmi(server) => {
+            deadline.run_on_thread(move || pmi::job_size(&server)).context(|| "PMI")
+        }
         _ => bail!(Internal, "the job's size is unknown"),
     }
 }
 
-/// A call that every rank makes, and that gives all the `text` of rank 0.
+/// Broadcasts rank 0's `text` through PMIx or PMI. Every rank must call this.
 fn broadcast(exchange: &Exchange, text: Option<String>, deadline: Deadline<'_>) -> Result<String> {
     match exchange.clone() {
         Exchange::Pmix { reconnects, .. } => {
-            deadline.bound(move || pmix::share(reconnects, text)).context(|| "PMIx")
+            deadline.run_on_thread(move || pmix::share(reconnects, text)).context(|| "PMIx")
         }
         Exchange::Pmi(server) => {
-            deadline.bound(move || pmi::share(&server, text)).context(|| "PMI")
+            deadline.run_on_thread(move || pmi::share(&server, text)).context(|| "PMI")
         }
         _ => bail!(Internal, "the launcher has no broadcast"),
     }
@@ -106,42 +110,44 @@ fn master(address: &str) -> String {
     format!("MASTER_ADDR and MASTER_PORT give {address}")
 }
 
-/// Rank 0's part.
+/// On rank 0, publishes the invitation.
 pub fn post<'a>(
     exchange: &'a Exchange,
     text: String,
-    extent: Extent,
+    job_size: JobSize,
     deadline: Deadline<'a>,
-) -> Result<Notice<'a>> {
-    use_up(exchange)?;
+) -> Result<Publication<'a>> {
+    check_first_join(exchange)?;
     match exchange {
-        Exchange::Local(job) => local::Server::open(job, text).map(Notice::Local),
-        Exchange::File(path) => file::post(path, &text).map(|_file| Notice::File { _file }),
-        Exchange::Relay(relay) => Poster::new(Box::new(relay.clone()), &text).map(Notice::Store),
+        Exchange::Local(job) => local::Server::open(job, text).map(Publication::Local),
+        Exchange::File(path) => file::post(path, &text).map(|_file| Publication::File { _file }),
+        Exchange::Relay(relay) => {
+            Publisher::new(Box::new(relay.clone()), &text).map(Publication::Store)
+        }
         Exchange::TcpStore { address, is_agents } => {
-            let post = |client| Poster::new(Box::new(client), &text).map(Notice::Store);
+            let post = |client| Publisher::new(Box::new(client), &text).map(Publication::Store);
             let serve_or_post = || {
                 let port = store_port(exchange).unwrap_or_default();
-                match StandIn::open(address, port, extent, &text)? {
-                    Some(server) => Ok(Notice::StandIn(server)),
+                match MinimalServer::open(address, port, job_size, &text)? {
+                    Some(server) => Ok(Publication::MinimalServer(server)),
                     None => Client::connect(address, deadline).and_then(post).context(|| {
                         "the port is in use, but not by PyTorch's store; do two processes claim to be rank 0?"
                     }),
                 }
             };
-            let notice =
+            let publication =
                 if *is_agents { Client::retry(address, deadline, post) } else { serve_or_post() };
-            notice.context(|| master(address))
+            publication.context(|| master(address))
         }
         Exchange::Pmix { .. } | Exchange::Pmi(_) => {
-            broadcast(exchange, Some(text), deadline).map(|_| Notice::None)
+            broadcast(exchange, Some(text), deadline).map(|_| Publication::None)
         }
     }
 }
 
-/// The part of every other rank.
+/// On any other rank, waits for the invitation.
 pub fn fetch(exchange: &Exchange, deadline: Deadline<'_>) -> Result<String> {
-    use_up(exchange)?;
+    check_first_join(exchange)?;
     match exchange {
         Exchange::Local(job) => local::fetch(job, deadline),
         Exchange::File(path) => file::read(path, deadline),

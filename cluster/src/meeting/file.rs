@@ -13,11 +13,11 @@ use super::deadline::Deadline;
 use super::invitation::MAX_LEN;
 
 /// Removes the file when it drops.
-pub struct Notice(PathBuf);
+pub struct Publication(PathBuf);
 
-impl Drop for Notice {
+impl Drop for Publication {
     fn drop(&mut self) {
-        // Its secret is of no use once the job has ended.
+        // A file that is left behind is harmless, since its secret is useless after the job.
         let _ = fs::remove_file(&self.0);
     }
 }
@@ -26,18 +26,18 @@ fn folder(path: &Path) -> &Path {
     path.parent().unwrap_or(path)
 }
 
-/// The file appears whole, and only its owner can read it.
-pub fn post(path: &Path, text: &str) -> Result<Notice> {
+/// Writes the file atomically, readable only by its owner.
+pub fn post(path: &Path, text: &str) -> Result<Publication> {
     let write = || -> io::Result<_> {
         fs::create_dir_all(folder(path))?;
-        // The default prefix would hide the file that a killed rank leaves.
+        // The default prefix is a dot, which would hide the file that a killed rank leaves.
         let mut file = NamedTempFile::with_prefix_in("draft-", folder(path))?;
         file.write_all(text.as_bytes())?;
         file.as_file().sync_all()?;
         Ok(file.persist(path)?)
     };
     write().context(|| format!("cannot write {} ({SHARED_DIR})", path.display()))?;
-    Ok(Notice(path.into()))
+    Ok(Publication(path.into()))
 }
 
 /// Waits for the file, which must be this user's own.
@@ -46,7 +46,7 @@ pub fn read(path: &Path, deadline: Deadline<'_>) -> Result<String> {
     let hint = format!(
         ": it did not write {shown}; if the hosts do not share that folder, set {SHARED_DIR}"
     );
-    // Opening the folder has NFS forget that the file was missing.
+    // Opening the folder makes NFS drop its cached negative lookup of the file.
     let file =
         deadline.await_root(&hint, || match File::open(folder(path)).and(File::open(path)) {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
@@ -73,11 +73,11 @@ mod tests {
         let home = tempfile::tempdir().unwrap();
         let path = home.path().join("new/step");
         let now = Deadline::new(&Settings::default(), Wait::within(Duration::ZERO));
-        let notice = post(&path, "hush").unwrap();
+        let publication = post(&path, "hush").unwrap();
         assert_eq!(read(&path, now).unwrap(), "hush");
         fs::set_permissions(&path, fs::Permissions::from_mode(0o644)).unwrap();
         assert!(read(&path, now).unwrap_err().to_string().contains("not private"));
-        drop(notice);
+        drop(publication);
         assert_eq!(read(&path, now).unwrap_err().rank(), Some(0));
         assert_eq!(fs::read_dir(folder(&path)).unwrap().count(), 0);
     }

@@ -1,4 +1,4 @@
-//! One client's HTTP/2 connection, as a state machine that gives calls and takes replies.
+//! One client's HTTP/2 connection, as a state machine that yields calls and accepts replies.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -19,31 +19,33 @@ use crate::socket::{Socket, Woken};
 use crate::status;
 use crate::wire::{self, Inbound};
 
-/// Large enough that a sender does not wait for it. Data is taken as soon as it comes.
+/// The flow-control window. It is large so that senders never stall; data is consumed as it
+/// arrives.
 const WINDOW: u32 = 64 << 20;
 const MAX_FRAME: u32 = 1 << 20;
-/// More than can run at once, so that a client is told of that limit and does not queue for ever.
+/// More than the calls that can run at once, so that a client gets an error at that limit instead
+/// of queuing for ever.
 const MAX_STREAMS: u32 = 4096;
 const MAX_HEADERS: u32 = 16 << 10;
 
-/// A request that has come whole.
+/// A complete request.
 pub struct Call {
     pub stream: StreamId,
     pub client: IpAddr,
     pub method: Uri,
     pub message: Bytes,
     pub timeout: Option<Duration>,
-    /// Thrown when the client gives the call up or goes away.
+    /// Cancelled when the client resets the stream or disconnects.
     pub cancel: Cancel,
 }
 
 enum Http {
-    Greeting(Handshake<Socket>),
+    Handshaking(Handshake<Socket>),
     Open(h2::server::Connection<Socket, Bytes>),
     Closed,
 }
 
-struct Arriving {
+struct PartialRequest {
     request: Request<RecvStream>,
     respond: SendResponse<Bytes>,
     inbound: Inbound,
@@ -53,9 +55,9 @@ pub struct Connection {
     pub socket: Socket,
     client: IpAddr,
     http: Http,
-    /// The answer to every call of a client that was not let in.
+    /// For a refused client, the error that answers every call.
     refusal: Option<Error>,
-    arriving: Vec<Arriving>,
+    arriving: Vec<PartialRequest>,
     running: HashMap<StreamId, (SendResponse<Bytes>, Cancel)>,
     woken: Arc<Woken>,
 }
@@ -71,13 +73,20 @@ impl Connection {
             builder.max_frame_size(MAX_FRAME).max_concurrent_streams(MAX_STREAMS);
             builder.max_pending_accept_reset_streams(MAX_STREAMS as usize);
         }
-        let http = Http::Greeting(builder.handshake(socket.clone()));
-        let (arriving, running, woken) = Default::default();
-        Self { socket, client, http, refusal, arriving, running, woken }
+        let http = Http::Handshaking(builder.handshake(socket.clone()));
+        Self {
+            socket,
+            client,
+            http,
+            refusal,
+            arriving: Vec::new(),
+            running: HashMap::new(),
+            woken: Arc::default(),
+        }
     }
 
-    /// Does all that the socket allows, and adds new calls to `calls`. Gives the events to wait
-    /// for, or `None` once the connection is over.
+    /// Reads and writes as far as the socket allows, and appends new calls to `calls`. Returns the
+    /// epoll events to wait for, or `None` once the connection has closed.
     pub fn advance(&mut self, calls: &mut Vec<Call>) -> Option<EventFlags> {
         let waker = Waker::from(self.woken.clone());
         let context = &mut Context::from_waker(&waker);
@@ -102,7 +111,7 @@ impl Connection {
     }
 
     fn exchange(&mut self, context: &mut Context<'_>) -> Option<()> {
-        if let Http::Greeting(handshake) = &mut self.http {
+        if let Http::Handshaking(handshake) = &mut self.http {
             let Poll::Ready(open) = Pin::new(handshake).poll(context) else { return Some(()) };
             self.http = Http::Open(open.ok()?);
         }
@@ -111,7 +120,9 @@ impl Connection {
             let (request, mut respond) = accepted?.ok()?;
             match &self.refusal {
                 Some(refusal) => drop(send(&mut respond, Err(refusal.clone()))),
-                None => self.arriving.push(Arriving { request, respond, inbound: Inbound::Empty }),
+                None => {
+                    self.arriving.push(PartialRequest { request, respond, inbound: Inbound::Empty })
+                }
             }
         }
         Some(())
@@ -140,7 +151,7 @@ impl Connection {
     /// Queues the answer to a call, for the next [`advance`](Self::advance).
     pub fn reply(&mut self, stream: StreamId, reply: Result<Vec<Bytes>>) {
         if let Some((mut respond, _)) = self.running.remove(&stream) {
-            // This fails only if nobody is listening.
+            // This fails only if the client has reset the stream or disconnected.
             let _ = send(&mut respond, reply);
         }
     }
@@ -150,7 +161,7 @@ impl Connection {
     }
 }
 
-impl Arriving {
+impl PartialRequest {
     fn read(&mut self, context: &mut Context<'_>) -> Poll<Result<Bytes>> {
         let body = self.request.body_mut();
         let broken = status::broken_stream;

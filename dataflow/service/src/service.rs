@@ -1,4 +1,4 @@
-//! The ten calls.
+//! The ten methods of `MasterService`.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -8,6 +8,7 @@ use prost::bytes::Bytes;
 use tensorlane_base::{Cancel, Context, Result, Wait, bail, ensure, error};
 use tensorlane_formats::proto::{decode_shared, decode_tensor, encode_graph};
 use tensorlane_graph::{DeviceFilters, Signature};
+use tensorlane_master::{Master, Placement, Policy, Prepared, SessionOptions, StepResult};
 use tensorlane_tensor::Tensor;
 
 use crate::connection::Call;
@@ -16,7 +17,6 @@ use crate::watches::Watches;
 use crate::wire::proto::*;
 use crate::wire::{Reply, decode};
 use crate::{stats, status};
-use tensorlane_master::{Master, Placement, Policy, Prepared, SessionOptions, StepResult};
 
 pub struct Service {
     pub sessions: Sessions,
@@ -30,7 +30,7 @@ pub struct Service {
     partial_runs: Quota,
 }
 
-/// Who makes a call, and how long it waits.
+/// A call's client address, deadline and cancellation token.
 #[derive(Clone, Copy)]
 struct Caller<'a> {
     address: IpAddr,
@@ -40,12 +40,12 @@ struct Caller<'a> {
 
 impl<'a> Caller<'a> {
     fn wait(self, timeout: Option<Duration>) -> Wait<'a> {
-        // An answer that names the cause must reach the client before its own timer ends the call.
+        // Time out slightly before the client does, so that it gets an error that names the cause.
         let in_time = self.timeout.map(|it| it - (it / 10).min(Duration::from_secs(1)));
         Wait::new(timeout.into_iter().chain(in_time).min(), Some(self.cancel))
     }
 
-    fn wait_for_step(self, entry: &Entry, options: &RunOptions) -> Wait<'a> {
+    fn wait_for_step(self, entry: &ClientSession, options: &RunOptions) -> Wait<'a> {
         self.wait(milliseconds(options.timeout_in_ms).or(entry.timeout))
     }
 }
@@ -127,10 +127,10 @@ impl Service {
             filters: DeviceFilters::parse(&config.device_filters)?,
         };
         let session = self.master.session(decode_shared(request.graph_def)?, options)?;
-        // Nobody would close a session whose handle was never heard.
+        // If the client has given up, it will never get the handle and never close the session.
         caller.wait(None).check()?;
         let timeout = milliseconds(config.operation_timeout_in_ms);
-        let entry = Entry::new(session, timeout, self.master.dump_allowance(), permit);
+        let entry = ClientSession::new(session, timeout, self.master.dump_allowance(), permit);
         Ok(CreateSessionResponse { session_handle: self.sessions.add(entry)?, graph_version: 0 })
     }
 
@@ -182,7 +182,8 @@ impl Service {
         };
         let feeds = feed.into_iter().map(decode).collect::<Result<Vec<_>>>()?;
 
-        let (mut reply, tensors);
+        let mut reply;
+        let tensors;
         if partial_run_handle.is_empty() {
             let (names, feeds): (_, Vec<_>) = feeds.into_iter().unzip();
             let is_spread = self.policy == Policy::Spread;
@@ -264,7 +265,7 @@ impl Service {
 
     fn release_callable(&self, request: ReleaseCallableRequest) -> Result<Empty> {
         let entry = self.sessions.get(&request.session_handle)?;
-        // Dropped once the lock is let go, since that tells the workers.
+        // Drop it after the lock is released, because the drop sends messages to the workers.
         let _released = entry.callables.lock().remove(&request.handle);
         Ok(Empty {})
     }
@@ -303,7 +304,7 @@ impl Service {
 }
 
 fn continue_partial_run(
-    entry: &Entry,
+    entry: &ClientSession,
     handle: String,
     feeds: Vec<(String, Tensor)>,
     fetches: &[String],

@@ -1,4 +1,5 @@
-//! What clients hold handles to, and the limits on how much of it there is.
+//! The sessions, callables and partial runs that clients hold handles to, and the limits on their
+//! number.
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::ops::Deref;
@@ -9,9 +10,9 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tensorlane_base::{Error, Result, ensure, error};
 use tensorlane_debugger::Allowance;
+use tensorlane_master::{Inspect, PartialRun, Prepared, Session};
 
 use crate::wire::proto::RunOptions;
-use tensorlane_master::{Inspect, PartialRun, Prepared, Session};
 
 pub const MAX_STEPS: usize = 512;
 pub const MAX_SESSIONS: usize = 4096;
@@ -20,7 +21,7 @@ pub const MAX_PARTIAL_RUNS: usize = 1024;
 /// How many of the latest request ids are remembered.
 const RECENT_IDS: usize = 32_768;
 
-/// Counts something of which a server may have only so many.
+/// A counting semaphore that fails at its limit instead of waiting.
 pub struct Quota {
     taken: Arc<AtomicUsize>,
     limit: usize,
@@ -49,7 +50,8 @@ impl Drop for Permit {
     }
 }
 
-/// A client sends a request again if its connection breaks, and a step must not run twice.
+/// Detects duplicate requests. A client resends a request if its connection breaks, and a step must
+/// not run twice.
 #[derive(Default)]
 pub struct RecentIds(Mutex<(HashSet<i64>, VecDeque<i64>)>);
 
@@ -76,32 +78,41 @@ pub struct Callable {
 }
 
 /// A client's session.
-pub struct Entry {
+pub struct ClientSession {
     pub session: Session,
-    /// For the calls that bring none of their own.
+    /// The default for calls that set no timeout.
     pub timeout: Option<Duration>,
     /// Locked while the graph is extended.
     pub version: Mutex<i64>,
     pub callables: Mutex<BTreeMap<i64, Arc<Callable>>>,
-    /// A run is out of here while a call has it.
+    /// A run is removed from this map while a call is using it.
     pub partial_runs: Mutex<BTreeMap<String, (PartialRun, Permit)>>,
-    /// What its watches may write to files.
+    /// The disk quota for the session's debug dumps.
     pub dumps: Arc<Allowance>,
     handles: AtomicI64,
     used: Mutex<Instant>,
     _permit: Permit,
 }
 
-impl Entry {
+impl ClientSession {
     pub fn new(
         session: Session,
         timeout: Option<Duration>,
         dumps: Arc<Allowance>,
         _permit: Permit,
     ) -> Self {
-        let (version, callables, partial_runs, handles) = Default::default();
         let used = Mutex::new(Instant::now());
-        Self { session, timeout, version, callables, partial_runs, dumps, handles, used, _permit }
+        Self {
+            session,
+            timeout,
+            version: Mutex::new(0),
+            callables: Mutex::default(),
+            partial_runs: Mutex::default(),
+            dumps,
+            handles: AtomicI64::new(0),
+            used,
+            _permit,
+        }
     }
 
     pub fn new_handle(&self) -> i64 {
@@ -109,13 +120,13 @@ impl Entry {
     }
 }
 
-/// A session that is not idle while this lives.
-pub struct InUse(Arc<Entry>);
+/// A guard that keeps a session from counting as idle.
+pub struct InUse(Arc<ClientSession>);
 
 impl Deref for InUse {
-    type Target = Entry;
+    type Target = ClientSession;
 
-    fn deref(&self) -> &Entry {
+    fn deref(&self) -> &ClientSession {
         &self.0
     }
 }
@@ -127,7 +138,7 @@ impl Drop for InUse {
 }
 
 pub struct Sessions {
-    by_handle: Mutex<BTreeMap<String, Arc<Entry>>>,
+    by_handle: Mutex<BTreeMap<String, Arc<ClientSession>>>,
     idle_timeout: Duration,
 }
 
@@ -137,7 +148,7 @@ impl Sessions {
     }
 
     /// Handles are random, so that one from an earlier server finds nothing.
-    pub fn add(&self, entry: Entry) -> Result<String> {
+    pub fn add(&self, entry: ClientSession) -> Result<String> {
         let mut bits = [0; 16];
         getrandom::fill(&mut bits).map_err(std::io::Error::from)?;
         let handle = format!("{:032x}", u128::from_ne_bytes(bits));
@@ -159,7 +170,8 @@ impl Sessions {
         all.into_values().for_each(|entry| _ = entry.session.close());
     }
 
-    /// Closes the sessions that have been idle too long, and says when to look again.
+    /// Closes the sessions that have been idle too long. Returns how long to wait before checking
+    /// again.
     pub fn close_idle(&self) -> Duration {
         let mut idle = Vec::new();
         self.by_handle.lock().retain(|_, entry| {

@@ -1,6 +1,6 @@
-//! Threads that all sleep in one epoll. The kernel wakes one for each event, and that thread runs
-//! the call that it finds, so a step costs no hand-off. Before it does, it makes sure that another
-//! is left to hear further calls and cancellations.
+//! The server's threads, which all wait on one epoll. The kernel wakes one thread for each event,
+//! and that thread runs the call itself, so a step needs no hand-off. It first makes sure that
+//! another thread is idle, to receive further calls and cancellations.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
@@ -21,20 +21,20 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use tensorlane_base::{Error, Result, catching, complain, error};
 use tensorlane_os::{Bell, Origin, Private};
 
-use crate::access::Gate;
+use crate::access::AccessCheck;
 use crate::connection::{Call, Connection};
-use crate::new_thread;
 use crate::service::Service;
 use crate::sessions::{MAX_STEPS, Quota};
 use crate::socket::Socket;
 
-/// Steps can block for ever, so they may not take every thread.
+/// Steps can block for ever, so some threads are reserved for other calls.
 const MAX_CALLS: usize = MAX_STEPS + 256;
 const MAX_CLIENTS: usize = 8192;
-/// Connections that are kept only to be told no. A new one ends the oldest.
+/// The most refused connections that are kept open to receive their error. A new one closes the
+/// oldest.
 const MAX_REFUSED: usize = 16;
 /// Idle threads beyond these end after `LINGER`.
-const KEPT: usize = 2;
+const MIN_IDLE_THREADS: usize = 2;
 const LINGER: Timespec = Timespec { tv_sec: 5, tv_nsec: 0 };
 
 const LISTENER: u64 = 0;
@@ -43,7 +43,7 @@ const ACCEPTING: EventFlags = EventFlags::IN.union(EventFlags::ONESHOT);
 
 struct Client {
     token: u64,
-    /// With the events that epoll is known to be watching for.
+    /// The connection, and the events that epoll is armed for, if that is known.
     state: Mutex<(Connection, Option<EventFlags>)>,
 }
 
@@ -59,10 +59,10 @@ type Work = (Arc<Client>, Call);
 pub struct Threads {
     epoll: Private<OwnedFd>,
     listener: Private<TcpListener>,
-    gate: Gate,
+    access: AccessCheck,
     service: Service,
     clients: Mutex<Clients>,
-    /// Calls that came along with another. The bell brings a thread for each.
+    /// Calls that were read together with another. The bell wakes a thread for each.
     queue: Mutex<VecDeque<Work>>,
     bell: Bell,
     /// How many threads are not running a call.
@@ -73,34 +73,37 @@ pub struct Threads {
 }
 
 impl Threads {
-    pub fn new(listener: Private<TcpListener>, gate: Gate, service: Service) -> io::Result<Self> {
+    pub fn new(
+        listener: Private<TcpListener>,
+        access: AccessCheck,
+        service: Service,
+    ) -> io::Result<Self> {
         let epoll = Private::open(|| Ok(epoll::create(CreateFlags::CLOEXEC)?))?;
         let bell = Bell::new()?;
         epoll::add(&*epoll, &*listener, EventData::new_u64(LISTENER), ACCEPTING)?;
         epoll::add(&*epoll, &bell, EventData::new_u64(BELL), EventFlags::IN | EventFlags::ET)?;
-        let (clients, queue, idle, stopping) = Default::default();
         let calls = Quota::new(MAX_CALLS, "calls in progress");
         let origin = Origin::here();
         Ok(Self {
             epoll,
             listener,
-            gate,
+            access,
             service,
-            clients,
-            queue,
+            clients: Mutex::default(),
+            queue: Mutex::default(),
             bell,
-            idle,
+            idle: AtomicUsize::new(0),
             calls,
-            stopping,
+            stopping: AtomicBool::new(false),
             origin,
         })
     }
 
-    /// Gives the thread that closes idle sessions. After [`stop`](Self::stop) and an unpark it
-    /// ends, last of all.
+    /// Starts the supervisor thread, which closes idle sessions. After [`stop`](Self::stop) and an
+    /// unpark, it joins the other threads and exits.
     pub fn start(self: &Arc<Self>) -> Result<JoinHandle<()>> {
         let this = self.clone();
-        let keep = move || {
+        let supervise = move || {
             thread::scope(|scope| {
                 while !this.stopping.load(SeqCst) {
                     if this.idle.load(SeqCst) == 0 {
@@ -111,7 +114,7 @@ impl Threads {
             });
             this.service.sessions.close_all();
         };
-        new_thread().spawn(keep).map_err(tensorlane_base::no_thread)
+        new_thread().spawn(supervise).map_err(tensorlane_base::no_thread)
     }
 
     pub fn stop(&self) {
@@ -137,8 +140,8 @@ impl Threads {
     fn work<'a>(&'a self, scope: &'a Scope<'a, '_>) {
         let mut events = [MaybeUninit::uninit()];
         while !self.stopping.load(SeqCst) {
-            let linger = (self.idle.load(SeqCst) > KEPT).then_some(&LINGER);
-            // The only error that a valid epoll can give is an interruption.
+            let linger = (self.idle.load(SeqCst) > MIN_IDLE_THREADS).then_some(&LINGER);
+            // A valid epoll can fail only with `EINTR`.
             let Ok((ready, _)) = epoll::wait(&*self.epoll, &mut events, linger) else { continue };
             let mut work = match ready.first().map(|event| event.data.u64()) {
                 Some(LISTENER) => {
@@ -151,7 +154,7 @@ impl Threads {
                     client.and_then(|client| self.advance(client, None))
                 }
                 None => {
-                    let retire = |idle| (idle > KEPT).then(|| idle - 1);
+                    let retire = |idle| (idle > MIN_IDLE_THREADS).then(|| idle - 1);
                     if self.idle.fetch_update(SeqCst, SeqCst, retire).is_ok() {
                         return;
                     }
@@ -163,7 +166,7 @@ impl Threads {
                 work = self.advance(client, Some((stream, self.run(call, scope))));
             }
         }
-        // Each thread wakes the next.
+        // On shutdown, each thread wakes the next.
         self.bell.ring();
     }
 
@@ -187,7 +190,8 @@ impl Threads {
         queue.pop_front()
     }
 
-    /// Sends `reply` or, with none, reads. Gives a call for this thread to run.
+    /// Sends `reply`, or reads from the socket if there is none. Returns a call for this thread to
+    /// run.
     fn advance(
         &self,
         client: Arc<Client>,
@@ -227,13 +231,14 @@ impl Threads {
         match Private::open(|| Ok(self.listener.accept()?.0)) {
             // An error here means that the client has gone again.
             Ok(stream) => drop(stream.peer_addr().and_then(|peer| {
-                let refusal = self.gate.refusal(&stream, peer);
+                let refusal = self.access.refusal(&stream, peer);
                 self.admit(Socket::new(stream)?, peer, refusal)
             })),
             Err(error) if matches!(error.kind(), WouldBlock | ConnectionAborted) => {}
             Err(error) => {
                 complain(format_args!("cannot accept a client: {error}"));
-                // Descriptors have run out, and the client is still waiting.
+                // Out of descriptors. The connection is still pending, so pause instead of
+                // spinning.
                 thread::sleep(Duration::from_secs(1));
             }
         }
@@ -261,4 +266,8 @@ impl Threads {
         clients.by_token.insert(token, Arc::new(Client { token, state }));
         Ok(())
     }
+}
+
+fn new_thread() -> thread::Builder {
+    thread::Builder::new().name("tensorlane-grpc".into())
 }

@@ -1,4 +1,4 @@
-//! What a client's options ask to see of a step.
+//! Converts a client's `RunOptions` to tracing options and debug watches.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -8,19 +8,19 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tensorlane_base::{Context, Result, bail, ensure, error};
 use tensorlane_debugger::{Allowance, DebugOp, Selector, Sink, Watch};
+use tensorlane_master::{Cache, Inspect, Master};
 
 use crate::listener::Listener;
 use crate::wire::proto::{DebugTensorWatch, RunOptions};
-use tensorlane_master::Cache;
-use tensorlane_master::{Inspect, Master};
 
-/// Of one step.
+/// The limits for one step.
 const MAX_SINKS: usize = 64;
 const MAX_WATCHES: usize = 1 << 20;
 
 pub struct Watches {
     master: Master,
-    /// By address and client. Each remembers which gates it has opened.
+    /// The debug servers, by address and client. They are cached because each remembers its enabled
+    /// watches.
     listeners: Mutex<Cache<(String, IpAddr), Listener, 256>>,
 }
 
@@ -29,7 +29,7 @@ impl Watches {
         Self { master, listeners: Mutex::default() }
     }
 
-    /// `None` if they ask for nothing.
+    /// Returns `None` if `options` ask for no trace and no watch.
     pub fn read(
         &self,
         options: &RunOptions,

@@ -1,4 +1,5 @@
-//! An op or a function, planned for one kind of arguments and registered with its workers.
+//! An op or a function, planned for given argument types and devices, and registered with its
+//! workers.
 
 use std::sync::{Arc, OnceLock};
 
@@ -10,7 +11,7 @@ use tensorlane_graph::{Target, TypeCode, ops};
 use tensorlane_tensor::DeviceName;
 use tensorlane_worker::protocol::MASTER;
 
-use super::handle::{Handle, Home};
+use super::handle::{DeviceId, Handle};
 use crate::Session;
 use crate::registration::Registration;
 
@@ -19,18 +20,18 @@ use crate::registration::Registration;
 pub struct Op {
     def: NodeDef,
     is_gathered: bool,
-    /// The bytes of `def`, and whether its device depends on its arguments.
+    /// Caches the encoding of `def`, and whether the op's device follows its arguments.
     identity: OnceLock<(Arc<[u8]>, bool)>,
 }
 
 impl Op {
-    /// Its op, attributes and device are all that matter.
+    /// The op's definition. Only its op name, attributes and device are used.
     pub fn def_mut(&mut self) -> &mut NodeDef {
         self.identity.take();
         &mut self.def
     }
 
-    /// Has its results go to the master's device.
+    /// Makes the op send its results to the master's device.
     pub fn gather(&mut self) {
         self.is_gathered = true;
     }
@@ -49,50 +50,52 @@ impl Op {
     }
 }
 
-/// All that an instance depends on.
+/// The cache key of an [`Instance`]: everything that its plan depends on.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Form {
+pub struct InstanceKey {
     op: Arc<[u8]>,
     is_gathered: bool,
     arguments: SmallVec<[Argument; 4]>,
-    /// Where its arguments would have it run: on each device of a packed one, or else on one.
-    homes: SmallVec<[Home; 2]>,
-    /// Whether those are a packed one's.
+    /// The devices that the arguments choose: all those of a packed argument, or else one.
+    homes: SmallVec<[DeviceId; 2]>,
+    /// Whether `homes` came from a packed argument.
     is_packed: bool,
 }
 
-impl Form {
+impl InstanceKey {
     pub fn of(op: &Op, inputs: &[&Handle]) -> Self {
         let (bytes, follows) = op.identity();
         let preference = |it: &&&Handle| (it.parts().is_empty(), it.code() != TypeCode::RESOURCE);
-        let held = inputs.iter().filter(|it| *follows && it.tensor_here().is_none());
+        let held = inputs.iter().filter(|it| *follows && it.local_tensor().is_none());
         let leader = held.min_by_key(preference);
         let homes = match leader {
             Some(it) => {
                 it.home().into_iter().chain(it.parts().iter().flat_map(Handle::home)).collect()
             }
-            None => [Home::CALLER].into_iter().collect(),
+            None => [DeviceId::CALLER].into_iter().collect(),
         };
         let arguments = inputs.iter().map(|it| it.as_argument()).collect();
         let is_packed = leader.is_some_and(|it| !it.parts().is_empty());
         Self { op: bytes.clone(), is_gathered: op.is_gathered, arguments, homes, is_packed }
     }
 
-    /// That of a function whose state is on its own device, and whose other arguments are anywhere.
+    /// The key for a function whose resource arguments are on its own device, and whose other
+    /// arguments may be anywhere.
     pub fn of_function(op: &Op, session: &Session) -> Result<Self> {
-        let codes = eager::parameters(&session.graph.lock().0, &op.def)?;
+        let codes = eager::parameters(&session.graph.lock().graph, &op.def)?;
         let codes = codes.ok_or_else(|| error!(NotFound, "no function has that name"))?;
-        let mut form = Self::of(op, &[]);
-        let device = form.devices(op, session)?.remove(0);
+        let mut key = Self::of(op, &[]);
+        let device = key.devices(op, session)?.remove(0);
         let all = session.target().devices;
         let rank = all.iter().position(|it| *it == device || it.gpu() == device).unwrap_or(MASTER);
         let reach =
             |code| if code == TypeCode::RESOURCE { Reach::Only(rank) } else { Reach::Anywhere };
-        form.arguments.extend(codes.into_iter().map(|code| Argument { code, reach: reach(code) }));
-        Ok(form)
+        key.arguments.extend(codes.into_iter().map(|code| Argument { code, reach: reach(code) }));
+        Ok(key)
     }
 
-    /// An op with a large attribute, such as a constant, is not worth its room in a cache.
+    /// Whether to cache the instance. An op with a large attribute, such as a constant, would take
+    /// too much memory.
     pub fn is_small(&self) -> bool {
         self.op.len() <= 64 << 10
     }
@@ -103,9 +106,9 @@ impl Form {
             session.learn_gpus()?;
         }
         let target = session.target();
-        let is_function = session.graph.lock().0.function(op.title()).is_some();
+        let is_function = session.graph.lock().graph.function(op.title()).is_some();
         let all = Vec::from_iter(target.all_devices());
-        let device = |home: &Home| match (&*op.def.device, home.device(target.devices)) {
+        let device = |home: &DeviceId| match (&*op.def.device, home.device(target.devices)) {
             ("", home) => Ok(home),
             (name, home) => ops::find_device(name, &home, &all).map(|index| all[index].clone()),
         };
@@ -113,41 +116,48 @@ impl Form {
     }
 }
 
-/// A result of an instance.
-pub struct Port {
+/// The type and location of one of an instance's results.
+pub struct ResultInfo {
     pub code: TypeCode,
-    pub home: Home,
-    /// The index of its partition, and its own there.
-    pub place: (usize, usize),
+    pub home: DeviceId,
+    /// The partition that computes it.
+    pub partition: usize,
+    /// Its index among that partition's results.
+    pub index: usize,
 }
 
-/// The workers forget it when it drops.
+/// An instantiated op or function. Dropping it releases its partitions on the workers.
 pub struct Instance {
     pub(super) name: Arc<str>,
     pub(super) arguments: SmallVec<[Argument; 4]>,
     pub(super) registration: Registration,
-    /// By partition, the arguments that it takes.
+    /// For each partition, the indexes of the arguments that it takes.
     pub(super) takes: Vec<Vec<usize>>,
-    /// For one copy of the op after another.
-    pub(super) results: Vec<Port>,
-    /// The number of devices on each of which it runs whole, if its results are packed.
+    /// If the op is replicated, the results of each replica in turn.
+    pub(super) results: Vec<ResultInfo>,
+    /// The number of replicas, if the op runs on each device of a packed argument.
     pub(super) copies: Option<usize>,
 }
 
 impl Instance {
-    pub(super) fn new(op: &Op, form: &Form, session: &Session, wait: Wait<'_>) -> Result<Self> {
-        let devices = form.devices(op, session)?;
+    pub(super) fn new(
+        op: &Op,
+        key: &InstanceKey,
+        session: &Session,
+        wait: Wait<'_>,
+    ) -> Result<Self> {
+        let devices = key.devices(op, session)?;
         // An op that follows its input to a GPU may have no kernel there.
         let target = Target { soft: op.def.device.is_empty(), ..session.target() };
-        let library = session.graph.lock().0.functions_alone();
-        let is_spread = form.is_packed && library.function(op.title()).is_none();
+        let library = session.graph.lock().graph.functions_alone();
+        let is_spread = key.is_packed && library.function(op.title()).is_none();
         ensure!(
             !(is_spread && op.is_gathered),
             InvalidArgument,
             "packed results cannot be gathered"
         );
         let plan =
-            eager::plan(&library, (&op.def, &devices), &form.arguments, &target, op.is_gathered)?;
+            eager::plan(&library, (&op.def, &devices), &key.arguments, &target, op.is_gathered)?;
 
         let mut takes = Vec::new();
         let mut results = Vec::new();
@@ -157,8 +167,8 @@ impl Instance {
                 eager::ports(part, ops::RETVAL)?.into_iter().enumerate()
             {
                 let code = plan.results[overall];
-                let home = Home { rank: part.device, is_gpu };
-                results.push((overall, Port { code, home, place: (at, index) }));
+                let home = DeviceId { rank: part.device, is_gpu };
+                results.push((overall, ResultInfo { code, home, partition: at, index }));
             }
         }
         results.sort_unstable_by_key(|it| it.0);
@@ -166,7 +176,7 @@ impl Instance {
             Registration::new(&session.lifetime, &plan.partitions, || Ok(()), wait)?;
         Ok(Self {
             name: op.title().into(),
-            arguments: form.arguments.clone(),
+            arguments: key.arguments.clone(),
             registration,
             takes,
             results: results.into_iter().map(|it| it.1).collect(),
@@ -174,7 +184,7 @@ impl Instance {
         })
     }
 
-    /// Fails unless `inputs` are what it was planned for.
+    /// Fails unless `inputs` match the arguments that the instance was planned for.
     pub(super) fn check(&self, inputs: &[&Handle]) -> Result<()> {
         let want = self.arguments.len();
         let got = inputs.len();

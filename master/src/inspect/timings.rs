@@ -1,4 +1,4 @@
-//! One trace from the timings of each rank, whose clocks may differ.
+//! Merges the ranks' timings into one trace, correcting for the offsets between their clocks.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -10,52 +10,53 @@ use tensorlane_debugger::{NodeTiming, OutputInfo, Trace, TransferTiming};
 use tensorlane_graph::{Node, ops};
 use tensorlane_rendezvous_rdma::Take;
 use tensorlane_tensor::DType;
-use tensorlane_worker::protocol::{self, Findings, MASTER, Order, Timing, clock, done_key};
+use tensorlane_worker::protocol::{self, MASTER, ProbeReport, Request, Timing, clock, done_key};
 
 use crate::Prepared;
 
-/// How often a worker is asked the time. The first answers may have had to wake it.
-const ASKINGS: usize = 16;
+/// How many round trips estimate a worker's clock offset. The first are slow if it was asleep.
+const CLOCK_ROUND_TRIPS: usize = 16;
 
 /// How far a rank's clock is ahead of the master's, and the most by which that can be wrong.
 ///
 /// The worker reads its clock between our two readings, which bounds the difference from both sides.
 fn offset(prepared: &Prepared, rank: Rank, wait: Wait<'_>) -> Result<(i128, u64)> {
-    let master = &prepared.lifetime.master;
+    let env = &prepared.lifetime.env;
     let mut least = i128::MIN;
     let mut most = i128::MAX;
     let open = prepared.open()?;
-    for _ in 0..ASKINGS {
+    for _ in 0..CLOCK_ROUND_TRIPS {
         let before = i128::from(clock());
-        master.order(rank, &Order::Clock(open.issue.clone()))?;
-        let answer = master.endpoint().recv(done_key(rank, open.issue.step), Take::Copy, wait)?;
+        env.send_request(rank, &Request::Clock(open.new_step.clone()))?;
+        let answer = env.endpoint().recv(done_key(rank, open.new_step.step), Take::Copy, wait)?;
         let after = i128::from(clock());
         let theirs = i128::from(protocol::parse::<u64>(rank, &answer)?);
         least = least.max(theirs - after);
         most = most.min(theirs - before);
     }
-    // Clocks that agree so closely count from one boot.
+    // On the same host, an offset that may be zero means the same monotonic clock.
     let is_ours = least <= 0 && 0 <= most && prepared.shares_host(rank);
     Ok(if is_ours { (0, 0) } else { (least.midpoint(most), (least.abs_diff(most) / 2) as u64) })
 }
 
-/// `began` is by the wall clock and by [`clock`].
+/// Merges the timings of all ranks. The step began at `wall_start`, when [`clock`] read `clock_start`.
 pub fn assemble(
     prepared: &Prepared,
-    began: (SystemTime, u64),
-    findings: Vec<(Rank, Findings)>,
+    wall_start: SystemTime,
+    clock_start: u64,
+    reports: Vec<(Rank, ProbeReport)>,
     wait: Wait<'_>,
 ) -> Result<Trace> {
-    let mut trace = Trace::new(began.0);
+    let mut trace = Trace::new(wall_start);
     let mut runs = Vec::new();
     let mut transports = HashMap::default();
-    for (rank, Findings { arrivals, timings, untimed }) in findings {
+    for (rank, ProbeReport { arrivals, timings, untimed }) in reports {
         let (offset, error) = if rank == MASTER { (0, 0) } else { offset(prepared, rank, wait)? };
         trace.clock_error = trace.clock_error.max(Duration::from_nanos(error));
         trace.omitted_nodes = trace.omitted_nodes.saturating_add(untimed);
         transports.extend(arrivals.into_iter().map(|it| (it.edge, it.transport)));
         let since = |time: u64| {
-            let nanos = i128::from(time) - offset - i128::from(began.1);
+            let nanos = i128::from(time) - offset - i128::from(clock_start);
             Duration::from_nanos(nanos.clamp(0, i64::MAX.into()) as u64)
         };
         let part = prepared.plan.partitions.iter().find(|part| part.device == rank);
@@ -93,7 +94,8 @@ pub fn assemble(
     let sends = HashMap::from_iter(ends(ops::SEND));
     let mut transfers = Vec::new();
     for (crossing, receive) in ends(ops::RECV) {
-        let (Some(&send), node) = (sends.get(crossing), &trace.nodes[receive]) else { continue };
+        let Some(&send) = sends.get(crossing) else { continue };
+        let node = &trace.nodes[receive];
         let mut it = TransferTiming::default();
         it.name.clone_from(&prepared.plan.edges[crossing.0].name);
         it.transport = transports.get(&crossing.0).and_then(|name| parse_transport(name).ok()?);

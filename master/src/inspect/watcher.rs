@@ -1,6 +1,7 @@
-//! The thread that takes a step's samples from its workers to their sinks.
+//! The thread that forwards a step's watched tensors from the workers to the sinks.
 //!
-//! The step's own thread only waits for it, so a sink that blocks cannot outlast a deadline.
+//! The step's own thread only waits for this one, so a blocked sink cannot hold it past its
+//! deadline.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -16,20 +17,20 @@ use tensorlane_base::{
 use tensorlane_debugger::{Run, Sample, Sink, Stream, Watch};
 use tensorlane_graph::Signature;
 use tensorlane_rendezvous_rdma::{Endpoint, Inbox, StepId, Take};
-use tensorlane_worker::protocol::{self, Sighting};
+use tensorlane_worker::protocol::{self, SampleReady};
 
-use super::Inspect;
 use super::taps::{Tapped, Taps};
-use crate::Prepared;
+use crate::inspection::Inspect;
+use crate::prepared::Prepared;
 
-/// Its thread gives up when it drops.
+/// A handle to the thread. Dropping it cancels the thread.
 pub struct Watcher(Arc<Shared>);
 
 struct Shared {
-    /// A poke says that the step is over.
+    /// Poked when the step is over.
     inbox: Inbox,
     given_up: Cancel,
-    /// The sink that the thread is waiting for, and why.
+    /// The sink that the thread is blocked on and what for, to name in a timeout.
     in_use: Mutex<Option<String>>,
     opened: Promise<Result<()>>,
     finished: Promise<Result<()>>,
@@ -43,11 +44,11 @@ struct Work {
     taps: Taps,
     watches: Vec<Watch>,
     sinks: Vec<Arc<dyn Sink>>,
-    /// By watch, the index of its sink.
+    /// For each watch, the index of its sink.
     sink_of: Vec<usize>,
 }
 
-/// The time, later on each call, so that dumps sort as they were taken.
+/// A strictly increasing timestamp, so that dumps sort in the order they were taken.
 fn stamp() -> SystemTime {
     static LAST: AtomicU64 = AtomicU64::new(0);
     LAST.fetch_max(UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64, Relaxed);
@@ -64,7 +65,7 @@ impl Watcher {
         wait: Wait<'_>,
     ) -> Result<Self> {
         static RUNS: AtomicU64 = AtomicU64::new(0);
-        let endpoint = prepared.lifetime.master.endpoint().clone();
+        let endpoint = prepared.lifetime.env.endpoint().clone();
         let Signature { feeds, fetches, targets } = prepared.signature.clone();
         let run = Run {
             index: RUNS.fetch_add(1, Relaxed),
@@ -80,9 +81,13 @@ impl Watcher {
             })
         };
         let sink_of = asked.watches.iter().map(index).collect();
-        let (given_up, in_use, opened, finished) = Default::default();
-        let watcher =
-            Self(Arc::new(Shared { inbox: endpoint.inbox()?, given_up, in_use, opened, finished }));
+        let watcher = Self(Arc::new(Shared {
+            inbox: endpoint.inbox()?,
+            given_up: Cancel::default(),
+            in_use: Mutex::default(),
+            opened: Promise::default(),
+            finished: Promise::default(),
+        }));
         let shared = watcher.0.clone();
         let workers = prepared.workers().clone();
         let watches = asked.watches.clone();
@@ -93,7 +98,7 @@ impl Watcher {
         Ok(watcher)
     }
 
-    /// Adds to a timeout the sink that is holding the step up, if one is.
+    /// If `error` is a timeout and a sink is blocking the step, names that sink.
     pub fn explain(&self, error: Error) -> Error {
         match self
             .0
@@ -107,7 +112,8 @@ impl Watcher {
         }
     }
 
-    /// Call it when every node has run, and so every sample has been written.
+    /// Waits for the sinks to finish. Call it after every node has run, when all samples are
+    /// written.
     pub fn finish(self, wait: Wait<'_>) -> Result<()> {
         self.0.inbox.poke();
         self.0.finished.wait(wait).map_err(|error| self.explain(error))?.clone()
@@ -121,7 +127,7 @@ impl Drop for Watcher {
 }
 
 impl Work {
-    /// Whatever a sink does, the step must hear how it ended.
+    /// Catches a panic in a sink, which must fail the step and not leave it waiting.
     fn run_or_fail(self, run: Run) {
         let work = || {
             self.run(run);
@@ -163,13 +169,13 @@ impl Work {
     fn serve(&self, streams: &mut [Box<dyn Stream>], wait: Wait<'_>) -> Result<()> {
         let inbox = &self.shared.inbox;
         let parts = &self.taps.0;
-        let receive = |index: usize| (index, Sighting::key(parts[index].rank, self.step));
+        let receive = |index: usize| (index, SampleReady::key(parts[index].rank, self.step));
         inbox.post(
             Take::Copy,
             (0..parts.len()).filter(|&it| !parts[it].taps.is_empty()).map(receive),
         )?;
         while let Some((index, delivery)) = inbox.next(wait)? {
-            let Sighting(tap) = protocol::parse(parts[index].rank, &delivery?.on_host(wait)?)?;
+            let SampleReady(tap) = protocol::parse(parts[index].rank, &delivery?.on_host(wait)?)?;
             self.take(&parts[index], tap, streams, wait)?;
             inbox.post(Take::Copy, [receive(index)].into_iter())?;
         }
@@ -190,7 +196,7 @@ impl Work {
         let key = (&**node, *slot, tap.op);
         let what = || format!("watching '{node}:{slot}' on rank {rank}");
         let answer =
-            |yes: bool| protocol::send(endpoint, Sighting::answer_key(rank, self.step), &yes);
+            |yes: bool| protocol::send(endpoint, SampleReady::answer_key(rank, self.step), &yes);
         let mut wanted = Vec::new();
         for &watch in watches {
             if !self.watches[watch].is_gated
@@ -205,7 +211,7 @@ impl Work {
         if wanted.is_empty() {
             return Ok(());
         }
-        let tensor = endpoint.recv(Sighting::key(rank, self.step), Take::Copy, wait)?;
+        let tensor = endpoint.recv(SampleReady::key(rank, self.step), Take::Copy, wait)?;
         wanted.retain(|&watch| !self.watches[watch].mutes(&tensor));
         let sample = Sample::new(key, part.device.clone(), stamp(), tensor);
         for sink in BTreeSet::from_iter(wanted.into_iter().map(|watch| self.sink_of[watch])) {

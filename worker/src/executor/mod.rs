@@ -1,48 +1,74 @@
-//! Running a program once, for a step or for a call of a function.
+//! The dataflow executor: runs a program once, for a step or a function call.
 //!
-//! A node runs when the last thing that it waits for is there. A cheap one runs on the thread that
-//! made it ready, so a tensor that arrives is worked on and sent onward by the thread that polled
-//! for it. A costly one goes to the pool, which leaves the calling thread free to hear of arrivals,
-//! deadlines and deaths. Of the nodes that are ready, those with the least slack go first.
+//! A node runs when its last input arrives. A cheap node runs inline on the thread that made it
+//! ready, so the thread that receives a tensor also computes on it and sends the result. A costly
+//! node goes to the pool, which leaves the calling thread free to handle receives, deadlines and
+//! lost ranks. Ready nodes with the least slack run first.
 
+mod call_frame;
+mod calls;
+mod dispatch;
 mod nodes;
 mod paused;
-mod ports;
 mod probed;
 
 use std::cmp::Reverse;
 use std::mem::take;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use tensorlane_base::{Error, Result, catching, ensure};
+use tensorlane_base::{Error, Rank, Result, catching, ensure};
 use tensorlane_tensor::Tensor;
 
-pub use self::paused::Paused;
-pub use self::ports::Feed;
-use self::ports::Ports;
+use self::call_frame::CallFrame;
+pub use self::call_frame::Feed;
 use crate::action::Action;
-use crate::iterations::{Iterations, Ready, Ticket};
-use crate::pool::{Lane, Queue, Task};
+use crate::iterations::{Iterations, Ready, TaggedNode};
+use crate::mailbox::Mailbox;
+use crate::pool::{LocalQueue, Priority, Task};
 use crate::program::Program;
 use crate::step::Step;
 use crate::value::Value;
 
-/// The estimated time after which a thread leaves a step's cheap nodes to the pool, so that a long
-/// loop keeps no other step, and no deadline, waiting.
+/// After about this much inline work, a thread hands the step's ready nodes to the pool, so that a
+/// long loop cannot delay other steps or a deadline.
 const SLICE_NANOS: u64 = 1_000_000;
 const NODE_NANOS: u64 = 50;
 
+/// One run of a program.
 pub struct Execution {
     pub step: Arc<Step>,
     program: Arc<Program>,
     iterations: Mutex<Iterations>,
-    ports: Mutex<Ports>,
-    /// The calls that it is in.
+    call_frame: Mutex<CallFrame>,
+    /// Where its receives are posted. The mailbox owns the execution while one is pending.
+    mailbox: Weak<Mailbox<Awaited>>,
+    /// For a function, the node that called it, until the function returns.
+    caller: Mutex<Option<Paused>>,
+    /// The function call depth: 0 for the step's own program.
     depth: usize,
 }
 
-/// A thread's working space, kept from node to node.
+/// A node that is waiting for a receive, a queue or a function, and holds no thread meanwhile.
+pub struct Paused {
+    execution: Arc<Execution>,
+    tagged: TaggedNode,
+}
+
+/// What a posted receive is for.
+pub enum Awaited {
+    /// The master's next request.
+    Request,
+    /// A `_Recv` node's tensor.
+    Edge(Paused),
+    /// A worker's message that it has finished the step.
+    WorkerDone(Arc<Step>, Rank),
+    /// A receive that never matches. It fails when the step is aborted, which tells a step that has
+    /// no other receive posted.
+    Abort(Weak<Step>),
+}
+
+/// A thread's buffers, reused from node to node.
 #[derive(Default)]
 pub struct Scratch<'a> {
     ready: Ready,
@@ -51,36 +77,44 @@ pub struct Scratch<'a> {
     operands: Vec<Tensor>,
     results: Vec<Tensor>,
     name: String,
-    /// The thread's queue, if it is one of the pool's.
-    local: Option<&'a Queue>,
+    /// The thread's local queue, if the thread belongs to the pool.
+    local: Option<&'a LocalQueue>,
 }
 
-/// What came of trying to run a node.
+/// The result of trying to run a node.
 enum Progress {
-    /// It ran, in about so many nanoseconds, and its outputs are in the scratch.
+    /// The node ran in about this many nanoseconds. Its outputs are in the scratch.
     Done(u64),
     Dead,
-    /// It is for the pool, and its inputs are still in the scratch.
+    /// The node must run in the pool. Its inputs are still in the scratch.
     Costly,
-    /// The same, for a thread that may block.
+    /// The node must run on a blocking thread. Its inputs are still in the scratch.
     Blocking,
-    /// Something else will complete it.
+    /// A receive, a feed, a queue or a function will complete the node later.
     Paused,
 }
 
 impl Execution {
     /// Starts a step's program. Feeds that are left out may be given later.
-    pub fn start(step: &Arc<Step>, feeds: Vec<Feed>, scratch: &mut Scratch<'_>) -> Arc<Self> {
-        let ports = Ports::new(&step.program, feeds, None);
-        Self::begin(step, &step.program, (ports, 0), scratch)
+    pub fn start(
+        step: &Arc<Step>,
+        mailbox: &Arc<Mailbox<Awaited>>,
+        feeds: Vec<Feed>,
+        scratch: &mut Scratch<'_>,
+    ) -> Arc<Self> {
+        Self::begin(step, &step.program, Arc::downgrade(mailbox), feeds, None, scratch)
     }
 
     fn begin(
         step: &Arc<Step>,
         program: &Arc<Program>,
-        (ports, depth): (Ports, usize),
+        mailbox: Weak<Mailbox<Awaited>>,
+        feeds: Vec<Feed>,
+        caller: Option<Paused>,
         scratch: &mut Scratch<'_>,
     ) -> Arc<Self> {
+        let depth = caller.as_ref().map_or(0, |it| it.execution.depth + 1);
+        let call_frame = CallFrame::new(program, feeds);
         let iterations = Iterations::new(program, &mut scratch.ready);
         let is_empty = iterations.is_over();
         let step = step.clone();
@@ -89,15 +123,17 @@ impl Execution {
             step,
             program,
             iterations: iterations.into(),
-            ports: ports.into(),
+            call_frame: call_frame.into(),
+            mailbox,
+            caller: caller.into(),
             depth,
         });
         it.work(scratch, |it, scratch| if is_empty { it.finish(scratch) } else { Ok(()) });
         it
     }
 
-    /// Does `first`, and then all that becomes ready. A bug must fail its step, not leave the other
-    /// ranks waiting.
+    /// Calls `first`, and then runs every node that becomes ready. A panic fails the step, so that
+    /// other ranks are not left waiting.
     #[inline]
     fn work(
         self: &Arc<Self>,
@@ -116,7 +152,7 @@ impl Execution {
         }
     }
 
-    /// The task of doing `first` and all that becomes ready.
+    /// Wraps [`work`](Self::work) as a task for another thread.
     fn task(
         self: &Arc<Self>,
         first: impl FnOnce(&Arc<Self>, &mut Scratch<'_>) -> Result<()> + Send + 'static,
@@ -131,27 +167,28 @@ impl Execution {
         let mut costly = Vec::new();
         let mut spent = 0;
         let probing = self.step.probing();
-        while let Some(Reverse(ticket)) = scratch.ready.pop() {
-            let is_dead = self.iterations.lock().take(&self.program, ticket, &mut scratch.inputs);
-            // Not through `attempt`, where the two results would meet in memory for every node.
+        while let Some(Reverse(tagged)) = scratch.ready.pop() {
+            let is_dead = self.iterations.lock().take(&self.program, tagged, &mut scratch.inputs);
+            // This repeats `attempt`, because calling that makes the compiler merge the two results
+            // through memory for every node.
             let progress = match probing {
-                Some(probing) => self.attempt_probed(probing, ticket, is_dead, true, scratch)?,
-                None => self.attempt_as::<false>(ticket, is_dead, true, scratch)?,
+                Some(probing) => self.attempt_probed(probing, tagged, is_dead, true, scratch)?,
+                None => self.attempt_as::<false>(tagged, is_dead, true, scratch)?,
             };
             match progress {
                 Progress::Done(nanos) => spent += nanos,
                 Progress::Dead | Progress::Paused => {}
-                Progress::Blocking => match self.program.instructions[ticket.turn.node].action {
+                Progress::Blocking => match self.program.instructions[tagged.key.node].action {
                     Action::Compute(_) => &worker.kernels,
                     _ => &worker.blocking,
                 }
-                .spawn(self.defer(ticket, scratch))?,
-                Progress::Costly => match (self.defer(ticket, scratch), scratch.local) {
-                    (task, local) if ticket.turn.slack == 0 => {
-                        worker.pool.spawn(task, Lane::Critical, local)?
+                .spawn(self.defer(tagged, scratch))?,
+                Progress::Costly => match (self.defer(tagged, scratch), scratch.local) {
+                    (task, local) if tagged.key.slack == 0 => {
+                        worker.pool.spawn(task, Priority::Critical, local)?
                     }
                     (task, Some(_)) => costly.push(task),
-                    (task, None) => worker.pool.spawn(task, Lane::Ordinary, None)?,
+                    (task, None) => worker.pool.spawn(task, Priority::Ordinary, None)?,
                 },
             }
             spent += NODE_NANOS;
@@ -161,53 +198,53 @@ impl Execution {
                     scratch.ready = rest;
                     Ok(())
                 });
-                worker.pool.spawn(task, Lane::Last, scratch.local)?;
+                worker.pool.spawn(task, Priority::Last, scratch.local)?;
             }
         }
-        // A thread takes its own newest task first.
+        // A thread pops its newest task first, so push in reverse.
         costly
             .into_iter()
             .rev()
-            .try_for_each(|it| worker.pool.spawn(it, Lane::Ordinary, scratch.local))
+            .try_for_each(|it| worker.pool.spawn(it, Priority::Ordinary, scratch.local))
     }
 
-    fn defer(self: &Arc<Self>, ticket: Ticket, scratch: &mut Scratch<'_>) -> Task {
+    fn defer(self: &Arc<Self>, tagged: TaggedNode, scratch: &mut Scratch<'_>) -> Task {
         let inputs = take(&mut scratch.inputs);
         self.task(move |it, scratch| {
             scratch.inputs = inputs;
-            it.attempt(ticket, false, false, scratch).map(drop)
+            it.attempt(tagged, false, false, scratch).map(drop)
         })
     }
 
-    /// Runs a node and completes it, unless that is for later.
+    /// Runs a node and completes it, unless it is deferred or paused.
     #[inline(always)]
     fn attempt(
         self: &Arc<Self>,
-        ticket: Ticket,
+        tagged: TaggedNode,
         is_dead: bool,
         may_defer: bool,
         scratch: &mut Scratch<'_>,
     ) -> Result<Progress> {
         match self.step.probing() {
-            Some(probing) => self.attempt_probed(probing, ticket, is_dead, may_defer, scratch),
-            None => self.attempt_as::<false>(ticket, is_dead, may_defer, scratch),
+            Some(probing) => self.attempt_probed(probing, tagged, is_dead, may_defer, scratch),
+            None => self.attempt_as::<false>(tagged, is_dead, may_defer, scratch),
         }
     }
 
-    /// There are two copies of this, so that a step with no probe asks just once for each node.
+    /// Compiled twice, so that a step with no probe checks for one only once per node.
     #[inline(always)]
     fn attempt_as<const PROBED: bool>(
         self: &Arc<Self>,
-        ticket: Ticket,
+        tagged: TaggedNode,
         is_dead: bool,
         may_defer: bool,
         scratch: &mut Scratch<'_>,
     ) -> Result<Progress> {
         let progress = self
-            .perform(ticket, is_dead, may_defer, scratch)
-            .map_err(|error| self.blame(ticket, error))?;
+            .perform(tagged, is_dead, may_defer, scratch)
+            .map_err(|error| self.with_node_context(tagged, error))?;
         if !may_defer {
-            // That took long, and nothing more may start if the step has failed meanwhile.
+            // A deferred node takes long, and nothing more may start if the step failed meanwhile.
             self.step.check()?;
         }
         if !matches!(progress, Progress::Costly | Progress::Blocking) {
@@ -216,17 +253,18 @@ impl Execution {
         if matches!(progress, Progress::Done(_) | Progress::Dead) {
             let is_dead = matches!(progress, Progress::Dead);
             match PROBED {
-                true => self.complete(ticket, is_dead, scratch)?,
-                false => self.pass_on(ticket, is_dead, scratch)?,
+                true => self.complete(tagged, is_dead, scratch)?,
+                false => self.propagate(tagged, is_dead, scratch)?,
             }
         }
         Ok(progress)
     }
 
-    /// Names the node in an error that is this rank's own.
+    /// Adds the node and the rank to `error`. If the step is already aborted, returns that cause
+    /// instead.
     #[cold]
-    fn blame(&self, ticket: Ticket, error: Error) -> Error {
-        let label = &self.program.instructions[ticket.turn.node].label;
+    fn with_node_context(&self, tagged: TaggedNode, error: Error) -> Error {
+        let label = &self.program.instructions[tagged.key.node].label;
         let rank = self.step.worker.endpoint.rank();
         match self.step.worker.endpoint.check_step(self.step.id) {
             Err(first) => first,
@@ -238,27 +276,32 @@ impl Execution {
     #[inline]
     fn complete(
         self: &Arc<Self>,
-        ticket: Ticket,
+        tagged: TaggedNode,
         is_dead: bool,
         scratch: &mut Scratch<'_>,
     ) -> Result<()> {
         if let Some(probing) = self.step.probing()
-            && self.inspect(probing, ticket, is_dead, scratch)?
+            && self.inspect(probing, tagged, is_dead, scratch)?
         {
             return Ok(());
         }
-        self.pass_on(ticket, is_dead, scratch)
+        self.propagate(tagged, is_dead, scratch)
     }
 
     #[inline]
-    fn pass_on(&self, ticket: Ticket, is_dead: bool, scratch: &mut Scratch<'_>) -> Result<()> {
-        let instruction = &self.program.instructions[ticket.turn.node];
+    fn propagate(
+        &self,
+        tagged: TaggedNode,
+        is_dead: bool,
+        scratch: &mut Scratch<'_>,
+    ) -> Result<()> {
+        let instruction = &self.program.instructions[tagged.key.node];
         let is_whole = is_dead || scratch.outputs.len() >= instruction.readers.len();
         ensure!(is_whole, Internal, "{} gave too few outputs", instruction.label);
         let mut iterations = self.iterations.lock();
         iterations.complete(
             &self.program,
-            ticket,
+            tagged,
             (!is_dead).then_some(&mut scratch.outputs),
             &mut scratch.ready,
         );

@@ -7,14 +7,16 @@ use std::path::Path;
 use tensorlane_base::{Result, ensure};
 use tensorlane_formats::checkpoint::{self, Item, Merge, Reader, Slice};
 use tensorlane_graph::Node;
+use tensorlane_kernels::Built;
 use tensorlane_tensor::{DType, Tensor};
 
-use super::{Built, Files, closure, one_string, split};
+use super::access::Files;
+use super::closure::{closure, one_string, split};
 
 /// Linux's longest path, in bytes.
 const MAX_PATH: usize = 4096;
 
-/// The cost that earns a thread which may block.
+/// A cost of `u64::MAX` sends a kernel to a blocking thread.
 fn blocking(_: &[Tensor]) -> u64 {
     u64::MAX
 }

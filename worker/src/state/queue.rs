@@ -6,20 +6,33 @@ use parking_lot::Mutex;
 use tensorlane_base::{Error, Result, ensure, error};
 use tensorlane_graph::PartialShape;
 use tensorlane_kernels::tensors;
-use tensorlane_tensor::{DType, Tensor};
+use tensorlane_tensor::{Allocator, DType, Tensor};
 
 use super::elements::MAX_ELEMENTS;
-use crate::executor::Paused;
-use crate::value::Value;
+
+/// The enqueue or dequeue node that a queue holds while it is blocked.
+pub trait QueueNode: Send {
+    /// Whether its step has failed on this rank.
+    fn has_failed(&self) -> bool;
+
+    /// Whether its step has failed, or an abort has arrived that the step has not yet handled.
+    fn is_aborted(&self) -> bool;
+
+    /// Where to allocate its outputs.
+    fn memory(&self) -> &dyn Allocator;
+
+    /// Completes the node on another thread.
+    fn complete(self: Box<Self>, outputs: Result<Vec<Tensor>>);
+}
 
 /// A tensor for each component.
 pub type Element = Vec<Tensor>;
 
 /// What all nodes that share a queue must agree on.
 #[derive(Clone, PartialEq)]
-pub struct Form {
+pub struct QueueSpec {
     pub dtypes: Vec<DType>,
-    /// Empty if any will do.
+    /// Empty if elements may have any shape.
     pub shapes: Vec<PartialShape>,
     pub capacity: Option<usize>,
 }
@@ -33,7 +46,7 @@ pub enum End {
 
 pub struct Queue {
     pub name: String,
-    pub form: Form,
+    pub spec: QueueSpec,
     state: Mutex<State>,
 }
 
@@ -41,34 +54,34 @@ pub struct Queue {
 struct State {
     elements: VecDeque<Element>,
     is_closed: bool,
-    /// Each with what it has still to put in.
-    givers: VecDeque<(Waiter, VecDeque<Element>)>,
-    takers: VecDeque<(Waiter, Want)>,
-    /// What the first taker has so far, which may be more than the queue holds.
+    /// The blocked enqueues, each with the elements that it has yet to add.
+    enqueuers: VecDeque<(Waiter, VecDeque<Element>)>,
+    dequeuers: VecDeque<(Waiter, DequeueCount)>,
+    /// The elements that the first dequeuer has so far. Its batch may exceed the queue's capacity.
     taken: Vec<Element>,
 }
 
 struct Waiter {
-    node: Paused,
-    /// The thread that runs it is still here, and takes the outcome itself.
-    is_present: bool,
+    node: Box<dyn QueueNode>,
+    /// Whether the node's own thread is still inside `change`, and returns the outputs directly.
+    is_running: bool,
 }
 
 #[derive(Clone, Copy)]
-pub enum Want {
+pub enum DequeueCount {
     One,
-    /// So many, stacked.
+    /// This many elements, stacked.
     Exactly(usize),
-    /// The same, or fewer if the queue is closed.
+    /// Like `Exactly`, but fewer if the queue is closed.
     UpTo(usize),
 }
 
-/// A waiter that is done; what it wanted, if it was a taker; and what it got.
-type Ending = (Waiter, Option<Want>, Result<Vec<Element>>);
+/// A finished waiter, its count if it was a dequeuer, and its result.
+type Completion = (Waiter, Option<DequeueCount>, Result<Vec<Element>>);
 
 impl Queue {
-    pub fn new(name: &str, form: Form) -> Self {
-        Self { name: name.into(), form, state: Mutex::default() }
+    pub fn new(name: &str, spec: QueueSpec) -> Self {
+        Self { name: name.into(), spec, state: Mutex::default() }
     }
 
     pub fn len(&self) -> usize {
@@ -79,12 +92,12 @@ impl Queue {
         self.state.lock().is_closed
     }
 
-    /// Whether a node waits there, for room or for elements.
+    /// Whether a node is blocked at `end`, waiting for room or for elements.
     pub fn is_blocked(&self, end: End) -> bool {
         let state = self.state.lock();
         match end {
-            End::Back => !state.givers.is_empty(),
-            End::Front => !state.takers.is_empty(),
+            End::Back => !state.enqueuers.is_empty(),
+            End::Front => !state.dequeuers.is_empty(),
         }
     }
 
@@ -92,35 +105,46 @@ impl Queue {
         error!(Cancelled, "the queue '{}' is closed", self.name)
     }
 
-    /// Gives the node's outputs, or `None` if it has to wait and will be resumed.
-    pub fn give(&self, node: Paused, elements: VecDeque<Element>) -> Result<Option<Vec<Value>>> {
+    /// Returns the node's outputs, or `None` if it has blocked and will be completed later.
+    pub fn enqueue(
+        &self,
+        node: Box<dyn QueueNode>,
+        elements: VecDeque<Element>,
+    ) -> Result<Option<Vec<Tensor>>> {
         self.change(|state, _| {
             if state.is_closed {
                 return Err(self.closed());
             }
-            let has_room = self.form.capacity.is_some()
+            let has_room = self.spec.capacity.is_some()
                 || state.elements.len() + elements.len() <= MAX_ELEMENTS;
             ensure!(has_room, ResourceExhausted, "a queue holds at most {MAX_ELEMENTS} elements");
-            state.givers.push_back((Waiter { node, is_present: true }, elements));
+            state.enqueuers.push_back((Waiter { node, is_running: true }, elements));
             Ok(())
         })
     }
 
-    /// As `give`.
-    pub fn take(&self, node: Paused, want: Want) -> Result<Option<Vec<Value>>> {
+    /// Returns the node's outputs, or `None` if it has blocked and will be completed later.
+    pub fn dequeue(
+        &self,
+        node: Box<dyn QueueNode>,
+        want: DequeueCount,
+    ) -> Result<Option<Vec<Tensor>>> {
         self.change(|state, _| {
-            state.takers.push_back((Waiter { node, is_present: true }, want));
+            state.dequeuers.push_back((Waiter { node, is_running: true }, want));
             Ok(())
         })
     }
 
-    /// Those that were waiting to put something in go on waiting, unless they are cancelled.
+    /// Closes the queue. Blocked enqueues keep waiting, unless `cancels` is set.
     pub fn close(&self, cancels: bool) -> Result<()> {
-        let closing = self.change(|state, endings| {
+        let closing = self.change(|state, completions| {
             state.is_closed = true;
             if cancels {
-                endings.extend(
-                    state.givers.drain(..).map(|(giver, _)| (giver, None, Err(self.closed()))),
+                completions.extend(
+                    state
+                        .enqueuers
+                        .drain(..)
+                        .map(|(enqueuer, _)| (enqueuer, None, Err(self.closed()))),
                 );
             }
             Ok(())
@@ -129,86 +153,91 @@ impl Queue {
     }
 
     /// Drops the waiters whose steps have failed.
-    pub fn review(&self) {
+    pub fn drop_failed_waiters(&self) {
         let _ = self.change(|state, _| {
-            let is_alive = |it: &Waiter| it.node.step().check().is_ok();
-            if state.takers.front().is_some_and(|it| !is_alive(&it.0)) {
+            let is_alive = |it: &Waiter| !it.node.has_failed();
+            if state.dequeuers.front().is_some_and(|it| !is_alive(&it.0)) {
                 state.put_back();
             }
-            state.takers.retain(|it| is_alive(&it.0));
-            state.givers.retain(|it| is_alive(&it.0));
+            state.dequeuers.retain(|it| is_alive(&it.0));
+            state.enqueuers.retain(|it| is_alive(&it.0));
             Ok(())
         });
     }
 
-    /// Makes a change, and ends the waits that it lets end.
+    /// Applies `change` under the lock, and then completes the waiters that it unblocks.
     fn change(
         &self,
-        change: impl FnOnce(&mut State, &mut Vec<Ending>) -> Result<()>,
-    ) -> Result<Option<Vec<Value>>> {
+        change: impl FnOnce(&mut State, &mut Vec<Completion>) -> Result<()>,
+    ) -> Result<Option<Vec<Tensor>>> {
         let mut state = self.state.lock();
-        let mut endings = Vec::new();
-        change(&mut state, &mut endings)?;
-        while self.serve_giver(&mut state, &mut endings)
-            | self.serve_taker(&mut state, &mut endings)
+        let mut completions = Vec::new();
+        change(&mut state, &mut completions)?;
+        while self.serve_enqueuer(&mut state, &mut completions)
+            | self.serve_dequeuer(&mut state, &mut completions)
         {}
-        // A step that failed just now may have looked for its waiter too early.
-        let State { givers, takers, .. } = &mut *state;
-        let newest = givers
+        // If the newest waiter's step has just failed, its cleanup may have run before the waiter
+        // was added.
+        let State { enqueuers, dequeuers, .. } = &mut *state;
+        let newest = enqueuers
             .back_mut()
             .map(|it| &mut it.0)
             .into_iter()
-            .chain(takers.back_mut().map(|it| &mut it.0));
+            .chain(dequeuers.back_mut().map(|it| &mut it.0));
         let is_late = newest.fold(false, |late, it| {
-            late | (std::mem::take(&mut it.is_present) && it.node.step().check().is_err())
+            late | (std::mem::take(&mut it.is_running) && it.node.has_failed())
         });
         drop(state);
         let mut own = Ok(None);
-        for (waiter, want, elements) in endings {
-            let outputs = elements.and_then(|elements| self.outputs(&waiter.node, want, elements));
-            if waiter.is_present {
-                own = outputs.map(Some)
-            } else {
-                waiter.node.resume(outputs, None)
-            }
+        for (waiter, want, elements) in completions {
+            let outputs = elements.and_then(|elements| self.outputs(&*waiter.node, want, elements));
+            if waiter.is_running { own = outputs.map(Some) } else { waiter.node.complete(outputs) }
         }
         if is_late {
-            self.review();
+            self.drop_failed_waiters();
         }
         own
     }
 
-    /// Says whether anything changed.
-    fn serve_giver(&self, state: &mut State, endings: &mut Vec<Ending>) -> bool {
-        let Some((giver, rest)) = state.givers.front_mut() else { return false };
-        let room = self.form.capacity.unwrap_or(usize::MAX).saturating_sub(state.elements.len());
-        if giver.is_aborted() {
-            return state.givers.pop_front().is_some();
+    /// Advances the first blocked enqueue. Returns whether anything changed.
+    fn serve_enqueuer(&self, state: &mut State, completions: &mut Vec<Completion>) -> bool {
+        let Some((enqueuer, rest)) = state.enqueuers.front_mut() else { return false };
+        let room = self.spec.capacity.unwrap_or(usize::MAX).saturating_sub(state.elements.len());
+        if enqueuer.is_aborted() {
+            return state.enqueuers.pop_front().is_some();
         }
         let count = room.min(rest.len());
         state.elements.extend(rest.drain(..count));
         if !rest.is_empty() {
             return count > 0;
         }
-        endings.extend(state.givers.pop_front().map(|(giver, _)| (giver, None, Ok(Vec::new()))));
+        completions.extend(
+            state.enqueuers.pop_front().map(|(enqueuer, _)| (enqueuer, None, Ok(Vec::new()))),
+        );
         true
     }
 
-    fn serve_taker(&self, state: &mut State, endings: &mut Vec<Ending>) -> bool {
-        let Some((taker, want)) = state.takers.front() else { return false };
-        if taker.is_aborted() {
+    fn serve_dequeuer(&self, state: &mut State, completions: &mut Vec<Completion>) -> bool {
+        let Some((dequeuer, want)) = state.dequeuers.front() else { return false };
+        if dequeuer.is_aborted() {
             state.put_back();
-            return state.takers.pop_front().is_some();
+            return state.dequeuers.pop_front().is_some();
         }
-        let (want, wanted) =
-            (*want, if let Want::Exactly(count) | Want::UpTo(count) = *want { count } else { 1 });
+        let want = *want;
+        let wanted = if let DequeueCount::Exactly(count) | DequeueCount::UpTo(count) = want {
+            count
+        } else {
+            1
+        };
         let count = state.elements.len().min(wanted - state.taken.len());
         state.taken.extend(state.elements.drain(..count));
         let got = state.taken.len();
-        let is_spent = state.is_closed && state.givers.is_empty();
-        let outcome = if got == wanted || (is_spent && got > 0 && matches!(want, Want::UpTo(_))) {
+        let is_exhausted = state.is_closed && state.enqueuers.is_empty();
+        let outcome = if got == wanted
+            || (is_exhausted && got > 0 && matches!(want, DequeueCount::UpTo(_)))
+        {
             Ok(std::mem::take(&mut state.taken))
-        } else if is_spent {
+        } else if is_exhausted {
             state.put_back();
             let name = &self.name;
             Err(error!(
@@ -218,21 +247,23 @@ impl Queue {
         } else {
             return count > 0;
         };
-        endings.extend(state.takers.pop_front().map(|(taker, _)| (taker, Some(want), outcome)));
+        completions.extend(
+            state.dequeuers.pop_front().map(|(dequeuer, _)| (dequeuer, Some(want), outcome)),
+        );
         true
     }
 
     fn outputs(
         &self,
-        node: &Paused,
-        want: Option<Want>,
+        node: &dyn QueueNode,
+        want: Option<DequeueCount>,
         mut elements: Vec<Element>,
-    ) -> Result<Vec<Value>> {
-        if let None | Some(Want::One) = want {
-            return Ok(elements.pop().into_iter().flatten().map(Value::Tensor).collect());
+    ) -> Result<Vec<Tensor>> {
+        if let None | Some(DequeueCount::One) = want {
+            return Ok(elements.pop().unwrap_or_default());
         }
-        let memory = &node.step().worker.endpoint;
-        let Form { dtypes, shapes, .. } = &self.form;
+        let memory = node.memory();
+        let QueueSpec { dtypes, shapes, .. } = &self.spec;
         let component = |(index, (&dtype, shape)): (usize, (_, &PartialShape))| match elements
             .is_empty()
         {
@@ -245,14 +276,15 @@ impl Queue {
                 tensors::stack(&Vec::from_iter(elements.iter().map(|it| it[index].clone())), memory)
             }
         };
-        dtypes.iter().zip(shapes).enumerate().map(|it| component(it).map(Value::Tensor)).collect()
+        dtypes.iter().zip(shapes).enumerate().map(component).collect()
     }
 }
 
 impl Waiter {
-    /// An abort can have arrived, and a later step with it, before the waiter's step has heard.
+    /// An abort and a later step can both arrive before the waiter's step has handled the abort.
+    /// The waiter must not take that later step's elements.
     fn is_aborted(&self) -> bool {
-        !self.is_present && self.node.step().is_aborted()
+        !self.is_running && self.node.is_aborted()
     }
 }
 

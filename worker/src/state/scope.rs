@@ -9,12 +9,12 @@ use tensorlane_base::{Result, ensure, error};
 use tensorlane_graph::{Attrs, Node};
 use tensorlane_kernels::Kernel;
 
-use crate::protocol::Seat;
+use crate::protocol::SessionInfo;
 
 const MAX_RESOURCES: usize = 1 << 20;
 
 type Name = (String, TypeId, String);
-type Drawing = (Attrs, Arc<dyn Kernel>);
+type RandomKernel = (Attrs, Arc<dyn Kernel>);
 
 /// Variables and queues, by container, kind and name.
 #[derive(Default)]
@@ -44,24 +44,24 @@ impl Containers {
     }
 }
 
-/// A session on one worker.
+/// One session's state on one worker.
 pub struct Scope {
-    pub seat: Seat,
-    /// Other sessions have the same, unless this is isolated.
+    pub session_info: SessionInfo,
+    /// Shared with other sessions, unless this one is isolated.
     containers: Arc<Containers>,
     own: Containers,
-    /// By node, those that draw random numbers. Each goes on from where it was in any plan.
-    kernels: Mutex<HashMap<String, Drawing>>,
+    /// The random kernels, by node. All plans share them, so each continues its random sequence.
+    kernels: Mutex<HashMap<String, RandomKernel>>,
 }
 
 impl Scope {
-    pub fn new(seat: Seat, containers: Arc<Containers>) -> Self {
-        Self { seat, containers, own: Containers::default(), kernels: Mutex::default() }
+    pub fn new(session_info: SessionInfo, containers: Arc<Containers>) -> Self {
+        Self { session_info, containers, own: Containers::default(), kernels: Mutex::default() }
     }
 
-    /// The state that `node` stands for. With no `shared_name` it has the node's, and then is the
-    /// session's own unless it `outlives` that.
-    pub(super) fn state<T: Any + Send + Sync>(
+    /// Looks up or creates the resource that `node` names. Without a `shared_name` it takes the
+    /// node's name, and is private to the session unless `outlives` is set.
+    pub fn state<T: Any + Send + Sync>(
         &self,
         node: &Node,
         outlives: bool,
@@ -69,7 +69,7 @@ impl Scope {
     ) -> Result<Arc<T>> {
         let given =
             |attr| Result::<_>::Ok(node.attrs.find::<&str>(attr)?.filter(|it| !it.is_empty()));
-        let container = given("container")?.unwrap_or(&self.seat.job);
+        let container = given("container")?.unwrap_or(&self.session_info.job);
         let name = given("shared_name")?;
         let all = if outlives || name.is_some() { &self.containers } else { &self.own };
         let name = name.unwrap_or(&node.name);

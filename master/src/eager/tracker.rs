@@ -1,7 +1,7 @@
-//! The calls that are under way, and hearing how they end.
+//! Tracks the open eager calls, and receives their outcomes from the workers.
 //!
-//! No thread is kept for this. One of those that wait listens for them all, so that a lone caller
-//! is woken by nobody.
+//! There is no progress thread. One of the waiting threads receives for all of them, so a single
+//! caller never pays for a wake-up.
 
 use std::collections::BTreeMap;
 use std::panic::Location;
@@ -15,40 +15,41 @@ use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 use tensorlane_base::{Error, Rank, Result, Wait, list_ranks, unparker};
 use tensorlane_rendezvous_rdma::{Delivery, Inbox, StepId, Take};
-use tensorlane_worker::protocol::{self, Outcome, SessionId, outcome_key};
+use tensorlane_worker::protocol::{self, CallOutcome, SessionId, outcome_key};
 
-use crate::Master;
+use crate::env::MasterEnv;
 
-/// With so many calls under way, the next waits for one to end.
+/// With this many calls open, a new one waits for one of them to end.
 const MAX_OPEN: usize = 1 << 14;
-/// A caller who never waits looks for outcomes once in so many calls.
-const BETWEEN_LOOKS: usize = 64;
+/// A caller that never waits polls for outcomes once in this many calls.
+const POLL_INTERVAL: usize = 64;
 
 type Shapes = Vec<Vec<usize>>;
 
-/// How far a call has got.
+/// The state of one call.
 pub struct Progress {
     pub step: StepId,
     pub workers: Arc<[Rank]>,
-    /// By partition.
+    /// One for each partition, set when that ends.
     pub outcomes: SmallVec<[OnceLock<Result<Shapes>>; 1]>,
     pub name: Arc<str>,
     pub origin: &'static Location<'static>,
-    /// Whether its caller waits for it or has given it up, and so needs no word of its failure.
-    pub is_heeded: AtomicBool,
-    /// The other ranks whose results it takes.
+    /// Whether the caller awaits or has cancelled the call, so that `finish` need not report its
+    /// failure.
+    pub is_observed: AtomicBool,
+    /// The ranks outside the call that own some of its arguments.
     pub owners: SmallVec<[Rank; 2]>,
 }
 
 impl Progress {
-    /// The first error, or success once every partition has had it.
+    /// The first error, or success once every partition has succeeded. `None` until then.
     pub fn outcome(&self) -> Option<Result<()>> {
         let known = self.outcomes.iter().filter_map(OnceLock::get);
         let error = known.clone().find_map(|it| it.as_ref().err());
         error.cloned().map(Err).or((known.count() == self.outcomes.len()).then_some(Ok(())))
     }
 
-    /// Says whom a wait for it, which has ended early, was for.
+    /// Adds to a timeout or a cancellation the ranks that have not finished the call.
     pub fn explain(&self, error: Error) -> Error {
         let late = self.workers.iter().zip(&self.outcomes).filter(|it| it.1.get().is_none());
         let late = Vec::from_iter(late.map(|it| *it.0));
@@ -57,21 +58,24 @@ impl Progress {
             true => String::new(),
             false => format!(", which takes input from {}", list_ranks(&self.owners)),
         };
-        self.blame(Error::new(error.kind(), format_args!("{error}, waiting for {ranks}{inputs}")))
+        self.with_call_site(Error::new(
+            error.kind(),
+            format_args!("{error}, waiting for {ranks}{inputs}"),
+        ))
     }
 
-    /// Says which call an error is of, as a worker does for its own.
-    pub fn blame(&self, error: Error) -> Error {
+    /// Prefixes an error with the call's file, line and name, as a worker does for its own errors.
+    pub fn with_call_site(&self, error: Error) -> Error {
         error.context(format_args!("{}:{}: {}", self.origin.file(), self.origin.line(), self.name))
     }
 }
 
-pub struct Ledger {
-    /// The call, never ended, under which outcomes come.
+pub struct CallTracker {
+    /// A step that never ends, on whose channel the workers send outcomes.
     pub step: StepId,
-    master: Master,
+    env: Arc<MasterEnv>,
     inbox: Inbox,
-    /// Calls and their outcomes count against a connection's limit of offers.
+    /// The limit on open calls. Each call and outcome counts against a connection's offer limit.
     most: usize,
     state: Mutex<State>,
 }
@@ -79,45 +83,48 @@ pub struct Ledger {
 #[derive(Default)]
 struct State {
     open: BTreeMap<StepId, Arc<Progress>>,
-    /// By rank, whether a receive is posted.
-    is_heard: Vec<bool>,
-    has_listener: bool,
+    /// For each rank, whether a receive for its next outcome is posted.
+    is_posted: Vec<bool>,
+    has_receiver: bool,
     sleepers: Vec<Thread>,
-    since_look: usize,
-    /// That of the earliest call which nobody awaited.
+    since_poll: usize,
+    /// The failure of the earliest call that nobody awaited.
     failure: Option<(StepId, Error)>,
 }
 
-impl Ledger {
-    pub fn new(master: &Master, session: SessionId) -> Result<Self> {
-        let endpoint = master.endpoint();
+impl CallTracker {
+    pub fn new(env: &Arc<MasterEnv>, session: SessionId) -> Result<Self> {
+        let endpoint = env.endpoint();
         Ok(Self {
             inbox: endpoint.inbox()?,
-            step: master.0.steps.open_call(session, Arc::default())?,
-            master: master.clone(),
+            step: env.steps.open_call(session, Arc::default())?,
+            env: env.clone(),
             most: MAX_OPEN.min(endpoint.settings().offer_limit / 16),
-            state: Mutex::new(State { is_heard: vec![false; endpoint.size()], ..State::default() }),
+            state: Mutex::new(State {
+                is_posted: vec![false; endpoint.size()],
+                ..State::default()
+            }),
         })
     }
 
-    /// Waits until one more call may be made.
+    /// Waits until the number of open calls is below the limit.
     pub fn make_room(&self, wait: Wait<'_>) -> Result<()> {
         let mut state = self.state.lock();
-        state.since_look += 1;
-        if state.open.len() >= BETWEEN_LOOKS && state.since_look >= BETWEEN_LOOKS {
-            state.since_look = 0;
-            self.look(&mut state);
+        state.since_poll += 1;
+        if state.open.len() >= POLL_INTERVAL && state.since_poll >= POLL_INTERVAL {
+            state.since_poll = 0;
+            self.poll(&mut state);
         }
         self.until_locked(state, wait, |state| (state.open.len() < self.most).then_some(()))
             .map_err(|error| self.name_oldest(error))
     }
 
-    /// The number of calls that are under way, as far as is known.
+    /// The number of calls whose outcomes have not all been received.
     pub fn len(&self) -> usize {
         self.state.lock().open.len()
     }
 
-    /// Do this before its workers are told.
+    /// Starts tracking a call. This must come before the call is sent to its workers.
     pub fn add(&self, call: &Arc<Progress>) -> Result<()> {
         let mut state = self.state.lock();
         call.workers.iter().try_for_each(|&worker| self.post(&mut state, worker))?;
@@ -126,19 +133,21 @@ impl Ledger {
         Ok(())
     }
 
-    /// Ends the partitions of workers that could not be told of a call.
-    pub fn give_up(&self, call: &Arc<Progress>, untold: &[Rank], error: &Error) {
+    /// Fails the partitions of the workers that the call could not be sent to.
+    pub fn give_up(&self, call: &Arc<Progress>, unreached: &[Rank], error: &Error) {
         let mut state = self.state.lock();
-        untold.iter().for_each(|&rank| self.note(&mut state, call, rank, Err(error.clone())));
+        unreached
+            .iter()
+            .for_each(|&rank| self.record_outcome(&mut state, call, rank, Err(error.clone())));
         self.inbox.poke();
     }
 
-    /// Takes in the outcomes that have come.
+    /// Handles the outcomes that have arrived, without blocking.
     pub fn catch_up(&self) {
-        self.look(&mut self.state.lock());
+        self.poll(&mut self.state.lock());
     }
 
-    /// Waits for the calls that are under way. Gives the first failure that nobody awaited, once.
+    /// Waits for the calls that are open now. Returns, once, the first failure that nobody awaited.
     pub fn finish(&self, wait: Wait<'_>) -> Result<()> {
         let state = self.state.lock();
         let last = state.open.keys().next_back().copied();
@@ -155,7 +164,7 @@ impl Ledger {
         oldest.explain(error).context(format_args!("the oldest of {} unfinished calls", open.len()))
     }
 
-    /// Waits until `goal`, which looks at the progress of calls, gives something.
+    /// Receives outcomes until `goal` returns `Some`.
     pub fn until<T>(&self, wait: Wait<'_>, goal: impl Fn() -> Option<T>) -> Result<T> {
         goal().map_or_else(|| self.until_locked(self.state.lock(), wait, |_| goal()), Ok)
     }
@@ -170,7 +179,7 @@ impl Ledger {
             if let Some(reached) = goal(&mut state) {
                 return Ok(reached);
             }
-            if state.has_listener {
+            if state.has_receiver {
                 let _watch = wait.watch(unparker);
                 let me = thread::current();
                 let left = wait.check()?;
@@ -180,61 +189,75 @@ impl Ledger {
                     left.map_or_else(thread::park, thread::park_timeout)
                 });
             } else {
-                // Other threads' outcomes could otherwise keep this one past its deadline.
+                // A steady stream of other threads' outcomes could otherwise keep this thread past
+                // its deadline.
                 wait.check()?;
-                self.listen(&mut state, wait)?;
+                self.receive_one(&mut state, wait)?;
             }
         }
     }
 
-    fn look(&self, state: &mut MutexGuard<'_, State>) {
-        while !state.has_listener && self.listen(state, Wait::within(Duration::ZERO)).is_ok() {}
+    fn poll(&self, state: &mut MutexGuard<'_, State>) {
+        while !state.has_receiver && self.receive_one(state, Wait::within(Duration::ZERO)).is_ok() {
+        }
     }
 
-    fn listen(&self, state: &mut MutexGuard<'_, State>, wait: Wait<'_>) -> Result<()> {
-        state.has_listener = true;
+    fn receive_one(&self, state: &mut MutexGuard<'_, State>, wait: Wait<'_>) -> Result<()> {
+        state.has_receiver = true;
         let heard = MutexGuard::unlocked(state, || self.inbox.next(wait));
-        state.has_listener = false;
+        state.has_receiver = false;
         state.sleepers.drain(..).for_each(|it| it.unpark());
         if let Some((worker, delivery)) = heard? {
-            state.is_heard[worker] = false;
-            if let Err(error) = delivery.and_then(|it| self.hear(state, worker, it)) {
-                self.lose(state, worker, &self.master.explain(error));
+            state.is_posted[worker] = false;
+            if let Err(error) = delivery.and_then(|it| self.handle_outcome(state, worker, it)) {
+                self.fail_calls_on(state, worker, &self.env.explain(error));
             }
         }
         Ok(())
     }
 
     fn post(&self, state: &mut State, worker: Rank) -> Result<()> {
-        if std::mem::replace(&mut state.is_heard[worker], true) {
+        if std::mem::replace(&mut state.is_posted[worker], true) {
             return Ok(());
         }
         self.inbox.post(Take::Copy, [(worker, outcome_key(worker, self.step))].into_iter())
     }
 
-    fn hear(&self, state: &mut State, worker: Rank, delivery: Delivery) -> Result<()> {
-        let Outcome { step, shapes } = protocol::parse(worker, &delivery.on_host(Wait::FOREVER)?)?;
+    fn handle_outcome(&self, state: &mut State, worker: Rank, delivery: Delivery) -> Result<()> {
+        let CallOutcome { step, shapes } =
+            protocol::parse(worker, &delivery.on_host(Wait::FOREVER)?)?;
         if let Some(call) = state.open.get(&step).cloned() {
-            self.note(state, &call, worker, shapes.map_err(|it| self.master.explain(it.into())));
+            self.record_outcome(
+                state,
+                &call,
+                worker,
+                shapes.map_err(|it| self.env.explain(it.into())),
+            );
         }
         self.post(state, worker)
     }
 
     #[cold]
-    fn lose(&self, state: &mut State, worker: Rank, error: &Error) {
+    fn fail_calls_on(&self, state: &mut State, worker: Rank, error: &Error) {
         let its = state.open.values().filter(|call| call.workers.contains(&worker));
         for call in Vec::from_iter(its.cloned()) {
-            let error = call.blame(error.clone());
-            self.master.endpoint().abort_step(call.step, error.clone(), &call.workers);
-            self.note(state, &call, worker, Err(error));
+            let error = call.with_call_site(error.clone());
+            self.env.endpoint().abort_step(call.step, error.clone(), &call.workers);
+            self.record_outcome(state, &call, worker, Err(error));
         }
     }
 
-    fn note(&self, state: &mut State, call: &Progress, worker: Rank, outcome: Result<Shapes>) {
+    fn record_outcome(
+        &self,
+        state: &mut State,
+        call: &Progress,
+        worker: Rank,
+        outcome: Result<Shapes>,
+    ) {
         let Ok(part) = call.workers.binary_search(&worker) else { return };
         let outcome = call.outcomes[part].get_or_init(|| outcome);
         if let Err(error) = outcome
-            && !call.is_heeded.load(Relaxed)
+            && !call.is_observed.load(Relaxed)
             && state.failure.as_ref().is_none_or(|(first, _)| call.step < *first)
         {
             state.failure = Some((call.step, error.clone()));
@@ -245,7 +268,7 @@ impl Ledger {
     fn end_if_over(&self, state: &mut State, call: &Progress) {
         if call.outcomes.iter().all(|it| it.get().is_some()) {
             state.open.remove(&call.step);
-            self.master.0.steps.end_call(call.step);
+            self.env.steps.end_call(call.step);
         }
     }
 }
