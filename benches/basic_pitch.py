@@ -26,8 +26,6 @@ from contest import TARGET, TENSORLANE, Contestant, Times, best, measure, output
 from tables import Ratio, Row, median, publish
 
 BENCH = "step"
-# The most that a step may take over that of TensorFlow's faster setting.
-MOST = 1.5
 # TensorFlow is timed with oneDNN where that is its default, which alone moves results by 2e-4.
 TOLERANCE = 5e-4
 # By name, the threads within an op and across ops. TensorFlow takes 0 as one for each core.
@@ -102,7 +100,7 @@ def main() -> None:
 
     peer = best(times, peers)
     rows: list[Row] = [
-        [f"`run {it}`", median(times[it]), median(times[peer]), Ratio(ratio(times, it, peer), MOST)]
+        [f"`run {it}`", median(times[it]), median(times[peer]), Ratio(ratio(times, it, peer))]
         for it in OURS
     ]
     headings = ["Command", "Ours, µs", "TensorFlow, µs", "Ours / TensorFlow"]

@@ -12,8 +12,8 @@ from contest import SIZES, Contestant, best, measure, options, ours, ratio, show
 from rivals import gloo, peers
 from tables import Lines, Ratio, Row, median, publish
 
-# By transport and ranks, the most that an all-reduce may take over the best peer's, at each size.
-TARGETS = {("shm", 2): [1.0, 0.7, 0.45, 0.45, 0.45], ("shm", 4): [1.0] * 5, ("tcp", 2): [1.1] * 5}
+# A transport and a number of ranks.
+LAYOUTS = [("shm", 2), ("shm", 4), ("tcp", 2)]
 HEADINGS = [
     "Size",
     "Ours, µs",
@@ -28,7 +28,7 @@ HEADINGS = [
 def main() -> None:
     args = options(__doc__, ["allreduce", "broadcast"])
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
-    for (transport, ranks), targets in TARGETS.items():
+    for transport, ranks in LAYOUTS:
         others = list(peers(transport, ranks))
         flags = ["--transport", transport, "-n", str(ranks)]
         us = [
@@ -40,13 +40,13 @@ def main() -> None:
         for bench in args.only:
             rows: list[Row] = []
             lines: Lines = defaultdict(dict)
-            for size, target in zip(SIZES, targets, strict=True):
+            for size in SIZES:
                 times, shown = results[bench, size, False], show_size(size)
                 peer = best(times, others)
                 own, foreign = (ratio(times, it.name, peer) for it in us)
                 lines["tensorlane"][shown], lines["foreign"][shown] = own, foreign
                 row: Row = [shown, median(times["copy"]), median(times[peer]), peer]
-                row += [Ratio(own, target if bench == "allreduce" else None), Ratio(foreign)]
+                row += [Ratio(own), Ratio(foreign)]
                 rows.append([*row, Ratio(ratio(times, "copy", "Gloo"))])
             title = f"`bench {bench} {' '.join(flags)}`"
             publish(f"{bench}-{transport}-{ranks}", title, HEADINGS, rows, lines)

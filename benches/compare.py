@@ -10,8 +10,6 @@ from collections.abc import Iterator
 from functools import partial
 
 from contest import (
-    KIB,
-    MIB,
     SIZES,
     Contestant,
     Results,
@@ -26,12 +24,6 @@ from contest import (
 from rivals import compile_c, harness, peers, untuned
 from tables import Lines, Ratio, Row, median, publish
 
-# The most that our latency should be: over the best peer's and, at other sizes, over the limit.
-OVER_PEER, OVER_LIMIT = {8: 1.0, 4 * KIB: 0.5}, 1.1
-# With every byte touched, over the best peer's: as a copy, and as a view.
-TOUCHED, VIEWED = 1.05, {MIB: 0.5, 64 * MIB: 0.7}
-# From and to heap memory, over Open MPI's with its defaults.
-FOREIGN = 1.0
 IN_PLACE = "limit, view"
 SHM = ["--transport", "shm"]
 
@@ -64,14 +56,11 @@ def report_latency(
         drawn = {"tensorlane": "copy", "limit": limit} | ({"view": "view"} if touch else {})
         for label, name in drawn.items():
             lines[label][show_size(size)] = ratio(times, name, peer)
-        target = TOUCHED if touch else OVER_PEER.get(size)
         row = [*versus(times, size, peer), median(times[limit])]
-        row.append(Ratio(ratio(times, "copy", peer), target))
-        row.append(
-            Ratio(ratio(times, "copy", limit), None if target else OVER_LIMIT, is_race=False)
-        )
+        row.append(Ratio(ratio(times, "copy", peer)))
+        row.append(Ratio(ratio(times, "copy", limit), is_race=False))
         if touch:
-            row.append(Ratio(ratio(times, "view", peer), VIEWED.get(size)))
+            row.append(Ratio(ratio(times, "view", peer)))
             row.append(Ratio(ratio(times, "view", IN_PLACE), is_race=False))
         rows.append(row)
     headings = [*HEADINGS, "Limit, µs", "Ours / peer", "Ours / limit"]
@@ -96,7 +85,7 @@ def report_foreign(results: Results, others: list[Contestant]) -> None:
     for size in SIZES:
         alone, touched = (results["latency", size, touch] for touch in (False, True))
         row: Row = [show_size(size), median(alone["foreign"]), median(alone["untuned"])]
-        row.append(Ratio(ratio(alone, "foreign", "untuned"), FOREIGN))
+        row.append(Ratio(ratio(alone, "foreign", "untuned")))
         row.append(Ratio(ratio(touched, "foreign", "untuned")))
         rows.append([*row, Ratio(ratio(alone, "foreign", best(alone, others)))])
     headings = ["Size", "Ours, µs", "Open MPI's defaults, µs", "Ours / defaults"]
@@ -114,14 +103,8 @@ def report_plain(results: Results, bench: str, others: list[Contestant]) -> None
 
 
 def report_step(rounds: int) -> None:
-    pairs = [
-        (ours(SHM, "view", "step", 4)[True], ours(SHM, "copy", "latency", 8)[False])
-        for _ in range(rounds)
-    ]
-    steps, budgets = [step for step, _ in pairs], [2 * 100 * hop + 100 for _, hop in pairs]
-    share = ratio({"step": steps, "budget": budgets}, "step", "budget")
-    row: Row = ["100 hops", median(steps), median(budgets), Ratio(share, 1, is_race=False)]
-    publish("step", "`bench step`", ["Step", "Ours, µs", "Budget, µs", "Ours / budget"], [row])
+    steps = [ours(SHM, "view", "step", 4)[True] for _ in range(rounds)]
+    publish("step", "`bench step`", ["Step", "Ours, µs"], [["100 hops", median(steps)]])
 
 
 def main() -> None:

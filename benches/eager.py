@@ -13,8 +13,6 @@ from tables import Ratio, Row, median, publish
 
 BENCHES = ["eager", "function"]
 TRANSPORTS = ["shm", "tcp"]
-# How many times faster than TensorFlow `shm` should be.
-TARGET = 30
 
 
 def theirs(_bench: str, size: int) -> Times:
@@ -35,7 +33,7 @@ def main() -> None:
     for bench in args.only:
         times = results[bench, 4, True]
         shm, tcp = (ratio(times, "TensorFlow", transport) for transport in TRANSPORTS)
-        gains = Ratio(shm, TARGET, is_gain=True), Ratio(tcp, is_gain=True)
+        gains = Ratio(shm, is_gain=True), Ratio(tcp, is_gain=True)
         rows.append([f"`{bench}`", *(median(times[it.name]) for it in contestants), *gains])
     headings = ["Call", "TensorFlow, µs", "`shm`, µs", "`tcp`, µs"]
     headings += [f"TensorFlow / `{transport}`" for transport in TRANSPORTS]

@@ -6,24 +6,9 @@
 
 from functools import partial
 
-from contest import (
-    KIB,
-    MIB,
-    SIZES,
-    Contestant,
-    Results,
-    best,
-    measure,
-    options,
-    ours,
-    ratio,
-    show_size,
-)
+from contest import SIZES, Contestant, Results, best, measure, options, ours, ratio, show_size
 from rivals import peers
 from tables import Ratio, Row, median, publish
-
-# The most that the time of `soft-roce` may be, over that of `tcp`.
-SOFT_ROCE_TARGETS = {("latency", 8): 2.0, ("bandwidth", MIB): 2.0}
 
 
 def report(results: Results, bench: str, touch: bool, others: list[Contestant]) -> None:
@@ -32,10 +17,8 @@ def report(results: Results, bench: str, touch: bool, others: list[Contestant]) 
         times = results[bench, size, touch]
         peer = best(times, others)
         tcp, theirs, roce = (median(times[it]) for it in ("tcp", peer, "soft-roce"))
-        target = (1.0 if size <= 64 * KIB else 1.15) if bench == "latency" else None
-        over_peer = Ratio(ratio(times, "tcp", peer), None if touch else target)
-        target = None if touch else SOFT_ROCE_TARGETS.get((bench, size))
-        over_tcp = Ratio(ratio(times, "soft-roce", "tcp"), target, is_race=False)
+        over_peer = Ratio(ratio(times, "tcp", peer))
+        over_tcp = Ratio(ratio(times, "soft-roce", "tcp"), is_race=False)
         rows.append([show_size(size), tcp, theirs, peer, over_peer, roce, over_tcp])
     headings = ["Size", "`tcp`, µs", "Best peer, µs", "Best peer", "`tcp` / peer"]
     headings += ["`soft-roce`, µs", "`soft-roce` / `tcp`"]

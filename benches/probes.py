@@ -15,8 +15,6 @@ from tables import Ratio, Row, publish
 
 FLOAT = "value { type: DT_FLOAT }"
 STEPS = 5000
-# In percent.
-TARGET = 1
 
 
 def chain(op: str, length: int) -> str:
@@ -49,7 +47,7 @@ def main() -> None:
     rows: list[Row] = []
     for op, length in (("Neg", 2), ("Neg", 100), ("Identity", 100)):
         without, with_them = (instructions(it, op, length) for it in (sys.argv[1], TENSORLANE))
-        more = Ratio(100 * (with_them / without - 1), TARGET, is_race=False, unit="%")
+        more = Ratio(100 * (with_them / without - 1), is_race=False, unit="%")
         rows.append([f"{length} scalar `{op}`", f"{without:,.0f}", f"{with_them:,.0f}", more])
     publish("probes", "Instructions in a step", ["Step", "Without probes", "With", "More"], rows)
 

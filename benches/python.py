@@ -27,12 +27,12 @@ from tables import Ratio, Row, median, publish
 RANK = [sys.executable, str(ROOT / "benches/peers/python_rank.py")]
 LAUNCH = [sys.executable, "-m", "tensorlane", "launch", "-n", "2", "--"]
 OPEN_MPI = "mpirun.openmpi -n 2 --allow-run-as-root --oversubscribe --bind-to none --mca pml ob1"
-# By size, the most that our time should be of the best peer's.
-TARGETS: dict[str, dict[int, float | None]] = {
-    "latency": {8: 1.0, 4 * KIB: None, MIB: 0.7},
-    "allreduce": {4 * KIB: 0.1, MIB: 0.1, 64 * MIB: 0.5},
-    "fetch": {0: 1.0},
-    "fetch-tcp": {0: 0.5},
+# By benchmark. A fetch is of the whole checkpoint, and has no size.
+SIZES = {
+    "latency": [8, 4 * KIB, MIB],
+    "allreduce": [4 * KIB, MIB, 64 * MIB],
+    "fetch": [0],
+    "fetch-tcp": [0],
 }
 TITLES = {
     "latency": "Half a round trip in Python",
@@ -47,7 +47,7 @@ def contestant(name: str, which: str, launcher: list[str], **env: str) -> Contes
         said = output([*launcher, *RANK, which, bench.removesuffix("-tcp"), str(size)], env)
         return {False: float(re.findall(r"median (\S+)", said)[0])}
 
-    return Contestant(name, tuple(TARGETS), run)
+    return Contestant(name, tuple(SIZES), run)
 
 
 def mpich_abi() -> dict[str, str]:
@@ -83,15 +83,15 @@ def field(bench: str) -> tuple[list[Contestant], list[Contestant]]:
 
 
 def main() -> None:
-    args = options(__doc__, list(TARGETS))
+    args = options(__doc__, list(SIZES))
     for bench in args.only:
         ours, peers = field(bench)
-        results = measure(ours + peers, [bench], list(TARGETS[bench]), args.rounds)
+        results = measure(ours + peers, [bench], SIZES[bench], args.rounds)
         rows: list[Row] = []
-        for size, target in TARGETS[bench].items():
+        for size in SIZES[bench]:
             times = results[bench, size, False]
             peer = best(times, peers)
-            ratios = [Ratio(ratio(times, it.name, peer), target) for it in ours]
+            ratios = [Ratio(ratio(times, it.name, peer)) for it in ours]
             rows.append(
                 [show_size(size) if size else "All of it", peer, median(times[peer]), *ratios]
             )

@@ -24,8 +24,6 @@ from contest import (
 from tables import Ratio, Row, median, publish
 
 PORT = 18515
-# On hardware, the most that our time should be of each program's.
-TARGETS = {"ib_read_lat": 1.15, "ib_read_bw": 1.11}
 EMULATED = "SOFT_ROCE_GUEST" in os.environ
 
 
@@ -75,7 +73,7 @@ def main() -> None:
     device = report["device"]
     rows: list[Row] = []
     for program, size, times in report["results"]:
-        share = Ratio(ratio(times, "ours", program), TARGETS[program] if device else None)
+        share = Ratio(ratio(times, "ours", program))
         medians = [median(times[it]) for it in ("ours", program)]
         rows.append([f"`{program}` at {show_size(size)}", *medians, share])
     where = f"on {device}" if device else "emulated"

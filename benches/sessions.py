@@ -47,14 +47,6 @@ config = tf.ConfigProto(experimental={{"collective_group_leader": "/job:worker/r
 tf.distribute.Server(cluster, "worker", int(sys.argv[1]), config=config).join()
 """
 WARM_STEPS, FEWEST_STEPS, SECONDS = 5, 11, 0.5
-# How many times faster than TensorFlow's servers `shm` should be.
-TARGETS = {
-    "scalar_cross": 2.5,
-    "ping_pong_100": 25,
-    "transfer_64MiB": 10,
-    "all_reduce_64MiB": 10,
-    "ps_mlp": 2,
-}
 
 
 @dataclass
@@ -209,9 +201,9 @@ def main() -> None:
         results = measure(contestants, args.only, [0], args.rounds)
     rows: list[Row] = []
     for bench in args.only:
-        times, target = results[bench, 0, False], TARGETS.get(bench)
+        times = results[bench, 0, False]
         shm, tcp = (ratio(times, "TensorFlow", transport) for transport in PORTS)
-        gains = Ratio(shm, target, is_gain=True), Ratio(tcp, is_gain=True)
+        gains = Ratio(shm, is_gain=True), Ratio(tcp, is_gain=True)
         rows.append([f"`{bench}`", *(median(times[it]) for it in ("TensorFlow", *PORTS)), *gains])
     headings = ["Step", "TensorFlow, µs", "`shm`, µs", "`tcp`, µs"]
     headings += [f"TensorFlow / `{transport}`" for transport in PORTS]

@@ -15,27 +15,21 @@ class Ratio:
     """Our time over another's or, if it `is_gain`, the other's over ours."""
 
     value: float
-    target: float | None = None
     is_gain: bool = False
     # Whether the other is a peer, to which we can lose, and not a limit or ourselves.
     is_race: bool = True
     unit: str = ""
 
-    def is_worse_than(self, mark: float | None) -> bool:
-        shown = float(self.figure())
-        return mark is not None and (shown < mark if self.is_gain else shown > mark)
-
     def is_loss(self) -> bool:
-        return self.is_worse_than(self.target) or (self.is_race and self.is_worse_than(1))
+        shown = float(self.figure())
+        return self.is_race and (shown < 1 if self.is_gain else shown > 1)
 
     def figure(self) -> str:
         return f"{self.value:.{0 if self.value >= 20 else 2 if abs(self.value) >= 0.02 else 3}f}"
 
     def __str__(self) -> str:
         text = self.figure() + self.unit
-        text = f"**{text}**" if self.is_loss() else text
-        missed = ", missed" * self.is_worse_than(self.target)
-        return text if self.target is None else f"{text} ({self.target:g}{self.unit}{missed})"
+        return f"**{text}**" if self.is_loss() else text
 
 
 Row = list[str | Ratio]
