@@ -41,10 +41,12 @@ def main() -> None:
             rows: list[Row] = []
             lines: Lines = defaultdict(dict)
             for size in SIZES:
-                times, shown = results[bench, size, False], show_size(size)
+                times = results[bench, size, False]
+                shown = show_size(size)
                 peer = best(times, others)
                 own, foreign = (ratio(times, it.name, peer) for it in us)
-                lines["tensorlane"][shown], lines["foreign"][shown] = own, foreign
+                lines["tensorlane"][shown] = own
+                lines["foreign"][shown] = foreign
                 row: Row = [shown, median(times["copy"]), median(times[peer]), peer]
                 row += [Ratio(own), Ratio(foreign)]
                 rows.append([*row, Ratio(ratio(times, "copy", "Gloo"))])

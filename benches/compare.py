@@ -52,7 +52,8 @@ def report_latency(
     lines: Lines = defaultdict(dict)
     for size in SIZES:
         times = results["latency", size, touch]
-        peer, limit = best(times, others), best(times, [it for it in bounds if it.name != IN_PLACE])
+        peer = best(times, others)
+        limit = best(times, [it for it in bounds if it.name != IN_PLACE])
         drawn = {"tensorlane": "copy", "limit": limit} | ({"view": "view"} if touch else {})
         for label, name in drawn.items():
             lines[label][show_size(size)] = ratio(times, name, peer)
@@ -112,7 +113,8 @@ def main() -> None:
     args = options(__doc__, ["latency", "bandwidth", "get", "step"], rounds=5)
     chosen = args.only
     benches = [bench for bench in chosen if bench != "step"]
-    others, bounds = list(peers("shm")), list(limits())
+    others = list(peers("shm"))
+    bounds = list(limits())
     us = [Contestant("copy", tuple(benches), partial(ours, SHM, "copy"))]
     modes = [
         Contestant(mode, ("latency",), partial(ours, SHM, mode)) for mode in ("foreign", "view")

@@ -16,7 +16,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"))
 TENSORLANE = str(TARGET / "release/tensorlane")
-KIB, MIB = 1 << 10, 1 << 20
+KIB = 1 << 10
+MIB = 1 << 20
 SIZES = [8, 4 * KIB, 64 * KIB, MIB, 64 * MIB]
 
 # Median microseconds, by whether every byte was touched.
@@ -61,7 +62,8 @@ def output(command: list[str], env: dict[str, str] | None = None, timeout: int =
 @contextmanager
 def serving(command: list[str], port: int, env: dict[str, str] | None = None) -> Iterator[None]:
     """Runs a peer's server, which listens on `port` when the block starts."""
-    environment, quiet = os.environ | (env or {}), subprocess.DEVNULL
+    environment = os.environ | (env or {})
+    quiet = subprocess.DEVNULL
     with subprocess.Popen(command, env=environment, stdout=quiet, stderr=quiet) as server:
         try:
             while server.poll() is None and not output(["ss", "-Hltn", f"sport {port}"]):

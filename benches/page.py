@@ -36,7 +36,8 @@ def load(name: str) -> Any:
 
 def machine() -> str:
     models = re.findall(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    processor, cores = (models or [platform.machine()])[0], len(os.sched_getaffinity(0))
+    processor = (models or [platform.machine()])[0]
+    cores = len(os.sched_getaffinity(0))
     return f"Each table is from one run on {cores} logical processors ({processor}).\n"
 
 

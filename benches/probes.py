@@ -29,7 +29,8 @@ def chain(op: str, length: int) -> str:
 def instructions(binary: str, op: str, length: int) -> float:
     """Those of one step. Two runs of different lengths cancel what is done only once."""
     with tempfile.TemporaryDirectory() as folder:
-        model, counts = Path(folder, "model.pbtxt"), Path(folder, "counts")
+        model = Path(folder, "model.pbtxt")
+        counts = Path(folder, "counts")
         model.write_text(chain(op, length))
 
         def count(steps: int) -> int:

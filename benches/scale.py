@@ -15,7 +15,8 @@ from contest import TARGET, TENSORLANE, options, output
 from tables import Row, publish
 
 SCALE = str(TARGET / "release/examples/scale")
-SIDE, DEPTH = 512, 8
+SIDE = 512
+DEPTH = 8
 
 
 def join_once(ranks: int) -> tuple[float, float]:

@@ -46,7 +46,9 @@ cluster = {{"worker": [f"127.0.0.1:{{port}}" for port in {THEIR_PORTS}]}}
 config = tf.ConfigProto(experimental={{"collective_group_leader": "/job:worker/replica:0/task:0"}})
 tf.distribute.Server(cluster, "worker", int(sys.argv[1]), config=config).join()
 """
-WARM_STEPS, FEWEST_STEPS, SECONDS = 5, 11, 0.5
+WARM_STEPS = 5
+FEWEST_STEPS = 11
+SECONDS = 0.5
 
 
 @dataclass
@@ -112,7 +114,8 @@ def ps_mlp(near: str, far: str) -> Step:
             for shape in ((784, 512), 512, (512, 10), 10)
         )
     with tf.device(near):
-        x, y = tf.placeholder(tf.float32, [64, 784]), tf.placeholder(tf.int32, [64])
+        x = tf.placeholder(tf.float32, [64, 784])
+        y = tf.placeholder(tf.int32, [64])
         logits = tf.nn.relu(x @ w1 + b1) @ w2 + b2
         losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels=y, logits=logits)
         train = tf.train.GradientDescentOptimizer(1e-4).minimize(tf.reduce_mean(losses))
@@ -143,7 +146,8 @@ def run(target: str, bench: str, seconds: float) -> tuple[list[Any], float]:
         devices = [f"/job:worker/task:{task}/cpu:0" for task in range(2)]
         config.experimental.collective_group_leader = "/job:worker/replica:0/task:0"
     else:
-        devices, config.device_count["CPU"] = ["/cpu:0", "/cpu:1"], 2
+        devices = ["/cpu:0", "/cpu:1"]
+        config.device_count["CPU"] = 2
     with tf.Graph().as_default(), tf.Session(target, config=config) as session:
         step = BENCHES[bench](*devices)
         session.run(tf.global_variables_initializer())

@@ -36,8 +36,11 @@ def latency(contestant: str, size: int) -> tuple[int, float]:
     if contestant == "mpi4py":
         from mpi4py import MPI
 
-        comm, ours, theirs = MPI.COMM_WORLD, np.empty(size, "B"), np.empty(size, "B")
-        rank, other = comm.rank, 1 - comm.rank
+        comm = MPI.COMM_WORLD
+        ours = np.empty(size, "B")
+        theirs = np.empty(size, "B")
+        rank = comm.rank
+        other = 1 - comm.rank
         os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[rank]])
 
         def trips() -> None:
@@ -48,8 +51,10 @@ def latency(contestant: str, size: int) -> tuple[int, float]:
                 if rank == 1:
                     comm.Send(ours, other)
     else:
-        world, copy = tensorlane.join(), contestant == "ordinary"
-        rank, other = world.rank, 1 - world.rank
+        world = tensorlane.join()
+        copy = contestant == "ordinary"
+        rank = world.rank
+        other = 1 - world.rank
         ours, theirs = (
             np.empty(size, "B") if copy else world.empty(size, "uint8").numpy() for _ in range(2)
         )
@@ -62,7 +67,8 @@ def latency(contestant: str, size: int) -> tuple[int, float]:
                 if rank == 1:
                     world.send(other, "x", ours, copy=copy)
 
-    ours[:], theirs[:] = np.arange(size) + rank, 0
+    ours[:] = np.arange(size) + rank
+    theirs[:] = 0
     micros = median(min(2000, (1 << 30) // size), lambda: timed(trips) / count / 2)
     np.testing.assert_array_equal(theirs, (np.arange(size) + other).astype("B"))
     return rank, micros
@@ -74,7 +80,8 @@ def allreduce(backend: str, size: int) -> tuple[int, float]:
 
     torch.set_num_threads(1)
     dist.init_process_group(backend)
-    rank, x = dist.get_rank(), torch.empty(size // 4)
+    rank = dist.get_rank()
+    x = torch.empty(size // 4)
 
     def sample() -> float:
         x.fill_(rank + 1)
@@ -117,7 +124,8 @@ def fetch(contestant: str, _: int) -> tuple[int, float]:
     """Every tensor of the checkpoint, into arrays that are used again."""
     from safetensors.numpy import load_file
 
-    world, weights = tensorlane.join(), load_file(CHECKPOINT)
+    world = tensorlane.join()
+    weights = load_file(CHECKPOINT)
 
     def like(array: Any) -> Any:
         if contestant == "registered":

@@ -22,7 +22,8 @@ from safetensors.numpy import save
 
 FOLDER = Path(__file__).resolve().parents[2] / "tests/data"
 RNG = np.random.default_rng(7)
-FIRST, SECOND = "/job:worker/task:0", "/job:worker/task:1"
+FIRST = "/job:worker/task:0"
+SECOND = "/job:worker/task:1"
 
 
 def normal(*dims: int) -> NDArray[np.float32]:
@@ -53,7 +54,10 @@ def control_edges() -> None:
 
 def transformer_block() -> None:
     """Causal self-attention on the first task, and a GELU feed-forward layer on the second."""
-    batch, length, heads, width = 2, 6, 4, 16
+    batch = 2
+    length = 6
+    heads = 4
+    width = 16
 
     def layer_norm(x: Any) -> Any:
         mean, variance = tf.nn.moments(x, axes=[-1], keepdims=True)

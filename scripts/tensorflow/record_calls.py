@@ -137,7 +137,8 @@ def optimizers() -> Iterator[Case]:
     for name, kind, sparse in itertools.product(layouts, KINDS, ["", "Sparse"]):
         if (sparse and name in ["GradientDescent", "Adam"]) or (not kind and "Keras" in name):
             continue
-        op, option = f"{kind}{sparse}Apply{name}", layouts[name][3]
+        op = f"{kind}{sparse}Apply{name}"
+        option = layouts[name][3]
         indices = [ints([2, 0, 2], pick([I32, I64]))] if sparse else []
         for attrs in [{}, {option: option == "use_nesterov"}] if option else [{}]:
             yield op, arguments(name, (3, 3), F32, [rand((3, 3)), *indices]), attrs
@@ -169,7 +170,8 @@ def channels_first(case: Case) -> Case:
 
 
 def with_onednn() -> Iterator[Case]:
-    image, kernel = (2, 5, 6, 2), (2, 3, 2, 3)
+    image = (2, 5, 6, 2)
+    kernel = (2, 3, 2, 3)
     for op, padding in itertools.product(["Conv2D", "DepthwiseConv2dNative"], ["SAME", "VALID"]):
         yield from map(
             channels_first, images.convolution(op, image, kernel, (2, 2), (1, 1), padding)
@@ -188,12 +190,16 @@ def record(op: str, arrays: list[Array], attrs: dict[str, Any]) -> Any:
     from op_cases.record import attr_value
     from tensorflow.python.framework import op_def_registry
 
-    definition, node = op_def_registry.get(op), tf.NodeDef(op=op)
+    definition = op_def_registry.get(op)
+    node = tf.NodeDef(op=op)
     for attr in (attr for attr in definition.attr if attr.name in attrs):
         node.attr[attr.name].CopyFrom(attr_value(attr.type, attrs[attr.name]))
     node.attr["_inputs"].list.tensor.extend(map(tf.make_tensor_proto, arrays))
     with tf.Graph().as_default() as graph:
-        inputs, feeds, assigns, reads = [], {}, [], []
+        inputs = []
+        feeds = {}
+        assigns = []
+        reads = []
         for at, (parameter, array) in enumerate(zip(definition.input_arg, arrays, strict=True)):
             dtype = tf.as_dtype(array.dtype)
             if parameter.type_attr:

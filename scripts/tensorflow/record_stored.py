@@ -43,7 +43,8 @@ def build() -> None:
         tensors["scalar"] = tf.constant(7, tf.int64, name="scalar")
         tensors["empty"] = tf.constant(np.zeros([0, 4], np.float32), name="empty")
         tf.negative(tensors["float32"], name="scope/negative")
-    top, bottom = ("grid", "4 3 0,1:-", GRID[:1]), ("grid", "4 3 1,3:-", GRID[1:])
+    top = ("grid", "4 3 0,1:-", GRID[:1])
+    bottom = ("grid", "4 3 1,3:-", GRID[1:])
     saves = [
         save("plain", *((name, "", tensor) for name, tensor in tensors.items())),
         save("sliced", top, bottom),
@@ -61,7 +62,8 @@ def build() -> None:
 
 
 def main() -> None:
-    command, folder = os.path.abspath(sys.argv[1]), Path(sys.argv[2])
+    command = os.path.abspath(sys.argv[1])
+    folder = Path(sys.argv[2])
     folder.mkdir(parents=True)
     with tf.Graph().as_default() as graph, tempfile.NamedTemporaryFile(suffix=".pb") as model:
         build()

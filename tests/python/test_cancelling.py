@@ -37,7 +37,8 @@ def test_polling_with_timeouts_gets_each_array_once(world):
     if world.rank == 0:
         send_numbers(world, 8)
     else:
-        outs, spare = itertools.cycle(destinations(world)), None
+        outs = itertools.cycle(destinations(world))
+        spare = None
         for number in range(8):
             for out in outs:
                 try:

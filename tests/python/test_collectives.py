@@ -9,7 +9,8 @@ import tensorlane
 
 @job(3)
 def test_each_call_on_plain_strided_and_registered_arrays(world):
-    group, me = world.group(), world.rank
+    group = world.group()
+    me = world.rank
     for shape in [(3, 1), (0, 2), (6, 40), (300, 700)]:
         parts = np.stack([sample(shape, seed=rank) for rank in range(3)])
         parts.flags.writeable = False
@@ -62,7 +63,8 @@ def test_one_members_mistake_fails_all(world):
 def test_a_graph_runs_across_ranks(world):
     server = tensorlane.Server(world)
     if world.rank == 0:
-        model, pixels = ROOT / "examples/digits/model.pb", ROOT / "examples/digits/pixels.npy"
+        model = ROOT / "examples/digits/model.pb"
+        pixels = ROOT / "examples/digits/pixels.npy"
         with raises(tensorlane.InvalidArgumentError, "place must be follow or auto"):
             server.session(model, place="anywhere")
         for graph, place in [(model, "follow"), (model.read_bytes(), "auto")]:

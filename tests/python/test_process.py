@@ -66,7 +66,8 @@ def test_a_death_is_an_exception_that_names_the_rank(world):
 
 @job(2)
 def test_a_forked_child_does_no_harm(world):
-    other, x = 1 - world.rank, world.zeros(1 << 18).numpy()
+    other = 1 - world.rank
+    x = world.zeros(1 << 18).numpy()
     x[:] = world.rank
     world.publish("w", {"x": x}, 0)
     kept = [world.start_recv(other, "x", world.empty(x.shape)), world.open(other, "w", at_least=0)]
@@ -101,7 +102,8 @@ def test_the_job_is_closed_at_exit():
 def test_the_wheel_needs_nothing_else(tmp_path):
     (wheel,) = Path(os.environ["WHEELS"]).glob("tensorlane-*-cp311-abi3-manylinux_*.whl")
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path)
-    python, command = tmp_path / "bin/python", tmp_path / "bin/tensorlane"
+    python = tmp_path / "bin/python"
+    command = tmp_path / "bin/tensorlane"
     run(sys.executable, "-m", "pip", "--python", python, "install", "--no-index", wheel)
     maps = run(python, "-c", "import tensorlane; print(open('/proc/self/maps').read())")
     hwloc = {line.split()[-1] for line in maps.splitlines() if "hwloc" in line}

@@ -10,7 +10,8 @@ from tensorlane import Part
 
 @job(2, ("shm", "tcp", "soft-roce"))
 def test_parts_go_into_any_destination(world):
-    cube, bias = sample((6, 500, 8)), sample(7, "d")
+    cube = sample((6, 500, 8))
+    bias = sample(7, "d")
     if world.rank == 0:
         given = {"cube": np.asfortranarray(cube), "bias": bias.copy()}
         world.publish("w", given, 4)
@@ -65,7 +66,8 @@ def test_a_fetch_takes_no_memory_and_a_version_lasts_until_its_last_reader(world
         world.barrier()
         eventually(lambda: world.counters()["arena.in_use"] == 0)
     else:
-        held, out = world.open(0, "w", at_least=0), np.zeros(size, "B")
+        held = world.open(0, "w", at_least=0)
+        out = np.zeros(size, "B")
         world.barrier()
         world.barrier()
         same(held.fetch("x", out=out), sample(size, "B"))

@@ -32,7 +32,8 @@ def test_distributed_data_parallel_matches_gloo():
         said = torchrun(2, ROOT / "examples/ddp.py", "--backend", backend)
         return json.loads(re.search(r"^\[\d.*", said, re.MULTILINE)[0])
 
-    ours, theirs = losses("tensorlane"), losses("gloo")
+    ours = losses("tensorlane")
+    theirs = losses("gloo")
     np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-5)
     assert ours[-1] < ours[0] / 2
 

@@ -39,10 +39,12 @@ def layouts(make):
 
 @job(2, ("shm", "tcp", "soft-roce"))
 def test_every_dtype_size_and_layout(world):
-    other, shapes = 1 - world.rank, [(), (0, 3), (5,), (100, 3), (300, 1000)]
+    other = 1 - world.rank
+    shapes = [(), (0, 3), (5,), (100, 3), (300, 1000)]
     for dtype in DTYPES:
         for shape in shapes:
-            theirs, registered = sample(shape, dtype, other), world.empty(shape, np.dtype(dtype))
+            theirs = sample(shape, dtype, other)
+            registered = world.empty(shape, np.dtype(dtype))
             for out in (None, np.empty_like(theirs), registered, np.asarray(registered)):
                 world.send(other, "x", sample(shape, dtype, world.rank))
                 got = world.recv(other, "x", out)
@@ -66,7 +68,8 @@ def test_a_sent_array_may_be_written_at_once_unless_it_was_lent(world):
             world.send(1, "copied", x)
         world.barrier()
         eventually(lambda: world.counters()["arena.in_use"] < 3 * size)
-        peak, lent = world.counters()["arena.peak"], []
+        peak = world.counters()["arena.peak"]
+        lent = []
         for _ in range(20):
             lent.append(world.start_send(1, "lent", x[1], copy=False))
         assert world.counters()["arena.peak"] == peak and not lent[0].is_ready()
@@ -95,7 +98,8 @@ def test_a_tensor_is_shared_with_no_copy_and_freed_with_its_last_view(world):
     tensor = world.zeros((500, 3), np.int64)
     assert (tensor.dtype, tensor.shape, tensor.nbytes) == ("int64", (500, 3), 12000)
     views = [tensor.numpy(), np.from_dlpack(tensor), np.asarray(memoryview(tensor))]
-    copy, unused = np.from_dlpack(tensor, copy=True), tensor.__dlpack__()
+    copy = np.from_dlpack(tensor, copy=True)
+    unused = tensor.__dlpack__()
     views[0][499, 1] = 7
     assert [it[499, 1] for it in [*views, copy]] == [7, 7, 7, 0]
     del tensor, views
@@ -109,10 +113,12 @@ def test_a_tensor_is_shared_with_no_copy_and_freed_with_its_last_view(world):
 
 @job(2)
 def test_started_receives(world):
-    other, out = 1 - world.rank, np.zeros((3000, 2), "f").T
+    other = 1 - world.rank
+    out = np.zeros((3000, 2), "f").T
     dropped = world.start_recv(other, "x", world.empty((2, 3000)))
     del dropped
-    first, second = world.start_recv(other, "x", out), world.start_recv(other, "x")
+    first = world.start_recv(other, "x", out)
+    second = world.start_recv(other, "x")
     with raises(tensorlane.DeadlineExceededError, f"receiving 'x' from rank {other}"):
         first.wait(0.01)
     world.barrier()
@@ -137,7 +143,8 @@ def test_bad_input_is_a_clear_exception(world):
     ]:
         with raises(TypeError, words):
             world.send(0, "x", wrong)
-    x, frozen = sample((40, 30)), np.zeros((40, 30), "f")
+    x = sample((40, 30))
+    frozen = np.zeros((40, 30), "f")
     frozen.flags.writeable = False
     world.send(0, "x", x)
     overlapping = np.lib.stride_tricks.as_strided(np.zeros(30, "f"), (40, 30), (0, 4))
@@ -166,9 +173,11 @@ def test_bad_input_is_a_clear_exception(world):
             call()
     assert np.asarray(world.empty([0, 1 << 40])).size == 0
 
-    group, tensor = world.group(), world.zeros(9)
+    group = world.group()
+    tensor = world.zeros(9)
     world.publish("w", {"x": x}, 0)
-    held, waiting = world.open(0, "w"), world.start_recv(0, "never")
+    held = world.open(0, "w")
+    waiting = world.start_recv(0, "never")
     world.close()
     assert world.closed and not tensor.numpy().any()
     for call in [
@@ -190,7 +199,8 @@ def test_bad_input_is_a_clear_exception(world):
 
 @job(2)
 def test_a_posted_receive_lets_a_lent_array_go_before_it_is_waited_for(world):
-    other, lent = 1 - world.rank, world.zeros(1 << 18).numpy()
+    other = 1 - world.rank
+    lent = world.zeros(1 << 18).numpy()
     lent[:] = world.rank
     receive = world.start_recv(other, "x", np.empty_like(lent))
     world.send(other, "x", lent, copy=False)

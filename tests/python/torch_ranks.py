@@ -17,8 +17,10 @@ from torch.nn.parallel import DistributedDataParallel
 import tensorlane
 
 dist.init_process_group("tensorlane")
-RANK, SIZE = dist.get_rank(), dist.get_world_size()
-NEXT, PREVIOUS = (RANK + 1) % SIZE, (RANK - 1) % SIZE
+RANK = dist.get_rank()
+SIZE = dist.get_world_size()
+NEXT = (RANK + 1) % SIZE
+PREVIOUS = (RANK - 1) % SIZE
 
 
 def of(rank, dtype=torch.float32, rows=2 * SIZE, columns=300):
@@ -115,7 +117,8 @@ def receives_match_in_the_order_posted():
 
 
 def a_receive_that_times_out_consumes_nothing():
-    brief, x = dist.new_group(timeout=timedelta(seconds=0.2)), torch.zeros(1)
+    brief = dist.new_group(timeout=timedelta(seconds=0.2))
+    x = torch.zeros(1)
     kept = []
     for receive in (
         lambda: dist.recv(x, PREVIOUS, brief),
@@ -134,7 +137,9 @@ def a_receive_that_times_out_consumes_nothing():
 
 
 def later_calls_see_what_earlier_ones_write():
-    x, out, sent = torch.ones(SIZE), torch.zeros(1), [torch.zeros(SIZE), torch.zeros(SIZE)]
+    x = torch.ones(SIZE)
+    out = torch.zeros(1)
+    sent = [torch.zeros(SIZE), torch.zeros(SIZE)]
     # Rank 0 has made all its calls before the first can end.
     if RANK:
         dist.recv(out, 0, tag=4)
@@ -181,7 +186,8 @@ def a_group_s_timeout_can_be_changed():
 
 
 def subgroups_and_failures():
-    ends, brief = dist.new_group([0, SIZE - 1]), dist.new_group(timeout=timedelta(seconds=0.5))
+    ends = dist.new_group([0, SIZE - 1])
+    brief = dist.new_group(timeout=timedelta(seconds=0.5))
     if RANK in (0, SIZE - 1):
         dist.broadcast(x := torch.tensor([RANK]), SIZE - 1, ends)
         dist.send(x, SIZE - 1, ends) if RANK == 0 else dist.recv(x, 0, ends)
@@ -204,7 +210,8 @@ def subgroups_and_failures():
 
 
 def mismatched_exchanges():
-    x, rows = torch.zeros(1), [torch.zeros(1)] * SIZE
+    x = torch.zeros(1)
+    rows = [torch.zeros(1)] * SIZE
     for first, others, words in [
         (dist.barrier, lambda g: dist.gather(x, dst=0, group=g), "barrier"),
         (
@@ -231,7 +238,8 @@ def what_training_needs():
     table(torch.arange(RANK + 1)).sum().backward()
     want = torch.arange(SIZE, -1, -1.0)[:, None].expand(-1, 2) / SIZE
     torch.testing.assert_close(table.module.weight.grad.to_dense(), want)
-    everyone, x = dist.group.WORLD, torch.arange(float(SIZE))
+    everyone = dist.group.WORLD
+    x = torch.arange(float(SIZE))
     same(functional.all_gather_tensor(x, 0, everyone) + 0, x.repeat(SIZE))
     same(functional.reduce_scatter_tensor(x, "sum", 0, everyone) + 0, x[[RANK]] * SIZE)
 
@@ -247,7 +255,8 @@ def arrays_and_loaders():
     with world.open(NEXT, "model", at_least=0) as held:
         same(held.fetch("w", out=torch.nn.Parameter(of(RANK).T)).data, of(NEXT).T)
         same(held.fetch("t").torch(), torch.full_like(tensor.torch(), NEXT))
-    freed, negated = torch.zeros(4096)[1024:], torch.tensor([1 + 2j]).conj().imag
+    freed = torch.zeros(4096)[1024:]
+    negated = torch.tensor([1 + 2j]).conj().imag
     freed.untyped_storage().resize_(0)
     for wrong in (torch.zeros(2, device="meta"), torch.eye(2).to_sparse(), freed, negated):
         with raises((TypeError, ValueError, BufferError, RuntimeError), ""):

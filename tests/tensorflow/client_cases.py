@@ -112,7 +112,8 @@ def control_dependencies(s, d0, d1):
 
 @versus_local
 def extend_session(s, d0, d1):
-    x, results = tf.constant(1.0), []
+    x = tf.constant(1.0)
+    results = []
     for i in range(4):  # Each round adds nodes and a function.
         x = on((d0, d1)[i % 2], tf.function(lambda t, i=i: t * 2 + i), x)
         results.append(s.run(x))
@@ -155,7 +156,8 @@ def partial_run(s, d0, d1):
 @case
 def concurrent_steps():
     with Remote(isolate_session_state=True) as s, concurrent.futures.ThreadPoolExecutor(8) as pool:
-        x, count = tf.placeholder(tf.int32), on(T1, tf.Variable, 0, use_resource=True)
+        x = tf.placeholder(tf.int32)
+        count = on(T1, tf.Variable, 0, use_resource=True)
         step = [on(T0, tf.negative, on(T1, tf.square, x)), count.assign_add(1, read_value=False)]
         s.run(count.initializer)
         same(
@@ -175,7 +177,8 @@ def variables(s, d0, d1):
         v = on(d1, tf.Variable, rand(3), use_resource=use_resource)
         with raises(tf.errors.FailedPreconditionError):
             s.run(v)
-        ready, delta = tf.is_variable_initialized(v), on(d0, tf.negative, rand(3, seed=1))
+        ready = tf.is_variable_initialized(v)
+        delta = on(d0, tf.negative, rand(3, seed=1))
         steps = [
             ready,
             v.initializer,
@@ -191,7 +194,8 @@ def variables(s, d0, d1):
 
 @case
 def persistence_and_reset():
-    kept, dropped = f"kept{fresh_key()}", f"dropped{fresh_key()}"
+    kept = f"kept{fresh_key()}"
+    dropped = f"dropped{fresh_key()}"
     groups = {}
     for container in (kept, dropped):
         with tf.container(container), tf.device(T1):
@@ -220,7 +224,8 @@ def train_mlp(s, d0, d1, optimizer):
                 for dims in ((8, 16), (16,), (16, 3), (3,))
             ]
         with tf.device(d0):
-            x, y = tf.placeholder(tf.float32, [None, 8]), tf.placeholder(tf.int32, [None])
+            x = tf.placeholder(tf.float32, [None, 8])
+            y = tf.placeholder(tf.int32, [None])
             logits = tf.nn.relu_layer(x, *params[:2]) @ params[2] + params[3]
             loss = tf.reduce_mean(
                 tf.nn.sparse_softmax_cross_entropy_with_logits(labels=y, logits=logits)
@@ -336,7 +341,8 @@ def convnet(s, d0, d1):
 
 
 def cond(s, d0, d1):
-    p, x = on(d0, tf.placeholder, tf.bool, []), on(d0, tf.placeholder, tf.float32, [])
+    p = on(d0, tf.placeholder, tf.bool, [])
+    x = on(d0, tf.placeholder, tf.float32, [])
     y = on(
         d0,
         tf.cond,
@@ -409,7 +415,8 @@ def remote_function(s, d0, d1):
     def halves(m, scale):
         return tf.unstack(tf.sigmoid(m @ m) * scale)
 
-    m, target = tf.placeholder(tf.float32, [2, 2]), tf.placeholder(tf.string, [])
+    m = tf.placeholder(tf.float32, [2, 2])
+    target = tf.placeholder(tf.string, [])
     f = tf.function(halves).get_concrete_function(m, tf.TensorSpec([], tf.float32))
     calls = [
         on(d0, tf.raw_ops.RemoteCall, target=where, args=[m, 3.0], Tout=[tf.float32] * 2, f=f)
@@ -435,12 +442,15 @@ def collectives(reduce, gather, send, recv):
                 gather(x, 2, group, key + 4),
             ]
 
-    group, key = fresh_key(), fresh_key()
-    x0, x1 = tf.placeholder(tf.float32, [1001]), tf.placeholder(tf.float32, [1001])
+    group = fresh_key()
+    key = fresh_key()
+    x0 = tf.placeholder(tf.float32, [1001])
+    x1 = tf.placeholder(tf.float32, [1001])
     outs = [member(T0, x0, False), member(T1, x1, True)]
     with Remote(experimental={"collective_group_leader": "/job:worker/replica:0/task:0"}) as s:
         for i in range(3):
-            a, b = rand(1001, seed=i), rand(1001, seed=i + 10)
+            a = rand(1001, seed=i)
+            b = rand(1001, seed=i + 10)
             want = [b, a + b, (a + b) / 2, np.maximum(a, b), np.concatenate([a, b])]
             same(s.run(outs, {x0: a, x1: b}), [want, want], tolerance=1e-6)
 
@@ -492,7 +502,8 @@ def placement():
 @case
 def timeouts():
     queue = on(T1, tf.FIFOQueue, 1, tf.float32, shapes=[[]])
-    blocked, fill = on(T0, tf.negative, on(T1, queue.dequeue)), queue.enqueue(2.0)
+    blocked = on(T0, tf.negative, on(T1, queue.dequeue))
+    fill = queue.enqueue(2.0)
     for config, options in (
         ({}, tf.RunOptions(timeout_in_ms=500)),
         ({"operation_timeout_in_ms": 500}, None),

@@ -12,7 +12,9 @@ DEVICES = (T0, T1)
 
 @case
 def instances_match_in_any_order():
-    group, outs, keys = fresh_key(), [], list(range(1, 41))
+    group = fresh_key()
+    outs = []
+    keys = list(range(1, 41))
     for value, (device, order) in enumerate(zip(DEVICES, (keys, keys[::-1]), strict=True), 1):
         with tf.device(device):
             sums = {key: ops.all_reduce(tf.fill([3], key * value), 2, group, key) for key in order}
@@ -23,7 +25,9 @@ def instances_match_in_any_order():
 
 @case
 def every_reduction_and_dtype():
-    group, outs, want = fresh_key(), [], []
+    group = fresh_key()
+    outs = []
+    want = []
     merges = {"Add": np.add, "Mul": np.multiply, "Min": np.minimum, "Max": np.maximum}
     for dtype in (np.float16, np.float32, np.float64, np.int32, np.int64):
         a, b = np.array([[3, -7, 0], [4, 2, 9]], dtype)
@@ -54,7 +58,8 @@ def collectives_in_loops():
 
 @case
 def members_in_sessions_of_their_own():
-    group, key = fresh_key(), tf.placeholder(tf.int32, [])
+    group = fresh_key()
+    key = tf.placeholder(tf.int32, [])
     values = [rand(300_000, seed=seed) for seed in (0, 1)]
     outs = [
         on(d, ops.all_gather_v2, x, 2, group, key) for d, x in zip(DEVICES, values, strict=True)
@@ -70,7 +75,8 @@ def members_in_sessions_of_their_own():
 
 @case
 def mismatches_show_both_calls_and_spoil_no_later_step():
-    group, xs = fresh_key(), [tf.placeholder(tf.float32) for _ in DEVICES]
+    group = fresh_key()
+    xs = [tf.placeholder(tf.float32) for _ in DEVICES]
 
     def on_both(first, second):
         return [on(T0, first, tf.identity(xs[0])), on(T1, second, tf.identity(xs[1]))]
@@ -84,7 +90,8 @@ def mismatches_show_both_calls_and_spoil_no_later_step():
     def receive(x):
         return ops.broadcast_recv_v2(tf.shape(x), tf.float32, 2, group, 1)
 
-    sums, even = on_both(reduce("Add"), reduce("Add")), {xs[0]: [1, 2], xs[1]: [3, 4]}
+    sums = on_both(reduce("Add"), reduce("Add"))
+    even = {xs[0]: [1, 2], xs[1]: [3, 4]}
     with Remote() as s:
         for outs, feeds, causes in (
             (sums, {xs[0]: [1, 2], xs[1]: [3]}, ["(sum, 2 of float32)", "(sum, 1 of float32)"]),
@@ -103,7 +110,8 @@ def mismatches_show_both_calls_and_spoil_no_later_step():
 
 @case
 def a_deadline_names_who_did_not_come():
-    group, late = fresh_key(), on(T1, lambda: tf.FIFOQueue(1, tf.float32, shapes=[[1]]).dequeue())
+    group = fresh_key()
+    late = on(T1, lambda: tf.FIFOQueue(1, tf.float32, shapes=[[1]]).dequeue())
     outs = [
         on(T0, ops.all_reduce, [1.0], 2, group, 1, timeout=0.2),
         on(T1, ops.all_reduce, late, 2, group, 1),
@@ -111,8 +119,9 @@ def a_deadline_names_who_did_not_come():
     with Remote() as s, raises(tf.errors.DeadlineExceededError, "waiting for rank 1"):
         s.run(outs)
     outs[0] = on(T0, ops.all_reduce, [1.0], 2, group, 1)
+    raw = Raw()
     # TensorFlow's client would race the server with a timer of its own.
-    raw, options = Raw(), tf.RunOptions(timeout_in_ms=500)
+    options = tf.RunOptions(timeout_in_ms=500)
     with refused(Code.DEADLINE_EXCEEDED, "waiting for rank 1"):
         raw.call("RunStep", {1: raw.open(), 3: [it.name for it in outs], 5: options})
 

@@ -167,7 +167,8 @@ def dumps_are_confined_and_limited():
                 with raises(tf.errors.OpError, "dumping into"):
                     s.run(near, {x: [1]}, watching(f"file://{root}/{path}"))
             same(os.listdir(root), ["inside"])
-            options, feed = watching(f"file://{root}/inside/a/b"), {x: rand(100_000)}
+            options = watching(f"file://{root}/inside/a/b")
+            feed = {x: rand(100_000)}
             s.run(near, feed, options)
             with raises(tf.errors.ResourceExhaustedError, "TENSORLANE_DUMP_LIMIT"):
                 s.run(near, feed, options)
@@ -203,7 +204,8 @@ def debug_server(on_value):
     port = free_port()
     server = grpc_debug_server.EventListenerBaseServicer(port, Handler)
     server.run_server(blocking=False)
-    server.url, server.graphs = f"grpc://localhost:{port}", graphs
+    server.url = f"grpc://localhost:{port}"
+    server.graphs = graphs
     try:
         yield server
     finally:
@@ -221,7 +223,8 @@ def tfdbg_grpc_server():
     x, near = model()
     strings = np.array([b"%d" % i * 300_000 for i in range(20)], object)
     words = on(T1, tf.identity, on(T1, tf.constant, strings), name="words")
-    got, feed = {}, np.arange(1, 2_500_001, dtype=np.float32)
+    got = {}
+    feed = np.arange(1, 2_500_001, dtype=np.float32)
     with debug_server(got.__setitem__) as server, Remote() as s:
         result, _ = s.run([near, words], {x: feed}, watching(server.url, names="near|words"))
     assert result.nbytes > 2 * 4_096_000 and server.graphs[T1].ByteSize() > 4_096_000
@@ -234,7 +237,8 @@ def gated_watches_and_breakpoints():
     if not is_isolated():
         return
     x, near = model()
-    seen, go = queue.Queue(), threading.Event()
+    seen = queue.Queue()
+    go = threading.Event()
 
     def on_value(name, _):
         seen.put(name.split(":")[0])

@@ -6,7 +6,8 @@ import socket
 from harness import Server, case, raises, same, tf
 from raw import Code, Raw, refused
 
-PS, WORKERS = "/job:ps/replica:0/task:0", [f"/job:worker/replica:0/task:{i}" for i in (0, 1)]
+PS = "/job:ps/replica:0/task:0"
+WORKERS = [f"/job:worker/replica:0/task:{i}" for i in (0, 1)]
 
 
 def free_address():

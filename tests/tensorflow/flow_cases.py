@@ -18,7 +18,9 @@ def in_both_forms(fn):
 
 @in_both_forms
 def loop_gradient(s, d0, d1):
-    n, x, w = tf.placeholder(tf.int32, []), tf.constant(rand(2, 3)), on(d1, tf.constant, rand(3, 3))
+    n = tf.placeholder(tf.int32, [])
+    x = tf.constant(rand(2, 3))
+    w = on(d1, tf.constant, rand(3, 3))
 
     def body(i, h):
         return i + 1, on(d0, tf.tanh, on(d1, tf.matmul, h, w))
@@ -30,7 +32,8 @@ def loop_gradient(s, d0, d1):
 
 @in_both_forms
 def nested_gradient(s, d0, d1):
-    n, x = tf.placeholder(tf.int32, []), tf.constant(rand(3))
+    n = tf.placeholder(tf.int32, [])
+    x = tf.constant(rand(3))
 
     def inner(i, y):
         return tf.while_loop(
@@ -47,7 +50,8 @@ def nested_gradient(s, d0, d1):
 
 @in_both_forms
 def maps_and_scans(s, d0, d1):
-    x, w = tf.placeholder(tf.float32, [None, 3]), tf.constant(rand(3))
+    x = tf.placeholder(tf.float32, [None, 3])
+    w = tf.constant(rand(3))
     mapped = on(d0, tf.map_fn, lambda row: on(d1, tf.multiply, row, w), x)
     scanned = on(d1, tf.scan, lambda total, row: on(d0, tf.tanh, total + row), mapped, w)
     folded = tf.foldr(lambda total, row: total * 0.5 + row, scanned, w)
@@ -60,10 +64,8 @@ def recurrent_training(s, d0, d1):
     x = tf.placeholder(tf.float32, [None, 4, 3])
     # In the old form, TensorFlow itself cannot have the gradient of another device's variable.
     with tf.device(d1 if tf.control_flow_v2_enabled() else d0):
-        u, w = (
-            tf.Variable(rand(3, 5), use_resource=True),
-            tf.Variable(rand(5, 5), use_resource=True),
-        )
+        u = tf.Variable(rand(3, 5), use_resource=True)
+        w = tf.Variable(rand(5, 5), use_resource=True)
     with tf.device(d0):
         steps = tf.TensorArray(tf.float32, tf.shape(x)[0]).unstack(x)
 
@@ -95,7 +97,8 @@ def tensor_arrays(s, d0, d1):
 
 @in_both_forms
 def effects_stay_in_their_branch(s, d0, d1):
-    v, which = on(d1, tf.Variable, 0, use_resource=True), tf.placeholder(tf.int32, [])
+    v = on(d1, tf.Variable, 0, use_resource=True)
+    which = tf.placeholder(tf.int32, [])
 
     def adding(amount):
         def branch():
@@ -112,7 +115,8 @@ def effects_stay_in_their_branch(s, d0, d1):
 
 @in_both_forms
 def function_in_a_loop_that_never_runs(s, d0, d1):
-    v, n = on(d1, tf.Variable, 0.0, use_resource=True), tf.placeholder(tf.int32, [])
+    v = on(d1, tf.Variable, 0.0, use_resource=True)
+    n = tf.placeholder(tf.int32, [])
 
     @tf.function
     def bump(i, amount):
@@ -159,7 +163,8 @@ def function_gradient(s, d0, d1):
     def halved(x):
         return tf.identity(x), lambda slope: slope / 2
 
-    x, w = tf.constant(rand(2, 3)), tf.constant(rand(3, 4))
+    x = tf.constant(rand(2, 3))
+    w = tf.constant(rand(3, 4))
     y, total = on(d0, layer, halved(x), w)
     slopes = tf.gradients(tf.reduce_sum(y * y) + total, [x, w])
     return s.run(slopes), s.run(y + total, {y: rand(2, 4)}), s.run(tf.identity_n([x, total]))

@@ -25,7 +25,8 @@ tf.logging.set_verbosity(tf.logging.ERROR)
 T0, T1 = (f"/job:worker/replica:0/task:{i}/device:CPU:0" for i in (0, 1))
 # Seconds that only a hang reaches.
 PATIENCE = 120
-CASES, SLOW_CASES = {}, {}
+CASES = {}
+SLOW_CASES = {}
 # run.py sets these: the command, and the target of a server with two workers that cases share.
 BINARY = TARGET = None
 
@@ -71,7 +72,9 @@ class Server:
     """`tensorlane serve`. At the end of its block it must exit with `status` on `ending`."""
 
     def __init__(self, *flags, listen="127.0.0.1:0", under=(), env=None):
-        self.status, self.ending, self.log = 0, signal.SIGTERM, os.memfd_create("log")
+        self.status = 0
+        self.ending = signal.SIGTERM
+        self.log = os.memfd_create("log")
         fcntl.fcntl(self.log, fcntl.F_SETFL, os.O_APPEND)
         self.process = subprocess.Popen(
             [*under, BINARY, "serve", "--listen", listen, *flags],
@@ -83,7 +86,8 @@ class Server:
         )
         found = re.search(r"grpc://.*:(\d+)$", self.process.stdout.readline())
         assert found, f"the server did not start: {self.said()}"
-        self.target, self.port = found[0], int(found[1])
+        self.target = found[0]
+        self.port = int(found[1])
 
     def said(self):
         """Its standard error so far."""
@@ -115,7 +119,8 @@ class Server:
 
 
 def same(got, want, tolerance=0):
-    got, want = tf.nest.flatten(got), tf.nest.flatten(want)
+    got = tf.nest.flatten(got)
+    want = tf.nest.flatten(want)
     assert len(got) == len(want), f"{len(got)} results, want {len(want)}"
     for g, w in zip(got, want, strict=True):
         if isinstance(w, np.ndarray | np.generic):

@@ -42,7 +42,9 @@ def tensorflow_reads_the_old_checkpoint_or_the_new_after_a_kill():
             reader = tf.train.load_checkpoint(prefix)
             return int(reader.get_tensor(T0)), int(reader.get_tensor(T1))
 
-        old, new, seen = saver(1), saver(2), set()
+        old = saver(1)
+        new = saver(2)
+        seen = set()
         for nth in itertools.count(1):
             subprocess.run(old, check=True, capture_output=True)
             assert len(list(Path(folder).glob("model*"))) == 3 and restore() == (1, 1)

@@ -42,7 +42,8 @@ METHODS = [
 def surviving():
     """Gives a client and its session, whose variable must outlive the block."""
     v = on(T1, tf.Variable, 7, use_resource=True)
-    value, raw = v.read_value(), Raw()
+    value = v.read_value()
+    raw = Raw()
     session = raw.open()
     raw.run(session, v.initializer)
     yield raw, session
@@ -99,7 +100,8 @@ def malformed_messages():
 def damaged_requests():
     x = tf.placeholder(tf.float32, name="x")
     y = on(T1, tf.reduce_sum, x * [1.0, 2.0])
-    graph, rng = tf.get_default_graph().as_graph_def(), random.Random(1)
+    graph = tf.get_default_graph().as_graph_def()
+    rng = random.Random(1)
     feed = {1: "x:0", 2: tf.make_tensor_proto([3.0, 4.0])}
 
     def damaged(message):
@@ -151,7 +153,8 @@ def bad_feeds():
 def bad_steps():
     n = tf.placeholder(tf.int64, [None])
     with tf.device(T1):
-        picked, filled = tf.gather([1.0, 2.0], n, name="picked"), tf.fill(n, 1.0, name="filled")
+        picked = tf.gather([1.0, 2.0], n, name="picked")
+        filled = tf.fill(n, 1.0, name="filled")
     with surviving(), Remote() as s:
         with raises(tf.errors.InvalidArgumentError, "{{node picked}}"):
             s.run(picked, {n: [0, 2]})
@@ -196,7 +199,8 @@ def runaway_recursion():
 @case
 def repeated_request_ids():
     count = on(T1, tf.Variable, 0, use_resource=True)
-    add, value = count.assign_add(1, read_value=False), count.read_value()
+    add = count.assign_add(1, read_value=False)
+    value = count.read_value()
     with surviving() as (raw, session):
         raw.run(session, count.initializer)
         handle = raw.call("MakeCallable", {1: session, 2: {3: add.name}})[1][0]
@@ -250,7 +254,8 @@ def callables_take_run_options():
 @case
 def abandoned_steps_are_cancelled():
     blocked, begun, queue = blocking_queue()
-    fill, left = queue.enqueue(1), queue.size()
+    fill = queue.enqueue(1)
+    left = queue.size()
 
     def takes_nothing(abandon, pause):
         with surviving() as (raw, session):
@@ -293,13 +298,15 @@ def blocked_steps_starve_no_other_call():
 
 @case
 def a_client_that_stops_reading_holds_up_no_other():
-    large, small = on(T1, tf.zeros, [16 << 20], tf.uint8), on(T1, tf.constant, 1)
+    large = on(T1, tf.zeros, [16 << 20], tf.uint8)
+    small = on(T1, tf.constant, 1)
 
     def frame(kind, flags, stream, payload):
         return len(payload).to_bytes(3, "big") + bytes([kind, flags, 0, 0, 0, stream]) + payload
 
     with surviving() as (raw, session), socket.create_connection(raw.address) as stalled:
-        path, request = b"/tensorflow.MasterService/RunStep", encode({1: session, 3: large.name})
+        path = b"/tensorflow.MasterService/RunStep"
+        request = encode({1: session, 3: large.name})
         window = (1 << 30).to_bytes(4, "big")
         stalled.sendall(
             PREFACE
@@ -316,8 +323,10 @@ def a_client_that_stops_reading_holds_up_no_other():
 
 @slow_case
 def messages_of_up_to_2_gib():
-    x, n = tf.placeholder(tf.uint8), tf.placeholder(tf.int64)
-    echoed, filled = on(T1, tf.identity, x), on(T1, tf.fill, [n], np.uint8(1))
+    x = tf.placeholder(tf.uint8)
+    n = tf.placeholder(tf.int64)
+    echoed = on(T1, tf.identity, x)
+    filled = on(T1, tf.fill, [n], np.uint8(1))
     with Remote() as s:
         value = np.resize(np.arange(251, dtype=np.uint8), (2 << 30) - (1 << 20))
         assert np.array_equal(s.run(echoed, {x: value}), value)

@@ -39,7 +39,8 @@ def batches_and_closing(s, d0, d1):
 @versus_local
 def batches_larger_than_the_queue(s, d0, d1):
     queue = on(d1, tf.FIFOQueue, 3, tf.int32, shapes=[[]])
-    fill, batch = queue.enqueue_many([np.arange(40)]), on(d0, tf.negative, queue.dequeue_many(10))
+    fill = queue.enqueue_many([np.arange(40)])
+    batch = on(d0, tf.negative, queue.dequeue_many(10))
     with ThreadPoolExecutor() as pool:
         filling = pool.submit(s.run, fill)
         return [s.run(batch) for _ in range(4)], filling.result() is None
@@ -73,7 +74,9 @@ def a_batch_that_times_out_gives_its_elements_back():
 @case
 def sessions_share_a_named_queue_and_closing_cancels():
     queue = on(T1, tf.FIFOQueue, 1, tf.int32, shapes=[[]], shared_name=f"queue{fresh_key()}")
-    fill, take, size = queue.enqueue_many([[1, 2, 3]]), queue.dequeue(), queue.size()
+    fill = queue.enqueue_many([[1, 2, 3]])
+    take = queue.dequeue()
+    size = queue.size()
     close = queue.close(cancel_pending_enqueues=True)
     with Remote() as giver, Remote() as taker, ThreadPoolExecutor() as pool:
         filling = pool.submit(giver.run, fill)

@@ -38,12 +38,14 @@ def decode(data):
     def number():
         nonlocal data
         end = next(at for at, byte in enumerate(data) if byte < 128) + 1
-        digits, data = data[:end], data[end:]
+        digits = data[:end]
+        data = data[end:]
         return sum((byte & 127) << 7 * at for at, byte in enumerate(digits))
 
     fields = defaultdict(list)
     while data:
-        key, value = number(), number()
+        key = number()
+        value = number()
         if key & 7 == 2:
             value, data = data[:value], data[value:]
         fields[key >> 3].append(value)

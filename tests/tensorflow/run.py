@@ -55,7 +55,8 @@ def run_all(transport, names, timeout):
     with Server() as server:
         harness.TARGET = server.target
         for name in names:
-            start, is_slow = time.monotonic(), name in SLOW_CASES
+            start = time.monotonic()
+            is_slow = name in SLOW_CASES
             error = run_case((CASES | SLOW_CASES)[name], timeout * (10 if is_slow else 1))
             outcome = f"FAIL {transport} {name}: {error}" if error else f"ok   {transport} {name}"
             print(f"{outcome} ({time.monotonic() - start:.1f} s)\n", end="", flush=True)

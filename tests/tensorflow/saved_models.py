@@ -23,7 +23,8 @@ import numpy as np
 import tensorflow as tf
 
 v1 = tf.compat.v1
-BINARY, UNPACKED = sys.argv[1], Path(sys.argv[2])
+BINARY = sys.argv[1]
+UNPACKED = Path(sys.argv[2])
 DTYPES = {"F32": "<f4", "I64": "<i8", "I32": "<i4", "BOOL": "?"}
 
 
@@ -212,7 +213,8 @@ class Checkpoints(Case):
     def test_an_index_of_several_blocks_goes_both_ways(self):
         names = [f"{number}/{'x' * 2000}" for number in range(300)]
         values = [np.full(number % 7, number, np.int32) for number in range(300)]
-        theirs, ours = str(self.folder / "theirs"), str(self.folder / "ours")
+        theirs = str(self.folder / "theirs")
+        ours = str(self.folder / "ours")
         keys = {"tensor_names": names, "shape_and_slices": [""] * len(names)}
         tf.raw_ops.SaveV2(prefix=theirs, tensors=values, **keys)
         with tf.Graph().as_default() as graph:

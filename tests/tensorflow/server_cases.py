@@ -42,7 +42,8 @@ def parameter_servers():
     def device(job, task):
         return f"/job:{job}/replica:0/task:{task}/device:CPU:0"
 
-    x, losses = tf.placeholder(tf.float32, [8, 3]), []
+    x = tf.placeholder(tf.float32, [8, 3])
+    losses = []
     for task in range(2):
         setter = tf.train.replica_device_setter(2, worker_device=f"/job:worker/task:{task}")
         with tf.device(setter), tf.variable_scope("", reuse=tf.AUTO_REUSE):
@@ -74,7 +75,8 @@ def place_auto():
 @case
 def idle_sessions_are_closed():
     blocked, begun, queue = blocking_queue()
-    fill, timeout = queue.enqueue(2), 2
+    fill = queue.enqueue(2)
+    timeout = 2
     with Server("--idle-timeout", f"{timeout}s") as server:
         raw = Raw(server)
         busy = raw.open()
@@ -129,7 +131,8 @@ def a_killed_worker_is_named():
     with Server("-n", "3") as server, concurrent.futures.ThreadPoolExecutor() as pool:
         with Remote(server) as s:
             s.run(v.initializer)
-            step, raw = pool.submit(s.run, blocked), Raw(server)
+            step = pool.submit(s.run, blocked)
+            raw = Raw(server)
             session = raw.open()
             handle = raw.call("MakeCallable", {1: session, 2: {2: begun.name}})[1]
             eventually(lambda: s.run(begun))
@@ -154,7 +157,8 @@ def signals_end_it_cleanly():
     launch = [harness.BINARY, "launch", "-n", "2", "--"]
     for ending, under in ((signal.SIGINT, []), (signal.SIGTERM, []), (signal.SIGTERM, launch)):
         with Server(under=under) as server:
-            server.ending, raw = ending, Raw(server)
+            raw = Raw(server)
+            server.ending = ending
             session = raw.open()
             step = raw.start("RunStep", {1: session, 3: blocked.name})
             eventually(lambda raw=raw, session=session: raw.fetch(session, begun))
@@ -238,13 +242,15 @@ def stays_flat(server, work):
 
 
 def small_model():
-    x, v = tf.placeholder(tf.float32), on(T1, tf.Variable, rand(4096), use_resource=True)
+    x = tf.placeholder(tf.float32)
+    v = on(T1, tf.Variable, rand(4096), use_resource=True)
     return x, v, on(T0, tf.reduce_sum, on(T1, v.assign, on(T0, tf.subtract, x, v)))
 
 
 @slow_case
 def memory_is_flat_over_100000_steps():
-    (x, v, y), value = small_model(), rand(4096)
+    (x, v, y) = small_model()
+    value = rand(4096)
     with Server() as server, Remote(server) as s:
         s.run(v.initializer)
         stays_flat(server, lambda: [s.run(y, {x: value}) for _ in range(10_000)])
@@ -252,7 +258,8 @@ def memory_is_flat_over_100000_steps():
 
 @slow_case
 def memory_is_flat_over_1000_sessions():
-    (x, v, y), value = small_model(), rand(4096)
+    (x, v, y) = small_model()
+    value = rand(4096)
 
     def sessions():
         for _ in range(100):

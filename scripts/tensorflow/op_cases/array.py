@@ -133,7 +133,8 @@ def slices() -> Iterator[Case]:
     for _ in range(300):
         dims = RNG.choice([0, 1, 2, 3, 4], RNG.integers(5), p=[0.04, 0.16, 0.3, 0.3, 0.2])
         count = int(RNG.integers(len(dims) + 2))
-        begin, end = RNG.integers(-3, 3, count), RNG.integers(-5, 6, count)
+        begin = RNG.integers(-3, 3, count)
+        end = RNG.integers(-5, 6, count)
         steps = RNG.choice([1, 1, 1, 1, 1, 2, 3, -1, -1, -2], count)
         odds = {
             "begin": 0.5,

@@ -14,7 +14,9 @@ Case = tuple[str, list[Any], dict[str, Any]]
 
 RNG = np.random.default_rng()
 
-F32, I32, I64 = np.float32, np.int32, np.int64
+F32 = np.float32
+I32 = np.int32
+I64 = np.int64
 SIGNED: list[Any] = [np.int8, np.int16, I32, I64]
 INTS: list[Any] = [*SIGNED, np.uint8, np.uint16, np.uint32, np.uint64]
 FLOATS: list[Any] = [np.float16, ml_dtypes.bfloat16, F32, np.float64]

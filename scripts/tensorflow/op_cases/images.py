@@ -43,7 +43,8 @@ def convolution(
     # Small weights keep sums, and so their rounding errors, small.
     x, w, g = (rand(dims, dtype) for dims in [image, kernel, [*output, filters]])
     if dtype is not I32:
-        w, g = (w / 4).astype(dtype), (g / 4).astype(dtype)
+        w = (w / 4).astype(dtype)
+        g = (g / 4).astype(dtype)
     return [
         (op, [x, w], attrs),
         (f"{op}BackpropInput", [ints(image), w, g], attrs),
@@ -52,11 +53,13 @@ def convolution(
 
 
 def convolutions() -> Iterator[Case]:
-    plain, depthwise = "Conv2D", "DepthwiseConv2dNative"
+    plain = "Conv2D"
+    depthwise = "DepthwiseConv2dNative"
     for padding in PADDINGS * 3:
         image = (pick([1, 2]), pick([5, 6]), pick([5, 7]), pick([1, 2, 3]))
         size = (pick([1, 2, 3]), pick([1, 2, 3]), image[3])
-        strides, dilations = (pick([1, 2]), pick([1, 3])), (pick([1, 2]), pick([1, 2]))
+        strides = (pick([1, 2]), pick([1, 3]))
+        dilations = (pick([1, 2]), pick([1, 2]))
         kernel = (*size, pick([1, 3]))
         yield from convolution(plain, image, kernel, strides, (1, 1), padding)
         yield convolution(plain, image, kernel, strides, dilations, padding)[0]
@@ -95,7 +98,8 @@ def pooling(image: Dims, size: Dims, strides: Dims, padding: str, dtype: Any = F
     output, attrs = window(image, size, strides, (1, 1), padding)
     attrs["ksize"] = [1, *size, 1]
     # Rounding makes ties.
-    x, g = np.round(rand(image) * 2).astype(dtype), rand([*output, image[3]], dtype)
+    x = np.round(rand(image) * 2).astype(dtype)
+    g = rand([*output, image[3]], dtype)
     found: list[Case] = [("MaxPool", [x], attrs)]
     if padding != "EXPLICIT":
         given = [ints(attrs["ksize"]), ints(attrs["strides"])]
@@ -108,7 +112,8 @@ def pooling(image: Dims, size: Dims, strides: Dims, padding: str, dtype: Any = F
 def pools() -> Iterator[Case]:
     for padding in PADDINGS * 3:
         image = (pick([1, 2]), pick([3, 4]), pick([4, 5]), pick([1, 2]))
-        size, strides = (pick([1, 2, 3]), pick([2, 4])), (pick([1, 2]), pick([1, 3]))
+        size = (pick([1, 2, 3]), pick([2, 4]))
+        strides = (pick([1, 2]), pick([1, 3]))
         yield from pooling(image, size, strides, padding)
     for dtype in REALS:
         found = pooling((1, 2, 2, 1), (2, 1), (1, 1), "SAME", dtype)
@@ -129,7 +134,9 @@ def pools() -> Iterator[Case]:
 def norms(training: bool) -> Iterator[Case]:
     def both(version: str, dims: Dims, dtype: Any, attrs: dict[str, Any]) -> Iterator[Case]:
         channels = [dims[1 if attrs.get("data_format", "NH").startswith("NC") else -1]]
-        x, scale, mean = rand(dims, dtype), rand(channels), rand(channels)
+        x = rand(dims, dtype)
+        scale = rand(channels)
+        mean = rand(channels)
         variance = rand(channels) ** 2 + 0.5
         yield f"FusedBatchNorm{version}", [x, scale, rand(channels), mean, variance], attrs
         spare = [rand(())] * (version == "V3")
@@ -147,7 +154,9 @@ def norms(training: bool) -> Iterator[Case]:
         yield from both("V3", (2, 2, 1, 2), dtype, attrs | {"epsilon": 0.01})
     for dims in [(1, 1, 1, 2), (2, 2, 2), (1, 9, 11, 3)]:
         yield from both("V3", dims, F32, attrs | {"exponential_avg_factor": 0.25})
-    x, two, none = rand((2, 1, 2, 2)), rand((2,)), rand((0,))
+    x = rand((2, 1, 2, 2))
+    two = rand((2,))
+    none = rand((0,))
     yield "FusedBatchNormV3", [x, two, two, none, none], attrs
     yield "FusedBatchNormV3", [x, rand((3,)), two, two, two], attrs
 

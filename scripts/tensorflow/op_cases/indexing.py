@@ -57,7 +57,8 @@ def coordinates() -> Iterator[Case]:
         (0, (3, 2)),
     ]:
         for policy in ["", "IGNORE"]:
-            x, attrs = octets((2, 3, 2)), {"bad_indices_policy": policy}
+            x = octets((2, 3, 2))
+            attrs = {"bad_indices_policy": policy}
             yield "GatherNd", [x, index(lists)], attrs
             yield "ScatterNd", [ints(lists), octets(updates), ints(x.shape)], attrs
             yield "TensorScatterUpdate", [x, index(lists), octets(updates)], attrs

@@ -21,7 +21,8 @@ def cases() -> Iterator[Case]:
     yield "Qr", [np.triu(rand((3, 3)))], {}
 
     for name, version in itertools.product(["Mean", "SqrtN", "Sum"], ["", "V2"]):
-        op, ids = f"SparseSegment{name}Grad{version}", ints([0, 0, 0, 2], pick([I32, I64]))
+        op = f"SparseSegment{name}Grad{version}"
+        ids = ints([0, 0, 0, 2], pick([I32, I64]))
         for dtype in [np.float16, F32, np.float64]:
             yield op, [rand((3, 2), dtype), ints([4, 1, 4, 0], pick([I32, I64])), ids, ints(6)], {}
         yield op, [rand((3,)), ints([4, 1, 6, 0]), ids, ints(6)], {}

@@ -52,7 +52,8 @@ def activations() -> Iterator[Case]:
 
 
 def losses() -> Iterator[Case]:
-    dense, sparse = "SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits"
+    dense = "SoftmaxCrossEntropyWithLogits"
+    sparse = "SparseSoftmaxCrossEntropyWithLogits"
     for dtype in FLOATS:
         yield dense, [rand((2, 3), dtype), np.eye(2, 3).astype(dtype)], {}
         yield sparse, [rand((2, 3), dtype), ints([2, 0], pick([I32, I64]))], {}

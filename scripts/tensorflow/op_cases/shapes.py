@@ -121,7 +121,8 @@ def joins() -> Iterator[Case]:
     yield "SplitV", [octets((4,)), ints([4]), ints(0)], {"num_split": 2}
     for _ in range(30):
         dims = list(RNG.integers(1, 5, RNG.integers(4)))
-        begin, size = RNG.integers(0, 2, len(dims)), RNG.choice([-1, -1, 0, 1, 1, 2, 3], len(dims))
+        begin = RNG.integers(0, 2, len(dims))
+        size = RNG.choice([-1, -1, 0, 1, 1, 2, 3], len(dims))
         yield "Slice", [octets(dims), ints(begin), ints(size)], {}
     for spec in [([-1], [1]), ([0], [-2]), ([3], [0]), ([0, 0], [1, 1]), (0, 1)]:
         yield "Slice", [octets((2,)), *map(ints, spec)], {}
@@ -138,7 +139,8 @@ def joins() -> Iterator[Case]:
 def margins() -> Iterator[Case]:
     modes = [{"mode": "REFLECT"}, {"mode": "SYMMETRIC"}]
     for dtype in WIDTHS:
-        x, paddings = rand((2,), dtype), index([[1, 1]])
+        x = rand((2,), dtype)
+        paddings = index([[1, 1]])
         yield "Pad", [x, paddings], {}
         yield "PadV2", [x, paddings, rand((), dtype)], {}
         yield "MirrorPad", [x, paddings], pick(modes)
@@ -198,7 +200,9 @@ def diagonals() -> Iterator[Case]:
         ([1, 0], (2, 3)),
     ]:
         for align in ["RIGHT_LEFT", pick(["LEFT_RIGHT", "LEFT_LEFT", "RIGHT_RIGHT"])]:
-            x, values, attrs = octets((2, 3, 4)), octets((2, *packed)), {"align": align}
+            x = octets((2, 3, 4))
+            values = octets((2, *packed))
+            attrs = {"align": align}
             yield "MatrixDiagPartV3", [x, ints(k), octets(())], attrs
             yield "MatrixSetDiagV3", [x, values, ints(k)], attrs
             sizes = pick([[-1, -1], [3, 4], [-1, 5], [3, -1]])
