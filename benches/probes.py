@@ -15,8 +15,6 @@ from tables import Ratio, Row, publish
 
 FLOAT = "value { type: DT_FLOAT }"
 STEPS = 5000
-# In percent.
-TARGET = 1
 
 
 def chain(op: str, length: int) -> str:
@@ -31,7 +29,8 @@ def chain(op: str, length: int) -> str:
 def instructions(binary: str, op: str, length: int) -> float:
     """Those of one step. Two runs of different lengths cancel what is done only once."""
     with tempfile.TemporaryDirectory() as folder:
-        model, counts = Path(folder, "model.pbtxt"), Path(folder, "counts")
+        model = Path(folder, "model.pbtxt")
+        counts = Path(folder, "counts")
         model.write_text(chain(op, length))
 
         def count(steps: int) -> int:
@@ -49,7 +48,7 @@ def main() -> None:
     rows: list[Row] = []
     for op, length in (("Neg", 2), ("Neg", 100), ("Identity", 100)):
         without, with_them = (instructions(it, op, length) for it in (sys.argv[1], TENSORLANE))
-        more = Ratio(100 * (with_them / without - 1), TARGET, is_race=False, unit="%")
+        more = Ratio(100 * (with_them / without - 1), is_race=False, unit="%")
         rows.append([f"{length} scalar `{op}`", f"{without:,.0f}", f"{with_them:,.0f}", more])
     publish("probes", "Instructions in a step", ["Step", "Without probes", "With", "More"], rows)
 

@@ -46,15 +46,9 @@ cluster = {{"worker": [f"127.0.0.1:{{port}}" for port in {THEIR_PORTS}]}}
 config = tf.ConfigProto(experimental={{"collective_group_leader": "/job:worker/replica:0/task:0"}})
 tf.distribute.Server(cluster, "worker", int(sys.argv[1]), config=config).join()
 """
-WARM_STEPS, FEWEST_STEPS, SECONDS = 5, 11, 0.5
-# How many times faster than TensorFlow's servers `shm` should be.
-TARGETS = {
-    "scalar_cross": 2.5,
-    "ping_pong_100": 25,
-    "transfer_64MiB": 10,
-    "all_reduce_64MiB": 10,
-    "ps_mlp": 2,
-}
+WARM_STEPS = 5
+FEWEST_STEPS = 11
+SECONDS = 0.5
 
 
 @dataclass
@@ -120,7 +114,8 @@ def ps_mlp(near: str, far: str) -> Step:
             for shape in ((784, 512), 512, (512, 10), 10)
         )
     with tf.device(near):
-        x, y = tf.placeholder(tf.float32, [64, 784]), tf.placeholder(tf.int32, [64])
+        x = tf.placeholder(tf.float32, [64, 784])
+        y = tf.placeholder(tf.int32, [64])
         logits = tf.nn.relu(x @ w1 + b1) @ w2 + b2
         losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels=y, logits=logits)
         train = tf.train.GradientDescentOptimizer(1e-4).minimize(tf.reduce_mean(losses))
@@ -151,7 +146,8 @@ def run(target: str, bench: str, seconds: float) -> tuple[list[Any], float]:
         devices = [f"/job:worker/task:{task}/cpu:0" for task in range(2)]
         config.experimental.collective_group_leader = "/job:worker/replica:0/task:0"
     else:
-        devices, config.device_count["CPU"] = ["/cpu:0", "/cpu:1"], 2
+        devices = ["/cpu:0", "/cpu:1"]
+        config.device_count["CPU"] = 2
     with tf.Graph().as_default(), tf.Session(target, config=config) as session:
         step = BENCHES[bench](*devices)
         session.run(tf.global_variables_initializer())
@@ -209,9 +205,9 @@ def main() -> None:
         results = measure(contestants, args.only, [0], args.rounds)
     rows: list[Row] = []
     for bench in args.only:
-        times, target = results[bench, 0, False], TARGETS.get(bench)
+        times = results[bench, 0, False]
         shm, tcp = (ratio(times, "TensorFlow", transport) for transport in PORTS)
-        gains = Ratio(shm, target, is_gain=True), Ratio(tcp, is_gain=True)
+        gains = Ratio(shm, is_gain=True), Ratio(tcp, is_gain=True)
         rows.append([f"`{bench}`", *(median(times[it]) for it in ("TensorFlow", *PORTS)), *gains])
     headings = ["Step", "TensorFlow, µs", "`shm`, µs", "`tcp`, µs"]
     headings += [f"TensorFlow / `{transport}`" for transport in PORTS]
