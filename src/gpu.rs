@@ -119,7 +119,7 @@ impl Gpu {
     /// The tensor's `CUdeviceptr`, for kernels to write until it is next cloned or sent.
     pub fn address_mut(&self, tensor: &mut GpuTensor) -> Result<u64> {
         let local = self.local()?;
-        tensor.0.buffer().check_home(&local.device)?;
+        tensor.0.buffer().check_device(&local.device)?;
         tensor.0.unshare(&*local.arena).map(|()| tensor.address())
     }
 

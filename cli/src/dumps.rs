@@ -48,7 +48,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     let picks =
         |selector: &Selector, dump: &Dump| selector.picks(&dump.label.node, dump.label.slot);
     if let Some(idle) = selectors.iter().find(|it| !all.iter().any(|dump| picks(it, dump))) {
-        return Err(idle.in_vain("dump"));
+        return Err(idle.no_match_error("dump"));
     }
     let is_listing = selectors.is_empty();
     all.retain(|dump| is_listing || selectors.iter().any(|it| picks(it, dump)));

@@ -38,7 +38,7 @@ impl GpuBuffer {
 
     /// As [`copy_from`](Self::copy_from), but asynchronous and ordered on the compute stream.
     pub fn enqueue_copy_from(&self, from: &Self) -> Result<()> {
-        from.check_home(self.gpu())?;
+        from.check_device(self.gpu())?;
         let _context = self.gpu().enter()?;
         self.check_len(from.len()).and_then(|()| self.start_copy(from, self.gpu().stream.0))
     }

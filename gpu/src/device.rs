@@ -181,7 +181,7 @@ impl Gpu {
 
     /// Records an event after the kernels launched so far, or returns `None` if they have all
     /// finished.
-    pub fn mark(self: &Arc<Self>) -> Result<Option<Mark>> {
+    pub fn record_event(self: &Arc<Self>) -> Result<Option<CudaEvent>> {
         let _context = self.enter()?;
         // SAFETY: the stream and the events are valid until `self` drops.
         unsafe {
@@ -193,14 +193,14 @@ impl Gpu {
                 let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING;
                 call!(cuEventCreate(&mut event.0, flags as u32))?;
             }
-            let mark = Mark { gpu: self.clone(), event };
+            let mark = CudaEvent { gpu: self.clone(), event };
             call!(cuEventRecord(mark.event.0, self.stream.0)).map(|()| Some(mark))
         }
     }
 
     /// Waits for the kernels that have been launched.
     pub fn finish(self: &Arc<Self>, wait: Wait<'_>) -> Result<()> {
-        self.mark()?.map_or(Ok(()), |mark| mark.wait(wait))
+        self.record_event()?.map_or(Ok(()), |mark| mark.wait(wait))
     }
 }
 
@@ -223,14 +223,14 @@ impl Drop for Gpu {
 }
 
 /// A CUDA event recorded on a GPU's compute stream. Dropping it does not call the driver.
-pub struct Mark {
+pub struct CudaEvent {
     gpu: Arc<Gpu>,
     event: Handle<sys::CUevent_st>,
 }
 
-impl Mark {
+impl CudaEvent {
     /// Whether the kernels before it have finished.
-    pub fn is_passed(&self) -> Result<bool> {
+    pub fn is_complete(&self) -> Result<bool> {
         let _context = self.gpu.enter()?;
         // SAFETY: the event is valid for as long as its GPU.
         is_ready("cuEventQuery", unsafe { status!(cuEventQuery(self.event.0)) })
@@ -239,7 +239,7 @@ impl Mark {
     /// Waits for those kernels. It polls, because the driver's own waits cannot be cancelled.
     pub fn wait(&self, wait: Wait<'_>) -> Result<()> {
         let start = Instant::now();
-        while !self.is_passed()? {
+        while !self.is_complete()? {
             wait.check().context(|| "waiting for the GPU's kernels")?;
             if start.elapsed() < SPIN { thread::yield_now() } else { thread::sleep(POLL_INTERVAL) }
         }
@@ -247,7 +247,7 @@ impl Mark {
     }
 }
 
-impl Drop for Mark {
+impl Drop for CudaEvent {
     fn drop(&mut self) {
         if !self.gpu.origin.is_inherited() {
             self.gpu.events.lock().push(Handle(self.event.0));

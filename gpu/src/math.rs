@@ -75,7 +75,7 @@ impl Map {
         for (address, input) in params.inputs.iter_mut().zip(inputs) {
             let fits = *broadcast(&[input.shape(), out.shape()])? == **out.shape();
             ensure!(fits, InvalidArgument, "cannot broadcast {input:?} to {out:?}");
-            input.buffer().check_home(out.buffer().gpu())?;
+            input.buffer().check_device(out.buffer().gpu())?;
             *address = input.buffer().address();
         }
         if len == 0 {

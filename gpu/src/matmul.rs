@@ -74,7 +74,7 @@ pub fn matmul(
     let alpha = scalar(0);
     let beta = scalar(1);
     let gpu = out.buffer().gpu();
-    a.buffer().check_home(gpu).and(b.buffer().check_home(gpu))?;
+    a.buffer().check_device(gpu).and(b.buffer().check_device(gpu))?;
     let blas = gpu.blas()?;
     let _context = gpu.enter()?;
     // cuBLAS is column-major and we are row-major, so it computes the transpose, B' A'.

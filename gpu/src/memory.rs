@@ -180,7 +180,7 @@ impl GpuBuffer {
 
     /// Fails unless it belongs to `gpu`. Work on another `Gpu`'s stream would not be ordered with
     /// its own.
-    pub fn check_home(&self, gpu: &Arc<Gpu>) -> Result<()> {
+    pub fn check_device(&self, gpu: &Arc<Gpu>) -> Result<()> {
         ensure!(
             Arc::ptr_eq(self.gpu(), gpu),
             InvalidArgument,

@@ -225,7 +225,7 @@ unsafe impl Memory for Block {
 
     fn allocator_if_inherited(&self) -> Option<&dyn Allocator> {
         // In the child itself, writes are private.
-        let is_inherited = self.birth.has_heirs() && !self.arena.0.origin.is_inherited();
+        let is_inherited = self.birth.has_live_children() && !self.arena.0.origin.is_inherited();
         is_inherited.then_some(&*self.arena)
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! Kernels may still be using a block when its last holder drops it. The next kernel can have it at
 //! once, being behind them in the stream. A copy or a NIC can have it only when the stream has passed
-//! a mark that was made after the drop.
+//! an event that was recorded after the drop.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::OwnedFd;
@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tensorlane_base::settings::{GPU_LIMIT, show_bytes};
 use tensorlane_base::{ErrorKind, Result, Wait, ensure, error};
-use tensorlane_gpu::{Allocation, Gpu, GpuAllocator, GpuBuffer, Mark};
+use tensorlane_gpu::{Allocation, CudaEvent, Gpu, GpuAllocator, GpuBuffer};
 use tensorlane_os::Origin;
 use tensorlane_tensor::Place;
 use tensorlane_transport::{DeviceMemory, Region};
@@ -48,8 +48,8 @@ struct Dropped(Origin, Mutex<Vec<Extent>>);
 struct Pool {
     chunks: BTreeMap<u64, (Arc<Allocation>, Annex)>,
     idle: FreeSpace,
-    /// Dropped blocks that kernels may still use, in the order of their marks.
-    awaiting_mark: VecDeque<(Mark, Vec<Extent>)>,
+    /// Dropped blocks that kernels may still use, in the order of their events.
+    awaiting_event: VecDeque<(CudaEvent, Vec<Extent>)>,
     /// Its `in_use` counts what is in `Dropped` too.
     usage: MemoryUsage,
     is_closed: bool,
@@ -107,7 +107,7 @@ impl DeviceArena {
         let pool = Pool {
             chunks: BTreeMap::new(),
             idle: FreeSpace::default(),
-            awaiting_mark: VecDeque::new(),
+            awaiting_event: VecDeque::new(),
             usage,
             is_closed: false,
         };
@@ -132,7 +132,7 @@ impl DeviceArena {
         }
         let mut pool = self.pool.lock();
         pool.is_closed = true;
-        pool.awaiting_mark.clear();
+        pool.awaiting_event.clear();
         pool.chunks.clear();
         pool.usage.reserved = 0;
         pool.usage.chunks = 0;
@@ -166,8 +166,8 @@ impl DeviceArena {
 
     fn carve(&self, pool: &mut Pool, size: usize, is_for_kernels: bool) -> Result<Place> {
         self.sweep(pool)?;
-        let mut awaiting_mark = pool.awaiting_mark.iter_mut().filter(|_| is_for_kernels);
-        let found = awaiting_mark.find_map(|it| take_size(&mut it.1, size));
+        let mut awaiting_event = pool.awaiting_event.iter_mut().filter(|_| is_for_kernels);
+        let found = awaiting_event.find_map(|it| take_size(&mut it.1, size));
         if let Some(place) = found.or_else(|| pool.idle.take(size)) {
             return Ok(place);
         }
@@ -175,7 +175,7 @@ impl DeviceArena {
         if let Some(place) = self.grow(pool, size, pool.usage.reserved / 8)? {
             return Ok(place);
         }
-        pool.awaiting_mark.back().map_or(Ok(()), |it| it.0.wait(Wait::FOREVER))?;
+        pool.awaiting_event.back().map_or(Ok(()), |it| it.0.wait(Wait::FOREVER))?;
         self.sweep(pool)?;
         if let Some(place) = pool.idle.take(size) {
             return Ok(place);
@@ -195,17 +195,17 @@ impl DeviceArena {
         })
     }
 
-    /// Marks the blocks that have been dropped, and frees those whose mark has been passed.
+    /// Records an event behind the blocks that have been dropped, and frees those whose event has been passed.
     fn sweep(&self, pool: &mut Pool) -> Result<()> {
         let mut passed = std::mem::take(&mut *self.dropped.1.lock());
         pool.usage.in_use -= passed.iter().map(|it| it.1).sum::<usize>();
         if !passed.is_empty()
-            && let Some(mark) = self.gpu.mark()?
+            && let Some(event) = self.gpu.record_event()?
         {
-            pool.awaiting_mark.push_back((mark, std::mem::take(&mut passed)));
+            pool.awaiting_event.push_back((event, std::mem::take(&mut passed)));
         }
-        while pool.awaiting_mark.front().map_or(Ok(false), |it| it.0.is_passed())? {
-            passed.extend(pool.awaiting_mark.pop_front().into_iter().flat_map(|it| it.1));
+        while pool.awaiting_event.front().map_or(Ok(false), |it| it.0.is_complete())? {
+            passed.extend(pool.awaiting_event.pop_front().into_iter().flat_map(|it| it.1));
         }
         passed.into_iter().for_each(|(place, size)| pool.idle.give(place, size));
         Ok(())

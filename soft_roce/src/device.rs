@@ -71,7 +71,7 @@ impl Device {
         // packets, so the two cannot be combined.
         let capacity = if socket.enable_gro() && injector.is_none() { MAX_SEGMENTS } else { 1 };
         Ok(Self {
-            machine: Machine::new(settings.patience(), socket.receive_buffer()?, max_send),
+            machine: Machine::new(settings.transport_timeout(), socket.receive_buffer()?, max_send),
             socket,
             mtu: 1 << room.ilog2(),
             ports: settings.ports,

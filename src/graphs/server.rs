@@ -6,7 +6,7 @@ use std::{fmt, thread};
 use tensorlane_base::{Promise, error};
 use tensorlane_master::{Jobs, Master};
 #[cfg(feature = "grpc")]
-use tensorlane_service::{Front, ListenOptions};
+use tensorlane_service::{GrpcServer, ListenOptions};
 
 use crate::wait::WaitOptions;
 use crate::{Files, Result, World};
@@ -55,7 +55,7 @@ struct Shared {
     files: Files,
     /// `None` once the server has stopped.
     #[cfg(feature = "grpc")]
-    fronts: parking_lot::Mutex<Option<Vec<Front>>>,
+    listeners: parking_lot::Mutex<Option<Vec<GrpcServer>>>,
     world: World,
 }
 
@@ -87,7 +87,7 @@ impl Server {
             #[cfg(feature = "grpc")]
             files: options.files.clone(),
             #[cfg(feature = "grpc")]
-            fronts: Some(Vec::new()).into(),
+            listeners: Some(Vec::new()).into(),
             world: world.clone(),
         })))
     }
@@ -124,12 +124,13 @@ impl Server {
             InvalidArgument,
             "remote clients could write any file; start the server with Files::Under or Nowhere"
         );
-        let mut fronts = self.0.fronts.lock();
-        let fronts =
-            fronts.as_mut().ok_or_else(|| error!(FailedPrecondition, "the server has stopped"))?;
-        let front = Front::start(master, options)?;
+        let mut listeners = self.0.listeners.lock();
+        let listeners = listeners
+            .as_mut()
+            .ok_or_else(|| error!(FailedPrecondition, "the server has stopped"))?;
+        let front = GrpcServer::start(master, options)?;
         let address = front.address();
-        fronts.push(front);
+        listeners.push(front);
         Ok(address)
     }
 
@@ -155,7 +156,7 @@ impl Shared {
     fn stop(&self, master: &Master) -> Result<()> {
         let stop = || {
             #[cfg(feature = "grpc")]
-            drop(self.fronts.lock().take());
+            drop(self.listeners.lock().take());
             master.stop()
         };
         self.ending.keep(stop).clone()

@@ -83,13 +83,13 @@ pub fn join_for_torch(
     relayed: Option<Relayed>,
 ) -> PyResult<World> {
     let mut settings = settings(py)?;
-    settings.spare_cpu_mask();
+    settings.keep_cpu_mask();
     if let Some(timeout) = timeout {
         settings.join_within(timeout.0, "the timeout of init_process_group");
     }
     if let Some((store, address, rank, size)) = relayed {
         let address = address.map(|(host, port)| host_and_port(&host, port));
-        settings.meet_through(Arc::new(TorchStore(store)), address, rank, size);
+        settings.bootstrap_with_store(Arc::new(TorchStore(store)), address, rank, size);
     }
     join_with(py, settings)
 }

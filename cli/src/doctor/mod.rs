@@ -40,7 +40,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         pair::publish(world)?;
         let hosts = gather(world, "host", &host)?;
         // Outlast the transport's own timeout, since its error gives the cause.
-        let bounded = world.with_timeout(3 * endpoint.settings().patience());
+        let bounded = world.with_timeout(3 * endpoint.settings().transport_timeout());
         gpu::offer(&bounded)?;
         let pairs: Vec<_> = thread::scope(|scope| {
             let start = |owner| {

@@ -273,8 +273,8 @@ impl Membership {
     /// Handles the launcher's list of exits. A rank that is connected to rank 0 ignores it, because
     /// the job may have formed and the roster may be in flight.
     pub fn handle_exits(&mut self, Exits { first, root }: Exits) {
-        let in_vain = self.rank == 0 || (root && self.seeks_root());
-        if let (Phase::Joining { .. }, Some(rank), true) = (&self.phase, first, in_vain) {
+        let no_match_error = self.rank == 0 || (root && self.seeks_root());
+        if let (Phase::Joining { .. }, Some(rank), true) = (&self.phase, first, no_match_error) {
             let error = error!(Unavailable, "rank {rank} died or exited before the job had formed");
             self.leave(Some(error.caused_by(rank)));
         }

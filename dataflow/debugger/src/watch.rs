@@ -38,7 +38,7 @@ impl Selector {
     }
 
     /// The error for a selector that matches none of `things`.
-    pub fn in_vain(&self, things: &str) -> tensorlane_base::Error {
+    pub fn no_match_error(&self, things: &str) -> tensorlane_base::Error {
         let text = match self {
             Self::Exact(name, _) => name.as_deref().unwrap_or("*"),
             Self::Pattern(text, Some(_)) => text,

@@ -1,4 +1,4 @@
-//! TensorFlow's gRPC services. [`Front`] serves `MasterService`, so that a stock TensorFlow client
+//! TensorFlow's gRPC services. [`GrpcServer`] serves `MasterService`, so that a stock TensorFlow client
 //! can drive a [`Master`](tensorlane_master::Master). [`Listener`] is a client of `EventListener`,
 //! which streams watched tensors to a debug server.
 //!
@@ -28,4 +28,4 @@ mod wire;
 #[cfg(feature = "fuzz")]
 pub use self::fuzz::{check as check_request, seeds as request_seeds};
 pub use self::listener::Listener;
-pub use self::server::{Front, ListenOptions};
+pub use self::server::{GrpcServer, ListenOptions};

@@ -40,13 +40,13 @@ impl Default for ListenOptions {
 }
 
 /// A running gRPC server. Dropping it closes its sessions and answers the calls in progress.
-pub struct Front {
+pub struct GrpcServer {
     address: SocketAddr,
     threads: Arc<Threads>,
     supervisor: Option<JoinHandle<()>>,
 }
 
-impl Front {
+impl GrpcServer {
     /// Starts to serve, on threads of its own.
     pub fn start(master: Master, options: &ListenOptions) -> Result<Self> {
         let ListenOptions { address, allow_remote, idle_timeout, place } = *options;
@@ -71,7 +71,7 @@ impl Front {
     }
 }
 
-impl Drop for Front {
+impl Drop for GrpcServer {
     fn drop(&mut self) {
         let Some(supervisor) = self.supervisor.take() else { return };
         if self.threads.is_inherited() {

@@ -27,13 +27,13 @@ impl Birth {
     /// Whether any fork since then [has survivors](Forks::have_survivors). After a false answer,
     /// asking again is free until the next fork.
     #[inline]
-    pub fn has_heirs(&self) -> bool {
+    pub fn has_live_children(&self) -> bool {
         let Some(forks) = self.forks_since() else { return false };
-        let has_heirs = forks.have_survivors();
-        if !has_heirs {
+        let has_live_children = forks.have_survivors();
+        if !has_live_children {
             self.0.store(forks.last & !1, Relaxed);
         }
-        has_heirs
+        has_live_children
     }
 }
 

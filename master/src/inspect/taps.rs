@@ -39,7 +39,8 @@ fn known_as<'a>(prepared: &'a Prepared, node: &'a Node, slot: usize) -> Option<(
             prepared.signature.feeds.get(node.attrs.get::<usize>("index").ok()?)?,
         ));
     }
-    let stands_for = prepared.plan.stand_ins.get(&node.name).map(|(name, slot)| (&**name, *slot));
+    let stands_for =
+        prepared.plan.lowered_outputs.get(&node.name).map(|(name, slot)| (&**name, *slot));
     stands_for.or((!node.name.starts_with('_')).then_some((&node.name, slot)))
 }
 
@@ -75,7 +76,7 @@ impl Taps {
             let mut among =
                 among.filter(|((node, slot), _)| selector.picks(node, *slot)).peekable();
             if *is_required && among.peek().is_none() {
-                return Err(selector.in_vain("tensor that the step computes"));
+                return Err(selector.no_match_error("tensor that the step computes"));
             }
             for (&name, &Candidate { partition, node, slot, dtype }) in among {
                 ensure!(

@@ -111,7 +111,7 @@ impl Tcp {
             addresses: addresses.into(),
             ports: settings.ports,
             listener: None,
-            timeout: settings.patience(),
+            timeout: settings.transport_timeout(),
             poll,
             epoll_events: Events::with_capacity(64),
             tick_timer,

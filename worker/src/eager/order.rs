@@ -80,7 +80,8 @@ impl WaitLists {
             Value::Stack(it) => enter((address(it), None), whole),
             Value::Array(it) => enter((address(it), None), whole),
             Value::Queue(it) => {
-                for (end, uses) in [(End::Back, usage.enqueues), (End::Front, usage.dequeues)] {
+                for (end, uses) in [(End::Back, usage.enqueues), (End::GrpcServer, usage.dequeues)]
+                {
                     let role = match uses {
                         0 if usage.accesses => Role::Observer,
                         0 if usage.returns => Role::PassThrough,

@@ -80,7 +80,7 @@ impl QueueOp {
 
     /// The end of the queue at which it may block.
     pub fn end(&self) -> End {
-        if matches!(self, Self::Dequeue(..)) { End::Front } else { End::Back }
+        if matches!(self, Self::Dequeue(..)) { End::GrpcServer } else { End::Back }
     }
 
     /// Returns the node's outputs, or `None` if it has blocked and the queue will complete it.

@@ -41,7 +41,7 @@ pub struct QueueSpec {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum End {
     Back,
-    Front,
+    GrpcServer,
 }
 
 pub struct Queue {
@@ -97,7 +97,7 @@ impl Queue {
         let state = self.state.lock();
         match end {
             End::Back => !state.enqueuers.is_empty(),
-            End::Front => !state.dequeuers.is_empty(),
+            End::GrpcServer => !state.dequeuers.is_empty(),
         }
     }
 

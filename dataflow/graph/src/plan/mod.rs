@@ -47,7 +47,7 @@ pub struct Plan {
     pub pinned: Vec<(String, usize)>,
     /// Maps each node that lowering added for an output of a call, loop or conditional to the
     /// original node's name and output slot.
-    pub stand_ins: HashMap<String, (String, usize)>,
+    pub lowered_outputs: HashMap<String, (String, usize)>,
 }
 
 /// Prunes `graph` to what `signature` needs, places that on `target` and partitions it.
@@ -69,7 +69,7 @@ pub fn plan(graph: &Graph, signature: &Signature, target: &Target<'_>) -> Result
     for (from, to) in lowered.iter().flat_map(|it| &it.moved) {
         let old = request.graph.nodes()[from.node].name.clone();
         let new = request.graph.nodes()[to.node].name.clone();
-        plan.stand_ins.insert(new, (old, from.slot));
+        plan.lowered_outputs.insert(new, (old, from.slot));
     }
     Ok(plan)
 }
@@ -108,7 +108,7 @@ fn distribute(
     );
     let persistent = order.iter().filter(|&&id| nodes[id].is_persistent());
     let pinned = persistent.map(|&id| (nodes[id].name.clone(), placement[id])).collect();
-    Ok(Plan { partitions, edges, feeds, pinned, stand_ins: HashMap::default() })
+    Ok(Plan { partitions, edges, feeds, pinned, lowered_outputs: HashMap::default() })
 }
 
 /// The feeds of `signature` that its fetches and targets depend on, by index.

@@ -69,7 +69,7 @@ impl Settings {
         };
         settings.given.extend(vars.known.iter().filter(|&&name| vars.all.contains_key(name)));
         if settings.job.as_ref().is_some_and(Job::is_pytorchs) {
-            settings.spare_cpu_mask();
+            settings.keep_cpu_mask();
         }
         Ok((settings, vars.warnings()))
     }

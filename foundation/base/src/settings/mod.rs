@@ -154,13 +154,13 @@ impl Default for Settings {
 impl Settings {
     /// Leaves the process's CPU mask alone, unless [`BIND`] is set. PyTorch sizes its thread pools
     /// before it joins, and its data loaders inherit the mask.
-    pub fn spare_cpu_mask(&mut self) {
+    pub fn keep_cpu_mask(&mut self) {
         self.bind.cores &= self.given.contains(BIND);
     }
 
     /// Replaces the job with one of `size` ranks that bootstrap through the program's own `store`,
     /// which is at `address`.
-    pub fn meet_through(
+    pub fn bootstrap_with_store(
         &mut self,
         store: Arc<dyn Store + Send + Sync>,
         address: Option<String>,
@@ -187,7 +187,7 @@ impl Settings {
 
     /// How long a transport retries a peer that does not answer. It exceeds the peer timeout, so
     /// that a silent rank is reported as dead and not as a transport failure.
-    pub fn patience(&self) -> Duration {
+    pub fn transport_timeout(&self) -> Duration {
         self.peer_timeout + Duration::from_secs(1)
     }
 }

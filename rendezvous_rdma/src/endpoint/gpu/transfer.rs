@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tensorlane_base::{Error, Result, Wait, ensure};
-use tensorlane_gpu::{GpuAllocator, GpuBuffer, GpuTensor, Mark};
+use tensorlane_gpu::{CudaEvent, GpuAllocator, GpuBuffer, GpuTensor};
 use tensorlane_tensor::{Place, Tensor, raw};
 
 use super::local::LocalGpu;
@@ -20,7 +20,7 @@ use crate::request::{Outcome, Owner, Receipt, RequestId, Want};
 struct CudaMemory {
     buffer: GpuBuffer,
     /// Recorded after the kernels that write it, unless they had finished.
-    written: Option<Mark>,
+    written: Option<CudaEvent>,
 }
 
 impl GpuMemory for CudaMemory {
@@ -34,7 +34,7 @@ impl GpuMemory for CudaMemory {
 
     fn is_written(&self) -> bool {
         // An error is met again, and reported, by the wait.
-        self.written.as_ref().is_none_or(|event| event.is_passed().unwrap_or(true))
+        self.written.as_ref().is_none_or(|event| event.is_complete().unwrap_or(true))
     }
 
     fn wait_until_written(&self, wait: Wait<'_>) -> Result<()> {
@@ -65,7 +65,7 @@ pub fn offer(
         InvalidArgument,
         "the tensor is of another world"
     );
-    let written = device.mark()?;
+    let written = device.record_event()?;
     let location = if written.is_some() { Location::GpuUnfinished } else { Location::Gpu };
     let memory = Arc::new(CudaMemory { buffer: tensor.buffer().clone(), written });
     let header = Header { dtype: tensor.dtype(), shape: tensor.shape().clone() };
