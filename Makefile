@@ -6,7 +6,7 @@ TENSORLANE := $(TARGET)/release/tensorlane
 TESTS := cargo test --workspace --locked
 PYTHON_SOURCE := benches examples scripts bindings/python/tensorlane bindings/python/_tensorlane_torch.py
 
-.PHONY: build wheel demo lint test test-full test-install soak valgrind fuzz bench bench-host bench-network bench-rdma bench-scale \
+.PHONY: build wheel demo lint check test test-full test-install soak valgrind fuzz bench bench-host bench-network bench-rdma bench-scale \
 	bench-collectives bench-sessions bench-eager bench-probes bench-python bench-page gpu-bundle
 
 build:
@@ -17,26 +17,36 @@ wheel:
 	@scripts/setup.sh wheel
 	scripts/wheel.sh $(TARGET)/wheels --release
 
-demo: build
+# A first look should not wait for the whole optimiser; see the profile in Cargo.toml.
+demo:
+	@scripts/setup.sh build
+	cargo build --profile demo --locked
 	@printf '\nTen hand-written digits, read by a model whose layers are in two processes:\n\n'
-	$(TENSORLANE) run examples/digits/model.pb --feed pixels=examples/digits/pixels.npy \
+	$(TARGET)/demo/tensorlane run examples/digits/model.pb --feed pixels=examples/digits/pixels.npy \
 		--fetch digit --fetch probabilities --steps 1000
 	@printf '\nHalf a round trip between two processes:\n\n'
-	$(TENSORLANE) bench latency --sizes 8,4KiB,64KiB,1MiB
+	$(TARGET)/demo/tensorlane bench latency --sizes 8,4KiB,64KiB,1MiB
 
 lint:
-	@scripts/setup.sh test
+	@scripts/setup.sh lint
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
-	cargo clippy --lib --package tensorlane --locked -- -D warnings
+	cargo clippy --lib --package tensorlane --no-default-features --locked -- -D warnings
 	! cargo tree --package tensorlane --locked --prefix none | grep -E '^(tokio|tonic|h2) '
+	! cargo tree --package tensorlane --no-default-features --edges no-dev --locked --prefix none | \
+		grep -E '^(prost|protox|gemm|tensorlane-kernels)'
 	scripts/lint/floors.py
+	scripts/lint/circles.py
 	target/venv/bin/ruff check .
 	target/venv/bin/ruff format --check .
 	target/venv/bin/mypy --strict --ignore-missing-imports $(PYTHON_SOURCE)
 	shellcheck .ci/run scripts/*.sh examples/*/*.sbatch
 
+check: lint
+	scripts/check.sh
+
 test: lint
+	@scripts/setup.sh test
 	scripts/test.sh
 
 # Installing; the API's docs; many more simulator seeds; all but the unit tests twice more in an optimised build, to find
@@ -73,6 +83,8 @@ valgrind:
 	@scripts/setup.sh bench
 	$(TESTS) --test conformance --config "target.'cfg(all())'.runner='$(CURDIR)/scripts/isolated.sh $(VALGRIND)'" \
 		-- --skip verbs::
+	$(TESTS) --test job --config "target.'cfg(all())'.runner='$(CURDIR)/scripts/isolated.sh $(VALGRIND) --trace-children=yes'" \
+		-- slices:: callbacks::
 
 gpu-bundle:
 	@scripts/setup.sh build

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what one of the Makefile's targets needs and this machine lacks, and says what that is.
 #
-#   setup.sh build|wheel|test|bench|tensorflow|pytorch|python-peers|mpi|plots|nvrtc [12|13]
+#   setup.sh build|wheel|lint|test|bench|tensorflow|pytorch|python-peers|mpi|plots|nvrtc [12|13]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 PATH=$PATH:$HOME/.cargo/bin:/usr/sbin:/sbin
@@ -214,10 +214,13 @@ need libclang-dev sh -c 'ldconfig -p | grep "libclang-[0-9]" || ls /usr/lib*/lib
 case ${1:-} in
 build) ;;
 wheel) need python3-venv python3 -c 'import ensurepip' ;;
-test)
+lint)
   need python3-venv python3 -c 'import ensurepip'
   need shellcheck command -v shellcheck
   need git command -v git
+  ;;
+test)
+  need python3-venv python3 -c 'import ensurepip'
   need strace command -v strace
   need nftables command -v nft
   need tshark command -v tshark
@@ -244,14 +247,14 @@ bench)
   need ucx-utils command -v ucx_perftest
   ;;
 *)
-  echo "usage: setup.sh build|wheel|test|bench|tensorflow|pytorch|python-peers|mpi|plots|nvrtc [12|13]" >&2
+  echo "usage: setup.sh build|wheel|lint|test|bench|tensorflow|pytorch|python-peers|mpi|plots|nvrtc [12|13]" >&2
   exit 2
   ;;
 esac
 install_packages
 install_rust
 # The lists of packages may be missing or too old to find the guest's kernel by.
-if [ "$1" != build ] && [ "$1" != wheel ] && ! scripts/guest.sh --fetch; then
+if { [ "$1" = test ] || [ "$1" = bench ]; } && ! scripts/guest.sh --fetch; then
   "${as_root[@]}" apt-get update -qq
   scripts/guest.sh --fetch
 fi
@@ -261,6 +264,8 @@ if [ "$1" = test ]; then
   if find_conda >/dev/null; then
     from_conda target/mpi "${mpi[@]}"
   fi
+elif [ "$1" = lint ]; then
+  install_linters
 elif [ "$1" = wheel ]; then
   install_tools
 fi

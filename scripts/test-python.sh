@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
 # Builds the wheel, installs it outside the checkout, and runs tests/python on that.
 #
+# The tutorial needs the examples, which `cargo test` builds.
+#
 #   test-python.sh debug|release [PYTEST ARGUMENT...]
 set -euo pipefail
 cd "$(dirname "$0")/.."

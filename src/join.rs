@@ -24,6 +24,16 @@ impl World {
         Self::join_as(WaitOptions { timeout: None, cancel: Some(cancel.clone()) })
     }
 
+    /// Another world of the same ranks, as `MPI_Comm_dup` gives. Every rank must call this, and it
+    /// waits as a [`barrier`](Self::barrier) does.
+    ///
+    /// The two share nothing: each has its own names, groups, store and registered memory, and is
+    /// aborted and closed by itself. The new one waits as this handle does.
+    pub fn duplicate(&self) -> Result<Self> {
+        let endpoint = self.endpoint().duplicate(self.wait_options.start())?;
+        Ok(Self::of_endpoint(endpoint).with_wait_options(self.wait_options.clone()))
+    }
+
     fn join_as(wait_options: WaitOptions) -> Result<Self> {
         let (settings, warnings) = Settings::from_env()?;
         warnings.into_iter().for_each(warn);

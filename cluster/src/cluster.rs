@@ -8,7 +8,7 @@ use std::task::Waker;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use tensorlane_base::settings::{Addresses, Job, Secret};
+use tensorlane_base::settings::{Addresses, Broadcast, Duplicate, Job, Meeting, Secret};
 use tensorlane_base::{Error, ErrorKind, Rank, Result, Settings, Wait, bail, unparker};
 use tensorlane_os::Bell;
 use tensorlane_os::limits::explain_thread;
@@ -32,6 +32,8 @@ pub struct Cluster {
     thread: Option<NetworkThread>,
     secret: Secret,
     claim: Option<Claim>,
+    /// Where this rank listens, and where it found rank 0. A world of one has neither.
+    networks: Option<(Addresses, Vec<IpAddr>)>,
 }
 
 struct NetworkThread {
@@ -62,7 +64,8 @@ impl Cluster {
         let incarnation = getrandom::u64().map_err(io::Error::from)?.max(1);
         let alone = Member { address: (Ipv4Addr::LOCALHOST, 0).into(), ipv6: None, incarnation };
         let roster = Roster { members: [alone].into(), neighbours: Default::default() };
-        let mut cluster = Self { rank: 0, roster, thread: None, secret: "".into(), claim: None };
+        let mut cluster =
+            Self { rank: 0, roster, thread: None, secret: "".into(), claim: None, networks: None };
         let Some(job) = &settings.job else { return Ok(cluster) };
         let job_size = find_job_size(job, deadline)?;
         if job_size.size == 1 {
@@ -72,6 +75,8 @@ impl Cluster {
             Bootstrap::find(job, job_size, settings, deadline)?;
         cluster.rank = job.rank;
         cluster.secret = secret.clone();
+        cluster.networks =
+            Some((listeners.addresses, roots.iter().map(|root| root.ip()).collect()));
         let me =
             Member { address: listeners.address(), ipv6: listeners.addresses.ipv6, incarnation };
         let mut membership =
@@ -130,6 +135,13 @@ impl Cluster {
                 self.command(Command::Exits(exits));
             }
         }
+    }
+
+    /// The job that these ranks form a second time, on the same networks. A world of one needs none.
+    pub fn duplicate(&self, broadcast: Broadcast) -> Option<Job> {
+        let (addresses, roots) = self.networks.clone()?;
+        let meeting = Meeting::Duplicate(Duplicate { addresses, roots, broadcast });
+        Some(Job::new(self.rank, Some(self.size()), meeting))
     }
 
     /// This process's rank.

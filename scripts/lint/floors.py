@@ -14,7 +14,9 @@ def main() -> None:
     rows = re.findall(
         r"^\| (\d+) \|(.*?)\|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE
     )
-    floors = {name: int(floor) for floor, names in rows for name in re.findall(r"`([\w/]+)`", names)}
+    floors = {
+        name: int(floor) for floor, names in rows for name in re.findall(r"`([\w/]+)`", names)
+    }
 
     def floor_of(folder: Path) -> int:
         name = "src" if folder == ROOT else str(folder.relative_to(ROOT))

@@ -27,7 +27,7 @@ fn a_late_reader_never_gets_reused_memory() {
         signal(&world, 1);
         fails(sending.wait(), Unavailable, "rank 1 was silent");
         let _reuse: Vec<_> = (0..16).map(|_| pattern(&world, 9, MIB)).collect();
-        // A mapping cannot be revoked, so there the fence is the reader's exit.
+        // A mapping cannot be revoked, so there the memory is held until the reader exits.
         assert!(transport() != Transport::Shm || world.memory_usage().in_use == 18 * MIB);
         pause();
         eventually(|| world.memory_usage().in_use == 16 * MIB);

@@ -1,6 +1,7 @@
 //! Whole jobs of real processes. Each test starts copies of this program as its ranks.
 
 mod binding;
+mod callbacks;
 mod cancelling;
 mod collectives;
 mod coordination;
@@ -29,6 +30,7 @@ mod sets;
 mod shm;
 #[path = "../support/skip.rs"]
 mod skip;
+mod slices;
 mod soak;
 mod soft_roce;
 mod tcp;
@@ -36,3 +38,4 @@ mod tensors;
 mod transfers;
 mod verbs;
 mod waiting;
+mod worlds;

@@ -118,3 +118,28 @@ fn a_closed_world_keeps_only_what_its_live_tensors_need() {
     });
     job.spawn_all().finish();
 }
+
+#[test]
+fn the_memory_of_a_peak_goes_back_while_small_tensors_come_and_go() {
+    Job::of(2).run(|world| {
+        let other = 1 - world.rank();
+        let burst = Vec::from_iter((0..2).map(|seed| pattern(&world, seed, 40 * MIB)));
+        burst.iter().try_for_each(|tensor| world.send(other, "burst", tensor))?;
+        (0..2).try_for_each(|seed| {
+            world.recv(other, "burst").map(|it| assert_pattern(&it, seed, 40 * MIB))
+        })?;
+        assert!(world.memory_usage().reserved >= 120 * MIB);
+        drop(burst);
+        let group = world.group("all", 0..2)?;
+        eventually(|| {
+            exchange(&world, &[32 << 10]);
+            // This counts the pages of the peer's that are still mapped here too.
+            let mut is_small = [kilobytes("status", "RssShmem:") < 30 * MIB];
+            group.all_reduce_slice(&mut is_small, tensorlane::Reduce::Min).unwrap();
+            is_small[0]
+        });
+        assert!(world.memory_usage().reserved < 30 * MIB && world.memory_usage().peak >= 120 * MIB);
+        exchange(&world, &[20 * MIB]);
+        world.close()
+    });
+}

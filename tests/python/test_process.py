@@ -17,6 +17,21 @@ import tensorlane
 
 
 @job(2)
+def test_a_duplicate_shares_no_names_and_outlives_its_original(world):
+    other = 1 - world.rank
+    second = world.duplicate()
+    x = second.zeros(9999).numpy()
+    x += 1
+    world.send(other, "x", x, copy=False)
+    second.send(other, "x", x + 1)
+    assert (second.recv(other, "x").numpy() == 2).all()
+    assert (world.recv(other, "x", x) == 1).all()
+    world.close()
+    second.group().all_reduce(x)
+    assert (x == 2).all()
+
+
+@job(2)
 def test_waits_release_the_gil_and_answer_ctrl_c(world):
     server = tensorlane.Server(world)
     if world.rank == 0:

@@ -294,6 +294,19 @@ impl World {
         })
     }
 
+    /// Another world of the same ranks, which shares nothing with this one. Every rank must call it.
+    #[pyo3(signature = (*, timeout=None))]
+    fn duplicate<'py>(
+        &self,
+        py: Python<'py>,
+        timeout: Option<Timeout>,
+    ) -> PyResult<Bound<'py, Self>> {
+        let world = self.call(py, timeout, |world| world.duplicate())?;
+        let world = Bound::new(py, Self(world.with_wait_options(Default::default())))?;
+        py.import("tensorlane._exit")?.call_method1("close_at_exit", (&world,))?;
+        Ok(world)
+    }
+
     /// Waits until every rank has come here.
     #[pyo3(signature = (*, timeout=None))]
     fn barrier(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<()> {

@@ -1,6 +1,6 @@
 """The process's worlds, and joining them.
 
-A process has at most two: the program's own, and that of PyTorch's default process group. They are
+Joining gives at most two: the program's own, and that of PyTorch's default process group. They are
 one and the same unless that group has other ranks.
 """
 

@@ -76,7 +76,11 @@ pub fn works_once(exchange: &Exchange) -> bool {
 fn check_first_join(exchange: &Exchange) -> Result<()> {
     static IS_USED: AtomicBool = AtomicBool::new(false);
     let is_used = works_once(exchange) && IS_USED.swap(true, Ordering::Relaxed);
-    ensure!(!is_used, FailedPrecondition, "under a launcher, a process can join only once");
+    ensure!(
+        !is_used,
+        FailedPrecondition,
+        "under a launcher, a process can join only once; for another world, duplicate the first"
+    );
     Ok(())
 }
 

@@ -19,13 +19,15 @@ mod tcp_store;
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
 
-use tensorlane_base::settings::{ADDR, Addresses, Exchange, Job, Meeting, Ports, Secret};
+use tensorlane_base::settings::{
+    ADDR, Addresses, Duplicate, Exchange, Job, Meeting, Ports, Secret,
+};
 use tensorlane_base::{Context, Rank, Result, Settings, bail, ensure, error};
 
 pub use self::claim::Claim;
 pub use self::deadline::{Deadline, backoff};
 pub use self::exchange::Publication;
-use self::invitation::{Host, Invitation};
+use self::invitation::{Host, Invitation, new_secret};
 use self::job_size::JobSize;
 pub use self::listeners::Listeners;
 use self::routes::Routes;
@@ -39,7 +41,9 @@ pub fn find_job_size(job: &Job, deadline: Deadline<'_>) -> Result<JobSize> {
         (Meeting::Impossible(error), _) => return Err(error.clone()),
         (&Meeting::Launched { on_one_host, .. }, Some(size)) => JobSize { size, on_one_host },
         (Meeting::Launched { exchange, .. }, None) => exchange::job_size(exchange, deadline)?,
-        (Meeting::Given { .. }, size) => JobSize { size: size.unwrap_or(1), on_one_host: false },
+        (Meeting::Given { .. } | Meeting::Duplicate(_), size) => {
+            JobSize { size: size.unwrap_or(1), on_one_host: false }
+        }
     };
     match &job.not_alone {
         Some(error) if job_size.size == 1 => Err(error.clone()),
@@ -71,6 +75,7 @@ impl<'a> Bootstrap<'a> {
                 Self::given(job.rank, address, secret.clone(), settings.ports)
                     .context(|| format!("{ADDR}={address}"))
             }
+            Meeting::Duplicate(duplicate) => Self::duplicate(job.rank, duplicate, settings.ports),
             Meeting::Launched { exchange, .. } => {
                 // Keep the store's port free, since the program may start PyTorch's store later.
                 let store_port = exchange::store_port(exchange);
@@ -92,6 +97,18 @@ impl<'a> Bootstrap<'a> {
                 Ok(Self { roots: vec![root], listeners, secret: invitation.secret(), publication })
             }
         }
+    }
+
+    fn duplicate(rank: Rank, duplicate: &Duplicate, ports: Ports) -> Result<Self> {
+        let listeners = listen(rank, duplicate.addresses, ports)?;
+        let ours = format!("{} {}", listeners.address().port(), new_secret()?);
+        let text = (duplicate.broadcast)((rank == 0).then_some(ours))?;
+        let parsed =
+            text.split_once(' ').and_then(|(port, secret)| Some((port.parse().ok()?, secret)));
+        let (port, secret) =
+            parsed.ok_or_else(|| error!(Internal, "rank 0's invitation is malformed"))?;
+        let roots = duplicate.roots.iter().map(|&ip| SocketAddr::new(ip, port)).collect();
+        Ok(Self { roots, listeners, secret: secret.into(), publication: Publication::None })
     }
 
     fn invited(

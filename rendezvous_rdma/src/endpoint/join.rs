@@ -2,11 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, TcpListener};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::thread;
 
 use parking_lot::Mutex;
-use tensorlane_base::{Result, Settings, Wait, no_thread};
+use tensorlane_base::settings::Broadcast;
+use tensorlane_base::{Context, Result, Settings, Wait, no_thread};
 use tensorlane_cluster::{Cluster, HostInfo, launcher};
 use tensorlane_memory_registry::Arena;
 use tensorlane_os::{Bell, Origin};
@@ -104,6 +107,7 @@ impl Endpoint {
             engine,
             resolver: Mutex::new(resolver),
             threads,
+            duplicates: AtomicU64::new(0),
             closed: OnceLock::new(),
             launcher: Mutex::new(launcher),
         });
@@ -115,6 +119,34 @@ impl Endpoint {
         });
         tracing::info!(rank, size, "joined");
         Ok(Self(shared))
+    }
+
+    /// Joins a new world of the same ranks, once every rank has called this as often as this one.
+    pub fn duplicate(&self, wait: Wait<'_>) -> Result<Self> {
+        let attempt = || {
+            self.barrier(wait)?;
+            let key = format!("tensorlane/duplicate {}", self.0.duplicates.fetch_add(1, Relaxed));
+            let bounded = wait.at_most(self.settings().join_timeout);
+            let invitation =
+                if self.rank() == 0 { Vec::new() } else { self.get_value(0, &key, bounded)? };
+            let parent = Arc::downgrade(&self.0);
+            let broadcast: Broadcast = Arc::new(move |text| match text.zip(parent.upgrade()) {
+                Some((text, parent)) => {
+                    Self(parent).set_value(&key, text.as_bytes(), Wait::FOREVER).map(|()| text)
+                }
+                None => Ok(String::from_utf8_lossy(&invitation).into()),
+            });
+            let mut settings = self.settings().clone();
+            settings.job = self.lock()?.cluster.duplicate(broadcast);
+            if let Some(job) = &mut settings.job {
+                job.launcher = self.0.launcher.lock().clone();
+            }
+            // The process is bound already, and two devices cannot write one capture.
+            settings.bind.cores = false;
+            settings.soft_roce.pcap = None;
+            Self::join(settings, wait)
+        };
+        attempt().context(|| "duplicating the world")
     }
 
     /// Whether on every rank `other` is the same world, in which that rank has the same number as

@@ -1,9 +1,11 @@
 //! Which job a process is to join, and how its ranks find each other.
 
 use std::fmt::{self, Debug};
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use super::network::Addresses;
 use crate::{Error, Rank, Result};
 
 /// The secret that admits a process to a job. It cannot be printed.
@@ -75,9 +77,31 @@ pub enum Meeting {
         /// Whether the launcher says that all ranks are on one host.
         on_one_host: bool,
     },
+    /// The ranks are in another world already, and use that to tell each other.
+    Duplicate(Duplicate),
     /// A launcher's variables are set, but are not enough to join its job. The error is deferred
     /// until a call needs that job, since the program may supply its own store.
     Impossible(Error),
+}
+
+/// How the ranks of one world form another, on the same networks.
+#[derive(Clone)]
+pub struct Duplicate {
+    /// Where this rank listens.
+    pub addresses: Addresses,
+    /// Where it reaches rank 0, in the order in which to try them.
+    pub roots: Vec<IpAddr>,
+    /// How rank 0's port and the secret get to the others.
+    pub broadcast: Broadcast,
+}
+
+/// Rank 0 gives it some text, which every rank gets.
+pub type Broadcast = Arc<dyn Fn(Option<String>) -> Result<String> + Send + Sync>;
+
+impl Debug for Duplicate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Duplicate").field("roots", &self.roots).finish_non_exhaustive()
+    }
 }
 
 /// The out-of-band channel through which rank 0 reaches the others before they are connected.

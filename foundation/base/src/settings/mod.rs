@@ -19,7 +19,9 @@ use tracing::level_filters::LevelFilter;
 
 pub use self::binding::Binding;
 pub use self::faults::Faults;
-pub use self::job::{Exchange, Job, Meeting, PmiServer, Relay, Secret, Store, host_and_port};
+pub use self::job::{
+    Broadcast, Duplicate, Exchange, Job, Meeting, PmiServer, Relay, Secret, Store, host_and_port,
+};
 pub use self::launchers::ancestry;
 pub use self::names::*;
 pub use self::network::{Addresses, Ports};

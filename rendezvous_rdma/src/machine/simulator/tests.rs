@@ -121,3 +121,34 @@ fn nothing_of_a_ranks_earlier_peer_reaches_the_next() {
         ));
     }
 }
+
+#[test]
+fn other_transfers_go_on_while_a_large_one_waits_for_its_memory() {
+    let large = (0, 1, 0, 3);
+    let small = (0, 1, 0, 1);
+    let mut held_up = 0;
+    for seed in (0..80).step_by(4).map(Seed) {
+        let mut world = World::new(seed.0);
+        let sender = node(&mut world, 0);
+        sender.machine.send_tensor(key(1, large), &World::tensor(sender, large, 5), false).unwrap();
+        world.settle();
+        let receiver = &mut node(&mut world, 1).machine;
+        let id = receiver.receiver().post(key(0, large), Want::Copy, Owner::Caller);
+        let jobs = Vec::from_iter(receiver.transfers.context.jobs.drain(..));
+        let other = receiver.receiver().post(key(0, small), Want::Copy, Owner::Caller);
+        let sender = node(&mut world, 0);
+        sender.machine.send_tensor(key(1, small), &World::tensor(sender, small, 6), false).unwrap();
+        world.settle();
+        let receiver = node(&mut world, 1);
+        assert!(receiver.machine.transfers.requests.is_done(other));
+        held_up += usize::from(!receiver.machine.transfers.requests.is_done(id));
+        receiver.jobs.extend(jobs);
+        world.settle();
+        let Outcome::Received(tensor) = node(&mut world, 1).machine.transfers.requests.take(id)
+        else {
+            unreachable!()
+        };
+        assert_eq!(count_in(large, &tensor.buffer), 5);
+    }
+    assert!(held_up > 2, "a job got the pages in only {held_up} runs");
+}
