@@ -48,6 +48,8 @@ pub struct Chunks {
     all: BTreeMap<u64, Chunk>,
     common: FreeSpace,
     reserved: FreeSpace,
+    /// The chunks that are being drained.
+    draining: Vec<u64>,
     bytes: usize,
     made: usize,
     /// Pages that have been granted and are not yet touched, which a cgroup does not count yet.
@@ -62,6 +64,7 @@ impl Chunks {
             all: BTreeMap::new(),
             common: FreeSpace::default(),
             reserved: FreeSpace::default(),
+            draining: Vec::new(),
             bytes: 0,
             made: 0,
             committing: 0,
@@ -78,6 +81,11 @@ impl Chunks {
 
     pub fn region(&self, id: u64) -> Option<&Arc<Region>> {
         self.all.get(&id).map(|chunk| &chunk.region)
+    }
+
+    #[inline]
+    pub fn is_draining(&self, id: u64) -> bool {
+        !self.draining.is_empty() && self.draining.contains(&id)
     }
 
     pub fn bytes(&self) -> usize {
@@ -188,6 +196,7 @@ impl Chunks {
             return None;
         }
         self.bytes -= len;
+        self.draining.retain(|&it| it != id);
         self.all.remove(&id).map(|chunk| chunk.region)
     }
 
@@ -214,6 +223,9 @@ impl Chunks {
             {
                 chunk.least_block = len / DRAINING_PARTS;
                 self.common.move_region(id, &mut self.reserved);
+                if !self.draining.contains(&id) {
+                    self.draining.push(id);
+                }
             }
         }
         self.all.values_mut().for_each(|chunk| chunk.recently_taken = chunk.taken);

@@ -271,7 +271,10 @@ impl Pool {
 
     #[inline]
     fn recycle(&mut self, extent: Extent) {
-        if let Err(extent) = self.classes.push(extent.size, extent) {
+        // A block that was cached would be handed out again, and keep its chunk for ever.
+        let is_cached = !self.chunks.is_draining(extent.place.region)
+            && self.classes.push(extent.size, extent).is_ok();
+        if !is_cached {
             self.chunks.give(extent.place, extent.size);
         }
     }

@@ -356,6 +356,7 @@ impl Drop for Sim {
         let ours = wires.ends.keys().filter(|(owner, _)| *owner == self.rank).copied();
         for (owner, other) in ours.collect::<Vec<_>>() {
             wires.close(owner, other);
+            wires.end(owner, other).connected = false;
         }
     }
 }

@@ -168,11 +168,11 @@ pub fn offer_seeds() -> Vec<Vec<u8>> {
     messages.into_iter().map(|message| encode(&[], message)).chain(notices).collect()
 }
 
-/// Every variant of a signal, of the enum in that, and of an enum after that one's first field. They
-/// are found by trying each choice of tags.
+/// Every variant of a signal, of the enum in that, and of an enum after that one's first field. The
+/// first two variants, which hold enums, are found by trying each choice of tags.
 fn signals() -> Vec<Vec<u8>> {
     let mut by_name = BTreeMap::new();
-    for tags in 0..4 * 16 * 16 {
+    for tags in 0..2 * 16 * 16 {
         let [kind, outer, inner] = [tags / 256, tags / 16 % 16, tags % 16].map(|it| it as u8);
         // A 1 is a valid number, length, flag and tag.
         let bytes = [&[kind, outer, 1, inner], &[1; 64][..]].concat();
@@ -185,7 +185,8 @@ fn signals() -> Vec<Vec<u8>> {
                 .or_insert_with(|| postcard::to_stdvec(&signal).unwrap());
         }
     }
-    by_name.into_values().collect()
+    let dropped = Signal::Dropped((&error!(Unavailable, "a link failed")).into());
+    by_name.into_values().chain(postcard::to_stdvec(&dropped)).collect()
 }
 
 /// Each message and each signal, before and after calls of this rank's that it may bear on.

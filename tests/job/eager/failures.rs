@@ -14,7 +14,7 @@ fn an_error_travels_down_the_chain_with_its_op_and_line() {
     with_eager(Job::of(3), |_, _, eager| {
         let gate = Gate::new(eager, 1);
         let bad = start(eager, &Op::new("Reshape"), &[&ints(&[1, 2]), &gate.pending(eager)]);
-        let line = line!();
+        let line = line!() - 1;
         let near = start(eager, &Op::new("Neg"), &[&bad]);
         let far = start(eager, &on(2, "Neg"), &[&near]);
         gate.open(eager, 3);
