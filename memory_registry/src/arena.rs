@@ -89,22 +89,39 @@ impl Arena {
     /// The quick half of [`allocate`](Allocator::allocate), for a caller who holds a lock.
     #[inline]
     pub fn reserve(&self, len: usize) -> Result<(BufferMut, Option<Commit>)> {
-        let forked = self.0.origin.is_inherited();
-        ensure!(!forked, FailedPrecondition, "a forked child cannot use its parent's job");
-        let size = block_size(len).unwrap_or(usize::MAX);
+        let size = self.size_for(len)?;
         let reused = self.0.pool.lock().reuse(size);
         let (extent, commit) = match reused {
             Some(extent) => (extent, None),
             None => self.carve(size)?,
         };
-        let block = Block {
+        Ok((self.block(extent, len), commit))
+    }
+
+    /// The size of the block for `len` bytes, if this process may allocate.
+    #[inline(always)]
+    fn size_for(&self, len: usize) -> Result<usize> {
+        let forked = self.0.origin.is_inherited();
+        ensure!(!forked, FailedPrecondition, "a forked child cannot use its parent's job");
+        Ok(block_size(len).unwrap_or(usize::MAX))
+    }
+
+    #[inline(always)]
+    fn block(&self, extent: Extent, len: usize) -> BufferMut {
+        BufferMut::owning(Block {
             extent,
             len,
             birth: Birth::now(),
             is_shared: AtomicBool::new(false),
             arena: ManuallyDrop::new(self.clone()),
-        };
-        Ok((BufferMut::owning(block), commit))
+        })
+    }
+
+    #[inline(never)]
+    fn carve_and_commit(&self, size: usize) -> Result<Extent> {
+        let (extent, commit) = self.carve(size)?;
+        commit.into_iter().for_each(Commit::run);
+        Ok(extent)
     }
 
     #[inline(never)]
@@ -189,9 +206,10 @@ impl Arena {
 
 impl Allocator for Arena {
     fn allocate(&self, len: usize) -> Result<BufferMut> {
-        let (buffer, commit) = self.reserve(len)?;
-        commit.into_iter().for_each(Commit::run);
-        Ok(buffer)
+        let size = self.size_for(len)?;
+        let reused = self.0.pool.lock().reuse(size);
+        let extent = reused.map_or_else(|| self.carve_and_commit(size), Ok)?;
+        Ok(self.block(extent, len))
     }
 }
 

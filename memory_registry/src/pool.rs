@@ -269,7 +269,7 @@ impl Pool {
         });
     }
 
-    #[inline]
+    #[inline(always)]
     fn recycle(&mut self, extent: Extent) {
         // A block that was cached would be handed out again, and keep its chunk for ever.
         let is_cached = !self.chunks.is_draining(extent.place.region)

@@ -14,7 +14,7 @@
 //! A tensor of up to 40 bytes, or the offer of a vector with one release piggybacked, takes at most 56
 //! bytes: one cache line of a shared-memory ring.
 
-use std::hash::BuildHasher;
+use std::hash::{BuildHasher, Hasher};
 use std::ops::Range;
 
 use compact_str::CompactString;
@@ -206,10 +206,13 @@ impl Writer<'_> {
     /// Writes what a key needs beyond the head, and gives its part of the head.
     #[inline(always)]
     fn key(&mut self, key: &Key<'_>, names: &mut Names) -> u64 {
-        let index = foldhash::fast::FixedState::default().hash_one(key.name) as usize % NAME_SLOTS;
+        let mut hasher = foldhash::fast::FixedState::default().build_hasher();
+        hasher.write(key.name.as_bytes());
+        let index = hasher.finish() as usize % NAME_SLOTS;
         let head = self.channel(key.channel) | (index as u64) << SLOT;
-        let Some(evicted) = names.slot(index).filter(|known| *known != key.name) else {
-            return head;
+        let evicted = match names.slot(index) {
+            Some(known) if *known != key.name => known,
+            _ => return head,
         };
         *evicted = key.name.into();
         self.word(key.name.len() as u64);
@@ -233,7 +236,9 @@ impl Writer<'_> {
 
     #[inline(always)]
     fn header(&mut self, dtype: DType, shape: &Shape) -> u64 {
-        shape.iter().for_each(|&dim| self.word(dim as u64));
+        for &dim in shape.iter() {
+            self.word(dim as u64);
+        }
         (dtype as u64) << DTYPE | (shape.len() as u64) << RANK
     }
 

@@ -41,7 +41,7 @@ impl Offers {
         self.all.iter().map(|(_, offered)| offered)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, offered: Offered) -> OfferId {
         self.owed += usize::from(offered.is_owed);
         self.all.insert(offered) as OfferId

@@ -61,6 +61,8 @@ struct Outbox {
     backlog: Backlog,
     notices: Vec<Notice>,
     exposed: HashSet<u64>,
+    /// The one of those that was last offered from, which saves a lookup.
+    last_exposed: Option<u64>,
     /// It is in the context's `unflushed` list.
     is_listed: bool,
     has_sent_closing: bool,
@@ -244,13 +246,17 @@ impl Connection {
 
     #[inline]
     pub fn is_exposed(&self, region: u64) -> bool {
-        self.outbox.exposed.contains(&region)
+        self.outbox.last_exposed == Some(region) || self.outbox.exposed.contains(&region)
     }
 
     /// Lets the peer read a region from our next message on.
     #[inline]
     pub fn expose(&mut self, context: &mut Context, region: u64) -> Result<()> {
-        if self.is_exposed(region) { Ok(()) } else { self.expose_first(context, region) }
+        if !self.is_exposed(region) {
+            self.expose_first(context, region)?;
+        }
+        self.outbox.last_exposed = Some(region);
+        Ok(())
     }
 
     #[cold]
@@ -268,10 +274,11 @@ impl Connection {
 
     pub(super) fn forget_region(&mut self, region: u64) {
         self.outbox.exposed.remove(&region);
+        self.outbox.last_exposed = None;
     }
 
     /// Keeps memory for the peer, which must then be sent an offer with the id that this gives.
-    #[inline]
+    #[inline(always)]
     pub fn hold(&mut self, key: &Key<'_>, held: Held, request: Option<RequestId>) -> OfferId {
         let is_owed = !matches!(key.channel, Channel::Publish(_));
         self.offers.insert(Offered { held, is_owed, name: reported(key), request })

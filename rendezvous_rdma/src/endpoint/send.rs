@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use tensorlane_base::{Result, Wait};
+use tensorlane_base::{Rank, Result, Wait};
 use tensorlane_memory_registry::Descriptor;
 use tensorlane_tensor::{Allocator, Tensor, raw};
-use tensorlane_transport::copy_piece;
+use tensorlane_transport::{Capabilities, copy_piece};
 
 use super::backpressure::Backpressure;
 use super::gpu;
@@ -13,7 +13,7 @@ use super::handle::Endpoint;
 use crate::key::{Channel, Key};
 use crate::parcel::Header;
 use crate::protocol::pipelined::Pipeline;
-use crate::protocol::select::{Memory, Protocol, Target, select};
+use crate::protocol::select::{Memory, Protocol, Target, depends_on_provider, select};
 use crate::request::RequestId;
 
 impl Endpoint {
@@ -45,7 +45,7 @@ impl Endpoint {
         let sent = match (source.bytes().filter(is_eager), source) {
             _ if key.peer == self.rank() => self.offer_by_choice(key, source, wait, is_tracked),
             (Some(bytes), _) => self.send_eager(key, source, bytes, wait).map(|()| None),
-            (None, Descriptor::Owned(tensor)) => {
+            (None, Descriptor::Owned(tensor)) if raw::buffer(tensor).place().is_some() => {
                 self.offer_if_exposed(key, tensor, wait, is_tracked)
             }
             (None, _) => self.offer_by_choice(key, source, wait, is_tracked),
@@ -134,14 +134,22 @@ impl Endpoint {
         if memory == Memory::Registered && key.channel == Channel::User {
             self.route(key.peer, wait)?;
         }
-        let state = self.lock()?;
-        let connection = state.machine.transfers.peers.of_rank(key.peer);
-        let capabilities = connection.and_then(|it| it.capabilities());
-        Ok(match select(memory, Target::Unknown, source.byte_len(), capabilities) {
+        let len = source.byte_len();
+        let capabilities = match depends_on_provider(memory, len) {
+            true => self.capabilities(key.peer)?,
+            false => None,
+        };
+        Ok(match select(memory, Target::Unknown, len, capabilities.as_ref()) {
             // Only a user's receive waits with a destination.
             Protocol::Pipelined if key.channel != Channel::User => Protocol::Bounced,
             protocol => protocol,
         })
+    }
+
+    /// Those of the provider that has connected to `peer`, if one has.
+    fn capabilities(&self, peer: Rank) -> Result<Option<Capabilities>> {
+        let state = self.lock()?;
+        Ok(state.machine.transfers.peers.of_rank(peer).and_then(|it| it.capabilities()).copied())
     }
 
     fn offer_tensor(
@@ -152,15 +160,12 @@ impl Endpoint {
         is_tracked: bool,
     ) -> Result<Option<RequestId>> {
         let mut state = self.lock()?;
-        let connection = state
-            .machine
-            .transfers
-            .peers
-            .of_rank(key.peer)
-            .filter(|it| it.capabilities().is_some());
-        if let Some((provider, place)) =
-            connection.map(|it| it.provider()).zip(raw::buffer(tensor).place())
+        if let Some(connection) = state.machine.transfers.peers.of_rank(key.peer)
+            && let Some(place) = raw::buffer(tensor).place()
+            && connection.capabilities().is_some()
+            && !connection.is_exposed(place.region)
         {
+            let provider = connection.provider();
             state.pin(provider, place.region);
         }
         self.await_room(&mut state, key, wait)?;

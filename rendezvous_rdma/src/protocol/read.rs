@@ -33,7 +33,7 @@ impl<'a> Offering<'a> {
 }
 
 /// Offers memory for which a credit has been spent. `request` ends when that is no longer needed.
-#[inline]
+#[inline(always)]
 pub fn offer(
     connection: &mut Connection,
     context: &mut Context,
@@ -59,7 +59,7 @@ pub fn offer(
 }
 
 /// As [`offer`], for a caller's send. If it `is_tracked`, this gives the request.
-#[inline]
+#[inline(always)]
 pub fn send_reserved(
     transfers: &mut Transfers,
     peer: PeerId,

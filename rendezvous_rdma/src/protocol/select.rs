@@ -105,6 +105,12 @@ pub fn select(
     }
 }
 
+/// Whether a sender's choice needs the provider's capabilities, which take the lock to get.
+#[inline(always)]
+pub fn depends_on_provider(source: Memory, len: usize) -> bool {
+    source == Memory::Registered || (source == Memory::Unregistered && len >= PIPELINE_FROM)
+}
+
 /// Whether a peer can read host memory of this kind where it is.
 #[inline(always)]
 pub fn is_readable(source: Memory, capabilities: Option<&Capabilities>) -> bool {
@@ -137,6 +143,16 @@ mod tests {
         assert_eq!(sending(Unregistered, PIPELINE_FROM), [Bounced, Pipelined, Bounced, Bounced]);
         assert_eq!(sending(Unregistered, PIPELINE_FROM - 1), [Bounced; 4]);
         assert_eq!(sending(Strided, PIPELINE_FROM), [Bounced; 4]);
+    }
+
+    #[test]
+    fn a_choice_that_does_not_depend_on_the_provider_is_the_same_on_each() {
+        for source in [Arena, Registered, Unregistered, Strided, Gpu] {
+            for len in [0, INLINE_LIMIT, INLINE_LIMIT + 1, PIPELINE_FROM - 1, PIPELINE_FROM] {
+                let chosen = on_each(source, Target::Unknown, len);
+                assert!(depends_on_provider(source, len) || chosen == [chosen[0]; 4]);
+            }
+        }
     }
 
     #[test]
