@@ -4,9 +4,13 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
+need_a_guest=(verbs:: numa:: guests:: kernels_driver)
+need_namespaces=(hosts:: launchers:: limits:: soak:: falling_to_tcp across_two_hosts tshark_decodes
+  under_each_launcher soft_roce::ends_with soft_roce::a_switch small_tensors_pass_a_large_read)
+slow=(gpu:: past_2_and_4_gib a_million_ops the_memory_of_a_peak)
+
 skipped=()
-for name in verbs:: numa:: guests:: hosts:: launchers:: soft_roce::on limits:: soak:: gpu:: \
-  past_2_and_4_gib a_million_ops the_memory_of_a_peak; do
+for name in "${need_a_guest[@]}" "${need_namespaces[@]}" "${slow[@]}"; do
   skipped+=(--skip "$name")
 done
-cargo test --workspace --locked --lib --tests -- "${skipped[@]}"
+cargo test --workspace --locked --no-fail-fast --lib --tests -- "${skipped[@]}"

@@ -91,6 +91,12 @@ impl Group {
         self.shared.in_place(operation, memory, self.wait())
     }
 
+    /// Takes the turn of a call whose arguments a binding has refused. Not public API.
+    #[doc(hidden)]
+    pub fn refuse(&self) -> Result<()> {
+        self.shared.refuse(self.wait())
+    }
+
     /// Waits until every member has called it.
     pub fn barrier(&self) -> Result<()> {
         self.shared.barrier(self.wait())

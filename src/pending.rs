@@ -45,9 +45,10 @@ impl<T> Pending<T> {
     /// Has `callback` take the result when the transfer ends, with no call on the program's part.
     ///
     /// A world runs its callbacks on one thread, in the order in which their transfers end, and with no
-    /// lock held. One may make calls, but delays later callbacks and [`close`](crate::World::close)
-    /// while it blocks. The handle's timeout and cancellation do not apply: the transfer goes on until
-    /// it ends, its peer is lost or the world closes.
+    /// lock held. One may make calls, but delays later callbacks while it blocks, and also a
+    /// [`close`](crate::World::close) up to its timeout. A panic in it is printed, and ends only that
+    /// callback. The handle's timeout and cancellation do not apply: the transfer goes on until it ends,
+    /// its peer is lost or the world closes.
     ///
     /// If that thread cannot be started, this fails and a receive is cancelled.
     pub fn on_completion(self, callback: impl FnOnce(Result<T>) + Send + 'static) -> Result<()>

@@ -36,9 +36,11 @@ pub enum Kind {
     FindSource,
     GpuAllReduce,
     GpuBroadcast,
+    /// The turn of a call whose arguments a binding has refused.
+    Refused,
 }
 
-const KINDS: [&str; 10] = [
+const KINDS: [&str; 11] = [
     "barrier",
     "all_reduce",
     "reduce",
@@ -49,6 +51,7 @@ const KINDS: [&str; 10] = [
     "broadcast",
     "all_reduce_gpu",
     "broadcast_gpu",
+    "a call with a wrong argument",
 ];
 const REDUCES: [&str; 5] = ["sum", "product", "min", "max", "mean"];
 
@@ -161,6 +164,9 @@ impl fmt::Display for Signature {
         let len = rest[..6].iter().rfold(0, |len, &byte| len << 8 | u64::from(byte));
         let kind = usize::from(what & 15);
         let reduce = usize::from(what >> 4);
+        if kind == Kind::Refused as usize {
+            return f.write_str(KINDS[kind]);
+        }
         write!(f, "{}(", KINDS.get(kind).unwrap_or(&"unknown"))?;
         if let Some(reduce) = reduce.checked_sub(1).and_then(|it| REDUCES.get(it)) {
             write!(f, "{reduce}, ")?;

@@ -99,7 +99,16 @@ impl Group {
 
     /// Waits until every member has called it.
     pub fn barrier(&self, wait: Wait<'_>) -> Result<()> {
-        let call = Call { kind: Kind::Barrier, reduce: None, dtype: DType::U8, len: 0, root: 0 };
+        self.meet(Kind::Barrier, wait)
+    }
+
+    /// Takes the turn of a call that could not be made. The group fails unless every member does so.
+    pub fn refuse(&self, wait: Wait<'_>) -> Result<()> {
+        self.meet(Kind::Refused, wait)
+    }
+
+    fn meet(&self, kind: Kind, wait: Wait<'_>) -> Result<()> {
+        let call = Call { kind, reduce: None, dtype: DType::U8, len: 0, root: 0 };
         self.in_turn(wait, |openings| self.run(openings, call, None, &mut [], wait))
     }
 

@@ -422,12 +422,16 @@ mod tests {
     }
 
     #[test]
-    fn a_small_tensor_that_lives_on_stays_out_of_a_very_large_chunk_unless_nothing_else_fits() {
-        let roomy = arena(1024 * MIB);
-        drop(roomy.reserve(512 * MIB + 1));
-        let _kept = roomy.allocate(4096).unwrap();
-        (0..2).for_each(|_| roomy.trim());
-        assert_eq!(roomy.usage().reserved, 2 * MIB);
+    fn a_small_tensor_that_lives_on_stays_out_of_a_large_chunk_unless_nothing_else_fits() {
+        for (count, peak, kept) in
+            [(1, 512 * MIB + 1, 4096), (4, 64 * MIB, 4096), (1, 512 * MIB, 10 * MIB)]
+        {
+            let roomy = arena(1024 * MIB);
+            drop(Vec::from_iter((0..count).map(|_| roomy.reserve(peak).unwrap())));
+            let _kept = roomy.allocate(kept).unwrap();
+            (0..2).for_each(|_| roomy.trim());
+            assert_eq!(roomy.usage().reserved, kept.next_multiple_of(2 * MIB));
+        }
         let tight = arena(512 * MIB);
         let _large = tight.reserve(511 * MIB).unwrap();
         assert!(tight.allocate(4096).is_ok());

@@ -2,7 +2,7 @@
 //!
 //! A chunk is sealed, and a NIC may have pinned it, so it can only go back to the system whole. One
 //! small tensor would keep a large chunk for as long as it lives, so some chunks are *reserved* for
-//! large blocks: those made for a very large one, and those that are being drained.
+//! large blocks: those made for one, and those that are being drained.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -17,12 +17,12 @@ use tensorlane_transport::Region;
 use crate::limit::Limit;
 use crate::space::FreeSpace;
 
-/// A chunk that is made for a block larger than this is reserved.
-const RESERVE_FROM: usize = 128 << 20;
 /// A reserved chunk serves blocks of at least one part in this many of itself.
-const RESERVED_PARTS: usize = 64;
-/// The same for a chunk that is being drained.
-const DRAINING_PARTS: usize = 8;
+const RESERVED_PARTS: usize = 8;
+/// Only larger chunks are reserved: those made for a block larger than this, and those being drained.
+const RESERVE_FROM: usize = RESERVED_PARTS * HUGE_PAGE;
+/// An arena of up to this reserves only what it drains, since sharing its chunks saves it more.
+const SMALL_ARENA: usize = 128 << 20;
 
 struct Chunk {
     region: Arc<Region>,
@@ -34,6 +34,8 @@ struct Chunk {
     recently_taken: usize,
     /// The smallest block that it serves while the arena can grow instead. It is 0 unless reserved.
     least_block: usize,
+    /// The size of the block that it was made for.
+    made_for: usize,
 }
 
 impl Chunk {
@@ -157,16 +159,34 @@ impl Chunks {
             let _ = memory.prefer_node(node);
         }
         let place = Place { region: region.id(), offset: 0 };
-        let least_block = if size > RESERVE_FROM { len / RESERVED_PARTS } else { 0 };
-        let chunk =
-            Chunk { region, committed: 0, huge: 0, taken: len, recently_taken: size, least_block };
+        let chunk = Chunk {
+            region,
+            committed: 0,
+            huge: 0,
+            taken: len,
+            recently_taken: size,
+            least_block: 0,
+            made_for: size,
+        };
         self.all.insert(place.region, chunk);
         if len > size {
             self.give(Place { offset: size, ..place }, len - size);
         }
         self.bytes += len;
         self.made += 1;
+        if self.bytes > SMALL_ARENA {
+            self.reserve_large();
+        }
         Ok(place)
+    }
+
+    fn reserve_large(&mut self) {
+        for (&id, chunk) in &mut self.all {
+            if chunk.least_block == 0 && chunk.made_for > RESERVE_FROM {
+                chunk.least_block = chunk.made_for.min(chunk.len() / RESERVED_PARTS);
+                self.common.move_region(id, &mut self.reserved);
+            }
+        }
     }
 
     /// The pages of a new block that were never asked for. The caller must `end_commit` them.
@@ -219,9 +239,8 @@ impl Chunks {
                 break;
             }
             removed.extend(self.remove_if_empty(id));
-            if let Some(chunk) = self.all.get_mut(&id).filter(|_| len > DRAINING_PARTS * HUGE_PAGE)
-            {
-                chunk.least_block = len / DRAINING_PARTS;
+            if let Some(chunk) = self.all.get_mut(&id).filter(|_| len > RESERVE_FROM) {
+                chunk.least_block = len / RESERVED_PARTS;
                 self.common.move_region(id, &mut self.reserved);
                 if !self.draining.contains(&id) {
                     self.draining.push(id);

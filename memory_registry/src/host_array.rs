@@ -50,6 +50,21 @@ struct Gaps {
     run: usize,
 }
 
+impl Gaps {
+    /// False if each axis steps past all of the axes with smaller steps, as in any slice or transpose.
+    fn may_overlap(&self) -> bool {
+        let mut axes =
+            Vec::from_iter(self.steps.iter().map(|&(count, step)| (step.unsigned_abs(), count)));
+        axes.sort_unstable();
+        let mut extent = self.run;
+        axes.into_iter().any(|(step, count)| {
+            let overlaps = step < extent;
+            extent = extent.saturating_add(step.saturating_mul(count.saturating_sub(1)));
+            overlaps
+        })
+    }
+}
+
 /// A [`HostArray`] to write to. Its bools are valid again when this drops, whatever has been written.
 pub struct HostArrayMut<'a>(&'a HostArray<'a>);
 
@@ -140,9 +155,9 @@ impl<'a> HostArray<'a> {
     pub fn check_destination(&self) -> Result<()> {
         ensure!(self.is_writable, InvalidArgument, "the destination is read-only");
         ensure!(
-            self.gaps.iter().flat_map(|gaps| &gaps.steps).all(|&(_, step)| step != 0),
+            !self.gaps.as_ref().is_some_and(Gaps::may_overlap),
             InvalidArgument,
-            "the destination is broadcast, so that its elements share memory"
+            "the destination's strides let its elements share memory, as a broadcast's do"
         );
         Ok(())
     }
@@ -269,6 +284,12 @@ impl<'a> HostArray<'a> {
 }
 
 impl HostArrayMut<'_> {
+    /// The same destination, for one call of several.
+    #[inline]
+    pub fn reborrow(&mut self) -> HostArrayMut<'_> {
+        HostArrayMut(self.0)
+    }
+
     /// Its bytes, if it [`is_contiguous`](HostArray::is_contiguous).
     #[inline]
     pub fn bytes_mut(&mut self) -> Option<&mut [u8]> {

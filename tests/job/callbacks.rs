@@ -1,6 +1,7 @@
 //! Transfers that end in a callback.
 
 use std::sync::mpsc;
+use std::{process, thread};
 
 use ErrorKind::*;
 
@@ -65,4 +66,60 @@ fn a_callback_that_blocks_or_panics_holds_up_no_transfer_and_each_hears_of_a_los
         fails(failures.try_recv().unwrap(), FailedPrecondition, "closed its world");
         Ok(())
     });
+}
+
+/// Has `callback` run at once, and waits until it has started.
+fn in_a_callback(world: &World, callback: impl FnOnce() + Send + 'static) -> Result<()> {
+    let (entered, has_entered) = mpsc::channel();
+    world.start_recv(world.rank(), "signal")?.on_completion(move |_| {
+        entered.send(()).unwrap();
+        callback();
+    })?;
+    signal(world, world.rank());
+    has_entered.recv().unwrap();
+    Ok(())
+}
+
+fn block() {
+    loop {
+        thread::park();
+    }
+}
+
+#[test]
+fn a_callback_that_exits_or_never_returns_cannot_keep_the_process() {
+    for (ending, status) in [("exit", 0), ("close", 0), ("drop", 1), ("error", 101)] {
+        let job = Job::of(1).with("ENDING", ending).with_peer_timeout(seconds(1));
+        let mut job = job.hearing_errors().start(|world| {
+            let ending = given("ENDING");
+            in_a_callback(&world, if ending == "exit" { || process::exit(0) } else { block })?;
+            match &*ending {
+                "exit" => block(),
+                "close" => world.with_timeout(seconds(1) / 10).close()?,
+                "error" => panic!("this is part of the test"),
+                _ => {}
+            }
+            Ok(())
+        });
+        while ending == "drop" && !job.hear(0).contains("for a callback to return") {}
+        assert_eq!(job.status(0), Some(status), "{ending}");
+    }
+}
+
+#[test]
+fn an_exit_waits_for_the_callback_of_a_send_whose_receiver_is_late() {
+    let mut job = Job::of(2).start(|world| {
+        if world.rank() == 1 {
+            thread::sleep(seconds(1));
+            return world.recv(0, "x").map(drop);
+        }
+        world.start_send(1, "x", pattern(&world, 1, MIB))?.on_completion(|outcome| {
+            thread::sleep(seconds(1) / 5);
+            say(format_args!("{outcome:?}"));
+        })
+    });
+    job.expect(0, "finished");
+    job.expect(0, "Ok(())");
+    assert_eq!(job.status(0), Some(0));
+    job.finish();
 }

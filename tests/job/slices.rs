@@ -126,3 +126,24 @@ fn slices_are_reduced_and_broadcast_in_place() {
         world.close()
     });
 }
+
+#[test]
+fn a_receive_that_needs_a_bounce_buffer_waits_for_room() {
+    Job::of(3).with("TENSORLANE_ARENA_LIMIT", "16MiB").run(|world| {
+        let len = 10 * MIB;
+        match world.rank() {
+            0 => world.send_slice(1, "x", [len], &vec![5u8; len])?,
+            1 => {
+                world.send_slice(2, "y", [len], &vec![6u8; len])?;
+                let mut into = vec![0u8; len];
+                world.recv_slice(0, "x", [len], &mut into)?;
+                assert!(into == vec![5; len]);
+            }
+            _ => {
+                std::thread::sleep(seconds(1) / 2);
+                world.recv(1, "y")?;
+            }
+        }
+        world.close()
+    });
+}

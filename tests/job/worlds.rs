@@ -52,3 +52,18 @@ fn one_world_is_aborted_or_closed_and_the_other_goes_on() {
         survivor.close()
     });
 }
+
+#[test]
+fn a_dropped_world_that_still_serves_does_not_hold_up_a_duplicate() {
+    Job::of(2).run(|world| {
+        let first = world.duplicate()?;
+        if world.rank() == 0 {
+            first.send(1, "x", pattern(&first, 1, MIB))?;
+            drop(first);
+            return world.duplicate()?.close();
+        }
+        let second = world.with_timeout(seconds(20)).duplicate()?;
+        assert_pattern(&first.recv(0, "x")?, 1, MIB);
+        second.close()
+    });
+}

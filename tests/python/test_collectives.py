@@ -50,6 +50,9 @@ def test_one_members_mistake_fails_all(world):
         ("d", lambda g: g.all_reduce(np.zeros(3)), "3 of float64"),
         ("e", lambda g: g.all_to_all(np.zeros(3)), "equal parts"),
         ("f", lambda g: g.broadcast(np.zeros(2), 5), "root"),
+        ("g", lambda g: g.reduce(np.zeros(2), -1), "-1"),
+        ("h", lambda g: g.all_reduce(np.zeros(2), sum), "argument 'op'"),
+        ("i", lambda g: g.all_reduce(np.zeros(2), timeout=-1), "timeout"),
     ]:
         group = world.group(name)
         with raises((TypeError, tensorlane.InvalidArgumentError), words):

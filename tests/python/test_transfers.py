@@ -152,6 +152,7 @@ def test_bad_input_is_a_clear_exception(world):
         (frozen, "read-only"),
         (b"abc", "read-only"),
         (overlapping, "share memory"),
+        (np.lib.stride_tricks.as_strided(np.zeros(70, "f"), (40, 30), (4, 4)), "share memory"),
         (np.zeros((30, 40), "f"), "it is float32[40, 30], but the destination is float32[30, 40]"),
         (world.zeros((40, 30), "int32"), "the destination is int32[40, 30]"),
     ]:

@@ -226,6 +226,28 @@ def mismatched_exchanges():
                 call(group)
 
 
+def one_members_wrong_argument():
+    def reduce(group, is_wrong):
+        dist.all_reduce(torch.ones(1).int(), ReduceOp.BOR if is_wrong else ReduceOp.SUM, group)
+
+    def gather(group, is_wrong):
+        dist.all_gather_into_tensor(torch.zeros(SIZE + is_wrong), torch.ones(1), group)
+
+    def exchange(group, is_wrong):
+        dist.all_to_all_single(torch.zeros(SIZE), torch.ones(SIZE + is_wrong), group=group)
+
+    for call in (reduce, gather, exchange):
+        group = dist.new_group()
+        for is_wrong in (RANK == 0, False):
+            with raises((tensorlane.Error, RuntimeError), ""):
+                call(group, is_wrong)
+    group = dist.new_group()
+    with raises(ValueError, "BOR"):
+        reduce(group, True)
+    dist.all_reduce(x := torch.ones(1), group=group)
+    assert x == SIZE
+
+
 def what_training_needs():
     def chained(first):
         return dist.all_reduce(first.value()[0], async_op=True).get_future().wait()[0]
@@ -277,6 +299,7 @@ a_call_s_own_timeout_covers_the_calls_before_it()
 a_group_s_timeout_can_be_changed()
 subgroups_and_failures()
 mismatched_exchanges()
+one_members_wrong_argument()
 what_training_needs()
 arrays_and_loaders()
 dist.destroy_process_group()

@@ -1,5 +1,6 @@
 //! Numbers and mappings as callers give them.
 
+use std::convert::Infallible;
 use std::time::Duration;
 
 use pyo3::prelude::*;
@@ -53,6 +54,18 @@ impl FromPyObject<'_, '_> for Timeout {
             }
             seconds => Err(invalid!("a timeout cannot be {seconds}")),
         }
+    }
+}
+
+/// An argument whose conversion may have failed, for a call that must act on that.
+pub struct Unchecked<T>(pub PyResult<T>);
+
+impl<'a, 'py, T: FromPyObject<'a, 'py>> FromPyObject<'a, 'py> for Unchecked<T> {
+    type Error = Infallible;
+
+    #[inline]
+    fn extract(given: Borrowed<'a, 'py, PyAny>) -> Result<Self, Infallible> {
+        Ok(Self(T::extract(given).map_err(Into::into)))
     }
 }
 

@@ -52,7 +52,7 @@ impl Endpoint {
         }
         let served = self.serve(wait);
         let report = self.0.closed.get_or_init(|| self.leave(served.err())).clone();
-        self.0.threads.callbacks.finish();
+        self.0.threads.callbacks.stop();
         let disowned = self.0.arena.take_disowned(true);
         self.0.threads.disposal.finish();
         drop(disowned);

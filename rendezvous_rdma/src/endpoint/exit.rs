@@ -11,7 +11,7 @@ use std::thread;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tensorlane_base::{Error, Rank, Result, Wait, complain};
+use tensorlane_base::{Context, Error, Rank, Result, Wait, complain};
 use tensorlane_cluster::launcher;
 
 use super::handle::Endpoint;
@@ -45,6 +45,8 @@ impl Endpoint {
     pub fn close(&self, wait: Wait<'_>) -> Result<()> {
         self.check_origin()?;
         let report = self.serve_and_leave(wait);
+        // Callbacks that outlast the wait go on, and are no part of the outcome.
+        let _ = self.0.threads.callbacks.finish_within(wait);
         // The program is given the outcome, so the exit need not report it.
         WORLDS.lock().take(self);
         report.map_err(|error| self.blame(error))
@@ -83,21 +85,37 @@ impl Endpoint {
         if self.is_inherited() {
             return;
         }
-        if self.serve(Wait::within(grace)).is_ok() {
-            return self.close_and_report();
+        let wait = Wait::within(grace);
+        if self.serve(wait).is_ok() && self.close_and_report(wait).is_ok() {
+            return;
         }
         // Handlers run in reverse, and a library that started since, such as CUDA, must outlast ours.
         tensorlane_os::on_exit(close_before_exit);
         let endpoint = self.clone();
         let builder = thread::Builder::new().name("tl-close".into());
         // With no thread the service thread still serves, and the exit does the rest.
-        let _ = builder.spawn(move || endpoint.close_and_report());
+        let _ = builder.spawn(move || endpoint.close_and_report(Wait::FOREVER));
     }
 
-    fn close_and_report(&self) {
+    /// Fails if callbacks are still running when `for_callbacks` ends. The world then stays unreported.
+    fn close_and_report(&self, for_callbacks: Wait<'_>) -> Result<()> {
         let report = self.serve_and_leave(Wait::FOREVER);
+        self.0.threads.callbacks.finish_within(for_callbacks)?;
+        self.report(report);
+        Ok(())
+    }
+
+    /// The wait for callbacks has a bound here, since one that calls `exit` waits for this very exit.
+    fn close_in_exit(&self) {
+        let report = self.serve_and_leave(Wait::FOREVER);
+        let wait = Wait::within(self.settings().peer_timeout);
+        let finished = self.0.threads.callbacks.finish_within(wait);
+        self.report(report.and(finished.context(|| "waiting at exit for a callback to return")));
+    }
+
+    fn report(&self, outcome: Result<()>) {
         let mut worlds = WORLDS.lock();
-        if let (Some(_), Err(error)) = (worlds.take(self), report) {
+        if let (Some(_), Err(error)) = (worlds.take(self), outcome) {
             worlds.report(self, error);
         }
     }
@@ -127,8 +145,9 @@ pub fn close_before_exit(status: i32) -> i32 {
         let all = WORLDS.lock().unreported.clone();
         // A rank may be waiting on one of them before it receives from another.
         all.iter().for_each(Endpoint::begin_close);
-        all.iter().for_each(Endpoint::close_and_report);
+        all.iter().for_each(Endpoint::close_in_exit);
     };
+    WORLDS.lock().unreported.iter().for_each(|it| it.0.threads.callbacks.note_exit());
     if !WORLDS.lock().unreported.is_empty() {
         // The exiting thread has lost its thread-local data by now.
         match thread::Builder::new().name("tl-close".into()).spawn(close_all) {
@@ -151,5 +170,6 @@ pub(super) fn await_closing_worlds(wait: Wait<'_>) {
     }
     let all = WORLDS.lock().unreported.clone();
     let settled = all.iter().filter(|it| it.is_closed() && it.serve(wait).is_ok());
-    settled.for_each(Endpoint::close_and_report);
+    // Ports are free before callbacks have run, so those are not waited for.
+    settled.for_each(|it| drop(it.close_and_report(Wait::within(Duration::ZERO))));
 }

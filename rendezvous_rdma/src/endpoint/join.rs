@@ -35,9 +35,13 @@ impl Endpoint {
     }
 
     /// Joins the job that `settings` describe, or makes a world of one.
-    pub fn join(mut settings: Settings, wait: Wait<'_>) -> Result<Self> {
+    pub fn join(settings: Settings, wait: Wait<'_>) -> Result<Self> {
         transports::check_probes(&settings)?;
         exit::await_closing_worlds(wait.at_most(settings.join_timeout));
+        Self::form(settings, wait)
+    }
+
+    fn form(mut settings: Settings, wait: Wait<'_>) -> Result<Self> {
         let job = settings.job.as_ref();
         limits::raise_descriptor_limit(job.and_then(|job| job.size).unwrap_or(1));
         let (rank, launcher) = job.map_or((0, None), |job| (job.rank, job.launcher.clone()));
@@ -144,7 +148,8 @@ impl Endpoint {
             // The process is bound already, and two devices cannot write one capture.
             settings.bind.cores = false;
             settings.soft_roce.pcap = None;
-            Self::join(settings, wait)
+            // It needs no closing world's port, and such a world's receiver may be in this call.
+            Self::form(settings, wait)
         };
         attempt().context(|| "duplicating the world")
     }

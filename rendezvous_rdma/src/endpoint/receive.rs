@@ -117,6 +117,36 @@ impl Endpoint {
         ) {
             return Ok(state.machine.queues.direct_receipt(key.peer));
         }
+        match into {
+            DescriptorMut::Borrowed(array) => self.recv_borrowed(state, key, array, wait),
+            into => self.post_and_fill(state, key, into, wait),
+        }
+    }
+
+    /// This may need a bounce buffer, and waits for room as `recv` does.
+    #[inline(never)]
+    fn recv_borrowed(
+        &self,
+        state: Locked<'_>,
+        key: Key<'_>,
+        mut array: HostArrayMut<'_>,
+        wait: Wait<'_>,
+    ) -> Result<Receipt> {
+        let mut attempt = |state| self.post_and_fill(state, key, array.reborrow().into(), wait);
+        attempt(state).or_else(|error| match key.channel {
+            Channel::User => self.retry_with_room(error, wait, || attempt(self.lock()?)),
+            _ => Err(error),
+        })
+    }
+
+    #[inline(always)]
+    fn post_and_fill(
+        &self,
+        state: Locked<'_>,
+        key: Key<'_>,
+        into: DescriptorMut<'_>,
+        wait: Wait<'_>,
+    ) -> Result<Receipt> {
         self.fill(state, key, into, wait, |machine, want| {
             machine.receiver().post(key, want, Owner::Caller)
         })

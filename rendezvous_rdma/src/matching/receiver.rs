@@ -3,7 +3,8 @@
 //!
 //! A receive that is given up consumes nothing. If it had matched, the request itself goes into the
 //! table in its tensor's old place, with its read still under way or its bytes landed. The next
-//! receive takes that over, so a caller who polls with short timeouts never starts a read again.
+//! receive takes that over, so a caller who polls with short timeouts starts a read again at most once:
+//! what a large one had put in the first caller's buffer is read again, and not copied under the lock.
 
 use std::ops::Range;
 
@@ -93,8 +94,8 @@ impl Receiver<'_> {
         Ok(())
     }
 
-    /// Sends a staging request for a piece of a GPU's offer, and posts the receive of its answer.
-    pub fn request_piece(
+    /// Sends a staging request for a chunk of a GPU's offer, and posts the receive of its answer.
+    pub fn request_chunk(
         &mut self,
         remote: &RemoteOffer,
         range: Range<usize>,

@@ -2,10 +2,12 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::task::Waker;
 use std::thread::{self, JoinHandle};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use tensorlane_base::{Result, contain, no_thread};
+use rustix::thread::{Pid, gettid};
+use tensorlane_base::{Result, Wait, contain, no_thread, unparker};
 
 type Work = Box<dyn FnOnce() + Send>;
 
@@ -30,6 +32,12 @@ struct State {
     idle: usize,
     /// From now on a thread ends when it finds nothing to do.
     is_stopped: bool,
+    /// The threads that are inside a job.
+    running: Vec<Pid>,
+    /// A job is ending the process, and so will never return.
+    is_exiting: bool,
+    /// Who waits for the last thread to end.
+    waiters: Vec<Waker>,
 }
 
 impl JobQueue {
@@ -75,6 +83,32 @@ impl JobQueue {
         }
     }
 
+    /// As `finish`, for jobs that run a user's code. They go on if `wait` ends first.
+    pub fn finish_within(&self, wait: Wait<'_>) -> Result<()> {
+        self.stop();
+        let _watch = wait.watch(unparker);
+        loop {
+            let mut state = self.shared.state.lock();
+            if state.is_exiting || state.running.contains(&gettid()) {
+                return Ok(());
+            }
+            if state.threads == 0 {
+                break;
+            }
+            state.waiters.push(unparker());
+            drop(state);
+            wait.park()?;
+        }
+        self.finish();
+        Ok(())
+    }
+
+    /// Says that the caller is ending the process. If it is a job, nothing waits for it from now on.
+    pub fn note_exit(&self) {
+        let mut state = self.shared.state.lock();
+        state.is_exiting |= state.running.contains(&gettid());
+    }
+
     fn add_thread(&self, state: &mut State) -> Result<()> {
         let shared = self.shared.clone();
         let builder = thread::Builder::new().name(self.name.into());
@@ -87,11 +121,15 @@ impl JobQueue {
 
 impl Shared {
     fn work(&self) {
+        let thread = gettid();
         let mut state = self.state.lock();
         loop {
             if let Some(job) = state.jobs.pop_front() {
+                state.running.push(thread);
                 MutexGuard::unlocked(&mut state, || contain(job));
+                state.running.retain(|&it| it != thread);
             } else if state.is_stopped {
+                state.waiters.drain(..).for_each(Waker::wake);
                 return state.threads -= 1;
             } else {
                 state.idle += 1;

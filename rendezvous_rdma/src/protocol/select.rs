@@ -65,7 +65,7 @@ pub enum Protocol {
     Pipelined,
     /// The receiver maps the sender's GPU memory, and its own GPU copies from that.
     CudaIpc,
-    /// The sender copies its GPU's memory to its host, in pieces, as the receiver asks for them.
+    /// The sender copies its GPU's memory to its host, in chunks, as the receiver asks for them.
     Staged,
 }
 

@@ -1,7 +1,7 @@
 //! The owner's half of the staged protocol. GPU memory is offered, matched and released as any other,
 //! but the machine never waits for CUDA, and so leaves the copying to jobs.
 //!
-//! A reader sends a staging request for a piece of the offer, which comes back as an offer of host
+//! A reader sends a staging request for a chunk of the offer, which comes back as an offer of host
 //! memory. A request for no bytes is answered, once the tensor is written, with how to read it directly.
 
 use std::ops::Range;
@@ -21,8 +21,8 @@ use crate::parcel::{Header, Location, Offer, OfferId, PeerId};
 use crate::request::{Owner, RequestId, Stage};
 use crate::wire::{INLINE_LIMIT, Outgoing};
 
-/// The most bytes in a piece.
-pub const PIECE: usize = 4 << 20;
+/// The most bytes in a chunk.
+pub const CHUNK: usize = 4 << 20;
 
 /// How many answers may go past the limit on offers, so that a reader can catch up with those.
 const ANSWERS: usize = 4096;
@@ -63,7 +63,7 @@ pub fn handle_request(
     let context = &mut transfers.context;
     let has_room = connection.outstanding() < context.config.offer_limit.saturating_add(ANSWERS);
     connection.credits().spend();
-    let fits = |len| range.start <= range.end && range.end <= len && range.len() <= PIECE;
+    let fits = |len| range.start <= range.end && range.end <= len && range.len() <= CHUNK;
     let error = match connection.offers().get(offer).map(|it| &it.held) {
         Some(Held::Gpu(memory)) if fits(memory.byte_len()) && has_room => {
             let request =
@@ -71,7 +71,7 @@ pub fn handle_request(
             return context.jobs.push_back(Job::ServeGpu(request));
         }
         Some(Held::Gpu(memory)) if fits(memory.byte_len()) => {
-            error!(ResourceExhausted, "{ANSWERS} pieces of GPU tensors are under way")
+            error!(ResourceExhausted, "{ANSWERS} chunks of GPU tensors are under way")
         }
         // The release of an offer that was given up may overtake a request for it.
         _ => error!(Internal, "bytes {range:?} were asked for, and are not on offer"),

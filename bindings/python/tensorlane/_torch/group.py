@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -28,14 +28,6 @@ _ON_BOOLS = {"sum": "max", "product": "min"}
 _MOST_AHEAD = 256 << 20
 # How long an exit, which may be a failure, waits for calls that the program did not wait for.
 _LAST_CALLS = 3.0
-
-
-def _op(options: Any, tensor: torch.Tensor) -> Any:
-    given = getattr(options, "reduceOp", options or dist.ReduceOp.SUM)
-    name = getattr(given, "op", given).name
-    if name not in _OPS:
-        raise InvalidArgumentError(f"ReduceOp.{name} is not supported; use {', '.join(_OPS)}")
-    return _ON_BOOLS.get(_OPS[name], _OPS[name]) if tensor.dtype is torch.bool else _OPS[name]
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:
@@ -90,8 +82,15 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
                 return work
         members = self._members
 
+        def call_or_give_up(end: Deadline) -> None:
+            try:
+                call(members, end)
+            except BaseException:
+                self._give_up()
+                raise
+
         def run_started() -> None:
-            work.perform(lambda: call(members, Deadline(timeout)))
+            work.perform(lambda: call_or_give_up(Deadline(timeout)))
             self._unfinished.popleft()
 
         if getattr(options, "asyncOp", True) and not members._is_started_work():
@@ -106,8 +105,20 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         except BaseException:
             self._give_up()
             raise
-        work.perform(lambda: call(members, deadline))
+        work.perform(lambda: call_or_give_up(deadline))
         return work
+
+    def _refuse(self, why: str) -> NoReturn:
+        """A wrong call still takes its turn, or the others would match the next one with it."""
+        self._run(None, [], lambda group, end: group._refuse(end.left()))
+        raise InvalidArgumentError(why)
+
+    def _op(self, options: Any, tensor: torch.Tensor) -> Any:
+        given = getattr(options, "reduceOp", options or dist.ReduceOp.SUM)
+        name = getattr(given, "op", given).name
+        if name not in _OPS:
+            self._refuse(f"ReduceOp.{name} is not supported; use {', '.join(_OPS)}")
+        return _ON_BOOLS.get(_OPS[name], _OPS[name]) if tensor.dtype is torch.bool else _OPS[name]
 
     def _drain(self, timeout: float | None) -> None:
         """Waits for the asynchronous calls so far, and for their callbacks."""
@@ -181,18 +192,20 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._run(opts, [], lambda group, end: group.barrier(timeout=end.left()))
 
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
+        ops = [self._op(opts, it) for it in tensors]
+        if any(it.is_sparse and op != "sum" for it, op in zip(tensors, ops, strict=True)):
+            self._refuse("sparse tensors can only be summed")
+
         def call(group: Group, end: Deadline) -> None:
-            for tensor in tensors:
+            for tensor, op in zip(tensors, ops, strict=True):
                 if tensor.is_sparse:
-                    self._sum_sparse(tensor, _op(opts, tensor), group, end)
+                    self._sum_sparse(tensor, group, end)
                 else:
-                    group.all_reduce(tensor, _op(opts, tensor), timeout=end.left())
+                    group.all_reduce(tensor, op, timeout=end.left())
 
         return self._run(opts, tensors, call)
 
-    def _sum_sparse(self, tensor: torch.Tensor, op: str, group: Group, end: Deadline) -> None:
-        if op != "sum":
-            raise InvalidArgumentError("sparse tensors can only be summed")
+    def _sum_sparse(self, tensor: torch.Tensor, group: Group, end: Deadline) -> None:
         own = tensor.detach().coalesce()
         counts = group.all_gather(torch.tensor(own._nnz()), timeout=end.left()).torch().tolist()
 
@@ -210,7 +223,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
         x = tensors[0]
-        op = _op(opts, x)
+        op = self._op(opts, x)
         root = opts.rootRank
         work = self._run(
             opts, [x], lambda group, end: group.reduce(x, root, op, timeout=end.left())
@@ -247,12 +260,13 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> Work:
         if any(it.numel() != outputs[0].numel() for it in inputs[0]):
-            raise InvalidArgumentError("each input of reduce_scatter must have the output's size")
+            self._refuse("each input of reduce_scatter must have the output's size")
+        op = self._op(opts, outputs[0])
         parts = list(inputs[0])
 
         def call(group: Group, end: Deadline) -> None:
             x = torch.cat([_flat(it) for it in parts])
-            copy(outputs[0], group.reduce_scatter(x, _op(opts, x), timeout=end.left()).torch())
+            copy(outputs[0], group.reduce_scatter(x, op, timeout=end.left()).torch())
 
         return self._run(opts, outputs, call)
 
@@ -264,8 +278,10 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, xs: Tensors, opts: Any = None
     ) -> Work:
+        ops = {it.dtype: self._op(opts, it) for it in xs}
+
         def call(out: torch.Tensor, x: torch.Tensor, group: Group, end: Deadline) -> None:
-            group.reduce_scatter(x, _op(opts, x), out=out, timeout=end.left())
+            group.reduce_scatter(x, ops[x.dtype], out=out, timeout=end.left())
 
         return self._fill(opts, outputs, xs, call)
 
@@ -281,8 +297,12 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         opts: Any = None,
     ) -> Work:
         def cut(tensor: torch.Tensor, splits: list[int]) -> Tensors:
+            if tensor.dim() == 0:
+                self._refuse("all_to_all_single needs tensors with rows")
             if not splits and len(tensor) % self.size():
-                raise InvalidArgumentError(f"{len(tensor)} rows do not make {self.size()} parts")
+                self._refuse(f"{len(tensor)} rows do not make {self.size()} parts")
+            if splits and (sum(splits) != len(tensor) or min(splits) < 0):
+                self._refuse(f"{len(tensor)} rows do not make parts of {splits}")
             return list(tensor.detach().split(splits or [len(tensor) // self.size()] * self.size()))
 
         # Members may differ in whether they give splits, so all exchange alike.
@@ -332,15 +352,11 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         """Sends each member a tensor of any size, or none, and receives alike."""
         name, size = f"{self._name} exchange", self.size()
         if len(sent) != size or len(received) != size:
-            raise InvalidArgumentError(f"{what} needs a tensor for each of {size} members")
+            self._refuse(f"{what} needs a tensor for each of {size} members")
 
         def call(group: Group, end: Deadline) -> None:
-            try:
-                compare(group, end)
-                exchange(end)
-            except BaseException:
-                self._give_up()
-                raise
+            compare(group, end)
+            exchange(end)
 
         def compare(group: Group, end: Deadline) -> None:
             ours = array("I", [_digest(what, it) for it in (*sent, *received)])

@@ -28,7 +28,7 @@ pub enum GpuPath {
     Ipc,
     /// The NICs read one GPU's memory into the other's.
     GpuDirect,
-    /// In pieces, through pinned host memory and the ranks' transport.
+    /// In chunks, through pinned host memory and the ranks' transport.
     Staged,
 }
 

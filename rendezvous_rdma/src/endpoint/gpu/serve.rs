@@ -49,8 +49,8 @@ fn answer(endpoint: &Endpoint, request: StagingRequest, wait: Wait<'_>) {
             let access = postcard::to_stdvec(&grant(endpoint, reader, &*memory));
             return Ok(BufferMut::copy_of(&Heap, &access.expect("it serialises"))?.freeze());
         }
-        let mut piece = endpoint.gpu()?.pinned.allocate(range.len())?;
-        memory.read(range, &mut piece).map(|()| piece.freeze())
+        let mut chunk = endpoint.gpu()?.pinned.allocate(range.len())?;
+        memory.read(range, &mut chunk).map(|()| chunk.freeze())
     };
     let rank = endpoint.rank();
     let bytes = bytes().map_err(|it| it.context(format_args!("on rank {rank}")).caused_by(rank));

@@ -1,6 +1,6 @@
 //! The reader's half of the staged protocol.
 //!
-//! Several pieces are asked for at once, so that the owner's copy of one, the transport's of another
+//! Several chunks are asked for at once, so that the owner's copy of one, the transport's of another
 //! and the reader's of a third all overlap.
 
 use std::collections::VecDeque;
@@ -17,10 +17,10 @@ use crate::key::Key;
 use crate::machine::Goal;
 use crate::parcel::{Destination, Header, RemoteOffer};
 use crate::protocol::select::{Memory, Protocol, Target, select};
-use crate::protocol::staged::PIECE;
+use crate::protocol::staged::CHUNK;
 use crate::request::{Outcome, RequestId, Want};
 
-/// The pieces that are under way at once.
+/// The chunks that are under way at once.
 const WINDOW: usize = 4;
 
 /// A staging request. Dropping it gives it up.
@@ -43,7 +43,7 @@ impl<'a> Request<'a> {
         range: Range<usize>,
         want: Want,
     ) -> Result<Self> {
-        let (key, id) = endpoint.lock()?.machine.receiver().request_piece(remote, range, want);
+        let (key, id) = endpoint.lock()?.machine.receiver().request_chunk(remote, range, want);
         Ok(Self { endpoint, key, id: Some(id) })
     }
 
@@ -75,8 +75,8 @@ impl Drop for Request<'_> {
     }
 }
 
-/// Shows `take` each piece of an offer, in order.
-fn each_piece(
+/// Shows `take` each chunk of an offer, in order.
+fn each_chunk(
     endpoint: &Endpoint,
     remote: &RemoteOffer,
     wait: Wait<'_>,
@@ -84,7 +84,7 @@ fn each_piece(
     mut take: impl FnMut(Range<usize>, &Answer) -> Result<()>,
 ) -> Result<()> {
     let len = remote.offer.span.len;
-    let mut ranges = (0..len).step_by(PIECE).map(|start| start..len.min(start + PIECE));
+    let mut ranges = (0..len).step_by(CHUNK).map(|start| start..len.min(start + CHUNK));
     let mut requests = VecDeque::new();
     loop {
         for range in ranges.by_ref().take(WINDOW - requests.len()) {
@@ -94,7 +94,7 @@ fn each_piece(
         let Some((range, request)) = requests.pop_front() else { return Ok(()) };
         let answer = request.finish(wait)?;
         let is_whole = answer.bytes.len() == range.len();
-        ensure!(is_whole, Internal, "rank {} sent a piece of the wrong length", remote.owner.rank);
+        ensure!(is_whole, Internal, "rank {} sent a chunk of the wrong length", remote.owner.rank);
         take(range, &answer)?;
     }
 }
@@ -105,13 +105,13 @@ pub fn read_to_host(
     into: &mut [u8],
     wait: Wait<'_>,
 ) -> Result<()> {
-    each_piece(
+    each_chunk(
         endpoint,
         remote,
         wait,
         |_| Ok(Want::View),
-        |range, piece| {
-            copy_bytes(&mut into[range], &piece.bytes);
+        |range, chunk| {
+            copy_bytes(&mut into[range], &chunk.bytes);
             Ok(())
         },
     )
@@ -135,8 +135,8 @@ pub fn read_to_gpu(
         Protocol::View => Ok(Want::View),
         _ => Ok(Want::Into(Destination::owned(Header::of_bytes(len)?, gpu.pinned.allocate(len)?))),
     };
-    each_piece(endpoint, remote, wait, want, |range, piece| {
-        let _pin = piece.view.as_ref().and_then(|it| gpu.paths.pin(&gpu.device, remote.owner, it));
-        into.slice(range)?.write(&piece.bytes)
+    each_chunk(endpoint, remote, wait, want, |range, chunk| {
+        let _pin = chunk.view.as_ref().and_then(|it| gpu.paths.pin(&gpu.device, remote.owner, it));
+        into.slice(range)?.write(&chunk.bytes)
     })
 }

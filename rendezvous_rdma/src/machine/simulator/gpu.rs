@@ -80,47 +80,47 @@ impl World {
         if !request.memory.is_written() {
             return node.jobs.push(Job::ServeGpu(request));
         }
-        let mut piece = node.arena.allocate(request.range.len()).unwrap();
-        request.memory.read(request.range, &mut piece).unwrap();
+        let mut chunk = node.arena.allocate(request.range.len()).unwrap();
+        request.memory.read(request.range, &mut chunk).unwrap();
         staged::answer(
             &mut node.machine.transfers,
             request.reader,
             request.token,
-            Ok(piece.freeze()),
+            Ok(chunk.freeze()),
         );
     }
 
-    /// Asks for the tensor in two pieces, of which the first is small enough to be eager.
+    /// Asks for the tensor in two chunks, of which the first is small enough to be eager.
     pub fn start_staging(node: &mut Node, read: StagedRead) {
         let request = |range: Range<usize>| {
             let (key, id) =
-                node.machine.receiver().request_piece(&read.from, range.clone(), Want::View);
+                node.machine.receiver().request_chunk(&read.from, range.clone(), Want::View);
             (range, key, id)
         };
-        let pieces = [0..4, 4..read.into.len()].map(request).into();
-        node.stagings.push(Staging { read, pieces });
+        let chunks = [0..4, 4..read.into.len()].map(request).into();
+        node.stagings.push(Staging { read, chunks });
     }
 
-    /// Takes one piece that has come, if any has.
+    /// Takes one chunk that has come, if any has.
     pub fn advance_stagings(&mut self, node: &mut Node) -> bool {
         let transfers = &mut node.machine.transfers;
-        let has_piece = |it: &Staging| transfers.requests.is_done(it.pieces[0].2);
-        let Some(index) = node.stagings.iter().position(has_piece) else { return false };
+        let has_chunk = |it: &Staging| transfers.requests.is_done(it.chunks[0].2);
+        let Some(index) = node.stagings.iter().position(has_chunk) else { return false };
         let staging = &mut node.stagings[index];
-        let (range, _, id) = staging.pieces.pop_front().unwrap();
+        let (range, _, id) = staging.chunks.pop_front().unwrap();
         let outcome = transfers.requests.take(id);
         let result = match &outcome {
-            Outcome::Received(piece) | Outcome::Viewed(piece, _) => {
-                staging.read.into[range].copy_from_slice(&piece.buffer);
+            Outcome::Received(chunk) | Outcome::Viewed(chunk, _) => {
+                staging.read.into[range].copy_from_slice(&chunk.buffer);
                 Ok(())
             }
             Outcome::Failed(error, _) => Err(error.clone()),
             _ => unreachable!(),
         };
         transfers.dispose(outcome);
-        if result.is_err() || staging.pieces.is_empty() {
-            let Staging { read, pieces } = node.stagings.swap_remove(index);
-            pieces
+        if result.is_err() || staging.chunks.is_empty() {
+            let Staging { read, chunks } = node.stagings.swap_remove(index);
+            chunks
                 .into_iter()
                 .for_each(|(_, key, id)| drop(node.machine.receiver().abandon(key, id)));
             self.coverage.staged_reads += usize::from(result.is_ok());

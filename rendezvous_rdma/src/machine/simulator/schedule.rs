@@ -8,7 +8,7 @@ use crate::key::StepId;
 use crate::machine::Goal;
 
 impl World {
-    /// Polls once, hears one piece of news and may run a job. Says whether anything happened or is due.
+    /// Polls once, hears one chunk of news and may run a job. Says whether anything happened or is due.
     fn advance(&mut self, node: &mut Node, rank: Rank, other: Rank) -> bool {
         node.machine.handle_control();
         let news = self.links.entry((other, rank)).or_default().pop_front();

@@ -42,10 +42,10 @@ pub enum Call {
     Fetch(Flow),
 }
 
-/// A staged read, and the pieces that it has asked for.
+/// A staged read, and the chunks that it has asked for.
 pub struct Staging {
     pub read: StagedRead,
-    pub pieces: VecDeque<(Range<usize>, Key<'static>, RequestId)>,
+    pub chunks: VecDeque<(Range<usize>, Key<'static>, RequestId)>,
 }
 
 pub struct Node {
