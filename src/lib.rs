@@ -7,7 +7,8 @@
 //! ```
 //! # fn main() -> tensorlane::Result<()> {
 //! let world = tensorlane::World::join()?; // under `tensorlane launch`; alone, a world of one
-//! let (next, previous) = (world.rank() + 1, world.rank() + world.size() - 1);
+//! let next = world.rank() + 1;
+//! let previous = world.rank() + world.size() - 1;
 //!
 //! let mut x = world.zeros::<f32>([1024, 1024])?;
 //! x.as_mut_slice().fill(1.0);

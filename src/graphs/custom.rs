@@ -24,7 +24,8 @@ use crate::{DType, Element, OpType, Result, Tensor, TensorMut};
 ///
 /// let float = [OpType::Is(DType::F32)];
 /// tensorlane::register_op("Scale", &float, &float, |run| {
-///     let (x, by) = (&run.inputs()[0], run.float("by")?);
+///     let x = &run.inputs()[0];
+///     let by = run.float("by")?;
 ///     let mut y = run.zeros::<f32>(x.shape())?;
 ///     y.as_mut_slice().iter_mut().zip(x.as_slice::<f32>()?).for_each(|(y, x)| *y = x * by);
 ///     Ok(vec![y.freeze()])

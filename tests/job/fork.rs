@@ -140,8 +140,9 @@ fn a_child_that_has_called_exec_holds_nothing() {
         // SAFETY: the hook does nothing. Having one makes the standard library fork.
         let mut child = unsafe { command.pre_exec(|| Ok(())) }.spawn()?;
         drop(tensor);
-        assert_eq!(world.memory_usage().in_use, 0);
-        assert!(child.wait()?.success());
+        // Whatever is reading the child's files in /proc keeps its old mappings a little past the exec.
+        eventually(|| world.memory_usage().in_use == 0);
+        assert!(child.try_wait()?.is_none() && child.wait()?.success());
         Ok(())
     });
 }
