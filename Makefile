@@ -31,6 +31,7 @@ lint:
 	@scripts/setup.sh lint
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
+	cargo clippy --lib --package tensorlane --locked -- -D warnings
 	cargo clippy --lib --package tensorlane --no-default-features --locked -- -D warnings
 	! cargo tree --package tensorlane --locked --prefix none | grep -E '^(tokio|tonic|h2) '
 	! cargo tree --package tensorlane --no-default-features --edges no-dev --locked --prefix none | \
