@@ -48,6 +48,21 @@ pub struct RemoteOffer {
     pub offer: Offer,
 }
 
+impl RemoteOffer {
+    #[inline]
+    pub fn release(&self) -> Release {
+        Release { owner: self.owner, id: self.offer.id, len: self.offer.span.len }
+    }
+}
+
+/// As much of a [`RemoteOffer`] as it takes to release it.
+#[derive(Clone, Copy, Debug)]
+pub struct Release {
+    pub owner: PeerId,
+    pub id: OfferId,
+    pub len: usize,
+}
+
 /// A dtype and a shape.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Header {

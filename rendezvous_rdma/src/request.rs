@@ -8,7 +8,7 @@ use slab::Slab;
 use tensorlane_base::{Error, Rank, Result};
 use tensorlane_transport::Span;
 
-use crate::parcel::{Destination, Header, Parcel, RemoteOffer};
+use crate::parcel::{Destination, Header, Parcel, Release, RemoteOffer};
 
 pub type RequestId = usize;
 /// Never used twice, so a request that outlives its inbox finds none.
@@ -61,7 +61,7 @@ impl Want {
 pub enum Outcome {
     Received(Parcel),
     /// The holder must release the offer, after dropping the bytes.
-    Viewed(Parcel, RemoteOffer),
+    Viewed(Parcel, Release),
     Filled(Destination),
     /// The holder must end the lease.
     Leased(Header, RemoteOffer),
@@ -69,6 +69,10 @@ pub enum Outcome {
     Released,
     Failed(Error, Option<Destination>),
 }
+
+// Each receive moves its outcome several times, and a larger value is moved by a call of `memcpy`.
+#[cfg(test)]
+const _: () = assert!(size_of::<Outcome>() <= 128);
 
 /// Where a read is from, which decides what its owner is told afterwards.
 #[derive(Clone, Copy)]
@@ -80,7 +84,7 @@ pub enum Source {
     /// A lease that its holder keeps. The read counts as one more holder.
     Lease(RemoteOffer),
     /// Memory on this host, and the offer to release if that is a view.
-    Local(Option<RemoteOffer>),
+    Local(Option<Release>),
 }
 
 impl Source {

@@ -19,7 +19,7 @@ use super::reads::Reads;
 use super::signal::{Handshake, Signal};
 use crate::held::Held;
 use crate::key::{Channel, Key};
-use crate::parcel::{Offer, OfferId, PeerId};
+use crate::parcel::{OfferId, PeerId};
 use crate::request::{Outcome, RequestId};
 use crate::wire::{self, CONSUMED_BATCH, MAX_NOTICES, Names, Notice, Outgoing};
 
@@ -428,11 +428,11 @@ impl Connection {
         }
     }
 
-    /// Tells the peer that we have finished with one of its offers.
+    /// Tells the peer that we have finished with one of its offers, of `len` bytes.
     #[inline]
-    pub fn release(&mut self, context: &mut Context, offer: &Offer) {
-        self.notify(context, Notice::Released(offer.id));
-        if offer.span.len >= RELEASE_AT_ONCE {
+    pub fn release(&mut self, context: &mut Context, offer: OfferId, len: usize) {
+        self.notify(context, Notice::Released(offer));
+        if len >= RELEASE_AT_ONCE {
             self.send_notices(context);
         }
     }

@@ -6,7 +6,7 @@ use tensorlane_tensor::{Tensor, raw};
 use super::handle::Endpoint;
 use crate::key::{Channel, Key};
 use crate::machine::Goal;
-use crate::parcel::{Parcel, RemoteOffer};
+use crate::parcel::{Parcel, Release};
 use crate::progress::Locked;
 use crate::protocol::read;
 use crate::request::{Outcome, Receipt, RequestId, Stage};
@@ -73,15 +73,15 @@ pub fn give_up(
 }
 
 /// Releases a view's offer when the view drops, which therefore never happens under the lock.
-struct Release {
+struct ViewGuard {
     endpoint: Endpoint,
-    remote: RemoteOffer,
+    release: Release,
 }
 
-impl Drop for Release {
+impl Drop for ViewGuard {
     fn drop(&mut self) {
         if let Ok(mut state) = self.endpoint.lock() {
-            state.machine.transfers.release(&self.remote);
+            state.machine.transfers.release(self.release);
         }
     }
 }
@@ -92,9 +92,9 @@ impl Drop for Release {
 pub fn into_tensor(endpoint: &Endpoint, outcome: Outcome) -> Result<Tensor> {
     match outcome {
         Outcome::Received(parcel) => parcel.into_tensor(),
-        Outcome::Viewed(Parcel { header, buffer }, remote) => {
-            let release = Release { endpoint: endpoint.clone(), remote };
-            Parcel { header, buffer: buffer.guarded(release) }.into_tensor()
+        Outcome::Viewed(Parcel { header, buffer }, release) => {
+            let guard = ViewGuard { endpoint: endpoint.clone(), release };
+            Parcel { header, buffer: buffer.guarded(guard) }.into_tensor()
         }
         outcome => Err(failure(outcome)),
     }

@@ -56,7 +56,7 @@ pub fn poll_directly(
                     if !bytes.is_some_and(|bytes| take(peer, message, bytes)) {
                         return false;
                     }
-                    connection.release(context, &offer);
+                    connection.release(context, offer.id, offer.span.len);
                     offer.span.len
                 }
                 _ => return false,

@@ -78,7 +78,7 @@ pub fn given_back(transfers: &mut Transfers, id: RequestId, given_up: RequestId)
     }
     let (parcel, view) = match outcome {
         Outcome::Received(parcel) => (parcel.clone(), None),
-        Outcome::Viewed(parcel, remote) => (parcel.clone(), Some(*remote)),
+        Outcome::Viewed(parcel, release) => (parcel.clone(), Some(*release)),
         &mut Outcome::Leased(ref header, remote) => {
             let header = header.clone();
             unread(transfers, id, header, remote)?;

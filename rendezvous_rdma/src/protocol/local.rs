@@ -7,7 +7,7 @@ use tensorlane_tensor::{Buffer, copy_bytes};
 use super::read;
 use super::transfers::Transfers;
 use crate::job::{Job, MemoryJob, Purpose};
-use crate::parcel::{Header, Parcel, RemoteOffer};
+use crate::parcel::{Header, Parcel, Release};
 use crate::request::{Outcome, Reading, RequestId, Source, Stage, Want};
 
 /// Moves on a receive that fits the tensor, or fails and leaves it posted. If the bytes are a `view`,
@@ -18,7 +18,7 @@ pub fn receive(
     id: RequestId,
     header: &Header,
     bytes: &Buffer,
-    view: Option<RemoteOffer>,
+    view: Option<Release>,
 ) -> Result<()> {
     let is_callers = matches!(transfers.requests.want(id), Want::Into(_));
     let (mut into, commit) = match (transfers.requests.want(id), view) {
@@ -27,7 +27,7 @@ pub fn receive(
         (_, view) => {
             let parcel = Parcel { header: header.clone(), buffer: bytes.clone() };
             let outcome = match view {
-                Some(remote) => Outcome::Viewed(parcel, remote),
+                Some(release) => Outcome::Viewed(parcel, release),
                 None => Outcome::Received(parcel),
             };
             transfers.finish(id, outcome);

@@ -9,7 +9,7 @@ use super::select::Memory;
 use crate::connection::{Connection, Context, Peers};
 use crate::job::{Job, Pin};
 use crate::key::{Key, check_name, closed};
-use crate::parcel::{PeerId, RemoteOffer};
+use crate::parcel::{PeerId, Release, RemoteOffer};
 use crate::request::{Callback, Followup, Outcome, Owner, RequestId, Requests};
 use crate::wire::Notice;
 
@@ -145,9 +145,9 @@ impl Transfers {
     /// Lets go of what an outcome holds of a peer's.
     pub fn dispose(&mut self, outcome: Outcome) {
         match outcome {
-            Outcome::Viewed(view, remote) => {
+            Outcome::Viewed(view, release) => {
                 drop(view);
-                self.release(&remote);
+                self.release(release);
             }
             Outcome::Leased(_, remote) => self.end_lease(&remote),
             _ => {}
@@ -156,9 +156,9 @@ impl Transfers {
 
     /// Tells the owner of an offer that we have finished with it.
     #[inline]
-    pub fn release(&mut self, remote: &RemoteOffer) {
-        if let Some(connection) = self.peers.get(remote.owner) {
-            connection.release(&mut self.context, &remote.offer);
+    pub fn release(&mut self, Release { owner, id, len }: Release) {
+        if let Some(connection) = self.peers.get(owner) {
+            connection.release(&mut self.context, id, len);
         }
     }
 

@@ -23,7 +23,8 @@ pub fn receive(
     let view = unsafe { provider.view(remote.owner.rank, remote.offer.span) };
     let buffer = view.expect("a provider that maps memory gives views")?;
     connection.notify(context, Notice::Viewed(remote.offer.id));
-    transfers.finish(id, Outcome::Viewed(Parcel { header: header.clone(), buffer }, remote));
+    let parcel = Parcel { header: header.clone(), buffer };
+    transfers.finish(id, Outcome::Viewed(parcel, remote.release()));
     Ok(())
 }
 

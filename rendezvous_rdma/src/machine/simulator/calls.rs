@@ -255,7 +255,7 @@ impl World {
         if let Some((flow, count, view, offer)) = node.views.pop() {
             assert_eq!(count_in(flow, &view.buffer), count, "a view changed under its holder");
             drop(view);
-            node.machine.transfers.release(&offer);
+            node.machine.transfers.release(offer);
         }
     }
 

@@ -18,7 +18,7 @@ use crate::connection::{Config, Signal};
 use crate::job::{Job, StagedRead};
 use crate::key::Key;
 use crate::machine::Machine;
-use crate::parcel::{Parcel, RemoteOffer};
+use crate::parcel::{Parcel, Release, RemoteOffer};
 use crate::protocol::pipelined::Pipeline;
 use crate::request::RequestId;
 
@@ -54,7 +54,7 @@ pub struct Node {
     pub calls: Vec<(RequestId, Call)>,
     /// The requests whose callbacks have yet to run, each of which holds a clone of its token.
     pub callbacks: BTreeMap<RequestId, Arc<()>>,
-    pub views: Vec<(Flow, u32, Parcel, RemoteOffer)>,
+    pub views: Vec<(Flow, u32, Parcel, Release)>,
     pub leases: Vec<(Flow, RemoteOffer)>,
     pub canaries: VecDeque<BufferMut>,
     /// Sends that are being written, and how far each has got.
