@@ -48,19 +48,19 @@ pub struct RemoteOffer {
     pub offer: Offer,
 }
 
-impl RemoteOffer {
-    #[inline]
-    pub fn release(&self) -> Release {
-        Release { owner: self.owner, id: self.offer.id, len: self.offer.span.len }
-    }
-}
-
 /// As much of a [`RemoteOffer`] as it takes to release it.
 #[derive(Clone, Copy, Debug)]
 pub struct Release {
     pub owner: PeerId,
     pub id: OfferId,
     pub len: usize,
+}
+
+impl From<RemoteOffer> for Release {
+    #[inline]
+    fn from(RemoteOffer { owner, offer }: RemoteOffer) -> Self {
+        Self { owner, id: offer.id, len: offer.span.len }
+    }
 }
 
 /// A dtype and a shape.

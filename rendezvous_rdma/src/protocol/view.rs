@@ -24,7 +24,7 @@ pub fn receive(
     let buffer = view.expect("a provider that maps memory gives views")?;
     connection.notify(context, Notice::Viewed(remote.offer.id));
     let parcel = Parcel { header: header.clone(), buffer };
-    transfers.finish(id, Outcome::Viewed(parcel, remote.release()));
+    transfers.finish(id, Outcome::Viewed(parcel, remote.into()));
     Ok(())
 }
 

@@ -108,7 +108,7 @@ fn nothing_of_a_ranks_earlier_peer_reaches_the_next() {
         // The new peer's first offer has the id of the stale one.
         let sent = send(&mut world, 7);
         let transfers = &mut node(&mut world, 0).machine.transfers;
-        transfers.release(stale.release());
+        transfers.release(stale.into());
         transfers.end_lease(&stale);
         assert!(transfers.check_staying(stale.owner).is_err());
         world.settle();
