@@ -73,6 +73,41 @@ impl Group {
         self.on_slice(Operation::moving(Kind::Broadcast, root), values)
     }
 
+    /// As [`all_gather`](Self::all_gather). `gathered` gets the members' values one after another.
+    pub fn all_gather_slice<T: Element>(&self, values: &[T], gathered: &mut [T]) -> Result<()> {
+        let shape = [self.ranks().len(), gathered.len() / self.ranks().len()];
+        self.between_slices(Operation::moving(Kind::AllGather, 0), values, &shape, gathered)
+    }
+
+    /// As [`reduce_scatter`](Self::reduce_scatter). `part` gets this member's part.
+    pub fn reduce_scatter_slice<T: Element>(
+        &self,
+        values: &[T],
+        part: &mut [T],
+        reduce: Reduce,
+    ) -> Result<()> {
+        let operation = Operation::reducing(Kind::ReduceScatter, reduce, 0);
+        self.between_slices(operation, values, &[part.len()], part)
+    }
+
+    /// As [`all_to_all`](Self::all_to_all), into a slice of the same length.
+    pub fn all_to_all_slice<T: Element>(&self, values: &[T], received: &mut [T]) -> Result<()> {
+        let operation = Operation::moving(Kind::AllToAll, 0);
+        self.between_slices(operation, values, &[received.len()], received)
+    }
+
+    fn between_slices<T: Element>(
+        &self,
+        operation: Operation,
+        values: &[T],
+        shape: &[usize],
+        result: &mut [T],
+    ) -> Result<()> {
+        let input = HostArray::of_slice(&[values.len()], values)?;
+        let mut output = HostArray::of_mut_slice(shape, result)?;
+        self.to_array(operation, (&input).into(), output.as_mut()?)
+    }
+
     fn on_slice<T: Element>(&self, operation: Operation, values: &mut [T]) -> Result<()> {
         let mut array = HostArray::of_mut_slice(&[values.len()], values)?;
         self.in_place(operation, array.as_mut()?.into())
