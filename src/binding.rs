@@ -1,7 +1,7 @@
 //! What another language needs beyond the public API: the same calls, on descriptors of its own
 //! arrays and with receipts, so that it can give a result back if an interrupt comes. Not public API.
 
-pub use tensorlane_collective::{Kind, Operation};
+pub use tensorlane_collective::{Arguments, Kind, Operation, Results};
 pub use tensorlane_memory_registry::{
     Descriptor, DescriptorMut, Exported, HostArray, HostArrayMut, Layout,
 };

@@ -9,10 +9,10 @@ use tensorlane_rendezvous_rdma::Request;
 use crate::wait::WaitOptions;
 use crate::{ErrorKind, Result};
 
-/// A transfer that goes on while the caller does something else, and ends in a `T`.
+/// A transfer or a collective that goes on while the caller does something else, and ends in a `T`.
 ///
 /// Dropping a receive cancels it. It has then consumed nothing, even if its tensor had arrived: the
-/// next receive of that name gets it.
+/// next receive of that name gets it. A send or a collective goes on.
 #[must_use = "dropping a receive cancels it"]
 pub struct Pending<T> {
     pub(crate) transfer: Request<T>,

@@ -3,9 +3,10 @@
 //! Each result depends only on its own operands and their order, so no choice of instructions or of
 //! block size changes a bit of it.
 
+use std::cmp::Ordering;
 use std::ops::{Add, Div, Mul};
 
-use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use bytemuck::{Pod, cast_slice, cast_slice_mut, pod_read_unaligned};
 use half::slice::HalfFloatSliceExt;
 use pulp::{Arch, Simd, WithSimd};
 use tensorlane_base::{Result, error};
@@ -16,8 +17,8 @@ use crate::Reduce;
 /// The bytes worked on at a time, which stay in the first cache while each operand is added.
 const BLOCK: usize = 8 << 10;
 
-/// Sets the first to the second, or else to itself, combined with the third.
-type Combine = fn(&mut [u8], Option<&[u8]>, &[u8]);
+/// Sets the first to the second combined with the third. `None` stands for the first itself.
+type Combine = fn(&mut [u8], Option<&[u8]>, Option<&[u8]>);
 type Divide = fn(&mut [u8], usize);
 
 /// Between 16-bit floats and the float32 that they are accumulated in.
@@ -35,7 +36,7 @@ pub struct Arithmetic {
     widening: Option<Widening>,
 }
 
-struct Loop<'a, T, F>(&'a mut [T], Option<&'a [T]>, &'a [T], F);
+struct Loop<'a, T, F>(&'a mut [T], Option<&'a [T]>, Option<&'a [T]>, F);
 
 impl<T: Copy, F: Fn(T, T) -> T> WithSimd for Loop<'_, T, F> {
     type Output = ();
@@ -43,17 +44,23 @@ impl<T: Copy, F: Fn(T, T) -> T> WithSimd for Loop<'_, T, F> {
     #[inline(always)]
     fn with_simd<S: Simd>(self, _: S) {
         let Self(out, first, second, op) = self;
-        match first {
-            Some(first) => {
+        match (first, second) {
+            (Some(first), Some(second)) => {
                 for ((out, &a), &b) in out.iter_mut().zip(first).zip(second) {
                     *out = op(a, b);
                 }
             }
-            None => {
+            (None, Some(second)) => {
                 for (out, &b) in out.iter_mut().zip(second) {
                     *out = op(*out, b);
                 }
             }
+            (Some(first), None) => {
+                for (out, &a) in out.iter_mut().zip(first) {
+                    *out = op(a, *out);
+                }
+            }
+            (None, None) => unreachable!("an output is at most one operand"),
         }
     }
 }
@@ -65,7 +72,7 @@ macro_rules! combine {
                 Arch::new().dispatch(Loop(
                     cast_slice_mut(out),
                     first.map(cast_slice),
-                    cast_slice(second),
+                    second.map(cast_slice),
                     $op,
                 ))
             }) as Combine,
@@ -86,6 +93,39 @@ fn summed<T: Pod + Add<Output = T> + Mul<Output = T>>(reduce: Reduce) -> Option<
     match reduce {
         Reduce::Sum | Reduce::Mean => combine!(T::add),
         Reduce::Product => combine!(T::mul),
+        _ => None,
+    }
+}
+
+fn bitwise(reduce: Reduce) -> Option<Combine> {
+    match reduce {
+        Reduce::BitAnd => combine!(|a: u8, b: u8| a & b),
+        Reduce::BitOr => combine!(|a: u8, b: u8| a | b),
+        Reduce::BitXor => combine!(|a: u8, b: u8| a ^ b),
+        _ => None,
+    }
+}
+
+/// A value in the first bytes of a word, and then its location.
+pub type Located = [i64; 2];
+
+fn located<T: Pod + PartialOrd>(reduce: Reduce) -> Option<Combine> {
+    /// A NaN beats any number, and of two that tie the lower location wins.
+    #[allow(clippy::eq_op, reason = "only a NaN differs from itself")]
+    fn pick<T: Pod + PartialOrd>(a: Located, b: Located, wanted: Ordering) -> Located {
+        let value = |it: Located| pod_read_unaligned::<T>(&it[0].to_ne_bytes()[..size_of::<T>()]);
+        let first = value(a);
+        let second = value(b);
+        let first_wins = match first.partial_cmp(&second) {
+            None if (first != first) != (second != second) => first != first,
+            None | Some(Ordering::Equal) => a[1] <= b[1],
+            Some(order) => order == wanted,
+        };
+        if first_wins { a } else { b }
+    }
+    match reduce {
+        Reduce::Min => combine!(|a, b| pick::<T>(a, b, Ordering::Less)),
+        Reduce::Max => combine!(|a, b| pick::<T>(a, b, Ordering::Greater)),
         _ => None,
     }
 }
@@ -114,6 +154,7 @@ impl Arithmetic {
                 ordered::<$type>(reduce)
                     .or(summed::<Wrapping<$bits>>(reduce))
                     .filter(|_| reduce != Reduce::Mean)
+                    .or(bitwise(reduce))
             };
         }
         let combine = match dtype {
@@ -131,7 +172,7 @@ impl Arithmetic {
             DType::U16 => integer!(u16, u16),
             DType::U32 => integer!(u32, u32),
             DType::U64 => integer!(u64, u64),
-            DType::Bool => ordered::<u8>(reduce),
+            DType::Bool => ordered::<u8>(reduce).or(bitwise(reduce)),
             _ => None,
         };
         let divide: Divide = match dtype {
@@ -150,59 +191,100 @@ impl Arithmetic {
         })
     }
 
-    /// The size of a partial result for this many bytes of elements.
-    pub fn partial_bytes(&self, bytes: usize) -> usize {
-        if self.widening.is_some() { 2 * bytes } else { bytes }
+    /// The least or the greatest of elements that are [`Located`].
+    pub fn of_located(dtype: DType, reduce: Reduce) -> Result<Self> {
+        let combine = match dtype {
+            DType::F16 => located::<f16>(reduce),
+            DType::BF16 => located::<bf16>(reduce),
+            DType::F32 => located::<f32>(reduce),
+            DType::F64 => located::<f64>(reduce),
+            DType::I8 => located::<i8>(reduce),
+            DType::I16 => located::<i16>(reduce),
+            DType::I32 => located::<i32>(reduce),
+            DType::I64 => located::<i64>(reduce),
+            DType::U8 | DType::Bool => located::<u8>(reduce),
+            DType::U16 => located::<u16>(reduce),
+            DType::U32 => located::<u32>(reduce),
+            DType::U64 => located::<u64>(reduce),
+            _ => None,
+        };
+        let undefined = || {
+            error!(
+                InvalidArgument,
+                "only the Min or the Max of real numbers has a location, not the {reduce:?} of {dtype}"
+            )
+        };
+        Ok(Self { combine: combine.ok_or_else(undefined)?, divide: None, widening: None })
     }
 
-    /// Combines `partial` and then each of `parts`, of which there is at least one. `out` gets the
-    /// result if `members` is the count of all that have gone into it, and otherwise another
-    /// partial one.
+    /// Whether a partial result takes twice the bytes of its elements.
     #[inline]
-    pub fn fold(
-        &self,
-        out: &mut [u8],
-        partial: Option<&[u8]>,
-        parts: &[&[u8]],
-        members: Option<usize>,
-    ) {
-        if let Some(widening) = self.widening {
-            return self.fold_halves(widening, out, partial, parts, members);
+    pub fn is_widening(&self) -> bool {
+        self.widening.is_some()
+    }
+
+    /// Combines `operands` in order, of which there is at least one. Each is some members' partial result,
+    /// or one's elements; `None` stands for the elements that `out` holds.
+    ///
+    /// `out` gets the result if `members` is the count of all that have gone into it, and otherwise
+    /// another partial one.
+    #[inline]
+    pub fn fold(&self, out: &mut [u8], operands: &[Option<&[u8]>], members: Option<usize>) {
+        match (self.widening, self.divide.zip(members), operands) {
+            (None, None, &[first, second]) => (self.combine)(out, first, second),
+            (None, ..) => self.fold_blocks(out, operands, members),
+            (Some(widening), ..) => self.fold_halves(widening, out, operands, members),
         }
+    }
+
+    #[inline(never)]
+    fn fold_blocks(&self, out: &mut [u8], operands: &[Option<&[u8]>], members: Option<usize>) {
+        // What comes before the output's own elements has to be summed elsewhere.
+        let own = operands.iter().position(Option::is_none).filter(|&own| own > 1);
+        let mut words = own.map(|_| [0u64; BLOCK / 8]);
         for (start, out) in (0..).step_by(BLOCK).zip(out.chunks_mut(BLOCK)) {
             let range = start..start + out.len();
-            let mut operands = partial.iter().chain(parts).map(|it| &it[range.clone()]);
-            let mut first = operands.next();
+            let mut operands = operands.iter().map(|it| it.map(|it| &it[range.clone()]));
+            let mut first = operands.next().flatten();
+            if let Some((own, words)) = own.zip(words.as_mut()) {
+                let sums = &mut cast_slice_mut(words)[..out.len()];
+                for operand in operands.by_ref().take(own - 1) {
+                    (self.combine)(sums, first.take(), operand);
+                }
+                first = Some(sums);
+            }
             operands.for_each(|operand| (self.combine)(out, first.take(), operand));
             first.inspect(|only| out.copy_from_slice(only));
             self.divide.zip(members).inspect(|(divide, members)| divide(out, *members));
         }
     }
 
+    #[inline(never)]
     fn fold_halves(
         &self,
         Widening { widen, narrow }: Widening,
         out: &mut [u8],
-        partial: Option<&[u8]>,
-        parts: &[&[u8]],
+        operands: &[Option<&[u8]>],
         members: Option<usize>,
     ) {
         const COUNT: usize = BLOCK / 4;
         let mut sums = [0f32; COUNT];
-        let mut operand = [0f32; COUNT];
-        let len = parts[0].len() / 2;
+        let mut widened = [0f32; COUNT];
+        let len = out.len() / if members.is_some() { 2 } else { 4 };
         for start in (0..len).step_by(COUNT) {
             let count = COUNT.min(len - start);
             let sums = &mut sums[..count];
-            let operand = &mut operand[..count];
+            let widened = &mut widened[..count];
             let at = |width: usize| start * width..(start + count) * width;
-            match partial {
-                Some(partial) => sums.copy_from_slice(cast_slice(&partial[at(4)])),
-                None => widen(&parts[0][at(2)], sums),
-            }
-            for part in &parts[usize::from(partial.is_none())..] {
-                widen(&part[at(2)], operand);
-                (self.combine)(cast_slice_mut(sums), None, cast_slice(operand));
+            for (index, operand) in operands.iter().enumerate() {
+                let into = if index == 0 { &mut *sums } else { &mut *widened };
+                match operand.unwrap_or(out) {
+                    halves if halves.len() == 2 * len => widen(&halves[at(2)], into),
+                    partial => into.copy_from_slice(cast_slice(&partial[at(4)])),
+                }
+                if index > 0 {
+                    (self.combine)(cast_slice_mut(sums), None, Some(cast_slice(widened)));
+                }
             }
             self.divide
                 .zip(members)

@@ -1,8 +1,8 @@
 //! What a member asks for, which all must agree on.
 
 use std::fmt;
-use std::ops::Range;
 
+use tensorlane_base::{Error, ErrorKind, Rank};
 use tensorlane_tensor::DType;
 
 /// How the members' elements are combined.
@@ -19,19 +19,39 @@ pub enum Reduce {
     Max,
     /// The sum over the number of members. Not for integers.
     Mean,
+    /// The bits that are set in all. For integers and bools.
+    BitAnd,
+    /// The bits that are set in any. For integers and bools.
+    BitOr,
+    /// The bits that are set in an odd number. For integers and bools.
+    BitXor,
 }
 
-/// Which operation.
+const REDUCES: [&str; 8] = ["sum", "product", "min", "max", "mean", "band", "bor", "bxor"];
+
+/// Which operation. Those that end in `V` have a number of rows for each member.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum Kind {
     Barrier,
     AllReduce,
+    /// The least or the greatest of each element, with its location.
+    AllReduceLoc,
     Reduce,
     ReduceScatter,
-    AllGather,
+    ReduceScatterV,
+    Scan,
+    ExclusiveScan,
     Broadcast,
+    AllGather,
+    AllGatherV,
+    Gather,
+    GatherV,
+    Scatter,
+    ScatterV,
     AllToAll,
+    AllToAllV,
+    Split,
     /// What comes before a broadcast whose root is not known.
     FindSource,
     GpuAllReduce,
@@ -40,20 +60,48 @@ pub enum Kind {
     Refused,
 }
 
-const KINDS: [&str; 11] = [
-    "barrier",
-    "all_reduce",
-    "reduce",
-    "reduce_scatter",
-    "all_gather",
-    "broadcast",
-    "all_to_all",
-    "broadcast",
-    "all_reduce_gpu",
-    "broadcast_gpu",
-    "a call with a wrong argument",
+impl Kind {
+    /// Whether each member has its own number of rows.
+    #[inline]
+    pub fn has_counts(self) -> bool {
+        use Kind::*;
+        matches!(self, ReduceScatterV | AllGatherV | GatherV | ScatterV | AllToAllV)
+    }
+}
+
+/// What a description of a call says after its name.
+#[derive(Clone, Copy, PartialEq)]
+enum Size {
+    None,
+    Elements,
+    Rows,
+}
+
+/// By kind: its name, its size, and whether it has a root.
+const KINDS: [(&str, Size, bool); 22] = [
+    ("barrier", Size::None, false),
+    ("all_reduce", Size::Elements, false),
+    ("all_reduce_loc", Size::Elements, false),
+    ("reduce", Size::Elements, true),
+    ("reduce_scatter", Size::Elements, false),
+    ("reduce_scatterv", Size::Elements, false),
+    ("scan", Size::Elements, false),
+    ("exclusive_scan", Size::Elements, false),
+    ("broadcast", Size::Elements, true),
+    ("all_gather", Size::Elements, false),
+    ("all_gatherv", Size::Rows, false),
+    ("gather", Size::Elements, true),
+    ("gatherv", Size::Rows, true),
+    ("scatter", Size::Elements, true),
+    ("scatterv", Size::Rows, true),
+    ("all_to_all", Size::Elements, false),
+    ("all_to_allv", Size::Rows, false),
+    ("split", Size::None, false),
+    ("broadcast", Size::Elements, false),
+    ("all_reduce_gpu", Size::Elements, false),
+    ("broadcast_gpu", Size::Elements, true),
+    ("a call with a wrong argument", Size::None, false),
 ];
-const REDUCES: [&str; 5] = ["sum", "product", "min", "max", "mean"];
 
 /// A call without its memory.
 #[derive(Clone, Copy, Debug)]
@@ -83,101 +131,72 @@ impl Operation {
     #[inline]
     pub fn has_result(&self, index: usize) -> bool {
         match self.kind {
-            Kind::Reduce => index == self.root,
+            Kind::Barrier | Kind::Refused => false,
+            Kind::Reduce | Kind::Gather | Kind::GatherV => index == self.root,
             Kind::Broadcast => index != self.root,
             _ => true,
         }
     }
 
+    /// How it travels, for `len` elements, and with the hashes of its group's layout and of anything
+    /// else that the members must agree on.
     #[inline]
-    pub(crate) fn on(self, dtype: DType, len: usize) -> Call {
-        Call { kind: self.kind, reduce: self.reduce, dtype, len, root: self.root }
+    pub(crate) fn sign(self, dtype: DType, len: usize, layout: u32, terms: u32) -> Signature {
+        let reduce = self.reduce.map_or(0, |it| it as u64 + 1);
+        let what = self.kind as u64 | reduce << 8 | (dtype as u64) << 16;
+        let low = what | (len as u64) << 24;
+        let hashes = u64::from(layout & 0xff_ffff) << 16 | u64::from(terms & 0xff_ffff) << 40;
+        let high = u64::from(self.root as u16) | hashes;
+        Signature((u128::from(low) | u128::from(high) << 64).to_le_bytes())
     }
 }
 
-/// What the members must agree on.
-#[derive(Clone, Copy, Debug)]
-pub struct Call {
-    /// Which operation.
-    pub kind: Kind,
-    /// How it combines elements, if it does.
-    pub reduce: Option<Reduce>,
-    /// Never a string.
-    pub dtype: DType,
-    /// The elements that each member gives.
-    pub len: usize,
-    /// A member's place in the group.
-    pub root: usize,
-}
-
-impl Call {
-    #[inline]
-    pub(crate) fn width(&self) -> usize {
-        self.dtype.size().unwrap_or(1)
-    }
-
-    #[inline]
-    pub(crate) fn bytes(&self) -> usize {
-        self.len * self.width()
-    }
-
-    /// The bytes that are `member`'s when the elements are shared as equally as can be.
-    pub fn part(&self, member: usize, members: usize) -> Range<usize> {
-        let start = |member: usize| {
-            (self.len as u128 * member as u128 / members as u128) as usize * self.width()
-        };
-        start(member)..start(member + 1)
-    }
-
-    #[inline]
-    pub(crate) fn sign(&self, layout: u32, terms: u32) -> Signature {
-        let what = self.kind as u8 | self.reduce.map_or(0, |it| it as u8 + 1) << 4;
-        let mut bytes = [what, self.dtype as u8, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
-        bytes[2..4].copy_from_slice(&(self.root as u16).to_le_bytes());
-        bytes[4..10].copy_from_slice(&(self.len as u64).to_le_bytes()[..6]);
-        bytes[10..13].copy_from_slice(&layout.to_le_bytes()[..3]);
-        bytes[13..].copy_from_slice(&terms.to_le_bytes()[..3]);
-        Signature(bytes)
-    }
-}
-
-/// A call, with hashes of its group's layout and terms, as they travel.
+/// A call as it travels: its kind, reduction and dtype in a byte each, its length in 5, its root in 2,
+/// and two hashes in 3 each.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Signature(pub [u8; Self::LEN]);
+pub struct Signature(pub [u8; 16]);
 
 impl Signature {
-    pub const LEN: usize = 16;
-
-    pub fn has_call_of(&self, other: &Self) -> bool {
-        self.0[..10] == other.0[..10]
-    }
-
-    pub fn has_layout_of(&self, other: &Self) -> bool {
-        self.0[10..13] == other.0[10..13]
+    /// The error of rank `me`, whose call this is, for another's.
+    #[cold]
+    pub fn mismatch(self, me: Rank, other: Rank, theirs: Self) -> Error {
+        let why = if self.0[10..13] != theirs.0[10..13] {
+            format!(
+                "rank {me} and rank {other} differ on its members, their order or the transport"
+            )
+        } else if self.0[..10] != theirs.0[..10] {
+            format!("rank {me} called {self}, but rank {other} called {theirs}")
+        } else if self.0[0] == Kind::ReduceScatterV as u8 {
+            format!("rank {me} and rank {other} called {self} with different counts")
+        } else {
+            format!("rank {other} called {theirs} too, but with another shape or final_op")
+        };
+        Error::new(ErrorKind::InvalidArgument, why)
     }
 }
 
 /// As `reduce(sum, 8 of float32, root 2)`. A peer's may hold anything.
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [what, dtype, low, high, rest @ ..] = self.0;
-        let len = rest[..6].iter().rfold(0, |len, &byte| len << 8 | u64::from(byte));
-        let kind = usize::from(what & 15);
-        let reduce = usize::from(what >> 4);
-        if kind == Kind::Refused as usize {
-            return f.write_str(KINDS[kind]);
+        let [kind, reduce, dtype, rest @ ..] = self.0;
+        let len = rest[..5].iter().rfold(0, |len, &byte| len << 8 | u64::from(byte));
+        let unknown = ("unknown", Size::None, false);
+        let (name, size, has_root) = KINDS.get(usize::from(kind)).copied().unwrap_or(unknown);
+        if kind == Kind::Refused as u8 {
+            return f.write_str(name);
         }
-        write!(f, "{}(", KINDS.get(kind).unwrap_or(&"unknown"))?;
-        if let Some(reduce) = reduce.checked_sub(1).and_then(|it| REDUCES.get(it)) {
+        write!(f, "{name}(")?;
+        if let Some(reduce) = usize::from(reduce).checked_sub(1).and_then(|it| REDUCES.get(it)) {
             write!(f, "{reduce}, ")?;
         }
-        if kind != Kind::Barrier as usize {
-            let dtype = DType::from_code(dtype.into()).map_or("unknown", DType::name);
-            write!(f, "{len} of {dtype}")?;
+        let dtype = DType::from_code(dtype.into()).map_or("unknown", DType::name);
+        match size {
+            Size::None => {}
+            Size::Elements => write!(f, "{len} of {dtype}")?,
+            Size::Rows => write!(f, "rows of {len} {dtype}")?,
         }
-        if [Kind::Reduce, Kind::Broadcast, Kind::GpuBroadcast].iter().any(|&it| it as usize == kind)
-        {
-            write!(f, ", root {}", u16::from_le_bytes([low, high]))?;
+        if has_root {
+            write!(f, ", root {}", u16::from_le_bytes([rest[5], rest[6]]))?;
         }
         f.write_str(")")
     }

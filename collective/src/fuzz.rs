@@ -1,74 +1,64 @@
 //! A member whose peers open a call with anything at all.
 
-use tensorlane_base::Result;
-use tensorlane_tensor::{Buffer, BufferMut, DType, Heap};
+use tensorlane_rendezvous_rdma::{Contents, Piece};
+use tensorlane_tensor::DType;
 
-use crate::call::{Call, Kind, Reduce, Signature};
+use crate::call::{Kind, Operation, Reduce, Signature};
+use crate::inbox::{GREETING, Inbox};
 use crate::layout::Layout;
-use crate::opening::{Openings, agree, split};
 
-const MEMBERS: usize = 4;
+const MEMBERS: usize = 3;
 const KINDS: [Kind; 5] =
-    [Kind::Barrier, Kind::AllReduce, Kind::Reduce, Kind::AllGather, Kind::Broadcast];
+    [Kind::Barrier, Kind::AllReduce, Kind::Reduce, Kind::AllGatherV, Kind::Broadcast];
+
+/// A sender, a strand and a signature.
+type Message = [u8; 18];
 
 fn layout() -> Layout {
-    Layout {
-        ranks: (0..MEMBERS).collect(),
-        me: 0,
-        others: (1..MEMBERS).collect(),
-        hosts: vec![(0..MEMBERS).collect()],
-        host_of: vec![0; MEMBERS],
-        hash: 7,
-    }
+    Layout::new((0..MEMBERS).collect(), &[(0..MEMBERS).collect()])
 }
 
 /// This member's own call.
-fn call(kind: u8, elements: u8) -> Call {
+fn call(kind: u8, elements: u8) -> Signature {
     let kind = KINDS[usize::from(kind) % KINDS.len()];
     let reduce = matches!(kind, Kind::AllReduce | Kind::Reduce).then_some(Reduce::Sum);
-    Call { kind, reduce, dtype: DType::F32, len: elements.into(), root: 1 }
+    Operation { kind, reduce, root: 1 }.sign(DType::F32, elements.into(), layout().hash, 0)
 }
 
-/// `bytes` are this member's kind of call and count of elements, how many payloads rank 1 passes on,
-/// and rank 1's message. With none passed on it is a greeting. Says whether it was taken.
+/// `bytes` are this member's kind of call and count of elements, and then the labels of the pieces that
+/// come. Says whether they open the call.
 pub fn check(bytes: &[u8]) -> bool {
-    let [kind, elements, relayed, message @ ..] = bytes else { return false };
-    receive_openings(call(*kind, *elements), usize::from(*relayed) % MEMBERS, message).is_ok()
-}
-
-fn receive_openings(call: Call, relayed: usize, message: &[u8]) -> Result<()> {
+    let [kind, elements, messages @ ..] = bytes else { return false };
+    let messages: &[Message] = messages.as_chunks().0;
+    let ours = call(*kind, *elements);
     let layout = layout();
-    let ours = call.sign(layout.hash, 0);
-    let len = call.bytes();
-    agree((0, ours), 1, message)?;
-    let sent = &message[Signature::LEN..];
-    if relayed == 0 {
-        let mut openings = Openings::default();
-        openings.open(&layout, len, ours, &vec![0xaa; len]);
-        openings.store(1, len, 1, message)?;
-        assert_eq!(openings.payload(1, len), sent);
-        assert!(openings.payload(0, len).iter().all(|&byte| byte == 0xaa));
-    } else {
-        let mut payloads = vec![Buffer::default(); MEMBERS];
-        let body = BufferMut::copy_of(&Heap, message)?.freeze();
-        split((1, &body), Signature::LEN, (1..=relayed).map(|it| (it, len)), &mut payloads)?;
-        assert!(payloads.iter().flat_map(|it| it.iter()).eq(sent));
+    let mut inbox = Inbox::new(&layout, 0, ours);
+    for &[from, strand, signature @ ..] in messages {
+        let contents = Contents::Here(Default::default());
+        inbox.news.pieces.push(Piece { from: from.into(), strand, signature, contents });
+        if inbox.sort().is_err() {
+            return false;
+        }
     }
-    Ok(())
+    for member in 1..MEMBERS {
+        while let Ok(Some(piece)) = inbox.take(0, member) {
+            assert!(piece.from == member && piece.signature == ours.0);
+        }
+        let first = messages.iter().find(|it| usize::from(it[0]) == member);
+        assert!(!inbox.has_heard_all() || first.is_some_and(|it| it[2..] == ours.0));
+    }
+    inbox.has_heard_all()
 }
 
-/// Each kind of call, at a few sizes, as a greeting and as a bruck.
+/// Each kind of call, opened by greetings and by pieces.
 pub fn seeds() -> Vec<Vec<u8>> {
-    let layout = layout();
     let mut seeds = Vec::new();
     for kind in 0..KINDS.len() as u8 {
-        for (elements, relayed) in [(0, 0), (1, 0), (200, 0), (1, 1), (5, 3)] {
-            let call = call(kind, elements);
-            let payloads = vec![elements; call.bytes() * usize::from(relayed).max(1)];
-            let mut openings = Openings::default();
-            let message =
-                openings.open(&layout, payloads.len(), call.sign(layout.hash, 0), &payloads);
-            seeds.push([&[kind, elements, relayed], message].concat());
+        for (elements, strands) in [(0, [GREETING; 2]), (200, [0, GREETING]), (5, [3, 0])] {
+            let signature = call(kind, elements).0;
+            let labels = [[1, strands[0]], [2, strands[1]], [1, 0]];
+            let messages = labels.map(|label| [&label[..], &signature].concat());
+            seeds.push([vec![kind, elements], messages.concat()].concat());
         }
     }
     seeds

@@ -7,10 +7,9 @@ use tensorlane_memory_registry::DescriptorMut;
 use tensorlane_tensor::DType;
 use tensorlane_tensor::rules::compute_dtype;
 
+use crate::algorithms::Blocks;
 use crate::arithmetic::Arithmetic;
-use crate::call::{Call, Kind};
-use crate::opening::bruck;
-use crate::session::Wire;
+use crate::call::{Kind, Operation};
 use crate::{Group, Reduce};
 
 const DIVIDE: Map = Map("a / k");
@@ -21,6 +20,9 @@ fn combining(reduce: Reduce) -> Map {
         Reduce::Product => "a * b",
         Reduce::Min => "lesser(a, b)",
         Reduce::Max => "greater(a, b)",
+        Reduce::BitAnd => "a & b",
+        Reduce::BitOr => "a | b",
+        Reduce::BitXor => "a ^ b",
     })
 }
 
@@ -62,32 +64,39 @@ impl Group {
         reduce: Reduce,
         wait: Wait<'_>,
     ) -> Result<GpuTensor> {
-        self.in_turn(wait, |_| {
+        self.in_turn(wait, |number| {
             let dtype = input.dtype();
             let len = input.shape().elements();
-            let call = Call { kind: Kind::GpuAllReduce, reduce: Some(reduce), dtype, len, root: 0 };
             gpu_programs(dtype, reduce)?;
-            let wire = self.open(call, wait)?;
-            let me = wire.layout.me;
-            let size = wire.layout.size();
-            let memory = &*wire.endpoint.gpu()?.arena;
+            self.open(
+                number,
+                Operation::reducing(Kind::GpuAllReduce, reduce, 0),
+                dtype,
+                len,
+                wait,
+            )?;
+            let endpoint = &self.member.endpoint;
+            let me = self.index();
+            let size = self.ranks().len();
+            let memory = &*endpoint.gpu()?.arena;
             let output = GpuTensor::new(dtype, input.shape(), |len| memory.allocate_idle(len))?;
             let part = |tensor: &GpuTensor, member| {
-                let range = call.part(member, size);
+                let block = Blocks::Even(len, size).of(member);
+                let width = dtype.size().unwrap_or(1);
+                let range = block.start * width..block.end * width;
                 let dtype = working(dtype, reduce);
                 let len = range.len() / dtype.size().unwrap_or(1);
                 GpuTensor::new(dtype, &[len], |_| tensor.buffer().slice(range))
             };
             let others = || (1..size).map(|ahead| (me + ahead) % size);
-            others()
-                .try_for_each(|to| wire.endpoint.send(wire.key(to), &part(input, to)?, wait))?;
+            others().try_for_each(|to| endpoint.send(self.key(to), &part(input, to)?, wait))?;
 
             let own = part(input, me)?;
             let operand = |member| {
                 if member == me {
                     return Ok(own.clone());
                 }
-                let theirs = wire.endpoint.recv_gpu(wire.key(member), wait)?;
+                let theirs = endpoint.recv_gpu(self.key(member), wait)?;
                 let fits = (theirs.dtype(), theirs.shape()) == (own.dtype(), own.shape());
                 ensure!(fits, Internal, "member {member} sent {theirs:?} in place of {own:?}");
                 Ok(theirs)
@@ -101,11 +110,11 @@ impl Group {
             let result = GpuTensor::scratch(memory, own.dtype(), own.shape())?;
             let last = if reduce == Reduce::Mean { DIVIDE } else { Map::COPY };
             last.write(&[&total], size as f64, &result)?;
-            others().try_for_each(|to| wire.endpoint.send(wire.key(to), &result, wait))?;
+            others().try_for_each(|to| endpoint.send(self.key(to), &result, wait))?;
             part(&output, me)?.buffer().enqueue_copy_from(result.buffer())?;
             for from in others() {
-                wire.endpoint.recv_into(
-                    wire.key(from),
+                endpoint.recv_into(
+                    self.key(from),
                     DescriptorMut::Gpu(&part(&output, from)?),
                     wait,
                 )?;
@@ -116,15 +125,14 @@ impl Group {
 
     /// Copies the member `root`'s tensor into every other's, down a binomial tree.
     pub fn broadcast_gpu(&self, root: usize, tensor: &mut GpuTensor, wait: Wait<'_>) -> Result<()> {
-        self.in_turn(wait, |_| {
+        self.in_turn(wait, |number| {
             let dtype = tensor.dtype();
             let len = tensor.shape().elements();
-            let wire =
-                self.open(Call { kind: Kind::GpuBroadcast, reduce: None, dtype, len, root }, wait)?;
-            let endpoint = wire.endpoint;
-            let size = wire.layout.size();
-            let place = (wire.layout.me + size - root) % size;
-            let key = |place: usize| wire.key((place + root) % size);
+            self.open(number, Operation::moving(Kind::GpuBroadcast, root), dtype, len, wait)?;
+            let endpoint = &self.member.endpoint;
+            let size = self.ranks().len();
+            let place = (self.index() + size - root) % size;
+            let key = |place: usize| self.key((place + root) % size);
             if place > 0 && !tensor.buffer().is_unique() {
                 *tensor = GpuTensor::scratch(&*endpoint.gpu()?.arena, dtype, tensor.shape())?;
             }
@@ -142,13 +150,5 @@ impl Group {
                 (0..levels).rev().map(|it| place + (1 << it)).filter(|&it| it < size);
             children.try_for_each(|child| endpoint.send(key(child), &flat, wait))
         })
-    }
-
-    /// Compares the members' calls.
-    fn open<'a>(&'a self, call: Call, wait: Wait<'a>) -> Result<Wire<'a>> {
-        self.check(call)?;
-        let mut wire = self.wire(wait);
-        let ours = wire.sign(call);
-        bruck(&mut wire, ours, Default::default(), |_| 0).map(|_| wire)
     }
 }

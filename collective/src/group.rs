@@ -1,36 +1,44 @@
-//! A group, and the shapes and the memory of its calls.
+//! A group, and the order of its calls.
 
 use std::collections::BTreeSet;
+use std::pin::pin;
 use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
 
 use parking_lot::Mutex;
-use smallvec::SmallVec;
 use tensorlane_base::{Error, Rank, Result, Wait, bail, ensure, error, list_ranks};
 use tensorlane_memory_registry::{Descriptor, DescriptorMut, HostArrayMut};
-use tensorlane_rendezvous_rdma::{Device, Endpoint, StepId};
-use tensorlane_tensor::{Buffer, BufferMut, DType, Shape, Tensor, raw};
+use tensorlane_rendezvous_rdma::{CallKey, Channel, Device, Endpoint, Key, Request, StepId};
+use tensorlane_tensor::{BufferMut, DType, Shape, Tensor, raw};
 
+use crate::algorithms::{Pattern, Traffic, pair_limit};
 use crate::arithmetic::Arithmetic;
-use crate::call::{Call, Kind, Operation, Reduce};
+use crate::background::{Admission, Background};
+use crate::call::{Kind, Operation, Reduce, Signature};
 use crate::layout::{Layout, digest};
-use crate::opening::{Openings, bruck};
+use crate::member::Member;
+use crate::pair::{Input, Pair};
 use crate::queue::{Queue, Started};
-use crate::session::{Session, Wire};
+use crate::shapes::{check_destination, pattern_of, result_of, width_of};
+use crate::turn::{Arguments, PHASES, Results, Turn, arithmetic_of};
 
 /// Ranks that make the same calls in the same order.
 pub struct Group {
-    endpoint: Endpoint,
-    /// How errors name it.
-    title: String,
-    channel: StepId,
-    /// The name of its messages.
-    subject: String,
-    /// A hash of what its members must agree on besides their calls.
-    terms: u32,
-    layout: Arc<Layout>,
+    pub(crate) member: Arc<Member>,
+    /// What tells its calls from any others on its channel.
+    name: String,
     queue: Queue,
-    /// Held during a call.
-    turn: Mutex<Openings>,
+    admission: Arc<Mutex<Admission>>,
+    /// The number of its next call. It is held during one that a caller waits for.
+    turn: Mutex<u64>,
+}
+
+/// What came of a pair's short cut.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum ShortCut {
+    NotTaken,
+    Sent,
+    Done,
 }
 
 impl Group {
@@ -49,52 +57,89 @@ impl Group {
         let channel = StepId::of_group(digest(name.as_bytes()));
         let title = format!("group '{name:.80}'");
         endpoint.name_group(channel, title.clone())?;
-        Ok(Self {
-            layout: Layout::new(&endpoint.resolve(&names, wait)?, me, shares_memory).into(),
-            channel,
-            endpoint: endpoint.clone(),
-            title,
-            subject: "c".into(),
-            terms: 0,
-            queue: Queue::default(),
-            turn: Mutex::default(),
-        })
+        let layout = Layout::of_devices(&endpoint.resolve(&names, wait)?, shares_memory).into();
+        let member = Member { endpoint: endpoint.clone(), layout, me, title, channel, terms: 0 };
+        Ok(Self::of(member, name.into()))
     }
 
-    /// The same members, for calls that match only those with the same channel and subject. They
+    /// The same members, for calls that match only those with the same channel and name. They
     /// fail if their `terms` differ, and a failure aborts the channel.
-    pub fn instance(&self, title: &str, terms: &str, channel: StepId, subject: String) -> Self {
-        let endpoint = self.endpoint.clone();
-        let layout = self.layout.clone();
-        Self {
-            endpoint,
+    pub fn instance(&self, title: &str, terms: &str, channel: StepId, name: String) -> Self {
+        let member = Member {
+            endpoint: self.member.endpoint.clone(),
+            layout: self.member.layout.clone(),
+            me: self.member.me,
             title: format!("{title} ({terms})"),
             channel,
-            subject,
             terms: digest(terms.as_bytes()) as u32,
-            layout,
+        };
+        Self::of(member, name)
+    }
+
+    fn of(member: Member, name: String) -> Self {
+        let turn = digest(name.as_bytes()).into();
+        Self {
+            member: member.into(),
+            name,
             queue: Queue::default(),
-            turn: Mutex::default(),
+            admission: Arc::default(),
+            turn,
         }
     }
 
     /// The members' ranks.
     pub fn ranks(&self) -> &[Rank] {
-        &self.layout.ranks
+        &self.member.layout.ranks
     }
 
     /// This rank's place among them.
     pub fn index(&self) -> usize {
-        self.layout.me
+        self.member.me
     }
 
-    /// Has `work` run on another thread, after all that was started before and before any later call.
+    /// Has `work` run on another thread, after all that was started so before, and before any later call.
     pub fn start<T: Send + 'static>(
         &self,
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<Started<T>> {
-        self.endpoint.check_origin()?;
+        self.member.endpoint.check_origin()?;
         self.queue.start(work)
+    }
+
+    /// Waits for all that was [started](Self::start), unless the caller is part of that.
+    pub fn drain(&self, wait: Wait<'_>) -> Result<()> {
+        self.member.endpoint.check_origin()?;
+        self.queue.drain(wait)
+    }
+
+    /// Whether the caller is work that was [started](Self::start).
+    pub fn is_started_work(&self) -> bool {
+        !self.member.endpoint.is_inherited() && self.queue.is_worker()
+    }
+
+    /// Starts a call that goes on in the background, with no thread of its own. `work` owns its memory.
+    pub fn start_call<T: Send + 'static, Work>(
+        &self,
+        wait: Wait<'_>,
+        work: impl FnOnce(Background) -> Work,
+    ) -> Result<Request<T>>
+    where
+        Work: Future<Output = Result<T>> + Send + 'static,
+    {
+        self.in_turn(wait, |number| {
+            let Member { endpoint, channel, .. } = &*self.member;
+            endpoint.check_open()?;
+            let member = self.member.clone();
+            let admission = self.admission.clone();
+            let work =
+                |schedule| work(Background::new(self.member.clone(), admission, schedule, number));
+            endpoint.start_schedule(*channel, work, move |error| drop(member.poison(error)))
+        })
+    }
+
+    /// Any call on host memory.
+    pub fn call(&self, arguments: Arguments<'_, '_>, wait: Wait<'_>) -> Result<Results> {
+        self.in_turn(wait, |number| self.perform(number, ShortCut::NotTaken, arguments, wait))
     }
 
     /// Waits until every member has called it.
@@ -108,19 +153,28 @@ impl Group {
     }
 
     fn meet(&self, kind: Kind, wait: Wait<'_>) -> Result<()> {
-        let call = Call { kind, reduce: None, dtype: DType::U8, len: 0, root: 0 };
-        self.in_turn(wait, |openings| self.run(openings, call, None, &mut [], wait))
+        self.in_turn(wait, |number| {
+            self.open(number, Operation::moving(kind, 0), DType::U8, 0, wait)
+        })
     }
 
-    /// Waits for all that was [started](Self::start), unless the caller is part of that.
-    pub fn drain(&self, wait: Wait<'_>) -> Result<()> {
-        self.endpoint.check_origin()?;
-        self.queue.drain(wait)
-    }
-
-    /// Whether the caller is work that was [started](Self::start).
-    pub fn is_started_work(&self) -> bool {
-        !self.endpoint.is_inherited() && self.queue.is_worker()
+    /// Only compares the members' calls.
+    pub(crate) fn open(
+        &self,
+        number: u64,
+        operation: Operation,
+        dtype: DType,
+        len: usize,
+        wait: Wait<'_>,
+    ) -> Result<()> {
+        self.member.check(operation)?;
+        let signature = self.member.sign(operation, dtype, len);
+        let is_pair = self.ranks().len() == 2;
+        let traffic = Traffic::even(Pattern::AllReduce, 0, 1, 0, 2);
+        if is_pair && self.pair(number, signature, traffic, None).swap(None, &mut [])? {
+            return Ok(());
+        }
+        self.take_turn(number, is_pair, wait, async |turn| turn.open(signature).await)
     }
 
     /// Combines the members' tensors, for all of them.
@@ -128,22 +182,12 @@ impl Group {
         self.to_new(Operation::reducing(Kind::AllReduce, reduce, 0), input.into(), wait)
     }
 
-    /// Combines the members' tensors, and gives each its part of the first axis.
-    pub fn reduce_scatter(&self, input: &Tensor, reduce: Reduce, wait: Wait<'_>) -> Result<Tensor> {
-        self.to_new(Operation::reducing(Kind::ReduceScatter, reduce, 0), input.into(), wait)
-    }
-
     /// Stacks the members' tensors along a new first axis.
     pub fn all_gather(&self, input: &Tensor, wait: Wait<'_>) -> Result<Tensor> {
         self.to_new(Operation::moving(Kind::AllGather, 0), input.into(), wait)
     }
 
-    /// Cuts the first axis into a part for each member. Part `i` of the result is from member `i`.
-    pub fn all_to_all(&self, input: &Tensor, wait: Wait<'_>) -> Result<Tensor> {
-        self.to_new(Operation::moving(Kind::AllToAll, 0), input.into(), wait)
-    }
-
-    /// Any call on host memory, with its result in a new tensor. That is empty on a member that gets none.
+    /// A call with equal blocks whose result is a new tensor. That is empty on a member that gets none.
     #[inline]
     pub fn to_new(
         &self,
@@ -151,13 +195,21 @@ impl Group {
         input: Descriptor<'_>,
         wait: Wait<'_>,
     ) -> Result<Tensor> {
-        self.in_turn(wait, |openings| {
-            let call = operation.on(input.dtype(), input.shape().elements());
-            let shape = self.result_shape(operation, input)?;
-            let memory = self.endpoint.with_backpressure(wait);
-            let mut output = BufferMut::new(&memory, shape.bytes(call.dtype)?)?;
-            self.run_from(openings, call, input, &mut output, wait)?;
-            raw::from_parts(call.dtype, shape, output.freeze())
+        self.in_turn(wait, |number| {
+            let dtype = input.dtype();
+            let mut short_cut = ShortCut::NotTaken;
+            if let Some(small) = self.small_input(operation, input) {
+                let shape = result_of(operation, (self.index(), 2), dtype, input.shape())?;
+                let memory = self.member.endpoint.with_backpressure(wait);
+                let mut output = BufferMut::new(&memory, shape.bytes(dtype)?)?;
+                short_cut = self.swap(number, operation, dtype, Some(small), &mut output)?;
+                if short_cut == ShortCut::Done {
+                    return raw::from_parts(dtype, shape, output.freeze());
+                }
+            }
+            let arguments = Arguments::new(operation, Some(input), None);
+            let nothing = || raw::from_parts(dtype, Shape::new(&[0])?, Default::default());
+            self.perform(number, short_cut, arguments, wait)?.tensor.map_or_else(nothing, Ok)
         })
     }
 
@@ -169,61 +221,60 @@ impl Group {
         mut into: HostArrayMut<'_>,
         wait: Wait<'_>,
     ) -> Result<()> {
-        self.in_turn(wait, |openings| {
-            let call = operation.on(input.dtype(), input.shape().elements());
-            let shape = self.result_shape(operation, input)?;
-            ensure!(
-                into.dtype() == call.dtype && *into.shape() == shape,
-                InvalidArgument,
-                "the result is {}{shape}, but the destination is {}",
-                call.dtype,
-                *into
-            );
+        self.in_turn(wait, |number| {
+            let dtype = input.dtype();
+            let mut short_cut = ShortCut::NotTaken;
             let overlaps =
                 matches!(input, Descriptor::Borrowed(array) if array.overlaps(&into.extent()));
-            // An input that overlaps is copied before the output is borrowed.
-            let copy = overlaps.then(|| self.pack(input, wait)).transpose()?;
-            let input = copy.as_ref().map_or(input, Descriptor::Owned);
-            self.with_bytes(&mut into, wait, |output| {
-                self.run_from(openings, call, input, output, wait)
-            })
+            let is_plain = !overlaps && operation.has_result(self.index()) && into.is_contiguous();
+            if is_plain && let Some(small) = self.small_input(operation, input) {
+                let shape = result_of(operation, (self.index(), 2), dtype, input.shape())?;
+                check_destination(operation.kind, (dtype, &shape), (into.dtype(), into.shape()))?;
+                let output = into.bytes_mut().unwrap_or_default();
+                short_cut = self.swap(number, operation, dtype, Some(small), output)?;
+            }
+            self.finish(
+                number,
+                short_cut,
+                Arguments::new(operation, Some(input), Some(into.into())),
+                wait,
+            )
         })
     }
 
-    /// An all-reduce, a reduce or a broadcast, whose result replaces its input. After an error the
-    /// elements are unspecified.
+    /// An all-reduce, a reduce, a scan or a broadcast, whose result replaces its input. After an error
+    /// the elements are unspecified.
     #[inline(always)]
     pub fn in_place(
         &self,
         operation: Operation,
-        memory: DescriptorMut<'_>,
+        mut memory: DescriptorMut<'_>,
         wait: Wait<'_>,
     ) -> Result<()> {
         self.in_turn(
             wait,
             #[inline(always)]
-            |openings| {
-                let call = operation.on(memory.dtype(), memory.dims().iter().product());
-                match memory {
+            |number| {
+                let dtype = memory.dtype();
+                let len = memory.dims().iter().product::<usize>() * dtype.size().unwrap_or(1);
+                let is_in_place =
+                    matches!(operation.kind, Kind::AllReduce | Kind::Reduce | Kind::Broadcast);
+                let swap = |bytes: &mut [u8]| self.swap(number, operation, dtype, None, bytes);
+                let short_cut = match &mut memory {
+                    _ if !is_in_place || !self.is_small(operation, len) => ShortCut::NotTaken,
+                    DescriptorMut::Borrowed(array) => {
+                        array.bytes_mut().map_or(Ok(ShortCut::NotTaken), swap)?
+                    }
                     DescriptorMut::Owned(tensor) => {
                         let (shape, mut buffer) = tensor.take();
-                        let outcome = self.run(openings, call, None, &mut buffer, wait);
-                        outcome.and(tensor.restore(shape, buffer))
+                        let swapped = swap(&mut buffer);
+                        tensor.restore(shape, buffer).and(swapped)?
                     }
-                    DescriptorMut::Borrowed(mut array) => {
-                        self.with_bytes(&mut array, wait, |bytes| {
-                            self.run(openings, call, None, bytes, wait)
-                        })
-                    }
-                    DescriptorMut::Gpu(_) => Err(not_on_host()),
-                }
+                    DescriptorMut::Gpu(_) => ShortCut::NotTaken,
+                };
+                self.finish(number, short_cut, Arguments::new(operation, None, Some(memory)), wait)
             },
         )
-    }
-
-    /// Poisons the group with an error that kept this member from making a call, and gives the first cause.
-    pub fn give_up(&self, error: Error) -> Error {
-        self.poison(error)
     }
 
     /// Gives every member the tensor of the one member that has one.
@@ -234,195 +285,194 @@ impl Group {
         dims: &[usize],
         wait: Wait<'_>,
     ) -> Result<Tensor> {
-        self.in_turn(wait, |openings| {
-            ensure!(dtype != DType::String, InvalidArgument, "collectives do not take strings");
+        self.in_turn(wait, |number| {
             let shape = Shape::new(dims)?;
-            let call = Call {
-                kind: Kind::FindSource,
-                reduce: None,
-                dtype,
-                len: shape.elements(),
-                root: 0,
-            };
-            let claim = BufferMut::copy_of(&self.endpoint, &[given.is_some().into()])?.freeze();
-            let ours = call.sign(self.layout.hash, self.terms);
-            let mut wire = self.wire(wait);
-            let claims = bruck(&mut wire, ours, claim, |_| 1)?;
-            let sources: Vec<_> =
-                (0..claims.len()).filter(|&member| claims[member][0] != 0).collect();
+            let len = shape.elements() * width_of(dtype)?;
+            let finding = Operation::moving(Kind::FindSource, 0);
+            let signature = self.member.sign(finding, dtype, shape.elements());
+            let claims = self.gather_words(number, signature, &[given.is_some().into()], wait)?;
+            let sources = Vec::from_iter((0..claims.len()).filter(|&member| claims[member] != 0));
             let &[root] = &sources[..] else {
-                let ranks: Vec<_> = sources.iter().map(|&member| self.ranks()[member]).collect();
+                let ranks = Vec::from_iter(sources.iter().map(|&member| self.ranks()[member]));
                 let senders =
                     if ranks.is_empty() { "no member".into() } else { list_ranks(&ranks) };
                 bail!(InvalidArgument, "a broadcast needs one source, but is sent by {senders}");
             };
-            let call = Call { kind: Kind::Broadcast, root, ..call };
-            if let Some(tensor) = given {
-                return self
-                    .run(openings, call, Some(raw::buffer(tensor).into()), &mut [], wait)
-                    .map(|()| tensor.clone());
-            }
-            let mut output = BufferMut::new(&self.endpoint, shape.bytes(dtype)?)?;
-            self.run(openings, call, None, &mut output, wait)?;
-            raw::from_parts(dtype, shape, output.freeze())
+            let operation = Operation::moving(Kind::Broadcast, root);
+            let signature = self.member.sign(operation, dtype, shape.elements());
+            let number = number.wrapping_add(1);
+            let Some(tensor) = given else {
+                let buffer = self.take_turn(number, false, wait, async |turn| {
+                    turn.receive_broadcast(signature, root, width_of(dtype)?, len).await
+                })?;
+                return raw::from_parts(dtype, shape, buffer.freeze());
+            };
+            let arguments = Arguments::new(operation, Some(tensor.into()), None);
+            self.perform(number, ShortCut::NotTaken, arguments, wait).map(|_| tensor.clone())
         })
     }
 
-    #[inline]
-    pub(crate) fn wire<'a>(&'a self, wait: Wait<'a>) -> Wire<'a> {
-        Wire::new(&self.endpoint, &self.layout, self.channel, &self.subject, self.terms, wait)
+    /// The name and the ranks of the group of the members that give the same `color`, in the order of their
+    /// keys and then of their places here. One that gives no color is in none.
+    pub fn split(
+        &self,
+        color: Option<u64>,
+        key: i64,
+        wait: Wait<'_>,
+    ) -> Result<Option<(String, Vec<Rank>)>> {
+        self.in_turn(wait, |number| {
+            let operation = Operation::moving(Kind::Split, 0);
+            self.member.check(operation)?;
+            let ours = [color.is_some().into(), color.unwrap_or(0), key as u64];
+            let all =
+                self.gather_words(number, self.member.sign(operation, DType::U8, 0), &ours, wait)?;
+            let members = all.as_chunks::<3>().0.iter().zip(self.ranks());
+            let mut members =
+                Vec::from_iter(members.filter(|(theirs, _)| theirs[..2] == ours[..2]));
+            members.sort_by_key(|(theirs, _)| theirs[2] as i64);
+            let call = number.wrapping_sub(digest(self.name.as_bytes())) / PHASES;
+            Ok(color.map(|color| {
+                let name = format!("{}, split by call {call}, color {color}", self.name);
+                (name, members.into_iter().map(|(_, &rank)| rank).collect())
+            }))
+        })
     }
 
-    /// The shape of what this member gets from a call on `input`.
-    #[inline]
-    fn result_shape(&self, operation: Operation, input: Descriptor<'_>) -> Result<Shape> {
-        ensure!(input.dtype() != DType::String, InvalidArgument, "collectives do not take strings");
-        let size = self.layout.size();
-        let mut dims = SmallVec::<[usize; 8]>::from_slice(input.shape());
-        match (operation.kind, &mut dims[..]) {
-            _ if !operation.has_result(self.index()) => return Shape::new(&[0]),
-            (Kind::AllGather, _) => dims.insert(0, size),
-            (Kind::ReduceScatter, [len]) => {
-                let call = operation.on(input.dtype(), *len);
-                *len = call.part(self.index(), size).len() / call.width();
-            }
-            (Kind::ReduceScatter, [rows, ..]) if rows.is_multiple_of(size) => *rows /= size,
-            (Kind::AllToAll, [rows, ..]) if rows.is_multiple_of(size) => {}
-            (Kind::ReduceScatter | Kind::AllToAll, _) => {
-                bail!(
-                    InvalidArgument,
-                    "the first axis of {input} cannot be cut in {size} equal parts"
-                );
-            }
-            _ => {}
-        }
-        Shape::new(&dims)
+    /// Poisons the group with an error that kept this member from making a call, and gives the first cause.
+    pub fn give_up(&self, error: Error) -> Error {
+        self.member.poison(error)
     }
 
-    #[inline]
+    /// The key under which to send a member a tensor that is no piece.
+    pub(crate) fn key(&self, member: usize) -> Key<'_> {
+        let channel = Channel::Step(self.member.channel);
+        Key { peer: self.ranks()[member], channel, name: "tensor" }
+    }
+
+    /// Gives `call` the number of this member's next turn. Any error poisons the group.
+    #[inline(always)]
     pub(crate) fn in_turn<T>(
         &self,
         wait: Wait<'_>,
-        call: impl FnOnce(&mut Openings) -> Result<T>,
+        call: impl FnOnce(u64) -> Result<T>,
     ) -> Result<T> {
-        self.endpoint.check_origin()?;
-        let outcome = self.queue.drain(wait).and_then(|()| {
-            let turn = self.turn.try_lock();
-            let mut turn =
-                turn.ok_or_else(|| error!(FailedPrecondition, "two threads called at once"))?;
-            call(&mut turn)
-        });
-        outcome.map_err(|error| self.poison(error))
-    }
-
-    /// Fails the group on every member. After any error, the members' calls are out of step.
-    #[cold]
-    fn poison(&self, error: Error) -> Error {
-        if let Err(first) = self.endpoint.check_step(self.channel) {
-            return first;
-        }
-        let rank = self.endpoint.rank();
-        let error =
-            error.context(format_args!("{} failed on rank {rank}", self.title)).caused_by(rank);
-        self.endpoint.abort_step(self.channel, error.clone(), self.ranks());
-        // Another member's may have come meanwhile.
-        self.endpoint.check_step(self.channel).err().unwrap_or(error)
-    }
-
-    /// A contiguous copy of a caller's array.
-    fn pack(&self, input: Descriptor<'_>, wait: Wait<'_>) -> Result<Tensor> {
-        let Descriptor::Borrowed(array) = input else { return Err(not_on_host()) };
-        array.to_tensor(&self.endpoint.with_backpressure(wait))
-    }
-
-    /// Has `write` change an array's elements as contiguous bytes.
-    #[inline]
-    fn with_bytes(
-        &self,
-        array: &mut HostArrayMut<'_>,
-        wait: Wait<'_>,
-        write: impl FnOnce(&mut [u8]) -> Result<()>,
-    ) -> Result<()> {
-        if let Some(bytes) = array.bytes_mut() {
-            return write(bytes);
-        }
-        let mut packed = array.pack(&self.endpoint.with_backpressure(wait))?;
-        write(&mut packed).map(|()| array.unpack(&packed))
-    }
-
-    #[inline]
-    pub(crate) fn check(&self, call: Call) -> Result<()> {
-        let size = self.layout.size();
-        let root = call.root;
-        ensure!(
-            root < size,
-            InvalidArgument,
-            "its root must be below the group's size of {size}, but is {root}"
+        self.member.endpoint.check_origin()?;
+        let outcome = self.queue.drain(wait).and_then(|()| wait.check_cancel()).and_then(
+            #[inline(always)]
+            |()| {
+                let turn = self.turn.try_lock();
+                let mut next =
+                    turn.ok_or_else(|| error!(FailedPrecondition, "two threads called at once"))?;
+                let number = *next;
+                *next = number.wrapping_add(PHASES);
+                call(number)
+            },
         );
-        // With nobody to send to, nothing else would notice the poison, or that the world is closed.
-        if size == 1 {
-            self.endpoint.check_open()?;
-            self.endpoint.check_step(self.channel)?;
-        }
-        Ok(())
+        outcome.map_err(|error| self.member.poison(error))
     }
 
-    #[inline]
-    fn run_from(
-        &self,
-        openings: &mut Openings,
-        call: Call,
-        input: Descriptor<'_>,
-        output: &mut [u8],
-        wait: Wait<'_>,
-    ) -> Result<()> {
-        let packed;
-        let input = match (input, input.bytes()) {
-            (Descriptor::Owned(tensor), _) => Input::from(raw::buffer(tensor)),
-            (_, Some(bytes)) => Input { bytes, buffer: None },
-            (_, None) => {
-                packed = self.pack(input, wait)?;
-                Input::from(raw::buffer(&packed))
-            }
-        };
-        self.run(openings, call, Some(input), output, wait)
+    /// Whether a pair's short cut is for this call, on an input of `len` bytes.
+    #[inline(always)]
+    fn is_small(&self, operation: Operation, len: usize) -> bool {
+        let layout = &self.member.layout;
+        layout.size() == 2 && len <= pair_limit(layout) && Pair::takes(operation.kind)
     }
 
-    /// With no `input`, that is what `output` holds at the start.
-    #[inline]
-    fn run(
+    #[inline(always)]
+    fn small_input<'a>(&self, operation: Operation, input: Descriptor<'a>) -> Option<Input<'a>> {
+        let bytes = input.bytes().filter(|it| self.is_small(operation, it.len()))?;
+        let frozen = if let Descriptor::Owned(it) = input { Some(raw::buffer(it)) } else { None };
+        Some(Input { bytes, frozen })
+    }
+
+    #[inline(always)]
+    fn swap(
         &self,
-        openings: &mut Openings,
-        call: Call,
+        number: u64,
+        operation: Operation,
+        dtype: DType,
         input: Option<Input<'_>>,
         output: &mut [u8],
+    ) -> Result<ShortCut> {
+        self.member.check(operation)?;
+        let width = width_of(dtype)?;
+        let len = input.map_or(output.len(), |it| it.bytes.len()) >> width.trailing_zeros();
+        let signature = self.member.sign(operation, dtype, len);
+        let pattern = pattern_of(operation.kind);
+        let total =
+            if matches!(pattern, Pattern::AllGather | Pattern::Gather) { 2 * len } else { len };
+        let traffic = Traffic::even(pattern, operation.root, width, total, 2);
+        let pair = self.pair(number, signature, traffic, arithmetic_of(operation, dtype)?);
+        Ok(if pair.swap(input, output)? { ShortCut::Done } else { ShortCut::Sent })
+    }
+
+    #[inline(always)]
+    fn pair<'a>(
+        &'a self,
+        number: u64,
+        signature: Signature,
+        traffic: Traffic<'a>,
+        arithmetic: Option<Arithmetic>,
+    ) -> Pair<'a> {
+        let Member { ref endpoint, ref layout, me, channel, .. } = *self.member;
+        let call = CallKey { step: channel, number };
+        Pair { endpoint, layout, me, call, signature, traffic, arithmetic }
+    }
+
+    #[inline(always)]
+    fn finish(
+        &self,
+        number: u64,
+        short_cut: ShortCut,
+        arguments: Arguments<'_, '_>,
         wait: Wait<'_>,
     ) -> Result<()> {
-        self.check(call)?;
-        let arithmetic =
-            call.reduce.map(|reduce| Arithmetic::new(call.dtype, reduce)).transpose()?;
-        let shared = input.and_then(|it| it.buffer);
-        let input = input.map(|it| it.bytes);
-        Session { wire: self.wire(wait), call, arithmetic, input, shared, output }.run(openings)
+        match short_cut {
+            ShortCut::Done => Ok(()),
+            _ => self.perform(number, short_cut, arguments, wait).map(drop),
+        }
     }
-}
 
-/// A member's contiguous input.
-#[derive(Clone, Copy)]
-struct Input<'a> {
-    bytes: &'a [u8],
-    /// The same bytes, if they may be kept past the call.
-    buffer: Option<&'a Buffer>,
-}
-
-impl<'a> From<&'a Buffer> for Input<'a> {
-    #[inline]
-    fn from(buffer: &'a Buffer) -> Self {
-        Self { bytes: buffer, buffer: Some(buffer) }
+    #[inline(never)]
+    fn perform(
+        &self,
+        number: u64,
+        short_cut: ShortCut,
+        arguments: Arguments<'_, '_>,
+        wait: Wait<'_>,
+    ) -> Result<Results> {
+        let has_sent = short_cut == ShortCut::Sent;
+        self.take_turn(number, has_sent, wait, async |turn| turn.perform(arguments).await)
     }
-}
 
-#[cold]
-fn not_on_host() -> Error {
-    error!(Unimplemented, "this collective takes only host memory")
+    fn gather_words(
+        &self,
+        number: u64,
+        signature: Signature,
+        ours: &[u64],
+        wait: Wait<'_>,
+    ) -> Result<Vec<u64>> {
+        let len = ours.len() * self.ranks().len();
+        self.take_turn(number, false, wait, async |turn| {
+            turn.share_words(signature, (Pattern::AllGather, 0), ours, len).await
+        })
+    }
+
+    /// Runs `work` on this thread.
+    #[inline(always)]
+    fn take_turn<T>(
+        &self,
+        number: u64,
+        has_sent: bool,
+        wait: Wait<'_>,
+        work: impl AsyncFnOnce(&Turn<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let member = &*self.member;
+        let schedule = &member.endpoint.open_schedule(member.channel)?;
+        let turn = Turn { member, schedule, number: number.into(), wait: Some(wait), has_sent };
+        match pin!(work(&turn)).poll(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(outcome) => outcome,
+            Poll::Pending => unreachable!("a turn that has a wait blocks instead"),
+        }
+    }
 }

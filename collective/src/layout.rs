@@ -6,16 +6,22 @@ use sha2::{Digest, Sha256};
 use tensorlane_base::Rank;
 use tensorlane_rendezvous_rdma::Device;
 
-/// Members are numbered by their places in `ranks`.
+/// Up to so many members can each exchange messages with every other. A host with more counts as several.
+pub const CLIQUE: usize = 16;
+
+/// It is the same on every member. They are numbered by their places in `ranks`.
 pub struct Layout {
     pub ranks: Vec<Rank>,
-    pub me: usize,
-    /// The ranks of the members after this one, and then of those before.
-    pub others: Vec<Rank>,
     /// By host, the members that can read each other's memory in place, in the order of their NUMA nodes.
     pub hosts: Vec<Vec<usize>>,
     /// By member, its index in `hosts`.
     pub host_of: Vec<usize>,
+    /// The members of each host in turn.
+    pub order: Vec<usize>,
+    /// The most members on a host.
+    pub widest: usize,
+    /// Whether any two members do not share memory.
+    pub has_network: bool,
     /// The same on members that would choose the same algorithms.
     pub hash: u32,
 }
@@ -27,7 +33,7 @@ pub fn digest(bytes: &[u8]) -> u64 {
 
 impl Layout {
     /// Without `shares_memory`, each member counts as a host of its own.
-    pub fn new(devices: &[Device], me: usize, shares_memory: bool) -> Self {
+    pub fn of_devices(devices: &[Device], shares_memory: bool) -> Self {
         let mut by_id = BTreeMap::<_, Vec<_>>::new();
         for (member, device) in devices.iter().enumerate() {
             by_id.entry(&device.locality.host_id).or_default().push(member);
@@ -39,14 +45,25 @@ impl Layout {
         if !shares_memory {
             hosts = hosts.concat().into_iter().map(|member| vec![member]).collect();
         }
-        let mut host_of = vec![0; devices.len()];
+        Self::new(devices.iter().map(|device| device.rank).collect(), &hosts)
+    }
+
+    /// Each member is on one of `hosts`.
+    pub fn new(ranks: Vec<Rank>, hosts: &[Vec<usize>]) -> Self {
+        let has_network = hosts.len() > 1;
+        let hash = digest(format!("{ranks:?}{hosts:?}").as_bytes()) as u32;
+        let cut = |host: &Vec<usize>| {
+            let each = host.len().div_ceil(host.len().div_ceil(CLIQUE));
+            Vec::from_iter(host.chunks(each).map(<[usize]>::to_vec))
+        };
+        let hosts = Vec::from_iter(hosts.iter().flat_map(cut));
+        let mut host_of = vec![0; ranks.len()];
         for (host, members) in hosts.iter().enumerate() {
             members.iter().for_each(|&member| host_of[member] = host);
         }
-        let ranks: Vec<_> = devices.iter().map(|device| device.rank).collect();
-        let hash = digest(format!("{ranks:?}{hosts:?}").as_bytes()) as u32;
-        let others = [&ranks[me + 1..], &ranks[..me]].concat();
-        Self { ranks, me, others, hosts, host_of, hash }
+        let order = hosts.concat();
+        let widest = hosts.iter().map(Vec::len).max().unwrap_or(1);
+        Self { ranks, hosts, host_of, order, widest, has_network, hash }
     }
 
     #[inline]
@@ -54,8 +71,9 @@ impl Layout {
         self.ranks.len()
     }
 
-    /// The members on this one's host, itself too.
-    pub fn neighbours(&self) -> &[usize] {
-        &self.hosts[self.host_of[self.me]]
+    /// Whether each member opens a call by greeting every other.
+    #[inline]
+    pub fn is_clique(&self) -> bool {
+        self.size() <= CLIQUE
     }
 }

@@ -1,25 +1,36 @@
 //! Collective operations. A [`Group`] is some ranks under a name, kept in [`Groups`].
 //!
-//! Every call opens with the same exchange (`opening`), which compares the members' calls and carries
-//! small tensors (`whole`). Larger ones then go in chunks (`pipeline`), and a GPU's by `gpu`. Any error poisons
-//! the group everywhere.
+//! A call is a `turn`, which checks its arguments and runs one of the schedules in `algorithms`. A `session`
+//! gives that schedule the endpoint, either on its caller's thread or in the `background`. Every call also
+//! compares the members' calls, and any error poisons the group everywhere. A GPU's tensors go by `gpu`.
 //!
 //! This crate knows nothing of graphs, and of transports only whether they share memory.
 
+mod algorithms;
 mod arithmetic;
+mod background;
 mod call;
 #[cfg(feature = "fuzz")]
 mod fuzz;
 mod gpu;
 mod group;
 mod groups;
+mod inbox;
 mod layout;
-mod opening;
-mod pipeline;
+mod member;
+mod memory;
+mod pair;
+mod piece;
 mod queue;
 mod session;
-mod whole;
+mod shapes;
+#[cfg(test)]
+mod simulator;
+mod transfers;
+mod turn;
+mod workspace;
 
+pub use background::Background;
 pub use call::{Kind, Operation, Reduce};
 #[cfg(feature = "fuzz")]
 pub use fuzz::{check as check_opening, seeds as opening_seeds};
@@ -28,3 +39,4 @@ pub use group::Group;
 pub use groups::Groups;
 pub use layout::digest;
 pub use queue::Started;
+pub use turn::{Arguments, Results};

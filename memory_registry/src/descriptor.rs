@@ -32,7 +32,7 @@ pub enum DescriptorMut<'a> {
 
 /// A [`TensorMut`] of any element type. The methods are those of [`raw`].
 #[allow(missing_docs)]
-pub trait OwnedTensor {
+pub trait OwnedTensor: Send {
     fn dtype(&self) -> DType;
     fn dims(&self) -> &[usize];
     fn overwrite(&mut self, bytes: SharedBytes<'_>) -> bool;

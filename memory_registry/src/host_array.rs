@@ -3,10 +3,13 @@
 
 use std::marker::PhantomData;
 use std::ops::{Deref, Range};
+use std::ptr::NonNull;
 use std::{fmt, ptr, slice};
 
 use tensorlane_base::{Result, ensure};
-use tensorlane_tensor::{Allocator, Buffer, BufferMut, DType, Element, Shape, Tensor, raw};
+use tensorlane_tensor::{
+    Allocator, Buffer, BufferMut, DType, Element, Shape, Tensor, copy_bytes, raw,
+};
 use tensorlane_transport::copy_piece;
 
 use crate::arena::Arena;
@@ -194,6 +197,13 @@ impl<'a> HostArray<'a> {
         self.is_contiguous().then(|| unsafe { slice::from_raw_parts(self.first, self.len) })
     }
 
+    /// The same with no reference made, for arrays that share memory. Only a destination may be written.
+    #[inline]
+    pub fn as_ptr(&self) -> Option<NonNull<[u8]>> {
+        let first = NonNull::new(self.first).filter(|_| self.is_contiguous())?;
+        Some(NonNull::slice_from_raw_parts(first, self.len))
+    }
+
     fn run(&self) -> usize {
         self.gaps.as_ref().map_or(self.len, |gaps| gaps.run)
     }
@@ -221,10 +231,44 @@ impl<'a> HostArray<'a> {
         let mut packed = BufferMut::new(memory, self.len)?;
         match self.bytes() {
             Some(bytes) => copy_piece(&mut packed, bytes, self.len),
-            // SAFETY: the buffer has room for them all.
-            None => unsafe { self.copy::<true>(packed.as_mut_ptr()) },
+            None => self.pack_part(0, &mut packed),
         }
         Ok(packed)
+    }
+
+    /// Fills `packed` with its elements from byte `start` in row-major order.
+    ///
+    /// # Panics
+    ///
+    /// If it has too few.
+    #[inline]
+    pub fn pack_part(&self, start: usize, packed: &mut [u8]) {
+        assert!(start <= self.len && packed.len() <= self.len - start);
+        match self.bytes() {
+            Some(bytes) => copy_bytes(packed, &bytes[start..][..packed.len()]),
+            // SAFETY: the range is checked, and the array is only read.
+            None => unsafe { self.copy::<true>(start, packed.as_mut_ptr(), packed.len()) },
+        }
+    }
+
+    /// Fails if it has a bool that is neither 0 nor 1, as a peer or another language may have written.
+    #[inline]
+    pub fn check_elements(&self) -> Result<()> {
+        match self.bytes() {
+            _ if self.dtype != DType::Bool => Ok(()),
+            Some(bytes) => raw::check_bools(self.dtype, bytes),
+            None => self.check_strided_bools(),
+        }
+    }
+
+    #[cold]
+    fn check_strided_bools(&self) -> Result<()> {
+        let mut block = [0; 4096];
+        (0..self.len).step_by(block.len()).try_for_each(|start| {
+            let len = block.len().min(self.len - start);
+            self.pack_part(start, &mut block[..len]);
+            raw::check_bools(self.dtype, &block[..len])
+        })
     }
 
     /// A tensor with a copy of its elements.
@@ -247,39 +291,69 @@ impl<'a> HostArray<'a> {
         Share::find(arena, self.bytes()?.as_ptr().addr(), self.len)
     }
 
-    /// Copies its elements to `packed` if `OUT`, and otherwise from there.
+    /// Copies `len` bytes of its elements, from byte `start` in row-major order, to `packed` if `OUT` and
+    /// otherwise from there.
     ///
     /// # Safety
     ///
-    /// `packed` must point to `len` bytes, and whichever is written must allow that.
-    unsafe fn copy<const OUT: bool>(&self, mut packed: *mut u8) {
+    /// The array must have those bytes, `packed` must point to as many, and whichever is written must
+    /// allow that.
+    unsafe fn copy<const OUT: bool>(&self, start: usize, mut packed: *mut u8, mut len: usize) {
         let steps = self.gaps.as_ref().map_or(&[(1, 0)][..], |gaps| &gaps.steps);
-        let run = self.run();
+        let run = self.run().max(1);
         let (count, step) = steps[0];
-        let outer = &steps[1..];
-        for row in 0..outer.iter().map(|it| it.0).product() {
+        let mut index = start / run;
+        let mut skipped = start % run;
+        while len > 0 {
             let place = |(rest, at): (usize, *mut u8), &(count, step): &(usize, isize)| {
                 (rest / count, at.wrapping_offset((rest % count) as isize * step))
             };
-            let start = outer.iter().fold((row, self.first), place).1;
-            let mut each = |run: usize| {
-                for index in 0..count as isize {
-                    let at = start.wrapping_offset(index * step);
-                    // SAFETY: `at` is a run of the array's, and `packed` moves through `len` bytes in all.
+            let first = steps.iter().fold((index, self.first), place).1.wrapping_add(skipped);
+            // Either a part of one run, or whole runs up to the end of their row.
+            let (runs, bytes) = match skipped > 0 || len < run {
+                true => (1, len.min(run - skipped)),
+                false => ((len / run).min(count - index % count), run),
+            };
+            let mut each = |bytes: usize| {
+                for number in 0..runs as isize {
+                    let at = first.wrapping_offset(number * step);
+                    // SAFETY: `at` is in a run of the array's, and `packed` moves through `len` bytes.
                     unsafe {
-                        if OUT { ptr::copy(at, packed, run) } else { ptr::copy(packed, at, run) }
+                        if OUT {
+                            ptr::copy(at, packed, bytes)
+                        } else {
+                            ptr::copy(packed, at, bytes)
+                        }
                     };
-                    packed = packed.wrapping_add(run);
+                    packed = packed.wrapping_add(bytes);
                 }
             };
             // With a constant, the copy of an element is one instruction.
-            match run {
+            match bytes {
+                1 => each(1),
                 2 => each(2),
                 4 => each(4),
                 8 => each(8),
-                _ => each(run),
+                _ => each(bytes),
             }
+            len -= runs * bytes;
+            index += runs;
+            skipped = 0;
         }
+    }
+}
+
+impl HostArray<'static> {
+    /// Its bytes as a buffer for a receive that outlasts the call, if it is contiguous and no other transfer
+    /// has them. It is registered memory where that is possible. Drop the buffer before the loan, and the
+    /// loan before the array.
+    pub fn lend(&mut self, arena: &Arena) -> Result<Option<(BufferMut, Loan)>> {
+        self.check_destination()?;
+        Ok(match self.find_in(arena) {
+            Some(share) => share.lend(),
+            // SAFETY: whoever made the array leaves its elements to the transfers that it is given to.
+            None => self.as_ptr().map(|bytes| unsafe { Loan::of(bytes) }),
+        })
     }
 }
 
@@ -301,13 +375,35 @@ impl HostArrayMut<'_> {
     /// Overwrites the elements with as many in row-major order.
     pub fn unpack(&mut self, packed: &[u8]) {
         assert_eq!(packed.len(), self.len);
+        self.unpack_part(0, packed);
+    }
+
+    /// Overwrites the elements from byte `start` in row-major order.
+    ///
+    /// # Panics
+    ///
+    /// If it has too few.
+    pub fn unpack_part(&mut self, start: usize, packed: &[u8]) {
+        let total = self.len;
+        assert!(start <= total && packed.len() <= total - start);
         let source = packed.as_ptr_range();
         let is_apart = !self.overlaps(&(source.start.addr()..source.end.addr()));
         match is_apart.then(|| self.bytes_mut()).flatten() {
-            Some(bytes) => copy_piece(bytes, packed, packed.len()),
-            // SAFETY: the array is writable, the length is checked, and `packed` is only read.
-            None => unsafe { self.copy::<false>(packed.as_ptr().cast_mut()) },
+            Some(bytes) => copy_piece(&mut bytes[start..][..packed.len()], packed, total),
+            // SAFETY: it is mutably borrowed.
+            None => unsafe { self.unpack_shared(start, packed) },
         }
+    }
+
+    /// As [`unpack_part`](Self::unpack_part), for a holder that shares it.
+    ///
+    /// # Safety
+    ///
+    /// Nothing else may be using those elements.
+    pub unsafe fn unpack_shared(&self, start: usize, packed: &[u8]) {
+        assert!(start <= self.len && packed.len() <= self.len - start);
+        // SAFETY: the array is writable, the range is checked, and `packed` is only read.
+        unsafe { self.copy::<false>(start, packed.as_ptr().cast_mut(), packed.len()) }
     }
 
     /// Its bytes as registered memory, if they are in a block that `arena` has
@@ -325,12 +421,6 @@ impl HostArrayMut<'_> {
             None => Some(Loan::scoped(self.bytes_mut()?, receive)),
         }
     }
-
-    /// Fails if a peer has written a bool that is neither 0 nor 1.
-    #[inline]
-    pub fn check_elements(&self) -> Result<()> {
-        self.bytes().map_or(Ok(()), |bytes| raw::check_bools(self.dtype, bytes))
-    }
 }
 
 impl<'a> Deref for HostArrayMut<'a> {
@@ -345,7 +435,7 @@ impl<'a> Deref for HostArrayMut<'a> {
 impl Drop for HostArrayMut<'_> {
     #[inline]
     fn drop(&mut self) {
-        if self.check_elements().is_err() {
+        if self.is_contiguous() && self.check_elements().is_err() {
             self.bytes_mut().into_iter().flatten().for_each(|byte| *byte = u8::from(*byte != 0));
         }
     }
@@ -376,6 +466,36 @@ mod tests {
         assert_eq!(array.extent().len(), 11);
         array.as_mut().unwrap().unpack(&[20, 21, 22, 23, 24, 25]);
         assert_eq!(values, [0, 23, 2, 20, 4, 24, 6, 21, 8, 25, 10, 22]);
+    }
+
+    #[test]
+    fn any_part_of_a_strided_array_is_that_part_of_the_whole() {
+        let mut values = Vec::from_iter(0..=255u8);
+        for (dims, strides) in [([2, 3, 5], [100, 20, 1]), ([4, 2, 3], [2, 100, 9])] {
+            let first = values.as_mut_ptr();
+            let strides = Some(&strides[..]);
+            let layout = Layout {
+                first,
+                dtype: DType::U8,
+                dims: &dims,
+                strides,
+                unit: 1,
+                is_writable: true,
+            };
+            // SAFETY: every offset is below 256, and `values` is left alone until the array has gone.
+            let mut array = unsafe { HostArray::of_layout(layout) }.unwrap();
+            for end in 0..=array.byte_len() {
+                for start in 0..=end {
+                    let mut whole = array.pack(&Heap).unwrap();
+                    let mut part = vec![0; end - start];
+                    array.pack_part(start, &mut part);
+                    assert_eq!(part, whole[start..end]);
+                    whole[start..end].iter_mut().for_each(|byte| *byte = !*byte);
+                    array.as_mut().unwrap().unpack_part(start, &whole[start..end]);
+                    assert_eq!(*array.pack(&Heap).unwrap(), *whole);
+                }
+            }
+        }
     }
 
     #[test]

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use tensorlane_base::{Promise, Wait};
 use tensorlane_os::Origin;
-use tensorlane_tensor::{BufferMut, Memory};
+use tensorlane_tensor::{Buffer, BufferMut, Memory};
 
 /// Dropping it waits until the buffer that it came with has been dropped, so that no read can land
 /// in the bytes any more. A read ends when it has arrived or its peer is given up.
@@ -24,10 +24,34 @@ impl Loan {
         (Self { returned: returned.clone(), origin: Origin::here() }, Borrower(returned))
     }
 
+    /// Ends it without waiting.
+    ///
+    /// # Safety
+    ///
+    /// The caller must see to it that no read lands in the bytes once they are no longer borrowed.
+    pub unsafe fn dismiss(self) {
+        self.returned.keep(|| ());
+    }
+
     /// Gives `borrow` a buffer of `bytes`, and does not return before that buffer has been dropped.
     pub(crate) fn scoped<T>(bytes: &mut [u8], borrow: impl FnOnce(BufferMut) -> T) -> T {
+        // SAFETY: the bytes are mutably borrowed until the loan has dropped, even by unwinding.
+        let (buffer, _loan) = unsafe { Self::of(NonNull::from(bytes)) };
+        borrow(buffer)
+    }
+
+    /// The same for bytes that are only read, and for every clone of the buffer.
+    pub fn scoped_to_read<T>(bytes: &[u8], borrow: impl FnOnce(Buffer) -> T) -> T {
         let (_loan, borrower) = Self::new();
-        borrow(BufferMut::owning(Lent { bytes: NonNull::from(bytes), _borrower: borrower }))
+        borrow(Buffer::new(Lent { bytes: bytes.into(), is_writable: false, _borrower: borrower }))
+    }
+
+    /// # Safety
+    ///
+    /// `bytes` must be writable, and left to the buffer, until the loan has been dropped.
+    pub(crate) unsafe fn of(bytes: NonNull<[u8]>) -> (BufferMut, Self) {
+        let (loan, borrower) = Self::new();
+        (BufferMut::owning(Lent { bytes, is_writable: true, _borrower: borrower }), loan)
     }
 }
 
@@ -48,22 +72,23 @@ impl Drop for Borrower {
 
 struct Lent {
     bytes: NonNull<[u8]>,
+    is_writable: bool,
     _borrower: Borrower,
 }
 
-// SAFETY: it stands for a `&mut [u8]`, which any thread may use.
+// SAFETY: it stands for a reference to bytes, which any thread may use.
 unsafe impl Send for Lent {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Lent {}
 
-// SAFETY: `scoped` has the bytes mutably borrowed, and neither returns nor unwinds until this drops.
+// SAFETY: the lender has the bytes borrowed, mutably if they are writable, until this drops.
 unsafe impl Memory for Lent {
     fn bytes(&self) -> NonNull<[u8]> {
         self.bytes
     }
 
     fn is_writable(&self) -> bool {
-        true
+        self.is_writable
     }
 }
 

@@ -14,6 +14,8 @@ pub enum Held {
     /// A set's manifest, and the tensors that it lists.
     Set(Buffer, Arc<Set>),
     Gpu(Arc<dyn GpuMemory>),
+    /// The provider has the bytes, as the loan with this id.
+    Loan(u64),
 }
 
 /// A GPU's memory, with the event at which it is ready. The machine only holds it: the methods that

@@ -14,27 +14,33 @@ mod key;
 mod machine;
 mod matching;
 mod parcel;
+mod piece;
 mod progress;
 mod protocol;
 mod publish;
 mod request;
 mod resolver;
+mod schedules;
 mod wire;
 
 pub use connection::Route;
 pub use endpoint::{
-    Backpressure, Delivery, Endpoint, GpuPath, Inbox, Lease, LocalGpu, PartRead, Request, SetLease,
-    Sources, Take, close_before_exit,
+    Backpressure, Delivery, Ended, Endpoint, GpuPath, Inbox, Lease, LocalGpu, News, PartRead,
+    Request, Schedule, SetLease, Sources, Swap, Take, close_before_exit,
 };
 pub use key::{Channel, Key, StepId};
 #[cfg(feature = "fuzz")]
 pub use machine::fuzz::{check as check_machine, offer_seeds, seeds as machine_seeds};
-pub use progress::Awaited;
+pub use piece::{CallKey, Claim, Contents, Label, Piece, Unread};
+pub use protocol::loan::Loan;
+pub use protocol::piece::{Outbound, Sent};
+pub use protocol::select::{Memory, Tenure};
 #[cfg(feature = "fuzz")]
 pub use publish::manifest::{check as check_manifest, seeds as manifest_seeds};
 pub use publish::part::Part;
-pub use request::Receipt;
+pub use request::{Receipt, RequestId, ScheduleId};
 pub use resolver::Device;
+pub use schedules::Awaited;
 #[cfg(feature = "fuzz")]
 pub use wire::check as check_offer;
 pub use wire::{INLINE_LIMIT, Version};

@@ -41,6 +41,17 @@ impl Offer {
     }
 }
 
+/// Tells one streamed tensor from the others that its sender's process has sent.
+pub type StreamId = u64;
+
+/// Some of a tensor that is being streamed, from byte `start`.
+#[derive(Clone, Copy, Debug)]
+pub struct Chunk {
+    pub stream: StreamId,
+    pub start: usize,
+    pub offer: Offer,
+}
+
 /// A peer's offer that a receive has matched.
 #[derive(Clone, Copy, Debug)]
 pub struct RemoteOffer {

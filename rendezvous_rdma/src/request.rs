@@ -6,11 +6,17 @@ use std::ops::{Index, IndexMut};
 use foldhash::HashMap;
 use slab::Slab;
 use tensorlane_base::{Error, Rank, Result};
+use tensorlane_memory_registry::HostArray;
+use tensorlane_tensor::BufferMut;
 use tensorlane_transport::Span;
 
-use crate::parcel::{Destination, Header, Parcel, Release, RemoteOffer};
+use crate::key::StepId;
+use crate::parcel::{Destination, Header, Parcel, Release, RemoteOffer, StreamId};
 
+/// Names a request to the machine that has it.
 pub type RequestId = usize;
+/// The same for a schedule.
+pub type ScheduleId = usize;
 /// Never used twice, so a request that outlives its inbox finds none.
 pub type InboxId = u64;
 /// Orders the tensors that a receive may give back. It is [`NO_ARRIVAL`] for any other.
@@ -65,7 +71,8 @@ pub enum Outcome {
     Filled(Destination),
     /// The holder must end the lease.
     Leased(Header, RemoteOffer),
-    /// A send whose memory is free again.
+    /// A send whose memory is free again, a schedule that has done its work, or a receive whose
+    /// [`Sink::Strided`] has been filled.
     Released,
     Failed(Error, Option<Destination>),
 }
@@ -121,6 +128,8 @@ pub enum Stage {
     Reading(Reading),
     /// A send that waits for its release.
     Offered,
+    /// A schedule of this step goes on in the background.
+    Scheduled(StepId),
     Done(Outcome),
 }
 
@@ -132,6 +141,7 @@ pub enum Owner {
     /// The same, by way of a callback.
     Callback,
     Inbox(InboxId, usize),
+    Schedule(ScheduleId),
     /// The caller has given up, but the request could not be stopped.
     Nobody,
     /// The caller has given up, and the tensor waits for another receive.
@@ -140,12 +150,34 @@ pub enum Owner {
     Successor(RequestId),
 }
 
+/// A receive's end of a stream.
+#[derive(Default)]
+pub struct Inflow {
+    pub stream: StreamId,
+    /// The bytes of the chunks that have been announced, and of those that have been copied.
+    pub announced: usize,
+    pub copied: usize,
+    /// Where they go, if the receive has no destination of its own.
+    pub sink: Sink,
+}
+
+#[derive(Default)]
+pub enum Sink {
+    #[default]
+    None,
+    Fresh(BufferMut),
+    /// An array with gaps, whose caller waits for as long as the receive is posted.
+    Strided(HostArray<'static>),
+}
+
 pub struct Request {
     pub peer: Rank,
     pub owner: Owner,
     pub stage: Stage,
     /// The sender's bytes that a posted receive has already copied from pipelined fragments.
     pub prefix: Option<Span>,
+    /// What a posted receive has had of a stream, and where it puts that.
+    pub inflow: Option<Box<Inflow>>,
     /// Orders a posted receive among the wildcard receives.
     pub posted: u64,
     /// That of the tensor that a receive has matched.
@@ -159,6 +191,7 @@ pub struct Request {
 pub enum Followup {
     None,
     Run(Callback),
+    Wake(ScheduleId),
     /// Nobody will take it.
     Discard,
 }
@@ -185,6 +218,7 @@ impl Requests {
             owner,
             stage,
             prefix: None,
+            inflow: None,
             posted: 0,
             arrival: NO_ARRIVAL,
             claim: None,
@@ -255,6 +289,7 @@ impl Requests {
                 }
                 None => Followup::Discard,
             },
+            Owner::Schedule(schedule) => Followup::Wake(schedule),
             Owner::Nobody => Followup::Discard,
         }
     }

@@ -5,11 +5,14 @@
 //! head    = kind:u8 notices:u8 channel:u8 dtype:u8 rank:u8 location:u8 slot:u16
 //! body    = INLINE: bytes    REMOTE: offer region offset len    ERROR, ABORT: report
 //!           REQUEST: offer start end    FRAGMENT: region offset len
+//!           CHUNK: stream start offer region offset len    REPEAT: stream offer region offset len
+//!           PIECE: call signature:16 bytes, and then bytes, nothing, or offer region offset len
 //! ```
 //!
 //! Integers are little-endian, and one 64-bit word unless marked. Everything starts on a word, since
 //! a processor stalls when it loads a word that was just stored in pieces. `slot` picks a known
-//! name, or with its top bit says that a new one follows.
+//! name, or with its top bit says that a new one follows. A piece has its strand in place of a dtype,
+//! and its location says which of the three bodies it has.
 //!
 //! A tensor of up to 40 bytes, or the offer of a vector with one release piggybacked, takes at most 56
 //! bytes: one cache line of a shared-memory ring.
@@ -23,7 +26,8 @@ use tensorlane_tensor::{DType, Shape};
 use tensorlane_transport::{MAX_MESSAGE, MessageBuffer, Span};
 
 use crate::key::{Channel, Key, MAX_NAME, StepId};
-use crate::parcel::{Body, Header, Item, Location, Offer, OfferId};
+use crate::parcel::{Body, Chunk, Header, Item, Location, Offer, OfferId, StreamId};
+use crate::piece::{CallKey, Label, PieceBody};
 
 /// A tensor of up to this many bytes rides inside its offer. Beyond it a read is faster.
 pub const INLINE_LIMIT: usize = 1024;
@@ -56,6 +60,15 @@ const CLOSING: u8 = 5;
 const NOTICES: u8 = 6;
 const REQUEST: u8 = 7;
 const FRAGMENT: u8 = 8;
+const PIECE: u8 = 9;
+const CHUNK: u8 = 10;
+const REPEAT: u8 = 11;
+
+/// The locations of a piece.
+const PIECE_INLINE: u8 = 0;
+const PIECE_PUSHED: u8 = 1;
+const PIECE_OFFERED: u8 = 2;
+const PIECE_AWAITED: u8 = 3;
 
 /// Which version of a published set to open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -142,6 +155,10 @@ pub enum Outgoing<'a> {
     Remote(&'a Key<'a>, DType, &'a Shape, Offer),
     /// How much is written of a tensor whose offer is to come.
     Fragment(&'a Key<'a>, &'a Header, Span),
+    Chunk(&'a Key<'a>, &'a Header, Chunk),
+    /// The offer of a whole tensor whose stream may have delivered it already.
+    Repeat(&'a Key<'a>, &'a Header, StreamId, Offer),
+    Piece(&'a Label, PieceBody<'a>),
     Error(&'a Key<'a>, &'a Error),
     Lookup(&'a Key<'a>, Wanted),
     /// For some bytes of an offer that is in a GPU's memory.
@@ -156,6 +173,9 @@ pub enum Outgoing<'a> {
 pub enum Incoming<'a> {
     Item(Key<'a>, Item<'a>),
     Fragment(Key<'a>, Header, Span),
+    Chunk(Key<'a>, Header, Chunk),
+    Repeat(Key<'a>, Header, StreamId, Offer),
+    Piece(Label, PieceBody<'a>),
     Lookup(Key<'a>, Wanted),
     Request(Key<'a>, OfferId, Range<usize>),
     Abort(StepId, Error),
@@ -249,6 +269,31 @@ impl Writer<'_> {
         self.word(span.len as u64);
     }
 
+    #[inline(always)]
+    fn offer(&mut self, offer: Offer) {
+        self.word(offer.id.into());
+        self.span(offer.span);
+    }
+
+    #[inline(always)]
+    fn piece(&mut self, label: &Label, body: PieceBody<'_>) -> u64 {
+        let head = self.channel(Channel::Step(label.call.step));
+        self.word(label.call.number);
+        self.bytes(&label.signature);
+        let location = match body {
+            PieceBody::Inline(bytes) => {
+                self.bytes(bytes);
+                PIECE_INLINE
+            }
+            PieceBody::Pushed => PIECE_PUSHED,
+            PieceBody::Offered { offer, is_waiting } => {
+                self.offer(offer);
+                if is_waiting { PIECE_AWAITED } else { PIECE_OFFERED }
+            }
+        };
+        head | u64::from(label.strand) << DTYPE | u64::from(location) << LOCATION
+    }
+
     fn error(&mut self, error: &Error) {
         self.bytes(&postcard::to_stdvec(&Report::from(error)).expect("a report always serialises"));
     }
@@ -274,8 +319,7 @@ pub fn encode<'a>(
         }
         Outgoing::Remote(key, dtype, shape, offer) => {
             let head = out.key(key, names) | out.header(dtype, shape);
-            out.word(offer.id.into());
-            out.span(offer.span);
+            out.offer(offer);
             (REMOTE, head | (offer.location as u64) << LOCATION)
         }
         Outgoing::Fragment(key, header, span) => {
@@ -283,6 +327,20 @@ pub fn encode<'a>(
             out.span(span);
             (FRAGMENT, head)
         }
+        Outgoing::Chunk(key, header, Chunk { stream, start, offer }) => {
+            let head = out.key(key, names) | out.header(header.dtype, &header.shape);
+            out.word(stream);
+            out.word(start as u64);
+            out.offer(offer);
+            (CHUNK, head)
+        }
+        Outgoing::Repeat(key, header, stream, offer) => {
+            let head = out.key(key, names) | out.header(header.dtype, &header.shape);
+            out.word(stream);
+            out.offer(offer);
+            (REPEAT, head)
+        }
+        Outgoing::Piece(label, body) => (PIECE, out.piece(label, body)),
         Outgoing::Error(key, error) => {
             let head = out.key(key, names);
             out.error(error);
@@ -340,6 +398,13 @@ fn span([region, offset, len]: [[u8; 8]; 3]) -> Span {
 }
 
 #[inline(always)]
+fn offer(bytes: &[u8], location: Location) -> Option<Offer> {
+    let (&[id, region, offset, len], []) = bytes.as_chunks() else { return None };
+    let id = u32::try_from(u64::from_le_bytes(id)).ok().filter(|id| id >> 30 == 0)?;
+    Some(Offer { id, span: span([region, offset, len]), location })
+}
+
+#[inline(always)]
 fn padded<'a>(bytes: &mut &'a [u8], len: usize) -> Option<&'a [u8]> {
     bytes.split_off(..len.next_multiple_of(8))?.get(..len)
 }
@@ -377,16 +442,34 @@ impl<'a> Message<'a> {
     /// Where the bytes are, if this is the offer of a tensor.
     #[inline(always)]
     pub fn body(&self) -> Option<Body<'a>> {
-        match (self.head as u8, self.body.as_chunks()) {
-            (INLINE, _) => Some(Body::Inline(self.body)),
-            (REMOTE, (&[id, region, offset, len], [])) => {
-                let id = u32::try_from(u64::from_le_bytes(id)).ok().filter(|id| id >> 30 == 0)?;
+        match self.head as u8 {
+            INLINE => Some(Body::Inline(self.body)),
+            REMOTE => {
                 let locations = [Location::Host, Location::Gpu, Location::GpuUnfinished];
                 let location = *locations.get(usize::from((self.head >> LOCATION) as u8))?;
-                Some(Body::Offered(Offer { id, span: span([region, offset, len]), location }))
+                offer(self.body, location).map(Body::Offered)
             }
             _ => None,
         }
+    }
+
+    /// The label and the body, if this is a piece.
+    #[inline(always)]
+    pub fn piece(&self) -> Option<(Label, PieceBody<'a>)> {
+        let (PIECE, Channel::Step(step)) = (self.head as u8, self.channel) else { return None };
+        let mut rest = self.body;
+        let call = CallKey { step, number: word(&mut rest)? };
+        let (&signature, rest) = rest.split_first_chunk()?;
+        let body = match (self.head >> LOCATION) as u8 {
+            PIECE_INLINE => PieceBody::Inline(rest),
+            PIECE_PUSHED if rest.is_empty() => PieceBody::Pushed,
+            location @ (PIECE_OFFERED | PIECE_AWAITED) => PieceBody::Offered {
+                offer: offer(rest, Location::Host)?,
+                is_waiting: location == PIECE_AWAITED,
+            },
+            _ => return None,
+        };
+        Some((Label { call, strand: (self.head >> DTYPE) as u8, signature }, body))
     }
 
     /// Whether the tensor has this dtype and shape.
@@ -425,6 +508,20 @@ impl<'a> Message<'a> {
                 let (words, []) = self.body.as_chunks() else { return None };
                 Incoming::Fragment(key, self.any_header()?, span(words.try_into().ok()?))
             }
+            (CHUNK, Channel::User) => {
+                let mut rest = self.body;
+                let stream = word(&mut rest)?;
+                let start = word(&mut rest)? as usize;
+                let chunk = Chunk { stream, start, offer: offer(rest, Location::Host)? };
+                Incoming::Chunk(key, self.any_header()?, chunk)
+            }
+            (REPEAT, Channel::User) => {
+                let mut rest = self.body;
+                let stream = word(&mut rest)?;
+                let offer = offer(rest, Location::Host)?;
+                Incoming::Repeat(key, self.header(offer.span.len)?, stream, offer)
+            }
+            (PIECE, _) => self.piece().map(|(label, body)| Incoming::Piece(label, body))?,
             (ERROR, _) => Incoming::Item(key, Item::Error(error()?)),
             (LOOKUP, Channel::Publish(_)) => {
                 let (&[kind, version], []) = self.body.as_chunks() else { return None };

@@ -100,6 +100,84 @@ fn nothing_lands_in_a_slice_after_its_receive_has_timed_out() {
     });
 }
 
+/// A sender gives a receiver only so long to answer, so on a busy host this may take several tries.
+#[test]
+fn a_waiting_receiver_is_sent_a_slice_with_no_copy_of_its_size() {
+    let len = if is_emulated() { 8 * MIB } else { 32 * MIB };
+    Job::of(2).alone().run(|world| {
+        let values = bytes(&world, 4, len);
+        eventually(|| {
+            let world = world.duplicate().unwrap();
+            let group = world.group("all", 0..2).unwrap();
+            if world.rank() == 0 {
+                await_signal(&world, 1);
+                world.send_slice(1, "x", [len], &values).unwrap();
+            } else {
+                let into = world.zeros::<u8>([len]).unwrap();
+                let receive = world.start_recv_into(0, "x", into).unwrap();
+                signal(&world, 0);
+                assert_pattern(&receive.wait().unwrap().freeze(), 4, len);
+            }
+            let mut peak = [if world.rank() == 0 { world.memory_usage().peak as u64 } else { 0 }];
+            group.all_reduce_slice(&mut peak, Reduce::Max).unwrap();
+            world.close().unwrap();
+            peak[0] < 6 * MIB as u64
+        });
+        world.close()
+    });
+}
+
+#[test]
+fn a_large_slice_is_sent_at_once_to_a_receiver_that_is_stopped_while_it_waits() {
+    let len = 5 * MIB;
+    let mut job = Job::of(2).start(|world| {
+        exchange(&world, &[1]);
+        if world.rank() == 0 {
+            pause();
+            let mut values = bytes(&world, 5, len);
+            world.send_slice(1, "x", [len], &values)?;
+            values.fill(0);
+            say("sent");
+        } else {
+            let receive = world.start_recv(0, "x")?;
+            say("posted");
+            assert_pattern(&receive.wait()?, 5, len);
+        }
+        world.close()
+    });
+    job.expect(0, "paused");
+    job.expect(1, "posted");
+    job.signal(1, Signal::STOP);
+    job.resume(0);
+    job.expect(0, "sent");
+    job.signal(1, Signal::CONT);
+    job.finish();
+}
+
+#[test]
+fn receives_that_keep_timing_out_get_each_large_slice_once() {
+    let len = 3 * MIB;
+    let count = if is_emulated() { 2 } else { 12 };
+    Job::of(2).run(|world| {
+        let mut values = vec![0; len];
+        for seed in 0..count {
+            if world.rank() == 0 {
+                world.send_slice(1, "x", [len], &bytes(&world, seed, len))?;
+                continue;
+            }
+            let mut timeout = Duration::from_micros(100);
+            while let Err(error) =
+                world.with_timeout(timeout).recv_slice(0, "x", [len], &mut values)
+            {
+                assert_eq!(error.kind(), DeadlineExceeded);
+                timeout += timeout / 8;
+            }
+            assert!(values == bytes(&world, seed, len));
+        }
+        world.close()
+    });
+}
+
 #[test]
 fn slices_are_reduced_and_broadcast_in_place() {
     Job::of(3).run(|world| {

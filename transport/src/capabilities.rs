@@ -22,6 +22,8 @@ pub struct Capabilities {
     pub maps_peer_memory: bool,
     /// Peers can read a region that is not shared memory, such as a caller's own buffer.
     pub serves_private_memory: bool,
+    /// It copies what a peer reads itself, and so can [lend](crate::Provider::lend) any memory.
+    pub lends_unregistered: bool,
     /// A read can land in memory that is not registered. Only `poll` then writes there.
     pub reads_into_unregistered: bool,
     /// A GPU's memory may be registered, as a source or a destination.
@@ -38,6 +40,7 @@ impl Capabilities {
         family: Family::Shm,
         maps_peer_memory: true,
         serves_private_memory: false,
+        lends_unregistered: false,
         reads_into_unregistered: true,
         reaches_gpu: false,
         eager_limit: 0,
@@ -49,6 +52,7 @@ impl Capabilities {
         family: Family::Rdma,
         maps_peer_memory: false,
         serves_private_memory: true,
+        lends_unregistered: false,
         reads_into_unregistered: false,
         reaches_gpu: true,
         eager_limit: 0,
@@ -61,6 +65,7 @@ impl Capabilities {
             family: Family::Tcp,
             maps_peer_memory: false,
             serves_private_memory: true,
+            lends_unregistered: true,
             reads_into_unregistered: true,
             reaches_gpu: false,
             eager_limit,

@@ -235,12 +235,27 @@ pub trait Provider: Send {
     /// having done nothing, if the wire is full.
     fn expose(&mut self, peer: Rank, region: u64) -> Result<bool>;
 
+    /// Lets `peer` read `bytes` as the region `loan`, which is a [new id](Region::new_id), until
+    /// [`end_loan`](Self::end_loan) or the end of the connection drops them. Lending under that id again
+    /// drops them too, and reads go on from the new bytes, which must be a copy.
+    ///
+    /// It does nothing unless the provider [`lends_unregistered`](Capabilities::lends_unregistered) memory.
+    fn lend(&mut self, _peer: Rank, _loan: u64, _bytes: Buffer) {}
+
+    /// How many bytes of a loan have been sent to `peer`, if it has asked for any.
+    fn served_of_loan(&self, _peer: Rank, _loan: u64) -> Option<usize> {
+        None
+    }
+
+    /// Drops the bytes of a loan. A peer that is still reading them loses its connection.
+    fn end_loan(&mut self, _peer: Rank, _loan: u64) {}
+
     /// Sends a copy of up to [`MAX_MESSAGE`] bytes. Says false, having sent nothing, if the wire is
     /// full or the connection is gone.
     fn send(&mut self, peer: Rank, message: &[u8]) -> bool;
 
     /// As [`send`](Self::send), with an eager payload of up to the
-    /// [`eager_limit`](Capabilities::eager_limit): the bytes that the message offers to be read.
+    /// [`eager_limit`](Capabilities::eager_limit), which arrives if the message does.
     fn send_with_payload(&mut self, peer: Rank, message: &[u8], _bytes: &[u8]) -> bool {
         self.send(peer, message)
     }

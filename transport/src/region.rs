@@ -73,8 +73,13 @@ impl Region {
     }
 
     fn of(bytes: NonNull<[u8]>, memory: Backing) -> Self {
+        Self { id: Self::new_id(), bytes, memory }
+    }
+
+    /// An id that no region of this process has had, or will have.
+    pub fn new_id() -> u64 {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
-        Self { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), bytes, memory }
+        NEXT_ID.fetch_add(1, Ordering::Relaxed)
     }
 
     /// The id by which peers name this region.

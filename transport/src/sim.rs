@@ -261,11 +261,7 @@ impl Provider for Sim {
     fn send_with_payload(&mut self, peer: Rank, message: &[u8], bytes: &[u8]) -> bool {
         let mut wires = self.network.lock();
         let eager_payload =
-            if bytes.len() <= self.traits.capabilities.eager_limit && wires.rng.bool() {
-                bytes
-            } else {
-                &[]
-            };
+            if bytes.len() <= self.traits.capabilities.eager_limit { bytes } else { &[] };
         let depth = wires.depth;
         let open = wires.end(self.rank, peer).open.is_some();
         let end = wires.end(peer, self.rank);

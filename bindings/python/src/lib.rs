@@ -9,12 +9,14 @@
 
 mod arguments;
 mod array;
+mod collective;
 mod dlpack;
 mod dtypes;
 mod errors;
 mod graphs;
 mod group;
 mod join;
+mod numbers;
 mod pending;
 mod published;
 mod tensor;

@@ -1,24 +1,27 @@
 //! `Pending`, and the results of receives.
 
+use std::sync::Arc;
+
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::PyList;
-use tensorlane::binding::{Receipt, Request};
+use tensorlane::binding::{Receipt, Request, Results};
 use tensorlane::{Tensor, World};
-use tensorlane_base::{Error, Rank, error};
+use tensorlane_base::{Error, Rank, Result, error};
 
 use crate::arguments::Timeout;
 use crate::array::Array;
+use crate::collective::Call;
 use crate::errors::{OrRaise, exception};
 use crate::tensor::Output;
 use crate::waiting;
 
-/// A send or a receive that goes on while the program does something else. Dropping a receive cancels
-/// it, and it has then consumed nothing.
+/// A send, a receive or a collective that goes on while the program does something else. Dropping a receive
+/// cancels it, and it has then consumed nothing.
 #[pyclass(frozen, module = "tensorlane")]
 pub struct Pending {
-    world: World,
-    name: Box<str>,
+    /// Where a receive's result can be given back.
+    origin: Option<(World, Box<str>)>,
     state: Mutex<State>,
 }
 
@@ -28,6 +31,8 @@ type Destination = (Array, Py<PyAny>);
 enum State {
     /// The request ends in a tensor if it is a receive with no destination. It drops before that does.
     Going(Box<Request<Option<Tensor>>>, Option<Box<Destination>>),
+    /// With this member's index.
+    Collective(Box<Request<Results>>, Arc<Call>, usize),
     Ended {
         result: Py<PyAny>,
         /// If it is a receive.
@@ -71,6 +76,26 @@ pub fn give_back(
     Ok(())
 }
 
+/// What the wait raised, and the request's outcome if it has ended.
+fn wait_for<T>(
+    py: Python<'_>,
+    request: &mut Request<T>,
+    timeout: Option<Timeout>,
+) -> (PyResult<()>, Option<Result<T>>)
+where
+    T: Send,
+{
+    let mut ended = None;
+    let waited = waiting::wait(py, timeout, |options| {
+        match request.wait(options.start()) {
+            Err(error) if request.is_going_on() => return Err(error),
+            outcome => ended = Some(outcome),
+        }
+        Ok(())
+    });
+    (waited, ended)
+}
+
 fn busy() -> PyErr {
     exception(error!(FailedPrecondition, "another thread is waiting for this transfer"))
 }
@@ -83,7 +108,11 @@ impl Pending {
         into: Option<Destination>,
     ) -> Self {
         let state = Mutex::new(State::Going(Box::new(request), into.map(Box::new)));
-        Self { world: world.clone(), name: name.into(), state }
+        Self { origin: Some((world.clone(), name.into())), state }
+    }
+
+    pub fn of_collective(request: Request<Results>, call: Arc<Call>, index: usize) -> Self {
+        Self { origin: None, state: Mutex::new(State::Collective(Box::new(request), call, index)) }
     }
 
     /// Gives the transfer up, or its result back. Says false if it had failed or is a finished send.
@@ -97,8 +126,14 @@ impl Pending {
         ) {
             // This may wait for a read that is landing in the caller's array.
             State::Going(request, _into) => py.detach(|| drop(request)),
+            // It goes on. Letting go of its arrays needs the interpreter, which progress must not wait for.
+            State::Collective(request, call, _) => {
+                py.detach(|| drop(request.on_completion(move |_| drop(call))));
+            }
             State::Ended { result, receipt: Some(receipt), .. } => {
-                give_back(&self.world, &self.name, receipt, result.bind(py))?;
+                if let Some((world, name)) = &self.origin {
+                    give_back(world, name, receipt, result.bind(py))?;
+                }
             }
             _ => {}
         }
@@ -112,23 +147,29 @@ impl Pending {
     fn is_ready(&self, py: Python<'_>) -> bool {
         py.detach(|| match self.state.try_lock().as_deref() {
             Some(State::Going(request, _)) => request.is_ready(),
+            Some(State::Collective(request, ..)) => request.is_ready(),
             state => state.is_some(),
         })
     }
 
-    /// Waits for it, and gives what `recv` would. After a timeout or an interrupt it is still going on.
+    /// Waits for it, and gives what the call that does wait would. After a timeout or an interrupt it is still going on.
     #[pyo3(signature = (timeout=None))]
     fn wait(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<Py<PyAny>> {
         let state = &mut *self.state.try_lock().ok_or_else(busy)?;
-        if let State::Going(request, into) = state {
-            let mut ended = None;
-            let waited = waiting::wait(py, timeout, |options| {
-                match request.wait(options.start()) {
-                    Err(error) if request.is_going_on() => return Err(error),
-                    outcome => ended = Some(outcome),
+        if let State::Collective(request, call, index) = state {
+            let (waited, ended) = wait_for(py, request, timeout);
+            match ended {
+                Some(Ok(results)) => {
+                    let result = call.result(py, *index, results)?;
+                    *state = State::Ended { result, receipt: None, is_returned: false };
                 }
-                Ok(())
-            });
+                Some(Err(error)) => *state = State::Failed(error),
+                None => {}
+            }
+            waited?;
+        }
+        if let State::Going(request, into) = state {
+            let (waited, ended) = wait_for(py, request, timeout);
             match ended {
                 Some(Ok(tensor)) => {
                     let result = received_object(py, tensor, into.take().map(|it| it.1))?;
@@ -146,7 +187,9 @@ impl Pending {
                 Ok(result.clone_ref(py))
             }
             State::Failed(error) => Err(exception(error.clone())),
-            State::Going(..) => unreachable!("a wait that leaves it going on has raised"),
+            State::Going(..) | State::Collective(..) => {
+                unreachable!("a wait that leaves it going on has raised")
+            }
         }
     }
 

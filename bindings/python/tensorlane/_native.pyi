@@ -37,7 +37,7 @@ __all__ = [
 # Anything with the buffer protocol or DLPack.
 _Array: TypeAlias = Any
 _Out = TypeVar("_Out")
-_Op: TypeAlias = Literal["sum", "product", "min", "max", "mean"]
+_Op: TypeAlias = Literal["sum", "product", "min", "max", "mean", "band", "bor", "bxor"]
 _Shape: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 
 VERSION: str
@@ -186,13 +186,35 @@ class Group:
     def barrier(self, *, timeout: float | None = None) -> None: ...
     def all_reduce(
         self, array: _Array, op: _Op = "sum", *, timeout: float | None = None
-    ) -> None: ...
+    ) -> Any: ...
     def reduce(
         self, array: _Array, root: int, op: _Op = "sum", *, timeout: float | None = None
-    ) -> None: ...
-    def broadcast(self, array: _Array, root: int, *, timeout: float | None = None) -> None: ...
+    ) -> Any: ...
+    def scan(
+        self,
+        array: _Array,
+        op: _Op = "sum",
+        *,
+        exclusive: bool = False,
+        timeout: float | None = None,
+    ) -> Any: ...
+    def broadcast(self, array: _Array, root: int, *, timeout: float | None = None) -> Any: ...
+    def all_reduce_loc(
+        self,
+        array: _Array,
+        op: Literal["min", "max"],
+        *,
+        locations: _Array | None = None,
+        timeout: float | None = None,
+    ) -> Any: ...
     def all_gather(
         self, array: _Array, *, out: _Array | None = None, timeout: float | None = None
+    ) -> Any: ...
+    def gather(
+        self, array: _Array, root: int, *, out: _Array | None = None, timeout: float | None = None
+    ) -> Any: ...
+    def scatter(
+        self, array: _Array, root: int, *, out: _Array | None = None, timeout: float | None = None
     ) -> Any: ...
     def reduce_scatter(
         self,
@@ -205,6 +227,72 @@ class Group:
     def all_to_all(
         self, array: _Array, *, out: _Array | None = None, timeout: float | None = None
     ) -> Any: ...
+    def all_gatherv(
+        self, array: _Array, *, out: _Array | None = None, timeout: float | None = None
+    ) -> Any: ...
+    def gatherv(
+        self, array: _Array, root: int, *, out: _Array | None = None, timeout: float | None = None
+    ) -> Any: ...
+    def scatterv(
+        self,
+        array: _Array,
+        root: int,
+        counts: Iterable[int] | None = None,
+        *,
+        out: _Array | None = None,
+        timeout: float | None = None,
+    ) -> Any: ...
+    def reduce_scatterv(
+        self,
+        array: _Array,
+        counts: Iterable[int],
+        op: _Op = "sum",
+        *,
+        out: _Array | None = None,
+        timeout: float | None = None,
+    ) -> Any: ...
+    def all_to_allv(
+        self,
+        array: _Array,
+        counts: Iterable[int],
+        *,
+        out: _Array | None = None,
+        timeout: float | None = None,
+    ) -> Any: ...
+    def split(
+        self, color: int | None, key: int = 0, *, timeout: float | None = None
+    ) -> Group | None: ...
+    def start_barrier(self) -> Pending: ...
+    def start_all_reduce(self, array: _Array, op: _Op = "sum") -> Pending: ...
+    def start_reduce(self, array: _Array, root: int, op: _Op = "sum") -> Pending: ...
+    def start_scan(self, array: _Array, op: _Op = "sum", *, exclusive: bool = False) -> Pending: ...
+    def start_broadcast(self, array: _Array, root: int) -> Pending: ...
+    def start_all_reduce_loc(
+        self, array: _Array, op: Literal["min", "max"], *, locations: _Array | None = None
+    ) -> Pending: ...
+    def start_all_gather(self, array: _Array, *, out: _Array | None = None) -> Pending: ...
+    def start_gather(self, array: _Array, root: int, *, out: _Array | None = None) -> Pending: ...
+    def start_scatter(self, array: _Array, root: int, *, out: _Array | None = None) -> Pending: ...
+    def start_reduce_scatter(
+        self, array: _Array, op: _Op = "sum", *, out: _Array | None = None
+    ) -> Pending: ...
+    def start_all_to_all(self, array: _Array, *, out: _Array | None = None) -> Pending: ...
+    def start_all_gatherv(self, array: _Array, *, out: _Array | None = None) -> Pending: ...
+    def start_gatherv(self, array: _Array, root: int, *, out: _Array | None = None) -> Pending: ...
+    def start_scatterv(
+        self,
+        array: _Array,
+        root: int,
+        counts: Iterable[int] | None = None,
+        *,
+        out: _Array | None = None,
+    ) -> Pending: ...
+    def start_reduce_scatterv(
+        self, array: _Array, counts: Iterable[int], op: _Op = "sum", *, out: _Array | None = None
+    ) -> Pending: ...
+    def start_all_to_allv(
+        self, array: _Array, counts: Iterable[int], *, out: _Array | None = None
+    ) -> Pending: ...
 
 @final
 class Server:

@@ -284,6 +284,12 @@ impl Connection {
         self.offers.insert(Offered { held, is_owed, name: reported(key), request })
     }
 
+    /// As `hold`, for a piece.
+    #[inline]
+    pub fn hold_piece(&mut self, held: Held, request: Option<RequestId>) -> OfferId {
+        self.offers.insert(Offered { held, is_owed: true, name: None, request })
+    }
+
     /// Keeps memory that the peer has been shown, and will never be offered, until its access is revoked.
     pub fn hold_unoffered(&mut self, held: Held) {
         self.offers.insert(Offered { held, is_owed: false, name: None, request: None });
@@ -320,6 +326,23 @@ impl Connection {
         let len = bytes.len();
         let tensor = if let Outgoing::Inline(key, ..) = message { Some(key) } else { None };
         self.enqueue(context, len, tensor);
+    }
+
+    /// Sends a message that has no name, with an eager payload that it cannot do without. Says false,
+    /// having done nothing, unless both go at once.
+    #[inline]
+    pub fn push(&mut self, context: &mut Context, message: Outgoing<'_>, payload: &[u8]) -> bool {
+        let outbox = &mut self.outbox;
+        if self.state != State::Ready || !outbox.backlog.is_empty() {
+            return false;
+        }
+        let bytes = wire::encode(&mut context.scratch, &mut outbox.names, &outbox.notices, message);
+        let provider = &mut context.providers[self.negotiation.provider()];
+        let is_sent = provider.send_with_payload(self.id.rank, bytes, payload);
+        if is_sent {
+            outbox.notices.clear();
+        }
+        is_sent
     }
 
     /// Puts the `len` bytes that were just encoded in the backlog.
@@ -361,8 +384,9 @@ impl Connection {
         }
     }
 
+    /// Sends the notices that are queued, and says whether there were any.
     #[inline(never)]
-    fn send_notices(&mut self, context: &mut Context) -> bool {
+    pub fn send_notices(&mut self, context: &mut Context) -> bool {
         let has_any = !self.outbox.notices.is_empty();
         if has_any {
             self.post(context, Outgoing::Notices);
@@ -405,7 +429,10 @@ impl Connection {
                 self.offers.remove(id).ok_or_else(unknown)?
             }
         };
-        let Offered { name, request, .. } = offered;
+        let Offered { held, name, request, .. } = offered;
+        if let Held::Loan(loan) = held {
+            context.providers[self.provider()].end_loan(self.id.rank, loan);
+        }
         context.totals.releases += u64::from(name.is_some());
         let outcome = if let Notice::Declined(_) = notice {
             // A user's tensor is declined only by a rank that is closing.

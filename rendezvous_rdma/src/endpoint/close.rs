@@ -73,6 +73,7 @@ impl Endpoint {
         threads.memory.finish();
         self.0.arena.close();
         let mut state = self.0.engine.lock();
+        while state.run_task() {}
         state.close_descriptors();
         let offers = state.machine.take_offers();
         drop(state);

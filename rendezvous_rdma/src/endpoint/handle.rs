@@ -226,7 +226,7 @@ impl Endpoint {
 
     /// Tells the launcher, once, that an error on its way to the caller is the loss of another rank.
     #[cold]
-    pub(super) fn blame(&self, error: Error) -> Error {
+    pub fn blame(&self, error: Error) -> Error {
         if error.kind() == ErrorKind::Unavailable && !self.is_inherited() {
             self.0.launcher.lock().take().inspect(|to| launcher::blame(to, self.rank(), &error));
         }
@@ -268,7 +268,7 @@ impl Allocator for Endpoint {
         self.0.arena.allocate(len).or_else(|_| {
             // Releases may have arrived that nobody has looked at yet.
             let mut state = self.lock()?;
-            state.catch_up();
+            state.catch_up_on_wire();
             // A chunk that the arena has just given up counts against the process's limits until the
             // providers have let go of it too.
             state.machine.handle_control();

@@ -12,7 +12,7 @@ use crate::key::{Channel, Key};
 use crate::machine::{DIRECT_LIMIT, Machine};
 use crate::parcel::{Destination, Header};
 use crate::progress::Locked;
-use crate::request::{Outcome, Owner, Receipt, RequestId, Want};
+use crate::request::{Inflow, Outcome, Owner, Receipt, RequestId, Sink, Want};
 use crate::wire::Message;
 
 /// How to take a tensor that the receiver has no place ready for.
@@ -233,8 +233,18 @@ impl Endpoint {
             array.lend(&self.0.arena, receive).expect("it is contiguous")?
         } else {
             let id = start(&mut state.machine, Want::Anywhere(Some(header.into())));
-            let (outcome, receipt) = conclude(state, key, id, wait, Reclaim::Nothing);
-            (Some(Delivery::new(self, outcome, Some((key, receipt)))?.on_host(wait)?), receipt)
+            // SAFETY: only a posted receive writes there, and `conclude` leaves none.
+            #[allow(unsafe_code)]
+            let sink = Sink::Strided(unsafe { array.alias() });
+            state.machine.transfers.requests[id].inflow =
+                Some(Inflow { sink, ..Inflow::default() }.into());
+            match conclude(state, key, id, wait, Reclaim::Nothing) {
+                (Outcome::Released, receipt) => (None, receipt),
+                (outcome, receipt) => (
+                    Some(Delivery::new(self, outcome, Some((key, receipt)))?.on_host(wait)?),
+                    receipt,
+                ),
+            }
         };
         match bounced {
             Some(tensor) => array.unpack(raw::buffer(&tensor)),

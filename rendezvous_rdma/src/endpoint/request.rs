@@ -7,7 +7,7 @@ use tensorlane_tensor::{BufferMut, Element, OrHeap, Tensor, TensorMut};
 use super::conclude::{Reclaim, conclude, failure, give_up, into_tensor_under};
 use super::handle::Endpoint;
 use super::receive::{Take, put_together, take_apart};
-use crate::key::{Key, OwnedKey};
+use crate::key::{Channel, Key, OwnedKey, StepId};
 use crate::machine::Goal;
 use crate::parcel::{Destination, Header, Parcel};
 use crate::request::{Outcome, Owner, Receipt, RequestId, Want};
@@ -15,8 +15,8 @@ use crate::request::{Outcome, Owner, Receipt, RequestId, Want};
 /// Turns an outcome into what the caller asked for.
 type Finish<T> = Box<dyn FnOnce(&Endpoint, Key<'_>, Outcome) -> Result<T> + Send + Sync>;
 
-/// A transfer that will end in a `T`. Dropping it gives the transfer up, and a receive then
-/// consumes nothing.
+/// A transfer that will end in a `T`. Dropping a receive gives it up, and it has then consumed
+/// nothing. A send or a schedule goes on.
 pub struct Request<T> {
     // It drops first, since `finish` may hold a loan, which waits for the destination to come back.
     started: Started,
@@ -30,8 +30,15 @@ struct Started {
     key: OwnedKey,
     /// `None` for a send that needed no request, and once the result has been taken.
     id: Option<RequestId>,
-    is_send: bool,
+    kind: Kind,
     reclaim: Reclaim,
+}
+
+enum Kind {
+    Receive,
+    Send,
+    /// With what makes it fail, given the reason why its caller will wait no longer.
+    Schedule(Box<dyn Fn(Error) + Send + Sync>),
 }
 
 /// Whom a receive is from.
@@ -56,7 +63,7 @@ impl Endpoint {
             Outcome::Released => Ok(()),
             outcome => Err(failure(outcome)),
         });
-        request.started.is_send = true;
+        request.started.kind = Kind::Send;
         Ok(request)
     }
 
@@ -89,7 +96,7 @@ impl Endpoint {
         wait: Wait<'_>,
     ) -> Result<Request<()>> {
         self.check_origin()?;
-        let (lent, loan) = into.as_mut()?.lend_registered(&self.0.arena).unzip();
+        let (lent, loan) = into.lend(&self.0.arena)?.unzip();
         // It does not take a view, since its caller may first wait for something that the sender does
         // only after the release. What fills the arena may be this very tensor, given back.
         let bounce = || {
@@ -107,18 +114,34 @@ impl Endpoint {
         };
         let reclaim = if loan.is_some() { Reclaim::SameMemory } else { Reclaim::Nothing };
         let mut request = self.request(key, Some(id), move |_, _, outcome| {
-            let Outcome::Filled(Destination { buffer, .. }) = outcome else {
-                return Err(failure(outcome));
+            let bounced = match outcome {
+                Outcome::Filled(into) => loan.is_none().then(|| into.buffer.freeze()),
+                Outcome::Received(parcel) => Some(parcel.buffer),
+                outcome => return Err(failure(outcome)),
             };
             let mut array = into.as_mut()?;
-            if loan.is_none() {
-                array.unpack(&buffer);
-            }
-            drop(buffer);
+            bounced.inspect(|bytes| array.unpack(bytes));
             array.check_elements()
         });
         request.started.reclaim = reclaim;
         Ok(request)
+    }
+
+    /// The request of a schedule that goes on in the background, and whose result `take` then gives.
+    pub(super) fn request_of_schedule<T>(
+        &self,
+        step: StepId,
+        id: RequestId,
+        take: impl FnOnce() -> Result<T> + Send + Sync + 'static,
+        give_up: impl Fn(Error) + Send + Sync + 'static,
+    ) -> Request<T> {
+        let key = Key { peer: self.rank(), channel: Channel::Step(step), name: "" };
+        let mut request = self.request(key, Some(id), |_, _, outcome| match outcome {
+            Outcome::Released => take(),
+            outcome => Err(failure(outcome)),
+        });
+        request.started.kind = Kind::Schedule(Box::new(give_up));
+        request
     }
 
     fn request<T>(
@@ -128,8 +151,8 @@ impl Endpoint {
         finish: impl FnOnce(&Endpoint, Key<'_>, Outcome) -> Result<T> + Send + Sync + 'static,
     ) -> Request<T> {
         let endpoint = self.clone();
-        let started =
-            Started { endpoint, key: (&key).into(), id, is_send: false, reclaim: Reclaim::Nothing };
+        let key = (&key).into();
+        let started = Started { endpoint, key, id, kind: Kind::Receive, reclaim: Reclaim::Nothing };
         Request { started, finish: Some(Box::new(finish)), receipt: None }
     }
 }
@@ -165,9 +188,17 @@ impl<T> Request<T> {
         self.take(Wait::FOREVER)
     }
 
-    /// Waits for the result. If `wait` ends first, a receive is given up.
+    /// Waits for the result. If `wait` ends first, a receive is given up and a schedule fails.
     pub fn conclude(&mut self, wait: Wait<'_>) -> Result<T> {
-        if self.started.is_send { self.wait(wait) } else { self.take(wait) }
+        match (&self.started.kind, self.started.id) {
+            (Kind::Receive, _) => self.take(wait),
+            (Kind::Schedule(give_up), Some(id)) => {
+                let waited = self.started.endpoint.lock()?.wait(Goal::Request(id), wait);
+                waited.unwrap_or_else(give_up);
+                self.take(Wait::FOREVER)
+            }
+            _ => self.wait(wait),
+        }
     }
 
     fn take(&mut self, wait: Wait<'_>) -> Result<T> {
@@ -183,7 +214,7 @@ impl<T> Request<T> {
                     wait,
                     started.reclaim,
                 );
-                self.receipt = (!started.is_send).then_some(receipt);
+                self.receipt = matches!(started.kind, Kind::Receive).then_some(receipt);
                 outcome
             }
             None => Outcome::Released,
@@ -221,8 +252,11 @@ impl<T: 'static> Request<T> {
 
 impl Started {
     fn explain(&self, error: Error) -> Error {
-        let explain = if self.is_send { Endpoint::send_error } else { Endpoint::receive_error };
-        explain(&self.endpoint, self.key.get(), error)
+        match self.kind {
+            Kind::Receive => self.endpoint.receive_error(self.key.get(), error),
+            Kind::Send => self.endpoint.send_error(self.key.get(), error),
+            Kind::Schedule(_) => self.endpoint.blame(error),
+        }
     }
 }
 

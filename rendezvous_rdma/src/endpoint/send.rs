@@ -4,16 +4,14 @@ use std::time::Duration;
 
 use tensorlane_base::{Rank, Result, Wait};
 use tensorlane_memory_registry::Descriptor;
-use tensorlane_tensor::{Allocator, Tensor, raw};
+use tensorlane_tensor::{Allocator, DType, Tensor, raw};
 use tensorlane_transport::{Capabilities, copy_piece};
 
 use super::backpressure::Backpressure;
 use super::gpu;
 use super::handle::Endpoint;
 use crate::key::{Channel, Key};
-use crate::parcel::Header;
-use crate::protocol::pipelined::Pipeline;
-use crate::protocol::select::{Memory, Protocol, Target, depends_on_provider, select};
+use crate::protocol::select::{Memory, Protocol, STREAM_FROM, Target, depends_on_provider, select};
 use crate::request::RequestId;
 
 impl Endpoint {
@@ -97,7 +95,6 @@ impl Endpoint {
         is_tracked: bool,
     ) -> Result<Option<RequestId>> {
         self.check_origin()?;
-        let memory = self.allocator(key, wait);
         match (self.choose(key, source, wait)?, source) {
             (Protocol::Read, Descriptor::Gpu(tensor)) => {
                 gpu::offer(self, key, tensor, wait, is_tracked)
@@ -106,12 +103,26 @@ impl Endpoint {
                 self.offer_tensor(key, tensor, wait, is_tracked)
             }
             (Protocol::Pipelined, _) => self.offer_pipelined(key, source, wait, is_tracked),
+            (Protocol::Streamed, _) => self.offer_streamed(key, source, wait, is_tracked),
+            // A caller that does not wait for the receiver would not wait for the wire either.
+            (Protocol::Lent, _) if !is_tracked => self.offer_lent(key, source, wait).map(|()| None),
             (Protocol::Eager, _) => {
-                let copy = copy_of(source, &memory, wait)?;
+                let copy = copy_of(source, &self.allocator(key, wait), wait)?;
                 self.send_eager(key, (&copy).into(), raw::buffer(&copy), wait).map(|()| None)
             }
-            _ => self.offer_tensor(key, &copy_of(source, &memory, wait)?, wait, is_tracked),
+            _ => self.offer_bounced(key, source, wait, is_tracked),
         }
+    }
+
+    pub(super) fn offer_bounced(
+        &self,
+        key: Key<'_>,
+        source: Descriptor<'_>,
+        wait: Wait<'_>,
+        is_tracked: bool,
+    ) -> Result<Option<RequestId>> {
+        let copy = copy_of(source, &self.allocator(key, wait), wait)?;
+        self.offer_tensor(key, &copy, wait, is_tracked)
     }
 
     fn choose(&self, key: Key<'_>, source: Descriptor<'_>, wait: Wait<'_>) -> Result<Protocol> {
@@ -131,23 +142,32 @@ impl Endpoint {
             Descriptor::Gpu(_) => Memory::Gpu,
         };
         // A user's send waits to learn the provider, which is quicker than a copy made in case.
-        if memory == Memory::Registered && key.channel == Channel::User {
-            self.route(key.peer, wait)?;
-        }
         let len = source.byte_len();
+        let is_large = depends_on_provider(memory, len) && len >= STREAM_FROM;
+        if key.channel == Channel::User && memory == Memory::Registered {
+            self.route(key.peer, wait)?;
+        } else if key.channel == Channel::User && is_large {
+            // A peer that is slow to connect is not waiting for this tensor.
+            let _ = self.route(key.peer, wait.at_most(copy_time(len)));
+        }
         let capabilities = match depends_on_provider(memory, len) {
             true => self.capabilities(key.peer)?,
             false => None,
         };
+        let is_on_host = !matches!(source, Descriptor::Gpu(_));
+        let is_plain =
+            key.channel == Channel::User && is_on_host && source.dtype() != DType::String;
         Ok(match select(memory, Target::Unknown, len, capabilities.as_ref()) {
             // Only a user's receive waits with a destination.
-            Protocol::Pipelined if key.channel != Channel::User => Protocol::Bounced,
+            Protocol::Pipelined | Protocol::Streamed | Protocol::Lent if !is_plain => {
+                Protocol::Bounced
+            }
             protocol => protocol,
         })
     }
 
     /// Those of the provider that has connected to `peer`, if one has.
-    fn capabilities(&self, peer: Rank) -> Result<Option<Capabilities>> {
+    pub(super) fn capabilities(&self, peer: Rank) -> Result<Option<Capabilities>> {
         let state = self.lock()?;
         Ok(state.machine.transfers.peers.of_rank(peer).and_then(|it| it.capabilities()).copied())
     }
@@ -172,40 +192,16 @@ impl Endpoint {
         state.machine.send_tensor(key, tensor, is_tracked)
     }
 
-    /// Offers a copy, which the receiver may start on while it is being made.
-    fn offer_pipelined(
-        &self,
-        key: Key<'_>,
-        source: Descriptor<'_>,
-        wait: Wait<'_>,
-        is_tracked: bool,
-    ) -> Result<Option<RequestId>> {
-        let bytes = source.bytes().expect("only contiguous host memory is pipelined");
-        if let Descriptor::Borrowed(array) = source {
-            raw::check_bools(array.dtype(), bytes)?;
-        }
-        let header = Header { dtype: source.dtype(), shape: source.shape().clone() };
-        let mut bounce = self.allocator(key, wait).allocate(bytes.len())?;
-        let engine = &self.0.engine;
-        let mut state = engine.lock();
-        self.await_room(&mut state, key, wait)?;
-        let pipeline = Pipeline::begin(&mut state.machine.transfers, key, header, &bounce)?;
-        drop(state);
-        let step = pipeline.fragment_len();
-        for (index, (to, from)) in bounce.chunks_mut(step).zip(bytes.chunks(step)).enumerate() {
-            if index > 0 {
-                pipeline.announce(&mut engine.lock().machine.transfers, index * step);
-            }
-            copy_piece(to, from, bytes.len());
-        }
-        pipeline.finish(&mut engine.lock().machine.transfers, bounce.freeze(), is_tracked)
-    }
-
     /// The runtime's own sends never wait for memory.
-    fn allocator<'a>(&'a self, key: Key<'_>, wait: Wait<'a>) -> Backpressure<'a> {
+    pub(super) fn allocator<'a>(&'a self, key: Key<'_>, wait: Wait<'a>) -> Backpressure<'a> {
         let is_users = key.channel == Channel::User;
         self.with_backpressure(if is_users { wait } else { Wait::within(Duration::ZERO) })
     }
+}
+
+/// About how long it takes to copy `len` bytes that are not in the cache.
+pub fn copy_time(len: usize) -> Duration {
+    Duration::from_nanos(len as u64 / 8)
 }
 
 /// A copy of any descriptor's elements, in row-major order.

@@ -238,7 +238,7 @@ impl SetLease {
         }
         drop(loans);
         outcome
-            .and_then(|()| arrays.iter().try_for_each(HostArrayMut::check_elements))
+            .and_then(|()| arrays.iter().try_for_each(|it| it.check_elements()))
             .map(|()| tensors)
     }
 

@@ -11,6 +11,7 @@ use tensorlane_tensor::SharedBytes;
 use super::state::{Machine, Polled};
 use crate::key::Key;
 use crate::parcel::Body;
+use crate::piece::{CallKey, Label, PieceBody};
 use crate::protocol::Transfers;
 use crate::wire::Message;
 
@@ -25,50 +26,95 @@ pub fn may_take_directly(machine: &Machine, key: Key<'_>) -> bool {
         && machine.queues.is_clear(key)
 }
 
-/// Polls once. A tensor under the channel and the name of `key`, from a rank that is `wanted`, is shown
-/// to `take` if it is inline, or at hand and at most `limit` bytes. That says whether it has copied it.
+/// The same for the next piece of `call` from `peer`.
+#[inline(always)]
+pub fn may_take_piece(machine: &Machine, peer: Rank, call: CallKey) -> bool {
+    machine.transfers.peers.of_rank(peer).is_some_and(|it| it.is_healthy())
+        && machine.queues.mailboxes.is_clear(call)
+}
+
+/// Polls once. A tensor under `key` is shown to `take` if it is inline, or at hand and at most `limit`
+/// bytes. That says whether it has copied it.
 ///
 /// [`may_take_directly`] must have held before the first call, and every call since must have been idle.
 #[inline(always)]
 pub fn poll_directly(
     machine: &mut Machine,
-    wanted: impl Fn(Rank) -> bool,
     key: Key<'_>,
     limit: usize,
-    mut take: impl FnMut(Rank, &Message<'_>, SharedBytes<'_>) -> bool,
+    mut take: impl FnMut(&Message<'_>, SharedBytes<'_>) -> bool,
 ) -> Polled {
     machine.poll_with(
         #[inline(always)]
         |machine, peer, message| {
-            if !wanted(peer) || message.channel != key.channel || message.name != key.name {
+            if peer != key.peer || message.channel != key.channel || message.name != key.name {
                 return false;
             }
-            let Transfers { peers, context, .. } = &mut machine.transfers;
-            let Some(connection) = peers.of_rank_mut(peer) else { return false };
-            let len = match message.body() {
-                Some(Body::Inline(bytes)) if take(peer, message, bytes.into()) => bytes.len(),
+            let body = match message.body() {
+                Some(Body::Inline(bytes)) => PieceBody::Inline(bytes),
                 Some(Body::Offered(offer)) if offer.span.len <= limit && !offer.is_on_gpu() => {
-                    let provider = &mut context.providers[connection.provider()];
-                    let bytes = match provider.eager_payload().len() == offer.span.len {
-                        true => Some(provider.eager_payload().into()),
-                        false => provider.peek(peer, offer.span),
-                    };
-                    if !bytes.is_some_and(|bytes| take(peer, message, bytes)) {
-                        return false;
-                    }
-                    connection.release(context, offer.id, offer.span.len);
-                    offer.span.len
+                    PieceBody::Offered { offer, is_waiting: false }
                 }
                 _ => return false,
             };
-            context.totals.bytes_received = context.totals.bytes_received.wrapping_add(len as u64);
-            connection.count_consumed(context);
-            if let Err(error) =
-                message.notices().try_for_each(|it| machine.transfers.handle_notice(peer, it))
-            {
-                machine.drop_peer(peer, error);
-            }
-            true
+            consume(machine, peer, message, body, |bytes| take(message, bytes))
         },
     )
+}
+
+/// The same for a piece, after [`may_take_piece`].
+#[inline(always)]
+pub fn poll_for_piece(
+    machine: &mut Machine,
+    from: Rank,
+    call: CallKey,
+    mut take: impl FnMut(&Label, SharedBytes<'_>) -> bool,
+) -> Polled {
+    machine.poll_with(
+        #[inline(always)]
+        |machine, peer, message| match message.piece() {
+            Some((label, body)) if peer == from && label.call == call => {
+                consume(machine, peer, message, body, |bytes| take(&label, bytes))
+            }
+            _ => false,
+        },
+    )
+}
+
+/// Shows `take` a message's bytes if they are at hand. If it takes them, the message is dealt with.
+#[inline(always)]
+fn consume(
+    machine: &mut Machine,
+    peer: Rank,
+    message: &Message<'_>,
+    body: PieceBody<'_>,
+    take: impl FnOnce(SharedBytes<'_>) -> bool,
+) -> bool {
+    let Transfers { peers, context, .. } = &mut machine.transfers;
+    let Some(connection) = peers.of_rank_mut(peer) else { return false };
+    let provider = &mut context.providers[connection.provider()];
+    let bytes = match body {
+        PieceBody::Inline(bytes) => Some(bytes.into()),
+        PieceBody::Offered { offer, .. } if provider.eager_payload().len() != offer.span.len => {
+            provider.peek(peer, offer.span)
+        }
+        PieceBody::Offered { .. } | PieceBody::Pushed => Some(provider.eager_payload().into()),
+    };
+    let Some(len) = bytes.and_then(|bytes| take(bytes).then_some(bytes.len())) else {
+        return false;
+    };
+    if let PieceBody::Offered { offer, is_waiting } = body {
+        connection.release(context, offer.id, len);
+        if is_waiting {
+            connection.send_notices(context);
+        }
+    }
+    context.totals.bytes_received = context.totals.bytes_received.wrapping_add(len as u64);
+    connection.count_consumed(context);
+    if let Err(error) =
+        message.notices().try_for_each(|it| machine.transfers.handle_notice(peer, it))
+    {
+        machine.drop_peer(peer, error);
+    }
+    true
 }

@@ -15,7 +15,8 @@ use crate::connection::{Config, Handshake, Signal};
 use crate::held::Publication;
 use crate::job::Job;
 use crate::key::{Channel, Key, StepId};
-use crate::parcel::{Destination, Header, Location, Offer, Parcel};
+use crate::parcel::{Chunk, Destination, Header, Location, Offer, Parcel};
+use crate::piece::{CallKey, Label, PieceBody};
 use crate::request::{Owner, Want};
 use crate::wire::{self, Names, Notice, Outgoing, Version, Wanted};
 
@@ -145,6 +146,8 @@ pub fn offer_seeds() -> Vec<Vec<u8>> {
     let span = Span { region: REGION.id(), offset: 64, len: 2000 };
     let offer = |id, location| Offer { id, span, location };
     let failure = error!(InvalidArgument, "a node failed").caused_by(1);
+    let label =
+        Label { call: CallKey { step: StepId(1), number: 7 }, strand: 0, signature: [2; 16] };
     let messages = [
         Outgoing::Inline(&user, DType::F32, &small, &[0; 16]),
         Outgoing::Remote(&user, header.dtype, &header.shape, offer(0, Location::Host)),
@@ -152,6 +155,18 @@ pub fn offer_seeds() -> Vec<Vec<u8>> {
         Outgoing::Remote(&lookup, header.dtype, &header.shape, offer(2, Location::Host)),
         Outgoing::Remote(&user, header.dtype, &header.shape, offer(3, Location::Gpu)),
         Outgoing::Fragment(&user, &header, Span { len: 1000, ..span }),
+        Outgoing::Chunk(
+            &user,
+            &header,
+            Chunk { stream: 5, start: 0, offer: offer(4, Location::Host) },
+        ),
+        Outgoing::Repeat(&user, &header, 5, offer(5, Location::Host)),
+        Outgoing::Piece(&label, PieceBody::Inline(&[1; 8])),
+        Outgoing::Piece(&label, PieceBody::Pushed),
+        Outgoing::Piece(
+            &label,
+            PieceBody::Offered { offer: offer(6, Location::Host), is_waiting: true },
+        ),
         Outgoing::Error(&lookup, &failure),
         Outgoing::Lookup(&lookup, Wanted::Tensor),
         Outgoing::Lookup(&lookup, Wanted::Set(Version::AtLeast(3))),

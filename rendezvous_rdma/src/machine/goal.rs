@@ -5,14 +5,16 @@ use tensorlane_cluster::coordination::{Blockers, CallId, Stall};
 
 use super::state::Machine;
 use crate::held::Held;
-use crate::key::{Channel, Key};
+use crate::key::{Channel, Key, StepId};
 use crate::protocol::Transfers;
-use crate::request::{InboxId, Owner, Request, RequestId, Stage};
+use crate::request::{InboxId, RequestId, ScheduleId, Stage};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Goal {
     Request(RequestId),
     Inbox(InboxId),
+    /// This schedule has news.
+    News(ScheduleId),
     /// The wire to this rank can take another tensor, or never will.
     Room(Rank),
     /// This rank has received enough for another tensor to fit the send window, or never will.
@@ -41,6 +43,7 @@ impl Goal {
         match self {
             Self::Request(id) => requests.is_done(id),
             Self::Inbox(id) => requests.has_news(id),
+            Self::News(id) => machine.transfers.schedules.has_news(id),
             Self::Room(rank) => {
                 peers.of_rank(rank).is_none_or(|it| it.has_room()) || context.is_closing
             }
@@ -61,12 +64,10 @@ impl Goal {
             Self::Request(id) => match machine.transfers.requests[id].stage {
                 Stage::Posted(_) => stall_of_receive(machine, id),
                 Stage::Offered => stall_of_send(machine, id),
+                Stage::Scheduled(step) => stall_of_schedules(machine, step),
                 _ => None,
             },
-            Self::Inbox(inbox) => stall_of_group(
-                machine,
-                |_, it| matches!(it.owner, Owner::Inbox(id, _) if id == inbox),
-            ),
+            Self::News(id) => stall_of_schedules(machine, machine.transfers.schedules.step_of(id)),
             Self::Reply(call) => machine.coordinator().stall_of(call),
             Self::Release(_) => {
                 let (rank, name) = holders(machine).next()?;
@@ -77,7 +78,7 @@ impl Goal {
                 let what = format_args!("out of memory until rank {rank} receives more");
                 Some(Stall::new(what, Blockers::All(vec![rank])))
             }
-            Self::Room(_) | Self::Route(_) | Self::Settled => None,
+            Self::Inbox(_) | Self::Room(_) | Self::Route(_) | Self::Settled => None,
         }
     }
 }
@@ -104,7 +105,10 @@ fn stall_of_receive(machine: &Machine, id: RequestId) -> Option<Stall> {
     match machine.queues.find_receive(id) {
         Some(Key { channel: Channel::Control, .. }) => None,
         Some(key) => Some(Stall::new(key, Blockers::All(vec![key.peer]))),
-        None => stall_of_group(machine, |other, _| other == id),
+        None => machine.queues.steps.groups().find_map(|(title, table)| {
+            let (key, _) = table.receives().find(|&(_, other)| other == id)?;
+            Some(stall_of_group(title, vec![key.peer]))
+        }),
     }
 }
 
@@ -116,17 +120,13 @@ fn stall_of_send(machine: &Machine, id: RequestId) -> Option<Stall> {
     Some(Stall::new(what, Blockers::All(vec![to])))
 }
 
-/// That of the receives that are `awaited`, if they are of one of the user's groups.
-fn stall_of_group(
-    machine: &Machine,
-    awaited: impl Fn(RequestId, &Request) -> bool,
-) -> Option<Stall> {
-    machine.queues.steps.groups().find_map(|(title, table)| {
-        let receives =
-            table.receives().filter(|&(_, id)| awaited(id, &machine.transfers.requests[id]));
-        let mut ranks = Vec::from_iter(receives.map(|(key, _)| key.peer));
-        ranks.sort_unstable();
-        let what = format!("in a call on {title}, without {}", list_ranks(&ranks));
-        (!ranks.is_empty()).then(|| Stall::new(what, Blockers::All(ranks)))
-    })
+fn stall_of_schedules(machine: &Machine, step: StepId) -> Option<Stall> {
+    let title = machine.queues.steps.group_title(step)?;
+    let late = machine.transfers.schedules.late_in(step);
+    (!late.is_empty()).then(|| stall_of_group(title, late))
+}
+
+fn stall_of_group(title: &str, late: Vec<Rank>) -> Stall {
+    let what = format!("in a call on {title}, without {}", list_ranks(&late));
+    Stall::new(what, Blockers::All(late))
 }

@@ -231,7 +231,10 @@ impl Machine {
     fn handle_event(&mut self, provider: usize, event: Event, names: &mut [Names]) {
         let Transfers { peers, context, .. } = &mut self.transfers;
         match event {
-            Event::Read { token, into, result } => self.handle_read(token, into, result),
+            Event::Read { token, into, result } => {
+                self.handle_read(token, into, result);
+                self.receiver().handle_chunk_reads();
+            }
             Event::Connected { peer } => {
                 peers
                     .of_rank_mut(peer)
@@ -280,6 +283,11 @@ impl Machine {
                     pipelined::receive_fragment(&mut self.transfers, id, peer, &header, written);
                 }
             }
+            Incoming::Chunk(key, header, chunk) => self.receiver().handle_chunk(key, header, chunk),
+            Incoming::Repeat(key, header, stream, offer) => {
+                return self.receiver().handle_repeat(key, header, stream, offer);
+            }
+            Incoming::Piece(label, body) => return self.receiver().handle_piece(peer, label, body),
             Incoming::Lookup(key, wanted) => {
                 let (publisher, mut receiver) = self.publisher();
                 publisher.handle_lookup(&mut receiver, key, wanted);
@@ -378,6 +386,7 @@ impl Machine {
                 deliver::after_read(transfers, id, |it| {
                     read::post_prepared(it, Read { token: id, into, segments })
                 });
+                self.receiver().handle_chunk_reads();
             }
             Purpose::Copy { id, into, .. } => {
                 deliver::after_read(transfers, id, |it| read::complete(it, id, into))
@@ -438,6 +447,7 @@ impl Machine {
         for Read { token, into, .. } in stranded.reads {
             deliver::after_read(&mut self.transfers, token, |it| read::fail(it, token, into));
         }
+        self.receiver().handle_chunk_reads();
     }
 
     /// Refuses new work from now on, and tells whoever waits for this rank that it will not come.
@@ -486,6 +496,7 @@ impl Machine {
             let (buffer, tensors) = match held {
                 Held::Host(buffer) => (buffer, &[][..]),
                 Held::Set(manifest, set) => (manifest, &set.tensors[..]),
+                Held::Loan(_) => continue,
                 Held::Gpu(memory) => {
                     std::mem::forget(memory.clone());
                     continue;

@@ -1,9 +1,11 @@
 //! Pairing tensors with receives. [`Queues`] has the posted and the unexpected queues of every channel,
 //! and a [`Receiver`] applies the rules to them. Neither knows how a tensor is moved.
 
+mod mailboxes;
 mod queues;
 mod receiver;
 mod steps;
+mod streamed;
 mod table;
 mod wildcards;
 

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use tensorlane_base::{Rank, Result, list_first, list_names};
 
+use super::mailboxes::Mailboxes;
 use super::steps::Steps;
 use super::table::Table;
 use super::wildcards::Wildcards;
@@ -21,6 +22,7 @@ pub struct Queues {
     pub(super) answers: Table,
     pub(super) wildcards: Wildcards,
     pub steps: Steps,
+    pub mailboxes: Mailboxes,
     /// Counts arrivals, posted receives and tokens together.
     clock: u64,
 }
@@ -32,6 +34,7 @@ impl Queues {
             answers: Table::default(),
             wildcards: Wildcards::default(),
             steps: Steps::new(rank),
+            mailboxes: Mailboxes::default(),
             clock: 1,
         }
     }

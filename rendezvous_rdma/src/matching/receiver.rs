@@ -11,13 +11,14 @@ use std::ops::Range;
 use tensorlane_base::settings::OFFER_LIMIT;
 use tensorlane_base::{Error, Rank, Result, ensure, error};
 use tensorlane_os::limits::memory_shortage;
-use tensorlane_tensor::{Buffer, BufferMut, Heap};
+use tensorlane_tensor::{BufferMut, Heap};
 
 use super::queues::Queues;
 use super::steps::ended;
 use super::table::Table;
 use crate::key::{Channel, Key, StepId, closed};
 use crate::parcel::{Body, Destination, Item, RemoteOffer};
+use crate::piece::{Label, PieceBody};
 use crate::protocol::{Transfers, deliver, read, staged};
 use crate::request::{Arrival, NO_ARRIVAL, Outcome, Owner, Receipt, RequestId, Stage, Want};
 use crate::wire::{INLINE_LIMIT, Notice, Outgoing};
@@ -130,23 +131,19 @@ impl Receiver<'_> {
         true
     }
 
-    /// The bytes of the next tensor under a step's `key`, if it has come with them and no receive
-    /// was posted for it.
+    /// Takes in a piece. It fails only if the sender has broken the protocol.
     #[inline]
-    pub fn take_waiting(&mut self, key: Key<'_>) -> Option<Buffer> {
-        let Channel::Step(step) = key.channel else { return None };
-        let table = self.queues.steps.table_if_any(step)?;
-        match table.pop_item(key)? {
-            (_, Item::Tensor(_, Body::Here(bytes))) => {
-                self.remove_unexpected(key.peer);
-                self.count_consumed(key.peer);
-                Some(bytes)
-            }
-            (arrival, other) => {
-                table.return_item(key, arrival, other);
-                None
-            }
+    pub fn handle_piece(&mut self, from: Rank, label: Label, body: PieceBody<'_>) -> Result<()> {
+        if !self.transfers.context.is_closing && self.queues.steps.check(label.call.step).is_ok() {
+            return self.queues.mailboxes.deliver(self.transfers, from, label, body);
         }
+        if let PieceBody::Offered { offer, .. } = body
+            && let Some(connection) = self.transfers.peers.of_rank_mut(from)
+        {
+            connection.notify(&mut self.transfers.context, Notice::Declined(offer.id));
+        }
+        self.count_consumed(from);
+        Ok(())
     }
 
     /// Takes in an item. It fails only if the sender has broken the protocol.
@@ -238,6 +235,7 @@ impl Receiver<'_> {
     ) -> Result<(), Item<'a>> {
         let request = &mut self.transfers.requests[id];
         request.peer = from;
+        request.inflow = None;
         if let Owner::Caller | Owner::Callback = request.owner {
             request.arrival = arrival;
         }
@@ -261,7 +259,7 @@ impl Receiver<'_> {
     }
 
     #[inline]
-    fn count_consumed(&mut self, from: Rank) {
+    pub(super) fn count_consumed(&mut self, from: Rank) {
         if let Some(connection) = self.transfers.peers.of_rank_mut(from) {
             connection.count_consumed(&mut self.transfers.context);
         }
@@ -376,11 +374,14 @@ impl Receiver<'_> {
     /// until the receiver declines it.
     pub fn abort_step(&mut self, step: StepId, error: &Error) {
         self.queues.steps.abort(step, error).into_iter().for_each(|table| self.clear(table, error));
+        self.queues.mailboxes.clear(self.transfers, |it| it == step);
     }
 
     /// Frees what is left of every step before `floor` in its series, but those in `spared`.
     pub fn retire_steps(&mut self, floor: StepId, spared: &[StepId]) {
         self.queues.steps.retire(floor, spared).into_iter().for_each(|it| self.clear(it, &ended()));
+        let Queues { mailboxes, steps, .. } = &mut *self.queues;
+        mailboxes.clear(self.transfers, |step| steps.check(step).is_err());
     }
 
     /// Fails the receives that nothing can match any more, now that `rank` will send nothing new.
@@ -393,6 +394,7 @@ impl Receiver<'_> {
         receives.extend(wildcards.take_unmatchable(|source| peers.has_ended(source)));
         let loss = self.transfers.loss(rank);
         receives.into_iter().for_each(|id| self.transfers.fail(id, loss.clone()));
+        self.transfers.wake_all();
     }
 
     /// Forgets the tensors of a rank's earlier peer, before another process takes that rank.
@@ -410,6 +412,8 @@ impl Receiver<'_> {
         for table in self.queues.steps.take_tables().chain(others) {
             self.clear(table, &closed());
         }
+        self.queues.mailboxes.clear(self.transfers, |_| true);
+        self.transfers.wake_all();
     }
 }
 

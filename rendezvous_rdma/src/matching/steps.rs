@@ -48,6 +48,11 @@ impl Steps {
         self.group_titles.insert(step, title);
     }
 
+    /// How to speak of a step, if it is one of the user's groups.
+    pub fn group_title(&self, step: StepId) -> Option<&str> {
+        self.group_titles.get(&step).map(String::as_str)
+    }
+
     /// The title and the table of each of the user's groups.
     pub fn groups(&self) -> impl Iterator<Item = (&str, &Table)> {
         self.group_titles
@@ -56,6 +61,7 @@ impl Steps {
     }
 
     /// Fails with the first cause if the step has ended.
+    #[inline]
     pub fn check(&self, step: StepId) -> Result<()> {
         let is_over =
             |(floor, spared): &(_, Vec<_>)| step < *floor && spared.binary_search(&step).is_err();
@@ -67,11 +73,6 @@ impl Steps {
 
     pub(super) fn table(&mut self, step: StepId) -> &mut Table {
         self.tables.entry(step).or_default()
-    }
-
-    #[inline]
-    pub(super) fn table_if_any(&mut self, step: StepId) -> Option<&mut Table> {
-        self.tables.get_mut(&step).filter(|table| !table.is_empty())
     }
 
     /// Whether the step goes on, and nothing waits in it under `key`.

@@ -8,12 +8,13 @@
 //! Whoever changes the machine wakes those who need to know as it unlocks, in [`Locked::wake`].
 
 use std::io;
+use std::ops::ControlFlow::{Break, Continue};
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
-use std::task::Waker;
+use std::task::{self, Context, Waker};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -21,7 +22,7 @@ use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 use parking_lot::{Mutex, MutexGuard};
 use slab::Slab;
-use tensorlane_base::{Result, Wait, complain, unparker};
+use tensorlane_base::{Result, Wait, catching, complain, unparker};
 use tensorlane_cluster::Cluster;
 use tensorlane_cluster::coordination::{Blocking, CallId, Coordinator};
 use tensorlane_os::{Bell, Private};
@@ -29,6 +30,8 @@ use tensorlane_os::{Bell, Private};
 use super::stall::StallTimer;
 use crate::job::Job;
 use crate::machine::{Goal, Machine};
+use crate::request::Outcome;
+use crate::schedules::Task;
 
 /// The most events handled by a thread that is not waiting for any.
 const SLICE: usize = 64;
@@ -231,11 +234,17 @@ impl Locked<'_> {
     /// Handles what is ready without waiting, unless another thread is doing so. Says false if it
     /// stopped with work left.
     pub fn catch_up(&mut self) -> bool {
-        if !matches!(self.driver, Driver::None) {
-            return true;
-        }
+        self.catch_up_by(Self::poll)
+    }
+
+    /// The same, but it runs no schedule, and so never gives up the lock.
+    pub fn catch_up_on_wire(&mut self) -> bool {
+        self.catch_up_by(|state| state.machine.poll())
+    }
+
+    fn catch_up_by(&mut self, poll: impl Fn(&mut Self) -> bool) -> bool {
         for _ in 0..SLICE {
-            if !self.machine.poll() {
+            if !matches!(self.driver, Driver::None) || !poll(self) {
                 return true;
             }
             if self.engine.is_contended() {
@@ -243,6 +252,41 @@ impl Locked<'_> {
             }
         }
         false
+    }
+
+    /// Does a bounded amount of work, and says whether there was any. It may give up the lock.
+    #[inline(always)]
+    pub(super) fn poll(&mut self) -> bool {
+        self.machine.poll() | self.run_task()
+    }
+
+    /// Gives a turn to the next schedule in the background that has news, and says whether one had.
+    #[inline(always)]
+    pub fn run_task(&mut self) -> bool {
+        self.machine.transfers.schedules.next_runnable().map(|task| self.run(task)).is_some()
+    }
+
+    /// Gives a task a turn.
+    #[inline(never)]
+    pub fn run(&mut self, mut task: Task) {
+        let request = task.request;
+        let turn = self.unlocked(move || {
+            let context = &mut Context::from_waker(Waker::noop());
+            match catching("a schedule", || Ok(task.work.as_mut().poll(context))) {
+                Ok(task::Poll::Pending) => Continue(task),
+                Ok(task::Poll::Ready(result)) => Break(result),
+                Err(panic) => Break(Err(panic)),
+            }
+        });
+        let transfers = &mut self.machine.transfers;
+        match turn {
+            Continue(task) => transfers.schedules.park(task),
+            Break(Ok(())) => transfers.finish(request, Outcome::Released),
+            Break(Err(error)) => transfers.finish(request, Outcome::Failed(error, None)),
+        }
+        // Whoever drove meanwhile may have found nothing to do, and gone to sleep.
+        transfers.context.needs_poll = true;
+        while self.stopped && self.run_task() {}
     }
 
     /// Has the providers announce their next event. Poll once more before sleeping.
@@ -301,7 +345,7 @@ impl Locked<'_> {
         let mut idle_since = None;
         let mut began = None;
         loop {
-            let is_idle = !self.machine.poll();
+            let is_idle = !self.poll();
             if !is_idle {
                 if goal.is_met(&self.machine) {
                     return Ok(());
@@ -354,7 +398,7 @@ impl Locked<'_> {
             self.unlocked(thread::yield_now);
         } else {
             self.arm();
-            if self.machine.poll() || goal.is_met(&self.machine) {
+            if self.poll() || goal.is_met(&self.machine) {
                 *idle_since = None;
             } else {
                 self.sleep(goal, wait, next_look)?;

@@ -7,7 +7,6 @@ mod queue;
 mod service;
 mod stall;
 
-pub use direct::Awaited;
 pub use engine::{Engine, Locked};
 pub use queue::JobQueue;
 pub use service::Service;

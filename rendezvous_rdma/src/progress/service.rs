@@ -132,7 +132,7 @@ impl Service {
             Driver::None if !quiet || !self.watch_providers(true) => (Watching::Clock, Some(TICK)),
             Driver::None => {
                 state.arm();
-                match state.machine.poll() {
+                match state.poll() {
                     true => (Watching::Clock, Some(Duration::ZERO)),
                     false => (Watching::Providers, None),
                 }

@@ -6,12 +6,15 @@
 pub mod cuda_ipc;
 pub mod deliver;
 pub mod eager;
+pub mod loan;
 pub mod local;
 mod payloads;
+pub mod piece;
 pub mod pipelined;
 pub mod read;
 pub mod select;
 pub mod staged;
+pub mod stream;
 mod transfers;
 pub mod view;
 

@@ -9,6 +9,9 @@ use crate::wire::INLINE_LIMIT;
 /// Below this, the messages of the pipelined protocol cost more than they save.
 const PIPELINE_FROM: usize = 32 << 10;
 
+/// Below this, waiting to hear whether a receiver is waiting costs more than copying for one that is not.
+pub const STREAM_FROM: usize = 2 << 20;
+
 /// The kind of memory that a descriptor is in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Memory {
@@ -20,6 +23,7 @@ pub enum Memory {
     Unregistered,
     /// Host memory with gaps.
     Strided,
+    /// A GPU's.
     Gpu,
 }
 
@@ -63,10 +67,46 @@ pub enum Protocol {
     View,
     /// The sender copies to a bounce buffer, and the receiver copies from that meanwhile.
     Pipelined,
+    /// The same in chunks, through a few small buffers, if the receiver is waiting.
+    Streamed,
     /// The receiver maps the sender's GPU memory, and its own GPU copies from that.
     CudaIpc,
     /// The sender copies its GPU's memory to its host, in chunks, as the receiver asks for them.
     Staged,
+    /// The provider serves the reads straight from the caller's memory, while the caller waits.
+    Lent,
+}
+
+/// For how long a piece's bytes stay as they are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tenure {
+    /// Only until the send returns.
+    Send,
+    /// Until the caller's call returns. If that fails, its readers must first lose their access.
+    Call,
+    /// Until the reader lets go of them, however long that takes.
+    Counted,
+}
+
+/// How to send a piece of a schedule. With `Bounced`, the schedule must copy it into the arena.
+#[inline(always)]
+pub fn select_piece(
+    source: Memory,
+    tenure: Tenure,
+    len: usize,
+    capabilities: Option<&Capabilities>,
+) -> Protocol {
+    let can = |ability: fn(&Capabilities) -> bool| capabilities.is_some_and(ability);
+    match tenure {
+        _ if len <= INLINE_LIMIT => Protocol::Eager,
+        Tenure::Counted if is_readable(source, capabilities) => Protocol::Read,
+        Tenure::Call | Tenure::Counted if can(|it| it.lends_unregistered) => Protocol::Lent,
+        // A mapping cannot be taken back from a reader that has stopped.
+        Tenure::Call if is_readable(source, capabilities) && can(|it| !it.maps_peer_memory) => {
+            Protocol::Read
+        }
+        _ => Protocol::Bounced,
+    }
 }
 
 /// `capabilities` are `None` while no provider has connected, which rules out all that needs one.
@@ -87,9 +127,14 @@ pub fn select(
 
         (_, Target::Unknown) if len <= INLINE_LIMIT => Protocol::Eager,
         (_, Target::Unknown) if is_readable(source, capabilities) => Protocol::Read,
-        (Registered | Unregistered, Target::Unknown)
-            if len >= PIPELINE_FROM && can(|it| it.maps_peer_memory) =>
+        (Unregistered, Target::Unknown)
+            if capabilities.is_some_and(|it| it.lends_unregistered && len > it.eager_limit)
+                && len >= PIPELINE_FROM =>
         {
+            Protocol::Lent
+        }
+        (_, Target::Unknown) if len >= STREAM_FROM && capabilities.is_some() => Protocol::Streamed,
+        (_, Target::Unknown) if len >= PIPELINE_FROM && can(|it| it.maps_peer_memory) => {
             Protocol::Pipelined
         }
         (_, Target::Unknown) => Protocol::Bounced,
@@ -108,7 +153,11 @@ pub fn select(
 /// Whether a sender's choice needs the provider's capabilities, which take the lock to get.
 #[inline(always)]
 pub fn depends_on_provider(source: Memory, len: usize) -> bool {
-    source == Memory::Registered || (source == Memory::Unregistered && len >= PIPELINE_FROM)
+    match source {
+        Memory::Registered => true,
+        Memory::Unregistered | Memory::Strided => len >= PIPELINE_FROM,
+        Memory::Arena | Memory::Gpu => false,
+    }
 }
 
 /// Whether a peer can read host memory of this kind where it is.
@@ -140,9 +189,11 @@ mod tests {
         assert_eq!(sending(Gpu, 1), [Read; 4]);
         assert_eq!(sending(Arena, INLINE_LIMIT + 1), [Read; 4]);
         assert_eq!(sending(Registered, PIPELINE_FROM), [Bounced, Pipelined, Read, Read]);
-        assert_eq!(sending(Unregistered, PIPELINE_FROM), [Bounced, Pipelined, Bounced, Bounced]);
+        assert_eq!(sending(Unregistered, PIPELINE_FROM), [Bounced, Pipelined, Bounced, Lent]);
         assert_eq!(sending(Unregistered, PIPELINE_FROM - 1), [Bounced; 4]);
-        assert_eq!(sending(Strided, PIPELINE_FROM), [Bounced; 4]);
+        assert_eq!(sending(Strided, PIPELINE_FROM), [Bounced, Pipelined, Bounced, Bounced]);
+        assert_eq!(sending(Unregistered, STREAM_FROM), [Bounced, Streamed, Streamed, Lent]);
+        assert_eq!(sending(Strided, STREAM_FROM), [Bounced, Streamed, Streamed, Streamed]);
     }
 
     #[test]
@@ -153,6 +204,19 @@ mod tests {
                 assert!(depends_on_provider(source, len) || chosen == [chosen[0]; 4]);
             }
         }
+    }
+
+    #[test]
+    fn a_piece_is_read_in_place_only_if_it_outlives_the_readers_access() {
+        let providers =
+            [None, Some(Capabilities::SHM), Some(Capabilities::NIC), Some(Capabilities::tcp(1))];
+        let sending =
+            |source, tenure| providers.map(|it| select_piece(source, tenure, 1 << 20, it.as_ref()));
+        assert_eq!(sending(Arena, Tenure::Counted), [Read; 4]);
+        assert_eq!(sending(Arena, Tenure::Call), [Bounced, Bounced, Read, Lent]);
+        assert_eq!(sending(Arena, Tenure::Send), [Bounced; 4]);
+        assert_eq!(sending(Registered, Tenure::Counted), [Bounced, Bounced, Read, Read]);
+        assert_eq!(sending(Unregistered, Tenure::Call), [Bounced, Bounced, Bounced, Lent]);
     }
 
     #[test]

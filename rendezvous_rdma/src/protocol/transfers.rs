@@ -6,17 +6,21 @@ use tensorlane_tensor::BufferMut;
 
 use super::payloads::Payloads;
 use super::select::Memory;
+use super::stream::Streams;
 use crate::connection::{Connection, Context, Peers};
 use crate::job::{Job, Pin};
 use crate::key::{Key, check_name, closed};
 use crate::parcel::{PeerId, Release, RemoteOffer};
-use crate::request::{Callback, Followup, Outcome, Owner, RequestId, Requests};
+use crate::request::{Callback, Followup, Outcome, Owner, RequestId, Requests, ScheduleId};
+use crate::schedules::Schedules;
 use crate::wire::Notice;
 
 pub struct Transfers {
     pub peers: Peers,
     pub context: Context,
     pub requests: Requests,
+    pub schedules: Schedules,
+    pub streams: Streams,
     pub payloads: Payloads,
     pub arena: Arena,
 }
@@ -24,7 +28,10 @@ pub struct Transfers {
 impl Transfers {
     pub fn new(context: Context, arena: Arena) -> Self {
         let peers = Peers::new(context.config.size);
-        Self { peers, context, requests: Requests::default(), payloads: Payloads::default(), arena }
+        let requests = Requests::default();
+        let schedules = Schedules::default();
+        let streams = Streams::default();
+        Self { peers, context, requests, schedules, streams, payloads: Payloads::default(), arena }
     }
 
     #[inline]
@@ -109,8 +116,25 @@ impl Transfers {
         match self.requests.finish(id, outcome) {
             Followup::None => {}
             Followup::Run(callback) => self.context.jobs.push_back(Job::Callback(callback)),
+            Followup::Wake(schedule) => {
+                self.schedules.get_mut(schedule).finished.push(id);
+                self.wake(schedule);
+            }
             Followup::Discard => self.discard(id),
         }
+    }
+
+    /// Has a schedule look at what has happened.
+    #[inline]
+    pub fn wake(&mut self, schedule: ScheduleId) {
+        self.context.needs_poll = true;
+        self.schedules.wake(schedule);
+    }
+
+    /// The same for all of them.
+    pub fn wake_all(&mut self) {
+        self.context.needs_poll = true;
+        self.schedules.wake_all();
     }
 
     /// Fails a posted receive that is in no table.

@@ -7,7 +7,7 @@ use tensorlane::{Complex, Element, Group, Reduce, bf16, f16};
 
 use crate::harness::*;
 
-const OPERATIONS: usize = 7;
+const OPERATIONS: usize = 11;
 
 /// Elements are small whole numbers, so that sums and products are exact in any order.
 fn element(seed: u64, member: usize, index: usize) -> f64 {
@@ -43,14 +43,17 @@ impl Case<'_> {
         let seed = rng.u64(..1 << 16);
         let root = rng.usize(..size);
         let reduce = *rng.choice(reduces).unwrap();
-        let len = (bytes / size_of::<T>()).next_multiple_of(if operation == 6 { size } else { 1 });
+        let len = (bytes / size_of::<T>()).next_multiple_of(if matches!(operation, 6 | 8) {
+            size
+        } else {
+            1
+        });
         let of = |member, range: Range<usize>| range.map(move |it| from(element(seed, member, it)));
-        let all =
-            |range: Range<usize>| {
-                Vec::from_iter(range.map(|it| {
-                    from(reduced(reduce, (0..size).map(|member| element(seed, member, it))))
-                }))
-            };
+        let up_to = |members: usize, range: Range<usize>| {
+            let elements = |index| (0..members).map(move |member| element(seed, member, index));
+            Vec::from_iter(range.map(|index| from(reduced(reduce, elements(index)))))
+        };
+        let all = |range| up_to(size, range);
         let own = Vec::from_iter(of(me, 0..len));
         let part = len * me / size..len * (me + 1) / size;
         // Members differ in whether their tensors are registered.
@@ -75,8 +78,24 @@ impl Case<'_> {
                 group.broadcast(root, &mut own).map(|()| own.freeze())?,
                 of(root, 0..len).collect(),
             ),
-            _ => {
+            6 => {
                 (group.all_to_all(&input)?, (0..size).flat_map(|it| of(it, part.clone())).collect())
+            }
+            7 => match group.gather(root, &input)? {
+                Some(all) if me == root => (all, (0..size).flat_map(|it| of(it, 0..len)).collect()),
+                None if me != root => return Ok(()),
+                wrong => panic!("member {me} got {wrong:?} with root {root}"),
+            },
+            8 => {
+                let mut into = world.zeros::<T>([part.len()])?;
+                group.scatter(root, (me == root).then_some(&input), &mut into)?;
+                (into.freeze(), of(root, part).collect())
+            }
+            9 => (group.scan(&input, reduce)?, up_to(me + 1, 0..len)),
+            _ => {
+                let mut values = own.as_slice().to_vec();
+                group.all_reduce_slice(&mut values, reduce)?;
+                (Tensor::from_slice([len], &values)?, all(0..len))
             }
         };
         let is_right = result.as_slice::<T>()? == expected;

@@ -1,6 +1,8 @@
-//! Collective operations: their results in `cases`, and here their failures and their limits.
+//! Collective operations: their results in `cases` and `kinds`, and here their failures and their limits.
 
+mod background;
 mod cases;
+mod kinds;
 
 use std::time::Duration;
 

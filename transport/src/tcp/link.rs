@@ -1,27 +1,23 @@
 //! An established connection: sending and receiving frames, and responding to the peer's reads.
 
-use std::collections::VecDeque;
 use std::io::{self, IoSliceMut};
 use std::net::SocketAddr;
 use std::ops::Range;
-use std::sync::Arc;
 use std::time::Duration;
 
-use foldhash::HashSet;
-use smallvec::SmallVec;
 use tensorlane_base::{Error, Result, ensure};
 use tensorlane_tensor::{BufferMut, SharedBytes};
 
-use super::frame::{Frame, MAX_FRAME, SMALL, STREAMS, StreamKind, response_head};
+use super::control::Control;
+use super::frame::{Frame, MAX_FRAME, STREAMS, StreamKind, response_head};
 use super::reads::Reads;
-use super::shared::{MAX_BULK_BYTES, MAX_IOVECS, MAX_REQUESTS, Shared};
+use super::responses::Responses;
+use super::shared::Shared;
 use super::stream::Stream;
-use crate::{Event, MessageBuffer, Read, Region};
+use crate::{Event, MessageBuffer, Read};
 
 /// After this many turns of the control stream in a row, the bulk stream has one.
 const MAX_STREAK: u32 = 16;
-/// Joining the parts of a frame this short costs less than having the kernel gather them.
-const MAX_COPIED: usize = 2048;
 
 /// The outcome of a connection's turn.
 pub enum Turn {
@@ -32,51 +28,41 @@ pub enum Turn {
 }
 
 pub struct Link {
-    control: Stream,
+    control: Control,
     bulk: Stream,
     reads: Reads,
-    /// Our regions that the peer may read.
-    exposed: HashSet<u64>,
+    pub responses: Responses,
     /// Bytes from the control stream, and the part of them that has not been parsed yet.
     inbox: Box<[u8]>,
     unread: Range<usize>,
     /// The length of the eager payload that ends where `unread` starts.
     payload_len: usize,
-    /// What the control stream had no room for.
-    unsent: Vec<u8>,
-    /// By stream: the bytes that the peer's reads have requested and we have not sent yet.
-    requested: [VecDeque<(Arc<Region>, Range<usize>)>; 2],
     streak: u32,
-    /// Why the connection ends, once the messages that have arrived are delivered.
-    ending: Option<Error>,
 }
 
 impl Link {
     pub fn new([control, bulk]: [Stream; 2]) -> Self {
         Self {
-            control,
+            control: Control::new(control),
             bulk,
             reads: Reads::default(),
-            exposed: HashSet::default(),
+            responses: Responses::default(),
             inbox: vec![0; MAX_FRAME].into(),
             unread: 0..0,
             payload_len: 0,
-            unsent: Vec::new(),
-            requested: Default::default(),
             streak: 0,
-            ending: None,
         }
     }
 
     /// The local and the remote address.
     pub fn addresses(&self) -> io::Result<(SocketAddr, SocketAddr)> {
-        self.control.addresses()
+        self.control.stream.addresses()
     }
 
     #[inline]
     pub fn handle_event(&mut self, kind: StreamKind, event: &mio::event::Event) {
         match kind {
-            StreamKind::Control => self.control.handle_event(event),
+            StreamKind::Control => self.control.stream.handle_event(event),
             StreamKind::Bulk => self.bulk.handle_event(event),
         }
     }
@@ -84,16 +70,9 @@ impl Link {
     /// Makes the next turn read the stream on which bytes are likeliest, without waiting for epoll.
     #[inline]
     pub fn expect_bytes(&mut self) {
-        let stream = if self.reads.awaits_bulk() { &mut self.bulk } else { &mut self.control };
+        let stream =
+            if self.reads.awaits_bulk() { &mut self.bulk } else { &mut self.control.stream };
         stream.expect_bytes();
-    }
-
-    pub fn expose(&mut self, region: u64) {
-        self.exposed.insert(region);
-    }
-
-    pub fn retire(&mut self, region: u64) {
-        self.exposed.remove(&region);
     }
 
     pub fn has_room_to_read(&self) -> bool {
@@ -119,13 +98,12 @@ impl Link {
     /// Ends the connection with `error`, once the messages that have arrived are delivered.
     #[cold]
     pub fn hang_up(&mut self, error: Error) {
-        self.ending.get_or_insert(error);
-        self.control.expect_end();
+        self.control.hang_up(error);
     }
 
     #[inline]
     pub fn is_ending(&self) -> bool {
-        self.ending.is_some()
+        self.control.ending.is_some()
     }
 
     /// Whether part of a frame has come, or one that is malformed.
@@ -134,7 +112,7 @@ impl Link {
     }
 
     pub fn is_flushed(&self) -> bool {
-        self.unsent.is_empty() && self.control.has_delivered()
+        self.control.unsent.is_empty() && self.control.stream.has_delivered()
     }
 
     #[inline]
@@ -145,28 +123,7 @@ impl Link {
     /// Says false, having sent nothing, if there is no room.
     #[inline]
     pub fn send(&mut self, frame: Frame<'_>) -> bool {
-        frame.emit(|parts| self.send_parts(&parts.map(SharedBytes::from)))
-    }
-
-    #[inline]
-    fn send_parts(&mut self, parts: &[SharedBytes<'_>]) -> bool {
-        if self.unsent.len() >= SMALL || self.is_ending() {
-            return false;
-        }
-        let mut written = 0;
-        let is_long = parts.iter().map(|part| part.len()).sum::<usize>() > MAX_COPIED;
-        if is_long && self.unsent.is_empty() && self.control.is_writable() {
-            match self.control.write(parts) {
-                Ok(len) => written = len,
-                Err(error) => self.hang_up(error),
-            }
-        }
-        for part in parts {
-            part.part(written.min(part.len())..part.len()).append_to(&mut self.unsent);
-            written = written.saturating_sub(part.len());
-        }
-        self.flush();
-        !self.is_ending()
+        frame.emit(|parts| self.control.send(&parts.map(SharedBytes::from)))
     }
 
     /// Sends the read requests that there is room for, in one write.
@@ -175,24 +132,11 @@ impl Link {
         for kind in STREAMS {
             while let Some(span) = self.reads.next_request(kind, shared.max_read) {
                 Frame::ReadRequest(kind, span)
-                    .emit(|parts| self.unsent.extend(parts.into_iter().flatten()));
+                    .emit(|parts| self.control.unsent.extend(parts.into_iter().flatten()));
                 shared.counters.reads += 1;
             }
         }
-        self.flush();
-    }
-
-    /// Writes what it can of `unsent`, and says whether that was anything.
-    #[inline]
-    fn flush(&mut self) -> bool {
-        let before = self.unsent.len();
-        while !self.unsent.is_empty() && self.control.is_writable() && !self.is_ending() {
-            match self.control.write(&[SharedBytes::from(&self.unsent)]) {
-                Ok(len) => drop(self.unsent.drain(..len)),
-                Err(error) => self.hang_up(error),
-            }
-        }
-        self.unsent.len() < before
+        self.control.flush();
     }
 
     /// Does a bounded amount of work. After an error the connection must be ended.
@@ -233,21 +177,12 @@ impl Link {
                         self.reads.handle_response(bytes, &mut shared.events)?
                     }
                     Frame::ReadRequest(kind, span) => {
-                        let region = self.exposed.get(&span.region).map(|id| &shared.regions[id]);
-                        let region =
-                            region.ok_or_else(|| span.not_exposed()).map_err(wrong_read)?;
-                        let range = span.within(region.bytes().len()).map_err(wrong_read)?;
-                        let requested = &mut self.requested[kind as usize];
-                        ensure!(
-                            requested.len() < MAX_REQUESTS,
-                            Internal,
-                            "it has over {MAX_REQUESTS} reads waiting"
-                        );
-                        requested.push_back((region.clone(), range));
+                        let queued = self.responses.handle_request(shared, kind, span);
+                        queued.map_err(|error| error.context("its read is refused"))?;
                     }
                 }
             }
-            if has_read || !self.control.is_readable() || !self.fill()? {
+            if has_read || !self.control.stream.is_readable() || !self.fill()? {
                 // After `Idle` this link has no turn until epoll reports it, so no work may be
                 // left.
                 let is_busy = has_read || !shared.events.is_empty();
@@ -265,8 +200,9 @@ impl Link {
             self.unread = 0..self.unread.len();
             self.payload_len = 0;
         }
-        let read = self.control.read(&mut [IoSliceMut::new(&mut self.inbox[self.unread.end..])]);
-        match (read, &self.ending) {
+        let read =
+            self.control.stream.read(&mut [IoSliceMut::new(&mut self.inbox[self.unread.end..])]);
+        match (read, &self.control.ending) {
             (Ok(len @ 1..), _) => self.unread.end += len,
             (Ok(_), None) => return Ok(false),
             (_, Some(error)) => return Err(error.clone()),
@@ -278,18 +214,16 @@ impl Link {
     /// Advances reads in both directions, and says whether any made progress.
     #[inline]
     fn serve(&mut self, shared: &mut Shared) -> Result<bool> {
-        let mut moved = self.flush();
-        while let Some((region, range)) = self.requested[StreamKind::Control as usize].pop_front() {
-            let head = response_head(range.len());
-            if !self.send_parts(&[SharedBytes::from(&head), region.asked_for(range.clone())]) {
-                self.requested[StreamKind::Control as usize].push_front((region, range));
+        let mut moved = self.control.flush();
+        while let Some(bytes) = self.responses.next_small().transpose()? {
+            let len = bytes.len();
+            if !self.control.send(&[SharedBytes::from(&response_head(len)), bytes]) {
                 break;
             }
+            self.responses.sent(StreamKind::Control, len);
             moved = true;
         }
-        if self.bulk.is_writable() && !self.requested[StreamKind::Bulk as usize].is_empty() {
-            moved |= self.respond_in_bulk()?;
-        }
+        moved |= self.responses.send_bulk(&mut self.bulk)?;
         if self.bulk.is_readable() {
             moved |= self.reads.receive(&mut self.bulk, &mut shared.events)?;
         }
@@ -297,30 +231,10 @@ impl Link {
         Ok(moved)
     }
 
-    fn respond_in_bulk(&mut self) -> Result<bool> {
-        let requested = &mut self.requested[StreamKind::Bulk as usize];
-        let mut room = MAX_BULK_BYTES;
-        let parts = requested.iter().take(MAX_IOVECS).map_while(|(region, range)| {
-            let len = range.len().min(room);
-            room -= len;
-            (len > 0).then(|| region.asked_for(range.start..range.start + len))
-        });
-        let written = self.bulk.write(&parts.collect::<SmallVec<[_; 4]>>())?;
-        let mut left = written;
-        while let (1.., Some((_, range))) = (left, requested.front_mut()) {
-            let part = range.len().min(left);
-            range.start += part;
-            left -= part;
-            if range.start == range.end {
-                requested.pop_front();
-            }
-        }
-        Ok(written > 0)
-    }
-
     /// Fails once either stream has gone unacknowledged for longer than `timeout`.
     pub fn handle_tick(&mut self, tick: Duration, timeout: Duration) -> Result<()> {
-        let unacknowledged_for = self.control.handle_tick(tick).max(self.bulk.handle_tick(tick));
+        let unacknowledged_for =
+            self.control.stream.handle_tick(tick).max(self.bulk.handle_tick(tick));
         ensure!(
             unacknowledged_for <= timeout,
             Unavailable,
@@ -328,8 +242,4 @@ impl Link {
         );
         Ok(())
     }
-}
-
-fn wrong_read(error: Error) -> Error {
-    error.context("its read is refused")
 }

@@ -6,6 +6,7 @@
 //! destination, so nothing small ever waits behind them. The kernel copies during each call, so
 //! closing the sockets revokes the peer's access.
 
+mod control;
 mod frame;
 #[cfg(feature = "fuzz")]
 pub(crate) mod fuzz;
@@ -13,6 +14,7 @@ mod handshake;
 mod link;
 mod listener;
 mod reads;
+mod responses;
 mod shared;
 mod stream;
 #[cfg(test)]
@@ -29,7 +31,7 @@ use mio::{Events, Interest, Poll, Token};
 use tensorlane_base::settings::{Addresses, Ports};
 use tensorlane_base::{Error, ErrorKind, Rank, Result, Settings, Transport, error};
 use tensorlane_os::{Private, Timer};
-use tensorlane_tensor::BufferMut;
+use tensorlane_tensor::{Buffer, BufferMut};
 
 #[cfg(feature = "fuzz")]
 pub use self::frame::check as check_frames;
@@ -408,14 +410,26 @@ impl Provider for Tcp {
         self.shared.regions.remove(&region);
         for connection in self.connections.values_mut() {
             if let Connection::Established(link) = connection {
-                link.retire(region);
+                link.responses.retire(region);
             }
         }
     }
 
     fn expose(&mut self, peer: Rank, region: u64) -> Result<bool> {
         self.shared.regions.get(&region).ok_or_else(|| not_registered(region))?;
-        Ok(self.with(peer, |link, _| link.expose(region)).is_some())
+        Ok(self.with(peer, |link, _| link.responses.expose(region)).is_some())
+    }
+
+    fn lend(&mut self, peer: Rank, loan: u64, bytes: Buffer) {
+        self.with(peer, |link, _| link.responses.lend(loan, bytes));
+    }
+
+    fn served_of_loan(&self, peer: Rank, loan: u64) -> Option<usize> {
+        self.link(peer)?.responses.served_of_loan(loan)
+    }
+
+    fn end_loan(&mut self, peer: Rank, loan: u64) {
+        self.with(peer, |link, _| link.responses.end_loan(loan));
     }
 
     fn send(&mut self, peer: Rank, message: &[u8]) -> bool {

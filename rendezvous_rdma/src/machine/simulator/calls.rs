@@ -34,7 +34,14 @@ impl World {
         if node.pipelines.contains_key(&flow) {
             return self.write_fragments(node, flow);
         }
+        if node.streams.contains_key(&flow) {
+            return self.advance_stream(node, flow, true);
+        }
         let is_local = flow.0 == flow.1;
+        let may_stream = !is_local && flow.2 == 0 && len > 1024 && self.rng.u8(..3) == 0;
+        if may_stream && Self::begin_stream(node, flow) {
+            return self.advance_stream(node, flow, true);
+        }
         let capabilities =
             node.machine.transfers.peers.of_rank(key.peer).and_then(|it| it.capabilities());
         let sent = match select(Memory::Unregistered, Target::Unknown, len, capabilities) {
@@ -83,7 +90,7 @@ impl World {
         }
     }
 
-    fn note_sent(&mut self, node: &mut Node, flow: Flow, sent: Result<Option<RequestId>>) {
+    pub fn note_sent(&mut self, node: &mut Node, flow: Flow, sent: Result<Option<RequestId>>) {
         match sent {
             Ok(request) => {
                 *self.sent.entry(flow).or_default() += 1;
@@ -96,20 +103,13 @@ impl World {
     pub fn receive(&mut self, node: &mut Node, flow: Flow, may_misfit: bool) {
         let mut taken = None;
         if self.rng.bool() && may_take_directly(&node.machine, key(flow.0, flow)) {
-            let mut take = |_, _: &Message<'_>, bytes: SharedBytes<'_>| {
+            let mut take = |_: &Message<'_>, bytes: SharedBytes<'_>| {
                 let mut copy = Vec::new();
                 bytes.append_to(&mut copy);
                 taken.replace(count_in(flow, &copy)).is_none()
             };
-            let mut polls = (0..5).map(|_| {
-                poll_directly(
-                    &mut node.machine,
-                    |peer| peer == flow.0,
-                    key(flow.0, flow),
-                    2000,
-                    &mut take,
-                )
-            });
+            let mut polls = (0..5)
+                .map(|_| poll_directly(&mut node.machine, key(flow.0, flow), 2000, &mut take));
             polls.find(|&polled| polled != Polled::Idle);
         }
         if let Some(count) = taken {

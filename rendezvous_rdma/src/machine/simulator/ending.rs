@@ -43,6 +43,9 @@ impl World {
                 while let Some(&flow) = node.pipelines.keys().next() {
                     world.write_fragments(node, flow);
                 }
+                while let Some(&flow) = node.streams.keys().next() {
+                    world.advance_stream(node, flow, false);
+                }
                 node.machine.receiver().retire_steps(StepId(world.step + 2), &[]);
                 (0..node.views.len()).for_each(|_| Self::drop_view(node));
                 node.leases.drain(..).for_each(|(_, lease)| node.machine.transfers.end_lease(&lease));

@@ -8,5 +8,6 @@ mod ending;
 mod flow;
 mod gpu;
 mod schedule;
+mod streams;
 mod tests;
 mod world;

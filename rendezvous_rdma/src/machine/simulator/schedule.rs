@@ -73,7 +73,7 @@ impl World {
         let name = self.rng.usize(..4);
         let step = if self.rng.bool() { 0 } else { self.step + self.rng.u64(..2) };
         self.on(rank, |world, node| {
-            match world.rng.u8(..110) {
+            match world.rng.u8(..114) {
                 0..10 => world.send(node, (rank, other, step, name)),
                 10..20 => world.receive(node, (other, rank, step, name), true),
                 20..23 => {
@@ -95,6 +95,11 @@ impl World {
                     flow.into_iter().for_each(|flow| world.write_fragments(node, flow));
                 }
                 42..46 => world.coordinate(node, other, name),
+                46..50 => {
+                    let flow = world.rng.choice(node.streams.keys()).copied();
+                    let is_patient = world.rng.u8(..8) != 0;
+                    flow.into_iter().for_each(|flow| world.advance_stream(node, flow, is_patient));
+                }
                 _ => _ = world.advance(node, rank, other),
             }
             true

@@ -20,6 +20,7 @@ use crate::key::Key;
 use crate::machine::Machine;
 use crate::parcel::{Parcel, Release, RemoteOffer};
 use crate::protocol::pipelined::Pipeline;
+use crate::protocol::stream::Outflow;
 use crate::request::RequestId;
 
 pub const RANKS: usize = 3;
@@ -48,6 +49,12 @@ pub struct Staging {
     pub chunks: VecDeque<(Range<usize>, Key<'static>, RequestId)>,
 }
 
+/// A send that is streaming, and the chunks that it has not had answers to.
+pub struct Stream {
+    pub outflow: Outflow<'static>,
+    pub unanswered: VecDeque<RequestId>,
+}
+
 pub struct Node {
     pub machine: Machine,
     pub arena: Arena,
@@ -59,6 +66,7 @@ pub struct Node {
     pub canaries: VecDeque<BufferMut>,
     /// Sends that are being written, and how far each has got.
     pub pipelines: BTreeMap<Flow, (Pipeline<'static>, BufferMut, usize)>,
+    pub streams: BTreeMap<Flow, Stream>,
     pub jobs: Vec<Job>,
     pub stagings: Vec<Staging>,
     /// Each with whether it has been cancelled.
@@ -76,6 +84,9 @@ pub struct Coverage {
     pub tensors: usize,
     /// Receives that had some of their tensor from pipelined fragments.
     pub pipelined: usize,
+    /// Streams that delivered their tensors, and ones that were repeated in case they had not.
+    pub streams: usize,
+    pub repeats: usize,
     /// Receives that were given up after they had matched.
     pub given_back: usize,
     pub staged_reads: usize,
@@ -112,7 +123,7 @@ impl World {
     pub fn new(seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
         let near = Traits { capabilities: Capabilities::SHM, reachable: rng.bool() };
-        let capabilities = if rng.bool() { Capabilities::tcp(1 << 20) } else { Capabilities::NIC };
+        let capabilities = if rng.bool() { Capabilities::tcp(2000) } else { Capabilities::NIC };
         let far = Traits { capabilities, reachable: true };
         let networks = [(Network::new(seed), near), (Network::new(!seed), far)];
         if seed % 4 >= 2 {
@@ -161,6 +172,7 @@ impl World {
             leases: Vec::new(),
             canaries: VecDeque::new(),
             pipelines: BTreeMap::new(),
+            streams: BTreeMap::new(),
             jobs: Vec::new(),
             stagings: Vec::new(),
             rpcs: Vec::new(),

@@ -1,14 +1,17 @@
-//! Collective operations.
+//! Groups. Their calls that wait are in `calls`, and those that do not in `started`.
+
+mod calls;
+mod started;
 
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tensorlane_base::Wait;
-use tensorlane_collective::{Kind, Operation};
+use tensorlane_collective::Operation;
 use tensorlane_memory_registry::{Descriptor, DescriptorMut};
 
-use crate::{Cancel, Element, ErrorKind, GpuTensor, Reduce, Result, Tensor, TensorMut, World};
+use crate::{Cancel, ErrorKind, Result, Tensor, World};
 
 /// Ranks that make the same calls in the same order, from [`World::group`].
 ///
@@ -97,68 +100,18 @@ impl Group {
         self.shared.refuse(self.wait())
     }
 
-    /// Waits until every member has called it.
-    pub fn barrier(&self) -> Result<()> {
-        self.shared.barrier(self.wait())
-    }
-
-    /// Combines the members' tensors, element by element. Each gets the same bits.
-    pub fn all_reduce(&self, tensor: &Tensor, reduce: Reduce) -> Result<Tensor> {
-        self.shared.all_reduce(tensor, reduce, self.wait())
-    }
-
-    /// As [`all_reduce`](Self::all_reduce), into the tensor itself, which it may be matched with.
-    /// After an error the elements are unspecified.
-    pub fn all_reduce_in_place<T: Element>(
-        &self,
-        tensor: &mut TensorMut<T>,
-        reduce: Reduce,
-    ) -> Result<()> {
-        self.in_place(Operation::reducing(Kind::AllReduce, reduce, 0), tensor.into())
-    }
-
-    /// As [`all_reduce`](Self::all_reduce), but only `root` gets the result.
-    pub fn reduce(&self, root: usize, tensor: &Tensor, reduce: Reduce) -> Result<Option<Tensor>> {
-        let result = self.to_new(Operation::reducing(Kind::Reduce, reduce, root), tensor.into())?;
-        Ok((root == self.index()).then_some(result))
-    }
-
-    /// As [`all_reduce`](Self::all_reduce), but each member gets only its part of the first axis. A
-    /// vector is cut as equally as can be; any other first axis must be a multiple of the group's
-    /// size.
-    pub fn reduce_scatter(&self, tensor: &Tensor, reduce: Reduce) -> Result<Tensor> {
-        self.shared.reduce_scatter(tensor, reduce, self.wait())
-    }
-
-    /// The members' tensors, stacked along a new first axis.
-    pub fn all_gather(&self, tensor: &Tensor) -> Result<Tensor> {
-        self.shared.all_gather(tensor, self.wait())
-    }
-
-    /// Copies `root`'s tensor into every other member's. After an error their elements are
-    /// unspecified.
-    pub fn broadcast<T: Element>(&self, root: usize, tensor: &mut TensorMut<T>) -> Result<()> {
-        self.in_place(Operation::moving(Kind::Broadcast, root), tensor.into())
-    }
-
-    /// Cuts the first axis into equal parts, and sends part `i` to member `i`. Part `i` of the
-    /// result is what that member sent.
-    pub fn all_to_all(&self, tensor: &Tensor) -> Result<Tensor> {
-        self.shared.all_to_all(tensor, self.wait())
-    }
-
-    /// As [`all_reduce`](Self::all_reduce), on the members' GPUs. Complex numbers cannot be multiplied.
-    pub fn all_reduce_gpu(&self, tensor: &GpuTensor, reduce: Reduce) -> Result<GpuTensor> {
-        self.shared.all_reduce_gpu(&tensor.0, reduce, self.wait()).map(GpuTensor)
-    }
-
-    /// As [`broadcast`](Self::broadcast), on the members' GPUs.
-    pub fn broadcast_gpu(&self, root: usize, tensor: &mut GpuTensor) -> Result<()> {
-        self.shared.broadcast_gpu(root, &mut tensor.0, self.wait())
+    /// The group of the members that give the same `color`, in the order of their keys and then of their
+    /// places here. Every member must call it, and one that gives no color gets no group.
+    pub fn split(&self, color: Option<u64>, key: i64) -> Result<Option<Self>> {
+        let part = self.shared.split(color, key, self.wait())?;
+        part.map(|(name, ranks)| self.world.group(&name, ranks)).transpose()
     }
 
     /// Makes the calls in `work` on another thread, and returns at once. They come after all that
-    /// this rank has called or started on the group, and before all that it will.
+    /// this rank has called or started on the group, and any later call first waits for them.
+    ///
+    /// It is for calls that depend on each other. One call needs no thread: see
+    /// [`start_all_reduce`](Self::start_all_reduce).
     pub fn start<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Self) -> Result<T> + Send + 'static,

@@ -1,0 +1,188 @@
+use std::collections::BTreeSet;
+use std::fmt::Write;
+
+use fastrand::Rng;
+
+use super::textbook;
+use super::wire::{Memory, Value, simulate};
+use crate::algorithms::{Blocks, Pattern, Plan, Traffic};
+use crate::layout::Layout;
+
+const PATTERNS: [Pattern; 10] = [
+    Pattern::AllReduce,
+    Pattern::Broadcast,
+    Pattern::Reduce,
+    Pattern::AllGather,
+    Pattern::ReduceScatter,
+    Pattern::AllToAll,
+    Pattern::Gather,
+    Pattern::Scatter,
+    Pattern::Scan,
+    Pattern::ExclusiveScan,
+];
+
+fn setting(name: &str, default: usize) -> usize {
+    std::env::var(name).map_or(default, |it| it.parse().unwrap())
+}
+
+/// Members in any order, on hosts of any sizes.
+fn random_layout(rng: &mut Rng) -> Layout {
+    let size = 1 + rng.usize(..*rng.clone().choice(&[3, 8, 24, 70]).unwrap());
+    let most = *rng.choice(&[1, 2, 5, 20]).unwrap();
+    let mut members = Vec::from_iter(0..size);
+    if rng.bool() {
+        rng.shuffle(&mut members);
+    }
+    let mut hosts = Vec::new();
+    while !members.is_empty() {
+        hosts.push(Vec::from_iter(members.drain(..rng.usize(1..=most).min(members.len()))));
+    }
+    Layout::new((0..size).collect(), &hosts)
+}
+
+fn element(member: usize, index: usize) -> Value {
+    let sum = ((member as u64) << 32 | index as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) | 1;
+    Value { sum, rounding: sum, members: 1 }
+}
+
+fn offsets(counts: impl Iterator<Item = usize>) -> Vec<usize> {
+    counts.fold(vec![0], |mut offsets, count| {
+        offsets.push(offsets[offsets.len() - 1] + count);
+        offsets
+    })
+}
+
+/// One random call, whose results it checks. Gives its algorithm.
+fn check_call(seed: u64) -> String {
+    let rng = &mut Rng::with_seed(seed);
+    let layout = &random_layout(rng);
+    let size = layout.size();
+    let pattern = PATTERNS[seed as usize % PATTERNS.len()];
+    let root = rng.usize(..size);
+    // Wide elements reach every algorithm with few values.
+    let width = *rng.choice(&[4, 64, 64, 64]).unwrap();
+    let has_blocks = pattern.sends_blocks() || pattern.receives_blocks();
+    let least = rng.u32(..2) * 8;
+    let most = (1 << rng.u32(least..19)) / size / if has_blocks { size.min(4) } else { 1 };
+    let is_uneven = has_blocks && rng.bool();
+    let block = if rng.u8(..8) == 0 { rng.usize(..4) } else { rng.usize(..=most) };
+    let mut counts =
+        || offsets((0..size).map(|_| if is_uneven { rng.usize(..=most) } else { block }));
+    let is_each_own = is_uneven && pattern == Pattern::AllToAll;
+    let shared = counts();
+    let sent =
+        Vec::from_iter((0..size).map(|_| if is_each_own { counts() } else { shared.clone() }));
+    let received =
+        Vec::from_iter((0..size).map(|me| offsets(sent.iter().map(|it| it[me + 1] - it[me]))));
+    let traffic = |me: usize| Traffic {
+        pattern,
+        root,
+        width,
+        len: if has_blocks { sent[me][size] } else { block },
+        blocks: Blocks::Offsets(&sent[me]),
+        uneven: is_each_own.then_some(Blocks::Offsets(&received[me])),
+    };
+    let plans = Vec::from_iter((0..size).map(|me| Plan::new(layout, me, traffic(me))));
+
+    let is_in_place = !has_blocks && rng.bool();
+    let end_of = |ranges: &mut dyn Iterator<Item = std::ops::Range<usize>>| {
+        ranges.map(|it| it.end).max().unwrap_or(0).max(if has_blocks { 0 } else { block })
+    };
+    let memory = |me: usize| {
+        let input_len = end_of(&mut (0..size).map(|to| traffic(me).sent(me, to)));
+        let output_len = end_of(&mut (0..size).map(|from| traffic(me).received(from, me)));
+        let input = Vec::from_iter((0..input_len).map(|index| element(me, index)));
+        match is_in_place {
+            true => Memory { input: None, output: input },
+            false => Memory { input: Some(input), output: vec![element(size, 0); output_len] },
+        }
+    };
+    let starts = Vec::from_iter((0..size).map(|_| rng.u64(..1 << rng.clone().u32(20..32))));
+    let memories = simulate(&plans, &starts, (0..size).map(memory).collect()).memories;
+
+    let what = format!("{pattern:?} by {:?}", plans[0].algorithm);
+    for me in 0..size {
+        let mut expected = Vec::from_iter(memory(me).output.iter().map(|it| it.sum));
+        let sources = (0..size).filter(|&from| !traffic(me).received(from, me).is_empty());
+        if pattern.is_reducing() && (pattern != Pattern::Reduce || me == root) {
+            expected.fill(0);
+        }
+        for from in sources {
+            for (at, index) in traffic(me).received(from, me).zip(traffic(from).sent(from, me)) {
+                let before = if pattern.is_reducing() { expected[at] } else { 0 };
+                expected[at] = before.wrapping_add(element(from, index).sum);
+            }
+        }
+        let output = &memories[me].output;
+        assert!(output.iter().map(|it| it.sum).eq(expected), "seed {seed}: {what}, member {me}");
+        assert!(
+            pattern != Pattern::AllReduce || *output == memories[0].output,
+            "seed {seed}: bits"
+        );
+    }
+    what
+}
+
+#[test]
+fn every_algorithm_is_right_on_any_layout_whoever_is_late() {
+    let seeds = 10 * setting("SIMULATOR_SEEDS", 200) as u64;
+    let seen = BTreeSet::from_iter((0..seeds).map(check_call));
+    let wanted = [
+        ("AllReduce", &["Opening", "Exchange", "Doubling", "Halving", "Ring"][..]),
+        ("ReduceScatter", &["Exchange", "Halving", "Ring"]),
+        ("AllGather", &["Exchange", "Halving", "Ring"]),
+        ("Broadcast", &["Exchange", "Tree"]),
+        ("Reduce", &["Exchange", "Tree"]),
+        ("Scan", &["Exchange", "Doubling", "Chain"]),
+        ("ExclusiveScan", &["Exchange", "Doubling", "Chain"]),
+        ("Gather", &["Exchange", "Binomial", "Pairwise"]),
+        ("Scatter", &["Exchange", "Binomial", "Pairwise"]),
+        ("AllToAll", &["Exchange", "Bruck", "Pairwise"]),
+    ];
+    for (pattern, algorithms) in wanted {
+        for algorithm in algorithms {
+            assert!(seen.contains(&format!("{pattern} by {algorithm}")), "{pattern} {algorithm}");
+        }
+    }
+}
+
+/// `SCHEDULES_RANKS` is the largest group, and `SCHEDULES_OUT` a file for every ratio.
+#[test]
+fn every_schedule_is_near_the_best_textbook_time_with_bounded_scratch() {
+    let most = setting("SCHEDULES_RANKS", 64);
+    let sizes = [2, 3, 8, 16, 24, 64, 200, 512, 4096].into_iter().filter(|&size| size <= most);
+    let step = setting("SCHEDULES_STEP", 3);
+    let mut table = String::from("pattern,ranks,per_host,bytes,algorithm,ratio\n");
+    let mut misses = String::new();
+    for (size, each) in sizes.flat_map(|size| [(size, 1), (size, 8)]) {
+        if size % each != 0 {
+            continue;
+        }
+        let members = Vec::from_iter(0..size);
+        let hosts = Vec::from_iter(members.chunks(each).map(<[usize]>::to_vec));
+        let layout = &Layout::new(members, &hosts);
+        for pattern in &PATTERNS[..9] {
+            let has_blocks = pattern.sends_blocks() || pattern.receives_blocks();
+            let lens = (3..=30).step_by(step).map(|power| (1 << power) / 4usize);
+            let lens = lens.map(|len| if has_blocks { len.next_multiple_of(size) } else { len });
+            for len in BTreeSet::from_iter(lens) {
+                let traffic = Traffic::even(*pattern, 0, 4, len, size);
+                let plans = Vec::from_iter((0..size).map(|me| Plan::new(layout, me, traffic)));
+                let outcome = simulate(&plans, &vec![0; size], Vec::new());
+                let best = textbook::best(*pattern, hosts.len(), each, 4.0 * len as f64);
+                let ratio = outcome.time as f64 / best;
+                let algorithm = plans[0].algorithm;
+                let row = format!("{pattern:?},{size},{each},{},{algorithm:?},{ratio:.3}", 4 * len);
+                writeln!(table, "{row}").unwrap();
+                // A piece that goes to several readers is counted for each.
+                if ratio > 1.3 || outcome.most_on_offer > (each.max(2) * 8) << 20 {
+                    writeln!(misses, "{row}, with {} on offer", outcome.most_on_offer).unwrap();
+                }
+            }
+        }
+    }
+    if let Some(path) = std::env::var_os("SCHEDULES_OUT") {
+        std::fs::write(path, table).unwrap();
+    }
+    assert!(misses.is_empty(), "\n{misses}");
+}
