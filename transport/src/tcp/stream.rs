@@ -2,12 +2,13 @@
 #![allow(unsafe_code)]
 
 use std::io::{self, IoSliceMut, Read};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use mio::event::Event;
 use mio::net::TcpStream;
+use rustix::net::sockopt;
 use smallvec::SmallVec;
 use tensorlane_base::{Error, Result, ensure, error};
 use tensorlane_os::Private;
@@ -27,15 +28,21 @@ pub struct Stream {
 
 impl Stream {
     pub fn new(socket: Private<TcpStream>) -> Self {
-        let unacknowledged_for = Duration::ZERO;
-        Self {
+        let stream = Self {
             socket,
             readable: true,
             writable: true,
             ending: false,
             may_be_unacknowledged: false,
-            unacknowledged_for,
+            unacknowledged_for: Duration::ZERO,
+        };
+        if stream.addresses().is_ok_and(|(local, remote)| is_loopback(local.ip(), remote.ip())) {
+            // Loopback has no link to share, so pacing, as BBR does it, only delays the sender.
+            // Reno does not pace, and every kernel has it. If the system forbids the change, its
+            // own choice still works.
+            let _ = sockopt::set_tcp_congestion(&*stream.socket, "reno");
         }
+        stream
     }
 
     /// The local and the remote address.
@@ -155,6 +162,11 @@ impl Stream {
             info
         }
     }
+}
+
+/// Whether a connection between these addresses is sure to stay on the loopback interface.
+pub fn is_loopback(local: IpAddr, remote: IpAddr) -> bool {
+    local == remote || remote.to_canonical().is_loopback()
 }
 
 /// `None` if the call would have had to wait.

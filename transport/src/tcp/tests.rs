@@ -1,9 +1,12 @@
 //! A provider against strangers and peers that break the rules, played by plain sockets.
 
 use std::io::{Read as _, Write};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::time::Instant;
 
+use rustix::net::sockopt::tcp_congestion;
+
+use super::stream::is_loopback;
 use super::*;
 use crate::Span;
 
@@ -117,5 +120,33 @@ fn a_peer_that_breaks_a_rule_is_refused_and_counted_and_another_goes_on() {
         let mut answer = [0xff; 16];
         host.until(|_, _| honest.read(&mut answer).ok());
         assert_eq!(answer[..], bytes(Frame::ReadResponse(&[0; 8])));
+    }
+}
+
+#[test]
+fn both_ends_of_a_stream_on_loopback_use_reno() {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+    let connected = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+    let (accepted, _) = listener.accept().unwrap();
+    for socket in [connected, accepted] {
+        let open = || socket.try_clone().map(mio::net::TcpStream::from_std);
+        let _stream = Stream::new(Private::open(open).unwrap());
+        assert_eq!(tcp_congestion(&socket).unwrap(), "reno");
+    }
+}
+
+#[test]
+fn only_a_connection_that_cannot_leave_the_host_counts_as_loopback() {
+    let cases = [
+        ("127.0.0.1", "127.0.0.2", true),
+        ("::1", "::1", true),
+        ("::ffff:127.0.0.1", "::ffff:127.0.0.2", true),
+        ("192.0.2.1", "192.0.2.1", true),
+        ("192.0.2.1", "192.0.2.2", false),
+        ("2001:db8::1", "2001:db8::2", false),
+    ];
+    for (local, remote, expected) in cases {
+        let found = is_loopback(local.parse().unwrap(), remote.parse().unwrap());
+        assert_eq!(found, expected, "from {local} to {remote}");
     }
 }
