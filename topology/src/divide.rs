@@ -4,7 +4,7 @@
 //! NICs nearest the GPU or else the node.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
@@ -76,6 +76,23 @@ pub fn divide(machine: &Machine, allowances: &[Allowance]) -> Vec<Share> {
         }
     }
     shares
+}
+
+/// The cores of the rank at `place` that are in no other rank's share, each as a list of processors.
+/// No rank has any where ranks outnumber processors.
+pub fn own_cores(machine: &Machine, allowances: &[Allowance], place: usize) -> Vec<Vec<usize>> {
+    let mut shares = divide(machine, allowances);
+    let ours = BTreeSet::from_iter(shares.swap_remove(place).cpus);
+    let others = BTreeSet::from_iter(shares.into_iter().flat_map(|share| share.cpus));
+    if allowances.len() > ours.union(&others).count() {
+        return Vec::new();
+    }
+    // Several NUMA nodes can be local to one core.
+    let cores = BTreeSet::from_iter(machine.nodes.iter().flat_map(|node| &node.cores));
+    let unshared = cores.into_iter().filter(|core| !core.iter().any(|cpu| others.contains(cpu)));
+    let allowed =
+        |core: &Vec<usize>| core.iter().copied().filter(|cpu| ours.contains(cpu)).collect();
+    unshared.map(allowed).filter(|cpus: &Vec<_>| !cpus.is_empty()).collect()
 }
 
 fn group<'a>(machine: &Machine, allowances: &'a [Allowance]) -> Vec<Group<'a>> {
@@ -229,4 +246,33 @@ fn assign_nics(machine: &Machine, placements: &[Placement]) -> Vec<Vec<usize>> {
         }
     }
     assigned
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Node;
+
+    /// How many cores each rank has to itself, out of four with two processors each.
+    fn count_own(masks: &[Range<usize>]) -> Vec<usize> {
+        let cores = (0..4).map(|core| vec![2 * core, 2 * core + 1]).collect();
+        let machine =
+            Machine { nodes: vec![Node { cores, ..Node::default() }], ..Machine::default() };
+        let allow = |mask: &Range<usize>| Allowance {
+            cpus: mask.clone().collect(),
+            nodes: vec![0],
+            gpus: Vec::new(),
+        };
+        let allowances = Vec::from_iter(masks.iter().map(allow));
+        (0..masks.len()).map(|place| own_cores(&machine, &allowances, place).len()).collect()
+    }
+
+    #[test]
+    fn a_core_is_a_ranks_own_only_if_no_other_has_any_of_it() {
+        assert_eq!(count_own(&[0..8, 0..8]), [2, 2]);
+        assert_eq!(count_own(&[0..2, 2..8]), [1, 3]);
+        assert_eq!(count_own(&[0..8, 0..3]), [2, 0]);
+        assert_eq!(count_own(&vec![0..8; 8]), [0; 8]);
+        assert_eq!(count_own(&[0..4, 4..5, 4..5, 4..5, 4..5, 4..5]), [0; 6]);
+    }
 }

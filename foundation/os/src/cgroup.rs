@@ -55,6 +55,23 @@ pub fn machine_memory() -> usize {
     info.totalram as usize * info.mem_unit as usize
 }
 
+/// How many whole processors' worth of time the lowest CPU quota allows, if there is a quota.
+pub fn cpu_quota() -> Option<usize> {
+    let of_folder = |folder: &PathBuf| {
+        let read = |name| read_to_string(folder.join(name)).ok();
+        let of_v1 =
+            || Some(format!("{} {}", read("cpu.cfs_quota_us")?, read("cpu.cfs_period_us")?));
+        parse_quota(&read("cpu.max").or_else(of_v1)?)
+    };
+    own_folders("cpu").iter().filter_map(of_folder).min()
+}
+
+/// The text has a quota and its period. With no quota the first is "max" or -1.
+fn parse_quota(text: &str) -> Option<usize> {
+    let mut numbers = text.split_whitespace().map(|it| it.parse::<usize>().ok());
+    numbers.next()??.checked_div(numbers.next()??)
+}
+
 /// A `pids.max` limit that has been reached, and its file.
 pub(crate) fn full_task_limit() -> Option<(usize, PathBuf)> {
     own_folders("pids").into_iter().find_map(|folder| {
@@ -126,6 +143,12 @@ mod tests {
         assert_folders("0::/job_7/step:0\n", mounts, &all);
         assert_folders("0::/job_7/step:0\n", "", &all);
         assert_folders("0::/../elsewhere\n", mounts, &[]);
+    }
+
+    #[test]
+    fn a_cpu_quota_is_rounded_down() {
+        let texts = ["250000 100000\n", "50000\n 100000\n", "max 100000", "-1 100000", "1 0", ""];
+        assert_eq!(texts.map(parse_quota), [Some(2), Some(0), None, None, None, None]);
     }
 
     #[test]

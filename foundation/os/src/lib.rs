@@ -10,6 +10,7 @@
 compile_error!("tensorlane needs Linux");
 
 mod accept;
+mod affinity;
 mod bell;
 mod birth;
 pub mod cgroup;
@@ -25,6 +26,7 @@ mod timer;
 mod watcher;
 
 pub use accept::accept_waiting;
+pub use affinity::bind_thread;
 pub use bell::Bell;
 pub use birth::{Birth, Forks};
 pub use exit::{is_forked_child, on_exit};

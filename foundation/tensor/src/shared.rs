@@ -23,6 +23,11 @@ pub struct SharedBytes<'a> {
     borrow: PhantomData<&'a UnsafeCell<[u8]>>,
 }
 
+// SAFETY: the bytes stay readable for the borrow on any thread, and are only ever read.
+unsafe impl Send for SharedBytes<'_> {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for SharedBytes<'_> {}
+
 impl<'a> SharedBytes<'a> {
     /// # Safety
     ///

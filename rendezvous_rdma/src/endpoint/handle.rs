@@ -11,7 +11,7 @@ use tensorlane_base::{Cancel, Error, ErrorKind, Rank, Result, Settings, Wait, en
 use tensorlane_cluster::launcher;
 use tensorlane_memory_registry::{Arena, MemoryUsage};
 use tensorlane_os::Origin;
-use tensorlane_tensor::{Allocator, BufferMut};
+use tensorlane_tensor::{Allocator, BufferMut, CopyPermit};
 
 use super::gpu::{LazyGpu, LocalGpu};
 use crate::connection::Route;
@@ -48,6 +48,8 @@ pub(super) struct Shared {
 pub(super) struct Threads {
     pub service: Mutex<Option<JoinHandle<()>>>,
     pub memory: JobQueue,
+    /// The helpers of large copies belong to the process, and end when no world permits them.
+    pub copy_permit: Mutex<Option<CopyPermit>>,
     pub callbacks: JobQueue,
     /// Dropping a caller's buffer runs its code, which may block or drop the last handle on the world.
     pub disposal: Arc<JobQueue>,
@@ -64,10 +66,11 @@ impl Threads {
     /// So many large allocations or copies may be under way before one waits for another.
     const MEMORY_THREADS: usize = 4;
 
-    pub fn new() -> Self {
+    pub fn new(copy_permit: CopyPermit) -> Self {
         Self {
             service: Mutex::default(),
             memory: JobQueue::new("tl-memory", Self::MEMORY_THREADS),
+            copy_permit: Mutex::new(Some(copy_permit)),
             callbacks: JobQueue::new("tl-callback", 1),
             disposal: Arc::new(JobQueue::new("tl-drop", 1)),
             gpu_reads: JobQueue::new("tl-gpu-read", 1),

@@ -64,6 +64,8 @@ impl Endpoint {
         let arena_limit = limits::arena_limit(&settings, neighbours.len());
         let spans_hosts = neighbours.len() < cluster.size();
         let place = neighbours.range(..rank).count();
+        let own_cores = host.own_cores(rank, neighbours.clone());
+        let copy_permit = limits::copy_permit(&settings, &own_cores, neighbours.len());
         let mut locality = host.settle(rank, neighbours, settings.bind)?;
         if host.machine.gpus.is_empty() {
             locality.gpu = gpu::unlisted(place);
@@ -97,7 +99,7 @@ impl Endpoint {
         let arena = Arena::new(arena_limit, node, bell.clone().into());
         let machine = Machine::new(config, arena.clone(), providers, device.emit());
         let engine = Arc::new(Engine::new(machine, cluster, bell, settings.spin, is_crowded)?);
-        let threads = Threads::new();
+        let threads = Threads::new(copy_permit);
         let service = Service::new(engine.clone(), arena.clone(), threads.disposal.clone())?;
         let service = thread::Builder::new().name("tl-service".into()).spawn(|| service.run());
         *threads.service.lock() = Some(service.map_err(no_thread)?);

@@ -2,7 +2,8 @@
 
 use tensorlane_base::Settings;
 use tensorlane_memory_registry::Limit;
-use tensorlane_os::cgroup::MemoryLimit;
+use tensorlane_os::cgroup::{MemoryLimit, cpu_quota};
+use tensorlane_tensor::CopyPermit;
 
 use crate::wire::{CONSUMED_BATCH, INLINE_LIMIT};
 
@@ -24,6 +25,21 @@ pub fn arena_limit(settings: &Settings, ranks_on_host: usize) -> Limit {
         None => Limit::shared(MemoryLimit::all(), ranks_on_host),
         given => given.into(),
     }
+}
+
+/// Lets large copies use the cores that a rank has to itself, within its part of any CPU quota.
+pub fn copy_permit(
+    settings: &Settings,
+    own_cores: &[Vec<usize>],
+    ranks_on_host: usize,
+) -> CopyPermit {
+    /// More threads than this gain little, since memory is then the limit.
+    const MOST: usize = 4;
+    let quota = || cpu_quota().map_or(MOST, |cpus| cpus / ranks_on_host.max(1));
+    let threads = settings.copy_threads.unwrap_or_else(|| own_cores.len().min(MOST).min(quota()));
+    // Helpers that were asked for beyond those cores run wherever their caller may.
+    let cpus = if threads <= own_cores.len() { own_cores.concat() } else { Vec::new() };
+    CopyPermit::new(threads, cpus)
 }
 
 /// How many tensors one rank may have yet to receive from this one. A small one waits on its

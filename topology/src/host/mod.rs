@@ -17,6 +17,7 @@ use tensorlane_base::settings::Binding;
 use tensorlane_base::{Context, Rank, Result, Settings, error};
 
 use self::sysfs::read_line;
+use crate::divide::own_cores;
 use crate::{Allowance, Locality, Machine, describe, divide};
 
 /// The hwloc components to disable. `x86` migrates the thread to every processor, even outside our
@@ -99,6 +100,17 @@ impl Host {
             share.cpus = self.allowance.cpus.clone();
         }
         Ok(Locality::new(self.name.clone(), self.id.clone(), &self.machine, share))
+    }
+
+    /// The cores that `rank` has to itself among `ranks`, whether or not it is bound to them. Each is
+    /// a list of processors. There are none on a machine that an XML file describes.
+    pub fn own_cores(&self, rank: Rank, mut ranks: BTreeMap<Rank, Allowance>) -> Vec<Vec<usize>> {
+        if !self.topology.is_this_system() {
+            return Vec::new();
+        }
+        ranks.insert(rank, self.allowance.clone());
+        let place = ranks.range(..rank).count();
+        own_cores(&self.machine, &Vec::from_iter(ranks.into_values()), place)
     }
 
     /// Binds this process's threads, and those that they start, to `cpus`. A thread whose mask

@@ -1,11 +1,13 @@
 //! The copy that carries out a read on `shm`.
 #![allow(unsafe_code)]
 
-use tensorlane_tensor::SharedBytes;
+use tensorlane_tensor::{SharedBytes, in_parallel};
 
 /// From this size a transfer's source and destination together outgrow a core's share of the
 /// cache, so non-temporal stores save fetching the destination's old bytes.
 const STREAM_FROM: usize = 16 << 20;
+/// A smaller transfer stays in cache, where moving its lines between cores costs what a helper saves.
+const PARALLEL_FROM: usize = 2 << 20;
 
 /// Copies one piece of a transfer of `total` bytes. The slices have the same length.
 #[inline]
@@ -16,6 +18,17 @@ pub fn copy(into: &mut [u8], from: &[u8], total: usize) {
 /// As [`copy`], for bytes that another process may be writing.
 #[inline]
 pub fn copy_shared(into: &mut [u8], from: SharedBytes<'_>, total: usize) {
+    if total < PARALLEL_FROM {
+        return from.copy_to(into);
+    }
+    assert_eq!(into.len(), from.len());
+    in_parallel(into, |at, piece| {
+        copy_on_this_thread(piece, from.part(at..at + piece.len()), total)
+    });
+}
+
+#[inline]
+fn copy_on_this_thread(into: &mut [u8], from: SharedBytes<'_>, total: usize) {
     #[cfg(target_arch = "x86_64")]
     if total >= STREAM_FROM && std::arch::is_x86_feature_detected!("avx2") {
         // SAFETY: the processor has AVX2.
@@ -57,7 +70,20 @@ fn stream(into: &mut [u8], from: SharedBytes<'_>) {
 
 #[cfg(test)]
 mod tests {
+    use tensorlane_tensor::CopyPermit;
+
     use super::*;
+
+    #[test]
+    fn a_copy_that_is_shared_among_threads_is_exact() {
+        let _permit = CopyPermit::new(3, Vec::new());
+        let from: Vec<u8> = (1..=251).cycle().take((1 << 20) + 77).collect();
+        for total in [PARALLEL_FROM, STREAM_FROM] {
+            let mut got = vec![0; from.len() + 5];
+            copy(&mut got[5..], &from, total);
+            assert!(got[..5] == [0; 5] && got[5..] == from);
+        }
+    }
 
     #[test]
     fn every_alignment_and_length_is_copied_exactly() {

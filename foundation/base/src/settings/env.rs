@@ -18,6 +18,7 @@ use crate::{Context, Error, Result, bail, ensure};
 /// Unlike our own variables, this one is meaningful when empty: it hides every GPU.
 pub(super) const VISIBLE_GPUS: &str = "CUDA_VISIBLE_DEVICES";
 const MIN_OFFER_LIMIT: usize = 1024;
+const MAX_COPY_THREADS: usize = 16;
 
 impl Settings {
     /// Reads this process's environment. Also returns a warning for each unknown variable.
@@ -58,6 +59,7 @@ impl Settings {
             spin: vars
                 .take(SPIN, within(parse_duration, Duration::ZERO..=YEAR))?
                 .unwrap_or(default.spin),
+            copy_threads: vars.take(COPY_THREADS, within(parse_number, 1..=MAX_COPY_THREADS))?,
             bind: vars.take(BIND, Binding::parse)?.unwrap_or(default.bind),
             visible_gpus: (vars.all.get(VISIBLE_GPUS))
                 .map(|list| list.split(',').map(|entry| entry.trim().into()).collect()),

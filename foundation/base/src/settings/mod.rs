@@ -115,6 +115,8 @@ pub struct Settings {
     pub max_read: usize,
     /// How long a waiting thread busy-polls before it starts to yield its core.
     pub spin: Duration,
+    /// How many threads share a large copy, or `None` to go by the rank's own cores.
+    pub copy_threads: Option<usize>,
     /// Which resources the rank is bound to.
     pub bind: Binding,
     /// The entries of `CUDA_VISIBLE_DEVICES`, if that is set.
@@ -145,6 +147,7 @@ impl Default for Settings {
             log: LevelFilter::OFF,
             max_read: 1 << 30,
             spin: Duration::from_micros(50),
+            copy_threads: None,
             bind: Binding::ALL,
             visible_gpus: None,
             rdma: Rdma::default(),

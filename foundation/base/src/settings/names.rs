@@ -38,6 +38,8 @@ pub(super) const LOG: &str = "TENSORLANE_LOG";
 pub(super) const MAX_READ: &str = "TENSORLANE_MAX_READ";
 /// See [`Settings::spin`](super::Settings::spin).
 pub(super) const SPIN: &str = "TENSORLANE_SPIN";
+/// See [`Settings::copy_threads`](super::Settings::copy_threads).
+pub(super) const COPY_THREADS: &str = "TENSORLANE_COPY_THREADS";
 /// See [`Settings::bind`](super::Settings::bind).
 pub const BIND: &str = "TENSORLANE_BIND";
 /// See [`Rdma::devices`](super::Rdma::devices).
