@@ -127,6 +127,11 @@ impl MemoryRegion {
             if raw.is_null() {
                 raw = sys::ibv_reg_mr_iova2(domain.raw(), start.cast(), len, address, access);
             }
+            // Pages that cannot be written, such as a file's, can be registered only as a source.
+            let is_fault = || io::Error::last_os_error().raw_os_error() == Some(libc::EFAULT);
+            if raw.is_null() && is_host && is_readable && is_fault() {
+                raw = sys::ibv_reg_mr_iova2(domain.raw(), start.cast(), len, address, remote);
+            }
             let parents = (domain.clone(), region, Locked::new(if is_host { len } else { 0 }));
             let mr = Owned::new(raw, sys::ibv_dereg_mr, parents)
                 .map_err(|cause| explain(&format!("register {}", show_bytes(len)), len, cause))?;
