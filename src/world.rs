@@ -248,7 +248,7 @@ impl World {
     /// Lets any rank read these named tensors as one set, with no call on this rank's part. It replaces
     /// what had that name, whose `version` must be lower; ranks that have that open keep it.
     ///
-    /// A tensor that this world did not allocate is copied. The others are read where they are.
+    /// A tensor that is not in this world's registered memory is copied. The others are read where they are.
     pub fn publish_set<N: AsRef<str>, T: Borrow<Tensor>>(
         &self,
         name: &str,

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tensorlane_base::{Result, Wait};
 use tensorlane_tensor::{Buffer, Place, Tensor};
 
@@ -45,10 +46,14 @@ pub struct Publication {
 
 pub struct Set {
     pub version: u64,
-    /// In the arena, and in the manifest's order.
+    /// In registered memory, and in the manifest's order.
     pub tensors: Vec<Tensor>,
     /// The regions that they are in.
     pub regions: Vec<u64>,
+    /// False if any is in a caller's own memory, which a peer on this host cannot map.
+    pub is_in_chunks: bool,
+    /// For such peers. It is made when the first of them asks.
+    pub copy_in_chunks: Mutex<Option<Publication>>,
 }
 
 impl Publication {

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
+use tensorlane_base::{Context, Result};
 use tensorlane_memory_registry::{Arena, Commit};
 use tensorlane_tensor::{Buffer, BufferMut};
 use tensorlane_transport::{Pinned, Region, Registrar, Segment, copy_piece};
@@ -11,6 +12,7 @@ use tensorlane_transport::{Pinned, Region, Registrar, Segment, copy_piece};
 use crate::held::{GpuMemory, Publication};
 use crate::key::OwnedKey;
 use crate::parcel::{PeerId, RemoteOffer};
+use crate::publish::set::in_chunks;
 use crate::request::{Callback, RequestId};
 
 pub enum Job {
@@ -81,6 +83,8 @@ pub enum Purpose {
     Copy { id: RequestId, from: Buffer, into: BufferMut },
     /// A lookup waits for its answer. The job puts any `copy` in place of the publication's bytes.
     Lend { reader: PeerId, key: OwnedKey, publication: Publication, copy: Option<BufferMut> },
+    /// A lookup waits for a set that its reader cannot map. The job puts a copy in its place.
+    LendCopy { reader: PeerId, key: OwnedKey, arena: Arena, found: Result<Publication> },
 }
 
 /// The result of a [`MemoryJob`], for the machine.
@@ -110,6 +114,10 @@ impl MemoryJob {
                     copy_piece(&mut copy, original, original.len());
                     *original = copy.freeze();
                 }
+            }
+            Purpose::LendCopy { arena, found, .. } => {
+                let copy = found.clone().and_then(|original| in_chunks(arena, &original));
+                *found = copy.context(|| "copying a set for a reader on its publisher's host");
             }
             Purpose::Prefault | Purpose::Expose(_) | Purpose::Read { .. } => {}
         }

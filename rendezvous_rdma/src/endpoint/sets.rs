@@ -1,22 +1,19 @@
 //! Sets of tensors that are published under a version.
 
-use std::collections::BTreeSet;
-use std::sync::Arc;
-
 use foldhash::{HashMap, HashSet};
 use tensorlane_base::{Context, Rank, Result, Wait, bail, ensure, error, list_names};
-use tensorlane_memory_registry::{Descriptor, DescriptorMut, Home, HostArrayMut};
+use tensorlane_memory_registry::{Descriptor, DescriptorMut, HostArrayMut};
 use tensorlane_tensor::{Allocator, BufferMut, Tensor, raw};
 
 use super::fetch::{Selection, Target};
 use super::handle::Endpoint;
 use super::lease::{Lease, LeasedBytes};
 use super::send::copy_of;
-use crate::held::{Publication, Set};
+use crate::held::Publication;
 use crate::key::{Key, check_name};
-use crate::parcel::{Header, Parcel};
 use crate::publish::manifest::{Entry, Manifest};
 use crate::publish::part::Part;
+use crate::publish::set::publication_of;
 use crate::wire::{Version, Wanted};
 
 /// The most tensors in a set.
@@ -63,45 +60,19 @@ impl Endpoint {
             "a set has at most {MAX_TENSORS} tensors"
         );
         let mut names = HashSet::default();
-        let mut regions = BTreeSet::new();
         for &(name, _) in given {
             check_name(name)?;
             ensure!(names.insert(name), InvalidArgument, "two tensors are named '{name:.80}'");
         }
-        let mut entries = Vec::new();
-        let mut tensors = Vec::new();
-        for &(name, tensor) in given {
-            // One manifest serves all readers, and those on this host cannot map adopted memory.
-            let tensor = match tensor {
-                Descriptor::Owned(it)
-                    if self.0.arena.home(raw::buffer(it).place()) == Some(Home::Chunk) =>
-                {
-                    it.clone()
-                }
-                other => copy_to_arena(self, other)?,
-            };
-            let buffer = raw::buffer(&tensor);
-            let dims = tensor.shape().to_vec();
-            let place =
-                buffer.place().ok_or_else(|| error!(Internal, "a copy is not in the arena"))?;
-            regions.insert(place.region);
-            entries.push(Entry {
-                name,
-                dtype: tensor.dtype() as i32,
-                dims,
-                span: (place.region, place.offset, buffer.len()),
-            });
-            tensors.push(tensor);
-        }
-        let bytes =
-            postcard::to_stdvec(&Manifest { version, entries }).expect("a manifest serialises");
-        let mut buffer = self.allocate(bytes.len())?;
-        buffer.copy_from_slice(&bytes);
-        let parcel = Parcel { header: Header::of_bytes(bytes.len())?, buffer: buffer.freeze() };
-        Ok(Publication {
-            parcel,
-            set: Some(Arc::new(Set { version, tensors, regions: regions.into_iter().collect() })),
-        })
+        let arena = &self.0.arena;
+        let registered = |tensor| match tensor {
+            Descriptor::Owned(it) if arena.home(raw::buffer(it).place()).is_some() => {
+                Ok(it.clone())
+            }
+            other => copy_to_arena(self, other),
+        };
+        let named = given.iter().map(|&(name, tensor)| Ok((name, registered(tensor)?)));
+        publication_of(arena, self, version, named.collect::<Result<_>>()?)
     }
 
     /// Takes a lease on a version of the set that `owner` publishes as `name`.

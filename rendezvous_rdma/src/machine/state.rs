@@ -385,6 +385,9 @@ impl Machine {
             Purpose::Lend { reader, key, publication, .. } => {
                 Publisher::lend(transfers, reader, key.get(), Ok(publication));
             }
+            Purpose::LendCopy { reader, key, found, .. } => {
+                Publisher::lend(transfers, reader, key.get(), found);
+            }
         }
     }
 

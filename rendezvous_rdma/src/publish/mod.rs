@@ -6,5 +6,6 @@
 pub mod manifest;
 pub mod part;
 mod publisher;
+pub mod set;
 
 pub use publisher::Publisher;

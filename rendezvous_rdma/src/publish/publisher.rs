@@ -202,6 +202,14 @@ fn prepare(
     let len = publication.parcel.buffer.len();
     let memory = Memory::of_home(transfers.arena.home(publication.parcel.buffer.place()));
     let (connection, context) = transfers.connection(reader)?;
+    let is_private = publication.set.as_ref().is_some_and(|set| !set.is_in_chunks);
+    if is_private && !is_readable(Memory::Registered, connection.capabilities()) {
+        let arena = transfers.arena.clone();
+        let purpose =
+            Purpose::LendCopy { reader, key: (&key).into(), arena, found: Ok(publication) };
+        transfers.context.jobs.push_back(Job::Memory(MemoryJob::of(purpose)));
+        return Ok(None);
+    }
     let needs_copy = !is_readable(memory, connection.capabilities());
     let pin = |region| context.providers.pin_job(connection.provider(), region);
     let pins = Vec::from_iter(publication.regions().filter_map(pin));
