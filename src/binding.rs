@@ -3,7 +3,7 @@
 
 pub use tensorlane_collective::{Kind, Operation};
 pub use tensorlane_memory_registry::{
-    Descriptor, DescriptorMut, Exported, HostArray, HostArrayMut, Layout,
+    Descriptor, DescriptorMut, Exported, HostArray, HostArrayMut, Layout, Registration,
 };
 use tensorlane_rendezvous_rdma::{Key, Take};
 pub use tensorlane_rendezvous_rdma::{PartRead, Receipt, Request, Sources, close_before_exit};
@@ -31,6 +31,23 @@ impl World {
             buffer.fill(0);
         }
         Ok(buffer)
+    }
+
+    /// As [`register`](Self::register), for an array that the program goes on using.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Registration::new`].
+    #[allow(unsafe_code)]
+    pub unsafe fn register_array(
+        &self,
+        array: &HostArray<'_>,
+        guard: impl Send + Sync + 'static,
+    ) -> Result<Registration> {
+        let endpoint = self.endpoint();
+        endpoint.check_open()?;
+        // SAFETY: the caller's promise is passed on.
+        unsafe { Registration::new(endpoint.arena(), array, guard, |it| endpoint.adopt(it)) }
     }
 
     /// As [`tensor`](Self::tensor).

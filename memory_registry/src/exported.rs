@@ -1,56 +1,67 @@
-//! Blocks of an arena that another language holds as its own arrays, and lending those to transfers.
+//! Registered memory that another language holds as its own arrays, and lending that to transfers.
 //!
 //! Such a language cannot freeze an array, so a rule of its binding stands in for the borrow checker:
 //! a program does not touch what it has lent. If it does, only the elements' values are at stake.
 //! Between transfers the rule is enforced: bytes that one may write are lent to no other.
 #![allow(unsafe_code)]
 
-use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use tensorlane_os::Origin;
 use tensorlane_tensor::{Buffer, BufferMut, Memory, Place};
 
-use crate::arena::Arena;
+use crate::arena::{Arena, Home};
 use crate::loan::{Borrower, Loan};
+use crate::ranges::{RangeId, Ranges};
 
 /// Copying this many bytes costs less than lending them.
-const COPIED: usize = 1024;
+pub const COPIED: usize = 1024;
 
-/// By address, the blocks that are worth lending. Each leaves before its memory is freed, so an array
-/// that lies in one is a view of it, however it was made.
-static BLOCKS: Mutex<BTreeMap<usize, Weak<Exported>>> = Mutex::new(BTreeMap::new());
+static INDEX: Mutex<Index> = Mutex::new(Index::new(None));
+
+/// One index serves the whole process, since the same bytes may be registered more than once, and with
+/// more than one world.
+struct Index {
+    origin: Option<Origin>,
+    /// The blocks that are worth lending. Each leaves before its memory is freed, so an array that lies
+    /// in one is a view of it, however it was made.
+    blocks: Ranges<Listing>,
+    /// What transfers may read.
+    offered: Ranges<()>,
+    /// What transfers may write.
+    lent: Ranges<()>,
+}
+
+struct Listing {
+    block: Weak<Exported>,
+    place: Place,
+    is_writable: bool,
+}
+
+impl Index {
+    const fn new(origin: Option<Origin>) -> Self {
+        Self { origin, blocks: Ranges::new(), offered: Ranges::new(), lent: Ranges::new() }
+    }
+
+    /// A forked child starts afresh, since it has none of its parent's transfers.
+    fn lock() -> MutexGuard<'static, Self> {
+        let mut index = INDEX.lock();
+        if index.origin.is_none_or(Origin::is_inherited) {
+            *index = Self::new(Some(Origin::here()));
+        }
+        index
+    }
+}
 
 /// A buffer whose bytes a binding has given out by address.
 pub struct Exported {
     bytes: NonNull<[u8]>,
-    /// If it is in `BLOCKS`.
-    listed: Option<(Place, Origin)>,
+    /// If it was put in the index.
+    listed: Option<(RangeId, Origin)>,
     owner: NonNull<BufferMut>,
-    borrows: Mutex<Borrows>,
-}
-
-/// The ranges of a block that transfers have.
-#[derive(Default)]
-struct Borrows {
-    /// By start and end, how many may be read.
-    offered: BTreeMap<(usize, usize), usize>,
-    /// By start, the end of each that may be written. They overlap nothing.
-    lent: BTreeMap<usize, usize>,
-}
-
-impl Borrows {
-    fn is_lent(&self, range: &Range<usize>) -> bool {
-        self.lent.range(..range.end).next_back().is_some_and(|(_, &end)| end > range.start)
-    }
-
-    fn is_offered(&self, range: &Range<usize>) -> bool {
-        self.offered.range(..(range.end, 0)).any(|(&(_, end), _)| end > range.start)
-    }
 }
 
 // SAFETY: the owner is `Send + Sync`, and is not touched until it is dropped.
@@ -62,30 +73,42 @@ impl Exported {
     /// Takes the buffer over. A [`HostArray`](crate::HostArray) that lies in it is then known to be in
     /// registered memory.
     pub fn new(buffer: BufferMut) -> Arc<Self> {
-        let listed =
-            buffer.place().filter(|_| buffer.len() > COPIED).map(|it| (it, Origin::here()));
+        Self::with_access(buffer, true)
+    }
+
+    /// As `new`. Unless it `is_writable`, no read lands in it.
+    pub(crate) fn with_access(buffer: BufferMut, is_writable: bool) -> Arc<Self> {
+        let place = buffer.place().filter(|_| buffer.len() > COPIED);
         let mut owner = NonNull::from(Box::leak(Box::new(buffer)));
         // SAFETY: the box is new, and this is the only use of it until it drops.
         let bytes = NonNull::from(&mut **unsafe { owner.as_mut() });
-        let block = Arc::new(Self { bytes, listed, owner, borrows: Mutex::default() });
-        if listed.is_some() {
-            BLOCKS.lock().insert(bytes.addr().get(), Arc::downgrade(&block));
-        }
-        block
+        let addresses = bytes.addr().get()..bytes.addr().get() + bytes.len();
+        Arc::new_cyclic(|block| {
+            let list = |place| {
+                let listing = Listing { block: block.clone(), place, is_writable };
+                (Index::lock().blocks.insert(addresses, listing), Origin::here())
+            };
+            Self { bytes, listed: place.map(list), owner }
+        })
     }
 
     /// Its bytes, which are valid while it lives.
     pub fn bytes(&self) -> NonNull<[u8]> {
         self.bytes
     }
+
+    /// Keeps later transfers from finding it.
+    pub(crate) fn unlist(&self) {
+        // In a forked child, a thread that is not there may hold the lock.
+        if let Some((id, _)) = self.listed.filter(|it| !it.1.is_inherited()) {
+            Index::lock().blocks.remove(id);
+        }
+    }
 }
 
 impl Drop for Exported {
     fn drop(&mut self) {
-        // In a forked child, a thread that is not there may hold the lock.
-        if self.listed.is_some_and(|it| !it.1.is_inherited()) {
-            BLOCKS.lock().remove(&self.bytes.addr().get());
-        }
+        self.unlist();
         // SAFETY: the pointer came from a box, and whatever points into that has kept the block.
         drop(unsafe { Box::from_raw(self.owner.as_ptr()) });
     }
@@ -94,28 +117,31 @@ impl Drop for Exported {
 /// Some of a block, as registered memory.
 pub struct Share {
     block: Arc<Exported>,
-    range: Range<usize>,
+    addresses: Range<usize>,
     place: Place,
+    home: Home,
+    may_write: bool,
     access: Access,
 }
 
 enum Access {
     None,
-    Read,
-    Write(#[expect(dead_code, reason = "it is kept to be dropped")] Borrower),
+    Read(RangeId),
+    Write(RangeId, #[expect(dead_code, reason = "it is kept to be dropped")] Borrower),
 }
 
-// SAFETY: the range lies in the block, which keeps it valid, at `place`. The program leaves it alone
-// by the rule above, `Borrows` keeps other shares from a range that is written, and any bytes are valid.
+// SAFETY: the bytes lie in the block, which keeps them valid, at `place`. The program leaves them alone
+// by the rule above, the index keeps other shares from bytes that are written, and any bytes are valid.
 unsafe impl Memory for Share {
     fn bytes(&self) -> NonNull<[u8]> {
-        // SAFETY: `find` has checked the range.
-        let start = unsafe { self.block.bytes.cast::<u8>().add(self.range.start) };
-        NonNull::slice_from_raw_parts(start, self.range.len())
+        let block = self.block.bytes.cast::<u8>();
+        // SAFETY: `find` has checked that the addresses are the block's.
+        let start = unsafe { block.add(self.addresses.start - block.addr().get()) };
+        NonNull::slice_from_raw_parts(start, self.addresses.len())
     }
 
     fn is_writable(&self) -> bool {
-        matches!(self.access, Access::Write(_))
+        matches!(self.access, Access::Write(..))
     }
 
     fn place(&self) -> Option<Place> {
@@ -128,57 +154,66 @@ impl Drop for Share {
         if self.block.listed.is_some_and(|it| it.1.is_inherited()) {
             return;
         }
-        let Range { start, end } = self.range;
-        match &self.access {
+        match self.access {
             Access::None => {}
-            Access::Read => match self.block.borrows.lock().offered.entry((start, end)) {
-                Entry::Occupied(mut count) if *count.get() > 1 => *count.get_mut() -= 1,
-                Entry::Occupied(last) => drop(last.remove()),
-                Entry::Vacant(_) => {}
-            },
-            Access::Write(_) => drop(self.block.borrows.lock().lent.remove(&start)),
+            Access::Read(id) => Index::lock().offered.remove(id),
+            Access::Write(id, _) => Index::lock().lent.remove(id),
         }
     }
 }
 
 impl Share {
-    /// `None` unless the bytes at `address` are `arena`'s, and too many to be worth a copy.
+    /// `None` unless the bytes at `address` are in one block of `arena`'s, and too many to be worth a
+    /// copy. Of several such blocks, it prefers one that may be written.
     pub fn find(arena: &Arena, address: usize, len: usize) -> Option<Self> {
         if len <= COPIED || arena.0.origin.is_inherited() {
             return None;
         }
-        let block = BLOCKS.lock().range(..=address).next_back()?.1.upgrade()?;
-        let start = address - block.bytes.addr().get();
-        let Place { region, offset } = block.listed?.0;
-        let range = start..start.checked_add(len)?;
-        let place = Place { region, offset: offset + start };
-        let fits = range.end <= block.bytes.len() && arena.home(Some(place)).is_some();
-        fits.then(|| Self { block, range, place, access: Access::None })
+        let addresses = address..address.checked_add(len)?;
+        let index = Index::lock();
+        let (start, listing, home) = (index.blocks.overlapping(address..address + 1))
+            .filter(|(block, _)| addresses.end <= block.end)
+            .filter_map(|(block, it)| Some((block.start, it, arena.home(Some(it.place))?)))
+            .max_by_key(|(_, listing, _)| listing.is_writable)?;
+        let Place { region, offset } = listing.place;
+        Some(Self {
+            block: listing.block.upgrade()?,
+            addresses,
+            place: Place { region, offset: offset + (address - start) },
+            home,
+            may_write: listing.is_writable,
+            access: Access::None,
+        })
+    }
+
+    /// Which kind of the arena's regions it is in.
+    pub fn home(&self) -> Home {
+        self.home
     }
 
     /// For others to read, unless a receive has some of it. Nothing here takes the buffer over.
     pub fn offer(mut self) -> Option<Buffer> {
-        let mut borrows = self.block.borrows.lock();
-        if borrows.is_lent(&self.range) {
+        let mut index = Index::lock();
+        if index.lent.overlaps(self.addresses.clone()) {
             return None;
         }
-        *borrows.offered.entry((self.range.start, self.range.end)).or_default() += 1;
-        drop(borrows);
-        self.access = Access::Read;
+        self.access = Access::Read(index.offered.insert(self.addresses.clone(), ()));
+        drop(index);
         Some(Buffer::new(self))
     }
 
     /// For reads to land in, unless another transfer has some of it. Drop the buffer, or whatever
     /// has it, before the loan.
     pub fn lend(mut self) -> Option<(BufferMut, Loan)> {
-        let mut borrows = self.block.borrows.lock();
-        if borrows.is_lent(&self.range) || borrows.is_offered(&self.range) {
+        let mut index = Index::lock();
+        let is_taken = |by: &Ranges<()>| by.overlaps(self.addresses.clone());
+        if !self.may_write || is_taken(&index.lent) || is_taken(&index.offered) {
             return None;
         }
-        borrows.lent.insert(self.range.start, self.range.end);
-        drop(borrows);
+        let id = index.lent.insert(self.addresses.clone(), ());
+        drop(index);
         let (loan, borrower) = Loan::new();
-        self.access = Access::Write(borrower);
+        self.access = Access::Write(id, borrower);
         Some((BufferMut::owning(self), loan))
     }
 }

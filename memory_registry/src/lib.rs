@@ -18,6 +18,8 @@ mod loan;
 mod pinned;
 mod pool;
 mod quarantine;
+mod ranges;
+mod registration;
 mod space;
 mod usage;
 
@@ -30,4 +32,5 @@ pub use limit::Limit;
 pub use loan::Loan;
 pub use pinned::PinnedArena;
 pub use pool::Retired;
+pub use registration::Registration;
 pub use usage::MemoryUsage;

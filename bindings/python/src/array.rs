@@ -53,15 +53,19 @@ impl Array {
                 .or_else(|error| Self::of_bfloat16(object).unwrap_or(Err(error)));
         }
         if !object.hasattr(intern!(object.py(), "__dlpack__"))? {
+            if let Some(array) = object.getattr_opt(intern!(object.py(), "__tensorlane_array__"))? {
+                return Self::of(&array);
+            }
             let kind = object.get_type().name()?;
             return Err(PyTypeError::new_err(format!(
                 "expected an array, with the buffer protocol or DLPack, but got {kind}"
             )));
         }
         let capsule = dlpack::capsule_of(object)?;
-        Self::new(dlpack::layout(&capsule)?, || {
+        let array = Self::new(dlpack::layout(&capsule)?, || {
             Exporter::Object(capsule.clone().into_any().unbind())
-        })
+        })?;
+        dlpack::check_pytorchs(object, &array.elements).map(|()| array)
     }
 
     /// One that will be written.

@@ -10,7 +10,7 @@ use pyo3::exceptions::{PyBufferError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyCapsule};
 use pyo3::{ffi, intern};
-use tensorlane::binding::{Exported, Layout};
+use tensorlane::binding::{Exported, HostArray, Layout};
 
 use crate::dtypes;
 
@@ -32,26 +32,31 @@ pub fn capsule_of<'py>(array: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyCapsu
         Err(error) if error.is_instance_of::<PyTypeError>(py) => array.call_method0(method),
         outcome => outcome,
     };
-    let capsule = capsule?.cast_into()?;
-    check_pytorchs(&array).map(|()| capsule)
+    Ok(capsule?.cast_into()?)
 }
 
 /// PyTorch exports two kinds of tensor whose memory does not hold their elements.
-fn check_pytorchs(array: &Bound<'_, PyAny>) -> PyResult<()> {
+pub fn check_pytorchs(array: &Bound<'_, PyAny>, elements: &HostArray<'_>) -> PyResult<()> {
     let py = array.py();
     let Some(is_neg) = array.getattr_opt(intern!(py, "is_neg"))? else { return Ok(()) };
     if is_neg.call0()?.is_truthy()? {
         return Err(PyBufferError::new_err("the tensor is negated lazily; call resolve_neg()"));
     }
-    // With no offset its address is null, which `layout` refuses.
-    let is_nonzero = |it: &Bound<'_, PyAny>, method| it.call_method0(method)?.is_truthy();
-    if is_nonzero(array, intern!(py, "storage_offset"))?
-        && is_nonzero(array, intern!(py, "numel"))?
-        && !is_nonzero(&array.call_method0("untyped_storage")?, intern!(py, "nbytes"))?
-    {
-        return Err(PyTypeError::new_err("the array has no memory"));
+    if elements.byte_len() == 0 {
+        return Ok(());
     }
-    Ok(())
+    // A storage can be shrunk under its tensors, and a `resize_` that fails still changes the shape.
+    let offset: usize = array.call_method0(intern!(py, "storage_offset"))?.extract()?;
+    let storage = array.call_method0(intern!(py, "untyped_storage"))?;
+    let room: usize = storage.call_method0(intern!(py, "nbytes"))?.extract()?;
+    let start = offset.saturating_mul(dtypes::width(elements.dtype()));
+    match start.saturating_add(elements.extent().len()) {
+        end if end <= room => Ok(()),
+        _ if room == 0 => Err(PyTypeError::new_err("the array has no memory")),
+        end => Err(PyTypeError::new_err(format!(
+            "the tensor needs {end} bytes, but its storage has only {room}"
+        ))),
+    }
 }
 
 pub fn layout<'a>(capsule: &'a Bound<'_, PyCapsule>) -> PyResult<Layout<'a>> {

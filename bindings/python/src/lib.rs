@@ -15,8 +15,10 @@ mod errors;
 mod graphs;
 mod group;
 mod join;
+mod owners;
 mod pending;
 mod published;
+mod registration;
 mod tensor;
 mod waiting;
 mod world;
@@ -38,6 +40,8 @@ mod _native {
     use crate::pending::Pending;
     #[pymodule_export]
     use crate::published::{Part, PublishedSet};
+    #[pymodule_export]
+    use crate::registration::Registration;
     #[pymodule_export]
     use crate::tensor::Tensor;
     #[pymodule_export]

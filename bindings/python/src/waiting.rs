@@ -8,6 +8,7 @@ use tensorlane_base::{Cancel, Result, error, polled_cancel};
 
 use crate::arguments::Timeout;
 use crate::errors::OrRaise;
+use crate::owners::release_due;
 
 thread_local! {
     /// Only the main thread runs signal handlers, so only it has one.
@@ -44,5 +45,6 @@ pub fn wait<T: Send>(
         INTERRUPT.set(new_interrupt());
         return Err(raised);
     }
+    release_due(py);
     outcome.or_raise()
 }

@@ -17,6 +17,7 @@ use crate::errors::{OrRaise, invalid};
 use crate::group::Group;
 use crate::pending::{Pending, give_back, received_object};
 use crate::published::PublishedSet;
+use crate::registration::Registration;
 use crate::tensor::Tensor;
 use crate::waiting::wait;
 
@@ -120,6 +121,13 @@ impl World {
         dtype: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Tensor> {
         self.allocate(shape, dtype, true)
+    }
+
+    /// Makes a long-lived, contiguous array registered memory where it is, until the result is closed or
+    /// dropped. Transfers of the array, of its contiguous views and of the result then need no copy to
+    /// cross a network.
+    fn register(&self, array: &Bound<'_, PyAny>) -> PyResult<Registration> {
+        Registration::new(&self.0, array)
     }
 
     /// Sends an array, which may be written again when this returns.

@@ -30,7 +30,17 @@ from ._errors import (
 )
 from ._job import join
 from ._native import VERSION as __version__
-from ._native import Group, Part, Pending, PublishedSet, Server, Session, Tensor, World
+from ._native import (
+    Group,
+    Part,
+    Pending,
+    PublishedSet,
+    Registration,
+    Server,
+    Session,
+    Tensor,
+    World,
+)
 
 __all__ = [
     "AbortedError",
@@ -49,6 +59,7 @@ __all__ = [
     "Pending",
     "PermissionDeniedError",
     "PublishedSet",
+    "Registration",
     "ResourceExhaustedError",
     "Server",
     "Session",

@@ -19,6 +19,7 @@ __all__ = [
     "Part",
     "Pending",
     "PublishedSet",
+    "Registration",
     "Server",
     "Session",
     "Tensor",
@@ -34,7 +35,7 @@ __all__ = [
     "root_ip",
 ]
 
-# Anything with the buffer protocol or DLPack.
+# Anything with the buffer protocol or DLPack, or a Registration.
 _Array: TypeAlias = Any
 _Out = TypeVar("_Out")
 _Op: TypeAlias = Literal["sum", "product", "min", "max", "mean"]
@@ -81,6 +82,18 @@ class Tensor:
     def __dlpack_device__(self) -> tuple[int, int]: ...
 
 @final
+class Registration:
+    @property
+    def array(self) -> Any: ...
+    @property
+    def __tensorlane_array__(self) -> Any: ...
+    @property
+    def closed(self) -> bool: ...
+    def close(self) -> None: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, kind: object, error: object, traceback: object, /) -> None: ...
+
+@final
 class World:
     @property
     def rank(self) -> int: ...
@@ -90,6 +103,7 @@ class World:
     def closed(self) -> bool: ...
     def empty(self, shape: _Shape, dtype: Any = None) -> Tensor: ...
     def zeros(self, shape: _Shape, dtype: Any = None) -> Tensor: ...
+    def register(self, array: _Array) -> Registration: ...
     def send(
         self, to: int, name: str, array: _Array, *, copy: bool = True, timeout: float | None = None
     ) -> None: ...
