@@ -9,13 +9,18 @@ use std::ops::{Add, Div, Mul};
 use bytemuck::{Pod, cast_slice, cast_slice_mut, pod_read_unaligned};
 use half::slice::HalfFloatSliceExt;
 use pulp::{Arch, Simd, WithSimd};
+use smallvec::SmallVec;
 use tensorlane_base::{Result, error};
-use tensorlane_tensor::{Complex, DType, bf16, f16};
+use tensorlane_tensor::{Complex, DType, bf16, f16, in_parallel};
 
 use crate::Reduce;
+use crate::subnormals::KeptSubnormals;
 
 /// The bytes worked on at a time, which stay in the first cache while each operand is added.
 const BLOCK: usize = 8 << 10;
+
+/// Other cores can share the work on so many bytes.
+const PARALLEL_FROM: usize = 512 << 10;
 
 /// Sets the first to the second combined with the third. `None` stands for the first itself.
 type Combine = fn(&mut [u8], Option<&[u8]>, Option<&[u8]>);
@@ -230,6 +235,30 @@ impl Arithmetic {
     /// another partial one.
     #[inline]
     pub fn fold(&self, out: &mut [u8], operands: &[Option<&[u8]>], members: Option<usize>) {
+        match out.len() < PARALLEL_FROM {
+            true => self.fold_here(out, operands, members),
+            false => self.fold_in_parallel(out, operands, members),
+        }
+    }
+
+    #[inline(never)]
+    fn fold_in_parallel(&self, out: &mut [u8], operands: &[Option<&[u8]>], members: Option<usize>) {
+        let whole = out.len();
+        in_parallel(out, |start, part| {
+            // A partial result of halves has twice the bytes of their elements.
+            let parts = operands.iter().map(|operand| {
+                let operand = (*operand)?;
+                let scale = 2 * operand.len() / whole;
+                Some(&operand[start * scale / 2..][..part.len() * scale / 2])
+            });
+            let parts = SmallVec::<[_; 4]>::from_iter(parts);
+            self.fold_here(part, &parts, members);
+        });
+    }
+
+    #[inline(always)]
+    fn fold_here(&self, out: &mut [u8], operands: &[Option<&[u8]>], members: Option<usize>) {
+        let _subnormals = KeptSubnormals::new();
         match (self.widening, self.divide.zip(members), operands) {
             (None, None, &[first, second]) => (self.combine)(out, first, second),
             (None, ..) => self.fold_blocks(out, operands, members),

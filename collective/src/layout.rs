@@ -1,6 +1,6 @@
 //! A group's members, and which of them share memory.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use sha2::{Digest, Sha256};
 use tensorlane_base::Rank;
@@ -22,6 +22,8 @@ pub struct Layout {
     pub widest: usize,
     /// Whether any two members do not share memory.
     pub has_network: bool,
+    /// Whether they are on one host, which has several cores for each.
+    pub has_spare_cores: bool,
     /// The same on members that would choose the same algorithms.
     pub hash: u32,
 }
@@ -45,7 +47,10 @@ impl Layout {
         if !shares_memory {
             hosts = hosts.concat().into_iter().map(|member| vec![member]).collect();
         }
-        Self::new(devices.iter().map(|device| device.rank).collect(), &hosts)
+        let mut layout = Self::new(devices.iter().map(|device| device.rank).collect(), &hosts);
+        let cpus = BTreeSet::from_iter(devices.iter().flat_map(|device| &device.locality.cpus));
+        layout.has_spare_cores = layout.hosts.len() == 1 && cpus.len() >= 4 * devices.len();
+        layout
     }
 
     /// Each member is on one of `hosts`.
@@ -63,7 +68,7 @@ impl Layout {
         }
         let order = hosts.concat();
         let widest = hosts.iter().map(Vec::len).max().unwrap_or(1);
-        Self { ranks, hosts, host_of, order, widest, has_network, hash }
+        Self { ranks, hosts, host_of, order, widest, has_network, has_spare_cores: false, hash }
     }
 
     #[inline]

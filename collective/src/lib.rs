@@ -26,6 +26,7 @@ mod session;
 mod shapes;
 #[cfg(test)]
 mod simulator;
+mod subnormals;
 mod transfers;
 mod turn;
 mod workspace;

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use tensorlane_base::{Result, error};
 use tensorlane_rendezvous_rdma::Endpoint;
 use tensorlane_tensor::{Buffer, BufferMut};
-use tensorlane_transport::copy_piece;
+use tensorlane_transport::stage_piece;
 
 use crate::arithmetic::Arithmetic;
 use crate::memory::Sides;
@@ -64,7 +64,7 @@ impl Workspace<'_> {
             Piece::Callers { is_output, bytes, .. } => {
                 self.sides.side(*is_output).read(bytes.start, into);
             }
-            Piece::Held(held) => copy_piece(into, &held.bytes, 0),
+            Piece::Held(held) => stage_piece(into, &held.bytes),
         }
     }
 

@@ -17,8 +17,10 @@ mod graphs;
 mod group;
 mod join;
 mod numbers;
+mod owners;
 mod pending;
 mod published;
+mod registration;
 mod tensor;
 mod waiting;
 mod world;
@@ -40,6 +42,8 @@ mod _native {
     use crate::pending::Pending;
     #[pymodule_export]
     use crate::published::{Part, PublishedSet};
+    #[pymodule_export]
+    use crate::registration::Registration;
     #[pymodule_export]
     use crate::tensor::Tensor;
     #[pymodule_export]

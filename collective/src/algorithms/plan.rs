@@ -224,6 +224,11 @@ impl Job<'_> {
         }
     }
 
+    /// Several threads can share the work on a larger one.
+    fn piece_in_memory(&self) -> usize {
+        if self.layout.has_spare_cores && self.bytes > WINDOW { MIB } else { PIECE_IN_MEMORY }
+    }
+
     /// A piece and a count of strands that give each of a host's members a share of `bytes`, and keep the
     /// wire busy while they copy.
     fn spread(&self, bytes: usize, lanes: usize) -> (usize, usize) {
@@ -231,7 +236,7 @@ impl Job<'_> {
         let depth = if layout.hosts.len() == 1 { 2 } else { (32 / layout.widest).min(4) };
         let strands = layout.widest * depth;
         let (least, most) = match (layout.has_network, layout.widest) {
-            (false, _) => (4 * LEAST_PIECE, PIECE_IN_MEMORY),
+            (false, _) => (4 * LEAST_PIECE, self.piece_in_memory().min(WINDOW / strands)),
             // A member with no neighbours has no copies to overlap.
             (true, 1) => (PIECE_ON_NETWORK / 2, PIECE_ON_NETWORK),
             (true, _) => (LEAST_PIECE, WINDOW / strands),
@@ -244,7 +249,7 @@ impl Job<'_> {
         let Self { layout, bytes, .. } = *self;
         let hosts = layout.hosts.len();
         if layout.size() == 2 && !layout.has_network {
-            return (Algorithm::Exchange, bytes.div_ceil(2).min(PIECE_IN_MEMORY), 2);
+            return (Algorithm::Exchange, bytes.div_ceil(2).min(self.piece_in_memory()), 2);
         }
         if !layout.is_clique() && bytes <= KIB {
             return (Algorithm::Opening, 0, 0);
@@ -331,7 +336,7 @@ impl Job<'_> {
     fn pairwise(&self, block: usize) -> Choice {
         let layout = self.layout;
         let strands = (2 * (layout.size() - 1)).clamp(1, 32);
-        let most = if layout.has_network { PIECE_ON_NETWORK } else { PIECE_IN_MEMORY };
+        let most = if layout.has_network { PIECE_ON_NETWORK } else { self.piece_in_memory() };
         (Algorithm::Pairwise, block.min(most).min(WINDOW / strands), strands)
     }
 }

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use tensorlane_base::{Result, Wait};
 use tensorlane_memory_registry::{Descriptor, Loan};
-use tensorlane_tensor::{Allocator, Buffer, BufferMut, OrHeap, raw};
-use tensorlane_transport::copy_piece;
+use tensorlane_tensor::{Allocator, Buffer, BufferMut, OrHeap, copy_threads, raw};
+use tensorlane_transport::{copy_piece, stage_piece};
 
 use super::handle::Endpoint;
 use super::send::{copy_of, copy_time};
@@ -63,7 +63,7 @@ impl Endpoint {
             if start > 0 {
                 pipeline.announce(&mut engine.lock().machine.transfers, start);
             }
-            copy_part(source, start, to, len);
+            copy_part(source, start, to, |into, from| copy_piece(into, from, len));
         }
         pipeline.finish(&mut engine.lock().machine.transfers, bounce.freeze(), is_tracked)
     }
@@ -87,7 +87,8 @@ impl Endpoint {
         let outflow = Outflow::begin(&mut state.machine.transfers, key, header_of(source))?;
         drop(state);
         let Some(mut outflow) = outflow else { return offer_copy() };
-        let chunk = if is_mapped { SMALL_CHUNK } else { LARGEST_CHUNK / 2 };
+        // Several threads can share the copy of a larger chunk.
+        let chunk = if is_mapped && copy_threads() == 1 { SMALL_CHUNK } else { LARGEST_CHUNK / 2 };
         let mut stop = self.stream(&mut outflow, source, chunk, wait);
         if let Stop::Unanswered(mut chunks) = stop {
             let copy = copy_of(source, self, wait);
@@ -137,7 +138,7 @@ impl Endpoint {
             if outflow.sent < len && unanswered.len() < window {
                 let size = (len - outflow.sent).min(if is_wanted { chunk } else { SMALL_CHUNK });
                 let sent = self.allocate(size).and_then(|mut bytes| {
-                    copy_part(source, outflow.sent, &mut bytes, 0);
+                    copy_part(source, outflow.sent, &mut bytes, stage_piece);
                     outflow.send(&mut self.0.engine.lock().machine.transfers, bytes.freeze())
                 });
                 let Ok(id) = sent else { break Stop::Refused };
@@ -254,11 +255,16 @@ fn check_elements(source: Descriptor<'_>) -> Result<()> {
     if let Descriptor::Borrowed(array) = source { array.check_elements() } else { Ok(()) }
 }
 
-/// Fills `into` from byte `start` of host memory, as a piece of a copy of `total` bytes.
+/// Fills `into` from byte `start` of host memory, by `copy` if that is contiguous.
 #[inline]
-fn copy_part(source: Descriptor<'_>, start: usize, into: &mut [u8], total: usize) {
+fn copy_part(
+    source: Descriptor<'_>,
+    start: usize,
+    into: &mut [u8],
+    copy: impl Fn(&mut [u8], &[u8]),
+) {
     match (source.bytes(), source) {
-        (Some(bytes), _) => copy_piece(into, &bytes[start..][..into.len()], total),
+        (Some(bytes), _) => copy(into, &bytes[start..][..into.len()]),
         (None, Descriptor::Borrowed(array)) => array.pack_part(start, into),
         (None, _) => unreachable!("it is on the host"),
     }
