@@ -19,6 +19,12 @@ pub enum Bench {
     Allreduce,
     /// One broadcast to all ranks, from each in turn
     Broadcast,
+    /// One all-gather, whose result has the given size
+    Allgather,
+    /// One float32 reduce-scatter, whose input has the given size
+    Reducescatter,
+    /// One all-to-all, whose input has the given size
+    Alltoall,
     /// One graph step in which a tensor hops 100 times between two workers
     Step,
     /// One eager op on another worker, with its input sent and its result read back
@@ -28,6 +34,16 @@ pub enum Bench {
 }
 
 impl Bench {
+    /// Whether every rank takes part in each operation.
+    pub fn is_collective(self) -> bool {
+        matches!(self, Self::Allreduce | Self::Broadcast) || self.has_parts()
+    }
+
+    /// Whether a tensor is divided among the ranks.
+    pub fn has_parts(self) -> bool {
+        matches!(self, Self::Allgather | Self::Reducescatter | Self::Alltoall)
+    }
+
     /// Whether every rank is a worker that runs graphs.
     pub fn runs_graphs(self) -> bool {
         matches!(self, Self::Step | Self::Eager | Self::Function)
@@ -41,7 +57,7 @@ pub enum Mode {
     Copy,
     /// Read in place; always timed with --touch
     View,
-    /// From and to ordinary heap memory
+    /// From and to ordinary heap memory, by the calls on slices
     Foreign,
 }
 
@@ -51,6 +67,7 @@ pub struct Case {
     pub bytes: usize,
     pub mode: Mode,
     pub touch: bool,
+    pub huge_pages: bool,
     pub samples: Option<usize>,
 }
 

@@ -5,6 +5,7 @@ mod case;
 mod collectives;
 mod eager;
 mod gpu;
+mod heap;
 mod payload;
 mod report;
 mod step;
@@ -39,6 +40,9 @@ pub struct Args {
     /// Also time the sender writing and the receiver reading every byte
     #[arg(long)]
     touch: bool,
+    /// With --mode foreign, ask for huge pages, as NumPy does for large arrays
+    #[arg(long)]
+    huge_pages: bool,
     /// Timed samples for each size [default: from thousands for small sizes down to 10]
     #[arg(long, value_name = "K", value_parser = clap::value_parser!(u32).range(1..=100_000_000))]
     samples: Option<u32>,
@@ -58,16 +62,20 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         (bench, Some(_)) if bench.runs_graphs() => {
             usage_error("this benchmark always uses views; leave out --mode")
         }
-        (Bench::Get | Bench::Allreduce | Bench::Broadcast, Some(Mode::View)) => {
+        (bench, Some(Mode::View)) if bench == Bench::Get || bench.is_collective() => {
             usage_error("this benchmark ends in a copy; use --mode copy or foreign")
         }
         (_, mode) => mode.unwrap_or(Mode::Copy),
     };
+    if args.huge_pages && mode != Mode::Foreign {
+        usage_error("--huge-pages is for the heap memory of --mode foreign");
+    }
     let is_gpu = args.device == Device::Gpu;
     if is_gpu
         && (mode != Mode::Copy
             || args.touch
             || args.bench == Bench::Get
+            || args.bench.has_parts()
             || args.bench.runs_graphs())
     {
         usage_error(
@@ -88,10 +96,15 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     if args.bench == Bench::Allreduce && sizes.iter().any(|&bytes| bytes % 4 != 0) {
         usage_error("the sum is of float32, so sizes must be multiples of 4");
     }
-    let is_collective = matches!(args.bench, Bench::Allreduce | Bench::Broadcast);
+    if args.bench.has_parts() && sizes.iter().any(|&bytes| bytes % 4 != 0) {
+        usage_error("the parts are of float32, so sizes must be multiples of 4");
+    }
+    let is_collective = args.bench.is_collective();
+    let huge_pages = args.huge_pages;
     let touch = args.touch || mode == Mode::View;
     let samples = args.samples.map(|it| it as usize);
-    let cases: Vec<_> = sizes.iter().map(|&bytes| Case { bytes, mode, touch, samples }).collect();
+    let cases: Vec<_> =
+        sizes.iter().map(|&bytes| Case { bytes, mode, touch, huge_pages, samples }).collect();
     args.job.run(|world, endpoint| {
         if world.rank() > 1 && !is_collective {
             return if args.bench.runs_graphs() {
@@ -119,6 +132,9 @@ pub fn main(args: &Args) -> Result<ExitCode> {
             Bench::Get => each(transfers::get)?,
             Bench::Allreduce => each(collectives::all_reduce)?,
             Bench::Broadcast => each(collectives::broadcast)?,
+            Bench::Allgather => each(collectives::all_gather)?,
+            Bench::Reducescatter => each(collectives::reduce_scatter)?,
+            Bench::Alltoall => each(collectives::all_to_all)?,
             Bench::Eager => eager::run(world, &cases, false)?,
             Bench::Function => eager::run(world, &cases, true)?,
             Bench::Step => step::run(endpoint, &cases)?,

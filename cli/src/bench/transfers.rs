@@ -4,18 +4,71 @@
 //! over. With it, every transfer has its own stamp. Both end with a transfer of a fresh pattern.
 
 use tensorlane::{Result, Tensor, TensorMut, World};
-use tensorlane_base::Context;
-use tensorlane_base::settings::show_bytes;
 use tensorlane_rendezvous_rdma::INLINE_LIMIT;
-use tensorlane_tensor::{Heap, raw};
 
 use super::case::{Case, Mode};
+use super::heap;
 use super::payload::Payload::{self, Pattern, Stamp};
 
 const NAME: &str = "bench";
 
 /// One rank's buffers, and the way its mode moves bytes through them.
-struct Side<'a> {
+trait Side {
+    /// Sends the source, after filling it if there is a `fresh` payload.
+    fn send(&mut self, fresh: Option<Payload>) -> Result<()>;
+
+    fn receive(&mut self, expected: Option<Payload>) -> Result<()>;
+
+    fn destination(&self) -> &[u8];
+
+    /// Verifies the data from the timed transfers, and then receives and verifies a new pattern.
+    fn receive_last(&mut self, world: &World, case: Case) -> Result<()> {
+        if !case.touch {
+            Pattern(1 - world.rank() as u64).check(self.destination())?;
+        }
+        self.receive(Some(Pattern(2)))
+    }
+}
+
+/// The side of `foreign`.
+struct Slices<'a> {
+    world: &'a World,
+    peer: usize,
+    source: Vec<u8>,
+    destination: Vec<u8>,
+}
+
+impl<'a> Slices<'a> {
+    fn new(world: &'a World, case: Case, sends: bool, receives: bool) -> Result<Self> {
+        let mut source = heap::zeros(case, if sends { case.bytes } else { 0 })?;
+        let destination = heap::zeros(case, if receives { case.bytes } else { 0 })?;
+        Pattern(world.rank() as u64).write(&mut source);
+        Ok(Self { world, peer: 1 - world.rank(), source, destination })
+    }
+}
+
+impl Side for Slices<'_> {
+    #[inline]
+    fn send(&mut self, fresh: Option<Payload>) -> Result<()> {
+        if let Some(payload) = fresh {
+            payload.write(&mut self.source);
+        }
+        self.world.send_slice(self.peer, NAME, [self.source.len()], &self.source)
+    }
+
+    #[inline]
+    fn receive(&mut self, expected: Option<Payload>) -> Result<()> {
+        self.world.recv_slice(self.peer, NAME, [self.destination.len()], &mut self.destination)?;
+        expected.map_or(Ok(()), |payload| payload.check(&self.destination))
+    }
+
+    fn destination(&self) -> &[u8] {
+        &self.destination
+    }
+}
+
+/// The side of `copy` and `view`.
+struct Tensors<'a> {
     world: &'a World,
     case: Case,
     peer: usize,
@@ -23,23 +76,11 @@ struct Side<'a> {
     destination: TensorMut<u8>,
 }
 
-pub fn heap(len: usize) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    let reserved = bytes.try_reserve_exact(len).map_err(std::io::Error::from);
-    reserved.context(|| format!("cannot allocate {}", show_bytes(len)))?;
-    bytes.resize(len, 0);
-    Ok(bytes)
-}
-
-fn destination(world: &World, mode: Mode, len: usize) -> Result<TensorMut<u8>> {
-    if mode == Mode::Foreign { world.register([len], heap(len)?) } else { world.zeros([len]) }
-}
-
-impl<'a> Side<'a> {
+impl<'a> Tensors<'a> {
     fn new(world: &'a World, case: Case, sends: bool, receives: bool) -> Result<Self> {
         let len = if receives && case.mode != Mode::View { case.bytes } else { 0 };
         let peer = 1 - world.rank();
-        let destination = destination(world, case.mode, len)?;
+        let destination = world.zeros([len])?;
         let mut side = Self { world, case, peer, source: None, destination };
         if sends {
             side.write(Pattern(world.rank() as u64))?;
@@ -52,18 +93,18 @@ impl<'a> Side<'a> {
     #[inline]
     fn write(&mut self, payload: Payload) -> Result<()> {
         let len = self.case.bytes;
-        let is_foreign = self.case.mode == Mode::Foreign;
-        let copied = self.source.take().filter(|_| is_foreign || len <= INLINE_LIMIT);
+        let copied = self.source.take().filter(|_| len <= INLINE_LIMIT);
         let mut source = match copied.map(Tensor::thaw) {
             Some(Ok(source)) => source,
-            _ if is_foreign => raw::scratch(&Heap, &[len])?,
             _ => self.world.empty([len])?,
         };
         payload.write(source.as_mut_slice());
         self.source = Some(source.freeze());
         Ok(())
     }
+}
 
+impl Side for Tensors<'_> {
     #[inline]
     fn send(&mut self, fresh: Option<Payload>) -> Result<()> {
         fresh.map_or(Ok(()), |payload| self.write(payload))?;
@@ -80,17 +121,19 @@ impl<'a> Side<'a> {
         expected.map_or(Ok(()), |payload| payload.check(self.destination.as_slice()))
     }
 
-    /// Verifies the data from the timed transfers, and then receives and verifies a new pattern.
-    fn receive_last(&mut self) -> Result<()> {
-        if !self.case.touch {
-            Pattern(self.peer as u64).check(self.destination.as_slice())?;
-        }
-        self.receive(Some(Pattern(2)))
+    fn destination(&self) -> &[u8] {
+        self.destination.as_slice()
     }
 }
 
 pub fn latency(world: &World, case: Case) -> Result<Vec<f64>> {
-    let mut side = Side::new(world, case, true, true)?;
+    match case.mode {
+        Mode::Foreign => round_trips(world, case, Slices::new(world, case, true, true)?),
+        _ => round_trips(world, case, Tensors::new(world, case, true, true)?),
+    }
+}
+
+fn round_trips(world: &World, case: Case, mut side: impl Side) -> Result<Vec<f64>> {
     let first = world.rank() == 0;
     let times = case.time(2 * case.batch(), |number, clock| {
         clock();
@@ -106,12 +149,19 @@ pub fn latency(world: &World, case: Case) -> Result<Vec<f64>> {
         })
     })?;
     side.send(Some(Pattern(2)))?;
-    side.receive_last().map(|()| times)
+    side.receive_last(world, case).map(|()| times)
 }
 
 pub fn bandwidth(world: &World, case: Case) -> Result<Vec<f64>> {
     let sends = world.rank() == 0;
-    let mut side = Side::new(world, case, sends, !sends)?;
+    match case.mode {
+        Mode::Foreign => stream(world, case, Slices::new(world, case, sends, !sends)?),
+        _ => stream(world, case, Tensors::new(world, case, sends, !sends)?),
+    }
+}
+
+fn stream(world: &World, case: Case, mut side: impl Side) -> Result<Vec<f64>> {
+    let sends = world.rank() == 0;
     let window = if case.bytes <= 1 << 20 { 64 } else { 1 };
     let times = case.time(window, |number, clock| {
         let mut stamps = (0..window as u64).map(|it| case.touch.then_some(Stamp(number * 64 + it)));
@@ -124,7 +174,7 @@ pub fn bandwidth(world: &World, case: Case) -> Result<Vec<f64>> {
             world.send(0, "ack", Tensor::scalar(true))
         }
     })?;
-    if sends { side.send(Some(Pattern(2))) } else { side.receive_last() }.map(|()| times)
+    if sends { side.send(Some(Pattern(2))) } else { side.receive_last(world, case) }.map(|()| times)
 }
 
 pub fn get(world: &World, case: Case) -> Result<Vec<f64>> {
@@ -139,7 +189,11 @@ pub fn get(world: &World, case: Case) -> Result<Vec<f64>> {
         }
         return world.withdraw(NAME).map(|_| Vec::new());
     }
-    let mut tensor = destination(world, case.mode, case.bytes)?;
+    // A read has no form for a slice, so `foreign` registers its vector once.
+    let mut tensor = match case.mode {
+        Mode::Foreign => world.register([case.bytes], heap::zeros::<u8>(case, case.bytes)?)?,
+        _ => world.zeros([case.bytes])?,
+    };
     world.recv(1, "published")?;
     let published = world.open(1, NAME)?;
     let batch = case.batch();

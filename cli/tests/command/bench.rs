@@ -38,7 +38,7 @@ pub fn check_rows(transport: &str) {
 
 #[test]
 fn collectives_take_in_every_rank() {
-    for bench in ["allreduce", "broadcast"] {
+    for bench in ["allreduce", "broadcast", "allgather", "reducescatter", "alltoall"] {
         for flags in ["--mode copy", "--mode foreign --touch"] {
             let args = format!("bench {bench} -n 3 --samples 2 --sizes 0,4,600KiB {flags}");
             let rows = json(&mut tensorlane(args.split(' ')));
@@ -47,6 +47,13 @@ fn collectives_take_in_every_rank() {
             );
         }
     }
+}
+
+/// Three ranks overflow a float32 in about 80 sums, and this makes over 200.
+#[test]
+fn sums_in_place_stay_finite() {
+    let args = "bench allreduce -n 3 --mode foreign --huge-pages --samples 10 --sizes 2KiB";
+    assert_eq!(json(&mut tensorlane(args.split(' ')))[0]["huge_pages"], true);
 }
 
 #[test]
