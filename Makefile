@@ -107,15 +107,14 @@ bench-page:
 	target/plots/bin/python benches/page.py
 
 # Flags for the scripts in benches go in BENCH_FLAGS.
-bench-host: build
+bench-host: PART := --layouts shm-2 --only latency,bandwidth,get,step
+bench-collectives: PART := --only allreduce,broadcast,allgather,reducescatter,alltoall
+bench-network: PART := --layouts tcp-2 --only latency,mixed,bandwidth
+bench-host bench-collectives bench-network: build
 	@scripts/setup.sh bench
 	@scripts/setup.sh mpi
-	scripts/isolated.sh python3 benches/compare.py $(BENCH_FLAGS)
-
-bench-collectives: build
-	@scripts/setup.sh bench
-	@scripts/setup.sh mpi
-	scripts/isolated.sh python3 benches/collectives.py $(BENCH_FLAGS)
+	python3 -m unittest discover --quiet benches
+	scripts/isolated.sh python3 benches/compare.py $(PART) $(BENCH_FLAGS)
 
 bench-sessions: build
 	@scripts/setup.sh bench
@@ -137,14 +136,10 @@ bench-probes:
 
 bench-python: wheel
 	@scripts/setup.sh bench
+	@scripts/setup.sh mpi
 	@scripts/setup.sh python-peers
 	target/python-peers/bin/python -m pip install --quiet --no-index --force-reinstall $(TARGET)/wheels/*.whl
 	scripts/isolated.sh target/python-peers/bin/python benches/python.py $(BENCH_FLAGS)
-
-bench-network: build
-	@scripts/setup.sh bench
-	@scripts/setup.sh mpi
-	scripts/isolated.sh python3 benches/network.py $(BENCH_FLAGS)
 
 bench-rdma: build
 	@scripts/setup.sh bench

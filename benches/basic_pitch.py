@@ -22,8 +22,8 @@ os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
-from contest import TARGET, TENSORLANE, Contestant, Times, best, measure, output, ratio
-from tables import Ratio, Row, median, publish
+from contest import TARGET, TENSORLANE, Contestant, Times, best, measure, output
+from tables import Row, median, publish, ratio
 
 BENCH = "step"
 # TensorFlow is timed with oneDNN where that is its default, which alone moves results by 2e-4.
@@ -100,7 +100,7 @@ def main() -> None:
 
     peer = best(times, peers)
     rows: list[Row] = [
-        [f"`run {it}`", median(times[it]), median(times[peer]), Ratio(ratio(times, it, peer))]
+        [f"`run {it}`", median(times[it]), median(times[peer]), ratio(times, it, peer)]
         for it in OURS
     ]
     headings = ["Command", "Ours, µs", "TensorFlow, µs", "Ours / TensorFlow"]

@@ -1,4 +1,4 @@
-"""Running contestants in turn and comparing them. docs/benchmarks.md explains the method."""
+"""What the scripts share: options, running programs, and rounds of contestants that are slow."""
 
 import argparse
 import json
@@ -11,11 +11,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"))
 TENSORLANE = str(TARGET / "release/tensorlane")
+BUILD = TARGET / "peers"
 KIB = 1 << 10
 MIB = 1 << 20
 SIZES = [8, 4 * KIB, 64 * KIB, MIB, 64 * MIB]
@@ -33,15 +35,35 @@ class Contestant:
     run: Callable[[str, int], Times]
 
 
-def options(description: str, benches: list[str], rounds: int = 3) -> argparse.Namespace:
+def names_among(known: list[str]) -> Callable[[str], list[str]]:
+    def parse_names(text: str) -> list[str]:
+        for name in text.split(","):
+            if name not in known:
+                raise argparse.ArgumentTypeError(f"'{name}' is not one of {', '.join(known)}")
+        return text.split(",")
+
+    return parse_names
+
+
+def parser_of(description: str, benches: list[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--only", choices=benches, action="append", help="run just this benchmark")
-    parser.add_argument("--rounds", type=int, default=rounds, help="runs of each contestant")
+    parser.add_argument("--only", type=names_among(benches), help=",".join(benches))
+    parser.add_argument("--rounds", type=int, default=3, help="runs of each contestant")
+    return parser
+
+
+def parse(parser: argparse.ArgumentParser, benches: list[str]) -> argparse.Namespace:
     args = parser.parse_args()
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
     if len(os.sched_getaffinity(0)) < 2:
         sys.exit("the benchmarks need two cores")
     args.only = args.only or benches
     return args
+
+
+def options(description: str, benches: list[str]) -> argparse.Namespace:
+    return parse(parser_of(description, benches), benches)
 
 
 def output(command: list[str], env: dict[str, str] | None = None, timeout: int = 300) -> str:
@@ -57,6 +79,18 @@ def output(command: list[str], env: dict[str, str] | None = None, timeout: int =
     if done.returncode != 0:
         sys.exit(f"{' '.join(command)} failed:\n{done.stdout}{done.stderr}")
     return done.stdout
+
+
+@cache
+def compile_c(source: str, name: str, compiler: str, *flags: str) -> str:
+    """Builds a program in peers/ unless it is up to date, and gives its path."""
+    BUILD.mkdir(parents=True, exist_ok=True)
+    path = ROOT / "benches/peers" / source
+    program = BUILD / name
+    changed = max(it.stat().st_mtime for it in (path, path.with_name("harness.h")))
+    if not program.exists() or program.stat().st_mtime <= changed:
+        output([compiler, "-O3", "-Wall", str(path), "-o", str(program), *flags])
+    return str(program)
 
 
 @contextmanager
@@ -76,9 +110,8 @@ def serving(command: list[str], port: int, env: dict[str, str] | None = None) ->
 def ours(flags: list[str], mode: str, bench: str, size: int) -> Times:
     command = [TENSORLANE, "bench", bench, "--json", *flags]
     command += ["--sizes", str(size), "--mode", mode]
-    touches = [[], ["--touch"]] if bench == "latency" and mode != "view" else [[]]
-    rows = [json.loads(output(command + touch))[0] for touch in touches]
-    return {row["touch"]: row["median_us"] for row in rows}
+    (row,) = json.loads(output(command))
+    return {row["touch"]: row["median_us"]}
 
 
 def measure(
@@ -104,8 +137,3 @@ def show_size(size: int) -> str:
 def best(times: dict[str, list[float]], group: list[Contestant]) -> str:
     names = (it.name for it in group if it.name in times)
     return min(names, key=lambda name: statistics.median(times[name]))
-
-
-def ratio(times: dict[str, list[float]], name: str, other: str) -> float:
-    """The median of the rounds' ratios, which a change in the machine's state affects least."""
-    return statistics.median(a / b for a, b in zip(times[name], times[other], strict=True))

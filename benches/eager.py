@@ -7,9 +7,9 @@
 from contextlib import ExitStack
 from functools import partial
 
-from contest import Contestant, Times, measure, options, ours, ratio
+from contest import Contestant, Times, measure, options, ours
 from sessions import THEIR_PORTS, set_up, start_their_servers, verified
-from tables import Ratio, Row, median, publish
+from tables import Row, median, publish, ratio
 
 BENCHES = ["eager", "function"]
 TRANSPORTS = ["shm", "tcp"]
@@ -32,8 +32,7 @@ def main() -> None:
     rows: list[Row] = []
     for bench in args.only:
         times = results[bench, 4, True]
-        shm, tcp = (ratio(times, "TensorFlow", transport) for transport in TRANSPORTS)
-        gains = Ratio(shm, is_gain=True), Ratio(tcp, is_gain=True)
+        gains = [ratio(times, "TensorFlow", it, is_gain=True) for it in TRANSPORTS]
         rows.append([f"`{bench}`", *(median(times[it.name]) for it in contestants), *gains])
     headings = ["Call", "TensorFlow, µs", "`shm`, µs", "`tcp`, µs"]
     headings += [f"TensorFlow / `{transport}`" for transport in TRANSPORTS]

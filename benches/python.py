@@ -4,54 +4,52 @@
 `make bench` runs this in a network namespace of its own. docs/benchmarks.md explains the method.
 """
 
+import argparse
+import os
 import re
 import sys
 from pathlib import Path
 
+import rivals
 from contest import (
+    BUILD,
     KIB,
     MIB,
     ROOT,
+    SIZES,
     Contestant,
     Times,
     best,
     measure,
-    options,
     output,
-    ratio,
-    show_size,
+    parse,
 )
-from rivals import BUILD
-from tables import Ratio, Row, median, publish
+from standings import Table, print_turns, report
+from tables import Row, median, publish, ratio
+from turns import Job, Race, batch, parser_of_races, player, run, samples_in_a_turn
 
 RANK = [sys.executable, str(ROOT / "benches/peers/python_rank.py")]
+FETCH = [sys.executable, str(ROOT / "benches/peers/python_fetch.py")]
 LAUNCH = [sys.executable, "-m", "tensorlane", "launch", "-n", "2", "--"]
-OPEN_MPI = "mpirun.openmpi -n 2 --allow-run-as-root --oversubscribe --bind-to none --mca pml ob1"
-# By benchmark. A fetch is of the whole checkpoint, and has no size.
-SIZES = {
-    "latency": [8, 4 * KIB, MIB],
-    "allreduce": [4 * KIB, MIB, 64 * MIB],
-    "fetch": [0],
-    "fetch-tcp": [0],
-}
 TITLES = {
     "latency": "Half a round trip in Python",
-    "allreduce": "`torch.distributed.all_reduce` of float32",
+    "allreduce": "All-reduce of a float32 NumPy array, in place",
+    "torch": "`torch.distributed.all_reduce` of float32",
     "fetch": "Fetching distilgpt2 on one host",
     "fetch-tcp": "Fetching distilgpt2 over TCP",
 }
+TORCH_SIZES = [4 * KIB, MIB, 64 * MIB]
+BINDINGS = {"": "off", ", bound": "on"}
 
 
-def contestant(name: str, which: str, launcher: list[str], **env: str) -> Contestant:
-    def run(bench: str, size: int) -> Times:
-        said = output([*launcher, *RANK, which, bench.removesuffix("-tcp"), str(size)], env)
-        return {False: float(re.findall(r"median (\S+)", said)[0])}
-
-    return Contestant(name, tuple(SIZES), run)
-
-
-def mpich_abi() -> dict[str, str]:
-    """mpi4py's wheel knows MPICH's library by another name than Debian gives it."""
+def mpi4py_env(library: str) -> dict[str, str]:
+    """What makes mpi4py load this MPI."""
+    if library == "openmpi":
+        return {"MPI4PY_MPIABI": "openmpi"}
+    if library == "openmpi-newer":
+        path = rivals.NEWER / "lib/libmpi.so.40"
+        return {"MPI4PY_MPIABI": "openmpi", "LD_PRELOAD": str(path)}
+    # mpi4py's wheel knows MPICH's library by another name than Debian gives it.
     link = BUILD / "mpich-abi/libmpi.so.12"
     link.parent.mkdir(parents=True, exist_ok=True)
     link.unlink(missing_ok=True)
@@ -59,44 +57,83 @@ def mpich_abi() -> dict[str, str]:
     return {"MPI4PY_MPIABI": "mpich", "LD_LIBRARY_PATH": str(link.parent)}
 
 
-def field(bench: str) -> tuple[list[Contestant], list[Contestant]]:
-    """Ours, and the peers."""
+def launched(library: str, **env: str) -> Job:
+    return Job([*LAUNCH, *RANK, library], 2, {"TENSORLANE_TRANSPORT": "shm", **env})
+
+
+def numpy_races(bench: str) -> list[Race]:
+    jobs = {}
+    for it in rivals.tunings("shm", 2, bench):
+        settings = [f"{name}={value}" for name, value in mpi4py_env(it.library).items()]
+        jobs[it.name] = Job([*it.launcher, "env", *settings, *RANK, "mpi4py"], 2, it.env)
+    peers = rivals.playing(jobs, bench)
+    if bench == "allreduce":
+        peers += rivals.playing(jobs, "inplace", ", in place")
+        return [Race(player("ordinary", launched("ordinary"), "inplace"), peers)]
+    return [Race(player(it, launched(it), bench), peers) for it in ("registered", "ordinary")]
+
+
+def torch_races() -> list[Race]:
+    jobs = {
+        f"Gloo{suffix}": launched("torch-gloo", GLOO_SOCKET_IFNAME="lo", TENSORLANE_BIND=bind)
+        for suffix, bind in BINDINGS.items()
+    }
+    ours = player("tensorlane", launched("torch-tensorlane"), "inplace")
+    return [Race(ours, rivals.playing(jobs, "inplace"))]
+
+
+def hold(bench: str, args: argparse.Namespace) -> None:
+    is_torch = bench == "torch"
+
+    def samples(size: int) -> int:
+        if is_torch:
+            return samples_in_a_turn(size, 1, 200)
+        return samples_in_a_turn(size, batch(size) * (2 if bench == "latency" else 1), 1)
+
+    races = torch_races() if is_torch else numpy_races(bench)
+    results = run(races, args.sizes or (TORCH_SIZES if is_torch else SIZES), samples, args)
+    if args.verbose:
+        print_turns(results)
+    report(Table(f"python-{bench}", TITLES[bench], races), results, not args.sizes)
+
+
+def fetcher(name: str, which: str, **env: str) -> Contestant:
+    def fetch(_bench: str, _size: int) -> Times:
+        said = output([*LAUNCH, *FETCH, which], env)
+        return {False: float(re.findall(r"median (\S+)", said)[0])}
+
+    return Contestant(name, ("fetch",), fetch)
+
+
+def report_fetch(bench: str, rounds: int) -> None:
+    """Each run is a job of its own, since NIXL's progress thread would disturb the others' turns."""
     is_tcp = bench == "fetch-tcp"
     transport = "tcp" if is_tcp else "shm"
-    kinds = ["tensorlane"] if bench == "allreduce" else ["registered", "ordinary"]
-    ours = [contestant(it, it, LAUNCH, TENSORLANE_TRANSPORT=transport) for it in kinds]
-    if bench == "latency":
-        no_cma = f"{OPEN_MPI} --mca btl_vader_single_copy_mechanism none"
-        return ours, [
-            contestant("mpi4py, Open MPI", "mpi4py", OPEN_MPI.split(), MPI4PY_MPIABI="openmpi"),
-            contestant("mpi4py, no CMA", "mpi4py", no_cma.split(), MPI4PY_MPIABI="openmpi"),
-            contestant("mpi4py, MPICH", "mpi4py", ["mpiexec.mpich", "-n", "2"], **mpich_abi()),
-        ]
-    name, which = ("Gloo", "gloo") if bench == "allreduce" else ("NIXL", "nixl")
-    env = {"GLOO_SOCKET_IFNAME": "lo", "UCX_NET_DEVICES": "lo", "UCX_LOG_LEVEL": "error"}
+    ours = [fetcher(it, it, TENSORLANE_TRANSPORT=transport) for it in ("registered", "ordinary")]
+    env = {"UCX_NET_DEVICES": "lo", "UCX_LOG_LEVEL": "error"}
     env["UCX_TLS"] = "tcp,self" if is_tcp else "sm,tcp,self"
-    bindings = {name: "off", f"{name}, bound": "on"}
-    return ours, [
-        contestant(title, which, LAUNCH, TENSORLANE_BIND=bind, **env)
-        for title, bind in bindings.items()
+    peers = [
+        fetcher(f"NIXL{suffix}", "nixl", TENSORLANE_BIND=bind, **env)
+        for suffix, bind in BINDINGS.items()
     ]
+    (times,) = measure(ours + peers, ["fetch"], [0], rounds).values()
+    peer = best(times, peers)
+    rows: list[Row] = [
+        [it.name, median(times[it.name]), median(times[peer]), peer, ratio(times, it.name, peer)]
+        for it in ours
+    ]
+    headings = ["Ours", "Our time, µs", "Theirs, µs", "Best of theirs", "Ratio (spread)"]
+    publish(f"python-{bench}", TITLES[bench], headings, rows)
 
 
 def main() -> None:
-    args = options(__doc__, list(SIZES))
+    args = parse(parser_of_races(__doc__, list(TITLES)), list(TITLES))
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     for bench in args.only:
-        ours, peers = field(bench)
-        results = measure(ours + peers, [bench], SIZES[bench], args.rounds)
-        rows: list[Row] = []
-        for size in SIZES[bench]:
-            times = results[bench, size, False]
-            peer = best(times, peers)
-            ratios = [Ratio(ratio(times, it.name, peer)) for it in ours]
-            rows.append(
-                [show_size(size) if size else "All of it", peer, median(times[peer]), *ratios]
-            )
-        headings = ["Size", "Best peer", "Its time, µs", *(f"{it.name} / peer" for it in ours)]
-        publish(f"python-{bench}", TITLES[bench], headings, rows)
+        if bench.startswith("fetch"):
+            report_fetch(bench, args.rounds)
+        else:
+            hold(bench, args)
 
 
 if __name__ == "__main__":

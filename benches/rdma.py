@@ -17,11 +17,10 @@ from contest import (
     measure,
     ours,
     output,
-    ratio,
     serving,
     show_size,
 )
-from tables import Ratio, Row, median, publish
+from tables import Row, median, publish, ratio
 
 PORT = 18515
 EMULATED = "SOFT_ROCE_GUEST" in os.environ
@@ -73,7 +72,7 @@ def main() -> None:
     device = report["device"]
     rows: list[Row] = []
     for program, size, times in report["results"]:
-        share = Ratio(ratio(times, "ours", program))
+        share = ratio(times, "ours", program)
         medians = [median(times[it]) for it in ("ours", program)]
         rows.append([f"`{program}` at {show_size(size)}", *medians, share])
     where = f"on {device}" if device else "emulated"

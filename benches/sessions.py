@@ -29,10 +29,9 @@ from contest import (
     Times,
     measure,
     options,
-    ratio,
     serving,
 )
-from tables import Ratio, Row, median, publish
+from tables import Row, median, publish, ratio
 from tensorflow.python.ops import collective_ops
 
 PORTS = {"shm": 2220, "tcp": 2221}
@@ -206,8 +205,7 @@ def main() -> None:
     rows: list[Row] = []
     for bench in args.only:
         times = results[bench, 0, False]
-        shm, tcp = (ratio(times, "TensorFlow", transport) for transport in PORTS)
-        gains = Ratio(shm, is_gain=True), Ratio(tcp, is_gain=True)
+        gains = [ratio(times, "TensorFlow", it, is_gain=True) for it in PORTS]
         rows.append([f"`{bench}`", *(median(times[it]) for it in ("TensorFlow", *PORTS)), *gains])
     headings = ["Step", "TensorFlow, µs", "`shm`, µs", "`tcp`, µs"]
     headings += [f"TensorFlow / `{transport}`" for transport in PORTS]

@@ -6,8 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from contest import TARGET
+from placement import Quotient, quotient
 
 SAVED = TARGET / "bench"
+
+
+def figure(value: float) -> str:
+    return f"{value:.{0 if value >= 20 else 2 if abs(value) >= 0.02 else 3}f}"
 
 
 @dataclass(frozen=True)
@@ -19,28 +24,39 @@ class Ratio:
     # Whether the other is a peer, to which we can lose, and not a limit or ourselves.
     is_race: bool = True
     unit: str = ""
+    spread: tuple[float, float] | None = None
+
+    @staticmethod
+    def of(times: Quotient, is_gain: bool = False, is_race: bool = True) -> "Ratio":
+        return Ratio(times.ratio, is_gain, is_race, spread=(times.low, times.high))
 
     def is_loss(self) -> bool:
-        shown = float(self.figure())
+        shown = float(figure(self.value))
         return self.is_race and (shown < 1 if self.is_gain else shown > 1)
 
-    def figure(self) -> str:
-        return f"{self.value:.{0 if self.value >= 20 else 2 if abs(self.value) >= 0.02 else 3}f}"
-
     def __str__(self) -> str:
-        text = self.figure() + self.unit
-        return f"**{text}**" if self.is_loss() else text
+        text = figure(self.value) + self.unit
+        text = f"**{text}**" if self.is_loss() else text
+        return f"{text} ({'–'.join(map(figure, self.spread))})" if self.spread else text
 
 
 Row = list[str | Ratio]
 # By line and then by size, a time over the best peer's.
-Lines = dict[str, dict[str, float]]
+Lines = dict[str, dict[str, Ratio]]
+
+
+def ratio(times: dict[str, list[float]], name: str, other: str, is_gain: bool = False) -> Ratio:
+    """The median time of `name` over that of `other`, with the spread over the rounds."""
+    return Ratio.of(quotient(times[name], times[other]), is_gain)
+
+
+def micros(value: float) -> str:
+    """To three figures, or to a whole number."""
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
 def median(times: list[float]) -> str:
-    """To three figures, or to a whole number."""
-    value = statistics.median(times)
-    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
+    return micros(statistics.median(times))
 
 
 def markdown(headings: list[str], rows: list[Row]) -> str:
@@ -49,15 +65,16 @@ def markdown(headings: list[str], rows: list[Row]) -> str:
 
 
 def publish(
-    name: str, title: str, headings: list[str], rows: list[Row], lines: Lines | None = None
+    name: str | None, title: str, headings: list[str], rows: list[Row], lines: Lines | None = None
 ) -> None:
-    """Prints a table, and saves it under the name by which the docs ask for it."""
+    """Prints a table, and saves it under the name by which the docs ask for it, if it has one."""
     table = markdown(headings, rows)
     print(f"\n{title}\n\n{table}", end="", flush=True)
-    lost = {
-        heading: [str(row[0]) for row in rows if isinstance(it := row[at], Ratio) and it.is_loss()]
-        for at, heading in enumerate(headings)
-    }
-    saved = {"title": title, "table": table, "lost": lost, "lines": lines}
-    SAVED.mkdir(parents=True, exist_ok=True)
-    (SAVED / f"{name}.json").write_text(json.dumps(saved))
+    if name:
+        points = {
+            label: {size: {"value": it.value, "text": str(it)} for size, it in line.items()}
+            for label, line in (lines or {}).items()
+        }
+        SAVED.mkdir(parents=True, exist_ok=True)
+        saved = {"title": title, "table": table, "lines": points}
+        (SAVED / f"{name}.json").write_text(json.dumps(saved))

@@ -1,8 +1,9 @@
 /* The one-copy limit: two processes pass a flag back and forth, and each copies the other's shared
  * buffer into its own. Nothing is matched, counted or released.
- * Usage: limit memcpy|stream|rotate|view BYTES. "stream" uses non-temporal stores where the processor has
- * them. "rotate" writes each tensor to the next part of a larger buffer. So does "view", and copies nothing.
- * Those two are timed only with every byte touched, since otherwise nothing is written. */
+ * Usage: limit memcpy|stream|rotate|view TOUCH BYTES SAMPLES, where TOUCH is 0 or 1. It prints the median
+ * microseconds. "stream" uses non-temporal stores where the processor has them.
+ * "rotate" writes each tensor to the next part of a larger buffer. So does "view", and copies nothing.
+ * Those two make sense only with every byte touched, since otherwise nothing is written. */
 #include "harness.h"
 #include <signal.h>
 #include <stdatomic.h>
@@ -51,10 +52,11 @@ static void copy(bool stream, char *to, const char *from, size_t len) {
 }
 
 int main(int argc, char **argv) {
-    require(argc == 3, "usage: limit memcpy|stream|rotate|view BYTES");
+    require(argc == 5, "usage: limit memcpy|stream|rotate|view TOUCH BYTES SAMPLES");
     bool stream = strcmp(argv[1], "stream") == 0, view = strcmp(argv[1], "view") == 0;
-    size_t len = strtoull(argv[2], NULL, 10);
-    Flag *flags = (Flag *)shared(4 * sizeof(Flag));
+    bool touch = atoi(argv[2]);
+    size_t len = strtoull(argv[3], NULL, 10);
+    Flag *flags = (Flag *)shared(2 * sizeof(Flag));
     bool rotates = view || strcmp(argv[1], "rotate") == 0;
     size_t room = len + (rotates ? ROTATION : 0);
     char *sources[] = {shared(room), shared(room)}, *destinations[] = {shared(len), shared(len)};
@@ -68,29 +70,24 @@ int main(int argc, char **argv) {
 
     uint64_t turn = 0;
     size_t at = 0;
-    for (int touch = rotates; touch < 2; touch++) {
-        Timing timing = start_timing(len, touch, 2 * batch(len));
-        for (size_t round = 1; round <= timing.rounds; round++) {
-            read_clock(&timing, round);
-            for (size_t hop = 0; hop < timing.operations; hop++) {
-                int sender = turn++ % 2;
-                if (touch && sender == 0) at = rotate(at, len, room);
-                if (sender == rank) {
-                    if (touch) write_stamp(sources[rank] + at, len, turn);
-                    atomic_store_explicit(&flags[rank].round, turn, memory_order_release);
-                } else {
-                    while (atomic_load_explicit(&flags[sender].round, memory_order_acquire) != turn) {}
-                    if (!view) copy(stream, destinations[rank], sources[sender] + at, len);
-                    if (touch) check_stamp(view ? sources[sender] + at : destinations[rank], len, turn);
-                }
+    Timing timing = start_timing(strtoull(argv[4], NULL, 10), 2 * batch(len));
+    for (size_t round = 1; round <= timing.rounds; round++) {
+        read_clock(&timing, round);
+        for (size_t hop = 0; hop < timing.operations; hop++) {
+            int sender = turn++ % 2;
+            if (touch && sender == 0) at = rotate(at, len, room);
+            if (sender == rank) {
+                if (touch) write_stamp(sources[rank] + at, len, turn);
+                atomic_store_explicit(&flags[rank].round, turn, memory_order_release);
+            } else {
+                while (atomic_load_explicit(&flags[sender].round, memory_order_acquire) != turn) {}
+                if (!view) copy(stream, destinations[rank], sources[sender] + at, len);
+                if (touch) check_stamp(view ? sources[sender] + at : destinations[rank], len, turn);
             }
         }
-        if (!touch) check_stamp(destinations[rank], len, 8 - rank);
-        /* Neither may start writing stamps while the other still reads. */
-        atomic_store(&flags[2 + rank].round, touch + 1);
-        while (atomic_load(&flags[3 - rank].round) < (uint64_t)touch + 1) {}
-        finish_timing(&timing, "latency", rank);
     }
+    if (!touch) check_stamp(destinations[rank], len, 8 - rank);
+    if (rank == 0) printf("%.4f\n", finish_timing(&timing));
     int status = 0;
     return rank == 0 && (waitpid(child, &status, 0) != child || status != 0);
 }

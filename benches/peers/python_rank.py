@@ -1,22 +1,34 @@
-"""One of the two ranks of a contestant of python.py. Rank 1 prints the median microseconds.
+"""One of the two ranks of a contestant of python.py. harness.h describes how it takes turns.
 
-python_rank.py CONTESTANT latency|allreduce|fetch SIZE
+python_rank.py mpi4py|registered|ordinary|torch-gloo|torch-tensorlane FOLDER
+
+The ways are latency, inplace and, for mpi4py, allreduce, which sums into another array.
 """
 
 import os
-import pickle
 import statistics
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-import tensorlane
+Call = Callable[[], object]
+# Each sum in place doubles the last one's result, and float32 overflows after about 120.
+MOST_SUMS = 96
 
-CHECKPOINT = Path(__file__).parents[2] / "target/distilgpt2/model.safetensors"
+
+class Library(Protocol):
+    rank: int
+
+    def barrier(self) -> None: ...
+
+    def play(self, way: str, size: int, samples: int) -> float: ...
+
+
+def batch(size: int) -> int:
+    return 16 if size <= 4096 else 1
 
 
 def median(samples: int, sample: Callable[[], float]) -> float:
@@ -24,142 +36,161 @@ def median(samples: int, sample: Callable[[], float]) -> float:
     return statistics.median(times[-samples:]) * 1e6
 
 
-def timed(call: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
+def ramp(count: int, dtype: str) -> Any:
+    """Small whole numbers, whose period is a prime so that a misplaced chunk shows."""
+    return np.tile(np.arange(251, dtype=dtype), count // 251 + 1)[:count]
 
 
-def latency(contestant: str, size: int) -> tuple[int, float]:
-    """Half a round trip, between arrays that are used again."""
-    count = 16 if size <= 4096 else 1
-    if contestant == "mpi4py":
+def require_equal(got: Any, wanted: Any) -> None:
+    if not np.array_equal(got, wanted):
+        sys.exit(f"a result of {got.nbytes} bytes is wrong")
+
+
+def latency(rank: int, ours: Any, theirs: Any, send: Call, recv: Call, samples: int) -> float:
+    """Half a round trip, where `send` sends `ours` and `recv` fills `theirs`."""
+    count = batch(ours.size)
+    first, second = (send, recv) if rank == 0 else (recv, send)
+    values = ramp(ours.size, "uint8")
+    np.add(values, rank, out=ours)
+    theirs.fill(0)
+
+    def sample() -> float:
+        start = time.perf_counter()
+        for _ in range(count):
+            first()
+            second()
+        return (time.perf_counter() - start) / count / 2
+
+    micros = median(samples, sample)
+    require_equal(theirs, values + (1 - rank))
+    return micros
+
+
+def all_reduce(rank: int, x: Any, sums: Any, call: Call, count: int, samples: int) -> float:
+    """One of `count` sums of `x` into `sums`, which may be the same array."""
+    values = ramp(x.size, "float32")
+    calls = MOST_SUMS
+
+    def sample() -> float:
+        nonlocal calls
+        if calls >= MOST_SUMS:
+            np.add(values, rank, out=x)
+            calls = 0
+        calls += count
+        start = time.perf_counter()
+        for _ in range(count):
+            call()
+        return (time.perf_counter() - start) / count
+
+    micros = median(samples, sample)
+    growth = 2.0 ** (calls - 1) if sums is x else 1.0
+    require_equal(sums, (2 * values + 1) * growth)
+    return micros
+
+
+class Mpi:
+    def __init__(self) -> None:
         from mpi4py import MPI
 
-        comm = MPI.COMM_WORLD
-        ours = np.empty(size, "B")
-        theirs = np.empty(size, "B")
-        rank = comm.rank
-        other = 1 - comm.rank
-        os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[rank]])
+        self.mpi = MPI
+        self.rank: int = MPI.COMM_WORLD.rank
+        os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[self.rank]])
 
-        def trips() -> None:
-            for _ in range(count):
-                if rank == 0:
-                    comm.Send(ours, other)
-                comm.Recv(theirs, other)
-                if rank == 1:
-                    comm.Send(ours, other)
-    else:
-        world = tensorlane.join()
-        copy = contestant == "ordinary"
-        rank = world.rank
-        other = 1 - world.rank
-        ours, theirs = (
-            np.empty(size, "B") if copy else world.empty(size, "uint8").numpy() for _ in range(2)
+    def barrier(self) -> None:
+        self.mpi.COMM_WORLD.Barrier()
+
+    def play(self, way: str, size: int, samples: int) -> float:
+        comm = self.mpi.COMM_WORLD
+        other = 1 - self.rank
+        if way == "latency":
+            ours = np.empty(size, "uint8")
+            theirs = np.empty(size, "uint8")
+            calls = (lambda: comm.Send(ours, other), lambda: comm.Recv(theirs, other))
+            return latency(self.rank, ours, theirs, *calls, samples)
+        x = np.empty(size // 4, "float32")
+        sums = x if way == "inplace" else np.zeros_like(x)
+        source = self.mpi.IN_PLACE if way == "inplace" else x
+        return all_reduce(
+            self.rank, x, sums, lambda: comm.Allreduce(source, sums), batch(size), samples
         )
 
-        def trips() -> None:
-            for _ in range(count):
-                if rank == 0:
-                    world.send(other, "x", ours, copy=copy)
-                world.recv(other, "x", theirs)
-                if rank == 1:
-                    world.send(other, "x", ours, copy=copy)
 
-    ours[:] = np.arange(size) + rank
-    theirs[:] = 0
-    micros = median(min(2000, (1 << 30) // size), lambda: timed(trips) / count / 2)
-    np.testing.assert_array_equal(theirs, (np.arange(size) + other).astype("B"))
-    return rank, micros
+class Ours:
+    def __init__(self, is_registered: bool) -> None:
+        import tensorlane
 
+        self.world = tensorlane.join()
+        self.group = self.world.group("all")
+        self.rank: int = self.world.rank
+        self.is_registered = is_registered
 
-def allreduce(backend: str, size: int) -> tuple[int, float]:
-    import torch
-    import torch.distributed as dist
+    def barrier(self) -> None:
+        self.group.barrier()
 
-    torch.set_num_threads(1)
-    dist.init_process_group(backend)
-    rank = dist.get_rank()
-    x = torch.empty(size // 4)
+    def empty(self, count: int, dtype: str) -> Any:
+        if self.is_registered:
+            return self.world.empty(count, dtype).numpy()
+        return np.empty(count, dtype)
 
-    def sample() -> float:
-        x.fill_(rank + 1)
-        dist.barrier()
-        took = timed(lambda: dist.all_reduce(x))
-        if x.min() != 3 or x.max() != 3:
-            sys.exit(f"{backend} gave the wrong sum")
-        return took
-
-    micros = median(min(200, (1 << 29) // size), sample)
-    dist.barrier()
-    dist.destroy_process_group()
-    return rank, micros
-
-
-def nixl_reader(world: tensorlane.World, arrays: dict[str, Any]) -> Callable[[], None]:
-    """Registers the arrays and prepares one read of them all. That is not timed."""
-    from nixl_cu12 import nixl_agent, nixl_agent_config
-
-    # The publisher's progress thread serves reads over TCP.
-    agent = nixl_agent(str(world.rank), nixl_agent_config(enable_prog_thread=world.rank == 0))
-    spans = [(it.ctypes.data, it.nbytes, 0) for it in arrays.values()]
-    agent.register_memory([(*it, "") for it in spans], "DRAM")
-    world.send(1 - world.rank, "nixl", pickle.dumps((agent.get_agent_metadata(), spans)))
-    metadata, theirs = pickle.loads(bytes(world.recv(1 - world.rank, "nixl")))
-    ends = [agent.get_xfer_descs(it, "DRAM") for it in (spans, theirs)]
-    handle = agent.initialize_xfer("READ", *ends, agent.add_remote_agent(metadata))
-
-    def read() -> None:
-        state = agent.transfer(handle)
-        while state == "PROC":
-            state = agent.check_xfer_state(handle)
-        if state != "DONE":
-            sys.exit(f"NIXL's read ended in {state}")
-
-    return read
+    def play(self, way: str, size: int, samples: int) -> float:
+        world = self.world
+        group = self.group
+        other = 1 - self.rank
+        if way == "latency":
+            ours = self.empty(size, "uint8")
+            theirs = self.empty(size, "uint8")
+            send = (
+                (lambda: world.send(other, "x", ours, copy=False))
+                if self.is_registered
+                else (lambda: world.send(other, "x", ours))
+            )
+            return latency(
+                self.rank, ours, theirs, send, lambda: world.recv(other, "x", theirs), samples
+            )
+        x = self.empty(size // 4, "float32")
+        return all_reduce(self.rank, x, x, lambda: group.all_reduce(x, "sum"), batch(size), samples)
 
 
-def fetch(contestant: str, _: int) -> tuple[int, float]:
-    """Every tensor of the checkpoint, into arrays that are used again."""
-    from safetensors.numpy import load_file
+class Torch:
+    def __init__(self, backend: str) -> None:
+        import torch
+        import torch.distributed as dist
 
-    world = tensorlane.join()
-    weights = load_file(CHECKPOINT)
+        torch.set_num_threads(1)
+        dist.init_process_group(backend)
+        self.torch = torch
+        self.dist = dist
+        self.rank: int = dist.get_rank()
 
-    def like(array: Any) -> Any:
-        if contestant == "registered":
-            return world.empty(array.shape, array.dtype).numpy()
-        return np.empty_like(array)
+    def barrier(self) -> None:
+        self.dist.barrier()
 
-    arrays = {name: like(it) for name, it in weights.items()}
-    for name, array in arrays.items():
-        array[...] = 0 if world.rank else weights[name]
-    if contestant == "nixl":
-        read = nixl_reader(world, arrays)
-    else:
-        if world.rank == 0:
-            world.publish("weights", arrays, 0, copy=False)
+    def play(self, _way: str, size: int, samples: int) -> float:
+        tensor = self.torch.empty(size // 4)
+        x = tensor.numpy()
+        return all_reduce(self.rank, x, x, lambda: self.dist.all_reduce(tensor), 1, samples)
 
-        def read() -> None:
-            with world.open(0, "weights", at_least=0) as held:
-                held.fetch_all(out=arrays)
 
-    def sample() -> float:
-        for array in arrays.values():
-            array.fill(0)
-        took = timed(read)
-        if not all(np.array_equal(arrays[name], it) for name, it in weights.items()):
-            sys.exit(f"{contestant} fetched the wrong bytes")
-        return took
+def join(name: str) -> Library:
+    if name.startswith("torch-"):
+        return Torch(name.removeprefix("torch-"))
+    return Mpi() if name == "mpi4py" else Ours(name == "registered")
 
-    micros = median(3, sample) if world.rank else 0
-    world.barrier()
-    return world.rank, micros
+
+def main() -> None:
+    library = join(sys.argv[1])
+
+    def say(line: str) -> None:
+        library.barrier()
+        if library.rank == 0:
+            print(line, flush=True)
+
+    with open(f"{sys.argv[2]}/{library.rank}") as turns:
+        say("ready")
+        for turn in turns:
+            way, size, samples = turn.split()
+            say(f"median {library.play(way, int(size), int(samples))}")
 
 
 if __name__ == "__main__":
-    bench = {"latency": latency, "allreduce": allreduce, "fetch": fetch}[sys.argv[2]]
-    own_rank, result = bench(sys.argv[1], int(sys.argv[3]))
-    if own_rank == 1:
-        print("median", result, flush=True)
+    main()
