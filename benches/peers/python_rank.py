@@ -14,6 +14,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
+# Importing it also lets torch.distributed join under `tensorlane launch`, on any backend.
+import tensorlane
+
 Call = Callable[[], object]
 # Each sum in place doubles the last one's result, and float32 overflows after about 120.
 MOST_SUMS = 96
@@ -117,8 +120,6 @@ class Mpi:
 
 class Ours:
     def __init__(self, is_registered: bool) -> None:
-        import tensorlane
-
         self.world = tensorlane.join()
         self.group = self.world.group("all")
         self.rank: int = self.world.rank
