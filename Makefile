@@ -38,6 +38,7 @@ lint:
 		grep -E '^(prost|protox|gemm|tensorlane-kernels)'
 	scripts/lint/floors.py
 	scripts/lint/circles.py
+	python3 -m unittest discover --quiet benches
 	target/venv/bin/ruff check .
 	target/venv/bin/ruff format --check .
 	target/venv/bin/mypy --strict --ignore-missing-imports $(PYTHON_SOURCE)

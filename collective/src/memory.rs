@@ -10,8 +10,8 @@ use std::ptr::NonNull;
 use tensorlane_base::Result;
 use tensorlane_memory_registry::{Arena, HostArray, HostArrayMut};
 use tensorlane_rendezvous_rdma::{Memory, Tenure};
-use tensorlane_tensor::{Allocator, Buffer, BufferMut, OrHeap, Place};
-use tensorlane_transport::{copy_piece, stage_piece};
+use tensorlane_tensor::{Allocator, Buffer, BufferMut, OrHeap, Place, copy_bytes};
+use tensorlane_transport::copy_piece;
 
 /// Reading less than this where it lies saves less than the wait for its release costs.
 pub const LENT_FROM: usize = 32 << 10;
@@ -102,7 +102,7 @@ impl<'a> Side<'a> {
             Elements::Contiguous(_) => {
                 let part = self.part(start..start + into.len()).expect("it is contiguous");
                 // SAFETY: a schedule reads nothing that is being written, and `into` is scratch memory.
-                stage_piece(into, unsafe { part.as_ref() });
+                copy_bytes(into, unsafe { part.as_ref() });
             }
         }
     }

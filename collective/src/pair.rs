@@ -6,6 +6,7 @@ use tensorlane_rendezvous_rdma::{
     CallKey, Endpoint, INLINE_LIMIT, Label, Memory, Outbound, Swap, Tenure,
 };
 use tensorlane_tensor::{Buffer, BufferMut, copy_bytes};
+use tensorlane_transport::stage_piece;
 
 use crate::algorithms::Traffic;
 use crate::arithmetic::Arithmetic;
@@ -101,7 +102,9 @@ impl<'a> Pair<'a> {
         if may_go && let Some(swap) = self.try_send(bytes, frozen.as_ref())? {
             return Ok(swap);
         }
-        let copy = BufferMut::copy_of(self.endpoint, bytes)?.freeze();
+        let mut copy = BufferMut::new(self.endpoint, bytes.len())?;
+        stage_piece(&mut copy, bytes);
+        let copy = copy.freeze();
         Ok(self.try_send(&copy, Some(&copy))?.expect("any peer can read the arena"))
     }
 

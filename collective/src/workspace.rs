@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 use smallvec::SmallVec;
 use tensorlane_base::{Result, error};
 use tensorlane_rendezvous_rdma::Endpoint;
-use tensorlane_tensor::{Buffer, BufferMut};
+use tensorlane_tensor::{Buffer, BufferMut, copy_bytes};
 use tensorlane_transport::stage_piece;
 
 use crate::arithmetic::Arithmetic;
@@ -50,11 +50,15 @@ impl Workspace<'_> {
         }
     }
 
-    /// A copy in registered memory.
+    /// A copy in registered memory, for another rank to read.
     #[inline]
     pub fn stage(&self, piece: &Piece<'_>) -> Result<Buffer> {
         let mut copy = BufferMut::new(self.endpoint, piece.byte_len())?;
-        self.read(piece, &mut copy);
+        match self.as_ptr(piece) {
+            // SAFETY: the piece lives and does not change.
+            Some(bytes) => stage_piece(&mut copy, unsafe { bytes.as_ref() }),
+            None => self.read(piece, &mut copy),
+        }
         Ok(copy.freeze())
     }
 
@@ -64,7 +68,7 @@ impl Workspace<'_> {
             Piece::Callers { is_output, bytes, .. } => {
                 self.sides.side(*is_output).read(bytes.start, into);
             }
-            Piece::Held(held) => stage_piece(into, &held.bytes),
+            Piece::Held(held) => copy_bytes(into, &held.bytes),
         }
     }
 
@@ -73,7 +77,9 @@ impl Workspace<'_> {
         if let Some(bytes) = self.as_ptr(piece) {
             return Ok(Contiguous(bytes, None));
         }
-        let copy = Box::new(self.stage(piece)?);
+        let mut copy = BufferMut::new(self.endpoint, piece.byte_len())?;
+        self.read(piece, &mut copy);
+        let copy = Box::new(copy.freeze());
         Ok(Contiguous(NonNull::from(&**copy), Some(copy)))
     }
 

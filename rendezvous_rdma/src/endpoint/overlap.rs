@@ -63,7 +63,10 @@ impl Endpoint {
             if start > 0 {
                 pipeline.announce(&mut engine.lock().machine.transfers, start);
             }
-            copy_part(source, start, to, |into, from| copy_piece(into, from, len));
+            copy_part(source, start, to, |into, from| match len < STREAM_FROM {
+                true => stage_piece(into, from),
+                false => copy_piece(into, from, len),
+            });
         }
         pipeline.finish(&mut engine.lock().machine.transfers, bounce.freeze(), is_tracked)
     }

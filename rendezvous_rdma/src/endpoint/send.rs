@@ -5,13 +5,13 @@ use std::time::Duration;
 use tensorlane_base::{Rank, Result, Wait};
 use tensorlane_memory_registry::Descriptor;
 use tensorlane_tensor::{Allocator, DType, Tensor, raw};
-use tensorlane_transport::{Capabilities, copy_piece};
+use tensorlane_transport::{Capabilities, copy_piece, stage_piece};
 
 use super::backpressure::Backpressure;
 use super::gpu;
 use super::handle::Endpoint;
 use crate::key::{Channel, Key};
-use crate::protocol::select::{Memory, Protocol, STREAM_FROM, Target, depends_on_provider, select};
+use crate::protocol::select::{Memory, PIPELINE_FROM, Protocol, STREAM_FROM, Target, depends_on_provider, select};
 use crate::request::RequestId;
 
 impl Endpoint {
@@ -121,7 +121,15 @@ impl Endpoint {
         wait: Wait<'_>,
         is_tracked: bool,
     ) -> Result<Option<RequestId>> {
-        let copy = copy_of(source, &self.allocator(key, wait), wait)?;
+        let memory = self.allocator(key, wait);
+        let copy = match source.bytes().filter(|it| (1..PIPELINE_FROM).contains(&it.len())) {
+            Some(bytes) => {
+                let mut bounce = memory.allocate(bytes.len())?;
+                stage_piece(&mut bounce, bytes);
+                raw::from_parts(source.dtype(), source.shape().clone(), bounce.freeze())?
+            }
+            None => copy_of(source, &memory, wait)?,
+        };
         self.offer_tensor(key, &copy, wait, is_tracked)
     }
 

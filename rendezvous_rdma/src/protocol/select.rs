@@ -7,7 +7,7 @@ use crate::parcel::Offer;
 use crate::wire::INLINE_LIMIT;
 
 /// Below this, the messages of the pipelined protocol cost more than they save.
-const PIPELINE_FROM: usize = 32 << 10;
+pub const PIPELINE_FROM: usize = 32 << 10;
 
 /// Below this, waiting to hear whether a receiver is waiting costs more than copying for one that is not.
 pub const STREAM_FROM: usize = 2 << 20;

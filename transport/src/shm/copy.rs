@@ -15,12 +15,6 @@ pub fn copy(into: &mut [u8], from: &[u8], total: usize) {
     copy_shared(into, from.into(), total);
 }
 
-/// Copies a piece into a bounce buffer that is about to be read, and so should stay in the cache.
-#[inline]
-pub fn stage(into: &mut [u8], from: &[u8]) {
-    copy(into, from, if from.len() >= PARALLEL_FROM / 4 { PARALLEL_FROM } else { 0 });
-}
-
 /// As [`copy`], for bytes that another process may be writing.
 #[inline]
 pub fn copy_shared(into: &mut [u8], from: SharedBytes<'_>, total: usize) {
@@ -29,14 +23,16 @@ pub fn copy_shared(into: &mut [u8], from: SharedBytes<'_>, total: usize) {
     }
     assert_eq!(into.len(), from.len());
     in_parallel(into, |at, piece| {
-        copy_on_this_thread(piece, from.part(at..at + piece.len()), total)
+        let from = from.part(at..at + piece.len());
+        if total >= STREAM_FROM { copy_past_cache(piece, from) } else { from.copy_to(piece) }
     });
 }
 
+/// Copies with non-temporal stores, where the processor has them.
 #[inline]
-fn copy_on_this_thread(into: &mut [u8], from: SharedBytes<'_>, total: usize) {
+pub fn copy_past_cache(into: &mut [u8], from: SharedBytes<'_>) {
     #[cfg(target_arch = "x86_64")]
-    if total >= STREAM_FROM && std::arch::is_x86_feature_detected!("avx2") {
+    if std::arch::is_x86_feature_detected!("avx2") {
         // SAFETY: the processor has AVX2.
         return unsafe { stream(into, from) };
     }

@@ -9,6 +9,7 @@ pub mod fuzz;
 mod link;
 mod ring;
 mod socket;
+mod stage;
 pub(crate) mod window;
 
 use std::collections::VecDeque;
@@ -20,7 +21,8 @@ use tensorlane_base::{Context, Rank, Result, Transport};
 use tensorlane_tensor::{Buffer, BufferMut, SharedBytes};
 
 use self::connector::{Connector, Outcome};
-pub use self::copy::{copy as copy_piece, copy_shared as copy_shared_piece, stage as stage_piece};
+pub use self::copy::{copy as copy_piece, copy_shared as copy_shared_piece};
+pub use self::stage::stage as stage_piece;
 use self::link::Link;
 use crate::provider::{ended, not_registered};
 use crate::{
