@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use tensorlane_base::{Result, error};
 use tensorlane_rendezvous_rdma::Endpoint;
 use tensorlane_tensor::{Buffer, BufferMut, copy_bytes};
-use tensorlane_transport::stage_piece;
+use tensorlane_transport::{PAST_CACHE_FROM, stage_piece};
 
 use crate::arithmetic::Arithmetic;
 use crate::memory::Sides;
@@ -119,9 +119,17 @@ impl Workspace<'_> {
         let len = operands[0].narrow_len();
         match self.sides.output.part(at..at + len) {
             _ if len == 0 => Ok(()),
-            Some(out) => self.fold_to(out, operands, Some(members)),
-            None => self.store(at, &self.fold(operands, Some(members))?),
+            Some(out) if !self.is_cold(out, operands) => self.fold_to(out, operands, Some(members)),
+            _ => self.store(at, &self.fold(operands, Some(members))?),
         }
+    }
+
+    /// Whether some of a large output is not in the cache, since nothing has just read it. Storing a sum to it
+    /// past the cache then saves fetching its old bytes.
+    #[inline]
+    fn is_cold(&self, out: NonNull<[u8]>, operands: &[Piece<'_>]) -> bool {
+        self.sides.output.as_ptr().is_some_and(|all| all.len() >= PAST_CACHE_FROM)
+            && operands.iter().all(|operand| self.as_ptr(operand) != Some(out))
     }
 
     /// `out` is scratch memory or some of the output, and is at most one of the operands.

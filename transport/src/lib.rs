@@ -22,7 +22,7 @@ pub use provider::{
 pub use region::{DeviceMemory, Region};
 #[cfg(feature = "fuzz")]
 pub use shm::fuzz::{check as check_shm, seeds as shm_seeds};
-pub use shm::{Shm, copy_piece, copy_shared_piece, stage_piece};
+pub use shm::{PAST_CACHE_FROM, Shm, copy_piece, copy_shared_piece, stage_piece};
 pub use tcp::Tcp;
 #[cfg(feature = "fuzz")]
 pub use tcp::fuzz::seeds as frame_seeds;

@@ -3,18 +3,16 @@
 //! A `&[u8]` promises the compiler that its bytes do not change. That cannot be promised of a range
 //! that a peer names: a late request can be for memory that has been reused, and a process on the
 //! same host can write to memory that it has offered. So such bytes are read only by code that is
-//! opaque to the compiler: the kernel, a device or the C library's `memcpy`. A copy may be torn,
+//! opaque to the compiler: the kernel, a device, assembly or the C library's `memcpy`. A copy may be torn,
 //! but does not change afterwards.
 #![allow(unsafe_code)]
 
 use std::cell::UnsafeCell;
-use std::ffi::c_void;
-use std::hint::black_box;
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::ptr::NonNull;
 
-use crate::copy::{CHUNK, hits_slow_movsb};
+use crate::copy::{copy_in_blocks, copy_opaquely, hits_slow_movsb};
 
 /// Borrowed bytes that another thread, process or device may be writing. They can only be copied.
 #[derive(Clone, Copy)]
@@ -76,19 +74,22 @@ impl<'a> SharedBytes<'a> {
     #[inline]
     pub fn copy_to(self, into: &mut [u8]) {
         assert_eq!(into.len(), self.len());
-        if hits_slow_movsb(into.as_ptr(), self.bytes.cast().as_ptr(), self.len()) {
-            return self.copy_in_chunks(into);
+        let from = self.bytes.cast().as_ptr();
+        // SAFETY: the bytes are readable, and `into` has the same length.
+        unsafe {
+            match hits_slow_movsb(into.as_ptr(), from, self.len()) {
+                true => copy_in_blocks::<false>(into.as_mut_ptr(), from, self.len()),
+                false => copy_opaquely(into.as_mut_ptr(), from, self.len()),
+            }
         }
-        // SAFETY: `into` has the same length.
-        unsafe { self.copy_to_raw(into.as_mut_ptr()) }
     }
 
-    #[inline(never)]
-    fn copy_in_chunks(self, into: &mut [u8]) {
-        for (to, start) in into.chunks_mut(CHUNK).zip((0..).step_by(CHUNK)) {
-            // SAFETY: the part has the length of `to`.
-            unsafe { self.part(start..start + to.len()).copy_to_raw(to.as_mut_ptr()) }
-        }
+    /// The same with non-temporal stores, where the processor has them.
+    #[inline]
+    pub fn copy_past_cache(self, into: &mut [u8]) {
+        assert_eq!(into.len(), self.len());
+        // SAFETY: the bytes are readable, and `into` has the same length.
+        unsafe { copy_in_blocks::<true>(into.as_mut_ptr(), self.bytes.cast().as_ptr(), self.len()) }
     }
 
     /// Appends a copy to `out`.
@@ -100,22 +101,9 @@ impl<'a> SharedBytes<'a> {
         out.reserve(self.len());
         // SAFETY: there is room for the bytes, and they are written before the length counts them.
         unsafe {
-            self.copy_to_raw(out.as_mut_ptr().add(out.len()));
+            copy_opaquely(out.as_mut_ptr().add(out.len()), self.bytes.cast().as_ptr(), self.len());
             out.set_len(out.len() + self.len());
         }
-    }
-
-    /// # Safety
-    ///
-    /// `into` must be valid for writing `len` bytes, with no other access meanwhile.
-    #[inline]
-    unsafe fn copy_to_raw(self, into: *mut u8) {
-        type Memcpy = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
-        // If the compiler recognised `memcpy`, it could delay or repeat the reads of the source.
-        let memcpy = black_box(libc::memcpy as Memcpy);
-        // SAFETY: the source is readable, and by the caller's promise does not overlap the
-        // destination.
-        unsafe { memcpy(into.cast(), self.bytes.cast().as_ptr(), self.len()) };
     }
 
     /// The bytes in place.

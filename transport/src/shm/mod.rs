@@ -21,7 +21,7 @@ use tensorlane_base::{Context, Rank, Result, Transport};
 use tensorlane_tensor::{Buffer, BufferMut, SharedBytes};
 
 use self::connector::{Connector, Outcome};
-pub use self::copy::{copy as copy_piece, copy_shared as copy_shared_piece};
+pub use self::copy::{PAST_CACHE_FROM, copy as copy_piece, copy_shared as copy_shared_piece};
 pub use self::stage::stage as stage_piece;
 use self::link::Link;
 use crate::provider::{ended, not_registered};

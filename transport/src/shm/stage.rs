@@ -9,9 +9,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, fence};
 use std::time::Instant;
 
-use tensorlane_tensor::{copy_bytes, in_parallel};
-
-use super::copy::copy_past_cache;
+use tensorlane_tensor::{SharedBytes, copy_bytes, in_parallel};
 
 /// A smaller copy is too short to time.
 const TIMED_FROM: usize = 4 << 10;
@@ -70,7 +68,7 @@ pub fn stage(into: &mut [u8], from: &[u8]) {
 fn copy(into: &mut [u8], from: &[u8], is_past_cache: bool) {
     assert_eq!(into.len(), from.len());
     in_parallel(into, |at, piece| match is_past_cache {
-        true => copy_past_cache(piece, from[at..][..piece.len()].into()),
+        true => SharedBytes::from(&from[at..][..piece.len()]).copy_past_cache(piece),
         false => copy_bytes(piece, &from[at..][..piece.len()]),
     });
 }
