@@ -108,6 +108,7 @@ impl Group {
         self.to_array(operation, (&input).into(), output.as_mut()?)
     }
 
+    #[inline]
     fn on_slice<T: Element>(&self, operation: Operation, values: &mut [T]) -> Result<()> {
         let mut array = HostArray::of_mut_slice(&[values.len()], values)?;
         self.in_place(operation, array.as_mut()?.into())

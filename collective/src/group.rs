@@ -12,7 +12,6 @@ use tensorlane_rendezvous_rdma::{CallKey, Channel, Device, Endpoint, Key, Reques
 use tensorlane_tensor::{BufferMut, DType, Shape, Tensor, raw};
 
 use crate::algorithms::{Pattern, Traffic, pair_limit};
-use crate::arithmetic::Arithmetic;
 use crate::background::{Admission, Background};
 use crate::call::{Kind, Operation, Reduce, Signature};
 use crate::layout::{Layout, digest};
@@ -171,7 +170,7 @@ impl Group {
         let signature = self.member.sign(operation, dtype, len);
         let is_pair = self.ranks().len() == 2;
         let traffic = Traffic::even(Pattern::AllReduce, 0, 1, 0, 2);
-        if is_pair && self.pair(number, signature, traffic, None).swap(None, &mut [])? {
+        if is_pair && self.pair(number, signature, traffic).swap(None, &mut [], || Ok(None))? {
             return Ok(());
         }
         self.take_turn(number, is_pair, wait, async |turn| turn.open(signature).await)
@@ -402,21 +401,16 @@ impl Group {
         let total =
             if matches!(pattern, Pattern::AllGather | Pattern::Gather) { 2 * len } else { len };
         let traffic = Traffic::even(pattern, operation.root, width, total, 2);
-        let pair = self.pair(number, signature, traffic, arithmetic_of(operation, dtype)?);
-        Ok(if pair.swap(input, output)? { ShortCut::Done } else { ShortCut::Sent })
+        let pair = self.pair(number, signature, traffic);
+        let is_done = pair.swap(input, output, || arithmetic_of(operation, dtype))?;
+        Ok(if is_done { ShortCut::Done } else { ShortCut::Sent })
     }
 
     #[inline(always)]
-    fn pair<'a>(
-        &'a self,
-        number: u64,
-        signature: Signature,
-        traffic: Traffic<'a>,
-        arithmetic: Option<Arithmetic>,
-    ) -> Pair<'a> {
+    fn pair<'a>(&'a self, number: u64, signature: Signature, traffic: Traffic<'a>) -> Pair<'a> {
         let Member { ref endpoint, ref layout, me, channel, .. } = *self.member;
         let call = CallKey { step: channel, number };
-        Pair { endpoint, layout, me, call, signature, traffic, arithmetic }
+        Pair { endpoint, layout, me, call, signature, traffic }
     }
 
     #[inline(always)]

@@ -22,7 +22,6 @@ pub struct Pair<'a> {
     pub call: CallKey,
     pub signature: Signature,
     pub traffic: Traffic<'a>,
-    pub arithmetic: Option<Arithmetic>,
 }
 
 /// A contiguous input that is not in the output.
@@ -54,29 +53,36 @@ impl<'a> Pair<'a> {
     /// Says whether the call is done. If not, our message has gone and nothing has been written. With no
     /// `input`, that is what `output` holds.
     #[inline(always)]
-    pub fn swap(&self, input: Option<Input<'_>>, output: &mut [u8]) -> Result<bool> {
+    pub fn swap(
+        &self,
+        input: Option<Input<'_>>,
+        output: &mut [u8],
+        arithmetic: impl FnOnce() -> Result<Option<Arithmetic>>,
+    ) -> Result<bool> {
         let Self { me, ref traffic, .. } = *self;
         let other = 1 - me;
         let in_bytes =
             |range: std::ops::Range<usize>| range.start * traffic.width..range.end * traffic.width;
         let sent = in_bytes(traffic.sent(me, other));
         let bytes = &input.map_or(&*output, |it| it.bytes)[sent.clone()];
-        let frozen = input.and_then(|it| it.frozen).filter(|_| bytes.len() > INLINE_LIMIT);
-        let swap = self.send(bytes, frozen.and_then(|it| it.slice(sent)))?;
+        let swap = match bytes.len() <= INLINE_LIMIT {
+            true => self.try_send(bytes, None)?.expect("it is inline"),
+            false => self.send(bytes, input.and_then(|it| it.frozen?.slice(sent)))?,
+        };
 
+        // All that can be is worked out while the pieces cross.
+        let arithmetic = arithmetic()?;
         let received = in_bytes(traffic.received(other, me));
-        let strand = if received.is_empty() { GREETING } else { 0 };
+        let kept = in_bytes(traffic.received(me, me));
+        let own = input.map(|it| &it.bytes[in_bytes(traffic.sent(me, me))]);
         Ok(swap.take(
+            &self.label(received.len()),
+            received.len(),
             #[inline(always)]
-            |label, theirs| {
-                let is_expected = label.signature == self.signature.0
-                    && label.strand == strand
-                    && theirs.len() == received.len()
-                    && (self.arithmetic.is_none() || theirs.as_ptr().cast::<u64>().is_aligned());
-                let own = input.map(|it| &it.bytes[in_bytes(traffic.sent(me, me))]);
-                match self.arithmetic {
-                    _ if !is_expected => return false,
-                    Some(_) if received.is_empty() => {}
+            |theirs| {
+                match arithmetic {
+                    Some(_) if theirs.is_empty() => {}
+                    Some(_) if !theirs.as_ptr().cast::<u64>().is_aligned() => return false,
                     Some(arithmetic) => {
                         let operands =
                             if me == 0 { [own, Some(theirs)] } else { [Some(theirs), own] };
@@ -84,8 +90,7 @@ impl<'a> Pair<'a> {
                     }
                     None => {
                         copy_bytes(&mut output[received.clone()], theirs);
-                        let kept = &mut output[in_bytes(traffic.received(me, me))];
-                        own.inspect(|own| copy_bytes(kept, own));
+                        own.inspect(|own| copy_bytes(&mut output[kept.clone()], own));
                     }
                 }
                 true
@@ -93,12 +98,22 @@ impl<'a> Pair<'a> {
         ))
     }
 
+    /// That of a piece of `len` bytes, either way.
     #[inline(always)]
+    fn label(&self, len: usize) -> Label {
+        Label {
+            call: self.call,
+            strand: if len == 0 { GREETING } else { 0 },
+            signature: self.signature.0,
+        }
+    }
+
+    #[inline(never)]
     fn send(&self, bytes: &[u8], frozen: Option<Buffer>) -> Result<Swap<'a>> {
         let home = frozen.as_ref().and_then(|it| self.endpoint.arena().home(it.place()));
         let frozen = frozen.filter(|_| Memory::of_home(home) == Memory::Arena);
         // A neighbour can only read the arena, so there is no need to ask.
-        let may_go = bytes.len() <= INLINE_LIMIT || frozen.is_some() || self.layout.has_network;
+        let may_go = frozen.is_some() || self.layout.has_network;
         if may_go && let Some(swap) = self.try_send(bytes, frozen.as_ref())? {
             return Ok(swap);
         }
@@ -110,8 +125,7 @@ impl<'a> Pair<'a> {
 
     #[inline(always)]
     fn try_send(&self, bytes: &[u8], in_arena: Option<&Buffer>) -> Result<Option<Swap<'a>>> {
-        let strand = if bytes.is_empty() { GREETING } else { 0 };
-        let label = Label { call: self.call, strand, signature: self.signature.0 };
+        let label = self.label(bytes.len());
         let (memory, tenure) = match in_arena {
             Some(_) => (Memory::Arena, Tenure::Counted),
             None => (Memory::Unregistered, Tenure::Send),

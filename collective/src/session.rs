@@ -262,17 +262,12 @@ impl<'a> Strand<'_, 'a> {
     ) -> Result<Option<Buffer>> {
         let session = self.session;
         let schedule = session.runner.schedule;
-        let is_waiting = unread.is_waiting;
         let (into, tenure) = into.unzip();
         let id = schedule.read(unread, into)?;
         let tenure = tenure.unwrap_or(Tenure::Counted);
         session.transfers.borrow_mut().add(id, self.strand, Kind::Read(None), tenure);
         let take = || session.transfers.borrow_mut().take_read(self.strand);
-        let copy = poll_fn(|_| take().map_or(Poll::Pending, Poll::Ready)).await?;
-        if is_waiting {
-            schedule.flush();
-        }
-        Ok(copy)
+        poll_fn(|_| take().map_or(Poll::Pending, Poll::Ready)).await
     }
 }
 

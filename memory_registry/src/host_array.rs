@@ -78,18 +78,18 @@ unsafe impl Sync for HostArray<'_> {}
 
 impl<'a> HostArray<'a> {
     /// The elements of a slice, under a shape that has as many.
-    #[inline]
+    #[inline(always)]
     pub fn of_slice<T: Element>(dims: &[usize], values: &'a [T]) -> Result<Self> {
         Self::contiguous(dims, values.as_ptr().cast_mut(), values.len(), false)
     }
 
     /// The same, to be [written](Self::as_mut) too.
-    #[inline]
+    #[inline(always)]
     pub fn of_mut_slice<T: Element>(dims: &[usize], values: &'a mut [T]) -> Result<Self> {
         Self::contiguous(dims, values.as_mut_ptr(), values.len(), true)
     }
 
-    #[inline]
+    #[inline(always)]
     fn contiguous<T: Element>(
         dims: &[usize],
         first: *mut T,
@@ -406,6 +406,13 @@ impl HostArrayMut<'_> {
         unsafe { self.copy::<false>(start, packed.as_ptr().cast_mut(), packed.len()) }
     }
 
+    #[cold]
+    fn mend_bools(&mut self) {
+        if self.is_contiguous() && self.check_elements().is_err() {
+            self.bytes_mut().into_iter().flatten().for_each(|byte| *byte = u8::from(*byte != 0));
+        }
+    }
+
     /// Its bytes as registered memory, if they are in a block that `arena` has
     /// [exported](crate::Exported) and that no other transfer has. Drop the buffer before the loan.
     #[inline]
@@ -433,10 +440,10 @@ impl<'a> Deref for HostArrayMut<'a> {
 }
 
 impl Drop for HostArrayMut<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        if self.is_contiguous() && self.check_elements().is_err() {
-            self.bytes_mut().into_iter().flatten().for_each(|byte| *byte = u8::from(*byte != 0));
+        if self.dtype == DType::Bool {
+            self.mend_bools();
         }
     }
 }

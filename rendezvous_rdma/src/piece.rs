@@ -33,7 +33,7 @@ pub enum PieceBody<'a> {
     Inline(&'a [u8]),
     /// In the message's eager payload, and nowhere else.
     Pushed,
-    /// If the sender `is_waiting` for the release, that does not wait for a message to carry it.
+    /// If the sender `is_waiting` for the release, that does not wait long for a message to carry it.
     Offered {
         offer: Offer,
         is_waiting: bool,
@@ -74,8 +74,6 @@ pub struct Claim {
 /// A piece that its sender has on offer.
 pub struct Unread {
     pub(crate) remote: RemoteOffer,
-    /// Whether the sender waits for the release, which should then be flushed.
-    pub is_waiting: bool,
 }
 
 impl Contents {

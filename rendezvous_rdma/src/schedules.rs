@@ -32,6 +32,8 @@ pub struct Schedule {
     pub finished: SmallVec<[RequestId; 4]>,
     /// The ranks to blame if it waits for long.
     pub late: Awaited,
+    /// Whether it has released a piece whose sender waits for that, since it last sent its notices.
+    pub owes_releases: bool,
     /// Its task, while that has nothing to do.
     parked: Option<Task>,
 }
@@ -47,7 +49,14 @@ impl Schedules {
     pub fn open(&mut self, step: StepId) -> ScheduleId {
         let finished = SmallVec::new();
         let late = Awaited::new();
-        self.all.insert(Schedule { step, has_news: false, finished, late, parked: None })
+        self.all.insert(Schedule {
+            step,
+            has_news: false,
+            finished,
+            late,
+            owes_releases: false,
+            parked: None,
+        })
     }
 
     /// Its task must not be parked, and none of its requests may be left.

@@ -16,8 +16,8 @@ pub mod tcp;
 
 pub use capabilities::{Capabilities, Family};
 pub use provider::{
-    Event, MAX_MESSAGE, MessageBuffer, Pinned, Proofs, Provider, Read, Registrar, Segment, Span,
-    ended, not_exposed, not_registered,
+    Event, Line, MAX_MESSAGE, MessageBuffer, Pinned, Proofs, Provider, Read, Registrar, Segment,
+    Span, ended, not_exposed, not_registered,
 };
 pub use region::{DeviceMemory, Region};
 #[cfg(feature = "fuzz")]

@@ -18,6 +18,9 @@ pub const MAX_MESSAGE: usize = 72 * 56;
 /// Room for one message.
 pub type MessageBuffer = [u8; MAX_MESSAGE];
 
+/// Room for a message that fits one cache line of a ring, in little-endian words.
+pub type Line = [[u8; 8]; 7];
+
 /// What the two ends of a connection show each other to prove that they belong to the job.
 #[derive(Clone, Copy)]
 pub struct Proofs {
@@ -253,6 +256,21 @@ pub trait Provider: Send {
     /// Sends a copy of up to [`MAX_MESSAGE`] bytes. Says false, having sent nothing, if the wire is
     /// full or the connection is gone.
     fn send(&mut self, peer: Rank, message: &[u8]) -> bool;
+
+    /// As [`send`](Self::send), of the first `len` bytes of a line.
+    fn send_line(&mut self, peer: Rank, line: &Line, len: usize) -> bool {
+        self.send(peer, &line.as_flattened()[..len])
+    }
+
+    /// Looks up to `polls` times for the next message from `peer`, and at nothing else. If that has come and
+    /// fits a line, it is copied to `line` and this gives its length. It stays the next until it is
+    /// [taken](Self::take_line). A provider may always give `None`, and does if it has other work.
+    fn peek_line(&mut self, _peer: Rank, _polls: u32, _line: &mut Line) -> Option<usize> {
+        None
+    }
+
+    /// Removes the message that the last call of `peek_line` has given.
+    fn take_line(&mut self, _peer: Rank) {}
 
     /// As [`send`](Self::send), with an eager payload of up to the
     /// [`eager_limit`](Capabilities::eager_limit), which arrives if the message does.

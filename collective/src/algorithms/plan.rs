@@ -83,7 +83,7 @@ impl Traffic<'_> {
         Self { pattern, root, width, len, blocks: Blocks::Even(len, members), uneven: None }
     }
 
-    #[inline]
+    #[inline(always)]
     fn has_pair(&self, from: usize, to: usize) -> bool {
         match self.pattern {
             Pattern::Reduce | Pattern::Gather => to == self.root,
@@ -96,7 +96,7 @@ impl Traffic<'_> {
     }
 
     /// What `to` needs of the input of this member, which is `from`.
-    #[inline]
+    #[inline(always)]
     pub fn sent(&self, from: usize, to: usize) -> Range<usize> {
         match self.pattern {
             _ if !self.has_pair(from, to) => 0..0,
@@ -107,7 +107,7 @@ impl Traffic<'_> {
     }
 
     /// Where that goes in the output of this member, which is `to`.
-    #[inline]
+    #[inline(always)]
     pub fn received(&self, from: usize, to: usize) -> Range<usize> {
         match self.pattern {
             _ if !self.has_pair(from, to) => 0..0,

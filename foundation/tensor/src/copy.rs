@@ -67,7 +67,11 @@ pub unsafe fn copy_in_blocks<const PAST_CACHE: bool>(into: *mut u8, from: *const
 ///
 /// As for [`copy_opaquely`], and `into` must start on a line.
 #[cfg(target_arch = "x86_64")]
-unsafe fn copy_blocks<const PAST_CACHE: bool>(into: *mut u8, from: *const u8, count: usize) -> usize {
+unsafe fn copy_blocks<const PAST_CACHE: bool>(
+    into: *mut u8,
+    from: *const u8,
+    count: usize,
+) -> usize {
     macro_rules! copy_by {
         ($store:literal, $fence:literal) => {
             std::arch::asm!(
@@ -97,9 +101,7 @@ unsafe fn copy_blocks<const PAST_CACHE: bool>(into: *mut u8, from: *const u8, co
     }
     // SAFETY: the processor has AVX, and the loop moves `count` blocks. The fence puts non-temporal stores
     // before whatever follows.
-    unsafe {
-        if PAST_CACHE { copy_by!("vmovntdq", "sfence") } else { copy_by!("vmovdqa", "") }
-    }
+    unsafe { if PAST_CACHE { copy_by!("vmovntdq", "sfence") } else { copy_by!("vmovdqa", "") } }
     count
 }
 

@@ -38,6 +38,8 @@ pub struct Context {
     /// Why the job is about to be aborted, or has been.
     pub abort_cause: Option<Error>,
     pub(super) has_warned_of_fallback: bool,
+    /// How many messages have been looked for with no look at anything else.
+    pub lines_in_a_row: u32,
     pub totals: Totals,
     pub undelivered: Undelivered,
 }
@@ -65,6 +67,7 @@ impl Context {
             is_closing: false,
             abort_cause: None,
             has_warned_of_fallback: false,
+            lines_in_a_row: 0,
             totals: Totals::default(),
             undelivered: Undelivered::default(),
         }

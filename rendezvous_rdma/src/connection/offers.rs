@@ -41,6 +41,12 @@ impl Offers {
         self.all.iter().map(|(_, offered)| offered)
     }
 
+    /// The id that the next `insert` will give.
+    #[inline(always)]
+    pub fn next_id(&self) -> OfferId {
+        self.all.vacant_key() as OfferId
+    }
+
     #[inline(always)]
     pub fn insert(&mut self, offered: Offered) -> OfferId {
         self.owed += usize::from(offered.is_owed);

@@ -8,7 +8,7 @@ use tensorlane_base::settings::OFFER_LIMIT;
 use tensorlane_base::{Error, Result, contain, ensure, error};
 use tensorlane_cluster::coordination::left;
 use tensorlane_tensor::BufferMut;
-use tensorlane_transport::{Capabilities, Read};
+use tensorlane_transport::{Capabilities, Line, Read};
 
 use super::backlog::Backlog;
 use super::context::Context;
@@ -326,6 +326,31 @@ impl Connection {
         let len = bytes.len();
         let tensor = if let Outgoing::Inline(key, ..) = message { Some(key) } else { None };
         self.enqueue(context, len, tensor);
+    }
+
+    /// Spends a credit on a message that `write` puts in a line, given our names and the notices that are
+    /// due. Says false, having done nothing, unless it fits and nothing is in its way.
+    #[inline(always)]
+    pub fn send_line(
+        &mut self,
+        context: &mut Context,
+        write: impl FnOnce(&mut Line, &Names, &[Notice]) -> Option<usize>,
+    ) -> bool {
+        let most = context.config.offer_limit.min(context.config.send_window);
+        let is_clear = self.is_healthy()
+            && !context.is_closing
+            && self.outbox.backlog.is_empty()
+            && self.outstanding() < most;
+        let mut line = Line::default();
+        let is_sent = is_clear
+            && write(&mut line, &self.outbox.names, &self.outbox.notices).is_some_and(|len| {
+                context.providers[self.provider()].send_line(self.id.rank, &line, len)
+            });
+        if is_sent {
+            self.outbox.notices.clear();
+            self.credits.spend();
+        }
+        is_sent
     }
 
     /// Sends a message that has no name, with an eager payload that it cannot do without. Says false,

@@ -9,7 +9,7 @@ use super::gpu::{self, Delivery};
 use super::handle::Endpoint;
 use super::send::copy_of;
 use crate::key::{Channel, Key};
-use crate::machine::{DIRECT_LIMIT, Machine};
+use crate::machine::{DIRECT_LIMIT, Machine, lines};
 use crate::parcel::{Destination, Header};
 use crate::progress::Locked;
 use crate::request::{Inflow, Outcome, Owner, Receipt, RequestId, Sink, Want};
@@ -107,6 +107,32 @@ impl Endpoint {
         }
         wait.check_cancel().map_err(|error| self.receive_error(key, error))?;
         let mut state = self.lock()?;
+        let mut dims = [0; 2];
+        let dims = dims.get_mut(..into.dims().len()).filter(|_| state.may_watch_line());
+        if let Some(dims) = dims {
+            dims.iter_mut().zip(into.dims()).for_each(|(to, dim)| *to = *dim);
+            let header = (into.dtype(), &*dims);
+            if lines::take_tensor(
+                &mut state.machine,
+                key,
+                header,
+                #[inline(always)]
+                |bytes| into.overwrite(bytes),
+            ) {
+                return Ok(state.machine.queues.direct_receipt(key.peer));
+            }
+        }
+        self.recv_any_message(state, key, into, wait)
+    }
+
+    #[inline(never)]
+    fn recv_any_message(
+        &self,
+        mut state: Locked<'_>,
+        key: Key<'_>,
+        mut into: DescriptorMut<'_>,
+        wait: Wait<'_>,
+    ) -> Result<Receipt> {
         if state.take_directly(
             key,
             DIRECT_LIMIT,

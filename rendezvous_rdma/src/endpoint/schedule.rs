@@ -6,13 +6,13 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tensorlane_base::{Error, Rank, Result, Wait, error};
-use tensorlane_tensor::{Buffer, BufferMut};
+use tensorlane_tensor::{Buffer, BufferMut, SharedBytes};
 
 use super::conclude::failure;
 use super::handle::Endpoint;
 use super::request::Request;
 use crate::key::{StepId, closed};
-use crate::machine::{Goal, Machine};
+use crate::machine::{Goal, Machine, lines};
 use crate::piece::{CallKey, Claim, Contents, Label, Piece, Unread};
 use crate::progress::Locked;
 use crate::protocol::loan::{self, Loan};
@@ -51,22 +51,29 @@ pub enum Ended {
 pub struct Swap<'a> {
     state: Locked<'a>,
     peer: Rank,
-    call: CallKey,
 }
 
+/// A piece of up to so many bytes may be a message of one line.
+const PIECE_IN_A_LINE: usize = 16;
+
 impl Swap<'_> {
-    /// Polls for a moment for the peer's piece, and shows it to `take` with any alignment. Unless that says
-    /// true, as this then does, the piece will be in the call's mailbox.
+    /// Polls for a moment for the peer's piece. If that has this label, its bytes are shown to `take` with any
+    /// alignment. Unless that says true, as this then does, the piece will be in the call's mailbox.
     #[inline(always)]
-    pub fn take(mut self, mut take: impl FnMut(&Label, &[u8]) -> bool) -> bool {
+    pub fn take(mut self, label: &Label, len: usize, mut take: impl FnMut(&[u8]) -> bool) -> bool {
         // SAFETY: the bytes are this rank's own, or are on offer until `take` returns.
         #[allow(unsafe_code)]
-        self.state.take_piece(
-            self.peer,
-            self.call,
-            #[inline(always)]
-            |label, bytes| take(label, unsafe { bytes.assume_unchanging() }),
-        )
+        let mut take = |bytes: SharedBytes<'_>| {
+            bytes.len() == len && take(unsafe { bytes.assume_unchanging() })
+        };
+        let may_be_line = len <= PIECE_IN_A_LINE && self.state.may_watch_line();
+        (may_be_line && lines::take_piece(&mut self.state.machine, self.peer, label, &mut take))
+            || self.take_any(label, &mut take)
+    }
+
+    #[inline(never)]
+    fn take_any(&mut self, label: &Label, take: &mut dyn FnMut(SharedBytes<'_>) -> bool) -> bool {
+        self.state.take_piece(self.peer, label.call, |theirs, bytes| theirs == label && take(bytes))
     }
 }
 
@@ -121,10 +128,12 @@ impl Endpoint {
     ) -> Result<Option<Swap<'_>>> {
         let mut state = self.lock()?;
         check_step(&state.machine, label.call.step)?;
-        Ok(match piece::send(&mut state.machine.transfers, None, peer, label, ours)? {
-            Sent::NeedsCopy => None,
-            _ => Some(Swap { state, peer, call: label.call }),
-        })
+        let is_sent = lines::send_piece(&mut state.machine, peer, label, ours.bytes)
+            || !matches!(
+                piece::send(&mut state.machine.transfers, None, peer, label, ours)?,
+                Sent::NeedsCopy
+            );
+        Ok(is_sent.then_some(Swap { state, peer }))
     }
 }
 
@@ -164,6 +173,7 @@ impl Schedule {
         if self.take_pieces(&mut state.machine, call, news)? | self.take_ended(&mut state, news) {
             return Ok(true);
         }
+        self.send_releases(&mut state.machine);
         let transfers = &mut state.machine.transfers;
         for &rank in awaited {
             if transfers.peers.connect(&mut transfers.context, rank)?.has_ended() {
@@ -186,6 +196,14 @@ impl Schedule {
             let _ = state.wait(Goal::News(self.id), Wait::FOREVER);
         }
         self.take_ended(&mut state, news)
+    }
+
+    /// Sends the releases that their senders wait for, and that no piece has carried.
+    #[inline(always)]
+    fn send_releases(&self, machine: &mut Machine) {
+        if std::mem::take(&mut machine.transfers.schedules.get_mut(self.id).owes_releases) {
+            machine.flush();
+        }
     }
 
     #[inline(always)]
@@ -215,17 +233,12 @@ impl Schedule {
     /// Ends a view, whose bytes have been dropped.
     #[inline]
     pub fn release(&self, claim: Claim) {
-        piece::release(&mut self.lock().machine.transfers, claim);
+        self.lock().machine.transfers.release_for(self.id, claim.release, claim.is_waiting);
     }
 
     /// Starts to read a piece, into `into` if a read can land there and otherwise into the arena.
     pub fn read(&self, piece: Unread, into: Option<BufferMut>) -> Result<RequestId> {
         piece::start_read(&mut self.lock().machine.transfers, self.id, piece, into)
-    }
-
-    /// Sends the releases that are waiting for a message to carry them.
-    pub fn flush(&self) {
-        self.lock().machine.flush();
     }
 
     /// Lets go of a piece that it will not use.
@@ -236,7 +249,9 @@ impl Schedule {
     /// Ends a call. Any pieces that are `left` are for a later call with the same key.
     #[inline]
     pub fn end_call(&self, call: CallKey, left: Vec<Piece>) {
-        let Machine { queues, transfers, .. } = &mut self.lock().machine;
+        let machine = &mut self.lock().machine;
+        self.send_releases(machine);
+        let Machine { queues, transfers, .. } = machine;
         let has_any = !left.is_empty();
         queues.mailboxes.close(call, left);
         if has_any && (transfers.context.is_closing || queues.steps.check(call.step).is_err()) {

@@ -11,7 +11,11 @@ use super::backpressure::Backpressure;
 use super::gpu;
 use super::handle::Endpoint;
 use crate::key::{Channel, Key};
-use crate::protocol::select::{Memory, PIPELINE_FROM, Protocol, STREAM_FROM, Target, depends_on_provider, select};
+use crate::machine::lines;
+use crate::progress::Locked;
+use crate::protocol::select::{
+    Memory, PIPELINE_FROM, Protocol, STREAM_FROM, Target, depends_on_provider, select,
+};
 use crate::request::RequestId;
 
 impl Endpoint {
@@ -43,7 +47,7 @@ impl Endpoint {
         let sent = match (source.bytes().filter(is_eager), source) {
             _ if key.peer == self.rank() => self.offer_by_choice(key, source, wait, is_tracked),
             (Some(bytes), _) => self.send_eager(key, source, bytes, wait).map(|()| None),
-            (None, Descriptor::Owned(tensor)) if raw::buffer(tensor).place().is_some() => {
+            (None, Descriptor::Owned(tensor)) => {
                 self.offer_if_exposed(key, tensor, wait, is_tracked)
             }
             (None, _) => self.offer_by_choice(key, source, wait, is_tracked),
@@ -63,6 +67,21 @@ impl Endpoint {
             raw::check_bools(array.dtype(), bytes)?;
         }
         let mut state = self.lock()?;
+        if lines::send_bytes(&mut state.machine, key, source.dtype(), source.shape(), bytes) {
+            return Ok(());
+        }
+        self.post_eager(state, key, source, bytes, wait)
+    }
+
+    #[inline(never)]
+    fn post_eager(
+        &self,
+        mut state: Locked<'_>,
+        key: Key<'_>,
+        source: Descriptor<'_>,
+        bytes: &[u8],
+        wait: Wait<'_>,
+    ) -> Result<()> {
         self.await_room(&mut state, key, wait)?;
         state.machine.send_eager(key, source.dtype(), source.shape(), bytes)
     }
@@ -76,6 +95,9 @@ impl Endpoint {
         is_tracked: bool,
     ) -> Result<Option<RequestId>> {
         let mut state = self.lock()?;
+        if !is_tracked && lines::send_offer(&mut state.machine, key, tensor) {
+            return Ok(None);
+        }
         let found =
             state.machine.transfers.peers.of_rank(key.peer).zip(raw::buffer(tensor).place());
         if found.is_some_and(|(connection, place)| connection.is_exposed(place.region)) {
@@ -188,6 +210,9 @@ impl Endpoint {
         is_tracked: bool,
     ) -> Result<Option<RequestId>> {
         let mut state = self.lock()?;
+        if !is_tracked && lines::send_offer(&mut state.machine, key, tensor) {
+            return Ok(None);
+        }
         if let Some(connection) = state.machine.transfers.peers.of_rank(key.peer)
             && let Some(place) = raw::buffer(tensor).place()
             && connection.capabilities().is_some()

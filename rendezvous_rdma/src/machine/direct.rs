@@ -13,7 +13,7 @@ use crate::key::Key;
 use crate::parcel::Body;
 use crate::piece::{CallKey, Label, PieceBody};
 use crate::protocol::Transfers;
-use crate::wire::Message;
+use crate::wire::{Message, Notice};
 
 /// A longer copy is left to the provider, which does it in slices.
 pub const DIRECT_LIMIT: usize = 256 << 10;
@@ -57,7 +57,7 @@ pub fn poll_directly(
                 }
                 _ => return false,
             };
-            consume(machine, peer, message, body, |bytes| take(message, bytes))
+            consume(machine, peer, message.notices(), body, |bytes| take(message, bytes))
         },
     )
 }
@@ -74,7 +74,7 @@ pub fn poll_for_piece(
         #[inline(always)]
         |machine, peer, message| match message.piece() {
             Some((label, body)) if peer == from && label.call == call => {
-                consume(machine, peer, message, body, |bytes| take(&label, bytes))
+                consume(machine, peer, message.notices(), body, |bytes| take(&label, bytes))
             }
             _ => false,
         },
@@ -83,10 +83,10 @@ pub fn poll_for_piece(
 
 /// Shows `take` a message's bytes if they are at hand. If it takes them, the message is dealt with.
 #[inline(always)]
-fn consume(
+pub(super) fn consume(
     machine: &mut Machine,
     peer: Rank,
-    message: &Message<'_>,
+    mut notices: impl Iterator<Item = Notice>,
     body: PieceBody<'_>,
     take: impl FnOnce(SharedBytes<'_>) -> bool,
 ) -> bool {
@@ -111,9 +111,7 @@ fn consume(
     }
     context.totals.bytes_received = context.totals.bytes_received.wrapping_add(len as u64);
     connection.count_consumed(context);
-    if let Err(error) =
-        message.notices().try_for_each(|it| machine.transfers.handle_notice(peer, it))
-    {
+    if let Err(error) = notices.try_for_each(|it| machine.transfers.handle_notice(peer, it)) {
         machine.drop_peer(peer, error);
     }
     true

@@ -8,6 +8,7 @@ mod direct;
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
 mod goal;
+pub mod lines;
 #[cfg(test)]
 mod simulator;
 mod state;

@@ -72,6 +72,12 @@ impl Machine {
         (&mut self.publisher, Receiver { queues: &mut self.queues, transfers: &mut self.transfers })
     }
 
+    /// The names that `rank` has sent.
+    #[inline(always)]
+    pub(super) fn names_from(&self, rank: Rank) -> Option<&Names> {
+        self.inbound.as_ref()?.names.get(rank)
+    }
+
     pub fn coordinator(&self) -> &Coordinator {
         &self.coordinator
     }

@@ -46,6 +46,13 @@ impl Locked<'_> {
             )
     }
 
+    /// Whether a caller may keep the lock while it watches one peer's next line. It counts as a wait.
+    #[inline(always)]
+    pub fn may_watch_line(&self) -> bool {
+        self.note_activity();
+        matches!(self.driver, Driver::None) && self.engine.spins_hot && !self.engine.is_contended()
+    }
+
     #[inline(always)]
     fn poll_briefly(&mut self, mut poll: impl FnMut(&mut Machine) -> Polled) -> bool {
         if !matches!(self.driver, Driver::None) {
@@ -54,8 +61,7 @@ impl Locked<'_> {
         self.note_activity();
         for _ in 0..DIRECT_FACTOR * self.poll_policy().polls_per_clock {
             match poll(&mut self.machine) {
-                Polled::Idle
-                    if !self.engine.is_contended() && !self.engine.hot_spin().is_zero() => {}
+                Polled::Idle if !self.engine.is_contended() && self.engine.spins_hot => {}
                 polled => return polled == Polled::Taken,
             }
         }

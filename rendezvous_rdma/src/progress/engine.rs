@@ -107,6 +107,8 @@ pub struct Engine {
     pub(super) spin: Duration,
     /// The host has more ranks than processors, so the rank waited for may need this one.
     pub(super) is_crowded: bool,
+    /// Whether a caller polls at all before it yields.
+    pub(super) spins_hot: bool,
     dispatcher: OnceLock<Dispatcher>,
     /// Whether the machine has begun to close, for callers who do not hold the lock.
     pub is_closing: AtomicBool,
@@ -154,6 +156,7 @@ impl Engine {
             activity: AtomicU64::new(0),
             spin,
             is_crowded,
+            spins_hot: !is_crowded && !spin.is_zero(),
             dispatcher: OnceLock::new(),
             is_closing: AtomicBool::new(false),
         })

@@ -43,7 +43,6 @@ pub enum Sent {
     NeedsCopy,
 }
 
-#[inline(always)]
 pub fn send(
     transfers: &mut Transfers,
     schedule: Option<ScheduleId>,
@@ -114,7 +113,7 @@ pub fn take(transfers: &mut Transfers, from: Rank, body: PieceBody<'_>) -> Optio
             let remote = RemoteOffer { owner: connection.id(), offer };
             // SAFETY: the offer is released only when the claim comes back, after the view has gone.
             return Some(match unsafe { provider.view(from, offer.span) } {
-                None => Contents::Unread(Unread { remote, is_waiting }),
+                None => Contents::Unread(Unread { remote }),
                 Some(Ok(view)) => {
                     Contents::Viewed(view, Claim { release: remote.into(), is_waiting })
                 }
@@ -126,17 +125,6 @@ pub fn take(transfers: &mut Transfers, from: Rank, body: PieceBody<'_>) -> Optio
         }
     };
     Some(copy.map_or_else(Contents::Lost, |copy| Contents::Here(copy.freeze())))
-}
-
-/// Ends a view, whose bytes have been dropped.
-#[inline]
-pub fn release(transfers: &mut Transfers, Claim { release, is_waiting }: Claim) {
-    if let Some(connection) = transfers.peers.get(release.owner) {
-        connection.notify(&mut transfers.context, Notice::Released(release.id));
-        if is_waiting {
-            connection.send_notices(&mut transfers.context);
-        }
-    }
 }
 
 /// Lets go of a piece that no schedule will take.

@@ -294,7 +294,10 @@ fn let_go(transfers: &mut Transfers, id: RequestId, source: Source) {
             }
         }
         Source::Unread(remote) if is_unwanted => decline_unread(transfers, &remote),
-        Source::Offer(remote) => transfers.release(remote.into()),
+        Source::Offer(remote) => match request.owner {
+            Owner::Schedule(schedule) => transfers.release_for(schedule, remote.into(), true),
+            _ => transfers.release(remote.into()),
+        },
         Source::Local(Some(release)) => transfers.release(release),
         Source::Unread(remote) | Source::Lease(remote) => transfers.end_lease(&remote),
         Source::Local(None) => {}

@@ -186,6 +186,16 @@ impl Transfers {
         }
     }
 
+    /// The same for a schedule, whose next piece may carry the release. If the owner `is_waiting` for it, it
+    /// goes at the latest when that schedule has to wait.
+    #[inline]
+    pub fn release_for(&mut self, schedule: ScheduleId, release: Release, is_waiting: bool) {
+        if let Some(connection) = self.peers.get(release.owner) {
+            connection.notify(&mut self.context, Notice::Released(release.id));
+            self.schedules.get_mut(schedule).owes_releases |= is_waiting;
+        }
+    }
+
     /// Ends a lease, or one read of it. The owner hears when all have ended.
     #[inline]
     pub fn end_lease(&mut self, remote: &RemoteOffer) {

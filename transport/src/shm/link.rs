@@ -12,7 +12,7 @@ use tensorlane_os::{Bell, Mapping, Private, SharedMemory};
 use super::ring::{self, Rings, Wake};
 use super::socket::{Packet, Received, Socket};
 use super::window::{Window, Words};
-use crate::{MessageBuffer, Region};
+use crate::{Line, MessageBuffer, Region};
 
 /// 64 KiB each way: a thousand small messages, or fifty of 1 KiB.
 const RING_LINES: usize = 1024;
@@ -82,6 +82,22 @@ impl Link {
     #[inline]
     pub fn send(&mut self, message: &[u8]) -> bool {
         self.rings.send(message).map(|wake| self.wake(wake)).is_some()
+    }
+
+    #[inline(always)]
+    pub fn send_line(&mut self, line: &Line, len: usize) -> bool {
+        self.rings.send_line(line, len).map(|wake| self.wake(wake)).is_some()
+    }
+
+    #[inline(always)]
+    pub fn peek_line(&self, polls: u32, line: &mut Line) -> Option<usize> {
+        self.rings.peek_line(polls, line)
+    }
+
+    #[inline(always)]
+    pub fn take_line(&mut self) {
+        let wake = self.rings.take_line();
+        self.wake(wake);
     }
 
     /// The next message's length. A broken socket is reported only once the ring is empty.

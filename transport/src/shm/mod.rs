@@ -22,11 +22,12 @@ use tensorlane_tensor::{Buffer, BufferMut, SharedBytes};
 
 use self::connector::{Connector, Outcome};
 pub use self::copy::{PAST_CACHE_FROM, copy as copy_piece, copy_shared as copy_shared_piece};
-pub use self::stage::stage as stage_piece;
 use self::link::Link;
+pub use self::stage::stage as stage_piece;
 use crate::provider::{ended, not_registered};
 use crate::{
-    Capabilities, Event, MAX_MESSAGE, MessageBuffer, Proofs, Provider, Read, Region, Segment, Span,
+    Capabilities, Event, Line, MAX_MESSAGE, MessageBuffer, Proofs, Provider, Read, Region, Segment,
+    Span,
 };
 
 /// Once this many reads are in flight, only a peer with none may get another.
@@ -189,6 +190,20 @@ impl Provider for Shm {
     fn send(&mut self, peer: Rank, message: &[u8]) -> bool {
         assert!(message.len() <= MAX_MESSAGE);
         Self::link(&mut self.links, peer).is_ok_and(|link| link.send(message))
+    }
+
+    fn send_line(&mut self, peer: Rank, line: &Line, len: usize) -> bool {
+        assert!(len <= size_of::<Line>());
+        self.links.get_mut(peer).and_then(Option::as_mut).is_some_and(|it| it.send_line(line, len))
+    }
+
+    fn peek_line(&mut self, peer: Rank, polls: u32, line: &mut Line) -> Option<usize> {
+        let link = self.links.get(peer)?.as_ref()?;
+        (self.events.is_empty() && self.reads.is_empty()).then(|| link.peek_line(polls, line))?
+    }
+
+    fn take_line(&mut self, peer: Rank) {
+        self.links.get_mut(peer).into_iter().flatten().for_each(|link| link.take_line());
     }
 
     fn is_flushed(&self, _: Rank) -> bool {

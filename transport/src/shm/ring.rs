@@ -83,13 +83,8 @@ impl<W: Deref<Target = [AtomicU64]>, const LINES: usize> Rings<W, LINES> {
     #[inline]
     pub fn send(&mut self, message: &[u8]) -> Option<Wake> {
         let end = self.sent + lines_for(message.len());
-        if end - self.freed > LINES as u64 {
-            self.freed = self.theirs[CONSUMED].load(Relaxed).min(self.sent);
-            fence(Acquire);
-            self.full = end - self.freed > LINES as u64;
-            if self.full {
-                return None;
-            }
+        if !self.has_room_until(end) {
+            return None;
         }
         // The first line is written last: the peer spins on it, and its cached copy should be
         // invalidated only once.
@@ -103,6 +98,64 @@ impl<W: Deref<Target = [AtomicU64]>, const LINES: usize> Rings<W, LINES> {
         Self::line(ours, self.sent)[0].store(header, Release);
         self.sent = end;
         Some(self.wake_if(0))
+    }
+
+    /// As `send`, of the first `len` bytes of one line's payload.
+    #[inline(always)]
+    pub fn send_line(&mut self, payload: &[[u8; 8]; LINE_WORDS - 1], len: usize) -> Option<Wake> {
+        if !self.has_room_until(self.sent + 1) {
+            return None;
+        }
+        let line = Self::line(&self.ours, self.sent);
+        for (to, word) in line[1..].iter().zip(payload) {
+            to.store(u64::from_le_bytes(*word), Relaxed);
+        }
+        line[0].store(stamp(self.sent) | len as u64, Release);
+        self.sent += 1;
+        Some(self.wake_if(0))
+    }
+
+    #[inline(always)]
+    fn has_room_until(&mut self, end: u64) -> bool {
+        if end - self.freed <= LINES as u64 {
+            return true;
+        }
+        self.freed = self.theirs[CONSUMED].load(Relaxed).min(self.sent);
+        fence(Acquire);
+        self.full = end - self.freed > LINES as u64;
+        !self.full
+    }
+
+    /// Looks up to `polls` times for the next message. If that is one line, it copies it and gives its length.
+    #[inline(always)]
+    pub fn peek_line(&self, polls: u32, payload: &mut [[u8; 8]; LINE_WORDS - 1]) -> Option<usize> {
+        let line = Self::line(&self.theirs, self.received);
+        let stamp = stamp(self.received);
+        let mut lengths = (0..polls).map(|_| line[0].load(Relaxed) ^ stamp);
+        let len = lengths.find(|len| len >> LEN_BITS == 0)? as usize;
+        fence(Acquire);
+        for (word, from) in payload.iter_mut().zip(&line[1..]) {
+            *word = from.load(Relaxed).to_le_bytes();
+        }
+        (len <= LINE_PAYLOAD).then_some(len)
+    }
+
+    /// Passes the message that `peek_line` has given.
+    #[inline(always)]
+    pub fn take_line(&mut self) -> Wake {
+        self.received += 1;
+        self.report()
+    }
+
+    /// Tells the peer how much has been read, if that is due.
+    #[inline(always)]
+    fn report(&mut self) -> Wake {
+        if self.received - self.reported < LINES.div_ceil(4) as u64 {
+            return Wake(false);
+        }
+        self.reported = self.received;
+        self.ours[CONSUMED].store(self.reported, Release);
+        self.wake_if(WANTS_ROOM)
     }
 
     /// Copies the next message, if there is one, to the start of `into`, and gives its length.
@@ -124,13 +177,7 @@ impl<W: Deref<Target = [AtomicU64]>, const LINES: usize> Rings<W, LINES> {
             }
             self.received += 1;
         }
-        let mut wake = Wake(false);
-        if self.received - self.reported >= LINES.div_ceil(4) as u64 {
-            self.reported = self.received;
-            self.ours[CONSUMED].store(self.reported, Release);
-            wake = self.wake_if(WANTS_ROOM);
-        }
-        Ok(Some((len, wake)))
+        Ok(Some((len, self.report())))
     }
 
     /// Asks to be woken by the next message or, if a send was refused, by room for it. Try both

@@ -44,15 +44,15 @@ const _: () = {
 };
 
 /// Where the fields of the head start, in bits.
-const COUNT: u32 = 8;
-const CHANNEL: u32 = 16;
-const DTYPE: u32 = 24;
-const RANK: u32 = 32;
+pub(super) const COUNT: u32 = 8;
+pub(super) const CHANNEL: u32 = 16;
+pub(super) const DTYPE: u32 = 24;
+pub(super) const RANK: u32 = 32;
 const LOCATION: u32 = 40;
-const SLOT: u32 = 48;
+pub(super) const SLOT: u32 = 48;
 
-const INLINE: u8 = 0;
-const REMOTE: u8 = 1;
+pub(super) const INLINE: u8 = 0;
+pub(super) const REMOTE: u8 = 1;
 const ERROR: u8 = 2;
 const LOOKUP: u8 = 3;
 const ABORT: u8 = 4;
@@ -60,7 +60,7 @@ const CLOSING: u8 = 5;
 const NOTICES: u8 = 6;
 const REQUEST: u8 = 7;
 const FRAGMENT: u8 = 8;
-const PIECE: u8 = 9;
+pub(super) const PIECE: u8 = 9;
 const CHUNK: u8 = 10;
 const REPEAT: u8 = 11;
 
@@ -126,7 +126,7 @@ pub enum Notice {
 
 impl Notice {
     #[inline]
-    fn pack(self) -> u32 {
+    pub(super) fn pack(self) -> u32 {
         match self {
             Self::Released(offer) => offer << 2,
             Self::Declined(offer) => offer << 2 | 1,
@@ -136,7 +136,7 @@ impl Notice {
     }
 
     #[inline]
-    fn unpack(bytes: [u8; 4]) -> Self {
+    pub(super) fn unpack(bytes: [u8; 4]) -> Self {
         let packed = u32::from_le_bytes(bytes);
         let offer = packed >> 2;
         match packed & 3 {
@@ -193,6 +193,24 @@ pub struct Names(Vec<CompactString>);
 
 impl Names {
     #[inline(always)]
+    fn index_of(name: &str) -> usize {
+        let mut hasher = foldhash::fast::FixedState::default().build_hasher();
+        hasher.write(name.as_bytes());
+        hasher.finish() as usize % NAME_SLOTS
+    }
+
+    /// The slot of a name, if it has one.
+    #[inline(always)]
+    pub(super) fn find(&self, name: &str) -> Option<usize> {
+        let index = Self::index_of(name);
+        let known = self.0.get(index)?.as_bytes();
+        // A name is short, and a call of `memcmp` would take longer than this.
+        let is_same =
+            known.len() == name.len() && known.iter().zip(name.bytes()).all(|(a, b)| *a == b);
+        is_same.then_some(index)
+    }
+
+    #[inline(always)]
     fn slot(&mut self, index: usize) -> Option<&mut CompactString> {
         if self.0.is_empty() {
             self.make_slots();
@@ -226,9 +244,7 @@ impl Writer<'_> {
     /// Writes what a key needs beyond the head, and gives its part of the head.
     #[inline(always)]
     fn key(&mut self, key: &Key<'_>, names: &mut Names) -> u64 {
-        let mut hasher = foldhash::fast::FixedState::default().build_hasher();
-        hasher.write(key.name.as_bytes());
-        let index = hasher.finish() as usize % NAME_SLOTS;
+        let index = Names::index_of(key.name);
         let head = self.channel(key.channel) | (index as u64) << SLOT;
         let evicted = match names.slot(index) {
             Some(known) if *known != key.name => known,
@@ -398,7 +414,7 @@ fn span([region, offset, len]: [[u8; 8]; 3]) -> Span {
 }
 
 #[inline(always)]
-fn offer(bytes: &[u8], location: Location) -> Option<Offer> {
+pub(super) fn offer(bytes: &[u8], location: Location) -> Option<Offer> {
     let (&[id, region, offset, len], []) = bytes.as_chunks() else { return None };
     let id = u32::try_from(u64::from_le_bytes(id)).ok().filter(|id| id >> 30 == 0)?;
     Some(Offer { id, span: span([region, offset, len]), location })

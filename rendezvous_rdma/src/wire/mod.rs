@@ -1,0 +1,7 @@
+//! What two ranks exchange through a provider. `message` has every message, and `line` is a quicker way to
+//! write and to recognise the commonest.
+
+pub mod line;
+mod message;
+
+pub use message::*;
