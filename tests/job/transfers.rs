@@ -151,8 +151,9 @@ fn a_callers_buffer_is_used_in_place_and_dropped_after_its_last_use() {
             assert_eq!(own.as_slice().as_ptr(), start);
             drop(own);
         }
-        let copies = world.rank() == 0 && transport() == Transport::Shm;
-        assert_eq!(world.memory_usage().peak >= LEN, copies);
+        // A neighbour cannot map it, so it is staged: whole, unless the receiver was waiting.
+        let is_staged = world.rank() == 0 && transport() == Transport::Shm;
+        assert!(is_staged || world.memory_usage().peak < LEN);
         eventually(|| Arc::strong_count(&alive) == 1);
         fails(world.register([3], vec![0f32; 2]), InvalidArgument, "float32[3]");
         assert!(world.register([0], Vec::<f32>::new())?.as_slice().is_empty());

@@ -65,6 +65,19 @@ impl Side {
         let len = self.block(|side| side.rings.receive(&mut message).unwrap());
         message[..len].to_vec()
     }
+
+    fn send_line(&mut self, message: [u8; 8]) {
+        self.block(|side| side.rings.send_line(&[message; 7], 8).map(|wake| ((), wake)));
+    }
+
+    fn receive_line(&mut self) -> Vec<u8> {
+        let mut line = [[0; 8]; 7];
+        let len = self.block(|side| {
+            let len = side.rings.peek_line(1, &mut line)?;
+            Some((len, side.rings.take_line()))
+        });
+        line.as_flattened()[..len].to_vec()
+    }
 }
 
 fn check(scenario: impl Fn(Side, Side) + Send + Sync + 'static) {
@@ -90,6 +103,21 @@ fn a_full_ring_wakes_its_sender_and_overwrites_nothing_unread() {
     check(|mut a, mut b| {
         let sender = thread::spawn(move || (1..=3).for_each(|n| a.send(&[n])));
         (1..=3).for_each(|n| assert_eq!(b.receive(), [n]));
+        sender.join().unwrap();
+    });
+}
+
+#[test]
+fn the_path_of_single_lines_shares_the_ring_and_its_rules() {
+    check(|mut a, mut b| {
+        let sender = thread::spawn(move || {
+            a.send_line([1; 8]);
+            a.send(&[2]);
+            a.send_line([3; 8]);
+        });
+        assert_eq!(b.receive_line(), [1; 8]);
+        assert_eq!(b.receive_line(), [2]);
+        assert_eq!(b.receive(), [3; 8]);
         sender.join().unwrap();
     });
 }

@@ -91,6 +91,8 @@ fn bits_scans_and_locations() {
         assert_eq!(format!("{:?}", most.as_slice::<f32>()?), "[3.0, 5.0, NaN, 9.0]");
         assert_eq!(found.as_slice::<i64>()?, [-2; 4]);
 
+        // The mistake would end a call that another member is still in.
+        world.barrier()?;
         fails(group.all_reduce(&values, Reduce::BitOr), InvalidArgument, "not defined for float32");
         world.barrier()
     });

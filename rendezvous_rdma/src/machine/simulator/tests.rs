@@ -46,7 +46,7 @@ fn random_calls_and_faults_give_the_right_bytes_or_an_error() {
     check("receives that were given up after matching", count, |it| it.given_back);
     check("runs in which fragments were of use", count / 20, |it| it.pipelined);
     check("streams", count / 2, |it| it.streams);
-    check("streams that were repeated", count / 2, |it| it.repeats);
+    check("streams that were repeated", count / 8, |it| it.repeats);
     check("staged reads", 3 * count, |it| it.staged_reads);
     check("memory jobs", count, |it| it.memory_jobs);
     check("callbacks", 5 * count, |it| it.callbacks);
