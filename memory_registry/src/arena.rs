@@ -323,7 +323,8 @@ mod tests {
     fn a_shared_block_is_quarantined_and_any_other_is_reused_at_once() {
         let arena = arena(256 * MIB);
         let places: Vec<_> = (0..100).map(|_| share(&arena, MIB / 16)).collect();
-        assert!(!places[1..32].contains(&places[0]) && places[..68] == places[32..]);
+        let turn = crate::quarantine::depth().div_ceil(MIB / 16);
+        assert!(!places[1..turn].contains(&places[0]) && places[..100 - turn] == places[turn..]);
         let plain = || arena.allocate(MIB / 16).unwrap().as_ptr().addr();
         assert_eq!((plain(), arena.usage().in_use), (plain(), 0));
     }

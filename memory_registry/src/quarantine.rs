@@ -6,19 +6,23 @@
 
 use std::collections::VecDeque;
 
-/// A block stays until this many bytes have come after it, which is about a core's private cache.
-const DEPTH: usize = 2 << 20;
+/// A block stays until this many bytes have come with and after it. With more, it would leave our own cache too.
+pub fn depth() -> usize {
+    tensorlane_os::core_cache_len().clamp(512 << 10, 2 << 20)
+}
+
 /// A larger block pushes its own start out of that cache, and needs no quarantine.
 pub const LARGEST_QUARANTINED: usize = 1 << 20;
 
 pub struct Quarantine<T> {
     blocks: VecDeque<(usize, T)>,
     bytes: usize,
+    depth: usize,
 }
 
 impl<T> Quarantine<T> {
     pub fn new() -> Self {
-        Self { blocks: VecDeque::new(), bytes: 0 }
+        Self { blocks: VecDeque::new(), bytes: 0, depth: depth() }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -34,7 +38,7 @@ impl<T> Quarantine<T> {
     /// The oldest block, if it has stayed long enough.
     #[inline]
     pub fn pop_expired(&mut self) -> Option<T> {
-        if self.bytes < DEPTH { None } else { self.pop() }
+        if self.bytes < self.depth { None } else { self.pop() }
     }
 
     /// The oldest block.

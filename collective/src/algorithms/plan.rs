@@ -15,7 +15,7 @@ const LATENCY: usize = 24 * KIB;
 /// A piece that is smaller costs more to send than to move.
 const LEAST_PIECE: usize = 4 * KIB;
 /// With the sum that it becomes, a piece this large stays in a core's cache.
-const PIECE_IN_MEMORY: usize = 64 * KIB;
+const PIECE_IN_MEMORY: usize = 128 * KIB;
 /// Over a network a piece costs a round trip, and perhaps system calls.
 const PIECE_ON_NETWORK: usize = MIB;
 /// The most in one round of all a member's strands. Each has at most two rounds on offer.
@@ -154,7 +154,7 @@ type Choice = (Algorithm, usize, usize);
 /// Two members send each other a tensor of up to this many bytes in one piece, whatever the call.
 #[inline]
 pub fn pair_limit(layout: &Layout) -> usize {
-    if layout.has_network { 64 * KIB } else { 16 * KIB }
+    if layout.has_network { 64 * KIB } else { PIECE_IN_MEMORY }
 }
 
 impl<'a> Plan<'a> {
@@ -302,7 +302,7 @@ impl Job<'_> {
         let hosts = layout.hosts.len();
         // A hop within a host takes about a sixth of one between hosts.
         let hops = hosts - 1 + (size - hosts) / 6;
-        let piece = (bytes * (LATENCY / 8) / size).isqrt().clamp(LEAST_PIECE, PIECE_IN_MEMORY);
+        let piece = (bytes * (LATENCY / 8) / size).isqrt().clamp(LEAST_PIECE, 64 * KIB);
         let by_chain = hops * LATENCY + (size - 2) * piece.min(bytes) + bytes;
         let sharing = if hosts > 1 { layout.widest } else { 1 };
         let by_doubling =

@@ -31,7 +31,7 @@ pub use bell::Bell;
 pub use birth::{Birth, Forks};
 pub use exit::{is_forked_child, on_exit};
 pub use fork::{Origin, Private};
-pub use memory::{HUGE_PAGE, Mapping, SharedMemory};
+pub use memory::{HUGE_PAGE, Mapping, SharedMemory, core_cache_len};
 pub use snapshot::Snapshot;
 pub use timer::Timer;
 pub use watcher::Watcher;

@@ -17,6 +17,12 @@ pub const HUGE_PAGE: usize = 2 << 20;
 /// Linux 6.1 and later. Not every C library defines it.
 const MADV_COLLAPSE: libc::c_int = 25;
 
+/// The bytes in a core's own second-level cache, or 0 if the C library does not know.
+pub fn core_cache_len() -> usize {
+    // SAFETY: it takes no pointers.
+    unsafe { libc::sysconf(libc::_SC_LEVEL2_CACHE_SIZE) }.try_into().unwrap_or(0)
+}
+
 /// A reserved range of addresses, which is unmapped on drop.
 struct Reservation {
     start: *mut u8,

@@ -49,7 +49,7 @@ impl<'a> Pipeline<'a> {
 
     /// How many bytes to write between two calls of [`announce`](Self::announce).
     pub fn fragment_len(&self) -> usize {
-        (self.span.len / 8).next_multiple_of(8 << 10).min(LARGEST_FRAGMENT)
+        (self.span.len / 4).next_multiple_of(8 << 10).min(LARGEST_FRAGMENT)
     }
 
     /// Says that the first `written` bytes are final, unless the wire has a backlog.
