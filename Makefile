@@ -7,7 +7,7 @@ TESTS := cargo test --workspace --locked
 PYTHON_SOURCE := benches examples scripts bindings/python/tensorlane bindings/python/_tensorlane_torch.py
 
 .PHONY: build wheel demo lint check test test-full test-install soak valgrind fuzz bench bench-host bench-network bench-rdma bench-scale \
-	bench-collectives bench-sessions bench-eager bench-probes bench-python bench-page gpu-bundle
+	bench-collectives bench-sessions bench-eager bench-probes bench-python bench-schedules bench-page gpu-bundle
 
 build:
 	@scripts/setup.sh build
@@ -106,6 +106,14 @@ bench:
 bench-page:
 	@scripts/setup.sh plots
 	target/plots/bin/python benches/page.py
+
+# These times are simulated, so the machine need not be idle.
+bench-schedules:
+	@scripts/setup.sh build
+	@scripts/setup.sh plots
+	SCHEDULES_RANKS=4096 SCHEDULES_OUT=$(abspath $(TARGET)/schedules.csv) \
+		cargo test --package tensorlane-collective --release --locked --lib every_schedule
+	target/plots/bin/python benches/schedules.py $(TARGET)/schedules.csv
 
 # Flags for the scripts in benches go in BENCH_FLAGS.
 bench-host: PART := --layouts shm-2 --only latency,bandwidth,get,step
