@@ -11,14 +11,14 @@ use tensorlane_memory_registry::{Descriptor, DescriptorMut, HostArrayMut};
 use tensorlane_rendezvous_rdma::{CallKey, Channel, Device, Endpoint, Key, Request, StepId};
 use tensorlane_tensor::{BufferMut, DType, Shape, Tensor, raw};
 
-use crate::algorithms::{Pattern, Traffic, pair_limit};
+use crate::algorithms::{Pattern, Traffic, suits_exchange};
 use crate::background::{Admission, Background};
 use crate::call::{Kind, Operation, Reduce, Signature};
 use crate::layout::{Layout, digest};
 use crate::member::Member;
-use crate::pair::{Input, Pair};
 use crate::queue::{Queue, Started};
 use crate::shapes::{check_destination, pattern_of, result_of, width_of};
+use crate::short_cut::{Input, SmallCall};
 use crate::turn::{Arguments, PHASES, Results, Turn, arithmetic_of};
 
 /// Ranks that make the same calls in the same order.
@@ -32,7 +32,7 @@ pub struct Group {
     turn: Mutex<u64>,
 }
 
-/// What came of a pair's short cut.
+/// What came of the short cut for a small call.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum ShortCut {
     NotTaken,
@@ -168,12 +168,15 @@ impl Group {
     ) -> Result<()> {
         self.member.check(operation)?;
         let signature = self.member.sign(operation, dtype, len);
-        let is_pair = self.ranks().len() == 2;
-        let traffic = Traffic::even(Pattern::AllReduce, 0, 1, 0, 2);
-        if is_pair && self.pair(number, signature, traffic).swap(None, &mut [], || Ok(None))? {
+        let size = self.ranks().len();
+        let is_small = size > 1 && self.member.layout.is_clique();
+        let traffic = Traffic::even(Pattern::AllReduce, 0, 1, 0, size);
+        if is_small
+            && self.small_call(number, signature, traffic).run(None, &mut [], || Ok(None))?
+        {
             return Ok(());
         }
-        self.take_turn(number, is_pair, wait, async |turn| turn.open(signature).await)
+        self.take_turn(number, is_small, wait, async |turn| turn.open(signature).await)
     }
 
     /// Combines the members' tensors, for all of them.
@@ -198,7 +201,8 @@ impl Group {
             let dtype = input.dtype();
             let mut short_cut = ShortCut::NotTaken;
             if let Some(small) = self.small_input(operation, input) {
-                let shape = result_of(operation, (self.index(), 2), dtype, input.shape())?;
+                let shape =
+                    result_of(operation, (self.index(), self.ranks().len()), dtype, input.shape())?;
                 let memory = self.member.endpoint.with_backpressure(wait);
                 let mut output = BufferMut::new(&memory, shape.bytes(dtype)?)?;
                 short_cut = self.swap(number, operation, dtype, Some(small), &mut output)?;
@@ -227,7 +231,8 @@ impl Group {
                 matches!(input, Descriptor::Borrowed(array) if array.overlaps(&into.extent()));
             let is_plain = !overlaps && operation.has_result(self.index()) && into.is_contiguous();
             if is_plain && let Some(small) = self.small_input(operation, input) {
-                let shape = result_of(operation, (self.index(), 2), dtype, input.shape())?;
+                let shape =
+                    result_of(operation, (self.index(), self.ranks().len()), dtype, input.shape())?;
                 check_destination(operation.kind, (dtype, &shape), (into.dtype(), into.shape()))?;
                 let output = into.bytes_mut().unwrap_or_default();
                 short_cut = self.swap(number, operation, dtype, Some(small), output)?;
@@ -260,7 +265,9 @@ impl Group {
                     matches!(operation.kind, Kind::AllReduce | Kind::Reduce | Kind::Broadcast);
                 let swap = |bytes: &mut [u8]| self.swap(number, operation, dtype, None, bytes);
                 let short_cut = match &mut memory {
-                    _ if !is_in_place || !self.is_small(operation, len) => ShortCut::NotTaken,
+                    _ if !is_in_place || !self.is_small(operation, dtype, len) => {
+                        ShortCut::NotTaken
+                    }
                     DescriptorMut::Borrowed(array) => {
                         array.bytes_mut().map_or(Ok(ShortCut::NotTaken), swap)?
                     }
@@ -370,16 +377,23 @@ impl Group {
         outcome.map_err(|error| self.member.poison(error))
     }
 
-    /// Whether a pair's short cut is for this call, on an input of `len` bytes.
+    /// Whether the short cut is for this call, on an input of `len` bytes.
     #[inline(always)]
-    fn is_small(&self, operation: Operation, len: usize) -> bool {
+    fn is_small(&self, operation: Operation, dtype: DType, len: usize) -> bool {
         let layout = &self.member.layout;
-        layout.size() == 2 && len <= pair_limit(layout) && Pair::takes(operation.kind)
+        let pattern = pattern_of(operation.kind);
+        let block = match dtype.size().filter(|_| pattern.sends_blocks()) {
+            Some(width) => (len / width).div_ceil(layout.size()) * width,
+            None => len,
+        };
+        layout.size() > 1
+            && SmallCall::takes(operation.kind)
+            && suits_exchange(layout, pattern, block)
     }
 
     #[inline(always)]
     fn small_input<'a>(&self, operation: Operation, input: Descriptor<'a>) -> Option<Input<'a>> {
-        let bytes = input.bytes().filter(|it| self.is_small(operation, it.len()))?;
+        let bytes = input.bytes().filter(|it| self.is_small(operation, input.dtype(), it.len()))?;
         let frozen = if let Descriptor::Owned(it) = input { Some(raw::buffer(it)) } else { None };
         Some(Input { bytes, frozen })
     }
@@ -398,19 +412,25 @@ impl Group {
         let len = input.map_or(output.len(), |it| it.bytes.len()) >> width.trailing_zeros();
         let signature = self.member.sign(operation, dtype, len);
         let pattern = pattern_of(operation.kind);
+        let size = self.ranks().len();
         let total =
-            if matches!(pattern, Pattern::AllGather | Pattern::Gather) { 2 * len } else { len };
-        let traffic = Traffic::even(pattern, operation.root, width, total, 2);
-        let pair = self.pair(number, signature, traffic);
-        let is_done = pair.swap(input, output, || arithmetic_of(operation, dtype))?;
+            if matches!(pattern, Pattern::AllGather | Pattern::Gather) { size * len } else { len };
+        let traffic = Traffic::even(pattern, operation.root, width, total, size);
+        let call = self.small_call(number, signature, traffic);
+        let is_done = call.run(input, output, || arithmetic_of(operation, dtype))?;
         Ok(if is_done { ShortCut::Done } else { ShortCut::Sent })
     }
 
     #[inline(always)]
-    fn pair<'a>(&'a self, number: u64, signature: Signature, traffic: Traffic<'a>) -> Pair<'a> {
+    fn small_call<'a>(
+        &'a self,
+        number: u64,
+        signature: Signature,
+        traffic: Traffic<'a>,
+    ) -> SmallCall<'a> {
         let Member { ref endpoint, ref layout, me, channel, .. } = *self.member;
         let call = CallKey { step: channel, number };
-        Pair { endpoint, layout, me, call, signature, traffic }
+        SmallCall { endpoint, layout, me, call, signature, traffic }
     }
 
     #[inline(always)]

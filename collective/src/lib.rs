@@ -19,11 +19,11 @@ mod inbox;
 mod layout;
 mod member;
 mod memory;
-mod pair;
 mod piece;
 mod queue;
 mod session;
 mod shapes;
+mod short_cut;
 #[cfg(test)]
 mod simulator;
 mod subnormals;

@@ -33,7 +33,7 @@ pub struct Runner<'a> {
     pub call: CallKey,
     /// `None` in the background, where it must not block.
     pub wait: Option<Wait<'a>>,
-    /// Its one piece has been sent already.
+    /// Its one piece for each member has been sent already.
     pub has_sent: bool,
 }
 

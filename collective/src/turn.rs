@@ -70,7 +70,7 @@ pub struct Turn<'a> {
     pub number: Cell<u64>,
     /// `None` in the background.
     pub wait: Option<Wait<'a>>,
-    /// Whether a pair's short cut has sent its piece.
+    /// Whether the short cut has sent its pieces.
     pub has_sent: bool,
 }
 

@@ -20,6 +20,6 @@ mod tree;
 mod wire;
 
 pub use blocks::Blocks;
-pub use plan::{Pattern, Plan, Traffic, pair_limit};
+pub use plan::{Pattern, Plan, Traffic, suits_exchange};
 pub use strands::{OPENING, Strands};
 pub use wire::Wire;

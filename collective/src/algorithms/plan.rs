@@ -151,10 +151,21 @@ pub struct Plan<'a> {
 /// An algorithm, the most bytes in its pieces, and the most strands.
 type Choice = (Algorithm, usize, usize);
 
-/// Two members send each other a tensor of up to this many bytes in one piece, whatever the call.
-#[inline]
-pub fn pair_limit(layout: &Layout) -> usize {
-    if layout.has_network { 64 * KIB } else { PIECE_IN_MEMORY }
+/// Whether each member sends each other one piece, in a call whose longest block has so many bytes.
+#[inline(always)]
+pub fn suits_exchange(layout: &Layout, pattern: Pattern, block: usize) -> bool {
+    let size = layout.size();
+    // The most blocks that cross one host's link, or that one member copies.
+    let blocks = || match pattern {
+        Pattern::Gather | Pattern::Scatter | Pattern::Broadcast | Pattern::Reduce => size - 1,
+        _ => (size - 1).max(layout.widest * (size - layout.widest)),
+    };
+    match size {
+        1 => true,
+        2 if layout.has_network => block <= 64 * KIB,
+        2 => block <= PIECE_IN_MEMORY,
+        _ => layout.is_clique() && block.saturating_mul(blocks()) <= 16 * KIB,
+    }
 }
 
 impl<'a> Plan<'a> {
@@ -197,30 +208,15 @@ impl Job<'_> {
         match pattern {
             _ if is_uneven => self.pairwise(usize::MAX),
             _ if self.bytes == 0 => (Algorithm::Opening, 0, 0),
-            _ if self.suits_exchange(pattern) => (Algorithm::Exchange, self.block, 1),
+            _ if suits_exchange(self.layout, pattern, self.block) => {
+                (Algorithm::Exchange, self.block, 1)
+            }
             Pattern::AllReduce => self.all_reduce(),
             Pattern::ReduceScatter | Pattern::AllGather => self.reduce_scatter(),
             Pattern::Broadcast | Pattern::Reduce => self.tree(pattern),
             Pattern::Scan | Pattern::ExclusiveScan => self.scan(),
             Pattern::Gather | Pattern::Scatter => self.gather(),
             Pattern::AllToAll => self.all_to_all(),
-        }
-    }
-
-    #[inline]
-    fn suits_exchange(&self, pattern: Pattern) -> bool {
-        let layout = self.layout;
-        let size = layout.size();
-        // The most blocks that cross one host's link, or that one member copies.
-        let blocks = match pattern {
-            Pattern::Gather | Pattern::Scatter | Pattern::Broadcast | Pattern::Reduce => size - 1,
-            _ => (size - 1).max(layout.widest * (size - layout.widest)),
-        };
-        let load = self.block.saturating_mul(blocks);
-        match size {
-            1 => true,
-            2 => self.block <= pair_limit(layout),
-            _ => layout.is_clique() && load <= 16 * KIB,
         }
     }
 

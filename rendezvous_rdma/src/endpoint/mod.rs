@@ -21,6 +21,7 @@ mod request;
 mod schedule;
 mod send;
 mod sets;
+mod swap;
 mod transports;
 
 pub use backpressure::Backpressure;
@@ -31,5 +32,6 @@ pub use inbox::Inbox;
 pub use lease::Lease;
 pub use receive::Take;
 pub use request::{Request, Sources};
-pub use schedule::{Ended, News, Schedule, Swap};
+pub use schedule::{Ended, News, Schedule};
 pub use sets::{PartRead, SetLease};
+pub use swap::Swap;

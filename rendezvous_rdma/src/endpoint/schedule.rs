@@ -6,13 +6,13 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tensorlane_base::{Error, Rank, Result, Wait, error};
-use tensorlane_tensor::{Buffer, BufferMut, SharedBytes};
+use tensorlane_tensor::{Buffer, BufferMut};
 
 use super::conclude::failure;
 use super::handle::Endpoint;
 use super::request::Request;
 use crate::key::{StepId, closed};
-use crate::machine::{Goal, Machine, lines};
+use crate::machine::{Goal, Machine};
 use crate::piece::{CallKey, Claim, Contents, Label, Piece, Unread};
 use crate::progress::Locked;
 use crate::protocol::loan::{self, Loan};
@@ -45,36 +45,6 @@ pub enum Ended {
     Copied(Buffer),
     /// The peer has gone, or has declined the send.
     Failed(Error),
-}
-
-/// The short cut for a call that is one piece each way, once ours has gone. It holds the lock.
-pub struct Swap<'a> {
-    state: Locked<'a>,
-    peer: Rank,
-}
-
-/// A piece of up to so many bytes may be a message of one line.
-const PIECE_IN_A_LINE: usize = 16;
-
-impl Swap<'_> {
-    /// Polls for a moment for the peer's piece. If that has this label, its bytes are shown to `take` with any
-    /// alignment. Unless that says true, as this then does, the piece will be in the call's mailbox.
-    #[inline(always)]
-    pub fn take(mut self, label: &Label, len: usize, mut take: impl FnMut(&[u8]) -> bool) -> bool {
-        // SAFETY: the bytes are this rank's own, or are on offer until `take` returns.
-        #[allow(unsafe_code)]
-        let mut take = |bytes: SharedBytes<'_>| {
-            bytes.len() == len && take(unsafe { bytes.assume_unchanging() })
-        };
-        let may_be_line = len <= PIECE_IN_A_LINE && self.state.may_watch_line();
-        (may_be_line && lines::take_piece(&mut self.state.machine, self.peer, label, &mut take))
-            || self.take_any(label, &mut take)
-    }
-
-    #[inline(never)]
-    fn take_any(&mut self, label: &Label, take: &mut dyn FnMut(SharedBytes<'_>) -> bool) -> bool {
-        self.state.take_piece(self.peer, label.call, |theirs, bytes| theirs == label && take(bytes))
-    }
 }
 
 impl Endpoint {
@@ -116,24 +86,6 @@ impl Endpoint {
     /// The ranks that a step's schedules are waiting for, in order.
     pub fn late_in(&self, step: StepId) -> Vec<Rank> {
         self.lock().map(|it| it.machine.transfers.schedules.late_in(step)).unwrap_or_default()
-    }
-
-    /// Sends a piece that is not tracked. `None` if the peer cannot read its bytes where they are.
-    #[inline(always)]
-    pub fn begin_swap(
-        &self,
-        peer: Rank,
-        label: &Label,
-        ours: &Outbound<'_>,
-    ) -> Result<Option<Swap<'_>>> {
-        let mut state = self.lock()?;
-        check_step(&state.machine, label.call.step)?;
-        let is_sent = lines::send_piece(&mut state.machine, peer, label, ours.bytes)
-            || !matches!(
-                piece::send(&mut state.machine.transfers, None, peer, label, ours)?,
-                Sent::NeedsCopy
-            );
-        Ok(is_sent.then_some(Swap { state, peer }))
     }
 }
 
@@ -251,12 +203,7 @@ impl Schedule {
     pub fn end_call(&self, call: CallKey, left: Vec<Piece>) {
         let machine = &mut self.lock().machine;
         self.send_releases(machine);
-        let Machine { queues, transfers, .. } = machine;
-        let has_any = !left.is_empty();
-        queues.mailboxes.close(call, left);
-        if has_any && (transfers.context.is_closing || queues.steps.check(call.step).is_err()) {
-            queues.mailboxes.clear(transfers, |step| step == call.step);
-        }
+        close_mailbox(machine, call, left);
     }
 
     /// Has a request go on with nobody to hear of its end.
@@ -299,9 +246,20 @@ impl Drop for Schedule {
 }
 
 #[inline(always)]
-fn check_step(machine: &Machine, step: StepId) -> Result<()> {
+pub(super) fn check_step(machine: &Machine, step: StepId) -> Result<()> {
     if machine.transfers.context.is_closing {
         return Err(closed());
     }
     machine.queues.steps.check(step)
+}
+
+/// Any pieces that are `left` are for whoever next makes a call with this key.
+#[inline]
+pub(super) fn close_mailbox(machine: &mut Machine, call: CallKey, left: Vec<Piece>) {
+    let Machine { queues, transfers, .. } = machine;
+    let has_any = !left.is_empty();
+    queues.mailboxes.close(call, left);
+    if has_any && (transfers.context.is_closing || queues.steps.check(call.step).is_err()) {
+        queues.mailboxes.clear(transfers, |step| step == call.step);
+    }
 }

@@ -62,19 +62,18 @@ pub fn poll_directly(
     )
 }
 
-/// The same for a piece, after [`may_take_piece`].
+/// The same for any piece of a call.
 #[inline(always)]
 pub fn poll_for_piece(
     machine: &mut Machine,
-    from: Rank,
     call: CallKey,
-    mut take: impl FnMut(&Label, SharedBytes<'_>) -> bool,
+    mut take: impl FnMut(Rank, &Label, SharedBytes<'_>) -> bool,
 ) -> Polled {
     machine.poll_with(
         #[inline(always)]
         |machine, peer, message| match message.piece() {
-            Some((label, body)) if peer == from && label.call == call => {
-                consume(machine, peer, message.notices(), body, |bytes| take(&label, bytes))
+            Some((label, body)) if label.call == call && may_take_piece(machine, peer, call) => {
+                consume(machine, peer, message.notices(), body, |bytes| take(peer, &label, bytes))
             }
             _ => false,
         },

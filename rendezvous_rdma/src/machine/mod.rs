@@ -13,6 +13,6 @@ pub mod lines;
 mod simulator;
 mod state;
 
-pub use direct::{DIRECT_LIMIT, may_take_directly, may_take_piece, poll_directly, poll_for_piece};
+pub use direct::{DIRECT_LIMIT, may_take_directly, poll_directly, poll_for_piece};
 pub use goal::Goal;
 pub use state::{Machine, Polled};
