@@ -49,7 +49,8 @@ impl<'a> Pipeline<'a> {
 
     /// How many bytes to write between two calls of [`announce`](Self::announce).
     pub fn fragment_len(&self) -> usize {
-        (self.span.len / 4).next_multiple_of(8 << 10).min(LARGEST_FRAGMENT)
+        let most = (self.span.len / 32).clamp(64 << 10, LARGEST_FRAGMENT);
+        (self.span.len / 4).min(most).next_multiple_of(8 << 10)
     }
 
     /// Says that the first `written` bytes are final, unless the wire has a backlog.

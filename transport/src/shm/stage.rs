@@ -13,8 +13,10 @@ use tensorlane_tensor::{SharedBytes, copy_bytes, in_parallel};
 
 /// A smaller copy is too short to time.
 const TIMED_FROM: usize = 4 << 10;
-/// Of so many copies, one of each kind is timed.
-const PERIOD: u32 = 32;
+/// Of so many copies, one is timed.
+const PERIOD: u32 = 16;
+/// Of so many that are timed, one is of the kind that was slower.
+const TRIALS: u32 = 8;
 
 /// What is known of copies of about one size. Threads that race lose only a sample.
 #[derive(Default)]
@@ -33,7 +35,7 @@ impl Class {
     #[inline]
     fn is_past_cache(&self) -> bool {
         let [through, past] = self.costs.each_ref().map(|cost| u64::from(cost.load(Relaxed)));
-        past != 0 && 4 * through > 5 * past
+        past != 0 && 2 * through > 3 * past
     }
 
     /// An interrupt can make a sample any longer, so one may raise the cost only so far.
@@ -53,10 +55,11 @@ pub fn stage(into: &mut [u8], from: &[u8]) {
     let class = &CLASSES[((from.len() / TIMED_FROM).ilog(4) as usize).min(CLASSES.len() - 1)];
     let copies = class.copies.load(Relaxed).wrapping_add(1);
     class.copies.store(copies, Relaxed);
-    if !copies.is_multiple_of(PERIOD / 2) {
+    if !copies.is_multiple_of(PERIOD) {
         return copy(into, from, class.is_past_cache());
     }
-    let is_past_cache = copies.is_multiple_of(PERIOD);
+    let is_trial = (copies / PERIOD).is_multiple_of(TRIALS) || copies == 2 * PERIOD;
+    let is_past_cache = class.is_past_cache() != is_trial;
     let start = Instant::now();
     copy(into, from, is_past_cache);
     fence(SeqCst);
@@ -94,7 +97,7 @@ mod tests {
     #[test]
     fn either_kind_of_copy_is_exact() {
         let from = Vec::from_iter((0..TIMED_FROM + 100).map(|index| (index % 251) as u8));
-        for start in 0..2 * PERIOD as usize {
+        for start in 0..4 * PERIOD as usize {
             let mut into = vec![0; from.len()];
             stage(&mut into[start..], &from[start..]);
             assert!(into[start..] == from[start..] && into[..start].iter().all(|&it| it == 0));
