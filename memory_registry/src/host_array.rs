@@ -287,6 +287,11 @@ impl<'a> HostArray<'a> {
         raw::from_parts(self.dtype, self.shape.clone(), buffer)
     }
 
+    /// Whether it is contiguous, and in memory that is registered with this arena.
+    pub fn is_registered(&self, arena: &Arena) -> bool {
+        self.find_in(arena).is_some()
+    }
+
     fn find_in(&self, arena: &Arena) -> Option<Share> {
         Share::find(arena, self.bytes()?.as_ptr().addr(), self.len)
     }

@@ -45,6 +45,9 @@ pub enum Want {
     Lease,
     /// As a lease if it is in a GPU's memory, and otherwise as a view. It must fit any header given.
     Anywhere(Option<Box<Header>>),
+    /// For a caller who copies it to an array with this header. As `Anywhere`, but it is also left on offer if it
+    /// is large and cannot be mapped, to be read a window at a time.
+    ForArray(Box<Header>),
 }
 
 impl Want {
@@ -53,7 +56,7 @@ impl Want {
     pub fn check_fit(&self, header: &Header) -> Result<()> {
         match self {
             Self::Into(into) => into.header.check_fit(header),
-            Self::Anywhere(Some(expected)) => expected.check_fit(header),
+            Self::Anywhere(Some(expected)) | Self::ForArray(expected) => expected.check_fit(header),
             _ => Ok(()),
         }
     }
@@ -72,7 +75,7 @@ pub enum Outcome {
     /// The holder must end the lease.
     Leased(Header, RemoteOffer),
     /// A send whose memory is free again, a schedule that has done its work, or a receive whose
-    /// [`Sink::Strided`] has been filled.
+    /// [`Sink::Array`] has been filled.
     Released,
     Failed(Error, Option<Destination>),
 }
@@ -166,8 +169,8 @@ pub enum Sink {
     #[default]
     None,
     Fresh(BufferMut),
-    /// An array with gaps, whose caller waits for as long as the receive is posted.
-    Strided(HostArray<'static>),
+    /// An array in which no read can land, whose caller waits for as long as the receive is posted.
+    Array(HostArray<'static>),
 }
 
 pub struct Request {

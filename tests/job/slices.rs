@@ -179,6 +179,30 @@ fn receives_that_keep_timing_out_get_each_large_slice_once() {
 }
 
 #[test]
+fn a_large_tensor_reaches_a_slice_through_little_memory() {
+    let len = 9 * MIB + 5;
+    Job::of(2).run(|world| {
+        if world.rank() == 0 {
+            (0..3).try_for_each(|seed| world.send(1, "x", pattern(&world, seed, len)))?;
+            return world.close();
+        }
+        let mut values = vec![0u8; len];
+        let mut received = Vec::new();
+        // The first receive comes before the pair has connected.
+        for _ in 0..2 {
+            world.recv_slice(0, "x", [len], &mut values)?;
+            received.push(values.clone());
+        }
+        assert!(world.memory_usage().peak < 5 * MIB);
+        let hasty = world.with_timeout(Duration::from_micros(100));
+        eventually(|| hasty.recv_slice(0, "x", [len], &mut values).is_ok());
+        received.push(values);
+        (0..3).for_each(|seed| assert!(received[seed] == bytes(&world, seed as _, len)));
+        world.close()
+    });
+}
+
+#[test]
 fn slices_are_reduced_and_broadcast_in_place() {
     Job::of(3).run(|world| {
         let group = world.group("all", 0..3)?;

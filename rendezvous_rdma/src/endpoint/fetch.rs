@@ -8,7 +8,8 @@ use std::time::Instant;
 
 use smallvec::SmallVec;
 use tensorlane_base::{Result, Wait, ensure};
-use tensorlane_tensor::{Allocator, BufferMut, DType, Shape, copy_bytes};
+use tensorlane_memory_registry::HostArrayMut;
+use tensorlane_tensor::{Allocator, BufferMut, DType, Shape};
 use tensorlane_transport::{Segment, Span, copy_piece};
 
 use super::conclude::{Reclaim, conclude, failure, give_up};
@@ -33,6 +34,8 @@ pub enum Target<'a> {
     Owned(BufferMut),
     /// It is written only during the call.
     Borrowed(&'a mut [u8]),
+    /// The same, with any strides.
+    Array(HostArrayMut<'a>),
 }
 
 /// A part of a leased tensor, checked against it.
@@ -114,11 +117,24 @@ impl Lease {
 }
 
 impl Target<'_> {
-    fn bytes(&mut self) -> &mut [u8] {
+    fn len(&self) -> usize {
         match self {
+            Self::Owned(buffer) => buffer.len(),
+            Self::Borrowed(bytes) => bytes.len(),
+            Self::Array(array) => array.byte_len(),
+        }
+    }
+
+    /// Writes one run of a fetch of `total` bytes.
+    #[inline]
+    fn write(&mut self, at: usize, run: &[u8], total: usize) {
+        let bytes: &mut [u8] = match self {
             Self::Owned(buffer) => buffer,
             Self::Borrowed(bytes) => bytes,
-        }
+            Self::Array(array) => return array.unpack_part(at, run),
+        };
+        // Non-temporal stores are worth their fence only in a long run.
+        copy_piece(&mut bytes[at..][..run.len()], run, if run.len() < 4096 { 0 } else { total });
     }
 
     /// The buffer that it was given, or else an empty one.
@@ -138,8 +154,8 @@ impl Endpoint {
         let mut unmapped = VecDeque::new();
         let checks = &mut DeadlineChecks { wait, spent: 0, polled: None };
         for (index, (part, into)) in reads.iter_mut().enumerate() {
-            assert_eq!(part.bytes, into.bytes().len());
-            let copied = self.copy_if_mapped(part, into.bytes(), total, checks);
+            assert_eq!(part.bytes, into.len());
+            let copied = self.copy_if_mapped(part, into, total, checks);
             unmapped.extend((!copied.map_err(|error| part.lease.explain(error))?).then_some(index));
         }
         let mut in_flight = VecDeque::new();
@@ -161,7 +177,7 @@ impl Endpoint {
     fn copy_if_mapped(
         &self,
         part: &mut Selection<'_>,
-        into: &mut [u8],
+        into: &mut Target<'_>,
         total: usize,
         checks: &mut DeadlineChecks<'_>,
     ) -> Result<bool> {
@@ -174,12 +190,7 @@ impl Endpoint {
         };
         let Some(from) = mapped else { return Ok(false) };
         while let Some(Run { from: start, to, len }) = part.runs.next_within(SLICE) {
-            // Non-temporal stores are worth their fence only in a long run.
-            copy_piece(
-                &mut into[to..][..len],
-                &from[start..][..len],
-                if len < 4096 { 0 } else { total },
-            );
+            into.write(to, &from[start..][..len], total);
             checks.spend(len + 64)?;
         }
         // The bytes were right only if the lease has lasted.
@@ -219,12 +230,7 @@ impl Endpoint {
             };
             match (landed, bounced) {
                 (Some(bounce), Some(runs)) if outcome.is_ok() => {
-                    runs.iter().for_each(|it| {
-                        copy_bytes(
-                            &mut into.bytes()[it.to..][..it.len],
-                            &bounce[it.from..][..it.len],
-                        )
-                    });
+                    runs.iter().for_each(|it| into.write(it.to, &bounce[it.from..][..it.len], 0));
                 }
                 (Some(buffer), None) => {
                     *into = Target::Owned(buffer);

@@ -38,6 +38,13 @@ pub(super) struct Hold {
 }
 
 impl Hold {
+    /// One more hold on an offer that is held already.
+    pub fn again(endpoint: &Endpoint, remote: RemoteOffer) -> Result<Self> {
+        let mut state = endpoint.lock()?;
+        state.machine.transfers.connection(remote.owner)?.0.reads().hold(remote.offer.id);
+        Ok(Self { endpoint: endpoint.clone(), remote })
+    }
+
     /// The offer, as if it were of `span`.
     #[inline]
     pub fn of(&self, span: Span) -> RemoteOffer {
@@ -146,7 +153,11 @@ impl Lease {
     }
 
     pub(super) fn explain(&self, error: Error) -> Error {
-        self.endpoint.receive_error(self.key.get(), error)
+        match self.key.get() {
+            // The receive that holds it does that.
+            Key { channel: Channel::User, .. } => error,
+            key => self.endpoint.receive_error(key, error),
+        }
     }
 
     /// Reads the tensor into this rank's registered memory.

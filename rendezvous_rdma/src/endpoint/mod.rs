@@ -23,6 +23,7 @@ mod send;
 mod sets;
 mod swap;
 mod transports;
+mod windows;
 
 pub use backpressure::Backpressure;
 pub use exit::close_before_exit;

@@ -12,6 +12,7 @@ use crate::key::{Channel, Key};
 use crate::machine::{DIRECT_LIMIT, Machine, lines};
 use crate::parcel::{Destination, Header};
 use crate::progress::Locked;
+use crate::protocol::select::{Memory, is_windowed};
 use crate::request::{Inflow, Outcome, Owner, Receipt, RequestId, Sink, Want};
 use crate::wire::Message;
 
@@ -242,7 +243,11 @@ impl Endpoint {
         start: impl FnOnce(&mut Machine, Want) -> RequestId,
     ) -> Result<Receipt> {
         let header = Header { dtype: array.dtype(), shape: array.shape().clone() };
-        let (bounced, receipt) = if array.is_contiguous() {
+        let peer = state.machine.transfers.peers.of_rank(key.peer);
+        let capabilities = peer.and_then(|it| it.capabilities());
+        let needs_window = is_windowed(Memory::Unregistered, array.byte_len(), capabilities)
+            && !array.is_registered(&self.0.arena);
+        let (bounced, receipt) = if array.is_contiguous() && !needs_window {
             let receive = |buffer| {
                 let id = start(
                     &mut state.machine,
@@ -258,14 +263,18 @@ impl Endpoint {
             };
             array.lend(&self.0.arena, receive).expect("it is contiguous")?
         } else {
-            let id = start(&mut state.machine, Want::Anywhere(Some(header.into())));
+            let id = start(&mut state.machine, Want::ForArray(header.into()));
             // SAFETY: only a posted receive writes there, and `conclude` leaves none.
             #[allow(unsafe_code)]
-            let sink = Sink::Strided(unsafe { array.alias() });
+            let sink = Sink::Array(unsafe { array.alias() });
             state.machine.transfers.requests[id].inflow =
                 Some(Inflow { sink, ..Inflow::default() }.into());
             match conclude(state, key, id, wait, Reclaim::Nothing) {
                 (Outcome::Released, receipt) => (None, receipt),
+                (Outcome::Leased(header, remote), receipt) if !remote.offer.is_on_gpu() => {
+                    self.read_in_windows((key, receipt), header, remote, array.reborrow(), wait)?;
+                    (None, receipt)
+                }
                 (outcome, receipt) => (
                     Some(Delivery::new(self, outcome, Some((key, receipt)))?.on_host(wait)?),
                     receipt,

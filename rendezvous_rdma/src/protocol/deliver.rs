@@ -1,8 +1,9 @@
 //! Starting the receiver's half of whichever protocol suits a match.
 
 use tensorlane_base::{Rank, Result};
+use tensorlane_transport::Capabilities;
 
-use super::select::{Memory, Protocol, Target, select};
+use super::select::{Memory, Protocol, Target, is_windowed, select};
 use super::transfers::Transfers;
 use super::{eager, local, read, view};
 use crate::parcel::{Body, Destination, Header, Parcel, RemoteOffer};
@@ -35,13 +36,13 @@ pub fn tensor(
     let remote = RemoteOffer { owner: connection.id(), offer };
     let want = transfers.requests.want(id);
     want.check_fit(header)?;
-    if leaves_on_offer(want, &remote) {
+    if leaves_on_offer(want, &remote, connection.capabilities()) {
         connection.reads().hold(offer.id);
         transfers.finish(id, Outcome::Leased(header.clone(), remote));
         return Ok(());
     }
     let source = Memory::of_offer(&offer);
-    if matches!(want, Want::View | Want::Anywhere(_))
+    if matches!(want, Want::View | Want::Anywhere(_) | Want::ForArray(_))
         && select(source, Target::AnyHostMemory, offer.span.len, connection.capabilities())
             == Protocol::View
     {
@@ -51,8 +52,16 @@ pub fn tensor(
 }
 
 #[inline]
-fn leaves_on_offer(want: &Want, remote: &RemoteOffer) -> bool {
-    matches!(want, Want::Lease) || (matches!(want, Want::Anywhere(_)) && remote.offer.is_on_gpu())
+fn leaves_on_offer(want: &Want, remote: &RemoteOffer, capabilities: Option<&Capabilities>) -> bool {
+    let offer = &remote.offer;
+    match want {
+        Want::Lease => true,
+        Want::Anywhere(_) => offer.is_on_gpu(),
+        Want::ForArray(_) => {
+            offer.is_on_gpu() || is_windowed(Memory::Strided, offer.span.len, capabilities)
+        }
+        Want::Copy | Want::View | Want::Into(_) => false,
+    }
 }
 
 /// Moves a posted receive on with what the request `given_up` had matched, or fails and leaves both
@@ -106,9 +115,11 @@ fn unread(
     remote: RemoteOffer,
 ) -> Result<()> {
     transfers.requests.want(id).check_fit(&header)?;
-    if transfers.peers.get(remote.owner).is_none() {
+    let Some(connection) = transfers.peers.get(remote.owner) else {
         transfers.fail(id, transfers.loss(remote.owner.rank));
-    } else if leaves_on_offer(transfers.requests.want(id), &remote) {
+        return Ok(());
+    };
+    if leaves_on_offer(transfers.requests.want(id), &remote, connection.capabilities()) {
         transfers.finish(id, Outcome::Leased(header, remote));
     } else {
         read::start(transfers, id, &header, Source::Unread(remote))?;

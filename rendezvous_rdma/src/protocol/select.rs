@@ -150,6 +150,14 @@ pub fn select(
     }
 }
 
+/// Whether a receiver would bounce so much that it does that through a few small buffers.
+#[inline]
+pub fn is_windowed(destination: Memory, len: usize, capabilities: Option<&Capabilities>) -> bool {
+    len >= STREAM_FROM
+        && select(Memory::Arena, Target::Memory(destination), len, capabilities)
+            == Protocol::Bounced
+}
+
 /// Whether a sender's choice needs the provider's capabilities, which take the lock to get.
 #[inline(always)]
 pub fn depends_on_provider(source: Memory, len: usize) -> bool {

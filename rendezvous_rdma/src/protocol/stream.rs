@@ -140,7 +140,7 @@ pub fn admit(transfers: &mut Transfers, id: RequestId, header: &Header, chunk: &
 fn begin_inflow(transfers: &mut Transfers, id: RequestId, stream: StreamId, total: usize) -> bool {
     let old = transfers.requests[id].inflow.take().unwrap_or_default().sink;
     let sink = match (transfers.requests.want(id), old) {
-        (_, sink @ Sink::Strided(_)) => sink,
+        (_, sink @ Sink::Array(_)) => sink,
         (Want::Into(_), _) => Sink::None,
         (Want::Copy, old) => {
             drop(old);
@@ -177,7 +177,7 @@ pub fn copy(request: &mut Request, chunk: &Chunk, bytes: SharedBytes<'_>) -> boo
         (Sink::Fresh(buffer), _) => copy_to(buffer),
         (Sink::None, Want::Into(into)) => copy_to(&mut into.buffer),
         (Sink::None, _) => false,
-        (Sink::Strided(array), _) => array.as_mut().is_ok_and(|mut array| {
+        (Sink::Array(array), _) => array.as_mut().is_ok_and(|mut array| {
             // SAFETY: the bytes are on offer, or are this rank's own, until this returns.
             array.unpack_part(chunk.start, unsafe { bytes.assume_unchanging() });
             true
@@ -202,6 +202,6 @@ pub fn take_if_whole(transfers: &mut Transfers, id: RequestId, header: &Header) 
         Sink::Fresh(buffer) => {
             Outcome::Received(Parcel { header: header.clone(), buffer: buffer.freeze() })
         }
-        Sink::Strided(_) => Outcome::Released,
+        Sink::Array(_) => Outcome::Released,
     })
 }
