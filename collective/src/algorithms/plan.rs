@@ -268,7 +268,7 @@ impl Job<'_> {
     fn reduce_scatter(&self) -> Choice {
         let Self { layout, bytes, block } = *self;
         let hosts = layout.hosts.len();
-        if hosts <= 3 || (bytes > WINDOW && bytes / hosts >= LATENCY) {
+        if hosts <= 3 || (bytes > WINDOW && bytes / hosts >= 4 * LATENCY) {
             let (piece, strands) = self.spread(block, 1);
             (Algorithm::Ring, piece, strands)
         } else {
@@ -288,7 +288,7 @@ impl Job<'_> {
         // Each level of the tree adds the time of two pieces, and each piece that of a message.
         let piece = (bytes * (LATENCY / 8) / rounds(hosts)).isqrt();
         let strands = (2 * layout.widest).max(16);
-        let share = bytes.div_ceil(lanes).max(LEAST_PIECE / 4);
+        let share = bytes.div_ceil(lanes).max(LEAST_PIECE / 8);
         (Algorithm::Tree, piece.clamp(LEAST_PIECE, WINDOW / strands).min(share), strands)
     }
 
