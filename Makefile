@@ -57,6 +57,7 @@ test: lint
 test-full: test test-install
 	RUSTDOCFLAGS="-D warnings" cargo doc --package tensorlane --no-deps --all-features --locked
 	SIMULATOR_SEEDS=10000 $(TESTS) --lib simulator
+	SCHEDULES_RANKS=200 SCHEDULES_STEP=1 $(TESTS) --lib every_schedule
 	for round in 1 2; do COLLECTIVE_ROUNDS=$$((round * round)) scripts/test.sh --release || exit 1; done
 	scripts/isolated.sh target/tensorflow/bin/python tests/tensorflow/run.py $(TENSORLANE) --slow
 	scripts/isolated.sh target/tensorflow/bin/python scripts/tensorflow/record_ops.py \
@@ -107,7 +108,7 @@ bench-page:
 	@scripts/setup.sh plots
 	target/plots/bin/python benches/page.py
 
-# These times are simulated, so the machine need not be idle.
+# These times are simulated, so the machine need not be idle. It takes most of an hour.
 bench-schedules:
 	@scripts/setup.sh build
 	@scripts/setup.sh plots

@@ -325,3 +325,21 @@ impl Arithmetic {
         }
     }
 }
+
+#[cfg(all(test, target_arch = "x86_64"))]
+mod tests {
+    use super::*;
+    use crate::subnormals::{FLUSHES, control, set_control};
+
+    #[test]
+    fn a_sum_keeps_subnormals_on_a_thread_that_flushes_them() {
+        let arithmetic = Arithmetic::new(DType::F32, Reduce::Sum).unwrap();
+        let mut bits = [3u32; 9];
+        let before = control();
+        set_control(before | FLUSHES);
+        arithmetic.fold(cast_slice_mut(&mut bits), &[None, Some(cast_slice(&[4u32; 9]))], Some(2));
+        let after = control();
+        set_control(before);
+        assert_eq!((bits, after & FLUSHES), ([7; 9], FLUSHES));
+    }
+}

@@ -145,9 +145,11 @@ impl Workspace<'_> {
         for operand in operands {
             parts.push(self.contiguous(operand)?);
         }
-        // SAFETY: the operands live and do not change, and none but `out` itself overlaps that.
-        let operands =
-            parts.iter().map(|it| (it.0.addr() != out.addr()).then(|| unsafe { it.0.as_ref() }));
+        let operands = parts.iter().map(|Contiguous(bytes, _)| match bytes.addr() == out.addr() {
+            true => None,
+            // SAFETY: the operands live and do not change, and none but `out` itself overlaps that.
+            false => Some(unsafe { bytes.as_ref() }),
+        });
         let operands = SmallVec::<[_; 4]>::from_iter(operands);
         // SAFETY: it is writable, and a schedule writes nothing that a peer or a device is using.
         arithmetic.fold(unsafe { out.as_mut() }, &operands, members);

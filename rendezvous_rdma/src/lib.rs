@@ -21,6 +21,7 @@ mod publish;
 mod request;
 mod resolver;
 mod schedules;
+mod streams;
 mod wire;
 
 pub use connection::Route;

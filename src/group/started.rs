@@ -116,6 +116,7 @@ impl Group {
     }
 
     /// Starts [`gatherv`](Self::gatherv).
+    #[expect(clippy::type_complexity, reason = "it is that of `gatherv`, pending")]
     pub fn start_gatherv(
         &self,
         root: usize,

@@ -49,6 +49,16 @@ def handles_and_views_are_recognised(world):
         world.send(0, "x", handle)
 
 
+def collectives_move_them_in_place(world):
+    group = world.group()
+    array = numbers(world.rank)
+    both = np.zeros((2, COUNT), np.float32)
+    with world.register(array), world.register(both):
+        group.all_gather(array, out=both)
+        group.broadcast(array, 1)
+    assert np.array_equal(both, [numbers(0), numbers(1)]) and np.array_equal(array, numbers(1))
+
+
 def read_only_arrays_are_sent(world):
     frozen = numbers(7).tobytes()
     into = bytearray(BYTES)
@@ -87,6 +97,7 @@ def transfers_and_sets_keep_the_memory(world):
 @job(2, ["tcp", "soft-roce", "shm"])
 def test_registered_arrays_cross_a_network_with_no_copy(world):
     handles_and_views_are_recognised(world)
+    collectives_move_them_in_place(world)
     read_only_arrays_are_sent(world)
     transfers_and_sets_keep_the_memory(world)
     is_network = os.environ["TENSORLANE_TRANSPORT"] != "shm"

@@ -305,7 +305,7 @@ impl Job<'_> {
             rounds(hosts) * (LATENCY + sharing * bytes) + rounds(layout.widest) * bytes;
         match by_chain < by_doubling {
             true => (Algorithm::Chain, piece, 16),
-            false => (Algorithm::Doubling, PIECE_ON_NETWORK / 4, 4),
+            false => (Algorithm::Doubling, PIECE_ON_NETWORK / 8, 4),
         }
     }
 

@@ -118,7 +118,8 @@ mod tests {
     #[test]
     fn every_lead_and_length_is_copied_exactly() {
         let from: Vec<u8> = (1..=251).cycle().take(2 * PAGE).collect();
-        let ways: [fn(&mut [u8], &[u8]); 3] = [
+        type Way = fn(&mut [u8], &[u8]);
+        let ways: [Way; 3] = [
             copy_bytes,
             |into, from| SharedBytes::from(from).copy_to(into),
             |into, from| SharedBytes::from(from).copy_past_cache(into),

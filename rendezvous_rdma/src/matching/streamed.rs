@@ -6,8 +6,9 @@ use super::receiver::Receiver;
 use crate::key::Key;
 use crate::parcel::{Body, Chunk, Header, Item, Offer, PeerId, RemoteOffer, StreamId};
 use crate::protocol::read;
-use crate::protocol::stream::{self, ChunkRead};
+use crate::protocol::stream;
 use crate::request::{Outcome, Owner, RequestId, Source, Stage, Want};
+use crate::streams::ChunkRead;
 use crate::wire::Notice;
 
 impl Receiver<'_> {

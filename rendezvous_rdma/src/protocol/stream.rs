@@ -6,7 +6,6 @@
 //! is declined, or is not answered soon, offers a copy of the whole tensor instead. If its last chunk had
 //! gone, that offer is marked as a repeat, and a receiver that has had the tensor ignores it.
 
-use foldhash::{HashMap, HashSet};
 use tensorlane_base::Result;
 use tensorlane_tensor::{Buffer, BufferMut, SharedBytes};
 use tensorlane_transport::{Region, Span, copy_shared_piece};
@@ -14,31 +13,13 @@ use tensorlane_transport::{Region, Span, copy_shared_piece};
 use super::transfers::Transfers;
 use crate::held::Held;
 use crate::job::{Job, MemoryJob, Purpose};
-use crate::key::{Key, OwnedKey};
+use crate::key::Key;
 use crate::parcel::{Chunk, Header, Location, Offer, Parcel, PeerId, StreamId};
 use crate::request::{Inflow, Outcome, Owner, Request, RequestId, Sink, Stage, Want};
 use crate::wire::Outgoing;
 
 /// The most that a receiver copies for one chunk, under the lock.
 pub const LARGEST_CHUNK: usize = 1 << 20;
-
-/// A connection carries one stream at a time each way.
-#[derive(Default)]
-pub struct Streams {
-    sending: HashSet<PeerId>,
-    /// By sender, the last stream that has ended a receive.
-    pub delivered: HashMap<PeerId, StreamId>,
-    /// The chunks that are being read, where they cannot be mapped.
-    pub reading: Vec<ChunkRead>,
-}
-
-pub struct ChunkRead {
-    pub request: RequestId,
-    pub key: OwnedKey,
-    pub header: Header,
-    pub owner: PeerId,
-    pub chunk: Chunk,
-}
 
 /// A send that has its credit, and its connection's turn to stream. It must be ended.
 pub struct Outflow<'a> {

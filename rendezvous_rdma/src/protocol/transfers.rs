@@ -6,13 +6,13 @@ use tensorlane_tensor::BufferMut;
 
 use super::payloads::Payloads;
 use super::select::Memory;
-use super::stream::Streams;
 use crate::connection::{Connection, Context, Peers};
 use crate::job::{Job, Pin};
 use crate::key::{Key, check_name, closed};
 use crate::parcel::{PeerId, Release, RemoteOffer};
 use crate::request::{Callback, Followup, Outcome, Owner, RequestId, Requests, ScheduleId};
 use crate::schedules::Schedules;
+use crate::streams::Streams;
 use crate::wire::Notice;
 
 pub struct Transfers {
