@@ -61,7 +61,8 @@ def test_the_other_calls_and_their_started_forms(world):
         out = np.empty((6, 2000), "float32")
         assert call("scatter")(parts if me == 0 else None, 0, out=out) is out
         same(out, parts[me])
-        assert call("scan")(x := own.copy("F"), "max") is None
+        x = own.copy("F")
+        assert call("scan")(x, "max") is None
         same(x, parts[: me + 1].max(0))
         call("scan")(x := own.copy(), "min", exclusive=True)
         same(x, parts[:me].min(0) if me else 0 * x)
