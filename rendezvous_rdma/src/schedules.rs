@@ -118,12 +118,9 @@ impl Schedules {
         self.all[id].step
     }
 
-    /// The ranks that a step's schedules are waiting for, in order.
+    /// The ranks whose pieces a step's schedules are waiting for.
     pub fn late_in(&self, step: StepId) -> Vec<Rank> {
         let schedules = self.all.iter().filter(|(_, it)| it.step == step);
-        let mut ranks = Vec::from_iter(schedules.flat_map(|(_, it)| it.late.iter().copied()));
-        ranks.sort_unstable();
-        ranks.dedup();
-        ranks
+        schedules.flat_map(|(_, it)| it.late.iter().copied()).collect()
     }
 }

@@ -155,6 +155,34 @@ fn a_large_slice_is_sent_at_once_to_a_receiver_that_is_stopped_while_it_waits() 
 }
 
 #[test]
+fn a_slice_as_large_as_the_arena_waits_for_its_own_first_chunks() {
+    let len = 4 * MIB;
+    let mut job = Job::of(2).with("TENSORLANE_ARENA_LIMIT", "4MiB").start(|world| {
+        exchange(&world, &[1]);
+        let mut values = vec![7u8; len];
+        if world.rank() == 0 {
+            pause();
+            say("sending");
+            world.send_slice(1, "x", [len], &values)?;
+        } else {
+            values.fill(0);
+            say("receiving");
+            world.recv_slice(0, "x", [len], &mut values)?;
+            assert!(values == vec![7; len]);
+        }
+        world.close()
+    });
+    job.expect(0, "paused");
+    job.expect(1, "receiving");
+    job.signal(1, Signal::STOP);
+    job.resume(0);
+    job.expect(0, "sending");
+    std::thread::sleep(Duration::from_millis(200));
+    job.signal(1, Signal::CONT);
+    job.finish();
+}
+
+#[test]
 fn receives_that_keep_timing_out_get_each_large_slice_once() {
     let len = 3 * MIB;
     let count = if is_emulated() { 2 } else { 12 };

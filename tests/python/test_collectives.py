@@ -100,6 +100,7 @@ def test_plain_numbers_give_plain_numbers(world):
         (group.all_reduce(1j, "product"), -1 + 0j),
         (group.all_reduce(np.float32(0.5)), 1.0),
         (group.start_all_reduce(np.int8(100)).wait(), 200),
+        (group.all_reduce(np.uint64(1 << 63) + np.uint64(me), "bor"), (1 << 63) + 1),
         (group.reduce(me, 1), 1 if me else None),
         (group.broadcast(10 + me, 1), 11),
         (group.scan(5, exclusive=True), 5 * me),
@@ -107,7 +108,8 @@ def test_plain_numbers_give_plain_numbers(world):
     ]:
         assert (got, type(got)) == (expected, type(expected))
     assert group.all_gather(me).numpy().tolist() == [0, 1]
-    with raises(tensorlane.InvalidArgumentError, "64 bits"):
+    assert group.all_gather(np.float32(me)).numpy().dtype == np.float32
+    with raises(tensorlane.InvalidArgumentError, "fit in an int64"):
         group.all_reduce(1 << 70)
 
 

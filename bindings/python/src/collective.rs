@@ -34,9 +34,13 @@ enum Source {
 impl Source {
     fn of(object: &Bound<'_, PyAny>, operation: Option<Operation>) -> PyResult<Self> {
         let array = Array::of(object);
-        // NumPy's numbers are read-only arrays too.
+        // NumPy's numbers are read-only arrays too, and stay so in a call that gives an array.
+        let keeps_dtype =
+            operation.is_some_and(|it| it.reduce.is_none() && it.kind != Kind::Broadcast);
         let may_be_number = array.as_ref().map_or(true, |it| {
-            it.elements.shape().is_empty() && it.elements.check_destination().is_err()
+            !keeps_dtype
+                && it.elements.shape().is_empty()
+                && it.elements.check_destination().is_err()
         });
         let reduce = operation.and_then(|it| it.reduce);
         match may_be_number.then(|| tensor_of(object, reduce)).transpose()?.flatten() {

@@ -13,6 +13,8 @@ pub struct Offered {
     pub is_owed: bool,
     /// Its name, if the user should hear of it never being received.
     pub name: Option<CompactString>,
+    /// Whether it is a piece of a collective or of a stream.
+    pub is_piece: bool,
     /// The send that ends when it is released.
     pub request: Option<RequestId>,
 }

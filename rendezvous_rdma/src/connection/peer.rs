@@ -281,18 +281,24 @@ impl Connection {
     #[inline(always)]
     pub fn hold(&mut self, key: &Key<'_>, held: Held, request: Option<RequestId>) -> OfferId {
         let is_owed = !matches!(key.channel, Channel::Publish(_));
-        self.offers.insert(Offered { held, is_owed, name: reported(key), request })
+        self.offers.insert(Offered { held, is_owed, name: reported(key), is_piece: false, request })
     }
 
     /// As `hold`, for a piece.
     #[inline]
     pub fn hold_piece(&mut self, held: Held, request: Option<RequestId>) -> OfferId {
-        self.offers.insert(Offered { held, is_owed: true, name: None, request })
+        self.offers.insert(Offered { held, is_owed: true, name: None, is_piece: true, request })
     }
 
     /// Keeps memory that the peer has been shown, and will never be offered, until its access is revoked.
     pub fn hold_unoffered(&mut self, held: Held) {
-        self.offers.insert(Offered { held, is_owed: false, name: None, request: None });
+        self.offers.insert(Offered {
+            held,
+            is_owed: false,
+            name: None,
+            is_piece: false,
+            request: None,
+        });
     }
 
     /// Sends a message and the notices that are due, now or when there is room. Nothing is refused
@@ -454,11 +460,11 @@ impl Connection {
                 self.offers.remove(id).ok_or_else(unknown)?
             }
         };
-        let Offered { held, name, request, .. } = offered;
+        let Offered { held, name, is_piece, request, .. } = offered;
         if let Held::Loan(loan) = held {
             context.providers[self.provider()].end_loan(self.id.rank, loan);
         }
-        context.totals.releases += u64::from(name.is_some());
+        context.totals.releases += u64::from(name.is_some() || is_piece);
         let outcome = if let Notice::Declined(_) = notice {
             // A user's tensor is declined only by a rank that is closing.
             let cause = context.first_cause(left(self.id.rank));

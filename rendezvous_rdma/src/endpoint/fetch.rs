@@ -214,7 +214,7 @@ impl Endpoint {
                 // A batch that lands in its target holds that, so the next one must wait for it.
                 due.extend(batch.as_ref().filter(|it| it.bounced.is_some()).map(|_| read));
                 in_flight.extend(batch);
-                if in_flight.len() >= WINDOW {
+                if in_flight.len() >= WINDOW || self.0.arena.available() < 2 * BOUNCED {
                     break;
                 }
             }
@@ -272,7 +272,7 @@ impl Endpoint {
         let bounce = (!is_direct).then(|| self.allocate(used)).transpose()?;
         let lease = hold.of(*whole);
         let transfers = &mut self.lock()?.machine.transfers;
-        transfers.check_staying(lease.owner)?;
+        part.lease.check_owner(transfers, lease.owner)?;
         let buffer = match into {
             Target::Owned(buffer) if is_direct => std::mem::take(buffer),
             _ => bounce.unwrap_or_default(),

@@ -13,8 +13,8 @@ use super::send::copy_of;
 use crate::held::{Publication, Set};
 use crate::key::{Channel, Key, OwnedKey};
 use crate::machine::{DIRECT_LIMIT, Machine};
-use crate::parcel::{Header, Offer, Parcel, RemoteOffer};
-use crate::protocol::{local, read, view};
+use crate::parcel::{Header, Offer, Parcel, PeerId, RemoteOffer};
+use crate::protocol::{Transfers, local, read, view};
 use crate::request::{Outcome, Owner, RequestId, Stage, Want};
 use crate::wire::Wanted;
 
@@ -150,6 +150,14 @@ impl Lease {
     /// The tensor's dimensions.
     pub fn shape(&self) -> &Shape {
         &self.header.shape
+    }
+
+    /// Fails if it can no longer be read. A closing owner withdraws what it has published, but serves what it has sent.
+    pub(super) fn check_owner(&self, transfers: &mut Transfers, owner: PeerId) -> Result<()> {
+        match self.key.get().channel {
+            Channel::User => transfers.connection(owner).map(drop),
+            _ => transfers.check_staying(owner),
+        }
     }
 
     pub(super) fn explain(&self, error: Error) -> Error {

@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use tensorlane_base::{Result, Wait};
+use tensorlane_base::{Result, Wait, bail};
 use tensorlane_memory_registry::{Descriptor, Loan};
 use tensorlane_tensor::{Allocator, Buffer, BufferMut, OrHeap, copy_threads, raw};
 use tensorlane_transport::{copy_piece, stage_piece};
@@ -109,8 +109,19 @@ impl Endpoint {
             }
             // With no room for a copy, only the answers can tell whether it has been sent.
             let mut is_taken = true;
-            while let Some(id) = chunks.pop_front() {
-                is_taken &= answer(&mut state, id, Wait::FOREVER) == Some(true);
+            while let Some(&id) = chunks.front() {
+                if let Err(error) = state.wait(Goal::Request(id), wait) {
+                    let transfers = &mut state.machine.transfers;
+                    chunks.into_iter().for_each(|id| transfers.disown(id));
+                    outflow.succeed(transfers);
+                    bail!(
+                        Aborted,
+                        "{error} while its end was being received, with no room in the arena for a \
+                         copy, so it may or may not be delivered"
+                    );
+                }
+                is_taken &= answer(&mut state, id, wait) == Some(true);
+                chunks.pop_front();
             }
             stop = if is_taken { Stop::Delivered } else { Stop::Refused };
         }

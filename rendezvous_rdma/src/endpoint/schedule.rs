@@ -85,7 +85,7 @@ impl Endpoint {
 
     /// The ranks that a step's schedules are waiting for, in order.
     pub fn late_in(&self, step: StepId) -> Vec<Rank> {
-        self.lock().map(|it| it.machine.transfers.schedules.late_in(step)).unwrap_or_default()
+        self.lock().map(|it| it.machine.transfers.late_in(step)).unwrap_or_default()
     }
 }
 

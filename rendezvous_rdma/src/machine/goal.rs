@@ -71,7 +71,8 @@ impl Goal {
             Self::Reply(call) => machine.coordinator().stall_of(call),
             Self::Release(_) => {
                 let (rank, name) = holders(machine).next()?;
-                let what = format_args!("out of memory until rank {rank} receives '{name:.80}'");
+                let sent = name.map_or("what it was sent".into(), |name| format!("'{name:.80}'"));
+                let what = format_args!("out of memory until rank {rank} receives {sent}");
                 Some(Stall::new(what, Blockers::Any(holders(machine).map(|it| it.0).collect())))
             }
             Self::CaughtUp(rank) => {
@@ -88,12 +89,14 @@ fn is_settled(transfers: &Transfers) -> bool {
     transfers.peers.iter().all(|it| it.is_settled(&transfers.context))
 }
 
-/// The live ranks that hold some of this rank's arena by way of the user's sends, each with the name
-/// of one.
-fn holders(machine: &Machine) -> impl Iterator<Item = (Rank, &str)> {
+/// The live ranks that hold some of this rank's arena by way of the user's sends or collectives, each with
+/// the name of one if that has any.
+fn holders(machine: &Machine) -> impl Iterator<Item = (Rank, Option<&str>)> {
     machine.transfers.peers.iter().filter(|it| !it.is_down()).filter_map(|connection| {
-        let mut on_host = connection.offers().iter().filter(|it| !matches!(it.held, Held::Gpu(_)));
-        on_host.find_map(|it| it.name.as_deref()).map(|name| (connection.id().rank, name))
+        let on_host = connection.offers().iter().filter(|it| !matches!(it.held, Held::Gpu(_)));
+        let sent = on_host.filter(|it| it.name.is_some() || it.is_piece);
+        let first = sent.min_by_key(|it| it.is_piece)?;
+        Some((connection.id().rank, first.name.as_deref()))
     })
 }
 
@@ -122,7 +125,7 @@ fn stall_of_send(machine: &Machine, id: RequestId) -> Option<Stall> {
 
 fn stall_of_schedules(machine: &Machine, step: StepId) -> Option<Stall> {
     let title = machine.queues.steps.group_title(step)?;
-    let late = machine.transfers.schedules.late_in(step);
+    let late = machine.transfers.late_in(step);
     (!late.is_empty()).then(|| stall_of_group(title, late))
 }
 

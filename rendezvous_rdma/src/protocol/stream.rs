@@ -55,7 +55,7 @@ impl<'a> Outflow<'a> {
         Ok(request)
     }
 
-    /// Ends a stream whose every chunk has been released.
+    /// Ends a stream that has delivered its tensor, or still may.
     pub fn succeed(self, transfers: &mut Transfers) {
         transfers.context.totals.bytes_sent += self.sent as u64;
         transfers.streams.sending.remove(&self.peer);

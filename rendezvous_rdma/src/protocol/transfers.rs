@@ -8,9 +8,9 @@ use super::payloads::Payloads;
 use super::select::Memory;
 use crate::connection::{Connection, Context, Peers};
 use crate::job::{Job, Pin};
-use crate::key::{Key, check_name, closed};
+use crate::key::{Key, StepId, check_name, closed};
 use crate::parcel::{PeerId, Release, RemoteOffer};
-use crate::request::{Callback, Followup, Outcome, Owner, RequestId, Requests, ScheduleId};
+use crate::request::{Callback, Followup, Outcome, Owner, RequestId, Requests, ScheduleId, Stage};
 use crate::schedules::Schedules;
 use crate::streams::Streams;
 use crate::wire::Notice;
@@ -74,6 +74,23 @@ impl Transfers {
     pub fn check_staying(&mut self, peer: PeerId) -> Result<()> {
         self.check_rank(peer.rank)?;
         self.connection(peer)?.0.cause().cloned().map_or(Ok(()), Err)
+    }
+
+    /// The ranks that a step's schedules are waiting for, in order: those whose pieces have not come, or else
+    /// those with which a transfer has not ended.
+    #[cold]
+    pub fn late_in(&self, step: StepId) -> Vec<Rank> {
+        let mut ranks = self.schedules.late_in(step);
+        if ranks.is_empty() {
+            let is_of_step =
+                |owner| matches!(owner, Owner::Schedule(id) if self.schedules.step_of(id) == step);
+            let requests = self.requests.iter().map(|(_, request)| request);
+            let open = requests.filter(|it| !matches!(it.stage, Stage::Done(_)));
+            ranks.extend(open.filter(|it| is_of_step(it.owner)).map(|it| it.peer));
+        }
+        ranks.sort_unstable();
+        ranks.dedup();
+        ranks
     }
 
     /// The error for what depends on a peer that has gone.
