@@ -223,7 +223,9 @@ fn a_large_tensor_reaches_a_slice_through_little_memory() {
         }
         assert!(world.memory_usage().peak < 5 * MIB);
         let hasty = world.with_timeout(Duration::from_micros(100));
-        eventually(|| hasty.recv_slice(0, "x", [len], &mut values).is_ok());
+        while let Err(error) = hasty.recv_slice(0, "x", [len], &mut values) {
+            assert_eq!(error.kind(), DeadlineExceeded);
+        }
         received.push(values);
         (0..3).for_each(|seed| assert!(received[seed] == bytes(&world, seed as _, len)));
         world.close()

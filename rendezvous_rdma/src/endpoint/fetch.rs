@@ -185,7 +185,9 @@ impl Endpoint {
             LeasedBytes::Local(parcel) => (None, Some(parcel.buffer.clone())),
             LeasedBytes::Remote(hold, span) => {
                 let lease = hold.of(*span);
-                (Some(lease), view::of_lease(&mut self.lock()?.machine.transfers, &lease)?)
+                let transfers = &mut self.lock()?.machine.transfers;
+                part.lease.check_owner(transfers, lease.owner)?;
+                (Some(lease), view::of_lease(transfers, &lease)?)
             }
         };
         let Some(from) = mapped else { return Ok(false) };
@@ -196,7 +198,7 @@ impl Endpoint {
         // The bytes were right only if the lease has lasted.
         let transfers = &mut self.lock()?.machine.transfers;
         transfers.check_rank(self.rank())?;
-        lease.map_or(Ok(()), |it| transfers.check_staying(it.owner)).map(|()| true)
+        lease.map_or(Ok(()), |it| part.lease.check_owner(transfers, it.owner)).map(|()| true)
     }
 
     fn read_in_batches(

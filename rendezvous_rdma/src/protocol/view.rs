@@ -30,7 +30,6 @@ pub fn receive(
 
 /// Leased bytes in place, if they can be mapped here.
 pub fn of_lease(transfers: &mut Transfers, lease: &RemoteOffer) -> Result<Option<Buffer>> {
-    transfers.check_staying(lease.owner)?;
     let (connection, context) = transfers.connection(lease.owner)?;
     // SAFETY: the caller reads the bytes only while it holds the lease.
     unsafe { context.providers[connection.provider()].view(lease.owner.rank, lease.offer.span) }
