@@ -23,7 +23,8 @@ else
     a_stopped_ started_calls memory_and_descriptors that_only_computes transfers_advance a_tiny_read_limit \
     in_every_order verbs::graphs_match debugging:: eager::f eager::ops::c eager::ops::ops_run \
     in_a_circle a_program_that_ends a_failing_program polling_with \
-    a_registered_op a_reader_never many_small_blocks worlds:: slices::slices_a; do
+    a_registered_op a_reader_never many_small_blocks worlds:: slices::slices_a \
+    slices::a_large_ slices::a_slice_as slices::receives_that collectives::kinds:: collectives::background::; do
     slow+=(--skip "$name")
   done
   common+=(--skip the_memory_of_a_peak)

@@ -100,29 +100,19 @@ fn nothing_lands_in_a_slice_after_its_receive_has_timed_out() {
     });
 }
 
-/// A sender gives a receiver only so long to answer, so on a busy host this may take several tries.
 #[test]
-fn a_waiting_receiver_is_sent_a_slice_with_no_copy_of_its_size() {
-    let len = if is_emulated() { 8 * MIB } else { 32 * MIB };
-    Job::of(2).alone().run(|world| {
-        let values = bytes(&world, 4, len);
-        eventually(|| {
-            let world = world.duplicate().unwrap();
-            let group = world.group("all", 0..2).unwrap();
-            if world.rank() == 0 {
-                await_signal(&world, 1);
-                world.send_slice(1, "x", [len], &values).unwrap();
-            } else {
-                let into = world.zeros::<u8>([len]).unwrap();
-                let receive = world.start_recv_into(0, "x", into).unwrap();
-                signal(&world, 0);
-                assert_pattern(&receive.wait().unwrap().freeze(), 4, len);
-            }
-            let mut peak = [if world.rank() == 0 { world.memory_usage().peak as u64 } else { 0 }];
-            group.all_reduce_slice(&mut peak, Reduce::Max).unwrap();
-            world.close().unwrap();
-            peak[0] < 6 * MIB as u64
-        });
+fn a_waiting_receiver_is_sent_a_slice_that_is_larger_than_the_arena() {
+    let len = 9 * MIB;
+    Job::of(2).with("TENSORLANE_ARENA_LIMIT", "8MiB").run(|world| {
+        let values = Vec::from_iter((0..len).map(|index| (index % 251) as u8));
+        if world.rank() == 0 {
+            await_signal(&world, 1);
+            world.send_slice(1, "x", [len], &values)?;
+        } else {
+            let receive = world.start_recv_into(0, "x", world.register([len], vec![0u8; len])?)?;
+            signal(&world, 0);
+            assert!(receive.wait()?.as_slice() == values);
+        }
         world.close()
     });
 }

@@ -147,6 +147,7 @@ impl Endpoint {
         let mut unanswered = VecDeque::with_capacity(WINDOW);
         let mut is_wanted = false;
         let mut last_poll = Instant::now();
+        let least_patience = self.patience(len, Duration::ZERO);
         let stop = loop {
             let window = if is_wanted { WINDOW } else { FIRST_WINDOW };
             if outflow.sent < len && unanswered.len() < window {
@@ -165,7 +166,11 @@ impl Endpoint {
                 last_poll = Instant::now();
             }
             let patience = if is_wanted { STALLED } else { copy_time(len) / 2 };
-            match answer(&mut self.0.engine.lock(), oldest, wait.at_most(patience)) {
+            match answer(
+                &mut self.0.engine.lock(),
+                oldest,
+                wait.at_most(patience.max(least_patience)),
+            ) {
                 None if outflow.sent == len => return Stop::Unanswered(unanswered),
                 None => break Stop::Refused,
                 Some(is_taken) => {
@@ -192,7 +197,7 @@ impl Endpoint {
         let bytes = source.bytes().expect("only contiguous host memory is lent");
         // Once it is on offer the send cannot be taken back, so it cannot wait for room then.
         if self.0.arena.available() < bytes.len() {
-            return self.offer_bounced(key, source, wait, false).map(drop);
+            return self.offer_streamed(key, source, wait, false).map(drop);
         }
         check_elements(source)?;
         Loan::scoped_to_read(bytes, |lent| {

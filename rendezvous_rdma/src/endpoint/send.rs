@@ -178,7 +178,7 @@ impl Endpoint {
             self.route(key.peer, wait)?;
         } else if key.channel == Channel::User && is_large {
             // A peer that is slow to connect is not waiting for this tensor.
-            let _ = self.route(key.peer, wait.at_most(copy_time(len)));
+            let _ = self.route(key.peer, wait.at_most(self.patience(len, copy_time(len))));
         }
         let capabilities = match depends_on_provider(memory, len) {
             true => self.capabilities(key.peer)?,
@@ -194,6 +194,12 @@ impl Endpoint {
             }
             protocol => protocol,
         })
+    }
+
+    /// How long to wait for a receiver before leaving it a copy of `len` bytes: the `usual` time, unless there is
+    /// no room for that.
+    pub(super) fn patience(&self, len: usize, usual: Duration) -> Duration {
+        if self.0.arena.available() < len { self.settings().peer_timeout } else { usual }
     }
 
     /// Those of the provider that has connected to `peer`, if one has.
