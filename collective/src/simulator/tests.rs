@@ -1,5 +1,9 @@
 use std::collections::BTreeSet;
-use std::fmt::Write;
+use std::iter::repeat_with;
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
 
 use fastrand::Rng;
 
@@ -146,43 +150,71 @@ fn every_algorithm_is_right_on_any_layout_whoever_is_late() {
     }
 }
 
-/// `SCHEDULES_RANKS` is the largest group, and `SCHEDULES_OUT` a file for every ratio.
-#[test]
-fn every_schedule_is_near_the_best_textbook_time_with_bounded_scratch() {
-    let most = setting("SCHEDULES_RANKS", 64);
+/// A call to time. Its length is in elements of 4 bytes.
+#[derive(Clone, Copy)]
+struct Case {
+    pattern: Pattern,
+    size: usize,
+    per_host: usize,
+    len: usize,
+}
+
+/// Groups of up to `most` members, at every `step`th power of two from 8 B to 1 GiB.
+fn cases(most: usize, step: usize) -> Vec<Case> {
     let sizes = [2, 3, 8, 16, 24, 64, 200, 512, 4096].into_iter().filter(|&size| size <= most);
-    let step = setting("SCHEDULES_STEP", 3);
-    let mut table = String::from("pattern,ranks,per_host,bytes,algorithm,ratio\n");
-    let mut misses = String::new();
-    for (size, each) in sizes.flat_map(|size| [(size, 1), (size, 8)]) {
-        if size % each != 0 {
-            continue;
-        }
-        let members = Vec::from_iter(0..size);
-        let hosts = Vec::from_iter(members.chunks(each).map(<[usize]>::to_vec));
-        let layout = &Layout::new(members, &hosts);
-        for pattern in &PATTERNS[..9] {
+    let shapes = sizes.flat_map(|size| [(size, 1), (size, 8)]);
+    let mut cases = Vec::new();
+    for (size, per_host) in shapes.filter(|(size, per_host)| size % per_host == 0) {
+        for &pattern in &PATTERNS[..9] {
             let has_blocks = pattern.sends_blocks() || pattern.receives_blocks();
             let lens = (3..=30).step_by(step).map(|power| (1 << power) / 4usize);
             let lens = lens.map(|len| if has_blocks { len.next_multiple_of(size) } else { len });
-            for len in BTreeSet::from_iter(lens) {
-                let traffic = Traffic::even(*pattern, 0, 4, len, size);
-                let plans = Vec::from_iter((0..size).map(|me| Plan::new(layout, me, traffic)));
-                let outcome = simulate(&plans, &vec![0; size], Vec::new());
-                let best = textbook::best(*pattern, hosts.len(), each, 4.0 * len as f64);
-                let ratio = outcome.time as f64 / best;
-                let algorithm = plans[0].algorithm;
-                let row = format!("{pattern:?},{size},{each},{},{algorithm:?},{ratio:.3}", 4 * len);
-                writeln!(table, "{row}").unwrap();
-                // A piece that goes to several readers is counted for each.
-                if ratio > 1.3 || outcome.most_on_offer > (each.max(2) * 8) << 20 {
-                    writeln!(misses, "{row}, with {} on offer", outcome.most_on_offer).unwrap();
-                }
-            }
+            let lens = BTreeSet::from_iter(lens);
+            cases.extend(lens.into_iter().map(|len| Case { pattern, size, per_host, len }));
         }
     }
+    cases
+}
+
+/// Gives a case's row of the table, and says what is wrong with it, if anything.
+fn time_case(Case { pattern, size, per_host, len }: Case) -> (String, Option<String>) {
+    let members = Vec::from_iter(0..size);
+    let hosts = Vec::from_iter(members.chunks(per_host).map(<[usize]>::to_vec));
+    let layout = &Layout::new(members, &hosts);
+    let traffic = Traffic::even(pattern, 0, 4, len, size);
+    let plans = Vec::from_iter((0..size).map(|me| Plan::new(layout, me, traffic)));
+    let outcome = simulate(&plans, &vec![0; size], Vec::new());
+    let best = textbook::best(pattern, hosts.len(), per_host, 4.0 * len as f64);
+    let ratio = outcome.time as f64 / best;
+    let algorithm = plans[0].algorithm;
+    let row = format!("{pattern:?},{size},{per_host},{},{algorithm:?},{ratio:.3}", 4 * len);
+    println!("{row}");
+    // A piece that goes to several readers is counted for each.
+    let is_bounded = outcome.most_on_offer <= (per_host.max(2) * 8) << 20;
+    let miss = (ratio > 1.3 || !is_bounded)
+        .then(|| format!("{row}, with {} on offer", outcome.most_on_offer));
+    (row, miss)
+}
+
+/// `SCHEDULES_RANKS` is the largest group, and `SCHEDULES_OUT` a file for every ratio.
+#[test]
+fn every_schedule_is_near_the_best_textbook_time_with_bounded_scratch() {
+    let cases = cases(setting("SCHEDULES_RANKS", 64), setting("SCHEDULES_STEP", 3));
+    let next = AtomicUsize::new(0);
+    let outcomes = Vec::from_iter(cases.iter().map(|_| OnceLock::new()));
+    let work = || {
+        let indices = repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|&it| it < cases.len());
+        indices.for_each(|index| outcomes[index].set(time_case(cases[index])).unwrap());
+    };
+    thread::scope(|scope| {
+        (0..thread::available_parallelism().unwrap().get()).for_each(|_| drop(scope.spawn(work)));
+    });
+    let (rows, misses): (Vec<_>, Vec<_>) =
+        outcomes.into_iter().filter_map(OnceLock::into_inner).unzip();
     if let Some(path) = std::env::var_os("SCHEDULES_OUT") {
+        let table = format!("pattern,ranks,per_host,bytes,algorithm,ratio\n{}\n", rows.join("\n"));
         std::fs::write(path, table).unwrap();
     }
-    assert!(misses.is_empty(), "\n{misses}");
+    let misses = Vec::from_iter(misses.into_iter().flatten());
+    assert!(misses.is_empty(), "\n{}", misses.join("\n"));
 }
