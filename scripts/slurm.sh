@@ -11,16 +11,20 @@ PATH=$PATH:/usr/sbin:/sbin
 
 work=$(mktemp -d)
 daemons=()
+# The last to start ends first. A step that is still being cleaned up needs the controller and munged,
+# and slurmd waits for it.
 finish() {
-  kill "${daemons[@]}" 2>/dev/null || true
-  wait
+  for daemon in "${daemons[@]}"; do
+    kill "$daemon" 2>/dev/null || true
+    wait "$daemon" || true
+  done
   rm -rf "$work"
 }
 trap finish EXIT
 # Starts a daemon that ends with this script, even if that is killed.
 start() {
   setpriv --pdeathsig TERM "$@" >>"$work/log" 2>&1 </dev/null &
-  daemons+=($!)
+  daemons=($! "${daemons[@]}")
 }
 
 # Slurm's resolver ignores IPv4 unless the host has an address other than 127.0.0.1.
