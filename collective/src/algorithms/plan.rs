@@ -259,6 +259,10 @@ impl Job<'_> {
         } else if hosts <= 2 || bytes / hosts >= 8 * LATENCY {
             let (share, strands) = self.spread(bytes.div_ceil(hosts), layout.widest);
             (Algorithm::Ring, share * hosts, strands)
+        } else if hosts > 512 {
+            // So many hosts drift apart, and two then send to one at once. Small pieces fill the gaps.
+            let strands = strands.max(16usize.next_multiple_of(layout.widest));
+            (Algorithm::Halving, piece.min(WINDOW / strands), strands)
         } else {
             (Algorithm::Halving, piece, strands)
         }
