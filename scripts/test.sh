@@ -21,8 +21,8 @@ if [[ " $* " == *" --release "* ]]; then
 else
   for name in coordination:: library_sessions:: graphs::communicating:: a_failed_step a_busy_rank many_threads \
     a_stopped_ started_calls memory_and_descriptors that_only_computes transfers_advance a_tiny_read_limit \
-    in_every_order verbs::graphs_match debugging:: eager::f eager::ops::c eager::ops::ops_run \
-    in_a_circle a_program_that_ends a_failing_program polling_with \
+    in_every_order verbs::graphs_match verbs::every_benchmark debugging:: eager:: callbacks::a_callback_that \
+    in_a_circle a_program_that_ends a_failing_program polling_with halves_are_rounded \
     a_registered_op a_reader_never many_small_blocks worlds:: slices::slices_a \
     slices::a_large_ slices::a_slice_as slices::receives_that collectives::kinds:: collectives::background::; do
     slow+=(--skip "$name")
@@ -40,6 +40,15 @@ wait $installing
 echo "== On this machine, and between guests"
 scripts/isolated.sh "${tests[@]}" "${kinds[@]}" --offline -- --skip verbs:: --skip numa:: "${slow_between_guests[@]}"
 
+# These leave the cores idle half of the time, so the Python tests run beside them.
+python_log=$(mktemp)
+trap 'wait; cat "$python_log"; rm -f "$python_log"' EXIT
+{
+  echo "== The Python package and PyTorch"
+  scripts/test-python.sh $profile
+} >"$python_log" 2>&1 &
+testing_python=$!
+
 for transport in tcp soft-roce; do
   echo "== $transport"
   TENSORLANE_TRANSPORT=$transport scripts/isolated.sh "${tests[@]}" --offline "${common[@]}" --skip verbs::
@@ -49,8 +58,9 @@ echo "== A TensorFlow client, on shm and tcp"
 "${python[@]}" tests/tensorflow/run.py "$tensorlane"
 "${python[@]}" tests/tensorflow/saved_models.py "$tensorlane" target/basic-pitch
 
-echo "== The Python package and PyTorch"
-scripts/test-python.sh $profile
+wait $testing_python
+cat "$python_log"
+: >"$python_log"
 
 echo "== verbs, on this machine's RDMA device or else in a guest with the kernel's soft-RoCE"
 "${tests[@]}" "${rdma[@]}" --test conformance --test command -- verbs:: "${slow[@]}" --skip rxe
