@@ -108,7 +108,7 @@ bench-page:
 	@scripts/setup.sh plots
 	target/plots/bin/python benches/page.py
 
-# These times are simulated, so the machine need not be idle. It takes most of an hour.
+# These times are simulated, so the machine need not be idle. It takes most of an hour on two cores.
 bench-schedules:
 	@scripts/setup.sh build
 	@scripts/setup.sh plots

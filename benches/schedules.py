@@ -8,10 +8,10 @@ from collections import defaultdict
 from pathlib import Path
 
 import matplotlib as mpl
-from contest import ROOT, show_size
+from contest import ROOT
 from matplotlib.figure import Figure
 
-TICKS = [8, 4 << 10, 2 << 20, 1 << 30]
+TICKS = {8: "8 B", 4 << 10: "4 KiB", 2 << 20: "2 MiB", 1 << 30: "1 GiB"}
 SHOWN_RANKS = {16: "#e69f00", 64: "#009e73", 512: "#0072b2", 4096: "#d55e00"}
 STYLES = {1: "-", 8: "--"}
 
@@ -40,7 +40,7 @@ def draw(patterns: dict[str, Curves]) -> Figure:
                 panel.plot(sizes, ratios, STYLES[per_host], color=SHOWN_RANKS[ranks], label=label)
         panel.set_title(re.sub(r"(?<=.)([A-Z])", r"-\1", pattern).capitalize(), fontsize=9)
         panel.set_xscale("log", base=2)
-        panel.set_xticks(TICKS, [show_size(it) for it in TICKS])
+        panel.set_xticks(list(TICKS), list(TICKS.values()))
         panel.set_ylim(0, 1.4)
         panel.grid(alpha=0.25)
     handles, labels = panels.flat[0].get_legend_handles_labels()
