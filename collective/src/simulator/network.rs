@@ -21,7 +21,7 @@ pub const NETWORK: Link = Link { overhead: 100_000, latency: 1_700_000, per_byte
 pub const MEMORY: Link = Link { overhead: 50_000, latency: 200_000, per_byte: 50 };
 
 /// How far something has got on its way to a member.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Stage {
     /// It waits for the link of its sender's host.
     Leaving,
@@ -31,7 +31,6 @@ enum Stage {
 }
 
 struct Flight<T> {
-    stage: Stage,
     hosts: [usize; 2],
     duration: Time,
     what: T,
@@ -41,9 +40,8 @@ struct Flight<T> {
 pub struct Network<T> {
     /// By host, when its link is next free to send, and to receive.
     free: Vec<[Time; 2]>,
-    /// From the top: a time, 40 bits of a count that breaks ties, and 24 of an index in `flights`. Half of
-    /// a run goes on this heap, and one number is compared with no branch.
-    events: BinaryHeap<Reverse<u128>>,
+    /// With a count that breaks ties, and an index in `flights`.
+    events: BinaryHeap<Reverse<(Time, u64, u32, Stage)>>,
     count: u64,
     flights: Vec<Option<Flight<T>>>,
     vacant: Vec<u32>,
@@ -57,57 +55,50 @@ impl<T> Network<T> {
 
     /// Sends `bytes` from one host to another, or to itself.
     pub fn send(&mut self, now: Time, hosts: [usize; 2], bytes: usize, what: T) {
-        let duration = bytes as Time * NETWORK.per_byte;
+        let flight = Flight { hosts, duration: bytes as Time * NETWORK.per_byte, what };
         match hosts[0] == hosts[1] {
-            true => self.deliver_at(now + MEMORY.latency, what),
-            false => self.add(now, Flight { stage: Stage::Leaving, hosts, duration, what }),
+            true => self.add(now + MEMORY.latency, Stage::Arrived, flight),
+            false => self.add(now, Stage::Leaving, flight),
         }
     }
 
     /// Has something arrive at a time, by no link.
     pub fn deliver_at(&mut self, time: Time, what: T) {
-        self.add(time, Flight { stage: Stage::Arrived, hosts: [0; 2], duration: 0, what });
+        self.add(time, Stage::Arrived, Flight { hosts: [0; 2], duration: 0, what });
     }
 
-    fn add(&mut self, time: Time, flight: Flight<T>) {
+    fn add(&mut self, time: Time, stage: Stage, flight: Flight<T>) {
         let index = self.vacant.pop().unwrap_or_else(|| {
             self.flights.push(None);
             self.flights.len() as u32 - 1
         });
         self.flights[index as usize] = Some(flight);
-        self.schedule(time, index);
+        self.schedule(time, index, stage);
     }
 
-    fn schedule(&mut self, time: Time, index: u32) {
-        assert!(self.count < 1 << 40 && index < 1 << 24);
-        let rest = self.count << 24 | u64::from(index);
-        self.events.push(Reverse(u128::from(time) << 64 | u128::from(rest)));
+    fn schedule(&mut self, time: Time, index: u32, stage: Stage) {
         self.count += 1;
+        self.events.push(Reverse((time, self.count, index, stage)));
     }
 
     /// The next thing to arrive, and when.
     pub fn next(&mut self) -> Option<(Time, T)> {
         loop {
-            let Reverse(event) = self.events.pop()?;
-            let time = (event >> 64) as Time;
-            let index = event as u32 % (1 << 24);
+            let Reverse((time, _, index, stage)) = self.events.pop()?;
             let slot = &mut self.flights[index as usize];
-            let flight = slot.as_mut()?;
-            let Flight { stage, hosts, duration, .. } = *flight;
             if stage == Stage::Arrived {
                 self.vacant.push(index);
                 return slot.take().map(|flight| (time, flight.what));
             }
+            let Flight { hosts, duration, .. } = *slot.as_ref()?;
             let end = usize::from(stage == Stage::Entering);
             let free = &mut self.free[hosts[end]][end];
             let start = time.max(*free);
             *free = start + duration;
-            let (next, delay) = match stage {
-                Stage::Leaving => (Stage::Entering, NETWORK.latency),
-                _ => (Stage::Arrived, duration),
-            };
-            flight.stage = next;
-            self.schedule(start + delay, index);
+            match stage {
+                Stage::Leaving => self.schedule(start + NETWORK.latency, index, Stage::Entering),
+                _ => self.schedule(start + duration, index, Stage::Arrived),
+            }
         }
     }
 }

@@ -1,11 +1,9 @@
 use std::collections::BTreeSet;
-use std::iter::repeat_with;
 use std::sync::OnceLock;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 
 use fastrand::Rng;
+use parking_lot::Mutex;
 
 use super::textbook;
 use super::wire::{Memory, Value, simulate};
@@ -200,14 +198,17 @@ fn time_case(Case { pattern, size, per_host, len }: Case) -> (String, Option<Str
 #[test]
 fn every_schedule_is_near_the_best_textbook_time_with_bounded_scratch() {
     let cases = cases(setting("SCHEDULES_RANKS", 64), setting("SCHEDULES_STEP", 3));
-    let next = AtomicUsize::new(0);
     let outcomes = Vec::from_iter(cases.iter().map(|_| OnceLock::new()));
-    let work = || {
-        let indices = repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|&it| it < cases.len());
-        indices.for_each(|index| outcomes[index].set(time_case(cases[index])).unwrap());
-    };
+    let queue = Mutex::new(cases.into_iter().zip(&outcomes));
+    let take = || queue.lock().next();
     thread::scope(|scope| {
-        (0..thread::available_parallelism().unwrap().get()).for_each(|_| drop(scope.spawn(work)));
+        for _ in 0..thread::available_parallelism().unwrap().get() {
+            scope.spawn(|| {
+                while let Some((case, outcome)) = take() {
+                    outcome.set(time_case(case)).unwrap();
+                }
+            });
+        }
     });
     let (rows, misses): (Vec<_>, Vec<_>) =
         outcomes.into_iter().filter_map(OnceLock::into_inner).unzip();
