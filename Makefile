@@ -6,7 +6,7 @@ TENSORLANE := $(TARGET)/release/tensorlane
 TESTS := cargo test --workspace --locked
 PYTHON_SOURCE := benches examples scripts bindings/python/tensorlane bindings/python/_tensorlane_torch.py
 
-.PHONY: build wheel demo lint check test test-full test-install soak valgrind fuzz bench bench-host bench-network bench-rdma bench-scale \
+.PHONY: build wheel demo lint check test test-full test-install test-verbs soak valgrind fuzz bench bench-host bench-network bench-rdma bench-soft-roce bench-scale \
 	bench-collectives bench-sessions bench-eager bench-probes bench-python bench-schedules bench-page gpu-bundle
 
 build:
@@ -20,7 +20,7 @@ wheel:
 # A first look should not wait for the whole optimiser; see the profile in Cargo.toml.
 demo:
 	@scripts/setup.sh build
-	cargo build --profile demo --locked
+	cargo build --profile demo --locked --package tensorlane-cli
 	@printf '\nTen hand-written digits, read by a model whose layers are in two processes:\n\n'
 	$(TARGET)/demo/tensorlane run examples/digits/model.pb --feed pixels=examples/digits/pixels.npy \
 		--fetch digit --fetch probabilities --steps 1000
@@ -42,7 +42,7 @@ lint:
 	target/venv/bin/ruff check .
 	target/venv/bin/ruff format --check .
 	target/venv/bin/mypy --strict --ignore-missing-imports $(PYTHON_SOURCE)
-	shellcheck .ci/run scripts/*.sh examples/*/*.sbatch
+	shellcheck .ci/run scripts/*.sh tests/verbs/*.sh examples/*/*.sbatch
 
 check: lint
 	scripts/check.sh
@@ -54,7 +54,7 @@ test: lint
 # Installing; the API's docs; many more simulator seeds; all but the unit tests twice more in an optimised build, to find
 # races; a server's memory over many steps and sessions; the kernels against TensorFlow on a new seed; and
 # the GPU's under CUDA 13's compiler, and from the bundle.
-test-full: test test-install
+test-full: test test-install test-verbs
 	RUSTDOCFLAGS="-D warnings" cargo doc --package tensorlane --no-deps --all-features --locked
 	SIMULATOR_SEEDS=10000 $(TESTS) --lib simulator
 	SCHEDULES_RANKS=200 SCHEDULES_STEP=1 $(TESTS) --lib every_schedule
@@ -66,6 +66,14 @@ test-full: test test-install
 	scripts/setup.sh nvrtc 13
 	NVRTC_VERSION=13 $(TESTS) --test job under_nvrtc
 	scripts/gpu-bundle.sh --rehearse
+
+# rdma-core's own tests on the software device and on the kernel's rxe, and stock programs between the two.
+test-verbs: build
+	@scripts/setup.sh test
+	@scripts/setup.sh pyverbs
+	scripts/isolated.sh tests/verbs/compare_pyverbs.py $(TENSORLANE)
+	$(TESTS) --test command --no-run
+	scripts/isolated.sh $(TESTS) --offline --test command against_the_kernel
 
 test-install:
 	@scripts/setup.sh build
@@ -101,7 +109,7 @@ fuzz:
 # One after another, whatever -j says, since each needs the machine to itself.
 bench:
 	rm -rf $(TARGET)/bench
-	for part in host collectives network sessions eager probes python rdma scale page; do \
+	for part in host collectives network sessions eager probes python rdma soft-roce scale page; do \
 		$(MAKE) bench-$$part || exit 1; done
 
 bench-page:
@@ -154,6 +162,10 @@ bench-python: wheel
 bench-rdma: build
 	@scripts/setup.sh bench
 	python3 benches/rdma.py $(BENCH_FLAGS)
+
+bench-soft-roce: build
+	@scripts/setup.sh bench
+	scripts/isolated.sh python3 benches/soft_roce.py $(BENCH_FLAGS)
 
 bench-scale: build
 	@scripts/setup.sh bench

@@ -34,9 +34,20 @@ def get(_: str, size: int) -> Times:
     return ours(["--transport", "verbs", "--samples", str(samples(size))], "copy", "get", size)
 
 
-def perftest(program: str, device: list[str], _: str, size: int) -> Times:
+def perftest(wrapper: list[str], program: str, device: list[str], _: str, size: int) -> Times:
     first, second = map(str, sorted(os.sched_getaffinity(0))[:2])
-    command = [program, *device, "-F", "-p", str(PORT), "-s", str(size), "-n", str(samples(size))]
+    command = [
+        *wrapper,
+        program,
+        *device,
+        "-F",
+        "-p",
+        str(PORT),
+        "-s",
+        str(size),
+        "-n",
+        str(samples(size)),
+    ]
     with serving(["taskset", "-c", second, *command], PORT):
         lines = output(["taskset", "-c", first, *command, "127.0.0.1"]).splitlines()
     row = next(line.split() for line in lines if line.split()[:1] == [str(size)])
@@ -52,7 +63,7 @@ def measure_here(rounds: int) -> None:
     us = Contestant("ours", ("get",), get)
     results = []
     for program, sizes in ("ib_read_lat", [8, 4 * KIB, 64 * KIB, MIB]), ("ib_read_bw", [MIB]):
-        peer = Contestant(program, ("get",), partial(perftest, program, device))
+        peer = Contestant(program, ("get",), partial(perftest, [], program, device))
         measured = measure([us, peer], ["get"], sizes, rounds)
         results += [(program, size, times) for (_, size, _), times in measured.items()]
     print(json.dumps({"device": None if EMULATED else used["name"], "results": results}))
@@ -67,7 +78,8 @@ def main() -> None:
         measure_here(args.rounds)
         return
     # The guest cannot write to this machine's files, so the results come back as its last line.
-    command = [str(ROOT / "scripts/on-rdma.sh"), "python3", __file__, "--here", *sys.argv[1:]]
+    command = [str(ROOT / "scripts/on-rdma.sh"), "--guest", "python3", __file__, "--here"]
+    command += sys.argv[1:]
     report = json.loads(output(command, timeout=1200).splitlines()[-1])
     device = report["device"]
     rows: list[Row] = []

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what one of the Makefile's targets needs and this machine lacks, and says what that is.
 #
-#   setup.sh build|wheel|lint|test|bench|tensorflow|pytorch|python-peers|mpi|plots|nvrtc [12|13]
+#   setup.sh build|wheel|lint|test|bench|tensorflow|pytorch|python-peers|mpi|plots|pyverbs|nvrtc [12|13]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 PATH=$PATH:$HOME/.cargo/bin:/usr/sbin:/sbin
@@ -166,7 +166,30 @@ install_nvrtc() {
   echo "${nvrtc[$1]}" >"$folder/installed"
 }
 
+# rdma-core's tests. They are among the package's docs, which many images do not unpack.
+install_pyverbs() {
+  need python3-pyverbs /usr/bin/python3 -c 'import pyverbs'
+  install_packages
+  local version
+  version=$(dpkg-query --show --showformat '${Version}' python3-pyverbs)
+  [ "$(cat target/rdma-core/installed 2>/dev/null)" != "$version" ] || return 0
+  echo "Unpacking the tests of python3-pyverbs $version in target/rdma-core"
+  rm -rf target/rdma-core
+  mkdir -p target/rdma-core
+  cd target/rdma-core
+  apt-get -qq -o APT::Sandbox::User="$(id -un)" download "python3-pyverbs=$version"
+  dpkg -x python3-pyverbs*.deb package
+  mv package/usr/share/doc/rdma-core/tests .
+  find tests -name '*.gz' -exec gunzip {} +
+  rm -r package python3-pyverbs*.deb
+  echo "$version" >installed
+}
+
 case ${1:-} in
+pyverbs)
+  install_pyverbs
+  exit
+  ;;
 pytorch | python-peers)
   install_pytorch
   [ "$1" = pytorch ] || install_python_peers
@@ -232,12 +255,18 @@ test)
   need munge command -v munged
   # Slurm's plugin looks for the library under its unversioned name.
   need libpmix-dev compgen -G '/usr/lib/*/pmix2/lib/libpmix.so'
+  need ibverbs-utils command -v ibv_devinfo
+  need rdmacm-utils command -v rping
+  need perftest command -v ib_read_lat
+  need ucx-utils command -v ucx_perftest
+  need librdmacm-dev test -e /usr/include/rdma/rdma_verbs.h
   need_guest
   ;;
 bench)
   need python3 command -v python3
   need_guest
   need valgrind command -v valgrind
+  need rdmacm-utils command -v rping
   need perftest command -v ib_read_lat
   need openmpi-bin command -v mpirun.openmpi
   need libopenmpi-dev compgen -G '/usr/lib/*/openmpi/include/mpi.h'
@@ -247,7 +276,7 @@ bench)
   need ucx-utils command -v ucx_perftest
   ;;
 *)
-  echo "usage: setup.sh build|wheel|lint|test|bench|tensorflow|pytorch|python-peers|mpi|plots|nvrtc [12|13]" >&2
+  echo "usage: setup.sh build|wheel|lint|test|bench|tensorflow|pytorch|python-peers|mpi|plots|pyverbs|nvrtc [12|13]" >&2
   exit 2
   ;;
 esac

@@ -9,10 +9,11 @@ cd "$(dirname "$0")/.."
 
 scripts/setup.sh pytorch
 export WHEELS=${CARGO_TARGET_DIR:-$PWD/target}/$1/wheels CHECKPOINT=$PWD/target/distilgpt2
+mkdir -p "$WHEELS"
 if [ "$1" = release ]; then
   scripts/wheel.sh "$WHEELS" --release
 else
-  scripts/wheel.sh "$WHEELS" --profile dev --features as-tested
+  SOFT_VERBS=$WHEELS/../deps/libtensorlane_soft_verbs.so scripts/wheel.sh "$WHEELS" --profile dev --features as-tested
 fi
 
 place=$(mktemp -d)

@@ -15,5 +15,13 @@ for file in /usr/share/{doc/lib{hwloc,udev}[0-9]*/copyright,common-licenses/LGPL
   cp "$file" "bindings/python/licences/$(basename "$(dirname "$file")")-$(basename "$file")"
 done
 
+# So do the library that `tensorlane soft-roce` preloads, unless SOFT_VERBS names one that is built
+# already, and the script of `tensorlane-guest`.
+if [ -z "${SOFT_VERBS:-}" ]; then
+  cargo build --release --locked --package tensorlane-soft-verbs
+  SOFT_VERBS=${CARGO_TARGET_DIR:-target}/release/libtensorlane_soft_verbs.so
+fi
+cp "$SOFT_VERBS" scripts/guest.sh bindings/python/tensorlane
+
 rm -f "$1"/tensorlane-*.whl
 maturin build --manifest-path bindings/python/Cargo.toml --locked --auditwheel repair --out "$@"

@@ -2,27 +2,47 @@
 
 use std::env;
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use tensorlane_base::{Context, Result};
 
+/// The package that holds the command, when it runs inside an interpreter.
+pub struct Package {
+    /// The command line that starts another copy.
+    pub program: Vec<OsString>,
+    /// The folder of its files.
+    pub folder: PathBuf,
+}
+
 struct Invocation {
-    /// The command line that starts the command, if that is not just the running executable.
-    program: Option<Vec<OsString>>,
+    package: Option<Package>,
     arguments: Vec<OsString>,
 }
 
 static INVOCATION: OnceLock<Invocation> = OnceLock::new();
 
 /// Only the first call has an effect.
-pub fn record(program: Option<Vec<OsString>>, arguments: Vec<OsString>) {
-    INVOCATION.get_or_init(|| Invocation { program, arguments });
+pub fn record(package: Option<Package>, arguments: Vec<OsString>) {
+    INVOCATION.get_or_init(|| Invocation { package, arguments });
 }
 
 /// The command line that starts another copy of this command, without its arguments.
 pub fn program() -> Result<Vec<OsString>> {
-    let own = || Ok(vec![env::current_exe().context(|| "cannot find this program")?.into()]);
-    INVOCATION.get().and_then(|it| it.program.clone()).map_or_else(own, Ok)
+    package().map_or_else(|| Ok(vec![executable()?.into()]), |it| Ok(it.program.clone()))
+}
+
+/// The folder of the files that come with the command.
+pub fn home() -> Result<PathBuf> {
+    package().map_or_else(|| Ok(executable()?.with_file_name("")), |it| Ok(it.folder.clone()))
+}
+
+fn package() -> Option<&'static Package> {
+    INVOCATION.get()?.package.as_ref()
+}
+
+fn executable() -> Result<PathBuf> {
+    env::current_exe().context(|| "cannot find this program")
 }
 
 pub fn arguments() -> &'static [OsString] {

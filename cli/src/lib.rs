@@ -11,6 +11,7 @@ mod ops;
 mod output;
 mod run;
 mod serve;
+mod soft_roce;
 mod topo;
 mod values;
 
@@ -19,6 +20,8 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
 use tensorlane_base::{Result, complain};
+
+pub use crate::invocation::Package;
 
 /// A distributed tensor runtime built on one-sided RDMA reads.
 #[derive(Parser)]
@@ -40,6 +43,8 @@ enum Command {
     Topo(topo::Args),
     /// Show each rank's devices and transports, and check that ranks can read each other
     Doctor(doctor::Args),
+    /// Run a program with a software RDMA device, which needs no root
+    SoftRoce(soft_roce::Args),
     /// Print a script that has a shell complete this command's flags
     Completions {
         /// The shell
@@ -47,10 +52,9 @@ enum Command {
     },
 }
 
-/// Runs the command. Call it only once in a process. Inside an interpreter, `program` is the
-/// command line that starts another copy. Not public API.
-pub fn main(program: Option<Vec<OsString>>, arguments: Vec<OsString>) -> ExitCode {
-    invocation::record(program, arguments);
+/// Runs the command. Call it only once in a process. Not public API.
+pub fn main(package: Option<Package>, arguments: Vec<OsString>) -> ExitCode {
+    invocation::record(package, arguments);
     let words = [&["tensorlane".into()], invocation::arguments()].concat();
     let matches = Command::command().get_matches_from(words);
     let result = match Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()) {
@@ -62,6 +66,7 @@ pub fn main(program: Option<Vec<OsString>>, arguments: Vec<OsString>) -> ExitCod
         Command::Bench(args) => bench::main(&args),
         Command::Topo(args) => topo::main(&args),
         Command::Doctor(args) => doctor::main(&args),
+        Command::SoftRoce(args) => soft_roce::main(&args),
         Command::Completions { shell } => completions(shell),
     };
     result.unwrap_or_else(|error| {

@@ -1,6 +1,4 @@
-//! Packets for one peer, back to back in one buffer so that one system call sends them all.
-
-use std::net::SocketAddr;
+//! Packets for one queue pair, back to back in one buffer so that one system call sends them all.
 
 use tensorlane_tensor::SharedBytes;
 
@@ -23,8 +21,8 @@ pub struct Batch {
 }
 
 impl Batch {
-    pub fn new(from: SocketAddr, capacity: usize) -> Self {
-        let flow = Flow { from, to: from };
+    pub fn new(capacity: usize) -> Self {
+        let flow = Flow::NONE;
         let bytes = Vec::with_capacity(MAX_BYTES);
         Self { flow, capacity, bytes, segment: 0, count: 0 }
     }
@@ -32,28 +30,25 @@ impl Batch {
     /// Adds a packet and its CRC. Says false if the batch is full, or its length does not suit it.
     #[inline]
     pub fn push(&mut self, packet: &Packet<'_>) -> bool {
-        self.push_with(packet, packet.payload())
+        self.push_with(packet, &[packet.payload()])
     }
 
     /// As `push`, with `payload` in place of the packet's own. The CRC is that of the copy.
     #[inline]
-    pub fn push_with(&mut self, packet: &Packet<'_>, payload: SharedBytes<'_>) -> bool {
+    pub fn push_with(&mut self, packet: &Packet<'_>, payload: &[SharedBytes<'_>]) -> bool {
         let start = self.bytes.len();
-        let len = packet.len(payload) + icrc::LEN;
+        let is_open = self.count < self.capacity && start == self.count * self.segment;
+        let longest = if self.is_empty() { MAX_BYTES } else { self.segment.min(MAX_BYTES - start) };
+        if !is_open || !packet.emit_if(payload, &mut self.bytes, |len| len + icrc::LEN <= longest) {
+            return false;
+        }
+        let crc = icrc::compute(self.flow, self.count as u16, &self.bytes[start..]);
+        self.bytes.extend_from_slice(&crc.to_le_bytes());
         if self.is_empty() {
-            self.segment = len;
+            self.segment = self.bytes.len();
         }
-        let fits = self.count < self.capacity
-            && start == self.count * self.segment
-            && len <= self.segment
-            && start + len <= MAX_BYTES;
-        if fits {
-            packet.emit_with(payload, &mut self.bytes);
-            let crc = icrc::compute(self.flow, self.count as u16, &self.bytes[start..]);
-            self.bytes.extend_from_slice(&crc.to_le_bytes());
-            self.count += 1;
-        }
-        fits
+        self.count += 1;
+        true
     }
 
     pub fn clear(&mut self) {

@@ -12,7 +12,7 @@ use etherparse::{IpHeaders, IpNumber, Ipv4Header, PacketBuilder};
 use pcap_file::DataLink;
 use pcap_file::pcap::{PcapHeader, PcapPacket, PcapWriter};
 use tensorlane_base::settings::SOFT_ROCE_PCAP;
-use tensorlane_base::{Error, ErrorKind, Rank, Result, ensure};
+use tensorlane_base::{Error, ErrorKind, Result, ensure};
 use tensorlane_os::limits::{check_file_size, explain_open};
 
 use crate::icrc::{self, Flow, gid};
@@ -29,8 +29,8 @@ pub struct Capture {
 }
 
 impl Capture {
-    /// Rank 3 writes `run.pcap` as `run.3.pcap`. It holds tensors, so only its owner may read it.
-    pub fn create(path: &Path, rank: Rank) -> Result<Self> {
+    /// Rank or process 3 writes `run.pcap` as `run.3.pcap`. It holds tensors, so only its owner may read it.
+    pub fn create(path: &Path, number: usize) -> Result<Self> {
         let is_file = !path.is_dir();
         ensure!(
             is_file,
@@ -38,7 +38,7 @@ impl Capture {
             "{SOFT_ROCE_PCAP} is a folder; name a file, such as run.pcap"
         );
         let mut name = path.file_stem().unwrap_or_default().to_owned();
-        name.push(format!(".{rank}."));
+        name.push(format!(".{number}."));
         name.push(path.extension().unwrap_or("pcap".as_ref()));
         let path = path.with_file_name(name);
         let open = || {

@@ -20,8 +20,18 @@ const FROM_IDENTIFICATION: usize = 16 + UDP_HEADER;
 /// The two ends of a datagram.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Flow {
+    /// The sender.
     pub from: SocketAddr,
+    /// The receiver.
     pub to: SocketAddr,
+}
+
+impl Flow {
+    /// Stands in until the ends are known.
+    pub const NONE: Self = {
+        let nowhere = SocketAddr::new(IpAddr::V6(Ipv6Addr::UNSPECIFIED), 0);
+        Self { from: nowhere, to: nowhere }
+    };
 }
 
 /// The GID of an address. An IPv4 address is mapped into IPv6.

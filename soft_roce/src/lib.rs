@@ -1,40 +1,37 @@
-//! A RoCEv2 device on a UDP socket, which needs no driver and no privilege. It has the reliable
-//! connection service, with SEND and RDMA READ.
+//! RoCEv2 on UDP sockets, which needs no driver and no privilege.
 //!
-//! [`Device`] is shaped like verbs: register memory, create a queue pair, connect it with
-//! [`QpAttributes`], post work requests, and poll for each [`Completion`]. It has no thread, so it
-//! makes progress only inside those calls. It must not know of providers, of the protocol that runs
-//! over its queue pairs, or of how two ends exchange their addresses.
+//! [`engine`] is a device as a state machine: reliable connections and datagrams, with the objects
+//! and the errors of verbs. [`cm`] is connection management. Two faces give them sockets and a
+//! clock: [`Device`] is what the `soft-roce` transport needs, and [`adapter`] what stands behind
+//! the libibverbs of `tensorlane soft-roce`. Neither has a thread. This crate must not know of
+//! providers, of the C interface of verbs, or of the protocols that run over its queue pairs.
 //!
-//! `packet` and `icrc` are the wire format. `machine` is the protocol, with a `requester` and a
-//! `responder` for each queue pair. `device` gives it a socket and a clock, and on request passes
-//! its packets through `faults` and `capture`.
+//! `packet` and `icrc` are the wire format. On request, the `transmitter` passes packets through
+//! `faults` and `capture`.
 
+pub mod adapter;
 mod batch;
 mod capture;
-mod congestion;
+pub mod cm;
 mod device;
+pub mod engine;
 mod faults;
 #[cfg(feature = "fuzz")]
-mod fuzz;
+pub mod fuzz;
 mod icrc;
-mod machine;
-mod memory;
+mod interface;
 mod packet;
-mod requester;
-mod responder;
-mod shared;
+mod slot;
 mod socket;
 #[cfg(test)]
 mod tests;
-mod work;
+mod transmitter;
 
-pub use device::Device;
-#[cfg(feature = "fuzz")]
-pub use fuzz::{check as check_packet, seeds as packet_seeds};
-pub use icrc::gid;
-pub use packet::PORT;
-pub use responder::{MAX_READ, MAX_READS_IN_FLIGHT, RECEIVES};
-pub use shared::Counters;
+pub use device::{
+    Completion, Device, MAX_READ, MAX_READS_IN_FLIGHT, NewQp, Outcome, Peer, Polled, RECEIVES,
+    ReadRequest, WrId,
+};
+pub use icrc::{Flow, gid};
+pub use interface::Interface;
+pub use packet::{Atomic, MAX_MTU, PORT};
 pub use socket::kernel_has_rdma_device;
-pub use work::{Completion, NewQp, Outcome, Polled, QpAttributes, ReadRequest, WrId};

@@ -3,7 +3,7 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::net::{IpAddr, SocketAddr, UdpSocket};
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 
 use nix::sys::socket::{
     ControlMessage, ControlMessageOwned, MsgFlags, SockaddrStorage, recvmsg, sendmsg,
@@ -16,8 +16,6 @@ use crate::packet::PORT;
 
 /// The kernel gives as much of this as `net.core.rmem_max` and `wmem_max` allow.
 const BUFFER: usize = 4 << 20;
-/// The MTU assumed for an address that no interface lists, such as 127.0.0.2.
-const ETHERNET_MTU: usize = 1500;
 
 /// Whether the host has an RDMA device, even if libibverbs is missing or may not open it.
 pub fn kernel_has_rdma_device() -> bool {
@@ -41,15 +39,19 @@ pub struct Arrival {
 impl Socket {
     /// Binds RoCE's standard port if it is free and `ports` allow, since NICs send to no other. A
     /// host with an RDMA device gets another port, because that device would take the packets.
-    pub fn bind(ip: IpAddr, ports: Ports, traffic_class: u8) -> io::Result<Self> {
-        let bind = |port| Private::open(|| UdpSocket::bind((ip, port)));
+    pub fn bind_any(ip: IpAddr, ports: Ports, traffic_class: u8) -> io::Result<Self> {
+        let bind = |port| Self::bind(SocketAddr::new(ip, port), traffic_class);
         let own = (!kernel_has_rdma_device() && ports.allow(PORT)).then(|| bind(PORT).ok());
-        let socket = own.flatten().map_or_else(|| ports.without(PORT).bind(bind), Ok)?;
+        own.flatten().map_or_else(|| ports.without(PORT).bind(bind), Ok)
+    }
+
+    pub fn bind(address: SocketAddr, traffic_class: u8) -> io::Result<Self> {
+        let socket = Private::open(|| UdpSocket::bind(address))?;
         socket.set_nonblocking(true)?;
         sockopt::set_socket_recv_buffer_size(&*socket, BUFFER)?;
         sockopt::set_socket_send_buffer_size(&*socket, BUFFER)?;
         let this = Self { address: socket.local_addr()?, socket, control: nix::cmsg_space!(i32) };
-        if ip.is_ipv4() {
+        if address.is_ipv4() {
             this.set(libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO)?;
             this.set(libc::IPPROTO_IP, libc::IP_TOS, traffic_class.into())?;
         } else {
@@ -84,29 +86,6 @@ impl Socket {
         Ok(sockopt::socket_recv_buffer_size(&*self.socket)?)
     }
 
-    /// The longest IP packet that the interface with our address sends.
-    pub fn link_mtu(&self) -> io::Result<usize> {
-        let is_ours = |it: &nix::ifaddrs::InterfaceAddress| {
-            it.address
-                .and_then(to_socket_addr)
-                .is_some_and(|address| address.ip() == self.address.ip())
-        };
-        let Some(interface) = nix::ifaddrs::getifaddrs()?.find(is_ours) else {
-            return Ok(ETHERNET_MTU);
-        };
-        // SAFETY: all zeros is a valid request, and its name stays terminated since the kernel's
-        // names are shorter than the field. This ioctl writes only the request, and sets its MTU.
-        unsafe {
-            let mut request: libc::ifreq = std::mem::zeroed();
-            let name = interface.interface_name.bytes();
-            request.ifr_name.iter_mut().zip(name).for_each(|(to, byte)| *to = byte as _);
-            match libc::ioctl(self.as_raw_fd(), libc::SIOCGIFMTU as _, &raw mut request) {
-                0 => Ok(request.ifr_ifru.ifru_mtu as usize),
-                _ => Err(io::Error::last_os_error()),
-            }
-        }
-    }
-
     /// Sends `bytes` as datagrams of `segment` bytes.
     #[inline]
     pub fn send(&self, to: SocketAddr, bytes: &[u8], segment: usize) -> io::Result<()> {
@@ -138,7 +117,7 @@ impl Socket {
 }
 
 #[inline]
-fn to_socket_addr(address: SockaddrStorage) -> Option<SocketAddr> {
+pub fn to_socket_addr(address: SockaddrStorage) -> Option<SocketAddr> {
     let four = address.as_sockaddr_in().map(|&it| it.into());
     four.or_else(|| address.as_sockaddr_in6().map(|&it| it.into()))
 }
@@ -146,5 +125,11 @@ fn to_socket_addr(address: SockaddrStorage) -> Option<SocketAddr> {
 impl AsRawFd for Socket {
     fn as_raw_fd(&self) -> RawFd {
         self.socket.as_raw_fd()
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
     }
 }

@@ -24,6 +24,7 @@ mod limits;
 #[path = "../support/network.rs"]
 mod network;
 mod numa;
+mod rails;
 mod resources;
 mod serving;
 mod sets;

@@ -299,8 +299,9 @@ fn an_open_tensor_is_read_one_sidedly_and_outlives_its_name() {
         Ok(())
     });
     (0..2).for_each(|rank| job.expect(rank, "paused"));
-    // Over a socket, the owner's service thread stands in for its NIC.
-    if matches!(transport(), Transport::Shm | Transport::Verbs) {
+    // Over a socket, a thread of the owner's stands in for its NIC.
+    if transport() == Transport::Shm || transport() == Transport::Verbs && !is_on_software_device()
+    {
         job.signal(0, Signal::STOP);
     }
     job.resume(1);

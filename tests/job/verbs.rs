@@ -17,9 +17,13 @@ fn on_one_device(job: Job) -> Job {
     job.with("TENSORLANE_RDMA_DEVICE", shell(is_active))
 }
 
-/// How many queue pairs the kernel holds for this process. It lists each under the thread that
-/// made it.
+/// How many queue pairs the device holds for this process.
 pub fn queue_pairs() -> usize {
+    if is_on_software_device() {
+        let path = "/sys/class/infiniband/softroce0/ports/1/hw_counters/active_qps";
+        return std::fs::read_to_string(path).unwrap().trim().parse().unwrap();
+    }
+    // The kernel lists each under the thread that made it.
     let all = shell("rdma resource show qp");
     let makers = all.split(" pid ").skip(1).flat_map(|rest| rest.split(' ').next());
     makers.filter(|thread| Path::new("/proc/self/task").join(thread).exists()).count()
@@ -185,9 +189,9 @@ fn ends_with_different_mtus_use_the_smaller() {
     job.finish();
 }
 
-/// F6. Root is exempt from the limit, so it becomes nobody.
+/// F6. Only the kernel locks memory. Root is exempt from the limit, so it becomes nobody.
 fn with_locked_memory(soft: usize, hard: usize, main: impl FnOnce(World) -> Result<()>) {
-    if !has_rdma() {
+    if !is_in_guest() {
         return;
     }
     let rank = || {

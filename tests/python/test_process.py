@@ -129,6 +129,9 @@ def test_the_wheel_needs_nothing_else(tmp_path):
     assert "[7,6,3,2,8,9,4,5,1,0]" in run(command, "run", digits / "model.pb", *flags)
     assert "NUMA" in run(command, "topo")
     run(command, "launch", status=2)
+    on_device = [command, "soft-roce", "--address", "127.0.0.1", "--"]
+    assert "verified, by verbs" in run(*on_device, command, "doctor", "--transport", "verbs")
+    assert "usage: guest.sh" in run(tmp_path / "bin/tensorlane-guest", status=125)
 
 
 def test_the_stubs_match_the_module():

@@ -56,7 +56,7 @@ pub struct Host {
     /// Goes before a command that is to run there.
     pub wrapper: Vec<String>,
     number: usize,
-    _namespace: Option<Namespace>,
+    namespace: Option<Namespace>,
 }
 
 impl Network {
@@ -89,7 +89,7 @@ impl Network {
         let namespace = Namespace::new();
         let wrapper = namespace.wrapper();
         let process = namespace.0.id();
-        let host = Host { wrapper, number, _namespace: Some(namespace) };
+        let host = Host { wrapper, number, namespace: Some(namespace) };
         self.shell(&format!(
             "ip link add port{number} mtu 9000 master rail0 up type veth peer eth0 netns {process}"
         ));
@@ -99,6 +99,23 @@ impl Network {
             host.address(0),
             host.ipv6_address()
         ));
+        host.await_carrier("eth0");
+        host
+    }
+
+    /// As `host`, with an IPv4 address on the second rail too.
+    pub fn host_on_both_rails(&mut self, mtu: usize) -> Host {
+        let host = self.host(mtu);
+        let number = host.number;
+        let process = host.namespace.as_ref().unwrap().0.id();
+        self.shell(&format!(
+            "ip link add second{number} mtu 9000 master rail1 up type veth peer eth1 netns {process}"
+        ));
+        host.shell(&format!(
+            "ip link set eth1 mtu {mtu} gso_max_segs 1 up; ip address add {}/24 dev eth1",
+            host.address(1)
+        ));
+        host.await_carrier("eth1");
         host
     }
 
@@ -116,7 +133,7 @@ impl Network {
             self.shell(&format!("ip link set {tap} mtu 9000 master rail{rail} up"));
             wrapper.extend(["--tap".into(), tap]);
         }
-        Host { wrapper, number, _namespace: None }
+        Host { wrapper, number, namespace: None }
     }
 }
 
@@ -124,6 +141,13 @@ impl Host {
     #[track_caller]
     pub fn shell(&self, script: &str) -> String {
         shell_under(&self.wrapper, script)
+    }
+
+    /// The kernel may take a moment to count a link as running.
+    fn await_carrier(&self, interface: &str) {
+        self.shell(&format!(
+            "until ip link show {interface} | grep -q 'state UP'; do sleep 0.01; done"
+        ));
     }
 
     /// On the first rail.

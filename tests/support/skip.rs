@@ -21,7 +21,12 @@ fn or_skip(can_run: bool, why: &str) -> bool {
 /// Skips the test unless this machine has an RDMA device.
 pub fn has_rdma() -> bool {
     let found = fs::read_dir("/sys/class/infiniband").is_ok_and(|mut all| all.next().is_some());
-    or_skip(found, "there is no RDMA device; `make test` runs this in a guest that has one")
+    or_skip(found, "there is no RDMA device; `make test` runs this on one in software")
+}
+
+/// Whether this runs under `tensorlane soft-roce`, whose device is a thread of each process.
+pub fn is_on_software_device() -> bool {
+    env::var_os("TENSORLANE_SOFT_ROCE_DEVICE").is_some()
 }
 
 /// Whether this is the guest of `scripts/guest.sh`, where no time means anything.

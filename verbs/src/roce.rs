@@ -115,7 +115,7 @@ impl Device for SoftRoce {
 
     fn connect(&mut self, peer: Rank, attributes: &QpAttributes) -> Result<()> {
         let Path { fabric, gid } = attributes.path;
-        let translated = soft::QpAttributes {
+        let translated = soft::Peer {
             gid,
             udp_port: if let Fabric::SoftRoce { port } = fabric { Some(port) } else { None },
             dest_qpn: attributes.remote.qpn,
@@ -148,7 +148,8 @@ impl Device for SoftRoce {
             });
         }
         // SAFETY: a region's bytes are writable, and the caller's promise is passed on.
-        unsafe { self.device.post_reads(self.qpn(peer)?, &requests) }
+        unsafe { self.device.post_reads(self.qpn(peer)?, &requests) };
+        Ok(())
     }
 
     fn destroy(&mut self, peer: Rank) -> Result<()> {
@@ -182,14 +183,6 @@ impl Device for SoftRoce {
     }
 
     fn counters(&self) -> Vec<(&'static str, u64)> {
-        let soft::Counters { packets, retransmits, duplicates, out_of_order, refused } =
-            self.device.counters();
-        vec![
-            ("packets", packets),
-            ("retransmits", retransmits),
-            ("duplicates", duplicates),
-            ("out_of_order", out_of_order),
-            ("refused", refused),
-        ]
+        self.device.counters().named().into()
     }
 }

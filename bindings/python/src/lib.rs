@@ -28,6 +28,7 @@ mod world;
 #[pyo3::pymodule(gil_used = true)]
 mod _native {
     use std::ffi::OsString;
+    use std::path::PathBuf;
     use std::process::ExitCode;
 
     use pyo3::prelude::*;
@@ -64,10 +65,17 @@ mod _native {
         tensorlane_os::is_forked_child()
     }
 
-    /// Runs the command, which `program` starts again, and gives its status.
+    /// Runs the command, which `program` starts again and whose files are in `folder`, and gives
+    /// its status.
     #[pyfunction]
-    fn command(py: Python<'_>, program: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
-        let status = py.detach(|| tensorlane_cli::main(Some(program), arguments));
+    fn command(
+        py: Python<'_>,
+        program: Vec<OsString>,
+        folder: PathBuf,
+        arguments: Vec<OsString>,
+    ) -> u8 {
+        let package = tensorlane_cli::Package { program, folder };
+        let status = py.detach(|| tensorlane_cli::main(Some(package), arguments));
         (0..=u8::MAX).find(|&it| ExitCode::from(it) == status).unwrap_or(1)
     }
 }

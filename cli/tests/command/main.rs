@@ -18,6 +18,7 @@ mod run;
 mod serve;
 #[path = "../../../tests/support/skip.rs"]
 mod skip;
+mod soft_roce;
 mod topo;
 mod verbs;
 
@@ -78,6 +79,15 @@ fn a_wrong_call_has_status_2() {
         "bench step --sizes 3",
         "bench get --device gpu",
         "topo --ranks 0",
+        "soft-roce",
+        "soft-roce --ports 0 -- true",
+        "soft-roce --mtu 1500 -- true",
+        "soft-roce --faults drop=2 -- true",
+        "soft-roce --port-down 2 -- true",
+        "soft-roce --change-gid 1s=here -- true",
+        "soft-roce --rtr-fail 101% -- true",
+        "soft-roce --limit max_qp=1000000 -- true",
+        "soft-roce --limit queues=1 -- true",
         "run m.pb --fetch y --place anywhere",
     ] {
         let (status, stdout, stderr) = outcome(&mut tensorlane(args.split_whitespace()));

@@ -1,3 +1,4 @@
+mod management;
 mod protocol;
 mod simulator;
 mod wire;

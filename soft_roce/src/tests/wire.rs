@@ -64,12 +64,17 @@ fn any_bytes_are_refused_or_survive_a_round_trip() {
     let flow = flow("192.0.2.1:1", "192.0.2.2:2");
     let mut parsed = 0;
     for _ in 0..200_000 {
-        let len = rng.usize(..40);
+        let len = rng.usize(..48);
         let mut bytes = random_bytes(rng, len);
-        let head = [rng.u8(..0x22), rng.u8(..) & 0xf0, 0xff, 0xff];
+        let head = [
+            if rng.u8(..16) == 0 { rng.u8(0x64..0x66) } else { rng.u8(..0x22) },
+            rng.u8(..) & 0xf0,
+            0xff,
+            0xff,
+        ];
         bytes.iter_mut().zip(head).for_each(|(byte, plausible)| *byte = plausible);
         parsed += usize::from(packet::check(&bytes));
         assert!(icrc::verify(flow, &bytes).is_none_or(|it| it.1 >= 64));
     }
-    assert!(parsed > 10_000, "only {parsed} were packets");
+    assert!(parsed > 8_000, "only {parsed} were packets");
 }

@@ -7,7 +7,7 @@ mod files;
 mod graphs;
 
 use tensorlane_rendezvous_rdma as rendezvous;
-use tensorlane_soft_roce as soft_roce;
+use tensorlane_soft_roce::fuzz as soft_roce;
 use tensorlane_transport as transport;
 use tensorlane_verbs as verbs;
 
@@ -32,6 +32,8 @@ const fn target(
 /// All of them.
 pub static TARGETS: &[Target] = &[
     target("packet", soft_roce::check_packet, soft_roce::packet_seeds),
+    target("traffic", soft_roce::check_traffic, soft_roce::traffic_seeds),
+    target("mad", soft_roce::check_management, soft_roce::management_seeds),
     target("frame", |bytes| transport::tcp::check_frames(bytes) > 0, transport::frame_seeds),
     target("address", verbs::check_address, verbs::address_seeds),
     target("control", verbs::check_control, verbs::control_seeds),

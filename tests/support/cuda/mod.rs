@@ -3,7 +3,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Write;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::LazyLock;
@@ -52,6 +52,8 @@ fn build() -> PathBuf {
         for name in ["libcuda.so.1", "libnvrtc.so.12", "libcublas.so.12"] {
             symlink("libcuda.so", draft.path().join(name)).unwrap();
         }
+        // Some tests run as another user.
+        fs::set_permissions(draft.path(), fs::Permissions::from_mode(0o755)).unwrap();
         // If this fails, another process was quicker.
         let _ = fs::rename(draft.path(), &folder);
     }

@@ -12,8 +12,10 @@ use std::sync::{Arc, Once};
 use rdma_mummy_sys as sys;
 use tensorlane_os::Private;
 use tensorlane_os::limits::explain_open;
+use tensorlane_soft_roce::adapter::VENDOR_ID;
 
 use super::info::{DeviceInfo, Gid, GidKind, Link, PortInfo, PortState};
+use super::memlock;
 
 /// `IBV_QPF_GRH_REQUIRED` and `IBV_LINK_LAYER_ETHERNET`, which the bindings do not name.
 const GRH_REQUIRED: u8 = 1;
@@ -134,6 +136,9 @@ impl Context {
             check_status(sys::ibv_query_device(self.raw(), &mut attr))?;
             (attr, (*(*self.raw()).device).transport_type)
         };
+        if attr.vendor_id == VENDOR_ID {
+            memlock::waive();
+        }
         let count = |value: c_int| value.max(0) as usize;
         let reliable = transport == sys::ibv_transport_type::IBV_TRANSPORT_IB;
         let reads = count(attr.max_qp_rd_atom.min(attr.max_qp_init_rd_atom));

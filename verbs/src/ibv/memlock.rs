@@ -1,7 +1,7 @@
 //! The limit on locked memory, which verbs reports as a bare ENOMEM.
 
 use std::io;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tensorlane_base::settings::show_bytes;
@@ -16,9 +16,16 @@ pub const REMEDY: &str = "raise it with `ulimit -l unlimited`, memlock in \
 /// The bytes that this process has registered. Each device counts them again, as the kernel does.
 static LOCKED: AtomicUsize = AtomicUsize::new(0);
 
+/// The process has the devices of `tensorlane soft-roce`, which lock nothing and hide all others.
+static IS_WAIVED: AtomicBool = AtomicBool::new(false);
+
+pub fn waive() {
+    IS_WAIVED.store(true, Relaxed);
+}
+
 /// The limit in bytes that holds once a device is open, or `None` if there is none.
 pub fn limit() -> Option<usize> {
-    let bounded = getrlimit(Resource::Memlock).maximum?;
+    let bounded = getrlimit(Resource::Memlock).maximum.filter(|_| !IS_WAIVED.load(Relaxed))?;
     let exempt = rustix::thread::capabilities(None)
         .is_ok_and(|it| it.effective.contains(rustix::thread::CapabilitySet::IPC_LOCK));
     (!exempt).then_some(bounded as usize)

@@ -69,6 +69,7 @@ impl Settings {
                 pcap: vars.take(SOFT_ROCE_PCAP, |text| Ok(text.into()))?,
             },
         };
+        vars.take(SOFT_ROCE_DEVICE, |_| Ok(()))?;
         settings.given.extend(vars.known.iter().filter(|&&name| vars.all.contains_key(name)));
         if settings.job.as_ref().is_some_and(Job::is_pytorchs) {
             settings.keep_cpu_mask();

@@ -1,10 +1,12 @@
 //! Fault injection for `soft-roce`.
 
+use serde::{Deserialize, Serialize};
+
 use super::values::parse_number;
 use crate::{Context, Result, bail, error};
 
 /// The probability of each fault for each packet, from 0 to 1.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Faults {
     /// The packet is not sent.
     pub drop: f64,
@@ -22,7 +24,7 @@ pub struct Faults {
 
 impl Faults {
     /// Parses a list such as `drop=2%,corrupt=0.1%,seed=7`.
-    pub(super) fn parse(text: &str) -> Result<Self> {
+    pub fn parse(text: &str) -> Result<Self> {
         let mut faults = Self::default();
         for item in text.split(',').map(str::trim).filter(|item| !item.is_empty()) {
             let (name, value) = item.split_once('=').unwrap_or((item, ""));

@@ -27,7 +27,7 @@ pub use self::names::*;
 pub use self::network::{Addresses, Ports};
 pub use self::transport::{Transport, parse_transport};
 use self::values::TIMEOUTS;
-pub use self::values::parse_bytes;
+pub use self::values::{parse_bytes, parse_duration, parse_mtu};
 use crate::Rank;
 pub use crate::show::show_bytes;
 

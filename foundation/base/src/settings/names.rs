@@ -60,6 +60,8 @@ pub const RDMA_MTU: &str = "TENSORLANE_RDMA_MTU";
 pub const SOFT_ROCE_FAULTS: &str = "TENSORLANE_SOFT_ROCE_FAULTS";
 /// See [`SoftRoce::pcap`](super::SoftRoce::pcap).
 pub const SOFT_ROCE_PCAP: &str = "TENSORLANE_SOFT_ROCE_PCAP";
+/// What `tensorlane soft-roce` tells the library that it preloads, which alone reads it.
+pub const SOFT_ROCE_DEVICE: &str = "TENSORLANE_SOFT_ROCE_DEVICE";
 
 /// The most ranks in one job.
 pub const MAX_RANKS: usize = 1 << 16;

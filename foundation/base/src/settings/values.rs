@@ -30,6 +30,7 @@ pub fn parse_level(text: &str) -> Result<LevelFilter> {
     }
 }
 
+/// Parses a time with its unit, such as `500ms`.
 pub fn parse_duration(text: &str) -> Result<Duration> {
     humantime::parse_duration(text)
         .map_err(|_| error!(InvalidArgument, "expected a time with its unit, such as 500ms or 5s"))
@@ -41,6 +42,7 @@ pub fn parse_number(text: &str) -> Result<usize> {
         .map_err(|_| error!(InvalidArgument, "expected a whole number"))
 }
 
+/// Parses a path MTU.
 pub fn parse_mtu(text: &str) -> Result<usize> {
     let mtu = parse_bytes(text).ok().filter(|it| it.is_power_of_two() && (256..=4096).contains(it));
     mtu.ok_or_else(|| error!(InvalidArgument, "expected 256, 512, 1024, 2048 or 4096"))

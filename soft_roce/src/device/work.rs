@@ -1,4 +1,4 @@
-//! What the caller and the device exchange: QP attributes, work requests and completions.
+//! What the transport and its device exchange: peers, work requests and completions.
 
 use std::net::Ipv6Addr;
 
@@ -15,7 +15,7 @@ pub struct NewQp {
 
 /// The remote queue pair, and the parameters that both ends have agreed.
 #[derive(Clone, Copy, Debug)]
-pub struct QpAttributes {
+pub struct Peer {
     /// The peer's address, as from [`gid`](crate::gid).
     pub gid: Ipv6Addr,
     /// The peer's UDP port if it is a device like this one, and `None` if it is a NIC.

@@ -1,15 +1,28 @@
-//! Congestion control: a limit on the bytes of READs in flight to this socket, from all peers.
+//! Congestion control: limits on the bytes in flight to this socket and from it, over all peers.
 //!
-//! A plain IP network has no flow control, but the reader decides what is sent. It never requests
-//! more than its socket can hold, and requests less when the network loses packets.
+//! A plain IP network has no flow control, but the requester decides what is sent. It never has
+//! more in flight than a socket like its own can hold, and has less when the network loses packets.
 
 const MIN_WINDOW: usize = 16 << 10;
 const MAX_WINDOW: usize = 2 << 20;
 
+/// The way that a request's data goes. Each way has a window of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// READs and atomics.
+    Inbound,
+    /// SENDs and WRITEs.
+    Outbound,
+}
+
+impl Direction {
+    pub const BOTH: [Self; 2] = [Self::Inbound, Self::Outbound];
+}
+
 pub struct CongestionWindow {
     size: usize,
     max_size: usize,
-    /// Bytes that have been requested and have not arrived.
+    /// Bytes that have been sent or requested, and not answered.
     in_flight: usize,
     /// Bytes that must arrive before another loss shrinks the window again.
     recovery: usize,
@@ -23,7 +36,7 @@ impl CongestionWindow {
         Self { size: max_size, max_size, in_flight: 0, recovery: 0 }
     }
 
-    /// The most bytes for one READ request. Several fit the window, which keeps the link busy.
+    /// The most bytes for one chunk of a work request. Several fit the window, which keeps the link busy.
     #[inline]
     pub fn max_request(&self, mtu: usize) -> usize {
         (self.size / 4 / mtu).max(1) * mtu
