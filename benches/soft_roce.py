@@ -12,15 +12,16 @@ from functools import partial
 from pathlib import Path
 
 from contest import KIB, MIB, TENSORLANE, Contestant, Times, measure, ours, serving, show_size
-from rdma import PORT, perftest, samples
-from tables import Row, figure, median, publish, ratio
+from placement import quotient
+from rdma import PORT, perftest
+from tables import Ratio, Row, figure, median, publish
 
 ON_DEVICE = [TENSORLANE, "soft-roce", "--"]
 IDLE_SECONDS = 10
 
 
 def transport(bench: str, _: str, size: int) -> Times:
-    return ours(["--transport", "soft-roce", "--samples", str(samples(size))], "copy", bench, size)
+    return ours(["--transport", "soft-roce"], "copy", bench, size)
 
 
 def race(program: str, benches: list[str], size: int, rounds: int) -> Row:
@@ -30,7 +31,7 @@ def race(program: str, benches: list[str], size: int, rounds: int) -> Row:
     (times,) = measure([device, *rivals], ["get"], [size], rounds).values()
     best = min(benches, key=lambda it: sorted(times[it])[rounds // 2])
     title = f"`{program}` at {show_size(size)}"
-    share = ratio(times, program, best)
+    share = Ratio.of(quotient(times[program], times[best]), is_race=False)
     return [title, median(times[program]), f"`bench {best}`", median(times[best]), share]
 
 

@@ -29,7 +29,8 @@ pub struct Capture {
 }
 
 impl Capture {
-    /// Rank or process 3 writes `run.pcap` as `run.3.pcap`. It holds tensors, so only its owner may read it.
+    /// Rank or process 3 writes `run.pcap` as `run.3.pcap`. It holds the data, so only its
+    /// owner may read it.
     pub fn create(path: &Path, number: usize) -> Result<Self> {
         let is_file = !path.is_dir();
         ensure!(

@@ -86,6 +86,24 @@ impl Socket {
         Ok(sockopt::socket_recv_buffer_size(&*self.socket)?)
     }
 
+    /// How many datagrams have found its buffer full.
+    pub fn overflows(&self) -> u64 {
+        let mut figures = [0u32; libc::SK_MEMINFO_DROPS as usize + 1];
+        let mut len = size_of_val(&figures) as libc::socklen_t;
+        let pointer = figures.as_mut_ptr().cast();
+        // SAFETY: the kernel writes at most `len` bytes. If it fails, the figures stay 0.
+        unsafe {
+            libc::getsockopt(
+                self.as_raw_fd(),
+                libc::SOL_SOCKET,
+                libc::SO_MEMINFO,
+                pointer,
+                &mut len,
+            )
+        };
+        figures[libc::SK_MEMINFO_DROPS as usize].into()
+    }
+
     /// Sends `bytes` as datagrams of `segment` bytes.
     #[inline]
     pub fn send(&self, to: SocketAddr, bytes: &[u8], segment: usize) -> io::Result<()> {

@@ -11,7 +11,7 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use tensorlane_os::Bell;
 
-use crate::profile::say;
+use crate::profile::{PROFILE, say};
 use crate::state::{Sleep, State};
 
 /// A program that has polled within this time is taken to be polling still.
@@ -30,6 +30,8 @@ pub struct Service {
     /// When it last had packets to receive or to send.
     busy_at: Duration,
     vigil_until: Duration,
+    /// When it next looks for packets that were lost at a socket.
+    look_at: Duration,
 }
 
 /// What the thread does, without the lock, before its next step.
@@ -44,6 +46,7 @@ impl Service {
     pub fn step(&mut self, state: &mut State) -> Pause {
         let has_napped = matches!(state.sleep.take(), Some(Sleep::Nap));
         let now = state.adapter.read_clock();
+        self.explain_overflow(state, now);
         let is_polled = now - state.polled_at < POLLING;
         let mut queues = state.adapter.machine.shared.completion_queues.iter();
         if is_polled && self.vigil_until <= now && !queues.any(|(_, cq)| cq.is_armed()) {
@@ -66,6 +69,20 @@ impl Service {
         let time = if is_recent { left.min(2 * NAP) } else { left };
         state.sleep = Some(Sleep::Watch { until: now + time });
         Pause::Sleep(time, Some(state.adapter.as_fd().as_raw_fd()))
+    }
+
+    /// Datagrams are not sent again, so their loss can leave a program waiting for ever.
+    fn explain_overflow(&mut self, state: &State, now: Duration) {
+        if !PROFILE.explains || now < self.look_at {
+            return;
+        }
+        self.look_at = now + Duration::from_millis(100);
+        if state.adapter.has_overflowed() {
+            say(
+                "packets were lost at a full socket; if they were datagrams, raise net.core.rmem_max",
+            );
+            self.look_at = Duration::MAX;
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! The devices of `tensorlane soft-roce`, as one process has them: the machine and connection
 //! management, joined to ports, a clock and a schedule of faults. It has no thread.
 
+mod layout;
 mod network;
 mod profile;
 mod relay;
@@ -15,9 +16,10 @@ use std::time::{Duration, Instant};
 use tensorlane_base::Result;
 use tensorlane_base::settings::Faults;
 
+pub use self::layout::Layout;
 pub use self::network::Port;
 use self::network::{Network, Source};
-pub use self::profile::{Failures, GidChange, Layout, Limits, MAX_PORTS, Outage, Profile};
+pub use self::profile::{Failures, GidChange, Limits, MAX_PORTS, Outage, Profile};
 use crate::capture::Capture;
 use crate::cm::Manager;
 use crate::engine::{Machine, QpInit};
@@ -170,6 +172,11 @@ impl Adapter {
     /// What to add to the reason for a failure, if packets have not been leaving.
     pub fn last_send_error(&self) -> String {
         self.transmitter.last_error()
+    }
+
+    /// Whether any packet has been lost because a socket was full.
+    pub fn has_overflowed(&self) -> bool {
+        self.network.overflows() > 0
     }
 
     /// Whether injected faults or a full socket keep packets from leaving for now.

@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 use tensorlane_base::{Context, Result, bail};
 use tensorlane_os::Private;
 
-use super::profile::Layout;
+use super::layout::Layout;
 use super::relay::{self, Recipient};
 use super::services::{self, Service};
 use crate::icrc::Flow;
@@ -120,6 +120,12 @@ impl Network {
     /// From a port to `peer`, as the packets' headers would have it on a wire.
     pub fn flow(&self, port: usize, peer: IpAddr) -> Flow {
         Flow { from: self.ports[port].own.address(), to: SocketAddr::new(peer, PORT) }
+    }
+
+    /// How many datagrams have found a socket full.
+    pub fn overflows(&self) -> u64 {
+        let sockets = self.ports.iter().flat_map(|port| port.standard.iter().chain([&port.own]));
+        sockets.map(Socket::overflows).sum()
     }
 
     pub fn has_carrier(&self, port: usize) -> bool {

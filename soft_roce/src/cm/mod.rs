@@ -25,7 +25,6 @@ const INVALID_ID: u16 = 6;
 
 /// The most connections, with those that linger. Past it, requests go unanswered.
 const MAX_CONNECTIONS: usize = 1 << 16;
-const RESEND: Duration = Duration::from_millis(200);
 /// For this long a request that finds no listener is sent again, and this often. Programs such as
 /// perftest begin to connect just as their peer begins to listen, and rely on a kernel's being
 /// slower at the first.
@@ -154,7 +153,7 @@ impl Manager {
         connection.heard = self.now;
         connection.resend_at = match state {
             State::RequestSent | State::ReplySent | State::DisconnectSent => {
-                Some(self.now + RESEND)
+                Some(self.now + resend_after(id))
             }
             State::Refused | State::Timewait => Some(self.now + TIMEWAIT),
             State::RequestReceived | State::ReplyReceived | State::Established => None,
@@ -413,9 +412,15 @@ impl Manager {
                 self.events.push_back((id, CmEvent::Unreachable));
             }
             _ => {
-                connection.resend_at = Some(self.now + RESEND);
+                connection.resend_at = Some(self.now + resend_after(id));
                 self.outbox.extend(connection.last.clone().map(|bytes| (connection.flow, bytes)));
             }
         }
     }
+}
+
+/// The wait before a message is sent again. It differs between connections, so that a burst which
+/// has overflowed the peer's queue is not repeated.
+fn resend_after(id: u32) -> Duration {
+    Duration::from_millis(50 + u64::from(id % 200))
 }

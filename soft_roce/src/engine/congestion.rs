@@ -36,7 +36,8 @@ impl CongestionWindow {
         Self { size: max_size, max_size, in_flight: 0, recovery: 0 }
     }
 
-    /// The most bytes for one chunk of a work request. Several fit the window, which keeps the link busy.
+    /// The most bytes for one chunk of a work request. Several fit the window, which keeps the link
+    /// busy.
     #[inline]
     pub fn max_request(&self, mtu: usize) -> usize {
         (self.size / 4 / mtu).max(1) * mtu

@@ -4,6 +4,8 @@
 //! `machine` holds the queue pairs and decides which sends next. A reliable `queue_pair` has a
 //! `requester` and a `responder`, and an unreliable one uses `datagram`.
 
+mod checks;
+mod chunk;
 mod completion_queue;
 mod congestion;
 mod datagram;
@@ -13,6 +15,7 @@ mod queue_pair;
 mod receive_queue;
 mod requester;
 mod responder;
+mod response;
 mod send_queue;
 mod shared;
 mod work;

@@ -1,14 +1,15 @@
 //! The half of a reliable queue pair that carries out the peer's requests (9.7.4).
 
 use std::collections::VecDeque;
-use std::fmt::Display;
 use std::time::Duration;
 
-use super::memory::{Access, Granted, Sge};
+use super::checks::{apply, check_length, check_payload, grant, invalid, out_of_order};
+use super::memory::Access;
+use super::response::{Content, Response};
 use super::shared::{Config, Shared, Step, Stop};
 use super::work::{Opcode, ReceiveRequest, Status, Violation, WorkCompletion};
 use crate::batch::Batch;
-use crate::packet::{Atomic, Body, Packet, Part, Psn, RemoteRange, Syndrome, packets_for};
+use crate::packet::{Body, Packet, Part, Psn, RemoteRange, Syndrome, packets_for};
 
 /// The most READs and atomics that a peer may have in flight on one queue pair. It is what rxe
 /// has, since perftest asks its own device for as many as its peer's.
@@ -18,27 +19,6 @@ const MIN_KEPT: usize = 16;
 
 /// Where ACKs are delayed, one serves at most this many requests for one.
 const ACK_EVERY: usize = 8;
-
-/// The response to a READ or an atomic, kept in case the request is retransmitted.
-struct Response {
-    psn: Psn,
-    content: Content,
-    msn: u32,
-    /// In packets: where the latest request for it began, the next to send, and the end.
-    start: usize,
-    next: usize,
-    end: usize,
-    /// It counts against `max_dest_rd_atomic`, as it does until it has been sent once.
-    is_outstanding: bool,
-}
-
-#[derive(Clone, Copy)]
-enum Content {
-    /// It holds no copy of the bytes.
-    Read(RemoteRange),
-    /// The value before the atomic, which must not be applied twice (9.4.5).
-    Original(u64),
-}
 
 /// A message whose last part is yet to come.
 enum Partial {
@@ -391,97 +371,4 @@ impl Responder {
         }
         self.violation.clone().map_or(Ok(Stop::Done), |violation| Err(violation.blame(None)))
     }
-}
-
-impl Response {
-    #[inline]
-    fn transmit(
-        &mut self,
-        qp: &Config,
-        shared: &Shared,
-        batch: &mut Batch,
-    ) -> Result<Stop, Violation> {
-        let Self { psn, msn, start, end, .. } = *self;
-        let mtu = qp.attributes.mtu;
-        let bytes = match self.content {
-            Content::Read(range) => grant(qp, shared, range, Access::REMOTE_READ)?.bytes(),
-            Content::Original(_) => (&[][..]).into(),
-        };
-        for next in self.next..end {
-            let payload = bytes.part(next * mtu..bytes.len().min((next + 1) * mtu));
-            let part = Part { first: next == start, last: next + 1 == end };
-            let body = match self.content {
-                Content::Read(_) => Body::Response { part, msn, payload: &[] },
-                Content::Original(original) => Body::AtomicAcknowledge { msn, original },
-            };
-            if !batch.push_with(&Packet::new(qp.attributes.dest_qpn, psn + next, body), &[payload])
-            {
-                return Ok(Stop::BatchFull);
-            }
-            self.next = next + 1;
-        }
-        Ok(Stop::Done)
-    }
-}
-
-#[cold]
-fn invalid(what: impl Display) -> Violation {
-    Violation::new(Status::RemoteInvalidRequest, format_args!("the peer sent {what}"))
-}
-
-fn out_of_order() -> Violation {
-    invalid("the packets of a message in a wrong order")
-}
-
-#[inline]
-fn check_payload(qp: &Config, part: Part, payload: &[u8]) -> Result<(), Violation> {
-    let mtu = qp.attributes.mtu;
-    let len = payload.len();
-    if len == mtu || part.last && len < mtu {
-        return Ok(());
-    }
-    Err(invalid(format_args!("a packet of {len} bytes where this end's path MTU is {mtu}")))
-}
-
-#[inline]
-fn check_length(qp: &Config, len: usize) -> Result<(), Violation> {
-    let longest = qp.attributes.max_message;
-    if len <= longest {
-        return Ok(());
-    }
-    Err(invalid(format_args!("a request for {len} bytes, where the limit is {longest}")))
-}
-
-/// The bytes that the peer names, if both the queue pair and the region allow it that access.
-#[inline]
-fn grant<'a>(
-    qp: &Config,
-    shared: &'a Shared,
-    range: RemoteRange,
-    needed: Access,
-) -> Result<Granted<'a>, Violation> {
-    if !qp.attributes.access.contains(needed) {
-        return Err(invalid(format_args!(
-            "a request that needs {needed}, which is not in this queue pair's qp_access_flags"
-        )));
-    }
-    let range = Sge { address: range.address, len: range.len, key: range.rkey };
-    shared.memory.find(qp.init.domain, range, needed).map_err(|denial| {
-        Violation::new(Status::RemoteAccess, format_args!("in the peer's request, {denial}"))
-    })
-}
-
-fn apply(
-    qp: &Config,
-    shared: &Shared,
-    range: RemoteRange,
-    operation: Atomic,
-) -> Result<u64, Violation> {
-    let address = range.address;
-    let misaligned =
-        || invalid(format_args!("an atomic for {address:#x}, which is not aligned to 8"));
-    if !address.is_multiple_of(8) {
-        return Err(misaligned());
-    }
-    grant(qp, shared, range, Access::REMOTE_ATOMIC)?.apply(operation).ok_or_else(misaligned)
 }

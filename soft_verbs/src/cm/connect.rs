@@ -52,10 +52,12 @@ unsafe fn parameters(
         depth(asked.map(|it| it.responder_resources), entry.responder_resources)?;
     let initiator_depth = depth(asked.map(|it| it.initiator_depth), entry.initiator_depth)?;
     // SAFETY: the caller's promise.
-    let (own, private_data) = unsafe {
-        let data = asked.map(|it| private_data(it.private_data, it.private_data_len, most_data));
-        (qp.as_ref().map(|qp| (qp.qp_num, !qp.srq.is_null())), data.transpose()?)
+    let data = |it: &sys::rdma_conn_param| unsafe {
+        private_data(it.private_data, it.private_data_len, most_data)
     };
+    let private_data = asked.map(data).transpose()?;
+    // SAFETY: the caller's promise.
+    let own = unsafe { qp.as_ref() }.map(|qp| (qp.qp_num, !qp.srq.is_null()));
     let named = asked.map(|it| (it.qp_num, it.srq != 0));
     let (qpn, srq) = own.or(named).ok_or_else(|| refusal!(EINVAL, "there is no queue pair"))?;
     entry.responder_resources = responder_resources;

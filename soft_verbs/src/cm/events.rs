@@ -43,8 +43,7 @@ pub fn establish(id: &Id) -> Outcome {
 /// Gives a request that has come to `listener` its id.
 fn adopt(listener: &Id, child: usize) -> Outcome<*mut Id> {
     // SAFETY: the program does not change these fields of a listener while it takes its events.
-    let (channel, context) =
-        unsafe { ((*listener.raw.get()).channel, (*listener.raw.get()).context) };
+    let sys::rdma_cm_id { channel, context, .. } = unsafe { listener.raw.get().read() };
     listener.with(|entry| {
         if let Phase::Listening(room) = &mut entry.phase {
             *room += 1;
@@ -165,11 +164,10 @@ pub fn complete(id: &Id) -> Outcome {
     release_event(id);
     let mut event = ptr::null_mut();
     // SAFETY: the id's own channel, and a new event, which the id then holds.
-    let (kind, status) = unsafe {
+    let sys::rdma_cm_event { event: kind, status, .. } = unsafe {
         succeeded(rdma_get_cm_event(id.fields().channel.cast(), Some(&mut event)))?;
         id.fields().event = event.cast();
-        let event = &*(*event).raw.get();
-        (event.event, event.status)
+        (*event).raw.get().read()
     };
     match status {
         0 => Ok(()),

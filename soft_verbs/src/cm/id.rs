@@ -82,8 +82,10 @@ impl Id {
             raw.ps = RDMA_PS_TCP;
             raw.qp_type = sys::ibv_qp_type::IBV_QPT_RC;
         };
-        // SAFETY: they are rdma-core's structs.
-        let (raw, path) = unsafe { (Raw::new(fill), Raw::new(|_| ())) };
+        // SAFETY: it is one of rdma-core's structs.
+        let raw = unsafe { Raw::new(fill) };
+        // SAFETY: so is this.
+        let path = unsafe { Raw::new(|_| ()) };
         let mut state = runtime::lock()?;
         let entry = given(state.connections.ids.get_mut(&key))?;
         let origin = Origin::here();
@@ -111,8 +113,8 @@ impl Id {
     }
 
     pub fn qp(&self) -> *mut sys::ibv_qp {
-        // SAFETY: the reference does not outlive this line.
-        unsafe { self.fields() }.qp
+        // SAFETY: the field is written only while the program makes or destroys the queue pair.
+        unsafe { (*self.raw.get()).qp }
     }
 
     pub fn lock(&self) -> Outcome<Guard> {
@@ -133,14 +135,14 @@ impl Id {
         let domain = port.map(|port| shared_domain(port / PROFILE.ports)).transpose()?;
         self.with(|entry| {
             // SAFETY: nothing here makes another reference, and each union's widest member is used.
-            let (raw, path) = unsafe {
+            let raw = unsafe {
                 let raw = self.fields();
                 let addr = &mut raw.route.addr;
                 sockaddr::write(entry.source, &mut addr.src_addr_union.src_storage);
                 if let Some(address) = entry.destination {
                     sockaddr::write(address, &mut addr.dst_addr_union.dst_storage);
                 }
-                (raw, &mut *self.path.get())
+                raw
             };
             if let Some((port, domain)) = port.zip(domain).filter(|_| raw.verbs.is_null()) {
                 raw.verbs = domain.context;
@@ -152,6 +154,8 @@ impl Id {
             let dgid = sys::ibv_gid { raw: gid(flow.to.ip()).octets() };
             raw.route.addr.addr.ibaddr = sys::rdma_ib_addr { sgid, dgid, pkey: DEFAULT_PKEY };
             if entry.mtu > 0 {
+                // SAFETY: the program reads the path only between its calls on the id.
+                let path = unsafe { &mut *self.path.get() };
                 *path = sys::ibv_sa_path_rec {
                     dgid,
                     sgid,

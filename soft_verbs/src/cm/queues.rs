@@ -81,8 +81,10 @@ extern "C" fn rdma_init_qp_attr(
 
 /// Takes the id's queue pair, if it has one, through these states.
 pub fn move_qp(id: &Id, states: &[sys::ibv_qp_state::Type]) -> Outcome {
-    // SAFETY: an id's queue pair is null or alive, and the attributes are only integers.
-    let (qp, mut attr) = unsafe { (object(id.qp()).ok(), zeroed::<sys::ibv_qp_attr>()) };
+    // SAFETY: an id's queue pair is null or alive.
+    let qp = unsafe { object(id.qp()) }.ok();
+    // SAFETY: the attributes are only integers.
+    let mut attr: sys::ibv_qp_attr = unsafe { zeroed() };
     for &state in states.iter().filter(|_| qp.is_some()) {
         attr.qp_state = state;
         let mask = match state {
@@ -214,7 +216,7 @@ unsafe extern "C" fn rdma_create_srq(
     domain: *mut sys::ibv_pd,
     init: Option<&mut sys::ibv_srq_init_attr>,
 ) -> c_int {
-    // SAFETY: nothing here makes another reference to the id, and the domain is its or the program's.
+    // SAFETY: nothing here makes another reference to the id, and the domain is alive.
     or_minus_one("rdma_create_srq", || unsafe {
         let raw = given(id)?.fields();
         require!(!raw.verbs.is_null(), EINVAL, "the id has no device yet");

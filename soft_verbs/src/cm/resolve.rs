@@ -124,9 +124,9 @@ pub unsafe extern "C-unwind" fn rdma_resolve_addr(
 ) -> c_int {
     or_minus_one("rdma_resolve_addr", || {
         // SAFETY: the program's addresses.
-        let (source, destination) =
-            unsafe { (sockaddr::read(source)?, sockaddr::read(destination)?) };
-        let mut peer = given(destination)?;
+        let read = |address| unsafe { sockaddr::read(address) };
+        let source = read(source)?;
+        let mut peer = given(read(destination)?)?;
         if peer.ip().is_unspecified() {
             peer.set_ip(if peer.is_ipv4() {
                 Ipv4Addr::LOCALHOST.into()

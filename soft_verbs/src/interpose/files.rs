@@ -60,13 +60,18 @@ fn make(path: &Path) -> Option<StandIn> {
 }
 
 /// Defines calls that pass their arguments on, with the stand-in for the one named `path`. A
-/// folder's stand-in is used only if `$folders`, since a descriptor of it would list the wrong names.
-/// Some are cancellation points, and so may unwind.
+/// folder's stand-in is used only if `$folders`, since a descriptor of it would list the wrong
+/// names. Some are cancellation points, and so may unwind.
 macro_rules! redirect {
-    (folders: $folders:literal, $($name:ident($($before:ident: $early:ty,)* ; $($after:ident: $late:ty),*) -> $result:ty;)*) => {$(
+    (folders: $folders:literal, $(
+        $name:ident($($before:ident: $early:ty,)* ; $($after:ident: $late:ty),*) -> $result:ty;
+    )*) => {$(
         #[unsafe(no_mangle)]
-        unsafe extern "C-unwind" fn $name($($before: $early,)* path: *const c_char, $($after: $late),*) -> $result {
-            type Next = unsafe extern "C-unwind" fn($($early,)* *const c_char, $($late),*) -> $result;
+        unsafe extern "C-unwind" fn $name(
+            $($before: $early,)* path: *const c_char, $($after: $late),*
+        ) -> $result {
+            type Next =
+                unsafe extern "C-unwind" fn($($early,)* *const c_char, $($late),*) -> $result;
             // SAFETY: the hidden function has this signature, and gets the program's arguments.
             unsafe {
                 let found = stand_in(path).filter(|it| $folders || it.names.is_none());
@@ -157,7 +162,8 @@ macro_rules! reader {
         unsafe extern "C" fn $name(folder: *mut c_void) -> *mut c_void {
             type Next = unsafe extern "C" fn(*mut c_void) -> *mut c_void;
             // SAFETY: the hidden function has this signature, and gets the program's argument.
-            read(folder).unwrap_or_else(|| unsafe { transmute::<*mut c_void, Next>(next!($name))(folder) })
+            let pass_on = || unsafe { transmute::<*mut c_void, Next>(next!($name))(folder) };
+            read(folder).unwrap_or_else(pass_on)
         }
     )*};
 }

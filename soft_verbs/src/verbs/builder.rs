@@ -126,9 +126,10 @@ unsafe extern "C" fn complete(qp: Qp) -> c_int {
 ///
 /// `qp` must be a queue pair for which this thread has called `start`.
 unsafe fn edit(qp: Qp, change: impl FnOnce(&QueuePair, &mut Vec<SendRequest>) -> Outcome) {
-    // SAFETY: the caller's promise, by which this thread holds the mutex.
-    let (qp, built) =
-        unsafe { (&*qp.cast::<QueuePair>(), &mut *(*qp.cast::<QueuePair>()).built.get()) };
+    // SAFETY: the caller's promise.
+    let qp = unsafe { &*qp.cast::<QueuePair>() };
+    // SAFETY: by that promise this thread holds the mutex.
+    let built = unsafe { &mut *qp.built.get() };
     if let Ok(requests) = built
         && let Err(refusal) = change(qp, requests)
     {

@@ -225,6 +225,20 @@ pub unsafe extern "C" fn query_port(
     })
 }
 
+/// In units of 100 Mbit/s.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_query_port_speed(
+    context: *mut sys::ibv_context,
+    number: u32,
+    speed: Option<&mut u64>,
+) -> c_int {
+    or_errno("ibv_query_port_speed", || {
+        // SAFETY: the program's context.
+        unsafe { Context::of(context) }?.owner.port(number)?;
+        given(speed).map(|speed| *speed = 250)
+    })
+}
+
 pub fn check_gid_index(index: i64) -> Outcome {
     require!(index == 0, EINVAL, "there is no GID at index {index}; a port has one, at 0");
     Ok(())

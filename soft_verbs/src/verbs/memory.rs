@@ -43,8 +43,8 @@ fn populate(start: *mut c_void, len: usize, is_written: bool) -> bool {
     let first = start.wrapping_byte_sub(offset);
     let Some(len) = len.checked_add(offset) else { return false };
     let advice = if is_written { libc::MADV_POPULATE_WRITE } else { libc::MADV_POPULATE_READ };
-    // SAFETY: neither call changes any byte. Before Linux 5.14 the advice is unknown, which an empty
-    // range shows, and then only the mapping can be checked.
+    // SAFETY: neither call changes any byte. Before Linux 5.14 the advice is unknown, which an
+    // empty range shows, and then only the mapping can be checked.
     unsafe {
         match libc::madvise(first, 0, advice) {
             0 => libc::madvise(first, len, advice) == 0,
@@ -169,12 +169,10 @@ unsafe extern "C" fn ibv_rereg_mr(
         let region = given(region)?;
         let is_known = changes & !Change::IBV_REREG_MR_FLAGS_SUPPORTED.0 == 0;
         require!(is_known && changes != 0, EINVAL, "the flags {changes:#x} name no change");
-        // SAFETY: the program does not use a region during this call, and its domain outlives it.
-        let (raw, old_domain) = unsafe {
-            let raw = &mut *region.raw.get();
-            let old_domain = object::<Domain>(raw.pd)?;
-            (raw, old_domain)
-        };
+        // SAFETY: the program does not use a region during this call.
+        let raw = unsafe { &mut *region.raw.get() };
+        // SAFETY: a region's domain outlives it.
+        let old_domain = unsafe { object::<Domain>(raw.pd) }?;
         let domain = if has(Change::IBV_REREG_MR_CHANGE_PD) { given(domain)? } else { old_domain };
         require!(domain.context == raw.context, EINVAL, "the domain is of another context");
         let access = if has(Change::IBV_REREG_MR_CHANGE_ACCESS) { access } else { region.access };

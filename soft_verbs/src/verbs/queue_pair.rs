@@ -50,11 +50,11 @@ pub unsafe fn create(
     );
     let no_queue = |_| refusal!(EINVAL, "a queue pair needs both its completion queues");
     // SAFETY: the caller's promise.
-    let (send_cq, recv_cq, srq) = unsafe {
-        let send_cq = object::<CompletionQueue>(init.send_cq).map_err(no_queue)?;
-        let recv_cq = object::<CompletionQueue>(init.recv_cq).map_err(no_queue)?;
-        (send_cq, recv_cq, object::<SharedReceiveQueue>(init.srq).ok())
-    };
+    let cq = |pointer| unsafe { object::<CompletionQueue>(pointer) }.map_err(no_queue);
+    let send_cq = cq(init.send_cq)?;
+    let recv_cq = cq(init.recv_cq)?;
+    // SAFETY: the caller's promise.
+    let srq = unsafe { object::<SharedReceiveQueue>(init.srq) }.ok();
     let owner = &domain.member.owner;
     for queue in [&send_cq.member, &recv_cq.member].into_iter().chain(srq.map(|it| &it.member)) {
         require!(Arc::ptr_eq(&queue.owner, owner), EINVAL, "a queue is of another context");

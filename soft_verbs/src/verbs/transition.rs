@@ -1,4 +1,5 @@
-//! A queue pair's attributes, and which of them each change of state needs and allows (IBA 11.2.4.2).
+//! A queue pair's attributes, and which of them each change of state needs and allows, as in
+//! section 11.2.4.2 of the InfiniBand Architecture Specification.
 
 use std::ffi::c_int;
 use std::sync::PoisonError;

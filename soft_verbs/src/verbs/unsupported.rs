@@ -32,7 +32,6 @@ refuse!(or_errno -> c_int {
     ibv_detach_mcast: "multicast",
     ibv_query_ece: "enhanced connection establishment",
     ibv_set_ece: "enhanced connection establishment",
-    ibv_query_port_speed: "speed but that of ibv_query_port",
     _ibv_query_comp_cntr_caps: "completion counters",
     ibv_resolve_eth_l2_from_gid: "Ethernet addresses",
 });
