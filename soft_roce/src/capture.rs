@@ -1,6 +1,7 @@
 //! Writes packets to a pcap file. A socket does not show their IP and UDP headers, so those are
 //! rebuilt.
 
+use std::fmt::Display;
 use std::fs::{File, OpenOptions, Permissions};
 use std::io::{self, BufWriter};
 use std::net::IpAddr;
@@ -29,19 +30,28 @@ pub struct Capture {
 }
 
 impl Capture {
-    /// Rank or process 3 writes `run.pcap` as `run.3.pcap`. It holds the data, so only its
-    /// owner may read it.
-    pub fn create(path: &Path, number: usize) -> Result<Self> {
+    /// Process 7 writes `run.pcap` as `run.7.pcap`, and after an `exec` as `run.7-2.pcap`.
+    pub fn create_for_process(path: &Path) -> Result<Self> {
+        let process = std::process::id();
+        let mut label = process.to_string();
+        for count in 2u32.. {
+            if !labelled(path, &label).exists() {
+                break;
+            }
+            label = format!("{process}-{count}");
+        }
+        Self::create(path, label)
+    }
+
+    /// Rank 3 writes `run.pcap` as `run.3.pcap`. It holds the data, so only its owner may read it.
+    pub fn create(path: &Path, label: impl Display) -> Result<Self> {
         let is_file = !path.is_dir();
         ensure!(
             is_file,
             InvalidArgument,
             "{SOFT_ROCE_PCAP} is a folder; name a file, such as run.pcap"
         );
-        let mut name = path.file_stem().unwrap_or_default().to_owned();
-        name.push(format!(".{number}."));
-        name.push(path.extension().unwrap_or("pcap".as_ref()));
-        let path = path.with_file_name(name);
+        let path = labelled(path, label);
         let open = || {
             check_file_size(FILE_HEADER)?;
             let mut options = OpenOptions::new();
@@ -49,7 +59,8 @@ impl Capture {
             // A file that existed already may have had a wider mode.
             file.set_permissions(Permissions::from_mode(0o600))?;
             let header = PcapHeader { datalink: DataLink::RAW, ..Default::default() };
-            PcapWriter::with_header(BufWriter::new(file), header).map_err(io::Error::other)
+            let writer = PcapWriter::with_header(BufWriter::new(file), header);
+            writer.and_then(|mut it| it.flush().map(|()| it)).map_err(io::Error::other)
         };
         let writer = open().map_err(|cause| unwritable(&path, explain_open(cause)))?;
         Ok(Self { path, writer, len: FILE_HEADER })
@@ -91,6 +102,13 @@ impl Capture {
         }
         self.writer.flush().map_err(io::Error::other)
     }
+}
+
+fn labelled(path: &Path, label: impl Display) -> PathBuf {
+    let mut name = path.file_stem().unwrap_or_default().to_owned();
+    name.push(format!(".{label}."));
+    name.push(path.extension().unwrap_or("pcap".as_ref()));
+    path.with_file_name(name)
 }
 
 fn unwritable(path: &Path, cause: io::Error) -> Error {

@@ -261,7 +261,7 @@ pub fn check_management(bytes: &[u8]) -> bool {
     manager.connect(FLOW, request());
     let mut is_accepted = true;
     for message in bytes.chunks(256) {
-        is_accepted &= manager.handle(FLOW, message);
+        is_accepted &= manager.handle(FLOW, false, message);
         while let Some((id, event)) = manager.events.pop_front() {
             match event {
                 CmEvent::Requested(_, request) => manager.accept(id, request.parameters),

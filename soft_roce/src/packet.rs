@@ -223,6 +223,9 @@ pub struct Packet<'a> {
     pub psn: Psn,
     /// The AckReq bit.
     pub wants_ack: bool,
+    /// The seven reserved bits after that, which a NIC sends as 0 and ignores. In a READ or an
+    /// atomic for a device like ours, they count the others that its sender has outstanding.
+    pub outstanding: u8,
     /// The SE bit, which asks for a completion event at the receiver.
     pub solicited: bool,
     pub body: Body<'a>,
@@ -384,7 +387,7 @@ impl<'a> Packet<'a> {
     /// One that asks for neither an acknowledgement nor an event.
     #[inline]
     pub fn new(dest_qpn: u32, psn: Psn, body: Body<'a>) -> Self {
-        Self { dest_qpn, psn, wants_ack: false, solicited: false, body }
+        Self { dest_qpn, psn, wants_ack: false, outstanding: 0, solicited: false, body }
     }
 
     /// `None` if it is malformed, or is of another service, version or partition.
@@ -404,8 +407,9 @@ impl<'a> Packet<'a> {
         let body = Body::parse(opcode, rest)?;
         let psn = Psn::new(sequence);
         let wants_ack = sequence >> 31 == 1;
+        let outstanding = (sequence >> 24) as u8 & 0x7f;
         let solicited = flags >> 7 == 1;
-        rest.is_empty().then_some(Self { dest_qpn, psn, wants_ack, solicited, body })
+        rest.is_empty().then_some(Self { dest_qpn, psn, wants_ack, outstanding, solicited, body })
     }
 
     #[inline]
@@ -444,7 +448,7 @@ impl<'a> Packet<'a> {
         let base = [
             u32::from(opcode) << 24 | flags << 16 | u32::from(PARTITION),
             self.dest_qpn,
-            u32::from(self.wants_ack) << 31 | self.psn.0,
+            u32::from(self.wants_ack) << 31 | u32::from(self.outstanding & 0x7f) << 24 | self.psn.0,
         ];
         for word in base.iter().chain(&extension) {
             out.extend_from_slice(&word.to_be_bytes());

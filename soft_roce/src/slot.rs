@@ -17,6 +17,13 @@ const QPN_MARK: u32 = 1 << 23;
 /// The most queue pairs in one process.
 pub const MAX_QUEUE_PAIRS: usize = 1 << QPN_BITS;
 
+/// A random number of `range`. A generator's state would be inherited by forked children, which
+/// would then all pick the same.
+pub fn random_in(range: Range<u32>) -> u32 {
+    let random = getrandom::u32().unwrap_or_else(|_| std::process::id());
+    range.start + random % (range.end - range.start)
+}
+
 /// One process's share of the host's numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Slot(u16);
@@ -24,7 +31,7 @@ pub struct Slot(u16);
 impl Slot {
     /// All of them, from a random one, so that a new process does not get an old one's packets.
     pub fn all() -> impl Iterator<Item = Self> {
-        let start = fastrand::u16(..COUNT);
+        let start = random_in(0..COUNT.into()) as u16;
         (0..COUNT).map(move |step| Self((start + step) % COUNT))
     }
 

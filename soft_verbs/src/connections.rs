@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use rdma_mummy_sys::rdma_cm_event_type::*;
-use tensorlane_soft_roce::Flow;
 use tensorlane_soft_roce::adapter::Adapter;
 use tensorlane_soft_roce::cm::{CONSUMER_REJECT, CmEvent, INVALID_SERVICE, Parameters, Request};
+use tensorlane_soft_roce::{Flow, random_in};
 
 use crate::channel::Channel;
 use crate::profile::explain;
@@ -56,6 +56,9 @@ pub struct IdState {
     pub flow: Option<Flow>,
     /// What the adapter gave when `source` was bound.
     pub service: Option<usize>,
+    /// The options `RDMA_OPTION_ID_AFONLY` and `RDMA_OPTION_ID_REUSEADDR`.
+    pub is_one_family: bool,
+    pub reuses_address: bool,
     pub mtu: usize,
     pub traffic_class: u8,
     pub ack_timeout: u8,
@@ -78,11 +81,13 @@ impl IdState {
             port: None,
             flow: None,
             service: None,
+            is_one_family: false,
+            reuses_address: false,
             mtu: 0,
             traffic_class: 0,
             ack_timeout: ACK_TIMEOUT,
             retry_count: 0,
-            psn: fastrand::u32(..1 << 24),
+            psn: random_in(0..1 << 24),
             responder_resources: 0,
             initiator_depth: 0,
             peer: None,
@@ -96,11 +101,18 @@ impl IdState {
         self.peer = Some(peer.clone());
     }
 
-    fn listens_at(&self, address: SocketAddr) -> bool {
-        let ip = self.source.ip();
-        matches!(self.phase, Phase::Listening(_))
-            && self.source.port() == address.port()
-            && (ip.is_unspecified() || ip.to_canonical() == address.ip().to_canonical())
+    /// `None` unless it listens at `address`. Of several that do, the lowest takes the request.
+    fn listens_at(&self, address: SocketAddr) -> Option<u8> {
+        let own = self.source.ip().to_canonical();
+        let asked = address.ip().to_canonical();
+        let is_same_family = own.is_ipv4() == asked.is_ipv4();
+        let distance = match own.is_unspecified() {
+            false => (own == asked).then_some(0)?,
+            true if is_same_family => 1,
+            true => (!self.is_one_family).then_some(2)?,
+        };
+        let is_listening = matches!(self.phase, Phase::Listening(_));
+        (is_listening && self.source.port() == address.port()).then_some(distance)
     }
 }
 
@@ -156,7 +168,8 @@ impl Connections {
         let Some(id) = self.ids.get_mut(&key) else { return };
         let notice = match event {
             CmEvent::Requested(..) => return,
-            CmEvent::Replied(parameters) => {
+            CmEvent::Replied(flow, parameters) => {
+                id.flow = Some(flow);
                 id.learn(&parameters);
                 Notice { parameters, ..Notice::new(RDMA_CM_EVENT_CONNECT_RESPONSE, 0) }
             }
@@ -186,10 +199,11 @@ impl Connections {
         request: Request,
     ) {
         let Request { source, destination, mtu, ack_timeout, retry_count, .. } = request;
-        let listener = self.ids.iter_mut().find(|(_, id)| id.listens_at(destination));
+        let listeners = self.ids.iter_mut().filter(|(_, id)| id.listens_at(destination).is_some());
+        let listener = listeners.min_by_key(|(_, id)| id.listens_at(destination));
+        let is_full = listener.is_some();
         let Some((&key, IdState { phase: Phase::Listening(room @ 1..), channel, .. })) = listener
         else {
-            let is_full = self.ids.values().any(|id| id.listens_at(destination));
             if is_full {
                 explain(format_args!("{source} is rejected: the backlog at {destination} is full"));
             }

@@ -124,8 +124,8 @@ impl Membership {
     }
 
     /// As `lock`, for destroying the object. `None` if the adapter has nothing left of it.
-    pub fn lock_if_live(&self) -> Option<Guard> {
-        self.lock().ok()
+    pub fn lock_if_live(&self) -> Outcome<Option<Guard>> {
+        self.check().ok().map(|()| runtime::lock()).transpose()
     }
 }
 

@@ -1,11 +1,12 @@
 //! The process's one adapter and its lock. The adapter is opened on first use, and closed with the
 //! last context, so that a program which has closed its device is left no thread or descriptor.
 
+use std::cell::Cell;
 use std::ffi::c_int;
 use std::ops::{Deref, DerefMut};
 use std::ptr;
 use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, TryLockError};
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -16,7 +17,7 @@ use tensorlane_soft_roce::adapter::Adapter;
 use tensorlane_soft_roce::engine::Counters;
 
 use crate::profile::{PROFILE, say};
-use crate::refusal::{Outcome, Refusal};
+use crate::refusal::{Outcome, Refusal, refusal};
 use crate::service::Service;
 use crate::state::{RtrFaults, State};
 
@@ -69,7 +70,29 @@ impl Drop for Uncancellable {
 /// The lock. Outside this module, the adapter is open while it is held.
 pub struct Guard {
     guarded: MutexGuard<'static, Guarded>,
-    uncancellable: Uncancellable,
+    entered: Entered,
+}
+
+thread_local!(static IS_INSIDE: Cell<bool> = const { Cell::new(false) });
+
+/// Marks a thread that holds the lock or waits for it. A signal handler that interrupts it and
+/// makes a verbs call is refused, and does not wait for ever.
+struct Entered {
+    _uncancellable: Uncancellable,
+}
+
+impl Entered {
+    #[inline]
+    fn new() -> Option<Self> {
+        (!IS_INSIDE.replace(true)).then(|| Self { _uncancellable: Uncancellable::new() })
+    }
+}
+
+impl Drop for Entered {
+    #[inline]
+    fn drop(&mut self) {
+        IS_INSIDE.set(false);
+    }
 }
 
 impl Deref for Guard {
@@ -95,7 +118,7 @@ impl Guard {
         let Some((mut state, thread)) = self.guarded.open.take_if(is_done) else { return };
         send_last_packets(&mut state);
         self.guarded.kept = Some((state.adapter.machine.shared.counters, state.rtr_faults.clone()));
-        let Self { guarded, uncancellable: _uncancellable } = self;
+        let Self { guarded, entered: _entered } = self;
         drop(guarded);
         state.bell.ring();
         // The thread uses the adapter's descriptors, so it ends first. It cannot have panicked.
@@ -106,7 +129,8 @@ impl Guard {
 /// Locks the adapter, and opens it if it is closed.
 #[inline]
 pub fn lock() -> Outcome<Guard> {
-    let mut guard = current().unwrap_or_else(install).lock();
+    let interrupted = || refusal!(EDEADLK, "a signal handler has interrupted another verbs call");
+    let mut guard = current().unwrap_or_else(install).lock().ok_or_else(interrupted)?;
     if guard.guarded.open.is_none() {
         open(&mut guard.guarded).map_err(|error| {
             say(format_args!("cannot open the device: {error}"));
@@ -117,12 +141,12 @@ pub fn lock() -> Outcome<Guard> {
 }
 
 pub fn lock_if_open() -> Option<Guard> {
-    current().map(Runtime::lock).filter(|guard| guard.guarded.open.is_some())
+    current()?.lock().filter(|guard| guard.guarded.open.is_some())
 }
 
 /// This process's totals.
 pub fn counters() -> Counters {
-    current().map(|runtime| runtime.lock().guarded.counters()).unwrap_or_default()
+    current().and_then(Runtime::lock).map(|it| it.guarded.counters()).unwrap_or_default()
 }
 
 #[inline]
@@ -168,7 +192,7 @@ fn open(guarded: &mut Guarded) -> Result<()> {
 extern "C" fn serve(bell: &Arc<Bell>) {
     let mut service = Service::default();
     while let Some(mut state) = lock_if_open().filter(|state| Arc::ptr_eq(&state.bell, bell)) {
-        let pause = service.step(&mut state);
+        let Some(pause) = service.step(&mut state) else { return };
         drop(state);
         // SAFETY: the adapter is dropped only once this thread has ended.
         unsafe { pause.wait(bell) };
@@ -177,8 +201,8 @@ extern "C" fn serve(bell: &Arc<Bell>) {
 
 impl Runtime {
     #[inline]
-    fn lock(&'static self) -> Guard {
-        let uncancellable = Uncancellable::new();
+    fn lock(&'static self) -> Option<Guard> {
+        let entered = Entered::new()?;
         if self.waiting.load(Ordering::Relaxed) > 0 {
             thread::yield_now();
         }
@@ -190,7 +214,7 @@ impl Runtime {
                 self.waiting.fetch_sub(1, Ordering::Relaxed);
                 guarded
             });
-        Guard { guarded, uncancellable }
+        Some(Guard { guarded, entered })
     }
 }
 
@@ -211,19 +235,9 @@ fn send_last_packets(state: &mut State) {
 }
 
 extern "C" fn at_exit() {
-    let Some(runtime) = current() else { return };
-    let _uncancellable = Uncancellable::new();
-    let start = Instant::now();
-    // A signal handler may be exiting from a thread that holds the lock.
-    runtime.waiting.fetch_add(1, Ordering::Relaxed);
-    let guarded = loop {
-        match runtime.guarded.try_lock() {
-            Err(TryLockError::WouldBlock) if start.elapsed() < LINGER => thread::yield_now(),
-            outcome => break outcome,
-        }
+    let Some(Guard { mut guarded, entered: _entered }) = current().and_then(Runtime::lock) else {
+        return;
     };
-    runtime.waiting.fetch_sub(1, Ordering::Relaxed);
-    let Ok(mut guarded) = guarded else { return };
     guarded.open.iter_mut().for_each(|(state, _)| send_last_packets(state));
     if PROFILE.prints_counters {
         say(format_args!("process {}: {}", std::process::id(), guarded.counters()));

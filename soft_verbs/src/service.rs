@@ -24,14 +24,16 @@ const VIGIL: Duration = Duration::from_millis(50);
 const SPIN: Duration = Duration::from_micros(100);
 /// For this long after any traffic its sleeps are short, so that a new timer need not wake it.
 const RECENT: Duration = Duration::from_millis(20);
+/// How often it looks for packets that a socket has lost, and for the end of the program.
+const LOOK: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
 pub struct Service {
     /// When it last had packets to receive or to send.
     busy_at: Duration,
     vigil_until: Duration,
-    /// When it next looks for packets that were lost at a socket.
     look_at: Duration,
+    has_overflowed: bool,
 }
 
 /// What the thread does, without the lock, before its next step.
@@ -43,15 +45,22 @@ pub enum Pause {
 }
 
 impl Service {
-    pub fn step(&mut self, state: &mut State) -> Pause {
+    /// `None` if the thread is to end, so that it does not keep the process alive.
+    pub fn step(&mut self, state: &mut State) -> Option<Pause> {
         let has_napped = matches!(state.sleep.take(), Some(Sleep::Nap));
         let now = state.adapter.read_clock();
-        self.explain_overflow(state, now);
+        if self.look_at <= now {
+            self.look_at = now + LOOK;
+            self.explain_overflow(state);
+            if is_last_thread() {
+                return None;
+            }
+        }
         let is_polled = now - state.polled_at < POLLING;
         let mut queues = state.adapter.machine.shared.completion_queues.iter();
         if is_polled && self.vigil_until <= now && !queues.any(|(_, cq)| cq.is_armed()) {
             state.sleep = Some(Sleep::Nap);
-            return Pause::Sleep(NAP, None);
+            return Some(Pause::Sleep(NAP, None));
         }
         let has_received = state.adapter.receive(true);
         if has_received && has_napped {
@@ -59,31 +68,31 @@ impl Service {
         }
         if state.flush() || has_received {
             self.busy_at = now;
-            return Pause::None;
+            return Some(Pause::None);
         }
         if now - self.busy_at < SPIN && now - state.called_at > NAP {
-            return Pause::Yield;
+            return Some(Pause::Yield);
         }
         let is_recent = now - self.busy_at.max(state.called_at) < RECENT;
         let left = state.adapter.deadline().saturating_sub(now);
         let time = if is_recent { left.min(2 * NAP) } else { left };
         state.sleep = Some(Sleep::Watch { until: now + time });
-        Pause::Sleep(time, Some(state.adapter.as_fd().as_raw_fd()))
+        Some(Pause::Sleep(time, Some(state.adapter.as_fd().as_raw_fd())))
     }
 
     /// Datagrams are not sent again, so their loss can leave a program waiting for ever.
-    fn explain_overflow(&mut self, state: &State, now: Duration) {
-        if !PROFILE.explains || now < self.look_at {
-            return;
-        }
-        self.look_at = now + Duration::from_millis(100);
-        if state.adapter.has_overflowed() {
-            say(
-                "packets were lost at a full socket; if they were datagrams, raise net.core.rmem_max",
-            );
-            self.look_at = Duration::MAX;
+    fn explain_overflow(&mut self, state: &State) {
+        if PROFILE.explains && !self.has_overflowed && state.adapter.has_overflowed() {
+            self.has_overflowed = true;
+            say("a full socket has lost packets; for datagrams, raise net.core.rmem_max");
         }
     }
+}
+
+/// Whether the program's own threads have all ended, by `pthread_exit`. The main one stays listed.
+fn is_last_thread() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    status.contains("\nState:\tZ") && status.contains("\nThreads:\t2\n")
 }
 
 impl Pause {

@@ -45,16 +45,55 @@ static struct rdma_cm_id *new_listener(void) {
     return id;
 }
 
-static struct rdma_cm_id *ask(uint16_t port) {
+static struct rdma_cm_id *ask_at(const char *ip, uint16_t port) {
     struct rdma_cm_id *id = new_id();
     struct rdma_conn_param param = {"hello", 6, .responder_resources = 2, .initiator_depth = 3, .retry_count = 7};
-    CHECK(rdma_resolve_addr(id, NULL, address("127.0.0.1", port), 1000) == 0);
+    CHECK(rdma_resolve_addr(id, NULL, address(ip, port), 1000) == 0);
     expect(id->channel, RDMA_CM_EVENT_ADDR_RESOLVED);
     CHECK(rdma_resolve_route(id, 1000) == 0);
     expect(id->channel, RDMA_CM_EVENT_ROUTE_RESOLVED);
     give_qp(id);
     CHECK(rdma_connect(id, &param) == 0);
     return id;
+}
+
+static struct rdma_cm_id *ask(uint16_t port) {
+    return ask_at("127.0.0.1", port);
+}
+
+/* Debian gives the host's name this address. */
+CASE(a_listener_is_reached_at_any_address_of_its_host) {
+    struct rdma_cm_id *listener = new_listener();
+    struct rdma_cm_id *client = ask_at("127.0.1.1", rdma_get_src_port(listener));
+    struct rdma_cm_id *server = expect(listener->channel, RDMA_CM_EVENT_CONNECT_REQUEST)->id;
+    struct ibv_wc wc;
+    give_qp(server);
+    CHECK(rdma_accept(server, NULL) == 0);
+    expect(client->channel, RDMA_CM_EVENT_ESTABLISHED);
+    expect(listener->channel, RDMA_CM_EVENT_ESTABLISHED);
+    CHECK(rdma_post_writev(client, NULL, NULL, 0, IBV_SEND_SIGNALED, 0, 0) == 0);
+    CHECK(rdma_get_send_comp(client, &wc) == 1 && wc.status == IBV_WC_SUCCESS);
+}
+
+static struct rdma_cm_id *new_id_with(int option) {
+    struct rdma_cm_id *id = new_id();
+    CHECK(rdma_set_option(id, RDMA_OPTION_ID, option, &(int){1}, sizeof(int)) == 0);
+    return id;
+}
+
+CASE(options_let_ids_share_a_port) {
+    struct rdma_cm_id *listener = new_listener();
+    struct sockaddr_in6 six = {.sin6_family = AF_INET6, .sin6_port = rdma_get_src_port(listener)};
+    CHECK(rdma_bind_addr(new_id(), (struct sockaddr *)&six) == -1 && errno == EADDRINUSE);
+    struct rdma_cm_id *other = new_id_with(RDMA_OPTION_ID_AFONLY);
+    CHECK(rdma_bind_addr(other, (struct sockaddr *)&six) == 0 && rdma_listen(other, 0) == 0);
+    ask(six.sin6_port);
+    expect(listener->channel, RDMA_CM_EVENT_CONNECT_REQUEST);
+
+    struct rdma_cm_id *first = new_id_with(RDMA_OPTION_ID_REUSEADDR);
+    struct rdma_cm_id *second = new_id_with(RDMA_OPTION_ID_REUSEADDR);
+    CHECK(rdma_bind_addr(first, address("0.0.0.0", 7)) == 0 && rdma_bind_addr(second, address("0.0.0.0", 7)) == 0);
+    CHECK(rdma_listen(first, 0) == 0 && rdma_listen(second, 0) == -1 && errno == EADDRINUSE);
 }
 
 CASE(a_connection_carries_its_parameters_both_ways) {

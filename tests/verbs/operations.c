@@ -3,6 +3,7 @@
 
 #include <arpa/inet.h>
 #include <fcntl.h>
+#include <pthread.h>
 
 CASE(scatter_lists_and_immediate_data) {
     struct end a, b;
@@ -58,6 +59,38 @@ CASE(atomics) {
     CHECK(outcome(&a, swap) == IBV_WC_SUCCESS && *seen == 0x0102030405060709 && *word == *seen);
     swap.wr.atomic.compare_add = *word;
     CHECK(outcome(&a, swap) == IBV_WC_SUCCESS && *seen == 0x0102030405060709 && *word == 9);
+}
+
+static void *watch(void *argument) {
+    volatile uint64_t *word = argument;
+    for (uint64_t seen = 0; seen != 1;) {
+        seen = *word;
+        CHECK(seen <= 1 || seen == UINT64_MAX);
+    }
+    return NULL;
+}
+
+CASE(a_written_word_is_never_seen_in_pieces) {
+    struct end a, b;
+    pthread_t watcher;
+    new_pair(&a, &b);
+    CHECK(pthread_create(&watcher, NULL, watch, b.bytes) == 0);
+    struct ibv_sge sge = entry(a.mr, 0, 8);
+    for (int left = 20000; left >= 0; left--) {
+        *(uint64_t *)a.bytes = left ? -(uint64_t)(left % 2) : 1;
+        CHECK(outcome(&a, request(IBV_WR_RDMA_WRITE, &sge, b.mr)) == IBV_WC_SUCCESS);
+    }
+    CHECK(pthread_join(watcher, NULL) == 0);
+    fill(a.bytes, 100);
+    for (int offset = 0; offset < 8; offset++) {
+        for (sge.length = 1; sge.length < 26; sge.length++) {
+            struct ibv_send_wr wr = request(IBV_WR_RDMA_WRITE, &sge, b.mr);
+            memset(b.bytes, 0, 100);
+            wr.wr.rdma.remote_addr += 8 + offset;
+            CHECK(outcome(&a, wr) == IBV_WC_SUCCESS && !memcmp(b.bytes + 8 + offset, a.bytes, sge.length));
+            CHECK(is_zero(b.bytes, 8 + offset) && is_zero(b.bytes + 8 + offset + sge.length, 16));
+        }
+    }
 }
 
 CASE(empty_and_inline_messages_need_no_keys) {

@@ -6,6 +6,7 @@
 #include <pthread.h>
 #include <signal.h>
 #include <sys/resource.h>
+#include <sys/time.h>
 #include <sys/wait.h>
 
 static struct rusage usage(void) {
@@ -39,6 +40,18 @@ CASE(a_forked_child_has_a_device_of_its_own) {
     CHECK(wait(&status) > 0 && status == 0 && outcome(&a, wr) == IBV_WC_SUCCESS);
 }
 
+CASE(forked_children_do_not_repeat_each_others_numbers) {
+    uint32_t numbers[3];
+    int pipe_ends[2];
+    new_end(IBV_QPT_RC);
+    CHECK(pipe(pipe_ends) == 0);
+    for (int i = 0; i < 3; i++) {
+        if (fork() == 0) _exit(write(pipe_ends[1], &new_end(IBV_QPT_RC).qp->qp_num, 4) != 4);
+        CHECK(read(pipe_ends[0], &numbers[i], 4) == 4 && wait(NULL) > 0);
+    }
+    CHECK(numbers[0] != numbers[1] || numbers[1] != numbers[2]);
+}
+
 CASE(signals_are_left_to_the_program) {
     sigset_t set;
     int taken;
@@ -48,6 +61,29 @@ CASE(signals_are_left_to_the_program) {
     CHECK(sigprocmask(SIG_BLOCK, &set, NULL) == 0 && kill(getpid(), SIGTERM) == 0);
     usleep(10000);
     CHECK(sigwait(&set, &taken) == 0 && taken == SIGTERM);
+}
+
+CASE(the_device_does_not_keep_a_process_alive) {
+    int status;
+    if (fork() == 0) {
+        new_end(IBV_QPT_RC);
+        pthread_exit(NULL);
+    }
+    CHECK(wait(&status) > 0 && status == 0);
+}
+
+static struct end interrupted;
+static volatile sig_atomic_t is_refused;
+
+static void query(int signal) {
+    is_refused |= ibv_query_port(interrupted.context, 1, &(struct ibv_port_attr){0}) == EDEADLK;
+}
+
+CASE(a_call_from_a_signal_handler_is_refused_and_does_not_hang) {
+    interrupted = new_end(IBV_QPT_RC);
+    signal(SIGPROF, query);
+    CHECK(setitimer(ITIMER_PROF, &(struct itimerval){{0, 1000}, {0, 1000}}, NULL) == 0);
+    while (!is_refused) CHECK(ibv_poll_cq(interrupted.cq, 1, &(struct ibv_wc){0}) == 0);
 }
 
 static void *poll_then_wait(void *argument) {

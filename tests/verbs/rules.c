@@ -129,6 +129,20 @@ CASE(more_reads_than_the_peer_serves) {
     }
 }
 
+CASE(a_receive_that_an_overrun_loses_keeps_no_place) {
+    struct end a = new_end(IBV_QPT_RC);
+    struct end b = open_end();
+    CHECK(b.cq = ibv_create_cq(b.context, 1, NULL, NULL, 0));
+    struct ibv_qp_init_attr init = usual_init(&b, IBV_QPT_RC);
+    CHECK(init.srq = ibv_create_srq(b.pd, &(struct ibv_srq_init_attr){.attr = {2, 1}}));
+    add_qp(&b, init);
+    connect_ends(&a, &b);
+    for (int i = 0; i < 2; i++)
+        CHECK(post_receive(&b, i, entry(b.mr, 0, 8)) == 0 && post(&a, request(IBV_WR_SEND, NULL, NULL)) == 0);
+    CHECK(next_event(b.context).event_type == IBV_EVENT_CQ_ERR && set_state(&b, IBV_QPS_RESET) == 0);
+    for (int i = 0; i < 3; i++) CHECK(post_receive(&b, i, entry(b.mr, 0, 8)) == (i < 2 ? 0 : ENOMEM));
+}
+
 CASE(queue_depths) {
     struct end a, b;
     new_pair(&a, &b);

@@ -18,7 +18,7 @@ use tensorlane_base::settings::Faults;
 
 pub use self::layout::Layout;
 pub use self::network::Port;
-use self::network::{Network, Source};
+use self::network::{Arrived, Network, Source};
 pub use self::profile::{Failures, GidChange, Limits, MAX_PORTS, Outage, Profile};
 use crate::capture::Capture;
 use crate::cm::Manager;
@@ -27,7 +27,7 @@ use crate::faults::Injector;
 use crate::icrc::Flow;
 use crate::interface::Interface;
 use crate::packet::PORT;
-use crate::slot::Slot;
+use crate::slot::{Slot, random_in};
 use crate::transmitter::Transmitter;
 
 /// What its devices give as their vendor: a locally administered OUI.
@@ -80,13 +80,12 @@ impl Adapter {
         let network = Network::open(profile.lay_out(&all)?, &all, profile.mtu)?;
         let faults = profile.faults.map(|faults| Faults { seed: profile.seed, ..faults });
         let injector = faults.map(|faults| Injector::new(faults, 0));
-        let process = std::process::id() as usize;
         let capture =
-            profile.pcap.as_ref().map(|path| Capture::create(path, process)).transpose()?;
+            profile.pcap.as_ref().map(|path| Capture::create_for_process(path)).transpose()?;
         let connections = network.slot.connections();
         let mut adapter = Self {
             machine: Machine::new(network.receive_buffer()?),
-            manager: Manager::new(connections.clone(), fastrand::u32(connections)),
+            manager: Manager::new(connections.clone(), random_in(connections)),
             port_events: VecDeque::new(),
             transmitter: Transmitter::new(network.can_segment, injector, capture),
             inbox: vec![0; 1 << 16].into(),
@@ -96,7 +95,7 @@ impl Adapter {
             housekeeping_at: Duration::ZERO,
             latest: Source::Own(0),
             polls: 0,
-            next_qpn: fastrand::u32(network.slot.qpns()),
+            next_qpn: random_in(network.slot.qpns()),
             network,
         };
         adapter.read_clock();
@@ -155,8 +154,9 @@ impl Adapter {
 
     /// Binds an address and a port of connection management, for the whole host. Requests for it
     /// then come to this process, until [`unbind`](Self::unbind) is given the result.
-    pub fn bind(&mut self, address: SocketAddr) -> io::Result<usize> {
-        self.network.bind_service(address)
+    /// IPv6's wildcard covers IPv4 too if it `is_dual`.
+    pub fn bind(&mut self, address: SocketAddr, is_dual: bool) -> io::Result<usize> {
+        self.network.bind_service(address, is_dual)
     }
 
     /// Frees what [`bind`](Self::bind) gave.
@@ -230,14 +230,12 @@ impl Adapter {
 
     #[inline]
     fn receive_from(&mut self, source: Source) -> bool {
-        let own_port = self.network.slot.port();
-        self.network.receive(source, &mut self.inbox, |port, flow, datagram| {
+        self.network.receive(source, &mut self.inbox, |arrived, datagram| {
+            let Arrived { port, flow, back, is_local } = arrived;
             self.transmitter.record(&mut self.machine, flow, datagram, datagram.len().max(1));
             if let Some(message) = self.machine.handle_datagram(port, flow, datagram) {
-                let from = SocketAddr::new(flow.to.ip(), own_port);
-                let back = Flow { from, to: SocketAddr::new(flow.from.ip(), PORT) };
-                self.machine.shared.counters.refused +=
-                    u64::from(!self.manager.handle(back, message));
+                let is_taken = self.manager.handle(back, is_local, message);
+                self.machine.shared.counters.refused += u64::from(!is_taken);
             }
         })
     }

@@ -35,6 +35,15 @@ pub struct Port {
     standard: Option<Socket>,
 }
 
+/// The way that a datagram came, and the way back.
+pub struct Arrived {
+    pub port: usize,
+    pub flow: Flow,
+    pub back: Flow,
+    /// Whether its sender is on this host.
+    pub is_local: bool,
+}
+
 /// Something to receive from.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Source {
@@ -158,8 +167,8 @@ impl Network {
         Ok(true)
     }
 
-    pub fn bind_service(&mut self, address: SocketAddr) -> io::Result<usize> {
-        let service = services::bind(address, &self.host)?;
+    pub fn bind_service(&mut self, address: SocketAddr, is_dual: bool) -> io::Result<usize> {
+        let service = services::bind(address, is_dual, &self.host)?;
         self.watch(&*service, Source::Service(self.services.vacant_key()))?;
         Ok(self.services.insert(service))
     }
@@ -210,14 +219,14 @@ impl Network {
         port.own.send(slot, bytes, segment)
     }
 
-    /// Receives once from `source` into `inbox`. Each datagram for this process goes to `deliver`,
-    /// with its port and flow. Says whether there were any.
+    /// Receives once from `source` into `inbox`. Each datagram for this process goes to `deliver`.
+    /// Says whether there were any.
     #[inline]
     pub fn receive(
         &mut self,
         source: Source,
         inbox: &mut [u8],
-        mut deliver: impl FnMut(usize, Flow, &[u8]),
+        mut deliver: impl FnMut(Arrived, &[u8]),
     ) -> bool {
         let (index, arrival) = match source {
             Source::Own(index) => (index, self.ports[index].own.receive(inbox)),
@@ -244,23 +253,38 @@ impl Network {
             } else if (source == Source::Own(index) || !self.pass_on(port, flow, datagram))
                 && port.is_up
             {
-                deliver(index, flow, datagram);
+                deliver(self.arrived(index, flow), datagram);
             }
         }
         true
     }
 
-    /// It is dropped if it was sent to an address at which this process has no port.
+    /// A process of this host may ask for a connection at any of its addresses. If no port of ours
+    /// has that, another answers, and the asker takes its GID from the answer.
     fn deliver_relayed(
         &self,
         flow: Flow,
         datagram: &[u8],
-        deliver: &mut impl FnMut(usize, Flow, &[u8]),
+        deliver: &mut impl FnMut(Arrived, &[u8]),
     ) {
-        let index = self.ports.iter().position(|port| port.interface.address == flow.to.ip());
+        let to = flow.to.ip();
+        let stands_in = |port: &Port| {
+            port.is_up
+                && port.interface.address.is_ipv4() == to.is_ipv4()
+                && self.is_local(flow.from.ip())
+                && matches!(relay::recipient(datagram), Recipient::Service(_))
+        };
+        let index = self.ports.iter().position(|port| port.interface.address == to);
+        let index = index.or_else(|| self.ports.iter().position(stands_in));
         if let Some(index) = index.filter(|&index| self.ports[index].is_up) {
-            deliver(index, flow, datagram);
+            deliver(self.arrived(index, flow), datagram);
         }
+    }
+
+    #[inline]
+    fn arrived(&self, port: usize, flow: Flow) -> Arrived {
+        let peer = flow.from.ip();
+        Arrived { port, flow, back: self.flow(port, peer), is_local: self.is_local(peer) }
     }
 
     /// Passes a datagram to the process that it is for. Says false if that is no other.

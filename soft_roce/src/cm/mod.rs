@@ -5,7 +5,7 @@
 pub(crate) mod mad;
 
 use std::collections::{BTreeMap, VecDeque};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
 use std::time::Duration;
 
@@ -43,8 +43,8 @@ const TIMEWAIT: Duration = Duration::from_secs(2);
 pub enum CmEvent {
     /// A peer asks for it. The flow is from us to that peer.
     Requested(Flow, Request),
-    /// The peer has accepted our request.
-    Replied(Parameters),
+    /// The peer has accepted our request, from the GID to which this flow leads.
+    Replied(Flow, Parameters),
     /// The peer has taken our reply.
     Established,
     /// The peer has refused, for this reason and with these bytes.
@@ -263,20 +263,20 @@ impl Manager {
     }
 
     /// Handles a management datagram, to which we would answer along `flow`. Says false if it is
-    /// malformed or unexpected.
-    pub(crate) fn handle(&mut self, flow: Flow, bytes: &[u8]) -> bool {
+    /// malformed or unexpected. A peer that `is_local` may answer a request from another GID.
+    pub(crate) fn handle(&mut self, flow: Flow, is_local: bool, bytes: &[u8]) -> bool {
         let Some(mad) = Mad::parse(bytes) else { return false };
         let peer = flow.to.ip();
         let id = match mad.receiver_id {
             0 => self.requested.get(&(peer, mad.sender_id)).copied(),
             id => Some(id),
         };
-        let is_from_peer = |it: &Connection| {
-            it.flow.to.ip() == peer
-                && (it.state == State::RequestSent || it.peer_id == mad.sender_id)
+        let is_from_peer = |it: &Connection| match it.state {
+            State::RequestSent => it.flow.to.ip() == peer || is_local,
+            _ => it.flow.to.ip() == peer && it.peer_id == mad.sender_id,
         };
         match id.filter(|id| self.connections.get(id).is_some_and(is_from_peer)) {
-            Some(id) => self.handle_known(id, mad),
+            Some(id) => self.handle_known(id, flow.to, mad),
             None => self.handle_unknown(flow, mad),
         }
     }
@@ -311,14 +311,15 @@ impl Manager {
         true
     }
 
-    fn handle_known(&mut self, id: u32, mad: Mad) -> bool {
+    fn handle_known(&mut self, id: u32, peer: SocketAddr, mad: Mad) -> bool {
         let Some(connection) = self.connections.get_mut(&id) else { return false };
         let flow = connection.flow;
         let (state, event) = match (connection.state, &mad.message) {
             (State::RequestSent, Message::Reply(parameters)) => {
                 connection.peer_id = mad.sender_id;
                 connection.peer_qpn = parameters.qpn;
-                (State::ReplyReceived, CmEvent::Replied(parameters.clone()))
+                connection.flow.to = peer;
+                (State::ReplyReceived, CmEvent::Replied(connection.flow, parameters.clone()))
             }
             (State::RequestSent, Message::Reject { reason: INVALID_SERVICE, .. })
                 if self.now - connection.since < GRACE =>

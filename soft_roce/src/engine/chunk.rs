@@ -6,6 +6,7 @@ use super::shared::{Config, Shared, Step};
 use super::work::{Operation, Status, Violation};
 use crate::batch::Batch;
 use crate::packet::{Body, Packet, Part, Psn, RemoteRange};
+use crate::slot::Slot;
 
 /// Part of a work request, which has been assigned the PSNs `psn..end`.
 pub struct Chunk {
@@ -17,6 +18,8 @@ pub struct Chunk {
     pub len: usize,
     pub is_last: bool,
     pub direction: Direction,
+    /// For an inbound one, how many earlier READs and atomics were outstanding when it began.
+    pub outstanding: u8,
     /// What it still counts in the congestion window.
     pub charge: usize,
 }
@@ -79,6 +82,7 @@ pub fn push_packet(
         }
     }
     if chunk.direction == Direction::Inbound {
+        packet.outstanding = Slot::of_qpn(packet.dest_qpn).map_or(0, |_| chunk.outstanding);
         return Ok(batch.push(&packet).then_some(chunk.end));
     }
     let payload = posted.gather(qp, &shared.memory, offset, (chunk.len - skipped).min(mtu));

@@ -4,7 +4,7 @@
 use std::fmt;
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering};
 
 use foldhash::HashMap;
 use smallvec::SmallVec;
@@ -89,16 +89,19 @@ impl<'a> Granted<'a> {
         self.bytes
     }
 
-    /// Fills it with `from`. The last byte lands last, since programs poll on it.
+    /// Fills it with `from`. Programs poll on what a peer writes, so the end lands last, and no
+    /// aligned word lands in pieces.
     #[inline]
     pub fn write(self, from: &[u8]) {
         assert!(from.len() == self.bytes.len() && (self.is_writable || from.is_empty()));
-        let Some((&last, rest)) = from.split_last() else { return };
         let start = self.bytes.as_ptr().cast::<u8>().as_ptr();
+        let (head, rest) = from.split_at((start.addr().wrapping_neg() % 8).min(from.len()));
+        let (words, tail) = rest.split_at(rest.len().saturating_sub(1) / 8 * 8);
         // SAFETY: the bytes lie in a region that may be written, to which no reference exists.
         unsafe {
-            start.copy_from_nonoverlapping(rest.as_ptr(), rest.len());
-            AtomicU8::from_ptr(start.add(rest.len())).store(last, Ordering::Release);
+            store_in_order(start, head);
+            start.add(head.len()).copy_from_nonoverlapping(words.as_ptr(), words.len());
+            store_in_order(start.add(head.len() + words.len()), tail);
         }
     }
 
@@ -117,6 +120,36 @@ impl<'a> Granted<'a> {
                 .compare_exchange(compare, swap, Ordering::SeqCst, Ordering::SeqCst)
                 .unwrap_or_else(|found| found),
         })
+    }
+}
+
+/// Copies a few bytes with the widest aligned stores, each of which lands after all earlier ones.
+///
+/// # Safety
+///
+/// As many bytes at `to` must be writable, with no reference to them.
+#[inline]
+unsafe fn store_in_order(mut to: *mut u8, mut from: &[u8]) {
+    macro_rules! store_if_aligned {
+        ($atomic:ty, $word:ty) => {
+            if let Some((word, rest)) = from.split_first_chunk()
+                && to.cast::<$atomic>().is_aligned()
+            {
+                // SAFETY: the caller's promise, and the place is aligned.
+                unsafe { <$atomic>::from_ptr(to.cast()) }
+                    .store(<$word>::from_ne_bytes(*word), Ordering::Release);
+                to = to.wrapping_add(word.len());
+                from = rest;
+                continue;
+            }
+        };
+    }
+    loop {
+        store_if_aligned!(AtomicU64, u64);
+        store_if_aligned!(AtomicU32, u32);
+        store_if_aligned!(AtomicU16, u16);
+        store_if_aligned!(AtomicU8, u8);
+        return;
     }
 }
 

@@ -27,8 +27,9 @@ pub struct Requester {
     next_request: u64,
     next_offset: usize,
     in_flight: VecDeque<Chunk>,
-    /// The inbound chunks in `in_flight`.
+    /// The inbound chunks in `in_flight`, and those of them that end a work request.
     reads: usize,
+    last_reads: u8,
     /// The charges of `in_flight`, by direction.
     charges: [usize; 2],
     /// The first unanswered PSN, the next to send, and the first that has never been sent.
@@ -73,6 +74,7 @@ impl Requester {
             next_offset: 0,
             in_flight: VecDeque::new(),
             reads: 0,
+            last_reads: 0,
             charges: [0; 2],
             oldest: first,
             cursor: first,
@@ -215,9 +217,11 @@ impl Requester {
             len,
             is_last,
             direction,
+            outstanding: self.last_reads,
             charge,
         });
         self.reads += usize::from(fetches);
+        self.last_reads += u8::from(fetches && is_last);
         self.charges[way] += charge;
         self.next_request += u64::from(is_last);
         self.next_offset = if is_last { 0 } else { offset + len };
@@ -345,7 +349,9 @@ impl Requester {
         self.charges[chunk.direction as usize] -= released;
         shared.windows[chunk.direction as usize].handle_arrival(released);
         if is_done {
-            self.reads -= usize::from(chunk.direction == Direction::Inbound);
+            let fetches = chunk.direction == Direction::Inbound;
+            self.reads -= usize::from(fetches);
+            self.last_reads -= u8::from(fetches && chunk.is_last);
             if chunk.is_last {
                 queue.complete(qp, shared, Status::Success);
             }

@@ -164,14 +164,14 @@ impl Responder {
             Body::Read(range) => {
                 check_length(qp, range.len)?;
                 let is_counted = packet.wants_ack;
-                self.admit(qp, is_counted)?;
+                self.admit(qp, packet, is_counted)?;
                 grant(qp, shared, range, Access::REMOTE_READ)?;
                 let packets = packets_for(range.len, qp.attributes.mtu);
                 self.respond(qp, Content::Read(range), packets, is_counted);
                 Ok(Taken::Yes)
             }
             Body::Atomic { address, rkey, operation } => {
-                self.admit(qp, true)?;
+                self.admit(qp, packet, true)?;
                 let original = apply(qp, shared, RemoteRange { address, rkey, len: 8 }, operation)?;
                 self.respond(qp, Content::Original(original), 1, true);
                 Ok(Taken::Yes)
@@ -266,9 +266,11 @@ impl Responder {
 
     /// Checks that the peer may have one more READ or atomic in flight.
     #[inline]
-    fn admit(&self, qp: &Config, is_counted: bool) -> Result<(), Violation> {
+    fn admit(&self, qp: &Config, packet: &Packet, is_counted: bool) -> Result<(), Violation> {
         let most = qp.attributes.max_dest_reads;
-        let outstanding = self.responses.range(self.sent..).filter(|it| it.is_outstanding).count();
+        let unsent = self.responses.range(self.sent..).filter(|it| it.is_outstanding).count();
+        // Responses leave at once, so by those alone a peer's excess would seldom show.
+        let outstanding = unsent.max(packet.outstanding.into());
         if most == 0 || is_counted && outstanding >= most {
             return Err(invalid(format_args!(
                 "more READs and atomics at once than this queue pair's max_dest_rd_atomic, {most}"

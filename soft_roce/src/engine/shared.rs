@@ -98,6 +98,10 @@ impl Shared {
     #[inline]
     pub(super) fn complete_receive(&mut self, qp: &Config, entry: WorkCompletion) {
         self.complete(qp.init.recv_cq, entry, Frees::Receive(qp.init.receive_queue));
+        // The completion has been lost, so no poll will free its place.
+        if self.completion_queues[qp.init.recv_cq].is_overrun() {
+            self.receive_queues[qp.init.receive_queue].free();
+        }
     }
 
     pub(super) fn fail_receive(&mut self, qp: &Config, id: u64, status: Status) {

@@ -57,7 +57,11 @@ impl Pair {
             while let Some((flow, bytes)) = self.ends[near].outbox.pop_front() {
                 let copies = if self.rng.f64() < self.loss { 0 } else { self.rng.u8(1..3) };
                 for _ in 0..copies {
-                    self.ends[1 - near].handle(Flow { from: flow.to, to: flow.from }, &bytes);
+                    self.ends[1 - near].handle(
+                        Flow { from: flow.to, to: flow.from },
+                        false,
+                        &bytes,
+                    );
                 }
             }
         }
@@ -95,7 +99,10 @@ fn each_event_comes_once_and_in_order_whatever_is_lost() {
         // Either program may take far longer than a silent peer is waited for.
         pair.wait(seed as u32 % 2 * 20);
         assert!(pair.ends[1].accept(ids[1], parameters(18, MAX_REPLY_DATA)));
-        assert_eq!(pair.next(0), (ids[0], CmEvent::Replied(parameters(18, MAX_REPLY_DATA))));
+        assert_eq!(
+            pair.next(0),
+            (ids[0], CmEvent::Replied(flow(), parameters(18, MAX_REPLY_DATA)))
+        );
         pair.wait(seed as u32 % 3 * 10);
         assert!(pair.ends[0].establish(ids[0]));
         assert_eq!(pair.next(1), (ids[1], CmEvent::Established));
@@ -167,8 +174,12 @@ fn a_stranger_cannot_end_a_connection() {
     pair.next(1);
     pair.ends[0].disconnect(ids[0]);
     let (_, bytes) = pair.ends[0].outbox.pop_back().unwrap();
-    pair.ends[1].handle(Flow { from: flow().to, to: "192.0.2.9:4791".parse().unwrap() }, &bytes);
+    pair.ends[1].handle(
+        Flow { from: flow().to, to: "192.0.2.9:4791".parse().unwrap() },
+        false,
+        &bytes,
+    );
     assert!(pair.ends[1].events.is_empty());
-    pair.ends[1].handle(Flow { from: flow().to, to: flow().from }, &bytes);
+    pair.ends[1].handle(Flow { from: flow().to, to: flow().from }, false, &bytes);
     assert_eq!(pair.ends[1].events, [(ids[1], CmEvent::Disconnected(false))]);
 }

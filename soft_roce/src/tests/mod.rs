@@ -1,3 +1,4 @@
+mod device;
 mod management;
 mod protocol;
 mod simulator;

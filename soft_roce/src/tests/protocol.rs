@@ -241,6 +241,22 @@ fn a_responder_counts_outstanding_work_requests_and_not_their_chunks() {
 }
 
 #[test]
+fn a_requesters_own_count_shows_an_excess_that_the_responder_has_not_seen() {
+    for (outstanding, failures) in [(15, 0), (16, 1)] {
+        let mut sim = Simulator::new(Plan::default());
+        let read = Body::Read(RemoteRange { address: 0, rkey: SOURCE, len: 8 });
+        let first =
+            Packet::new(sim.nodes[0].links[1].qpn, Psn::new(sim.nodes[1].links[0].first_psn), read);
+        let mut batch = Batch::new(1);
+        batch.flow = Flow { from: sim.nodes[1].address, to: sim.nodes[0].address };
+        batch.push(&Packet { wants_ack: true, outstanding, ..first });
+        sim.nodes[0].machine.handle_datagram(0, batch.flow, batch.bytes());
+        sim.step();
+        assert_eq!(sim.failures().len(), failures);
+    }
+}
+
+#[test]
 fn a_writer_never_overflows_a_slow_receiver() {
     let mut sim = Simulator::new(Plan { intake: 4, region: 4 << 20, ..Plan::default() });
     sim.write(0, 1, 0..4 << 20, 0, None);

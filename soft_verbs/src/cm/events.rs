@@ -73,6 +73,9 @@ fn present(
     let mut listener = ptr::null_mut();
     // SAFETY: an id lives until its events are acknowledged.
     let Some(id) = (unsafe { subject.as_ref() }) else { return Ok(None) };
+    if notice.kind == RDMA_CM_EVENT_CONNECT_RESPONSE {
+        id.refresh()?;
+    }
     match (notice.kind, notice.child) {
         (_, Some(child)) => listener = std::mem::replace(&mut subject, adopt(id, child)?),
         (RDMA_CM_EVENT_CONNECT_RESPONSE, _) if !id.qp().is_null() => {

@@ -21,6 +21,7 @@ use crate::runtime::{self, Guard};
 use crate::verbs::context::{ibv_close_device, ibv_open_device};
 use crate::verbs::device::{DEFAULT_PKEY, DEVICES, mtu_code, null_terminated};
 use crate::verbs::memory::{ibv_alloc_pd, ibv_dealloc_pd};
+use crate::verbs::post::array;
 
 /// `IBV_RATE_25_GBPS`, and the selector that says "exactly".
 const RATE: u8 = 15;
@@ -251,7 +252,7 @@ extern "C" fn rdma_set_option(
     id: Option<&Id>,
     level: c_int,
     name: c_int,
-    value: Option<&u8>,
+    value: *const u8,
     len: usize,
 ) -> c_int {
     const TOS: c_int = 0;
@@ -263,13 +264,16 @@ extern "C" fn rdma_set_option(
         require!(is_known, ENOSYS, "there is no option {name} at level {level}");
         let size = if matches!(name, REUSEADDR | AFONLY) { size_of::<c_int>() } else { 1 };
         require!(len == size, EINVAL, "the option takes {size} bytes");
-        let value = *given(value)?;
+        // SAFETY: the program's value, of `len` bytes.
+        let bytes = unsafe { array(value, len) }?;
+        let value = bytes[0];
+        let is_set = bytes.iter().any(|&byte| byte != 0);
         given(id)?.with(|entry| {
             match name {
                 TOS => entry.traffic_class = value,
                 ACK_TIMEOUT => entry.ack_timeout = value.min(31),
-                // A port is free as soon as its id has gone, and a listener takes both families.
-                _ => {}
+                AFONLY => entry.is_one_family = is_set,
+                _ => entry.reuses_address = is_set,
             }
             Ok(())
         })

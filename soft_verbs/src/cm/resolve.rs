@@ -6,8 +6,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::Range;
 
 use rdma_mummy_sys::rdma_cm_event_type::*;
-use tensorlane_soft_roce::Flow;
 use tensorlane_soft_roce::adapter::Adapter;
+use tensorlane_soft_roce::{Flow, random_in};
 
 use super::events::complete;
 use super::id::Id;
@@ -17,7 +17,7 @@ use crate::profile::explain;
 use crate::refusal::{Outcome, Refusal, given, or_minus_one, refusal, require};
 
 /// The ports that are given to those who ask for none.
-const EPHEMERAL: Range<u16> = 32_768..61_000;
+const EPHEMERAL: Range<u32> = 32_768..61_000;
 const MAX_BACKLOG: usize = 1024;
 
 /// Applies `action` to an id's entry and the adapter, and shows the program the result.
@@ -45,14 +45,18 @@ fn bind(entry: &mut IdState, adapter: &mut Adapter, mut address: SocketAddr) -> 
     let mut outcome = Err(io::ErrorKind::AddrInUse.into());
     for _ in 0..if is_any { EPHEMERAL.len() } else { 1 } {
         if is_any {
-            address.set_port(fastrand::u16(EPHEMERAL));
+            address.set_port(random_in(EPHEMERAL) as u16);
         }
-        outcome = adapter.bind(address);
+        outcome = adapter.bind(address, !entry.is_one_family);
         if !outcome.as_ref().is_err_and(|cause| cause.kind() == io::ErrorKind::AddrInUse) {
             break;
         }
     }
-    entry.service = Some(outcome?);
+    // Ids that reuse an address may share it, until one listens.
+    match outcome? {
+        service if entry.reuses_address => adapter.unbind(service),
+        service => entry.service = Some(service),
+    }
     entry.source = address;
     entry.port = port;
     entry.phase = Phase::Bound;
@@ -77,6 +81,9 @@ extern "C" fn rdma_listen(id: Option<&Id>, backlog: c_int) -> c_int {
                 bind(entry, adapter, entry.source)?;
             }
             require!(entry.phase == Phase::Bound, EINVAL, "the id is in use");
+            if entry.service.is_none() {
+                entry.service = Some(adapter.bind(entry.source, !entry.is_one_family)?);
+            }
             entry.phase = Phase::Listening(backlog.unwrap_or(MAX_BACKLOG));
             Ok(())
         })
@@ -89,7 +96,9 @@ fn route(entry: &IdState, adapter: &Adapter, peer: IpAddr) -> Outcome<(usize, Fl
     let port = port.ok_or_else(|| refusal!(ENETUNREACH, "no port that is up reaches it"))?;
     let ours = adapter.ports()[port].interface.address;
     // The host's other processes have our GIDs, whatever name the program has for the host.
-    let is_localhost = peer == Ipv4Addr::LOCALHOST || peer == Ipv6Addr::LOCALHOST;
+    let is_localhost = peer == Ipv4Addr::LOCALHOST
+        || adapter.is_local(peer) && peer.is_ipv4() != ours.is_ipv4()
+        || peer == Ipv6Addr::LOCALHOST;
     Ok((port, adapter.route(port, if is_localhost { ours } else { peer })?))
 }
 
@@ -146,7 +155,7 @@ pub unsafe extern "C-unwind" fn rdma_resolve_addr(
                 }
                 // Nothing is ever sent to this port, so it need not be reserved.
                 if entry.source.port() == 0 {
-                    entry.source.set_port(fastrand::u16(EPHEMERAL));
+                    entry.source.set_port(random_in(EPHEMERAL) as u16);
                 }
                 entry.destination = Some(SocketAddr::new(ip, peer.port()));
                 entry.port = Some(port);

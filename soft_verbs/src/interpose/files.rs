@@ -11,7 +11,7 @@ use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 
 use super::next::next;
 use super::sysfs::{self, Node, ROOTS};
@@ -51,8 +51,11 @@ fn make(path: &Path) -> Option<StandIn> {
             names: Some(names.into_iter().rev().collect()),
         },
         Node::File(text) => {
-            let mut file = File::from(memfd_create("sysfs", MemfdFlags::CLOEXEC).ok()?);
+            let mut file = File::from(
+                memfd_create("sysfs", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING).ok()?,
+            );
             file.write_all(text.as_bytes()).ok()?;
+            fcntl_add_seals(&file, SealFlags::WRITE | SealFlags::SHRINK | SealFlags::GROW).ok()?;
             let path = CString::new(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()?;
             StandIn { path, _file: Some(file), names: None }
         }
@@ -106,6 +109,9 @@ redirect! {
     lstat64(; answer: *mut c_void) -> c_int;
     __xstat(version: c_int, ; answer: *mut c_void) -> c_int;
     __xstat64(version: c_int, ; answer: *mut c_void) -> c_int;
+    getxattr(; name: *const c_char, value: *mut c_void, room: usize) -> isize;
+    lgetxattr(; name: *const c_char, value: *mut c_void, room: usize) -> isize;
+    llistxattr(; names: *mut c_char, room: usize) -> isize;
     statx(folder: c_int, ; flags: c_int, mask: c_uint, answer: *mut c_void) -> c_int;
 }
 

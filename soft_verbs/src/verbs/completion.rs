@@ -114,7 +114,7 @@ pub unsafe extern "C" fn ibv_destroy_cq(pointer: *mut CompletionQueue) -> c_int 
         // SAFETY: the program's queue.
         let cq = unsafe { object::<CompletionQueue>(pointer) }?;
         cq.users.check_none("completion queue")?;
-        if let Some(mut state) = cq.member.lock_if_live() {
+        if let Some(mut state) = cq.member.lock_if_live()? {
             state.adapter.machine.shared.completion_queues.remove(cq.id);
             state.completion_queues.remove(&cq.id);
             drop(state);

@@ -195,14 +195,16 @@ unsafe extern "C" fn ibv_rereg_mr(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ibv_dereg_mr(region: *mut Region) -> c_int {
+unsafe extern "C" fn ibv_dereg_mr(pointer: *mut Region) -> c_int {
     or_errno("ibv_dereg_mr", || {
-        // SAFETY: the program's region, which it does not use again.
-        let region = unsafe { object::<Region>(region).map(|_| Box::from_raw(region)) }?;
-        if let Some(mut state) = region.member.lock_if_live() {
+        // SAFETY: the program's region.
+        let region = unsafe { object::<Region>(pointer) }?;
+        if let Some(mut state) = region.member.lock_if_live()? {
             state.adapter.machine.shared.memory.deregister(region.key);
             state.regions.remove(&region.key);
         }
+        // SAFETY: it was published, and the program does not use it again.
+        drop(unsafe { Box::from_raw(pointer) });
         Ok(())
     })
 }

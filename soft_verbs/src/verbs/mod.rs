@@ -9,7 +9,7 @@ mod cursor;
 pub mod device;
 pub mod memory;
 mod names;
-mod post;
+pub mod post;
 pub mod queue_pair;
 pub mod shared_receive;
 pub mod transition;

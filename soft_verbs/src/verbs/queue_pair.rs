@@ -128,7 +128,7 @@ pub unsafe extern "C" fn ibv_destroy_qp(pointer: *mut QueuePair) -> c_int {
     or_errno("ibv_destroy_qp", || {
         // SAFETY: the program's queue pair.
         let qp = unsafe { object::<QueuePair>(pointer) }?;
-        if let Some(mut state) = qp.member.lock_if_live() {
+        if let Some(mut state) = qp.member.lock_if_live()? {
             state.adapter.machine.destroy(qp.qpn);
             state.queue_pairs.remove(&qp.qpn);
             state.ring_doorbell();

@@ -107,7 +107,7 @@ pub unsafe extern "C" fn ibv_destroy_srq(pointer: *mut SharedReceiveQueue) -> c_
         // SAFETY: the program's queue.
         let srq = unsafe { object::<SharedReceiveQueue>(pointer) }?;
         srq.users.check_none("shared receive queue")?;
-        if let Some(mut state) = srq.member.lock_if_live() {
+        if let Some(mut state) = srq.member.lock_if_live()? {
             state.adapter.machine.shared.receive_queues.remove(srq.id);
             state.receive_queues.remove(&srq.id);
             drop(state);

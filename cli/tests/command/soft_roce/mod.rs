@@ -113,13 +113,25 @@ fn what_cannot_be_done_is_said_before_the_program_starts() {
 #[test]
 fn scripts_find_the_device_in_sysfs() {
     let script = "cd /; test -c /dev/infiniband/uverbs0; test ! -e /sys/class/infiniband/mlx5_0
-        d=/sys/class/infiniband; echo $d/*/ports/*; ls $d/softroce0/device/net
+        ls -l /dev/infiniband >/dev/null; d=/sys/class/infiniband; echo $d/*/ports/*; ls $d/softroce0/device/net
         cat $d/softroce0/ports/*/state $d/softroce0/ports/2/gids/0";
     assert_eq!(
         succeeds(&mut on_device(&lone_host(), "--ports 2 --port-down 2@0s", script)),
         "/sys/class/infiniband/softroce0/ports/1 /sys/class/infiniband/softroce0/ports/2\nlo\n\
          4: ACTIVE\n1: DOWN\n0000:0000:0000:0000:0000:ffff:7f00:0002\n"
     );
+}
+
+#[test]
+fn an_exec_loses_no_capture_and_one_with_no_packets_is_valid() {
+    let folder = open_folder();
+    let path = folder.path().display();
+    let script = format!("echo earlier >{path}/run.$$.pcap; exec ibv_devinfo");
+    succeeds(&mut on_device(&lone_host(), &format!("--pcap {path}/run.pcap"), &script));
+    let sizes = network::shell(&format!(
+        "cat {path}/run.*[0-9][0-9].pcap; wc -c <$(ls {path}/run.*-2.pcap)"
+    ));
+    assert_eq!(sizes, "earlier\n24\n");
 }
 
 #[test]
