@@ -27,6 +27,8 @@ pub struct Capture {
     path: PathBuf,
     writer: PcapWriter<BufWriter<File>>,
     len: usize,
+    /// The kind of the last error in writing it.
+    pub failure: Option<ErrorKind>,
 }
 
 impl Capture {
@@ -63,13 +65,15 @@ impl Capture {
             writer.and_then(|mut it| it.flush().map(|()| it)).map_err(io::Error::other)
         };
         let writer = open().map_err(|cause| unwritable(&path, explain_open(cause)))?;
-        Ok(Self { path, writer, len: FILE_HEADER })
+        Ok(Self { path, writer, len: FILE_HEADER, failure: None })
     }
 
     /// Records back-to-back datagrams of `segment` bytes. The file is valid after each call.
     #[cold]
     pub fn record(&mut self, flow: Flow, bytes: &[u8], segment: usize) -> Result<()> {
-        self.write(flow, bytes, segment).map_err(|cause| unwritable(&self.path, cause))
+        let written = self.write(flow, bytes, segment);
+        let written = written.map_err(|cause| unwritable(&self.path, cause));
+        written.inspect_err(|error| self.failure = Some(error.kind()))
     }
 
     fn write(&mut self, flow: Flow, bytes: &[u8], segment: usize) -> io::Result<()> {

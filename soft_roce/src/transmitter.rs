@@ -3,6 +3,7 @@
 use std::io;
 use std::time::Duration;
 
+use tensorlane_base::ErrorKind;
 use tensorlane_base::settings::RDMA_MTU;
 
 use crate::batch::{Batch, MAX_SEGMENTS};
@@ -110,6 +111,11 @@ impl Transmitter {
     pub fn deadline(&self, now: Duration) -> Option<Duration> {
         let retry = (!self.batch.is_empty()).then_some(now + RETRY);
         retry.into_iter().chain(self.injector.as_ref().and_then(Injector::deadline)).min()
+    }
+
+    /// The kind of error for which the capture has failed the queue pairs, if it has.
+    pub fn capture_failure(&self) -> Option<ErrorKind> {
+        self.capture.as_ref()?.failure
     }
 
     /// What to add to the reason for a failure, if the kernel has been refusing packets.

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use tensorlane_base::settings::{Ports, RDMA_MTU};
-use tensorlane_base::{Context, Error, Rank, Result, Settings, ensure, error};
+use tensorlane_base::{Context, Error, ErrorKind, Rank, Result, Settings, ensure, error};
 use tensorlane_os::Timer;
 
 use self::receives::Receives;
@@ -398,7 +398,8 @@ impl Device {
                 self.ports.advice("UDP")
             );
         }
-        error!(Unavailable, "{rule}{}", self.transmitter.last_error())
+        let kind = self.transmitter.capture_failure().unwrap_or(ErrorKind::Unavailable);
+        Error::new(kind, rule + &self.transmitter.last_error())
     }
 }
 
