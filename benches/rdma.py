@@ -34,20 +34,13 @@ def get(_: str, size: int) -> Times:
     return ours(["--transport", "verbs", "--samples", str(samples(size))], "copy", "get", size)
 
 
+def perftest_command(program: str, size: int, count: int) -> list[str]:
+    return [program, "-F", "-p", str(PORT), "-s", str(size), "-n", str(count)]
+
+
 def perftest(wrapper: list[str], program: str, device: list[str], _: str, size: int) -> Times:
     first, second = map(str, sorted(os.sched_getaffinity(0))[:2])
-    command = [
-        *wrapper,
-        program,
-        *device,
-        "-F",
-        "-p",
-        str(PORT),
-        "-s",
-        str(size),
-        "-n",
-        str(samples(size)),
-    ]
+    command = [*wrapper, *perftest_command(program, size, samples(size)), *device]
     with serving(["taskset", "-c", second, *command], PORT):
         lines = output(["taskset", "-c", first, *command, "127.0.0.1"]).splitlines()
     row = next(line.split() for line in lines if line.split()[:1] == [str(size)])

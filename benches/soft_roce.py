@@ -13,7 +13,7 @@ from pathlib import Path
 
 from contest import KIB, MIB, TENSORLANE, Contestant, Times, measure, ours, serving, show_size
 from placement import quotient
-from rdma import PORT, perftest
+from rdma import PORT, perftest, perftest_command
 from tables import Ratio, Row, figure, median, publish
 
 ON_DEVICE = [TENSORLANE, "soft-roce", "--"]
@@ -53,19 +53,7 @@ def idle_percent() -> float:
 
 def spare_memory(size: int) -> float:
     """The peak MiB of `ib_read_bw`'s client besides its own buffer, which is of two messages."""
-    command = [
-        *ON_DEVICE,
-        "ib_read_bw",
-        "-F",
-        "-p",
-        str(PORT),
-        "-s",
-        str(size),
-        "-n",
-        "8",
-        "-t",
-        "4",
-    ]
+    command = [*ON_DEVICE, *perftest_command("ib_read_bw", size, 8), "-t", "4"]
     with serving(command, PORT):
         quiet = subprocess.DEVNULL
         client = subprocess.Popen([*command, "127.0.0.1"], stdout=quiet, stderr=quiet)

@@ -23,6 +23,13 @@ pub const NUMBER_MASK: u32 = 0xff_ffff;
 
 /// Full membership of the default partition.
 pub const PARTITION: u16 = 0xffff;
+/// The hop limit of every path.
+pub const HOPS: u8 = 64;
+
+/// Whether a path may have this MTU.
+pub fn is_mtu(bytes: usize) -> bool {
+    bytes.is_power_of_two() && (MIN_MTU..=MAX_MTU).contains(&bytes)
+}
 
 /// A packet sequence number. It wraps, so two can be compared only by their distance.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -216,7 +216,7 @@ impl Connections {
         let mut id = IdState {
             source: destination,
             destination: Some(source),
-            port: adapter.ports().iter().position(|port| port.interface.address == flow.from.ip()),
+            port: adapter.port_with(flow.from.ip()),
             flow: Some(flow),
             mtu,
             traffic_class: request.traffic_class,

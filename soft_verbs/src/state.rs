@@ -169,8 +169,8 @@ impl State {
                 PortEvent::Up => IBV_EVENT_PORT_ACTIVE,
                 PortEvent::GidChanged => IBV_EVENT_GID_CHANGE,
             };
-            for owner in self.contexts.iter().filter(|it| it.device == port / PROFILE.ports) {
-                owner.events.push(port % PROFILE.ports + 1, kind);
+            for owner in self.contexts.iter().filter(|it| it.device == PROFILE.device_of(port)) {
+                owner.events.push(PROFILE.port_number(port).into(), kind);
             }
         }
         has_more

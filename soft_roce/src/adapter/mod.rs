@@ -109,6 +109,11 @@ impl Adapter {
         &self.network.ports
     }
 
+    /// The port that has the address `ip`.
+    pub fn port_with(&self, ip: IpAddr) -> Option<usize> {
+        self.network.port_with(ip)
+    }
+
     /// Whether `ip` is one of this host's addresses.
     pub fn is_local(&self, ip: IpAddr) -> bool {
         self.network.is_local(ip)
@@ -129,7 +134,7 @@ impl Adapter {
     /// The port from which connection management reaches `peer`.
     pub fn port_towards(&self, peer: IpAddr) -> Option<usize> {
         let ports = self.ports();
-        let with = |ip| ports.iter().position(|port| port.is_up && port.interface.address == ip);
+        let with = |ip| self.port_with(ip).filter(|&index| ports[index].is_up);
         let source = || {
             let any = if peer.is_ipv4() { IpAddr::from([0; 4]) } else { IpAddr::from([0; 16]) };
             let socket = UdpSocket::bind((any, 0)).ok()?;

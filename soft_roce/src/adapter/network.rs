@@ -131,6 +131,10 @@ impl Network {
         Flow { from: self.ports[port].own.address(), to: SocketAddr::new(peer, PORT) }
     }
 
+    pub fn port_with(&self, ip: IpAddr) -> Option<usize> {
+        self.ports.iter().position(|port| port.interface.address == ip)
+    }
+
     /// How many datagrams have found a socket full.
     pub fn overflows(&self) -> u64 {
         let sockets = self.ports.iter().flat_map(|port| port.standard.iter().chain([&port.own]));
@@ -274,8 +278,7 @@ impl Network {
                 && self.is_local(flow.from.ip())
                 && matches!(relay::recipient(datagram), Recipient::Service(_))
         };
-        let index = self.ports.iter().position(|port| port.interface.address == to);
-        let index = index.or_else(|| self.ports.iter().position(stands_in));
+        let index = self.port_with(to).or_else(|| self.ports.iter().position(stands_in));
         if let Some(index) = index.filter(|&index| self.ports[index].is_up) {
             deliver(self.arrived(index, flow), datagram);
         }

@@ -10,7 +10,7 @@ use tensorlane_base::settings::Faults;
 use tensorlane_base::{Result, ensure, error};
 
 use crate::engine::MAX_READS_IN_FLIGHT;
-use crate::packet::{MAX_MTU, MIN_MTU};
+use crate::packet::{MAX_MTU, is_mtu};
 use crate::slot::MAX_QUEUE_PAIRS;
 
 /// The most ports of all devices together.
@@ -189,10 +189,19 @@ impl Profile {
         format!("softroce{device}")
     }
 
+    /// The index of the device that has this port.
+    pub fn device_of(&self, port: usize) -> usize {
+        port / self.ports
+    }
+
+    /// The number that its device gives this port, from 1.
+    pub fn port_number(&self, port: usize) -> u8 {
+        (port % self.ports + 1) as u8
+    }
+
     /// Checks what must hold of it on any host.
     pub fn check(&self) -> Result<()> {
-        let is_mtu = self.mtu.is_power_of_two() && (MIN_MTU..=MAX_MTU).contains(&self.mtu);
-        ensure!(is_mtu, InvalidArgument, "{} is not a path MTU", self.mtu);
+        ensure!(is_mtu(self.mtu), InvalidArgument, "{} is not a path MTU", self.mtu);
         let mut limits = self.limits;
         limits
             .named()

@@ -4,7 +4,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use crate::icrc::{Flow, gid};
-use crate::packet::{NUMBER_MASK, PARTITION};
+use crate::packet::{HOPS, NUMBER_MASK, PARTITION};
 
 const LEN: usize = 256;
 const HEADER: usize = 24;
@@ -18,7 +18,6 @@ const MAX_RETRIES: u8 = 15;
 /// After an MRA we may take 4.096 µs × 2^24, which is about a minute.
 const SERVICE_TIMEOUT: u8 = 24;
 const PERMISSIVE_LID: [u8; 2] = [0xff; 2];
-const HOPS: u8 = 64;
 
 /// The most private data in a request, a reply and a rejection.
 pub const MAX_REQUEST_DATA: usize = 56;

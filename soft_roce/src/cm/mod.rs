@@ -235,7 +235,10 @@ impl Manager {
                 true
             }
             State::DisconnectSent => true,
-            State::RequestSent => !self.reject(id, TIMED_OUT, Vec::new()),
+            State::RequestSent => {
+                self.reject(id, TIMED_OUT, Vec::new());
+                false
+            }
             _ => {
                 self.reject(id, CONSUMER_REJECT, Vec::new());
                 false

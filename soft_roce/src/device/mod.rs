@@ -28,7 +28,7 @@ use crate::engine::{
 use crate::faults::Injector;
 use crate::icrc::Flow;
 use crate::interface::Interface;
-use crate::packet::{MAX_MTU, MIN_MTU, NUMBER_MASK, PORT, not_ready_wait};
+use crate::packet::{NUMBER_MASK, PORT, is_mtu, not_ready_wait};
 use crate::socket::{Arrival, Socket};
 use crate::transmitter::Transmitter;
 
@@ -169,8 +169,7 @@ impl Device {
         let &Peer { gid, udp_port, dest_qpn, rq_psn, mtu, max_reads } = peer;
         let created =
             self.queue_pairs.get(&qpn).ok_or_else(|| error!(Internal, "no queue pair"))?;
-        let is_valid = mtu.is_power_of_two()
-            && (MIN_MTU..=MAX_MTU).contains(&mtu)
+        let is_valid = is_mtu(mtu)
             && dest_qpn <= NUMBER_MASK
             && (1..=MAX_READS_IN_FLIGHT).contains(&max_reads);
         ensure!(is_valid, InvalidArgument, "a queue pair cannot have {peer:?}");

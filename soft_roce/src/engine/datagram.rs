@@ -9,12 +9,11 @@ use super::shared::{Config, Shared, Step, Stop};
 use super::work::{Opcode, Operation, Sender, Status, Violation, WorkCompletion};
 use crate::batch::Batch;
 use crate::icrc::{Flow, gid};
-use crate::packet::{Body, Packet, Psn};
+use crate::packet::{Body, HOPS, Packet, Psn};
 
 /// The bytes at the start of a receive that hold the global route header.
 pub const GRH_LEN: usize = 40;
 
-const HOPS: u8 = 64;
 const UDP_HEADER: usize = 8;
 /// A work request's key with this bit stands for the queue pair's own.
 const OWN_QKEY: u32 = 1 << 31;

@@ -31,7 +31,10 @@ pub fn establish(id: &Id) -> Outcome {
         Phase::Connecting(connection) if readied.is_ok() => {
             state.adapter.manager.establish(connection)
         }
-        Phase::Connecting(connection) => !state.adapter.manager.disconnect(connection),
+        Phase::Connecting(connection) => {
+            state.adapter.manager.disconnect(connection);
+            false
+        }
         _ => false,
     };
     state.ring_doorbell();

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use rdma_mummy_sys::{self as sys, rdma_port_space::RDMA_PS_TCP};
 use tensorlane_os::Origin;
 use tensorlane_soft_roce::adapter::MAX_PORTS;
-use tensorlane_soft_roce::gid;
+use tensorlane_soft_roce::{HOPS, gid};
 
 use super::sockaddr;
 use crate::channel::Channel;
@@ -133,7 +133,7 @@ impl Id {
     /// Shows the program the addresses, the device and the path that its entry has now.
     pub fn refresh(&self) -> Outcome {
         let port = self.with(|entry| Ok(entry.port))?;
-        let domain = port.map(|port| shared_domain(port / PROFILE.ports)).transpose()?;
+        let domain = port.map(|port| shared_domain(PROFILE.device_of(port))).transpose()?;
         self.with(|entry| {
             // SAFETY: nothing here makes another reference, and each union's widest member is used.
             let raw = unsafe {
@@ -148,7 +148,7 @@ impl Id {
             if let Some((port, domain)) = port.zip(domain).filter(|_| raw.verbs.is_null()) {
                 raw.verbs = domain.context;
                 raw.pd = domain.raw.get();
-                raw.port_num = (port % PROFILE.ports + 1) as u8;
+                raw.port_num = PROFILE.port_number(port);
             }
             let Some(flow) = entry.flow else { return Ok(()) };
             let sgid = sys::ibv_gid { raw: gid(flow.from.ip()).octets() };
@@ -160,7 +160,7 @@ impl Id {
                 *path = sys::ibv_sa_path_rec {
                     dgid,
                     sgid,
-                    hop_limit: 64,
+                    hop_limit: HOPS,
                     traffic_class: entry.traffic_class,
                     reversible: 1,
                     numb_path: 1,

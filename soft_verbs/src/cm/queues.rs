@@ -26,7 +26,7 @@ use crate::verbs::transition::{Mask, ibv_modify_qp, masks};
 /// the kernel's connection manager would give.
 fn attributes(entry: &IdState, attr: &mut sys::ibv_qp_attr) -> Outcome<Mask> {
     let port = entry.port.ok_or_else(|| refusal!(EINVAL, "the id has no device yet"))?;
-    let port_num = (port % PROFILE.ports + 1) as u8;
+    let port_num = PROFILE.port_number(port);
     let connected = entry.peer.as_ref().zip(entry.flow);
     let (from, to) = match (attr.qp_state, connected) {
         (IBV_QPS_INIT, _) => {

@@ -31,7 +31,7 @@ fn change(id: &Id, action: impl FnOnce(&mut IdState, &mut Adapter) -> Outcome) -
 
 /// The port that has `ip`. Every loopback address stands for the first that is up.
 fn port_with(adapter: &Adapter, ip: IpAddr) -> Outcome<usize> {
-    let own = adapter.ports().iter().position(|port| port.interface.address == ip);
+    let own = adapter.port_with(ip);
     require!(adapter.is_local(ip), EADDRNOTAVAIL, "{ip} is not an address of this host");
     own.or_else(|| adapter.port_towards(ip).filter(|_| ip.is_loopback()))
         .ok_or_else(|| refusal!(ENODEV, "no port has the address {ip}; give it one with --address"))

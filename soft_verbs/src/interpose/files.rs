@@ -143,7 +143,9 @@ unsafe extern "C" fn opendir(path: *const c_char) -> *mut c_void {
             OPEN.fetch_add(1, Relaxed);
             let listing =
                 Listing { folder: folder.addr(), names, entry: Box::new(std::mem::zeroed()) };
-            listings().into_iter().zip([listing]).for_each(|(mut all, listing)| all.push(listing));
+            if let Some(mut all) = listings() {
+                all.push(listing);
+            }
         }
         folder
     }

@@ -52,9 +52,9 @@ fn files() -> Vec<(PathBuf, Node)> {
     let counters = counters();
     let mut files = vec![("/dev/infiniband/rdma_cm".into(), Node::Device)];
     for (index, interface) in layout.ports.iter().enumerate() {
-        let device = index / PROFILE.ports;
+        let device = PROFILE.device_of(index);
         let name = Profile::device_name(device);
-        let port = format!("{name}/ports/{}", index % PROFILE.ports + 1);
+        let port = format!("{name}/ports/{}", PROFILE.port_number(index));
         let is_up = interface.is_running && !PROFILE.outages.iter().any(|it| it.covers(index, now));
         let texts = [
             (format!("{name}/node_type"), "1: CA"),

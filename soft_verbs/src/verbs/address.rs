@@ -5,15 +5,13 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use rdma_mummy_sys as sys;
 use tensorlane_soft_roce::engine::{GRH_LEN, grh_addresses};
-use tensorlane_soft_roce::{Flow, gid};
+use tensorlane_soft_roce::{Flow, HOPS, gid};
 
 use super::device::check_gid_index;
 use crate::objects::{AddressHandle, Context, Domain, Kind, Membership, Raw, object, publish};
 use crate::refusal::{Outcome, Refusal, given, or_errno, or_minus_one, or_null, refusal, require};
 use crate::runtime;
 use crate::state::{Owner, State};
-
-const HOPS: u8 = 64;
 
 /// The address vector from the port with this number to `peer`.
 pub fn address_vector(port_num: u8, peer: IpAddr, traffic_class: u8) -> sys::ibv_ah_attr {

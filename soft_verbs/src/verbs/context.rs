@@ -79,6 +79,10 @@ pub unsafe extern "C" fn ibv_close_device(context: *mut sys::ibv_context) -> c_i
     })
 }
 
+fn is_of_port(kind: sys::ibv_event_type) -> bool {
+    matches!(kind, IBV_EVENT_PORT_ACTIVE | IBV_EVENT_PORT_ERR | IBV_EVENT_GID_CHANGE)
+}
+
 /// It waits, so a thread may be cancelled in it.
 #[unsafe(no_mangle)]
 unsafe extern "C-unwind" fn ibv_get_async_event(
@@ -90,11 +94,10 @@ unsafe extern "C-unwind" fn ibv_get_async_event(
         // SAFETY: the program's context.
         let owner = unsafe { Context::of(context) }?.owner.clone();
         let (object, event_type) = owner.events.take()?;
-        let element = match event_type {
-            IBV_EVENT_PORT_ACTIVE | IBV_EVENT_PORT_ERR | IBV_EVENT_GID_CHANGE => {
-                sys::ibv_async_event_element_t { port_num: object as c_int }
-            }
-            _ => sys::ibv_async_event_element_t { cq: ptr::with_exposed_provenance_mut(object) },
+        let element = if is_of_port(event_type) {
+            sys::ibv_async_event_element_t { port_num: object as c_int }
+        } else {
+            sys::ibv_async_event_element_t { cq: ptr::with_exposed_provenance_mut(object) }
         };
         // SAFETY: the program's struct, which need not be initialised.
         unsafe { event.write(sys::ibv_async_event { element, event_type }) };
@@ -104,10 +107,7 @@ unsafe extern "C-unwind" fn ibv_get_async_event(
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_ack_async_event(event: Option<&sys::ibv_async_event>) {
-    let is_of_port = |it: &&sys::ibv_async_event| {
-        matches!(it.event_type, IBV_EVENT_PORT_ACTIVE | IBV_EVENT_PORT_ERR | IBV_EVENT_GID_CHANGE)
-    };
-    let Some(event) = event.filter(|event| !is_of_port(event)) else { return };
+    let Some(event) = event.filter(|event| !is_of_port(event.event_type)) else { return };
     // SAFETY: the object lives until its event is acknowledged, and each kind begins with its
     // context, as a completion queue does.
     unsafe {
