@@ -33,6 +33,6 @@ pub use device::{
 };
 pub use icrc::{Flow, gid};
 pub use interface::Interface;
-pub use packet::{Atomic, HOPS, MAX_MTU, PORT};
+pub use packet::{Atomic, HOPS, MAX_MTU, NUMBER_MASK, PORT};
 pub use slot::random_in;
 pub use socket::kernel_has_rdma_device;

@@ -74,10 +74,8 @@ struct end new_end(enum ibv_qp_type type) {
 }
 
 struct ibv_ah_attr address_of(struct end *peer) {
-    const char *index = getenv("GID_INDEX");
     struct ibv_ah_attr address = {.is_global = 1, .port_num = 1};
     address.grh.hop_limit = 1;
-    address.grh.sgid_index = index ? atoi(index) : 0;
     CHECK(ibv_query_gid(peer->context, peer->attr.port_num, address.grh.sgid_index, &address.grh.dgid) == 0);
     return address;
 }

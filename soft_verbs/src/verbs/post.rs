@@ -4,10 +4,10 @@ use std::ffi::c_int;
 use std::ptr;
 
 use rdma_mummy_sys::{self as sys, ibv_send_flags as Flags, ibv_wr_opcode::*};
-use tensorlane_soft_roce::Atomic;
 use tensorlane_soft_roce::engine::{
     Buffer, Destination, Operation, PostError, ReceiveRequest, ScatterList, SendRequest, Sge,
 };
+use tensorlane_soft_roce::{Atomic, NUMBER_MASK};
 
 use super::transition::state_name;
 use crate::objects::{AddressHandle, QueuePair, object};
@@ -104,7 +104,7 @@ pub unsafe fn datagram(
         EINVAL,
         "the address handle is of another protection domain"
     );
-    let to = Box::new(Destination { flow: handle.flow, qpn: qpn & 0xff_ffff, qkey });
+    let to = Box::new(Destination { flow: handle.flow, qpn: qpn & NUMBER_MASK, qkey });
     Ok(Operation::Datagram { to, immediate })
 }
 

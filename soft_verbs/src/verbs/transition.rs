@@ -7,6 +7,7 @@ use std::thread;
 use std::time::Duration;
 
 use rdma_mummy_sys as sys;
+use tensorlane_soft_roce::NUMBER_MASK;
 use tensorlane_soft_roce::engine::{Access, QpAttributes, QpState, QpState::*};
 
 use super::address::resolve;
@@ -58,7 +59,6 @@ const STATES: [(QpState, &str); 7] = [
 /// The shortest ACK timeout, 4.096 µs × 2^14. Hardware has one too, and a peer in software may be
 /// descheduled for tens of milliseconds.
 const MIN_TIMEOUT: u8 = 14;
-const NUMBER_MASK: u32 = 0xff_ffff;
 
 pub fn state_name(state: QpState) -> &'static str {
     STATES[state as usize].1
