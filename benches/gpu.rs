@@ -4,6 +4,7 @@
 use std::time::Instant;
 
 use tensorlane::{GpuPath, GpuTensor, Result, Tensor, World};
+use tensorlane_base::settings::GpuPolicy;
 use tensorlane_base::{Settings, Wait, ensure, error};
 use tensorlane_gpu::{Allocation, GpuAllocator};
 use tensorlane_rendezvous_rdma::Endpoint;
@@ -81,7 +82,7 @@ fn main() -> Result<()> {
     };
     let from = local.arena.allocate_idle(LARGE)?;
     let to = local.arena.allocate_idle(LARGE)?;
-    if endpoint.settings().stages_gpu {
+    if endpoint.settings().gpu_path == GpuPolicy::Staged {
         let pinned = local.pinned.allocate(LARGE)?;
         let times = contest(&world, (LARGE, 5), || to.write(&pinned))?;
         report("256 MiB staged, beside a pinned copy", times, GpuPath::Staged)?;

@@ -2,6 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+/// The largest eager payload on a NIC. Up to here, two copies cost less than a read's round trip.
+pub const NIC_EAGER_LIMIT: usize = 8 << 10;
+
 /// Providers of one family can connect to each other. Ranks try the families in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Family {
@@ -9,6 +12,8 @@ pub enum Family {
     Shm,
     /// InfiniBand's reliable connections, from a NIC or from software.
     Rdma,
+    /// libfabric's reliable datagrams.
+    Ofi,
     /// TCP streams.
     Tcp,
 }
@@ -32,6 +37,8 @@ pub struct Capabilities {
     pub eager_limit: usize,
     /// Each poll makes a system call.
     pub polls_by_system_call: bool,
+    /// Its wires cross a network, and can [break](crate::Event::Broken) while both ends live.
+    pub can_break: bool,
 }
 
 impl Capabilities {
@@ -45,6 +52,7 @@ impl Capabilities {
         reaches_gpu: false,
         eager_limit: 0,
         polls_by_system_call: false,
+        can_break: false,
     };
 
     /// Those of an RDMA NIC.
@@ -57,6 +65,7 @@ impl Capabilities {
         reaches_gpu: true,
         eager_limit: 0,
         polls_by_system_call: false,
+        can_break: true,
     };
 
     /// Those of `tcp`, with this eager limit.
@@ -70,6 +79,21 @@ impl Capabilities {
             reaches_gpu: false,
             eager_limit,
             polls_by_system_call: true,
+            can_break: true,
+        }
+    }
+
+    /// Its own, less any that `other` lacks. What is begun with these can be finished on either.
+    #[must_use]
+    pub fn shared_with(self, other: Self) -> Self {
+        Self {
+            maps_peer_memory: self.maps_peer_memory && other.maps_peer_memory,
+            serves_private_memory: self.serves_private_memory && other.serves_private_memory,
+            lends_unregistered: self.lends_unregistered && other.lends_unregistered,
+            reads_into_unregistered: self.reads_into_unregistered && other.reads_into_unregistered,
+            reaches_gpu: self.reaches_gpu && other.reaches_gpu,
+            eager_limit: self.eager_limit.min(other.eager_limit),
+            ..self
         }
     }
 }

@@ -1,12 +1,14 @@
 //! Moving bytes between ranks. [`Provider`] is the one interface, shaped like RDMA verbs: register
 //! a [`Region`], connect, send small messages, post one-sided [`Read`]s, and poll for [`Event`]s.
-//! [`Shm`] implements it within a host, and [`Tcp`] on any network. Each states its
-//! [`Capabilities`].
+//! [`Shm`] implements it within a host, [`Tcp`] on any network, and [`ofi`] on libfabric. Each states
+//! its [`Capabilities`].
 //!
 //! This crate must not know what its bytes mean, or how addresses reach a peer. A provider trusts
 //! its caller to keep offered bytes unchanged while a peer may read them.
 
 mod capabilities;
+mod journal;
+pub mod ofi;
 mod provider;
 mod region;
 mod shm;
@@ -14,10 +16,11 @@ mod shm;
 pub mod sim;
 pub mod tcp;
 
-pub use capabilities::{Capabilities, Family};
+pub use capabilities::{Capabilities, Family, NIC_EAGER_LIMIT};
+pub use journal::{Journal, JournalEntry, Remains};
 pub use provider::{
-    Event, Line, MAX_MESSAGE, MessageBuffer, Pinned, Proofs, Provider, Read, Registrar, Segment,
-    Span, ended, not_exposed, not_registered,
+    Event, Line, MAX_MESSAGE, MessageBuffer, Payload, Pinned, Proofs, Provider, Read, Registrar,
+    Segment, Span, Task, ended, not_exposed, not_registered,
 };
 pub use region::{DeviceMemory, Region};
 #[cfg(feature = "fuzz")]

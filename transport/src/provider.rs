@@ -9,7 +9,7 @@ use subtle::ConstantTimeEq;
 use tensorlane_base::{Error, Rank, Result, Transport, ensure, error};
 use tensorlane_tensor::{Buffer, BufferMut, SharedBytes};
 
-use crate::{Capabilities, Region};
+use crate::{Capabilities, Region, Remains};
 
 /// The most bytes in one message. Anything larger travels by read. It is a whole number of the
 /// shared-memory ring's lines, and with its headers fits a 4096-byte packet.
@@ -121,6 +121,28 @@ impl Read {
     }
 }
 
+/// Bytes that go along with a message.
+#[derive(Clone, Copy, Default)]
+pub struct Payload<'a> {
+    /// At most the [`eager_limit`](Capabilities::eager_limit), or they are left behind.
+    pub bytes: &'a [u8],
+    /// The message means nothing without them, and is then at most 256 bytes itself. Otherwise they
+    /// only save a read, and are not kept for sending again.
+    pub is_needed: bool,
+}
+
+impl<'a> Payload<'a> {
+    /// The bytes that a journal must keep.
+    #[inline]
+    pub fn kept(self) -> &'a [u8] {
+        if self.is_needed { self.bytes } else { &[] }
+    }
+}
+
+/// Slow work of a provider's, to be run once on any thread and with no lock held. It announces its
+/// end on the provider's `control_fd`. It may be dropped instead once the provider has been.
+pub type Task = Box<dyn FnOnce() + Send>;
+
 /// What a poll found.
 pub enum Event {
     /// The connection works from this end.
@@ -144,21 +166,48 @@ pub enum Event {
         /// Whether every byte arrived.
         result: Result<()>,
     },
-    /// The connection is broken or could not be made, and is now as after `disconnect`. Messages
-    /// that had arrived come first, and the reads that it fails come after, whenever they were
-    /// posted.
+    /// The network has failed the wire or kept it from connecting, or the caller has
+    /// [cut](Provider::cut) it. Messages that had arrived come first. The peer may be opened again.
+    Broken {
+        /// The other end.
+        peer: Rank,
+        /// Why.
+        error: Error,
+        /// What another wire needs to go on from here.
+        remains: Box<Remains>,
+    },
+    /// The connection has ended or could not be made, for a cause that another wire would not cure:
+    /// the peer has gone or broken a rule, or this process has met a limit. It is now as after
+    /// `disconnect`. Messages that had arrived come first, and the reads that it fails come after.
     Failed {
         /// The other end.
         peer: Rank,
         /// Why.
         error: Error,
     },
-    /// The peer can no longer read our memory, so whatever was offered to it may be reused. This is
-    /// the last event of every connection that was once `Connected`.
+    /// The peer can no longer read our memory through a wire that has ended. It comes once for each
+    /// `Connected`, and what was offered to the peer may be reused when all have come.
     Revoked {
         /// The other end.
         peer: Rank,
     },
+    /// Bytes for the [`handle_signal`](Provider::handle_signal) of the wire's other end. The caller
+    /// carries them in order, by whatever carried the address.
+    Signal {
+        /// The other end.
+        peer: Rank,
+        /// At most 64 KiB.
+        bytes: Vec<u8>,
+    },
+    /// The wire goes on, but by other paths than before. The user is told.
+    Changed {
+        /// The other end.
+        peer: Rank,
+        /// A sentence that says how.
+        how: String,
+    },
+    /// Something for the caller to run.
+    Task(Task),
     /// Nothing has ended, but work was done and more remains: poll again before sleeping.
     Busy,
 }
@@ -178,7 +227,11 @@ pub trait Registrar: Send + Sync {
 ///
 /// To connect, both ends call `open`, swap the addresses by other means, and call `connect`; each
 /// calls `greet` when it hears that the other has. They send only when both have seen
-/// [`Event::Connected`]. A pair connects at most once.
+/// [`Event::Connected`].
+///
+/// That makes a wire. One that has been opened ends with one [`Event::Broken`] or [`Event::Failed`],
+/// unless the caller disconnects first, and only then may the peer be opened again. Nothing of an old
+/// wire reaches a new one, and regions must be exposed afresh.
 pub trait Provider: Send {
     /// Which transport this is, for reports.
     fn transport(&self) -> Transport;
@@ -196,7 +249,7 @@ pub trait Provider: Send {
         None
     }
 
-    /// Whether this is the `verbs` provider of a host with an RDMA device, usable or not.
+    /// Whether this host has an RDMA device of this provider's kind, usable or not.
     fn has_rdma_device(&self) -> bool {
         false
     }
@@ -204,11 +257,21 @@ pub trait Provider: Send {
     /// Makes our end of a connection to `peer`, and gives its opaque address.
     fn open(&mut self, peer: Rank, proofs: Proofs) -> Result<Vec<u8>>;
 
-    /// Joins our end to the peer's. The error says why this transport cannot reach it.
+    /// Joins our end to the peer's. The error says why this transport cannot reach it, and is
+    /// `Unavailable` only if a later try may do better. The wire must still be ended.
     fn connect(&mut self, peer: Rank, address: &[u8]) -> Result<()>;
 
     /// Says that `peer` has connected its end too.
     fn greet(&mut self, _peer: Rank) {}
+
+    /// Takes the bytes of an [`Event::Signal`] from the other end of the present wire.
+    fn handle_signal(&mut self, _peer: Rank, _bytes: &[u8]) {}
+
+    /// Why a GPU's memory should not be read over the present wire, if the provider
+    /// [`reaches_gpu`](Capabilities::reaches_gpu) in general.
+    fn why_not_gpu(&self, _peer: Rank) -> Option<String> {
+        None
+    }
 
     /// Lines that describe the connection in a report, such as the ports that it uses.
     fn describe(&self, _peer: Rank) -> Vec<String> {
@@ -221,8 +284,17 @@ pub trait Provider: Send {
         Some(Vec::new())
     }
 
-    /// Stops sending to and reading from `peer`. Reads in flight complete with an error.
+    /// Stops sending to and reading from `peer`, for good. Reads in flight complete with an error.
+    /// It may have no wire at the time.
     fn disconnect(&mut self, peer: Rank);
+
+    /// Ends the wire to `peer` as if it had broken, on a provider that
+    /// [`can_break`](Capabilities::can_break). All that the peer counts as flushed is still delivered.
+    fn cut(&mut self, _peer: Rank) {}
+
+    /// Says that memory is on offer to a `peer` that has been disconnected. A provider for which
+    /// revoking is costly need not give [`Event::Revoked`] until it is asked in this way.
+    fn revoke(&mut self, _peer: Rank) {}
 
     /// Says that a connected `peer` is known to have gone. The messages that have arrived from it
     /// are still delivered, and then [`Event::Failed`]. Not every transport finds out for itself.
@@ -239,7 +311,7 @@ pub trait Provider: Send {
     fn expose(&mut self, peer: Rank, region: u64) -> Result<bool>;
 
     /// Lets `peer` read `bytes` as the region `loan`, which is a [new id](Region::new_id), until
-    /// [`end_loan`](Self::end_loan) or the end of the connection drops them. Lending under that id again
+    /// [`end_loan`](Self::end_loan) or `disconnect` drops them, whatever becomes of the wire. Lending under that id again
     /// drops them too, and reads go on from the new bytes, which must be a copy.
     ///
     /// It does nothing unless the provider [`lends_unregistered`](Capabilities::lends_unregistered) memory.
@@ -272,9 +344,9 @@ pub trait Provider: Send {
     /// Removes the message that the last call of `peek_line` has given.
     fn take_line(&mut self, _peer: Rank) {}
 
-    /// As [`send`](Self::send), with an eager payload of up to the
-    /// [`eager_limit`](Capabilities::eager_limit), which arrives if the message does.
-    fn send_with_payload(&mut self, peer: Rank, message: &[u8], _bytes: &[u8]) -> bool {
+    /// As [`send`](Self::send), with an eager payload, which arrives if the message does. One that is
+    /// not needed may be left behind if the message is over 512 bytes, or has to be sent again.
+    fn send_with_payload(&mut self, peer: Rank, message: &[u8], _payload: Payload<'_>) -> bool {
         self.send(peer, message)
     }
 
@@ -289,7 +361,8 @@ pub trait Provider: Send {
     /// Whether all that was sent has reached the peer's provider, so that we may exit.
     fn is_flushed(&self, peer: Rank) -> bool;
 
-    /// Posts a read of `peer`'s memory, or gives it back if too many are in flight to it. A range
+    /// Posts a read of `peer`'s memory, or gives it back if too many are in flight to it, or if a
+    /// wire that can break is not there. A range
     /// that the peer has not exposed, or that does not fit the destination, fails in the
     /// completion. One that fails as `ResourceExhausted` has met a limit of this process, and may
     /// be posted again.

@@ -14,8 +14,8 @@ use tensorlane_tensor::{Buffer, BufferMut, SharedBytes};
 
 use crate::shm::window::Window;
 use crate::{
-    Capabilities, Event, Family, MessageBuffer, Pinned, Proofs, Provider, Read, Region, Registrar,
-    Span,
+    Capabilities, Event, Family, MessageBuffer, Payload, Pinned, Proofs, Provider, Read, Region,
+    Registrar, Span,
 };
 
 /// The wires between simulated ranks.
@@ -191,6 +191,7 @@ impl Provider for Sim {
         match self.traits.capabilities.family {
             Family::Shm => Transport::Shm,
             Family::Rdma => Transport::Verbs,
+            Family::Ofi => Transport::Ofi,
             Family::Tcp => Transport::Tcp,
         }
     }
@@ -251,14 +252,15 @@ impl Provider for Sim {
     }
 
     fn send(&mut self, peer: Rank, message: &[u8]) -> bool {
-        self.send_with_payload(peer, message, &[])
+        self.send_with_payload(peer, message, Payload::default())
     }
 
     fn eager_payload(&self) -> &[u8] {
         &self.eager_payload
     }
 
-    fn send_with_payload(&mut self, peer: Rank, message: &[u8], bytes: &[u8]) -> bool {
+    fn send_with_payload(&mut self, peer: Rank, message: &[u8], payload: Payload<'_>) -> bool {
+        let bytes = payload.bytes;
         let mut wires = self.network.lock();
         let eager_payload =
             if bytes.len() <= self.traits.capabilities.eager_limit { bytes } else { &[] };

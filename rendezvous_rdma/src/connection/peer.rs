@@ -8,7 +8,7 @@ use tensorlane_base::settings::OFFER_LIMIT;
 use tensorlane_base::{Error, Result, contain, ensure, error};
 use tensorlane_cluster::coordination::left;
 use tensorlane_tensor::BufferMut;
-use tensorlane_transport::{Capabilities, Line, Read};
+use tensorlane_transport::{Capabilities, Line, Payload, Read};
 
 use super::backlog::Backlog;
 use super::context::Context;
@@ -323,7 +323,11 @@ impl Connection {
             let provider = &mut context.providers[self.negotiation.provider()];
             let is_sent = match payload.is_empty() {
                 true => provider.send(self.id.rank, bytes),
-                false => provider.send_with_payload(self.id.rank, bytes, payload),
+                false => provider.send_with_payload(
+                    self.id.rank,
+                    bytes,
+                    Payload { bytes: payload, is_needed: false },
+                ),
             };
             if is_sent {
                 return;
@@ -369,7 +373,11 @@ impl Connection {
         }
         let bytes = wire::encode(&mut context.scratch, &mut outbox.names, &outbox.notices, message);
         let provider = &mut context.providers[self.negotiation.provider()];
-        let is_sent = provider.send_with_payload(self.id.rank, bytes, payload);
+        let is_sent = provider.send_with_payload(
+            self.id.rank,
+            bytes,
+            Payload { bytes: payload, is_needed: true },
+        );
         if is_sent {
             outbox.notices.clear();
         }

@@ -2,7 +2,7 @@
 
 use tensorlane_base::settings::{Addresses, SOFT_ROCE_FAULTS, SOFT_ROCE_PCAP, SoftRoce, TRANSPORT};
 use tensorlane_base::{Context, Rank, Result, Settings, Transport, bail};
-use tensorlane_transport::{Provider, Shm, Tcp};
+use tensorlane_transport::{Provider, Shm, Tcp, ofi};
 use tensorlane_verbs::{ibv, roce};
 
 /// What `auto` tries, in order.
@@ -12,6 +12,10 @@ const AUTOMATIC: [Transport; 3] = [Transport::Shm, Transport::Verbs, Transport::
 pub fn check(settings: &Settings) -> Result<()> {
     let what = match settings.transport {
         Some(Transport::Verbs) => "transport",
+        Some(Transport::Ofi) => {
+            let checked = ofi::survey(settings).map(drop);
+            return checked.context(|| "the transport that was asked for cannot be used");
+        }
         None if !settings.rdma.devices.is_empty() => "RDMA device",
         _ => return Ok(()),
     };
@@ -36,6 +40,7 @@ pub fn providers(rank: Rank, ip: Addresses, settings: &Settings) -> Result<Vec<B
         Ok(match transport {
             Transport::Shm => Box::new(Shm::new(rank, settings.max_read)?),
             Transport::Verbs => Box::new(ibv::provider(rank, settings)?),
+            Transport::Ofi => ofi::provider(rank, ip, settings)?,
             Transport::Tcp => Box::new(Tcp::new(rank, ip, settings)?),
             Transport::SoftRoce => Box::new(roce::provider(rank, ip, settings)?),
             other => bail!(Unimplemented, "this build has no {other} transport"),

@@ -260,7 +260,7 @@ impl Machine {
                     names[peer] = Names::default();
                 }
             }
-            Event::Message { .. } | Event::Busy => {}
+            _ => {}
         }
     }
 

@@ -81,7 +81,7 @@ impl Device {
     /// capture file and seeds the injected faults.
     pub fn open(rank: Rank, ip: IpAddr, max_send: usize, settings: &Settings) -> Result<Self> {
         let ip = ip.to_canonical();
-        let socket = Socket::bind_any(ip, settings.ports, settings.rdma.traffic_class);
+        let socket = Socket::bind_any(ip, settings.ports, settings.rdma.traffic_class.unwrap_or(0));
         let socket = socket.context(|| format!("cannot open a UDP socket on {ip}"))?;
         let injector = settings.soft_roce.faults.map(|faults| Injector::new(faults, rank as u64));
         let pcap = settings.soft_roce.pcap.as_ref();

@@ -42,7 +42,9 @@ use self::listener::{LISTENER, Listener, READ_WRITE};
 use self::shared::{Counters, Shared};
 use self::stream::Stream;
 use crate::provider::{ended, not_registered};
-use crate::{Capabilities, Event, MAX_MESSAGE, MessageBuffer, Proofs, Provider, Read, Region};
+use crate::{
+    Capabilities, Event, MAX_MESSAGE, MessageBuffer, Payload, Proofs, Provider, Read, Region,
+};
 
 /// While some connection has work or is expected to answer, one poll in this many calls epoll.
 const POLLS_PER_EPOLL: u32 = 8;
@@ -433,10 +435,11 @@ impl Provider for Tcp {
     }
 
     fn send(&mut self, peer: Rank, message: &[u8]) -> bool {
-        self.send_with_payload(peer, message, &[])
+        self.send_with_payload(peer, message, Payload::default())
     }
 
-    fn send_with_payload(&mut self, peer: Rank, body: &[u8], bytes: &[u8]) -> bool {
+    fn send_with_payload(&mut self, peer: Rank, body: &[u8], payload: Payload<'_>) -> bool {
+        let bytes = payload.bytes;
         assert!(body.len() <= MAX_MESSAGE);
         let send = |link: &mut Link, shared: &mut Shared| {
             let payload = if bytes.len() <= SMALL.min(shared.max_read) { bytes } else { &[] };

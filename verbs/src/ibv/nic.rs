@@ -80,7 +80,7 @@ impl Nic {
             gid_index: choice.gid.index,
             pkey_index: choice.pkey_index,
             service_level: rdma.service_level,
-            traffic_class: rdma.traffic_class,
+            traffic_class: rdma.traffic_class.unwrap_or(0),
         };
         let trial =
             |inline| QueuePair::new(&receives.queue, &completions, &local, inline).map(|_| inline);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::thread;
 
 use tensorlane_tensor::BufferMut;
-use tensorlane_transport::{DeviceMemory, Event, MAX_MESSAGE, Region};
+use tensorlane_transport::{DeviceMemory, Event, MAX_MESSAGE, Payload, Region};
 
 use crate::ANY_SIZE;
 use crate::harness::*;
@@ -105,7 +105,13 @@ pub fn eager_payloads_arrive_up_to_the_limit(make: Make) {
         let limit = a.provider.capabilities().eager_limit;
         for len in [limit, limit + 1] {
             let payload = random_bytes(len, len);
-            until([&mut a], |[a]| a.provider.send_with_payload(1, b"offer", &payload));
+            until([&mut a], |[a]| {
+                a.provider.send_with_payload(
+                    1,
+                    b"offer",
+                    Payload { bytes: &payload, is_needed: false },
+                )
+            });
             let mut message = [0; MAX_MESSAGE];
             until([&mut a], |_| {
                 matches!(b.provider.poll(&mut message), Some(Event::Message { .. }))

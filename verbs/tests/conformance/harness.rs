@@ -11,7 +11,9 @@ use mio::{Events, Interest, Poll, Token};
 use tensorlane_base::settings::{Job, Meeting};
 use tensorlane_base::{Rank, Result, Settings, Transport};
 use tensorlane_tensor::{BufferMut, Memory, Place};
-use tensorlane_transport::{Event, MAX_MESSAGE, Proofs, Provider, Read, Region, Segment, Span};
+use tensorlane_transport::{
+    Event, MAX_MESSAGE, Proofs, Provider, Read, Region, Remains, Segment, Span,
+};
 
 /// Makes a provider for a rank, with a limit on the size of one read.
 pub type Make = fn(Rank, usize) -> Box<dyn Provider>;
@@ -29,6 +31,12 @@ pub struct Node {
     /// How many reads had ended when the latest connection failed.
     pub reads_before_failure: usize,
     pub revoked: Vec<Rank>,
+    /// Of each wire that has broken. Unless it `keeps_reads` there, those are among `reads`, with
+    /// the error.
+    pub remains: Vec<Remains>,
+    pub keeps_reads: bool,
+    /// What `until` has yet to carry to other nodes.
+    signals: VecDeque<(Rank, Vec<u8>)>,
     sleeper: Poll,
 }
 
@@ -70,33 +78,55 @@ impl Node {
             failed: Vec::new(),
             reads_before_failure: 0,
             revoked: Vec::new(),
+            remains: Vec::new(),
+            keeps_reads: false,
+            signals: VecDeque::new(),
             sleeper,
         }
     }
 
     /// Collects events until there are none, and says whether there were any.
     pub fn drain(&mut self) -> bool {
-        let mut message = [0; MAX_MESSAGE];
-        let mut any = false;
         self.provider.handle_control();
-        while let Some(event) = self.provider.poll(&mut message) {
-            any = true;
-            match event {
-                Event::Connected { peer } => self.connected.push(peer),
-                Event::Message { peer, len } => {
-                    assert!(!self.failed.contains(&peer), "a message came after the failure");
-                    self.messages.push_back((peer, message[..len].to_vec()));
-                }
-                Event::Read { token, into, result } => self.reads.push_back((token, into, result)),
-                Event::Failed { peer, .. } => {
-                    self.failed.push(peer);
-                    self.reads_before_failure = self.reads.len();
-                }
-                Event::Revoked { peer } => self.revoked.push(peer),
-                Event::Busy => {}
+        std::iter::from_fn(|| self.step().then_some(())).count() > 0
+    }
+
+    /// Collects one event, and says whether there was one.
+    pub fn step(&mut self) -> bool {
+        let mut message = [0; MAX_MESSAGE];
+        let Some(event) = self.provider.poll(&mut message) else { return false };
+        match event {
+            Event::Connected { peer } => self.connected.push(peer),
+            Event::Message { peer, len } => {
+                assert!(!self.failed.contains(&peer), "a message came after the failure");
+                self.messages.push_back((peer, message[..len].to_vec()));
             }
+            Event::Read { token, into, result } => self.reads.push_back((token, into, result)),
+            Event::Failed { peer, .. } => self.note_end(peer),
+            Event::Broken { peer, error, mut remains } => {
+                self.note_end(peer);
+                let reads = remains.reads.extract_if(.., |_| !self.keeps_reads);
+                self.reads.extend(reads.map(|it| (it.token, it.into, Err(error.clone()))));
+                self.remains.push(*remains);
+            }
+            Event::Revoked { peer } => self.revoked.push(peer),
+            Event::Signal { peer, bytes } => self.signals.push_back((peer, bytes)),
+            Event::Task(task) => task(),
+            Event::Changed { .. } | Event::Busy => {}
         }
-        any
+        true
+    }
+
+    fn note_end(&mut self, peer: Rank) {
+        self.failed.push(peer);
+        self.reads_before_failure = self.reads.len();
+    }
+
+    /// Makes it ready to connect to the same peers again.
+    pub fn forget_wires(&mut self) {
+        self.connected.clear();
+        self.failed.clear();
+        self.signals.clear();
     }
 
     /// Waits for `done` as the interface prescribes: arm, poll once more, sleep. A lost wake-up
@@ -137,7 +167,14 @@ pub fn until<const N: usize>(
     let start = Instant::now();
     while !done(&mut nodes) {
         assert!(start.elapsed() < TIMEOUT, "no progress");
-        nodes.iter_mut().for_each(|node| _ = node.drain());
+        for index in 0..N {
+            nodes[index].drain();
+            let from = nodes[index].rank;
+            while let Some((to, bytes)) = nodes[index].signals.pop_front() {
+                let node = nodes.iter_mut().find(|node| node.rank == to);
+                node.into_iter().for_each(|node| node.provider.handle_signal(from, &bytes));
+            }
+        }
     }
 }
 
@@ -209,7 +246,14 @@ pub fn flush(from: &mut Node, to: &mut Node) {
 
 /// A queue pair has to be told that its peer has gone. Other transports must find out.
 pub fn report_gone(node: &mut Node, peer: Rank) {
-    if matches!(node.provider.transport(), Transport::Verbs | Transport::SoftRoce) {
+    if matches!(node.provider.transport(), Transport::Verbs | Transport::SoftRoce | Transport::Ofi)
+    {
         node.provider.hang_up(peer);
     }
+}
+
+/// As a caller does that has memory on offer to a peer which it has lost.
+pub fn revoke(node: &mut Node, peer: Rank) {
+    node.provider.disconnect(peer);
+    node.provider.revoke(peer);
 }

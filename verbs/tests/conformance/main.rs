@@ -1,24 +1,20 @@
-//! What every provider must do. One line at the end enrols a provider in every case.
+//! What every provider must do.
 
 mod capabilities;
 mod harness;
+mod repair;
 #[path = "../../../tests/support/skip.rs"]
 mod skip;
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::thread;
 
 use capabilities::*;
 use harness::*;
-use skip::has_rdma;
-use tensorlane_base::settings::Faults;
+use repair::*;
 use tensorlane_tensor::BufferMut;
-use tensorlane_transport::{MAX_MESSAGE, Read, Region, Segment, Shm, Span, Tcp};
-use tensorlane_verbs::{ibv, roce};
+use tensorlane_transport::{MAX_MESSAGE, Read, Region, Segment, Span};
 
 const ANY_SIZE: usize = 1 << 30;
-const IPV4: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
-const IPV6: IpAddr = IpAddr::V6(Ipv6Addr::LOCALHOST);
 
 fn messages_of_every_length_arrive_in_order(make: Make) {
     let (mut a, mut b) = pair(make, ANY_SIZE);
@@ -136,6 +132,8 @@ fn a_dead_peer_is_reported_after_its_messages_and_revoked(make: Make) {
     flush(&mut a, &mut b);
     drop(a);
     report_gone(&mut b, 0);
+    b.sleep_until(|b| b.failed == [0]);
+    revoke(&mut b, 0);
     b.sleep_until(|b| b.revoked == [0]);
     assert_eq!((b.messages, b.failed), ([(0, b"last words".to_vec())].into(), vec![0]));
     assert!(!b.provider.send(0, b"anyone?"));
@@ -174,7 +172,10 @@ fn disconnecting_returns_destinations_and_revokes_both_ends(make: Make) {
     let read = read_of(7, b.buffer(span.len), span);
     assert!(b.provider.read(0, read).is_ok());
     b.provider.disconnect(0);
+    b.provider.revoke(0);
     report_gone(&mut a, 1);
+    until([&mut a, &mut b], |[a, _]| a.failed == [1]);
+    revoke(&mut a, 1);
     until([&mut a, &mut b], |[a, b]| a.revoked == [1] && b.revoked == [0] && b.reads.len() == 1);
     let (token, into, result) = b.reads.pop_front().unwrap();
     assert!(token == 7 && (result.is_err() || *into == *source));
@@ -192,7 +193,7 @@ fn a_view_delays_revocation(make: Make) {
     assert_eq!(peeked, view.as_deref().unwrap_or_default());
     assert!(b.provider.peek(0, Span { offset: 1, ..span }).is_none());
     drop(b);
-    a.provider.disconnect(1);
+    revoke(&mut a, 1);
     if let Some(view) = view {
         a.drain();
         assert!(a.revoked.is_empty() && view.is_lent() && *view == *source);
@@ -269,34 +270,18 @@ macro_rules! enrol {
             eager_payloads_arrive_up_to_the_limit
             a_pinned_region_is_registered_once_and_until_its_last_pin
             a_failed_pin_is_reported_by_register
+            the_journal_of_a_cut_wire_has_every_message_that_did_not_arrive
+            what_was_flushed_is_delivered_though_the_wire_is_cut
+            a_read_that_is_cut_off_is_finished_over_the_next_wire
+            a_wire_that_is_cut_before_it_connects_ends_once
         );
     };
     ($provider:ident, $make:expr, $can_run:expr; $($case:ident)+) => {
         mod $provider {
             use super::*;
-            $(#[test] fn $case() { if $can_run { super::$case($make) } })+
+            $(#[test] fn $case() { if $can_run { crate::$case($make) } })+
         }
     };
 }
 
-enrol!(shm, |rank, max_read| Box::new(Shm::new(rank, max_read).unwrap()));
-enrol!(
-    verbs,
-    |rank, max_read| Box::new(ibv::provider(rank, &settings(max_read)).unwrap()),
-    has_rdma()
-);
-enrol!(tcp, |rank, max_read| Box::new(Tcp::new(rank, IPV4, &settings(max_read)).unwrap()));
-enrol!(soft_roce, |rank, max_read| {
-    Box::new(roce::provider(rank, IPV4, &settings(max_read)).unwrap())
-});
-enrol!(tcp_over_ipv6, |rank, max_read| Box::new(
-    Tcp::new(rank, IPV6, &settings(max_read)).unwrap()
-));
-enrol!(soft_roce_over_a_bad_ipv6_network, |rank, max_read| {
-    let mut settings = settings(max_read);
-    let faults =
-        Faults { drop: 0.01, duplicate: 0.01, reorder: 0.01, delay: 0.001, corrupt: 0.01, seed: 1 };
-    settings.soft_roce.faults = Some(faults);
-    settings.rdma.mtu = 1024;
-    Box::new(roce::provider(rank, IPV6, &settings).unwrap())
-});
+mod providers;

@@ -9,8 +9,8 @@ use super::launchers::{Detected, LaunchEnvironment, ancestors};
 use super::names::*;
 use super::transport::parse_transport;
 use super::values::{
-    TIMEOUTS, YEAR, bytes_within, parse_bytes, parse_devices, parse_duration, parse_level,
-    parse_mtu, parse_number, parse_staging, within,
+    TIMEOUTS, YEAR, bytes_within, parse_bytes, parse_devices, parse_duration, parse_gpu_path,
+    parse_level, parse_mtu, parse_number, parse_subnets, within,
 };
 use super::{Binding, Faults, Job, Meeting, Ports, Rdma, Settings, SoftRoce};
 use crate::{Context, Error, Result, bail, ensure};
@@ -41,13 +41,14 @@ impl Settings {
             peer_timeout: vars
                 .take(PEER_TIMEOUT, within(parse_duration, TIMEOUTS))?
                 .unwrap_or(default.peer_timeout),
+            link_timeout: vars.take(LINK_TIMEOUT, within(parse_duration, TIMEOUTS))?,
             join_timeout: vars
                 .take(JOIN_TIMEOUT, within(parse_duration, TIMEOUTS))?
                 .unwrap_or(default.join_timeout),
             join_timeout_source: default.join_timeout_source,
             arena_limit: vars.take(ARENA_LIMIT, bytes_within(2 << 20..=1 << 50))?,
             gpu_limit: vars.take(GPU_LIMIT, bytes_within(2 << 20..=1 << 50))?,
-            stages_gpu: vars.take(GPU_PATH, parse_staging)?.unwrap_or(default.stages_gpu),
+            gpu_path: vars.take(GPU_PATH, parse_gpu_path)?.unwrap_or(default.gpu_path),
             offer_limit: vars
                 .take(OFFER_LIMIT, within(parse_number, MIN_OFFER_LIMIT..=1 << 28))?
                 .unwrap_or(default.offer_limit),
@@ -158,9 +159,12 @@ impl Variables {
             port: byte(RDMA_PORT, 1..=255)?,
             gid_index: byte(RDMA_GID_INDEX, 0..=255)?,
             service_level: byte(RDMA_SERVICE_LEVEL, 0..=15)?.unwrap_or(0),
-            traffic_class: byte(RDMA_TRAFFIC_CLASS, 0..=255)?.unwrap_or(0),
+            traffic_class: byte(RDMA_TRAFFIC_CLASS, 0..=255)?,
             devices: self.take(RDMA_DEVICE, parse_devices)?.unwrap_or_default(),
             nearest: Vec::new(),
+            beside_gpu: None,
+            subnets: self.take(RDMA_SUBNET, parse_subnets)?.unwrap_or_default(),
+            queue_pairs: self.take(RDMA_QUEUE_PAIRS, within(parse_number, 1..=MAX_QUEUE_PAIRS))?,
             pkey: self.take(RDMA_PKEY, within(parse_number, 1..=0xffff))?.map(|it| it as u16),
             mtu: self.take(RDMA_MTU, parse_mtu)?.unwrap_or(Rdma::default().mtu),
         })

@@ -15,6 +15,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ipnet::IpNet;
 use tracing::level_filters::LevelFilter;
 
 pub use self::binding::Binding;
@@ -39,16 +40,22 @@ pub struct Rdma {
     /// The devices to prefer if none is named. They come from the host's topology, not from a
     /// variable.
     pub nearest: Vec<String>,
+    /// The devices that share a PCIe switch with the rank's GPU, if the topology says where that is.
+    pub beside_gpu: Option<Vec<String>>,
     /// The port of each device.
     pub port: Option<u8>,
     /// The index of the source address in the port's GID table.
     pub gid_index: Option<u8>,
+    /// The source address must be in one of these, unless there are none.
+    pub subnets: Vec<IpNet>,
+    /// How many queue pairs a pair of ranks has between two ports.
+    pub queue_pairs: Option<usize>,
     /// The partition key.
     pub pkey: Option<u16>,
     /// InfiniBand's service level, or a VLAN's priority.
     pub service_level: u8,
     /// The IP header's traffic class.
-    pub traffic_class: u8,
+    pub traffic_class: Option<u8>,
     /// The largest path MTU to use, in bytes.
     pub mtu: usize,
 }
@@ -58,14 +65,28 @@ impl Default for Rdma {
         Self {
             devices: Vec::new(),
             nearest: Vec::new(),
+            beside_gpu: None,
             port: None,
             gid_index: None,
+            subnets: Vec::new(),
+            queue_pairs: None,
             pkey: None,
             service_level: 0,
-            traffic_class: 0,
+            traffic_class: None,
             mtu: 4096,
         }
     }
+}
+
+/// The choice between a direct path for GPU tensors and staging them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GpuPolicy {
+    /// A NIC reads a GPU's memory only if they share a PCIe switch.
+    Auto,
+    /// It does so at any distance.
+    Direct,
+    /// They are always staged.
+    Staged,
 }
 
 /// Fault injection and packet capture for `soft-roce`.
@@ -91,6 +112,8 @@ pub struct Settings {
     pub transport: Option<Transport>,
     /// How long a peer may be silent before it counts as dead.
     pub peer_timeout: Duration,
+    /// See the method of this name.
+    pub link_timeout: Option<Duration>,
     /// How long to wait for every rank to start.
     pub join_timeout: Duration,
     /// The variable or argument that set the join timeout, for error messages.
@@ -99,8 +122,8 @@ pub struct Settings {
     pub arena_limit: Option<usize>,
     /// The most of its GPU's memory that a rank takes, or `None` for all.
     pub gpu_limit: Option<usize>,
-    /// Whether GPU tensors are staged through host memory even where a direct path exists.
-    pub stages_gpu: bool,
+    /// When GPU tensors are staged through host memory though a direct path exists.
+    pub gpu_path: GpuPolicy,
     /// The most tensors sent to one rank and not yet received by it.
     pub offer_limit: usize,
     /// The most bytes that the debugger writes to files for one sink, or for one client's session.
@@ -135,11 +158,12 @@ impl Default for Settings {
             given: BTreeSet::new(),
             transport: None,
             peer_timeout: Duration::from_secs(30),
+            link_timeout: None,
             join_timeout: Duration::from_secs(120),
             join_timeout_source: JOIN_TIMEOUT,
             arena_limit: None,
             gpu_limit: None,
-            stages_gpu: false,
+            gpu_path: GpuPolicy::Auto,
             offer_limit: 1_000_000,
             dump_limit: 16 << 30,
             interface: None,
@@ -190,7 +214,14 @@ impl Settings {
         }
     }
 
-    /// How long a transport retries a peer that does not answer. It exceeds the peer timeout, so
+    /// How long a queue pair or a TCP stream may go unanswered before another takes its place.
+    pub fn link_timeout(&self) -> Duration {
+        let by_peer_timeout =
+            || (self.peer_timeout / 8).clamp(Duration::from_millis(500), Duration::from_secs(4));
+        self.link_timeout.unwrap_or_else(by_peer_timeout)
+    }
+
+    /// How long a pair keeps trying to connect, or to connect again. It exceeds the peer timeout, so
     /// that a silent rank is reported as dead and not as a transport failure.
     pub fn transport_timeout(&self) -> Duration {
         self.peer_timeout + Duration::from_secs(1)

@@ -20,13 +20,15 @@ pub const SHARED_DIR: &str = "TENSORLANE_SHARED_DIR";
 pub const TRANSPORT: &str = "TENSORLANE_TRANSPORT";
 /// See [`Settings::peer_timeout`](super::Settings::peer_timeout).
 pub const PEER_TIMEOUT: &str = "TENSORLANE_PEER_TIMEOUT";
+/// See [`Settings::link_timeout`](super::Settings::link_timeout).
+pub const LINK_TIMEOUT: &str = "TENSORLANE_LINK_TIMEOUT";
 /// See [`Settings::join_timeout`](super::Settings::join_timeout).
 pub const JOIN_TIMEOUT: &str = "TENSORLANE_JOIN_TIMEOUT";
 /// See [`Settings::arena_limit`](super::Settings::arena_limit).
 pub const ARENA_LIMIT: &str = "TENSORLANE_ARENA_LIMIT";
 /// See [`Settings::gpu_limit`](super::Settings::gpu_limit).
 pub const GPU_LIMIT: &str = "TENSORLANE_GPU_LIMIT";
-/// See [`Settings::stages_gpu`](super::Settings::stages_gpu).
+/// See [`Settings::gpu_path`](super::Settings::gpu_path).
 pub const GPU_PATH: &str = "TENSORLANE_GPU_PATH";
 /// See [`Settings::offer_limit`](super::Settings::offer_limit).
 pub const OFFER_LIMIT: &str = "TENSORLANE_OFFER_LIMIT";
@@ -48,6 +50,10 @@ pub const RDMA_DEVICE: &str = "TENSORLANE_RDMA_DEVICE";
 pub const RDMA_PORT: &str = "TENSORLANE_RDMA_PORT";
 /// See [`Rdma::gid_index`](super::Rdma::gid_index).
 pub const RDMA_GID_INDEX: &str = "TENSORLANE_RDMA_GID_INDEX";
+/// See [`Rdma::subnets`](super::Rdma::subnets).
+pub const RDMA_SUBNET: &str = "TENSORLANE_RDMA_SUBNET";
+/// See [`Rdma::queue_pairs`](super::Rdma::queue_pairs).
+pub const RDMA_QUEUE_PAIRS: &str = "TENSORLANE_RDMA_QUEUE_PAIRS";
 /// See [`Rdma::pkey`](super::Rdma::pkey).
 pub const RDMA_PKEY: &str = "TENSORLANE_RDMA_PKEY";
 /// See [`Rdma::service_level`](super::Rdma::service_level).
@@ -62,6 +68,9 @@ pub const SOFT_ROCE_FAULTS: &str = "TENSORLANE_SOFT_ROCE_FAULTS";
 pub const SOFT_ROCE_PCAP: &str = "TENSORLANE_SOFT_ROCE_PCAP";
 /// What `tensorlane soft-roce` tells the library that it preloads, which alone reads it.
 pub const SOFT_ROCE_DEVICE: &str = "TENSORLANE_SOFT_ROCE_DEVICE";
+
+/// The most queue pairs between two ports, for one pair of ranks.
+pub const MAX_QUEUE_PAIRS: usize = 16;
 
 /// The most ranks in one job.
 pub const MAX_RANKS: usize = 1 << 16;

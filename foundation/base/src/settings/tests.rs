@@ -56,6 +56,8 @@ fn each_rdma_setting_reaches_its_field() {
         (RDMA_SERVICE_LEVEL, "5"),
         (RDMA_TRAFFIC_CLASS, "106"),
         (RDMA_MTU, "2KiB"),
+        (RDMA_SUBNET, "10.1.0.0/16, fd00::/64"),
+        (RDMA_QUEUE_PAIRS, "4"),
     ];
     let expected = Rdma {
         nearest: Vec::new(),
@@ -64,7 +66,10 @@ fn each_rdma_setting_reaches_its_field() {
         gid_index: Some(3),
         pkey: Some(0x800a),
         service_level: 5,
-        traffic_class: 106,
+        traffic_class: Some(106),
+        beside_gpu: None,
+        subnets: vec!["10.1.0.0/16".parse().unwrap(), "fd00::/64".parse().unwrap()],
+        queue_pairs: Some(4),
         mtu: 2048,
     };
     assert_eq!(parse(&vars).unwrap().0.rdma, expected);

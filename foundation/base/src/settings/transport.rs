@@ -16,6 +16,8 @@ pub enum Transport {
     Tcp,
     /// RoCEv2 in user space.
     SoftRoce,
+    /// Slingshot, EFA or any other fabric, through libfabric.
+    Ofi,
 }
 
 impl Transport {
@@ -26,6 +28,7 @@ impl Transport {
             Self::Verbs => "verbs",
             Self::Tcp => "tcp",
             Self::SoftRoce => "soft-roce",
+            Self::Ofi => "ofi",
         }
     }
 }
@@ -38,7 +41,8 @@ impl Display for Transport {
 
 /// Parses a transport's name, or `auto`, which gives `None`.
 pub fn parse_transport(text: &str) -> Result<Option<Transport>> {
-    let all = [Transport::Shm, Transport::Verbs, Transport::Tcp, Transport::SoftRoce];
+    let all =
+        [Transport::Shm, Transport::Verbs, Transport::Ofi, Transport::Tcp, Transport::SoftRoce];
     match all.into_iter().find(|transport| text.eq_ignore_ascii_case(transport.name())) {
         None if !text.eq_ignore_ascii_case("auto") => {
             bail!(InvalidArgument, "expected auto, {}", all.map(Transport::name).join(", "))

@@ -4,8 +4,10 @@ use std::fmt::Debug;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use ipnet::IpNet;
 use tracing::level_filters::LevelFilter;
 
+use super::GpuPolicy;
 use super::names::RDMA_PORT;
 use crate::show::show_bytes;
 use crate::{Result, bail, ensure, error};
@@ -48,12 +50,23 @@ pub fn parse_mtu(text: &str) -> Result<usize> {
     mtu.ok_or_else(|| error!(InvalidArgument, "expected 256, 512, 1024, 2048 or 4096"))
 }
 
-pub fn parse_staging(text: &str) -> Result<bool> {
+pub fn parse_gpu_path(text: &str) -> Result<GpuPolicy> {
     match &*text.to_ascii_lowercase() {
-        "auto" => Ok(false),
-        "staged" => Ok(true),
-        _ => bail!(InvalidArgument, "expected auto or staged"),
+        "auto" => Ok(GpuPolicy::Auto),
+        "direct" => Ok(GpuPolicy::Direct),
+        "staged" => Ok(GpuPolicy::Staged),
+        _ => bail!(InvalidArgument, "expected auto, direct or staged"),
     }
+}
+
+pub fn parse_subnets(text: &str) -> Result<Vec<IpNet>> {
+    let subnets = text.split(',').map(|subnet| subnet.trim().parse());
+    subnets.collect::<Result<_, _>>().map_err(|_| {
+        error!(
+            InvalidArgument,
+            "expected subnets with commas between, such as 10.1.0.0/16,fd00::/64"
+        )
+    })
 }
 
 pub fn parse_devices(text: &str) -> Result<Vec<String>> {

@@ -4,7 +4,7 @@
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use tensorlane_base::settings::GPU_PATH;
+use tensorlane_base::settings::{GPU_PATH, GpuPolicy};
 use tensorlane_base::{ErrorKind, Result, Wait, ensure, error};
 use tensorlane_gpu::GpuBuffer;
 use tensorlane_tensor::{Allocator, BufferMut, Memory, Place, Tensor};
@@ -98,7 +98,7 @@ impl Remote {
         let mut is_written = offer.location == Location::Gpu;
         let way = match gpu.paths.way(owner, offer.span.region) {
             Some(way) => way,
-            None if self.endpoint.settings().stages_gpu => {
+            None if self.endpoint.settings().gpu_path == GpuPolicy::Staged => {
                 Way::Staged(format!("{GPU_PATH} says so").into())
             }
             None => {

@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use tensorlane_base::settings::GPU_PATH;
+use tensorlane_base::settings::{GPU_PATH, GpuPolicy};
 use tensorlane_base::{Error, Result, Wait};
 use tensorlane_tensor::{Allocator, Buffer, BufferMut, Heap};
 
@@ -65,7 +65,7 @@ fn grant(endpoint: &Endpoint, reader: PeerId, memory: &dyn GpuMemory) -> Access 
     let refused = |path, error: Error| {
         Access::Neither(format!("not {path}, because on rank {rank}, {:.500}", error.to_string()))
     };
-    if endpoint.settings().stages_gpu {
+    if endpoint.settings().gpu_path == GpuPolicy::Staged {
         return Access::Neither(format!("{GPU_PATH} says so on rank {rank}"));
     }
     let mut state = endpoint.0.engine.lock();
