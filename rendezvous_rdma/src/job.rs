@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use tensorlane_base::{Context, Result};
 use tensorlane_memory_registry::{Arena, Commit};
 use tensorlane_tensor::{Buffer, BufferMut};
-use tensorlane_transport::{Pinned, Region, Registrar, Segment, copy_piece};
+use tensorlane_transport::{Pinned, Region, Registrar, Segment, Task, copy_piece};
 
 use crate::held::{GpuMemory, Publication};
 use crate::key::OwnedKey;
@@ -20,6 +20,8 @@ pub enum Job {
     ReadGpu(StagedRead),
     ServeGpu(StagingRequest),
     Callback(Callback),
+    /// Making, connecting or destroying a wire.
+    Provider(Task),
     /// Dropping these may drop a caller's own buffer.
     Unpin(Vec<Pinned>),
 }

@@ -63,7 +63,7 @@ impl Capabilities {
         lends_unregistered: false,
         reads_into_unregistered: false,
         reaches_gpu: true,
-        eager_limit: 0,
+        eager_limit: NIC_EAGER_LIMIT,
         polls_by_system_call: false,
         can_break: true,
     };

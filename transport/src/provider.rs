@@ -119,6 +119,18 @@ impl Read {
     pub fn end(self, result: Result<()>) -> Event {
         Event::Read { token: self.token, into: self.into, result }
     }
+
+    /// Leaves out all but the last `len` bytes of its segments.
+    pub fn keep_last(&mut self, mut len: usize) {
+        for Segment { from, at } in self.segments.iter_mut().rev() {
+            let kept = from.len.min(len);
+            let skipped = from.len - kept;
+            *from = Span { offset: from.offset.saturating_add(skipped), len: kept, ..*from };
+            *at += skipped;
+            len -= kept;
+        }
+        self.segments.retain(|segment| segment.from.len > 0);
+    }
 }
 
 /// Bytes that go along with a message.
@@ -358,7 +370,8 @@ pub trait Provider: Send {
     /// Says that the caller is closing, and will wait for [`is_flushed`](Self::is_flushed).
     fn begin_close(&mut self) {}
 
-    /// Whether all that was sent has reached the peer's provider, so that we may exit.
+    /// Whether all that was sent has reached the peer's provider, so that we may exit. A wire that has
+    /// broken is not flushed.
     fn is_flushed(&self, peer: Rank) -> bool;
 
     /// Posts a read of `peer`'s memory, or gives it back if too many are in flight to it, or if a

@@ -2,6 +2,7 @@
 //!
 //! It is as awkward as the interface allows: queues are tiny, events are late, reads land a piece
 //! at a time and finish out of order, and a failed read overwrites its destination with garbage.
+//! Wires that can break do so with messages in flight, and their ends notice at different times.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::RawFd;
@@ -14,8 +15,8 @@ use tensorlane_tensor::{Buffer, BufferMut, SharedBytes};
 
 use crate::shm::window::Window;
 use crate::{
-    Capabilities, Event, Family, MessageBuffer, Payload, Pinned, Proofs, Provider, Read, Region,
-    Registrar, Span,
+    Capabilities, Event, Family, Journal, JournalEntry, MessageBuffer, Payload, Pinned, Proofs,
+    Provider, Read, Region, Registrar, Remains, Span,
 };
 
 /// The wires between simulated ranks.
@@ -26,12 +27,23 @@ struct Wires {
     rng: Rng,
     depth: usize,
     is_short_of_memory: bool,
+    /// No wire works, and none can be made.
+    is_down: bool,
+    last_id: u64,
     /// By (owner, other end).
     ends: BTreeMap<(Rank, Rank), End>,
 }
 
 #[derive(Default)]
 struct End {
+    /// They tell a pair's wires apart.
+    id: u64,
+    far_id: u64,
+    /// Nothing more comes or goes, and it ends when what has arrived is delivered.
+    is_severed: bool,
+    sent: u64,
+    received: u64,
+    journal: Journal,
     /// Messages on their way here with their eager payloads, and how many at the front have
     /// arrived.
     incoming: VecDeque<(Vec<u8>, Vec<u8>)>,
@@ -70,6 +82,8 @@ impl Network {
         Self(Arc::new(Mutex::new(Wires {
             depth: rng.usize(1..8),
             is_short_of_memory: false,
+            is_down: false,
+            last_id: 0,
             rng,
             ends: BTreeMap::new(),
         })))
@@ -78,6 +92,26 @@ impl Network {
     /// From now on a read may fail as `ResourceExhausted`.
     pub fn run_short_of_memory(&self) {
         self.lock().is_short_of_memory = true;
+    }
+
+    /// Breaks the wire between two ranks, in a way that only the first is sure to notice.
+    pub fn reset(&self, rank: Rank, other: Rank) {
+        let mut wires = self.lock();
+        if wires.end(rank, other).connected {
+            wires.sever(rank, other);
+        }
+    }
+
+    /// Begins an outage, which breaks every wire, or ends one.
+    pub fn set_down(&self, is_down: bool) {
+        self.lock().is_down = is_down;
+        let pairs = Vec::from_iter(self.lock().ends.keys().copied());
+        pairs.into_iter().filter(|_| is_down).for_each(|(rank, other)| self.reset(rank, other));
+    }
+
+    /// How many ends of wires are open.
+    pub fn open_ends(&self) -> usize {
+        self.lock().ends.values().filter(|end| end.open.is_some()).count()
     }
 
     /// A rank's provider. Dropping it is that rank's death.
@@ -104,6 +138,36 @@ impl Wires {
         self.ends.entry((owner, other)).or_default()
     }
 
+    /// Whether the other end is still the one that `owner` connected to.
+    fn is_joined(&mut self, owner: Rank, other: Rank, can_break: bool) -> bool {
+        let far_id = self.end(owner, other).far_id;
+        let far = self.end(other, owner);
+        far.access.strong_count() > 0 && (!can_break || (far.id == far_id && !far.is_severed))
+    }
+
+    /// Whether what `owner` sends now can arrive.
+    fn carries(&mut self, owner: Rank, other: Rank, can_break: bool) -> bool {
+        self.is_joined(owner, other, can_break)
+            && self.end(other, owner).open.is_some()
+            && !self.end(owner, other).is_severed
+    }
+
+    fn sever(&mut self, owner: Rank, other: Rank) {
+        let end = self.end(owner, other);
+        end.is_severed = end.open.is_some();
+        end.incoming.truncate(end.arrived);
+        self.lose_in_flight(owner, other);
+    }
+
+    /// What `owner` has sent and has not arrived yet is lost, as on a network.
+    fn lose_in_flight(&mut self, owner: Rank, other: Rank) {
+        let id = self.end(owner, other).id;
+        let far = self.end(other, owner);
+        if far.far_id == id {
+            far.incoming.truncate(far.arrived);
+        }
+    }
+
     fn window(&mut self, owner: Rank, other: Rank, span: Span) -> Result<Arc<Window>> {
         let window = self.end(owner, other).windows.get(&span.region).cloned();
         window.ok_or_else(|| error!(Unavailable, "region {} cannot be read", span.region))
@@ -115,9 +179,7 @@ impl Wires {
         end.arrived = 0;
         end.windows.clear();
         end.incoming.clear();
-        // What has not arrived yet is lost, as on a network.
-        let end = self.end(other, owner);
-        end.incoming.truncate(end.arrived);
+        self.lose_in_flight(owner, other);
     }
 }
 
@@ -137,6 +199,14 @@ impl Sim {
     fn advance_read(&mut self, wires: &mut Wires) -> Event {
         let index = wires.rng.usize(..self.reads.len());
         let (peer, read) = &mut self.reads[index];
+        let can_break = self.traits.capabilities.can_break;
+        if can_break
+            && wires.end(self.rank, *peer).open.is_some()
+            && !wires.carries(self.rank, *peer, true)
+        {
+            wires.sever(self.rank, *peer);
+            return Event::Busy;
+        }
         let result = match read.segments.last_mut() {
             None => Ok(()),
             Some(_) if wires.is_short_of_memory && wires.rng.u8(..64) == 0 => {
@@ -164,25 +234,45 @@ impl Sim {
     }
 
     fn poll_end(&mut self, wires: &mut Wires, peer: Rank, message: &mut [u8]) -> Option<Event> {
-        let gone = wires.end(peer, self.rank).access.strong_count() == 0;
+        let can_break = self.traits.capabilities.can_break;
+        let gone = !wires.is_joined(self.rank, peer, can_break);
+        // An idle queue pair does not notice that the other has gone.
+        let notices = !can_break || wires.rng.u8(..16) == 0;
         let end = wires.end(self.rank, peer);
-        if !end.connected {
-            None
-        } else if end.arrived > 0 {
+        if end.arrived > 0 && end.connected {
             end.arrived -= 1;
+            end.received += 1;
             let (bytes, payload) = end.incoming.pop_front()?;
             self.eager_payload = payload;
             message[..bytes.len()].copy_from_slice(&bytes);
             Some(Event::Message { peer, len: bytes.len() })
-        } else if (gone || end.hung_up) && end.open.is_some() {
+        } else if end.open.is_none() {
+            let is_revoked = (gone || can_break) && std::mem::take(&mut end.connected);
+            is_revoked.then_some(Event::Revoked { peer })
+        } else if end.hung_up {
             wires.close(self.rank, peer);
             Some(Event::Failed { peer, error: error!(Unavailable, "it has gone") })
-        } else if gone {
-            end.connected = false;
-            Some(Event::Revoked { peer })
-        } else {
+        } else if !(end.is_severed || (end.connected && gone && notices)) {
             None
+        } else if can_break {
+            Some(self.break_wire(wires, peer))
+        } else {
+            wires.close(self.rank, peer);
+            Some(Event::Failed { peer, error: error!(Unavailable, "it has gone") })
         }
+    }
+
+    fn break_wire(&mut self, wires: &mut Wires, peer: Rank) -> Event {
+        wires.close(self.rank, peer);
+        let end = wires.end(self.rank, peer);
+        self.events.extend(std::mem::take(&mut end.connected).then_some(Event::Revoked { peer }));
+        let remains = Remains {
+            sent: end.sent,
+            received: end.received,
+            journal: std::mem::take(&mut end.journal),
+            reads: self.reads.extract_if(.., |it| it.0 == peer).map(|it| it.1).collect(),
+        };
+        Event::Broken { peer, error: error!(Unavailable, "it broke"), remains: Box::new(remains) }
     }
 }
 
@@ -206,20 +296,38 @@ impl Provider for Sim {
 
     fn open(&mut self, peer: Rank, _: Proofs) -> Result<Vec<u8>> {
         let mut wires = self.network.lock();
+        wires.last_id += 1;
+        let id = wires.last_id;
         let end = wires.end(self.rank, peer);
-        end.hung_up = false;
-        end.access = Arc::downgrade(end.open.insert(Arc::new(())));
-        Ok(Vec::new())
+        assert!(end.open.is_none(), "the last wire has not ended");
+        let open = Arc::new(());
+        *end = End { id, access: Arc::downgrade(&open), open: Some(open), ..End::default() };
+        Ok(id.to_le_bytes().into())
     }
 
-    fn connect(&mut self, peer: Rank, _: &[u8]) -> Result<()> {
+    fn connect(&mut self, peer: Rank, address: &[u8]) -> Result<()> {
         // As on shm, only the lower rank finds out.
-        ensure!(self.traits.reachable || peer < self.rank, Unavailable, "it is out of reach");
-        if self.traits.reachable {
-            self.network.lock().end(self.rank, peer).connected = true;
+        let reachable = self.traits.reachable;
+        ensure!(reachable || peer < self.rank, FailedPrecondition, "it is out of reach");
+        let mut wires = self.network.lock();
+        let is_down = wires.is_down;
+        ensure!(!is_down || wires.rng.bool(), Unavailable, "the network is down");
+        let end = wires.end(self.rank, peer);
+        end.far_id = u64::from_le_bytes(address.try_into().unwrap_or_default());
+        end.is_severed |= is_down;
+        if reachable && !is_down && end.open.is_some() {
+            end.connected = true;
             self.events.push_back(Event::Connected { peer });
         }
         Ok(())
+    }
+
+    fn has_rdma_device(&self) -> bool {
+        self.traits.capabilities.family == Family::Rdma
+    }
+
+    fn cut(&mut self, peer: Rank) {
+        self.network.lock().sever(self.rank, peer);
     }
 
     fn disconnect(&mut self, peer: Rank) {
@@ -243,8 +351,12 @@ impl Provider for Sim {
     fn expose(&mut self, peer: Rank, region: u64) -> Result<bool> {
         let mut wires = self.network.lock();
         let room = wires.rng.bool();
+        let is_joined = wires.carries(self.rank, peer, self.traits.capabilities.can_break);
         let end = wires.end(peer, self.rank);
-        if room && let Some(access) = end.open.clone() {
+        if room
+            && is_joined
+            && let Some(access) = end.open.clone()
+        {
             let mapping = Mapping::of_peer(self.regions[&region].shared().expect("it is a chunk"))?;
             end.windows.insert(region, Arc::new(Window::new(mapping, access)));
         }
@@ -260,24 +372,39 @@ impl Provider for Sim {
     }
 
     fn send_with_payload(&mut self, peer: Rank, message: &[u8], payload: Payload<'_>) -> bool {
-        let bytes = payload.bytes;
+        let Capabilities { eager_limit, can_break, .. } = self.traits.capabilities;
+        let fits = payload.bytes.len() <= eager_limit;
+        assert!(fits || !payload.is_needed, "a payload that is needed is too long");
         let mut wires = self.network.lock();
-        let eager_payload =
-            if bytes.len() <= self.traits.capabilities.eager_limit { bytes } else { &[] };
         let depth = wires.depth;
-        let open = wires.end(self.rank, peer).open.is_some();
-        let end = wires.end(peer, self.rank);
-        let room = open && end.open.is_some() && end.incoming.len() < depth;
-        if room {
-            end.incoming.push_back((message.to_vec(), eager_payload.to_vec()));
+        let is_carried = wires.carries(self.rank, peer, can_break);
+        let far = wires.end(peer, self.rank);
+        let in_flight = far.incoming.len();
+        // A wire that has broken swallows a few messages before that shows.
+        let room = if is_carried { in_flight < depth } else { can_break && wires.rng.bool() };
+        let end = wires.end(self.rank, peer);
+        if !room || end.open.is_none() {
+            return false;
         }
-        room
+        if is_carried {
+            end.journal.acknowledge(end.journal.len().saturating_sub(in_flight + 2));
+        }
+        end.sent += 1;
+        end.is_severed |= !is_carried;
+        end.journal.push(JournalEntry { is_message: true, body: message, payload: payload.kept() });
+        if is_carried {
+            let payload = if fits { payload.bytes.into() } else { Vec::new() };
+            wires.end(peer, self.rank).incoming.push_back((message.into(), payload));
+        }
+        true
     }
 
     fn is_flushed(&self, peer: Rank) -> bool {
         let mut wires = self.network.lock();
+        let can_break = self.traits.capabilities.can_break;
+        let is_carried = !can_break || wires.carries(self.rank, peer, can_break);
         let end = wires.end(peer, self.rank);
-        end.arrived == end.incoming.len()
+        is_carried && end.arrived == end.incoming.len()
     }
 
     fn destination(&mut self, _: Rank, token: usize) -> Option<&mut BufferMut> {
@@ -290,7 +417,10 @@ impl Provider for Sim {
         let registered = read.into.place().is_some_and(|at| self.regions.contains_key(&at.region));
         let may_be_unregistered = self.traits.capabilities.reads_into_unregistered;
         assert!(registered || may_be_unregistered, "a read's destination must be registered");
-        if self.reads.iter().filter(|read| read.0 == peer).count() >= self.network.lock().depth {
+        let mut wires = self.network.lock();
+        let is_gone =
+            self.traits.capabilities.can_break && wires.end(self.rank, peer).open.is_none();
+        if is_gone || self.reads.iter().filter(|read| read.0 == peer).count() >= wires.depth {
             return Err(read);
         }
         self.reads.push((peer, read));

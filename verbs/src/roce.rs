@@ -1,20 +1,20 @@
 //! The `soft-roce` provider: [`Reliable`] over the user-space device of `tensorlane_soft_roce`.
 #![allow(unsafe_code)]
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv6Addr};
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
 use foldhash::HashMap;
 use smallvec::SmallVec;
-use tensorlane_base::settings::Addresses;
+use tensorlane_base::settings::{Addresses, MAX_QUEUE_PAIRS};
 use tensorlane_base::{Rank, Result, Settings, Transport, error};
 use tensorlane_soft_roce::{self as soft, Outcome, Polled};
-use tensorlane_transport::{Capabilities, MAX_MESSAGE, MessageBuffer, Region, not_registered};
+use tensorlane_transport::{Capabilities, Region, not_registered};
 
 use crate::rc::device::{
-    Completion, Device, Limits, Port, QpAttributes, QpInfo, READ_DEPTH, ReadRequest, RemoteKey,
-    WrId,
+    Completion, Device, Limits, MAX_FRAME, MAX_READS_IN_FLIGHT, Port, QpInfo, READ_DEPTH, RECEIVES,
+    RailEnd, RailId, ReadRequest, RemoteKey, SendRequest, Step, WrId,
 };
 use crate::rc::path::{Fabric, Path};
 use crate::rc::{Opened, Profile, Reliable};
@@ -36,10 +36,10 @@ pub fn provider(
     settings: &Settings,
 ) -> Result<Reliable> {
     let addresses = addresses.into();
-    let settings = settings.clone();
-    Reliable::new(PROFILE, rank, settings.max_read, move || {
+    let kept = settings.clone();
+    Reliable::new(PROFILE, rank, settings, move || {
         let open = |ip| -> Result<Box<dyn Device>> {
-            let mut settings = settings.clone();
+            let mut settings = kept.clone();
             // Each device needs a capture file of its own.
             if let Some(path) = settings.soft_roce.pcap.as_mut().filter(|_| ip != addresses.main) {
                 path.set_extension("ipv6.pcap");
@@ -51,36 +51,91 @@ pub fn provider(
     })
 }
 
-/// Translates ranks to QPNs and region ids to keys. A queue pair's context is its peer's rank.
+/// Translates rails to QPNs and region ids to keys. A queue pair's context is its rail and its lane.
 struct SoftRoce {
     device: soft::Device,
-    rank: Rank,
     port: Port,
-    qpns: HashMap<Rank, u32>,
+    rails: HashMap<RailId, Vec<QpInfo>>,
+    /// For each destroyed rail, how many of its queue pairs have yet to say so.
+    draining: HashMap<RailId, usize>,
     keys: HashMap<u64, u32>,
+    /// The last SEND that has arrived, and its length.
+    inbox: Box<[u8]>,
+    received: usize,
+    /// Rails that were destroyed before they had a queue pair.
+    empty: Vec<RailId>,
 }
 
 impl SoftRoce {
     fn open(rank: Rank, ip: IpAddr, settings: &Settings) -> Result<Self> {
-        let device = soft::Device::open(rank, ip, MAX_MESSAGE, settings)?;
+        let device = soft::Device::open(rank, ip, MAX_FRAME, settings)?;
         let address = device.address();
+        let path = Path { fabric: Fabric::SoftRoce { port: address.port() }, gid: soft::gid(ip) };
         let port = Port {
             name: format!("UDP {address}"),
-            path: Path { fabric: Fabric::SoftRoce { port: address.port() }, gid: soft::gid(ip) },
-            limits: Limits {
-                mtu: device.mtu(),
-                max_message: soft::MAX_READ,
-                reads: READ_DEPTH.min(soft::MAX_READS_IN_FLIGHT),
-                receives: soft::RECEIVES,
-            },
-            inline: MAX_MESSAGE,
+            paths: vec![path],
+            is_near: true,
+            why_not_gpu: None,
+            queue_pairs: settings.rdma.queue_pairs.unwrap_or(1),
+            receives: soft::RECEIVES.min(*RECEIVES.end()),
+            inline: MAX_FRAME,
+            read_depth: READ_DEPTH,
+            shared_reads: usize::MAX,
         };
-        Ok(Self { device, rank, port, qpns: HashMap::default(), keys: HashMap::default() })
+        Ok(Self {
+            device,
+            port,
+            rails: HashMap::default(),
+            draining: HashMap::default(),
+            keys: HashMap::default(),
+            inbox: vec![0; MAX_FRAME].into(),
+            received: 0,
+            empty: Vec::new(),
+        })
     }
 
     #[inline]
-    fn qpn(&self, peer: Rank) -> Result<u32> {
-        self.qpns.get(&peer).copied().ok_or_else(|| error!(Internal, "no queue pair"))
+    fn qpn(&self, rail: RailId, lane: usize) -> Result<u32> {
+        let qp = self.rails.get(&rail).and_then(|qps| qps.get(lane));
+        qp.map(|it| it.qpn).ok_or_else(|| error!(Internal, "there is no queue pair"))
+    }
+
+    fn create_all(&mut self, rail: RailId, count: usize) -> Result<RailEnd> {
+        let qps = self.rails.entry(rail).or_default();
+        for lane in 0..count {
+            let soft::NewQp { qpn, psn } = self.device.create_qp(rail * MAX_QUEUE_PAIRS + lane)?;
+            qps.push(QpInfo { qpn, psn, ece: None });
+        }
+        let limits = Limits {
+            mtu: self.device.mtu(),
+            max_message: soft::MAX_READ,
+            reads: MAX_READS_IN_FLIGHT.min(soft::MAX_READS_IN_FLIGHT),
+        };
+        Ok(RailEnd { path: self.port.paths[0], limits, qps: qps.clone() })
+    }
+
+    fn connect_all(&mut self, rail: RailId, remote: &RailEnd) -> Result<Vec<QpInfo>> {
+        let Path { fabric, gid } = remote.path;
+        for (lane, qp) in remote.qps.iter().enumerate() {
+            let translated = soft::Peer {
+                gid,
+                udp_port: if let Fabric::SoftRoce { port } = fabric { Some(port) } else { None },
+                dest_qpn: qp.qpn,
+                rq_psn: qp.psn,
+                mtu: remote.limits.mtu,
+                max_reads: remote.limits.reads,
+            };
+            self.device.connect_qp(self.qpn(rail, lane)?, &translated)?;
+        }
+        Ok(self.rails.get(&rail).cloned().unwrap_or_default())
+    }
+
+    /// Says whether that was the last of the rail's queue pairs.
+    #[cold]
+    fn note_destroyed(&mut self, rail: RailId) -> bool {
+        let left = self.draining.remove(&rail).unwrap_or(1) - 1;
+        self.draining.extend((left > 0).then_some((rail, left)));
+        left == 0
     }
 }
 
@@ -107,36 +162,35 @@ impl Device for SoftRoce {
         }
     }
 
-    fn create(&mut self, peer: Rank) -> Result<QpInfo> {
-        let soft::NewQp { qpn, psn } = self.device.create_qp(peer)?;
-        self.qpns.insert(peer, qpn);
-        Ok(QpInfo { qpn, psn })
+    fn create(&mut self, rail: RailId, count: usize, _gid: Ipv6Addr) -> Step<RailEnd> {
+        Step::Done(self.create_all(rail, count))
     }
 
-    fn connect(&mut self, peer: Rank, attributes: &QpAttributes) -> Result<()> {
-        let Path { fabric, gid } = attributes.path;
-        let translated = soft::Peer {
-            gid,
-            udp_port: if let Fabric::SoftRoce { port } = fabric { Some(port) } else { None },
-            dest_qpn: attributes.remote.qpn,
-            rq_psn: attributes.remote.psn,
-            mtu: attributes.mtu,
-            max_reads: attributes.reads,
-        };
-        self.device.connect_qp(self.qpn(peer)?, &translated)
+    fn connect(&mut self, rail: RailId, remote: &RailEnd) -> Step<Vec<QpInfo>> {
+        Step::Done(self.connect_all(rail, remote))
     }
 
-    fn enable_messages(&mut self, _peer: Rank) -> Result<()> {
+    // The device posts its own receives, and copies every SEND.
+    fn enable(&mut self, _rail: RailId) -> Result<()> {
         Ok(())
     }
 
-    fn send(&mut self, peer: Rank, wr_id: WrId, immediate: u32, message: &[u8]) -> Result<()> {
-        self.device.post_send(self.qpn(peer)?, soft_wr_id(wr_id), immediate, message);
+    fn reserve_receives(&mut self, _rail: RailId) -> Result<()> {
         Ok(())
     }
 
-    unsafe fn read(&mut self, peer: Rank, chain: &[ReadRequest]) -> Result<()> {
-        let mut requests = SmallVec::<[_; READ_DEPTH]>::new();
+    fn reserve_staging(&mut self, _rail: RailId) -> Result<()> {
+        Ok(())
+    }
+
+    fn send(&mut self, rail: RailId, request: SendRequest<'_>) -> Result<()> {
+        let SendRequest { wr_id, immediate, parts, .. } = request;
+        self.device.post_send(self.qpn(rail, 0)?, soft_wr_id(wr_id), immediate, parts.concat());
+        Ok(())
+    }
+
+    unsafe fn read(&mut self, rail: RailId, lane: usize, chain: &[ReadRequest]) -> Result<()> {
+        let mut requests = SmallVec::<[_; MAX_READS_IN_FLIGHT]>::new();
         for &ReadRequest { wr_id, from, region, offset, len } in chain {
             requests.push(soft::ReadRequest {
                 wr_id: soft_wr_id(wr_id),
@@ -148,30 +202,41 @@ impl Device for SoftRoce {
             });
         }
         // SAFETY: a region's bytes are writable, and the caller's promise is passed on.
-        unsafe { self.device.post_reads(self.qpn(peer)?, &requests) };
+        unsafe { self.device.post_reads(self.qpn(rail, lane)?, &requests) };
         Ok(())
     }
 
-    fn destroy(&mut self, peer: Rank) -> Result<()> {
-        if let Some(qpn) = self.qpns.remove(&peer) {
-            self.device.destroy_qp(qpn);
+    fn destroy(&mut self, rail: RailId) -> Result<()> {
+        let qps = self.rails.remove(&rail).unwrap_or_default();
+        qps.iter().for_each(|qp| self.device.destroy_qp(qp.qpn));
+        match qps.len() {
+            0 => self.empty.push(rail),
+            count => _ = self.draining.insert(rail, count),
         }
         Ok(())
     }
 
-    fn poll(&mut self, message: &mut MessageBuffer) -> Option<(Rank, Completion)> {
-        let soft::Completion { context: peer, outcome, .. } = match self.device.poll(message) {
+    fn poll(&mut self) -> Option<Completion> {
+        let soft::Completion { context, outcome, .. } = match self.device.poll(&mut self.inbox) {
             Polled::Completion(completion) => completion,
-            Polled::Busy => return Some((self.rank, Completion::Busy)),
-            Polled::Idle => return None,
+            Polled::Busy => return Some(Completion::Busy),
+            Polled::Idle => return self.empty.pop().map(Completion::Destroyed),
         };
-        let completion = match outcome {
-            Outcome::Received { immediate, len } => Completion::Message { immediate, len },
-            Outcome::Done(id) => Completion::Done(id),
-            Outcome::Failed(error) => Completion::Failed(error),
-            Outcome::Destroyed => Completion::Destroyed,
-        };
-        Some((peer, completion))
+        let rail = context / MAX_QUEUE_PAIRS;
+        Some(match outcome {
+            Outcome::Received { immediate, len } => {
+                self.received = len;
+                Completion::Message { rail, immediate }
+            }
+            Outcome::Done(id) => Completion::Done { rail, lane: context % MAX_QUEUE_PAIRS, id },
+            Outcome::Failed { error, is_fatal } => Completion::Failed { rail, error, is_fatal },
+            Outcome::Destroyed if self.note_destroyed(rail) => Completion::Destroyed(rail),
+            Outcome::Destroyed => Completion::Busy,
+        })
+    }
+
+    fn received(&self) -> &[u8] {
+        &self.inbox[..self.received]
     }
 
     fn arm(&mut self) {

@@ -4,14 +4,20 @@ use std::collections::VecDeque;
 
 use compact_str::CompactString;
 use tensorlane_base::{Error, Result};
+use tensorlane_tensor::Buffer;
+use tensorlane_transport::Payload;
 
 use super::context::Context;
+use super::sequence::Repeat;
 use crate::job::{Job, MemoryJob, Purpose};
 use crate::parcel::PeerId;
 
 enum Entry {
     /// With its name, if it holds a whole tensor of the user's.
     Message(Box<[u8]>, Option<CompactString>),
+    /// An offer, and the memory that is its eager payload.
+    Offer(Box<[u8]>, Box<Buffer>),
+    Repeat(Repeat),
     Expose(u64),
     /// The same, while a job pins the region.
     Pinning(u64),
@@ -37,8 +43,22 @@ impl Backlog {
         self.0.push_back(Entry::Message(bytes.into(), name));
     }
 
+    pub fn push_offer(&mut self, bytes: &[u8], payload: Buffer) {
+        self.0.push_back(Entry::Offer(bytes.into(), Box::new(payload)));
+    }
+
     pub fn push_expose(&mut self, region: u64) {
         self.0.push_back(Entry::Expose(region));
+    }
+
+    /// Puts messages that an earlier wire has lost before all else.
+    pub fn push_repeats(&mut self, repeats: VecDeque<Repeat>) {
+        repeats.into_iter().rev().for_each(|it| self.0.push_front(Entry::Repeat(it)));
+    }
+
+    /// Leaves out a region that the arena has given up.
+    pub fn forget_region(&mut self, region: u64) {
+        self.0.retain(|it| !matches!(it, Entry::Expose(id) | Entry::Pinning(id) if *id == region));
     }
 
     /// Sends as much as will go, and says whether anything did. After an error, it gives that again.
@@ -48,6 +68,14 @@ impl Backlog {
         while let Some(entry) = self.0.front_mut() {
             let is_sent = match entry {
                 Entry::Message(bytes, _) => providers[provider].send(peer.rank, bytes),
+                Entry::Offer(bytes, payload) => {
+                    let payload = Payload { bytes: payload, is_needed: false };
+                    providers[provider].send_with_payload(peer.rank, bytes, payload)
+                }
+                Entry::Repeat(Repeat { message, payload }) => {
+                    let payload = Payload { bytes: payload, is_needed: !payload.is_empty() };
+                    providers[provider].send_with_payload(peer.rank, message, payload)
+                }
                 &mut Entry::Expose(region) => {
                     if let Some(pin) = providers.pin_job(provider, region) {
                         let job =
@@ -73,10 +101,13 @@ impl Backlog {
         Ok(has_sent)
     }
 
-    /// Says that the job which `send` started has run.
+    /// Says that a job which `send` started has run. Repeats may have gone ahead of its entry.
     pub fn handle_pinned(&mut self) {
-        if let Some(&Entry::Pinning(region)) = self.0.front() {
-            self.0[0] = Entry::Expose(region);
+        let first = self.0.iter_mut().find(|entry| !matches!(entry, Entry::Repeat(_)));
+        if let Some(entry) = first
+            && let Entry::Pinning(region) = *entry
+        {
+            *entry = Entry::Expose(region);
         }
     }
 

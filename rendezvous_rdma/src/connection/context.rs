@@ -1,14 +1,22 @@
 //! What all of a rank's connections share.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
+use std::time::Duration;
 
-use tensorlane_base::{Error, ErrorKind, Rank, Result};
+use tensorlane_base::{Error, ErrorKind, Rank, Result, complain, contain};
 use tensorlane_memory_registry::Arena;
 use tensorlane_transport::{MAX_MESSAGE, MessageBuffer, Proofs, Provider};
 
 use super::providers::Providers;
 use super::signal::Signal;
 use crate::job::Job;
+
+/// While any connection waits for time to pass, each is told when this much has. Counting these, and
+/// not reading a clock, lets a job that is stopped as a whole survive.
+pub const TICK: Duration = Duration::from_millis(100);
+
+/// One fault of the network can strike every peer, so only this many changes go to standard error.
+const MAX_ANNOUNCEMENTS: usize = 100;
 
 pub struct Config {
     pub rank: Rank,
@@ -20,6 +28,8 @@ pub struct Config {
     pub slow_from: usize,
     /// Whether the user named the transport.
     pub by_name: bool,
+    /// How long a pair goes on trying to connect.
+    pub patience: Duration,
     pub proofs: Box<dyn Fn(Rank) -> Proofs + Send>,
 }
 
@@ -38,6 +48,11 @@ pub struct Context {
     /// Why the job is about to be aborted, or has been.
     pub abort_cause: Option<Error>,
     pub(super) has_warned_of_fallback: bool,
+    announcements: usize,
+    /// The peers whose connections need ticks.
+    pub ticking: BTreeSet<Rank>,
+    /// That was empty, and whoever gives the ticks has yet to hear that it is not.
+    pub needs_timer: bool,
     /// How many messages have been looked for with no look at anything else.
     pub lines_in_a_row: u32,
     pub totals: Totals,
@@ -52,6 +67,10 @@ pub struct Totals {
     pub reads: u64,
     /// Changes whenever memory that the user has sent may have been freed.
     pub releases: u64,
+    /// How often a pair has gone on over a new wire of the same provider, a worse one and a better one.
+    pub reconnections: u64,
+    pub fallbacks: u64,
+    pub upgrades: u64,
 }
 
 impl Context {
@@ -67,6 +86,9 @@ impl Context {
             is_closing: false,
             abort_cause: None,
             has_warned_of_fallback: false,
+            announcements: 0,
+            ticking: BTreeSet::new(),
+            needs_timer: false,
             lines_in_a_row: 0,
             totals: Totals::default(),
             undelivered: Undelivered::default(),
@@ -76,6 +98,24 @@ impl Context {
     #[inline]
     pub fn has_unflushed(&self) -> bool {
         !self.unflushed.is_empty()
+    }
+
+    /// Tells the user once of a change in how `peer` is reached: in the log if there is one, and
+    /// otherwise on standard error.
+    pub fn announce(&mut self, peer: Rank, how: &str) {
+        let mut is_logged = false;
+        contain(|| {
+            is_logged = tracing::enabled!(tracing::Level::WARN);
+            tracing::warn!(peer, "{how}");
+        });
+        self.announcements += usize::from(!is_logged);
+        let rest = match self.announcements {
+            _ if is_logged => return,
+            ..MAX_ANNOUNCEMENTS => "",
+            MAX_ANNOUNCEMENTS => "; further changes are only counted",
+            _ => return,
+        };
+        complain(format_args!("warning: rank {} to rank {peer}: {how}{rest}", self.config.rank));
     }
 
     /// The cause of an abort comes before whatever follows from it.

@@ -1,22 +1,22 @@
 //! The connection to one peer.
 
-use std::collections::VecDeque;
-
 use compact_str::CompactString;
 use foldhash::HashSet;
 use tensorlane_base::settings::OFFER_LIMIT;
-use tensorlane_base::{Error, Result, contain, ensure, error};
+use tensorlane_base::{Error, Result, ensure, error};
 use tensorlane_cluster::coordination::left;
-use tensorlane_tensor::BufferMut;
-use tensorlane_transport::{Capabilities, Line, Payload, Read};
+use tensorlane_tensor::{Buffer, BufferMut};
+use tensorlane_transport::{Capabilities, Line, NIC_EAGER_LIMIT, Payload, Read, Remains};
 
 use super::backlog::Backlog;
 use super::context::Context;
 use super::credits::Credits;
-use super::negotiation::{Negotiation, Route};
+use super::link::Link;
 use super::offers::{Offered, Offers};
 use super::reads::Reads;
-use super::signal::{Handshake, Signal};
+use super::repair::{Ending, Repair};
+use super::route::Route;
+use super::wires::Wires;
 use crate::held::Held;
 use crate::key::{Channel, Key};
 use crate::parcel::{OfferId, PeerId};
@@ -32,8 +32,9 @@ const RELEASE_AT_ONCE: usize = 256 << 10;
 enum State {
     /// A rank's connection to itself, which only counts credits.
     Loopback,
-    Negotiating,
-    Ready,
+    Open,
+    /// The peer has gone, and its last messages are being delivered.
+    HungUp,
     /// It has ended, and keeps what was on offer until the peer's access is revoked.
     Down,
 }
@@ -41,9 +42,7 @@ enum State {
 pub struct Connection {
     id: PeerId,
     state: State,
-    /// Those of the provider, once that has connected.
-    capabilities: Option<Capabilities>,
-    negotiation: Negotiation,
+    link: Link,
     /// Why the peer has gone or is going. The first cause is kept.
     cause: Option<Error>,
     /// Every item that the peer will ever send has arrived.
@@ -72,7 +71,7 @@ struct Outbox {
 #[derive(Default)]
 pub struct Stranded {
     pub sends: Vec<RequestId>,
-    pub reads: VecDeque<Read>,
+    pub reads: Vec<Read>,
 }
 
 /// The name under which to report a tensor that is never received.
@@ -85,22 +84,21 @@ impl Connection {
     /// Starts to connect. It fails if no provider can reach the peer.
     pub(super) fn open(id: PeerId, context: &mut Context) -> Result<Self> {
         let is_loopback = id.rank == context.config.rank;
-        let mut negotiation = Negotiation::new(id.rank);
-        if !is_loopback {
-            negotiation.start(context)?;
-        }
-        Ok(Self {
+        let mut connection = Self {
             id,
-            state: if is_loopback { State::Loopback } else { State::Negotiating },
-            capabilities: None,
-            negotiation,
+            state: if is_loopback { State::Loopback } else { State::Open },
+            link: Link::new(id),
             cause: None,
             has_ended: false,
             credits: Credits::default(),
             outbox: Outbox::default(),
             offers: Offers::default(),
             reads: Reads::default(),
-        })
+        };
+        if !is_loopback {
+            connection.repair(context, Repair::start)?;
+        }
+        Ok(connection)
     }
 
     #[inline]
@@ -111,13 +109,13 @@ impl Connection {
     /// The index of its provider.
     #[inline]
     pub fn provider(&self) -> usize {
-        self.negotiation.provider()
+        self.link.provider()
     }
 
     /// `None` until a provider has connected from this end.
     #[inline]
     pub fn capabilities(&self) -> Option<&Capabilities> {
-        self.capabilities.as_ref()
+        self.link.capabilities()
     }
 
     #[inline]
@@ -135,19 +133,29 @@ impl Connection {
         self.state == State::Down
     }
 
+    /// Whether it waits for a wire.
     pub fn is_negotiating(&self) -> bool {
-        self.state == State::Negotiating
+        matches!(self.state, State::Open | State::HungUp) && !self.link.is_flowing()
     }
 
     /// Whether it is connected, and its peer is not known to be going.
     #[inline]
     pub fn is_healthy(&self) -> bool {
-        self.state == State::Ready && self.cause.is_none()
+        self.link.is_flowing() && self.cause.is_none()
     }
 
     /// `None` unless it is connected.
     pub fn route(&self, context: &Context) -> Option<Route> {
-        (self.state == State::Ready).then(|| self.negotiation.route(context))
+        let route = || self.link.repair.reasons.route(context, self.id.rank, self.provider());
+        self.link.is_flowing().then(route)
+    }
+
+    /// Fails unless a NIC should read to or from a GPU's memory over the present wire.
+    pub fn check_reaches_gpu(&self, context: &Context) -> Result<()> {
+        let reaches_gpu = self.capabilities().is_some_and(|it| it.reaches_gpu);
+        ensure!(reaches_gpu, Unavailable, "the transport is not verbs");
+        let why_not = context.providers[self.provider()].why_not_gpu(self.id.rank);
+        why_not.map_or(Ok(()), |why| Err(error!(Unavailable, "{why}")))
     }
 
     #[inline]
@@ -164,50 +172,92 @@ impl Connection {
         &mut self.reads
     }
 
-    /// An error means that no provider reaches the peer.
-    pub fn handle_handshake(&mut self, context: &mut Context, signal: Handshake) -> Result<()> {
-        if self.is_negotiating() {
-            self.negotiation.handle_signal(context, signal)?;
-            self.follow_negotiation(context);
+    /// Applies `action` to the repair, and acts on what comes of that. An error ends the connection.
+    pub fn repair(
+        &mut self,
+        context: &mut Context,
+        action: impl FnOnce(&mut Repair, &mut Context) -> Result<()>,
+    ) -> Result<()> {
+        if self.state != State::Open {
+            return Ok(());
         }
-        Ok(())
+        let outcome = action(&mut self.link.repair, context);
+        outcome.and_then(|()| self.advance_link(context).map(drop))
     }
 
-    pub fn handle_connected(&mut self, context: &mut Context, provider: usize) {
-        if self.is_negotiating() && provider == self.provider() {
-            self.negotiation.handle_connected(context);
-            self.follow_negotiation(context);
+    /// Says whether anything was sent.
+    fn advance_link(&mut self, context: &mut Context) -> Result<bool> {
+        let was_flowing = self.link.is_flowing();
+        let Outbox { exposed, backlog, .. } = &mut self.outbox;
+        let has_sent = self.link.advance(context, exposed.iter().copied(), backlog)?;
+        if !self.link.can_read() {
+            self.reads.postpone(None);
         }
+        if self.link.repair.needs_ticks() {
+            context.needs_timer |= context.ticking.is_empty();
+            context.ticking.insert(self.id.rank);
+        }
+        let has_begun = self.link.is_flowing() && !was_flowing;
+        if has_begun {
+            self.tell_of_closing(context);
+        }
+        if has_begun || self.link.has_preamble() {
+            self.list(context);
+        }
+        Ok(has_sent || has_begun)
     }
 
-    /// A provider has reported a failure. An error means that the connection cannot go on.
-    pub fn handle_failed(
+    pub fn wires(&mut self) -> &mut Wires {
+        &mut self.link.repair.wires
+    }
+
+    /// A provider's wire has ended, with its `remains` if it has only broken.
+    pub fn handle_ended(
         &mut self,
         context: &mut Context,
         provider: usize,
         error: Error,
+        remains: Option<Remains>,
     ) -> Result<()> {
-        if provider != self.provider() || self.is_down() {
-            return Ok(());
+        let ending = if remains.is_some() { Ending::Broken } else { Ending::Failed };
+        if let Some(remains) = remains {
+            self.link.handle_remains(provider, &remains);
+            if !remains.reads.is_empty() {
+                self.reads.postpone(remains.reads);
+            }
         }
-        if self.is_negotiating() && !self.negotiation.is_connected_here() {
-            return self.negotiation.refuse(context, &error);
+        // What a wire had sent is lost with it unless it has only broken.
+        let is_lost = ending == Ending::Failed && self.link.has_flowed();
+        if provider == self.provider() && (is_lost || self.state == State::HungUp) {
+            let error = context.own_if_limit(error);
+            return Err(error.context(format_args!("lost rank {}", self.id.rank)));
         }
-        // The far end of a queue pair that has failed here may notice nothing.
-        context.signals.push_back((self.id.rank, Signal::Dropped((&error).into())));
-        Err(context.own_if_limit(error).context(format_args!("lost rank {}", self.id.rank)))
+        self.repair(context, |repair, context| {
+            repair.handle_ended(context, provider, ending, error)
+        })
     }
 
-    fn follow_negotiation(&mut self, context: &mut Context) {
-        let provider = &context.providers[self.provider()];
-        self.capabilities = self.negotiation.is_connected_here().then(|| provider.capabilities());
-        if self.negotiation.is_complete() {
-            self.state = State::Ready;
-            let transport = provider.transport();
-            contain(|| tracing::info!(peer = self.id.rank, %transport, "connected"));
-            self.tell_of_closing(context);
-            self.negotiation.announce_fallback(context);
-        }
+    /// The peer's first message over the wire of `provider` says that `count` of ours have arrived.
+    pub fn handle_resume(
+        &mut self,
+        context: &mut Context,
+        provider: usize,
+        count: u64,
+    ) -> Result<()> {
+        self.link.handle_count(provider, count)?;
+        self.repair(context, |_, _| Ok(()))
+    }
+
+    /// Says whether it needs more ticks.
+    pub fn handle_tick(&mut self, context: &mut Context) -> Result<bool> {
+        let may_upgrade = self.cause.is_none() && !context.is_closing;
+        self.repair(context, |repair, context| repair.handle_tick(context, may_upgrade))?;
+        Ok(self.state == State::Open && self.link.repair.needs_ticks())
+    }
+
+    /// The reads that have waited for a new wire, once it can take them.
+    pub fn take_postponed_reads(&mut self) -> Vec<Read> {
+        if self.link.can_read() { self.reads.take_postponed() } else { Vec::new() }
     }
 
     /// Whether the wire can take another tensor, or never will.
@@ -263,7 +313,7 @@ impl Connection {
     fn expose_first(&mut self, context: &mut Context, region: u64) -> Result<()> {
         // Registering now makes a failure this call's. In the backlog it would be the connection's.
         let providers = &mut context.providers;
-        if self.capabilities.is_some() && providers.pin_job(self.provider(), region).is_none() {
+        if self.capabilities().is_some() && providers.pin_job(self.provider(), region).is_none() {
             providers.register(self.provider(), region)?;
         }
         self.outbox.exposed.insert(region);
@@ -273,7 +323,9 @@ impl Connection {
     }
 
     pub(super) fn forget_region(&mut self, region: u64) {
-        self.outbox.exposed.remove(&region);
+        if self.outbox.exposed.remove(&region) {
+            self.link.forget_region(region);
+        }
         self.outbox.last_exposed = None;
     }
 
@@ -305,29 +357,28 @@ impl Connection {
     /// here, since credits bound what comes this way.
     #[inline(always)]
     pub fn post(&mut self, context: &mut Context, message: Outgoing<'_>) {
-        self.post_with_payload(context, message, &[]);
+        self.post_with_payload(context, message, None);
     }
 
-    /// As `post`. Only a message that goes at once takes its eager payload along.
+    /// As `post`. If it has to wait, it keeps only a small eager payload.
     #[inline(always)]
     pub fn post_with_payload(
         &mut self,
         context: &mut Context,
         message: Outgoing<'_>,
-        payload: &[u8],
+        payload: Option<&Buffer>,
     ) {
         let outbox = &mut self.outbox;
         let bytes = wire::encode(&mut context.scratch, &mut outbox.names, &outbox.notices, message);
         outbox.notices.clear();
-        if self.state == State::Ready && outbox.backlog.is_empty() {
-            let provider = &mut context.providers[self.negotiation.provider()];
-            let is_sent = match payload.is_empty() {
-                true => provider.send(self.id.rank, bytes),
-                false => provider.send_with_payload(
-                    self.id.rank,
-                    bytes,
-                    Payload { bytes: payload, is_needed: false },
-                ),
+        if self.link.is_flowing() && outbox.backlog.is_empty() {
+            let provider = &mut context.providers[self.link.provider()];
+            let is_sent = match payload {
+                None => provider.send(self.id.rank, bytes),
+                Some(payload) => {
+                    let payload = Payload { bytes: payload, is_needed: false };
+                    provider.send_with_payload(self.id.rank, bytes, payload)
+                }
             };
             if is_sent {
                 return;
@@ -335,7 +386,7 @@ impl Connection {
         }
         let len = bytes.len();
         let tensor = if let Outgoing::Inline(key, ..) = message { Some(key) } else { None };
-        self.enqueue(context, len, tensor);
+        self.enqueue(context, len, tensor, payload);
     }
 
     /// Spends a credit on a message that `write` puts in a line, given our names and the notices that are
@@ -368,11 +419,11 @@ impl Connection {
     #[inline]
     pub fn push(&mut self, context: &mut Context, message: Outgoing<'_>, payload: &[u8]) -> bool {
         let outbox = &mut self.outbox;
-        if self.state != State::Ready || !outbox.backlog.is_empty() {
+        if !self.link.is_flowing() || !outbox.backlog.is_empty() {
             return false;
         }
         let bytes = wire::encode(&mut context.scratch, &mut outbox.names, &outbox.notices, message);
-        let provider = &mut context.providers[self.negotiation.provider()];
+        let provider = &mut context.providers[self.link.provider()];
         let is_sent = provider.send_with_payload(
             self.id.rank,
             bytes,
@@ -386,29 +437,41 @@ impl Connection {
 
     /// Puts the `len` bytes that were just encoded in the backlog.
     #[cold]
-    fn enqueue(&mut self, context: &mut Context, len: usize, tensor: Option<&Key<'_>>) {
-        if !self.is_down() {
-            self.outbox.backlog.push_message(&context.scratch[..len], tensor.and_then(reported));
-            self.list(context);
-            // The next `flush` meets any error again.
-            let _ = self.send_backlog(context);
+    fn enqueue(
+        &mut self,
+        context: &mut Context,
+        len: usize,
+        tensor: Option<&Key<'_>>,
+        payload: Option<&Buffer>,
+    ) {
+        if self.is_down() {
+            return;
         }
+        let bytes = &context.scratch[..len];
+        match payload.filter(|it| it.len() <= NIC_EAGER_LIMIT) {
+            Some(payload) => self.outbox.backlog.push_offer(bytes, payload.clone()),
+            None => self.outbox.backlog.push_message(bytes, tensor.and_then(reported)),
+        }
+        self.list(context);
+        // The next `flush` meets any error again.
+        let _ = self.send_backlog(context);
     }
 
     fn send_backlog(&mut self, context: &mut Context) -> Result<bool> {
-        if self.state != State::Ready {
+        if !self.link.is_flowing() {
             return Ok(false);
         }
-        self.outbox.backlog.send(context, self.negotiation.provider(), self.id)
+        self.outbox.backlog.send(context, self.link.provider(), self.id)
     }
 
     pub fn has_backlog(&self) -> bool {
-        !self.outbox.backlog.is_empty()
+        !self.outbox.backlog.is_empty() || self.link.has_preamble()
     }
 
     /// The region that the backlog was waiting for has been pinned.
     pub fn handle_pinned(&mut self) {
         self.outbox.backlog.handle_pinned();
+        self.link.handle_pinned();
     }
 
     /// Queues a notice, to go with the next message or at the next idle moment.
@@ -443,7 +506,9 @@ impl Connection {
 
     /// Sends all that will go, and says whether anything did. An error ends the connection.
     pub(super) fn flush(&mut self, context: &mut Context) -> Result<bool> {
-        let has_sent = self.send_backlog(context)? | self.send_notices(context);
+        let is_resuming = self.link.has_preamble() && self.state == State::Open;
+        let mut has_sent = is_resuming && self.advance_link(context)?;
+        has_sent |= self.send_backlog(context)? | self.send_notices(context);
         self.outbox.is_listed = self.has_backlog();
         Ok(has_sent)
     }
@@ -520,13 +585,17 @@ impl Connection {
     pub fn post_read(&mut self, context: &mut Context, read: Read) {
         context.needs_poll = true;
         context.totals.reads += read.segments.len() as u64;
-        self.reads.post(&mut context.providers[self.negotiation.provider()], self.id.rank, read);
+        if self.link.can_read() {
+            self.reads.post(&mut context.providers[self.link.provider()], self.id.rank, read);
+        } else {
+            self.reads.postpone([read]);
+        }
     }
 
     /// Posts the reads that were waiting for an earlier one to end.
     #[inline]
     pub fn resume_reads(&mut self, context: &mut Context) {
-        self.reads.resume(&mut context.providers[self.negotiation.provider()], self.id.rank);
+        self.reads.resume(&mut context.providers[self.link.provider()], self.id.rank);
     }
 
     /// The destination of a read, if it can be swapped for memory in `region`, or in none.
@@ -537,15 +606,19 @@ impl Connection {
         region: Option<u64>,
     ) -> Option<&'a mut BufferMut> {
         let index = self.provider();
-        let takes_any = self.capabilities?.reads_into_unregistered;
+        let takes_any = self.capabilities()?.reads_into_unregistered;
         let providers = &mut context.providers;
-        let Some(waiting) = self.reads.waiting_destination(token) else {
-            return providers[index].destination(self.id.rank, token);
-        };
+        let waiting = self.reads.waiting_destination(token);
+        if waiting.is_none() && providers[index].destination(self.id.rank, token).is_none() {
+            return None;
+        }
         let register = |region| {
             providers.pin_job(index, region).is_none() && providers.register(index, region).is_ok()
         };
-        (takes_any || region.is_some_and(register)).then_some(waiting)
+        if !takes_any && !region.is_some_and(register) {
+            return None;
+        }
+        waiting.or_else(|| providers[index].destination(self.id.rank, token))
     }
 
     /// The peer has said that it is closing. It still serves what it has offered.
@@ -556,7 +629,7 @@ impl Connection {
 
     /// Tells the peer that this rank is closing, if it is. One that never connects hears from the cluster.
     pub fn tell_of_closing(&mut self, context: &mut Context) {
-        let is_due = context.is_closing && (self.state == State::Ready || self.has_backlog());
+        let is_due = context.is_closing && (self.link.has_flowed() || self.has_backlog());
         if is_due && !std::mem::replace(&mut self.outbox.has_sent_closing, true) {
             self.post(context, Outgoing::Closing);
         }
@@ -569,40 +642,45 @@ impl Connection {
             && !self.has_backlog()
             && self.outbox.notices.is_empty();
         match self.state {
-            State::Ready => is_idle && context.providers[self.provider()].is_flushed(self.id.rank),
-            State::Negotiating => is_idle,
             State::Loopback | State::Down => true,
+            _ if self.link.is_flowing() => {
+                is_idle && context.providers[self.provider()].is_flushed(self.id.rank)
+            }
+            _ => is_idle && !self.link.has_flowed(),
         }
     }
 
     /// Has the provider deliver what has arrived from a peer that has gone, and then fail. Says false
-    /// if no provider has connected, so that the caller must close the connection itself.
+    /// if no wire could deliver anything, so that the caller must close the connection itself.
     pub fn hang_up(&mut self, context: &mut Context, cause: &Error) -> bool {
-        let is_connected = self.capabilities.is_some() && !self.is_down();
-        if is_connected {
+        let provider = self.provider();
+        let may_deliver = self.capabilities().is_some() && self.wires().is_open(provider);
+        if may_deliver {
+            self.state = State::HungUp;
             self.cause.get_or_insert_with(|| cause.clone().caused_by(self.id.rank));
-            context.providers[self.provider()].hang_up(self.id.rank);
+            context.providers[provider].hang_up(self.id.rank);
         }
-        is_connected
+        may_deliver
     }
 
-    /// Whether the peer may have been sent an offer. Until it is ready, none leaves the backlog.
+    /// Whether the peer may have been sent an offer, and may still have a wire to read it by.
     pub(super) fn may_be_read(&self) -> bool {
-        matches!(self.state, State::Ready | State::Down)
+        self.link.has_flowed() && !self.link.repair.wires.are_all_revoked()
     }
 
     /// Ends it. What was on offer stays untouched.
     pub(super) fn close(&mut self, context: &mut Context, error: Error) -> Stranded {
         let rank = self.id.rank;
-        if std::mem::replace(&mut self.state, State::Down) != State::Loopback {
-            context.providers[self.provider()].disconnect(rank);
-        }
+        self.state = State::Down;
+        self.link.pause();
+        self.link.repair.close(context, self.link.has_flowed() && self.offers.len() > 0);
         self.has_ended = true;
         let cause = self.cause.get_or_insert(error);
         self.outbox.notices.clear();
         let mut undelivered = |name: &str| context.undelivered.add(name, rank, cause);
         self.outbox.backlog.discard().for_each(|name| undelivered(&name));
-        Stranded { sends: self.offers.abandon(undelivered), reads: self.reads.take_waiting() }
+        self.reads.postpone(None);
+        Stranded { sends: self.offers.abandon(undelivered), reads: self.reads.take_postponed() }
     }
 
     pub(super) fn take_offers(&mut self) -> Vec<Held> {

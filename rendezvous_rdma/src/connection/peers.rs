@@ -6,6 +6,7 @@ use tensorlane_cluster::coordination::left;
 
 use super::context::Context;
 use super::peer::{Connection, Stranded};
+use super::signal::Signal;
 use crate::held::Held;
 use crate::parcel::PeerId;
 
@@ -69,7 +70,10 @@ impl Peers {
         let id = PeerId { rank, generation: self.last_generation };
         self.slots[rank] = match Connection::open(id, context) {
             Ok(connection) => Slot::Connected(Box::new(connection)),
-            Err(error) => Slot::Departed(context.first_cause(error).caused_by(rank)),
+            Err(error) => {
+                context.signals.push_back((rank, Signal::Dropped((&error).into())));
+                Slot::Departed(context.first_cause(error).caused_by(rank))
+            }
         };
     }
 
@@ -133,8 +137,10 @@ impl Peers {
     }
 
     /// Removes a peer that can no longer read our memory, which frees all that it was offered.
-    pub fn handle_revoked(&mut self, context: &mut Context, rank: Rank, provider: usize) {
-        if self.of_rank(rank).is_some_and(|it| it.is_down() && it.provider() == provider) {
+    pub fn handle_revoked(&mut self, context: &mut Context, rank: Rank) {
+        let Some(connection) = self.of_rank_mut(rank) else { return };
+        connection.wires().handle_revoked();
+        if connection.is_down() && !connection.may_be_read() {
             self.slots[rank] = Slot::Departed(self.loss(context, rank));
             context.totals.releases += 1;
         }

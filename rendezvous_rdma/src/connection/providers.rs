@@ -40,16 +40,23 @@ impl Providers {
         Self { all, arena, slow_from, active: 0, turn: 0, polls_by_system_call: false }
     }
 
-    /// Starts to poll a provider. Says false if there is none with this index.
-    pub fn activate(&mut self, index: usize) -> bool {
-        let Some(entry) = self.all.get(index) else { return false };
+    pub fn len(&self) -> usize {
+        self.all.len()
+    }
+
+    /// Starts to poll a provider.
+    pub fn activate(&mut self, index: usize) {
         self.active = self.active.max(index + 1);
-        self.polls_by_system_call |= entry.provider.capabilities().polls_by_system_call;
-        true
+        self.polls_by_system_call |= self[index].capabilities().polls_by_system_call;
+    }
+
+    /// The index of the first provider that `is_able`.
+    pub fn position(&self, is_able: impl Fn(Capabilities) -> bool) -> Option<usize> {
+        self.all.iter().position(|entry| is_able(entry.provider.capabilities()))
     }
 
     pub fn any(&self, is_able: impl Fn(Capabilities) -> bool) -> bool {
-        self.all.iter().any(|entry| is_able(entry.provider.capabilities()))
+        self.position(is_able).is_some()
     }
 
     #[inline]

@@ -14,6 +14,8 @@ pub struct Reads {
     unfinished: usize,
     /// Those that a full provider gave back.
     waiting: VecDeque<Read>,
+    /// Those that wait for a new wire, whose provider may not have their destinations registered.
+    postponed: Vec<Read>,
     /// By offer, the number of holders: the lease itself, and each read of it.
     leases: HashMap<OfferId, usize>,
 }
@@ -52,11 +54,18 @@ impl Reads {
     }
 
     pub(super) fn waiting_destination(&mut self, token: usize) -> Option<&mut BufferMut> {
-        self.waiting.iter_mut().find(|read| read.token == token).map(|read| &mut read.into)
+        let mut all = self.waiting.iter_mut().chain(&mut self.postponed);
+        all.find(|read| read.token == token).map(|read| &mut read.into)
     }
 
-    pub(super) fn take_waiting(&mut self) -> VecDeque<Read> {
-        std::mem::take(&mut self.waiting)
+    /// Keeps `reads`, and those that were waiting, for the next wire.
+    #[cold]
+    pub(super) fn postpone(&mut self, reads: impl IntoIterator<Item = Read>) {
+        self.postponed.extend(reads.into_iter().chain(self.waiting.drain(..)));
+    }
+
+    pub(super) fn take_postponed(&mut self) -> Vec<Read> {
+        std::mem::take(&mut self.postponed)
     }
 
     #[inline]

@@ -71,6 +71,7 @@ impl Endpoint {
         threads.gpu_reads.stop();
         threads.gpu_answers.stop();
         threads.memory.finish();
+        threads.connecting.finish();
         drop(threads.copy_permit.lock().take());
         self.0.arena.close();
         let mut state = self.0.engine.lock();

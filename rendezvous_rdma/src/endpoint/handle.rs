@@ -48,6 +48,7 @@ pub(super) struct Shared {
 pub(super) struct Threads {
     pub service: Mutex<Option<JoinHandle<()>>>,
     pub memory: JobQueue,
+    pub connecting: JobQueue,
     /// The helpers of large copies belong to the process, and end when no world permits them.
     pub copy_permit: Mutex<Option<CopyPermit>>,
     pub callbacks: JobQueue,
@@ -65,11 +66,14 @@ pub(super) struct Threads {
 impl Threads {
     /// So many large allocations or copies may be under way before one waits for another.
     const MEMORY_THREADS: usize = 4;
+    /// Connecting a queue pair can block for a second, while its neighbour is resolved.
+    const CONNECTING_THREADS: usize = 8;
 
     pub fn new(copy_permit: CopyPermit) -> Self {
         Self {
             service: Mutex::default(),
             memory: JobQueue::new("tl-memory", Self::MEMORY_THREADS),
+            connecting: JobQueue::new("tl-connect", Self::CONNECTING_THREADS).retiring(),
             copy_permit: Mutex::new(Some(copy_permit)),
             callbacks: JobQueue::new("tl-callback", 1),
             disposal: Arc::new(JobQueue::new("tl-drop", 1)),

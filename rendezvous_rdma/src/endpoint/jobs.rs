@@ -16,6 +16,7 @@ pub fn dispatch(endpoint: Endpoint, job: Job, machine: &mut Machine) {
     match job {
         Job::Callback(callback) => threads.callbacks.push(callback),
         Job::Unpin(pins) => threads.disposal.push(|| drop(pins)),
+        Job::Provider(task) => threads.connecting.push_or_run(task),
         Job::Memory(job) => match threads.memory.start() {
             Ok(()) => threads.memory.push(move || {
                 let done = job.run();

@@ -88,6 +88,7 @@ impl Endpoint {
             rank,
             size,
             offer_limit: settings.offer_limit,
+            patience: settings.transport_timeout(),
             by_name: settings.transport.is_some(),
             proofs: Box::new(move |peer| Proofs {
                 ours: prove(rank, peer),

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 use std::task::Waker;
+use std::time::Duration;
 
 use tensorlane_base::{ErrorKind, error};
 use tensorlane_memory_registry::Arena;
@@ -11,7 +12,7 @@ use tensorlane_transport::sim::{Network, Traits};
 use tensorlane_transport::{Capabilities, Family, MAX_MESSAGE, Proofs, Region, Span};
 
 use super::state::Machine;
-use crate::connection::{Config, Handshake, Signal};
+use crate::connection::{Config, Handshake, Round, Signal};
 use crate::held::Publication;
 use crate::job::Job;
 use crate::key::{Channel, Key, StepId};
@@ -55,6 +56,7 @@ pub fn check(mut bytes: &[u8]) -> bool {
         send_window: usize::MAX,
         slow_from: usize::MAX,
         by_name: true,
+        patience: Duration::MAX,
         proofs: Box::new(|_| PROOFS),
     };
     let mut machine =
@@ -62,13 +64,17 @@ pub fn check(mut bytes: &[u8]) -> bool {
     let mut peer = network.provider(1, traits);
 
     let address = peer.open(0, PROOFS).unwrap();
-    machine.handle_signal(1, Signal::Handshake(Handshake::Address(Family::Shm, address)));
+    machine.handle_signal(
+        1,
+        Signal::Handshake(Round::default(), Handshake::Address(Family::Shm, address)),
+    );
     let signal = machine.transfers.context.signals.pop_front();
-    let Some((_, Signal::Handshake(Handshake::Address(_, address)))) = signal else {
+    let Some((_, Signal::Handshake(_, Handshake::Address(_, address)))) = signal else {
         unreachable!()
     };
     peer.connect(0, &address).and(peer.register(&REGION)).unwrap();
-    machine.handle_signal(1, Signal::Handshake(Handshake::Connected(Family::Shm)));
+    machine
+        .handle_signal(1, Signal::Handshake(Round::default(), Handshake::Connected(Family::Shm)));
     while machine.route(1).unwrap().is_none() {
         machine.poll();
     }
@@ -190,7 +196,8 @@ fn signals() -> Vec<Vec<u8>> {
     for tags in 0..2 * 16 * 16 {
         let [kind, outer, inner] = [tags / 256, tags / 16 % 16, tags % 16].map(|it| it as u8);
         // A 1 is a valid number, length, flag and tag.
-        let bytes = [&[kind, outer, 1, inner], &[1; 64][..]].concat();
+        let round: &[u8] = if kind == 0 { &[0, 0] } else { &[] };
+        let bytes = [&[kind], round, &[outer, 1, inner], &[1; 64]].concat();
         if let Ok(signal) = postcard::from_bytes::<Signal>(&bytes) {
             let shown = format!("{signal:?}");
             let words = shown.split(|it: char| !it.is_alphabetic());

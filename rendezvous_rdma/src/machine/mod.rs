@@ -12,6 +12,7 @@ pub mod lines;
 #[cfg(test)]
 mod simulator;
 mod state;
+mod wires;
 
 pub use direct::{DIRECT_LIMIT, may_take_directly, poll_directly, poll_for_piece};
 pub use goal::Goal;

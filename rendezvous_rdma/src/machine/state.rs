@@ -23,7 +23,7 @@ use crate::wire::{Incoming, Message, Names, Outgoing};
 pub struct Machine {
     pub transfers: Transfers,
     pub queues: Queues,
-    publisher: Publisher,
+    pub(super) publisher: Publisher,
     coordinator: Coordinator,
     inbound: Option<Box<Inbound>>,
 }
@@ -179,6 +179,9 @@ impl Machine {
             ("bytes_sent", totals.bytes_sent),
             ("bytes_received", totals.bytes_received),
             ("reads", totals.reads),
+            ("reconnections", totals.reconnections),
+            ("fallbacks", totals.fallbacks),
+            ("upgrades", totals.upgrades),
         ];
         providers.counters().chain(own.map(|(name, count)| (name.into(), count))).collect()
     }
@@ -199,11 +202,11 @@ impl Machine {
         let Inbound { message, names } = &mut *inbound;
         let polled = match self.transfers.context.providers.poll(message) {
             None => Polled::Idle,
-            Some((_, Event::Message { peer, len })) => {
+            Some((provider, Event::Message { peer, len })) => {
                 match Message::parse(&message[..len], &mut names[peer]) {
                     Some(message) if intercept(self, peer, &message) => Polled::Taken,
                     message => {
-                        self.handle_message(peer, message);
+                        self.handle_message(provider, peer, message);
                         Polled::Other
                     }
                 }
@@ -235,43 +238,36 @@ impl Machine {
 
     #[inline(never)]
     fn handle_event(&mut self, provider: usize, event: Event, names: &mut [Names]) {
-        let Transfers { peers, context, .. } = &mut self.transfers;
         match event {
             Event::Read { token, into, result } => {
                 self.handle_read(token, into, result);
                 self.receiver().handle_chunk_reads();
             }
-            Event::Connected { peer } => {
-                peers
-                    .of_rank_mut(peer)
-                    .into_iter()
-                    .for_each(|it| it.handle_connected(context, provider));
-            }
-            Event::Failed { peer, error } => {
-                if let Some(Err(error)) =
-                    peers.of_rank_mut(peer).map(|it| it.handle_failed(context, provider, error))
-                {
-                    self.lose(peer, error);
-                }
-            }
             Event::Revoked { peer } => {
-                peers.handle_revoked(context, peer, provider);
+                let Transfers { peers, context, .. } = &mut self.transfers;
+                peers.handle_revoked(context, peer);
                 if peers.of_rank(peer).is_none() {
                     names[peer] = Names::default();
                 }
             }
-            _ => {}
+            Event::Message { .. } | Event::Busy => {}
+            event => self.handle_wire_event(provider, event),
         }
     }
 
     #[inline]
-    fn handle_message(&mut self, peer: Rank, message: Option<Message<'_>>) {
-        if let Err(error) = self.dispatch(peer, message) {
+    fn handle_message(&mut self, provider: usize, peer: Rank, message: Option<Message<'_>>) {
+        if let Err(error) = self.dispatch(provider, peer, message) {
             self.drop_peer(peer, error);
         }
     }
 
-    fn dispatch(&mut self, peer: Rank, message: Option<Message<'_>>) -> Result<()> {
+    fn dispatch(
+        &mut self,
+        provider: usize,
+        peer: Rank,
+        message: Option<Message<'_>>,
+    ) -> Result<()> {
         let malformed = || error!(Internal, "it sent a malformed message");
         let message = message.ok_or_else(malformed)?;
         message.notices().try_for_each(|notice| self.transfers.handle_notice(peer, notice))?;
@@ -310,6 +306,9 @@ impl Machine {
                 self.receiver().end_receives(peer);
             }
             Incoming::Notices => {}
+            Incoming::Resume(count) => {
+                self.on_wire(peer, |it, context| it.handle_resume(context, provider, count));
+            }
         }
         Ok(())
     }
@@ -342,16 +341,14 @@ impl Machine {
         match signal {
             _ if context.providers.is_closed() => {}
             Signal::Coordination(message) => self.coordinate(|it| it.handle_message(rank, message)),
-            Signal::Handshake(step) => {
-                let connection = match step {
-                    Handshake::Address(..) | Handshake::Refused(..) => {
-                        peers.connect(context, rank).ok()
-                    }
-                    _ => peers.of_rank_mut(rank),
-                };
-                if let Some(Err(error)) = connection.map(|it| it.handle_handshake(context, step)) {
-                    self.lose(rank, error);
+            Signal::Handshake(round, step) => {
+                if let Handshake::Address(..) | Handshake::Refused(..) = step {
+                    // An error leaves the rank marked as gone, and has been told to it.
+                    let _ = peers.connect(context, rank);
                 }
+                self.on_wire(rank, |connection, context| {
+                    connection.repair(context, |it, context| it.handle_signal(context, round, step))
+                });
             }
             Signal::Dropped(report) => {
                 let error = Error::from(report);
@@ -419,44 +416,6 @@ impl Machine {
                 Err(error) => read::leave_unread(transfers, id, into, error),
             });
         }
-    }
-
-    /// Ends a connection that cannot go on, and tells the peer why.
-    #[cold]
-    pub fn drop_peer(&mut self, rank: Rank, error: Error) {
-        if !self.transfers.peers.is_down(rank) {
-            let error = error.context(format_args!("the connection to rank {rank} failed"));
-            self.transfers.context.signals.push_back((rank, Signal::Dropped((&error).into())));
-            self.lose(rank, error);
-        }
-    }
-
-    fn hang_up(&mut self, rank: Rank, error: Error) {
-        let Transfers { peers, context, .. } = &mut self.transfers;
-        let error = context.first_cause(error);
-        if !peers.of_rank_mut(rank).is_some_and(|it| it.hang_up(context, &error)) {
-            self.lose(rank, error);
-        }
-    }
-
-    /// Fails all that depends on `rank`. What it was offered stays untouched until its access is revoked.
-    fn lose(&mut self, rank: Rank, error: Error) {
-        let transfers = &mut self.transfers;
-        let Some(stranded) = transfers.peers.close(&mut transfers.context, rank, error) else {
-            return;
-        };
-        let loss = transfers.loss(rank);
-        stranded
-            .sends
-            .into_iter()
-            .for_each(|id| transfers.finish(id, Outcome::Failed(loss.clone(), None)));
-        transfers.payloads.remove_all(rank);
-        self.receiver().end_receives(rank);
-        self.publisher.forget_watchers(rank);
-        for Read { token, into, .. } in stranded.reads {
-            deliver::after_read(&mut self.transfers, token, |it| read::fail(it, token, into));
-        }
-        self.receiver().handle_chunk_reads();
     }
 
     /// Refuses new work from now on, and tells whoever waits for this rank that it will not come.

@@ -463,7 +463,8 @@ impl Locked<'_> {
             (Driver::Polling, _) | (Driver::None, Watching::Clock)
         );
         let context = &self.machine.transfers.context;
-        if !is_quiet || self.followers.len() | context.signals.len() | context.jobs.len() != 0 {
+        let waiting = self.followers.len() | context.signals.len() | context.jobs.len();
+        if !is_quiet || waiting != 0 || context.needs_timer {
             self.wake_others();
         }
     }
@@ -479,6 +480,9 @@ impl Locked<'_> {
         }
         while let Some((rank, signal)) = state.machine.transfers.context.signals.pop_front() {
             state.cluster.send(rank, postcard::to_stdvec(&signal).expect("signals serialise"));
+        }
+        if std::mem::take(&mut state.machine.transfers.context.needs_timer) {
+            state.descriptors.iter().for_each(|it| it.service_bell.ring());
         }
         if !state.followers.is_empty() {
             let mut vacant = matches!(state.driver, Driver::None);

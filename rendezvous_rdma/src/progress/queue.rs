@@ -45,6 +45,12 @@ impl JobQueue {
         Self { name, most_threads, shared: Arc::default() }
     }
 
+    /// For rare jobs: a thread ends as soon as it finds nothing to do.
+    pub fn retiring(self) -> Self {
+        self.stop();
+        self
+    }
+
     /// Makes sure that it has a thread, which then stays until [`stop`](Self::stop).
     pub fn start(&self) -> Result<()> {
         let mut state = self.shared.state.lock();
@@ -59,6 +65,18 @@ impl JobQueue {
             let _ = self.add_thread(&mut state);
         }
         self.shared.has_news.notify_one();
+    }
+
+    /// As `push`, but with no thread to be had, the caller runs the job.
+    pub fn push_or_run(&self, job: impl FnOnce() + Send + 'static) {
+        self.push(job);
+        let mut state = self.shared.state.lock();
+        if state.threads == 0
+            && let Some(job) = state.jobs.pop_front()
+        {
+            drop(state);
+            contain(job);
+        }
     }
 
     /// Has the threads end once they have run every job.

@@ -19,6 +19,7 @@ use tensorlane_transport::Region;
 
 use super::engine::{Driver, Engine, Locked, Watching, watch};
 use super::queue::JobQueue;
+use crate::connection::TICK as REPAIR_TICK;
 
 const TICK: Duration = Duration::from_millis(1);
 /// While the application keeps calling, only one tick in this many takes the lock from it.
@@ -33,6 +34,8 @@ pub struct Service {
     /// Where callers' own buffers are dropped.
     disposal: Arc<JobQueue>,
     next_trim: Option<Instant>,
+    /// When the connections that wait for time to pass are next told that it has.
+    next_repair_tick: Option<Instant>,
     poll: Private<Poll>,
     wake_fds: Vec<RawFd>,
     watches_providers: bool,
@@ -60,6 +63,7 @@ impl Service {
             arena,
             disposal,
             next_trim: None,
+            next_repair_tick: None,
             poll,
             wake_fds,
             watches_providers: false,
@@ -83,8 +87,10 @@ impl Service {
             if control {
                 attend_to_control(&mut state);
             }
+            let until_tick = self.tick_repairs(&mut state);
             let quiet = std::mem::replace(&mut seen, engine.activity()) == seen;
-            let timeout = self.work(&mut state, quiet).or(until_trim);
+            let timeout =
+                self.work(&mut state, quiet).or(until_trim.into_iter().chain(until_tick).min());
             drop(state);
             self.dispose(disowned);
             for _ in 0..TICKS_PER_LOOK {
@@ -97,6 +103,22 @@ impl Service {
             }
             control = events.iter().any(|event| event.token() == CONTROL);
         }
+    }
+
+    /// Gives the machine a tick if that is due, and says how long until it next is. Ticks that were
+    /// missed are not made up for.
+    fn tick_repairs(&mut self, state: &mut Locked<'_>) -> Option<Duration> {
+        if !state.machine.needs_ticks() {
+            self.next_repair_tick = None;
+            return None;
+        }
+        let now = Instant::now();
+        let due = self.next_repair_tick.get_or_insert(now + REPAIR_TICK);
+        if *due <= now {
+            *due = (*due + REPAIR_TICK).max(now + REPAIR_TICK / 2);
+            state.machine.handle_tick();
+        }
+        Some(*due - now)
     }
 
     fn dispose(&self, regions: Vec<Arc<Region>>) {

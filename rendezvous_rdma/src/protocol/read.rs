@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 use tensorlane_base::{Error, Result, bail};
 use tensorlane_memory_registry::Commit;
 use tensorlane_tensor::{Allocator, Buffer, BufferMut, DType, Heap, Shape, copy_bytes};
-use tensorlane_transport::{Read, Segment, Span};
+use tensorlane_transport::{NIC_EAGER_LIMIT, Read, Segment, Span};
 
 use super::select::{Memory, Protocol, Target, select};
 use super::transfers::Transfers;
@@ -48,12 +48,12 @@ pub fn offer(
         buffer.note_shared();
     }
     // The holder of a lease may never read it.
-    let is_eager = capabilities.is_some_and(|it| buffer.len() <= it.eager_limit)
+    let is_eager = buffer.len() <= capabilities.map_or(NIC_EAGER_LIMIT, |it| it.eager_limit)
         && !matches!(key.channel, Channel::Publish(_));
     let span = Span { region: place.region, offset: place.offset, len: buffer.len() };
     let offer = Offer { id: connection.hold(key, held, request), span, location: Location::Host };
     context.totals.bytes_sent += span.len as u64;
-    let payload = if is_eager { &buffer[..] } else { &[] };
+    let payload = is_eager.then_some(buffer);
     connection.post_with_payload(context, Outgoing::Remote(key, dtype, shape, offer), payload);
     Ok(())
 }
@@ -183,7 +183,8 @@ pub fn start_segments(
 ) -> RequestId {
     let id = transfers.requests.insert(lease.owner.rank, Owner::Caller, Stage::Offered);
     let region = into.buffer.place().expect("registered memory has a place").region;
-    match register(transfers, lease.owner, region) {
+    let reached = check_reach(transfers, lease.owner, &into.buffer, &segments);
+    match reached.and_then(|()| register(transfers, lease.owner, region)) {
         Err(error) => transfers.finish(id, Outcome::Failed(error, Some(into))),
         Ok(pin) => {
             let reading = Reading::new(into.header, Source::Lease(lease), true);
@@ -196,6 +197,22 @@ pub fn start_segments(
         }
     }
     id
+}
+
+/// Fails if `into` is in a GPU's memory, and the pair has moved to a provider that cannot reach that.
+#[inline]
+fn check_reach(
+    transfers: &mut Transfers,
+    owner: PeerId,
+    into: &BufferMut,
+    segments: &[Segment],
+) -> Result<()> {
+    let is_on_gpu = into.is_empty() && segments.iter().any(|it| it.from.len > 0);
+    let reaches = |it: &mut Connection| it.capabilities().is_some_and(|it| it.reaches_gpu);
+    if is_on_gpu && !transfers.peers.get(owner).is_none_or(reaches) {
+        bail!(FailedPrecondition, "the pair has left the transport that reaches a GPU's memory");
+    }
+    Ok(())
 }
 
 /// Registers a destination's region if the provider needs that, or gives the job that must come first.
@@ -226,10 +243,25 @@ fn post_when_ready(
     context.jobs.push_back(Job::Memory(MemoryJob { commit, pins: Vec::from_iter(pin), purpose }));
 }
 
+/// Posts a read that has waited for a new wire.
+pub fn post_again(transfers: &mut Transfers, owner: PeerId, read: Read) {
+    let place = read.into.place().filter(|_| !read.into.is_empty());
+    let pin = place.and_then(|it| register(transfers, owner, it.region).ok().flatten());
+    match transfers.connection(owner) {
+        Ok((connection, context)) if pin.is_some() => {
+            post_when_ready(connection, context, read, None, pin)
+        }
+        _ => post_prepared(transfers, read),
+    }
+}
+
 /// Posts a read whose destination a job has made ready.
 pub fn post_prepared(transfers: &mut Transfers, read: Read) {
     let Stage::Reading(reading) = &transfers.requests[read.token].stage else { unreachable!() };
     let owner = reading.source.remote().expect("only a peer's memory is read").owner;
+    if let Err(error) = check_reach(transfers, owner, &read.into, &read.segments) {
+        return leave_unread(transfers, read.token, read.into, error);
+    }
     let Ok((connection, context)) = transfers.connection(owner) else {
         return fail(transfers, read.token, read.into);
     };

@@ -4,7 +4,7 @@
 //! message = head [notice:u32* padding] [scope] [len name padding] dim* body
 //! head    = kind:u8 notices:u8 channel:u8 dtype:u8 rank:u8 location:u8 slot:u16
 //! body    = INLINE: bytes    REMOTE: offer region offset len    ERROR, ABORT: report
-//!           REQUEST: offer start end    FRAGMENT: region offset len
+//!           REQUEST: offer start end    FRAGMENT: region offset len    RESUME: count
 //!           CHUNK: stream start offer region offset len    REPEAT: stream offer region offset len
 //!           PIECE: call signature:16 bytes, and then bytes, nothing, or offer region offset len
 //! ```
@@ -63,6 +63,7 @@ const FRAGMENT: u8 = 8;
 pub(super) const PIECE: u8 = 9;
 const CHUNK: u8 = 10;
 const REPEAT: u8 = 11;
+const RESUME: u8 = 12;
 
 /// The locations of a piece.
 const PIECE_INLINE: u8 = 0;
@@ -167,6 +168,8 @@ pub enum Outgoing<'a> {
     /// The sender will offer nothing more, and declines whatever it is offered.
     Closing,
     Notices,
+    /// The first on a wire that can break: so many of the receiver's messages have arrived before.
+    Resume(u64),
 }
 
 /// A decoded message.
@@ -181,6 +184,7 @@ pub enum Incoming<'a> {
     Abort(StepId, Error),
     Closing,
     Notices,
+    Resume(u64),
 }
 
 const NAME_SLOTS: usize = 256;
@@ -381,6 +385,10 @@ pub fn encode<'a>(
         }
         Outgoing::Closing => (CLOSING, 0),
         Outgoing::Notices => (NOTICES, 0),
+        Outgoing::Resume(count) => {
+            out.word(count);
+            (RESUME, 0)
+        }
     };
     let head = head | u64::from(kind) | (notices.len() as u64) << COUNT;
     out.buffer[..8].copy_from_slice(&head.to_le_bytes());
@@ -538,6 +546,7 @@ impl<'a> Message<'a> {
                 Incoming::Repeat(key, self.header(offer.span.len)?, stream, offer)
             }
             (PIECE, _) => self.piece().map(|(label, body)| Incoming::Piece(label, body))?,
+            (RESUME, _) => Incoming::Resume(u64::from_le_bytes(self.body.try_into().ok()?)),
             (ERROR, _) => Incoming::Item(key, Item::Error(error()?)),
             (LOOKUP, Channel::Publish(_)) => {
                 let (&[kind, version], []) = self.body.as_chunks() else { return None };

@@ -34,7 +34,7 @@ use crate::transmitter::Transmitter;
 
 /// The most SENDs that a peer should have in flight to one queue pair.
 pub const RECEIVES: usize = 32;
-/// The most READs in flight on one queue pair, each way.
+/// The most READs that one queue pair works on at once, each way. Any number may be posted.
 pub const MAX_READS_IN_FLIGHT: usize = 16;
 /// The most bytes in one READ.
 pub const MAX_READ: usize = 16 << 20;
@@ -98,7 +98,7 @@ impl Device {
             socket,
             mtu: Interface::path_mtu(&Interface::list()?, ip)?.min(settings.rdma.mtu),
             ports: settings.ports,
-            retry_for: settings.transport_timeout(),
+            retry_for: settings.link_timeout(),
             inbox: vec![0; 1 << 16].into(),
             arrivals: 0,
             start: Instant::now(),
@@ -226,11 +226,11 @@ impl Device {
         let _ = self.machine.post_send(qpn, request);
     }
 
-    /// Posts a SEND of a copy of `message`, with immediate data.
+    /// Posts a SEND of `message`, with immediate data.
     #[inline]
-    pub fn post_send(&mut self, qpn: u32, wr_id: WrId, immediate: u32, message: &[u8]) {
+    pub fn post_send(&mut self, qpn: u32, wr_id: WrId, immediate: u32, message: Vec<u8>) {
         let operation = Operation::Send { immediate: Some(immediate) };
-        self.post(qpn, wr_id, operation, Buffer::Inline(message.to_vec()));
+        self.post(qpn, wr_id, operation, Buffer::Inline(message));
         self.ring_doorbell();
     }
 
@@ -301,7 +301,10 @@ impl Device {
         }
         while let Some(event) = self.machine.shared.events.pop_front() {
             if let Event::Failed(qpn, violation) = event {
-                self.report(qpn, Outcome::Failed(self.explain(violation)), 0);
+                let is_timeout =
+                    matches!(violation.status, Status::RetryExceeded | Status::RnrRetryExceeded);
+                let is_fatal = !is_timeout || self.transmitter.capture_failure().is_some();
+                self.report(qpn, Outcome::Failed { error: self.explain(violation), is_fatal }, 0);
             }
         }
     }

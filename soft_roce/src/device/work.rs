@@ -80,7 +80,12 @@ pub enum Outcome {
     /// The work request with this id has succeeded, and so have all before it.
     Done(u64),
     /// The queue pair is in the error state. Its work requests are dropped, with no completions.
-    Failed(Error),
+    Failed {
+        /// Why.
+        error: Error,
+        /// The cause is more than a network that does not answer.
+        is_fatal: bool,
+    },
     /// The queue pair was destroyed, and this is its last completion.
     Destroyed,
 }

@@ -50,7 +50,8 @@ fn a_peer_that_has_the_key_still_cannot_write() {
                 _ => assert_eq!(word.load(Relaxed), 0),
             }
         };
-        assert!(matches!(outcome, Outcome::Failed(it) if it.to_string().contains("access_flags")));
+        let Outcome::Failed { error, is_fatal: true } = outcome else { panic!("{outcome:?}") };
+        assert!(error.to_string().contains("access_flags"), "{error}");
         assert_eq!(word.load(Relaxed), 0);
     }
 }

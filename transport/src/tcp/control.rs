@@ -25,10 +25,11 @@ impl Control {
     #[cold]
     pub fn hang_up(&mut self, error: Error) {
         self.ending.get_or_insert(error);
-        self.stream.expect_end();
+        self.stream.end();
     }
 
-    /// Sends one frame. Says false, having sent nothing, if there is no room.
+    /// Sends whole frames. Says false, having sent nothing, if there is no room. If the stream fails
+    /// meanwhile, they count as sent.
     #[inline]
     pub fn send(&mut self, parts: &[SharedBytes<'_>]) -> bool {
         if self.unsent.len() >= SMALL || self.ending.is_some() {
@@ -47,7 +48,7 @@ impl Control {
             written = written.saturating_sub(part.len());
         }
         self.flush();
-        self.ending.is_none()
+        true
     }
 
     /// Writes what it can of `unsent`, and says whether that was anything.

@@ -5,8 +5,9 @@
 //! ```
 //!
 //! A message's extra bytes are its eager payload. A read request's body is a region, an offset and
-//! a length, and `stream` is the one to respond on. A response has only extra bytes. Integers are
-//! little-endian.
+//! a length, and `stream` is the one to respond on. A response has only extra bytes. An
+//! acknowledgement has no bytes, and `extra` counts the messages that have been taken since the last.
+//! Integers are little-endian.
 
 use tensorlane_base::{Result, bail, ensure};
 
@@ -22,6 +23,7 @@ const SPAN: usize = 24;
 const MESSAGE: u8 = 1;
 const READ_REQUEST: u8 = 2;
 const READ_RESPONSE: u8 = 3;
+const ACKNOWLEDGEMENT: u8 = 4;
 
 /// One of a connection's two streams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,6 +39,7 @@ pub enum Frame<'a> {
     Message { body: &'a [u8], payload: &'a [u8] },
     ReadRequest(StreamKind, Span),
     ReadResponse(&'a [u8]),
+    Acknowledgement(u32),
 }
 
 impl<'a> Frame<'a> {
@@ -48,6 +51,9 @@ impl<'a> Frame<'a> {
         };
         let len = usize::from(u16::from_le_bytes([a, b]));
         let extra = u32::from_le_bytes([c, d, e, f]) as usize;
+        if (kind, stream, len) == (ACKNOWLEDGEMENT, 0, 0) {
+            return Ok(Some((Self::Acknowledgement(extra as u32), HEAD)));
+        }
         let is_sound = matches!(
             (kind, stream, len, extra),
             (MESSAGE, 0, ..=MAX_MESSAGE, ..=SMALL)
@@ -86,6 +92,7 @@ impl<'a> Frame<'a> {
                 (READ_REQUEST, stream as u8, words.as_flattened(), &[])
             }
             Self::ReadResponse(bytes) => (READ_RESPONSE, 0, &[], bytes),
+            Self::Acknowledgement(count) => return write([&acknowledgement(count), &[], &[]]),
         };
         write([&head(kind, stream, body.len(), bytes.len()), body, bytes])
     }
@@ -95,6 +102,12 @@ impl<'a> Frame<'a> {
 #[inline]
 pub fn response_head(len: usize) -> [u8; HEAD] {
     head(READ_RESPONSE, 0, 0, len)
+}
+
+/// The whole of a [`Frame::Acknowledgement`].
+#[inline]
+pub fn acknowledgement(count: u32) -> [u8; HEAD] {
+    head(ACKNOWLEDGEMENT, 0, 0, count as usize)
 }
 
 #[inline]

@@ -12,6 +12,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         request(StreamKind::Control, SMALL),
         request(StreamKind::Bulk, 5 << 30),
         Frame::ReadResponse(&[2; 40]),
+        Frame::Acknowledgement(3),
     ];
     let mut seeds = Vec::from(frames.map(|frame| frame.emit(|parts| parts.concat())));
     seeds.push(seeds.concat());

@@ -17,7 +17,7 @@ use tensorlane_os::Private;
 
 use super::frame::{STREAMS, StreamKind};
 use super::listener::PendingSocket;
-use super::stream::{broken, none_if_blocked};
+use super::stream::{broken, is_retransmitting, none_if_blocked};
 use crate::Proofs;
 
 #[derive(Serialize, Deserialize)]
@@ -38,7 +38,8 @@ pub struct Handshake {
     /// own hello is sent.
     outgoing: Vec<(PendingSocket, Option<StreamKind>)>,
     streams: [Option<Private<TcpStream>>; 2],
-    waited: Duration,
+    /// For how long a socket of ours has had no answer from the peer's kernel.
+    unanswered_for: Duration,
 }
 
 fn list(addresses: &[SocketAddr]) -> String {
@@ -56,7 +57,7 @@ impl Handshake {
             path: None,
             outgoing: Vec::new(),
             streams: [None, None],
-            waited: Duration::ZERO,
+            unanswered_for: Duration::ZERO,
         };
         (handshake, postcard::to_stdvec(&address).expect("an address serialises"))
     }
@@ -89,7 +90,11 @@ impl Handshake {
             Some((ours.seen_from(&remote.ip().into())?, remote))
         };
         let Some((local, remote)) = theirs.iter().find_map(ends) else {
-            bail!(Unavailable, "{ours} and {} have no address family in common", list(&theirs));
+            bail!(
+                FailedPrecondition,
+                "{ours} and {} have no address family in common",
+                list(&theirs)
+            );
         };
         self.path = Some(format!("from {local} to {remote}"));
         for kind in STREAMS {
@@ -166,12 +171,18 @@ impl Handshake {
         Ok(())
     }
 
-    /// Fails once the handshake has taken longer than `timeout`.
+    /// Fails once a socket that we connected has gone unanswered for longer than `timeout`. A peer
+    /// that is only slow is waited for.
     pub fn handle_tick(&mut self, tick: Duration, timeout: Duration) -> Result<()> {
         let Some(path) = &self.path else { return Ok(()) };
-        self.waited += tick;
+        let is_stuck =
+            self.outgoing.iter().any(|it| is_retransmitting(&it.0.socket, Duration::ZERO));
+        // The kernel waits a second before it repeats a SYN.
+        let is_connecting = self.outgoing.iter().any(|it| it.1.is_some());
+        self.unanswered_for =
+            if is_stuck || is_connecting { self.unanswered_for + tick } else { Duration::ZERO };
         ensure!(
-            self.waited <= timeout,
+            self.unanswered_for <= timeout,
             Unavailable,
             "no connection {path} was made in {timeout:?}; {}",
             self.ports.advice("TCP")

@@ -9,12 +9,13 @@ use tensorlane_base::{Error, Result, ensure};
 use tensorlane_tensor::{BufferMut, SharedBytes};
 
 use super::control::Control;
-use super::frame::{Frame, MAX_FRAME, STREAMS, StreamKind, response_head};
+use super::frame::{Frame, MAX_FRAME, STREAMS, StreamKind, acknowledgement, response_head};
+use super::messages::Messages;
 use super::reads::Reads;
-use super::responses::Responses;
+use super::responses::{Loans, Responses};
 use super::shared::Shared;
 use super::stream::Stream;
-use crate::{Event, MessageBuffer, Read};
+use crate::{MessageBuffer, Payload, Read, Remains};
 
 /// After this many turns of the control stream in a row, the bulk stream has one.
 const MAX_STREAK: u32 = 16;
@@ -30,6 +31,7 @@ pub enum Turn {
 pub struct Link {
     control: Control,
     bulk: Stream,
+    messages: Messages,
     reads: Reads,
     pub responses: Responses,
     /// Bytes from the control stream, and the part of them that has not been parsed yet.
@@ -41,12 +43,13 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn new([control, bulk]: [Stream; 2]) -> Self {
+    pub fn new([control, bulk]: [Stream; 2], loans: Loans) -> Self {
         Self {
             control: Control::new(control),
             bulk,
+            messages: Messages::default(),
             reads: Reads::default(),
-            responses: Responses::default(),
+            responses: Responses::new(loans),
             inbox: vec![0; MAX_FRAME].into(),
             unread: 0..0,
             payload_len: 0,
@@ -90,9 +93,9 @@ impl Link {
         self.reads.destination(token)
     }
 
-    /// Closes the sockets, and gives the completion of every read that is left.
-    pub fn fail_reads(self, error: &Error) -> impl Iterator<Item = Event> {
-        self.reads.fail(error)
+    /// Closes the sockets, and gives what outlives them.
+    pub fn close(self) -> (Remains, Loans) {
+        (self.messages.into_remains(self.reads.into_rest()), self.responses.loans)
     }
 
     /// Ends the connection with `error`, once the messages that have arrived are delivered.
@@ -106,13 +109,8 @@ impl Link {
         self.control.ending.is_some()
     }
 
-    /// Whether part of a frame has come, or one that is malformed.
-    pub fn is_mid_frame(&self) -> bool {
-        !self.unread.is_empty()
-    }
-
     pub fn is_flushed(&self) -> bool {
-        self.control.unsent.is_empty() && self.control.stream.has_delivered()
+        !self.is_ending() && self.control.unsent.is_empty() && self.control.stream.has_delivered()
     }
 
     #[inline]
@@ -122,8 +120,22 @@ impl Link {
 
     /// Says false, having sent nothing, if there is no room.
     #[inline]
-    pub fn send(&mut self, frame: Frame<'_>) -> bool {
-        frame.emit(|parts| self.control.send(&parts.map(SharedBytes::from)))
+    pub fn send(&mut self, body: &[u8], payload: Payload<'_>) -> bool {
+        if !self.messages.has_room() {
+            return false;
+        }
+        let owed = self.messages.owed();
+        let acknowledgement = acknowledgement(owed);
+        let acknowledgement: &[u8] = if owed == 0 { &[] } else { &acknowledgement };
+        let is_sent =
+            Frame::Message { body, payload: payload.bytes }.emit(|[head, body, bytes]| {
+                self.control.send(&[acknowledgement, head, body, bytes].map(SharedBytes::from))
+            });
+        if is_sent {
+            self.messages.note_acknowledged();
+            self.messages.note_sent(body, payload);
+        }
+        is_sent
     }
 
     /// Sends the read requests that there is room for, in one write.
@@ -164,6 +176,7 @@ impl Link {
     #[inline]
     fn receive(&mut self, shared: &mut Shared, message: &mut MessageBuffer) -> Result<Turn> {
         let mut has_read = false;
+        let start = self.unread.start;
         loop {
             while let Some((frame, len)) = Frame::parse(&self.inbox[self.unread.clone()])? {
                 self.unread.start += len;
@@ -171,8 +184,10 @@ impl Link {
                     Frame::Message { body, payload } => {
                         message[..body.len()].copy_from_slice(body);
                         self.payload_len = payload.len();
+                        self.messages.note_received(body.len() + payload.len());
                         return Ok(Turn::Message(body.len()));
                     }
+                    Frame::Acknowledgement(count) => self.messages.handle_acknowledgement(count)?,
                     Frame::ReadResponse(bytes) => {
                         self.reads.handle_response(bytes, &mut shared.events)?
                     }
@@ -185,7 +200,7 @@ impl Link {
             if has_read || !self.control.stream.is_readable() || !self.fill()? {
                 // After `Idle` this link has no turn until epoll reports it, so no work may be
                 // left.
-                let is_busy = has_read || !shared.events.is_empty();
+                let is_busy = has_read || self.unread.start != start || !shared.events.is_empty();
                 return Ok(if is_busy { Turn::Busy } else { Turn::Idle });
             }
             has_read = true;
@@ -214,6 +229,10 @@ impl Link {
     /// Advances reads in both directions, and says whether any made progress.
     #[inline]
     fn serve(&mut self, shared: &mut Shared) -> Result<bool> {
+        if self.messages.must_acknowledge() {
+            self.control.unsent.extend(acknowledgement(self.messages.owed()));
+            self.messages.note_acknowledged();
+        }
         let mut moved = self.control.flush();
         while let Some(bytes) = self.responses.next_small().transpose()? {
             let len = bytes.len();

@@ -13,6 +13,7 @@ pub(crate) mod fuzz;
 mod handshake;
 mod link;
 mod listener;
+mod messages;
 mod reads;
 mod responses;
 mod shared;
@@ -35,15 +36,17 @@ use tensorlane_tensor::{Buffer, BufferMut};
 
 #[cfg(feature = "fuzz")]
 pub use self::frame::check as check_frames;
-use self::frame::{Frame, SMALL, STREAMS, StreamKind};
+use self::frame::{SMALL, STREAMS, StreamKind};
 use self::handshake::Handshake;
 use self::link::{Link, Turn};
 use self::listener::{LISTENER, Listener, READ_WRITE};
+use self::responses::Loans;
 use self::shared::{Counters, Shared};
 use self::stream::Stream;
 use crate::provider::{ended, not_registered};
 use crate::{
     Capabilities, Event, MAX_MESSAGE, MessageBuffer, Payload, Proofs, Provider, Read, Region,
+    Remains,
 };
 
 /// While some connection has work or is expected to answer, one poll in this many calls epoll.
@@ -74,6 +77,8 @@ pub struct Tcp {
     tick_timer: Timer,
     flush_timer: Timer,
     connections: HashMap<Rank, Connection>,
+    /// Those of the peers that have no link at present.
+    loans: HashMap<Rank, Loans>,
     /// The peers that may have work, in round-robin order.
     ready: VecDeque<Rank>,
     polls: u32,
@@ -115,12 +120,13 @@ impl Tcp {
             addresses: addresses.into(),
             ports: settings.ports,
             listener: None,
-            timeout: settings.transport_timeout(),
+            timeout: settings.link_timeout(),
             poll,
             epoll_events: Events::with_capacity(64),
             tick_timer,
             flush_timer,
             connections: HashMap::default(),
+            loans: HashMap::default(),
             ready: VecDeque::new(),
             polls: 0,
             expected_peer: 0,
@@ -165,7 +171,7 @@ impl Tcp {
     }
 
     fn tick(&self) -> Duration {
-        (self.timeout / 8).min(Duration::from_secs(1))
+        (self.timeout / 4).min(Duration::from_secs(1))
     }
 
     /// Schedules a read from the peer that is expected to answer. Says false if there is none.
@@ -290,9 +296,7 @@ impl Tcp {
                     return Some(Event::Message { peer, len });
                 }
                 Err(error) => {
-                    let is_refused = error.kind() == ErrorKind::Internal
-                        || self.link(peer).is_some_and(Link::is_mid_frame);
-                    self.shared.counters.refused += u64::from(is_refused);
+                    self.shared.counters.refused += u64::from(error.kind() == ErrorKind::Internal);
                     self.end(peer, Some(error));
                 }
             }
@@ -314,29 +318,50 @@ impl Tcp {
         for (socket, kind) in sockets.iter_mut().zip(STREAMS) {
             registry.reregister(&mut **socket, token(peer, kind), READ_WRITE)?;
         }
-        let link = Link::new(sockets.map(Stream::new));
+        let link =
+            Link::new(sockets.map(Stream::new), self.loans.remove(&peer).unwrap_or_default());
         self.connections.insert(peer, Connection::Established(Box::new(link)));
         self.shared.events.push_back(Event::Connected { peer });
         Ok(Turn::Busy)
     }
 
-    /// Ends a connection after the messages that have arrived.
+    /// Ends a wire after the messages that have arrived.
     fn fail(&mut self, peer: Rank, error: Error) {
         if self.with(peer, |link, _| link.hang_up(error.clone())).is_none() {
             self.end(peer, Some(error));
         }
     }
 
-    /// Ends a connection now. With no error, the caller asked for this.
+    /// Ends a wire now. With no error, the caller has disconnected.
     #[cold]
     fn end(&mut self, peer: Rank, error: Option<Error>) {
         let Some(connection) = self.connections.remove(&peer) else { return };
         self.close_idle_listener();
-        let events = &mut self.shared.events;
-        events.extend(error.clone().map(|error| Event::Failed { peer, error }));
+        let was_connected = matches!(connection, Connection::Established(_));
+        let mut remains = Remains::default();
         if let Connection::Established(link) = connection {
-            events.extend(link.fail_reads(&error.unwrap_or_else(ended)));
-            events.push_back(Event::Revoked { peer });
+            let loans;
+            (remains, loans) = link.close();
+            self.loans.insert(peer, loans);
+        }
+        let events = &mut self.shared.events;
+        match error {
+            Some(error) if error.kind() == ErrorKind::Unavailable => {
+                events.push_back(Event::Broken { peer, error, remains: Box::new(remains) });
+            }
+            error => {
+                events.extend(error.clone().map(|error| Event::Failed { peer, error }));
+                let error = error.unwrap_or_else(ended);
+                events.extend(remains.reads.into_iter().map(|it| it.end(Err(error.clone()))));
+            }
+        }
+        events.extend(was_connected.then_some(Event::Revoked { peer }));
+    }
+
+    fn loans(&mut self, peer: Rank) -> &mut Loans {
+        match self.connections.get_mut(&peer) {
+            Some(Connection::Established(link)) => &mut link.responses.loans,
+            _ => self.loans.entry(peer).or_default(),
         }
     }
 }
@@ -397,6 +422,11 @@ impl Provider for Tcp {
 
     fn disconnect(&mut self, peer: Rank) {
         self.end(peer, None);
+        self.loans.remove(&peer);
+    }
+
+    fn cut(&mut self, peer: Rank) {
+        self.fail(peer, error!(Unavailable, "it was cut"));
     }
 
     fn hang_up(&mut self, peer: Rank) {
@@ -423,15 +453,16 @@ impl Provider for Tcp {
     }
 
     fn lend(&mut self, peer: Rank, loan: u64, bytes: Buffer) {
-        self.with(peer, |link, _| link.responses.lend(loan, bytes));
+        self.loans(peer).lend(loan, bytes);
     }
 
     fn served_of_loan(&self, peer: Rank, loan: u64) -> Option<usize> {
-        self.link(peer)?.responses.served_of_loan(loan)
+        let in_use = self.link(peer).map(|link| &link.responses.loans);
+        in_use.or(self.loans.get(&peer))?.served(loan)
     }
 
     fn end_loan(&mut self, peer: Rank, loan: u64) {
-        self.with(peer, |link, _| link.responses.end_loan(loan));
+        self.loans(peer).end(loan);
     }
 
     fn send(&mut self, peer: Rank, message: &[u8]) -> bool {
@@ -439,13 +470,13 @@ impl Provider for Tcp {
     }
 
     fn send_with_payload(&mut self, peer: Rank, body: &[u8], payload: Payload<'_>) -> bool {
-        let bytes = payload.bytes;
         assert!(body.len() <= MAX_MESSAGE);
         let send = |link: &mut Link, shared: &mut Shared| {
-            let payload = if bytes.len() <= SMALL.min(shared.max_read) { bytes } else { &[] };
-            let sent = link.send(Frame::Message { body, payload });
+            let fits = payload.bytes.len() <= SMALL.min(shared.max_read);
+            let payload = if fits { payload } else { Payload::default() };
+            let sent = link.send(body, payload);
             shared.counters.sends += u64::from(sent);
-            shared.counters.eager_payloads += u64::from(sent && !payload.is_empty());
+            shared.counters.eager_payloads += u64::from(sent && !payload.bytes.is_empty());
             sent
         };
         self.with(peer, send).unwrap_or(false)
@@ -460,7 +491,7 @@ impl Provider for Tcp {
     }
 
     fn is_flushed(&self, peer: Rank) -> bool {
-        self.link(peer).is_none_or(Link::is_flushed)
+        self.link(peer).is_some_and(Link::is_flushed)
     }
 
     fn destination(&mut self, peer: Rank, token: usize) -> Option<&mut BufferMut> {
@@ -469,11 +500,10 @@ impl Provider for Tcp {
     }
 
     fn read(&mut self, peer: Rank, read: Read) -> Result<(), Read> {
-        match self.link(peer).map(|link| link.has_room_to_read()) {
-            None => self.shared.events.push_back(read.end(Err(ended()))),
-            Some(false) => return Err(read),
-            Some(true) => _ = self.with(peer, |link, shared| link.read(shared, read)),
+        if !self.link(peer).is_some_and(Link::has_room_to_read) {
+            return Err(read);
         }
+        self.with(peer, |link, shared| link.read(shared, read));
         Ok(())
     }
 
@@ -504,7 +534,9 @@ impl Provider for Tcp {
     fn arm(&mut self) {
         self.expected_polls = 0;
         self.idle_at = None;
-        if self.closing && self.connections.keys().any(|&peer| !self.is_flushed(peer)) {
+        if self.closing
+            && self.connections.keys().any(|&it| self.link(it).is_some_and(|it| !it.is_flushed()))
+        {
             self.flush_timer.set(FLUSH_CHECK);
         }
     }

@@ -156,9 +156,14 @@ impl Reads {
         }
     }
 
-    /// The completion of every batch that is left.
-    pub fn fail(self, error: &Error) -> impl Iterator<Item = Event> {
-        self.batches.into_iter().map(|(_, batch)| batch.read.end(Err(error.clone())))
+    /// The batches that are left, without the bytes that have landed.
+    pub fn into_rest(self) -> Vec<Read> {
+        let rest = |(_, Batch { mut read, missing, .. })| {
+            // A batch lands in order.
+            read.keep_last(missing);
+            read
+        };
+        self.batches.into_iter().map(rest).collect()
     }
 }
 

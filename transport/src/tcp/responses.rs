@@ -19,10 +19,14 @@ use crate::{Region, Span};
 pub struct Responses {
     /// Our regions that the peer may read.
     exposed: HashSet<u64>,
-    loans: HashMap<u64, Loan>,
+    pub loans: Loans,
     /// By stream: the bytes that the peer's reads have requested and we have not sent yet.
     requested: [VecDeque<Requested>; 2],
 }
+
+/// What is on loan to one peer. It passes from each wire to the next.
+#[derive(Default)]
+pub struct Loans(HashMap<u64, Loan>);
 
 struct Loan {
     bytes: Buffer,
@@ -41,7 +45,26 @@ enum Source {
     Loan(u64),
 }
 
+impl Loans {
+    pub fn lend(&mut self, loan: u64, bytes: Buffer) {
+        let served = self.served(loan);
+        self.0.insert(loan, Loan { bytes, served });
+    }
+
+    pub fn served(&self, loan: u64) -> Option<usize> {
+        self.0.get(&loan)?.served
+    }
+
+    pub fn end(&mut self, loan: u64) {
+        self.0.remove(&loan);
+    }
+}
+
 impl Responses {
+    pub fn new(loans: Loans) -> Self {
+        Self { loans, ..Self::default() }
+    }
+
     pub fn expose(&mut self, region: u64) {
         self.exposed.insert(region);
     }
@@ -50,22 +73,9 @@ impl Responses {
         self.exposed.remove(&region);
     }
 
-    pub fn lend(&mut self, loan: u64, bytes: Buffer) {
-        let served = self.served_of_loan(loan);
-        self.loans.insert(loan, Loan { bytes, served });
-    }
-
-    pub fn served_of_loan(&self, loan: u64) -> Option<usize> {
-        self.loans.get(&loan)?.served
-    }
-
-    pub fn end_loan(&mut self, loan: u64) {
-        self.loans.remove(&loan);
-    }
-
     /// Queues the response to a read request, or says why the peer may not make that.
     pub fn handle_request(&mut self, shared: &Shared, kind: StreamKind, span: Span) -> Result<()> {
-        let (source, len) = if let Some(loan) = self.loans.get_mut(&span.region) {
+        let (source, len) = if let Some(loan) = self.loans.0.get_mut(&span.region) {
             loan.served.get_or_insert(0);
             (Source::Loan(span.region), loan.bytes.len())
         } else {
@@ -118,7 +128,7 @@ impl Responses {
             range.start += part;
             len -= part;
             if let Source::Loan(loan) = source
-                && let Some(Loan { served: Some(served), .. }) = self.loans.get_mut(loan)
+                && let Some(Loan { served: Some(served), .. }) = self.loans.0.get_mut(loan)
             {
                 *served = served.saturating_add(part);
             }
@@ -133,7 +143,7 @@ impl Responses {
         match request.source {
             Source::Region(ref region) => Ok(region.asked_for(range)),
             Source::Loan(id) => {
-                let bytes = self.loans.get(&id).and_then(|loan| loan.bytes.get(range));
+                let bytes = self.loans.0.get(&id).and_then(|loan| loan.bytes.get(range));
                 bytes.map(SharedBytes::from).ok_or_else(|| not_exposed(id))
             }
         }

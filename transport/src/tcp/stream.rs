@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::io::{self, IoSliceMut, Read};
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Shutdown, SocketAddr};
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
@@ -63,8 +63,11 @@ impl Stream {
         self.readable = true;
     }
 
-    /// Marks the socket readable for good, so that reads find its end.
-    pub fn expect_end(&mut self) {
+    /// Has reads find the stream's end after what has arrived. The kernel acknowledges no more, so
+    /// the peer cannot count anything else as delivered.
+    pub fn end(&mut self) {
+        // It fails only if the connection has ended already.
+        let _ = self.socket.shutdown(Shutdown::Both);
         self.ending = true;
         self.readable = true;
     }
@@ -141,27 +144,25 @@ impl Stream {
     /// suspends the whole job.
     pub fn handle_tick(&mut self, tick: Duration) -> Duration {
         self.may_be_unacknowledged = self.may_be_unacknowledged && !self.has_delivered();
-        let is_stuck = self.may_be_unacknowledged && {
-            let info = self.info();
-            let quiet = Duration::from_millis(info.tcpi_last_ack_recv.into());
-            (info.tcpi_retransmits > 0 || info.tcpi_probes > 0) && quiet >= tick
-        };
+        let is_stuck = self.may_be_unacknowledged && is_retransmitting(&self.socket, tick);
         self.unacknowledged_for =
             if is_stuck { self.unacknowledged_for + tick } else { Duration::ZERO };
         self.unacknowledged_for
     }
+}
 
-    fn info(&self) -> libc::tcp_info {
-        let fd = self.socket.as_raw_fd();
-        let mut len = size_of::<libc::tcp_info>() as _;
-        // SAFETY: the structure is all integers, and the kernel writes at most `len` bytes of it.
-        unsafe {
-            let mut info: libc::tcp_info = std::mem::zeroed();
-            let to = (&raw mut info).cast();
-            libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, to, &raw mut len);
-            info
-        }
-    }
+/// Whether the kernel is repeating itself, and has had no acknowledgement for `quiet`.
+pub fn is_retransmitting(socket: &TcpStream, quiet: Duration) -> bool {
+    let mut len = size_of::<libc::tcp_info>() as _;
+    // SAFETY: the structure is all integers, and the kernel writes at most `len` bytes of it.
+    let info = unsafe {
+        let mut info: libc::tcp_info = std::mem::zeroed();
+        let to = (&raw mut info).cast();
+        libc::getsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, to, &raw mut len);
+        info
+    };
+    let is_repeating = info.tcpi_retransmits > 0 || info.tcpi_probes > 0;
+    is_repeating && Duration::from_millis(info.tcpi_last_ack_recv.into()) >= quiet
 }
 
 /// Whether a connection between these addresses is sure to stay on the loopback interface.

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use rustix::net::sockopt::tcp_congestion;
 
+use super::frame::Frame;
 use super::stream::is_loopback;
 use super::*;
 use crate::Span;
@@ -97,7 +98,7 @@ fn a_peer_that_breaks_a_rule_is_refused_and_counted_and_another_goes_on() {
         (StreamKind::Control, request(Span { len: 4097, ..span }), "lie outside"),
         (StreamKind::Control, request(Span { offset: 2, len: usize::MAX, ..span }), "lie outside"),
         (StreamKind::Control, request(span).repeat(2000), "reads waiting"),
-        (StreamKind::Control, request(span)[..20].to_vec(), "closed the connection"),
+        (StreamKind::Control, bytes(Frame::Acknowledgement(1)), "never sent"),
         (StreamKind::Control, vec![1, 0, 0xff, 0xff, 0, 0, 0, 0], "malformed"),
         (StreamKind::Control, bytes(Frame::ReadResponse(b"unasked")), "not asked for"),
         (StreamKind::Bulk, b"unasked".to_vec(), "not asked for"),

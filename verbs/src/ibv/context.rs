@@ -12,6 +12,7 @@ use std::sync::{Arc, Once};
 use rdma_mummy_sys as sys;
 use tensorlane_os::Private;
 use tensorlane_os::limits::explain_open;
+use tensorlane_soft_roce::Interface;
 use tensorlane_soft_roce::adapter::VENDOR_ID;
 
 use super::info::{DeviceInfo, Gid, GidKind, Link, PortInfo, PortState};
@@ -98,9 +99,12 @@ unsafe impl Sync for Context {}
 /// An asynchronous event that matters to us.
 pub enum AsyncEvent {
     PortDown(u8),
-    PortUp(u8),
-    /// The queue pair with this number has failed, for this reason.
-    QueuePair(u32, &'static str),
+    /// Its GIDs, its LID or its partitions have changed.
+    PortChanged(u8),
+    /// The queue pair with this number has failed.
+    QueuePair(u32),
+    /// It has refused a request of its peer's, for this reason.
+    Refusal(u32, &'static str),
     Device(&'static str),
 }
 
@@ -146,7 +150,8 @@ impl Context {
             name: name.into(),
             iwarp: transport == sys::ibv_transport_type::IBV_TRANSPORT_IWARP,
             max_reads: if reliable { reads } else { 0 },
-            max_receives: count(attr.max_srq_wr),
+            max_receives: if attr.max_srq > 0 { count(attr.max_srq_wr) } else { 0 },
+            max_requests: count(attr.max_qp_wr),
             max_completions: count(attr.max_cqe),
             ports: (1..=attr.phys_port_cnt).map(|it| self.port(it)).collect::<io::Result<_>>()?,
         })
@@ -167,8 +172,9 @@ impl Context {
         (0..2).any(|_| self.port_attributes(port).is_ok_and(is_down))
     }
 
-    fn port(&self, number: u8) -> io::Result<PortInfo> {
+    pub fn port(&self, number: u8) -> io::Result<PortInfo> {
         let attr = self.port_attributes(number)?;
+        let interfaces = Interface::list()?;
         let state = match attr.state {
             sys::ibv_port_state::IBV_PORT_ACTIVE => PortState::Active,
             sys::ibv_port_state::IBV_PORT_INIT | sys::ibv_port_state::IBV_PORT_ARMED => {
@@ -184,6 +190,7 @@ impl Context {
         };
         // An address handle can name only the first 256.
         let indexes = (0..=u8::MAX).take(attr.gid_tbl_len.max(0) as usize);
+        let gids = indexes.filter_map(|index| self.gid(number, index, &interfaces).transpose());
         Ok(PortInfo {
             number,
             state,
@@ -196,32 +203,42 @@ impl Context {
             max_message: attr.max_msg_sz as usize,
             lid: attr.lid,
             needs_grh: attr.flags & GRH_REQUIRED != 0,
-            gids: indexes.filter_map(|index| self.gid(number, index)).collect(),
+            gids: gids.collect::<io::Result<_>>()?,
             pkeys: (0..attr.pkey_tbl_len.into()).map(pkey).collect(),
         })
     }
 
-    fn gid(&self, port: u8, index: u8) -> Option<Gid> {
+    /// `None` for an entry that is unused, or that this process may not see.
+    fn gid(&self, port: u8, index: u8, interfaces: &[Interface]) -> io::Result<Option<Gid>> {
         // SAFETY: the context is open, the entry is plain integers, and a name fits its buffer.
         let (entry, address, interface) = unsafe {
             let mut entry: sys::ibv_gid_entry = zeroed();
-            check_status(sys::ibv_query_gid_ex(
-                self.raw(),
-                port.into(),
-                index.into(),
-                &mut entry,
-                0,
-            ))
-            .ok()?;
+            let status =
+                sys::ibv_query_gid_ex(self.raw(), port.into(), index.into(), &mut entry, 0);
+            match check_status(status) {
+                Ok(()) => {}
+                // The bindings say this of a call that the library lacks.
+                Err(cause) if cause.raw_os_error() == Some(libc::EOPNOTSUPP) => return Err(cause),
+                Err(_) => return Ok(None),
+            }
             let mut name = [0; libc::IF_NAMESIZE];
             let name = NonNull::new(libc::if_indextoname(entry.ndev_ifindex, name.as_mut_ptr()));
             let name = name.map(|it| CStr::from_ptr(it.as_ptr()).to_string_lossy().into_owned());
             (entry, Ipv6Addr::from(entry.gid.raw), name)
         };
         let kinds = [GidKind::InfiniBand, GidKind::RoceV1, GidKind::RoceV2];
-        let kind = *kinds.get(entry.gid_type as usize)?;
+        let is_ours = Interface::with_address(interfaces, address.to_canonical()).is_some();
         // An unassigned entry is zero, or on InfiniBand the subnet prefix alone.
-        (address.to_bits() as u64 != 0).then_some(Gid { index, kind, address, interface })
+        let kind = kinds.get(entry.gid_type as usize).filter(|_| address.to_bits() as u64 != 0);
+        Ok(kind.map(|&kind| Gid { index, kind, address, interface, is_ours }))
+    }
+
+    /// The completion vector for a thread on this processor, which spreads the ranks of a host over
+    /// the device's interrupts.
+    pub fn completion_vector(&self) -> c_int {
+        // SAFETY: the context is open, and the field never changes.
+        let vectors = unsafe { (*self.raw()).num_comp_vectors };
+        (rustix::thread::sched_getcpu() % vectors.max(1) as usize) as c_int
     }
 
     /// Every event that has come and matters.
@@ -238,11 +255,13 @@ impl Context {
                 let kind = (&raw const (*event).event_type).cast::<u32>().read();
                 let is = |known: sys::ibv_event_type| kind == known as u32;
                 let port = (*event).element.port_num as u8;
-                let queue = |why| Some(AsyncEvent::QueuePair((*(*event).element.qp).qp_num, why));
+                let qpn = || (*(*event).element.qp).qp_num;
+                let queue = |why| Some(AsyncEvent::Refusal(qpn(), why));
+                let changes = [IBV_EVENT_GID_CHANGE, IBV_EVENT_LID_CHANGE, IBV_EVENT_PKEY_CHANGE];
                 events.extend(match () {
                     () if is(IBV_EVENT_PORT_ERR) => Some(AsyncEvent::PortDown(port)),
-                    () if is(IBV_EVENT_PORT_ACTIVE) => Some(AsyncEvent::PortUp(port)),
-                    () if is(IBV_EVENT_QP_FATAL) => queue("the queue pair failed"),
+                    () if changes.into_iter().any(is) => Some(AsyncEvent::PortChanged(port)),
+                    () if is(IBV_EVENT_QP_FATAL) => Some(AsyncEvent::QueuePair(qpn())),
                     () if is(IBV_EVENT_QP_REQ_ERR) => queue("the peer sent an invalid request"),
                     () if is(IBV_EVENT_QP_ACCESS_ERR) => queue("the peer read what it may not"),
                     () if is(IBV_EVENT_DEVICE_FATAL) => Some(AsyncEvent::Device("the device")),

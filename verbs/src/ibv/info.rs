@@ -1,9 +1,11 @@
 //! The attributes of a machine's devices, ports and GIDs, as plain data.
 
 use std::fmt;
-use std::net::Ipv6Addr;
+use std::net::{IpAddr, Ipv6Addr};
 
 use serde::{Deserialize, Serialize};
+
+use crate::rc::path::{Fabric, Path};
 
 /// An RDMA device.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -14,8 +16,10 @@ pub struct DeviceInfo {
     pub iwarp: bool,
     /// The most READs in flight on a reliable connection; 0 if it has none.
     pub max_reads: usize,
-    /// The most receives in a shared queue.
+    /// The most receives in a shared queue; 0 if it has none.
     pub max_receives: usize,
+    /// The most work requests in one queue of a queue pair.
+    pub max_requests: usize,
     /// The most entries in a completion queue.
     pub max_completions: usize,
     /// Its ports.
@@ -80,6 +84,8 @@ pub struct Gid {
     pub address: Ipv6Addr,
     /// The network interface that it comes from.
     pub interface: Option<String>,
+    /// Whether this network namespace has the address. A pod may see those of others too.
+    pub is_ours: bool,
 }
 
 /// A GID's packet format.
@@ -93,6 +99,33 @@ pub enum GidKind {
     RoceV1,
     /// UDP.
     RoceV2,
+}
+
+impl PortInfo {
+    /// How it is reached at `gid`, as a port of the device with this name.
+    pub(super) fn path(&self, device: &str, gid: &Gid) -> Path {
+        let Self { lid, needs_grh, .. } = *self;
+        let fabric = match gid.kind {
+            GidKind::InfiniBand => {
+                Fabric::InfiniBand { lid, needs_grh, name: crc32fast::hash(device.as_bytes()) }
+            }
+            GidKind::RoceV1 => Fabric::RoceV1,
+            GidKind::RoceV2 => Fabric::RoceV2,
+        };
+        Path { fabric, gid: gid.address }
+    }
+}
+
+impl Gid {
+    /// Whether it is InfiniBand's or an IP address that someone has assigned. Every Ethernet port has
+    /// a link-local one, wherever its cable goes.
+    pub(super) fn is_assigned(&self) -> bool {
+        match (self.kind, self.address.to_canonical()) {
+            (GidKind::InfiniBand, _) => true,
+            (_, IpAddr::V4(it)) => !it.is_link_local(),
+            (_, IpAddr::V6(it)) => !it.is_unicast_link_local(),
+        }
+    }
 }
 
 impl fmt::Display for Gid {

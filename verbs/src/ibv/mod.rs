@@ -3,14 +3,19 @@
 //! The bindings load the library at run time, so a program starts without it. [`Survey`] says what
 //! a machine has and what would be used; [`provider`] uses it.
 
+mod completions;
+mod connector;
 mod context;
 mod info;
 mod memlock;
 mod nic;
 mod queue;
+mod receives;
 mod registration;
 mod resources;
 mod select;
+mod sizes;
+mod tuning;
 
 use std::sync::Arc;
 
@@ -21,7 +26,6 @@ use tensorlane_transport::Capabilities;
 pub use self::info::{DeviceInfo, Gid, GidKind, Link, PortInfo, PortState, Problem};
 pub use self::memlock::{REMEDY as MEMLOCK_REMEDY, limit as locked_memory_limit};
 use self::nic::Nic;
-use self::registration::NicRegistrar;
 pub use self::select::{Choice, Verdict};
 use crate::rc::{Opened, Profile, Reliable};
 
@@ -70,26 +74,31 @@ impl Survey {
         let (devices, contexts): (Vec<_>, Vec<_>) = listed.into_iter().map(query).unzip();
         let rdma = &settings.rdma;
         let mut nics = Vec::new();
-        let peers = settings.job.as_ref().map_or(1, |job| job.size.unwrap_or(2).max(2) - 1);
         let mut limit = contexts.iter().find_map(|it| as_limit(it.as_ref().err()?));
-        let mut verdicts = select::select(&devices, rdma, |index, choice| {
+        let mut verdicts = select::select(&devices, rdma, |index, choice, is_near| {
             let context = contexts[index].as_ref().expect("a device with ports is open").clone();
-            let nic = Nic::new(context, &devices[index], choice, rdma, peers);
+            let nic = Nic::new(context, &devices[index], choice, is_near, settings);
             if let Err(error) = &nic
                 && error.kind() == ErrorKind::ResourceExhausted
             {
                 limit = Some(error.clone().context(&devices[index].name));
             }
             let remedy = "check `dmesg`, and the limits that the job has from its cgroup";
-            nic.map(|nic| nics.push(nic)).map_err(|error| Problem::new(error, remedy))
+            nic.map(|nic| nics.push((index, nic))).map_err(|error| Problem::new(error, remedy))
         });
         for (verdict, context) in verdicts.iter_mut().zip(&contexts) {
             if let (Verdict::Unusable(problem), Err(cause)) = (verdict, context) {
-                let remedy = "give this user, or this container, access to /dev/infiniband";
+                let remedy = match cause.raw_os_error() {
+                    Some(libc::EOPNOTSUPP) => "install rdma-core 32 or later, which can list GIDs",
+                    _ => "give this user, or this container, access to /dev/infiniband",
+                };
                 *problem = Problem::new(format_args!("it cannot be opened: {cause}"), remedy);
             }
         }
         let obstacle = select::obstacle(&devices, &verdicts, rdma);
+        // In the order of their names, which is the same on every host whatever a rank's share.
+        nics.sort_by_key(|it| it.0);
+        let nics = nics.into_iter().map(|it| it.1).collect();
         (Self { devices: devices.into_iter().zip(verdicts).collect(), obstacle, limit }, nics)
     }
 }
@@ -121,19 +130,17 @@ const PROFILE: Profile =
 
 /// The `verbs` provider of `rank`.
 pub fn provider(rank: Rank, settings: &Settings) -> Result<Reliable> {
-    let settings = settings.clone();
-    Reliable::new(PROFILE, rank, settings.max_read, move || {
-        let (survey, nics) = Survey::open(&settings);
+    let kept = settings.clone();
+    Reliable::new(PROFILE, rank, settings, move || {
+        let (survey, nics) = Survey::open(&kept);
         survey.check()?;
         let skipped = survey.devices.iter().filter_map(|(device, verdict)| match verdict {
             Verdict::Unusable(problem) => Some(format!("{} is skipped: {problem}", device.name)),
             _ => None,
         });
-        let registrar = NicRegistrar::new(nics.iter().map(Nic::registrations));
         Ok(Opened {
             devices: nics.into_iter().map(|nic| Box::new(nic) as _).collect(),
             left_out: skipped.collect(),
-            registrar: Some(Arc::new(registrar)),
         })
     })
 }

@@ -1,37 +1,74 @@
 //! A reliable queue pair: its states, and posting to it.
 #![allow(unsafe_code)]
 
+use std::ffi::c_int;
 use std::io;
 use std::mem::zeroed;
 use std::ptr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rdma_mummy_sys::{self as sys, ibv_qp_attr_mask as Mask, ibv_qp_state as State};
 use smallvec::SmallVec;
-use tensorlane_base::{Context, Result};
+use tensorlane_base::{Context, Result, error};
 
 use super::context::check_status;
 use super::memlock::explain;
-use super::resources::{CompletionQueue, ENTRY, MemoryRegion, Owned, SLOT, SharedReceiveQueue};
-use crate::rc::device::{
-    QpAttributes, QpInfo, READ_DEPTH, ReadRequest, SEND_DEPTH, STAGED_DEPTH, WrId,
-};
+use super::receives::SharedReceiveQueue;
+use super::resources::{CompletionQueue, ENTRY, MemoryRegion, Owned, ProtectionDomain};
+use crate::rc::device::{Ece, Limits, QpInfo, ReadRequest, SendRequest, WrId};
 use crate::rc::path::{Fabric, Path};
 
-/// The entries of a send queue.
-pub const DEPTH: usize = SEND_DEPTH + READ_DEPTH;
-/// A packet is retransmitted after 4.096 µs × 2^18, which is about a second, up to six times. Seven
-/// is allowed, but rxe takes it to mean for ever.
-const ACK_TIMEOUT: u8 = 18;
+/// The most bytes that we ever send inline, which fill four of mlx5's 64-byte blocks.
+pub const MAX_INLINE: usize = 220;
+/// A packet is sent up to seven times. One more retry is allowed, but rxe takes that to mean for ever.
 const RETRIES: u8 = 6;
-/// Credits prevent RNR NAKs, unless the two ends have chosen different primary rails. The sender
-/// then retries six times, every 0.49 s, which is timer code 31.
-const RNR_RETRIES: u8 = 6;
-const RNR_TIMER: u8 = 31;
+/// Credits prevent RNR NAKs, except just after a peer has moved to another rail. It then retries
+/// without end, every 0.64 ms, which is timer code 12.
+const RNR_RETRIES: u8 = 7;
+const RNR_TIMER: u8 = 12;
 const HOP_LIMIT: u8 = 255;
 
+/// `struct ibv_ece`.
+#[repr(C)]
+#[derive(Default)]
+struct RawEce {
+    vendor_id: u32,
+    options: u32,
+    comp_mask: u32,
+}
+
+// The Rust bindings lack these, though their C shim has them. They fail if libibverbs lacks them.
+unsafe extern "C" {
+    fn ibv_query_ece(qp: *mut sys::ibv_qp, ece: *mut RawEce) -> c_int;
+    fn ibv_set_ece(qp: *mut sys::ibv_qp, ece: *mut RawEce) -> c_int;
+}
+
+/// What all the queue pairs of one port are made in.
+pub struct Parents {
+    pub receives: Option<Arc<SharedReceiveQueue>>,
+    pub completions: Arc<CompletionQueue>,
+    pub domain: Arc<ProtectionDomain>,
+}
+
+/// The sizes of a queue pair's queues.
+#[derive(Clone, Copy)]
+pub struct Capacity {
+    pub requests: usize,
+    /// It is ignored with a shared receive queue.
+    pub receives: usize,
+    pub inline: usize,
+}
+
+/// The code of the longest wait for an acknowledgement, 4.096 µs × 2^code, with which all the tries of
+/// a packet take no more than `total` and an eighth.
+pub fn ack_timeout(total: Duration) -> u8 {
+    let units = total.as_nanos() / (4096 * (u128::from(RETRIES) + 1));
+    (units + units / 8).max(2).ilog2().min(31) as u8
+}
+
 /// The local half of every address vector from one port.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LocalPort {
     pub port: u8,
     pub path: Path,
@@ -39,15 +76,12 @@ pub struct LocalPort {
     pub pkey_index: u16,
     pub service_level: u8,
     pub traffic_class: u8,
+    pub ack_timeout: u8,
 }
 
 pub struct QueuePair {
-    qp: Owned<sys::ibv_qp, (Arc<SharedReceiveQueue>, Arc<CompletionQueue>)>,
+    qp: Owned<sys::ibv_qp, Arc<Parents>>,
     pub info: QpInfo,
-    inline: usize,
-    /// Buffers for messages that do not go inline, used in turn.
-    staging: Option<MemoryRegion>,
-    staged: usize,
 }
 
 impl LocalPort {
@@ -76,39 +110,63 @@ impl LocalPort {
 
 impl QueuePair {
     /// A queue pair in the INIT state, whose peer will be able to read and not to write.
-    pub fn new(
-        receives: &Arc<SharedReceiveQueue>,
-        completions: &Arc<CompletionQueue>,
-        local: &LocalPort,
-        inline: usize,
-    ) -> Result<Self> {
+    pub fn new(parents: &Arc<Parents>, local: &LocalPort, capacity: Capacity) -> Result<Self> {
+        let Capacity { requests, receives, inline } = capacity;
         // SAFETY: the attributes are plain data, and the objects that they name are kept as
         // parents.
         let qp = unsafe {
             let mut init: sys::ibv_qp_init_attr = zeroed();
-            init.send_cq = completions.raw();
-            init.recv_cq = completions.raw();
-            init.srq = receives.raw();
+            init.send_cq = parents.completions.raw();
+            init.recv_cq = parents.completions.raw();
             init.qp_type = sys::ibv_qp_type::IBV_QPT_RC;
-            init.cap.max_send_wr = DEPTH as u32;
+            init.cap.max_send_wr = requests as u32;
             init.cap.max_send_sge = 1;
             init.cap.max_inline_data = inline as u32;
-            let raw = sys::ibv_create_qp(receives.parents.raw(), &mut init);
-            Owned::new(raw, sys::ibv_destroy_qp, (receives.clone(), completions.clone()))
-                .map_err(|cause| explain("make a queue pair", DEPTH * (ENTRY + inline), cause))?
+            match &parents.receives {
+                Some(shared) => init.srq = shared.raw(),
+                None => (init.cap.max_recv_wr, init.cap.max_recv_sge) = (receives as u32, 1),
+            }
+            let raw = sys::ibv_create_qp(parents.domain.raw(), &mut init);
+            Owned::new(raw, sys::ibv_destroy_qp, parents.clone())
+                .map_err(|cause| explain("make a queue pair", requests * (ENTRY + inline), cause))?
         };
         // SAFETY: the queue pair is valid, and its number never changes.
         let qpn = unsafe { (*qp.raw()).qp_num };
         let psn = getrandom::u32().map_err(io::Error::from)? & 0xff_ffff;
-        let info = QpInfo { qpn, psn };
-        let queue = Self { qp, info, inline, staging: None, staged: 0 };
+        let mut queue = Self { qp, info: QpInfo { qpn, psn, ece: None } };
         let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
         let initialised = queue.modify(State::IBV_QPS_INIT, mask, |attr| {
             attr.pkey_index = local.pkey_index;
             attr.port_num = local.port;
             attr.qp_access_flags = sys::ibv_access_flags::IBV_ACCESS_REMOTE_READ.0;
         });
-        initialised.map(|()| queue).context(|| "cannot initialise a queue pair")
+        initialised.context(|| "cannot initialise a queue pair")?;
+        queue.info.ece = queue.query_ece();
+        Ok(queue)
+    }
+
+    #[inline]
+    pub fn raw(&self) -> *mut sys::ibv_qp {
+        self.qp.raw()
+    }
+
+    /// The options that it has or, once it is connected, those in use. `None` if the device has none.
+    fn query_ece(&self) -> Option<Ece> {
+        let mut ece = RawEce::default();
+        // SAFETY: the queue pair is valid, and the structure is as the library declares it.
+        let status = unsafe { ibv_query_ece(self.raw(), &mut ece) };
+        (status == 0 && ece.vendor_id != 0)
+            .then_some(Ece { vendor: ece.vendor_id, options: ece.options })
+    }
+
+    /// Takes the peer's options, as far as this device has them. Says false if it has none of them.
+    fn accept_ece(&self, theirs: Option<Ece>) -> bool {
+        let is_known = |theirs: &Ece| self.info.ece.is_some_and(|it| it.vendor == theirs.vendor);
+        theirs.filter(is_known).is_some_and(|Ece { vendor, options }| {
+            let mut ece = RawEce { vendor_id: vendor, options, comp_mask: 0 };
+            // SAFETY: as in `query_ece`.
+            unsafe { ibv_set_ece(self.raw(), &mut ece) == 0 }
+        })
     }
 
     fn modify(
@@ -130,29 +188,38 @@ impl QueuePair {
         }
     }
 
-    /// Goes through ready-to-receive to ready-to-send.
-    pub fn connect(&self, local: &LocalPort, attributes: &QpAttributes) -> Result<()> {
+    /// Goes through ready-to-receive to ready-to-send. On RoCE that can block for a second, while the
+    /// kernel resolves the neighbour. Gives what the peer needs, if it has yet to connect.
+    pub fn connect(
+        &self,
+        local: &LocalPort,
+        path: Path,
+        remote: QpInfo,
+        limits: Limits,
+    ) -> Result<QpInfo> {
+        let has_ece = self.accept_ece(remote.ece);
         let mask = Mask::IBV_QP_AV | Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_DEST_QPN;
         let mask = mask | Mask::IBV_QP_RQ_PSN | Mask::IBV_QP_MAX_DEST_RD_ATOMIC;
         self.modify(State::IBV_QPS_RTR, mask | Mask::IBV_QP_MIN_RNR_TIMER, |attr| {
-            attr.ah_attr = local.address_of(attributes.path);
-            attr.path_mtu = attributes.mtu.ilog2() - 7;
-            attr.dest_qp_num = attributes.remote.qpn;
-            attr.rq_psn = attributes.remote.psn;
-            attr.max_dest_rd_atomic = attributes.reads as u8;
+            attr.ah_attr = local.address_of(path);
+            attr.path_mtu = limits.mtu.ilog2() - 7;
+            attr.dest_qp_num = remote.qpn;
+            attr.rq_psn = remote.psn;
+            attr.max_dest_rd_atomic = limits.reads as u8;
             attr.min_rnr_timer = RNR_TIMER;
         })
-        .context(|| "cannot find a route")?;
+        .map_err(|cause| error!(Unavailable, "cannot find a route: {cause}"))?;
         let mask = Mask::IBV_QP_TIMEOUT | Mask::IBV_QP_RETRY_CNT | Mask::IBV_QP_RNR_RETRY;
         let mask = mask | Mask::IBV_QP_SQ_PSN | Mask::IBV_QP_MAX_QP_RD_ATOMIC;
         self.modify(State::IBV_QPS_RTS, mask, |attr| {
-            attr.timeout = ACK_TIMEOUT;
+            attr.timeout = local.ack_timeout;
             attr.retry_cnt = RETRIES;
             attr.rnr_retry = RNR_RETRIES;
             attr.sq_psn = self.info.psn;
-            attr.max_rd_atomic = attributes.reads as u8;
+            attr.max_rd_atomic = limits.reads as u8;
         })
-        .context(|| "cannot make a queue pair ready to send")
+        .context(|| "cannot make a queue pair ready to send")?;
+        Ok(QpInfo { ece: self.query_ece().filter(|_| has_ece), ..self.info })
     }
 
     /// Moves to the error state, which stops all traffic. EIO means that the device has been
@@ -162,41 +229,43 @@ impl QueuePair {
         stopped.or_else(|it| if it.raw_os_error() == Some(libc::EIO) { Ok(()) } else { Err(it) })
     }
 
-    pub fn carries_messages(&self) -> bool {
-        self.staging.is_some()
-    }
-
-    pub fn set_staging(&mut self, staging: MemoryRegion) {
-        self.staging = Some(staging);
-    }
-
-    /// The caller has fewer than [`STAGED_DEPTH`] staged SENDs in flight, so the next buffer is
-    /// free.
+    /// # Safety
+    ///
+    /// The NIC must have finished with the part of `staging` that the request names.
     #[inline]
-    pub fn send(&mut self, wr_id: WrId, immediate: u32, message: &[u8]) -> io::Result<()> {
-        let mut request = request(wr_id, sys::ibv_wr_opcode::IBV_WR_SEND_WITH_IMM);
-        request.imm_data_invalidated_rkey_union.imm_data = immediate.to_be();
-        let mut sge = if message.len() <= self.inline {
-            request.send_flags |= sys::ibv_send_flags::IBV_SEND_INLINE.0;
-            let addr = message.as_ptr().expose_provenance() as u64;
-            sys::ibv_sge { addr, length: message.len() as u32, lkey: 0 }
-        } else {
-            let staging = self.staging.as_ref().ok_or(io::ErrorKind::NotConnected)?;
-            self.staged = (self.staged + 1) % STAGED_DEPTH;
-            assert!(message.len() <= SLOT);
-            let (sge, start) = staging.range(self.staged * SLOT, message.len());
-            // SAFETY: the range is in one slot, with which the NIC has finished, and to which no
-            // reference exists.
-            unsafe { start.copy_from_nonoverlapping(message.as_ptr(), message.len()) };
+    pub unsafe fn send(&self, send: SendRequest<'_>, staging: &MemoryRegion) -> io::Result<()> {
+        let [first, second] = send.parts;
+        let len = first.len() + second.len();
+        let mut request = request(send.wr_id, sys::ibv_wr_opcode::IBV_WR_SEND_WITH_IMM);
+        request.imm_data_invalidated_rkey_union.imm_data = send.immediate.to_be();
+        let joined: SmallVec<[u8; MAX_INLINE]>;
+        let mut sge = if let Some(offset) = send.staged_at {
+            let (sge, start) = staging.range(offset, len);
+            // SAFETY: the range is in the ring, to which no reference exists, and the rest is the
+            // caller's promise.
+            unsafe {
+                start.copy_from_nonoverlapping(first.as_ptr(), first.len());
+                start.add(first.len()).copy_from_nonoverlapping(second.as_ptr(), second.len());
+            }
             sge
+        } else {
+            request.send_flags |= sys::ibv_send_flags::IBV_SEND_INLINE.0;
+            let mut bytes = first;
+            if !second.is_empty() {
+                joined = first.iter().chain(second).copied().collect();
+                bytes = &joined;
+            }
+            sys::ibv_sge {
+                addr: bytes.as_ptr().expose_provenance() as u64,
+                length: len as u32,
+                lkey: 0,
+            }
         };
         // To some hardware an entry of length 0 means 2 GiB.
         request.sg_list = &mut sge;
-        request.num_sge = (!message.is_empty()).into();
+        request.num_sge = (len > 0).into();
         // SAFETY: inline bytes are copied during the call, and staged ones outlive the queue pair.
-        unsafe {
-            check_status(sys::ibv_post_send(self.qp.raw(), &mut request, &mut ptr::null_mut()))
-        }
+        unsafe { check_status(sys::ibv_post_send(self.raw(), &mut request, &mut ptr::null_mut())) }
     }
 
     /// Posts `chain` with one ring of the doorbell.
@@ -206,7 +275,7 @@ impl QueuePair {
     /// As for `Device::read`.
     #[inline]
     pub unsafe fn read<'a>(
-        &mut self,
+        &self,
         chain: &[ReadRequest],
         memory: impl Fn(u64) -> &'a MemoryRegion,
     ) -> io::Result<()> {
@@ -247,6 +316,12 @@ mod tests {
     use super::*;
 
     #[test]
+    fn the_tries_of_a_packet_take_about_the_link_timeout() {
+        let codes = [100, 500, 3750, 4000, 30_000].map(|ms| ack_timeout(Duration::from_millis(ms)));
+        assert_eq!(codes, [11, 14, 17, 17, 20]);
+    }
+
+    #[test]
     fn infiniband_goes_by_lid_unless_an_end_needs_a_route_header_and_roce_always_has_one() {
         let path = |fabric| Path { fabric, gid: Ipv6Addr::LOCALHOST };
         let ib = |lid, needs_grh| path(Fabric::InfiniBand { lid, needs_grh, name: 0 });
@@ -260,6 +335,7 @@ mod tests {
                 pkey_index: 0,
                 service_level,
                 traffic_class,
+                ack_timeout: 17,
             };
             let it = local.address_of(remote);
             assert_eq!(

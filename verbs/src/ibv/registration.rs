@@ -76,20 +76,12 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Pins regions for all the NICs of a provider. It does not keep them open: once the provider has
-/// been dropped, it pins nothing.
-pub struct NicRegistrar(Vec<Weak<Registrations>>);
-
-impl NicRegistrar {
-    pub fn new<'a>(nics: impl Iterator<Item = &'a Arc<Registrations>>) -> Self {
-        Self(nics.map(Arc::downgrade).collect())
-    }
-}
+/// Pins regions for one NIC. It does not keep that open: once the provider has been dropped, it pins
+/// nothing.
+pub struct NicRegistrar(pub Weak<Registrations>);
 
 impl Registrar for NicRegistrar {
-    /// Stops at the first NIC that fails, which is where `register` will try again.
     fn pin(&self, region: &Arc<Region>) -> Pinned {
-        let register = |nic: &Weak<Registrations>| nic.upgrade()?.get_or_register(region).ok();
-        Box::new(Vec::from_iter(self.0.iter().map_while(register)))
+        Box::new(self.0.upgrade().and_then(|nic| nic.get_or_register(region).ok()))
     }
 }

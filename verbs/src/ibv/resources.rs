@@ -4,7 +4,6 @@
 
 use std::ffi::c_int;
 use std::io;
-use std::mem::zeroed;
 use std::os::fd::{AsRawFd, RawFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
@@ -16,10 +15,8 @@ use tensorlane_os::Private;
 
 use super::context::{Context, check_pointer, check_status, keep_private, set_nonblocking};
 use super::memlock::{Locked, explain};
-use tensorlane_transport::{DeviceMemory, MAX_MESSAGE, Region};
+use tensorlane_transport::{DeviceMemory, Region};
 
-/// The size of a buffer for one message.
-pub const SLOT: usize = MAX_MESSAGE.next_power_of_two();
 /// About what a driver locks for each entry of a queue.
 pub const ENTRY: usize = 64;
 
@@ -110,10 +107,9 @@ impl MemoryRegion {
         use sys::ibv_access_flags as Access;
         let (address, len) = region.extent();
         let is_host = region.device().is_none();
-        // Relaxed ordering is ignored where it is unknown. It cannot reorder data past a completion
-        // if both go to host memory.
-        let relaxed = if is_host { Access::IBV_ACCESS_RELAXED_ORDERING.0 } else { 0 };
-        let remote = Access::IBV_ACCESS_REMOTE_READ.0 | relaxed;
+        // Relaxed ordering is ignored where it is unknown. It cannot put data behind a completion if
+        // both go to host memory, and whoever reads into a GPU's flushes that afterwards.
+        let remote = Access::IBV_ACCESS_REMOTE_READ.0 | Access::IBV_ACCESS_RELAXED_ORDERING.0;
         let access = Access::IBV_ACCESS_LOCAL_WRITE.0 | if is_readable { remote } else { 0 };
         let start = if is_host { region.bytes().cast().as_ptr() } else { address as *mut u8 };
         let bytes = ptr::slice_from_raw_parts_mut(start, len);
@@ -139,9 +135,9 @@ impl MemoryRegion {
         }
     }
 
-    /// Buffers for `count` messages.
-    pub fn slots(domain: &Arc<ProtectionDomain>, count: usize) -> Result<Self> {
-        Self::register(domain, Arc::new(Region::private(count * SLOT)?), false)
+    /// A buffer of `len` bytes for frames, which no peer can read.
+    pub fn private(domain: &Arc<ProtectionDomain>, len: usize) -> Result<Self> {
+        Self::register(domain, Arc::new(Region::private(len)?), false)
     }
 
     /// A range, as a scatter/gather entry and as a pointer.
@@ -171,7 +167,9 @@ impl CompletionQueue {
             let fd = (*channel.raw()).fd;
             let entries = entries as c_int;
             set_nonblocking(fd)?;
-            let raw = sys::ibv_create_cq(context.raw(), entries, ptr::null_mut(), channel.raw(), 0);
+            let vector = context.completion_vector();
+            let raw =
+                sys::ibv_create_cq(context.raw(), entries, ptr::null_mut(), channel.raw(), vector);
             let cq = Owned::new(raw, sys::ibv_destroy_cq, channel)?;
             Ok(Arc::new(Self { private: keep_private(fd)?, cq }))
         };
@@ -186,19 +184,13 @@ impl CompletionQueue {
         *self.private
     }
 
-    /// The next completion, if any.
+    /// Fills the start of `entries` with completions, and says how many there were.
     #[inline]
-    pub fn poll(&self) -> io::Result<Option<sys::ibv_wc>> {
-        // SAFETY: the queue is valid, and an entry is plain integers.
-        let (count, entry) = unsafe {
-            let mut entry = zeroed();
-            (sys::ibv_poll_cq(self.raw(), 1, &mut entry), entry)
-        };
-        if count < 0 {
-            Err(io::Error::other("it cannot be polled"))
-        } else {
-            Ok((count > 0).then_some(entry))
-        }
+    pub fn poll(&self, entries: &mut [sys::ibv_wc]) -> io::Result<usize> {
+        // SAFETY: the queue is valid, and writes at most that many entries.
+        let count =
+            unsafe { sys::ibv_poll_cq(self.raw(), entries.len() as _, entries.as_mut_ptr()) };
+        usize::try_from(count).map_err(|_| io::Error::other("it cannot be polled"))
     }
 
     /// Asks for an event on the channel at the next completion.
@@ -214,93 +206,3 @@ impl CompletionQueue {
         }
     }
 }
-
-pub type SharedReceiveQueue = Owned<sys::ibv_srq, Arc<ProtectionDomain>>;
-
-/// A shared receive queue, and the buffers that are posted to it.
-///
-/// A posted buffer cannot be withdrawn, so the buffers of a peer that has gone serve the next peer.
-pub struct ReceivePool {
-    pub queue: Arc<SharedReceiveQueue>,
-    blocks: Vec<MemoryRegion>,
-    /// The number of buffers in a block. Each peer has one block reserved.
-    block: usize,
-    capacity: usize,
-    /// Posted buffers that are not reserved for a peer. Once the queue is full this can be
-    /// negative, but only by receives that `release` counted as lost, nearly all of which are still
-    /// posted.
-    spare: isize,
-}
-
-impl ReceivePool {
-    pub fn new(domain: &Arc<ProtectionDomain>, capacity: usize, block: usize) -> Result<Self> {
-        let attr = sys::ibv_srq_attr { max_wr: capacity as u32, max_sge: 1, srq_limit: 0 };
-        let mut init = sys::ibv_srq_init_attr { srq_context: ptr::null_mut(), attr };
-        // SAFETY: the domain is valid, and is kept as the parent.
-        let queue = unsafe {
-            let raw = sys::ibv_create_srq(domain.raw(), &mut init);
-            SharedReceiveQueue::new(raw, sys::ibv_destroy_srq, domain.clone())
-        };
-        let queue = queue.map_err(|it| explain("make a receive queue", capacity * ENTRY, it))?;
-        Ok(Self { queue: Arc::new(queue), blocks: Vec::new(), block, capacity, spare: 0 })
-    }
-
-    /// Reserves a block of receives for one more peer.
-    pub fn reserve(&mut self) -> Result<()> {
-        let first = self.blocks.len() * self.block;
-        let block = self.block as isize;
-        if self.spare < block && first < self.capacity {
-            self.blocks.push(MemoryRegion::slots(&self.queue.parents, self.block)?);
-            (first..first + self.block).try_for_each(|slot| self.post(slot))?;
-            self.spare += block;
-        }
-        self.spare -= block;
-        Ok(())
-    }
-
-    /// Releases a peer's block, less one receive, which its queue pair may have consumed without a
-    /// completion. Waiting for "last WQE reached" would rule that out, but not every driver sends
-    /// it.
-    pub fn release(&mut self) {
-        self.spare += self.block as isize - 1;
-    }
-
-    #[inline]
-    fn buffer(&self, slot: usize) -> (sys::ibv_sge, *mut u8) {
-        self.blocks[slot / self.block].range(slot % self.block * SLOT, MAX_MESSAGE)
-    }
-
-    #[inline]
-    fn post(&mut self, slot: usize) -> io::Result<()> {
-        let mut sge = self.buffer(slot).0;
-        // SAFETY: the request is plain data, and names a buffer that is kept until the queue goes.
-        unsafe {
-            let mut request: sys::ibv_recv_wr = zeroed();
-            request.wr_id = RECEIVE | slot as u64;
-            request.sg_list = &mut sge;
-            request.num_sge = 1;
-            check_status(sys::ibv_post_srq_recv(
-                self.queue.raw(),
-                &mut request,
-                &mut ptr::null_mut(),
-            ))
-        }
-    }
-
-    /// Copies the first bytes of a completed receive into `message`, and posts it again.
-    ///
-    /// # Safety
-    ///
-    /// `id` must be from a completion of this queue, and be given once.
-    #[inline]
-    pub unsafe fn take(&mut self, id: u64, message: &mut [u8]) -> io::Result<()> {
-        let slot = (id & !RECEIVE) as usize;
-        let len = message.len().min(MAX_MESSAGE);
-        // SAFETY: the buffer is long enough, and the device has finished with it.
-        unsafe { message.as_mut_ptr().copy_from_nonoverlapping(self.buffer(slot).1, len) };
-        self.post(slot)
-    }
-}
-
-/// Set in the id of every receive, since a failed completion does not say what it was for.
-pub const RECEIVE: u64 = 1 << 63;

@@ -4,16 +4,18 @@
 mod tests;
 
 use std::cmp::Reverse;
-use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
-use tensorlane_base::settings::{BIND, RDMA_DEVICE, RDMA_GID_INDEX, RDMA_PKEY, RDMA_PORT, Rdma};
+use tensorlane_base::settings::{
+    BIND, RDMA_DEVICE, RDMA_GID_INDEX, RDMA_PKEY, RDMA_PORT, RDMA_SUBNET, Rdma,
+};
 
 use super::info::{DeviceInfo, Gid, GidKind, Link, PortInfo, PortState, Problem};
-use crate::rc::path::{Fabric, MAX_RAILS, Path};
+use crate::rc::path::{MAX_PATHS, MAX_PORTS};
 
 /// The bit of a partition key that marks a full member. Two limited members cannot talk.
 const FULL_MEMBER: u16 = 0x8000;
+const ADDRESS_REMEDY: &str = "give its interface an IP address, in this network namespace";
 
 /// How a device is to be used.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -22,6 +24,8 @@ pub struct Choice {
     pub port: u8,
     /// The source address.
     pub gid: Gid,
+    /// That, and any others that are as good, such as those of other VLANs.
+    pub alternatives: Vec<Gid>,
     /// The partition key's place in the port's table.
     pub pkey_index: u16,
 }
@@ -32,7 +36,7 @@ pub struct Choice {
 pub enum Verdict {
     /// It is used in this way.
     Used(Choice),
-    /// Nothing is known to be wrong with it, but it is left out for this reason.
+    /// Nothing is known to be wrong with it, but it is left out, or kept in reserve, for this reason.
     Spare(String),
     /// It cannot be used.
     Unusable(Problem),
@@ -42,26 +46,14 @@ impl Choice {
     pub(super) fn port_of<'a>(&self, device: &'a DeviceInfo) -> &'a PortInfo {
         device.ports.iter().find(|it| it.number == self.port).expect("a chosen port exists")
     }
-
-    pub(super) fn path(&self, device: &DeviceInfo) -> Path {
-        let &PortInfo { lid, needs_grh, .. } = self.port_of(device);
-        let fabric = match self.gid.kind {
-            GidKind::InfiniBand => {
-                Fabric::InfiniBand { lid, needs_grh, name: crc32fast::hash(device.name.as_bytes()) }
-            }
-            GidKind::RoceV1 => Fabric::RoceV1,
-            GidKind::RoceV2 => Fabric::RoceV2,
-        };
-        Path { fabric, gid: self.gid.address }
-    }
 }
 
-/// Gives a verdict on each device. `open` is called, nearest and fastest first, for each that is to
-/// be used, and may still find that it cannot be.
+/// Gives a verdict on each device. `open` is called, nearest and fastest first, for each that may be
+/// used, with whether it is near. It may still find that the device cannot be used.
 pub fn select(
     devices: &[DeviceInfo],
     rdma: &Rdma,
-    mut open: impl FnMut(usize, &Choice) -> Result<(), Problem>,
+    mut open: impl FnMut(usize, &Choice, bool) -> Result<(), Problem>,
 ) -> Vec<Verdict> {
     let judge = |device: &DeviceInfo| {
         if !rdma.devices.is_empty() && !rdma.devices.contains(&device.name) {
@@ -76,24 +68,41 @@ pub fn select(
             candidates.push((choice.port_of(&devices[index]).mbit_per_s, index, choice.clone()));
         }
     }
-    let is_near =
-        |index: usize| rdma.devices.is_empty() && rdma.nearest.contains(&devices[index].name);
-    candidates.sort_by_key(|&(speed, index, _)| (!is_near(index), Reverse(speed), index));
+    let is_chosen_here = rdma.devices.is_empty();
+    let is_near = |index: usize| is_chosen_here && rdma.nearest.contains(&devices[index].name);
+    candidates.sort_by_key(|(speed, index, choice)| {
+        (!choice.gid.is_assigned(), !is_near(*index), Reverse(*speed), *index)
+    });
     let mut speeds = Vec::new();
     let mut has_near = false;
+    let mut has_assigned = false;
     for (speed, index, choice) in candidates {
         // Striping over a much slower port, such as one for management, would only delay each read.
         let is_too_slow = speeds.first().is_some_and(|&fastest| speed * 2 < fastest);
-        verdicts[index] = if is_too_slow && rdma.devices.is_empty() {
-            Verdict::Spare("it is less than half as fast as the fastest".into())
-        } else if has_near && !is_near(index) {
-            Verdict::Spare(format!("it is not in this rank's share of the host ({BIND})"))
-        } else if speeds.len() == MAX_RAILS {
-            Verdict::Spare(format!("a rank uses at most {MAX_RAILS} devices"))
+        let is_bare = has_assigned && !choice.gid.is_assigned() && rdma.gid_index.is_none();
+        let is_reserve = has_near && !is_near(index);
+        verdicts[index] = if is_bare && is_chosen_here {
+            let what = format_args!("port {} has only a link-local address", choice.port);
+            Verdict::Unusable(Problem::new(what, ADDRESS_REMEDY))
+        } else if is_too_slow && is_chosen_here {
+            Verdict::Spare(format!(
+                "it is less than half as fast as the fastest; name it in {RDMA_DEVICE} to use it"
+            ))
+        } else if speeds.len() == MAX_PORTS {
+            Verdict::Spare(format!("a rank uses at most {MAX_PORTS} devices"))
+        } else if let Err(problem) = open(index, &choice, !is_reserve) {
+            Verdict::Unusable(problem)
         } else {
-            let opened = open(index, &choice).inspect(|()| speeds.push(speed));
-            has_near |= opened.is_ok() && is_near(index);
-            opened.map_or_else(Verdict::Unusable, |()| Verdict::Used(choice))
+            speeds.push(speed);
+            has_near |= is_near(index);
+            has_assigned |= choice.gid.is_assigned();
+            match is_reserve {
+                true => Verdict::Spare(format!(
+                    "it is not in this rank's share of the host ({BIND}), so it serves only peers \
+                     that the others do not reach"
+                )),
+                false => Verdict::Used(choice),
+            }
         };
     }
     verdicts
@@ -130,7 +139,6 @@ fn choose(device: &DeviceInfo, rdma: &Rdma) -> Result<Choice, Problem> {
     let lack = match device {
         DeviceInfo { iwarp: true, .. } => Some("it speaks iWARP, not InfiniBand or RoCE"),
         DeviceInfo { max_reads: 0, .. } => Some("it has no reliable connections"),
-        DeviceInfo { max_receives: 0, .. } => Some("it has no shared receive queues"),
         _ => None,
     };
     if let Some(lack) = lack {
@@ -138,7 +146,10 @@ fn choose(device: &DeviceInfo, rdma: &Rdma) -> Result<Choice, Problem> {
     }
     let mut ports: Vec<_> = device.ports.iter().collect();
     ports.retain(|port| rdma.port.is_none_or(|number| number == port.number));
-    ports.sort_by_key(|port| (port.state != PortState::Active, Reverse(port.mbit_per_s)));
+    ports.sort_by_key(|port| {
+        let is_assigned = port.gids.iter().any(Gid::is_assigned);
+        (port.state != PortState::Active, !is_assigned, Reverse(port.mbit_per_s))
+    });
     let mut outcomes = ports.into_iter().map(|port| choose_on(port, rdma));
     let first = outcomes.next().ok_or_else(|| {
         let known = list(device.ports.iter().map(|port| port.number));
@@ -147,7 +158,7 @@ fn choose(device: &DeviceInfo, rdma: &Rdma) -> Result<Choice, Problem> {
     first.or_else(|problem| outcomes.find(Result::is_ok).unwrap_or(Err(problem)))
 }
 
-fn choose_on(port: &PortInfo, rdma: &Rdma) -> Result<Choice, Problem> {
+pub(super) fn choose_on(port: &PortInfo, rdma: &Rdma) -> Result<Choice, Problem> {
     let problem = |what: &str, remedy: &str| {
         Problem::new(format_args!("port {} {what}", port.number), remedy)
     };
@@ -163,17 +174,29 @@ fn choose_on(port: &PortInfo, rdma: &Rdma) -> Result<Choice, Problem> {
         }
         (PortState::Active, _) => {}
     }
-    let gid = match rdma.gid_index {
-        None => {
-            port.gids.iter().min_by_key(|gid| (preference(gid), gid.index)).ok_or_else(|| {
-                problem("has no GID", "give its interface an IP address, in this network namespace")
-            })?
-        }
-        Some(index) => port.gids.iter().find(|gid| gid.index == index).ok_or_else(|| {
+    let mut gids = Vec::from_iter(port.gids.iter().cloned());
+    if let Some(index) = rdma.gid_index {
+        gids.retain(|gid| gid.index == index);
+        if gids.is_empty() {
             let remedy = format!("set {RDMA_GID_INDEX} to one of: {}", list(port.gids.iter()));
-            problem(&format!("has no GID at index {index}"), &remedy)
-        })?,
-    };
+            return Err(problem(&format!("has no GID at index {index}"), &remedy));
+        }
+    }
+    if port.link == Link::Ethernet && !rdma.subnets.is_empty() {
+        let is_wanted =
+            |gid: &Gid| rdma.subnets.iter().any(|it| it.contains(&gid.address.to_canonical()));
+        if !gids.iter().any(is_wanted) {
+            let remedy = format!("set {RDMA_SUBNET} to include one of: {}", list(gids.iter()));
+            return Err(problem("has no address in those subnets", &remedy));
+        }
+        gids.retain(is_wanted);
+    }
+    gids.sort_by_key(|gid| (preference(gid), gid.address.to_ipv4_mapped().is_none(), gid.index));
+    let gid = gids.first().cloned().ok_or_else(|| problem("has no GID", ADDRESS_REMEDY))?;
+    // Further InfiniBand GIDs are other names for the same path.
+    let most = if gid.kind == GidKind::InfiniBand { 1 } else { MAX_PATHS };
+    gids.retain(|it| preference(it) == preference(&gid));
+    gids.truncate(most);
     let members = || (0..).zip(&port.pkeys).filter(|(_, key)| *key & !FULL_MEMBER != 0);
     let pkey = match rdma.pkey {
         // Index 0 is the default partition, unless this port is no full member there.
@@ -185,17 +208,10 @@ fn choose_on(port: &PortInfo, rdma: &Rdma) -> Result<Choice, Problem> {
         let known = list(members().map(|(_, key)| format!("{key:#06x}")));
         problem("is not in that partition", &format!("set {RDMA_PKEY} to one of: {known}"))
     })?;
-    Ok(Choice { port: port.number, gid: gid.clone(), pkey_index })
+    Ok(Choice { port: port.number, gid, alternatives: gids, pkey_index })
 }
 
-/// The GID with the lowest value is used. IPv4 comes before IPv6 because more clusters route it.
-fn preference(gid: &Gid) -> u8 {
-    match (gid.kind, gid.address.to_canonical()) {
-        (GidKind::InfiniBand, _) => 0,
-        (GidKind::RoceV2, IpAddr::V4(it)) if !it.is_link_local() => 1,
-        (GidKind::RoceV2, IpAddr::V6(it)) if !it.is_unicast_link_local() => 2,
-        (GidKind::RoceV2, IpAddr::V4(_)) => 3,
-        (GidKind::RoceV2, IpAddr::V6(_)) => 4,
-        (GidKind::RoceV1, _) => 5,
-    }
+/// The GIDs with the lowest value are used, IPv4 first because more clusters route it.
+fn preference(gid: &Gid) -> (bool, bool, bool) {
+    (gid.kind == GidKind::RoceV1, !gid.is_assigned(), !gid.is_ours)
 }

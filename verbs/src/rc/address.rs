@@ -1,25 +1,62 @@
-//! The address that the two ends of a connection exchange.
+//! What the two ends of a connection tell each other by way of the caller: first their ports, and
+//! then the state of each rail.
+
+use std::net::Ipv6Addr;
 
 use serde::{Deserialize, Serialize};
+use tensorlane_base::settings::MAX_QUEUE_PAIRS;
 use tensorlane_base::{Result, error};
 
-use super::device::{Limits, QpInfo, READ_DEPTH, RECEIVES, RemoteKey};
-use super::path::{MAX_RAILS, Path};
+use super::device::{MAX_READS_IN_FLIGHT, QpInfo, RECEIVES, RailEnd, RemoteKey};
+use super::path::{MAX_PATHS, MAX_PORTS, Path};
 
-/// All that a peer needs to connect to one queue pair.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct QpAddress {
-    pub path: Path,
-    pub limits: Limits,
-    pub qp: QpInfo,
-    /// The key of the probe buffer, which the peer reads to find out whether the queue pair works.
-    pub probe_key: RemoteKey,
-}
+/// The longest name of a port, and the longest reason for a rail's failure.
+const MAX_NAME: usize = 80;
+const MAX_REASON: usize = 4000;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Address {
     pub proof: [u8; 32],
-    pub qps: Vec<QpAddress>,
+    /// The receives that it keeps posted for us, on whichever rail carries our frames.
+    pub receives: usize,
+    pub ports: Vec<PortAddress>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PortAddress {
+    pub name: String,
+    pub paths: Vec<Path>,
+    pub is_near: bool,
+    pub queue_pairs: usize,
+}
+
+/// News of one attempt to set up a rail. The lower rank begins each, and numbers them.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RailSignal {
+    /// The rail's place in the plan.
+    pub rail: usize,
+    pub attempt: u32,
+    pub news: RailNews,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum RailNews {
+    /// The lower rank has made its queue pairs, and would like the other's at this address.
+    Offer(Remote, Ipv6Addr),
+    /// The higher rank has made its own, and connected them.
+    Answer(Remote),
+    /// The lower rank has connected too.
+    Ready,
+    /// The sender has destroyed its end. With no reason, the rail is sound but not needed.
+    Down(Option<String>),
+}
+
+/// The other end of a rail.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Remote {
+    pub end: RailEnd,
+    /// The key of its probe buffer, which we read to find out whether a queue pair works.
+    pub probe_key: RemoteKey,
 }
 
 impl Address {
@@ -28,46 +65,78 @@ impl Address {
     }
 
     pub fn parse(bytes: &[u8]) -> Result<Self> {
-        let is_sound = |QpAddress { limits, qp, .. }: &QpAddress| {
-            matches!(limits.mtu, 256 | 512 | 1024 | 2048 | 4096)
-                && limits.max_message > 0
-                && (1..=READ_DEPTH).contains(&limits.reads)
-                && RECEIVES.contains(&limits.receives)
-                && qp.qpn.max(qp.psn) < 1 << 24
+        let is_sound = |port: &PortAddress| {
+            port.name.len() <= MAX_NAME
+                && (1..=MAX_PATHS).contains(&port.paths.len())
+                && (1..=MAX_QUEUE_PAIRS).contains(&port.queue_pairs)
         };
         postcard::from_bytes::<Self>(bytes)
             .ok()
-            .filter(|it| it.qps.len() <= MAX_RAILS && it.qps.iter().all(is_sound))
+            .filter(|it| RECEIVES.contains(&it.receives) && it.ports.len() <= MAX_PORTS)
+            .filter(|it| it.ports.iter().all(is_sound))
             .ok_or_else(|| error!(Internal, "its address is malformed"))
+    }
+}
+
+impl RailSignal {
+    pub fn emit(&self) -> Vec<u8> {
+        postcard::to_stdvec(self).expect("a signal serialises")
+    }
+
+    pub fn parse(bytes: &[u8]) -> Result<Self> {
+        let is_sound = |signal: &Self| match &signal.news {
+            RailNews::Offer(Remote { end, .. }, _) | RailNews::Answer(Remote { end, .. }) => {
+                let is_numbered = |qp: &QpInfo| qp.qpn.max(qp.psn) < 1 << 24;
+                matches!(end.limits.mtu, 256 | 512 | 1024 | 2048 | 4096)
+                    && end.limits.max_message > 0
+                    && (1..=MAX_READS_IN_FLIGHT).contains(&end.limits.reads)
+                    && end.qps.iter().all(is_numbered)
+            }
+            RailNews::Ready => true,
+            RailNews::Down(why) => why.as_ref().is_none_or(|why| why.len() <= MAX_REASON),
+        };
+        let signal = postcard::from_bytes(bytes).ok().filter(is_sound);
+        signal.ok_or_else(|| error!(Internal, "its news of a rail is malformed"))
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::rc::device::Limits;
     use crate::rc::path::Fabric;
+
+    const PATH: Path = Path { fabric: Fabric::RoceV2, gid: Ipv6Addr::LOCALHOST };
 
     #[test]
     fn an_address_with_an_impossible_number_is_refused() {
-        let address = QpAddress {
-            path: Path { fabric: Fabric::RoceV2, gid: "::ffff:10.0.0.1".parse().unwrap() },
-            limits: Limits { mtu: 1024, max_message: 1, reads: 16, receives: 32 },
-            qp: QpInfo { qpn: 17, psn: 0xff_ffff },
-            probe_key: RemoteKey::default(),
+        let port =
+            PortAddress { name: "a".into(), paths: vec![PATH], is_near: true, queue_pairs: 2 };
+        let parses = |receives, ports| {
+            Address::parse(&Address { proof: [0; 32], receives, ports }.emit()).is_ok()
         };
-        let parses = |qps| Address::parse(&Address { proof: [0; 32], qps }.emit()).is_ok();
-        assert!(parses(vec![address; MAX_RAILS]) && !parses(vec![address; MAX_RAILS + 1]));
-        let spoilers: [fn(&mut QpAddress); 5] = [
-            |address| address.limits.mtu = 1500,
-            |address| address.limits.max_message = 0,
-            |address| address.limits.reads = 0,
-            |address| address.limits.receives = 1,
-            |address| address.qp.qpn = 1 << 24,
-        ];
-        for spoil in spoilers {
-            let mut spoilt = address;
-            spoil(&mut spoilt);
-            assert!(!parses(vec![address, spoilt]), "{spoilt:?}");
-        }
+        assert!(parses(24, vec![port.clone(); MAX_PORTS]));
+        assert!(!parses(24, vec![port.clone(); MAX_PORTS + 1]) && !parses(1, vec![port.clone()]));
+        assert!(!parses(24, vec![PortAddress { queue_pairs: 0, ..port.clone() }]));
+        assert!(!parses(24, vec![PortAddress { paths: Vec::new(), ..port }]));
+    }
+
+    #[test]
+    fn a_rail_with_an_impossible_number_is_refused() {
+        let parses = |spoil: fn(&mut RailEnd)| {
+            let mut end = RailEnd {
+                path: PATH,
+                limits: Limits { mtu: 1024, max_message: 1, reads: 16 },
+                qps: vec![QpInfo { qpn: 17, psn: 0xff_ffff, ece: None }],
+            };
+            spoil(&mut end);
+            let news = RailNews::Answer(Remote { end, probe_key: RemoteKey::default() });
+            RailSignal::parse(&RailSignal { rail: 0, attempt: 1, news }.emit()).is_ok()
+        };
+        assert!(parses(|_| ()));
+        assert!(!parses(|end| end.limits.mtu = 1500));
+        assert!(!parses(|end| end.limits.max_message = 0));
+        assert!(!parses(|end| end.limits.reads = 0));
+        assert!(!parses(|end| end.qps[0].qpn = 1 << 24));
     }
 }

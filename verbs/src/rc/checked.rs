@@ -6,38 +6,44 @@
 #![allow(unsafe_code)]
 
 use std::collections::{BTreeMap, VecDeque};
+use std::net::Ipv6Addr;
+use std::ops::Range;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
-use tensorlane_base::{Rank, Result};
+use tensorlane_base::Result;
+use tensorlane_transport::{Region, Registrar};
 
 use super::device::{
-    Completion, Device, Port, QpAttributes, QpInfo, ReadRequest, RemoteKey, SEND_DEPTH,
-    STAGED_DEPTH, WrId,
+    Completion, Device, MAX_FRAME, OWN_READS, Port, QpInfo, RailEnd, RailId, ReadRequest,
+    RemoteKey, SEND_DEPTH, STAGING, SendRequest, Step, WrId,
 };
-use tensorlane_transport::{MAX_MESSAGE, MessageBuffer, Region};
 
 struct Checked {
     inner: Box<dyn Device>,
-    queues: BTreeMap<Rank, Queue>,
+    rails: BTreeMap<RailId, Rail>,
     /// The length of each registered region.
     regions: BTreeMap<u64, usize>,
 }
 
 #[derive(Default)]
-struct Queue {
-    /// The agreed `max_rd_atomic`, once the queue pair is ready to send.
-    reads: Option<usize>,
-    carries_messages: bool,
-    /// A work request holds its place until its own or a later completion has been polled.
-    posted: VecDeque<(WrId, Work)>,
+struct Rail {
+    /// The agreed limit on a READ, once it has been connected.
+    max_message: Option<usize>,
+    is_enabled: bool,
+    has_staging: bool,
+    /// By queue pair. A work request holds its place until its own or a later completion has been
+    /// polled.
+    posted: Vec<VecDeque<(WrId, Work)>>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, PartialEq)]
 enum Work {
-    Inline,
-    Staged,
-    Read { region: u64 },
+    /// With its part of the staging ring, which is empty if it is inline.
+    Send(Range<usize>),
+    Read {
+        region: u64,
+    },
 }
 
 /// Puts the checks in front of each device.
@@ -45,36 +51,32 @@ pub fn wrap(devices: Vec<Box<dyn Device>>) -> Vec<Box<dyn Device>> {
     devices.into_iter().map(|device| Box::new(Checked::new(device)) as _).collect()
 }
 
-impl Checked {
-    fn new(inner: Box<dyn Device>) -> Self {
-        Self { inner, queues: BTreeMap::new(), regions: BTreeMap::new() }
-    }
-
-    fn queue(&mut self, peer: Rank) -> &mut Queue {
-        self.queues.get_mut(&peer).expect("the queue pair does not exist")
-    }
+fn count_reads(posted: &VecDeque<(WrId, Work)>) -> usize {
+    posted.iter().filter(|(_, work)| matches!(work, Work::Read { .. })).count()
 }
 
-impl Queue {
-    fn post(&mut self, wr_id: WrId, work: Work) {
-        let max_reads = self.reads.expect("the queue pair is not ready to send");
-        self.posted.push_back((wr_id, work));
-        let within = |limit: usize, what: &str, counts: fn(Work) -> bool| {
-            let mut held = self.posted.iter().skip_while(|(_, work)| !counts(*work));
-            let count = held.clone().filter(|(_, work)| counts(*work)).count();
-            assert!(count <= limit, "more than {limit} {what} are outstanding");
-            count < limit || held.any(|(wr_id, _)| wr_id.signalled)
-        };
-        within(max_reads, "READs", |work| matches!(work, Work::Read { .. }));
-        let drains = within(SEND_DEPTH, "SENDs", |work| !matches!(work, Work::Read { .. }))
-            & within(STAGED_DEPTH, "staged SENDs", |work| work == Work::Staged);
-        assert!(drains, "the send queue is full of unsignalled requests");
+impl Checked {
+    fn new(inner: Box<dyn Device>) -> Self {
+        Self { inner, rails: BTreeMap::new(), regions: BTreeMap::new() }
+    }
+
+    fn rail(&mut self, id: RailId) -> &mut Rail {
+        self.rails.get_mut(&id).expect("the rail does not exist")
+    }
+
+    fn queue(&mut self, id: RailId, lane: usize) -> &mut VecDeque<(WrId, Work)> {
+        assert!(self.rail(id).is_enabled, "the queue pair is not ready to send");
+        &mut self.rail(id).posted[lane]
     }
 }
 
 impl Device for Checked {
     fn port(&self) -> &Port {
         self.inner.port()
+    }
+
+    fn registrar(&self) -> Option<Arc<dyn Registrar>> {
+        self.inner.registrar()
     }
 
     fn register(&mut self, region: &Arc<Region>) -> Result<RemoteKey> {
@@ -85,67 +87,103 @@ impl Device for Checked {
     }
 
     fn deregister(&mut self, region: u64) {
-        let mut posted = self.queues.values().flat_map(|queue| &queue.posted);
+        let mut posted = self.rails.values().flat_map(|rail| rail.posted.iter().flatten());
         assert!(posted.all(|it| it.1 != Work::Read { region }), "a READ may land in the region");
         self.regions.remove(&region).expect("the region is not registered");
         self.inner.deregister(region);
     }
 
-    fn create(&mut self, peer: Rank) -> Result<QpInfo> {
-        assert!(!self.queues.contains_key(&peer), "the queue pair exists already");
-        self.inner.create(peer).inspect(|_| _ = self.queues.insert(peer, Queue::default()))
+    fn create(&mut self, id: RailId, count: usize, gid: Ipv6Addr) -> Step<RailEnd> {
+        assert!(count <= self.port().queue_pairs, "the port cannot do that");
+        let rail = Rail { posted: vec![VecDeque::new(); count], ..Rail::default() };
+        assert!(self.rails.insert(id, rail).is_none(), "the rail exists already");
+        self.inner.create(id, count, gid)
     }
 
-    fn connect(&mut self, peer: Rank, attributes: &QpAttributes) -> Result<()> {
-        let limits = self.port().limits;
+    fn connect(&mut self, id: RailId, remote: &RailEnd) -> Step<Vec<QpInfo>> {
+        let earlier = self.rail(id).max_message.replace(remote.limits.max_message);
+        assert!(earlier.is_none(), "the rail is connected already");
+        self.inner.connect(id, remote)
+    }
+
+    fn enable(&mut self, id: RailId) -> Result<()> {
+        assert!(self.rail(id).max_message.is_some(), "the rail is not connected");
+        self.inner.enable(id).inspect(|()| self.rail(id).is_enabled = true)
+    }
+
+    fn reserve_receives(&mut self, id: RailId) -> Result<()> {
+        self.queue(id, 0);
+        self.inner.reserve_receives(id)
+    }
+
+    fn reserve_staging(&mut self, id: RailId) -> Result<()> {
+        assert!(!self.rail(id).has_staging, "a staging ring is replaced");
+        self.inner.reserve_staging(id).inspect(|()| self.rail(id).has_staging = true)
+    }
+
+    fn send(&mut self, id: RailId, request: SendRequest<'_>) -> Result<()> {
+        let len = request.parts[0].len() + request.parts[1].len();
+        assert!(len <= MAX_FRAME, "a SEND is longer than a receive");
         assert!(
-            attributes.mtu <= limits.mtu && attributes.reads <= limits.reads,
-            "the port cannot do that"
+            request.staged_at.is_some() || len <= self.port().inline,
+            "it is too long to inline"
         );
-        assert!(self.queue(peer).reads.is_none(), "the queue pair is connected already");
-        self.inner
-            .connect(peer, attributes)
-            .inspect(|()| self.queue(peer).reads = Some(attributes.reads))
+        assert!(self.rail(id).has_staging, "the rail is only for READs");
+        let staged = request.staged_at.map_or(0..0, |start| start..start + len);
+        let posted = self.queue(id, 0);
+        let overlaps = |(_, work): &(WrId, Work)| matches!(work, Work::Send(it) if it.start < staged.end && staged.start < it.end);
+        assert!(
+            staged.end <= STAGING && !posted.iter().any(overlaps),
+            "a staged SEND is overwritten"
+        );
+        posted.push_back((request.wr_id, Work::Send(staged)));
+        let sends = posted.len() - count_reads(posted);
+        assert!(sends <= SEND_DEPTH, "more than {SEND_DEPTH} SENDs are outstanding");
+        let drains = sends < SEND_DEPTH || posted.iter().any(|(wr_id, _)| wr_id.signalled);
+        assert!(drains, "the send queue is full of unsignalled requests");
+        self.inner.send(id, request)
     }
 
-    fn enable_messages(&mut self, peer: Rank) -> Result<()> {
-        self.inner.enable_messages(peer).inspect(|()| self.queue(peer).carries_messages = true)
-    }
-
-    fn send(&mut self, peer: Rank, wr_id: WrId, immediate: u32, message: &[u8]) -> Result<()> {
-        assert!(message.len() <= MAX_MESSAGE, "a SEND is longer than a receive");
-        let work = if message.len() > self.port().inline { Work::Staged } else { Work::Inline };
-        self.queue(peer).post(wr_id, work);
-        assert!(self.queue(peer).carries_messages, "the queue pair is only for READs");
-        self.inner.send(peer, wr_id, immediate, message)
-    }
-
-    unsafe fn read(&mut self, peer: Rank, chain: &[ReadRequest]) -> Result<()> {
+    unsafe fn read(&mut self, id: RailId, lane: usize, chain: &[ReadRequest]) -> Result<()> {
         for &ReadRequest { wr_id, region, offset, len, .. } in chain {
+            self.queue(id, lane).push_back((wr_id, Work::Read { region }));
             assert!(
-                len <= self.port().limits.max_message,
+                Some(len) <= self.rail(id).max_message,
                 "a READ is longer than a message may be"
             );
             let fits = self.regions.get(&region).is_some_and(|&size| offset + len <= size);
             assert!(fits, "a READ lands outside registered memory");
-            self.queue(peer).post(wr_id, Work::Read { region });
         }
         assert!(chain.last().is_some_and(|it| it.wr_id.signalled), "a chain ends unsignalled");
+        let Port { read_depth, shared_reads, .. } = *self.port();
+        assert!(
+            count_reads(self.queue(id, lane)) <= read_depth,
+            "more than {read_depth} READs are posted"
+        );
+        let queues = self.rails.values().flat_map(|rail| &rail.posted);
+        let shared: usize = queues.map(|it| count_reads(it).saturating_sub(OWN_READS)).sum();
+        assert!(shared <= shared_reads, "the completion queue could overflow");
         // SAFETY: the caller's promise is passed on.
-        unsafe { self.inner.read(peer, chain) }
+        unsafe { self.inner.read(id, lane, chain) }
     }
 
-    fn destroy(&mut self, peer: Rank) -> Result<()> {
-        self.queues.remove(&peer).expect("the queue pair does not exist");
-        self.inner.destroy(peer)
+    fn destroy(&mut self, id: RailId) -> Result<()> {
+        self.rails.remove(&id).expect("the rail does not exist");
+        self.inner.destroy(id)
     }
 
-    fn poll(&mut self, message: &mut MessageBuffer) -> Option<(Rank, Completion)> {
-        let (peer, completion) = self.inner.poll(message)?;
-        if let (Completion::Done(id), Some(queue)) = (&completion, self.queues.get_mut(&peer)) {
-            queue.posted.retain(|(wr_id, _)| wr_id.id > *id);
+    fn poll(&mut self) -> Option<Completion> {
+        let completion = self.inner.poll()?;
+        if let Completion::Done { rail, lane, id } = completion
+            && let Some(rail) = self.rails.get_mut(&rail)
+        {
+            rail.posted[lane].retain(|(wr_id, _)| wr_id.id > id);
         }
-        Some((peer, completion))
+        Some(completion)
+    }
+
+    fn received(&self) -> &[u8] {
+        self.inner.received()
     }
 
     fn arm(&mut self) {
@@ -171,7 +209,7 @@ impl Device for Checked {
 
 impl Drop for Checked {
     fn drop(&mut self) {
-        let orderly = self.queues.is_empty() || std::thread::panicking();
+        let orderly = self.rails.is_empty() || std::thread::panicking();
         assert!(orderly, "the device is closed before its queue pairs");
     }
 }

@@ -1,405 +1,430 @@
-//! A connection to one peer: connecting its queue pairs, probing them, using them and ending them.
+//! A connection to one peer: its frames and reads, over whichever of its rails work.
 //!
-//! Each pair of ports that can reach each other is a rail, and each rail is probed with a READ. The
-//! first working rail in order is the primary, which carries the messages. Reads are striped over
-//! all working rails.
+//! One rail, the primary, carries our frames, and reads are striped over all. The connection breaks
+//! only when [`Rails`] finds that none is going to work.
 
-use foldhash::HashSet;
-use tensorlane_base::{Error, Rank, Result, bail, error};
-use tensorlane_transport::{Event, Proofs, Read, ended, not_registered};
+use std::time::Duration;
 
-use super::address::{Address, QpAddress};
-use super::credits::{Credits, Kind};
-use super::device::{Completion, Limits, QpAttributes, ReadRequest};
-use super::path::{Path, pair};
-use super::rail::{Rail, RailState, Work};
-use super::reads::Reads;
-use super::regions::{Control, RemoteRegion, RemoteRegions};
-use super::shared::{PROBE_LEN, Shared};
+use tensorlane_base::{Error, ErrorKind, Rank, Result, bail, ensure, error};
+use tensorlane_transport::{
+    Event, JournalEntry, MessageBuffer, Payload, Proofs, Read, ended, not_registered,
+};
 
-enum Stage {
-    /// Our queue pairs, each with the index of its device, wait for the peer's address.
-    Opened(Vec<(usize, QpAddress)>),
-    /// The queue pairs are connected, and no primary rail has been chosen yet.
-    Probing,
-    Ready {
-        primary: usize,
-    },
-    /// The queue pairs are destroyed, and their last completions are being collected. With no
-    /// error, the caller asked for this and wants no more messages.
-    Ending {
-        error: Option<Error>,
-        was_ready: bool,
-    },
+use super::address::Address;
+use super::channel::{Channel, Kind};
+use super::device::{RailId, SendRequest};
+use super::lane::Work;
+use super::pairing;
+use super::rail::Rail;
+use super::rails::Rails;
+use super::reads::{Reads, Stop};
+use super::regions::{Control, Exposed, RemoteRegions};
+use super::shared::Shared;
+
+/// Why a connection's queue pairs have been destroyed.
+pub enum Ending {
+    /// The caller asked for this, and wants no more messages.
+    Disconnected,
+    Broken(Error),
+    Failed(Error),
 }
 
 pub struct Connection {
     peer: Rank,
-    stage: Stage,
     proofs: Proofs,
-    rails: Vec<Rail>,
-    /// The error of each rail that failed before it had worked.
-    failures: Vec<String>,
-    /// A queue pair could not be destroyed, so it may still read and write memory.
-    has_stuck_qp: bool,
-    credits: Credits,
-    /// Our regions whose keys the peer has, and deregistered ones that it has yet to be told of.
-    exposed: HashSet<u64>,
-    retired: Vec<u64>,
+    /// It has none until the peer's address has come.
+    pub rails: Rails,
+    /// The place and the id of the rail that carries our frames, if any works.
+    primary: Option<(usize, RailId)>,
+    /// The rail by which the peer's last frame came.
+    incoming: Option<RailId>,
+    is_connected: bool,
+    /// Once it has one, it only collects its queue pairs' last completions.
+    ending: Option<Ending>,
+    channel: Channel,
+    exposed: Exposed,
     remote_regions: RemoteRegions,
     reads: Reads,
 }
 
 impl Connection {
-    /// Makes a queue pair on each device that can, and gives their address.
-    pub fn open(shared: &mut Shared, peer: Rank, proofs: Proofs) -> Result<(Self, Vec<u8>)> {
-        let mut qps = Vec::new();
-        let mut first_error = None;
-        for index in 0..shared.devices.all().len() {
-            let probe_key = shared.devices.probe_key(index);
-            let device = shared.devices.get(index);
-            let path = device.port().path;
-            let mut limits = device.port().limits;
-            limits.max_message = limits.max_message.min(shared.max_read);
-            match device.create(peer) {
-                Ok(qp) => qps.push((index, QpAddress { path, limits, qp, probe_key })),
-                Err(error) => _ = first_error.get_or_insert(error.context(&device.port().name)),
-            }
-        }
-        if let Some(error) = first_error.filter(|_| qps.is_empty()) {
-            return Err(error);
-        }
-        let address = Address { proof: proofs.ours, qps: qps.iter().map(|it| it.1).collect() };
-        let connection = Self {
+    pub fn new(peer: Rank, proofs: Proofs) -> Self {
+        Self {
             peer,
-            stage: Stage::Opened(qps),
             proofs,
-            rails: Vec::new(),
-            failures: Vec::new(),
-            has_stuck_qp: false,
-            credits: Credits::default(),
-            exposed: HashSet::default(),
-            retired: Vec::new(),
+            rails: Rails::default(),
+            primary: None,
+            incoming: None,
+            is_connected: false,
+            ending: None,
+            channel: Channel::default(),
+            exposed: Exposed::default(),
             remote_regions: RemoteRegions::default(),
             reads: Reads::default(),
-        };
-        Ok((connection, address.emit()))
+        }
     }
 
-    /// Pairs our ports with those in the peer's `address`, and connects a queue pair for each rail.
-    pub fn connect(&mut self, shared: &mut Shared, address: &[u8]) -> Result<()> {
-        let Stage::Opened(ours) = &self.stage else { bail!(Internal, "it sent a second address") };
-        let Address { proof, qps: theirs } = Address::parse(address)?;
-        self.proofs.check(&proof)?;
-        let local: Vec<_> = ours.iter().map(|(_, qp)| qp.path).collect();
-        let remote: Vec<_> = theirs.iter().map(|qp| qp.path).collect();
-        let pairs = match shared.rank < self.peer {
-            true => pair(&local, &remote),
-            false => pair(&remote, &local).into_iter().map(|(j, i)| (i, j)).collect(),
-        };
-        if pairs.is_empty() {
-            let list =
-                |paths: &[Path]| Vec::from_iter(paths.iter().map(Path::to_string)).join(", ");
-            let local = list(&local);
-            let remote = list(&remote);
-            let rank = shared.rank;
-            let peer = self.peer;
-            bail!(
-                Unavailable,
-                "rank {rank} ({local}) and rank {peer} ({remote}) are on no common network; choose \
-                 other ports or GIDs with the TENSORLANE_RDMA_ settings"
-            );
-        }
-        for (i, &(device, _)) in ours.iter().enumerate() {
-            if pairs.iter().all(|pair| pair.0 != i) {
-                // This queue pair was never connected, so it is harmless if it cannot be destroyed.
-                let _ = shared.devices.get(device).destroy(self.peer);
+    /// Pairs our ports with those in the peer's `address`. [`review`](Self::review) tries the rails.
+    pub fn connect(&mut self, shared: &Shared, address: &[u8]) -> Result<()> {
+        ensure!(self.rails.all.is_empty(), Internal, "it sent a second address");
+        let theirs = Address::parse(address)?;
+        self.proofs.check(&theirs.proof)?;
+        let ours = pairing::local_address(shared, &self.proofs);
+        self.rails = pairing::rails(shared.rank, &ours.ports, self.peer, &theirs.ports)?;
+        self.channel = Channel::new(ours.receives, theirs.receives);
+        self.remote_regions = RemoteRegions::new(theirs.ports.len());
+        Ok(())
+    }
+
+    #[inline]
+    pub fn is_ending(&self) -> bool {
+        self.ending.is_some()
+    }
+
+    pub fn tick(&self, shared: &Shared) -> Option<Duration> {
+        self.rails.tick(shared).filter(|_| !self.is_ending())
+    }
+
+    /// Acts on any change in the rails. Here and below, an error means that the connection has failed.
+    #[cold]
+    pub fn review(&mut self, shared: &mut Shared) -> Result<()> {
+        while !self.is_ending() && !self.rails.all.is_empty() {
+            if self.rails.has_stuck_qp {
+                bail!(Unavailable, "a queue pair cannot be stopped");
             }
-        }
-        let rail = |(i, j): (usize, usize)| {
-            let (device, QpAddress { limits: local, .. }) = ours[i];
-            let mut remote = theirs[j];
-            remote.limits = Limits {
-                mtu: local.mtu.min(remote.limits.mtu),
-                max_message: local.max_message.min(remote.limits.max_message),
-                reads: local.reads.min(remote.limits.reads),
-                receives: remote.limits.receives,
-            };
-            Rail::new(device, remote)
-        };
-        self.rails = pairs.into_iter().map(rail).collect();
-        self.stage = Stage::Probing;
-        for index in 0..self.rails.len() {
-            let rail = &self.rails[index];
-            let QpAddress { path, qp, limits, .. } = rail.remote;
-            let attributes =
-                QpAttributes { path, remote: qp, mtu: limits.mtu, reads: limits.reads };
-            if let Err(error) = shared.devices.get(rail.device).connect(self.peer, &attributes) {
-                self.handle_failure(shared, index, error)?;
+            match self.rails.review(shared) {
+                Err(limit)
+                    if limit.kind() == ErrorKind::ResourceExhausted && !self.is_connected =>
+                {
+                    return Err(limit);
+                }
+                Err(error) => self.end(shared, Ending::Broken(error)),
+                Ok(()) if !self.channel.can_move() => {
+                    let error = error!(Unavailable, "its rails fail before they carry a frame");
+                    self.end(shared, Ending::Broken(error));
+                }
+                Ok(()) => match self.choose_primary(shared) {
+                    Ok(()) => return self.advance(shared),
+                    Err((index, error)) => self.rails.fail(shared, index, error),
+                },
             }
         }
         Ok(())
     }
 
-    /// Probes every rail with a full-size packet, since a switch may drop only those. The peer must
-    /// have connected its end, or the packet would be dropped and cost a timeout.
-    pub fn probe_rails(&mut self, shared: &mut Shared) -> Result<()> {
-        for index in 0..self.rails.len() {
-            let rail = &self.rails[index];
-            if rail.state == RailState::Untried
-                && rail.can_read()
-                && let Err(error) = self.probe(shared, index, rail.remote.limits.mtu)
-            {
-                self.handle_failure(shared, index, error)?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Reads the peer's probe buffer. Success shows that the rail works, and that every earlier
-    /// work request on it has arrived.
-    fn probe(&mut self, shared: &mut Shared, index: usize, len: usize) -> Result<()> {
-        let rail = &mut self.rails[index];
-        let request = ReadRequest {
-            wr_id: rail.record(Work::Probe, true),
-            from: rail.remote.probe_key,
-            region: shared.devices.probe_buffer(),
-            offset: PROBE_LEN,
-            len: len.min(PROBE_LEN).min(rail.remote.limits.max_message),
-        };
-        shared.counters.reads += 1;
-        // SAFETY: only probes write to the probe buffer, nothing here reads it, and it stays
-        // registered for as long as the device is open.
-        #[allow(unsafe_code)]
-        unsafe {
-            shared.devices.get(rail.device).read(self.peer, &[request])
-        }
-    }
-
-    /// Makes the connection ready once the first rail that has not failed is known to work.
-    fn choose_primary(&mut self, shared: &mut Shared) -> Result<()> {
-        let Stage::Probing = &self.stage else { return Ok(()) };
-        let primary = self.rails.iter().position(Rail::is_alive);
-        let primary = primary.ok_or_else(|| error!(Unavailable, "{}", self.failures.join("; ")))?;
-        let rail = &self.rails[primary];
-        if rail.state == RailState::Working {
-            let device = shared.devices.get(rail.device);
-            device.enable_messages(self.peer)?;
-            self.credits = Credits::new(device.port().limits.receives, rail.remote.limits.receives);
-            self.stage = Stage::Ready { primary };
+    /// Moves our frames to the first working rail, unless theirs still works.
+    fn choose_primary(&mut self, shared: &mut Shared) -> Result<(), (usize, Error)> {
+        self.exposed.refresh(&shared.devices);
+        self.primary.take_if(|(index, id)| !self.rails.is_present(*index, *id));
+        let mut working =
+            self.rails.all.iter_mut().filter_map(|it| Some((it.index, it.working()?.0)));
+        let (None, Some((index, qps))) = (self.primary, working.next()) else { return Ok(()) };
+        let device = shared.devices.get(qps.device);
+        // The peer will probably choose the same rail, and a limit is best met before it has begun.
+        let reserved =
+            device.reserve_staging(qps.id).and_then(|()| device.reserve_receives(qps.id));
+        reserved.map_err(|error| (index, error))?;
+        self.primary = Some((index, qps.id));
+        self.channel.handle_move();
+        if !std::mem::replace(&mut self.is_connected, true) {
             shared.events.push_back(Event::Connected { peer: self.peer });
         }
         Ok(())
     }
 
-    /// Posts a SEND. Says false, having sent nothing, if there is no credit or no room for it.
+    /// Posts a new frame. Says false, having sent nothing, if there is no credit or no room for it.
     #[inline]
-    pub fn send(&mut self, shared: &mut Shared, kind: Kind, body: &[u8]) -> Result<bool> {
-        let Stage::Ready { primary } = self.stage else { return Ok(false) };
-        let rail = &mut self.rails[primary];
-        let device = shared.devices.get(rail.device);
-        let staged = body.len() > device.port().inline;
-        if !self.credits.allow(kind) || !rail.can_send(staged) {
+    pub fn send(
+        &mut self,
+        shared: &mut Shared,
+        kind: Kind,
+        body: &[u8],
+        payload: Payload<'_>,
+    ) -> Result<bool> {
+        let Some((index, _)) = self.primary.filter(|_| self.channel.has_credit()) else {
             return Ok(false);
-        }
-        let immediate = self.credits.spend(kind);
-        let wr_id = rail.record(Work::Send { staged }, shared.closing);
-        shared.counters.sends += 1;
-        shared.counters.credit_sends += u64::from(kind == Kind::Credits);
-        device.send(self.peer, wr_id, immediate, body).map(|()| true)
+        };
+        let immediate = self.channel.immediate(kind, body.len());
+        let rail = &mut self.rails.all[index];
+        let Some(posted) = post_frame(shared, rail, immediate, [body, payload.bytes]) else {
+            return Ok(false);
+        };
+        let is_message = kind == Kind::Message;
+        self.channel.keep(JournalEntry { is_message, body, payload: payload.kept() });
+        self.note_posted(shared, index, kind, posted).map(|()| true)
     }
 
-    /// Handles a received SEND, and says whether its body is a message for the caller.
     #[inline]
-    pub fn receive(&mut self, immediate: u32, body: &[u8]) -> Result<bool> {
-        let kind = self.credits.receive(immediate)?;
-        if kind == Kind::Control {
-            self.remote_regions.handle_control(body, self.rails.len())?;
-        }
-        Ok(kind == Kind::Message)
+    fn note_posted(
+        &mut self,
+        shared: &mut Shared,
+        index: usize,
+        kind: Kind,
+        posted: Result<()>,
+    ) -> Result<()> {
+        self.channel.note_posted(kind);
+        posted.or_else(|error| self.fail_rail(shared, index, error))
+    }
+
+    #[cold]
+    pub fn fail_rail(&mut self, shared: &mut Shared, index: usize, error: Error) -> Result<()> {
+        self.rails.fail(shared, index, error);
+        self.review(shared)
     }
 
     /// Sends the peer the keys of a registered region. Says false if there is no room to send.
     pub fn expose(&mut self, shared: &mut Shared, id: u64) -> Result<bool> {
-        let region = shared.devices.region(id).ok_or_else(|| not_registered(id))?;
-        let keys = self.rails.iter().map(|rail| region.keys[rail.device]).collect();
-        let control = Control::Expose(id, RemoteRegion { len: region.len, keys });
-        let sent = self.send(shared, Kind::Control, &control.emit())?;
-        self.exposed.extend(sent.then_some(id));
-        Ok(sent)
+        shared.devices.region(id).ok_or_else(|| not_registered(id))?;
+        let is_sent = self.tell_of_region(shared, id)?;
+        if is_sent {
+            self.exposed.insert(id);
+        }
+        Ok(is_sent)
+    }
+
+    fn tell_of_region(&mut self, shared: &mut Shared, id: u64) -> Result<bool> {
+        let control = Control::of_region(&shared.devices, id).emit();
+        self.send(shared, Kind::Control, &control, Payload::default())
     }
 
     /// Tells the peer to forget a deregistered region, if it knows it, as soon as there is room.
     pub fn retire(&mut self, shared: &mut Shared, region: u64) -> Result<()> {
-        self.retired.extend(self.exposed.take(&region));
+        self.exposed.retire(region);
         self.advance(shared)
     }
 
     pub fn has_room_to_read(&self) -> bool {
-        self.reads.has_room()
+        self.is_connected && self.reads.has_room()
     }
 
-    /// Queues a batch for [`advance`](Self::advance) to post. On a connection that is ending it
-    /// waits with the others, so that it fails after the last messages and with the connection's
-    /// error.
+    /// Posts a batch. On a connection that is ending it waits with the others, so that it ends after
+    /// the last messages and as they do.
     #[inline]
-    pub fn queue_read(&mut self, shared: &mut Shared, read: Read) {
-        match self.stage {
-            Stage::Ready { .. } => self.reads.add(shared, &self.remote_regions, read),
-            Stage::Ending { .. } => self.reads.add_late(read),
-            Stage::Opened(_) | Stage::Probing => shared.complete(read, Err(ended())),
+    pub fn read(&mut self, shared: &mut Shared, read: Read) -> Result<()> {
+        if self.is_ending() {
+            self.reads.add_late(read);
+            return Ok(());
+        }
+        self.reads.add(shared, &self.remote_regions, read);
+        self.post_reads(shared)
+    }
+
+    #[inline]
+    fn post_reads(&mut self, shared: &mut Shared) -> Result<()> {
+        match self.reads.post(shared, &mut self.rails.all, &self.remote_regions) {
+            Ok(()) => Ok(()),
+            Err(Stop::Connection(error)) => Err(error),
+            Err(Stop::Rail(index, error)) => self.fail_rail(shared, index, error),
         }
     }
 
-    /// Posts whatever has been waiting for room: retirements, credits and READs.
+    /// Posts whatever has been waiting for room.
     #[inline]
     pub fn advance(&mut self, shared: &mut Shared) -> Result<()> {
-        let Stage::Ready { primary } = self.stage else { return Ok(()) };
-        while let Some(&region) = self.retired.last()
-            && self.send(shared, Kind::Control, &Control::Retire(region).emit())?
+        let has_frames = !self.channel.is_all_posted()
+            || !self.exposed.stale.is_empty()
+            || self.channel.must_acknowledge();
+        if has_frames {
+            self.post_own_frames(shared)?;
+        }
+        if self.reads.has_unposted() {
+            self.post_reads(shared)?;
+        }
+        if shared.closing { self.confirm_sends(shared) } else { Ok(()) }
+    }
+
+    /// Posts what a failed rail had, news of regions, and any acknowledgement that is due.
+    fn post_own_frames(&mut self, shared: &mut Shared) -> Result<()> {
+        while let Some((index, _)) = self.primary
+            && let Some(JournalEntry { is_message, body, payload }) = self.channel.next_repeat()
         {
-            self.retired.pop();
+            let kind = if is_message { Kind::Message } else { Kind::Control };
+            let immediate = self.channel.immediate(kind, body.len());
+            let rail = &mut self.rails.all[index];
+            let Some(posted) = post_frame(shared, rail, immediate, [body, payload]) else { break };
+            self.note_posted(shared, index, kind, posted)?;
         }
-        if self.credits.must_be_returned() {
-            self.send(shared, Kind::Credits, &[])?;
+        while let Some(region) = self.exposed.stale.pop() {
+            if !self.tell_of_region(shared, region)? {
+                self.exposed.stale.push(region);
+                break;
+            }
         }
-        self.reads.post(shared, self.peer, &mut self.rails, &self.remote_regions)?;
-        // Only a signalled request behind them can show that unsignalled SENDs have been flushed.
-        let rail = &self.rails[primary];
-        if shared.closing && rail.ends_unsignalled() && rail.can_read() {
-            self.probe(shared, primary, 8)?;
+        let Some((index, _)) = self.primary.filter(|_| self.channel.must_acknowledge()) else {
+            return Ok(());
+        };
+        let immediate = self.channel.immediate(Kind::Acknowledgement, 0);
+        let Some(posted) = post_frame(shared, &mut self.rails.all[index], immediate, [&[]; 2])
+        else {
+            return Ok(());
+        };
+        shared.counters.credit_sends += 1;
+        self.note_posted(shared, index, Kind::Acknowledgement, posted)
+    }
+
+    /// Only a signalled request behind them can show that unsignalled SENDs have been flushed.
+    #[cold]
+    fn confirm_sends(&mut self, shared: &mut Shared) -> Result<()> {
+        let Some((index, _)) = self.primary else { return Ok(()) };
+        let Some((qps, _)) = self.rails.all[index].working() else { return Ok(()) };
+        if qps.lanes[0].ends_unsignalled() && qps.lanes[0].can_read(0) {
+            return qps.probe(shared, 0, 8).or_else(|error| self.fail_rail(shared, index, error));
         }
         Ok(())
     }
 
-    /// Handles a completion from `device`, and says whether `body` holds a message for the caller.
-    /// After an error the connection must be ended.
+    /// Takes the frame that `device` has just received. Gives its length if it is a new message for
+    /// the caller, which is then in `message`.
     #[inline]
-    pub fn handle(
+    pub fn handle_frame(
         &mut self,
         shared: &mut Shared,
         device: usize,
-        completion: Completion,
-        body: &[u8],
-    ) -> Result<bool> {
-        let Some(index) = self.rails.iter().position(|rail| rail.device == device) else {
-            return Ok(false);
-        };
-        match completion {
-            Completion::Message { immediate, len } => {
-                let wanted = !matches!(self.stage, Stage::Ending { error: None, .. });
-                return Ok(wanted && self.receive(immediate, &body[..len])?);
+        (index, id): (usize, RailId),
+        immediate: u32,
+        message: &mut MessageBuffer,
+    ) -> Result<Option<usize>> {
+        if matches!(self.ending, Some(Ending::Disconnected)) {
+            return Ok(None);
+        }
+        let device = shared.devices.get(device);
+        if self.incoming != Some(id) && self.rails.is_present(index, id) {
+            device.reserve_receives(id)?;
+            self.incoming = Some(id);
+        }
+        let frame = device.received();
+        let Some(arrival) = self.channel.receive(immediate, frame.len())? else { return Ok(None) };
+        ensure!(self.is_connected, Internal, "it sent a frame out of turn");
+        let body = &frame[..arrival.len];
+        if arrival.kind == Kind::Control {
+            return self.remote_regions.handle_control(body).map(|()| None);
+        }
+        message[..body.len()].copy_from_slice(body);
+        Ok(Some(body.len()))
+    }
+
+    /// The work requests up to `wr_id` have completed on one of a rail's queue pairs. Says whether the
+    /// rail has thereby begun to work.
+    #[inline]
+    pub fn handle_done(
+        &mut self,
+        shared: &mut Shared,
+        (index, id): (usize, RailId),
+        lane: usize,
+        wr_id: u64,
+    ) -> bool {
+        let Some(qps) = self.rails.queue_pairs(index, id) else { return false };
+        let mut has_begun = false;
+        while let Some(work) =
+            qps.lanes[lane].pop_completed(wr_id, &mut shared.devices.spare_reads[qps.device])
+        {
+            match work {
+                Work::Send { .. } if self.primary == Some((index, id)) => {
+                    self.channel.confirm_move()
+                }
+                Work::Send { .. } => {}
+                Work::Probe => has_begun |= qps.handle_probed(),
+                Work::Read { batch, part } => {
+                    self.reads.handle_completion(shared, batch, part.from.len)
+                }
             }
-            Completion::Done(id) => {
-                while let Some(work) = self.rails[index].pop_completed(id) {
-                    match work {
-                        Work::Send { .. } => {}
-                        Work::Read { batch, len } => {
-                            self.reads.handle_completion(shared, batch, len)
-                        }
-                        Work::Probe if self.rails[index].state == RailState::Untried => {
-                            self.rails[index].state = RailState::Working;
-                            self.choose_primary(shared)?;
-                        }
-                        Work::Probe => {}
+        }
+        if self.reads.has_unposted() {
+            shared.counters.refills += 1;
+            shared.counters.low_refills += u64::from(qps.lanes[lane].is_low());
+        }
+        has_begun = has_begun && self.rails.is_present(index, id);
+        if has_begun {
+            self.rails.handle_working(shared, index);
+        }
+        has_begun
+    }
+
+    /// A rail's last completion has come, so the READs that it still has are lost.
+    #[cold]
+    pub fn handle_destroyed(&mut self, shared: &mut Shared, id: RailId) {
+        self.incoming.take_if(|it| *it == id);
+        for mut qps in self.rails.draining.extract_if(.., |it| it.id == id) {
+            let spare = &mut shared.devices.spare_reads[qps.device];
+            for lane in &mut qps.lanes {
+                while let Some(work) = lane.pop_completed(u64::MAX, spare) {
+                    if let Work::Read { batch, part } = work {
+                        self.reads.handle_loss(batch, part);
                     }
                 }
             }
-            Completion::Failed(error) => self.handle_failure(shared, index, error)?,
-            Completion::Destroyed => self.rails[index].state = RailState::Gone,
-            Completion::Busy => {}
         }
-        Ok(false)
     }
 
-    /// A rail that has never worked is left out. If an established rail fails, so does the
-    /// connection.
+    /// Destroys every queue pair. What has arrived is still delivered.
     #[cold]
-    fn handle_failure(&mut self, shared: &mut Shared, index: usize, error: Error) -> Result<()> {
-        let rail = &self.rails[index];
-        let port = shared.devices.name(rail.device);
-        let error = error.context(format_args!("from {port} to {}", rail.remote.path));
-        match rail.state {
-            RailState::Draining | RailState::Gone => return Ok(()),
-            RailState::Working => return Err(error),
-            RailState::Untried => self.destroy_rail(shared, index),
-        }
-        self.failures.push(error.to_string());
-        self.choose_primary(shared)
+    pub fn end(&mut self, shared: &mut Shared, ending: Ending) {
+        self.primary = None;
+        (0..self.rails.all.len()).for_each(|index| self.rails.destroy(shared, index));
+        self.ending = Some(match (self.ending.take(), ending) {
+            // The first error stands, unless it was only a break or the caller now wants none.
+            (None | Some(Ending::Broken(_)), ending @ Ending::Failed(_)) => ending,
+            (_, Ending::Disconnected) => Ending::Disconnected,
+            (first, ending) => first.unwrap_or(ending),
+        });
     }
 
-    fn destroy_rail(&mut self, shared: &mut Shared, index: usize) {
-        let rail = &mut self.rails[index];
-        if rail.is_alive() {
-            rail.state = RailState::Draining;
-            self.has_stuck_qp |= shared.devices.get(rail.device).destroy(self.peer).is_err();
-        }
+    /// Whether it has ended, and every rail has drained.
+    #[inline]
+    pub fn is_finished(&self) -> bool {
+        self.is_ending() && self.rails.draining.is_empty()
     }
 
-    /// Destroys every queue pair. `error` is what to report once their messages are delivered.
+    /// Queues its last events, or drops what it holds if the provider is going.
     #[cold]
-    pub fn end(&mut self, shared: &mut Shared, error: Option<Error>) {
-        let was_ready = match &mut self.stage {
-            Stage::Ending { error: first, .. } => {
-                // The first error stands, unless the caller now disconnects and so wants none.
-                first.take_if(|_| error.is_none());
+    pub fn finish(mut self, shared: &mut Shared) {
+        let peer = self.peer;
+        let is_stuck = self.rails.has_stuck_qp;
+        let reads = self.reads.take_rest(is_stuck);
+        let failure = match self.ending {
+            Some(Ending::Broken(error)) if !is_stuck => {
+                let remains = Box::new(self.channel.into_remains(reads));
+                shared.events.push_back(Event::Broken { peer, error, remains });
+                shared.events.extend(self.is_connected.then_some(Event::Revoked { peer }));
                 return;
             }
-            Stage::Opened(qps) => {
-                qps.iter()
-                    .for_each(|&(device, _)| _ = shared.devices.get(device).destroy(self.peer));
-                false
-            }
-            Stage::Probing => false,
-            Stage::Ready { .. } => true,
+            Some(Ending::Broken(error) | Ending::Failed(error)) => Some(error),
+            Some(Ending::Disconnected) | None => None,
         };
-        (0..self.rails.len()).for_each(|index| self.destroy_rail(shared, index));
-        self.stage = Stage::Ending { error, was_ready };
-    }
-
-    /// If the connection has ended and every rail has drained, queues its last events and says
-    /// true.
-    #[inline]
-    pub fn try_finish(&mut self, shared: &mut Shared) -> bool {
-        let Stage::Ending { error, was_ready } = &mut self.stage else { return false };
-        if self.rails.iter().any(|rail| rail.state != RailState::Gone) {
-            return false;
-        }
-        let peer = self.peer;
-        let error = error.take();
-        let is_revoked = *was_ready && !self.has_stuck_qp;
-        shared.events.extend(error.clone().map(|error| Event::Failed { peer, error }));
-        self.reads.fail(shared, &error.unwrap_or_else(ended), self.has_stuck_qp);
-        shared.events.extend(is_revoked.then_some(Event::Revoked { peer }));
-        true
-    }
-
-    /// Ends the connection and fails its reads, without waiting for the rails to drain.
-    pub fn abort(&mut self, shared: &mut Shared) {
-        self.end(shared, None);
-        self.reads.fail(shared, &ended(), self.has_stuck_qp);
+        shared.events.extend(failure.clone().map(|error| Event::Failed { peer, error }));
+        let error = failure.unwrap_or_else(ended);
+        reads.into_iter().for_each(|read| shared.complete(read, Err(error.clone())));
+        shared.events.extend((self.is_connected && !is_stuck).then_some(Event::Revoked { peer }));
     }
 
     pub fn is_flushed(&self) -> bool {
-        !matches!(self.stage, Stage::Ready { primary } if self.rails[primary].has_sends())
+        let primary = self.primary.and_then(|(index, _)| self.rails.all[index].qps.as_ref());
+        let has_arrived =
+            self.channel.is_all_posted() && primary.is_some_and(|it| !it.lanes[0].has_sends());
+        !self.is_ending() && (self.channel.is_settled() || has_arrived)
     }
 
-    /// A line for each rail, for reports.
-    pub fn describe(&self, shared: &Shared) -> Vec<String> {
-        let describe = |rail: &Rail| {
-            let port = shared.devices.name(rail.device);
-            let note = if rail.state == RailState::Untried { " (being tried)" } else { "" };
-            format!("{port} to {}, MTU {}{note}", rail.remote.path, rail.remote.limits.mtu)
-        };
-        let failures = self.failures.iter().map(|why| format!("left out: {why}"));
-        self.rails.iter().filter(|rail| rail.is_alive()).map(describe).chain(failures).collect()
+    /// Why a GPU's memory should not be read over its rails, if it should not.
+    pub fn why_not_gpu(&self, shared: &Shared) -> Option<String> {
+        let mut working = self.rails.all.iter().filter(|rail| rail.is_working());
+        working.find_map(|rail| shared.devices.all()[rail.device].port().why_not_gpu.clone())
     }
+}
 
-    /// The errors of the rails that are left out, or `None` while some are still being probed.
-    pub fn rail_failures(&self) -> Option<Vec<String>> {
-        self.rails
-            .iter()
-            .all(|rail| rail.state != RailState::Untried)
-            .then(|| self.failures.clone())
-    }
+/// Posts a SEND to a rail's first queue pair. `None` if it has no room.
+#[inline]
+fn post_frame(
+    shared: &mut Shared,
+    rail: &mut Rail,
+    immediate: u32,
+    parts: [&[u8]; 2],
+) -> Option<Result<()>> {
+    let qps = rail.qps.as_mut()?;
+    let device = shared.devices.get(qps.device);
+    let len = parts[0].len() + parts[1].len();
+    let staged = if len > device.port().inline { len } else { 0 };
+    let (wr_id, start) = qps.lanes[0].record_send(staged, shared.closing)?;
+    shared.counters.sends += 1;
+    let staged_at = (staged > 0).then_some(start);
+    Some(device.send(qps.id, SendRequest { wr_id, immediate, parts, staged_at }))
 }

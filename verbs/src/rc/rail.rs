@@ -1,156 +1,261 @@
-//! One queue pair of a connection, and the record of what is in its send queue.
+//! A pair of ports, and the attempts to keep queue pairs working between them.
 //!
-//! A completion also completes every earlier work request, so only some are signalled. At least one
-//! is signalled in every half of each depth limit, so a full queue always drains.
+//! ```text
+//! lower rank                          higher rank
+//!   create      ── Offer ──────────▶    create, connect
+//!   connect     ◀─ Answer ──────────
+//!   probe       ── Ready ──────────▶    probe
+//! ```
+//!
+//! Creating and connecting are tasks, which run with no lock held. A probe is a READ of a full packet
+//! on each queue pair, since a switch may drop only those. Either end can say `Down` at any time.
+#![allow(unsafe_code)]
 
-use std::collections::VecDeque;
+use std::net::Ipv6Addr;
+use std::time::Duration;
 
-use super::address::QpAddress;
-use super::device::{SEND_DEPTH, STAGED_DEPTH, WrId};
+use tensorlane_base::{Error, Rank, Result, bail, ensure};
+use tensorlane_transport::Event;
 
-/// No READ is posted while this many bytes are in flight. It is more than a 400 Gb/s link holds,
-/// and bounds how long a message waits behind reads.
-const READ_WINDOW: usize = 4 << 20;
+use super::address::{RailNews, RailSignal, Remote};
+use super::device::{Limits, RailEnd, RailId, ReadRequest, Step};
+use super::devices::PROBE_LEN;
+use super::lane::{Lane, Work};
+use super::path::Path;
+use super::shared::{Progress, Shared};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum RailState {
-    /// Its probe has not completed yet.
-    Untried,
-    Working,
-    /// Destroyed, with completions still to come.
-    Draining,
-    Gone,
+/// The queue pairs of one attempt.
+pub struct QueuePairs {
+    pub id: RailId,
+    pub device: usize,
+    /// One for each, once they are connected.
+    pub lanes: Vec<Lane>,
+    /// The device has heard of the id.
+    pub is_created: bool,
+    local: Option<RailEnd>,
+    /// With limits that both ends can meet, once ours are known.
+    remote: Option<Remote>,
+    stage: Stage,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Work {
-    Send {
-        staged: bool,
-    },
-    /// A READ of the peer's probe buffer.
-    Probe,
-    /// A READ for the batch with this index.
-    Read {
-        batch: usize,
-        len: usize,
-    },
+enum Stage {
+    /// A task is getting them ready for this address.
+    Creating(Ipv6Addr),
+    AwaitingAnswer,
+    Connecting,
+    AwaitingReady,
+    /// So many probes have yet to complete.
+    Probing(usize),
+    Working,
 }
 
 pub struct Rail {
-    /// The index of its device.
+    pub peer: Rank,
+    /// Its place in the plan.
+    pub index: usize,
+    /// The index of our device, and of the peer's.
     pub device: usize,
-    pub state: RailState,
-    /// The remote queue pair, with limits that both ends can meet.
-    pub remote: QpAddress,
-    posted: VecDeque<Work>,
-    next_id: u64,
-    sends: usize,
-    staged: usize,
-    reads: usize,
-    read_bytes: usize,
-    /// How many work requests, and how many staged SENDs, have followed the last signalled request.
-    unsignalled: usize,
-    unsignalled_staged: usize,
+    pub remote_port: usize,
+    pub tier: usize,
+    /// The local and the remote addresses to try, and which pair was tried last.
+    pub paths: Vec<[Path; 2]>,
+    pub path: usize,
+    pub queue_pairs: usize,
+    pub attempt: u32,
+    pub qps: Option<QueuePairs>,
+    pub history: History,
+}
+
+/// How a rail has fared, which decides when it is tried again and what is said of it.
+#[derive(Default)]
+pub struct History {
+    /// The attempts that have failed since it last worked.
+    pub failures: usize,
+    /// Why it is not working, if it has failed.
+    pub why: Option<String>,
+    /// That was this limit of our process.
+    pub limit: Option<Error>,
+    pub has_worked: bool,
+    /// A probe has gone unanswered for long.
+    pub was_slow: bool,
+    /// The user has been told that it is not in use.
+    pub is_reported: bool,
+    /// The time until its next attempt, and the time that its probe has taken.
+    pub pause: Duration,
+    pub probing_for: Duration,
 }
 
 impl Rail {
-    pub fn new(device: usize, remote: QpAddress) -> Self {
-        Self {
-            device,
-            state: RailState::Untried,
-            remote,
-            posted: VecDeque::new(),
-            next_id: 0,
-            sends: 0,
-            staged: 0,
-            reads: 0,
-            read_bytes: 0,
-            unsignalled: 0,
-            unsignalled_staged: 0,
-        }
-    }
-
-    pub fn is_alive(&self) -> bool {
-        matches!(self.state, RailState::Untried | RailState::Working)
-    }
-
     #[inline]
-    pub fn can_send(&self, staged: bool) -> bool {
-        self.sends < SEND_DEPTH && (!staged || self.staged < STAGED_DEPTH)
+    pub fn is_working(&self) -> bool {
+        self.qps.as_ref().is_some_and(|it| it.stage == Stage::Working)
     }
 
+    /// Its queue pairs and their limits, if they work.
     #[inline]
-    pub fn can_read(&self) -> bool {
-        self.reads < self.remote.limits.reads && self.read_bytes < READ_WINDOW
+    pub fn working(&mut self) -> Option<(&mut QueuePairs, Limits)> {
+        let qps = self.qps.as_mut().filter(|it| it.stage == Stage::Working)?;
+        let limits = qps.remote.as_ref()?.end.limits;
+        Some((qps, limits))
     }
 
-    #[inline]
-    pub fn read_bytes(&self) -> usize {
-        self.read_bytes
+    pub fn is_probing(&self) -> bool {
+        self.qps.as_ref().is_some_and(|it| matches!(it.stage, Stage::Probing(_)))
     }
 
-    pub fn has_sends(&self) -> bool {
-        self.sends > 0
+    /// Our port and the peer's address, for errors and reports.
+    pub fn name(&self, shared: &Shared) -> String {
+        let remote = self.qps.as_ref().and_then(|it| it.remote.as_ref());
+        let path = remote.map_or(self.paths[self.path][1], |it| it.end.path);
+        format!("{} to {path}", shared.devices.name(self.device))
     }
 
-    /// Whether the last work request is unsignalled.
-    pub fn ends_unsignalled(&self) -> bool {
-        self.unsignalled > 0
+    /// What has been agreed, for reports.
+    pub fn terms(&self) -> Option<String> {
+        let qps = self.qps.as_ref()?;
+        let count = match self.queue_pairs {
+            1 => String::new(),
+            count => format!(", {count} queue pairs"),
+        };
+        Some(match (&qps.remote, qps.stage) {
+            (Some(remote), Stage::Working) => format!(", MTU {}{count}", remote.end.limits.mtu),
+            _ => " (being tried)".into(),
+        })
     }
 
-    /// Records a work request that is about to be posted. It may be signalled even if the caller
-    /// does not ask.
-    #[inline]
-    pub fn record(&mut self, work: Work, signalled: bool) -> WrId {
-        match work {
-            Work::Send { staged } => {
-                self.sends += 1;
-                self.staged += usize::from(staged);
-                self.unsignalled_staged += usize::from(staged);
+    pub fn signal(&self, shared: &mut Shared, news: RailNews) {
+        let signal = RailSignal { rail: self.index, attempt: self.attempt, news };
+        shared.events.push_back(Event::Signal { peer: self.peer, bytes: signal.emit() });
+    }
+
+    /// Begins an attempt at the address `gid`. The higher rank has the other's `offer` by now.
+    pub fn begin(&mut self, shared: &mut Shared, gid: Ipv6Addr, offer: Option<Remote>) {
+        let id = shared.new_rail_id(self.peer, self.index);
+        self.history.probing_for = Duration::ZERO;
+        self.qps = Some(QueuePairs {
+            id,
+            device: self.device,
+            lanes: Vec::new(),
+            is_created: false,
+            local: None,
+            remote: offer,
+            stage: Stage::Creating(gid),
+        });
+        let step = match shared.devices.pin_all(self.device) {
+            Some(pin) => Step::Slow(Box::new(|| Ok(Some(pin())))),
+            None => Step::Done(Ok(None)),
+        };
+        shared.take_step(id, step, Progress::Pinned);
+    }
+
+    /// Goes on after a step. An error ends the attempt.
+    pub fn handle_progress(&mut self, shared: &mut Shared, progress: Progress) -> Result<()> {
+        let Some(qps) = &mut self.qps else { return Ok(()) };
+        let probe_key = |shared: &Shared| shared.devices.probe_key(self.device);
+        match (progress, qps.stage) {
+            (Progress::Pinned(_pinned), Stage::Creating(gid)) => {
+                shared.devices.activate(self.device)?;
+                qps.is_created = true;
+                let step = shared.devices.get(self.device).create(qps.id, self.queue_pairs, gid);
+                shared.take_step(qps.id, step, Progress::Created);
             }
-            Work::Probe => self.reads += 1,
-            Work::Read { len, .. } => {
-                self.reads += 1;
-                self.read_bytes += len;
+            (Progress::Created(mut end), _) => {
+                end.limits.max_message = end.limits.max_message.min(shared.max_read);
+                qps.local = Some(end.clone());
+                if qps.remote.is_some() {
+                    return qps.connect(shared);
+                }
+                qps.stage = Stage::AwaitingAnswer;
+                let offer = Remote { end, probe_key: probe_key(shared) };
+                self.signal(shared, RailNews::Offer(offer, self.paths[self.path][1].gid));
             }
+            (Progress::Connected(infos), _) => {
+                let device = shared.devices.get(self.device);
+                device.enable(qps.id)?;
+                qps.lanes = infos.iter().map(|_| Lane::new(device.port().read_depth)).collect();
+                if shared.rank < self.peer {
+                    qps.probe_all(shared)?;
+                    self.signal(shared, RailNews::Ready);
+                } else if let Some(local) = qps.local.take() {
+                    qps.stage = Stage::AwaitingReady;
+                    let end = RailEnd { qps: infos, ..local };
+                    let answer = Remote { end, probe_key: probe_key(shared) };
+                    self.signal(shared, RailNews::Answer(answer));
+                }
+            }
+            (Progress::Pinned(_), _) => {}
         }
-        self.unsignalled += 1;
-        self.posted.push_back(work);
-        self.next_id += 1;
-        let signalled = signalled
-            || self.unsignalled >= SEND_DEPTH / 2
-            || self.unsignalled_staged >= STAGED_DEPTH / 2;
-        if signalled {
-            self.note_signal();
-        }
-        WrId { id: self.next_id - 1, signalled }
+        Ok(())
     }
 
-    /// Notes that the last recorded work request is signalled.
-    #[inline]
-    pub fn note_signal(&mut self) {
-        self.unsignalled = 0;
-        self.unsignalled_staged = 0;
+    /// Takes the peer's `Answer` or `Ready`. An error ends the attempt.
+    pub fn handle_news(&mut self, shared: &mut Shared, news: RailNews) -> Result<()> {
+        let Some(qps) = &mut self.qps else { return Ok(()) };
+        match (news, qps.stage) {
+            (RailNews::Answer(remote), Stage::AwaitingAnswer) => {
+                qps.remote = Some(remote);
+                qps.connect(shared)
+            }
+            (RailNews::Ready, Stage::AwaitingReady) => qps.probe_all(shared),
+            _ => bail!(Internal, "it set up a rail out of turn"),
+        }
+    }
+}
+
+impl QueuePairs {
+    fn connect(&mut self, shared: &mut Shared) -> Result<()> {
+        let (Some(local), Some(Remote { end, .. })) = (&self.local, &mut self.remote) else {
+            return Ok(());
+        };
+        ensure!(end.qps.len() == local.qps.len(), Internal, "it miscounted a rail's queue pairs");
+        let is_reachable = local.path.affinity(&end.path).is_some();
+        ensure!(
+            is_reachable,
+            Unavailable,
+            "its address is now {}, and ours {}",
+            end.path,
+            local.path
+        );
+        end.limits = Limits {
+            mtu: local.limits.mtu.min(end.limits.mtu),
+            max_message: local.limits.max_message.min(end.limits.max_message),
+            reads: local.limits.reads.min(end.limits.reads),
+        };
+        self.stage = Stage::Connecting;
+        let step = shared.devices.get(self.device).connect(self.id, end);
+        shared.take_step(self.id, step, Progress::Connected);
+        Ok(())
     }
 
-    /// Removes the oldest work request, if the completion of `id` covers it.
-    #[inline]
-    pub fn pop_completed(&mut self, id: u64) -> Option<Work> {
-        if self.next_id - self.posted.len() as u64 > id {
-            return None;
-        }
-        let work = self.posted.pop_front()?;
-        match work {
-            Work::Send { staged } => {
-                self.sends -= 1;
-                self.staged -= usize::from(staged);
-            }
-            Work::Probe => self.reads -= 1,
-            Work::Read { len, .. } => {
-                self.reads -= 1;
-                self.read_bytes -= len;
-            }
-        }
-        Some(work)
+    /// The peer must have connected its end, or the packets would be dropped and cost a timeout.
+    fn probe_all(&mut self, shared: &mut Shared) -> Result<()> {
+        self.stage = Stage::Probing(self.lanes.len());
+        (0..self.lanes.len()).try_for_each(|lane| self.probe(shared, lane, PROBE_LEN))
+    }
+
+    /// Reads up to a packet of the peer's probe buffer. Success shows that the queue pair works, and
+    /// that every earlier work request on it has arrived.
+    pub fn probe(&mut self, shared: &mut Shared, lane: usize, len: usize) -> Result<()> {
+        let Some(Remote { end, probe_key }) = &self.remote else { return Ok(()) };
+        let spare = &mut shared.devices.spare_reads[self.device];
+        let request = ReadRequest {
+            wr_id: self.lanes[lane].record_read(Work::Probe, true, spare),
+            from: *probe_key,
+            region: shared.devices.probe_buffer(),
+            offset: PROBE_LEN,
+            len: len.min(end.limits.mtu).min(end.limits.max_message),
+        };
+        shared.counters.reads += 1;
+        // SAFETY: only probes write to the probe buffer, nothing here reads it, and it stays
+        // registered for as long as the device is open.
+        unsafe { shared.devices.get(self.device).read(self.id, lane, &[request]) }
+    }
+
+    /// A probe has completed. Says whether the rail has thereby begun to work.
+    pub fn handle_probed(&mut self) -> bool {
+        let Stage::Probing(left) = self.stage else { return false };
+        self.stage = if left > 1 { Stage::Probing(left - 1) } else { Stage::Working };
+        self.stage == Stage::Working
     }
 }

@@ -1,22 +1,23 @@
-//! The reads in flight to one peer: cutting each batch into READs, and striping those over the
-//! rails.
+//! The reads in flight to one peer: cutting each batch into READs, striping those over the queue
+//! pairs, and posting again any that a failed rail had.
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
 
 use slab::Slab;
-use smallvec::SmallVec;
-use tensorlane_base::{Error, Rank, Result, error};
+use tensorlane_base::{Error, Result, error};
 use tensorlane_tensor::Place;
-use tensorlane_transport::{Read, Segment};
+use tensorlane_transport::{Read, Segment, Span};
 
 use super::device::{ReadRequest, RemoteKey};
-use super::rail::{Rail, RailState, Work};
+use super::devices::Devices;
+use super::lane::Work;
+use super::rail::Rail;
 use super::regions::RemoteRegions;
-use super::shared::{Devices, Shared};
+use super::shared::Shared;
 
 /// The most batches in flight to one peer.
-const MAX_BATCHES: usize = 256;
+const MAX_BATCHES: usize = 1024;
 /// The bounds on the length of the stripes into which a long segment is cut.
 const MIN_STRIPE: usize = 64 << 10;
 const MAX_STRIPE: usize = 1 << 20;
@@ -28,22 +29,41 @@ pub struct Reads {
     unposted: VecDeque<usize>,
     /// Batches that came once the connection was ending. No device has seen them.
     late: Vec<Read>,
+    /// The READs for one queue pair, which are posted with one ring of its doorbell.
+    chain: Vec<ReadRequest>,
 }
 
 /// A [`Read`], and how far it has got.
 struct Batch {
     read: Read,
     place: Place,
-    /// The segment being posted, and how many of its bytes have been.
+    /// The first segment that is not wholly posted, and how many of its bytes are. The READs that a
+    /// rail has lost are added as further segments.
     segment: usize,
     posted: usize,
     /// Bytes that have not landed yet.
     missing: usize,
 }
 
+/// A queue pair, by its rail's place and its own.
+type LaneIndex = (usize, usize);
+
+/// Why posting has stopped.
+pub enum Stop {
+    /// The connection cannot go on.
+    Connection(Error),
+    /// The rail at this index has refused.
+    Rail(usize, Error),
+}
+
 impl Reads {
     pub fn has_room(&self) -> bool {
         self.batches.len() + self.late.len() < MAX_BATCHES
+    }
+
+    #[inline]
+    pub fn has_unposted(&self) -> bool {
+        !self.unposted.is_empty()
     }
 
     /// Queues a batch, or completes it at once if it is invalid or empty.
@@ -59,68 +79,81 @@ impl Reads {
         }
     }
 
-    /// Keeps a batch, without posting it, until [`fail`](Self::fail).
+    /// Keeps a batch, without posting it, until [`take_rest`](Self::take_rest).
     pub fn add_late(&mut self, read: Read) {
         self.late.push(read);
     }
 
-    /// Posts as many READs as the rails take. Each goes to the rail with the fewest bytes in
-    /// flight, so that a faster rail gets more.
+    /// Posts as many READs as the queue pairs take. Each goes to the one with the fewest bytes in
+    /// flight, so that a faster rail gets more, but small ones stay together in a chain.
     #[inline]
     pub fn post(
         &mut self,
         shared: &mut Shared,
-        peer: Rank,
         rails: &mut [Rail],
         regions: &RemoteRegions,
-    ) -> Result<()> {
-        if self.unposted.is_empty() {
-            return Ok(());
-        }
-        let is_working = |rail: &Rail| rail.state == RailState::Working;
-        let working = rails.iter().filter(|rail| is_working(rail)).count();
-        let mut requests = SmallVec::<[(usize, ReadRequest); 4]>::new();
+    ) -> Result<(), Stop> {
+        let lanes = rails.iter().filter(|it| it.is_working()).map(|it| it.queue_pairs).sum();
         while let Some(&slot) = self.unposted.front() {
-            let free =
-                rails.iter_mut().enumerate().filter(|(_, it)| is_working(it) && it.can_read());
-            let Some((index, rail)) = free.min_by_key(|(_, rail)| rail.read_bytes()) else { break };
-            let batch = &mut self.batches[slot];
-            let Segment { from, at } = batch.read.segments[batch.segment];
+            let batch = &self.batches[slot];
             // The peer may have retired or replaced the region since the batch was checked.
-            let key = regions.containing(from)?.keys[index];
-            let stripe = from.len.div_ceil(working).clamp(MIN_STRIPE, MAX_STRIPE);
-            let len = stripe.min(from.len - batch.posted).min(rail.remote.limits.max_message);
-            let address = key.address + (from.offset + batch.posted) as u64;
-            let request = ReadRequest {
-                wr_id: rail.record(Work::Read { batch: slot, len }, len >= MIN_STRIPE),
-                from: RemoteKey { address, ..key },
-                region: batch.place.region,
-                offset: batch.place.offset + at + batch.posted,
-                len,
-            };
-            requests.push((index, request));
-            batch.posted += len;
-            if batch.posted == from.len {
-                batch.segment += 1;
-                batch.posted = 0;
-                if batch.segment == batch.read.segments.len() {
-                    self.unposted.pop_front();
-                }
-            }
-        }
-        shared.counters.reads += requests.len() as u64;
-        for (index, rail) in rails.iter_mut().enumerate() {
-            let own = requests.iter().filter(|(rail, _)| *rail == index).map(|(_, it)| *it);
-            let mut chain: SmallVec<[ReadRequest; 4]> = own.collect();
-            let Some(last) = chain.last_mut() else { continue };
-            last.wr_id.signalled = true;
-            rail.note_signal();
-            // SAFETY: each READ lands in its batch's destination, which `self.batches` holds until
-            // all its READs are done or every rail has been destroyed. `check` has compared the
-            // lengths or, on a GPU, whoever made the destination has.
-            unsafe { shared.devices.get(rail.device).read(peer, &chain)? };
+            let region = regions.containing(batch.read.segments[batch.segment].from);
+            let keys = &region.map_err(Stop::Connection)?.keys;
+            let Some(chosen) = choose_lane(shared, rails, keys) else { break };
+            self.post_chain(shared, &mut rails[chosen.0], chosen.1, lanes, regions)
+                .map_err(|error| Stop::Rail(chosen.0, error))?;
         }
         Ok(())
+    }
+
+    /// Posts READs to one queue pair, until they come to a stripe or it has no more room.
+    #[inline]
+    fn post_chain(
+        &mut self,
+        shared: &mut Shared,
+        rail: &mut Rail,
+        lane_index: usize,
+        lanes: usize,
+        regions: &RemoteRegions,
+    ) -> Result<()> {
+        let remote_port = rail.remote_port;
+        let Some((qps, limits)) = rail.working() else { return Ok(()) };
+        let lane = &mut qps.lanes[lane_index];
+        let spare = &mut shared.devices.spare_reads[qps.device];
+        let mut total = 0;
+        self.chain.clear();
+        while let Some(&slot) = self.unposted.front()
+            && lane.can_read(*spare)
+            && (total < MIN_STRIPE || lanes == 1)
+        {
+            let batch = &mut self.batches[slot];
+            let Segment { from, at } = batch.read.segments[batch.segment];
+            let key = regions.containing(from).ok().and_then(|it| it.keys[remote_port]);
+            let Some(key) = key else { break };
+            let stripe = from.len.div_ceil(lanes).clamp(MIN_STRIPE, MAX_STRIPE);
+            let len = stripe.min(from.len - batch.posted).min(limits.max_message);
+            let from = Span { offset: from.offset + batch.posted, len, ..from };
+            let part = Segment { from, at: at + batch.posted };
+            self.chain.push(ReadRequest {
+                wr_id: lane.record_read(Work::Read { batch: slot, part }, len >= MIN_STRIPE, spare),
+                from: RemoteKey { address: key.address + from.offset as u64, ..key },
+                region: batch.place.region,
+                offset: batch.place.offset + part.at,
+                len,
+            });
+            total += len;
+            if batch.advance(len) {
+                self.unposted.pop_front();
+            }
+        }
+        let Some(last) = self.chain.last_mut() else { return Ok(()) };
+        last.wr_id.signalled = true;
+        lane.note_signal();
+        shared.counters.reads += self.chain.len() as u64;
+        // SAFETY: each READ lands in its batch's destination, which `self.batches` holds until all
+        // its READs are done or their rails have been destroyed. `check` has compared the lengths
+        // or, on a GPU, whoever made the destination has.
+        unsafe { shared.devices.get(qps.device).read(qps.id, lane_index, &self.chain) }
     }
 
     /// Records that a READ of `len` bytes has completed, and completes its batch if that was the
@@ -133,20 +166,58 @@ impl Reads {
         }
     }
 
-    /// Fails every batch, after an attempt to destroy every rail. If one could not be destroyed, a
-    /// READ `may_still_land`, so the destinations are leaked.
-    pub fn fail(&mut self, shared: &mut Shared, error: &Error, may_still_land: bool) {
+    /// Has a READ posted again, now that its queue pair has been destroyed.
+    pub fn handle_loss(&mut self, slot: usize, part: Segment) {
+        let batch = &mut self.batches[slot];
+        if batch.segment == batch.read.segments.len() {
+            batch.read.segments.clear();
+            batch.segment = 0;
+            self.unposted.push_front(slot);
+        }
+        batch.read.segments.push(part);
+    }
+
+    /// Gives up every batch, less what has landed, once every rail has been destroyed and its losses
+    /// handled. If one could not be, a READ `may_still_land`, so the destinations are leaked.
+    pub fn take_rest(&mut self, may_still_land: bool) -> Vec<Read> {
         self.unposted.clear();
-        for Batch { mut read, .. } in self.batches.drain() {
+        let rest = |Batch { mut read, missing, .. }| {
             if may_still_land {
                 std::mem::forget(std::mem::take(&mut read.into));
             }
-            shared.complete(read, Err(error.clone()));
+            read.keep_last(missing);
+            read
+        };
+        self.batches.drain().map(rest).chain(self.late.drain(..)).collect()
+    }
+}
+
+impl Batch {
+    /// Counts `len` more bytes as posted, and says whether all are.
+    #[inline]
+    fn advance(&mut self, len: usize) -> bool {
+        self.posted += len;
+        if self.posted == self.read.segments[self.segment].from.len {
+            self.segment += 1;
+            self.posted = 0;
         }
-        for read in self.late.drain(..) {
-            shared.complete(read, Err(error.clone()));
+        self.segment == self.read.segments.len()
+    }
+}
+
+/// The queue pair with the least to do, of those that have room and one of `keys`.
+#[inline]
+fn choose_lane(shared: &Shared, rails: &[Rail], keys: &[Option<RemoteKey>]) -> Option<LaneIndex> {
+    let mut best: Option<(usize, LaneIndex)> = None;
+    for rail in rails.iter().filter(|it| it.is_working() && keys[it.remote_port].is_some()) {
+        let spare = shared.devices.spare_reads[rail.device];
+        for (index, lane) in rail.qps.iter().flat_map(|it| &it.lanes).enumerate() {
+            if lane.can_read(spare) && best.is_none_or(|it| lane.read_bytes() < it.0) {
+                best = Some((lane.read_bytes(), (rail.index, index)));
+            }
         }
     }
+    best.map(|it| it.1)
 }
 
 /// Checks a batch's ranges. Gives where it lands and its number of bytes, or `None` if it is empty.

@@ -1,45 +1,100 @@
-//! The state that all connections of a provider share: its devices, its registered regions and its
-//! queue of events.
+//! The state that all connections of a provider share.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::Duration;
 
-use foldhash::HashMap;
-use tensorlane_base::{Context, Rank, Result};
-use tensorlane_transport::{Event, Read, Region};
+use slab::Slab;
+use tensorlane_base::{Rank, Result, Settings};
+use tensorlane_os::Bell;
+use tensorlane_transport::{Event, Pinned, Read};
 
-use super::device::{Device, RemoteKey};
-
-/// The most bytes that a probe reads. The probe buffer is twice as long: peers read its first half,
-/// and our own probes land in its second.
-pub const PROBE_LEN: usize = 4096;
+use super::device::{QpInfo, RailEnd, RailId, Step};
+use super::devices::Devices;
 
 pub struct Shared {
     pub rank: Rank,
     /// The most bytes in one READ that the settings allow.
     pub max_read: usize,
+    /// How long a pair may be without a working rail.
+    pub link_timeout: Duration,
     /// The caller is waiting for its messages to be flushed, so every SEND is signalled.
     pub closing: bool,
     pub devices: Devices,
+    /// By [`RailId`].
+    pub owners: Slab<Owner>,
+    last_serial: u64,
+    /// Rung when a task has ended. There is none until the provider has started.
+    pub bell: Option<Arc<Bell>>,
+    outcomes: (Sender<Outcome>, Receiver<Outcome>),
     pub events: VecDeque<Event>,
     pub counters: Counters,
 }
 
-/// Work requests posted.
-#[derive(Default)]
+/// Whose a [`RailId`] is.
+#[derive(Clone, Copy)]
+pub struct Owner {
+    pub peer: Rank,
+    /// The rail's place in that connection's plan.
+    pub rail: usize,
+    /// It is never used again, as the id is.
+    serial: u64,
+}
+
+/// What a step of setting up a rail has come to.
+pub enum Progress {
+    /// The device is ready to be activated, while this lives.
+    Pinned(Option<Pinned>),
+    Created(RailEnd),
+    Connected(Vec<QpInfo>),
+}
+
+struct Outcome {
+    id: RailId,
+    serial: u64,
+    result: Result<Progress>,
+}
+
+#[derive(Clone, Copy, Default)]
 pub struct Counters {
+    /// Work requests posted.
     pub sends: u64,
     pub credit_sends: u64,
     pub reads: u64,
+    /// Completions that found READs waiting for room, and those of them that left a queue half empty.
+    pub refills: u64,
+    pub low_refills: u64,
+    pub rail_failures: u64,
+    pub rail_recoveries: u64,
+}
+
+impl Counters {
+    pub fn named(self) -> [(&'static str, u64); 7] {
+        [
+            ("sends", self.sends),
+            ("credit_sends", self.credit_sends),
+            ("reads", self.reads),
+            ("refills", self.refills),
+            ("low_refills", self.low_refills),
+            ("rail_failures", self.rail_failures),
+            ("rail_recoveries", self.rail_recoveries),
+        ]
+    }
 }
 
 impl Shared {
-    pub fn new(rank: Rank, max_read: usize) -> Self {
+    pub fn new(rank: Rank, settings: &Settings) -> Self {
         Self {
             rank,
-            max_read,
+            max_read: settings.max_read,
+            link_timeout: settings.link_timeout(),
             closing: false,
             devices: Devices::default(),
+            owners: Slab::new(),
+            last_serial: 0,
+            bell: None,
+            outcomes: mpsc::channel(),
             events: VecDeque::new(),
             counters: Counters::default(),
         }
@@ -49,88 +104,36 @@ impl Shared {
     pub fn complete(&mut self, read: Read, result: Result<()>) {
         self.events.push_back(read.end(result));
     }
-}
 
-/// The open devices, and the regions that are registered with all of them. There are none until the
-/// provider has started.
-#[derive(Default)]
-pub struct Devices {
-    devices: Vec<Box<dyn Device>>,
-    regions: HashMap<u64, Registered>,
-    /// The id of the region that probes read and land in.
-    probe_buffer: u64,
-}
-
-pub struct Registered {
-    pub is_on_gpu: bool,
-    pub len: usize,
-    /// By device.
-    pub keys: Vec<RemoteKey>,
-}
-
-impl Devices {
-    /// Registers a probe buffer with `devices`, for as long as they are open.
-    pub fn new(devices: Vec<Box<dyn Device>>) -> Result<Self> {
-        let buffer = Arc::new(Region::private(2 * PROBE_LEN)?);
-        let mut this = Self { devices, regions: HashMap::default(), probe_buffer: buffer.id() };
-        this.register(&buffer).map(|()| this)
+    pub fn new_rail_id(&mut self, peer: Rank, rail: usize) -> RailId {
+        self.last_serial += 1;
+        self.owners.insert(Owner { peer, rail, serial: self.last_serial })
     }
 
-    #[inline]
-    pub fn all(&self) -> &[Box<dyn Device>] {
-        &self.devices
-    }
-
-    pub fn all_mut(&mut self) -> impl Iterator<Item = &mut Box<dyn Device>> {
-        self.devices.iter_mut()
-    }
-
-    #[inline]
-    pub fn get(&mut self, index: usize) -> &mut dyn Device {
-        &mut *self.devices[index]
-    }
-
-    pub fn name(&self, index: usize) -> &str {
-        &self.devices[index].port().name
-    }
-
-    #[inline]
-    pub fn region(&self, id: u64) -> Option<&Registered> {
-        self.regions.get(&id)
-    }
-
-    pub fn probe_buffer(&self) -> u64 {
-        self.probe_buffer
-    }
-
-    /// The key with which a peer reads our probe buffer through one device.
-    pub fn probe_key(&self, index: usize) -> RemoteKey {
-        self.regions[&self.probe_buffer].keys[index]
-    }
-
-    /// Registers `region` with every device, or with none.
-    pub fn register(&mut self, region: &Arc<Region>) -> Result<()> {
-        let mut keys = Vec::new();
-        let registered = self.devices.iter_mut().try_for_each(|device| {
-            keys.push(device.register(region).context(|| device.port().name.clone())?);
-            Ok(())
-        });
-        if registered.is_ok() {
-            let len = region.extent().1;
-            let is_on_gpu = region.device().is_some();
-            self.regions.insert(region.id(), Registered { len, keys, is_on_gpu });
-        } else {
-            self.devices[..keys.len()].iter_mut().for_each(|device| device.deregister(region.id()));
+    /// Has `step` taken for the rail `id`. Its outcome comes from [`next_outcome`](Self::next_outcome).
+    pub fn take_step<T: 'static>(&mut self, id: RailId, step: Step<T>, wrap: fn(T) -> Progress) {
+        let serial = self.owners[id].serial;
+        let sender = self.outcomes.0.clone();
+        // It fails only if the provider has been dropped.
+        let report = move |result: Result<T>| {
+            let _ = sender.send(Outcome { id, serial, result: result.map(wrap) });
+        };
+        match step {
+            Step::Done(result) => report(result),
+            Step::Slow(work) => {
+                let bell = self.bell.clone();
+                self.events.push_back(Event::Task(Box::new(move || {
+                    report(work());
+                    bell.iter().for_each(|bell| bell.ring());
+                })));
+            }
         }
-        registered
     }
 
-    /// Says whether the region was registered.
-    pub fn deregister(&mut self, region: u64) -> bool {
-        let was_registered = self.regions.remove(&region).is_some();
-        if was_registered {
-            self.devices.iter_mut().for_each(|device| device.deregister(region));
-        }
-        was_registered
+    /// The outcome of a step, for a rail that still has its id.
+    pub fn next_outcome(&mut self) -> Option<(RailId, Result<Progress>)> {
+        let is_current =
+            |it: &Outcome| self.owners.get(it.id).is_some_and(|o| o.serial == it.serial);
+        self.outcomes.1.try_iter().find(is_current).map(|it| (it.id, it.result))
     }
 }

@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use tensorlane_base::settings::{GPU_PATH, GpuPolicy};
-use tensorlane_base::{ErrorKind, Result, Wait, ensure, error};
+use tensorlane_base::{ErrorKind, Result, Wait, error};
 use tensorlane_gpu::GpuBuffer;
 use tensorlane_tensor::{Allocator, BufferMut, Memory, Place, Tensor};
 use tensorlane_transport::Segment;
@@ -126,7 +126,14 @@ impl Remote {
                     .connection(owner)
                     .map(|_| (GpuPath::Ipc, None))
             }
-            Way::Exposed => self.read_by_nic(into, wait).map(|()| (GpuPath::GpuDirect, None)),
+            Way::Exposed => match self.read_by_nic(into, wait) {
+                // The pair has gone on over another transport since the read was posted.
+                Err(error) if error.kind() == ErrorKind::FailedPrecondition => {
+                    staging::read_to_gpu(&self.endpoint, &self.remote, into, gpu, wait)?;
+                    Ok((GpuPath::Staged, Some(format!("not gpudirect, because {error}").into())))
+                }
+                read => read.map(|()| (GpuPath::GpuDirect, None)),
+            },
             Way::Staged(why) => {
                 staging::read_to_gpu(&self.endpoint, &self.remote, into, gpu, wait)?;
                 Ok((GpuPath::Staged, Some(why)))
@@ -160,9 +167,8 @@ impl Remote {
         gpu.paths.refusal(region).map_or(Ok(()), Err)?;
         let register = || -> Result<()> {
             let mut state = self.endpoint.lock()?;
-            let (connection, _) = state.machine.transfers.connection(self.remote.owner)?;
-            let reaches_gpu = connection.capabilities().is_some_and(|it| it.reaches_gpu);
-            ensure!(reaches_gpu, FailedPrecondition, "the transport is not verbs");
+            let (connection, context) = state.machine.transfers.connection(self.remote.owner)?;
+            connection.check_reaches_gpu(context)?;
             let provider = connection.provider();
             state.pin(provider, region);
             state

@@ -83,6 +83,7 @@ fn grant(endpoint: &Endpoint, reader: PeerId, memory: &dyn GpuMemory) -> Access 
             state.pin(provider, region);
             let exposed =
                 state.machine.transfers.connection(reader).and_then(|(connection, context)| {
+                    connection.check_reaches_gpu(context)?;
                     context.providers.register(provider, region)?;
                     connection.expose(context, region)
                 });

@@ -82,6 +82,14 @@ impl World {
         }
     }
 
+    /// Lets go of the views that the last receives gave.
+    pub fn drop_views(&mut self) {
+        for node in self.nodes.iter_mut().flatten() {
+            (0..node.views.len()).for_each(|_| Self::drop_view(node));
+        }
+        self.settle();
+    }
+
     /// How many of a flow's receives have taken a tensor, or still may.
     fn receives(&self, flow: &Flow) -> u32 {
         self.fates
@@ -100,6 +108,20 @@ impl World {
         })
     }
 
+    /// Each pair that has connected has one wire, in the best network that reaches.
+    fn check_wires(&self) {
+        let connections =
+            self.nodes.iter().flatten().flat_map(|it| it.machine.transfers.peers.iter());
+        let providers =
+            Vec::from_iter(connections.filter(|it| it.is_healthy()).map(|it| it.provider()));
+        let best = usize::from(!self.networks[0].1.reachable);
+        for (index, (network, _)) in self.networks.iter().enumerate() {
+            let in_use = providers.iter().filter(|&&it| it == index).count();
+            assert!(self.faulty || network.open_ends() == in_use, "a wire is left open");
+            assert!(self.faulty || index == best || in_use == 0, "a pair stays on a slow wire");
+        }
+    }
+
     pub fn check(&self) {
         assert!(self.faulty || !self.is_unbalanced());
         assert!(
@@ -116,6 +138,7 @@ impl World {
             assert!(node.rpcs.is_empty(), "an RPC hangs: {:?}", node.rpcs);
             assert_eq!(node.arena.usage().in_use, 0, "memory is held for nobody");
         }
+        self.check_wires();
         for (flow, fates) in &self.fates {
             let taking = fates.iter().filter(|&&fate| fate != Fate::TookNothing);
             let whole = taking.take_while(|&&fate| fate != Fate::Failed);

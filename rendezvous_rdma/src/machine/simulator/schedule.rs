@@ -34,6 +34,7 @@ impl World {
             Job::ReadGpu(read) => Self::start_staging(node, read),
             Job::ServeGpu(request) => Self::serve_gpu(node, request),
             Job::Callback(callback) => callback(),
+            Job::Provider(task) => task(),
             Job::Unpin(pins) => drop(pins),
         }
     }
@@ -141,7 +142,44 @@ impl World {
         }
     }
 
+    /// Resets a wire, begins or ends an outage of one network, or lets time pass. None of that
+    /// excuses an error.
+    pub fn disturb(&mut self) {
+        let network = self.networks[self.rng.usize(1..self.networks.len())].0.clone();
+        let choice = self.rng.u8(..10);
+        match choice {
+            0..2 => network.reset(self.rng.usize(..RANKS), self.rng.usize(..RANKS)),
+            2 => network.set_down(true),
+            3..6 => network.set_down(false),
+            _ => (0..self.rng.u8(..5)).for_each(|_| _ = self.tick()),
+        }
+        self.coverage.network_faults += usize::from(choice < 3);
+    }
+
+    /// Says whether any rank was waiting for that.
+    fn tick(&mut self) -> bool {
+        let tick = |_: &mut Self, node: &mut Node| {
+            let was_needed = node.machine.needs_ticks();
+            node.machine.handle_tick();
+            was_needed
+        };
+        (0..RANKS).filter(|&rank| self.on(rank, tick)).count() > 0
+    }
+
+    /// Ends any outage, and runs until nothing is left to happen.
     pub fn settle(&mut self) {
+        self.networks.iter().for_each(|(network, _)| network.set_down(false));
+        self.run_until_quiet();
+        for _ in 0..1000 {
+            if !self.tick() {
+                return;
+            }
+            self.run_until_quiet();
+        }
+        panic!("a pair never comes to rest");
+    }
+
+    pub fn run_until_quiet(&mut self) {
         let mut quiet_rounds = 0;
         while quiet_rounds < 30 {
             quiet_rounds += 1;

@@ -27,6 +27,9 @@ fn random_calls_and_faults_give_the_right_bytes_or_an_error() {
             if seed.0 % 2 == 1 && world.rng.u16(..700) == 0 {
                 world.fault();
             }
+            if seed.0 % 3 != 0 && world.rng.u8(..20) == 0 {
+                world.disturb();
+            }
         }
         // A receive that takes nothing must be made again.
         for round in 0..20 {
@@ -35,7 +38,14 @@ fn random_calls_and_faults_give_the_right_bytes_or_an_error() {
             }
         }
         world.take_what_was_given_back();
+        world.drop_views();
         world.check();
+        for node in world.nodes.iter().flatten() {
+            let totals = node.machine.transfers.context.totals;
+            world.coverage.reconnections += totals.reconnections as usize;
+            world.coverage.fallbacks += totals.fallbacks as usize;
+            world.coverage.upgrades += totals.upgrades as usize;
+        }
         runs.push(world.coverage);
     }
     let check = |what: &str, least: usize, of: fn(&Coverage) -> usize| {
@@ -50,6 +60,10 @@ fn random_calls_and_faults_give_the_right_bytes_or_an_error() {
     check("staged reads", 3 * count, |it| it.staged_reads);
     check("memory jobs", count, |it| it.memory_jobs);
     check("callbacks", 5 * count, |it| it.callbacks);
+    check("outages and resets", 10 * count, |it| it.network_faults);
+    check("reconnections", count, |it| it.reconnections);
+    check("moves to a slower network", count / 8, |it| it.fallbacks);
+    check("moves back", count / 8, |it| it.upgrades);
     check("barriers", count, |it| it.barriers);
     check("values", 3 * count, |it| it.values);
 }
@@ -74,6 +88,41 @@ fn a_send_that_is_declined_after_a_warning_of_an_abort_fails_with_its_cause() {
     (0..1000).for_each(|_| _ = receiver.machine.poll() | sender.machine.poll());
     let outcome = sender.machine.transfers.requests.take(send.unwrap());
     assert!(matches!(outcome, Outcome::Failed(error, _) if error == cause));
+}
+
+#[test]
+fn an_outage_is_survived_until_the_patience_is_spent_and_is_then_an_error() {
+    let flow = (0, 1, 0, 2);
+    let mut tried = 0;
+    for (seed, ticks) in (0..40).step_by(4).flat_map(|seed| [(Seed(seed), 300), (Seed(seed), 320)])
+    {
+        let mut world = World::new(seed.0);
+        if world.networks[0].1.reachable {
+            continue;
+        }
+        tried += 1;
+        assert_eq!(node(&mut world, 0).machine.route(1), Ok(None));
+        world.settle();
+        world.networks.iter().for_each(|(network, _)| network.set_down(true));
+        let sender = node(&mut world, 0);
+        sender.machine.send_tensor(key(1, flow), &World::tensor(sender, flow, 3), false).unwrap();
+        let id =
+            node(&mut world, 1).machine.receiver().post(key(0, flow), Want::Copy, Owner::Caller);
+        for _ in 0..ticks {
+            world.run_until_quiet();
+            (0..2).for_each(|rank| node(&mut world, rank).machine.handle_tick());
+        }
+        world.settle();
+        match (node(&mut world, 1).machine.transfers.requests.take(id), ticks) {
+            (Outcome::Received(tensor), 300) => assert_eq!(count_in(flow, &tensor.buffer), 3),
+            (Outcome::Failed(error, _), 320) => {
+                assert!(error.to_string().contains("after 31s of trying"), "{error}")
+            }
+            _ => panic!("the outcome is wrong after {ticks} ticks"),
+        }
+        assert_eq!(node(&mut world, 0).arena.usage().in_use, 0);
+    }
+    assert!(tried > 0);
 }
 
 #[test]

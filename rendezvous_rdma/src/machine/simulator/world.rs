@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 use std::task::Waker;
+use std::time::Duration;
 
 use fastrand::Rng;
 use tensorlane_base::Rank;
@@ -94,11 +95,17 @@ pub struct Coverage {
     pub callbacks: usize,
     pub barriers: usize,
     pub values: usize,
+    /// Outages and resets, and the changes of wire that came of them.
+    pub network_faults: usize,
+    pub reconnections: usize,
+    pub fallbacks: usize,
+    pub upgrades: usize,
 }
 
 pub struct World {
     pub rng: Rng,
-    networks: [(Network, Traits); 2],
+    /// Shared memory, and then those that can break.
+    pub networks: Vec<(Network, Traits)>,
     slow_from: usize,
     pub nodes: Vec<Option<Node>>,
     pub links: BTreeMap<(Rank, Rank), VecDeque<News>>,
@@ -123,9 +130,12 @@ impl World {
     pub fn new(seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
         let near = Traits { capabilities: Capabilities::SHM, reachable: rng.bool() };
-        let capabilities = if rng.bool() { Capabilities::tcp(2000) } else { Capabilities::NIC };
-        let far = Traits { capabilities, reachable: true };
-        let networks = [(Network::new(seed), near), (Network::new(!seed), far)];
+        let both =
+            [Capabilities { eager_limit: 1500, ..Capabilities::NIC }, Capabilities::tcp(2000)];
+        let far = [&both[..1], &both[1..], &both][rng.usize(..3)].iter();
+        let far = far.map(|&capabilities| Traits { capabilities, reachable: true });
+        let network = |traits| (Network::new(rng.u64(..)), traits);
+        let networks = Vec::from_iter([near].into_iter().chain(far).map(network));
         if seed % 4 >= 2 {
             networks.iter().for_each(|(network, _)| network.run_short_of_memory());
         }
@@ -158,6 +168,7 @@ impl World {
             send_window: usize::MAX,
             slow_from: self.slow_from,
             by_name: false,
+            patience: Duration::from_secs(31),
             proofs: Box::new(|_| Proofs { ours: [0; 32], theirs: [0; 32] }),
         };
         let arena = Arena::new(None, None, Waker::noop().clone());

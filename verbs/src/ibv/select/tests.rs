@@ -1,13 +1,17 @@
 //! Tables shaped like those that `ibv_devinfo -v` and `show_gids` print on real hosts.
 
+use std::net::IpAddr;
+
 use super::*;
+use crate::rc::path::Fabric;
 
 fn gid(index: u8, kind: GidKind, address: &str) -> Gid {
     let address = match address.parse().unwrap() {
         IpAddr::V4(address) => address.to_ipv6_mapped(),
         IpAddr::V6(address) => address,
     };
-    Gid { index, kind, address, interface: (kind != GidKind::InfiniBand).then(|| "eth0".into()) }
+    let interface = (kind != GidKind::InfiniBand).then(|| "eth0".into());
+    Gid { index, kind, address, is_ours: interface.is_some(), interface }
 }
 
 fn mlx5(number: usize, link: Link, gbit_per_s: u32, gids: Vec<Gid>) -> DeviceInfo {
@@ -28,6 +32,7 @@ fn mlx5(number: usize, link: Link, gbit_per_s: u32, gids: Vec<Gid>) -> DeviceInf
         iwarp: false,
         max_reads: 16,
         max_receives: 32767,
+        max_requests: 32768,
         max_completions: 4_194_303,
         ports: vec![port],
     }
@@ -52,7 +57,7 @@ fn efa(name: &str) -> DeviceInfo {
 
 /// The devices used, as `name:port/GID index/partition index`, or what is in the way.
 fn outcome_with(devices: &[DeviceInfo], rdma: &Rdma, broken: &str) -> String {
-    let verdicts = select(devices, rdma, |index, _| match devices[index].name == broken {
+    let verdicts = select(devices, rdma, |index, _, _| match devices[index].name == broken {
         true => Err(Problem::new("cannot make a queue pair", "reload its driver")),
         false => Ok(()),
     });
@@ -94,18 +99,62 @@ fn ipv4_leads_then_global_ipv6_then_link_local() {
 }
 
 #[test]
+fn an_address_of_this_namespace_is_preferred_and_a_subnet_overrules() {
+    let mut host =
+        [roce(0, 100, &[(0, "fe80::1"), (2, "10.0.0.5"), (4, "10.0.0.6"), (6, "10.9.0.6")])];
+    // In a pod, entries 2 and 3 are another's.
+    host[0].ports[0].gids[2..4].iter_mut().for_each(|gid| gid.is_ours = false);
+    assert_eq!(outcome(&host, Rdma::default()), "mlx5_0:1/5/0");
+    let alternatives = choose(&host[0], &Rdma::default()).unwrap().alternatives;
+    assert!(alternatives.iter().map(|gid| gid.index).eq([5, 7]));
+    let within = |subnet: &str| Rdma { subnets: vec![subnet.parse().unwrap()], ..Rdma::default() };
+    assert_eq!(outcome(&host, within("10.9.0.0/16")), "mlx5_0:1/7/0");
+    let said = outcome(&host, within("172.16.0.0/12"));
+    assert!(said.contains("no address in those subnets") && said.contains("10.9.0.6"), "{said}");
+    assert_eq!(outcome(&[infiniband(0)], within("172.16.0.0/12")), "mlx5_0:1/0/0");
+}
+
+#[test]
+fn a_fast_port_with_no_address_does_not_displace_one_that_has() {
+    let host = [roce(0, 10, &[(0, "fe80::1"), (2, "10.0.0.5")]), roce(1, 400, &[(0, "fe80::2")])];
+    let near = |name: &str| Rdma { nearest: vec![name.into()], ..Rdma::default() };
+    for rdma in [Rdma::default(), near("mlx5_0"), near("mlx5_1")] {
+        assert_eq!(outcome(&host, rdma), "mlx5_0:1/3/0");
+    }
+    assert_eq!(outcome(&host, named(&["mlx5_1"])), "mlx5_1:1/1/0");
+    let mut card = host[0].clone();
+    card.ports.push(PortInfo { number: 2, ..host[1].ports[0].clone() });
+    assert_eq!(outcome(&[card], Rdma::default()), "mlx5_0:1/3/0");
+}
+
+#[test]
+fn devices_outside_the_ranks_share_are_opened_in_reserve() {
+    let host: Vec<_> = (0..3).map(infiniband).collect();
+    let mut opened = Vec::new();
+    select(
+        &host,
+        &Rdma { nearest: vec!["mlx5_1".into()], ..Rdma::default() },
+        |index, _, is_near| {
+            opened.push((index, is_near));
+            Ok(())
+        },
+    );
+    assert_eq!(opened, [(1, true), (0, false), (2, false)]);
+}
+
+#[test]
 fn an_infiniband_host_uses_its_active_fast_ports_by_lid() {
     let mut host = vec![roce(0, 25, &[(0, "fe80::1"), (2, "10.0.0.5")])];
     host.extend((1..5).map(infiniband));
     host[2].ports[0].state = PortState::Down;
     host[3].ports[0].state = PortState::Initializing;
     assert_eq!(outcome(&host, Rdma::default()), "mlx5_1:1/0/0, mlx5_4:1/0/0");
-    let Verdict::Used(choice) = &select(&host, &Rdma::default(), |_, _| Ok(()))[4] else {
+    let Verdict::Used(choice) = &select(&host, &Rdma::default(), |_, _, _| Ok(()))[4] else {
         panic!()
     };
     let name = crc32fast::hash(b"mlx5_4");
     assert_eq!(
-        choice.path(&host[4]).fabric,
+        host[4].ports[0].path("mlx5_4", &choice.gid).fabric,
         Fabric::InfiniBand { lid: 14, needs_grh: false, name }
     );
 
@@ -156,7 +205,7 @@ fn a_partition_is_found_by_its_key_with_full_membership_first() {
 #[test]
 fn no_more_devices_are_used_than_an_address_holds() {
     let host: Vec<_> = (0..20).map(infiniband).collect();
-    assert_eq!(outcome(&host, Rdma::default()).matches("mlx5").count(), MAX_RAILS);
+    assert_eq!(outcome(&host, Rdma::default()).matches("mlx5").count(), MAX_PORTS);
 }
 
 #[test]
