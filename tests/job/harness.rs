@@ -103,6 +103,15 @@ impl Job {
         self
     }
 
+    /// Runs every rank under `tensorlane soft-roce`, with these flags.
+    pub fn on_software_device(self, flags: &[&str]) -> Self {
+        let built = |name| env::current_exe().unwrap().with_file_name(name).display().to_string();
+        let command = built("../tensorlane");
+        let library = built("libtensorlane_soft_verbs.so");
+        let words = [&[&command, "soft-roce", "--library", &library], flags, &["--"]].concat();
+        (0..self.size).fold(self, |job, rank| job.wrap(rank, &words))
+    }
+
     pub fn alone(mut self) -> Self {
         self.machine = Some(Box::new(MACHINE.write().unwrap_or_else(PoisonError::into_inner)));
         self
@@ -225,8 +234,10 @@ impl Job {
     }
 
     /// Has the ranks' standard error heard with what they say.
-    pub fn hearing_errors(self) -> Self {
-        self.under(&["bash", "-c", r#"exec "$@" 2> >(sed -u 's/^/says: /')"#, "bash"])
+    pub fn hearing_errors(mut self) -> Self {
+        let words = ["bash", "-c", r#"exec "$@" 2> >(sed -u 's/^/says: /')"#, "bash"];
+        self.wrappers.iter_mut().for_each(|it| drop(it.splice(..0, words.map(String::from))));
+        self
     }
 
     /// Waits for every rank that is still running to succeed.

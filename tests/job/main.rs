@@ -24,6 +24,7 @@ mod limits;
 #[path = "../support/network.rs"]
 mod network;
 mod numa;
+mod outages;
 mod rails;
 mod resources;
 mod serving;

@@ -93,7 +93,7 @@ fn rxe_never_finds_a_slow_receiver_not_ready() {
 }
 
 #[test]
-fn a_small_tensor_is_one_work_request_and_a_large_one_an_offer_its_reads_and_a_release() {
+fn up_to_8_kib_go_in_one_send_and_more_in_an_offer_its_reads_and_a_release() {
     const ROUNDS: u64 = 100;
     if !has_rdma() {
         return;
@@ -114,12 +114,58 @@ fn a_small_tensor_is_one_work_request_and_a_large_one_an_offer_its_reads_and_a_r
         };
         posted(MIB, 4);
         assert_eq!(posted(1024, ROUNDS), [ROUNDS, 0]);
-        let [sends, reads] = posted(4096, ROUNDS);
+        // A release rides on the answer, unless this rank has an idle moment first.
+        let [sends, reads] = posted(8192, ROUNDS);
+        assert!((ROUNDS..=2 * ROUNDS).contains(&sends) && reads == 0, "{sends}, {reads}");
+        let [sends, reads] = posted(8193, ROUNDS);
         assert!((ROUNDS..=2 * ROUNDS).contains(&sends) && reads == ROUNDS, "{sends}, {reads}");
         let [sends, reads] = posted(MIB, 10);
         assert!((20..=22).contains(&sends) && reads == 10 * rails, "{sends}, {reads}");
         signal(&world, other);
         await_signal(&world, other);
+        world.close()
+    });
+}
+
+#[test]
+fn not_even_the_first_8_kib_or_a_stream_of_them_is_read() {
+    if !has_rdma() {
+        return;
+    }
+    job(2).run(|world| {
+        let other = 1 - world.rank();
+        (0..200).try_for_each(|n| world.send(other, "x", pattern(&world, n, 8192)))?;
+        (0..200).try_for_each(|n| world.recv(other, "x").map(|it| assert_pattern(&it, n, 8192)))?;
+        assert_eq!(world.counters()["reads"], 0);
+        world.close()
+    });
+}
+
+#[test]
+fn fetching_ten_thousand_small_blocks_keeps_the_send_queue_half_full() {
+    const BLOCKS: usize = 10_000;
+    if !has_rdma() {
+        return;
+    }
+    on_one_device(job(2)).run(|world| {
+        if world.rank() == 0 {
+            let rows = Vec::from_iter(0..16 * BLOCKS as u32);
+            world.publish("x", world.tensor([2 * BLOCKS, 8], &rows)?)?;
+            signal(&world, 1);
+            await_signal(&world, 1);
+            return world.close();
+        }
+        await_signal(&world, 0);
+        let rows = Vec::from_iter((0..BLOCKS).map(|block| 2 * block));
+        let mut into = world.zeros([BLOCKS, 8])?;
+        let pairs = Vec::from_iter(rows.iter().copied().zip(0..));
+        world.open(0, "x")?.read_blocks_into(&pairs, &mut into)?;
+        let expected = rows.iter().flat_map(|row| 8 * *row as u32..8 * *row as u32 + 8);
+        assert!(into.as_slice().iter().copied().eq::<Vec<u32>>(expected.collect()));
+        let counters = world.counters();
+        assert!(counters["verbs.reads"] >= BLOCKS as u64 && counters["verbs.refills"] > 500);
+        assert_eq!(counters["verbs.low_refills"], 0);
+        signal(&world, 0);
         world.close()
     });
 }
@@ -132,7 +178,7 @@ fn resident_data() -> usize {
 }
 
 #[test]
-fn a_connected_peer_takes_under_256_kib() {
+fn a_connected_peer_takes_under_512_kib() {
     if !has_rdma() {
         return;
     }
@@ -159,7 +205,7 @@ fn a_connected_peer_takes_under_256_kib() {
         say("measured");
         (2..6).try_for_each(exchange)?;
         let each = (resident_data() - before) / 4;
-        assert!((128 << 10..256 << 10).contains(&each) && queue_pairs() == 5, "{each} bytes");
+        assert!((128 << 10..512 << 10).contains(&each) && queue_pairs() == 5, "{each} bytes");
         (1..6).try_for_each(|other| world.send(other, "done", Tensor::scalar(0)))
     });
     (1..6).for_each(|rank| job.expect(rank, "paused"));

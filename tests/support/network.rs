@@ -6,6 +6,7 @@ use std::io::Read;
 use std::net::IpAddr;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 
 /// The subnet of each rail, as `scripts/guest.sh` has them.
 const SUBNETS: [&str; 2] = ["192.0.2", "198.51.100"];
@@ -141,6 +142,16 @@ impl Host {
     #[track_caller]
     pub fn shell(&self, script: &str) -> String {
         shell_under(&self.wrapper, script)
+    }
+
+    /// Answers every TCP segment that arrives with a reset, for this long.
+    pub fn reset_tcp(&self, time: Duration) {
+        let chain = "chain input { type filter hook input priority 0";
+        self.shell(&format!(
+            "nft 'table inet resets {{ {chain}; tcp flags & rst == 0 reject with tcp reset; }}; }}'
+             sleep {}; nft delete table inet resets",
+            time.as_secs_f64()
+        ));
     }
 
     /// The kernel may take a moment to count a link as running.

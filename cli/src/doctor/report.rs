@@ -14,10 +14,9 @@ use crate::output::{self, plain};
 
 const PAIR_REMEDY: &str = "the error gives each transport's reason; give every rank the same \
     settings, and check the problems of both ranks and the network between them";
-const RAIL_REMEDY: &str = "the ranks go on with their other rails; repair this one, or leave its \
-    device out of TENSORLANE_RDMA_DEVICE";
-const FALLBACK_REMEDY: &str = "repair what the reason names and start the job again, since a pair \
-    keeps its transport; or set TENSORLANE_TRANSPORT=tcp if that is what you want";
+const RAIL_REMEDY: &str = "the ranks go on with their other rails; repair this one's ports, cable or \
+    route, give both hosts a port on it, or leave its device out of TENSORLANE_RDMA_DEVICE";
+const FALLBACK_REMEDY: &str = "repair what the reason names, or set TENSORLANE_TRANSPORT=tcp if that is what you want";
 
 pub fn print(hosts: &[Host], pairs: &[Pair], as_json: bool) -> Result<()> {
     let mut problems = grouped(hosts.iter().enumerate().flat_map(|(rank, host)| {
@@ -29,7 +28,7 @@ pub fn print(hosts: &[Host], pairs: &[Pair], as_json: bool) -> Result<()> {
         }),
     );
     problems.extend(grouped(pairs.iter().flat_map(|pair| {
-        let what = |why| format!("a rail to rank {} does not work: {why}", pair.owner);
+        let what = |why| format!("a rail to rank {} is left out: {why}", pair.owner);
         pair.broken_rails.iter().map(move |why| ((what(why), RAIL_REMEDY.into()), pair.reader))
     })));
     problems.extend(grouped(pairs.iter().filter_map(|pair| {
