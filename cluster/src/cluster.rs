@@ -3,13 +3,16 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::task::Waker;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use tensorlane_base::settings::{Addresses, Broadcast, Duplicate, Job, Meeting, Secret};
-use tensorlane_base::{Error, ErrorKind, Rank, Result, Settings, Wait, bail, unparker};
+use tensorlane_base::{Error, ErrorKind, Promise, Rank, Result, Settings, Wait, bail, unparker};
 use tensorlane_os::Bell;
 use tensorlane_os::limits::explain_thread;
 use tensorlane_topology::Allowance;
@@ -19,7 +22,7 @@ use crate::handshake::prove;
 use crate::launcher::ask_for_exits;
 use crate::meeting::{Bootstrap, Claim, Deadline, Publication, backoff, find_job_size};
 use crate::membership::{Event, Membership};
-use crate::network::{Command, Network, Notifiers};
+use crate::network::{Command, LINGER, Network, Notifiers};
 
 /// How often a joining rank asks the launcher whether another rank has exited.
 const LAUNCHER_POLL_INTERVAL: Duration = Duration::from_millis(200);
@@ -34,6 +37,7 @@ pub struct Cluster {
     claim: Option<Claim>,
     /// Where this rank listens, and where it found rank 0. A world of one has neither.
     networks: Option<(Addresses, Vec<IpAddr>)>,
+    reconnections: Arc<AtomicU64>,
 }
 
 struct NetworkThread {
@@ -41,6 +45,49 @@ struct NetworkThread {
     bell: Bell,
     events: Receiver<Event>,
     handle: JoinHandle<()>,
+    ended: Arc<Promise<()>>,
+}
+
+impl NetworkThread {
+    fn command(&self, command: Command) {
+        if self.commands.send(command).is_ok() {
+            self.bell.ring();
+        }
+    }
+}
+
+/// Keeps its promise when the thread that holds it ends, even by a panic.
+struct EndGuard(Arc<Promise<()>>);
+
+impl Drop for EndGuard {
+    fn drop(&mut self) {
+        self.0.keep(|| ());
+    }
+}
+
+/// A rank that has begun to leave. Dropping this closes its links without waiting for peers.
+#[must_use]
+pub struct Departure(Option<NetworkThread>);
+
+impl Departure {
+    /// Waits until every peer has this rank's last messages or is lost, or until `wait` ends. That
+    /// takes a round trip, unless the network is out: then it takes up to the peer timeout.
+    pub fn finish(self, wait: Wait<'_>) {
+        if let Some(thread) = &self.0 {
+            // After a timeout, the frames that are in their sockets may still arrive.
+            let _ = thread.ended.wait(wait);
+        }
+    }
+}
+
+impl Drop for Departure {
+    fn drop(&mut self) {
+        if let Some(thread) = self.0.take() {
+            thread.command(Command::Abandon);
+            // A panic there has been printed already, and there is nothing left to undo.
+            let _ = thread.handle.join();
+        }
+    }
 }
 
 impl Cluster {
@@ -64,8 +111,15 @@ impl Cluster {
         let incarnation = getrandom::u64().map_err(io::Error::from)?.max(1);
         let alone = Member { address: (Ipv4Addr::LOCALHOST, 0).into(), ipv6: None, incarnation };
         let roster = Roster { members: [alone].into(), neighbours: Default::default() };
-        let mut cluster =
-            Self { rank: 0, roster, thread: None, secret: "".into(), claim: None, networks: None };
+        let mut cluster = Self {
+            rank: 0,
+            roster,
+            thread: None,
+            secret: "".into(),
+            claim: None,
+            networks: None,
+            reconnections: Arc::default(),
+        };
         let Some(job) = &settings.job else { return Ok(cluster) };
         let job_size = find_job_size(job, deadline)?;
         if job_size.size == 1 {
@@ -87,20 +141,27 @@ impl Cluster {
         let (events_in, events) = mpsc::channel();
         let on_joined = unparker();
         let _watch = wait.watch(|| on_joined.clone());
-        let notifiers = Notifiers { joined, on_joined, events: events_in, on_event };
+        let reconnections = cluster.reconnections.clone();
+        let notifiers = Notifiers { joined, on_joined, events: events_in, on_event, reconnections };
         let bell = Bell::new()?;
         let (commands, commands_out) = mpsc::channel();
         let network =
             Network::new(membership, secret, roots, job_size.size, listeners, &bell, notifiers)?;
         let builder = thread::Builder::new().name("tl-cluster".into());
-        let handle = builder.spawn(move || network.run(&commands_out)).map_err(explain_thread)?;
-        cluster.thread = Some(NetworkThread { commands, bell, events, handle });
+        let ended = Arc::<Promise<()>>::default();
+        let guard = EndGuard(ended.clone());
+        let run = move || {
+            let _guard = guard;
+            network.run(&commands_out);
+        };
+        let handle = builder.spawn(run).map_err(explain_thread)?;
+        cluster.thread = Some(NetworkThread { commands, bell, events, handle, ended });
 
         match cluster.await_roster(job, publication, &outcome, wait) {
             Ok(roster) => cluster.roster = roster,
             Err(error) => {
                 let is_cancelled = error.kind() == ErrorKind::Cancelled;
-                cluster.leave((!is_cancelled).then(|| error.clone()));
+                cluster.depart((!is_cancelled).then(|| error.clone())).finish(wait.at_most(LINGER));
                 return Err(error);
             }
         }
@@ -190,8 +251,9 @@ impl Cluster {
         }
     }
 
-    /// Sends a short message to `rank`, and starts monitoring that rank. The message is lost only
-    /// if the rank is reported down.
+    /// Sends a short message to `rank`, and starts monitoring that rank. Messages arrive once and
+    /// in order, across resets and outages. One is lost only if the rank is reported down, which it
+    /// also is if 64 MiB of them await its acknowledgement.
     pub fn send(&self, rank: Rank, message: Vec<u8>) {
         self.command(Command::Send(rank, message));
     }
@@ -201,25 +263,32 @@ impl Cluster {
         self.thread.as_ref()?.events.try_recv().ok()
     }
 
-    /// Leaves the job and closes every link. Peers are told `reason`, if there is one.
-    pub fn leave(&mut self, reason: Option<Error>) {
+    /// How many times a link to another rank has been replaced, because it was reset or stuck.
+    pub fn reconnections(&self) -> u64 {
+        self.reconnections.load(Relaxed)
+    }
+
+    /// Begins to leave the job, and does not block. Peers are told `reason`, if there is one.
+    pub fn depart(&mut self, reason: Option<Error>) -> Departure {
         self.command(Command::Leave(reason));
         self.claim = None;
-        if let Some(thread) = self.thread.take() {
-            // A panic there has been printed already, and there is nothing left to undo.
-            let _ = thread.handle.join();
-        }
+        Departure(self.thread.take())
+    }
+
+    /// Leaves the job, and waits briefly for peers to hear of it.
+    pub fn leave(&mut self, reason: Option<Error>) {
+        self.depart(reason).finish(Wait::within(LINGER));
     }
 
     fn command(&self, command: Command) {
-        if let Some(thread) = self.thread.as_ref().filter(|it| it.commands.send(command).is_ok()) {
-            thread.bell.ring();
+        if let Some(thread) = &self.thread {
+            thread.command(command);
         }
     }
 }
 
 impl Drop for Cluster {
     fn drop(&mut self) {
-        self.leave(None);
+        self.depart(None).finish(Wait::within(LINGER));
     }
 }

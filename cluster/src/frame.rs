@@ -10,7 +10,7 @@ use tensorlane_base::{Rank, Report};
 use tensorlane_topology::Allowance;
 
 /// Raise this with any change to what ranks say to each other, on a link or through a provider.
-pub const PROTOCOL_VERSION: u32 = 2;
+pub const PROTOCOL_VERSION: u32 = 3;
 
 /// A rank's listening address and its incarnation, a random number that distinguishes it from any
 /// earlier process with that rank.
@@ -63,31 +63,68 @@ impl Roster {
     }
 }
 
+/// The dialler's first frame on a link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hello {
+    pub rank: Rank,
+    pub size: usize,
+    pub incarnation: u64,
+    /// Knowing this shows that the dialler has the same roster. A rank that is joining does not
+    /// know rank 0's until it is welcomed.
+    pub your_incarnation: Option<u64>,
+    /// A link replaces those of the pair's earlier generations.
+    pub generation: u64,
+    /// Whether this connection is the lifeline of that generation's link.
+    pub is_lifeline: bool,
+    /// Where the dialler listens, if the two ranks are on one host.
+    pub neighbour_at: Option<SocketAddr>,
+}
+
+/// A rank's request to be on the roster.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Frame {
-    /// The first frame to rank 0.
-    Join {
-        rank: Rank,
-        size: usize,
-        member: Member,
-        host_info: HostInfo,
-        /// The address at which this rank reached rank 0, and an IPv6 address of rank 0 that it has
-        /// a route to.
-        root: Addresses,
-    },
+pub struct Join {
+    pub member: Member,
+    pub host_info: HostInfo,
+    /// The address at which this rank reached rank 0, and an IPv6 address of rank 0 that it has a
+    /// route to.
+    pub root: Addresses,
+}
+
+/// What is delivered once and in order, however many links that takes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Payload {
+    /// The first to rank 0.
+    Join(Join),
     /// To rank 0, from a rank whose join has timed out. Rank 0 then tells all ranks which are
     /// missing.
     Overdue,
     /// From rank 0, when all have joined.
     Roster(Roster),
-    /// The first frame on any other link. Knowing the listener's incarnation shows that the caller
-    /// has the same roster.
-    Hello {
-        rank: Rank,
-        your_incarnation: u64,
-    },
-    Heartbeat,
     Message(Vec<u8>),
+}
+
+/// Wherever a frame has `received`, that acknowledges the payloads with lower numbers.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Frame {
+    Hello(Hello),
+    /// The listener's first frame on a link that it takes.
+    Welcome {
+        incarnation: u64,
+    },
+    Heartbeat {
+        received: u64,
+        /// The sender has heard nothing for a while, and wants a new link.
+        is_stuck: bool,
+    },
+    Data {
+        number: u64,
+        received: u64,
+        payload: Payload,
+    },
+    /// Asks rank 0 whether this rank, whose port refuses connections, has gone.
+    Inquiry(Rank),
+    /// Rank 0's answer, if it has.
+    Gone(Rank),
     /// The last frame, with the error unless the rank is leaving cleanly.
     Goodbye(Option<Report>),
 }

@@ -1,14 +1,15 @@
 //! The fuzz target for the bytes that a rank receives while joining and on its links.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::Duration;
 
 use tensorlane_base::{Report, Settings, error};
 
-use crate::frame::{Frame, HostInfo, Member};
+use crate::frame::{Frame, Hello, HostInfo, Member, Payload};
 use crate::handshake::{Handshake, Step};
 use crate::meeting::invitation::{Host, Invitation};
 use crate::meeting::pmi::field_of;
-use crate::membership::{Membership, Output};
+use crate::membership::{End, Membership, Output, ROOT_LINK, accepted_link};
 
 const SIZE: usize = 3;
 const ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 1);
@@ -34,7 +35,8 @@ fn member(rank: usize) -> Membership {
     let mut it =
         Membership::new(rank, SIZE, me, HostInfo::default(), ADDRESS, &Settings::default());
     if it.seeks_root() {
-        it.handle_root_found();
+        it.handle_connected(ROOT_LINK);
+        it.handle_authenticated(ROOT_LINK);
     }
     it
 }
@@ -45,9 +47,17 @@ fn feed_frames(rank: usize, mut bytes: &[u8]) -> bool {
         let link = usize::from(what & 7);
         it.handle_frame(link, frame);
         match what >> 3 {
-            1 => it.handle_tick(),
-            2 => it.handle_closed(link, error!(Unavailable, "its connection closed")),
-            3 => it.watch(SIZE - 1),
+            1 => {
+                it.handle_elapsed(it.pause().max(Duration::from_millis(1)));
+                it.handle_timers();
+            }
+            2 => it.handle_end(link, End::Closed),
+            3 => it.send(SIZE - 1, Vec::new()),
+            4 => it.handle_end(link, End::Broken(error!(Unavailable, "it was reset"))),
+            5 => it.handle_end(link, End::Refused(error!(Unavailable, "it was refused"))),
+            6 => it.handle_connected(link),
+            7 => it.handle_authenticated(link),
+            8 => it.leave(None),
             _ => {}
         }
         while let Some(output) = it.poll_output() {
@@ -89,29 +99,42 @@ pub fn link_seeds() -> Vec<Vec<u8>> {
         ends.reverse();
     }
 
-    // The links that a rank accepts are numbered from the job's size.
     let mut root = member(0);
     let mut to_root = Vec::new();
     for rank in 1..SIZE {
         for (_, frame) in sent(&mut member(rank)) {
-            to_root.extend(record(SIZE + rank, &frame));
-            root.handle_frame(SIZE + rank, frame);
+            to_root.extend(record(accepted_link(rank), &frame));
+            root.handle_frame(accepted_link(rank), frame);
         }
     }
-    let answers = sent(&mut root).into_iter().filter(|(link, _)| *link == SIZE + 1);
-    let to_first = Vec::from_iter(answers.flat_map(|(_, frame)| record(0, &frame)));
+    let answers = sent(&mut root).into_iter().filter(|(link, _)| *link == accepted_link(1));
+    let to_first = Vec::from_iter(answers.flat_map(|(_, frame)| record(ROOT_LINK, &frame)));
     assert!(!to_first.is_empty(), "the job did not form");
     for frame in [
-        Frame::Heartbeat,
-        Frame::Overdue,
-        Frame::Message(b"a signal".into()),
+        Frame::Heartbeat { received: 1, is_stuck: true },
+        Frame::Data { number: 1, received: 1, payload: Payload::Overdue },
+        Frame::Data { number: 1, received: 0, payload: Payload::Message(b"a signal".into()) },
+        Frame::Inquiry(2),
+        Frame::Gone(2),
         Frame::Goodbye(None),
         Frame::Goodbye(Some(Report::from(&error!(Aborted, "it gave up")))),
     ] {
-        seeds.push([&to_root[..], &record(SIZE + 1, &frame)].concat());
-        seeds.push([&to_first[..], &record(0, &frame)].concat());
+        seeds.push([&to_root[..], &record(accepted_link(1), &frame)].concat());
+        seeds.push([&to_first[..], &record(ROOT_LINK, &frame)].concat());
     }
-    let hello = Frame::Hello { rank: 2, your_incarnation: 1 };
-    seeds.push([to_first, record(SIZE, &hello)].concat());
+    let hello = Hello {
+        rank: 2,
+        size: SIZE,
+        incarnation: 1,
+        your_incarnation: Some(1),
+        generation: 1,
+        is_lifeline: false,
+        neighbour_at: None,
+    };
+    // A link, its lifeline, and the link that replaces both.
+    let hellos = [hello, Hello { is_lifeline: true, ..hello }, Hello { generation: 2, ..hello }];
+    let calls =
+        (0..).zip(hellos).flat_map(|(count, it)| record(accepted_link(count), &Frame::Hello(it)));
+    seeds.push(to_first.into_iter().chain(calls).collect());
     seeds
 }

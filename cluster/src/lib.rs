@@ -1,9 +1,10 @@
 //! Joining a job, knowing who is alive, and agreeing on things with no transport.
 //!
 //! A [`Cluster`] has a thread of its own that keeps an authenticated TCP link to each rank that
-//! this one deals with, so heartbeats flow whatever the application does. The links carry the few
-//! messages that set up faster connections, and those of [`coordination`]: barriers, the store, group
-//! rendezvous and abort. This crate knows nothing of providers or tensors.
+//! this one deals with, so heartbeats flow whatever the application does. A link that is reset or
+//! stuck is replaced, and no message is lost with it. The links carry the few messages that set up
+//! faster connections, and those of [`coordination`]: barriers, the store, group rendezvous and
+//! abort. This crate knows nothing of providers or tensors.
 
 mod cluster;
 pub mod coordination;
@@ -17,8 +18,9 @@ mod meeting;
 mod membership;
 mod network;
 mod seeker;
+mod socket;
 
-pub use cluster::Cluster;
+pub use cluster::{Cluster, Departure};
 pub use frame::HostInfo;
 #[cfg(feature = "fuzz")]
 pub use fuzz::{check_link, link_seeds};

@@ -6,11 +6,13 @@ use mio::net::TcpStream;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tensorlane_base::settings::Secret;
-use tensorlane_base::{Error, ErrorKind, Result, bail, ensure, error};
+use tensorlane_base::{Error, ErrorKind, Result, ensure, error};
 use tensorlane_os::Private;
 
 use crate::frame::Frame;
 use crate::handshake::{Handshake, MAX_STEP, Nonce, Step};
+use crate::membership::End;
+use crate::socket;
 
 /// Enough for the roster of the largest job.
 const MAX_FRAME: usize = 4 << 20;
@@ -18,13 +20,26 @@ const MAX_FRAME: usize = 4 << 20;
 pub struct Link {
     pub stream: Private<TcpStream>,
     handshake: Handshake,
-    /// Whether we dialled a rank on the roster. That rank knows the secret, so a failed handshake
-    /// means that another process has its address.
-    is_to_member: bool,
+    /// Whether we dialled it, and TCP's own handshake has yet to finish.
+    is_connecting: bool,
     incoming: Vec<u8>,
     outgoing: Vec<u8>,
-    /// Frames that are queued until the handshake completes.
-    held: Vec<u8>,
+    /// A socket reports its error once. After a write has taken it, a read would pass for a FIN.
+    write_error: Option<io::Error>,
+}
+
+/// What one call of [`Link::receive`] found.
+#[derive(Default)]
+pub struct Arrivals {
+    /// The other host has accepted the connection that we dialled.
+    pub has_connected: bool,
+    /// The handshake has just finished.
+    pub has_authenticated: bool,
+    pub frames: Vec<Frame>,
+    /// Whether any part of a frame came.
+    pub has_bytes: bool,
+    /// The link ended, after those frames.
+    pub end: Option<End>,
 }
 
 /// Converts a socket error. A resource limit of this process keeps its kind, so the peer is not
@@ -33,6 +48,16 @@ pub fn failed_call(cause: io::Error) -> Error {
     match Error::from(cause) {
         error if error.kind() == ErrorKind::ResourceExhausted => error,
         error => error!(Unavailable, "{error}"),
+    }
+}
+
+/// The end of a connection whose socket gave `cause`.
+pub fn end_by(cause: io::Error) -> End {
+    let is_refusal = cause.kind() == io::ErrorKind::ConnectionRefused;
+    match failed_call(cause) {
+        error if error.kind() == ErrorKind::ResourceExhausted => End::Shortage(error),
+        error if is_refusal => End::Refused(error),
+        error => End::Broken(error),
     }
 }
 
@@ -53,8 +78,11 @@ fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
 }
 
 impl Link {
-    pub fn dialled(stream: Private<TcpStream>, is_to_member: bool) -> io::Result<Self> {
-        Ok(Self { is_to_member, ..Self::new(stream, Handshake::Calling { ours: nonce()? })? })
+    pub fn dialled(stream: Private<TcpStream>) -> io::Result<Self> {
+        Ok(Self {
+            is_connecting: true,
+            ..Self::new(stream, Handshake::Calling { ours: nonce()? })?
+        })
     }
 
     pub fn accepted(stream: Private<TcpStream>) -> io::Result<Self> {
@@ -65,14 +93,14 @@ impl Link {
     }
 
     fn new(stream: Private<TcpStream>, handshake: Handshake) -> io::Result<Self> {
-        stream.set_nodelay(true)?;
+        socket::configure(&stream)?;
         Ok(Self {
             stream,
             handshake,
-            is_to_member: false,
+            is_connecting: false,
             incoming: Vec::new(),
             outgoing: Vec::new(),
-            held: Vec::new(),
+            write_error: None,
         })
     }
 
@@ -84,9 +112,17 @@ impl Link {
         self.outgoing.is_empty()
     }
 
+    /// Whether the other host's kernel has acknowledged all that was sent.
+    pub fn is_delivered(&self) -> bool {
+        self.is_flushed() && self.write_error.is_none() && socket::is_acknowledged(&self.stream)
+    }
+
+    /// Only a link that has authenticated takes frames.
     pub fn send(&mut self, frame: &Frame) {
-        append(if self.is_authenticated() { &mut self.outgoing } else { &mut self.held }, frame);
-        self.flush();
+        if self.is_authenticated() {
+            append(&mut self.outgoing, frame);
+            self.flush();
+        }
     }
 
     pub fn flush(&mut self) {
@@ -96,7 +132,10 @@ impl Link {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
                 // The next read reports the broken connection, after delivering the peer's last
                 // frames.
-                Err(_) => self.outgoing.clear(),
+                Err(error) => {
+                    self.write_error.get_or_insert(error);
+                    self.outgoing.clear();
+                }
             }
         }
         // Keeping a roster-sized buffer on each of rank 0's links would take memory quadratic in
@@ -104,22 +143,46 @@ impl Link {
         self.outgoing.shrink_to(256);
     }
 
-    /// Reads all that has arrived into `frames`. An error ends the link, after those frames.
-    pub fn receive(&mut self, secret: &Secret, frames: &mut Vec<Frame>) -> Result<()> {
+    /// Reads all that has arrived.
+    pub fn receive(&mut self, secret: &Secret) -> Arrivals {
+        let mut arrivals = Arrivals::default();
+        if let Some(far) = self.is_connecting.then(|| self.stream.peer_addr().ok()).flatten() {
+            // With nobody listening, TCP can connect a socket to itself.
+            if self.stream.local_addr().is_ok_and(|near| near == far) {
+                arrivals.end = Some(End::Refused(error!(Unavailable, "no answer")));
+                return arrivals;
+            }
+            self.is_connecting = false;
+            arrivals.has_connected = true;
+        }
+        let was_authenticated = self.is_authenticated();
+        arrivals.end = self.read_records(secret, &mut arrivals).err();
+        arrivals.has_authenticated = self.is_authenticated() && !was_authenticated;
+        arrivals
+    }
+
+    fn read_records(&mut self, secret: &Secret, arrivals: &mut Arrivals) -> Result<(), End> {
         let mut chunk = [0; 4096];
         loop {
             match self.stream.read(&mut chunk) {
-                Ok(0) => bail!(Unavailable, "its connection closed"),
+                Ok(0) => return Err(self.end_of_stream()),
                 Ok(len) => self.incoming.extend(&chunk[..len]),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(()),
-                Err(error) => bail!(Unavailable, "{error}"),
+                Err(error) => return Err(end_by(error)),
             }
-            match self.parse_records(secret, frames) {
-                Err(_) if self.is_to_member && !self.is_authenticated() => {
-                    bail!(Unavailable, "another process has its address")
-                }
-                parsed => parsed?,
-            }
+            // The connection may have been made since `receive` looked.
+            arrivals.has_connected |= std::mem::take(&mut self.is_connecting);
+            arrivals.has_bytes |= self.is_authenticated();
+            self.parse_records(secret, &mut arrivals.frames).map_err(End::Fault)?;
+        }
+    }
+
+    fn end_of_stream(&mut self) -> End {
+        // Linux gives EPIPE in place of ECONNRESET if a FIN came before the reset.
+        match self.write_error.take().filter(|it| it.kind() != io::ErrorKind::BrokenPipe) {
+            Some(error) => end_by(error),
+            None if self.is_authenticated() => End::Closed,
+            None => End::Broken(error!(Unavailable, "its connection closed")),
         }
     }
 
@@ -134,9 +197,6 @@ impl Link {
             } else {
                 let reply = |step| append(&mut self.outgoing, &step);
                 self.handshake.advance(secret, parse(body)?, reply)?;
-                if self.is_authenticated() {
-                    self.outgoing.append(&mut self.held);
-                }
             }
             self.incoming.drain(..4 + len);
         }
@@ -148,47 +208,88 @@ impl Link {
 mod tests {
     use std::net;
 
-    use tensorlane_base::{Error, ErrorKind};
-
     use super::*;
 
-    /// Returns the error of a connection with the secret "ours", whose listener runs `listen` once
-    /// the caller's claim has arrived.
-    fn failure(is_to_member: bool, listen: impl FnOnce(Link)) -> Error {
+    /// The dialled and the accepted end of a connection.
+    fn pair() -> [Link; 2] {
         let listener = net::TcpListener::bind("127.0.0.1:0").unwrap();
         let near = net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
         let [near, far] = [near, listener.accept().unwrap().0].map(|stream| {
             stream.set_nonblocking(true).unwrap();
             Private::open(|| Ok(TcpStream::from_std(stream))).unwrap()
         });
-        let mut caller = Link::dialled(near, is_to_member).unwrap();
-        let mut far = Link::accepted(far).unwrap();
-        let mut hear = || caller.receive(&"ours".into(), &mut Vec::new()).map(|()| caller.flush());
-        far.flush();
-        while far.stream.peek(&mut [0]).is_err() {
-            hear().unwrap();
-        }
-        listen(far);
-        std::iter::repeat_with(hear).find_map(Result::err).unwrap()
+        [Link::dialled(near).unwrap(), Link::accepted(far).unwrap()]
     }
 
-    fn refuse(mut link: Link) {
-        link.receive(&"theirs".into(), &mut Vec::new()).unwrap_err();
+    fn serve(link: &mut Link) -> Option<End> {
+        let end = link.receive(&"ours".into()).end;
         link.flush();
+        end
+    }
+
+    fn end_of(mut link: Link) -> End {
+        std::iter::repeat_with(|| serve(&mut link)).flatten().next().unwrap()
+    }
+
+    fn authenticated_pair() -> [Link; 2] {
+        let mut ends = pair();
+        while !ends.iter().all(Link::is_authenticated) {
+            assert!(ends.iter_mut().all(|it| serve(it).is_none()));
+        }
+        ends
+    }
+
+    /// How a connection ends whose listener runs `listen` once the caller's claim has arrived.
+    fn failure(listen: impl FnOnce(Link)) -> End {
+        let [mut caller, mut far] = pair();
+        far.flush();
+        while far.stream.peek(&mut [0]).is_err() {
+            assert!(serve(&mut caller).is_none());
+        }
+        listen(far);
+        end_of(caller)
     }
 
     #[test]
     fn a_death_in_the_handshake_is_not_a_wrong_secret() {
         // It reads the claim first, or the caller would get a reset.
         let die = |mut link: Link| assert!(link.stream.read(&mut [0; 4096]).unwrap() > 0);
-        for is_to_member in [false, true] {
-            assert_eq!(failure(is_to_member, die).kind(), ErrorKind::Unavailable);
-        }
-        assert_eq!(failure(false, refuse).kind(), ErrorKind::PermissionDenied);
+        assert!(matches!(failure(die), End::Broken(_)));
+        let refuse = |mut link: Link| {
+            assert!(link.receive(&"theirs".into()).end.is_some());
+            link.flush();
+        };
+        assert!(
+            matches!(failure(refuse), End::Fault(it) if it.kind() == ErrorKind::PermissionDenied)
+        );
     }
 
     #[test]
-    fn a_member_whose_port_another_job_has_taken_is_gone() {
-        assert_eq!(failure(true, refuse).kind(), ErrorKind::Unavailable);
+    fn a_reset_is_told_from_a_close_even_if_a_write_meets_it_first() {
+        for is_reset in [false, true] {
+            let [mut near, far] = authenticated_pair();
+            if is_reset {
+                socket::reset_on_close(&far.stream);
+            }
+            drop(far);
+            while near.write_error.is_none() {
+                near.send(&Frame::Gone(0));
+            }
+            assert!(!near.is_delivered());
+            assert_eq!(matches!(end_of(near), End::Closed), !is_reset);
+        }
+    }
+
+    #[test]
+    fn frames_are_delivered_without_being_read_until_the_buffers_are_full() {
+        let [mut near, _far] = authenticated_pair();
+        near.send(&Frame::Gone(0));
+        while !near.is_delivered() {}
+        while near.is_flushed() {
+            near.outgoing.resize(1 << 20, 0);
+            near.flush();
+        }
+        near.outgoing.clear();
+        assert!(!near.is_delivered());
     }
 }

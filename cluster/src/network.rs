@@ -4,6 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, Sender};
 use std::task::Waker;
 use std::time::{Duration, Instant};
@@ -15,12 +18,13 @@ use tensorlane_base::settings::Secret;
 use tensorlane_base::{Error, Rank, Result, error};
 use tensorlane_os::{Bell, Private};
 
-use crate::frame::{Frame, Roster};
+use crate::frame::Roster;
 use crate::launcher::Exits;
-use crate::link::{Link, failed_call};
+use crate::link::{Link, end_by};
 use crate::meeting::Listeners;
-use crate::membership::{Event, LinkId, Membership, Output};
+use crate::membership::{Event, LinkId, Membership, Output, ROOT_LINK, accepted_link};
 use crate::seeker::RootDialer;
+use crate::socket::reset_on_close;
 
 const LISTENER: Token = Token(usize::MAX);
 const COMMANDS: Token = Token(usize::MAX - 1);
@@ -29,13 +33,18 @@ const COMMANDS: Token = Token(usize::MAX - 1);
 const MAX_UNAUTHENTICATED: usize = 256;
 /// How long a connection may hold the spare descriptor without identifying itself.
 const SPARE_TIMEOUT: Duration = Duration::from_secs(5);
-/// How long to wait at exit for `Goodbye` frames to be sent.
-const LINGER: Duration = Duration::from_secs(1);
+/// How long to wait at exit for the last frames to fit in their sockets.
+pub const LINGER: Duration = Duration::from_secs(1);
+/// How often to try `accept` unprompted. A connection that arrived while we had no descriptor raises
+/// no second event.
+const ACCEPT_RETRY: Duration = Duration::from_millis(250);
 
 pub enum Command {
     Exits(Exits),
     Send(Rank, Vec<u8>),
     Leave(Option<Error>),
+    /// After `Leave`, stops waiting for peers to get the last frames.
+    Abandon,
 }
 
 /// The channels and wakers through which the thread reports.
@@ -44,6 +53,7 @@ pub struct Notifiers {
     pub on_joined: Waker,
     pub events: Sender<Event>,
     pub on_event: Waker,
+    pub reconnections: Arc<AtomicU64>,
 }
 
 struct Refusal {
@@ -68,7 +78,10 @@ pub struct Network {
     /// The links to close once their queued bytes are sent.
     closing: BTreeSet<LinkId>,
     unauthenticated: BTreeSet<LinkId>,
-    next_link: LinkId,
+    accepted: usize,
+    last_accept: Instant,
+    /// When `membership` was last told the time.
+    clock: Instant,
     notifiers: Notifiers,
 }
 
@@ -101,39 +114,35 @@ impl Network {
             links: BTreeMap::new(),
             closing: BTreeSet::new(),
             unauthenticated: BTreeSet::new(),
-            next_link: size,
+            accepted: 0,
+            last_accept: Instant::now(),
+            clock: Instant::now(),
             notifiers,
         })
     }
 
     pub fn run(mut self, commands: &Receiver<Command>) {
         let mut events = Events::with_capacity(64);
-        let tick = self.membership.tick();
-        let mut next_tick = Instant::now() + tick;
         while !self.membership.has_ended() {
             let now = Instant::now();
             if self.next_dial().is_some_and(|due| now >= due) {
                 let root = self.root_dialer.call(now);
-                self.links.remove(&0);
+                self.abort(ROOT_LINK);
                 self.membership.handle_calling_root(root);
-                self.dial(0, root);
+                self.dial(ROOT_LINK, root);
             }
-            let wake = self.next_dial().map_or(next_tick, |due| next_tick.min(due));
             self.flush_outputs();
-            self.poll_sockets(&mut events, wake.saturating_duration_since(now));
+            let until_dial = self.next_dial().map(|due| due.saturating_duration_since(now));
+            let pause = self.membership.pause().min(until_dial.unwrap_or(Duration::MAX));
+            self.poll_sockets(&mut events, pause);
             commands.try_iter().for_each(|command| self.handle_command(command));
-            if now >= next_tick {
+            if now >= self.last_accept + ACCEPT_RETRY {
                 if let Some(it) = self.refusal.take_if(|it| now >= it.since + SPARE_TIMEOUT) {
-                    self.remove(it.link);
+                    self.abort(it.link);
                 }
-                // Retry, because a connection that arrived while we had no descriptor raises no
-                // second event.
                 self.accept();
-                self.membership.handle_tick();
-                // Keep a steady period, but skip the ticks that were missed while the process was
-                // stopped.
-                next_tick = (next_tick + tick).max(now + tick / 2);
             }
+            self.membership.handle_timers();
             self.flush_outputs();
         }
         let end = Instant::now() + LINGER;
@@ -148,23 +157,24 @@ impl Network {
 
     /// When to dial rank 0 next, if at all.
     fn next_dial(&self) -> Option<Instant> {
-        self.root_dialer.due(self.links.contains_key(&0)).filter(|_| self.membership.seeks_root())
+        let is_connecting = self.links.contains_key(&ROOT_LINK);
+        self.membership.seeks_root().then(|| self.root_dialer.due(is_connecting))
     }
 
     fn handle_command(&mut self, command: Command) {
         match command {
             Command::Exits(exits) => self.membership.handle_exits(exits),
-            Command::Send(rank, bytes) => {
-                self.membership.watch(rank);
-                self.membership.send(rank, Frame::Message(bytes));
-            }
+            Command::Send(rank, bytes) => self.membership.send(rank, bytes),
             Command::Leave(reason) => self.membership.leave(reason),
+            Command::Abandon => self.membership.abandon(),
         }
     }
 
     fn poll_sockets(&mut self, events: &mut Events, timeout: Duration) {
         // A valid epoll can fail only with `EINTR`.
         let _ = self.poll.poll(events, Some(timeout));
+        let now = Instant::now();
+        self.membership.handle_elapsed(now - std::mem::replace(&mut self.clock, now));
         for event in events.iter() {
             match event.token() {
                 LISTENER => self.accept(),
@@ -184,6 +194,16 @@ impl Network {
                 Output::Close(link) => {
                     self.closing.insert(link);
                     self.serve(link);
+                }
+                Output::Abort(link) => self.abort(link),
+                Output::CheckDelivery(link) => {
+                    if self.links.get(&link).is_some_and(Link::is_delivered) {
+                        self.membership.handle_delivered(link);
+                    }
+                }
+                Output::Reconnected(peer, cause) => {
+                    tracing::info!(peer, %cause, "the link for heartbeats has reconnected");
+                    self.notifiers.reconnections.fetch_add(1, Relaxed);
                 }
                 // These sends fail only after the `Cluster` has dropped.
                 Output::Joined(result) => {
@@ -207,14 +227,14 @@ impl Network {
     }
 
     fn dial(&mut self, id: LinkId, address: SocketAddr) {
-        let link = Private::open(|| TcpStream::connect(address))
-            .and_then(|stream| Link::dialled(stream, !self.membership.seeks_root()));
+        let link = Private::open(|| TcpStream::connect(address)).and_then(Link::dialled);
         if let Err(error) = self.add(id, link) {
-            self.membership.handle_closed(id, failed_call(error));
+            self.membership.handle_end(id, end_by(error));
         }
     }
 
     fn accept(&mut self) {
+        self.last_accept = Instant::now();
         loop {
             if self.spare.is_none() && self.refusal.is_none() {
                 self.spare = Bell::new().ok();
@@ -223,9 +243,9 @@ impl Network {
                 Err(cause) if self.spare.take().is_some() => (self.listeners.accept(), Some(cause)),
                 caller => (caller, None),
             };
-            let id = self.next_link;
-            self.next_link += 1;
             let Some(caller) = caller.transpose() else { return };
+            let id = accepted_link(self.accepted);
+            self.accepted += 1;
             if let Err(cause) = self.add(id, caller.and_then(Link::accepted)) {
                 // If a refusal is in progress, the next connection is accepted when that ends.
                 if self.refusal.is_none() {
@@ -242,7 +262,7 @@ impl Network {
             if self.unauthenticated.len() > MAX_UNAUTHENTICATED + self.size
                 && let Some(oldest) = self.unauthenticated.pop_first()
             {
-                self.remove(oldest);
+                self.abort(oldest);
             }
         }
     }
@@ -254,44 +274,51 @@ impl Network {
         self.refusal.take_if(|it| it.link == id);
     }
 
+    fn abort(&mut self, id: LinkId) {
+        self.links.get(&id).into_iter().for_each(|link| reset_on_close(&link.stream));
+        self.remove(id);
+    }
+
     fn serve(&mut self, id: LinkId) {
-        let mut frames = Vec::new();
         let Some(link) = self.links.get_mut(&id) else {
             self.closing.remove(&id);
             return;
         };
-        let mut result = link.receive(&self.secret, &mut frames);
+        let arrivals = link.receive(&self.secret);
         link.flush();
-        if id == 0 && self.membership.seeks_root() {
-            match (link.stream.peer_addr(), link.stream.local_addr()) {
-                // With nobody listening, TCP can connect a socket to itself.
-                (Ok(far), Ok(near)) if far == near => {
-                    result = Err(error!(Unavailable, "no answer"))
-                }
-                (Ok(_), _) => self.membership.handle_root_found(),
-                _ => {}
-            }
-        }
         if link.is_authenticated() {
             self.unauthenticated.remove(&id);
         }
-        let closing = self.closing.contains(&id);
+        let is_closing = self.closing.contains(&id);
+        let is_over = arrivals.end.is_some() || (is_closing && link.is_flushed());
         let shortage = self.refusal.as_ref().filter(|it| it.link == id).map(|it| it.cause.clone());
-        if result.is_err() || (closing && link.is_flushed()) {
+        if is_over {
             self.remove(id);
             if shortage.is_some() {
                 self.accept();
             }
         }
-        if closing {
+        if is_closing {
             return;
         }
-        match (shortage, frames.first()) {
-            (Some(cause), Some(frame)) => self.membership.handle_shortage(id, frame, cause),
-            _ => frames.into_iter().for_each(|frame| self.membership.handle_frame(id, frame)),
+        if arrivals.has_connected {
+            self.membership.handle_connected(id);
         }
-        if let Err(error) = result {
-            self.membership.handle_closed(id, error);
+        if arrivals.has_authenticated {
+            self.membership.handle_authenticated(id);
+        }
+        if let Some((cause, first)) = shortage.zip(arrivals.frames.first()) {
+            if self.membership.refuses_for_shortage(id, first, cause) {
+                return;
+            }
+            self.refusal.take_if(|it| it.link == id);
+        }
+        arrivals.frames.into_iter().for_each(|frame| self.membership.handle_frame(id, frame));
+        if arrivals.has_bytes {
+            self.membership.handle_bytes(id);
+        }
+        if let Some(end) = arrivals.end {
+            self.membership.handle_end(id, end);
         }
     }
 }

@@ -9,6 +9,9 @@ const MAX_PAUSE: Duration = Duration::from_millis(100);
 /// How long an attempt may go unanswered when there is another address to try. TCP has sent its SYN
 /// three times by then.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
+/// The same when there is only one address. Starting afresh keeps TCP's back-off from outlasting an
+/// outage.
+const SOLE_CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
 
 pub struct RootDialer {
     roots: Vec<SocketAddr>,
@@ -24,12 +27,13 @@ impl RootDialer {
     }
 
     /// When the next attempt is due. `is_connecting` says whether the last is still pending.
-    pub fn due(&self, is_connecting: bool) -> Option<Instant> {
+    pub fn due(&self, is_connecting: bool) -> Instant {
         let is_new_round = self.calls.is_multiple_of(self.roots.len());
         match is_connecting {
-            true => (self.roots.len() > 1).then(|| self.last_call + CONNECT_TIMEOUT),
-            false if is_new_round => Some(self.last_call + self.pause),
-            false => Some(self.last_call),
+            true if self.roots.len() > 1 => self.last_call + CONNECT_TIMEOUT,
+            true => self.last_call + SOLE_CONNECT_TIMEOUT,
+            false if is_new_round => self.last_call + self.pause,
+            false => self.last_call,
         }
     }
 

@@ -16,6 +16,7 @@ mod gpu;
 mod graphs;
 mod guests;
 mod harness;
+mod heartbeats;
 mod hosts;
 mod joining;
 mod leaving;

@@ -1,172 +1,221 @@
-use super::*;
+use std::net::IpAddr;
+use std::time::Duration;
 
-/// Ranks joined by perfect wires, in virtual time.
-struct Job {
-    ranks: Vec<Membership>,
-    /// From (rank, link) to the other end's.
-    wires: BTreeMap<(Rank, LinkId), (Rank, LinkId)>,
-    joined: Vec<Option<Result<Roster>>>,
-    events: Vec<Vec<Event>>,
-    stopped: Option<Rank>,
+use tensorlane_base::{ErrorKind, Result, error};
+
+use super::roster::rosters;
+use super::simulator::{Job, Path, SECOND, settings};
+use super::{End, Event};
+use crate::frame::{HostInfo, Member, Roster};
+
+const MILLISECOND: Duration = Duration::from_millis(1);
+
+/// One process for each (rank, size), each on a host of its own.
+fn claim(claims: &[(usize, usize)]) -> Job {
+    let mut job = Job::new(settings(30 * SECOND));
+    for (host, &(rank, size)) in claims.iter().enumerate() {
+        job.spawn(rank, size, host);
+        job.pass(SECOND / 10);
+    }
+    job
 }
 
-fn address(process: usize) -> SocketAddr {
-    ([127, 0, 0, 1], process as u16).into()
+fn formed(hosts: &[usize]) -> Job {
+    let mut job = Job::on(hosts, 30 * SECOND);
+    job.pass(SECOND);
+    assert!(job.processes.iter().all(|it| matches!(it.joined, Some(Ok(_)))));
+    job
 }
 
-impl Job {
-    /// Starts one process for each (rank, size).
-    fn start(claims: &[(Rank, usize)]) -> Self {
-        let process = |(index, &(rank, size)): (usize, &(Rank, usize))| {
-            let me =
-                Member { address: address(index), ipv6: None, incarnation: 100 + index as u64 };
-            let host_info = HostInfo { host: (index % 2).to_string(), ..HostInfo::default() };
-            Membership::new(rank, size, me, host_info, address(0), &Settings::default())
-        };
-        let mut job = Self {
-            ranks: claims.iter().enumerate().map(process).collect(),
-            wires: BTreeMap::new(),
-            joined: vec![None; claims.len()],
-            events: claims.iter().map(|_| Vec::new()).collect(),
-            stopped: None,
-        };
-        for index in 1..claims.len() {
-            job.wire(index, 0, 0);
-            job.ranks[index].handle_root_found();
-        }
-        job.settle();
-        job
-    }
+fn join_errors(job: &Job) -> Vec<String> {
+    job.processes.iter().map(|it| it.joined.clone().unwrap().unwrap_err().to_string()).collect()
+}
 
-    fn wire(&mut self, from: Rank, link: LinkId, to: Rank) {
-        let accepted = (to, 1000 + from);
-        self.wires.extend([((from, link), accepted), (accepted, (from, link))]);
-    }
-
-    fn settle(&mut self) {
-        while let Some((from, output)) =
-            self.ranks.iter_mut().enumerate().find_map(|(at, it)| Some((at, it.poll_output()?)))
-        {
-            let far =
-                |link| self.wires.get(&(from, link)).filter(|end| Some(end.0) != self.stopped);
-            match output {
-                Output::Dial(link, address) => self.wire(from, link, address.port().into()),
-                Output::Send(link, frame) => {
-                    far(link).into_iter().for_each(|&(to, link)| {
-                        self.ranks[to].handle_frame(link, frame.clone());
-                    });
-                }
-                Output::Close(link) => self.wires.retain(|_, end| *end != (from, link)),
-                Output::Joined(result) => self.joined[from] = Some(result),
-                Output::Event(event) => self.events[from].push(event),
-            }
-        }
-    }
-
-    fn pass(&mut self, seconds: usize) {
-        for _ in 0..seconds {
-            for rank in (0..self.ranks.len()).filter(|&rank| Some(rank) != self.stopped) {
-                self.ranks[rank].handle_tick();
-            }
-            self.settle();
-        }
-    }
-
-    fn join_errors(&self) -> Vec<String> {
-        self.joined.iter().map(|it| it.clone().unwrap().unwrap_err().to_string()).collect()
+/// The error for the loss of `lost`, which must be the last event of `rank`.
+#[track_caller]
+fn loss(job: &Job, rank: usize, lost: usize) -> String {
+    match job.processes[rank].events.last() {
+        Some(Event::Down(it, error)) if *it == lost => error.to_string(),
+        last => panic!("rank {rank} ends with {last:?}"),
     }
 }
 
 #[test]
-fn ranks_that_dial_each_other_at_once_keep_their_order() {
-    let mut job = Job::start(&[(0, 3), (1, 3), (2, 3)]);
-    let members: Vec<_> = job.ranks.iter().map(|rank| rank.me).collect();
-    assert!(job.joined.iter().all(|it| *it.clone().unwrap().unwrap().members == members));
-    for (from, to) in [(1, 2), (2, 1)] {
-        job.ranks[from].watch(to);
-        job.ranks[from].send(to, Frame::Message(vec![1]));
-    }
-    job.settle();
-    job.ranks[1].send(2, Frame::Message(vec![2]));
-    job.pass(1000);
-    assert_eq!(job.events[2], [Event::Message(1, vec![1]), Event::Message(1, vec![2])]);
-    assert_eq!(job.events[1], [Event::Message(2, vec![1])]);
+fn ranks_that_dial_each_other_at_once_keep_their_order_and_one_link() {
+    let mut job = formed(&[0, 0, 0]);
+    job.send(1, 2, vec![1]);
+    job.send(2, 1, vec![1]);
+    job.pass(SECOND);
+    job.send(1, 2, vec![2]);
+    job.pass(100 * SECOND);
+    assert_eq!(job.processes[2].events, [Event::Message(1, vec![1]), Event::Message(1, vec![2])]);
+    assert_eq!(job.processes[1].events, [Event::Message(2, vec![1])]);
+    assert!(job.processes.iter().all(|it| it.reconnections == 0));
+    assert!((0..3).all(|rank| job.descriptors(rank) == 2));
 }
 
 #[test]
 fn a_rank_learns_of_its_own_hosts_ranks_and_no_others() {
-    let job = Job::start(&[(0, 3), (1, 3), (2, 3)]);
+    let job = formed(&[0, 1, 0]);
     let neighbours =
         |it: Option<Result<Roster>>| it.unwrap().unwrap().neighbours[&Default::default()].clone();
-    assert!(job.joined.into_iter().map(neighbours).eq([vec![0, 2], vec![1], vec![0, 2]]));
+    let all = job.processes.into_iter().map(|it| neighbours(it.joined));
+    assert!(all.eq([vec![0, 2], vec![1], vec![0, 2]]));
 }
 
 #[test]
 fn silence_is_noticed_within_the_timeout_by_those_who_watch() {
-    let mut job = Job::start(&[(0, 4), (1, 4), (2, 4), (3, 4)]);
-    job.stopped = Some(3);
-    job.ranks[1].watch(3);
-    job.pass(27);
-    assert!(job.events.iter().all(Vec::is_empty));
-    job.pass(3);
-    for watcher in [0, 1] {
-        let [Event::Down(3, error)] = &job.events[watcher][..] else { panic!() };
-        assert!(error.to_string().starts_with("rank 3 was silent for 30s"), "{error}");
+    for phase in 0..10 {
+        let mut job = formed(&[0, 1, 2, 3]);
+        job.pass(phase * 50 * MILLISECOND);
+        job.processes[3].is_stopped = true;
+        job.send(1, 3, Vec::new());
+        job.pass(29 * SECOND);
+        assert!(job.processes.iter().all(|it| it.events.is_empty()));
+        job.pass(SECOND);
+        assert!(loss(&job, 0, 3).starts_with("rank 3 was silent for 30s"));
+        assert!(loss(&job, 1, 3).contains("firewall"));
+        assert!(job.processes[2].events.is_empty());
     }
-    assert!(job.events[2].is_empty());
+}
+
+#[test]
+fn a_stopped_rank_is_dialled_only_a_few_times_and_keeps_its_link() {
+    let mut job = Job::on(&[0, 1], 3600 * SECOND);
+    job.pass(SECOND);
+    job.processes[0].is_stopped = true;
+    job.send(1, 0, vec![1]);
+    job.pass(1000 * SECOND);
+    assert!(job.backlog(0) <= 7 && job.descriptors(1) <= 4, "{}", job.backlog(0));
+    job.processes[0].is_stopped = false;
+    job.pass(SECOND);
+    assert_eq!(job.processes[0].events, [Event::Message(1, vec![1])]);
+    assert!((0..2).all(|rank| job.descriptors(rank) == 2));
+    assert!(job.processes.iter().all(|it| it.reconnections == 0));
+}
+
+#[test]
+fn a_job_that_is_stopped_as_a_whole_goes_on() {
+    let mut job = formed(&[0, 1, 1]);
+    for is_stopped in [true, false] {
+        job.processes.iter_mut().for_each(|it| it.is_stopped = is_stopped);
+        job.pass(100 * SECOND);
+    }
+    assert!(job.processes.iter().all(|it| it.events.is_empty() && it.reconnections == 0));
+}
+
+#[test]
+fn a_death_is_reported_at_once_even_with_unread_data() {
+    for (hosts, victim) in [[0, 0], [0, 1]].into_iter().flat_map(|it| [(it, 0), (it, 1)]) {
+        let mut job = formed(&hosts);
+        job.processes[victim].is_stopped = true;
+        job.pass(5 * SECOND);
+        job.kill(victim);
+        job.pass(SECOND / 2);
+        assert!(loss(&job, 1 - victim, victim).contains("died or exited"));
+    }
+}
+
+#[test]
+fn a_rank_that_died_before_it_was_first_dialled_is_reported_at_once() {
+    for victims in [&[2][..], &[0, 2]] {
+        let mut job = formed(&[0, 1, 2]);
+        victims.iter().for_each(|&it| job.kill(it));
+        job.pass(SECOND);
+        job.send(1, 2, Vec::new());
+        job.pass(SECOND / 2);
+        assert!(loss(&job, 1, 2).contains("died or exited"));
+    }
+}
+
+#[test]
+fn a_reset_is_counted_once_at_each_end() {
+    let mut job = formed(&[0, 1]);
+    job.reset_sockets(0);
+    job.pass(10 * SECOND);
+    assert!(job.processes.iter().all(|it| it.events.is_empty() && it.reconnections == 1));
+}
+
+#[test]
+fn leaving_does_not_wait_for_a_stopped_rank_which_gets_the_last_messages_later() {
+    let mut job = formed(&[0, 1, 2]);
+    job.processes[0].is_stopped = true;
+    job.processes[2].is_stopped = true;
+    job.send(1, 0, vec![1]);
+    job.send(1, 2, vec![1]);
+    job.processes[1].membership.leave(None);
+    job.pass(2 * SECOND);
+    assert!(job.processes[1].has_exited);
+    job.processes[0].is_stopped = false;
+    job.pass(SECOND);
+    assert_eq!(job.processes[0].events[0], Event::Message(1, vec![1]));
+    assert_eq!(loss(&job, 0, 1), "rank 1 has left the job");
+}
+
+#[test]
+fn what_is_kept_for_a_peer_is_bounded() {
+    let mut job = formed(&[0, 1]);
+    for _ in 0..100 {
+        job.send(0, 1, vec![0; 1 << 20]);
+        job.pass(20 * MILLISECOND);
+    }
+    assert_eq!(std::mem::take(&mut job.processes[1].events).len(), 100);
+    job.cut(0, 1, Path::Drop);
+    (0..63).for_each(|_| job.send(0, 1, vec![0; 1 << 20]));
+    assert!(job.processes[0].events.is_empty());
+    job.send(0, 1, vec![0; 1 << 20]);
+    assert!(loss(&job, 0, 1).contains("has not acknowledged 64 MiB"));
 }
 
 #[test]
 fn everyone_learns_who_is_missing() {
-    let mut job = Job::start(&[(0, 4), (2, 4)]);
-    job.pass(120);
-    assert!(job.join_errors().iter().all(|it| it.starts_with("rank 1, rank 3 did not join")));
+    let mut job = claim(&[(0, 4), (2, 4)]);
+    job.pass(121 * SECOND);
+    assert!(join_errors(&job).iter().all(|it| it.starts_with("rank 1, rank 3 did not join")));
 }
 
 #[test]
 fn ranks_that_disagree_all_fail() {
-    let twice = Job::start(&[(0, 3), (1, 3), (1, 3)]).join_errors();
+    let twice = join_errors(&claim(&[(0, 3), (1, 3), (1, 3)]));
     assert!(twice.iter().all(|it| it.ends_with("two processes claim to be rank 1")), "{twice:?}");
-    let sizes = Job::start(&[(0, 2), (1, 3)]).join_errors();
+    let sizes = join_errors(&claim(&[(0, 2), (1, 3)]));
     assert!(sizes.iter().all(|it| it.ends_with("is 2 on rank 0 and 3 on rank 1")), "{sizes:?}");
 }
 
 #[test]
 fn one_that_comes_after_the_job_has_formed_is_told_why_and_does_no_harm() {
-    for (claim, words) in [((1, 2), "two processes claim"), ((2, 3), "with 2 ranks, but")] {
-        let job = Job::start(&[(0, 2), (1, 2), claim]);
-        let error = job.joined[2].clone().unwrap().unwrap_err().to_string();
-        assert!(error.contains(words) && job.events.iter().all(Vec::is_empty), "{error}");
+    for (late, words) in [((1, 2), "two processes claim"), ((2, 3), "with 2 ranks, but")] {
+        let job = claim(&[(0, 2), (1, 2), late]);
+        let error = job.processes[2].joined.clone().unwrap().unwrap_err().to_string();
+        assert!(error.contains(words), "{error}");
+        assert!(job.processes.iter().all(|it| it.events.is_empty()));
     }
 }
 
 #[test]
 fn a_caller_from_another_incarnation_is_turned_away() {
-    let mut job = Job::start(&[(0, 3), (1, 3), (2, 3)]);
-    job.ranks[2].me.incarnation += 1;
-    job.ranks[1].watch(2);
-    job.settle();
-    let [Event::Down(2, error)] = &job.events[1][..] else { panic!() };
-    assert!(error.to_string().contains("another incarnation") && job.events[2].is_empty());
+    let mut job = formed(&[0, 1, 2]);
+    job.kill(2);
+    job.cut(3, 0, Path::Drop);
+    job.spawn(2, 3, 3);
+    job.processes[3].address = job.processes[2].address;
+    job.send(1, 2, Vec::new());
+    job.pass(SECOND);
+    assert!(loss(&job, 1, 2).contains("another incarnation"));
+    assert!(job.processes[3].events.is_empty());
 }
 
 #[test]
 fn a_rank_that_is_out_of_descriptors_blames_itself_and_tells_its_peer_why() {
-    let mut job = Job::start(&[(0, 4), (1, 4), (2, 4), (3, 4)]);
-    let shortage = error!(ResourceExhausted, "the limit is 9");
-    job.ranks[1].watch(2);
-    job.ranks[1].outputs.clear();
-    job.ranks[1].handle_closed(2, shortage.clone());
-    job.ranks[2].watch(1);
-    job.ranks[3].watch(1);
-    job.ranks[3].outputs.clear();
-    job.wire(3, 1, 1);
-    let hello = Frame::Hello { rank: 3, your_incarnation: job.ranks[1].me.incarnation };
-    job.ranks[1].handle_shortage(1003, &hello, shortage);
-    job.settle();
+    let mut job = formed(&[0, 1, 2, 3]);
+    job.processes[1].shortage = Some(error!(ResourceExhausted, "the limit is 9"));
+    for (from, to) in [(1, 2), (2, 1), (3, 1)] {
+        job.send(from, to, Vec::new());
+    }
+    job.pass(SECOND);
     for (rank, count) in [(1, 2), (2, 1), (3, 1)] {
-        assert_eq!(job.events[rank].len(), count);
-        for event in &job.events[rank] {
+        assert_eq!(job.processes[rank].events.len(), count);
+        for event in &job.processes[rank].events {
             let Event::Down(_, error) = event else { panic!() };
             assert!(
                 error.rank() == Some(1) && error.to_string().ends_with("limit is 9"),
@@ -178,12 +227,33 @@ fn a_rank_that_is_out_of_descriptors_blames_itself_and_tells_its_peer_why() {
 }
 
 #[test]
+fn a_rank_that_is_out_of_descriptors_still_takes_a_link_that_replaces_one() {
+    let mut job = formed(&[0, 1]);
+    job.processes[0].shortage = Some(error!(ResourceExhausted, "the limit is 9"));
+    job.reset_sockets(1);
+    job.send(1, 0, vec![1]);
+    job.pass(60 * SECOND);
+    assert_eq!(job.processes[0].events, [Event::Message(1, vec![1])]);
+}
+
+#[test]
+fn a_member_whose_port_another_job_has_taken_is_gone() {
+    let mut job = formed(&[0, 1, 2]);
+    job.send(1, 2, Vec::new());
+    let attempt = job.last_dialled(1);
+    let refusal = End::Fault(error!(PermissionDenied, "it refused this rank's secret"));
+    job.processes[1].membership.handle_end(attempt, refusal);
+    job.pass(10 * MILLISECOND);
+    assert!(loss(&job, 1, 2).contains("another process has its address"));
+}
+
+#[test]
 fn a_rank_whose_root_is_stopped_keeps_to_the_join_timeout() {
-    let mut job = Job::start(&[(0, 3), (1, 3)]);
-    job.stopped = Some(0);
-    job.ranks[1].handle_delay(Duration::from_secs(115));
-    job.pass(7);
-    let error = job.joined[1].clone().unwrap().unwrap_err();
+    let mut job = claim(&[(0, 3), (1, 3)]);
+    job.processes[0].is_stopped = true;
+    job.processes[1].membership.handle_delay(115 * SECOND);
+    job.pass(7 * SECOND);
+    let error = job.processes[1].joined.clone().unwrap().unwrap_err();
     assert_eq!((error.kind(), error.rank()), (ErrorKind::DeadlineExceeded, Some(0)));
 }
 

@@ -8,7 +8,8 @@ use tensorlane_tensor::CopyPermit;
 use crate::wire::{CONSUMED_BATCH, INLINE_LIMIT};
 
 /// A peer takes the cluster's link and, on `shm`, a socket, a ring and a bell; and one more while both
-/// ends dial or a descriptor is passed.
+/// ends dial or a descriptor is passed. On another host it takes a lifeline in place of the ring and
+/// the bell.
 const DESCRIPTORS_PER_PEER: usize = 5;
 /// For the providers, the threads and the arena's chunks.
 const DESCRIPTORS_PER_RANK: usize = 96;

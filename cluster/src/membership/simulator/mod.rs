@@ -1,0 +1,8 @@
+//! Ranks in virtual time, over a model of TCP on a network that fails.
+
+mod faults;
+mod job;
+mod tcp;
+
+pub use job::{Job, SECOND, settings};
+pub use tcp::Path;
