@@ -275,11 +275,6 @@ impl Cluster {
         Departure(self.thread.take())
     }
 
-    /// Leaves the job, and waits briefly for peers to hear of it.
-    pub fn leave(&mut self, reason: Option<Error>) {
-        self.depart(reason).finish(Wait::within(LINGER));
-    }
-
     fn command(&self, command: Command) {
         if let Some(thread) = &self.thread {
             thread.command(command);

@@ -51,7 +51,7 @@ impl Endpoint {
             return report.clone();
         }
         let served = self.serve(wait);
-        let report = self.0.closed.get_or_init(|| self.leave(served.err())).clone();
+        let report = self.0.closed.get_or_init(|| self.leave(served.err(), wait)).clone();
         self.0.threads.callbacks.stop();
         let disowned = self.0.arena.take_disowned(true);
         self.0.threads.disposal.finish();
@@ -59,11 +59,12 @@ impl Endpoint {
         report
     }
 
-    fn leave(&self, why: Option<Error>) -> Result<()> {
+    fn leave(&self, why: Option<Error>, wait: Wait<'_>) -> Result<()> {
         let mut state = self.0.engine.lock();
         let report = state.machine.finish_close(why);
-        state.stop();
+        let departure = state.stop();
         drop(state);
+        departure.finish(wait);
         // A panic there has been printed already, and the report matters more.
         let threads = &self.0.threads;
         let _ = threads.service.lock().take().map(JoinHandle::join);

@@ -23,8 +23,8 @@ use mio::{Events, Interest, Poll, Token};
 use parking_lot::{Mutex, MutexGuard};
 use slab::Slab;
 use tensorlane_base::{Result, Wait, catching, complain, unparker};
-use tensorlane_cluster::Cluster;
 use tensorlane_cluster::coordination::{Blocking, CallId, Coordinator};
+use tensorlane_cluster::{Cluster, Departure};
 use tensorlane_os::{Bell, Private};
 
 use super::stall::StallTimer;
@@ -322,10 +322,10 @@ impl Locked<'_> {
     }
 
     /// Says goodbye to the job, and has the service thread end.
-    pub fn stop(&mut self) {
-        self.cluster.leave(None);
+    pub fn stop(&mut self) -> Departure {
         self.stopped = true;
         self.descriptors.iter().for_each(|it| it.service_bell.ring());
+        self.cluster.depart(None)
     }
 
     #[inline]
