@@ -84,7 +84,9 @@ impl Busy {
             loop {
                 let said = self.job.hear(rank);
                 match serde_json::from_str(&said) {
-                    Ok((counters, transport, reason)) => break State { counters, transport, reason },
+                    Ok((counters, transport, reason)) => {
+                        break State { counters, transport, reason };
+                    }
                     Err(_) => {
                         println!("rank {rank}: {said}");
                         self.warnings[rank].push(said);
@@ -155,13 +157,17 @@ fn start_busy(transport: Transport) -> (Busy, Network, [Host; 2]) {
 
 /// Drops all but the cluster's link to rank 0.
 fn cut_data(network: &Network) {
-    network.filter(&format!("tcp sport {ROOT_PORT} accept; tcp dport {ROOT_PORT} accept; ip version 4 drop"));
+    network.filter(&format!(
+        "tcp sport {ROOT_PORT} accept; tcp dport {ROOT_PORT} accept; ip version 4 drop"
+    ));
 }
 
 fn an_outage_that_ends_two_seconds_before_the_timeout_is_survived(transport: Transport) {
     let (mut busy, network, _hosts) = start_busy(transport);
     let outage = (TIMEOUT - Duration::from_secs(2)).as_secs();
-    network.shell(&format!("ip link set port2 nomaster; sleep {outage}; ip link set port2 master rail0"));
+    network.shell(&format!(
+        "ip link set port2 nomaster; sleep {outage}; ip link set port2 master rail0"
+    ));
     busy.states();
     busy.finish();
 }
@@ -173,7 +179,8 @@ fn a_pair_connects_again_when_only_its_data_is_cut_off(transport: Transport) {
     network.filter("");
     let states = busy.states();
     assert!(states.iter().all(|it| it.counters["reconnections"] >= 1), "{states:#?}");
-    let count = |said: &Vec<String>| said.iter().filter(|it| it.contains("connected again by")).count();
+    let count =
+        |said: &Vec<String>| said.iter().filter(|it| it.contains("connected again by")).count();
     eventually(|| {
         let reconnections = busy.states().map(|it| it.counters["reconnections"] as usize);
         busy.warnings.each_ref().map(count) == reconnections

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use ErrorKind::*;
 use rustix::process::{Resource, Rlimit, Uid, geteuid, setrlimit};
+use tensorlane::{Part, Version};
 
 use crate::harness::*;
 
@@ -150,18 +151,18 @@ fn fetching_ten_thousand_small_blocks_keeps_the_send_queue_half_full() {
     on_one_device(job(2)).run(|world| {
         if world.rank() == 0 {
             let rows = Vec::from_iter(0..16 * BLOCKS as u32);
-            world.publish("x", world.tensor([2 * BLOCKS, 8], &rows)?)?;
+            world.publish_set("set", 1, [("x", world.tensor([2 * BLOCKS, 8], &rows)?)])?;
             signal(&world, 1);
             await_signal(&world, 1);
             return world.close();
         }
         await_signal(&world, 0);
         let rows = Vec::from_iter((0..BLOCKS).map(|block| 2 * block));
-        let mut into = world.zeros([BLOCKS, 8])?;
-        let pairs = Vec::from_iter(rows.iter().copied().zip(0..));
-        world.open(0, "x")?.read_blocks_into(&pairs, &mut into)?;
+        let set = world.open_set(0, "set", Version::Current)?;
+        let read = set.read([("x", Part::blocks(0, rows.iter().copied()))])?;
+        drop(set);
         let expected = rows.iter().flat_map(|row| 8 * *row as u32..8 * *row as u32 + 8);
-        assert!(into.as_slice().iter().copied().eq::<Vec<u32>>(expected.collect()));
+        assert!(read[0].as_slice::<u32>()?.iter().copied().eq(expected));
         let counters = world.counters();
         assert!(counters["verbs.reads"] >= BLOCKS as u64 && counters["verbs.refills"] > 500);
         assert_eq!(counters["verbs.low_refills"], 0);

@@ -16,7 +16,8 @@ const PAIR_REMEDY: &str = "the error gives each transport's reason; give every r
     settings, and check the problems of both ranks and the network between them";
 const RAIL_REMEDY: &str = "the ranks go on with their other rails; repair this one's ports, cable or \
     route, give both hosts a port on it, or leave its device out of TENSORLANE_RDMA_DEVICE";
-const FALLBACK_REMEDY: &str = "repair what the reason names, or set TENSORLANE_TRANSPORT=tcp if that is what you want";
+const FALLBACK_REMEDY: &str =
+    "repair what the reason names, or set TENSORLANE_TRANSPORT=tcp if that is what you want";
 
 pub fn print(hosts: &[Host], pairs: &[Pair], as_json: bool) -> Result<()> {
     let mut problems = grouped(hosts.iter().enumerate().flat_map(|(rank, host)| {

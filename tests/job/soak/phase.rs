@@ -27,7 +27,11 @@ pub enum Fault {
     Partition,
     /// The victim cancels all that it is doing.
     Cancel,
+    /// [Short faults](super::storm) strike every host, for as long as the phase lasts.
+    Storm,
 }
+
+pub const FAULTS: [Fault; 7] = [Kill, Freeze, Pause, Loss, Partition, Cancel, Storm];
 
 /// Faults are dealt from this, so that each comes in its turn.
 pub const DECK: [Fault; 10] =
@@ -43,8 +47,8 @@ pub struct Phase {
 
 impl Phase {
     pub fn parse(order: &str) -> Self {
-        let (seed, card, victim, members): (_, usize, _, _) = serde_json::from_str(order).unwrap();
-        Self { seed, fault: DECK[card], victim, members }
+        let (seed, fault, victim, members): (_, usize, _, _) = serde_json::from_str(order).unwrap();
+        Self { seed, fault: FAULTS[fault], victim, members }
     }
 
     /// The same numbers on every rank that gives the same `purpose`.
@@ -59,7 +63,7 @@ impl Phase {
         match self.fault {
             Kill | Freeze => rank == self.victim,
             Partition => HOSTS[rank] == HOSTS[self.victim],
-            Pause | Loss | Cancel => false,
+            Pause | Loss | Cancel | Storm => false,
         }
     }
 }

@@ -15,6 +15,20 @@ use crate::harness::*;
 /// What the allocator's own caches may come to hold, over any number of jobs.
 const HEAP_SLACK: usize = MIB / 2;
 
+/// The counters of the changes that come of faults.
+const CHANGES: [&str; 6] = [
+    "reconnections",
+    "fallbacks",
+    "upgrades",
+    "verbs.rail_failures",
+    "verbs.rail_recoveries",
+    "soft-roce.rail_failures",
+];
+
+fn queue_pairs() -> usize {
+    if is_on_software_device() { crate::verbs::queue_pairs() } else { 0 }
+}
+
 fn next_order() -> (String, String) {
     let line = io::stdin().lines().next().expect("the conductor has gone").unwrap();
     let (order, detail) = line.split_once(' ').unwrap_or((&line, ""));
@@ -30,6 +44,8 @@ pub fn main() -> Result<()> {
     }));
     // The schemas are loaded on first use, and kept.
     Graph::decode(&[])?;
+    // So is the software device.
+    let _ = Endpoint::check(&Settings { transport: Some(Transport::Verbs), ..Settings::default() });
     let before = holdings();
     let heap_before = heap();
     loop {
@@ -41,6 +57,7 @@ pub fn main() -> Result<()> {
         let settings = Settings { transport, ..Settings::from_env()?.0 };
         take_part(World::of_endpoint(Endpoint::join(settings, Wait::FOREVER)?))?;
         returns_to(&before, holdings);
+        assert_eq!(queue_pairs(), 0);
         assert!(
             heap() < heap_before + HEAP_SLACK,
             "the heap grew from {heap_before} to {}",
@@ -53,6 +70,7 @@ pub fn main() -> Result<()> {
 fn take_part(world: World) -> Result<()> {
     let server = Server::start(&world, &Default::default())?;
     let mut views = Vec::new();
+    let mut changes = [0; CHANGES.len()];
     say("{}");
     let is_whole = loop {
         match next_order() {
@@ -66,11 +84,19 @@ fn take_part(world: World) -> Result<()> {
                     }
                     streams::run(&shift, &mut views);
                 });
-                say(serde_json::to_string(&shift.tally).unwrap());
+                let mut tally = shift.tally.into_inner().unwrap();
+                let counters = world.counters();
+                for (name, counted) in CHANGES.into_iter().zip(&mut changes) {
+                    let total = counters.get(name).map_or(0, |&it| it as usize);
+                    tally.insert(name, total - std::mem::replace(counted, total));
+                }
+                say(serde_json::to_string(&tally).unwrap());
             }
             (order, _) if order == "settle" => {
                 views.drain(..).for_each(|it| it.check());
                 returns_to(&0, || world.memory_usage().in_use);
+                // There is at most one on each rail to each peer.
+                returns_to(&true, || queue_pairs() <= 2 * (world.size() - 1));
                 say("{}");
             }
             (_, state) => break state == "whole",
