@@ -117,6 +117,6 @@ fn labelled(path: &Path, label: impl Display) -> PathBuf {
 
 fn unwritable(path: &Path, cause: io::Error) -> Error {
     let is_limit = cause.kind() == io::ErrorKind::QuotaExceeded;
-    let kind = if is_limit { ErrorKind::ResourceExhausted } else { ErrorKind::Unavailable };
+    let kind = if is_limit { ErrorKind::ResourceExhausted } else { ErrorKind::FailedPrecondition };
     Error::new(kind, format_args!("cannot write {} for {SOFT_ROCE_PCAP}: {cause}", path.display()))
 }

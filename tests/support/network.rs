@@ -144,11 +144,11 @@ impl Host {
         shell_under(&self.wrapper, script)
     }
 
-    /// Answers every TCP segment that arrives with a reset, for this long.
+    /// Answers every TCP segment from another host with a reset, for this long.
     pub fn reset_tcp(&self, time: Duration) {
         let chain = "chain input { type filter hook input priority 0";
         self.shell(&format!(
-            "nft 'table inet resets {{ {chain}; tcp flags & rst == 0 reject with tcp reset; }}; }}'
+            "nft 'table inet resets {{ {chain}; iif != lo tcp flags & rst == 0 reject with tcp reset; }}; }}'
              sleep {}; nft delete table inet resets",
             time.as_secs_f64()
         ));
