@@ -8,6 +8,7 @@ pub struct Socket {
     pub number: usize,
     pub cores: usize,
     /// For each PCI switch, `g` for each GPU under it and `n` for each NIC. `|` parts host bridges.
+    /// `e` is an EFA, and `s` a Slingshot NIC with no device under it.
     pub bus: &'static str,
 }
 
@@ -66,11 +67,16 @@ pub fn machine(sockets: &[Socket], distances: &[u64]) -> String {
                 line(r#"<object type="Bridge" bridge_type="1-1" depth="1" bridge_pci="0000:[00-ff]" pci_busid="0000:00:01.0" pci_type="0604 [8086:0001] [0000:0000] 00">"#.into());
                 for device in switch.chars() {
                     bus += 1;
-                    let kind = if device == 'g' { "0302 [10de:20b0]" } else { "0207 [15b3:101b]" };
+                    let kind = match device {
+                        'g' => "0302 [10de:20b0]",
+                        'e' => "0200 [1d0f:efa1]",
+                        's' => "0200 [17db:0501]",
+                        _ => "0207 [15b3:101b]",
+                    };
                     line(format!(
                         r#"<object type="PCIDev" pci_busid="0000:{bus:02x}:00.0" pci_type="{kind} [0000:0000] 00">"#
                     ));
-                    if device == 'n' {
+                    if matches!(device, 'n' | 'e') {
                         line(format!(r#"<object type="OSDev" name="nic{nics}" osdev_type="3"/>"#));
                         nics += 1;
                     }

@@ -4,19 +4,23 @@ use std::collections::BTreeSet;
 
 use hwlocality::Topology;
 use hwlocality::object::TopologyObject as Object;
-use hwlocality::object::attributes::{ObjectAttributes, PCIDeviceAttributes};
+use hwlocality::object::attributes::{ObjectAttributes, UpstreamAttributes};
 use hwlocality::object::distance::DistancesKind;
-use hwlocality::object::types::{OSDeviceType, ObjectType};
+use hwlocality::object::types::ObjectType;
 use hwlocality::topology::builder::{BuildFlags, TopologyBuilder, TypeFilter};
 use tensorlane_base::settings::show_bytes;
 use tensorlane_base::{Result, ensure, error};
 
+use crate::fabric::listed_nics;
+use crate::objects::{address, pci};
 use crate::{Allowance, Machine, Node, Part, Peripheral, Resource};
 
 /// PCI's class of display controllers. A server's BMC console is one too, so the vendor is checked
 /// as well.
 const DISPLAY: u16 = 0x03;
-const GPU_VENDORS: [u16; 2] = [0x10de, 0x1002];
+const NVIDIA: u16 = 0x10de;
+const AMD: u16 = 0x1002;
+const GPU_VENDORS: [u16; 2] = [NVIDIA, AMD];
 /// The most NUMA nodes that Linux allows, and as many NICs and GPUs.
 const MAX_PARTS: usize = 1024;
 
@@ -35,8 +39,7 @@ pub fn builder() -> TopologyBuilder {
 pub fn read_xml(xml: &str) -> Result<(Machine, Allowance)> {
     let topology = builder().from_xml(xml).ok().and_then(|it| it.build().ok());
     let topology = topology.ok_or_else(|| error!(InvalidArgument, "hwloc cannot read it"))?;
-    let rdma = |it: &&Object| os_device_type(it) == Some(OSDeviceType::OpenFabrics);
-    let nics = topology.io_objects().filter(rdma).map(|it| (name(it), Some(it))).collect();
+    let nics = listed_nics(&topology).into_iter().map(|(name, it)| (name, Some(it))).collect();
     let machine = describe(&topology, nics)?;
     let nodes = machine.nodes.iter().map(|node| node.number);
     let allowance = Allowance {
@@ -87,29 +90,6 @@ fn id(object: &Object) -> u64 {
     object.global_persistent_index()
 }
 
-pub fn name(object: &Object) -> String {
-    object.name().unwrap_or_default().to_string_lossy().into()
-}
-
-fn os_device_type(object: &Object) -> Option<OSDeviceType> {
-    let ObjectAttributes::OSDevice(device) = object.attributes()? else { return None };
-    Some(device.device_type())
-}
-
-fn pci(object: &Object) -> Option<&PCIDeviceAttributes> {
-    if let ObjectAttributes::PCIDevice(pci) = object.attributes()? { Some(pci) } else { None }
-}
-
-fn address(pci: &PCIDeviceAttributes) -> String {
-    format!(
-        "{:04x}:{:02x}:{:02x}.{:x}",
-        pci.domain(),
-        pci.bus_id(),
-        pci.bus_device(),
-        pci.function()
-    )
-}
-
 /// Many machines list no `cudaN` device under a GPU, so GPUs are recognised by PCI class and
 /// vendor.
 fn gpu_address(object: &Object) -> Option<String> {
@@ -135,16 +115,23 @@ fn distances(topology: &Topology, from: usize) -> Vec<(usize, u64)> {
     numbers.iter().zip(row).filter_map(|(&to, &distance)| Some((to?, distance))).collect()
 }
 
-fn locate(name: &str, object: Option<&Object>, nodes: &[Node]) -> Peripheral {
+pub fn locate(name: &str, object: Option<&Object>, nodes: &[Node]) -> Peripheral {
     let near = object.and_then(|it| it.first_non_io_ancestor()?.nodeset());
     let numbers = nodes.iter().map(|node| node.number);
     let nodes = numbers.filter(|&number| near.as_ref().is_none_or(|near| near.is_set(number)));
     let ancestors = std::iter::successors(object, |it| it.parent());
     let on_bus =
         |it: &&Object| matches!(it.object_type(), ObjectType::Bridge | ObjectType::PCIDevice);
-    let mut path: Vec<_> = ancestors.filter(on_bus).map(id).collect();
+    let mut path: Vec<_> = ancestors.filter(on_bus).collect();
     path.reverse();
-    Peripheral { name: name.into(), nodes: nodes.collect(), path }
+    let root_port = path.get(1).and_then(|it| match it.attributes()? {
+        ObjectAttributes::Bridge(bridge) => bridge.upstream_attributes(),
+        _ => None,
+    });
+    let is_on_grace =
+        matches!(root_port, Some(UpstreamAttributes::PCI(it)) if it.vendor_id() == NVIDIA);
+    let path = path.into_iter().map(id).collect();
+    Peripheral { name: name.into(), nodes: nodes.collect(), path, is_on_grace }
 }
 
 /// Packages, nodes, and the bridges that lead to a NIC or a GPU. Caches and cores are left out.

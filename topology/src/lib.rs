@@ -9,9 +9,11 @@
 
 mod describe;
 mod divide;
+mod fabric;
 mod host;
 mod locality;
 mod machine;
+mod objects;
 
 pub use describe::read_xml;
 pub use divide::{Share, divide};

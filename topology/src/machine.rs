@@ -34,12 +34,30 @@ pub struct Node {
 /// A NIC or a GPU.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Peripheral {
-    /// A NIC's name in verbs, or a GPU's PCI address.
+    /// A NIC's name in verbs or libfabric, or a GPU's PCI address.
     pub name: String,
     /// The nodes that it is attached to: all of them, if the machine does not say.
     pub nodes: Vec<usize>,
     /// The PCI objects from its host bridge down to it. A software device has none.
     pub path: Vec<u64>,
+    /// Whether its root port is NVIDIA's, and so belongs to a Grace processor.
+    pub is_on_grace: bool,
+}
+
+impl Peripheral {
+    /// The names of those of `nics` that are near enough to this GPU to reach its memory at full
+    /// rate, by NCCL's default: under a PCIe switch with it, or on the Grace processor that it is
+    /// joined to. There is no answer for a GPU with no root port, as in a virtual machine that hides
+    /// its switches.
+    pub fn nics_beside(&self, nics: &[Self]) -> Option<Vec<String>> {
+        let [_host_bridge, root_port, _, ..] = &self.path[..] else { return None };
+        let is_beside = |nic: &&Self| {
+            let shares_node = nic.nodes.iter().any(|it| self.nodes.contains(it));
+            nic.path.get(1) == Some(root_port)
+                || (self.is_on_grace && nic.is_on_grace && shares_node)
+        };
+        Some(nics.iter().filter(is_beside).map(|it| it.name.clone()).collect())
+    }
 }
 
 /// One line of a machine's outline.

@@ -71,6 +71,7 @@ impl Endpoint {
             locality.gpu = gpu::unlisted(place);
         }
         let gpu_address = locality.gpu.clone().map(|address| (address, place));
+        settings.rdma.beside_gpu = locality.gpu.as_ref().and_then(|gpu| host.nics_beside(gpu));
         if settings.bind.nics {
             settings.rdma.nearest = locality.nics.clone();
         }

@@ -13,12 +13,15 @@ use hwlocality::cpu::binding::CpuBindingFlags;
 use hwlocality::cpu::cpuset::CpuSet;
 use hwlocality::memory::binding::MemoryBindingFlags;
 use hwlocality::memory::nodeset::NodeSet;
+use hwlocality::object::TopologyObject as Object;
 use tensorlane_base::settings::Binding;
 use tensorlane_base::{Context, Rank, Result, Settings, error};
 
+use self::nics::Nic;
 use self::sysfs::read_line;
 use crate::divide::own_cores;
-use crate::{Allowance, Locality, Machine, describe, divide};
+use crate::objects::{address, name, pci};
+use crate::{Allowance, Locality, Machine, Peripheral, describe, divide};
 
 /// The hwloc components to disable. `x86` migrates the thread to every processor, even outside our
 /// mask. The rest load drivers or contact an X server, only to report what sysfs does.
@@ -34,6 +37,8 @@ pub struct Host {
     pub id: String,
     /// The whole machine, without the NICs that are down, slow or on another fabric.
     pub machine: Machine,
+    /// The NICs that are left out of that too, since a setting may name one.
+    all_nics: Vec<Peripheral>,
     /// What this process may use.
     pub allowance: Allowance,
 }
@@ -53,13 +58,12 @@ impl Host {
         let builder = unwanted.try_fold(builder, |it, name| it.without_component(name));
         let topology = builder.map_err(failed)?.build().map_err(failed)?;
 
-        let place = |(name, interface): (String, Option<String>)| {
-            let wanted = interface.as_ref().unwrap_or(&name);
-            let object = topology.io_objects().find(|it| describe::name(it) == *wanted);
-            (name, object)
-        };
-        let nics = nics::useful(Path::new("/sys/class/infiniband")).into_iter().map(place);
-        let machine = describe::describe(&topology, nics.collect()).map_err(failed)?;
+        let nics = nics::list(Path::new("/sys/class"));
+        let useful = nics.iter().filter(|it| it.is_useful);
+        let useful = useful.map(|it| (it.name.clone(), find(&topology, it))).collect();
+        let machine = describe::describe(&topology, useful).map_err(failed)?;
+        let locate = |it: &Nic| describe::locate(&it.name, find(&topology, it), &machine.nodes);
+        let all_nics = nics.iter().map(locate).collect();
 
         let mask = topology.cpu_binding(CpuBindingFlags::THREAD).map_err(failed)?;
         // A container may forbid `get_mempolicy`, and then it cannot have set a policy either.
@@ -74,7 +78,12 @@ impl Host {
             gpus: gpus::visible(Path::new("/"), &machine.gpus, settings.visible_gpus.as_deref()),
         };
         let (name, id) = identify().context(|| "cannot identify this host from /proc")?;
-        Ok(Self { topology, mask, name, id, machine, allowance })
+        Ok(Self { topology, mask, name, id, machine, all_nics, allowance })
+    }
+
+    /// The NICs [beside](Peripheral::nics_beside) the GPU at this PCI address, if its place is known.
+    pub fn nics_beside(&self, gpu: &str) -> Option<Vec<String>> {
+        self.machine.gpus.iter().find(|it| it.name == gpu)?.nics_beside(&self.all_nics)
     }
 
     /// Whether binding memory is useful: there are several NUMA nodes, and hwloc describes this
@@ -134,6 +143,10 @@ impl Host {
         }
         Ok(())
     }
+}
+
+fn find<'a>(topology: &'a Topology, nic: &Nic) -> Option<&'a Object> {
+    topology.io_objects().find(|it| pci(it).map_or_else(|| name(it), address) == nic.anchor)
 }
 
 fn identify() -> std::io::Result<(String, String)> {
