@@ -19,6 +19,7 @@ mod join;
 mod numbers;
 mod owners;
 mod pending;
+mod placement;
 mod published;
 mod registration;
 mod tensor;
@@ -41,6 +42,8 @@ mod _native {
     use crate::join::{join, join_for_torch, launcher, listen, mirrors, root_ip};
     #[pymodule_export]
     use crate::pending::Pending;
+    #[pymodule_export]
+    use crate::placement::{Locality, Route};
     #[pymodule_export]
     use crate::published::{Part, PublishedSet};
     #[pymodule_export]

@@ -16,6 +16,7 @@ use crate::dtypes;
 use crate::errors::{OrRaise, invalid};
 use crate::group::Group;
 use crate::pending::{Pending, give_back, received_object};
+use crate::placement::{Locality, Route};
 use crate::published::PublishedSet;
 use crate::registration::Registration;
 use crate::tensor::Tensor;
@@ -39,6 +40,13 @@ impl World {
         call: impl FnOnce(tensorlane::World) -> Result<T> + Send,
     ) -> PyResult<T> {
         wait(py, timeout, |options| call(self.0.with_wait_options(options)))
+    }
+
+    /// Checks that the argument `name` is a rank of this world.
+    fn rank_in(&self, name: &str, number: i64) -> PyResult<usize> {
+        let last = self.0.size() - 1;
+        let rank = usize::try_from(number).ok().filter(|&it| it <= last);
+        rank.ok_or_else(|| invalid!("{name} must be from 0 to {last}, but is {number}"))
     }
 
     fn allocate(
@@ -325,6 +333,21 @@ impl World {
     #[pyo3(signature = (*, timeout=None))]
     fn alive(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<Vec<usize>> {
         self.call(py, timeout, |world| world.alive())
+    }
+
+    /// The transport to another rank, and why it was chosen. Connects if need be.
+    #[pyo3(signature = (peer, *, timeout=None))]
+    fn route(&self, py: Python<'_>, peer: i64, timeout: Option<Timeout>) -> PyResult<Route> {
+        let peer = self.rank_in("peer", peer)?;
+        self.call(py, timeout, |world| world.route(peer)).map(Route)
+    }
+
+    /// Where a rank runs, and the cores, NUMA node, NICs and GPU that it was given. Another rank is
+    /// asked once, and answers whatever its program is doing. Fails if it has gone.
+    #[pyo3(signature = (rank, *, timeout=None))]
+    fn locality(&self, py: Python<'_>, rank: i64, timeout: Option<Timeout>) -> PyResult<Locality> {
+        let rank = self.rank_in("rank", rank)?;
+        self.call(py, timeout, |world| world.locality(rank)).map(Locality)
     }
 
     /// Has whatever depends on another rank fail with `why`, on every rank.

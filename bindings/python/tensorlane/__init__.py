@@ -32,10 +32,12 @@ from ._job import join
 from ._native import VERSION as __version__
 from ._native import (
     Group,
+    Locality,
     Part,
     Pending,
     PublishedSet,
     Registration,
+    Route,
     Server,
     Session,
     Tensor,
@@ -53,6 +55,7 @@ __all__ = [
     "Group",
     "InternalError",
     "InvalidArgumentError",
+    "Locality",
     "NotFoundError",
     "OutOfRangeError",
     "Part",
@@ -61,6 +64,7 @@ __all__ = [
     "PublishedSet",
     "Registration",
     "ResourceExhaustedError",
+    "Route",
     "Server",
     "Session",
     "Tensor",
