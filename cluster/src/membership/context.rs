@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use tensorlane_base::{Error, Rank, Report, Result};
+use tensorlane_base::settings::Ports;
+use tensorlane_base::{Error, Rank, Report, Result, Settings};
 
 use super::timing::Timing;
 use crate::frame::{Frame, Member, Roster};
@@ -68,23 +69,29 @@ pub struct Context {
     pub timing: Timing,
     /// For how long this rank has run. It leaves out the time for which the process was stopped.
     pub now: Duration,
+    ports: Ports,
     owners: BTreeMap<LinkId, Rank>,
     last_dialled: LinkId,
     outputs: VecDeque<Output>,
 }
 
 impl Context {
-    pub fn new(rank: Rank, size: usize, me: Member, timing: Timing) -> Self {
+    pub fn new(rank: Rank, size: usize, me: Member, settings: &Settings) -> Self {
         Self {
             rank,
             size,
             me,
-            timing,
+            timing: Timing::new(settings),
+            ports: settings.ports,
             now: Duration::ZERO,
             owners: BTreeMap::new(),
             last_dialled: ROOT_LINK,
             outputs: VecDeque::new(),
         }
+    }
+
+    pub fn firewall_advice(&self) -> String {
+        self.ports.advice("TCP")
     }
 
     pub fn push(&mut self, output: Output) {

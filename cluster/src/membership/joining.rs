@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
-use tensorlane_base::settings::{Addresses, Ports};
+use tensorlane_base::settings::Addresses;
 use tensorlane_base::{Error, Rank, Result, Settings, error, list_ranks};
 
 use super::context::Context;
@@ -123,7 +123,7 @@ impl Joining {
     }
 
     /// Why a rank other than 0 gives up.
-    pub fn blame_root(&self, is_found: bool, ports: Ports, context: &Context) -> Error {
+    pub fn blame_root(&self, is_found: bool, context: &Context) -> Error {
         let mut why = format!(
             "rank 0 did not answer at {} within {:?} ({})",
             self.root, self.timeout, self.timeout_source
@@ -132,19 +132,19 @@ impl Joining {
             let calls = self.calls_to_root.iter().map(|(root, how)| format!("{root} ({how})"));
             let calls = Vec::from_iter(calls).join(" and ");
             why += &format!("; rank {} at {} called {calls}", context.rank, context.me.addresses());
-            why += &format!("; {}", ports.advice("TCP"));
+            why += &format!("; {}", context.firewall_advice());
         }
         error!(DeadlineExceeded, "{why}").caused_by(0)
     }
 
     /// Why rank 0 gives up.
-    pub fn blame_the_missing(&self, ports: Ports, context: &Context) -> Error {
+    pub fn blame_the_missing(&self, context: &Context) -> Error {
         let missing = Vec::from_iter((0..context.size).filter(|it| !self.members.contains_key(it)));
         let mut why =
             format!("{} did not join in time ({})", list_ranks(&missing), self.timeout_source);
         let address = context.me.address;
         if !address.ip().is_loopback() {
-            why += &format!("; rank 0 listens at {address}; {}", ports.advice("TCP"));
+            why += &format!("; rank 0 listens at {address}; {}", context.firewall_advice());
         }
         missing.into_iter().fold(error!(DeadlineExceeded, "{why}"), Error::caused_by)
     }

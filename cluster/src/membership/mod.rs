@@ -22,6 +22,7 @@ mod journal;
 mod loss;
 mod machine;
 mod peer;
+mod peers;
 mod roster;
 #[cfg(test)]
 mod simulator;

@@ -1,0 +1,256 @@
+//! The ranks that this one deals with: takes each event to its peer, keeps their timers, and
+//! remembers those that are lost.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tensorlane_base::{Error, Rank, Report, error};
+
+use super::admission::{self, Refusal};
+use super::context::{Context, End, LinkId, ROOT_LINK};
+use super::loss::Loss;
+use super::peer::Peer;
+use crate::frame::{Frame, Hello, Member, Payload};
+
+#[derive(Default)]
+pub struct Peers {
+    /// Empty until the job has formed.
+    members: Arc<[Member]>,
+    live: BTreeMap<Rank, Peer>,
+    /// The peers that are swept between heartbeats too.
+    urgent: BTreeSet<Rank>,
+    down: BTreeMap<Rank, Error>,
+    /// The losses that `poll_loss` has yet to give.
+    losses: VecDeque<(Rank, Error)>,
+    next_heartbeat: Duration,
+    next_sweep: Duration,
+}
+
+impl Peers {
+    pub fn set_members(&mut self, members: Arc<[Member]>) {
+        self.members = members;
+    }
+
+    pub fn ranks(&self) -> impl ExactSizeIterator<Item = Rank> {
+        self.live.keys().copied()
+    }
+
+    pub fn get(&self, rank: Rank) -> Option<&Peer> {
+        self.live.get(&rank)
+    }
+
+    pub fn why_down(&self, rank: Rank) -> Option<&Error> {
+        self.down.get(&rank)
+    }
+
+    pub fn poll_loss(&mut self) -> Option<(Rank, Error)> {
+        self.losses.pop_front()
+    }
+
+    /// Adds rank 0, which [`ROOT_LINK`] has reached at `address`.
+    pub fn add_root(&mut self, address: SocketAddr, context: &mut Context) {
+        let mut root = Peer::new(0, None, context.now);
+        root.dial_at(address, context).add(ROOT_LINK, context.now);
+        context.assign(ROOT_LINK, 0);
+        self.live.insert(0, root);
+    }
+
+    /// Adds a rank on the roster, which is to be dialled, unless it is or was a peer.
+    pub fn watch(&mut self, rank: Rank, context: &mut Context) {
+        if self.live.contains_key(&rank) || self.down.contains_key(&rank) {
+            return;
+        }
+        let ours = context.me;
+        let theirs = self.members[rank];
+        let Some(address) = theirs.address_for(&ours) else {
+            let error = error!(
+                Unavailable,
+                "rank {} at {} and rank {rank} at {} have no address family in common",
+                context.rank,
+                ours.addresses(),
+                theirs.addresses()
+            );
+            return self.lose(rank, error, context);
+        };
+        let mut peer = Peer::new(rank, Some(theirs.incarnation), context.now);
+        peer.dial_at(address, context);
+        self.live.insert(rank, peer);
+    }
+
+    pub fn check(&self, hello: &Hello, context: &Context) -> Result<(), Refusal> {
+        let listed = self.members.get(hello.rank).map(|it| it.incarnation);
+        let known = listed.or_else(|| self.get(hello.rank)?.incarnation());
+        admission::check(hello, known, !self.members.is_empty(), context)
+    }
+
+    /// Takes a connection whose `hello` has passed [`check`](Self::check).
+    pub fn admit(&mut self, link: LinkId, hello: Hello, context: &mut Context) {
+        let rank = hello.rank;
+        self.live
+            .entry(rank)
+            .or_insert_with(|| Peer::new(rank, Some(hello.incarnation), context.now));
+        self.visit(rank, context, |peer, context| peer.handle_hello(link, hello, context));
+    }
+
+    pub fn send(&mut self, rank: Rank, payload: Payload, context: &mut Context) {
+        self.try_visit(rank, context, |peer, context| peer.send(payload, context));
+    }
+
+    pub fn say_goodbye(&mut self, rank: Rank, reason: Option<Report>, context: &mut Context) {
+        self.visit(rank, context, |peer, context| peer.say_goodbye(reason, context));
+    }
+
+    pub fn close_all(&mut self, reason: &Option<Report>, context: &mut Context) {
+        std::mem::take(&mut self.live)
+            .into_values()
+            .for_each(|it| it.close(reason.clone(), context));
+    }
+
+    /// When `handle_timers` next has work.
+    pub fn due(&self) -> Duration {
+        let sweep = if self.urgent.is_empty() { Duration::MAX } else { self.next_sweep };
+        self.next_heartbeat.min(sweep)
+    }
+
+    pub fn handle_timers(&mut self, context: &mut Context) {
+        if context.now >= self.next_heartbeat {
+            self.next_heartbeat = context.now + context.timing.heartbeat;
+            for rank in Vec::from_iter(self.ranks()) {
+                self.visit(rank, context, Peer::send_heartbeat);
+            }
+        }
+        if context.now >= self.next_sweep {
+            self.next_sweep = context.now + context.timing.sweep;
+            for rank in std::mem::take(&mut self.urgent) {
+                self.visit(rank, context, |peer, context| peer.check_delivery(context));
+            }
+        }
+    }
+
+    pub fn handle_connected(&mut self, link: LinkId, context: &mut Context) {
+        if let Some(rank) = context.owner(link) {
+            self.visit(rank, context, |peer, _| peer.handle_connected(link));
+        }
+    }
+
+    pub fn handle_authenticated(&mut self, link: LinkId, context: &mut Context) {
+        if let Some(rank) = context.owner(link) {
+            self.visit(rank, context, |peer, context| peer.handle_authenticated(link, context));
+        }
+    }
+
+    pub fn handle_bytes(&mut self, link: LinkId, context: &mut Context) {
+        if let Some(rank) = self.rank_on(link, context) {
+            self.visit(rank, context, Peer::hear);
+        }
+    }
+
+    pub fn handle_delivered(&mut self, link: LinkId, context: &mut Context) {
+        if let Some(rank) = self.rank_on(link, context) {
+            self.give_up(rank, Loss::Parted, context);
+        }
+    }
+
+    /// Returns the frame's payload and its sender, if it has a new one.
+    pub fn handle_frame(
+        &mut self,
+        link: LinkId,
+        frame: Frame,
+        context: &mut Context,
+    ) -> Option<(Rank, Payload)> {
+        let rank = self.rank_on(link, context)?;
+        let mut payload = None;
+        match frame {
+            Frame::Inquiry(other) if context.rank == 0 => {
+                if self.down.contains_key(&other) {
+                    self.get(rank)?.send_once(Frame::Gone(other), context);
+                }
+            }
+            Frame::Gone(other) if rank == 0 => self.presume_dead(other, context),
+            _ => self.try_visit(rank, context, |peer, context| {
+                peer.handle_frame(frame, context).map(|it| payload = it)
+            }),
+        }
+        payload.map(|it| (rank, it))
+    }
+
+    pub fn handle_end(&mut self, link: LinkId, end: End, context: &mut Context) {
+        let Some(rank) = context.owner(link) else { return };
+        context.release(link);
+        let is_refusal = matches!(end, End::Refused(_));
+        self.try_visit(rank, context, |peer, context| peer.handle_end(link, end, context.now));
+        // Only rank 0 can say whether that rank has gone or is behind a firewall.
+        match (self.get(rank).filter(|_| is_refusal && rank != 0), self.get(0)) {
+            (Some(_), Some(root)) => root.send_once(Frame::Inquiry(rank), context),
+            (Some(peer), None) if peer.unreached_at().is_some() => self.presume_dead(rank, context),
+            _ => {}
+        }
+    }
+
+    fn presume_dead(&mut self, rank: Rank, context: &mut Context) {
+        self.visit(rank, context, |peer, context| peer.presume_dead(context.now));
+    }
+
+    /// The peer whose link, and not whose lifeline or attempt, this is.
+    fn rank_on(&self, link: LinkId, context: &Context) -> Option<Rank> {
+        context.owner(link).filter(|&rank| self.get(rank).is_some_and(|it| it.is_link(link)))
+    }
+
+    fn visit(
+        &mut self,
+        rank: Rank,
+        context: &mut Context,
+        act: impl FnOnce(&mut Peer, &mut Context),
+    ) {
+        self.try_visit(rank, context, |peer, context| {
+            act(peer, context);
+            Ok(())
+        });
+    }
+
+    /// Runs `act` on the peer, if it is still one, and then whatever that has made due.
+    fn try_visit(
+        &mut self,
+        rank: Rank,
+        context: &mut Context,
+        act: impl FnOnce(&mut Peer, &mut Context) -> Result<(), Loss>,
+    ) {
+        let Some(peer) = self.live.get_mut(&rank) else { return };
+        match act(peer, context).and_then(|()| peer.sweep(context)) {
+            Ok(()) => self.urgent.extend(peer.is_urgent(context).then_some(rank)),
+            Err(loss) => self.give_up(rank, loss, context),
+        }
+    }
+
+    pub fn give_up(&mut self, rank: Rank, loss: Loss, context: &mut Context) {
+        let error = match loss {
+            // The cause of a job that does not form reaches every rank unchanged.
+            Loss::Goodbye(Some(report)) if self.members.is_empty() => report.into(),
+            loss => loss.explain(rank, self.unreached(rank, context), context),
+        };
+        self.lose(rank, error, context);
+    }
+
+    /// A hint to append to an error, if we dialled `rank` and it never answered.
+    fn unreached(&self, rank: Rank, context: &Context) -> Option<String> {
+        let address = self.get(rank)?.unreached_at().filter(|it| !it.ip().is_loopback())?;
+        let ours = context.me.address_for(self.members.get(rank)?)?.ip();
+        let advice = context.firewall_advice();
+        Some(format!("rank {} at {ours} never reached it at {address}; {advice}", context.rank))
+    }
+
+    /// The first cause wins.
+    pub fn lose(&mut self, rank: Rank, error: Error, context: &mut Context) {
+        if self.down.contains_key(&rank) {
+            return;
+        }
+        let error = error.caused_by(rank);
+        if let Some(peer) = self.live.remove(&rank) {
+            peer.close(Some(Report::from(&error)), context);
+        }
+        self.down.insert(rank, error.clone());
+        self.losses.push_back((rank, error));
+    }
+}
