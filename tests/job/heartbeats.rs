@@ -171,7 +171,8 @@ fn a_rank_that_dies_with_unread_data_on_another_host_is_not_waited_for() {
         Job::of(3).define(|| {
             let world = World::join()?;
             let victim = given("VICTIM").parse().unwrap();
-            world.barrier()?;
+            // A lifeline takes fewer round trips than this to open.
+            (0..8).try_for_each(|_| world.barrier())?;
             pause();
             // Rank 2 has had no link to rank 1.
             let error = match world.rank() {

@@ -148,8 +148,8 @@ fn survive_faults(run: &mut Run) {
         assert!(matches!(process.joined, Some(Ok(_))), "rank {rank}: {:?}", process.joined);
     }
     pairs().for_each(|(from, to)| assert_eq!(run.check(from, to), None));
-    for rank in 0..SIZE {
-        let elsewhere = HOSTS.iter().filter(|&&host| host != HOSTS[rank]).count();
+    for (rank, host) in HOSTS.iter().enumerate() {
+        let elsewhere = HOSTS.iter().filter(|&it| it != host).count();
         assert_eq!(run.job.descriptors(rank), SIZE - 1 + elsewhere, "rank {rank}");
     }
 }

@@ -245,6 +245,7 @@ impl Job {
                     }
                 }
                 Segment::Frame(frame) => {
+                    let frame = *frame;
                     let is_first = matches!(frame, Frame::Hello(_));
                     let shortage = it.shortage.clone().filter(|_| is_first);
                     let refuses = |cause| it.membership.refuses_for_shortage(link, &frame, cause);
@@ -286,7 +287,7 @@ impl Job {
                 if let Some((index, side)) = self.find(process, link) {
                     let socket = &mut self.connections[index].1.ends[side];
                     assert!(socket.is_authenticated, "{frame:?} is sent in the handshake");
-                    socket.write(Segment::Frame(frame));
+                    socket.write(Segment::Frame(frame.into()));
                 }
             }
             Output::Close(link) => {

@@ -28,7 +28,7 @@ pub enum Path {
 pub enum Segment {
     /// One of the three steps of the authentication.
     Step(u8),
-    Frame(Frame),
+    Frame(Box<Frame>),
     Fin,
 }
 
