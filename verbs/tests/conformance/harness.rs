@@ -235,11 +235,13 @@ pub fn settings(max_read: usize) -> Settings {
     Settings { max_read, job: Some(job), ..Settings::from_env().unwrap().0 }
 }
 
-/// Waits until all that `from` has sent has arrived. Only soft-RoCE needs the receiver to poll.
+/// Waits until all that `from` has sent has arrived. Soft-RoCE and ofi need the receiver to poll.
 pub fn flush(from: &mut Node, to: &mut Node) {
     from.provider.begin_close();
     match from.provider.transport() {
-        Transport::SoftRoce => until([from, to], |[from, to]| from.provider.is_flushed(to.rank)),
+        Transport::SoftRoce | Transport::Ofi => {
+            until([from, to], |[from, to]| from.provider.is_flushed(to.rank))
+        }
         _ => from.sleep_until(|from| from.provider.is_flushed(to.rank)),
     }
 }
