@@ -6,21 +6,25 @@ use tensorlane_transport::{Provider, Shm, Tcp, ofi};
 use tensorlane_verbs::{ibv, roce};
 
 /// What `auto` tries, in order.
-const AUTOMATIC: [Transport; 3] = [Transport::Shm, Transport::Verbs, Transport::Tcp];
+const AUTOMATIC: [Transport; 4] =
+    [Transport::Shm, Transport::Verbs, Transport::Ofi, Transport::Tcp];
 
 /// Fails if `settings` name a transport or a device that cannot work on this host.
 pub fn check(settings: &Settings) -> Result<()> {
-    let what = match settings.transport {
-        Some(Transport::Verbs) => "transport",
-        Some(Transport::Ofi) => {
-            let checked = ofi::survey(settings).map(drop);
-            return checked.context(|| "the transport that was asked for cannot be used");
+    let named = &settings.rdma.devices;
+    let (what, is_for_ofi) = match settings.transport {
+        Some(Transport::Verbs) => ("transport", false),
+        Some(Transport::Ofi) => ("transport", true),
+        None if !named.is_empty() => {
+            ("RDMA device", ofi::nics().iter().any(|it| named.contains(it)))
         }
-        None if !settings.rdma.devices.is_empty() => "RDMA device",
         _ => return Ok(()),
     };
-    let survey = ibv::Survey::take(settings);
-    survey.check().context(|| format!("the {what} that was asked for cannot be used"))
+    let checked = match is_for_ofi {
+        true => ofi::survey(settings).map(drop),
+        false => ibv::Survey::take(settings).check(),
+    };
+    checked.context(|| format!("the {what} that was asked for cannot be used"))
 }
 
 /// Fails if a test or a capture was asked for and would silently not take place.
@@ -46,6 +50,10 @@ pub fn providers(rank: Rank, ip: Addresses, settings: &Settings) -> Result<Vec<B
             other => bail!(Unimplemented, "this build has no {other} transport"),
         })
     };
-    let transports = settings.transport.as_ref().map_or(&AUTOMATIC[..], std::slice::from_ref);
-    transports.iter().map(provider).collect()
+    // A host with no NIC for it has nothing to do with libfabric.
+    let is_worth_trying = |it: &&Transport| **it != Transport::Ofi || !ofi::nics().is_empty();
+    match &settings.transport {
+        Some(transport) => Ok(vec![provider(transport)?]),
+        None => AUTOMATIC.iter().filter(is_worth_trying).map(provider).collect(),
+    }
 }
