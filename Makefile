@@ -6,7 +6,7 @@ TENSORLANE := $(TARGET)/release/tensorlane
 TESTS := cargo test --workspace --locked
 PYTHON_SOURCE := benches examples scripts bindings/python/tensorlane bindings/python/_tensorlane_torch.py
 
-.PHONY: build wheel demo lint check test test-full test-install test-verbs soak valgrind fuzz bench bench-host bench-network bench-rdma bench-soft-roce bench-scale \
+.PHONY: build wheel demo lint check test test-full test-install test-verbs test-ofi soak valgrind fuzz bench bench-host bench-network bench-rdma bench-ofi bench-soft-roce bench-scale \
 	bench-collectives bench-sessions bench-eager bench-probes bench-python bench-schedules bench-page gpu-bundle
 
 build:
@@ -54,7 +54,7 @@ test: lint
 # Installing; the API's docs; many more simulator seeds; all but the unit tests twice more in an optimised build, to find
 # races; a server's memory over many steps and sessions; the kernels against TensorFlow on a new seed; and
 # the GPU's under CUDA 13's compiler, and from the bundle.
-test-full: test test-install test-verbs
+test-full: test test-install test-verbs test-ofi
 	RUSTDOCFLAGS="-D warnings" cargo doc --package tensorlane --no-deps --all-features --locked
 	SIMULATOR_SEEDS=10000 $(TESTS) --lib simulator
 	SCHEDULES_RANKS=200 SCHEDULES_STEP=1 $(TESTS) --lib every_schedule
@@ -74,6 +74,12 @@ test-verbs: build
 	scripts/isolated.sh tests/verbs/compare_pyverbs.py $(TENSORLANE)
 	$(TESTS) --test command --no-run
 	scripts/isolated.sh $(TESTS) --offline --test command against_the_kernel
+
+# The ofi transport on libfabric's tcp provider in two versions, on a stand-in for cxi and efa, and on its verbs provider.
+test-ofi:
+	@scripts/setup.sh test
+	@scripts/setup.sh libfabric
+	scripts/test.sh ofi
 
 test-install:
 	@scripts/setup.sh build
@@ -109,7 +115,7 @@ fuzz:
 # One after another, whatever -j says, since each needs the machine to itself.
 bench:
 	rm -rf $(TARGET)/bench
-	for part in host collectives network sessions eager probes python rdma soft-roce scale page; do \
+	for part in host collectives network sessions eager probes python rdma ofi soft-roce scale page; do \
 		$(MAKE) bench-$$part || exit 1; done
 
 bench-page:
@@ -162,6 +168,11 @@ bench-python: wheel
 bench-rdma: build
 	@scripts/setup.sh bench
 	python3 benches/rdma.py $(BENCH_FLAGS)
+
+bench-ofi: build
+	@scripts/setup.sh bench
+	@scripts/setup.sh libfabric
+	scripts/isolated.sh python3 benches/ofi.py $(BENCH_FLAGS)
 
 bench-soft-roce: build
 	@scripts/setup.sh bench

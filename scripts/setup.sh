@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what one of the Makefile's targets needs and this machine lacks, and says what that is.
 #
-#   setup.sh build|wheel|lint|test|bench|tensorflow|pytorch|python-peers|mpi|plots|pyverbs|nvrtc [12|13]
+#   setup.sh build|wheel|lint|test|bench|tensorflow|pytorch|python-peers|mpi|libfabric|plots|pyverbs|nvrtc [12|13]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 PATH=$PATH:$HOME/.cargo/bin:/usr/sbin:/sbin
@@ -14,6 +14,7 @@ beside_torch=(numpy ml_dtypes safetensors huggingface_hub pytest mypy pip)
 tensorflow='tensorflow-cpu==2.22.0'
 python_peers=(mpi4py nixl-cu12)
 mpi=(openmpi=5 ucx)
+libfabric=libfabric=2
 plots='matplotlib-base>=3.8,<4'
 model='basic-pitch==0.4.0'
 declare -A nvrtc=([12]='nvidia-cuda-nvrtc-cu12==12.8.93' [13]='nvidia-cuda-nvrtc==13.0.88')
@@ -185,7 +186,18 @@ install_pyverbs() {
   echo "$version" >installed
 }
 
+# The distribution's libfabric. The stand-in of tests/ofi is built against its headers.
+need_libfabric() {
+  need libfabric-dev test -e /usr/include/rdma/fabric.h
+}
+
 case ${1:-} in
+libfabric)
+  need_libfabric
+  install_packages
+  from_conda target/libfabric $libfabric
+  exit
+  ;;
 pyverbs)
   install_pyverbs
   exit
@@ -260,6 +272,7 @@ test)
   need perftest command -v ib_read_lat
   need ucx-utils command -v ucx_perftest
   need librdmacm-dev test -e /usr/include/rdma/rdma_verbs.h
+  need_libfabric
   need_guest
   ;;
 bench)
@@ -272,11 +285,12 @@ bench)
   need libopenmpi-dev compgen -G '/usr/lib/*/openmpi/include/mpi.h'
   need mpich command -v mpiexec.mpich
   need libmpich-dev compgen -G '/usr/include/*/mpich/mpi.h'
+  need libfabric-bin command -v fi_pingpong
   need libgloo-dev test -e /usr/include/gloo/allreduce.h
   need ucx-utils command -v ucx_perftest
   ;;
 *)
-  echo "usage: setup.sh build|wheel|lint|test|bench|tensorflow|pytorch|python-peers|mpi|plots|pyverbs|nvrtc [12|13]" >&2
+  echo "usage: setup.sh build|wheel|lint|test|bench|tensorflow|pytorch|python-peers|mpi|libfabric|plots|pyverbs|nvrtc [12|13]" >&2
   exit 2
   ;;
 esac
@@ -289,9 +303,10 @@ if { [ "$1" = test ] || [ "$1" = bench ]; } && ! scripts/guest.sh --fetch; then
 fi
 if [ "$1" = test ]; then
   install_linters
-  # Open MPI 5 and prterun, whose tests are skipped without them.
+  # Open MPI 5, prterun and libfabric 2, whose tests are skipped without them.
   if find_conda >/dev/null; then
     from_conda target/mpi "${mpi[@]}"
+    from_conda target/libfabric $libfabric
   fi
 elif [ "$1" = lint ]; then
   install_linters

@@ -19,6 +19,7 @@ mod harness;
 mod hosts;
 mod joining;
 mod leaving;
+mod libfabric;
 mod library_sessions;
 mod limits;
 #[path = "../support/network.rs"]
