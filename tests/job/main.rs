@@ -16,6 +16,7 @@ mod gpu;
 mod graphs;
 mod guests;
 mod harness;
+mod heartbeats;
 mod hosts;
 mod joining;
 mod leaving;
@@ -25,6 +26,7 @@ mod limits;
 #[path = "../support/network.rs"]
 mod network;
 mod numa;
+mod outages;
 mod rails;
 mod resources;
 mod serving;
