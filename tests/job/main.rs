@@ -20,6 +20,7 @@ mod heartbeats;
 mod hosts;
 mod joining;
 mod leaving;
+mod libfabric;
 mod library_sessions;
 mod limits;
 #[path = "../support/network.rs"]
