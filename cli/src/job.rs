@@ -30,7 +30,7 @@ pub struct Args {
     /// How many local ranks to start, when not under a launcher
     #[arg(short = 'n', long, value_name = "N", default_value_t = 2, value_parser = launch::parse_ranks)]
     ranks: usize,
-    /// auto, shm, verbs, tcp or soft-roce [default: TENSORLANE_TRANSPORT, or else auto]
+    /// auto, shm, verbs, ofi, tcp or soft-roce [default: TENSORLANE_TRANSPORT, or else auto]
     #[arg(long, value_parser = |text: &str| parse_transport(text).map(Choice))]
     transport: Option<Choice>,
 }

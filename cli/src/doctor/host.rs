@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, TcpListener, UdpSocket};
 use serde::{Deserialize, Serialize};
 use tensorlane_base::settings::show_bytes;
 use tensorlane_base::{Error, Settings, Transport};
-use tensorlane_transport::Shm;
+use tensorlane_transport::{Shm, ofi};
 use tensorlane_verbs::ibv::{self, PortInfo, Problem, Survey, Verdict};
 
 #[derive(Serialize, Deserialize)]
@@ -15,6 +15,8 @@ pub struct Host {
     pub locked_memory_limit: Option<usize>,
     pub transports: Vec<TransportState>,
     pub devices: Vec<Device>,
+    /// Lines that describe what libfabric would use.
+    pub fabric: Vec<String>,
     pub gpu: Option<String>,
     pub problems: Vec<Problem>,
 }
@@ -64,21 +66,31 @@ impl Host {
         let devices = devices.into_iter().map(describe).collect();
         let sockets = |error| Problem::new(error, "let the job make sockets and descriptors");
         let local = (Ipv4Addr::LOCALHOST, 0);
+        let remedy = "put the site's libfabric.so.1 on the library path, and check `fi_info`";
+        let fabric = ofi::survey(settings).map_err(|error| Problem::new(error, remedy));
+        // A host has verbs' NICs or libfabric's, and is not at fault for lacking the other kind.
+        let is_on_ofi = settings.transport == Some(Transport::Ofi)
+            || (settings.transport.is_none() && !ofi::nics().is_empty());
+        let unwanted = if is_on_ofi { Transport::Verbs } else { Transport::Ofi };
         let states = [
             (Transport::Shm, Shm::new(0, 1).err().map(sockets)),
             (Transport::Verbs, obstacle),
+            (Transport::Ofi, fabric.clone().err()),
             (Transport::Tcp, TcpListener::bind(local).err().map(Error::from).map(sockets)),
             (Transport::SoftRoce, UdpSocket::bind(local).err().map(Error::from).map(sockets)),
         ];
         let state = |(transport, obstacle): (Transport, Option<Problem>)| {
             let usable = obstacle.is_none();
-            problems.extend(obstacle.map(|Problem { what, remedy }| {
-                Problem::new(format_args!("{transport} cannot be used: {what}"), remedy)
-            }));
+            problems.extend(obstacle.filter(|_| transport != unwanted).map(
+                |Problem { what, remedy }| {
+                    Problem::new(format_args!("{transport} cannot be used: {what}"), remedy)
+                },
+            ));
             TransportState { name: transport.to_string(), usable }
         };
         let transports = states.into_iter().map(state).collect();
         let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
-        Self { host, locked_memory_limit, transports, devices, gpu: None, problems }
+        let fabric = fabric.unwrap_or_default();
+        Self { host, locked_memory_limit, transports, devices, fabric, gpu: None, problems }
     }
 }

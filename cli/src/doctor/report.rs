@@ -121,6 +121,7 @@ fn describe(host: &Host) -> Vec<String> {
         lines.push(format!("  {}: {state}", transport.name));
     }
     lines.push(format!("  GPU: {}", host.gpu.as_deref().unwrap_or("none")));
+    lines.extend(host.fabric.iter().map(|line| format!("  libfabric: {line}")));
     for device in &host.devices {
         let used = if device.port.is_some() { "used" } else { "not used" };
         lines.push(format!("  device {}, {used}: {}", device.name, device.note));

@@ -46,7 +46,7 @@ fn without_rdma_auto_works_verbs_fails_and_doctor_gives_the_remedy() {
 
 #[test]
 fn the_transports_that_need_no_device_are_usable_and_verified() {
-    for transport in ["tcp", "soft-roce"] {
+    for transport in ["tcp", "soft-roce", "ofi"] {
         let text = succeeds(&mut tensorlane(["doctor", "-n", "3", "--transport", transport]));
         let read = format!("rank 2 reading rank 1: verified, by {transport} (");
         let either = format!("rank 2 reading ranks 0-1: verified, by {transport} (");
@@ -111,4 +111,34 @@ fn falling_to_tcp_between_hosts_with_rdma_devices_is_a_warning_and_a_problem() {
     let problems = report["problems"].to_string();
     let names = |rank| problems.contains(&format!("rank {rank} is reached {words}"));
     assert_eq!([0, 1, 2, 3].map(names), [true, true, true, false], "{problems}");
+}
+
+#[test]
+fn a_port_that_only_one_end_has_is_reported_to_both() {
+    if !skip::is_isolated() {
+        return;
+    }
+    let mut network = network::Network::new();
+    let hosts = [network.host_on_both_rails(9000), network.host(9000)];
+    let start = |(rank, host): (usize, &network::Host)| {
+        let program = env!("CARGO_BIN_EXE_tensorlane");
+        let mut command = Command::new("env");
+        command.args(&host.wrapper).args([program, "soft-roce", "--library"]);
+        command.arg(soft_roce::library()).arg(format!("--devices={}", 2 - rank));
+        command.args(["--", program, "doctor", "--json"]);
+        command.env("TENSORLANE_RANK", rank.to_string()).env("TENSORLANE_SIZE", "2");
+        command.env("TENSORLANE_ADDR", format!("{}:7000", hosts[0].address(0)));
+        command.env("TENSORLANE_SECRET", "a test's secret");
+        command.stdout(Stdio::piped()).spawn().unwrap()
+    };
+    let ranks = Vec::from_iter(hosts.iter().enumerate().map(start));
+    let outputs = Vec::from_iter(ranks.into_iter().map(|it| it.wait_with_output().unwrap()));
+    let report: serde_json::Value = serde_json::from_slice(&outputs[0].stdout).unwrap();
+    let problems = report["problems"].as_array().unwrap();
+    assert_eq!(problems.len(), 2, "{report}");
+    for problem in problems {
+        let what = "softroce1:1 of rank 0 (RoCE v2 198.51.100.1) has no partner";
+        assert!(problem["what"].as_str().unwrap().contains(what), "{problem}");
+        assert!(problem["remedy"].as_str().unwrap().contains("give both hosts a port"));
+    }
 }

@@ -110,9 +110,10 @@ impl Endpoint {
 
     /// Its own and its transports' running totals; none after closing, or in a forked child.
     pub fn counters(&self) -> BTreeMap<String, u64> {
-        let Ok(mut all) = self.lock().map(|state| state.machine.counters()) else {
-            return BTreeMap::new();
-        };
+        let Ok(state) = self.lock() else { return BTreeMap::new() };
+        let mut all = state.machine.counters();
+        all.insert("cluster.reconnections".into(), state.cluster.reconnections());
+        drop(state);
         let MemoryUsage { in_use, peak, reserved, .. } = self.memory_usage();
         let arena = [("arena.in_use", in_use), ("arena.peak", peak), ("arena.reserved", reserved)];
         all.extend(arena.map(|(name, bytes)| (name.into(), bytes as u64)));

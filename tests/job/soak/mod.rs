@@ -127,6 +127,11 @@ fn storms_cost_nothing_on_soft_roce() {
     storms("soft-roce", |job| job, &["soft-roce.rail_failures"]);
 }
 
+#[test]
+fn storms_cost_nothing_on_ofi() {
+    storms("ofi", |job| job.with("FI_PROVIDER", "tcp"), &["reconnections"]);
+}
+
 /// Under `auto`, so that pairs go over to `tcp` and come back.
 #[test]
 fn storms_cost_nothing_on_verbs() {

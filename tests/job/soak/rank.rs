@@ -1,7 +1,7 @@
 //! A rank's life: it obeys the conductor, and checks what each job leaves behind.
 
 use std::time::Instant;
-use std::{fs, io, panic, process, thread};
+use std::{env, fs, io, panic, process, thread};
 
 use tensorlane::{Graph, Server};
 use tensorlane_base::settings::parse_transport;
@@ -44,8 +44,10 @@ pub fn main() -> Result<()> {
     }));
     // The schemas are loaded on first use, and kept.
     Graph::decode(&[])?;
-    // So is the software device.
-    let _ = Endpoint::check(&Settings { transport: Some(Transport::Verbs), ..Settings::default() });
+    // So are the software device and libfabric.
+    let transport =
+        if env::var_os("FI_PROVIDER").is_some() { Transport::Ofi } else { Transport::Verbs };
+    let _ = Endpoint::check(&Settings { transport: Some(transport), ..Settings::default() });
     let before = holdings();
     let heap_before = heap();
     loop {
