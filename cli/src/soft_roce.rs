@@ -74,6 +74,9 @@ struct FaultArgs {
     /// Fail a process's first N transitions to RTR, or a share such as 30%, with ETIMEDOUT
     #[arg(long, value_name = "N|SHARE", value_parser = parse_failures)]
     rtr_fail: Option<Failures>,
+    /// Have ibv_poll_cq wait this long for a completion, which keeps spinning out of a profile
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    poll_wait: Option<Duration>,
     /// Have no shared receive queues
     #[arg(long)]
     no_srq: bool,
@@ -160,6 +163,7 @@ fn profile(args: &Args) -> Result<Profile> {
         outages: faults.port_down.clone(),
         gid_changes,
         rtr_delay: faults.rtr_delay.unwrap_or_default(),
+        poll_wait: faults.poll_wait,
         rtr_failures: faults.rtr_fail.unwrap_or(Failures::First(0)),
         explains: args.explain,
         prints_counters: args.counters,

@@ -68,3 +68,25 @@ fn a_rank_with_no_descriptor_for_a_stream_names_its_own_limit() {
     };
     (0..2).for_each(|short| job().with("SHORT", short).spawn_all().finish());
 }
+
+/// Each new connection works until the read begins, so only the lack of headway can end this.
+#[test]
+fn a_switch_that_drops_long_packets_for_good_is_an_error_with_the_remedy() {
+    if !is_isolated() {
+        return;
+    }
+    let job = Job::of(2).over(Transport::Tcp).with_peer_timeout(seconds(2));
+    let job = job.with("TENSORLANE_LINK_TIMEOUT", "300ms").define(|| {
+        let world = World::join()?;
+        if world.rank() == 0 {
+            world.send(1, "x", pattern(&world, 0, MIB))?;
+        }
+        fails(world.recv(1 - world.rank(), "x"), ErrorKind::Unavailable, "the network and its MTU");
+        let _ = world.close();
+        Ok(())
+    });
+    let mut network = Network::new();
+    let hosts = [network.host(9000), network.host(9000)];
+    network.filter("ip length > 1500 drop");
+    job.on(&hosts.each_ref()).spawn_all().finish();
+}

@@ -2,8 +2,6 @@
 
 use std::collections::VecDeque;
 
-use crate::Read;
-
 /// A journal that has emptied keeps room for this many bytes.
 const IDLE_CAPACITY: usize = 512 << 10;
 
@@ -100,20 +98,6 @@ impl Journal {
             Some(JournalEntry { is_message: lengths.is_message, body, payload })
         })
     }
-}
-
-/// What is left of a wire that has broken.
-#[derive(Default)]
-pub struct Remains {
-    /// How many messages `send` accepted.
-    pub sent: u64,
-    /// How many messages `poll` gave.
-    pub received: u64,
-    /// It ends with the last message that was accepted, and has all that the peer may lack.
-    pub journal: Journal,
-    /// The reads that had not ended, none of which can still land. Segments that have landed may
-    /// have been taken out.
-    pub reads: Vec<Read>,
 }
 
 #[cfg(test)]

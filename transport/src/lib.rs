@@ -17,10 +17,10 @@ pub mod sim;
 pub mod tcp;
 
 pub use capabilities::{Capabilities, Family, NIC_EAGER_LIMIT};
-pub use journal::{Journal, JournalEntry, Remains};
+pub use journal::{Journal, JournalEntry};
 pub use provider::{
     Event, Line, MAX_MESSAGE, MessageBuffer, Payload, Pinned, Proofs, Provider, Read, Registrar,
-    Segment, Span, Task, ended, not_exposed, not_registered,
+    Remains, Segment, Span, Task, ended, not_exposed, not_registered,
 };
 pub use region::{DeviceMemory, Region};
 #[cfg(feature = "fuzz")]

@@ -9,7 +9,7 @@ use subtle::ConstantTimeEq;
 use tensorlane_base::{Error, Rank, Result, Transport, ensure, error};
 use tensorlane_tensor::{Buffer, BufferMut, SharedBytes};
 
-use crate::{Capabilities, Region, Remains};
+use crate::{Capabilities, Journal, Region};
 
 /// The most bytes in one message. Anything larger travels by read. It is a whole number of the
 /// shared-memory ring's lines, and with its headers fits a 4096-byte packet.
@@ -131,6 +131,20 @@ impl Read {
         }
         self.segments.retain(|segment| segment.from.len > 0);
     }
+}
+
+/// What is left of a wire that has broken.
+#[derive(Default)]
+pub struct Remains {
+    /// How many messages `send` accepted.
+    pub sent: u64,
+    /// How many messages `poll` gave.
+    pub received: u64,
+    /// It ends with the last message that was accepted, and has all that the peer may lack.
+    pub journal: Journal,
+    /// The reads that had not ended, none of which can still land. Segments that have landed may
+    /// have been taken out.
+    pub reads: Vec<Read>,
 }
 
 /// Bytes that go along with a message.

@@ -30,6 +30,8 @@ pub struct Config {
     pub by_name: bool,
     /// How long a pair goes on trying to connect.
     pub patience: Duration,
+    /// After so many wires in a row have broken on the same transfer, the pair gives up.
+    pub fruitless_wires: usize,
     pub proofs: Box<dyn Fn(Rank) -> Proofs + Send>,
 }
 

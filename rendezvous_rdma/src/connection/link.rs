@@ -3,11 +3,12 @@
 
 use std::cmp::Ordering;
 
-use tensorlane_base::{Error, Result, contain};
+use tensorlane_base::{Error, Result, bail, contain};
 use tensorlane_transport::{Capabilities, Remains};
 
 use super::backlog::Backlog;
 use super::context::Context;
+use super::headway::Headway;
 use super::repair::Repair;
 use super::sequence::Sequence;
 use crate::parcel::PeerId;
@@ -32,6 +33,7 @@ pub struct Link {
     previous: Option<usize>,
     pub repair: Repair,
     sequence: Sequence,
+    pub headway: Headway,
     /// What goes first over a new wire.
     preamble: Backlog,
 }
@@ -46,6 +48,7 @@ impl Link {
             previous: None,
             repair: Repair::new(peer.rank),
             sequence: Sequence::default(),
+            headway: Headway::default(),
             preamble: Backlog::default(),
         }
     }
@@ -91,6 +94,7 @@ impl Link {
 
     pub fn handle_remains(&mut self, provider: usize, remains: &Remains) {
         self.sequence.handle_remains(provider, remains);
+        self.headway.handle_interrupted(&remains.reads);
         if provider == self.provider {
             self.pause();
         }
@@ -143,10 +147,28 @@ impl Link {
             }
         };
         if self.preamble.is_empty() && self.sequence.has_count(provider) {
-            backlog.push_repeats(self.sequence.resume()?);
+            let repeats = self.sequence.resume()?;
+            self.headway.handle_resumed((!repeats.is_empty()).then(|| self.sequence.first()));
+            self.check_headway(context)?;
+            backlog.push_repeats(repeats);
             self.flow(context);
         }
         Ok(has_sent)
+    }
+
+    fn check_headway(&mut self, context: &Context) -> Result<()> {
+        let wires = self.headway.fruitless_wires();
+        if wires < context.config.fruitless_wires {
+            return Ok(());
+        }
+        let last =
+            self.repair.take_cause().map(|it| format!(" (the last: {it})")).unwrap_or_default();
+        bail!(
+            Unavailable,
+            "{wires} connections in a row to rank {} broke on the same transfer{last}; check the \
+             network and its MTU",
+            self.peer.rank
+        )
     }
 
     fn adopt(

@@ -6,6 +6,7 @@
 mod backlog;
 mod context;
 mod credits;
+mod headway;
 mod link;
 mod negotiation;
 mod offers;

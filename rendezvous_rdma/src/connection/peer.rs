@@ -592,9 +592,11 @@ impl Connection {
         }
     }
 
-    /// Posts the reads that were waiting for an earlier one to end.
+    /// Counts a read as ended, and posts any that were waiting for that.
     #[inline]
-    pub fn resume_reads(&mut self, context: &mut Context) {
+    pub fn end_read(&mut self, context: &mut Context, token: usize) {
+        self.reads.end();
+        self.link.headway.handle_read_ended(token);
         self.reads.resume(&mut context.providers[self.link.provider()], self.id.rank);
     }
 

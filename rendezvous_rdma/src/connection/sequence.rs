@@ -34,6 +34,11 @@ impl Sequence {
         self.received
     }
 
+    /// The number of the first message on the present wire.
+    pub fn first(&self) -> u64 {
+        self.first
+    }
+
     /// The peer has said, over the wire of `provider`, that `count` of our messages have arrived.
     pub fn handle_count(&mut self, provider: usize, count: u64) -> Result<()> {
         ensure!(self.carrier != Some(provider), Internal, "it resumed a wire twice");

@@ -26,6 +26,8 @@ use crate::resolver::Resolver;
 
 /// Touching this many new bytes takes a millisecond or two, which is the most to spend under the lock.
 const SLOW_FROM: usize = 4 << 20;
+/// Fewer than this can break in a row by chance.
+const MIN_FRUITLESS_WIRES: usize = 8;
 
 impl Endpoint {
     /// Fails if `settings` name a transport that cannot work on this host. A rank that joins without
@@ -90,6 +92,9 @@ impl Endpoint {
             size,
             offer_limit: settings.offer_limit,
             patience: settings.transport_timeout(),
+            fruitless_wires:
+                (settings.transport_timeout().div_duration_f64(settings.link_timeout()) as usize)
+                    .max(MIN_FRUITLESS_WIRES),
             by_name: settings.transport.is_some(),
             proofs: Box::new(move |peer| Proofs {
                 ours: prove(rank, peer),

@@ -57,6 +57,7 @@ pub fn check(mut bytes: &[u8]) -> bool {
         slow_from: usize::MAX,
         by_name: true,
         patience: Duration::MAX,
+        fruitless_wires: 8,
         proofs: Box::new(|_| PROOFS),
     };
     let mut machine =

@@ -41,6 +41,25 @@ pub struct Service {
     watches_providers: bool,
 }
 
+/// When the application was last seen to wait.
+struct Activity {
+    count: u64,
+    changed_at: Instant,
+}
+
+impl Activity {
+    /// Whether it has made no call for a whole tick. A shorter time says nothing: where the two threads
+    /// share a core, this one's running is what has stopped it. Arming the providers then would have
+    /// its every completion wake this thread, which would again find it stopped.
+    fn is_quiet(&mut self, engine: &Engine) -> bool {
+        let now = Instant::now();
+        if std::mem::replace(&mut self.count, engine.activity()) != self.count {
+            self.changed_at = now;
+        }
+        now - self.changed_at >= TICK
+    }
+}
+
 impl Service {
     pub fn new(engine: Arc<Engine>, arena: Arena, disposal: Arc<JobQueue>) -> io::Result<Self> {
         let poll = Private::open(Poll::new)?;
@@ -73,7 +92,7 @@ impl Service {
     pub fn run(mut self) {
         let engine = self.engine.clone();
         let mut events = Events::with_capacity(8);
-        let mut seen = engine.activity();
+        let mut activity = Activity { count: engine.activity(), changed_at: Instant::now() };
         let mut control = true;
         loop {
             let until_trim = self.trim(control);
@@ -88,7 +107,7 @@ impl Service {
                 attend_to_control(&mut state);
             }
             let until_tick = self.tick_repairs(&mut state);
-            let quiet = std::mem::replace(&mut seen, engine.activity()) == seen;
+            let quiet = activity.is_quiet(&engine);
             let timeout =
                 self.work(&mut state, quiet).or(until_trim.into_iter().chain(until_tick).min());
             drop(state);
@@ -96,10 +115,9 @@ impl Service {
             for _ in 0..TICKS_PER_LOOK {
                 // The only error that a valid epoll can give is an interruption.
                 let _ = self.poll.poll(&mut events, timeout);
-                if timeout != Some(TICK) || !events.is_empty() || engine.activity() == seen {
+                if timeout != Some(TICK) || !events.is_empty() || activity.is_quiet(&engine) {
                     break;
                 }
-                seen = engine.activity();
             }
             control = events.iter().any(|event| event.token() == CONTROL);
         }

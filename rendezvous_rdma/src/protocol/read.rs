@@ -279,8 +279,7 @@ pub fn post_prepared(transfers: &mut Transfers, read: Read) {
 fn end(transfers: &mut Transfers, id: RequestId) -> Reading {
     let reading = transfers.requests.take_reading(id);
     if let Some(connection) = reading.source.remote().and_then(|it| transfers.peers.get(it.owner)) {
-        connection.reads().end();
-        connection.resume_reads(&mut transfers.context);
+        connection.end_read(&mut transfers.context, id);
     }
     reading
 }

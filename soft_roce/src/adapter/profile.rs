@@ -45,6 +45,8 @@ pub struct Profile {
     pub rtr_delay: Duration,
     /// Which of those transitions fail.
     pub rtr_failures: Failures,
+    /// How long `ibv_poll_cq` waits for a completion, if it does.
+    pub poll_wait: Option<Duration>,
     /// Whether to say which rule a program broke.
     pub explains: bool,
     /// Whether to print the counters at exit.
@@ -176,6 +178,7 @@ impl Default for Profile {
             outages: Vec::new(),
             gid_changes: Vec::new(),
             rtr_delay: Duration::ZERO,
+            poll_wait: None,
             rtr_failures: Failures::First(0),
             explains: false,
             prints_counters: false,

@@ -13,6 +13,7 @@ use crate::objects::{
     CompletionChannel, CompletionQueue, Context, Kind, Membership, Raw, Users, object, publish,
 };
 use crate::profile::PROFILE;
+use crate::profile::PROFILE;
 use crate::refusal::{Outcome, Refusal, given, or_errno, or_minus_one, or_null, require};
 use crate::state::Subscriber;
 
@@ -195,8 +196,14 @@ pub unsafe extern "C" fn poll_cq(
     let errno = or_errno("ibv_poll_cq", || {
         require!(most <= 0 || !entries.is_null(), EINVAL, "the array of completions is null");
         // SAFETY: the program's queue.
-        count = poll(unsafe { object(cq) }?, most.max(0) as usize, write)?;
-        Ok(())
+        let cq = unsafe { object(cq) }?;
+        let waiting = PROFILE.poll_wait.map(|most| (Instant::now(), most));
+        loop {
+            count = poll(cq, most.max(0) as usize, write)?;
+            if count > 0 || waiting.is_none_or(|(start, most)| start.elapsed() >= most) {
+                return Ok(());
+            }
+        }
     });
     count as c_int - errno
 }

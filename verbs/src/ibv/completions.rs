@@ -133,6 +133,7 @@ impl Entry {
             Status::IBV_WC_LOC_PROT_ERR,
             Status::IBV_WC_REM_ACCESS_ERR,
             Status::IBV_WC_REM_INV_REQ_ERR,
+            Status::IBV_WC_REM_OP_ERR,
         ];
         refusals.contains(&self.status)
     }

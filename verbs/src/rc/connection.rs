@@ -21,6 +21,9 @@ use super::reads::{Reads, Stop};
 use super::regions::{Control, Exposed, RemoteRegions};
 use super::shared::Shared;
 
+/// How many rails may fail on the same READ, besides one for each that there is.
+const MAX_FRUITLESS_RAILS: usize = 6;
+
 /// Why a connection's queue pairs have been destroyed.
 pub enum Ending {
     /// The caller asked for this, and wants no more messages.
@@ -99,8 +102,8 @@ impl Connection {
                     return Err(limit);
                 }
                 Err(error) => self.end(shared, Ending::Broken(error)),
-                Ok(()) if !self.channel.can_move() => {
-                    let error = error!(Unavailable, "its rails fail before they carry a frame");
+                Ok(()) if self.is_fruitless() => {
+                    let error = error!(Unavailable, "its rails fail before they carry anything");
                     self.end(shared, Ending::Broken(error));
                 }
                 Ok(()) => match self.choose_primary(shared) {
@@ -110,6 +113,12 @@ impl Connection {
             }
         }
         Ok(())
+    }
+
+    /// Whether rail after rail passes its probe, and then fails on the same frame or READ.
+    fn is_fruitless(&self) -> bool {
+        !self.channel.can_move()
+            || self.reads.fruitless_rails >= self.rails.all.len() + MAX_FRUITLESS_RAILS
     }
 
     /// Moves our frames to the first working rail, unless theirs still works.
@@ -344,16 +353,19 @@ impl Connection {
     #[cold]
     pub fn handle_destroyed(&mut self, shared: &mut Shared, id: RailId) {
         self.incoming.take_if(|it| *it == id);
+        let mut has_lost = false;
         for mut qps in self.rails.draining.extract_if(.., |it| it.id == id) {
             let spare = &mut shared.devices.spare_reads[qps.device];
             for lane in &mut qps.lanes {
                 while let Some(work) = lane.pop_completed(u64::MAX, spare) {
                     if let Work::Read { batch, part } = work {
                         self.reads.handle_loss(batch, part);
+                        has_lost = true;
                     }
                 }
             }
         }
+        self.reads.fruitless_rails += usize::from(has_lost);
     }
 
     /// Destroys every queue pair. What has arrived is still delivered.

@@ -31,6 +31,8 @@ pub struct Reads {
     late: Vec<Read>,
     /// The READs for one queue pair, which are posted with one ring of its doorbell.
     chain: Vec<ReadRequest>,
+    /// How many rails have failed with READs on them since a READ last completed.
+    pub fruitless_rails: usize,
 }
 
 /// A [`Read`], and how far it has got.
@@ -160,6 +162,7 @@ impl Reads {
     /// last.
     #[inline]
     pub fn handle_completion(&mut self, shared: &mut Shared, batch: usize, len: usize) {
+        self.fruitless_rails = 0;
         self.batches[batch].missing -= len;
         if self.batches[batch].missing == 0 {
             shared.complete(self.batches.remove(batch).read, Ok(()));

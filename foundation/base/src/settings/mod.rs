@@ -28,7 +28,7 @@ pub use self::names::*;
 pub use self::network::{Addresses, Ports};
 pub use self::transport::{Transport, parse_transport};
 use self::values::TIMEOUTS;
-pub use self::values::{parse_bytes, parse_duration, parse_mtu};
+pub use self::values::{GpuPolicy, parse_bytes, parse_duration, parse_mtu};
 use crate::Rank;
 pub use crate::show::show_bytes;
 
@@ -76,17 +76,6 @@ impl Default for Rdma {
             mtu: 4096,
         }
     }
-}
-
-/// The choice between a direct path for GPU tensors and staging them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum GpuPolicy {
-    /// A NIC reads a GPU's memory only if they share a PCIe switch.
-    Auto,
-    /// It does so at any distance.
-    Direct,
-    /// They are always staged.
-    Staged,
 }
 
 /// Fault injection and packet capture for `soft-roce`.

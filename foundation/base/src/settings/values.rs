@@ -7,7 +7,6 @@ use std::time::Duration;
 use ipnet::IpNet;
 use tracing::level_filters::LevelFilter;
 
-use super::GpuPolicy;
 use super::names::RDMA_PORT;
 use crate::show::show_bytes;
 use crate::{Result, bail, ensure, error};
@@ -48,6 +47,17 @@ pub fn parse_number(text: &str) -> Result<usize> {
 pub fn parse_mtu(text: &str) -> Result<usize> {
     let mtu = parse_bytes(text).ok().filter(|it| it.is_power_of_two() && (256..=4096).contains(it));
     mtu.ok_or_else(|| error!(InvalidArgument, "expected 256, 512, 1024, 2048 or 4096"))
+}
+
+/// The choice between a direct path for GPU tensors and staging them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GpuPolicy {
+    /// A NIC reads a GPU's memory only if they share a PCIe switch.
+    Auto,
+    /// It does so at any distance.
+    Direct,
+    /// They are always staged.
+    Staged,
 }
 
 pub fn parse_gpu_path(text: &str) -> Result<GpuPolicy> {

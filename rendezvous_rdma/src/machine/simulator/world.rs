@@ -169,6 +169,7 @@ impl World {
             slow_from: self.slow_from,
             by_name: false,
             patience: Duration::from_secs(31),
+            fruitless_wires: 100,
             proofs: Box::new(|_| Proofs { ours: [0; 32], theirs: [0; 32] }),
         };
         let arena = Arena::new(None, None, Waker::noop().clone());
