@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
+use std::time::Instant;
 use std::{ptr, thread};
 
 use rdma_mummy_sys::{self as sys, ibv_wc_flags as Flags};
@@ -12,7 +13,6 @@ use crate::channel::Channel;
 use crate::objects::{
     CompletionChannel, CompletionQueue, Context, Kind, Membership, Raw, Users, object, publish,
 };
-use crate::profile::PROFILE;
 use crate::profile::PROFILE;
 use crate::refusal::{Outcome, Refusal, given, or_errno, or_minus_one, or_null, require};
 use crate::state::Subscriber;
