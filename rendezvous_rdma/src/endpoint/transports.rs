@@ -21,7 +21,7 @@ pub fn check(settings: &Settings) -> Result<()> {
         _ => return Ok(()),
     };
     let checked = match is_for_ofi {
-        true => ofi::survey(settings).map(drop),
+        true => ofi::check(settings),
         false => ibv::Survey::take(settings).check(),
     };
     checked.context(|| format!("the {what} that was asked for cannot be used"))

@@ -29,22 +29,26 @@ pub struct Domain {
 
 impl Domain {
     pub fn open(info: &Info) -> Result<Self> {
-        // A NIC's provider may rewrite the C library's `munmap` when its first domain opens, and again
-        // when its last closes. That crashes any thread that is in it, so one domain stays for good.
+        // A registration cache may patch the C library when the first domain opens, and again when the
+        // last closes. That can crash any thread that is in the patched code, so one then stays open.
         static KEPT: OnceLock<Domain> = OnceLock::new();
-        if info.candidate().is_hardware() && KEPT.get().is_none() {
-            let maximum = getrlimit(Resource::Memlock).maximum;
-            // If a sandbox refuses, a later error gives the limit that holds.
-            let _ = setrlimit(Resource::Memlock, Rlimit { current: maximum, maximum });
-            let domain = Self::open_one(info)?;
-            KEPT.get_or_init(|| domain);
+        let unpatched = start_of_munmap();
+        let domain = Self::open_one(info)?;
+        if start_of_munmap() != unpatched {
+            let spare = Self::open_one(info)?;
+            KEPT.get_or_init(|| spare);
         }
-        Self::open_one(info)
+        Ok(domain)
     }
 
     fn open_one(info: &Info) -> Result<Self> {
         let info = info.duplicate()?;
         let is_hardware = info.candidate().is_hardware();
+        if is_hardware {
+            let maximum = getrlimit(Resource::Memlock).maximum;
+            // If a sandbox refuses, a later error gives the limit that holds.
+            let _ = setrlimit(Resource::Memlock, Rlimit { current: maximum, maximum });
+        }
         let none = ptr::null_mut();
         // SAFETY: `info` came from `fi_getinfo`. The fields drop in the order that libfabric needs.
         unsafe {
@@ -79,6 +83,11 @@ impl Domain {
         let random = getrandom::u64().map_err(std::io::Error::from)?;
         Ok((random | 1 << 63) >> (64 - bits) & !1)
     }
+}
+
+fn start_of_munmap() -> [u8; 16] {
+    // SAFETY: the C library's code is readable, and goes on for longer than this.
+    unsafe { (libc::munmap as *const [u8; 16]).read_volatile() }
 }
 
 /// What it takes to use a memory region, here and from a peer.

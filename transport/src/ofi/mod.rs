@@ -48,13 +48,16 @@ use self::select::Wishes;
 pub use self::select::nics;
 use crate::Provider;
 
-/// Describes the fabric that would be used, or says why there is none. It opens a trial endpoint.
-/// Unless the transport is asked for by name, it loads libfabric only on a host that has [`nics`].
+/// Fails if libfabric offers nothing that `settings` allow. Unless the transport is asked for by name,
+/// it loads libfabric only on a host that has [`nics`].
+pub fn check(settings: &Settings) -> Result<()> {
+    choose(settings).map(drop)
+}
+
+/// Describes the fabric that would be used, or says why there is none. It is [`check`], and then opens a
+/// trial endpoint.
 pub fn survey(settings: &Settings) -> Result<Vec<String>> {
-    let wishes = wishes(settings.job.as_ref().map_or(0, |job| job.rank), settings);
-    let is_wanted = wishes.is_by_name || !nics().is_empty();
-    ensure!(is_wanted, FailedPrecondition, "there is no Slingshot or EFA NIC");
-    let choice = Choice::make(&wishes)?;
+    let choice = choose(settings)?;
     let registry = Registry::default();
     let endpoint = choice.open(1, &registry)?;
     let naps = "it has no wait object, so a rank that sleeps polls it every millisecond";
@@ -74,6 +77,13 @@ pub fn provider(
     // Its capabilities depend on whether the choice is a NIC.
     let choice = wishes.is_by_name.then(|| Choice::make(&wishes)).transpose()?;
     Ok(Box::new(Rdm::new(wishes, choice, settings)?))
+}
+
+fn choose(settings: &Settings) -> Result<Choice> {
+    let wishes = wishes(settings.job.as_ref().map_or(0, |job| job.rank), settings);
+    let is_wanted = wishes.is_by_name || !nics().is_empty();
+    ensure!(is_wanted, FailedPrecondition, "there is no Slingshot or EFA NIC");
+    Choice::make(&wishes)
 }
 
 fn wishes(rank: Rank, settings: &Settings) -> Wishes {
