@@ -87,11 +87,12 @@ test-install:
 
 SOAK_SECONDS ?= 600
 SOAK_FAULTS ?= 200
+SOAK_NETWORK_FAULTS ?= 500
 SOAK_SEED ?= $(shell date +%s)
 soak:
 	@scripts/setup.sh test
 	$(TESTS) --test job --no-run
-	SOAK_SECONDS=$(SOAK_SECONDS) SOAK_FAULTS=$(SOAK_FAULTS) SOAK_SEED=$(SOAK_SEED) \
+	SOAK_SECONDS=$(SOAK_SECONDS) SOAK_FAULTS=$(SOAK_FAULTS) SOAK_NETWORK_FAULTS=$(SOAK_NETWORK_FAULTS) SOAK_SEED=$(SOAK_SEED) \
 		scripts/isolated.sh $(TESTS) --offline --test job -- soak:: --nocapture
 
 VALGRIND := valgrind --quiet --error-exitcode=1 --fair-sched=yes --leak-check=full \
@@ -168,6 +169,7 @@ bench-python: wheel
 bench-rdma: build
 	@scripts/setup.sh bench
 	python3 benches/rdma.py $(BENCH_FLAGS)
+	scripts/isolated.sh python3 benches/instructions.py
 
 bench-ofi: build
 	@scripts/setup.sh bench

@@ -17,7 +17,8 @@ guest=(--config "target.'cfg(all())'.runner=['$PWD/scripts/guest.sh','--numa']")
 rdma=(--config "target.'cfg(all())'.runner=['$PWD/scripts/on-rdma.sh']")
 # What in tests/job runs over any transport.
 common=(--test job -- --skip shm:: --skip joining:: --skip guests:: --skip hosts:: --skip rails:: --skip soft_roce::
-  --skip libfabric:: --skip limits:: --skip tcp:: --skip soak:: --skip binding:: --skip numa:: --skip past_2_and_4_gib --skip scratch_memory --skip a_million_ops
+  --skip outages:: --skip heartbeats:: --skip libfabric:: --skip limits:: --skip tcp:: --skip soak:: --skip binding::
+  --skip numa:: --skip past_2_and_4_gib --skip scratch_memory --skip a_million_ops
   --skip gpu::collectives:: --skip gpu::graphs:: --skip gpu::kernels:: --skip gpu::memory:: --skip gpu::transfers::)
 
 # What needs the kernel's driver: its own counters, locked memory, and reads from a stopped process.
