@@ -102,6 +102,8 @@ fn the_stand_in_reorders_messages_and_catches_each_mistake() {
         ("cxi", "reuse", "buffer was changed"),
         ("cxi", "overflow", "could overflow"),
         ("cxi", "late-close", "closed before the regions"),
+        ("cxi", "reading", "destination mapped"),
+        ("efa", "no-events", "no event queue"),
         ("efa", "direct", "only one packet"),
         ("efa", "descriptor", "needs a descriptor"),
         ("efa", "access", "not registered for this use"),
@@ -198,7 +200,7 @@ fn a_tensor_of_8_kib_needs_no_read_and_a_larger_one_does() {
         };
         // The first offer from a chunk waits for the chunk to be exposed, and then goes bare.
         exchange(&world, &[8 << 10]);
-        assert_eq!([8, 8 << 10, (8 << 10) + 1, 3 * MIB].map(reads), [0, 0, 1, 3]);
+        assert_eq!([8, 8 << 10, (64 << 10) + 1, 3 * MIB].map(reads), [0, 0, 1, 3]);
         world.close()
     });
 }
@@ -331,12 +333,21 @@ fn under_auto_a_pair_goes_on_over_tcp_while_the_fabric_is_down_and_then_returns(
 }
 
 #[test]
-fn an_endpoint_that_cannot_be_closed_is_an_error_and_its_memory_is_never_reused() {
+fn an_endpoint_that_refuses_to_close_is_an_error_and_its_memory_is_never_reused() {
+    closing_is_stuck("refuse", "fi_close failed");
+}
+
+#[test]
+fn an_endpoint_that_never_closes_is_an_error_and_its_memory_is_never_reused() {
+    closing_is_stuck("block", "rank 1");
+}
+
+fn closing_is_stuck(how: &str, words: &'static str) {
     if !can_run() {
         return;
     }
-    let job = Job::of(2).with("OFI_CHECK_STUCK", 1).with("TENSORLANE_LINK_TIMEOUT", "500ms");
-    let job = job.define(|| {
+    let job = Job::of(2).with("OFI_CHECK_STUCK", how).with("TENSORLANE_LINK_TIMEOUT", "500ms");
+    let job = job.with_peer_timeout(Duration::from_secs(4)).define(move || {
         let world = World::join()?;
         if world.rank() == 1 {
             world.publish("x", pattern(&world, 0, 8 * MIB))?;
@@ -347,7 +358,8 @@ fn an_endpoint_that_cannot_be_closed_is_an_error_and_its_memory_is_never_reused(
         await_signal(&world, 1);
         let published = world.open(1, "x")?;
         pause();
-        fails(published.read(), ErrorKind::Internal, "fi_close failed");
+        let error = published.read().unwrap_err().to_string();
+        assert!(error.contains(words), "{error}");
         assert!(world.memory_usage().in_use >= 8 * MIB);
         Ok(())
     });

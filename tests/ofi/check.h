@@ -4,7 +4,7 @@
 //
 //   OFI_CHECK_POSE        cxi or efa
 //   OFI_CHECK_INTERFACE   the interface that carries the traffic (default lo)
-//   OFI_CHECK_STUCK       if set, no endpoint that has a read in flight can be closed
+//   OFI_CHECK_STUCK       "refuse" or "block": what closing does to an endpoint that has a read in flight
 #pragma once
 
 #include <pthread.h>
@@ -68,12 +68,14 @@ struct endpoint {
   struct fid_ep *real;
   struct domain *domain;
   struct queue *queue;
+  struct events *events;
   struct operation *operations;
   bool is_enabled;
   int regions;
   unsigned seed;
 };
 
+int open_events(struct fid_fabric *, struct fi_eq_attr *, struct fid_eq **, void *);
 int open_queue(struct fid_domain *, struct fi_cq_attr *, struct fid_cq **, void *);
 int open_endpoint(struct fid_domain *, struct fi_info *, struct fid_ep **, void *);
 int try_wait(struct fid_fabric *, struct fid **, int);

@@ -193,7 +193,8 @@ static int close_fabric(struct fid *fid) {
 
 EXPORT int fi_fabric(struct fi_fabric_attr *attributes, struct fid_fabric **made, void *context) {
   static struct fi_ops fid_ops = {sizeof fid_ops, close_fabric};
-  static struct fi_ops_fabric ops = {.size = sizeof ops, .domain = open_domain, .trywait = try_wait};
+  static struct fi_ops_fabric ops = {.size = sizeof ops, .domain = open_domain, .eq_open = open_events,
+                                     .trywait = try_wait};
   struct fabric *fabric = calloc(1, sizeof *fabric);
   fabric->shown = (struct fid_fabric){{FI_CLASS_FABRIC, context, &fid_ops}, &ops, attributes->api_version};
   struct fi_info *tcp = find_tcp();

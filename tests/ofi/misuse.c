@@ -58,6 +58,7 @@ int main(int count, char **arguments) {
 
   struct fid_fabric *fabric;
   struct fid_av *vector;
+  struct fid_eq *events;
   MUST(fi_fabric(info->fabric_attr, &fabric, NULL));
   MUST(fi_domain(fabric, info, &domain, NULL));
   MUST(fi_av_open(domain, &(struct fi_av_attr){.type = FI_AV_TABLE}, &vector, NULL));
@@ -65,6 +66,8 @@ int main(int count, char **arguments) {
   MUST(fi_endpoint(domain, info, &endpoint, NULL));
   MUST(fi_ep_bind(endpoint, &vector->fid, 0));
   MUST(fi_ep_bind(endpoint, &queue->fid, FI_TRANSMIT | FI_RECV));
+  MUST(fi_eq_open(fabric, &(struct fi_eq_attr){0}, &events, NULL));
+  if (!makes("no-events")) MUST(fi_ep_bind(endpoint, &events->fid, 0));
   MUST(fi_enable(endpoint));
   char name[64];
   fi_addr_t self;
@@ -79,7 +82,8 @@ int main(int count, char **arguments) {
   uint64_t address = is_virtual != makes("address") ? (uintptr_t)&memory : 0;
   memory.sent[0][1] = 7;
   POST(fi_read(endpoint, memory.read, LEN, descriptor, self, address, fi_mr_key(region), &contexts[2 * MESSAGES]));
-  if (makes("early-close")) fi_close(&region->fid);
+  if (makes("early-close") || makes("reading")) fi_close(&region->fid);
+  if (makes("reading")) fi_close(&endpoint->fid);
   if (makes("wait")) fi_trywait(fabric, &(struct fid *){&queue->fid}, 1);
   while (completions < 1) progress();
   must(memory.read[1] == 7 ? 0 : -FI_EIO, "the read");
@@ -99,6 +103,6 @@ int main(int count, char **arguments) {
   for (int index = 0; index < MESSAGES; index++) printf("%d ", memory.received[index][0]);
 
   if (!makes("late-close")) MUST(fi_close(&region->fid));
-  struct fid *rest[] = {&endpoint->fid, &queue->fid, &vector->fid, &domain->fid, &fabric->fid};
+  struct fid *rest[] = {&endpoint->fid, &queue->fid, &events->fid, &vector->fid, &domain->fid, &fabric->fid};
   for (size_t index = 0; index < sizeof rest / sizeof *rest; index++) MUST(fi_close(rest[index]));
 }

@@ -1,6 +1,7 @@
 // The stand-in's endpoints and completion queues. Progress is manual, so an operation starts only when
 // the queue is read, and then in any order that was not ruled out. Completions come in any order too.
 #include <sys/epoll.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "check.h"
@@ -13,13 +14,15 @@ enum state { WAITING, STARTED, DONE, FAILED, LOST };
 enum { SHARED_MEMORY_PERMITTED = 11 };
 // What the provider writes over a context that it holds.
 enum { SCRIBBLE = 0x5c };
+// The seconds after which cxi fails a read that has had no answer.
+enum { RETRY_TIME = 3 };
 
 struct operation {
   struct operation *next;
   enum kind kind;
   enum state state;
   char *bytes;
-  // What a send held when it was posted.
+  // What a send held when it was posted, or where a read on cxi lands first.
   char *copy;
   size_t len;
   struct region *region;
@@ -27,6 +30,13 @@ struct operation {
   uint64_t address, key;
   void *context;
   int error;
+  time_t posted;
+};
+
+struct events {
+  struct fid_eq shown;
+  _Atomic int errors;
+  bool is_bound;
 };
 
 struct queue {
@@ -90,6 +100,8 @@ static ssize_t post(struct fid_ep *fid, struct operation wanted, void *descripto
   REQUIRE(wanted.kind == INJECT || completing < endpoint->queue->size, "the completion queue could overflow");
 
   if (wanted.kind == SEND || wanted.kind == INJECT) wanted.copy = memcpy(malloc(wanted.len), wanted.bytes, wanted.len);
+  if (wanted.kind == READ && !endpoint->domain->is_efa) wanted.copy = malloc(wanted.len);
+  wanted.posted = time(NULL);
   if (wanted.region) wanted.region->users++;
   if (holds_context) memset(wanted.context, SCRIBBLE, sizeof(struct fi_context2));
   *last = memcpy(malloc(sizeof wanted), &wanted, sizeof wanted);
@@ -132,16 +144,27 @@ static void release(struct endpoint *endpoint, struct operation *operation) {
 
 static void fail(struct endpoint *endpoint, struct operation *operation, int error) {
   bool is_silent = endpoint->domain->is_efa && operation->kind == READ;
+  if (endpoint->events) endpoint->events->errors++;
   operation->error = error;
   operation->state = is_silent ? LOST : operation->kind == INJECT ? DONE : FAILED;
+}
+
+// tcp cannot cancel the read, so what is left of it ends as an injected message does, with no completion.
+static void time_out(struct operation *read) {
+  struct operation *failed = memcpy(malloc(sizeof *read), read, sizeof *read);
+  failed->state = FAILED;
+  failed->error = FI_EIO;
+  failed->copy = NULL;
+  *read = (struct operation){failed, INJECT, read->state == STARTED ? STARTED : DONE, .copy = read->copy};
 }
 
 static void start_some(struct endpoint *endpoint) {
   bool is_ordered = endpoint->domain->info->tx_attr->msg_order != 0;
   EACH(it, endpoint) {
+    char *into = it->copy ? it->copy : it->bytes;
     if (it->state != WAITING || (!is_ordered && it->kind != RECEIVE && one_in(endpoint, 3))) continue;
     ssize_t status = it->kind == RECEIVE ? fi_recv(endpoint->real, it->bytes, it->len, NULL, FI_ADDR_UNSPEC, it)
-                     : it->kind == READ  ? fi_read(endpoint->real, it->bytes, it->len, NULL, it->peer, it->address, it->key, it)
+                     : it->kind == READ  ? fi_read(endpoint->real, into, it->len, NULL, it->peer, it->address, it->key, it)
                                          : fi_send(endpoint->real, it->copy, it->len, NULL, it->peer, it);
     if (status == 0) it->state = STARTED;
     else if (status != -FI_EAGAIN) fail(endpoint, it, -status);
@@ -156,6 +179,7 @@ static void collect(struct queue *queue) {
     if (count == 1) {
       struct operation *operation = entry.op_context;
       operation->state = DONE;
+      if (operation->kind == READ && operation->copy) memcpy(operation->bytes, operation->copy, operation->len);
       if (operation->kind == RECEIVE) operation->len = entry.len + queue->domain->info->ep_attr->msg_prefix_size;
     } else if (fi_cq_readerr(queue->real, &error, 0) == 1 && error.op_context) {
       fail(queue->endpoint, error.op_context, error.err);
@@ -178,6 +202,8 @@ static ssize_t read_queue(struct fid_cq *fid, void *entries, size_t room) {
   if (!endpoint) return -FI_EAGAIN;
   start_some(endpoint);
   collect(queue);
+  time_t now = time(NULL);
+  EACH(it, endpoint) if (it->kind == READ && it->copy && it->state <= STARTED && now - it->posted >= RETRY_TIME) time_out(it);
   size_t count = 0;
   for (struct operation *done; count < room && (done = pick(endpoint, DONE)); release(endpoint, done)) {
     // Only a receive's completion has a length.
@@ -234,6 +260,7 @@ int open_queue(struct fid_domain *parent, struct fi_cq_attr *attributes, struct 
   if (attributes->wait_obj != FI_WAIT_NONE && (domain->is_efa || attributes->wait_obj != FI_WAIT_FD)) return -FI_ENOSYS;
   struct queue *queue = calloc(1, sizeof *queue);
   *queue = (struct queue){{{FI_CLASS_CQ, context, &fid_ops}, &ops}, .domain = domain, .size = attributes->size, .fd = -1};
+  if (!queue->size && !domain->is_efa) queue->size = 131072;
   int status = fi_cq_open(domain->real, attributes, &queue->real, NULL);
   if (status) return free(queue), status;
   if (attributes->wait_obj == FI_WAIT_FD) {
@@ -245,11 +272,40 @@ int open_queue(struct fid_domain *parent, struct fi_cq_attr *attributes, struct 
   return 0;
 }
 
+static ssize_t read_event_error(struct fid_eq *fid, struct fi_eq_err_entry *entry, uint64_t flags) {
+  struct events *events = (struct events *)fid;
+  if (events->errors == 0) return -FI_EAGAIN;
+  events->errors--;
+  *entry = (struct fi_eq_err_entry){.err = FI_EIO};
+  return sizeof *entry;
+}
+
+static int close_events(struct fid *fid) {
+  REQUIRE(!((struct events *)fid)->is_bound, "an event queue was closed before its endpoint");
+  free(fid);
+  return 0;
+}
+
+int open_events(struct fid_fabric *fabric, struct fi_eq_attr *attributes, struct fid_eq **made, void *context) {
+  static struct fi_ops fid_ops = {.size = sizeof fid_ops, .close = close_events};
+  static struct fi_ops_eq ops = {.size = sizeof ops, .readerr = read_event_error};
+  struct events *events = calloc(1, sizeof *events);
+  events->shown = (struct fid_eq){{FI_CLASS_EQ, context, &fid_ops}, &ops};
+  *made = &events->shown;
+  return 0;
+}
+
 static int close_endpoint(struct fid *fid) {
   struct endpoint *endpoint = (struct endpoint *)fid;
   LOCK(endpoint->domain);
   REQUIRE(endpoint->regions == 0, "an endpoint was closed before the regions that are bound to it");
-  EACH(it, endpoint) if (it->kind == READ && getenv("OFI_CHECK_STUCK")) return -FI_EBUSY;
+  const char *stuck = getenv("OFI_CHECK_STUCK");
+  EACH(it, endpoint) {
+    REQUIRE(it->kind != READ || endpoint->domain->is_efa, "cxi leaves a read's destination mapped if it is closed first");
+    while (it->kind == READ && stuck && !strcmp(stuck, "block")) pause();
+    if (it->kind == READ && stuck) return -FI_EBUSY;
+  }
+  if (endpoint->events) endpoint->events->is_bound = false;
   fi_close(&endpoint->real->fid);
   // Until now, anything could land in the destination of a read that had not completed.
   EACH(it, endpoint) if (it->kind == READ) memset(it->bytes, SCRIBBLE, it->len);
@@ -263,6 +319,11 @@ static int close_endpoint(struct fid *fid) {
 static int bind_endpoint(struct fid *fid, struct fid *other, uint64_t flags) {
   struct endpoint *endpoint = (struct endpoint *)fid;
   REQUIRE(!endpoint->is_enabled, "an endpoint was bound after it was enabled");
+  if (other->fclass == FI_CLASS_EQ) {
+    endpoint->events = (struct events *)other;
+    endpoint->events->is_bound = true;
+    return 0;
+  }
   if (other->fclass != FI_CLASS_CQ) return fi_ep_bind(endpoint->real, other, flags);
   REQUIRE(flags == (FI_TRANSMIT | FI_RECV), "the stand-in knows only one queue for all completions");
   endpoint->queue = (struct queue *)other;
@@ -273,6 +334,7 @@ static int bind_endpoint(struct fid *fid, struct fid *other, uint64_t flags) {
 static int control_endpoint(struct fid *fid, int command, void *argument) {
   struct endpoint *endpoint = (struct endpoint *)fid;
   if (command != FI_ENABLE) return -FI_ENOSYS;
+  REQUIRE(endpoint->events || !endpoint->domain->is_efa, "with no event queue, efa aborts at a failed handshake");
   endpoint->is_enabled = true;
   return fi_enable(endpoint->real);
 }

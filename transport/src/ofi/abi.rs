@@ -150,6 +150,12 @@ pub struct CqError {
     _rest: [u64; 6],
 }
 
+/// `struct fi_eq_attr`.
+pub type EqAttr = [u64; 8];
+
+/// `struct fi_eq_err_entry`.
+pub type EqError = [u64; 12];
+
 /// `struct fid`, with which every object begins.
 #[repr(C)]
 pub struct Fid {
@@ -179,7 +185,9 @@ pub struct Fabric {
 pub struct FabricOps {
     _size: usize,
     pub domain: Open<Fabric, Info, Domain>,
-    _other_objects: [Unused; 3],
+    _passive_ep: Unused,
+    pub eq_open: Open<Fabric, EqAttr, Eq>,
+    _wait_open: Unused,
     pub trywait: unsafe extern "C" fn(*mut Fabric, *mut *mut Fid, count: c_int) -> c_int,
 }
 
@@ -252,6 +260,19 @@ pub struct CqOps {
     pub read: unsafe extern "C" fn(*mut Cq, *mut CqEntry, count: usize) -> isize,
     _readfrom: Unused,
     pub readerr: unsafe extern "C" fn(*mut Cq, *mut CqError, flags: u64) -> isize,
+}
+
+#[repr(C)]
+pub struct Eq {
+    _fid: Fid,
+    pub ops: *const EqOps,
+}
+
+#[repr(C)]
+pub struct EqOps {
+    _size: usize,
+    _read: Unused,
+    pub readerr: unsafe extern "C" fn(*mut Eq, *mut EqError, flags: u64) -> isize,
 }
 
 #[repr(C)]

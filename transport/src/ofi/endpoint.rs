@@ -4,29 +4,33 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
+use std::mem::ManuallyDrop;
 use std::os::fd::RawFd;
-use std::ptr;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
+use std::{ptr, thread};
 
 use foldhash::HashMap;
 use slab::Slab;
-use tensorlane_base::{Result, ensure, error};
+use tensorlane_base::{Result, bail, ensure, error};
 
 use super::abi::{self, FI_ADDR_UNSPEC, FI_MR_ENDPOINT};
-use super::buffers::{Buffers, Context, OPERATIONS, RECEIVES, SENDS};
+use super::buffers::{Buffers, Context, OPERATIONS, RECEIVES, Sizes};
 use super::domain::{Domain, Keys};
-use super::frame::{Frame, MAX_FRAME, RemoteRegion, malformed};
+use super::events::EventQueue;
+use super::frame::{Frame, RemoteRegion, malformed};
 use super::info::{Info, is_socket_address, socket_address};
 use super::library::{Handle, Version, check, describe, failure, keeping_signals};
 use super::queue::{CompletionQueue, Entry};
 use super::registry::Registry;
-use super::sockets;
+use super::sockets::{self, Accepted};
 
 /// No provider's names are longer.
 const MAX_NAME: usize = 256;
 /// The longest frame that is built on the stack and injected, which needs no completion.
 const MAX_INJECT: usize = 256;
+/// How long to wait for an endpoint to close if none is to follow it.
+pub const LAST_CLOSE: Duration = Duration::from_secs(5);
 
 /// A peer's endpoint, in this one's address vector.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -60,6 +64,7 @@ pub struct Endpoint {
     endpoint: Handle<abi::Ep>,
     vector: Handle<abi::Av>,
     queue: CompletionQueue,
+    events: Option<EventQueue>,
     domain: Arc<Domain>,
     name: Vec<u8>,
     targets: HashMap<Vec<u8>, Target>,
@@ -72,10 +77,10 @@ pub struct Endpoint {
 
 impl Endpoint {
     /// Opens one for about this many peers, and registers all the regions of `registry` with it.
-    pub fn open(info: &Info, peers: usize, registry: &Registry) -> Result<Self> {
+    pub fn open(info: &Info, peers: usize, registry: &Arc<Registry>) -> Result<Self> {
         let mut endpoint = keeping_signals(|| Self::open_bare(info, peers))?;
         if let Err(error) = endpoint.post_receives() {
-            return endpoint.close(registry).and(Err(error));
+            return endpoint.close(registry, LAST_CLOSE).and(Err(error));
         }
         registry.enter(&endpoint.domain);
         Ok(endpoint)
@@ -84,9 +89,16 @@ impl Endpoint {
     fn open_bare(info: &Info, peers: usize) -> Result<Self> {
         let domain = Arc::new(Domain::open(info)?);
         let rules = domain.rules;
-        let is_enough = rules.max_transfer >= MAX_FRAME;
-        ensure!(is_enough, FailedPrecondition, "it cannot send {MAX_FRAME} bytes in a message");
-        let queue = CompletionQueue::open(&domain, RECEIVES + OPERATIONS)?;
+        let candidate = domain.info.candidate();
+        let sizes = Sizes::of(&candidate);
+        let max_frame = sizes.max_frame();
+        let is_enough = rules.max_transfer >= max_frame;
+        ensure!(is_enough, FailedPrecondition, "it cannot send {max_frame} bytes in a message");
+        let provider = candidate.core_provider();
+        // `cxi` also sizes the NIC's queue of unexpected messages by this, so it gets its default.
+        let size = if provider == "cxi" { 0 } else { RECEIVES + OPERATIONS };
+        let queue = CompletionQueue::open(&domain, size)?;
+        let events = (provider == "efa").then(|| EventQueue::open(&domain)).transpose()?;
         let mut attributes = abi::AvAttr { kind: abi::FI_AV_TABLE, count: peers, ..<_>::default() };
         let mut name = vec![0; MAX_NAME];
         let mut name_len = MAX_NAME;
@@ -102,7 +114,7 @@ impl Endpoint {
             let info = domain.info.raw();
             let endpoint =
                 Handle::open("fi_endpoint", |new| (ops.endpoint)(parent, info, new, none))?;
-            if domain.info.candidate().core_provider() == "efa" {
+            if provider == "efa" {
                 // Its shortcut within a host leaves files behind. Old versions lack the option.
                 let option = abi::FI_OPT_SHARED_MEMORY_PERMITTED;
                 let set = (*(*endpoint.get()).ops).setopt;
@@ -110,6 +122,7 @@ impl Endpoint {
             }
             endpoint.bind(vector.fid(), 0)?;
             endpoint.bind(queue.fid(), abi::FI_SEND | abi::FI_RECV)?;
+            events.iter().try_for_each(|it| endpoint.bind(it.fid(), 0))?;
             endpoint.enable()?;
             let getname = (*(*endpoint.get()).cm).getname;
             check("fi_getname", getname(endpoint.fid(), name.as_mut_ptr(), &mut name_len))?;
@@ -118,23 +131,58 @@ impl Endpoint {
         };
         name.truncate(name_len);
         Ok(Self {
-            buffers: Buffers::new(&domain)?,
+            buffers: Buffers::new(&domain, sizes)?,
             endpoint,
             vector,
             queue,
+            events,
             domain,
             name,
             targets: HashMap::default(),
             operations: Slab::new(),
             depth: rules.transmit_depth.min(OPERATIONS),
-            idle_sends: (0..SENDS).collect(),
-            idle_receives: (0..rules.receive_depth.min(RECEIVES)).collect(),
+            idle_sends: (0..sizes.sends).collect(),
+            idle_receives: (0..rules.receive_depth.min(sizes.receives)).collect(),
         })
     }
 
-    /// Discards all its operations, and closes every memory region. It can take seconds. After an
-    /// error everything is leaked, and reads may go on in both directions.
-    pub fn close(mut self, registry: &Registry) -> Result<()> {
+    /// Discards all its operations, and closes every memory region. After an error everything is
+    /// leaked, and reads may go on in both directions.
+    ///
+    /// A NIC's provider is given up on after `limit`. Before libfabric 2.3, `efa` waits for as long as
+    /// a stopped peer refuses a frame.
+    pub fn close(self, registry: &Arc<Registry>, limit: Duration) -> Result<()> {
+        let deadline = Instant::now() + limit;
+        if !self.domain.is_hardware {
+            return self.close_here(registry, deadline);
+        }
+        let endpoint = ManuallyDrop::new(self);
+        let registry = registry.clone();
+        let (sender, receiver) = mpsc::channel();
+        let close = move || {
+            let closed = ManuallyDrop::into_inner(endpoint).close_here(&registry, deadline);
+            drop(sender.send(closed));
+        };
+        let closer = thread::Builder::new().name("tl-ofi-close".into()).spawn(close)?;
+        let Ok(closed) = receiver.recv_timeout(limit) else {
+            bail!(DeadlineExceeded, "libfabric has not closed an endpoint in {limit:.1?}");
+        };
+        drop(closer.join());
+        closed
+    }
+
+    fn close_here(mut self, registry: &Registry, deadline: Instant) -> Result<()> {
+        let is_bound = self.domain.rules.has_mode(FI_MR_ENDPOINT);
+        // `cxi` leaves a read's destination mapped if it is closed first. Its NIC lands or fails each.
+        while is_bound && self.reads() > 0 {
+            if Instant::now() >= deadline {
+                std::mem::forget(self);
+                bail!(DeadlineExceeded, "libfabric has neither finished nor failed a read");
+            }
+            if !matches!(self.poll(), Ok(Some(_))) {
+                thread::sleep(Duration::from_micros(100));
+            }
+        }
         let info = &self.domain.info;
         let is_on_sockets = matches!(info.candidate().core_provider(), "tcp" | "net");
         if is_on_sockets && info.library().version < Version::new(1, 18) && self.reads() > 0 {
@@ -142,30 +190,30 @@ impl Endpoint {
         }
         // `ofi_rxm` over `verbs` crashes if it finds a frame waiting at a connection that it has closed.
         self.discard_completions();
-        let Self { mut buffers, endpoint, vector, queue, domain, .. } = self;
+        let address = socket_address(&self.name).filter(|_| is_on_sockets);
+        let accepted = address.map(Accepted::at).unwrap_or_default();
+        let Self { mut buffers, endpoint, vector, queue, events, domain, .. } = self;
         // A region must outlast the operations that name it, unless it is bound to the endpoint.
         let mut endpoint = Some(endpoint);
-        let is_bound = domain.rules.has_mode(FI_MR_ENDPOINT);
         if let Err(error) = endpoint.take_if(|_| !is_bound).map_or(Ok(()), Handle::close) {
-            std::mem::forget((buffers, vector, queue, domain));
+            std::mem::forget((buffers, vector, queue, events, domain));
             return Err(error);
         }
         buffers.deregister();
         let domain = registry.leave(domain);
         if let Err(error) = endpoint.map_or(Ok(()), Handle::close) {
-            std::mem::forget((buffers, vector, queue, domain));
+            std::mem::forget((buffers, vector, queue, events, domain));
             return Err(error);
         }
         drop(vector);
         drop(queue);
-        // `cxi` gives up waiting for its operations, and only this unmaps their memory.
-        match domain.close() {
-            Err(error) if is_bound => {
-                std::mem::forget(buffers);
-                Err(error)
-            }
-            _ => Ok(()),
+        drop(events);
+        // Its regions and its endpoint have gone, so a domain that stays open can reach no memory.
+        if domain.close().is_ok() {
+            // SAFETY: all three have been closed.
+            unsafe { accepted.close_leaked() };
         }
+        Ok(())
     }
 
     /// Polls until it has found nothing a few times, or a peer has kept it busy for too long.
@@ -194,7 +242,12 @@ impl Endpoint {
 
     #[inline]
     fn reads(&self) -> usize {
-        self.operations.len() - (SENDS - self.idle_sends.len())
+        self.operations.len() - (self.buffers.sizes().sends - self.idle_sends.len())
+    }
+
+    #[inline]
+    fn max_frame(&self) -> usize {
+        self.buffers.sizes().max_frame()
     }
 
     pub fn domain(&self) -> &Arc<Domain> {
@@ -216,6 +269,11 @@ impl Endpoint {
     /// Says whether it is safe to sleep, on the descriptor if there is one.
     pub fn try_wait(&self) -> bool {
         self.queue.try_wait(&self.domain)
+    }
+
+    /// Discards the errors that belong to no operation, and counts them.
+    pub fn discard_errors(&self) -> u64 {
+        self.events.as_ref().map_or(0, EventQueue::discard_errors)
     }
 
     /// Whether it has work that only a poll can finish.
@@ -241,6 +299,9 @@ impl Endpoint {
             ensure!(is_alike, FailedPrecondition, "its address, {theirs}, is of another family");
         }
         let is_text = format == abi::FI_ADDR_STR;
+        // fi_av(3) has such a name passed by a pointer to a pointer, which `shm` does not follow.
+        let is_known = !is_text || self.domain.info.candidate().core_provider() == "shm";
+        ensure!(is_known, FailedPrecondition, "the provider's addresses are text; choose another");
         if name.len() > MAX_NAME || (!is_text && name.len() != self.name.len()) {
             return Err(malformed("address"));
         }
@@ -283,7 +344,7 @@ impl Endpoint {
         let context = self.buffers.pointer(Context::Operation(self.operations.vacant_key()));
         // SAFETY: the buffer and the context are idle, and stay the provider's until the completion.
         let status = unsafe {
-            frame.emit(std::slice::from_raw_parts_mut(bytes, MAX_FRAME));
+            frame.emit(std::slice::from_raw_parts_mut(bytes, self.max_frame()));
             ((*(*endpoint).msg).send)(
                 endpoint,
                 bytes,
@@ -344,7 +405,7 @@ impl Endpoint {
             // completion.
             let status = unsafe {
                 let receive = (*(*endpoint).msg).recv;
-                receive(endpoint, bytes, MAX_FRAME, descriptor, FI_ADDR_UNSPEC, context)
+                receive(endpoint, bytes, self.max_frame(), descriptor, FI_ADDR_UNSPEC, context)
             };
             if !is_taken("fi_recv", status)? {
                 break;
@@ -363,7 +424,7 @@ impl Endpoint {
             Some(Context::Receive(buffer)) if !self.idle_receives.contains(&buffer) => {
                 self.idle_receives.push(buffer);
                 let received =
-                    |len: usize| Completion::Received { buffer, len: len.min(MAX_FRAME) };
+                    |len: usize| Completion::Received { buffer, len: len.min(self.max_frame()) };
                 outcome.map_or(Completion::Stray, received)
             }
             Some(Context::Operation(index)) if self.operations.contains(index) => {
@@ -388,7 +449,7 @@ impl Endpoint {
     /// The bytes of the [`Completion::Received`] that the last poll gave.
     #[inline]
     pub fn received(&self, buffer: usize, len: usize) -> &[u8] {
-        assert!(self.idle_receives.last() == Some(&buffer) && len <= MAX_FRAME);
+        assert!(self.idle_receives.last() == Some(&buffer) && len <= self.max_frame());
         // SAFETY: the buffer is not posted, and only `poll`, which borrows `self`, can post it.
         unsafe { std::slice::from_raw_parts(self.buffers.for_receive(buffer), len) }
     }

@@ -10,8 +10,13 @@ use crate::{MAX_MESSAGE, NIC_EAGER_LIMIT};
 pub const HEADER_LEN: usize = 24;
 /// The longest message that takes a payload along.
 pub const MAX_WITH_PAYLOAD: usize = 512;
-pub const MAX_FRAME: usize = HEADER_LEN + MAX_WITH_PAYLOAD + NIC_EAGER_LIMIT;
-const _: () = assert!(HEADER_LEN + MAX_MESSAGE <= MAX_FRAME);
+/// The longest payload on any provider.
+pub const MAX_PAYLOAD: usize = 64 << 10;
+const _: () = assert!(HEADER_LEN + MAX_MESSAGE <= max_frame(NIC_EAGER_LIMIT));
+
+pub const fn max_frame(eager_limit: usize) -> usize {
+    HEADER_LEN + MAX_WITH_PAYLOAD + eager_limit
+}
 
 /// Names one end of a wire. A frame that lacks the random part is a stranger's or an old wire's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -86,7 +91,7 @@ impl<'a> Frame<'a> {
             body,
             payload,
         };
-        (body.len() <= MAX_MESSAGE && payload.len() <= NIC_EAGER_LIMIT).then_some(frame)
+        (body.len() <= MAX_MESSAGE && payload.len() <= MAX_PAYLOAD).then_some(frame)
     }
 }
 

@@ -12,13 +12,14 @@
 //! | `rdm`, `wires`, `wire`, `route`, `shared`, `alarms` | The provider, and the life of a wire |
 //! | `frame`, `stream`, `reads`, `watchdog`, `select` | Formats and rules, with no libfabric and no clock |
 //! | `port`, `registry` | Generations of the endpoint, and the regions that outlive them |
-//! | `endpoint`, `queue`, `buffers`, `domain`, `info`, `library`, `abi`, `sockets` | libfabric's objects |
+//! | `endpoint`, `queue`, `events`, `buffers`, `domain`, `info`, `library`, `abi`, `sockets` | libfabric's objects |
 
 mod abi;
 mod alarms;
 mod buffers;
 mod domain;
 mod endpoint;
+mod events;
 mod frame;
 mod info;
 mod library;
@@ -38,9 +39,12 @@ mod watchdog;
 mod wire;
 mod wires;
 
+use std::sync::Arc;
+
 use tensorlane_base::settings::Addresses;
 use tensorlane_base::{Rank, Result, Settings, Transport, ensure};
 
+use self::endpoint::LAST_CLOSE;
 use self::port::Choice;
 use self::rdm::Rdm;
 use self::registry::Registry;
@@ -58,11 +62,11 @@ pub fn check(settings: &Settings) -> Result<()> {
 /// trial endpoint.
 pub fn survey(settings: &Settings) -> Result<Vec<String>> {
     let choice = choose(settings)?;
-    let registry = Registry::default();
+    let registry = Arc::new(Registry::default());
     let endpoint = choice.open(1, &registry)?;
     let naps = "it has no wait object, so a rank that sleeps polls it every millisecond";
     let naps = endpoint.wait_fd().is_none().then(|| naps.to_owned());
-    endpoint.close(&registry)?;
+    endpoint.close(&registry, LAST_CLOSE)?;
     Ok(std::iter::once(choice.describe()).chain(naps).collect())
 }
 

@@ -2,6 +2,7 @@
 //! next generation. A generation shares no key, socket or operation with the one before.
 
 use std::sync::{Arc, Mutex, TryLockError};
+use std::time::Duration;
 
 use foldhash::HashMap;
 use tensorlane_base::{Context, Error, Result, error};
@@ -9,7 +10,7 @@ use tensorlane_os::Bell;
 use tensorlane_tensor::Place;
 
 use super::domain::Keys;
-use super::endpoint::Endpoint;
+use super::endpoint::{Endpoint, LAST_CLOSE};
 use super::frame::Location;
 use super::info::Info;
 use super::registry::{Pinner, Registration, Registry, lock};
@@ -35,7 +36,7 @@ impl Choice {
         format!("libfabric {}, {}", self.info.library().version, self.candidate)
     }
 
-    pub fn open(&self, peers: usize, registry: &Registry) -> Result<Endpoint> {
+    pub fn open(&self, peers: usize, registry: &Arc<Registry>) -> Result<Endpoint> {
         Endpoint::open(&self.info, peers, registry).context(|| self.describe())
     }
 }
@@ -79,6 +80,8 @@ struct Registered {
 pub struct Port {
     wishes: Wishes,
     peers: usize,
+    /// How long an endpoint that is being replaced may take to close.
+    close_limit: Duration,
     choice: Option<Arc<Choice>>,
     phase: Phase,
     endpoint: Option<Endpoint>,
@@ -89,10 +92,16 @@ pub struct Port {
 }
 
 impl Port {
-    pub fn new(wishes: Wishes, peers: usize, choice: Option<Choice>) -> Self {
+    pub fn new(
+        wishes: Wishes,
+        peers: usize,
+        close_limit: Duration,
+        choice: Option<Choice>,
+    ) -> Self {
         Self {
             wishes,
             peers,
+            close_limit,
             choice: choice.map(Arc::new),
             phase: Phase::Unopened,
             endpoint: None,
@@ -211,6 +220,7 @@ impl Port {
         let choice = self.choice.clone()?;
         let registry = self.registry.clone();
         let peers = self.peers;
+        let limit = self.close_limit;
         let shared = Replacement { endpoint: self.endpoint.take(), outcome: None };
         let shared = Arc::new(Mutex::new(shared));
         self.phase = Phase::Replacing(shared.clone());
@@ -219,7 +229,8 @@ impl Port {
             if replacement.outcome.is_some() {
                 return;
             }
-            let closed = replacement.endpoint.take().map_or(Ok(()), |it| it.close(&registry));
+            let closed =
+                replacement.endpoint.take().map_or(Ok(()), |it| it.close(&registry, limit));
             replacement.outcome = Some(match closed.map(|()| choice.open(peers, &registry)) {
                 Err(error) => Outcome::Lost(error),
                 Ok(Err(error)) => Outcome::Closed(error),
@@ -282,7 +293,8 @@ impl Port {
             }
             _ => {}
         }
-        let closed = self.endpoint.take().map_or(earlier, |it| it.close(&self.registry));
+        let closed =
+            self.endpoint.take().map_or(earlier, |it| it.close(&self.registry, LAST_CLOSE));
         closed.inspect_err(|_| std::mem::forget(std::mem::take(&mut self.regions)))
     }
 }

@@ -8,7 +8,8 @@ use tensorlane_base::{Rank, Result, Settings, Transport, error};
 use tensorlane_os::Origin;
 
 use super::alarms::Alarms;
-use super::endpoint::Completion;
+use super::buffers::Sizes;
+use super::endpoint::{Completion, LAST_CLOSE};
 use super::frame::{Frame, MAX_WITH_PAYLOAD};
 use super::port::{Choice, Outcome, Port};
 use super::select::Wishes;
@@ -17,8 +18,8 @@ use super::watchdog::Timeouts;
 use super::wire::Wire;
 use super::wires::{End, Wires};
 use crate::{
-    Capabilities, Event, Family, MAX_MESSAGE, MessageBuffer, NIC_EAGER_LIMIT, Payload, Proofs,
-    Provider, Read, Region, Registrar, ended, not_registered,
+    Capabilities, Event, Family, MAX_MESSAGE, MessageBuffer, Payload, Proofs, Provider, Read,
+    Region, Registrar, ended, not_registered,
 };
 
 /// The longest nap on a NIC that has a wait object. `cxi` warns that it can miss an event, and `efa`
@@ -36,7 +37,8 @@ pub struct Rdm {
     wires: Wires,
     /// A frame that came early, and is to be taken before any other.
     overtaker: Option<Vec<u8>>,
-    payload: Vec<u8>,
+    /// The frame that the last poll delivered, and the length of the payload that ends it.
+    delivered: Option<(Source, usize)>,
     completions_since_chores: usize,
 }
 
@@ -46,17 +48,28 @@ enum Source {
     Copy(Vec<u8>),
 }
 
+impl Source {
+    #[inline]
+    fn bytes<'a>(&'a self, port: &'a Port) -> Option<&'a [u8]> {
+        match self {
+            Self::Buffer { buffer, len } => Some(port.endpoint()?.received(*buffer, *len)),
+            Self::Copy(bytes) => Some(bytes),
+        }
+    }
+}
+
 impl Rdm {
     /// With no `choice`, it makes one among NICs when it first needs to.
     pub fn new(wishes: Wishes, choice: Option<Choice>, settings: &Settings) -> Result<Self> {
         let is_hardware = choice.as_ref().is_none_or(|it| it.candidate.is_hardware());
+        let sizes = choice.as_ref().map_or(Sizes::NIC, |it| Sizes::of(&it.candidate));
         let timeouts = Timeouts::of(settings);
         let peers = settings.job.as_ref().and_then(|job| job.size).unwrap_or(2);
         Ok(Self {
             capabilities: Capabilities {
                 family: Family::Ofi,
                 reaches_gpu: false,
-                eager_limit: NIC_EAGER_LIMIT.min(settings.max_read),
+                eager_limit: sizes.eager_limit.min(settings.max_read),
                 polls_by_system_call: !is_hardware,
                 ..Capabilities::NIC
             },
@@ -64,13 +77,13 @@ impl Rdm {
             timeouts,
             origin: Origin::here(),
             shared: Shared::new(
-                Port::new(wishes, peers, choice),
+                Port::new(wishes, peers, settings.transport_timeout().max(LAST_CLOSE), choice),
                 Alarms::new(timeouts.tick())?,
                 settings.max_read,
             ),
             wires: Wires::default(),
             overtaker: None,
-            payload: Vec::new(),
+            delivered: None,
             completions_since_chores: 0,
         })
     }
@@ -106,14 +119,11 @@ impl Rdm {
         }
     }
 
-    /// Gives a frame to its wire, and copies it out if it is the caller's next message.
+    /// Gives a frame to its wire, and delivers it if it is the caller's next message.
     #[inline]
-    fn receive(&mut self, source: &Source, message: &mut MessageBuffer) -> Option<Event> {
+    fn receive(&mut self, source: Source, message: &mut MessageBuffer) -> Option<Event> {
         let Shared { port, events, counters, .. } = &mut self.shared;
-        let bytes = match source {
-            Source::Buffer { buffer, len } => port.endpoint()?.received(*buffer, *len),
-            Source::Copy(bytes) => bytes,
-        };
+        let bytes = source.bytes(port)?;
         let Some(wire) = Frame::addressee(bytes).and_then(|id| self.wires.addressed(id)) else {
             counters.refused += 1;
             return None;
@@ -122,15 +132,15 @@ impl Rdm {
         let index = wire.id().index as usize;
         let deliver = |Frame { body, payload, .. }: Frame<'_>| {
             message[..body.len()].copy_from_slice(body);
-            self.payload.clear();
-            self.payload.extend_from_slice(payload);
-            Event::Message { peer, len: body.len() }
+            (Event::Message { peer, len: body.len() }, payload.len())
         };
         match wire.receive(events, bytes).map(|it| it.map(deliver)) {
-            Ok(event) => {
+            Ok(delivery) => {
                 self.overtaker = wire.take_early();
                 self.wires.with(index, &mut self.shared, Wire::advance);
-                event
+                let (event, payload_len) = delivery?;
+                self.delivered = Some((source, payload_len));
+                Some(event)
             }
             Err(error) => {
                 self.wires.end_at_once(index, &mut self.shared, error);
@@ -264,7 +274,8 @@ impl Provider for Rdm {
     }
 
     fn eager_payload(&self) -> &[u8] {
-        &self.payload
+        let Some((source, len)) = &self.delivered else { return &[] };
+        source.bytes(&self.shared.port).map_or(&[], |frame| &frame[frame.len() - len..])
     }
 
     fn begin_close(&mut self) {
@@ -292,11 +303,12 @@ impl Provider for Rdm {
     }
 
     fn poll(&mut self, message: &mut MessageBuffer) -> Option<Event> {
+        self.delivered = None;
         if let Some(event) = self.shared.events.pop_front() {
             return Some(event);
         }
         if let Some(bytes) = self.overtaker.take() {
-            return self.receive(&Source::Copy(bytes), message).or(Some(Event::Busy));
+            return self.receive(Source::Copy(bytes), message).or(Some(Event::Busy));
         }
         let is_overdue = self.completions_since_chores >= MAX_COMPLETIONS_BEFORE_CHORES;
         let Some(completion) = (!is_overdue).then(|| self.next_completion()).flatten() else {
@@ -310,15 +322,20 @@ impl Provider for Rdm {
         self.shared.alarms.note_work();
         match completion {
             Completion::Received { buffer, len } => {
-                if let Some(event) = self.receive(&Source::Buffer { buffer, len }, message) {
+                if let Some(event) = self.receive(Source::Buffer { buffer, len }, message) {
                     return Some(event);
                 }
             }
             Completion::Ended { wire, piece, result } => {
                 self.wires.with(wire, &mut self.shared, |wire, shared| {
                     wire.handle_completion(shared, piece, result);
-                    wire.advance(shared)
+                    Ok(())
                 });
+                // The room goes to the wire that has waited longest, so that busy ones starve none.
+                if let Some(waiting) = self.shared.refused.pop_front() {
+                    self.wires.with(waiting, &mut self.shared, Wire::retry);
+                }
+                self.wires.with(wire, &mut self.shared, Wire::advance);
             }
             Completion::Stray => self.shared.counters.refused += 1,
         }
@@ -326,8 +343,9 @@ impl Provider for Rdm {
     }
 
     fn arm(&mut self) {
-        let Shared { port, alarms, refused, .. } = &mut self.shared;
+        let Shared { port, alarms, refused, counters, .. } = &mut self.shared;
         let Some(endpoint) = port.endpoint() else { return };
+        counters.refused += endpoint.discard_errors();
         let fd = endpoint.wait_fd();
         let has_wires = self.wires.len() > 0;
         if !endpoint.try_wait() || fd.is_some_and(Alarms::is_readable) {
@@ -355,6 +373,8 @@ impl Provider for Rdm {
             self.wires.handle_replacement(&mut self.shared, outcome);
         }
         if self.shared.alarms.take_tick() {
+            let endpoint = self.shared.port.endpoint();
+            self.shared.counters.refused += endpoint.map_or(0, |it| it.discard_errors());
             self.wires.tick(&mut self.shared, self.timeouts);
             if self.wires.has_chores(&self.shared) {
                 self.shared.alarms.wake_now();

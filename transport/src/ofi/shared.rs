@@ -22,8 +22,8 @@ pub struct Shared {
     pub max_read: usize,
     /// The caller is waiting for its messages to be flushed, so every frame asks to be acknowledged.
     pub is_closing: bool,
-    /// The wires that have something to post which the endpoint has refused.
-    pub refused: Vec<usize>,
+    /// The wires that have something to post which the endpoint has refused, longest first.
+    pub refused: VecDeque<usize>,
 }
 
 #[derive(Default)]
@@ -46,7 +46,7 @@ impl Shared {
             counters: Counters::default(),
             max_read,
             is_closing: false,
-            refused: Vec::new(),
+            refused: VecDeque::new(),
         }
     }
 

@@ -12,7 +12,7 @@ use super::reads::Reads;
 use super::select::Wishes;
 use super::shared::Shared;
 use super::wire::Wire;
-use crate::{MAX_MESSAGE, NIC_EAGER_LIMIT, Proofs, Read, Segment, Span};
+use crate::{MAX_MESSAGE, Proofs, Read, Segment, Span};
 
 const ID: WireId = WireId { nonce: 7, index: 0 };
 const REGION: RemoteRegion = RemoteRegion { address: u64::MAX - 5000, key: 9, len: 4096 };
@@ -24,7 +24,7 @@ fn mutate(rng: &mut fastrand::Rng, bytes: &mut Vec<u8>) {
         match rng.u8(..5) {
             0 => bytes.truncate(at),
             1 => drop(bytes.splice(at..at, vec![0xff; rng.usize(..10)])),
-            2 => bytes.resize(rng.usize(..2 * frame::MAX_FRAME), rng.u8(..)),
+            2 => bytes.resize(rng.usize(..2 * frame::max_frame(frame::MAX_PAYLOAD)), rng.u8(..)),
             3 if at < bytes.len() => bytes[at] ^= 1 << rng.u8(..8),
             _ if at < bytes.len() => bytes[at] = rng.u8(..),
             _ => {}
@@ -62,7 +62,7 @@ fn listen(shared: &mut Shared, words: &[Vec<u8>]) -> Result<()> {
     words[1..3].iter().try_for_each(|bytes| wire.handle_signal(bytes))?;
     for bytes in &words[3..] {
         if let Some(Frame { body, payload, .. }) = Frame::parse(bytes) {
-            assert!(body.len() <= MAX_MESSAGE && payload.len() <= NIC_EAGER_LIMIT);
+            assert!(body.len() <= MAX_MESSAGE && payload.len() <= frame::MAX_PAYLOAD);
         }
         let mut next = Some(bytes.clone());
         while let Some(bytes) = next {
@@ -78,7 +78,7 @@ fn listen(shared: &mut Shared, words: &[Vec<u8>]) -> Result<()> {
 
 #[test]
 fn a_mutated_conversation_is_taken_or_refused_and_never_panics() {
-    let port = Port::new(Wishes::default(), 2, None);
+    let port = Port::new(Wishes::default(), 2, Duration::ZERO, None);
     let mut shared = Shared::new(port, Alarms::new(Duration::from_secs(1)).unwrap(), 1 << 20);
     assert_eq!(listen(&mut shared, &conversation()), Ok(()));
     let mut refused = 0;

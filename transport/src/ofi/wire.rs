@@ -252,7 +252,7 @@ impl Wire {
     #[cold]
     fn note_refusal(&mut self, shared: &mut Shared) {
         if !std::mem::replace(&mut self.is_listed, true) {
-            shared.refused.push(self.id.index as usize);
+            shared.refused.push_back(self.id.index as usize);
             shared.alarms.wake_soon(BUSY_NAP);
         }
     }

@@ -187,3 +187,28 @@ fn a_mutated_address_is_taken_or_refused_and_never_panics() {
     let read = read_of(0, b.buffer(span.len), span);
     assert!(*complete(&mut a, &mut b, read).0 == *source);
 }
+
+/// Three long reads, in small pieces, are enough to fill the endpoint's queue.
+#[test]
+fn long_reads_do_not_starve_another_peers() {
+    if !has_libfabric() {
+        return;
+    }
+    let mut reader = Node::new(on_libfabric, 0, 64);
+    let mut owners = [1, 2, 3, 4].map(|rank| Node::new(on_libfabric, rank, 64));
+    let mut offers = Vec::new();
+    for (owner, len) in owners.iter_mut().zip([256 << 10, 256 << 10, 256 << 10, 64]) {
+        connect(&mut reader, owner);
+        offers.push(offer(owner, &mut reader, len));
+    }
+    for (rank, (_, span)) in (1..).zip(&offers) {
+        let read = read_of(rank, reader.buffer(span.len), *span);
+        assert!(reader.provider.read(rank, read).is_ok());
+    }
+    let [a, b, c, d] = &mut owners;
+    until([&mut reader, a, b, c, d], |[reader, ..]| reader.reads.len() == 4);
+    assert_eq!(reader.reads[0].0, 4);
+    for (rank, into, result) in &reader.reads {
+        assert!(result.is_ok() && **into == *offers[rank - 1].0);
+    }
+}
