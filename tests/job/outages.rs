@@ -156,7 +156,7 @@ fn start_busy(transport: Transport) -> (Busy, Network, [Host; 2]) {
 }
 
 /// Drops all but the cluster's link to rank 0.
-fn cut_data(network: &Network) {
+pub fn cut_data(network: &Network) {
     network.filter(&format!(
         "tcp sport {ROOT_PORT} accept; tcp dport {ROOT_PORT} accept; ip version 4 drop"
     ));

@@ -7,7 +7,7 @@ use std::{fs, thread};
 use ErrorKind::*;
 
 use crate::harness::*;
-use crate::outages::{Busy, State, keep_busy};
+use crate::outages::{Busy, State, cut_data, keep_busy};
 
 /// Two hosts, and a job whose ranks are on them, with these flags for their devices.
 fn on_two_hosts(job: Job, flags: &[&str]) -> (Job, Network, [Host; 2]) {
@@ -134,6 +134,38 @@ fn a_pair_that_could_only_start_on_tcp_says_so_and_moves_to_verbs() {
     network.filter("");
     busy.until(|state| working_rails(state) == 1);
     busy.assert_warnings(&["though both ends have an RDMA device", "going on by verbs"]);
+    busy.finish();
+}
+
+#[test]
+fn a_pair_whose_ports_are_down_when_it_joins_moves_to_verbs() {
+    if !is_isolated() {
+        return;
+    }
+    let job = Job::of(2).define(|| keep_busy(World::join()?));
+    let (job, _network, hosts) = on_two_hosts(job, &["--address=eth1"]);
+    hosts[1].shell("ip link set eth1 down");
+    let mut busy = Busy::start(job);
+    assert!(busy.states().iter().all(|state| state.transport == "tcp"));
+    hosts[1].shell("ip link set eth1 up");
+    busy.until(|state| working_rails(state) == 1);
+    busy.finish();
+}
+
+/// One try takes longer than the pair's whole patience.
+#[test]
+fn a_slow_try_of_verbs_does_not_keep_a_pair_from_tcp_after_an_outage() {
+    if !is_isolated() {
+        return;
+    }
+    let job = Job::of(2).with_peer_timeout(seconds(5)).with("TENSORLANE_LINK_TIMEOUT", "200ms");
+    let flags = ["--rtr-fail=100%", "--rtr-delay=6s"];
+    let (job, network, _hosts) = on_two_hosts(job.define(|| keep_busy(World::join()?)), &flags);
+    let mut busy = Busy::start(job);
+    cut_data(&network);
+    thread::sleep(seconds(3));
+    network.filter("");
+    assert!(busy.states().iter().all(|state| state.transport == "tcp"));
     busy.finish();
 }
 

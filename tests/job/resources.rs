@@ -35,9 +35,11 @@ fn idle_and_blocked_ranks_use_under_2_percent_of_a_core_and_32_mib() {
     let before = [0, 1].map(|rank| processor_time(&job, rank));
     let period = Duration::from_secs(5);
     std::thread::sleep(period);
+    // That provider has nothing to sleep on, so it is polled every millisecond.
+    let percent = if std::env::var("OFI_CHECK_POSE").is_ok_and(|it| it == "efa") { 15 } else { 2 };
     for (rank, before) in before.into_iter().enumerate() {
         let used = processor_time(&job, rank) - before;
-        assert!(!before.is_zero() && used < period / 50, "rank {rank} used {used:?}");
+        assert!(!before.is_zero() && used < period * percent / 100, "rank {rank} used {used:?}");
     }
     job.resume(0);
     job.finish();

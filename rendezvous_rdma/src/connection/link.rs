@@ -137,6 +137,8 @@ impl Link {
             self.adopt(context, provider, exposed);
         }
         if self.stage != Stage::Resuming {
+            // They widen when the pair gives up hope of a better provider.
+            self.capabilities = Some(self.repair.capabilities(context, provider));
             return Ok(false);
         }
         let has_sent = match self.preamble.send(context, provider, self.peer) {

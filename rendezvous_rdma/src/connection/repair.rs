@@ -20,6 +20,8 @@ use super::wires::Wires;
 
 /// The longest pause between the rounds of a pair that has no wire.
 const MAX_RETRY_PAUSE: Duration = Duration::from_millis(500);
+/// This much of the patience is kept for the last provider alone, since a try of another can take long.
+const LAST_CHANCE: Duration = Duration::from_millis(1500);
 /// The pauses before each try for a better wire, in seconds. The last is repeated.
 const UPGRADE_PAUSES: [u64; 12] = [1, 1, 2, 2, 4, 4, 4, 8, 8, 8, 16, 30];
 
@@ -43,6 +45,9 @@ pub struct Repair {
     /// The time until the next round, and how many have failed in a row.
     pause: Option<Duration>,
     failures: usize,
+    /// How often in a row a better wire has broken and then connected at the first try. Its fault
+    /// may show only under load, so it is left alone for longer each time.
+    relapses: usize,
 }
 
 /// The end of a wire, as its provider reports it.
@@ -67,6 +72,7 @@ impl Repair {
             outage: None,
             pause: None,
             failures: 0,
+            relapses: 0,
         }
     }
 
@@ -231,8 +237,16 @@ impl Repair {
                 return Err(self.unreachable(context, &waited));
             }
         }
+        let last = context.providers.len() - 1;
+        let is_late = self.is_late(context);
+        if is_late
+            && self.negotiation.as_ref().and_then(Negotiation::trying).is_some_and(|it| it < last)
+        {
+            self.begin_repair(context, self.round.repair.wrapping_add(1), last);
+            return self.advance(context);
+        }
         let Some(pause) = self.pause.take() else { return Ok(()) };
-        let best = self.best.unwrap_or(0);
+        let best = if is_late { last } else { self.best.unwrap_or(0) };
         match self.chosen {
             _ if pause > TICK => self.pause = Some(pause - TICK),
             None => self.begin_repair(context, self.round.repair.wrapping_add(1), best),
@@ -243,6 +257,12 @@ impl Repair {
             Some(_) => {}
         }
         self.advance(context)
+    }
+
+    fn is_late(&self, context: &Context) -> bool {
+        let patience = context.config.patience;
+        let late = patience - LAST_CHANCE.min(patience / 3);
+        self.chosen.is_none() && self.outage.is_some_and(|it| it > late)
     }
 
     fn negotiate<T>(
@@ -294,6 +314,7 @@ impl Repair {
                 self.wires.cut(context, |other| other != provider);
                 if is_upgrade {
                     self.outage.get_or_insert_default();
+                    self.relapses = if self.failures == 1 { self.relapses + 1 } else { 0 };
                 }
                 self.chosen = Some(provider);
                 self.failures = 0;
@@ -303,11 +324,8 @@ impl Repair {
                     self.plan_upgrade(context);
                 }
             }
-            _ if self.chosen.is_some() => {
-                if may_pass.is_some() {
-                    self.plan_upgrade(context);
-                }
-            }
+            _ if self.chosen.is_some() && may_pass.is_some() => self.plan_upgrade(context),
+            _ if self.chosen.is_some() => self.best = self.chosen,
             Verdict::Limited(limit, who) if !is_upgrade => {
                 let rank = self.wires.rank();
                 let what = format_args!("cannot connect to rank {rank}: on rank {who}");
@@ -327,7 +345,8 @@ impl Repair {
 
     fn plan_upgrade(&mut self, context: &Context) {
         if context.config.rank < self.wires.rank() {
-            let seconds = UPGRADE_PAUSES[self.failures.min(UPGRADE_PAUSES.len() - 1)];
+            let step = if self.failures == 0 { 4 * self.relapses } else { self.failures };
+            let seconds = UPGRADE_PAUSES[step.min(UPGRADE_PAUSES.len() - 1)];
             self.pause = Some(Duration::from_secs(seconds));
             self.failures += 1;
         }

@@ -18,6 +18,7 @@ mod sizes;
 mod tuning;
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use tensorlane_base::{Error, ErrorKind, Rank, Result, Settings, Transport, error};
@@ -51,6 +52,13 @@ impl Survey {
     pub fn check(&self) -> Result<()> {
         let Some(problem) = &self.obstacle else { return Ok(()) };
         Err(self.limit.clone().unwrap_or_else(|| error!(FailedPrecondition, "{problem}")))
+    }
+
+    /// Whether a port that could be used is only waiting for its link or its subnet manager.
+    fn has_inactive_port(&self) -> bool {
+        let usable =
+            self.devices.iter().filter(|(device, _)| device.max_reads > 0 && !device.iwarp);
+        usable.flat_map(|it| &it.0.ports).any(|port| port.state != PortState::Active)
     }
 
     fn open(settings: &Settings) -> (Self, Vec<Nic>) {
@@ -128,12 +136,28 @@ fn why_none(cause: Option<&std::io::Error>) -> Problem {
 const PROFILE: Profile =
     Profile { transport: Transport::Verbs, capabilities: Capabilities::NIC, is_hardware: true };
 
-/// The `verbs` provider of `rank`.
+/// A survey opens every device, so one that found no active port answers for this long.
+const SURVEY_PAUSE: Duration = Duration::from_millis(500);
+
+/// The `verbs` provider of `rank`. If no port is active at first, it hopes for one for the peer timeout.
 pub fn provider(rank: Rank, settings: &Settings) -> Result<Reliable> {
     let kept = settings.clone();
+    let start = Instant::now();
+    let mut last_failure: Option<(Instant, Error)> = None;
     Reliable::new(PROFILE, rank, settings, move || {
+        if let Some((_, error)) = last_failure.as_ref().filter(|it| it.0.elapsed() < SURVEY_PAUSE) {
+            return Err(error.clone());
+        }
         let (survey, nics) = Survey::open(&kept);
-        survey.check()?;
+        let may_pass = survey.has_inactive_port() && start.elapsed() < kept.transport_timeout();
+        match survey.check() {
+            Err(error) if may_pass && error.kind() == ErrorKind::FailedPrecondition => {
+                let error = error!(Unavailable, "{error}");
+                last_failure = Some((Instant::now(), error.clone()));
+                return Err(error);
+            }
+            checked => checked?,
+        }
         let skipped = survey.devices.iter().filter_map(|(device, verdict)| match verdict {
             Verdict::Unusable(problem) => Some(format!("{} is skipped: {problem}", device.name)),
             _ => None,

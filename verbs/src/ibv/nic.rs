@@ -335,6 +335,8 @@ impl Device for Nic {
     }
 
     unsafe fn read(&mut self, id: RailId, lane: usize, chain: &[ReadRequest]) -> Result<()> {
+        // A dead device may lack the destination's region.
+        self.completions.fault.clone().map_or(Ok(()), Err)?;
         let queue = Self::rail(&mut self.rails, id)?.queue_pair(lane)?;
         // SAFETY: the caller's promise is passed on.
         unsafe { queue.read(chain, |region| self.regions[&region].memory()) }
@@ -405,6 +407,11 @@ impl Device for Nic {
 
     fn control_fd(&self) -> Option<RawFd> {
         Some(self.context().async_fd())
+    }
+
+    fn is_dead(&mut self) -> bool {
+        self.handle_control();
+        self.completions.fault.is_some()
     }
 
     fn handle_control(&mut self) {

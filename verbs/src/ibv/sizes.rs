@@ -33,8 +33,8 @@ impl Sizes {
         let shared_reads = deep_reads.min(MAX_SHARED_READS).min(device.max_completions / 4);
         // When a queue pair fails, every request on it completes, signalled or not.
         let per_rail = receives + SEND_DEPTH + queue_pairs * OWN_READS;
-        // A peer has a second rail here while that to one of its other ports is tried.
-        let rails = (2 * peers + 1).min((device.max_completions - shared_reads) / per_rail);
+        // A peer has up to three rails here while those to its other ports are tried.
+        let rails = (3 * peers + 1).min((device.max_completions - shared_reads) / per_rail);
         ensure!(rails > 1 && read_depth > 0, ResourceExhausted, "its queues are too short");
         let shared_receives = (rails.min(peers + 1) * receives).min(device.max_receives);
         Ok(Self {
@@ -67,8 +67,8 @@ mod tests {
         let small = Sizes::of(&mlx5(), 3, 2).unwrap();
         assert_eq!((small.receives, small.shared_reads), (24, 3 * 2 * (READ_DEPTH - OWN_READS)));
         let large = Sizes::of(&mlx5(), 4000, 2).unwrap();
-        assert_eq!((large.receives, large.shared_reads, large.rails), (8, 8192, 8001));
-        assert!(large.shared_receives <= Some(32767) && large.completions < 600_000);
+        assert_eq!((large.receives, large.shared_reads, large.rails), (8, 8192, 12_001));
+        assert!(large.shared_receives <= Some(32767) && large.completions < 900_000);
     }
 
     #[test]

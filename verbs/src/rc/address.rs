@@ -45,8 +45,10 @@ pub enum RailNews {
     Offer(Remote, Ipv6Addr),
     /// The higher rank has made its own, and connected them.
     Answer(Remote),
-    /// The lower rank has connected too.
+    /// The lower rank has connected too, and its probe has passed.
     Ready,
+    /// So has the higher rank's.
+    Works,
     /// The sender has destroyed its end. With no reason, the rail is sound but not needed.
     Down(Option<String>),
 }
@@ -92,7 +94,7 @@ impl RailSignal {
                     && (1..=MAX_READS_IN_FLIGHT).contains(&end.limits.reads)
                     && end.qps.iter().all(is_numbered)
             }
-            RailNews::Ready => true,
+            RailNews::Ready | RailNews::Works => true,
             RailNews::Down(why) => why.as_ref().is_none_or(|why| why.len() <= MAX_REASON),
         };
         let signal = postcard::from_bytes(bytes).ok().filter(is_sound);

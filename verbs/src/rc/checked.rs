@@ -198,6 +198,10 @@ impl Device for Checked {
         self.inner.control_fd()
     }
 
+    fn is_dead(&mut self) -> bool {
+        self.inner.is_dead()
+    }
+
     fn handle_control(&mut self) {
         self.inner.handle_control();
     }

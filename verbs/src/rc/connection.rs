@@ -313,7 +313,7 @@ impl Connection {
     }
 
     /// The work requests up to `wr_id` have completed on one of a rail's queue pairs. Says whether the
-    /// rail has thereby begun to work.
+    /// rail has thereby passed its probes.
     #[inline]
     pub fn handle_done(
         &mut self,
@@ -323,7 +323,7 @@ impl Connection {
         wr_id: u64,
     ) -> bool {
         let Some(qps) = self.rails.queue_pairs(index, id) else { return false };
-        let mut has_begun = false;
+        let mut has_passed = false;
         while let Some(work) =
             qps.lanes[lane].pop_completed(wr_id, &mut shared.devices.spare_reads[qps.device])
         {
@@ -332,7 +332,7 @@ impl Connection {
                     self.channel.confirm_move()
                 }
                 Work::Send { .. } => {}
-                Work::Probe => has_begun |= qps.handle_probed(),
+                Work::Probe => has_passed |= qps.count_probe(),
                 Work::Read { batch, part } => {
                     self.reads.handle_completion(shared, batch, part.from.len)
                 }
@@ -342,11 +342,11 @@ impl Connection {
             shared.counters.refills += 1;
             shared.counters.low_refills += u64::from(qps.lanes[lane].is_low());
         }
-        has_begun = has_begun && self.rails.is_present(index, id);
-        if has_begun {
-            self.rails.handle_working(shared, index);
+        has_passed = has_passed && self.rails.is_present(index, id);
+        if has_passed {
+            self.rails.handle_probed(shared, index);
         }
-        has_begun
+        has_passed
     }
 
     /// A rail's last completion has come, so the READs that it still has are lost.

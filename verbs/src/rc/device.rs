@@ -210,6 +210,11 @@ pub trait Device: Send {
         None
     }
 
+    /// Whether it has failed for good. Its rails have then failed or are about to, and it makes no more.
+    fn is_dead(&mut self) -> bool {
+        false
+    }
+
     /// Turns asynchronous events into completions.
     fn handle_control(&mut self) {}
 

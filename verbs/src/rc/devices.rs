@@ -147,12 +147,16 @@ impl Devices {
         registered.context(|| device.port().name.clone())
     }
 
-    /// Registers `region` with every active device, or with none.
+    /// Registers `region` with every active device that is not dead, or with none.
     pub fn register(&mut self, region: &Arc<Region>) -> Result<()> {
         let mut keys = vec![None; self.devices.len()];
         let outcome = self.active.iter().try_for_each(|&index| {
             let device = &mut self.devices[index];
-            keys[index] = Some(device.register(region).context(|| device.port().name.clone())?);
+            match device.register(region) {
+                Ok(key) => keys[index] = Some(key),
+                Err(_) if device.is_dead() => {}
+                Err(error) => return Err(error.context(&device.port().name)),
+            }
             Ok(())
         });
         let len = region.extent().1;

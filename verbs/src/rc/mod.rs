@@ -397,11 +397,11 @@ impl Provider for Reliable {
             }
             Completion::Done { rail: id, lane, id: wr_id } => {
                 let Owner { peer, rail, .. } = self.shared.owners[id];
-                let has_begun = self.with(peer, |connection, shared| {
-                    let has_begun = connection.handle_done(shared, (rail, id), lane, wr_id);
-                    connection.advance(shared).map(|()| has_begun)
+                let has_passed = self.with(peer, |connection, shared| {
+                    let has_passed = connection.handle_done(shared, (rail, id), lane, wr_id);
+                    connection.advance(shared).map(|()| has_passed)
                 });
-                if has_begun {
+                if has_passed {
                     self.change(peer, |_, _| Ok(()));
                 }
             }

@@ -5,13 +5,16 @@ use std::cmp::Reverse;
 use super::address::PortAddress;
 use super::path::Path;
 
+/// The tier of ports that have better partners, or none.
+pub const CROSSED: usize = 3;
+
 /// A pair of ports that may be able to reach each other.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Pairing {
     /// Their places in the lower rank's list and in the higher one's.
     pub ports: [usize; 2],
-    /// How many of the two are outside their rank's share of its host. A pairing is used only while
-    /// none works that has fewer.
+    /// How many of the two are outside their rank's share of its host, or [`CROSSED`]. A pairing is
+    /// used only while none of a lower tier works.
     pub tier: usize,
     /// The pairs of addresses to try, likeliest first.
     pub paths: Vec<[Path; 2]>,
@@ -20,33 +23,33 @@ pub struct Pairing {
 /// The same at both ends, in order of tier.
 ///
 /// Each rank's own ports are paired with the other's. Where rails are not joined to each other, those
-/// may be on different ones, so all ports are also paired by the rail that they are on.
+/// may be on different ones, so all ports are also paired by the rail that they are on. Last, each
+/// gets a second partner, for when the two ends have lost different ports.
 pub fn plan(lower: &[PortAddress], higher: &[PortAddress]) -> Vec<Pairing> {
-    let mut all = pair(lower, higher, |port| port.is_near);
-    for pairing in pair(lower, higher, |_| true) {
-        if pairing.tier > 0 {
-            all.push(pairing);
-        }
-    }
+    let mut all = pair(lower, higher, |it| it.tier == 0);
+    all.extend(pair(lower, higher, |_| true).into_iter().filter(|it| it.tier > 0));
+    let crossed = pair(lower, higher, |new| all.iter().all(|it| it.ports != new.ports));
+    all.extend(crossed.into_iter().map(|it| Pairing { tier: CROSSED, ..it }));
     all.sort_by_key(|pairing| pairing.tier);
     all
 }
 
-/// Pairs each port that `is_wanted` with at most one of the other end's, best match first.
+/// Pairs each port with at most one of the other end's, best match first.
 fn pair(
     lower: &[PortAddress],
     higher: &[PortAddress],
-    is_wanted: fn(&PortAddress) -> bool,
+    is_allowed: impl Fn(&Pairing) -> bool,
 ) -> Vec<Pairing> {
     let mut candidates = Vec::new();
-    for (i, one) in lower.iter().enumerate().filter(|it| is_wanted(it.1)) {
-        for (j, other) in higher.iter().enumerate().filter(|it| is_wanted(it.1)) {
+    for (i, one) in lower.iter().enumerate() {
+        for (j, other) in higher.iter().enumerate() {
             let (affinities, paths): (Vec<_>, _) = match_paths(one, other).into_iter().unzip();
             let tier = usize::from(!one.is_near) + usize::from(!other.is_near);
             let pairing = Pairing { ports: [i, j], tier, paths };
             candidates.extend(affinities.first().map(|&affinity| (affinity, pairing)));
         }
     }
+    candidates.retain(|(_, pairing)| is_allowed(pairing));
     candidates.sort_by_key(|(affinity, _)| Reverse(*affinity));
     let mut pairings: Vec<Pairing> = Vec::new();
     for (_, next) in candidates {
@@ -104,7 +107,7 @@ mod tests {
     }
 
     fn pairs(lower: &[PortAddress], higher: &[PortAddress]) -> Vec<[usize; 2]> {
-        plan(lower, higher).iter().map(|it| it.ports).collect()
+        plan(lower, higher).iter().filter(|it| it.tier < CROSSED).map(|it| it.ports).collect()
     }
 
     #[test]
@@ -161,7 +164,8 @@ mod tests {
         };
         let tiers =
             Vec::from_iter(plan(&host(1, 0), &host(2, 2)).iter().map(|it| (it.tier, it.ports)));
-        assert_eq!(tiers, [(0, [0, 2]), (1, [0, 0]), (1, [2, 2]), (2, [1, 1])]);
+        assert_eq!(tiers[..4], [(0, [0, 2]), (1, [0, 0]), (1, [2, 2]), (2, [1, 1])]);
+        assert_eq!(tiers[4..], [(CROSSED, [0, 1]), (CROSSED, [1, 0])]);
     }
 
     #[test]

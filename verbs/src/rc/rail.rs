@@ -5,10 +5,12 @@
 //!   create      ── Offer ──────────▶    create, connect
 //!   connect     ◀─ Answer ──────────
 //!   probe       ── Ready ──────────▶    probe
+//!               ◀─ Works ──────────
 //! ```
 //!
 //! Creating and connecting are tasks, which run with no lock held. A probe is a READ of a full packet
-//! on each queue pair, since a switch may drop only those. Either end can say `Down` at any time.
+//! on each queue pair, since a switch may drop only those, and in only one direction. Either end can
+//! say `Down` at any time.
 #![allow(unsafe_code)]
 
 use std::net::Ipv6Addr;
@@ -47,6 +49,7 @@ enum Stage {
     AwaitingReady,
     /// So many probes have yet to complete.
     Probing(usize),
+    AwaitingWorks,
     Working,
 }
 
@@ -77,6 +80,8 @@ pub struct History {
     /// That was this limit of our process.
     pub limit: Option<Error>,
     pub has_worked: bool,
+    /// How often in a row it has failed under load and then passed its first probe.
+    pub relapses: usize,
     /// A probe has gone unanswered for long.
     pub was_slow: bool,
     /// The user has been told that it is not in use.
@@ -101,7 +106,9 @@ impl Rail {
     }
 
     pub fn is_probing(&self) -> bool {
-        self.qps.as_ref().is_some_and(|it| matches!(it.stage, Stage::Probing(_)))
+        self.qps
+            .as_ref()
+            .is_some_and(|it| matches!(it.stage, Stage::Probing(_) | Stage::AwaitingWorks))
     }
 
     /// Our port and the peer's address, for errors and reports.
@@ -176,7 +183,6 @@ impl Rail {
                 qps.lanes = infos.iter().map(|_| Lane::new(device.port().read_depth)).collect();
                 if shared.rank < self.peer {
                     qps.probe_all(shared)?;
-                    self.signal(shared, RailNews::Ready);
                 } else if let Some(local) = qps.local.take() {
                     qps.stage = Stage::AwaitingReady;
                     let end = RailEnd { qps: infos, ..local };
@@ -189,7 +195,7 @@ impl Rail {
         Ok(())
     }
 
-    /// Takes the peer's `Answer` or `Ready`. An error ends the attempt.
+    /// Takes the peer's `Answer`, `Ready` or `Works`. An error ends the attempt.
     pub fn handle_news(&mut self, shared: &mut Shared, news: RailNews) -> Result<()> {
         let Some(qps) = &mut self.qps else { return Ok(()) };
         match (news, qps.stage) {
@@ -198,8 +204,20 @@ impl Rail {
                 qps.connect(shared)
             }
             (RailNews::Ready, Stage::AwaitingReady) => qps.probe_all(shared),
+            (RailNews::Works, Stage::AwaitingWorks) => {
+                qps.stage = Stage::Working;
+                Ok(())
+            }
             _ => bail!(Internal, "it set up a rail out of turn"),
         }
+    }
+
+    /// Our probes have all passed.
+    pub fn handle_probed(&mut self, shared: &mut Shared) {
+        let Some(qps) = &mut self.qps else { return };
+        let is_leader = shared.rank < self.peer;
+        qps.stage = if is_leader { Stage::AwaitingWorks } else { Stage::Working };
+        self.signal(shared, if is_leader { RailNews::Ready } else { RailNews::Works });
     }
 }
 
@@ -252,10 +270,10 @@ impl QueuePairs {
         unsafe { shared.devices.get(self.device).read(self.id, lane, &[request]) }
     }
 
-    /// A probe has completed. Says whether the rail has thereby begun to work.
-    pub fn handle_probed(&mut self) -> bool {
-        let Stage::Probing(left) = self.stage else { return false };
-        self.stage = if left > 1 { Stage::Probing(left - 1) } else { Stage::Working };
-        self.stage == Stage::Working
+    /// A probe has completed. Says whether it was the last of those that test a new rail.
+    pub fn count_probe(&mut self) -> bool {
+        let Stage::Probing(left @ 1..) = &mut self.stage else { return false };
+        *left -= 1;
+        *left == 0
     }
 }

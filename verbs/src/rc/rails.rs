@@ -11,6 +11,7 @@ use tensorlane_transport::Event;
 
 use super::address::{RailNews, RailSignal};
 use super::device::RailId;
+use super::plan::CROSSED;
 use super::rail::{QueuePairs, Rail};
 use super::shared::{Progress, Shared};
 
@@ -23,6 +24,9 @@ pub const SLOW_TICK: Duration = Duration::from_secs(1);
 const URGENT_PAUSE: Duration = Duration::from_millis(500);
 const SHORT_PAUSE: Duration = Duration::from_secs(1);
 const LONG_PAUSE: Duration = Duration::from_secs(16);
+/// The pause for a rail that keeps failing although its probes pass, and so stalls the others each time.
+/// It is also that for ports which both work, and are just not joined to each other.
+const LONGEST_PAUSE: Duration = Duration::from_secs(64);
 /// So many failures in a row make a long time.
 const MANY_FAILURES: usize = 120;
 /// The next tier is tried beside a rail whose probe has taken this long, which allows for two losses.
@@ -177,7 +181,7 @@ impl Rails {
                 let is_known = attempt == rail.attempt && rail.qps.is_none();
                 match why {
                     Some(why) if !is_known => {
-                        let why = format!("on rank {}, {why}", rail.peer);
+                        let why = format!("rank {} reports: {why}", rail.peer);
                         self.note_failure(shared, index, why);
                     }
                     _ => self.destroy(shared, index),
@@ -185,11 +189,10 @@ impl Rails {
             }
             // It crossed with our own `Down`.
             _ if attempt != rail.attempt => {}
-            news => {
-                if let Err(error) = rail.handle_news(shared, news) {
-                    self.fail(shared, index, error);
-                }
-            }
+            news => match rail.handle_news(shared, news) {
+                Ok(()) => self.note_if_working(shared, index),
+                Err(error) => self.fail(shared, index, error),
+            },
         }
         Ok(())
     }
@@ -201,11 +204,21 @@ impl Rails {
     }
 
     /// The last probe of the rail at `index` has completed.
-    pub fn handle_working(&mut self, shared: &mut Shared, index: usize) {
+    pub fn handle_probed(&mut self, shared: &mut Shared, index: usize) {
+        self.all[index].handle_probed(shared);
+        self.note_if_working(shared, index);
+    }
+
+    fn note_if_working(&mut self, shared: &mut Shared, index: usize) {
         let rail = &mut self.all[index];
-        let was_reported = std::mem::take(&mut rail.history).is_reported;
+        if !rail.is_working() {
+            return;
+        }
+        let past = std::mem::take(&mut rail.history);
+        let is_relapse = past.is_reported && past.failures == 0 && !past.was_slow;
+        rail.history.relapses = if is_relapse { past.relapses + 1 } else { 0 };
         rail.history.has_worked = true;
-        if was_reported {
+        if past.is_reported {
             shared.counters.rail_recoveries += 1;
             let how = format!("the rail from {} works again", rail.name(shared));
             shared.events.push_back(Event::Changed { peer: rail.peer, how });
@@ -241,6 +254,7 @@ impl Rails {
         let was_working = self.all[index].is_working();
         self.destroy(shared, index);
         let others = self.all.iter().filter(|rail| rail.is_working()).count();
+        let is_unjoined = self.is_unjoined(&self.all[index]);
         let rail = &mut self.all[index];
         let history = &mut rail.history;
         history.limit = None;
@@ -256,8 +270,12 @@ impl Rails {
             rail.path = (rail.path + 1) % rail.paths.len();
         }
         let is_recent = history.has_worked && history.failures < MANY_FAILURES;
-        let longest = if is_recent { SHORT_PAUSE } else { LONG_PAUSE };
-        history.pause = (QUICK_TICK * (1 << history.failures.min(10))).min(longest);
+        let (doublings, longest) = match history.failures {
+            0 => (2 * history.relapses, LONGEST_PAUSE),
+            failures if is_unjoined => (2 * failures, LONGEST_PAUSE),
+            failures => (failures, if is_recent { SHORT_PAUSE } else { LONG_PAUSE }),
+        };
+        history.pause = (QUICK_TICK * (1 << doublings.min(10))).min(longest);
         history.why = Some(why);
     }
 
@@ -273,10 +291,18 @@ impl Rails {
         }
     }
 
+    /// Whether a rail has never worked though each of its ports does on another, as on a rail-only fabric.
+    fn is_unjoined(&self, rail: &Rail) -> bool {
+        let working = || self.all.iter().filter(|it| it.is_working());
+        !rail.history.has_worked
+            && working().any(|it| it.device == rail.device)
+            && working().any(|it| it.remote_port == rail.remote_port)
+    }
+
     /// Why each rail that is wanted does not work.
     fn failures(&self) -> Vec<String> {
-        let tier = self.working_tier().unwrap_or(usize::MAX);
-        let wanted = self.all.iter().filter(|rail| rail.tier <= tier);
+        let tier = self.working_tier().unwrap_or(CROSSED - 1);
+        let wanted = self.all.iter().filter(|rail| rail.tier <= tier && !self.is_unjoined(rail));
         wanted.filter_map(|rail| rail.history.why.clone()).collect()
     }
 

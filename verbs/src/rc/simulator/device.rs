@@ -28,6 +28,12 @@ pub struct State {
     rng: Rng,
     /// A bit for each rail that carries nothing.
     pub down: u32,
+    /// The rank to which long packets do not get, on any rail.
+    pub short_only: Option<Rank>,
+    /// A bit for each rail that carries probes and messages, but no longer READ.
+    pub sick: u32,
+    /// The rails are joined, and this is the port of each rank that has no link.
+    pub joined_but: Option<[usize; 2]>,
     /// Destroying a queue pair fails.
     pub is_stuck: bool,
     /// By QPN.
@@ -39,6 +45,7 @@ pub struct State {
 
 #[derive(Default)]
 struct PortState {
+    is_dead: bool,
     regions: BTreeMap<u64, Arc<Region>>,
     /// Each with the bytes that it has received.
     completions: VecDeque<(Completion, Vec<u8>)>,
@@ -69,9 +76,17 @@ struct Sim {
 impl Network {
     pub fn new(seed: u64) -> Self {
         let rng = Rng::with_seed(seed);
-        let qps = BTreeMap::new();
-        let state =
-            State { rng, down: 0, is_stuck: false, qps, last_qpn: 0, ports: BTreeMap::new() };
+        let state = State {
+            rng,
+            down: 0,
+            short_only: None,
+            sick: 0,
+            joined_but: None,
+            is_stuck: false,
+            qps: BTreeMap::new(),
+            last_qpn: 0,
+            ports: BTreeMap::new(),
+        };
         Self(Arc::new(Mutex::new(state)))
     }
 
@@ -146,6 +161,14 @@ impl State {
         self.port((rank, rail)).completions.push_back((Completion::PortDown, Vec::new()));
     }
 
+    /// Has a rank's device on `rail` fail for good.
+    #[cfg(test)]
+    pub fn kill(&mut self, rank: Rank, rail: usize) {
+        self.port((rank, rail)).is_dead = true;
+        let on_it = self.qps.iter().filter(|(_, qp)| qp.port == (rank, rail));
+        Vec::from_iter(on_it.map(|(&qpn, _)| qpn)).into_iter().for_each(|qpn| self.fail(qpn));
+    }
+
     /// Has a frame arrive at `rank` that its peer never sent.
     #[cfg(feature = "fuzz")]
     pub fn forge(&mut self, rank: Rank, immediate: u32, bytes: &[u8]) {
@@ -183,11 +206,27 @@ impl State {
         };
     }
 
+    /// Whether the oldest work request of `qp` gets through to the port `far`.
+    fn carries(&self, qp: &QueuePair, far: (Rank, usize)) -> bool {
+        let (rank, rail) = qp.port;
+        let is_joined = match self.joined_but {
+            Some(lost) => lost[rank] != rail && lost[far.0] != far.1,
+            None => rail == far.1,
+        };
+        let read_len = match qp.posted.front() {
+            Some((_, Work::Read(read))) => read.len,
+            _ => 0,
+        };
+        let is_too_long = (self.short_only == Some(rank) && read_len > 512)
+            || (self.sick >> rail & 1 == 1 && read_len > 1024);
+        is_joined && self.down >> rail & 1 == 0 && !is_too_long
+    }
+
     /// Carries out the oldest work request of a queue pair, or retries it.
     fn advance(&mut self, qpn: u32) {
         let QueuePair { port: place, rail, lane, remote, .. } = self.qps[&qpn];
         let far = self.qps.get(&remote).filter(|it| it.remote == qpn && !it.has_failed);
-        let far = far.filter(|it| it.port.1 == place.1 && self.down >> place.1 & 1 == 0);
+        let far = far.filter(|it| self.carries(&self.qps[&qpn], it.port));
         let Some((far_place, far_rail)) = far.map(|it| (it.port, it.rail)) else {
             return if self.rng.u8(..40) == 0 {
                 self.fail(qpn)
@@ -233,6 +272,7 @@ impl Device for Sim {
     }
 
     fn register(&mut self, region: &Arc<Region>) -> Result<RemoteKey> {
+        ensure!(!self.is_dead(), Unavailable, "the device has failed");
         self.network.lock().port(self.place).regions.insert(region.id(), region.clone());
         Ok(RemoteKey { address: 0, rkey: region.id() as u32 })
     }
@@ -242,6 +282,9 @@ impl Device for Sim {
     }
 
     fn create(&mut self, rail: RailId, count: usize, _: Ipv6Addr) -> Step<RailEnd> {
+        if self.is_dead() {
+            return Step::Done(Err(error!(Unavailable, "the device has failed")));
+        }
         let mut state = self.network.lock();
         let create = |lane| {
             state.last_qpn += 1;
@@ -325,6 +368,10 @@ impl Device for Sim {
     }
 
     fn arm(&mut self) {}
+
+    fn is_dead(&mut self) -> bool {
+        self.network.lock().port(self.place).is_dead
+    }
 
     fn wake_fds(&self) -> Vec<RawFd> {
         Vec::new()

@@ -200,7 +200,7 @@ fn flaps_outages_resets_and_lost_rails_lose_and_repeat_nothing() {
             run.check_events();
         }
         run.network.lock().down = 0;
-        run.pass(200);
+        run.pass(700);
         run.exchange();
         assert_eq!(run.network.lock().queue_pairs(), 2 * rails * queue_pairs, "a rail is not back");
         for rank in 0..2 {
@@ -228,6 +228,58 @@ fn ranks_on_different_rails_meet_on_their_other_ports_and_register_with_no_more(
     let in_use = [0, 1].map(|rank| [0, 1, 2].map(|rail| state.is_in_use(rank, rail)));
     assert_eq!(in_use, [[true, false, true]; 2]);
     assert!(run.traffic.iter().all(|it| it.changes.is_empty()));
+    assert!((0..2).all(|rank| run.pair.ends[rank].troubles(1 - rank) == Some(Vec::new())));
+}
+
+#[test]
+fn ranks_that_have_lost_different_ports_meet_on_those_that_are_left() {
+    let two = &[true; 2][..];
+    for (second, lost) in [(two, [0, 1]), (two, [1, 0]), (&two[..1], [0, 1])] {
+        let mut run = Run::new(7, [two, second], 1);
+        run.pass(1);
+        run.exchange();
+        run.network.lock().joined_but = Some(lost);
+        run.send(0);
+        run.read(0, 1, SOURCE_LEN);
+        run.pass(20);
+        run.exchange();
+    }
+}
+
+#[test]
+fn a_rail_that_drops_long_packets_in_either_direction_never_counts_as_working() {
+    for rank in 0..2 {
+        let mut run = Run::new(8, [&[true]; 2], 1);
+        run.network.lock().short_only = Some(rank);
+        run.pass(50);
+        assert!(run.traffic[0].has_broken);
+        assert!(run.traffic.iter().all(|it| !it.is_connected && it.changes.is_empty()));
+    }
+}
+
+#[test]
+fn a_rail_that_passes_its_probes_and_fails_under_load_is_tried_less_and_less() {
+    let mut run = Run::new(9, [&[true; 2]; 2], 1);
+    run.pass(1);
+    run.exchange();
+    run.network.lock().sick = 2;
+    for _ in 0..300 {
+        run.read(0, 1, SOURCE_LEN);
+        run.pass(1);
+    }
+    run.check_complete();
+    assert_eq!(run.counter(0, "rail_failures"), 5);
+}
+
+#[test]
+fn memory_is_still_registered_after_a_device_has_died() {
+    let mut run = Run::new(10, [&[true; 2]; 2], 1);
+    run.pass(1);
+    run.exchange();
+    run.network.lock().kill(0, 0);
+    run.pass(1);
+    run.exchange();
+    assert_eq!(run.traffic[0].posted, 2);
 }
 
 #[test]
