@@ -83,7 +83,7 @@ fn a_wrong_value_names_its_variable() {
         (ARENA_LIMIT, "lots", "such as"),
         (ARENA_LIMIT, "1MiB", "least allowed is 2 MiB"),
         (MAX_READ, "2GiB", "most allowed is 1 GiB"),
-        (TRANSPORT, "ib", "auto, shm, verbs, tcp, soft-roce"),
+        (TRANSPORT, "ib", "auto, shm, verbs, ofi, tcp, soft-roce"),
         (BIND, "1", "on, off, or some of"),
         (BIND, "none", "on, off, or some of"),
         (BIND, "off,cores", "on, off, or some of"),
