@@ -77,7 +77,8 @@ fn a_slice_that_does_not_fit_is_refused_and_consumes_nothing() {
 
 #[test]
 fn nothing_lands_in_a_slice_after_its_receive_has_timed_out() {
-    let read_limit = if transport() == Transport::Shm { 256 } else { 16 << 10 };
+    // There are more reads than a queue holds, and than a call polls for before it looks at the clock.
+    let read_limit = if transport() == Transport::Shm { 256 } else { 2 << 10 };
     Job::of(2).with("TENSORLANE_MAX_READ", read_limit).run(|world| {
         let lens = [MIB, 5 * MIB];
         if world.rank() == 0 {

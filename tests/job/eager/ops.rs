@@ -257,8 +257,13 @@ fn a_million_ops_leave_memory_flat() {
             );
         }
         assert_eq!(values(&sum), [1_000_000]);
-        // Queues and tables reach their full size at a moment that chance picks.
-        assert!((0..2).all(|task| used[9][task] < used[1][task] + 8 * MIB), "{used:?}");
+        // Queues and tables take their few steps to full size at moments that chance picks. A leak,
+        // even of four bytes an op, would show in every round.
+        for task in 0..2 {
+            let flat = used.windows(2).filter(|it| it[1][task] < it[0][task] + 400_000);
+            assert!(flat.count() >= 3, "{used:?}");
+            assert!(used[9][task] < used[1][task] + 24 * MIB, "{used:?}");
+        }
         Ok(())
     });
 }

@@ -59,6 +59,8 @@ pub struct Connector {
     bell: Bell,
     /// The peers for which `open` has been called, and that have no socket yet.
     expected: HashMap<Rank, Proofs>,
+    /// Those of them that a limit of this process has failed. A greeting may yet come from each.
+    refused: HashMap<Rank, Proofs>,
     unidentified: VecDeque<Socket>,
     stages: HashMap<Rank, Stage>,
 }
@@ -73,6 +75,7 @@ impl Connector {
             poll: Private::open(Poll::new)?,
             bell: Bell::new()?,
             expected: HashMap::default(),
+            refused: HashMap::default(),
             unidentified: VecDeque::new(),
             stages: HashMap::default(),
         };
@@ -125,6 +128,7 @@ impl Connector {
     /// revoked already.
     pub fn close(&mut self, peer: Rank) -> bool {
         self.expected.remove(&peer);
+        self.refused.remove(&peer);
         match self.stages.remove(&peer) {
             Some(Stage::Linked(socket) | Stage::Closing(socket)) => {
                 self.await_end(peer, socket, Stage::Closing)
@@ -225,9 +229,10 @@ impl Connector {
                 // wait for ever.
                 Err(error) => {
                     let error = Error::from(error).context("cannot accept its connection");
-                    let awaited = self.expected.extract_if(|&peer, _| peer < self.rank);
-                    outcomes
-                        .extend(awaited.map(|(peer, _)| (peer, Outcome::Failed(error.clone()))));
+                    for (peer, proofs) in self.expected.extract_if(|&peer, _| peer < self.rank) {
+                        self.refused.insert(peer, proofs);
+                        outcomes.push((peer, Outcome::Failed(error.clone())));
+                    }
                     return;
                 }
             }
@@ -249,9 +254,15 @@ impl Connector {
             }
             _ => return None,
         };
-        let (peer, proofs) =
-            self.expected.extract_if(|_, it| it.theirs.ct_eq(&proof).into()).next()?;
+        let is_its = |_: &Rank, it: &mut Proofs| it.theirs.ct_eq(&proof).into();
         let socket = Arc::new(accepted);
+        let refused = self.refused.extract_if(is_its).next();
+        if let Some((peer, _)) = refused {
+            self.unwatch(&socket).and_then(|()| self.watch(&socket, Token(peer))).ok()?;
+            self.await_end(peer, socket, Stage::Refused);
+            return None;
+        }
+        let (peer, proofs) = self.expected.extract_if(is_its).next()?;
         let link = self.unwatch(&socket).and_then(|()| {
             self.watch(&socket, Token(peer))?;
             let (ring, bell) = carried?;
