@@ -90,11 +90,9 @@ fn memory_and_descriptors_are_not_held_for_dead_peers() {
             targets.filter(|target| target.to_string_lossy().contains(name)).count()
         };
         // Each victim takes its link to the cluster with it.
-        // All peers share the one socket that `soft-roce` opens on first use.
-        let sockets = open("socket") - VICTIMS + usize::from(transport() == Transport::SoftRoce);
-        // Both transports of reliable connections open one bell on first use.
-        let has_bell = matches!(transport(), Transport::SoftRoce | Transport::Verbs);
-        let before = [sockets, open("eventfd") + usize::from(has_bell), open("ring")];
+        // All peers share the one socket and the one bell that `soft-roce` opens on first use.
+        let shared = usize::from(transport() == Transport::SoftRoce);
+        let before = [open("socket") - VICTIMS + shared, open("eventfd") + shared, open("ring")];
         pause();
         for victim in 1..=VICTIMS {
             world.send(victim, "viewed", pattern(&world, 0, MIB))?;
@@ -106,7 +104,7 @@ fn memory_and_descriptors_are_not_held_for_dead_peers() {
         }
         // The software device opens some of its own on first use, which are fewer than the victims.
         let is_soft = transport() == Transport::Verbs && is_on_software_device();
-        let own = if is_soft { [6, 1, 0] } else { [0; 3] };
+        let own = if is_soft { [6, 2, 0] } else { [0; 3] };
         eventually(|| {
             let after = [open("socket"), open("eventfd"), open("ring")];
             (0..3).all(|kind| (before[kind]..=before[kind] + own[kind]).contains(&after[kind]))
