@@ -16,27 +16,50 @@ from rdma import PORT, perftest_command
 from tables import Ratio, Row, publish
 
 OPERATIONS = 480
-DEVICE = "tensorlane_soft_verbs::verbs::"
-POST = f"{DEVICE}post::post_send"
-CALLS = [POST, f"{DEVICE}post::post_recv", f"{DEVICE}shared_receive::post_srq_recv"]
-CALLS += [f"{DEVICE}completion::poll_cq"]
+POST = "tensorlane_soft_verbs::verbs::post::post_send"
 ON_DEVICE = [TENSORLANE, "soft-roce", "--"]
+CALLGRIND = ["valgrind", "--tool=callgrind", "--fair-sched=yes", "--separate-threads=yes"]
+CALLGRIND += ["--compress-strings=no", "--compress-pos=no", f"--dump-before={POST}"]
+
+
+def outside_device(dump: str, device: str) -> int:
+    """A dump's instructions, less those of its calls into the library `device`."""
+    total = 0
+    library = callee = ""
+    lines = iter(dump.splitlines())
+    for line in lines:
+        key, _, value = line.partition("=")
+        if key == "ob":
+            library = value
+        elif key == "cob":
+            callee = value
+        elif key == "calls":
+            # The next line has the calls' position and their inclusive cost.
+            cost = next(lines).split()[1:]
+            if cost and callee == device != library:
+                total -= int(cost[0])
+            callee = ""
+        elif line.startswith("totals:"):
+            total += int(line.split()[1])
+    return total
+
+
+def library_of(function: str, dump: str) -> str:
+    before = dump[: dump.index(f"\ncfn={function}\n")]
+    return before.rpartition("\ncob=")[2].splitlines()[0]
 
 
 def count(command: list[str], env: dict[str, str] | None = None) -> int:
-    """The median over the command's operations."""
+    """The median over the operations of the command's main thread."""
     with tempfile.TemporaryDirectory() as folder:
-        dumps = Path(folder) / "dumps"
-        callgrind = ["valgrind", "--tool=callgrind", "--fair-sched=yes", "--combine-dumps=yes"]
-        callgrind += [f"--toggle-collect={it}" for it in CALLS]
-        callgrind += ["--collect-atstart=yes", f"--dump-before={POST}"]
-        callgrind += [f"--callgrind-out-file={dumps}"]
+        callgrind = [*CALLGRIND, f"--callgrind-out-file={folder}/dump"]
         output([TENSORLANE, "soft-roce", "--poll-wait=50ms", "--", *callgrind, *command], env)
-        lines = dumps.read_text().splitlines()
-    counts = [int(it.split()[1]) for it in lines if it.startswith("totals:")]
-    if len(counts) < OPERATIONS:
-        raise SystemExit(f"{command[0]} posted only {len(counts)} work requests")
-    return statistics.median_low(counts)
+        dumps = [it.read_text() for it in Path(folder).glob("dump.*-01")]
+    dumps = [it for it in dumps if f"\ncfn={POST}\n" in it]
+    if len(dumps) < OPERATIONS - 1:
+        raise SystemExit(f"{command[0]} posted only {len(dumps)} work requests")
+    device = library_of(POST, dumps[0])
+    return statistics.median_low(outside_device(it, device) for it in dumps)
 
 
 def ours(bench: str) -> int:
