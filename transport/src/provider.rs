@@ -54,10 +54,14 @@ impl Span {
     /// Its range in a region of `size` bytes, if it fits.
     #[inline]
     pub fn within(self, size: usize) -> Result<Range<usize>> {
+        let end = self.offset.checked_add(self.len).filter(|&end| end <= size);
+        Ok(self.offset..end.ok_or_else(|| self.outside(size))?)
+    }
+
+    #[cold]
+    fn outside(self, size: usize) -> Error {
         let Self { offset, len, .. } = self;
-        let end = offset.checked_add(len).filter(|&end| end <= size);
-        let outside = || error!(Internal, "{len} bytes at {offset} lie outside a region of {size}");
-        Ok(offset..end.ok_or_else(outside)?)
+        error!(Internal, "{len} bytes at {offset} lie outside a region of {size}")
     }
 
     /// The error for reading it when its region is not exposed.

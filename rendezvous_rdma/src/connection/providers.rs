@@ -96,6 +96,11 @@ impl Providers {
         })
     }
 
+    #[inline]
+    pub fn is_registered(&self, index: usize, region: u64) -> bool {
+        self.all.get(index).is_some_and(|entry| entry.registered.contains(&region))
+    }
+
     /// What to run with no lock held before registering a region, if that would be slow.
     #[inline]
     pub fn pin_job(&self, index: usize, region: u64) -> Option<PinJob> {

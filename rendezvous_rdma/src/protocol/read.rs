@@ -219,7 +219,9 @@ fn check_reach(
 #[inline]
 fn register(transfers: &mut Transfers, owner: PeerId, region: u64) -> Result<Option<PinJob>> {
     let (connection, context) = transfers.connection(owner)?;
-    if connection.capabilities().is_some_and(|it| it.reads_into_unregistered) {
+    if connection.capabilities().is_some_and(|it| it.reads_into_unregistered)
+        || context.providers.is_registered(connection.provider(), region)
+    {
         return Ok(None);
     }
     match context.providers.pin_job(connection.provider(), region) {

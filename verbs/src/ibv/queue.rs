@@ -279,12 +279,13 @@ impl QueuePair {
         chain: &[ReadRequest],
         memory: impl Fn(u64) -> &'a MemoryRegion,
     ) -> io::Result<()> {
-        let entry = |read: &ReadRequest| {
+        let mut entries = SmallVec::<[_; 4]>::new();
+        entries.reserve_exact(chain.len());
+        for read in chain {
             let mut request = request(read.wr_id, sys::ibv_wr_opcode::IBV_WR_RDMA_READ);
             request.wr.rdma = sys::rdma_t { remote_addr: read.from.address, rkey: read.from.rkey };
-            (request, memory(read.region).range(read.offset, read.len).0)
-        };
-        let mut entries: SmallVec<[_; 4]> = chain.iter().map(entry).collect();
+            entries.push((request, memory(read.region).range(read.offset, read.len).0));
+        }
         let mut next = ptr::null_mut();
         for (request, sge) in entries.iter_mut().rev() {
             request.next = next;

@@ -71,7 +71,9 @@ impl Reads {
     /// Queues a batch, or completes it at once if it is invalid or empty.
     #[inline]
     pub fn add(&mut self, shared: &mut Shared, regions: &RemoteRegions, mut read: Read) {
-        read.segments.retain(|segment| segment.from.len > 0);
+        if read.segments.iter().any(|segment| segment.from.len == 0) {
+            read.segments.retain(|segment| segment.from.len > 0);
+        }
         match check(&shared.devices, regions, &read) {
             Ok(Some((place, missing))) => {
                 let batch = Batch { read, place, segment: 0, posted: 0, missing };

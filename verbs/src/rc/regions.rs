@@ -100,7 +100,7 @@ impl RemoteRegions {
     }
 
     /// The region of `span`, after checking that it is exposed and that `span` lies in it.
-    #[inline]
+    #[inline(always)]
     pub fn containing(&self, span: Span) -> Result<&RemoteRegion> {
         let region = self.all.get(&span.region).ok_or_else(|| span.not_exposed())?;
         span.within(region.len).map(|_| region)
