@@ -173,9 +173,11 @@ impl Conductor {
         let mut blows = Vec::new();
         let said = thread::scope(|scope| {
             scope.spawn(|| {
-                while !is_over.load(Relaxed) || blows.is_empty() {
+                let has_ended = || is_over.load(Relaxed);
+                while !has_ended() || blows.is_empty() {
                     let first = self.blows + blows.len();
-                    blows.extend(storm::strike(&self.network, &self.hosts, first, &mut self.rng));
+                    let rng = &mut self.rng;
+                    blows.extend(storm::burst(&self.network, &self.hosts, first, rng, has_ended));
                 }
             });
             let hear = || Vec::from_iter(self.members.iter().map(|&rank| self.job.hear(rank)));

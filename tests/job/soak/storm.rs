@@ -1,7 +1,7 @@
 //! Faults of the network that are all shorter than the peer timeout, and so excuse no error.
 
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
@@ -23,13 +23,44 @@ pub enum Blow {
 
 pub const BLOWS: [Blow; 4] = [Blow::Flap, Blow::Outage, Blow::Reset, Blow::LostRail];
 
-/// Strikes every host at once, each in its own way, and then leaves the network alone for a while.
-/// `first` says which of the blows the first host gets.
-pub fn strike(network: &Network, hosts: &[Host], first: usize, rng: &mut Rng) -> Vec<Blow> {
-    let longest = match rng.u8(..20) {
-        0 => PEER_TIMEOUT - Duration::from_secs(2),
-        _ => Duration::from_millis(500),
-    };
+/// Outages that are closer than this may count as one. ARP asks only once a second, and so can miss
+/// every shorter gap.
+const CALM: Duration = Duration::from_secs(2);
+/// The longest outage that must be survived.
+const LONG: Duration = PEER_TIMEOUT.saturating_sub(CALM);
+const SHORT: Duration = Duration::from_millis(500);
+
+/// One long fault on every host, or short ones in quick succession until `is_over`. All of them end
+/// within [`LONG`], and a calm follows. `first` says which of the blows the first host gets.
+pub fn burst(
+    network: &Network,
+    hosts: &[Host],
+    first: usize,
+    rng: &mut Rng,
+    is_over: impl Fn() -> bool,
+) -> Vec<Blow> {
+    let start = Instant::now();
+    let longest = if rng.u8(..5) == 0 { LONG } else { SHORT };
+    let mut blows = Vec::new();
+    loop {
+        blows.extend(strike(network, hosts, first + blows.len(), longest, rng));
+        let gap = SHORT.mul_f64(0.5 + rng.f64() / 2.0);
+        thread::sleep(gap);
+        if is_over() || start.elapsed() + longest > LONG {
+            thread::sleep(CALM - gap);
+            return blows;
+        }
+    }
+}
+
+/// Strikes every host at once, each in its own way.
+fn strike(
+    network: &Network,
+    hosts: &[Host],
+    first: usize,
+    longest: Duration,
+    rng: &mut Rng,
+) -> Vec<Blow> {
     let blows = Vec::from_iter(BLOWS.into_iter().cycle().skip(first).take(hosts.len()));
     thread::scope(|scope| {
         for ((host, number), &blow) in hosts.iter().zip(1..).zip(&blows) {
@@ -60,6 +91,5 @@ pub fn strike(network: &Network, hosts: &[Host], first: usize, rng: &mut Rng) ->
             });
         }
     });
-    thread::sleep(longest.mul_f64(0.5 + rng.f64() / 2.0));
     blows
 }
