@@ -11,6 +11,10 @@ pub const TICKS: u32 = 16;
 /// An error may only mean that the peer has left or replaced its endpoint. Word of that comes by
 /// another way, and has this long to arrive.
 const TICKS_AFTER_ERROR: u32 = 2;
+/// The least time that is allowed for the first answer between two endpoints, before which a provider
+/// may connect and allocate. A break replaces the endpoint, and so makes every peer's next answer a
+/// first one: with too little time, one late answer would keep a busy host's wires breaking.
+const FIRST_ANSWER: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy)]
 pub struct Timeouts {
@@ -46,17 +50,20 @@ pub struct Watchdog {
     read: u32,
     endpoint: u32,
     fault: Option<(Error, u32)>,
+    is_answered: bool,
 }
 
 impl Watchdog {
     #[inline]
     pub fn note_ack(&mut self) {
         self.ack = 0;
+        self.is_answered = true;
     }
 
     #[inline]
     pub fn note_read(&mut self) {
         self.read = 0;
+        self.is_answered = true;
     }
 
     pub fn note_fault(&mut self, error: Error) {
@@ -79,10 +86,13 @@ impl Watchdog {
             return if *ticks < TICKS_AFTER_ERROR { Ok(()) } else { Err(error.clone()) };
         }
         let Timeouts { link, moving } = timeouts;
-        let stalled = |what| error!(Unavailable, "{what} for {link:.1?} ({LINK_TIMEOUT})");
-        if count(&mut self.ack, awaited.ack) >= timeouts.tick() * TICKS {
+        let allowed = if self.is_answered { link } else { link.max(FIRST_ANSWER) };
+        // It is rounded down as a tick is.
+        let limit = allowed / TICKS * TICKS;
+        let stalled = |what| error!(Unavailable, "{what} for {allowed:.1?} ({LINK_TIMEOUT})");
+        if count(&mut self.ack, awaited.ack) >= limit {
             Err(stalled("it has acknowledged nothing"))
-        } else if count(&mut self.read, awaited.read) >= timeouts.tick() * TICKS {
+        } else if count(&mut self.read, awaited.read) >= limit {
             Err(stalled("a read has made no progress"))
         } else if count(&mut self.endpoint, awaited.endpoint) >= moving {
             Err(error!(Unavailable, "one end has had no endpoint for {moving:.1?}"))
@@ -116,5 +126,16 @@ mod tests {
         assert_eq!(breaks_at(both, Watchdog::note_ack), Some(TICKS + 1));
         assert_eq!(breaks_at(Awaited { endpoint: true, ..nothing }, |_| {}), Some(31 * 4 + 1));
         assert_eq!(breaks_at(nothing, |it| it.note_fault(error!(Unavailable, "reset"))), Some(3));
+    }
+
+    #[test]
+    fn a_first_answer_has_a_second_however_short_the_link_timeout_is() {
+        let timeouts = Timeouts { link: Duration::from_millis(250), ..TIMEOUTS };
+        let awaited = Awaited { ack: true, ..Awaited::default() };
+        let breaks_at = |mut it: Watchdog| (1..1000).find(|_| it.tick(awaited, timeouts).is_err());
+        assert_eq!(breaks_at(Watchdog::default()), Some(4 * TICKS + 1));
+        let mut answered = Watchdog::default();
+        answered.note_ack();
+        assert_eq!(breaks_at(answered), Some(TICKS + 1));
     }
 }
