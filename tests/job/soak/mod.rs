@@ -132,7 +132,7 @@ fn storms_cost_nothing_on_ofi() {
     storms("ofi", |job| job.with("FI_PROVIDER", "tcp"), &["reconnections"]);
 }
 
-/// Under `auto`, so that pairs go over to `tcp` and come back.
+/// Under `auto`, so that a pair which loses every rail may go over to `tcp`.
 #[test]
 fn storms_cost_nothing_on_verbs() {
     storms("auto", |job| job.on_software_device(&["--devices=2"]), &["verbs.rail_recoveries"]);
