@@ -27,6 +27,11 @@ demo:
 	@printf '\nHalf a round trip between two processes:\n\n'
 	$(TARGET)/demo/tensorlane bench latency --sizes 8,4KiB,64KiB,1MiB
 
+# Generates the C header again from its source. A test fails while it is out of date.
+header:
+	@scripts/setup.sh build
+	WRITE_HEADER=1 cargo test --workspace --locked --test header
+
 lint:
 	@scripts/setup.sh lint
 	cargo fmt --all --check

@@ -1,16 +1,21 @@
 //! What another language needs beyond the public API: the same calls, on descriptors of its own
 //! arrays and with receipts, so that it can give a result back if an interrupt comes. Not public API.
 
+use tensorlane_base::error;
 pub use tensorlane_collective::{Arguments, Kind, Operation, Results};
 pub use tensorlane_memory_registry::{
     Descriptor, DescriptorMut, Exported, HostArray, HostArrayMut, Layout, Registration,
 };
-use tensorlane_rendezvous_rdma::{Key, Take};
-pub use tensorlane_rendezvous_rdma::{PartRead, Receipt, Request, Sources, close_before_exit};
-use tensorlane_tensor::{BufferMut, Shape};
+use tensorlane_rendezvous_rdma::Key;
+pub use tensorlane_rendezvous_rdma::{
+    Collective, Completion, Fit, PartRead, Receipt, Request, Subscription, close_before_exit,
+};
+pub use tensorlane_tensor::Fields;
+use tensorlane_tensor::{BufferMut, Heap, Shape, raw};
 
+pub use crate::several::wait_on;
 pub use crate::wait::WaitOptions;
-use crate::{DType, Error, Group, PublishedSet, Result, Tensor, World};
+use crate::{DType, Envelope, Error, Group, PublishedSet, Result, Sources, Tensor, World};
 
 /// Whether a send or a publication may read an array where it is.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -21,8 +26,46 @@ pub enum Sharing {
     InPlace,
 }
 
+/// A result's bytes, for a language that may write to them. They are copied if anything else has them. That copy
+/// is on the heap, since a full arena must not lose a tensor that has been received.
+pub fn into_writable(tensor: Tensor) -> Result<(DType, Shape, BufferMut)> {
+    let (dtype, shape, buffer) = raw::into_parts(tensor);
+    Ok((dtype, shape, buffer.thaw().or_else(|shared| BufferMut::copy_of(&Heap, &shared))?))
+}
+
+/// Checks that the argument with this name is below `count`.
+#[inline(always)]
+fn check_below(argument: &str, number: i64, count: usize) -> Result<usize> {
+    let index = usize::try_from(number).ok().filter(|&it| it < count);
+    let last = count - 1;
+    index.ok_or_else(|| {
+        error!(InvalidArgument, "{argument} must be from 0 to {last}, but is {number}")
+    })
+}
+
 #[doc(hidden)]
 impl World {
+    /// How this handle waits.
+    #[inline]
+    pub fn wait_options(&self) -> &WaitOptions {
+        &self.wait_options
+    }
+
+    /// Checks that the argument with this name is a rank of this world.
+    #[inline(always)]
+    pub fn check_rank(&self, argument: &str, number: i64) -> Result<usize> {
+        check_below(argument, number, self.size())
+    }
+
+    /// The same for a source. A negative one is MPI's wildcard, for which the binding has the call `any`.
+    #[inline(always)]
+    pub fn check_source(&self, number: i64, any: &str) -> Result<usize> {
+        self.check_rank("source", number).map_err(|error| match number {
+            ..0 => error.with_note(format_args!("to receive from any rank, call {any}")),
+            _ => error,
+        })
+    }
+
     /// As [`empty`](Self::empty), for any dtype but string.
     pub fn empty_bytes(&self, dtype: DType, dims: &[usize]) -> Result<BufferMut> {
         self.endpoint().check_open()?;
@@ -93,20 +136,31 @@ impl World {
         self.endpoint().start_send(Key::user(to, name), source, self.wait_options.start())
     }
 
-    /// As [`recv`](Self::recv).
+    /// As [`recv_from`](Self::recv_from).
     #[inline]
-    pub fn recv_with_receipt(&self, from: usize, name: &str) -> Result<(Tensor, Receipt)> {
-        self.endpoint().recv_with_receipt(
-            Key::user(from, name),
-            Take::Copy,
-            self.wait_options.start(),
-        )
+    pub fn recv_with_receipt(&self, from: Sources<'_>, name: &str) -> Result<(Tensor, Receipt)> {
+        self.endpoint().recv_from(from, name, self.wait_options.start())
     }
 
-    /// As [`recv_slice`](Self::recv_slice).
-    #[inline]
-    pub fn recv_array(&self, from: usize, name: &str, into: HostArrayMut<'_>) -> Result<Receipt> {
-        self.endpoint().recv_into(Key::user(from, name), into, self.wait_options.start())
+    /// As [`recv_slice_from`](Self::recv_slice_from).
+    #[inline(always)]
+    pub fn recv_array(
+        &self,
+        from: Sources<'_>,
+        name: &str,
+        into: HostArrayMut<'_>,
+    ) -> Result<Receipt> {
+        self.endpoint().recv_into_from(from, name, into, self.wait_options.start())
+    }
+
+    /// As [`recv_prefix`](Self::recv_prefix).
+    pub fn recv_array_prefix(
+        &self,
+        from: Sources<'_>,
+        name: &str,
+        into: HostArrayMut<'_>,
+    ) -> Result<(Envelope, Receipt)> {
+        self.endpoint().recv_prefix(from, name, into, self.wait_options.start())
     }
 
     /// As [`start_recv_into`](Self::start_recv_into).
@@ -115,8 +169,9 @@ impl World {
         from: Sources<'_>,
         name: &str,
         into: HostArray<'static>,
-    ) -> Result<Request<()>> {
-        self.endpoint().start_recv_borrowed(from, name, into, self.wait_options.start())
+        fit: Fit,
+    ) -> Result<Request<Envelope>> {
+        self.endpoint().start_recv_borrowed(from, name, into, fit, self.wait_options.start())
     }
 
     /// Leaves a copy of what a receive has given for the next receive of `name`.
@@ -132,6 +187,38 @@ impl Group {
     #[must_use]
     pub fn with_wait_options(&self, wait_options: WaitOptions) -> Self {
         Self { shared: self.shared.clone(), world: self.world.with_wait_options(wait_options) }
+    }
+
+    /// How this handle waits.
+    pub fn wait_options(&self) -> &WaitOptions {
+        &self.world.wait_options
+    }
+
+    /// Checks that the argument with this name is a member's index.
+    pub fn check_index(&self, argument: &str, number: i64) -> Result<usize> {
+        check_below(argument, number, self.ranks().len())
+    }
+
+    /// As [`call`](Self::call), by the short cut that its arguments allow.
+    #[inline(always)]
+    pub fn perform(&self, arguments: Arguments<'_, '_>) -> Result<Results> {
+        let Arguments { operation, input, output, counts, locations } = arguments;
+        let is_plain = !operation.kind.has_counts() && operation.kind != Kind::AllReduceLoc;
+        match (input, output) {
+            _ if operation.kind == Kind::Barrier => self.barrier()?,
+            (None, Some(memory)) if is_plain => self.in_place(operation, memory)?,
+            (Some(input), Some(DescriptorMut::Borrowed(array))) if is_plain => {
+                self.to_array(operation, input, array)?;
+            }
+            (Some(input), None) if is_plain => {
+                let tensor = Some(self.to_new(operation, input)?);
+                return Ok(Results { tensor, ..Results::default() });
+            }
+            (input, output) => {
+                return self.call(Arguments { operation, input, output, counts, locations });
+            }
+        }
+        Ok(Results::default())
     }
 
     /// Any call whose result goes into an array other than its input.

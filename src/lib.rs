@@ -30,6 +30,7 @@
 //! What this reference shows is kept in every later release. Hidden items and the crates named
 //! `tensorlane-*` are not. Set options on a `default()`, since they may gain fields.
 
+mod any_source;
 #[doc(hidden)]
 pub mod binding;
 mod gpu;
@@ -39,6 +40,7 @@ mod group;
 mod join;
 mod pending;
 mod published;
+mod several;
 mod slices;
 mod wait;
 mod world;
@@ -49,10 +51,12 @@ pub use graphs::*;
 pub use group::{Group, Started};
 pub use pending::Pending;
 pub use published::{Published, PublishedSet};
+pub use several::{Waitable, wait_all, wait_any, wait_any_timeout};
 pub use tensorlane_base::{Cancel, Error, ErrorKind, Result, Transport};
 pub use tensorlane_collective::Reduce;
 pub use tensorlane_memory_registry::MemoryUsage;
-pub use tensorlane_rendezvous_rdma::{GpuPath, Part, Route, Version};
+pub use tensorlane_rendezvous_rdma::{Envelope, GpuPath, Part, Route, Sources, Version};
+pub use tensorlane_tensor::bits::*;
 pub use tensorlane_tensor::{Complex, DType, Element, Tensor, TensorMut, bf16, f16};
 pub use tensorlane_topology::Locality;
 pub use world::World;

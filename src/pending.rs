@@ -1,25 +1,35 @@
 //! Transfers in progress.
 
 use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use tensorlane_base::Wait;
 use tensorlane_rendezvous_rdma::Request;
 
-use crate::wait::WaitOptions;
+use crate::wait::{Awaiting, WaitOptions};
 use crate::{ErrorKind, Result};
 
 /// A transfer or a collective that goes on while the caller does something else, and ends in a `T`.
 ///
 /// Dropping a receive cancels it. It has then consumed nothing, even if its tensor had arrived: the
 /// next receive of that name gets it. A send or a collective goes on.
+///
+/// It is a [`Future`] too, which any executor can poll. Awaiting it ends as [`wait`](Self::wait) does, with
+/// the handle's timeout counted from the first poll.
 #[must_use = "dropping a receive cancels it"]
 pub struct Pending<T> {
+    awaiting: Awaiting,
     pub(crate) transfer: Request<T>,
     pub(crate) wait_options: WaitOptions,
 }
 
 impl<T> Pending<T> {
+    pub(crate) fn new(transfer: Request<T>, wait_options: &WaitOptions) -> Self {
+        Self { awaiting: Awaiting::default(), transfer, wait_options: wait_options.clone() }
+    }
+
     /// Whether [`wait`](Self::wait) would return at once.
     pub fn is_ready(&self) -> bool {
         self.transfer.is_ready()
@@ -62,6 +72,18 @@ impl<T> Pending<T> {
     #[doc(hidden)]
     pub fn into_request(self) -> Request<T> {
         self.transfer
+    }
+}
+
+impl<T> Future for Pending<T> {
+    type Output = Result<T>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
+        let Self { awaiting, transfer, wait_options } = self.get_mut();
+        // What has arrived is taken in here, which is quicker than being woken for it.
+        transfer.is_ready();
+        let wait = ready!(awaiting.poll(transfer.completion(), wait_options, context.waker()))?;
+        Poll::Ready(transfer.conclude(wait))
     }
 }
 

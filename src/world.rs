@@ -236,7 +236,7 @@ impl World {
     }
 
     pub(crate) fn pending<T>(&self, started: Result<Request<T>>) -> Result<Pending<T>> {
-        Ok(Pending { transfer: started?, wait_options: self.wait_options.clone() })
+        Ok(Pending::new(started?, &self.wait_options))
     }
 
     /// Lets any rank read `tensor` under `name`, with no call on this rank's part. It replaces what

@@ -20,7 +20,9 @@ use tensorlane_topology::Allowance;
 use crate::frame::{HostInfo, Member, Roster};
 use crate::handshake::prove;
 use crate::launcher::ask_for_exits;
-use crate::meeting::{Bootstrap, Claim, Deadline, Publication, backoff, find_job_size};
+use crate::meeting::{
+    Bootstrap, Claim, Deadline, Introduction, Publication, backoff, find_job_size,
+};
 use crate::membership::{Event, Membership};
 use crate::network::{Command, LINGER, Network, Notifiers};
 
@@ -102,6 +104,7 @@ impl Cluster {
     /// [`poll_event`](Self::poll_event) has something new.
     pub fn join(
         settings: &Settings,
+        introduction: Introduction,
         host_info: HostInfo,
         wait: Wait<'_>,
         on_event: Waker,
@@ -125,8 +128,9 @@ impl Cluster {
         if job_size.size == 1 {
             return Ok(cluster);
         }
-        let Bootstrap { roots, listeners, secret, publication } =
-            Bootstrap::find(job, job_size, settings, deadline)?;
+        let Bootstrap { roots, listeners, secret, publication } = introduction
+            .0
+            .map_or_else(|| Bootstrap::find(job, job_size, settings, deadline), Ok)?;
         cluster.rank = job.rank;
         cluster.secret = secret.clone();
         cluster.networks =

@@ -26,4 +26,5 @@ pub use frame::HostInfo;
 pub use fuzz::{check_link, link_seeds};
 pub use meeting::invitation::new_secret;
 pub use meeting::listeners::listen_for_program as listen;
+pub use meeting::{Collective, Introduction};
 pub use membership::Event;

@@ -169,7 +169,7 @@ impl Signature {
         } else if self.0[0] == Kind::ReduceScatterV as u8 {
             format!("rank {me} and rank {other} called {self} with different counts")
         } else {
-            format!("rank {other} called {theirs} too, but with another shape or final_op")
+            format!("rank {other} called {theirs} too, but with another shape, record or final_op")
         };
         Error::new(ErrorKind::InvalidArgument, why)
     }
@@ -189,7 +189,7 @@ impl fmt::Display for Signature {
         if let Some(reduce) = usize::from(reduce).checked_sub(1).and_then(|it| REDUCES.get(it)) {
             write!(f, "{reduce}, ")?;
         }
-        let dtype = DType::from_code(dtype.into()).map_or("unknown", DType::name);
+        let dtype = DType::from_number(dtype.into()).map_or("unknown", DType::name);
         match size {
             Size::None => {}
             Size::Elements => write!(f, "{len} of {dtype}")?,

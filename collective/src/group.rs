@@ -386,7 +386,9 @@ impl Group {
             Some(width) => (len / width).div_ceil(layout.size()) * width,
             None => len,
         };
+        // The signature of records covers their fields, which the short cut does not look at.
         layout.size() > 1
+            && dtype != DType::Record
             && SmallCall::takes(operation.kind)
             && suits_exchange(layout, pattern, block)
     }

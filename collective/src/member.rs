@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use tensorlane_base::{Error, ErrorKind, Result, ensure, error, list_ranks};
 use tensorlane_rendezvous_rdma::{Endpoint, StepId};
-use tensorlane_tensor::DType;
+use tensorlane_tensor::{DType, Fields, Shape};
 
 use crate::call::{Operation, Signature};
-use crate::layout::Layout;
+use crate::layout::{Layout, digest};
 
 pub struct Member {
     pub endpoint: Endpoint,
@@ -25,6 +25,21 @@ impl Member {
     #[inline(always)]
     pub fn sign(&self, operation: Operation, dtype: DType, len: usize) -> Signature {
         operation.sign(dtype, len, self.layout.hash, self.terms)
+    }
+
+    /// The same for an array of this shape. Members must also agree on what its records are.
+    pub fn sign_array(
+        &self,
+        operation: Operation,
+        (dtype, shape): (DType, &Shape),
+        len: usize,
+    ) -> Signature {
+        let mut terms = self.terms;
+        if dtype == DType::Record {
+            let fields = shape.fields().map_or("", Fields::as_str);
+            terms ^= digest(format!("{:?} {fields}", shape.last()).as_bytes()) as u32;
+        }
+        operation.sign(dtype, len, self.layout.hash, terms)
     }
 
     /// What every call checks first.

@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::task::Waker;
 use std::thread::{self, ThreadId};
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use tensorlane_base::{Result, Wait, catching, error, unparker};
+use tensorlane_base::{Result, Wait, catching, contain, error, unparker};
+use tensorlane_rendezvous_rdma::Completion;
 
 /// How long an idle worker waits for more, so that a training loop does not start a thread for each call.
 const LINGER: Duration = Duration::from_secs(1);
@@ -34,21 +34,20 @@ struct Shared {
     is_busy: AtomicBool,
 }
 
-struct Slot<T> {
-    outcome: Option<Result<T>>,
-    sleeper: Option<Waker>,
-}
-
 /// The result of work that goes on in the background.
-pub struct Started<T>(Arc<Mutex<Slot<T>>>);
+pub struct Started<T> {
+    outcome: Arc<Mutex<Option<Result<T>>>>,
+    completion: Completion,
+}
 
 impl Queue {
     pub fn start<T: Send + 'static>(
         &self,
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<Started<T>> {
-        let slot = Arc::new(Mutex::new(Slot { outcome: None, sleeper: None }));
-        let started = Started(slot.clone());
+        let slot = Arc::new(Mutex::new(None));
+        let completion = Completion::default();
+        let started = Started { outcome: slot.clone(), completion: completion.clone() };
         let mut state = self.0.state.lock();
         if state.worker.is_none() {
             let shared = self.0.clone();
@@ -61,9 +60,9 @@ impl Queue {
         self.0.has_work.notify_one();
         state.waiting.push_back(Box::new(move || {
             let outcome = catching("the call", work);
-            let mut slot = slot.lock();
-            slot.outcome = Some(outcome);
-            slot.sleeper.take().into_iter().for_each(Waker::wake);
+            let has_failed = outcome.is_err();
+            *slot.lock() = Some(outcome);
+            contain(|| completion.finish(has_failed));
         }));
         Ok(started)
     }
@@ -102,21 +101,21 @@ impl Shared {
 impl<T> Started<T> {
     /// Whether [`wait`](Self::wait) would return at once.
     pub fn is_ready(&self) -> bool {
-        self.0.lock().outcome.is_some()
+        self.completion.has_ended()
+    }
+
+    /// What says when it has ended.
+    pub fn completion(&self) -> &Completion {
+        &self.completion
     }
 
     /// Takes the work's outcome, which can be done once. If `wait` ends first, the work goes on.
     pub fn wait(&self, wait: Wait<'_>) -> Result<Result<T>> {
-        let _watch = wait.watch(unparker);
-        loop {
-            let mut slot = self.0.lock();
-            if slot.outcome.is_some() {
-                let taken = Err(error!(FailedPrecondition, "it has ended already"));
-                return Ok(slot.outcome.replace(taken).expect("there is one"));
-            }
-            slot.sleeper = Some(unparker());
-            drop(slot);
+        let _subscription = self.completion.subscribe(&unparker(), wait)?;
+        while !self.is_ready() {
             wait.park()?;
         }
+        let taken = || Err(error!(FailedPrecondition, "it has ended already"));
+        Ok(self.outcome.lock().take().unwrap_or_else(taken))
     }
 }

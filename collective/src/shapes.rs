@@ -79,6 +79,16 @@ pub fn check_destination(
     Ok(())
 }
 
+/// Fails if the first axis is the bytes of one record, which no call may cut or join.
+pub fn check_has_rows(dtype: DType, shape: &Shape) -> Result<()> {
+    ensure!(
+        dtype != DType::Record || shape.len() > 1,
+        InvalidArgument,
+        "a single record has no rows; give a vector of records"
+    );
+    Ok(())
+}
+
 /// The rows of a tensor, in a call where members differ in how many they have.
 pub struct Rows {
     pub count: usize,

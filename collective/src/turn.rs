@@ -8,7 +8,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use tensorlane_base::{Error, Result, Wait, bail, ensure, error};
 use tensorlane_memory_registry::{Descriptor, DescriptorMut, HostArray, HostArrayMut};
 use tensorlane_rendezvous_rdma::{CallKey, Schedule};
-use tensorlane_tensor::{BufferMut, DType, Shape, Tensor, raw};
+use tensorlane_tensor::{BufferMut, DType, Fields, Shape, Tensor, raw};
 
 use crate::algorithms::{Blocks, Pattern, Plan, Traffic};
 use crate::arithmetic::{Arithmetic, Located};
@@ -17,7 +17,7 @@ use crate::layout::digest;
 use crate::member::Member;
 use crate::memory::{LENT_FROM, OwnedOutput, Side, Sides};
 use crate::session::{Runner, Session};
-use crate::shapes::{Rows, check_destination, pattern_of, result_of, width_of};
+use crate::shapes::{Rows, check_destination, check_has_rows, pattern_of, result_of, width_of};
 use crate::workspace::Workspace;
 
 /// The most schedules in one turn, each of which has a number.
@@ -146,18 +146,22 @@ impl Turn<'_> {
         let pattern = pattern_of(operation.kind);
         let (dtype, shape) = header_of(input, output.as_ref())?;
         let mut len = shape.elements();
+        if input.is_some() && pattern.sends_blocks() {
+            check_has_rows(dtype, &shape)?;
+        }
         let result = match (input, pattern) {
             (Some(_), _) => result_of(operation, (me, size), dtype, &shape)?,
             (None, Pattern::Scatter) if me != operation.root => {
                 len = len.saturating_mul(size);
-                shape
+                shape.clone()
             }
             (None, _) if pattern.sends_blocks() || pattern.receives_blocks() => {
                 return Err(no_input());
             }
-            (None, _) => shape,
+            (None, _) => shape.clone(),
         };
-        let signature = self.member.sign(operation, dtype, len);
+        let result = result.with_fields(shape.fields());
+        let signature = self.member.sign_array(operation, (dtype, &shape), len);
         if matches!(pattern, Pattern::AllGather | Pattern::Gather) {
             len = Shape::new(&[size, len])?.elements();
         }
@@ -176,6 +180,7 @@ impl Turn<'_> {
         let pattern = pattern_of(kind);
         let (dtype, shape) = header_of(input, output.as_ref())?;
         let width = width_of(dtype)?;
+        check_has_rows(dtype, &shape)?;
         let rows = Rows::of(&shape)?;
         let only_receives = kind == Kind::ScatterV && me != root;
         ensure!(input.is_some() || only_receives, InvalidArgument, "{}", no_input());
@@ -183,7 +188,7 @@ impl Turn<'_> {
         let dealt = if deals { rows.check_counts(counts, size)? } else { &[] };
         let dealt_words = Vec::from_iter(dealt.iter().map(|&count| count as u64));
 
-        let mut signature = self.member.sign(operation, dtype, rows.len());
+        let mut signature = self.member.sign_array(operation, (dtype, &shape), rows.len());
         let words = match kind {
             Kind::ReduceScatterV => {
                 let terms = digest(cast_slice(&dealt_words)) as u32;
@@ -225,6 +230,7 @@ impl Turn<'_> {
             uneven: is_all_to_all.then_some(Blocks::Offsets(&offsets)),
         };
         let result = rows.shape(if pattern.receives_blocks() { total } else { learnt[me] })?;
+        let result = result.with_fields(shape.fields());
         let phase = Phase { signature, traffic, arithmetic: arithmetic_of(operation, dtype)? };
         let tensor = self.produce(operation, phase, input, (dtype, result), output).await?;
         Ok(Results { tensor, counts: learnt, locations: None })
@@ -300,6 +306,7 @@ impl Turn<'_> {
             output.as_ref().filter(|_| input.is_some() || phase.traffic.pattern.sends_blocks())
         {
             check_destination(operation.kind, (dtype, &shape), (output.dtype(), output.dims()))?;
+            Fields::check_fit(shape.fields(), output.fields())?;
         }
         let (owner, buffer) = match output {
             Some(DescriptorMut::Gpu(_)) => return Err(not_on_host()),
@@ -444,7 +451,9 @@ fn header_of(
 ) -> Result<(DType, Shape)> {
     match (input, output) {
         (Some(input), _) => Ok((input.dtype(), input.shape().clone())),
-        (None, Some(output)) => Ok((output.dtype(), Shape::new(output.dims())?)),
+        (None, Some(output)) => {
+            Ok((output.dtype(), Shape::new(output.dims())?.with_fields(output.fields())))
+        }
         (None, None) => Err(error!(InvalidArgument, "it needs an array, or a destination")),
     }
 }

@@ -4,7 +4,9 @@ use std::fmt;
 
 use tensorlane_base::Result;
 use tensorlane_gpu::GpuTensor;
-use tensorlane_tensor::{BufferMut, DType, Element, Shape, SharedBytes, Tensor, TensorMut, raw};
+use tensorlane_tensor::{
+    BufferMut, DType, Element, Fields, Shape, SharedBytes, Tensor, TensorMut, raw,
+};
 
 use crate::host_array::{HostArray, HostArrayMut};
 
@@ -128,6 +130,12 @@ impl DescriptorMut<'_> {
             Self::Borrowed(array) => array.shape(),
             Self::Gpu(tensor) => tensor.shape(),
         }
+    }
+
+    /// Those of its records, if it describes them.
+    #[inline]
+    pub fn fields(&self) -> Option<&Fields> {
+        if let Self::Borrowed(array) = self { array.shape().fields() } else { None }
     }
 
     /// Copies `bytes` over the elements, if they are that many valid ones and the memory is

@@ -6,9 +6,10 @@ use std::ops::{Deref, Range};
 use std::ptr::NonNull;
 use std::{fmt, ptr, slice};
 
+use smallvec::SmallVec;
 use tensorlane_base::{Result, ensure};
 use tensorlane_tensor::{
-    Allocator, Buffer, BufferMut, DType, Element, Shape, Tensor, copy_bytes, raw,
+    Allocator, Buffer, BufferMut, DType, Element, Fields, Shape, Tensor, copy_bytes, raw,
 };
 use tensorlane_transport::copy_piece;
 
@@ -48,7 +49,7 @@ pub struct HostArray<'a> {
 #[derive(Clone)]
 struct Gaps {
     /// The length and the step in bytes of each dimension that has gaps, from the innermost.
-    steps: Vec<(usize, isize)>,
+    steps: SmallVec<[(usize, isize); 2]>,
     /// The contiguous bytes between two gaps.
     run: usize,
 }
@@ -56,8 +57,8 @@ struct Gaps {
 impl Gaps {
     /// False if each axis steps past all of the axes with smaller steps, as in any slice or transpose.
     fn may_overlap(&self) -> bool {
-        let mut axes =
-            Vec::from_iter(self.steps.iter().map(|&(count, step)| (step.unsigned_abs(), count)));
+        let axes = self.steps.iter().map(|&(count, step)| (step.unsigned_abs(), count));
+        let mut axes = SmallVec::<[_; 4]>::from_iter(axes);
         axes.sort_unstable();
         let mut extent = self.run;
         axes.into_iter().any(|(step, count)| {
@@ -122,7 +123,7 @@ impl<'a> HostArray<'a> {
         let shape = Shape::from_fn(dims.len(), |axis| dims[axis] as usize)?;
         let len = shape.bytes(dtype)?;
         let mut run = dtype.size().unwrap_or(1);
-        let mut steps = Vec::new();
+        let mut steps = SmallVec::new();
         let axes = shape.iter().zip(strides.unwrap_or_default()).rev();
         for (&count, &stride) in axes.filter(|&(&count, _)| count > 1 && len > 0) {
             match stride.wrapping_mul(unit as isize) {
@@ -133,6 +134,12 @@ impl<'a> HostArray<'a> {
         let first = if len == 0 { ptr::dangling_mut::<u64>().cast() } else { first };
         let gaps = (!steps.is_empty()).then_some(Gaps { steps, run });
         Ok(Self { dtype, shape, len, first, gaps, is_writable, borrow: PhantomData })
+    }
+
+    /// The same array, of records with these fields.
+    #[must_use]
+    pub fn with_fields(self, fields: Option<&Fields>) -> Self {
+        Self { shape: self.shape.with_fields(fields), ..self }
     }
 
     /// A second description of the same elements, for a transfer that outlasts the call.

@@ -9,17 +9,20 @@ use tensorlane_memory_registry::{Arena, Commit};
 use tensorlane_tensor::{Buffer, BufferMut};
 use tensorlane_transport::{Pinned, Region, Registrar, Segment, Task, copy_piece};
 
+use crate::ending::Callback;
 use crate::held::{GpuMemory, Publication};
 use crate::key::OwnedKey;
 use crate::parcel::{PeerId, RemoteOffer};
 use crate::publish::set::in_chunks;
-use crate::request::{Callback, RequestId};
+use crate::request::RequestId;
 
 pub enum Job {
     Memory(MemoryJob),
     ReadGpu(StagedRead),
     ServeGpu(StagingRequest),
     Callback(Callback),
+    /// An executor's waker is a user's code too, but must not wait behind a callback.
+    Wake(std::task::Waker),
     /// Making, connecting or destroying a wire.
     Provider(Task),
     /// Dropping these may drop a caller's own buffer.

@@ -7,6 +7,7 @@
 //! behind a lock. None of them knows about graphs, or which transport a provider is.
 
 mod connection;
+mod ending;
 mod endpoint;
 mod held;
 mod job;
@@ -21,13 +22,14 @@ mod publish;
 mod request;
 mod resolver;
 mod schedules;
+mod sources;
 mod streams;
 mod wire;
 
 pub use connection::Route;
 pub use endpoint::{
-    Backpressure, Delivery, Ended, Endpoint, GpuPath, Inbox, Lease, LocalGpu, News, PartRead,
-    Request, Schedule, SetLease, Sources, Swap, Take, close_before_exit,
+    Backpressure, Completion, Delivery, Ended, Endpoint, Fit, GpuPath, Inbox, Lease, LocalGpu,
+    News, PartRead, Request, Schedule, SetLease, Subscription, Swap, Take, close_before_exit,
 };
 pub use key::{Channel, Key, StepId};
 #[cfg(feature = "fuzz")]
@@ -42,6 +44,8 @@ pub use publish::part::Part;
 pub use request::{Receipt, RequestId, ScheduleId};
 pub use resolver::Device;
 pub use schedules::Awaited;
+pub use sources::{Envelope, Sources};
+pub use tensorlane_cluster::Collective;
 #[cfg(feature = "fuzz")]
 pub use wire::check as check_offer;
 pub use wire::{INLINE_LIMIT, Version};

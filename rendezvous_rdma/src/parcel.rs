@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use tensorlane_base::{Error, Rank, Result, error};
-use tensorlane_tensor::{Buffer, BufferMut, DType, Shape, Tensor, raw};
+use tensorlane_base::{Error, Rank, Result, ensure};
+use tensorlane_tensor::{Buffer, BufferMut, DType, Fields, Shape, Tensor, raw};
 use tensorlane_transport::Span;
 
 /// Names an offer to the rank that made it.
@@ -90,10 +90,30 @@ impl Header {
     /// Fails unless a destination with this header can hold `tensor`.
     #[inline]
     pub fn check_fit(&self, tensor: &Self) -> Result<()> {
-        if self == tensor {
-            return Ok(());
-        }
-        Err(error!(InvalidArgument, "it is {tensor}, but the destination is {self}"))
+        if self == tensor { Ok(()) } else { self.check_unequal_fit(tensor) }
+    }
+
+    /// Records fit if one end has not described their fields.
+    #[cold]
+    fn check_unequal_fit(&self, tensor: &Self) -> Result<()> {
+        Fields::check_fit(tensor.shape.fields(), self.shape.fields())?;
+        let fits = self.dtype == tensor.dtype && *self.shape == *tensor.shape;
+        ensure!(fits, InvalidArgument, "it is {tensor}, but the destination is {self}");
+        Ok(())
+    }
+
+    /// Fails unless the start of a destination with this header can hold `tensor`, and gives its bytes.
+    pub fn check_start_fit(&self, tensor: &Self) -> Result<usize> {
+        Fields::check_fit(tensor.shape.fields(), self.shape.fields())?;
+        let is_alike = self.dtype == tensor.dtype
+            && (self.dtype != DType::Record || self.shape.last() == tensor.shape.last());
+        ensure!(is_alike, InvalidArgument, "it is {tensor}, but the destination is {self}");
+        ensure!(
+            tensor.shape.elements() <= self.shape.elements(),
+            InvalidArgument,
+            "it is {tensor}, which is more than the destination of {self} holds"
+        );
+        tensor.shape.bytes(tensor.dtype)
     }
 }
 

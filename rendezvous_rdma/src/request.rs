@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
+use std::sync::Arc;
 
 use foldhash::HashMap;
 use slab::Slab;
@@ -10,6 +11,7 @@ use tensorlane_memory_registry::HostArray;
 use tensorlane_tensor::BufferMut;
 use tensorlane_transport::Span;
 
+use crate::ending::{Callback, Ending};
 use crate::key::StepId;
 use crate::parcel::{Destination, Header, Parcel, Release, RemoteOffer, StreamId};
 
@@ -21,8 +23,6 @@ pub type ScheduleId = usize;
 pub type InboxId = u64;
 /// Orders the tensors that a receive may give back. It is [`NO_ARRIVAL`] for any other.
 pub type Arrival = u64;
-/// A user's code, to run with no lock held once a request has ended.
-pub type Callback = Box<dyn FnOnce() + Send>;
 
 pub const NO_ARRIVAL: Arrival = 0;
 
@@ -41,6 +41,10 @@ pub enum Want {
     /// In place if the provider can map it, and otherwise as a copy.
     View,
     Into(Destination),
+    /// Into the start of it. It becomes `Into` as much as the tensor needs, once that is known.
+    IntoStart(Destination),
+    /// Not at all: it only learns the header.
+    Probe,
     /// Left on offer, to be read any number of times.
     Lease,
     /// As a lease if it is in a GPU's memory, and otherwise as a view. It must fit any header given.
@@ -57,12 +61,24 @@ impl Want {
         match self {
             Self::Into(into) => into.header.check_fit(header),
             Self::Anywhere(Some(expected)) | Self::ForArray(expected) => expected.check_fit(header),
+            Self::IntoStart(into) => into.header.check_start_fit(header).map(drop),
             _ => Ok(()),
         }
     }
 
+    /// The same for the tensor that it has matched.
+    #[inline]
+    pub fn fit(&mut self, header: &Header) -> Result<()> {
+        let Self::IntoStart(into) = self else { return self.check_fit(header) };
+        let len = into.header.check_start_fit(header)?;
+        let mut buffer = std::mem::take(&mut into.buffer);
+        buffer.truncate(len);
+        *self = Self::Into(Destination { header: header.clone(), buffer, ..*into });
+        Ok(())
+    }
+
     pub fn into_destination(self) -> Option<Destination> {
-        if let Self::Into(into) = self { Some(into) } else { None }
+        if let Self::Into(into) | Self::IntoStart(into) = self { Some(into) } else { None }
     }
 }
 
@@ -74,6 +90,7 @@ pub enum Outcome {
     Filled(Destination),
     /// The holder must end the lease.
     Leased(Header, RemoteOffer),
+    Probed(Header),
     /// A send whose memory is free again, a schedule that has done its work, or a receive whose
     /// [`Sink::Array`] has been filled.
     Released,
@@ -188,6 +205,8 @@ pub struct Request {
     /// A request that holds the tensor for this receive: one whose read it waits for, or one that
     /// goes back to the table because this receive has failed.
     pub claim: Option<RequestId>,
+    /// Where to say that it has ended, if somebody has asked and it has not.
+    pub ending: Option<Arc<Ending>>,
 }
 
 /// What is left to do about a request that has just ended.
@@ -225,6 +244,7 @@ impl Requests {
             posted: 0,
             arrival: NO_ARRIVAL,
             claim: None,
+            ending: None,
         };
         self.all.insert(request)
     }

@@ -4,13 +4,16 @@ mod calls;
 mod started;
 
 use std::fmt;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use tensorlane_base::Wait;
 use tensorlane_collective::Operation;
 use tensorlane_memory_registry::{Descriptor, DescriptorMut};
 
+use crate::wait::{Awaiting, WaitOptions};
 use crate::{Cancel, ErrorKind, Result, Tensor, World};
 
 /// Ranks that make the same calls in the same order, from [`World::group`].
@@ -118,7 +121,9 @@ impl Group {
     ) -> Result<Started<T>> {
         let group = self.clone();
         let cancel = self.world.wait_options.cancel.clone();
-        Ok(Started { work: self.shared.start(move || work(&group))?, cancel })
+        let wait_options = WaitOptions { timeout: None, cancel };
+        let work = self.shared.start(move || work(&group))?;
+        Ok(Started { work, wait_options, awaiting: Awaiting::default() })
     }
 }
 
@@ -129,11 +134,12 @@ impl fmt::Debug for Group {
 }
 
 /// Collective calls that go on while the caller does something else, and end in a `T`. Dropping it
-/// does not stop them, since the other members depend on them.
+/// does not stop them, since the other members depend on them. It is a [`Future`] too.
 #[must_use = "only waiting tells whether it failed"]
 pub struct Started<T> {
-    work: tensorlane_collective::Started<T>,
-    cancel: Option<Cancel>,
+    pub(crate) work: tensorlane_collective::Started<T>,
+    pub(crate) wait_options: WaitOptions,
+    awaiting: Awaiting,
 }
 
 impl<T> Started<T> {
@@ -144,15 +150,25 @@ impl<T> Started<T> {
 
     /// Waits for the result. A timeout of the group's counts from the start of each call.
     pub fn wait(self) -> Result<T> {
-        self.work.wait(Wait::new(None, self.cancel.as_ref()))?
+        self.work.wait(self.wait_options.start())?
     }
 
     /// Waits at most `timeout`. With `None` the calls are still going on.
     pub fn wait_timeout(&mut self, timeout: Duration) -> Result<Option<T>> {
-        match self.work.wait(Wait::new(Some(timeout), self.cancel.as_ref())) {
+        match self.work.wait(Wait::new(Some(timeout), self.wait_options.cancel.as_ref())) {
             Err(error) if error.kind() == ErrorKind::DeadlineExceeded => Ok(None),
             outcome => outcome?.map(Some),
         }
+    }
+}
+
+impl<T> Future for Started<T> {
+    type Output = Result<T>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
+        let Self { work, wait_options, awaiting } = self.get_mut();
+        let wait = ready!(awaiting.poll(work.completion(), wait_options, context.waker()))?;
+        Poll::Ready(work.wait(wait)?)
     }
 }
 

@@ -196,7 +196,7 @@ impl Group {
         Work: Future<Output = Result<T>> + Send + 'static,
     {
         let transfer = self.shared.start_call(self.wait(), work)?;
-        Ok(Pending { transfer, wait_options: self.world.wait_options.clone() })
+        Ok(Pending::new(transfer, &self.world.wait_options))
     }
 
     fn start_to_new<T: Send + 'static>(

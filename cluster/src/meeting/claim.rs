@@ -63,7 +63,7 @@ fn name(job: &Job) -> Option<String> {
         _ if job.size == Some(1) => return None,
         Meeting::Launched { exchange, .. } => exchange::job_name(exchange)?,
         Meeting::Given { address, .. } => format!("{} {address}", job.launcher.as_ref()?),
-        Meeting::Duplicate(_) | Meeting::Impossible(_) => return None,
+        Meeting::Duplicate(_) | Meeting::Supplied | Meeting::Impossible(_) => return None,
     };
     Some(format!("rank {} of {:?} at {place}", job.rank, job.size))
 }

@@ -14,14 +14,13 @@ pub mod pmi;
 mod pmix;
 mod routes;
 mod store;
+mod supplied;
 mod tcp_store;
 
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
 
-use tensorlane_base::settings::{
-    ADDR, Addresses, Duplicate, Exchange, Job, Meeting, Ports, Secret,
-};
+use tensorlane_base::settings::{ADDR, Addresses, Duplicate, Job, Meeting, Ports, Secret};
 use tensorlane_base::{Context, Rank, Result, Settings, bail, ensure, error};
 
 pub use self::claim::Claim;
@@ -32,6 +31,49 @@ use self::job_size::JobSize;
 pub use self::listeners::Listeners;
 use self::routes::Routes;
 pub use self::routes::first_of_each_family;
+pub use self::supplied::Collective;
+use self::supplied::Statement;
+
+/// What a rank has learnt through the program's own collective. A world of one needs nothing.
+#[derive(Default)]
+pub struct Introduction(pub(crate) Option<Bootstrap<'static>>);
+
+impl Introduction {
+    /// Passes rank 0's invitation on. Every rank makes the same calls of `collective`, even one whose
+    /// `settings` are wrong, so that none is left waiting in one.
+    pub fn through(
+        mut collective: Collective<'_>,
+        rank: Rank,
+        size: usize,
+        settings: Result<&Settings>,
+    ) -> Result<Self> {
+        JobSize { size, on_one_host: false }.check(rank)?;
+        let ours = settings.and_then(|settings| Ok((settings, Host::examine()?)));
+        if size == 1 {
+            return ours.map(|_| Self::default());
+        }
+        let roll = collective.call_roll(rank, size, ours.is_ok())?;
+        let job_size = JobSize { size, on_one_host: roll.on_one_host };
+        let speaker = roll.first_failure.unwrap_or(0);
+        let mut root = None;
+        let statement = match &ours {
+            _ if rank != speaker => Statement::default(),
+            Err(error) => Statement::of(Err(error.clone())),
+            Ok((settings, host)) => {
+                let listening = Bootstrap::root(host, job_size, settings, settings.ports);
+                Statement::of(listening.map(|(bootstrap, invitation)| {
+                    root = Some(bootstrap);
+                    invitation
+                }))
+            }
+        };
+        let heard = collective.broadcast(speaker, size, statement);
+        let (settings, host) = ours?;
+        let invitation = heard?.read(speaker)?;
+        let invited = || Bootstrap::invited(rank, &invitation, None, &host, settings.ports);
+        root.map_or_else(invited, Ok).map(|bootstrap| Self(Some(bootstrap)))
+    }
+}
 
 /// Finds the job's size, querying the launcher if necessary. Fails if this process cannot be the
 /// rank that `job` names.
@@ -41,7 +83,7 @@ pub fn find_job_size(job: &Job, deadline: Deadline<'_>) -> Result<JobSize> {
         (Meeting::Impossible(error), _) => return Err(error.clone()),
         (&Meeting::Launched { on_one_host, .. }, Some(size)) => JobSize { size, on_one_host },
         (Meeting::Launched { exchange, .. }, None) => exchange::job_size(exchange, deadline)?,
-        (Meeting::Given { .. } | Meeting::Duplicate(_), size) => {
+        (Meeting::Given { .. } | Meeting::Duplicate(_) | Meeting::Supplied, size) => {
             JobSize { size: size.unwrap_or(1), on_one_host: false }
         }
     };
@@ -82,21 +124,36 @@ impl<'a> Bootstrap<'a> {
                 let ports = store_port.map_or(settings.ports, |it| settings.ports.without(it));
                 let host = Host::examine()?;
                 if job.rank != 0 {
-                    return Self::invited(job.rank, exchange, &host, ports, deadline);
+                    let invitation = exchange::fetch(exchange, deadline)?;
+                    let store = exchange::store_address(exchange);
+                    return Self::invited(job.rank, &invitation, store, &host, ports);
                 }
-                let interface = settings.interface.as_deref();
-                let addresses = host.addresses(interface, job_size.on_one_host)?;
-                let is_chosen = job_size.on_one_host || interface.is_some();
-                let chosen = first_of_each_family(&addresses).filter(|_| is_chosen);
-                let listeners = listen(0, chosen.unwrap_or(Listeners::ANYWHERE), ports)?;
-                let root = listeners.address();
-                let offered =
-                    if is_chosen { listeners.addresses.iter().collect() } else { addresses };
-                let invitation = Invitation::new(&host, offered, root)?;
-                let publication = exchange::post(exchange, invitation.emit(), job_size, deadline)?;
-                Ok(Self { roots: vec![root], listeners, secret: invitation.secret(), publication })
+                let (root, invitation) = Self::root(&host, job_size, settings, ports)?;
+                let publication = exchange::post(exchange, invitation, job_size, deadline)?;
+                Ok(Self { publication, ..root })
             }
+            Meeting::Supplied => bail!(Internal, "the program's collective has not been run"),
         }
+    }
+
+    /// Has rank 0 listen, and gives its invitation too.
+    fn root(
+        host: &Host,
+        job_size: JobSize,
+        settings: &Settings,
+        ports: Ports,
+    ) -> Result<(Self, String)> {
+        let interface = settings.interface.as_deref();
+        let addresses = host.addresses(interface, job_size.on_one_host)?;
+        let is_chosen = job_size.on_one_host || interface.is_some();
+        let chosen = first_of_each_family(&addresses).filter(|_| is_chosen);
+        let listeners = listen(0, chosen.unwrap_or(Listeners::ANYWHERE), ports)?;
+        let root = listeners.address();
+        let offered = if is_chosen { listeners.addresses.iter().collect() } else { addresses };
+        let invitation = Invitation::new(host, offered, root)?;
+        let secret = invitation.secret();
+        let root = Self { roots: vec![root], listeners, secret, publication: Publication::None };
+        Ok((root, invitation.emit()))
     }
 
     fn duplicate(rank: Rank, duplicate: &Duplicate, ports: Ports) -> Result<Self> {
@@ -111,20 +168,21 @@ impl<'a> Bootstrap<'a> {
         Ok(Self { roots, listeners, secret: secret.into(), publication: Publication::None })
     }
 
+    /// `store` is the address of the one that brought the invitation, if one did.
     fn invited(
         rank: Rank,
-        exchange: &Exchange,
+        invitation: &str,
+        store: Option<&str>,
         host: &Host,
         ports: Ports,
-        deadline: Deadline<'_>,
     ) -> Result<Self> {
-        let invitation = Invitation::parse(&exchange::fetch(exchange, deadline)?)?;
+        let invitation = Invitation::parse(invitation)?;
         let secret = invitation.secret();
         let root = invitation.listener();
         if root.ip().is_unspecified() && invitation.is_from(host) {
             return Self::on_root_host(rank, root, secret, ports);
         }
-        let candidates = invitation.candidates(host, exchange::store_address(exchange));
+        let candidates = invitation.candidates(host, store);
         let Some(routes) = Routes::find(&candidates, root.port())? else {
             bail!(Unavailable, "{}", host.cannot_reach(rank, invitation.addresses()));
         };

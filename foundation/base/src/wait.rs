@@ -1,5 +1,6 @@
 //! Deadlines and cancellation.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 use std::task::{Wake, Waker};
@@ -42,7 +43,9 @@ impl Cancel {
 /// Cancels the token, so that its waits fail with `cause`. An earlier cause wins.
 pub fn cancel_with(cancel: &Cancel, cause: Error) {
     cancel.0.cause.get_or_init(|| cause);
-    cancel.0.wakers.lock().iter().for_each(|(_, waker)| waker.wake_by_ref());
+    // An executor's waker may poll its future at once, which then drops its watch.
+    let wakers = Vec::from_iter(cancel.0.wakers.lock().iter().map(|(_, waker)| waker.clone()));
+    wakers.into_iter().for_each(Waker::wake);
 }
 
 /// A token that is also cancelled when `poller` fails, for events that cannot wake a thread, such
@@ -98,6 +101,17 @@ impl<'a> Wait<'a> {
         Self { deadline: self.deadline.into_iter().chain(other.deadline).min(), ..self }
     }
 
+    /// The same deadline, with another token.
+    #[must_use]
+    pub fn cancelled_by(self, cancel: Option<&Cancel>) -> Wait<'_> {
+        Wait { deadline: self.deadline, cancel }
+    }
+
+    /// When it times out.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.deadline.map(|(deadline, _)| deadline)
+    }
+
     /// Fails if the wait is cancelled.
     #[inline]
     pub fn check_cancel(&self) -> Result<()> {
@@ -135,17 +149,24 @@ impl<'a> Wait<'a> {
         Ok(())
     }
 
+    /// As [`watch`](Self::watch), for a waiter that does not stay in one call.
+    pub fn watch_owned(&self, waker: &Waker) -> Option<Watch<'static>> {
+        let cancel = self.cancel?;
+        let key = cancel.0.wakers.lock().insert(waker.clone());
+        Some(Watch { cancel: Cow::Owned(cancel.clone()), key })
+    }
+
     /// Registers a waker for cancellation until the result drops. To avoid a lost wake-up, call
     /// [`check`](Self::check) after this and before sleeping.
     pub fn watch(&self, waker: impl FnOnce() -> Waker) -> Option<Watch<'a>> {
         let cancel = self.cancel?;
-        Some(Watch { cancel, key: cancel.0.wakers.lock().insert(waker()) })
+        Some(Watch { cancel: Cow::Borrowed(cancel), key: cancel.0.wakers.lock().insert(waker()) })
     }
 }
 
 /// Keeps a waker registered with a [`Cancel`].
 pub struct Watch<'a> {
-    cancel: &'a Cancel,
+    cancel: Cow<'a, Cancel>,
     key: usize,
 }
 

@@ -303,6 +303,16 @@ impl BufferMut {
         self.0.is_empty()
     }
 
+    /// Keeps at most the first `len` bytes.
+    pub fn truncate(&mut self, len: usize) {
+        match &mut self.0.0 {
+            Repr::Inline { len: old, .. } => *old = len.min(*old),
+            Repr::Owned { bytes, .. } => {
+                *bytes = NonNull::slice_from_raw_parts(bytes.cast(), len.min(bytes.len()));
+            }
+        }
+    }
+
     /// If a forked child can read this memory, switches to a copy so that the child does not see
     /// later writes. Returns false if the copy cannot be allocated.
     #[inline]

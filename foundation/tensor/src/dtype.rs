@@ -5,7 +5,9 @@ use std::fmt;
 use half::{bf16, f16};
 use num_complex::Complex;
 
-/// A Rust type that a tensor can hold: the numeric types and `bool`.
+use crate::bits::*;
+
+/// A Rust type that a tensor can hold: the numeric types, `bool` and [`RecordByte`].
 pub trait Element: sealed::Sealed + Default + PartialEq + fmt::Debug + Send + Sync {
     /// The dtype of a tensor of this type.
     const DTYPE: DType;
@@ -17,7 +19,7 @@ mod sealed {
 
 macro_rules! dtypes {
     ($($variant:ident = $code:literal, $name:literal, $element:ty;)+) => {
-        /// The type of a tensor's elements. The numbers are those of TensorFlow's `DataType`.
+        /// The type of a tensor's elements. The numbers below 64 are those of TensorFlow's `DataType`.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum DType {
@@ -44,10 +46,10 @@ macro_rules! dtypes {
                 }
             }
 
-            /// The dtype with this number in TensorFlow's `DataType`.
+            /// The dtype with this number.
             #[inline]
             #[doc(hidden)]
-            pub fn from_code(code: i32) -> Option<Self> {
+            pub fn from_number(code: i32) -> Option<Self> {
                 match code {
                     $($code => Some(Self::$variant),)+
                     7 => Some(Self::String),
@@ -89,6 +91,31 @@ dtypes! {
     Complex64 = 8, "complex64", Complex<f32>;
     Complex128 = 18, "complex128", Complex<f64>;
     Bool = 10, "bool", bool;
+    F8E5M2 = 24, "float8_e5m2", F8E5M2;
+    F8E4M3Fn = 25, "float8_e4m3fn", F8E4M3Fn;
+    F8E4M3Fnuz = 26, "float8_e4m3fnuz", F8E4M3Fnuz;
+    F8E4M3B11Fnuz = 27, "float8_e4m3b11fnuz", F8E4M3B11Fnuz;
+    F8E5M2Fnuz = 28, "float8_e5m2fnuz", F8E5M2Fnuz;
+    F8E4M3 = 64, "float8_e4m3", F8E4M3;
+    F8E3M4 = 65, "float8_e3m4", F8E3M4;
+    F8E8M0Fnu = 66, "float8_e8m0fnu", F8E8M0Fnu;
+    Record = 80, "record", RecordByte;
+}
+
+impl DType {
+    /// The dtype with this number in TensorFlow's `DataType`, if graphs can compute with it.
+    #[inline]
+    #[doc(hidden)]
+    pub fn from_code(code: i32) -> Option<Self> {
+        Self::from_number(code).filter(|it| !it.is_only_moved())
+    }
+
+    /// Whether it can be sent, gathered and published, but has no arithmetic here.
+    #[inline]
+    #[doc(hidden)]
+    pub fn is_only_moved(self) -> bool {
+        self as u8 >= Self::F8E5M2 as u8
+    }
 }
 
 impl fmt::Display for DType {

@@ -9,6 +9,7 @@
 compile_error!("tensorlane needs a 64-bit little-endian machine");
 
 mod adopted;
+pub mod bits;
 mod buffer;
 mod copy;
 mod device;
@@ -28,6 +29,6 @@ pub use dtype::{DType, Element};
 pub use half::{bf16, f16};
 pub use num_complex::Complex;
 pub use parallel::{CopyPermit, copy_threads, in_parallel};
-pub use shape::Shape;
+pub use shape::{Fields, Shape};
 pub use shared::SharedBytes;
 pub use tensor::{Tensor, TensorMut, raw};

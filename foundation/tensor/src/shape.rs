@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ops::Deref;
+use std::sync::Arc;
 
 use smallvec::SmallVec;
 use tensorlane_base::{Result, ensure, error};
@@ -10,7 +11,50 @@ use crate::DType;
 
 /// A tensor's dimensions, outermost first. No product of any of them exceeds `i64::MAX`.
 #[derive(Default, PartialEq, Eq, Hash)]
-pub struct Shape(SmallVec<[usize; 4]>);
+pub struct Shape {
+    dims: SmallVec<[usize; 4]>,
+    /// In a tensor of records, what the last axis holds, if its maker has said.
+    fields: Option<Fields>,
+}
+
+/// The text that describes a record's fields. It is compared and carried, and only a binding reads it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Fields(Arc<String>);
+
+impl Fields {
+    /// The most bytes of text.
+    pub const MAX_LEN: usize = 256 << 10;
+
+    /// `None` for an empty text.
+    pub fn new(text: &str) -> Result<Option<Self>> {
+        let len = text.len();
+        let most = Self::MAX_LEN;
+        ensure!(
+            len <= most,
+            InvalidArgument,
+            "describing a record's fields takes {len} bytes; the most is {most}"
+        );
+        Ok((len > 0).then(|| Self(Arc::new(text.into()))))
+    }
+
+    /// The text.
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    /// Fails if both a tensor and its destination describe their fields, and differ.
+    pub fn check_fit(tensor: Option<&Self>, destination: Option<&Self>) -> Result<()> {
+        let Some((tensor, destination)) = tensor.zip(destination) else { return Ok(()) };
+        ensure!(
+            tensor == destination,
+            InvalidArgument,
+            "its records have the fields {:.400}, but the destination's have {:.400}",
+            tensor.0,
+            destination.0
+        );
+        Ok(())
+    }
+}
 
 impl Shape {
     /// The most dimensions, as in NumPy.
@@ -43,11 +87,25 @@ impl Shape {
     #[inline(always)]
     fn unchecked(count: usize, dim: impl Fn(usize) -> usize) -> Self {
         if count > 4 {
-            return Self((0..count).map(dim).collect());
+            return Self { dims: (0..count).map(dim).collect(), fields: None };
         }
         // A fixed-size copy: `from_slice` calls memcpy, which costs as much as a small send.
         let padded = std::array::from_fn(|at| if at < count { dim(at) } else { 0 });
-        Self(SmallVec::from_buf_and_len(padded, count))
+        Self { dims: SmallVec::from_buf_and_len(padded, count), fields: None }
+    }
+
+    /// The same dimensions, of records with these fields.
+    #[inline]
+    #[must_use]
+    pub fn with_fields(mut self, fields: Option<&Fields>) -> Self {
+        self.fields = fields.cloned();
+        self
+    }
+
+    /// What the last axis of a tensor of records holds.
+    #[inline]
+    pub fn fields(&self) -> Option<&Fields> {
+        self.fields.as_ref()
     }
 
     /// A vector's shape. `len` must be the length of something in memory, so it needs no check.
@@ -58,7 +116,7 @@ impl Shape {
     /// The number of elements: 1 for a scalar.
     #[inline]
     pub fn elements(&self) -> usize {
-        self.0.iter().product()
+        self.dims.iter().product()
     }
 
     /// The bytes in a tensor of this shape. Fails for strings, which have no fixed size.
@@ -75,7 +133,7 @@ impl Shape {
 impl Clone for Shape {
     #[inline]
     fn clone(&self) -> Self {
-        Self::unchecked(self.len(), |at| self[at])
+        Self::unchecked(self.len(), |at| self[at]).with_fields(self.fields())
     }
 }
 
@@ -84,13 +142,13 @@ impl Deref for Shape {
 
     #[inline]
     fn deref(&self) -> &[usize] {
-        &self.0
+        &self.dims
     }
 }
 
 impl fmt::Display for Shape {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?}", &self.0[..])
+        write!(f, "{:?}", &self.dims[..])
     }
 }
 

@@ -69,6 +69,10 @@ pub struct Totals {
     pub reads: u64,
     /// Changes whenever memory that the user has sent may have been freed.
     pub releases: u64,
+    /// Changes whenever a request that has an `Ending` ends.
+    pub endings: u64,
+    /// The calls from any rank that have been made.
+    pub wildcard_calls: u64,
     /// How often a pair has gone on over a new wire of the same provider, a worse one and a better one.
     pub reconnections: u64,
     pub fallbacks: u64,

@@ -5,7 +5,7 @@ use foldhash::HashSet;
 use tensorlane_base::settings::OFFER_LIMIT;
 use tensorlane_base::{Error, Result, ensure, error};
 use tensorlane_cluster::coordination::left;
-use tensorlane_tensor::{Buffer, BufferMut};
+use tensorlane_tensor::{Buffer, BufferMut, Fields};
 use tensorlane_transport::{Capabilities, Line, NIC_EAGER_LIMIT, Payload, Read, Remains};
 
 use super::backlog::Backlog;
@@ -368,6 +368,9 @@ impl Connection {
         message: Outgoing<'_>,
         payload: Option<&Buffer>,
     ) {
+        if let Some(shape) = message.records() {
+            self.describe(context, shape.fields());
+        }
         let outbox = &mut self.outbox;
         let bytes = wire::encode(&mut context.scratch, &mut outbox.names, &outbox.notices, message);
         outbox.notices.clear();
@@ -387,6 +390,21 @@ impl Connection {
         let len = bytes.len();
         let tensor = if let Outgoing::Inline(key, ..) = message { Some(key) } else { None };
         self.enqueue(context, len, tensor, payload);
+    }
+
+    /// Tells the peer the fields of the records that follow, unless they are those of the last.
+    #[cold]
+    #[inline(never)]
+    fn describe(&mut self, context: &mut Context, fields: Option<&Fields>) {
+        if self.outbox.names.fields.as_ref() == fields {
+            return;
+        }
+        self.outbox.names.fields = fields.cloned();
+        let text = fields.map_or("", Fields::as_str).as_bytes();
+        for start in (0..text.len().max(1)).step_by(wire::INLINE_LIMIT) {
+            let part = &text[start..text.len().min(start + wire::INLINE_LIMIT)];
+            self.post(context, Outgoing::Fields(start, text.len(), part));
+        }
     }
 
     /// Spends a credit on a message that `write` puts in a line, given our names and the notices that are

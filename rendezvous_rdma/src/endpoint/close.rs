@@ -53,6 +53,7 @@ impl Endpoint {
         let served = self.serve(wait);
         let report = self.0.closed.get_or_init(|| self.leave(served.err(), wait)).clone();
         self.0.threads.callbacks.stop();
+        self.0.threads.wakers.stop();
         let disowned = self.0.arena.take_disowned(true);
         self.0.threads.disposal.finish();
         drop(disowned);

@@ -52,6 +52,7 @@ pub(super) struct Threads {
     /// The helpers of large copies belong to the process, and end when no world permits them.
     pub copy_permit: Mutex<Option<CopyPermit>>,
     pub callbacks: JobQueue,
+    pub wakers: JobQueue,
     /// Dropping a caller's buffer runs its code, which may block or drop the last handle on the world.
     pub disposal: Arc<JobQueue>,
     /// The GPU's copy threads are two, since a staged read waits for a peer's answers.
@@ -76,6 +77,7 @@ impl Threads {
             connecting: JobQueue::new("tl-connect", Self::CONNECTING_THREADS).retiring(),
             copy_permit: Mutex::new(Some(copy_permit)),
             callbacks: JobQueue::new("tl-callback", 1),
+            wakers: JobQueue::new("tl-wake", 1),
             disposal: Arc::new(JobQueue::new("tl-drop", 1)),
             gpu_reads: JobQueue::new("tl-gpu-read", 1),
             gpu_answers: JobQueue::new("tl-gpu-serve", 1),

@@ -15,6 +15,7 @@ pub fn dispatch(endpoint: Endpoint, job: Job, machine: &mut Machine) {
     let threads = &shared.threads;
     match job {
         Job::Callback(callback) => threads.callbacks.push(callback),
+        Job::Wake(waker) => threads.wakers.push(|| waker.wake()),
         Job::Unpin(pins) => threads.disposal.push(|| drop(pins)),
         Job::Provider(task) => threads.connecting.push_or_run(task),
         Job::Memory(job) => match threads.memory.start() {

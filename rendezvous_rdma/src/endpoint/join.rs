@@ -9,8 +9,8 @@ use std::thread;
 
 use parking_lot::Mutex;
 use tensorlane_base::settings::Broadcast;
-use tensorlane_base::{Context, Result, Settings, Wait, no_thread};
-use tensorlane_cluster::{Cluster, HostInfo, launcher};
+use tensorlane_base::{Context, Rank, Result, Settings, Wait, no_thread};
+use tensorlane_cluster::{Cluster, Collective, HostInfo, Introduction, launcher};
 use tensorlane_memory_registry::Arena;
 use tensorlane_os::{Bell, Origin};
 use tensorlane_topology::Host;
@@ -40,21 +40,37 @@ impl Endpoint {
     pub fn join(settings: Settings, wait: Wait<'_>) -> Result<Self> {
         transports::check_probes(&settings)?;
         exit::await_closing_worlds(wait.at_most(settings.join_timeout));
-        Self::form(settings, wait)
+        Self::form(settings, Introduction::default(), wait)
     }
 
-    fn form(mut settings: Settings, wait: Wait<'_>) -> Result<Self> {
+    /// Joins as `rank` of `size`, which meet through the program's own collective. A rank that could not
+    /// read its `settings` takes part in that too.
+    pub fn join_through(
+        collective: Collective<'_>,
+        rank: Rank,
+        size: usize,
+        settings: Result<Settings>,
+        wait: Wait<'_>,
+    ) -> Result<Self> {
+        let settings = settings.and_then(|mut settings| {
+            settings.bootstrap_with_collective(rank, size);
+            transports::check(&settings)?;
+            transports::check_probes(&settings).map(|()| settings)
+        });
+        let checked = settings.as_ref().map_err(Clone::clone);
+        let introduction = Introduction::through(collective, rank, size, checked)?;
+        Self::form(settings?, introduction, wait)
+    }
+
+    fn form(mut settings: Settings, introduction: Introduction, wait: Wait<'_>) -> Result<Self> {
         let job = settings.job.as_ref();
         limits::raise_descriptor_limit(job.and_then(|job| job.size).unwrap_or(1));
         let (rank, launcher) = job.map_or((0, None), |job| (job.rank, job.launcher.clone()));
         let bell = Arc::new(Bell::new()?);
         let host = Host::examine(&settings)?;
         let host_info = HostInfo { host: host.id.clone(), allowance: host.allowance.clone() };
-        let cluster = Cluster::join(&settings, host_info, wait, bell.clone().into()).inspect_err(
-            |error| {
-                launcher.iter().for_each(|to| launcher::blame(to, rank, error));
-            },
-        )?;
+        let cluster = Cluster::join(&settings, introduction, host_info, wait, bell.clone().into())
+            .inspect_err(|error| launcher.iter().for_each(|to| launcher::blame(to, rank, error)))?;
         if let Some(job) = &mut settings.job {
             // Some launchers tell it only now.
             job.size = Some(cluster.size());
@@ -158,7 +174,7 @@ impl Endpoint {
             settings.bind.cores = false;
             settings.soft_roce.pcap = None;
             // It needs no closing world's port, and such a world's receiver may be in this call.
-            Self::form(settings, wait)
+            Self::form(settings, Introduction::default(), wait)
         };
         attempt().context(|| "duplicating the world")
     }

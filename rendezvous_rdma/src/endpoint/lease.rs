@@ -194,6 +194,7 @@ impl Lease {
         if let LeasedBytes::Remote(hold, span) = &self.bytes
             && span.len <= DIRECT_LIMIT
             && self.dtype() == into.dtype()
+            && into.fields().is_none()
             && self.shape().iter().eq(into.dims())
             && view::peek(&mut state.machine.transfers, &hold.of(*span))
                 .is_some_and(|it| into.overwrite(it))

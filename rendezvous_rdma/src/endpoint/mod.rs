@@ -1,8 +1,10 @@
 //! The calls that the rest of the runtime makes, from any number of threads. Each takes its memory as
 //! a descriptor, and is a request and a wait, with a short cut where that pays.
 
+mod any_source;
 mod backpressure;
 mod close;
+mod completion;
 mod conclude;
 mod coordination;
 mod devices;
@@ -26,13 +28,14 @@ mod transports;
 mod windows;
 
 pub use backpressure::Backpressure;
+pub use completion::{Completion, Subscription};
 pub use exit::close_before_exit;
 pub use gpu::{Delivery, GpuPath, LocalGpu};
 pub use handle::Endpoint;
 pub use inbox::Inbox;
 pub use lease::Lease;
 pub use receive::Take;
-pub use request::{Request, Sources};
+pub use request::{Fit, Request};
 pub use schedule::{Ended, News, Schedule};
 pub use sets::{PartRead, SetLease};
 pub use swap::Swap;

@@ -79,10 +79,7 @@ impl Endpoint {
         let limit = if let Take::Copy = take { DIRECT_LIMIT } else { 0 };
         let mut tensor = None;
         state.take_directly(key, limit, |message, bytes| {
-            tensor = message.header(bytes.len()).and_then(|Header { dtype, shape }| {
-                let copy = BufferMut::copy_of_shared(&self.0.arena, bytes).ok()?;
-                raw::from_parts(dtype, shape, copy.freeze()).ok()
-            });
+            tensor = self.copy_of_message(message, bytes);
             tensor.is_some()
         });
         if let Some(tensor) = tensor {
@@ -92,6 +89,17 @@ impl Endpoint {
         let (outcome, receipt) = conclude(state, key, id, wait, Reclaim::Nothing);
         let tensor = into_tensor_under(self, key, outcome);
         tensor.map(|tensor| (tensor, receipt)).map_err(|error| self.receive_error(key, error))
+    }
+
+    #[inline(always)]
+    pub(super) fn copy_of_message(
+        &self,
+        message: &Message<'_>,
+        bytes: SharedBytes<'_>,
+    ) -> Option<Tensor> {
+        let Header { dtype, shape } = message.header(bytes.len())?;
+        let copy = BufferMut::copy_of_shared(&self.0.arena, bytes).ok()?;
+        raw::from_parts(dtype, shape, copy.freeze()).ok()
     }
 
     /// Waits for the next tensor under `key`, which must have the dtype and shape of `into`.

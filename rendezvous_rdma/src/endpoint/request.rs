@@ -1,9 +1,12 @@
 //! Transfers that go on after the call that started them.
 
-use tensorlane_base::{Error, Rank, Result, Wait, error};
-use tensorlane_memory_registry::{Descriptor, HostArray};
-use tensorlane_tensor::{BufferMut, Element, OrHeap, Tensor, TensorMut};
+use std::sync::OnceLock;
 
+use tensorlane_base::{Error, Rank, Result, Wait, error};
+use tensorlane_memory_registry::{Descriptor, HostArray, HostArrayMut};
+use tensorlane_tensor::{BufferMut, Element, OrHeap, Tensor, TensorMut, raw};
+
+use super::completion::Completion;
 use super::conclude::{Reclaim, conclude, failure, give_up, into_tensor_under};
 use super::handle::Endpoint;
 use super::receive::{Take, put_together, take_apart};
@@ -11,8 +14,9 @@ use crate::key::{Channel, Key, OwnedKey, StepId};
 use crate::machine::Goal;
 use crate::parcel::{Destination, Header, Parcel};
 use crate::request::{Outcome, Owner, Receipt, RequestId, Want};
+use crate::sources::{Envelope, Sources};
 
-/// Turns an outcome into what the caller asked for.
+/// Turns an outcome into what the caller asked for. The key has the rank that a wildcard has matched.
 type Finish<T> = Box<dyn FnOnce(&Endpoint, Key<'_>, Outcome) -> Result<T> + Send + Sync>;
 
 /// A transfer that will end in a `T`. Dropping a receive gives it up, and it has then consumed
@@ -23,6 +27,7 @@ pub struct Request<T> {
     /// `None` once the result has been taken.
     finish: Option<Finish<T>>,
     receipt: Option<Receipt>,
+    completion: OnceLock<Completion>,
 }
 
 struct Started {
@@ -41,13 +46,13 @@ enum Kind {
     Schedule(Box<dyn Fn(Error) + Send + Sync>),
 }
 
-/// Whom a receive is from.
-#[derive(Clone, Copy)]
-pub enum Sources<'a> {
-    /// This rank.
-    One(Rank),
-    /// Whichever of these sends first. It fails for a rank that has gone only if that was the last.
-    Any(&'a [Rank]),
+/// How a tensor must fit a caller's array.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Fit {
+    /// It has the array's dtype and shape.
+    Exact,
+    /// It has the array's dtype, and fills its first elements in row-major order.
+    Prefix,
 }
 
 impl Endpoint {
@@ -73,6 +78,18 @@ impl Endpoint {
         Ok(self.request(key, Some(id), into_tensor_under))
     }
 
+    /// Posts a receive of the user's, which also gives its source.
+    pub fn start_recv_from(
+        &self,
+        sources: Sources<'_>,
+        name: &str,
+    ) -> Result<Request<(Rank, Tensor)>> {
+        let id = self.lock_for_wildcard()?.machine.receiver().post_from(sources, name, Want::Copy);
+        Ok(self.request(sources.key(name), Some(id), |endpoint, key, outcome| {
+            Ok((key.peer, into_tensor_under(endpoint, key, outcome)?))
+        }))
+    }
+
     /// Posts a receive that owns `into` until it ends.
     pub fn start_recv_into<T: Element>(
         &self,
@@ -86,6 +103,26 @@ impl Endpoint {
         }))
     }
 
+    /// Waits for the user's next tensor from `sources`, and fills the start of an array with it.
+    pub fn recv_prefix(
+        &self,
+        sources: Sources<'_>,
+        name: &str,
+        into: HostArrayMut<'_>,
+        wait: Wait<'_>,
+    ) -> Result<(Envelope, Receipt)> {
+        wait.check_cancel().map_err(|error| self.receive_error(sources.key(name), error))?;
+        let attempt = || {
+            // SAFETY: the array is borrowed until this returns, by when the request has been dropped.
+            #[allow(unsafe_code)]
+            let alias = unsafe { into.alias() };
+            let mut request = self.start_recv_borrowed(sources, name, alias, Fit::Prefix, wait)?;
+            let envelope = request.conclude(wait)?;
+            Ok((envelope, request.receipt.expect("a receive that has ended has one")))
+        };
+        attempt().or_else(|error| self.retry_with_room(error, wait, attempt))
+    }
+
     /// Posts a receive of the user's into an array, which it writes to until it ends or is dropped.
     /// `wait` bounds only the wait for room in the arena.
     pub fn start_recv_borrowed(
@@ -93,8 +130,9 @@ impl Endpoint {
         sources: Sources<'_>,
         name: &str,
         mut into: HostArray<'static>,
+        fit: Fit,
         wait: Wait<'_>,
-    ) -> Result<Request<()>> {
+    ) -> Result<Request<Envelope>> {
         self.check_origin()?;
         let (lent, loan) = into.lend(&self.0.arena)?.unzip();
         // It does not take a view, since its caller may first wait for something that the sender does
@@ -105,23 +143,25 @@ impl Endpoint {
         };
         let header = Header { dtype: into.dtype(), shape: into.shape().clone() };
         let buffer = lent.map_or_else(bounce, Ok)?;
-        let want = Want::Into(Destination { header, buffer, is_borrowed: loan.is_some() });
-        let key =
-            Key::user(if let Sources::One(rank) = sources { rank } else { Key::ANY_PEER }, name);
-        let id = match sources {
-            Sources::One(_) => self.lock()?.machine.receiver().post(key, want, Owner::Caller),
-            Sources::Any(ranks) => self.lock()?.machine.receiver().post_any(ranks, name, want),
+        let destination = Destination { header, buffer, is_borrowed: loan.is_some() };
+        let want = match fit {
+            Fit::Exact => Want::Into(destination),
+            Fit::Prefix => Want::IntoStart(destination),
         };
+        let id = self.lock_for_wildcard()?.machine.receiver().post_from(sources, name, want);
         let reclaim = if loan.is_some() { Reclaim::SameMemory } else { Reclaim::Nothing };
-        let mut request = self.request(key, Some(id), move |_, _, outcome| {
-            let bounced = match outcome {
-                Outcome::Filled(into) => loan.is_none().then(|| into.buffer.freeze()),
-                Outcome::Received(parcel) => Some(parcel.buffer),
+        let mut request = self.request(sources.key(name), Some(id), move |_, key, outcome| {
+            let has_landed = loan.is_some() && matches!(outcome, Outcome::Filled(_));
+            let (header, bytes) = match outcome {
+                Outcome::Filled(into) => (into.header, into.buffer.freeze()),
+                Outcome::Received(parcel) => (parcel.header, parcel.buffer),
                 outcome => return Err(failure(outcome)),
             };
+            let checked = raw::check_bools(header.dtype, &bytes);
+            let bounced = (!has_landed).then_some(bytes);
             let mut array = into.as_mut()?;
-            bounced.inspect(|bytes| array.unpack(bytes));
-            array.check_elements()
+            bounced.inspect(|bytes| array.unpack_part(0, bytes));
+            checked.map(|()| Envelope { source: key.peer, header })
         });
         request.started.reclaim = reclaim;
         Ok(request)
@@ -153,7 +193,12 @@ impl Endpoint {
         let endpoint = self.clone();
         let key = (&key).into();
         let started = Started { endpoint, key, id, kind: Kind::Receive, reclaim: Reclaim::Nothing };
-        Request { started, finish: Some(Box::new(finish)), receipt: None }
+        Request {
+            started,
+            finish: Some(Box::new(finish)),
+            receipt: None,
+            completion: OnceLock::new(),
+        }
     }
 }
 
@@ -167,6 +212,12 @@ impl<T> Request<T> {
             state.catch_up();
         }
         state.machine.transfers.requests.is_done(id)
+    }
+
+    /// What says when it has ended.
+    pub fn completion(&self) -> &Completion {
+        self.completion
+            .get_or_init(|| Completion::of_request(&self.started.endpoint, self.started.id))
     }
 
     /// That of the tensor that a receive has given.
@@ -219,7 +270,9 @@ impl<T> Request<T> {
             }
             None => Outcome::Released,
         };
-        finish(&started.endpoint, started.key.get(), outcome)
+        let key = started.key.get();
+        let peer = self.receipt.map_or(key.peer, |receipt| receipt.source);
+        finish(&started.endpoint, Key { peer, ..key }, outcome)
             .map_err(|error| started.explain(error))
     }
 }
@@ -227,11 +280,11 @@ impl<T> Request<T> {
 impl<T: 'static> Request<T> {
     /// The same transfer, with `convert` applied to its result.
     pub fn map<U>(self, convert: impl FnOnce(T) -> U + Send + Sync + 'static) -> Request<U> {
-        let Self { started, finish, receipt } = self;
+        let Self { started, finish, receipt, completion } = self;
         let then = |finish: Finish<T>| -> Finish<U> {
             Box::new(move |endpoint, key, outcome| finish(endpoint, key, outcome).map(convert))
         };
-        Request { started, finish: finish.map(then), receipt }
+        Request { started, finish: finish.map(then), receipt, completion }
     }
 
     /// Has `callback` take the result, on the world's thread for callbacks. If there cannot be such a

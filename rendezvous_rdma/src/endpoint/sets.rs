@@ -3,7 +3,7 @@
 use foldhash::{HashMap, HashSet};
 use tensorlane_base::{Context, Rank, Result, Wait, bail, ensure, error, list_names};
 use tensorlane_memory_registry::{Descriptor, DescriptorMut, HostArrayMut};
-use tensorlane_tensor::{Allocator, BufferMut, Tensor, raw};
+use tensorlane_tensor::{Allocator, BufferMut, Fields, Tensor, raw};
 
 use super::fetch::{Selection, Target};
 use super::handle::Endpoint;
@@ -127,7 +127,11 @@ impl SetLease {
     pub fn read(&self, reads: Vec<PartRead<'_>>, wait: Wait<'_>) -> Result<Vec<Tensor>> {
         let select = |read: &PartRead<'_>| {
             let into = read.into.as_ref().map(|it| (it.dtype(), it.dims()));
-            self.tensors[self.find(read.name)?].select(&read.part, into)
+            let lease = &self.tensors[self.find(read.name)?];
+            let part = lease.select(&read.part, into)?;
+            let fields = read.into.as_ref().and_then(DescriptorMut::fields);
+            Fields::check_fit(part.shape.fields(), fields).map_err(|error| lease.explain(error))?;
+            Ok(part)
         };
         let parts = reads.iter().map(select).collect::<Result<Vec<_>>>()?;
         let is_overlapping = overlapping(&reads);

@@ -9,10 +9,11 @@ use tensorlane_base::Rank;
 use tensorlane_tensor::SharedBytes;
 
 use super::state::{Machine, Polled};
-use crate::key::Key;
+use crate::key::{Channel, Key};
 use crate::parcel::Body;
 use crate::piece::{CallKey, Label, PieceBody};
 use crate::protocol::Transfers;
+use crate::sources::Ranks;
 use crate::wire::{Message, Notice};
 
 /// A longer copy is left to the provider, which does it in slices.
@@ -50,16 +51,47 @@ pub fn poll_directly(
             if peer != key.peer || message.channel != key.channel || message.name != key.name {
                 return false;
             }
-            let body = match message.body() {
-                Some(Body::Inline(bytes)) => PieceBody::Inline(bytes),
-                Some(Body::Offered(offer)) if offer.span.len <= limit && !offer.is_on_gpu() => {
-                    PieceBody::Offered { offer, is_waiting: false }
-                }
-                _ => return false,
-            };
-            consume(machine, peer, message.notices(), body, |bytes| take(message, bytes))
+            consume_tensor(machine, peer, message, limit, &mut take)
         },
     )
+}
+
+/// The same for a tensor of the user's from any of `ranks`, none of which has one waiting. `take` is also
+/// told its source.
+#[inline(always)]
+pub fn poll_any_directly(
+    machine: &mut Machine,
+    (ranks, name): (Ranks<'_>, &str),
+    limit: usize,
+    mut take: impl FnMut(Rank, &Message<'_>, SharedBytes<'_>) -> bool,
+) -> Polled {
+    machine.poll_with(|machine, peer, message| {
+        message.channel == Channel::User
+            && message.name == name
+            && ranks.contains(peer)
+            && may_take_directly(machine, Key::user(peer, name))
+            && consume_tensor(machine, peer, message, limit, |message, bytes| {
+                take(peer, message, bytes)
+            })
+    })
+}
+
+#[inline(always)]
+fn consume_tensor(
+    machine: &mut Machine,
+    peer: Rank,
+    message: &Message<'_>,
+    limit: usize,
+    take: impl FnOnce(&Message<'_>, SharedBytes<'_>) -> bool,
+) -> bool {
+    let body = match message.body() {
+        Some(Body::Inline(bytes)) => PieceBody::Inline(bytes),
+        Some(Body::Offered(offer)) if offer.span.len <= limit && !offer.is_on_gpu() => {
+            PieceBody::Offered { offer, is_waiting: false }
+        }
+        _ => return false,
+    };
+    consume(machine, peer, message.notices(), body, |bytes| take(message, bytes))
 }
 
 /// The same for any piece of a call.

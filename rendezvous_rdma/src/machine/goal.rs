@@ -1,5 +1,7 @@
 //! What a caller can wait for, and whose programs that depends on.
 
+use std::collections::BTreeSet;
+
 use tensorlane_base::{Rank, list_ranks};
 use tensorlane_cluster::coordination::{Blockers, CallId, Stall};
 
@@ -8,11 +10,14 @@ use crate::held::Held;
 use crate::key::{Channel, Key, StepId};
 use crate::protocol::Transfers;
 use crate::request::{InboxId, RequestId, ScheduleId, Stage};
+use crate::sources::Sources;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Goal {
     Request(RequestId),
     Inbox(InboxId),
+    /// The count of watched requests that have ended has passed this.
+    Ending(u64),
     /// This schedule has news.
     News(ScheduleId),
     /// The wire to this rank can take another tensor, or never will.
@@ -43,6 +48,7 @@ impl Goal {
         match self {
             Self::Request(id) => requests.is_done(id),
             Self::Inbox(id) => requests.has_news(id),
+            Self::Ending(seen) => context.totals.endings != seen,
             Self::News(id) => machine.transfers.schedules.has_news(id),
             Self::Room(rank) => {
                 peers.of_rank(rank).is_none_or(|it| it.has_room()) || context.is_closing
@@ -68,6 +74,7 @@ impl Goal {
                 _ => None,
             },
             Self::News(id) => stall_of_schedules(machine, machine.transfers.schedules.step_of(id)),
+            Self::Ending(_) => stall_of_watched(machine),
             Self::Reply(call) => machine.coordinator().stall_of(call),
             Self::Release(_) => {
                 let (rank, name) = holders(machine).next()?;
@@ -101,9 +108,9 @@ fn holders(machine: &Machine) -> impl Iterator<Item = (Rank, Option<&str>)> {
 }
 
 fn stall_of_receive(machine: &Machine, id: RequestId) -> Option<Stall> {
-    if let Some((name, sources)) = machine.queues.find_wildcard(id) {
-        let live = sources.iter().copied().filter(|&rank| !machine.transfers.peers.has_ended(rank));
-        return Some(Stall::new(Key::user(Key::ANY_PEER, name), Blockers::Any(live.collect())));
+    if let Some((_, name, sources)) = machine.queues.wildcards().find(|it| it.0 == id) {
+        let live = live_among(machine, sources).collect();
+        return Some(Stall::new(Key::user(Key::ANY_PEER, name), Blockers::Any(live)));
     }
     match machine.queues.find_receive(id) {
         Some(Key { channel: Channel::Control, .. }) => None,
@@ -113,6 +120,32 @@ fn stall_of_receive(machine: &Machine, id: RequestId) -> Option<Stall> {
             Some(stall_of_group(title, vec![key.peer]))
         }),
     }
+}
+
+fn live_among(machine: &Machine, sources: Sources<'_>) -> impl Iterator<Item = Rank> {
+    let Transfers { peers, context, .. } = &machine.transfers;
+    sources.ranks.iter(context.config.size).filter(|&rank| !peers.has_ended(rank))
+}
+
+/// Any rank that a watched request depends on may end the wait.
+fn stall_of_watched(machine: &Machine) -> Option<Stall> {
+    let Transfers { requests, .. } = &machine.transfers;
+    let mut ranks = BTreeSet::new();
+    let mut steps = BTreeSet::new();
+    for (_, request) in requests.iter().filter(|(_, it)| it.ending.is_some()) {
+        match request.stage {
+            Stage::Posted(_) if request.peer == Key::ANY_PEER => {}
+            Stage::Posted(_) | Stage::Offered => ranks.extend([request.peer]),
+            Stage::Scheduled(step) => steps.extend([step]),
+            Stage::Reading(_) | Stage::Done(_) => return None,
+        }
+    }
+    ranks.extend(steps.into_iter().flat_map(|step| machine.transfers.late_in(step)));
+    let wildcards = machine.queues.wildcards().filter(|it| requests[it.0].ending.is_some());
+    ranks.extend(wildcards.flat_map(|(_, _, sources)| live_among(machine, sources)));
+    let ranks = Vec::from_iter(ranks);
+    let what = format!("waiting for pending calls with {}", list_ranks(&ranks));
+    (!ranks.is_empty()).then(|| Stall::new(what, Blockers::Any(ranks)))
 }
 
 fn stall_of_send(machine: &Machine, id: RequestId) -> Option<Stall> {

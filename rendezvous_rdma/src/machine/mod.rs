@@ -14,6 +14,8 @@ mod simulator;
 mod state;
 mod wires;
 
-pub use direct::{DIRECT_LIMIT, may_take_directly, poll_directly, poll_for_piece};
+pub use direct::{
+    DIRECT_LIMIT, may_take_directly, poll_any_directly, poll_directly, poll_for_piece,
+};
 pub use goal::Goal;
 pub use state::{Machine, Polled};

@@ -1,9 +1,11 @@
 //! Pairing tensors with receives. [`Queues`] has the posted and the unexpected queues of every channel,
 //! and a [`Receiver`] applies the rules to them. Neither knows how a tensor is moved.
 
+mod any_source;
 mod mailboxes;
 mod queues;
 mod receiver;
+mod rounds;
 mod steps;
 mod streamed;
 mod table;

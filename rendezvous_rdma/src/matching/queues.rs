@@ -5,12 +5,14 @@ use std::collections::BTreeSet;
 use tensorlane_base::{Rank, Result, list_first, list_names};
 
 use super::mailboxes::Mailboxes;
+use super::rounds::Rounds;
 use super::steps::Steps;
 use super::table::Table;
 use super::wildcards::Wildcards;
 use crate::key::{Channel, Key};
 use crate::parcel::{Body, Item};
 use crate::request::{Outcome, Receipt, RequestId, Requests, Stage};
+use crate::sources::Sources;
 
 /// The most names that an error looks through, since a program may poll with timeouts.
 const MOST_SEARCHED: usize = 4096;
@@ -21,6 +23,7 @@ pub struct Queues {
     /// For the answers to staging requests, which a peer still gives while it is closing.
     pub(super) answers: Table,
     pub(super) wildcards: Wildcards,
+    pub(super) rounds: Rounds,
     pub steps: Steps,
     pub mailboxes: Mailboxes,
     /// Counts arrivals, posted receives and tokens together.
@@ -33,6 +36,7 @@ impl Queues {
             table: Table::default(),
             answers: Table::default(),
             wildcards: Wildcards::default(),
+            rounds: Rounds::default(),
             steps: Steps::new(rank),
             mailboxes: Mailboxes::default(),
             clock: 1,
@@ -79,6 +83,12 @@ impl Queues {
         }
     }
 
+    /// Whether anything of the user's, or of the runtime's own, waits for a receive.
+    #[inline]
+    pub fn has_unexpected(&self) -> bool {
+        self.table.has_items()
+    }
+
     /// The receive that the user's next tensor under `key` will go to, unless a wildcard may take that.
     pub fn next_receive(&self, key: Key<'_>) -> Option<RequestId> {
         self.table.next_receive(key).filter(|_| !self.wildcards.knows(key.name))
@@ -103,9 +113,9 @@ impl Queues {
         Some(id)
     }
 
-    /// The name and the sources of a posted wildcard receive.
-    pub fn find_wildcard(&self, id: RequestId) -> Option<(&str, &[Rank])> {
-        self.wildcards.find(id)
+    /// Every posted wildcard receive, with its name and its sources.
+    pub fn wildcards(&self) -> impl Iterator<Item = (RequestId, &str, Sources<'_>)> {
+        self.wildcards.iter()
     }
 
     /// The key of a posted receive that is of no step.

@@ -45,7 +45,7 @@ impl Receiver<'_> {
 
     #[inline]
     fn enqueue(&mut self, key: Key<'_>, id: RequestId) -> Result<()> {
-        self.transfers.check_key(key)?;
+        self.transfers.check_key(key).map_err(|error| point_to_any(key, error))?;
         self.queues.check_channel(key.channel)?;
         let connection = self.transfers.peers.connect(&mut self.transfers.context, key.peer);
         // A rank that is closing still answers staging requests for what it has offered.
@@ -61,37 +61,6 @@ impl Receiver<'_> {
         }
         self.transfers.requests[id].posted = self.queues.tick();
         self.queues.table_of(key.channel).push_receive(key, id);
-        Ok(())
-    }
-
-    /// Posts a receive of the user's next tensor that any of `sources` sends under `name`. Its key
-    /// has [`Key::ANY_PEER`], and whatever goes wrong is in its outcome.
-    pub fn post_any(&mut self, sources: &[Rank], name: &str, want: Want) -> RequestId {
-        let id = self.transfers.requests.insert(Key::ANY_PEER, Owner::Caller, Stage::Posted(want));
-        if let Err(error) = self.enqueue_any(sources, name, id) {
-            self.transfers.fail(id, error);
-        }
-        id
-    }
-
-    fn enqueue_any(&mut self, sources: &[Rank], name: &str, id: RequestId) -> Result<()> {
-        let &last =
-            sources.last().ok_or_else(|| error!(InvalidArgument, "there is no rank to send it"))?;
-        for &source in sources {
-            self.transfers.check_key(Key::user(source, name))?;
-            // A source that has gone matters only if all have.
-            let _ = self.transfers.peers.connect(&mut self.transfers.context, source);
-        }
-        let keys = sources.iter().map(|&source| Key::user(source, name));
-        let waiting = keys.filter_map(|key| Some((self.queues.table.next_arrival(key)?, key.peer)));
-        if let Some((_, source)) = waiting.min() {
-            self.accept_waiting(Key::user(source, name), id);
-        } else if sources.iter().all(|&source| self.transfers.peers.has_ended(source)) {
-            return Err(self.transfers.loss(last));
-        } else {
-            self.transfers.requests[id].posted = self.queues.tick();
-            self.queues.wildcards.push(name, sources, id);
-        }
         Ok(())
     }
 
@@ -118,7 +87,7 @@ impl Receiver<'_> {
 
     /// Offers a new receive the next item under `key`, and says whether there was one.
     #[inline]
-    fn accept_waiting(&mut self, key: Key<'_>, id: RequestId) -> bool {
+    pub(super) fn accept_waiting(&mut self, key: Key<'_>, id: RequestId) -> bool {
         let Some((arrival, item)) = self.queues.table_of(key.channel).pop_item(key) else {
             return false;
         };
@@ -224,7 +193,7 @@ impl Receiver<'_> {
     }
 
     /// Gives an item to a posted receive. If the receive cannot hold it, the receive fails and the
-    /// item comes back, for the next one.
+    /// item comes back, for the next one. It also comes back from a probe.
     #[inline]
     fn accept<'a>(
         &mut self,
@@ -234,8 +203,12 @@ impl Receiver<'_> {
         item: Item<'a>,
     ) -> Result<(), Item<'a>> {
         let request = &mut self.transfers.requests[id];
-        request.peer = from;
+        let is_wildcard = std::mem::replace(&mut request.peer, from) == Key::ANY_PEER;
         request.inflow = None;
+        if let Stage::Posted(Want::Probe) = request.stage {
+            deliver::probe(self.transfers, id, &item);
+            return Err(item);
+        }
         if let Owner::Caller | Owner::Callback = request.owner {
             request.arrival = arrival;
         }
@@ -249,6 +222,10 @@ impl Receiver<'_> {
         };
         if let Err(error) = delivered {
             self.transfers.requests[id].arrival = NO_ARRIVAL;
+            let error = match is_wildcard {
+                true => error.with_note(format_args!("rank {from} sent it")),
+                false => error,
+            };
             self.transfers.fail(id, error);
             return Err(item);
         }
@@ -296,6 +273,7 @@ impl Receiver<'_> {
     /// Gives up the request made under `key`, and gives its destination unless that holds the
     /// tensor or a read may still land there. An offer stays readable.
     pub fn abandon(&mut self, key: Key<'_>, id: RequestId) -> Option<Destination> {
+        self.transfers.announce_end(id, true);
         let request = &mut self.transfers.requests[id];
         let claim = request.claim.take();
         if claim.is_none() && !matches!(request.stage, Stage::Posted(_)) {
@@ -386,14 +364,14 @@ impl Receiver<'_> {
 
     /// Fails the receives that nothing can match any more, now that `rank` will send nothing new.
     pub fn end_receives(&mut self, rank: Rank) {
-        let Queues { table, answers, wildcards, steps, .. } = &mut *self.queues;
+        let Queues { table, answers, steps, .. } = &mut *self.queues;
         let peers = &self.transfers.peers;
         let tables =
             [table].into_iter().chain(steps.tables()).chain(peers.is_down(rank).then_some(answers));
-        let mut receives = Vec::from_iter(tables.flat_map(|table| table.take_receives(Some(rank))));
-        receives.extend(wildcards.take_unmatchable(|source| peers.has_ended(source)));
+        let receives = Vec::from_iter(tables.flat_map(|table| table.take_receives(Some(rank))));
         let loss = self.transfers.loss(rank);
         receives.into_iter().for_each(|id| self.transfers.fail(id, loss.clone()));
+        self.end_wildcards(rank);
         self.transfers.wake_all();
     }
 
@@ -405,8 +383,8 @@ impl Receiver<'_> {
 
     /// Fails every receive and declines every item, since this rank is closing.
     pub fn close(&mut self) {
-        let wildcards = self.queues.wildcards.take_unmatchable(|_| true);
-        wildcards.into_iter().for_each(|id| self.transfers.fail(id, closed()));
+        let wildcards = self.queues.wildcards.take_where(|_| Some(closed()));
+        wildcards.into_iter().for_each(|(id, error)| self.transfers.fail(id, error));
         let others =
             [std::mem::take(&mut self.queues.table), std::mem::take(&mut self.queues.answers)];
         for table in self.queues.steps.take_tables().chain(others) {
@@ -414,6 +392,15 @@ impl Receiver<'_> {
         }
         self.queues.mailboxes.clear(self.transfers, |_| true);
         self.transfers.wake_all();
+    }
+}
+
+/// MPI's wildcard is a small negative number, which a cast makes a huge rank.
+#[cold]
+fn point_to_any(key: Key<'_>, error: Error) -> Error {
+    match key.channel == Channel::User && (key.peer as i32) < 0 {
+        true => error.with_note("to receive from any rank, call recv_any"),
+        false => error,
     }
 }
 

@@ -133,6 +133,21 @@ impl Table {
         self.items.0.iter().flat_map(|(key, items)| items.iter().map(|(_, item)| (key.get(), item)))
     }
 
+    #[inline]
+    pub fn has_items(&self) -> bool {
+        !self.items.0.is_empty()
+    }
+
+    /// How many slots `first_items` may have to pass over.
+    pub fn item_slots(&self) -> usize {
+        self.items.0.capacity()
+    }
+
+    /// When the first item under each key arrived, in no order.
+    pub fn first_items(&self) -> impl Iterator<Item = (Key<'_>, Arrival)> {
+        self.items.0.iter().filter_map(|(key, items)| Some((key.get(), items.front()?.0)))
+    }
+
     /// The keys under which items wait, in no order.
     pub fn item_keys(&self) -> impl Iterator<Item = Key<'_>> {
         self.items.0.keys().map(OwnedKey::get)

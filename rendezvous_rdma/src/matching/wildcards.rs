@@ -1,7 +1,6 @@
-//! Receives of the user's from any of several ranks.
+//! Posted receives of the user's from any of several ranks.
 //!
-//! As in MPI, a tensor goes to the earliest posted receive that it matches, wildcard or not. A new
-//! wildcard receive takes whichever of its sources' tensors has waited longest.
+//! As in MPI, a tensor goes to the earliest posted receive that it matches, wildcard or not.
 
 use std::collections::VecDeque;
 
@@ -11,65 +10,82 @@ use tensorlane_base::Rank;
 
 use crate::key::Key;
 use crate::request::RequestId;
+use crate::sources::{Ranks, Sources};
 
 struct Wildcard {
     id: RequestId,
-    sources: Vec<Rank>,
+    /// `None` for all.
+    ranks: Option<Box<[Rank]>>,
+    fails_on_loss: bool,
+}
+
+impl Wildcard {
+    fn sources(&self) -> Sources<'_> {
+        let ranks = self.ranks.as_deref().map_or(Ranks::All, Ranks::Among);
+        Sources { ranks, fails_on_loss: self.fails_on_loss }
+    }
 }
 
 /// By name, in the order posted. No queue is empty.
 #[derive(Default)]
-pub struct Wildcards(HashMap<CompactString, VecDeque<Wildcard>>);
+pub struct Wildcards {
+    by_name: HashMap<CompactString, VecDeque<Wildcard>>,
+    /// The last queue to have been emptied, which saves the next receive an allocation.
+    spare: VecDeque<Wildcard>,
+}
 
 impl Wildcards {
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.by_name.is_empty()
     }
 
     #[inline]
     pub fn knows(&self, name: &str) -> bool {
-        !self.is_empty() && self.0.contains_key(name)
+        !self.is_empty() && self.by_name.contains_key(name)
     }
 
-    pub fn push(&mut self, name: &str, sources: &[Rank], id: RequestId) {
-        self.0
-            .entry(name.into())
-            .or_default()
-            .push_back(Wildcard { id, sources: sources.to_vec() });
+    pub fn push(&mut self, name: &str, sources: Sources<'_>, id: RequestId) {
+        let ranks = match sources.ranks {
+            Ranks::One(rank) => Some([rank].into()),
+            Ranks::Among(ranks) => Some(ranks.into()),
+            Ranks::All => None,
+        };
+        let queue =
+            self.by_name.entry(name.into()).or_insert_with(|| std::mem::take(&mut self.spare));
+        queue.push_back(Wildcard { id, ranks, fails_on_loss: sources.fails_on_loss });
     }
 
     /// The earliest receive that matches `key`.
     pub fn first_match(&self, key: Key<'_>) -> Option<RequestId> {
-        self.0.get(key.name)?.iter().find(|it| it.sources.contains(&key.peer)).map(|it| it.id)
+        let queue = self.by_name.get(key.name)?;
+        queue.iter().find(|it| it.sources().ranks.contains(key.peer)).map(|it| it.id)
     }
 
-    /// The name and the sources of a posted wildcard receive.
-    pub fn find(&self, id: RequestId) -> Option<(&str, &[Rank])> {
-        self.0.iter().find_map(|(name, queue)| {
-            queue.iter().find(|it| it.id == id).map(|it| (name.as_str(), &it.sources[..]))
-        })
+    /// Every receive, with its name and its sources.
+    pub fn iter(&self) -> impl Iterator<Item = (RequestId, &str, Sources<'_>)> {
+        let queues = self.by_name.iter();
+        queues.flat_map(|(name, queue)| queue.iter().map(|it| (it.id, name.as_str(), it.sources())))
     }
 
     pub fn remove(&mut self, name: &str, id: RequestId) {
-        let Some(queue) = self.0.get_mut(name) else { return };
+        let Some(queue) = self.by_name.get_mut(name) else { return };
         if let Some(place) = queue.iter().position(|it| it.id == id) {
             queue.remove(place);
         }
         if queue.is_empty() {
-            self.0.remove(name);
+            self.spare = self.by_name.remove(name).unwrap_or_default();
         }
     }
 
-    /// Removes the receives all of whose sources have ended.
-    pub fn take_unmatchable(&mut self, has_ended: impl Fn(Rank) -> bool) -> Vec<RequestId> {
+    /// Removes the receives for which `why` gives a reason, and gives those with it.
+    pub fn take_where<T>(
+        &mut self,
+        mut why: impl FnMut(Sources<'_>) -> Option<T>,
+    ) -> Vec<(RequestId, T)> {
         let mut taken = Vec::new();
-        self.0.retain(|_, queue| {
-            queue.retain(|it| {
-                let is_unmatchable = it.sources.iter().all(|&rank| has_ended(rank));
-                taken.extend(is_unmatchable.then_some(it.id));
-                !is_unmatchable
-            });
+        self.by_name.retain(|_, queue| {
+            queue.retain(|it| why(it.sources()).map(|why| taken.push((it.id, why))).is_none());
             !queue.is_empty()
         });
         taken

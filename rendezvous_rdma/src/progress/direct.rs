@@ -8,8 +8,11 @@ use tensorlane_tensor::SharedBytes;
 
 use super::engine::{Driver, Locked};
 use crate::key::Key;
-use crate::machine::{Machine, Polled, may_take_directly, poll_directly, poll_for_piece};
+use crate::machine::{
+    Machine, Polled, may_take_directly, poll_any_directly, poll_directly, poll_for_piece,
+};
 use crate::piece::{CallKey, Label};
+use crate::sources::Ranks;
 use crate::wire::Message;
 
 /// A blocking receive polls for this many looks at the clock before it posts itself.
@@ -32,6 +35,24 @@ impl Locked<'_> {
                 #[inline(always)]
                 |machine| poll_directly(machine, key, limit, &mut take),
             )
+    }
+
+    /// The same from any of several ranks, as in [`poll_any_directly`]. Gives the source.
+    #[inline(always)]
+    pub fn take_any_directly(
+        &mut self,
+        from: (Ranks<'_>, &str),
+        limit: usize,
+        mut take: impl FnMut(&Message<'_>, SharedBytes<'_>) -> bool,
+    ) -> Option<Rank> {
+        let mut source = None;
+        let mut take = |peer, message: &Message<'_>, bytes: SharedBytes<'_>| {
+            source = Some(peer);
+            take(message, bytes)
+        };
+        let is_taken =
+            self.poll_briefly(|machine| poll_any_directly(machine, from, limit, &mut take));
+        source.filter(|_| is_taken)
     }
 
     /// The same for the next `count` pieces of `call`. If this says false, the rest will be in its mailbox.

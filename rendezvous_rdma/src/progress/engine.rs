@@ -27,6 +27,7 @@ use tensorlane_cluster::coordination::{Blocking, CallId, Coordinator};
 use tensorlane_cluster::{Cluster, Departure};
 use tensorlane_os::{Bell, Private};
 
+use super::alarms::Alarms;
 use super::stall::StallTimer;
 use crate::job::Job;
 use crate::machine::{Goal, Machine};
@@ -72,6 +73,7 @@ pub struct State {
     pub driver: Driver,
     pub service: Watching,
     pub stopped: bool,
+    pub alarms: Alarms,
     followers: Slab<(Goal, Waker)>,
     /// `None` once the world is closed.
     descriptors: Option<Arc<Descriptors>>,
@@ -149,6 +151,7 @@ impl Engine {
                 driver,
                 service,
                 stopped: false,
+                alarms: Alarms::default(),
                 followers,
                 descriptors: Some(Arc::new(Descriptors { poller, driver_bell, service_bell })),
             }),
@@ -214,10 +217,12 @@ impl Locked<'_> {
 
     #[inline(always)]
     fn wait_watched(&mut self, goal: Goal, wait: Wait<'_>, stall: &mut StallTimer) -> Result<()> {
+        // It outlasts the naps of a polled wait, which would otherwise spin again after each.
+        let mut idle_since = None;
         while !goal.is_met(&self.machine) {
             let waited = if let Driver::None = self.driver {
                 self.driver = Driver::Polling;
-                let waited = self.drive(goal, wait, stall);
+                let waited = self.drive(goal, wait, &mut idle_since, stall);
                 self.driver = Driver::None;
                 waited
             } else {
@@ -343,9 +348,14 @@ impl Locked<'_> {
     }
 
     #[inline]
-    fn drive(&mut self, goal: Goal, wait: Wait<'_>, stall: &mut StallTimer) -> Result<()> {
+    fn drive(
+        &mut self,
+        goal: Goal,
+        wait: Wait<'_>,
+        idle_since: &mut Option<Instant>,
+        stall: &mut StallTimer,
+    ) -> Result<()> {
         let mut polls = 0;
-        let mut idle_since = None;
         let mut began = None;
         loop {
             let is_idle = !self.poll();
@@ -354,7 +364,7 @@ impl Locked<'_> {
                     return Ok(());
                 }
                 self.wake();
-                idle_since = None;
+                *idle_since = None;
             } else if idle_since.is_some() {
                 // The peer may be copying on the other hyperthread of this core.
                 std::hint::spin_loop();
@@ -363,7 +373,7 @@ impl Locked<'_> {
             let is_due =
                 polls >= self.poll_policy().polls_per_clock || (is_idle && self.engine.is_crowded);
             if is_due || self.engine.is_contended() {
-                if !self.pause(goal, wait, &mut idle_since, stall)? {
+                if !self.pause(goal, wait, idle_since, stall)? {
                     polls = 0;
                 }
                 let mut is_long =

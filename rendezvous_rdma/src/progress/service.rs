@@ -17,7 +17,7 @@ use tensorlane_memory_registry::Arena;
 use tensorlane_os::Private;
 use tensorlane_transport::Region;
 
-use super::engine::{Driver, Engine, Locked, Watching, watch};
+use super::engine::{Driver, Engine, Locked, State, Watching, watch};
 use super::queue::JobQueue;
 use crate::connection::TICK as REPAIR_TICK;
 
@@ -108,8 +108,10 @@ impl Service {
             }
             let until_tick = self.tick_repairs(&mut state);
             let quiet = activity.is_quiet(&engine);
-            let timeout =
-                self.work(&mut state, quiet).or(until_trim.into_iter().chain(until_tick).min());
+            let State { alarms, machine, .. } = &mut *state;
+            let until_alarm = alarms.ring(&mut machine.transfers.context);
+            let until_due = [until_trim, until_tick, until_alarm].into_iter().flatten().min();
+            let timeout = self.work(&mut state, quiet).or(until_due);
             drop(state);
             self.dispose(disowned);
             for _ in 0..TICKS_PER_LOOK {

@@ -6,8 +6,8 @@ use tensorlane_transport::Capabilities;
 use super::select::{Memory, Protocol, Target, is_windowed, select};
 use super::transfers::Transfers;
 use super::{eager, local, read, view};
-use crate::parcel::{Body, Destination, Header, Parcel, RemoteOffer};
-use crate::request::{Outcome, Owner, RequestId, Source, Stage, Want};
+use crate::parcel::{Body, Destination, Header, Item, Parcel, RemoteOffer};
+use crate::request::{Outcome, Owner, Reading, RequestId, Source, Stage, Want};
 
 /// Moves a posted receive on with a tensor from `from`, or fails and leaves it posted.
 #[inline]
@@ -21,11 +21,11 @@ pub fn tensor(
     let offer = match body {
         Body::Offered(offer) => *offer,
         Body::Inline(bytes) => {
-            transfers.requests.want(id).check_fit(header)?;
+            transfers.requests.want(id).fit(header)?;
             return eager::receive(transfers, id, header, bytes);
         }
         Body::Here(bytes) => {
-            transfers.requests.want(id).check_fit(header)?;
+            transfers.requests.want(id).fit(header)?;
             return local::receive(transfers, id, header, bytes, None);
         }
     };
@@ -35,7 +35,7 @@ pub fn tensor(
     };
     let remote = RemoteOffer { owner: connection.id(), offer };
     let want = transfers.requests.want(id);
-    want.check_fit(header)?;
+    want.fit(header)?;
     if leaves_on_offer(want, &remote, connection.capabilities()) {
         connection.reads().hold(offer.id);
         transfers.finish(id, Outcome::Leased(header.clone(), remote));
@@ -60,7 +60,7 @@ fn leaves_on_offer(want: &Want, remote: &RemoteOffer, capabilities: Option<&Capa
         Want::ForArray(_) => {
             offer.is_on_gpu() || is_windowed(Memory::Strided, offer.span.len, capabilities)
         }
-        Want::Copy | Want::View | Want::Into(_) => false,
+        Want::Copy | Want::View | Want::Into(_) | Want::IntoStart(_) | Want::Probe => false,
     }
 }
 
@@ -73,7 +73,7 @@ pub fn given_back(transfers: &mut Transfers, id: RequestId, given_up: RequestId)
     let outcome = match &mut transfers.requests[given_up].stage {
         Stage::Reading(reading) => {
             let header = reading.header.clone();
-            transfers.requests.want(id).check_fit(&header)?;
+            transfers.requests.want(id).fit(&header)?;
             transfers.requests[given_up].owner = Owner::Successor(id);
             transfers.requests[id].claim = Some(given_up);
             return Ok(());
@@ -100,9 +100,11 @@ pub fn given_back(transfers: &mut Transfers, id: RequestId, given_up: RequestId)
             transfers.fail(id, error);
             return Ok(());
         }
-        Outcome::Filled(_) | Outcome::Released => unreachable!("a receive does not end so"),
+        Outcome::Filled(_) | Outcome::Released | Outcome::Probed(_) => {
+            unreachable!("a receive does not end so")
+        }
     };
-    transfers.requests.want(id).check_fit(&parcel.header)?;
+    transfers.requests.want(id).fit(&parcel.header)?;
     local::receive(transfers, id, &parcel.header, &parcel.buffer, view)?;
     transfers.requests.remove(given_up);
     Ok(())
@@ -114,7 +116,7 @@ fn unread(
     header: Header,
     remote: RemoteOffer,
 ) -> Result<()> {
-    transfers.requests.want(id).check_fit(&header)?;
+    transfers.requests.want(id).fit(&header)?;
     let Some(connection) = transfers.peers.get(remote.owner) else {
         transfers.fail(id, transfers.loss(remote.owner.rank));
         return Ok(());
@@ -125,6 +127,31 @@ fn unread(
         read::start(transfers, id, &header, Source::Unread(remote))?;
     }
     Ok(())
+}
+
+/// Ends a probe with the header of an item, or with the error that a receive of it would get.
+#[cold]
+pub fn probe(transfers: &mut Transfers, id: RequestId, item: &Item<'_>) {
+    let found = match item {
+        Item::Tensor(header, _) => Ok(header),
+        Item::Error(error) => Err(error),
+        Item::GivenBack(given_up) => match &transfers.requests[*given_up].stage {
+            Stage::Reading(Reading { header, .. })
+            | Stage::Done(
+                Outcome::Received(Parcel { header, .. })
+                | Outcome::Viewed(Parcel { header, .. }, _)
+                | Outcome::Filled(Destination { header, .. })
+                | Outcome::Leased(header, _),
+            ) => Ok(header),
+            Stage::Done(Outcome::Failed(error, _)) => Err(error),
+            _ => unreachable!("only a receive that has matched is given back"),
+        },
+    };
+    let outcome = match found {
+        Ok(header) => Outcome::Probed(header.clone()),
+        Err(error) => Outcome::Failed(error.clone(), None),
+    };
+    transfers.finish(id, outcome);
 }
 
 /// Runs `end`, which may end the read of request `id`, and then gives the tensor to any receive that

@@ -7,10 +7,11 @@ use tensorlane_tensor::BufferMut;
 use super::payloads::Payloads;
 use super::select::Memory;
 use crate::connection::{Connection, Context, Peers};
+use crate::ending::{Callback, Listeners};
 use crate::job::{Job, Pin};
 use crate::key::{Key, StepId, check_name, closed};
 use crate::parcel::{PeerId, Release, RemoteOffer};
-use crate::request::{Callback, Followup, Outcome, Owner, RequestId, Requests, ScheduleId, Stage};
+use crate::request::{Followup, Outcome, Owner, RequestId, Requests, ScheduleId, Stage};
 use crate::schedules::Schedules;
 use crate::streams::Streams;
 use crate::wire::Notice;
@@ -130,6 +131,7 @@ impl Transfers {
 
     #[inline]
     pub fn finish(&mut self, id: RequestId, outcome: Outcome) {
+        self.announce_end(id, matches!(outcome, Outcome::Failed(..)));
         match self.requests.finish(id, outcome) {
             Followup::None => {}
             Followup::Run(callback) => self.context.jobs.push_back(Job::Callback(callback)),
@@ -139,6 +141,21 @@ impl Transfers {
             }
             Followup::Discard => self.discard(id),
         }
+    }
+
+    /// Tells those who watch a request that it has ended, or has been given up.
+    #[inline]
+    pub fn announce_end(&mut self, id: RequestId, has_failed: bool) {
+        if let Some(ending) = self.requests[id].ending.take() {
+            self.tell(ending.end(has_failed));
+        }
+    }
+
+    #[inline(never)]
+    fn tell(&mut self, Listeners { wakers, callbacks }: Listeners) {
+        self.context.totals.endings += 1;
+        self.context.jobs.extend(wakers.into_iter().map(Job::Wake));
+        self.context.jobs.extend(callbacks.into_iter().map(Job::Callback));
     }
 
     /// Has a schedule look at what has happened.

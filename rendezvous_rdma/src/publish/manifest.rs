@@ -1,7 +1,7 @@
 //! The manifest of a set: its version, and each tensor's name, type and place.
 
 use serde::{Deserialize, Serialize};
-use tensorlane_tensor::{DType, Shape};
+use tensorlane_tensor::{DType, Fields, Shape};
 use tensorlane_transport::Span;
 
 use crate::parcel::Header;
@@ -18,6 +18,8 @@ pub struct Entry<'a> {
     pub name: &'a str,
     pub dtype: i32,
     pub dims: Vec<usize>,
+    /// Those of its records, or nothing.
+    pub fields: &'a str,
     /// A region, an offset and a length.
     pub span: (u64, usize, usize),
 }
@@ -25,8 +27,9 @@ pub struct Entry<'a> {
 impl Entry<'_> {
     /// What it says, if that holds together.
     pub fn checked(&self) -> Option<(Header, Span)> {
-        let dtype = DType::from_code(self.dtype)?;
-        let shape = Shape::new(&self.dims).ok()?;
+        let dtype = DType::from_number(self.dtype)?;
+        let fields = Fields::new(self.fields).ok()?.filter(|_| dtype == DType::Record);
+        let shape = Shape::new(&self.dims).ok()?.with_fields(fields.as_ref());
         let (region, offset, len) = self.span;
         let span = Span { region, offset, len };
         let fits = dtype == DType::String || shape.bytes(dtype) == Ok(len);
@@ -48,6 +51,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         name,
         dtype: dtype as i32,
         dims: dims.into(),
+        fields: "",
         span: (1, 4096, len),
     };
     let all: [(_, _, &[usize], _); 3] = [

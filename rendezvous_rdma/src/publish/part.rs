@@ -111,6 +111,11 @@ impl Choice {
         let &size = dims
             .get(*axis)
             .ok_or_else(|| error!(InvalidArgument, "{dtype}{whole} has no axis {axis}"))?;
+        ensure!(
+            dtype != DType::Record || axis + 1 < dims.len(),
+            InvalidArgument,
+            "axis {axis} of {dtype}{whole} is the bytes of a record, which can be read only whole"
+        );
         ensure!(!self.is_reversed, InvalidArgument, "the slice ends before it starts");
         let check = |end: fn(&Run) -> usize, size: usize, of: &str| {
             let past = picks.iter().map(|it| end(it).saturating_add(it.len)).max().unwrap_or(0);
@@ -134,7 +139,7 @@ impl Choice {
                 Err(error!(InvalidArgument, "two blocks go to index {}", pair[1].to))
             })?;
         }
-        let shape = Shape::new(&dims)?;
+        let shape = Shape::new(&dims)?.with_fields(whole.fields());
         let bytes = shape.bytes(dtype)?;
         if bytes == 0 || whole.elements() == 0 || picks.is_empty() {
             return Ok((shape, Runs::default()));

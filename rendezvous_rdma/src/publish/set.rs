@@ -21,11 +21,10 @@ pub fn publication_of(
     named: Vec<(&str, Tensor)>,
 ) -> Result<Publication> {
     let mut entries = Vec::new();
-    let mut tensors = Vec::new();
     let mut regions = BTreeSet::new();
     let mut is_in_chunks = true;
-    for (name, tensor) in named {
-        let buffer = raw::buffer(&tensor);
+    for (name, tensor) in &named {
+        let buffer = raw::buffer(tensor);
         let place = buffer.place().ok_or_else(|| error!(Internal, "a copy is not in the arena"))?;
         if regions.insert(place.region) {
             is_in_chunks &= arena.home(Some(place)) == Some(Home::Chunk);
@@ -34,15 +33,16 @@ pub fn publication_of(
             name,
             dtype: tensor.dtype() as i32,
             dims: tensor.shape().to_vec(),
+            fields: tensor.fields().unwrap_or_default(),
             span: (place.region, place.offset, buffer.len()),
         });
-        tensors.push(tensor);
     }
     let bytes = postcard::to_stdvec(&Manifest { version, entries }).expect("a manifest serialises");
     let mut buffer = memory.allocate(bytes.len())?;
     buffer.copy_from_slice(&bytes);
     let parcel = Parcel { header: Header::of_bytes(bytes.len())?, buffer: buffer.freeze() };
     let regions = regions.into_iter().collect();
+    let tensors = named.into_iter().map(|(_, tensor)| tensor).collect();
     let set = Set { version, tensors, regions, is_in_chunks, copy_in_chunks: Mutex::default() };
     Ok(Publication { parcel, set: Some(Arc::new(set)) })
 }

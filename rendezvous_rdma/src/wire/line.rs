@@ -7,9 +7,8 @@
 use tensorlane_tensor::DType;
 use tensorlane_transport::Line;
 
-use super::message::{
-    self, CHANNEL, COUNT, DTYPE, INLINE, Names, Notice, PIECE, RANK, REMOTE, SLOT,
-};
+use super::message::{self, CHANNEL, COUNT, DTYPE, INLINE, Notice, PIECE, RANK, REMOTE, SLOT};
+use super::names::Names;
 use crate::parcel::{Location, Offer};
 use crate::piece::{Label, PieceBody};
 
@@ -23,7 +22,7 @@ pub struct Prefix<F> {
     fields: F,
 }
 
-/// That of a tensor of the user's, if the other end has its name.
+/// That of a tensor of the user's, if the other end has its name. Records have fields to compare too.
 #[inline(always)]
 pub fn tensor<'a>(
     names: &Names,
@@ -31,7 +30,7 @@ pub fn tensor<'a>(
     dtype: DType,
     dims: &'a [usize],
 ) -> Option<Prefix<impl ExactSizeIterator<Item = u64> + Clone + use<'a>>> {
-    let slot = names.find(name)? as u64;
+    let slot = names.find(name).filter(|_| dtype != DType::Record)? as u64;
     let head = (dtype as u64) << DTYPE | (dims.len() as u64) << RANK | slot << SLOT;
     Some(Prefix { head, fields: dims.iter().map(|&dim| dim as u64) })
 }

@@ -6,25 +6,27 @@
 //! body    = INLINE: bytes    REMOTE: offer region offset len    ERROR, ABORT: report
 //!           REQUEST: offer start end    FRAGMENT: region offset len    RESUME: count
 //!           CHUNK: stream start offer region offset len    REPEAT: stream offer region offset len
+//!           FIELDS: start total bytes
 //!           PIECE: call signature:16 bytes, and then bytes, nothing, or offer region offset len
 //! ```
 //!
 //! Integers are little-endian, and one 64-bit word unless marked. Everything starts on a word, since
 //! a processor stalls when it loads a word that was just stored in pieces. `slot` picks a known
 //! name, or with its top bit says that a new one follows. A piece has its strand in place of a dtype,
-//! and its location says which of the three bodies it has.
+//! and its location says which of the three bodies it has. A tensor of records has the fields that were last
+//! described, which takes as many messages as the text needs.
 //!
 //! A tensor of up to 40 bytes, or the offer of a vector with one release piggybacked, takes at most 56
 //! bytes: one cache line of a shared-memory ring.
 
-use std::hash::{BuildHasher, Hasher};
 use std::ops::Range;
 
 use compact_str::CompactString;
 use tensorlane_base::{Error, Rank, Report};
-use tensorlane_tensor::{DType, Shape};
+use tensorlane_tensor::{DType, Fields, Shape};
 use tensorlane_transport::{MAX_MESSAGE, MessageBuffer, Span};
 
+use super::names::Names;
 use crate::key::{Channel, Key, MAX_NAME, StepId};
 use crate::parcel::{Body, Chunk, Header, Item, Location, Offer, OfferId, StreamId};
 use crate::piece::{CallKey, Label, PieceBody};
@@ -64,6 +66,7 @@ pub(super) const PIECE: u8 = 9;
 const CHUNK: u8 = 10;
 const REPEAT: u8 = 11;
 const RESUME: u8 = 12;
+const FIELDS: u8 = 13;
 
 /// The locations of a piece.
 const PIECE_INLINE: u8 = 0;
@@ -170,6 +173,23 @@ pub enum Outgoing<'a> {
     Notices,
     /// The first on a wire that can break: so many of the receiver's messages have arrived before.
     Resume(u64),
+    /// Up to `INLINE_LIMIT` bytes of a description of fields, with where they start and its whole length.
+    Fields(usize, usize, &'a [u8]),
+}
+
+impl<'a> Outgoing<'a> {
+    /// The shape of its tensor, if that is of records.
+    #[inline(always)]
+    pub fn records(self) -> Option<&'a Shape> {
+        let (dtype, shape) = match self {
+            Self::Inline(_, dtype, shape, _) | Self::Remote(_, dtype, shape, _) => (dtype, shape),
+            Self::Fragment(_, header, _)
+            | Self::Chunk(_, header, _)
+            | Self::Repeat(_, header, ..) => (header.dtype, &header.shape),
+            _ => return None,
+        };
+        (dtype == DType::Record).then_some(shape)
+    }
 }
 
 /// A decoded message.
@@ -187,46 +207,7 @@ pub enum Incoming<'a> {
     Resume(u64),
 }
 
-const NAME_SLOTS: usize = 256;
 const NEW_NAME: u16 = 1 << 15;
-
-/// The names recently used in one direction of a connection. Each end keeps a copy, and a name's
-/// hash picks the slot that it takes over, so a program may use each name once.
-#[derive(Default)]
-pub struct Names(Vec<CompactString>);
-
-impl Names {
-    #[inline(always)]
-    fn index_of(name: &str) -> usize {
-        let mut hasher = foldhash::fast::FixedState::default().build_hasher();
-        hasher.write(name.as_bytes());
-        hasher.finish() as usize % NAME_SLOTS
-    }
-
-    /// The slot of a name, if it has one.
-    #[inline(always)]
-    pub(super) fn find(&self, name: &str) -> Option<usize> {
-        let index = Self::index_of(name);
-        let known = self.0.get(index)?.as_bytes();
-        // A name is short, and a call of `memcmp` would take longer than this.
-        let is_same =
-            known.len() == name.len() && known.iter().zip(name.bytes()).all(|(a, b)| *a == b);
-        is_same.then_some(index)
-    }
-
-    #[inline(always)]
-    fn slot(&mut self, index: usize) -> Option<&mut CompactString> {
-        if self.0.is_empty() {
-            self.make_slots();
-        }
-        self.0.get_mut(index)
-    }
-
-    #[cold]
-    fn make_slots(&mut self) {
-        self.0.resize(NAME_SLOTS, CompactString::default());
-    }
-}
 
 struct Writer<'a> {
     buffer: &'a mut MessageBuffer,
@@ -251,7 +232,7 @@ impl Writer<'_> {
         let index = Names::index_of(key.name);
         let head = self.channel(key.channel) | (index as u64) << SLOT;
         let evicted = match names.slot(index) {
-            Some(known) if *known != key.name => known,
+            Some((known, _)) if *known != key.name => known,
             _ => return head,
         };
         *evicted = key.name.into();
@@ -389,6 +370,12 @@ pub fn encode<'a>(
             out.word(count);
             (RESUME, 0)
         }
+        Outgoing::Fields(start, total, part) => {
+            out.word(start as u64);
+            out.word(total as u64);
+            out.bytes(part);
+            (FIELDS, 0)
+        }
     };
     let head = head | u64::from(kind) | (notices.len() as u64) << COUNT;
     out.buffer[..8].copy_from_slice(&head.to_le_bytes());
@@ -404,6 +391,7 @@ pub struct Message<'a> {
     pub channel: Channel,
     pub name: &'a str,
     dims: &'a [[u8; 8]],
+    fields: &'a Option<Fields>,
     body: &'a [u8],
 }
 
@@ -449,13 +437,18 @@ impl<'a> Message<'a> {
             _ => return None,
         };
         let slot = (head >> SLOT) as u16;
-        let name = names.slot(usize::from(slot & !NEW_NAME))?;
+        if head as u8 == FIELDS {
+            let start = word(&mut bytes)? as usize;
+            let total = word(&mut bytes)? as usize;
+            names.learn_fields(start, total, bytes)?;
+        }
+        let (name, fields) = names.slot(usize::from(slot & !NEW_NAME))?;
         if slot & NEW_NAME != 0 {
             let len = word(&mut bytes).filter(|&len| len <= MAX_NAME as u64)?;
             *name = CompactString::from_utf8(padded(&mut bytes, len as usize)?).ok()?;
         }
         let dims = bytes.split_off(..8 * byte(RANK))?.as_chunks().0;
-        Some(Self { head, notices, channel, name, dims, body: bytes })
+        Some(Self { head, notices, channel, name, dims, fields, body: bytes })
     }
 
     #[inline(always)]
@@ -496,10 +489,11 @@ impl<'a> Message<'a> {
         Some((Label { call, strand: (self.head >> DTYPE) as u8, signature }, body))
     }
 
-    /// Whether the tensor has this dtype and shape.
+    /// Whether the tensor has this dtype and shape, and there are no fields to compare.
     #[inline(always)]
     pub fn is(&self, dtype: DType, dims: &[usize]) -> bool {
         (self.head >> DTYPE) as u8 == dtype as u8
+            && dtype != DType::Record
             && self.dims.iter().map(|&dim| usize::from_le_bytes(dim)).eq(dims.iter().copied())
     }
 
@@ -513,9 +507,10 @@ impl<'a> Message<'a> {
 
     #[inline(always)]
     fn any_header(&self) -> Option<Header> {
-        let dtype = DType::from_code(((self.head >> DTYPE) as u8).into())?;
+        let dtype = DType::from_number(((self.head >> DTYPE) as u8).into())?;
         let shape = Shape::from_fn(self.dims.len(), |at| usize::from_le_bytes(self.dims[at]));
-        Some(Header { dtype, shape: shape.ok()? })
+        let fields = self.fields.as_ref().filter(|_| dtype == DType::Record);
+        Some(Header { dtype, shape: shape.ok()?.with_fields(fields) })
     }
 
     /// What the message from `peer` means.
@@ -559,7 +554,7 @@ impl<'a> Message<'a> {
             }
             (ABORT, Channel::Step(step)) => Incoming::Abort(step, error()?),
             (CLOSING, _) => Incoming::Closing,
-            (NOTICES, _) => Incoming::Notices,
+            (NOTICES | FIELDS, _) => Incoming::Notices,
             _ => return None,
         })
     }

@@ -3,5 +3,7 @@
 
 pub mod line;
 mod message;
+mod names;
 
 pub use message::*;
+pub use names::Names;

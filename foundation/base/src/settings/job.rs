@@ -79,6 +79,8 @@ pub enum Meeting {
     },
     /// The ranks are in another world already, and use that to tell each other.
     Duplicate(Duplicate),
+    /// The program passes them on with a collective of its own, such as MPI's.
+    Supplied,
     /// A launcher's variables are set, but are not enough to join its job. The error is deferred
     /// until a call needs that job, since the program may supply its own store.
     Impossible(Error),

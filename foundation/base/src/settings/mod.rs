@@ -13,6 +13,7 @@ mod values;
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use ipnet::IpNet;
@@ -193,6 +194,19 @@ impl Settings {
         let exchange = Exchange::Relay(Relay { store, address, is_launchers });
         let on_one_host = std::env::var("LOCAL_WORLD_SIZE").is_ok_and(|it| it == size.to_string());
         self.job = Some(Job::new(rank, Some(size), Meeting::Launched { exchange, on_one_host }));
+    }
+
+    /// Replaces the job with one of `size` ranks that meet through a collective of the program's. The
+    /// CPU mask stays the program's, since it has placed its ranks already.
+    pub fn bootstrap_with_collective(&mut self, rank: Rank, size: usize) {
+        static HAS_CAPTURED: AtomicBool = AtomicBool::new(false);
+        // A capture is named after its rank, and two devices cannot write one.
+        let is_launchers_rank = self.job.as_ref().is_none_or(|job| job.rank == rank);
+        if !is_launchers_rank || HAS_CAPTURED.swap(true, Ordering::Relaxed) {
+            self.soft_roce.pcap = None;
+        }
+        self.keep_cpu_mask();
+        self.job = Some(Job::new(rank, Some(size), Meeting::Supplied));
     }
 
     /// Sets the join timeout on behalf of `source`, unless [`JOIN_TIMEOUT`] is set to less.

@@ -12,7 +12,7 @@ use std::{fmt, slice};
 
 use tensorlane_base::{Result, ensure};
 
-use crate::{Allocator, Buffer, BufferMut, DType, Element, Shape, strings};
+use crate::{Allocator, Buffer, BufferMut, DType, Element, Fields, Shape, strings};
 
 /// A frozen array of any dtype, in row-major order. Clones share the elements.
 #[derive(Clone)]
@@ -33,6 +33,11 @@ impl Tensor {
     #[inline]
     pub fn shape(&self) -> &[usize] {
         &self.shape
+    }
+
+    /// In a tensor of records, its maker's description of their fields. NumPy's is JSON.
+    pub fn fields(&self) -> Option<&str> {
+        self.shape.fields().map(Fields::as_str)
     }
 
     /// The number of elements.
@@ -70,7 +75,9 @@ impl Tensor {
 
     /// The same elements under another shape, with no copy.
     pub fn reshape(self, shape: impl AsRef<[usize]>) -> Result<Self> {
-        Ok(Self { shape: shape_for(shape.as_ref(), self.len())?, ..self })
+        let shape = shape_for(shape.as_ref(), self.len())?;
+        let fields = self.shape.fields().filter(|_| shape.last() == self.shape.last());
+        Ok(Self { shape: shape.with_fields(fields), ..self })
     }
 
     /// Makes the tensor writable again. There is no copy, unless a forked child can still read it.

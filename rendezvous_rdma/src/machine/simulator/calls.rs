@@ -15,6 +15,7 @@ use crate::protocol::pipelined::Pipeline;
 use crate::protocol::read;
 use crate::protocol::select::{Memory, Protocol, Target, select};
 use crate::request::{self, NO_ARRIVAL, Outcome, Owner, RequestId, Want};
+use crate::sources::Sources;
 use crate::wire::{Message, Wanted};
 
 const CANARY: u8 = 0xc3;
@@ -130,7 +131,8 @@ impl World {
             }
         };
         if may_misfit && flow.2 == 0 && self.rng.u8(..8) == 0 {
-            let id = node.machine.receiver().post_any(&[0, 1, 2], NAMES[flow.3].0, want);
+            let sources = if self.rng.bool() { Sources::ANY } else { Sources::among(&[0, 1, 2]) };
+            let id = node.machine.receiver().post_from(sources, NAMES[flow.3].0, want);
             return node.calls.push((id, Call::ReceiveAny(flow)));
         }
         let fates = self.fates.entry(flow).or_default();
@@ -227,7 +229,7 @@ impl World {
                     node.leases.push((flow, lease));
                     continue;
                 }
-                Outcome::Released => continue,
+                Outcome::Released | Outcome::Probed(_) => continue,
                 Outcome::Failed(error, _) => match error.kind() {
                     ErrorKind::InvalidArgument | ErrorKind::NotFound => Fate::TookNothing,
                     ErrorKind::ResourceExhausted if flow.2 == 0 => Fate::TookNothing,

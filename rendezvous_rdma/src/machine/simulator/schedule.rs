@@ -34,6 +34,7 @@ impl World {
             Job::ReadGpu(read) => Self::start_staging(node, read),
             Job::ServeGpu(request) => Self::serve_gpu(node, request),
             Job::Callback(callback) => callback(),
+            Job::Wake(waker) => waker.wake(),
             Job::Provider(task) => task(),
             Job::Unpin(pins) => drop(pins),
         }

@@ -1,0 +1,114 @@
+//! Receives from any of several ranks: posting them, and failing them when their senders have gone.
+
+use tensorlane_base::{Error, Rank, Result, ensure};
+
+use super::receiver::Receiver;
+use crate::key::Key;
+use crate::protocol::Transfers;
+use crate::request::{Owner, RequestId, Stage, Want};
+use crate::sources::{Ranks, Sources};
+
+impl Receiver<'_> {
+    /// Posts a receive of the user's, under [`Sources::key`]. Whatever goes wrong is in its outcome.
+    #[inline]
+    pub fn post_from(&mut self, sources: Sources<'_>, name: &str, want: Want) -> RequestId {
+        if let Ranks::One(rank) = sources.ranks {
+            return self.post(Key::user(rank, name), want, Owner::Caller);
+        }
+        let is_taking = !matches!(want, Want::Probe);
+        let id = self.transfers.requests.insert(Key::ANY_PEER, Owner::Caller, Stage::Posted(want));
+        if let Err(error) = self.enqueue_any(sources, name, id, is_taking) {
+            self.transfers.fail(id, error);
+        }
+        id
+    }
+
+    #[inline]
+    fn enqueue_any(
+        &mut self,
+        sources: Sources<'_>,
+        name: &str,
+        id: RequestId,
+        is_taking: bool,
+    ) -> Result<()> {
+        self.check_sources(sources, name)?;
+        if let Some(source) = self.next_sender(sources, name, is_taking) {
+            self.accept_waiting(Key::user(source, name), id);
+            return Ok(());
+        }
+        watch(self.transfers, sources)?;
+        self.transfers.requests[id].posted = self.queues.tick();
+        self.queues.wildcards.push(name, sources, id);
+        Ok(())
+    }
+
+    #[inline]
+    pub fn check_sources(&self, sources: Sources<'_>, name: &str) -> Result<()> {
+        if let Ranks::Among(ranks) = sources.ranks {
+            ensure!(!ranks.is_empty(), InvalidArgument, "the list of sources is empty");
+            ranks.iter().try_for_each(|&rank| self.transfers.check_rank(rank))?;
+        }
+        self.transfers.check_key(Key::user(self.transfers.rank(), name))
+    }
+
+    /// Which of the sources' waiting tensors is next.
+    #[inline]
+    fn next_sender(&mut self, sources: Sources<'_>, name: &str, is_taking: bool) -> Option<Rank> {
+        let ranks = (sources.ranks, self.transfers.context.config.size);
+        self.queues.rounds.next(&self.queues.table, ranks, name, is_taking)
+    }
+
+    /// Fails the wildcard receives that a rank's end has left with too few senders.
+    pub(super) fn end_wildcards(&mut self, rank: Rank) {
+        let transfers = &mut *self.transfers;
+        let failure = |sources: Sources<'_>| {
+            let is_concerned = sources.ranks.contains(rank);
+            is_concerned.then(|| watch_after(transfers, sources, Some(rank)).err())?
+        };
+        for (id, error) in self.queues.wildcards.take_where(failure) {
+            self.transfers.fail(id, error);
+        }
+    }
+}
+
+/// Fails if a receive from `sources` should wait no longer. Otherwise makes sure that this rank will hear when
+/// that is so.
+fn watch(transfers: &mut Transfers, sources: Sources<'_>) -> Result<()> {
+    watch_after(transfers, sources, None)
+}
+
+/// A rank hears of the end of only those that it is connected to. One of those that lives on is enough to keep
+/// the receive waiting, so a job in which all receive from any rank does not connect every pair.
+fn watch_after(transfers: &mut Transfers, sources: Sources<'_>, lost: Option<Rank>) -> Result<()> {
+    let Transfers { peers, context, .. } = transfers;
+    let ours = context.config.rank;
+    let others = sources.ranks.iter(context.config.size).filter(|&rank| rank != ours);
+    let is_live = |rank| peers.of_rank(rank).is_some_and(|it| !it.has_ended());
+    if !sources.fails_on_loss && others.clone().any(is_live) {
+        return Ok(());
+    }
+    // Once one has gone, the rest may have too, and each may take the peer timeout to say so.
+    let needs_all = sources.fails_on_loss || others.clone().any(|rank| peers.has_ended(rank));
+    // Each rank starts with the next, so that they do not all watch the same one.
+    let later = others.clone().filter(|&rank| rank > ours);
+    let earlier = others.clone().filter(|&rank| rank < ours);
+    for rank in later.chain(earlier) {
+        if peers.connect(context, rank).is_ok() && !needs_all {
+            break;
+        }
+    }
+    let mut ended = others.clone().filter(|&rank| peers.has_ended(rank));
+    let Some(first) = ended.next() else { return Ok(()) };
+    if sources.fails_on_loss {
+        return Err(peers.loss(context, first));
+    }
+    if 1 + ended.count() < others.count() {
+        return Ok(());
+    }
+    Err(no_sender(peers.loss(context, lost.unwrap_or(first))))
+}
+
+#[cold]
+fn no_sender(loss: Error) -> Error {
+    loss.with_note("no sender is left")
+}
