@@ -6,12 +6,18 @@ TENSORLANE := $(TARGET)/release/tensorlane
 TESTS := cargo test --workspace --locked
 PYTHON_SOURCE := benches examples scripts bindings/python/tensorlane bindings/python/_tensorlane_torch.py
 
-.PHONY: build wheel demo lint check test test-full test-install test-verbs test-ofi soak valgrind fuzz bench bench-host bench-network bench-rdma bench-ofi bench-soft-roce bench-scale \
-	bench-collectives bench-sessions bench-eager bench-probes bench-python bench-schedules bench-page gpu-bundle
+.PHONY: build install header wheel demo lint check test test-full test-install test-verbs test-ofi soak valgrind fuzz bench bench-host bench-network bench-rdma bench-ofi bench-soft-roce bench-scale \
+	bench-collectives bench-calls bench-sessions bench-eager bench-probes bench-python bench-schedules bench-page gpu-bundle
 
 build:
 	@scripts/setup.sh build
 	cargo build --release --locked
+
+# The command, and the libraries for C, C++ and Fortran; see docs/c.md. DESTDIR is honoured too.
+PREFIX ?= /usr/local
+install: export INSTALL_PREFIX := $(value PREFIX)
+install: build
+	scripts/install.sh $(TARGET)/release "$$INSTALL_PREFIX"
 
 wheel:
 	@scripts/setup.sh wheel
@@ -121,7 +127,7 @@ fuzz:
 # One after another, whatever -j says, since each needs the machine to itself.
 bench:
 	rm -rf $(TARGET)/bench
-	for part in host collectives network sessions eager probes python rdma ofi soft-roce scale page; do \
+	for part in host collectives network calls sessions eager probes python rdma ofi soft-roce scale page; do \
 		$(MAKE) bench-$$part || exit 1; done
 
 bench-page:
@@ -145,6 +151,13 @@ bench-host bench-collectives bench-network: build
 	@scripts/setup.sh mpi
 	python3 -m unittest discover --quiet benches
 	scripts/isolated.sh python3 benches/compare.py $(PART) $(BENCH_FLAGS)
+
+bench-calls: build
+	@scripts/setup.sh bench
+	@scripts/setup.sh mpi
+	cargo build --release --locked --example calls
+	scripts/install.sh $(TARGET)/release $(TARGET)/bench-prefix
+	scripts/isolated.sh python3 benches/calls.py $(BENCH_FLAGS)
 
 bench-sessions: build
 	@scripts/setup.sh bench
@@ -170,6 +183,7 @@ bench-python: wheel
 	@scripts/setup.sh python-peers
 	target/python-peers/bin/python -m pip install --quiet --no-index --force-reinstall $(TARGET)/wheels/*.whl
 	scripts/isolated.sh target/python-peers/bin/python benches/python.py $(BENCH_FLAGS)
+	scripts/isolated.sh target/python-peers/bin/python benches/farm.py
 
 bench-rdma: build
 	@scripts/setup.sh bench

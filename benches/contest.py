@@ -87,7 +87,12 @@ def compile_c(source: str, name: str, compiler: str, *flags: str) -> str:
     BUILD.mkdir(parents=True, exist_ok=True)
     path = ROOT / "benches/peers" / source
     program = BUILD / name
-    changed = max(it.stat().st_mtime for it in (path, path.with_name("harness.h")))
+    included = [
+        *path.parent.glob("*.h"),
+        *ROOT.glob("examples/c/*.c"),
+        *ROOT.glob("bindings/c/*/*.h"),
+    ]
+    changed = max(it.stat().st_mtime for it in (path, *included))
     if not program.exists() or program.stat().st_mtime <= changed:
         output([compiler, "-O3", "-Wall", str(path), "-o", str(program), *flags])
     return str(program)

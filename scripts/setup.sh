@@ -13,6 +13,7 @@ torch=2.13
 beside_torch=(numpy ml_dtypes safetensors huggingface_hub pytest mypy pip)
 tensorflow='tensorflow-cpu==2.22.0'
 python_peers=(mpi4py nixl-cu12)
+mpi4py='mpi4py>=4.1,<5'
 mpi=(openmpi=5 ucx)
 libfabric=libfabric=2
 plots='matplotlib-base>=3.8,<4'
@@ -140,6 +141,14 @@ install_pytorch() {
     target/pytorch/bin/pip install --quiet --disable-pip-version-check --no-compile --no-cache-dir "${packages[@]}"
     echo "${packages[*]}" >target/pytorch/installed
   fi
+  # Its wheel works with whichever MPI it is told to load, and conda-forge's would bring one.
+  if [ "$(cat target/mpi4py/installed 2>/dev/null)" != "$mpi4py" ]; then
+    echo "Unpacking $mpi4py in target/mpi4py"
+    rm -rf target/mpi4py
+    target/pytorch/bin/python -m pip install --quiet --disable-pip-version-check --root-user-action ignore \
+      --only-binary :all: --target target/mpi4py "$mpi4py"
+    echo "$mpi4py" >target/mpi4py/installed
+  fi
   if [ ! -s target/distilgpt2/model.safetensors ]; then
     echo "Downloading distilbert/distilgpt2 from Hugging Face into target/distilgpt2"
     target/pytorch/bin/hf download --quiet distilbert/distilgpt2 model.safetensors --local-dir target/distilgpt2
@@ -240,6 +249,13 @@ need_guest() {
   need ibverbs-providers compgen -G '/usr/lib/*/libibverbs/librxe-*'
 }
 
+need_mpis() {
+  need openmpi-bin command -v mpirun.openmpi
+  need libopenmpi-dev compgen -G '/usr/lib/*/openmpi/include/mpi.h'
+  need mpich command -v mpiexec.mpich
+  need libmpich-dev compgen -G '/usr/include/*/mpich/mpi.h'
+}
+
 need build-essential can_link
 need cmake command -v cmake
 need pkg-config command -v pkg-config
@@ -259,8 +275,9 @@ test)
   need strace command -v strace
   need nftables command -v nft
   need tshark command -v tshark
-  need openmpi-bin command -v mpirun.openmpi
-  need mpich command -v mpiexec.mpich
+  need_mpis
+  need g++ command -v g++
+  need gfortran command -v gfortran
   need slurmctld command -v slurmctld
   need slurmd command -v slurmd
   need slurm-client command -v srun
@@ -281,10 +298,7 @@ bench)
   need valgrind command -v valgrind
   need rdmacm-utils command -v rping
   need perftest command -v ib_read_lat
-  need openmpi-bin command -v mpirun.openmpi
-  need libopenmpi-dev compgen -G '/usr/lib/*/openmpi/include/mpi.h'
-  need mpich command -v mpiexec.mpich
-  need libmpich-dev compgen -G '/usr/include/*/mpich/mpi.h'
+  need_mpis
   need libfabric-bin command -v fi_pingpong
   need libgloo-dev test -e /usr/include/gloo/allreduce.h
   need ucx-utils command -v ucx_perftest

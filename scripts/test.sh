@@ -81,6 +81,8 @@ fi
 (scripts/setup.sh nvrtc && scripts/setup.sh tensorflow && scripts/setup.sh pytorch) &
 installing=$!
 "${tests[@]}" "${kinds[@]}" --no-run
+# `cargo test` builds no library that it cannot link.
+cargo build --workspace --exclude tensorlane-python --locked "$@" --lib --bins --test header
 wait $installing
 echo "== On this machine, and between guests"
 scripts/isolated.sh "${tests[@]}" "${kinds[@]}" --offline -- --skip verbs:: --skip numa:: "${between_guests[@]}"
@@ -91,6 +93,8 @@ trap 'wait; cat "$python_log"; rm -f "$python_log"' EXIT
 {
   echo "== The Python package and PyTorch"
   scripts/test-python.sh $profile
+  echo "== C, C++ and Fortran, from an install"
+  scripts/test-c.sh "$(dirname "$tensorlane")"
 } >"$python_log" 2>&1 &
 testing_python=$!
 

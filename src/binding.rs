@@ -249,6 +249,11 @@ impl Group {
 
 #[doc(hidden)]
 impl PublishedSet {
+    /// Each tensor's [fields](Tensor::fields), in the order of [`list`](Self::list).
+    pub fn fields(&self) -> impl Iterator<Item = Option<&str>> {
+        self.set.tensors.iter().map(|it| it.shape().fields().map(Fields::as_str))
+    }
+
     /// [`read`](Self::read) and [`read_into`](Self::read_into) in one call. Gives in order the parts that
     /// have no destination.
     pub fn read_parts(

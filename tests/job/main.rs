@@ -1,5 +1,6 @@
 //! Whole jobs of real processes. Each test starts copies of this program as its ranks.
 
+mod any_source;
 mod binding;
 mod callbacks;
 mod cancelling;
@@ -31,6 +32,7 @@ mod rails;
 mod resources;
 mod serving;
 mod sets;
+mod several;
 mod shm;
 #[path = "../support/skip.rs"]
 mod skip;

@@ -67,3 +67,67 @@ fn a_dropped_world_that_still_serves_does_not_hold_up_a_duplicate() {
         second.close()
     });
 }
+
+/// The world of a group's members, in its order, which meet through its collectives.
+fn join_through(group: &tensorlane::Group, by_broadcast: bool) -> Result<World> {
+    let size = group.ranks().len();
+    match by_broadcast {
+        true => World::join_with_broadcast(group.index(), size, |it| group.broadcast_slice(0, it)),
+        false => World::join_with_all_gather(group.index(), size, |ours, all| {
+            group.all_gather_slice(ours, all)
+        }),
+    }
+}
+
+#[test]
+fn worlds_form_through_the_programs_own_collective() {
+    Job::of(4).run(|first| {
+        let rank = first.rank();
+        let reversed = first.group("reversed", [3, 2, 1, 0])?;
+        let pair = first.group(&format!("pair {}", rank % 2), [rank % 2, rank % 2 + 2])?;
+        let alone = first.group(&format!("alone {rank}"), [rank])?;
+        let mut worlds = Vec::new();
+        for (group, by_broadcast) in
+            [(&reversed, false), (&pair, true), (&pair, false), (&alone, true)]
+        {
+            let world = join_through(group, by_broadcast)?;
+            assert_eq!((world.rank(), world.size()), (group.index(), group.ranks().len()));
+            world.send(
+                (world.rank() + 1) % world.size(),
+                "x",
+                pattern(&world, rank as u64, 5000),
+            )?;
+            worlds.push((world, group));
+        }
+        for (world, group) in worlds.into_iter().rev() {
+            let (source, tensor) = world.recv_any("x")?;
+            assert_pattern(&tensor, group.ranks()[source] as u64, 5000);
+            world.close()?;
+        }
+        first.close()
+    });
+}
+
+#[test]
+fn a_collective_that_is_wrong_fails_the_join_and_says_how() {
+    Job::of(2).run(|first| {
+        let rank = first.rank();
+        let all = first.group("all", 0..2)?;
+        let gather = |ours: &_, gathered: &mut _| all.all_gather_slice(ours, gathered);
+        let kind = ErrorKind::InvalidArgument;
+        fails(
+            World::join_with_all_gather(1 - rank, 2, gather),
+            kind,
+            "part 0 of 2 is from rank 1 of 2",
+        );
+        fails(World::join_with_all_gather(2, 2, gather), kind, "no rank 2 in a job of 2");
+        fails(
+            World::join_with_broadcast(1, 2, |_| Ok::<_, Error>(())),
+            kind,
+            "the bytes of rank 0",
+        );
+        let broken = World::join_with_broadcast(rank, 2, |_| Err("no route"));
+        fails(broken, ErrorKind::Unavailable, "the program's broadcast failed: no route");
+        first.close()
+    });
+}

@@ -135,7 +135,7 @@ def test_bad_input_is_a_clear_exception(world):
     for wrong, words in [
         (np.array([None]), "an array of objects"),
         (np.array(["a"]), "is not supported"),
-        (np.zeros(2, "i,f"), "is not supported"),
+        (np.zeros(2, "i,O"), "is not supported"),
         (np.zeros(2, ">f"), "byte order"),
         (np.zeros(2, np.longdouble), "is not supported"),
         ([1, 2], "expected an array"),
@@ -160,7 +160,7 @@ def test_bad_input_is_a_clear_exception(world):
             world.recv(0, "x", out)
     same(world.recv(0, "x"), x)
     for call, error, words in [
-        (lambda: world.send(1, "x", x), ValueError, "no rank 1"),
+        (lambda: world.send(1, "x", x), ValueError, "to must be from 0 to 0"),
         (lambda: world.send(-1, "x", x), ValueError, "-1"),
         (lambda: world.send(0, "n" * 2000, x), ValueError, "1024"),
         (lambda: world.recv(0, "x", timeout=float("nan")), ValueError, "NaN"),

@@ -8,36 +8,24 @@ use pyo3::types::PyMapping;
 
 use crate::errors::invalid;
 
-/// A rank, an index, a size or a version.
-#[derive(Clone, Copy)]
-pub struct Count(pub usize);
-
-impl FromPyObject<'_, '_> for Count {
-    type Error = PyErr;
-
-    #[inline]
-    fn extract(number: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        let number: i64 = number.extract()?;
-        number
-            .try_into()
-            .map(Self)
-            .map_err(|_| invalid!("expected a number from 0, but got {number}"))
-    }
+/// Checks that the argument with this name, which is an index, a size or a version, is not negative.
+#[inline]
+pub fn natural(argument: &str, number: i64) -> PyResult<usize> {
+    number.try_into().map_err(|_| invalid!("{argument} must be from 0, but is {number}"))
 }
 
-/// Any iterable of those, such as a range or an array.
-pub fn counts(all: &Bound<'_, PyAny>) -> PyResult<Vec<usize>> {
+/// The same for any iterable of numbers, such as a range or an array.
+pub fn naturals(argument: &str, all: &Bound<'_, PyAny>) -> PyResult<Vec<usize>> {
     /// So that an endless one is refused.
     const MOST: usize = 1 << 28;
+    let too_many = || invalid!("{argument} has more than {MOST} numbers");
     if all.len().is_ok_and(|len| len > MOST) {
-        return Err(invalid!("there are more than {MOST} numbers"));
+        return Err(too_many());
     }
-    let all: Vec<_> = all
-        .try_iter()?
-        .take(MOST + 1)
-        .map(|it| Ok(it?.extract::<Count>()?.0))
-        .collect::<PyResult<_>>()?;
-    if all.len() > MOST { Err(invalid!("there are more than {MOST} numbers")) } else { Ok(all) }
+    let each = format!("each of {argument}");
+    let numbers = all.try_iter()?.take(MOST + 1).map(|it| natural(&each, it?.extract()?));
+    let numbers = numbers.collect::<PyResult<Vec<_>>>()?;
+    if numbers.len() > MOST { Err(too_many()) } else { Ok(numbers) }
 }
 
 /// In seconds.

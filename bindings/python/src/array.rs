@@ -8,11 +8,11 @@ use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::{ffi, intern};
 use tensorlane::DType;
-use tensorlane::binding::{HostArray, Layout};
+use tensorlane::binding::{Fields, HostArray, Layout};
 
 use crate::errors::OrRaise;
-use crate::tensor::Tensor;
-use crate::{dlpack, dtypes};
+use crate::tensor::{Output, Tensor};
+use crate::{dlpack, dtypes, numbers};
 
 pub struct Array {
     /// It is valid only while `_exporter` lives, and so is never moved out.
@@ -45,12 +45,14 @@ impl Array {
     #[inline]
     pub fn of(object: &Bound<'_, PyAny>) -> PyResult<Self> {
         if let Ok(tensor) = object.cast_exact::<Tensor>() {
-            return Self::new(tensor.get().layout(), || Exporter::Object(object.clone().unbind()));
+            let tensor = tensor.get();
+            let array = Self::new(tensor.layout(), || Exporter::Object(object.clone().unbind()))?;
+            return Ok(array.with_fields(tensor.fields()));
         }
         // SAFETY: the object is alive.
         if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } == 1 {
             return Self::of_buffer(object, None)
-                .or_else(|error| Self::of_bfloat16(object).unwrap_or(Err(error)));
+                .or_else(|error| Self::of_bits(object)?.ok_or(error));
         }
         if !object.hasattr(intern!(object.py(), "__dlpack__"))? {
             if let Some(array) = object.getattr_opt(intern!(object.py(), "__tensorlane_array__"))? {
@@ -68,12 +70,30 @@ impl Array {
         dlpack::check_pytorchs(object, &array.elements).map(|()| array)
     }
 
+    /// One that will be sent, for which a plain number can stand.
+    #[inline]
+    pub fn source(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+        Self::of(object).or_else(|error| {
+            let number = numbers::tensor_of(object, None)?.ok_or(error)?;
+            Self::of(Output::of(number).or_raise()?.into_object(object.py())?.bind(object.py()))
+        })
+    }
+
     /// One that will be written.
     #[inline]
     pub fn destination(object: &Bound<'_, PyAny>) -> PyResult<Self> {
         let array = Self::of(object)?;
-        array.elements.check_destination().or_raise()?;
-        Ok(array)
+        array.check_destination(object).map(|()| array)
+    }
+
+    /// Fails unless it can be written. `object` is what it was made of.
+    #[inline]
+    pub fn check_destination(&self, object: &Bound<'_, PyAny>) -> PyResult<()> {
+        self.elements.check_destination().or_raise()?;
+        if self.elements.dtype() == DType::Record {
+            dtypes::helpers(object.py())?.call_method1("check_whole_records", (object,))?;
+        }
+        Ok(())
     }
 
     #[inline]
@@ -112,13 +132,25 @@ impl Array {
         )
     }
 
-    /// NumPy has that dtype from ml_dtypes, and exports it by neither protocol.
+    /// An array of NumPy's whose dtype neither protocol describes well: a structured one, or one from ml_dtypes.
     #[cold]
-    fn of_bfloat16(object: &Bound<'_, PyAny>) -> Option<PyResult<Self>> {
-        let dtype =
-            dtypes::named(&object.getattr("dtype").ok()?).ok().filter(|&it| it == DType::BF16)?;
-        let bits = object.call_method1("view", ("uint16",));
-        Some(bits.and_then(|it| Self::of_buffer(&it, Some(dtype))))
+    fn of_bits(object: &Bound<'_, PyAny>) -> PyResult<Option<Self>> {
+        let Some(given) = object.getattr_opt(intern!(object.py(), "dtype"))? else {
+            return Ok(None);
+        };
+        let (dtype, fields) = match (dtypes::record(&given)?, dtypes::named(&given)) {
+            (Some((_, fields)), _) => (DType::Record, fields),
+            (None, Ok(dtype)) if dtypes::format(dtype).is_none() => (dtype, None),
+            _ => return Ok(None),
+        };
+        let arguments = (object, dtype == DType::Record);
+        let bits = dtypes::helpers(object.py())?.call_method1("bits_of", arguments)?;
+        Ok(Some(Self::of_buffer(&bits, Some(dtype))?.with_fields(fields.as_ref())))
+    }
+
+    #[inline]
+    fn with_fields(self, fields: Option<&Fields>) -> Self {
+        Self { elements: self.elements.with_fields(fields), _exporter: self._exporter }
     }
 
     #[inline]

@@ -11,7 +11,7 @@ use tensorlane::binding::{
 };
 use tensorlane_base::Result;
 
-use crate::arguments::counts;
+use crate::arguments::naturals;
 use crate::array::Array;
 use crate::errors::OrRaise;
 use crate::numbers::{number_of, tensor_of};
@@ -72,9 +72,9 @@ impl Call {
     ) -> PyResult<Self> {
         let mut call = Self::new(operation);
         match Source::of(array, Some(operation))? {
-            Source::Array(array) if operation.has_result(index) => {
-                array.elements.check_destination().or_raise()?;
-                call.output = Some((array, None));
+            Source::Array(elements) if operation.has_result(index) => {
+                elements.check_destination(array)?;
+                call.output = Some((elements, None));
             }
             source => call.input = Some(source),
         }
@@ -93,7 +93,7 @@ impl Call {
     }
 
     pub fn with_counts(self, given: Option<&Bound<'_, PyAny>>) -> PyResult<Self> {
-        Ok(Self { counts: given.map(counts).transpose()?, ..self })
+        Ok(Self { counts: given.map(|it| naturals("counts", it)).transpose()?, ..self })
     }
 
     pub fn with_locations(self, given: Option<&Bound<'_, PyAny>>) -> PyResult<Self> {
@@ -103,28 +103,10 @@ impl Call {
     /// Makes the call, and waits for it.
     #[inline]
     pub fn run(&mut self, group: &tensorlane::Group) -> Result<Results> {
-        let operation = self.operation;
         let input = self.input.as_ref().map(Source::descriptor);
         let output = self.output.as_mut().map(|it| it.0.elements.as_mut()).transpose()?;
-        let is_plain = !operation.kind.has_counts() && operation.kind != Kind::AllReduceLoc;
-        match (input, output) {
-            (None, Some(array)) if is_plain => group.in_place(operation, array.into())?,
-            (Some(input), Some(array)) if is_plain => group.to_array(operation, input, array)?,
-            (Some(input), None) if is_plain => {
-                let tensor = Some(group.to_new(operation, input)?);
-                return Ok(Results { tensor, ..Results::default() });
-            }
-            (input, output) => {
-                return group.call(arguments(
-                    operation,
-                    input,
-                    output.map(Into::into),
-                    &self.counts,
-                    &self.locations,
-                ));
-            }
-        }
-        Ok(Results::default())
+        let output = output.map(Into::into);
+        group.perform(arguments(self.operation, input, output, &self.counts, &self.locations))
     }
 
     /// Starts the call, which keeps this until it has ended.

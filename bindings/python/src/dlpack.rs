@@ -145,6 +145,9 @@ pub fn export<'py>(
     is_copy: bool,
 ) -> PyResult<Bound<'py, PyAny>> {
     let Layout { first, dtype, dims, strides, .. } = layout;
+    if dtype == tensorlane::DType::Record {
+        return Err(PyBufferError::new_err("DLPack has no structured dtypes; use numpy()"));
+    }
     let mut dims = Vec::from_iter(dims.iter().map(|&it| it as i64));
     let mut strides = Vec::from_iter(
         strides.unwrap_or_default().iter().map(|&it| it as i64 / dtypes::width(dtype) as i64),

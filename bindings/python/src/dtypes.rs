@@ -5,10 +5,16 @@ use std::ffi::CStr;
 use dlpark::ffi::{DLDataType, DLDataTypeCode as Code};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
+use pyo3::types::PyTuple;
+use pyo3::{IntoPyObjectExt, intern};
 use tensorlane_tensor::DType::{self, *};
+use tensorlane_tensor::Fields;
+
+use crate::errors::OrRaise;
 
 /// With its format in the buffer protocol, if it has one, and its kind in DLPack.
-const ALL: [(DType, Option<&CStr>, Code); 15] = [
+const ALL: [(DType, Option<&CStr>, Code); 23] = [
     (F32, Some(c"f"), Code::FLOAT),
     (F64, Some(c"d"), Code::FLOAT),
     (F16, Some(c"e"), Code::FLOAT),
@@ -24,6 +30,14 @@ const ALL: [(DType, Option<&CStr>, Code); 15] = [
     (Bool, Some(c"?"), Code::BOOL),
     (Complex64, Some(c"Zf"), Code::COMPLEX),
     (Complex128, Some(c"Zd"), Code::COMPLEX),
+    (F8E4M3Fn, None, Code::FLOAT8_E4M3FN),
+    (F8E5M2, None, Code::FLOAT8_E5M2),
+    (F8E4M3Fnuz, None, Code::FLOAT8_E4M3FNUZ),
+    (F8E5M2Fnuz, None, Code::FLOAT8_E5M2FNUZ),
+    (F8E4M3B11Fnuz, None, Code::FLOAT8_E4M3B11FNUZ),
+    (F8E4M3, None, Code::FLOAT8_E4M3),
+    (F8E3M4, None, Code::FLOAT8_E3M4),
+    (F8E8M0Fnu, None, Code::FLOAT8_E8M0FNU),
 ];
 
 /// Python never has a tensor of strings.
@@ -35,7 +49,9 @@ pub fn width(dtype: DType) -> usize {
 #[cold]
 fn unsupported(what: impl std::fmt::Display) -> PyErr {
     let all = ALL.map(|it| it.0.name()).join(", ");
-    PyTypeError::new_err(format!("{what} is not supported; the dtypes are {all}"))
+    PyTypeError::new_err(format!(
+        "{what} is not supported; the dtypes are {all} and NumPy's structured ones"
+    ))
 }
 
 pub fn unsupported_dtype(dtype: &Bound<'_, PyAny>) -> PyErr {
@@ -52,6 +68,39 @@ pub fn named(given: &Bound<'_, PyAny>) -> PyResult<DType> {
     let name = given.getattr("__name__").unwrap_or_else(|_| given.clone()).str()?.to_string();
     let found = ALL.iter().find(|it| it.0.name() == name.trim_start_matches("torch."));
     found.map(|it| it.0).ok_or_else(|| unsupported(format_args!("the dtype {name:?}")))
+}
+
+/// The size and the fields of a structured dtype of NumPy's, if `given` is one or stands for one.
+pub fn record(given: &Bound<'_, PyAny>) -> PyResult<Option<(usize, Option<Fields>)>> {
+    let described = helpers(given.py())?.call_method1("describe_record", (given,))?;
+    let Some((size, text)) = described.extract::<Option<(usize, PyBackedStr)>>()? else {
+        return Ok(None);
+    };
+    Ok(Some((size, Fields::new(&text).or_raise()?)))
+}
+
+/// What NumPy's arrays need that is easier to say in Python.
+pub fn helpers(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
+    py.import(intern!(py, "tensorlane._arrays"))
+}
+
+/// A shape as Python sees it, which for records is without the axis of their bytes.
+pub fn outer_dims<T>(dtype: DType, dims: &[T]) -> &[T] {
+    &dims[..dims.len().saturating_sub((dtype == Record).into())]
+}
+
+/// A tensor's dtype and shape. The dtype is a name, or for records a dtype of NumPy's.
+pub fn describe<'py>(
+    py: Python<'py>,
+    dtype: DType,
+    dims: &[usize],
+    fields: Option<&str>,
+) -> PyResult<(Bound<'py, PyAny>, Bound<'py, PyTuple>)> {
+    let shown = match dtype {
+        Record => helpers(py)?.call_method1("record_dtype", (dims.last().unwrap_or(&1), fields))?,
+        _ => dtype.name().into_bound_py_any(py)?,
+    };
+    Ok((shown, PyTuple::new(py, outer_dims(dtype, dims))?))
 }
 
 #[inline]

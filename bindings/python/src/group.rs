@@ -8,7 +8,7 @@ use tensorlane::Reduce;
 use tensorlane::binding::{Kind, Operation};
 use tensorlane_base::{Result, error};
 
-use crate::arguments::{Count, Timeout, Unchecked};
+use crate::arguments::{Timeout, Unchecked, natural};
 use crate::collective::Call;
 use crate::errors::{OrRaise, invalid};
 use crate::pending::Pending;
@@ -21,7 +21,7 @@ use crate::waiting::wait;
 pub struct Group(pub tensorlane::Group);
 
 type Op<'a> = Unchecked<&'a str>;
-type Root = Unchecked<Count>;
+type Root = Unchecked<i64>;
 type Limit = Option<Unchecked<Timeout>>;
 type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 type Out<'py> = Option<Bound<'py, PyAny>>;
@@ -79,7 +79,8 @@ impl Group {
         op: Option<Op<'_>>,
         root: Option<Root>,
     ) -> PyResult<Operation> {
-        let root = root.map(|it| self.checked(py, "root", it)).transpose()?.map_or(0, |it| it.0);
+        let root = root.map(|it| self.checked(py, "root", it)).transpose()?;
+        let root = self.or_poison(natural("root", root.unwrap_or(0)))?;
         let op = op.map(|it| self.checked(py, "op", it)).transpose()?;
         Ok(Operation { kind, reduce: self.or_poison(op.map(reduction).transpose())?, root })
     }
@@ -342,13 +343,14 @@ impl Group {
     fn split(
         &self,
         py: Python<'_>,
-        color: Option<Unchecked<Count>>,
+        color: Option<Unchecked<i64>>,
         key: Unchecked<i64>,
         timeout: Limit,
     ) -> PyResult<Option<Self>> {
         let color = color.map(|it| self.checked(py, "color", it)).transpose()?;
         let key = self.checked(py, "key", key)?;
-        let part = self.call(py, timeout, |group| group.split(color.map(|it| it.0 as u64), key))?;
+        let color = self.or_poison(color.map(|it| natural("color", it)).transpose())?;
+        let part = self.call(py, timeout, |group| group.split(color.map(|it| it as u64), key))?;
         Ok(part.map(|it| Self(it.with_wait_options(Default::default()))))
     }
 

@@ -7,11 +7,14 @@ use std::sync::Arc;
 use pyo3::call::PyCallArgs;
 use pyo3::exceptions::PyRuntimeWarning;
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+use pyo3::types::PyBytes;
+use tensorlane::binding::Collective;
 use tensorlane_base::settings::{Store, host_and_port};
-use tensorlane_base::{Result, Settings, error};
+use tensorlane_base::{Result, Settings, error, list_first};
 
-use crate::arguments::Timeout;
-use crate::errors::OrRaise;
+use crate::arguments::{Timeout, natural};
+use crate::errors::{OrRaise, invalid};
 use crate::waiting::wait;
 use crate::world::World;
 
@@ -69,6 +72,50 @@ fn join_with(py: Python<'_>, settings: Settings) -> PyResult<World> {
 #[pyfunction]
 pub fn join(py: Python<'_>) -> PyResult<World> {
     join_with(py, settings(py)?)
+}
+
+/// Joins through a collective of the program's, which is an all-gather or else a broadcast.
+#[pyfunction]
+pub fn join_through(
+    py: Python<'_>,
+    rank: i64,
+    size: i64,
+    function: Py<PyAny>,
+    is_all_gather: bool,
+) -> PyResult<World> {
+    let rank = natural("rank", rank)?;
+    let size = natural("size", size)?;
+    let mut raised = None;
+    let mut call = |ours: &[u8], into: &mut [u8]| {
+        let called = Python::attach(|py| {
+            let given = function.call1(py, (PyBytes::new(py, ours),))?.into_bound(py);
+            let parts: Vec<PyBackedBytes> =
+                if is_all_gather { given.extract()? } else { vec![given.extract()?] };
+            let is_whole = parts.iter().all(|it| it.len() == ours.len());
+            if !is_whole || parts.len() * ours.len() != into.len() {
+                let lengths = list_first(parts.iter().map(|it| it.len().to_string()), 8);
+                return Err(invalid!(
+                    "the collective must give {} bytes from each of {} ranks, but gave [{lengths}]",
+                    ours.len(),
+                    into.len() / ours.len()
+                ));
+            }
+            into.chunks_mut(ours.len()).zip(parts).for_each(|(to, part)| to.copy_from_slice(&part));
+            Ok(())
+        });
+        called.map_err(|error| {
+            raised = Some(error);
+            error!(Unavailable, "it raised an exception")
+        })
+    };
+    let joined = wait(py, None, |options| {
+        let join = |collective| tensorlane::World::join_through(collective, rank, size, options);
+        match is_all_gather {
+            true => join(Collective::AllGather(&mut call)),
+            false => join(Collective::Broadcast(&mut |bytes| call(&Vec::from(&*bytes), bytes))),
+        }
+    });
+    raised.map_or(joined, Err).map(World)
 }
 
 /// One of PyTorch's stores, its host and port if it has those, a rank and a size.

@@ -21,7 +21,10 @@ mod owners;
 mod pending;
 mod placement;
 mod published;
+mod receive;
+mod received;
 mod registration;
+mod several;
 mod tensor;
 mod waiting;
 mod world;
@@ -39,7 +42,7 @@ mod _native {
     #[pymodule_export]
     use crate::group::Group;
     #[pymodule_export]
-    use crate::join::{join, join_for_torch, launcher, listen, mirrors, root_ip};
+    use crate::join::{join, join_for_torch, join_through, launcher, listen, mirrors, root_ip};
     #[pymodule_export]
     use crate::pending::Pending;
     #[pymodule_export]
@@ -48,6 +51,8 @@ mod _native {
     use crate::published::{Part, PublishedSet};
     #[pymodule_export]
     use crate::registration::Registration;
+    #[pymodule_export]
+    use crate::several::{wait_all, wait_any};
     #[pymodule_export]
     use crate::tensor::Tensor;
     #[pymodule_export]

@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyMapping, PyString, PyTuple};
+use pyo3::types::{PyDict, PyMapping, PyString};
 use tensorlane::binding::PartRead;
 use tensorlane_base::{Result, error};
 
-use crate::arguments::{Count, Timeout, counts, items};
+use crate::arguments::{Timeout, items, natural, naturals};
 use crate::array::Array;
+use crate::dtypes;
 use crate::errors::{OrRaise, invalid};
 use crate::tensor::Output;
 use crate::waiting::wait;
@@ -22,22 +23,24 @@ pub struct Part(tensorlane::Part);
 impl Part {
     /// The indexes from `start` up to `stop`.
     #[staticmethod]
-    fn slice(axis: Count, start: Count, stop: Count) -> Self {
-        Self(tensorlane::Part::slice(axis.0, start.0..stop.0))
+    fn slice(axis: i64, start: i64, stop: i64) -> PyResult<Self> {
+        let range = natural("start", start)?..natural("stop", stop)?;
+        Ok(Self(tensorlane::Part::slice(natural("axis", axis)?, range)))
     }
 
     /// These indexes, one after another in the result, or else at the indexes `to` of the destination.
     #[staticmethod]
     #[pyo3(signature = (axis, indexes, to=None))]
     fn blocks(
-        axis: Count,
+        axis: i64,
         indexes: &Bound<'_, PyAny>,
         to: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Self> {
-        match (counts(indexes)?, to.map(counts).transpose()?) {
-            (from, None) => Ok(Self(tensorlane::Part::blocks(axis.0, from))),
+        let axis = natural("axis", axis)?;
+        match (naturals("indexes", indexes)?, to.map(|it| naturals("to", it)).transpose()?) {
+            (from, None) => Ok(Self(tensorlane::Part::blocks(axis, from))),
             (from, Some(to)) if from.len() == to.len() => {
-                Ok(Self(tensorlane::Part::placed_blocks(axis.0, from.into_iter().zip(to))))
+                Ok(Self(tensorlane::Part::placed_blocks(axis, from.into_iter().zip(to))))
             }
             (from, Some(to)) => {
                 Err(invalid!("there are {} blocks, but {} places for them", from.len(), to.len()))
@@ -115,8 +118,9 @@ impl PublishedSet {
     /// Each tensor's dtype and shape by its name, in the order in which they were published.
     fn list<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let all = PyDict::new(py);
-        for (name, dtype, shape) in self.set()?.list() {
-            all.set_item(name, (dtype.name(), PyTuple::new(py, shape)?))?;
+        let set = self.set()?;
+        for ((name, dtype, dims), fields) in set.list().zip(set.fields()) {
+            all.set_item(name, dtypes::describe(py, dtype, dims, fields)?)?;
         }
         Ok(all)
     }

@@ -5,13 +5,14 @@ use std::ffi::c_int;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use pyo3::exceptions::PyBufferError;
+use pyo3::basic::CompareOp;
+use pyo3::exceptions::{PyBufferError, PyTypeError};
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PyBytes, PyList, PyTuple};
+use pyo3::types::{IntoPyDict, PyBytes, PyComplex, PyFloat, PyInt, PyList, PyTuple};
 use pyo3::{IntoPyObjectExt, ffi};
-use tensorlane::binding::{Exported, Layout};
+use tensorlane::binding::{Exported, Fields, Layout, into_writable};
 use tensorlane_base::Result;
-use tensorlane_tensor::{BufferMut, DType, Heap, raw};
+use tensorlane_tensor::{BufferMut, DType, Heap, Shape};
 
 use crate::errors::OrRaise;
 use crate::{dlpack, dtypes};
@@ -24,6 +25,7 @@ pub struct Tensor {
     dtype: DType,
     /// The dimensions, and then their steps in bytes.
     geometry: Arc<[isize]>,
+    fields: Option<Fields>,
 }
 
 /// What Python is given for a tensor of the library's.
@@ -33,14 +35,11 @@ pub enum Output {
 }
 
 impl Output {
-    /// Python may write to it, so it is copied if anything else has its bytes. The copy is on the heap,
-    /// since a full arena must not lose a tensor that has been received.
     pub fn of(tensor: tensorlane::Tensor) -> Result<Self> {
         if tensor.dtype() == DType::String {
             return Ok(Self::Strings(tensor));
         }
-        let (dtype, shape, buffer) = raw::into_parts(tensor);
-        let buffer = buffer.thaw().or_else(|shared| BufferMut::copy_of(&Heap, &shared))?;
+        let (dtype, shape, buffer) = into_writable(tensor)?;
         Ok(Self::Tensor(Tensor::new(dtype, &shape, buffer)))
     }
 
@@ -57,7 +56,19 @@ impl Output {
 
 impl Tensor {
     /// `buffer` has the size that the others imply.
-    pub fn new(dtype: DType, dims: &[usize], buffer: BufferMut) -> Self {
+    pub fn new(dtype: DType, shape: &Shape, buffer: BufferMut) -> Self {
+        Self::in_block(Exported::new(buffer), dtype, shape)
+    }
+
+    /// Its first elements under a shape that has no more.
+    pub fn start(&self, shape: &Shape) -> Self {
+        Self {
+            fields: self.fields.clone(),
+            ..Self::in_block(self.block.clone(), self.dtype, shape)
+        }
+    }
+
+    fn in_block(block: Arc<Exported>, dtype: DType, dims: &Shape) -> Self {
         let step = |axis: usize| {
             dims[axis + 1..]
                 .iter()
@@ -68,7 +79,25 @@ impl Tensor {
             .copied()
             .chain((0..dims.len()).map(step))
             .map(|it| it.min(isize::MAX as usize) as isize);
-        Self { block: Exported::new(buffer), dtype, geometry: geometry.collect() }
+        Self { block, dtype, geometry: geometry.collect(), fields: dims.fields().cloned() }
+    }
+
+    #[inline]
+    pub fn fields(&self) -> Option<&Fields> {
+        self.fields.as_ref()
+    }
+
+    fn described<'py>(
+        &self,
+        py: Python<'py>,
+    ) -> PyResult<(Bound<'py, PyAny>, Bound<'py, PyTuple>)> {
+        let dims = Vec::from_iter(self.layout().dims.iter().map(|&dim| dim as usize));
+        dtypes::describe(py, self.dtype, &dims, self.fields().map(Fields::as_str))
+    }
+
+    /// Whether it is a single number, and so can be used as one.
+    fn is_number(&self) -> bool {
+        self.geometry.is_empty() && self.dtype != DType::Record
     }
 
     #[inline]
@@ -88,31 +117,75 @@ impl Tensor {
 
 #[pymethods]
 impl Tensor {
-    /// The name of its dtype, such as "float32".
+    /// The name of its dtype, such as "float32". A structured dtype is NumPy's own object.
     #[getter]
-    fn dtype(&self) -> &'static str {
-        self.dtype.name()
+    fn dtype<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        Ok(self.described(py)?.0)
     }
 
     /// Its dimensions, outermost first; none for a scalar.
     #[getter]
     fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        PyTuple::new(py, self.layout().dims)
+        PyTuple::new(py, dtypes::outer_dims(self.dtype, self.layout().dims))
     }
 
     /// The size of its elements together, in bytes.
     #[getter]
     fn nbytes(&self) -> usize {
-        self.block.bytes().len()
+        self.layout().dims.iter().product::<isize>() as usize * dtypes::width(self.dtype)
     }
 
-    /// The same memory as a NumPy array. For bfloat16 that takes ml_dtypes.
+    /// The same memory as a NumPy array. For bfloat16 and float8 that takes ml_dtypes.
     fn numpy<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        if self.dtype == DType::BF16 {
-            let bits = Self { dtype: DType::U16, ..self.clone() }.numpy(py)?;
-            return bits.call_method1("view", (py.import("ml_dtypes")?.getattr("bfloat16")?,));
+        if dtypes::format(self.dtype).is_none() {
+            let dtype = if self.dtype == DType::BF16 { DType::U16 } else { DType::U8 };
+            let bits = Self { dtype, fields: None, ..self.clone() }.numpy(py)?;
+            let (dtype, shape) = self.described(py)?;
+            return dtypes::helpers(py)?.call_method1("from_bits", (bits, dtype, shape));
         }
         py.import("numpy")?.call_method1("asarray", (self.clone(),))
+    }
+
+    /// Its only element, as a number of Python's.
+    fn item<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let dims = dtypes::outer_dims(self.dtype, self.layout().dims);
+        if dims.iter().any(|&dim| dim != 1) {
+            return Err(PyTypeError::new_err(format!(
+                "a tensor of the shape {dims:?} is not one number"
+            )));
+        }
+        let Some(format) = dtypes::format(self.dtype) else {
+            return self.numpy(py)?.call_method0("item");
+        };
+        dtypes::helpers(py)?.call_method1("number_in", (self.clone(), format.to_string_lossy()))
+    }
+
+    fn __int__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        py.get_type::<PyInt>().call1((self.item(py)?,))
+    }
+
+    fn __float__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        py.get_type::<PyFloat>().call1((self.item(py)?,))
+    }
+
+    fn __complex__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        py.get_type::<PyComplex>().call1((self.item(py)?,))
+    }
+
+    fn __bool__(&self, py: Python<'_>) -> PyResult<bool> {
+        if self.is_number() { self.item(py)?.is_truthy() } else { Ok(true) }
+    }
+
+    /// A scalar compares as its number does. Any other tensor equals only itself.
+    fn __richcmp__(&self, other: &Bound<'_, PyAny>, op: CompareOp) -> PyResult<Py<PyAny>> {
+        match self.is_number() {
+            true => self.item(other.py())?.rich_compare(other, op).map(Bound::unbind),
+            false => Ok(other.py().NotImplemented()),
+        }
+    }
+
+    fn __hash__(this: &Bound<'_, Self>) -> usize {
+        this.as_ptr().addr() >> 4
     }
 
     /// The same memory as a PyTorch tensor.
@@ -153,7 +226,7 @@ impl Tensor {
         let is_copy = copy == Some(true);
         if is_copy {
             // SAFETY: the block keeps its bytes valid.
-            let bytes = unsafe { self.block.bytes().as_ref() };
+            let bytes = &unsafe { self.block.bytes().as_ref() }[..self.nbytes()];
             tensor.block = Exported::new(BufferMut::copy_of(&Heap, bytes).or_raise()?);
         }
         dlpack::export(
@@ -185,9 +258,9 @@ impl Tensor {
         *view = ffi::Py_buffer::new();
         if wants(ffi::PyBUF_FORMAT) {
             let lacking = || {
-                PyBufferError::new_err(
-                    "the buffer protocol has no bfloat16; use numpy() or torch()",
-                )
+                PyBufferError::new_err(format!(
+                    "the buffer protocol has no {dtype}; use numpy() or torch()"
+                ))
             };
             view.format = dtypes::format(dtype).ok_or_else(lacking)?.as_ptr().cast_mut();
         }
@@ -213,6 +286,7 @@ impl Tensor {
     }
 
     fn __repr__(&self) -> String {
-        format!("<tensorlane.Tensor {}{:?}>", self.dtype, self.layout().dims)
+        let dims = dtypes::outer_dims(self.dtype, self.layout().dims);
+        format!("<tensorlane.Tensor {}{dims:?}>", self.dtype)
     }
 }

@@ -6,18 +6,21 @@ use std::collections::BTreeMap;
 use pyo3::exceptions::PySystemExit;
 use pyo3::prelude::*;
 use pyo3::types::PyMapping;
-use tensorlane::binding::{Sharing, Sources};
+use tensorlane::binding::Sharing;
 use tensorlane::{DType, Version};
 use tensorlane_base::{Result, error};
+use tensorlane_tensor::Shape;
 
-use crate::arguments::{Count, Timeout, counts, items};
+use crate::arguments::{Timeout, items, natural, naturals};
 use crate::array::Array;
 use crate::dtypes;
 use crate::errors::{OrRaise, invalid};
 use crate::group::Group;
-use crate::pending::{Pending, give_back, received_object};
+use crate::pending::Pending;
 use crate::placement::{Locality, Route};
 use crate::published::PublishedSet;
+use crate::receive::{self, Senders};
+use crate::received::Transferred;
 use crate::registration::Registration;
 use crate::tensor::Tensor;
 use crate::waiting::wait;
@@ -44,9 +47,7 @@ impl World {
 
     /// Checks that the argument `name` is a rank of this world.
     fn rank_in(&self, name: &str, number: i64) -> PyResult<usize> {
-        let last = self.0.size() - 1;
-        let rank = usize::try_from(number).ok().filter(|&it| it <= last);
-        rank.ok_or_else(|| invalid!("{name} must be from 0 to {last}, but is {number}"))
+        self.0.check_rank(name, number).or_raise()
     }
 
     fn allocate(
@@ -55,39 +56,26 @@ impl World {
         dtype: Option<&Bound<'_, PyAny>>,
         is_zeroed: bool,
     ) -> PyResult<Tensor> {
-        let dims =
-            if shape.len().is_ok() { counts(shape)? } else { vec![shape.extract::<Count>()?.0] };
-        let dtype = dtype.map_or(Ok(DType::F32), dtypes::named)?;
+        let mut dims = match shape.len() {
+            Ok(_) => naturals("shape", shape)?,
+            Err(_) => vec![natural("shape", shape.extract()?)?],
+        };
+        let (dtype, fields) = match dtype.map(|given| (given, dtypes::named(given))) {
+            None => (DType::F32, None),
+            Some((_, Ok(dtype))) => (dtype, None),
+            Some((given, Err(unknown))) => {
+                let (size, fields) = dtypes::record(given)?.ok_or(unknown)?;
+                dims.push(size);
+                (DType::Record, fields)
+            }
+        };
         self.call(shape.py(), None, |world| {
             let mut buffer = world.empty_bytes(dtype, &dims)?;
             if is_zeroed {
                 buffer.fill(0);
             }
-            Ok(Tensor::new(dtype, &dims, buffer))
+            Ok(Tensor::new(dtype, &Shape::new(&dims)?.with_fields(fields.as_ref()), buffer))
         })
-    }
-
-    fn start_recv_into(
-        &self,
-        from: Sources<'_>,
-        name: &str,
-        out: Bound<'_, PyAny>,
-    ) -> PyResult<Pending> {
-        let array = Array::destination(&out)?;
-        // SAFETY: the `Pending` keeps `array` until after the request has gone, and the program leaves
-        // the elements alone until then.
-        #[allow(unsafe_code)]
-        let elements = unsafe { array.elements.alias() };
-        let mut request = None;
-        let waited = self.call(out.py(), None, |world| {
-            world.endpoint().check_open()?;
-            request = Some(world.start_recv_array(from, name, elements)?.map(|()| None));
-            Ok(())
-        });
-        // If the call was interrupted, this gives the receive up as it drops.
-        let pending =
-            request.map(|it| Pending::new(&self.0, name, it, Some((array, out.unbind()))));
-        waited.map(|()| pending.expect("it has been started"))
     }
 }
 
@@ -138,22 +126,23 @@ impl World {
         Registration::new(&self.0, array)
     }
 
-    /// Sends an array, which may be written again when this returns.
+    /// Sends an array or a plain number. The array may be written again when this returns.
     ///
     /// It is copied, and the call does not wait for the receiver. With `copy=False` the receiver reads
     /// one in registered memory where it is, and the call waits for that.
     #[pyo3(signature = (to, name, array, *, copy=true, timeout=None))]
     fn send(
         &self,
-        to: Count,
+        to: i64,
         name: &str,
         array: &Bound<'_, PyAny>,
         copy: bool,
         timeout: Option<Timeout>,
     ) -> PyResult<()> {
         let py = array.py();
-        let array = Array::of(array)?;
-        self.call(py, timeout, |world| world.send_array(to.0, name, &array.elements, sharing(copy)))
+        let to = self.rank_in("to", to)?;
+        let array = Array::source(array)?;
+        self.call(py, timeout, |world| world.send_array(to, name, &array.elements, sharing(copy)))
     }
 
     /// Starts a send, which has ended once the receiver has the array. With `copy=False`, wait for
@@ -163,79 +152,116 @@ impl World {
     #[pyo3(signature = (to, name, array, *, copy=true, timeout=None))]
     fn start_send(
         &self,
-        to: Count,
+        to: i64,
         name: &str,
         array: &Bound<'_, PyAny>,
         copy: bool,
         timeout: Option<Timeout>,
     ) -> PyResult<Pending> {
         let py = array.py();
-        let array = Array::of(array)?;
+        let to = self.rank_in("to", to)?;
+        let array = Array::source(array)?;
         let request = self.call(py, timeout, |world| {
-            world.start_send_array(to.0, name, &array.elements, sharing(copy))
+            world.start_send_array(to, name, &array.elements, sharing(copy))
         })?;
-        Ok(Pending::new(&self.0, name, request.map(|()| None), None))
+        Ok(Pending::of_transfer(request.map(|()| Transferred::Whole), None, None))
     }
 
     /// Waits for the next array that `source` sends under `name`. Gives it as a new `Tensor`, or fills
     /// and gives `out`, which must have its dtype and shape.
-    #[pyo3(signature = (source, name, out=None, *, timeout=None))]
+    ///
+    /// With `prefix=True`, `out` may have more elements. Its first ones are filled, and given with the array's shape.
+    #[pyo3(signature = (source, name, out=None, *, prefix=false, timeout=None))]
     fn recv(
         &self,
         py: Python<'_>,
-        source: Count,
+        source: Option<i64>,
         name: &str,
         out: Option<Bound<'_, PyAny>>,
+        prefix: bool,
         timeout: Option<Timeout>,
     ) -> PyResult<Py<PyAny>> {
-        let mut into = out.as_ref().map(Array::destination).transpose()?;
-        let mut received = None;
-        let waited = self.call(py, timeout, |world| {
-            received = Some(match &mut into {
-                Some(array) => (None, world.recv_array(source.0, name, array.elements.as_mut()?)?),
-                None => world
-                    .recv_with_receipt(source.0, name)
-                    .map(|(it, receipt)| (Some(it), receipt))?,
-            });
-            Ok(())
-        });
-        drop(into);
-        let Some((tensor, receipt)) = received else { return waited.map(|()| py.None()) };
-        let result = received_object(py, tensor, out.map(Bound::unbind))?;
-        // This comes last, since a signal that is pending now is raised before the caller has the result.
-        if let Err(raised) = waited.and_then(|()| py.check_signals()) {
-            give_back(&self.0, name, receipt, result.bind(py))?;
-            return Err(raised);
-        }
-        Ok(result)
+        let senders = Senders::one(&self.0, source, "recv_any")?;
+        receive::recv(py, &self.0, (senders, name), (out, prefix), timeout)
     }
 
     /// Starts a `recv`. Leave `out` alone until it has been waited for.
-    #[pyo3(signature = (source, name, out=None))]
+    #[pyo3(signature = (source, name, out=None, *, prefix=false))]
     fn start_recv(
         &self,
         py: Python<'_>,
-        source: Count,
+        source: Option<i64>,
         name: &str,
         out: Option<Bound<'_, PyAny>>,
+        prefix: bool,
     ) -> PyResult<Pending> {
-        if let Some(out) = out {
-            return self.start_recv_into(Sources::One(source.0), name, out);
-        }
-        let start =
-            || self.0.endpoint().check_open().and_then(|()| self.0.start_recv(source.0, name));
-        let request = py.detach(start).or_raise()?.into_request();
-        Ok(Pending::new(&self.0, name, request.map(Some), None))
+        let senders = Senders::one(&self.0, source, "start_recv_any")?;
+        receive::start_recv(py, &self.0, (senders, name), (out, prefix))
     }
 
-    /// As `start_recv`, from whichever of `sources` sends first.
-    fn _start_recv_any(
+    /// As `recv`, from whichever rank sends, or whichever of `sources`. Gives `(source, array)`.
+    ///
+    /// Each sender's arrays come in its order, and senders that have some waiting take turns. A rank that has gone
+    /// fails the call only if no sender is left, or with `fail_on_loss=True`.
+    #[pyo3(signature = (name, out=None, *, sources=None, fail_on_loss=false, prefix=false, timeout=None))]
+    #[expect(clippy::too_many_arguments, reason = "most are keywords")]
+    fn recv_any(
         &self,
-        sources: &Bound<'_, PyAny>,
+        py: Python<'_>,
         name: &str,
-        out: Bound<'_, PyAny>,
+        out: Option<Bound<'_, PyAny>>,
+        sources: Option<&Bound<'_, PyAny>>,
+        fail_on_loss: bool,
+        prefix: bool,
+        timeout: Option<Timeout>,
+    ) -> PyResult<Py<PyAny>> {
+        let senders = Senders::any(&self.0, sources, fail_on_loss)?;
+        receive::recv(py, &self.0, (senders, name), (out, prefix), timeout)
+    }
+
+    /// Starts a `recv_any`.
+    #[pyo3(signature = (name, out=None, *, sources=None, fail_on_loss=false, prefix=false))]
+    fn start_recv_any(
+        &self,
+        py: Python<'_>,
+        name: &str,
+        out: Option<Bound<'_, PyAny>>,
+        sources: Option<&Bound<'_, PyAny>>,
+        fail_on_loss: bool,
+        prefix: bool,
     ) -> PyResult<Pending> {
-        self.start_recv_into(Sources::Any(&counts(sources)?), name, out)
+        let senders = Senders::any(&self.0, sources, fail_on_loss)?;
+        receive::start_recv(py, &self.0, (senders, name), (out, prefix))
+    }
+
+    /// Gives the `(dtype, shape)` of the array that `recv` would get now, or None if none is waiting. With
+    /// `block=True` it sleeps until there is one. It takes nothing, and fails if that receive would.
+    #[pyo3(signature = (source, name, *, block=false, timeout=None))]
+    fn probe<'py>(
+        &self,
+        py: Python<'py>,
+        source: Option<i64>,
+        name: &str,
+        block: bool,
+        timeout: Option<Timeout>,
+    ) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let senders = Senders::one(&self.0, source, "probe_any")?;
+        receive::probe(py, &self.0, (senders, name), block, timeout)
+    }
+
+    /// As `probe`, for the array that `recv_any` would get. Gives `(source, dtype, shape)`.
+    #[pyo3(signature = (name, *, sources=None, fail_on_loss=false, block=false, timeout=None))]
+    fn probe_any<'py>(
+        &self,
+        py: Python<'py>,
+        name: &str,
+        sources: Option<&Bound<'_, PyAny>>,
+        fail_on_loss: bool,
+        block: bool,
+        timeout: Option<Timeout>,
+    ) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let senders = Senders::any(&self.0, sources, fail_on_loss)?;
+        receive::probe(py, &self.0, (senders, name), block, timeout)
     }
 
     /// Lets any rank fetch these named arrays as one set, in place of any lower version.
@@ -246,11 +272,12 @@ impl World {
         &self,
         name: &str,
         arrays: &Bound<'_, PyMapping>,
-        version: Count,
+        version: i64,
         copy: bool,
     ) -> PyResult<()> {
+        let version = natural("version", version)? as u64;
         let borrow = |(name, array): (String, Bound<'_, PyAny>)| {
-            Array::of(&array)
+            Array::source(&array)
                 .map(|array| (name.clone(), array))
                 .inspect_err(|it| _ = it.add_note(array.py(), format!("in {name:?}")))
         };
@@ -259,11 +286,7 @@ impl World {
             let tensor = |(name, array): &'_ (String, Array)| {
                 Ok((name.clone(), world.tensor_of(&array.elements, sharing(copy))?))
             };
-            world.publish_set(
-                name,
-                version.0 as u64,
-                given.iter().map(tensor).collect::<Result<Vec<_>>>()?,
-            )
+            world.publish_set(name, version, given.iter().map(tensor).collect::<Result<Vec<_>>>()?)
         })
     }
 
@@ -278,20 +301,20 @@ impl World {
     fn open(
         &self,
         py: Python<'_>,
-        source: Count,
+        source: i64,
         name: &str,
-        version: Option<Count>,
-        at_least: Option<Count>,
+        version: Option<i64>,
+        at_least: Option<i64>,
         timeout: Option<Timeout>,
     ) -> PyResult<PublishedSet> {
+        let source = self.rank_in("source", source)?;
         let version = match (version, at_least) {
             (None, None) => Version::Current,
-            (Some(version), None) => Version::Exactly(version.0 as u64),
-            (None, Some(least)) => Version::AtLeast(least.0 as u64),
+            (Some(version), None) => Version::Exactly(natural("version", version)? as u64),
+            (None, Some(least)) => Version::AtLeast(natural("at_least", least)? as u64),
             _ => return Err(invalid!("give either version or at_least")),
         };
-        self.call(py, timeout, |world| world.open_set(source.0, name, version))
-            .map(PublishedSet::new)
+        self.call(py, timeout, |world| world.open_set(source, name, version)).map(PublishedSet::new)
     }
 
     /// The group of these ranks, or of all, for collectives. Its members give the same name and order.
@@ -303,7 +326,8 @@ impl World {
         ranks: Option<&Bound<'_, PyAny>>,
         timeout: Option<Timeout>,
     ) -> PyResult<Group> {
-        let ranks = ranks.map_or_else(|| Ok((0..self.size()).collect()), counts)?;
+        let ranks =
+            ranks.map_or_else(|| Ok((0..self.size()).collect()), |it| naturals("ranks", it))?;
         self.call(py, timeout, |world| {
             world.endpoint().check_open()?;
             world.group(name, ranks).map(Group)

@@ -42,7 +42,10 @@ from ._native import (
     Session,
     Tensor,
     World,
+    wait_all,
+    wait_any,
 )
+from ._probing import Envelope, Header
 
 __all__ = [
     "AbortedError",
@@ -50,9 +53,11 @@ __all__ = [
     "CancelledError",
     "DataLossError",
     "DeadlineExceededError",
+    "Envelope",
     "Error",
     "FailedPreconditionError",
     "Group",
+    "Header",
     "InternalError",
     "InvalidArgumentError",
     "Locality",
@@ -73,6 +78,8 @@ __all__ = [
     "World",
     "__version__",
     "join",
+    "wait_all",
+    "wait_any",
 ]
 
 # If PyTorch comes later, it finds our entry point.

@@ -1,14 +1,17 @@
 """The process's worlds, and joining them.
 
-Joining gives at most two: the program's own, and that of PyTorch's default process group. They are
-one and the same unless that group has other ranks.
+Joining a launcher's job gives at most two: the program's own, and that of PyTorch's default process
+group. They are one and the same unless that group has other ranks. Each join through a collective
+of the program's gives another.
 """
 
 import os
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from . import _exit, _native
-from ._errors import FailedPreconditionError, UnavailableError
+from ._errors import FailedPreconditionError, InvalidArgumentError, UnavailableError
 
 # What `join` gives.
 _own: _native.World | None = None
@@ -26,14 +29,57 @@ def _if_open(world: _native.World | None) -> _native.World | None:
     return world
 
 
-def join() -> _native.World:
+def join(
+    comm: Any = None,
+    *,
+    rank: int | None = None,
+    size: int | None = None,
+    all_gather: Callable[[bytes], Sequence[bytes]] | None = None,
+    broadcast: Callable[[bytes], bytes] | None = None,
+) -> _native.World:
     """Joins the job that this process was started in, and waits until every rank has.
 
     That may be by `tensorlane launch`, torchrun, mpirun, mpiexec, prterun or srun, or by a script that
     sets RANK, WORLD_SIZE and MASTER_ADDR. Outside any, this is rank 0 of a world of one. Later calls
     give the same world, until it is closed.
+
+    With `comm`, an mpi4py communicator, each call makes a new world of its ranks, which must all call.
+    So does one with `rank`, `size` and a collective of the program's own: `all_gather(ours)` gives every
+    rank's bytes in order, and `broadcast(ours)` gives rank 0's.
     """
-    return _if_open(_own) or _adopt(_if_open(_torchs) or _keep(_native.join()))
+    given = [it is not None for it in (comm, rank, size, all_gather, broadcast)]
+    if not any(given):
+        return _if_open(_own) or _adopt(_if_open(_torchs) or _keep(_native.join()))
+    collective = all_gather or broadcast
+    if comm is not None and sum(given) == 1:
+        _check_communicator(comm)
+        world = _native.join_through(comm.Get_rank(), comm.Get_size(), comm.allgather, True)
+    elif rank is not None and size is not None and collective and sum(given) == 3:
+        world = _native.join_through(rank, size, collective, all_gather is not None)
+    else:
+        raise InvalidArgumentError(
+            "give either comm, or rank, size and one of all_gather and broadcast"
+        )
+    _exit.close_at_exit(world)
+    return world
+
+
+def _check_communicator(comm: Any) -> None:
+    if not all(hasattr(comm, name) for name in ("Get_rank", "Get_size", "allgather")):
+        raise TypeError(f"comm must be an mpi4py communicator, not {type(comm).__name__}")
+    # MPI would abort the process for these.
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi and isinstance(comm, mpi.Comm):
+        if not mpi.Is_initialized() or mpi.Is_finalized():
+            raise FailedPreconditionError(
+                "comm cannot be used before MPI_Init or after MPI_Finalize"
+            )
+        if comm == mpi.COMM_NULL:
+            raise InvalidArgumentError(
+                "comm is COMM_NULL; only its members can join a communicator"
+            )
+        if comm.Is_inter():
+            raise InvalidArgumentError("comm is an intercommunicator; Merge() it first")
 
 
 def join_launchers(timeout: float | None) -> _native.World:

@@ -408,7 +408,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         others = [rank for rank in self._ranks if rank != self._world.rank]
-        post = partial(self._world._start_recv_any, others, self._tag(tag))
+        post = partial(self._world.start_recv_any, self._tag(tag), sources=others)
         return Receive(tensors, post, self._ranks, self._timeout)
 
     def _tag(self, tag: int) -> str:
