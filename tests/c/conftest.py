@@ -7,6 +7,9 @@ from pathlib import Path
 import commands
 import pytest
 
+# Under AddressSanitizer, these plugins of hwloc's add a second to each rank's MPI_Init.
+NO_DEVICE_SCAN = {"HWLOC_COMPONENTS": "-pci,-opencl,-gl"}
+
 
 @dataclass(frozen=True)
 class Mpi:
@@ -20,7 +23,7 @@ class Mpi:
 
     def run(self, size, *command, **options):
         """Takes the options of `commands.run`, and gives what the ranks wrote."""
-        return commands.run(*self.launcher, "-n", size, *command, **options)
+        return commands.run(*self.launcher, "-n", size, *command, **(NO_DEVICE_SCAN | options))
 
 
 MPIS = [
