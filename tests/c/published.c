@@ -111,14 +111,44 @@ static void an_array_published_in_place_stays_registered(void) {
     free(values);
 }
 
+static void close_early(void) {
+    OK(tl_close(world));
+    world = NULL;
+}
+
+static void the_publisher_closes_before_its_reader(void) {
+    if (rank == 0) {
+        publish(1);
+        recv_int(1, "opened");
+        close_early();
+        return;
+    }
+    tl_set *set;
+    int b[3] = {0};
+    OK(tl_open_at_least(world, 0, "model", 1, &set));
+    send_int(0, "opened", 0);
+    FAILS(tl_recv(world, 0, "never", INT(b)), TL_UNAVAILABLE, "rank 0");
+    // Whether its memory can still be read depends on the transport.
+    tl_status status = tl_fetch(set, "b", NULL, INTS(b, 3));
+    EXPECT(status == TL_OK ? b[2] == 111 : status == TL_UNAVAILABLE);
+    OK(tl_set_free(set));
+    close_early();
+}
+
 static const struct scenario SCENARIOS[] = {
     SCENARIO(whole_arrays_and_parts),
     SCENARIO(a_reader_keeps_its_version),
     SCENARIO(an_array_published_in_place_stays_registered),
+    SCENARIO(the_publisher_closes_before_its_reader),
 };
 
 int main(int argc, char **argv) {
     join(2);
     RUN_SCENARIO(SCENARIOS, argc, argv);
-    leave();
+    if (world) {
+        // A barrier may overtake the release of a set, but a send does not.
+        send_int(1 - rank, "done", 0);
+        recv_int(1 - rank, "done");
+        leave();
+    }
 }

@@ -202,7 +202,8 @@ static void publishing() {
         THROWS(set.fetch_all({{"w", {}}}), TL_INVALID_ARGUMENT, "'w' has no array");
         EXPECT(ints_in(world.open_at_least(peer, "large", 1).fetch("all")) == copy);
     }
-    world.barrier();
+    world.send(peer, "done", true);
+    world.recv(peer, "done");
     EXPECT(world.withdraw("large") && !world.withdraw("large"));
     registration.close();
     EXPECT(!registration);
