@@ -101,13 +101,13 @@ impl World {
         self.shared(array, sharing).unwrap_or_else(copy)
     }
 
-    #[inline]
+    #[inline(always)]
     fn shared(&self, array: &HostArray<'_>, sharing: Sharing) -> Option<Result<Tensor>> {
         (sharing == Sharing::InPlace).then(|| array.share(self.endpoint().arena()))?
     }
 
     /// As [`send_slice`](Self::send_slice). For an array that is read in place, it waits for the receiver.
-    #[inline]
+    #[inline(always)]
     pub fn send_array(
         &self,
         to: usize,

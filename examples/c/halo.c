@@ -22,6 +22,8 @@
 // A side's opposite differs from it in the lowest bit.
 enum { NORTH, SOUTH, WEST, EAST, SIDES };
 
+enum { LONG_ROW = 8192 };
+
 // An edge is sent under the direction in which it travels.
 static const char *const TOWARDS[SIDES] = {"north", "south", "west", "east"};
 
@@ -43,14 +45,20 @@ static tl_array line(const struct block *block, double *cells, int side, int64_t
     return tl_strided(&cells[width + column], TL_FLOAT64, block->rows, width);
 }
 
-// No send waits for its receiver, so the order cannot deadlock. A neighbour reads a row where it is, since the
-// cells are in registered memory. A column is packed first.
+// No send waits for its receiver, so the order cannot deadlock. The cells are in registered memory, so a neighbour
+// can read a row where it is. For a long one, that saves more than the wait for the neighbour costs.
 static void exchange(tl_world *world, const struct block *block, double *cells) {
     tl_pending *sends[SIDES] = {NULL};
     for (int side = 0; side < SIDES; side++) {
-        if (block->neighbours[side] >= 0) {
-            tl_array edge = line(block, cells, side, 1);
-            CHECK(tl_start_send_in_place(world, block->neighbours[side], TOWARDS[side], &edge, &sends[side]));
+        int to = block->neighbours[side];
+        if (to < 0) {
+            continue;
+        }
+        tl_array edge = line(block, cells, side, 1);
+        if (side <= SOUTH && block->columns >= LONG_ROW) {
+            CHECK(tl_start_send_in_place(world, to, TOWARDS[side], &edge, &sends[side]));
+        } else {
+            CHECK(tl_send(world, to, TOWARDS[side], &edge));
         }
     }
     for (int side = 0; side < SIDES; side++) {

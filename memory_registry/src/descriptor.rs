@@ -138,17 +138,17 @@ impl DescriptorMut<'_> {
         if let Self::Borrowed(array) = self { array.shape().fields() } else { None }
     }
 
-    /// Copies `bytes` over the elements, if they are that many valid ones and the memory is
-    /// contiguous and on the host. Says whether it did.
+    /// Copies `bytes` over the elements, if they are that many valid ones and the memory is on the
+    /// host. Says whether it did.
     #[inline(always)]
     pub fn overwrite(&mut self, bytes: SharedBytes<'_>) -> bool {
         match self {
             Self::Owned(tensor) => tensor.overwrite(bytes),
-            Self::Borrowed(array) => {
-                let into = array.bytes_mut().filter(|into| into.len() == bytes.len());
-                into.map(|into| bytes.copy_to(into)).is_some() && array.check_elements().is_ok()
+            Self::Borrowed(array) if array.byte_len() == bytes.len() => {
+                array.overwrite(bytes);
+                array.check_elements().is_ok()
             }
-            Self::Gpu(_) => false,
+            Self::Borrowed(_) | Self::Gpu(_) => false,
         }
     }
 }

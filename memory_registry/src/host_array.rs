@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::marker::PhantomData;
+use std::num::NonZeroU32;
 use std::ops::{Deref, Range};
 use std::ptr::NonNull;
 use std::{fmt, ptr, slice};
@@ -9,13 +10,17 @@ use std::{fmt, ptr, slice};
 use smallvec::SmallVec;
 use tensorlane_base::{Result, ensure};
 use tensorlane_tensor::{
-    Allocator, Buffer, BufferMut, DType, Element, Fields, Shape, Tensor, copy_bytes, raw,
+    Allocator, Buffer, BufferMut, DType, Element, Fields, Shape, SharedBytes, Tensor, copy_bytes,
+    raw,
 };
 use tensorlane_transport::copy_piece;
 
 use crate::arena::Arena;
 use crate::exported::Share;
 use crate::loan::Loan;
+
+/// So many bytes of a strided array pass through the stack at a time.
+const BLOCK: usize = 4096;
 
 /// Where an array's elements are, as another language describes that.
 pub struct Layout<'a> {
@@ -55,8 +60,37 @@ struct Gaps {
 }
 
 impl Gaps {
+    /// Those of an array that has elements, if it has any. Its shape has been checked.
+    #[inline]
+    fn of(dtype: DType, dims: &[isize], strides: &[isize], unit: usize) -> Result<Option<Self>> {
+        /// No process has more addresses than this.
+        const MOST_BYTES: usize = 1 << 57;
+
+        let mut run = dtype.size().unwrap_or(1);
+        let mut steps = SmallVec::new();
+        let mut reach = 0usize;
+        for (&count, &stride) in dims.iter().zip(strides).rev().filter(|&(&count, _)| count > 1) {
+            let count = count as usize;
+            let step = stride.saturating_mul(unit as isize);
+            reach = reach.saturating_add(step.unsigned_abs().saturating_mul(count - 1));
+            match steps.is_empty() && step == run as isize {
+                true => run *= count,
+                false => steps.push((count, step)),
+            }
+        }
+        ensure!(
+            reach < MOST_BYTES,
+            InvalidArgument,
+            "the strides {strides:?} reach past all memory"
+        );
+        Ok((!steps.is_empty()).then_some(Self { steps, run }))
+    }
+
     /// False if each axis steps past all of the axes with smaller steps, as in any slice or transpose.
     fn may_overlap(&self) -> bool {
+        if let [(_, step)] = self.steps[..] {
+            return step.unsigned_abs() < self.run;
+        }
         let axes = self.steps.iter().map(|&(count, step)| (step.unsigned_abs(), count));
         let mut axes = SmallVec::<[_; 4]>::from_iter(axes);
         axes.sort_unstable();
@@ -122,18 +156,32 @@ impl<'a> HostArray<'a> {
         let Layout { first, dtype, dims, strides, unit, is_writable } = layout;
         let shape = Shape::from_fn(dims.len(), |axis| dims[axis] as usize)?;
         let len = shape.bytes(dtype)?;
-        let mut run = dtype.size().unwrap_or(1);
-        let mut steps = SmallVec::new();
-        let axes = shape.iter().zip(strides.unwrap_or_default()).rev();
-        for (&count, &stride) in axes.filter(|&(&count, _)| count > 1 && len > 0) {
-            match stride.wrapping_mul(unit as isize) {
-                step if steps.is_empty() && step == run as isize => run *= count,
-                step => steps.push((count, step)),
-            }
-        }
+        let gaps = match strides {
+            Some(strides) if len > 0 => Gaps::of(dtype, dims, strides, unit)?,
+            _ => None,
+        };
         let first = if len == 0 { ptr::dangling_mut::<u64>().cast() } else { first };
-        let gaps = (!steps.is_empty()).then_some(Gaps { steps, run });
         Ok(Self { dtype, shape, len, first, gaps, is_writable, borrow: PhantomData })
+    }
+
+    /// The same for a writable, contiguous vector, or with no `count` a scalar. It needs no checks, and so can be
+    /// made in the place where it is used.
+    ///
+    /// # Safety
+    ///
+    /// As for [`of_layout`](Self::of_layout).
+    #[inline(always)]
+    pub unsafe fn of_vector(first: NonNull<u8>, dtype: DType, count: Option<NonZeroU32>) -> Self {
+        let count = count.map(NonZeroU32::get);
+        Self {
+            dtype,
+            shape: Shape::of_vector(count),
+            len: count.unwrap_or(1) as usize * dtype.size().unwrap_or(0),
+            first: first.as_ptr(),
+            gaps: None,
+            is_writable: true,
+            borrow: PhantomData,
+        }
     }
 
     /// The same array, of records with these fields.
@@ -191,7 +239,7 @@ impl<'a> HostArray<'a> {
     }
 
     /// Whether the elements are contiguous and aligned.
-    #[inline]
+    #[inline(always)]
     pub fn is_contiguous(&self) -> bool {
         let alignment = self.dtype.size().unwrap_or(1).min(8);
         self.gaps.is_none() && self.first.addr() & (alignment - 1) == 0
@@ -270,7 +318,7 @@ impl<'a> HostArray<'a> {
 
     #[cold]
     fn check_strided_bools(&self) -> Result<()> {
-        let mut block = [0; 4096];
+        let mut block = [0; BLOCK];
         (0..self.len).step_by(block.len()).try_for_each(|start| {
             let len = block.len().min(self.len - start);
             self.pack_part(start, &mut block[..len]);
@@ -388,6 +436,29 @@ impl HostArrayMut<'_> {
     pub fn unpack(&mut self, packed: &[u8]) {
         assert_eq!(packed.len(), self.len);
         self.unpack_part(0, packed);
+    }
+
+    /// The same from bytes that can only be copied.
+    #[inline(always)]
+    pub fn overwrite(&mut self, packed: SharedBytes<'_>) {
+        match self.bytes_mut() {
+            Some(into) => packed.copy_to(into),
+            // Clearing a whole block would cost a small array as much as its copy.
+            None if packed.len() <= BLOCK / 4 => self.overwrite_in_blocks::<{ BLOCK / 4 }>(packed),
+            None => self.overwrite_in_blocks::<BLOCK>(packed),
+        }
+    }
+
+    #[inline(never)]
+    fn overwrite_in_blocks<const LEN: usize>(&mut self, packed: SharedBytes<'_>) {
+        assert_eq!(packed.len(), self.len);
+        let mut block = [0; LEN];
+        for start in (0..self.len).step_by(LEN) {
+            let block = &mut block[..LEN.min(self.len - start)];
+            packed.part(start..start + block.len()).copy_to(block);
+            // SAFETY: it is mutably borrowed.
+            unsafe { self.unpack_shared(start, block) };
+        }
     }
 
     /// Overwrites the elements from byte `start` in row-major order.

@@ -201,6 +201,14 @@ static void one_wrong_argument_fails_every_member(void) {
     REFUSED(tl_group_barrier(all), "input is NULL");
 }
 
+static void a_wrapper_s_refusal_fails_every_member(void) {
+    if (rank == 1) {
+        EXPECT(tl_group_refuse(NULL, "no group") == TL_INVALID_ARGUMENT);
+        EXPECT(tl_group_refuse(all, "counts is too short") == TL_INVALID_ARGUMENT);
+    }
+    REFUSED(tl_group_barrier(all), "counts is too short");
+}
+
 static void a_timeout_names_who_had_not_come(void) {
     if (rank == 0) {
         tl_group *pair;
@@ -223,6 +231,7 @@ static const struct scenario SCENARIOS[] = {
     SCENARIO(a_collective_that_is_freed_still_ends),
     SCENARIO(smaller_groups),
     SCENARIO(one_wrong_argument_fails_every_member),
+    SCENARIO(a_wrapper_s_refusal_fails_every_member),
     SCENARIO(a_timeout_names_who_had_not_come),
 };
 

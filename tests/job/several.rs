@@ -184,3 +184,29 @@ fn a_future_ends_with_its_handles_timeout_its_cancellation_or_its_world() {
         Ok(())
     });
 }
+
+#[test]
+fn a_rank_that_has_waited_for_its_send_has_released_what_it_received() {
+    let job = Job::of(2).over(tensorlane::Transport::Shm).start(|world| {
+        let other = 1 - world.rank();
+        if world.rank() == 0 {
+            let received = world.recv(other, "edge")?;
+            world.start_send(other, "edge", received)?.wait()?;
+            say("released");
+        } else {
+            let send = world.start_send(other, "edge", world.zeros::<u8>([4096])?.freeze())?;
+            world.recv(other, "edge")?;
+            send.wait()?;
+            // None of its threads can send the release after this.
+            rustix::process::kill_process(rustix::process::getpid(), Signal::STOP).unwrap();
+        }
+        world.close()
+    });
+    job.expect(0, "released");
+    eventually(|| {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", job.pid(1).as_raw_pid()));
+        status.unwrap().contains("T (stopped)")
+    });
+    job.signal(1, Signal::CONT);
+    job.finish();
+}

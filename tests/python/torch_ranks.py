@@ -81,6 +81,17 @@ def uneven_and_objects():
     same(x, torch.tensor([SIZE * 1j]))
 
 
+def float8_is_moved():
+    parts = torch.stack([of(rank, torch.float8_e4m3fn) for rank in range(SIZE)])
+    dist.broadcast(x := parts[RANK].clone(), 1)
+    same(x.float(), parts[1].float())
+    dist.all_gather_single(joined := torch.empty_like(parts).flatten(0, 1), parts[RANK])
+    same(joined.float(), parts.flatten(0, 1).float())
+    dist.send(parts[RANK], NEXT)
+    dist.recv(x, PREVIOUS)
+    same(x.float(), parts[PREVIOUS].float())
+
+
 def point_to_point():
     big = of(RANK, torch.bfloat16, 500)
     outs = [big * 0, big.T * 0]
@@ -290,6 +301,7 @@ for dtype in (torch.float32, torch.bfloat16, torch.int64, torch.bool):
     for later in (False, True):
         collectives(dtype, later, strided=later == (dtype is torch.float32))
 uneven_and_objects()
+float8_is_moved()
 point_to_point()
 receives_match_in_the_order_posted()
 a_receive_that_times_out_consumes_nothing()

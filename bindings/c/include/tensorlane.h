@@ -13,6 +13,13 @@
 #include <stddef.h>
 #include <stdint.h>
 
+// Keeps GCC from warning that a destination which is being described has no value yet.
+#if defined(__GNUC__) && __GNUC__ >= 11 && !defined(__clang__)
+#define TL_READS_NOTHING __attribute__((access(none, 1)))
+#else
+#define TL_READS_NOTHING
+#endif
+
 // The most axes of an array. A tensor with more is described with its outer ones joined.
 #define TL_MAX_DIMS 16
 
@@ -246,20 +253,25 @@ size_t tl_dtype_size(tl_dtype dtype);
 
 // Describes one element, with no axes. The functions that describe arrays check nothing: the call that is
 // given the array does.
-struct tl_array tl_scalar(const void *data, tl_dtype dtype);
+struct tl_array tl_scalar(const void *data, tl_dtype dtype) TL_READS_NOTHING;
 
 // Describes `count` contiguous elements.
-struct tl_array tl_vector(const void *data, tl_dtype dtype, int64_t count);
+struct tl_array tl_vector(const void *data, tl_dtype dtype, int64_t count) TL_READS_NOTHING;
 
 // Describes `count` elements that are `step` elements apart, such as a column of a matrix. A `step` of 0
 // counts as 1.
-struct tl_array tl_strided(const void *data, tl_dtype dtype, int64_t count, int64_t step);
+struct tl_array tl_strided(const void *data, tl_dtype dtype, int64_t count, int64_t step) TL_READS_NOTHING;
 
 // Describes a row-major matrix, or a block of one, whose rows start `leading` elements apart.
-struct tl_array tl_matrix(const void *data, tl_dtype dtype, int64_t rows, int64_t columns, int64_t leading);
+struct tl_array tl_matrix(const void *data,
+                          tl_dtype dtype,
+                          int64_t rows,
+                          int64_t columns,
+                          int64_t leading)
+TL_READS_NOTHING;
 
 // Describes `count` contiguous structs of `size` bytes each.
-struct tl_array tl_records(const void *data, int64_t count, size_t size);
+struct tl_array tl_records(const void *data, int64_t count, size_t size) TL_READS_NOTHING;
 
 // Joins the job that this process was started in, and waits until every rank has. Outside any launcher, this is
 // rank 0 of a world of one. The process is bound to its share of the host, as TENSORLANE_BIND says.
@@ -608,6 +620,9 @@ tl_status tl_fetch_all(const struct tl_set *set,
 
 // Lets the publisher free the version, once no other reader has it.
 tl_status tl_set_free(struct tl_set *set);
+
+// As tl_refuse, in place of a collective call. It fails the group, so that no member waits for this one.
+tl_status tl_group_refuse(struct tl_group *group, const char *message);
 
 // Makes the group of these `count` ranks, in this order, or of all if `ranks` is NULL and `count` is 0. Each member
 // gives the same name and ranks, and need not wait for the others.

@@ -394,11 +394,13 @@ static bool fits(const char *argument, descriptor list, bool is_result, tl_group
     if (size < 0 || (has_size && (!is_result || size == 1 || list->dim[0].sm == sizeof(int64_t)))) {
         return true;
     }
-    // The other members must not wait for this one, and a call with no array fails the whole group.
-    tl_broadcast(group, NULL, 0);
-    tl_status status = has_size ? refuse("%s must be contiguous", argument)
-                                : refuse("%s must have %d elements, but has %zu", argument, size, length_of(list));
-    report(status, stat);
+    char message[128];
+    if (has_size) {
+        snprintf(message, sizeof message, "%s must be contiguous", argument);
+    } else {
+        snprintf(message, sizeof message, "%s must have %d elements, but has %zu", argument, size, length_of(list));
+    }
+    report(tl_group_refuse(group, message), stat);
     return false;
 }
 

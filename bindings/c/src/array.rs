@@ -1,14 +1,15 @@
 //! The caller's own arrays.
 
 use std::ffi::{c_int, c_void};
-use std::ptr;
+use std::num::NonZeroU32;
+use std::ptr::{self, NonNull};
 
 use tensorlane::binding::{HostArray, Layout};
 use tensorlane::{DType, Result};
 use tensorlane_base::{Context, bail, ensure};
 
 use crate::arguments::required;
-use crate::dtypes::{TL_RECORD, dtype_of, tl_dtype, tl_dtype_size};
+use crate::dtypes::{TL_RECORD, array_dtype, dtype_of, tl_dtype, tl_dtype_size};
 
 /// The most axes of an array. A tensor with more is described with its outer ones joined.
 pub const TL_MAX_DIMS: usize = 16;
@@ -44,10 +45,11 @@ impl tl_array {
     }
 
     /// With the length and the step of each axis.
+    #[inline(always)]
     fn strided(data: *const c_void, dtype: tl_dtype, axes: &[(i64, i64)]) -> Self {
-        let mut array = Self::contiguous(data.cast_mut(), DType::U8, &[]);
-        array.dtype = dtype;
-        array.ndim = axes.len() as c_int;
+        let ndim = axes.len() as c_int;
+        let zeros = [0; TL_MAX_DIMS];
+        let mut array = Self { data: data.cast_mut(), dtype, ndim, shape: zeros, strides: zeros };
         for (axis, &(len, step)) in axes.iter().enumerate() {
             array.shape[axis] = len;
             array.strides[axis] = step;
@@ -55,7 +57,18 @@ impl tl_array {
         array
     }
 
+    /// Its address, dtype and length, if it is a valid scalar or contiguous vector.
     #[inline(always)]
+    fn as_vector(&self) -> Option<(NonNull<u8>, DType, Option<NonZeroU32>)> {
+        let count = match self.ndim {
+            0 => None,
+            1 if self.strides[0] == 0 => Some(NonZeroU32::new(self.shape[0].try_into().ok()?)?),
+            _ => return None,
+        };
+        Some((NonNull::new(self.data.cast())?, array_dtype(self.dtype)?, count))
+    }
+
+    #[inline(never)]
     fn elements(&self) -> Result<HostArray<'static>> {
         let ndim = self.ndim;
         let Some(dims) = self.shape.get(..ndim as usize) else {
@@ -79,9 +92,24 @@ impl tl_array {
 }
 
 /// The elements that the argument with this name describes.
-#[inline(always)]
 pub fn elements(argument: &str, array: Option<&tl_array>) -> Result<HostArray<'static>> {
     required(argument, array)?.elements().context(|| argument)
+}
+
+/// The same, made in `place`. Moving the result would cost a small call a tenth of its time.
+#[inline(always)]
+pub fn elements_in<'a>(
+    place: &'a mut Option<HostArray<'static>>,
+    argument: &str,
+    array: Option<&tl_array>,
+) -> Result<&'a mut HostArray<'static>> {
+    match array.and_then(tl_array::as_vector) {
+        // SAFETY: as in `tl_array::elements`.
+        Some((first, dtype, count)) => {
+            Ok(place.insert(unsafe { HostArray::of_vector(first, dtype, count) }))
+        }
+        None => Ok(place.insert(elements(argument, array)?)),
+    }
 }
 
 /// Whether two descriptions are of the same elements.
@@ -97,12 +125,14 @@ pub fn is_same(first: &tl_array, second: &tl_array) -> bool {
 
 /// Describes one element, with no axes. The functions that describe arrays check nothing: the call that is
 /// given the array does.
+/// cbindgen:postfix=TL_READS_NOTHING
 #[unsafe(no_mangle)]
 pub extern "C" fn tl_scalar(data: *const c_void, dtype: tl_dtype) -> tl_array {
     tl_array::strided(data, dtype, &[])
 }
 
 /// Describes `count` contiguous elements.
+/// cbindgen:postfix=TL_READS_NOTHING
 #[unsafe(no_mangle)]
 pub extern "C" fn tl_vector(data: *const c_void, dtype: tl_dtype, count: i64) -> tl_array {
     tl_array::strided(data, dtype, &[(count, 0)])
@@ -110,6 +140,7 @@ pub extern "C" fn tl_vector(data: *const c_void, dtype: tl_dtype, count: i64) ->
 
 /// Describes `count` elements that are `step` elements apart, such as a column of a matrix. A `step` of 0
 /// counts as 1.
+/// cbindgen:postfix=TL_READS_NOTHING
 #[unsafe(no_mangle)]
 pub extern "C" fn tl_strided(
     data: *const c_void,
@@ -122,6 +153,7 @@ pub extern "C" fn tl_strided(
 }
 
 /// Describes a row-major matrix, or a block of one, whose rows start `leading` elements apart.
+/// cbindgen:postfix=TL_READS_NOTHING
 #[unsafe(no_mangle)]
 pub extern "C" fn tl_matrix(
     data: *const c_void,
@@ -135,6 +167,7 @@ pub extern "C" fn tl_matrix(
 }
 
 /// Describes `count` contiguous structs of `size` bytes each.
+/// cbindgen:postfix=TL_READS_NOTHING
 #[unsafe(no_mangle)]
 pub extern "C" fn tl_records(data: *const c_void, count: i64, size: usize) -> tl_array {
     tl_array::strided(data, TL_RECORD, &[(count, 0), (size as i64, 0)])

@@ -8,7 +8,7 @@ use tensorlane::{DType, Group, Reduce, Result};
 use tensorlane_base::{bail, ensure};
 
 use crate::arguments::{list, naturals, place_for};
-use crate::array::{elements, is_same, tl_array};
+use crate::array::{elements, elements_in, is_same, tl_array};
 use crate::group::{GROUPS, or_poison, tl_group};
 use crate::outputs::Outputs;
 use crate::pending::{self, Transfer, tl_pending};
@@ -108,10 +108,10 @@ impl Call {
             && matches!(kind, Kind::AllReduce | Kind::Reduce | Kind::Scan | Kind::ExclusiveScan)
             && input.zip(output).is_some_and(|(input, output)| is_same(input, output));
         if !is_in_place && !self.has_no_input() {
-            self.input = Some(elements("input", input)?);
+            elements_in(&mut self.input, "input", input)?;
         }
         if has_result {
-            self.output = Some(elements("output", output)?);
+            elements_in(&mut self.output, "output", output)?;
         }
         if kind == Kind::AllGather {
             self.stack_output()?;
@@ -133,10 +133,11 @@ impl Call {
         Ok(())
     }
 
+    #[inline(always)]
     pub fn broadcasting(&mut self, array: Option<&tl_array>) -> Result<()> {
         let is_root = self.index == self.operation.root;
-        *if is_root { &mut self.input } else { &mut self.output } = Some(elements("array", array)?);
-        Ok(())
+        let place = if is_root { &mut self.input } else { &mut self.output };
+        elements_in(place, "array", array).map(drop)
     }
 
     pub fn gathering(&mut self, input: Option<&tl_array>, received: *mut i64) -> Result<()> {
@@ -191,6 +192,12 @@ pub fn run(
         let place = or_poison(&group, place)?;
         let mut call = Call::new(&group);
         or_poison(&group, describe(&mut call))?;
+        // The commonest small calls have no results to pass back.
+        if let Call { input: None, output: Some(array), outputs: None, operation, .. } = &mut call
+            && !operation.kind.has_counts()
+        {
+            return group.in_place(*operation, or_poison(&group, array.as_mut())?.into());
+        }
         let results = group.perform(or_poison(&group, call.arguments())?)?;
         let Some(outputs) = &mut call.outputs else { return Ok(()) };
         let made = outputs.fill(results)?.map(export).transpose()?;

@@ -66,9 +66,13 @@ const _: () = {
 };
 
 #[inline(always)]
+pub fn array_dtype(number: tl_dtype) -> Option<DType> {
+    DType::from_number(number).filter(|_| number != TL_STRING)
+}
+
 pub fn dtype_of(number: tl_dtype) -> Result<DType> {
-    let dtype = DType::from_number(number).filter(|_| number != TL_STRING);
-    dtype.ok_or_else(|| error!(InvalidArgument, "the dtype {number} is not one of an array"))
+    array_dtype(number)
+        .ok_or_else(|| error!(InvalidArgument, "the dtype {number} is not one of an array"))
 }
 
 /// The size of one element in bytes, or 0 if `dtype` is not that of an array.

@@ -3,10 +3,11 @@
 use std::ffi::c_int;
 
 use tensorlane::{Group, Result};
+use tensorlane_base::{catching, error};
 
 use crate::arguments::{Text, duration, list, place_for, rank_in};
 use crate::handles::{Kind, Table};
-use crate::status::{call, tl_status, value};
+use crate::status::{call, tl_refuse, tl_status, value};
 use crate::world::{WORLDS, tl_world};
 
 /// Ranks that make the same collective calls in the same order, from one thread at a time. After an error on any
@@ -18,7 +19,21 @@ pub static GROUPS: Table<tl_group, Group> = Table::new(Kind::Group);
 /// The others would wait for a member whose arguments are wrong.
 #[inline(always)]
 pub fn or_poison<T>(group: &Group, argument: Result<T>) -> Result<T> {
-    argument.inspect_err(|error| group.give_up(error.clone()))
+    if let Err(error) = &argument {
+        group.give_up(error.clone());
+    }
+    argument
+}
+
+/// As tl_refuse, in place of a collective call. It fails the group, so that no member waits for this one.
+#[unsafe(no_mangle)]
+pub extern "C" fn tl_group_refuse(group: *mut tl_group, message: Text) -> tl_status {
+    let status = tl_refuse(message);
+    let _ = catching("the call", || {
+        let cause = error!(InvalidArgument, "{}", message.lossy("message")?);
+        GROUPS.get("group", group).map(|group| group.give_up(cause))
+    });
+    status
 }
 
 /// Makes the group of these `count` ranks, in this order, or of all if `ranks` is NULL and `count` is 0. Each member

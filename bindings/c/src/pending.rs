@@ -205,6 +205,9 @@ pub extern "C" fn tl_wait_all(
         let envelopes = unsafe { list_mut("envelopes", envelopes, room) }?;
         envelopes.fill_with(tl_envelope::empty);
         let watched = watched(pendings)?;
+        if watched.is_empty() {
+            return Ok(());
+        }
         for &(index, ..) in &watched {
             check_envelope(&*PENDINGS.get("pending", pendings[index])?, room > 0)?;
         }

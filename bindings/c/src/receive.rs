@@ -4,9 +4,10 @@ use std::ffi::c_int;
 
 use tensorlane::binding::Fit;
 use tensorlane::{Result, Sources, World};
+use tensorlane_base::ensure;
 
 use crate::arguments::{Text, give, list, place_for, rank_in, required};
-use crate::array::{elements, tl_array};
+use crate::array::{elements, elements_in, tl_array};
 use crate::envelope::tl_envelope;
 use crate::pending::{Transfer, start, tl_pending};
 use crate::status::{call, tl_status};
@@ -47,6 +48,7 @@ fn receiving(
         Senders::Any(Some(&tl_sources { ranks, count, fail_on_loss })) => {
             // SAFETY: C's contract.
             let given = unsafe { list("sources->ranks", ranks, count) }?;
+            ensure!(ranks.is_null() || count > 0, InvalidArgument, "the list of sources is empty");
             let checked = given.iter().map(|&rank| rank_in(&world, "each of sources->ranks", rank));
             listed = checked.collect::<Result<_>>()?;
             let sources = if ranks.is_null() { Sources::ANY } else { Sources::among(&listed) };
@@ -70,7 +72,9 @@ fn recv(
         name,
         #[inline(always)]
         |world, sources, name| {
-            let receipt = world.recv_array(sources, name, elements("into", into)?.as_mut()?)?;
+            let mut place = None;
+            let into = elements_in(&mut place, "into", into)?.as_mut()?;
+            let receipt = world.recv_array(sources, name, into)?;
             give(source, || receipt.source as c_int);
             Ok(())
         },

@@ -6,7 +6,7 @@ use tensorlane::Result;
 use tensorlane::binding::Sharing;
 
 use crate::arguments::{Text, place_for, rank_in};
-use crate::array::{elements, tl_array};
+use crate::array::{elements, elements_in, tl_array};
 use crate::pending::{Transfer, start, tl_pending};
 use crate::status::{call, tl_status};
 use crate::world::{WORLDS, tl_world};
@@ -23,7 +23,8 @@ pub extern "C" fn tl_send(
     call("tl_send", || {
         let world = WORLDS.get("world", world)?;
         let to = rank_in(&world, "to", to)?;
-        world.send_array(to, name.get("name")?, &elements("array", array)?, Sharing::Copy)
+        let name = name.get("name")?;
+        world.send_array(to, name, elements_in(&mut None, "array", array)?, Sharing::Copy)
     })
 }
 

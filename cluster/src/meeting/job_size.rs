@@ -15,10 +15,11 @@ impl JobSize {
     pub fn check(&self, rank: Rank) -> Result<()> {
         let size = self.size;
         ensure!(
-            rank < size && size <= MAX_RANKS,
+            (1..=MAX_RANKS).contains(&size),
             InvalidArgument,
-            "there is no rank {rank} in a job of {size}, which may have {MAX_RANKS}"
+            "a job's size must be from 1 to {MAX_RANKS}, but is {size}"
         );
+        ensure!(rank < size, InvalidArgument, "there is no rank {rank} in a job of {size}");
         Ok(())
     }
 }

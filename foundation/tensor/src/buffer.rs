@@ -3,7 +3,7 @@
 
 use std::ops::{Deref, DerefMut, Range};
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use tensorlane_base::Result;
 use tensorlane_os::Snapshot;
@@ -178,9 +178,17 @@ impl Buffer {
     /// Makes [`thaw`](Self::thaw) fail for every holder from now on. The bytes are still freed with
     /// the last holder.
     pub fn freeze_for_good(&self) {
-        if let Repr::Owned { owner, .. } = &self.0 {
-            std::mem::forget(Arc::downgrade(owner));
+        /// A weak reference keeps an owner from being unique.
+        static FROZEN: Mutex<Vec<Weak<dyn Memory>>> = Mutex::new(Vec::new());
+
+        let Repr::Owned { owner, .. } = &self.0 else { return };
+        let mut frozen = FROZEN.lock().unwrap_or_else(PoisonError::into_inner);
+        if frozen.len() == frozen.capacity() {
+            frozen.retain(|it| it.strong_count() > 0);
+            let live = frozen.len();
+            frozen.reserve(live);
         }
+        frozen.push(Arc::downgrade(owner));
     }
 
     /// Makes the bytes writable, if they are ours and nothing else holds them. Bytes that a forked child

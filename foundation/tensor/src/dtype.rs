@@ -38,7 +38,7 @@ macro_rules! dtypes {
             }
 
             /// The bytes in one element, or `None` for strings.
-            #[inline]
+            #[inline(always)]
             pub fn size(self) -> Option<usize> {
                 match self {
                     $(Self::$variant => Some(size_of::<$element>()),)+

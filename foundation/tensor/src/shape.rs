@@ -66,6 +66,13 @@ impl Shape {
         Self::from_fn(dims.len(), |at| dims[at])
     }
 
+    /// That of a vector, or with no length that of a scalar.
+    #[inline(always)]
+    pub fn of_vector(len: Option<u32>) -> Self {
+        let padded = [len.unwrap_or(0) as usize, 0, 0, 0];
+        Self { dims: SmallVec::from_buf_and_len(padded, len.is_some().into()), fields: None }
+    }
+
     /// As [`new`](Self::new), with `count` dimensions from `dim`.
     #[inline(always)]
     pub fn from_fn(count: usize, dim: impl Fn(usize) -> usize) -> Result<Self> {
@@ -120,7 +127,7 @@ impl Shape {
     }
 
     /// The bytes in a tensor of this shape. Fails for strings, which have no fixed size.
-    #[inline]
+    #[inline(always)]
     pub fn bytes(&self, dtype: DType) -> Result<usize> {
         let size = dtype
             .size()

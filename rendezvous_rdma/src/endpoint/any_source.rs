@@ -51,17 +51,28 @@ impl Endpoint {
     }
 
     /// The same for [`recv_into`](Self::recv_into).
-    #[inline]
+    #[inline(always)]
     pub fn recv_into_from(
+        &self,
+        sources: Sources<'_>,
+        name: &str,
+        array: HostArrayMut<'_>,
+        wait: Wait<'_>,
+    ) -> Result<Receipt> {
+        match sources.ranks {
+            Ranks::One(rank) => self.recv_into(Key::user(rank, name), array, wait),
+            _ => self.recv_into_from_several(sources, name, array, wait),
+        }
+    }
+
+    #[inline(never)]
+    fn recv_into_from_several(
         &self,
         sources: Sources<'_>,
         name: &str,
         mut array: HostArrayMut<'_>,
         wait: Wait<'_>,
     ) -> Result<Receipt> {
-        if let Ranks::One(rank) = sources.ranks {
-            return self.recv_into(Key::user(rank, name), array, wait);
-        }
         let key = sources.key(name);
         let mut attempt = || {
             let mut state = self.lock_for_wildcard()?;

@@ -233,7 +233,14 @@ impl<T> Request<T> {
     /// Waits for the result. If `wait` ends first the transfer goes on, and can be waited for again.
     pub fn wait(&mut self, wait: Wait<'_>) -> Result<T> {
         if let Some(id) = self.started.id {
-            let waited = self.started.endpoint.lock()?.wait(Goal::Request(id), wait);
+            let mut state = self.started.endpoint.lock()?;
+            if let Kind::Send = self.started.kind {
+                // In an exchange the peer waits for our releases too, and this may be the last call before a long
+                // computation.
+                state.machine.flush();
+            }
+            let waited = state.wait(Goal::Request(id), wait);
+            drop(state);
             waited.map_err(|error| self.started.explain(error))?;
         }
         self.take(Wait::FOREVER)

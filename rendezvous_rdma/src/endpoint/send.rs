@@ -17,6 +17,7 @@ use crate::protocol::select::{
     Memory, PIPELINE_FROM, Protocol, STREAM_FROM, Target, depends_on_provider, select,
 };
 use crate::request::RequestId;
+use crate::wire::INLINE_LIMIT;
 
 impl Endpoint {
     /// Offers a tensor and returns, having copied it if it is borrowed. Only on the user's channel does
@@ -128,6 +129,11 @@ impl Endpoint {
             (Protocol::Streamed, _) => self.offer_streamed(key, source, wait, is_tracked),
             // A caller that does not wait for the receiver would not wait for the wire either.
             (Protocol::Lent, _) if !is_tracked => self.offer_lent(key, source, wait).map(|()| None),
+            (Protocol::Eager, Descriptor::Borrowed(array)) => {
+                let packed = &mut [0; INLINE_LIMIT][..array.byte_len()];
+                array.pack_part(0, packed);
+                self.send_eager(key, source, packed, wait).map(|()| None)
+            }
             (Protocol::Eager, _) => {
                 let copy = copy_of(source, &self.allocator(key, wait), wait)?;
                 self.send_eager(key, (&copy).into(), raw::buffer(&copy), wait).map(|()| None)

@@ -181,6 +181,8 @@ pub fn offer_seeds() -> Vec<Vec<u8>> {
         Outgoing::Request(&key(Channel::Staging(1)), 0, &(0..100)),
         Outgoing::Abort(StepId(1), &failure),
         Outgoing::Closing,
+        Outgoing::Fields(0, 4, b"[{}]"),
+        Outgoing::Inline(&user, DType::Record, &small, &[0; 4]),
     ];
     let notices = [Notice::Released(0), Notice::Declined(0), Notice::Viewed(0)];
     let encode = |notices: &[Notice], message| {

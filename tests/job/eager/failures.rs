@@ -191,3 +191,31 @@ fn a_workers_death_fails_what_depends_on_it_and_nothing_else() {
     job.resume(0);
     job.finish();
 }
+
+#[test]
+fn float8_and_records_are_refused_by_calls_and_by_steps() {
+    with_eager(Job::of(2), |_, server, eager| {
+        let eighths = Tensor::from_slice([2], &[tensorlane::F8E5M2(1); 2])?;
+        let records = Tensor::from_slice([1, 2], &[tensorlane::RecordByte(1); 2])?;
+        for tensor in [eighths, records] {
+            let dtype = tensor.dtype();
+            for (task, op) in [(0, "Identity"), (1, "Identity"), (1, "Neg"), (0, "ZerosLike")] {
+                let result = eager.run(&on(task, op), &[&tensor.clone().into()]);
+                let error = result.and_then(|it| it[0].tensor()).unwrap_err();
+                assert!(matches!(error.kind(), InvalidArgument | Unimplemented), "{error}");
+                assert!(error.to_string().contains(dtype.name()), "{error}");
+            }
+            for declared in [dtype, DType::U8] {
+                let mut graph = Graph::new();
+                graph.add(Node::placeholder("x", declared));
+                graph.add(Node::new("y", "Identity", &["x"]).attr("T", declared).device("/task:1"));
+                let session = server.session(graph, &Default::default());
+                let error =
+                    session.and_then(|it| it.run(&[("x", &tensor)], &["y"], &[])).unwrap_err();
+                assert!(matches!(error.kind(), InvalidArgument | Unimplemented), "{error}");
+                assert!(error.to_string().contains(dtype.name()), "{error}");
+            }
+        }
+        Ok(())
+    });
+}

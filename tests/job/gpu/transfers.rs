@@ -288,3 +288,23 @@ fn a_rank_with_no_gpu_receives_from_one_and_is_told_why_it_has_none() {
     job.spawn(1);
     job.finish();
 }
+
+#[test]
+fn float8_and_records_are_moved_and_not_reduced() {
+    with_gpus(2).run(|world| {
+        let gpu = world.gpu()?;
+        let eighths = Tensor::from_slice([4000], &[tensorlane::F8E4M3Fn(7); 4000])?;
+        let records = Tensor::from_slice([1000, 4], &[tensorlane::RecordByte(9); 4000])?;
+        for tensor in [eighths, records] {
+            let dtype = tensor.dtype().name();
+            let other = 1 - world.rank();
+            gpu.send(other, "x", &gpu.upload(&tensor)?)?;
+            let received = gpu.recv(other, "x")?;
+            assert_eq!(gpu.download(&received)?, tensor);
+            let group = world.group(dtype, 0..2)?;
+            let reduced = group.all_reduce_gpu(&received, tensorlane::Reduce::Sum);
+            fails(reduced, ErrorKind::InvalidArgument, dtype);
+        }
+        world.close()
+    });
+}
