@@ -237,6 +237,7 @@ fn float8_and_records_are_moved_but_not_computed_with() {
         world.recv_slice(other, "x", [2, 3], &mut records)?;
         assert_eq!(records, [RecordByte(7); 6]);
         fails(all.all_reduce(&eights, tensorlane::Reduce::Sum), InvalidArgument, "float8_e4m3fn");
+        world.barrier()?;
         world.close()
     });
 }

@@ -104,8 +104,8 @@ pub fn elements_in<'a>(
     array: Option<&tl_array>,
 ) -> Result<&'a mut HostArray<'static>> {
     match array.and_then(tl_array::as_vector) {
-        // SAFETY: as in `tl_array::elements`.
         Some((first, dtype, count)) => {
+            // SAFETY: as in `tl_array::elements`.
             Ok(place.insert(unsafe { HostArray::of_vector(first, dtype, count) }))
         }
         None => Ok(place.insert(elements(argument, array)?)),

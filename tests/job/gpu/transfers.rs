@@ -303,8 +303,9 @@ fn float8_and_records_are_moved_and_not_reduced() {
             assert_eq!(gpu.download(&received)?, tensor);
             let group = world.group(dtype, 0..2)?;
             let reduced = group.all_reduce_gpu(&received, tensorlane::Reduce::Sum);
-            fails(reduced, ErrorKind::InvalidArgument, dtype);
+            fails(reduced, InvalidArgument, dtype);
         }
+        world.barrier()?;
         world.close()
     });
 }

@@ -12,7 +12,7 @@ use crate::read::{normalise_bools, reserve_strings};
 
 /// The name of a `DataType` number, whether or not we support it.
 pub fn dtype_name(code: i32) -> String {
-    match (DType::from_code(code), DataType::try_from(code)) {
+    match (DType::from_number(code), DataType::try_from(code)) {
         (Some(dtype), _) => dtype.to_string(),
         (None, Ok(other)) => other.as_str_name().trim_start_matches("DT_").to_lowercase(),
         (None, Err(_)) => format!("number {code}"),
