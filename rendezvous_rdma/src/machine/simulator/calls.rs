@@ -116,9 +116,14 @@ impl World {
         if let Some(count) = taken {
             return self.fates.entry(flow).or_default().push(Fate::Got(count));
         }
-        let want = match self.rng.u8(..7) {
+        let want = match self.rng.u8(..8) {
             0 | 1 => Want::Copy,
             2 | 3 => Want::View,
+            7 if flow.2 == 0 => {
+                let len = NAMES[flow.3].1 + self.rng.usize(..100);
+                let buffer = BufferMut::new(&node.arena, len).unwrap();
+                Want::IntoStart(Destination { header: header(len), buffer, is_borrowed: false })
+            }
             kind => {
                 let len = NAMES[flow.3].1 + usize::from(may_misfit && self.rng.u8(..8) == 0);
                 let memory: &dyn Allocator = if kind == 4 { &Heap } else { &node.arena };
@@ -132,6 +137,7 @@ impl World {
         };
         if may_misfit && flow.2 == 0 && self.rng.u8(..8) == 0 {
             let sources = if self.rng.bool() { Sources::ANY } else { Sources::among(&[0, 1, 2]) };
+            let want = if self.rng.u8(..3) == 0 { Want::Probe } else { want };
             let id = node.machine.receiver().post_from(sources, NAMES[flow.3].0, want);
             return node.calls.push((id, Call::ReceiveAny(flow)));
         }
@@ -229,7 +235,11 @@ impl World {
                     node.leases.push((flow, lease));
                     continue;
                 }
-                Outcome::Released | Outcome::Probed(_) => continue,
+                Outcome::Probed(found) => {
+                    assert!(found == header(NAMES[flow.3].1), "a probe found {found}");
+                    continue;
+                }
+                Outcome::Released => continue,
                 Outcome::Failed(error, _) => match error.kind() {
                     ErrorKind::InvalidArgument | ErrorKind::NotFound => Fate::TookNothing,
                     ErrorKind::ResourceExhausted if flow.2 == 0 => Fate::TookNothing,
