@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
+use compact_str::CompactString;
 use foldhash::HashMap;
 use slab::Slab;
 use tensorlane_base::{Error, Rank, Result};
@@ -207,6 +208,15 @@ pub struct Request {
     pub claim: Option<RequestId>,
     /// Where to say that it has ended, if somebody has asked and it has not.
     pub ending: Option<Arc<Ending>>,
+    /// How to post a started wildcard receive again, if the sender that it has matched is lost.
+    pub repost: Option<Box<Repost>>,
+}
+
+#[derive(Clone)]
+pub struct Repost {
+    pub name: CompactString,
+    /// `None` for all.
+    pub ranks: Option<Box<[Rank]>>,
 }
 
 /// What is left to do about a request that has just ended.
@@ -245,6 +255,7 @@ impl Requests {
             arrival: NO_ARRIVAL,
             claim: None,
             ending: None,
+            repost: None,
         };
         self.all.insert(request)
     }

@@ -447,10 +447,11 @@ static void strides_larger_than_memory(void) {
 }
 
 static void destinations_that_overlap_themselves(void) {
-    const tl_array *rows_in_one_place = REF(tl_matrix(results, TL_INT32, 2, 2, 0));
+    const tl_array *overlapping_rows = REF(tl_matrix(results, TL_INT32, 2, 2, 1));
     OK(tl_send(world, 0, "x", REF(tl_matrix(values, TL_INT32, 2, 2, 2))));
-    REFUSED(tl_recv(world, 0, "x", rows_in_one_place), "");
-    OK(tl_recv(world, 0, "x", REF(tl_matrix(results, TL_INT32, 2, 2, 2))));
+    REFUSED(tl_recv(world, 0, "x", overlapping_rows), "");
+    OK(tl_recv(world, 0, "x", REF(tl_matrix(results, TL_INT32, 2, 2, 0))));
+    EXPECT(memcmp(results, values, 4 * sizeof(int32_t)) == 0);
 }
 
 static void wrong_shapes(void) {

@@ -120,6 +120,99 @@ fn a_lost_rank_fails_the_receive_only_if_it_was_the_last_or_the_caller_asks() {
     job.join(0);
 }
 
+/// Each kind of receive from any rank, of `len` bytes under "x". It gives the source.
+const FORMS: [fn(&World, usize) -> Result<usize>; 4] = [
+    |world, _| Ok(world.recv_any("x")?.0),
+    |world, _| Ok(world.start_recv_any("x")?.wait()?.0),
+    |world, len| world.recv_slice_from(Sources::ANY, "x", [len], &mut vec![0u8; len]),
+    |world, len| Ok(world.recv_prefix(Sources::ANY, "x", &mut vec![0u8; len + 1])?.source()),
+];
+
+/// Rank 1 offers a tensor that is read, and then one that rides in its offer.
+fn offer_two_and_pause(world: &World, len: usize) -> Result<()> {
+    world.send(0, "x", pattern(world, 1, len))?;
+    world.send(0, "x", pattern(world, 2, 8))?;
+    signal(world, 0);
+    pause();
+    unreachable!("it is killed");
+}
+
+#[test]
+fn tensors_that_were_lost_with_their_sender_are_passed_over() {
+    let len = 300_000;
+    let mut job = Job::of(3).start(|world| {
+        match world.rank() {
+            1 => offer_two_and_pause(&world, len)?,
+            2 => {
+                await_signal(&world, 0);
+                FORMS.iter().try_for_each(|_| world.send(0, "x", pattern(&world, 3, len)))?;
+                await_signal(&world, 0);
+            }
+            _ => {
+                await_signal(&world, 1);
+                say("offered");
+                fails(world.recv(1, "never"), Unavailable, "rank 1");
+                assert_eq!(world.probe_any("x")?, None);
+                fails(world.recv_from(Sources::ANY.fail_on_loss(), "x"), Unavailable, "rank 1");
+                signal(&world, 2);
+                for receive in FORMS {
+                    assert_eq!(receive(&world, len)?, 2);
+                }
+                signal(&world, 2);
+                fails(world.recv_any("x"), Unavailable, "no sender is left");
+                fails(world.recv(1, "x"), Unavailable, "rank 1");
+                assert_pattern(&world.recv(1, "x")?, 2, 8);
+            }
+        }
+        world.close()
+    });
+    job.expect(0, "offered");
+    job.kill(1);
+    job.join(0);
+    job.join(2);
+}
+
+#[test]
+fn a_sender_that_is_lost_under_a_read_gives_way_to_the_next() {
+    for (form, len) in [(0, 300_000), (1, 300_000), (2, 300_000), (2, 3 * MIB), (3, 300_000)] {
+        let job = Job::of(3).over(tensorlane::Transport::Tcp).with("FORM", form).with("LEN", len);
+        let mut job = job.start(|world| {
+            let receive = FORMS[given("FORM").parse::<usize>().unwrap()];
+            let len = given("LEN").parse().unwrap();
+            match world.rank() {
+                1 => offer_two_and_pause(&world, len)?,
+                2 => {
+                    await_signal(&world, 0);
+                    world.send(0, "x", pattern(&world, 3, len))?;
+                }
+                _ => {
+                    await_signal(&world, 1);
+                    pause();
+                    let source = std::thread::scope(|scope| {
+                        let receiver = scope.spawn(|| receive(&world, len));
+                        eventually(|| world.probe(1, "x").unwrap().unwrap().count() == 8);
+                        say("reading");
+                        fails(world.recv(1, "never"), Unavailable, "rank 1");
+                        signal(&world, 2);
+                        receiver.join().unwrap()
+                    });
+                    assert_eq!(source?, 2);
+                    fails(world.recv(1, "x"), Unavailable, "rank 1");
+                    assert_pattern(&world.recv(1, "x")?, 2, 8);
+                }
+            }
+            world.close()
+        });
+        job.expect(0, "paused");
+        job.signal(1, Signal::STOP);
+        job.resume(0);
+        job.expect(0, "reading");
+        job.kill(1);
+        job.join(0);
+        job.join(2);
+    }
+}
+
 #[test]
 fn ranks_that_were_never_connected_are_missed_too_after_rank_0() {
     let mut job = Job::of(5).start(|world| {

@@ -91,6 +91,8 @@ def test_a_prefix_fills_the_start_of_any_array(world):
             np.zeros(room),
             np.zeros((room, 2))[:, 1],
             np.zeros((2, room)),
+            np.zeros((2, room)).view(np.matrix),
+            memoryview(np.zeros((room, 4))[:, :2]),
             torch.zeros(room, dtype=torch.float64),
             world.zeros(room, "float64"),
             array.array("d", [0] * room),
@@ -165,7 +167,7 @@ def test_errors_name_the_wrong_argument(world):
         (lambda: world.group("g").broadcast(x, -1), ValueError, "root must be"),
         (lambda: tensorlane.wait_any([None]), ValueError, "pendings has no Pending"),
         (lambda: tensorlane.wait_all([None, x]), TypeError, "pendings[1] must be a Pending"),
-        (lambda: world.start_recv(0, "x").add_done_callback(3), TypeError, "callback must be"),
+        (lambda: world.start_recv(0, "x").on_completion(3), TypeError, "callback must be"),
         (lambda: tensorlane.join(comm=3), TypeError, "comm must be an mpi4py communicator"),
         (lambda: tensorlane.join(rank=0, size=1), ValueError, "one of all_gather and broadcast"),
     ]:
@@ -178,15 +180,15 @@ def test_callbacks_need_no_call_of_the_programs(world):
     other = 1 - world.rank
     results = []
     out = np.zeros((5000, 2))[:, 0]
-    world.start_recv(other, "x", out).add_done_callback(lambda _: results.append(out.sum()))
+    world.start_recv(other, "x", out).on_completion(lambda _: results.append(out.sum()))
     held = world.start_recv_any("x")
-    held.add_done_callback(lambda _: 1 / 0)
-    held.add_done_callback(lambda it: world.send(other, "echo", it.wait()[1]))
+    held.on_completion(lambda _: 1 / 0)
+    held.on_completion(lambda it: world.send(other, "echo", it.wait()[1]))
     world.send(other, "x", np.ones(5000))
     world.send(other, "x", 7)
     assert held.wait() == (other, 7) and world.recv(other, "echo") == 7
-    held.add_done_callback(lambda it: results.append(it is held))
-    world.group().start_all_reduce(1).add_done_callback(lambda it: results.append(it.wait()))
+    held.on_completion(lambda it: results.append(it is held))
+    world.group().start_all_reduce(1).on_completion(lambda it: results.append(it.wait()))
     eventually(lambda: len(results) == 3)
     assert sorted(results) == [True, 2, 5000] and world.probe(world.rank, "x") is None
     world.barrier()

@@ -52,3 +52,16 @@ def test_a_cancelled_await_consumes_nothing(world):
             await world.start_recv(1, "x")
 
     asyncio.run(main())
+
+
+@job(1, ("shm",))
+def test_asyncio_wait_takes_it_as_a_task_and_otherwise_says_so(world):
+    async def main():
+        pending = world.start_recv(0, "x")
+        with raises(AttributeError, "add_done_callback"):
+            await asyncio.wait([pending])
+        task = asyncio.ensure_future(pending)
+        asyncio.get_running_loop().call_soon(world.send, 0, "x", 7)
+        assert await asyncio.wait([task]) == ({task}, set()) and task.result() == 7
+
+    asyncio.run(main())

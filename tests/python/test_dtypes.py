@@ -67,12 +67,22 @@ def test_records_of_other_fields_are_refused(world):
         (np.zeros((1, 12), "u1"), "it is record"),
         (np.zeros(1, "V6"), "record[1, 6]"),
         (np.zeros(1, sent.dtype)[["f0", "f2"]], "only some fields"),
+        (world.zeros(1, sent.dtype).numpy()[["f0", "f2"]], "only some fields"),
+        (np.zeros(3, "i4").view(sent.dtype)[["f0", "f2"]], "only some fields"),
     ]:
         world.send(other, "x", sent)
         for prefix in False, True:
             with raises(ValueError, words):
                 world.recv(other, "x", out, prefix=prefix)
         assert world.recv(other, "x", np.zeros(1, "V12")).tobytes() == sent.tobytes()
+    for moment in np.datetime64(1, "ns"), np.timedelta64(1, "ns"):
+        with raises(TypeError, "not supported"):
+            world.send(other, "x", moment)
+    padded = np.dtype("u1,f8", align=True)
+    spaced = np.dtype({"names": ["a"], "formats": ["u1"], "itemsize": 16})
+    for out in np.zeros(2).view(padded), world.zeros(1, spaced).numpy()[:]:
+        world.send(other, "x", np.ones(1, out.dtype))
+        assert world.recv(other, "x", out) == np.ones(1, out.dtype)
     with raises(TypeError, "holds objects"):
         world.send(other, "x", np.zeros(1, "i4,O"))
     with raises(BufferError, "structured"):

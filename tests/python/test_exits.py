@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import PATIENCE, launch
+from harness import PATIENCE, launch, run
 
 PROGRAM = """
 import multiprocessing, os, signal, sys, time, tensorlane
@@ -119,3 +119,30 @@ def test_a_child_that_waits_for_its_receiver_still_answers_signals(tmp_path):
     ending = f"in_child('fork', lambda: (send(), {alarm}))"
     status, said = sender_of(tmp_path, ending, "asleep")
     assert status == 1 and "interrupted" in said, said
+
+
+CALLBACKS = """
+import sys, threading, time, tensorlane
+world = tensorlane.join()
+began = threading.Event()
+
+def slow(pending):
+    began.set()
+    for _ in range(int(sys.argv[1])):
+        time.sleep(0.001)
+    print("returned", int(pending.wait()))
+
+for number in range(2):
+    world.start_recv(0, "x").on_completion(slow)
+    world.send(0, "x", number)
+began.wait()
+"""
+
+
+def test_an_exit_waits_for_callbacks_that_are_running_or_due():
+    assert run(sys.executable, "-c", CALLBACKS, 700) == "returned 0\nreturned 1\n"
+
+
+def test_a_callback_that_never_returns_fails_the_exit():
+    said = run(sys.executable, "-c", CALLBACKS, 10**9, status=1, TENSORLANE_PEER_TIMEOUT="1")
+    assert "waiting at exit for a callback" in said

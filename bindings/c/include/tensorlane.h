@@ -262,7 +262,8 @@ struct tl_array tl_vector(const void *data, tl_dtype dtype, int64_t count) TL_RE
 // counts as 1.
 struct tl_array tl_strided(const void *data, tl_dtype dtype, int64_t count, int64_t step) TL_READS_NOTHING;
 
-// Describes a row-major matrix, or a block of one, whose rows start `leading` elements apart.
+// Describes a row-major matrix, or a block of one, whose rows start `leading` elements apart. A `leading` of 0
+// counts as `columns`.
 struct tl_array tl_matrix(const void *data,
                           tl_dtype dtype,
                           int64_t rows,

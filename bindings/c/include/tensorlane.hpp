@@ -431,7 +431,7 @@ template <class Pendings> std::size_t wait_any(const Pendings &pendings) {
     return detail::result_of<std::size_t>(tl_wait_any, handles.size(), handles.data());
 }
 
-// As wait_any. It gives nothing if this timeout, or that of one of their handles, ends first.
+// As wait_any. It gives nothing if this timeout ends first, which takes the place of their handles'.
 template <class Pendings> std::optional<std::size_t> wait_any_timeout(const Pendings &pendings, Seconds timeout) {
     std::vector<tl_pending *> handles = detail::handles_of(pendings);
     std::size_t index = 0;

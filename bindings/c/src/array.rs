@@ -152,7 +152,8 @@ pub extern "C" fn tl_strided(
     tl_array::strided(data, dtype, &[(count, step.saturating_mul(width))])
 }
 
-/// Describes a row-major matrix, or a block of one, whose rows start `leading` elements apart.
+/// Describes a row-major matrix, or a block of one, whose rows start `leading` elements apart. A `leading` of 0
+/// counts as `columns`.
 /// cbindgen:postfix=TL_READS_NOTHING
 #[unsafe(no_mangle)]
 pub extern "C" fn tl_matrix(
@@ -163,6 +164,7 @@ pub extern "C" fn tl_matrix(
     leading: i64,
 ) -> tl_array {
     let width = tl_dtype_size(dtype) as i64;
+    let leading = if leading == 0 { columns } else { leading };
     tl_array::strided(data, dtype, &[(rows, leading.saturating_mul(width)), (columns, width)])
 }
 

@@ -51,8 +51,12 @@ impl Array {
         }
         // SAFETY: the object is alive.
         if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } == 1 {
-            return Self::of_buffer(object, None)
-                .or_else(|error| Self::of_bits(object)?.ok_or(error));
+            let array = Self::of_buffer(object, None)
+                .or_else(|error| Self::of_bits(object)?.ok_or(error))?;
+            if array.elements.dtype() == DType::U8 && array.elements.byte_len() == 8 {
+                numbers::refuse_time(object)?;
+            }
+            return Ok(array);
         }
         if !object.hasattr(intern!(object.py(), "__dlpack__"))? {
             if let Some(array) = object.getattr_opt(intern!(object.py(), "__tensorlane_array__"))? {

@@ -9,6 +9,7 @@
 
 mod arguments;
 mod array;
+mod callbacks;
 mod collective;
 mod dlpack;
 mod dtypes;

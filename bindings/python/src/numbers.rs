@@ -14,6 +14,7 @@ pub fn tensor_of(object: &Bound<'_, PyAny>, reduce: Option<Reduce>) -> PyResult<
         object.get_type().mro().iter().any(|base| {
             base.getattr("__name__").and_then(|name| name.eq("generic")).unwrap_or(false)
         });
+    refuse_time(object)?;
     let number = if is_numpys { &object.call_method0("item")? } else { object };
     let counts = matches!(reduce, Some(Reduce::Sum | Reduce::Product | Reduce::Mean));
     let is_int = number.is_instance_of::<PyInt>();
@@ -29,6 +30,15 @@ pub fn tensor_of(object: &Bound<'_, PyAny>, reduce: Option<Reduce>) -> PyResult<
     } else {
         number.cast::<PyComplex>().ok().map(|it| Tensor::scalar(Complex::new(it.real(), it.imag())))
     })
+}
+
+/// NumPy's dates and durations pass for an int, or for eight bytes, and would lose their unit.
+pub fn refuse_time(object: &Bound<'_, PyAny>) -> PyResult<()> {
+    let name = object.get_type().name()?;
+    match name == "datetime64" || name == "timedelta64" {
+        true => Err(crate::dtypes::unsupported_dtype(&object.getattr("dtype")?)),
+        false => Ok(()),
+    }
 }
 
 /// The inverse of [`tensor_of`].

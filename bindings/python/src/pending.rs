@@ -2,7 +2,6 @@
 
 use std::cell::{RefCell, RefMut};
 use std::sync::Arc;
-use std::task::Wake;
 use std::thread;
 use std::time::Duration;
 
@@ -19,7 +18,7 @@ use crate::array::Array;
 use crate::collective::Call;
 use crate::errors::{OrRaise, exception};
 use crate::received::{Transferred, give_back};
-use crate::waiting;
+use crate::{callbacks, waiting};
 
 /// A send, a receive or a collective that goes on while the program does something else. Dropping a receive
 /// cancels it, and it has then consumed nothing. Under asyncio it can be awaited.
@@ -45,16 +44,6 @@ pub struct Receive {
 pub struct Subscription(
     #[expect(dead_code, reason = "it is kept to be dropped")] binding::Subscription,
 );
-
-struct PythonWaker(Py<PyAny>);
-
-impl Wake for PythonWaker {
-    fn wake(self: Arc<Self>) {
-        Python::try_attach(|py| {
-            self.0.call0(py).map_err(|error| error.write_unraisable(py, None)).ok()
-        });
-    }
-}
 
 /// The array that a receive goes into, and that as the caller gave it.
 type Destination = (Array, Py<PyAny>);
@@ -231,7 +220,7 @@ impl Pending {
 
     /// Has `callback(pending)` run when it ends, on the world's thread for callbacks. Its `wait` then returns at once,
     /// or raises. Until then it is kept, so a receive goes on though the program drops it.
-    fn add_done_callback(this: Py<Self>, callback: Bound<'_, PyAny>) -> PyResult<()> {
+    fn on_completion(this: Py<Self>, callback: Bound<'_, PyAny>) -> PyResult<()> {
         let py = callback.py();
         if !callback.is_callable() {
             let kind = callback.get_type().name()?;
@@ -246,7 +235,7 @@ impl Pending {
                 error.write_unraisable(py, Some(callback.bind(py)));
             }
         };
-        py.detach(|| completion.on_end(|| _ = Python::try_attach(run))).or_raise()
+        py.detach(|| callbacks::on_end(&completion, run)).or_raise()
     }
 
     fn __await__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
@@ -256,7 +245,7 @@ impl Pending {
 
     /// Has `wake()` called on another thread when it ends, unless it has ended already.
     fn _subscribe(&self, wake: Py<PyAny>) -> PyResult<Subscription> {
-        let waker = Arc::new(PythonWaker(wake)).into();
+        let waker = callbacks::waker(wake);
         self.completion.subscribe(&waker, Wait::FOREVER).map(Subscription).or_raise()
     }
 

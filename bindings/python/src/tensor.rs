@@ -139,7 +139,7 @@ impl Tensor {
     fn numpy<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         if dtypes::format(self.dtype).is_none() {
             let dtype = if self.dtype == DType::BF16 { DType::U16 } else { DType::U8 };
-            let bits = Self { dtype, fields: None, ..self.clone() }.numpy(py)?;
+            let bits = Self { dtype, fields: None, ..self.clone() };
             let (dtype, shape) = self.described(py)?;
             return dtypes::helpers(py)?.call_method1("from_bits", (bits, dtype, shape));
         }

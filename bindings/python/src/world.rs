@@ -428,6 +428,11 @@ impl World {
         py.detach(|| self.0.endpoint().close_unattended());
     }
 
+    /// Waits for the process's callbacks for at most the peer timeout, and says whether they have all returned.
+    fn _finish_callbacks(&self, py: Python<'_>) -> bool {
+        py.detach(|| crate::callbacks::finish(self.0.endpoint().settings().peer_timeout))
+    }
+
     /// Prints `why` something was not delivered, and keeps the process from exiting with 0.
     fn _report_undelivered(&self, why: &str) {
         self.0.endpoint().report_undelivered(error!(Aborted, "{why}"));

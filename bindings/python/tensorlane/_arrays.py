@@ -96,10 +96,9 @@ def check_whole_records(array: Any) -> None:
     """Refuses a destination like `records[["x", "z"]]`, whose gaps are other fields."""
     array = getattr(array, "__tensorlane_array__", array)
     whole = getattr(getattr(array, "base", None), "dtype", None)
-    if whole is None or whole.names is None or array.dtype.names is None or whole == array.dtype:
+    if not hasattr(whole, "names") or array.dtype.names is None or whole == array.dtype:
         return
-    covered = _covered(array.dtype)
-    if covered < array.dtype.itemsize and not _has_field(whole, array.dtype):
+    if _covered(array.dtype) < array.dtype.itemsize and not _has_only_padding(array.dtype, whole):
         raise InvalidArgumentError(
             "the destination has only some fields of a structured array, and the others would be "
             "overwritten; receive into a new array, and assign that"
@@ -111,6 +110,17 @@ def _covered(dtype: Any) -> int:
     return sum(dtype[name].itemsize for name in dtype.names)
 
 
+def _has_only_padding(dtype: Any, whole: Any) -> bool:
+    """Whether the gaps in a view's records hold nothing, given the dtype of the array that it is a view of."""
+    import numpy
+
+    if whole.names is not None:
+        return _has_field(whole, dtype)
+    # NumPy does not remember the views in between, so only a C struct's own gaps are trusted.
+    padded = numpy.dtype([(name, dtype[name]) for name in dtype.names], align=True)
+    return bool(dtype.isalignedstruct and dtype == padded)
+
+
 def _has_field(whole: Any, dtype: Any) -> bool:
     fields = [whole[name].base for name in whole.names or ()]
     return any(field == dtype or _has_field(field, dtype) for field in fields)
@@ -119,11 +129,16 @@ def _has_field(whole: Any, dtype: Any) -> bool:
 def start_of(out: Any, shape: tuple[int, ...]) -> Any:
     """The first elements of `out` under this shape. They are a view, if `out` is contiguous."""
     count = math.prod(shape)
+    if type(out).__module__.startswith("numpy"):
+        # A subclass such as `matrix` may not take every shape.
+        out = sys.modules["numpy"].asarray(out)
     if hasattr(out, "reshape"):
         return out.reshape(-1)[:count].reshape(shape)
     view: Any = memoryview(out)
     if view.ndim == 1 and (len(shape) == 1 or count == 0 or not view.contiguous):
         return view[:count]
+    if not view.c_contiguous:
+        view = memoryview(view.tobytes()).cast(view.format.lstrip("@=<"))
     start = view.cast("B")[: count * view.itemsize]
     return start.cast(view.format.lstrip("@=<"), shape) if count else start
 

@@ -44,6 +44,11 @@ def close_worlds() -> None:
     for world in _worlds:
         if not world.closed:
             world._close_unattended()
+    if not _worlds[-1]._finish_callbacks():
+        # The interpreter cannot be finalised under a callback.
+        _worlds[-1]._report_undelivered("waiting at exit for a callback to return: timed out")
+        sys.stdout.flush()
+        os._exit(1)
 
 
 @functools.cache

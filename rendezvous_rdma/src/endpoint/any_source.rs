@@ -1,6 +1,6 @@
 //! Blocking receives from any of several ranks, and probes.
 
-use tensorlane_base::{Rank, Result, Wait};
+use tensorlane_base::{ErrorKind, Rank, Result, Wait};
 use tensorlane_memory_registry::{DescriptorMut, HostArrayMut};
 use tensorlane_tensor::{SharedBytes, Tensor};
 
@@ -47,7 +47,7 @@ impl Endpoint {
             let tensor = into_tensor(self, outcome).map_err(|error| self.receive_error(key, error));
             Ok((tensor?, receipt))
         };
-        attempt().or_else(|error| self.retry_with_room(error, wait, attempt))
+        self.among_survivors(sources, name, wait, attempt)
     }
 
     /// The same for [`recv_into`](Self::recv_into).
@@ -74,7 +74,7 @@ impl Endpoint {
         wait: Wait<'_>,
     ) -> Result<Receipt> {
         let key = sources.key(name);
-        let mut attempt = || {
+        let attempt = || {
             let mut state = self.lock_for_wildcard()?;
             wait.check_cancel().map_err(|error| self.receive_error(key, error))?;
             let mut into = DescriptorMut::from(array.reborrow());
@@ -88,7 +88,33 @@ impl Endpoint {
                 |machine: &mut Machine, want| machine.receiver().post_from(sources, name, want);
             self.fill(state, key, into, wait, post)
         };
-        attempt().or_else(|error| self.retry_with_room(error, wait, attempt))
+        self.among_survivors(sources, name, wait, attempt)
+    }
+
+    /// Makes a wildcard receive, and another whenever the sender is lost while its tensor is being read.
+    #[inline(always)]
+    fn among_survivors<T>(
+        &self,
+        sources: Sources<'_>,
+        name: &str,
+        wait: Wait<'_>,
+        mut attempt: impl FnMut() -> Result<T>,
+    ) -> Result<T> {
+        loop {
+            let received =
+                attempt().or_else(|error| self.retry_with_room(error, wait, &mut attempt));
+            let Err(error) = &received else { return received };
+            let pass_over = |rank| {
+                self.lock().is_ok_and(|mut it| it.machine.receiver().pass_over(sources, name, rank))
+            };
+            if !error
+                .rank()
+                .filter(|_| error.kind() == ErrorKind::Unavailable)
+                .is_some_and(pass_over)
+            {
+                return received;
+            }
+        }
     }
 
     /// What a receive from `sources` would now get. With no `wait`, that may be nothing.

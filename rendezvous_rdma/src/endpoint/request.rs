@@ -84,7 +84,7 @@ impl Endpoint {
         sources: Sources<'_>,
         name: &str,
     ) -> Result<Request<(Rank, Tensor)>> {
-        let id = self.lock_for_wildcard()?.machine.receiver().post_from(sources, name, Want::Copy);
+        let id = self.lock_for_wildcard()?.machine.receiver().start_from(sources, name, Want::Copy);
         Ok(self.request(sources.key(name), Some(id), |endpoint, key, outcome| {
             Ok((key.peer, into_tensor_under(endpoint, key, outcome)?))
         }))
@@ -148,7 +148,7 @@ impl Endpoint {
             Fit::Exact => Want::Into(destination),
             Fit::Prefix => Want::IntoStart(destination),
         };
-        let id = self.lock_for_wildcard()?.machine.receiver().post_from(sources, name, want);
+        let id = self.lock_for_wildcard()?.machine.receiver().start_from(sources, name, want);
         let reclaim = if loan.is_some() { Reclaim::SameMemory } else { Reclaim::Nothing };
         let mut request = self.request(sources.key(name), Some(id), move |_, key, outcome| {
             let has_landed = loan.is_some() && matches!(outcome, Outcome::Filled(_));

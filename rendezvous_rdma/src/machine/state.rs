@@ -15,7 +15,7 @@ use crate::key::{Key, StepId, closed};
 use crate::matching::{Queues, Receiver};
 use crate::parcel::{Body, Item, Parcel};
 use crate::protocol::read::Offering;
-use crate::protocol::{Transfers, deliver, eager, pipelined, read, staged};
+use crate::protocol::{Transfers, eager, pipelined, read, staged};
 use crate::publish::Publisher;
 use crate::request::{Outcome, RequestId, Stage};
 use crate::wire::{Incoming, Message, Names, Outgoing};
@@ -316,7 +316,7 @@ impl Machine {
     #[inline]
     fn handle_read(&mut self, id: RequestId, into: BufferMut, result: Result<()>) {
         let Err(error) = result else {
-            return deliver::after_read(&mut self.transfers, id, |it| read::complete(it, id, into));
+            return self.receiver().after_read(id, |it| read::complete(it, id, into));
         };
         let Stage::Reading(reading) = &self.transfers.requests[id].stage else {
             unreachable!("it has no read")
@@ -325,13 +325,13 @@ impl Machine {
         if self.transfers.peers.get(owner).is_some() {
             // One of this process's limits, which is no fault of the peer's.
             if error.kind() == ErrorKind::ResourceExhausted {
-                return deliver::after_read(&mut self.transfers, id, |it| {
-                    read::leave_unread(it, id, into, error)
-                });
+                return self
+                    .receiver()
+                    .after_read(id, |it| read::leave_unread(it, id, into, error));
             }
             self.drop_peer(owner.rank, error.context("a read failed"));
         }
-        deliver::after_read(&mut self.transfers, id, |it| read::fail(it, id, into));
+        self.receiver().after_read(id, |it| read::fail(it, id, into));
     }
 
     /// Takes in a message that the cluster has carried.
@@ -386,13 +386,13 @@ impl Machine {
                 transfers.peers.get(peer).into_iter().for_each(|it| it.handle_pinned())
             }
             Purpose::Read { id, into, segments } => {
-                deliver::after_read(transfers, id, |it| {
+                self.receiver().after_read(id, |it| {
                     read::post_prepared(it, Read { token: id, into, segments })
                 });
                 self.receiver().handle_chunk_reads();
             }
             Purpose::Copy { id, into, .. } => {
-                deliver::after_read(transfers, id, |it| read::complete(it, id, into))
+                self.receiver().after_read(id, |it| read::complete(it, id, into))
             }
             Purpose::Lend { reader, key, publication, .. } => {
                 Publisher::lend(transfers, reader, key.get(), Ok(publication));
@@ -410,7 +410,7 @@ impl Machine {
         result: Result<()>,
     ) {
         if !self.transfers.context.providers.is_closed() {
-            deliver::after_read(&mut self.transfers, id, |transfers| match result {
+            self.receiver().after_read(id, |transfers| match result {
                 Ok(()) => read::complete(transfers, id, into),
                 // No read of a provider's has failed, so the connection is as good as before.
                 Err(error) => read::leave_unread(transfers, id, into, error),
@@ -448,9 +448,9 @@ impl Machine {
         let reading =
             transfers.requests.iter().filter(|(_, it)| matches!(it.stage, Stage::Reading(_)));
         for id in Vec::from_iter(reading.map(|(id, _)| id)) {
-            deliver::after_read(transfers, id, |it| it.finish(id, Outcome::Failed(closed(), None)));
+            self.receiver().after_read(id, |it| it.finish(id, Outcome::Failed(closed(), None)));
         }
-        transfers.context.undelivered.report()
+        self.transfers.context.undelivered.report()
     }
 
     /// Lets go of what is still on offer. Call it once the arena will reuse nothing, and drop the

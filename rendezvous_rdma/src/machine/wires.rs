@@ -6,7 +6,7 @@ use tensorlane_transport::{Event, Read};
 use super::state::Machine;
 use crate::connection::{Connection, Context, Signal};
 use crate::job::Job;
-use crate::protocol::{Transfers, deliver, read};
+use crate::protocol::{Transfers, read};
 use crate::request::Outcome;
 
 impl Machine {
@@ -60,9 +60,7 @@ impl Machine {
         if !reads.is_empty() {
             for read in reads {
                 let token = read.token;
-                deliver::after_read(&mut self.transfers, token, |it| {
-                    read::post_again(it, owner, read)
-                });
+                self.receiver().after_read(token, |it| read::post_again(it, owner, read));
             }
             self.receiver().handle_chunk_reads();
         }
@@ -123,7 +121,7 @@ impl Machine {
 
     fn fail_reads(&mut self, reads: Vec<Read>) {
         for Read { token, into, .. } in reads {
-            deliver::after_read(&mut self.transfers, token, |it| read::fail(it, token, into));
+            self.receiver().after_read(token, |it| read::fail(it, token, into));
         }
         self.receiver().handle_chunk_reads();
     }

@@ -2,8 +2,10 @@
 
 use tensorlane_base::{Error, Rank, Result, ensure};
 
+use super::lost::is_lost;
 use super::receiver::Receiver;
 use crate::key::Key;
+use crate::parcel::Item;
 use crate::protocol::Transfers;
 use crate::request::{Owner, RequestId, Stage, Want};
 use crate::sources::{Ranks, Sources};
@@ -24,7 +26,7 @@ impl Receiver<'_> {
     }
 
     #[inline]
-    fn enqueue_any(
+    pub(super) fn enqueue_any(
         &mut self,
         sources: Sources<'_>,
         name: &str,
@@ -55,7 +57,15 @@ impl Receiver<'_> {
     #[inline]
     fn next_sender(&mut self, sources: Sources<'_>, name: &str, is_taking: bool) -> Option<Rank> {
         let ranks = (sources.ranks, self.transfers.context.config.size);
-        self.queues.rounds.next(&self.queues.table, ranks, name, is_taking)
+        let is_lost = |from, item: &Item<'_>| is_lost(self.transfers, from, item);
+        self.queues.rounds.next((&self.queues.table, is_lost), ranks, name, is_taking)
+    }
+
+    /// Fails if a receive from `sources` would at once.
+    pub(super) fn check_senders(&mut self, sources: Sources<'_>, name: &str) -> Result<()> {
+        self.check_sources(sources, name)?;
+        self.next_sender(sources, name, false)
+            .map_or_else(|| watch(self.transfers, sources), |_| Ok(()))
     }
 
     /// Fails the wildcard receives that a rank's end has left with too few senders.

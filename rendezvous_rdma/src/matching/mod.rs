@@ -2,6 +2,7 @@
 //! and a [`Receiver`] applies the rules to them. Neither knows how a tensor is moved.
 
 mod any_source;
+mod lost;
 mod mailboxes;
 mod queues;
 mod receiver;

@@ -13,6 +13,7 @@ use tensorlane_base::{Error, Rank, Result, ensure, error};
 use tensorlane_os::limits::memory_shortage;
 use tensorlane_tensor::{BufferMut, Heap};
 
+use super::lost::is_lost;
 use super::queues::Queues;
 use super::steps::ended;
 use super::table::Table;
@@ -213,6 +214,9 @@ impl Receiver<'_> {
             request.arrival = arrival;
         }
         let delivered = match &item {
+            Item::Tensor(header, body @ Body::Offered(_)) if request.repost.is_some() => {
+                deliver::by_proxy(self.transfers, id, from, header, body)
+            }
             Item::Tensor(header, body) => deliver::tensor(self.transfers, id, from, header, body),
             Item::GivenBack(given_up) => deliver::given_back(self.transfers, id, *given_up),
             Item::Error(error) => {
@@ -257,6 +261,20 @@ impl Receiver<'_> {
             connection.notify(&mut self.transfers.context, Notice::Declined(offer.id));
         }
         self.count_consumed(from);
+    }
+
+    /// Runs `end`, which may end the read of request `id`, and then gives the tensor to any receive that
+    /// was waiting for that.
+    #[inline]
+    pub fn after_read(&mut self, id: RequestId, end: impl FnOnce(&mut Transfers)) {
+        let owner = self.transfers.requests[id].owner;
+        end(self.transfers);
+        if let Owner::Successor(successor) = owner
+            && self.transfers.requests.is_done(id)
+            && !self.repost_if_lost(successor, id)
+        {
+            deliver::hand_over(self.transfers, id, successor);
+        }
     }
 
     /// Removes a finished request that was made under `key`.
@@ -320,7 +338,10 @@ impl Receiver<'_> {
         request.owner = Owner::Table;
         let key = Key { peer: request.peer, ..key };
         let arrival = request.arrival;
-        if self.offer_to_receives(key, arrival, Item::GivenBack(id)).is_err() {
+        let item = Item::GivenBack(id);
+        if is_lost(self.transfers, key.peer, &item)
+            || self.offer_to_receives(key, arrival, item).is_err()
+        {
             self.queues.table.insert_item(key, arrival, Item::GivenBack(id));
         }
     }

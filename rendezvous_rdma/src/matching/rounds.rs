@@ -11,6 +11,7 @@ use tensorlane_base::Rank;
 
 use super::table::Table;
 use crate::key::{Channel, Key};
+use crate::parcel::Item;
 use crate::request::Arrival;
 use crate::sources::Ranks;
 
@@ -23,10 +24,11 @@ pub struct Rounds(HashMap<CompactString, VecDeque<(Arrival, Rank)>>);
 
 impl Rounds {
     /// Whose turn it is among `ranks`, in a job of `size`. If the caller `is_taking` that tensor, the turn passes.
+    /// A sender whose first item `is_lost` has no turn.
     #[inline]
     pub fn next(
         &mut self,
-        table: &Table,
+        (table, is_lost): (&Table, impl Fn(Rank, &Item<'_>) -> bool),
         (ranks, size): (Ranks<'_>, usize),
         name: &str,
         is_taking: bool,
@@ -40,16 +42,17 @@ impl Rounds {
         let round = self.0.entry_ref(name).or_default();
         let mut place = 0;
         while let Some(&(arrival, rank)) = round.get(place) {
+            let is_due = |(first, item): &(Arrival, _)| *first <= arrival && !is_lost(rank, item);
             if !ranks.contains(rank) {
                 place += 1;
-            } else if table.next_arrival(Key::user(rank, name)).is_some_and(|it| it <= arrival) {
+            } else if table.next_item(Key::user(rank, name)).is_some_and(is_due) {
                 break;
             } else {
                 round.remove(place);
             }
         }
         if place == round.len() {
-            begin(round, table, (ranks, size), name);
+            begin(round, (table, is_lost), (ranks, size), name);
         }
         let next = if is_taking { round.remove(place) } else { round.get(place).copied() };
         next.map(|(_, rank)| rank)
@@ -59,20 +62,22 @@ impl Rounds {
 /// Adds a round of `ranks`, none of which is in `round`.
 fn begin(
     round: &mut VecDeque<(Arrival, Rank)>,
-    table: &Table,
+    (table, is_lost): (&Table, impl Fn(Rank, &Item<'_>) -> bool),
     (ranks, size): (Ranks<'_>, usize),
     name: &str,
 ) {
     let start = round.len();
+    let turn =
+        |rank, (arrival, item): &(Arrival, _)| (!is_lost(rank, item)).then_some((*arrival, rank));
     match ranks {
         // Passing over an empty slot of the table costs a small part of a lookup.
         Ranks::All if table.item_slots() <= 16 * size => {
             let is_wanted = |key: &Key<'_>| key.channel == Channel::User && key.name == name;
             let firsts = table.first_items().filter(|(key, _)| is_wanted(key));
-            round.extend(firsts.map(|(key, arrival)| (arrival, key.peer)));
+            round.extend(firsts.filter_map(|(key, first)| turn(key.peer, first)));
         }
         _ => {
-            let first = |rank| Some((table.next_arrival(Key::user(rank, name))?, rank));
+            let first = |rank| turn(rank, table.next_item(Key::user(rank, name))?);
             round.extend(ranks.iter(size).filter_map(first));
         }
     }

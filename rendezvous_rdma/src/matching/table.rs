@@ -106,9 +106,10 @@ impl Table {
         self.items.of(key).push_back((arrival, item));
     }
 
-    /// When the item that `pop_item` would give arrived.
-    pub fn next_arrival(&self, key: Key<'_>) -> Option<Arrival> {
-        self.items.0.get(&key)?.front().map(|(arrival, _)| *arrival)
+    /// What `pop_item` would give.
+    #[inline]
+    pub fn next_item(&self, key: Key<'_>) -> Option<&(Arrival, Item<'static>)> {
+        self.items.0.get(&key)?.front()
     }
 
     #[inline]
@@ -143,9 +144,9 @@ impl Table {
         self.items.0.capacity()
     }
 
-    /// When the first item under each key arrived, in no order.
-    pub fn first_items(&self) -> impl Iterator<Item = (Key<'_>, Arrival)> {
-        self.items.0.iter().filter_map(|(key, items)| Some((key.get(), items.front()?.0)))
+    /// The first item under each key, in no order.
+    pub fn first_items(&self) -> impl Iterator<Item = (Key<'_>, &(Arrival, Item<'static>))> {
+        self.items.0.iter().filter_map(|(key, items)| Some((key.get(), items.front()?)))
     }
 
     /// The keys under which items wait, in no order.

@@ -73,7 +73,7 @@ pub fn given_back(transfers: &mut Transfers, id: RequestId, given_up: RequestId)
     let outcome = match &mut transfers.requests[given_up].stage {
         Stage::Reading(reading) => {
             let header = reading.header.clone();
-            transfers.requests.want(id).fit(&header)?;
+            transfers.requests.want(id).check_fit(&header)?;
             transfers.requests[given_up].owner = Owner::Successor(id);
             transfers.requests[id].claim = Some(given_up);
             return Ok(());
@@ -129,6 +129,36 @@ fn unread(
     Ok(())
 }
 
+/// As [`tensor`], by way of a read of its own. The receive then still has all that it was posted with if the
+/// sender is lost under that read.
+pub fn by_proxy(
+    transfers: &mut Transfers,
+    id: RequestId,
+    from: Rank,
+    header: &Header,
+    body: &Body<'_>,
+) -> Result<()> {
+    let want = transfers.requests.want(id);
+    want.check_fit(header)?;
+    let want = if let Want::Copy = want { Want::Copy } else { Want::View };
+    let proxy = transfers.requests.insert(from, Owner::Table, Stage::Posted(want));
+    transfers.requests[proxy].arrival = transfers.requests[id].arrival;
+    tensor(transfers, proxy, from, header, body)
+        .inspect_err(|_| _ = transfers.requests.remove(proxy))?;
+    hand_over(transfers, proxy, id);
+    Ok(())
+}
+
+/// Gives a receive that is in no table what the request `holder` has matched.
+pub fn hand_over(transfers: &mut Transfers, holder: RequestId, id: RequestId) {
+    transfers.requests[holder].owner = Owner::Table;
+    transfers.requests[id].claim = None;
+    if let Err(error) = given_back(transfers, id, holder) {
+        transfers.requests[id].claim = Some(holder);
+        transfers.fail(id, error);
+    }
+}
+
 /// Ends a probe with the header of an item, or with the error that a receive of it would get.
 #[cold]
 pub fn probe(transfers: &mut Transfers, id: RequestId, item: &Item<'_>) {
@@ -152,22 +182,4 @@ pub fn probe(transfers: &mut Transfers, id: RequestId, item: &Item<'_>) {
         Err(error) => Outcome::Failed(error.clone(), None),
     };
     transfers.finish(id, outcome);
-}
-
-/// Runs `end`, which may end the read of request `id`, and then gives the tensor to any receive that
-/// was waiting for that.
-#[inline]
-pub fn after_read(transfers: &mut Transfers, id: RequestId, end: impl FnOnce(&mut Transfers)) {
-    let owner = transfers.requests[id].owner;
-    end(transfers);
-    if let Owner::Successor(successor) = owner
-        && transfers.requests.is_done(id)
-    {
-        transfers.requests[id].owner = Owner::Table;
-        transfers.requests[successor].claim = None;
-        if let Err(error) = given_back(transfers, successor, id) {
-            transfers.requests[successor].claim = Some(id);
-            transfers.fail(successor, error);
-        }
-    }
 }
