@@ -1,9 +1,9 @@
 //! Small calls in Rust, for `benches/calls.py`. It takes turns as `benches/peers/harness.h` describes.
 
-use std::env;
 use std::fs::File;
 use std::io::{BufRead, BufReader};
-use std::time::Instant;
+use std::time::{Duration, Instant};
+use std::{env, thread};
 
 use tensorlane::{Reduce, Result, Sources, World};
 
@@ -101,6 +101,8 @@ fn drain(world: &World, is_any: bool) -> Result<f64> {
     let senders = 1..world.size();
     senders.clone().try_for_each(|sender| world.send_slice(sender, "go", [0], &[0u8; 0]))?;
     senders.clone().try_for_each(|sender| world.recv(sender, "sent").map(drop))?;
+    // The senders poll for a moment before they sleep, on the same cores.
+    thread::sleep(Duration::from_millis(5));
     let mut counts = vec![0; world.size()];
     let start = Instant::now();
     for sender in (0..QUEUED).flat_map(|_| senders.clone()) {

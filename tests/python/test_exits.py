@@ -144,5 +144,5 @@ def test_an_exit_waits_for_callbacks_that_are_running_or_due():
 
 
 def test_a_callback_that_never_returns_fails_the_exit():
-    said = run(sys.executable, "-c", CALLBACKS, 10**9, status=1, TENSORLANE_PEER_TIMEOUT="1")
+    said = run(sys.executable, "-c", CALLBACKS, 10**9, status=1, TENSORLANE_PEER_TIMEOUT="1s")
     assert "waiting at exit for a callback" in said
