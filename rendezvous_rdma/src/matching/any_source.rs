@@ -2,11 +2,11 @@
 
 use tensorlane_base::{Error, Rank, Result, ensure};
 
-use super::lost::is_lost;
 use super::receiver::Receiver;
 use crate::key::Key;
 use crate::parcel::Item;
 use crate::protocol::Transfers;
+use crate::protocol::deliver::is_lost;
 use crate::request::{Owner, RequestId, Stage, Want};
 use crate::sources::{Ranks, Sources};
 

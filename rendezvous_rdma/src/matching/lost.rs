@@ -7,29 +7,13 @@ use tensorlane_base::Rank;
 
 use super::receiver::Receiver;
 use crate::key::Key;
-use crate::parcel::{Body, Item};
-use crate::protocol::Transfers;
+use crate::parcel::Item;
+use crate::protocol::deliver::is_lost;
 use crate::request::{Arrival, NO_ARRIVAL, Outcome, Owner, Repost, RequestId, Stage, Want};
 use crate::sources::{Ranks, Sources};
 
 /// Before any tensor that waits.
 const EARLIEST: Arrival = NO_ARRIVAL + 1;
-
-/// Whether a waiting item's bytes were still with a sender that has gone.
-#[inline]
-pub fn is_lost(transfers: &Transfers, from: Rank, item: &Item<'_>) -> bool {
-    let is_with_sender = match item {
-        Item::Tensor(_, body) => matches!(body, Body::Offered(_)),
-        Item::Error(_) => false,
-        Item::GivenBack(id) => {
-            matches!(
-                transfers.requests[*id].stage,
-                Stage::Done(Outcome::Failed(..) | Outcome::Leased(..))
-            )
-        }
-    };
-    is_with_sender && transfers.peers.is_down(from)
-}
 
 impl Receiver<'_> {
     /// As [`post_from`](Self::post_from), for a caller who is not there to post it again.

@@ -13,7 +13,6 @@ use tensorlane_base::{Error, Rank, Result, ensure, error};
 use tensorlane_os::limits::memory_shortage;
 use tensorlane_tensor::{BufferMut, Heap};
 
-use super::lost::is_lost;
 use super::queues::Queues;
 use super::steps::ended;
 use super::table::Table;
@@ -339,7 +338,7 @@ impl Receiver<'_> {
         let key = Key { peer: request.peer, ..key };
         let arrival = request.arrival;
         let item = Item::GivenBack(id);
-        if is_lost(self.transfers, key.peer, &item)
+        if deliver::is_lost(self.transfers, key.peer, &item)
             || self.offer_to_receives(key, arrival, item).is_err()
         {
             self.queues.table.insert_item(key, arrival, Item::GivenBack(id));

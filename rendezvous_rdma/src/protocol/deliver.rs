@@ -159,6 +159,22 @@ pub fn hand_over(transfers: &mut Transfers, holder: RequestId, id: RequestId) {
     }
 }
 
+/// Whether a waiting item's bytes were still with a sender that has gone.
+#[inline]
+pub fn is_lost(transfers: &Transfers, from: Rank, item: &Item<'_>) -> bool {
+    let is_with_sender = match item {
+        Item::Tensor(_, body) => matches!(body, Body::Offered(_)),
+        Item::Error(_) => false,
+        Item::GivenBack(id) => {
+            matches!(
+                transfers.requests[*id].stage,
+                Stage::Done(Outcome::Failed(..) | Outcome::Leased(..))
+            )
+        }
+    };
+    is_with_sender && transfers.peers.is_down(from)
+}
+
 /// Ends a probe with the header of an item, or with the error that a receive of it would get.
 #[cold]
 pub fn probe(transfers: &mut Transfers, id: RequestId, item: &Item<'_>) {
