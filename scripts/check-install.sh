@@ -21,6 +21,14 @@ echo "== From git"
 cargo install --quiet --debug --locked --root from-git --git "file://$place/clone" --rev "$commit" tensorlane-cli
 runs_the_demo from-git
 
+echo "== With make install, and the first program of docs/c.md"
+CARGO_PROFILE_RELEASE_OPT_LEVEL=0 CARGO_PROFILE_RELEASE_LTO=off make --quiet -C clone install PREFIX="$place/from-make"
+runs_the_demo from-make
+sed -n '/^...c$/,/^...$/ { /^...$/q; /^[`]/!p }' clone/docs/c.md >hello.c
+read -ra flags < <(PKG_CONFIG_PATH=from-make/lib/pkgconfig pkg-config --cflags --libs tensorlane)
+cc hello.c "${flags[@]}" -o hello
+from-make/bin/tensorlane launch -n 2 -- ./hello
+
 echo "== From the packaged crates"
 rm -rf "$CARGO_TARGET_DIR/package"
 cargo package --quiet --manifest-path clone/Cargo.toml --workspace --no-verify
@@ -33,14 +41,6 @@ for crate in "$CARGO_TARGET_DIR"/package/*.crate; do
 done
 cargo install --quiet --debug --root from-crates --path crates/tensorlane-cli-*
 runs_the_demo from-crates
-
-echo "== With make install, and the first program of docs/c.md"
-CARGO_PROFILE_RELEASE_OPT_LEVEL=0 CARGO_PROFILE_RELEASE_LTO=off make --quiet -C clone install PREFIX="$place/from-make"
-runs_the_demo from-make
-sed -n '/^...c$/,/^...$/ { /^...$/q; /^[`]/!p }' clone/docs/c.md >hello.c
-read -ra flags < <(PKG_CONFIG_PATH=from-make/lib/pkgconfig pkg-config --cflags --libs tensorlane)
-cc hello.c "${flags[@]}" -o hello
-from-make/bin/tensorlane launch -n 2 -- ./hello
 
 echo "== The README's example, in a new crate"
 cargo new --quiet --vcs none example
