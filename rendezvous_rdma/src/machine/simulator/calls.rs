@@ -138,10 +138,13 @@ impl World {
         if may_misfit && flow.2 == 0 && self.rng.u8(..8) == 0 {
             let sources = if self.rng.bool() { Sources::ANY } else { Sources::among(&[0, 1, 2]) };
             let name = NAMES[flow.3].0;
-            let id = match self.rng.u8(..3) {
-                0 => node.machine.receiver().post_from(sources, name, Want::Probe),
-                1 => node.machine.receiver().post_from(sources, name, want),
-                _ => node.machine.receiver().start_from(sources, name, want),
+            if self.rng.u8(..3) == 0 {
+                let probe = node.machine.receiver().post_from(sources, name, Want::Probe);
+                node.calls.push((probe, Call::ReceiveAny(flow)));
+            }
+            let id = match self.rng.bool() {
+                true => node.machine.receiver().post_from(sources, name, want),
+                false => node.machine.receiver().start_from(sources, name, want),
             };
             return node.calls.push((id, Call::ReceiveAny(flow)));
         }
