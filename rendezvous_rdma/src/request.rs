@@ -15,6 +15,7 @@ use tensorlane_transport::Span;
 use crate::ending::{Callback, Ending};
 use crate::key::StepId;
 use crate::parcel::{Destination, Header, Parcel, Release, RemoteOffer, StreamId};
+use crate::sources::OwnedSources;
 
 /// Names a request to the machine that has it.
 pub type RequestId = usize;
@@ -215,8 +216,7 @@ pub struct Request {
 #[derive(Clone)]
 pub struct Repost {
     pub name: CompactString,
-    /// `None` for all.
-    pub ranks: Option<Box<[Rank]>>,
+    pub sources: OwnedSources,
 }
 
 /// What is left to do about a request that has just ended.

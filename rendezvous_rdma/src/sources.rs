@@ -52,6 +52,34 @@ impl From<usize> for Sources<'_> {
     }
 }
 
+/// [`Sources`] for a receive that outlasts its call.
+#[derive(Clone)]
+pub struct OwnedSources {
+    /// `None` for all.
+    ranks: Option<Box<[Rank]>>,
+    fails_on_loss: bool,
+}
+
+impl OwnedSources {
+    #[inline]
+    pub fn get(&self) -> Sources<'_> {
+        let ranks = self.ranks.as_deref().map_or(Ranks::All, Ranks::Among);
+        Sources { ranks, fails_on_loss: self.fails_on_loss }
+    }
+}
+
+impl From<Sources<'_>> for OwnedSources {
+    #[inline]
+    fn from(sources: Sources<'_>) -> Self {
+        let ranks = match sources.ranks {
+            Ranks::One(rank) => Some([rank].into()),
+            Ranks::Among(ranks) => Some(ranks.into()),
+            Ranks::All => None,
+        };
+        Self { ranks, fails_on_loss: sources.fails_on_loss }
+    }
+}
+
 impl Ranks<'_> {
     #[inline]
     pub fn contains(self, rank: Rank) -> bool {

@@ -109,18 +109,6 @@ contains
         call check_failure(stat, TL_INVALID_ARGUMENT, "peer")
     end subroutine
 
-    ! Frees a tensor of integers, which must hold `expected`.
-    subroutine check_tensor(tensor, expected, what)
-        type(tl_tensor), intent(inout) :: tensor
-        integer, intent(in) :: expected(:)
-        character(*), intent(in) :: what
-        integer, pointer :: elements(:)
-        call check_shape(tl_shape(tensor), shape(expected), what)
-        call tl_tensor_pointer(tensor, elements)
-        call check(all(elements == expected), what)
-        call tl_tensor_free(tensor)
-    end subroutine
-
     subroutine receives()
         integer, target, asynchronous :: room(4)
         type(tl_pending) :: pending

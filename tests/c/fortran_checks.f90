@@ -35,4 +35,16 @@ contains
         iota = [(i, i = 1, count)]
     end function
 
+    ! Frees a tensor of integers, which must hold `expected`.
+    subroutine check_tensor(tensor, expected, what)
+        type(tl_tensor), intent(inout) :: tensor
+        integer, intent(in) :: expected(:)
+        character(*), intent(in) :: what
+        integer, pointer :: elements(:)
+        call check_shape(tl_shape(tensor), shape(expected), what)
+        call tl_tensor_pointer(tensor, elements)
+        call check(all(elements == expected), what)
+        call tl_tensor_free(tensor)
+    end subroutine
+
 end module

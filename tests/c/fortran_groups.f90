@@ -141,16 +141,6 @@ contains
         call check(all(got(2, :) == 2 * rank + [1, 11, 21]), "all_to_all")
     end subroutine
 
-    subroutine check_tensor(expected, what)
-        integer, intent(in) :: expected(:)
-        character(*), intent(in) :: what
-        integer, pointer :: elements(:)
-        call check_shape(tl_shape(tensor), shape(expected), what)
-        call tl_tensor_pointer(tensor, elements)
-        call check(all(elements == expected), what)
-        call tl_tensor_free(tensor)
-    end subroutine
-
     subroutine uneven_movements()
         integer, target, asynchronous :: ours(6), got(3)
         integer(int64), target, asynchronous :: received(3)
@@ -162,12 +152,12 @@ contains
         received = -1
         call tl_all_gatherv(group, ours(:rank), tensor, received, pending)
         call finish()
-        call check_tensor([11, 21, 22], "all_gatherv")
+        call check_tensor(tensor, [11, 21, 22], "all_gatherv")
         call check(all(received == [0, 1, 2]), "the counts of all_gatherv")
         call tl_gatherv(group, ours(:2 - rank), 1, tensor, pending=pending)
         call finish()
         call check(c_associated(tensor%handle) .eqv. rank == 1, "only the root of gatherv gets a tensor")
-        if (rank == 1) call check_tensor([1, 2, 11], "gatherv")
+        if (rank == 1) call check_tensor(tensor, [1, 2, 11], "gatherv")
 
         if (rank == 0) call tl_scatterv(group, ours, counts(::2), got(:1), 0, pending)
         if (rank /= 0) call tl_scatterv(group, output=got(:rank + 1), root=0, pending=pending)
@@ -178,7 +168,7 @@ contains
         call check(all(got(:rank + 1) == 20 + before + iota(rank + 1)), "reduce_scatterv")
         call tl_all_to_allv(group, ours, counts(::2), tensor, received, pending)
         call finish()
-        call check_tensor(before + [iota(rank + 1), 10 + iota(rank + 1), 20 + iota(rank + 1)], "all_to_allv")
+        call check_tensor(tensor, before + [iota(rank + 1), 10 + iota(rank + 1), 20 + iota(rank + 1)], "all_to_allv")
         call check(all(received == rank + 1), "the counts of all_to_allv")
     end subroutine
 

@@ -7,19 +7,37 @@ use crate::key::Key;
 use crate::parcel::Item;
 use crate::protocol::Transfers;
 use crate::protocol::deliver::is_lost;
-use crate::request::{Owner, RequestId, Stage, Want};
+use crate::request::{Owner, Repost, RequestId, Stage, Want};
 use crate::sources::{Ranks, Sources};
 
 impl Receiver<'_> {
     /// Posts a receive of the user's, under [`Sources::key`]. Whatever goes wrong is in its outcome.
     #[inline]
     pub fn post_from(&mut self, sources: Sources<'_>, name: &str, want: Want) -> RequestId {
+        self.post_with(sources, name, want, None)
+    }
+
+    /// The same for a caller who is not there to post it again, if the sender that it has matched is lost.
+    pub fn start_from(&mut self, sources: Sources<'_>, name: &str, want: Want) -> RequestId {
+        let survives_loss = !sources.fails_on_loss && !matches!(sources.ranks, Ranks::One(_));
+        let repost = || Box::new(Repost { name: name.into(), sources: sources.into() });
+        self.post_with(sources, name, want, survives_loss.then(repost))
+    }
+
+    #[inline]
+    fn post_with(
+        &mut self,
+        sources: Sources<'_>,
+        name: &str,
+        want: Want,
+        repost: Option<Box<Repost>>,
+    ) -> RequestId {
         if let Ranks::One(rank) = sources.ranks {
             return self.post(Key::user(rank, name), want, Owner::Caller);
         }
-        let is_taking = !matches!(want, Want::Probe);
         let id = self.transfers.requests.insert(Key::ANY_PEER, Owner::Caller, Stage::Posted(want));
-        if let Err(error) = self.enqueue_any(sources, name, id, is_taking) {
+        self.transfers.requests[id].repost = repost;
+        if let Err(error) = self.enqueue_any(sources, name, id) {
             self.transfers.fail(id, error);
         }
         id
@@ -31,8 +49,8 @@ impl Receiver<'_> {
         sources: Sources<'_>,
         name: &str,
         id: RequestId,
-        is_taking: bool,
     ) -> Result<()> {
+        let is_taking = !matches!(self.transfers.requests.want(id), Want::Probe);
         self.check_sources(sources, name)?;
         if let Some(source) = self.next_sender(sources, name, is_taking) {
             self.accept_waiting(Key::user(source, name), id);

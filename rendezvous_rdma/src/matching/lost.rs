@@ -9,27 +9,13 @@ use super::receiver::Receiver;
 use crate::key::Key;
 use crate::parcel::Item;
 use crate::protocol::deliver::is_lost;
-use crate::request::{Arrival, NO_ARRIVAL, Outcome, Owner, Repost, RequestId, Stage, Want};
-use crate::sources::{Ranks, Sources};
+use crate::request::{Arrival, NO_ARRIVAL, Outcome, Owner, RequestId, Stage};
+use crate::sources::Sources;
 
 /// Before any tensor that waits.
 const EARLIEST: Arrival = NO_ARRIVAL + 1;
 
 impl Receiver<'_> {
-    /// As [`post_from`](Self::post_from), for a caller who is not there to post it again.
-    pub fn start_from(&mut self, sources: Sources<'_>, name: &str, want: Want) -> RequestId {
-        let ranks = match sources.ranks {
-            Ranks::Among(ranks) if !sources.fails_on_loss => Some(ranks.into()),
-            Ranks::All if !sources.fails_on_loss => None,
-            _ => return self.post_from(sources, name, want),
-        };
-        let id = self.transfers.requests.insert(Key::ANY_PEER, Owner::Caller, Stage::Posted(want));
-        self.transfers.requests[id].repost = Some(Box::new(Repost { name: name.into(), ranks }));
-        self.enqueue_any(sources, name, id, true)
-            .unwrap_or_else(|error| self.transfers.fail(id, error));
-        id
-    }
-
     /// Takes note that a wildcard receive has failed and names `rank`. Says whether that one has gone, and
     /// another receive should take its place.
     #[cold]
@@ -71,8 +57,7 @@ impl Receiver<'_> {
         request.claim = None;
         self.transfers.requests.remove(holder);
         self.mark_gap(Key::user(rank, &repost.name));
-        let sources = repost.ranks.as_deref().map_or(Sources::ANY, Sources::among);
-        self.enqueue_any(sources, &repost.name, id, true)
+        self.enqueue_any(repost.sources.get(), &repost.name, id)
             .unwrap_or_else(|error| self.transfers.fail(id, error));
         true
     }

@@ -6,24 +6,14 @@ use std::collections::VecDeque;
 
 use compact_str::CompactString;
 use foldhash::HashMap;
-use tensorlane_base::Rank;
 
 use crate::key::Key;
 use crate::request::RequestId;
-use crate::sources::{Ranks, Sources};
+use crate::sources::{OwnedSources, Sources};
 
 struct Wildcard {
     id: RequestId,
-    /// `None` for all.
-    ranks: Option<Box<[Rank]>>,
-    fails_on_loss: bool,
-}
-
-impl Wildcard {
-    fn sources(&self) -> Sources<'_> {
-        let ranks = self.ranks.as_deref().map_or(Ranks::All, Ranks::Among);
-        Sources { ranks, fails_on_loss: self.fails_on_loss }
-    }
+    sources: OwnedSources,
 }
 
 /// By name, in the order posted. No queue is empty.
@@ -46,26 +36,23 @@ impl Wildcards {
     }
 
     pub fn push(&mut self, name: &str, sources: Sources<'_>, id: RequestId) {
-        let ranks = match sources.ranks {
-            Ranks::One(rank) => Some([rank].into()),
-            Ranks::Among(ranks) => Some(ranks.into()),
-            Ranks::All => None,
-        };
         let queue =
             self.by_name.entry(name.into()).or_insert_with(|| std::mem::take(&mut self.spare));
-        queue.push_back(Wildcard { id, ranks, fails_on_loss: sources.fails_on_loss });
+        queue.push_back(Wildcard { id, sources: sources.into() });
     }
 
     /// The earliest receive that matches `key`.
     pub fn first_match(&self, key: Key<'_>) -> Option<RequestId> {
         let queue = self.by_name.get(key.name)?;
-        queue.iter().find(|it| it.sources().ranks.contains(key.peer)).map(|it| it.id)
+        queue.iter().find(|it| it.sources.get().ranks.contains(key.peer)).map(|it| it.id)
     }
 
     /// Every receive, with its name and its sources.
     pub fn iter(&self) -> impl Iterator<Item = (RequestId, &str, Sources<'_>)> {
         let queues = self.by_name.iter();
-        queues.flat_map(|(name, queue)| queue.iter().map(|it| (it.id, name.as_str(), it.sources())))
+        queues.flat_map(|(name, queue)| {
+            queue.iter().map(|it| (it.id, name.as_str(), it.sources.get()))
+        })
     }
 
     pub fn remove(&mut self, name: &str, id: RequestId) {
@@ -85,7 +72,7 @@ impl Wildcards {
     ) -> Vec<(RequestId, T)> {
         let mut taken = Vec::new();
         self.by_name.retain(|_, queue| {
-            queue.retain(|it| why(it.sources()).map(|why| taken.push((it.id, why))).is_none());
+            queue.retain(|it| why(it.sources.get()).map(|why| taken.push((it.id, why))).is_none());
             !queue.is_empty()
         });
         taken
