@@ -5,15 +5,15 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver};
-use std::sync::{PoisonError, RwLock};
 use std::time::{Duration, Instant};
-use std::{any::Any, env, thread};
+use std::{env, thread};
 
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 pub use rustix::process::Signal;
 use rustix::process::{Pid, WaitOptions, kill_process, waitpid};
 pub use tensorlane::{Error, ErrorKind, Result, Tensor, Transport, World};
 
+use crate::machine::{Hold, MACHINE};
 pub use crate::network::*;
 pub use crate::skip::*;
 pub use crate::tensors::*;
@@ -25,9 +25,6 @@ pub const MIB: usize = 1 << 20;
 pub const ROOT_PORT: u16 = 7000;
 const SAYS: &str = "says: ";
 
-/// Tests that load the machine, or that are upset by load, have it to themselves.
-static MACHINE: RwLock<()> = RwLock::new(());
-
 pub struct Job {
     size: usize,
     env: Vec<(String, String)>,
@@ -36,7 +33,7 @@ pub struct Job {
     ranks: Vec<Option<(Child, Receiver<String>)>>,
     address: SocketAddr,
     _port: OwnedFd,
-    machine: Option<Box<dyn Any>>,
+    machine: Option<Hold<'static>>,
 }
 
 impl Job {
@@ -112,8 +109,9 @@ impl Job {
         (0..self.size).fold(self, |job, rank| job.wrap(rank, &words))
     }
 
+    /// Keeps other tests' jobs off the machine.
     pub fn alone(mut self) -> Self {
-        self.machine = Some(Box::new(MACHINE.write().unwrap_or_else(PoisonError::into_inner)));
+        self.machine = Some(MACHINE.hold(&test_name(), true));
         self
     }
 
@@ -128,9 +126,7 @@ impl Job {
             say("finished");
             std::process::exit(0);
         }
-        self.machine.get_or_insert_with(|| {
-            Box::new(MACHINE.read().unwrap_or_else(PoisonError::into_inner))
-        });
+        self.machine.get_or_insert_with(|| MACHINE.hold(&test_name(), false));
         self
     }
 
@@ -154,7 +150,7 @@ impl Job {
         let words: Vec<_> = self.wrappers[rank].iter().chain([&program]).collect();
         let mut child = Command::new(words[0])
             .args(&words[1..])
-            .args([thread::current().name().unwrap(), "--exact", "--nocapture", "--quiet"])
+            .args([&test_name(), "--exact", "--nocapture", "--quiet"])
             .envs(self.env.clone())
             .env("TENSORLANE_RANK", rank.to_string())
             .env("TENSORLANE_SIZE", self.size.to_string())
@@ -255,6 +251,11 @@ impl Drop for Job {
     fn drop(&mut self) {
         (0..self.size).for_each(|rank| self.kill(rank));
     }
+}
+
+/// A thread that starts jobs must have its test's name.
+pub fn test_name() -> String {
+    thread::current().name().unwrap().to_owned()
 }
 
 /// Tells the conductor something.

@@ -63,7 +63,6 @@ fn survive(faults: &[fn(&Network, &Host)]) {
         return;
     }
     drop(talkers());
-    let test = thread::current().name().unwrap().to_owned();
     thread::scope(|scope| {
         for fault in faults {
             let run = move || {
@@ -74,8 +73,7 @@ fn survive(faults: &[fn(&Network, &Host)]) {
                 job.resume(0);
                 job.finish();
             };
-            // The harness starts the ranks by the name of the thread.
-            thread::Builder::new().name(test.clone()).spawn_scoped(scope, run).unwrap();
+            thread::Builder::new().name(test_name()).spawn_scoped(scope, run).unwrap();
         }
     });
 }

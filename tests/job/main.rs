@@ -24,6 +24,7 @@ mod leaving;
 mod libfabric;
 mod library_sessions;
 mod limits;
+mod machine;
 #[path = "../support/network.rs"]
 mod network;
 mod numa;
