@@ -7,7 +7,6 @@ use std::ops::{Deref, Range};
 use std::ptr::NonNull;
 use std::{fmt, ptr, slice};
 
-use smallvec::SmallVec;
 use tensorlane_base::{Result, ensure};
 use tensorlane_tensor::{
     Allocator, Buffer, BufferMut, DType, Element, Fields, Shape, SharedBytes, Tensor, copy_bytes,
@@ -17,6 +16,7 @@ use tensorlane_transport::copy_piece;
 
 use crate::arena::Arena;
 use crate::exported::Share;
+use crate::gaps::{self, Gaps};
 use crate::loan::Loan;
 
 /// So many bytes of a strided array pass through the stack at a time.
@@ -48,59 +48,6 @@ pub struct HostArray<'a> {
     gaps: Option<Gaps>,
     is_writable: bool,
     borrow: PhantomData<&'a [u8]>,
-}
-
-/// How an array that is not contiguous is laid out.
-#[derive(Clone)]
-struct Gaps {
-    /// The length and the step in bytes of each dimension that has gaps, from the innermost.
-    steps: SmallVec<[(usize, isize); 2]>,
-    /// The contiguous bytes between two gaps.
-    run: usize,
-}
-
-impl Gaps {
-    /// Those of an array that has elements, if it has any. Its shape has been checked.
-    #[inline]
-    fn of(dtype: DType, dims: &[isize], strides: &[isize], unit: usize) -> Result<Option<Self>> {
-        /// No process has more addresses than this.
-        const MOST_BYTES: usize = 1 << 57;
-
-        let mut run = dtype.size().unwrap_or(1);
-        let mut steps = SmallVec::new();
-        let mut reach = 0usize;
-        for (&count, &stride) in dims.iter().zip(strides).rev().filter(|&(&count, _)| count > 1) {
-            let count = count as usize;
-            let step = stride.saturating_mul(unit as isize);
-            reach = reach.saturating_add(step.unsigned_abs().saturating_mul(count - 1));
-            match steps.is_empty() && step == run as isize {
-                true => run *= count,
-                false => steps.push((count, step)),
-            }
-        }
-        ensure!(
-            reach < MOST_BYTES,
-            InvalidArgument,
-            "the strides {strides:?} reach past all memory"
-        );
-        Ok((!steps.is_empty()).then_some(Self { steps, run }))
-    }
-
-    /// False if each axis steps past all of the axes with smaller steps, as in any slice or transpose.
-    fn may_overlap(&self) -> bool {
-        if let [(_, step)] = self.steps[..] {
-            return step.unsigned_abs() < self.run;
-        }
-        let axes = self.steps.iter().map(|&(count, step)| (step.unsigned_abs(), count));
-        let mut axes = SmallVec::<[_; 4]>::from_iter(axes);
-        axes.sort_unstable();
-        let mut extent = self.run;
-        axes.into_iter().any(|(step, count)| {
-            let overlaps = step < extent;
-            extent = extent.saturating_add(step.saturating_mul(count.saturating_sub(1)));
-            overlaps
-        })
-    }
 }
 
 /// A [`HostArray`] to write to. Its bools are valid again when this drops, whatever has been written.
@@ -259,19 +206,10 @@ impl<'a> HostArray<'a> {
         Some(NonNull::slice_from_raw_parts(first, self.len))
     }
 
-    fn run(&self) -> usize {
-        self.gaps.as_ref().map_or(self.len, |gaps| gaps.run)
-    }
-
     /// The addresses among which its elements are.
     pub fn extent(&self) -> Range<usize> {
-        let mut extent = self.first.addr()..self.first.addr() + self.run();
-        for &(count, step) in self.gaps.iter().flat_map(|gaps| &gaps.steps) {
-            let reach = step.wrapping_mul(count as isize - 1);
-            extent.start = extent.start.wrapping_add_signed(reach.min(0));
-            extent.end = extent.end.wrapping_add_signed(reach.max(0));
-        }
-        extent
+        let first = self.first.addr();
+        self.gaps.as_ref().map_or(first..first + self.len, |gaps| gaps.extent(first))
     }
 
     /// Whether any of its elements may be among these addresses.
@@ -358,48 +296,9 @@ impl<'a> HostArray<'a> {
     ///
     /// The array must have those bytes, `packed` must point to as many, and whichever is written must
     /// allow that.
-    unsafe fn copy<const OUT: bool>(&self, start: usize, mut packed: *mut u8, mut len: usize) {
-        let steps = self.gaps.as_ref().map_or(&[(1, 0)][..], |gaps| &gaps.steps);
-        let run = self.run().max(1);
-        let (count, step) = steps[0];
-        let mut index = start / run;
-        let mut skipped = start % run;
-        while len > 0 {
-            let place = |(rest, at): (usize, *mut u8), &(count, step): &(usize, isize)| {
-                (rest / count, at.wrapping_offset((rest % count) as isize * step))
-            };
-            let first = steps.iter().fold((index, self.first), place).1.wrapping_add(skipped);
-            // Either a part of one run, or whole runs up to the end of their row.
-            let (runs, bytes) = match skipped > 0 || len < run {
-                true => (1, len.min(run - skipped)),
-                false => ((len / run).min(count - index % count), run),
-            };
-            let mut each = |bytes: usize| {
-                for number in 0..runs as isize {
-                    let at = first.wrapping_offset(number * step);
-                    // SAFETY: `at` is in a run of the array's, and `packed` moves through `len` bytes.
-                    unsafe {
-                        if OUT {
-                            ptr::copy(at, packed, bytes)
-                        } else {
-                            ptr::copy(packed, at, bytes)
-                        }
-                    };
-                    packed = packed.wrapping_add(bytes);
-                }
-            };
-            // With a constant, the copy of an element is one instruction.
-            match bytes {
-                1 => each(1),
-                2 => each(2),
-                4 => each(4),
-                8 => each(8),
-                _ => each(bytes),
-            }
-            len -= runs * bytes;
-            index += runs;
-            skipped = 0;
-        }
+    unsafe fn copy<const OUT: bool>(&self, start: usize, packed: *mut u8, len: usize) {
+        // SAFETY: this function's contract, and `gaps` are those of the elements at `first`.
+        unsafe { gaps::copy::<OUT>(self.first, self.gaps.as_ref(), start, packed, len) }
     }
 }
 

@@ -12,6 +12,7 @@ mod classes;
 mod descriptor;
 mod device;
 mod exported;
+mod gaps;
 mod host_array;
 mod limit;
 mod loan;
