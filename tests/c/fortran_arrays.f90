@@ -36,6 +36,7 @@ program arrays
     call components()
     call arrays_in_objects(fields(2))
     call records()
+    call strings()
     call started_sections(5)
     call started_sections(300)
     call tensors()
@@ -225,7 +226,6 @@ contains
         type(tl_envelope) :: envelope
         type(tl_tensor) :: tensor
         logical :: truths(5)
-        character(5) :: word
         integer :: i
         p = [(particle(i, 10 * i, 100 * i, 0), i = 1, 5)]
         call tl_send(world, next, "records", p(5:1:-2))
@@ -251,10 +251,30 @@ contains
         call check_failure(stat, TL_INVALID_ARGUMENT, "record")
         call tl_recv(world, last, "logicals", truths(::2))
         call check(all(truths .eqv. [.false., .true., .true., .true., .false.]), "default logicals")
+    end subroutine
 
-        call tl_send(world, next, "word", "hello")
-        call tl_recv(world, last, "word", word)
-        call check(word == "hello", "characters")
+    subroutine strings()
+        character(5), target, asynchronous :: word
+        character(3) :: words(1)
+        type(tl_pending) :: pendings(2)
+        word = "hello"
+        call tl_send(world, next, "word", [word(2:4)])
+        call tl_recv(world, last, "word", words)
+        call check(words(1) == "ell", "an array of one string")
+        call tl_recv(world, last, "word", word(3:), pendings(1))
+        call tl_send(world, next, "word", "ron", pendings(2))
+        call tl_wait_all(pendings)
+        call check(word == "heron", "a substring, in a started call")
+
+        ! The length of each of these would be wrong.
+        call tl_send(world, next, "word", "hello", stat=stat)
+        call check_failure(stat, TL_INVALID_ARGUMENT, "cannot take a scalar string")
+        call tl_send(world, next, "word", trim(word), stat=stat)
+        call check_failure(stat, TL_INVALID_ARGUMENT, "cannot take a scalar string")
+        call tl_send(world, next, "word", word // "s", stat=stat)
+        call check_failure(stat, TL_INVALID_ARGUMENT, "cannot take a scalar string")
+        call tl_recv(world, last, "word", word(3:), stat=stat)
+        call check_failure(stat, TL_INVALID_ARGUMENT, "cannot take a scalar string")
     end subroutine
 
     ! The receives are posted before anything is sent, and an optimiser must not keep the zeros that it has stored.

@@ -153,7 +153,7 @@ contains
         call check(source == next, "the source of a tensor")
         call check_tensor(tensor, [next, 4], "a tensor from some ranks")
 
-        call tl_recv_any(world, "any", room(:2), source, sources=[integer ::], stat=stat)
+        call tl_recv_any(world, "any", room(:2), source, sources=iota(0), stat=stat)
         call check_failure(stat, TL_INVALID_ARGUMENT, "sources")
         call check(source == -1, "the source after a failure")
         call tl_recv_any(world, "any", room(:2), source)

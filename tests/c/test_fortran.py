@@ -10,6 +10,8 @@ TESTS = ROOT / "tests/c"
 STRICT = ["-std=f2018", "-Wall", "-Wextra", "-Werror", "-fcheck=all", "-O2"]
 # gfortran warns of any function in a condition, and of its own reads of a pointer that it passes to C.
 LENIENT = [*STRICT, "-Wno-function-elimination", "-Wno-maybe-uninitialized", "-Wno-uninitialized"]
+# It copies sections of components for the calls that block, and would say so at each.
+LENIENT.append("-fcheck=no-array-temps")
 
 
 def link_flags():
@@ -41,14 +43,24 @@ def test_arrays(modules, launch, tmp_path):
     assert run(program) == "passed\n"
 
 
+def test_sections_of_components(modules, tmp_path):
+    assert run(build(modules, tmp_path, TESTS / "fortran_components.f90")) == "passed\n"
+
+
 def test_calls(prefix, modules, launch, tmp_path):
     version = run("pkg-config", "--modversion", "tensorlane").strip()
     program = build(modules, tmp_path, TESTS / "fortran_calls.f90")
     assert launch(3, program).count(f"passed with {version}\n") == 3
 
 
-def test_groups(modules, launch, tmp_path):
-    assert launch(3, build(modules, tmp_path, TESTS / "fortran_groups.f90")).count("passed") == 3
+@pytest.mark.parametrize("form", ["started", "blocking"])
+def test_groups(modules, launch, tmp_path, form):
+    source = (TESTS / "fortran_groups.f90").read_text()
+    if form == "blocking":
+        source, changes = re.subn(r", (pending=)?pending\)", ")", source)
+        assert changes > 0
+    (tmp_path / "groups.f90").write_text(source)
+    assert launch(3, build(modules, tmp_path, "groups.f90")).count("passed") == 3
 
 
 def test_a_failure_without_stat_stops_the_program(modules, tmp_path):
@@ -118,7 +130,7 @@ def test_interfaces_take_what_the_c_functions_do(prefix):
     module = re.sub(r"&\n\s*", "", (prefix / "include/tensorlane.f90").read_text())
     interface = r'\w+\(([\w, ]*)\) bind\(C, name="(tl_\w+)"\)\n(.*?)end (?:function|subroutine)'
     interfaces = re.findall(interface, module, re.DOTALL)
-    assert len(interfaces) == module.count('bind(C, name="tl_')
+    assert len(interfaces) == len(re.findall(r'\) bind\(C, name="tl_', module))
     kinds = {"int": "c_int", "size_t": "c_size_t", "uint64_t": "c_int64_t", "double": "c_double"}
     kinds |= dict.fromkeys(["tl_status", "tl_dtype", "tl_op"], "c_int")
     for arguments, name, body in interfaces:

@@ -2,17 +2,15 @@
 !
 ! Compile this file and tensorlane_fortran.c with the program, since a .mod file belongs to one compiler.
 !
-! - An array argument is a scalar, an array or a section, which is used where it is. a(m, n) is the row-major array of
+! - An array argument is a scalar, an array or a section. a(m, n) is the row-major array of
 !   shape [n, m], so what tensorlane.h says of the first axis is true of the last dimension. Elements of a type that has
 !   no dtype, such as a derived type, a character or a default logical, are records, which cannot be reduced.
 ! - A call that is given `pending` is only started. Its arrays must be variables that are `target, asynchronous`.
 ! - `stat` gets TL_OK or the failure's status. Without it, a failure stops the program with its message.
 ! - Ranks, roots and places in a group count from 0. Indexes into arrays and sets count from 1.
 !
-! gfortran 12 describes three kinds of section wrongly to C, which cannot tell. Do not pass these:
-! - a section of a pointer or an associate name for a component, as r(2:) after r => p%x. Write p(2:)%x.
-! - a component of a polymorphic array, as a%x for class(t) :: a(:).
-! - a section of a polymorphic array within a select type.
+! gfortran describes some sections of components wrongly to C, which cannot tell. Calls that block are not affected.
+! docs/c.md lists the sections that must not be given to a started call, tl_register or tl_array_of.
 !
 ! Procedures are `recursive` because any thread may call them, and gfortran does not yet make that the default.
 module tensorlane
@@ -128,74 +126,145 @@ module tensorlane
 
     ! Points `array`, which has the tensor's type and rank, at its elements. The lower bounds are `lower`, or else 1.
     interface tl_tensor_pointer
-        subroutine tl_fortran_pointer_float32(tensor, array, lower, stat) bind(C)
+        module procedure pointer_float32, pointer_float64, pointer_int8, pointer_int16, pointer_int32, pointer_int64, &
+            pointer_complex64, pointer_complex128, pointer_bool
+    end interface
+
+    ! A call that blocks is a Fortran procedure, so that the compiler may copy a section that it would describe wrongly
+    ! to C. A started call goes straight to C, since such a copy would be gone before the transfer.
+    interface tl_send
+        procedure blocking_send, start_send
+    end interface
+    interface tl_recv
+        procedure blocking_recv, start_recv
+    end interface
+    interface tl_recv_prefix
+        procedure blocking_recv_prefix, start_recv_prefix
+    end interface
+    interface tl_recv_any
+        procedure blocking_recv_any, start_recv_any
+    end interface
+    interface tl_recv_any_prefix
+        procedure blocking_recv_any_prefix, start_recv_any_prefix
+    end interface
+    interface tl_all_reduce
+        procedure blocking_all_reduce, start_all_reduce
+    end interface
+    interface tl_reduce
+        procedure blocking_reduce, start_reduce
+    end interface
+    interface tl_scan
+        procedure blocking_scan, start_scan
+    end interface
+    interface tl_exclusive_scan
+        procedure blocking_exclusive_scan, start_exclusive_scan
+    end interface
+    interface tl_all_reduce_loc
+        procedure blocking_all_reduce_loc, start_all_reduce_loc
+    end interface
+    interface tl_broadcast
+        procedure blocking_broadcast, start_broadcast
+    end interface
+    interface tl_all_gather
+        procedure blocking_all_gather, start_all_gather
+    end interface
+    interface tl_gather
+        procedure blocking_gather, start_gather
+    end interface
+    interface tl_scatter
+        procedure blocking_scatter, start_scatter
+    end interface
+    interface tl_reduce_scatter
+        procedure blocking_reduce_scatter, start_reduce_scatter
+    end interface
+    interface tl_all_to_all
+        procedure blocking_all_to_all, start_all_to_all
+    end interface
+    interface tl_all_gatherv
+        procedure blocking_all_gatherv, start_all_gatherv
+    end interface
+    interface tl_gatherv
+        procedure blocking_gatherv, start_gatherv
+    end interface
+    interface tl_scatterv
+        procedure blocking_scatterv, start_scatterv
+    end interface
+    interface tl_reduce_scatterv
+        procedure blocking_reduce_scatterv, start_reduce_scatterv
+    end interface
+    interface tl_all_to_allv
+        procedure blocking_all_to_allv, start_all_to_allv
+    end interface
+
+    ! Given as `pending`, it has a start_ procedure block instead. Only its address is used.
+    type(tl_pending), bind(C, name="tl_fortran_no_pending") :: no_pending
+
+    ! In tensorlane_fortran.c. Where one array may be both `input` and `output`, `input` has no intent. A started call
+    ! gives its source, envelope and tensor in the envelope of its wait.
+    interface
+        subroutine c_pointer_float32(tensor, array, lower, stat) bind(C, name="tl_fortran_pointer_float32")
             import
             type(tl_tensor), intent(in) :: tensor
             real(c_float), pointer, intent(out) :: array(..)
             integer(c_int), intent(in), optional :: lower(:)
             integer(c_int), intent(out), optional :: stat
         end subroutine
-        subroutine tl_fortran_pointer_float64(tensor, array, lower, stat) bind(C)
+        subroutine c_pointer_float64(tensor, array, lower, stat) bind(C, name="tl_fortran_pointer_float64")
             import
             type(tl_tensor), intent(in) :: tensor
             real(c_double), pointer, intent(out) :: array(..)
             integer(c_int), intent(in), optional :: lower(:)
             integer(c_int), intent(out), optional :: stat
         end subroutine
-        subroutine tl_fortran_pointer_int8(tensor, array, lower, stat) bind(C)
+        subroutine c_pointer_int8(tensor, array, lower, stat) bind(C, name="tl_fortran_pointer_int8")
             import
             type(tl_tensor), intent(in) :: tensor
             integer(c_int8_t), pointer, intent(out) :: array(..)
             integer(c_int), intent(in), optional :: lower(:)
             integer(c_int), intent(out), optional :: stat
         end subroutine
-        subroutine tl_fortran_pointer_int16(tensor, array, lower, stat) bind(C)
+        subroutine c_pointer_int16(tensor, array, lower, stat) bind(C, name="tl_fortran_pointer_int16")
             import
             type(tl_tensor), intent(in) :: tensor
             integer(c_int16_t), pointer, intent(out) :: array(..)
             integer(c_int), intent(in), optional :: lower(:)
             integer(c_int), intent(out), optional :: stat
         end subroutine
-        subroutine tl_fortran_pointer_int32(tensor, array, lower, stat) bind(C)
+        subroutine c_pointer_int32(tensor, array, lower, stat) bind(C, name="tl_fortran_pointer_int32")
             import
             type(tl_tensor), intent(in) :: tensor
             integer(c_int32_t), pointer, intent(out) :: array(..)
             integer(c_int), intent(in), optional :: lower(:)
             integer(c_int), intent(out), optional :: stat
         end subroutine
-        subroutine tl_fortran_pointer_int64(tensor, array, lower, stat) bind(C)
+        subroutine c_pointer_int64(tensor, array, lower, stat) bind(C, name="tl_fortran_pointer_int64")
             import
             type(tl_tensor), intent(in) :: tensor
             integer(c_int64_t), pointer, intent(out) :: array(..)
             integer(c_int), intent(in), optional :: lower(:)
             integer(c_int), intent(out), optional :: stat
         end subroutine
-        subroutine tl_fortran_pointer_complex64(tensor, array, lower, stat) bind(C)
+        subroutine c_pointer_complex64(tensor, array, lower, stat) bind(C, name="tl_fortran_pointer_complex64")
             import
             type(tl_tensor), intent(in) :: tensor
             complex(c_float_complex), pointer, intent(out) :: array(..)
             integer(c_int), intent(in), optional :: lower(:)
             integer(c_int), intent(out), optional :: stat
         end subroutine
-        subroutine tl_fortran_pointer_complex128(tensor, array, lower, stat) bind(C)
+        subroutine c_pointer_complex128(tensor, array, lower, stat) bind(C, name="tl_fortran_pointer_complex128")
             import
             type(tl_tensor), intent(in) :: tensor
             complex(c_double_complex), pointer, intent(out) :: array(..)
             integer(c_int), intent(in), optional :: lower(:)
             integer(c_int), intent(out), optional :: stat
         end subroutine
-        subroutine tl_fortran_pointer_bool(tensor, array, lower, stat) bind(C)
+        subroutine c_pointer_bool(tensor, array, lower, stat) bind(C, name="tl_fortran_pointer_bool")
             import
             type(tl_tensor), intent(in) :: tensor
             logical(c_bool), pointer, intent(out) :: array(..)
             integer(c_int), intent(in), optional :: lower(:)
             integer(c_int), intent(out), optional :: stat
         end subroutine
-    end interface
-
-    ! In tensorlane_fortran.c. Where one array may be both `input` and `output`, `input` has no intent. A started call
-    ! gives its source, envelope and tensor in the envelope of its wait.
-    interface
         subroutine tl_register(world, array, registration, stat) bind(C, name="tl_fortran_register")
             import
             type(tl_world), intent(in) :: world
@@ -203,13 +272,13 @@ module tensorlane
             type(tl_registration), intent(out) :: registration
             integer(c_int), intent(out), optional :: stat
         end subroutine
-        subroutine tl_send(world, to, name, array, pending, stat) bind(C, name="tl_fortran_send")
+        subroutine start_send(world, to, name, array, pending, stat) bind(C, name="tl_fortran_send")
             import
             type(tl_world), intent(in) :: world
             integer(c_int), value :: to
             character(*, c_char), intent(in) :: name
             type(*), intent(in), target, asynchronous :: array(..)
-            type(tl_pending), intent(out), optional :: pending
+            type(tl_pending), intent(out) :: pending
             integer(c_int), intent(out), optional :: stat
         end subroutine
         subroutine tl_send_in_place(world, to, name, array, pending, stat) bind(C, name="tl_fortran_send_in_place")
@@ -221,16 +290,16 @@ module tensorlane
             type(tl_pending), intent(out) :: pending
             integer(c_int), intent(out), optional :: stat
         end subroutine
-        subroutine tl_recv(world, source, name, into, pending, stat) bind(C, name="tl_fortran_recv")
+        subroutine start_recv(world, source, name, into, pending, stat) bind(C, name="tl_fortran_recv")
             import
             type(tl_world), intent(in) :: world
             integer(c_int), value :: source
             character(*, c_char), intent(in) :: name
             type(*), intent(inout), target, asynchronous :: into(..)
-            type(tl_pending), intent(out), optional :: pending
+            type(tl_pending), intent(out) :: pending
             integer(c_int), intent(out), optional :: stat
         end subroutine
-        subroutine tl_recv_prefix(world, source, name, into, envelope, pending, stat) &
+        subroutine start_recv_prefix(world, source, name, into, envelope, pending, stat) &
                 bind(C, name="tl_fortran_recv_prefix")
             import
             type(tl_world), intent(in) :: world
@@ -238,10 +307,10 @@ module tensorlane
             character(*, c_char), intent(in) :: name
             type(*), intent(inout), target, asynchronous :: into(..)
             type(tl_envelope), intent(out), optional :: envelope
-            type(tl_pending), intent(out), optional :: pending
+            type(tl_pending), intent(out) :: pending
             integer(c_int), intent(out), optional :: stat
         end subroutine
-        subroutine tl_recv_any(world, name, into, source, sources, fail_on_loss, pending, stat) &
+        subroutine start_recv_any(world, name, into, source, sources, fail_on_loss, pending, stat) &
                 bind(C, name="tl_fortran_recv_any")
             import
             type(tl_world), intent(in) :: world
@@ -250,10 +319,10 @@ module tensorlane
             integer(c_int), intent(out), optional :: source
             integer(c_int), intent(in), optional :: sources(:)
             logical(c_bool), intent(in), optional :: fail_on_loss
-            type(tl_pending), intent(out), optional :: pending
+            type(tl_pending), intent(out) :: pending
             integer(c_int), intent(out), optional :: stat
         end subroutine
-        subroutine tl_recv_any_prefix(world, name, into, envelope, sources, fail_on_loss, pending, stat) &
+        subroutine start_recv_any_prefix(world, name, into, envelope, sources, fail_on_loss, pending, stat) &
                 bind(C, name="tl_fortran_recv_any_prefix")
             import
             type(tl_world), intent(in) :: world
@@ -262,10 +331,10 @@ module tensorlane
             type(tl_envelope), intent(out), optional :: envelope
             integer(c_int), intent(in), optional :: sources(:)
             logical(c_bool), intent(in), optional :: fail_on_loss
-            type(tl_pending), intent(out), optional :: pending
+            type(tl_pending), intent(out) :: pending
             integer(c_int), intent(out), optional :: stat
         end subroutine
-        subroutine tl_recv_any_tensor(world, name, tensor, source, sources, fail_on_loss, pending, stat) &
+        subroutine c_recv_any_tensor(world, name, tensor, source, sources, fail_on_loss, pending, stat) &
                 bind(C, name="tl_fortran_recv_any_tensor")
             import
             type(tl_world), intent(in) :: world
@@ -277,7 +346,7 @@ module tensorlane
             type(tl_pending), intent(out), optional :: pending
             integer(c_int), intent(out), optional :: stat
         end subroutine
-        subroutine tl_wait_probe_any(world, name, envelope, sources, fail_on_loss, stat) &
+        subroutine c_wait_probe_any(world, name, envelope, sources, fail_on_loss, stat) &
                 bind(C, name="tl_fortran_wait_probe_any")
             import
             type(tl_world), intent(in) :: world
@@ -287,9 +356,7 @@ module tensorlane
             logical(c_bool), intent(in), optional :: fail_on_loss
             integer(c_int), intent(out), optional :: stat
         end subroutine
-        ! To read a part, give `indexes` along dimension `dim`, or the `first` of as many as `into` has room for.
-        ! `dim` is the last dimension unless it is given.
-        subroutine tl_fetch(set, name, into, dim, first, indexes, stat) bind(C, name="tl_fortran_fetch")
+        subroutine c_fetch_array(set, name, into, dim, first, indexes, stat) bind(C, name="tl_fortran_fetch")
             import
             type(tl_set), intent(in) :: set
             character(*, c_char), intent(in) :: name
@@ -297,8 +364,7 @@ module tensorlane
             integer(c_int), intent(in), optional :: dim, first, indexes(:)
             integer(c_int), intent(out), optional :: stat
         end subroutine
-        ! The group is of every rank unless `ranks` is given.
-        subroutine tl_group_new(world, name, group, ranks, stat) bind(C, name="tl_fortran_group_new")
+        subroutine c_group_new(world, name, group, ranks, stat) bind(C, name="tl_fortran_group_new")
             import
             type(tl_world), intent(in) :: world
             character(*, c_char), intent(in) :: name
@@ -306,43 +372,44 @@ module tensorlane
             integer(c_int), intent(in), optional :: ranks(:)
             integer(c_int), intent(out), optional :: stat
         end subroutine
-        subroutine tl_all_reduce(group, input, output, op, pending, stat) bind(C, name="tl_fortran_all_reduce")
+        subroutine start_all_reduce(group, input, output, op, pending, stat) bind(C, name="tl_fortran_all_reduce")
             import
             type(tl_group), intent(in) :: group
             type(*), target, asynchronous :: input(..)
             type(*), intent(inout), target, asynchronous :: output(..)
             integer(c_int), value :: op
-            type(tl_pending), intent(out), optional :: pending
+            type(tl_pending), intent(out) :: pending
             integer(c_int), intent(out), optional :: stat
         end subroutine
-        subroutine tl_reduce(group, input, output, op, root, pending, stat) bind(C, name="tl_fortran_reduce")
+        subroutine start_reduce(group, input, output, op, root, pending, stat) bind(C, name="tl_fortran_reduce")
             import
             type(tl_group), intent(in) :: group
             type(*), target, asynchronous :: input(..)
             type(*), intent(inout), target, asynchronous, optional :: output(..)
             integer(c_int), value :: op, root
-            type(tl_pending), intent(out), optional :: pending
+            type(tl_pending), intent(out) :: pending
             integer(c_int), intent(out), optional :: stat
         end subroutine
-        subroutine tl_scan(group, input, output, op, pending, stat) bind(C, name="tl_fortran_scan")
+        subroutine start_scan(group, input, output, op, pending, stat) bind(C, name="tl_fortran_scan")
             import
             type(tl_group), intent(in) :: group
             type(*), target, asynchronous :: input(..)
             type(*), intent(inout), target, asynchronous :: output(..)
             integer(c_int), value :: op
-            type(tl_pending), intent(out), optional :: pending
+            type(tl_pending), intent(out) :: pending
             integer(c_int), intent(out), optional :: stat
         end subroutine
-        subroutine tl_exclusive_scan(group, input, output, op, pending, stat) bind(C, name="tl_fortran_exclusive_scan")
+        subroutine start_exclusive_scan(group, input, output, op, pending, stat) &
+                bind(C, name="tl_fortran_exclusive_scan")
             import
             type(tl_group), intent(in) :: group
             type(*), target, asynchronous :: input(..)
             type(*), intent(inout), target, asynchronous :: output(..)
             integer(c_int), value :: op
-            type(tl_pending), intent(out), optional :: pending
+            type(tl_pending), intent(out) :: pending
             integer(c_int), intent(out), optional :: stat
         end subroutine
-        subroutine tl_all_reduce_loc(group, input, output, found_at, op, locations, pending, stat) &
+        subroutine start_all_reduce_loc(group, input, output, found_at, op, locations, pending, stat) &
                 bind(C, name="tl_fortran_all_reduce_loc")
             import
             type(tl_group), intent(in) :: group
@@ -350,90 +417,92 @@ module tensorlane
             type(*), intent(inout), target, asynchronous :: output(..), found_at(..)
             integer(c_int), value :: op
             type(*), intent(in), target, asynchronous, optional :: locations(..)
-            type(tl_pending), intent(out), optional :: pending
+            type(tl_pending), intent(out) :: pending
             integer(c_int), intent(out), optional :: stat
         end subroutine
-        subroutine tl_broadcast(group, array, root, pending, stat) bind(C, name="tl_fortran_broadcast")
+        subroutine start_broadcast(group, array, root, pending, stat) bind(C, name="tl_fortran_broadcast")
             import
             type(tl_group), intent(in) :: group
             type(*), intent(inout), target, asynchronous :: array(..)
             integer(c_int), value :: root
-            type(tl_pending), intent(out), optional :: pending
+            type(tl_pending), intent(out) :: pending
             integer(c_int), intent(out), optional :: stat
         end subroutine
-        subroutine tl_all_gather(group, input, output, pending, stat) bind(C, name="tl_fortran_all_gather")
+        subroutine start_all_gather(group, input, output, pending, stat) bind(C, name="tl_fortran_all_gather")
             import
             type(tl_group), intent(in) :: group
             type(*), intent(in), target, asynchronous :: input(..)
             type(*), intent(inout), target, asynchronous :: output(..)
-            type(tl_pending), intent(out), optional :: pending
+            type(tl_pending), intent(out) :: pending
             integer(c_int), intent(out), optional :: stat
         end subroutine
-        subroutine tl_gather(group, input, output, root, pending, stat) bind(C, name="tl_fortran_gather")
+        subroutine start_gather(group, input, output, root, pending, stat) bind(C, name="tl_fortran_gather")
             import
             type(tl_group), intent(in) :: group
             type(*), intent(in), target, asynchronous :: input(..)
             type(*), intent(inout), target, asynchronous, optional :: output(..)
             integer(c_int), value :: root
-            type(tl_pending), intent(out), optional :: pending
+            type(tl_pending), intent(out) :: pending
             integer(c_int), intent(out), optional :: stat
         end subroutine
-        subroutine tl_scatter(group, input, output, root, pending, stat) bind(C, name="tl_fortran_scatter")
+        subroutine start_scatter(group, input, output, root, pending, stat) bind(C, name="tl_fortran_scatter")
             import
             type(tl_group), intent(in) :: group
             type(*), intent(in), target, asynchronous, optional :: input(..)
             type(*), intent(inout), target, asynchronous :: output(..)
             integer(c_int), value :: root
-            type(tl_pending), intent(out), optional :: pending
+            type(tl_pending), intent(out) :: pending
             integer(c_int), intent(out), optional :: stat
         end subroutine
-        subroutine tl_reduce_scatter(group, input, output, op, pending, stat) bind(C, name="tl_fortran_reduce_scatter")
+        subroutine start_reduce_scatter(group, input, output, op, pending, stat) &
+                bind(C, name="tl_fortran_reduce_scatter")
             import
             type(tl_group), intent(in) :: group
             type(*), intent(in), target, asynchronous :: input(..)
             type(*), intent(inout), target, asynchronous :: output(..)
             integer(c_int), value :: op
-            type(tl_pending), intent(out), optional :: pending
+            type(tl_pending), intent(out) :: pending
             integer(c_int), intent(out), optional :: stat
         end subroutine
-        subroutine tl_all_to_all(group, input, output, pending, stat) bind(C, name="tl_fortran_all_to_all")
+        subroutine start_all_to_all(group, input, output, pending, stat) bind(C, name="tl_fortran_all_to_all")
             import
             type(tl_group), intent(in) :: group
             type(*), intent(in), target, asynchronous :: input(..)
             type(*), intent(inout), target, asynchronous :: output(..)
-            type(tl_pending), intent(out), optional :: pending
+            type(tl_pending), intent(out) :: pending
             integer(c_int), intent(out), optional :: stat
         end subroutine
-        subroutine tl_all_gatherv(group, input, tensor, received, pending, stat) bind(C, name="tl_fortran_all_gatherv")
+        subroutine start_all_gatherv(group, input, tensor, received, pending, stat) &
+                bind(C, name="tl_fortran_all_gatherv")
             import
             type(tl_group), intent(in) :: group
             type(*), intent(in), target, asynchronous :: input(..)
             type(tl_tensor), intent(out), optional :: tensor
             integer(c_int64_t), intent(inout), target, asynchronous, optional :: received(:)
-            type(tl_pending), intent(out), optional :: pending
+            type(tl_pending), intent(out) :: pending
             integer(c_int), intent(out), optional :: stat
         end subroutine
-        subroutine tl_gatherv(group, input, root, tensor, received, pending, stat) bind(C, name="tl_fortran_gatherv")
+        subroutine start_gatherv(group, input, root, tensor, received, pending, stat) bind(C, name="tl_fortran_gatherv")
             import
             type(tl_group), intent(in) :: group
             type(*), intent(in), target, asynchronous :: input(..)
             integer(c_int), value :: root
             type(tl_tensor), intent(out), optional :: tensor
             integer(c_int64_t), intent(inout), target, asynchronous, optional :: received(:)
-            type(tl_pending), intent(out), optional :: pending
+            type(tl_pending), intent(out) :: pending
             integer(c_int), intent(out), optional :: stat
         end subroutine
-        subroutine tl_scatterv(group, input, counts, output, root, pending, stat) bind(C, name="tl_fortran_scatterv")
+        subroutine start_scatterv(group, input, counts, output, root, pending, stat) bind(C, name="tl_fortran_scatterv")
             import
             type(tl_group), intent(in) :: group
             type(*), intent(in), target, asynchronous, optional :: input(..)
             integer(c_int64_t), intent(in), optional :: counts(:)
             type(*), intent(inout), target, asynchronous :: output(..)
             integer(c_int), value :: root
-            type(tl_pending), intent(out), optional :: pending
+            type(tl_pending), intent(out) :: pending
             integer(c_int), intent(out), optional :: stat
         end subroutine
-        subroutine tl_reduce_scatterv(group, input, counts, output, op, pending, stat) &
+        subroutine start_reduce_scatterv(group, input, counts, output, op, pending, stat) &
                 bind(C, name="tl_fortran_reduce_scatterv")
             import
             type(tl_group), intent(in) :: group
@@ -441,10 +510,10 @@ module tensorlane
             integer(c_int64_t), intent(in) :: counts(:)
             type(*), intent(inout), target, asynchronous :: output(..)
             integer(c_int), value :: op
-            type(tl_pending), intent(out), optional :: pending
+            type(tl_pending), intent(out) :: pending
             integer(c_int), intent(out), optional :: stat
         end subroutine
-        subroutine tl_all_to_allv(group, input, counts, tensor, received, pending, stat) &
+        subroutine start_all_to_allv(group, input, counts, tensor, received, pending, stat) &
                 bind(C, name="tl_fortran_all_to_allv")
             import
             type(tl_group), intent(in) :: group
@@ -452,7 +521,7 @@ module tensorlane
             integer(c_int64_t), intent(in) :: counts(:)
             type(tl_tensor), intent(out), optional :: tensor
             integer(c_int64_t), intent(inout), target, asynchronous, optional :: received(:)
-            type(tl_pending), intent(out), optional :: pending
+            type(tl_pending), intent(out) :: pending
             integer(c_int), intent(out), optional :: stat
         end subroutine
         subroutine probe_any(world, name, found, envelope, sources, fail_on_loss, stat) &
@@ -1456,6 +1525,319 @@ contains
         else
             call report(c_group_barrier(group%handle), stat)
         end if
+    end subroutine
+
+    ! Calls that take arrays, and are done with them when they return
+
+    recursive subroutine blocking_send(world, to, name, array, stat)
+        type(tl_world), intent(in) :: world
+        integer(c_int), intent(in) :: to
+        character(*), intent(in) :: name
+        type(*), intent(in) :: array(..)
+        integer(c_int), intent(out), optional :: stat
+        call start_send(world, to, name, array, no_pending, stat)
+    end subroutine
+
+    recursive subroutine blocking_recv(world, source, name, into, stat)
+        type(tl_world), intent(in) :: world
+        integer(c_int), intent(in) :: source
+        character(*), intent(in) :: name
+        type(*), intent(inout) :: into(..)
+        integer(c_int), intent(out), optional :: stat
+        call start_recv(world, source, name, into, no_pending, stat)
+    end subroutine
+
+    recursive subroutine blocking_recv_prefix(world, source, name, into, envelope, stat)
+        type(tl_world), intent(in) :: world
+        integer(c_int), intent(in) :: source
+        character(*), intent(in) :: name
+        type(*), intent(inout) :: into(..)
+        type(tl_envelope), intent(out), optional :: envelope
+        integer(c_int), intent(out), optional :: stat
+        call start_recv_prefix(world, source, name, into, envelope, no_pending, stat)
+    end subroutine
+
+    recursive subroutine blocking_recv_any(world, name, into, source, sources, fail_on_loss, stat)
+        type(tl_world), intent(in) :: world
+        character(*), intent(in) :: name
+        type(*), intent(inout) :: into(..)
+        integer(c_int), intent(out), optional :: source
+        integer(c_int), intent(in), optional :: sources(:)
+        logical(c_bool), intent(in), optional :: fail_on_loss
+        integer(c_int), intent(out), optional :: stat
+        call start_recv_any(world, name, into, source, sources, fail_on_loss, no_pending, stat)
+    end subroutine
+
+    recursive subroutine blocking_recv_any_prefix(world, name, into, envelope, sources, fail_on_loss, stat)
+        type(tl_world), intent(in) :: world
+        character(*), intent(in) :: name
+        type(*), intent(inout) :: into(..)
+        type(tl_envelope), intent(out), optional :: envelope
+        integer(c_int), intent(in), optional :: sources(:)
+        logical(c_bool), intent(in), optional :: fail_on_loss
+        integer(c_int), intent(out), optional :: stat
+        call start_recv_any_prefix(world, name, into, envelope, sources, fail_on_loss, no_pending, stat)
+    end subroutine
+
+    recursive subroutine tl_recv_any_tensor(world, name, tensor, source, sources, fail_on_loss, pending, stat)
+        type(tl_world), intent(in) :: world
+        character(*), intent(in) :: name
+        type(tl_tensor), intent(out), optional :: tensor
+        integer(c_int), intent(out), optional :: source
+        integer(c_int), intent(in), optional :: sources(:)
+        logical(c_bool), intent(in), optional :: fail_on_loss
+        type(tl_pending), intent(out), optional :: pending
+        integer(c_int), intent(out), optional :: stat
+        call c_recv_any_tensor(world, name, tensor, source, sources, fail_on_loss, pending, stat)
+    end subroutine
+
+    recursive subroutine tl_wait_probe_any(world, name, envelope, sources, fail_on_loss, stat)
+        type(tl_world), intent(in) :: world
+        character(*), intent(in) :: name
+        type(tl_envelope), intent(out), optional :: envelope
+        integer(c_int), intent(in), optional :: sources(:)
+        logical(c_bool), intent(in), optional :: fail_on_loss
+        integer(c_int), intent(out), optional :: stat
+        call c_wait_probe_any(world, name, envelope, sources, fail_on_loss, stat)
+    end subroutine
+
+    ! To read a part, give `indexes` along dimension `dim`, or the `first` of as many as `into` has room for.
+    ! `dim` is the last dimension unless it is given.
+    recursive subroutine tl_fetch(set, name, into, dim, first, indexes, stat)
+        type(tl_set), intent(in) :: set
+        character(*), intent(in) :: name
+        type(*), intent(inout) :: into(..)
+        integer(c_int), intent(in), optional :: dim, first, indexes(:)
+        integer(c_int), intent(out), optional :: stat
+        call c_fetch_array(set, name, into, dim, first, indexes, stat)
+    end subroutine
+
+    ! The group is of every rank unless `ranks` is given.
+    recursive subroutine tl_group_new(world, name, group, ranks, stat)
+        type(tl_world), intent(in) :: world
+        character(*), intent(in) :: name
+        type(tl_group), intent(out) :: group
+        integer(c_int), intent(in), optional :: ranks(:)
+        integer(c_int), intent(out), optional :: stat
+        call c_group_new(world, name, group, ranks, stat)
+    end subroutine
+
+    recursive subroutine blocking_all_reduce(group, input, output, op, stat)
+        type(tl_group), intent(in) :: group
+        type(*), intent(in) :: input(..)
+        type(*), intent(inout) :: output(..)
+        integer(c_int), intent(in) :: op
+        integer(c_int), intent(out), optional :: stat
+        call start_all_reduce(group, input, output, op, no_pending, stat)
+    end subroutine
+
+    recursive subroutine blocking_reduce(group, input, output, op, root, stat)
+        type(tl_group), intent(in) :: group
+        type(*), intent(in) :: input(..)
+        type(*), intent(inout), optional :: output(..)
+        integer(c_int), intent(in) :: op, root
+        integer(c_int), intent(out), optional :: stat
+        call start_reduce(group, input, output, op, root, no_pending, stat)
+    end subroutine
+
+    recursive subroutine blocking_scan(group, input, output, op, stat)
+        type(tl_group), intent(in) :: group
+        type(*), intent(in) :: input(..)
+        type(*), intent(inout) :: output(..)
+        integer(c_int), intent(in) :: op
+        integer(c_int), intent(out), optional :: stat
+        call start_scan(group, input, output, op, no_pending, stat)
+    end subroutine
+
+    recursive subroutine blocking_exclusive_scan(group, input, output, op, stat)
+        type(tl_group), intent(in) :: group
+        type(*), intent(in) :: input(..)
+        type(*), intent(inout) :: output(..)
+        integer(c_int), intent(in) :: op
+        integer(c_int), intent(out), optional :: stat
+        call start_exclusive_scan(group, input, output, op, no_pending, stat)
+    end subroutine
+
+    recursive subroutine blocking_all_reduce_loc(group, input, output, found_at, op, locations, stat)
+        type(tl_group), intent(in) :: group
+        type(*), intent(in) :: input(..)
+        type(*), intent(inout) :: output(..), found_at(..)
+        integer(c_int), intent(in) :: op
+        type(*), intent(in), optional :: locations(..)
+        integer(c_int), intent(out), optional :: stat
+        call start_all_reduce_loc(group, input, output, found_at, op, locations, no_pending, stat)
+    end subroutine
+
+    recursive subroutine blocking_broadcast(group, array, root, stat)
+        type(tl_group), intent(in) :: group
+        type(*), intent(inout) :: array(..)
+        integer(c_int), intent(in) :: root
+        integer(c_int), intent(out), optional :: stat
+        call start_broadcast(group, array, root, no_pending, stat)
+    end subroutine
+
+    recursive subroutine blocking_all_gather(group, input, output, stat)
+        type(tl_group), intent(in) :: group
+        type(*), intent(in) :: input(..)
+        type(*), intent(inout) :: output(..)
+        integer(c_int), intent(out), optional :: stat
+        call start_all_gather(group, input, output, no_pending, stat)
+    end subroutine
+
+    recursive subroutine blocking_gather(group, input, output, root, stat)
+        type(tl_group), intent(in) :: group
+        type(*), intent(in) :: input(..)
+        type(*), intent(inout), optional :: output(..)
+        integer(c_int), intent(in) :: root
+        integer(c_int), intent(out), optional :: stat
+        call start_gather(group, input, output, root, no_pending, stat)
+    end subroutine
+
+    recursive subroutine blocking_scatter(group, input, output, root, stat)
+        type(tl_group), intent(in) :: group
+        type(*), intent(in), optional :: input(..)
+        type(*), intent(inout) :: output(..)
+        integer(c_int), intent(in) :: root
+        integer(c_int), intent(out), optional :: stat
+        call start_scatter(group, input, output, root, no_pending, stat)
+    end subroutine
+
+    recursive subroutine blocking_reduce_scatter(group, input, output, op, stat)
+        type(tl_group), intent(in) :: group
+        type(*), intent(in) :: input(..)
+        type(*), intent(inout) :: output(..)
+        integer(c_int), intent(in) :: op
+        integer(c_int), intent(out), optional :: stat
+        call start_reduce_scatter(group, input, output, op, no_pending, stat)
+    end subroutine
+
+    recursive subroutine blocking_all_to_all(group, input, output, stat)
+        type(tl_group), intent(in) :: group
+        type(*), intent(in) :: input(..)
+        type(*), intent(inout) :: output(..)
+        integer(c_int), intent(out), optional :: stat
+        call start_all_to_all(group, input, output, no_pending, stat)
+    end subroutine
+
+    recursive subroutine blocking_all_gatherv(group, input, tensor, received, stat)
+        type(tl_group), intent(in) :: group
+        type(*), intent(in) :: input(..)
+        type(tl_tensor), intent(out), optional :: tensor
+        integer(c_int64_t), intent(inout), optional :: received(:)
+        integer(c_int), intent(out), optional :: stat
+        call start_all_gatherv(group, input, tensor, received, no_pending, stat)
+    end subroutine
+
+    recursive subroutine blocking_gatherv(group, input, root, tensor, received, stat)
+        type(tl_group), intent(in) :: group
+        type(*), intent(in) :: input(..)
+        integer(c_int), intent(in) :: root
+        type(tl_tensor), intent(out), optional :: tensor
+        integer(c_int64_t), intent(inout), optional :: received(:)
+        integer(c_int), intent(out), optional :: stat
+        call start_gatherv(group, input, root, tensor, received, no_pending, stat)
+    end subroutine
+
+    recursive subroutine blocking_scatterv(group, input, counts, output, root, stat)
+        type(tl_group), intent(in) :: group
+        type(*), intent(in), optional :: input(..)
+        integer(c_int64_t), intent(in), optional :: counts(:)
+        type(*), intent(inout) :: output(..)
+        integer(c_int), intent(in) :: root
+        integer(c_int), intent(out), optional :: stat
+        call start_scatterv(group, input, counts, output, root, no_pending, stat)
+    end subroutine
+
+    recursive subroutine blocking_reduce_scatterv(group, input, counts, output, op, stat)
+        type(tl_group), intent(in) :: group
+        type(*), intent(in) :: input(..)
+        integer(c_int64_t), intent(in) :: counts(:)
+        type(*), intent(inout) :: output(..)
+        integer(c_int), intent(in) :: op
+        integer(c_int), intent(out), optional :: stat
+        call start_reduce_scatterv(group, input, counts, output, op, no_pending, stat)
+    end subroutine
+
+    recursive subroutine blocking_all_to_allv(group, input, counts, tensor, received, stat)
+        type(tl_group), intent(in) :: group
+        type(*), intent(in) :: input(..)
+        integer(c_int64_t), intent(in) :: counts(:)
+        type(tl_tensor), intent(out), optional :: tensor
+        integer(c_int64_t), intent(inout), optional :: received(:)
+        integer(c_int), intent(out), optional :: stat
+        call start_all_to_allv(group, input, counts, tensor, received, no_pending, stat)
+    end subroutine
+
+    recursive subroutine pointer_float32(tensor, array, lower, stat)
+        type(tl_tensor), intent(in) :: tensor
+        real(c_float), pointer, intent(out) :: array(..)
+        integer(c_int), intent(in), optional :: lower(:)
+        integer(c_int), intent(out), optional :: stat
+        call c_pointer_float32(tensor, array, lower, stat)
+    end subroutine
+
+    recursive subroutine pointer_float64(tensor, array, lower, stat)
+        type(tl_tensor), intent(in) :: tensor
+        real(c_double), pointer, intent(out) :: array(..)
+        integer(c_int), intent(in), optional :: lower(:)
+        integer(c_int), intent(out), optional :: stat
+        call c_pointer_float64(tensor, array, lower, stat)
+    end subroutine
+
+    recursive subroutine pointer_int8(tensor, array, lower, stat)
+        type(tl_tensor), intent(in) :: tensor
+        integer(c_int8_t), pointer, intent(out) :: array(..)
+        integer(c_int), intent(in), optional :: lower(:)
+        integer(c_int), intent(out), optional :: stat
+        call c_pointer_int8(tensor, array, lower, stat)
+    end subroutine
+
+    recursive subroutine pointer_int16(tensor, array, lower, stat)
+        type(tl_tensor), intent(in) :: tensor
+        integer(c_int16_t), pointer, intent(out) :: array(..)
+        integer(c_int), intent(in), optional :: lower(:)
+        integer(c_int), intent(out), optional :: stat
+        call c_pointer_int16(tensor, array, lower, stat)
+    end subroutine
+
+    recursive subroutine pointer_int32(tensor, array, lower, stat)
+        type(tl_tensor), intent(in) :: tensor
+        integer(c_int32_t), pointer, intent(out) :: array(..)
+        integer(c_int), intent(in), optional :: lower(:)
+        integer(c_int), intent(out), optional :: stat
+        call c_pointer_int32(tensor, array, lower, stat)
+    end subroutine
+
+    recursive subroutine pointer_int64(tensor, array, lower, stat)
+        type(tl_tensor), intent(in) :: tensor
+        integer(c_int64_t), pointer, intent(out) :: array(..)
+        integer(c_int), intent(in), optional :: lower(:)
+        integer(c_int), intent(out), optional :: stat
+        call c_pointer_int64(tensor, array, lower, stat)
+    end subroutine
+
+    recursive subroutine pointer_complex64(tensor, array, lower, stat)
+        type(tl_tensor), intent(in) :: tensor
+        complex(c_float_complex), pointer, intent(out) :: array(..)
+        integer(c_int), intent(in), optional :: lower(:)
+        integer(c_int), intent(out), optional :: stat
+        call c_pointer_complex64(tensor, array, lower, stat)
+    end subroutine
+
+    recursive subroutine pointer_complex128(tensor, array, lower, stat)
+        type(tl_tensor), intent(in) :: tensor
+        complex(c_double_complex), pointer, intent(out) :: array(..)
+        integer(c_int), intent(in), optional :: lower(:)
+        integer(c_int), intent(out), optional :: stat
+        call c_pointer_complex128(tensor, array, lower, stat)
+    end subroutine
+
+    recursive subroutine pointer_bool(tensor, array, lower, stat)
+        type(tl_tensor), intent(in) :: tensor
+        logical(c_bool), pointer, intent(out) :: array(..)
+        integer(c_int), intent(in), optional :: lower(:)
+        integer(c_int), intent(out), optional :: stat
+        call c_pointer_bool(tensor, array, lower, stat)
     end subroutine
 
 end module

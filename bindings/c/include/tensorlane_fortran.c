@@ -1,5 +1,5 @@
 // The procedures of tensorlane.f90 that take arrays. They are in C because gfortran gives a Fortran procedure a copy
-// of a section such as p%x, or else its wrong address or stride, and gives a C function a true descriptor.
+// of a section such as p%x, which a started call cannot use, and gives a C function the section itself.
 //
 // A descriptor's layout is the Fortran compiler's own, so this file must be compiled with that compiler's
 // ISO_Fortran_binding.h. `gfortran -c tensorlane_fortran.c` does so.
@@ -16,6 +16,13 @@
 
 // In tensorlane.f90. It stores `status` in `stat`, or stops the program after a failure if `stat` is NULL.
 void tl_fortran_report(tl_status status, int *stat);
+
+// In tensorlane.f90, whose blocking calls give it as `pending`.
+extern tl_pending *tl_fortran_no_pending;
+
+static bool starts(tl_pending **pending) {
+    return pending != NULL && pending != &tl_fortran_no_pending;
+}
 
 typedef const CFI_cdesc_t *descriptor;
 
@@ -84,7 +91,8 @@ static tl_dtype dtype_of(descriptor array) {
     if (type == CFI_type_double_Complex) return TL_COMPLEX128;
     if (type == CFI_type_float_Complex) return TL_COMPLEX64;
     if (type == CFI_type_Bool && array->elem_len == 1) return TL_BOOL;
-    return type == CFI_type_other ? 0 : TL_RECORD;
+    // gfortran gives a polymorphic array one of these, and not the size of its elements.
+    return type == CFI_type_other || type == CFI_type_cptr ? 0 : TL_RECORD;
 }
 
 // An absent array gets a description that every call refuses.
@@ -161,9 +169,21 @@ POINTER_TO(bool)
 // Why the library will refuse an array of this call's, in Fortran's terms.
 static _Thread_local const char *hint;
 
-static tl_array describe(descriptor array) {
+// Through a Fortran procedure, gfortran gives a substring the length of its whole variable, and describes a literal
+// as one int8, or as one byte of no known type.
+static bool may_be_string(descriptor array) {
+    CFI_type_t type = array->type;
+    bool is_byte = array->elem_len == 1 && (dtype_of(array) == TL_INT8 || type == CFI_type_other);
+    return array->rank == 0 && (type == CFI_type_char || is_byte);
+}
+
+// `pending` is as the call was given it, or NULL for one that always blocks.
+static tl_array describe(descriptor array, tl_pending **pending) {
     tl_array described = tl_fortran_array(array);
-    if (array != NULL && described.dtype == 0) {
+    if (array != NULL && !starts(pending) && may_be_string(array)) {
+        described.dtype = 0;
+        hint = "a call that blocks cannot take a scalar string or int8; give an array of one, or give pending";
+    } else if (array != NULL && described.dtype == 0) {
         hint = "a polymorphic array cannot be used; pass it to a dummy argument of its own type first";
     } else if (described.shape[0] < 0) {
         hint = "an assumed-size array needs bounds, as in a(:n), and an empty section must be written a(i:i - 1)";
@@ -180,15 +200,16 @@ static void report(tl_status status, int *stat) {
 }
 
 void tl_fortran_register(tl_world **world, descriptor array, tl_registration **registration, int *stat) {
-    tl_array elements = describe(array);
+    tl_array elements = tl_fortran_array(array);
     report(tl_register(*world, &elements, registration), stat);
 }
 
 void tl_fortran_send(tl_world **world, int to, descriptor name, descriptor array, tl_pending **pending, int *stat) {
     char text[NAME_ROOM];
     trim(name, text);
-    tl_array from = describe(array);
-    tl_status status = pending ? tl_start_send(*world, to, text, &from, pending) : tl_send(*world, to, text, &from);
+    tl_array from = describe(array, pending);
+    tl_status status = starts(pending) ? tl_start_send(*world, to, text, &from, pending)
+                                       : tl_send(*world, to, text, &from);
     report(status, stat);
 }
 
@@ -196,15 +217,16 @@ void tl_fortran_send_in_place(tl_world **world, int to, descriptor name, descrip
                               int *stat) {
     char text[NAME_ROOM];
     trim(name, text);
-    tl_array from = describe(array);
+    tl_array from = describe(array, pending);
     report(tl_start_send_in_place(*world, to, text, &from, pending), stat);
 }
 
 void tl_fortran_recv(tl_world **world, int source, descriptor name, descriptor into, tl_pending **pending, int *stat) {
     char text[NAME_ROOM];
     trim(name, text);
-    tl_array to = describe(into);
-    tl_status status = pending ? tl_start_recv(*world, source, text, &to, pending) : tl_recv(*world, source, text, &to);
+    tl_array to = describe(into, pending);
+    tl_status status = starts(pending) ? tl_start_recv(*world, source, text, &to, pending)
+                                       : tl_recv(*world, source, text, &to);
     report(status, stat);
 }
 
@@ -212,9 +234,9 @@ void tl_fortran_recv_prefix(tl_world **world, int source, descriptor name, descr
                             tl_pending **pending, int *stat) {
     char text[NAME_ROOM];
     trim(name, text);
-    tl_array to = describe(into);
-    tl_status status = pending ? tl_start_recv_prefix(*world, source, text, &to, pending)
-                               : tl_recv_prefix(*world, source, text, &to, envelope);
+    tl_array to = describe(into, pending);
+    tl_status status = starts(pending) ? tl_start_recv_prefix(*world, source, text, &to, pending)
+                                       : tl_recv_prefix(*world, source, text, &to, envelope);
     report(status, stat);
 }
 
@@ -227,11 +249,11 @@ void tl_fortran_recv_any(tl_world **world, descriptor name, descriptor into, int
                          const bool *fail_on_loss, tl_pending **pending, int *stat) {
     char text[NAME_ROOM];
     trim(name, text);
-    tl_array to = describe(into);
+    tl_array to = describe(into, pending);
     tl_sources from = chosen(sources, fail_on_loss);
     if (source != NULL) *source = -1;
-    tl_status status = pending ? tl_start_recv_any(*world, &from, text, &to, pending)
-                               : tl_recv_any(*world, &from, text, &to, source);
+    tl_status status = starts(pending) ? tl_start_recv_any(*world, &from, text, &to, pending)
+                                       : tl_recv_any(*world, &from, text, &to, source);
     free((void *)from.ranks);
     report(status, stat);
 }
@@ -240,10 +262,10 @@ void tl_fortran_recv_any_prefix(tl_world **world, descriptor name, descriptor in
                                 descriptor sources, const bool *fail_on_loss, tl_pending **pending, int *stat) {
     char text[NAME_ROOM];
     trim(name, text);
-    tl_array to = describe(into);
+    tl_array to = describe(into, pending);
     tl_sources from = chosen(sources, fail_on_loss);
-    tl_status status = pending ? tl_start_recv_any_prefix(*world, &from, text, &to, pending)
-                               : tl_recv_any_prefix(*world, &from, text, &to, envelope);
+    tl_status status = starts(pending) ? tl_start_recv_any_prefix(*world, &from, text, &to, pending)
+                                       : tl_recv_any_prefix(*world, &from, text, &to, envelope);
     free((void *)from.ranks);
     report(status, stat);
 }
@@ -254,8 +276,8 @@ void tl_fortran_recv_any_tensor(tl_world **world, descriptor name, tl_tensor **t
     trim(name, text);
     tl_sources from = chosen(sources, fail_on_loss);
     if (source != NULL) *source = -1;
-    tl_status status = pending ? tl_start_recv_any_tensor(*world, &from, text, pending)
-                               : tl_recv_any_tensor(*world, &from, text, tensor, source);
+    tl_status status = starts(pending) ? tl_start_recv_any_tensor(*world, &from, text, pending)
+                                       : tl_recv_any_tensor(*world, &from, text, tensor, source);
     free((void *)from.ranks);
     report(status, stat);
 }
@@ -282,7 +304,7 @@ void tl_fortran_wait_probe_any(tl_world **world, descriptor name, tl_envelope *e
 
 static tl_status fetch(tl_set *set, const char *name, descriptor into, const int *dim, const int *first,
                        descriptor indexes) {
-    tl_array to = describe(into);
+    tl_array to = describe(into, NULL);
     if (dim == NULL && first == NULL && indexes == NULL) {
         return tl_fetch(set, name, NULL, &to);
     }
@@ -330,10 +352,10 @@ void tl_fortran_group_new(tl_world **world, descriptor name, tl_group **group, d
 #define COLLECTIVE(call)                                                                                             \
     void tl_fortran_##call(tl_group **group, descriptor input, descriptor output, int number, tl_pending **pending,  \
                            int *stat) {                                                                              \
-        tl_array in = describe(input);                                                                               \
-        tl_array out = describe(output);                                                                             \
-        tl_status status = pending ? tl_start_##call(*group, &in, &out, number, pending)                             \
-                                   : tl_##call(*group, &in, &out, number);                                           \
+        tl_array in = describe(input, pending);                                                                      \
+        tl_array out = describe(output, pending);                                                                    \
+        tl_status status = starts(pending) ? tl_start_##call(*group, &in, &out, number, pending)                     \
+                                           : tl_##call(*group, &in, &out, number);                                   \
         report(status, stat);                                                                                        \
     }
 
@@ -346,43 +368,45 @@ COLLECTIVE(scatter)
 
 void tl_fortran_reduce(tl_group **group, descriptor input, descriptor output, tl_op op, int root, tl_pending **pending,
                        int *stat) {
-    tl_array in = describe(input);
-    tl_array out = describe(output);
-    tl_status status = pending ? tl_start_reduce(*group, &in, &out, op, root, pending)
-                               : tl_reduce(*group, &in, &out, op, root);
+    tl_array in = describe(input, pending);
+    tl_array out = describe(output, pending);
+    tl_status status = starts(pending) ? tl_start_reduce(*group, &in, &out, op, root, pending)
+                                       : tl_reduce(*group, &in, &out, op, root);
     report(status, stat);
 }
 
 void tl_fortran_all_reduce_loc(tl_group **group, descriptor input, descriptor output, descriptor found_at, tl_op op,
                                descriptor locations, tl_pending **pending, int *stat) {
-    tl_array in = describe(input);
-    tl_array out = describe(output);
-    tl_array found = describe(found_at);
-    tl_array given = describe(locations);
+    tl_array in = describe(input, pending);
+    tl_array out = describe(output, pending);
+    tl_array found = describe(found_at, pending);
+    tl_array given = describe(locations, pending);
     const tl_array *at = locations != NULL ? &given : NULL;
-    tl_status status = pending ? tl_start_all_reduce_loc(*group, &in, at, &out, &found, op, pending)
-                               : tl_all_reduce_loc(*group, &in, at, &out, &found, op);
+    tl_status status = starts(pending) ? tl_start_all_reduce_loc(*group, &in, at, &out, &found, op, pending)
+                                       : tl_all_reduce_loc(*group, &in, at, &out, &found, op);
     report(status, stat);
 }
 
 void tl_fortran_broadcast(tl_group **group, descriptor array, int root, tl_pending **pending, int *stat) {
-    tl_array elements = describe(array);
-    tl_status status = pending ? tl_start_broadcast(*group, &elements, root, pending)
-                               : tl_broadcast(*group, &elements, root);
+    tl_array elements = describe(array, pending);
+    tl_status status = starts(pending) ? tl_start_broadcast(*group, &elements, root, pending)
+                                       : tl_broadcast(*group, &elements, root);
     report(status, stat);
 }
 
 void tl_fortran_all_gather(tl_group **group, descriptor input, descriptor output, tl_pending **pending, int *stat) {
-    tl_array in = describe(input);
-    tl_array out = describe(output);
-    tl_status status = pending ? tl_start_all_gather(*group, &in, &out, pending) : tl_all_gather(*group, &in, &out);
+    tl_array in = describe(input, pending);
+    tl_array out = describe(output, pending);
+    tl_status status = starts(pending) ? tl_start_all_gather(*group, &in, &out, pending)
+                                       : tl_all_gather(*group, &in, &out);
     report(status, stat);
 }
 
 void tl_fortran_all_to_all(tl_group **group, descriptor input, descriptor output, tl_pending **pending, int *stat) {
-    tl_array in = describe(input);
-    tl_array out = describe(output);
-    tl_status status = pending ? tl_start_all_to_all(*group, &in, &out, pending) : tl_all_to_all(*group, &in, &out);
+    tl_array in = describe(input, pending);
+    tl_array out = describe(output, pending);
+    tl_status status = starts(pending) ? tl_start_all_to_all(*group, &in, &out, pending)
+                                       : tl_all_to_all(*group, &in, &out);
     report(status, stat);
 }
 
@@ -407,31 +431,31 @@ static bool fits(const char *argument, descriptor list, bool is_result, tl_group
 void tl_fortran_all_gatherv(tl_group **group, descriptor input, tl_tensor **tensor, descriptor received,
                             tl_pending **pending, int *stat) {
     if (!fits("tl_all_gatherv: received", received, true, *group, stat)) return;
-    tl_array in = describe(input);
+    tl_array in = describe(input, pending);
     int64_t *got = received != NULL ? received->base_addr : NULL;
-    tl_status status = pending ? tl_start_all_gatherv(*group, &in, got, pending)
-                               : tl_all_gatherv(*group, &in, got, tensor);
+    tl_status status = starts(pending) ? tl_start_all_gatherv(*group, &in, got, pending)
+                                       : tl_all_gatherv(*group, &in, got, tensor);
     report(status, stat);
 }
 
 void tl_fortran_gatherv(tl_group **group, descriptor input, int root, tl_tensor **tensor, descriptor received,
                         tl_pending **pending, int *stat) {
     if (!fits("tl_gatherv: received", received, true, *group, stat)) return;
-    tl_array in = describe(input);
+    tl_array in = describe(input, pending);
     int64_t *got = received != NULL ? received->base_addr : NULL;
-    tl_status status = pending ? tl_start_gatherv(*group, &in, root, got, pending)
-                               : tl_gatherv(*group, &in, root, got, tensor);
+    tl_status status = starts(pending) ? tl_start_gatherv(*group, &in, root, got, pending)
+                                       : tl_gatherv(*group, &in, root, got, tensor);
     report(status, stat);
 }
 
 void tl_fortran_scatterv(tl_group **group, descriptor input, descriptor counts, descriptor output, int root,
                          tl_pending **pending, int *stat) {
     if (!fits("tl_scatterv: counts", counts, false, *group, stat)) return;
-    tl_array in = describe(input);
-    tl_array out = describe(output);
+    tl_array in = describe(input, pending);
+    tl_array out = describe(output, pending);
     int64_t *rows = packed(counts);
-    tl_status status = pending ? tl_start_scatterv(*group, &in, rows, &out, root, pending)
-                               : tl_scatterv(*group, &in, rows, &out, root);
+    tl_status status = starts(pending) ? tl_start_scatterv(*group, &in, rows, &out, root, pending)
+                                       : tl_scatterv(*group, &in, rows, &out, root);
     free(rows);
     report(status, stat);
 }
@@ -439,11 +463,11 @@ void tl_fortran_scatterv(tl_group **group, descriptor input, descriptor counts, 
 void tl_fortran_reduce_scatterv(tl_group **group, descriptor input, descriptor counts, descriptor output, tl_op op,
                                 tl_pending **pending, int *stat) {
     if (!fits("tl_reduce_scatterv: counts", counts, false, *group, stat)) return;
-    tl_array in = describe(input);
-    tl_array out = describe(output);
+    tl_array in = describe(input, pending);
+    tl_array out = describe(output, pending);
     int64_t *rows = packed(counts);
-    tl_status status = pending ? tl_start_reduce_scatterv(*group, &in, rows, &out, op, pending)
-                               : tl_reduce_scatterv(*group, &in, rows, &out, op);
+    tl_status status = starts(pending) ? tl_start_reduce_scatterv(*group, &in, rows, &out, op, pending)
+                                       : tl_reduce_scatterv(*group, &in, rows, &out, op);
     free(rows);
     report(status, stat);
 }
@@ -452,11 +476,11 @@ void tl_fortran_all_to_allv(tl_group **group, descriptor input, descriptor count
                             descriptor received, tl_pending **pending, int *stat) {
     if (!fits("tl_all_to_allv: counts", counts, false, *group, stat)) return;
     if (!fits("tl_all_to_allv: received", received, true, *group, stat)) return;
-    tl_array in = describe(input);
+    tl_array in = describe(input, pending);
     int64_t *rows = packed(counts);
     int64_t *got = received != NULL ? received->base_addr : NULL;
-    tl_status status = pending ? tl_start_all_to_allv(*group, &in, rows, got, pending)
-                               : tl_all_to_allv(*group, &in, rows, got, tensor);
+    tl_status status = starts(pending) ? tl_start_all_to_allv(*group, &in, rows, got, pending)
+                                       : tl_all_to_allv(*group, &in, rows, got, tensor);
     free(rows);
     report(status, stat);
 }
