@@ -1,4 +1,4 @@
-! The sections that gfortran describes wrongly to a C function. A call that blocks must use the right elements.
+! Sections that gfortran passes wrongly to a C function, but rightly to a Fortran procedure such as a blocking call.
 program components
     use, intrinsic :: iso_fortran_env
     use checks
@@ -27,6 +27,7 @@ program components
     call tl_join(world)
     call tl_group_new(world, "all", group)
     call of_an_allocatable_component()
+    call of_an_allocatable_array()
     call of_a_pointer()
     call of_an_associate_name()
     call of_a_polymorphic_array(ions)
@@ -94,6 +95,18 @@ contains
         call tl_set_free(set)
     end subroutine
 
+    ! Given to a C function, each of these would move the array's own address to the component.
+    subroutine of_an_allocatable_array()
+        type(particle), allocatable :: p(:)
+        p = numbered(4)
+        call tl_send(world, 0, "x", p%id)
+        call tl_recv(world, 0, "x", p%cell)
+        call tl_all_reduce(group, p%cell, p%cell, TL_SUM)
+        call check_cells(p, iota(4), "an allocatable array")
+        deallocate (p)
+    end subroutine
+
+    ! gfortran gets these right only where it has seen the pointer's assignment.
     subroutine of_a_pointer()
         type(particle), target :: p(4)
         type(mesh) :: m
@@ -159,15 +172,25 @@ contains
         call tl_tensor_free(tensor)
     end subroutine
 
-    ! The form that docs/c.md gives for a started call.
+    ! The forms that docs/c.md gives for a started call.
     subroutine started_with_a_subscript()
         type(mesh), target, asynchronous :: m
-        type(tl_pending) :: pending
+        type(particle), allocatable, target, asynchronous :: p(:)
+        complex, allocatable, target, asynchronous :: z(:)
+        type(tl_pending) :: pendings(3)
         m%particles = numbered(4)
-        call tl_recv(world, 0, "x", m%particles(:)%cell, pending)
+        p = numbered(4)
+        z = cmplx(iota(4), 0)
+        call tl_recv(world, 0, "x", m%particles(:)%cell, pendings(1))
+        call tl_recv(world, 0, "x", p(:)%cell, pendings(2))
+        call tl_recv(world, 0, "x", z(:)%im, pendings(3))
         call tl_send(world, 0, "x", -iota(4))
-        call tl_wait(pending)
-        call check_cells(m%particles, -iota(4), "a started receive")
+        call tl_send(world, 0, "x", 2 * iota(4))
+        call tl_send(world, 0, "x", real(3 * iota(4)))
+        call tl_wait_all(pendings)
+        call check_cells(m%particles, -iota(4), "a started receive into an allocatable component")
+        call check_cells(p, 2 * iota(4), "a started receive into an allocatable array")
+        call check(all(nint(real(z)) == iota(4) .and. nint(aimag(z)) == 3 * iota(4)), "imaginary parts")
     end subroutine
 
 end program

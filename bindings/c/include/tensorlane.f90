@@ -9,8 +9,8 @@
 ! - `stat` gets TL_OK or the failure's status. Without it, a failure stops the program with its message.
 ! - Ranks, roots and places in a group count from 0. Indexes into arrays and sets count from 1.
 !
-! gfortran describes some sections of components wrongly to C, which cannot tell. Calls that block are not affected.
-! docs/c.md lists the sections that must not be given to a started call, tl_register or tl_array_of.
+! gfortran passes some sections wrongly, and no procedure can tell. docs/c.md lists them. Above all, for an allocatable
+! or pointer array, write p(:)%x and not p%x in a started call, tl_register or tl_array_of.
 !
 ! Procedures are `recursive` because any thread may call them, and gfortran does not yet make that the default.
 module tensorlane

@@ -182,9 +182,9 @@ static tl_array describe(descriptor array, tl_pending **pending) {
     tl_array described = tl_fortran_array(array);
     if (array != NULL && !starts(pending) && may_be_string(array)) {
         described.dtype = 0;
-        hint = "a call that blocks cannot take a scalar string or int8; give an array of one, or give pending";
+        hint = "a call that blocks cannot take a scalar string or int8; give an array of one on every rank";
     } else if (array != NULL && described.dtype == 0) {
-        hint = "a polymorphic array cannot be used; pass it to a dummy argument of its own type first";
+        hint = "a C pointer or a polymorphic array cannot be used; pass the latter to a dummy of its own type first";
     } else if (described.shape[0] < 0) {
         hint = "an assumed-size array needs bounds, as in a(:n), and an empty section must be written a(i:i - 1)";
     }
