@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::mem::MaybeUninit;
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ptr::{self, NonNull};
 use std::sync::OnceLock;
 use std::{fmt, io};
@@ -81,9 +81,9 @@ impl Library {
 
     fn load() -> Result<Self, libloading::Error> {
         // SAFETY: these are the types that libfabric's headers give its functions, and they stay
-        // valid because the library is leaked.
+        // valid because the library is never closed.
         unsafe {
-            let library = Box::leak(Box::new(libloading::Library::new(FILE)?));
+            let library = ManuallyDrop::new(libloading::Library::new(FILE)?);
             let version = library.get::<unsafe extern "C" fn() -> Version>(b"fi_version")?;
             Ok(Self {
                 version: version(),
@@ -231,7 +231,7 @@ impl<T> Handle<T> {
 
     /// As dropping it, but a refusal is reported. The object is then leaked.
     pub fn close(self) -> Result<()> {
-        let fid = std::mem::ManuallyDrop::new(self).fid();
+        let fid = ManuallyDrop::new(self).fid();
         // SAFETY: the object is open, and its only owner has gone.
         check("fi_close", unsafe { ((*(*fid).ops).close)(fid) })
     }
