@@ -209,11 +209,7 @@ fn under_each_launcher_a_program_joins_and_outlives_rank_0() {
     let home = tempfile::tempdir().unwrap();
     let host = network.host(1500);
     let program = std::env::current_exe().unwrap();
-    let test = format!(
-        "{} --exact {} --nocapture",
-        program.display(),
-        std::thread::current().name().unwrap()
-    );
+    let test = format!("{} --exact {} --nocapture", program.display(), test_name());
     for launcher in [
         "mpirun.openmpi --allow-run-as-root --oversubscribe --enable-recovery -n 3",
         r#"mpiexec.mpich -n 3 sh -c '"$@" || true' sh"#,
