@@ -356,9 +356,12 @@ contains
     end subroutine
 
     subroutine unusable_arrays(sizeless, unknown)
-        integer, intent(in) :: sizeless(*)
+        integer :: sizeless(*)
         class(*), intent(in) :: unknown(:)
+        type(tl_registration) :: held
         integer :: copy(3)
+        call tl_register(world, sizeless, held, stat)
+        call check_failure(stat, TL_INVALID_ARGUMENT, "an assumed-size array needs bounds")
         call tl_send(world, next, "unusable", sizeless, stat=stat)
         call check_failure(stat, TL_INVALID_ARGUMENT, "an assumed-size array needs bounds")
         call tl_send(world, next, "unusable", unknown, stat=stat)

@@ -2,9 +2,9 @@
 !
 ! Compile this file and tensorlane_fortran.c with the program, since a .mod file belongs to one compiler.
 !
-! - An array argument is a scalar, an array or a section. a(m, n) is the row-major array of
-!   shape [n, m], so what tensorlane.h says of the first axis is true of the last dimension. Elements of a type that has
-!   no dtype, such as a derived type, a character or a default logical, are records, which cannot be reduced.
+! - An array argument is a scalar, an array or a section. a(m, n) is the row-major array of shape [n, m], so what
+!   tensorlane.h says of the first axis is true of the last dimension. Elements of a type that has no dtype,
+!   such as a derived type, a character or a default logical, are records, which cannot be reduced.
 ! - A call that is given `pending` is only started. Its arrays must be variables that are `target, asynchronous`.
 ! - `stat` gets TL_OK or the failure's status. Without it, a failure stops the program with its message.
 ! - Ranks, roots and places in a group count from 0. Indexes into arrays and sets count from 1.
@@ -196,7 +196,7 @@ module tensorlane
         procedure blocking_all_to_allv, start_all_to_allv
     end interface
 
-    ! Given as `pending`, it has a start_ procedure block instead. Only its address is used.
+    ! The blocking calls pass this as `pending`. The C side knows its address, and then waits for the transfer.
     type(tl_pending), bind(C, name="tl_fortran_no_pending") :: no_pending
 
     ! In tensorlane_fortran.c. Where one array may be both `input` and `output`, `input` has no intent. A started call

@@ -169,6 +169,16 @@ POINTER_TO(bool)
 // Why the library will refuse an array of this call's, in Fortran's terms.
 static _Thread_local const char *hint;
 
+static tl_array describe_with_hint(descriptor array) {
+    tl_array described = tl_fortran_array(array);
+    if (array != NULL && described.dtype == 0) {
+        hint = "a C pointer or a polymorphic array cannot be used; pass the latter to a dummy of its own type first";
+    } else if (described.shape[0] < 0) {
+        hint = "an assumed-size array needs bounds, as in a(:n), and an empty section must be written a(i:i - 1)";
+    }
+    return described;
+}
+
 // Through a Fortran procedure, gfortran gives a substring the length of its whole variable, and describes a literal
 // as one int8, or as one byte of no known type.
 static bool may_be_string(descriptor array) {
@@ -177,16 +187,12 @@ static bool may_be_string(descriptor array) {
     return array->rank == 0 && (type == CFI_type_char || is_byte);
 }
 
-// `pending` is as the call was given it, or NULL for one that always blocks.
+// An array of a transfer's. `pending` is as the call was given it, or NULL for one that always blocks.
 static tl_array describe(descriptor array, tl_pending **pending) {
-    tl_array described = tl_fortran_array(array);
+    tl_array described = describe_with_hint(array);
     if (array != NULL && !starts(pending) && may_be_string(array)) {
         described.dtype = 0;
         hint = "a call that blocks cannot take a scalar string or int8; give an array of one on every rank";
-    } else if (array != NULL && described.dtype == 0) {
-        hint = "a C pointer or a polymorphic array cannot be used; pass the latter to a dummy of its own type first";
-    } else if (described.shape[0] < 0) {
-        hint = "an assumed-size array needs bounds, as in a(:n), and an empty section must be written a(i:i - 1)";
     }
     return described;
 }
@@ -200,7 +206,7 @@ static void report(tl_status status, int *stat) {
 }
 
 void tl_fortran_register(tl_world **world, descriptor array, tl_registration **registration, int *stat) {
-    tl_array elements = tl_fortran_array(array);
+    tl_array elements = describe_with_hint(array);
     report(tl_register(*world, &elements, registration), stat);
 }
 
