@@ -175,7 +175,11 @@ impl<'a> Plan<'a> {
         let has_blocks = pattern.sends_blocks() || pattern.receives_blocks();
         let longest = if has_blocks { traffic.blocks.longest() } else { len };
         let job = Job { layout, bytes: len * width, block: longest * width };
-        let (algorithm, bytes, strands) = job.choose(pattern, traffic.uneven.is_some());
+        let (algorithm, bytes, strands) = match traffic.uneven {
+            // Members know only their own sizes, and yet must choose alike.
+            Some(_) => Job { layout, bytes: usize::MAX, block: usize::MAX }.pairwise(usize::MAX),
+            None => job.choose(pattern),
+        };
         // Pieces start on cache lines.
         let piece = bytes.max(1).next_multiple_of(64) / width;
         let rows = longest.div_ceil(piece);
@@ -204,9 +208,8 @@ fn rounds(count: usize) -> usize {
 
 impl Job<'_> {
     #[inline]
-    fn choose(&self, pattern: Pattern, is_uneven: bool) -> Choice {
+    fn choose(&self, pattern: Pattern) -> Choice {
         match pattern {
-            _ if is_uneven => self.pairwise(usize::MAX),
             _ if self.bytes == 0 => (Algorithm::Opening, 0, 0),
             _ if suits_exchange(self.layout, pattern, self.block) => {
                 (Algorithm::Exchange, self.block, 1)

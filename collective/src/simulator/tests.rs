@@ -39,7 +39,9 @@ fn random_layout(rng: &mut Rng) -> Layout {
     while !members.is_empty() {
         hosts.push(Vec::from_iter(members.drain(..rng.usize(1..=most).min(members.len()))));
     }
-    Layout::new((0..size).collect(), &hosts)
+    let mut layout = Layout::new((0..size).collect(), &hosts);
+    layout.has_spare_cores = layout.hosts.len() == 1 && rng.bool();
+    layout
 }
 
 fn element(member: usize, index: usize) -> Value {
@@ -52,6 +54,21 @@ fn offsets(counts: impl Iterator<Item = usize>) -> Vec<usize> {
         offsets.push(offsets[offsets.len() - 1] + count);
         offsets
     })
+}
+
+/// In an uneven all-to-all a member knows only its own counts, so they must not decide how blocks are cut.
+#[test]
+fn members_with_different_counts_cut_blocks_alike() {
+    for has_spare_cores in [false, true] {
+        let layout = Layout { has_spare_cores, ..Layout::new(vec![0, 1], &[vec![0, 1]]) };
+        let cuts = [0, 1 << 10, 1 << 30].map(|len| {
+            let blocks = Blocks::Even(len, 2);
+            let traffic = Traffic::even(Pattern::AllToAll, 0, 4, len, 2);
+            let plan = Plan::new(&layout, 0, Traffic { uneven: Some(blocks), ..traffic });
+            (plan.algorithm, plan.piece, plan.strands)
+        });
+        assert_eq!(cuts, [cuts[0]; 3]);
+    }
 }
 
 /// One random call, whose results it checks. Gives its algorithm.
