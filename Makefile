@@ -76,6 +76,7 @@ test-full: test test-install test-verbs test-ofi
 	OP_CASES=$(abspath $(TARGET)/op-cases) $(TESTS) --test ops
 	scripts/setup.sh nvrtc 13
 	NVRTC_VERSION=13 $(TESTS) --test job under_nvrtc
+	scripts/setup.sh wheel
 	scripts/gpu-bundle.sh --rehearse
 
 # rdma-core's own tests on the software device and on the kernel's rxe, and stock programs between the two.
@@ -116,7 +117,7 @@ valgrind:
 		-- slices:: callbacks::
 
 gpu-bundle:
-	@scripts/setup.sh build
+	@scripts/setup.sh wheel
 	scripts/gpu-bundle.sh
 
 FUZZ_SECONDS ?= 60

@@ -6,7 +6,7 @@ use std::time::Instant;
 use tensorlane::{GpuPath, GpuTensor, Result, Tensor, World};
 use tensorlane_base::settings::GpuPolicy;
 use tensorlane_base::{Settings, Wait, ensure, error};
-use tensorlane_gpu::{Allocation, GpuAllocator};
+use tensorlane_gpu::{Allocation, GpuAllocator, GpuBuffer};
 use tensorlane_rendezvous_rdma::Endpoint;
 use tensorlane_tensor::Allocator;
 
@@ -59,10 +59,67 @@ fn contest(
         world.barrier()?;
         rounds.push([trip / 2.0, limit, trip / 2.0 / limit, in_turn / 2.0]);
     }
-    Ok([0, 1, 2, 3].map(|column| {
+    Ok(medians(rounds))
+}
+
+/// The medians of `ours`, of `other`, and of the rounds' ratios.
+fn beside(
+    times: u32,
+    mut ours: impl FnMut() -> Result<()>,
+    mut other: impl FnMut() -> Result<()>,
+) -> Result<[f64; 3]> {
+    let mut rounds = Vec::new();
+    for _ in 0..ROUNDS {
+        let ours = micros(times, &mut ours)?;
+        let other = micros(times, &mut other)?;
+        rounds.push([ours, other, ours / other]);
+    }
+    Ok(medians(rounds))
+}
+
+fn medians<const N: usize>(mut rounds: Vec<[f64; N]>) -> [f64; N] {
+    std::array::from_fn(|column| {
         rounds.sort_by(|a, b| a[column].total_cmp(&b[column]));
         rounds[ROUNDS / 2][column]
-    }))
+    })
+}
+
+fn print(world: &World, what: &str, [ours, other, ratio]: [f64; 3]) {
+    if world.rank() == 0 {
+        println!("{what}: {ours:.1} µs against {other:.1} µs, {ratio:.2} of its time");
+    }
+}
+
+/// A round trip of 8 bytes, each sent while a kernel runs, beside one that waits for each kernel first.
+fn behind_a_kernel(world: &World) -> Result<[f64; 3]> {
+    let gpu = world.gpu()?;
+    let device = &world.endpoint().gpu()?.device;
+    let rank = world.rank();
+    let want = pattern(world, 8)?;
+    let source = gpu.upload(&want)?;
+    let trip = |waits: bool| {
+        (0..2).try_for_each(|sender| {
+            if sender != rank {
+                let got = gpu.download(&gpu.recv(sender, "x")?)?;
+                ensure!(got == want, Internal, "8 bytes arrived wrong");
+                return Ok(());
+            }
+            drop(gpu.zeros::<u8>([LARGE])?);
+            if waits {
+                device.finish(Wait::FOREVER)?;
+            }
+            gpu.send(1 - rank, "x", &source)
+        })
+    };
+    beside(20, || trip(false), || trip(true))
+}
+
+/// An upload of memory that is not pinned, beside the driver's own copy of that.
+fn upload(world: &World, to: &GpuBuffer) -> Result<[f64; 3]> {
+    let gpu = world.gpu()?;
+    let source = pattern(world, LARGE)?;
+    ensure!(gpu.download(&gpu.upload(&source)?)? == source, Internal, "an upload is wrong");
+    beside(2, || gpu.upload(&source).map(drop), || to.write(source.as_bytes()?))
 }
 
 fn main() -> Result<()> {
@@ -74,8 +131,8 @@ fn main() -> Result<()> {
         let (taken, why) =
             local.path_from(1 - world.rank()).ok_or_else(|| error!(Internal, "nothing came"))?;
         ensure!(taken == path, FailedPrecondition, "the path is {}: {why}", taken.name());
+        print(&world, what, [ours, limit, ratio]);
         if world.rank() == 0 {
-            println!("{what}: {ours:.1} µs against {limit:.1} µs, {ratio:.2} of its time");
             println!("  The bare copy takes {in_turn:.1} µs when the ranks make it in turn.");
         }
         Ok(())
@@ -86,10 +143,16 @@ fn main() -> Result<()> {
         let pinned = local.pinned.allocate(LARGE)?;
         let times = contest(&world, (LARGE, 5), || to.write(&pinned))?;
         report("256 MiB staged, beside a pinned copy", times, GpuPath::Staged)?;
+        if world.rank() == 0 {
+            print(&world, "256 MiB uploaded, beside the driver's copy", upload(&world, &to)?);
+        }
+        world.barrier()?;
         return world.close();
     }
     let times = contest(&world, (LARGE, 20), || to.copy_from(&from))?;
     report("256 MiB, beside a device-to-device copy", times, GpuPath::Ipc)?;
+
+    print(&world, "8 B sent behind kernels, beside waiting first", behind_a_kernel(&world)?);
 
     world.set_value("handle", from.allocation().export()?)?;
     let handle = world.get_value(1 - world.rank(), "handle")?.try_into();

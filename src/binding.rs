@@ -1,14 +1,16 @@
 //! What another language needs beyond the public API: the same calls, on descriptors of its own
 //! arrays and with receipts, so that it can give a result back if an interrupt comes. Not public API.
 
-use tensorlane_base::error;
-pub use tensorlane_collective::{Arguments, Kind, Operation, Results};
+use tensorlane_base::{Wait, error};
+pub use tensorlane_collective::{Arguments, GpuArguments, GpuResults, Kind, Operation, Results};
 pub use tensorlane_memory_registry::{
-    Descriptor, DescriptorMut, Exported, HostArray, HostArrayMut, Layout, Registration,
+    Descriptor, DescriptorMut, Exported, GpuArray, GpuExport, HostArray, HostArrayMut, Layout,
+    Registration,
 };
 use tensorlane_rendezvous_rdma::Key;
 pub use tensorlane_rendezvous_rdma::{
-    Collective, Completion, Fit, PartRead, Receipt, Request, Subscription, close_before_exit,
+    Collective, Completion, Fit, GpuRead, GpuTarget, Landed, PartRead, Receipt, Request, SetMember,
+    Subscription, close_before_exit,
 };
 pub use tensorlane_tensor::Fields;
 use tensorlane_tensor::{BufferMut, Heap, Shape, raw};
@@ -136,6 +138,35 @@ impl World {
         self.endpoint().start_send(Key::user(to, name), source, self.wait_options.start())
     }
 
+    /// The same two for an array on the GPU. Only one that is read in place is waited for.
+    pub fn send_gpu_array(
+        &self,
+        to: usize,
+        name: &str,
+        array: &GpuArray,
+        sharing: Sharing,
+    ) -> Result<()> {
+        let wait = self.wait_options.start();
+        let arena = &self.endpoint().gpu()?.arena;
+        if sharing == Sharing::InPlace && to != self.rank() && array.share(arena).is_some() {
+            return self.start_send_gpu_array(to, name, array, sharing)?.wait(wait);
+        }
+        self.endpoint().send_gpu_array(Key::user(to, name), array, wait)
+    }
+
+    /// See [`send_gpu_array`](Self::send_gpu_array).
+    pub fn start_send_gpu_array(
+        &self,
+        to: usize,
+        name: &str,
+        array: &GpuArray,
+        sharing: Sharing,
+    ) -> Result<Request<()>> {
+        let may_share = sharing == Sharing::InPlace;
+        let wait = self.wait_options.start();
+        self.endpoint().start_send_gpu_array(Key::user(to, name), array, may_share, wait)
+    }
+
     /// As [`recv_from`](Self::recv_from).
     #[inline]
     pub fn recv_with_receipt(&self, from: Sources<'_>, name: &str) -> Result<(Tensor, Receipt)> {
@@ -177,6 +208,14 @@ impl World {
     /// Leaves a copy of what a receive has given for the next receive of `name`.
     pub fn give_back(&self, name: &str, receipt: Receipt, result: Descriptor<'_>) {
         self.endpoint().give_back(name, receipt, result);
+    }
+
+    /// The same for an array on the GPU.
+    pub fn give_back_gpu_array(&self, name: &str, receipt: Receipt, result: &GpuArray) {
+        let endpoint = self.endpoint();
+        let tensor = endpoint.gpu().and_then(|gpu| result.load(&gpu.arena, Wait::FOREVER));
+        let tensor = tensor.as_ref().map(Descriptor::Gpu).map_err(Clone::clone);
+        endpoint.give_back_or_fail(name, receipt, tensor);
     }
 }
 
@@ -231,6 +270,30 @@ impl Group {
         self.shared.to_array(operation, input, into, self.wait())
     }
 
+    /// Any call on GPU memory.
+    pub fn perform_on_gpu(&self, arguments: GpuArguments<'_>) -> Result<Results> {
+        self.shared.call_on_gpu(arguments, self.wait())
+    }
+
+    /// As [`start`](Self::start), with a request, and with no timeout or cancellation.
+    pub fn start_blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
+    ) -> Result<Request<T>> {
+        let group = self.with_wait_options(WaitOptions::default());
+        self.shared.start_blocking(move || work(&group))
+    }
+
+    /// Whether a call would first wait for work that was [started](Self::start).
+    pub fn has_started_work(&self) -> bool {
+        self.shared.has_started_work()
+    }
+
+    /// The world that it is of.
+    pub fn world(&self) -> &World {
+        &self.world
+    }
+
     /// Poisons the group with an error that kept this member from making a call.
     pub fn give_up(&self, error: Error) {
         self.shared.give_up(error);
@@ -254,13 +317,14 @@ impl PublishedSet {
         self.set.tensors.iter().map(|it| it.shape().fields().map(Fields::as_str))
     }
 
-    /// [`read`](Self::read) and [`read_into`](Self::read_into) in one call. Gives in order the parts that
-    /// have no destination.
+    /// [`read`](Self::read) and [`read_into`](Self::read_into) in one call, to the host and to the GPU. Gives
+    /// in order the parts that have no destination.
     pub fn read_parts(
         &self,
-        reads: Vec<PartRead<'_>>,
+        to_host: Vec<PartRead<'_>>,
+        to_gpu: &[GpuRead<'_>],
         wait_options: &WaitOptions,
-    ) -> Result<Vec<Tensor>> {
-        self.set.read(reads, wait_options.start())
+    ) -> Result<(Vec<Tensor>, Vec<tensorlane_gpu::GpuTensor>)> {
+        self.set.read_with_gpu(to_host, to_gpu, wait_options.start())
     }
 }

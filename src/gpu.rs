@@ -1,14 +1,19 @@
 //! A rank's GPU, and the tensors in its memory.
 
+use std::borrow::Borrow;
 use std::fmt;
 
-use tensorlane_memory_registry::DescriptorMut;
-use tensorlane_rendezvous_rdma::{Key, LocalGpu};
+use tensorlane_gpu::GpuAllocator;
+use tensorlane_memory_registry::{DescriptorMut, GpuArray};
+use tensorlane_rendezvous_rdma::{Fit, GpuRead, GpuTarget, Key, Landed, LocalGpu, SetMember};
 use tensorlane_tensor::{Allocator, Shape, raw};
 
-use crate::{DType, Element, GpuPath, MemoryUsage, Result, Tensor, TensorMut, World};
+use crate::{
+    DType, Element, GpuPath, MemoryUsage, Part, Pending, PublishedSet, Result, Tensor, TensorMut,
+    World,
+};
 
-/// The GPU that this rank was given, from [`World::gpu`]. It keeps the world open.
+/// This rank's GPU, from [`World::gpu`]. It keeps the world open.
 ///
 /// Its tensors are ordered by one CUDA [stream](Self::stream), in the GPU's primary context. Launch
 /// your own kernels there, and no call needs a synchronisation before or after it.
@@ -108,7 +113,10 @@ impl Gpu {
 
     /// A copy of a host tensor.
     pub fn upload(&self, tensor: &Tensor) -> Result<GpuTensor> {
-        tensorlane_gpu::GpuTensor::upload(&*self.local()?.arena, tensor).map(GpuTensor)
+        let local = self.local()?;
+        let allocate = |len| local.arena.allocate_idle(len);
+        let copy = tensorlane_gpu::GpuTensor::new(tensor.dtype(), tensor.shape(), allocate)?;
+        local.pinned.upload(copy.buffer(), raw::buffer(tensor)).map(|()| GpuTensor(copy))
     }
 
     /// A copy in pinned host memory, once the kernels in the stream have finished.
@@ -132,10 +140,62 @@ impl Gpu {
     /// As [`World::recv`], to this GPU, whether the tensor was sent from a GPU or from a host. It has
     /// all arrived when the call returns.
     pub fn recv(&self, from: usize, name: &str) -> Result<GpuTensor> {
-        self.world
-            .endpoint()
-            .recv_gpu(Key::user(from, name), self.world.wait_options.start())
-            .map(GpuTensor)
+        let wait = self.world.wait_options.start();
+        self.world.endpoint().recv_to_gpu(from.into(), name, &GpuTarget::New, wait).map(tensor_of)
+    }
+
+    /// Starts [`send`](Self::send), which has ended once the receiver has the tensor.
+    pub fn start_send(&self, to: usize, name: &str, tensor: &GpuTensor) -> Result<Pending<()>> {
+        let options = &self.world.wait_options;
+        let request =
+            self.world.endpoint().start_send(Key::user(to, name), &tensor.0, options.start())?;
+        Ok(Pending::new(request, options))
+    }
+
+    /// Starts [`recv`](Self::recv). A copy thread brings the tensor to this GPU as soon as it is sent.
+    pub fn start_recv(&self, from: usize, name: &str) -> Result<Pending<GpuTensor>> {
+        let request = self.world.endpoint().start_recv_to_gpu(from.into(), name, GpuTarget::New)?;
+        Ok(Pending::new(request.map(tensor_of), &self.world.wait_options))
+    }
+
+    /// Starts [`recv_into`](Self::recv_into), which writes once the kernels that are now in the stream have
+    /// finished.
+    pub fn start_recv_into(
+        &self,
+        from: usize,
+        name: &str,
+        mut into: GpuTensor,
+    ) -> Result<Pending<GpuTensor>> {
+        into.0.detach(&*self.local()?.arena)?;
+        let target = GpuTarget::Array(GpuArray::of_tensor(&into.0)?, Fit::Exact);
+        let request = self.world.endpoint().start_recv_to_gpu(from.into(), name, target)?;
+        Ok(Pending::new(request.map(move |_| into), &self.world.wait_options))
+    }
+
+    /// As [`World::publish_set`]. The set is a copy in this GPU's memory, of what the kernels that are now in the
+    /// stream leave in the tensors. Readers may take it to their GPUs or to their hosts.
+    pub fn publish_set<N: AsRef<str>, T: Borrow<GpuTensor>>(
+        &self,
+        name: &str,
+        version: u64,
+        tensors: impl IntoIterator<Item = (N, T)>,
+    ) -> Result<()> {
+        let array = |(name, it): (N, T)| Ok((name, GpuArray::of_tensor(&it.borrow().0)?));
+        let arrays = tensors.into_iter().map(array).collect::<Result<Vec<_>>>()?;
+        let members = arrays.iter().map(|(name, array)| (name.as_ref(), SetMember::Gpu(array)));
+        self.world.endpoint().publish_set(name, version, &Vec::from_iter(members))
+    }
+
+    /// As [`PublishedSet::read`], to this GPU, wherever the set is. The set must be of this world.
+    pub fn read<'a>(
+        &self,
+        set: &PublishedSet,
+        parts: impl IntoIterator<Item = (&'a str, Part)>,
+    ) -> Result<Vec<GpuTensor>> {
+        let reads = parts.into_iter().map(|(name, part)| GpuRead { name, part, into: None });
+        let wait = self.world.wait_options.start();
+        let (_, tensors) = set.set.read_with_gpu(Vec::new(), &Vec::from_iter(reads), wait)?;
+        Ok(tensors.into_iter().map(GpuTensor).collect())
     }
 
     /// As [`World::recv_into`]. It first waits for the kernels in the stream, which `recv` does not.
@@ -163,6 +223,10 @@ impl Gpu {
     pub fn memory_usage(&self) -> MemoryUsage {
         self.local().map(|local| local.arena.usage()).unwrap_or_default()
     }
+}
+
+fn tensor_of(landed: Landed) -> GpuTensor {
+    GpuTensor(landed.tensor.expect("the receive had no destination"))
 }
 
 impl fmt::Debug for Gpu {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tensorlane_base::complain;
 use tensorlane_collective::Groups;
-use tensorlane_rendezvous_rdma::{Device, Endpoint, Key, Request, Take};
+use tensorlane_rendezvous_rdma::{Device, Endpoint, Key, Request, SetMember, Take};
 use tensorlane_tensor::{Allocator, BufferMut, Shape, raw};
 
 use crate::wait::WaitOptions;
@@ -256,10 +256,9 @@ impl World {
         tensors: impl IntoIterator<Item = (N, T)>,
     ) -> Result<()> {
         let tensors = Vec::from_iter(tensors);
-        let tensors = Vec::from_iter(
-            tensors.iter().map(|(name, tensor)| (name.as_ref(), tensor.borrow().into())),
-        );
-        self.endpoint().publish_set(name, version, &tensors)
+        let members =
+            tensors.iter().map(|(name, it)| (name.as_ref(), SetMember::Host(it.borrow().into())));
+        self.endpoint().publish_set(name, version, &Vec::from_iter(members))
     }
 
     /// Takes hold of a version of the set that rank `from` publishes as `name`. Only

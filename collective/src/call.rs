@@ -54,8 +54,6 @@ pub enum Kind {
     Split,
     /// What comes before a broadcast whose root is not known.
     FindSource,
-    GpuAllReduce,
-    GpuBroadcast,
     /// The turn of a call whose arguments a binding has refused.
     Refused,
 }
@@ -78,7 +76,7 @@ enum Size {
 }
 
 /// By kind: its name, its size, and whether it has a root.
-const KINDS: [(&str, Size, bool); 22] = [
+const KINDS: [(&str, Size, bool); 20] = [
     ("barrier", Size::None, false),
     ("all_reduce", Size::Elements, false),
     ("all_reduce_loc", Size::Elements, false),
@@ -98,8 +96,6 @@ const KINDS: [(&str, Size, bool); 22] = [
     ("all_to_allv", Size::Rows, false),
     ("split", Size::None, false),
     ("broadcast", Size::Elements, false),
-    ("all_reduce_gpu", Size::Elements, false),
-    ("broadcast_gpu", Size::Elements, true),
     ("a call with a wrong argument", Size::None, false),
 ];
 
@@ -156,7 +152,16 @@ impl Operation {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Signature(pub [u8; 16]);
 
+/// The bit of a signature's kind that says that the call's memory is on the GPU.
+const ON_GPU: u8 = 0x80;
+
 impl Signature {
+    /// The same call on GPU memory, which does not match one on the host.
+    pub fn on_gpu(mut self) -> Self {
+        self.0[0] |= ON_GPU;
+        self
+    }
+
     /// The error of rank `me`, whose call this is, for another's.
     #[cold]
     pub fn mismatch(self, me: Rank, other: Rank, theirs: Self) -> Error {
@@ -166,7 +171,7 @@ impl Signature {
             )
         } else if self.0[..10] != theirs.0[..10] {
             format!("rank {me} called {self}, but rank {other} called {theirs}")
-        } else if self.0[0] == Kind::ReduceScatterV as u8 {
+        } else if self.0[0] & !ON_GPU == Kind::ReduceScatterV as u8 {
             format!("rank {me} and rank {other} called {self} with different counts")
         } else {
             format!("rank {other} called {theirs} too, but with another shape, record or final_op")
@@ -179,13 +184,15 @@ impl Signature {
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [kind, reduce, dtype, rest @ ..] = self.0;
+        let place = if kind & ON_GPU == 0 { "" } else { "_gpu" };
+        let kind = kind & !ON_GPU;
         let len = rest[..5].iter().rfold(0, |len, &byte| len << 8 | u64::from(byte));
         let unknown = ("unknown", Size::None, false);
         let (name, size, has_root) = KINDS.get(usize::from(kind)).copied().unwrap_or(unknown);
         if kind == Kind::Refused as u8 {
             return f.write_str(name);
         }
-        write!(f, "{name}(")?;
+        write!(f, "{name}{place}(")?;
         if let Some(reduce) = usize::from(reduce).checked_sub(1).and_then(|it| REDUCES.get(it)) {
             write!(f, "{reduce}, ")?;
         }

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
 use parking_lot::Mutex;
-use tensorlane_base::{Error, Rank, Result, Wait, bail, ensure, error, list_ranks};
+use tensorlane_base::{Error, Rank, Result, Wait, bail, catching, ensure, error, list_ranks};
 use tensorlane_memory_registry::{Descriptor, DescriptorMut, HostArrayMut};
-use tensorlane_rendezvous_rdma::{CallKey, Channel, Device, Endpoint, Key, Request, StepId};
+use tensorlane_rendezvous_rdma::{CallKey, Device, Endpoint, Request, StepId};
 use tensorlane_tensor::{BufferMut, DType, Shape, Tensor, raw};
 
 use crate::algorithms::{Pattern, Traffic, suits_exchange};
@@ -105,6 +105,28 @@ impl Group {
         self.queue.start(work)
     }
 
+    /// The same, with a request. It is for calls that block, as those on GPU memory do.
+    pub fn start_blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<Request<T>> {
+        let Member { endpoint, channel, .. } = &*self.member;
+        endpoint.check_open()?;
+        let member = self.member.clone();
+        let give_up = Box::new(move |error| drop(member.poison(error)));
+        let (request, end) = endpoint.start_delegated(*channel, give_up)?;
+        let started = self.queue.start(move || {
+            end(catching("the call", work));
+            Ok(())
+        });
+        started.map(|_| request).map_err(|error| self.give_up(error))
+    }
+
+    /// Whether a call would first wait for work that was [started](Self::start).
+    pub fn has_started_work(&self) -> bool {
+        self.queue.is_busy() && !self.is_started_work()
+    }
+
     /// Waits for all that was [started](Self::start), unless the caller is part of that.
     pub fn drain(&self, wait: Wait<'_>) -> Result<()> {
         self.member.endpoint.check_origin()?;
@@ -138,7 +160,7 @@ impl Group {
 
     /// Any call on host memory.
     pub fn call(&self, arguments: Arguments<'_, '_>, wait: Wait<'_>) -> Result<Results> {
-        self.in_turn(wait, |number| self.perform(number, ShortCut::NotTaken, arguments, wait))
+        self.in_turn(wait, |number| self.perform_in_turn(number, arguments, wait))
     }
 
     /// Waits until every member has called it.
@@ -158,7 +180,7 @@ impl Group {
     }
 
     /// Only compares the members' calls.
-    pub(crate) fn open(
+    fn open(
         &self,
         number: u64,
         operation: Operation,
@@ -349,10 +371,14 @@ impl Group {
         self.member.poison(error)
     }
 
-    /// The key under which to send a member a tensor that is no piece.
-    pub(crate) fn key(&self, member: usize) -> Key<'_> {
-        let channel = Channel::Step(self.member.channel);
-        Key { peer: self.ranks()[member], channel, name: "tensor" }
+    /// Any call, in the turn with this number.
+    pub(crate) fn perform_in_turn(
+        &self,
+        number: u64,
+        arguments: Arguments<'_, '_>,
+        wait: Wait<'_>,
+    ) -> Result<Results> {
+        self.perform(number, ShortCut::NotTaken, arguments, wait)
     }
 
     /// Gives `call` the number of this member's next turn. Any error poisons the group.

@@ -35,7 +35,7 @@ pub use background::Background;
 pub use call::{Kind, Operation, Reduce};
 #[cfg(feature = "fuzz")]
 pub use fuzz::{check as check_opening, seeds as opening_seeds};
-pub use gpu::gpu_programs;
+pub use gpu::{GpuArguments, GpuResults, gpu_combine};
 pub use group::Group;
 pub use groups::Groups;
 pub use layout::digest;

@@ -67,6 +67,11 @@ impl Queue {
         Ok(started)
     }
 
+    #[inline]
+    pub fn is_busy(&self) -> bool {
+        self.0.is_busy.load(Acquire)
+    }
+
     pub fn is_worker(&self) -> bool {
         self.0.state.lock().worker == Some(thread::current().id())
     }
@@ -74,7 +79,7 @@ impl Queue {
     /// Waits for all that was started before, unless the caller is part of that.
     #[inline]
     pub fn drain(&self, wait: Wait<'_>) -> Result<()> {
-        if self.0.is_busy.load(Acquire) { self.drain_busy(wait) } else { Ok(()) }
+        if self.is_busy() { self.drain_busy(wait) } else { Ok(()) }
     }
 
     fn drain_busy(&self, wait: Wait<'_>) -> Result<()> {

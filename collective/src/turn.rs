@@ -13,6 +13,7 @@ use tensorlane_tensor::{BufferMut, DType, Fields, Shape, Tensor, raw};
 use crate::algorithms::{Blocks, Pattern, Plan, Traffic};
 use crate::arithmetic::{Arithmetic, Located};
 use crate::call::{Kind, Operation, Signature};
+use crate::gpu::GpuResults;
 use crate::layout::digest;
 use crate::member::Member;
 use crate::memory::{LENT_FROM, OwnedOutput, Side, Sides};
@@ -26,7 +27,7 @@ pub const PHASES: u64 = 2;
 /// About the most memory that a call takes, besides its result.
 const SCRATCH: usize = 16 << 20;
 
-/// Any call on host memory.
+/// Any call.
 pub struct Arguments<'a, 'b> {
     /// What it does.
     pub operation: Operation,
@@ -61,6 +62,8 @@ pub struct Results {
     pub counts: Vec<usize>,
     /// Where each of the least or the greatest elements was.
     pub locations: Option<Tensor>,
+    /// In place of those two tensors, in a call on GPU memory.
+    pub on_gpu: Option<Box<GpuResults>>,
 }
 
 pub struct Turn<'a> {
@@ -76,9 +79,9 @@ pub struct Turn<'a> {
 
 /// One schedule, without its memory.
 #[derive(Clone, Copy)]
-struct Phase<'a> {
-    signature: Signature,
-    traffic: Traffic<'a>,
+pub struct Phase<'a> {
+    pub signature: Signature,
+    pub traffic: Traffic<'a>,
     arithmetic: Option<Arithmetic>,
 }
 
@@ -167,8 +170,7 @@ impl Turn<'_> {
         }
         let traffic = Traffic::even(pattern, operation.root, width_of(dtype)?, len, size);
         let phase = Phase { signature, traffic, arithmetic: arithmetic_of(operation, dtype)? };
-        let tensor = self.produce(operation, phase, input, (dtype, result), output).await?;
-        Ok(Results { tensor, ..Results::default() })
+        self.produce(operation, phase, input, (dtype, result), output).await
     }
 
     /// The members first learn the counts that they need, unless all have given them.
@@ -232,8 +234,8 @@ impl Turn<'_> {
         let result = rows.shape(if pattern.receives_blocks() { total } else { learnt[me] })?;
         let result = result.with_fields(shape.fields());
         let phase = Phase { signature, traffic, arithmetic: arithmetic_of(operation, dtype)? };
-        let tensor = self.produce(operation, phase, input, (dtype, result), output).await?;
-        Ok(Results { tensor, counts: learnt, locations: None })
+        let results = self.produce(operation, phase, input, (dtype, result), output).await?;
+        Ok(Results { counts: learnt, ..results })
     }
 
     /// Each element travels beside its location, so the scratch memory here is twice the locations'.
@@ -283,8 +285,8 @@ impl Turn<'_> {
         }
         Ok(Results {
             tensor: Some(raw::from_parts(dtype, shape.clone(), values.freeze())?),
-            counts: Vec::new(),
             locations: Some(raw::from_parts(DType::I64, shape, places.freeze())?),
+            ..Results::default()
         })
     }
 
@@ -296,10 +298,8 @@ impl Turn<'_> {
         input: Option<Descriptor<'_>>,
         (dtype, shape): (DType, Shape),
         output: Option<DescriptorMut<'_>>,
-    ) -> Result<Option<Tensor>> {
-        let Member { me, ref endpoint, .. } = *self.member;
-        let arena = endpoint.arena();
-        let has_result = operation.has_result(me);
+    ) -> Result<Results> {
+        let has_result = operation.has_result(self.member.me);
         // A member that gets nothing may have given an output all the same.
         let output = output.filter(|_| has_result || input.is_none());
         if let Some(output) =
@@ -308,6 +308,33 @@ impl Turn<'_> {
             check_destination(operation.kind, (dtype, &shape), (output.dtype(), output.dims()))?;
             Fields::check_fit(shape.fields(), output.fields())?;
         }
+        let result = (dtype, shape);
+        let (input, output) = match (input, output) {
+            (Some(Descriptor::Gpu(input)), None) => (Some(input), None),
+            (Some(Descriptor::Gpu(input)), Some(DescriptorMut::Gpu(into))) => {
+                (Some(input), Some(into))
+            }
+            (None, Some(DescriptorMut::Gpu(into))) => (None, Some(into)),
+            (input, output) => {
+                let tensor = self.produce_on_host(operation, phase, input, result, output).await?;
+                return Ok(Results { tensor, ..Results::default() });
+            }
+        };
+        Box::pin(self.produce_on_gpu(operation, phase, input, result, output)).await
+    }
+
+    /// The same on host memory, with a destination that has been checked.
+    pub async fn produce_on_host(
+        &self,
+        operation: Operation,
+        phase: Phase<'_>,
+        input: Option<Descriptor<'_>>,
+        (dtype, shape): (DType, Shape),
+        output: Option<DescriptorMut<'_>>,
+    ) -> Result<Option<Tensor>> {
+        let Member { me, ref endpoint, .. } = *self.member;
+        let arena = endpoint.arena();
+        let has_result = operation.has_result(me);
         let (owner, buffer) = match output {
             Some(DescriptorMut::Gpu(_)) => return Err(not_on_host()),
             Some(DescriptorMut::Borrowed(array)) => {
@@ -437,7 +464,7 @@ impl Turn<'_> {
         match source {
             Descriptor::Owned(tensor) => copy.copy_from_slice(raw::buffer(tensor)),
             Descriptor::Borrowed(array) => array.pack_part(0, &mut copy),
-            Descriptor::Gpu(_) => return Err(not_on_host()),
+            Descriptor::Gpu(tensor) => tensor.buffer().read(&mut copy)?,
         }
         Ok(copy)
     }
@@ -470,5 +497,5 @@ fn no_input() -> Error {
 
 #[cold]
 fn not_on_host() -> Error {
-    error!(Unimplemented, "this collective takes only host memory")
+    error!(InvalidArgument, "its arrays must all be on the GPU, or all on the host")
 }

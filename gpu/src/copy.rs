@@ -8,73 +8,50 @@ use cudarc::driver::sys;
 use tensorlane_base::{Result, ensure};
 use tensorlane_tensor::Buffer;
 
-use crate::device::new_stream;
 use crate::driver::{call, status};
-use crate::{Gpu, GpuBuffer};
+use crate::{Gpu, GpuBuffer, Stream};
 
 impl GpuBuffer {
     /// Copies from the host into this buffer.
     pub fn write(&self, from: &[u8]) -> Result<()> {
-        // SAFETY: both sides have that length, and are borrowed until the copy has ended.
-        self.copy(from.len(), |stream| unsafe {
-            call!(cuMemcpyHtoDAsync_v2(self.address(), from.as_ptr().cast(), from.len(), stream))
-        })
+        // SAFETY: `from` is borrowed until the copy has ended.
+        self.copy(from.len(), |stream| unsafe { stream.write(self, from) })
     }
 
     /// Copies this buffer to the host.
     pub fn read(&self, into: &mut [u8]) -> Result<()> {
         let at = into.as_mut_ptr().cast();
         let len = into.len();
-        // SAFETY: as in `write`.
+        // SAFETY: both sides have that length, and are borrowed until the copy has ended.
         self.copy(len, |stream| unsafe {
-            call!(cuMemcpyDtoHAsync_v2(at, self.address(), len, stream))
+            call!(cuMemcpyDtoHAsync_v2(at, self.address(), len, stream.raw))
         })
     }
 
     /// Copies from device memory into this buffer.
     pub fn copy_from(&self, from: &Self) -> Result<()> {
-        self.copy(from.len(), |stream| self.start_copy(from, stream))
+        self.copy(from.len(), |stream| stream.copy(self, from))
     }
 
     /// As [`copy_from`](Self::copy_from), but asynchronous and ordered on the compute stream.
     pub fn enqueue_copy_from(&self, from: &Self) -> Result<()> {
         from.check_device(self.gpu())?;
-        let _context = self.gpu().enter()?;
-        self.check_len(from.len()).and_then(|()| self.start_copy(from, self.gpu().stream.0))
+        self.gpu().compute().copy(self, from)
     }
 
     /// Queues a memset to zero on the compute stream.
     pub fn enqueue_zeros(&self) -> Result<()> {
-        let _context = self.gpu().enter()?;
-        // SAFETY: the range is in an allocation, which the driver frees only after queued work.
-        unsafe { call!(cuMemsetD8Async(self.address(), 0, self.len(), self.gpu().stream.0)) }
+        self.gpu().compute().zero(self)
     }
 
-    fn start_copy(&self, from: &Self, stream: sys::CUstream) -> Result<()> {
-        // SAFETY: callers have compared the lengths, and both ranges are in allocations.
-        unsafe { call!(cuMemcpyDtoDAsync_v2(self.address(), from.address(), self.len(), stream)) }
-    }
-
-    fn check_len(&self, len: usize) -> Result<()> {
+    pub(crate) fn check_len(&self, len: usize) -> Result<()> {
         ensure!(len == self.len(), Internal, "a copy between {len} and {} bytes", self.len());
         Ok(())
     }
 
-    /// Runs a blocking copy. Each concurrent copy gets its own stream.
-    fn copy(&self, len: usize, start: impl FnOnce(sys::CUstream) -> Result<()>) -> Result<()> {
+    fn copy(&self, len: usize, start: impl FnOnce(Stream<'_>) -> Result<()>) -> Result<()> {
         self.check_len(len)?;
-        if len == 0 {
-            return Ok(());
-        }
-        let gpu = self.gpu();
-        let guard = self.gpu().enter()?;
-        let spare = gpu.copy_streams.lock().pop();
-        let stream = spare.map_or_else(|| new_stream(&guard), Ok)?;
-        // SAFETY: the stream lives as long as its GPU. With the context current, synchronising
-        // fails only if the context is dead, and then the copy has stopped too.
-        let copied = start(stream.0).and_then(|()| unsafe { call!(cuStreamSynchronize(stream.0)) });
-        gpu.copy_streams.lock().push(stream);
-        copied
+        if len == 0 { Ok(()) } else { self.gpu().run_apart(start) }
     }
 }
 

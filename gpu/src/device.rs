@@ -1,37 +1,31 @@
-//! One GPU: its context, its compute stream, and events on that stream.
+//! One GPU: its context, and the streams, events and modules that we keep there.
 
-use std::ffi::CString;
 use std::marker::PhantomData;
+use std::ptr;
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
-use std::{ptr, thread};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use parking_lot::Mutex;
-use tensorlane_base::{Context, Result, Wait, ensure, error};
+use tensorlane_base::{Result, Wait, ensure, error};
 use tensorlane_os::Origin;
 
 use crate::blas::Blas;
 use crate::driver::{self, Handle, Status, call, check, status};
 use crate::program::Programs;
 
-/// A wait for kernels busy-polls for this long, and then sleeps between polls.
-const SPIN: Duration = Duration::from_micros(500);
-const POLL_INTERVAL: Duration = Duration::from_micros(50);
-
 /// A GPU's primary context, which other libraries in the process share.
 pub struct Gpu {
-    origin: Origin,
+    pub(crate) origin: Origin,
     name: String,
     device: sys::CUdevice,
     ordinal: usize,
-    context: Handle<sys::CUctx_st>,
+    pub(crate) context: Handle<sys::CUctx_st>,
     pub(crate) stream: Handle<sys::CUstream_st>,
     /// Its compute capability, as 90 for 9.0.
     pub(crate) architecture: i32,
     /// The idle copy streams.
     pub(crate) copy_streams: Mutex<Vec<Handle<sys::CUstream_st>>>,
-    events: Mutex<Vec<Handle<sys::CUevent_st>>>,
+    pub(crate) events: Mutex<Vec<Handle<sys::CUevent_st>>>,
     pub(crate) programs: Programs,
     pub(crate) blas: OnceLock<Blas>,
 }
@@ -58,29 +52,20 @@ pub fn new_stream(_: &ContextGuard) -> Result<Handle<sys::CUstream_st>> {
     unsafe { call!(cuStreamCreate(&mut stream, flags as u32)) }.map(|()| Handle(stream))
 }
 
-fn is_ready(call: &str, result: Status) -> Result<bool> {
-    if result == CUresult::CUDA_ERROR_NOT_READY as Status {
-        Ok(false)
-    } else {
-        check(call, result).map(|()| true)
-    }
-}
-
 impl Gpu {
-    /// Opens the GPU at a PCI address. The error is `NotFound` if the driver has none there.
-    pub fn open(address: &str) -> Result<Arc<Self>> {
-        driver::start()?;
-        let id =
-            CString::new(address).map_err(|_| error!(Internal, "a PCI address is malformed"))?;
-        let mut device = 0;
+    /// Opens the GPU that CUDA numbers so in this process.
+    pub fn open(ordinal: usize) -> Result<Arc<Self>> {
+        let addresses = driver::visible_gpus()?;
+        let count = addresses.len();
+        let found = driver::devices()?.into_iter().zip(addresses).nth(ordinal);
+        let (device, address) = found.ok_or_else(|| {
+            error!(FailedPrecondition, "there is no GPU {ordinal}, since CUDA sees {count}")
+        })?;
         let mut context = ptr::null_mut();
         let mut major = 0;
         let mut minor = 0;
-        let all = driver::devices()?;
         // SAFETY: each call writes one value, or text of at most the length that it is given.
         let name = unsafe {
-            call!(cuDeviceGetByPCIBusId(&mut device, id.as_ptr()))
-                .map_err(|why| error!(NotFound, "the driver has no GPU at {address}: {why}"))?;
             for (part, attribute) in [
                 (&mut major, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
                 (&mut minor, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
@@ -95,7 +80,7 @@ impl Gpu {
             origin: Origin::here(),
             name: format!("{name} at {address}"),
             device,
-            ordinal: all.iter().position(|&it| it == device).unwrap_or_default(),
+            ordinal,
             context: Handle(context),
             stream: Handle(ptr::null_mut()),
             architecture: 10 * major + minor,
@@ -179,28 +164,9 @@ impl Gpu {
         Ok(ContextGuard(mode, PhantomData))
     }
 
-    /// Records an event after the kernels launched so far, or returns `None` if they have all
-    /// finished.
-    pub fn record_event(self: &Arc<Self>) -> Result<Option<CudaEvent>> {
-        let _context = self.enter()?;
-        // SAFETY: the stream and the events are valid until `self` drops.
-        unsafe {
-            if is_ready("cuStreamQuery", status!(cuStreamQuery(self.stream.0)))? {
-                return Ok(None);
-            }
-            let mut event = self.events.lock().pop().unwrap_or(Handle(ptr::null_mut()));
-            if event.0.is_null() {
-                let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING;
-                call!(cuEventCreate(&mut event.0, flags as u32))?;
-            }
-            let mark = CudaEvent { gpu: self.clone(), event };
-            call!(cuEventRecord(mark.event.0, self.stream.0)).map(|()| Some(mark))
-        }
-    }
-
     /// Waits for the kernels that have been launched.
     pub fn finish(self: &Arc<Self>, wait: Wait<'_>) -> Result<()> {
-        self.record_event()?.map_or(Ok(()), |mark| mark.wait(wait))
+        self.compute().record()?.map_or(Ok(()), |mark| mark.wait(wait))
     }
 }
 
@@ -218,39 +184,6 @@ impl Drop for Gpu {
                 .for_each(|it| _ = status!(cuStreamDestroy_v2(it.0)));
             drop(guard);
             status!(cuDevicePrimaryCtxRelease_v2(self.device));
-        }
-    }
-}
-
-/// A CUDA event recorded on a GPU's compute stream. Dropping it does not call the driver.
-pub struct CudaEvent {
-    gpu: Arc<Gpu>,
-    event: Handle<sys::CUevent_st>,
-}
-
-impl CudaEvent {
-    /// Whether the kernels before it have finished.
-    pub fn is_complete(&self) -> Result<bool> {
-        let _context = self.gpu.enter()?;
-        // SAFETY: the event is valid for as long as its GPU.
-        is_ready("cuEventQuery", unsafe { status!(cuEventQuery(self.event.0)) })
-    }
-
-    /// Waits for those kernels. It polls, because the driver's own waits cannot be cancelled.
-    pub fn wait(&self, wait: Wait<'_>) -> Result<()> {
-        let start = Instant::now();
-        while !self.is_complete()? {
-            wait.check().context(|| "waiting for the GPU's kernels")?;
-            if start.elapsed() < SPIN { thread::yield_now() } else { thread::sleep(POLL_INTERVAL) }
-        }
-        Ok(())
-    }
-}
-
-impl Drop for CudaEvent {
-    fn drop(&mut self) {
-        if !self.gpu.origin.is_inherited() {
-            self.gpu.events.lock().push(Handle(self.event.0));
         }
     }
 }

@@ -40,10 +40,13 @@ macro_rules! declare {
 
 declare!(A B C D E F G H I J K);
 
+impl DriverFunction for unsafe fn() -> CUresult {
+    type Raw = unsafe extern "C" fn() -> Status;
+}
+
 /// # Safety
 ///
-/// [`has_driver`] must be true, `_declared` must be cudarc's function `name`, and `found` must
-/// cache only that function.
+/// `_declared` must be cudarc's function `name`, and `found` must cache only that function.
 #[inline]
 pub unsafe fn resolve<F: DriverFunction>(
     _declared: F,
@@ -52,7 +55,7 @@ pub unsafe fn resolve<F: DriverFunction>(
 ) -> Option<F::Raw> {
     // SAFETY: the library is never unloaded, and the pointer is called only as the type that it has.
     unsafe {
-        let function = found.get_or_init(|| sys::culib().get(name.as_bytes()).ok().map(|it| *it));
+        let function = found.get_or_init(|| library()?.get(name.as_bytes()).ok().map(|it| *it));
         function.map(|it| std::mem::transmute_copy(&it))
     }
 }
@@ -80,14 +83,27 @@ macro_rules! call {
 
 pub(crate) use {call, status};
 
-/// Whether NVIDIA's driver is installed. This does not call `cuInit`.
-pub fn has_driver() -> bool {
-    static FOUND: OnceLock<bool> = OnceLock::new();
+/// The driver. The name without a version may be the toolkit's stub, which can only be linked with.
+fn library() -> Option<&'static Library> {
+    static FOUND: OnceLock<Option<Library>> = OnceLock::new();
     // SAFETY: loading the driver runs only its own initialisers.
-    *FOUND.get_or_init(|| unsafe { sys::is_culib_present() })
+    FOUND.get_or_init(|| unsafe { Library::new("libcuda.so.1") }.ok()).as_ref()
 }
 
-/// Initialises the driver. It must succeed before any other call, since cudarc panics without one.
+/// Whether NVIDIA's driver is installed. This does not call `cuInit`.
+pub fn has_driver() -> bool {
+    library().is_some()
+}
+
+/// The ordinal of the GPU whose context is current on this thread. This does not call `cuInit`.
+pub fn current_gpu() -> Option<usize> {
+    let mut device = 0;
+    // SAFETY: the driver writes one integer.
+    let status = unsafe { status!(cuCtxGetDevice(&mut device)) };
+    (status == CUresult::CUDA_SUCCESS as Status).then_some(device as usize)
+}
+
+/// Initialises the driver.
 pub fn start() -> Result<()> {
     ensure!(has_driver(), FailedPrecondition, "NVIDIA's driver (libcuda.so.1) is not installed");
     let mut version = 0;
@@ -112,7 +128,8 @@ pub fn devices() -> Result<Vec<sys::CUdevice>> {
     }
 }
 
-/// The PCI addresses of the GPUs that the driver lets this process use.
+/// By ordinal, the PCI addresses of the GPUs that the driver lets this process use. A MIG device
+/// has that of the GPU that it is part of.
 pub fn visible_gpus() -> Result<Vec<String>> {
     start()?;
     // SAFETY: the driver writes text of at most the length that it is given.
@@ -138,7 +155,8 @@ fn failure(call: &str, status: Status) -> Error {
     let mut reason = ptr::null();
     // SAFETY: that is the function's type, and it gives a static string or leaves null.
     let reason = unsafe {
-        let _ = sys::culib().get::<Explain>(b"cuGetErrorString").map(|it| it(status, &mut reason));
+        let explain = library().and_then(|it| it.get::<Explain>(b"cuGetErrorString").ok());
+        explain.inspect(|explain| _ = explain(status, &mut reason));
         if reason.is_null() { c"unknown" } else { CStr::from_ptr(reason) }
     };
     let is_full = status == CUresult::CUDA_ERROR_OUT_OF_MEMORY as Status;

@@ -6,7 +6,7 @@ use cudarc::driver::sys;
 use tensorlane_base::Result;
 
 use crate::driver::{Handle, call};
-use crate::{Gpu, Nvrtc, Program};
+use crate::{Gpu, Nvrtc, Program, Stream};
 
 const THREADS_PER_BLOCK: usize = 256;
 
@@ -38,7 +38,9 @@ impl Gpu {
         }
         Ok(all[program].1.0)
     }
+}
 
+impl Stream<'_> {
     /// Launches a kernel with a thread for each of `count` results.
     ///
     /// # Safety
@@ -46,7 +48,7 @@ impl Gpu {
     /// `params` must have the layout of the kernel's `Job`, and keep its accesses within their
     /// buffers.
     pub(crate) unsafe fn launch<J>(
-        &self,
+        self,
         program: &Program,
         count: usize,
         mut params: J,
@@ -54,13 +56,13 @@ impl Gpu {
         if count == 0 {
             return Ok(());
         }
-        let function = self.function(program)?;
-        let _context = self.enter()?;
+        let function = self.gpu.function(program)?;
+        let _context = self.gpu.enter()?;
         let blocks = count.div_ceil(THREADS_PER_BLOCK).min(MAX_BLOCKS) as u32;
         let threads = THREADS_PER_BLOCK as u32;
         let mut arguments = [(&raw mut params).cast()];
         let arguments = arguments.as_mut_ptr();
-        let stream = self.stream.0;
+        let stream = self.raw;
         let extra = ptr::null_mut();
         // SAFETY: the driver copies the one argument, whose validity is the caller's promise.
         unsafe {

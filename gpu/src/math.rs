@@ -6,6 +6,7 @@ use tensorlane_tensor::rules::{PerDim, common_dims, compute_dtype};
 use tensorlane_tensor::{DType, Shape};
 
 pub use crate::matmul::matmul;
+use crate::program::Template;
 use crate::{GpuAllocator, GpuTensor, Program};
 
 /// The most axes in an elementwise kernel, after merging neighbours that are broadcast alike.
@@ -51,7 +52,7 @@ impl Map {
 
     /// The kernel that computes it for these dtypes.
     pub fn program(self, inputs: &[DType], output: DType) -> Program {
-        Program { formula: self.0, start: None, inputs: inputs.into(), output }
+        Program { formula: self.0, template: Template::Map, inputs: inputs.into(), output }
     }
 
     /// Computes it into a new tensor.
@@ -104,7 +105,9 @@ impl Map {
         let dtypes: SmallVec<[_; 3]> = inputs.iter().map(|it| it.dtype()).collect();
         // SAFETY: the parameters have the kernel's layout, and the strides come from each tensor's
         // own shape.
-        unsafe { out.buffer().gpu().launch(&self.program(&dtypes, out.dtype()), len, params) }
+        unsafe {
+            out.buffer().gpu().compute().launch(&self.program(&dtypes, out.dtype()), len, params)
+        }
     }
 }
 
@@ -138,7 +141,7 @@ impl Fold {
     pub fn programs(self, dtype: DType) -> [Program; 2] {
         [dtype, compute_dtype(dtype)].map(|input| Program {
             formula: self.0,
-            start: Some(self.1),
+            template: Template::Fold(self.1),
             inputs: [input][..].into(),
             output: compute_dtype(dtype),
         })
@@ -194,7 +197,9 @@ impl Fold {
         let params =
             FoldParams { input, out: result.buffer().address(), outer, len, inner, parts, divisor };
         // SAFETY: the parameters have the kernel's layout, and describe both tensors' shapes.
-        unsafe { result.buffer().gpu().launch(&program, result.shape().elements(), params)? };
+        unsafe {
+            result.buffer().gpu().compute().launch(&program, result.shape().elements(), params)?
+        };
         Ok(result)
     }
 }

@@ -1,13 +1,14 @@
-//! Device memory: allocations, our own or imported by CUDA IPC, and reference-counted ranges of
-//! them.
+//! Device memory: allocations, which are ours, a peer's or a caller's, and reference-counted ranges
+//! of them.
 
 use std::ops::Range;
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
-use std::sync::atomic::{AtomicBool, fence};
+use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::fence;
 
 use cudarc::driver::sys;
+use parking_lot::Mutex;
 use tensorlane_base::{Result, ensure};
 use tensorlane_tensor::Place;
 
@@ -17,13 +18,21 @@ use crate::driver::{call, status};
 /// A CUDA IPC handle, with which another process on the host maps an [`Allocation`].
 pub type IpcHandle = [u8; 64];
 
-/// One `cuMemAlloc` allocation, our own or imported.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Source {
+    Allocated,
+    Imported,
+    Borrowed,
+}
+
+/// One `cuMemAlloc` allocation, our own or imported; or a range that a caller has lent.
 pub struct Allocation {
     gpu: Arc<Gpu>,
     address: u64,
     len: usize,
-    is_imported: bool,
-    is_exported: AtomicBool,
+    source: Source,
+    /// Its handle, while other processes may have it mapped.
+    exported: Mutex<Option<IpcHandle>>,
 }
 
 impl Allocation {
@@ -33,8 +42,11 @@ impl Allocation {
         let mut address = 0;
         // SAFETY: the driver writes one address.
         unsafe { call!(cuMemAlloc_v2(&mut address, len))? };
-        Ok(Self { gpu: gpu.clone(), address, len, is_imported: false, is_exported: false.into() }
-            .into())
+        Ok(Self::of(gpu, address, len, Source::Allocated).into())
+    }
+
+    fn of(gpu: &Arc<Gpu>, address: u64, len: usize, source: Source) -> Self {
+        Self { gpu: gpu.clone(), address, len, source, exported: Mutex::new(None) }
     }
 
     /// Maps another process's allocation. Fails if `gpu` has no peer access to the GPU that holds
@@ -47,33 +59,35 @@ impl Allocation {
         let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
         // SAFETY: the driver checks the handle, and writes one address.
         unsafe { call!(cuIpcOpenMemHandle_v2(&mut address, handle, flags))? };
-        let mut it = Self {
-            gpu: gpu.clone(),
-            address,
-            len: 0,
-            is_imported: true,
-            is_exported: false.into(),
-        };
+        let mut it = Self::of(gpu, address, 0, Source::Imported);
         // SAFETY: the driver writes an address and a size.
         unsafe { call!(cuMemGetAddressRange_v2(&mut base, &mut it.len, address))? };
         it.len = it.len.saturating_sub(address.wrapping_sub(base) as usize);
         Ok(it.into())
     }
 
-    /// Returns an IPC handle. The allocation is then never freed, since CUDA forbids that while
+    /// Returns an IPC handle. The allocation is then not freed, since CUDA forbids that while
     /// another process may have it mapped.
     pub fn export(&self) -> Result<IpcHandle> {
+        let mut exported = self.exported.lock();
+        if let Some(handle) = *exported {
+            return Ok(handle);
+        }
         let _context = self.gpu.enter()?;
         let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
         // SAFETY: the address is an allocation's, and the driver writes one handle.
         unsafe { call!(cuIpcGetMemHandle(&mut handle, self.address))? };
-        self.is_exported.store(true, Relaxed);
-        Ok(handle.reserved.map(|byte| byte.to_ne_bytes()[0]))
+        Ok(*exported.insert(handle.reserved.map(|byte| byte.to_ne_bytes()[0])))
+    }
+
+    /// Says that no other process has it mapped any longer, so that it may be freed.
+    pub fn end_export(&self) {
+        *self.exported.lock() = None;
     }
 
     /// Whether it has been exported.
     pub fn is_exported(&self) -> bool {
-        self.is_exported.load(Relaxed)
+        self.exported.lock().is_some()
     }
 
     /// A dma-buf descriptor, with which a NIC can register it.
@@ -112,11 +126,14 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
+        if self.source == Source::Borrowed {
+            return;
+        }
         let Ok(_context) = self.gpu.enter() else { return };
         // SAFETY: no buffer refers to it now, and the driver frees it only after queued work
         // completes.
         unsafe {
-            if self.is_imported {
+            if self.source == Source::Imported {
                 status!(cuIpcCloseMemHandle(self.address));
             } else if !self.is_exported() {
                 status!(cuMemFree_v2(self.address));
@@ -144,6 +161,27 @@ pub struct GpuBuffer {
 
 #[allow(clippy::len_without_is_empty, reason = "nothing asks")]
 impl GpuBuffer {
+    /// A caller's own memory.
+    ///
+    /// # Safety
+    ///
+    /// The range must be in `gpu`'s memory until `guard` drops.
+    pub unsafe fn borrowed(
+        gpu: &Arc<Gpu>,
+        Range { start, end }: Range<u64>,
+        guard: impl Send + Sync + 'static,
+    ) -> Self {
+        let len = (end - start) as usize;
+        let allocation = Allocation::of(gpu, start, len, Source::Borrowed).into();
+        let owner = Owner { allocation, region: 0, _guard: Box::new(guard) };
+        Self { owner: owner.into(), offset: 0, len }
+    }
+
+    /// Whether it is a caller's own memory, which no peer or NIC can reach.
+    pub fn is_borrowed(&self) -> bool {
+        self.owner.allocation.source == Source::Borrowed
+    }
+
     /// The GPU through which this process accesses it.
     pub fn gpu(&self) -> &Arc<Gpu> {
         &self.owner.allocation.gpu

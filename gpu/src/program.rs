@@ -12,13 +12,22 @@ use tensorlane_tensor::rules::compute_dtype;
 
 use crate::driver::{Handle, status};
 
+/// Which of the files in `kernels/` a kernel is made from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Template {
+    Map,
+    /// With the accumulator's initial value.
+    Fold(&'static str),
+    Combine,
+    Strided,
+}
+
 /// The parameters that a kernel is generated from, and its key in the module cache.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Program {
     /// A C++ expression in the inputs `a`, `b` and `c` and the constant `k`.
     pub(crate) formula: &'static str,
-    /// For a reduction, the accumulator's initial value.
-    pub(crate) start: Option<&'static str>,
+    pub(crate) template: Template,
     pub(crate) inputs: SmallVec<[DType; 3]>,
     pub(crate) output: DType,
 }
@@ -55,8 +64,16 @@ impl Program {
         }
         let _ = writeln!(source, "#define INPUTS {}", self.inputs.len());
         let _ = writeln!(source, "#define FORMULA {}", self.formula);
-        self.start.inspect(|start| _ = writeln!(source, "#define START {start}"));
-        Ok(source + include_str!("kernel.cu"))
+        let kernel = match self.template {
+            Template::Map => include_str!("kernels/map.cu"),
+            Template::Fold(start) => {
+                let _ = writeln!(source, "#define START {start}");
+                include_str!("kernels/fold.cu")
+            }
+            Template::Combine => include_str!("kernels/combine.cu"),
+            Template::Strided => include_str!("kernels/strided.cu"),
+        };
+        Ok(source + include_str!("kernels/prelude.cu") + kernel)
     }
 }
 

@@ -28,15 +28,20 @@ impl GpuTensor {
         allocate: impl FnOnce(usize) -> Result<GpuBuffer>,
     ) -> Result<Self> {
         let shape = Shape::new(dims)?;
-        let len = bytes(dtype, &shape)?;
-        let buffer = allocate(len)?;
-        ensure!(buffer.len() == len, Internal, "{dtype}{shape} is given {} bytes", buffer.len());
-        Ok(Self { dtype, shape, buffer })
+        let buffer = allocate(bytes(dtype, &shape)?)?;
+        Self::of_parts(dtype, shape, buffer)
     }
 
     /// A tensor of unspecified elements, for kernels to write.
     pub fn scratch(memory: &dyn GpuAllocator, dtype: DType, dims: &[usize]) -> Result<Self> {
         Self::new(dtype, dims, |len| memory.allocate(len))
+    }
+
+    /// A tensor in `buffer`, which must have its size.
+    pub fn of_parts(dtype: DType, shape: Shape, buffer: GpuBuffer) -> Result<Self> {
+        let fits = buffer.len() == bytes(dtype, &shape)?;
+        ensure!(fits, Internal, "{dtype}{shape} is given {} bytes", buffer.len());
+        Ok(Self { dtype, shape, buffer })
     }
 
     /// A copy of `tensor`.

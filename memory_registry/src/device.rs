@@ -21,7 +21,7 @@ use tensorlane_transport::{DeviceMemory, Region};
 use crate::annex::Annex;
 use crate::classes::block_size;
 use crate::space::FreeSpace;
-use crate::{Arena, MemoryUsage};
+use crate::{Arena, GpuExports, MemoryUsage};
 
 /// What CUDA aligns its own allocations to, and cuBLAS works best with.
 const ALIGN: usize = 256;
@@ -33,6 +33,9 @@ const LETTING_GO: Duration = Duration::from_secs(1);
 /// A block's place and size.
 type Extent = (Place, usize);
 
+/// Has the processes that have mapped a region unmap it, and says whether they all have.
+type Recall = Box<dyn Fn(u64) -> bool + Send + Sync>;
+
 /// An allocator of a GPU's memory. Its buffers may outlive it.
 pub struct DeviceArena {
     gpu: Arc<Gpu>,
@@ -40,6 +43,8 @@ pub struct DeviceArena {
     main: Arena,
     pool: Mutex<Pool>,
     dropped: Arc<Dropped>,
+    exports: Arc<GpuExports>,
+    recall: Recall,
 }
 
 /// Blocks are dropped under other locks, so all that a drop does is to come here.
@@ -56,13 +61,20 @@ struct Pool {
 }
 
 impl Pool {
-    fn free_empty_chunks(&mut self) {
+    fn free_empty_chunks(&mut self, recall: &Recall) {
         let mut empty = Vec::new();
         self.chunks.retain(|&id, (allocation, _)| {
-            let is_spare =
-                !allocation.is_exported() && self.idle.take_whole(id, allocation.extent().1);
-            empty.extend(is_spare.then(|| allocation.clone()));
-            !is_spare
+            let len = allocation.extent().1;
+            if !self.idle.take_whole(id, len) {
+                return true;
+            }
+            if allocation.is_exported() && !recall(id) {
+                self.idle.give(Place { region: id, offset: 0 }, len);
+                return true;
+            }
+            allocation.end_export();
+            empty.push(allocation.clone());
+            false
         });
         self.usage.reserved -= empty.iter().map(|it| it.extent().1).sum::<usize>();
         self.usage.chunks = self.chunks.len();
@@ -102,7 +114,15 @@ fn take_size(extents: &mut Vec<Extent>, size: usize) -> Option<Place> {
 
 impl DeviceArena {
     /// An empty arena that may grow to `limit` bytes, or else to the size of the GPU's memory.
-    pub fn new(gpu: Arc<Gpu>, main: Arena, limit: Option<usize>) -> Result<Self> {
+    ///
+    /// Before it frees a chunk that other processes have mapped, it gives `recall` the region's id. That
+    /// says whether they have all unmapped it.
+    pub fn new(
+        gpu: Arc<Gpu>,
+        main: Arena,
+        limit: Option<usize>,
+        recall: impl Fn(u64) -> bool + Send + Sync + 'static,
+    ) -> Result<Self> {
         let usage = MemoryUsage { limit: limit.unwrap_or(gpu.memory()?.1), ..Default::default() };
         let pool = Pool {
             chunks: BTreeMap::new(),
@@ -112,7 +132,18 @@ impl DeviceArena {
             is_closed: false,
         };
         let dropped = Arc::new(Dropped(Origin::here(), Mutex::default()));
-        Ok(Self { gpu, main, pool: Mutex::new(pool), dropped })
+        let exports = GpuExports::new();
+        Ok(Self { gpu, main, pool: Mutex::new(pool), dropped, exports, recall: Box::new(recall) })
+    }
+
+    /// The GPU whose memory it is.
+    pub fn gpu(&self) -> &Arc<Gpu> {
+        &self.gpu
+    }
+
+    /// Its blocks that other libraries are using.
+    pub fn exports(&self) -> &Arc<GpuExports> {
+        &self.exports
     }
 
     /// The present figures; all zero in a forked child.
@@ -165,6 +196,7 @@ impl DeviceArena {
     }
 
     fn carve(&self, pool: &mut Pool, size: usize, is_for_kernels: bool) -> Result<Place> {
+        self.exports.sweep(&self.gpu, false)?;
         self.sweep(pool)?;
         let mut awaiting_event = pool.awaiting_event.iter_mut().filter(|_| is_for_kernels);
         let found = awaiting_event.find_map(|it| take_size(&mut it.1, size));
@@ -175,12 +207,14 @@ impl DeviceArena {
         if let Some(place) = self.grow(pool, size, pool.usage.reserved / 8)? {
             return Ok(place);
         }
+        self.exports.sweep(&self.gpu, true)?;
+        self.sweep(pool)?;
         pool.awaiting_event.back().map_or(Ok(()), |it| it.0.wait(Wait::FOREVER))?;
         self.sweep(pool)?;
         if let Some(place) = pool.idle.take(size) {
             return Ok(place);
         }
-        pool.free_empty_chunks();
+        pool.free_empty_chunks(&self.recall);
         self.grow(pool, size, 0)?.ok_or_else(|| {
             let (free, total) = self.gpu.memory().unwrap_or_default();
             let MemoryUsage { reserved, limit, .. } = pool.usage;
@@ -200,7 +234,7 @@ impl DeviceArena {
         let mut passed = std::mem::take(&mut *self.dropped.1.lock());
         pool.usage.in_use -= passed.iter().map(|it| it.1).sum::<usize>();
         if !passed.is_empty()
-            && let Some(event) = self.gpu.record_event()?
+            && let Some(event) = self.gpu.compute().record()?
         {
             pool.awaiting_event.push_back((event, std::mem::take(&mut passed)));
         }

@@ -12,9 +12,9 @@ use tensorlane_tensor::DType;
 #[derive(Clone)]
 pub struct Gaps {
     /// The length and the step in bytes of each dimension that has gaps, from the innermost.
-    steps: SmallVec<[(usize, isize); 2]>,
+    pub steps: SmallVec<[(usize, isize); 2]>,
     /// The contiguous bytes between two gaps.
-    run: usize,
+    pub run: usize,
 }
 
 impl Gaps {
@@ -75,6 +75,18 @@ impl Gaps {
         }
         extent
     }
+}
+
+/// Fails unless an array with these properties can be written.
+#[inline]
+pub fn check_destination(is_writable: bool, gaps: Option<&Gaps>) -> Result<()> {
+    ensure!(is_writable, InvalidArgument, "the destination is read-only");
+    ensure!(
+        !gaps.is_some_and(Gaps::may_overlap),
+        InvalidArgument,
+        "the destination's strides let its elements share memory, as a broadcast's do"
+    );
+    Ok(())
 }
 
 /// Copies `len` bytes of an array's elements, from byte `start` in row-major order, to `packed` if `OUT` and

@@ -158,13 +158,7 @@ impl<'a> HostArray<'a> {
     /// Fails as [`as_mut`](Self::as_mut) would.
     #[inline]
     pub fn check_destination(&self) -> Result<()> {
-        ensure!(self.is_writable, InvalidArgument, "the destination is read-only");
-        ensure!(
-            !self.gaps.as_ref().is_some_and(Gaps::may_overlap),
-            InvalidArgument,
-            "the destination's strides let its elements share memory, as a broadcast's do"
-        );
-        Ok(())
+        gaps::check_destination(self.is_writable, self.gaps.as_ref())
     }
 
     /// The type of the elements.

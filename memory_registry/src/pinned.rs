@@ -8,13 +8,17 @@ use std::task::Waker;
 
 use parking_lot::Mutex;
 use tensorlane_base::settings::show_bytes;
-use tensorlane_base::{Context, Result};
-use tensorlane_gpu::{Gpu, Pin};
-use tensorlane_tensor::{Allocator, BufferMut};
-use tensorlane_transport::Region;
+use tensorlane_base::{Context, Result, Wait};
+use tensorlane_gpu::{CudaEvent, Gpu, GpuBuffer, Pin};
+use tensorlane_tensor::{Allocator, Buffer, BufferMut};
+use tensorlane_transport::{Region, copy_piece};
 
 use crate::annex::Annex;
 use crate::arena::Arena;
+
+/// An upload of other memory goes through so many pinned fragments, of so many bytes.
+const FRAGMENTS: usize = 3;
+const FRAGMENT: usize = 4 << 20;
 
 /// Host memory that a GPU copies at full speed, and that peers can read as the main arena's.
 ///
@@ -42,6 +46,31 @@ impl PinnedArena {
     pub fn close(&self) {
         self.own.close();
         drop(self.pins.lock().take());
+    }
+
+    /// Copies any host memory to the GPU, and waits for that. While the GPU reads one pinned fragment, the
+    /// copy threads fill the next.
+    pub fn upload(&self, into: &GpuBuffer, from: &Buffer) -> Result<()> {
+        let is_pinned = from.place().is_some_and(|place| self.own.region(place.region).is_some());
+        let needs_fragments = !is_pinned && from.len() > FRAGMENTS * FRAGMENT;
+        // The driver copies without them too, only more slowly.
+        let pinned = needs_fragments.then(|| self.allocate(FRAGMENTS * FRAGMENT).ok()).flatten();
+        let Some(mut pinned) = pinned else { return into.write(from) };
+        let mut fragments = Vec::from_iter(pinned.chunks_mut(FRAGMENT).map(|it| (it, None)));
+        self.gpu.run_apart(|stream| {
+            for (index, bytes) in from.chunks(FRAGMENT).enumerate() {
+                let (fragment, read): &mut (_, Option<CudaEvent>) =
+                    &mut fragments[index % FRAGMENTS];
+                read.take().map_or(Ok(()), |event| event.wait(Wait::FOREVER))?;
+                let fragment = &mut fragment[..bytes.len()];
+                copy_piece(fragment, bytes, from.len());
+                let start = index * FRAGMENT;
+                // SAFETY: the fragment is next written after the event, and freed after the stream has ended.
+                unsafe { stream.write(&into.slice(start..start + bytes.len())?, fragment)? };
+                *read = stream.record()?;
+            }
+            Ok(())
+        })
     }
 
     fn pin(&self, region: &Arc<Region>) -> Result<(Pin, Annex)> {

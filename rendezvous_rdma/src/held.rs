@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tensorlane_base::{Result, Wait};
+use tensorlane_gpu::GpuBuffer;
 use tensorlane_tensor::{Buffer, Place, Tensor};
 
 use crate::parcel::Parcel;
@@ -17,6 +18,17 @@ pub enum Held {
     Gpu(Arc<dyn GpuMemory>),
     /// The provider has the bytes, as the loan with this id.
     Loan(u64),
+}
+
+impl Held {
+    /// What it keeps of a GPU's memory.
+    pub fn gpu_memory(&self) -> Option<&Arc<dyn GpuMemory>> {
+        match self {
+            Self::Gpu(memory) => Some(memory),
+            Self::Set(_, set) => set.on_gpu.as_ref(),
+            Self::Host(_) | Self::Loan(_) => None,
+        }
+    }
 }
 
 /// A GPU's memory, with the event at which it is ready. The machine only holds it: the methods that
@@ -36,6 +48,11 @@ pub trait GpuMemory: Send + Sync {
 
     /// A handle by which another process on this host can map the allocation that it is in.
     fn export(&self) -> Result<Vec<u8>>;
+
+    /// Its bytes, for this rank's own copies. A simulation has none.
+    fn buffer(&self) -> Option<&GpuBuffer> {
+        None
+    }
 }
 
 /// What a published name stands for.
@@ -48,9 +65,11 @@ pub struct Publication {
 
 pub struct Set {
     pub version: u64,
-    /// In registered memory, and in the manifest's order.
+    /// Those on the host. They are in registered memory, and in the manifest's order.
     pub tensors: Vec<Tensor>,
-    /// The regions that they are in.
+    /// The one block that has the others.
+    pub on_gpu: Option<Arc<dyn GpuMemory>>,
+    /// The regions that the host's tensors are in.
     pub regions: Vec<u64>,
     /// False if any is in a caller's own memory, which a peer on this host cannot map.
     pub is_in_chunks: bool,

@@ -20,6 +20,7 @@ pub enum Job {
     Memory(MemoryJob),
     ReadGpu(StagedRead),
     ServeGpu(StagingRequest),
+    UnmapGpu(UnmapRequest),
     Callback(Callback),
     /// An executor's waker is a user's code too, but must not wait behind a callback.
     Wake(std::task::Waker),
@@ -44,6 +45,13 @@ pub struct StagingRequest {
     pub memory: Arc<dyn GpuMemory>,
     /// If it is empty, the reader wants to know how it can read the memory directly.
     pub range: Range<usize>,
+}
+
+/// A peer's request to unmap a region of its GPU's memory, which must be answered.
+pub struct UnmapRequest {
+    pub owner: PeerId,
+    pub token: u64,
+    pub region: u64,
 }
 
 /// Pinning one region for one provider.

@@ -28,8 +28,9 @@ mod wire;
 
 pub use connection::Route;
 pub use endpoint::{
-    Backpressure, Completion, Delivery, Ended, Endpoint, Fit, GpuPath, Inbox, Lease, LocalGpu,
-    News, PartRead, Request, Schedule, SetLease, Subscription, Swap, Take, close_before_exit,
+    Backpressure, Completion, Delivery, Ended, Endpoint, Fit, GpuPath, GpuRead, GpuTarget, GpuView,
+    Inbox, Landed, Lease, LocalGpu, News, PartRead, Request, Schedule, SetLease, SetMember,
+    Subscription, Swap, Take, close_before_exit,
 };
 pub use key::{Channel, Key, StepId};
 #[cfg(feature = "fuzz")]

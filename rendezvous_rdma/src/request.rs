@@ -152,6 +152,8 @@ pub enum Stage {
     Offered,
     /// A schedule of this step goes on in the background.
     Scheduled(StepId),
+    /// Another thread will end it, after any such receive has matched.
+    Delegated(Option<RequestId>),
     Done(Outcome),
 }
 

@@ -144,7 +144,7 @@ impl Group {
         self.with_rows(Operation::moving(Kind::AllToAllV, 0), tensor, Some(counts)).map(with_counts)
     }
 
-    /// As [`all_reduce`](Self::all_reduce), on the members' GPUs. Complex numbers cannot be multiplied.
+    /// As [`all_reduce`](Self::all_reduce), on the members' GPUs.
     pub fn all_reduce_gpu(&self, tensor: &GpuTensor, reduce: Reduce) -> Result<GpuTensor> {
         self.shared.all_reduce_gpu(&tensor.0, reduce, self.wait()).map(GpuTensor)
     }

@@ -44,7 +44,8 @@ def job(size, transports=("shm", "tcp"), **options):
         @pytest.mark.parametrize("transport", transports)
         def test(transport):
             where = (rank_main.__module__, rank_main.__name__)
-            said = launch(size, __file__, *where, TENSORLANE_TRANSPORT=transport, **options)
+            given = {name: it() if callable(it) else it for name, it in options.items()}
+            said = launch(size, __file__, *where, TENSORLANE_TRANSPORT=transport, **given)
             assert said.count("finished") == size - ("status" in options), said
 
         test.rank_main = rank_main

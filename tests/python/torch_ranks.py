@@ -12,11 +12,18 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from harness import raises
 from torch.distributed import ReduceOp
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import tensorlane
 
-dist.init_process_group("tensorlane")
+DEVICE = os.environ.get("DEVICE", "cpu")
+if DEVICE == "cuda":
+    torch.set_default_device(DEVICE)
+    # The bundle's machine may have an older PyTorch.
+    vars(dist).setdefault("all_gather_single", dist.all_gather_into_tensor)
+    vars(dist).setdefault("reduce_scatter_single", dist.reduce_scatter_tensor)
+dist.init_process_group("tensorlane", device_id=0 if DEVICE == "cuda" else None)
 RANK = dist.get_rank()
 SIZE = dist.get_world_size()
 NEXT = (RANK + 1) % SIZE
@@ -24,14 +31,15 @@ PREVIOUS = (RANK - 1) % SIZE
 
 
 def of(rank, dtype=torch.float32, rows=2 * SIZE, columns=300):
-    return torch.randint(0, 4, (rows, columns), generator=torch.manual_seed(rank)).to(dtype)
+    values = torch.randint(0, 4, (rows, columns), generator=torch.manual_seed(rank), device="cpu")
+    return values.to(DEVICE).to(dtype)
 
 
 def same(got, want):
     torch.testing.assert_close(got, want, rtol=0, atol=0)
 
 
-def collectives(dtype, later, strided):
+def collectives(dtype, later, strided, columns=300):
     def call(function, *arguments, **options):
         work = function(*arguments, **options, async_op=later)
         assert not later or (work.wait() and work.is_completed())
@@ -39,7 +47,7 @@ def collectives(dtype, later, strided):
     def own():
         return parts[RANK].T.contiguous().T if strided else parts[RANK].clone()
 
-    parts = torch.stack([of(rank, dtype) for rank in range(SIZE)])
+    parts = torch.stack([of(rank, dtype, columns=columns) for rank in range(SIZE)])
     total = parts.sum(0).to(dtype)
     for op, want in [(ReduceOp.SUM, total), (ReduceOp.MAX, parts.amax(0))]:
         call(dist.all_reduce, x := own(), op)
@@ -277,6 +285,23 @@ def what_training_needs():
     same(functional.reduce_scatter_tensor(x, "sum", 0, everyone) + 0, x[[RANK]] * SIZE)
 
 
+def sharded_training_matches_one_process():
+    def losses(is_sharded):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(*[torch.nn.Linear(500, 500) for _ in range(3)])
+        for part in [*model, model] if is_sharded else []:
+            fully_shard(part)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        batch = torch.rand(4, 500)
+        for _ in range(3):
+            optimizer.zero_grad()
+            (loss := model(batch).square().mean()).backward()
+            optimizer.step()
+            yield loss.detach()
+
+    torch.testing.assert_close(list(losses(True)), list(losses(False)))
+
+
 def arrays_and_loaders():
     world = tensorlane.join()
     assert (world.rank, world.size) == (RANK, SIZE)
@@ -307,13 +332,19 @@ receives_match_in_the_order_posted()
 a_receive_that_times_out_consumes_nothing()
 later_calls_see_what_earlier_ones_write()
 a_send_does_not_wait_for_a_call_that_only_reads_its_tensor()
-a_call_s_own_timeout_covers_the_calls_before_it()
 a_group_s_timeout_can_be_changed()
 subgroups_and_failures()
 mismatched_exchanges()
 one_members_wrong_argument()
 what_training_needs()
-arrays_and_loaders()
+if DEVICE == "cuda":
+    # These are too large to go through the host.
+    for later in (False, True):
+        collectives(torch.bfloat16, later, strided=later, columns=30_001)
+    sharded_training_matches_one_process()
+else:
+    a_call_s_own_timeout_covers_the_calls_before_it()
+    arrays_and_loaders()
 dist.destroy_process_group()
 if "TORCHELASTIC_RUN_ID" in os.environ:
     dist.init_process_group("tensorlane")

@@ -23,7 +23,7 @@ unsafe impl Sync for Outputs {}
 impl Outputs {
     /// Gives the tensor that is for the caller, if there is one.
     pub fn fill(&mut self, results: Results) -> Result<Option<Tensor>> {
-        let Results { tensor, counts, locations } = results;
+        let Results { tensor, counts, locations, .. } = results;
         for (index, &count) in counts.iter().enumerate() {
             // SAFETY: there is a count for each member, and by C's contract room for that many.
             self.received.inspect(|first| unsafe { first.add(index).write(count as i64) });

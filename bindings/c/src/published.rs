@@ -225,7 +225,7 @@ pub extern "C" fn tl_fetch(
         let mut array = elements("into", into)?;
         let into = Some(array.as_mut()?.into());
         let read = PartRead { name: name.get("name")?, part: part_of(part)?, into };
-        set.set.read_parts(vec![read], &set.wait_options).map(drop)
+        set.set.read_parts(vec![read], &[], &set.wait_options).map(drop)
     })
 }
 
@@ -258,7 +258,7 @@ pub extern "C" fn tl_fetch_all(
         let reads = entries.iter_mut().map(|(name, array)| {
             Ok(PartRead { name, part: Part::all(), into: Some(array.as_mut()?.into()) })
         });
-        set.set.read_parts(reads.collect::<Result<_>>()?, &set.wait_options).map(drop)
+        set.set.read_parts(reads.collect::<Result<_>>()?, &[], &set.wait_options).map(drop)
     })
 }
 

@@ -67,11 +67,12 @@ impl Array {
                 "expected an array, with the buffer protocol or DLPack, but got {kind}"
             )));
         }
-        let capsule = dlpack::capsule_of(object)?;
-        let array = Self::new(dlpack::layout(&capsule)?, || {
+        let capsule = dlpack::capsule_of(object, None)?;
+        let array = Self::new(dlpack::layout(&capsule, &dlpack::ON_HOST)?, || {
             Exporter::Object(capsule.clone().into_any().unbind())
         })?;
-        dlpack::check_pytorchs(object, &array.elements).map(|()| array)
+        let elements = &array.elements;
+        dlpack::check_pytorchs(object, elements.dtype(), elements.extent().len()).map(|()| array)
     }
 
     /// One that will be sent, for which a plain number can stand.

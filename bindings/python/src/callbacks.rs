@@ -73,6 +73,21 @@ pub fn on_end(
     completion.on_end(|| owed.run(code))
 }
 
+/// An object that the library lets go of on any thread, with no lock held. It is released at once.
+pub struct Kept(Option<Py<PyAny>>);
+
+impl Kept {
+    pub fn new(object: Py<PyAny>) -> Self {
+        Self(Some(object))
+    }
+}
+
+impl Drop for Kept {
+    fn drop(&mut self) {
+        Owed::new(None).run(|_| drop(self.0.take()));
+    }
+}
+
 /// A waker that calls `function()`.
 pub fn waker(function: Py<PyAny>) -> Waker {
     struct Caller(Py<PyAny>);

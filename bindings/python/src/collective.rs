@@ -5,15 +5,18 @@ use std::sync::Arc;
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use tensorlane::Tensor;
 use tensorlane::binding::{
-    Arguments, Descriptor, DescriptorMut, HostArray, Kind, Operation, Request, Results,
+    Arguments, Descriptor, DescriptorMut, GpuArguments, GpuArray, HostArray, Kind, Operation,
+    Request, Results,
 };
-use tensorlane_base::Result;
+use tensorlane::{Tensor, World};
+use tensorlane_base::{Result, error};
 
 use crate::arguments::naturals;
 use crate::array::Array;
+use crate::cuda::AnyArray;
 use crate::errors::OrRaise;
+use crate::gpu_tensor::GpuTensor;
 use crate::numbers::{number_of, tensor_of};
 use crate::tensor::Output;
 
@@ -21,7 +24,7 @@ pub struct Call {
     operation: Operation,
     input: Option<Source>,
     /// With the object that the caller gave, unless the call is in place.
-    output: Option<(Array, Option<Py<PyAny>>)>,
+    output: Option<(AnyArray, Option<Py<PyAny>>)>,
     counts: Option<Vec<usize>>,
     locations: Option<Source>,
 }
@@ -29,11 +32,20 @@ pub struct Call {
 enum Source {
     Array(Array),
     Number(Tensor),
+    Gpu(Box<GpuArray>),
 }
 
 impl Source {
-    fn of(object: &Bound<'_, PyAny>, operation: Option<Operation>) -> PyResult<Self> {
-        let array = Array::of(object);
+    fn of(
+        world: &World,
+        object: &Bound<'_, PyAny>,
+        operation: Option<Operation>,
+    ) -> PyResult<Self> {
+        let array = match AnyArray::of(world, object, Array::of) {
+            Ok(AnyArray::Gpu(array)) => return Ok(Self::Gpu(array)),
+            Ok(AnyArray::Host(array)) => Ok(array),
+            Err(error) => Err(error),
+        };
         // NumPy's numbers are read-only arrays too, and stay so in a call that gives an array.
         let keeps_dtype =
             operation.is_some_and(|it| it.reduce.is_none() && it.kind != Kind::Broadcast);
@@ -49,11 +61,17 @@ impl Source {
         }
     }
 
-    fn descriptor(&self) -> Descriptor<'_> {
+    #[inline]
+    fn on_host(&self) -> Option<Descriptor<'_>> {
         match self {
-            Self::Array(array) => (&array.elements).into(),
-            Self::Number(tensor) => tensor.into(),
+            Self::Array(array) => Some((&array.elements).into()),
+            Self::Number(tensor) => Some(tensor.into()),
+            Self::Gpu(_) => None,
         }
+    }
+
+    fn on_gpu(&self) -> Result<&GpuArray> {
+        if let Self::Gpu(array) = self { Ok(array) } else { Err(mixed()) }
     }
 }
 
@@ -66,15 +84,20 @@ impl Call {
     /// read-only array.
     #[inline]
     pub fn in_place(
+        world: &World,
         operation: Operation,
         index: usize,
         array: &Bound<'_, PyAny>,
     ) -> PyResult<Self> {
         let mut call = Self::new(operation);
-        match Source::of(array, Some(operation))? {
+        match Source::of(world, array, Some(operation))? {
             Source::Array(elements) if operation.has_result(index) => {
                 elements.check_destination(array)?;
-                call.output = Some((elements, None));
+                call.output = Some((AnyArray::Host(elements), None));
+            }
+            Source::Gpu(elements) if operation.has_result(index) => {
+                elements.check_destination().or_raise()?;
+                call.output = Some((AnyArray::Gpu(elements), None));
             }
             source => call.input = Some(source),
         }
@@ -83,12 +106,14 @@ impl Call {
 
     /// One whose result goes into `out`, or else into a new tensor.
     pub fn producing(
+        world: &World,
         operation: Operation,
         array: Option<&Bound<'_, PyAny>>,
         out: Option<Bound<'_, PyAny>>,
     ) -> PyResult<Self> {
-        let input = array.map(|it| Source::of(it, Some(operation))).transpose()?;
-        let output = out.map(|out| Array::destination(&out).map(|it| (it, Some(out.unbind()))));
+        let input = array.map(|it| Source::of(world, it, Some(operation))).transpose()?;
+        let output =
+            out.map(|out| AnyArray::destination(world, &out).map(|it| (it, Some(out.unbind()))));
         Ok(Self { input, output: output.transpose()?, ..Self::new(operation) })
     }
 
@@ -96,38 +121,91 @@ impl Call {
         Ok(Self { counts: given.map(|it| naturals("counts", it)).transpose()?, ..self })
     }
 
-    pub fn with_locations(self, given: Option<&Bound<'_, PyAny>>) -> PyResult<Self> {
-        Ok(Self { locations: given.map(|it| Source::of(it, None)).transpose()?, ..self })
+    pub fn with_locations(self, world: &World, given: Option<&Bound<'_, PyAny>>) -> PyResult<Self> {
+        Ok(Self { locations: given.map(|it| Source::of(world, it, None)).transpose()?, ..self })
+    }
+
+    #[inline]
+    fn is_on_gpu(&self) -> bool {
+        let is_on_gpu = |source: &Option<Source>| matches!(source, Some(Source::Gpu(_)));
+        is_on_gpu(&self.input)
+            || is_on_gpu(&self.locations)
+            || matches!(self.output, Some((AnyArray::Gpu(_), _)))
     }
 
     /// Makes the call, and waits for it.
     #[inline]
     pub fn run(&mut self, group: &tensorlane::Group) -> Result<Results> {
-        let input = self.input.as_ref().map(Source::descriptor);
-        let output = self.output.as_mut().map(|it| it.0.elements.as_mut()).transpose()?;
-        let output = output.map(Into::into);
+        if self.is_on_gpu() {
+            return self.run_on_gpu(group);
+        }
+        let input = self.input.as_ref().and_then(Source::on_host);
+        let output = match &mut self.output {
+            Some((AnyArray::Host(array), _)) => Some(array.elements.as_mut()?.into()),
+            _ => None,
+        };
         group.perform(arguments(self.operation, input, output, &self.counts, &self.locations))
+    }
+
+    #[inline(never)]
+    fn run_on_gpu(&self, group: &tensorlane::Group) -> Result<Results> {
+        let arguments = self.gpu_arguments().inspect_err(|error| group.give_up(error.clone()))?;
+        group.perform_on_gpu(arguments)
+    }
+
+    fn gpu_arguments(&self) -> Result<GpuArguments<'_>> {
+        let output = match &self.output {
+            Some((AnyArray::Host(_), _)) => return Err(mixed()),
+            Some((AnyArray::Gpu(array), _)) => Some(&**array),
+            None => None,
+        };
+        Ok(GpuArguments {
+            operation: self.operation,
+            input: self.input.as_ref().map(Source::on_gpu).transpose()?,
+            output,
+            counts: self.counts.as_deref(),
+            locations: self.locations.as_ref().map(Source::on_gpu).transpose()?,
+        })
     }
 
     /// Starts the call, which keeps this until it has ended.
     pub fn start(self: Arc<Self>, group: &tensorlane::Group) -> Result<Request<Results>> {
-        // SAFETY: the work keeps the array, and the program leaves its elements alone until that has ended.
-        let mut output: Option<HostArray<'static>> =
-            self.output.as_ref().map(|it| unsafe { it.0.elements.alias() });
+        if self.is_on_gpu() {
+            return group.start_blocking(move |group| self.run_on_gpu(group));
+        }
+        let mut output = match &self.output {
+            // SAFETY: the work keeps the array, and the program leaves its elements alone until that has ended.
+            Some((AnyArray::Host(array), _)) => Some(unsafe { array.elements.alias() }),
+            _ => None,
+        };
         output.iter().try_for_each(HostArray::check_destination)?;
+        // It could take its turn only after waiting for that work.
+        if group.has_started_work() {
+            return group.start_blocking(move |group| group.call(self.host_arguments(&mut output)));
+        }
         let pending = group.start_call(move |turn| async move {
-            let input = self.input.as_ref().map(Source::descriptor);
-            let output = output.as_mut().and_then(|it| it.as_mut().ok()).map(Into::into);
-            turn.perform(arguments(self.operation, input, output, &self.counts, &self.locations))
-                .await
+            turn.perform(self.host_arguments(&mut output)).await
         });
         pending.map(tensorlane::Pending::into_request)
     }
 
-    /// What the member at `index` gives the program.
+    fn host_arguments<'b>(&self, output: &'b mut Option<HostArray<'static>>) -> Arguments<'_, 'b> {
+        let input = self.input.as_ref().and_then(Source::on_host);
+        let output = output.as_mut().and_then(|it| it.as_mut().ok()).map(Into::into);
+        arguments(self.operation, input, output, &self.counts, &self.locations)
+    }
+
+    /// What this member of `group` gives the program.
     #[inline]
-    pub fn result(&self, py: Python<'_>, index: usize, results: Results) -> PyResult<Py<PyAny>> {
-        let Results { tensor, counts, locations } = results;
+    pub fn result(
+        &self,
+        py: Python<'_>,
+        group: &tensorlane::Group,
+        results: Results,
+    ) -> PyResult<Py<PyAny>> {
+        let Results { tensor, counts, locations, on_gpu } = results;
+        let index = group.index();
+        let export = |tensor| GpuTensor::of(group.world(), tensor).or_raise()?.into_py_any(py);
         let kind = self.operation.kind;
         let number = match &self.input {
             Some(Source::Number(number)) if !matches!(kind, Kind::AllGather | Kind::Gather) => {
@@ -146,16 +224,21 @@ impl Call {
         let result = match (&self.output, tensor) {
             (Some((_, Some(out))), _) => out.clone_ref(py),
             (None, Some(tensor)) => object_of(tensor)?,
-            _ => py.None(),
+            _ => on_gpu.as_ref().map_or_else(|| Ok(py.None()), |it| export(&it.tensor))?,
         };
-        match (kind, locations) {
-            (_, Some(locations)) => (result, object_of(locations)?).into_py_any(py),
+        let on_gpu = on_gpu.as_ref().and_then(|it| it.locations.as_ref());
+        match (kind, locations.map(object_of).or_else(|| on_gpu.map(export))) {
+            (_, Some(locations)) => (result, locations?).into_py_any(py),
             (Kind::AllGatherV | Kind::GatherV | Kind::AllToAllV, _) => {
                 (result, counts).into_py_any(py)
             }
             _ => Ok(result),
         }
     }
+}
+
+fn mixed() -> tensorlane::Error {
+    error!(InvalidArgument, "a collective's arrays must all be on the GPU, or all on the host")
 }
 
 fn arguments<'a, 'b>(
@@ -165,6 +248,6 @@ fn arguments<'a, 'b>(
     counts: &'a Option<Vec<usize>>,
     locations: &'a Option<Source>,
 ) -> Arguments<'a, 'b> {
-    let locations = locations.as_ref().map(Source::descriptor);
+    let locations = locations.as_ref().and_then(Source::on_host);
     Arguments { operation, input, output, counts: counts.as_deref(), locations }
 }

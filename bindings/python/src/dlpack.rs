@@ -10,16 +10,21 @@ use pyo3::exceptions::{PyBufferError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyCapsule};
 use pyo3::{ffi, intern};
-use tensorlane::binding::{Exported, HostArray, Layout};
+use tensorlane::DType;
+use tensorlane::binding::Layout;
 
 use crate::dtypes;
 
 const VERSIONED: &CStr = c"dltensor_versioned";
 const LEGACY: &CStr = c"dltensor";
 pub const CPU: DLDevice = DLDevice { device_type: DLDeviceType::CPU, device_id: 0 };
+pub const ON_HOST: [DLDeviceType; 2] = [DLDeviceType::CPU, DLDeviceType::CUDAHOST];
 
-/// We only borrow its tensor, so the capsule frees that when it goes.
-pub fn capsule_of<'py>(array: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyCapsule>> {
+/// We only borrow its tensor, so the capsule frees that when it goes. A GPU's array needs a `stream`.
+pub fn capsule_of<'py>(
+    array: &Bound<'py, PyAny>,
+    stream: Option<i64>,
+) -> PyResult<Bound<'py, PyCapsule>> {
     let py = array.py();
     let mut array = array.clone();
     // PyTorch refuses to export a parameter as it is.
@@ -28,29 +33,34 @@ pub fn capsule_of<'py>(array: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyCapsu
     }
     let method = intern!(py, "__dlpack__");
     let newest = [(intern!(py, "max_version"), (1, 0))].into_py_dict(py)?;
+    stream.map_or(Ok(()), |stream| newest.set_item(intern!(py, "stream"), stream))?;
     let capsule = match array.call_method(method, (), Some(&newest)) {
-        Err(error) if error.is_instance_of::<PyTypeError>(py) => array.call_method0(method),
+        Err(error) if error.is_instance_of::<PyTypeError>(py) => {
+            newest.del_item(intern!(py, "max_version"))?;
+            array.call_method(method, (), Some(&newest))
+        }
         outcome => outcome,
     };
     Ok(capsule?.cast_into()?)
 }
 
-/// PyTorch exports two kinds of tensor whose memory does not hold their elements.
-pub fn check_pytorchs(array: &Bound<'_, PyAny>, elements: &HostArray<'_>) -> PyResult<()> {
+/// PyTorch exports two kinds of tensor whose memory does not hold their elements, which lie among `extent`
+/// bytes.
+pub fn check_pytorchs(array: &Bound<'_, PyAny>, dtype: DType, extent: usize) -> PyResult<()> {
     let py = array.py();
     let Some(is_neg) = array.getattr_opt(intern!(py, "is_neg"))? else { return Ok(()) };
     if is_neg.call0()?.is_truthy()? {
         return Err(PyBufferError::new_err("the tensor is negated lazily; call resolve_neg()"));
     }
-    if elements.byte_len() == 0 {
+    if extent == 0 {
         return Ok(());
     }
     // A storage can be shrunk under its tensors, and a `resize_` that fails still changes the shape.
     let offset: usize = array.call_method0(intern!(py, "storage_offset"))?.extract()?;
     let storage = array.call_method0(intern!(py, "untyped_storage"))?;
     let room: usize = storage.call_method0(intern!(py, "nbytes"))?.extract()?;
-    let start = offset.saturating_mul(dtypes::width(elements.dtype()));
-    match start.saturating_add(elements.extent().len()) {
+    let start = offset.saturating_mul(dtypes::width(dtype));
+    match start.saturating_add(extent) {
         end if end <= room => Ok(()),
         _ if room == 0 => Err(PyTypeError::new_err("the array has no memory")),
         end => Err(PyTypeError::new_err(format!(
@@ -59,7 +69,11 @@ pub fn check_pytorchs(array: &Bound<'_, PyAny>, elements: &HostArray<'_>) -> PyR
     }
 }
 
-pub fn layout<'a>(capsule: &'a Bound<'_, PyCapsule>) -> PyResult<Layout<'a>> {
+/// Fails unless the array is on one of these `devices`.
+pub fn layout<'a>(
+    capsule: &'a Bound<'_, PyCapsule>,
+    devices: &[DLDeviceType],
+) -> PyResult<Layout<'a>> {
     let (tensor, flags) = if capsule.is_valid_checked(Some(VERSIONED)) {
         let managed = capsule.pointer_checked(Some(VERSIONED))?.cast::<DLManagedTensorVersioned>();
         // SAFETY: under this name the pointer is to a version, and if that is 1 to the rest of this.
@@ -75,7 +89,7 @@ pub fn layout<'a>(capsule: &'a Bound<'_, PyCapsule>) -> PyResult<Layout<'a>> {
         (unsafe { managed.as_ref() }.dl_tensor, 0)
     };
     let DLTensor { data, device, ndim, dtype, shape, strides, byte_offset } = tensor;
-    if ![DLDeviceType::CPU, DLDeviceType::CUDAHOST].contains(&device.device_type) {
+    if !devices.contains(&device.device_type) {
         return Err(PyTypeError::new_err("the array is not in the CPU's memory; copy it there"));
     }
     let numbers = |at: *mut i64| {
@@ -109,7 +123,7 @@ struct Export<M> {
     managed: M,
     dims: Vec<i64>,
     strides: Vec<i64>,
-    memory: Arc<Exported>,
+    memory: Arc<dyn Send + Sync>,
 }
 
 /// # Safety
@@ -139,22 +153,22 @@ unsafe extern "C" fn destroy(capsule: *mut ffi::PyObject) {
 /// A capsule of an array with this `layout`, which lies in `memory`.
 pub fn export<'py>(
     py: Python<'py>,
-    layout: Layout<'_>,
-    memory: Arc<Exported>,
+    (layout, device): (Layout<'_>, DLDevice),
+    memory: Arc<dyn Send + Sync>,
     is_versioned: bool,
     is_copy: bool,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let Layout { first, dtype, dims, strides, .. } = layout;
-    if dtype == tensorlane::DType::Record {
+    let Layout { first, dtype, dims, strides, unit, .. } = layout;
+    if dtype == DType::Record {
         return Err(PyBufferError::new_err("DLPack has no structured dtypes; use numpy()"));
     }
     let mut dims = Vec::from_iter(dims.iter().map(|&it| it as i64));
-    let mut strides = Vec::from_iter(
-        strides.unwrap_or_default().iter().map(|&it| it as i64 / dtypes::width(dtype) as i64),
-    );
+    let per_element = (dtypes::width(dtype) / unit) as i64;
+    let strides = strides.unwrap_or_default().iter().map(|&it| it as i64 / per_element);
+    let mut strides = Vec::from_iter(strides);
     let dl_tensor = DLTensor {
         data: first.cast(),
-        device: CPU,
+        device,
         ndim: dims.len() as i32,
         dtype: dtypes::to_dlpack(dtype),
         // These are on the heap, so they stay where they are as their owners move.

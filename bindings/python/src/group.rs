@@ -93,7 +93,12 @@ impl Group {
         op: Option<Op<'_>>,
         root: Option<Root>,
     ) -> PyResult<Call> {
-        Call::in_place(self.operation(array.py(), kind, op, root)?, self.index(), array)
+        Call::in_place(
+            self.0.world(),
+            self.operation(array.py(), kind, op, root)?,
+            self.index(),
+            array,
+        )
     }
 
     fn scanning(
@@ -120,20 +125,20 @@ impl Group {
         out: Out<'_>,
     ) -> PyResult<Call> {
         let operation = self.operation(array.py(), kind, op, root)?;
-        Call::producing(operation, Some(array).filter(|it| !it.is_none()), out)
+        Call::producing(self.0.world(), operation, Some(array).filter(|it| !it.is_none()), out)
     }
 
     #[inline]
     fn run(&self, py: Python<'_>, call: PyResult<Call>, timeout: Limit) -> PyResult<Py<PyAny>> {
         let mut call = self.or_poison(call)?;
         let results = self.call(py, timeout, |group| call.run(&group))?;
-        call.result(py, self.index(), results)
+        call.result(py, &self.0, results)
     }
 
     fn start(&self, py: Python<'_>, call: PyResult<Call>) -> PyResult<Pending> {
         let call = Arc::new(self.or_poison(call)?);
         let request = self.call(py, None, |group| call.clone().start(&group))?;
-        Ok(Pending::of_collective(request, call, self.index()))
+        Ok(Pending::of_collective(request, call, self.0.clone()))
     }
 }
 
@@ -207,7 +212,7 @@ impl Group {
         self.run(
             array.py(),
             self.producing(Kind::AllReduceLoc, array, Some(op), None, None)
-                .and_then(|it| it.with_locations(locations)),
+                .and_then(|it| it.with_locations(self.0.world(), locations)),
             timeout,
         )
     }
@@ -399,7 +404,7 @@ impl Group {
         self.start(
             array.py(),
             self.producing(Kind::AllReduceLoc, array, Some(op), None, None)
-                .and_then(|it| it.with_locations(locations)),
+                .and_then(|it| it.with_locations(self.0.world(), locations)),
         )
     }
 

@@ -2,6 +2,7 @@
 //! `tensorlane/_native.pyi`.
 //!
 //! An [`array::Array`] is anyone's memory, borrowed for a call, and a [`tensor::Tensor`] is ours.
+//! [`cuda`] and [`gpu_tensor`] are the same for a GPU's memory.
 //! Whatever may wait or copy goes through [`waiting`], which lets go of the interpreter meanwhile.
 //!
 //! It converts arguments and results for the calls of the `tensorlane` crate, and holds no transfer
@@ -11,9 +12,11 @@ mod arguments;
 mod array;
 mod callbacks;
 mod collective;
+mod cuda;
 mod dlpack;
 mod dtypes;
 mod errors;
+mod gpu_tensor;
 mod graphs;
 mod group;
 mod join;
@@ -38,6 +41,8 @@ mod _native {
 
     use pyo3::prelude::*;
 
+    #[pymodule_export]
+    use crate::gpu_tensor::GpuTensor;
     #[pymodule_export]
     use crate::graphs::{Server, Session};
     #[pymodule_export]

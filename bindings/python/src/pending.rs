@@ -9,8 +9,8 @@ use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use tensorlane::World;
 use tensorlane::binding::{self, Completion, Receipt, Request, Results};
+use tensorlane::{Group, World};
 use tensorlane_base::{Error, Rank, Result, Wait, error};
 
 use crate::arguments::Timeout;
@@ -45,14 +45,13 @@ pub struct Subscription(
     #[expect(dead_code, reason = "it is kept to be dropped")] binding::Subscription,
 );
 
-/// The array that a receive goes into, and that as the caller gave it.
-type Destination = (Array, Py<PyAny>);
+/// The host array that a receive goes into, and its destination as the caller gave it.
+type Destination = (Option<Array>, Py<PyAny>);
 
 enum State {
     /// The request drops before the destination does.
     Going(Box<Request<Transferred>>, Option<Box<Destination>>),
-    /// With this member's index.
-    Collective(Box<Request<Results>>, Arc<Call>, usize),
+    Collective(Box<Request<Results>>, Arc<Call>, Group),
     Ended {
         result: Py<PyAny>,
         /// If it is a receive.
@@ -107,9 +106,9 @@ impl Pending {
         Self { receive, completion, state: ReentrantMutex::new(state.into()) }
     }
 
-    pub fn of_collective(request: Request<Results>, call: Arc<Call>, index: usize) -> Self {
+    pub fn of_collective(request: Request<Results>, call: Arc<Call>, group: Group) -> Self {
         let completion = request.completion().clone();
-        let state = State::Collective(Box::new(request), call, index);
+        let state = State::Collective(Box::new(request), call, group);
         Self { receive: None, completion, state: ReentrantMutex::new(state.into()) }
     }
 
@@ -178,11 +177,11 @@ impl Pending {
     pub fn wait(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<Py<PyAny>> {
         let locked = self.lock(py, timeout)?;
         let state = &mut *borrow(&locked)?;
-        if let State::Collective(request, call, index) = state {
+        if let State::Collective(request, call, group) = state {
             let (waited, ended) = wait_for(py, request, timeout);
             match ended {
                 Some(Ok(results)) => {
-                    let result = call.result(py, *index, results)?;
+                    let result = call.result(py, group, results)?;
                     *state = State::Ended { result, receipt: None, is_returned: false };
                 }
                 Some(Err(error)) => *state = State::Failed(error),
@@ -194,9 +193,9 @@ impl Pending {
             let (waited, ended) = wait_for(py, request, timeout);
             match ended {
                 Some(Ok(transferred)) => {
+                    let receipt = transferred.receipt().or(request.receipt());
                     let result = transferred.into_object(py, into.take().map(|it| it.1))?;
-                    *state =
-                        State::Ended { result, receipt: request.receipt(), is_returned: false };
+                    *state = State::Ended { result, receipt, is_returned: false };
                 }
                 Some(Err(error)) => *state = State::Failed(error),
                 None => {}

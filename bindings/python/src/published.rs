@@ -3,15 +3,18 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyMapping, PyString};
-use tensorlane::binding::PartRead;
+use tensorlane::World;
+use tensorlane::binding::{GpuRead, PartRead};
 use tensorlane_base::{Result, error};
 
 use crate::arguments::{Timeout, items, natural, naturals};
-use crate::array::Array;
+use crate::cuda::{AnyArray, means_gpu};
 use crate::dtypes;
 use crate::errors::{OrRaise, invalid};
+use crate::gpu_tensor::GpuTensor;
 use crate::tensor::Output;
 use crate::waiting::wait;
 
@@ -56,22 +59,24 @@ pub struct PublishedSet {
     #[pyo3(get)]
     version: u64,
     set: Mutex<Option<Arc<tensorlane::PublishedSet>>>,
+    world: World,
 }
 
 struct Request {
     name: String,
     part: tensorlane::Part,
-    into: Option<Array>,
+    into: Option<AnyArray>,
 }
 
 impl Request {
     fn new(
+        world: &World,
         name: String,
         part: Option<&Bound<'_, Part>>,
         out: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Self> {
         let noted = |out: &Bound<'_, PyAny>| {
-            Array::destination(out)
+            AnyArray::destination(world, out)
                 .inspect_err(|it| _ = it.add_note(out.py(), format!("for {name:?}")))
         };
         let into = out.map(noted).transpose()?;
@@ -80,8 +85,8 @@ impl Request {
 }
 
 impl PublishedSet {
-    pub fn new(set: tensorlane::PublishedSet) -> Self {
-        Self { version: set.version(), set: Mutex::new(Some(Arc::new(set))) }
+    pub fn new(set: tensorlane::PublishedSet, world: World) -> Self {
+        Self { version: set.version(), set: Mutex::new(Some(Arc::new(set))), world }
     }
 
     fn set(&self) -> PyResult<Arc<tensorlane::PublishedSet>> {
@@ -97,19 +102,34 @@ impl PublishedSet {
         &self,
         py: Python<'_>,
         requests: &mut [Request],
+        device: Option<&Bound<'_, PyAny>>,
         timeout: Option<Timeout>,
-    ) -> PyResult<Vec<Output>> {
+    ) -> PyResult<Vec<Py<PyAny>>> {
         let set = self.set()?;
-        wait(py, timeout, |options| {
-            let reads = requests.iter_mut().map(|Request { name, part, into }| {
-                let into = into.as_mut().map(|array| array.elements.as_mut()).transpose()?;
-                Ok(PartRead { name, part: part.clone(), into: into.map(Into::into) })
-            });
-            set.read_parts(reads.collect::<Result<_>>()?, &options)?
-                .into_iter()
-                .map(Output::of)
-                .collect()
-        })
+        let makes_gpu_tensors = means_gpu(&self.world, device)?;
+        let (on_host, on_gpu) = wait(py, timeout, |options| {
+            let mut to_host = Vec::new();
+            let mut to_gpu = Vec::new();
+            for Request { name, part, into } in requests {
+                let part = part.clone();
+                match into {
+                    Some(AnyArray::Host(array)) => {
+                        let into = Some(array.elements.as_mut()?.into());
+                        to_host.push(PartRead { name, part, into });
+                    }
+                    Some(AnyArray::Gpu(array)) => {
+                        to_gpu.push(GpuRead { name, part, into: Some(array) })
+                    }
+                    None if makes_gpu_tensors => to_gpu.push(GpuRead { name, part, into: None }),
+                    None => to_host.push(PartRead { name, part, into: None }),
+                }
+            }
+            let (on_host, on_gpu) = set.read_parts(to_host, &to_gpu, &options)?;
+            Ok((on_host.into_iter().map(Output::of).collect::<Result<Vec<_>>>()?, on_gpu))
+        })?;
+        let on_gpu =
+            on_gpu.iter().map(|it| GpuTensor::of(&self.world, it).or_raise()?.into_py_any(py));
+        on_host.into_iter().map(|it| it.into_object(py)).chain(on_gpu).collect()
     }
 }
 
@@ -125,28 +145,32 @@ impl PublishedSet {
         Ok(all)
     }
 
-    /// Reads a tensor, or a part of it. Gives it as a new `Tensor`, or fills and gives `out`.
-    #[pyo3(signature = (name, part=None, *, out=None, timeout=None))]
+    /// Reads a tensor, or a part of it. Gives it as a new `Tensor`, or fills and gives `out`. With
+    /// `device="cuda"` it is a new `GpuTensor`.
+    #[pyo3(signature = (name, part=None, *, out=None, device=None, timeout=None))]
     fn fetch(
         &self,
         py: Python<'_>,
         name: String,
         part: Option<&Bound<'_, Part>>,
         out: Option<Bound<'_, PyAny>>,
+        device: Option<&Bound<'_, PyAny>>,
         timeout: Option<Timeout>,
     ) -> PyResult<Option<Py<PyAny>>> {
-        let output = self.read(py, &mut [Request::new(name, part, out.as_ref())?], timeout)?.pop();
-        Ok(output.map(|it| it.into_object(py)).transpose()?.or(out.map(Bound::unbind)))
+        let request = Request::new(&self.world, name, part, out.as_ref())?;
+        Ok(self.read(py, &mut [request], device, timeout)?.pop().or(out.map(Bound::unbind)))
     }
 
     /// Reads many at once, and gives them by name: those in `names`, or else in `out`, or else all.
-    /// `names` may map each to a `Part` or to None. Those that `out` has are filled in place.
-    #[pyo3(signature = (names=None, *, out=None, timeout=None))]
+    /// `names` may map each to a `Part` or to None. Those that `out` has are filled in place, and the rest
+    /// are new tensors on `device`.
+    #[pyo3(signature = (names=None, *, out=None, device=None, timeout=None))]
     fn fetch_all<'py>(
         &self,
         py: Python<'py>,
         names: Option<&Bound<'py, PyAny>>,
         out: Option<&Bound<'py, PyMapping>>,
+        device: Option<&Bound<'py, PyAny>>,
         timeout: Option<Timeout>,
     ) -> PyResult<Bound<'py, PyDict>> {
         let results = PyDict::new(py);
@@ -169,14 +193,15 @@ impl PublishedSet {
             };
             results.set_item(&name, &into)?;
             requests.push(Request::new(
+                &self.world,
                 name,
                 (!part.is_none()).then(|| part.cast()).transpose()?,
                 into.as_ref(),
             )?);
         }
-        let outputs = self.read(py, &mut requests, timeout)?;
+        let outputs = self.read(py, &mut requests, device, timeout)?;
         for (request, output) in requests.iter().filter(|it| it.into.is_none()).zip(outputs) {
-            results.set_item(&request.name, output.into_object(py)?)?;
+            results.set_item(&request.name, output)?;
         }
         Ok(results)
     }

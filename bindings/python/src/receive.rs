@@ -2,11 +2,12 @@
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use tensorlane::binding::Fit;
+use tensorlane::binding::{Fit, GpuTarget};
 use tensorlane::{Sources, World};
 
 use crate::arguments::{Timeout, naturals};
 use crate::array::Array;
+use crate::cuda::{AnyArray, means_gpu};
 use crate::dtypes;
 use crate::errors::{OrRaise, invalid};
 use crate::pending::{Pending, Receive};
@@ -55,12 +56,33 @@ impl Senders {
     }
 }
 
-#[inline]
-fn destination(out: Option<&Bound<'_, PyAny>>, is_prefix: bool) -> PyResult<Option<Array>> {
-    if is_prefix && out.is_none() {
-        return Err(invalid!("prefix=True needs an out, whose start is to be filled"));
+/// Where a receive's tensor is to go, as the program said that.
+pub struct Place<'py> {
+    pub out: Option<Bound<'py, PyAny>>,
+    pub is_prefix: bool,
+    pub device: Option<Bound<'py, PyAny>>,
+}
+
+impl Place<'_> {
+    /// The destination on the host, or else where on the GPU. With neither, the result is a new `Tensor`.
+    #[inline(always)]
+    fn resolve(&self, world: &World) -> PyResult<(Option<Array>, Option<Box<GpuTarget>>)> {
+        let Self { out, is_prefix, device } = self;
+        let Some(out) = out else {
+            if *is_prefix {
+                return Err(invalid!("prefix=True needs an out, whose start is to be filled"));
+            }
+            return Ok((None, means_gpu(world, device.as_ref())?.then(|| GpuTarget::New.into())));
+        };
+        if device.is_some() {
+            return Err(invalid!("give either out or device"));
+        }
+        let fit = if *is_prefix { Fit::Prefix } else { Fit::Exact };
+        Ok(match AnyArray::destination(world, out)? {
+            AnyArray::Host(array) => (Some(array), None),
+            AnyArray::Gpu(array) => (None, Some(GpuTarget::Array(*array, fit).into())),
+        })
     }
-    out.map(Array::destination).transpose()
 }
 
 #[inline(always)]
@@ -68,14 +90,22 @@ pub fn recv(
     py: Python<'_>,
     world: &World,
     (senders, name): (Senders, &str),
-    (out, is_prefix): (Option<Bound<'_, PyAny>>, bool),
+    place: Place<'_>,
     timeout: Option<Timeout>,
 ) -> PyResult<Py<PyAny>> {
-    let mut into = destination(out.as_ref(), is_prefix)?;
+    let (mut into, on_gpu) = place.resolve(world)?;
+    let Place { out, is_prefix, .. } = place;
     let mut received = None;
     let waited = wait(py, timeout, |options| {
         let world = world.with_wait_options(options);
         let sources = senders.sources();
+        if let Some(target) = &on_gpu {
+            let wait = world.wait_options().start();
+            let landed = world.endpoint().recv_to_gpu(sources, name, target, wait)?;
+            let receipt = landed.receipt;
+            received = Some((Transferred::of_landed(&world, landed, is_prefix), receipt));
+            return Ok(());
+        }
         received = Some(match into.as_mut().map(|it| it.elements.as_mut()).transpose()? {
             Some(array) if is_prefix => {
                 let (envelope, receipt) = world.recv_array_prefix(sources, name, array)?;
@@ -104,9 +134,10 @@ pub fn start_recv(
     py: Python<'_>,
     world: &World,
     (senders, name): (Senders, &str),
-    (out, is_prefix): (Option<Bound<'_, PyAny>>, bool),
+    place: Place<'_>,
 ) -> PyResult<Pending> {
-    let array = destination(out.as_ref(), is_prefix)?;
+    let (array, on_gpu) = place.resolve(world)?;
+    let Place { out, is_prefix, .. } = place;
     // SAFETY: the `Pending` keeps `array` until after the request has gone, and the program leaves
     // the elements alone until then.
     #[allow(unsafe_code)]
@@ -116,6 +147,11 @@ pub fn start_recv(
         let world = world.with_wait_options(options);
         world.endpoint().check_open()?;
         let sources = senders.sources();
+        if let Some(target) = on_gpu {
+            let started = world.endpoint().start_recv_to_gpu(sources, name, *target)?;
+            request = Some(started.map(move |it| Transferred::of_landed(&world, it, is_prefix)));
+            return Ok(());
+        }
         request = Some(match elements {
             Some(array) if is_prefix => {
                 world.start_recv_array(sources, name, array, Fit::Prefix)?.map(Transferred::Prefix)
@@ -132,7 +168,7 @@ pub fn start_recv(
     });
     let receive =
         Receive { world: world.clone(), name: name.into(), gives_source: senders.is_any() };
-    let into = array.zip(out.map(Bound::unbind));
+    let into = out.map(|out| (array, out.unbind()));
     // If the call was interrupted, this gives the receive up as it drops.
     let pending = request.map(|it| Pending::of_transfer(it, Some(receive), into));
     waited.map(|()| pending.expect("it has been started"))

@@ -231,7 +231,7 @@ impl Tensor {
         }
         dlpack::export(
             py,
-            tensor.layout(),
+            (tensor.layout(), dlpack::CPU),
             tensor.block.clone(),
             max_version.is_some_and(|it| it.0 >= 1),
             is_copy,

@@ -3,23 +3,26 @@
 use std::cell::Cell;
 use std::collections::BTreeMap;
 
+use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PySystemExit;
 use pyo3::prelude::*;
 use pyo3::types::PyMapping;
-use tensorlane::binding::Sharing;
+use tensorlane::binding::{SetMember, Sharing};
 use tensorlane::{DType, Version};
 use tensorlane_base::{Result, error};
 use tensorlane_tensor::Shape;
 
 use crate::arguments::{Timeout, items, natural, naturals};
 use crate::array::Array;
+use crate::cuda::{AnyArray, means_gpu};
 use crate::dtypes;
 use crate::errors::{OrRaise, invalid};
+use crate::gpu_tensor::GpuTensor;
 use crate::group::Group;
 use crate::pending::Pending;
 use crate::placement::{Locality, Route};
 use crate::published::PublishedSet;
-use crate::receive::{self, Senders};
+use crate::receive::{self, Place, Senders};
 use crate::received::Transferred;
 use crate::registration::Registration;
 use crate::tensor::Tensor;
@@ -54,8 +57,9 @@ impl World {
         &self,
         shape: &Bound<'_, PyAny>,
         dtype: Option<&Bound<'_, PyAny>>,
+        device: Option<&Bound<'_, PyAny>>,
         is_zeroed: bool,
-    ) -> PyResult<Tensor> {
+    ) -> PyResult<Py<PyAny>> {
         let mut dims = match shape.len() {
             Ok(_) => naturals("shape", shape)?,
             Err(_) => vec![natural("shape", shape.extract()?)?],
@@ -69,13 +73,19 @@ impl World {
                 (DType::Record, fields)
             }
         };
-        self.call(shape.py(), None, |world| {
+        let py = shape.py();
+        if means_gpu(&self.0, device)? {
+            let allocate = |world| GpuTensor::allocate(&world, dtype, &dims, is_zeroed);
+            return self.call(py, None, allocate)?.into_py_any(py);
+        }
+        let tensor = self.call(py, None, |world| {
             let mut buffer = world.empty_bytes(dtype, &dims)?;
             if is_zeroed {
                 buffer.fill(0);
             }
             Ok(Tensor::new(dtype, &Shape::new(&dims)?.with_fields(fields.as_ref()), buffer))
-        })
+        })?;
+        tensor.into_py_any(py)
     }
 }
 
@@ -100,23 +110,26 @@ impl World {
     }
 
     /// A tensor in registered memory, whose elements are whatever that last held. The default dtype is float32.
-    #[pyo3(signature = (shape, dtype=None))]
+    /// With `device="cuda"` it is a `GpuTensor`.
+    #[pyo3(signature = (shape, dtype=None, *, device=None))]
     fn empty(
         &self,
         shape: &Bound<'_, PyAny>,
         dtype: Option<&Bound<'_, PyAny>>,
-    ) -> PyResult<Tensor> {
-        self.allocate(shape, dtype, false)
+        device: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<Py<PyAny>> {
+        self.allocate(shape, dtype, device, false)
     }
 
     /// As `empty`, with zeros.
-    #[pyo3(signature = (shape, dtype=None))]
+    #[pyo3(signature = (shape, dtype=None, *, device=None))]
     fn zeros(
         &self,
         shape: &Bound<'_, PyAny>,
         dtype: Option<&Bound<'_, PyAny>>,
-    ) -> PyResult<Tensor> {
-        self.allocate(shape, dtype, true)
+        device: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<Py<PyAny>> {
+        self.allocate(shape, dtype, device, true)
     }
 
     /// Makes a long-lived, contiguous array registered memory where it is, until the result is closed or
@@ -141,8 +154,11 @@ impl World {
     ) -> PyResult<()> {
         let py = array.py();
         let to = self.rank_in("to", to)?;
-        let array = Array::source(array)?;
-        self.call(py, timeout, |world| world.send_array(to, name, &array.elements, sharing(copy)))
+        let array = AnyArray::of(&self.0, array, Array::source)?;
+        self.call(py, timeout, |world| match &array {
+            AnyArray::Host(array) => world.send_array(to, name, &array.elements, sharing(copy)),
+            AnyArray::Gpu(array) => world.send_gpu_array(to, name, array, sharing(copy)),
+        })
     }
 
     /// Starts a send, which has ended once the receiver has the array. With `copy=False`, wait for
@@ -160,78 +176,97 @@ impl World {
     ) -> PyResult<Pending> {
         let py = array.py();
         let to = self.rank_in("to", to)?;
-        let array = Array::source(array)?;
-        let request = self.call(py, timeout, |world| {
-            world.start_send_array(to, name, &array.elements, sharing(copy))
+        let array = AnyArray::of(&self.0, array, Array::source)?;
+        let request = self.call(py, timeout, |world| match &array {
+            AnyArray::Host(it) => world.start_send_array(to, name, &it.elements, sharing(copy)),
+            AnyArray::Gpu(it) => world.start_send_gpu_array(to, name, it, sharing(copy)),
         })?;
         Ok(Pending::of_transfer(request.map(|()| Transferred::Whole), None, None))
     }
 
     /// Waits for the next array that `source` sends under `name`. Gives it as a new `Tensor`, or fills
-    /// and gives `out`, which must have its dtype and shape.
+    /// and gives `out`, which must have its dtype and shape. With `device="cuda"` it is a new `GpuTensor`.
     ///
     /// With `prefix=True`, `out` may have more elements. Its first ones are filled, and given with the array's shape.
-    #[pyo3(signature = (source, name, out=None, *, prefix=false, timeout=None))]
+    #[pyo3(signature = (source, name, out=None, *, device=None, prefix=false, timeout=None))]
+    #[expect(clippy::too_many_arguments, reason = "most are keywords")]
     fn recv(
         &self,
         py: Python<'_>,
         source: Option<i64>,
         name: &str,
         out: Option<Bound<'_, PyAny>>,
+        device: Option<Bound<'_, PyAny>>,
         prefix: bool,
         timeout: Option<Timeout>,
     ) -> PyResult<Py<PyAny>> {
         let senders = Senders::one(&self.0, source, "recv_any")?;
-        receive::recv(py, &self.0, (senders, name), (out, prefix), timeout)
+        receive::recv(
+            py,
+            &self.0,
+            (senders, name),
+            Place { out, is_prefix: prefix, device },
+            timeout,
+        )
     }
 
     /// Starts a `recv`. Leave `out` alone until it has been waited for.
-    #[pyo3(signature = (source, name, out=None, *, prefix=false))]
+    #[pyo3(signature = (source, name, out=None, *, device=None, prefix=false))]
     fn start_recv(
         &self,
         py: Python<'_>,
         source: Option<i64>,
         name: &str,
         out: Option<Bound<'_, PyAny>>,
+        device: Option<Bound<'_, PyAny>>,
         prefix: bool,
     ) -> PyResult<Pending> {
         let senders = Senders::one(&self.0, source, "start_recv_any")?;
-        receive::start_recv(py, &self.0, (senders, name), (out, prefix))
+        receive::start_recv(py, &self.0, (senders, name), Place { out, is_prefix: prefix, device })
     }
 
     /// As `recv`, from whichever rank sends, or whichever of `sources`. Gives `(source, array)`.
     ///
     /// Each sender's arrays come in its order, and senders that have some waiting take turns. A rank that has gone
     /// fails the call only if no sender is left, or with `fail_on_loss=True`.
-    #[pyo3(signature = (name, out=None, *, sources=None, fail_on_loss=false, prefix=false, timeout=None))]
+    #[pyo3(signature = (name, out=None, *, device=None, sources=None, fail_on_loss=false, prefix=false, timeout=None))]
     #[expect(clippy::too_many_arguments, reason = "most are keywords")]
     fn recv_any(
         &self,
         py: Python<'_>,
         name: &str,
         out: Option<Bound<'_, PyAny>>,
+        device: Option<Bound<'_, PyAny>>,
         sources: Option<&Bound<'_, PyAny>>,
         fail_on_loss: bool,
         prefix: bool,
         timeout: Option<Timeout>,
     ) -> PyResult<Py<PyAny>> {
         let senders = Senders::any(&self.0, sources, fail_on_loss)?;
-        receive::recv(py, &self.0, (senders, name), (out, prefix), timeout)
+        receive::recv(
+            py,
+            &self.0,
+            (senders, name),
+            Place { out, is_prefix: prefix, device },
+            timeout,
+        )
     }
 
     /// Starts a `recv_any`.
-    #[pyo3(signature = (name, out=None, *, sources=None, fail_on_loss=false, prefix=false))]
+    #[pyo3(signature = (name, out=None, *, device=None, sources=None, fail_on_loss=false, prefix=false))]
+    #[expect(clippy::too_many_arguments, reason = "most are keywords")]
     fn start_recv_any(
         &self,
         py: Python<'_>,
         name: &str,
         out: Option<Bound<'_, PyAny>>,
+        device: Option<Bound<'_, PyAny>>,
         sources: Option<&Bound<'_, PyAny>>,
         fail_on_loss: bool,
         prefix: bool,
     ) -> PyResult<Pending> {
         let senders = Senders::any(&self.0, sources, fail_on_loss)?;
-        receive::start_recv(py, &self.0, (senders, name), (out, prefix))
+        receive::start_recv(py, &self.0, (senders, name), Place { out, is_prefix: prefix, device })
     }
 
     /// Gives the `(dtype, shape)` of the array that `recv` would get now, or None if none is waiting. With
@@ -267,6 +302,7 @@ impl World {
     /// Lets any rank fetch these named arrays as one set, in place of any lower version.
     ///
     /// They are copied. With `copy=False` those in registered memory are not, and must never be written again.
+    /// CUDA arrays are always copied, within the GPU.
     #[pyo3(signature = (name, arrays, version, *, copy=true))]
     fn publish(
         &self,
@@ -277,16 +313,24 @@ impl World {
     ) -> PyResult<()> {
         let version = natural("version", version)? as u64;
         let borrow = |(name, array): (String, Bound<'_, PyAny>)| {
-            Array::source(&array)
+            AnyArray::of(&self.0, &array, Array::source)
                 .map(|array| (name.clone(), array))
                 .inspect_err(|it| _ = it.add_note(array.py(), format!("in {name:?}")))
         };
         let given = items(arrays)?.into_iter().map(borrow).collect::<PyResult<Vec<_>>>()?;
         self.call(arrays.py(), None, |world| {
-            let tensor = |(name, array): &'_ (String, Array)| {
-                Ok((name.clone(), world.tensor_of(&array.elements, sharing(copy))?))
-            };
-            world.publish_set(name, version, given.iter().map(tensor).collect::<Result<Vec<_>>>()?)
+            let mut tensors = Vec::new();
+            for (_, array) in &given {
+                if let AnyArray::Host(array) = array {
+                    tensors.push(world.tensor_of(&array.elements, sharing(copy))?);
+                }
+            }
+            let mut tensors = tensors.iter().map(|it| SetMember::Host(it.into()));
+            let members = given.iter().filter_map(|(name, array)| match array {
+                AnyArray::Host(_) => Some((name.as_str(), tensors.next()?)),
+                AnyArray::Gpu(array) => Some((name.as_str(), SetMember::Gpu(array))),
+            });
+            world.endpoint().publish_set(name, version, &Vec::from_iter(members))
         })
     }
 
@@ -314,7 +358,8 @@ impl World {
             (None, Some(least)) => Version::AtLeast(natural("at_least", least)? as u64),
             _ => return Err(invalid!("give either version or at_least")),
         };
-        self.call(py, timeout, |world| world.open_set(source, name, version)).map(PublishedSet::new)
+        self.call(py, timeout, |world| world.open_set(source, name, version))
+            .map(|set| PublishedSet::new(set, self.0.clone()))
     }
 
     /// The group of these ranks, or of all, for collectives. Its members give the same name and order.

@@ -31,6 +31,7 @@ from ._errors import (
 from ._job import join
 from ._native import VERSION as __version__
 from ._native import (
+    GpuTensor,
     Group,
     Locality,
     Part,
@@ -56,6 +57,7 @@ __all__ = [
     "Envelope",
     "Error",
     "FailedPreconditionError",
+    "GpuTensor",
     "Group",
     "Header",
     "InternalError",

@@ -17,6 +17,7 @@ from ._probing import Envelope, Header
 
 __all__ = [
     "VERSION",
+    "GpuTensor",
     "Group",
     "Locality",
     "Part",
@@ -44,6 +45,7 @@ __all__ = [
 
 # Anything with the buffer protocol or DLPack, or a Registration.
 _Array: TypeAlias = Any
+_Device: TypeAlias = Any
 _Out = TypeVar("_Out")
 _Op: TypeAlias = Literal["sum", "product", "min", "max", "mean", "band", "bor", "bxor"]
 _Shape: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
@@ -148,8 +150,14 @@ class World:
     def size(self) -> int: ...
     @property
     def closed(self) -> bool: ...
-    def empty(self, shape: _Shape, dtype: Any = None) -> Tensor: ...
-    def zeros(self, shape: _Shape, dtype: Any = None) -> Tensor: ...
+    @overload
+    def empty(self, shape: _Shape, dtype: Any = None, *, device: None = None) -> Tensor: ...
+    @overload
+    def empty(self, shape: _Shape, dtype: Any = None, *, device: _Device) -> Any: ...
+    @overload
+    def zeros(self, shape: _Shape, dtype: Any = None, *, device: None = None) -> Tensor: ...
+    @overload
+    def zeros(self, shape: _Shape, dtype: Any = None, *, device: _Device) -> Any: ...
     def register(self, array: _Array) -> Registration: ...
     def send(
         self, to: int, name: str, array: _Array, *, copy: bool = True, timeout: float | None = None
@@ -164,6 +172,7 @@ class World:
         name: str,
         out: None = None,
         *,
+        device: None = None,
         prefix: Literal[False] = False,
         timeout: float | None = None,
     ) -> Tensor: ...
@@ -174,21 +183,36 @@ class World:
         name: str,
         out: _Out,
         *,
+        device: None = None,
         prefix: Literal[False] = False,
         timeout: float | None = None,
     ) -> _Out: ...
     @overload
     def recv(
-        self, source: int, name: str, out: _Array, *, prefix: bool, timeout: float | None = None
+        self,
+        source: int,
+        name: str,
+        out: _Array | None = None,
+        *,
+        device: _Device = None,
+        prefix: bool = False,
+        timeout: float | None = None,
     ) -> Any: ...
     def start_recv(
-        self, source: int, name: str, out: _Array | None = None, *, prefix: bool = False
+        self,
+        source: int,
+        name: str,
+        out: _Array | None = None,
+        *,
+        device: _Device = None,
+        prefix: bool = False,
     ) -> Pending: ...
     def recv_any(
         self,
         name: str,
         out: _Array | None = None,
         *,
+        device: _Device = None,
         sources: Iterable[int] | None = None,
         fail_on_loss: bool = False,
         prefix: bool = False,
@@ -199,6 +223,7 @@ class World:
         name: str,
         out: _Array | None = None,
         *,
+        device: _Device = None,
         sources: Iterable[int] | None = None,
         fail_on_loss: bool = False,
         prefix: bool = False,
@@ -273,22 +298,67 @@ class PublishedSet:
     def list(self) -> dict[str, tuple[Any, tuple[int, ...]]]: ...
     @overload
     def fetch(
-        self, name: str, part: Part | None = None, *, out: None = None, timeout: float | None = None
+        self,
+        name: str,
+        part: Part | None = None,
+        *,
+        out: None = None,
+        device: None = None,
+        timeout: float | None = None,
     ) -> Tensor: ...
     @overload
     def fetch(
-        self, name: str, part: Part | None = None, *, out: _Out, timeout: float | None = None
+        self,
+        name: str,
+        part: Part | None = None,
+        *,
+        out: _Out,
+        device: None = None,
+        timeout: float | None = None,
     ) -> _Out: ...
+    @overload
+    def fetch(
+        self,
+        name: str,
+        part: Part | None = None,
+        *,
+        out: None = None,
+        device: _Device,
+        timeout: float | None = None,
+    ) -> Any: ...
     def fetch_all(
         self,
         names: Iterable[str] | Mapping[str, Part | None] | None = None,
         *,
         out: Mapping[str, _Array] | None = None,
+        device: _Device = None,
         timeout: float | None = None,
     ) -> dict[str, Any]: ...
     def close(self) -> None: ...
     def __enter__(self) -> Self: ...
     def __exit__(self, kind: object, error: object, traceback: object, /) -> None: ...
+
+@final
+class GpuTensor:
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def device(self) -> str: ...
+    def torch(self) -> Any: ...
+    def cupy(self) -> Any: ...
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any: ...
+    def __dlpack_device__(self) -> tuple[int, int]: ...
 
 @final
 class Group:

@@ -95,6 +95,15 @@ impl Traffic<'_> {
         }
     }
 
+    /// How many of the `members` a reduction combines for `to`.
+    pub fn operands(&self, to: usize, members: usize) -> usize {
+        match self.pattern {
+            Pattern::Scan => to + 1,
+            Pattern::ExclusiveScan => to,
+            _ => members,
+        }
+    }
+
     /// What `to` needs of the input of this member, which is `from`.
     #[inline(always)]
     pub fn sent(&self, from: usize, to: usize) -> Range<usize> {

@@ -93,7 +93,7 @@ impl Endpoint {
 
     /// Makes a wildcard receive, and another whenever the sender is lost while its tensor is being read.
     #[inline(always)]
-    fn among_survivors<T>(
+    pub(super) fn among_survivors<T>(
         &self,
         sources: Sources<'_>,
         name: &str,

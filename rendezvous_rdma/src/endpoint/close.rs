@@ -72,6 +72,7 @@ impl Endpoint {
         cancel_with(&threads.stopping, closed());
         threads.gpu_reads.stop();
         threads.gpu_answers.stop();
+        threads.gpu_releases.stop();
         threads.memory.finish();
         threads.connecting.finish();
         drop(threads.copy_permit.lock().take());

@@ -7,14 +7,14 @@ use std::collections::VecDeque;
 use std::time::Instant;
 
 use smallvec::SmallVec;
-use tensorlane_base::{Result, Wait, ensure};
+use tensorlane_base::{Result, Wait, bail, ensure};
 use tensorlane_memory_registry::HostArrayMut;
 use tensorlane_tensor::{Allocator, BufferMut, DType, Shape};
 use tensorlane_transport::{Segment, Span, copy_piece};
 
 use super::conclude::{Reclaim, conclude, failure, give_up};
 use super::handle::Endpoint;
-use super::lease::{Lease, LeasedBytes};
+use super::lease::{GpuBytes, Lease, LeasedBytes};
 use crate::parcel::{Destination, Header};
 use crate::protocol::{read, view};
 use crate::publish::part::{Part, Run, Runs};
@@ -45,7 +45,9 @@ pub struct Selection<'a> {
     pub shape: Shape,
     /// Its size.
     pub bytes: usize,
-    runs: Runs,
+    pub runs: Runs,
+    /// Whether the runs may leave some of the destination as it is.
+    pub is_placed: bool,
 }
 
 struct Batch {
@@ -87,7 +89,8 @@ impl DeadlineChecks<'_> {
 impl Lease {
     fn len(&self) -> usize {
         match &self.bytes {
-            LeasedBytes::Remote(_, span) => span.len,
+            LeasedBytes::Remote(_, span)
+            | LeasedBytes::OnGpu(GpuBytes::Remote(_, span) | GpuBytes::Local(_, span)) => span.len,
             LeasedBytes::Local(parcel) => parcel.buffer.len(),
         }
     }
@@ -110,7 +113,7 @@ impl Lease {
             let (shape, runs) =
                 part.lay_out(dtype, &self.header.shape, len, into.map(|it| it.1))?;
             let bytes = if dtype == DType::String { len } else { shape.bytes(dtype)? };
-            Ok(Selection { lease: self, shape, bytes, runs })
+            Ok(Selection { lease: self, shape, bytes, runs, is_placed: part.is_placed() })
         };
         select().map_err(|error| self.explain(error))
     }
@@ -183,6 +186,7 @@ impl Endpoint {
     ) -> Result<bool> {
         let (lease, mapped) = match &part.lease.bytes {
             LeasedBytes::Local(parcel) => (None, Some(parcel.buffer.clone())),
+            LeasedBytes::OnGpu(_) => bail!(Internal, "it is in a GPU's memory"),
             LeasedBytes::Remote(hold, span) => {
                 let lease = hold.of(*span);
                 let transfers = &mut self.lock()?.machine.transfers;

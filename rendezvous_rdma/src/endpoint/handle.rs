@@ -58,6 +58,8 @@ pub(super) struct Threads {
     /// The GPU's copy threads are two, since a staged read waits for a peer's answers.
     pub gpu_reads: JobQueue,
     pub gpu_answers: JobQueue,
+    /// Keeps callers' GPU arrays until our copies of them have finished.
+    pub gpu_releases: JobQueue,
     /// The staging requests that `gpu_answers` has yet to answer.
     pub staging_requests: Mutex<Vec<StagingRequest>>,
     /// Ends the waits of the GPU's copy threads.
@@ -81,6 +83,7 @@ impl Threads {
             disposal: Arc::new(JobQueue::new("tl-drop", 1)),
             gpu_reads: JobQueue::new("tl-gpu-read", 1),
             gpu_answers: JobQueue::new("tl-gpu-serve", 1),
+            gpu_releases: JobQueue::new("tl-gpu-release", 1),
             staging_requests: Mutex::default(),
             stopping: Cancel::new(),
         }
@@ -131,7 +134,7 @@ impl Endpoint {
     /// This rank's GPU, which is opened the first time.
     pub fn gpu(&self) -> Result<&LocalGpu> {
         self.check_origin()?;
-        let opened = self.0.gpu.open(&self.0.arena, self.settings().gpu_limit);
+        let opened = self.0.gpu.open(self);
         opened.map_err(|why| why.context(format_args!("rank {} has no GPU to use", self.rank())))
     }
 

@@ -35,6 +35,7 @@ pub fn dispatch(endpoint: Endpoint, job: Job, machine: &mut Machine) {
             }),
             Err(error) => machine.handle_staged_read(read, Err(error)),
         },
+        Job::UnmapGpu(request) => threads.memory.push(move || gpu::unmap(&endpoint, request)),
         Job::ServeGpu(request) => match threads.gpu_answers.start() {
             Ok(()) => {
                 threads.staging_requests.lock().push(request);

@@ -16,7 +16,7 @@ use tensorlane_os::{Bell, Origin};
 use tensorlane_topology::Host;
 use tensorlane_transport::Proofs;
 
-use super::gpu::{self, LazyGpu};
+use super::gpu::{GpuChoice, LazyGpu};
 use super::handle::{Endpoint, Shared, Threads};
 use super::{exit, jobs, limits, transports};
 use crate::connection::Config;
@@ -67,7 +67,8 @@ impl Endpoint {
         limits::raise_descriptor_limit(job.and_then(|job| job.size).unwrap_or(1));
         let (rank, launcher) = job.map_or((0, None), |job| (job.rank, job.launcher.clone()));
         let bell = Arc::new(Bell::new()?);
-        let host = Host::examine(&settings)?;
+        let mut host = Host::examine(&settings)?;
+        let mut gpu = GpuChoice::narrow(&mut host, &settings);
         let host_info = HostInfo { host: host.id.clone(), allowance: host.allowance.clone() };
         let cluster = Cluster::join(&settings, introduction, host_info, wait, bell.clone().into())
             .inspect_err(|error| launcher.iter().for_each(|to| launcher::blame(to, rank, error)))?;
@@ -85,10 +86,7 @@ impl Endpoint {
         let own_cores = host.own_cores(rank, neighbours.clone());
         let copy_permit = limits::copy_permit(&settings, &own_cores, neighbours.len());
         let mut locality = host.settle(rank, neighbours, settings.bind)?;
-        if host.machine.gpus.is_empty() {
-            locality.gpu = gpu::unlisted(place);
-        }
-        let gpu_address = locality.gpu.clone().map(|address| (address, place));
+        locality.gpu = gpu.settle(&host, locality.gpu.take(), place);
         settings.rdma.beside_gpu = locality.gpu.as_ref().and_then(|gpu| host.nics_beside(gpu));
         if settings.bind.nics {
             settings.rdma.nearest = locality.nics.clone();
@@ -127,7 +125,7 @@ impl Endpoint {
         let service = thread::Builder::new().name("tl-service".into()).spawn(|| service.run());
         *threads.service.lock() = Some(service.map_err(no_thread)?);
         let shared = Arc::new(Shared {
-            gpu: LazyGpu::new(gpu_address),
+            gpu: LazyGpu::new(gpu),
             rank,
             size,
             origin: Origin::here(),

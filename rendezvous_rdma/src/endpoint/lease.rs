@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tensorlane_base::{Context, Error, Rank, Result, Wait};
+use tensorlane_base::{Context, Error, Rank, Result, Wait, error};
 use tensorlane_memory_registry::{Descriptor, DescriptorMut};
 use tensorlane_tensor::{DType, Shape, Tensor, raw};
 use tensorlane_transport::Span;
@@ -10,7 +10,7 @@ use tensorlane_transport::Span;
 use super::conclude::{Reclaim, conclude, failure, into_tensor};
 use super::handle::Endpoint;
 use super::send::copy_of;
-use crate::held::{Publication, Set};
+use crate::held::{GpuMemory, Publication, Set};
 use crate::key::{Channel, Key, OwnedKey};
 use crate::machine::{DIRECT_LIMIT, Machine};
 use crate::parcel::{Header, Offer, Parcel, PeerId, RemoteOffer};
@@ -29,6 +29,13 @@ pub struct Lease {
 pub(super) enum LeasedBytes {
     Remote(Arc<Hold>, Span),
     Local(Parcel),
+    /// Only a set has such tensors, and it reads them itself.
+    OnGpu(GpuBytes),
+}
+
+pub(super) enum GpuBytes {
+    Remote(Arc<Hold>, Span),
+    Local(Arc<dyn GpuMemory>, Span),
 }
 
 /// An offer that is kept, for the leases on all that it holds.
@@ -40,9 +47,14 @@ pub(super) struct Hold {
 impl Hold {
     /// One more hold on an offer that is held already.
     pub fn again(endpoint: &Endpoint, remote: RemoteOffer) -> Result<Self> {
+        Self::add(endpoint, &remote).map(|()| Self { endpoint: endpoint.clone(), remote })
+    }
+
+    /// The same, for a caller who will end it.
+    pub fn add(endpoint: &Endpoint, remote: &RemoteOffer) -> Result<()> {
         let mut state = endpoint.lock()?;
         state.machine.transfers.connection(remote.owner)?.0.reads().hold(remote.offer.id);
-        Ok(Self { endpoint: endpoint.clone(), remote })
+        Ok(())
     }
 
     /// The offer, as if it were of `span`.
@@ -177,7 +189,7 @@ impl Lease {
     fn read_once(&self, wait: Wait<'_>) -> Result<Tensor> {
         let outcome = match &self.bytes {
             LeasedBytes::Local(parcel) => Outcome::Received(parcel.clone()),
-            LeasedBytes::Remote(..) => {
+            LeasedBytes::Remote(..) | LeasedBytes::OnGpu(_) => {
                 let mut state = self.endpoint.lock()?;
                 let id = self.start(&mut state.machine, Want::Copy);
                 conclude(state, self.key.get(), id, wait, Reclaim::Nothing).0
@@ -217,6 +229,7 @@ impl Lease {
             LeasedBytes::Remote(hold, span) => {
                 read::start_leased(transfers, id, &self.header, hold.of(*span))
             }
+            LeasedBytes::OnGpu(_) => Err(error!(Internal, "it is in a GPU's memory")),
         });
         if let Err(error) = started {
             transfers.fail(id, error);

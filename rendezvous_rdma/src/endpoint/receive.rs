@@ -300,7 +300,13 @@ impl Endpoint {
     /// `name`. If there is no memory for a copy, that receive gets an error.
     #[cold]
     pub fn give_back(&self, name: &str, receipt: Receipt, tensor: Descriptor<'_>) {
-        let outcome = match copy_of(tensor, &OrHeap(self), Wait::FOREVER) {
+        self.give_back_or_fail(name, receipt, Ok(tensor));
+    }
+
+    /// The same for a tensor that may not be had.
+    #[cold]
+    pub fn give_back_or_fail(&self, name: &str, receipt: Receipt, tensor: Result<Descriptor<'_>>) {
+        let outcome = match tensor.and_then(|it| copy_of(it, &OrHeap(self), Wait::FOREVER)) {
             Ok(tensor) => Outcome::Received(tensor.into()),
             Err(error) => Outcome::Failed(
                 error!(DataLoss, "an earlier receive could not keep it: {error}"),

@@ -1,19 +1,21 @@
 //! Transfers that go on after the call that started them.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
+use parking_lot::Mutex;
 use tensorlane_base::{Error, Rank, Result, Wait, error};
-use tensorlane_memory_registry::{Descriptor, HostArray, HostArrayMut};
+use tensorlane_memory_registry::{Descriptor, GpuArray, HostArray, HostArrayMut};
 use tensorlane_tensor::{BufferMut, Element, OrHeap, Tensor, TensorMut, raw};
 
 use super::completion::Completion;
 use super::conclude::{Reclaim, conclude, failure, give_up, into_tensor_under};
+use super::gpu;
 use super::handle::Endpoint;
 use super::receive::{Take, put_together, take_apart};
 use crate::key::{Channel, Key, OwnedKey, StepId};
 use crate::machine::Goal;
 use crate::parcel::{Destination, Header, Parcel};
-use crate::request::{Outcome, Owner, Receipt, RequestId, Want};
+use crate::request::{Outcome, Owner, Receipt, RequestId, Stage, Want};
 use crate::sources::{Envelope, Sources};
 
 /// Turns an outcome into what the caller asked for. The key has the rank that a wildcard has matched.
@@ -63,13 +65,28 @@ impl Endpoint {
         source: impl Into<Descriptor<'a>>,
         wait: Wait<'_>,
     ) -> Result<Request<()>> {
-        let id = self.offer(key, source.into(), wait, true)?;
+        Ok(self.request_of_send(key, self.offer(key, source.into(), wait, true)?))
+    }
+
+    /// As [`send_gpu_array`](Self::send_gpu_array), with a request as [`start_send`](Self::start_send) gives.
+    /// If it `may_share`, an array in the GPU's arena is read where it is.
+    pub fn start_send_gpu_array(
+        &self,
+        key: Key<'_>,
+        array: &GpuArray,
+        may_share: bool,
+        wait: Wait<'_>,
+    ) -> Result<Request<()>> {
+        Ok(self.request_of_send(key, gpu::offer_array(self, key, (array, may_share), wait, true)?))
+    }
+
+    fn request_of_send(&self, key: Key<'_>, id: Option<RequestId>) -> Request<()> {
         let mut request = self.request(key, id, |_, _, outcome| match outcome {
             Outcome::Released => Ok(()),
             outcome => Err(failure(outcome)),
         });
         request.started.kind = Kind::Send;
-        Ok(request)
+        request
     }
 
     /// Posts a receive.
@@ -182,6 +199,44 @@ impl Endpoint {
         });
         request.started.kind = Kind::Schedule(Box::new(give_up));
         request
+    }
+
+    /// The request of a receive that another thread ends, and whose result `take` then gives.
+    pub(super) fn delegated_receive<T>(
+        &self,
+        key: Key<'_>,
+        id: RequestId,
+        take: impl FnOnce() -> Result<T> + Send + Sync + 'static,
+    ) -> Request<T> {
+        self.request(key, Some(id), |_, _, outcome| match outcome {
+            Outcome::Released => take(),
+            outcome => Err(failure(outcome)),
+        })
+    }
+
+    /// A request for `step` that any thread can end, with the function that this gives.
+    pub fn start_delegated<T: Send + 'static>(
+        &self,
+        step: StepId,
+        give_up: Box<dyn Fn(Error) + Send + Sync>,
+    ) -> Result<(Request<T>, impl FnOnce(Result<T>) + Send + use<T>)> {
+        let stage = Stage::Delegated(None);
+        let id = self.lock()?.machine.transfers.requests.insert(self.rank(), Owner::Caller, stage);
+        let result = Arc::new(Mutex::new(None));
+        let slot = result.clone();
+        let endpoint = self.clone();
+        let end = move |ended: Result<T>| {
+            let outcome = match ended {
+                Ok(value) => {
+                    *slot.lock() = Some(value);
+                    Outcome::Released
+                }
+                Err(error) => Outcome::Failed(error, None),
+            };
+            endpoint.0.engine.lock().machine.transfers.finish(id, outcome);
+        };
+        let take = move || result.lock().take().ok_or_else(|| error!(Internal, "it gave nothing"));
+        Ok((self.request_of_schedule(step, id, take, give_up), end))
     }
 
     fn request<T>(

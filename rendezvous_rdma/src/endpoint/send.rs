@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tensorlane_base::{Rank, Result, Wait};
-use tensorlane_memory_registry::Descriptor;
+use tensorlane_memory_registry::{Descriptor, GpuArray};
 use tensorlane_tensor::{Allocator, DType, Tensor, raw};
 use tensorlane_transport::{Capabilities, copy_piece, stage_piece};
 
@@ -30,6 +30,11 @@ impl Endpoint {
         wait: Wait<'_>,
     ) -> Result<()> {
         self.offer(key, source.into(), wait, false).map(drop)
+    }
+
+    /// The same for a caller's GPU array. The copy is queued on the caller's stream, and is not waited for.
+    pub fn send_gpu_array(&self, key: Key<'_>, array: &GpuArray, wait: Wait<'_>) -> Result<()> {
+        gpu::offer_array(self, key, (array, false), wait, false).map(drop)
     }
 
     /// If it `is_tracked` and memory is still needed, gives a request that ends when it no longer is.

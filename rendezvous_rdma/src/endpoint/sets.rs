@@ -2,18 +2,21 @@
 
 use foldhash::{HashMap, HashSet};
 use tensorlane_base::{Context, Rank, Result, Wait, bail, ensure, error, list_names};
-use tensorlane_memory_registry::{Descriptor, DescriptorMut, HostArrayMut};
+use tensorlane_gpu::GpuTensor;
+use tensorlane_memory_registry::{Descriptor, DescriptorMut, GpuArray, HostArray, HostArrayMut};
 use tensorlane_tensor::{Allocator, BufferMut, Fields, Tensor, raw};
 
 use super::fetch::{Selection, Target};
+use super::gpu;
 use super::handle::Endpoint;
-use super::lease::{Lease, LeasedBytes};
+use super::lease::{GpuBytes, Lease, LeasedBytes};
 use super::send::copy_of;
 use crate::held::Publication;
 use crate::key::{Key, check_name};
+use crate::parcel::Header;
 use crate::publish::manifest::{Entry, Manifest};
 use crate::publish::part::Part;
-use crate::publish::set::publication_of;
+use crate::publish::set::{Listed, publication_of};
 use crate::wire::{Version, Wanted};
 
 /// The most tensors in a set.
@@ -27,6 +30,25 @@ pub struct PartRead<'a> {
     pub part: Part,
     /// With none, the part is read into a new tensor.
     pub into: Option<DescriptorMut<'a>>,
+}
+
+/// One read of a set to this rank's GPU.
+pub struct GpuRead<'a> {
+    /// Which tensor.
+    pub name: &'a str,
+    /// Which of its elements.
+    pub part: Part,
+    /// With none, the part is read into a new tensor.
+    pub into: Option<&'a GpuArray>,
+}
+
+/// A tensor to publish in a set.
+#[derive(Clone, Copy)]
+pub enum SetMember<'a> {
+    /// It will be in host memory.
+    Host(Descriptor<'a>),
+    /// It is copied within the GPU, on its caller's stream.
+    Gpu(&'a GpuArray),
 }
 
 /// A hold on one version of a set.
@@ -46,14 +68,14 @@ impl Endpoint {
         &self,
         name: &str,
         version: u64,
-        tensors: &[(&str, Descriptor<'_>)],
+        tensors: &[(&str, SetMember<'_>)],
     ) -> Result<()> {
         self.check_origin()?;
         let old = self.gather(version, tensors).and_then(|it| self.replace(name, Some(it)));
         old.map(drop).context(|| format!("publishing '{name:.80}'"))
     }
 
-    fn gather(&self, version: u64, given: &[(&str, Descriptor<'_>)]) -> Result<Publication> {
+    fn gather<'a>(&self, version: u64, given: &[(&'a str, SetMember<'_>)]) -> Result<Publication> {
         ensure!(
             given.len() <= MAX_TENSORS,
             ResourceExhausted,
@@ -65,14 +87,29 @@ impl Endpoint {
             ensure!(names.insert(name), InvalidArgument, "two tensors are named '{name:.80}'");
         }
         let arena = &self.0.arena;
-        let registered = |tensor| match tensor {
+        let registered = |tensor: Descriptor<'_>| match tensor {
             Descriptor::Owned(it) if arena.home(raw::buffer(it).place()).is_some() => {
                 Ok(it.clone())
             }
             other => copy_to_arena(self, other),
         };
-        let named = given.iter().map(|&(name, tensor)| Ok((name, registered(tensor)?)));
-        publication_of(arena, self, version, named.collect::<Result<_>>()?)
+        let arrays = Vec::from_iter(given.iter().filter_map(|it| match it.1 {
+            SetMember::Gpu(array) => Some(array),
+            SetMember::Host(_) => None,
+        }));
+        let gathered =
+            (!arrays.is_empty()).then(|| gpu::sets::gather(self, &arrays)).transpose()?;
+        let (on_gpu, spans) = gathered.unzip();
+        let mut spans = spans.into_iter().flatten();
+        let listed = |&(name, member): &(&'a str, SetMember<'_>)| match member {
+            SetMember::Host(tensor) => Ok((name, Listed::Host(registered(tensor)?))),
+            SetMember::Gpu(array) => {
+                let header = Header { dtype: array.dtype(), shape: array.shape().clone() };
+                Ok((name, Listed::Gpu(header, spans.next().expect("each array has a span"))))
+            }
+        };
+        let named = given.iter().map(listed).collect::<Result<_>>()?;
+        publication_of(arena, self, version, named, on_gpu)
     }
 
     /// Takes a lease on a version of the set that `owner` publishes as `name`.
@@ -91,23 +128,24 @@ impl Endpoint {
         let Manifest { version, entries } =
             postcard::from_bytes(raw::buffer(&manifest)).map_err(|_| malformed())?;
         let by_name = entries.iter().map(|it| it.name.into()).zip(0..).collect();
-        let lease = |(index, entry): (usize, Entry<'_>)| {
+        let mut local_tensors = local.iter().flat_map(|set| &set.tensors);
+        let lease = |entry: Entry<'_>| {
             let (header, span) = entry.checked()?;
             let bytes = match &own.bytes {
-                LeasedBytes::Remote(hold, _) => LeasedBytes::Remote(hold.clone(), span),
-                LeasedBytes::Local(_) => {
-                    LeasedBytes::Local(local.as_ref()?.tensors.get(index)?.clone().into())
+                LeasedBytes::Remote(hold, _) if entry.is_on_gpu => {
+                    LeasedBytes::OnGpu(GpuBytes::Remote(hold.clone(), span))
                 }
+                LeasedBytes::Remote(hold, _) => LeasedBytes::Remote(hold.clone(), span),
+                _ if entry.is_on_gpu => {
+                    LeasedBytes::OnGpu(GpuBytes::Local(local.as_ref()?.on_gpu.clone()?, span))
+                }
+                _ => LeasedBytes::Local(local_tensors.next()?.clone().into()),
             };
             let key = (&Key { name: entry.name, ..own.key.get() }).into();
             Some(Lease { endpoint: self.clone(), key, header, bytes })
         };
-        let tensors = entries
-            .into_iter()
-            .enumerate()
-            .map(lease)
-            .collect::<Option<_>>()
-            .ok_or_else(malformed)?;
+        let tensors =
+            entries.into_iter().map(lease).collect::<Option<_>>().ok_or_else(malformed)?;
         Ok(SetLease { version, tensors, by_name, own })
     }
 }
@@ -137,22 +175,57 @@ impl SetLease {
         let is_overlapping = overlapping(&reads);
         let mut together = Vec::new();
         let mut singly = Vec::new();
+        let mut from_gpu = Vec::new();
+        let mut results = 0;
         for ((part, read), is_overlapping) in parts.into_iter().zip(reads).zip(is_overlapping) {
+            let result = results;
+            results += usize::from(read.into.is_none());
             match read.into {
+                Some(DescriptorMut::Gpu(_)) => bail!(Internal, "a read to a GPU is a `GpuRead`"),
+                into if matches!(part.lease.bytes, LeasedBytes::OnGpu(_)) => {
+                    from_gpu.push((result, part, into));
+                }
                 Some(DescriptorMut::Borrowed(array))
                     if is_overlapping || !array.is_contiguous() =>
                 {
                     singly.push((part, array));
                 }
-                Some(DescriptorMut::Gpu(_)) => {
-                    bail!(Unimplemented, "a set can be read only to the host")
-                }
                 into => together.push((part, into)),
             }
         }
-        let tensors = self.read_together(together, wait)?;
+        let mut from_host = self.read_together(together, wait)?.into_iter();
         singly.into_iter().try_for_each(|(part, array)| self.read_singly(part, array, wait))?;
+        let mut tensors = Vec::new();
+        for (result, part, into) in from_gpu {
+            tensors.extend(from_host.by_ref().take(result - tensors.len()));
+            tensors.extend(read_from_gpu(part, into, wait)?);
+        }
+        tensors.extend(from_host);
         Ok(tensors)
+    }
+
+    /// As [`read`](Self::read), with more reads to this rank's GPU.
+    pub fn read_with_gpu(
+        &self,
+        to_host: Vec<PartRead<'_>>,
+        to_gpu: &[GpuRead<'_>],
+        wait: Wait<'_>,
+    ) -> Result<(Vec<Tensor>, Vec<GpuTensor>)> {
+        let select = |read: &GpuRead<'_>| {
+            read.into.map_or(Ok(()), GpuArray::check_destination)?;
+            let into = read.into.map(|it| (it.dtype(), &**it.shape()));
+            self.tensors[self.find(read.name)?].select(&read.part, into)
+        };
+        let parts = to_gpu.iter().map(select).collect::<Result<Vec<_>>>()?;
+        let on_host = self.read(to_host, wait)?;
+        let mut on_gpu = Vec::new();
+        for (part, read) in parts.into_iter().zip(to_gpu) {
+            match read.into {
+                Some(array) => gpu::sets::read_to_array(part, array, wait)?,
+                None => on_gpu.push(gpu::sets::read_to_new(part, wait)?),
+            }
+        }
+        Ok((on_host, on_gpu))
     }
 
     /// Reads into contiguous host memory, of which no two overlap.
@@ -246,6 +319,26 @@ impl SetLease {
             )
         })
     }
+}
+
+/// Reads to the host a part of a tensor that is in its publisher's GPU memory.
+fn read_from_gpu(
+    part: Selection<'_>,
+    into: Option<DescriptorMut<'_>>,
+    wait: Wait<'_>,
+) -> Result<Option<Tensor>> {
+    let lease = part.lease;
+    let read = match into {
+        Some(DescriptorMut::Borrowed(array)) => gpu::sets::read_to_host(part, Some(array), wait),
+        Some(DescriptorMut::Owned(tensor)) => {
+            let (shape, mut buffer) = tensor.take();
+            let read = HostArray::of_mut_slice(&[buffer.len()], &mut buffer[..])
+                .and_then(|mut bytes| gpu::sets::read_to_host(part, Some(bytes.as_mut()?), wait));
+            tensor.restore(shape, buffer).and(read)
+        }
+        _ => gpu::sets::read_to_host(part, None, wait),
+    };
+    read.map_err(|error| lease.explain(error))
 }
 
 /// By read, whether its destination may share bytes with another's, as tied weights do.

@@ -179,6 +179,7 @@ pub fn offer_seeds() -> Vec<Vec<u8>> {
         Outgoing::Lookup(&lookup, Wanted::Set(Version::AtLeast(3))),
         Outgoing::Lookup(&lookup, Wanted::Nothing),
         Outgoing::Request(&key(Channel::Staging(1)), 0, &(0..100)),
+        Outgoing::Unmap(&key(Channel::Staging(1)), 3),
         Outgoing::Abort(StepId(1), &failure),
         Outgoing::Closing,
         Outgoing::Fields(0, 4, b"[{}]"),

@@ -71,6 +71,7 @@ impl Goal {
                 Stage::Posted(_) => stall_of_receive(machine, id),
                 Stage::Offered => stall_of_send(machine, id),
                 Stage::Scheduled(step) => stall_of_schedules(machine, step),
+                Stage::Delegated(Some(receive)) => Self::Request(receive).stall(machine),
                 _ => None,
             },
             Self::News(id) => stall_of_schedules(machine, machine.transfers.schedules.step_of(id)),
@@ -137,7 +138,9 @@ fn stall_of_watched(machine: &Machine) -> Option<Stall> {
             Stage::Posted(_) if request.peer == Key::ANY_PEER => {}
             Stage::Posted(_) | Stage::Offered => ranks.extend([request.peer]),
             Stage::Scheduled(step) => steps.extend([step]),
-            Stage::Reading(_) | Stage::Done(_) => return None,
+            // That receive is watched too.
+            Stage::Delegated(Some(_)) => {}
+            Stage::Delegated(None) | Stage::Reading(_) | Stage::Done(_) => return None,
         }
     }
     ranks.extend(steps.into_iter().flat_map(|step| machine.transfers.late_in(step)));

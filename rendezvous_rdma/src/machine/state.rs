@@ -297,6 +297,7 @@ impl Machine {
             Incoming::Request(key, offer, range) => {
                 staged::handle_request(&mut self.transfers, key, offer, range)
             }
+            Incoming::Unmap(key, region) => staged::handle_unmap(&mut self.transfers, key, region),
             Incoming::Abort(step, error) => {
                 self.receiver().abort_step(step, &error.caused_by(peer))
             }
@@ -461,14 +462,11 @@ impl Machine {
     pub fn take_offers(&mut self) -> Vec<Held> {
         let offers = self.transfers.peers.take_offers();
         for held in &offers {
+            std::mem::forget(held.gpu_memory().cloned());
             let (buffer, tensors) = match held {
                 Held::Host(buffer) => (buffer, &[][..]),
                 Held::Set(manifest, set) => (manifest, &set.tensors[..]),
-                Held::Loan(_) => continue,
-                Held::Gpu(memory) => {
-                    std::mem::forget(memory.clone());
-                    continue;
-                }
+                Held::Loan(_) | Held::Gpu(_) => continue,
             };
             for buffer in tensors.iter().map(raw::buffer).chain([buffer]) {
                 buffer.freeze_for_good();

@@ -16,8 +16,9 @@ use tensorlane_tensor::{BufferMut, Heap};
 use super::queues::Queues;
 use super::steps::ended;
 use super::table::Table;
+use crate::connection::{Connection, Context};
 use crate::key::{Channel, Key, StepId, closed};
-use crate::parcel::{Body, Destination, Item, RemoteOffer};
+use crate::parcel::{Body, Destination, Item, PeerId, RemoteOffer};
 use crate::piece::{Label, PieceBody};
 use crate::protocol::{Transfers, deliver, read, staged};
 use crate::request::{Arrival, NO_ARRIVAL, Outcome, Owner, Receipt, RequestId, Stage, Want};
@@ -71,16 +72,37 @@ impl Receiver<'_> {
         range: Range<usize>,
         want: Want,
     ) -> (Key<'static>, RequestId) {
-        let key = staged::answer_key(remote.owner.rank, self.queues.tick());
-        if let Err(error) = self.transfers.connection(remote.owner) {
+        let first = remote.offer.span.offset;
+        let range = first.saturating_add(range.start)..first.saturating_add(range.end);
+        self.ask(remote.owner, want, |connection, context, key| {
+            connection.post(context, Outgoing::Request(key, remote.offer.id, &range));
+        })
+    }
+
+    /// Asks a peer to unmap a region of this rank's GPU memory.
+    pub fn request_unmap(&mut self, reader: PeerId, region: u64) -> (Key<'static>, RequestId) {
+        self.ask(reader, Want::Copy, |connection, context, key| {
+            connection.post(context, Outgoing::Unmap(key, region));
+        })
+    }
+
+    /// Posts a receive for the answer to what `send` asks of a peer's copy thread.
+    fn ask(
+        &mut self,
+        peer: PeerId,
+        want: Want,
+        send: impl FnOnce(&mut Connection, &mut Context, &Key<'_>),
+    ) -> (Key<'static>, RequestId) {
+        let key = staged::answer_key(peer.rank, self.queues.tick());
+        if let Err(error) = self.transfers.connection(peer) {
             let failed = Stage::Done(Outcome::Failed(error, None));
             return (key, self.transfers.requests.insert(key.peer, Owner::Caller, failed));
         }
         let id = self.post(key, want, Owner::Caller);
         if !self.transfers.requests.is_done(id)
-            && let Ok((connection, context)) = self.transfers.connection(remote.owner)
+            && let Ok((connection, context)) = self.transfers.connection(peer)
         {
-            connection.post(context, Outgoing::Request(&key, remote.offer.id, &range));
+            send(connection, context, &key);
         }
         (key, id)
     }

@@ -1,5 +1,5 @@
 //! The CUDA IPC protocol: a reader on the owner's host maps the allocation that a GPU's offer is in,
-//! and its own GPU copies from that. These calls wait for CUDA, so none is made under the lock.
+//! and its own GPU reads that. These calls wait for CUDA, so none is made under the lock.
 
 use std::sync::Arc;
 
@@ -14,8 +14,8 @@ pub fn import(gpu: &Arc<Gpu>, handle: Vec<u8>) -> Result<Arc<Allocation>> {
     Allocation::import(gpu, handle)
 }
 
-/// Copies an offer's bytes from the allocation that they are in.
-pub fn copy(allocation: &Arc<Allocation>, span: Span, into: &GpuBuffer) -> Result<()> {
+/// An offer's bytes, in the allocation that they are in.
+pub fn view(allocation: &Arc<Allocation>, span: Span) -> Result<GpuBuffer> {
     let place = Place { region: span.region, offset: span.offset };
-    into.copy_from(&allocation.part(place, span.len, ())?)
+    allocation.part(place, span.len, ())
 }

@@ -15,7 +15,7 @@ use super::eager;
 use super::read::{self, Offering};
 use super::transfers::Transfers;
 use crate::held::{GpuMemory, Held};
-use crate::job::{Job, StagingRequest};
+use crate::job::{Job, StagingRequest, UnmapRequest};
 use crate::key::{Channel, Key};
 use crate::parcel::{Header, Location, Offer, OfferId, PeerId};
 use crate::request::{Owner, RequestId, Stage};
@@ -52,6 +52,7 @@ pub fn offer(
     Ok(request.map(|_| transfers.requests.insert(key.peer, Owner::Caller, Stage::Offered)))
 }
 
+/// `range` counts from the start of the region, since a reader of a set asks for parts of its block.
 pub fn handle_request(
     transfers: &mut Transfers,
     key: Key<'_>,
@@ -63,20 +64,35 @@ pub fn handle_request(
     let context = &mut transfers.context;
     let has_room = connection.outstanding() < context.config.offer_limit.saturating_add(ANSWERS);
     connection.credits().spend();
-    let fits = |len| range.start <= range.end && range.end <= len && range.len() <= CHUNK;
-    let error = match connection.offers().get(offer).map(|it| &it.held) {
-        Some(Held::Gpu(memory)) if fits(memory.byte_len()) && has_room => {
-            let request =
-                StagingRequest { reader: connection.id(), token, memory: memory.clone(), range };
+    let memory = connection.offers().get(offer).and_then(|it| it.held.gpu_memory());
+    let within = |memory: &Arc<dyn GpuMemory>| {
+        let first = memory.place().offset;
+        let range = range.start.checked_sub(first)?..range.end.checked_sub(first)?;
+        let fits =
+            range.start <= range.end && range.end <= memory.byte_len() && range.len() <= CHUNK;
+        fits.then(|| (memory.clone(), range))
+    };
+    let error = match memory.and_then(within) {
+        Some((memory, range)) if has_room => {
+            let request = StagingRequest { reader: connection.id(), token, memory, range };
             return context.jobs.push_back(Job::ServeGpu(request));
         }
-        Some(Held::Gpu(memory)) if fits(memory.byte_len()) => {
+        Some(_) => {
             error!(ResourceExhausted, "{ANSWERS} chunks of GPU tensors are under way")
         }
         // The release of an offer that was given up may overtake a request for it.
-        _ => error!(Internal, "bytes {range:?} were asked for, and are not on offer"),
+        None => error!(Internal, "bytes {range:?} were asked for, and are not on offer"),
     };
     connection.post(context, Outgoing::Error(&key, &error));
+}
+
+/// The owner of a region wants to free it, and so this rank must unmap it.
+pub fn handle_unmap(transfers: &mut Transfers, key: Key<'_>, region: u64) {
+    let Channel::Staging(token) = key.channel else { return };
+    let Some(connection) = transfers.peers.of_rank_mut(key.peer) else { return };
+    connection.credits().spend();
+    let request = UnmapRequest { owner: connection.id(), token, region };
+    transfers.context.jobs.push_back(Job::UnmapGpu(request));
 }
 
 /// Answers a staging request. Bytes too many for the eager protocol must be in the arena.

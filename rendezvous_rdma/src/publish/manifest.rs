@@ -22,6 +22,8 @@ pub struct Entry<'a> {
     pub fields: &'a str,
     /// A region, an offset and a length.
     pub span: (u64, usize, usize),
+    /// Whether that region is a GPU's.
+    pub is_on_gpu: bool,
 }
 
 impl Entry<'_> {
@@ -32,7 +34,7 @@ impl Entry<'_> {
         let shape = Shape::new(&self.dims).ok()?.with_fields(fields.as_ref());
         let (region, offset, len) = self.span;
         let span = Span { region, offset, len };
-        let fits = dtype == DType::String || shape.bytes(dtype) == Ok(len);
+        let fits = (dtype == DType::String && !self.is_on_gpu) || shape.bytes(dtype) == Ok(len);
         (fits && offset.checked_add(len).is_some()).then_some((Header { dtype, shape }, span))
     }
 }
@@ -53,6 +55,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         dims: dims.into(),
         fields: "",
         span: (1, 4096, len),
+        is_on_gpu: name == "step",
     };
     let all: [(_, _, &[usize], _); 3] = [
         ("w", DType::F32, &[2, 300], 2400),

@@ -75,6 +75,11 @@ impl Part {
         Self(Some(Arc::new(Choice { axis, picks, is_placed, is_reversed: false })))
     }
 
+    /// Whether it may leave some of its destination as it is.
+    pub(crate) fn is_placed(&self) -> bool {
+        self.0.as_ref().is_some_and(|choice| choice.is_placed)
+    }
+
     /// The shape of what it reads of a tensor of shape `whole`, and the runs for that. `into` is the
     /// shape of the caller's destination, if there is one. `bytes` is the tensor's size.
     pub(crate) fn lay_out(

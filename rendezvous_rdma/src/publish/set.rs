@@ -6,35 +6,55 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tensorlane_base::{Result, error};
 use tensorlane_memory_registry::{Arena, Home};
-use tensorlane_tensor::{Allocator, Tensor, raw};
-use tensorlane_transport::copy_piece;
+use tensorlane_tensor::{Allocator, Fields, Tensor, raw};
+use tensorlane_transport::{Span, copy_piece};
 
 use super::manifest::{Entry, Manifest};
-use crate::held::{Publication, Set};
+use crate::held::{GpuMemory, Publication, Set};
 use crate::parcel::{Header, Parcel};
 
-/// Lists tensors that are in `arena`'s regions. The manifest's bytes come from `memory`.
+/// One tensor of a set.
+pub enum Listed {
+    /// In one of the arena's regions.
+    Host(Tensor),
+    /// In the set's block of GPU memory.
+    Gpu(Header, Span),
+}
+
+/// Lists a set's tensors. The manifest's bytes come from `memory`.
 pub fn publication_of(
     arena: &Arena,
     memory: &dyn Allocator,
     version: u64,
-    named: Vec<(&str, Tensor)>,
+    named: Vec<(&str, Listed)>,
+    on_gpu: Option<Arc<dyn GpuMemory>>,
 ) -> Result<Publication> {
     let mut entries = Vec::new();
+    let mut tensors = Vec::new();
     let mut regions = BTreeSet::new();
     let mut is_in_chunks = true;
-    for (name, tensor) in &named {
-        let buffer = raw::buffer(tensor);
-        let place = buffer.place().ok_or_else(|| error!(Internal, "a copy is not in the arena"))?;
-        if regions.insert(place.region) {
-            is_in_chunks &= arena.home(Some(place)) == Some(Home::Chunk);
-        }
+    for (name, listed) in &named {
+        let (dtype, shape, span) = match listed {
+            Listed::Gpu(header, span) => (header.dtype, &header.shape, *span),
+            Listed::Host(tensor) => {
+                let buffer = raw::buffer(tensor);
+                let place =
+                    buffer.place().ok_or_else(|| error!(Internal, "a copy is not in the arena"))?;
+                if regions.insert(place.region) {
+                    is_in_chunks &= arena.home(Some(place)) == Some(Home::Chunk);
+                }
+                tensors.push(tensor.clone());
+                let span = Span { region: place.region, offset: place.offset, len: buffer.len() };
+                (tensor.dtype(), raw::shape(tensor), span)
+            }
+        };
         entries.push(Entry {
             name,
-            dtype: tensor.dtype() as i32,
-            dims: tensor.shape().to_vec(),
-            fields: tensor.fields().unwrap_or_default(),
-            span: (place.region, place.offset, buffer.len()),
+            dtype: dtype as i32,
+            dims: shape.to_vec(),
+            fields: shape.fields().map_or("", Fields::as_str),
+            span: (span.region, span.offset, span.len),
+            is_on_gpu: matches!(listed, Listed::Gpu(..)),
         });
     }
     let bytes = postcard::to_stdvec(&Manifest { version, entries }).expect("a manifest serialises");
@@ -42,8 +62,8 @@ pub fn publication_of(
     buffer.copy_from_slice(&bytes);
     let parcel = Parcel { header: Header::of_bytes(bytes.len())?, buffer: buffer.freeze() };
     let regions = regions.into_iter().collect();
-    let tensors = named.into_iter().map(|(_, tensor)| tensor).collect();
-    let set = Set { version, tensors, regions, is_in_chunks, copy_in_chunks: Mutex::default() };
+    let set =
+        Set { version, tensors, on_gpu, regions, is_in_chunks, copy_in_chunks: Mutex::default() };
     Ok(Publication { parcel, set: Some(Arc::new(set)) })
 }
 
@@ -54,8 +74,9 @@ pub fn in_chunks(arena: &Arena, publication: &Publication) -> Result<Publication
     if let Some(copy) = &*copy {
         return Ok(copy.clone());
     }
-    let manifest: Manifest<'_> = postcard::from_bytes(&publication.parcel.buffer)
-        .map_err(|_| error!(Internal, "this rank's own manifest is malformed"))?;
+    let malformed = || error!(Internal, "this rank's own manifest is malformed");
+    let manifest: Manifest<'_> =
+        postcard::from_bytes(&publication.parcel.buffer).map_err(|_| malformed())?;
     let in_chunk = |tensor: &Tensor| {
         let bytes = raw::buffer(tensor);
         if arena.home(bytes.place()) == Some(Home::Chunk) {
@@ -65,7 +86,14 @@ pub fn in_chunks(arena: &Arena, publication: &Publication) -> Result<Publication
         copy_piece(&mut buffer, bytes, bytes.len());
         raw::from_parts(tensor.dtype(), raw::shape(tensor).clone(), buffer.freeze())
     };
-    let named = manifest.entries.iter().zip(&set.tensors);
-    let named = named.map(|(entry, it)| Ok((entry.name, in_chunk(it)?))).collect::<Result<_>>()?;
-    Ok(copy.insert(publication_of(arena, arena, set.version, named)?).clone())
+    let mut tensors = set.tensors.iter();
+    let mut named = Vec::new();
+    for entry in &manifest.entries {
+        let listed = match entry.checked().ok_or_else(malformed)? {
+            (header, span) if entry.is_on_gpu => Listed::Gpu(header, span),
+            _ => Listed::Host(in_chunk(tensors.next().ok_or_else(malformed)?)?),
+        };
+        named.push((entry.name, listed));
+    }
+    Ok(copy.insert(publication_of(arena, arena, set.version, named, set.on_gpu.clone())?).clone())
 }

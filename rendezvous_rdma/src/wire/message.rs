@@ -67,6 +67,7 @@ const CHUNK: u8 = 10;
 const REPEAT: u8 = 11;
 const RESUME: u8 = 12;
 const FIELDS: u8 = 13;
+const UNMAP: u8 = 14;
 
 /// The locations of a piece.
 const PIECE_INLINE: u8 = 0;
@@ -167,6 +168,8 @@ pub enum Outgoing<'a> {
     Lookup(&'a Key<'a>, Wanted),
     /// For some bytes of an offer that is in a GPU's memory.
     Request(&'a Key<'a>, OfferId, &'a Range<usize>),
+    /// The sender wants to free this region of its GPU's memory.
+    Unmap(&'a Key<'a>, u64),
     Abort(StepId, &'a Error),
     /// The sender will offer nothing more, and declines whatever it is offered.
     Closing,
@@ -201,6 +204,7 @@ pub enum Incoming<'a> {
     Piece(Label, PieceBody<'a>),
     Lookup(Key<'a>, Wanted),
     Request(Key<'a>, OfferId, Range<usize>),
+    Unmap(Key<'a>, u64),
     Abort(StepId, Error),
     Closing,
     Notices,
@@ -351,6 +355,11 @@ pub fn encode<'a>(
             let head = out.key(key, names);
             wanted.emit().into_iter().for_each(|it| out.word(it));
             (LOOKUP, head)
+        }
+        Outgoing::Unmap(key, region) => {
+            let head = out.key(key, names);
+            out.word(region);
+            (UNMAP, head)
         }
         Outgoing::Request(key, offer, range) => {
             let head = out.key(key, names);
@@ -551,6 +560,9 @@ impl<'a> Message<'a> {
                 let (&[offer, start, end], []) = self.body.as_chunks() else { return None };
                 let range = usize::from_le_bytes(start)..usize::from_le_bytes(end);
                 Incoming::Request(key, u64::from_le_bytes(offer).try_into().ok()?, range)
+            }
+            (UNMAP, Channel::Staging(_)) => {
+                Incoming::Unmap(key, u64::from_le_bytes(self.body.try_into().ok()?))
             }
             (ABORT, Channel::Step(step)) => Incoming::Abort(step, error()?),
             (CLOSING, _) => Incoming::Closing,

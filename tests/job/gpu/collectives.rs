@@ -4,10 +4,17 @@ use tensorlane::{Complex, Element, Reduce, bf16, f16};
 
 use super::*;
 
+/// A call on more bytes than this does not go through the host.
+const LARGE: usize = 256 << 10;
+
 /// Small numbers, whose sums and products are exact in any order.
 fn values<T: Element>(world: &World, len: usize, make: impl Fn(i8) -> T) -> Tensor {
     let values = (0..len).map(|at| make(((at * 7 + world.rank() * 3) % 5) as i8 - 2));
     world.tensor([len], &Vec::from_iter(values)).unwrap()
+}
+
+fn large<T: Element>(world: &World, make: impl Fn(i8) -> T) -> Tensor {
+    values(world, LARGE / size_of::<T>() + 33, make)
 }
 
 #[test]
@@ -19,14 +26,15 @@ fn results_are_those_of_the_host() {
             let group = world.group(&format!("first {size}"), (0..size).rev())?;
             let cases = [
                 (values(&world, 100_003, f32::from), &[Sum, Min][..]),
-                (values(&world, 2, f64::from), &[Mean, Product]),
+                (values(&world, 2, f64::from), &[Mean]),
+                (large(&world, f64::from), &[Mean, Product]),
                 (values(&world, 0, f32::from), &[Sum]),
-                (values(&world, 33, |it| f16::from_f32(f32::from(it) / 3.0)), &[Mean]),
-                (values(&world, 33, |it| bf16::from_f32(it.into())), &[Sum, Max]),
-                (values(&world, 33, |it| it * 60), &[Sum, Min]),
-                (values(&world, 33, i64::from), &[Product, Max]),
-                (values(&world, 33, |it| it > 0), &[Max]),
-                (values(&world, 33, |it| Complex::new(f32::from(it), 1.0)), &[Sum]),
+                (large(&world, |it| f16::from_f32(f32::from(it) / 3.0)), &[Mean]),
+                (large(&world, |it| bf16::from_f32(it.into())), &[Sum, Max]),
+                (large(&world, |it| it * 60), &[Sum, Min]),
+                (large(&world, i64::from), &[Product, Max, BitXor]),
+                (large(&world, |it| it > 0), &[Max]),
+                (large(&world, |it| Complex::new(f32::from(it), 1.0)), &[Sum, Product]),
             ];
             for (tensor, reduces) in cases {
                 let mut own = gpu.upload(&tensor)?;
@@ -47,6 +55,19 @@ fn results_are_those_of_the_host() {
                 assert_eq!(gpu.download(&kept)?, tensor);
             }
         }
+        world.barrier()
+    });
+}
+
+#[test]
+fn more_members_than_one_launch_reads_are_reduced_in_full_precision() {
+    with_gpus(10).run(|world| {
+        let gpu = world.gpu()?;
+        let group = world.group("all", 0..10)?;
+        // In bfloat16, 256 + 1 is 256.
+        let own = bf16::from_f32(if world.rank() == 0 { 256.0 } else { 1.0 });
+        let sum = group.all_reduce_gpu(&gpu.upload(&large(&world, |_| own))?, Reduce::Sum)?;
+        assert!(gpu.download(&sum)? == large(&world, |_| bf16::from_f32(265.0)));
         world.barrier()
     });
 }

@@ -75,7 +75,10 @@ fn train(world: &World, server: &Server) -> Result<()> {
         let steps = ["descend", "descend", "roll", "descend", "descend"].map(step);
         Ok(steps.into_iter().collect::<Result<Vec<_>>>()?.concat())
     })?;
-    let reads = world.counters().into_iter().filter(|it| it.0.starts_with("gpu."));
+    let reads = world
+        .counters()
+        .into_iter()
+        .filter(|it| it.0.starts_with("gpu.") && it.0.ends_with("_reads"));
     // The weights are on the host for one step, after the op that a GPU lacks.
     assert_eq!(reads.map(|it| it.1).sum::<u64>(), 4);
     Ok(())

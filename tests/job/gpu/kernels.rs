@@ -118,11 +118,13 @@ fn every_program() -> Result<Vec<tensorlane_gpu::Program>> {
         }
     }
     for dtype in (0..32).filter_map(DType::from_code) {
-        let reduces = [Reduce::Sum, Reduce::Product, Reduce::Min, Reduce::Max, Reduce::Mean];
-        all.extend(
-            reduces.iter().flat_map(|&it| tensorlane_collective::gpu_programs(dtype, it)).flatten(),
-        );
+        use Reduce::*;
+        for reduce in [Sum, Product, Min, Max, Mean, BitAnd, BitOr, BitXor] {
+            let combine = tensorlane_collective::gpu_combine(dtype, reduce).ok().flatten();
+            all.extend(combine.map(tensorlane_gpu::Combine::program));
+        }
     }
+    all.extend(tensorlane_gpu::Strided::programs());
     Ok(Vec::from_iter(all))
 }
 
@@ -136,7 +138,7 @@ fn every_kernel_compiles_under_nvrtc() {
     let main = || {
         let programs = every_program()?;
         let nvrtc = Nvrtc::get()?;
-        assert!(programs.len() > 200);
+        assert!(programs.len() > 150);
         // A GPU that is newer than the compiler gets PTX.
         assert!(nvrtc.compile(&programs[0].source()?, 990)?.starts_with(b"//"));
         fails(nvrtc.compile("nonsense", 90), ErrorKind::Internal, "kernel.cu(1)");

@@ -83,3 +83,22 @@ fn more_than_the_gpu_has_is_an_error() {
         Ok(())
     });
 }
+
+#[test]
+fn a_chunk_that_a_neighbour_has_mapped_is_freed_to_make_room() {
+    with_gpus(2).over(Transport::Shm).with("TENSORLANE_GPU_LIMIT", "16MiB").run(|world| {
+        let gpu = world.gpu()?;
+        // No two of these fit together.
+        for (seed, len) in [(1, 10 * MIB), (2, 12 * MIB), (3, 16 * MIB)] {
+            if world.rank() == 0 {
+                gpu.start_send(1, "x", &on_gpu(&world, seed, len))?.wait()?;
+                eventually(|| gpu.memory_usage().in_use == 0);
+            } else {
+                assert_on_gpu(&gpu, &gpu.recv(0, "x")?, seed, len);
+                assert_eq!(gpu.path_from(0).unwrap().path, tensorlane::GpuPath::Ipc);
+            }
+            assert_eq!(gpu.memory_usage().reserved, len);
+        }
+        world.barrier()
+    });
+}

@@ -1,10 +1,13 @@
 //! GPU tensors. These run against a double of CUDA, and in `make gpu-bundle` on a real GPU.
 #![allow(unsafe_code)]
 
+mod choice;
 mod collectives;
 mod graphs;
 mod kernels;
 mod memory;
+mod published;
+mod started;
 mod transfers;
 mod verbs;
 
@@ -51,18 +54,22 @@ struct User {
 impl User {
     /// Makes the context current on this thread.
     fn of(gpu: &Gpu) -> Self {
+        Self::on(gpu.ordinal(), gpu.stream())
+    }
+
+    fn on(ordinal: usize, stream: usize) -> Self {
         // SAFETY: the types are those of cuda.h.
         unsafe {
             let driver = Library::new("libcuda.so.1").unwrap();
             let mut context = 0;
             let retain =
                 driver.get::<extern "C" fn(&mut usize, i32) -> i32>(b"cuDevicePrimaryCtxRetain");
-            assert_eq!(retain.unwrap()(&mut context, gpu.ordinal() as i32), 0);
+            assert_eq!(retain.unwrap()(&mut context, ordinal as i32), 0);
             assert_eq!(
                 driver.get::<extern "C" fn(usize) -> i32>(b"cuCtxPushCurrent_v2").unwrap()(context),
                 0
             );
-            Self { driver: ManuallyDrop::new(driver), stream: gpu.stream() }
+            Self { driver: ManuallyDrop::new(driver), stream }
         }
     }
 

@@ -107,7 +107,10 @@ macro_rules! on_each_path {
 
             #[test]
             fn an_unfinished_offer_holds_up_no_other() {
-                $job.run(pass_an_unfinished_offer);
+                // CUDA forbids a host function to wait for another stream's copy, as `hold` does here.
+                if has_double() {
+                    $job.run(pass_an_unfinished_offer);
+                }
             }
 
             #[test]

@@ -20,6 +20,12 @@ fn nics_read_memory_that_they_can_register() {
 }
 
 #[test]
+fn nics_read_parts_of_a_published_set() {
+    let Some(job) = job("peer-memory") else { return };
+    job.run(super::published::read_every_way);
+}
+
+#[test]
 fn memory_that_either_end_cannot_register_is_staged() {
     let Some(job) = job("") else { return };
     let why = "not gpudirect, because on rank 0";

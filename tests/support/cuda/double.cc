@@ -8,6 +8,7 @@
 
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -33,7 +34,6 @@ using Lock = std::unique_lock<std::mutex>;
 enum {
   INVALID_VALUE = 1,
   OUT_OF_MEMORY = 2,
-  INVALID_DEVICE = 101,
   INVALID_CONTEXT = 201,
   NOT_READY = 600,
   ALREADY_REGISTERED = 712,
@@ -50,15 +50,16 @@ void insist(bool is_so, const char *what) {
   abort();
 }
 
-thread_local int contexts;
+// A context is its device's ordinal, plus one.
+thread_local std::vector<size_t> contexts;
 #define NEED_CONTEXT \
-  if (!contexts) return INVALID_CONTEXT
+  if (contexts.empty()) return INVALID_CONTEXT
 
 struct Allocation {
   char *bytes;
   size_t len;
   int fd;
-  bool is_exported;
+  bool is_imported;
 };
 
 // Never destroyed, since threads outlive main.
@@ -88,18 +89,19 @@ bool is_partly_pinned(const void *host, size_t len) {
   return false;
 }
 
-u64 map(int fd, size_t len) {
+u64 map(int fd, size_t len, bool is_imported) {
   auto with = [&](int protection) { return (char *)mmap(nullptr, len, protection, MAP_SHARED, fd, 0); };
   u64 address = (u64)with(is_set("peer-memory") ? PROT_READ | PROT_WRITE : PROT_NONE);
   Lock lock(memory);
-  allocations[address] = {with(PROT_READ | PROT_WRITE), len, fd, false};
+  allocations[address] = {with(PROT_READ | PROT_WRITE), len, fd, is_imported};
   return address;
 }
 
 size_t unmap(u64 address) {
   Lock lock(memory);
   Allocation it = allocations.at(address);
-  insist(!it.is_exported, "memory is freed that another process may have open");
+  // An importer holds a shared lock.
+  insist(it.is_imported || flock(it.fd, LOCK_EX | LOCK_NB) == 0, "memory is freed that another process has open");
   allocations.erase(address);
   munmap((void *)address, it.len);
   munmap(it.bytes, it.len);
@@ -112,6 +114,7 @@ struct Stream {
   std::condition_variable changed;
   std::deque<std::function<void()>> work;
   u64 queued = 0, done = 0;
+  bool is_capturing = false;
 
   Stream() {
     std::thread([this] {
@@ -136,18 +139,40 @@ struct Stream {
     return 0;
   }
 
-  void finish() {
+  u64 end() {
     Lock lock(mutex);
-    changed.wait(lock, [this, until = queued] { return done >= until; });
+    return queued;
+  }
+
+  bool has_passed(u64 until) {
+    Lock lock(mutex);
+    return done >= until;
+  }
+
+  void finish(u64 until) {
+    Lock lock(mutex);
+    changed.wait(lock, [&] { return done >= until; });
   }
 };
 
 auto &streams = *new std::vector<Stream *>;
 
-struct Event {
-  Stream *stream;
-  u64 after;
-};
+std::vector<Stream *> all_streams() {
+  Lock lock(memory);
+  return streams;
+}
+
+// The handles 0 and 1 are the default stream.
+Stream *of(Stream *handle) {
+  static Stream *usual = [] {
+    Lock lock(memory);
+    return streams.emplace_back(new Stream);
+  }();
+  return (size_t)handle > 1 ? handle : usual;
+}
+
+// Some streams, each with how much of its work comes before the event.
+using Event = std::vector<std::pair<Stream *, u64>>;
 
 struct Handle {
   int pid, fd;
@@ -208,19 +233,19 @@ int cuDeviceGetCount(int *count) { return *count = DEVICES, 0; }
 int cuDeviceGet(int *device, int index) { return *device = index, 0; }
 int cuDeviceGetName(char *name, int len, int device) { return snprintf(name, len, "Double %d", device), 0; }
 int cuDeviceGetPCIBusId(char *id, int len, int device) { return snprintf(id, len, "0000:%02X:00.0", device + 1), 0; }
-int cuDeviceGetByPCIBusId(int *device, const char *id) {
-  bool is_known = sscanf(id, "0000:%x:00.0", device) == 1 && --*device >= 0 && *device < DEVICES;
-  return is_known ? 0 : INVALID_DEVICE;
-}
 int cuDeviceGetAttribute(int *value, int attribute, int) { return *value = attribute == 75 ? 9 : 0, 0; }
-int cuDevicePrimaryCtxRetain(void **context, int) { return *context = &used, 0; }
+int cuDevicePrimaryCtxRetain(size_t *context, int device) { return *context = device + 1, 0; }
 int cuDevicePrimaryCtxRelease_v2(int) { return 0; }
-int cuCtxPushCurrent_v2(void *) { return contexts++, 0; }
+int cuCtxPushCurrent_v2(size_t context) { return contexts.push_back(context), 0; }
+int cuCtxGetDevice(int *device) {
+  NEED_CONTEXT;
+  return *device = contexts.back() - 1, 0;
+}
 int cuThreadExchangeStreamCaptureMode(int *mode) {
   static thread_local int own = 0;
   return std::swap(own, *mode), 0;
 }
-int cuCtxPopCurrent_v2(void **) { return insist(contexts-- > 0, "no context is there to pop"), 0; }
+int cuCtxPopCurrent_v2(void **) { return insist(!contexts.empty(), "no context is there to pop"), contexts.pop_back(), 0; }
 
 int cuMemGetInfo_v2(size_t *free, size_t *total) {
   NEED_CONTEXT;
@@ -237,19 +262,16 @@ int cuMemAlloc_v2(u64 *address, size_t len) {
   }
   int fd = memfd_create("gpu", MFD_CLOEXEC);
   insist(ftruncate(fd, len) == 0, "no memory can be had");
-  *address = map(fd, len);
+  *address = map(fd, len, false);
   memset(bytes(*address, len), 0xa5, std::min(len, size_t(8) << 20));
   return 0;
 }
 
 int cuMemFree_v2(u64 address) {
   NEED_CONTEXT;
-  Lock lock(memory);
-  auto all = streams;
-  lock.unlock();
-  for (Stream *stream : all) stream->finish();
+  for (Stream *stream : all_streams()) stream->finish(stream->end());
   size_t len = unmap(address);
-  lock.lock();
+  Lock lock(memory);
   return used -= len, 0;
 }
 
@@ -275,7 +297,7 @@ int cuIpcGetMemHandle(Handle *handle, u64 address) {
   NEED_CONTEXT;
   Lock lock(memory);
   Allocation &it = allocations.at(address);
-  return it.is_exported = true, *handle = {getpid(), it.fd, it.len, {}}, 0;
+  return *handle = {getpid(), it.fd, it.len, {}}, 0;
 }
 
 int cuIpcOpenMemHandle_v2(u64 *address, Handle handle, unsigned) {
@@ -283,7 +305,8 @@ int cuIpcOpenMemHandle_v2(u64 *address, Handle handle, unsigned) {
   if (is_set("no-ipc")) return NOT_SUPPORTED;
   std::string path = "/proc/" + std::to_string(handle.pid) + "/fd/" + std::to_string(handle.fd);
   int fd = open(path.c_str(), O_RDWR | O_CLOEXEC);
-  return fd < 0 ? INVALID_VALUE : (*address = map(fd, handle.len), 0);
+  if (fd < 0 || flock(fd, LOCK_SH) != 0) return INVALID_VALUE;
+  return *address = map(fd, handle.len, true), 0;
 }
 
 int cuIpcCloseMemHandle(u64 address) {
@@ -314,11 +337,10 @@ int cuStreamCreate(Stream **stream, unsigned flags) {
 }
 
 int cuStreamDestroy_v2(Stream *) { return 0; }
-int cuStreamSynchronize(Stream *stream) { return stream->finish(), 0; }
-int cuStreamQuery(Stream *stream) {
-  Lock lock(stream->mutex);
-  return stream->done == stream->queued ? 0 : NOT_READY;
-}
+int cuStreamSynchronize(Stream *stream) { return of(stream)->finish(of(stream)->end()), 0; }
+int cuStreamQuery(Stream *stream) { return of(stream)->has_passed(of(stream)->end()) ? 0 : NOT_READY; }
+int cuStreamBeginCapture_v2(Stream *stream, int) { return stream->is_capturing = true, 0; }
+int cuStreamIsCapturing(Stream *stream, int *status) { return *status = of(stream)->is_capturing, 0; }
 
 int cuEventCreate(Event **event, unsigned) {
   NEED_CONTEXT;
@@ -326,36 +348,51 @@ int cuEventCreate(Event **event, unsigned) {
 }
 
 int cuEventDestroy_v2(Event *event) { return delete event, 0; }
-int cuEventRecord(Event *event, Stream *stream) {
-  Lock lock(stream->mutex);
-  return *event = {stream, stream->queued}, 0;
+int cuEventRecord(Event *event, Stream *stream) { return *event = {{of(stream), of(stream)->end()}}, 0; }
+
+int cuCtxRecordEvent(size_t, Event *event) {
+  event->clear();
+  for (Stream *stream : all_streams()) event->emplace_back(stream, stream->end());
+  return 0;
 }
 
 int cuEventQuery(Event *event) {
-  Lock lock(event->stream->mutex);
-  return event->stream->done >= event->after ? 0 : NOT_READY;
+  for (auto [stream, until] : *event)
+    if (!stream->has_passed(until)) return NOT_READY;
+  return 0;
+}
+
+int cuStreamWaitEvent(Stream *stream, Event *event, unsigned) {
+  return of(stream)->add([recorded = *event] {
+    for (auto [other, until] : recorded) other->finish(until);
+  });
+}
+
+int cuCtxWaitEvent(size_t, Event *event) {
+  for (Stream *stream : all_streams()) cuStreamWaitEvent(stream, event, 0);
+  return 0;
 }
 
 int cuMemcpyHtoDAsync_v2(u64 to, const void *from, size_t len, Stream *stream) {
   if (is_partly_pinned(from, len)) return INVALID_VALUE;
-  return stream->add([=] { memcpy(bytes(to, len), from, len); });
+  return of(stream)->add([=] { memcpy(bytes(to, len), from, len); });
 }
 
 int cuMemcpyDtoHAsync_v2(void *to, u64 from, size_t len, Stream *stream) {
   if (is_partly_pinned(to, len)) return INVALID_VALUE;
-  return stream->add([=] { memcpy(to, bytes(from, len), len); });
+  return of(stream)->add([=] { memcpy(to, bytes(from, len), len); });
 }
 
 int cuMemcpyDtoDAsync_v2(u64 to, u64 from, size_t len, Stream *stream) {
-  return stream->add([=] { memcpy(bytes(to, len), bytes(from, len), len); });
+  return of(stream)->add([=] { memcpy(bytes(to, len), bytes(from, len), len); });
 }
 
 int cuMemsetD8Async(u64 to, unsigned char value, size_t len, Stream *stream) {
-  return stream->add([=] { memset(bytes(to, len), value, len); });
+  return of(stream)->add([=] { memset(bytes(to, len), value, len); });
 }
 
 int cuLaunchHostFunc(Stream *stream, void (*function)(void *), void *argument) {
-  return stream->add([=] { function(argument); });
+  return of(stream)->add([=] { function(argument); });
 }
 
 int cuModuleLoadData(Module **module, const char *path) {
@@ -374,7 +411,7 @@ int cuLaunchKernel(Module *function, unsigned blocks, unsigned, unsigned, unsign
   std::vector<u64> job(arguments[0], arguments[0] + function->job_size / 8);
   for (u64 &word : job)
     if (char *found = find(word, 0)) word = (u64)found;
-  return stream->add([=]() mutable { function->run(job.data(), blocks, threads); });
+  return of(stream)->add([=]() mutable { function->run(job.data(), blocks, threads); });
 }
 
 int nvrtcGetNumSupportedArchs(int *count) { return *count = 1, 0; }
@@ -404,7 +441,7 @@ RESULT(ProgramLog)
 RESULT(CUBIN)
 RESULT(PTX)
 
-int cublasCreate_v2(Stream ***session) { return *session = new Stream *, !contexts; }
+int cublasCreate_v2(Stream ***session) { return *session = new Stream *, contexts.empty(); }
 int cublasDestroy_v2(Stream **session) { return delete session, 0; }
 int cublasSetMathMode(Stream **, int mode) { return mode != 16; }
 int cublasSetStream_v2(Stream **session, Stream *stream) { return *session = stream, 0; }

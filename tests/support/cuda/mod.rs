@@ -43,15 +43,19 @@ fn build() -> PathBuf {
                 "-",
                 "-o",
             ])
-            .arg(draft.path().join("libcuda.so"))
+            .arg(draft.path().join("libcuda.so.1"))
             .stdin(Stdio::piped())
             .spawn()
             .unwrap();
         compiler.stdin.take().unwrap().write_all(SOURCE.as_bytes()).unwrap();
         assert!(compiler.wait().unwrap().success());
-        for name in ["libcuda.so.1", "libnvrtc.so.12", "libcublas.so.12"] {
-            symlink("libcuda.so", draft.path().join(name)).unwrap();
+        for name in ["libnvrtc.so.12", "libcublas.so.12"] {
+            symlink("libcuda.so.1", draft.path().join(name)).unwrap();
         }
+        // The toolkit has a stub of this name, which must not be taken for the driver.
+        let mut stub = Command::new("c++");
+        stub.args(["-x", "c++", "-shared", "/dev/null", "-o"]).arg(draft.path().join("libcuda.so"));
+        assert!(stub.status().unwrap().success());
         // Some tests run as another user.
         fs::set_permissions(draft.path(), fs::Permissions::from_mode(0o755)).unwrap();
         // If this fails, another process was quicker.

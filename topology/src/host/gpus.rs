@@ -7,8 +7,8 @@ use rustix::fs::{Access, access};
 
 use crate::Peripheral;
 
-/// The GPUs that the cgroup or container allows, filtered by `listed`, the entries of
-/// `CUDA_VISIBLE_DEVICES`. `root` is the directory that holds `proc` and `dev`.
+/// The GPUs that the cgroup or container allows, or those of them in `listed`, the entries of
+/// `CUDA_VISIBLE_DEVICES`, in that order. `root` is the directory that holds `proc` and `dev`.
 pub fn visible(root: &Path, gpus: &[Peripheral], listed: Option<&[String]>) -> Vec<String> {
     let folder = root.join("proc/driver/nvidia/gpus");
     let mut allowed = Vec::new();
@@ -30,9 +30,10 @@ pub fn visible(root: &Path, gpus: &[Peripheral], listed: Option<&[String]>) -> V
         Err(_) => allowed.iter().find(|gpu| entry.starts_with("GPU-") && gpu.1.starts_with(entry)),
     };
     // CUDA stops at the first entry that names no GPU.
-    let chosen: Option<Vec<_>> = listed.map(|listed| listed.iter().map_while(find).collect());
-    let is_chosen = |gpu: &&(_, _)| chosen.as_ref().is_none_or(|chosen| chosen.contains(gpu));
-    allowed.iter().filter(is_chosen).map(|gpu| gpu.0.clone()).collect()
+    match listed {
+        Some(listed) => listed.iter().map_while(find).map(|gpu| gpu.0.clone()).collect(),
+        None => allowed.iter().map(|gpu| gpu.0.clone()).collect(),
+    }
 }
 
 #[cfg(test)]
@@ -55,7 +56,7 @@ mod tests {
         fs::remove_file(root.path().join("dev/nvidia0")).unwrap();
         assert_eq!(visible(root.path(), &gpus, None), ["b", "c"]);
         for (listed, expected) in
-            [("1", "c"), ("1,0", "bc"), ("GPU-b1", "b"), ("0,-1,1", "b"), ("", "")]
+            [("1", "c"), ("1,0", "cb"), ("GPU-b1", "b"), ("0,-1,1", "b"), ("", "")]
         {
             let listed: Vec<_> = listed.split(',').map(String::from).collect();
             assert_eq!(visible(root.path(), &gpus, Some(&listed)).concat(), expected);

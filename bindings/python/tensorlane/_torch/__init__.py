@@ -25,7 +25,7 @@ def register() -> None:
 
     if not dist.is_available() or NAME in dist.Backend.backend_list:
         return
-    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])
+    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
     # PyTorch lets a scheme be registered only once, and has registered this one.
     handlers = sys.modules["torch.distributed.rendezvous"]._rendezvous_handlers
     theirs = handlers["env"]

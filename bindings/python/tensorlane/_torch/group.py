@@ -19,6 +19,7 @@ from .. import _exit, _job
 from .._errors import DeadlineExceededError, Error, InvalidArgumentError
 from .._native import Group, Pending, World
 from . import NAME
+from .streams import after_current_stream, gpu_of
 from .transfers import Receive, Transfer
 from .work import Deadline, Tensors, Work, copy, seconds
 
@@ -46,6 +47,9 @@ def _digest(what: str, tensor: torch.Tensor | None) -> int:
 
 
 class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
+    # PyTorch asks this of a GPU's backend, if the group has a `device_id`.
+    supports_splitting = False
+
     def __init__(self, options: Any, world: World, owns_world: bool) -> None:
         rank, size = options.group_rank, options.group_size
         super().__init__(rank, size)
@@ -65,7 +69,11 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         _GROUPS.add(self)
 
     def _run(
-        self, options: Any, results: Tensors, call: Callable[[Group, Deadline], object]
+        self,
+        options: Any,
+        results: Tensors,
+        call: Callable[[Group, Deadline], object],
+        inputs: Sequence[torch.Tensor | None] = (),
     ) -> Work:
         """An asynchronous call's time runs from when the calls before it have ended.
 
@@ -89,11 +97,16 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
                 self._give_up()
                 raise
 
-        def run_started() -> None:
-            work.perform(lambda: call_or_give_up(Deadline(timeout)))
-            self._unfinished.popleft()
-
         if getattr(options, "asyncOp", True) and not members._is_started_work():
+            gpu = gpu_of([*results, *inputs])
+            later = after_current_stream(
+                gpu, self._name, lambda: call_or_give_up(Deadline(timeout))
+            )
+
+            def run_started() -> None:
+                work.perform(later)
+                self._unfinished.popleft()
+
             self._unfinished.append(work)
             try:
                 members._start(run_started)
@@ -151,6 +164,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._timeout = seconds(timeout, None)
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self if device.type == "cuda" else super()._get_backend(device)
 
     def getBackendName(self) -> str:
         return NAME
@@ -368,15 +384,23 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
                 )
 
         def exchange(end: Deadline) -> None:
+            world = self._world
             for rank, tensor in zip(self._ranks, sent, strict=True):
-                if tensor is not None:
-                    self._world.send(rank, name, tensor, timeout=end.left())
-            pairs = zip(self._ranks, received, strict=True)
-            due = [(it, self._world.start_recv(rank, name)) for rank, it in pairs if it is not None]
-            for tensor, arrived in [(it, receive.wait(end.left())) for it, receive in due]:
-                copy(tensor, arrived.torch())
+                if tensor is not None and rank != world.rank:
+                    world.send(rank, name, tensor, timeout=end.left())
+            due = [
+                (it, world.start_recv(rank, name, device=it.device))
+                for rank, it in zip(self._ranks, received, strict=True)
+                if it is not None and rank != world.rank
+            ]
+            arrived = [(it, receive.wait(end.left()).torch()) for it, receive in due]
+            own, into = sent[self.rank()], received[self.rank()]
+            if own is not None and into is not None:
+                arrived.append((into, own.detach().clone()))
+            for tensor, source in arrived:
+                copy(tensor, source)
 
-        return self._run(opts, results, call)
+        return self._run(opts, results, call, sent)
 
     def send(self, tensors: Tensors, rank: int, tag: int) -> Work:
         def start() -> Pending:
@@ -390,7 +414,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         work = Work(tensors)
         for earlier in self._earlier_calls():
             is_before = earlier is self._deferred.get((rank, tag)) or earlier.may_write(tensors[0])
-            if is_before and earlier.follow_with(work, start):
+            if not is_before:
+                continue
+            if earlier.follow_with(work, after_current_stream(gpu_of(tensors), self._name, start)):
                 self._deferred[rank, tag] = earlier
                 return work
         sending = start()

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from .._errors import DeadlineExceededError, InvalidArgumentError
+from .streams import gpu_of
 
 Tensors = list[torch.Tensor]
 
@@ -130,7 +131,9 @@ class Work(dist.Work):  # type: ignore[misc]
     def get_future(self) -> Any:
         with self._lock:
             if self._future is None:
-                self._future = torch.futures.Future()
+                # With a device, PyTorch orders the kernels of its callbacks before a waiter's.
+                gpu = gpu_of(self._tensors)
+                self._future = torch.futures.Future(devices=[gpu] if gpu else None)
                 if self._ended.is_set():
                     self._future.set_result(None)
         # C++ sees the error of a callback, but would take that of `set_exception` for a result.

@@ -47,6 +47,9 @@ impl Settings {
                 .unwrap_or(default.join_timeout),
             join_timeout_source: default.join_timeout_source,
             arena_limit: vars.take(ARENA_LIMIT, bytes_within(2 << 20..=1 << 50))?,
+            gpu: vars.take(GPU, within(parse_number, 0..=1023))?,
+            local_rank: (vars.all.get("LOCAL_RANK").filter(|_| !inherits_torch_rank))
+                .and_then(|text| text.parse().ok()),
             gpu_limit: vars.take(GPU_LIMIT, bytes_within(2 << 20..=1 << 50))?,
             gpu_path: vars.take(GPU_PATH, parse_gpu_path)?.unwrap_or(default.gpu_path),
             offer_limit: vars

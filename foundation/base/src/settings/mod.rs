@@ -110,6 +110,10 @@ pub struct Settings {
     pub join_timeout_source: &'static str,
     /// The most registered memory, or `None` for the size of the machine's memory.
     pub arena_limit: Option<usize>,
+    /// The CUDA ordinal of the rank's GPU, or `None` for the one that its program seems to use.
+    pub gpu: Option<usize>,
+    /// `LOCAL_RANK`, by which programs choose their GPU.
+    pub local_rank: Option<usize>,
     /// The most of its GPU's memory that a rank takes, or `None` for all.
     pub gpu_limit: Option<usize>,
     /// When GPU tensors are staged through host memory though a direct path exists.
@@ -152,6 +156,8 @@ impl Default for Settings {
             join_timeout: Duration::from_secs(120),
             join_timeout_source: JOIN_TIMEOUT,
             arena_limit: None,
+            gpu: None,
+            local_rank: None,
             gpu_limit: None,
             gpu_path: GpuPolicy::Auto,
             offer_limit: 1_000_000,

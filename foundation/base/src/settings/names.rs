@@ -26,6 +26,8 @@ pub const LINK_TIMEOUT: &str = "TENSORLANE_LINK_TIMEOUT";
 pub const JOIN_TIMEOUT: &str = "TENSORLANE_JOIN_TIMEOUT";
 /// See [`Settings::arena_limit`](super::Settings::arena_limit).
 pub const ARENA_LIMIT: &str = "TENSORLANE_ARENA_LIMIT";
+/// See [`Settings::gpu`](super::Settings::gpu).
+pub const GPU: &str = "TENSORLANE_GPU";
 /// See [`Settings::gpu_limit`](super::Settings::gpu_limit).
 pub const GPU_LIMIT: &str = "TENSORLANE_GPU_LIMIT";
 /// See [`Settings::gpu_path`](super::Settings::gpu_path).

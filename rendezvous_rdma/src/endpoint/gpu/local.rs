@@ -2,17 +2,14 @@
 
 use std::sync::{Arc, OnceLock};
 
-use tensorlane_base::{ErrorKind, Rank, Result, error};
+use tensorlane_base::{Rank, Result};
 use tensorlane_gpu::Gpu;
-use tensorlane_memory_registry::{Arena, DeviceArena, PinnedArena};
+use tensorlane_memory_registry::{DeviceArena, MemoryUsage, PinnedArena};
 
+use super::choice::GpuChoice;
 use super::paths::{GpuPath, Paths};
-
-/// The GPU of a rank that is `place`-th on a host where hwloc sees none, as in some sandboxes.
-pub fn unlisted(place: usize) -> Option<String> {
-    let all = tensorlane_gpu::visible_gpus().ok()?;
-    all.iter().cycle().nth(place).cloned()
-}
+use super::recall::recall;
+use crate::endpoint::handle::Endpoint;
 
 /// The GPU that a rank was given, and its memory.
 pub struct LocalGpu {
@@ -32,7 +29,9 @@ impl LocalGpu {
     }
 
     pub(crate) fn counters(&self) -> impl Iterator<Item = (String, u64)> {
-        self.paths.counters()
+        let MemoryUsage { in_use, peak, reserved, .. } = self.arena.usage();
+        let arena = [("gpu.in_use", in_use), ("gpu.peak", peak), ("gpu.reserved", reserved)];
+        self.paths.counters().chain(arena.map(|(name, bytes)| (name.into(), bytes as u64)))
     }
 
     pub(crate) fn close(&self) {
@@ -44,44 +43,31 @@ impl LocalGpu {
 
 /// A [`LocalGpu`] that is opened when it is first asked for.
 pub struct LazyGpu {
-    /// Its PCI address, with this rank's place among its host's.
-    address: Option<(String, usize)>,
+    choice: GpuChoice,
     opened: OnceLock<Result<LocalGpu>>,
 }
 
 impl LazyGpu {
-    pub fn new(address: Option<(String, usize)>) -> Self {
-        Self { address, opened: OnceLock::new() }
+    pub fn new(choice: GpuChoice) -> Self {
+        Self { choice, opened: OnceLock::new() }
     }
 
     pub fn if_open(&self) -> Option<&LocalGpu> {
         self.opened.get()?.as_ref().ok()
     }
 
-    pub fn open(&self, main: &Arena, limit: Option<usize>) -> Result<&LocalGpu> {
+    pub fn open(&self, endpoint: &Endpoint) -> Result<&LocalGpu> {
         let open = || {
-            let device = self.open_device()?;
-            let arena = DeviceArena::new(device.clone(), main.clone(), limit)?.into();
+            let device = Gpu::open(self.choice.ordinal()?)?;
+            let main = endpoint.arena();
+            let limit = endpoint.settings().gpu_limit;
+            let owner = Arc::downgrade(&endpoint.0);
+            let recall =
+                move |region| owner.upgrade().is_some_and(|it| recall(&Endpoint(it), region));
+            let arena = DeviceArena::new(device.clone(), main.clone(), limit, recall)?.into();
             let pinned = PinnedArena::new(device.clone(), main.clone());
             Ok(LocalGpu { device, arena, pinned, paths: Paths::default() })
         };
         self.opened.get_or_init(open).as_ref().map_err(Clone::clone)
-    }
-
-    fn open_device(&self) -> Result<Arc<Gpu>> {
-        let Some((address, place)) = &self.address else {
-            tensorlane_gpu::visible_gpus()?;
-            return Err(error!(
-                FailedPrecondition,
-                "it was given none; see `tensorlane topo`, and CUDA_VISIBLE_DEVICES"
-            ));
-        };
-        match Gpu::open(address) {
-            // CUDA numbers GPUs of different models fastest first, and topology by address.
-            Err(why) if why.kind() == ErrorKind::NotFound => {
-                Gpu::open(&unlisted(*place).ok_or(why)?)
-            }
-            opened => opened,
-        }
     }
 }

@@ -72,8 +72,10 @@ pub struct Paths(Mutex<Known>);
 
 #[derive(Default)]
 struct Known {
-    /// By owner and region. An owner never frees what it has exported, so these stay true.
+    /// By owner and region. An owner recalls a region before it frees it.
     ways: HashMap<(PeerId, u64), Way>,
+    /// Who has been given the IPC handle of each of our own regions.
+    importers: HashMap<u64, HashSet<PeerId>>,
     /// Why the NICs refused each of our own regions that they did.
     refusals: HashMap<u64, Arc<str>>,
     /// By owner, oldest first.
@@ -90,6 +92,24 @@ impl Paths {
     /// The way that is known by now, or else the one that `find` gives.
     pub fn learn(&self, owner: PeerId, region: u64, find: impl FnOnce() -> Way) -> Way {
         self.0.lock().ways.entry((owner, region)).or_insert_with(find).clone()
+    }
+
+    /// Unmaps a region that its owner has recalled.
+    pub fn forget_region(&self, owner: PeerId, region: u64) {
+        let way = self.0.lock().ways.remove(&(owner, region));
+        drop(way);
+    }
+
+    pub fn note_importer(&self, region: u64, reader: PeerId) {
+        self.0.lock().importers.entry(region).or_default().insert(reader);
+    }
+
+    pub fn importers(&self, region: u64) -> HashSet<PeerId> {
+        self.0.lock().importers.get(&region).cloned().unwrap_or_default()
+    }
+
+    pub fn forget_importers(&self, region: u64) {
+        self.0.lock().importers.remove(&region);
     }
 
     pub fn refusal(&self, region: u64) -> Option<Arc<str>> {

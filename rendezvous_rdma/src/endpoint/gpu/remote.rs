@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use tensorlane_base::settings::{GPU_PATH, GpuPolicy};
 use tensorlane_base::{ErrorKind, Result, Wait, error};
-use tensorlane_gpu::GpuBuffer;
+use tensorlane_gpu::{GpuAllocator, GpuBuffer};
 use tensorlane_tensor::{Allocator, BufferMut, Memory, Place, Tensor};
 use tensorlane_transport::Segment;
 
@@ -87,6 +87,45 @@ impl Remote {
         Ok(())
     }
 
+    /// The owner's own bytes, once they are written, if this process can map them.
+    pub fn map(&self, gpu: &LocalGpu, wait: Wait<'_>) -> Result<Option<GpuBuffer>> {
+        let way = self.find_way(gpu, wait).inspect_err(|_| forget_the_departed(&self.endpoint))?;
+        let Way::Mapped(allocation) = way else { return Ok(None) };
+        cuda_ipc::view(&allocation, self.remote.offer.span).map(Some)
+    }
+
+    /// Says that the bytes from [`map`](Self::map) have been read, and fails if they may have been wrong.
+    pub fn finish_mapped(&mut self) -> Result<()> {
+        self.check_still_held()?;
+        self.unread = None;
+        self.endpoint.gpu()?.paths.note_read(self.remote.owner.rank, GpuPath::Ipc, None);
+        Ok(())
+    }
+
+    /// An owner that has given this rank up may have used the memory again.
+    fn check_still_held(&self) -> Result<()> {
+        self.endpoint.lock()?.machine.transfers.connection(self.remote.owner).map(drop)
+    }
+
+    /// Unless the way is staged, the tensor is written by the time that this returns.
+    fn find_way(&self, gpu: &LocalGpu, wait: Wait<'_>) -> Result<Way> {
+        let RemoteOffer { owner, offer } = self.remote;
+        match gpu.paths.way(owner, offer.span.region) {
+            Some(way) if offer.location == Location::Gpu || matches!(way, Way::Staged(_)) => {
+                Ok(way)
+            }
+            Some(way) => self.ask_access(wait).map(|_| way),
+            None if self.endpoint.settings().gpu_path == GpuPolicy::Staged => {
+                Ok(Way::Staged(format!("{GPU_PATH} says so").into()))
+            }
+            None => {
+                let access = self.ask_access(wait)?;
+                forget_the_departed(&self.endpoint);
+                Ok(gpu.paths.learn(owner, offer.span.region, || self.open(access, gpu)))
+            }
+        }
+    }
+
     /// Gives the path that it took, and why if that is not the best.
     fn copy(
         &self,
@@ -94,37 +133,20 @@ impl Remote {
         gpu: &LocalGpu,
         wait: Wait<'_>,
     ) -> Result<(GpuPath, Option<Arc<str>>)> {
-        let RemoteOffer { owner, offer } = self.remote;
-        let mut is_written = offer.location == Location::Gpu;
-        let way = match gpu.paths.way(owner, offer.span.region) {
-            Some(way) => way,
-            None if self.endpoint.settings().gpu_path == GpuPolicy::Staged => {
-                Way::Staged(format!("{GPU_PATH} says so").into())
+        let way = match self.find_way(gpu, wait)? {
+            // A NIC can write only to the arena.
+            Way::Exposed if into.is_borrowed() => {
+                let bounce = gpu.arena.allocate_idle(into.len())?;
+                let path = self.copy(&bounce, gpu, wait)?;
+                return into.copy_from(&bounce).map(|()| path);
             }
-            None => {
-                let access = self.ask_access(wait)?;
-                is_written = true;
-                forget_the_departed(&self.endpoint);
-                gpu.paths.learn(owner, offer.span.region, || self.open(access, gpu))
-            }
-        };
-        let way = match way {
             Way::Exposed => self.register(into, gpu).map_or_else(Way::Staged, |()| Way::Exposed),
             way => way,
         };
-        if !is_written && !matches!(way, Way::Staged(_)) {
-            self.ask_access(wait)?;
-        }
         match way {
             Way::Mapped(allocation) => {
-                cuda_ipc::copy(&allocation, offer.span, into)?;
-                // An owner that has given this rank up may have used the memory again meanwhile.
-                self.endpoint
-                    .lock()?
-                    .machine
-                    .transfers
-                    .connection(owner)
-                    .map(|_| (GpuPath::Ipc, None))
+                into.copy_from(&cuda_ipc::view(&allocation, self.remote.offer.span)?)?;
+                self.check_still_held().map(|()| (GpuPath::Ipc, None))
             }
             Way::Exposed => match self.read_by_nic(into, wait) {
                 // The pair has gone on over another transport since the read was posted.

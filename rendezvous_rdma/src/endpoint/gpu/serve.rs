@@ -1,7 +1,6 @@
 //! Answering peers' staging requests, on the GPU's copy thread.
 
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use tensorlane_base::settings::{GPU_PATH, GpuPolicy};
 use tensorlane_base::{Error, Result, Wait};
@@ -14,10 +13,6 @@ use crate::job::StagingRequest;
 use crate::parcel::PeerId;
 use crate::protocol::select::{Memory, Protocol, Target, select};
 use crate::protocol::staged;
-
-/// Requests that wait for kernels are polled for this long, and then looked at between naps.
-const SPIN: Duration = Duration::from_micros(500);
-const NAP: Duration = Duration::from_micros(50);
 
 /// Answers every request that there is. Those whose tensors are written go first.
 pub fn answer_requests(endpoint: &Endpoint) {
@@ -37,7 +32,7 @@ pub fn answer_requests(endpoint: &Endpoint) {
         if pending.is_empty() || threads.stopping.is_cancelled() {
             return;
         }
-        if latest.elapsed() < SPIN { thread::yield_now() } else { thread::sleep(NAP) }
+        tensorlane_gpu::pause(latest.elapsed());
     }
 }
 
@@ -76,6 +71,8 @@ fn grant(endpoint: &Endpoint, reader: PeerId, memory: &dyn GpuMemory) -> Access 
     {
         Protocol::CudaIpc => {
             drop(state);
+            let region = memory.place().region;
+            endpoint.0.gpu.if_open().inspect(|gpu| gpu.paths.note_importer(region, reader));
             memory.export().map_or_else(|error| refused("ipc", error), Access::Ipc)
         }
         Protocol::Read => {

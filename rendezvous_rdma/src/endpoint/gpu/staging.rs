@@ -15,7 +15,7 @@ use crate::endpoint::conclude::into_tensor;
 use crate::endpoint::handle::Endpoint;
 use crate::key::Key;
 use crate::machine::Goal;
-use crate::parcel::{Destination, Header, RemoteOffer};
+use crate::parcel::{Destination, Header, PeerId, RemoteOffer};
 use crate::protocol::select::{Memory, Protocol, Target, select};
 use crate::protocol::staged::CHUNK;
 use crate::request::{Outcome, RequestId, Want};
@@ -44,6 +44,12 @@ impl<'a> Request<'a> {
         want: Want,
     ) -> Result<Self> {
         let (key, id) = endpoint.lock()?.machine.receiver().request_chunk(remote, range, want);
+        Ok(Self { endpoint, key, id: Some(id) })
+    }
+
+    /// Asks `reader` to unmap one of this rank's regions. The answer has no bytes.
+    pub fn unmap(endpoint: &'a Endpoint, reader: PeerId, region: u64) -> Result<Self> {
+        let (key, id) = endpoint.lock()?.machine.receiver().request_unmap(reader, region);
         Ok(Self { endpoint, key, id: Some(id) })
     }
 

@@ -33,6 +33,7 @@ impl World {
             }
             Job::ReadGpu(read) => Self::start_staging(node, read),
             Job::ServeGpu(request) => Self::serve_gpu(node, request),
+            Job::UnmapGpu(_) => unreachable!("no simulated rank maps a GPU"),
             Job::Callback(callback) => callback(),
             Job::Wake(waker) => waker.wake(),
             Job::Provider(task) => task(),

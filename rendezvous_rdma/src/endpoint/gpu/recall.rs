@@ -1,0 +1,39 @@
+//! Asking neighbours to unmap a chunk of this rank's GPU memory, which CUDA requires before it is freed.
+
+use std::time::Duration;
+
+use tensorlane_base::{ErrorKind, Wait};
+use tensorlane_tensor::Buffer;
+
+use super::staging::Request;
+use crate::endpoint::handle::Endpoint;
+use crate::job::UnmapRequest;
+use crate::parcel::PeerId;
+use crate::protocol::staged;
+
+/// Unmapping may wait for the neighbour's kernels. After this long the chunk is kept.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Says whether no neighbour has `region` mapped any longer. None of it may be on offer.
+pub fn recall(endpoint: &Endpoint, region: u64) -> bool {
+    let Some(gpu) = endpoint.0.gpu.if_open() else { return false };
+    let wait = Wait::within(PATIENCE);
+    let ask = |&reader: &PeerId| Request::unmap(endpoint, reader, region);
+    let requests = Vec::from_iter(gpu.paths.importers(region).iter().map(ask));
+    let is_unmapped = requests.into_iter().all(|request| {
+        let answer = request.and_then(|it| it.finish(wait));
+        // A rank that has gone reads nothing more.
+        answer.err().is_none_or(|error| error.kind() == ErrorKind::Unavailable)
+    });
+    if is_unmapped {
+        gpu.paths.forget_importers(region);
+    }
+    is_unmapped
+}
+
+/// The neighbour's half.
+pub fn unmap(endpoint: &Endpoint, UnmapRequest { owner, token, region }: UnmapRequest) {
+    endpoint.0.gpu.if_open().inspect(|gpu| gpu.paths.forget_region(owner, region));
+    let transfers = &mut endpoint.0.engine.lock().machine.transfers;
+    staged::answer(transfers, owner, token, Ok(Buffer::default()));
+}
