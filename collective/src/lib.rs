@@ -35,9 +35,9 @@ pub use background::Background;
 pub use call::{Kind, Operation, Reduce};
 #[cfg(feature = "fuzz")]
 pub use fuzz::{check as check_opening, seeds as opening_seeds};
-pub use gpu::{GpuArguments, GpuResults, gpu_combine};
+pub use gpu::{GpuArguments, gpu_combine};
 pub use group::Group;
 pub use groups::Groups;
 pub use layout::digest;
 pub use queue::Started;
-pub use turn::{Arguments, Results};
+pub use turn::{Arguments, GpuResults, Results};

@@ -6,6 +6,7 @@ use std::cell::Cell;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use tensorlane_base::{Error, Result, Wait, bail, ensure, error};
+use tensorlane_gpu::GpuTensor;
 use tensorlane_memory_registry::{Descriptor, DescriptorMut, HostArray, HostArrayMut};
 use tensorlane_rendezvous_rdma::{CallKey, Schedule};
 use tensorlane_tensor::{BufferMut, DType, Fields, Shape, Tensor, raw};
@@ -13,7 +14,6 @@ use tensorlane_tensor::{BufferMut, DType, Fields, Shape, Tensor, raw};
 use crate::algorithms::{Blocks, Pattern, Plan, Traffic};
 use crate::arithmetic::{Arithmetic, Located};
 use crate::call::{Kind, Operation, Signature};
-use crate::gpu::GpuResults;
 use crate::layout::digest;
 use crate::member::Member;
 use crate::memory::{LENT_FROM, OwnedOutput, Side, Sides};
@@ -64,6 +64,13 @@ pub struct Results {
     pub locations: Option<Tensor>,
     /// In place of those two tensors, in a call on GPU memory.
     pub on_gpu: Option<Box<GpuResults>>,
+}
+
+/// The new tensors of a call on GPU memory, in place of those in [`Results`].
+#[allow(missing_docs)]
+pub struct GpuResults {
+    pub tensor: GpuTensor,
+    pub locations: Option<GpuTensor>,
 }
 
 pub struct Turn<'a> {

@@ -64,6 +64,21 @@ fn a_rank_whose_gpu_the_driver_lacks_takes_one_that_it_has() {
 }
 
 #[test]
+fn a_mig_device_is_found_through_the_driver_and_a_setting_overrides_the_share() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, machine(&[Socket { number: 0, cores: 2, bus: "gg" }], &[])).unwrap();
+    for (name, value, ordinals) in
+        [("CUDA_VISIBLE_DEVICES", "MIG-1a2b,MIG-3c4d", [0, 1]), ("TENSORLANE_GPU", "1", [1, 1])]
+    {
+        let report = json(with_gpus("doctor").env("HWLOC_XMLFILE", file.path()).env(name, value));
+        for (rank, ordinal) in ordinals.into_iter().enumerate() {
+            let gpu = format!("Double {ordinal} at 0000:0{}:00.0", ordinal + 1);
+            assert_eq!(report["ranks"][rank]["gpu"], gpu, "{name}");
+        }
+    }
+}
+
+#[test]
 fn asking_for_a_gpu_that_is_not_there_is_one_line() {
     for flags in [DEMO, "bench latency", "bench allreduce -n 3"] {
         let mut command = tensorlane(flags.split_whitespace().chain(["--device", "gpu"]));

@@ -11,7 +11,7 @@ use tensorlane_tensor::{DType, Tensor};
 
 use crate::arithmetic::Arithmetic;
 use crate::call::{Kind, Operation};
-use crate::turn::{Arguments, Results};
+use crate::turn::{Arguments, GpuResults, Results};
 use crate::{Group, Reduce};
 
 /// Any call on GPU memory. The fields are those of [`Arguments`].
@@ -23,13 +23,6 @@ pub struct GpuArguments<'a> {
     pub output: Option<&'a GpuArray>,
     pub counts: Option<&'a [usize]>,
     pub locations: Option<&'a GpuArray>,
-}
-
-/// The new tensors of a call on GPU memory, in place of those in [`Results`].
-#[allow(missing_docs)]
-pub struct GpuResults {
-    pub tensor: GpuTensor,
-    pub locations: Option<GpuTensor>,
 }
 
 /// The kernel of a reduction, or `None` if only the host has that arithmetic.

@@ -6,11 +6,11 @@ use tensorlane_memory_registry::Descriptor;
 use tensorlane_tensor::{DType, Shape, raw};
 
 use super::exchange::Exchange;
-use super::{GpuResults, gpu_combine};
+use super::gpu_combine;
 use crate::Reduce;
 use crate::call::Operation;
 use crate::member::Member;
-use crate::turn::{Phase, Results, Turn};
+use crate::turn::{GpuResults, Phase, Results, Turn};
 
 /// Up to so many bytes, two copies and the host's schedule are quicker than the rounds of an exchange.
 const THROUGH_HOST: usize = 256 << 10;

@@ -134,7 +134,7 @@ impl Endpoint {
     /// This rank's GPU, which is opened the first time.
     pub fn gpu(&self) -> Result<&LocalGpu> {
         self.check_origin()?;
-        let opened = self.0.gpu.open(self);
+        let opened = self.0.gpu.if_open().map_or_else(|| self.open_gpu(), Ok);
         opened.map_err(|why| why.context(format_args!("rank {} has no GPU to use", self.rank())))
     }
 

@@ -4,12 +4,10 @@ use std::sync::{Arc, OnceLock};
 
 use tensorlane_base::{Rank, Result};
 use tensorlane_gpu::Gpu;
-use tensorlane_memory_registry::{DeviceArena, MemoryUsage, PinnedArena};
+use tensorlane_memory_registry::{Arena, DeviceArena, MemoryUsage, PinnedArena};
 
 use super::choice::GpuChoice;
 use super::paths::{GpuPath, Paths};
-use super::recall::recall;
-use crate::endpoint::handle::Endpoint;
 
 /// The GPU that a rank was given, and its memory.
 pub struct LocalGpu {
@@ -56,14 +54,15 @@ impl LazyGpu {
         self.opened.get()?.as_ref().ok()
     }
 
-    pub fn open(&self, endpoint: &Endpoint) -> Result<&LocalGpu> {
+    /// `recall` is as for [`DeviceArena::new`].
+    pub fn open(
+        &self,
+        main: &Arena,
+        limit: Option<usize>,
+        recall: impl Fn(u64) -> bool + Send + Sync + 'static,
+    ) -> Result<&LocalGpu> {
         let open = || {
             let device = Gpu::open(self.choice.ordinal()?)?;
-            let main = endpoint.arena();
-            let limit = endpoint.settings().gpu_limit;
-            let owner = Arc::downgrade(&endpoint.0);
-            let recall =
-                move |region| owner.upgrade().is_some_and(|it| recall(&Endpoint(it), region));
             let arena = DeviceArena::new(device.clone(), main.clone(), limit, recall)?.into();
             let pinned = PinnedArena::new(device.clone(), main.clone());
             Ok(LocalGpu { device, arena, pinned, paths: Paths::default() })

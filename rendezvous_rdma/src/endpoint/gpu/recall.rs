@@ -1,10 +1,12 @@
 //! Asking neighbours to unmap a chunk of this rank's GPU memory, which CUDA requires before it is freed.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use tensorlane_base::{ErrorKind, Wait};
+use tensorlane_base::{ErrorKind, Result, Wait};
 use tensorlane_tensor::Buffer;
 
+use super::local::LocalGpu;
 use super::staging::Request;
 use crate::endpoint::handle::Endpoint;
 use crate::job::UnmapRequest;
@@ -14,8 +16,17 @@ use crate::protocol::staged;
 /// Unmapping may wait for the neighbour's kernels. After this long the chunk is kept.
 const PATIENCE: Duration = Duration::from_secs(10);
 
+impl Endpoint {
+    /// Opens this rank's GPU, with an arena that recalls its chunks through this endpoint.
+    pub(in crate::endpoint) fn open_gpu(&self) -> Result<&LocalGpu> {
+        let shared = Arc::downgrade(&self.0);
+        let recall = move |region| shared.upgrade().is_some_and(|it| recall(&Self(it), region));
+        self.0.gpu.open(&self.0.arena, self.settings().gpu_limit, recall)
+    }
+}
+
 /// Says whether no neighbour has `region` mapped any longer. None of it may be on offer.
-pub fn recall(endpoint: &Endpoint, region: u64) -> bool {
+fn recall(endpoint: &Endpoint, region: u64) -> bool {
     let Some(gpu) = endpoint.0.gpu.if_open() else { return false };
     let wait = Wait::within(PATIENCE);
     let ask = |&reader: &PeerId| Request::unmap(endpoint, reader, region);
