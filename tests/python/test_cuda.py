@@ -191,8 +191,10 @@ def plain(result):
 
 @gpu_job(4)
 def test_every_collective_gives_what_it_does_on_the_host(world):
-    group = world.group(ranks=[2, 0, 3, 1])
-    for columns, is_started in [(3, False), (LARGE, True), (LARGE, False)]:
+    everyone = world.group(ranks=[2, 0, 3, 1])
+    pair = everyone.split(world.rank % 2)
+    rounds = [(everyone, 3, False), (everyone, LARGE, True), (everyone, LARGE, False)]
+    for group, columns, is_started in [*rounds, (pair, LARGE, True)]:
         for name, values, arguments, options in collective_calls(group, columns):
             # The blocking calls get arrays with gaps.
             array = (

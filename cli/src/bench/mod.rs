@@ -119,8 +119,14 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         } else {
             pin(world);
         }
-        let each = |time: fn(&World, Case) -> Result<Vec<f64>>| {
-            cases.iter().map(|&case| time(world, case)).collect::<Result<Vec<_>>>()
+        let mut paths = vec![None; cases.len()];
+        let mut each = |time: fn(&World, Case) -> Result<Vec<f64>>| -> Result<Vec<_>> {
+            let mut all = Vec::new();
+            for (&case, path) in cases.iter().zip(&mut paths) {
+                all.push(time(world, case)?);
+                *path = is_gpu.then(|| world.gpu().ok()?.path_from(1)).flatten().map(|it| it.path);
+            }
+            Ok(all)
         };
         let times = match args.bench {
             Bench::Latency if is_gpu => each(gpu::latency)?,
@@ -144,11 +150,10 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         }
         let busy = if is_collective { world.size() } else { 2 };
         (1..busy).try_for_each(|rank| world.recv(rank, "verified").map(drop))?;
-        let path = is_gpu.then(|| world.gpu().ok()?.path_from(1)).flatten().map(|it| it.path);
-        let row = |(&case, times)| {
+        let row = |((&case, times), path)| {
             Row::new(args.bench, transport, args.device, path, world.size(), case, times)
         };
-        let rows: Vec<_> = cases.iter().zip(times).map(row).collect();
+        let rows: Vec<_> = cases.iter().zip(times).zip(paths).map(row).collect();
         report::print(&rows, args.json)?;
         args.plot.as_ref().map_or(Ok(()), |path| report::plot(&rows, path))
     })

@@ -72,7 +72,7 @@ impl Row {
         let touch = if self.touch { ", touching every byte" } else { "" };
         let bench = name(self.bench);
         let mode = name(self.mode);
-        let gpus = self.gpu_path.map_or(String::new(), |path| format!(", between GPUs by {path}"));
+        let gpus = if self.device == Device::Gpu { ", between GPUs" } else { "" };
         format!("{bench} on {}, mode {mode}{touch}{gpus}", self.transport)
     }
 }
@@ -85,9 +85,11 @@ pub fn print(rows: &[Row], json: bool) -> Result<()> {
         let median = format!("{:.3}", row.median_us);
         let p99 = format!("{:.3}", row.p99_us);
         let speed = format!("{:.3}", row.gb_per_s);
-        [show_bytes(row.bytes), median, p99, speed]
+        [show_bytes(row.bytes), median, p99, speed, row.gpu_path.unwrap_or_default().into()]
     };
-    let table = output::table([">size", ">median µs", ">p99 µs", ">GB/s"], rows.iter().map(cells));
+    let path = if rows[0].device == Device::Gpu { "path" } else { "" };
+    let headings = [">size", ">median µs", ">p99 µs", ">GB/s", path];
+    let table = output::table(headings, rows.iter().map(cells));
     output::print(format_args!("{}\n{table}", rows[0].title()))
 }
 

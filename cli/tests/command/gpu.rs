@@ -38,6 +38,8 @@ fn each_benchmark_verifies_its_data_and_names_its_path() {
         let rows =
             json(&mut with_gpus(&format!("bench {flags} --device gpu --sizes 8,2MiB --samples 1")));
         assert!(rows[1]["device"] == "gpu" && rows[1]["gpu_path"] == path, "{flags}: {rows}");
+        let is_collective = !flags.starts_with("latency") && flags != "bandwidth";
+        assert_eq!(rows[0]["gpu_path"], if is_collective { "staged" } else { path }, "{flags}");
     }
 }
 

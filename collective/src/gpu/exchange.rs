@@ -37,9 +37,10 @@ impl Exchange<'_> {
         let Some(reduction) = self.reduction else {
             return self.deal(self.traffic, input, output);
         };
+        // Two members would move as many bytes in two rounds as they do in one.
         let gathering = match pattern {
-            Pattern::AllReduce => Pattern::AllGather,
-            Pattern::Reduce => Pattern::Gather,
+            Pattern::AllReduce if size > 2 => Pattern::AllGather,
+            Pattern::Reduce if size > 2 => Pattern::Gather,
             _ => return self.reduce(self.traffic, reduction, input, output),
         };
         let scattering = Traffic::even(Pattern::ReduceScatter, 0, width, len, size);

@@ -45,6 +45,7 @@ impl Turn<'_> {
             let input = copy.as_ref().map(Descriptor::Owned);
             let result =
                 self.produce_on_host(operation, phase, input, (dtype, shape), None).await?;
+            gpu.note_collective_on_host(&layout.ranks);
             if let Some((into, result)) = into.zip(result) {
                 gpu.pinned.upload(into.buffer(), raw::buffer(&result))?;
             }

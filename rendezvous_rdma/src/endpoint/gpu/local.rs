@@ -26,6 +26,11 @@ impl LocalGpu {
         self.paths.last_from(owner)
     }
 
+    /// Takes note that a collective's elements have come from these ranks' GPUs by way of their hosts.
+    pub fn note_collective_on_host(&self, members: &[Rank]) {
+        self.paths.note_path(members, GpuPath::Staged, "such a collective runs on the host");
+    }
+
     pub(crate) fn counters(&self) -> impl Iterator<Item = (String, u64)> {
         let MemoryUsage { in_use, peak, reserved, .. } = self.arena.usage();
         let arena = [("gpu.in_use", in_use), ("gpu.peak", peak), ("gpu.reserved", reserved)];

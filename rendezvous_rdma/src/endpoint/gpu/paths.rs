@@ -138,6 +138,12 @@ impl Paths {
         *known.reads.entry(path).or_default() += 1;
     }
 
+    /// As `note_read`, for elements that came by no read of ours.
+    pub fn note_path(&self, owners: &[Rank], path: GpuPath, why: &str) {
+        let last = (path, Some(why.into()));
+        self.0.lock().last.extend(owners.iter().map(|&owner| (owner, last.clone())));
+    }
+
     pub fn last_from(&self, owner: Rank) -> Option<(GpuPath, String)> {
         let (path, why) = self.0.lock().last.get(&owner)?.clone();
         Some((

@@ -36,7 +36,11 @@ impl Drop for Remote {
                 let outcome = Outcome::Leased(self.header.clone(), self.remote);
                 state.machine.receiver().give_back(key.get(), *receipt, outcome);
             }
-            None => state.machine.transfers.end_lease(&self.remote),
+            None => {
+                state.machine.transfers.end_lease(&self.remote);
+                // Beside a copy on a GPU a message is cheap, and the owner may be waiting for it.
+                state.machine.flush();
+            }
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Answering peers' staging requests, on the GPU's copy thread.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tensorlane_base::settings::{GPU_PATH, GpuPolicy};
 use tensorlane_base::{Error, Result, Wait};
@@ -14,25 +14,31 @@ use crate::parcel::PeerId;
 use crate::protocol::select::{Memory, Protocol, Target, select};
 use crate::protocol::staged;
 
+/// A reader's next request usually comes within this time, and then need not wait for the thread to wake.
+const LINGER: Duration = Duration::from_micros(500);
+
 /// Answers every request that there is. Those whose tensors are written go first.
 pub fn answer_requests(endpoint: &Endpoint) {
     let threads = &endpoint.0.threads;
     let wait = Wait::new(None, Some(&threads.stopping));
     let mut pending = Vec::new();
-    let mut latest = Instant::now();
+    // When a request last came or was answered.
+    let mut latest = None;
     loop {
         let before = pending.len();
         pending.append(&mut threads.staging_requests.lock());
         if pending.len() > before {
-            latest = Instant::now();
+            latest = Some(Instant::now());
         }
         for request in pending.extract_if(.., |it| it.memory.is_written()) {
             answer(endpoint, request, wait);
+            latest = Some(Instant::now());
         }
-        if pending.is_empty() || threads.stopping.is_cancelled() {
+        let Some(quiet) = latest.map(|it| it.elapsed()) else { return };
+        if (pending.is_empty() && quiet >= LINGER) || threads.stopping.is_cancelled() {
             return;
         }
-        tensorlane_gpu::pause(latest.elapsed());
+        tensorlane_gpu::pause(quiet);
     }
 }
 
