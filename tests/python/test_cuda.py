@@ -7,7 +7,7 @@ import weakref
 import late_arrays
 import numpy as np
 import pytest
-from harness import eventually, job, raises, run
+from harness import COMMAND, ROOT, eventually, job, raises, run
 from late_arrays import LateArray, call, held, stream, values_of
 from numpy.testing import assert_array_equal as same
 
@@ -298,3 +298,24 @@ tensorlane.join().send(0, "x", Array())
 """
     said = run(sys.executable, "-c", program, status=1, CUDA_VISIBLE_DEVICES="")
     assert "FailedPreconditionError: rank 0 has no GPU to use" in said, said
+
+
+@steers_the_double
+def test_a_nic_reads_into_an_array_through_the_arena():
+    program = """
+import numpy as np, tensorlane
+from late_arrays import LateArray
+world = tensorlane.join()
+world.send(1 - world.rank, "x", LateArray.of(np.arange(5000)))
+out = LateArray.of(np.zeros(5000, int))
+out.numpy()
+assert (world.recv(1 - world.rank, "x", out).numpy() == np.arange(5000)).all()
+print("reads:", world.counters()["gpu.gpudirect_reads"])
+"""
+    ranks = [COMMAND, "launch", "-n", 2, "--", sys.executable, "-c", program]
+    settings = {"TENSORLANE_TRANSPORT": "verbs", "CUDA_DOUBLE": "peer-memory"}
+    paths = {
+        "LD_LIBRARY_PATH": late_arrays.library_path(),
+        "PYTHONPATH": str(ROOT / "tests/python"),
+    }
+    assert run(COMMAND, "soft-roce", "--", *ranks, **settings, **paths).count("reads: 1") == 2
