@@ -9,8 +9,8 @@ pub use tensorlane_memory_registry::{
 };
 use tensorlane_rendezvous_rdma::Key;
 pub use tensorlane_rendezvous_rdma::{
-    Collective, Completion, Fit, GpuRead, GpuTarget, Landed, PartRead, Receipt, Request, SetMember,
-    Subscription, close_before_exit,
+    Collective, Completion, Fit, GpuRead, GpuTarget, Landed, LocalGpu, PartRead, Receipt, Request,
+    SetMember, Subscription, close_before_exit,
 };
 pub use tensorlane_tensor::Fields;
 use tensorlane_tensor::{BufferMut, Heap, Shape, raw};
@@ -213,7 +213,8 @@ impl World {
     /// The same for an array on the GPU.
     pub fn give_back_gpu_array(&self, name: &str, receipt: Receipt, result: &GpuArray) {
         let endpoint = self.endpoint();
-        let tensor = endpoint.gpu().and_then(|gpu| result.load(&gpu.arena, Wait::FOREVER));
+        let tensor =
+            endpoint.gpu().and_then(|gpu| result.load(&gpu.memory(Wait::FOREVER), Wait::FOREVER));
         let tensor = tensor.as_ref().map(Descriptor::Gpu).map_err(Clone::clone);
         endpoint.give_back_or_fail(name, receipt, tensor);
     }

@@ -125,6 +125,11 @@ impl Gpu {
         self.stream.0.expose_provenance()
     }
 
+    /// Calls `work` with its context current, and so with other libraries' current device set to it.
+    pub fn as_current<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
+        self.enter().map(|_context| work())
+    }
+
     /// The free and the total bytes of its memory.
     pub fn memory(&self) -> Result<(usize, usize)> {
         let _context = self.enter()?;

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tensorlane_base::settings::{GPU_LIMIT, show_bytes};
-use tensorlane_base::{ErrorKind, Result, Wait, ensure, error};
+use tensorlane_base::{ErrorKind, Result, ensure, error};
 use tensorlane_gpu::{Allocation, CudaEvent, Gpu, GpuAllocator, GpuBuffer};
 use tensorlane_os::Origin;
 use tensorlane_tensor::Place;
@@ -173,49 +173,70 @@ impl DeviceArena {
         pool.usage.in_use - self.dropped.1.lock().iter().map(|it| it.1).sum::<usize>()
     }
 
+    /// Whether its limit allows a block of `len` bytes.
+    pub fn could_hold(&self, len: usize) -> bool {
+        len <= self.pool.lock().usage.limit
+    }
+
+    /// As [`allocate_idle`](GpuAllocator::allocate_idle), but gives `None` where that would wait for kernels.
+    pub fn try_allocate_idle(&self, len: usize) -> Result<Option<GpuBuffer>> {
+        self.try_take(len, false)
+    }
+
     fn take(&self, len: usize, is_for_kernels: bool) -> Result<GpuBuffer> {
+        let start = Instant::now();
+        loop {
+            match self.try_take(len, is_for_kernels)? {
+                Some(block) => return Ok(block),
+                None => tensorlane_gpu::pause(start.elapsed()),
+            }
+        }
+    }
+
+    fn try_take(&self, len: usize, is_for_kernels: bool) -> Result<Option<GpuBuffer>> {
         let is_ours = !self.dropped.0.is_inherited();
         ensure!(is_ours, FailedPrecondition, "a forked child cannot use its parent's GPU");
         let size = block_size(len).and_then(|it| it.checked_next_multiple_of(ALIGN));
         let size = size.unwrap_or(usize::MAX);
         let mut pool = self.pool.lock();
         if pool.is_closed {
-            return Allocation::new(&self.gpu, size)?.part(Place { region: 0, offset: 0 }, len, ());
+            let place = Place { region: 0, offset: 0 };
+            return Allocation::new(&self.gpu, size)?.part(place, len, ()).map(Some);
         }
         let warm = if is_for_kernels { take_size(&mut self.dropped.1.lock(), size) } else { None };
         let place = match warm {
             Some(place) => place,
             None => {
-                let place = self.carve(&mut pool, size, is_for_kernels)?;
+                let Some(place) = self.carve(&mut pool, size, is_for_kernels)? else {
+                    return Ok(None);
+                };
                 pool.usage.in_use += size;
                 place
             }
         };
         pool.usage.peak = pool.usage.peak.max(self.in_use(&pool));
-        pool.chunks[&place.region].0.part(place, len, Block((place, size), self.dropped.clone()))
+        let block = Block((place, size), self.dropped.clone());
+        pool.chunks[&place.region].0.part(place, len, block).map(Some)
     }
 
-    fn carve(&self, pool: &mut Pool, size: usize, is_for_kernels: bool) -> Result<Place> {
-        self.exports.sweep(&self.gpu, false)?;
+    /// `None` if there is no room, but kernels have yet to finish with some blocks.
+    fn carve(&self, pool: &mut Pool, size: usize, is_for_kernels: bool) -> Result<Option<Place>> {
+        let awaits_exports = self.exports.sweep(&self.gpu)?;
         self.sweep(pool)?;
         let mut awaiting_event = pool.awaiting_event.iter_mut().filter(|_| is_for_kernels);
         let found = awaiting_event.find_map(|it| take_size(&mut it.1, size));
         if let Some(place) = found.or_else(|| pool.idle.take(size)) {
-            return Ok(place);
+            return Ok(Some(place));
         }
         // Growing by a fraction keeps the number of chunks, and so of registrations, logarithmic.
         if let Some(place) = self.grow(pool, size, pool.usage.reserved / 8)? {
-            return Ok(place);
+            return Ok(Some(place));
         }
-        self.exports.sweep(&self.gpu, true)?;
-        self.sweep(pool)?;
-        pool.awaiting_event.back().map_or(Ok(()), |it| it.0.wait(Wait::FOREVER))?;
-        self.sweep(pool)?;
-        if let Some(place) = pool.idle.take(size) {
-            return Ok(place);
+        if awaits_exports || !pool.awaiting_event.is_empty() {
+            return Ok(None);
         }
         pool.free_empty_chunks(&self.recall);
-        self.grow(pool, size, 0)?.ok_or_else(|| {
+        self.grow(pool, size, 0)?.map(Some).ok_or_else(|| {
             let (free, total) = self.gpu.memory().unwrap_or_default();
             let MemoryUsage { reserved, limit, .. } = pool.usage;
             let [size, in_use, reserved, limit, free, total] =

@@ -150,12 +150,12 @@ impl GpuArray {
 
     /// Once the caller's work has finished, a tensor of its elements: the same memory if that is contiguous,
     /// and otherwise a copy. After writing to it, call [`store`](Self::store).
-    pub fn load(&self, arena: &DeviceArena, wait: Wait<'_>) -> Result<GpuTensor> {
+    pub fn load(&self, memory: &dyn GpuAllocator, wait: Wait<'_>) -> Result<GpuTensor> {
         self.wait_until_ready(wait)?;
         if let Some(bytes) = self.contiguous() {
             return self.tensor_in(bytes.clone());
         }
-        let packed = arena.allocate_idle(self.byte_len)?;
+        let packed = memory.allocate_idle(self.byte_len)?;
         self.extent.gpu().run_apart(|stream| self.copy(stream, &packed, true))?;
         self.tensor_in(packed)
     }

@@ -7,14 +7,16 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tensorlane_base::{Result, Wait};
+use tensorlane_base::Result;
 use tensorlane_gpu::{CudaEvent, Gpu, GpuBuffer};
 use tensorlane_os::Origin;
 
 /// The exported blocks of one arena.
 pub struct GpuExports {
     origin: Origin,
+    /// A drop takes this under its interpreter's lock, so the driver is never called with it held.
     blocks: Mutex<Blocks>,
+    awaiting_event: Mutex<VecDeque<(CudaEvent, Vec<GpuBuffer>)>>,
 }
 
 #[derive(Default)]
@@ -23,7 +25,6 @@ struct Blocks {
     in_use: BTreeMap<u64, GpuBuffer>,
     /// Those that have no event yet. A drop makes no call of the driver's, since it may come at any time.
     returned: Vec<GpuBuffer>,
-    awaiting_event: VecDeque<(CudaEvent, Vec<GpuBuffer>)>,
 }
 
 /// Keeps a block for another library.
@@ -34,7 +35,11 @@ pub struct GpuExport {
 
 impl GpuExports {
     pub(crate) fn new() -> Arc<Self> {
-        Arc::new(Self { origin: Origin::here(), blocks: Mutex::default() })
+        Arc::new(Self {
+            origin: Origin::here(),
+            blocks: Mutex::default(),
+            awaiting_event: Mutex::default(),
+        })
     }
 
     /// Takes a whole block that nothing else will write to.
@@ -52,21 +57,23 @@ impl GpuExports {
         block.slice(start..start.checked_add(borrowed.len())?).ok()
     }
 
-    /// Drops the returned blocks that no kernel can be using. If it `may_wait`, those are all.
-    pub(crate) fn sweep(&self, gpu: &Arc<Gpu>, may_wait: bool) -> Result<()> {
-        let mut blocks = self.blocks.lock();
-        if !blocks.returned.is_empty() {
-            let event = gpu.record_all_streams()?;
-            let returned = std::mem::take(&mut blocks.returned);
-            blocks.awaiting_event.extend(event.zip(Some(returned)));
+    /// Drops the returned blocks that no kernel can be using, and says whether any are left.
+    pub(crate) fn sweep(&self, gpu: &Arc<Gpu>) -> Result<bool> {
+        let mut awaiting_event = self.awaiting_event.lock();
+        let returned = std::mem::take(&mut self.blocks.lock().returned);
+        if !returned.is_empty() {
+            match gpu.record_all_streams() {
+                Ok(event) => awaiting_event.extend(event.zip(Some(returned))),
+                Err(error) => {
+                    self.blocks.lock().returned.extend(returned);
+                    return Err(error);
+                }
+            }
         }
-        if may_wait && let Some((last, _)) = blocks.awaiting_event.back() {
-            last.wait(Wait::FOREVER)?;
+        while awaiting_event.front().map_or(Ok(false), |it| it.0.is_complete())? {
+            awaiting_event.pop_front();
         }
-        while blocks.awaiting_event.front().map_or(Ok(false), |it| it.0.is_complete())? {
-            blocks.awaiting_event.pop_front();
-        }
-        Ok(())
+        Ok(!awaiting_event.is_empty())
     }
 }
 

@@ -172,6 +172,10 @@ class LateArray:
         return _DLPACK_CUDA, self.ordinal
 
     def __dlpack__(self, *, stream=None):
+        # As PyTorch does, it exports only on the current device.
+        current = ctypes.c_int()
+        call("cuCtxGetDevice", byref(current))
+        assert current.value == self.ordinal
         capsule = self._view.__dlpack__()
         _tensor_in(capsule)[1] = _DLPACK_CUDA | self.ordinal << 32
         return capsule

@@ -1,8 +1,10 @@
 """CUDA arrays by DLPack, from a producer that runs late and reuses its blocks at once."""
 
 import asyncio
+import ctypes
 import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import late_arrays
 import numpy as np
@@ -17,12 +19,15 @@ from tensorlane import InvalidArgumentError, Part
 # A collective on this many columns of float32 does not go through the host.
 LARGE = 70_001
 steers_the_double = pytest.mark.skipif(
-    late_arrays.IS_REAL, reason="CUDA forbids a host function to wait for other streams' work"
+    late_arrays.IS_REAL, reason="it steers the double of CUDA, and this run has a real GPU"
 )
 
 
 def gpu_job(size, transports=("shm", "tcp"), **options):
-    return job(size, transports, LD_LIBRARY_PATH=late_arrays.library_path, **options)
+    """The double has two GPUs, and the producer uses the first."""
+    return job(
+        size, transports, LD_LIBRARY_PATH=late_arrays.library_path, LOCAL_RANK="0", **options
+    )
 
 
 def numbers(seed, shape=(6, 1000), dtype=np.float32):
@@ -263,6 +268,106 @@ def test_a_receive_that_is_given_up_consumes_nothing_and_can_be_awaited(world):
     source, tensor = asyncio.run(receive())
     assert source == peer
     same(values_of(tensor), numbers(1))
+
+
+@steers_the_double
+@gpu_job(2)
+def test_a_receive_that_waits_for_kernels_holds_up_no_other(world):
+    early, late, out = [LateArray.of(numbers(seed)) for seed in range(3)]
+    out.numpy()
+    if world.rank == 0:
+        for name in ("busy", "gpu", "host"):
+            world.send(1, name, early)
+        early.numpy()
+    world.barrier()
+    with held():
+        if world.rank == 0:
+            for name in ("late gpu", "late host"):
+                world.send(1, name, late)
+        world.barrier()
+        if world.rank == 1:
+            stuck = [world.start_recv(0, "busy", out), world.start_recv(0, "late host")]
+            stuck.append(world.start_recv(0, "late gpu", device="cuda"))
+            to_gpu = world.start_recv(0, "gpu", device="cuda").wait()
+            same(world.recv(0, "host").numpy(), numbers(0))
+            assert not any(it.is_ready() for it in stuck)
+        world.barrier()
+    if world.rank == 1:
+        got = [plain(it) for it in (to_gpu, *tensorlane.wait_all(stuck))]
+        same(got, [numbers(0), numbers(0), numbers(1), numbers(1)])
+
+
+@steers_the_double
+@gpu_job(1, ["shm"])
+def test_closing_ends_a_receive_that_waits_for_its_own_stream(world):
+    out = LateArray.of(numbers(1))
+    world.send(0, "x", numbers(2))
+    with held():
+        receive = world.start_recv(0, "x", out)
+        world.close()
+        with raises(tensorlane.FailedPreconditionError, "closed"):
+            receive.wait()
+
+
+@gpu_job(2, ["shm"], TENSORLANE_GPU_LIMIT="4MiB")
+def test_at_the_limit_a_send_waits_for_its_receiver_or_its_timeout(world):
+    values = numbers(1, [1 << 18])
+    if world.rank == 1:
+        world.barrier()
+        for _ in range(20):
+            same(world.recv(0, "x").numpy(), values)
+        return
+    array = LateArray.of(values)
+    for _ in range(4):
+        world.send(1, "x", array)
+    with raises(TimeoutError, "waiting for 1 MiB on the GPU"):
+        world.send(1, "x", array, timeout=0.05)
+    with raises(tensorlane.ResourceExhaustedError, "no room for 5 MiB"):
+        world.empty(5 << 20, "uint8", device="cuda")
+    world.barrier()
+    for _ in range(16):
+        world.send(1, "x", array)
+
+
+@gpu_job(2, ["tcp"])
+def test_a_part_of_a_set_moves_little_more_than_its_own_bytes(world):
+    values = numbers(1, (64, 1 << 16))
+    if world.rank == 0:
+        world.publish("cache", {"x": LateArray.of(values)}, 0)
+    else:
+        with world.open(0, "cache", at_least=0) as cache:
+            ends = cache.fetch("x", Part.blocks(0, [63, 0]), device="cuda")
+            same(values_of(ends), values[[63, 0]])
+            same(cache.fetch("x", Part.slice(1, 5, 9)).numpy(), values[:, 5:9])
+        assert world.counters()["bytes_received"] < values.nbytes / 16
+    world.barrier()
+
+
+@gpu_job(2, ["shm"])
+def test_threads_with_no_current_device_reduce_in_several_groups_at_once(world):
+    arrays = {name: LateArray.of(numbers(1, [LARGE])) for name in "abc"}
+
+    def double(name):
+        for _ in range(5):
+            world.group(name).all_reduce(arrays[name])
+
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(double, arrays))
+    for array in arrays.values():
+        same(array.numpy(), 32 * numbers(1, [LARGE]))
+
+
+@steers_the_double
+@gpu_job(1, ["shm"])
+def test_a_device_that_was_refused_can_still_be_made_current(world):
+    with raises(InvalidArgumentError, "make that device current"):
+        world.empty(1, device="cuda:1")
+    context = ctypes.c_void_p()
+    call("cuDevicePrimaryCtxRetain", ctypes.byref(context), 1)
+    call("cuCtxPushCurrent_v2", context)
+    world.send(0, "records", np.zeros(3, "f4,i8"))
+    records = world.recv(0, "records", device="cuda:1")
+    assert (records.device, records.dtype, records.shape) == ("cuda:1", "uint8", (3, 12))
 
 
 @gpu_job(1, ["shm"])

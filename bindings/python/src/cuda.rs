@@ -5,8 +5,9 @@ use dlpark::ffi::DLDeviceType;
 use pyo3::prelude::*;
 use pyo3::{ffi, intern};
 use tensorlane::World;
-use tensorlane::binding::GpuArray;
+use tensorlane::binding::{GpuArray, LocalGpu};
 use tensorlane_base::settings::GPU;
+use tensorlane_base::{Result, ensure};
 
 use crate::array::Array;
 use crate::callbacks::Kept;
@@ -69,15 +70,18 @@ fn is_cuda(object: &Bound<'_, PyAny>) -> PyResult<bool> {
 #[inline(never)]
 fn borrow(world: &World, object: &Bound<'_, PyAny>) -> PyResult<AnyArray> {
     let py = object.py();
-    let gpu = py.detach(|| world.endpoint().gpu()).or_raise()?;
     let (_, ordinal): (u32, usize) =
         object.call_method0(intern!(py, "__dlpack_device__"))?.extract()?;
-    check_ordinal(world, "the array", ordinal)?;
+    let gpu = py.detach(|| open(world, "the array", ordinal)).or_raise()?;
     let helpers = py.import(intern!(py, "tensorlane._cuda"))?;
-    let stream: Option<usize> =
-        helpers.call_method1(intern!(py, "stream_of"), (object,))?.extract()?;
-    let ready_on = if stream.is_some() { NO_STREAM } else { DEFAULT_STREAM };
-    let capsule = dlpack::capsule_of(object, Some(ready_on))?;
+    // Libraries keep a current device for each thread, and PyTorch exports only that one's tensors.
+    let exported = gpu.device.as_current(|| {
+        let stream: Option<usize> =
+            helpers.call_method1(intern!(py, "stream_of"), (object,))?.extract()?;
+        let ready_on = if stream.is_some() { NO_STREAM } else { DEFAULT_STREAM };
+        dlpack::capsule_of(object, Some(ready_on)).map(|capsule| (stream, capsule))
+    });
+    let (stream, capsule) = exported.or_raise()??;
     let layout = dlpack::layout(&capsule, &[DLDeviceType::CUDA, DLDeviceType::CUDAMANAGED])?;
     let guard = Kept::new(capsule.clone().into_any().unbind());
     // SAFETY: the capsule keeps the memory that it describes, and the stream is the program's current one.
@@ -86,16 +90,17 @@ fn borrow(world: &World, object: &Bound<'_, PyAny>) -> PyResult<AnyArray> {
     Ok(AnyArray::Gpu(array.into()))
 }
 
-fn check_ordinal(world: &World, what: &str, ordinal: usize) -> PyResult<()> {
-    let own = world.endpoint().gpu().or_raise()?.device.ordinal();
+/// This rank's GPU, which must be the one that `what` is on. A refusal leaves the choice open.
+fn open<'a>(world: &'a World, what: &str, ordinal: usize) -> Result<&'a LocalGpu> {
+    let own = world.endpoint().gpu_ordinal()?;
     let rank = world.rank();
-    if ordinal == own {
-        return Ok(());
-    }
-    Err(invalid!(
+    ensure!(
+        ordinal == own,
+        InvalidArgument,
         "{what} is on cuda:{ordinal}, but rank {rank} uses cuda:{own}; a rank has one GPU, so move \
          the array, make that device current before the first transfer, or set {GPU}"
-    ))
+    );
+    world.endpoint().gpu()
 }
 
 /// Whether a `device` argument means this rank's GPU, and not the host.
@@ -110,6 +115,9 @@ pub fn means_gpu(world: &World, device: Option<&Bound<'_, PyAny>>) -> PyResult<b
     if name != "cuda" && ordinal.is_none() {
         return Err(invalid!("device must be \"cpu\" or \"cuda\", not {name:?}"));
     }
-    device.py().detach(|| world.endpoint().gpu().map(drop)).or_raise()?;
-    ordinal.map_or(Ok(()), |it| check_ordinal(world, "device", it)).map(|()| true)
+    let opened = device.py().detach(|| match ordinal {
+        Some(ordinal) => open(world, "device", ordinal),
+        None => world.endpoint().gpu(),
+    });
+    opened.map(|_| true).or_raise()
 }

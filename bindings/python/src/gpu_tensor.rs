@@ -30,7 +30,8 @@ impl GpuTensor {
         let gpu = world.endpoint().gpu()?;
         Ok(Self {
             block: gpu.arena.exports().add(tensor.buffer().clone()).into(),
-            dtype: tensor.dtype(),
+            // DLPack has no records, so theirs are plain bytes.
+            dtype: if tensor.dtype() == DType::Record { DType::U8 } else { tensor.dtype() },
             shape: tensor.shape().clone(),
             ordinal: gpu.device.ordinal(),
         })
@@ -39,8 +40,8 @@ impl GpuTensor {
     pub fn allocate(world: &World, dtype: DType, dims: &[usize], is_zeroed: bool) -> Result<Self> {
         world.endpoint().check_open()?;
         let gpu = world.endpoint().gpu()?;
-        let tensor =
-            tensorlane_gpu::GpuTensor::new(dtype, dims, |len| gpu.arena.allocate_idle(len))?;
+        let memory = gpu.memory(world.wait_options().start());
+        let tensor = tensorlane_gpu::GpuTensor::new(dtype, dims, |len| memory.allocate_idle(len))?;
         if is_zeroed || dtype == DType::Bool {
             gpu.device.run_apart(|stream| stream.zero(tensor.buffer()))?;
         }

@@ -78,7 +78,7 @@ impl Exchange<'_> {
         let operands = views.iter().enumerate().filter(|&(from, _)| takes_part(from));
         let operands = operands.map(|(_, view)| view.as_ref().map_or(&own, GpuView::bytes).clone());
         let operands = Vec::from_iter(operands);
-        combine.write(&*endpoint.gpu()?.arena, &operands, divisor, output)?;
+        combine.write(&endpoint.gpu()?.memory(self.wait), &operands, divisor, output)?;
         drop(operands);
         views.into_iter().flatten().try_for_each(GpuView::finish)
     }
@@ -120,7 +120,7 @@ impl Exchange<'_> {
     }
 
     fn allocate(&self, len: usize) -> Result<GpuBuffer> {
-        self.member.endpoint.gpu()?.arena.allocate_idle(len)
+        self.member.endpoint.gpu()?.memory(self.wait).allocate_idle(len)
     }
 
     fn copy_of(&self, bytes: &GpuBuffer) -> Result<GpuBuffer> {

@@ -61,7 +61,7 @@ impl Group {
             let gpu = self.member.endpoint.gpu()?;
             let load = |array: &GpuArray| {
                 array.extent().check_device(&gpu.device)?;
-                array.load(&gpu.arena, wait)
+                array.load(&gpu.memory(wait), wait)
             };
             output.map_or(Ok(()), GpuArray::check_destination)?;
             let input = input.map(load).transpose()?;
@@ -83,7 +83,8 @@ impl Group {
             }
             // That call is always reduced on the host.
             if operation.kind == Kind::AllReduceLoc {
-                let upload = |it: Option<Tensor>| it.map(|it| GpuTensor::upload(&*gpu.arena, &it));
+                let upload =
+                    |it: Option<Tensor>| it.map(|it| GpuTensor::upload(&gpu.memory(wait), &it));
                 let tensor = upload(results.tensor.take()).transpose()?;
                 let locations = upload(results.locations.take()).transpose()?;
                 results.on_gpu = tensor.map(|tensor| Box::new(GpuResults { tensor, locations }));

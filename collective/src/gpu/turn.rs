@@ -32,7 +32,7 @@ impl Turn<'_> {
         phase.signature = phase.signature.on_gpu();
         let has_result = operation.has_result(me);
         let new = (has_result && output.is_none())
-            .then(|| GpuTensor::new(dtype, &shape, |len| gpu.arena.allocate_idle(len)))
+            .then(|| GpuTensor::new(dtype, &shape, |len| gpu.memory(wait).allocate_idle(len)))
             .transpose()?;
         let into = output.or(new.as_ref()).filter(|_| has_result);
         let sends = (0..layout.size()).any(|to| !traffic.sent(me, to).is_empty());

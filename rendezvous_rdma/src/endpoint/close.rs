@@ -73,6 +73,7 @@ impl Endpoint {
         threads.gpu_reads.stop();
         threads.gpu_answers.stop();
         threads.gpu_releases.stop();
+        threads.gpu_watches.stop();
         threads.memory.finish();
         threads.connecting.finish();
         drop(threads.copy_permit.lock().take());

@@ -76,6 +76,13 @@ impl Completion {
         Ok(Subscription { completion: self.clone(), waker: waker.clone(), alarm, _watch })
     }
 
+    /// Wakes `waker` once it has ended, which may be now.
+    pub(super) fn wake_on_end(&self, waker: Waker) {
+        if !self.ending.listen(|listeners| listeners.wakers.push(waker.clone())) {
+            waker.wake();
+        }
+    }
+
     /// Has `callback` run once it has ended, on its world's thread for callbacks.
     pub fn on_end(&self, callback: impl FnOnce() + Send + 'static) -> Result<()> {
         if let Some(endpoint) = &self.endpoint {

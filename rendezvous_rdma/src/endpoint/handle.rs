@@ -4,11 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock};
+use std::task::Waker;
 use std::thread::JoinHandle;
 
 use parking_lot::Mutex;
 use tensorlane_base::{Cancel, Error, ErrorKind, Rank, Result, Settings, Wait, ensure};
 use tensorlane_cluster::launcher;
+use tensorlane_gpu::CudaEvent;
 use tensorlane_memory_registry::{Arena, MemoryUsage};
 use tensorlane_os::Origin;
 use tensorlane_tensor::{Allocator, BufferMut, CopyPermit};
@@ -60,6 +62,9 @@ pub(super) struct Threads {
     pub gpu_answers: JobQueue,
     /// Keeps callers' GPU arrays until our copies of them have finished.
     pub gpu_releases: JobQueue,
+    /// Watches `gpu_events`, which started receives wait for.
+    pub gpu_watches: JobQueue,
+    pub gpu_events: Mutex<Vec<(Arc<CudaEvent>, Waker)>>,
     /// The staging requests that `gpu_answers` has yet to answer.
     pub staging_requests: Mutex<Vec<StagingRequest>>,
     /// Ends the waits of the GPU's copy threads.
@@ -84,6 +89,8 @@ impl Threads {
             gpu_reads: JobQueue::new("tl-gpu-read", 1),
             gpu_answers: JobQueue::new("tl-gpu-serve", 1),
             gpu_releases: JobQueue::new("tl-gpu-release", 1),
+            gpu_watches: JobQueue::new("tl-gpu-watch", 1),
+            gpu_events: Mutex::default(),
             staging_requests: Mutex::default(),
             stopping: Cancel::new(),
         }
@@ -134,8 +141,17 @@ impl Endpoint {
     /// This rank's GPU, which is opened the first time.
     pub fn gpu(&self) -> Result<&LocalGpu> {
         self.check_origin()?;
-        let opened = self.0.gpu.if_open().map_or_else(|| self.open_gpu(), Ok);
-        opened.map_err(|why| why.context(format_args!("rank {} has no GPU to use", self.rank())))
+        self.0.gpu.if_open().map_or_else(|| self.open_gpu(), Ok).map_err(|why| self.lacks_gpu(why))
+    }
+
+    /// The CUDA ordinal of that GPU, or of the one that it would now open.
+    pub fn gpu_ordinal(&self) -> Result<usize> {
+        self.check_origin()?;
+        self.0.gpu.ordinal().map_err(|why| self.lacks_gpu(why))
+    }
+
+    fn lacks_gpu(&self, why: Error) -> Error {
+        why.context(format_args!("rank {} has no GPU to use", self.rank()))
     }
 
     /// Makes a caller's memory registered memory: now with the providers that are in use, and with

@@ -1,8 +1,5 @@
 //! Handing the machine's jobs to the threads that run them.
 
-use tensorlane_base::Wait;
-use tensorlane_memory_registry::Commit;
-
 use super::gpu;
 use super::handle::Endpoint;
 use crate::job::Job;
@@ -26,13 +23,8 @@ pub fn dispatch(endpoint: Endpoint, job: Job, machine: &mut Machine) {
             // Holding up other calls is better than never ending.
             Err(_) => machine.handle_memory_done(job.run()),
         },
-        Job::ReadGpu(mut read) => match threads.gpu_reads.start() {
-            Ok(()) => threads.gpu_reads.push(move || {
-                read.commit.take().into_iter().for_each(Commit::run);
-                let wait = Wait::new(None, Some(&endpoint.0.threads.stopping));
-                let result = gpu::read_to_host(&endpoint, &read.from, &mut read.into, wait);
-                endpoint.0.engine.lock().machine.handle_staged_read(read, result);
-            }),
+        Job::ReadGpu(read) => match threads.gpu_reads.start() {
+            Ok(()) => threads.gpu_reads.push(move || gpu::run_staged_read(endpoint, read)),
             Err(error) => machine.handle_staged_read(read, Err(error)),
         },
         Job::UnmapGpu(request) => threads.memory.push(move || gpu::unmap(&endpoint, request)),

@@ -323,22 +323,31 @@ impl SetLease {
 
 /// Reads to the host a part of a tensor that is in its publisher's GPU memory.
 fn read_from_gpu(
-    part: Selection<'_>,
+    mut part: Selection<'_>,
     into: Option<DescriptorMut<'_>>,
     wait: Wait<'_>,
 ) -> Result<Option<Tensor>> {
     let lease = part.lease;
-    let read = match into {
-        Some(DescriptorMut::Borrowed(array)) => gpu::sets::read_to_host(part, Some(array), wait),
+    let fill = |part: &mut Selection<'_>, buffer: &mut [u8]| {
+        let mut bytes = HostArray::of_mut_slice(&[buffer.len()], buffer)?;
+        gpu::sets::read_to_host(part, bytes.as_mut()?, wait)
+    };
+    let read = || match into {
+        Some(DescriptorMut::Borrowed(array)) => {
+            gpu::sets::read_to_host(&mut part, array, wait).map(|()| None)
+        }
         Some(DescriptorMut::Owned(tensor)) => {
             let (shape, mut buffer) = tensor.take();
-            let read = HostArray::of_mut_slice(&[buffer.len()], &mut buffer[..])
-                .and_then(|mut bytes| gpu::sets::read_to_host(part, Some(bytes.as_mut()?), wait));
-            tensor.restore(shape, buffer).and(read)
+            let filled = fill(&mut part, &mut buffer);
+            tensor.restore(shape, buffer).and(filled).map(|()| None)
         }
-        _ => gpu::sets::read_to_host(part, None, wait),
+        _ => {
+            let mut buffer = lease.endpoint.with_backpressure(wait).allocate(part.bytes)?;
+            fill(&mut part, &mut buffer)?;
+            raw::from_parts(lease.dtype(), part.shape, buffer.freeze()).map(Some)
+        }
     };
-    read.map_err(|error| lease.explain(error))
+    read().map_err(|error| lease.explain(error))
 }
 
 /// By read, whether its destination may share bytes with another's, as tied weights do.

@@ -196,7 +196,7 @@ const char *BEFORE = R"(
 #define __uint_as_float(x) __builtin_bit_cast(float, x)
 extern "C" double ceil(double), cos(double), erf(double), exp(double), expm1(double), fabs(double),
     floor(double), log(double), log1p(double), pow(double, double), sin(double), sqrt(double), tanh(double);
-static struct { unsigned x; } blockIdx, blockDim, threadIdx, gridDim;
+static thread_local struct { unsigned x; } blockIdx, blockDim, threadIdx, gridDim;
 )";
 
 const char *AFTER = R"(

@@ -77,7 +77,7 @@ impl Delivery {
     /// The tensor on this rank's GPU.
     pub fn on_gpu(self, gpu: &LocalGpu, wait: Wait<'_>) -> Result<GpuTensor> {
         let Header { dtype, shape } = self.header();
-        let tensor = GpuTensor::new(dtype, &shape, |len| gpu.arena.allocate_idle(len))?;
+        let tensor = GpuTensor::new(dtype, &shape, |len| gpu.memory(wait).allocate_idle(len))?;
         self.fill(tensor.buffer(), gpu, wait).map(|()| tensor)
     }
 

@@ -1,13 +1,19 @@
 //! A rank's own GPU.
 
 use std::sync::{Arc, OnceLock};
+use std::thread;
+use std::time::{Duration, Instant};
 
-use tensorlane_base::{Rank, Result};
-use tensorlane_gpu::Gpu;
+use tensorlane_base::settings::show_bytes;
+use tensorlane_base::{Context, ErrorKind, Rank, Result, Settings, Wait};
+use tensorlane_gpu::{Gpu, GpuAllocator, GpuBuffer};
 use tensorlane_memory_registry::{Arena, DeviceArena, MemoryUsage, PinnedArena};
 
 use super::choice::GpuChoice;
 use super::paths::{GpuPath, Paths};
+
+/// How often an allocation that waits for room tries again.
+const RETRY: Duration = Duration::from_micros(200);
 
 /// The GPU that a rank was given, and its memory.
 pub struct LocalGpu {
@@ -18,9 +24,55 @@ pub struct LocalGpu {
     /// Host memory that it copies at full speed, and that peers can read.
     pub pinned: PinnedArena,
     pub(super) paths: Paths,
+    /// Each send or copy that will give its block back by itself has a clone.
+    pub(super) in_flight: Arc<()>,
+    /// How long an allocation waits while none of those ends.
+    patience: Duration,
+}
+
+/// The GPU's arena for a call that can wait. When that is full, it waits for kernels and receivers.
+pub struct GpuMemoryFor<'a> {
+    gpu: &'a LocalGpu,
+    wait: Wait<'a>,
+}
+
+impl GpuAllocator for GpuMemoryFor<'_> {
+    fn allocate(&self, len: usize) -> Result<GpuBuffer> {
+        self.allocate_idle(len)
+    }
+
+    fn allocate_idle(&self, len: usize) -> Result<GpuBuffer> {
+        let Self { gpu, wait } = *self;
+        let mut fewest = usize::MAX;
+        let mut since = Instant::now();
+        loop {
+            // It is counted first, so that a block that comes back meanwhile is not missed.
+            let in_flight = Arc::strong_count(&gpu.in_flight) - 1;
+            if in_flight < fewest {
+                fewest = in_flight;
+                since = Instant::now();
+            }
+            let may_wait =
+                in_flight > 0 && since.elapsed() < gpu.patience && gpu.arena.could_hold(len);
+            match gpu.arena.try_allocate_idle(len) {
+                Ok(Some(block)) => return Ok(block),
+                Ok(None) => {}
+                Err(error) if may_wait && error.kind() == ErrorKind::ResourceExhausted => {}
+                Err(error) => return Err(error),
+            }
+            thread::sleep(RETRY);
+            wait.poll();
+            wait.check().context(|| format!("waiting for {} on the GPU", show_bytes(len)))?;
+        }
+    }
 }
 
 impl LocalGpu {
+    /// Its arena, for a call that may `wait` for room.
+    pub fn memory<'a>(&'a self, wait: Wait<'a>) -> GpuMemoryFor<'a> {
+        GpuMemoryFor { gpu: self, wait }
+    }
+
     /// How the last tensor came from the GPU of `owner`, and why by that path.
     pub fn path_from(&self, owner: Rank) -> Option<(GpuPath, String)> {
         self.paths.last_from(owner)
@@ -59,18 +111,30 @@ impl LazyGpu {
         self.opened.get()?.as_ref().ok()
     }
 
+    pub fn ordinal(&self) -> Result<usize> {
+        self.if_open().map_or_else(|| self.choice.ordinal(), |gpu| Ok(gpu.device.ordinal()))
+    }
+
     /// `recall` is as for [`DeviceArena::new`].
     pub fn open(
         &self,
         main: &Arena,
-        limit: Option<usize>,
+        settings: &Settings,
         recall: impl Fn(u64) -> bool + Send + Sync + 'static,
     ) -> Result<&LocalGpu> {
         let open = || {
             let device = Gpu::open(self.choice.ordinal()?)?;
-            let arena = DeviceArena::new(device.clone(), main.clone(), limit, recall)?.into();
+            let arena =
+                DeviceArena::new(device.clone(), main.clone(), settings.gpu_limit, recall)?.into();
             let pinned = PinnedArena::new(device.clone(), main.clone());
-            Ok(LocalGpu { device, arena, pinned, paths: Paths::default() })
+            Ok(LocalGpu {
+                device,
+                arena,
+                pinned,
+                paths: Paths::default(),
+                in_flight: Arc::new(()),
+                patience: settings.peer_timeout,
+            })
         };
         self.opened.get_or_init(open).as_ref().map_err(Clone::clone)
     }

@@ -12,6 +12,7 @@ mod serve;
 pub mod sets;
 mod staging;
 mod started;
+mod waits;
 
 pub use choice::GpuChoice;
 pub use delivery::{Delivery, GpuView};
@@ -21,4 +22,4 @@ pub use paths::GpuPath;
 pub use recall::unmap;
 pub use receive::{GpuTarget, Landed, receive_into};
 pub use serve::answer_requests;
-pub use staging::read_to_host;
+pub use waits::run_staged_read;

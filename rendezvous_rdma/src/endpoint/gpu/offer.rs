@@ -25,6 +25,8 @@ pub struct CudaMemory {
     pub buffer: GpuBuffer,
     /// Recorded after the work that writes it, unless that had finished.
     pub written: Vec<Arc<CudaEvent>>,
+    /// In a send, its count among the blocks in flight. It drops after the buffer.
+    pub _in_flight: Option<Arc<()>>,
 }
 
 impl GpuMemory for CudaMemory {
@@ -66,11 +68,12 @@ pub fn keep_until(
 ) -> Option<Arc<CudaEvent>> {
     let copied = Arc::new(copied?);
     let event = copied.clone();
+    let in_flight = endpoint.0.gpu.if_open().map(|gpu| gpu.in_flight.clone());
     endpoint.0.threads.gpu_releases.push_or_run(move || {
         while event.is_complete() == Ok(false) {
             thread::sleep(RELEASE_POLL);
         }
-        drop(kept);
+        drop((kept, in_flight));
     });
     Some(copied)
 }
@@ -113,17 +116,18 @@ pub fn offer_array(
 ) -> Result<Option<RequestId>> {
     let explain = |error| endpoint.send_error(key, error);
     endpoint.check_open().map_err(explain)?;
-    let arena = &endpoint.gpu()?.arena;
+    let gpu = endpoint.gpu()?;
+    let memory = gpu.memory(wait);
     if key.peer == endpoint.rank() || array.byte_len() == 0 {
-        let tensor = array.load(arena, wait).map_err(explain)?;
+        let tensor = array.load(&memory, wait).map_err(explain)?;
         let on_host = tensor.download(endpoint, wait).map_err(explain)?;
         return endpoint.offer(key, (&on_host).into(), wait, is_tracked);
     }
     let send = || {
-        let (block, written) = match may_share.then(|| array.share(arena)).flatten() {
+        let (block, written) = match may_share.then(|| array.share(&gpu.arena)).flatten() {
             Some(shared) => (shared, array.ready().cloned()),
             None => {
-                let block = arena.allocate_idle(array.byte_len())?;
+                let block = memory.allocate_idle(array.byte_len())?;
                 let written = snapshot(endpoint, array, &block)?;
                 (block, written)
             }
@@ -144,7 +148,8 @@ fn offer_after(
     let buffer = tensor.buffer().clone();
     ensure!(!buffer.is_borrowed(), Internal, "a caller's memory cannot be offered");
     let location = if written.is_some() { Location::GpuUnfinished } else { Location::Gpu };
-    let memory = Arc::new(CudaMemory { buffer, written: Vec::from_iter(written) });
+    let _in_flight = Some(endpoint.gpu()?.in_flight.clone());
+    let memory = Arc::new(CudaMemory { buffer, written: Vec::from_iter(written), _in_flight });
     let header = Header { dtype: tensor.dtype(), shape: tensor.shape().clone() };
     let mut state = endpoint.lock()?;
     endpoint.await_room(&mut state, key, wait)?;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tensorlane_base::{ErrorKind, Result, Wait};
+use tensorlane_base::{Result, Wait};
 use tensorlane_tensor::Buffer;
 
 use super::local::LocalGpu;
@@ -21,7 +21,7 @@ impl Endpoint {
     pub(in crate::endpoint) fn open_gpu(&self) -> Result<&LocalGpu> {
         let shared = Arc::downgrade(&self.0);
         let recall = move |region| shared.upgrade().is_some_and(|it| recall(&Self(it), region));
-        self.0.gpu.open(&self.0.arena, self.settings().gpu_limit, recall)
+        self.0.gpu.open(&self.0.arena, self.settings(), recall)
     }
 }
 
@@ -31,11 +31,8 @@ fn recall(endpoint: &Endpoint, region: u64) -> bool {
     let wait = Wait::within(PATIENCE);
     let ask = |&reader: &PeerId| Request::unmap(endpoint, reader, region);
     let requests = Vec::from_iter(gpu.paths.importers(region).iter().map(ask));
-    let is_unmapped = requests.into_iter().all(|request| {
-        let answer = request.and_then(|it| it.finish(wait));
-        // A rank that has gone reads nothing more.
-        answer.err().is_none_or(|error| error.kind() == ErrorKind::Unavailable)
-    });
+    // A rank that was lost may only be silent, and still have the chunk mapped.
+    let is_unmapped = requests.into_iter().all(|it| it.and_then(|it| it.finish(wait)).is_ok());
     if is_unmapped {
         gpu.paths.forget_importers(region);
     }

@@ -43,6 +43,7 @@ pub struct Landed {
 pub enum Lander {
     /// It can queue the last copy on the caller's stream, and so does not wait for that.
     Caller,
+    /// The destination is ready.
     Background,
 }
 
@@ -96,9 +97,6 @@ fn fill_array(
 ) -> Result<()> {
     let gpu = endpoint.gpu()?;
     let len = header_of(array).check_start_fit(&delivery.header())?;
-    if lander == Lander::Background {
-        array.wait_until_ready(wait)?;
-    }
     if let Some(bytes) = array.contiguous()
         && array.is_ready()?
     {

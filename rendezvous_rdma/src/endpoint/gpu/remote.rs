@@ -140,7 +140,7 @@ impl Remote {
         let way = match self.find_way(gpu, wait)? {
             // A NIC can write only to the arena.
             Way::Exposed if into.is_borrowed() => {
-                let bounce = gpu.arena.allocate_idle(into.len())?;
+                let bounce = gpu.memory(wait).allocate_idle(into.len())?;
                 let path = self.copy(&bounce, gpu, wait)?;
                 return into.copy_from(&bounce).map(|()| path);
             }

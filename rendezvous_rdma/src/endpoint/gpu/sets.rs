@@ -9,21 +9,24 @@ use std::sync::Arc;
 use tensorlane_base::{Result, Wait, bail, error};
 use tensorlane_gpu::{GpuAllocator, GpuBuffer, GpuTensor};
 use tensorlane_memory_registry::{GpuArray, HostArrayMut};
-use tensorlane_tensor::{Allocator, Tensor, raw};
+use tensorlane_tensor::{Allocator, raw};
 use tensorlane_transport::Span;
 
 use super::delivery::Delivery;
 use super::offer::{CudaMemory, keep_until, snapshot};
 use crate::endpoint::fetch::{Selection, Target};
 use crate::endpoint::handle::Endpoint;
-use crate::endpoint::lease::{GpuBytes, Hold, Lease, LeasedBytes};
+use crate::endpoint::lease::{GpuBytes, Hold, LeasedBytes};
 use crate::held::GpuMemory;
 use crate::parcel::{Header, Location};
-use crate::publish::part::Run;
+use crate::protocol::staged::CHUNK;
+use crate::publish::part::{Run, Runs};
 use crate::request::Outcome;
 
 /// Each tensor starts as one of CUDA's own allocations would.
 const ALIGN: usize = 256;
+/// Reading a gap of up to so many bytes costs less than another request.
+const MAX_GAP: usize = 32 << 10;
 
 /// Queues copies of the arrays into one block, and gives that with each one's place.
 pub fn gather(
@@ -31,7 +34,10 @@ pub fn gather(
     arrays: &[&GpuArray],
 ) -> Result<(Arc<dyn GpuMemory>, Vec<Span>)> {
     let sizes = arrays.iter().map(|it| it.byte_len().next_multiple_of(ALIGN));
-    let buffer = endpoint.gpu()?.arena.allocate_idle(sizes.fold(0, usize::saturating_add))?;
+    let buffer = endpoint
+        .gpu()?
+        .memory(Wait::FOREVER)
+        .allocate_idle(sizes.fold(0, usize::saturating_add))?;
     let mut written = Vec::new();
     let mut spans = Vec::new();
     let mut start = 0;
@@ -42,16 +48,32 @@ pub fn gather(
         spans.push(Span { region: part.place().region, offset: part.place().offset, len });
         start += len.next_multiple_of(ALIGN);
     }
-    Ok((Arc::new(CudaMemory { buffer, written }), spans))
+    Ok((Arc::new(CudaMemory { buffer, written, _in_flight: None }), spans))
 }
 
-/// The runs of a part, with the range of the tensor that they come from. They count from its start.
-fn runs_of(part: &mut Selection<'_>) -> (Range<usize>, Vec<Run>) {
-    let mut runs = Vec::from_iter(std::iter::from_fn(|| part.runs.next_within(usize::MAX)));
-    let start = runs.iter().map(|it| it.from).min().unwrap_or(0);
-    let end = runs.iter().map(|it| it.from + it.len).max().unwrap_or(0);
-    runs.iter_mut().for_each(|it| it.from -= start);
-    (start..end, runs)
+/// Runs that are read together with the gaps between them. They count from the start of `range`.
+struct Window {
+    range: Range<usize>,
+    runs: Vec<Run>,
+}
+
+/// The runs of a part, with those that lie close together in one window.
+fn windows_of(runs: &mut Runs) -> impl Iterator<Item = Window> {
+    let mut runs = std::iter::from_fn(|| runs.next_within(usize::MAX)).peekable();
+    std::iter::from_fn(move || {
+        let first = runs.next()?;
+        let start = first.from;
+        let mut end = start + first.len;
+        let mut together = vec![Run { from: 0, ..first }];
+        let is_near = |next: &Run, end: usize| {
+            (end..=end + MAX_GAP).contains(&next.from) && next.from + next.len - start <= CHUNK
+        };
+        while let Some(run) = runs.next_if(|next| is_near(next, end)) {
+            end = run.from + run.len;
+            together.push(Run { from: run.from - start, ..run });
+        }
+        Some(Window { range: start..end, runs: together })
+    })
 }
 
 enum Source {
@@ -59,62 +81,64 @@ enum Source {
     Peers(Delivery),
 }
 
-/// Some bytes of a tensor that is in its publisher's GPU memory.
-fn source_of(lease: &Lease, range: Range<usize>, wait: Wait<'_>) -> Result<Source> {
+/// Gives `read` each window of a part of a tensor that is in its publisher's GPU memory.
+fn each_window(
+    part: &mut Selection<'_>,
+    wait: Wait<'_>,
+    mut read: impl FnMut(Source, &[Run]) -> Result<()>,
+) -> Result<()> {
+    let lease = part.lease;
     let LeasedBytes::OnGpu(bytes) = &lease.bytes else { bail!(Internal, "it is on the host") };
-    match bytes {
-        GpuBytes::Local(memory, span) => {
-            memory.wait_until_written(wait)?;
-            let block =
-                memory.buffer().ok_or_else(|| error!(Internal, "it is not CUDA's memory"))?;
-            let start = span.offset - block.place().offset;
-            block.slice(start + range.start..start + range.end).map(Source::Own)
-        }
-        GpuBytes::Remote(hold, span) => {
-            let mut remote =
-                hold.of(Span { offset: span.offset + range.start, len: range.len(), ..*span });
-            remote.offer.location = Location::GpuUnfinished;
-            lease.check_owner(&mut lease.endpoint.lock()?.machine.transfers, remote.owner)?;
-            let outcome = Outcome::Leased(Header::of_bytes(range.len())?, remote);
-            Hold::add(&lease.endpoint, &remote)?;
-            Delivery::new(&lease.endpoint, outcome, None).map(Source::Peers)
-        }
+    let mut location = Location::GpuUnfinished;
+    for Window { range, runs } in windows_of(&mut part.runs) {
+        wait.check()?;
+        let source = match bytes {
+            GpuBytes::Local(memory, span) => {
+                memory.wait_until_written(wait)?;
+                let block = memory.buffer().ok_or_else(|| error!(Internal, "it is simulated"))?;
+                let start = span.offset - block.place().offset;
+                Source::Own(block.slice(start + range.start..start + range.end)?)
+            }
+            GpuBytes::Remote(hold, span) => {
+                let offset = span.offset + range.start;
+                let mut remote = hold.of(Span { offset, len: range.len(), ..*span });
+                remote.offer.location = std::mem::replace(&mut location, Location::Gpu);
+                lease.check_owner(&mut lease.endpoint.lock()?.machine.transfers, remote.owner)?;
+                let outcome = Outcome::Leased(Header::of_bytes(range.len())?, remote);
+                Hold::add(&lease.endpoint, &remote)?;
+                Source::Peers(Delivery::new(&lease.endpoint, outcome, None)?)
+            }
+        };
+        read(source, &runs)?;
     }
+    Ok(())
 }
 
-/// Reads a part of a tensor that is in its publisher's GPU memory into an array, or else a new tensor.
+/// Reads a part of a tensor that is in its publisher's GPU memory to the host. `into` has the part's size.
 pub fn read_to_host(
-    mut part: Selection<'_>,
-    into: Option<HostArrayMut<'_>>,
+    part: &mut Selection<'_>,
+    mut into: HostArrayMut<'_>,
     wait: Wait<'_>,
-) -> Result<Option<Tensor>> {
-    let lease = part.lease;
-    let endpoint = &lease.endpoint;
-    let (range, runs) = runs_of(&mut part);
-    let read = match source_of(lease, range.clone(), wait)? {
-        Source::Peers(delivery) => raw::into_parts(delivery.on_host(wait)?).2,
-        Source::Own(block) => {
-            let mut read = endpoint.allocate(range.len())?;
-            block.read(&mut read).map(|()| read.freeze())?
-        }
-    };
-    let pieces = runs.iter().map(|it| (it.to, &read[it.from..][..it.len]));
-    if let Some(mut array) = into {
-        pieces.for_each(|(to, piece)| array.unpack_part(to, piece));
-        return array.check_elements().map(|()| None);
-    }
-    if runs.len() == 1 {
-        return raw::from_parts(lease.dtype(), part.shape, read).map(Some);
-    }
-    let mut result = endpoint.allocate(part.bytes)?;
-    pieces.for_each(|(to, piece)| result[to..][..piece.len()].copy_from_slice(piece));
-    raw::from_parts(lease.dtype(), part.shape, result.freeze()).map(Some)
+) -> Result<()> {
+    let endpoint = &part.lease.endpoint;
+    each_window(part, wait, |source, runs| {
+        let bytes = match source {
+            Source::Peers(delivery) => raw::into_parts(delivery.on_host(wait)?).2,
+            Source::Own(block) => {
+                let mut bytes = endpoint.allocate(block.len())?;
+                block.read(&mut bytes).map(|()| bytes.freeze())?
+            }
+        };
+        runs.iter().for_each(|run| into.unpack_part(run.to, &bytes[run.from..][..run.len]));
+        Ok(())
+    })?;
+    into.check_elements()
 }
 
 /// Reads a part of any tensor into a new block of the GPU's arena.
 pub fn read_to_new(part: Selection<'_>, wait: Wait<'_>) -> Result<GpuTensor> {
-    let arena = &part.lease.endpoint.gpu()?.arena;
-    let tensor = GpuTensor::new(part.lease.dtype(), &part.shape, |len| arena.allocate_idle(len))?;
+    let memory = part.lease.endpoint.gpu()?.memory(wait);
+    let tensor = GpuTensor::new(part.lease.dtype(), &part.shape, |len| memory.allocate_idle(len))?;
     fill(part, tensor.buffer(), wait).map(|()| tensor)
 }
 
@@ -125,7 +149,7 @@ pub fn read_to_array(part: Selection<'_>, array: &GpuArray, wait: Wait<'_>) -> R
     array.extent().check_device(&gpu.device)?;
     // Placed blocks leave the rest of the destination as it is.
     if part.is_placed || (array.contiguous().is_some() && array.is_ready()?) {
-        let tensor = array.load(&gpu.arena, wait)?;
+        let tensor = array.load(&gpu.memory(wait), wait)?;
         fill(part, tensor.buffer(), wait)?;
         return array.store(tensor.buffer());
     }
@@ -140,33 +164,32 @@ fn fill(mut part: Selection<'_>, into: &GpuBuffer, wait: Wait<'_>) -> Result<()>
     let lease = part.lease;
     let gpu = lease.endpoint.gpu()?;
     if !matches!(lease.bytes, LeasedBytes::OnGpu(_)) {
-        let mut bounce = gpu.pinned.allocate(part.bytes)?;
+        let mut bounce = lease.endpoint.with_backpressure(wait).allocate(part.bytes)?;
         if part.is_placed {
             into.read(&mut bounce)?;
         }
         let mut read = [(part, Target::Owned(bounce))];
         lease.endpoint.fetch(&mut read, wait)?;
-        return read.into_iter().try_for_each(|(_, bounce)| into.write(&bounce.into_buffer()));
+        let [(_, bounce)] = read;
+        return gpu.pinned.upload(into, &bounce.into_buffer().freeze());
     }
-    let (range, runs) = runs_of(&mut part);
-    let copy_runs = |from: &GpuBuffer| {
+    let copy_runs = |from: &GpuBuffer, runs: &[Run]| {
         gpu.device.run_apart(|stream| {
             runs.iter().try_for_each(|&Run { from: start, to, len }| {
                 stream.copy(&into.slice(to..to + len)?, &from.slice(start..start + len)?)
             })
         })
     };
-    let copied = match (source_of(lease, range, wait), &runs[..]) {
-        (_, []) => Ok(()),
-        (Ok(Source::Own(block)), _) => copy_runs(&block),
-        (Ok(Source::Peers(delivery)), [only]) => {
+    let copied = each_window(&mut part, wait, |source, runs| match (source, runs) {
+        (Source::Own(block), _) => copy_runs(&block, runs),
+        (Source::Peers(delivery), [only]) => {
             delivery.fill(&into.slice(only.to..only.to + only.len)?, gpu, wait)
         }
-        (Ok(Source::Peers(delivery)), _) => delivery.view(gpu, wait).and_then(|view| {
-            copy_runs(view.bytes())?;
+        (Source::Peers(delivery), _) => {
+            let view = delivery.view(gpu, wait)?;
+            copy_runs(view.bytes(), runs)?;
             view.finish()
-        }),
-        (Err(error), _) => Err(error),
-    };
+        }
+    });
     copied.map_err(|error| lease.explain(error))
 }

@@ -1,10 +1,9 @@
 //! Receives to the GPU that go on in the background.
 //!
-//! The machine only matches such a receive. A copy thread then lands the tensor, and ends a second request,
-//! which is the one that the caller has.
+//! The machine only matches such a receive. Once no kernel is in the way, a copy thread lands the tensor and ends
+//! a second request, which is the one that the caller has.
 
-use std::sync::{Arc, Weak};
-use std::task::{Wake, Waker};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tensorlane_base::{Cancel, ErrorKind, Result, Wait, error};
@@ -13,11 +12,12 @@ use tensorlane_memory_registry::Descriptor;
 
 use super::receive::{GpuTarget, Landed, Lander};
 use super::remote::forget_the_departed;
-use crate::endpoint::completion::{Completion, Subscription};
+use super::waits::{WrittenQuery, after_event, after_request};
 use crate::endpoint::handle::Endpoint;
 use crate::endpoint::request::Request;
-use crate::key::Key;
-use crate::request::{Outcome, Owner, RequestId, Stage};
+use crate::key::{Key, closed};
+use crate::parcel::Location;
+use crate::request::{Outcome, Owner, Receipt, RequestId, Stage};
 use crate::sources::{OwnedSources, Sources};
 
 struct Receive {
@@ -34,21 +34,11 @@ struct Receive {
 }
 
 enum Progress {
-    Posted(RequestId, #[expect(dead_code, reason = "it is kept to be dropped")] Subscription),
+    Posted(RequestId),
+    /// It waits for any such query, and then for the work that its caller had queued.
+    Matched((Outcome, Receipt), Option<WrittenQuery>),
     Landed(Landed),
     Ended,
-}
-
-/// Hands a receive that has matched to the copy thread.
-struct OnMatch(Weak<Receive>);
-
-impl Wake for OnMatch {
-    fn wake(self: Arc<Self>) {
-        if let Some(receive) = self.0.upgrade() {
-            let shared = receive.endpoint.0.clone();
-            shared.threads.gpu_reads.push_or_run(move || receive.land());
-        }
-    }
 }
 
 /// The caller's hold. Dropping it gives the receive up, which has then consumed nothing.
@@ -65,6 +55,7 @@ impl Endpoint {
         let key = sources.key(name);
         target.check(self.gpu()?).map_err(|error| self.receive_error(key, error))?;
         self.0.threads.wakers.start()?;
+        self.0.threads.gpu_reads.start()?;
         let stage = Stage::Delegated(None);
         let request =
             self.lock()?.machine.transfers.requests.insert(key.peer, Owner::Caller, stage);
@@ -102,30 +93,62 @@ impl Receive {
             state.machine.receiver().start_from(self.sources(), &self.name, self.target.want());
         state.machine.transfers.requests[self.request].stage = Stage::Delegated(Some(id));
         drop(state);
-        let waker = Waker::from(Arc::new(OnMatch(Arc::downgrade(self))));
-        let matched = Completion::of_request(&self.endpoint, Some(id));
-        let subscription = matched.subscribe(&waker, Wait::FOREVER)?;
-        if matched.has_ended() {
-            let receive = self.clone();
-            self.endpoint.0.threads.gpu_reads.push(move || receive.land());
-        }
-        Ok(Progress::Posted(id, subscription))
+        after_request(&self.endpoint, id, self.next_step());
+        Ok(Progress::Posted(id))
     }
 
-    fn land(self: Arc<Self>) {
-        let mut progress = self.progress.lock();
-        let Progress::Posted(id, _) = *progress else { return };
-        let mut state = self.endpoint.0.engine.lock();
-        if !state.machine.transfers.requests.is_done(id) {
-            return;
+    /// A job that goes on from `progress`, whose wait has ended by then. It does not keep the receive.
+    fn next_step(self: &Arc<Self>) -> impl FnOnce() + Send + use<> {
+        let receive = Arc::downgrade(self);
+        move || {
+            let Some(receive) = receive.upgrade() else { return };
+            let mut progress = receive.progress.lock();
+            *progress = receive.advance(std::mem::replace(&mut *progress, Progress::Ended));
         }
-        state.machine.transfers.requests[self.request].stage = Stage::Delegated(None);
-        let matched = state.machine.receiver().collect(self.key(), id);
-        drop(state);
+    }
+
+    fn advance(self: &Arc<Self>, progress: Progress) -> Progress {
+        let endpoint = &self.endpoint;
+        match progress {
+            Progress::Posted(id) => {
+                let mut state = endpoint.0.engine.lock();
+                state.machine.transfers.requests[self.request].stage = Stage::Delegated(None);
+                let matched = state.machine.receiver().collect(self.key(), id);
+                drop(state);
+                let query = match &matched.0 {
+                    Outcome::Leased(_, remote) => WrittenQuery::start(endpoint, remote, 0..0),
+                    _ => None,
+                };
+                let Some(query) = query else { return self.land_when_ready(matched) };
+                after_request(endpoint, query.id, self.next_step());
+                Progress::Matched(matched, Some(query))
+            }
+            Progress::Matched(mut matched, query) => {
+                if query.is_some_and(|query| query.finish(endpoint))
+                    && let Outcome::Leased(_, remote) = &mut matched.0
+                {
+                    remote.offer.location = Location::Gpu;
+                }
+                self.land_when_ready(matched)
+            }
+            ended => ended,
+        }
+    }
+
+    fn land_when_ready(self: &Arc<Self>, matched: (Outcome, Receipt)) -> Progress {
+        if let GpuTarget::Array(array, _) = &self.target
+            && !matches!(matched.0, Outcome::Failed(..))
+            && let Some(event) = array.ready().filter(|it| it.is_complete() == Ok(false))
+        {
+            if self.endpoint.is_closed() {
+                self.put_back(matched);
+                return self.end(Err(closed()));
+            }
+            after_event(&self.endpoint, event.clone(), self.next_step());
+            return Progress::Matched(matched, None);
+        }
         let wait = Wait::new(None, Some(&self.given_up));
-        let landed =
-            self.target.land(&self.endpoint, self.key(), matched, Lander::Background, wait);
-        *progress = match landed {
+        match self.target.land(&self.endpoint, self.key(), matched, Lander::Background, wait) {
             Err(error) if error.kind() == ErrorKind::Unavailable => {
                 forget_the_departed(&self.endpoint);
                 let is_passed_over = error.rank().is_some_and(|rank| self.pass_over(rank));
@@ -133,7 +156,12 @@ impl Receive {
                 posted.unwrap_or_else(|error| self.end(Err(error)))
             }
             landed => self.end(landed),
-        };
+        }
+    }
+
+    /// Leaves what it has matched for the next receive.
+    fn put_back(&self, (outcome, receipt): (Outcome, Receipt)) {
+        self.endpoint.0.engine.lock().machine.receiver().give_back(self.key(), receipt, outcome);
     }
 
     /// Whether a wildcard receive goes on without a sender that was lost.
@@ -159,7 +187,7 @@ impl Receive {
         let bytes = match (&self.target, &landed.tensor) {
             (_, Some(tensor)) => tensor.clone(),
             (GpuTarget::Array(array, _), None) => {
-                array.load(&self.endpoint.gpu()?.arena, Wait::FOREVER)?
+                array.load(&self.endpoint.gpu()?.memory(Wait::FOREVER), Wait::FOREVER)?
             }
             (GpuTarget::New, None) => return Err(error!(Internal, "nothing has landed")),
         };
@@ -185,7 +213,12 @@ impl Drop for Hold {
         receive.given_up.cancel();
         let progress = std::mem::replace(&mut *receive.progress.lock(), Progress::Ended);
         match progress {
-            Progress::Posted(id, _) => {
+            Progress::Matched(matched, query) => {
+                query.map(|query| query.finish(&receive.endpoint));
+                receive.put_back(matched);
+                receive.end(Err(error!(Cancelled, "the receive was dropped")));
+            }
+            Progress::Posted(id) => {
                 let mut state = receive.endpoint.0.engine.lock();
                 state.machine.receiver().abandon(receive.key(), id);
                 state.machine.transfers.finish(receive.request, Outcome::Released);
