@@ -268,6 +268,7 @@ def test_a_receive_that_is_given_up_consumes_nothing_and_can_be_awaited(world):
     source, tensor = asyncio.run(receive())
     assert source == peer
     same(values_of(tensor), numbers(1))
+    world.barrier()
 
 
 @steers_the_double

@@ -118,6 +118,8 @@ def test_records_and_float8_in_collectives_and_sets(world):
         world.barrier()
         with raises(ValueError, "record" if dtype.names else "float8_e4m3fn"):
             world.group(dtype.name).all_reduce(ours)
+    # A rank refuses that call by itself, and must stay until the other has made the group.
+    world.barrier()
 
 
 @job(1, ("shm",))
