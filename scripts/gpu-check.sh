@@ -14,6 +14,8 @@ usual_path=${LD_LIBRARY_PATH:-}
 LD_LIBRARY_PATH=$PWD/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}$(printf ':%s' "${folders[@]}")
 visible=${CUDA_VISIBLE_DEVICES:-0}
 export LD_LIBRARY_PATH CUDA_VISIBLE_DEVICES=${visible%%,*} REAL_GPU=1 GLOO_SOCKET_IFNAME=lo
+# A rehearsal on the double of CUDA multiplies the time limits.
+export SLOWDOWN=${SLOWDOWN:-1}
 
 probabilities() {
   bin/tensorlane run model.pb --feed pixels=pixels.npy --fetch probabilities --device "$1" --json |
@@ -29,7 +31,7 @@ demo() {
 # Each test has a process and a time limit of its own, so that one hang costs no other result.
 run_test() {
   local said
-  if said=$(timeout -k 2 "${TEST_SECONDS:-40}" "${@:2}" "$1" 2>&1); then
+  if said=$(timeout -k 2 $((40 * SLOWDOWN)) "${@:2}" "$1" 2>&1); then
     grep SKIPPED <<<"$said" || echo "ok $1"
   else
     printf 'FAILED %s\n%s\n' "$1" "$said"
@@ -68,7 +70,7 @@ failed=()
 step() {
   [ "$wanted" = "  " ] || [[ $wanted == *" $1 "* ]] || return 0
   echo "== $1"
-  timeout -k 2 "$2" "${@:3}" || failed+=("$1")
+  timeout -k 2 $(($2 * SLOWDOWN)) "${@:3}" || failed+=("$1")
 }
 
 step doctor 20 bin/tensorlane doctor
