@@ -336,7 +336,7 @@ impl Group {
                 return raw::from_parts(dtype, shape, buffer.freeze());
             };
             let arguments = Arguments::new(operation, Some(tensor.into()), None);
-            self.perform(number, ShortCut::NotTaken, arguments, wait).map(|_| tensor.clone())
+            self.perform_in_turn(number, arguments, wait).map(|_| tensor.clone())
         })
     }
 

@@ -81,10 +81,7 @@ impl Endpoint {
     }
 
     fn request_of_send(&self, key: Key<'_>, id: Option<RequestId>) -> Request<()> {
-        let mut request = self.request(key, id, |_, _, outcome| match outcome {
-            Outcome::Released => Ok(()),
-            outcome => Err(failure(outcome)),
-        });
+        let mut request = self.request_giving(key, id, || Ok(()));
         request.started.kind = Kind::Send;
         request
     }
@@ -193,22 +190,19 @@ impl Endpoint {
         give_up: impl Fn(Error) + Send + Sync + 'static,
     ) -> Request<T> {
         let key = Key { peer: self.rank(), channel: Channel::Step(step), name: "" };
-        let mut request = self.request(key, Some(id), |_, _, outcome| match outcome {
-            Outcome::Released => take(),
-            outcome => Err(failure(outcome)),
-        });
+        let mut request = self.request_giving(key, Some(id), take);
         request.started.kind = Kind::Schedule(Box::new(give_up));
         request
     }
 
-    /// The request of a receive that another thread ends, and whose result `take` then gives.
-    pub(super) fn delegated_receive<T>(
+    /// A request whose outcome says only whether it has failed. If it has not, `take` gives its result.
+    pub(super) fn request_giving<T>(
         &self,
         key: Key<'_>,
-        id: RequestId,
+        id: Option<RequestId>,
         take: impl FnOnce() -> Result<T> + Send + Sync + 'static,
     ) -> Request<T> {
-        self.request(key, Some(id), |_, _, outcome| match outcome {
+        self.request(key, id, |_, _, outcome| match outcome {
             Outcome::Released => take(),
             outcome => Err(failure(outcome)),
         })

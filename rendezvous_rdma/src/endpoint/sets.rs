@@ -13,7 +13,6 @@ use super::lease::{GpuBytes, Lease, LeasedBytes};
 use super::send::copy_of;
 use crate::held::Publication;
 use crate::key::{Key, check_name};
-use crate::parcel::Header;
 use crate::publish::manifest::{Entry, Manifest};
 use crate::publish::part::Part;
 use crate::publish::set::{Listed, publication_of};
@@ -104,7 +103,7 @@ impl Endpoint {
         let listed = |&(name, member): &(&'a str, SetMember<'_>)| match member {
             SetMember::Host(tensor) => Ok((name, Listed::Host(registered(tensor)?))),
             SetMember::Gpu(array) => {
-                let header = Header { dtype: array.dtype(), shape: array.shape().clone() };
+                let header = gpu::header_of(array);
                 Ok((name, Listed::Gpu(header, spans.next().expect("each array has a span"))))
             }
         };

@@ -20,6 +20,6 @@ pub use local::{LazyGpu, LocalGpu};
 pub use offer::{offer, offer_array};
 pub use paths::GpuPath;
 pub use recall::unmap;
-pub use receive::{GpuTarget, Landed, receive_into};
+pub use receive::{GpuTarget, Landed, header_of, receive_into};
 pub use serve::answer_requests;
 pub use waits::run_staged_read;

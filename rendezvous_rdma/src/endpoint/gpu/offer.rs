@@ -61,7 +61,7 @@ impl GpuMemory for CudaMemory {
 }
 
 /// Keeps an array and a block until the copy between them has finished, and gives the event for that.
-pub fn keep_until(
+fn keep_until(
     endpoint: &Endpoint,
     copied: Option<CudaEvent>,
     kept: (GpuArray, GpuBuffer),
@@ -87,6 +87,13 @@ pub fn snapshot(
     array.extent().check_device(block.gpu())?;
     let copied = array.enqueue_pack(block)?;
     Ok(keep_until(endpoint, copied, (array.clone(), block.clone())))
+}
+
+/// Queues a copy of `block` into a caller's array, and keeps both until that has finished.
+pub fn unpack_later(endpoint: &Endpoint, array: &GpuArray, block: GpuBuffer) -> Result<()> {
+    let copied = array.enqueue_unpack(&block)?;
+    keep_until(endpoint, copied, (array.clone(), block));
+    Ok(())
 }
 
 /// Offers another rank a tensor that has some bytes, as it will be when the kernels launched so far

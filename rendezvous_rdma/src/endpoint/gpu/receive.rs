@@ -8,7 +8,7 @@ use tensorlane_memory_registry::GpuArray;
 
 use super::delivery::{Delivery, GpuView};
 use super::local::LocalGpu;
-use super::offer::keep_until;
+use super::offer::unpack_later;
 use super::remote::forget_the_departed;
 use crate::endpoint::conclude::{Reclaim, conclude};
 use crate::endpoint::handle::Endpoint;
@@ -84,7 +84,7 @@ impl GpuTarget {
     }
 }
 
-fn header_of(array: &GpuArray) -> Header {
+pub fn header_of(array: &GpuArray) -> Header {
     Header { dtype: array.dtype(), shape: array.shape().clone() }
 }
 
@@ -106,9 +106,7 @@ fn fill_array(
     if lander == Lander::Background {
         return array.store(&block);
     }
-    let copied = array.enqueue_unpack(&block)?;
-    keep_until(endpoint, copied, (array.clone(), block));
-    Ok(())
+    unpack_later(endpoint, array, block)
 }
 
 impl Endpoint {
@@ -160,7 +158,7 @@ pub fn receive_into(
         .map(|((), receipt)| receipt)
 }
 
-pub fn receive_error(endpoint: &Endpoint, key: Key<'_>, error: Error) -> Error {
+fn receive_error(endpoint: &Endpoint, key: Key<'_>, error: Error) -> Error {
     forget_the_departed(endpoint);
     endpoint.receive_error(key, error)
 }

@@ -13,7 +13,7 @@ use tensorlane_tensor::{Allocator, raw};
 use tensorlane_transport::Span;
 
 use super::delivery::Delivery;
-use super::offer::{CudaMemory, keep_until, snapshot};
+use super::offer::{CudaMemory, snapshot, unpack_later};
 use crate::endpoint::fetch::{Selection, Target};
 use crate::endpoint::handle::Endpoint;
 use crate::endpoint::lease::{GpuBytes, Hold, LeasedBytes};
@@ -154,9 +154,7 @@ pub fn read_to_array(part: Selection<'_>, array: &GpuArray, wait: Wait<'_>) -> R
         return array.store(tensor.buffer());
     }
     let block = read_to_new(part, wait)?.buffer().clone();
-    let copied = array.enqueue_unpack(&block)?;
-    keep_until(endpoint, copied, (array.clone(), block));
-    Ok(())
+    unpack_later(endpoint, array, block)
 }
 
 /// No kernel may be using `into`.

@@ -73,7 +73,7 @@ impl Endpoint {
         *progress = receive.post().unwrap_or_else(|error| receive.end(Err(error)));
         drop(progress);
         let hold = Hold(receive);
-        Ok(self.delegated_receive(key, request, move || hold.take()))
+        Ok(self.request_giving(key, Some(request), move || hold.take()))
     }
 }
 
