@@ -7,7 +7,7 @@ TESTS := cargo test --workspace --locked
 PYTHON_SOURCE := benches examples scripts bindings/python/tensorlane bindings/python/_tensorlane_torch.py
 
 .PHONY: build install header wheel demo lint check test test-full test-install test-verbs test-ofi soak valgrind fuzz bench bench-host bench-network bench-rdma bench-ofi bench-soft-roce bench-scale \
-	bench-collectives bench-calls bench-sessions bench-eager bench-probes bench-python bench-schedules bench-page gpu-bundle
+	bench-collectives bench-calls bench-sessions bench-eager bench-probes bench-python bench-schedules bench-links bench-page gpu-bundle
 
 build:
 	@scripts/setup.sh build
@@ -128,7 +128,7 @@ fuzz:
 # One after another, whatever -j says, since each needs the machine to itself.
 bench:
 	rm -rf $(TARGET)/bench
-	for part in host collectives network calls sessions eager probes python rdma ofi soft-roce scale page; do \
+	for part in host collectives network calls sessions eager probes python rdma ofi soft-roce scale links page; do \
 		$(MAKE) bench-$$part || exit 1; done
 
 bench-page:
@@ -199,6 +199,10 @@ bench-ofi: build
 bench-soft-roce: build
 	@scripts/setup.sh bench
 	scripts/isolated.sh python3 benches/soft_roce.py $(BENCH_FLAGS)
+
+bench-links: build
+	@scripts/setup.sh bench
+	scripts/isolated.sh python3 benches/links.py $(BENCH_FLAGS)
 
 bench-scale: build
 	@scripts/setup.sh bench

@@ -13,8 +13,7 @@ use crate::launch::{self, Plan, Program};
 use crate::{invocation, output};
 
 /// The values of `--device`.
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum, serde::Serialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Device {
     Cpu,
     Gpu,

@@ -4,14 +4,20 @@
 mod bench;
 mod doctor;
 mod dumps;
+mod exchange;
 mod invocation;
 mod job;
 mod launch;
+mod links;
 mod ops;
 mod output;
+mod payload;
+mod progress;
+mod roster;
 mod run;
 mod serve;
 mod soft_roce;
+mod stats;
 mod topo;
 mod values;
 
@@ -37,8 +43,8 @@ enum Command {
     Dumps(dumps::Args),
     /// List the ops that graphs may use
     Ops(ops::Args),
-    /// Time transfers and collectives, and verify their data
-    Bench(bench::Args),
+    /// Time transfers, collectives and links, or accept a whole cluster
+    Bench(Box<bench::Args>),
     /// Show the machine, and the cores, memory, NICs and GPU that each rank would get
     Topo(topo::Args),
     /// Show each rank's devices and transports, and check that ranks can read each other

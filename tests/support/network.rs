@@ -154,6 +154,29 @@ impl Host {
         ));
     }
 
+    /// Limits what it sends on the first rail to `mbit` Mbit/s, and to less for some `peers`.
+    pub fn throttle(&self, mbit: u32, peers: &[(&Host, u32)]) {
+        self.throttle_rail(0, mbit, peers);
+    }
+
+    pub fn throttle_rail(&self, rail: usize, mbit: u32, peers: &[(&Host, u32)]) {
+        let device = format!("dev eth{rail}");
+        let class = |id, mbit| {
+            format!(
+                "tc class add {device} parent 1: classid 1:{id} htb rate {mbit}mbit burst 32k cburst 32k quantum 9100\n"
+            )
+        };
+        let mut script = format!("tc qdisc del {device} root 2>/dev/null || true\n");
+        script +=
+            &format!("tc qdisc add {device} root handle 1: htb default 1\n{}", class(1, mbit));
+        for (id, (peer, mbit)) in (2..).zip(peers) {
+            let filter =
+                format!("protocol ip u32 match ip dst {} flowid 1:{id}", peer.address(rail));
+            script += &format!("{}tc filter add {device} parent 1: {filter}\n", class(id, *mbit));
+        }
+        self.shell(&script);
+    }
+
     /// The kernel may take a moment to count a link as running.
     fn await_carrier(&self, interface: &str) {
         self.shell(&format!(

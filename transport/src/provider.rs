@@ -303,6 +303,11 @@ pub trait Provider: Send {
         None
     }
 
+    /// The RDMA devices that carry the connection, such as `mlx5_0:1`.
+    fn nics(&self, _peer: Rank) -> Vec<String> {
+        Vec::new()
+    }
+
     /// Lines that describe the connection in a report, such as the ports that it uses.
     fn describe(&self, _peer: Rank) -> Vec<String> {
         Vec::new()

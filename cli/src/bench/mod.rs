@@ -1,172 +1,190 @@
-//! `tensorlane bench`: times transfers between ranks 0 and 1, and collectives among all, through
-//! the public API.
+//! `tensorlane bench`: times transfers, collectives and links, and verifies their data.
 
-mod case;
-mod collectives;
-mod eager;
-mod gpu;
-mod heap;
-mod payload;
+mod accept;
+mod args;
+mod figures;
+mod files;
+mod kinds;
+mod measure;
+mod perftest;
+mod plan;
 mod report;
-mod step;
-mod transfers;
+mod results;
+mod session;
+mod sizes;
+mod sweep;
 
-use std::path::PathBuf;
 use std::process::ExitCode;
 
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use tensorlane::World;
-use tensorlane_base::Result;
-use tensorlane_base::settings::parse_bytes;
+use tensorlane_base::{Result, complain, ensure, error};
 
-use self::case::{Bench, Case, Mode};
-use self::report::Row;
+pub use self::args::Args;
+use self::files::Files;
+use self::kinds::Bench;
+use self::plan::{Plan, Team};
+use self::results::{Figures, Format, Results, Row, Run, csv};
+use self::session::Session;
+use crate::exchange::Exchange;
 use crate::invocation::usage_error;
 use crate::job::Device;
-use crate::{job, output};
+use crate::links;
+use crate::output::plain;
+use crate::roster::Roster;
 
-#[derive(clap::Args)]
-pub struct Args {
-    bench: Bench,
-    /// Tensor sizes [default: 8,4KiB,64KiB,1MiB,64MiB; for step, eager and function, 4]
-    #[arg(long, value_delimiter = ',', value_parser = parse_bytes)]
-    sizes: Vec<usize>,
-    /// Where the bytes start and end [default: copy; a step's edges are views]
-    #[arg(long)]
-    mode: Option<Mode>,
-    /// Whose memory the tensors are in
-    #[arg(long, value_enum, default_value_t = Device::Cpu)]
-    device: Device,
-    /// Also time the sender writing and the receiver reading every byte
-    #[arg(long)]
-    touch: bool,
-    /// With --mode foreign, ask for huge pages, as NumPy does for large arrays
-    #[arg(long)]
-    huge_pages: bool,
-    /// Timed samples for each size [default: from thousands for small sizes down to 10]
-    #[arg(long, value_name = "K", value_parser = clap::value_parser!(u32).range(1..=100_000_000))]
-    samples: Option<u32>,
-    /// Print one JSON array of rows
-    #[arg(long)]
-    json: bool,
-    /// Also draw the results
-    #[arg(long, value_name = "FILE.svg", value_parser = output::file_in("svg"))]
-    plot: Option<PathBuf>,
-    #[command(flatten)]
-    job: job::Args,
+enum Task {
+    Sweeps(Vec<Plan>),
+    Links(links::Options),
+    Accept(accept::Options),
 }
 
 pub fn main(args: &Args) -> Result<ExitCode> {
-    let mode = match (args.bench, args.mode) {
-        (bench, None | Some(Mode::View)) if bench.runs_graphs() => Mode::View,
-        (bench, Some(_)) if bench.runs_graphs() => {
-            usage_error("this benchmark always uses views; leave out --mode")
-        }
-        (bench, Some(Mode::View)) if bench == Bench::Get || bench.is_collective() => {
-            usage_error("this benchmark ends in a copy; use --mode copy or foreign")
-        }
-        (_, mode) => mode.unwrap_or(Mode::Copy),
-    };
-    if args.huge_pages && mode != Mode::Foreign {
-        usage_error("--huge-pages is for the heap memory of --mode foreign");
+    or_usage_error(args.check_flags().and(args.tolerance()));
+    if args.bench == Bench::Show {
+        return show(args).map(|()| ExitCode::SUCCESS);
     }
-    let is_gpu = args.device == Device::Gpu;
-    if is_gpu
-        && (mode != Mode::Copy
-            || args.touch
-            || args.bench == Bench::Get
-            || args.bench.has_parts()
-            || args.bench.runs_graphs())
-    {
-        usage_error(
-            "--device gpu is for latency, bandwidth, allreduce and broadcast, with no --mode or --touch",
-        );
-    }
-    if args.job.size()? < 2 {
-        usage_error("a benchmark needs at least two ranks");
-    }
-    let sizes = match (&args.sizes[..], args.bench) {
-        ([], bench) if bench.runs_graphs() => &[4][..],
-        ([], _) => &[8, 4 << 10, 64 << 10, 1 << 20, 64 << 20],
-        (sizes, _) => sizes,
-    };
-    if args.bench.runs_graphs() && sizes.iter().any(|&bytes| bytes == 0 || bytes % 4 != 0) {
-        usage_error("a step's tensors are float32, so sizes must be multiples of 4");
-    }
-    if args.bench == Bench::Allreduce && sizes.iter().any(|&bytes| bytes % 4 != 0) {
-        usage_error("the sum is of float32, so sizes must be multiples of 4");
-    }
-    if args.bench.has_parts() && sizes.iter().any(|&bytes| bytes % 4 != 0) {
-        usage_error("the parts are of float32, so sizes must be multiples of 4");
-    }
-    let is_collective = args.bench.is_collective();
-    let huge_pages = args.huge_pages;
-    let touch = args.touch || mode == Mode::View;
-    let samples = args.samples.map(|it| it as usize);
-    let cases: Vec<_> =
-        sizes.iter().map(|&bytes| Case { bytes, mode, touch, huge_pages, samples }).collect();
-    args.job.run(|world, endpoint| {
-        if world.rank() > 1 && !is_collective {
-            return if args.bench.runs_graphs() {
-                tensorlane_worker::serve(endpoint, Default::default())
-            } else {
-                Ok(())
-            };
-        }
-        let transport = world.route(usize::from(world.rank() == 0))?.transport;
-        if is_gpu {
-            gpu::check(world, if is_collective { world.size() } else { 2 })?;
-        } else {
-            pin(world);
-        }
-        let mut paths = vec![None; cases.len()];
-        let mut each = |time: fn(&World, Case) -> Result<Vec<f64>>| -> Result<Vec<_>> {
-            let mut all = Vec::new();
-            for (&case, path) in cases.iter().zip(&mut paths) {
-                all.push(time(world, case)?);
-                *path = is_gpu.then(|| world.gpu().ok()?.path_from(1)).flatten().map(|it| it.path);
-            }
-            Ok(all)
-        };
-        let times = match args.bench {
-            Bench::Latency if is_gpu => each(gpu::latency)?,
-            Bench::Bandwidth if is_gpu => each(gpu::bandwidth)?,
-            Bench::Allreduce if is_gpu => each(gpu::all_reduce)?,
-            Bench::Broadcast if is_gpu => each(gpu::broadcast)?,
-            Bench::Latency => each(transfers::latency)?,
-            Bench::Bandwidth => each(transfers::bandwidth)?,
-            Bench::Get => each(transfers::get)?,
-            Bench::Allreduce => each(collectives::all_reduce)?,
-            Bench::Broadcast => each(collectives::broadcast)?,
-            Bench::Allgather => each(collectives::all_gather)?,
-            Bench::Reducescatter => each(collectives::reduce_scatter)?,
-            Bench::Alltoall => each(collectives::all_to_all)?,
-            Bench::Eager => eager::run(world, &cases, false)?,
-            Bench::Function => eager::run(world, &cases, true)?,
-            Bench::Step => step::run(endpoint, &cases)?,
-        };
-        if world.rank() != 0 {
-            return world.send(0, "verified", tensorlane::Tensor::scalar(true));
-        }
-        let busy = if is_collective { world.size() } else { 2 };
-        (1..busy).try_for_each(|rank| world.recv(rank, "verified").map(drop))?;
-        let row = |((&case, times), path)| {
-            Row::new(args.bench, transport, args.device, path, world.size(), case, times)
-        };
-        let rows: Vec<_> = cases.iter().zip(times).zip(paths).map(row).collect();
-        report::print(&rows, args.json)?;
-        args.plot.as_ref().map_or(Ok(()), |path| report::plot(&rows, path))
+    let task = or_usage_error(task(args, args.job.size()?));
+    args.job.run(|world, _| run(args, &task, world))
+}
+
+fn or_usage_error<T>(result: Result<T>) -> T {
+    result.unwrap_or_else(|error| usage_error(&plain(&error.to_string())))
+}
+
+fn task(args: &Args, size: usize) -> Result<Task> {
+    ensure!(size >= 2, InvalidArgument, "a benchmark needs at least two ranks");
+    Ok(match args.bench {
+        Bench::Links => Task::Links(args.link_options()?),
+        Bench::Accept => Task::Accept(accept::Options {
+            budget: args.budget()?,
+            pair: args.named_pairs(size)?.pop(),
+            links: args.link_options()?,
+        }),
+        _ => Task::Sweeps(args.plans(size)?),
     })
 }
 
-/// Pins this thread to one of the rank's CPUs, chosen by rank so that unbound ranks do not share
-/// one. A failure only makes the results noisier.
-fn pin(world: &World) {
-    let Ok(allowed) = sched_getaffinity(None) else { return };
-    let cores = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core));
-    if let Some(core) = cores.cycle().nth(world.rank()) {
-        let mut only = CpuSet::new();
-        only.set(core);
-        let _ = sched_setaffinity(None, &only);
+fn format(args: &Args) -> Format {
+    match args.bench {
+        _ if args.json => Format::Json,
+        bench if args.csv => Format::Csv(csv::columns(bench != Bench::Links, !bench.is_sweep())),
+        _ => Format::Table,
     }
+}
+
+fn run(args: &Args, task: &Task, world: &World) -> Result<()> {
+    let exchange = Exchange::new(world);
+    let roster = Roster::gather(&exchange)?;
+    let plans = if let Task::Sweeps(plans) = task { &plans[..] } else { &[] };
+    let team = plans.first().map(|plan| exchange.decide(|| Ok(plan.team(&roster)))).transpose()?;
+    // Whichever rank cannot start, rank 0 alone says why.
+    let (files, results) =
+        match exchange.agree(prepare(args, plans, team.as_ref(), &exchange, &roster))? {
+            Ok(prepared) => prepared,
+            Err(error) => {
+                world.barrier()?;
+                return if exchange.is_root() {
+                    Err(error!(Unavailable, "{}", plain(&error.to_string())))
+                } else {
+                    Ok(())
+                };
+            }
+        };
+    let mut session = Session::new(&exchange, &roster, results);
+    let mut diagnosis = Vec::new();
+    let save = |session: &Session<'_>, diagnosis: &[String]| {
+        files.write(&session.results, Some(&roster), diagnosis, false)
+    };
+    let outcome = match (task, &team) {
+        (Task::Links(options), _) => links::networks(&exchange, &roster)
+            .and_then(|networks| session.measure_links(&networks, *options)),
+        (Task::Accept(options), _) => accept::run(&mut session, options, &save, &mut diagnosis),
+        (_, Some(team)) => plans.iter().try_for_each(|plan| session.sweep(plan, team)),
+        (_, None) => Ok(()),
+    };
+    let results = &mut session.results;
+    if let Err(error) = &outcome
+        && exchange.is_root()
+    {
+        // What has been measured is kept. The error that ended the run matters more than another.
+        results.failures.push(error.to_string());
+        let _ =
+            results.printer.finish(true).and(files.write(results, Some(&roster), &diagnosis, true));
+    }
+    outcome?;
+    let verdict = if exchange.is_root() {
+        conclude(results, &files, Some(&roster), &diagnosis)
+    } else {
+        Ok(())
+    };
+    // Rank 0 fails last, so that no launcher ends it before it has printed.
+    world.barrier().and(verdict)
+}
+
+fn prepare(
+    args: &Args,
+    plans: &[Plan],
+    team: Option<&Team>,
+    exchange: &Exchange<'_>,
+    roster: &Roster,
+) -> Result<(Files, Results)> {
+    let world = exchange.world();
+    if plans.iter().any(|it| it.device == Device::Gpu)
+        && team.is_some_and(|it| it.members.contains(&world.rank()))
+    {
+        world.gpu()?;
+    }
+    if !exchange.is_root() {
+        return Ok((Files::default(), Results::new(format(args), None)));
+    }
+    let (files, baseline) = Files::open(args, &args.overlay)?;
+    let results = Results::new(format(args), baseline);
+    let mut planned = Vec::new();
+    for (plan, team) in plans.iter().zip(team.iter().cycle()) {
+        planned.extend(plan.sizes.iter().map(|&bytes| Row::planned(plan, team, roster, bytes)));
+    }
+    results.check_baseline_has(&planned, args.bench == Bench::Links)?;
+    Ok((files, results))
+}
+
+/// Prints the findings and writes the files. It fails if the verdict is bad.
+fn conclude(
+    results: &mut Results,
+    files: &Files,
+    roster: Option<&Roster>,
+    diagnosis: &[String],
+) -> Result<()> {
+    results.printer.finish(false)?;
+    results.printer.findings(&results.findings())?;
+    files.write(results, roster, diagnosis, true)?;
+    let verdict = results.verdict();
+    if let Some(line) = verdict.as_ref().ok().filter(|it| !it.is_empty()) {
+        results.printer.paragraph(&format!("Passed: {line}."))?;
+    }
+    if let Some(path) = files.report.as_ref().filter(|_| !diagnosis.is_empty()) {
+        complain(format_args!("the report is in {path:?}"));
+    }
+    verdict.map(drop).map_err(|line| error!(Unavailable, "{}", plain(&line)))
+}
+
+/// The first file is the run, and the others are drawn beside it. All are printed.
+fn show(args: &Args) -> Result<()> {
+    let Run { name, records } = Run::read(&args.files[0])?;
+    let (files, baseline) = Files::open(args, &[&args.files[1..], &args.overlay].concat())?;
+    let mut results = Results::new(format(args), baseline);
+    results.run.name = name;
+    let mut links = Vec::new();
+    let mut timings = Vec::new();
+    for record in records {
+        match record.figures {
+            Figures::Link(link) => links.push(link),
+            Figures::Timing(row) => timings.push(row),
+        }
+    }
+    results.add_links(links)?;
+    timings.into_iter().try_for_each(|row| results.add(row))?;
+    for run in &files.overlays()[..args.files.len() - 1] {
+        results.printer.other_run(run)?;
+    }
+    conclude(&mut results, &files, None, &[])
 }

@@ -1,130 +1,234 @@
-//! A benchmark's results as a table, as JSON and as a plot.
+//! The page of `--report`. It has no script and loads nothing, and every text in it is escaped.
 
-use std::path::Path;
+use std::collections::HashMap;
+use std::time::SystemTime;
 
-use clap::ValueEnum;
-use plotters::prelude::*;
-use serde::Serialize;
-use tensorlane::GpuPath;
-use tensorlane_base::settings::show_bytes;
-use tensorlane_base::{Context, Result, Transport, error};
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+use tensorlane_base::{Rank, Result, list_first};
+use tensorlane_topology::show_ranges;
 
-use super::case::{Bench, Case, Mode};
-use crate::job::Device;
-use crate::output;
+use super::figures;
+use super::results::{Record, Results, Run, table};
+use super::sizes;
+use crate::invocation;
+use crate::links::{LinkRow, summary};
+use crate::output::plain;
+use crate::roster::{Member, Roster};
+use crate::stats::show;
 
-#[derive(Serialize)]
-pub struct Row {
-    bench: Bench,
-    transport: &'static str,
-    device: Device,
-    /// How the last tensor came from rank 1's GPU to rank 0's, if any did.
-    gpu_path: Option<&'static str>,
-    mode: Mode,
-    touch: bool,
-    huge_pages: bool,
-    ranks: usize,
-    bytes: usize,
-    samples: usize,
-    median_us: f64,
-    p99_us: f64,
-    gb_per_s: f64,
+/// Longer lists of slow links are cut.
+const MOST_SLOW_LINKS: usize = 200;
+
+pub struct Report<'a> {
+    pub results: &'a Results,
+    /// The results' own, and those that are drawn beside it.
+    pub runs: &'a [&'a Run],
+    /// Stored results have none.
+    pub roster: Option<&'a Roster>,
+    /// What `doctor` says, if it was asked.
+    pub diagnosis: &'a [String],
+    pub is_finished: bool,
 }
 
-impl Row {
-    pub fn new(
-        bench: Bench,
-        transport: Transport,
-        device: Device,
-        path: Option<GpuPath>,
-        ranks: usize,
-        case: Case,
-        mut times: Vec<f64>,
-    ) -> Self {
-        times.sort_by(f64::total_cmp);
-        let percentile = |share: usize| times[times.len() * share / 100];
-        let transfers = match bench {
-            Bench::Step => super::step::HOPS,
-            Bench::Eager | Bench::Function => 2,
-            _ => 1,
+impl Report<'_> {
+    pub fn page(&self) -> Result<String> {
+        let arguments = invocation::arguments().iter().map(|it| it.to_string_lossy());
+        let command = format!("tensorlane {}", Vec::from_iter(arguments).join(" "));
+        let page = html! {
+            (DOCTYPE)
+            html lang="en" {
+                head {
+                    meta charset="utf-8";
+                    meta name="viewport" content="width=device-width, initial-scale=1";
+                    meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
+                    title { "tensorlane report" }
+                    style { (PreEscaped(include_str!("report.css"))) }
+                }
+                body {
+                    h1 { "tensorlane report" }
+                    p.aside {
+                        "Version " (env!("CARGO_PKG_VERSION")) ", "
+                        (humantime::format_rfc3339_seconds(SystemTime::now())) ": " code { (plain(&command)) }
+                    }
+                    (self.verdict())
+                    (self.links())
+                    (self.beside_perftest())
+                    (self.benchmarks()?)
+                    @if let Some(roster) = self.roster { (machines(roster)) }
+                    @if !self.diagnosis.is_empty() {
+                        h2 { "What doctor found" }
+                        pre { @for line in self.diagnosis { (plain(line)) "\n" } }
+                    }
+                }
+            }
         };
-        Self {
-            bench,
-            transport: transport.name(),
-            device,
-            gpu_path: path.map(GpuPath::name),
-            mode: case.mode,
-            touch: case.touch,
-            huge_pages: case.huge_pages,
-            ranks,
-            bytes: case.bytes,
-            samples: times.len(),
-            median_us: percentile(50),
-            p99_us: percentile(99),
-            gb_per_s: case.bytes as f64 * transfers as f64 / percentile(50) / 1e3,
+        Ok(page.into_string())
+    }
+
+    fn verdict(&self) -> Markup {
+        let (class, word, line) = match self.results.verdict() {
+            Err(line) => ("failed", "Failed", line),
+            Ok(line) if !self.is_finished => ("", "Unfinished", line),
+            Ok(line) if line.is_empty() => {
+                ("", "Measured", "there were no links to judge, and no baseline".into())
+            }
+            Ok(line) => ("passed", "Passed", line),
+        };
+        html! {
+            div.verdict.(class) {
+                p { strong { (word) } @if !line.is_empty() { ": " (plain(&line)) } "." }
+                @if !self.is_finished { p { "The run was still going on when this page was written." } }
+                ul {
+                    @for finding in self.results.findings() { li { (plain(&finding)) } }
+                    @for note in &self.results.notes { li.aside { (plain(note)) } }
+                }
+            }
         }
     }
 
-    fn title(&self) -> String {
-        fn name(value: impl ValueEnum) -> String {
-            value.to_possible_value().map(|it| it.get_name().into()).unwrap_or_default()
+    fn links(&self) -> Markup {
+        let links = self.results.run.links();
+        let slow = Vec::from_iter(links.iter().filter(|it| it.slow));
+        let cells = |link: &LinkRow| {
+            let [owner, reader] = link.ends().map(|it| it.to_string());
+            [owner, reader, link.attempts.to_string(), link.complaint().into()]
+        };
+        html! {
+            @if !links.is_empty() {
+                h2 { "Links" }
+                @for network in summary::by_network(&links) { p { (plain(&summary::overview(network))) } }
+                @for figure in figures::heat_maps(&self.results.run) { (PreEscaped(figure.svg)) }
+                details { summary { "The figures" } pre { (summary::tables(&links)) } }
+            }
+            @if !slow.is_empty() {
+                details {
+                    summary { "The slow links" @if slow.len() > MOST_SLOW_LINKS { " (the first " (MOST_SLOW_LINKS) ")" } }
+                    (text_table(["From", "To", "Times measured", "Why"], slow.into_iter().take(MOST_SLOW_LINKS).map(cells)))
+                }
+            }
         }
-        let touch = if self.touch { ", touching every byte" } else { "" };
-        let bench = name(self.bench);
-        let mode = name(self.mode);
-        let gpus = if self.device == Device::Gpu { ", between GPUs" } else { "" };
-        format!("{bench} on {}, mode {mode}{touch}{gpus}", self.transport)
+    }
+
+    /// Each of perftest's rows follows ours of the same operation.
+    fn beside_perftest(&self) -> Markup {
+        let cells = |pair: &[Record]| {
+            let (ours, theirs) = pair[0].timing().zip(pair[1].timing())?;
+            let program = theirs.program.clone().filter(|_| ours.program.is_none())?;
+            let [our_us, their_us] = [ours, theirs].map(|it| it.summary.median_us);
+            let ratio = format!("{:.2}", our_us / their_us);
+            Some([
+                program,
+                ours.title(),
+                sizes::label(ours.bytes),
+                show(their_us),
+                show(our_us),
+                ratio,
+            ])
+        };
+        let rows = Vec::from_iter(self.results.run.records.windows(2).filter_map(cells));
+        html! {
+            @if !rows.is_empty() {
+                h2 { "Beside perftest" }
+                p.aside { "Both ran between the same two ports, one after the other. A ratio under 1 is in our favour." }
+                (text_table(["Theirs", "Ours", "Size", "Their µs", "Our µs", "Ours / theirs"], rows))
+            }
+        }
+    }
+
+    fn benchmarks(&self) -> Result<Markup> {
+        let curves = figures::curves(self.runs)?;
+        let timings = Vec::from_iter(
+            self.results.run.records.iter().filter_map(|it| Some((it.timing()?, it.comparison))),
+        );
+        let tables = Vec::from_iter(timings.chunk_by(|a, b| table::belong_together(a.0, b.0)));
+        let mut benches = Vec::new();
+        for (row, _) in &timings {
+            benches.extend((!benches.contains(&&row.bench)).then_some(&row.bench));
+        }
+        let has_baseline = self.results.baseline.is_some();
+        Ok(html! {
+            @for bench in benches {
+                @let own = Vec::from_iter(tables.iter().filter(|it| it[0].0.bench == *bench));
+                @let has_curve = own.iter().any(|it| it.len() > 1) || self.runs.len() > 1;
+                @let has_regressed = own.iter().flat_map(|it| it.iter()).any(|it| it.1.is_some_and(|it| it.regressed));
+                h2 { (plain(bench)) }
+                @for (_, figure) in curves.iter().filter(|it| it.0 == *bench && has_curve) { (PreEscaped(&figure.svg)) }
+                details open[!has_curve || has_regressed] {
+                    summary { "The figures" }
+                    @for rows in own {
+                        h4 { (plain(&rows[0].0.title())) }
+                        p.aside { (plain(&rows[0].0.setting())) }
+                        div.figures { table {
+                            tr { @for cell in table::cells(rows[0].0, None, has_baseline) { th { (cell.heading) } } }
+                            @for &(row, comparison) in *rows {
+                                tr.worse[comparison.is_some_and(|it| it.regressed)] {
+                                    @for cell in table::cells(row, comparison, has_baseline) { td { (plain(&cell.text)) } }
+                                }
+                            }
+                        } }
+                    }
+                }
+            }
+        })
     }
 }
 
-pub fn print(rows: &[Row], json: bool) -> Result<()> {
-    if json {
-        return output::print(serde_json::to_string_pretty(rows).map_err(std::io::Error::from)?);
+/// Ranks whose hosts and settings are alike are described once, so that one that differs stands out.
+fn machines(roster: &Roster) -> Markup {
+    let mut alike = HashMap::<_, Vec<Rank>>::new();
+    for (rank, member) in roster.members.iter().enumerate() {
+        alike.entry(&member.machine).or_default().push(rank);
     }
-    let cells = |row: &Row| {
-        let median = format!("{:.3}", row.median_us);
-        let p99 = format!("{:.3}", row.p99_us);
-        let speed = format!("{:.3}", row.gb_per_s);
-        [show_bytes(row.bytes), median, p99, speed, row.gpu_path.unwrap_or_default().into()]
+    let mut alike = Vec::from_iter(alike);
+    alike.sort_by_key(|it| it.1[0]);
+    let hosts = |ranks: &[Rank]| {
+        let mut labels =
+            Vec::from_iter(ranks.iter().map(|&rank| (roster.host_of(rank), roster.label(rank))));
+        labels.sort();
+        labels.dedup();
+        list_first(labels.into_iter().map(|it| it.1), 8)
     };
-    let path = if rows[0].device == Device::Gpu { "path" } else { "" };
-    let headings = [">size", ">median µs", ">p99 µs", ">GB/s", path];
-    let table = output::table(headings, rows.iter().map(cells));
-    output::print(format_args!("{}\n{table}", rows[0].title()))
+    let share = |(rank, member): (Rank, &Member)| {
+        let interface = member.interface.as_ref().map_or(String::new(), |it| match it.mbit_per_s {
+            Some(speed) => format!("{}, {speed} Mb/s", it.name),
+            None => it.name.clone(),
+        });
+        let locality = &member.locality;
+        [
+            rank.to_string(),
+            locality.host.clone(),
+            member.address.to_string(),
+            interface,
+            show_ranges(&locality.cpus),
+            locality.numa.to_string(),
+            locality.nics.join(" "),
+            locality.gpu.clone().unwrap_or_default(),
+        ]
+    };
+    html! {
+        h2 { "The machine" }
+        @for (machine, ranks) in alike {
+            h3 { "Ranks " (show_ranges(&ranks)) ", on " (plain(&hosts(&ranks))) }
+            table { @for (name, value) in &machine.0 { tr { th { (plain(name)) } td { (plain(value)) } } } }
+        }
+        details open[roster.members.len() <= 16] {
+            summary { "Each rank's share" }
+            (text_table(
+                ["Rank", "Host", "Address", "Interface", "CPUs", "NUMA node", "NICs", "GPU"],
+                roster.members.iter().enumerate().map(share),
+            ))
+        }
+    }
 }
 
-pub fn plot(rows: &[Row], path: &Path) -> Result<()> {
-    let mut svg = String::new();
-    draw(rows, &mut svg).map_err(|cause| error!(Internal, "cannot draw the plot: {cause}"))?;
-    tensorlane_formats::replace_file(path, [svg.as_bytes()])
-        .context(|| format!("cannot write {}", path.display()))
-}
-
-fn draw(rows: &[Row], svg: &mut String) -> Result<(), Box<dyn std::error::Error>> {
-    let speed = rows[0].bench == Bench::Bandwidth;
-    let value = |row: &Row| if speed { row.gb_per_s } else { row.median_us }.max(1e-6);
-    let mut points: Vec<_> = rows.iter().map(|row| (row.bytes.max(1) as f64, value(row))).collect();
-    points.sort_by(|a, b| a.0.total_cmp(&b.0));
-    let range = |pick: fn(&(f64, f64)) -> f64| {
-        let all = || points.iter().map(pick);
-        (all().fold(f64::MAX, f64::min) / 2.0..all().fold(0.0, f64::max) * 2.0).log_scale()
-    };
-    let area = SVGBackend::with_string(svg, (720, 440)).into_drawing_area();
-    area.fill(&WHITE)?;
-    let mut chart = ChartBuilder::on(&area)
-        .caption(rows[0].title(), ("sans-serif", 20))
-        .margin(16)
-        .x_label_area_size(44)
-        .y_label_area_size(64)
-        .build_cartesian_2d(range(|it| it.0).base(2.0), range(|it| it.1))?;
-    chart
-        .configure_mesh()
-        .light_line_style(TRANSPARENT)
-        .x_desc("tensor size")
-        .x_label_formatter(&|&bytes| show_bytes(bytes as usize))
-        .y_desc(if speed { "GB/s" } else { "median µs" })
-        .y_label_formatter(&|&value| (value as f32).to_string())
-        .draw()?;
-    chart.draw_series(LineSeries::new(points, BLUE.filled().stroke_width(2)).point_size(3))?;
-    Ok(area.present()?)
+fn text_table<const N: usize>(
+    headings: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> Markup {
+    html! {
+        table {
+            tr { @for heading in headings { th { (heading) } } }
+            @for row in rows { tr { @for cell in row { td { (plain(&cell)) } } } }
+        }
+    }
 }

@@ -34,12 +34,45 @@ fn each_benchmark_verifies_its_data_and_names_its_path() {
         ("bandwidth", "ipc"),
         ("allreduce -n 3", "ipc"),
         ("broadcast", "ipc"),
+        ("reducescatter -n 3 --dtype bfloat16 --op max", "ipc"),
+        ("alltoall", "ipc"),
     ] {
         let rows =
             json(&mut with_gpus(&format!("bench {flags} --device gpu --sizes 8,2MiB --samples 1")));
         assert!(rows[1]["device"] == "gpu" && rows[1]["gpu_path"] == path, "{flags}: {rows}");
         let is_collective = !flags.starts_with("latency") && flags != "bandwidth";
         assert_eq!(rows[0]["gpu_path"], if is_collective { "staged" } else { path }, "{flags}");
+    }
+}
+
+#[test]
+fn the_other_benchmarks_verify_their_data_on_gpus() {
+    let transfers =
+        "get,get --window 2,sendrecv -n 3,bandwidth --bidirectional,allreduce --in-place";
+    let collectives = "allreduceloc,reduce,scan,exscan,allgather,allgatherv,gather,gatherv,scatter,\
+                       scatterv,alltoallv,reducescatterv";
+    for flags in transfers.split(',').chain(collectives.split(',')) {
+        let rows =
+            json(&mut with_gpus(&format!("bench {flags} --device gpu --sizes 8,1M --samples 1")));
+        let gpu = rows[1]["binding"][0]["gpu"].as_str().unwrap();
+        assert!(gpu.starts_with("Double"), "{flags}: {rows}");
+    }
+}
+
+#[test]
+fn accept_measures_the_gpus_and_goes_on_when_they_fail() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut accept = with_gpus("bench accept --time 1ms --min-gbit 0 --json");
+    accept.current_dir(&folder).env("TENSORLANE_GPU_LIMIT", "64MiB");
+    let (status, stdout, stderr) = outcome(&mut accept);
+    let rows: Vec<serde_json::Value> = serde_json::from_str(&stdout).unwrap();
+    for bench in ["latency", "allreduce", "alltoall"] {
+        assert!(rows.iter().any(|it| it["bench"] == bench && it["device"] == "gpu"), "{stderr}");
+    }
+    let page = fs::read_to_string(folder.path().join("tensorlane-report.html")).unwrap();
+    for text in [stderr, page] {
+        let failure = text.contains("failed: alltoall between GPUs: ");
+        assert!(status == 1 && failure && text.contains("TENSORLANE_GPU_LIMIT"), "{text}");
     }
 }
 

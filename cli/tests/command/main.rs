@@ -77,7 +77,7 @@ fn a_wrong_call_has_status_2() {
         "bench latency --plot latency.png",
         "bench get --mode view",
         "bench step --sizes 3",
-        "bench get --device gpu",
+        "bench step --device gpu",
         "topo --ranks 0",
         "soft-roce",
         "soft-roce --ports 0 -- true",

@@ -15,6 +15,9 @@ pub struct Route {
     /// If it is slower than one that both ends have: which it is, and why.
     #[doc(hidden)]
     pub fallback: Option<String>,
+    /// This rank's RDMA devices that carry it.
+    #[doc(hidden)]
+    pub nics: Vec<String>,
 }
 
 /// The latest reason for which each provider was passed over, for a person to read.
@@ -83,6 +86,7 @@ impl Reasons {
             transport: context.providers[provider].transport(),
             reason: reasons.join("; "),
             fallback: self.fallback(context, provider),
+            nics: context.providers[provider].nics(rank),
         }
     }
 

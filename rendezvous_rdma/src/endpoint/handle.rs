@@ -187,6 +187,13 @@ impl Endpoint {
         }
     }
 
+    /// The routes to the peers that are connected now. It connects to no other.
+    pub fn routes(&self) -> Result<BTreeMap<Rank, Route>> {
+        let transfers = &self.lock()?.machine.transfers;
+        let route = |rank| Some((rank, transfers.peers.of_rank(rank)?.route(&transfers.context)?));
+        Ok((0..self.size()).filter_map(route).collect())
+    }
+
     /// Whether any of this rank's providers maps the memory of peers on its host.
     pub fn may_map_peers(&self) -> Result<bool> {
         Ok(self.lock()?.machine.transfers.context.providers.any(|it| it.maps_peer_memory))

@@ -150,6 +150,11 @@ impl Endpoint {
 
     /// Joins a new world of the same ranks, once every rank has called this as often as this one.
     pub fn duplicate(&self, wait: Wait<'_>) -> Result<Self> {
+        self.duplicate_with(self.settings().clone(), wait)
+    }
+
+    /// As [`duplicate`](Self::duplicate), with other settings, such as another choice of devices.
+    pub fn duplicate_with(&self, mut settings: Settings, wait: Wait<'_>) -> Result<Self> {
         let attempt = || {
             self.barrier(wait)?;
             let key = format!("tensorlane/duplicate {}", self.0.duplicates.fetch_add(1, Relaxed));
@@ -163,7 +168,6 @@ impl Endpoint {
                 }
                 None => Ok(String::from_utf8_lossy(&invitation).into()),
             });
-            let mut settings = self.settings().clone();
             settings.job = self.lock()?.cluster.duplicate(broadcast);
             if let Some(job) = &mut settings.job {
                 job.launcher = self.0.launcher.lock().clone();
@@ -203,6 +207,11 @@ impl Endpoint {
     pub fn listen(&self) -> Result<TcpListener> {
         let addresses = self.lock()?.cluster.addresses();
         tensorlane_cluster::listen(addresses, self.settings().ports)
+    }
+
+    /// Where the other ranks reach this one.
+    pub fn ip(&self) -> Result<IpAddr> {
+        Ok(self.lock()?.cluster.addresses().main)
     }
 
     /// Where this rank reaches rank 0.

@@ -219,6 +219,10 @@ impl Provider for Rdm {
         self.shared.alarms.wake_now();
     }
 
+    fn nics(&self, _peer: Rank) -> Vec<String> {
+        Vec::from_iter(self.shared.port.choice().map(|it| it.candidate.device().into()))
+    }
+
     fn describe(&self, _peer: Rank) -> Vec<String> {
         Vec::from_iter(self.shared.port.choice().map(Choice::describe))
     }

@@ -43,7 +43,7 @@ impl Candidate {
     }
 
     /// The device's name in sysfs, to which `efa` adds the kind of endpoint.
-    fn device(&self) -> &str {
+    pub fn device(&self) -> &str {
         self.domain.strip_suffix("-rdm").unwrap_or(&self.domain)
     }
 }

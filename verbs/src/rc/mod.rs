@@ -293,6 +293,12 @@ impl Provider for Reliable {
         self.connections.get(&peer)?.why_not_gpu(&self.shared)
     }
 
+    fn nics(&self, peer: Rank) -> Vec<String> {
+        let connection = self.connections.get(&peer).filter(|_| self.profile.is_hardware);
+        let working = connection.iter().flat_map(|it| &it.rails.all).filter(|it| it.is_working());
+        working.map(|rail| self.shared.devices.name(rail.device).into()).collect()
+    }
+
     fn describe(&self, peer: Rank) -> Vec<String> {
         let rails = self.connections.get(&peer).map(|it| it.rails.describe(&self.shared));
         rails.into_iter().flatten().chain(self.left_out.iter().cloned()).collect()

@@ -1,15 +1,21 @@
-//! The benchmarks of eager calls: a tensor goes to rank 1, is negated there, and is read back.
+//! The benchmarks of eager calls: a tensor goes to another rank, is negated there, and is read back.
 
 use tensorlane::{DType, Graph, Handle, Node, Op, Server, World};
-use tensorlane_base::{Result, ensure};
+use tensorlane_base::{Rank, Result, ensure};
 
-use super::case::Case;
+use super::case::{Case, Measure, Pace};
 
-/// Times the negation as a remote function if `is_function`, and otherwise as an op.
-pub fn run(world: &World, cases: &[Case], is_function: bool) -> Result<Vec<Vec<f64>>> {
+/// Has rank 0 `sweep` the negation on `peer`, as a remote function if `is_function` and otherwise as an
+/// op. The other ranks serve it meanwhile.
+pub fn run(
+    world: &World,
+    peer: Rank,
+    is_function: bool,
+    sweep: impl FnOnce(Measure<'_>) -> Result<()>,
+) -> Result<()> {
     let server = Server::start(world, &Default::default())?;
     if world.rank() != 0 {
-        return server.join().map(|()| Vec::new());
+        return server.join();
     }
     let eager = server.eager()?;
     let mut body = Graph::new();
@@ -18,13 +24,13 @@ pub fn run(world: &World, cases: &[Case], is_function: bool) -> Result<Vec<Vec<f
     body.add(Node::new("y", "Neg", &["x"]).attr("T", DType::F32));
     library.add_function("negate", body, &["x"], &["y"])?;
     eager.define(library)?;
-    let op = Op::new("Neg").device("/task:1");
-    let function = eager.instantiate(&Op::new("negate").device("/task:1"))?;
-    let time = |case: &Case| {
-        case.time(1, |number, clock| {
+    let device = format!("/task:{peer}");
+    let op = Op::new("Neg").device(&device);
+    let function = eager.instantiate(&Op::new("negate").device(&device))?;
+    sweep(&|case: Case<'_>| {
+        let timing = case.time(Pace::of(1), |number, _| {
             let mut x = world.zeros::<f32>([case.bytes / 4])?;
             x.as_mut_slice().iter_mut().zip(number..).for_each(|(it, value)| *it = value as f32);
-            clock();
             let x = Handle::from(x.freeze());
             let call = if is_function { function.start(&[&x]) } else { eager.start(&op, &[&x]) }?;
             let y = call.outputs()[0].tensor()?;
@@ -36,8 +42,8 @@ pub fn run(world: &World, cases: &[Case], is_function: bool) -> Result<Vec<Vec<f
                 "a call gave the wrong result"
             );
             Ok(())
-        })
-    };
-    let times = cases.iter().map(time).collect::<Result<_>>()?;
-    server.stop().map(|()| times)
+        });
+        timing.map(Some)
+    })?;
+    server.stop()
 }

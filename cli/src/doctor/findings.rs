@@ -10,6 +10,7 @@ use tensorlane_verbs::ibv::{Link, PortInfo, PortState};
 
 use super::host::{Device, Host};
 use super::pair::Pair;
+use crate::links::{LinkRow, summary};
 use crate::output::{self, plain};
 
 const PAIR_REMEDY: &str = "the error gives each transport's reason; give every rank the same \
@@ -18,25 +19,60 @@ const RAIL_REMEDY: &str = "the ranks go on with their other rails; repair this o
     route, give both hosts a port on it, or leave its device out of TENSORLANE_RDMA_DEVICE";
 const FALLBACK_REMEDY: &str =
     "repair what the reason names, or set TENSORLANE_TRANSPORT=tcp if that is what you want";
+const LINK_REMEDY: &str = "check what is named, its cable and its switch port, and that nothing else is \
+    using them; `tensorlane bench links` measures every link for longer";
 
-pub fn print(hosts: &[Host], pairs: &[Pair], as_json: bool) -> Result<()> {
-    let mut problems = grouped(hosts.iter().enumerate().flat_map(|(rank, host)| {
-        host.problems.iter().map(move |it| ((it.what.clone(), it.remedy.clone()), rank))
-    }));
-    problems.extend(
-        pairs.iter().filter_map(|pair| {
+/// What is wrong and its remedy, and the ranks that it concerns.
+type Problem = ((String, String), Vec<Rank>);
+
+pub struct Findings {
+    pub(super) hosts: Vec<Host>,
+    pub(super) pairs: Vec<Pair>,
+    pub(super) links: Vec<LinkRow>,
+}
+
+impl Findings {
+    /// How many reads have failed, if any have.
+    pub fn failure(&self) -> Option<String> {
+        let failed = self.pairs.iter().filter(|pair| pair.error.is_some()).count();
+        (failed > 0).then(|| format!("{failed} of {} reads between ranks failed", self.pairs.len()))
+    }
+
+    pub fn ranks_with_gpus(&self) -> Vec<Rank> {
+        (0..self.hosts.len()).filter(|&rank| self.hosts[rank].gpu.is_some()).collect()
+    }
+
+    pub(super) fn print(&self, as_json: bool) -> Result<()> {
+        if as_json {
+            return output::print(self.json());
+        }
+        output::print(Vec::from_iter(self.lines().iter().map(|line| plain(line))).join("\n"))
+    }
+
+    fn problems(&self) -> Vec<Problem> {
+        let mut problems = grouped(self.hosts.iter().enumerate().flat_map(|(rank, host)| {
+            host.problems.iter().map(move |it| ((it.what.clone(), it.remedy.clone()), rank))
+        }));
+        problems.extend(self.pairs.iter().filter_map(|pair| {
             Some(((pair.error.clone()?, PAIR_REMEDY.into()), vec![pair.reader]))
-        }),
-    );
-    problems.extend(grouped(pairs.iter().flat_map(|pair| {
-        let what = |why| format!("a rail to rank {} is left out: {why}", pair.owner);
-        pair.broken_rails.iter().map(move |why| ((what(why), RAIL_REMEDY.into()), pair.reader))
-    })));
-    problems.extend(grouped(pairs.iter().filter_map(|pair| {
-        let what = format!("rank {} is reached {}", pair.owner, pair.fallback.as_ref()?);
-        Some(((what, FALLBACK_REMEDY.into()), pair.reader))
-    })));
-    if as_json {
+        }));
+        problems.extend(grouped(self.pairs.iter().flat_map(|pair| {
+            let what = |why| format!("a rail to rank {} is left out: {why}", pair.owner);
+            pair.broken_rails.iter().map(move |why| ((what(why), RAIL_REMEDY.into()), pair.reader))
+        })));
+        problems.extend(grouped(self.pairs.iter().filter_map(|pair| {
+            let what = format!("rank {} is reached {}", pair.owner, pair.fallback.as_ref()?);
+            Some(((what, FALLBACK_REMEDY.into()), pair.reader))
+        })));
+        problems.extend(
+            summary::causes(&self.links)
+                .into_iter()
+                .map(|it| ((it.text, LINK_REMEDY.into()), it.ranks)),
+        );
+        problems
+    }
+
+    fn json(&self) -> Value {
         let rank = |(rank, it): (Rank, &Host)| {
             let devices = Vec::from_iter(it.devices.iter().map(device_json));
             json!({
@@ -46,28 +82,51 @@ pub fn print(hosts: &[Host], pairs: &[Pair], as_json: bool) -> Result<()> {
         };
         let problem =
             |((what, remedy), ranks)| json!({ "ranks": ranks, "what": what, "remedy": remedy });
-        return output::print(json!({
-            "ranks": hosts.iter().enumerate().map(rank).collect::<Vec<_>>(),
-            "pairs": pairs,
-            "problems": problems.into_iter().map(problem).collect::<Vec<_>>(),
-        }));
+        json!({
+            "ranks": self.hosts.iter().enumerate().map(rank).collect::<Vec<_>>(),
+            "pairs": self.pairs,
+            "links": self.links,
+            "problems": self.problems().into_iter().map(problem).collect::<Vec<_>>(),
+        })
     }
-    let mut lines = Vec::new();
-    for (description, ranks) in grouped(hosts.iter().map(describe).zip(0..)) {
-        lines.push(format!("{} {}", name(&ranks), description[0]));
-        lines.extend(description.into_iter().skip(1).chain([String::new()]));
-    }
-    lines.extend(describe_pairs(pairs));
-    for ((what, remedy), ranks) in problems {
-        lines.extend([String::new(), format!("{}: {what}", name(&ranks))]);
-        lines.push(format!("  remedy: {remedy}"));
-    }
-    if !pairs.is_empty() && pairs.iter().all(|pair| pair.error.is_none()) {
+
+    /// All the findings, as text.
+    pub fn lines(&self) -> Vec<String> {
+        let mut lines = Vec::new();
+        for (description, ranks) in grouped(self.hosts.iter().map(describe).zip(0..)) {
+            lines.push(format!("{} {}", name(&ranks), description[0]));
+            lines.extend(description.into_iter().skip(1).chain([String::new()]));
+        }
+        lines.extend(describe_pairs(&self.pairs));
+        lines.extend(summary::by_network(&self.links).map(summary::overview));
         lines.push(String::new());
-        lines.push(format!("The ranks can talk: all {} reads were verified.", pairs.len()));
+        lines.extend(self.conclusion());
+        lines.dedup_by(|one, other| one.is_empty() && other.is_empty());
+        lines.pop_if(|it| it.is_empty());
+        lines
     }
-    lines.dedup_by(|one, other| one.is_empty() && other.is_empty());
-    output::print(lines.iter().map(|line| plain(line)).collect::<Vec<_>>().join("\n"))
+
+    /// The problems with their remedies, and whether the ranks can talk.
+    pub fn conclusion(&self) -> Vec<String> {
+        let mut lines = Vec::new();
+        for ((what, remedy), ranks) in self.problems() {
+            lines.extend([
+                format!("{}: {what}", name(&ranks)),
+                format!("  remedy: {remedy}"),
+                String::new(),
+            ]);
+        }
+        let reads = self.pairs.len();
+        if self.links.iter().any(|it| it.slow) {
+            lines.push(format!(
+                "All {reads} reads were verified, but {}.",
+                summary::verdict(&self.links)
+            ));
+        } else if reads > 0 && self.failure().is_none() {
+            lines.push(format!("The ranks can talk: all {reads} reads were verified."));
+        }
+        lines
+    }
 }
 
 /// Writes only the documented fields, so that the provider's types can change without changing the

@@ -6,16 +6,16 @@ use rustix::mm::{Advice, madvise};
 use tensorlane_base::settings::show_bytes;
 use tensorlane_base::{Context, Result};
 
-use super::case::Case;
+use crate::bench::plan::Plan;
 
-/// A vector of `len` zeros, on huge pages if the case asks for them.
-pub fn zeros<T: Clone + Default>(case: Case, len: usize) -> Result<Vec<T>> {
+/// A vector of `len` zeros, on huge pages if the plan asks for them.
+pub fn zeros<T: Clone + Default>(plan: &Plan, len: usize) -> Result<Vec<T>> {
     let mut values = Vec::new();
     let reserved = values.try_reserve_exact(len).map_err(std::io::Error::from);
     reserved.context(|| {
         format!("cannot allocate {}", show_bytes(len.saturating_mul(size_of::<T>())))
     })?;
-    if case.huge_pages {
+    if plan.huge_pages {
         advise_huge_pages(values.spare_capacity_mut());
     }
     values.resize(len, T::default());

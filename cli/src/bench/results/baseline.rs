@@ -1,0 +1,82 @@
+//! Compares rows with those of an earlier run.
+
+use std::collections::HashMap;
+
+use tensorlane_base::Rank;
+
+use super::record::{Comparison, Figures, Run};
+use super::row::Row;
+use crate::links::LinkRow;
+use crate::stats::Summary;
+
+pub struct Baseline {
+    pub run: Run,
+    /// The share by which a time may grow, besides the spreads.
+    tolerance: f64,
+    /// The places of the run's records.
+    timings: HashMap<(String, usize), Vec<usize>>,
+    links_by_host: HashMap<(Option<usize>, String, String), Vec<usize>>,
+    links_by_rank: HashMap<(Option<usize>, Rank, Rank), usize>,
+}
+
+/// Rows measure the same if these are equal. The transport is left out, since falling to a slower one
+/// is a regression.
+fn key(row: &Row) -> (String, usize) {
+    (format!("{}{}", row.program.as_ref().unwrap_or(&row.bench), row.variant()), row.bytes)
+}
+
+fn hosts(link: &LinkRow) -> (Option<usize>, String, String) {
+    (link.rail, link.owner_host.clone(), link.reader_host.clone())
+}
+
+impl Baseline {
+    pub fn new(run: Run, tolerance: f64) -> Self {
+        let mut timings = HashMap::<_, Vec<_>>::new();
+        let mut links_by_host = HashMap::<_, Vec<_>>::new();
+        let mut links_by_rank = HashMap::new();
+        for (place, record) in run.records.iter().enumerate() {
+            match &record.figures {
+                Figures::Timing(row) => timings.entry(key(row)).or_default().push(place),
+                Figures::Link(link) => {
+                    links_by_host.entry(hosts(link)).or_default().push(place);
+                    links_by_rank.insert((link.rail, link.owner, link.reader), place);
+                }
+            }
+        }
+        Self { run, tolerance, timings, links_by_host, links_by_rank }
+    }
+
+    /// Of several rows that measured the same, the one that was made most like this.
+    pub fn counterpart(&self, row: &Row) -> Option<&Row> {
+        let likeness = |it: &&Row| {
+            (it.pairs == row.pairs, it.transport == row.transport, it.devices == row.devices)
+        };
+        let all =
+            self.timings.get(&key(row))?.iter().filter_map(|&it| self.run.records[it].timing());
+        all.max_by_key(likeness)
+    }
+
+    pub fn compare_timing(&self, row: &Row) -> Option<Comparison> {
+        let earlier = self.counterpart(row)?.summary;
+        Some(self.compare(row.summary.median_us / earlier.median_us, earlier, row.summary))
+    }
+
+    /// By bandwidth, with the link between the same hosts or, if the job has others now, the same ranks.
+    pub fn compare_link(&self, link: &LinkRow) -> Option<Comparison> {
+        let by_rank = self.links_by_rank.get(&(link.rail, link.owner, link.reader));
+        let place = match self.links_by_host.get(&hosts(link)).map(Vec::as_slice) {
+            Some([place]) => place,
+            _ => by_rank?,
+        };
+        let earlier = self.run.records[*place].link()?;
+        let both_worked = link.error.is_none() && earlier.error.is_none();
+        both_worked.then(|| self.compare(earlier.gb_per_s / link.gb_per_s, earlier.read, link.read))
+    }
+
+    /// Each median may be off by half of its run's spread.
+    fn compare(&self, baseline_ratio: f64, earlier: Summary, now: Summary) -> Comparison {
+        let spreads = earlier.spread.unwrap_or(0.0) + now.spread.unwrap_or(0.0);
+        let allowed_ratio = 1.0 + self.tolerance + spreads / 2.0;
+        Comparison { baseline_ratio, allowed_ratio, regressed: baseline_ratio > allowed_ratio }
+    }
+}
