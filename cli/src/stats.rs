@@ -1,9 +1,14 @@
 //! What a benchmark reports of its samples.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 /// A run's samples are taken in this many batches, or fewer if they are few or slow.
 pub const BATCHES: usize = 10;
+/// For how long something that is slower than in a baseline is measured again. A virtual machine can be
+/// a third slower for several seconds.
+pub const PATIENCE: Duration = Duration::from_secs(20);
 
 /// Files of the first release have only the count, the median and the 99th percentile.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

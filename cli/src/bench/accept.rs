@@ -134,6 +134,8 @@ impl Accept<'_, '_> {
         use Bench::*;
         let size = self.session.exchange.world().size();
         let of_all = |bench, sizes| Plan::new(bench, sizes, self.limits);
+        // Most of that budget goes on forming a world for each sample.
+        let for_worlds = Limits { budget: self.limits.budget.map(|it| 8 * it), ..self.limits };
         let large = vec![256 << 10, 16 << 20];
         let mut plans = Vec::new();
         for pair in [pair].into_iter().chain(neighbours) {
@@ -144,7 +146,7 @@ impl Accept<'_, '_> {
             Plan { bidirectional: true, ..self.of_pair(Bandwidth, pair, large.clone()) },
             Plan { overlap: true, ..self.of_pair(Bandwidth, pair, large.clone()) },
             self.of_pair(Get, pair, sizes_to(16 << 20)),
-            self.of_pair(Connect, pair, vec![0]),
+            Plan { limits: for_worlds, ..self.of_pair(Connect, pair, vec![0]) },
             self.of_pair(Register, pair, large.clone()),
             of_all(Rate, vec![8]),
         ]);

@@ -231,8 +231,8 @@ impl Args {
     pub fn link_options(&self) -> Result<links::Options> {
         let full = links::Options::FULL;
         let most_bytes = match sizes::parse(&self.sizes, 1)?[..] {
-            [] => full.most_bytes,
-            [bytes] if bytes > 0 => bytes,
+            [] => None,
+            [bytes] if bytes > 0 => Some(bytes),
             _ => bail!(
                 InvalidArgument,
                 "bench links takes one size above 0, that of its largest reads"

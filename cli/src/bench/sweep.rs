@@ -15,6 +15,7 @@ use super::sizes;
 use crate::exchange::Exchange;
 use crate::progress;
 use crate::roster::Roster;
+use crate::stats::PATIENCE;
 
 /// A size is left out if one operation would take this many budgets.
 const MOST_BUDGETS: f64 = 10.0;
@@ -24,10 +25,8 @@ const REACH: usize = 64;
 const PILOT_BYTES: usize = 1 << 20;
 const PILOT: Limits = Limits { samples: Some(1), warmup: Some(0), budget: Some(Duration::ZERO) };
 
-/// A row that is slower than the baseline's is measured again, in a new world each time, for this long.
-/// A virtual machine can be a third slower for several seconds, and one world's memory can be better
-/// placed than another's.
-const PATIENCE: Duration = Duration::from_secs(20);
+/// A row that is slower than the baseline's is measured again with such pauses. It gets a new world each
+/// time, since one world's memory can be better placed than another's.
 const PAUSE: Duration = Duration::from_millis(500);
 /// At least this often, and only this often once a regression has been confirmed.
 const LEAST_RETRIES: usize = 2;

@@ -21,7 +21,6 @@ const MOST_SUSPECTS: usize = 20_000;
 
 struct Entry {
     reading: Result<Reading, String>,
-    at_once: usize,
     attempts: usize,
     standard: Standard,
     /// Why it is slow.
@@ -57,13 +56,10 @@ impl<'a> Ledger<'a> {
         let mut ledger = Self { roster, networks, floor, entries: BTreeMap::new(), control: None };
         let standards = ledger.standards(&outcomes);
         for (network, (outcomes, standards)) in outcomes.into_iter().zip(standards).enumerate() {
-            for (Outcome { link, at_once, reading }, standard) in
-                outcomes.into_iter().zip(standards)
-            {
-                let expected = ledger.expectation((network, link), standard, at_once, 1.0);
+            for (Outcome { link, reading }, standard) in outcomes.into_iter().zip(standards) {
+                let expected = ledger.expectation((network, link), standard, 1.0);
                 let why = reading.as_ref().ok().and_then(|it| expected.judge(it));
-                let entry =
-                    Entry { reading, at_once, attempts: 1, standard, why, is_beyond_doubt: false };
+                let entry = Entry { reading, attempts: 1, standard, why, is_beyond_doubt: false };
                 ledger.entries.insert((network, link), entry);
             }
         }
@@ -135,20 +131,13 @@ impl<'a> Ledger<'a> {
             gb_per_s: owner.min(reader).map(|it| f64::from(it) / 8e3),
             is_physical: stations.iter().all(is_physical),
             is_offloaded: stations.iter().all(is_offloaded),
+            is_one_machine: stations[0].machine == stations[1].machine,
         }
     }
 
-    fn expectation(
-        &self,
-        key: Key,
-        standard: Standard,
-        at_once: usize,
-        weather: f64,
-    ) -> Expectation {
+    fn expectation(&self, key: Key, standard: Standard, weather: f64) -> Expectation {
         let rating = self.rating(key);
-        let [owner, reader] = self.stations(key).map(|it| &self.roster.members[it.rank].boot_id);
-        let sharers = if owner.is_some() && owner == reader { at_once } else { 1 };
-        let floor = self.floor.unwrap_or_else(|| rating.floor(sharers));
+        let floor = self.floor.unwrap_or_else(|| rating.floor());
         Expectation {
             standard,
             rating,
@@ -169,13 +158,17 @@ impl<'a> Ledger<'a> {
         &mut self,
         network: usize,
         rounds: usize,
+        only_regressions: bool,
         has_regressed: &dyn Fn(&LinkRow) -> bool,
     ) -> Vec<Vec<[usize; 2]>> {
         let mut suspects = Vec::new();
         let mut sound = Vec::new();
         for (key, entry) in self.of_network(network).filter(|it| !it.1.is_beyond_doubt) {
             match &entry.reading {
-                Ok(_) if entry.why.is_some() || has_regressed(&self.row(key, entry)) => {
+                Ok(_)
+                    if (entry.why.is_some() && !only_regressions)
+                        || has_regressed(&self.row(key, entry)) =>
+                {
                     suspects.push(key.1);
                 }
                 Ok(reading) if entry.attempts == 1 => sound.push((reading.gb_per_s(), key.1)),
@@ -197,10 +190,10 @@ impl<'a> Ledger<'a> {
             let before = self.entries.get(&(network, now.link))?.reading.as_ref().ok()?;
             Some((now.reading.ok()?.gb_per_s() / before.gb_per_s()).clamp(WORST_WEATHER, 1.0))
         });
-        for Outcome { link, at_once, reading } in outcomes {
+        for Outcome { link, reading } in outcomes {
             let key = (network, link);
             let Some(mut entry) = self.entries.remove(&key) else { continue };
-            let expected = self.expectation(key, entry.standard, at_once, weather.unwrap_or(1.0));
+            let expected = self.expectation(key, entry.standard, weather.unwrap_or(1.0));
             entry.attempts += 1;
             match (reading, &entry.reading) {
                 (Ok(now), Ok(before)) => {
@@ -212,7 +205,6 @@ impl<'a> Ledger<'a> {
                     if is_faster || is_cleared {
                         entry.why = entry.why.and(why);
                         entry.reading = Ok(now);
-                        entry.at_once = at_once;
                     }
                 }
                 (failure, _) => entry.reading = failure,
@@ -287,7 +279,6 @@ impl<'a> Ledger<'a> {
                 read: reading.read,
                 gb_per_s: reading.gb_per_s(),
                 typical_gb_per_s: entry.standard.gb_per_s,
-                at_once: entry.at_once,
                 ..bare
             },
         }

@@ -13,7 +13,7 @@ mod row;
 pub mod summary;
 mod verdict;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tensorlane_base::{Result, Transport, ensure};
 
@@ -24,11 +24,12 @@ use self::ports::Ports;
 pub use self::ports::{Port, world_on};
 pub use self::row::{End, LinkRow, NAME, show_speed};
 use crate::exchange::Exchange;
-use crate::progress;
 use crate::roster::Roster;
+use crate::{progress, stats};
 
-/// How often a suspect is measured again before it counts as slow.
-const RETRIES: usize = 3;
+/// How often a suspect is measured again before it counts as slow, and for each attempt how many times
+/// shorter than the first pass it is meant to be.
+const RETRIES: [usize; 3] = [16, 4, 1];
 /// The least time for each of those, in which a few stalls of a busy host do not decide.
 const RETRY_BUDGET: Duration = Duration::from_millis(100);
 /// Rank 0 keeps about a kilobyte for each.
@@ -38,8 +39,8 @@ const MOST_LINKS: usize = 1 << 23;
 pub struct Options {
     /// For each link.
     pub budget: Duration,
-    /// The largest read.
-    pub most_bytes: usize,
+    /// The largest read, if not the usual one.
+    pub most_bytes: Option<usize>,
     /// How many partners each host meets on each network.
     pub most_rounds: usize,
     /// In GB/s: the least that is not slow, in place of what the ports' rated speeds suggest.
@@ -49,16 +50,12 @@ pub struct Options {
 impl Options {
     pub const FULL: Self = Self {
         budget: Duration::from_millis(200),
-        most_bytes: 4 << 20,
+        most_bytes: None,
         most_rounds: usize::MAX,
         floor: None,
     };
-    pub const QUICK: Self = Self {
-        budget: Duration::from_millis(30),
-        most_bytes: 1 << 20,
-        most_rounds: 7,
-        floor: None,
-    };
+    pub const QUICK: Self =
+        Self { budget: Duration::from_millis(30), most_bytes: None, most_rounds: 7, floor: None };
 }
 
 /// Finds the job's networks, which every rank gets.
@@ -99,12 +96,18 @@ pub fn measure(
     }
     let judged = if exchange.is_root() { networks } else { &[] };
     let mut ledger = Ledger::new(roster, judged, floor, first);
+    let start = Instant::now();
     for (number, network) in networks.iter().enumerate() {
         let pass = Pass { exchange, network, budget: budget.max(RETRY_BUDGET), most_bytes };
-        for _ in 0..RETRIES {
-            let length = 2 * partners(network);
-            let rounds =
-                exchange.decide(|| Ok(ledger.next_rounds(number, length, has_regressed)))?;
+        for retry in 0.. {
+            let rounds = exchange.decide(|| {
+                let only_regressions = retry >= RETRIES.len();
+                if only_regressions && start.elapsed() > stats::PATIENCE {
+                    return Ok(Vec::new());
+                }
+                let length = (2 * partners(network)).div_ceil(*RETRIES.get(retry).unwrap_or(&1));
+                Ok(ledger.next_rounds(number, length, only_regressions, has_regressed))
+            })?;
             if rounds.is_empty() {
                 break;
             }

@@ -13,6 +13,8 @@ use crate::roster::Roster;
 pub struct Station {
     pub rank: Rank,
     pub port: Option<Port>,
+    /// The lowest rank under the same kernel.
+    pub machine: Rank,
     /// The rails that its host is on.
     rails: Vec<usize>,
 }
@@ -55,6 +57,7 @@ pub fn find(roster: &Roster, ports: &[Ports]) -> Vec<Network> {
     let merged =
         Vec::from_iter(hosts.iter().map(|ranks| merge(ranks.iter().map(|&it| &ports[it]))));
     let rails = rails::find(&merged);
+    let machines = roster.machines();
     let station = |host: usize, port: Option<Port>| {
         let ranks = &hosts[host];
         let nearest = port.as_ref().and_then(|port| {
@@ -62,7 +65,7 @@ pub fn find(roster: &Roster, ports: &[Ports]) -> Vec<Network> {
             users.min_by_key(|&&rank| !roster.members[rank].locality.nics.contains(&port.device))
         });
         let rails = (0..rails.len()).filter(|&rail| rails[rail][host].is_some()).collect();
-        Station { rank: *nearest.unwrap_or(&ranks[0]), port, rails }
+        Station { rank: *nearest.unwrap_or(&ranks[0]), port, machine: machines[ranks[0]], rails }
     };
     let needs_own_world = merged.iter().any(|host| host.usable.len() > 1);
     let mut networks = Vec::new();

@@ -7,21 +7,24 @@ use serde::{Deserialize, Serialize};
 use tensorlane::World;
 use tensorlane_base::{Error, Rank, Result};
 
-use super::networks::Network;
+use super::networks::{Network, Station};
 use super::ports::world_on;
 use super::probe::{Probe, Reading};
 use crate::exchange::Exchange;
 use crate::progress;
 
+/// The largest reads, by default. A NIC needs longer ones to hide a round trip.
+const HARDWARE_BYTES: usize = 4 << 20;
+const SOFTWARE_BYTES: usize = 1 << 20;
 /// Readings go to rank 0 after this many rounds, so that they fit in the store.
 const ROUNDS_IN_REPORT: usize = 64;
+/// Links that take turns get at least this long each, unless the budget is less.
+const SHORTEST_TURN: Duration = Duration::from_millis(10);
 
 #[derive(Serialize, Deserialize)]
 pub struct Outcome {
     /// The owner and the reader, by their places among the network's stations.
     pub link: [usize; 2],
-    /// How many links were measured in its round.
-    pub at_once: usize,
     pub reading: Result<Reading, String>,
 }
 
@@ -30,7 +33,7 @@ pub struct Pass<'a> {
     pub network: &'a Network,
     /// For each link.
     pub budget: Duration,
-    pub most_bytes: usize,
+    pub most_bytes: Option<usize>,
 }
 
 impl Pass<'_> {
@@ -64,7 +67,14 @@ impl Pass<'_> {
     ) -> Result<Vec<Outcome>> {
         // Outlast the transport's own timeout, since its error gives the cause.
         let patience = 3 * world.endpoint().settings().transport_timeout();
-        let new_probe = |_| Probe::new(world.with_timeout(patience), self.most_bytes);
+        let is_hardware = |it: &Station| it.port.as_ref().is_some_and(|port| !port.is_software);
+        let usual = if self.network.stations.iter().all(is_hardware) {
+            HARDWARE_BYTES
+        } else {
+            SOFTWARE_BYTES
+        };
+        let new_probe =
+            |_| Probe::new(world.with_timeout(patience), self.most_bytes.unwrap_or(usual));
         let mut probe = place.map(new_probe).transpose()?;
         let own_link =
             |round: &Vec<[usize; 2]>| round.iter().copied().find(|it| Some(it[1]) == place);
@@ -83,14 +93,30 @@ impl Pass<'_> {
                 let Some((link, probe)) = own_link(round).zip(probe.as_mut()) else { continue };
                 let reading = match unreachable.get(&owner_of(link)) {
                     Some(error) => Err(error.clone()),
-                    None => probe.measure(owner_of(link), self.budget),
+                    None => {
+                        probe.measure(owner_of(link), self.await_turn(round, link), self.budget)
+                    }
                 };
                 let reading = reading.map_err(|error| error.to_string());
-                outcomes.push(Outcome { link, at_once: round.len(), reading });
+                outcomes.push(Outcome { link, reading });
             }
             all.extend(self.exchange.gather(outcomes)?.into_iter().flatten());
         }
         Ok(all)
+    }
+
+    /// Hosts that are containers on one machine share its processors and NICs, so their links divide
+    /// the round among them. Sleeps until this link's turn, and gives its length. A link that needs
+    /// longer is slow, and so takes little from the next.
+    fn await_turn(&self, round: &[[usize; 2]], link: [usize; 2]) -> Duration {
+        let machines = |link: [usize; 2]| link.map(|it| self.network.stations[it].machine);
+        let ours = machines(link);
+        let sharers = Vec::from_iter(
+            round.iter().filter(|&&it| machines(it).iter().any(|it| ours.contains(it))),
+        );
+        let turn = (self.budget / sharers.len() as u32).max(SHORTEST_TURN.min(self.budget));
+        std::thread::sleep(turn * sharers.iter().position(|&&it| it == link).unwrap_or(0) as u32);
+        turn
     }
 }
 

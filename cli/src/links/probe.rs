@@ -14,8 +14,9 @@ const LATENCY_BYTES: usize = 8;
 /// Reads for bandwidth start at this size, and grow while they are quick.
 const FIRST_BYTES: usize = 16 << 10;
 const GROWTH: usize = 4;
-/// They stop growing once one takes this share of the budget.
-const READS_IN_BUDGET: u32 = 16;
+/// They stop growing once this many would not fit in the link's turn. The next size then fits six times.
+const READS_IN_TURN: u32 = 24;
+const LEAST_READS: usize = 2;
 const MOST_READS: usize = 1 << 20;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -31,7 +32,12 @@ pub struct Reading {
 
 impl Reading {
     pub fn gb_per_s(&self) -> f64 {
-        stats::gb_per_s(self.bytes as f64, self.read.median_us)
+        // A lossy link, or one behind a token bucket, may be quick in most reads and stall in a few.
+        let Summary { median_us, mean_us, .. } = self.read;
+        stats::gb_per_s(
+            self.bytes as f64,
+            if mean_us > 2.0 * median_us { mean_us } else { median_us },
+        )
     }
 }
 
@@ -58,17 +64,21 @@ impl Probe {
         Ok(Self { world, destinations })
     }
 
-    /// Takes about `budget`, and longer if the link is too slow for two reads in that time.
-    pub fn measure(&mut self, owner: Rank, budget: Duration) -> Result<Reading> {
+    /// Takes about `turn`, and up to `budget` if that is too short for two timed reads. It takes longer only
+    /// if the link is too slow for even one.
+    pub fn measure(&mut self, owner: Rank, turn: Duration, budget: Duration) -> Result<Reading> {
         let start = Instant::now();
-        let latency = self.time_reads(owner, 0, |_| start.elapsed() >= budget / 5)?;
+        let latency = self
+            .time_reads(owner, 0, |_, count| count >= LEAST_READS && start.elapsed() >= turn / 5)?;
         let mut step = 1;
         let read = loop {
             let may_grow = step + 1 < self.destinations.len();
             let mut is_quick = false;
-            let read = self.time_reads(owner, step, |time| {
-                is_quick = may_grow && time < budget / READS_IN_BUDGET;
-                is_quick || start.elapsed() >= budget
+            let read = self.time_reads(owner, step, |time, count| {
+                is_quick = may_grow && time < turn / READS_IN_TURN;
+                // The last tenth is for checking the data.
+                is_quick
+                    || start.elapsed() >= if count < LEAST_READS { budget } else { turn * 9 / 10 }
             })?;
             if !is_quick {
                 break read;
@@ -80,13 +90,13 @@ impl Probe {
         Ok(Reading { path: Path::from(&route), fallback: route.fallback, latency, bytes, read })
     }
 
-    /// Reads one of the owner's tensors until `is_enough`, which gets the time of the last read, and
-    /// verifies it. The first read may register memory, and so is not timed.
+    /// Reads one of the owner's tensors until `is_enough`, which gets the time of the last read and
+    /// their count, and verifies it. The first read may register memory, and so is not timed.
     fn time_reads(
         &mut self,
         owner: Rank,
         step: usize,
-        mut is_enough: impl FnMut(Duration) -> bool,
+        mut is_enough: impl FnMut(Duration, usize) -> bool,
     ) -> Result<Summary> {
         let published = self.world.open(owner, &name(step))?;
         let into = &mut self.destinations[step];
@@ -98,7 +108,7 @@ impl Probe {
             published.read_into(into)?;
             let time = start.elapsed();
             times.push(time.as_secs_f64() * 1e6);
-            if is_enough(time) || times.len() == MOST_READS {
+            if is_enough(time, times.len()) || times.len() == MOST_READS {
                 break;
             }
         }

@@ -32,6 +32,7 @@ pub struct LinkRow {
     pub bytes: usize,
     #[serde(flatten)]
     pub read: Summary,
+    /// By the median read, unless a few stalls took most of the time.
     pub gb_per_s: f64,
     /// The lower of the two ports' rated speeds.
     pub rated_gb_per_s: Option<f64>,
@@ -39,8 +40,6 @@ pub struct LinkRow {
     pub typical_gb_per_s: f64,
     /// How often it was measured. The figures are of the best time.
     pub attempts: usize,
-    /// How many links were being measured then.
-    pub at_once: usize,
     /// Why it is slow, or why it is not blamed although it seems to be.
     pub why: Option<String>,
     /// What it has in common with other slow links.

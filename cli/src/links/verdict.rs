@@ -8,12 +8,17 @@ use crate::stats;
 const SHARE_OF_TYPICAL: f64 = 0.75;
 /// If most links are slow, so is the typical one. Then this share of the best tells.
 const SHARE_OF_BEST: f64 = 0.25;
+/// Within one machine, a link that is faster than this many GB/s is as fast as its processors. That
+/// changes twofold with where the scheduler or a hypervisor puts them, so those shares are halved. They
+/// are too if a tenth of the links are `SCATTERED` times faster than the typical one.
+const BOUND_BY_PROCESSORS: f64 = 0.125;
+const SCATTERED: f64 = 1.5;
 const SHARE_OF_RATED: f64 = 0.5;
 /// In GB/s: the most that is expected of one stream that processors carry, on a real port.
 const SOFTWARE_CEILING: f64 = 0.5;
-/// In GB/s: what is expected where the rated speed is unknown or only nominal. It is a fiftieth of a
+/// In GB/s: what is expected where the rated speed is unknown or only nominal. It is a hundredth of a
 /// veth's.
-const LOWEST_FLOOR: f64 = 0.025;
+const LOWEST_FLOOR: f64 = 0.0125;
 /// A latency is slow above this many times the typical one, plus a margin for more switches or for a
 /// thread that has to be woken.
 const LATENCY_FACTOR: f64 = 3.0;
@@ -28,15 +33,17 @@ pub struct Rating {
     pub is_physical: bool,
     /// NICs move the bytes, and no processor does.
     pub is_offloaded: bool,
+    /// The two ends are containers on one machine, or ranks of one host.
+    pub is_one_machine: bool,
 }
 
 impl Rating {
-    /// The least bandwidth that is not slow. `sharers` links were using the same processors.
-    pub fn floor(&self, sharers: usize) -> f64 {
+    /// The least bandwidth that is not slow.
+    pub fn floor(&self) -> f64 {
         match self.gb_per_s.filter(|_| self.is_physical) {
             Some(rated) if self.is_offloaded => SHARE_OF_RATED * rated,
-            Some(rated) => SHARE_OF_RATED * rated.min(SOFTWARE_CEILING) / sharers as f64,
-            None => LOWEST_FLOOR / sharers as f64,
+            Some(rated) => SHARE_OF_RATED * rated.min(SOFTWARE_CEILING),
+            None => LOWEST_FLOOR,
         }
     }
 }
@@ -46,6 +53,7 @@ impl Rating {
 pub struct Standard {
     pub gb_per_s: f64,
     best_gb_per_s: f64,
+    is_scattered: bool,
     latency_us: f64,
 }
 
@@ -63,6 +71,7 @@ impl Standard {
             gb_per_s: speeds[typical],
             // A single lucky reading does not count.
             best_gb_per_s: speeds[last.saturating_sub(1)],
+            is_scattered: speeds[last * 9 / 10] > SCATTERED * speeds[typical],
             latency_us: latencies[typical],
         }
     }
@@ -84,13 +93,17 @@ impl Expectation {
     }
 
     fn least_beside_others(&self) -> f64 {
-        let Standard { gb_per_s, best_gb_per_s, .. } = self.standard;
-        self.weather * (SHARE_OF_TYPICAL * gb_per_s).max(SHARE_OF_BEST * best_gb_per_s)
+        let Standard { gb_per_s, best_gb_per_s, is_scattered, .. } = self.standard;
+        let Rating { is_one_machine, is_offloaded, .. } = self.rating;
+        let is_unsteady =
+            is_one_machine && !is_offloaded && (gb_per_s > BOUND_BY_PROCESSORS || is_scattered);
+        let lenience = if is_unsteady { 0.5 } else { 1.0 };
+        lenience * self.weather * (SHARE_OF_TYPICAL * gb_per_s).max(SHARE_OF_BEST * best_gb_per_s)
     }
 
     /// Why the link is slow, if it is.
     pub fn judge(&self, reading: &Reading) -> Option<String> {
-        let Standard { gb_per_s: typical, best_gb_per_s: best, latency_us } = self.standard;
+        let Standard { gb_per_s: typical, best_gb_per_s: best, latency_us, .. } = self.standard;
         let speed = reading.gb_per_s();
         let shown = show_speed(speed);
         let margin = if self.rating.is_offloaded { HARDWARE_MARGIN_US } else { SOFTWARE_MARGIN_US };
@@ -135,8 +148,13 @@ mod tests {
     fn slow(hosts: usize, links: &[(f64, f64)]) -> Vec<usize> {
         let readings = Vec::from_iter(links.iter().map(|it| reading(it.0, it.1)));
         let standard = Standard::of(&Vec::from_iter(&readings), 2 * (hosts - 1));
-        let rating = Rating { gb_per_s: Some(12.5), is_physical: true, is_offloaded: true };
-        let expected = Expectation { standard, rating, floor: rating.floor(1), weather: 1.0 };
+        let rating = Rating {
+            gb_per_s: Some(12.5),
+            is_physical: true,
+            is_offloaded: true,
+            is_one_machine: false,
+        };
+        let expected = Expectation { standard, rating, floor: rating.floor(), weather: 1.0 };
         (0..links.len()).filter(|&it| expected.judge(&readings[it]).is_some()).collect()
     }
 
@@ -152,8 +170,8 @@ mod tests {
     fn links_that_are_all_alike_are_held_to_their_ports() {
         assert_eq!(slow(2, &[(6.0, 2.0); 2]), [0, 1]);
         assert!(slow(2, &[(6.5, 2.0); 2]).is_empty());
-        let tcp = |gb_per_s| Rating { gb_per_s, is_physical: true, is_offloaded: false }.floor(1);
-        assert_eq!([Some(0.125), Some(50.0), None].map(tcp), [0.0625, 0.25, 0.025]);
+        let tcp = |gb_per_s| Rating { gb_per_s, is_physical: true, ..Rating::default() }.floor();
+        assert_eq!([Some(0.125), Some(50.0), None].map(tcp), [0.0625, 0.25, 0.0125]);
     }
 
     #[test]

@@ -22,7 +22,7 @@ pub struct Member {
     pub interface: Option<Interface>,
     pub machine: Machine,
     /// Equal for containers on one machine, which count as hosts but share its processors.
-    pub boot_id: Option<String>,
+    boot_id: Option<String>,
 }
 
 /// Only rank 0 has any members.
@@ -68,6 +68,15 @@ impl Roster {
 
     pub fn host_of(&self, rank: Rank) -> usize {
         self.host_of[rank]
+    }
+
+    /// For each rank, the lowest rank under the same kernel.
+    pub fn machines(&self) -> Vec<Rank> {
+        let mut firsts = HashMap::new();
+        let members = self.members.iter().enumerate();
+        let machine =
+            |member: &'_ Member| member.boot_id.clone().unwrap_or(member.locality.host_id.clone());
+        members.map(|(rank, member)| *firsts.entry(machine(member)).or_insert(rank)).collect()
     }
 
     /// What the rank's host calls itself.

@@ -14,7 +14,7 @@ use crate::stats::show;
 const MOST_CELLS: usize = 64;
 const LEFT: f64 = 190.0;
 const TOP: f64 = 64.0;
-const LARGEST_CELL: f64 = 64.0;
+const LARGEST_CELL: f64 = 50.0;
 const SLOW: &str = "#c4271b";
 
 #[derive(Clone, Copy, PartialEq)]

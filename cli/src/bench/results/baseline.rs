@@ -9,6 +9,10 @@ use super::row::Row;
 use crate::links::LinkRow;
 use crate::stats::Summary;
 
+/// Of many short readings a few are lucky, so a link is held to at most this many times the bandwidth that
+/// its kind had in the baseline.
+const LUCKIEST: f64 = 1.25;
+
 pub struct Baseline {
     pub run: Run,
     /// The share by which a time may grow, besides the spreads.
@@ -70,7 +74,8 @@ impl Baseline {
         };
         let earlier = self.run.records[*place].link()?;
         let both_worked = link.error.is_none() && earlier.error.is_none();
-        both_worked.then(|| self.compare(earlier.gb_per_s / link.gb_per_s, earlier.read, link.read))
+        let expected = earlier.gb_per_s.min(LUCKIEST * earlier.typical_gb_per_s);
+        both_worked.then(|| self.compare(expected / link.gb_per_s, earlier.read, link.read))
     }
 
     /// Each median may be off by half of its run's spread.

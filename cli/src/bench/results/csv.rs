@@ -11,7 +11,7 @@ const OF_TIMINGS: &str = "mean_of bus_gb_per_s messages_per_s fastest_rank_us sl
     compute_us device gpu_path mode touch huge_pages dtype op root in_place window bidirectional ranks pairs \
     hosts devices binding program";
 const OF_LINKS: &str = "reader owner slow rail reader_host owner_host reader_device owner_device reader_cpus \
-    owner_cpus latency_us latency_min_us latency_p99_us rated_gb_per_s typical_gb_per_s attempts at_once why \
+    owner_cpus latency_us latency_min_us latency_p99_us rated_gb_per_s typical_gb_per_s attempts why \
     cause error";
 const LAST: &str = "baseline_ratio allowed_ratio regressed version";
 
