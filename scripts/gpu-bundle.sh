@@ -35,5 +35,5 @@ if [ "${1:-}" = --rehearse ]; then
   double=$(find "$target/tmp" -maxdepth 1 -name 'cuda-*' -printf '%T@ %p\n' | sort -n | tail -1 | cut -d' ' -f2-)
   # PyTorch's steps need a real GPU.
   LD_LIBRARY_PATH=$(realpath "$double") SKIP=no_gpu SLOWDOWN=10 scripts/isolated.sh "$bundle/check.sh" \
-    doctor rust demo ipc staging latency allreduce broadcast wheel
+    doctor rust demo ipc staging accept wheel
 fi

@@ -78,9 +78,7 @@ step rust 100 bash -o pipefail -c rust_tests
 step demo 20 bash -c demo
 step ipc 25 bin/tensorlane launch -n 2 -- bin/gpu_limits
 step staging 20 env TENSORLANE_GPU_PATH=staged bin/tensorlane launch -n 2 -- bin/gpu_limits
-for bench in latency allreduce broadcast; do
-  step "$bench" 15 bin/tensorlane bench $bench --device gpu --samples 50
-done
+step accept 48 bin/tensorlane bench accept --time 20ms
 # The wheel must find its libraries by itself.
 LD_LIBRARY_PATH=$usual_path
 step wheel 20 bash -c install_wheel

@@ -178,7 +178,8 @@ impl Accept<'_, '_> {
             .flat_map(|pair| [Latency, Bandwidth].map(|it| self.of_pair(it, pair, sizes())));
         let of_all =
             |bench| Plan { who: Who::Ranks(gpus.into()), ..Plan::new(bench, sizes(), self.limits) };
-        let collectives = [Sendrecv, Allreduce, Allgather, Reducescatter, Alltoall].map(of_all);
+        let collectives =
+            [Sendrecv, Allreduce, Allgather, Reducescatter, Alltoall, Broadcast].map(of_all);
         transfers.chain(collectives).map(|plan| Plan { device: Device::Gpu, ..plan }).collect()
     }
 

@@ -153,7 +153,7 @@ impl Report<'_> {
                 @let has_regressed = own.iter().flat_map(|it| it.iter()).any(|it| it.1.is_some_and(|it| it.regressed));
                 h2 { (plain(bench)) }
                 @for (_, figure) in curves.iter().filter(|it| it.0 == *bench && has_curve) { (PreEscaped(&figure.svg)) }
-                details open[!has_curve || has_regressed] {
+                details open[own.iter().all(|it| it.len() <= 2) || has_regressed] {
                     summary { "The figures" }
                     @for rows in own {
                         h4 { (plain(&rows[0].0.title())) }

@@ -18,8 +18,9 @@ use self::host::Host;
 use self::pair::try_pair;
 use self::pattern::owners;
 use crate::exchange::Exchange;
+use crate::job;
+use crate::links::{self, LinkRow};
 use crate::roster::Roster;
-use crate::{job, links};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,15 +35,11 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     args.job.run_unchecked(|world, endpoint| {
         let exchange = Exchange::new(world);
         let mut findings = examine(&exchange)?;
-        let roster = Roster::gather(&exchange)?;
-        if exchange.decide(|| Ok(roster.hosts.len() > 1 && findings.failure().is_none()))? {
-            let networks = links::networks(&exchange, &roster)?;
-            findings.links =
-                links::measure(&exchange, &roster, &networks, links::Options::QUICK, &|_| false)?;
-        }
+        let measured = measure_links(&exchange, &findings).map(|links| findings.links = links);
         if exchange.is_root() {
             findings.print(args.json)?;
         }
+        measured?;
         // Rank 0 fails last, so that no launcher ends it before it has printed.
         world.barrier()?;
         if let Some(failure) = findings.failure() {
@@ -51,6 +48,16 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         // A single rank does no reads, so check the transport directly.
         if world.size() == 1 { Endpoint::check(endpoint.settings()) } else { Ok(()) }
     })
+}
+
+/// A quick form of `bench links`, if the job has several hosts and its reads have worked.
+fn measure_links(exchange: &Exchange<'_>, findings: &Findings) -> Result<Vec<LinkRow>> {
+    let roster = Roster::gather(exchange)?;
+    if !exchange.decide(|| Ok(roster.hosts.len() > 1 && findings.failure().is_none()))? {
+        return Ok(Vec::new());
+    }
+    let networks = links::networks(exchange, &roster)?;
+    links::measure(exchange, &roster, &networks, links::Options::QUICK, &|_| false)
 }
 
 /// Examines each rank's host, and has the ranks read from each other. Only rank 0 gets any findings.

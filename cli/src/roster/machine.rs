@@ -29,7 +29,7 @@ impl Machine {
             ("Processor", field("/proc/cpuinfo", "model name", ':')),
             ("CPUs online", first_line(&format!("{cpu}/online"))),
             ("Frequency governor", first_line(&format!("{cpu}/cpu0/cpufreq/scaling_governor"))),
-            ("NUMA nodes", first_line("/sys/devices/system/node/online")),
+            ("NUMA nodes online", first_line("/sys/devices/system/node/online")),
             ("Memory", Some(format!("{memory:.0} GiB"))),
             ("Huge pages", first_line("/sys/kernel/mm/transparent_hugepage/enabled")),
             ("TCP congestion control", first_line("/proc/sys/net/ipv4/tcp_congestion_control")),

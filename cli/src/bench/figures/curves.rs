@@ -94,8 +94,12 @@ fn draw(
     let all = Vec::from_iter(chart.iter().flat_map(points));
     let range = |values: Vec<f64>| {
         let low = values.iter().copied().reduce(f64::min).unwrap_or(1.0);
-        (low / 1.5..values.into_iter().fold(low, f64::max) * 1.5).log_scale()
+        [low, values.into_iter().fold(low, f64::max)]
     };
+    let [left, right] = range(all.iter().map(|it| it.0).collect());
+    // Whole decades, so that the axis has at least two labels.
+    let [low, high] = range(all.iter().flat_map(|it| it.1).collect()).map(f64::log10);
+    let [low, high] = [low.floor(), high.floor() + 1.0].map(|it| 10f64.powf(it));
     area.fill(&WHITE)?;
     let (top, legend) = area.split_vertically(CHART_HEIGHT);
     let overlap = if first.overlap.is_some() { " while computing" } else { "" };
@@ -106,8 +110,8 @@ fn draw(
         .x_label_area_size(44)
         .y_label_area_size(72)
         .build_cartesian_2d(
-            range(all.iter().map(|it| it.0).collect()).base(2.0),
-            range(all.iter().flat_map(|it| it.1).collect()),
+            (left / 1.5..right * 1.5).log_scale().base(2.0),
+            (low / 1.05..high * 1.05).log_scale(),
         )?;
     axes.configure_mesh()
         .light_line_style(TRANSPARENT)
