@@ -94,13 +94,14 @@ impl<'a> Exchange<'a> {
         let text = serde_json::to_vec(value).map_err(malformed)?;
         let end = text.len().is_multiple_of(CHUNK).then_some(&[][..]);
         let mut chunks = text.chunks(CHUNK).chain(end).enumerate();
-        chunks.try_for_each(|(index, it)| self.world.set_value(&format!("{key} {index}"), it))
+        chunks
+            .try_for_each(|(index, it)| self.world.set_value(&format!("report {key}.{index}"), it))
     }
 
     fn load<T: DeserializeOwned>(&self, rank: Rank, key: u64) -> Result<T> {
         let mut text = Vec::new();
         for index in 0.. {
-            let chunk = self.world.get_value(rank, &format!("{key} {index}"))?;
+            let chunk = self.world.get_value(rank, &format!("report {key}.{index}"))?;
             text.extend(&chunk);
             if chunk.len() < CHUNK {
                 break;

@@ -55,7 +55,7 @@ pub fn run(
     }
     let findings = doctor::examine(exchange)?;
     *diagnosis = findings.lines();
-    session.results.failures.extend(findings.failure());
+    findings.failure().map_or(Ok(()), |it| session.results.fail(it))?;
     let can_talk = exchange.decide(|| Ok(findings.failure().is_none()))?;
     let gpus = exchange.decide(|| Ok(findings.ranks_with_gpus()))?;
     if exchange.is_root() {
@@ -110,6 +110,13 @@ fn sizes_to(most: usize) -> Vec<usize> {
     std::iter::successors(Some(8), |it| Some(it * 8)).take_while(|&it| it <= most).collect()
 }
 
+fn in_equal_parts(bench: Bench, sizes: Vec<usize>, ranks: usize) -> Vec<usize> {
+    let grain = bench.grain(bench.default_dtype(), ranks);
+    let mut sizes = Vec::from_iter(sizes.into_iter().map(|it| it.next_multiple_of(grain)));
+    sizes.dedup();
+    sizes
+}
+
 impl Accept<'_, '_> {
     fn save(&self) -> Result<()> {
         if self.session.exchange.is_root() {
@@ -133,7 +140,8 @@ impl Accept<'_, '_> {
     fn on_hosts(&self, pair: [Rank; 2], neighbours: Option<[Rank; 2]>) -> Vec<Plan> {
         use Bench::*;
         let size = self.session.exchange.world().size();
-        let of_all = |bench, sizes| Plan::new(bench, sizes, self.limits);
+        let of_all =
+            |bench, sizes| Plan::new(bench, in_equal_parts(bench, sizes, size), self.limits);
         // Most of that budget goes on forming a world for each sample.
         let for_worlds = Limits { budget: self.limits.budget.map(|it| 8 * it), ..self.limits };
         let large = vec![256 << 10, 16 << 20];
@@ -176,19 +184,33 @@ impl Accept<'_, '_> {
         let transfers = pairs
             .into_iter()
             .flat_map(|pair| [Latency, Bandwidth].map(|it| self.of_pair(it, pair, sizes())));
-        let of_all =
-            |bench| Plan { who: Who::Ranks(gpus.into()), ..Plan::new(bench, sizes(), self.limits) };
+        let of_all = |bench| Plan {
+            who: Who::Ranks(gpus.into()),
+            ..Plan::new(bench, in_equal_parts(bench, sizes(), gpus.len()), self.limits)
+        };
         let collectives =
             [Sendrecv, Allreduce, Allgather, Reducescatter, Alltoall, Broadcast].map(of_all);
-        transfers.chain(collectives).map(|plan| Plan { device: Device::Gpu, ..plan }).collect()
+        // Every GPU's path to a NIC is tried, and the row names the slowest.
+        let has_many_pairs = gpus.len() > 3 && gpus.len() == self.session.exchange.world().size();
+        let all_pairs = Plan {
+            who: Who::Across(usize::MAX),
+            ..Plan::new(Bandwidth, vec![16 << 20], self.limits)
+        };
+        transfers
+            .chain(has_many_pairs.then_some(all_pairs))
+            .chain(collectives)
+            .map(|plan| Plan { device: Device::Gpu, ..plan })
+            .collect()
     }
 
     /// Says whether it worked. If the job's own world has failed too, its next call says so.
     fn sweep(&mut self, world: World, plan: &Plan) -> Result<bool> {
         let swept = self.session.sweep_in(world, plan);
-        if let Err(error) = &swept {
+        if let Err(error) = &swept
+            && self.session.exchange.is_root()
+        {
             let gpus = if plan.device == Device::Gpu { " between GPUs" } else { "" };
-            self.session.results.failures.push(format!("{}{gpus}: {error}", name(plan.bench)));
+            self.session.results.fail(format!("{}{gpus}: {error}", name(plan.bench)))?;
         }
         self.save().map(|()| swept.is_ok())
     }

@@ -180,6 +180,15 @@ impl Bench {
         }
     }
 
+    /// The bytes by which the size goes up, among `ranks` ranks. Any other is rounded up.
+    pub fn grain(self, dtype: Number, ranks: usize) -> usize {
+        match self {
+            _ if self.has_parts() => dtype.width() * ranks,
+            _ if self.has_dtype() || self.runs_graphs() => dtype.width(),
+            _ => 1,
+        }
+    }
+
     pub fn default_dtype(self) -> Number {
         if self == Self::Broadcast { Number::Uint8 } else { Number::Float32 }
     }

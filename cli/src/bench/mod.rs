@@ -15,6 +15,7 @@ mod sizes;
 mod sweep;
 
 use std::process::ExitCode;
+use std::time::Duration;
 
 use tensorlane::World;
 use tensorlane_base::{Result, complain, ensure, error};
@@ -27,10 +28,13 @@ use self::results::{Figures, Format, Results, Row, Run, csv};
 use self::session::Session;
 use crate::exchange::Exchange;
 use crate::invocation::usage_error;
-use crate::job::Device;
+use crate::job::{self, Device};
 use crate::links;
 use crate::output::plain;
 use crate::roster::Roster;
+
+/// How long the other ranks leave a wrong flag to rank 0. Most launchers have ended them by then.
+const FIRST_WORD: Duration = Duration::from_secs(3);
 
 enum Task {
     Sweeps(Vec<Plan>),
@@ -48,7 +52,12 @@ pub fn main(args: &Args) -> Result<ExitCode> {
 }
 
 fn or_usage_error<T>(result: Result<T>) -> T {
-    result.unwrap_or_else(|error| usage_error(&plain(&error.to_string())))
+    result.unwrap_or_else(|error| {
+        if !job::Args::is_first().unwrap_or(true) {
+            std::thread::sleep(FIRST_WORD);
+        }
+        usage_error(&plain(&error.to_string()))
+    })
 }
 
 fn task(args: &Args, size: usize) -> Result<Task> {
@@ -107,9 +116,10 @@ fn run(args: &Args, task: &Task, world: &World) -> Result<()> {
         && exchange.is_root()
     {
         // What has been measured is kept. The error that ended the run matters more than another.
-        results.failures.push(error.to_string());
-        let _ =
-            results.printer.finish(true).and(files.write(results, Some(&roster), &diagnosis, true));
+        if results.printer.has_printed() || files.report.is_some() {
+            let _ = results.fail(error.to_string()).and(results.printer.finish());
+            let _ = files.write(results, Some(&roster), &diagnosis, true);
+        }
     }
     outcome?;
     let verdict = if exchange.is_root() {
@@ -139,8 +149,14 @@ fn prepare(
     }
     let (files, baseline) = Files::open(args, &args.overlay)?;
     let results = Results::new(format(args), baseline);
+    if args.bench == Bench::Links {
+        // One rank of each host has a source and a destination.
+        let bytes = 2 * args.link_options()?.most_bytes.unwrap_or(0);
+        roster.check_memory(roster.hosts.iter().map(|ranks| (ranks[0], bytes)))?;
+    }
     let mut planned = Vec::new();
     for (plan, team) in plans.iter().zip(team.iter().cycle()) {
+        plan.check(team, roster)?;
         planned.extend(plan.sizes.iter().map(|&bytes| Row::planned(plan, team, roster, bytes)));
     }
     results.check_baseline_has(&planned, args.bench == Bench::Links)?;
@@ -154,7 +170,7 @@ fn conclude(
     roster: Option<&Roster>,
     diagnosis: &[String],
 ) -> Result<()> {
-    results.printer.finish(false)?;
+    results.printer.finish()?;
     results.printer.findings(&results.findings())?;
     files.write(results, roster, diagnosis, true)?;
     let verdict = results.verdict();
@@ -175,14 +191,17 @@ fn show(args: &Args) -> Result<()> {
     results.run.name = name;
     let mut links = Vec::new();
     let mut timings = Vec::new();
+    let mut failures = Vec::new();
     for record in records {
         match record.figures {
             Figures::Link(link) => links.push(link),
             Figures::Timing(row) => timings.push(row),
+            Figures::Failure(failure) => failures.push(failure.error),
         }
     }
     results.add_links(links)?;
     timings.into_iter().try_for_each(|row| results.add(row))?;
+    failures.into_iter().try_for_each(|error| results.fail(error))?;
     for run in &files.overlays()[..args.files.len() - 1] {
         results.printer.other_run(run)?;
     }

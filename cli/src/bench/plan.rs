@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tensorlane_base::Rank;
+use tensorlane_base::{Rank, Result, ensure};
 
 use super::kinds::{Bench, Mode, Number, Op};
 use crate::job::Device;
@@ -94,6 +94,30 @@ impl Plan {
         // Every rank helps to form the worlds in which a pair connects.
         let members = if self.bench == Bench::Connect { everyone } else { pairs.concat() };
         Team { members, flows: pairs }
+    }
+
+    /// Refuses at once what the job's hosts cannot do. Only rank 0 can tell.
+    pub fn check(&self, team: &Team, roster: &Roster) -> Result<()> {
+        if let Who::Across(wanted @ ..usize::MAX) = self.who {
+            let found = team.flows.len();
+            ensure!(
+                found == wanted,
+                InvalidArgument,
+                "--pairs: the job's hosts allow only {found} across them"
+            );
+        }
+        let tensors = |rank| match self.bench {
+            Bench::Get if !team.targets(rank, self.bidirectional).is_empty() => {
+                self.window.unwrap_or(1)
+            }
+            Bench::Incast => team.sources(rank, false).len().max(1),
+            Bench::Latency | Bench::Sendrecv | Bench::Alltoall if self.mode != Mode::View => 2,
+            _ => 1,
+        };
+        let largest = self.sizes.iter().copied().max().unwrap_or(0);
+        roster.check_memory(
+            team.members.iter().map(|&rank| (rank, largest.saturating_mul(tensors(rank)))),
+        )
     }
 
     fn team_of(&self, members: Vec<Rank>) -> Team {

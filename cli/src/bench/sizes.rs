@@ -8,11 +8,11 @@ const MOST_SIZES: usize = 10_000;
 const UNITS: [&str; 5] = ["B", "KiB", "MiB", "GiB", "TiB"];
 
 /// Parses sizes and ranges, such as `0`, `8:64M`, `8:64M:4` and `1K:8K:+512`. A tensor's elements are
-/// `width` bytes each: a range's sizes are rounded up to that, and any other must be a multiple.
-pub fn parse(items: &[String], width: usize) -> Result<Vec<usize>> {
+/// `width` bytes each, and a single size must be a multiple of that. A range's are rounded up to `grain`.
+pub fn parse(items: &[String], width: usize, grain: usize) -> Result<Vec<usize>> {
     let mut sizes = Vec::new();
     for item in items {
-        sizes.extend(parse_item(item, width).context(|| format!("--sizes {item:?}"))?);
+        sizes.extend(parse_item(item, width, grain).context(|| format!("--sizes {item:?}"))?);
         ensure!(
             sizes.len() <= MOST_SIZES,
             InvalidArgument,
@@ -22,7 +22,7 @@ pub fn parse(items: &[String], width: usize) -> Result<Vec<usize>> {
     Ok(sizes)
 }
 
-fn parse_item(item: &str, width: usize) -> Result<Vec<usize>> {
+fn parse_item(item: &str, width: usize, grain: usize) -> Result<Vec<usize>> {
     let (first, last, step) = match Vec::from_iter(item.split(':').map(str::trim))[..] {
         [size] => {
             let size = parse_size(size)?;
@@ -45,7 +45,7 @@ fn parse_item(item: &str, width: usize) -> Result<Vec<usize>> {
         Some(grown.max(size + 1)).filter(|&it| it <= last)
     };
     let all = std::iter::successors(Some(first), next).take(MOST_SIZES + 1);
-    let mut sizes = Vec::from_iter(all.map(|size| size.next_multiple_of(width)));
+    let mut sizes = Vec::from_iter(all.map(|size| size.next_multiple_of(grain)));
     ensure!(sizes.len() <= MOST_SIZES, InvalidArgument, "it gives over {MOST_SIZES} sizes");
     sizes.dedup();
     Ok(sizes)
@@ -90,7 +90,7 @@ mod tests {
     use super::*;
 
     fn sizes(text: &str, width: usize) -> Result<Vec<usize>> {
-        parse(&Vec::from_iter(text.split(',').map(String::from)), width)
+        parse(&Vec::from_iter(text.split(',').map(String::from)), width, width)
     }
 
     #[test]
@@ -106,6 +106,7 @@ mod tests {
             assert_eq!(sizes(text, 1).unwrap(), expected, "{text}");
         }
         assert_eq!(sizes("1:16", 4).unwrap(), [4, 8, 16]);
+        assert_eq!(parse(&["4:32".into(), "8".into()], 4, 28).unwrap(), [28, 56, 8]);
     }
 
     #[test]

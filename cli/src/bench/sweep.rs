@@ -21,8 +21,11 @@ use crate::stats::PATIENCE;
 const MOST_BUDGETS: f64 = 10.0;
 /// That time is estimated from a size up to this many times smaller. If none has been measured, one of
 /// at least `PILOT_BYTES` is tried first.
-const REACH: usize = 64;
-const PILOT_BYTES: usize = 1 << 20;
+const REACH: usize = 16;
+const PILOT_BYTES: usize = 64 << 10;
+/// The time of a size that is this large, or this slow, is not latency, and tells of any larger one.
+const TELLING_BYTES: usize = 16 << 20;
+const TELLING_SECONDS: f64 = 0.5;
 const PILOT: Limits = Limits { samples: Some(1), warmup: Some(0), budget: Some(Duration::ZERO) };
 
 /// A row that is slower than the baseline's is measured again with such pauses. It gets a new world each
@@ -89,18 +92,23 @@ impl Sweep<'_> {
     }
 
     fn next(&self, bytes: usize, known: &[(usize, f64)], results: &mut Results) -> Next {
-        let Some(budget) = self.plan.limits.budget else { return Next::Measure };
+        let Some(budget) = self.plan.limits.budget.filter(|_| bytes > PILOT_BYTES) else {
+            return Next::Measure;
+        };
         let nearest = known.iter().filter(|it| it.0 <= bytes).max_by_key(|it| it.0);
         let (size, seconds) = nearest.copied().unwrap_or((0, 0.0));
-        let target = bytes.min((size * REACH).max(PILOT_BYTES));
-        // The time of a much smaller size is mostly latency, and tells nothing.
-        let estimate = |bytes: usize| seconds * bytes as f64 / size.max(1) as f64;
-        let limit = MOST_BUDGETS * budget.as_secs_f64();
-        if target <= size * REACH && estimate(target) > limit.max(1.0) {
-            results.skip(&Row::planned(self.plan, self.team, self.roster, bytes), estimate(bytes));
-            return Next::Skip;
+        let is_near = bytes <= size * REACH;
+        let is_telling =
+            size >= TELLING_BYTES || (size >= PILOT_BYTES && seconds >= TELLING_SECONDS);
+        let estimate = seconds * bytes as f64 / size.max(1) as f64;
+        if (is_near || is_telling) && estimate > (MOST_BUDGETS * budget.as_secs_f64()).max(1.0) {
+            results.skip(&Row::planned(self.plan, self.team, self.roster, bytes), estimate);
+            Next::Skip
+        } else if is_near || is_telling {
+            Next::Measure
+        } else {
+            Next::Pilot((size * REACH).max(PILOT_BYTES))
         }
-        if target < bytes { Next::Pilot(target) } else { Next::Measure }
     }
 
     /// The first row that is no regression, or else the fastest.

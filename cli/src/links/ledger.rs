@@ -127,11 +127,14 @@ impl<'a> Ledger<'a> {
             }
         };
         let [owner, reader] = stations.map(|it| self.mbit_per_s(it));
+        let is_one_machine = stations[0].machine == stations[1].machine;
+        let cpus = stations.map(|it| &self.roster.members[it.rank].locality.cpus);
         Rating {
             gb_per_s: owner.min(reader).map(|it| f64::from(it) / 8e3),
             is_physical: stations.iter().all(is_physical),
             is_offloaded: stations.iter().all(is_offloaded),
-            is_one_machine: stations[0].machine == stations[1].machine,
+            is_one_machine,
+            is_one_cpu: is_one_machine && cpus[0].len() == 1 && cpus[0] == cpus[1],
         }
     }
 

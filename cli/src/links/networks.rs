@@ -1,11 +1,10 @@
 //! What is measured: each rail, and the pairs of hosts that have no rail in common.
 
 use serde::{Deserialize, Serialize};
-use tensorlane_base::{Rank, complain, list_first};
+use tensorlane_base::Rank;
 
 use super::ports::{Port, Ports};
 use super::{rails, rounds};
-use crate::output::plain;
 use crate::roster::Roster;
 
 /// The rank that stands for a host on one network.
@@ -75,21 +74,19 @@ pub fn find(roster: &Roster, ports: &[Ports]) -> Vec<Network> {
         let stations =
             Vec::from_iter(present.iter().map(|&host| station(host, rail[host].clone())));
         let is_on_rail = |device: &str| rail.iter().flatten().any(|it| it.device == device);
-        let mut broken = Vec::new();
-        let mut lacking = Vec::new();
-        // A port that is down on most hosts was never cabled.
-        for &host in absent.iter().filter(|_| present.len() >= absent.len()) {
-            match merged[host].unusable.iter().find(|it| is_on_rail(&it.0)) {
-                Some((device, why)) => {
-                    let port = Port { device: device.clone(), ..Port::default() };
-                    broken.push((station(host, Some(port)), why.clone()));
+        // A port that is down on most hosts was never cabled, and one that most lack was never there.
+        let fault = |&host: &usize| {
+            let (device, why) = match merged[host].unusable.iter().find(|it| is_on_rail(&it.0)) {
+                Some(down) if present.len() >= absent.len() => down.clone(),
+                None if present.len() > absent.len() => {
+                    let device = rail.iter().flatten().next()?.device.clone();
+                    (device, "the host has no port on this rail, though most do".into())
                 }
-                None => lacking.push(plain(&roster.label(hosts[host][0]))),
-            }
-        }
-        if !lacking.is_empty() && present.len() > 1 {
-            complain(format_args!("warning: no port on rail {number}: {}", list_first(lacking, 8)));
-        }
+                _ => return None,
+            };
+            Some((station(host, Some(Port { device, ..Port::default() })), why))
+        };
+        let broken = absent.iter().filter_map(fault).collect();
         networks.push(Network { rail: Some(number), stations, broken, needs_own_world });
     }
     let stations = (0..hosts.len()).map(|host| station(host, None)).collect();

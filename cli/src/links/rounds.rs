@@ -7,7 +7,8 @@ pub fn all_pairs(ends: usize, most_rounds: usize) -> Vec<Vec<[usize; 2]>> {
     // One end stays in the middle, and the others stand in a circle that turns. If the ends are odd,
     // the one in the middle is imaginary.
     let circle = ends.next_multiple_of(2).saturating_sub(1);
-    let rounds = circle.min(most_rounds);
+    // Each round then leaves an end out, so one round would never measure that.
+    let rounds = circle.min(most_rounds.max(1 + ends % 2));
     let round = |number: usize| {
         let turn = number * circle / rounds;
         let across = |step| [(turn + step) % circle, (turn + circle - step) % circle];
@@ -65,6 +66,13 @@ mod tests {
         for end in 0..100 {
             let met = pairs.iter().filter(|it| it.contains(&end)).flatten();
             assert_eq!(BTreeSet::from_iter(met).len(), 1 + 7);
+        }
+    }
+
+    #[test]
+    fn the_fewest_rounds_still_measure_every_end() {
+        for ends in 2..12 {
+            assert_eq!(BTreeSet::from_iter(all_pairs(ends, 1).concat().concat()).len(), ends);
         }
     }
 

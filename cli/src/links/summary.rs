@@ -84,10 +84,14 @@ fn readers<'a>(links: impl Iterator<Item = &'a &'a LinkRow>) -> Vec<Rank> {
 }
 
 pub fn verdict(rows: &[LinkRow]) -> String {
-    match rows.iter().filter(|it| it.slow).count() {
-        0 => format!("all {} links are sound", rows.len()),
-        1 => format!("1 of {} links is slow", rows.len()),
-        slow => format!("{slow} of {} links are slow", rows.len()),
+    let all = rows.len();
+    let has_failures = rows.iter().any(|it| it.error.is_some());
+    match (rows.iter().filter(|it| it.slow).count(), has_failures) {
+        (0, _) => format!("all {all} links are sound"),
+        (1, false) => format!("1 of {all} links is slow"),
+        (1, true) => format!("1 of {all} links has failed"),
+        (slow, false) => format!("{slow} of {all} links are slow"),
+        (slow, true) => format!("{slow} of {all} links are slow or have failed"),
     }
 }
 
@@ -112,7 +116,7 @@ fn by_link(network: &[LinkRow]) -> String {
         let rated = row.rated_gb_per_s.map_or("-".into(), show);
         [owner, reader, figure(row.latency_us), figure(row.gb_per_s), rated, state.into()]
     };
-    let headings = ["from (owner)", "to (reader)", ">round trip µs", ">GB/s", ">rated", ""];
+    let headings = ["from (owner)", "to (reader)", ">round trip µs", ">GB/s", ">rated GB/s", ""];
     output::table(headings, network.iter().map(cells))
 }
 

@@ -8,11 +8,16 @@ use crate::stats;
 const SHARE_OF_TYPICAL: f64 = 0.75;
 /// If most links are slow, so is the typical one. Then this share of the best tells.
 const SHARE_OF_BEST: f64 = 0.25;
-/// Within one machine, a link that is faster than this many GB/s is as fast as its processors. That
-/// changes twofold with where the scheduler or a hypervisor puts them, so those shares are halved. They
-/// are too if a tenth of the links are `SCATTERED` times faster than the typical one.
+/// Within one machine, links are as fast as its processors if they have over this many GB/s, or if a
+/// tenth are `SCATTERED` times faster than the typical one. That changes twofold with where the scheduler
+/// or a hypervisor puts their threads, and far more if both ends have the same CPU.
 const BOUND_BY_PROCESSORS: f64 = 0.125;
 const SCATTERED: f64 = 1.5;
+const LENIENCE: f64 = 0.5;
+const LENIENCE_ON_ONE_CPU: f64 = 0.1;
+/// Links are not, if half of them and at least this many are within `ALIKE` of the typical one.
+const MANY: usize = 6;
+const ALIKE: f64 = 0.02;
 const SHARE_OF_RATED: f64 = 0.5;
 /// In GB/s: the most that is expected of one stream that processors carry, on a real port.
 const SOFTWARE_CEILING: f64 = 0.5;
@@ -35,6 +40,8 @@ pub struct Rating {
     pub is_offloaded: bool,
     /// The two ends are containers on one machine, or ranks of one host.
     pub is_one_machine: bool,
+    /// They are also bound to the same single CPU.
+    pub is_one_cpu: bool,
 }
 
 impl Rating {
@@ -53,7 +60,8 @@ impl Rating {
 pub struct Standard {
     pub gb_per_s: f64,
     best_gb_per_s: f64,
-    is_scattered: bool,
+    /// Whether they would be bound by processors, if their ends shared those.
+    is_unsteady: bool,
     latency_us: f64,
 }
 
@@ -67,11 +75,15 @@ impl Standard {
         // The median, unless the job is so small that one bad host would decide that.
         let last = readings.len() - 1;
         let typical = (readings.len() / 2).max(of_one_host).min(last);
+        let gb_per_s = speeds[typical];
+        let alike = speeds.iter().filter(|&it| (it / gb_per_s - 1.0).abs() <= ALIKE).count();
+        let is_scattered = speeds[last * 9 / 10] > SCATTERED * gb_per_s;
         Self {
-            gb_per_s: speeds[typical],
+            gb_per_s,
             // A single lucky reading does not count.
             best_gb_per_s: speeds[last.saturating_sub(1)],
-            is_scattered: speeds[last * 9 / 10] > SCATTERED * speeds[typical],
+            is_unsteady: (gb_per_s > BOUND_BY_PROCESSORS || is_scattered)
+                && alike < MANY.max(speeds.len() / 2),
             latency_us: latencies[typical],
         }
     }
@@ -93,11 +105,14 @@ impl Expectation {
     }
 
     fn least_beside_others(&self) -> f64 {
-        let Standard { gb_per_s, best_gb_per_s, is_scattered, .. } = self.standard;
-        let Rating { is_one_machine, is_offloaded, .. } = self.rating;
-        let is_unsteady =
-            is_one_machine && !is_offloaded && (gb_per_s > BOUND_BY_PROCESSORS || is_scattered);
-        let lenience = if is_unsteady { 0.5 } else { 1.0 };
+        let Standard { gb_per_s, best_gb_per_s, is_unsteady, .. } = self.standard;
+        let lenience = match self.rating {
+            Rating { is_one_cpu: true, is_offloaded: false, .. } if is_unsteady => {
+                LENIENCE_ON_ONE_CPU
+            }
+            Rating { is_one_machine: true, is_offloaded: false, .. } if is_unsteady => LENIENCE,
+            _ => 1.0,
+        };
         lenience * self.weather * (SHARE_OF_TYPICAL * gb_per_s).max(SHARE_OF_BEST * best_gb_per_s)
     }
 
@@ -152,7 +167,7 @@ mod tests {
             gb_per_s: Some(12.5),
             is_physical: true,
             is_offloaded: true,
-            is_one_machine: false,
+            ..Rating::default()
         };
         let expected = Expectation { standard, rating, floor: rating.floor(), weather: 1.0 };
         (0..links.len()).filter(|&it| expected.judge(&readings[it]).is_some()).collect()
@@ -172,6 +187,21 @@ mod tests {
         assert!(slow(2, &[(6.5, 2.0); 2]).is_empty());
         let tcp = |gb_per_s| Rating { gb_per_s, is_physical: true, ..Rating::default() }.floor();
         assert_eq!([Some(0.125), Some(50.0), None].map(tcp), [0.0625, 0.25, 0.0125]);
+    }
+
+    #[test]
+    fn links_within_one_machine_may_differ_more_unless_most_are_alike() {
+        let is_slow = |others: [f64; 8], is_one_cpu, speed| {
+            let readings = others.map(|it| reading(it, 20.0));
+            let standard = Standard::of(&readings.each_ref(), 0);
+            let rating = Rating { is_one_machine: true, is_one_cpu, ..Rating::default() };
+            let expected = Expectation { standard, rating, floor: 0.0, weather: 1.0 };
+            expected.judge(&reading(speed, 20.0)).is_some()
+        };
+        let varied = [1.6, 1.7, 1.8, 1.9, 2.0, 2.1, 2.2, 2.3];
+        assert!(is_slow([2.0; 8], false, 1.0) && !is_slow(varied, false, 1.0));
+        assert!(is_slow(varied, false, 0.3) && !is_slow(varied, true, 0.3));
+        assert!(is_slow(varied, true, 0.1));
     }
 
     #[test]

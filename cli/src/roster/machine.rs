@@ -19,8 +19,7 @@ impl Machine {
     pub fn describe(settings: &Settings) -> Self {
         let system = rustix::system::uname();
         let kernel = [system.release(), system.machine()].map(|it| it.to_string_lossy()).join(" ");
-        let memory = rustix::system::sysinfo();
-        let memory = (memory.totalram as f64 * f64::from(memory.mem_unit)) / f64::from(1 << 30);
+        let memory = memory() as f64 / f64::from(1 << 30);
         let cpu = "/sys/devices/system/cpu";
         let facts = [
             ("tensorlane", Some(env!("CARGO_PKG_VERSION").into())),
@@ -42,6 +41,12 @@ impl Machine {
         let variables = shown.filter_map(|&name| Some((name.into(), env::var(name).ok()?)));
         Self(known.chain(rdma_devices()).chain(variables).collect())
     }
+}
+
+/// The host's memory, in bytes.
+pub fn memory() -> usize {
+    let system = rustix::system::sysinfo();
+    system.totalram as usize * system.mem_unit as usize
 }
 
 /// Each RDMA device's firmware, and its slot's PCIe link.

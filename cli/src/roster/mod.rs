@@ -8,7 +8,8 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 use tensorlane::{Locality, Route, Transport};
-use tensorlane_base::{Rank, Result};
+use tensorlane_base::settings::show_bytes;
+use tensorlane_base::{Rank, Result, ensure};
 
 pub use self::interface::Interface;
 pub use self::machine::Machine;
@@ -21,6 +22,8 @@ pub struct Member {
     /// The one that has that address.
     pub interface: Option<Interface>,
     pub machine: Machine,
+    /// That of its host, in bytes.
+    memory: usize,
     /// Equal for containers on one machine, which count as hosts but share its processors.
     boot_id: Option<String>,
 }
@@ -45,6 +48,7 @@ impl Roster {
             address,
             interface: Interface::with_address(address),
             machine: Machine::describe(world.endpoint().settings()),
+            memory: machine::memory(),
             boot_id: std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok(),
         };
         exchange.gather(member).map(Self::new)
@@ -68,6 +72,25 @@ impl Roster {
 
     pub fn host_of(&self, rank: Rank) -> usize {
         self.host_of[rank]
+    }
+
+    /// Fails if some ranks, each with the bytes that it needs, would not fit in a host's memory.
+    pub fn check_memory(&self, needs: impl IntoIterator<Item = (Rank, usize)>) -> Result<()> {
+        let mut totals = vec![0usize; self.hosts.len()];
+        for (rank, bytes) in needs {
+            let total = &mut totals[self.host_of(rank)];
+            *total = total.saturating_add(bytes);
+            let memory = self.members[rank].memory;
+            ensure!(
+                *total <= memory,
+                ResourceExhausted,
+                "--sizes: the largest needs at least {} on {}, which has {}",
+                show_bytes(*total),
+                self.label(rank),
+                show_bytes(memory)
+            );
+        }
+        Ok(())
     }
 
     /// For each rank, the lowest rank under the same kernel.

@@ -15,6 +15,8 @@ use crate::links;
 
 const DEFAULT_BUDGET: Duration = Duration::from_secs(2);
 const LONGEST_BUDGET: Duration = Duration::from_secs(24 * 3600);
+/// Smaller reads would time the round trip, and make every link seem slow.
+const LEAST_LINK_BYTES: usize = 256 << 10;
 
 impl Args {
     pub fn budget(&self) -> Result<Option<Duration>> {
@@ -41,12 +43,12 @@ impl Args {
 
     pub fn link_options(&self) -> Result<links::Options> {
         let full = links::Options::FULL;
-        let most_bytes = match sizes::parse(&self.sizes, 1)?[..] {
+        let most_bytes = match sizes::parse(&self.sizes, 1, 1)?[..] {
             [] => None,
-            [bytes] if bytes > 0 => Some(bytes),
+            [bytes] if bytes >= LEAST_LINK_BYTES => Some(bytes),
             _ => bail!(
                 InvalidArgument,
-                "bench links takes one size above 0, that of its largest reads"
+                "bench links takes one size of at least 256K, that of its largest reads"
             ),
         };
         let is_speed = self.min_gbit.is_none_or(|it| it.is_finite() && it >= 0.0);
@@ -138,7 +140,12 @@ impl Args {
         for &dtype in &dtypes {
             for &op in &ops {
                 if op.suits(bench, dtype) {
-                    plans.push(Plan { sizes: self.sizes_of(dtype)?, dtype, op, ..common.clone() });
+                    plans.push(Plan {
+                        sizes: self.sizes_of(dtype, size)?,
+                        dtype,
+                        op,
+                        ..common.clone()
+                    });
                 } else if !asks_for_all {
                     return Err(unsuited(bench, op, dtype));
                 }
@@ -147,7 +154,7 @@ impl Args {
         if plans.is_empty() { Err(unsuited(bench, ops[0], dtypes[0])) } else { Ok(plans) }
     }
 
-    fn sizes_of(&self, dtype: Number) -> Result<Vec<usize>> {
+    fn sizes_of(&self, dtype: Number, ranks: usize) -> Result<Vec<usize>> {
         let bench = self.bench;
         let usual = [8, 4 << 10, 64 << 10, 1 << 20, 64 << 20];
         if self.sizes.is_empty() {
@@ -161,8 +168,7 @@ impl Args {
                 _ => usual.into(),
             });
         }
-        let has_elements = bench.has_dtype() || bench.runs_graphs();
-        let sizes = sizes::parse(&self.sizes, if has_elements { dtype.width() } else { 1 })?;
+        let sizes = sizes::parse(&self.sizes, bench.grain(dtype, 1), bench.grain(dtype, ranks))?;
         ensure!(
             !bench.runs_graphs() || !sizes.contains(&0),
             InvalidArgument,

@@ -4,7 +4,7 @@ use std::error::Error;
 
 use plotters::coord::Shift;
 use plotters::prelude::*;
-use tensorlane_base::{Result, error};
+use tensorlane_base::{Result, error, list_first};
 
 use super::figure::{Figure, WIDTH, label};
 use crate::bench::results::{Row, Run, table};
@@ -13,7 +13,7 @@ use crate::bench::sizes;
 const CHART_HEIGHT: u32 = 380;
 const LEGEND_LINE: u32 = 20;
 /// Colours that most colour-blind readers can tell apart.
-const COLOURS: [RGBColor; 7] = [
+const COLOURS: [RGBColor; 10] = [
     RGBColor(0, 114, 178),
     RGBColor(213, 94, 0),
     RGBColor(0, 158, 115),
@@ -21,6 +21,9 @@ const COLOURS: [RGBColor; 7] = [
     RGBColor(230, 159, 0),
     RGBColor(86, 180, 233),
     RGBColor(60, 60, 60),
+    RGBColor(136, 34, 85),
+    RGBColor(153, 153, 51),
+    RGBColor(51, 34, 136),
 ];
 
 struct Series<'a> {
@@ -119,6 +122,7 @@ fn draw(
         .label_style(("sans-serif", 15))
         .x_desc("size")
         .x_label_formatter(&|&bytes| sizes::label(bytes.round() as usize))
+        .y_labels(9)
         .y_desc(if first.is_bandwidth() { "GB/s" } else { "µs" })
         .y_label_formatter(&|&value| (value as f32).to_string())
         .draw()?;
@@ -160,5 +164,6 @@ fn name(series: &Series<'_>, runs: &[&Run]) -> String {
         [[one, other]] => format!(", ranks {one} and {other}"),
         _ => String::new(),
     };
-    format!("{run}{}{pair}", row.title())
+    let by = if row.devices.is_empty() { "" } else { ", by " };
+    format!("{run}{}{pair}{by}{}", row.title(), list_first(&row.devices, 2))
 }

@@ -100,6 +100,8 @@ fn cell(link: &LinkRow, measure: Measure, share: f64, [x, y]: [f64; 2], side: f6
     let mix = |light: f64, dark: f64| (light + (dark - light) * share) as u8;
     let blue =
         format!("#{:02x}{:02x}{:02x}", mix(232.0, 12.0), mix(241.0, 84.0), mix(250.0, 150.0));
+    // A link whose bandwidth is low may well have a good round trip.
+    let is_red = link.slow && (measure == Measure::Bandwidth || share < 1.0 / 3.0);
     let [owner, reader] = link.ends();
     let figures = match link.error {
         Some(_) => String::new(),
@@ -109,10 +111,10 @@ fn cell(link: &LinkRow, measure: Measure, share: f64, [x, y]: [f64; 2], side: f6
     html! {
         g {
             title { (plain(&format!("From {owner} to {reader}: {figures}{}", link.complaint()))) }
-            rect x=(x) y=(y) width=(side - 1.0) height=(side - 1.0) fill=(if link.slow { SLOW } else { &blue }) {}
+            rect x=(x) y=(y) width=(side - 1.0) height=(side - 1.0) fill=(if is_red { SLOW } else { &blue }) {}
             @if side >= 48.0 {
                 text x=(x + side / 2.0) y=(y + side / 2.0 + 4.0) text-anchor="middle"
-                    fill=(if link.slow || share > 0.55 { "white" } else { "black" }) { (value) }
+                    fill=(if is_red || share > 0.55 { "white" } else { "black" }) { (value) }
             }
         }
     }

@@ -1,6 +1,6 @@
 //! Compares rows with those of an earlier run.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use tensorlane_base::Rank;
 
@@ -12,6 +12,8 @@ use crate::stats::Summary;
 /// Of many short readings a few are lucky, so a link is held to at most this many times the bandwidth that
 /// its kind had in the baseline.
 const LUCKIEST: f64 = 1.25;
+/// Otherwise a link that has begun to lose packets would excuse itself by its scatter.
+const MOST_FOR_SPREAD: f64 = 0.25;
 
 pub struct Baseline {
     pub run: Run,
@@ -19,6 +21,8 @@ pub struct Baseline {
     tolerance: f64,
     /// The places of the run's records.
     timings: HashMap<(String, usize), Vec<usize>>,
+    /// Each benchmark with the pairs that ran it, at whatever size.
+    teams: HashSet<(String, Vec<[Rank; 2]>)>,
     links_by_host: HashMap<(Option<usize>, String, String), Vec<usize>>,
     links_by_rank: HashMap<(Option<usize>, Rank, Rank), usize>,
 }
@@ -41,23 +45,32 @@ impl Baseline {
         for (place, record) in run.records.iter().enumerate() {
             match &record.figures {
                 Figures::Timing(row) => timings.entry(key(row)).or_default().push(place),
+                Figures::Failure(_) => {}
                 Figures::Link(link) => {
                     links_by_host.entry(hosts(link)).or_default().push(place);
                     links_by_rank.insert((link.rail, link.owner, link.reader), place);
                 }
             }
         }
-        Self { run, tolerance, timings, links_by_host, links_by_rank }
+        let rows = run.records.iter().filter_map(|it| it.timing());
+        let teams = rows.map(|row| (key(row).0, row.pairs.clone())).collect();
+        Self { run, tolerance, timings, teams, links_by_host, links_by_rank }
     }
 
-    /// Of several rows that measured the same, the one that was made most like this.
+    /// Of several rows that measured the same, the one that was made most like this, and of several runs
+    /// the slowest. Another pair's counts only if the baseline has none of this pair's.
     pub fn counterpart(&self, row: &Row) -> Option<&Row> {
-        let likeness = |it: &&Row| {
-            (it.pairs == row.pairs, it.transport == row.transport, it.devices == row.devices)
-        };
-        let all =
-            self.timings.get(&key(row))?.iter().filter_map(|&it| self.run.records[it].timing());
-        all.max_by_key(likeness)
+        let (name, bytes) = key(row);
+        let has_team = self.teams.contains(&(name.clone(), row.pairs.clone()));
+        let likeness = |it: &Row| (it.transport == row.transport, it.devices == row.devices);
+        let all = self
+            .timings
+            .get(&(name, bytes))?
+            .iter()
+            .filter_map(|&it| self.run.records[it].timing());
+        all.filter(|it| !has_team || it.pairs == row.pairs).max_by(|a, b| {
+            likeness(a).cmp(&likeness(b)).then(a.summary.median_us.total_cmp(&b.summary.median_us))
+        })
     }
 
     pub fn compare_timing(&self, row: &Row) -> Option<Comparison> {
@@ -81,7 +94,7 @@ impl Baseline {
     /// Each median may be off by half of its run's spread.
     fn compare(&self, baseline_ratio: f64, earlier: Summary, now: Summary) -> Comparison {
         let spreads = earlier.spread.unwrap_or(0.0) + now.spread.unwrap_or(0.0);
-        let allowed_ratio = 1.0 + self.tolerance + spreads / 2.0;
+        let allowed_ratio = 1.0 + self.tolerance + (spreads / 2.0).min(MOST_FOR_SPREAD);
         Comparison { baseline_ratio, allowed_ratio, regressed: baseline_ratio > allowed_ratio }
     }
 }

@@ -7,13 +7,13 @@ use crate::output::plain;
 
 const SHARED: &str =
     "bench transport bytes samples min_us median_us mean_us p99_us p999_us max_us spread gb_per_s";
-const OF_TIMINGS: &str = "mean_of bus_gb_per_s messages_per_s fastest_rank_us slowest_rank_us overlap alone_us \
+const OF_TIMINGS: &str = "mean_of bus_gb_per_s messages_per_s fastest_rank_us slowest_rank_us slowest_rank overlap alone_us \
     compute_us device gpu_path mode touch huge_pages dtype op root in_place window bidirectional ranks pairs \
     hosts devices binding program";
 const OF_LINKS: &str = "reader owner slow rail reader_host owner_host reader_device owner_device reader_cpus \
     owner_cpus latency_us latency_min_us latency_p99_us rated_gb_per_s typical_gb_per_s attempts why \
-    cause error";
-const LAST: &str = "baseline_ratio allowed_ratio regressed version";
+    cause";
+const LAST: &str = "baseline_ratio allowed_ratio regressed error version";
 
 pub fn columns(has_timings: bool, has_links: bool) -> Vec<&'static str> {
     let groups = [
@@ -73,7 +73,9 @@ mod tests {
         for figures in [Figures::Timing(Default::default()), Figures::Link(Default::default())] {
             let is_link = matches!(figures, Figures::Link(_));
             let row = json!(Record { figures, comparison });
-            let fields = BTreeSet::from_iter(row.as_object().unwrap().keys().map(String::as_str));
+            let fields = BTreeSet::from_iter(
+                row.as_object().unwrap().keys().map(String::as_str).chain(["error"]),
+            );
             assert_eq!(fields, BTreeSet::from_iter(columns(!is_link, is_link)));
         }
     }

@@ -11,6 +11,7 @@ use tensorlane_base::{Result, complain, ensure, list_first};
 
 pub use self::baseline::Baseline;
 pub use self::printer::{Format, Printer};
+use self::record::Failure;
 pub use self::record::{Comparison, Figures, Record, Run};
 pub use self::row::{Binding, Row};
 use super::sizes;
@@ -27,7 +28,7 @@ pub struct Results {
     pub run: Run,
     pub baseline: Option<Baseline>,
     /// What could not be measured, and why. Each fails the run.
-    pub failures: Vec<String>,
+    failures: Vec<String>,
     /// What was left out, and why.
     pub notes: Vec<String>,
     regressions: Vec<String>,
@@ -130,6 +131,12 @@ impl Results {
         self.note(format!("{what} is left out, since one would take about {seconds:.0} s; raise --time to measure it"));
     }
 
+    pub fn fail(&mut self, error: String) -> Result<()> {
+        let figures = Figures::Failure(Failure::new(error.clone()));
+        self.failures.push(error);
+        self.printer.record(&Record { figures, comparison: None }, false)
+    }
+
     pub fn note(&mut self, note: String) {
         progress::clear();
         complain(plain(&note));
@@ -150,14 +157,20 @@ impl Results {
 
     /// What has been checked, in one line: as an error if anything is wrong.
     pub fn verdict(&self) -> Result<String, String> {
+        if self.run.records.is_empty() && self.failures.is_empty() {
+            return Err("nothing was measured".into());
+        }
         let links = self.run.links();
         let compared = self.run.records.iter().filter(|it| it.comparison.is_some()).count();
         let is_uncompared = self.baseline.is_some() && compared == 0 && !self.has_regressions();
-        let mut parts = Vec::from_iter((!links.is_empty()).then(|| summary::verdict(&links)));
+        let has_slow_links = links.iter().any(|it| it.slow);
+        let judges_links = has_slow_links || (!links.is_empty() && !self.has_regressions());
+        let mut parts = Vec::from_iter(judges_links.then(|| summary::verdict(&links)));
         parts.extend(self.baseline.as_ref().map(|baseline| match self.regressions.len() {
             0 if is_uncompared => {
                 format!("no row has a counterpart in the baseline {:?}", baseline.run.name)
             }
+            0 if compared == 1 => "no regression in the one row that the baseline has too".into(),
             0 => format!("no regression in the {compared} rows that the baseline has too"),
             1 => "1 row is slower than in the baseline".into(),
             count => format!("{count} rows are slower than in the baseline"),
@@ -167,8 +180,7 @@ impl Results {
             1 => Some("1 check has failed".into()),
             count => Some(format!("{count} checks have failed")),
         });
-        let has_faults =
-            links.iter().any(|it| it.slow) || self.has_regressions() || !self.failures.is_empty();
+        let has_faults = has_slow_links || self.has_regressions() || !self.failures.is_empty();
         let line = list_first(parts, usize::MAX);
         if has_faults || is_uncompared { Err(line) } else { Ok(line) }
     }

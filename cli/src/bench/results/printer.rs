@@ -92,12 +92,16 @@ impl Printer {
         Ok(())
     }
 
-    /// Ends the array of JSON. After a failure with no rows, it prints nothing.
-    pub fn finish(&mut self, has_failed: bool) -> Result<()> {
+    /// Whether any row has been printed.
+    pub fn has_printed(&self) -> bool {
+        self.has_printed
+    }
+
+    /// Ends the array of JSON, if one has begun.
+    pub fn finish(&mut self) -> Result<()> {
         progress::clear();
         match self.format {
             Format::Json if self.has_printed => output::print("]"),
-            Format::Json if !has_failed => output::print("[]"),
             _ => Ok(()),
         }
     }

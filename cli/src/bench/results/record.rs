@@ -19,6 +19,22 @@ const MOST_BYTES: u64 = 1 << 30;
 pub enum Figures {
     Timing(Row),
     Link(LinkRow),
+    Failure(Failure),
+}
+
+/// Stands for what could not be measured, so that a failed run's file does not read as a passed one's.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Failure {
+    bench: String,
+    pub error: String,
+}
+
+impl Failure {
+    const NAME: &str = "failure";
+
+    pub fn new(error: String) -> Self {
+        Self { bench: Self::NAME.into(), error }
+    }
 }
 
 /// How a row compares with the baseline's.
@@ -107,8 +123,15 @@ impl TryFrom<Value> for Parsed {
 
     fn try_from(value: Value) -> Result<Self> {
         let wrong = |cause| error!(InvalidArgument, "{cause}");
+        if value["bench"] == Failure::NAME {
+            return Failure::deserialize(value).map(|it| Self(Figures::Failure(it))).map_err(wrong);
+        }
         let has_fields = value["bench"].is_string() && value["bytes"].is_u64();
-        ensure!(has_fields, InvalidArgument, "a row has no `bench` or no `bytes`");
+        ensure!(
+            has_fields,
+            InvalidArgument,
+            "a row lacks a name in `bench`, or a whole number in `bytes`"
+        );
         let (figures, summary, may_be_zero) = if value["bench"] == links::NAME {
             let row = LinkRow::deserialize(value).map_err(wrong)?;
             let may_be_zero = row.error.is_some();

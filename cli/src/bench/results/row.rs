@@ -42,6 +42,7 @@ pub struct Row {
     /// The lowest and the highest of the ranks' own medians.
     pub fastest_rank_us: f64,
     pub slowest_rank_us: f64,
+    pub slowest_rank: Rank,
     /// The share of the operation's time that computing hid, and the two times apart.
     pub overlap: Option<f64>,
     pub alone_us: Option<f64>,
@@ -109,7 +110,9 @@ impl Row {
         let mut timings = Vec::from_iter(outcomes.iter().filter_map(|it| it.timing));
         timings.sort_by(|a, b| a.summary.median_us.total_cmp(&b.summary.median_us));
         let Some((fastest, &slowest)) = timings.first().zip(timings.last()) else { return self };
-        let finish_apart = plan.root.is_some() || (plan.bench.has_pair() && team.flows.len() > 1);
+        let finish_apart = plan.root.is_some()
+            || plan.bidirectional
+            || (plan.bench.has_pair() && team.flows.len() > 1);
         let timing = first.filter(|_| !finish_apart).unwrap_or(slowest);
         let median_us = timing.summary.median_us;
 
@@ -120,6 +123,9 @@ impl Row {
             _ => team.flows.len().max(1) * if plan.bidirectional { 2 } else { 1 },
         };
         let gb_per_s = stats::gb_per_s(self.bytes as f64 * tensors as f64, median_us);
+        let bus_factor = plan.bench.bus_factor(team.members.len());
+        let moved = self.bytes.next_multiple_of(plan.bench.grain(plan.dtype, team.members.len()));
+        let is_slowest = |it: &&Outcome| it.timing.is_some_and(|it| it.summary == slowest.summary);
         let hidden =
             |[alone, compute]: [f64; 2]| (1.0 - (median_us - compute) / alone).clamp(0.0, 1.0);
         let by_rank = BTreeMap::from_iter(outcomes.iter().map(|it| (it.rank, it)));
@@ -137,10 +143,11 @@ impl Row {
             summary: timing.summary,
             mean_of: timing.mean_of,
             gb_per_s,
-            bus_gb_per_s: plan.bench.bus_factor(team.members.len()).map(|it| it * gb_per_s),
+            bus_gb_per_s: bus_factor.map(|it| it * stats::gb_per_s(moved as f64, median_us)),
             messages_per_s: plan.bench.is_stream().then(|| tensors as f64 * 1e6 / median_us),
             fastest_rank_us: fastest.summary.median_us,
             slowest_rank_us: slowest.summary.median_us,
+            slowest_rank: outcomes.iter().find(is_slowest).map_or(0, |it| it.rank),
             overlap: timing.apart_us.map(hidden),
             alone_us: timing.apart_us.map(|it| it[0]),
             compute_us: timing.apart_us.map(|it| it[1]),
@@ -158,6 +165,10 @@ impl Row {
     pub fn is_bandwidth(&self) -> bool {
         let is_stream = self.kind().is_some_and(Bench::is_stream) || self.window.is_some();
         is_stream && self.overlap.is_none()
+    }
+
+    pub fn has_many_pairs(&self) -> bool {
+        self.kind().is_some_and(Bench::has_pair) && self.pairs.len() > 1
     }
 
     /// Every choice that makes it another measurement than the plain benchmark's, in words.
@@ -184,7 +195,7 @@ impl Row {
             flag(self.bidirectional, "both ways"),
             self.window.map(|window| format!("{window} at a time")),
             flag(self.overlap.is_some(), "while computing"),
-            flag(!is_everyone && self.pairs.len() > 1, &format!("{} pairs", self.pairs.len())),
+            flag(self.has_many_pairs(), &format!("{} pairs", self.pairs.len())),
             flag(is_everyone, &format!("{members} ranks")),
         ];
         words.into_iter().flatten().map(|it| format!(", {it}")).collect()

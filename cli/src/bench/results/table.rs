@@ -44,6 +44,8 @@ pub fn cells(row: &Row, comparison: Option<Comparison>, has_baseline: bool) -> V
             10,
             row.messages_per_s.map(|it| if it < 100.0 { show(it) } else { format!("{it:.0}") }),
         ),
+        ("fastest µs", 10, row.has_many_pairs().then(|| show(row.fastest_rank_us))),
+        ("slowest rank", 12, row.has_many_pairs().then(|| row.slowest_rank.to_string())),
         ("alone µs", 8, row.alone_us.map(show)),
         ("overlap", 7, row.overlap.map(percent)),
         ("path", 6, (row.device == "gpu").then(|| row.gpu_path.clone().unwrap_or_default())),

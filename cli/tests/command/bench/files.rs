@@ -52,6 +52,7 @@ fn a_regression_is_what_the_tolerance_and_both_spreads_do_not_cover() {
         (0.3, 13.3, 0.02, "", false),
         (0.02, 13.3, 0.3, "", false),
         (0.02, 11.0, 0.02, "--tolerance 5%", true),
+        (0.3, 15.0, 9.0, "", true),
     ] {
         folder.write("old.json", run(10.0, earlier_spread));
         folder.write("new.json", run(median, spread));
@@ -64,6 +65,38 @@ fn a_regression_is_what_the_tolerance_and_both_spreads_do_not_cover() {
         );
         assert_eq!(stderr.contains("2 rows are slower than in the baseline"), is_regression);
     }
+}
+
+#[test]
+fn a_row_is_held_to_the_slowest_of_several_runs_and_only_to_its_own_pair() {
+    let folder = Folder::new();
+    let of_pair = |median, pair: &str| {
+        run(median, 0.0).replace("\"ranks\"", &format!("\"pairs\":[{pair}],\"ranks\""))
+    };
+    let across = of_pair(10.0, "[0,2]").replace("\"bytes\":16", "\"bytes\":4");
+    folder.write(
+        "old.json",
+        [across.replace("10.0", "20.0"), across, of_pair(1.0, "[0,1]")].concat(),
+    );
+    for (pair, expected) in [("[0,2]", json!([1.0, null])), ("[1,3]", json!([1.0, 20.0]))] {
+        folder.write("new.json", of_pair(20.0, pair));
+        let (_, text, _) = outcome(&mut folder.bench("show new.json --baseline old.json --json"));
+        let rows: Value = serde_json::from_str(&text).unwrap();
+        assert_eq!(json!([rows[0]["baseline_ratio"], rows[1]["baseline_ratio"]]), expected);
+    }
+}
+
+#[test]
+fn the_file_of_a_failed_run_does_not_read_as_a_pass() {
+    let folder = Folder::new();
+    let mut failing = bench("latency --sizes 8,4M --samples 1 --json");
+    let (status, text, _) = outcome(failing.env("TENSORLANE_ARENA_LIMIT", "2MiB"));
+    folder.write("run.json", text);
+    let (again, shown, _) = outcome(&mut folder.bench("show run.json"));
+    assert!(
+        [status, again] == [1, 1] && shown.contains(" 8 B ") && shown.contains("failed: "),
+        "{shown}"
+    );
 }
 
 #[test]
@@ -95,7 +128,7 @@ fn a_bad_baseline_or_output_gets_one_line_before_anything_runs() {
         (&good[..good.len() - 1], "it ends early"),
         ("bench,transport\nlatency,shm\n", "it is not what `tensorlane bench --json` prints"),
         ("{\"ranks\": []}", "it is not what `tensorlane bench --json` prints"),
-        ("[1, 2]", "a row has no `bench`"),
+        ("[1, 2]", "a row lacks a name in `bench`"),
         (&"[".repeat(100_000), "recursion limit"),
         (&good.replace("\"median_us\":1.0", "\"median_us\":0"), "`median_us` is not above 0"),
         (&good.replace("median_us", "time"), "missing field `median_us`"),
@@ -106,6 +139,9 @@ fn a_bad_baseline_or_output_gets_one_line_before_anything_runs() {
     ] {
         folder.write("old.json", contents);
         fails(&mut folder.bench("latency --baseline old.json"), &["\"old.json\"", message]);
+    }
+    for words in ["latency --sizes 8:1T", "links --sizes 1T", "get --sizes 1G --window 60000"] {
+        fails(&mut bench(words), &["--sizes: the largest needs at least"]);
     }
     fails(&mut folder.bench("links --baseline old.json"), &["has no links"]);
     fails(&mut folder.bench("latency --baseline absent.json"), &["absent.json", "No such file"]);

@@ -123,6 +123,7 @@ fn each_rail_is_measured_apart_and_a_slow_or_dead_port_is_named() {
     let dead = [[0, 2], [1, 2], [2, 0], [2, 1]];
     let cause = "port softroce1 of node3 (rank 2), on rail 1, in both directions";
     check_links(&ranks, &[RAILS, RAILS, "--devices=2 --port-down=2@0s"], &dead, cause);
+    check_links(&ranks, &[RAILS, RAILS, "--devices=1"], &dead, cause);
     // Its port is now up, and reaches nobody.
     network.shell("ip link set second3 nomaster");
     check_links(&ranks, &[RAILS; 3], &dead, &cause.replace("softroce1", "softroce1:1"));
@@ -183,6 +184,8 @@ fn a_slow_link_gets_fewer_samples_and_a_size_that_cannot_fit_is_left_out() {
     let [row] = &parse(&text)[..] else { panic!("{text}") };
     assert!(status == 0 && row["mean_of"] == 1 && row["samples"].as_u64() < Some(10), "{row}");
     assert!(said.contains("at 1 GiB is left out, since one would take about "), "{said}");
+    let (status, _, said) = job(&hosts.each_ref(), &[], "bench latency --sizes 1G --time 10ms");
+    assert!(status == 1 && said.ends_with("tensorlane: nothing was measured\n"), "{said}");
 }
 
 #[test]

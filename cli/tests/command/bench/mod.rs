@@ -85,6 +85,7 @@ fn rates_count_every_flow_and_bus_bandwidth_is_that_of_nccl_tests() {
         ("rate", 2.0, None),
         ("get --window 3 --bidirectional", 2.0, None),
         ("get --pairs 2", 2.0, None),
+        ("get --bidirectional", 2.0, None),
         ("incast --root 1", 3.0, None),
         ("incast --touch", 3.0, None),
         ("sendrecv", 1.0, Some(1.0)),
@@ -101,6 +102,8 @@ fn rates_count_every_flow_and_bus_bandwidth_is_that_of_nccl_tests() {
         assert!(bus.is_none_or(|it| is_close(figure("bus_gb_per_s"), it * figure("gb_per_s"))));
         let messages = row["messages_per_s"].as_f64();
         assert!(messages.is_none_or(|it| is_close(it * figure("median_us"), tensors * 1e6)));
+        let goes_by_slowest = tensors > 1.0 && !words.starts_with("incast");
+        assert!(!goes_by_slowest || row["median_us"] == row["slowest_rank_us"], "{row}");
         let ordered = ["min_us", "median_us", "p99_us", "p999_us", "max_us"].map(figure);
         assert!(ordered.is_sorted() && figure("spread") >= 0.0 && row["samples"] == 20, "{row}");
     }
