@@ -1,22 +1,23 @@
 //! A collective's input and result, in registered memory, on the heap or on the GPU.
 //!
-//! The dtype is known only at run time, so the calls are those that the typed ones and the bindings
-//! all come to.
+//! The common collectives are made by their own methods, whose short cuts are part of their speed. The
+//! others go by the one call that those and the bindings all come to.
 
 use bytemuck::Pod;
 use tensorlane::binding::{
-    Arguments, DescriptorMut, GpuArguments, GpuArray, HostArray, LocalGpu, Operation, Results,
+    Arguments, Descriptor, DescriptorMut, GpuArguments, GpuArray, HostArray, Kind, LocalGpu,
+    Operation, Results,
 };
 use tensorlane::{Element, Group, Result, Tensor, TensorMut, World, bf16, f16};
 use tensorlane_base::Wait;
 use tensorlane_gpu::GpuTensor;
 use tensorlane_tensor::{Shape, raw};
 
-use super::case::Case;
 use super::heap;
 use super::overlap::Work;
 use super::values::Cycle;
 use crate::bench::kinds::Number;
+use crate::bench::plan::Plan;
 
 /// What a member gives to a collective.
 pub struct Layout {
@@ -29,14 +30,23 @@ pub struct Layout {
     pub needs_output: bool,
 }
 
-#[derive(Clone, Copy)]
 pub struct Call<'a> {
     pub group: &'a Group,
     pub operation: Operation,
     pub counts: Option<&'a [usize]>,
     /// In a scatter, only the root does.
     pub gives_input: bool,
-    pub gets_result: bool,
+}
+
+impl Call<'_> {
+    fn perform(
+        &self,
+        input: Option<Descriptor<'_>>,
+        output: Option<DescriptorMut<'_>>,
+    ) -> Result<Results> {
+        let arguments = Arguments::new(self.operation, input.filter(|_| self.gives_input), output);
+        self.group.perform(Arguments { counts: self.counts, ..arguments })
+    }
 }
 
 /// Gets the bytes of a result, and of its locations if it has any.
@@ -46,7 +56,7 @@ pub trait Buffers {
     /// Fills the input, or the output of a call in place.
     fn write(&mut self, cycle: &Cycle, start: usize) -> Result<()>;
 
-    fn call(&mut self, call: Call<'_>) -> Result<()>;
+    fn call(&mut self, call: &Call<'_>) -> Result<()>;
 
     /// Checks the result of the last call.
     fn check(&mut self, check: Check<'_>) -> Result<()>;
@@ -87,6 +97,7 @@ fn bytes_of(tensor: Option<&Tensor>) -> Result<&[u8]> {
 trait Output: Send {
     fn bytes(&mut self) -> &mut [u8];
     fn descriptor(&mut self) -> DescriptorMut<'_>;
+    fn broadcast(&mut self, group: &Group, root: usize) -> Result<()>;
 }
 
 impl<T: Element + Pod> Output for TensorMut<T> {
@@ -96,6 +107,10 @@ impl<T: Element + Pod> Output for TensorMut<T> {
 
     fn descriptor(&mut self) -> DescriptorMut<'_> {
         self.into()
+    }
+
+    fn broadcast(&mut self, group: &Group, root: usize) -> Result<()> {
+        group.broadcast(root, self)
     }
 }
 
@@ -118,7 +133,7 @@ impl<'a> Registered<'a> {
         Ok(Self { world, layout, work, input: None, output, results: Results::default() })
     }
 
-    fn start_and_wait(&mut self, call: Call<'_>, work: Work) -> Result<()> {
+    fn start_and_wait(&mut self, call: &Call<'_>, work: Work) -> Result<()> {
         let operation = call.operation;
         let input = self.input.clone().filter(|_| call.gives_input);
         let mut output = self.output.take();
@@ -153,16 +168,33 @@ impl Buffers for Registered<'_> {
     }
 
     #[inline]
-    fn call(&mut self, call: Call<'_>) -> Result<()> {
+    fn call(&mut self, call: &Call<'_>) -> Result<()> {
         // The next result can then take the same memory.
         self.results.tensor = None;
         if let Some(work) = self.work {
             return self.start_and_wait(call, work);
         }
-        let input = self.input.as_ref().filter(|_| call.gives_input).map(Into::into);
-        let output = self.output.as_mut().map(|it| it.descriptor());
-        let arguments = Arguments::new(call.operation, input, output);
-        self.results = call.group.perform(Arguments { counts: call.counts, ..arguments })?;
+        let group = call.group;
+        let result =
+            match (call.operation.kind, call.operation.reduce, &self.input, &mut self.output) {
+                (Kind::AllReduce, Some(reduce), Some(input), _) => {
+                    group.all_reduce(input, reduce)?
+                }
+                (Kind::ReduceScatter, Some(reduce), Some(input), _) => {
+                    group.reduce_scatter(input, reduce)?
+                }
+                (Kind::AllGather, _, Some(input), _) => group.all_gather(input)?,
+                (Kind::AllToAll, _, Some(input), _) => group.all_to_all(input)?,
+                (Kind::Broadcast, _, _, Some(output)) => {
+                    return output.broadcast(group, call.operation.root);
+                }
+                (_, _, input, output) => {
+                    let output = output.as_mut().map(|it| it.descriptor());
+                    self.results = call.perform(input.as_ref().map(Into::into), output)?;
+                    return Ok(());
+                }
+            };
+        self.results.tensor = Some(result);
         Ok(())
     }
 
@@ -175,63 +207,51 @@ impl Buffers for Registered<'_> {
     }
 }
 
-/// A `Vec` of any dtype.
-trait Vector {
-    fn bytes(&mut self) -> &mut [u8];
-    fn array(&mut self, dims: &[usize]) -> Result<HostArray<'_>>;
-}
-
-impl<T: Element + Pod> Vector for Vec<T> {
-    fn bytes(&mut self) -> &mut [u8] {
-        bytemuck::cast_slice_mut(self)
-    }
-
-    fn array(&mut self, dims: &[usize]) -> Result<HostArray<'_>> {
-        HostArray::of_mut_slice(dims, self)
-    }
-}
-
-pub struct OnHeap<'a> {
+struct OnHeap<'a, T> {
     layout: &'a Layout,
-    input: Box<dyn Vector>,
-    output: Box<dyn Vector>,
+    input: Vec<T>,
+    output: Vec<T>,
     results: Results,
 }
 
-impl<'a> OnHeap<'a> {
-    pub fn new(case: Case<'_>, layout: &'a Layout) -> Result<Self> {
-        let zeros = |len| -> Result<Box<dyn Vector>> {
-            Ok(with_type!(layout.number, T => Box::new(heap::zeros::<T>(case.plan, len)?)))
-        };
-        let input = zeros(layout.input.unwrap_or(0))?;
-        Ok(Self {
-            layout,
-            input,
-            output: zeros(layout.output.iter().product())?,
-            results: Results::default(),
-        })
-    }
+pub fn on_heap<'a>(plan: &Plan, layout: &'a Layout) -> Result<Box<dyn Buffers + 'a>> {
+    Ok(with_type!(layout.number, T => Box::new(OnHeap::<T> {
+        layout,
+        input: heap::zeros(plan, layout.input.unwrap_or(0))?,
+        output: heap::zeros(plan, layout.output.iter().product())?,
+        results: Results::default(),
+    })))
 }
 
-impl Buffers for OnHeap<'_> {
+impl<T: Element + Pod> Buffers for OnHeap<'_, T> {
     fn write(&mut self, cycle: &Cycle, start: usize) -> Result<()> {
         let vector = if self.layout.input.is_some() { &mut self.input } else { &mut self.output };
-        cycle.write(start, vector.bytes());
+        cycle.write(start, bytemuck::cast_slice_mut(vector));
         Ok(())
     }
 
-    #[inline]
-    fn call(&mut self, call: Call<'_>) -> Result<()> {
-        let mut output = self.output.array(&self.layout.output)?;
-        let Some(len) = self.layout.input else {
-            return call.group.in_place(call.operation, output.as_mut()?.into());
-        };
-        let input = self.input.array(&[len])?;
-        let input = call.gives_input.then_some((&input).into());
-        let output = call.gets_result.then_some(output.as_mut()?.into());
-        let arguments = Arguments::new(call.operation, input, output);
-        self.results = call.group.perform(Arguments { counts: call.counts, ..arguments })?;
-        Ok(())
+    fn call(&mut self, call: &Call<'_>) -> Result<()> {
+        let Self { input, output, .. } = self;
+        let group = call.group;
+        match (call.operation.kind, call.operation.reduce) {
+            (Kind::AllReduce, Some(reduce)) => group.all_reduce_slice(output, reduce),
+            (Kind::ReduceScatter, Some(reduce)) => {
+                group.reduce_scatter_slice(input, output, reduce)
+            }
+            (Kind::Broadcast, _) => group.broadcast_slice(call.operation.root, output),
+            (Kind::AllGather, _) => group.all_gather_slice(input, output),
+            (Kind::AllToAll, _) => group.all_to_all_slice(input, output),
+            _ => {
+                let input = HostArray::of_slice(&[input.len()], input)?;
+                let mut output = HostArray::of_mut_slice(&self.layout.output, output)?;
+                let has_result = call.operation.has_result(group.index());
+                self.results = call.perform(
+                    Some((&input).into()),
+                    has_result.then_some(output.as_mut()?.into()),
+                )?;
+                Ok(())
+            }
+        }
     }
 
     fn check(&mut self, check: Check<'_>) -> Result<()> {
@@ -240,7 +260,7 @@ impl Buffers for OnHeap<'_> {
             Some(locations) => {
                 check(bytes_of(self.results.tensor.as_ref())?, locations.as_bytes()?)
             }
-            None => check(self.output.bytes(), &[]),
+            None => check(bytemuck::cast_slice(&self.output), &[]),
         }
     }
 }
@@ -283,7 +303,7 @@ impl Buffers for OnGpu<'_> {
         Ok(())
     }
 
-    fn call(&mut self, call: Call<'_>) -> Result<()> {
+    fn call(&mut self, call: &Call<'_>) -> Result<()> {
         self.results.on_gpu = None;
         let input = self
             .input

@@ -4,7 +4,7 @@
 use tensorlane::binding::{Kind, Operation};
 use tensorlane::{Group, Result};
 
-use super::buffers::{Buffers, Call, Layout, OnGpu, OnHeap, Registered};
+use super::buffers::{Buffers, Call, Layout, OnGpu, Registered, on_heap};
 use super::case::{Case, Pace, Timing};
 use super::overlap::{self, Work};
 use super::values::{Cycle, Reduction};
@@ -25,12 +25,13 @@ pub fn run(case: Case<'_>, group: &Group, kind: Kind) -> Result<Timing> {
     }
     let collective = Collective::new(case, group, kind);
     let layout = &collective.layout;
-    let on_host =
-        |case: Case<'_>, work| collective.time(case, Registered::new(case.world, layout, work)?);
+    let on_host = |case: Case<'_>, work| {
+        collective.time(case, &mut Registered::new(case.world, layout, work)?)
+    };
     match (plan.device, plan.mode) {
         _ if plan.overlap => overlap::run(case, |case, work| on_host(case, Some(work))),
-        (Device::Gpu, _) => collective.time(case, OnGpu::new(case.world, layout)?),
-        (_, Mode::Foreign) => collective.time(case, OnHeap::new(case, layout)?),
+        (Device::Gpu, _) => collective.time(case, &mut OnGpu::new(case.world, layout)?),
+        (_, Mode::Foreign) => collective.time(case, &mut *on_heap(plan, layout)?),
         _ => on_host(case, None),
     }
 }
@@ -115,7 +116,7 @@ impl<'a> Collective<'a> {
     /// Unless the plan fixes the root, it changes with each call, so that none can start before the
     /// last has arrived. A call takes the root and the others different times, so a sample then has
     /// each member as the root equally often.
-    fn time(&self, case: Case<'_>, mut buffers: impl Buffers) -> Result<Timing> {
+    fn time(&self, case: Case<'_>, buffers: &mut (impl Buffers + ?Sized)) -> Result<Timing> {
         let members = self.group.ranks().len();
         let index = self.group.index();
         let touch = case.plan.touch;
@@ -138,25 +139,21 @@ impl<'a> Collective<'a> {
             let operation = Operation { root: history.root, ..self.operation };
             let gives_input = self.bench != Bench::Scatter || history.root == index;
             let counts = self.counts.as_deref().filter(|_| gives_input);
-            let gets_result = operation.has_result(index);
-            Buffers::call(
-                buffers,
-                Call { group: self.group, operation, counts, gives_input, gets_result },
-            )?;
+            Buffers::call(buffers, &Call { group: self.group, operation, counts, gives_input })?;
             history.calls_since_write += 1;
             if is_fresh { self.check(buffers, *history) } else { Ok(()) }
         };
         let mut history = History { root: fixed_root.unwrap_or(0), ..History::default() };
-        call(&mut buffers, &mut history, true)?;
+        call(buffers, &mut history, true)?;
         let pace = case.together(if rotates { members } else { 1 });
         let timing = case.time(pace, |_, calls| {
-            (0..calls).try_for_each(|_| call(&mut buffers, &mut history, touch))
+            (0..calls).try_for_each(|_| call(buffers, &mut history, touch))
         })?;
-        self.check(&mut buffers, history)?;
-        call(&mut buffers, &mut history, true).map(|()| timing)
+        self.check(buffers, history)?;
+        call(buffers, &mut history, true).map(|()| timing)
     }
 
-    fn write(&self, buffers: &mut impl Buffers, history: &mut History) -> Result<()> {
+    fn write(&self, buffers: &mut (impl Buffers + ?Sized), history: &mut History) -> Result<()> {
         let index = self.group.index();
         history.writes += 1;
         history.calls_since_write = 0;
@@ -169,7 +166,7 @@ impl<'a> Collective<'a> {
         }
     }
 
-    fn check(&self, buffers: &mut impl Buffers, history: History) -> Result<()> {
+    fn check(&self, buffers: &mut (impl Buffers + ?Sized), history: History) -> Result<()> {
         let History { writes: start, calls_since_write, root } = history;
         let index = self.group.index();
         let part = self.part;

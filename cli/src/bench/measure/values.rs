@@ -12,7 +12,7 @@ use crate::bench::kinds::{Number, Op};
 const PERIOD: usize = 251;
 /// At most this many members contribute to an element, and the others give the identity.
 const CONTRIBUTORS: usize = 12;
-/// Above any contribution to a minimum or a maximum, and within an `int8`.
+/// The highest contribution to a minimum or a maximum, and within an `int8`.
 const CEILING: u64 = 100;
 
 /// Elements that repeat along a tensor.
@@ -108,14 +108,19 @@ impl Reduction {
     fn element(self, member: usize, index: usize) -> u64 {
         let mix = |it: u64| (it ^ it >> 31).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29);
         let random = mix(mix((member * PERIOD + index + 1) as u64));
-        let contributes = (member + index).is_multiple_of(self.members.div_ceil(CONTRIBUTORS));
+        let stride = self.members.div_ceil(CONTRIBUTORS);
+        let contributes = (member + index).is_multiple_of(stride);
+        // Each member has the minimum or the maximum somewhere.
+        let wins = member / stride == index / stride % CONTRIBUTORS;
         let whole = match (self.op, contributes) {
             (Op::Sum | Op::Mean | Op::Max | Op::Bor | Op::Bxor, false) => 0,
             (Op::Product, false) => 1,
             (Op::Min, false) => CEILING,
             (Op::Band, false) => u64::MAX,
             (Op::Sum | Op::Mean, true) => 1 + random % 15,
-            (Op::Min | Op::Max, true) => 1 + random % (CEILING - 1),
+            (Op::Min, true) if wins => 1,
+            (Op::Max, true) if wins => CEILING,
+            (Op::Min | Op::Max, true) => 2 + random % (CEILING - 2),
             (Op::Product, true) if self.number.is_float() => {
                 return from_float(self.number, [2.0, -1.0, -2.0][random as usize % 3]);
             }
