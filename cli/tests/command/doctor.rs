@@ -134,7 +134,10 @@ fn a_port_that_only_one_end_has_is_reported_to_both() {
     let ranks = Vec::from_iter(hosts.iter().enumerate().map(start));
     let outputs = Vec::from_iter(ranks.into_iter().map(|it| it.wait_with_output().unwrap()));
     let report: serde_json::Value = serde_json::from_slice(&outputs[0].stdout).unwrap();
-    let problems = report["problems"].as_array().unwrap();
+    // How fast the other rail is depends on how busy this machine is.
+    let is_of_speed = |it: &&serde_json::Value| it["what"].as_str().unwrap().starts_with("slow: ");
+    let all = report["problems"].as_array().unwrap().iter();
+    let problems = Vec::from_iter(all.filter(|it| !is_of_speed(it)));
     assert_eq!(problems.len(), 2, "{report}");
     for problem in problems {
         let what = "softroce1:1 of rank 0 (RoCE v2 198.51.100.1) has no partner";

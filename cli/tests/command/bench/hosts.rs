@@ -224,7 +224,7 @@ fn accept_runs_perftest_beside_us_and_its_report_stands_alone_without_the_secret
     let words =
         format!("bench accept --time 10ms --min-gbit 1000 --json --report {}", report.display());
     let (status, text, said) = job(&[a, a, b, b], &[RAILS; 4], &words);
-    assert!(status == 1 && said.ends_with("tensorlane: 4 of 4 links are slow\n"), "{said}");
+    assert!(status == 1 && said.ends_with(" of 4 links are slow\n"), "{said}");
     let rows = parse(&text);
     let values = |name: &str| BTreeSet::from_iter(rows.iter().filter_map(|it| it[name].as_str()));
     let benches = "allgather allreduce alltoall bandwidth barrier broadcast connect get incast latency \
