@@ -16,6 +16,8 @@ const FIRST_BYTES: usize = 16 << 10;
 const GROWTH: usize = 4;
 /// They stop growing once this many would not fit in the link's turn. The next size then fits six times.
 const READS_IN_TURN: u32 = 24;
+/// They also grow until one takes this many round trips, since a shorter one tells little of bandwidth.
+const ROUND_TRIPS_IN_READ: f64 = 4.0;
 const LEAST_READS: usize = 2;
 const MOST_READS: usize = 1 << 20;
 
@@ -70,12 +72,14 @@ impl Probe {
         let start = Instant::now();
         let latency = self
             .time_reads(owner, 0, |_, count| count >= LEAST_READS && start.elapsed() >= turn / 5)?;
+        let round_trips = Duration::from_secs_f64(ROUND_TRIPS_IN_READ * latency.min_us / 1e6);
         let mut step = 1;
         let read = loop {
             let may_grow = step + 1 < self.destinations.len();
             let mut is_quick = false;
             let read = self.time_reads(owner, step, |time, count| {
-                is_quick = may_grow && time < turn / READS_IN_TURN;
+                let is_mostly_latency = time < round_trips && start.elapsed() < budget;
+                is_quick = may_grow && (time < turn / READS_IN_TURN || is_mostly_latency);
                 // The last tenth is for checking the data.
                 is_quick
                     || start.elapsed() >= if count < LEAST_READS { budget } else { turn * 9 / 10 }

@@ -29,6 +29,8 @@ const LOWEST_FLOOR: f64 = 0.0125;
 const LATENCY_FACTOR: f64 = 3.0;
 const HARDWARE_MARGIN_US: f64 = 5.0;
 const SOFTWARE_MARGIN_US: f64 = 200.0;
+/// On one machine, the two ends may be on one CPU, and each then waits for the other's time slice.
+const ONE_MACHINE_MARGIN_US: f64 = 4000.0;
 
 /// What the ports at a link's ends promise.
 #[derive(Clone, Copy, Default)]
@@ -72,9 +74,9 @@ impl Standard {
         let mut latencies = Vec::from_iter(readings.iter().map(|it| it.latency.min_us));
         speeds.sort_by(f64::total_cmp);
         latencies.sort_by(|a, b| b.total_cmp(a));
-        // The median, unless the job is so small that one bad host would decide that.
+        // The median of what is left without the slowest, which one bad host could account for.
         let last = readings.len() - 1;
-        let typical = (readings.len() / 2).max(of_one_host).min(last);
+        let typical = ((readings.len() + of_one_host) / 2).min(last);
         let gb_per_s = speeds[typical];
         let alike = speeds.iter().filter(|&it| (it / gb_per_s - 1.0).abs() <= ALIKE).count();
         let is_scattered = speeds[last * 9 / 10] > SCATTERED * gb_per_s;
@@ -121,7 +123,11 @@ impl Expectation {
         let Standard { gb_per_s: typical, best_gb_per_s: best, latency_us, .. } = self.standard;
         let speed = reading.gb_per_s();
         let shown = show_speed(speed);
-        let margin = if self.rating.is_offloaded { HARDWARE_MARGIN_US } else { SOFTWARE_MARGIN_US };
+        let margin = match self.rating {
+            Rating { is_offloaded: true, .. } => HARDWARE_MARGIN_US,
+            Rating { is_one_machine: true, .. } => ONE_MACHINE_MARGIN_US,
+            _ => SOFTWARE_MARGIN_US,
+        };
         if let Some(fallback) = &reading.fallback {
             Some(format!("it goes {fallback}"))
         } else if speed < self.least_beside_others() {

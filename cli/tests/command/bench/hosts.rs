@@ -11,7 +11,7 @@ const SOUND: u32 = 60;
 const SLOW: u32 = 10;
 const SECRET: &str = "open sesame 7f3a";
 const RAILS: &str = "--devices=2";
-const LINKS: &str = "bench links --time 100ms --min-gbit 0";
+const LINKS: &str = "bench links --time 300ms --min-gbit 0";
 
 /// Runs a rank on each of `hosts`, which is named after its address. All but rank 0 must succeed, and
 /// its outcome is given. `devices` are the flags of each rank's software RDMA devices, if it has any.
