@@ -1,5 +1,5 @@
-//! `tensorlane bench accept`: all that a new cluster needs. Each benchmark has a world of its own, so
-//! that one failure leaves the others to run.
+//! `tensorlane bench accept`: all that a new cluster needs. The benchmarks run in a second world,
+//! which is replaced after a failure, so that the others still run.
 
 use std::time::Duration;
 
@@ -79,17 +79,28 @@ pub fn run(
         let crosses = roster.host_of(pair[0]) != roster.host_of(pair[1]);
         Ok(roster.hosts.iter().find_map(|it| it.first_chunk().copied()).filter(|_| crosses))
     })?;
+    // The benchmarks share a world, and so its memory, until one fails.
+    let mut world = exchange.world().duplicate()?;
     for plan in
-        accept.on_hosts(pair, neighbours).iter().chain(&accept.on_gpus(&gpus, pair, neighbours))
+        [accept.on_hosts(pair, neighbours), accept.on_gpus(&gpus, pair, neighbours)].concat()
     {
-        accept.sweep(exchange.world().duplicate()?, plan)?;
+        if !accept.sweep(&world, &plan)? {
+            close(world);
+            world = exchange.world().duplicate()?;
+        }
     }
+    close(world);
     match gpus.len() {
         0 => accept.note("no GPU was measured, since no rank has one".into()),
         1 => accept.note(format!("no GPU was measured, since only {} has one", list_ranks(&gpus))),
         _ => {}
     }
     accept.beside_perftest(&networks, pair)
+}
+
+/// Every transfer has been verified, or has failed already.
+fn close(world: World) {
+    let _ = world.with_timeout(Duration::from_secs(1)).close();
 }
 
 /// Cuts the links' budget, and then their rounds, to fit [`LINKS_TIME`].
@@ -204,7 +215,7 @@ impl Accept<'_, '_> {
     }
 
     /// Says whether it worked. If the job's own world has failed too, its next call says so.
-    fn sweep(&mut self, world: World, plan: &Plan) -> Result<bool> {
+    fn sweep(&mut self, world: &World, plan: &Plan) -> Result<bool> {
         let swept = self.session.sweep_in(world, plan);
         if let Err(error) = &swept
             && self.session.exchange.is_root()
@@ -258,7 +269,10 @@ impl Accept<'_, '_> {
         let own_port = ends.iter().find(|it| it.0 == exchange.world().rank()).map(|it| &it.1);
         for (program, bench, bytes, window) in comparisons {
             let plan = Plan { window, ..self.of_pair(bench, [ends[0].0, ends[1].0], vec![bytes]) };
-            if self.sweep(links::world_on(exchange.world(), own_port)?, &plan)? {
+            let world = links::world_on(exchange.world(), own_port)?;
+            let has_worked = self.sweep(&world, &plan)?;
+            close(world);
+            if has_worked {
                 self.run_perftest(program, bytes, ends.each_ref().map(|it| (it.0, &it.1)))?;
             }
         }

@@ -1,7 +1,5 @@
 //! What every rank holds while it runs benchmarks.
 
-use std::time::Duration;
-
 use tensorlane::World;
 use tensorlane_base::Result;
 
@@ -44,13 +42,10 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// Runs a plan in a world that may fail while the job goes on, and closes it.
-    pub fn sweep_in(&mut self, world: World, plan: &Plan) -> Result<()> {
+    /// Runs a plan in a world that may fail while the job goes on.
+    pub fn sweep_in(&mut self, world: &World, plan: &Plan) -> Result<()> {
         let team = self.team(plan)?;
-        let swept = self.sweep_with(self.exchange, Some(&world), plan, &team, &measure::transfer);
-        // Every transfer has been verified, or has failed already.
-        let _ = world.with_timeout(Duration::from_secs(1)).close();
-        swept
+        self.sweep_with(self.exchange, Some(world), plan, &team, &measure::transfer)
     }
 
     fn sweep_with(

@@ -89,8 +89,12 @@ fn a_row_is_held_to_the_slowest_of_several_runs_and_only_to_its_own_pair() {
 #[test]
 fn the_file_of_a_failed_run_does_not_read_as_a_pass() {
     let folder = Folder::new();
-    let mut failing = bench("latency --sizes 8,4M --samples 1 --json");
-    let (status, text, _) = outcome(failing.env("TENSORLANE_ARENA_LIMIT", "2MiB"));
+    // If another rank failed first, the launcher could end rank 0 before it had closed the array.
+    let script = "[ $TENSORLANE_RANK = 1 ] || export TENSORLANE_ARENA_LIMIT=2MiB
+                  exec \"$0\" bench latency --sizes 8,4M --samples 1 --json";
+    let program = env!("CARGO_BIN_EXE_tensorlane");
+    let (status, text, _) =
+        outcome(&mut tensorlane(["launch", "-n", "2", "--", "sh", "-c", script, program]));
     folder.write("run.json", text);
     let (again, shown, _) = outcome(&mut folder.bench("show run.json"));
     assert!(
