@@ -38,7 +38,7 @@ struct Accept<'a, 'b> {
     session: &'a mut Session<'b>,
     limits: Limits,
     save: Save<'a>,
-    diagnosis: Vec<String>,
+    diagnosis: &'a [String],
 }
 
 /// Fills `diagnosis` with what `doctor` says, even if a later part fails.
@@ -63,7 +63,7 @@ pub fn run(
         session.results.printer.paragraph(&problems.join("\n"))?;
     }
     let limits = Limits { samples: None, warmup: None, budget: options.budget.or(Some(BUDGET)) };
-    let mut accept = Accept { session, limits, save, diagnosis: diagnosis.clone() };
+    let mut accept = Accept { session, limits, save, diagnosis };
     accept.save()?;
 
     let networks = links::networks(exchange, roster)?;
@@ -131,7 +131,7 @@ fn in_equal_parts(bench: Bench, sizes: Vec<usize>, ranks: usize) -> Vec<usize> {
 impl Accept<'_, '_> {
     fn save(&self) -> Result<()> {
         if self.session.exchange.is_root() {
-            (self.save)(self.session, &self.diagnosis)
+            (self.save)(self.session, self.diagnosis)
         } else {
             Ok(())
         }
@@ -239,13 +239,12 @@ impl Accept<'_, '_> {
         let installed =
             exchange.gather(comparisons.iter().all(|it| perftest::is_installed(it.0)))?;
         let ends = exchange.decide(|| {
-            let is_one_host = roster.hosts.len() == 1;
-            let is_beside = |rank, of| {
-                if is_one_host { rank == of } else { roster.host_of(rank) == roster.host_of(of) }
-            };
             let ends = networks.iter().find_map(|network| {
                 let end = |of| {
-                    let station = network.stations.iter().find(|it| is_beside(it.rank, of))?;
+                    let station = network
+                        .stations
+                        .iter()
+                        .find(|it| roster.end_of(it.rank) == roster.end_of(of))?;
                     Some((station.rank, station.port.clone().filter(|it| it.verbs.is_some())?))
                 };
                 Some([end(pair[0])?, end(pair[1])?]).filter(|[one, other]| one.0 != other.0)

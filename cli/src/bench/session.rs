@@ -24,10 +24,6 @@ impl<'a> Session<'a> {
         Self { exchange, roster, results, sweeps: 0 }
     }
 
-    pub fn team(&self, plan: &Plan) -> Result<Team> {
-        self.exchange.decide(|| Ok(plan.team(self.roster)))
-    }
-
     /// Runs a plan in the job's own world.
     pub fn sweep(&mut self, plan: &Plan, team: &Team) -> Result<()> {
         let world = self.exchange.world();
@@ -44,7 +40,7 @@ impl<'a> Session<'a> {
 
     /// Runs a plan in a world that may fail while the job goes on.
     pub fn sweep_in(&mut self, world: &World, plan: &Plan) -> Result<()> {
-        let team = self.team(plan)?;
+        let team = self.exchange.decide(|| Ok(plan.team(self.roster)))?;
         self.sweep_with(self.exchange, Some(world), plan, &team, &measure::transfer)
     }
 

@@ -87,10 +87,7 @@ impl<'a> Ledger<'a> {
                 let (readings, by_host) = kinds.entry(kind).or_default();
                 readings.extend(&outcome.reading);
                 for station in self.stations((network, outcome.link)) {
-                    let is_one_host = self.roster.hosts.len() == 1;
-                    let host =
-                        if is_one_host { station.rank } else { self.roster.host_of(station.rank) };
-                    *by_host.entry(host).or_default() += 1;
+                    *by_host.entry(self.roster.end_of(station.rank)).or_default() += 1;
                 }
             }
         }
@@ -119,7 +116,6 @@ impl<'a> Ledger<'a> {
 
     fn rating(&self, key: Key) -> Rating {
         let stations = self.stations(key);
-        let is_offloaded = |it: &&Station| it.port.as_ref().is_some_and(|port| !port.is_software);
         let is_physical = |it: &&Station| match &it.port {
             Some(port) => !port.is_software,
             None => {
@@ -132,7 +128,7 @@ impl<'a> Ledger<'a> {
         Rating {
             gb_per_s: owner.min(reader).map(|it| f64::from(it) / 8e3),
             is_physical: stations.iter().all(is_physical),
-            is_offloaded: stations.iter().all(is_offloaded),
+            is_offloaded: stations.iter().all(|it| it.is_offloaded()),
             is_one_machine,
             is_one_cpu: is_one_machine && cpus[0].len() == 1 && cpus[0] == cpus[1],
         }

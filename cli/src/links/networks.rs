@@ -18,6 +18,13 @@ pub struct Station {
     rails: Vec<usize>,
 }
 
+impl Station {
+    /// Whether a NIC moves its bytes, and no processor does.
+    pub fn is_offloaded(&self) -> bool {
+        self.port.as_ref().is_some_and(|port| !port.is_software)
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct Network {
     pub rail: Option<usize>,

@@ -67,8 +67,7 @@ impl Pass<'_> {
     ) -> Result<Vec<Outcome>> {
         // Outlast the transport's own timeout, since its error gives the cause.
         let patience = 3 * world.endpoint().settings().transport_timeout();
-        let is_hardware = |it: &Station| it.port.as_ref().is_some_and(|port| !port.is_software);
-        let usual = if self.network.stations.iter().all(is_hardware) {
+        let usual = if self.network.stations.iter().all(Station::is_offloaded) {
             HARDWARE_BYTES
         } else {
             SOFTWARE_BYTES

@@ -74,6 +74,11 @@ impl Roster {
         self.host_of[rank]
     }
 
+    /// Equal for ranks at the same end of a link: those of one host, unless the job has only that host.
+    pub fn end_of(&self, rank: Rank) -> usize {
+        if self.hosts.len() == 1 { rank } else { self.host_of(rank) }
+    }
+
     /// Fails if some ranks, each with the bytes that it needs, would not fit in a host's memory.
     pub fn check_memory(&self, needs: impl IntoIterator<Item = (Rank, usize)>) -> Result<()> {
         let mut totals = vec![0usize; self.hosts.len()];

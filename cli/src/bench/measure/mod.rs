@@ -13,7 +13,7 @@ pub mod step;
 mod transfers;
 mod values;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use serde::{Deserialize, Serialize};
@@ -74,9 +74,13 @@ pub fn take_part(case: Case<'_>, name: &str, measure: Measure<'_>) -> Result<Opt
     let timing = measure(Case { group: group.as_ref(), ..case })?;
     let cpu = pin.map(|it| it.cpu);
 
-    let mut connected = world.endpoint().routes()?;
-    let members = BTreeSet::from_iter(&team.members);
-    connected.retain(|peer, _| plan.bench.collective().is_some() && members.contains(peer));
+    // A collective has no partners of its own, and uses whichever members it has connected to.
+    let mut connected = BTreeMap::new();
+    if plan.bench.collective().is_some() {
+        let members = BTreeSet::from_iter(&team.members);
+        connected = world.endpoint().routes()?;
+        connected.retain(|peer, _| members.contains(peer));
+    }
     let paths = routes()?.iter().chain(connected.values()).map(Path::from).collect();
     let gpu = (plan.device == Device::Gpu).then(|| world.endpoint().gpu()).transpose()?;
     let gpu_path = |&peer: &Rank| Some(gpu?.path_from(peer)?.0.name().into());
