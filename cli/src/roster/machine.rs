@@ -5,6 +5,7 @@ use std::{env, fs};
 use serde::{Deserialize, Serialize};
 use tensorlane_base::Settings;
 use tensorlane_base::settings::{ADDR, LAUNCHER, RANK, SECRET, SIZE};
+use tensorlane_os::cgroup::machine_memory;
 
 /// Variables of other libraries that change our results.
 const OTHER_SETTINGS: [&str; 3] = ["CUDA_VISIBLE_DEVICES", "FI_PROVIDER", "FI_MR_CACHE_MONITOR"];
@@ -19,7 +20,7 @@ impl Machine {
     pub fn describe(settings: &Settings) -> Self {
         let system = rustix::system::uname();
         let kernel = [system.release(), system.machine()].map(|it| it.to_string_lossy()).join(" ");
-        let memory = memory() as f64 / f64::from(1 << 30);
+        let memory = machine_memory() as f64 / f64::from(1 << 30);
         let cpu = "/sys/devices/system/cpu";
         let facts = [
             ("tensorlane", Some(env!("CARGO_PKG_VERSION").into())),
@@ -41,12 +42,6 @@ impl Machine {
         let variables = shown.filter_map(|&name| Some((name.into(), env::var(name).ok()?)));
         Self(known.chain(rdma_devices()).chain(variables).collect())
     }
-}
-
-/// The host's memory, in bytes.
-pub fn memory() -> usize {
-    let system = rustix::system::sysinfo();
-    system.totalram as usize * system.mem_unit as usize
 }
 
 /// Each RDMA device's firmware, and its slot's PCIe link.

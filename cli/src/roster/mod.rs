@@ -48,7 +48,7 @@ impl Roster {
             address,
             interface: Interface::with_address(address),
             machine: Machine::describe(world.endpoint().settings()),
-            memory: machine::memory(),
+            memory: tensorlane_os::cgroup::machine_memory(),
             boot_id: std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok(),
         };
         exchange.gather(member).map(Self::new)
