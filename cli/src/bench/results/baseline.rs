@@ -14,6 +14,8 @@ use crate::stats::Summary;
 const LUCKIEST: f64 = 1.25;
 /// Otherwise a link that has begun to lose packets would excuse itself by its scatter.
 const MOST_FOR_SPREAD: f64 = 0.25;
+/// A slow link's batches are single reads, whose range is far more than their median can be off by.
+const MOST_FOR_LINK_SPREAD: f64 = 0.1;
 
 pub struct Baseline {
     pub run: Run,
@@ -75,7 +77,8 @@ impl Baseline {
 
     pub fn compare_timing(&self, row: &Row) -> Option<Comparison> {
         let earlier = self.counterpart(row)?.summary;
-        Some(self.compare(row.summary.median_us / earlier.median_us, earlier, row.summary))
+        let ratio = row.summary.median_us / earlier.median_us;
+        Some(self.compare(ratio, [earlier, row.summary], MOST_FOR_SPREAD))
     }
 
     /// By bandwidth, with the link between the same hosts or, if the job has others now, the same ranks.
@@ -88,13 +91,14 @@ impl Baseline {
         let earlier = self.run.records[*place].link()?;
         let both_worked = link.error.is_none() && earlier.error.is_none();
         let expected = earlier.gb_per_s.min(LUCKIEST * earlier.typical_gb_per_s);
-        both_worked.then(|| self.compare(expected / link.gb_per_s, earlier.read, link.read))
+        let ratio = expected / link.gb_per_s;
+        both_worked.then(|| self.compare(ratio, [earlier.read, link.read], MOST_FOR_LINK_SPREAD))
     }
 
     /// Each median may be off by half of its run's spread.
-    fn compare(&self, baseline_ratio: f64, earlier: Summary, now: Summary) -> Comparison {
-        let spreads = earlier.spread.unwrap_or(0.0) + now.spread.unwrap_or(0.0);
-        let allowed_ratio = 1.0 + self.tolerance + (spreads / 2.0).min(MOST_FOR_SPREAD);
+    fn compare(&self, baseline_ratio: f64, runs: [Summary; 2], most_for_spread: f64) -> Comparison {
+        let spreads: f64 = runs.iter().filter_map(|it| it.spread).sum();
+        let allowed_ratio = 1.0 + self.tolerance + (spreads / 2.0).min(most_for_spread);
         Comparison { baseline_ratio, allowed_ratio, regressed: baseline_ratio > allowed_ratio }
     }
 }

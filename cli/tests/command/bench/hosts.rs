@@ -197,8 +197,9 @@ fn a_link_slowed_by_a_third_is_a_regression_and_the_same_link_is_not() {
     let hosts = [0; 2].map(|_| network.host(9000));
     let file = tempfile::NamedTempFile::new().unwrap();
     let baseline = format!("--baseline {}", file.path().display());
-    // The two directions are slowed alike, so that only the baseline can tell.
-    for words in ["bench bandwidth --sizes 128K --time 1s", "bench links --time 1s --min-gbit 0"] {
+    // The two directions are slowed alike, so that only the baseline can tell. Each transfer is many
+    // times the token bucket's burst, which would otherwise scatter the times.
+    for words in ["bench bandwidth --sizes 512K --time 2s", "bench links --time 2s --min-gbit 0"] {
         let run = |mbit, flags: &str| {
             hosts.iter().for_each(|host| host.throttle(mbit, &[]));
             job(&hosts.each_ref(), &[], &format!("{words} {flags}"))
