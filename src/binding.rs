@@ -57,6 +57,7 @@ impl World {
     #[inline(always)]
     pub fn check_rank(&self, argument: &str, number: i64) -> Result<usize> {
         check_below(argument, number, self.size())
+            .or_else(|_| check_below(argument, number, self.endpoint().rank_limit()?))
     }
 
     /// The same for a source. A negative one is MPI's wildcard, for which the binding has the call `any`.

@@ -9,7 +9,7 @@ use crate::wait::WaitOptions;
 use crate::world::warn;
 use crate::{Cancel, Error, ErrorKind, Result, World};
 
-fn settings() -> Result<Settings> {
+pub(crate) fn settings() -> Result<Settings> {
     let (settings, warnings) = Settings::from_env()?;
     warnings.into_iter().for_each(warn);
     Ok(settings)

@@ -42,6 +42,7 @@ mod pending;
 mod published;
 mod several;
 mod slices;
+mod turnover;
 mod wait;
 mod world;
 
@@ -55,8 +56,11 @@ pub use several::{Waitable, wait_all, wait_any, wait_any_timeout};
 pub use tensorlane_base::{Cancel, Error, ErrorKind, Result, Transport};
 pub use tensorlane_collective::Reduce;
 pub use tensorlane_memory_registry::MemoryUsage;
-pub use tensorlane_rendezvous_rdma::{Envelope, GpuPath, Part, Route, Sources, Version};
+pub use tensorlane_rendezvous_rdma::{
+    Envelope, GpuPath, Invitation, Part, Route, Sources, Ticket, Version,
+};
 pub use tensorlane_tensor::bits::*;
 pub use tensorlane_tensor::{Complex, DType, Element, Tensor, TensorMut, bf16, f16};
 pub use tensorlane_topology::Locality;
+pub use turnover::attach;
 pub use world::World;

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tensorlane_base::complain;
 use tensorlane_collective::Groups;
-use tensorlane_rendezvous_rdma::{Device, Endpoint, Key, Request, SetMember, Take};
+use tensorlane_rendezvous_rdma::{Endpoint, Key, Request, SetMember, Take};
 use tensorlane_tensor::{Allocator, BufferMut, Shape, raw};
 
 use crate::wait::WaitOptions;
@@ -82,13 +82,13 @@ impl World {
         Self { member: self.member.clone(), wait_options }
     }
 
-    /// This process's number, from 0.
+    /// This process's number, from 0. In a process that has [attached](Self::attach) it is at or past the size.
     #[inline]
     pub fn rank(&self) -> usize {
         self.endpoint().rank()
     }
 
-    /// The number of ranks in the job.
+    /// The number of ranks in the job, without any processes that have attached.
     #[inline]
     pub fn size(&self) -> usize {
         self.endpoint().size()
@@ -312,6 +312,8 @@ impl World {
     /// Ends the job for all. On every rank, this one too, whatever depends on another rank fails
     /// from now on with [`Aborted`](crate::ErrorKind::Aborted), this rank's number and `why`. No
     /// process is killed. It waits up to 5 s for the other ranks to hear.
+    ///
+    /// A process that has attached cannot abort the job. There it ends only this world's own calls.
     pub fn abort(&self, why: impl fmt::Display) {
         self.endpoint().abort(&why.to_string());
     }
@@ -324,8 +326,7 @@ impl World {
     /// Where a rank runs, and the cores, NUMA node, NICs and GPU that it was given. Another rank is
     /// asked once, and answers whatever its program is doing. Fails if it has gone.
     pub fn locality(&self, rank: usize) -> Result<Locality> {
-        let name = Device::name_of(rank.min(u32::MAX as usize));
-        let devices = self.endpoint().resolve(&[name], self.wait_options.start())?;
+        let devices = self.endpoint().devices_of(&[rank], self.wait_options.start())?;
         Ok(Locality::clone(&devices[0].locality))
     }
 

@@ -12,19 +12,22 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use tensorlane_base::settings::{Addresses, Broadcast, Duplicate, Job, Meeting, Secret};
-use tensorlane_base::{Error, ErrorKind, Promise, Rank, Result, Settings, Wait, bail, unparker};
+use tensorlane_base::{
+    Error, ErrorKind, Promise, Rank, Result, Settings, Wait, bail, ensure, unparker,
+};
 use tensorlane_os::Bell;
 use tensorlane_os::limits::explain_thread;
 use tensorlane_topology::Allowance;
 
-use crate::frame::{HostInfo, Member, Roster};
-use crate::handshake::prove;
+use crate::frame::{Door, HostInfo, Member, Place, Request, Roster, UNNUMBERED};
+use crate::keyring::{Keyring, TicketId, provider_proof, ticket_secret};
 use crate::launcher::ask_for_exits;
+use crate::meeting::invitation::new_secret;
 use crate::meeting::{
-    Bootstrap, Claim, Deadline, Introduction, Publication, backoff, find_job_size,
+    Bootstrap, Claim, Deadline, Doors, Introduction, Publication, Ticket, backoff, find_job_size,
 };
 use crate::membership::{Event, Membership};
-use crate::network::{Command, LINGER, Network, Notifiers};
+use crate::network::{Command, LINGER, Network, Notifiers, Reply};
 
 /// How often a joining rank asks the launcher whether another rank has exited.
 const LAUNCHER_POLL_INTERVAL: Duration = Duration::from_millis(200);
@@ -32,14 +35,44 @@ const LAUNCHER_POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// This rank's membership of a job. Dropping it leaves the job.
 pub struct Cluster {
     rank: Rank,
+    me: Member,
+    /// Its members are as of the last event that was polled.
     roster: Roster,
-    /// `None` in a world of one, and after leaving.
+    /// `None` in a world of one that has invited nobody, and after leaving.
     thread: Option<NetworkThread>,
+    has_left: bool,
+    /// The job's, or in an attached process its ticket's.
     secret: Secret,
     claim: Option<Claim>,
     /// Where this rank listens, and where it found rank 0. A world of one has neither.
     networks: Option<(Addresses, Vec<IpAddr>)>,
+    spans_hosts: bool,
+    host_info: HostInfo,
+    on_event: Waker,
     reconnections: Arc<AtomicU64>,
+}
+
+/// On what terms a process comes into its job.
+struct Entry<'a> {
+    size: usize,
+    ticket: Option<TicketId>,
+    /// Where `tensorlane launch` says which ranks have exited.
+    launcher: Option<&'a str>,
+}
+
+/// Rank 0's answer to a request, to be waited for with no lock held.
+#[must_use]
+pub struct Answer {
+    reply: Arc<Promise<Result<Option<Door>>>>,
+    secret: Secret,
+}
+
+impl Answer {
+    /// Gives the ticket, if one was asked for.
+    pub fn wait(self, wait: Wait<'_>) -> Result<Option<Ticket>> {
+        let door = self.reply.wait(wait)?.clone()?.filter(|it| !it.addresses.is_empty());
+        Ok(door.map(|it| Ticket::new(it, &self.secret)))
+    }
 }
 
 struct NetworkThread {
@@ -111,46 +144,99 @@ impl Cluster {
     ) -> Result<Self> {
         let start = Instant::now();
         let deadline = Deadline::new(settings, wait);
-        let incarnation = getrandom::u64().map_err(io::Error::from)?.max(1);
-        let alone = Member { address: (Ipv4Addr::LOCALHOST, 0).into(), ipv6: None, incarnation };
-        let roster = Roster { members: [alone].into(), neighbours: Default::default() };
-        let mut cluster = Self {
-            rank: 0,
-            roster,
-            thread: None,
-            secret: "".into(),
-            claim: None,
-            networks: None,
-            reconnections: Arc::default(),
-        };
+        let mut cluster = Self::alone(host_info, on_event)?;
         let Some(job) = &settings.job else { return Ok(cluster) };
         let job_size = find_job_size(job, deadline)?;
         if job_size.size == 1 {
             return Ok(cluster);
         }
-        let Bootstrap { roots, listeners, secret, publication } = introduction
+        let bootstrap = introduction
             .0
             .map_or_else(|| Bootstrap::find(job, job_size, settings, deadline), Ok)?;
         cluster.rank = job.rank;
-        cluster.secret = secret.clone();
-        cluster.networks =
-            Some((listeners.addresses, roots.iter().map(|root| root.ip()).collect()));
-        let me =
-            Member { address: listeners.address(), ipv6: listeners.addresses.ipv6, incarnation };
+        let roots = bootstrap.roots.iter().map(|root| root.ip()).collect();
+        cluster.networks = Some((bootstrap.listeners.addresses, roots));
+        let entry = Entry { size: job_size.size, ticket: None, launcher: job.launcher.as_deref() };
+        cluster.enter(bootstrap, entry, settings, start, wait)?;
+        cluster.claim = Claim::make(job);
+        Ok(cluster)
+    }
+
+    /// Attaches to a running job, and waits until that has given this process a number.
+    pub fn attach(
+        ticket: &Ticket,
+        settings: &Settings,
+        host_info: HostInfo,
+        wait: Wait<'_>,
+        on_event: Waker,
+    ) -> Result<Self> {
+        let start = Instant::now();
+        let mut cluster = Self::alone(host_info.clone(), on_event)?;
+        cluster.rank = UNNUMBERED;
+        let bootstrap = Bootstrap::attaching(ticket, settings.ports)?;
+        let entry = Entry { size: ticket.size(), ticket: Some(ticket.id()), launcher: None };
+        cluster.enter(bootstrap, entry, settings, start, wait)?;
+        cluster.roster.neighbours =
+            BTreeMap::from([(host_info.allowance, vec![cluster.rank])]).into();
+        cluster.spans_hosts = !ticket.is_local();
+        Ok(cluster)
+    }
+
+    /// A world of one, which has no thread.
+    fn alone(host_info: HostInfo, on_event: Waker) -> Result<Self> {
+        let incarnation = getrandom::u64().map_err(io::Error::from)?.max(1);
+        let me = Member { address: (Ipv4Addr::LOCALHOST, 0).into(), ipv6: None, incarnation };
+        Ok(Self {
+            rank: 0,
+            me,
+            roster: Roster {
+                members: [me].into(),
+                neighbours: Default::default(),
+                admission: None,
+            },
+            thread: None,
+            has_left: false,
+            secret: new_secret()?.as_str().into(),
+            claim: None,
+            networks: None,
+            spans_hosts: false,
+            host_info,
+            on_event,
+            reconnections: Arc::default(),
+        })
+    }
+
+    /// Starts the thread, and waits for the roster.
+    fn enter(
+        &mut self,
+        Bootstrap { roots, listeners, secret, publication }: Bootstrap<'_>,
+        Entry { size, ticket, launcher }: Entry<'_>,
+        settings: &Settings,
+        start: Instant,
+        wait: Wait<'_>,
+    ) -> Result<()> {
+        self.secret = secret.clone();
+        let keyring = Keyring::new(secret, ticket);
+        let me = Member { address: listeners.address(), ipv6: listeners.addresses.ipv6, ..self.me };
+        let host_info = self.host_info.clone();
         let mut membership =
-            Membership::new(job.rank, job_size.size, me, host_info, roots[0], settings);
+            Membership::new(self.rank, size, me, host_info, roots[0], keyring, settings);
         membership.handle_routes(&roots);
         membership.handle_delay(start.elapsed());
+        if self.rank == 0 && size == 1 {
+            membership.form_alone();
+        }
         let (joined, outcome) = mpsc::channel();
         let (events_in, events) = mpsc::channel();
         let on_joined = unparker();
         let _watch = wait.watch(|| on_joined.clone());
-        let reconnections = cluster.reconnections.clone();
+        let on_event = self.on_event.clone();
+        let reconnections = self.reconnections.clone();
         let notifiers = Notifiers { joined, on_joined, events: events_in, on_event, reconnections };
         let bell = Bell::new()?;
         let (commands, commands_out) = mpsc::channel();
-        let network =
-            Network::new(membership, secret, roots, job_size.size, listeners, &bell, notifiers)?;
+        let doors = Doors::new(listeners, settings.ports);
+        let network = Network::new(membership, roots, size, doors, &bell, notifiers)?;
         let builder = thread::Builder::new().name("tl-cluster".into());
         let ended = Arc::<Promise<()>>::default();
         let guard = EndGuard(ended.clone());
@@ -159,25 +245,30 @@ impl Cluster {
             network.run(&commands_out);
         };
         let handle = builder.spawn(run).map_err(explain_thread)?;
-        cluster.thread = Some(NetworkThread { commands, bell, events, handle, ended });
-
-        match cluster.await_roster(job, publication, &outcome, wait) {
-            Ok(roster) => cluster.roster = roster,
-            Err(error) => {
-                let is_cancelled = error.kind() == ErrorKind::Cancelled;
-                cluster.depart((!is_cancelled).then(|| error.clone())).finish(wait.at_most(LINGER));
-                return Err(error);
-            }
+        self.thread = Some(NetworkThread { commands, bell, events, handle, ended });
+        if self.rank == 0 && size == 1 {
+            return Ok(());
         }
-        cluster.claim = Claim::make(job);
-        Ok(cluster)
+
+        let roster =
+            self.await_roster(launcher, publication, &outcome, wait).inspect_err(|error| {
+                let is_cancelled = error.kind() == ErrorKind::Cancelled;
+                self.depart((!is_cancelled).then(|| error.clone())).finish(wait.at_most(LINGER));
+            })?;
+        (self.rank, self.me) = match &roster.admission {
+            Some(admission) => (admission.rank, admission.member),
+            None => (self.rank, roster.members[self.rank]),
+        };
+        self.spans_hosts = roster.neighbours.values().map(Vec::len).sum::<usize>() < size;
+        self.roster = roster;
+        Ok(())
     }
 
     /// Waits for the job to form. Meanwhile rank 0 serves its invitation, and each rank asks
     /// `tensorlane launch` which ranks have exited.
     fn await_roster(
         &self,
-        job: &Job,
+        launcher: Option<&str>,
         mut publication: Publication<'_>,
         outcome: &Receiver<Result<Roster>>,
         wait: Wait<'_>,
@@ -196,7 +287,7 @@ impl Cluster {
                 Err(TryRecvError::Disconnected) => bail!(Internal, "the cluster thread has ended"),
                 Err(TryRecvError::Empty) => polled.and_then(|()| publication.answer())?,
             }
-            if let Some(Ok(exits)) = job.launcher.as_deref().map(ask_for_exits) {
+            if let Some(Ok(exits)) = launcher.map(ask_for_exits) {
                 self.command(Command::Exits(exits));
             }
         }
@@ -225,6 +316,21 @@ impl Cluster {
         self.roster.members.iter().map(|member| member.incarnation).collect()
     }
 
+    /// The incarnation of this process, or of one of the job's ranks as of the last event.
+    pub fn incarnation_of(&self, rank: Rank) -> u64 {
+        self.roster.members.get(rank).unwrap_or(&self.me).incarnation
+    }
+
+    /// How often each rank had been replaced when this process joined, if it had.
+    pub fn restarts(&self) -> BTreeMap<Rank, u32> {
+        self.roster.admission.as_ref().map(|it| it.restarts.clone()).unwrap_or_default()
+    }
+
+    /// Whether any of the job's ranks is known to be on another host.
+    pub fn spans_hosts(&self) -> bool {
+        self.spans_hosts
+    }
+
     /// The ranks that joined from this host, and what each may use there.
     pub fn neighbours(&self) -> BTreeMap<Rank, Allowance> {
         let groups = self.roster.neighbours.iter();
@@ -233,7 +339,7 @@ impl Cluster {
 
     /// Where the other ranks reach this one.
     pub fn addresses(&self) -> Addresses {
-        self.roster.members[self.rank].addresses()
+        self.me.addresses()
     }
 
     /// Where this rank reaches rank 0.
@@ -242,29 +348,76 @@ impl Cluster {
         root.seen_from(&self.addresses()).unwrap_or(root.main)
     }
 
-    /// Returns a function that computes the token with which one rank authenticates to another on a
-    /// provider's connection. The token depends on the secret and both incarnations, so no earlier
-    /// or later process can use it.
-    pub fn prover(&self) -> impl Fn(Rank, Rank) -> [u8; 32] + Send + 'static {
+    /// Returns a function that gives, for one of the job's ranks as they are now, what this process shows
+    /// it on a provider's connection and what it must show. A [`Newcomer`](crate::Newcomer) brings its own.
+    pub fn prover(&self) -> impl Fn(Rank) -> [[u8; 32]; 2] + Send + 'static {
         let secret = self.secret.clone();
         let members = self.roster.members.clone();
-        move |from, to| {
-            let from = members[from].incarnation.to_le_bytes();
-            let to = members[to].incarnation.to_le_bytes();
-            prove(&secret, "provider", &[&from, &to])
+        let ours = self.me.incarnation;
+        move |rank| {
+            let theirs = members.get(rank).map_or(0, |it| it.incarnation);
+            [provider_proof(&secret, ours, theirs), provider_proof(&secret, theirs, ours)]
         }
+    }
+
+    /// Asks rank 0 for a ticket that is valid for `lifetime`. A world of one begins to listen now.
+    pub fn invite(
+        &mut self,
+        place: Place,
+        lifetime: Duration,
+        settings: &Settings,
+    ) -> Result<Answer> {
+        if self.thread.is_none() && !self.has_left {
+            let bootstrap = Bootstrap::alone(self.secret.clone(), settings.ports)?;
+            let entry = Entry { size: 1, ticket: None, launcher: None };
+            self.enter(bootstrap, entry, settings, Instant::now(), Wait::FOREVER)?;
+        }
+        Ok(self.request(Request::Invite(place, lifetime)))
+    }
+
+    /// Asks rank 0 to let nobody else in with `ticket`.
+    pub fn revoke(&self, ticket: &Ticket) -> Result<Answer> {
+        let secret = ticket_secret(&self.secret, ticket.id());
+        let is_ours = secret.expose() == ticket.secret().expose();
+        ensure!(is_ours, InvalidArgument, "the ticket is of another job");
+        Ok(self.request(Request::Revoke(ticket.id())))
+    }
+
+    /// Asks rank 0 to put out a process that has attached.
+    pub fn detach(&self, rank: Rank) -> Answer {
+        self.request(Request::Detach(rank))
+    }
+
+    fn request(&self, request: Request) -> Answer {
+        let reply = Arc::<Promise<_>>::default();
+        self.command(Command::Request(request, Reply(reply.clone())));
+        Answer { reply, secret: self.secret.clone() }
+    }
+
+    /// Says that this rank can now deal with a process that was [listed](Event::Listed).
+    pub fn acknowledge(&self, newcomer: Rank) {
+        self.command(Command::Acknowledge(newcomer));
     }
 
     /// Sends a short message to `rank`, and starts monitoring that rank. Messages arrive once and
     /// in order, across resets and outages. One is lost only if the rank is reported down, which it
     /// also is if 64 MiB of them await its acknowledgement.
     pub fn send(&self, rank: Rank, message: Vec<u8>) {
-        self.command(Command::Send(rank, message));
+        let incarnation = self.roster.members.get(rank).map(|it| it.incarnation);
+        self.command(Command::Send(rank, incarnation, message));
     }
 
-    /// Returns the next event, if there is one.
-    pub fn poll_event(&self) -> Option<Event> {
-        self.thread.as_ref()?.events.try_recv().ok()
+    /// Returns the next event, if there is one. Only once that has listed a rank's replacement does
+    /// anything that is sent reach it.
+    pub fn poll_event(&mut self) -> Option<Event> {
+        let event = self.thread.as_ref()?.events.try_recv().ok()?;
+        if let Event::Listed(newcomer) = &event
+            && newcomer.rank < self.size()
+        {
+            Arc::make_mut(&mut self.roster.members)[newcomer.rank].incarnation =
+                newcomer.incarnation;
+        }
+        Some(event)
     }
 
     /// How many times a link to another rank has been replaced, because it was reset or stuck.
@@ -276,6 +429,7 @@ impl Cluster {
     pub fn depart(&mut self, reason: Option<Error>) -> Departure {
         self.command(Command::Leave(reason));
         self.claim = None;
+        self.has_left = true;
         Departure(self.thread.take())
     }
 

@@ -5,16 +5,21 @@ use std::time::Duration;
 
 use tensorlane_base::{Report, Settings, error};
 
-use crate::frame::{Frame, Hello, HostInfo, Member, Payload};
+use crate::frame::{
+    Door, Frame, Hello, HostInfo, Join, Listing, Member, News, Payload, Request, UNNUMBERED,
+};
 use crate::handshake::{Handshake, Step};
+use crate::keyring::{Credential, Keyring};
+use crate::meeting::Ticket;
 use crate::meeting::invitation::{Host, Invitation};
 use crate::meeting::pmi::field_of;
 use crate::membership::{End, Membership, Output, ROOT_LINK, accepted_link};
 
 const SIZE: usize = 3;
+const TICKET: u64 = 1;
 const ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 1);
 
-/// Parses `bytes` three ways: as a PMI reply with an invitation, as a handshake step, and as a
+/// Parses `bytes` three ways: as a ticket or a PMI reply with an invitation, as a handshake step, and as a
 /// series of frames. Each frame follows a byte that picks its link and the next event. Returns
 /// whether any of the three is valid.
 pub fn check_link(bytes: &[u8]) -> bool {
@@ -23,17 +28,29 @@ pub fn check_link(bytes: &[u8]) -> bool {
     let step = postcard::take_from_bytes::<Step>(bytes);
     let is_step = step.as_ref().is_ok_and(|(_, rest)| rest.is_empty());
     if let Ok((step, _)) = step {
-        let mut listener = Handshake::Listening { ours: [0; 16] };
-        assert!(listener.advance(&"a secret".into(), step, drop).is_err());
+        let mut listener = Handshake::listening([0; 16]);
+        let _ = listener.advance(&keyring("a secret"), step, drop);
+        assert!(!listener.is_done());
     }
     let are_frames = (0..2).filter(|&rank| feed_frames(rank, bytes)).count() > 0;
-    is_invitation || is_step || are_frames
+    is_invitation || text.parse::<Ticket>().is_ok() || is_step || are_frames
+}
+
+fn keyring(secret: &str) -> Keyring {
+    Keyring::new(secret.into(), None)
 }
 
 fn member(rank: usize) -> Membership {
     let me = Member { address: ADDRESS, ipv6: None, incarnation: 1 };
-    let mut it =
-        Membership::new(rank, SIZE, me, HostInfo::default(), ADDRESS, &Settings::default());
+    let mut it = Membership::new(
+        rank,
+        SIZE,
+        me,
+        HostInfo::default(),
+        ADDRESS,
+        keyring("a secret"),
+        &Settings::default(),
+    );
     if it.seeks_root() {
         it.handle_connected(ROOT_LINK);
         it.handle_authenticated(ROOT_LINK);
@@ -41,11 +58,17 @@ fn member(rank: usize) -> Membership {
     it
 }
 
+fn door() -> Door {
+    let addresses = vec![ADDRESS.ip()];
+    Door { ticket: TICKET, size: SIZE, host: "head".into(), network: 0, addresses, port: 1 }
+}
+
 fn feed_frames(rank: usize, mut bytes: &[u8]) -> bool {
     let mut it = member(rank);
     while let Ok(((what, frame), rest)) = postcard::take_from_bytes::<(u8, _)>(bytes) {
         let link = usize::from(what & 7);
-        it.handle_frame(link, frame);
+        let credential = if link == 7 { Credential::Ticket(TICKET) } else { Credential::Job };
+        it.handle_frame(link, credential, frame);
         match what >> 3 {
             1 => {
                 it.handle_elapsed(it.pause().max(Duration::from_millis(1)));
@@ -58,6 +81,8 @@ fn feed_frames(rank: usize, mut bytes: &[u8]) -> bool {
             6 => it.handle_connected(link),
             7 => it.handle_authenticated(link),
             8 => it.leave(None),
+            9 => it.handle_door((0, 0), Duration::MAX, Ok(door())),
+            10 => it.acknowledge(SIZE),
             _ => {}
         }
         while let Some(output) = it.poll_output() {
@@ -90,12 +115,14 @@ pub fn link_seeds() -> Vec<Vec<u8>> {
     let mut seeds =
         vec![format!("cmd=get_result rc=0 value={invitation}").into(), invitation.into()];
 
+    seeds.push(Ticket::new(door(), &"a secret".into()).to_string().into());
+
     // These use a different secret from `check_link`, which must refuse them.
-    let mut ends = [Handshake::Calling { ours: [1; 16] }, Handshake::Listening { ours: [2; 16] }];
+    let mut ends = [Handshake::calling([1; 16], Credential::Job), Handshake::listening([2; 16])];
     let mut next = Some(Step::Challenge([2; 16]));
     while let Some(step) = next.take() {
         seeds.push(postcard::to_stdvec(&step).unwrap());
-        ends[0].advance(&"another".into(), step, |reply| next = Some(reply)).unwrap();
+        ends[0].advance(&keyring("another"), step, |reply| next = Some(reply)).unwrap();
         ends.reverse();
     }
 
@@ -104,13 +131,21 @@ pub fn link_seeds() -> Vec<Vec<u8>> {
     for rank in 1..SIZE {
         for (_, frame) in sent(&mut member(rank)) {
             to_root.extend(record(accepted_link(rank), &frame));
-            root.handle_frame(accepted_link(rank), frame);
+            root.handle_frame(accepted_link(rank), Credential::Job, frame);
         }
     }
     let answers = sent(&mut root).into_iter().filter(|(link, _)| *link == accepted_link(1));
     let to_first = Vec::from_iter(answers.flat_map(|(_, frame)| record(ROOT_LINK, &frame)));
     assert!(!to_first.is_empty(), "the job did not form");
+    let member = Member { address: ADDRESS, ipv6: None, incarnation: 9 };
+    let listing = Listing { rank: SIZE, member, ticket: Some(TICKET), replaces: None };
+    let data = |payload| Frame::Data { number: 1, received: 0, payload };
     for frame in [
+        data(Payload::News(News::Listed(listing))),
+        data(Payload::News(News::Lost(2, Report::from(&error!(Unavailable, "it died"))))),
+        data(Payload::CallMe(2)),
+        data(Payload::Request(1, Request::Detach(SIZE))),
+        Frame::Later,
         Frame::Heartbeat { received: 1, is_stuck: true },
         Frame::Data { number: 1, received: 1, payload: Payload::Overdue },
         Frame::Data { number: 1, received: 0, payload: Payload::Message(b"a signal".into()) },
@@ -130,11 +165,18 @@ pub fn link_seeds() -> Vec<Vec<u8>> {
         generation: 1,
         is_lifeline: false,
         neighbour_at: None,
+        epoch: 0,
     };
     // A link, its lifeline, and the link that replaces both.
     let hellos = [hello, Hello { is_lifeline: true, ..hello }, Hello { generation: 2, ..hello }];
     let calls =
         (0..).zip(hellos).flat_map(|(count, it)| record(accepted_link(count), &Frame::Hello(it)));
     seeds.push(to_first.into_iter().chain(calls).collect());
+    // Rank 0 issues a ticket, and its holder attaches.
+    let hello = Hello { rank: UNNUMBERED, incarnation: 9, your_incarnation: None, ..hello };
+    let join = Join { member, host_info: HostInfo::default(), root: ADDRESS.ip().into() };
+    let join = Frame::Data { number: 0, received: 0, payload: Payload::Join(join) };
+    let issue = record(9 << 3 | 1, &Frame::Later);
+    seeds.push([to_root, issue, record(7, &Frame::Hello(hello)), record(7, &join)].concat());
     seeds
 }

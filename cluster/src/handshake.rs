@@ -4,15 +4,16 @@
 //! proof. Only then does the listener give its version and proof, so a stranger gets nothing to
 //! guess the secret from. A wrong proof gets a refusal, so that the caller can tell it from the
 //! listener's death. This exchange must stay the same in every version.
+//!
+//! A caller that proves another key than the job's first says which.
 
-use hmac::{Hmac, Mac};
 use serde::{Deserialize, Serialize};
-use sha2::Sha256;
 use subtle::ConstantTimeEq;
-use tensorlane_base::settings::{SECRET, Secret};
+use tensorlane_base::settings::SECRET;
 use tensorlane_base::{Result, bail, ensure};
 
 use crate::frame::PROTOCOL_VERSION;
+use crate::keyring::{Credential, Keyring, prove};
 
 pub type Nonce = [u8; 16];
 
@@ -25,17 +26,15 @@ pub enum Step {
     Claim { nonce: Nonce, version: u32, proof: [u8; 32] },
     Answer { version: u32, proof: [u8; 32] },
     Refusal,
+    Credential(Credential),
 }
 
-/// An HMAC of `purpose` and `facts`, keyed by `secret`.
-pub fn prove(secret: &Secret, purpose: &str, facts: &[&[u8]]) -> [u8; 32] {
-    let mut mac = Hmac::<Sha256>::new_from_slice(secret.expose()).expect("any key will do");
-    mac.update(purpose.as_bytes());
-    facts.iter().for_each(|fact| mac.update(fact));
-    mac.finalize().into_bytes().into()
+pub struct Handshake {
+    pub credential: Credential,
+    stage: Stage,
 }
 
-pub enum Handshake {
+enum Stage {
     Listening { ours: Nonce },
     Calling { ours: Nonce },
     Claimed { ours: Nonce, theirs: Nonce },
@@ -43,8 +42,36 @@ pub enum Handshake {
 }
 
 impl Handshake {
+    pub fn listening(ours: Nonce) -> Self {
+        Self { credential: Credential::Job, stage: Stage::Listening { ours } }
+    }
+
+    pub fn calling(ours: Nonce, credential: Credential) -> Self {
+        Self { credential, stage: Stage::Calling { ours } }
+    }
+
+    pub fn is_done(&self) -> bool {
+        matches!(self.stage, Stage::Done)
+    }
+
     /// Takes the other end's step, and passes ours to `reply`.
-    pub fn advance(&mut self, secret: &Secret, step: Step, reply: impl FnOnce(Step)) -> Result<()> {
+    pub fn advance(
+        &mut self,
+        keys: &Keyring,
+        step: Step,
+        mut reply: impl FnMut(Step),
+    ) -> Result<()> {
+        if let (Stage::Listening { .. }, Step::Credential(credential)) = (&self.stage, &step) {
+            self.credential = *credential;
+            return Ok(());
+        }
+        let Some(secret) = &keys.key(self.credential) else {
+            // A process that is still attaching will have that key soon, so its caller is to try again.
+            if self.credential != Credential::Attached {
+                reply(Step::Refusal);
+            }
+            bail!(PermissionDenied, "it has a key that this process lacks")
+        };
         let proof_of = |side: &str, version: u32, listener: &Nonce, caller: &Nonce| {
             prove(secret, side, &[&version.to_le_bytes(), listener, caller])
         };
@@ -57,14 +84,17 @@ impl Handshake {
             Ok(())
         };
         let ours = PROTOCOL_VERSION;
-        let version = match (&*self, step) {
-            (&Self::Calling { ours: nonce }, Step::Challenge(theirs)) => {
+        let version = match (&self.stage, step) {
+            (&Stage::Calling { ours: nonce }, Step::Challenge(theirs)) => {
                 let proof = proof_of("caller", ours, &theirs, &nonce);
+                if self.credential != Credential::Job {
+                    reply(Step::Credential(self.credential));
+                }
                 reply(Step::Claim { nonce, version: ours, proof });
-                *self = Self::Claimed { ours: nonce, theirs };
+                self.stage = Stage::Claimed { ours: nonce, theirs };
                 return Ok(());
             }
-            (Self::Listening { ours: challenge }, Step::Claim { nonce, version, proof }) => {
+            (Stage::Listening { ours: challenge }, Step::Claim { nonce, version, proof }) => {
                 if let Err(error) = check(proof, proof_of("caller", version, challenge, &nonce)) {
                     reply(Step::Refusal);
                     return Err(error);
@@ -73,11 +103,14 @@ impl Handshake {
                 reply(Step::Answer { version: ours, proof });
                 version
             }
-            (Self::Claimed { ours: nonce, theirs }, Step::Answer { version, proof }) => {
+            (Stage::Claimed { ours: nonce, theirs }, Step::Answer { version, proof }) => {
                 check(proof, proof_of("listener", version, theirs, nonce))?;
                 version
             }
-            (Self::Claimed { .. }, Step::Refusal) => {
+            (Stage::Claimed { .. }, Step::Refusal) if self.credential != Credential::Job => {
+                bail!(PermissionDenied, "it refused the ticket, which is of another job")
+            }
+            (Stage::Claimed { .. }, Step::Refusal) => {
                 bail!(PermissionDenied, "it refused this rank's {SECRET}")
             }
             _ => bail!(PermissionDenied, "it does not speak tensorlane's protocol"),
@@ -87,7 +120,7 @@ impl Handshake {
             FailedPrecondition,
             "it speaks protocol version {version} and this rank {ours}; run one build everywhere"
         );
-        *self = Self::Done;
+        self.stage = Stage::Done;
         Ok(())
     }
 }
@@ -99,11 +132,11 @@ mod tests {
     /// Runs one step, and gives the reply.
     fn step(side: &mut Handshake, secret: &str, step: Step) -> (Result<()>, Option<Step>) {
         let mut reply = None;
-        (side.advance(&secret.into(), step, |step| reply = Some(step)), reply)
+        (side.advance(&Keyring::new(secret.into(), None), step, |step| reply = Some(step)), reply)
     }
 
     fn claim(secret: &str, challenge: Nonce) -> (Handshake, Step) {
-        let mut caller = Handshake::Calling { ours: [2; 16] };
+        let mut caller = Handshake::calling([2; 16], Credential::Job);
         let claim = step(&mut caller, secret, Step::Challenge(challenge)).1.unwrap();
         (caller, claim)
     }
@@ -111,16 +144,16 @@ mod tests {
     #[test]
     fn the_same_secret_admits_both_ends() {
         let (mut caller, claim) = claim("s", [1; 16]);
-        let mut listener = Handshake::Listening { ours: [1; 16] };
+        let mut listener = Handshake::listening([1; 16]);
         let answer = step(&mut listener, "s", claim).1.unwrap();
         assert!(step(&mut caller, "s", answer).0.is_ok());
-        assert!(matches!((caller, listener), (Handshake::Done, Handshake::Done)));
+        assert!(caller.is_done() && listener.is_done());
     }
 
     #[test]
     fn a_wrong_secret_or_a_replay_gets_only_a_refusal() {
         for (_, claim) in [claim("guess", [1; 16]), claim("s", [9; 16])] {
-            let (result, reply) = step(&mut Handshake::Listening { ours: [1; 16] }, "s", claim);
+            let (result, reply) = step(&mut Handshake::listening([1; 16]), "s", claim);
             assert!(result.is_err() && matches!(reply, Some(Step::Refusal)));
         }
     }

@@ -5,12 +5,12 @@ use std::io::{self, Read, Write};
 use mio::net::TcpStream;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tensorlane_base::settings::Secret;
 use tensorlane_base::{Error, ErrorKind, Result, ensure, error};
 use tensorlane_os::Private;
 
 use crate::frame::Frame;
 use crate::handshake::{Handshake, MAX_STEP, Nonce, Step};
+use crate::keyring::{Credential, Keyring};
 use crate::membership::End;
 use crate::socket;
 
@@ -78,16 +78,16 @@ fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
 }
 
 impl Link {
-    pub fn dialled(stream: Private<TcpStream>) -> io::Result<Self> {
+    pub fn dialled(stream: Private<TcpStream>, credential: Credential) -> io::Result<Self> {
         Ok(Self {
             is_connecting: true,
-            ..Self::new(stream, Handshake::Calling { ours: nonce()? })?
+            ..Self::new(stream, Handshake::calling(nonce()?, credential))?
         })
     }
 
     pub fn accepted(stream: Private<TcpStream>) -> io::Result<Self> {
         let ours = nonce()?;
-        let mut link = Self::new(stream, Handshake::Listening { ours })?;
+        let mut link = Self::new(stream, Handshake::listening(ours))?;
         append(&mut link.outgoing, &Step::Challenge(ours));
         Ok(link)
     }
@@ -105,7 +105,12 @@ impl Link {
     }
 
     pub fn is_authenticated(&self) -> bool {
-        matches!(self.handshake, Handshake::Done)
+        self.handshake.is_done()
+    }
+
+    /// The key that its ends have proved, once it is authenticated.
+    pub fn credential(&self) -> Credential {
+        self.handshake.credential
     }
 
     pub fn is_flushed(&self) -> bool {
@@ -144,7 +149,7 @@ impl Link {
     }
 
     /// Reads all that has arrived.
-    pub fn receive(&mut self, secret: &Secret) -> Arrivals {
+    pub fn receive(&mut self, keys: &Keyring) -> Arrivals {
         let mut arrivals = Arrivals::default();
         if let Some(far) = self.is_connecting.then(|| self.stream.peer_addr().ok()).flatten() {
             // With nobody listening, TCP can connect a socket to itself.
@@ -156,12 +161,12 @@ impl Link {
             arrivals.has_connected = true;
         }
         let was_authenticated = self.is_authenticated();
-        arrivals.end = self.read_records(secret, &mut arrivals).err();
+        arrivals.end = self.read_records(keys, &mut arrivals).err();
         arrivals.has_authenticated = self.is_authenticated() && !was_authenticated;
         arrivals
     }
 
-    fn read_records(&mut self, secret: &Secret, arrivals: &mut Arrivals) -> Result<(), End> {
+    fn read_records(&mut self, keys: &Keyring, arrivals: &mut Arrivals) -> Result<(), End> {
         let mut chunk = [0; 4096];
         loop {
             match self.stream.read(&mut chunk) {
@@ -173,7 +178,7 @@ impl Link {
             // The connection may have been made since `receive` looked.
             arrivals.has_connected |= std::mem::take(&mut self.is_connecting);
             arrivals.has_bytes |= self.is_authenticated();
-            self.parse_records(secret, &mut arrivals.frames).map_err(End::Fault)?;
+            self.parse_records(keys, &mut arrivals.frames).map_err(End::Fault)?;
         }
     }
 
@@ -186,7 +191,7 @@ impl Link {
         }
     }
 
-    fn parse_records(&mut self, secret: &Secret, frames: &mut Vec<Frame>) -> Result<()> {
+    fn parse_records(&mut self, keys: &Keyring, frames: &mut Vec<Frame>) -> Result<()> {
         while let Some((len, rest)) = self.incoming.split_first_chunk() {
             let len = u32::from_le_bytes(*len) as usize;
             let max = if self.is_authenticated() { MAX_FRAME } else { MAX_STEP };
@@ -196,7 +201,7 @@ impl Link {
                 frames.push(parse(body)?);
             } else {
                 let reply = |step| append(&mut self.outgoing, &step);
-                self.handshake.advance(secret, parse(body)?, reply)?;
+                self.handshake.advance(keys, parse(body)?, reply)?;
             }
             self.incoming.drain(..4 + len);
         }
@@ -218,11 +223,11 @@ mod tests {
             stream.set_nonblocking(true).unwrap();
             Private::open(|| Ok(TcpStream::from_std(stream))).unwrap()
         });
-        [Link::dialled(near).unwrap(), Link::accepted(far).unwrap()]
+        [Link::dialled(near, Credential::Job).unwrap(), Link::accepted(far).unwrap()]
     }
 
     fn serve(link: &mut Link) -> Option<End> {
-        let end = link.receive(&"ours".into()).end;
+        let end = link.receive(&Keyring::new("ours".into(), None)).end;
         link.flush();
         end
     }
@@ -256,7 +261,7 @@ mod tests {
         let die = |mut link: Link| assert!(link.stream.read(&mut [0; 4096]).unwrap() > 0);
         assert!(matches!(failure(die), End::Broken(_)));
         let refuse = |mut link: Link| {
-            assert!(link.receive(&"theirs".into()).end.is_some());
+            assert!(link.receive(&Keyring::new("theirs".into(), None)).end.is_some());
             link.flush();
         };
         assert!(

@@ -14,14 +14,14 @@ use std::time::{Duration, Instant};
 use mio::net::TcpStream;
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
-use tensorlane_base::settings::Secret;
-use tensorlane_base::{Error, Rank, Result, error};
+use tensorlane_base::{Error, Promise, Rank, Result, error};
 use tensorlane_os::{Bell, Private};
 
-use crate::frame::Roster;
+use crate::frame::{Door, Request, Roster};
+use crate::keyring::Credential;
 use crate::launcher::Exits;
 use crate::link::{Link, end_by};
-use crate::meeting::Listeners;
+use crate::meeting::{Doors, Listeners};
 use crate::membership::{Event, LinkId, Membership, Output, ROOT_LINK, accepted_link};
 use crate::seeker::RootDialer;
 use crate::socket::reset_on_close;
@@ -41,10 +41,22 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(250);
 
 pub enum Command {
     Exits(Exits),
-    Send(Rank, Vec<u8>),
+    /// With the incarnation that it is meant for, if the rank is one that can be replaced.
+    Send(Rank, Option<u64>, Vec<u8>),
+    Acknowledge(Rank),
+    Request(Request, Reply),
     Leave(Option<Error>),
     /// After `Leave`, stops waiting for peers to get the last frames.
     Abandon,
+}
+
+/// Where rank 0's reply goes. If it is dropped first, its waiter is told that this rank has left.
+pub struct Reply(pub Arc<Promise<Result<Option<Door>>>>);
+
+impl Drop for Reply {
+    fn drop(&mut self) {
+        self.0.keep(|| Err(error!(FailedPrecondition, "this rank has closed its world")));
+    }
 }
 
 /// The channels and wakers through which the thread reports.
@@ -64,11 +76,13 @@ struct Refusal {
 
 pub struct Network {
     membership: Membership,
-    secret: Secret,
     root_dialer: RootDialer,
     size: usize,
     poll: Private<Poll>,
-    listeners: Listeners,
+    doors: Doors,
+    /// By number, the requests that rank 0 has yet to answer.
+    replies: BTreeMap<u64, Reply>,
+    requests: u64,
     /// A reserved descriptor. It is closed when none is left, so that a connection can be accepted
     /// and told why it is refused.
     spare: Option<Bell>,
@@ -77,6 +91,7 @@ pub struct Network {
     links: BTreeMap<LinkId, Link>,
     /// The links to close once their queued bytes are sent.
     closing: BTreeSet<LinkId>,
+    /// The accepted links that have yet to prove a key and say who they are.
     unauthenticated: BTreeSet<LinkId>,
     accepted: usize,
     last_accept: Instant,
@@ -88,15 +103,14 @@ pub struct Network {
 impl Network {
     pub fn new(
         membership: Membership,
-        secret: Secret,
         roots: Vec<SocketAddr>,
         size: usize,
-        mut listeners: Listeners,
+        mut doors: Doors,
         commands: &Bell,
         notifiers: Notifiers,
     ) -> io::Result<Self> {
         let poll = Private::open(Poll::new)?;
-        listeners.register(poll.registry(), LISTENER)?;
+        doors.register(poll.registry(), LISTENER)?;
         poll.registry().register(
             &mut SourceFd(&commands.as_raw_fd()),
             COMMANDS,
@@ -104,11 +118,12 @@ impl Network {
         )?;
         Ok(Self {
             membership,
-            secret,
             root_dialer: RootDialer::new(roots, Instant::now()),
             size,
             poll,
-            listeners,
+            doors,
+            replies: BTreeMap::new(),
+            requests: 0,
             spare: Some(Bell::new()?),
             refusal: None,
             links: BTreeMap::new(),
@@ -129,7 +144,7 @@ impl Network {
                 let root = self.root_dialer.call(now);
                 self.abort(ROOT_LINK);
                 self.membership.handle_calling_root(root);
-                self.dial(ROOT_LINK, root);
+                self.dial(ROOT_LINK, root, self.membership.root_credential());
             }
             self.flush_outputs();
             let until_dial = self.next_dial().map(|due| due.saturating_duration_since(now));
@@ -164,7 +179,14 @@ impl Network {
     fn handle_command(&mut self, command: Command) {
         match command {
             Command::Exits(exits) => self.membership.handle_exits(exits),
-            Command::Send(rank, bytes) => self.membership.send(rank, bytes),
+            Command::Send(rank, Some(to), _) if !self.membership.is_current(rank, to) => {}
+            Command::Send(rank, _, bytes) => self.membership.send(rank, bytes),
+            Command::Acknowledge(rank) => self.membership.acknowledge(rank),
+            Command::Request(request, reply) => {
+                self.requests += 1;
+                self.replies.insert(self.requests, reply);
+                self.membership.request(self.requests, request);
+            }
             Command::Leave(reason) => self.membership.leave(reason),
             Command::Abandon => self.membership.abandon(),
         }
@@ -187,7 +209,7 @@ impl Network {
     fn flush_outputs(&mut self) {
         while let Some(output) = self.membership.poll_output() {
             match output {
-                Output::Dial(link, address) => self.dial(link, address),
+                Output::Dial(link, address, credential) => self.dial(link, address, credential),
                 Output::Send(link, frame) => {
                     self.links.get_mut(&link).into_iter().for_each(|link| link.send(&frame));
                 }
@@ -210,7 +232,23 @@ impl Network {
                     let _ = self.notifiers.joined.send(result);
                     self.notifiers.on_joined.wake_by_ref();
                 }
+                Output::OpenDoor(requester, place, lifetime) => {
+                    let home = self.membership.addresses();
+                    let register = |it: &mut Listeners| it.register(self.poll.registry(), LISTENER);
+                    let door = self.doors.open(&place, home, self.size, register);
+                    self.membership.handle_door(requester, lifetime, door);
+                }
+                Output::Reply(number, reply) => {
+                    self.replies
+                        .remove(&number)
+                        .into_iter()
+                        .for_each(|it| _ = it.0.keep(|| reply.clone()));
+                }
                 Output::Event(event) => {
+                    if let Event::Down(0, why) = &event {
+                        let replies = std::mem::take(&mut self.replies).into_values();
+                        replies.for_each(|it| _ = it.0.keep(|| Err(why.clone())));
+                    }
                     let _ = self.notifiers.events.send(event);
                     self.notifiers.on_event.wake_by_ref();
                 }
@@ -226,8 +264,9 @@ impl Network {
         Ok(())
     }
 
-    fn dial(&mut self, id: LinkId, address: SocketAddr) {
-        let link = Private::open(|| TcpStream::connect(address)).and_then(Link::dialled);
+    fn dial(&mut self, id: LinkId, address: SocketAddr, credential: Credential) {
+        let stream = Private::open(|| TcpStream::connect(address));
+        let link = stream.and_then(|it| Link::dialled(it, credential));
         if let Err(error) = self.add(id, link) {
             self.membership.handle_end(id, end_by(error));
         }
@@ -239,8 +278,8 @@ impl Network {
             if self.spare.is_none() && self.refusal.is_none() {
                 self.spare = Bell::new().ok();
             }
-            let (caller, shortage) = match self.listeners.accept() {
-                Err(cause) if self.spare.take().is_some() => (self.listeners.accept(), Some(cause)),
+            let (caller, shortage) = match self.doors.accept() {
+                Err(cause) if self.spare.take().is_some() => (self.doors.accept(), Some(cause)),
                 caller => (caller, None),
             };
             let Some(caller) = caller.transpose() else { return };
@@ -284,9 +323,10 @@ impl Network {
             self.closing.remove(&id);
             return;
         };
-        let arrivals = link.receive(&self.secret);
+        let arrivals = link.receive(self.membership.keyring());
+        let credential = link.credential();
         link.flush();
-        if link.is_authenticated() {
+        if !arrivals.frames.is_empty() {
             self.unauthenticated.remove(&id);
         }
         let is_closing = self.closing.contains(&id);
@@ -308,12 +348,15 @@ impl Network {
             self.membership.handle_authenticated(id);
         }
         if let Some((cause, first)) = shortage.zip(arrivals.frames.first()) {
-            if self.membership.refuses_for_shortage(id, first, cause) {
+            if self.membership.refuses_for_shortage(id, credential, first, cause) {
                 return;
             }
             self.refusal.take_if(|it| it.link == id);
         }
-        arrivals.frames.into_iter().for_each(|frame| self.membership.handle_frame(id, frame));
+        arrivals
+            .frames
+            .into_iter()
+            .for_each(|frame| self.membership.handle_frame(id, credential, frame));
         if arrivals.has_bytes {
             self.membership.handle_bytes(id);
         }

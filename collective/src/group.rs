@@ -6,9 +6,11 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
 use parking_lot::Mutex;
-use tensorlane_base::{Error, Rank, Result, Wait, bail, catching, ensure, error, list_ranks};
+use tensorlane_base::{
+    Error, ErrorKind, Rank, Result, Wait, bail, catching, ensure, error, list_ranks,
+};
 use tensorlane_memory_registry::{Descriptor, DescriptorMut, HostArrayMut};
-use tensorlane_rendezvous_rdma::{CallKey, Device, Endpoint, Request, StepId};
+use tensorlane_rendezvous_rdma::{CallKey, Endpoint, Request, StepId};
 use tensorlane_tensor::{BufferMut, DType, Shape, Tensor, raw};
 
 use crate::algorithms::{Pattern, Traffic, suits_exchange};
@@ -44,19 +46,23 @@ impl Group {
     /// Resolves the members. It does not wait for them to make the group too.
     pub fn new(endpoint: &Endpoint, name: &str, ranks: &[Rank], wait: Wait<'_>) -> Result<Self> {
         let rank = endpoint.rank();
-        let size = endpoint.size();
+        let limit = endpoint.rank_limit()?;
         let is_sound =
-            ranks.iter().filter(|&&it| it < size).collect::<BTreeSet<_>>().len() == ranks.len();
-        ensure!(is_sound, InvalidArgument, "its ranks must all differ, and be below {size}");
+            ranks.iter().filter(|&&it| it < limit).collect::<BTreeSet<_>>().len() == ranks.len();
+        ensure!(is_sound, InvalidArgument, "its ranks must all differ, and be below {limit}");
         let me = ranks.iter().position(|&it| it == rank);
         let me =
             me.ok_or_else(|| error!(InvalidArgument, "rank {rank} is not one of its members"))?;
-        let names: Vec<_> = ranks.iter().map(|&rank| Device::name_of(rank)).collect();
         let shares_memory = endpoint.may_map_peers()?;
-        let channel = StepId::of_group(digest(name.as_bytes()));
         let title = format!("group '{name:.80}'");
-        endpoint.name_group(channel, title.clone())?;
-        let layout = Layout::of_devices(&endpoint.resolve(&names, wait)?, shares_memory).into();
+        let channel = endpoint.group_channel(name, ranks, Some(&title))?;
+        let devices = endpoint.devices_of(ranks, wait).inspect_err(|error| {
+            // Members that had not heard of the loss when they made the group would wait for this one.
+            if error.kind() == ErrorKind::Unavailable {
+                endpoint.abort_step(channel, error.clone(), ranks);
+            }
+        })?;
+        let layout = Layout::of_devices(&devices, shares_memory).into();
         let member = Member { endpoint: endpoint.clone(), layout, me, title, channel, terms: 0 };
         Ok(Self::of(member, name.into()))
     }
@@ -89,6 +95,17 @@ impl Group {
     /// The members' ranks.
     pub fn ranks(&self) -> &[Rank] {
         &self.member.layout.ranks
+    }
+
+    /// Whether its name is free for a new group, since a member has been replaced or has detached.
+    pub fn is_outdated(&self) -> Result<bool> {
+        let Member { endpoint, channel, .. } = &*self.member;
+        for &rank in self.ranks() {
+            if endpoint.has_detached(rank)? {
+                return Ok(true);
+            }
+        }
+        Ok(endpoint.group_channel(&self.name, self.ranks(), None)? != *channel)
     }
 
     /// This rank's place among them.

@@ -17,6 +17,7 @@ pub struct Groups(Mutex<HashMap<String, Arc<Group>>>);
 
 impl Groups {
     /// Finds the group, or resolves its members. It does not wait for them to make it too.
+    /// A group that has lost a member to a restart or a departure is made anew.
     pub fn get(
         &self,
         endpoint: &Endpoint,
@@ -27,10 +28,17 @@ impl Groups {
         let context = || format!("group '{name:.80}'");
         let known = self.0.lock().get(name).cloned();
         let group = match known {
-            Some(group) => group,
-            None => {
+            Some(group) if !group.is_outdated()? => group,
+            outdated => {
                 let group = Arc::new(Group::new(endpoint, name, ranks, wait).context(context)?);
                 let mut all = self.0.lock();
+                if all
+                    .get(name)
+                    .zip(outdated.as_ref())
+                    .is_some_and(|(now, old)| Arc::ptr_eq(now, old))
+                {
+                    all.remove(name);
+                }
                 ensure!(
                     all.len() < MAX_GROUPS,
                     ResourceExhausted,

@@ -37,9 +37,15 @@ impl StepId {
     }
 
     /// The channel of the group with this hash. Groups borrow rank 1's unused range of eager-call
-    /// ids, which is never retired.
-    pub fn of_group(hash: u64) -> Self {
-        Self(Self::first(1).0 | hash >> (u64::BITS - Self::COUNT_BITS)).of_call()
+    /// ids, which is never retired. Those that have an attached process borrow rank 2's.
+    pub(crate) fn of_group(hash: u64, has_attached: bool) -> Self {
+        let lender = 1 + usize::from(has_attached);
+        Self(Self::first(lender).0 | hash >> (u64::BITS - Self::COUNT_BITS)).of_call()
+    }
+
+    /// Whether attached processes may take part in it.
+    pub(crate) fn is_open_to_attached(self) -> bool {
+        self.series() == Self::of_group(0, true)
     }
 
     /// The same issuer's next step.

@@ -6,12 +6,14 @@
 //! `machine` joins those into a state machine with no threads or clock, and `progress` puts that
 //! behind a lock. None of them knows about graphs, or which transport a provider is.
 
+mod by_rank;
 mod connection;
 mod ending;
 mod endpoint;
 mod held;
 mod job;
 mod key;
+mod limits;
 mod machine;
 mod matching;
 mod parcel;
@@ -29,8 +31,8 @@ mod wire;
 pub use connection::Route;
 pub use endpoint::{
     Backpressure, Completion, Delivery, Ended, Endpoint, Fit, GpuPath, GpuRead, GpuTarget, GpuView,
-    Inbox, Landed, Lease, LocalGpu, News, PartRead, Request, Schedule, SetLease, SetMember,
-    Subscription, Swap, Take, close_before_exit,
+    Inbox, Invitation, Landed, Lease, LocalGpu, News, PartRead, Request, Schedule, SetLease,
+    SetMember, Subscription, Swap, Take, close_before_exit,
 };
 pub use key::{Channel, Key, StepId};
 #[cfg(feature = "fuzz")]
@@ -46,7 +48,7 @@ pub use request::{Receipt, RequestId, ScheduleId};
 pub use resolver::Device;
 pub use schedules::Awaited;
 pub use sources::{Envelope, Sources};
-pub use tensorlane_cluster::Collective;
+pub use tensorlane_cluster::{Collective, Ticket};
 #[cfg(feature = "fuzz")]
 pub use wire::check as check_offer;
 pub use wire::{INLINE_LIMIT, Version};

@@ -45,9 +45,9 @@ impl Resolver {
         Self { incarnations, known: HashMap::default() }
     }
 
-    pub fn describe(&self, rank: Rank, locality: Locality) -> Device {
+    pub fn describe(&self, rank: Rank, incarnation: u64, locality: Locality) -> Device {
         let has_gpu = locality.gpu.is_some() && tensorlane_gpu::has_driver();
-        Device { rank, incarnation: self.incarnations[rank], locality: locality.into(), has_gpu }
+        Device { rank, incarnation, locality: locality.into(), has_gpu }
     }
 
     /// The rank that has the device `name`, which must give a task.
@@ -69,13 +69,17 @@ impl Resolver {
     pub fn learn(&mut self, rank: Rank, answer: &[u8]) -> Result<Device> {
         let device = postcard::from_bytes::<Device>(answer).ok().filter(|it| it.rank == rank);
         let device = device.ok_or_else(|| error!(Internal, "rank {rank}'s answer is malformed"))?;
-        self.check(rank, device.incarnation)?;
-        self.known.insert(rank, device.clone());
+        // An attached process is asked each time, so that nothing is kept of those that have gone.
+        if rank < self.incarnations.len() {
+            self.check(rank, device.incarnation)?;
+            self.known.insert(rank, device.clone());
+        }
         Ok(device)
     }
 
-    /// Whatever is next started as `rank` may be somewhere else.
-    pub fn forget(&mut self, rank: Rank) {
+    /// Another process is now `rank`, and may be somewhere else.
+    pub fn replace(&mut self, rank: Rank, incarnation: u64) {
+        self.incarnations[rank] = incarnation;
         self.known.remove(&rank);
     }
 
@@ -107,13 +111,12 @@ mod tests {
     /// F15.
     #[test]
     fn a_device_of_an_earlier_incarnation_is_refused_and_not_kept() {
-        let before = Resolver::new(vec![1, 2]);
         let mut now = Resolver::new(vec![1, 3]);
-        let [old, new] = [&before, &now].map(|it| it.describe(1, Locality::default()));
+        let [old, new] = [2, 3].map(|it| now.describe(1, it, Locality::default()));
         assert!(now.learn(1, &old.emit()).unwrap_err().to_string().contains("stale"));
         assert!(now.learn(0, &new.emit()).is_err() && now.get(0).or(now.get(1)).is_none());
         assert_eq!(now.learn(1, &new.emit()).ok().as_ref(), now.get(1));
-        now.forget(1);
+        now.replace(1, 4);
         assert_eq!(now.get(1), None);
     }
 }

@@ -23,7 +23,7 @@ pub enum Ranks<'a> {
 }
 
 impl<'a> Sources<'a> {
-    /// Any rank, this one included. The call fails once all the others have gone.
+    /// Any rank, this one and attached ones included. The call fails once all the others have gone.
     pub const ANY: Self = Self { ranks: Ranks::All, fails_on_loss: false };
 
     /// Any of these ranks. The call fails once all of them but this one have gone.
@@ -32,7 +32,7 @@ impl<'a> Sources<'a> {
     }
 
     /// Has the call fail, and name the rank, if nothing is waiting and any one of the sources has died,
-    /// gone silent or left.
+    /// gone silent or left. An attached process counts only if it is listed by its number.
     #[must_use]
     pub fn fail_on_loss(self) -> Self {
         Self { fails_on_loss: true, ..self }

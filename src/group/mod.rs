@@ -44,10 +44,11 @@ pub struct Group {
 impl World {
     /// The group of these ranks, in this order, for collective operations. Each of them must ask
     /// for it by the same name, but need not wait for the others to. Asking again gives the same
-    /// group.
+    /// group, or a new one once a member's replacement has been [accepted](Self::accept) or an attached
+    /// member has gone.
     pub fn group(&self, name: &str, ranks: impl IntoIterator<Item = usize>) -> Result<Group> {
         // More than that cannot be right, and may be endless.
-        let ranks: Vec<_> = ranks.into_iter().take(self.size() + 1).collect();
+        let ranks: Vec<_> = ranks.into_iter().take(self.endpoint().rank_limit()? + 1).collect();
         let shared = self.groups().get(self.endpoint(), name, &ranks, self.wait_options.start())?;
         Ok(Group { shared, world: self.clone() })
     }

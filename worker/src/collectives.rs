@@ -182,14 +182,16 @@ impl Collective {
             let known = known.lock();
             (known.0, known.1.get(&key).filter(|members| members.len() == size).cloned())
         };
-        let hash = digest(format!("\0{key} {resets}").as_bytes());
+        let name = format!("\0{key} {resets}");
+        let hash = digest(name.as_bytes());
         let group_rendezvous = || endpoint.meet_group(hash as i64, size, step.device_index, wait);
         let members = found.map_or_else(group_rendezvous, Ok)?;
         let mut known = known.lock();
         if known.0 == resets {
             known.1.insert(key, members.clone());
         }
-        Ok((members, StepId::of_group(hash)))
+        let channel = endpoint.group_channel(&name, &members, None)?;
+        Ok((members, channel))
     }
 
     fn exchange(
@@ -247,8 +249,11 @@ impl Groups {
         step: &StepContext<'_>,
         wait: Wait<'_>,
     ) -> Result<Arc<Group>> {
-        if let Some(known) = self.by_members.lock().get(&members) {
-            return Ok(known.clone());
+        let known = self.by_members.lock().get(&members).cloned();
+        match known {
+            Some(group) if !group.is_outdated()? => return Ok(group),
+            Some(_) => drop(self.by_members.lock().remove(&members)),
+            None => {}
         }
         let group = Arc::new(Group::new(step.endpoint, "", &members, wait)?);
         let mut all = self.by_members.lock();

@@ -45,6 +45,16 @@ pub trait Blocking {
         parse_ranks(&call_root(self, Rpc::Enrol(member), wait)?)
     }
 
+    /// Whether `rank` answers. It does unless it has gone or has begun to close.
+    fn answers(&mut self, rank: Rank, wait: Wait<'_>) -> Result<bool> {
+        let call = self.coordinate(|it| it.start_call(rank, Rpc::Ping))?;
+        let waited = self.await_reply(call, wait).map_err(|error| error.caused_by(rank));
+        match waited.and(self.coordinate(|it| it.end_call(call))) {
+            Err(error) if error.kind() == ErrorKind::Unavailable => Ok(false),
+            reply => reply.map(|_| true),
+        }
+    }
+
     /// The ranks that have not gone. Rank 0 watches all of them; without it, each must be asked.
     fn alive(&mut self, wait: Wait<'_>) -> Result<Vec<Rank>> {
         let size = self.coordinate(|it| it.size());

@@ -1,12 +1,13 @@
 //! One rank's RPCs, and its part in an abort.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use tensorlane_base::{Error, ErrorKind, Rank, Result, ensure, error};
 
-use super::rpc::{Blockers, CallId, Message, Replies, Rpc, Stall};
+use super::rpc::{Blockers, CallId, Message, Replies, Rpc, Stall, left};
 use super::server::Server;
 use super::store::MAX_VALUE;
+use super::turnover::{Turnover, not_attached};
 
 /// The most bytes in a key of the store.
 const MAX_KEY: usize = 1024;
@@ -38,6 +39,9 @@ pub struct Coordinator {
     rank: Rank,
     size: usize,
     server: Server,
+    turnover: Turnover,
+    /// Counts the news of other processes, for those who wait for any.
+    changes: u64,
     last_call: CallId,
     calls: HashMap<CallId, Call>,
     barriers_passed: u64,
@@ -50,12 +54,15 @@ pub struct Coordinator {
 }
 
 impl Coordinator {
-    /// `devices` is this rank's reply to [`Rpc::Devices`].
-    pub fn new(rank: Rank, size: usize, devices: Vec<u8>) -> Self {
+    /// `devices` is this rank's reply to [`Rpc::Devices`]. `restarts` says how often each rank has been
+    /// replaced so far.
+    pub fn new(rank: Rank, size: usize, devices: Vec<u8>, restarts: BTreeMap<Rank, u32>) -> Self {
         Self {
             rank,
             size,
             server: Server::new(size, devices),
+            turnover: Turnover::new(restarts),
+            changes: 0,
             last_call: 0,
             calls: HashMap::new(),
             barriers_passed: 0,
@@ -72,22 +79,56 @@ impl Coordinator {
         self.size
     }
 
-    /// Why `rank` has gone, if this rank knows that it has.
+    /// Why one of the job's own ranks has gone, if this rank knows that it has and has accepted no
+    /// replacement.
     pub fn why_gone(&self, rank: Rank) -> Option<&Error> {
-        self.server.why_gone(rank)
+        let unaccepted = self.turnover.why_unaccepted(rank).filter(|_| !self.is_aborted);
+        unaccepted.or_else(|| self.server.why_gone(rank))
+    }
+
+    /// Why the job has been aborted, if it has.
+    pub fn why_aborted(&self) -> Option<&Error> {
+        self.abort_cause.as_ref().filter(|_| self.is_aborted)
+    }
+
+    /// Who has come and gone.
+    pub fn turnover(&self) -> &Turnover {
+        &self.turnover
+    }
+
+    /// The same, to take arrivals and departures from.
+    pub fn turnover_mut(&mut self) -> &mut Turnover {
+        &mut self.turnover
+    }
+
+    /// A number that changes whenever a process comes or goes, and when this rank begins to close.
+    pub fn changes(&self) -> u64 {
+        self.changes
+    }
+
+    /// Changes that number.
+    pub fn note_change(&mut self) {
+        self.changes += 1;
+    }
+
+    fn is_unlisted(&self, rank: Rank) -> bool {
+        rank >= self.size && rank != self.rank && !self.turnover.is_listed(rank)
     }
 
     /// The RPC that enters the first barrier that this rank has not passed.
     pub fn next_barrier(&self) -> Rpc {
-        Rpc::Barrier(self.barriers_passed)
+        Rpc::Barrier { restarts: self.turnover.total_restarts(), number: self.barriers_passed }
     }
 
     /// Starts a call, which must be [ended](Self::end_call).
     pub fn start_call(&mut self, to: Rank, rpc: Rpc) -> Result<CallId> {
-        let size = self.size;
-        let rank = if let Rpc::Get(setter, _) = rpc { setter } else { to };
-        ensure!(rank < size, InvalidArgument, "there is no rank {rank} in a job of {size}");
         self.closed.clone().map_or(Ok(()), Err)?;
+        let unaccepted = match rpc {
+            Rpc::Barrier { .. } => self.turnover.first_unaccepted(),
+            Rpc::Get(setter, _) => self.turnover.why_unaccepted(setter),
+            _ => None,
+        };
+        unaccepted.filter(|_| !self.is_aborted).cloned().map_or(Ok(()), Err)?;
         if let Rpc::Set(key, _) | Rpc::Get(_, key) = &rpc {
             let len = key.len();
             ensure!(
@@ -108,7 +149,8 @@ impl Coordinator {
 
     fn open_call(&mut self, to: Rank, rpc: Option<Rpc>) -> CallId {
         self.last_call += 1;
-        self.calls.insert(self.last_call, Call { to, rpc, reply: None });
+        let reply = self.is_unlisted(to).then(|| Err(not_attached(to)));
+        self.calls.insert(self.last_call, Call { to, rpc, reply });
         self.last_call
     }
 
@@ -131,7 +173,9 @@ impl Coordinator {
         let Call { to, rpc, reply } = self.calls.remove(&call).ok_or_else(unanswered)?;
         let lost = || Err(self.why_gone(to).cloned().unwrap_or_else(unanswered));
         let reply = reply.unwrap_or_else(lost);
-        if let (Some(Rpc::Barrier(number)), Ok(_)) = (rpc, &reply) {
+        if let (Some(Rpc::Barrier { restarts, number }), Ok(_)) = (rpc, &reply)
+            && restarts == self.turnover.total_restarts()
+        {
             self.barriers_passed = self.barriers_passed.max(number + 1);
         }
         // A rank that heard of an abort sooner may have left because of it.
@@ -144,7 +188,7 @@ impl Coordinator {
     /// Whom a call waits for, if its reply depends on other ranks' programs.
     pub fn stall_of(&self, call: CallId) -> Option<Stall> {
         match self.calls.get(&call)?.rpc.as_ref()? {
-            Rpc::Barrier(_) => Some(Stall::new("at a barrier", Blockers::Barrier)),
+            Rpc::Barrier { .. } => Some(Stall::new("at a barrier", Blockers::Barrier)),
             Rpc::Get(setter, key) => {
                 let what = format_args!("getting '{key:.80}' of rank {setter}");
                 Some(Stall::new(what, Blockers::All(vec![*setter])))
@@ -186,9 +230,10 @@ impl Coordinator {
     /// The first round of an abort. Gives a call for each rank, which ends when that knows the cause.
     pub fn warn_of_abort(&mut self, why: &str) -> Vec<CallId> {
         let rank = self.rank;
-        let cause = error!(Aborted, "rank {rank} aborted the job: {why}").caused_by(rank);
+        let what = if rank < self.size { "the job" } else { "its own world" };
+        let cause = error!(Aborted, "rank {rank} aborted {what}: {why}").caused_by(rank);
         let mut calls = Vec::new();
-        for to in 0..self.size {
+        for to in self.abort_reaches() {
             let call = self.open_call(to, None);
             self.send(to, Message::AbortWarning(call, (&cause).into()));
             calls.push(call);
@@ -198,7 +243,20 @@ impl Coordinator {
 
     /// The second round.
     pub fn abort(&mut self) {
-        (0..self.size).for_each(|to| self.send(to, Message::Abort));
+        self.abort_reaches().into_iter().for_each(|to| self.send(to, Message::Abort));
+    }
+
+    /// An attached process can abort only its own world.
+    fn abort_reaches(&self) -> Vec<Rank> {
+        if self.rank < self.size { (0..self.size).collect() } else { vec![self.rank] }
+    }
+
+    /// Rank 0 tells attached processes of an abort, and any process that comes after it.
+    fn pass_on_abort(&mut self, to: Rank) {
+        if let Some(cause) = self.why_aborted().filter(|_| self.rank == 0) {
+            self.send(to, Message::AbortWarning(0, cause.into()));
+            self.send(to, Message::Abort);
+        }
     }
 
     /// Fails present and future calls with `error`, and tells rank 0. Serving goes on.
@@ -210,6 +268,7 @@ impl Coordinator {
             call.reply.get_or_insert_with(|| Err(error.clone()));
         }
         self.closed = Some(error);
+        self.note_change();
         self.send(0, Message::Call(0, Rpc::Leaving));
     }
 
@@ -217,11 +276,18 @@ impl Coordinator {
     pub fn handle_message(&mut self, from: Rank, message: Message) {
         let mut replies = Replies::new();
         match message {
-            Message::Call(call, rpc) => self.server.handle_call((from, call), rpc, &mut replies),
+            Message::AbortWarning(..) | Message::Abort
+                if from >= self.size && from != self.rank => {}
+            Message::Call(call, Rpc::Ping) if self.closed.is_some() => {
+                replies.push(((from, call), Err(left(self.rank))));
+            }
+            Message::Call(call, rpc) => {
+                self.server.handle_call((from, call), rpc, &self.turnover, &mut replies);
+            }
             Message::Cancel(call, rpc) => {
                 self.server.handle_cancel((from, call), &rpc, &mut replies);
             }
-            Message::Reply(call, reply) => self.handle_reply(call, reply.map_err(Into::into)),
+            Message::Reply(call, reply) => self.handle_reply(from, call, reply.map_err(Into::into)),
             Message::AbortWarning(call, cause) => {
                 let first = self.abort_cause.get_or_insert(cause.into());
                 self.events.push_back(AbortEvent::Warned(first.clone()));
@@ -235,8 +301,43 @@ impl Coordinator {
     /// Takes in the news that `rank` has gone.
     pub fn handle_down(&mut self, rank: Rank, error: &Error) {
         // The rank that warned of an abort may be the one that has gone.
-        self.handle_abort();
+        if rank < self.size {
+            self.handle_abort();
+        }
         self.mark_gone(rank, error);
+    }
+
+    /// A process is about to attach.
+    pub fn handle_attached(&mut self, rank: Rank) {
+        self.pass_on_abort(rank);
+        if !self.is_aborted {
+            self.turnover.handle_attached(rank);
+        }
+    }
+
+    /// A process is about to replace `rank`, which has gone for this cause.
+    pub fn handle_replaced(&mut self, rank: Rank, restarts: u32, cause: &Error) {
+        self.pass_on_abort(rank);
+        if !self.is_aborted {
+            self.server.handle_replaced(rank);
+            self.turnover.handle_replaced(rank, restarts, cause);
+        }
+    }
+
+    /// Either of those has joined.
+    pub fn handle_announced(&mut self, rank: Rank) {
+        self.turnover.handle_announced(rank);
+        self.note_change();
+    }
+
+    /// Counts the replacement of `rank` as that rank. Says false unless one waits for that.
+    pub fn accept(&mut self, rank: Rank) -> bool {
+        let is_accepted = self.turnover.accept(rank);
+        if is_accepted {
+            self.barriers_passed = 0;
+            self.note_change();
+        }
+        is_accepted
     }
 
     /// The next message for the cluster to carry.
@@ -249,8 +350,8 @@ impl Coordinator {
         self.events.pop_front()
     }
 
-    fn handle_reply(&mut self, call: CallId, reply: Result<Vec<u8>>) {
-        if let Some(call) = self.calls.get_mut(&call) {
+    fn handle_reply(&mut self, from: Rank, call: CallId, reply: Result<Vec<u8>>) {
+        if let Some(call) = self.calls.get_mut(&call).filter(|it| it.to == from) {
             call.reply.get_or_insert(reply);
         }
     }
@@ -258,7 +359,9 @@ impl Coordinator {
     fn handle_abort(&mut self) {
         let Some(cause) = self.abort_cause.clone().filter(|_| !self.is_aborted) else { return };
         self.is_aborted = true;
-        (0..self.size).for_each(|rank| self.mark_gone(rank, &cause));
+        let attached = Vec::from_iter(self.turnover.listed());
+        attached.iter().for_each(|&rank| self.pass_on_abort(rank));
+        (0..self.size).chain(attached).for_each(|rank| self.mark_gone(rank, &cause));
         self.events.push_back(AbortEvent::Aborted(cause));
     }
 
@@ -266,12 +369,19 @@ impl Coordinator {
         let mut replies = Replies::new();
         self.server.handle_down(rank, error, &mut replies);
         self.send_replies(replies);
+        // The rank may be replaced before their callers look at them.
+        for call in self.calls.values_mut().filter(|it| it.to == rank) {
+            call.reply
+                .get_or_insert_with(|| Err(self.server.why_gone(rank).unwrap_or(error).clone()));
+        }
+        self.turnover.handle_down(rank);
+        self.note_change();
     }
 
     fn send_replies(&mut self, replies: Replies) {
         for ((to, call), reply) in replies {
             if to == self.rank {
-                self.handle_reply(call, reply);
+                self.handle_reply(to, call, reply);
             } else {
                 self.send(to, Message::Reply(call, reply.map_err(|it| (&it).into())));
             }

@@ -12,7 +12,9 @@ mod groups;
 mod rpc;
 mod server;
 mod store;
+mod turnover;
 
 pub use blocking::Blocking;
 pub use coordinator::{AbortEvent, Coordinator, StallReport};
 pub use rpc::{Blockers, CallId, Enrolment, Message, Rpc, Stall, left};
+pub use turnover::{Turnover, not_attached};

@@ -15,8 +15,13 @@ pub type Replies = Vec<(Caller, Result<Vec<u8>>)>;
 /// A remote procedure call. Rank 0 serves them, unless the variant says that any rank does.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Rpc {
-    /// Enters a barrier. It holds how many the caller has passed.
-    Barrier(u64),
+    /// Enters a barrier.
+    Barrier {
+        /// How many restarts of ranks the caller has accepted.
+        restarts: u64,
+        /// How many barriers it has passed since the last of those.
+        number: u64,
+    },
     /// Stores a value under one of the caller's keys.
     Set(String, Vec<u8>),
     /// Waits for the value that a rank stores under a key.
@@ -25,6 +30,8 @@ pub enum Rpc {
     Enrol(Enrolment),
     /// Lists the ranks that are known to have gone. Any rank serves this.
     WhoHasGone,
+    /// Any rank serves this, and fails if it has begun to close.
+    Ping,
     /// Describes the callee's devices. Any rank serves this.
     Devices,
     /// The caller has begun to close, and will make no more calls. There is no reply.

@@ -3,13 +3,17 @@
 
 use std::collections::HashMap;
 
-use tensorlane_base::{Error, Rank};
+use tensorlane_base::{Error, Rank, error};
 
 use super::barrier::Barrier;
 use super::deadlock::WaitGraph;
 use super::groups::Groups;
 use super::rpc::{Caller, Replies, Rpc, left};
 use super::store::Store;
+use super::turnover::{Turnover, not_attached};
+
+/// The runtime's own keys start with this. Some hold the secrets of other worlds.
+const PRIVATE_KEYS: &str = "tensorlane/";
 
 pub struct Server {
     size: usize,
@@ -19,9 +23,13 @@ pub struct Server {
     store: Store,
     groups: Groups,
     waits: WaitGraph,
+    /// Of the job's own ranks.
     gone: HashMap<Rank, Error>,
-    /// No barrier can be passed once a rank has gone.
+    /// No barrier can be passed while a rank has gone.
     first_gone: Option<Error>,
+    /// How many ranks have been replaced, and why the last had gone.
+    restarts: u64,
+    last_replaced: Option<Error>,
 }
 
 impl Server {
@@ -30,11 +38,13 @@ impl Server {
             size,
             devices,
             barrier: Barrier::new(size),
-            store: Store::default(),
+            store: Store::new(size),
             groups: Groups::default(),
             waits: WaitGraph::default(),
             gone: HashMap::new(),
             first_gone: None,
+            restarts: 0,
+            last_replaced: None,
         }
     }
 
@@ -42,12 +52,32 @@ impl Server {
         self.gone.get(&rank)
     }
 
-    pub fn handle_call(&mut self, caller: Caller, rpc: Rpc, replies: &mut Replies) {
+    pub fn handle_call(
+        &mut self,
+        caller: Caller,
+        rpc: Rpc,
+        turnover: &Turnover,
+        replies: &mut Replies,
+    ) {
         let (rank, _) = caller;
+        let is_attached = rank >= self.size;
         let reply = match rpc {
+            Rpc::Barrier { .. } | Rpc::Enrol(_) if is_attached => Err(error!(
+                FailedPrecondition,
+                "that is for the job's own ranks, and rank {rank} has attached; use a group"
+            )),
+            Rpc::Get(_, key) if is_attached && key.starts_with(PRIVATE_KEYS) => Err(error!(
+                PermissionDenied,
+                "keys that start with '{PRIVATE_KEYS}' are the job's own"
+            )),
+            // The caller has yet to accept a replacement, which would be at another point of its program.
+            Rpc::Barrier { restarts, .. } if restarts != self.restarts => {
+                let why = self.first_gone.as_ref().or(self.last_replaced.as_ref());
+                Err(why.cloned().unwrap_or_else(|| error!(Internal, "no rank has restarted")))
+            }
             // The caller passed this barrier, but had stopped waiting before it heard so.
-            Rpc::Barrier(number) if self.barrier.has_passed(number) => Ok(Vec::new()),
-            Rpc::Barrier(_) => match &self.first_gone {
+            Rpc::Barrier { number, .. } if self.barrier.has_passed(number) => Ok(Vec::new()),
+            Rpc::Barrier { .. } => match &self.first_gone {
                 Some(why) => Err(why.clone()),
                 None => return self.barrier.enter(caller, replies),
             },
@@ -55,6 +85,9 @@ impl Server {
             Rpc::Get(setter, key) => match (self.store.get(setter, &key), self.gone.get(&setter)) {
                 (Some(value), _) => Ok(value),
                 (None, Some(why)) => Err(why.clone()),
+                (None, None) if setter >= self.size && !turnover.is_listed(setter) => {
+                    Err(not_attached(setter))
+                }
                 (None, None) => return self.store.watch(caller, setter, key),
             },
             Rpc::Enrol(member) => match &self.first_gone {
@@ -68,6 +101,7 @@ impl Server {
                 let gone = Vec::from_iter(self.gone.keys());
                 Ok(postcard::to_stdvec(&gone).expect("ranks serialise"))
             }
+            Rpc::Ping => Ok(Vec::new()),
             Rpc::Devices => Ok(self.devices.clone()),
             Rpc::Leaving => return self.handle_down(rank, &left(rank), replies),
             Rpc::Stalled(stall) => {
@@ -80,25 +114,36 @@ impl Server {
 
     pub fn handle_cancel(&mut self, caller: Caller, rpc: &Rpc, replies: &mut Replies) {
         match rpc {
-            Rpc::Barrier(_) => self.barrier.cancel(caller, replies),
+            Rpc::Barrier { .. } => self.barrier.cancel(caller, replies),
             Rpc::Get(setter, key) => self.store.cancel(caller, *setter, key, replies),
             Rpc::Enrol(member) => {
                 let error = self.groups.withdraw(caller, member.key);
                 replies.extend(error.map(|error| (caller, Err(error))));
             }
             Rpc::Stalled(_) => self.waits.remove(caller),
-            Rpc::Set(..) | Rpc::WhoHasGone | Rpc::Devices | Rpc::Leaving => {}
+            Rpc::Set(..) | Rpc::WhoHasGone | Rpc::Ping | Rpc::Devices | Rpc::Leaving => {}
         }
     }
 
     /// Fails every call that needs `rank`. The values that it has set stay.
     pub fn handle_down(&mut self, rank: Rank, error: &Error, replies: &mut Replies) {
-        self.gone.entry(rank).or_insert_with(|| error.clone());
-        let first = self.first_gone.get_or_insert_with(|| error.clone());
-        self.barrier.release(&Err(first.clone()), replies);
+        if rank < self.size {
+            self.gone.entry(rank).or_insert_with(|| error.clone());
+            let first = self.first_gone.get_or_insert_with(|| error.clone());
+            self.barrier.release(&Err(first.clone()), replies);
+            self.groups.disband(error, replies);
+        }
         self.waits.remove_rank(rank);
-        self.groups.disband(error, replies);
         self.store.handle_down(rank, error, replies);
+    }
+
+    /// Another process has taken the place of `rank`, which has gone. Barriers are counted afresh.
+    pub fn handle_replaced(&mut self, rank: Rank) {
+        self.last_replaced = self.gone.remove(&rank).or(self.last_replaced.take());
+        self.first_gone = self.gone.iter().min_by_key(|it| it.0).map(|it| it.1.clone());
+        self.restarts += 1;
+        self.barrier = Barrier::new(self.size);
+        self.store.forget(rank);
     }
 }
 
@@ -110,11 +155,13 @@ mod tests {
     fn a_rank_that_gave_up_too_late_passes_the_same_barrier_when_it_tries_again() {
         let mut server = Server::new(2, Vec::new());
         let mut replies = Vec::new();
-        server.handle_call((0, 0), Rpc::Barrier(0), &mut replies);
-        server.handle_call((1, 0), Rpc::Barrier(0), &mut replies);
-        server.handle_cancel((1, 0), &Rpc::Barrier(0), &mut replies);
-        server.handle_call((0, 1), Rpc::Barrier(1), &mut replies);
-        server.handle_call((1, 1), Rpc::Barrier(0), &mut replies);
+        let turnover = Turnover::default();
+        let barrier = |number| Rpc::Barrier { restarts: 0, number };
+        server.handle_call((0, 0), barrier(0), &turnover, &mut replies);
+        server.handle_call((1, 0), barrier(0), &turnover, &mut replies);
+        server.handle_cancel((1, 0), &barrier(0), &mut replies);
+        server.handle_call((0, 1), barrier(1), &turnover, &mut replies);
+        server.handle_call((1, 1), barrier(0), &turnover, &mut replies);
         assert_eq!(replies, [(0, 0), (1, 0), (1, 1)].map(|caller| (caller, Ok(Vec::new()))));
     }
 }

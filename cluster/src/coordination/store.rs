@@ -1,6 +1,6 @@
 //! The key-value store that rank 0 keeps. Each rank has keys of its own, which outlive it.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 
 use tensorlane_base::settings::show_bytes;
 use tensorlane_base::{Error, Rank, Result, ensure};
@@ -12,16 +12,38 @@ pub const MAX_VALUE: usize = 64 << 10;
 /// The most bytes in all values. Each counts its key and `OVERHEAD` too.
 const MAX_TOTAL: usize = 256 << 20;
 const OVERHEAD: usize = 128;
+/// The same for attached processes, which must not be able to fill the job's own store.
+const MAX_OF_ATTACHED: usize = 64 << 20;
+/// The values of so many attached processes outlive them.
+const MOST_DEPARTED: usize = 1024;
 
-#[derive(Default)]
 pub struct Store {
-    values: HashMap<(Rank, String), Vec<u8>>,
-    total: usize,
+    /// The job's size.
+    size: usize,
+    values: HashMap<Rank, HashMap<String, Vec<u8>>>,
+    /// Of the job's own ranks, and of attached processes.
+    totals: [usize; 2],
+    /// The attached processes that have gone and left values, oldest first.
+    departed: VecDeque<Rank>,
     /// The calls that wait for a value, by the rank that is to set it and then by key.
     waiting: HashMap<Rank, HashMap<String, BTreeSet<Caller>>>,
 }
 
+fn cost(key: &str, value: &[u8]) -> usize {
+    OVERHEAD + key.len() + value.len()
+}
+
 impl Store {
+    pub fn new(size: usize) -> Self {
+        Self {
+            size,
+            values: HashMap::new(),
+            totals: [0; 2],
+            departed: VecDeque::new(),
+            waiting: HashMap::new(),
+        }
+    }
+
     pub fn set(
         &mut self,
         setter: Rank,
@@ -29,24 +51,40 @@ impl Store {
         value: Vec<u8>,
         replies: &mut Replies,
     ) -> Result<()> {
-        let name = (setter, key);
-        let cost = |value: &Vec<u8>| OVERHEAD + name.1.len() + value.len();
-        let total = self.total - self.values.get(&name).map_or(0, cost) + cost(&value);
+        let is_attached = setter >= self.size;
+        let (limit, whose) = match is_attached {
+            true => (MAX_OF_ATTACHED, "attached processes'"),
+            false => (MAX_TOTAL, "job's"),
+        };
+        let old = self.find(setter, &key).map_or(0, |it| cost(&key, it));
+        let total = &mut self.totals[usize::from(is_attached)];
+        let new = *total - old + cost(&key, &value);
         ensure!(
-            total <= MAX_TOTAL,
+            new <= limit,
             ResourceExhausted,
-            "the job's values have filled {}",
-            show_bytes(MAX_TOTAL)
+            "the {whose} values have filled {}",
+            show_bytes(limit)
         );
-        let waiting = self.waiting.get_mut(&setter).and_then(|keys| keys.remove(&name.1));
+        *total = new;
+        let waiting = self.waiting.get_mut(&setter).and_then(|keys| keys.remove(&key));
         replies.extend(waiting.into_iter().flatten().map(|caller| (caller, Ok(value.clone()))));
-        self.values.insert(name, value);
-        self.total = total;
+        self.values.entry(setter).or_default().insert(key, value);
         Ok(())
     }
 
+    fn find(&self, setter: Rank, key: &str) -> Option<&Vec<u8>> {
+        self.values.get(&setter)?.get(key)
+    }
+
     pub fn get(&self, setter: Rank, key: &str) -> Option<Vec<u8>> {
-        self.values.get(&(setter, key.into())).cloned()
+        self.find(setter, key).cloned()
+    }
+
+    /// Drops all of one rank's values.
+    pub fn forget(&mut self, setter: Rank) {
+        let values = self.values.remove(&setter).unwrap_or_default();
+        let freed: usize = values.iter().map(|(key, value)| cost(key, value)).sum();
+        self.totals[usize::from(setter >= self.size)] -= freed;
     }
 
     /// Has `caller` get its reply when the value is set.
@@ -69,6 +107,20 @@ impl Store {
     pub fn handle_down(&mut self, setter: Rank, error: &Error, replies: &mut Replies) {
         let keys = self.waiting.remove(&setter).unwrap_or_default();
         replies.extend(keys.into_values().flatten().map(|caller| (caller, Err(error.clone()))));
+        // Calls of its own would otherwise be kept until they were answered.
+        for keys in self.waiting.values_mut().filter(|_| setter >= self.size) {
+            keys.values_mut().for_each(|callers| callers.retain(|it| it.0 != setter));
+            keys.retain(|_, callers| !callers.is_empty());
+        }
+        if setter >= self.size
+            && self.values.contains_key(&setter)
+            && !self.departed.contains(&setter)
+        {
+            self.departed.push_back(setter);
+        }
+        if self.departed.len() > MOST_DEPARTED {
+            self.departed.pop_front().into_iter().for_each(|oldest| self.forget(oldest));
+        }
     }
 }
 
@@ -78,7 +130,7 @@ mod tests {
 
     #[test]
     fn a_full_store_refuses_new_keys_and_still_replaces_values() {
-        let mut store = Store::default();
+        let mut store = Store::new(1);
         let mut set = |key: usize| {
             store.set(0, format!("{key:04}"), vec![0; MAX_VALUE], &mut Vec::new()).is_ok()
         };

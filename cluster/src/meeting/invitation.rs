@@ -1,13 +1,14 @@
 //! The invitation: rank 0's addresses and the job's secret, much like an `ncclUniqueId`. Also
 //! chooses which of those addresses another rank connects to.
 
+use std::fmt::Display;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
 
 use nix::net::if_::InterfaceFlags;
 use nix::sys::socket::SockaddrStorage;
 use tensorlane_base::settings::{INTERFACE, Secret};
-use tensorlane_base::{Rank, Result, ensure, error};
+use tensorlane_base::{Context, Result, ensure, error};
 
 use super::routes::is_link_local;
 
@@ -60,38 +61,46 @@ impl Host {
         Ok(Self { name, interfaces: nix::ifaddrs::getifaddrs()?.filter_map(interface).collect() })
     }
 
+    /// Its name, without any character that delimits the fields of an invitation.
+    pub fn name(&self) -> String {
+        self.name.chars().filter(|it| it.is_ascii_alphanumeric() || "-._".contains(*it)).collect()
+    }
+
     /// Where other ranks might reach this host: at least one address, and IPv4 first.
     pub fn addresses(&self, interface: Option<&str>, on_one_host: bool) -> Result<Vec<IpAddr>> {
-        let is_wanted = |it: &&Interface| match interface {
-            Some(name) => it.name == name,
-            None => !on_one_host && !it.ip.is_loopback(),
-        };
-        let family = |is_ipv4| {
-            let wanted = self.interfaces.iter().filter(is_wanted).map(|it| it.ip);
-            wanted.filter(move |ip| ip.is_ipv4() == is_ipv4).take(MAX_ADDRESSES)
-        };
-        let addresses: Vec<_> = family(true).chain(family(false)).collect();
         if let Some(name) = interface {
-            let mut known: Vec<_> = self.interfaces.iter().map(|it| &*it.name).collect();
-            known.sort_unstable();
-            known.dedup();
-            let host = &self.name;
-            let known = known.join(", ");
-            ensure!(
-                !addresses.is_empty(),
-                InvalidArgument,
-                "{INTERFACE}={name}: those of {host} that are up are {known}"
-            );
+            return self.on_interface(name).context(|| format!("{INTERFACE}={name}"));
         }
+        let addresses = self.select(|it| !on_one_host && !it.ip.is_loopback());
         Ok(if addresses.is_empty() { vec![Ipv4Addr::LOCALHOST.into()] } else { addresses })
     }
 
-    /// The error text for when `rank`, on this host, has no route to any of rank 0's addresses.
-    pub fn cannot_reach(&self, rank: Rank, root: &[IpAddr]) -> String {
+    /// The addresses of an interface, IPv4 first.
+    pub fn on_interface(&self, name: &str) -> Result<Vec<IpAddr>> {
+        let addresses = self.select(|it| it.name == name);
+        let mut known: Vec<_> = self.interfaces.iter().map(|it| &*it.name).collect();
+        known.sort_unstable();
+        known.dedup();
+        let host = &self.name;
+        let known = known.join(", ");
+        ensure!(!addresses.is_empty(), InvalidArgument, "those of {host} that are up are {known}");
+        Ok(addresses)
+    }
+
+    fn select(&self, is_wanted: impl Fn(&&Interface) -> bool) -> Vec<IpAddr> {
+        let family = |is_ipv4| {
+            let wanted = self.interfaces.iter().filter(&is_wanted).map(|it| it.ip);
+            wanted.filter(move |ip| ip.is_ipv4() == is_ipv4).take(MAX_ADDRESSES)
+        };
+        family(true).chain(family(false)).collect()
+    }
+
+    /// The error text for when `who`, on this host, has no route to any of rank 0's addresses.
+    pub fn cannot_reach(&self, who: impl Display, root: &[IpAddr]) -> String {
         let list = |ips: &[IpAddr]| Vec::from_iter(ips.iter().map(IpAddr::to_string)).join(", ");
         let ours = list(&self.addresses(None, false).unwrap_or_default());
         format!(
-            "rank {rank} at {ours} has no route to rank 0 at {}; the hosts need an address family \
+            "{who} at {ours} has no route to rank 0 at {}; the hosts need an address family \
              and a network in common",
             list(root)
         )
@@ -123,9 +132,12 @@ pub struct Invitation {
 impl Invitation {
     /// Creates an invitation with a new secret.
     pub fn new(host: &Host, addresses: Vec<IpAddr>, listener: SocketAddr) -> io::Result<Self> {
-        let secret = new_secret()?;
-        let host = host.name.chars().filter(|it| it.is_ascii_alphanumeric() || "-._".contains(*it));
-        Ok(Self { secret, listener, addresses, host: host.collect() })
+        Ok(Self { secret: new_secret()?, ..Self::of(listener, addresses, &host.name()) })
+    }
+
+    /// One with no secret, which only says where rank 0 is.
+    pub fn of(listener: SocketAddr, addresses: Vec<IpAddr>, host: &str) -> Self {
+        Self { secret: String::new(), listener, addresses, host: host.into() }
     }
 
     pub fn secret(&self) -> Secret {

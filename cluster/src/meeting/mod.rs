@@ -3,6 +3,7 @@
 
 mod claim;
 mod deadline;
+mod doors;
 mod exchange;
 mod file;
 mod finalizer;
@@ -16,15 +17,17 @@ mod routes;
 mod store;
 mod supplied;
 mod tcp_store;
+mod ticket;
 
 use std::io;
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
 
 use tensorlane_base::settings::{ADDR, Addresses, Duplicate, Job, Meeting, Ports, Secret};
 use tensorlane_base::{Context, Rank, Result, Settings, bail, ensure, error};
 
 pub use self::claim::Claim;
 pub use self::deadline::{Deadline, backoff};
+pub use self::doors::Doors;
 pub use self::exchange::Publication;
 use self::invitation::{Host, Invitation, new_secret};
 use self::job_size::JobSize;
@@ -33,6 +36,8 @@ use self::routes::Routes;
 pub use self::routes::first_of_each_family;
 pub use self::supplied::Collective;
 use self::supplied::Statement;
+pub use self::ticket::Ticket;
+use crate::frame::UNNUMBERED;
 
 /// What a rank has learnt through the program's own collective. A world of one needs nothing.
 #[derive(Default)]
@@ -136,6 +141,19 @@ impl<'a> Bootstrap<'a> {
         }
     }
 
+    /// For the holder of a ticket.
+    pub fn attaching(ticket: &Ticket, ports: Ports) -> Result<Self> {
+        let (routes, port) = ticket.routes()?;
+        Self::by(routes, UNNUMBERED, port, ticket.secret(), ports)
+    }
+
+    /// For a world of one, which listens only once it invites others.
+    pub fn alone(secret: Secret, ports: Ports) -> Result<Self> {
+        let listeners = listen(0, IpAddr::from(Ipv4Addr::LOCALHOST).into(), ports)?;
+        let roots = vec![listeners.address()];
+        Ok(Self { roots, listeners, secret, publication: Publication::None })
+    }
+
     /// Has rank 0 listen, and gives its invitation too.
     fn root(
         host: &Host,
@@ -184,7 +202,11 @@ impl<'a> Bootstrap<'a> {
         }
         let candidates = invitation.candidates(host, store);
         let Some(routes) = Routes::find(&candidates, root.port())? else {
-            bail!(Unavailable, "{}", host.cannot_reach(rank, invitation.addresses()));
+            bail!(
+                Unavailable,
+                "{}",
+                host.cannot_reach(format_args!("rank {rank}"), invitation.addresses())
+            );
         };
         Self::by(routes, rank, root.port(), secret, ports)
     }
@@ -215,7 +237,11 @@ impl<'a> Bootstrap<'a> {
         }
         match Routes::find(&ips, root.port())? {
             Some(routes) => Self::by(routes, rank, root.port(), secret, ports),
-            None => bail!(Unavailable, "{}", Host::examine()?.cannot_reach(rank, &ips)),
+            None => bail!(
+                Unavailable,
+                "{}",
+                Host::examine()?.cannot_reach(format_args!("rank {rank}"), &ips)
+            ),
         }
     }
 
@@ -235,8 +261,10 @@ impl<'a> Bootstrap<'a> {
 }
 
 fn listen(rank: Rank, addresses: Addresses, ports: Ports) -> Result<Listeners> {
-    (ports.bind(|port| Listeners::bind(addresses, port)))
-        .context(|| format!("rank {rank} cannot listen on {addresses}"))
+    ports.bind(|port| Listeners::bind(addresses, port)).context(|| match rank {
+        UNNUMBERED => format!("cannot listen on {addresses}"),
+        _ => format!("rank {rank} cannot listen on {addresses}"),
+    })
 }
 
 fn listen_as_root(addresses: Addresses, root: SocketAddr) -> Result<Listeners> {

@@ -119,7 +119,7 @@ fn gather(all_gather: &mut AllGather<'_>, ours: &[u8], size: usize) -> Result<Ve
 }
 
 /// The same for two processes if they share a kernel and a network namespace.
-fn loopback_id() -> Option<[u8; 32]> {
+pub fn loopback_id() -> Option<[u8; 32]> {
     let boot = std::fs::read("/proc/sys/kernel/random/boot_id").ok()?;
     let network = std::fs::metadata("/proc/thread-self/ns/net").ok()?.ino();
     Some(Sha256::new().chain_update(boot).chain_update(network.to_le_bytes()).finalize().into())

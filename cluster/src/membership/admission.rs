@@ -11,6 +11,8 @@ pub enum Refusal {
     Stranger(Error),
     /// The ranks disagree about the job, which therefore cannot form.
     Conflict(Error),
+    /// This rank cannot tell yet, and the caller is to dial again.
+    Early,
 }
 
 /// `known` is the incarnation that the caller's rank is known to have.
@@ -22,7 +24,7 @@ pub fn check(
 ) -> Result<(), Refusal> {
     let Hello { rank, size, .. } = *hello;
     let our_size = context.size;
-    let is_in_range = size == our_size && rank < size;
+    let is_in_range = size == our_size && (rank < size || known.is_some());
     let is_that_rank = rank != context.rank && known.is_none_or(|it| it == hello.incarnation);
     let is_joining = hello.your_incarnation.is_none() && context.rank == 0;
     let knows_us = hello.your_incarnation == Some(context.me.incarnation);
@@ -44,7 +46,7 @@ pub fn check(
         )),
         (true, true) => Refusal::Stranger(error!(
             InvalidArgument,
-            "the job has formed already, and has had a rank {rank}; two processes claim to be it"
+            "the job has formed already, and its rank {rank} is alive; two processes claim to be it"
         )),
         (true, false) => Refusal::Stranger(error!(
             InvalidArgument,

@@ -8,7 +8,8 @@ use tensorlane_base::settings::Ports;
 use tensorlane_base::{Error, Rank, Report, Result, Settings};
 
 use super::timing::Timing;
-use crate::frame::{Frame, Member, Roster};
+use crate::frame::{Door, Frame, Member, Place, Roster, UNNUMBERED};
+use crate::keyring::{Credential, Keyring};
 
 /// Names a connection. Those that we dial are even, and those that we accept are odd.
 pub type LinkId = usize;
@@ -21,14 +22,35 @@ pub fn accepted_link(count: usize) -> LinkId {
     2 * count + 1
 }
 
-/// A message from another rank, or its loss.
+/// A message from another rank, its loss or its arrival.
 #[derive(Debug, PartialEq)]
 pub enum Event {
     /// The rank sent these bytes. Each rank's messages arrive once and in order.
     Message(Rank, Vec<u8>),
-    /// The rank has left, died or timed out, permanently. The error names it.
+    /// The rank's process has left, died or timed out, permanently. The error names it.
     Down(Rank, Error),
+    /// A process is about to join. Until the caller [acknowledges](crate::Cluster::acknowledge) that, it
+    /// waits for a moment. Nothing more comes from any that it replaces.
+    Listed(Box<Newcomer>),
+    /// It has joined.
+    Announced(Rank),
 }
+
+/// A process that attaches to the job, or replaces one of its ranks.
+#[derive(Debug, PartialEq)]
+pub struct Newcomer {
+    /// At or past the job's size, if it attaches.
+    pub rank: Rank,
+    /// Tells it from any other process.
+    pub incarnation: u64,
+    /// How often its rank has now been replaced, and why the last process was lost.
+    pub replaces: Option<(u32, Error)>,
+    /// What we show it on a provider's connection, and what it must show us.
+    pub proofs: [[u8; 32]; 2],
+}
+
+/// A rank, and its number for a request.
+pub type Requester = (Rank, u64);
 
 /// How a connection ended.
 #[derive(Clone, Debug)]
@@ -47,7 +69,7 @@ pub enum End {
 
 #[derive(Debug, PartialEq)]
 pub enum Output {
-    Dial(LinkId, SocketAddr),
+    Dial(LinkId, SocketAddr, Credential),
     Send(LinkId, Frame),
     /// Close the connection with a FIN, once its queued frames have been sent.
     Close(LinkId),
@@ -60,6 +82,10 @@ pub enum Output {
     /// The roster, or why the job did not form.
     Joined(Result<Roster>),
     Event(Event),
+    /// On rank 0, listen there if need be, and pass the rest to `handle_door`.
+    OpenDoor(Requester, Place, Duration),
+    /// Rank 0's reply to the request with this number.
+    Reply(u64, Result<Option<Door>>),
 }
 
 pub struct Context {
@@ -69,6 +95,11 @@ pub struct Context {
     pub timing: Timing,
     /// For how long this rank has run. It leaves out the time for which the process was stopped.
     pub now: Duration,
+    /// The same, with that time.
+    pub real_time: Duration,
+    pub keyring: Keyring,
+    /// How many processes have been listed since the job formed, as far as this rank has heard.
+    pub epoch: u64,
     ports: Ports,
     owners: BTreeMap<LinkId, Rank>,
     last_dialled: LinkId,
@@ -76,7 +107,7 @@ pub struct Context {
 }
 
 impl Context {
-    pub fn new(rank: Rank, size: usize, me: Member, settings: &Settings) -> Self {
+    pub fn new(rank: Rank, size: usize, me: Member, keyring: Keyring, settings: &Settings) -> Self {
         Self {
             rank,
             size,
@@ -84,10 +115,18 @@ impl Context {
             timing: Timing::new(settings),
             ports: settings.ports,
             now: Duration::ZERO,
+            real_time: Duration::ZERO,
+            keyring,
+            epoch: 0,
             owners: BTreeMap::new(),
             last_dialled: ROOT_LINK,
             outputs: VecDeque::new(),
         }
+    }
+
+    /// How errors name this process.
+    pub fn who(&self) -> String {
+        if self.rank == UNNUMBERED { "this process".into() } else { format!("rank {}", self.rank) }
     }
 
     pub fn firewall_advice(&self) -> String {
@@ -116,10 +155,10 @@ impl Context {
         self.owners.remove(&link);
     }
 
-    pub fn dial(&mut self, rank: Rank, address: SocketAddr) -> LinkId {
+    pub fn dial(&mut self, rank: Rank, address: SocketAddr, credential: Credential) -> LinkId {
         self.last_dialled += 2;
         self.assign(self.last_dialled, rank);
-        self.push(Output::Dial(self.last_dialled, address));
+        self.push(Output::Dial(self.last_dialled, address, credential));
         self.last_dialled
     }
 

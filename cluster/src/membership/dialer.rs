@@ -14,6 +14,7 @@ use std::time::Duration;
 use tensorlane_base::Rank;
 
 use super::context::{Context, LinkId};
+use crate::keyring::Credential;
 
 /// How long the older attempt may take to connect.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -31,6 +32,7 @@ struct Attempt {
 pub struct Dialer {
     rank: Rank,
     pub address: SocketAddr,
+    credential: Credential,
     /// The older comes first.
     attempts: Vec<Attempt>,
     last_dial: Option<Duration>,
@@ -39,8 +41,8 @@ pub struct Dialer {
 }
 
 impl Dialer {
-    pub fn new(rank: Rank, address: SocketAddr) -> Self {
-        Self { rank, address, attempts: Vec::new(), last_dial: None, unanswered: 0 }
+    pub fn new(rank: Rank, address: SocketAddr, credential: Credential) -> Self {
+        Self { rank, address, credential, attempts: Vec::new(), last_dial: None, unanswered: 0 }
     }
 
     /// Counts `link`, which is being connected, as an attempt.
@@ -80,7 +82,7 @@ impl Dialer {
             let keeps_older = older.is_connected || now < older.since + CONNECT_TIMEOUT;
             context.abort(self.attempts.remove(usize::from(keeps_older)).link);
         }
-        self.add(context.dial(self.rank, self.address), now);
+        self.add(context.dial(self.rank, self.address, self.credential), now);
     }
 
     pub fn handle_connected(&mut self, link: LinkId) {

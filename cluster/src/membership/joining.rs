@@ -24,6 +24,8 @@ pub struct Joining {
     root_ipv6: Option<Ipv6Addr>,
     /// For each address of rank 0, the result of the last attempt to connect.
     calls_to_root: BTreeMap<SocketAddr, String>,
+    /// How many addresses of rank 0 there are to try.
+    routes: usize,
     /// On rank 0, the addresses at which other hosts have reached it.
     reached_at: Vec<IpAddr>,
     /// On rank 0, the ranks that have joined.
@@ -49,6 +51,7 @@ impl Joining {
             root,
             root_ipv6: None,
             calls_to_root: BTreeMap::new(),
+            routes: 1,
             reached_at: Vec::new(),
             timeout: settings.join_timeout,
             timeout_source: settings.join_timeout_source,
@@ -76,6 +79,7 @@ impl Joining {
     }
 
     pub fn handle_routes(&mut self, roots: &[SocketAddr]) {
+        self.routes = roots.len();
         let ips = Vec::from_iter(roots.iter().map(SocketAddr::ip).filter(|&ip| !is_local(ip)));
         self.root_ipv6 = first_of_each_family(&ips).and_then(|it| it.ipv6);
     }
@@ -122,6 +126,24 @@ impl Joining {
         rosters(&self.members, home)
     }
 
+    /// On rank 0, the host of each rank that has joined.
+    pub fn into_hosts(self) -> Vec<HostInfo> {
+        self.members.into_values().map(|(_, host_info)| host_info).collect()
+    }
+
+    /// Why a process that attaches gives up, once it has tried each of rank 0's addresses in vain. Unlike
+    /// a rank, it does not wait for rank 0 to start.
+    pub fn blame_the_ticket(&self) -> Option<Error> {
+        let calls = self.calls_to_root.iter().map(|(root, how)| format!("{root} ({how})"));
+        let calls = Vec::from_iter(calls).join(" or ");
+        (self.calls_to_root.len() >= self.routes).then(|| {
+            error!(
+                Unavailable,
+                "no job answers at {calls}; it has ended, or a firewall is in the way"
+            )
+        })
+    }
+
     /// Why a rank other than 0 gives up.
     pub fn blame_root(&self, is_found: bool, context: &Context) -> Error {
         let mut why = format!(
@@ -131,7 +153,7 @@ impl Joining {
         if !is_found && !is_local(self.root.ip()) {
             let calls = self.calls_to_root.iter().map(|(root, how)| format!("{root} ({how})"));
             let calls = Vec::from_iter(calls).join(" and ");
-            why += &format!("; rank {} at {} called {calls}", context.rank, context.me.addresses());
+            why += &format!("; {} at {} called {calls}", context.who(), context.me.addresses());
             why += &format!("; {}", context.firewall_advice());
         }
         error!(DeadlineExceeded, "{why}").caused_by(0)

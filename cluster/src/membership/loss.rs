@@ -53,7 +53,7 @@ impl Loss {
                 error!(Unavailable, "rank {rank} gave up: {}", Error::from(report))
             }
             (Self::Shortage(cause), _) => {
-                let what = format!("rank {} cannot connect to rank {rank}", context.rank);
+                let what = format!("{} cannot connect to rank {rank}", context.who());
                 cause.context(what).caused_by(context.rank)
             }
             (Self::Fault(cause), _) => cause.context(format_args!("cannot talk to rank {rank}")),

@@ -3,20 +3,26 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use tensorlane_base::{Error, Rank, Report, Settings, error};
+use tensorlane_base::settings::Addresses;
+use tensorlane_base::{Error, Rank, Report, Result, Settings, error};
 
 use super::admission::Refusal;
-use super::context::{Context, End, Event, LinkId, Output, ROOT_LINK};
+use super::context::{Context, End, Event, LinkId, Output, ROOT_LINK, Requester};
 use super::joining::Joining;
 use super::loss::Loss;
 use super::peer::Peer;
 use super::peers::Peers;
-use crate::frame::{Frame, Hello, HostInfo, Member, Payload, Roster};
+use super::registrar::Registrar;
+use crate::frame::{
+    Admission, Door, Frame, Hello, HostInfo, Member, News, Payload, Request, Roster, UNNUMBERED,
+};
+use crate::keyring::{Credential, Keyring};
 use crate::launcher::Exits;
 
 enum Phase {
     Joining(Box<Joining>),
-    Joined,
+    /// Rank 0 has a registrar.
+    Joined(Option<Box<Registrar>>),
     /// This lasts until every peer has our goodbye, with this reason, or is lost.
     Leaving(Option<Report>),
 }
@@ -29,20 +35,47 @@ pub struct Membership {
 }
 
 impl Membership {
+    /// A process that attaches is [`UNNUMBERED`], and has a ticket's `keyring`.
     pub fn new(
         rank: Rank,
         size: usize,
         me: Member,
         host_info: HostInfo,
         root: SocketAddr,
+        keyring: Keyring,
         settings: &Settings,
     ) -> Self {
         Self {
-            context: Context::new(rank, size, me, settings),
+            context: Context::new(rank, size, me, keyring, settings),
             phase: Phase::Joining(Joining::new(rank, me, host_info, root, settings).into()),
             peers: Peers::default(),
             ran_out_of_descriptors: false,
         }
+    }
+
+    /// Forms a job of one rank, to which others may then attach.
+    pub fn form_alone(&mut self) {
+        let members = [self.context.me].into();
+        self.form(Roster { members, neighbours: Default::default(), admission: None });
+    }
+
+    pub fn keyring(&self) -> &Keyring {
+        &self.context.keyring
+    }
+
+    /// The key of the link to rank 0.
+    pub fn root_credential(&self) -> Credential {
+        self.peers.credential_with(0, &self.context)
+    }
+
+    /// Where the job's ranks reach this one, once it has joined.
+    pub fn addresses(&self) -> Addresses {
+        self.context.me.addresses()
+    }
+
+    /// Whether `rank` still names the process with this incarnation.
+    pub fn is_current(&self, rank: Rank, incarnation: u64) -> bool {
+        self.peers.incarnation_of(rank) == Some(incarnation)
     }
 
     fn joining(&mut self) -> Option<&mut Joining> {
@@ -100,14 +133,14 @@ impl Membership {
     /// Handles a local error. It ends the job only if that has not formed yet.
     pub fn handle_fault(&mut self, error: Error) {
         if self.is_joining() {
-            self.leave(Some(error.context(format_args!("rank {}", self.context.rank))));
+            self.leave(Some(error.context(self.context.who())));
         }
     }
 
     /// Runs `act`, and then draws the consequences of any rank that it has lost.
     fn with_peers(&mut self, act: impl FnOnce(&mut Peers, &mut Context)) {
         act(&mut self.peers, &mut self.context);
-        while let Some((rank, error)) = self.peers.poll_loss() {
+        while let Some((rank, error)) = self.poll_loss() {
             match self.phase {
                 // Only a loss that involves rank 0 is fatal. Any other peer already had its roster,
                 // so ours is in flight.
@@ -118,9 +151,71 @@ impl Membership {
         }
     }
 
+    /// The next loss, once rank 0's registrar has done all that is due.
+    fn poll_loss(&mut self) -> Option<(Rank, Error)> {
+        let Self { phase, peers, context, .. } = self;
+        let Phase::Joined(Some(registrar)) = phase else { return peers.poll_loss() };
+        let (rank, error) = peers.poll_loss().or_else(|| {
+            registrar.admit_those_due(peers, context);
+            peers.poll_loss()
+        })?;
+        registrar.handle_loss(rank, &error, peers, context);
+        Some((rank, error))
+    }
+
+    /// Says that this rank can now deal with a process that has been listed.
+    pub fn acknowledge(&mut self, newcomer: Rank) {
+        match &mut self.phase {
+            Phase::Joined(Some(registrar)) => registrar.handle_answer(0, newcomer),
+            Phase::Joined(None) => self.send_payload(0, Payload::Listed(newcomer)),
+            _ => {}
+        }
+        self.with_peers(|_, _| {});
+    }
+
+    /// Asks rank 0. An [`Output::Reply`] follows, unless rank 0 is lost first or this rank leaves.
+    pub fn request(&mut self, number: u64, request: Request) {
+        match self.peers.why_down(0) {
+            Some(why) => self.context.push(Output::Reply(number, Err(why.clone()))),
+            None if self.context.rank == 0 => self.serve((0, number), request),
+            None => self.send_payload(0, Payload::Request(number, request)),
+        }
+    }
+
+    fn serve(&mut self, requester: Requester, request: Request) {
+        let Phase::Joined(Some(registrar)) = &mut self.phase else { return };
+        match request {
+            Request::Invite(place, lifetime) => {
+                return self.context.push(Output::OpenDoor(requester, place, lifetime));
+            }
+            Request::Revoke(ticket) => registrar.revoke(ticket),
+            Request::Detach(rank) if self.peers.directory.attached.contains_key(&rank) => {
+                let error = error!(Unavailable, "rank {rank} was detached by rank {}", requester.0);
+                self.with_peers(|peers, context| peers.lose(rank, error, context));
+            }
+            Request::Detach(_) => {}
+        }
+        self.reply(requester, Ok(None));
+    }
+
+    /// The answer to [`Output::OpenDoor`].
+    pub fn handle_door(&mut self, requester: Requester, lifetime: Duration, door: Result<Door>) {
+        let Phase::Joined(Some(registrar)) = &mut self.phase else { return };
+        let now = self.context.real_time;
+        let door = door.and_then(|it| registrar.add_ticket(it.ticket, lifetime, now).map(|()| it));
+        self.reply(requester, door.map(Some));
+    }
+
+    fn reply(&mut self, (rank, number): Requester, reply: Result<Option<Door>>) {
+        match rank {
+            0 => self.context.push(Output::Reply(number, reply)),
+            _ => self.send_payload(rank, Payload::Reply(number, reply.map_err(|it| (&it).into()))),
+        }
+    }
+
     /// Sends `bytes` to `rank`, and starts watching that rank if we do not already.
     pub fn send(&mut self, rank: Rank, bytes: Vec<u8>) {
-        if let Phase::Joined = self.phase {
+        if let Phase::Joined(_) = self.phase {
             self.peers.watch(rank, &mut self.context);
             self.send_payload(rank, Payload::Message(bytes));
         }
@@ -164,13 +259,18 @@ impl Membership {
 
     /// How long the caller may wait before it calls [`handle_timers`](Self::handle_timers).
     pub fn pause(&self) -> Duration {
-        let join = if let Phase::Joining(it) = &self.phase { it.deadline() } else { Duration::MAX };
+        let join = match &self.phase {
+            Phase::Joining(joining) => joining.deadline(),
+            Phase::Joined(Some(registrar)) => registrar.due(),
+            _ => Duration::MAX,
+        };
         self.peers.due().min(join).saturating_sub(self.context.now)
     }
 
     /// Moves the clock on. A gap counts for little more than the longest pause, so that a rank that
     /// was itself stopped does not wake to find everyone else silent.
     pub fn handle_elapsed(&mut self, time: Duration) {
+        self.context.real_time += time;
         self.context.now += time.min(self.context.timing.heartbeat + self.context.timing.sweep);
     }
 
@@ -226,15 +326,21 @@ impl Membership {
         match end {
             End::Shortage(cause) => self.handle_fault(cause.caused_by(self.context.rank)),
             End::Refused(cause) | End::Broken(cause) | End::Fault(cause) => {
-                self.joining().into_iter().for_each(|it| it.handle_failed_call(cause.to_string()))
+                let is_attaching = self.context.rank == UNNUMBERED;
+                let Some(joining) = self.joining() else { return };
+                joining.handle_failed_call(cause.to_string());
+                if let Some(error) = joining.blame_the_ticket().filter(|_| is_attaching) {
+                    self.leave(Some(error));
+                }
             }
             End::Closed => {}
         }
     }
 
-    pub fn handle_frame(&mut self, link: LinkId, frame: Frame) {
+    /// `credential` is the key that both ends of the link have proved.
+    pub fn handle_frame(&mut self, link: LinkId, credential: Credential, frame: Frame) {
         match (self.context.owner(link), frame) {
-            (None, Frame::Hello(hello)) => self.handle_hello(link, hello),
+            (None, Frame::Hello(hello)) => self.handle_hello(link, credential, hello),
             (None, _) => self.context.close(link),
             (Some(_), frame) => {
                 let arrival = self.peers.handle_frame(link, frame, &mut self.context);
@@ -251,6 +357,13 @@ impl Membership {
         let Context { rank: me, size, .. } = self.context;
         match (payload, &mut self.phase) {
             (_, Phase::Leaving(_)) => {}
+            (Payload::Join(join), Phase::Joined(Some(registrar))) => {
+                registrar.handle_join(rank, join, &mut self.peers, &mut self.context)?;
+            }
+            (Payload::Overdue, Phase::Joined(Some(_))) => {}
+            (_, Phase::Joined(Some(registrar))) if registrar.is_applicant(rank) => {
+                return Err(Loss::Protocol);
+            }
             (Payload::Message(bytes), _) => {
                 self.context.push(Output::Event(Event::Message(rank, bytes)));
             }
@@ -264,9 +377,35 @@ impl Membership {
                 let error = joining.blame_the_missing(&self.context);
                 self.leave(Some(error));
             }
-            (Payload::Overdue, Phase::Joined) if me == 0 => {}
             (Payload::Roster(roster), Phase::Joining(_)) if rank == 0 && roster.fits(me, size) => {
                 self.form(roster);
+            }
+            (Payload::Listed(newcomer), Phase::Joined(Some(registrar))) => {
+                registrar.handle_answer(rank, newcomer);
+            }
+            (Payload::CallMe(callee), Phase::Joined(Some(registrar))) => {
+                registrar.pass_on_call(rank, callee, &mut self.peers, &mut self.context);
+            }
+            (Payload::Request(number, request), Phase::Joined(Some(_))) if rank < size => {
+                self.serve((rank, number), request);
+            }
+            (payload, Phase::Joined(None)) if rank == 0 => return self.obey_root(payload),
+            _ => return Err(Loss::Protocol),
+        }
+        Ok(())
+    }
+
+    fn obey_root(&mut self, payload: Payload) -> Result<(), Loss> {
+        let Context { rank: me, size, .. } = self.context;
+        match payload {
+            Payload::News(News::Listed(listing)) if !listing.fits(me, size) => {
+                return Err(Loss::Protocol);
+            }
+            Payload::News(News::Lost(rank, _)) | Payload::Call(rank) if rank == me => {}
+            Payload::News(news) => self.peers.handle_news(news, &mut self.context),
+            Payload::Call(rank) => self.peers.watch(rank, &mut self.context),
+            Payload::Reply(number, reply) => {
+                self.context.push(Output::Reply(number, reply.map_err(Into::into)));
             }
             _ => return Err(Loss::Protocol),
         }
@@ -285,22 +424,57 @@ impl Membership {
     }
 
     fn form(&mut self, roster: Roster) {
-        self.phase = Phase::Joined;
-        self.peers.set_members(roster.members.clone());
+        let phase = std::mem::replace(&mut self.phase, Phase::Joined(None));
+        self.peers.directory.members = roster.members.clone();
         // Rank 0 has filled in the address, if that was unspecified.
-        let listed = roster.members[self.context.rank];
+        let admission = roster.admission.as_deref();
+        let listed = admission.map_or_else(|| roster.members[self.context.rank], |it| it.member);
         self.context.me = Member { incarnation: self.context.me.incarnation, ..listed };
+        if let Some(admission) = admission {
+            self.catch_up(admission);
+        } else if let (Phase::Joining(joining), 0) = (phase, self.context.rank) {
+            let registrar = Registrar::new(joining.into_hosts(), listed.addresses());
+            self.phase = Phase::Joined(Some(registrar.into()));
+        }
         self.context.push(Output::Joined(Ok(roster)));
     }
 
-    fn handle_hello(&mut self, link: LinkId, hello: Hello) {
+    /// Gives the events that a process has missed by coming late.
+    fn catch_up(&mut self, admission: &Admission) {
+        let context = &mut self.context;
+        context.rank = admission.rank;
+        context.epoch = admission.epoch;
+        admission.sealed_key.inspect(|&it| context.keyring.unseal(it, context.me.incarnation));
+        self.with_peers(|peers, context| {
+            for listing in &admission.attached {
+                peers.list(listing.clone(), context);
+                peers.handle_news(News::Announced(listing.rank), context);
+            }
+            for (rank, why) in &admission.down {
+                peers.lose(*rank, why.clone().into(), context);
+            }
+        });
+    }
+
+    fn handle_hello(&mut self, link: LinkId, credential: Credential, mut hello: Hello) {
+        let greeted = match &mut self.phase {
+            Phase::Joined(Some(it)) => {
+                it.greet(&mut hello, credential, &mut self.peers, &self.context)
+            }
+            _ => Ok(()),
+        };
         let rank = hello.rank;
         let is_peer = self.peers.get(rank).is_some();
-        let verdict = self.peers.check(&hello, &self.context);
+        let verdict = greeted.and_then(|()| self.peers.check(&hello, credential, &self.context));
         let reason = match (verdict, self.peers.why_down(rank), &self.phase) {
             (Ok(()), ..) if is_peer => return self.admit(link, hello),
             // A goodbye there could overtake the last messages on the link.
             _ if hello.is_lifeline => return self.context.abort(link),
+            (Err(Refusal::Early), ..) => {
+                self.context.send(link, Frame::Later);
+                return self.context.close(link);
+            }
+            (_, _, Phase::Leaving(reason)) if rank == UNNUMBERED => reason.clone(),
             (Err(Refusal::Stranger(error)), ..) => Some(Report::from(&error)),
             (Err(Refusal::Conflict(error)), ..) => {
                 let report = Report::from(&error);
@@ -321,12 +495,18 @@ impl Membership {
     /// Takes the first frame of a connection that was accepted on the spare descriptor. One that
     /// replaces a link frees a descriptor, and is let in. Any other is refused, and if that leaves
     /// two ranks with no link, both get the error.
-    pub fn refuses_for_shortage(&mut self, link: LinkId, first: &Frame, cause: Error) -> bool {
+    pub fn refuses_for_shortage(
+        &mut self,
+        link: LinkId,
+        credential: Credential,
+        first: &Frame,
+        cause: Error,
+    ) -> bool {
         let me = self.context.rank;
         let error = cause.context(format_args!("rank {me} cannot accept a connection"));
         let error = error.caused_by(me);
         let hello = if let Frame::Hello(hello) = first { Some(hello) } else { None };
-        let hello = hello.filter(|it| self.peers.check(it, &self.context).is_ok());
+        let hello = hello.filter(|it| self.peers.check(it, credential, &self.context).is_ok());
         match hello {
             Some(hello) if hello.is_lifeline => self.context.abort(link),
             Some(hello) if self.peers.get(hello.rank).is_some() => return false,

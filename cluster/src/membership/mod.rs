@@ -13,16 +13,20 @@
 //! - A refusal on this host.
 //! - A refusal from a rank that rank 0, which has a link to every rank, has lost.
 //! - A refusal of a pair's first connection, once rank 0 has gone and cannot be asked.
+//!
+//! Rank 0's `registrar` lets in the processes that come after the job has formed.
 
 mod admission;
 mod context;
 mod dialer;
+mod directory;
 mod joining;
 mod journal;
 mod loss;
 mod machine;
 mod peer;
 mod peers;
+mod registrar;
 mod roster;
 #[cfg(test)]
 mod simulator;
@@ -30,5 +34,5 @@ mod simulator;
 mod tests;
 mod timing;
 
-pub use context::{End, Event, LinkId, Output, ROOT_LINK, accepted_link};
+pub use context::{End, Event, LinkId, Newcomer, Output, ROOT_LINK, accepted_link};
 pub use machine::Membership;

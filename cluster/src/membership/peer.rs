@@ -10,6 +10,7 @@ use super::dialer::Dialer;
 use super::journal::Journal;
 use super::loss::Loss;
 use crate::frame::{Frame, Hello, Payload};
+use crate::keyring::Credential;
 
 /// How long a rank that is leaving waits for a peer to answer its goodbye. After that it is enough
 /// that the peer's host has it, since the peer may be stopped.
@@ -33,6 +34,7 @@ pub struct Peer {
     rank: Rank,
     /// A joining rank learns rank 0's from its welcome.
     incarnation: Option<u64>,
+    pub credential: Credential,
     /// Only a rank that has dialled before dials again, unless the two are on one host. A firewall
     /// may let connections through one way only.
     dialer: Option<Dialer>,
@@ -59,10 +61,16 @@ pub struct Peer {
 }
 
 impl Peer {
-    pub fn new(rank: Rank, incarnation: Option<u64>, now: Duration) -> Self {
+    pub fn new(
+        rank: Rank,
+        incarnation: Option<u64>,
+        credential: Credential,
+        now: Duration,
+    ) -> Self {
         Self {
             rank,
             incarnation,
+            credential,
             dialer: None,
             neighbour_at: None,
             link: None,
@@ -82,7 +90,7 @@ impl Peer {
     /// Makes this rank one that dials the peer, at `address`.
     pub fn dial_at(&mut self, address: SocketAddr, context: &Context) -> &mut Dialer {
         self.neighbour_at = context.neighbour_address(address);
-        self.dialer.get_or_insert_with(|| Dialer::new(self.rank, address))
+        self.dialer.get_or_insert_with(|| Dialer::new(self.rank, address, self.credential))
     }
 
     pub fn incarnation(&self) -> Option<u64> {
@@ -91,6 +99,10 @@ impl Peer {
 
     pub fn has_link(&self) -> bool {
         self.link.is_some()
+    }
+
+    pub fn has_been_heard_after(&self, time: Duration) -> bool {
+        self.heard_at > time && self.death.is_none()
     }
 
     pub fn is_link(&self, id: LinkId) -> bool {
@@ -194,7 +206,7 @@ impl Peer {
         dialer.cancel(context);
         let is_due = self.lifeline_due.is_some_and(|due| context.now >= due);
         if is_due && link.is_heard && self.lifeline.is_none() && self.farewell.is_none() {
-            self.lifeline = Some(context.dial(self.rank, dialer.address));
+            self.lifeline = Some(context.dial(self.rank, dialer.address, self.credential));
             self.lifeline_due = Some(context.now + context.timing.stuck);
         }
     }
@@ -213,6 +225,7 @@ impl Peer {
             generation: self.order.0.saturating_add(1),
             is_lifeline: false,
             neighbour_at: self.neighbour_at,
+            epoch: context.epoch,
         };
         if self.dialer.as_mut().is_some_and(|it| it.take(id)) {
             context.send(id, Frame::Hello(hello));
@@ -292,6 +305,11 @@ impl Peer {
                     self.send_heartbeat(context);
                 }
                 return Ok(payload);
+            }
+            Frame::Later => {
+                self.link.take().into_iter().for_each(|it| context.abort(it.id));
+                self.heard_at = context.now;
+                return Ok(None);
             }
             Frame::Goodbye(report) => return Err(Loss::Goodbye(report)),
             Frame::Hello(_) | Frame::Inquiry(_) | Frame::Gone(_) => return Err(Loss::Protocol),

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use tensorlane_base::settings::{ADDR, Addresses};
 use tensorlane_base::{Rank, Result, ensure};
+use tensorlane_topology::Allowance;
 
 use crate::frame::{HostInfo, Member, Roster};
 
@@ -27,6 +28,30 @@ pub fn move_to_ipv6(all: &mut JoinRequests) -> bool {
     is_possible
 }
 
+/// Gives a rank with an unspecified address that of rank 0's host, `home`.
+pub fn at_home(rank: Rank, mut member: Member, home: Addresses) -> Result<Member> {
+    if member.address.ip().is_unspecified() {
+        member.address.set_ip(home.main);
+        member.ipv6 = home.ipv6;
+    }
+    ensure!(
+        home.main.is_loopback() || !member.address.ip().is_loopback(),
+        InvalidArgument,
+        "rank {rank} came by loopback, where other hosts cannot reach it; give it {} in {ADDR}",
+        home.main
+    );
+    Ok(member)
+}
+
+/// The ranks on `host`, grouped by their resources.
+pub fn neighbours_of(host: &str, all: &[HostInfo]) -> BTreeMap<Allowance, Vec<Rank>> {
+    let mut neighbours = BTreeMap::<_, Vec<_>>::new();
+    for (rank, it) in all.iter().enumerate().filter(|(_, it)| it.host == host) {
+        neighbours.entry(it.allowance.clone()).or_default().push(rank);
+    }
+    neighbours
+}
+
 /// Builds each rank's roster. A rank with an unspecified address gets `root`, the best known
 /// address of rank 0's host.
 pub fn rosters(all: &JoinRequests, root: Addresses) -> Result<Vec<Roster>> {
@@ -37,17 +62,9 @@ pub fn rosters(all: &JoinRequests, root: Addresses) -> Result<Vec<Roster>> {
     };
     // IPv6 addresses are needed only if some rank could not connect by IPv4.
     let needs_ipv6 = all.values().any(|(it, _)| it.address.is_ipv6() && !is_local(it.address.ip()));
-    let complete = |(rank, &(mut member, _)): (&Rank, &(Member, _))| {
-        if member.address.ip().is_unspecified() {
-            member.address.set_ip(home);
-            member.ipv6 = root.ipv6;
-        }
+    let complete = |(&rank, &(member, _)): (&Rank, &(Member, _))| {
+        let mut member = at_home(rank, member, Addresses { main: home, ..root })?;
         member.ipv6 = member.ipv6.filter(|_| needs_ipv6 && member.address.is_ipv4());
-        ensure!(
-            home.is_loopback() || !member.address.ip().is_loopback(),
-            InvalidArgument,
-            "rank {rank} came by loopback, where other hosts cannot reach it; give it {home} in {ADDR}"
-        );
         Ok(member)
     };
     let members: Arc<[_]> = all.iter().map(complete).collect::<Result<_>>()?;
@@ -61,6 +78,7 @@ pub fn rosters(all: &JoinRequests, root: Addresses) -> Result<Vec<Roster>> {
     let roster = |(_, host_info): &(_, HostInfo)| Roster {
         members: members.clone(),
         neighbours: hosts[&host_info.host].clone(),
+        admission: None,
     };
     Ok(all.values().map(roster).collect())
 }

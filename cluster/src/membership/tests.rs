@@ -185,7 +185,8 @@ fn ranks_that_disagree_all_fail() {
 #[test]
 fn one_that_comes_after_the_job_has_formed_is_told_why_and_does_no_harm() {
     for (late, words) in [((1, 2), "two processes claim"), ((2, 3), "with 2 ranks, but")] {
-        let job = claim(&[(0, 2), (1, 2), late]);
+        let mut job = claim(&[(0, 2), (1, 2), late]);
+        job.pass(2 * SECOND);
         let error = job.processes[2].joined.clone().unwrap().unwrap_err().to_string();
         assert!(error.contains(words), "{error}");
         assert!(job.processes.iter().all(|it| it.events.is_empty()));

@@ -1,14 +1,15 @@
 //! What all of a rank's connections share.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
-use tensorlane_base::{Error, ErrorKind, Rank, Result, complain, contain};
+use tensorlane_base::{Error, ErrorKind, Rank, complain, contain};
 use tensorlane_memory_registry::Arena;
 use tensorlane_transport::{MAX_MESSAGE, MessageBuffer, Proofs, Provider};
 
 use super::providers::Providers;
 use super::signal::Signal;
+use super::undelivered::Undelivered;
 use crate::job::Job;
 
 /// While any connection waits for time to pass, each is told when this much has. Counting these, and
@@ -32,12 +33,17 @@ pub struct Config {
     pub patience: Duration,
     /// After so many wires in a row have broken on the same transfer, the pair gives up.
     pub fruitless_wires: usize,
+    /// For the job's ranks, as they were when this process joined.
     pub proofs: Box<dyn Fn(Rank) -> Proofs + Send>,
+    /// How often each of those had been replaced, if it had.
+    pub restarts: BTreeMap<Rank, u32>,
 }
 
 pub struct Context {
     pub config: Config,
     pub providers: Providers,
+    /// The proofs for the processes that have come since.
+    pub newcomers: BTreeMap<Rank, Proofs>,
     /// Where a message is encoded.
     pub(super) scratch: Box<MessageBuffer>,
     /// The peers with notices or a backlog to send.
@@ -83,7 +89,9 @@ impl Context {
     pub fn new(config: Config, arena: Arena, providers: Vec<Box<dyn Provider>>) -> Self {
         Self {
             providers: Providers::new(providers, arena, config.slow_from),
+            undelivered: Undelivered::new(config.size),
             config,
+            newcomers: BTreeMap::new(),
             scratch: Box::new([0; MAX_MESSAGE]),
             unflushed: Vec::new(),
             signals: VecDeque::new(),
@@ -97,8 +105,11 @@ impl Context {
             needs_timer: false,
             lines_in_a_row: 0,
             totals: Totals::default(),
-            undelivered: Undelivered::default(),
         }
+    }
+
+    pub fn proofs(&self, peer: Rank) -> Proofs {
+        self.newcomers.get(&peer).copied().unwrap_or_else(|| (self.config.proofs)(peer))
     }
 
     #[inline]
@@ -135,28 +146,5 @@ impl Context {
             ErrorKind::ResourceExhausted => error.caused_by(self.config.rank),
             _ => error,
         }
-    }
-}
-
-/// The user's tensors that were sent and will never be received.
-#[derive(Default)]
-pub struct Undelivered {
-    count: usize,
-    first: Option<Error>,
-}
-
-impl Undelivered {
-    pub fn add(&mut self, name: &str, rank: Rank, why: &Error) {
-        self.count += 1;
-        let what = format_args!("'{name:.80}' to rank {rank}");
-        self.first.get_or_insert_with(|| why.clone().context(what));
-    }
-
-    pub fn report(&mut self) -> Result<()> {
-        let Self { count, first: Some(first) } = std::mem::take(self) else { return Ok(()) };
-        Err(match count {
-            1 => first.context("a tensor was not delivered"),
-            _ => first.context(format_args!("{count} tensors were not delivered; the first")),
-        })
     }
 }

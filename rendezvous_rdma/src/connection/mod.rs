@@ -18,6 +18,7 @@ mod repair;
 mod route;
 mod sequence;
 mod signal;
+mod undelivered;
 mod wires;
 
 pub use context::{Config, Context, TICK};

@@ -47,6 +47,8 @@ pub struct Connection {
     cause: Option<Error>,
     /// Every item that the peer will ever send has arrived.
     has_ended: bool,
+    /// False for a rank's replacement, until the program has accepted it.
+    is_accepted: bool,
     credits: Credits,
     outbox: Outbox,
     offers: Offers,
@@ -82,7 +84,7 @@ fn reported(key: &Key<'_>) -> Option<CompactString> {
 
 impl Connection {
     /// Starts to connect. It fails if no provider can reach the peer.
-    pub(super) fn open(id: PeerId, context: &mut Context) -> Result<Self> {
+    pub(super) fn open(id: PeerId, is_accepted: bool, context: &mut Context) -> Result<Self> {
         let is_loopback = id.rank == context.config.rank;
         let mut connection = Self {
             id,
@@ -90,6 +92,7 @@ impl Connection {
             link: Link::new(id),
             cause: None,
             has_ended: false,
+            is_accepted,
             credits: Credits::default(),
             outbox: Outbox::default(),
             offers: Offers::default(),
@@ -142,6 +145,16 @@ impl Connection {
     #[inline]
     pub fn is_healthy(&self) -> bool {
         self.link.is_flowing() && self.cause.is_none()
+    }
+
+    /// Whether it is healthy, and may also carry sends and receives.
+    #[inline]
+    pub fn is_usable(&self) -> bool {
+        self.is_healthy() && self.is_accepted
+    }
+
+    pub(super) fn accept(&mut self) {
+        self.is_accepted = true;
     }
 
     /// `None` unless it is connected.
@@ -416,7 +429,7 @@ impl Connection {
         write: impl FnOnce(&mut Line, &Names, &[Notice]) -> Option<usize>,
     ) -> bool {
         let most = context.config.offer_limit.min(context.config.send_window);
-        let is_clear = self.is_healthy()
+        let is_clear = self.is_usable()
             && !context.is_closing
             && self.outbox.backlog.is_empty()
             && self.outstanding() < most;

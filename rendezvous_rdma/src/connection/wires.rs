@@ -40,7 +40,7 @@ impl Wires {
         provider: usize,
         round: Round,
     ) -> Result<Vec<u8>> {
-        let proofs = (context.config.proofs)(self.rank);
+        let proofs = context.proofs(self.rank);
         self.used |= 1 << provider;
         let address = context.providers[provider].open(self.rank, proofs)?;
         self.open.push(Wire { provider, round, is_cut: false });

@@ -19,7 +19,10 @@ impl Endpoint {
 
     /// See [`Blocking::get_value`].
     pub fn get_value(&self, setter: Rank, key: &str, wait: Wait<'_>) -> Result<Vec<u8>> {
-        self.coordinate(|state| state.get_value(setter, key, wait))
+        self.coordinate(|state| {
+            state.machine.transfers.check_rank(setter)?;
+            state.get_value(setter, key, wait)
+        })
     }
 
     /// See [`Blocking::meet_group`].

@@ -17,7 +17,12 @@ impl Endpoint {
         self.check_origin()?;
         let ranks = names.iter().map(|name| self.0.resolver.lock().find(name));
         let ranks = ranks.collect::<Result<Vec<_>>>()?;
-        let devices = self.fetch_devices(&ranks, wait).map_err(|error| self.blame(error))?;
+        self.devices_of(&ranks, wait)
+    }
+
+    /// The same by rank, which may be that of an attached process.
+    pub fn devices_of(&self, ranks: &[Rank], wait: Wait<'_>) -> Result<Vec<Device>> {
+        let devices = self.fetch_devices(ranks, wait).map_err(|error| self.blame(error))?;
         Ok(ranks.iter().map(|rank| devices[rank].clone()).collect())
     }
 
@@ -30,8 +35,10 @@ impl Endpoint {
         let mut state = self.lock()?;
         let resolver = &self.0.resolver;
         for &rank in ranks {
+            if rank >= self.size() {
+                state.machine.transfers.check_rank(rank)?;
+            }
             if let Some(why) = state.machine.coordinator().why_gone(rank) {
-                resolver.lock().forget(rank);
                 return Err(why.clone());
             }
         }

@@ -8,6 +8,7 @@ use std::task::Waker;
 use std::thread::JoinHandle;
 
 use parking_lot::Mutex;
+use sha2::{Digest, Sha256};
 use tensorlane_base::{Cancel, Error, ErrorKind, Rank, Result, Settings, Wait, ensure};
 use tensorlane_cluster::launcher;
 use tensorlane_gpu::CudaEvent;
@@ -16,7 +17,7 @@ use tensorlane_os::Origin;
 use tensorlane_tensor::{Allocator, BufferMut, CopyPermit};
 
 use super::gpu::{LazyGpu, LocalGpu};
-use crate::connection::Route;
+use crate::connection::{Connection, Route};
 use crate::job::StagingRequest;
 use crate::key::{Channel, Key, StepId};
 use crate::machine::Goal;
@@ -31,6 +32,8 @@ pub struct Endpoint(pub(super) Arc<Shared>);
 pub(super) struct Shared {
     pub rank: Rank,
     pub size: usize,
+    /// How many processes had this rank before this one.
+    pub restarts: usize,
     pub origin: Origin,
     pub settings: Settings,
     pub arena: Arena,
@@ -190,8 +193,8 @@ impl Endpoint {
     /// The routes to the peers that are connected now. It connects to no other.
     pub fn routes(&self) -> Result<BTreeMap<Rank, Route>> {
         let transfers = &self.lock()?.machine.transfers;
-        let route = |rank| Some((rank, transfers.peers.of_rank(rank)?.route(&transfers.context)?));
-        Ok((0..self.size()).filter_map(route).collect())
+        let route = |it: &Connection| Some((it.id().rank, it.route(&transfers.context)?));
+        Ok(transfers.peers.iter().filter_map(route).collect())
     }
 
     /// Whether any of this rank's providers maps the memory of peers on its host.
@@ -219,10 +222,31 @@ impl Endpoint {
         self.lock().into_iter().for_each(|mut it| it.machine.abort_step(step, &error, tell));
     }
 
-    /// Says that a step is one of the user's groups, whose calls can be part of a circle of waits.
-    pub fn name_group(&self, step: StepId, title: String) -> Result<()> {
-        self.lock()?.machine.queues.steps.name_group(step, title);
-        Ok(())
+    /// Every rank that there has been, attached ones included, is below this.
+    pub fn rank_limit(&self) -> Result<Rank> {
+        Ok(self.lock()?.machine.transfers.peers.limit())
+    }
+
+    /// Whether `rank` was attached, and has gone.
+    pub fn has_detached(&self, rank: Rank) -> Result<bool> {
+        Ok(rank >= self.size() && self.lock()?.machine.transfers.peers.has_ended(rank))
+    }
+
+    /// The channel of the group with this name and these ranks. It is another once a replacement of one of
+    /// them has been accepted, and for other attached processes. With a `title` it becomes one of the
+    /// user's groups, which fail if a member is replaced, and whose calls can be part of a circle of waits.
+    pub fn group_channel(&self, name: &str, ranks: &[Rank], title: Option<&str>) -> Result<StepId> {
+        let machine = &mut self.lock()?.machine;
+        let turnover = machine.coordinator().turnover();
+        let processes = ranks.iter().map(|&rank| (rank, turnover.restarts_of(rank)));
+        let newcomers = processes.filter(|&(rank, restarts)| rank >= self.size() || restarts > 0);
+        let newcomers = BTreeSet::from_iter(newcomers);
+        let has_attached = ranks.iter().any(|&rank| rank >= self.size());
+        let hash = Sha256::digest(format!("{newcomers:?} {name}"));
+        let hash = u64::from_le_bytes(*hash.first_chunk().expect("a digest has 32 bytes"));
+        let channel = StepId::of_group(hash, has_attached);
+        title.inspect(|&it| machine.queues.steps.name_group(channel, it.into(), ranks));
+        Ok(channel)
     }
 
     /// Fails with the first cause if the step has been aborted.
@@ -263,7 +287,8 @@ impl Endpoint {
     /// Tells the launcher, once, that an error on its way to the caller is the loss of another rank.
     #[cold]
     pub fn blame(&self, error: Error) -> Error {
-        if error.kind() == ErrorKind::Unavailable && !self.is_inherited() {
+        let is_of_member = error.rank().is_none_or(|rank| rank < self.size());
+        if error.kind() == ErrorKind::Unavailable && is_of_member && !self.is_inherited() {
             self.0.launcher.lock().take().inspect(|to| launcher::blame(to, self.rank(), &error));
         }
         error

@@ -8,9 +8,9 @@ use std::sync::{Arc, OnceLock};
 use std::thread;
 
 use parking_lot::Mutex;
-use tensorlane_base::settings::Broadcast;
+use tensorlane_base::settings::{Broadcast, Job, Meeting};
 use tensorlane_base::{Context, Rank, Result, Settings, Wait, no_thread};
-use tensorlane_cluster::{Cluster, Collective, HostInfo, Introduction, launcher};
+use tensorlane_cluster::{Cluster, Collective, HostInfo, Introduction, Ticket, launcher};
 use tensorlane_memory_registry::Arena;
 use tensorlane_os::{Bell, Origin};
 use tensorlane_topology::Host;
@@ -18,8 +18,9 @@ use tensorlane_transport::Proofs;
 
 use super::gpu::{GpuChoice, LazyGpu};
 use super::handle::{Endpoint, Shared, Threads};
-use super::{exit, jobs, limits, transports};
+use super::{exit, jobs, transports};
 use crate::connection::Config;
+use crate::limits;
 use crate::machine::Machine;
 use crate::progress::{Engine, Service};
 use crate::resolver::Resolver;
@@ -28,6 +29,13 @@ use crate::resolver::Resolver;
 const SLOW_FROM: usize = 4 << 20;
 /// Fewer than this can break in a row by chance.
 const MIN_FRUITLESS_WIRES: usize = 8;
+
+/// How a process comes into its job.
+#[expect(clippy::large_enum_variant, reason = "a world has one")]
+enum Entry<'a> {
+    Join(Introduction),
+    Attach(&'a Ticket),
+}
 
 impl Endpoint {
     /// Fails if `settings` name a transport that cannot work on this host. A rank that joins without
@@ -40,7 +48,17 @@ impl Endpoint {
     pub fn join(settings: Settings, wait: Wait<'_>) -> Result<Self> {
         transports::check_probes(&settings)?;
         exit::await_closing_worlds(wait.at_most(settings.join_timeout));
-        Self::form(settings, Introduction::default(), wait)
+        Self::form(settings, Entry::Join(Introduction::default()), wait)
+    }
+
+    /// Attaches to the running job that gave `ticket`. Any job that `settings` describe is left alone.
+    pub fn attach(ticket: &Ticket, mut settings: Settings, wait: Wait<'_>) -> Result<Self> {
+        settings.attach();
+        let attempt = || {
+            transports::check(&settings)?;
+            Self::form(settings, Entry::Attach(ticket), wait)
+        };
+        attempt().context(|| "attaching")
     }
 
     /// Joins as `rank` of `size`, which meet through the program's own collective. A rank that could not
@@ -59,10 +77,10 @@ impl Endpoint {
         });
         let checked = settings.as_ref().map_err(Clone::clone);
         let introduction = Introduction::through(collective, rank, size, checked)?;
-        Self::form(settings?, introduction, wait)
+        Self::form(settings?, Entry::Join(introduction), wait)
     }
 
-    fn form(mut settings: Settings, introduction: Introduction, wait: Wait<'_>) -> Result<Self> {
+    fn form(mut settings: Settings, entry: Entry<'_>, wait: Wait<'_>) -> Result<Self> {
         let job = settings.job.as_ref();
         limits::raise_descriptor_limit(job.and_then(|job| job.size).unwrap_or(1));
         let (rank, launcher) = job.map_or((0, None), |job| (job.rank, job.launcher.clone()));
@@ -70,8 +88,19 @@ impl Endpoint {
         let mut host = Host::examine(&settings)?;
         let mut gpu = GpuChoice::narrow(&mut host, &settings);
         let host_info = HostInfo { host: host.id.clone(), allowance: host.allowance.clone() };
-        let cluster = Cluster::join(&settings, introduction, host_info, wait, bell.clone().into())
+        let on_event = bell.clone().into();
+        let cluster = match entry {
+            Entry::Join(introduction) => {
+                Cluster::join(&settings, introduction, host_info, wait, on_event)
+            }
+            Entry::Attach(ticket) => Cluster::attach(ticket, &settings, host_info, wait, on_event),
+        };
+        let cluster = cluster
             .inspect_err(|error| launcher.iter().for_each(|to| launcher::blame(to, rank, error)))?;
+        let rank = cluster.rank();
+        if rank >= cluster.size() {
+            settings.job = Some(Job::new(rank, None, Meeting::Supplied));
+        }
         if let Some(job) = &mut settings.job {
             // Some launchers tell it only now.
             job.size = Some(cluster.size());
@@ -81,7 +110,6 @@ impl Endpoint {
         let cpus: BTreeSet<_> = neighbours.values().flat_map(|it| &it.cpus).collect();
         let is_crowded = neighbours.len() > cpus.len();
         let arena_limit = limits::arena_limit(&settings, neighbours.len());
-        let spans_hosts = neighbours.len() < cluster.size();
         let place = neighbours.range(..rank).count();
         let own_cores = host.own_cores(rank, neighbours.clone());
         let copy_permit = limits::copy_permit(&settings, &own_cores, neighbours.len());
@@ -93,13 +121,15 @@ impl Endpoint {
         }
         let node = (settings.bind.memory && host.has_numa()).then_some(locality.numa);
         let resolver = Resolver::new(cluster.incarnations());
-        let device = resolver.describe(rank, locality);
+        let device = resolver.describe(rank, cluster.incarnation_of(rank), locality);
         let mut providers = transports::providers(rank, cluster.addresses(), &settings)?;
         // Otherwise the first connection would open them, under the lock. One host needs none.
-        if cluster.size() > 1 && (spans_hosts || settings.transport.is_some()) {
+        let has_peers = cluster.size() > 1 || rank > 0;
+        if has_peers && (cluster.spans_hosts() || settings.transport.is_some()) {
             providers.iter_mut().for_each(|provider| provider.open_devices());
         }
         let size = cluster.size();
+        let restarts = cluster.restarts().get(&rank).map_or(0, |&it| it as usize);
         let prove = cluster.prover();
         let config = Config {
             rank,
@@ -110,10 +140,11 @@ impl Endpoint {
                 (settings.transport_timeout().div_duration_f64(settings.link_timeout()) as usize)
                     .max(MIN_FRUITLESS_WIRES),
             by_name: settings.transport.is_some(),
-            proofs: Box::new(move |peer| Proofs {
-                ours: prove(rank, peer),
-                theirs: prove(peer, rank),
+            proofs: Box::new(move |peer| {
+                let [ours, theirs] = prove(peer);
+                Proofs { ours, theirs }
             }),
+            restarts: cluster.restarts(),
             send_window: limits::send_window(&arena_limit),
             slow_from: SLOW_FROM,
         };
@@ -128,6 +159,7 @@ impl Endpoint {
             gpu: LazyGpu::new(gpu),
             rank,
             size,
+            restarts,
             origin: Origin::here(),
             settings,
             arena,
@@ -144,6 +176,8 @@ impl Endpoint {
                 jobs::dispatch(Self(shared), job, machine);
             }
         });
+        // A process that comes late must know of those before it by the time that this returns.
+        shared.engine.lock().attend_to_cluster();
         tracing::info!(rank, size, "joined");
         Ok(Self(shared))
     }
@@ -176,7 +210,7 @@ impl Endpoint {
             settings.bind.cores = false;
             settings.soft_roce.pcap = None;
             // It needs no closing world's port, and such a world's receiver may be in this call.
-            Self::form(settings, Introduction::default(), wait)
+            Self::form(settings, Entry::Join(Introduction::default()), wait)
         };
         attempt().context(|| "duplicating the world")
     }

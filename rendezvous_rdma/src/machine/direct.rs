@@ -22,7 +22,7 @@ pub const DIRECT_LIMIT: usize = 256 << 10;
 /// Whether the next tensor to arrive under `key` would go to a receive posted now.
 #[inline(always)]
 pub fn may_take_directly(machine: &Machine, key: Key<'_>) -> bool {
-    machine.transfers.peers.of_rank(key.peer).is_some_and(|it| it.is_healthy())
+    machine.transfers.peers.of_rank(key.peer).is_some_and(|it| it.is_usable())
         && !machine.transfers.context.is_closing
         && machine.queues.is_clear(key)
 }
@@ -30,7 +30,7 @@ pub fn may_take_directly(machine: &Machine, key: Key<'_>) -> bool {
 /// The same for the next piece of `call` from `peer`.
 #[inline(always)]
 pub fn may_take_piece(machine: &Machine, peer: Rank, call: CallKey) -> bool {
-    machine.transfers.peers.of_rank(peer).is_some_and(|it| it.is_healthy())
+    machine.transfers.peers.of_rank(peer).is_some_and(|it| it.is_usable())
         && machine.queues.mailboxes.is_clear(call)
 }
 

@@ -56,6 +56,7 @@ pub fn check(mut bytes: &[u8]) -> bool {
         send_window: usize::MAX,
         slow_from: usize::MAX,
         by_name: true,
+        restarts: Default::default(),
         patience: Duration::MAX,
         fruitless_wires: 8,
         proofs: Box::new(|_| PROOFS),

@@ -10,7 +10,7 @@ use crate::held::Held;
 use crate::key::{Channel, Key, StepId};
 use crate::protocol::Transfers;
 use crate::request::{InboxId, RequestId, ScheduleId, Stage};
-use crate::sources::Sources;
+use crate::sources::{Ranks, Sources};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Goal {
@@ -28,6 +28,8 @@ pub enum Goal {
     Route(Rank),
     /// This RPC has its reply, or never will.
     Reply(CallId),
+    /// The count of processes that have come and gone has passed this.
+    Change(u64),
     /// The count of the user's sends that have let go of their memory has passed this.
     Release(u64),
     /// Nothing more is owed to anyone.
@@ -58,6 +60,7 @@ impl Goal {
             }
             Self::Route(rank) => peers.of_rank(rank).is_none_or(|it| !it.is_negotiating()),
             Self::Reply(call) => machine.coordinator().is_done(call),
+            Self::Change(seen) => machine.coordinator().changes() != seen,
             Self::Release(seen) => context.is_closing || context.totals.releases != seen,
             Self::Settled => is_settled(&machine.transfers),
         }
@@ -87,7 +90,9 @@ impl Goal {
                 let what = format_args!("out of memory until rank {rank} receives more");
                 Some(Stall::new(what, Blockers::All(vec![rank])))
             }
-            Self::Inbox(_) | Self::Room(_) | Self::Route(_) | Self::Settled => None,
+            Self::Inbox(_) | Self::Change(_) | Self::Room(_) | Self::Route(_) | Self::Settled => {
+                None
+            }
         }
     }
 }
@@ -125,7 +130,8 @@ fn stall_of_receive(machine: &Machine, id: RequestId) -> Option<Stall> {
 
 fn live_among(machine: &Machine, sources: Sources<'_>) -> impl Iterator<Item = Rank> {
     let Transfers { peers, context, .. } = &machine.transfers;
-    sources.ranks.iter(context.config.size).filter(|&rank| !peers.has_ended(rank))
+    let attached = peers.attached().filter(move |_| matches!(sources.ranks, Ranks::All));
+    sources.ranks.iter(context.config.size).filter(|&rank| !peers.has_ended(rank)).chain(attached)
 }
 
 /// Any rank that a watched request depends on may end the wait.

@@ -9,6 +9,7 @@ mod direct;
 pub mod fuzz;
 mod goal;
 pub mod lines;
+mod newcomers;
 #[cfg(test)]
 mod simulator;
 mod state;

@@ -2,16 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use tensorlane_base::{Error, ErrorKind, Rank, Result, error};
+use tensorlane_base::{Error, ErrorKind, Rank, Result, ensure, error};
 use tensorlane_cluster::coordination::{AbortEvent, Coordinator};
 use tensorlane_memory_registry::{Arena, Home};
 use tensorlane_tensor::{BufferMut, DType, Shape, Tensor, raw};
 use tensorlane_transport::{Event, MAX_MESSAGE, MessageBuffer, Provider, Read};
 
-use crate::connection::{Config, Context, Handshake, Route, Signal};
+use super::newcomers::Succession;
+use crate::by_rank::ByRank;
+use crate::connection::{Config, Context, Handshake, Peers, Route, Signal};
 use crate::held::Held;
 use crate::job::{Job, MemoryDone, Purpose, StagedRead};
-use crate::key::{Key, StepId, closed};
+use crate::key::{Channel, Key, StepId, closed};
 use crate::matching::{Queues, Receiver};
 use crate::parcel::{Body, Item, Parcel};
 use crate::protocol::read::Offering;
@@ -26,14 +28,16 @@ pub struct Machine {
     pub(super) publisher: Publisher,
     coordinator: Coordinator,
     inbound: Option<Box<Inbound>>,
+    pub(super) successions: BTreeMap<Rank, Succession>,
+    /// The newcomers of which the cluster has yet to hear that this rank is ready for them.
+    pub(super) ready: Vec<Rank>,
 }
 
 /// What a decoded message borrows from. It is taken out of the machine while one is handled.
 #[repr(C, align(64))]
 struct Inbound {
     message: MessageBuffer,
-    /// By rank.
-    names: Vec<Names>,
+    names: ByRank<Names>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,11 +57,18 @@ impl Machine {
         providers: Vec<Box<dyn Provider>>,
         devices: Vec<u8>,
     ) -> Self {
-        let names = (0..config.size).map(|_| Names::default()).collect();
+        let names = ByRank::new(config.size);
         Self {
             queues: Queues::new(config.rank),
             publisher: Publisher::default(),
-            coordinator: Coordinator::new(config.rank, config.size, devices),
+            coordinator: Coordinator::new(
+                config.rank,
+                config.size,
+                devices,
+                config.restarts.clone(),
+            ),
+            successions: BTreeMap::new(),
+            ready: Vec::new(),
             inbound: Some(Box::new(Inbound { message: [0; MAX_MESSAGE], names })),
             transfers: Transfers::new(Context::new(config, arena.clone(), providers), arena),
         }
@@ -78,6 +89,13 @@ impl Machine {
         self.inbound.as_ref()?.names.get(rank)
     }
 
+    /// Forgets the names of `rank` if its connection has been removed, and those of any attached process
+    /// whose has.
+    pub(super) fn forget_names(&mut self, rank: Rank) {
+        let peers = &self.transfers.peers;
+        self.inbound.iter_mut().for_each(|it| forget_names(&mut it.names, peers, rank));
+    }
+
     pub fn coordinator(&self) -> &Coordinator {
         &self.coordinator
     }
@@ -90,8 +108,10 @@ impl Machine {
                 AbortEvent::Warned(cause) => self.transfers.context.abort_cause = Some(cause),
                 AbortEvent::Aborted(cause) => {
                     let ours = self.transfers.rank();
-                    let others = (0..self.coordinator.size()).filter(|&rank| rank != ours);
-                    others.for_each(|rank| self.lose(rank, cause.clone()));
+                    let all = (0..self.coordinator.size()).chain(self.transfers.peers.attached());
+                    let others = Vec::from_iter(all.filter(|&rank| rank != ours));
+                    others.into_iter().for_each(|rank| self.lose(rank, cause.clone()));
+                    self.successions.clear();
                 }
             }
         }
@@ -203,8 +223,16 @@ impl Machine {
         let polled = match self.transfers.context.providers.poll(message) {
             None => Polled::Idle,
             Some((provider, Event::Message { peer, len })) => {
-                match Message::parse(&message[..len], &mut names[peer]) {
-                    Some(message) if intercept(self, peer, &message) => Polled::Taken,
+                let is_member = peer < names.size();
+                match Message::parse(&message[..len], names.get_or_default(peer)) {
+                    // Any other message of an attached process's is checked first.
+                    Some(message)
+                        if (is_member
+                            || message.channel == Channel::User)
+                            && intercept(self, peer, &message) =>
+                    {
+                        Polled::Taken
+                    }
                     message => {
                         self.handle_message(provider, peer, message);
                         Polled::Other
@@ -237,7 +265,7 @@ impl Machine {
     }
 
     #[inline(never)]
-    fn handle_event(&mut self, provider: usize, event: Event, names: &mut [Names]) {
+    fn handle_event(&mut self, provider: usize, event: Event, names: &mut ByRank<Names>) {
         match event {
             Event::Read { token, into, result } => {
                 self.handle_read(token, into, result);
@@ -246,9 +274,7 @@ impl Machine {
             Event::Revoked { peer } => {
                 let Transfers { peers, context, .. } = &mut self.transfers;
                 peers.handle_revoked(context, peer);
-                if peers.of_rank(peer).is_none() {
-                    names[peer] = Names::default();
-                }
+                forget_names(names, peers, peer);
             }
             Event::Message { .. } | Event::Busy => {}
             event => self.handle_wire_event(provider, event),
@@ -271,7 +297,13 @@ impl Machine {
         let malformed = || error!(Internal, "it sent a malformed message");
         let message = message.ok_or_else(malformed)?;
         message.notices().try_for_each(|notice| self.transfers.handle_notice(peer, notice))?;
-        match message.decode(peer).ok_or_else(malformed)? {
+        let incoming = message.decode(peer).ok_or_else(malformed)?;
+        ensure!(
+            peer < self.coordinator.size() || is_open_to_attached(&incoming),
+            PermissionDenied,
+            "it has attached, and sent what only the job's own ranks may"
+        );
+        match incoming {
             Incoming::Item(key, item) => {
                 if let Item::Tensor(_, Body::Offered(offer)) = item {
                     self.transfers.payloads.set_arriving(Some((peer, offer.id)));
@@ -337,6 +369,7 @@ impl Machine {
 
     /// Takes in a message that the cluster has carried.
     pub fn handle_signal(&mut self, rank: Rank, signal: Signal) {
+        let Some(signal) = self.hold_signal(rank, signal) else { return };
         let Transfers { peers, context, .. } = &mut self.transfers;
         context.needs_poll = true;
         match signal {
@@ -363,7 +396,12 @@ impl Machine {
     pub fn handle_down(&mut self, rank: Rank, error: Error) {
         self.transfers.context.needs_poll = true;
         self.coordinate(|it| it.handle_down(rank, &error));
+        self.successions.remove(&rank);
         self.hang_up(rank, error);
+        if rank >= self.coordinator.size() {
+            self.transfers.context.newcomers.remove(&rank);
+            self.forget_names(rank);
+        }
     }
 
     /// Attends to the providers' rare events, and to regions that the arena has given up.
@@ -476,6 +514,38 @@ impl Machine {
             }
         }
         offers
+    }
+}
+
+fn forget_names(names: &mut ByRank<Names>, peers: &Peers, rank: Rank) {
+    if peers.of_rank(rank).is_none() {
+        names.get_mut(rank).map(std::mem::take);
+    }
+    if rank >= names.size() {
+        names.attached.retain(|&rank, _| peers.of_rank(rank).is_some());
+    }
+}
+
+/// Whether an attached process may send this. It has no part in the master's orders, in the steps of
+/// graphs, or in the groups that the job's own ranks form among themselves.
+#[inline(never)]
+fn is_open_to_attached(incoming: &Incoming<'_>) -> bool {
+    let channel = match incoming {
+        Incoming::Item(key, _)
+        | Incoming::Fragment(key, ..)
+        | Incoming::Chunk(key, ..)
+        | Incoming::Repeat(key, ..)
+        | Incoming::Lookup(key, _)
+        | Incoming::Request(key, ..)
+        | Incoming::Unmap(key, _) => key.channel,
+        Incoming::Piece(label, _) => Channel::Step(label.call.step),
+        Incoming::Abort(step, _) => Channel::Step(*step),
+        Incoming::Closing | Incoming::Notices | Incoming::Resume(_) => return true,
+    };
+    match channel {
+        Channel::User | Channel::Publish(_) | Channel::Staging(_) => true,
+        Channel::Step(step) => step.is_open_to_attached(),
+        Channel::Control => false,
     }
 }
 

@@ -68,12 +68,13 @@ impl Machine {
 
     /// Whether [`handle_tick`](Self::handle_tick) has anything to do.
     pub fn needs_ticks(&self) -> bool {
-        !self.transfers.context.ticking.is_empty()
+        !self.transfers.context.ticking.is_empty() || self.has_successions()
     }
 
     /// Says that a [`TICK`](crate::connection::TICK) has passed.
     pub fn handle_tick(&mut self) {
         self.transfers.context.needs_poll = true;
+        self.tick_successions();
         for rank in self.transfers.context.ticking.clone() {
             let mut needs_more = false;
             self.on_wire(rank, |it, context| it.handle_tick(context).map(|it| needs_more = it));

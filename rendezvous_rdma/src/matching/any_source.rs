@@ -74,7 +74,7 @@ impl Receiver<'_> {
     /// Which of the sources' waiting tensors is next.
     #[inline]
     fn next_sender(&mut self, sources: Sources<'_>, name: &str, is_taking: bool) -> Option<Rank> {
-        let ranks = (sources.ranks, self.transfers.context.config.size);
+        let ranks = (sources.ranks, self.transfers.peers.limit());
         let is_lost = |from, item: &Item<'_>| is_lost(self.transfers, from, item);
         self.queues.rounds.next((&self.queues.table, is_lost), ranks, name, is_taking)
     }
@@ -111,8 +111,11 @@ fn watch_after(transfers: &mut Transfers, sources: Sources<'_>, lost: Option<Ran
     let Transfers { peers, context, .. } = transfers;
     let ours = context.config.rank;
     let others = sources.ranks.iter(context.config.size).filter(|&rank| rank != ours);
-    let is_live = |rank| peers.of_rank(rank).is_some_and(|it| !it.has_ended());
-    if !sources.fails_on_loss && others.clone().any(is_live) {
+    let is_live = |rank| peers.of_rank(rank).is_some() && !peers.has_ended(rank);
+    // Rank 0 tells every rank of an attached process's end, and that fails no receive from all ranks.
+    let has_attached =
+        || matches!(sources.ranks, Ranks::All) && peers.attached().any(|it| it != ours);
+    if !sources.fails_on_loss && (others.clone().any(is_live) || has_attached()) {
         return Ok(());
     }
     // Once one has gone, the rest may have too, and each may take the peer timeout to say so.

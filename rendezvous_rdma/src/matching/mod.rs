@@ -6,6 +6,7 @@ mod lost;
 mod mailboxes;
 mod queues;
 mod receiver;
+mod restarts;
 mod rounds;
 mod steps;
 mod streamed;

@@ -1,6 +1,6 @@
 //! The queues of every channel.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use tensorlane_base::{Rank, Result, list_first, list_names};
 
@@ -9,9 +9,9 @@ use super::rounds::Rounds;
 use super::steps::Steps;
 use super::table::Table;
 use super::wildcards::Wildcards;
-use crate::key::{Channel, Key};
+use crate::key::{Channel, Key, OwnedKey};
 use crate::parcel::{Body, Item};
-use crate::request::{Outcome, Receipt, RequestId, Requests, Stage};
+use crate::request::{Arrival, Outcome, Receipt, RequestId, Requests, Stage};
 use crate::sources::Sources;
 
 /// The most names that an error looks through, since a program may poll with timeouts.
@@ -22,6 +22,8 @@ pub struct Queues {
     pub(super) table: Table,
     /// For the answers to staging requests, which a peer still gives while it is closing.
     pub(super) answers: Table,
+    /// What the replacements of ranks have sent before they were accepted, in order.
+    pub(super) withheld: BTreeMap<Rank, Vec<(OwnedKey, Arrival, Item<'static>)>>,
     pub(super) wildcards: Wildcards,
     pub(super) rounds: Rounds,
     pub steps: Steps,
@@ -35,6 +37,7 @@ impl Queues {
         Self {
             table: Table::default(),
             answers: Table::default(),
+            withheld: BTreeMap::new(),
             wildcards: Wildcards::default(),
             rounds: Rounds::default(),
             steps: Steps::new(rank),

@@ -158,18 +158,29 @@ impl Receiver<'_> {
             Channel::User | Channel::Control => self.queues.tick(),
             _ => NO_ARRIVAL,
         };
+        if arrival != NO_ARRIVAL && self.transfers.peers.why_unaccepted(key.peer).is_some() {
+            let item = self.keep(key, item)?;
+            let withheld = self.queues.withheld.entry(key.peer).or_default();
+            withheld.extend(item.map(|item| ((&key).into(), arrival, item)));
+            return Ok(());
+        }
         match (self.offer_to_receives(key, arrival, item), key.channel) {
             (Ok(()), _) => {}
             (Err(item), Channel::Publish(_) | Channel::Staging(_)) => self.decline(key.peer, item),
-            (Err(item), _) => self.keep_unexpected(key, arrival, item)?,
+            (Err(item), _) => {
+                if let Some(item) = self.keep(key, item)? {
+                    self.queues.table_of(key.channel).push_item(key, arrival, item);
+                }
+            }
         }
         Ok(())
     }
 
+    /// Makes an item one that can wait for its receive, and counts it against its sender's limit.
     #[inline]
-    fn keep_unexpected(&mut self, key: Key<'_>, arrival: Arrival, item: Item<'_>) -> Result<()> {
+    fn keep(&mut self, key: Key<'_>, item: Item<'_>) -> Result<Option<Item<'static>>> {
         let Transfers { peers, context, payloads, .. } = &mut *self.transfers;
-        let Some(connection) = peers.of_rank_mut(key.peer) else { return Ok(()) };
+        let Some(connection) = peers.of_rank_mut(key.peer) else { return Ok(None) };
         let limit = context.config.offer_limit;
         let waiting = connection.credits().unexpected();
         ensure!(
@@ -193,13 +204,12 @@ impl Receiver<'_> {
             Item::GivenBack(id) => Item::GivenBack(id),
         };
         connection.credits().add_unexpected();
-        self.queues.table_of(key.channel).push_item(key, arrival, kept);
-        Ok(())
+        Ok(Some(kept))
     }
 
     /// Gives an item to the first posted receive that can hold it. If none can, it comes back.
     #[inline(always)]
-    fn offer_to_receives<'a>(
+    pub(super) fn offer_to_receives<'a>(
         &mut self,
         key: Key<'_>,
         arrival: Arrival,
@@ -268,13 +278,13 @@ impl Receiver<'_> {
     }
 
     #[inline]
-    fn remove_unexpected(&mut self, from: Rank) {
+    pub(super) fn remove_unexpected(&mut self, from: Rank) {
         if let Some(connection) = self.transfers.peers.of_rank_mut(from) {
             connection.credits().remove_unexpected();
         }
     }
 
-    fn decline(&mut self, from: Rank, item: Item<'_>) {
+    pub(super) fn decline(&mut self, from: Rank, item: Item<'_>) {
         if let Item::Tensor(_, Body::Offered(offer)) = item
             && let Some(connection) = self.transfers.peers.of_rank_mut(from)
         {
@@ -368,7 +378,7 @@ impl Receiver<'_> {
     }
 
     /// Lets go of a tensor that no receive will take, and tells its sender so if it is still waiting.
-    fn decline_given_back(&mut self, id: RequestId) {
+    pub(super) fn decline_given_back(&mut self, id: RequestId) {
         if let Stage::Done(Outcome::Leased(_, remote)) = self.transfers.requests[id].stage {
             self.transfers.requests.remove(id);
             read::decline_unread(self.transfers, &remote);
@@ -417,12 +427,6 @@ impl Receiver<'_> {
         self.transfers.wake_all();
     }
 
-    /// Forgets the tensors of a rank's earlier peer, before another process takes that rank.
-    #[cfg(test)]
-    pub fn forget_items(&mut self, rank: Rank) {
-        self.queues.table.remove_items(rank).into_iter().for_each(|id| self.decline_given_back(id));
-    }
-
     /// Fails every receive and declines every item, since this rank is closing.
     pub fn close(&mut self) {
         let wildcards = self.queues.wildcards.take_where(|_| Some(closed()));
@@ -432,6 +436,7 @@ impl Receiver<'_> {
         for table in self.queues.steps.take_tables().chain(others) {
             self.clear(table, &closed());
         }
+        self.decline_withheld();
         self.queues.mailboxes.clear(self.transfers, |_| true);
         self.transfers.wake_all();
     }

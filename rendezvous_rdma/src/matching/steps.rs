@@ -19,8 +19,8 @@ pub struct Steps {
     aborted: BTreeMap<StepId, Error>,
     /// By series, the step below which all are over, and in order those that are not.
     floors: HashMap<StepId, (StepId, Vec<StepId>)>,
-    /// How to speak of each step that is a group of the user's.
-    group_titles: HashMap<StepId, String>,
+    /// How to speak of each step that is a group of the user's, and its ranks.
+    groups: HashMap<StepId, (String, Box<[Rank]>)>,
 }
 
 pub fn ended() -> Error {
@@ -34,7 +34,7 @@ impl Steps {
             tables: BTreeMap::new(),
             aborted: BTreeMap::new(),
             floors: HashMap::default(),
-            group_titles: HashMap::default(),
+            groups: HashMap::default(),
         }
     }
 
@@ -44,20 +44,26 @@ impl Steps {
         std::mem::replace(&mut self.next, next)
     }
 
-    pub fn name_group(&mut self, step: StepId, title: String) {
-        self.group_titles.insert(step, title);
+    pub fn name_group(&mut self, step: StepId, title: String, ranks: &[Rank]) {
+        if !self.aborted.contains_key(&step) {
+            self.groups.entry(step).or_insert_with(|| (title, ranks.into()));
+        }
+    }
+
+    /// The groups that `rank` is in and that have not failed.
+    pub(super) fn groups_with(&self, rank: Rank) -> Vec<StepId> {
+        let groups = self.groups.iter().filter(|(_, (_, ranks))| ranks.contains(&rank));
+        groups.map(|(&step, _)| step).collect()
     }
 
     /// How to speak of a step, if it is one of the user's groups.
     pub fn group_title(&self, step: StepId) -> Option<&str> {
-        self.group_titles.get(&step).map(String::as_str)
+        self.groups.get(&step).map(|(title, _)| title.as_str())
     }
 
     /// The title and the table of each of the user's groups.
     pub fn groups(&self) -> impl Iterator<Item = (&str, &Table)> {
-        self.group_titles
-            .iter()
-            .filter_map(|(step, title)| Some((&**title, self.tables.get(step)?)))
+        self.groups.iter().filter_map(|(step, (title, _))| Some((&**title, self.tables.get(step)?)))
     }
 
     /// Fails with the first cause if the step has ended.
@@ -93,6 +99,7 @@ impl Steps {
     pub(super) fn abort(&mut self, step: StepId, error: &Error) -> Option<Table> {
         self.check(step).ok()?;
         self.aborted.insert(step, error.clone());
+        self.groups.remove(&step);
         self.tables.remove(&step)
     }
 

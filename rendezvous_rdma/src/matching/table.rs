@@ -155,7 +155,6 @@ impl Table {
     }
 
     /// Drops the items from one rank, and gives the requests among them that were given back.
-    #[cfg(test)]
     pub fn remove_items(&mut self, from: Rank) -> Vec<RequestId> {
         let items = self.items.0.extract_if(|key, _| key.get().peer == from).flat_map(|it| it.1);
         items

@@ -4,6 +4,7 @@
 mod alarms;
 mod direct;
 mod engine;
+mod news;
 mod queue;
 mod service;
 mod stall;

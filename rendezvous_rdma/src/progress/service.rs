@@ -11,8 +11,6 @@ use std::time::{Duration, Instant};
 
 use mio::unix::SourceFd;
 use mio::{Events, Poll, Token};
-use tensorlane_base::error;
-use tensorlane_cluster::Event;
 use tensorlane_memory_registry::Arena;
 use tensorlane_os::Private;
 use tensorlane_transport::Region;
@@ -104,13 +102,19 @@ impl Service {
                 return self.dispose(disowned);
             }
             if control {
-                attend_to_control(&mut state);
+                state.machine.handle_control();
+            }
+            if control || state.machine.has_successions() {
+                state.attend_to_cluster();
             }
             let until_tick = self.tick_repairs(&mut state);
             let quiet = activity.is_quiet(&engine);
             let State { alarms, machine, .. } = &mut *state;
             let until_alarm = alarms.ring(&mut machine.transfers.context);
-            let until_due = [until_trim, until_tick, until_alarm].into_iter().flatten().min();
+            // The thread that drives may be the one to hear of a revocation.
+            let until_seat = machine.has_successions().then_some(2 * TICK);
+            let until_due =
+                [until_trim, until_tick, until_alarm, until_seat].into_iter().flatten().min();
             let timeout = self.work(&mut state, quiet).or(until_due);
             drop(state);
             self.dispose(disowned);
@@ -198,18 +202,5 @@ impl Service {
             self.watches_providers = (done.count() == self.wake_fds.len()) && on;
         }
         self.watches_providers == on
-    }
-}
-
-fn attend_to_control(state: &mut Locked<'_>) {
-    state.machine.handle_control();
-    while let Some(event) = state.cluster.poll_event() {
-        match event {
-            Event::Down(rank, error) => state.machine.handle_down(rank, error),
-            Event::Message(rank, bytes) => match postcard::from_bytes(&bytes) {
-                Ok(signal) => state.machine.handle_signal(rank, signal),
-                Err(_) => state.machine.drop_peer(rank, error!(Internal, "a signal is malformed")),
-            },
-        }
     }
 }

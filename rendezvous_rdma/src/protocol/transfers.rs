@@ -9,7 +9,7 @@ use super::select::Memory;
 use crate::connection::{Connection, Context, Peers};
 use crate::ending::{Callback, Listeners};
 use crate::job::{Job, Pin};
-use crate::key::{Key, StepId, check_name, closed};
+use crate::key::{Channel, Key, StepId, check_name, closed};
 use crate::parcel::{PeerId, Release, RemoteOffer};
 use crate::request::{Followup, Outcome, Owner, RequestId, Requests, ScheduleId, Stage};
 use crate::schedules::Schedules;
@@ -28,7 +28,7 @@ pub struct Transfers {
 
 impl Transfers {
     pub fn new(context: Context, arena: Arena) -> Self {
-        let peers = Peers::new(context.config.size);
+        let peers = Peers::new(context.config.rank, context.config.size);
         let requests = Requests::default();
         let schedules = Schedules::default();
         let streams = Streams::default();
@@ -44,13 +44,22 @@ impl Transfers {
     #[inline(always)]
     pub fn check_key(&self, key: Key<'_>) -> Result<()> {
         self.check_rank(key.peer)?;
+        if let Some(refusal) = self.peers.why_unaccepted(key.peer)
+            && !matches!(key.channel, Channel::Publish(_) | Channel::Staging(_))
+        {
+            return Err(self.context.first_cause(refusal.clone()));
+        }
         check_name(key.name)
     }
 
     #[inline(always)]
     pub fn check_rank(&self, rank: Rank) -> Result<()> {
         let size = self.context.config.size;
-        ensure!(rank < size, InvalidArgument, "there is no rank {rank} in a job of {size}");
+        ensure!(
+            rank < self.peers.limit(),
+            InvalidArgument,
+            "there is no rank {rank} in a job of {size}"
+        );
         if self.context.is_closing { Err(closed()) } else { Ok(()) }
     }
 

@@ -3,6 +3,9 @@
 //! The lower rank [listens](super::listener), and the higher one connects. On each stream the
 //! higher rank sends a hello with the kind of stream and its proof, which also identifies it. Only
 //! then does the listener send its own.
+//!
+//! A process that has attached to the job listens too. The two change places if the lower rank listens
+//! only on loopback, since the other may be on another host.
 
 use std::io::Write;
 use std::net::{IpAddr, SocketAddr};
@@ -23,7 +26,7 @@ use crate::Proofs;
 #[derive(Serialize, Deserialize)]
 struct Address {
     proof: [u8; 32],
-    /// In order of preference. The higher rank has none.
+    /// In order of preference. The higher rank has none, unless it has attached.
     listeners: Vec<SocketAddr>,
 }
 
@@ -71,6 +74,7 @@ impl Handshake {
     pub fn connect(
         &mut self,
         ours: Addresses,
+        is_lower: bool,
         address: &[u8],
         registry: &Registry,
         token: Token,
@@ -78,7 +82,18 @@ impl Handshake {
         let malformed = || error!(Internal, "its address is malformed");
         let address: Address = postcard::from_bytes(address).map_err(|_| malformed())?;
         self.proofs.check(&address.proof)?;
-        let theirs = address.listeners;
+        let mut theirs = address.listeners;
+        if self.path.is_none() && !theirs.is_empty() && !self.listeners.is_empty() {
+            let (lower, higher) = match is_lower {
+                true => (&mut self.listeners, &mut theirs),
+                false => (&mut theirs, &mut self.listeners),
+            };
+            if lower.iter().all(|it| it.ip().is_loopback()) {
+                lower.clear()
+            } else {
+                higher.clear()
+            }
+        }
         if self.path.is_some() || self.listeners.is_empty() == theirs.is_empty() {
             return Err(malformed());
         }
@@ -87,7 +102,8 @@ impl Handshake {
             return Ok(());
         }
         let ends = |&remote: &SocketAddr| -> Option<(IpAddr, SocketAddr)> {
-            Some((ours.seen_from(&remote.ip().into())?, remote))
+            let from_loopback = ours.main.is_loopback().then_some(ours.main);
+            Some((ours.seen_from(&remote.ip().into()).or(from_loopback)?, remote))
         };
         let Some((local, remote)) = theirs.iter().find_map(ends) else {
             bail!(

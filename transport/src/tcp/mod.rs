@@ -67,6 +67,8 @@ const FLUSH: Token = Token(usize::MAX - 1);
 /// The TCP provider.
 pub struct Tcp {
     rank: Rank,
+    /// It has attached to its job, at an address that is not loopback.
+    listens_for_all: bool,
     addresses: Addresses,
     ports: Ports,
     listener: Option<Listener>,
@@ -115,9 +117,13 @@ impl Tcp {
                 Interest::READABLE,
             )?;
         }
+        let addresses = addresses.into();
+        let is_attached =
+            settings.job.as_ref().and_then(|it| it.size).is_some_and(|size| rank >= size);
         Ok(Self {
             rank,
-            addresses: addresses.into(),
+            listens_for_all: is_attached && !addresses.main.is_loopback(),
+            addresses,
             ports: settings.ports,
             listener: None,
             timeout: settings.link_timeout(),
@@ -384,7 +390,7 @@ impl Provider for Tcp {
 
     fn open(&mut self, peer: Rank, proofs: Proofs) -> Result<Vec<u8>> {
         let listeners = match &self.listener {
-            _ if peer < self.rank => Vec::new(),
+            _ if peer < self.rank && !self.listens_for_all => Vec::new(),
             Some(listener) => listener.addresses(),
             None => {
                 let listener = Listener::open(self.addresses, self.ports, self.poll.registry())?;
@@ -406,6 +412,7 @@ impl Provider for Tcp {
         schedule(&mut self.ready, peer);
         handshake.connect(
             self.addresses,
+            self.rank < peer,
             address,
             self.poll.registry(),
             token(peer, StreamKind::Control),

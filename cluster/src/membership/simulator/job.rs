@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use tensorlane_base::{Error, Rank, Result, Settings, error};
 
 use super::tcp::{Connection, Path, Paths, Segment, Socket};
-use crate::frame::{Frame, HostInfo, Member, Roster};
+use crate::frame::{Door, Frame, HostInfo, Member, Place, Request, Roster, UNNUMBERED};
+use crate::keyring::{Keyring, TicketId, ticket_secret};
 use crate::membership::context::{End, Event, LinkId, Output, ROOT_LINK, accepted_link};
 use crate::membership::machine::Membership;
 use crate::seeker::RootDialer;
@@ -14,6 +15,8 @@ use crate::seeker::RootDialer;
 pub const SECOND: Duration = Duration::from_secs(1);
 /// Half a round trip.
 pub const STEP: Duration = Duration::from_millis(10);
+
+const SECRET: &str = "the job's";
 
 pub fn settings(peer_timeout: Duration) -> Settings {
     Settings { peer_timeout, ..Settings::default() }
@@ -25,6 +28,7 @@ pub struct Process {
     pub host: usize,
     pub joined: Option<Result<Roster>>,
     pub events: Vec<Event>,
+    pub replies: Vec<Result<Option<Door>>>,
     pub reconnections: usize,
     pub is_stopped: bool,
     pub has_exited: bool,
@@ -43,10 +47,18 @@ pub struct Job {
     epoch: Instant,
     connections: Vec<(SocketAddr, Connection)>,
     paths: Paths,
+    last_ticket: TicketId,
 }
 
 fn address(host: usize, process: usize) -> SocketAddr {
     ([192, 0, 2, 1 + host as u8], 1 + process as u16).into()
+}
+
+impl Process {
+    /// Its rank, once it has joined as one that came late.
+    pub fn late_rank(&self) -> Option<Rank> {
+        Some(self.joined.as_ref()?.as_ref().ok()?.admission.as_ref()?.rank)
+    }
 }
 
 impl Job {
@@ -58,6 +70,7 @@ impl Job {
             epoch: Instant::now(),
             connections: Vec::new(),
             paths: Paths::default(),
+            last_ticket: 0,
         }
     }
 
@@ -69,17 +82,41 @@ impl Job {
     }
 
     pub fn spawn(&mut self, rank: Rank, size: usize, host: usize) {
+        self.start(rank, size, host, Keyring::new(SECRET.into(), None));
+    }
+
+    /// Has the process ask for a ticket, and gives that once it has come.
+    pub fn invite(&mut self, process: usize, lifetime: Duration) -> TicketId {
+        self.request(process, Request::Invite(Place::Job, lifetime));
+        self.pass(SECOND);
+        self.processes[process].replies.pop().unwrap().unwrap().unwrap().ticket
+    }
+
+    pub fn request(&mut self, process: usize, request: Request) {
+        self.processes[process].membership.request(0, request);
+        self.flush(process);
+    }
+
+    /// Starts a process that attaches, and gives its index.
+    pub fn attach(&mut self, ticket: TicketId, size: usize, host: usize) -> usize {
+        let keyring = Keyring::new(ticket_secret(&SECRET.into(), ticket), Some(ticket));
+        self.start(UNNUMBERED, size, host, keyring);
+        self.processes.len() - 1
+    }
+
+    fn start(&mut self, rank: Rank, size: usize, host: usize, keyring: Keyring) {
         let index = self.processes.len();
         let root = address(0, 0);
         let me =
             Member { address: address(host, index), ipv6: None, incarnation: 100 + index as u64 };
         let host_info = HostInfo { host: host.to_string(), ..HostInfo::default() };
         self.processes.push(Process {
-            membership: Membership::new(rank, size, me, host_info, root, &self.settings),
+            membership: Membership::new(rank, size, me, host_info, root, keyring, &self.settings),
             address: me.address,
             host,
             joined: None,
             events: Vec::new(),
+            replies: Vec::new(),
             reconnections: 0,
             is_stopped: false,
             has_exited: false,
@@ -213,8 +250,9 @@ impl Job {
         if now >= it.root_dialer.due(is_connecting) {
             let root = it.root_dialer.call(now);
             it.membership.handle_calling_root(root);
+            let credential = it.membership.root_credential();
             self.obey(process, Output::Abort(ROOT_LINK));
-            self.obey(process, Output::Dial(ROOT_LINK, root));
+            self.obey(process, Output::Dial(ROOT_LINK, root, credential));
         }
     }
 
@@ -232,6 +270,7 @@ impl Job {
             connection.is_announced = true;
             it.membership.handle_connected(link);
         }
+        let credential = socket.credential;
         let mut end = socket.error.clone();
         while let Some(segment) = socket.unread.pop_front() {
             match segment {
@@ -248,9 +287,10 @@ impl Job {
                     let frame = *frame;
                     let is_first = matches!(frame, Frame::Hello(_));
                     let shortage = it.shortage.clone().filter(|_| is_first);
-                    let refuses = |cause| it.membership.refuses_for_shortage(link, &frame, cause);
+                    let refuses =
+                        |cause| it.membership.refuses_for_shortage(link, credential, &frame, cause);
                     if !shortage.is_some_and(refuses) {
-                        it.membership.handle_frame(link, frame);
+                        it.membership.handle_frame(link, credential, frame);
                     }
                 }
                 Segment::Fin if socket.is_authenticated => end = Some(End::Closed),
@@ -274,12 +314,12 @@ impl Job {
     fn obey(&mut self, process: usize, output: Output) {
         let it = &mut self.processes[process];
         match output {
-            Output::Dial(link, address) => match it.shortage.clone() {
+            Output::Dial(link, address, credential) => match it.shortage.clone() {
                 Some(cause) => it.membership.handle_end(link, End::Shortage(cause)),
                 None => {
-                    let dialler = Socket::new(it.host, Some(process), Some(link));
+                    let dialler = Socket::new(it.host, Some(process), Some(link), credential);
                     let listener = self.processes.iter().rfind(|it| it.address == address);
-                    let listener = Socket::new(listener.unwrap().host, None, None);
+                    let listener = Socket::new(listener.unwrap().host, None, None, credential);
                     self.connections.push((address, Connection::new(dialler, listener)));
                 }
             },
@@ -308,7 +348,25 @@ impl Job {
             }
             Output::Reconnected(..) => it.reconnections += 1,
             Output::Joined(result) => it.joined = Some(result),
-            Output::Event(event) => it.events.push(event),
+            Output::Event(event) => {
+                if let Event::Listed(newcomer) = &event {
+                    it.membership.acknowledge(newcomer.rank);
+                }
+                it.events.push(event);
+            }
+            Output::OpenDoor(requester, _, lifetime) => {
+                self.last_ticket += 1;
+                let door = Door {
+                    ticket: self.last_ticket,
+                    size: 0,
+                    host: String::new(),
+                    network: 0,
+                    addresses: vec![it.address.ip()],
+                    port: it.address.port(),
+                };
+                it.membership.handle_door(requester, lifetime, Ok(door));
+            }
+            Output::Reply(_, reply) => it.replies.push(reply),
         }
     }
 }

@@ -3,6 +3,7 @@
 mod faults;
 mod job;
 mod tcp;
+mod turnover;
 
 pub use job::{Job, SECOND, settings};
 pub use tcp::Path;

@@ -6,6 +6,7 @@ use std::time::Duration;
 use tensorlane_base::error;
 
 use crate::frame::Frame;
+use crate::keyring::Credential;
 use crate::membership::context::{End, LinkId};
 
 const FIRST_RTO: Duration = Duration::from_millis(200);
@@ -39,6 +40,8 @@ pub struct Socket {
     /// `None` in an accept queue.
     pub link: Option<LinkId>,
     pub is_authenticated: bool,
+    /// The key that the dialler proves.
+    pub credential: Credential,
     pub unread: VecDeque<Segment>,
     /// The error that follows what is unread. Nothing more is sent or received.
     pub error: Option<End>,
@@ -50,12 +53,18 @@ pub struct Socket {
 }
 
 impl Socket {
-    pub fn new(host: usize, process: Option<usize>, link: Option<LinkId>) -> Self {
+    pub fn new(
+        host: usize,
+        process: Option<usize>,
+        link: Option<LinkId>,
+        credential: Credential,
+    ) -> Self {
         Self {
             host,
             process,
             link,
             is_authenticated: false,
+            credential,
             unread: VecDeque::new(),
             error: None,
             unacknowledged: VecDeque::new(),

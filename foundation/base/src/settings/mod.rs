@@ -215,6 +215,18 @@ impl Settings {
         self.job = Some(Job::new(rank, Some(size), Meeting::Supplied));
     }
 
+    /// Suits the settings to a process that attaches to a running job. That job answers at once or never,
+    /// and this process may have one of its own.
+    pub fn attach(&mut self) {
+        const TIMEOUT: Duration = Duration::from_secs(10);
+        self.job = None;
+        self.soft_roce.pcap = None;
+        self.bind.cores = false;
+        if !self.given.contains(JOIN_TIMEOUT) {
+            self.join_timeout = TIMEOUT;
+        }
+    }
+
     /// Sets the join timeout on behalf of `source`, unless [`JOIN_TIMEOUT`] is set to less.
     pub fn join_within(&mut self, timeout: Duration, source: &'static str) {
         if timeout < self.join_timeout || !self.given.contains(JOIN_TIMEOUT) {

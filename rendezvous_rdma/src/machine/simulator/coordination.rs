@@ -24,12 +24,11 @@ impl World {
 
     /// Unless the rank is in one already.
     pub fn enter_barrier(&mut self, node: &mut Node) {
-        let Rpc::Barrier(number) = node.machine.coordinator().next_barrier() else {
-            unreachable!()
-        };
-        if !node.rpcs.iter().any(|(_, rpc, _)| matches!(rpc, Rpc::Barrier(_))) {
+        let barrier = node.machine.coordinator().next_barrier();
+        let Rpc::Barrier { number, .. } = barrier else { unreachable!() };
+        if !node.rpcs.iter().any(|(_, rpc, _)| matches!(rpc, Rpc::Barrier { .. })) {
             self.barriers_entered[node.machine.transfers.rank()] = number + 1;
-            self.start_rpc(node, Rpc::Barrier(number));
+            self.start_rpc(node, barrier);
         }
     }
 
@@ -53,7 +52,7 @@ impl World {
         let done = node.rpcs.extract_if(.., |it| node.machine.coordinator().is_done(it.0));
         for (call, rpc, is_cancelled) in Vec::from_iter(done) {
             match (node.machine.coordinate(|it| it.end_call(call)), rpc) {
-                (Ok(_), Rpc::Barrier(number)) => {
+                (Ok(_), Rpc::Barrier { number, .. }) => {
                     let have_all_come =
                         self.barriers_entered.iter().all(|&entered| entered > number);
                     assert!(

@@ -48,12 +48,17 @@ impl World {
                 }
                 node.machine.receiver().retire_steps(StepId(world.step + 2), &[]);
                 (0..node.views.len()).for_each(|_| Self::drop_view(node));
-                node.leases.drain(..).for_each(|(_, lease)| node.machine.transfers.end_lease(&lease));
+                node.leases
+                    .drain(..)
+                    .for_each(|(_, lease)| node.machine.transfers.end_lease(&lease));
                 let (publisher, mut receiver) = node.machine.publisher();
-                NAMES.iter().for_each(|(name, _)| drop(publisher.publish(&mut receiver, name, None)));
+                NAMES
+                    .iter()
+                    .for_each(|(name, _)| drop(publisher.publish(&mut receiver, name, None)));
                 NAMES.iter().for_each(|(name, _)| world.set_value(node, name));
                 let last = world.barriers_entered.into_iter().max().unwrap();
-                if matches!(node.machine.coordinator().next_barrier(), Rpc::Barrier(it) if it < last) {
+                let next = node.machine.coordinator().next_barrier();
+                if matches!(next, Rpc::Barrier { number, .. } if number < last) {
                     world.enter_barrier(node);
                 }
                 node.canaries.clear();

@@ -1,6 +1,7 @@
 //! The runs.
 
 use tensorlane_base::error;
+use tensorlane_cluster::Newcomer;
 
 use super::flow::{count_in, key};
 use super::world::{Coverage, Node, RANKS, World};
@@ -151,13 +152,22 @@ fn nothing_of_a_ranks_earlier_peer_reaches_the_next() {
         world.announce_down(1);
         world.settle();
         let survivor = &mut node(&mut world, 0).machine;
-        assert!(survivor.route(1).is_err() && survivor.transfers.peers.readmit(1));
-        survivor.receiver().forget_items(1);
+        let replaces = Some((1, error!(Unavailable, "it is down")));
+        survivor.handle_listed(Newcomer {
+            rank: 1,
+            incarnation: 2,
+            replaces,
+            proofs: [[0; 32]; 2],
+        });
+        survivor.seat_replacements();
+        survivor.handle_announced(1);
         world.nodes[1] = Some(world.start_node(1));
         (0..RANKS).for_each(|other| drop(world.links.remove(&(other, 1))));
 
         // The new peer's first offer has the id of the stale one.
         let sent = send(&mut world, 7);
+        assert!(matches!(receive(&mut world, Want::Copy), Outcome::Failed(..)));
+        assert!(node(&mut world, 0).machine.accept(1));
         let transfers = &mut node(&mut world, 0).machine.transfers;
         transfers.release(stale.into());
         transfers.end_lease(&stale);

@@ -168,6 +168,7 @@ impl World {
             send_window: usize::MAX,
             slow_from: self.slow_from,
             by_name: false,
+            restarts: BTreeMap::new(),
             patience: Duration::from_secs(31),
             fruitless_wires: 100,
             proofs: Box::new(|_| Proofs { ours: [0; 32], theirs: [0; 32] }),
