@@ -6,8 +6,8 @@ TENSORLANE := $(TARGET)/release/tensorlane
 TESTS := cargo test --workspace --locked
 PYTHON_SOURCE := benches examples scripts bindings/python/tensorlane bindings/python/_tensorlane_torch.py
 
-.PHONY: build install header wheel demo lint check test test-full test-install test-verbs test-ofi soak valgrind fuzz bench bench-host bench-network bench-rdma bench-ofi bench-soft-roce bench-scale \
-	bench-collectives bench-calls bench-sessions bench-eager bench-probes bench-python bench-schedules bench-links bench-page gpu-bundle
+.PHONY: build install header wheel demo lint check test test-full test-install test-verbs test-ofi test-ray ray-venv soak valgrind fuzz bench bench-host bench-network bench-rdma bench-ofi bench-soft-roce bench-scale \
+	bench-collectives bench-calls bench-sessions bench-eager bench-probes bench-python bench-schedules bench-links bench-weights bench-page gpu-bundle
 
 build:
 	@scripts/setup.sh build
@@ -65,7 +65,7 @@ test: lint
 # Installing; the API's docs; many more simulator seeds; all but the unit tests twice more in an optimised build, to find
 # races; a server's memory over many steps and sessions; the kernels against TensorFlow on a new seed; and
 # the GPU's under CUDA 13's compiler, and from the bundle.
-test-full: test test-install test-verbs test-ofi
+test-full: test test-install test-verbs test-ofi test-ray
 	RUSTDOCFLAGS="-D warnings" cargo doc --package tensorlane --no-deps --all-features --locked
 	SIMULATOR_SEEDS=10000 $(TESTS) --lib simulator
 	SCHEDULES_RANKS=200 SCHEDULES_STEP=1 $(TESTS) --lib every_schedule
@@ -93,6 +93,14 @@ test-ofi:
 	@scripts/setup.sh libfabric
 	scripts/test.sh ofi
 
+# The tensor transport for Ray, between real actors.
+test-ray: ray-venv
+	cd target/ray && ../../scripts/isolated.sh bin/python -m pytest -p no:cacheprovider ../../tests/ray
+
+ray-venv: wheel
+	@scripts/setup.sh ray
+	target/ray/bin/python -m pip install --quiet --no-index --force-reinstall $(TARGET)/wheels/*.whl
+
 test-install:
 	@scripts/setup.sh build
 	scripts/check-install.sh
@@ -100,12 +108,13 @@ test-install:
 SOAK_SECONDS ?= 600
 SOAK_FAULTS ?= 200
 SOAK_NETWORK_FAULTS ?= 500
+SOAK_ATTACHES ?= 1000
 SOAK_SEED ?= $(shell date +%s)
 soak:
 	@scripts/setup.sh test
 	$(TESTS) --test job --no-run
 	SOAK_SECONDS=$(SOAK_SECONDS) SOAK_FAULTS=$(SOAK_FAULTS) SOAK_NETWORK_FAULTS=$(SOAK_NETWORK_FAULTS) SOAK_SEED=$(SOAK_SEED) \
-		scripts/isolated.sh $(TESTS) --offline --test job -- soak:: --nocapture
+		SOAK_ATTACHES=$(SOAK_ATTACHES) scripts/isolated.sh $(TESTS) --offline --test job -- soak:: --nocapture
 
 VALGRIND := valgrind --quiet --error-exitcode=1 --fair-sched=yes --leak-check=full \
 	--show-leak-kinds=definite --errors-for-leak-kinds=definite
@@ -128,7 +137,7 @@ fuzz:
 # One after another, whatever -j says, since each needs the machine to itself.
 bench:
 	rm -rf $(TARGET)/bench
-	for part in host collectives network calls sessions eager probes python rdma ofi soft-roce scale links page; do \
+	for part in host collectives network calls sessions eager probes python rdma ofi soft-roce scale links weights page; do \
 		$(MAKE) bench-$$part || exit 1; done
 
 bench-page:
@@ -203,6 +212,10 @@ bench-soft-roce: build
 bench-links: build
 	@scripts/setup.sh bench
 	scripts/isolated.sh python3 benches/links.py $(BENCH_FLAGS)
+
+bench-weights: ray-venv
+	@scripts/setup.sh bench
+	scripts/isolated.sh target/ray/bin/python benches/weights.py $(BENCH_FLAGS)
 
 bench-scale: build
 	@scripts/setup.sh bench

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what one of the Makefile's targets needs and this machine lacks, and says what that is.
 #
-#   setup.sh build|wheel|lint|test|bench|tensorflow|pytorch|python-peers|mpi|libfabric|plots|pyverbs|nvrtc [12|13]
+#   setup.sh build|wheel|lint|test|bench|tensorflow|pytorch|python-peers|ray|mpi|libfabric|plots|pyverbs|nvrtc [12|13]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 PATH=$PATH:$HOME/.cargo/bin:/usr/sbin:/sbin
@@ -14,6 +14,7 @@ beside_torch=(numpy ml_dtypes safetensors huggingface_hub pytest mypy pip)
 tensorflow='tensorflow-cpu==2.22.0'
 python_peers=(mpi4py nixl-cu12)
 mpi4py='mpi4py>=4.1,<5'
+ray='ray==2.61.*'
 mpi=(openmpi=5 ucx)
 libfabric=libfabric=2
 plots='matplotlib-base>=3.8,<4'
@@ -164,6 +165,15 @@ install_python_peers() {
   echo "${python_peers[*]}" >target/python-peers/installed
 }
 
+# The same Python, with Ray.
+install_ray() {
+  [ "$(cat target/ray/installed 2>/dev/null)" != "$ray" ] || return 0
+  echo "Installing $ray in target/ray"
+  scripts/pytorch-venv.sh target/ray
+  target/ray/bin/python -m pip install --quiet "$ray"
+  echo "$ray" >target/ray/installed
+}
+
 # The compiler for GPU kernels, which needs no GPU. It uses the pip of the linters.
 install_nvrtc() {
   local folder=target/nvrtc-$1
@@ -211,9 +221,10 @@ pyverbs)
   install_pyverbs
   exit
   ;;
-pytorch | python-peers)
+pytorch | python-peers | ray)
   install_pytorch
-  [ "$1" = pytorch ] || install_python_peers
+  [ "$1" != python-peers ] || install_python_peers
+  [ "$1" != ray ] || install_ray
   exit
   ;;
 mpi)
@@ -304,7 +315,7 @@ bench)
   need ucx-utils command -v ucx_perftest
   ;;
 *)
-  echo "usage: setup.sh build|wheel|lint|test|bench|tensorflow|pytorch|python-peers|mpi|libfabric|plots|pyverbs|nvrtc [12|13]" >&2
+  echo "usage: setup.sh build|wheel|lint|test|bench|tensorflow|pytorch|python-peers|ray|mpi|libfabric|plots|pyverbs|nvrtc [12|13]" >&2
   exit 2
   ;;
 esac

@@ -10,7 +10,7 @@ pub use tensorlane_memory_registry::{
 use tensorlane_rendezvous_rdma::Key;
 pub use tensorlane_rendezvous_rdma::{
     Collective, Completion, Fit, GpuRead, GpuTarget, Landed, LocalGpu, PartRead, Receipt, Request,
-    SetMember, Subscription, close_before_exit,
+    SetEntry, SetMember, SetTensor, Subscription, close_before_exit,
 };
 pub use tensorlane_tensor::Fields;
 use tensorlane_tensor::{BufferMut, Heap, Shape, raw};
@@ -316,7 +316,12 @@ impl Group {
 impl PublishedSet {
     /// Each tensor's [fields](Tensor::fields), in the order of [`list`](Self::list).
     pub fn fields(&self) -> impl Iterator<Item = Option<&str>> {
-        self.set.tensors.iter().map(|it| it.shape().fields().map(Fields::as_str))
+        self.set.tensors().iter().map(|it| it.shape().fields().map(Fields::as_str))
+    }
+
+    /// The tensor with this name.
+    pub fn find(&self, name: &str) -> Result<&SetTensor> {
+        self.set.find(name)
     }
 
     /// [`read`](Self::read) and [`read_into`](Self::read_into) in one call, to the host and to the GPU. Gives

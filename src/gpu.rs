@@ -5,7 +5,9 @@ use std::fmt;
 
 use tensorlane_gpu::GpuAllocator;
 use tensorlane_memory_registry::{DescriptorMut, GpuArray};
-use tensorlane_rendezvous_rdma::{Fit, GpuRead, GpuTarget, Key, Landed, LocalGpu, SetMember};
+use tensorlane_rendezvous_rdma::{
+    Fit, GpuRead, GpuTarget, Key, Landed, LocalGpu, SetEntry, SetMember,
+};
 use tensorlane_tensor::{Allocator, Shape, raw};
 
 use crate::{
@@ -182,8 +184,9 @@ impl Gpu {
     ) -> Result<()> {
         let array = |(name, it): (N, T)| Ok((name, GpuArray::of_tensor(&it.borrow().0)?));
         let arrays = tensors.into_iter().map(array).collect::<Result<Vec<_>>>()?;
-        let members = arrays.iter().map(|(name, array)| (name.as_ref(), SetMember::Gpu(array)));
-        self.world.endpoint().publish_set(name, version, &Vec::from_iter(members))
+        let members =
+            arrays.iter().map(|(name, array)| SetEntry::new(name.as_ref(), SetMember::Gpu(array)));
+        self.world.endpoint().publish_set(name, version, 1, &Vec::from_iter(members))
     }
 
     /// As [`PublishedSet::read`], to this GPU, wherever the set is. The set must be of this world.

@@ -41,6 +41,7 @@ mod join;
 mod pending;
 mod published;
 mod several;
+mod shards;
 mod slices;
 mod turnover;
 mod wait;
@@ -57,7 +58,7 @@ pub use tensorlane_base::{Cancel, Error, ErrorKind, Result, Transport};
 pub use tensorlane_collective::Reduce;
 pub use tensorlane_memory_registry::MemoryUsage;
 pub use tensorlane_rendezvous_rdma::{
-    Envelope, GpuPath, Invitation, Part, Route, Sources, Ticket, Version,
+    Envelope, GpuPath, Invitation, Part, Route, Shard, Sources, Ticket, Version,
 };
 pub use tensorlane_tensor::bits::*;
 pub use tensorlane_tensor::{Complex, DType, Element, Tensor, TensorMut, bf16, f16};

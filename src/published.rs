@@ -61,9 +61,21 @@ impl PublishedSet {
         self.set.version
     }
 
-    /// Each tensor's name, dtype and shape, in the order in which they were published.
+    /// The same set, whose reads share their work with other readers that call this.
+    ///
+    /// Those that read the same parts in one call form a chain, and each passes the bytes on as they come. So a
+    /// publisher's link carries them once. It costs a copy in registered memory, which is served until the
+    /// set drops. Readers trust each other's bytes, and one that goes costs the others nothing.
+    #[must_use]
+    pub fn relaying(mut self) -> Self {
+        self.set.start_relaying();
+        self
+    }
+
+    /// Each tensor's name, dtype and shape, in the order in which they were published. A sharded tensor has
+    /// the shape of the whole.
     pub fn list(&self) -> impl ExactSizeIterator<Item = (&str, DType, &[usize])> {
-        self.set.tensors.iter().map(|it| (it.name(), it.dtype(), &it.shape()[..]))
+        self.set.tensors().iter().map(|it| (it.name(), it.dtype(), &it.shape()[..]))
     }
 
     /// Reads every tensor into this rank's registered memory, in the order of [`list`](Self::list).

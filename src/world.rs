@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tensorlane_base::complain;
 use tensorlane_collective::Groups;
-use tensorlane_rendezvous_rdma::{Endpoint, Key, Request, SetMember, Take};
+use tensorlane_rendezvous_rdma::{Endpoint, Key, Request, Take};
 use tensorlane_tensor::{Allocator, BufferMut, Shape, raw};
 
 use crate::wait::WaitOptions;
@@ -255,17 +255,18 @@ impl World {
         version: u64,
         tensors: impl IntoIterator<Item = (N, T)>,
     ) -> Result<()> {
-        let tensors = Vec::from_iter(tensors);
-        let members =
-            tensors.iter().map(|(name, it)| (name.as_ref(), SetMember::Host(it.borrow().into())));
-        self.endpoint().publish_set(name, version, &Vec::from_iter(members))
+        self.publish_shards(
+            name,
+            version,
+            1,
+            tensors.into_iter().map(|(name, it)| (name, it, None)),
+        )
     }
 
     /// Takes hold of a version of the set that rank `from` publishes as `name`. Only
     /// [`Version::AtLeast`] waits for it; the others fail with [`NotFound`](crate::ErrorKind::NotFound).
     pub fn open_set(&self, from: usize, name: &str, version: Version) -> Result<PublishedSet> {
-        let set = self.endpoint().lease_set(from, name, version, self.wait_options.start())?;
-        Ok(PublishedSet { set, wait_options: self.wait_options.clone() })
+        self.open_shards([from], name, version)
     }
 
     /// Stops publishing the tensor or the set `name`, and says whether it was published. Its memory is held until every

@@ -73,7 +73,7 @@ impl Args {
     ) -> Result<ExitCode> {
         let (settings, warnings) = self.settings()?;
         if settings.job.is_none() && self.ranks > 1 {
-            return relaunch(self.ranks, false, &settings);
+            return relaunch(self.ranks, false, 0, &settings);
         }
         if Self::is_first()? {
             warnings.iter().for_each(|warning| complain(format_args!("warning: {warning}")));
@@ -102,9 +102,21 @@ impl Args {
 }
 
 /// Runs this same command in each of `ranks` local ranks.
-pub fn relaunch(ranks: usize, keep_going: bool, settings: &Settings) -> Result<ExitCode> {
+pub fn relaunch(
+    ranks: usize,
+    keep_going: bool,
+    restarts: u32,
+    settings: &Settings,
+) -> Result<ExitCode> {
     let command = [&invocation::program()?, invocation::arguments()].concat();
     let linger = Some(settings.peer_timeout);
-    let plan = Plan { ranks, command: &command, keep_going, program: Program::Tensorlane, linger };
+    let plan = Plan {
+        ranks,
+        command: &command,
+        keep_going,
+        restarts,
+        program: Program::Tensorlane,
+        linger,
+    };
     Ok(if launch::run(&plan)? == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -47,6 +47,9 @@ pub struct Args {
     /// Close a session that has had no call for this long
     #[arg(long, value_name = "TIME", default_value = "24h", value_parser = parse_timeout)]
     idle_timeout: Duration,
+    /// Start a rank that fails again, up to N times each, when not under a launcher
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    restart: u32,
     #[command(flatten)]
     job: job::Args,
 }
@@ -98,7 +101,7 @@ pub fn main(args: &Args, matches: &ArgMatches) -> Result<ExitCode> {
     }
     args.job.check()?;
     // Keep going after a worker dies, since steps that do not need it can still run.
-    job::relaunch(ranks, true, &settings)
+    job::relaunch(ranks, true, args.restart, &settings)
 }
 
 fn serve(args: &Args, world: &World, files: Files) -> Result<()> {
@@ -107,8 +110,10 @@ fn serve(args: &Args, world: &World, files: Files) -> Result<()> {
     options.jobs = args.jobs.clone().map(|jobs| jobs.0);
     options.files = files;
     let server = Server::start(&world.with_cancel(&ending), &options)?;
-    // From here on, a signal to any rank ends it cleanly.
-    world.barrier()?;
+    // From here on, a signal to any rank ends it cleanly. A replacement has missed this barrier.
+    if world.restarts() == 0 {
+        world.barrier()?;
+    }
     if world.rank() == 0 {
         let mut listen = ListenOptions::default();
         listen.address = args.listen;

@@ -430,6 +430,8 @@ impl Cluster {
         self.command(Command::Leave(reason));
         self.claim = None;
         self.has_left = true;
+        // It may hold a descriptor.
+        self.on_event = Waker::noop().clone();
         Departure(self.thread.take())
     }
 

@@ -15,6 +15,7 @@ use tensorlane_worker::protocol::{self, MASTER, REQUESTS, Request, control_key};
 use tensorlane_worker::{Files, Worker, serve_with};
 
 use crate::jobs::Jobs;
+use crate::restarts::{Restarts, state_lost};
 use crate::steps::Steps;
 
 pub struct MasterEnv {
@@ -24,6 +25,8 @@ pub struct MasterEnv {
     /// The CPU device of each rank.
     pub devices: Vec<DeviceName>,
     pub steps: Arc<Steps>,
+    pub restarts: Restarts,
+    taking_back: Mutex<()>,
     ids: AtomicU64,
     /// The thread that runs eager calls on the master's rank, started when the first needs it.
     own_server: Mutex<Option<JoinHandle<Result<()>>>>,
@@ -35,6 +38,8 @@ impl MasterEnv {
             worker: Worker::new(endpoint.clone(), files),
             devices: jobs.devices(endpoint.size())?,
             steps: Steps::new(endpoint.clone()),
+            restarts: Restarts::new(endpoint.size()),
+            taking_back: Mutex::default(),
             ids: AtomicU64::new(1),
             own_server: Mutex::default(),
             endpoint,
@@ -51,6 +56,7 @@ impl MasterEnv {
         filters: &DeviceFilters,
         wait: Wait<'_>,
     ) -> Result<Vec<(DeviceName, Device)>> {
+        self.take_back_workers()?;
         let alive = self.endpoint().alive(wait)?.into_iter();
         let devices = self.resolve(alive.filter(|&rank| self.is_visible(rank, filters)), wait)?;
         let named = |device: Device| {
@@ -96,6 +102,33 @@ impl MasterEnv {
         }
     }
 
+    /// Has the master and every worker accept each replacement that has joined.
+    #[inline]
+    pub fn take_back_workers(&self) -> Result<()> {
+        self.endpoint().known_replacements()?.into_iter().try_for_each(|rank| self.take_back(rank))
+    }
+
+    #[cold]
+    fn take_back(&self, rank: Rank) -> Result<()> {
+        let endpoint = self.endpoint();
+        let _one_at_a_time = self.taking_back.lock();
+        if !endpoint.known_replacements()?.contains(&rank) {
+            return Ok(());
+        }
+        // Nothing that was begun with the old process may wait for the new one.
+        self.restarts.note(rank, self.new_id());
+        self.steps.abort_on(rank, &state_lost(rank));
+        let request = Request::Accept { rank, resets: self.worker.resets() };
+        // A worker that cannot be told has gone, and its own replacement will know only this one.
+        let tell = |worker| drop(self.send_request(worker, &request));
+        (0..endpoint.size()).filter(|it| ![MASTER, rank].contains(it)).for_each(tell);
+        if endpoint.try_accept(rank)? {
+            tracing::info!(rank, "a worker has restarted");
+            tell(rank);
+        }
+        Ok(())
+    }
+
     /// A new id for a session or a program.
     pub fn new_id(&self) -> u64 {
         self.ids.fetch_add(1, Relaxed)
@@ -110,6 +143,7 @@ impl MasterEnv {
         ranks: impl Iterator<Item = Rank>,
         wait: Wait<'_>,
     ) -> Result<Vec<Device>> {
+        self.take_back_workers()?;
         self.endpoint().resolve(&Vec::from_iter(ranks.map(Device::name_of)), wait)
     }
 

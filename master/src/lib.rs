@@ -19,6 +19,7 @@ mod master;
 mod partial;
 mod prepared;
 mod registration;
+mod restarts;
 mod session;
 mod session_graph;
 mod steps;

@@ -1,12 +1,12 @@
 //! Opening and closing sessions. Plans and eager calls hold a session's [`Lifetime`], so they can
 //! tell when it has closed.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use tensorlane_base::{Error, Rank, Result, error};
-use tensorlane_worker::protocol::{Request, SessionId, SessionInfo};
+use tensorlane_worker::protocol::{ProgramId, Request, SessionId, SessionInfo};
 
 use crate::env::MasterEnv;
 
@@ -26,7 +26,7 @@ impl OpenSessions {
         is_isolated: bool,
     ) -> Result<Arc<Lifetime>> {
         let id = env.new_id();
-        let workers = Mutex::new(Some(BTreeSet::new()));
+        let workers = Mutex::new(Some(BTreeMap::new()));
         let lifetime = Arc::new(Lifetime {
             env: env.clone(),
             id,
@@ -65,7 +65,7 @@ pub struct Lifetime {
     pub id: SessionId,
     sessions: Arc<OpenSessions>,
     is_isolated: bool,
-    workers: Mutex<Option<BTreeSet<Rank>>>,
+    workers: Mutex<Option<BTreeMap<Rank, ProgramId>>>,
 }
 
 fn closed() -> Error {
@@ -74,8 +74,8 @@ fn closed() -> Error {
 
 impl Lifetime {
     /// Keeps the session from closing while the guard lives, or fails if it has closed. The guard
-    /// holds the set of workers that have state for it.
-    pub fn hold(&self) -> Result<MappedMutexGuard<'_, BTreeSet<Rank>>> {
+    /// holds the workers that have state for it, each with the last program that it was sent.
+    pub fn hold(&self) -> Result<MappedMutexGuard<'_, BTreeMap<Rank, ProgramId>>> {
         MutexGuard::try_map(self.workers.lock(), Option::as_mut).map_err(|_| closed())
     }
 
@@ -99,7 +99,7 @@ impl Lifetime {
         };
         self.env.steps.abort(self.id, &error!(Cancelled, "the session was closed"));
         let tell = |worker| self.env.send_request(worker, &Request::Close(self.id));
-        let told = Vec::from_iter(workers.into_iter().map(tell));
+        let told = Vec::from_iter(workers.into_keys().map(tell));
         self.env.worker.close(self.id);
         self.sessions.0.lock().iter_mut().for_each(|all| _ = all.remove(&self.id));
         told.into_iter().collect()

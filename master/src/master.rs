@@ -86,6 +86,7 @@ impl Master {
         wait: Wait<'_>,
     ) -> Result<()> {
         self.sessions.close_all();
+        self.env.take_back_workers()?;
         let of = |rank: Rank| match containers {
             [] => self.env.devices[rank].job.iter().cloned().collect(),
             named => named.to_vec(),
@@ -106,6 +107,7 @@ impl Master {
     pub fn stop(&self) -> Result<()> {
         self.sessions.shut_down();
         self.env.stop_own_worker();
+        self.env.take_back_workers()?;
         let results: Vec<_> = (1..self.endpoint().size())
             .map(|it| self.env.send_request(it, &Request::Stop))
             .collect();

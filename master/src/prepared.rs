@@ -21,7 +21,7 @@ use crate::steps::OpenStep;
 pub struct Prepared {
     pub(crate) lifetime: Arc<Lifetime>,
     local: Arc<Program>,
-    remote: Registration,
+    pub(crate) remote: Registration,
     pub(crate) plan: Plan,
     /// The device of each partition.
     devices: Vec<Device>,
@@ -105,7 +105,8 @@ impl Prepared {
 
     pub(crate) fn open(&self) -> Result<OpenStep> {
         let Lifetime { env, id, .. } = &*self.lifetime;
-        self.lifetime.hold().and_then(|_open| env.steps.open(*id, self.workers()))
+        let step = self.lifetime.hold().and_then(|_open| env.steps.open(*id, self.workers()))?;
+        self.remote.check().map(|()| step)
     }
 
     /// Starts a step on all its ranks. `probes` is empty, or has one for each partition.

@@ -30,15 +30,15 @@ impl Registration {
         let devices = env.resolve(ranks.clone(), wait)?;
         let it = Self { lifetime: lifetime.clone(), id: env.new_id(), workers: ranks.collect() };
         let open = env.steps.open(lifetime.id, &it.workers)?;
+        it.claim_workers()?;
         for (Partition { device, graph, slack }, known) in partitions.iter().zip(devices) {
             let new_step = open.new_step.clone();
             let graph = &encode_graph(&graph.to_def());
             let session_info = lifetime.session_info(*device);
-            let mut informed = lifetime.hold()?;
+            let _open = lifetime.hold()?;
             if *device == MASTER {
                 env.start_own_worker()?;
             }
-            informed.insert(*device);
             tracing::debug!(program = it.id, rank = device, bytes = graph.len(), "registering");
             let program = it.id;
             let incarnation = known.incarnation;
@@ -58,6 +58,26 @@ impl Registration {
             })?;
         }
         Ok((it, made))
+    }
+
+    /// Notes that the session has state on these workers. If it has lost some to a restart, it is told so once.
+    fn claim_workers(&self) -> Result<()> {
+        let restarts = &self.lifetime.env.restarts;
+        let mut informed = self.lifetime.hold()?;
+        let mut outcome = Ok(());
+        for &rank in self.workers.iter() {
+            let last = informed.insert(rank, self.id);
+            outcome = outcome.and(last.map_or(Ok(()), |id| restarts.check(rank, id)));
+        }
+        outcome
+    }
+
+    /// Fails if one of its workers has restarted since.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        let env = &self.lifetime.env;
+        env.take_back_workers()?;
+        self.workers.iter().try_for_each(|&rank| env.restarts.check(rank, self.id))
     }
 }
 

@@ -132,7 +132,8 @@ impl Session {
         wait: Wait<'_>,
     ) -> Result<Arc<Prepared>> {
         drop(self.lifetime.hold()?);
-        if let Some(known) = self.plans.lock().get(signature) {
+        let known = self.plans.lock().get(signature);
+        if let Some(known) = known.filter(|it| it.remote.check().is_ok()) {
             return Ok(known);
         }
         let planned = self

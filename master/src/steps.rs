@@ -74,6 +74,15 @@ impl Steps {
         self.open.lock().iter_mut().for_each(|(step, it)| _ = abort(step, it));
         self.calls.lock().retain(abort);
     }
+
+    /// Aborts the steps and calls in which `rank` has a part.
+    pub fn abort_on(&self, rank: Rank, why: &Error) {
+        for series in [&self.open, &self.calls] {
+            for (&step, (_, workers)) in series.lock().iter().filter(|it| it.1.1.contains(&rank)) {
+                self.endpoint.abort_step(step, why.clone(), workers);
+            }
+        }
+    }
 }
 
 impl Drop for OpenStep {

@@ -63,8 +63,18 @@ pub struct Publication {
     pub set: Option<Arc<Set>>,
 }
 
-pub struct Set {
+/// Which publication of a set it is.
+#[derive(Clone, Copy)]
+pub struct Edition {
     pub version: u64,
+    /// A random number.
+    pub id: u64,
+    /// How many versions are to stay published, with this one.
+    pub keep: usize,
+}
+
+pub struct Set {
+    pub edition: Edition,
     /// Those on the host. They are in registered memory, and in the manifest's order.
     pub tensors: Vec<Tensor>,
     /// The one block that has the others.
@@ -79,7 +89,7 @@ pub struct Set {
 
 impl Publication {
     pub fn version(&self) -> Option<u64> {
-        self.set.as_ref().map(|set| set.version)
+        self.set.as_ref().map(|set| set.edition.version)
     }
 
     /// Every region that a reader needs.

@@ -31,8 +31,8 @@ mod wire;
 pub use connection::Route;
 pub use endpoint::{
     Backpressure, Completion, Delivery, Ended, Endpoint, Fit, GpuPath, GpuRead, GpuTarget, GpuView,
-    Inbox, Invitation, Landed, Lease, LocalGpu, News, PartRead, Request, Schedule, SetLease,
-    SetMember, Subscription, Swap, Take, close_before_exit,
+    Inbox, Invitation, Landed, Lease, LocalGpu, News, PartRead, Request, Schedule, SetEntry,
+    SetLease, SetMember, SetTensor, Subscription, Swap, Take, close_before_exit,
 };
 pub use key::{Channel, Key, StepId};
 #[cfg(feature = "fuzz")]
@@ -41,6 +41,7 @@ pub use piece::{CallKey, Claim, Contents, Label, Piece, Unread};
 pub use protocol::loan::Loan;
 pub use protocol::piece::{Outbound, Sent};
 pub use protocol::select::{Memory, Tenure};
+pub use publish::block::Shard;
 #[cfg(feature = "fuzz")]
 pub use publish::manifest::{check as check_manifest, seeds as manifest_seeds};
 pub use publish::part::Part;

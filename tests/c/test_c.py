@@ -39,13 +39,18 @@ def test_a_killed_rank(program, launch, scenario, transport):
     assert "rank 0" not in said and "rank 1" not in said, said
 
 
+def test_attaching_and_replacing_a_rank(program, launch):
+    said = launch(2, program("turnover.c"), flags=["--restart", "1"])
+    assert said.count("finished") == 2 and "starting it again" in said, said
+
+
 def test_every_function_is_tried(prefix, program):
     def called(names):
         return set().union(*(symbols("--undefined-only", program(name)) for name in names))
 
     functions = functions_of(prefix / "include/tensorlane.h")
     assert len(functions) > 100
-    assert functions - called(["arguments.c", *JOBS]) == set()
+    assert functions - called(["arguments.c", "turnover.c", *JOBS]) == set()
 
 
 def test_describing_an_uninitialized_destination_draws_no_warning(prefix, tmp_path):

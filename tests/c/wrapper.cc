@@ -385,7 +385,22 @@ static void lose_a_tensor() {
     }
 }
 
+static void attaching() {
+    World world = World::join();
+    EXPECT(world.restarts() == 0 && world.restarted().empty() && !world.accept(1 - world.rank()));
+    if (world.rank() == 0) {
+        const std::string ticket = world.invite();
+        World guest = World::attach(ticket);
+        EXPECT(world.next_arrival() == guest.rank() && world.attached() == Ints{2});
+        world.revoke(ticket);
+        world.detach(2);
+        EXPECT(world.next_departure() == 2);
+    }
+    world.barrier();
+}
+
 static const scenario SCENARIOS[] = {
+    SCENARIO(attaching),
     SCENARIO(arrays),
     SCENARIO(any_source),
     SCENARIO(pendings),

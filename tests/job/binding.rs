@@ -50,11 +50,7 @@ fn two_ranks_bind_every_thread_apart_and_each_knows_where_the_other_is() {
         assert_eq!((both, &first.host_id), (mask(), &second.host_id));
         assert_eq!(masks(), [world.locality(world.rank())?.cpus]);
         assert!(first.links.iter().any(|link| link.numa == first.numa && link.distance == 10));
-        fails(
-            world.locality(2),
-            ErrorKind::NotFound,
-            "task:0/device:CPU:0 to /job:worker/replica:0/task:1/",
-        );
+        fails(world.locality(2), ErrorKind::InvalidArgument, "no rank 2 in a job of 2");
         world.barrier()
     });
 }

@@ -24,6 +24,7 @@ pub const MIB: usize = 1 << 20;
 /// Where rank 0 listens, on a host that a test has made.
 pub const ROOT_PORT: u16 = 7000;
 const SAYS: &str = "says: ";
+const TICKET: &str = "TICKET";
 
 pub struct Job {
     size: usize,
@@ -121,7 +122,7 @@ impl Job {
 
     /// In a rank, runs `main` and exits. In the conductor, starts nothing yet.
     pub fn define(mut self, main: impl FnOnce() -> Result<()>) -> Self {
-        if env::var_os("TENSORLANE_RANK").is_some() {
+        if env::var_os("TENSORLANE_RANK").is_some() || is_outsider() {
             main().unwrap();
             say("finished");
             std::process::exit(0);
@@ -135,6 +136,19 @@ impl Job {
         self.define(|| main(World::join()?)).spawn_all()
     }
 
+    /// As `start`, with another `main` for the processes that will attach.
+    pub fn start_with_outsiders(
+        self,
+        member: impl FnOnce(World) -> Result<()>,
+        outsider: impl FnOnce(World) -> Result<()>,
+    ) -> Self {
+        let main = || match is_outsider() {
+            true => outsider(World::attach(ticket())?),
+            false => member(World::join()?),
+        };
+        self.define(main).spawn_all()
+    }
+
     pub fn spawn_all(mut self) -> Self {
         (0..self.size).for_each(|rank| self.spawn(rank));
         self
@@ -146,19 +160,37 @@ impl Job {
     }
 
     pub fn spawn(&mut self, rank: usize) {
-        let program = env::current_exe().unwrap().display().to_string();
-        let words: Vec<_> = self.wrappers[rank].iter().chain([&program]).collect();
-        let mut child = Command::new(words[0])
-            .args(&words[1..])
-            .args([&test_name(), "--exact", "--nocapture", "--quiet"])
-            .envs(self.env.clone())
+        let mut command = self.command(&self.wrappers[rank]);
+        command
             .env("TENSORLANE_RANK", rank.to_string())
             .env("TENSORLANE_SIZE", self.size.to_string())
-            .env("TENSORLANE_ADDR", self.address.to_string())
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .spawn()
-            .unwrap();
+            .env("TENSORLANE_ADDR", self.address.to_string());
+        self.spawn_as(rank, command);
+    }
+
+    /// Starts a process that knows nothing of the job but `ticket`, on `host` or else on rank 0's. Gives the
+    /// number by which the other methods know it.
+    pub fn spawn_outsider(&mut self, ticket: &str, host: Option<&Host>) -> usize {
+        let mut command = self.command(host.map_or(&self.wrappers[0], |it| &it.wrapper));
+        command.env_remove("TENSORLANE_SECRET").env(TICKET, ticket);
+        self.ranks.push(None);
+        self.spawn_as(self.ranks.len() - 1, command);
+        self.ranks.len() - 1
+    }
+
+    fn command(&self, wrapper: &[String]) -> Command {
+        let program = env::current_exe().unwrap().display().to_string();
+        let words: Vec<_> = wrapper.iter().chain([&program]).collect();
+        let mut command = Command::new(words[0]);
+        command
+            .args(&words[1..])
+            .args([&test_name(), "--exact", "--nocapture", "--quiet"])
+            .envs(self.env.clone());
+        command
+    }
+
+    fn spawn_as(&mut self, rank: usize, mut command: Command) {
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let lines = BufReader::new(child.stdout.take().unwrap()).lines();
         let (tell, said) = mpsc::channel();
         thread::spawn(move || {
@@ -239,7 +271,7 @@ impl Job {
     /// Waits for every rank that is still running to succeed.
     #[track_caller]
     pub fn finish(mut self) {
-        for rank in 0..self.size {
+        for rank in 0..self.ranks.len() {
             if self.ranks[rank].is_some() {
                 self.join(rank);
             }
@@ -249,13 +281,22 @@ impl Job {
 
 impl Drop for Job {
     fn drop(&mut self) {
-        (0..self.size).for_each(|rank| self.kill(rank));
+        (0..self.ranks.len()).for_each(|rank| self.kill(rank));
     }
 }
 
 /// A thread that starts jobs must have its test's name.
 pub fn test_name() -> String {
     thread::current().name().unwrap().to_owned()
+}
+
+pub fn is_outsider() -> bool {
+    env::var_os(TICKET).is_some()
+}
+
+/// What an outsider was given.
+pub fn ticket() -> String {
+    given(TICKET)
 }
 
 /// Tells the conductor something.

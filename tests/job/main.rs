@@ -1,6 +1,7 @@
 //! Whole jobs of real processes. Each test starts copies of this program as its ranks.
 
 mod any_source;
+mod attaching;
 mod binding;
 mod callbacks;
 mod cancelling;
@@ -31,9 +32,11 @@ mod numa;
 mod outages;
 mod rails;
 mod resources;
+mod restarts;
 mod serving;
 mod sets;
 mod several;
+mod shards;
 mod shm;
 #[path = "../support/skip.rs"]
 mod skip;

@@ -243,6 +243,15 @@ impl Groups {
         *spanning = (spanning.0 + 1, HashMap::default());
     }
 
+    pub fn resets(&self) -> u64 {
+        self.spanning.lock().0
+    }
+
+    /// For a worker that has restarted, and so has missed them.
+    pub fn set_resets(&self, count: u64) {
+        self.spanning.lock().0 = count;
+    }
+
     fn resolve(
         &self,
         members: Vec<Rank>,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 
 use foldhash::HashMap;
-use tensorlane_base::{Rank, Result, Wait, error};
+use tensorlane_base::{Rank, Result, Wait, ensure, error};
 use tensorlane_formats::proto::decode_graph;
 use tensorlane_graph::Graph;
 use tensorlane_rendezvous_rdma::{Endpoint, StepId};
@@ -27,6 +27,8 @@ pub fn serve(endpoint: &Endpoint, files: Files) -> Result<()> {
 
 /// Like [`serve`], with an existing worker that other threads may also use.
 pub fn serve_with(worker: Arc<Worker>) -> Result<()> {
+    let is_member = !worker.endpoint.is_attached();
+    ensure!(is_member, FailedPrecondition, "a process that has attached cannot be a worker");
     let mailbox = Mailbox::new(&worker.endpoint)?;
     let mut server = Server {
         calls: Calls::new(worker.endpoint.clone(), mailbox.clone()),
@@ -34,6 +36,7 @@ pub fn serve_with(worker: Arc<Worker>) -> Result<()> {
         worker,
         master: [MASTER].into(),
         programs: HashMap::default(),
+        unaccepted: Vec::new(),
         scratch: Scratch::default(),
     };
     let outcome = server.serve();
@@ -49,6 +52,8 @@ struct Server {
     master: Arc<[Rank]>,
     programs: HashMap<ProgramId, Arc<Program>>,
     calls: Calls,
+    /// The ranks whose replacements the master has accepted, and this worker has not.
+    unaccepted: Vec<Rank>,
     scratch: Scratch<'static>,
 }
 
@@ -62,7 +67,9 @@ impl Server {
                     break message;
                 }
             };
+            self.accept_replacements()?;
             match protocol::parse(MASTER, &message)? {
+                Request::Accept { rank, resets } => self.handle_restart(rank, resets)?,
                 Request::Run { new_step, program, probe } => {
                     self.in_step(&new_step, |it| it.run(new_step.step, program, probe))
                 }
@@ -98,6 +105,29 @@ impl Server {
                 Request::Stop => return Ok(()),
             }
         }
+    }
+
+    fn handle_restart(&mut self, rank: Rank, resets: u64) -> Result<()> {
+        let endpoint = &self.worker.endpoint;
+        if rank == endpoint.rank() {
+            self.worker.groups.set_resets(resets);
+        }
+        // This brings the news of the replacement, if that has not come yet.
+        endpoint.restarted(Wait::FOREVER)?;
+        self.unaccepted.push(rank);
+        self.accept_replacements()
+    }
+
+    /// One cannot be accepted until its old process has let go of this rank's memory.
+    #[inline]
+    fn accept_replacements(&mut self) -> Result<()> {
+        let endpoint = &self.worker.endpoint;
+        for rank in std::mem::take(&mut self.unaccepted) {
+            if !endpoint.try_accept(rank)? && endpoint.known_replacements()?.contains(&rank) {
+                self.unaccepted.push(rank);
+            }
+        }
+        Ok(())
     }
 
     /// Runs `work`, and aborts the step if it fails. Old steps are retired afterwards, off the

@@ -87,6 +87,11 @@ impl Worker {
         self.shared.clear(containers);
     }
 
+    /// How often its collective groups have been reset.
+    pub fn resets(&self) -> u64 {
+        self.groups.resets()
+    }
+
     pub(crate) fn build_context(&self) -> BuildContext<'_> {
         BuildContext { endpoint: &self.endpoint, files: &self.files, constants: &self.constants }
     }

@@ -23,6 +23,12 @@
 // The most axes of an array. A tensor with more is described with its outer ones joined.
 #define TL_MAX_DIMS 16
 
+// Room for any ticket, with its NUL.
+#define TL_TICKET_SIZE 4097
+
+// The most processes that can be attached at once.
+#define TL_MAX_ATTACHED 4096
+
 // A switch that ends waits, from any thread.
 typedef struct tl_cancel tl_cancel;
 
@@ -71,6 +77,17 @@ typedef int (*tl_all_gather_fn)(const void *ours, void *all, size_t size, void *
 // The program's broadcast. It overwrites the `size` bytes at `bytes` with rank 0's, and returns 0 if it
 // succeeds.
 typedef int (*tl_broadcast_fn)(void *bytes, size_t size, void *context);
+
+// The terms of a ticket. With zeros it lasts as long as the job, and leads to where the job listens. For a job
+// on one host that is only loopback, and the ticket says so.
+typedef struct tl_invitation {
+    // Nobody can attach with it after so many seconds, unless this is 0.
+    double expires_in;
+    // NULL, or where rank 0 is to listen: an address or a name of its host, which may have a port.
+    const char *address;
+    // NULL, or an interface of rank 0's host on which it is to listen, such as "ib0".
+    const char *interface_name;
+} tl_invitation;
 
 // What was received, or is waiting.
 typedef struct tl_envelope {
@@ -295,6 +312,10 @@ tl_status tl_join_with_broadcast(int rank,
                                  void *context,
                                  struct tl_world **world);
 
+// Attaches to the running job whose tl_invite gave `ticket`. The job's ranks make no call for that. This
+// process gets a rank that no other has had, at or past the job's size.
+tl_status tl_attach(const char *ticket, struct tl_world **world);
+
 // Makes another world of the same ranks, which shares nothing with this one. Every rank must call it.
 tl_status tl_duplicate(struct tl_world *world, struct tl_world **duplicate);
 
@@ -347,6 +368,36 @@ tl_status tl_transport(struct tl_world *world,
 
 // Gives one of this rank's running totals, such as "bytes_sent" or "arena.in_use".
 tl_status tl_counter(struct tl_world *world, const char *name, uint64_t *total);
+
+// Makes a ticket, as one line of text, with which any number of processes can tl_attach to this job. `terms`
+// may be NULL. `ticket` has room for `capacity` bytes, which should be TL_TICKET_SIZE.
+tl_status tl_invite(struct tl_world *world, const struct tl_invitation *terms, char *ticket, size_t capacity);
+
+// Lets nobody else attach with `ticket`. Those that have stay, until they are detached.
+tl_status tl_revoke(struct tl_world *world, const char *ticket);
+
+// Puts out an attached process, as if it had died.
+tl_status tl_detach(struct tl_world *world, int rank);
+
+// Lists the processes that are attached now, as tl_alive does the job's own ranks.
+tl_status tl_attached(struct tl_world *world, int *ranks, size_t capacity, size_t *count);
+
+// Waits for a process to attach, and gives its rank. Each is given once, even if it came before the call.
+tl_status tl_next_arrival(struct tl_world *world, int *rank);
+
+// The same for an attached process that leaves, dies, goes silent or is detached.
+tl_status tl_next_departure(struct tl_world *world, int *rank);
+
+// Waits until another process has joined in place of `rank`, and has sends, receives, new groups and barriers
+// mean that one from now on. If the rank is alive and needs no accepting, it returns at once with `accepted`
+// false. That may be NULL.
+tl_status tl_accept(struct tl_world *world, int rank, bool *accepted);
+
+// Lists the ranks whose replacements have joined and wait to be accepted, as tl_alive does.
+tl_status tl_restarted(struct tl_world *world, int *ranks, size_t capacity, size_t *count);
+
+// How many processes had this rank before this one. It is -1 if the call fails.
+int tl_restarts(const struct tl_world *world);
 
 // Makes a tensor whose elements are whatever its memory last held. `shape` has `ndim` lengths.
 tl_status tl_empty(struct tl_world *world,

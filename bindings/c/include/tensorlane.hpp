@@ -797,10 +797,17 @@ class World : public detail::Handle<tl_world, tl_world_free> {
         return found ? std::optional(envelope) : std::nullopt;
     }
 
+    std::vector<int> list_ranks(decltype(tl_alive) *function, int most) const {
+        std::vector<int> ranks(static_cast<std::size_t>(most));
+        ranks.resize(detail::result_of<std::size_t>(function, get(), ranks.data(), ranks.size()));
+        return ranks;
+    }
+
 public:
     using Handle::Handle;
 
     static World join() { return detail::make<World>(tl_join); }
+    static World attach(Name ticket) { return detail::make<World>(tl_attach, ticket.get()); }
     // Joins through an MPI_Comm. The program must include tensorlane_mpi.h, before or after this header.
     template <class Communicator> static World join(Communicator comm) {
         World world;
@@ -836,11 +843,22 @@ public:
     World with_cancel(const Cancel &cancel) const { return detail::make<World>(tl_with_cancel, get(), cancel.get()); }
     void barrier() const { check(tl_barrier(get())); }
     void abort(Name why) const { check(tl_abort(get(), why.get())); }
-    std::vector<int> alive() const {
-        std::vector<int> ranks(static_cast<std::size_t>(size()));
-        ranks.resize(detail::result_of<std::size_t>(tl_alive, get(), ranks.data(), ranks.size()));
-        return ranks;
+    std::vector<int> alive() const { return list_ranks(tl_alive, size()); }
+
+    std::string invite(const tl_invitation &terms = {}) const {
+        char ticket[TL_TICKET_SIZE];
+        check(tl_invite(get(), &terms, ticket, sizeof ticket));
+        return ticket;
     }
+    void revoke(Name ticket) const { check(tl_revoke(get(), ticket.get())); }
+    void detach(int rank) const { check(tl_detach(get(), rank)); }
+    std::vector<int> attached() const { return list_ranks(tl_attached, TL_MAX_ATTACHED); }
+    int next_arrival() const { return detail::result_of<int>(tl_next_arrival, get()); }
+    int next_departure() const { return detail::result_of<int>(tl_next_departure, get()); }
+    bool accept(int rank) const { return detail::result_of<bool>(tl_accept, get(), rank); }
+    std::vector<int> restarted() const { return list_ranks(tl_restarted, size()); }
+    int restarts() const { return detail::natural(tl_restarts(get())); }
+
     std::string transport(int peer) const { return detail::result_of<const char *>(tl_transport, get(), peer); }
     std::uint64_t counter(Name name) const { return detail::result_of<std::uint64_t>(tl_counter, get(), name.get()); }
 

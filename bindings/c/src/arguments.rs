@@ -23,6 +23,11 @@ impl Text {
         str::from_utf8(bytes).map_err(|_| error!(InvalidArgument, "{argument} is not UTF-8"))
     }
 
+    /// NULL is none.
+    pub fn optional<'a>(self, argument: &str) -> Result<Option<&'a str>> {
+        (!self.0.is_null()).then(|| self.get(argument)).transpose()
+    }
+
     /// For a message, in which any bytes will do.
     pub fn lossy(self, argument: &str) -> Result<String> {
         Ok(String::from_utf8_lossy(self.bytes(argument)?).into())

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 
 use tensorlane::{Result, World};
 
-use crate::arguments::{natural, place_for, required};
+use crate::arguments::{Text, natural, place_for, required};
 use crate::status::{call, tl_status};
 use crate::world::{WORLDS, tl_world};
 
@@ -87,6 +87,13 @@ pub extern "C" fn tl_join_with_broadcast(
         };
         World::join_with_broadcast(natural("rank", rank)?, natural("size", size)?, share)
     })
+}
+
+/// Attaches to the running job whose tl_invite gave `ticket`. The job's ranks make no call for that. This
+/// process gets a rank that no other has had, at or past the job's size.
+#[unsafe(no_mangle)]
+pub extern "C" fn tl_attach(ticket: Text, world: Option<&mut *mut tl_world>) -> tl_status {
+    joined("tl_attach", world, || World::attach(ticket.lossy("ticket")?))
 }
 
 /// Makes another world of the same ranks, which shares nothing with this one. Every rank must call it.

@@ -24,6 +24,8 @@ mod join;
 
 mod world;
 
+mod turnover;
+
 mod tensor;
 
 mod envelope;

@@ -101,18 +101,29 @@ pub extern "C" fn tl_alive(
     capacity: usize,
     count: Option<&mut usize>,
 ) -> tl_status {
-    call("tl_alive", || {
+    list_ranks("tl_alive", world, (ranks, capacity, count), "alive", World::alive)
+}
+
+/// Gives what `find` does, in C's `ranks`, `capacity` and `count`. They are said to be `what`.
+pub fn list_ranks(
+    function: &str,
+    world: *mut tl_world,
+    (ranks, capacity, count): (*mut c_int, usize, Option<&mut usize>),
+    what: &str,
+    find: impl FnOnce(&World) -> Result<Vec<usize>>,
+) -> tl_status {
+    call(function, || {
         // SAFETY: C's contract.
         let ranks = unsafe { list_mut("ranks", ranks, capacity) }?;
         let count = required("count", count)?;
-        let alive = WORLDS.get("world", world)?.alive()?;
-        *count = alive.len();
+        let found = find(&*WORLDS.get("world", world)?)?;
+        *count = found.len();
         ensure!(
             *count <= capacity,
             InvalidArgument,
-            "capacity is {capacity}, but {count} are alive"
+            "capacity is {capacity}, but {count} are {what}"
         );
-        ranks.iter_mut().zip(alive).for_each(|(place, rank)| *place = rank as c_int);
+        ranks.iter_mut().zip(found).for_each(|(place, rank)| *place = rank as c_int);
         Ok(())
     })
 }

@@ -74,6 +74,11 @@ pub fn join(py: Python<'_>) -> PyResult<World> {
     join_with(py, settings(py)?)
 }
 
+#[pyfunction]
+pub fn attach(py: Python<'_>, ticket: &str, timeout: Option<Timeout>) -> PyResult<World> {
+    wait(py, timeout, |options| tensorlane::World::attach_as(ticket, options)).map(World)
+}
+
 /// Joins through a collective of the program's, which is an all-gather or else a broadcast.
 #[pyfunction]
 pub fn join_through(

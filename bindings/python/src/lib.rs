@@ -25,6 +25,7 @@ mod owners;
 mod pending;
 mod placement;
 mod published;
+mod publishing;
 mod receive;
 mod received;
 mod registration;
@@ -48,7 +49,9 @@ mod _native {
     #[pymodule_export]
     use crate::group::Group;
     #[pymodule_export]
-    use crate::join::{join, join_for_torch, join_through, launcher, listen, mirrors, root_ip};
+    use crate::join::{
+        attach, join, join_for_torch, join_through, launcher, listen, mirrors, root_ip,
+    };
     #[pymodule_export]
     use crate::pending::Pending;
     #[pymodule_export]

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyMapping, PyString};
+use pyo3::types::{IntoPyDict, PyDict, PyMapping, PyString};
+use pyo3::{IntoPyObjectExt, intern};
 use tensorlane::World;
 use tensorlane::binding::{GpuRead, PartRead};
 use tensorlane_base::{Result, error};
@@ -18,7 +18,11 @@ use crate::gpu_tensor::GpuTensor;
 use crate::tensor::Output;
 use crate::waiting::wait;
 
-/// Chosen indexes along one axis of a tensor, with the whole of every other axis.
+pub fn state_dicts(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
+    py.import(intern!(py, "tensorlane._state_dicts"))
+}
+
+/// A rectangular block of a tensor, or chosen indexes along one axis with the whole of every other axis.
 #[pyclass(frozen, module = "tensorlane")]
 pub struct Part(tensorlane::Part);
 
@@ -29,6 +33,12 @@ impl Part {
     fn slice(axis: i64, start: i64, stop: i64) -> PyResult<Self> {
         let range = natural("start", start)?..natural("stop", stop)?;
         Ok(Self(tensorlane::Part::slice(natural("axis", axis)?, range)))
+    }
+
+    /// The elements from the index `offset` on, as many along each axis as `shape` says.
+    #[staticmethod]
+    fn at(offset: &Bound<'_, PyAny>, shape: &Bound<'_, PyAny>) -> PyResult<Self> {
+        Ok(Self(tensorlane::Part::at(naturals("offset", offset)?, naturals("shape", shape)?)))
     }
 
     /// These indexes, one after another in the result, or else at the indexes `to` of the destination.
@@ -66,21 +76,28 @@ struct Request {
     name: String,
     part: tensorlane::Part,
     into: Option<AnyArray>,
+    /// Empty unless the bytes stand for a plain value.
+    encoding: String,
 }
 
 impl Request {
     fn new(
-        world: &World,
+        held: &PublishedSet,
         name: String,
         part: Option<&Bound<'_, Part>>,
         out: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Self> {
         let noted = |out: &Bound<'_, PyAny>| {
-            AnyArray::destination(world, out)
+            AnyArray::destination(&held.world, out)
                 .inspect_err(|it| _ = it.add_note(out.py(), format!("for {name:?}")))
         };
         let into = out.map(noted).transpose()?;
-        Ok(Self { name, part: part.map(|it| it.get().0.clone()).unwrap_or_default(), into })
+        let encoding = held.set()?.find(&name).or_raise()?.encoding().to_owned();
+        if !encoding.is_empty() && (part.is_some() || into.is_some()) {
+            return Err(invalid!("{name:?} is a plain value, and not an array"));
+        }
+        let part = part.map(|it| it.get().0.clone()).unwrap_or_default();
+        Ok(Self { name, part, into, encoding })
     }
 }
 
@@ -110,7 +127,7 @@ impl PublishedSet {
         let (on_host, on_gpu) = wait(py, timeout, |options| {
             let mut to_host = Vec::new();
             let mut to_gpu = Vec::new();
-            for Request { name, part, into } in requests {
+            for Request { name, part, into, encoding } in &mut *requests {
                 let part = part.clone();
                 match into {
                     Some(AnyArray::Host(array)) => {
@@ -120,22 +137,34 @@ impl PublishedSet {
                     Some(AnyArray::Gpu(array)) => {
                         to_gpu.push(GpuRead { name, part, into: Some(array) })
                     }
-                    None if makes_gpu_tensors => to_gpu.push(GpuRead { name, part, into: None }),
+                    None if makes_gpu_tensors && encoding.is_empty() => {
+                        to_gpu.push(GpuRead { name, part, into: None })
+                    }
                     None => to_host.push(PartRead { name, part, into: None }),
                 }
             }
             let (on_host, on_gpu) = set.read_parts(to_host, &to_gpu, &options)?;
             Ok((on_host.into_iter().map(Output::of).collect::<Result<Vec<_>>>()?, on_gpu))
         })?;
-        let on_gpu =
+        let mut on_host = on_host.into_iter().map(|it| it.into_object(py));
+        let mut on_gpu =
             on_gpu.iter().map(|it| GpuTensor::of(&self.world, it).or_raise()?.into_py_any(py));
-        on_host.into_iter().map(|it| it.into_object(py)).chain(on_gpu).collect()
+        let decode = |it: &Request, text| {
+            Ok(state_dicts(py)?.call_method1("decode", (&it.name, &it.encoding, text))?.unbind())
+        };
+        let result = |it: &Request| match it.encoding.is_empty() {
+            true if makes_gpu_tensors => on_gpu.next(),
+            true => on_host.next(),
+            false => Some(on_host.next()?.and_then(|text| decode(it, text))),
+        };
+        requests.iter().filter(|it| it.into.is_none()).filter_map(result).collect()
     }
 }
 
 #[pymethods]
 impl PublishedSet {
-    /// Each tensor's dtype and shape by its name, in the order in which they were published.
+    /// Each tensor's dtype and shape by its name, in the order in which they were published. A sharded
+    /// tensor has the shape of the whole. A plain value other than a number is listed as the bytes of its text.
     fn list<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let all = PyDict::new(py);
         let set = self.set()?;
@@ -146,64 +175,90 @@ impl PublishedSet {
     }
 
     /// Reads a tensor, or a part of it. Gives it as a new `Tensor`, or fills and gives `out`. With
-    /// `device="cuda"` it is a new `GpuTensor`.
+    /// `device="cuda"` it is a new `GpuTensor`. An entry that is no array or number is given as it was published.
     #[pyo3(signature = (name, part=None, *, out=None, device=None, timeout=None))]
-    fn fetch(
-        &self,
-        py: Python<'_>,
+    fn fetch<'py>(
+        this: &Bound<'py, Self>,
         name: String,
-        part: Option<&Bound<'_, Part>>,
-        out: Option<Bound<'_, PyAny>>,
-        device: Option<&Bound<'_, PyAny>>,
+        part: Option<&Bound<'py, Part>>,
+        out: Option<Bound<'py, PyAny>>,
+        device: Option<&Bound<'py, PyAny>>,
         timeout: Option<Timeout>,
     ) -> PyResult<Option<Py<PyAny>>> {
-        let request = Request::new(&self.world, name, part, out.as_ref())?;
-        Ok(self.read(py, &mut [request], device, timeout)?.pop().or(out.map(Bound::unbind)))
+        let py = this.py();
+        if let Some(dtensor) = &out
+            && dtensor.hasattr(intern!(py, "placements"))?
+        {
+            let parts = [(&name, part)].into_py_dict(py)?;
+            let out = [(&name, dtensor)].into_py_dict(py)?;
+            Self::fetch_all(this, Some(&parts), Some(out.as_mapping()), device, timeout)?;
+            return Ok(Some(dtensor.clone().unbind()));
+        }
+        let request = Request::new(this.get(), name, part, out.as_ref())?;
+        Ok(this.get().read(py, &mut [request], device, timeout)?.pop().or(out.map(Bound::unbind)))
     }
 
     /// Reads many at once, and gives them by name: those in `names`, or else in `out`, or else all.
     /// `names` may map each to a `Part` or to None. Those that `out` has are filled in place, and the rest
     /// are new tensors on `device`.
+    ///
+    /// `out` may be a `state_dict`. Of a DTensor, this rank's shard is read. Plain values are replaced.
     #[pyo3(signature = (names=None, *, out=None, device=None, timeout=None))]
     fn fetch_all<'py>(
-        &self,
-        py: Python<'py>,
+        this: &Bound<'py, Self>,
         names: Option<&Bound<'py, PyAny>>,
         out: Option<&Bound<'py, PyMapping>>,
         device: Option<&Bound<'py, PyAny>>,
         timeout: Option<Timeout>,
-    ) -> PyResult<Bound<'py, PyDict>> {
-        let results = PyDict::new(py);
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let py = this.py();
         let whole =
-            |name: PyResult<Bound<'py, PyAny>>| Ok((name?.extract()?, py.None().into_bound(py)));
-        let wanted = match (names, out) {
+            |names: &Bound<'py, PyAny>| py.get_type::<PyDict>().call_method1("fromkeys", (names,));
+        let parts = match (names, out) {
             (Some(names), _) if names.is_instance_of::<PyString>() => {
                 return Err(invalid!("give a list of names, or use fetch for one"));
             }
-            (Some(names), _) if names.is_instance_of::<PyMapping>() => items(names.cast()?)?,
-            (Some(names), _) => names.try_iter()?.map(whole).collect::<PyResult<_>>()?,
-            (None, Some(out)) => out.try_iter()?.map(whole).collect::<PyResult<_>>()?,
-            (None, None) => self.list(py)?.try_iter()?.map(whole).collect::<PyResult<_>>()?,
+            (Some(names), _) if names.is_instance_of::<PyMapping>() => names.clone(),
+            (Some(names), _) => whole(names)?,
+            (None, Some(out)) => whole(out)?,
+            (None, None) => whole(this.get().list(py)?.as_any())?,
         };
+        let Some(out) = out else {
+            let none = PyDict::new(py);
+            let results =
+                this.get()._fetch_all(parts.cast()?, none.as_mapping(), device, timeout)?;
+            return Ok(results.into_any());
+        };
+        let seconds = timeout.map(|it| it.0.as_secs_f64());
+        state_dicts(py)?.call_method1("fetch_into", (this, parts, out, device, seconds))
+    }
+
+    /// The same, where `out` has only arrays.
+    fn _fetch_all<'py>(
+        &self,
+        parts: &Bound<'py, PyMapping>,
+        out: &Bound<'py, PyMapping>,
+        device: Option<&Bound<'py, PyAny>>,
+        timeout: Option<Timeout>,
+    ) -> PyResult<Bound<'py, PyDict>> {
+        let py = parts.py();
+        let results = PyDict::new(py);
         let mut requests = Vec::new();
-        for (name, part) in wanted {
-            let into = match out {
-                Some(out) if out.contains(&name)? => Some(out.get_item(&name)?),
-                _ => None,
-            };
+        for (name, part) in items(parts)? {
+            let into = out.contains(&name)?.then(|| out.get_item(&name)).transpose()?;
+            let part = (!part.is_none()).then(|| part.cast()).transpose()?;
             results.set_item(&name, &into)?;
-            requests.push(Request::new(
-                &self.world,
-                name,
-                (!part.is_none()).then(|| part.cast()).transpose()?,
-                into.as_ref(),
-            )?);
+            requests.push(Request::new(self, name, part, into.as_ref())?);
         }
         let outputs = self.read(py, &mut requests, device, timeout)?;
         for (request, output) in requests.iter().filter(|it| it.into.is_none()).zip(outputs) {
             results.set_item(&request.name, output)?;
         }
         Ok(results)
+    }
+
+    fn _shape(&self, name: &str) -> PyResult<Vec<usize>> {
+        Ok(self.set()?.find(name).or_raise()?.shape().to_vec())
     }
 
     /// Lets the publisher free the version, once no other reader has it.

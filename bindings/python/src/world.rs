@@ -7,12 +7,12 @@ use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PySystemExit;
 use pyo3::prelude::*;
 use pyo3::types::PyMapping;
-use tensorlane::binding::{SetMember, Sharing};
-use tensorlane::{DType, Version};
+use tensorlane::binding::Sharing;
+use tensorlane::{DType, Invitation, Version};
 use tensorlane_base::{Result, error};
 use tensorlane_tensor::Shape;
 
-use crate::arguments::{Timeout, items, natural, naturals};
+use crate::arguments::{Timeout, natural, naturals};
 use crate::array::Array;
 use crate::cuda::{AnyArray, means_gpu};
 use crate::dtypes;
@@ -22,6 +22,7 @@ use crate::group::Group;
 use crate::pending::Pending;
 use crate::placement::{Locality, Route};
 use crate::published::PublishedSet;
+use crate::publishing::Publishable;
 use crate::receive::{self, Place, Senders};
 use crate::received::Transferred;
 use crate::registration::Registration;
@@ -91,13 +92,13 @@ impl World {
 
 #[pymethods]
 impl World {
-    /// This process's number, from 0.
+    /// This process's number, from 0. If it has attached, that is at or past `size`.
     #[getter]
     fn rank(&self) -> usize {
         self.0.rank()
     }
 
-    /// The number of ranks.
+    /// The number of ranks, without any processes that have attached.
     #[getter]
     fn size(&self) -> usize {
         self.0.size()
@@ -299,38 +300,25 @@ impl World {
         receive::probe(py, &self.0, (senders, name), block, timeout)
     }
 
-    /// Lets any rank fetch these named arrays as one set, in place of any lower version.
+    /// Lets any rank fetch these named arrays as one set. The last `keep` versions stay published, with this one.
     ///
     /// They are copied. With `copy=False` those in registered memory are not, and must never be written again.
-    /// CUDA arrays are always copied, within the GPU.
-    #[pyo3(signature = (name, arrays, version, *, copy=true))]
+    /// CUDA arrays are always copied, within the GPU. It may be a `state_dict`: of a DTensor, this rank's shard is
+    /// published, tied weights are copied once, and entries may be small plain values or nested.
+    #[pyo3(signature = (name, arrays, version, *, copy=true, keep=1))]
     fn publish(
         &self,
         name: &str,
         arrays: &Bound<'_, PyMapping>,
         version: i64,
         copy: bool,
+        keep: i64,
     ) -> PyResult<()> {
         let version = natural("version", version)? as u64;
-        let borrow = |(name, array): (String, Bound<'_, PyAny>)| {
-            AnyArray::of(&self.0, &array, Array::source)
-                .map(|array| (name.clone(), array))
-                .inspect_err(|it| _ = it.add_note(array.py(), format!("in {name:?}")))
-        };
-        let given = items(arrays)?.into_iter().map(borrow).collect::<PyResult<Vec<_>>>()?;
+        let keep = natural("keep", keep)?;
+        let given = Publishable::of(&self.0, arrays)?;
         self.call(arrays.py(), None, |world| {
-            let mut tensors = Vec::new();
-            for (_, array) in &given {
-                if let AnyArray::Host(array) = array {
-                    tensors.push(world.tensor_of(&array.elements, sharing(copy))?);
-                }
-            }
-            let mut tensors = tensors.iter().map(|it| SetMember::Host(it.into()));
-            let members = given.iter().filter_map(|(name, array)| match array {
-                AnyArray::Host(_) => Some((name.as_str(), tensors.next()?)),
-                AnyArray::Gpu(array) => Some((name.as_str(), SetMember::Gpu(array))),
-            });
-            world.endpoint().publish_set(name, version, &Vec::from_iter(members))
+            given.publish(&world, name, version, keep, sharing(copy))
         })
     }
 
@@ -341,25 +329,32 @@ impl World {
 
     /// Takes hold of the set that `source` publishes as `name`: whichever version that is, or just
     /// `version`, or one of `at_least` that number, which is waited for.
-    #[pyo3(signature = (source, name, *, version=None, at_least=None, timeout=None))]
+    ///
+    /// `source` may be several ranks, each with its own tensors or shards. One version is then held at all of them.
+    /// With `relay=True`, readers that fetch the same parts pass them on to each other until they close the set.
+    #[pyo3(signature = (source, name, *, version=None, at_least=None, relay=false, timeout=None))]
     fn open(
         &self,
-        py: Python<'_>,
-        source: i64,
+        source: &Bound<'_, PyAny>,
         name: &str,
         version: Option<i64>,
         at_least: Option<i64>,
+        relay: bool,
         timeout: Option<Timeout>,
     ) -> PyResult<PublishedSet> {
-        let source = self.rank_in("source", source)?;
+        let sources = match source.try_iter() {
+            Ok(ranks) => naturals("source", &ranks)?,
+            Err(_) => vec![self.rank_in("source", source.extract()?)?],
+        };
         let version = match (version, at_least) {
             (None, None) => Version::Current,
             (Some(version), None) => Version::Exactly(natural("version", version)? as u64),
             (None, Some(least)) => Version::AtLeast(natural("at_least", least)? as u64),
             _ => return Err(invalid!("give either version or at_least")),
         };
-        self.call(py, timeout, |world| world.open_set(source, name, version))
-            .map(|set| PublishedSet::new(set, self.0.clone()))
+        let set =
+            self.call(source.py(), timeout, |world| world.open_shards(sources, name, version))?;
+        Ok(PublishedSet::new(if relay { set.relaying() } else { set }, self.0.clone()))
     }
 
     /// The group of these ranks, or of all, for collectives. Its members give the same name and order.
@@ -402,6 +397,77 @@ impl World {
     #[pyo3(signature = (*, timeout=None))]
     fn alive(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<Vec<usize>> {
         self.call(py, timeout, |world| world.alive())
+    }
+
+    /// A ticket, as one line of text, with which any number of processes can `tensorlane.attach` to this job.
+    ///
+    /// It lasts until it is revoked, or for `expires_in` seconds. A job on one host listens only on loopback, and
+    /// its ticket says so. For other hosts, give an `address` or an `interface` of rank 0's host.
+    #[pyo3(signature = (*, expires_in=None, address=None, interface=None, timeout=None))]
+    fn invite(
+        &self,
+        py: Python<'_>,
+        expires_in: Option<Timeout>,
+        address: Option<String>,
+        interface: Option<String>,
+        timeout: Option<Timeout>,
+    ) -> PyResult<String> {
+        let terms =
+            expires_in.iter().fold(Invitation::default(), |terms, it| terms.expires_in(it.0));
+        let terms = address.into_iter().fold(terms, Invitation::address);
+        let terms = interface.into_iter().fold(terms, Invitation::interface);
+        self.call(py, timeout, |world| Ok(world.invite_with(&terms)?.to_string()))
+    }
+
+    /// Lets nobody else attach with `ticket`. Those that have stay, until they are detached.
+    #[pyo3(signature = (ticket, *, timeout=None))]
+    fn revoke(&self, py: Python<'_>, ticket: &str, timeout: Option<Timeout>) -> PyResult<()> {
+        self.call(py, timeout, |world| world.revoke(ticket))
+    }
+
+    /// Puts out an attached process, as if it had died.
+    #[pyo3(signature = (rank, *, timeout=None))]
+    fn detach(&self, py: Python<'_>, rank: i64, timeout: Option<Timeout>) -> PyResult<()> {
+        let rank = self.rank_in("rank", rank)?;
+        self.call(py, timeout, |world| world.detach(rank))
+    }
+
+    /// The ranks of the processes that are attached now.
+    #[pyo3(signature = (*, timeout=None))]
+    fn attached(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<Vec<usize>> {
+        self.call(py, timeout, |world| world.attached())
+    }
+
+    /// Waits for a process to attach, and gives its rank. Each is given once, even if it came before the call.
+    #[pyo3(signature = (*, timeout=None))]
+    fn next_arrival(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<usize> {
+        self.call(py, timeout, |world| world.next_arrival())
+    }
+
+    /// The same for an attached process that leaves, dies, goes silent or is detached.
+    #[pyo3(signature = (*, timeout=None))]
+    fn next_departure(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<usize> {
+        self.call(py, timeout, |world| world.next_departure())
+    }
+
+    /// Waits until another process has joined in place of `rank`, and has sends, receives, new groups and barriers
+    /// mean that one from now on. Gives False at once if the rank is alive and needs no accepting.
+    #[pyo3(signature = (rank, *, timeout=None))]
+    fn accept(&self, py: Python<'_>, rank: i64, timeout: Option<Timeout>) -> PyResult<bool> {
+        let rank = self.rank_in("rank", rank)?;
+        self.call(py, timeout, |world| world.accept(rank))
+    }
+
+    /// The ranks whose replacements have joined and wait to be accepted.
+    #[pyo3(signature = (*, timeout=None))]
+    fn restarted(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<Vec<usize>> {
+        self.call(py, timeout, |world| world.restarted())
+    }
+
+    /// How many processes had this rank before this one.
+    #[getter]
+    fn restarts(&self) -> usize {
+        self.0.restarts()
     }
 
     /// The transport to another rank, and why it was chosen. Connects if need be.

@@ -28,7 +28,7 @@ from ._errors import (
     UnavailableError,
     UnimplementedError,
 )
-from ._job import join
+from ._job import attach, join
 from ._native import VERSION as __version__
 from ._native import (
     GpuTensor,
@@ -79,6 +79,7 @@ __all__ = [
     "UnimplementedError",
     "World",
     "__version__",
+    "attach",
     "join",
     "wait_all",
     "wait_any",

@@ -2,7 +2,7 @@
 
 Joining a launcher's job gives at most two: the program's own, and that of PyTorch's default process
 group. They are one and the same unless that group has other ranks. Each join through a collective
-of the program's gives another.
+of the program's gives another, and so does attaching.
 """
 
 import os
@@ -60,6 +60,17 @@ def join(
         raise InvalidArgumentError(
             "give either comm, or rank, size and one of all_gather and broadcast"
         )
+    _exit.close_at_exit(world)
+    return world
+
+
+def attach(ticket: str, *, timeout: float | None = None) -> _native.World:
+    """Attaches to the running job whose `invite` gave `ticket`. The job's ranks make no call for that.
+
+    This process gets a rank that no other has had, at or past the job's size. Each call gives another
+    world, which has nothing to do with any job of this process's own.
+    """
+    world = _native.attach(ticket, timeout)
     _exit.close_at_exit(world)
     return world
 

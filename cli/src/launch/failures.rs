@@ -65,6 +65,20 @@ impl Failures {
         self.losses.entry(rank).or_insert(error);
     }
 
+    /// Whether `rank` has reported the loss of rank 0.
+    pub fn has_lost_root(&self, rank: Rank) -> bool {
+        self.losses.get(&rank).and_then(Error::rank) == Some(0)
+    }
+
+    pub fn has_failed(&self, rank: Rank) -> bool {
+        self.exits.iter().any(|it| it.0 == rank)
+    }
+
+    /// A failure that is not to count, since its rank is started again.
+    pub fn excuse(&mut self, rank: Rank, exit: ExitStatus) -> Failure {
+        Failure { rank, exit: Some(exit), loss: self.losses.remove(&rank) }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.exits.is_empty()
     }

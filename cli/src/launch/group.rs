@@ -39,7 +39,6 @@ fn prepare_rank() -> io::Result<()> {
 pub struct Group {
     watchdog: Child,
     running: BTreeMap<Rank, Child>,
-    started: usize,
 }
 
 impl Group {
@@ -53,16 +52,15 @@ impl Group {
         let mut watchdog = command.env_clear().spawn().context(|| "cannot start /bin/sh")?;
         // The watchdog prints a line once it is ignoring the signals that we forward.
         watchdog.stdout.take().map(|mut ready| ready.read_exact(&mut [0])).transpose()?;
-        Ok(Self { watchdog, running: BTreeMap::new(), started: 0 })
+        Ok(Self { watchdog, running: BTreeMap::new() })
     }
 
-    /// Starts the next rank.
-    pub fn spawn(&mut self, command: &mut Command) -> io::Result<&mut Child> {
+    /// Starts a rank that is not running.
+    pub fn spawn(&mut self, rank: Rank, command: &mut Command) -> io::Result<&mut Child> {
         command.process_group(self.watchdog.id() as i32);
         // SAFETY: it only makes system calls, and neither allocates nor takes a lock.
         let child = unsafe { command.pre_exec(prepare_rank) }.spawn()?;
-        self.started += 1;
-        Ok(self.running.entry(self.started - 1).or_insert(child))
+        Ok(self.running.entry(rank).or_insert(child))
     }
 
     pub fn is_empty(&self) -> bool {

@@ -2,22 +2,26 @@
 
 use std::io::{self, Read, Write};
 use std::process::{ChildStderr, ChildStdout};
+use std::sync::mpsc::{self, TryRecvError};
 use std::thread::{self, JoinHandle};
 
 use mio::unix::pipe::Receiver;
 use mio::{Events, Interest, Poll, Token, Waker};
+use tensorlane_base::Rank;
 
 /// A longer line is split.
 const MAX_LINE: usize = 1 << 20;
 /// Enough reads to drain a pipe after the ranks have exited. Any more data would come from a
 /// process that escaped the job.
 const READS_AT_END: usize = 32;
-const FINISH: Token = Token(usize::MAX);
+const WAKE: Token = Token(usize::MAX);
 
 /// Forwards output on its own thread, so that a slow reader of our output cannot delay ending the
 /// job.
 pub struct Labeller {
-    finish: Waker,
+    /// The thread finishes once this has dropped.
+    streams: mpsc::Sender<Stream>,
+    waker: Waker,
     thread: JoinHandle<()>,
 }
 
@@ -29,33 +33,48 @@ struct Stream {
 }
 
 impl Labeller {
-    /// Takes each rank's pipes, in order of rank.
-    pub fn start(pipes: Vec<(ChildStdout, ChildStderr)>) -> io::Result<Self> {
+    pub fn start() -> io::Result<Self> {
         let poll = Poll::new()?;
-        let mut streams = Vec::new();
-        for (rank, (stdout, stderr)) in pipes.into_iter().enumerate() {
-            for (mut pipe, is_stderr) in [(Receiver::from(stdout), false), (stderr.into(), true)] {
-                pipe.set_nonblocking(true)?;
-                poll.registry().register(&mut pipe, Token(streams.len()), Interest::READABLE)?;
-                let label = format!("[{rank}] ");
-                streams.push(Some(Stream { pipe, label, is_stderr, unfinished: Vec::new() }));
-            }
+        let waker = Waker::new(poll.registry(), WAKE)?;
+        let (streams, added) = mpsc::channel();
+        Ok(Self { streams, waker, thread: thread::Builder::new().spawn(|| run(poll, added))? })
+    }
+
+    /// Takes the pipes of a process with this rank.
+    pub fn add(&self, rank: Rank, stdout: ChildStdout, stderr: ChildStderr) -> io::Result<()> {
+        for (pipe, is_stderr) in [(Receiver::from(stdout), false), (stderr.into(), true)] {
+            pipe.set_nonblocking(true)?;
+            let stream =
+                Stream { pipe, label: format!("[{rank}] "), is_stderr, unfinished: Vec::new() };
+            self.streams.send(stream).map_err(|_| io::ErrorKind::BrokenPipe)?;
         }
-        let finish = Waker::new(poll.registry(), FINISH)?;
-        Ok(Self { finish, thread: thread::Builder::new().spawn(|| run(poll, streams))? })
+        self.waker.wake()
     }
 
     /// Forwards the remaining output, and joins the thread.
     pub fn finish(self) {
-        if self.finish.wake().is_ok() {
+        drop(self.streams);
+        if self.waker.wake().is_ok() {
             let _ = self.thread.join();
         }
     }
 }
 
-fn run(mut poll: Poll, mut streams: Vec<Option<Stream>>) {
+fn run(mut poll: Poll, added: mpsc::Receiver<Stream>) {
     let mut events = Events::with_capacity(64);
-    while !events.iter().any(|event| event.token() == FINISH) {
+    let mut streams = Vec::new();
+    loop {
+        match added.try_recv() {
+            Ok(mut stream) => {
+                let token = Token(streams.len());
+                let is_watched =
+                    poll.registry().register(&mut stream.pipe, token, Interest::READABLE);
+                streams.push(is_watched.ok().map(|()| stream));
+                continue;
+            }
+            Err(TryRecvError::Disconnected) => break,
+            Err(TryRecvError::Empty) => {}
+        }
         // A valid epoll can fail only with `EINTR`.
         let _ = poll.poll(&mut events, None);
         for event in &events {

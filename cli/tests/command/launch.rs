@@ -163,3 +163,56 @@ fn a_stalled_reader_cannot_make_the_launcher_deaf() {
     });
     assert!(ended);
 }
+
+/// Each start of a rank adds a line to a file, whose length the script has as `$life`.
+fn launch_counting_lives(flags: &str, script: &str) -> (i32, String, String) {
+    let folder = tempfile::tempdir().unwrap();
+    let count = "echo >>$TENSORLANE_RANK; life=$(wc -l <$TENSORLANE_RANK)";
+    outcome(launch(flags, &format!("{count}; {script}")).current_dir(folder.path()))
+}
+
+#[test]
+fn a_failed_rank_is_started_again_only_so_often() {
+    let script = "case $TENSORLANE_RANK$life in
+        01) until [ -e done ]; do sleep 0.02; done;; 11) exit 3;; 12) kill -KILL $$;; 13) touch done;; esac
+        echo life $life";
+    let (status, stdout, stderr) = launch_counting_lives("-n 2 --restart 2", script);
+    assert_eq!((status, sorted(&stdout)), (0, vec!["[0] life 1", "[1] life 3"]));
+    let lines = [
+        "tensorlane: rank 1 exited with status 3; starting it again (1 of 2)",
+        "tensorlane: rank 1 was killed by SIGKILL; starting it again (2 of 2)",
+    ];
+    assert_eq!(sorted(&stderr), lines);
+    let (status, _, stderr) = launch_counting_lives("-n 2 --restart 1", script);
+    assert!(status == 137 && stderr.ends_with("rank 1 was killed by SIGKILL\n"), "{stderr}");
+}
+
+#[test]
+fn the_failure_of_rank_0_starts_the_whole_job_again() {
+    let script = "case $TENSORLANE_RANK$life in
+        01) until [ -s 1 ]; do sleep 0.02; done; exit 3;; 11) exec sleep 1000;; esac
+        exec $0 bench latency --sizes 8 --json";
+    for flags in ["-n 2 --restart 1", "-n 2 --restart 1 --keep-going"] {
+        let (status, stdout, stderr) = launch_counting_lives(flags, script);
+        assert!(status == 0 && stdout.contains("latency"), "{stderr}");
+        assert!(
+            stderr.contains("rank 0 exited with status 3; starting the whole job again (1 of 1)")
+        );
+    }
+}
+
+#[test]
+fn a_rank_that_fails_before_it_joins_is_started_again_and_the_job_forms() {
+    let script = "[ $TENSORLANE_RANK$life != 11 ] && exec $0 bench latency --sizes 8 --json";
+    let (status, stdout, stderr) = launch_counting_lives("-n 2 --restart 1", script);
+    assert!(status == 0 && stdout.contains("latency"), "{stderr}");
+}
+
+#[test]
+fn no_rank_is_started_again_once_the_job_is_told_to_end() {
+    let (child, mut lines) = start(launch("-n 2 --restart 5", "echo up; exec sleep 1000"));
+    (0..2).for_each(|_| drop(lines.next()));
+    kill_process(Pid::from_child(&child), Signal::TERM).unwrap();
+    let output = child.wait_with_output().unwrap();
+    assert_eq!((output.status.code(), lines.count()), (Some(143), 0));
+}

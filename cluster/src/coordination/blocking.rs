@@ -6,6 +6,7 @@ use std::time::Duration;
 use tensorlane_base::{Context, ErrorKind, Rank, Result, Wait, error};
 
 use super::coordinator::Coordinator;
+use super::relays::ReadDigest;
 use super::rpc::{CallId, Enrolment, Rpc};
 
 /// How long past its deadline a call waits to hear from rank 0 who was late.
@@ -43,6 +44,19 @@ pub trait Blocking {
     /// Waits until the whole group has enrolled, and gives its ranks in the order of their places.
     fn meet_group(&mut self, member: Enrolment, wait: Wait<'_>) -> Result<Vec<Rank>> {
         parse_ranks(&call_root(self, Rpc::Enrol(member), wait)?)
+    }
+
+    /// See [`Rpc::Enlist`].
+    fn enlist(&mut self, at: Rank, digest: ReadDigest, wait: Wait<'_>) -> Result<Vec<Rank>> {
+        let call = self.coordinate(|it| it.start_call(at, Rpc::Enlist(digest)))?;
+        let waited = self.await_reply(call, wait);
+        parse_ranks(&waited.and(self.coordinate(|it| it.end_call(call)))?)
+    }
+
+    /// See [`Rpc::Unlist`]. It does not wait.
+    fn unlist(&mut self, at: Rank, digest: ReadDigest) {
+        let _ = self
+            .coordinate(|it| it.start_call(at, Rpc::Unlist(digest)).map(|call| it.end_call(call)));
     }
 
     /// Whether `rank` answers. It does unless it has gone or has begun to close.
@@ -108,5 +122,5 @@ fn await_all(
 }
 
 fn parse_ranks(reply: &[u8]) -> Result<Vec<Rank>> {
-    postcard::from_bytes(reply).map_err(|_| error!(Internal, "rank 0's list is malformed"))
+    postcard::from_bytes(reply).map_err(|_| error!(Internal, "a list of ranks is malformed"))
 }

@@ -9,6 +9,7 @@ mod blocking;
 mod coordinator;
 mod deadlock;
 mod groups;
+mod relays;
 mod rpc;
 mod server;
 mod store;
@@ -16,5 +17,6 @@ mod turnover;
 
 pub use blocking::Blocking;
 pub use coordinator::{AbortEvent, Coordinator, StallReport};
+pub use relays::ReadDigest;
 pub use rpc::{Blockers, CallId, Enrolment, Message, Rpc, Stall, left};
 pub use turnover::{Turnover, not_attached};

@@ -5,6 +5,8 @@ use std::fmt::Display;
 use serde::{Deserialize, Serialize};
 use tensorlane_base::{Error, Rank, Report, Result, error, list_ranks};
 
+use super::relays::ReadDigest;
+
 /// A rank's own number for one of its calls.
 pub type CallId = u64;
 /// Who is to get a reply.
@@ -38,6 +40,11 @@ pub enum Rpc {
     Leaving,
     /// Reports a long wait. Any rank serves this, and replies if the wait is part of a deadlock.
     Stalled(Stall),
+    /// Offers to pass on what the caller is about to read, and lists the last others that have. Any rank
+    /// serves this.
+    Enlist(ReadDigest),
+    /// Takes that offer back. There is no reply.
+    Unlist(ReadDigest),
 }
 
 /// One member's entry in a group whose members know only its key and its size.

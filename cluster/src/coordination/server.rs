@@ -8,6 +8,7 @@ use tensorlane_base::{Error, Rank, error};
 use super::barrier::Barrier;
 use super::deadlock::WaitGraph;
 use super::groups::Groups;
+use super::relays::Relays;
 use super::rpc::{Caller, Replies, Rpc, left};
 use super::store::Store;
 use super::turnover::{Turnover, not_attached};
@@ -23,6 +24,7 @@ pub struct Server {
     store: Store,
     groups: Groups,
     waits: WaitGraph,
+    relays: Relays,
     /// Of the job's own ranks.
     gone: HashMap<Rank, Error>,
     /// No barrier can be passed while a rank has gone.
@@ -41,6 +43,7 @@ impl Server {
             store: Store::new(size),
             groups: Groups::default(),
             waits: WaitGraph::default(),
+            relays: Relays::default(),
             gone: HashMap::new(),
             first_gone: None,
             restarts: 0,
@@ -101,6 +104,10 @@ impl Server {
                 let gone = Vec::from_iter(self.gone.keys());
                 Ok(postcard::to_stdvec(&gone).expect("ranks serialise"))
             }
+            Rpc::Enlist(digest) => {
+                Ok(postcard::to_stdvec(&self.relays.enlist(digest, rank)).expect("ranks serialise"))
+            }
+            Rpc::Unlist(digest) => return self.relays.unlist(digest, rank),
             Rpc::Ping => Ok(Vec::new()),
             Rpc::Devices => Ok(self.devices.clone()),
             Rpc::Leaving => return self.handle_down(rank, &left(rank), replies),
@@ -121,7 +128,7 @@ impl Server {
                 replies.extend(error.map(|error| (caller, Err(error))));
             }
             Rpc::Stalled(_) => self.waits.remove(caller),
-            Rpc::Set(..) | Rpc::WhoHasGone | Rpc::Ping | Rpc::Devices | Rpc::Leaving => {}
+            _ => {}
         }
     }
 
@@ -134,6 +141,7 @@ impl Server {
             self.groups.disband(error, replies);
         }
         self.waits.remove_rank(rank);
+        self.relays.handle_down(rank);
         self.store.handle_down(rank, error, replies);
     }
 

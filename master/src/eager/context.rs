@@ -112,7 +112,8 @@ impl EagerContext {
     ) -> Result<Tensor> {
         let env = self.env();
         let lifetime = &self.session.lifetime;
-        env.endpoint().check_origin()?;
+        env.take_back_workers()?;
+        env.restarts.check(owner, call.program).map_err(|error| env.explain(error))?;
         let mut outboxes = self.outboxes.lock();
         let open = lifetime.hold()?;
         let step = env.steps.open_call(lifetime.id, Arc::default())?;

@@ -106,7 +106,8 @@ impl Eager {
 
     fn instance(&self, op: &Op, key: InstanceKey, wait: Wait<'_>) -> Result<Arc<Instance>> {
         self.env().endpoint().check_origin()?;
-        if let Some(known) = self.0.instances.lock().get(&key) {
+        let known = self.0.instances.lock().get(&key);
+        if let Some(known) = known.filter(|it| it.registration.check().is_ok()) {
             return Ok(known);
         }
         let instance = Arc::new(Instance::new(op, &key, &self.0.context.session, wait)?);
@@ -135,6 +136,7 @@ impl Eager {
     ) -> Result<(Call, Vec<Handle>)> {
         caller.wait.check_cancel()?;
         instance.check(inputs)?;
+        instance.registration.check()?;
         let workers = instance.workers();
         let mut given = SmallVec::<[_; 4]>::new();
         for (takes, &rank) in instance.takes.iter().zip(workers.iter()) {
@@ -156,6 +158,7 @@ impl Eager {
         let open = lifetime.hold()?;
         let progress = Arc::new(Progress {
             step: self.env().steps.open_call(lifetime.id, workers.clone())?,
+            program: instance.registration.id,
             workers: workers.clone(),
             outcomes: workers.iter().map(|_| OnceLock::new()).collect(),
             name: instance.name.clone(),
@@ -191,6 +194,7 @@ impl Eager {
                 InvalidArgument,
                 "it is of another eager context"
             );
+            self.env().restarts.check(home.rank, call.progress().program)?;
             let is_usable = *code != TypeCode::RESOURCE || home.rank == rank;
             let owner = home.rank;
             ensure!(

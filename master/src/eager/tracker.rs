@@ -15,7 +15,7 @@ use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 use tensorlane_base::{Error, Rank, Result, Wait, list_ranks, unparker};
 use tensorlane_rendezvous_rdma::{Delivery, Inbox, StepId, Take};
-use tensorlane_worker::protocol::{self, CallOutcome, SessionId, outcome_key};
+use tensorlane_worker::protocol::{self, CallOutcome, ProgramId, SessionId, outcome_key};
 
 use crate::env::MasterEnv;
 
@@ -29,6 +29,7 @@ type Shapes = Vec<Vec<usize>>;
 /// The state of one call.
 pub struct Progress {
     pub step: StepId,
+    pub program: ProgramId,
     pub workers: Arc<[Rank]>,
     /// One for each partition, set when that ends.
     pub outcomes: SmallVec<[OnceLock<Result<Shapes>>; 1]>,
@@ -88,6 +89,7 @@ struct State {
     has_receiver: bool,
     sleepers: Vec<Thread>,
     since_poll: usize,
+    newest_program: ProgramId,
     /// The failure of the earliest call that nobody awaited.
     failure: Option<(StepId, Error)>,
 }
@@ -127,6 +129,11 @@ impl CallTracker {
     /// Starts tracking a call. This must come before the call is sent to its workers.
     pub fn add(&self, call: &Arc<Progress>) -> Result<()> {
         let mut state = self.state.lock();
+        // The loss of a worker's old process must not be taken for news of this call.
+        if state.newest_program < call.program {
+            state.newest_program = call.program;
+            self.poll(&mut state);
+        }
         call.workers.iter().try_for_each(|&worker| self.post(&mut state, worker))?;
         state.open.insert(call.step, call.clone());
         self.end_if_over(&mut state, call);

@@ -17,7 +17,8 @@ use super::handle::Endpoint;
 use super::lease::{GpuBytes, Lease, LeasedBytes};
 use crate::parcel::{Destination, Header};
 use crate::protocol::{read, view};
-use crate::publish::part::{Part, Run, Runs};
+use crate::publish::part::Part;
+use crate::publish::runs::{Run, Runs};
 use crate::request::{Outcome, RequestId};
 
 /// The most runs in a batch, and batches in flight.
@@ -38,21 +39,31 @@ pub enum Target<'a> {
     Array(HostArrayMut<'a>),
 }
 
-/// A part of a leased tensor, checked against it.
-pub struct Selection<'a> {
+/// What one leased tensor gives to a destination.
+pub struct ShardRead<'a> {
     pub lease: &'a Lease,
+    pub runs: Runs,
+}
+
+/// A part of a published tensor, checked against it.
+pub struct Selection<'a> {
+    /// Names the tensor in errors, and has its dtype.
+    pub lease: &'a Lease,
+    pub part: Part,
     /// That of the destination.
     pub shape: Shape,
     /// Its size.
     pub bytes: usize,
-    pub runs: Runs,
-    /// Whether the runs may leave some of the destination as it is.
-    pub is_placed: bool,
+    /// One, unless the tensor is sharded.
+    pub shards: SmallVec<[ShardRead<'a>; 1]>,
 }
+
+/// The index of a read, and that of one of its shards.
+type Cursor = (usize, usize);
 
 struct Batch {
     id: RequestId,
-    read: usize,
+    cursor: Cursor,
     /// Where its runs go, if it is bounced.
     bounced: Option<Vec<Run>>,
 }
@@ -101,22 +112,32 @@ impl Lease {
         part: &Part,
         into: Option<(DType, &[usize])>,
     ) -> Result<Selection<'_>> {
-        let dtype = self.dtype();
-        let len = self.len();
         let select = || {
-            let other = into.map_or(dtype, |it| it.0);
-            ensure!(
-                other == dtype,
-                InvalidArgument,
-                "it is {dtype}, but the destination is {other}"
-            );
-            let (shape, runs) =
-                part.lay_out(dtype, &self.header.shape, len, into.map(|it| it.1))?;
-            let bytes = if dtype == DType::String { len } else { shape.bytes(dtype)? };
-            Ok(Selection { lease: self, shape, bytes, runs, is_placed: part.is_placed() })
+            let len = self.len();
+            let shape = shape_of(part, &self.header, into)?;
+            let bytes =
+                if self.dtype() == DType::String { len } else { shape.bytes(self.dtype())? };
+            let runs = part.runs(self.shape(), len, &shape)?;
+            let shards = [ShardRead { lease: self, runs }].into();
+            Ok(Selection { lease: self, part: part.clone(), shape, bytes, shards })
         };
         select().map_err(|error| self.explain(error))
     }
+
+    /// Whether its bytes can be copied where they are, with no transfer.
+    pub(super) fn is_mapped(&self) -> Result<bool> {
+        let LeasedBytes::Remote(hold, span) = &self.bytes else { return Ok(true) };
+        let transfers = &mut self.endpoint.lock()?.machine.transfers;
+        Ok(view::of_lease(transfers, &hold.of(*span))?.is_some())
+    }
+}
+
+/// Checks `part` against a tensor, and against the dtype and the shape of any destination. Gives its shape.
+pub fn shape_of(part: &Part, whole: &Header, into: Option<(DType, &[usize])>) -> Result<Shape> {
+    let dtype = whole.dtype;
+    let other = into.map_or(dtype, |it| it.0);
+    ensure!(other == dtype, InvalidArgument, "it is {dtype}, but the destination is {other}");
+    part.shape_in(dtype, &whole.shape, into.map(|it| it.1))
 }
 
 impl Target<'_> {
@@ -130,7 +151,7 @@ impl Target<'_> {
 
     /// Writes one run of a fetch of `total` bytes.
     #[inline]
-    fn write(&mut self, at: usize, run: &[u8], total: usize) {
+    pub fn write(&mut self, at: usize, run: &[u8], total: usize) {
         let bytes: &mut [u8] = match self {
             Self::Owned(buffer) => buffer,
             Self::Borrowed(bytes) => bytes,
@@ -158,15 +179,21 @@ impl Endpoint {
         let checks = &mut DeadlineChecks { wait, spent: 0, polled: None };
         for (index, (part, into)) in reads.iter_mut().enumerate() {
             assert_eq!(part.bytes, into.len());
-            let copied = self.copy_if_mapped(part, into, total, checks);
-            unmapped.extend((!copied.map_err(|error| part.lease.explain(error))?).then_some(index));
+            let mut first_unmapped = None;
+            for (place, shard) in part.shards.iter_mut().enumerate() {
+                let copied = self.copy_if_mapped(shard, into, total, checks);
+                if !copied.map_err(|error| shard.lease.explain(error))? {
+                    first_unmapped.get_or_insert((index, place));
+                }
+            }
+            unmapped.extend(first_unmapped);
         }
         let mut in_flight = VecDeque::new();
         let outcome = self.read_in_batches(reads, unmapped, &mut in_flight, checks);
         let Err(error) = outcome else { return Ok(()) };
         for batch in in_flight {
-            let (part, into) = &mut reads[batch.read];
-            let key = part.lease.key.get();
+            let (part, into) = &mut reads[batch.cursor.0];
+            let key = part.shards[batch.cursor.1].lease.key.get();
             let (outcome, _) = give_up(self.lock()?, key, batch.id, batch.reclaim(), error.clone());
             if let (None, Outcome::Filled(it) | Outcome::Failed(_, Some(it))) =
                 (batch.bounced, outcome)
@@ -179,7 +206,7 @@ impl Endpoint {
 
     fn copy_if_mapped(
         &self,
-        part: &mut Selection<'_>,
+        part: &mut ShardRead<'_>,
         into: &mut Target<'_>,
         total: usize,
         checks: &mut DeadlineChecks<'_>,
@@ -208,26 +235,31 @@ impl Endpoint {
     fn read_in_batches(
         &self,
         reads: &mut [(Selection<'_>, Target<'_>)],
-        mut due: VecDeque<usize>,
+        mut due: VecDeque<Cursor>,
         in_flight: &mut VecDeque<Batch>,
         checks: &mut DeadlineChecks<'_>,
     ) -> Result<()> {
         loop {
-            while let Some(read) = due.pop_front() {
-                let (part, into) = &mut reads[read];
-                let batch =
-                    self.post_batch(read, part, into).map_err(|error| part.lease.explain(error))?;
+            while let Some(cursor) = due.pop_front() {
+                let (part, into) = &mut reads[cursor.0];
+                let Some(shard) = part.shards.get_mut(cursor.1) else { continue };
+                let batch = self.post_batch(cursor, shard, into);
+                let Some(batch) = batch.map_err(|error| shard.lease.explain(error))? else {
+                    due.push_front((cursor.0, cursor.1 + 1));
+                    continue;
+                };
                 // A batch that lands in its target holds that, so the next one must wait for it.
-                due.extend(batch.as_ref().filter(|it| it.bounced.is_some()).map(|_| read));
-                in_flight.extend(batch);
+                due.extend(batch.bounced.is_some().then_some(cursor));
+                in_flight.push_back(batch);
                 if in_flight.len() >= WINDOW || self.0.arena.available() < 2 * BOUNCED {
                     break;
                 }
             }
             let Some(batch) = in_flight.pop_front() else { return Ok(()) };
             let reclaim = batch.reclaim();
-            let Batch { id, read, bounced } = batch;
-            let (Selection { lease, .. }, into) = &mut reads[read];
+            let Batch { id, cursor, bounced } = batch;
+            let (part, into) = &mut reads[cursor.0];
+            let lease = part.shards[cursor.1].lease;
             let (ended, _) = conclude(self.lock()?, lease.key.get(), id, checks.wait, reclaim);
             let (landed, outcome) = match ended {
                 Outcome::Filled(it) => (Some(it.buffer), Ok(())),
@@ -240,7 +272,7 @@ impl Endpoint {
                 }
                 (Some(buffer), None) => {
                     *into = Target::Owned(buffer);
-                    due.push_front(read);
+                    due.push_front(cursor);
                 }
                 _ => {}
             }
@@ -248,11 +280,11 @@ impl Endpoint {
         }
     }
 
-    /// `None` if the part has been posted to its end.
+    /// `None` if the shard has been posted to its end.
     fn post_batch(
         &self,
-        read: usize,
-        part: &mut Selection<'_>,
+        cursor: Cursor,
+        part: &mut ShardRead<'_>,
         into: &mut Target<'_>,
     ) -> Result<Option<Batch>> {
         let LeasedBytes::Remote(hold, whole) = &part.lease.bytes else { return Ok(None) };
@@ -285,6 +317,6 @@ impl Endpoint {
         };
         let destination = Destination::owned(Header::of_bytes(buffer.len())?, buffer);
         let id = read::start_segments(transfers, lease, segments, destination);
-        Ok(Some(Batch { id, read, bounced: (!is_direct).then_some(bounced) }))
+        Ok(Some(Batch { id, cursor, bounced: (!is_direct).then_some(bounced) }))
     }
 }

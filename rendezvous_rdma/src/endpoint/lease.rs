@@ -1,5 +1,6 @@
 //! Publishing tensors, and reading those that other ranks have published.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use tensorlane_base::{Context, Error, Rank, Result, Wait, error};
@@ -87,12 +88,12 @@ impl Endpoint {
         old.map(drop).context(|| format!("publishing '{name:.80}'"))
     }
 
-    /// Gives what had the name, to be dropped with no lock held.
+    /// Gives what is no longer published, to be dropped with no lock held.
     pub(super) fn replace(
         &self,
         name: &str,
         new: Option<Publication>,
-    ) -> Result<Option<Publication>> {
+    ) -> Result<VecDeque<Publication>> {
         let mut state = self.lock()?;
         let (publisher, mut receiver) = state.machine.publisher();
         publisher.publish(&mut receiver, name, new)
@@ -100,7 +101,7 @@ impl Endpoint {
 
     /// Ends the publishing of `name`, and says whether it was published. Leases on it go on.
     pub fn withdraw(&self, name: &str) -> Result<bool> {
-        Ok(self.replace(name, None)?.is_some())
+        Ok(!self.replace(name, None)?.is_empty())
     }
 
     /// Takes a lease on what `owner` publishes as `name`.
@@ -162,6 +163,12 @@ impl Lease {
     /// The tensor's dimensions.
     pub fn shape(&self) -> &Shape {
         &self.header.shape
+    }
+
+    /// Whose host memory it is, and where there, unless it is this rank's own.
+    pub(super) fn place(&self) -> Option<(Rank, Span)> {
+        let LeasedBytes::Remote(hold, span) = &self.bytes else { return None };
+        Some((hold.remote.owner.rank, *span))
     }
 
     /// Fails if it can no longer be read. A closing owner withdraws what it has published, but serves what it has sent.

@@ -37,6 +37,6 @@ pub use lease::Lease;
 pub use receive::Take;
 pub use request::{Fit, Request};
 pub use schedule::{Ended, News, Schedule};
-pub use sets::{GpuRead, PartRead, SetLease, SetMember};
+pub use sets::{GpuRead, PartRead, SetEntry, SetLease, SetMember, SetTensor};
 pub use swap::Swap;
 pub use turnover::Invitation;

@@ -221,6 +221,16 @@ impl Endpoint {
         attempt().context(|| format!("waiting for a replacement of rank {rank}"))
     }
 
+    /// The ranks whose replacements this rank has heard of and not accepted. It asks nobody.
+    pub fn known_replacements(&self) -> Result<Vec<Rank>> {
+        Ok(self.lock()?.machine.coordinator().turnover().restarted().collect())
+    }
+
+    /// Accepts the replacement of `rank`, and says false unless that could be done at once.
+    pub fn try_accept(&self, rank: Rank) -> Result<bool> {
+        Ok(self.accept_now(&mut self.lock()?, rank))
+    }
+
     fn accept_now(&self, state: &mut Locked<'_>, rank: Rank) -> bool {
         let is_accepted = state.machine.accept(rank);
         if is_accepted {

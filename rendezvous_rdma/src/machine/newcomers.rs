@@ -10,21 +10,13 @@ use tensorlane_base::{Error, Rank, error};
 use tensorlane_cluster::Newcomer;
 use tensorlane_transport::Proofs;
 
-use super::state::Machine;
+use super::state::{Machine, Succession};
 use crate::connection::{Signal, TICK};
 
 /// The most events that are handled while looking for the last of an old connection's.
 const MOST_DRAINED: usize = 256;
 /// The most signals that are kept for a replacement. Before it has had an answer it sends one or two.
 const MOST_SIGNALS: usize = 64;
-
-/// A replacement that waits for the last connection of its rank to be removed.
-#[derive(Default)]
-pub struct Succession {
-    signals: Vec<Signal>,
-    /// For how long the first of those has waited.
-    waited: Duration,
-}
 
 impl Machine {
     /// The cluster has listed a process. It is to be told when this gives [`poll_ready`](Self::poll_ready).

@@ -1,6 +1,7 @@
 //! The machine's parts, and the routing of calls and events to them.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use tensorlane_base::{Error, ErrorKind, Rank, Result, ensure, error};
 use tensorlane_cluster::coordination::{AbortEvent, Coordinator};
@@ -8,7 +9,6 @@ use tensorlane_memory_registry::{Arena, Home};
 use tensorlane_tensor::{BufferMut, DType, Shape, Tensor, raw};
 use tensorlane_transport::{Event, MAX_MESSAGE, MessageBuffer, Provider, Read};
 
-use super::newcomers::Succession;
 use crate::by_rank::ByRank;
 use crate::connection::{Config, Context, Handshake, Peers, Route, Signal};
 use crate::held::Held;
@@ -21,6 +21,14 @@ use crate::protocol::{Transfers, eager, pipelined, read, staged};
 use crate::publish::Publisher;
 use crate::request::{Outcome, RequestId, Stage};
 use crate::wire::{Incoming, Message, Names, Outgoing};
+
+/// A replacement that waits for the last connection of its rank to be removed.
+#[derive(Default)]
+pub(super) struct Succession {
+    pub signals: Vec<Signal>,
+    /// For how long the first of those has waited.
+    pub waited: Duration,
+}
 
 pub struct Machine {
     pub transfers: Transfers,
@@ -227,8 +235,7 @@ impl Machine {
                 match Message::parse(&message[..len], names.get_or_default(peer)) {
                     // Any other message of an attached process's is checked first.
                     Some(message)
-                        if (is_member
-                            || message.channel == Channel::User)
+                        if (is_member || message.channel == Channel::User)
                             && intercept(self, peer, &message) =>
                     {
                         Polled::Taken

@@ -3,9 +3,11 @@
 //!
 //! A set is offered as one tensor, its manifest, which says where the others are and keeps them.
 
+pub mod block;
 pub mod manifest;
 pub mod part;
 mod publisher;
+pub mod runs;
 pub mod set;
 
-pub use publisher::Publisher;
+pub use publisher::{PRIVATE_NAMES, Publisher};

@@ -1,4 +1,4 @@
-//! Which elements of a published tensor to read, and the runs of bytes that they come to.
+//! Which elements of a published tensor to read.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -6,54 +6,53 @@ use std::sync::Arc;
 use tensorlane_base::{Result, ensure, error};
 use tensorlane_tensor::{DType, Shape};
 
-/// Some of a tensor: all of it, or chosen indexes along one axis with the whole of every other axis.
+use super::block::Block;
+use super::runs::{Picks, Run, Runs};
+
+/// Some of a tensor: all of it, a rectangular block, or chosen indexes along one axis with the whole of
+/// every other axis.
 ///
 /// It takes room only for its indexes, however many rows they cut through, and those that are
 /// adjacent are read as one.
-#[derive(Clone, Debug, Default)]
-pub struct Part(Option<Arc<Choice>>);
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Part(Kind);
 
-#[derive(Debug)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+enum Kind {
+    #[default]
+    All,
+    Choice(Choice),
+    Block {
+        offset: Vec<usize>,
+        dims: Vec<usize>,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
 struct Choice {
     axis: usize,
-    picks: Vec<Run>,
+    picks: Arc<[Run]>,
     /// Whether the destination may have any length along the axis.
     is_placed: bool,
     is_reversed: bool,
 }
 
-/// So many indexes, or bytes, that are adjacent at both ends.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Run {
-    pub from: usize,
-    pub to: usize,
-    pub len: usize,
-}
-
-impl Run {
-    fn absorb(&mut self, next: Self) -> bool {
-        let follows = self.from.checked_add(self.len) == Some(next.from)
-            && self.to.checked_add(self.len) == Some(next.to);
-        self.len += if follows { next.len } else { 0 };
-        follows
-    }
-}
-
 impl Part {
     /// The whole tensor.
     pub fn all() -> Self {
-        Self(None)
+        Self(Kind::All)
     }
 
     /// The indexes in `range` along `axis`.
     pub fn slice(axis: usize, range: Range<usize>) -> Self {
-        let picks = vec![Run { from: range.start, to: 0, len: range.len() }];
-        Self(Some(Arc::new(Choice {
-            axis,
-            picks,
-            is_placed: false,
-            is_reversed: range.start > range.end,
-        })))
+        let picks = [Run { from: range.start, to: 0, len: range.len() }].into();
+        let is_reversed = range.start > range.end;
+        Self(Kind::Choice(Choice { axis, picks, is_placed: false, is_reversed }))
+    }
+
+    /// The elements from the index `offset` on, as many along each axis as `shape` says.
+    pub fn at(offset: impl Into<Vec<usize>>, shape: impl Into<Vec<usize>>) -> Self {
+        Self(Kind::Block { offset: offset.into(), dims: shape.into() })
     }
 
     /// These indexes along `axis`, one after another in the result.
@@ -71,48 +70,103 @@ impl Part {
         let mut picks = Vec::from_iter(pairs.map(|(from, to)| Run { from, to, len: 1 }));
         picks.sort_unstable_by_key(|it| it.to);
         picks.dedup_by(|next, last| last.absorb(*next));
-        picks.shrink_to_fit();
-        Self(Some(Arc::new(Choice { axis, picks, is_placed, is_reversed: false })))
+        Self(Kind::Choice(Choice { axis, picks: picks.into(), is_placed, is_reversed: false }))
     }
 
     /// Whether it may leave some of its destination as it is.
     pub(crate) fn is_placed(&self) -> bool {
-        self.0.as_ref().is_some_and(|choice| choice.is_placed)
+        matches!(&self.0, Kind::Choice(choice) if choice.is_placed)
     }
 
-    /// The shape of what it reads of a tensor of shape `whole`, and the runs for that. `into` is the
-    /// shape of the caller's destination, if there is one. `bytes` is the tensor's size.
-    pub(crate) fn lay_out(
+    /// Checks it against a tensor of the shape `whole`, and gives the shape of its destination. `into` is
+    /// that of the caller's, if there is one.
+    pub(crate) fn shape_in(
         &self,
         dtype: DType,
         whole: &Shape,
-        bytes: usize,
         into: Option<&[usize]>,
-    ) -> Result<(Shape, Runs)> {
-        let (shape, runs) = match &self.0 {
-            None => (whole.clone(), Runs { whole: bytes, ..Runs::default() }),
-            Some(choice) => choice.lay_out(dtype, whole, into)?,
+    ) -> Result<Shape> {
+        let is_cut = self.0 != Kind::All;
+        ensure!(
+            !is_cut || dtype != DType::String,
+            InvalidArgument,
+            "strings can be read only whole"
+        );
+        let shape = match &self.0 {
+            Kind::All => whole.clone(),
+            Kind::Choice(choice) => choice.shape_in(dtype, whole, into)?,
+            Kind::Block { offset, dims } => {
+                Block::within(offset, dims, whole)?;
+                ensure!(
+                    dtype != DType::Record || dims.last() == whole.last(),
+                    InvalidArgument,
+                    "the last axis of {dtype}{whole} is the bytes of a record, which can be read only whole"
+                );
+                Shape::new(dims)?.with_fields(whole.fields())
+            }
         };
-        let wrong = into.filter(|dims| **dims != *shape);
-        let wrong = wrong.map(|dims| {
-            error!(InvalidArgument, "it has the shape {shape}, but the destination has {dims:?}")
-        });
-        wrong.map_or(Ok((shape, runs)), Err)
+        match into.filter(|dims| **dims != *shape) {
+            Some(dims) => Err(error!(
+                InvalidArgument,
+                "it has the shape {shape}, but the destination has {dims:?}"
+            )),
+            None => Ok(shape),
+        }
+    }
+
+    /// The blocks that it takes of a tensor of the shape `whole`, each with its place in the destination. It
+    /// must have been checked against that.
+    pub(crate) fn moves(&self, whole: &[usize]) -> Result<Vec<(Block, Block)>> {
+        let all = Block::all_of(whole);
+        Ok(match &self.0 {
+            Kind::All => vec![(all.clone(), all)],
+            Kind::Block { offset, dims } => {
+                vec![(Block::within(offset, dims, whole)?, Block::all_of(dims))]
+            }
+            Kind::Choice(Choice { axis, picks, .. }) => {
+                let at = |start, len| {
+                    let mut block = all.clone();
+                    block.0[*axis] = start..start + len;
+                    block
+                };
+                picks.iter().map(|it| (at(it.from, it.len), at(it.to, it.len))).collect()
+            }
+        })
+    }
+
+    /// Its runs in a tensor of the shape `whole` and of so many `bytes`. `shape` is from
+    /// [`shape_in`](Self::shape_in).
+    pub(crate) fn runs(&self, whole: &Shape, bytes: usize, shape: &Shape) -> Result<Runs> {
+        if self.0 == Kind::All || bytes == 0 {
+            return Ok(Runs::whole(bytes));
+        }
+        let width = bytes / whole.elements();
+        let Kind::Choice(Choice { axis, picks, .. }) = &self.0 else {
+            let (from, to) = &self.moves(whole)?[0];
+            return Ok(Runs::of_block((from, whole), (to, shape), width));
+        };
+        let size = whole[*axis];
+        if shape.elements() == 0 || picks.is_empty() {
+            return Ok(Runs::whole(0));
+        }
+        if shape[*axis] == size && picks[..] == [Run { from: 0, to: 0, len: size }] {
+            return Ok(Runs::whole(bytes));
+        }
+        Ok(Runs::of_picks(Picks {
+            picks: picks.clone(),
+            rows: whole[..*axis].iter().product(),
+            block: whole[axis + 1..].iter().product::<usize>() * width,
+            sizes: (size, shape[*axis]),
+            row: 0,
+            pick: 0,
+        }))
     }
 }
 
 impl Choice {
-    fn lay_out(
-        self: &Arc<Self>,
-        dtype: DType,
-        whole: &Shape,
-        into: Option<&[usize]>,
-    ) -> Result<(Shape, Runs)> {
-        let Self { axis, picks, .. } = &**self;
+    fn shape_in(&self, dtype: DType, whole: &Shape, into: Option<&[usize]>) -> Result<Shape> {
+        let Self { axis, picks, .. } = self;
         let mut dims = whole.to_vec();
-        let width = dtype
-            .size()
-            .ok_or_else(|| error!(InvalidArgument, "strings can be read only whole"))?;
         let &size = dims
             .get(*axis)
             .ok_or_else(|| error!(InvalidArgument, "{dtype}{whole} has no axis {axis}"))?;
@@ -144,70 +198,7 @@ impl Choice {
                 Err(error!(InvalidArgument, "two blocks go to index {}", pair[1].to))
             })?;
         }
-        let shape = Shape::new(&dims)?.with_fields(whole.fields());
-        let bytes = shape.bytes(dtype)?;
-        if bytes == 0 || whole.elements() == 0 || picks.is_empty() {
-            return Ok((shape, Runs::default()));
-        }
-        if dims[*axis] == size && picks[..] == [Run { from: 0, to: 0, len: size }] {
-            return Ok((shape, Runs { whole: bytes, ..Runs::default() }));
-        }
-        let rows = dims[..*axis].iter().product();
-        let block = dims[axis + 1..].iter().product::<usize>() * width;
-        Ok((
-            shape,
-            Runs {
-                choice: Some(self.clone()),
-                rows,
-                block,
-                sizes: (size, dims[*axis]),
-                ..Runs::default()
-            },
-        ))
-    }
-}
-
-/// The runs of bytes of a part, made as they are needed.
-#[derive(Default)]
-pub struct Runs {
-    /// The bytes of the one run, if it is the whole tensor.
-    whole: usize,
-    choice: Option<Arc<Choice>>,
-    /// The product of the axes before the chosen one, and the bytes of one index along it.
-    rows: usize,
-    block: usize,
-    /// The length of that axis in the tensor and in the destination.
-    sizes: (usize, usize),
-    row: usize,
-    pick: usize,
-    /// What is left of a run that was too long.
-    rest: Option<Run>,
-}
-
-impl Runs {
-    /// The next run, or as much of it as `most` bytes, which is not 0.
-    #[inline]
-    pub fn next_within(&mut self, most: usize) -> Option<Run> {
-        let run = self.rest.take().or_else(|| self.next_whole())?;
-        if run.len > most {
-            self.rest = Some(Run { from: run.from + most, to: run.to + most, len: run.len - most });
-        }
-        Some(Run { len: run.len.min(most), ..run })
-    }
-
-    #[inline]
-    fn next_whole(&mut self) -> Option<Run> {
-        let Some(choice) = self.choice.as_ref().filter(|_| self.row < self.rows) else {
-            return Some(Run { from: 0, to: 0, len: std::mem::take(&mut self.whole) })
-                .filter(|it| it.len > 0);
-        };
-        let Run { from, to, len } = choice.picks[self.pick];
-        let row = self.row;
-        (self.row, self.pick) =
-            if self.pick + 1 == choice.picks.len() { (row + 1, 0) } else { (row, self.pick + 1) };
-        let [from, to, len] =
-            [row * self.sizes.0 + from, row * self.sizes.1 + to, len].map(|it| it * self.block);
-        Some(Run { from, to, len })
+        Ok(Shape::new(&dims)?.with_fields(whole.fields()))
     }
 }
 
@@ -217,7 +208,8 @@ mod tests {
 
     fn runs(part: Part, dims: &[usize], into: Option<&[usize]>) -> Result<Vec<[usize; 3]>> {
         let shape = Shape::new(dims)?;
-        let mut runs = part.lay_out(DType::U8, &shape, shape.elements(), into)?.1;
+        let mut runs =
+            part.runs(&shape, shape.elements(), &part.shape_in(DType::U8, &shape, into)?)?;
         Ok(std::iter::from_fn(|| runs.next_within(100))
             .map(|it| [it.from, it.to, it.len])
             .collect())
@@ -247,6 +239,8 @@ mod tests {
             (Part::slice(1, Range { start: 2, end: 1 }), None, "ends before"),
             (Part::slice(1, 0..huge), None, "past its axis 1"),
             (Part::blocks(0, [huge, 0]), None, "past its axis 0"),
+            (Part::at([1, 1], [1, huge]), None, "does not fit"),
+            (Part::at([0], [1]), None, "does not fit"),
             (Part::all(), Some(&[3, 2][..]), "the destination has [3, 2]"),
             (Part::placed_blocks(0, [(0, 0)]), None, "need a destination"),
             (Part::placed_blocks(0, [(0, huge)]), Some(&[4, 3]), "the destination's axis 0"),

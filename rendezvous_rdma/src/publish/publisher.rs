@@ -1,10 +1,10 @@
 //! What a rank publishes, and the lookups of it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
 use compact_str::CompactString;
 use foldhash::HashMap;
-use tensorlane_base::{Error, Rank, Result, bail, ensure, error, list_names};
+use tensorlane_base::{Error, Rank, Result, bail, ensure, error, list_first, list_names};
 
 use crate::held::{Held, Publication};
 use crate::job::{Job, MemoryJob, Purpose};
@@ -20,74 +20,95 @@ use crate::wire::{Outgoing, Version, Wanted};
 /// The most lookups that may wait for a version at one rank.
 const MAX_WATCHERS: usize = 1 << 18;
 
+/// The names of the runtime's own sets start with this.
+pub const PRIVATE_NAMES: char = '\0';
+
 #[derive(Default)]
 pub struct Publisher {
-    published: HashMap<CompactString, Publication>,
+    /// By name, the latest and then any earlier versions that are kept.
+    published: HashMap<CompactString, VecDeque<Publication>>,
     /// By rank and lookup, the set and the version that it waits for.
-    watchers: BTreeMap<(Rank, u64), (CompactString, u64)>,
+    watchers: BTreeMap<(Rank, u64), (CompactString, Wanted)>,
 }
 
 impl Publisher {
-    /// Publishes what is in the arena under `name`, or with `None` withdraws the name. Gives what
-    /// had it, on which leases go on.
+    /// Publishes what is in the arena under `name`, or with `None` withdraws the name. Gives what is no
+    /// longer published, on which leases go on.
     pub fn publish(
         &mut self,
         receiver: &mut Receiver<'_>,
         name: &str,
         new: Option<Publication>,
-    ) -> Result<Option<Publication>> {
-        receiver.transfers.check_key(Key::user(receiver.transfers.rank(), name))?;
-        let Some(new) = new else { return Ok(self.published.remove(name)) };
-        let version = new.version();
-        if let Some((version, now)) =
-            version.zip(self.published.get(name).and_then(Publication::version))
+    ) -> Result<VecDeque<Publication>> {
+        let rank = receiver.transfers.rank();
+        receiver.transfers.check_key(Key::user(rank, name))?;
+        let old = match new {
+            Some(new) => self.add(name, new)?,
+            None => self.published.remove(name).unwrap_or_default(),
+        };
+        let is_due = |(set, wanted): &(CompactString, Wanted)| {
+            *set == name && !matches!(self.find(rank, name, *wanted), Ok(None))
+        };
+        let due =
+            self.watchers.iter().filter(|it| is_due(it.1)).map(|(watcher, it)| (*watcher, it.1));
+        for ((peer, lookup), wanted) in Vec::from_iter(due) {
+            self.watchers.remove(&(peer, lookup));
+            let key = Key { peer, channel: Channel::Publish(lookup), name };
+            self.handle_lookup(receiver, key, wanted);
+        }
+        Ok(old)
+    }
+
+    fn add(&mut self, name: &str, new: Publication) -> Result<VecDeque<Publication>> {
+        let versions = self.published.entry(name.into()).or_default();
+        let mut keep = 1;
+        if let Some((set, now)) =
+            new.set.as_ref().zip(versions.front().and_then(Publication::version))
         {
+            let version = set.edition.version;
             ensure!(
                 version > now,
                 InvalidArgument,
                 "version {version} is not later than {now}, which is published"
             );
+            keep = set.edition.keep;
         }
-        let old = self.published.insert(name.into(), new);
-        let due = self
-            .watchers
-            .iter()
-            .filter(|(_, (set, least))| *set == name && Some(*least) <= version);
-        for (peer, lookup) in Vec::from_iter(due.map(|(watcher, _)| *watcher)) {
-            self.watchers.remove(&(peer, lookup));
-            let key = Key { peer, channel: Channel::Publish(lookup), name };
-            self.handle_lookup(receiver, key, Wanted::Set(Version::Current));
-        }
-        Ok(old)
+        versions.push_front(new);
+        Ok(versions.split_off(keep.min(versions.len())))
     }
 
     /// What `rank`, which is this one, has published as `name`, or `None` if that is to be waited for.
     pub fn find(&self, rank: Rank, name: &str, wanted: Wanted) -> Result<Option<Publication>> {
-        let found = self.published.get(name);
+        let versions = self.published.get(name);
+        let found = versions.and_then(VecDeque::front);
         match (wanted, found.map(Publication::version)) {
-            (Wanted::Set(Version::AtLeast(_)), None) => return Ok(None),
-            (_, None) => return Err(self.not_published(rank)),
+            (Wanted::Set(Version::AtLeast(_)), None) => Ok(None),
+            (_, None) => Err(self.not_published(rank)),
             (Wanted::Tensor, Some(Some(_))) => {
                 bail!(InvalidArgument, "that is a set, not one tensor")
             }
-            (Wanted::Set(_), Some(None)) => bail!(InvalidArgument, "that is one tensor, not a set"),
-            (Wanted::Set(Version::AtLeast(least)), Some(Some(now))) if now < least => {
-                return Ok(None);
+            (Wanted::Set(_) | Wanted::Progress(_), Some(None)) => {
+                bail!(InvalidArgument, "that is one tensor, not a set")
             }
-            (Wanted::Set(Version::Exactly(version)), Some(Some(now))) => {
-                ensure!(
-                    version == now,
-                    NotFound,
-                    "version {version} is not published; version {now} is"
-                );
+            (Wanted::Set(Version::AtLeast(least)) | Wanted::Progress(least), Some(Some(now))) => {
+                Ok(found.filter(|_| now >= least).cloned())
             }
-            _ => {}
+            (Wanted::Set(Version::Exactly(version)), _) => {
+                let versions = versions.into_iter().flatten();
+                match versions.clone().find(|it| it.version() == Some(version)) {
+                    Some(found) => Ok(Some(found.clone())),
+                    None => {
+                        Err(not_kept(version, versions.filter_map(Publication::version).collect()))
+                    }
+                }
+            }
+            _ => Ok(found.cloned()),
         }
-        Ok(found.cloned())
     }
 
     fn not_published(&self, rank: Rank) -> Error {
-        let names = list_names(self.published.keys().map(|name| name.as_str()));
+        let names = self.published.keys().filter(|name| !name.starts_with(PRIVATE_NAMES));
+        let names = list_names(names.map(|name| name.as_str()));
         error!(NotFound, "nothing has that name; rank {rank} publishes {names}")
     }
 
@@ -128,10 +149,8 @@ impl Publisher {
         };
         let found = match (wanted, self.find(rank, key.name, wanted)) {
             (Wanted::Nothing, _) => return drop(self.watchers.remove(&(key.peer, lookup))),
-            (Wanted::Set(Version::AtLeast(least)), Ok(None))
-                if self.watchers.len() < MAX_WATCHERS =>
-            {
-                return drop(self.watchers.insert((key.peer, lookup), (key.name.into(), least)));
+            (_, Ok(None)) if self.watchers.len() < MAX_WATCHERS => {
+                return drop(self.watchers.insert((key.peer, lookup), (key.name.into(), wanted)));
             }
             (_, found) => found.transpose().unwrap_or_else(|| {
                 Err(error!(
@@ -190,6 +209,13 @@ impl Publisher {
     pub fn forget_watchers(&mut self, rank: Rank) {
         self.watchers.retain(|(peer, _), _| *peer != rank);
     }
+}
+
+fn not_kept(version: u64, kept: Vec<u64>) -> Error {
+    let verb = if kept.len() == 1 { "is" } else { "are" };
+    let noun = if kept.len() == 1 { "version" } else { "versions" };
+    let kept = list_first(kept.iter().map(u64::to_string), 8);
+    error!(NotFound, "version {version} is not published; {noun} {kept} {verb}")
 }
 
 /// Copies and pins what the reader needs. If that is slow, a job does it and this gives `None`.

@@ -9,8 +9,9 @@ use tensorlane_memory_registry::{Arena, Home};
 use tensorlane_tensor::{Allocator, Fields, Tensor, raw};
 use tensorlane_transport::{Span, copy_piece};
 
+use super::block::Shard;
 use super::manifest::{Entry, Manifest};
-use crate::held::{GpuMemory, Publication, Set};
+use crate::held::{Edition, GpuMemory, Publication, Set};
 use crate::parcel::{Header, Parcel};
 
 /// One tensor of a set.
@@ -21,19 +22,27 @@ pub enum Listed {
     Gpu(Header, Span),
 }
 
+/// What a manifest says of a tensor beside its type and its place in memory.
+#[derive(Clone)]
+pub struct Label<'a> {
+    pub name: &'a str,
+    pub shard: Option<Shard>,
+    pub encoding: &'a str,
+}
+
 /// Lists a set's tensors. The manifest's bytes come from `memory`.
 pub fn publication_of(
     arena: &Arena,
     memory: &dyn Allocator,
-    version: u64,
-    named: Vec<(&str, Listed)>,
+    edition: Edition,
+    named: Vec<(Label<'_>, Listed)>,
     on_gpu: Option<Arc<dyn GpuMemory>>,
 ) -> Result<Publication> {
     let mut entries = Vec::new();
     let mut tensors = Vec::new();
     let mut regions = BTreeSet::new();
     let mut is_in_chunks = true;
-    for (name, listed) in &named {
+    for (label, listed) in &named {
         let (dtype, shape, span) = match listed {
             Listed::Gpu(header, span) => (header.dtype, &header.shape, *span),
             Listed::Host(tensor) => {
@@ -49,7 +58,9 @@ pub fn publication_of(
             }
         };
         entries.push(Entry {
-            name,
+            name: label.name,
+            shard: label.shard.clone(),
+            encoding: label.encoding,
             dtype: dtype as i32,
             dims: shape.to_vec(),
             fields: shape.fields().map_or("", Fields::as_str),
@@ -57,13 +68,14 @@ pub fn publication_of(
             is_on_gpu: matches!(listed, Listed::Gpu(..)),
         });
     }
-    let bytes = postcard::to_stdvec(&Manifest { version, entries }).expect("a manifest serialises");
+    let manifest = Manifest { version: edition.version, id: edition.id, entries };
+    let bytes = postcard::to_stdvec(&manifest).expect("a manifest serialises");
     let mut buffer = memory.allocate(bytes.len())?;
     buffer.copy_from_slice(&bytes);
     let parcel = Parcel { header: Header::of_bytes(bytes.len())?, buffer: buffer.freeze() };
     let regions = regions.into_iter().collect();
     let set =
-        Set { version, tensors, on_gpu, regions, is_in_chunks, copy_in_chunks: Mutex::default() };
+        Set { edition, tensors, on_gpu, regions, is_in_chunks, copy_in_chunks: Mutex::default() };
     Ok(Publication { parcel, set: Some(Arc::new(set)) })
 }
 
@@ -93,7 +105,8 @@ pub fn in_chunks(arena: &Arena, publication: &Publication) -> Result<Publication
             (header, span) if entry.is_on_gpu => Listed::Gpu(header, span),
             _ => Listed::Host(in_chunk(tensors.next().ok_or_else(malformed)?)?),
         };
-        named.push((entry.name, listed));
+        let Entry { name, encoding, .. } = *entry;
+        named.push((Label { name, shard: entry.shard.clone(), encoding }, listed));
     }
-    Ok(copy.insert(publication_of(arena, arena, set.version, named, set.on_gpu.clone())?).clone())
+    Ok(copy.insert(publication_of(arena, arena, set.edition, named, set.on_gpu.clone())?).clone())
 }

@@ -81,7 +81,7 @@ const PIECE_AWAITED: u8 = 3;
 pub enum Version {
     /// Whichever is published now.
     Current,
-    /// This one, if it is the one that is published now.
+    /// This one, if it is the latest or has been kept.
     Exactly(u64),
     /// This one or a later one, which is waited for.
     AtLeast(u64),
@@ -92,6 +92,8 @@ pub enum Version {
 pub enum Wanted {
     Tensor,
     Set(Version),
+    /// As [`Version::AtLeast`], but it fails once the set is not published.
+    Progress(u64),
     /// The earlier lookup under the same key has been given up.
     Nothing,
 }
@@ -104,12 +106,13 @@ impl Wanted {
             Self::Set(Version::Current) => [2, 0],
             Self::Set(Version::Exactly(version)) => [3, version],
             Self::Set(Version::AtLeast(version)) => [4, version],
+            Self::Progress(version) => [5, version],
         }
     }
 
     fn parse(words: [u64; 2]) -> Option<Self> {
         let sets = [Version::Current, Version::Exactly(words[1]), Version::AtLeast(words[1])];
-        [Self::Tensor, Self::Nothing]
+        [Self::Tensor, Self::Nothing, Self::Progress(words[1])]
             .into_iter()
             .chain(sets.map(Self::Set))
             .find(|it| it.emit() == words)

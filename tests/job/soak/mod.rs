@@ -1,6 +1,6 @@
 //! Eight ranks on three hosts work without rest while faults strike them.
 //!
-//! A rank that has gone cannot come back to its job, so the soak is a series of jobs. Survivors keep
+//! Here no rank is replaced, as they are in `turnover`, so the soak is a series of jobs. Survivors keep
 //! their processes from one to the next, which is what shows a leak. A job is some phases, each a
 //! fixed amount of seeded work with one fault in the midst of it.
 //!
@@ -14,6 +14,7 @@ mod rank;
 mod steps;
 mod storm;
 mod streams;
+mod turnover;
 
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};

@@ -25,7 +25,7 @@ const CHANGES: [&str; 6] = [
     "soft-roce.rail_failures",
 ];
 
-fn queue_pairs() -> usize {
+pub fn queue_pairs() -> usize {
     if is_on_software_device() { crate::verbs::queue_pairs() } else { 0 }
 }
 
@@ -113,14 +113,14 @@ fn take_part(world: World) -> Result<()> {
 }
 
 #[track_caller]
-fn returns_to<T: PartialEq + std::fmt::Debug>(before: &T, now: impl Fn() -> T) {
+pub fn returns_to<T: PartialEq + std::fmt::Debug>(before: &T, now: impl Fn() -> T) {
     let start = Instant::now();
     eventually(|| now() == *before || start.elapsed() > PATIENCE / 8);
     assert_eq!(now(), *before, "on rank {}", given("TENSORLANE_RANK"));
 }
 
 /// This process's descriptors, threads and shared mappings.
-fn holdings() -> [Vec<String>; 3] {
+pub fn holdings() -> [Vec<String>; 3] {
     let entries = |folder| fs::read_dir(folder).unwrap().map(|it| it.unwrap().path());
     let descriptors = entries("/proc/self/fd").filter_map(|it| it.read_link().ok());
     let threads =
@@ -135,7 +135,7 @@ fn holdings() -> [Vec<String>; 3] {
 
 /// The bytes that are allocated and not freed.
 #[allow(unsafe_code)]
-fn heap() -> usize {
+pub fn heap() -> usize {
     // SAFETY: it takes no arguments, and locks each heap that it reads.
     let info = unsafe { libc::mallinfo2() };
     info.uordblks + info.hblkhd

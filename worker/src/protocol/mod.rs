@@ -88,6 +88,13 @@ pub enum Request<'a> {
     Close(SessionId),
     /// Clear the shared variables and queues in these containers.
     Reset(Vec<String>),
+    /// A worker has restarted, and later requests mean its replacement. That is told too.
+    Accept {
+        /// The worker's rank.
+        rank: Rank,
+        /// How often the collective groups have been reset, which the replacement cannot know.
+        resets: u64,
+    },
     /// Return from `serve`.
     Stop,
 }

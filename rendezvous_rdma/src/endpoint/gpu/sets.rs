@@ -14,13 +14,13 @@ use tensorlane_transport::Span;
 
 use super::delivery::Delivery;
 use super::offer::{CudaMemory, snapshot, unpack_later};
-use crate::endpoint::fetch::{Selection, Target};
+use crate::endpoint::fetch::{Selection, ShardRead, Target};
 use crate::endpoint::handle::Endpoint;
 use crate::endpoint::lease::{GpuBytes, Hold, LeasedBytes};
 use crate::held::GpuMemory;
 use crate::parcel::{Header, Location};
 use crate::protocol::staged::CHUNK;
-use crate::publish::part::{Run, Runs};
+use crate::publish::runs::{Run, Runs};
 use crate::request::Outcome;
 
 /// Each tensor starts as one of CUDA's own allocations would.
@@ -87,6 +87,14 @@ fn each_window(
     wait: Wait<'_>,
     mut read: impl FnMut(Source, &[Run]) -> Result<()>,
 ) -> Result<()> {
+    part.shards.iter_mut().try_for_each(|shard| each_window_of(shard, wait, &mut read))
+}
+
+fn each_window_of(
+    part: &mut ShardRead<'_>,
+    wait: Wait<'_>,
+    read: &mut impl FnMut(Source, &[Run]) -> Result<()>,
+) -> Result<()> {
     let lease = part.lease;
     let LeasedBytes::OnGpu(bytes) = &lease.bytes else { bail!(Internal, "it is on the host") };
     let mut location = Location::GpuUnfinished;
@@ -148,7 +156,7 @@ pub fn read_to_array(part: Selection<'_>, array: &GpuArray, wait: Wait<'_>) -> R
     let gpu = endpoint.gpu()?;
     array.extent().check_device(&gpu.device)?;
     // Placed blocks leave the rest of the destination as it is.
-    if part.is_placed || (array.contiguous().is_some() && array.is_ready()?) {
+    if part.part.is_placed() || (array.contiguous().is_some() && array.is_ready()?) {
         let tensor = array.load(&gpu.memory(wait), wait)?;
         fill(part, tensor.buffer(), wait)?;
         return array.store(tensor.buffer());
@@ -163,7 +171,7 @@ fn fill(mut part: Selection<'_>, into: &GpuBuffer, wait: Wait<'_>) -> Result<()>
     let gpu = lease.endpoint.gpu()?;
     if !matches!(lease.bytes, LeasedBytes::OnGpu(_)) {
         let mut bounce = lease.endpoint.with_backpressure(wait).allocate(part.bytes)?;
-        if part.is_placed {
+        if part.part.is_placed() {
             into.read(&mut bounce)?;
         }
         let mut read = [(part, Target::Owned(bounce))];

@@ -1,25 +1,17 @@
-//! Sets of tensors that are published under a version.
+//! Reading parts of an open set's tensors.
 
-use foldhash::{HashMap, HashSet};
-use tensorlane_base::{Context, Rank, Result, Wait, bail, ensure, error, list_names};
+use foldhash::HashMap;
+use tensorlane_base::{Result, Wait, bail, error, list_names};
 use tensorlane_gpu::GpuTensor;
-use tensorlane_memory_registry::{Descriptor, DescriptorMut, GpuArray, HostArray, HostArrayMut};
+use tensorlane_memory_registry::{DescriptorMut, GpuArray, HostArray, HostArrayMut};
 use tensorlane_tensor::{Allocator, BufferMut, Fields, Tensor, raw};
 
-use super::fetch::{Selection, Target};
-use super::gpu;
-use super::handle::Endpoint;
-use super::lease::{GpuBytes, Lease, LeasedBytes};
-use super::send::copy_of;
-use crate::held::Publication;
-use crate::key::{Key, check_name};
-use crate::publish::manifest::{Entry, Manifest};
+use super::catalog::SetTensor;
+use super::open::SetLease;
+use crate::endpoint::fetch::{Selection, Target};
+use crate::endpoint::gpu;
+use crate::endpoint::lease::LeasedBytes;
 use crate::publish::part::Part;
-use crate::publish::set::{Listed, publication_of};
-use crate::wire::{Version, Wanted};
-
-/// The most tensors in a set.
-const MAX_TENSORS: usize = 1 << 20;
 
 /// One read of a set.
 pub struct PartRead<'a> {
@@ -41,136 +33,20 @@ pub struct GpuRead<'a> {
     pub into: Option<&'a GpuArray>,
 }
 
-/// A tensor to publish in a set.
-#[derive(Clone, Copy)]
-pub enum SetMember<'a> {
-    /// It will be in host memory.
-    Host(Descriptor<'a>),
-    /// It is copied within the GPU, on its caller's stream.
-    Gpu(&'a GpuArray),
-}
-
-/// A hold on one version of a set.
-pub struct SetLease {
-    /// Which.
-    pub version: u64,
-    /// In the order in which they were published. Each keeps the whole version.
-    pub tensors: Vec<Lease>,
-    by_name: HashMap<Box<str>, usize>,
-    /// On the manifest.
-    own: Lease,
-}
-
-impl Endpoint {
-    /// Lets every rank read `tensors` under `name`, in place of whatever had that name.
-    pub fn publish_set(
-        &self,
-        name: &str,
-        version: u64,
-        tensors: &[(&str, SetMember<'_>)],
-    ) -> Result<()> {
-        self.check_origin()?;
-        let old = self.gather(version, tensors).and_then(|it| self.replace(name, Some(it)));
-        old.map(drop).context(|| format!("publishing '{name:.80}'"))
-    }
-
-    fn gather<'a>(&self, version: u64, given: &[(&'a str, SetMember<'_>)]) -> Result<Publication> {
-        ensure!(
-            given.len() <= MAX_TENSORS,
-            ResourceExhausted,
-            "a set has at most {MAX_TENSORS} tensors"
-        );
-        let mut names = HashSet::default();
-        for &(name, _) in given {
-            check_name(name)?;
-            ensure!(names.insert(name), InvalidArgument, "two tensors are named '{name:.80}'");
-        }
-        let arena = &self.0.arena;
-        let registered = |tensor: Descriptor<'_>| match tensor {
-            Descriptor::Owned(it) if arena.home(raw::buffer(it).place()).is_some() => {
-                Ok(it.clone())
-            }
-            other => copy_to_arena(self, other),
-        };
-        let arrays = Vec::from_iter(given.iter().filter_map(|it| match it.1 {
-            SetMember::Gpu(array) => Some(array),
-            SetMember::Host(_) => None,
-        }));
-        let gathered =
-            (!arrays.is_empty()).then(|| gpu::sets::gather(self, &arrays)).transpose()?;
-        let (on_gpu, spans) = gathered.unzip();
-        let mut spans = spans.into_iter().flatten();
-        let listed = |&(name, member): &(&'a str, SetMember<'_>)| match member {
-            SetMember::Host(tensor) => Ok((name, Listed::Host(registered(tensor)?))),
-            SetMember::Gpu(array) => {
-                let header = gpu::header_of(array);
-                Ok((name, Listed::Gpu(header, spans.next().expect("each array has a span"))))
-            }
-        };
-        let named = given.iter().map(listed).collect::<Result<_>>()?;
-        publication_of(arena, self, version, named, on_gpu)
-    }
-
-    /// Takes a lease on a version of the set that `owner` publishes as `name`.
-    pub fn lease_set(
-        &self,
-        owner: Rank,
-        name: &str,
-        version: Version,
-        wait: Wait<'_>,
-    ) -> Result<SetLease> {
-        let (own, local) = self.find(owner, name, Wanted::Set(version), wait)?;
-        let manifest = own.read(wait)?;
-        let malformed = || {
-            error!(Internal, "rank {owner}'s list of '{name:.80}' is malformed").caused_by(owner)
-        };
-        let Manifest { version, entries } =
-            postcard::from_bytes(raw::buffer(&manifest)).map_err(|_| malformed())?;
-        let by_name = entries.iter().map(|it| it.name.into()).zip(0..).collect();
-        let mut local_tensors = local.iter().flat_map(|set| &set.tensors);
-        let lease = |entry: Entry<'_>| {
-            let (header, span) = entry.checked()?;
-            let bytes = match &own.bytes {
-                LeasedBytes::Remote(hold, _) if entry.is_on_gpu => {
-                    LeasedBytes::OnGpu(GpuBytes::Remote(hold.clone(), span))
-                }
-                LeasedBytes::Remote(hold, _) => LeasedBytes::Remote(hold.clone(), span),
-                _ if entry.is_on_gpu => {
-                    LeasedBytes::OnGpu(GpuBytes::Local(local.as_ref()?.on_gpu.clone()?, span))
-                }
-                _ => LeasedBytes::Local(local_tensors.next()?.clone().into()),
-            };
-            let key = (&Key { name: entry.name, ..own.key.get() }).into();
-            Some(Lease { endpoint: self.clone(), key, header, bytes })
-        };
-        let tensors =
-            entries.into_iter().map(lease).collect::<Option<_>>().ok_or_else(malformed)?;
-        Ok(SetLease { version, tensors, by_name, own })
-    }
-}
-
-/// Unlike a plain copy, it has a place however small it is.
-fn copy_to_arena(endpoint: &Endpoint, source: Descriptor<'_>) -> Result<Tensor> {
-    let copy = copy_of(source, endpoint, Wait::FOREVER)?;
-    match raw::buffer(&copy).place() {
-        Some(_) => Ok(copy),
-        None => copy_of((&copy).into(), endpoint, Wait::FOREVER),
-    }
-}
-
 impl SetLease {
     /// Reads parts of its tensors, and gives in order those that have no destination. If any does not
     /// fit, nothing is read.
     pub fn read(&self, reads: Vec<PartRead<'_>>, wait: Wait<'_>) -> Result<Vec<Tensor>> {
         let select = |read: &PartRead<'_>| {
             let into = read.into.as_ref().map(|it| (it.dtype(), it.dims()));
-            let lease = &self.tensors[self.find(read.name)?];
-            let part = lease.select(&read.part, into)?;
+            let part = self.find(read.name)?.select(&read.part, into)?;
             let fields = read.into.as_ref().and_then(DescriptorMut::fields);
-            Fields::check_fit(part.shape.fields(), fields).map_err(|error| lease.explain(error))?;
+            Fields::check_fit(part.shape.fields(), fields)
+                .map_err(|error| part.lease.explain(error))?;
             Ok(part)
         };
         let parts = reads.iter().map(select).collect::<Result<Vec<_>>>()?;
+        let (parts, reads) = without_repeats(parts, reads);
         let is_overlapping = overlapping(&reads);
         let mut together = Vec::new();
         let mut singly = Vec::new();
@@ -213,7 +89,7 @@ impl SetLease {
         let select = |read: &GpuRead<'_>| {
             read.into.map_or(Ok(()), GpuArray::check_destination)?;
             let into = read.into.map(|it| (it.dtype(), &**it.shape()));
-            self.tensors[self.find(read.name)?].select(&read.part, into)
+            self.find(read.name)?.select(&read.part, into)
         };
         let parts = to_gpu.iter().map(select).collect::<Result<Vec<_>>>()?;
         let on_host = self.read(to_host, wait)?;
@@ -233,7 +109,7 @@ impl SetLease {
         reads: Vec<(Selection<'_>, Option<DescriptorMut<'_>>)>,
         wait: Wait<'_>,
     ) -> Result<Vec<Tensor>> {
-        let endpoint = &self.own.endpoint;
+        let endpoint = &self.first.endpoint;
         let memory = endpoint.with_backpressure(wait);
         let fresh = reads
             .iter()
@@ -260,7 +136,10 @@ impl SetLease {
             };
             reads.push((part, target));
         }
-        let mut outcome = endpoint.fetch(&mut reads, wait);
+        let mut outcome = match &self.relay {
+            Some(relay) => relay.fetch(&self.ids, &mut reads, wait),
+            None => endpoint.fetch(&mut reads, wait),
+        };
         let landed: Vec<(_, BufferMut)> =
             reads.into_iter().map(|(part, it)| (part, it.into_buffer())).collect();
         let mut tensors = Vec::new();
@@ -299,18 +178,18 @@ impl SetLease {
             return self.read_together(vec![(part, Some(array.into()))], wait).map(drop);
         }
         // The bounce buffer starts as a copy, since placed blocks leave the rest as it is.
-        let endpoint = &self.own.endpoint;
+        let endpoint = &self.first.endpoint;
         let mut read = [(part, Target::Owned(array.pack(endpoint)?))];
         endpoint.fetch(&mut read, wait)?;
         read.into_iter().for_each(|(_, bounce)| array.unpack(&bounce.into_buffer()));
         Ok(())
     }
 
-    /// The index of the tensor with this name.
-    fn find(&self, name: &str) -> Result<usize> {
-        self.by_name.get(name).copied().ok_or_else(|| {
-            let set = self.own.name();
-            let names = list_names(self.tensors.iter().map(Lease::name));
+    /// The tensor with this name.
+    pub fn find(&self, name: &str) -> Result<&SetTensor> {
+        self.catalog.get(name).ok_or_else(|| {
+            let set = self.first.name();
+            let names = list_names(self.tensors().iter().map(SetTensor::name));
             error!(
                 NotFound,
                 "version {} of '{set:.80}' has no tensor '{name:.80}'; it has {names}",
@@ -368,4 +247,37 @@ fn overlapping(reads: &[PartRead<'_>]) -> Vec<bool> {
         furthest = furthest.max((extent.end, index));
     }
     is_overlapping
+}
+
+/// Leaves out each read that would put the same bytes in the same memory as another, as with tied weights.
+fn without_repeats<'a, 'b>(
+    parts: Vec<Selection<'a>>,
+    reads: Vec<PartRead<'b>>,
+) -> (Vec<Selection<'a>>, Vec<PartRead<'b>>) {
+    let mut last_into = HashMap::<_, usize>::default();
+    let mut kept = (Vec::<Selection<'a>>::new(), Vec::new());
+    for (part, read) in parts.into_iter().zip(reads) {
+        if let Some(DescriptorMut::Borrowed(array)) = &read.into
+            && array.is_contiguous()
+        {
+            let last = last_into.entry(array.extent()).or_insert(kept.0.len());
+            if kept.0.get(*last).is_some_and(|it| is_same(it, &part)) {
+                continue;
+            }
+            *last = kept.0.len();
+        }
+        kept.0.push(part);
+        kept.1.push(read);
+    }
+    kept
+}
+
+/// Whether both read the same memory of the same ranks.
+fn is_same(first: &Selection<'_>, second: &Selection<'_>) -> bool {
+    let places = |it: &Selection<'_>| {
+        Option::<Vec<_>>::from_iter(it.shards.iter().map(|it| it.lease.place()))
+    };
+    first.part == second.part
+        && first.lease.shape() == second.lease.shape()
+        && places(first).is_some_and(|it| Some(it) == places(second))
 }
