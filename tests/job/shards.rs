@@ -37,10 +37,6 @@ fn share(
     (counting(whole, &offset, &dims, first), Some(Shard::new(offset, whole)))
 }
 
-fn bytes_received(world: &World) -> u64 {
-    world.counters()["bytes_received"]
-}
-
 #[test]
 fn any_block_is_read_from_the_shards_that_have_it() {
     const WHOLE: [usize; 3] = [4, 50, 130];
@@ -164,12 +160,14 @@ fn readers_relay_the_right_bytes_and_outlive_those_that_they_follow() {
         let set = world.open_shards(0..PUBLISHERS, "w", Version::AtLeast(1))?.relaying();
         (PUBLISHERS..rank).try_for_each(|it| world.route(it).map(drop))?;
         pause();
-        let before = bytes_received(&world);
+        let before = world.counters()["bytes_read"];
         let read =
             set.read([("rows", Part::all()), ("columns", Part::at([1, 300], [898, 700]))])?;
         assert_eq!(read[0], counting(&WHOLE, &[0, 0], &WHOLE, 0));
         assert_eq!(read[1], counting(&WHOLE, &[1, 300], &[898, 700], 0));
-        assert!(bytes_received(&world) - before < 2 * 4 * 900 * 1100);
+        let needed = 4 * (900 * 1100 + 898 * 700);
+        let moved = world.counters()["bytes_read"] - before;
+        assert!((needed..needed + needed / 20).contains(&moved), "{moved} bytes for {needed}");
         pause();
         drop((set, read));
         pause();

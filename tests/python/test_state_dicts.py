@@ -103,9 +103,9 @@ def test_any_sharding_is_fetched_into_any_other(world):
     assert 2**20 <= world.counters()["arena.in_use"] - before < 1.5 * 2**20
     columns = spread(torch.zeros(1024, 1024), line, [Shard(1)])
     with world.open(range(4), "tied", at_least=1) as held:
-        before = world.counters()["bytes_received"]
+        before = world.counters()["bytes_read"]
         held.fetch_all(out={"in": columns, "out": columns.detach()})
-        assert 0.75 * 2**20 <= world.counters()["bytes_received"] - before <= 2**20
+        assert world.counters()["bytes_read"] - before == 0.75 * 2**20
     assert torch.equal(columns.full_tensor(), rows.full_tensor())
     with world.open(0, "tied") as held, raises(tensorlane.NotFoundError, "all the ranks"):
         held.fetch("in")

@@ -1,6 +1,8 @@
 """`tensorlane.ray`, between real Ray actors."""
 
+import os
 import time
+from pathlib import Path
 
 import pytest
 import ray
@@ -14,10 +16,15 @@ PATIENCE = 240
 
 
 @pytest.fixture(scope="module", autouse=True)
-def cluster():
-    ray.init(num_cpus=4, include_dashboard=False, object_store_memory=200 << 20)
-    yield
-    ray.shutdown()
+def cluster(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        # Actors import this file, and Ray keeps a token in the home folder.
+        patch.setenv("PYTHONPATH", str(Path(__file__).parent))
+        patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        ray.init(num_cpus=4, include_dashboard=False, object_store_memory=200 << 20)
+        yield
+        ray.shutdown()
 
 
 def sample(seed):
@@ -47,6 +54,9 @@ class Actor:
     def check_put(self, refs, seed):
         return self.check(ray.get(refs[0]), seed)
 
+    def pid(self):
+        return os.getpid()
+
     def worlds(self):
         """The bytes of registered memory that each of its worlds has in use."""
         manager = ray.experimental.rdt.util.get_tensor_transport_manager("TENSORLANE")
@@ -55,6 +65,13 @@ class Actor:
 
 def get(ref):
     return ray.get(ref, timeout=PATIENCE)
+
+
+def eventually(condition):
+    end = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < end
+        time.sleep(0.1)
 
 
 def test_tensors_go_between_actors_and_to_and_from_the_driver():
@@ -81,10 +98,7 @@ def test_an_object_is_freed_with_its_last_reference():
     source, reader = Actor.remote(), Actor.remote()
     for seed in range(5):
         assert get(reader.check.remote(source.make.remote(seed), seed))
-    end = time.monotonic() + PATIENCE
-    while get(source.worlds.remote()) != [0]:
-        assert time.monotonic() < end
-        time.sleep(0.1)
+    eventually(lambda: get(source.worlds.remote()) == [0])
 
 
 def test_a_dead_source_is_an_error_and_its_reader_goes_on():
@@ -93,10 +107,10 @@ def test_a_dead_source_is_an_error_and_its_reader_goes_on():
     unread = source.make.remote(2)
     assert get(reader.check.remote(made, 1))
     ray.wait([unread], fetch_local=False)
+    # Ray calls an actor dead while its process may still be serving reads.
+    process = Path(f"/proc/{get(source.pid.remote())}")
     ray.kill(source)
-    with pytest.raises(ray.exceptions.ActorDiedError):
-        while True:
-            get(source.worlds.remote())
+    eventually(lambda: not process.exists())
     with pytest.raises(ray.exceptions.RayError) as failure:
         get(reader.check.remote(unread, 2))
     assert not isinstance(failure.value, ray.exceptions.GetTimeoutError)

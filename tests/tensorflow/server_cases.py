@@ -152,6 +152,31 @@ def a_killed_worker_is_named():
 
 
 @case
+def a_restarted_worker_is_taken_back_without_its_state():
+    lost = on(T1, tf.Variable, 5, use_resource=True)
+    kept = on("/task:2", tf.Variable, 7, use_resource=True)
+    total = on(T1, tf.add, lost, kept)
+
+    def is_taken_back():
+        try:
+            s.run(total)
+        except tf.errors.UnavailableError as error:
+            return "rank 1 has restarted" in error.message
+        raise AssertionError("the step ran with a worker's state lost")
+
+    with Server("-n", "3", "--restart", "1") as server, Remote(server) as s:
+        s.run([lost.initializer, kept.initializer])
+        same(s.run(total), 12)
+        os.kill(server.pid(1), signal.SIGKILL)
+        eventually(lambda: "starting it again" in server.said())
+        eventually(is_taken_back)
+        with raises(tf.errors.FailedPreconditionError, "uninitialized"):
+            s.run(total)
+        s.run(lost.initializer)
+        same(s.run(total), 12)
+
+
+@case
 def signals_end_it_cleanly():
     blocked, begun, _ = blocking_queue()
     launch = [harness.BINARY, "launch", "-n", "2", "--"]

@@ -29,6 +29,7 @@ __all__ = [
     "Session",
     "Tensor",
     "World",
+    "attach",
     "close_before_exit",
     "command",
     "is_forked_child",

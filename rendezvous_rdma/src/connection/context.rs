@@ -73,6 +73,7 @@ pub struct Totals {
     pub bytes_sent: u64,
     pub bytes_received: u64,
     pub reads: u64,
+    pub bytes_read: u64,
     /// Changes whenever memory that the user has sent may have been freed.
     pub releases: u64,
     /// Changes whenever a request that has an `Ending` ends.

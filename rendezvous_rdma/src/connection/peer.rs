@@ -616,6 +616,7 @@ impl Connection {
     pub fn post_read(&mut self, context: &mut Context, read: Read) {
         context.needs_poll = true;
         context.totals.reads += read.segments.len() as u64;
+        context.totals.bytes_read += read.segments.iter().map(|it| it.from.len as u64).sum::<u64>();
         if self.link.can_read() {
             self.reads.post(&mut context.providers[self.link.provider()], self.id.rank, read);
         } else {

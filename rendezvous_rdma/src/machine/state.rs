@@ -207,6 +207,7 @@ impl Machine {
             ("bytes_sent", totals.bytes_sent),
             ("bytes_received", totals.bytes_received),
             ("reads", totals.reads),
+            ("bytes_read", totals.bytes_read),
             ("reconnections", totals.reconnections),
             ("fallbacks", totals.fallbacks),
             ("upgrades", totals.upgrades),
