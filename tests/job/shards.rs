@@ -142,6 +142,29 @@ fn one_open_holds_one_version_while_the_publishers_run_on() {
     });
 }
 
+#[test]
+fn an_open_that_fails_at_one_publisher_holds_nothing_at_the_others() {
+    Job::of(4).run(|world| {
+        if (1..3).contains(&world.rank()) {
+            world.publish_set("w", 1, [("x", pattern(&world, 1, MIB))])?;
+        }
+        world.barrier()?;
+        if world.rank() == 3 {
+            fails(world.open_shards(0..3, "w", Version::Current), NotFound, "rank 0");
+            let brief = world.with_timeout(Duration::from_millis(100));
+            for version in [1, 2] {
+                let late = brief.open_shards(0..3, "w", Version::AtLeast(version));
+                fails(late, DeadlineExceeded, "rank 0");
+            }
+        }
+        world.barrier()?;
+        world.publish_set("w", 2, [("x", pattern(&world, 2, MIB))])?;
+        world.withdraw("w")?;
+        eventually(|| world.memory_usage().in_use == 0);
+        world.barrier()
+    });
+}
+
 /// On one host nothing is relayed, unless the transport is one for networks.
 #[test]
 fn readers_relay_the_right_bytes_and_outlive_those_that_they_follow() {

@@ -293,7 +293,7 @@ impl Endpoint {
         let room = if is_direct { usize::MAX } else { BOUNCED };
         let mut used = 0;
         let mut segments = SmallVec::new();
-        let mut bounced = Vec::new();
+        let mut bounced = Vec::<Run>::new();
         while let Some(run) = (segments.len() < BATCH && used < room)
             .then(|| part.runs.next_within(room - used))
             .flatten()
@@ -301,7 +301,10 @@ impl Endpoint {
             let from =
                 Span { offset: whole.offset.saturating_add(run.from), len: run.len, ..*whole };
             segments.push(Segment { from, at: if is_direct { run.to } else { used } });
-            bounced.extend((!is_direct).then_some(Run { from: used, ..run }));
+            let onward = Run { from: used, ..run };
+            if !is_direct && !bounced.last_mut().is_some_and(|last| last.absorb(onward)) {
+                bounced.push(onward);
+            }
             used += run.len;
         }
         if segments.is_empty() {

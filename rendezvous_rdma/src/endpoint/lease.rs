@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tensorlane_base::{Context, Error, Rank, Result, Wait, error};
 use tensorlane_memory_registry::{Descriptor, DescriptorMut};
@@ -26,6 +27,9 @@ pub struct Lease {
     pub(super) header: Header,
     pub(super) bytes: LeasedBytes,
 }
+
+/// A lease, with the set if it is one of this rank's own.
+pub(super) type Found = (Lease, Option<Arc<Set>>);
 
 pub(super) enum LeasedBytes {
     Remote(Arc<Hold>, Span),
@@ -109,25 +113,63 @@ impl Endpoint {
         self.find(owner, name, Wanted::Tensor, wait).map(|(lease, _)| lease)
     }
 
-    /// As `lease`, with the set if it is one of this rank's own.
+    /// Looks up what `owner` publishes as `name`.
     pub(super) fn find(
         &self,
         owner: Rank,
         name: &str,
         wanted: Wanted,
         wait: Wait<'_>,
-    ) -> Result<(Lease, Option<Arc<Set>>)> {
+    ) -> Result<Found> {
+        self.await_lookup(owner, name, wanted, None, wait)
+    }
+
+    /// The same at several ranks, which are all asked before any is waited for.
+    pub(super) fn find_at_all(
+        &self,
+        owners: &[Rank],
+        name: &str,
+        wanted: Wanted,
+        wait: Wait<'_>,
+    ) -> Result<Vec<Found>> {
+        let mut state = self.lock()?;
+        let (publisher, mut receiver) = state.machine.publisher();
+        let post = |&owner| {
+            let is_remote = owner != self.rank() && receiver.transfers.check_rank(owner).is_ok();
+            (owner, is_remote.then(|| publisher.look_up(&mut receiver, owner, name, wanted)))
+        };
+        let mut lookups = Vec::from_iter(owners.iter().map(post)).into_iter();
+        drop(state);
+        let finish = |(owner, posted), wait| self.await_lookup(owner, name, wanted, posted, wait);
+        let found = lookups.by_ref().map(|it| finish(it, wait)).collect();
+        // After an error, this ends the lookups that are left.
+        lookups.for_each(|it| drop(finish(it, Wait::within(Duration::ZERO))));
+        found
+    }
+
+    /// Posts the lookup, unless that has been `posted`, and waits for its answer.
+    fn await_lookup<'a>(
+        &self,
+        owner: Rank,
+        name: &'a str,
+        wanted: Wanted,
+        mut posted: Option<(Key<'a>, RequestId)>,
+        wait: Wait<'_>,
+    ) -> Result<Found> {
         let key = Key { peer: owner, channel: Channel::Publish(0), name };
-        let find = || loop {
+        let mut find = || loop {
             let mut state = self.lock()?;
             let (publisher, mut receiver) = state.machine.publisher();
-            receiver.transfers.check_rank(owner)?;
+            if posted.is_none() {
+                receiver.transfers.check_rank(owner)?;
+            }
             if owner == self.rank()
                 && let Some(Publication { parcel, set }) = publisher.find(owner, name, wanted)?
             {
                 return Ok((parcel.header.clone(), LeasedBytes::Local(parcel), set));
             }
-            let (key, id) = publisher.look_up(&mut receiver, owner, name, wanted);
+            let post = || publisher.look_up(&mut receiver, owner, name, wanted);
+            let (key, id) = posted.take().unwrap_or_else(post);
             match conclude(state, key, id, wait, Reclaim::Nothing).0 {
                 Outcome::Leased(header, remote) => {
                     let hold = Arc::new(Hold { endpoint: self.clone(), remote });

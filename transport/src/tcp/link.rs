@@ -144,7 +144,7 @@ impl Link {
         for kind in STREAMS {
             while let Some(span) = self.reads.next_request(kind, shared.max_read) {
                 Frame::ReadRequest(kind, span)
-                    .emit(|parts| self.control.unsent.extend(parts.into_iter().flatten()));
+                    .emit(|parts| parts.into_iter().for_each(|it| self.control.unsent.extend(it)));
                 shared.counters.reads += 1;
             }
         }

@@ -120,18 +120,11 @@ impl Reads {
         let mut rest = &mut self.batches[batch].read.into[..];
         let mut start = 0;
         let mut parts = SmallVec::<[_; 4]>::new();
-        let mut room = MAX_BULK_BYTES;
-        for request in awaited.iter().take(MAX_IOVECS) {
-            if request.batch != batch || request.into.start < start || room == 0 {
-                break;
-            }
-            let len = request.into.len().min(room);
-            let part = &mut rest[request.into.start - start..];
-            let (part, after) = part.split_at_mut(len);
+        for range in next_ranges(awaited, batch) {
+            let (part, after) = rest[range.start - start..].split_at_mut(range.len());
             parts.push(IoSliceMut::new(part));
             rest = after;
-            start = request.into.start + len;
-            room -= len;
+            start = range.end;
         }
         let len = bulk.read(&mut parts)?;
         drop(parts);
@@ -165,6 +158,24 @@ impl Reads {
         };
         self.batches.into_iter().map(rest).collect()
     }
+}
+
+/// The ranges of a batch's destination that one system call can fill, in rising order. Adjacent ones are
+/// merged, since the kernel pays for each.
+fn next_ranges(awaited: &VecDeque<PendingRequest>, batch: usize) -> SmallVec<[Range<usize>; 4]> {
+    let mut ranges = SmallVec::<[Range<usize>; 4]>::new();
+    let mut room = MAX_BULK_BYTES;
+    for request in awaited.iter().take(MAX_IOVECS).take_while(|it| it.batch == batch) {
+        let start = request.into.start;
+        let len = request.into.len().min(room);
+        match ranges.last_mut() {
+            Some(last) if start < last.end || room == 0 => break,
+            Some(last) if start == last.end => last.end += len,
+            _ => ranges.push(start..start + len),
+        }
+        room -= len;
+    }
+    ranges
 }
 
 fn unsolicited() -> Error {

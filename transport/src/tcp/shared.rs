@@ -7,12 +7,13 @@ use foldhash::HashMap;
 
 use crate::{Event, Region};
 
-/// The most read requests that wait for a response on one stream.
-pub const MAX_REQUESTS: usize = 256;
+/// The most read requests that wait for a response on one stream. The rows of a column shard are a
+/// request each, and this many of 1 KiB keep a fast link busy.
+pub const MAX_REQUESTS: usize = 4096;
 /// The most bytes that one system call moves on the bulk stream.
 pub const MAX_BULK_BYTES: usize = 1 << 20;
-/// The most buffers that it gathers or scatters.
-pub const MAX_IOVECS: usize = 64;
+/// The most buffers that it gathers or scatters, which is Linux's `IOV_MAX`.
+pub const MAX_IOVECS: usize = 1024;
 
 pub struct Shared {
     /// The most bytes in one read request that the settings allow.

@@ -5,7 +5,7 @@ use tensorlane_tensor::raw;
 
 use super::catalog::Listing;
 use crate::endpoint::handle::Endpoint;
-use crate::endpoint::lease::{GpuBytes, Lease, LeasedBytes};
+use crate::endpoint::lease::{Found, GpuBytes, Lease, LeasedBytes};
 use crate::key::Key;
 use crate::publish::manifest::{Entry, Manifest};
 use crate::wire::Wanted;
@@ -27,7 +27,11 @@ impl Endpoint {
         wanted: Wanted,
         wait: Wait<'_>,
     ) -> Result<Holding> {
-        let (own, local) = self.find(owner, name, wanted, wait)?;
+        self.read_manifest(self.find(owner, name, wanted, wait)?, wait)
+    }
+
+    pub(super) fn read_manifest(&self, (own, local): Found, wait: Wait<'_>) -> Result<Holding> {
+        let Key { peer: owner, name, .. } = own.key.get();
         let bytes = own.read(wait)?;
         let malformed = || {
             error!(Internal, "rank {owner}'s list of '{name:.80}' is malformed").caused_by(owner)

@@ -34,6 +34,13 @@ impl SetLease {
     }
 }
 
+fn check_owners(owners: &[Rank]) -> Result<()> {
+    ensure!(!owners.is_empty(), InvalidArgument, "no rank is given to read from");
+    let distinct = HashSet::from_iter(owners).len();
+    ensure!(distinct == owners.len(), InvalidArgument, "a rank is given twice");
+    Ok(())
+}
+
 impl Endpoint {
     /// Takes a lease on one version of the set that `owners` publish as `name`, each its own tensors or shards.
     pub fn lease_set(
@@ -44,9 +51,10 @@ impl Endpoint {
         wait: Wait<'_>,
     ) -> Result<SetLease> {
         let context = || format!("opening '{name:.80}'");
-        self.connect_to_all(owners).context(context)?;
-        let hold = |&owner| self.hold_set(owner, name, Wanted::Set(version), wait);
-        let mut holdings = owners.iter().map(hold).collect::<Result<Vec<_>>>()?;
+        check_owners(owners).context(context)?;
+        let found = self.find_at_all(owners, name, Wanted::Set(version), wait)?;
+        let holdings = found.into_iter().map(|it| self.read_manifest(it, wait));
+        let mut holdings = holdings.collect::<Result<Vec<_>>>()?;
         while !self.agree(&mut holdings, name, wait)? {
             wait.check().context(|| {
                 format!("waiting for one version of '{name:.80}' at all its publishers")
@@ -57,18 +65,6 @@ impl Endpoint {
         let catalog = Catalog::of(listings, self.rank()).context(context)?;
         let Holding { version, manifest: first, .. } = holdings.swap_remove(0);
         Ok(SetLease { version, catalog, first, ids, relay: None })
-    }
-
-    /// Begins all the connections at once. A lookup says so if one fails.
-    fn connect_to_all(&self, owners: &[Rank]) -> Result<()> {
-        ensure!(!owners.is_empty(), InvalidArgument, "no rank is given to read from");
-        if owners.len() > 1 {
-            let distinct = HashSet::from_iter(owners).len();
-            ensure!(distinct == owners.len(), InvalidArgument, "a rank is given twice");
-            let mut state = self.lock()?;
-            owners.iter().for_each(|&owner| drop(state.machine.route(owner)));
-        }
-        Ok(())
     }
 
     /// Takes a step towards one version, and says whether all holdings have it. That is the earliest of theirs,
