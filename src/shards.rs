@@ -45,8 +45,8 @@ impl World {
     /// Takes hold of one version of the set that these ranks all publish as `name`. Reads take only the bytes
     /// that they need, from whichever rank has them.
     ///
-    /// Unless `version` says which, it is the latest that all have. If a rank has dropped that already, this waits
-    /// for the others to catch up. A tensor that several publish whole is read from the first of them.
+    /// Unless `version` says which, it is the latest of the rank that is furthest behind. If another has dropped that
+    /// already, this waits for it to catch up. A tensor that several publish whole is read from the first of them.
     pub fn open_shards(
         &self,
         from: impl IntoIterator<Item = usize>,

@@ -425,6 +425,11 @@ impl Cluster {
         self.reconnections.load(Relaxed)
     }
 
+    /// Has every peer count this process as gone, for this reason. It must still [depart](Self::depart).
+    pub fn say_goodbye(&self, reason: Error) {
+        self.command(Command::Leave(Some(reason)));
+    }
+
     /// Begins to leave the job, and does not block. Peers are told `reason`, if there is one.
     pub fn depart(&mut self, reason: Option<Error>) -> Departure {
         self.command(Command::Leave(reason));

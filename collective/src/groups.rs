@@ -39,6 +39,12 @@ impl Groups {
                 {
                     all.remove(name);
                 }
+                // A program may name a group for each process that attaches.
+                if all.len() == all.capacity() || all.len() == MAX_GROUPS {
+                    all.retain(|_, it| it.is_outdated() != Ok(true));
+                    let room = all.len();
+                    all.reserve(room);
+                }
                 ensure!(
                     all.len() < MAX_GROUPS,
                     ResourceExhausted,

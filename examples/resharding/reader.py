@@ -53,6 +53,8 @@ def main() -> None:
     model = gpt2.Gpt2()
     if args.tensor_parallel:
         split(model)
+    while not args.ticket.exists():
+        time.sleep(0.1)
     trainer = tensorlane.attach(args.ticket.read_text())
     version = 0
     try:

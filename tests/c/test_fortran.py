@@ -93,7 +93,8 @@ def test_joining_refuses_another_compilers_descriptors(prefix, modules, tmp_path
 def test_constants_and_layouts_are_the_headers(prefix, modules, tmp_path):
     header = re.sub(r"//.*", "", (prefix / "include/tensorlane.h").read_text())
     module = (prefix / "include/tensorlane.f90").read_text()
-    constants = re.findall(r"#define (TL_\w+) \d", header)
+    # Fortran has no calls for attaching.
+    constants = re.findall(r"#define (?!TL_TICKET_SIZE|TL_MAX_ATTACHED)(TL_\w+) \d", header)
     assert set(re.findall(r"\b(TL_[A-Z0-9_]+) = \d", module)) == set(constants)
     # Each figure, as C and as Fortran spell it.
     figures = [(name, name) for name in constants]

@@ -121,6 +121,37 @@ fn attached_processes_reach_each_other_and_hear_of_an_abort() {
 }
 
 #[test]
+fn an_attached_process_that_aborts_has_departed() {
+    Job::of(1).run(|world| {
+        let guest = World::attach(world.invite()?)?;
+        guest.abort("it has no model");
+        assert_eq!(world.next_departure()?, 1);
+        fails(world.recv(1, "x"), Unavailable, "it has no model");
+        fails(guest.recv(0, "x"), Aborted, "it has no model");
+        world.barrier()
+    });
+}
+
+#[test]
+fn what_departed_processes_have_sent_is_kept_up_to_a_limit() {
+    const EACH: i32 = 12_000;
+    Job::of(1).run(|world| {
+        for _ in 0..3 {
+            let guest = World::attach(world.invite()?)?;
+            (0..EACH).try_for_each(|it| guest.send(0, "x", Tensor::scalar(it)))?;
+            guest.send(0, "last", Tensor::scalar(0))?;
+            world.recv(guest.rank(), "last")?;
+            assert!(world.probe(1, "x")?.is_some());
+            guest.close()?;
+        }
+        eventually(|| !matches!(world.probe(1, "x"), Ok(Some(_))));
+        fails(world.recv(1, "x"), Unavailable, "rank 1");
+        (0..EACH).for_each(|it| assert_eq!(world.recv(3, "x").unwrap(), Tensor::scalar(it)));
+        Ok(())
+    });
+}
+
+#[test]
 fn a_wrong_or_stale_ticket_gets_a_clear_error() {
     Job::of(1).run(|world| {
         let ticket = world.invite()?.to_string();

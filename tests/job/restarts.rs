@@ -55,7 +55,7 @@ fn a_replacement_can_be_read_at_once_and_is_talked_to_only_once_accepted() {
             signal(&world, 2);
             eventually(|| world.restarted().unwrap() == [2]);
             eventually(|| world.fetch(2, "x").is_ok_and(|it| is_pattern(&it, life + 1, MIB)));
-            fails(old?.read(), Unavailable, "rank 2");
+            fails(old?.read(), Unavailable, "what its last process had sent or published");
             fails(world.recv(2, "hello"), Unavailable, "call accept");
             fails(world.send(2, "x", Tensor::scalar(1)), Unavailable, "call accept");
             fails(world.barrier(), Unavailable, "rank 2");
@@ -67,6 +67,49 @@ fn a_replacement_can_be_read_at_once_and_is_talked_to_only_once_accepted() {
         world.close()
     });
     (1..LIVES).for_each(|_| restart(&mut job, 2));
+    job.finish();
+}
+
+#[test]
+fn a_receive_that_is_dropped_after_accepting_gives_nothing_of_the_old_process_back() {
+    let mut job = Job::of(2).start(|world| {
+        let life = world.restarts() as u64;
+        if world.rank() == 1 {
+            world.send(0, "x", pattern(&world, life, 64))?;
+            if life == 0 {
+                await_signal(&world, 0);
+                pause();
+            }
+            return world.close();
+        }
+        let early = world.start_recv(1, "x")?;
+        eventually(|| early.is_ready());
+        signal(&world, 1);
+        eventually(|| world.restarted().unwrap() == [1]);
+        world.accept(1)?;
+        drop(early);
+        assert_pattern(&world.recv(1, "x")?, 1, 64);
+        world.close()
+    });
+    restart(&mut job, 1);
+    job.finish();
+}
+
+#[test]
+fn a_world_is_duplicated_anew_after_a_restart() {
+    let mut job = Job::of(3).start(|world| {
+        let _old = (world.restarts() == 0).then(|| world.duplicate().unwrap());
+        if world.rank() == 2 && world.restarts() == 0 {
+            pause();
+        } else if world.rank() != 2 {
+            eventually(|| world.accept(2).unwrap());
+        }
+        let new = world.duplicate()?;
+        assert_eq!((sum_of_ranks(&new)?, new.restarts()), (3, 0));
+        new.barrier()?;
+        world.barrier()
+    });
+    restart(&mut job, 2);
     job.finish();
 }
 

@@ -165,13 +165,55 @@ fn an_open_that_fails_at_one_publisher_holds_nothing_at_the_others() {
     });
 }
 
+#[test]
+fn an_open_fails_with_a_publisher_that_goes_while_another_is_waited_for() {
+    Job::of(3).run(|world| {
+        if world.rank() == 2 {
+            signal(&world, 1);
+            fails(world.open_shards(0..2, "w", Version::AtLeast(1)), Unavailable, "rank 1");
+            signal(&world, 0);
+        } else {
+            await_signal(&world, 2);
+        }
+        world.close()
+    });
+}
+
 /// On one host nothing is relayed, unless the transport is one for networks.
+fn relaying_transport() -> Transport {
+    Some(transport()).filter(|&it| it != Transport::Shm).unwrap_or(Transport::Tcp)
+}
+
+#[test]
+fn readers_that_give_up_and_come_again_never_follow_each_other() {
+    Job::of(4).over(relaying_transport()).run(|world| {
+        if world.rank() == 0 {
+            world.publish_set("w", 1, [("x", pattern(&world, 1, MIB))])?;
+            return world.barrier();
+        }
+        for round in 0..60 {
+            let cancel = tensorlane::Cancel::new();
+            let set = world.with_cancel(&cancel).open_set(0, "w", Version::AtLeast(1))?.relaying();
+            let gives_up = round % 4 == world.rank();
+            let read = std::thread::scope(|scope| {
+                scope.spawn(|| gives_up.then(|| cancel.cancel()));
+                set.read_all()
+            });
+            match read {
+                Ok(read) => assert_pattern(&read[0], 1, MIB),
+                Err(error) => assert!(gives_up && error.kind() == Cancelled, "{error}"),
+            }
+        }
+        eventually(|| world.memory_usage().in_use == 0);
+        world.barrier()
+    });
+}
+
 #[test]
 fn readers_relay_the_right_bytes_and_outlive_those_that_they_follow() {
     const WHOLE: [usize; 2] = [900, 1100];
     const PUBLISHERS: usize = 2;
-    let transport = Some(transport()).filter(|&it| it != Transport::Shm).unwrap_or(Transport::Tcp);
-    let mut job = Job::of(6).over(transport).start(|world| {
+    let mut job = Job::of(6).over(relaying_transport()).start(|world| {
         let rank = world.rank();
         if rank < PUBLISHERS {
             let shards = [0, 1].map(|axis| share(&world, PUBLISHERS, &WHOLE, axis, 0));

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import signal
 
 import numpy as np
 from harness import job, raises
@@ -36,10 +37,57 @@ def test_plain_values_and_nested_entries(world):
             (lambda: world.publish("t", {"a": "x" * 2**20}, 1), ValueError, "as an array"),
             (lambda: world.publish("t", {"a": loop}, 1), ValueError, "nested more than"),
             (lambda: world.publish("t", {"a": [object()]}, 1), TypeError, "got object"),
+            (lambda: world.publish("t", {"a": {b"k": 1}}, 1), TypeError, "'a' is neither"),
+            (lambda: world.publish("t", {0: mean}, 1), TypeError, "the name 0"),
             (lambda: world.publish("t", {}, 1, keep=0), ValueError, "keep must be"),
         ]:
             with raises(error, words):
                 call()
+    world.barrier()
+
+
+@job(1, ["shm"])
+def test_what_can_be_published_is_fetched_into_its_like(world):
+    def state(seed):
+        numbers = [np.int64(seed), np.float32(seed), seed * 1j, b"a" * seed, seed]
+        return {"numbers": numbers, "rng": np.random.RandomState(seed).get_state()}
+
+    world.publish("s", state(2) | {"model": {"w": np.arange(2.0), "b": np.ones(2)}}, 1)
+    with world.open(0, "s") as held:
+        out = state(1)
+        held.fetch_all(out=out)
+        assert repr(out) == repr(state(2)) and out["rng"][1].tolist() == state(2)["rng"][1].tolist()
+        out = {"numbers": [0, 0]}
+        assert held.fetch_all(out=out) == out == {"numbers": [2, 2.0]}
+
+        # Names as they are listed reach into a nested destination.
+        out = {"model": {"w": np.zeros(2), "b": np.zeros(2)}}
+        got = held.fetch_all({"model.w": Part.blocks(0, [1, 0])}, out=out)
+        assert got["model.w"] is out["model"]["w"]
+        assert [it.tolist() for it in out["model"].values()] == [[1, 0], [0, 0]]
+        with raises(ValueError, "give parts for its entries"):
+            held.fetch_all({"model": Part.blocks(0, [1, 0])}, out=out)
+        with raises(LookupError, "'model' is empty in `out`"):
+            held.fetch_all(out={"model": {}})
+
+
+@job(2, ["tcp"])
+def test_an_interrupt_ends_a_relayed_fetch(world):
+    if world.rank == 0:
+        world.publish("w", {"x": np.ones(2**28, "u1")}, 1)
+    else:
+        out = np.zeros(2**28, "u1")
+
+        def interrupt_once_begun(*_):
+            if out[0] and not out[-1]:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+                raise KeyboardInterrupt
+
+        signal.signal(signal.SIGALRM, interrupt_once_begun)
+        with world.open(0, "w", at_least=1, relay=True) as held:
+            signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
+            with raises(KeyboardInterrupt, ""):
+                held.fetch("x", out=out)
     world.barrier()
 
 
@@ -107,6 +155,13 @@ def test_any_sharding_is_fetched_into_any_other(world):
         held.fetch_all(out={"in": columns, "out": columns.detach()})
         assert world.counters()["bytes_read"] - before == 0.75 * 2**20
     assert torch.equal(columns.full_tensor(), rows.full_tensor())
+    copies = spread(torch.ones(1024, 256), grid, [Replicate(), Shard(0)])
+    world.publish("copies", {"in": copies, "out": copies.detach()}, 1)
+    whole = torch.zeros(1024, 256)
+    with world.open(range(4), "copies", at_least=1) as held:
+        before = world.counters()["bytes_read"]
+        held.fetch_all(out={"in": whole, "out": whole.detach()})
+        assert world.counters()["bytes_read"] - before == 2**19 and whole.all()
     with world.open(0, "tied") as held, raises(tensorlane.NotFoundError, "all the ranks"):
         held.fetch("in")
     world.barrier()

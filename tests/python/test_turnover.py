@@ -55,6 +55,41 @@ def test_training_takes_a_replacement_and_ends_as_if_it_had_lost_nothing():
     assert launch(3, "-c", unharmed).count(digests[0]) == 3
 
 
+def test_pytorchs_groups_are_made_again_with_a_replacement():
+    program = """
+import os, torch, torch.distributed as dist, tensorlane
+world = tensorlane.join()
+while True:
+    dist.init_process_group("tensorlane")
+    try:
+        for group in [None, dist.new_group([0, 1])]:
+            dist.all_reduce(x := torch.ones(1), group=group)
+        if (world.rank, world.restarts) == (1, 0):
+            os._exit(1)
+        dist.all_reduce(x)
+        break
+    except tensorlane.UnavailableError:
+        world.accept(1)
+    finally:
+        dist.destroy_process_group()
+print("the sum is", x.item())
+"""
+    assert launch(2, "-c", program, flags=["--restart", "1"]).count("the sum is 4.0") == 2
+
+
+def test_accept_fails_for_a_rank_that_the_launcher_will_not_start_again():
+    program = """
+import tensorlane
+with tensorlane.join() as world:
+    try:
+        while world.rank == 0:
+            world.accept(1)
+    except tensorlane.UnavailableError as error:
+        print(error)
+"""
+    assert "will not start it again" in launch(2, "-c", program, flags=["--restart", "1"])
+
+
 @contextlib.contextmanager
 def running(*command):
     """Gives its lines, and kills it at the end."""

@@ -101,6 +101,24 @@ def test_an_object_is_freed_with_its_last_reference():
     eventually(lambda: get(source.worlds.remote()) == [0])
 
 
+def test_a_source_that_ray_restarts_gives_tensors_again():
+    # It is pickled by value, so its process does not import this file.
+    @ray.remote(max_restarts=1, max_task_retries=-1)
+    class Restarting:
+        def __init__(self):
+            import tensorlane.ray  # noqa: F401
+
+        @ray.method(tensor_transport="tensorlane")
+        def make(self):
+            return torch.tensor(os.getpid())
+
+    source = Restarting.remote()
+    pid = get(source.make.remote()).item()
+    ray.kill(source, no_restart=False)
+    eventually(lambda: not Path(f"/proc/{pid}").exists())
+    assert get(source.make.remote()).item() != pid
+
+
 def test_a_dead_source_is_an_error_and_its_reader_goes_on():
     source, reader = Actor.remote(), Actor.remote()
     made = source.make.remote(1)

@@ -167,6 +167,12 @@ pub fn listen(world: &World) -> PyResult<(RawFd, u16)> {
     Ok((listener.into_raw_fd(), port))
 }
 
+/// How many restarts there have been of all ranks, as far as this one has accepted them.
+#[pyfunction]
+pub fn total_restarts(world: &World) -> PyResult<u64> {
+    world.0.endpoint().total_restarts().or_raise()
+}
+
 /// Where this rank reaches rank 0.
 #[pyfunction]
 pub fn root_ip(world: &World) -> PyResult<String> {

@@ -51,6 +51,7 @@ mod _native {
     #[pymodule_export]
     use crate::join::{
         attach, join, join_for_torch, join_through, launcher, listen, mirrors, root_ip,
+        total_restarts,
     };
     #[pymodule_export]
     use crate::pending::Pending;

@@ -230,7 +230,8 @@ impl PublishedSet {
             return Ok(results.into_any());
         };
         let seconds = timeout.map(|it| it.0.as_secs_f64());
-        state_dicts(py)?.call_method1("fetch_into", (this, parts, out, device, seconds))
+        let filling = py.import(intern!(py, "tensorlane._filling"))?;
+        filling.call_method1("fetch_into", (this, parts, out, device, seconds))
     }
 
     /// The same, where `out` has only arrays.
@@ -255,6 +256,10 @@ impl PublishedSet {
             results.set_item(&request.name, output)?;
         }
         Ok(results)
+    }
+
+    fn _names(&self) -> PyResult<Vec<String>> {
+        Ok(self.set()?.list().map(|it| it.0.into()).collect())
     }
 
     fn _shape(&self, name: &str) -> PyResult<Vec<usize>> {

@@ -4,6 +4,7 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
+from torch.distributed.tensor import Shard
 
 from . import _native
 from ._errors import InvalidArgumentError
@@ -19,23 +20,33 @@ class Local(NamedTuple):
 def _ranges(
     shape: tuple[int, ...], placements: Any, mesh: tuple[int, ...], coordinate: tuple[int, ...]
 ) -> list[range] | None:
-    """Along each axis, the indexes of the rank at `coordinate`, unless they have gaps.
-
-    The placements themselves cut the indexes, as they cut a tensor. That holds for uneven and
-    empty shards, and for the order in which FSDP and tensor parallelism share an axis.
-    """
+    """Along each axis, the indexes of the rank at `coordinate`, unless they have gaps."""
+    cuts = [it for it in zip(placements, mesh, coordinate, strict=True) if not it[0].is_replicate()]
     ranges = []
     for axis, length in enumerate(shape):
-        indexes = torch.arange(length, device="cpu").reshape([1] * axis + [length])
-        for placement, count, place in zip(placements, mesh, coordinate, strict=True):
-            if not placement.is_replicate() and placement.dim == axis:
-                indexes = placement._split_tensor(indexes, count, with_padding=False)[0][place]
-        indexes = indexes.reshape(-1)
-        if bool((indexes.diff() != 1).any()):
+        indexes = _cut(axis, length, [it for it in cuts if it[0].dim == axis])
+        if indexes is None:
             return None
-        start = int(indexes[0]) if len(indexes) else 0
-        ranges.append(range(start, start + len(indexes)))
+        ranges.append(indexes or range(0))
     return ranges
+
+
+def _cut(axis: int, length: int, cuts: list[tuple[Any, int, int]]) -> range | None:
+    """Each cut is a placement, its number of shards, and which of those is kept."""
+    if all(type(it[0]) is Shard for it in cuts):
+        kept = range(length)
+        for _, count, place in cuts:
+            # As `torch.chunk` does.
+            size = -(-len(kept) // count)
+            kept = kept[place * size : (place + 1) * size]
+        return kept
+    # Other placements cut the indexes themselves, as where FSDP and tensor parallelism share an axis.
+    indexes = torch.arange(length, device="cpu").reshape([1] * axis + [length])
+    for placement, count, place in cuts:
+        indexes = placement._split_tensor(indexes, count, with_padding=False)[0][place]
+    indexes = indexes.reshape(-1)
+    start = int(indexes[0]) if len(indexes) else 0
+    return None if bool((indexes.diff() != 1).any()) else range(start, start + len(indexes))
 
 
 def local_shard(name: str, dtensor: Any) -> Local | None:

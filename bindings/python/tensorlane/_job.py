@@ -15,8 +15,9 @@ from ._errors import FailedPreconditionError, InvalidArgumentError, UnavailableE
 
 # What `join` gives.
 _own: _native.World | None = None
-# How many default groups have used that world after it was joined.
-_reuses = 0
+# The restarts in that world, and how many default groups have used it since the last of them. A
+# replacement can count the same.
+_reuses = (0, 0)
 _torchs: _native.World | None = None
 _joiner = 0
 
@@ -125,7 +126,8 @@ def reuse(own: _native.World) -> _native.World:
     """Gives the program's own world to a new default group."""
     global _torchs, _reuses
     _torchs = own
-    _reuses += 1
+    restarts = _native.total_restarts(own)
+    _reuses = (restarts, _reuses[1] + 1 if _reuses[0] == restarts else 1)
     return own
 
 
@@ -139,9 +141,10 @@ def is_programs(world: _native.World) -> bool:
     return world is _own
 
 
-def generation(world: _native.World) -> int:
+def generation(world: _native.World) -> str:
     """What tells the groups of one default group from those of an earlier one in the same world."""
-    return _reuses if world is _own else 0
+    restarts, reuses = _reuses if world is _own else (0, 0)
+    return f"{reuses}r{restarts}" if restarts else str(reuses)
 
 
 def _is_whole(world: _native.World) -> bool:
@@ -154,7 +157,7 @@ def _is_whole(world: _native.World) -> bool:
 def _adopt(world: _native.World) -> _native.World:
     global _own, _reuses
     _own = world
-    _reuses = 0
+    _reuses = (0, 0)
     return world
 
 

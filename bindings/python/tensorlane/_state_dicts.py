@@ -6,7 +6,7 @@ the whole. What holds no array travels as JSON, and never as a pickle, which cou
 
 import json
 import sys
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from . import _native
@@ -16,7 +16,7 @@ JSON = "json"
 _MAX_VALUE = 1 << 20
 _MAX_DEPTH = 64
 _SCALARS = (type(None), bool, int, float, str)
-_CONTAINERS = (Mapping, list, tuple)
+CONTAINERS = (Mapping, list, tuple)
 
 
 class Entry(NamedTuple):
@@ -27,33 +27,27 @@ class Entry(NamedTuple):
     encoding: str = ""
 
 
-class _Leaf(NamedTuple):
-    name: str
-    value: Any
-    container: Any
-    key: Any
-
-
-def _items(container: Any) -> Iterable[tuple[Any, Any]]:
+def items(container: Any) -> Iterable[tuple[Any, Any]]:
     return container.items() if isinstance(container, Mapping) else enumerate(container)
 
 
-def _is_plain(value: Any, depth: int) -> bool:
+def is_plain(value: Any, depth: int) -> bool:
     """Whether it holds no array."""
     if depth > _MAX_DEPTH:
         raise InvalidArgumentError(f"an entry is nested more than {_MAX_DEPTH} deep")
-    if isinstance(value, _CONTAINERS):
-        return all(_is_plain(it, depth + 1) for _, it in _items(value))
+    if isinstance(value, CONTAINERS):
+        return all(is_plain(it, depth + 1) for _, it in items(value))
     return isinstance(value, _SCALARS)
 
 
-def _leaves(name: str, container: Any, key: Any, depth: int = 0) -> Iterator[_Leaf]:
-    value = container[key]
-    if isinstance(value, _CONTAINERS) and not _is_plain(value, depth):
-        for inner, _ in _items(value):
-            yield from _leaves(f"{name}.{inner}", value, inner, depth + 1)
+def _leaves(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
+    if not isinstance(name, str):
+        raise TypeError(f"the name {name!r} is not a string")
+    if isinstance(value, CONTAINERS) and not is_plain(value, depth):
+        for key, inner in items(value):
+            yield from _leaves(f"{name}.{key}", inner, depth + 1)
     else:
-        yield _Leaf(name, value, container, key)
+        yield name, value
 
 
 def _tagged(value: Any) -> Any:
@@ -70,7 +64,10 @@ def _untagged(tagged: dict[str, Any]) -> Any:
 
 
 def _encode(name: str, value: Any) -> bytes:
-    text = json.dumps(_tagged(value)).encode()
+    try:
+        text = json.dumps(_tagged(value)).encode()
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name!r} is neither an array nor a plain value: {error}") from None
     if len(text) > _MAX_VALUE:
         raise InvalidArgumentError(
             f"{name!r} takes {len(text)} bytes; past {_MAX_VALUE}, publish it as an array"
@@ -92,7 +89,7 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, float) or (isinstance(value, int) and -(2**63) <= value < 2**63)
 
 
-def _is_dtensor(value: Any) -> bool:
+def is_dtensor(value: Any) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
 
@@ -110,51 +107,17 @@ def entries(state: Mapping[str, Any]) -> list[Entry]:
     """What to publish. Entries that are the same memory have the same object."""
     found = []
     arrays: dict[Any, Any] = {}
-    for name, value, *_ in (leaf for key in state for leaf in _leaves(key, state, key)):
+    for name, value in (leaf for item in state.items() for leaf in _leaves(*item)):
         shard = None
-        if _is_dtensor(value):
+        if is_dtensor(value):
             from ._dtensors import local_shard
 
             if (local := local_shard(name, value)) is None:
                 continue
             shard = (local.offset, tuple(value.shape))
             value = local.tensor
-        elif _is_plain(value, 0) and not _is_number(value):
+        elif is_plain(value, 0) and not _is_number(value):
             found.append(Entry(name, _encode(name, value), encoding=JSON))
             continue
         found.append(Entry(name, arrays.setdefault(_memory_of(value), value), shard))
     return found
-
-
-def fetch_into(
-    held: _native.PublishedSet,
-    parts: dict[str, _native.Part | None],
-    out: Mapping[str, Any],
-    device: Any,
-    timeout: float | None,
-) -> dict[str, Any]:
-    """`fetch_all`, for the names in `parts`."""
-    wanted = {name: part for name, part in parts.items() if name not in out}
-    arrays = {}
-    values = []
-    for leaf in (leaf for key in parts if key in out for leaf in _leaves(key, out, key)):
-        name = leaf.name
-        part = parts.get(name)
-        if _is_dtensor(leaf.value):
-            from ._dtensors import destination
-
-            if local := destination(held, name, leaf.value, part):
-                wanted[name], arrays[name] = local
-        elif not _is_plain(leaf.value, 0):
-            wanted[name] = part
-            arrays[name] = leaf.value
-        elif isinstance(leaf.container, MutableMapping | list):
-            values.append(leaf)
-        else:
-            raise TypeError(f"{name!r} is no array, and its container cannot be changed")
-    plain = held._fetch_all({leaf.name: None for leaf in values}, {}, None, timeout)
-    fetched = held._fetch_all(wanted, arrays, device, timeout)
-    for name, _, container, key in values:
-        is_number = isinstance(plain[name], _native.Tensor) and plain[name].shape == ()
-        container[key] = plain[name].item() if is_number else plain[name]
-    return {name: out[name] if name in out else fetched[name] for name in parts}

@@ -129,15 +129,21 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
     def _world(self, ticket: str) -> World:
         if world := self._worlds.get(ticket):
             return world
+        with self._lock:
+            ended = [self._worlds.pop(key) for key, it in [*self._worlds.items()] if _has_ended(it)]
+        _close(ended)
         # A source that is stopped must not hold up reads from the others.
         attached = attach(ticket)
         with self._lock:
-            ended = [self._worlds.pop(key) for key, it in [*self._worlds.items()] if _has_ended(it)]
             world = self._worlds.setdefault(ticket, attached)
-        for unneeded in ended if world is attached else [*ended, attached]:
-            with contextlib.suppress(Error):
-                unneeded.close(timeout=0)
+        _close([] if world is attached else [attached])
         return world
+
+
+def _close(worlds: list[World]) -> None:
+    for world in worlds:
+        with contextlib.suppress(Error):
+            world.close(timeout=0)
 
 
 def _has_ended(world: World) -> bool:

@@ -1,5 +1,6 @@
 //! Starts the ranks, passes signals on to them, and decides what a failure means for the others.
 
+use std::collections::BTreeSet;
 use std::io::{self, IsTerminal};
 use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
@@ -39,6 +40,8 @@ struct Run {
     launcher: LauncherSocket,
     secret: String,
     exits: Exits,
+    /// The ranks that have exited and were not started again.
+    finished: BTreeSet<Rank>,
     failures: Failures,
     phase: Phase,
     /// When ranks that outlast rank 0 count as failed.
@@ -112,6 +115,7 @@ impl<'a> Supervisor<'a> {
             launcher: LauncherSocket::open()?,
             secret: tensorlane_cluster::new_secret()?,
             exits: Exits::default(),
+            finished: BTreeSet::new(),
             failures: Failures::default(),
             phase: Phase::Running,
             overdue: None,
@@ -124,8 +128,10 @@ impl<'a> Supervisor<'a> {
         loop {
             self.pass_on_signals(&run.group)?;
             let exits = run.group.reap()?;
+            // With no restarts of ours, something else may be making them.
+            let is_finished = |rank| self.plan.restarts > 0 && run.finished.contains(&rank);
             // A rank reports a loss before it exits.
-            while let Some((rank, error)) = run.launcher.serve(run.exits) {
+            while let Some((rank, error)) = run.launcher.serve(run.exits, is_finished) {
                 run.failures.note_loss(rank, error);
             }
             exits
@@ -183,6 +189,7 @@ impl<'a> Supervisor<'a> {
             && self.may_restart(rank)
         {
             self.restarts[rank] += 1;
+            run.exits.has_restarted = true;
             let failure = run.failures.excuse(rank, status);
             complain(format_args!("{failure}; starting it again {}", self.count(rank)));
             return self.start(rank, run).map(|()| run.group.update_watchdog());
@@ -195,6 +202,7 @@ impl<'a> Supervisor<'a> {
         if is_server && status.code().is_none() && rank != 0 {
             complain(format_args!("rank {rank} has gone; steps that need it will fail"));
         }
+        run.finished.insert(rank);
         run.exits.first.get_or_insert(rank);
         run.exits.root |= rank == 0;
         Ok(())

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tensorlane_base::{Context, ErrorKind, Rank, Result, Wait, error};
 
 use super::coordinator::Coordinator;
-use super::relays::ReadDigest;
+use super::relays::{ReadDigest, RelayOffer};
 use super::rpc::{CallId, Enrolment, Rpc};
 
 /// How long past its deadline a call waits to hear from rank 0 who was late.
@@ -47,16 +47,24 @@ pub trait Blocking {
     }
 
     /// See [`Rpc::Enlist`].
-    fn enlist(&mut self, at: Rank, digest: ReadDigest, wait: Wait<'_>) -> Result<Vec<Rank>> {
-        let call = self.coordinate(|it| it.start_call(at, Rpc::Enlist(digest)))?;
+    fn enlist(
+        &mut self,
+        at: Rank,
+        digest: ReadDigest,
+        id: u64,
+        wait: Wait<'_>,
+    ) -> Result<Vec<RelayOffer>> {
+        let call = self.coordinate(|it| it.start_call(at, Rpc::Enlist(digest, id)))?;
         let waited = self.await_reply(call, wait);
-        parse_ranks(&waited.and(self.coordinate(|it| it.end_call(call)))?)
+        let reply = waited.and(self.coordinate(|it| it.end_call(call)))?;
+        postcard::from_bytes(&reply).map_err(|_| error!(Internal, "a list of readers is malformed"))
     }
 
     /// See [`Rpc::Unlist`]. It does not wait.
-    fn unlist(&mut self, at: Rank, digest: ReadDigest) {
-        let _ = self
-            .coordinate(|it| it.start_call(at, Rpc::Unlist(digest)).map(|call| it.end_call(call)));
+    fn unlist(&mut self, at: Rank, digest: ReadDigest, id: u64) {
+        let _ = self.coordinate(|it| {
+            it.start_call(at, Rpc::Unlist(digest, id)).map(|call| it.end_call(call))
+        });
     }
 
     /// Whether `rank` answers. It does unless it has gone or has begun to close.

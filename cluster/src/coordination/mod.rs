@@ -17,6 +17,6 @@ mod turnover;
 
 pub use blocking::Blocking;
 pub use coordinator::{AbortEvent, Coordinator, StallReport};
-pub use relays::ReadDigest;
+pub use relays::{ReadDigest, RelayOffer};
 pub use rpc::{Blockers, CallId, Enrolment, Message, Rpc, Stall, left};
 pub use turnover::{Turnover, not_attached};

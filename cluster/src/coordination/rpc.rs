@@ -40,11 +40,11 @@ pub enum Rpc {
     Leaving,
     /// Reports a long wait. Any rank serves this, and replies if the wait is part of a deadlock.
     Stalled(Stall),
-    /// Offers to pass on what the caller is about to read, and lists the last others that have. Any rank
-    /// serves this.
-    Enlist(ReadDigest),
+    /// Offers to pass on what the caller is about to read, under an id, and lists the last others that have.
+    /// Any rank serves this.
+    Enlist(ReadDigest, u64),
     /// Takes that offer back. There is no reply.
-    Unlist(ReadDigest),
+    Unlist(ReadDigest, u64),
 }
 
 /// One member's entry in a group whose members know only its key and its size.

@@ -8,7 +8,7 @@ use tensorlane_base::{Error, Rank, error};
 use super::barrier::Barrier;
 use super::deadlock::WaitGraph;
 use super::groups::Groups;
-use super::relays::Relays;
+use super::relays::{RelayOffer, Relays};
 use super::rpc::{Caller, Replies, Rpc, left};
 use super::store::Store;
 use super::turnover::{Turnover, not_attached};
@@ -104,10 +104,11 @@ impl Server {
                 let gone = Vec::from_iter(self.gone.keys());
                 Ok(postcard::to_stdvec(&gone).expect("ranks serialise"))
             }
-            Rpc::Enlist(digest) => {
-                Ok(postcard::to_stdvec(&self.relays.enlist(digest, rank)).expect("ranks serialise"))
+            Rpc::Enlist(digest, id) => {
+                let earlier = self.relays.enlist(digest, RelayOffer { rank, id });
+                Ok(postcard::to_stdvec(&earlier).expect("offers serialise"))
             }
-            Rpc::Unlist(digest) => return self.relays.unlist(digest, rank),
+            Rpc::Unlist(digest, id) => return self.relays.unlist(digest, RelayOffer { rank, id }),
             Rpc::Ping => Ok(Vec::new()),
             Rpc::Devices => Ok(self.devices.clone()),
             Rpc::Leaving => return self.handle_down(rank, &left(rank), replies),

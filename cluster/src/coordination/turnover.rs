@@ -80,7 +80,8 @@ impl Turnover {
         self.restarts.get(&rank).copied().unwrap_or(0)
     }
 
-    pub(super) fn total_restarts(&self) -> u64 {
+    /// How many restarts there have been of all ranks, as far as this one has accepted them.
+    pub fn total_restarts(&self) -> u64 {
         self.restarts.values().copied().map(u64::from).sum()
     }
 

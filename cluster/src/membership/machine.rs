@@ -121,12 +121,19 @@ impl Membership {
 
     /// Handles the launcher's list of exits. A rank that has a link to rank 0 ignores it, because
     /// the job may have formed and the roster may be in flight.
-    pub fn handle_exits(&mut self, Exits { first, root }: Exits) {
+    pub fn handle_exits(&mut self, Exits { first, root, has_restarted }: Exits) {
         let has_link = self.peers.get(0).is_some_and(Peer::has_link);
         let is_hopeless = self.context.rank == 0 || (root && !has_link);
         if let Some(rank) = first.filter(|_| self.is_joining() && is_hopeless) {
-            let error = error!(Unavailable, "rank {rank} died or exited before the job had formed");
-            self.leave(Some(error.caused_by(rank)));
+            let error = match root && has_restarted {
+                true => error!(Unavailable, "rank 0 has exited, so there is no job to join")
+                    .caused_by(0),
+                false => {
+                    error!(Unavailable, "rank {rank} died or exited before the job had formed")
+                        .caused_by(rank)
+                }
+            };
+            self.leave(Some(error));
         }
     }
 

@@ -173,7 +173,10 @@ impl Peers {
         let known = self.incarnation_of(hello.rank);
         let is_unknown = credential != Credential::Job && known.is_none() && hello.rank != 0;
         if is_unknown || credential != self.credential_with(hello.rank, context) {
-            let error = error!(PermissionDenied, "it does not count this process as attached");
+            let error = error!(
+                PermissionDenied,
+                "it does not count this process as attached; the ticket may be of an earlier job"
+            );
             return Err(Refusal::Stranger(error));
         }
         admission::check(hello, known, self.directory.has_formed(), context)

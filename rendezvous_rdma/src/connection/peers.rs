@@ -189,6 +189,11 @@ impl Peers {
             || self.of_rank(rank).map_or_else(|| self.cause(rank).is_some(), Connection::has_ended)
     }
 
+    /// Whether `rank` was attached, and its connection has ended.
+    pub fn has_departed(&self, rank: Rank) -> bool {
+        rank >= self.slots.size() && self.is_down(rank)
+    }
+
     /// Whether the connection to `rank` has ended.
     #[inline]
     pub fn is_down(&self, rank: Rank) -> bool {

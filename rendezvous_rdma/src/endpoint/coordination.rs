@@ -1,6 +1,6 @@
 //! The cluster's barrier, store and abort, waited for in a way that keeps transfers moving.
 
-use tensorlane_base::{ErrorKind, Rank, Result, Wait};
+use tensorlane_base::{Error, ErrorKind, Rank, Result, Wait};
 use tensorlane_cluster::coordination::{Blocking, Enrolment};
 
 use super::handle::Endpoint;
@@ -50,7 +50,14 @@ impl Endpoint {
 
     /// See [`Blocking::abort`].
     pub fn abort(&self, why: &str) {
-        self.lock().into_iter().for_each(|mut state| state.abort(why));
+        let Ok(mut state) = self.lock() else { return };
+        state.abort(why);
+        // The abort of an attached process reaches nobody else, who must not go on waiting for it.
+        if self.is_attached()
+            && let Some(cause) = state.machine.coordinator().why_aborted()
+        {
+            state.cluster.say_goodbye(Error::new(ErrorKind::Unavailable, cause));
+        }
     }
 
     fn coordinate<T>(&self, call: impl FnOnce(&mut Locked<'_>) -> Result<T>) -> Result<T> {

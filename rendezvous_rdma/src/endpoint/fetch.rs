@@ -14,7 +14,7 @@ use tensorlane_transport::{Segment, Span, copy_piece};
 
 use super::conclude::{Reclaim, conclude, failure, give_up};
 use super::handle::Endpoint;
-use super::lease::{GpuBytes, Lease, LeasedBytes};
+use super::lease::{Lease, LeasedBytes};
 use crate::parcel::{Destination, Header};
 use crate::protocol::{read, view};
 use crate::publish::part::Part;
@@ -100,9 +100,8 @@ impl DeadlineChecks<'_> {
 impl Lease {
     fn len(&self) -> usize {
         match &self.bytes {
-            LeasedBytes::Remote(_, span)
-            | LeasedBytes::OnGpu(GpuBytes::Remote(_, span) | GpuBytes::Local(_, span)) => span.len,
             LeasedBytes::Local(parcel) => parcel.buffer.len(),
+            _ => self.span().map_or(0, |it| it.len),
         }
     }
 

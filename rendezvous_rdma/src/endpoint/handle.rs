@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
-use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 use std::thread::JoinHandle;
@@ -41,8 +40,6 @@ pub(super) struct Shared {
     pub resolver: Mutex<Resolver>,
     pub gpu: LazyGpu,
     pub threads: Threads,
-    /// How often it has been duplicated.
-    pub duplicates: AtomicU64,
     /// What the first `close` came to. Any other waits here for it.
     pub closed: OnceLock<Result<()>>,
     /// Taken when the launcher has been told of a failure.

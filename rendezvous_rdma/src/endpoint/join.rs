@@ -2,8 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, TcpListener};
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::thread;
 
@@ -166,7 +164,6 @@ impl Endpoint {
             engine,
             resolver: Mutex::new(resolver),
             threads,
-            duplicates: AtomicU64::new(0),
             closed: OnceLock::new(),
             launcher: Mutex::new(launcher),
         });
@@ -190,8 +187,12 @@ impl Endpoint {
     /// As [`duplicate`](Self::duplicate), with other settings, such as another choice of devices.
     pub fn duplicate_with(&self, mut settings: Settings, wait: Wait<'_>) -> Result<Self> {
         let attempt = || {
+            // All ranks agree on which barrier this is, even one that has restarted.
+            let key = format!(
+                "tensorlane/duplicate {:?}",
+                self.lock()?.machine.coordinator().next_barrier()
+            );
             self.barrier(wait)?;
-            let key = format!("tensorlane/duplicate {}", self.0.duplicates.fetch_add(1, Relaxed));
             let bounded = wait.at_most(self.settings().join_timeout);
             let invitation =
                 if self.rank() == 0 { Vec::new() } else { self.get_value(0, &key, bounded)? };

@@ -9,6 +9,7 @@ use tensorlane_memory_registry::{Descriptor, DescriptorMut};
 use tensorlane_tensor::{DType, Shape, Tensor, raw};
 use tensorlane_transport::Span;
 
+use super::completion::Completion;
 use super::conclude::{Reclaim, conclude, failure, into_tensor};
 use super::handle::Endpoint;
 use super::send::copy_of;
@@ -138,8 +139,19 @@ impl Endpoint {
             let is_remote = owner != self.rank() && receiver.transfers.check_rank(owner).is_ok();
             (owner, is_remote.then(|| publisher.look_up(&mut receiver, owner, name, wanted)))
         };
-        let mut lookups = Vec::from_iter(owners.iter().map(post)).into_iter();
+        let mut lookups = Vec::from_iter(owners.iter().map(post));
         drop(state);
+        if owners.len() > 1 {
+            let watch = |(_, posted): &(_, Option<(_, RequestId)>)| {
+                Completion::of_request(self, posted.map(|it| it.1))
+            };
+            let completions = Vec::from_iter(lookups.iter().map(watch));
+            // One that fails need not wait for those before it. If the wait ends, the first that is left says so.
+            if let Ok(Some(failed)) = Completion::wait_all(&Vec::from_iter(&completions), wait) {
+                lookups.swap(0, failed);
+            }
+        }
+        let mut lookups = lookups.into_iter();
         let finish = |(owner, posted), wait| self.await_lookup(owner, name, wanted, posted, wait);
         let found = lookups.by_ref().map(|it| finish(it, wait)).collect();
         // After an error, this ends the lookups that are left.
@@ -207,10 +219,28 @@ impl Lease {
         &self.header.shape
     }
 
-    /// Whose host memory it is, and where there, unless it is this rank's own.
-    pub(super) fn place(&self) -> Option<(Rank, Span)> {
-        let LeasedBytes::Remote(hold, span) = &self.bytes else { return None };
-        Some((hold.remote.owner.rank, *span))
+    /// Where it is in its owner's memory, unless it is this rank's own host memory.
+    pub(super) fn span(&self) -> Option<Span> {
+        match self.bytes {
+            LeasedBytes::Remote(_, span)
+            | LeasedBytes::OnGpu(GpuBytes::Remote(_, span) | GpuBytes::Local(_, span)) => {
+                Some(span)
+            }
+            LeasedBytes::Local(_) => None,
+        }
+    }
+
+    /// Whether both are the same host memory of the same rank.
+    pub(super) fn has_same_bytes(&self, other: &Self) -> bool {
+        match (&self.bytes, &other.bytes) {
+            (LeasedBytes::Remote(hold, span), LeasedBytes::Remote(other_hold, other_span)) => {
+                hold.remote.owner == other_hold.remote.owner && span == other_span
+            }
+            (LeasedBytes::Local(parcel), LeasedBytes::Local(other)) => {
+                std::ptr::eq::<[u8]>(&*parcel.buffer, &*other.buffer)
+            }
+            _ => false,
+        }
     }
 
     /// Fails if it can no longer be read. A closing owner withdraws what it has published, but serves what it has sent.

@@ -1,15 +1,19 @@
 //! Inviting processes to attach, hearing of those that come and go, and accepting a rank's replacement.
 
 use std::net::{IpAddr, ToSocketAddrs};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use tensorlane_base::{Context, Error, ErrorKind, Rank, Result, Wait, ensure, error};
+use tensorlane_base::{Context, ErrorKind, Rank, Result, Wait, complain, ensure, error};
 use tensorlane_cluster::coordination::{Blocking, Turnover};
-use tensorlane_cluster::{Place, Ticket};
+use tensorlane_cluster::{Place, Ticket, launcher};
 
 use super::handle::Endpoint;
 use crate::machine::Goal;
 use crate::progress::Locked;
+
+/// How often a wait for a replacement asks the launcher whether one will come, and when it says that none has.
+const ASK_EVERY: Duration = Duration::from_millis(250);
+const WARN_AFTER: Duration = Duration::from_secs(10);
 
 /// The terms of a ticket. By default it lasts as long as the job, and leads to where the job listens.
 #[derive(Clone, Debug, Default)]
@@ -41,7 +45,7 @@ impl Invitation {
 }
 
 fn place_at(address: &str) -> Result<Place> {
-    if let Ok(ip) = address.parse::<IpAddr>() {
+    if let Ok(ip) = address.trim_matches(['[', ']']).parse::<IpAddr>() {
         return Ok(Place::Address(vec![ip], 0));
     }
     let found = match address.contains(':') {
@@ -206,19 +210,65 @@ impl Endpoint {
             let is_replaced = |state: &Locked<'_>| {
                 state.machine.coordinator().turnover().why_unaccepted(rank).is_some()
             };
+            let transfers = &state.machine.transfers;
+            let failure = transfers.peers.is_down(rank).then(|| transfers.loss(rank));
             // It may have died a moment ago, and another rank may have noticed first.
             if !is_replaced(&state) && state.answers(rank, wait)? && !is_replaced(&state) {
-                return Ok(false);
+                let note = "it is alive, but this rank cannot reach it again";
+                return failure.map_or(Ok(false), |it| Err(it.with_note(note)));
             }
             drop(state);
-            let accept = |state: &mut Locked<'_>| {
-                let is_accepted = self.accept_now(state, rank)
-                    || state.machine.coordinator().turnover().restarts_of(rank) != restarts;
-                is_accepted.then_some(true)
-            };
-            self.await_news(wait, accept).map_err(|error| explain(error, rank))
+            self.await_replacement(rank, restarts, wait).map(|()| true)
         };
         attempt().context(|| format!("waiting for a replacement of rank {rank}"))
+    }
+
+    /// Waits until a later process than the one after so many `restarts` has been accepted, by any thread.
+    fn await_replacement(&self, rank: Rank, restarts: u32, wait: Wait<'_>) -> Result<()> {
+        let accept = |state: &mut Locked<'_>| {
+            let is_accepted = self.accept_now(state, rank)
+                || state.machine.coordinator().turnover().restarts_of(rank) != restarts;
+            is_accepted.then_some(())
+        };
+        let launcher = self.settings().job.as_ref().and_then(|it| it.launcher.as_deref());
+        let mut warn_at = Some(Instant::now() + WARN_AFTER);
+        loop {
+            let Err(error) = self.await_news(wait.at_most(ASK_EVERY), accept) else {
+                return Ok(());
+            };
+            if error.kind() == ErrorKind::Unavailable {
+                return Err(
+                    error.with_note("rank 0 cannot be replaced, and no other rank can without it")
+                );
+            }
+            if error.kind() != ErrorKind::DeadlineExceeded {
+                return Err(error);
+            }
+            let obstacle = match self.lock()?.machine.has_succession(rank) {
+                true => {
+                    "one has come, but the last process can still read this rank's memory; if that is only stopped, end it"
+                }
+                false => "none has joined",
+            };
+            wait.check().map_err(|error| error.with_note(obstacle).caused_by(rank))?;
+            if launcher.is_some_and(|it| launcher::is_finished(it, rank)) {
+                let error =
+                    error!(Unavailable, "it has ended, and the launcher will not start it again");
+                return Err(error.caused_by(rank));
+            }
+            if warn_at.take_if(|it| Instant::now() >= *it).is_some() {
+                complain(format_args!(
+                    "warning: rank {} has waited {} s for a replacement of rank {rank}: {obstacle}",
+                    self.rank(),
+                    WARN_AFTER.as_secs()
+                ));
+            }
+        }
+    }
+
+    /// How many restarts there have been of all ranks, as far as this one has accepted them.
+    pub fn total_restarts(&self) -> Result<u64> {
+        Ok(self.lock()?.machine.coordinator().turnover().total_restarts())
     }
 
     /// The ranks whose replacements this rank has heard of and not accepted. It asks nobody.
@@ -237,15 +287,5 @@ impl Endpoint {
             self.0.resolver.lock().replace(rank, state.cluster.incarnation_of(rank));
         }
         is_accepted
-    }
-}
-
-fn explain(error: Error, rank: Rank) -> Error {
-    match error.kind() {
-        ErrorKind::DeadlineExceeded => error.caused_by(rank),
-        ErrorKind::Unavailable => {
-            error.with_note("rank 0 cannot be replaced, and no other rank can without it")
-        }
-        _ => error,
     }
 }

@@ -71,6 +71,11 @@ impl Machine {
         !self.successions.is_empty()
     }
 
+    /// Whether a replacement of `rank` waits until the last process can no longer read our memory.
+    pub fn has_succession(&self, rank: Rank) -> bool {
+        self.successions.contains_key(&rank)
+    }
+
     /// Lets each replacement connect whose rank's last connection has been removed.
     pub fn seat_replacements(&mut self) {
         // A provider may still hold events of the old wires, which name only the rank.
@@ -115,7 +120,7 @@ impl Machine {
 
     /// Has sends and receives with `rank` mean its replacement. Says false unless one waits for that.
     pub fn accept(&mut self, rank: Rank) -> bool {
-        if self.successions.contains_key(&rank) || !self.coordinate(|it| it.accept(rank)) {
+        if self.has_succession(rank) || !self.coordinate(|it| it.accept(rank)) {
             return false;
         }
         self.transfers.peers.accept(rank);

@@ -106,6 +106,7 @@ impl Machine {
     /// Fails all that depends on `rank`. What it was offered stays untouched until its access is revoked.
     pub(super) fn lose(&mut self, rank: Rank, error: Error) {
         let transfers = &mut self.transfers;
+        let waiting = transfers.peers.of_rank_mut(rank).map_or(0, |it| it.credits().unexpected());
         let Some(stranded) = transfers.peers.close(&mut transfers.context, rank, error) else {
             return;
         };
@@ -118,6 +119,9 @@ impl Machine {
         self.receiver().end_receives(rank);
         self.publisher.forget_watchers(rank);
         self.fail_reads(stranded.reads);
+        if self.transfers.peers.has_departed(rank) {
+            self.receiver().note_left_behind(waiting);
+        }
     }
 
     fn fail_reads(&mut self, reads: Vec<Read>) {

@@ -9,11 +9,8 @@ use super::receiver::Receiver;
 use crate::key::Key;
 use crate::parcel::Item;
 use crate::protocol::deliver::is_lost;
-use crate::request::{Arrival, NO_ARRIVAL, Outcome, Owner, RequestId, Stage};
+use crate::request::{NO_ARRIVAL, Outcome, Owner, RequestId, Stage};
 use crate::sources::Sources;
-
-/// Before any tensor that waits.
-const EARLIEST: Arrival = NO_ARRIVAL + 1;
 
 impl Receiver<'_> {
     /// Takes note that a wildcard receive has failed and names `rank`. Says whether that one has gone, and
@@ -37,8 +34,9 @@ impl Receiver<'_> {
         {
             let failed = Stage::Done(Outcome::Failed(self.transfers.loss(key.peer), None));
             let id = self.transfers.requests.insert(key.peer, Owner::Table, failed);
-            self.transfers.requests[id].arrival = EARLIEST;
-            self.queues.table.return_item(key, EARLIEST, Item::GivenBack(id));
+            let earliest = self.queues.earliest_arrival(key.peer);
+            self.transfers.requests[id].arrival = earliest;
+            self.queues.table.return_item(key, earliest, Item::GivenBack(id));
         }
     }
 

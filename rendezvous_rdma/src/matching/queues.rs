@@ -11,7 +11,7 @@ use super::table::Table;
 use super::wildcards::Wildcards;
 use crate::key::{Channel, Key, OwnedKey};
 use crate::parcel::{Body, Item};
-use crate::request::{Arrival, Outcome, Receipt, RequestId, Requests, Stage};
+use crate::request::{Arrival, NO_ARRIVAL, Outcome, Receipt, RequestId, Requests, Stage};
 use crate::sources::Sources;
 
 /// The most names that an error looks through, since a program may poll with timeouts.
@@ -24,6 +24,10 @@ pub struct Queues {
     pub(super) answers: Table,
     /// What the replacements of ranks have sent before they were accepted, in order.
     pub(super) withheld: BTreeMap<Rank, Vec<(OwnedKey, Arrival, Item<'static>)>>,
+    /// By rank, when it was last replaced. What arrived before that is of an earlier process.
+    pub(super) replaced: BTreeMap<Rank, Arrival>,
+    /// At least as many as the items that wait from attached processes that have gone.
+    pub(super) left_behind: usize,
     pub(super) wildcards: Wildcards,
     pub(super) rounds: Rounds,
     pub steps: Steps,
@@ -38,6 +42,8 @@ impl Queues {
             table: Table::default(),
             answers: Table::default(),
             withheld: BTreeMap::new(),
+            replaced: BTreeMap::new(),
+            left_behind: 0,
             wildcards: Wildcards::default(),
             rounds: Rounds::default(),
             steps: Steps::new(rank),
@@ -51,6 +57,11 @@ impl Queues {
     pub fn tick(&mut self) -> u64 {
         self.clock += 1;
         self.clock
+    }
+
+    /// No tensor of the process that has `rank` now has arrived before this.
+    pub(super) fn earliest_arrival(&self, rank: Rank) -> Arrival {
+        self.replaced.get(&rank).copied().unwrap_or(NO_ARRIVAL + 1)
     }
 
     /// The receipt for a tensor that has just been taken from `source` with no receive posted.

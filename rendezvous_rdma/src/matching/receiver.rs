@@ -362,10 +362,11 @@ impl Receiver<'_> {
 
     #[cold]
     fn return_to_table(&mut self, key: Key<'_>, id: RequestId) {
-        if self.transfers.context.is_closing {
+        let request = &mut self.transfers.requests[id];
+        let is_stale = request.arrival < self.queues.earliest_arrival(request.peer);
+        if self.transfers.context.is_closing || is_stale {
             return self.decline_given_back(id);
         }
-        let request = &mut self.transfers.requests[id];
         request.owner = Owner::Table;
         let key = Key { peer: request.peer, ..key };
         let arrival = request.arrival;

@@ -154,9 +154,9 @@ impl Table {
         self.items.0.keys().map(OwnedKey::get)
     }
 
-    /// Drops the items from one rank, and gives the requests among them that were given back.
-    pub fn remove_items(&mut self, from: Rank) -> Vec<RequestId> {
-        let items = self.items.0.extract_if(|key, _| key.get().peer == from).flat_map(|it| it.1);
+    /// Drops the items from some ranks, and gives the requests among them that were given back.
+    pub fn remove_items(&mut self, is_from: impl Fn(Rank) -> bool) -> Vec<RequestId> {
+        let items = self.items.0.extract_if(|key, _| is_from(key.get().peer)).flat_map(|it| it.1);
         items
             .filter_map(|(_, item)| if let Item::GivenBack(id) = item { Some(id) } else { None })
             .collect()

@@ -1,6 +1,6 @@
 //! The parts that every protocol acts on.
 
-use tensorlane_base::{Error, Rank, Result, ensure};
+use tensorlane_base::{Error, Rank, Result, ensure, error};
 use tensorlane_memory_registry::{Arena, Commit};
 use tensorlane_tensor::BufferMut;
 
@@ -75,9 +75,22 @@ impl Transfers {
     #[inline]
     pub fn connection(&mut self, peer: PeerId) -> Result<(&mut Connection, &mut Context)> {
         if self.peers.get(peer).is_none() {
-            return Err(self.loss(peer.rank));
+            return Err(self.loss_of_peer(peer.rank));
         }
         Ok((self.peers.get(peer).expect("it was just found"), &mut self.context))
+    }
+
+    /// The error for what depends on a process that has gone. Another may have its rank by now.
+    #[cold]
+    fn loss_of_peer(&self, rank: Rank) -> Error {
+        if self.peers.is_down(rank) {
+            return self.loss(rank);
+        }
+        let error = error!(
+            Unavailable,
+            "rank {rank} has restarted, and what its last process had sent or published is lost"
+        );
+        self.context.first_cause(error).caused_by(rank)
     }
 
     /// Fails if this rank or the peer has begun to leave. A peer that leaves ends its leases.

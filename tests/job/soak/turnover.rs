@@ -3,6 +3,7 @@
 //! There are `SOAK_ATTACHES` of the first, and a tenth as many of the second, on each transport. Rank 0 lives
 //! through it all, and must end with the memory, descriptors, threads and queue pairs that it began with.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
@@ -74,6 +75,16 @@ fn work_for_a_while(world: &World, version: &mut u64) -> Result<()> {
     })
 }
 
+/// How many there are of each, leaving aside their numbers and addresses.
+fn kinds(holdings: Vec<String>) -> BTreeMap<String, usize> {
+    let mut counts = BTreeMap::new();
+    for holding in holdings {
+        let name = holding.rsplit('/').next().unwrap().trim();
+        *counts.entry(name.replace(char::is_numeric, "")).or_default() += 1;
+    }
+    counts
+}
+
 fn member(world: World) -> Result<()> {
     let mut version = 0;
     if world.rank() != 0 {
@@ -84,7 +95,7 @@ fn member(world: World) -> Result<()> {
     }
     say(world.invite()?);
     // Some of what is held is made or freed a moment later.
-    let held = || (holdings().map(|it| it.len()), queue_pairs(), world.memory_usage().in_use);
+    let held = || (holdings().map(kinds), queue_pairs(), world.memory_usage().in_use);
     work_for_a_while(&world, &mut version)?;
     thread::sleep(Duration::from_secs(1));
     let before = held();

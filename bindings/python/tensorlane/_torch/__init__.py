@@ -16,8 +16,9 @@ NAME = "tensorlane"
 _STORE = "torch store"
 # By the address of each store that `_under_launcher` has made, the world whose ranks share it.
 _launched: dict[tuple[str, int] | None, _native.World] = {}
-# The store of an attempt that timed out, by its world. Other ranks have been sent its port.
-_unfinished: dict[_native.World, Any] = {}
+# The store of an attempt that timed out, by its world and the restarts in that. Other ranks have been
+# sent its port.
+_unfinished: dict[tuple[_native.World, int], Any] = {}
 
 
 def register() -> None:
@@ -104,8 +105,10 @@ def _under_launcher(timeout: timedelta | None = None, **_: Any) -> tuple[Any, in
     world = _job.join_launchers(limit)
     host = _native.root_ip(world)
     options: dict[str, Any] = {"timeout": timedelta(seconds=limit)}
-    if world in _unfinished:
-        store = _unfinished[world]
+    restarts = _native.total_restarts(world)
+    name = f"{_STORE} {restarts}"
+    if (world, restarts) in _unfinished:
+        store = _unfinished[world, restarts]
         store.set_timeout(options["timeout"])
     elif world.rank == 0:
         # By itself the store would listen on every interface, and on any port.
@@ -113,12 +116,12 @@ def _under_launcher(timeout: timedelta | None = None, **_: Any) -> tuple[Any, in
         options |= {"is_master": True, "master_listen_fd": listener, "wait_for_workers": False}
         store = TCPStore(host, port, world.size, **options)
         for rank in range(1, world.size):
-            world.send(rank, _STORE, str(port).encode(), timeout=left())
+            world.send(rank, name, str(port).encode(), timeout=left())
     else:
-        port = int(bytes(world.recv(0, _STORE, timeout=left())))
+        port = int(bytes(world.recv(0, name, timeout=left())))
         store = TCPStore(host, port, world.size, **options)
-    _unfinished[world] = store
+    _unfinished[world, restarts] = store
     world.barrier(timeout=left())
-    del _unfinished[world]
+    del _unfinished[world, restarts]
     _launched[_address(store)] = world
     return store, world.rank, world.size

@@ -1,7 +1,10 @@
 //! The tensors of an open set, put together from what its publishers list, and the shards that a read needs.
 
+use std::hash::BuildHasher;
+
 use compact_str::CompactString;
 use foldhash::HashMap;
+use foldhash::fast::FixedState;
 use smallvec::SmallVec;
 use tensorlane_base::{Context, Rank, Result, ensure, list_ranks};
 use tensorlane_tensor::{DType, Shape};
@@ -46,11 +49,8 @@ impl Catalog {
                 None => grouped.push([listing].into()),
             }
         }
-        let tensor = |(index, group)| SetTensor::of(group, reader, index);
-        Ok(Self {
-            tensors: grouped.into_iter().enumerate().map(tensor).collect::<Result<_>>()?,
-            by_name,
-        })
+        let tensors = grouped.into_iter().map(|group| SetTensor::of(group, reader));
+        Ok(Self { tensors: tensors.collect::<Result<_>>()?, by_name })
     }
 
     pub fn get(&self, name: &str) -> Option<&SetTensor> {
@@ -84,7 +84,7 @@ impl Listing {
 impl SetTensor {
     /// `group` has the listings of one name. One that is no shard is read from its first publisher, so that all
     /// readers get the same. Copies of a shard are alike, and readers spread over them.
-    fn of(mut group: SmallVec<[Listing; 1]>, reader: Rank, index: usize) -> Result<Self> {
+    fn of(mut group: SmallVec<[Listing; 1]>, reader: Rank) -> Result<Self> {
         let first = &group[0];
         check_agreement(&group).context(|| format!("'{:.80}'", first.lease.name()))?;
         let header = first.whole()?;
@@ -105,7 +105,10 @@ impl SetTensor {
         }
         let choose = |(block, mut leases): (Block, Vec<Lease>)| {
             let own = leases.iter().position(|it| it.key.get().peer == reader);
-            (block, leases.swap_remove(own.unwrap_or((reader + index) % leases.len())))
+            // Tied weights have one place, and so are read from one copy.
+            let place = FixedState::default().hash_one(leases[0].span().map(|it| it.offset));
+            let spread = reader.wrapping_add(place as usize) % leases.len();
+            (block, leases.swap_remove(own.unwrap_or(spread)))
         };
         let tensor = Self { header, encoding, shards: copies.into_iter().map(choose).collect() };
         let blocks =

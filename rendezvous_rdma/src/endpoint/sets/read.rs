@@ -274,10 +274,9 @@ fn without_repeats<'a, 'b>(
 
 /// Whether both read the same memory of the same ranks.
 fn is_same(first: &Selection<'_>, second: &Selection<'_>) -> bool {
-    let places = |it: &Selection<'_>| {
-        Option::<Vec<_>>::from_iter(it.shards.iter().map(|it| it.lease.place()))
-    };
+    let mut shards = first.shards.iter().zip(&second.shards);
     first.part == second.part
         && first.lease.shape() == second.lease.shape()
-        && places(first).is_some_and(|it| Some(it) == places(second))
+        && first.shards.len() == second.shards.len()
+        && shards.all(|(one, other)| one.lease.has_same_bytes(other.lease))
 }

@@ -5,14 +5,16 @@
 //! that it has as a set of its own, whose version is their number, and the next one follows it a chunk behind.
 //! A reader whose leader goes or gives up turns to an earlier one, and at last to the publishers.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
+use std::io;
 use std::ops::Range;
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 use smallvec::SmallVec;
-use tensorlane_base::{Rank, Result, Wait, ensure, error};
-use tensorlane_cluster::coordination::{Blocking, ReadDigest};
+use tensorlane_base::{Context, Rank, Result, Wait, ensure, error};
+use tensorlane_cluster::coordination::{Blocking, ReadDigest, RelayOffer};
 use tensorlane_tensor::{Allocator, BufferMut, DType, Shape, Tensor, raw};
 
 use super::holding::Holding;
@@ -35,11 +37,12 @@ pub struct Relay {
     endpoint: Endpoint,
     /// The rank that keeps the order of the readers.
     registrar: Rank,
-    offered: Mutex<BTreeSet<ReadDigest>>,
+    /// The id of each offer.
+    offered: Mutex<BTreeMap<ReadDigest, u64>>,
 }
 
-fn name_of(digest: ReadDigest) -> String {
-    format!("{PRIVATE_NAMES}relay {:x}", u128::from_le_bytes(digest))
+fn name_of(id: u64) -> String {
+    format!("{PRIVATE_NAMES}relay {id:x}")
 }
 
 fn digest_of(ids: &[u64], reads: &Reads<'_, '_>) -> ReadDigest {
@@ -59,24 +62,27 @@ impl Relay {
         let endpoint = &self.endpoint;
         let Some(buffers) = self.chunk_buffers(reads) else { return endpoint.fetch(reads, wait) };
         let digest = digest_of(ids, reads);
-        let name = name_of(digest);
-        // A follower must find the set. This fails if this process is in the chain already.
-        if endpoint.publish_set(&name, 0, 1, &[]).is_err() {
+        let id = getrandom::u64().map_err(io::Error::from)?;
+        // An open set offers the same bytes only once.
+        if *self.offered.lock().entry(digest).or_insert(id) != id {
+            drop(buffers);
             return endpoint.fetch(reads, wait);
         }
-        self.offered.lock().insert(digest);
-        let leaders = endpoint.lock().and_then(|mut it| it.enlist(self.registrar, digest, wait));
-        // If the registrar has gone or the time is up, reading from the publishers says so.
-        let leaders = leaders.unwrap_or_default();
+        let name = name_of(id);
+        // A follower must find the set. If this fails, reading from the publishers says why.
+        let leaders = endpoint
+            .publish_set(&name, 0, 1, &[])
+            .and_then(|()| endpoint.lock()?.enlist(self.registrar, digest, id, wait))
+            .unwrap_or_default();
         let mut chain = Chain { endpoint, name, leaders, holding: None, chunks: Vec::new() };
-        chain.run(buffers, reads, wait).inspect_err(|_| self.withdraw(digest))
+        chain.run(buffers, reads, wait).inspect_err(|_| self.withdraw(digest, id))
     }
 
-    /// Memory for every chunk, unless there is too little or relaying would gain nothing.
+    /// Memory for every chunk, unless relaying would gain nothing or take most of what the arena has left.
     fn chunk_buffers(&self, reads: &Reads<'_, '_>) -> Option<Vec<BufferMut>> {
         let total = reads.iter().try_fold(0usize, |sum, it| sum.checked_add(it.0.bytes))?;
         let mut shards = reads.iter().flat_map(|it| &it.0.shards);
-        let is_worthwhile = total >= MIN_CHUNK
+        let is_worthwhile = (MIN_CHUNK..=self.endpoint.0.arena.available() / 2).contains(&total)
             && !reads.iter().any(|it| it.0.part.is_placed())
             && shards.any(|it| it.lease.is_mapped() == Ok(false));
         let chunk = total.div_ceil(MAX_CHUNKS).next_multiple_of(MIN_CHUNK);
@@ -84,17 +90,19 @@ impl Relay {
         is_worthwhile.then(|| (0..total).step_by(chunk).map(allocate).collect())?
     }
 
-    fn withdraw(&self, digest: ReadDigest) {
+    fn withdraw(&self, digest: ReadDigest, id: u64) {
         self.offered.lock().remove(&digest);
         // Either fails only if the world has closed, which ends the offer too.
-        let _ = self.endpoint.withdraw(&name_of(digest));
-        let _ = self.endpoint.lock().map(|mut it| it.unlist(self.registrar, digest));
+        let _ = self.endpoint.withdraw(&name_of(id));
+        let _ = self.endpoint.lock().map(|mut it| it.unlist(self.registrar, digest, id));
     }
 }
 
 impl Drop for Relay {
     fn drop(&mut self) {
-        std::mem::take(self.offered.get_mut()).into_iter().for_each(|it| self.withdraw(it));
+        for (digest, id) in std::mem::take(self.offered.get_mut()) {
+            self.withdraw(digest, id);
+        }
     }
 }
 
@@ -125,7 +133,7 @@ struct Chain<'a> {
     endpoint: &'a Endpoint,
     name: String,
     /// Readers that came earlier. The last one is followed.
-    leaders: Vec<Rank>,
+    leaders: Vec<RelayOffer>,
     /// The chunks that it was last known to have.
     holding: Option<Holding>,
     /// Those that this reader has, each with its name.
@@ -140,8 +148,16 @@ impl Chain<'_> {
         wait: Wait<'_>,
     ) -> Result<()> {
         let total = buffers.iter().map(|it| it.len()).sum();
-        let mut position = (0, 0);
+        let mut position = (0usize, 0);
+        let mut polled = Instant::now();
         for buffer in buffers {
+            // No one chunk's wait may be long enough to look for an interrupt.
+            if polled.elapsed() >= Wait::POLL_EVERY {
+                wait.poll();
+                polled = Instant::now();
+            }
+            wait.check()
+                .context(|| format!("fetching '{:.80}'", reads[position.0].0.lease.name()))?;
             let len = buffer.len();
             let cuts = next_cuts(reads, &mut position, len);
             let buffer = self.read_chunk(buffer, reads, &cuts, wait)?;
@@ -176,8 +192,14 @@ impl Chain<'_> {
         while let Some(&leader) = self.leaders.last() {
             match self.read_from_leader(leader, buffer, wait) {
                 Ok(buffer) => return Ok(buffer),
-                Err(error) => tracing::debug!(leader, %error, "a relay has ended"),
+                Err(error) => tracing::debug!(leader.rank, %error, "a relay has ended"),
             }
+            wait.check().map_err(|error| {
+                let name = reads[cuts[0].read].0.lease.name();
+                let rank = leader.rank;
+                let what = format_args!("fetching '{name:.80}' from rank {rank}, which relays it");
+                error.context(what).caused_by(rank)
+            })?;
             self.leaders.pop();
             self.holding = None;
             // A read that was given up may still land in the last one.
@@ -188,15 +210,16 @@ impl Chain<'_> {
 
     fn read_from_leader(
         &mut self,
-        leader: Rank,
+        leader: RelayOffer,
         buffer: BufferMut,
         wait: Wait<'_>,
     ) -> Result<BufferMut> {
         let index = self.chunks.len();
-        ensure!(leader != self.endpoint.rank(), Internal, "a reader cannot follow itself");
+        ensure!(leader.rank != self.endpoint.rank(), Internal, "a reader cannot follow itself");
         if self.holding.as_ref().is_none_or(|it| it.listings.len() <= index) {
             let wanted = Wanted::Progress(index as u64 + 1);
-            self.holding = Some(self.endpoint.hold_set(leader, &self.name, wanted, wait)?);
+            self.holding =
+                Some(self.endpoint.hold_set(leader.rank, &name_of(leader.id), wanted, wait)?);
         }
         let listing = self.holding.as_ref().and_then(|it| it.listings.get(index));
         let lease = &listing.ok_or_else(|| error!(Internal, "it lacks chunk {index}"))?.lease;

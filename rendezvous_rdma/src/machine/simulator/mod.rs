@@ -7,6 +7,7 @@ mod coordination;
 mod ending;
 mod flow;
 mod gpu;
+mod restarts;
 mod schedule;
 mod streams;
 mod tests;

@@ -1,10 +1,9 @@
 //! The runs.
 
 use tensorlane_base::error;
-use tensorlane_cluster::Newcomer;
 
 use super::flow::{count_in, key};
-use super::world::{Coverage, Node, RANKS, World};
+use super::world::{Coverage, World};
 use crate::request::{Outcome, Owner, Want};
 
 struct Seed(u64);
@@ -69,21 +68,17 @@ fn random_calls_and_faults_give_the_right_bytes_or_an_error() {
     check("values", 3 * count, |it| it.values);
 }
 
-fn node(world: &mut World, rank: usize) -> &mut Node {
-    world.nodes[rank].as_mut().unwrap()
-}
-
 #[test]
 fn a_send_that_is_declined_after_a_warning_of_an_abort_fails_with_its_cause() {
     let mut world = World::new(0);
     let flow = (0, 1, 0, 3);
     let cause = error!(Aborted, "the disk is full");
-    let sender = node(&mut world, 0);
+    let sender = world.node(0);
     let send =
         sender.machine.send_tensor(key(1, flow), &World::tensor(sender, flow, 0), true).unwrap();
     sender.machine.transfers.context.abort_cause = Some(cause.clone());
     world.settle();
-    node(&mut world, 1).machine.begin_close();
+    world.node(1).machine.begin_close();
     // The decline comes first, as it may when the cluster's link is slow.
     let [Some(sender), Some(receiver), _] = &mut world.nodes[..] else { unreachable!() };
     (0..1000).for_each(|_| _ = receiver.machine.poll() | sender.machine.poll());
@@ -102,26 +97,25 @@ fn an_outage_is_survived_until_the_patience_is_spent_and_is_then_an_error() {
             continue;
         }
         tried += 1;
-        assert_eq!(node(&mut world, 0).machine.route(1), Ok(None));
+        assert_eq!(world.node(0).machine.route(1), Ok(None));
         world.settle();
         world.networks.iter().for_each(|(network, _)| network.set_down(true));
-        let sender = node(&mut world, 0);
+        let sender = world.node(0);
         sender.machine.send_tensor(key(1, flow), &World::tensor(sender, flow, 3), false).unwrap();
-        let id =
-            node(&mut world, 1).machine.receiver().post(key(0, flow), Want::Copy, Owner::Caller);
+        let id = world.node(1).machine.receiver().post(key(0, flow), Want::Copy, Owner::Caller);
         for _ in 0..ticks {
             world.run_until_quiet();
-            (0..2).for_each(|rank| node(&mut world, rank).machine.handle_tick());
+            (0..2).for_each(|rank| world.node(rank).machine.handle_tick());
         }
         world.settle();
-        match (node(&mut world, 1).machine.transfers.requests.take(id), ticks) {
+        match (world.node(1).machine.transfers.requests.take(id), ticks) {
             (Outcome::Received(tensor), 300) => assert_eq!(count_in(flow, &tensor.buffer), 3),
             (Outcome::Failed(error, _), 320) => {
                 assert!(error.to_string().contains("after 31s of trying"), "{error}")
             }
             _ => panic!("the outcome is wrong after {ticks} ticks"),
         }
-        assert_eq!(node(&mut world, 0).arena.usage().in_use, 0);
+        assert_eq!(world.node(0).arena.usage().in_use, 0);
     }
     assert!(tried > 0);
 }
@@ -130,16 +124,16 @@ fn an_outage_is_survived_until_the_patience_is_spent_and_is_then_an_error() {
 fn nothing_of_a_ranks_earlier_peer_reaches_the_next() {
     let flow = (1, 0, 0, 2);
     let send = |world: &mut World, count| {
-        let sender = node(world, 1);
+        let sender = world.node(1);
         let sent =
             sender.machine.send_tensor(key(0, flow), &World::tensor(sender, flow, count), true);
         world.settle();
         sent.unwrap().unwrap()
     };
     let receive = |world: &mut World, want| {
-        let id = node(world, 0).machine.receiver().post(key(1, flow), want, Owner::Caller);
+        let id = world.node(0).machine.receiver().post(key(1, flow), want, Owner::Caller);
         world.settle();
-        node(world, 0).machine.transfers.requests.take(id)
+        world.node(0).machine.transfers.requests.take(id)
     };
     // With these seeds no read fails.
     for seed in (0..40).step_by(4).map(Seed) {
@@ -147,39 +141,21 @@ fn nothing_of_a_ranks_earlier_peer_reaches_the_next() {
         send(&mut world, 0);
         send(&mut world, 1);
         let Outcome::Leased(_, stale) = receive(&mut world, Want::Lease) else { unreachable!() };
-        world.faulty = true;
-        world.nodes[1] = None;
-        world.announce_down(1);
-        world.settle();
-        let survivor = &mut node(&mut world, 0).machine;
-        let replaces = Some((1, error!(Unavailable, "it is down")));
-        survivor.handle_listed(Newcomer {
-            rank: 1,
-            incarnation: 2,
-            replaces,
-            proofs: [[0; 32]; 2],
-        });
-        survivor.seat_replacements();
-        survivor.handle_announced(1);
-        world.nodes[1] = Some(world.start_node(1));
-        (0..RANKS).for_each(|other| drop(world.links.remove(&(other, 1))));
+        world.restart_rank_1(1);
 
         // The new peer's first offer has the id of the stale one.
         let sent = send(&mut world, 7);
         assert!(matches!(receive(&mut world, Want::Copy), Outcome::Failed(..)));
-        assert!(node(&mut world, 0).machine.accept(1));
-        let transfers = &mut node(&mut world, 0).machine.transfers;
+        assert!(world.node(0).machine.accept(1));
+        let transfers = &mut world.node(0).machine.transfers;
         transfers.release(stale.into());
         transfers.end_lease(&stale);
         assert!(transfers.check_staying(stale.owner).is_err());
         world.settle();
-        assert!(!node(&mut world, 1).machine.transfers.requests.is_done(sent));
+        assert!(!world.node(1).machine.transfers.requests.is_done(sent));
         let Outcome::Received(tensor) = receive(&mut world, Want::Copy) else { unreachable!() };
         assert_eq!(count_in(flow, &tensor.buffer), 7);
-        assert!(matches!(
-            node(&mut world, 1).machine.transfers.requests.take(sent),
-            Outcome::Released
-        ));
+        assert!(matches!(world.node(1).machine.transfers.requests.take(sent), Outcome::Released));
     }
 }
 
@@ -190,23 +166,22 @@ fn other_transfers_go_on_while_a_large_one_waits_for_its_memory() {
     let mut held_up = 0;
     for seed in (0..80).step_by(4).map(Seed) {
         let mut world = World::new(seed.0);
-        let sender = node(&mut world, 0);
+        let sender = world.node(0);
         sender.machine.send_tensor(key(1, large), &World::tensor(sender, large, 5), false).unwrap();
         world.settle();
-        let receiver = &mut node(&mut world, 1).machine;
+        let receiver = &mut world.node(1).machine;
         let id = receiver.receiver().post(key(0, large), Want::Copy, Owner::Caller);
         let jobs = Vec::from_iter(receiver.transfers.context.jobs.drain(..));
         let other = receiver.receiver().post(key(0, small), Want::Copy, Owner::Caller);
-        let sender = node(&mut world, 0);
+        let sender = world.node(0);
         sender.machine.send_tensor(key(1, small), &World::tensor(sender, small, 6), false).unwrap();
         world.settle();
-        let receiver = node(&mut world, 1);
+        let receiver = world.node(1);
         assert!(receiver.machine.transfers.requests.is_done(other));
         held_up += usize::from(!receiver.machine.transfers.requests.is_done(id));
         receiver.jobs.extend(jobs);
         world.settle();
-        let Outcome::Received(tensor) = node(&mut world, 1).machine.transfers.requests.take(id)
-        else {
+        let Outcome::Received(tensor) = world.node(1).machine.transfers.requests.take(id) else {
             unreachable!()
         };
         assert_eq!(count_in(large, &tensor.buffer), 5);
