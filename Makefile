@@ -215,7 +215,7 @@ bench-links: build
 
 bench-weights: ray-venv
 	@scripts/setup.sh bench
-	scripts/isolated.sh target/ray/bin/python benches/weights.py $(BENCH_FLAGS)
+	scripts/isolated.sh target/ray/bin/python benches/weight_syncs.py $(BENCH_FLAGS)
 
 bench-scale: build
 	@scripts/setup.sh bench

@@ -1,4 +1,4 @@
-"""The publisher and the readers of weights.py. They take orders on standard input."""
+"""The publisher and the readers of weight_syncs.py. They take orders on standard input."""
 
 import sys
 import time

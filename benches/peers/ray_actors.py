@@ -1,4 +1,4 @@
-"""Two Ray actors pass a tensor by each transport in turn, for weights.py."""
+"""Two Ray actors pass a tensor by each transport in turn, for weight_syncs.py."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""A rank of weights.py's resharding. It is a trainer's rank and, attached to that job, a reader's."""
+"""A rank of weight_syncs.py's resharding. It is a trainer's rank and, attached to that job, a reader's."""
 
 import json
 import shutil
