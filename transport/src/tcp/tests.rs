@@ -97,16 +97,23 @@ fn a_peer_that_breaks_a_rule_is_refused_and_counted_and_another_goes_on() {
         (StreamKind::Control, request(Span { region: hidden.id(), ..span }), "is not exposed"),
         (StreamKind::Control, request(Span { len: 4097, ..span }), "lie outside"),
         (StreamKind::Control, request(Span { offset: 2, len: usize::MAX, ..span }), "lie outside"),
-        (StreamKind::Control, request(span).repeat(2000), "reads waiting"),
+        (
+            StreamKind::Control,
+            request(span).repeat(2 * super::shared::MAX_REQUESTS),
+            "reads waiting",
+        ),
         (StreamKind::Control, bytes(Frame::Acknowledgement(1)), "never sent"),
         (StreamKind::Control, vec![1, 0, 0xff, 0xff, 0, 0, 0, 0], "malformed"),
         (StreamKind::Control, bytes(Frame::ReadResponse(b"unasked")), "not asked for"),
         (StreamKind::Bulk, b"unasked".to_vec(), "not asked for"),
     ];
     for (number, (kind, words, why)) in cases.into_iter().enumerate() {
-        let mut streams = host.connect(2 + number);
-        streams[kind as usize].write_all(&words).unwrap();
-        streams[kind as usize].shutdown(std::net::Shutdown::Write).unwrap();
+        let streams = host.connect(2 + number);
+        let mut stream = streams[kind as usize].try_clone().unwrap();
+        // The words may be more than the socket holds, and be refused before the last.
+        std::thread::spawn(move || {
+            stream.write_all(&words).and_then(|()| stream.shutdown(std::net::Shutdown::Write))
+        });
         let (peer, error) = host.until(|_, event| match event {
             Some(Event::Failed { peer, error }) => Some((peer, error)),
             _ => None,
