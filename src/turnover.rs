@@ -73,8 +73,9 @@ impl World {
         self.endpoint().attached(self.wait_options.start())
     }
 
-    /// Waits for a process to attach, and gives its rank. Each is given once and in order, even if it
-    /// came before the call or has gone since. The last 65,536 are kept for that.
+    /// Waits for a process to attach, and gives its rank. Each is given once and in the order of arrival, even
+    /// if it came before the call or has gone since. The last 65,536 are kept for that. Of those that attach at
+    /// once, a higher rank may arrive first.
     pub fn next_arrival(&self) -> Result<usize> {
         self.endpoint().next_arrival(self.wait_options.start())
     }

@@ -231,6 +231,15 @@ fn converse(world: &World, peer: usize, is_over: impl Fn() -> bool) -> Result<()
     Ok(())
 }
 
+/// A wire breaks only while an answer is awaited, and a fault may strike when a conversation awaits none.
+fn keep_asking(world: &World, peer: usize, is_over: impl Fn() -> bool) {
+    const EVERY: Duration = Duration::from_millis(200);
+    while !is_over() {
+        assert!(world.with_timeout(EVERY).fetch(peer, "nothing").is_err());
+        thread::sleep(EVERY);
+    }
+}
+
 /// Rank 0 converses with ranks 1 and 2 until it is resumed. Rank 1 is to be struck by a fault, for
 /// which it and rank 0 must replace their endpoints, and rank 2 must not.
 fn three_conversing() -> Job {
@@ -242,6 +251,7 @@ fn three_conversing() -> Job {
                 let waiter = scope.spawn(|| std::io::stdin().read_line(&mut String::new()));
                 let is_over = || waiter.is_finished();
                 thread::scope(|scope| {
+                    scope.spawn(|| keep_asking(&world, 1, is_over));
                     let bystander = scope.spawn(|| converse(&world, 2, is_over));
                     converse(&world, 1, is_over).and(bystander.join().unwrap())
                 })

@@ -19,7 +19,12 @@ def test_a_process_with_a_job_of_its_own_attaches_to_another(world):
     program = """
 import sys, tensorlane
 own = tensorlane.join()
-with tensorlane.attach(sys.argv[1]) as other:
+# In turn, since those that attach at once may arrive in another order than that of their ranks.
+for turn in range(own.size):
+    if turn == own.rank:
+        other = tensorlane.attach(sys.argv[1])
+    own.barrier()
+with other:
     assert (own.size, other.size) == (3, 2) and other.rank >= 2
     own.barrier()
     other.send(0, "sum", other.open(0, "w").fetch("x").item() + own.rank, copy=False)
