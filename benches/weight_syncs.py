@@ -14,6 +14,7 @@ from pathlib import Path
 
 from contest import options, output
 from links import Host, hosts_on_a_bridge, throttle
+from placement import quotient
 from tables import Ratio, Row, publish, ratio
 
 PEERS = Path(__file__).parent / "peers"
@@ -93,8 +94,7 @@ def relay(rounds: int) -> None:
 
 def against(times: Times, name: str, other: str) -> Ratio:
     """A ratio of two of our own times."""
-    found = ratio(times, name, other)
-    return Ratio(found.value, is_race=False, spread=found.spread)
+    return Ratio.of(quotient(times[name], times[other]), is_race=False)
 
 
 def last_json(text: str) -> Times:

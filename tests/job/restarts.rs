@@ -55,7 +55,11 @@ fn a_replacement_can_be_read_at_once_and_is_talked_to_only_once_accepted() {
             signal(&world, 2);
             eventually(|| world.restarted().unwrap() == [2]);
             eventually(|| world.fetch(2, "x").is_ok_and(|it| is_pattern(&it, life + 1, MIB)));
-            fails(old?.read(), Unavailable, "what its last process had sent or published");
+            fails(
+                old?.read(),
+                Unavailable,
+                "rank 2 has restarted, and what its last process had sent or published",
+            );
             fails(world.recv(2, "hello"), Unavailable, "call accept");
             fails(world.send(2, "x", Tensor::scalar(1)), Unavailable, "call accept");
             fails(world.barrier(), Unavailable, "rank 2");

@@ -131,19 +131,20 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
             return world
         with self._lock:
             ended = [self._worlds.pop(key) for key, it in [*self._worlds.items()] if _has_ended(it)]
-        _close(ended)
+        for dead in ended:
+            _close(dead)
         # A source that is stopped must not hold up reads from the others.
         attached = attach(ticket)
         with self._lock:
             world = self._worlds.setdefault(ticket, attached)
-        _close([] if world is attached else [attached])
+        if world is not attached:
+            _close(attached)
         return world
 
 
-def _close(worlds: list[World]) -> None:
-    for world in worlds:
-        with contextlib.suppress(Error):
-            world.close(timeout=0)
+def _close(world: World) -> None:
+    with contextlib.suppress(Error):
+        world.close(timeout=0)
 
 
 def _has_ended(world: World) -> bool:

@@ -56,8 +56,9 @@ impl Relays {
     }
 
     pub fn handle_down(&mut self, rank: Rank) {
-        for digest in Vec::from_iter(self.readers.keys().copied()) {
-            self.remove(digest, |it| it.rank == rank);
-        }
+        self.readers.retain(|_, readers| {
+            self.count -= readers.extract_if(.., |it| it.rank == rank).count();
+            !readers.is_empty()
+        });
     }
 }

@@ -117,7 +117,7 @@ impl Eager {
         Ok(instance)
     }
 
-    /// Starts an instance that this session created.
+    /// Starts an instance that this context created.
     pub fn start_instance(
         &self,
         instance: &Instance,

@@ -75,13 +75,17 @@ impl Batch {
 }
 
 /// A wait that is looked at every so often, by work that may never sleep.
-struct DeadlineChecks<'a> {
+pub struct DeadlineChecks<'a> {
     wait: Wait<'a>,
     spent: usize,
     polled: Option<Instant>,
 }
 
-impl DeadlineChecks<'_> {
+impl<'a> DeadlineChecks<'a> {
+    pub fn new(wait: Wait<'a>) -> Self {
+        Self { wait, spent: 0, polled: None }
+    }
+
     #[inline]
     fn spend(&mut self, bytes: usize) -> Result<()> {
         self.spent += bytes;
@@ -89,6 +93,11 @@ impl DeadlineChecks<'_> {
             return Ok(());
         }
         self.spent = 0;
+        self.look()
+    }
+
+    /// Fails if the wait has ended, or has been interrupted.
+    pub fn look(&mut self) -> Result<()> {
         if self.polled.get_or_insert_with(Instant::now).elapsed() >= Wait::POLL_EVERY {
             self.wait.poll();
             self.polled = None;
@@ -175,7 +184,7 @@ impl Endpoint {
     ) -> Result<()> {
         let total = reads.iter().fold(0usize, |sum, it| sum.saturating_add(it.0.bytes));
         let mut unmapped = VecDeque::new();
-        let checks = &mut DeadlineChecks { wait, spent: 0, polled: None };
+        let checks = &mut DeadlineChecks::new(wait);
         for (index, (part, into)) in reads.iter_mut().enumerate() {
             assert_eq!(part.bytes, into.len());
             let mut first_unmapped = None;

@@ -9,11 +9,7 @@ use tensorlane_cluster::{Place, Ticket, launcher};
 
 use super::handle::Endpoint;
 use crate::machine::Goal;
-use crate::progress::Locked;
-
-/// How often a wait for a replacement asks the launcher whether one will come, and when it says that none has.
-const ASK_EVERY: Duration = Duration::from_millis(250);
-const WARN_AFTER: Duration = Duration::from_secs(10);
+use crate::progress::{LONG_WAIT, LOOK_EVERY, Locked};
 
 /// The terms of a ticket. By default it lasts as long as the job, and leads to where the job listens.
 #[derive(Clone, Debug, Default)]
@@ -231,9 +227,9 @@ impl Endpoint {
             is_accepted.then_some(())
         };
         let launcher = self.settings().job.as_ref().and_then(|it| it.launcher.as_deref());
-        let mut warn_at = Some(Instant::now() + WARN_AFTER);
+        let mut warn_at = Some(Instant::now() + LONG_WAIT);
         loop {
-            let Err(error) = self.await_news(wait.at_most(ASK_EVERY), accept) else {
+            let Err(error) = self.await_news(wait.at_most(LOOK_EVERY), accept) else {
                 return Ok(());
             };
             if error.kind() == ErrorKind::Unavailable {
@@ -260,7 +256,7 @@ impl Endpoint {
                 complain(format_args!(
                     "warning: rank {} has waited {} s for a replacement of rank {rank}: {obstacle}",
                     self.rank(),
-                    WARN_AFTER.as_secs()
+                    LONG_WAIT.as_secs()
                 ));
             }
         }

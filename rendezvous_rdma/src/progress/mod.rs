@@ -13,3 +13,4 @@ pub use alarms::AlarmId;
 pub use engine::{Engine, Locked};
 pub use queue::JobQueue;
 pub use service::Service;
+pub use stall::{LONG_WAIT, LOOK_EVERY};

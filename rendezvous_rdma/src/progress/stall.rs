@@ -8,8 +8,8 @@ use tensorlane_cluster::coordination::StallReport;
 use crate::machine::{Goal, Machine};
 
 /// A wait is reported when it has gone on for this long, and then looked at this often.
-const LONG: Duration = Duration::from_secs(10);
-const LOOK_EVERY: Duration = Duration::from_millis(250);
+pub const LONG_WAIT: Duration = Duration::from_secs(10);
+pub const LOOK_EVERY: Duration = Duration::from_millis(250);
 
 /// How far one wait has got.
 pub enum StallTimer {
@@ -44,7 +44,7 @@ impl StallTimer {
     #[inline]
     pub fn look(&mut self, machine: &mut Machine, goal: Goal, now: Instant) -> Option<Error> {
         if let Self::Fresh = self {
-            *self = Self::Timed(now + LONG);
+            *self = Self::Timed(now + LONG_WAIT);
         }
         self.next_look(now).filter(Duration::is_zero).and_then(|_| self.report(machine, goal, now))
     }
@@ -62,7 +62,7 @@ impl StallTimer {
         *self =
             Self::Reported(Box::new(Reported { report, next_look: now + LOOK_EVERY, has_warned }));
         // An error is one line, whatever the names in it hold.
-        let seconds = LONG.as_secs();
+        let seconds = LONG_WAIT.as_secs();
         Some(error!(
             DeadlineExceeded,
             "warning: ranks have waited on each other for {seconds} s: {}", waits?

@@ -8,7 +8,6 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
-use std::time::Instant;
 
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
@@ -19,7 +18,7 @@ use tensorlane_tensor::{Allocator, BufferMut, DType, Shape, Tensor, raw};
 
 use super::holding::Holding;
 use super::publish::{SetEntry, SetMember};
-use crate::endpoint::fetch::{Selection, Target};
+use crate::endpoint::fetch::{DeadlineChecks, Selection, Target};
 use crate::endpoint::handle::Endpoint;
 use crate::endpoint::lease::Lease;
 use crate::publish::PRIVATE_NAMES;
@@ -149,14 +148,11 @@ impl Chain<'_> {
     ) -> Result<()> {
         let total = buffers.iter().map(|it| it.len()).sum();
         let mut position = (0usize, 0);
-        let mut polled = Instant::now();
+        let mut checks = DeadlineChecks::new(wait);
         for buffer in buffers {
             // No one chunk's wait may be long enough to look for an interrupt.
-            if polled.elapsed() >= Wait::POLL_EVERY {
-                wait.poll();
-                polled = Instant::now();
-            }
-            wait.check()
+            checks
+                .look()
                 .context(|| format!("fetching '{:.80}'", reads[position.0].0.lease.name()))?;
             let len = buffer.len();
             let cuts = next_cuts(reads, &mut position, len);
