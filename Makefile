@@ -6,8 +6,8 @@ TENSORLANE := $(TARGET)/release/tensorlane
 TESTS := cargo test --workspace --locked
 PYTHON_SOURCE := benches examples scripts bindings/python/tensorlane bindings/python/_tensorlane_torch.py
 
-.PHONY: build install header wheel demo lint check test test-full test-install test-verbs test-ofi test-ray ray-venv soak valgrind fuzz bench bench-host bench-network bench-rdma bench-ofi bench-soft-roce bench-scale \
-	bench-collectives bench-calls bench-sessions bench-eager bench-probes bench-python bench-schedules bench-links bench-weights bench-page gpu-bundle
+.PHONY: build install header wheel demo lint check test test-full test-install test-verbs test-ofi test-ray test-pytorch ray-venv training-venv soak valgrind fuzz bench bench-host bench-network bench-rdma bench-ofi bench-soft-roce bench-scale \
+	bench-collectives bench-calls bench-sessions bench-eager bench-probes bench-python bench-pytorch bench-schedules bench-links bench-weights bench-page gpu-bundle
 
 build:
 	@scripts/setup.sh build
@@ -65,7 +65,7 @@ test: lint
 # Installing; the API's docs; many more simulator seeds; all but the unit tests twice more in an optimised build, to find
 # races; a server's memory over many steps and sessions; the kernels against TensorFlow on a new seed; and
 # the GPU's under CUDA 13's compiler, and from the bundle.
-test-full: test test-install test-verbs test-ofi test-ray
+test-full: test test-install test-verbs test-ofi test-ray test-pytorch
 	RUSTDOCFLAGS="-D warnings" cargo doc --package tensorlane --no-deps --all-features --locked
 	SIMULATOR_SEEDS=10000 $(TESTS) --lib simulator
 	SCHEDULES_RANKS=200 SCHEDULES_STEP=1 $(TESTS) --lib every_schedule
@@ -100,6 +100,20 @@ test-ray: ray-venv
 ray-venv: wheel
 	@scripts/setup.sh ray
 	target/ray/bin/python -m pip install --quiet --no-index --force-reinstall $(TARGET)/wheels/*.whl
+
+# PyTorch's own tests beside Gloo, and Hugging Face's trainers. Then those and ours on the newest PyTorch.
+test-pytorch: training-venv
+	scripts/isolated.sh target/training/bin/python tests/pytorch/own_suite.py
+	scripts/isolated.sh target/training/bin/python tests/pytorch/own_suite.py --told mpi all_to_all
+	cd target/training && ../../scripts/isolated.sh bin/python -m pytest -p no:cacheprovider ../../tests/pytorch
+	@scripts/setup.sh pytorch-newest
+	target/pytorch-newest/bin/python -m pip install --quiet --no-index --force-reinstall $(TARGET)/wheels/*.whl
+	scripts/isolated.sh target/pytorch-newest/bin/python tests/pytorch/own_suite.py
+	cd target/pytorch-newest && ../../scripts/isolated.sh bin/python -m pytest -p no:cacheprovider ../../tests/python/test_torch.py
+
+training-venv: wheel
+	@scripts/setup.sh training
+	target/training/bin/python -m pip install --quiet --no-index --force-reinstall $(TARGET)/wheels/*.whl
 
 test-install:
 	@scripts/setup.sh build
@@ -137,7 +151,7 @@ fuzz:
 # One after another, whatever -j says, since each needs the machine to itself.
 bench:
 	rm -rf $(TARGET)/bench
-	for part in host collectives network calls sessions eager probes python rdma ofi soft-roce scale links weights page; do \
+	for part in host collectives network calls sessions eager probes python pytorch rdma ofi soft-roce scale links weights page; do \
 		$(MAKE) bench-$$part || exit 1; done
 
 bench-page:
@@ -194,6 +208,10 @@ bench-python: wheel
 	target/python-peers/bin/python -m pip install --quiet --no-index --force-reinstall $(TARGET)/wheels/*.whl
 	scripts/isolated.sh target/python-peers/bin/python benches/python.py $(BENCH_FLAGS)
 	scripts/isolated.sh target/python-peers/bin/python benches/farm.py
+
+bench-pytorch: training-venv
+	@scripts/setup.sh bench
+	scripts/isolated.sh target/training/bin/python benches/pytorch.py $(BENCH_FLAGS)
 
 bench-rdma: build
 	@scripts/setup.sh bench

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times the Python package beside mpi4py, PyTorch's Gloo and NIXL, on one host.
+"""Times the Python package beside mpi4py and NIXL, on one host.
 
 `make bench` runs this in a network namespace of its own. docs/benchmarks.md explains the method.
 """
@@ -13,8 +13,6 @@ from pathlib import Path
 import rivals
 from contest import (
     BUILD,
-    KIB,
-    MIB,
     ROOT,
     SIZES,
     Contestant,
@@ -34,11 +32,9 @@ LAUNCH = [sys.executable, "-m", "tensorlane", "launch", "-n", "2", "--"]
 TITLES = {
     "latency": "Half a round trip in Python",
     "allreduce": "All-reduce of a float32 NumPy array, in place",
-    "torch": "`torch.distributed.all_reduce` of float32",
     "fetch": "Fetching distilgpt2 on one host",
     "fetch-tcp": "Fetching distilgpt2 over TCP",
 }
-TORCH_SIZES = [4 * KIB, MIB, 64 * MIB]
 BINDINGS = {"": "off", ", bound": "on"}
 
 
@@ -73,25 +69,12 @@ def numpy_races(bench: str) -> list[Race]:
     return [Race(player(it, launched(it), bench), peers) for it in ("registered", "ordinary")]
 
 
-def torch_races() -> list[Race]:
-    jobs = {
-        f"Gloo{suffix}": launched("torch-gloo", GLOO_SOCKET_IFNAME="lo", TENSORLANE_BIND=bind)
-        for suffix, bind in BINDINGS.items()
-    }
-    ours = player("tensorlane", launched("torch-tensorlane"), "inplace")
-    return [Race(ours, rivals.playing(jobs, "inplace"))]
-
-
 def hold(bench: str, args: argparse.Namespace) -> None:
-    is_torch = bench == "torch"
-
     def samples(size: int) -> int:
-        if is_torch:
-            return samples_in_a_turn(size, 1, 200)
         return samples_in_a_turn(size, batch(size) * (2 if bench == "latency" else 1), 1)
 
-    races = torch_races() if is_torch else numpy_races(bench)
-    results = run(races, args.sizes or (TORCH_SIZES if is_torch else SIZES), samples, args)
+    races = numpy_races(bench)
+    results = run(races, args.sizes or SIZES, samples, args)
     if args.verbose:
         print_turns(results)
     report(Table(f"python-{bench}", TITLES[bench], races), results, not args.sizes)

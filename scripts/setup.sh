@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what one of the Makefile's targets needs and this machine lacks, and says what that is.
 #
-#   setup.sh build|wheel|lint|test|bench|tensorflow|pytorch|python-peers|ray|mpi|libfabric|plots|pyverbs|nvrtc [12|13]
+#   setup.sh build|wheel|lint|test|bench|tensorflow|pytorch|pytorch-newest|python-peers|ray|training|mpi|libfabric|plots|pyverbs|nvrtc [12|13]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 PATH=$PATH:$HOME/.cargo/bin:/usr/sbin:/sbin
@@ -9,12 +9,14 @@ PATH=$PATH:$HOME/.cargo/bin:/usr/sbin:/sbin
 # The oldest compiler that builds the project.
 rust_version=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
 tools=(ruff==0.17.8 mypy==2.5.0 'maturin[patchelf]>=1.9,<2')
-torch=2.13
+# The oldest PyTorch that is tested, the one that most tests use, and the newest.
+declare -A torch=([oldest]=2.13 [usual]=2.14 [newest]=2.16)
 beside_torch=(numpy ml_dtypes safetensors huggingface_hub pytest mypy pip)
 tensorflow='tensorflow-cpu==2.22.0'
 python_peers=(mpi4py nixl-cu12)
 mpi4py='mpi4py>=4.1,<5'
 ray='ray==2.61.*'
+training=(transformers accelerate expecttest)
 mpi=(openmpi=5 ucx)
 libfabric=libfabric=2
 plots='matplotlib-base>=3.8,<4'
@@ -131,47 +133,53 @@ from_conda() {
   echo "${packages[*]}" >"$folder/installed"
 }
 
+# from_pypi FOLDER PACKAGE...
+from_pypi() {
+  local folder=$1 packages=("${@:2}")
+  [ "$(cat "$folder/installed" 2>/dev/null)" != "${packages[*]}" ] || return 0
+  echo "Installing ${packages[*]} in $folder"
+  python3 -m venv --clear "$folder"
+  "$folder/bin/pip" install --quiet --disable-pip-version-check --no-compile --no-cache-dir "${packages[@]}"
+  echo "${packages[*]}" >"$folder/installed"
+}
+
+# install_torch FOLDER PYTHON TORCH PACKAGE...: conda-forge's is gigabytes smaller than PyPI's.
+install_torch() {
+  if find_conda >/dev/null; then
+    from_conda "$1" "python=$2" "pytorch-cpu=$3" "${@:4}"
+  else
+    from_pypi "$1" "torch==$3.*" "${@:4}"
+  fi
+}
+
 # The Python for tests/python, and a real checkpoint for it to publish.
 install_pytorch() {
-  local packages=("torch==$torch.*" "${beside_torch[@]}")
-  if find_conda >/dev/null; then
-    from_conda target/pytorch python=3.12 pytorch-cpu=$torch "${beside_torch[@]}"
-  elif [ "$(cat target/pytorch/installed 2>/dev/null)" != "${packages[*]}" ]; then
-    echo "Installing ${packages[*]} in target/pytorch. With micromamba or conda it would be gigabytes smaller"
-    python3 -m venv --clear target/pytorch
-    target/pytorch/bin/pip install --quiet --disable-pip-version-check --no-compile --no-cache-dir "${packages[@]}"
-    echo "${packages[*]}" >target/pytorch/installed
-  fi
+  install_torch target/pytorch 3.13 "${torch[usual]}" "${beside_torch[@]}"
+  install_torch target/pytorch-oldest 3.12 "${torch[oldest]}" numpy pytest pip
   # Its wheel works with whichever MPI it is told to load, and conda-forge's would bring one.
-  if [ "$(cat target/mpi4py/installed 2>/dev/null)" != "$mpi4py" ]; then
+  if [ "$(cat target/mpi4py/installed 2>/dev/null)" != "$mpi4py ${torch[usual]}" ]; then
     echo "Unpacking $mpi4py in target/mpi4py"
     rm -rf target/mpi4py
     target/pytorch/bin/python -m pip install --quiet --disable-pip-version-check --root-user-action ignore \
       --only-binary :all: --target target/mpi4py "$mpi4py"
-    echo "$mpi4py" >target/mpi4py/installed
+    echo "$mpi4py ${torch[usual]}" >target/mpi4py/installed
   fi
-  if [ ! -s target/distilgpt2/model.safetensors ]; then
+  if [ ! -s target/distilgpt2/model.safetensors ] || [ ! -s target/distilgpt2/config.json ]; then
     echo "Downloading distilbert/distilgpt2 from Hugging Face into target/distilgpt2"
-    target/pytorch/bin/hf download --quiet distilbert/distilgpt2 model.safetensors --local-dir target/distilgpt2
+    target/pytorch/bin/hf download --quiet distilbert/distilgpt2 model.safetensors config.json \
+      --local-dir target/distilgpt2
   fi
 }
 
-# The same Python, with the peers of benches/python.py. NIXL would bring a second PyTorch.
-install_python_peers() {
-  [ "$(cat target/python-peers/installed 2>/dev/null)" != "${python_peers[*]}" ] || return 0
-  echo "Installing ${python_peers[*]} in target/python-peers"
-  scripts/pytorch-venv.sh target/python-peers
-  target/python-peers/bin/python -m pip install --quiet --no-deps "${python_peers[@]}"
-  echo "${python_peers[*]}" >target/python-peers/installed
-}
-
-# The same Python, with Ray.
-install_ray() {
-  [ "$(cat target/ray/installed 2>/dev/null)" != "$ray" ] || return 0
-  echo "Installing $ray in target/ray"
-  scripts/pytorch-venv.sh target/ray
-  target/ray/bin/python -m pip install --quiet "$ray"
-  echo "$ray" >target/ray/installed
+# over_pytorch FOLDER PIP_ARGUMENT...: the same Python, with more packages.
+over_pytorch() {
+  local folder=$1 wanted="${*:2} over ${torch[usual]}"
+  install_pytorch
+  [ "$(cat "$folder/installed" 2>/dev/null)" != "$wanted" ] || return 0
+  echo "Installing $wanted in $folder"
+  scripts/pytorch-venv.sh "$folder"
+  "$folder/bin/python" -m pip install --quiet "${@:2}"
+  echo "$wanted" >"$folder/installed"
 }
 
 # The compiler for GPU kernels, which needs no GPU. It uses the pip of the linters.
@@ -221,10 +229,25 @@ pyverbs)
   install_pyverbs
   exit
   ;;
-pytorch | python-peers | ray)
+pytorch)
   install_pytorch
-  [ "$1" != python-peers ] || install_python_peers
-  [ "$1" != ray ] || install_ray
+  exit
+  ;;
+pytorch-newest)
+  from_pypi target/pytorch-newest "torch==${torch[newest]}.*" numpy pytest expecttest
+  exit
+  ;;
+python-peers)
+  # NIXL would bring a second PyTorch.
+  over_pytorch target/python-peers --no-deps "${python_peers[@]}"
+  exit
+  ;;
+ray)
+  over_pytorch target/ray "$ray"
+  exit
+  ;;
+training)
+  over_pytorch target/training "${training[@]}"
   exit
   ;;
 mpi)
@@ -315,7 +338,7 @@ bench)
   need ucx-utils command -v ucx_perftest
   ;;
 *)
-  echo "usage: setup.sh build|wheel|lint|test|bench|tensorflow|pytorch|python-peers|ray|mpi|libfabric|plots|pyverbs|nvrtc [12|13]" >&2
+  echo "usage: setup.sh build|wheel|lint|test|bench|tensorflow|pytorch|pytorch-newest|python-peers|ray|training|mpi|libfabric|plots|pyverbs|nvrtc [12|13]" >&2
   exit 2
   ;;
 esac

@@ -1,6 +1,6 @@
 """One of the two ranks of a contestant of python.py. harness.h describes how it takes turns.
 
-python_rank.py mpi4py|registered|ordinary|torch-gloo|torch-tensorlane FOLDER
+python_rank.py mpi4py|registered|ordinary FOLDER
 
 The ways are latency, inplace and, for mpi4py, allreduce, which sums into another array.
 """
@@ -152,41 +152,13 @@ class Ours:
         return all_reduce(self.rank, x, x, lambda: group.all_reduce(x, "sum"), batch(size), samples)
 
 
-class Torch:
-    def __init__(self, backend: str) -> None:
-        import torch
-        import torch.distributed as dist
-
-        torch.set_num_threads(1)
-        dist.init_process_group(backend)
-        self.torch = torch
-        self.dist = dist
-        self.rank: int = dist.get_rank()
-
-    def barrier(self) -> None:
-        self.dist.barrier()
-
-    def play(self, _way: str, size: int, samples: int) -> float:
-        tensor = self.torch.empty(size // 4)
-        x = tensor.numpy()
-        return all_reduce(self.rank, x, x, lambda: self.dist.all_reduce(tensor), 1, samples)
-
-
-def join(name: str) -> Library:
-    if name.startswith("torch-"):
-        return Torch(name.removeprefix("torch-"))
-    return Mpi() if name == "mpi4py" else Ours(name == "registered")
-
-
-def main() -> None:
-    library = join(sys.argv[1])
-
+def take_turns(library: Library, folder: str) -> None:
     def say(line: str) -> None:
         library.barrier()
         if library.rank == 0:
             print(line, flush=True)
 
-    with open(f"{sys.argv[2]}/{library.rank}") as turns:
+    with open(f"{folder}/{library.rank}") as turns:
         say("ready")
         for turn in turns:
             way, size, samples = turn.split()
@@ -194,4 +166,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    name = sys.argv[1]
+    take_turns(Mpi() if name == "mpi4py" else Ours(name == "registered"), sys.argv[2])

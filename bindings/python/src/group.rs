@@ -507,6 +507,11 @@ impl Group {
         py.detach(|| self.0.give_up(error!(Aborted, "{why}")));
     }
 
+    /// The same for a started call that has had its time. The error names the ranks that had not come.
+    fn _time_out(&self, py: Python<'_>, seconds: f64) {
+        py.detach(|| self.0.give_up(error!(DeadlineExceeded, "timed out after {seconds} s")));
+    }
+
     /// Takes the turn of a call that could not be made. The group fails unless every member does so.
     fn _refuse(&self, py: Python<'_>, timeout: Limit) -> PyResult<()> {
         self.call(py, timeout, |group| group.refuse())

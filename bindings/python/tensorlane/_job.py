@@ -2,7 +2,7 @@
 
 Joining a launcher's job gives at most two: the program's own, and that of PyTorch's default process
 group. They are one and the same unless that group has other ranks. Each join through a collective
-of the program's gives another, and so does attaching.
+of the program's gives another, and so do attaching and a group under another backend's default group.
 """
 
 import os
@@ -131,9 +131,13 @@ def reuse(own: _native.World) -> _native.World:
     return own
 
 
-def for_groups() -> _native.World | None:
-    """The world in which `new_group` makes its groups."""
-    return _if_open(_torchs) or _if_open(_own)
+def join_apart(
+    store: Any, address: tuple[str, int] | None, rank: int, size: int, timeout: float | None
+) -> _native.World:
+    """The same for a group of a job whose default group has another backend. No other shares its world."""
+    world = _native.join_for_torch(timeout, (store, address, rank, size))
+    _exit.close_at_exit(world)
+    return world
 
 
 def is_programs(world: _native.World) -> bool:

@@ -1,22 +1,93 @@
 """Sends and receives. The library matches them, in the order in which they were posted."""
 
 import threading
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from functools import partial
 
-import torch
+from torch import Tensor
 
 from .._errors import DeadlineExceededError, Error
 from .._native import Pending
-from .work import Deadline, Tensors, Work, copy, seconds
+from .compiling import not_compiled
+from .joining import Membership
+from .profiling import Event, is_profiling
+from .sequence import Sequence
+from .tensors import Tensors, copy, is_lazy, readable
+from .timeouts import Deadline, seconds
+from .work import Work
+
+# While more bytes than this have been sent and not received, a send waits for its receiver.
+_MOST_AHEAD = 256 << 20
+
+# The threads that run the callbacks of transfers' futures.
+watchers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+
+class Transfers:
+    """Those of one group."""
+
+    def __init__(self, membership: Membership, sequence: Sequence) -> None:
+        self._world = membership.shared.world
+        self._membership = membership
+        self._sequence = sequence
+        # By rank and tag, the last send that had to wait for a collective.
+        self._deferred: dict[tuple[int, int], Work] = {}
+        # The large sends that may not have been received, with their bytes.
+        self._ahead: list[tuple[Pending, int]] = []
+
+    def send(self, tensors: Tensors, rank: int, tag: int) -> Work:
+        timeout = self._sequence.timeout
+        event = Event("send", tensors) if is_profiling() else None
+
+        def start() -> Pending:
+            to = self._membership.ranks[rank]
+            return self._world.start_send(to, self._name(tag), readable(tensors[0]), timeout=timeout)
+
+        # It follows a collective that writes its input, and later sends must not overtake it.
+        is_behind = self.has_deferred_sends() and (rank, tag) in self._deferred
+        if (is_behind and not self._sequence.is_own_thread()) or self._sequence.may_write(tensors):
+            self._deferred[rank, tag] = work = self._sequence.follow(tensors, start, event)
+            return work
+        sending = start()
+        if tensors[0].nbytes >= _MOST_AHEAD >> 10:
+            self._ahead = [it for it in self._ahead if not it[0].is_ready()]
+            self._ahead.append((sending, tensors[0].nbytes))
+            if sum(it[1] for it in self._ahead) > _MOST_AHEAD:
+                return Transfer(tensors, event, sending, timeout)
+        return Work(tensors, event).end()
+
+    def has_deferred_sends(self) -> bool:
+        if self._deferred:
+            self._deferred = {key: it for key, it in self._deferred.items() if not it.has_ended}
+        return bool(self._deferred)
+
+    def receive(self, tensors: Tensors, rank: int | None, tag: int) -> Work:
+        """From any other member, if no rank is given."""
+        ranks = self._membership.ranks
+        name = self._name(tag)
+        post: Callable[[Tensor], Pending]
+        if rank is None:
+            others = [it for it in ranks if it != self._world.rank]
+            post = partial(self._world.start_recv_any, name, sources=others, prefix=True)
+        else:
+            post = partial(self._world.start_recv, ranks[rank], name, prefix=True)
+        call = "recvAnySource" if rank is None else "recv"
+        event = Event(call, tensors) if is_profiling() else None
+        return Receive(tensors, event, post, ranks, self._sequence.timeout)
+
+    def _name(self, tag: int) -> str:
+        return f"{self._membership.name} tag {tag}"
 
 
 class Transfer(Work):
-    """It needs no thread. Whoever waits for it finishes it."""
+    """Whoever waits for it finishes it."""
 
-    def __init__(self, tensors: Tensors, pending: Pending, timeout: float | None) -> None:
-        super().__init__(tensors)
+    def __init__(
+        self, tensors: Tensors, event: Event | None, pending: Pending, timeout: float | None
+    ) -> None:
+        super().__init__(tensors, event)
         self._pending = pending
         self._timeout = timeout
         self._turn = threading.Lock()
@@ -24,79 +95,94 @@ class Transfer(Work):
     def _finish(self, timeout: float | None) -> None:
         self._pending.wait(timeout)
 
-    def settle(self, timeout: float | None = None) -> None:
-        deadline = Deadline(self._timeout if timeout is None else timeout)
-        left = deadline.left()
-        if not self._turn.acquire(timeout=-1 if left is None else min(left, threading.TIMEOUT_MAX)):
+    def _withdraw(self) -> None:
+        """For a transfer that has had its time."""
+
+    def settle(self, limit: Deadline) -> None:
+        if limit.timeout is None:
+            limit = Deadline(self._timeout)
+        left = limit.left()
+        if not self._turn.acquire(timeout=-1 if left is None else left):
             raise DeadlineExceededError(f"the transfer has not ended after {left} s")
         try:
-            if not self._ended.is_set():
-                self._finish(deadline.left())
-                self._ended.set()
+            if not self.has_ended:
+                self._finish(limit.left())
+                self.end()
         except DeadlineExceededError:
             raise
         except Error as error:
             # What a signal's handler raises passes by, and the transfer goes on.
-            self._error = error
-            self._ended.set()
+            self.end(error)
         finally:
             self._turn.release()
 
-    def is_completed(self) -> bool:
-        try:
-            self.settle(0)
-        except DeadlineExceededError:
-            return False
-        return True
+    def watch(self, announce: Callable[[], object]) -> None:
+        """A callback may wait for any other future, so each has a thread."""
 
-    def get_future(self) -> Any:
-        raise NotImplementedError("a send or a receive has no future; wait for it")
+        def settle_and_announce() -> None:
+            try:
+                self.settle(Deadline(None))
+            except Exception as error:  # noqa: BLE001
+                with self._turn:
+                    if not self.has_ended:
+                        self._withdraw()
+                        self.end(error)
+            announce()
+
+        thread = threading.Thread(target=settle_and_announce, name="tl-future", daemon=True)
+        thread.start()
+        watchers.add(thread)
 
 
+@not_compiled
 class Receive(Transfer):
-    """`post` starts a receive into a vector. `ranks` are the members' ranks in the world."""
+    """`post` starts a receive into an array's first elements. `ranks` are the members' in the world."""
 
     def __init__(
         self,
         tensors: Tensors,
-        post: Callable[[torch.Tensor], Pending],
+        event: Event | None,
+        post: Callable[[Tensor], Pending],
         ranks: list[int],
         timeout: float | None,
     ) -> None:
         out = tensors[0].detach()
-        self._is_in_place = out.is_contiguous()
-        self._vector = out.view(-1) if self._is_in_place else out.new_empty(out.numel())
+        self._is_in_place = out.is_contiguous() and not is_lazy(out)
+        self._array = readable(out).contiguous()
         self._post = post
         self._ranks = ranks
         self._is_posted = True
-        super().__init__(tensors, post(self._vector), timeout)
+        super().__init__(tensors, event, post(self._array), timeout)
 
     def _finish(self, timeout: float | None) -> None:
         if not self._is_posted:
-            self._pending = self._post(self._vector)
+            self._pending = self._post(self._array)
             self._is_posted = True
         self._pending.wait(timeout)
         if not self._is_in_place:
-            copy(self._tensors[0], self._vector)
+            copy(self.tensors[0], self._array)
+
+    def _withdraw(self) -> None:
+        self._pending._cancel()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """A traceback keeps its frames' variables, and must not keep a receive ahead of the retry."""
         is_bounded = seconds(timeout, None) is not None
-        had_ended = self._ended.is_set()
+        is_settled_here = not self.has_ended and self._future is None
         try:
             return super().wait(timeout)
         except BaseException as error:  # noqa: BLE001
-            if not had_ended and self._turn.acquire(blocking=False):
+            if is_settled_here and self._turn.acquire(blocking=False):
                 # With no timeout this may be `dist.recv`, whose frame has the work.
                 has_arrived = self._pending._source() is not None
                 if (has_arrived or not is_bounded) and self._pending._cancel():
                     # Another wait posts it again.
                     self._is_posted = False
-                    self._ended.clear()
+                    self.has_ended = False
                 self._turn.release()
             del self
             raise error.with_traceback(None) from None
 
-    def _source_rank(self) -> int:
+    def source_rank(self) -> int:
         source = self._pending._source()
         return -1 if source is None else self._ranks.index(source)

@@ -1,9 +1,7 @@
 """What asynchronous calls give."""
 
+import sys
 import threading
-import time
-from collections import deque
-from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -11,111 +9,63 @@ import torch
 import torch.distributed as dist
 
 from .._errors import DeadlineExceededError, InvalidArgumentError
+from . import holders
+from .compiling import not_compiled
+from .profiling import Event
 from .streams import gpu_of
-
-Tensors = list[torch.Tensor]
-
-
-def seconds(timeout: timedelta | None, default: float | None) -> float | None:
-    """PyTorch says that there is no timeout with zero or less."""
-    return timeout.total_seconds() if timeout and timeout > timedelta() else default
+from .tensors import Tensors
+from .timeouts import Deadline, seconds
 
 
-def copy(into: torch.Tensor, source: torch.Tensor) -> None:
-    if into.dtype != source.dtype or into.numel() != source.numel():
-        shown = [f"{it.dtype}{list(it.shape)}" for it in (source, into)]
-        raise InvalidArgumentError(f"it is {shown[0]}, but the destination is {shown[1]}")
-    # That mode is the calling thread's, and this may be another.
-    with torch.inference_mode(into.is_inference()):
-        into.detach().copy_(source.reshape(into.shape))
-
-
-class Deadline:
-    """One timeout for all the steps of a call."""
-
-    def __init__(self, timeout: float | None) -> None:
-        self._end = None if timeout is None else time.monotonic() + timeout
-
-    def left(self) -> float | None:
-        return None if self._end is None else max(0, round(self._end - time.monotonic(), 3))
-
-
-def _extent(tensor: torch.Tensor) -> range:
-    """The addresses among which its elements are."""
-    if tensor.layout is not torch.strided or not tensor.numel():
-        return range(0)
-    last = sum(
-        (count - 1) * step for count, step in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
-
-
+@not_compiled
 class Work(dist.Work):  # type: ignore[misc]
-    """A call that ends in `tensors`. `give_up` is called if a wait for it is interrupted."""
+    """A call that ends in `tensors`. Each kind has its own `settle` and `watch`."""
 
-    def __init__(self, tensors: Tensors, give_up: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, tensors: Tensors, event: Event | None = None) -> None:
         super().__init__()
-        self._tensors, self._give_up = tensors, give_up
-        self.is_read_only = False
+        self.tensors = tensors
+        self.has_ended = False
+        self._event = event
         self._error: BaseException | None = None
-        self._ended = threading.Event()
-        self._lock = threading.Lock()
         self._future: Any = None
-        self._followers: deque[tuple[Work, Callable[[], object]]] = deque()
+        # It is set once the future has its result, before any callback of the program's runs.
+        self._announced: threading.Event | None = None
 
-    def perform(self, call: Callable[[], object]) -> None:
-        try:
-            call()
-        except Exception as error:  # noqa: BLE001
-            self._error = error
-        while True:
-            with self._lock:
-                if not self._followers:
-                    self._ended.set()
-                    future = self._future
-                    break
-                follower, next_call = self._followers.popleft()
-            # After a failure, its input is not what the program meant.
-            follower.perform(self.result if self._error else next_call)
-        if future:
-            future.set_result(None)
+    def settle(self, limit: Deadline) -> None:
+        """Waits until the call has ended, or raises `DeadlineExceededError` and leaves it going on."""
 
-    def fail(self, error: Exception) -> None:
+    def watch(self, announce: Any) -> None:
+        """Has another thread call `announce()` once the call has ended."""
+        raise NotImplementedError
+
+    def may_await_future(self) -> bool:
+        """Whether the thread that watches the call is another."""
+        return True
+
+    def end(self, error: BaseException | None = None) -> "Work":
         self._error = error
-        self.perform(lambda: None)
+        if self._event:
+            self._event.end()
+        self.has_ended = True
+        return self
 
-    def follow_with(self, follower: "Work", call: Callable[[], object]) -> bool:
-        """Has `follower` performed as the last part of this, unless this has ended."""
-        with self._lock:
-            if not self._ended.is_set():
-                self._followers.append((follower, call))
-            return not self._ended.is_set()
-
-    def may_write(self, tensor: torch.Tensor) -> bool:
-        theirs = _extent(tensor)
-        is_writing = not self.is_read_only and not self._ended.is_set()
-        extents = [_extent(it) for it in self._tensors if is_writing]
-        return any(max(it.start, theirs.start) < min(it.stop, theirs.stop) for it in extents)
-
-    def has_followers(self) -> bool:
-        return bool(self._followers)
-
-    def settle(self, timeout: float | None = None) -> None:
-        try:
-            has_ended = self._ended.wait(timeout)
-        except BaseException:
-            self._give_up()
-            raise
-        if not has_ended:
-            raise DeadlineExceededError(f"the call has not ended after {timeout} s")
+    def _settle_and_announce(self, limit: Deadline) -> None:
+        """As with Gloo, a call that is seen to have ended has a future that is done."""
+        self.settle(limit)
+        if self._announced and self.may_await_future() and not self._announced.wait(limit.left()):
+            raise DeadlineExceededError(f"the call has not ended after {limit.timeout} s")
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        self.settle(seconds(timeout, None))
+        self._settle_and_announce(Deadline(seconds(timeout, None)))
         self.result()
         return True
 
     def is_completed(self) -> bool:
-        return self._ended.is_set()
+        try:
+            self._settle_and_announce(Deadline(0))
+        except DeadlineExceededError:
+            return False
+        return True
 
     def is_success(self) -> bool:
         return self._error is None
@@ -126,15 +76,44 @@ class Work(dist.Work):  # type: ignore[misc]
     def result(self) -> Tensors:
         if self._error:
             raise self._error
-        return self._tensors
+        return self.tensors
+
+    def source_rank(self) -> int:
+        raise InvalidArgumentError("only a receive has a source")
+
+    def _source_rank(self) -> int:
+        return self.source_rank()
 
     def get_future(self) -> Any:
-        with self._lock:
-            if self._future is None:
-                # With a device, PyTorch orders the kernels of its callbacks before a waiter's.
-                gpu = gpu_of(self._tensors)
-                self._future = torch.futures.Future(devices=[gpu] if gpu else None)
-                if self._ended.is_set():
-                    self._future.set_result(None)
-        # C++ sees the error of a callback, but would take that of `set_exception` for a result.
-        return self._future.then(lambda _: self.result())
+        if holders.is_asked_for(self):
+            return holders.NO_FUTURE
+        if self.tensors and self.tensors[0].dtype is torch.float16 and _is_asked_by_cpp():
+            # DDP's C++ hook for float16 needs a future of a list of tensors. Python can make only one
+            # that is done already.
+            self.wait()
+            return torch._C.fork(self.result)
+        with _MAKING_FUTURES:
+            if self._future is not None:
+                return self._future
+            # With a device, PyTorch orders the kernels of its callbacks before a waiter's.
+            gpu = gpu_of(self.tensors)
+            ended: Any = torch.futures.Future(devices=[gpu] if gpu else None)
+            # C++ sees the error of a callback, but would take that of `set_exception` for a result.
+            # Until then the callback holds this work, in a circle that Python cannot see.
+            self._future = ended.then(lambda _: self.result())
+            if self.has_ended:
+                ended.set_result(None)
+                return self._future
+            announced = self._announced = threading.Event()
+            self._future.add_done_callback(lambda _: announced.set())
+        self.watch(lambda: ended.set_result(None))
+        return self._future
+
+
+_MAKING_FUTURES = threading.RLock()
+
+
+def _is_asked_by_cpp() -> bool:
+    """Whether the nearest Python code that has led to `get_future`, if any has, makes no such call."""
+    caller = sys._getframe(1).f_back
+    return caller is None or "get_future" not in caller.f_code.co_names
