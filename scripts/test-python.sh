@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Builds the wheel, installs it outside the checkout, and runs tests/python on that.
+# Builds the wheel, installs it outside the checkout, and runs tests/python on that. The backend of
+# torch.distributed is tested again on the oldest PyTorch.
 #
 # The tutorial needs the examples, which `cargo test` builds.
 #
@@ -18,8 +19,15 @@ fi
 
 place=$(mktemp -d)
 trap 'rm -rf "$place"' EXIT
-scripts/pytorch-venv.sh "$place"
-"$place/bin/python" -m pip install --quiet --no-index "$WHEELS"/tensorlane-*.whl
 checkout=$PWD
-cd "$place"
-"$checkout/scripts/isolated.sh" bin/python -m pytest -p no:cacheprovider "$checkout/tests/python" "${@:2}"
+
+# test_on ENVIRONMENT TESTS [PYTEST ARGUMENT...]
+test_on() {
+  scripts/pytorch-venv.sh "$place" "$1"
+  "$place/bin/python" -m pip install --quiet --no-index "$WHEELS"/tensorlane-*.whl
+  (cd "$place" && "$checkout/scripts/isolated.sh" bin/python -m pytest -p no:cacheprovider "$checkout/$2" "${@:3}")
+}
+
+test_on pytorch tests/python "${@:2}"
+# Its status is 5 if the arguments select none of these.
+test_on pytorch-oldest tests/python/test_torch.py "${@:2}" || { [ $? = 5 ] && [ $# -gt 1 ]; }

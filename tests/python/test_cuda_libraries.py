@@ -3,7 +3,7 @@
 import importlib
 
 import pytest
-from harness import job, raises
+from harness import job, launch, raises
 from late_arrays import IS_REAL
 from test_torch import RANKS, torchrun
 
@@ -19,6 +19,23 @@ LONG = 1 << 30
 def test_every_call_of_torch_distributed(monkeypatch):
     monkeypatch.setenv("DEVICE", "cuda")
     assert torchrun(3, RANKS, "last").count("finished") == 3
+
+
+def test_beside_nccl_in_one_group():
+    """NCCL takes only one rank on a GPU."""
+    if importlib.import_module("torch").__version__ < (2, 14):
+        pytest.skip("before PyTorch 2.14, a group that has this backend has no other")
+    program = """
+import torch, torch.distributed as dist
+dist.init_process_group("cpu:tensorlane,cuda:nccl", device_id=0)
+for group in dist.group.WORLD, dist.split_group(split_ranks=[[0]]):
+    for device in "cpu", "cuda":
+        dist.all_reduce(x := torch.ones(1, device=device), group=group)
+        print(group._get_backend(x.device).name(), x.item())
+dist.destroy_process_group()
+"""
+    said = launch(1, "-c", program)
+    assert said.count("tensorlane 1.0") == said.count("nccl 1.0") == 2, said
 
 
 @job(2)

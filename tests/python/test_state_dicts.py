@@ -2,10 +2,11 @@
 
 import itertools
 import math
+import os
 import signal
 
 import numpy as np
-from harness import job, raises
+from harness import ROOT, job, launch, raises
 
 import tensorlane
 from tensorlane import Part
@@ -165,3 +166,8 @@ def test_any_sharding_is_fetched_into_any_other(world):
     with world.open(0, "tied") as held, raises(tensorlane.NotFoundError, "all the ranks"):
         held.fetch("in")
     world.barrier()
+
+
+def test_weight_sync_of_a_real_checkpoint():
+    said = launch(3, ROOT / "examples/weight_sync.py", os.environ["CHECKPOINT"])
+    assert said.count("byte for byte") == 2 and "its shard" in said, said

@@ -1,7 +1,6 @@
-"""The backend of torch.distributed, and the examples."""
+"""The backend of torch.distributed. These run on each release of PyTorch that is tested."""
 
 import json
-import os
 import re
 import sys
 from pathlib import Path
@@ -27,6 +26,78 @@ def test_every_call_under_mpirun():
     assert said.count("finished") == 2
 
 
+def test_programs_give_what_they_give_on_gloo():
+    assert torchrun(3, RANKS.with_name("torch_beside_gloo.py")).count("finished") == 3
+
+
+def test_it_is_found_with_no_import_and_mixes_with_other_backends():
+    program = """
+import sys, torch, torch.distributed as dist
+assert "tensorlane" not in sys.modules and "tensorlane" not in dist.Backend.backend_list
+dist.init_process_group("cpu:tensorlane,cuda:gloo")
+def names(group):
+    return [group._get_backend(torch.device(it)).name() for it in ("cpu", "cuda")]
+groups = [dist.group.WORLD, dist.new_group(), dist.new_group(backend="cpu:gloo,cuda:tensorlane")]
+if torch.__version__ >= (2, 14):
+    assert [*map(names, groups)] == [["tensorlane", "gloo"]] * 2 + [["gloo", "tensorlane"]]
+    assert isinstance(groups[0]._get_backend(torch.device("cpu")), torch._C._distributed_c10d.Backend)
+x = torch.ones(1)
+for group in groups:
+    dist.all_reduce(x, group=group)
+print(int(x))
+dist.destroy_process_group()
+"""
+    assert launch(2, "-c", program, GLOO_SOCKET_IFNAME="lo").count("] 8\n") == 2
+
+
+def test_subgroups_of_a_gloo_job_come_and_go_under_pytorchs_debugging_wrapper():
+    program = """
+import gc, tensorlane, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+for round in range(4):
+    ranks = [round % 3, (round + 1) % 3]
+    group = dist.new_group(ranks, backend="tensorlane")
+    gc.collect()
+    if dist.get_rank() in ranks:
+        dist.all_reduce(x := torch.tensor(dist.get_rank()), group=group, async_op=True).wait()
+        assert x == sum(ranks)
+        dist.destroy_process_group(group)
+        assert all(it.closed for it in tensorlane._exit._worlds[1:])
+print("finished")
+"""
+    assert launch(3, "-c", program, TORCH_DISTRIBUTED_DEBUG="DETAIL").count("finished") == 3
+
+
+def test_a_rank_that_dies_fails_ddp_and_futures_on_the_other():
+    program = """
+import os, tensorlane, torch, torch.distributed as dist
+dist.init_process_group("tensorlane")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+future = dist.irecv(torch.zeros(1), 1 - dist.get_rank()).get_future()
+if dist.get_rank() == 1:
+    os._exit(0)
+for call in model(torch.ones(2)).sum().backward, future.wait:
+    try:
+        call()
+    except RuntimeError as error:
+        print("named" if "rank 1" in str(error) else error)
+"""
+    assert launch(2, "-c", program).count("named") == 2
+
+
+def test_an_exit_with_futures_that_never_end():
+    program = """
+import tensorlane, torch, torch.distributed as dist
+dist.init_process_group("tensorlane")
+dist.barrier()
+dist.irecv(torch.zeros(1), 1 - dist.get_rank()).get_future().then(lambda _: torch.ones(9).sum())
+if dist.get_rank() == 0:
+    dist.all_reduce(torch.ones(1), async_op=True).get_future().then(lambda _: torch.ones(9).sum())
+print("finished")
+"""
+    assert launch(2, "-c", program).count("finished") == 2
+
+
 def test_distributed_data_parallel_matches_gloo():
     def losses(backend):
         said = torchrun(2, ROOT / "examples/ddp.py", "--backend", backend)
@@ -38,15 +109,9 @@ def test_distributed_data_parallel_matches_gloo():
     assert ours[-1] < ours[0] / 2
 
 
-def test_weight_sync_of_a_real_checkpoint():
-    said = launch(3, ROOT / "examples/weight_sync.py", os.environ["CHECKPOINT"])
-    assert said.count("byte for byte") == 2 and "its shard" in said, said
-
-
-def test_a_sender_that_finishes_waits_for_a_late_receiver_and_only_users_get_the_backend():
+def test_a_sender_that_finishes_waits_for_a_late_receiver():
     program = """
-import sys, time, torch, torch.distributed as dist
-assert "tensorlane" not in sys.modules and "tensorlane" not in dist.Backend.backend_list
+import time, torch, torch.distributed as dist
 import tensorlane
 dist.init_process_group("tensorlane")
 x = torch.full([1 << 18], dist.get_rank() + 5)

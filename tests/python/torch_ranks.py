@@ -1,8 +1,11 @@
 """A rank of test_torch.py. It compares each call of torch.distributed with what it should give."""
 
+import contextlib
 import os
 import sys
+import weakref
 from datetime import timedelta
+from pathlib import Path
 
 if sys.argv[1] == "first":
     import tensorlane
@@ -10,7 +13,7 @@ if sys.argv[1] == "first":
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from harness import raises
+from harness import eventually, raises
 from torch.distributed import ReduceOp
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -87,6 +90,105 @@ def uneven_and_objects():
     same(future.wait(), [torch.tensor([1.5 * (SIZE - 1)])])
     dist.all_reduce(x := torch.tensor([1j]))
     same(x, torch.tensor([SIZE * 1j]))
+
+
+def what_gloo_refuses():
+    for least in 0, 1 << 16:
+        rows = [torch.zeros(least + rank) for rank in range(SIZE)]
+        dist.all_gather(rows, torch.full([least + RANK], 1.0 + RANK))
+        same(rows, [torch.full([least + rank], 1.0 + rank) for rank in range(SIZE)])
+    bits = of(RANK, torch.int32)
+    dist.broadcast(bits.view(torch.float4_e2m1fn_x2), 0)
+    same(bits, of(0, torch.int32))
+    if torch.__version__ >= (2, 16):
+        dist.gather_single(of(RANK), joined := torch.cat([of(0)] * SIZE), 0)
+        same(joined, torch.cat([of(rank * (RANK == 0)) for rank in range(SIZE)]))
+
+
+def lazy_views_are_read_and_written():
+    def negated(rank):
+        return torch._neg_view(-of(rank))
+
+    dist.send(negated(RANK), NEXT)
+    dist.recv(x := of(RANK), PREVIOUS)
+    same(x, of(PREVIOUS))
+    # From 2.14, PyTorch gives every backend a copy of such a view.
+    if torch.__version__ >= (2, 14):
+        return
+    for later in False, True:
+        work = dist.all_reduce(x := negated(RANK), async_op=later)
+        assert not later or work.wait()
+        same(x.resolve_neg(), sum(of(rank) for rank in range(SIZE)))
+    dist.all_gather_single(x := torch.cat([negated(0)] * SIZE)._neg_view(), negated(RANK))
+    same(x.resolve_neg(), torch.cat([of(rank) for rank in range(SIZE)]))
+    dist.send(negated(RANK), NEXT)
+    dist.recv(x := negated(RANK), PREVIOUS)
+    same(x.resolve_neg(), of(PREVIOUS))
+
+
+def transfers_have_futures():
+    def then_receive(first):
+        second = dist.irecv(torch.zeros(1), PREVIOUS, tag=9).get_future()
+        return first.value()[0] + second.wait()[0]
+
+    work = dist.irecv(torch.zeros(1), PREVIOUS, tag=8)
+    both = work.get_future().then(then_receive)
+    assert not both.done()
+    dist.barrier()
+    for tag in 8, 9:
+        same(dist.isend(x := torch.tensor([1.0 * tag]), NEXT, tag=tag).get_future().wait(), [x])
+    assert work.wait() and work.get_future().done() and both.wait() == 17
+    brief = dist.new_group(timeout=timedelta(seconds=0.1))
+    with raises(RuntimeError, "timed out"):
+        dist.irecv(x, PREVIOUS, brief).get_future().wait()
+    dist.barrier()
+    brief.set_timeout(timedelta(seconds=100))
+    dist.send(torch.ones(1), NEXT, brief)
+    dist.recv(x, PREVIOUS, brief)
+    assert x == 1
+
+
+def asynchronous_calls_time_out_however_they_are_awaited():
+    def poll(work):
+        while not work.is_completed():
+            pass
+        assert not work.is_success()
+        raise work.exception()
+
+    for wait in poll, lambda work: work.wait(), lambda work: work.get_future().wait():
+        brief = dist.new_group(timeout=timedelta(seconds=0.2))
+        if RANK == 0:
+            with raises(RuntimeError, "timed out after 0.2 s waiting for rank 1"):
+                wait(dist.all_reduce(torch.zeros(1), group=brief, async_op=True))
+    group = dist.new_group()
+    if RANK == 0:
+        work = dist.all_reduce(x := torch.ones(1), group=group, async_op=True)
+        with raises(TimeoutError, "has not ended"):
+            work.wait(timedelta(seconds=0.01))
+    dist.barrier()
+    assert (
+        (work.wait() and x == SIZE)
+        if RANK == 0
+        else not dist.all_reduce(torch.ones(1), group=group)
+    )
+
+
+def calls_need_no_thread_and_keep_no_tensor():
+    def thread_names():
+        for path in Path("/proc/self/task").glob("*/comm"):
+            with contextlib.suppress(OSError):
+                yield path.read_text().strip()
+
+    # Those of earlier calls' futures end once they are idle.
+    eventually(lambda: "tl-collective" not in thread_names())
+    tensors = [torch.ones(3) for _ in range(8)]
+    works = [dist.all_reduce(it, async_op=True) for it in tensors]
+    assert all(it.wait() for it in works) and "tl-collective" not in thread_names()
+    same(dist.all_reduce(tensors[0], async_op=True).get_future().wait()[0][0].item(), 1.0 * SIZE**2)
+    dist.barrier()
+    kept = [weakref.ref(it) for it in tensors]
+    del tensors, works
+    eventually(lambda: not any(it() is not None for it in kept))
 
 
 def float8_is_moved():
@@ -223,7 +325,7 @@ def subgroups_and_failures():
     with raises(tensorlane.InvalidArgumentError, "of float32"):
         work.wait()
     with raises(ValueError, "BAND"):
-        dist.all_reduce(torch.zeros(1, dtype=torch.int32), ReduceOp.BAND)
+        dist.all_reduce(torch.zeros(1), ReduceOp.BAND)
     dist.all_reduce(x := torch.ones(1), group=dist.new_group(backend="gloo"))
     assert x == SIZE
 
@@ -231,12 +333,18 @@ def subgroups_and_failures():
 def mismatched_exchanges():
     x = torch.zeros(1)
     rows = [torch.zeros(1)] * SIZE
+    splits = [2, 0, *[1] * (SIZE - 2)]
     for first, others, words in [
         (dist.barrier, lambda g: dist.gather(x, dst=0, group=g), "barrier"),
         (
             lambda g: dist.scatter(x, rows, 0, g),
             lambda g: dist.scatter(torch.zeros(RANK + 1), None, 0, g),
-            "rank 1 expects",
+            "scatter",
+        ),
+        (
+            lambda g: dist.all_to_all_single(torch.zeros(SIZE), torch.ones(SIZE), splits, group=g),
+            lambda g: dist.all_to_all_single(torch.zeros(SIZE), torch.ones(SIZE), group=g),
+            "does not expect the sizes",
         ),
     ]:
         group = dist.new_group()
@@ -247,7 +355,7 @@ def mismatched_exchanges():
 
 def one_members_wrong_argument():
     def reduce(group, is_wrong):
-        dist.all_reduce(torch.ones(1).int(), ReduceOp.BOR if is_wrong else ReduceOp.SUM, group)
+        dist.all_reduce(torch.ones(1), ReduceOp.BOR if is_wrong else ReduceOp.SUM, group)
 
     def gather(group, is_wrong):
         dist.all_gather_into_tensor(torch.zeros(SIZE + is_wrong), torch.ones(1), group)
@@ -326,6 +434,10 @@ for dtype in (torch.float32, torch.bfloat16, torch.int64, torch.bool):
     for later in (False, True):
         collectives(dtype, later, strided=later == (dtype is torch.float32))
 uneven_and_objects()
+what_gloo_refuses()
+lazy_views_are_read_and_written()
+transfers_have_futures()
+asynchronous_calls_time_out_however_they_are_awaited()
 float8_is_moved()
 point_to_point()
 receives_match_in_the_order_posted()
@@ -344,6 +456,7 @@ if DEVICE == "cuda":
     sharded_training_matches_one_process()
 else:
     a_call_s_own_timeout_covers_the_calls_before_it()
+    calls_need_no_thread_and_keep_no_tensor()
     arrays_and_loaders()
 dist.destroy_process_group()
 if "TORCHELASTIC_RUN_ID" in os.environ:

@@ -18,6 +18,8 @@ pub struct Array {
     /// It is valid only while `_exporter` lives, and so is never moved out.
     pub elements: HostArray<'static>,
     _exporter: Exporter,
+    /// That of a tensor of PyTorch's.
+    _storage: Option<Py<PyAny>>,
 }
 
 /// What keeps the elements where they are.
@@ -68,11 +70,13 @@ impl Array {
             )));
         }
         let capsule = dlpack::capsule_of(object, None)?;
-        let array = Self::new(dlpack::layout(&capsule, &dlpack::ON_HOST)?, || {
+        let mut array = Self::new(dlpack::layout(&capsule, &dlpack::ON_HOST)?, || {
             Exporter::Object(capsule.clone().into_any().unbind())
         })?;
         let elements = &array.elements;
-        dlpack::check_pytorchs(object, elements.dtype(), elements.extent().len()).map(|()| array)
+        let storage = dlpack::check_pytorchs(object, elements.dtype(), elements.extent().len())?;
+        array._storage = storage.map(Bound::unbind);
+        Ok(array)
     }
 
     /// One that will be sent, for which a plain number can stand.
@@ -155,7 +159,7 @@ impl Array {
 
     #[inline]
     fn with_fields(self, fields: Option<&Fields>) -> Self {
-        Self { elements: self.elements.with_fields(fields), _exporter: self._exporter }
+        Self { elements: self.elements.with_fields(fields), ..self }
     }
 
     #[inline]
@@ -163,6 +167,6 @@ impl Array {
         // SAFETY: the exporter has described its memory, and keeps it while it is held here. Like any
         // extension that releases the GIL, we count on other threads not to use an array during its call.
         let elements = unsafe { HostArray::of_layout(layout) }.or_raise()?;
-        Ok(Self { elements, _exporter: exporter() })
+        Ok(Self { elements, _exporter: exporter(), _storage: None })
     }
 }

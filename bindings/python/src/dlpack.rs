@@ -3,12 +3,12 @@
 
 use std::ffi::CStr;
 use std::slice;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use dlpark::ffi::*;
 use pyo3::exceptions::{PyBufferError, PyTypeError};
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PyCapsule};
+use pyo3::types::{IntoPyDict, PyCapsule, PyType};
 use pyo3::{ffi, intern};
 use tensorlane::DType;
 use tensorlane::binding::Layout;
@@ -17,6 +17,7 @@ use crate::dtypes;
 
 const VERSIONED: &CStr = c"dltensor_versioned";
 const LEGACY: &CStr = c"dltensor";
+const EXCHANGE_API: &CStr = c"dlpack_exchange_api";
 pub const CPU: DLDevice = DLDevice { device_type: DLDeviceType::CPU, device_id: 0 };
 pub const ON_HOST: [DLDeviceType; 2] = [DLDeviceType::CPU, DLDeviceType::CUDAHOST];
 
@@ -26,6 +27,11 @@ pub fn capsule_of<'py>(
     stream: Option<i64>,
 ) -> PyResult<Bound<'py, PyCapsule>> {
     let py = array.py();
+    if stream.is_none()
+        && let Some(capsule) = capsule_by_exchange_api(array)?
+    {
+        return Ok(capsule);
+    }
     let mut array = array.clone();
     // PyTorch refuses to export a parameter as it is.
     if array.getattr_opt(intern!(py, "requires_grad"))?.map_or(Ok(false), |it| it.is_truthy())? {
@@ -44,16 +50,72 @@ pub fn capsule_of<'py>(
     Ok(capsule?.cast_into()?)
 }
 
-/// PyTorch exports two kinds of tensor whose memory does not hold their elements, which lie among `extent`
-/// bytes.
-pub fn check_pytorchs(array: &Bound<'_, PyAny>, dtype: DType, extent: usize) -> PyResult<()> {
+/// The same through DLPack's table of C functions, which is ten times as quick. Gives `None` if the array's
+/// own class has no table, or if that refuses it, since `__dlpack__` says better why.
+fn capsule_by_exchange_api<'py>(
+    array: &Bound<'py, PyAny>,
+) -> PyResult<Option<Bound<'py, PyCapsule>>> {
+    /// The first class that was found to have one.
+    static KNOWN: OnceLock<(Py<PyType>, DLPackManagedTensorFromPyObjectNoSync)> = OnceLock::new();
     let py = array.py();
-    let Some(is_neg) = array.getattr_opt(intern!(py, "is_neg"))? else { return Ok(()) };
+    let class = array.get_type();
+    let export = match KNOWN.get() {
+        Some((known, export)) if known.is(&class) => *export,
+        _ => exporter_of(&class)?,
+    };
+    let Some(export) = export else { return Ok(None) };
+    KNOWN.get_or_init(|| (class.unbind(), Some(export)));
+    let mut managed = std::ptr::null_mut();
+    // SAFETY: the array is alive and of the class whose function this is, and the thread is attached.
+    if unsafe { export(array.as_ptr().cast(), &mut managed) } != 0 || managed.is_null() {
+        drop(PyErr::take(py));
+        return Ok(None);
+    }
+    // SAFETY: the name is static and says what the pointer is to, and the result is a new reference.
+    let capsule = unsafe {
+        let capsule = ffi::PyCapsule_New(managed.cast(), VERSIONED.as_ptr(), Some(destroy));
+        Bound::from_owned_ptr_or_err(py, capsule)
+    };
+    Ok(Some(capsule?.cast_into()?))
+}
+
+/// A subclass inherits the table, but may keep its elements elsewhere.
+fn exporter_of(class: &Bound<'_, PyType>) -> PyResult<DLPackManagedTensorFromPyObjectNoSync> {
+    let py = class.py();
+    let own = class.getattr(intern!(py, "__dict__"))?;
+    let table =
+        own.call_method1(intern!(py, "get"), (intern!(py, "__dlpack_c_exchange_api__"),))?;
+    let table = table.cast::<PyCapsule>().ok().filter(|it| it.is_valid_checked(Some(EXCHANGE_API)));
+    let Some(table) = table else { return Ok(None) };
+    let table = table.pointer_checked(Some(EXCHANGE_API))?;
+    // SAFETY: under this name the pointer is to a version, and if that is 1 to the rest of a table that lasts
+    // as long as the process.
+    Ok(unsafe {
+        match table.cast::<DLPackVersion>().read().major {
+            1 => table.cast::<DLPackExchangeAPI>().as_ref().managed_tensor_from_py_object_no_sync,
+            _ => None,
+        }
+    })
+}
+
+/// PyTorch exports some kinds of tensor whose memory does not hold their elements, which lie among `extent`
+/// bytes. Gives a tensor's storage, which keeps that memory even if the tensor is given another.
+pub fn check_pytorchs<'py>(
+    array: &Bound<'py, PyAny>,
+    dtype: DType,
+    extent: usize,
+) -> PyResult<Option<Bound<'py, PyAny>>> {
+    let py = array.py();
+    let Some(is_neg) = array.getattr_opt(intern!(py, "is_neg"))? else { return Ok(None) };
     if is_neg.call0()?.is_truthy()? {
         return Err(PyBufferError::new_err("the tensor is negated lazily; call resolve_neg()"));
     }
+    let is_complex = matches!(dtype, DType::Complex64 | DType::Complex128);
+    if is_complex && array.call_method0(intern!(py, "is_conj"))?.is_truthy()? {
+        return Err(PyBufferError::new_err("the tensor is conjugated lazily; call resolve_conj()"));
+    }
     if extent == 0 {
-        return Ok(());
+        return Ok(None);
     }
     // A storage can be shrunk under its tensors, and a `resize_` that fails still changes the shape.
     let offset: usize = array.call_method0(intern!(py, "storage_offset"))?.extract()?;
@@ -61,7 +123,7 @@ pub fn check_pytorchs(array: &Bound<'_, PyAny>, dtype: DType, extent: usize) -> 
     let room: usize = storage.call_method0(intern!(py, "nbytes"))?.extract()?;
     let start = offset.saturating_mul(dtypes::width(dtype));
     match start.saturating_add(extent) {
-        end if end <= room => Ok(()),
+        end if end <= room => Ok(Some(storage)),
         _ if room == 0 => Err(PyTypeError::new_err("the array has no memory")),
         end => Err(PyTypeError::new_err(format!(
             "the tensor needs {end} bytes, but its storage has only {room}"
@@ -136,14 +198,16 @@ unsafe extern "C" fn delete<M>(managed: *mut M) {
 
 /// # Safety
 ///
-/// `capsule` must be from [`export`], and be going.
+/// `capsule` must be one that this file has made, and be going.
 unsafe extern "C" fn destroy(capsule: *mut ffi::PyObject) {
     // SAFETY: a consumer that takes the tensor renames the capsule. Under our name it is still ours.
     unsafe {
         if ffi::PyCapsule_IsValid(capsule, VERSIONED.as_ptr()) == 1 {
-            delete::<DLManagedTensorVersioned>(
-                ffi::PyCapsule_GetPointer(capsule, VERSIONED.as_ptr()).cast(),
-            );
+            let managed: *mut DLManagedTensorVersioned =
+                ffi::PyCapsule_GetPointer(capsule, VERSIONED.as_ptr()).cast();
+            if let Some(deleter) = (*managed).deleter {
+                deleter(managed);
+            }
         } else if ffi::PyCapsule_IsValid(capsule, LEGACY.as_ptr()) == 1 {
             delete::<DLManagedTensor>(ffi::PyCapsule_GetPointer(capsule, LEGACY.as_ptr()).cast());
         }

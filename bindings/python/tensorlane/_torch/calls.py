@@ -4,6 +4,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.distributed import ReduceOp
 
 from .._errors import InvalidArgumentError
 from . import plans
@@ -12,36 +13,24 @@ from .group import Group
 from .tensors import Tensors, describe
 from .work import Work
 
-_Op = torch.distributed.ReduceOp
-_OPS = {
-    _Op.SUM: "sum",
-    _Op.PRODUCT: "product",
-    _Op.MIN: "min",
-    _Op.MAX: "max",
-    _Op.AVG: "mean",
-    _Op.BAND: "band",
-    _Op.BOR: "bor",
-    _Op.BXOR: "bxor",
-}
-_ARITHMETIC = {it: it for it in ("sum", "product", "min", "max")}
-_BITWISE = {it: it for it in ("band", "bor", "bxor")}
+_SUMS = {ReduceOp.SUM: "sum", ReduceOp.PRODUCT: "product"}
+_EXTREMES = {ReduceOp.MIN: "min", ReduceOp.MAX: "max"}
+_BITWISE = {ReduceOp.BAND: "band", ReduceOp.BOR: "bor", ReduceOp.BXOR: "bxor"}
+_MEAN = {ReduceOp.AVG: "mean"}
 _INTEGERS = [getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
-_FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
-# For each dtype, the core's op for each that it has.
-_OPS_OF_DTYPE = {
-    torch.bool: _ARITHMETIC | _BITWISE | {"sum": "max", "product": "min"},
-    **dict.fromkeys(_INTEGERS, _ARITHMETIC | _BITWISE),
-    **dict.fromkeys(_FLOATS, _ARITHMETIC | {"mean": "mean"}),
-    **dict.fromkeys(
-        (torch.complex64, torch.complex128), {it: it for it in ("sum", "product", "mean")}
-    ),
-}
-# The same by the op's number, which is quicker to look up than the op.
+# Dtypes, and the core's name for each op that they have.
+_OPS = [
+    ([torch.bool], {ReduceOp.SUM: "max", ReduceOp.PRODUCT: "min"} | _EXTREMES | _BITWISE),
+    (_INTEGERS, _SUMS | _EXTREMES | _BITWISE),
+    ([torch.float16, torch.bfloat16, torch.float32, torch.float64], _SUMS | _EXTREMES | _MEAN),
+    ([torch.complex64, torch.complex128], _SUMS | _MEAN),
+]
+# The same by the hash of a `ReduceOp`, which is its number and the quickest thing to ask it for.
 _CORE_OPS = {
-    (op.value, dtype): ops[name]
-    for op, name in _OPS.items()
-    for dtype, ops in _OPS_OF_DTYPE.items()
-    if name in ops
+    (hash(ReduceOp(op)), dtype): name
+    for dtypes, ops in _OPS
+    for dtype in dtypes
+    for op, name in ops.items()
 }
 
 
@@ -52,10 +41,10 @@ class Calls(Group):
         raise InvalidArgumentError(why)
 
     def _op(self, opts: Any, tensor: Tensor) -> str:
-        given = _Op.SUM if opts is None else opts.reduceOp.op
-        op = _CORE_OPS.get((given.value, tensor.dtype))
+        given = ReduceOp(ReduceOp.SUM) if opts is None else opts.reduceOp
+        op = _CORE_OPS.get((hash(given), tensor.dtype))
         if op is None:
-            self._refuse(f"ReduceOp.{given.name} is not supported for {tensor.dtype}")
+            self._refuse(f"ReduceOp.{given.op.name} is not supported for {tensor.dtype}")
         if op != "sum" and tensor.is_sparse:
             self._refuse("sparse tensors can only be summed")
         return op
@@ -95,13 +84,13 @@ class Calls(Group):
         return self._sequence.run("barrier", opts, [], [], plans.barrier)
 
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Work | None:
-        if len(tensors) == 1:
-            plan = plans.all_reduce
-        else:
-            plan = plans.all_reduce_together
-            if not tensors or not all(it.is_sparse for it in tensors):
-                self._check_alike("all_reduce", tensors, same_size=True)
+        is_one = len(tensors) == 1
+        if not is_one and not (tensors and all(it.is_sparse for it in tensors)):
+            self._check_alike("all_reduce", tensors, same_size=True)
         op = self._op(opts, tensors[0])
+        if is_one and opts and self._sequence.all_reduce_at_once(opts, tensors[0], op):
+            return None
+        plan = plans.all_reduce if is_one else plans.all_reduce_together
         return self._sequence.run("all_reduce", opts, tensors, [], plan, tensors, op)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work | None:
@@ -155,7 +144,7 @@ class Calls(Group):
             self._check_count("all_gather", "outputs", tensors, self._size * len(inputs))
             for output, x in zip(tensors[self._index * len(inputs) :], inputs, strict=False):
                 self._check_alike("all_gather", [output, x], same_size=True)
-        plan = plans.all_gather, outputs, inputs, self._size
+        plan = plans.all_gather, outputs, inputs, self._size, self._index
         return self._sequence.run("all_gather", opts, writes, inputs, *plan)
 
     def all_gather_single(self, output: Tensor, x: Tensor, opts: Any = None) -> Work | None:
@@ -177,7 +166,7 @@ class Calls(Group):
         for output, tensors in zip(outputs, inputs, strict=True):
             self._check_count("reduce_scatter", "inputs", tensors, self._size)
             self._check_alike("reduce_scatter", [output, tensors[self._index]], same_size=True)
-        plan = plans.reduce_scatter, outputs, inputs, self._op(opts, outputs[0]), self._size
+        plan = plans.reduce_scatter, outputs, inputs, self._op(opts, outputs[0]), self._index
         return self._sequence.run("reduce_scatter", opts, outputs, reads, *plan)
 
     def reduce_scatter_single(self, output: Tensor, x: Tensor, opts: Any = None) -> Work | None:
@@ -193,7 +182,9 @@ class Calls(Group):
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Work | None:
         root = self._root(opts)
         writes = self._roots_list("gather", outputs, inputs, root)
-        return self._sequence.run("gather", opts, writes, inputs, plans.gather, writes, *inputs, root)
+        return self._sequence.run(
+            "gather", opts, writes, inputs, plans.gather, writes, *inputs, root
+        )
 
     def gather_single(self, output: Tensor, x: Tensor, opts: Any = None) -> Work | None:
         root = self._root(opts)
@@ -268,4 +259,6 @@ class Calls(Group):
         if len(tensors) != 1 or tensors[0].layout is not torch.strided:
             raise InvalidArgumentError(f"{call} needs one dense tensor")
         if not 0 <= rank < self._size:
-            raise InvalidArgumentError(f"the peer must be from 0 to {self._size - 1}, but is {rank}")
+            raise InvalidArgumentError(
+                f"the peer must be from 0 to {self._size - 1}, but is {rank}"
+            )

@@ -18,5 +18,7 @@ def not_compiled(entry: _Marked) -> _Marked:
     for function in vars(entry).values() if isinstance(entry, type) else [entry]:
         if isinstance(function, FunctionType):
             vars(function)["_torchdynamo_disable"] = True
-            _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
+            _frames.set_code_exec_strategy(
+                function.__code__, _frames._FrameExecStrategy(skip, skip)
+            )
     return entry

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._errors import InvalidArgumentError
-from .tensors import Tensors, copy, deal, flat, is_lazy, joined, readable
+from .tensors import Tensors, copy, deal, extents_of, flat, is_lazy, joined, overlap, readable
 
 Then = Callable[[Any], object] | None
 
@@ -63,12 +63,12 @@ def all_reduce_together(step: Step, tensors: Tensors, op: str) -> None:
     total = functools.reduce(_COMBINE[op], [flat(it).detach() for it in tensors])
     if op == "mean":
         total /= len(tensors)
-    step("all_reduce", total, op, then=lambda _: [copy(it, total) for it in tensors])
+    step("all_reduce", total, op, then=lambda _: _copy_to_each(tensors, total))
 
 
 def _sum_sparse(step: Step, tensors: Tensors) -> None:
     own = functools.reduce(torch.add, [it.detach() for it in tensors]).coalesce()
-    indices = []
+    indices: Tensors = []
 
     def add(gathered: Any) -> None:
         values = gathered[0].torch()
@@ -95,13 +95,20 @@ def _compare_shapes(step: Step, sparse: Tensor) -> None:
 def broadcast_to_several(step: Step, tensors: Tensors, root: int, index: int) -> None:
     """The root's tensor with this index goes into all of each member's."""
     array = flat(tensors[index]).detach().clone()
-    step("broadcast", array, root, then=lambda _: [copy(it, array) for it in tensors])
+    step("broadcast", array, root, then=lambda _: _copy_to_each(tensors, array))
 
 
-def all_gather(step: Step, output_lists: Sequence[Tensors], inputs: Tensors, size: int) -> None:
+def all_gather(
+    step: Step, output_lists: Sequence[Tensors], inputs: Tensors, size: int, index: int
+) -> None:
     """Each of the lists gets every member's inputs. Members may differ in their sizes."""
-    x = flat(inputs[0]) if len(inputs) == 1 else joined(inputs)
+    if len(inputs) == 1 and _suits_a_step_each(output_lists[0]):
+        copy(output_lists[0][index], readable(inputs[0]))
+        for member, output in enumerate(output_lists[0]):
+            in_place(step, "broadcast", output, member)
+        return
     counts = _counts(output_lists[0], size)
+    x = flat(inputs[0]) if len(inputs) == 1 else joined(inputs)
 
     def fill(gathered: Any) -> None:
         for outputs in output_lists:
@@ -127,16 +134,28 @@ def all_gather_single(step: Step, outputs: Tensors, inputs: Tensors, size: int) 
 
 
 def reduce_scatter(
-    step: Step, outputs: Tensors, input_lists: Sequence[Tensors], op: str, size: int
+    step: Step, outputs: Tensors, input_lists: Sequence[Tensors], op: str, index: int
 ) -> None:
     """Members may differ in the size of their outputs."""
     for output, inputs in zip(outputs, input_lists, strict=True):
+        if _suits_a_step_each(inputs):
+            _reduce_to_each(step, output, inputs, op, index)
+            continue
         out, then = _vector_for(output)
-        counts = _counts(inputs, size)
+        counts = [it.numel() for it in inputs]
         if len(set(counts)) == 1:
             step("reduce_scatter", joined(inputs), op, out=out, then=then)
         else:
             step("reduce_scatterv", joined(inputs), counts, op, out=out, then=then)
+
+
+def _reduce_to_each(step: Step, output: Tensor, inputs: Tensors, op: str, index: int) -> None:
+    arrays = [readable(it) for it in inputs]
+    if overlap(extents_of([output]), extents_of(inputs)):
+        arrays = [it.detach().clone() for it in arrays]
+    copy(output, arrays[index])
+    for root, array in enumerate(arrays):
+        in_place(step, "reduce", output if root == index else array, root, op)
 
 
 def reduce_scatter_single(step: Step, outputs: Tensors, inputs: Tensors, ops: list[str]) -> None:
@@ -147,7 +166,7 @@ def reduce_scatter_single(step: Step, outputs: Tensors, inputs: Tensors, ops: li
 
 def gather(step: Step, outputs: Tensors, x: Tensor, root: int) -> None:
     """Only the root has outputs."""
-    step("gather", flat(x), root, then=lambda it: outputs and deal(outputs, it.torch()))
+    step("gather", flat(x), root, then=(lambda it: deal(outputs, it.torch())) if outputs else None)
 
 
 def scatter(step: Step, output: Tensor, inputs: Tensors, root: int) -> None:
@@ -192,6 +211,16 @@ def _compare_counts(step: Step, received: list[int], sent: list[int], index: int
 def _digest(*numbers: int) -> int:
     """It has 40 bits, so that sums of many fit in an int64."""
     return int.from_bytes(hashlib.blake2s(repr(numbers).encode(), digest_size=5).digest())
+
+
+def _suits_a_step_each(parts: Tensors) -> bool:
+    """Whether a step for each member's part, where that lies, is quicker than joining the parts."""
+    return len(parts) <= 8 and parts[0].nbytes >= 256 << 10
+
+
+def _copy_to_each(outputs: Tensors, source: Tensor) -> None:
+    for output in outputs:
+        copy(output, source)
 
 
 def _counts(tensors: Tensors, size: int) -> list[int]:

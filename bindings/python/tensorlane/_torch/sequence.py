@@ -10,8 +10,11 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from datetime import timedelta
 from functools import partial
 from typing import Any
+
+from torch import Tensor
 
 from .._errors import DeadlineExceededError, Error
 from .._native import Group
@@ -28,6 +31,8 @@ from .work import Work
 _MOST_AT_ONCE = 64
 # How long a call may take to end once it has been given up.
 _GRACE = 5.0
+# The timeout in options that have none of their own.
+_UNSET = timedelta(milliseconds=-1)
 
 
 class Sequence:
@@ -79,7 +84,9 @@ class Sequence:
                 members = self._members or self._resolve(timeout)
                 if self._must_wait(footprint):
                     queued = Queued(self, results, footprint, timeout, event)
-                    return self._queue(queued, wrap(lambda: self._perform(timeout, plan, arguments)))
+                    return self._queue(
+                        queued, wrap(lambda: self._perform(timeout, plan, arguments))
+                    )
                 work = Started(self, results, footprint, timeout, event)
                 work.begin(members, lambda step: plan(step, *arguments), wrap)
             except BaseException as error:
@@ -92,6 +99,24 @@ class Sequence:
             # The event ends with the call, and not when the program comes to wait.
             self.watch(work, lambda: None)
         return work
+
+    def all_reduce_at_once(self, options: Any, tensor: Tensor, op: Any) -> bool:
+        """The short cut for the commonest blocking call, if that has nothing to wait for or to convert."""
+        members = self._members
+        if options.asyncOp or not members or is_profiling() or options.timeout != _UNSET:
+            return False
+        if tensor.is_sparse or tensor.is_neg() or tensor.is_conj():
+            return False
+        if not self._calling.acquire(False):
+            return False
+        try:
+            if self._unfinished:
+                return False
+            self.count += 1
+            members.all_reduce(tensor, op, timeout=self.timeout)
+        finally:
+            self._calling.release()
+        return True
 
     def _resolve(self, timeout: float | None) -> Group:
         shared, name, ranks = self._membership

@@ -30,7 +30,14 @@ _METHODS = {
     "send": [],
 }
 # Those whose other forms, such as `allreduce(tensor, op)`, PyTorch can turn into the one with options.
-_OVERLOADED = "allgather", "allreduce", "allreduce_coalesced", "barrier", "broadcast", "reduce_scatter"
+_OVERLOADED = (
+    "allgather",
+    "allreduce",
+    "allreduce_coalesced",
+    "barrier",
+    "broadcast",
+    "reduce_scatter",
+)
 
 
 @not_compiled

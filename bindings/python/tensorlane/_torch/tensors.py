@@ -8,7 +8,7 @@ from torch import Tensor
 from .._errors import InvalidArgumentError
 
 Tensors = list[Tensor]
-# The first address and the last but one of each of some tensors, in order.
+# The start and the end of each of some tensors' addresses, in order.
 Extents = list[tuple[int, int]]
 
 _NAMES = """

@@ -43,7 +43,9 @@ class Transfers:
 
         def start() -> Pending:
             to = self._membership.ranks[rank]
-            return self._world.start_send(to, self._name(tag), readable(tensors[0]), timeout=timeout)
+            return self._world.start_send(
+                to, self._name(tag), readable(tensors[0]), timeout=timeout
+            )
 
         # It follows a collective that writes its input, and later sends must not overtake it.
         is_behind = self.has_deferred_sends() and (rank, tag) in self._deferred
