@@ -13,8 +13,6 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-import tensorlane  # noqa: F401
-
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
