@@ -186,7 +186,8 @@ impl Gpu {
         let arrays = tensors.into_iter().map(array).collect::<Result<Vec<_>>>()?;
         let members =
             arrays.iter().map(|(name, array)| SetEntry::new(name.as_ref(), SetMember::Gpu(array)));
-        self.world.endpoint().publish_set(name, version, 1, &Vec::from_iter(members))
+        let wait = self.world.wait_options.start();
+        self.world.endpoint().publish_set(name, version, 1, &Vec::from_iter(members), wait)
     }
 
     /// As [`PublishedSet::read`], to this GPU, wherever the set is. The set must be of this world.

@@ -39,7 +39,8 @@ impl World {
             shard: shard.clone(),
             ..SetEntry::new(name.as_ref(), SetMember::Host(tensor.borrow().into()))
         });
-        self.endpoint().publish_set(name, version, keep, &Vec::from_iter(entries))
+        let wait = self.wait_options.start();
+        self.endpoint().publish_set(name, version, keep, &Vec::from_iter(entries), wait)
     }
 
     /// Takes hold of one version of the set that these ranks all publish as `name`. Reads take only the bytes

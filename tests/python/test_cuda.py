@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import signal
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -310,8 +311,8 @@ def test_closing_ends_a_receive_that_waits_for_its_own_stream(world):
             receive.wait()
 
 
-@gpu_job(2, ["shm"], TENSORLANE_GPU_LIMIT="4MiB")
-def test_at_the_limit_a_send_waits_for_its_receiver_or_its_timeout(world):
+@gpu_job(2, ["shm"], TENSORLANE_GPU_LIMIT="4MiB", TENSORLANE_PEER_TIMEOUT="1000s")
+def test_at_the_limit_a_call_waits_for_receivers_its_timeout_or_an_interrupt(world):
     values = numbers(1, [1 << 18])
     if world.rank == 1:
         world.barrier()
@@ -323,6 +324,10 @@ def test_at_the_limit_a_send_waits_for_its_receiver_or_its_timeout(world):
         world.send(1, "x", array)
     with raises(TimeoutError, "waiting for 1 MiB on the GPU"):
         world.send(1, "x", array, timeout=0.05)
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.5)
+    with pytest.raises(KeyboardInterrupt):
+        world.publish("set", {"x": array}, 1)
     with raises(tensorlane.ResourceExhaustedError, "no room for 5 MiB"):
         world.empty(5 << 20, "uint8", device="cuda")
     world.barrier()

@@ -78,6 +78,7 @@ impl Publishable {
             shard: it.shard.clone(),
             encoding: &it.encoding,
         });
-        world.endpoint().publish_set(name, version, keep, &Vec::from_iter(entries))
+        let wait = world.wait_options().start();
+        world.endpoint().publish_set(name, version, keep, &Vec::from_iter(entries), wait)
     }
 }

@@ -32,12 +32,11 @@ const MAX_GAP: usize = 32 << 10;
 pub fn gather(
     endpoint: &Endpoint,
     arrays: &[&GpuArray],
+    wait: Wait<'_>,
 ) -> Result<(Arc<dyn GpuMemory>, Vec<Span>)> {
     let sizes = arrays.iter().map(|it| it.byte_len().next_multiple_of(ALIGN));
-    let buffer = endpoint
-        .gpu()?
-        .memory(Wait::FOREVER)
-        .allocate_idle(sizes.fold(0, usize::saturating_add))?;
+    let buffer =
+        endpoint.gpu()?.memory(wait).allocate_idle(sizes.fold(0, usize::saturating_add))?;
     let mut written = Vec::new();
     let mut spans = Vec::new();
     let mut start = 0;

@@ -62,12 +62,14 @@ impl<'a> SetEntry<'a> {
 
 impl Endpoint {
     /// Lets every rank read `entries` under `name`. The last `keep` versions stay published, with this one.
+    /// `wait` bounds the wait for room on the GPU.
     pub fn publish_set(
         &self,
         name: &str,
         version: u64,
         keep: usize,
         entries: &[SetEntry<'_>],
+        wait: Wait<'_>,
     ) -> Result<()> {
         self.check_origin()?;
         let publish = || {
@@ -77,13 +79,18 @@ impl Endpoint {
                 "keep must be from 1 to {MAX_KEPT}, but is {keep}"
             );
             let id = getrandom::u64().map_err(io::Error::from)?;
-            let publication = self.gather(Edition { version, id, keep }, entries)?;
+            let publication = self.gather(Edition { version, id, keep }, entries, wait)?;
             self.replace(name, Some(publication)).map(drop)
         };
         publish().context(|| format!("publishing '{name:.80}'"))
     }
 
-    fn gather<'a>(&self, edition: Edition, given: &[SetEntry<'a>]) -> Result<Publication> {
+    fn gather<'a>(
+        &self,
+        edition: Edition,
+        given: &[SetEntry<'a>],
+        wait: Wait<'_>,
+    ) -> Result<Publication> {
         ensure!(
             given.len() <= MAX_TENSORS,
             ResourceExhausted,
@@ -103,7 +110,7 @@ impl Endpoint {
             }
         }
         let gathered =
-            (!arrays.is_empty()).then(|| gpu::sets::gather(self, &arrays)).transpose()?;
+            (!arrays.is_empty()).then(|| gpu::sets::gather(self, &arrays, wait)).transpose()?;
         let (on_gpu, spans) = gathered.unzip();
         let spans = spans.unwrap_or_default();
         let listed = |entry: &SetEntry<'a>| {

@@ -70,7 +70,7 @@ impl Relay {
         let name = name_of(id);
         // A follower must find the set. If this fails, reading from the publishers says why.
         let leaders = endpoint
-            .publish_set(&name, 0, 1, &[])
+            .publish_set(&name, 0, 1, &[], wait)
             .and_then(|()| endpoint.lock()?.enlist(self.registrar, digest, id, wait))
             .unwrap_or_default();
         let mut chain = Chain { endpoint, name, leaders, holding: None, chunks: Vec::new() };
@@ -158,7 +158,7 @@ impl Chain<'_> {
             let cuts = next_cuts(reads, &mut position, len);
             let buffer = self.read_chunk(buffer, reads, &cuts, wait)?;
             let chunk = raw::from_parts(DType::U8, Shape::new(&[len])?, buffer.freeze())?;
-            self.pass_on(chunk.clone())?;
+            self.pass_on(chunk.clone(), wait)?;
             for Cut { read, range, start } in cuts {
                 reads[read].1.write(
                     range.start,
@@ -170,11 +170,17 @@ impl Chain<'_> {
         Ok(())
     }
 
-    fn pass_on(&mut self, chunk: Tensor) -> Result<()> {
+    fn pass_on(&mut self, chunk: Tensor, wait: Wait<'_>) -> Result<()> {
         self.chunks.push((self.chunks.len().to_string(), chunk));
         let entries =
             self.chunks.iter().map(|(name, it)| SetEntry::new(name, SetMember::Host(it.into())));
-        self.endpoint.publish_set(&self.name, self.chunks.len() as u64, 1, &Vec::from_iter(entries))
+        self.endpoint.publish_set(
+            &self.name,
+            self.chunks.len() as u64,
+            1,
+            &Vec::from_iter(entries),
+            wait,
+        )
     }
 
     fn read_chunk(
