@@ -306,6 +306,11 @@ impl Group {
         self.shared.drain(self.wait())
     }
 
+    /// From inside work that was [started](Self::start), runs the next that is waiting, if any is.
+    pub fn run_next(&self) -> bool {
+        self.shared.run_next()
+    }
+
     /// Whether the caller is work that was [started](Self::start).
     pub fn is_started_work(&self) -> bool {
         self.shared.is_started_work()

@@ -150,6 +150,11 @@ impl Group {
         self.queue.drain(wait)
     }
 
+    /// From inside work that was [started](Self::start), runs the next that is waiting, if any is.
+    pub fn run_next(&self) -> bool {
+        self.is_started_work() && self.queue.run_next()
+    }
+
     /// Whether the caller is work that was [started](Self::start).
     pub fn is_started_work(&self) -> bool {
         !self.member.endpoint.is_inherited() && self.queue.is_worker()

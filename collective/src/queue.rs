@@ -76,6 +76,12 @@ impl Queue {
         self.0.state.lock().worker == Some(thread::current().id())
     }
 
+    /// For work that waits for later work. Says whether any was waiting.
+    pub fn run_next(&self) -> bool {
+        let next = self.0.state.lock().waiting.pop_front();
+        next.map(|work| work()).is_some()
+    }
+
     /// Waits for all that was started before, unless the caller is part of that.
     #[inline]
     pub fn drain(&self, wait: Wait<'_>) -> Result<()> {

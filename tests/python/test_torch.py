@@ -98,6 +98,38 @@ print("finished")
     assert launch(2, "-c", program).count("finished") == 2
 
 
+def test_a_failing_rank_does_not_wait_for_the_future_of_its_send():
+    program = """
+import time, tensorlane, torch, torch.distributed as dist
+dist.init_process_group("tensorlane")
+if dist.get_rank() == 0:
+    assert not dist.isend(torch.zeros(257 << 20, dtype=torch.uint8), 1).get_future().done()
+    raise SystemExit(3)
+time.sleep(1000)
+"""
+    launch(2, "-c", program, status=3)
+
+
+def test_results_that_are_not_yet_waited_for_take_no_room_in_the_arena():
+    program = """
+import tensorlane, torch, torch.distributed as dist
+dist.init_process_group("tensorlane")
+rows = [[torch.zeros(1 << 20) for _ in range(2)] for _ in range(24)]
+parts = [torch.ones(1 << 20)] * 2
+aside = dist.new_group()
+if dist.get_rank() == 1:
+    dist.barrier(aside)
+works = [dist.all_to_all(it, parts, async_op=True) for it in rows]
+if dist.get_rank() == 0:
+    dist.barrier(aside)
+else:
+    works[-1].wait()
+dist.barrier(aside)
+print(all(it.wait() for it in works) and all(it.all() for pair in rows for it in pair))
+"""
+    assert launch(2, "-c", program, TENSORLANE_ARENA_LIMIT="128MiB").count("True") == 2
+
+
 def test_distributed_data_parallel_matches_gloo():
     def losses(backend):
         said = torchrun(2, ROOT / "examples/ddp.py", "--backend", backend)

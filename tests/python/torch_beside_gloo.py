@@ -59,6 +59,8 @@ def every_op(group):
 def coalesced(group):
     dist.all_reduce_coalesced(xs := [of(3), of(2, 4, seed=1), of(0)], group=group)
     yield xs
+    dist.all_reduce_coalesced([x := of(3), x], group=group, async_op=True).wait()
+    yield x
     outputs = [[torch.zeros(3), torch.zeros(2, 2)] for _ in range(SIZE)]
     dist.all_gather_coalesced(outputs, [of(3), of(2, 2)], group, async_op=True).wait()
     yield outputs
@@ -93,6 +95,10 @@ def lists_small_and_large(group):
             rows = [of(count, seed=it) for it in range(SIZE)]
             call(dist.reduce_scatter, rows[RANK], rows)
             yield rows[RANK]
+            # The last rank has no use for the result.
+            rows = [torch.zeros(count) for _ in range(SIZE)]
+            call(dist.all_gather, rows[:1] * SIZE if RANK == SIZE - 1 else rows, of(count))
+            yield rows[1:]
 
 
 def uneven(group):
@@ -129,6 +135,10 @@ def the_groups_own_methods(group):
     polled(work := group.allreduce([x]))
     yield work.result()
     polled(group.barrier())
+    options = dist.AllreduceOptions()
+    options.asyncOp = False
+    group.allreduce([x], options).wait()
+    yield x
 
 
 def sparse(group):
@@ -231,6 +241,14 @@ def communication_hooks(group):
     for kind in dist.BuiltinCommHookType.ALLREDUCE, dist.BuiltinCommHookType.FP16_COMPRESS:
         (model := ddp())._register_builtin_comm_hook(kind)
         yield trained(model)
+
+    def weighted(_, bucket):
+        total = dist.all_reduce(bucket.buffer(), group=group, async_op=True).get_future()
+        count = dist.all_reduce(torch.ones(1), group=group, async_op=True).get_future()
+        return total.then(lambda it: it.value()[0] / count.wait()[0])
+
+    (model := ddp()).register_comm_hook(None, weighted)
+    yield trained(model)
     low_rank = powerSGD_hook.PowerSGDState(group, start_powerSGD_iter=2)
     for state, hook in (
         (group, default_hooks.fp16_compress_hook),

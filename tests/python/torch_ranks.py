@@ -128,8 +128,8 @@ def lazy_views_are_read_and_written():
 
 def transfers_have_futures():
     def then_receive(first):
-        second = dist.irecv(torch.zeros(1), PREVIOUS, tag=9).get_future()
-        return first.value()[0] + second.wait()[0]
+        second = dist.irecv(torch.zeros(4, device=DEVICE)[::2], PREVIOUS, tag=9).get_future()
+        return first.value()[0] + second.wait()[0][0]
 
     work = dist.irecv(torch.zeros(1), PREVIOUS, tag=8)
     both = work.get_future().then(then_receive)
@@ -272,6 +272,114 @@ def later_calls_see_what_earlier_ones_write():
     works += [dist.irecv(it, PREVIOUS, tag=5) for it in sent]
     assert all(it.wait() for it in works)
     assert (out.item(), sent[0].min(), sent[1].max()) == (SIZE * SIZE, SIZE, 0)
+
+
+def callbacks_and_the_program_see_each_others_calls():
+    def held_until_rank_0_has(begin):
+        """Rank 0 makes its calls before the first of them can end."""
+        if RANK:
+            dist.recv(torch.zeros(1), 0, tag=6)
+        begun = begin()
+        for rank in range(1, SIZE if RANK == 0 else 0):
+            dist.send(torch.zeros(1), rank, tag=6)
+        return begun
+
+    def start():
+        return dist.all_reduce(torch.ones(1), async_op=True)
+
+    def after_unfinished_calls():
+        def callback(_):
+            dist.all_reduce(large)
+            dist.send(rows[0], NEXT, tag=7)
+
+        first = start()
+        dist.all_reduce(large, async_op=True)
+        dist.all_gather(rows, torch.ones(2), async_op=True)
+        return first.get_future().then(callback)
+
+    def before_the_programs_next():
+        future = start().get_future().then(lambda _: dist.all_reduce(large))
+        return future, dist.all_gather(copies, large, async_op=True)
+
+    large = torch.ones(1 << 20)
+    rows = [torch.zeros(2) for _ in range(SIZE)]
+    held_until_rank_0_has(after_unfinished_calls).wait()
+    dist.recv(sent := torch.zeros(2), PREVIOUS, tag=7)
+    assert (large == SIZE**2).all() and (sent == 1).all()
+    copies = [torch.zeros_like(large) for _ in range(SIZE)]
+    for it in held_until_rank_0_has(before_the_programs_next):
+        it.wait()
+    assert all((it == SIZE**3).all() for it in copies)
+
+
+def a_callback_waits_for_a_later_call():
+    def begin(wait, timeout):
+        group = dist.new_group(timeout=timedelta(seconds=100))
+        if RANK:
+            dist.barrier()
+        first = dist.all_reduce(torch.ones(1), group=group, async_op=True).get_future()
+        if RANK == 0:
+            group.set_timeout(timedelta(seconds=timeout))
+        work = dist.all_reduce(x := torch.ones(1), group=group, async_op=True)
+        future = work.get_future()
+        waiting = first.then(lambda _: wait(work, future) and x.item())
+        if RANK == 0:
+            dist.barrier()
+        return waiting
+
+    for wait in lambda work, _: work.wait(), lambda _, future: future.wait():
+        assert begin(wait, 100).wait() == SIZE
+    # Nothing tells that this wait is for a later call.
+    waiting = begin(lambda _, future: RANK or torch.futures.wait_all([future]), 0.3)
+    if RANK == 0:
+        with raises(RuntimeError, "behind a future's callback"):
+            waiting.wait()
+    dist.barrier()
+
+
+def a_future_behind_another_times_out():
+    group = dist.new_group()
+    if RANK:
+        dist.barrier()
+    works = [dist.all_reduce(torch.ones(1), group=group, async_op=True)]
+    works[0].get_future()
+    if RANK == 0:
+        group.set_timeout(timedelta(seconds=1))
+        future = dist.all_reduce(torch.ones(1), group=group, async_op=True).get_future()
+        dist.barrier()
+        with raises(RuntimeError, "timed out after 1.0 s waiting for rank 1"):
+            future.wait()
+    dist.barrier()
+
+
+def expanded_destinations():
+    dist.all_reduce(x := torch.full([1], 1.0 + RANK).expand(2, 3))
+    same(x, torch.full([2, 3], SIZE * (SIZE + 1) / 2))
+    dist.broadcast(x := of(RANK)[0].expand(2, -1), 1, async_op=True).wait()
+    same(x, of(1)[0].expand(2, -1))
+    group = dist.new_group()
+    with (
+        raises(ValueError, "expanded view") if RANK == 1 else contextlib.suppress(tensorlane.Error)
+    ):
+        dist.broadcast(torch.zeros(1).expand(2) if RANK == 1 else torch.arange(2.0), 0, group)
+
+
+def a_send_waits_only_for_the_call_that_writes_its_tensor():
+    x = torch.ones(2)
+    y = torch.ones(2)
+    if RANK == 0:
+        works = [dist.all_reduce(it, async_op=True) for it in (x, y)]
+        send = dist.isend(x, 1)
+    dist.barrier(aside := dist.new_group())
+    if RANK == 0:
+        assert all(it.wait() for it in (send, *works))
+        return dist.barrier(aside)
+    dist.all_reduce(x)
+    if RANK == 1:
+        dist.recv(y, 0)
+        assert (y == SIZE).all()
+    dist.all_reduce(y)
+    dist.barrier(aside)
 
 
 def a_send_does_not_wait_for_a_call_that_only_reads_its_tensor():
@@ -444,6 +552,10 @@ receives_match_in_the_order_posted()
 a_receive_that_times_out_consumes_nothing()
 later_calls_see_what_earlier_ones_write()
 a_send_does_not_wait_for_a_call_that_only_reads_its_tensor()
+callbacks_and_the_program_see_each_others_calls()
+a_callback_waits_for_a_later_call()
+a_future_behind_another_times_out()
+expanded_destinations()
 a_group_s_timeout_can_be_changed()
 subgroups_and_failures()
 mismatched_exchanges()
@@ -452,10 +564,12 @@ what_training_needs()
 if DEVICE == "cuda":
     # These are too large to go through the host.
     for later in (False, True):
-        collectives(torch.bfloat16, later, strided=later, columns=30_001)
+        collectives(torch.bfloat16, later, strided=later, columns=70_001)
     sharded_training_matches_one_process()
 else:
     a_call_s_own_timeout_covers_the_calls_before_it()
+    # A GPU's calls run one at a time.
+    a_send_waits_only_for_the_call_that_writes_its_tensor()
     calls_need_no_thread_and_keep_no_tensor()
     arrays_and_loaders()
 dist.destroy_process_group()

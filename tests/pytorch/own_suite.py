@@ -4,7 +4,7 @@
     own_suite.py [--ranks N] [--told BACKEND] [PART OF A NAME...]
 
 They are those of torch.testing._internal.distributed. Many run only if the backend is named "gloo", or
-"mpi", so the suite is told such a name, and its default group is swapped. Those that need GPUs skip themselves.
+"mpi", so the suite is told such a name, and its groups' backend is swapped. Those that need GPUs skip themselves.
 """
 
 import argparse
@@ -49,19 +49,25 @@ def load_suite(told, ranks, folder):
 
 
 @contextlib.contextmanager
-def default_group_on(backend):
+def groups_on(backend):
     import torch.distributed as dist
 
     init = dist.init_process_group
+    new_group = dist.new_group
 
     def init_on_backend(*arguments, **options):
         return init(backend, *arguments[1:], **{k: v for k, v in options.items() if k != "backend"})
 
+    def new_group_on_backend(*arguments, **options):
+        return new_group(*arguments, **options | {"backend": backend})
+
     dist.init_process_group = init_on_backend
+    dist.new_group = new_group_on_backend
     try:
         yield
     finally:
         dist.init_process_group = init
+        dist.new_group = new_group
 
 
 @contextlib.contextmanager
@@ -81,7 +87,7 @@ def output_to(path):
 
 def run(suite, name, backend, log):
     result = unittest.TestResult()
-    with default_group_on(backend), output_to(log):
+    with groups_on(backend), output_to(log):
         unittest.TestSuite([suite(name)]).run(result)
         for _, traceback in result.errors + result.failures:
             print(traceback)

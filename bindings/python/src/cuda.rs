@@ -3,7 +3,7 @@
 
 use dlpark::ffi::DLDeviceType;
 use pyo3::prelude::*;
-use pyo3::{ffi, intern};
+use pyo3::{IntoPyObjectExt, ffi, intern};
 use tensorlane::World;
 use tensorlane::binding::{GpuArray, LocalGpu};
 use tensorlane_base::settings::GPU;
@@ -83,8 +83,10 @@ fn borrow(world: &World, object: &Bound<'_, PyAny>) -> PyResult<AnyArray> {
     });
     let (stream, capsule) = exported.or_raise()??;
     let layout = dlpack::layout(&capsule, &[DLDeviceType::CUDA, DLDeviceType::CUDAMANAGED])?;
-    let guard = Kept::new(capsule.clone().into_any().unbind());
-    // SAFETY: the capsule keeps the memory that it describes, and the stream is the program's current one.
+    // A tensor of PyTorch's can be given other memory, and its capsule would not keep the old.
+    let storage = object.getattr_opt(intern!(py, "untyped_storage"))?.map(|it| it.call0());
+    let guard = Kept::new((&capsule, storage.transpose()?).into_py_any(py)?);
+    // SAFETY: the guard keeps the memory that the capsule describes, and the stream is the program's current one.
     let array = unsafe { GpuArray::of_layout(&gpu.arena, layout, stream, guard) }.or_raise()?;
     dlpack::check_pytorchs(object, array.dtype(), array.extent().len())?;
     Ok(AnyArray::Gpu(array.into()))

@@ -508,8 +508,8 @@ impl Group {
     }
 
     /// The same for a started call that has had its time. The error names the ranks that had not come.
-    fn _time_out(&self, py: Python<'_>, seconds: f64) {
-        py.detach(|| self.0.give_up(error!(DeadlineExceeded, "timed out after {seconds} s")));
+    fn _time_out(&self, py: Python<'_>, why: &str) {
+        py.detach(|| self.0.give_up(error!(DeadlineExceeded, "{why}")));
     }
 
     /// Takes the turn of a call that could not be made. The group fails unless every member does so.
@@ -533,6 +533,11 @@ impl Group {
     /// Waits for all that was started, unless the caller is part of that.
     fn _drain(&self, py: Python<'_>, timeout: Limit) -> PyResult<()> {
         self.call(py, timeout, |group| group.drain())
+    }
+
+    /// From inside work that was started, runs the next that is waiting. Says whether there was any.
+    fn _run_next(&self, py: Python<'_>) -> bool {
+        py.detach(|| self.0.run_next())
     }
 
     /// Whether the caller is work that was started.

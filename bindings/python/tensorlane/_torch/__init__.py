@@ -24,12 +24,14 @@ def register() -> None:
 def _create(options: Any, _: Any) -> Any:
     import torch
 
-    from . import group, holders, joining
+    from . import group, holders, joining, watches
     from .backend import Backend
     from .shell import ProcessGroup
 
     holders.forward_methods()
-    kind = Backend if torch.__version__ >= (2, 14) else ProcessGroup
+    watches.let_callbacks_await_later_futures()
+    # A nightly's version, such as 2.14.0.dev1, is less than its release's.
+    kind = Backend if torch.__version__ >= "2.14.dev0" else ProcessGroup
     made = kind(joining.join(options), options.timeout)
     group.in_use.add(made)
     return made

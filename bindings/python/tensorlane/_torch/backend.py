@@ -6,7 +6,7 @@ from typing import Any
 
 from torch._C import _distributed_c10d as c10d
 
-from . import NAME, joining, plans
+from . import joining, plans
 from .calls import Calls
 from .compiling import not_compiled
 from .timeouts import seconds
@@ -24,11 +24,6 @@ class Backend(Calls, c10d.Backend):  # type: ignore[misc]
 
     # The last backend that was split off or merged, with its store.
     _derived: tuple[Any, "Backend"] | None = None
-
-    @property
-    def options(self) -> Any:
-        """They are new each time, since a split changes them."""
-        return c10d.Backend.Options(NAME, timedelta(seconds=self._sequence.timeout or 0))
 
     def monitored_barrier(self, opts: Any = None, wait_all_ranks: bool = False) -> None:
         """Any barrier that times out names the ranks that have not come."""

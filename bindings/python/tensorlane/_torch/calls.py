@@ -1,5 +1,7 @@
 """The methods that PyTorch calls by name. Each checks its arguments, and leaves the rest to a plan."""
 
+import inspect
+import sys
 from typing import Any, NoReturn
 
 import torch
@@ -12,6 +14,8 @@ from .compiling import not_compiled
 from .group import Group
 from .tensors import Tensors, describe
 from .work import Work
+
+_ALL_REDUCE = inspect.unwrap(torch.distributed.all_reduce).__code__
 
 _SUMS = {ReduceOp.SUM: "sum", ReduceOp.PRODUCT: "product"}
 _EXTREMES = {ReduceOp.MIN: "min", ReduceOp.MAX: "max"}
@@ -80,29 +84,34 @@ class Calls(Group):
             if whole.numel() != self._size * part.numel():
                 self._refuse(f"{call}: {describe(whole)} is not {self._size} of {describe(part)}")
 
-    def barrier(self, opts: Any = None) -> Work | None:
+    def barrier(self, opts: Any = None) -> Work:
         return self._sequence.run("barrier", opts, [], [], plans.barrier)
 
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Work | None:
-        is_one = len(tensors) == 1
-        if not is_one and not (tensors and all(it.is_sparse for it in tensors)):
+        if len(tensors) != 1:
+            return self._all_reduce_together(tensors, opts)
+        x = tensors[0]
+        op = self._op(opts, x)
+        is_plain = not (x.is_sparse or x.is_neg() or x.is_conj()) and x.is_contiguous()
+        if is_plain and opts and self._sequence.all_reduce_at_once(opts, x, op):
+            # A work would add a quarter to a small call's time, and `dist.all_reduce` needs none.
+            caller = sys._getframe().f_back
+            is_unwanted = caller is not None and caller.f_code is _ALL_REDUCE
+            return None if is_unwanted else Work(tensors).end()
+        plan = plans.all_reduce, tensors, [op]
+        return self._sequence.run("all_reduce", opts, tensors, [], *plan, may_copy=not is_plain)
+
+    def _all_reduce_together(self, tensors: Tensors, opts: Any) -> Work:
+        if not (tensors and all(it.is_sparse for it in tensors)):
             self._check_alike("all_reduce", tensors, same_size=True)
-        op = self._op(opts, tensors[0])
-        if is_one and opts and self._sequence.all_reduce_at_once(opts, tensors[0], op):
-            return None
-        plan = plans.all_reduce if is_one else plans.all_reduce_together
-        return self._sequence.run("all_reduce", opts, tensors, [], plan, tensors, op)
+        plan = plans.all_reduce_together, tensors, self._op(opts, tensors[0])
+        return self._sequence.run("all_reduce", opts, tensors, [], *plan)
 
-    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work | None:
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
         ops = [self._op(opts, it) for it in tensors]
+        return self._sequence.run("all_reduce", opts, tensors, [], plans.all_reduce, tensors, ops)
 
-        def plan(step: plans.Step) -> None:
-            for tensor, op in zip(tensors, ops, strict=True):
-                plans.all_reduce(step, [tensor], op)
-
-        return self._sequence.run("all_reduce", opts, tensors, [], plan)
-
-    def reduce(self, tensors: Tensors, opts: Any = None) -> Work | None:
+    def reduce(self, tensors: Tensors, opts: Any = None) -> Work:
         self._check_count("reduce", "tensor", tensors, 1)
         self._check_alike("reduce", tensors)
         root = self._root(opts)
@@ -110,7 +119,7 @@ class Calls(Group):
         plan = plans.in_place, "reduce", tensors[0], root, self._op(opts, tensors[0])
         return self._sequence.run("reduce", opts, writes, tensors, *plan, results=tensors)
 
-    def broadcast(self, tensors: Tensors, opts: Any = None) -> Work | None:
+    def broadcast(self, tensors: Tensors, opts: Any = None) -> Work:
         self._check_alike("broadcast", tensors, same_size=True)
         root = self._root(opts)
         index = 0 if opts is None else opts.rootTensor
@@ -124,20 +133,20 @@ class Calls(Group):
         arguments = "broadcast", tensors[0], root
         return run("broadcast", opts, writes, tensors, plans.in_place, *arguments, results=tensors)
 
-    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Work | None:
+    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Work:
         self._check_count("all_gather", "lists of outputs", outputs, len(inputs))
         return self._all_gather(outputs, inputs, opts)
 
     def allgather_coalesced(
         self, outputs: list[Tensors], inputs: Tensors, opts: Any = None
-    ) -> Work | None:
+    ) -> Work:
         """Each list of outputs is one member's."""
         self._check_count("all_gather_coalesced", "lists of outputs", outputs, self._size)
         for tensors in outputs:
             self._check_count("all_gather_coalesced", "outputs a member", tensors, len(inputs))
         return self._all_gather([[it for tensors in outputs for it in tensors]], inputs, opts)
 
-    def _all_gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work | None:
+    def _all_gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
         writes = [it for tensors in outputs for it in tensors]
         self._check_alike("all_gather", inputs + writes)
         for tensors in outputs:
@@ -147,19 +156,17 @@ class Calls(Group):
         plan = plans.all_gather, outputs, inputs, self._size, self._index
         return self._sequence.run("all_gather", opts, writes, inputs, *plan)
 
-    def all_gather_single(self, output: Tensor, x: Tensor, opts: Any = None) -> Work | None:
+    def all_gather_single(self, output: Tensor, x: Tensor, opts: Any = None) -> Work:
         return Calls.all_gather_single_coalesced(self, [output], [x], opts)
 
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
-    ) -> Work | None:
+    ) -> Work:
         self._check_parts("all_gather", outputs, inputs)
         plan = plans.all_gather_single, outputs, inputs, self._size
         return self._sequence.run("all_gather", opts, outputs, inputs, *plan)
 
-    def reduce_scatter(
-        self, outputs: Tensors, inputs: list[Tensors], opts: Any = None
-    ) -> Work | None:
+    def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> Work:
         reads = [it for tensors in inputs for it in tensors]
         self._check_alike("reduce_scatter", outputs + reads)
         self._check_count("reduce_scatter", "lists of inputs", inputs, len(outputs))
@@ -169,24 +176,24 @@ class Calls(Group):
         plan = plans.reduce_scatter, outputs, inputs, self._op(opts, outputs[0]), self._index
         return self._sequence.run("reduce_scatter", opts, outputs, reads, *plan)
 
-    def reduce_scatter_single(self, output: Tensor, x: Tensor, opts: Any = None) -> Work | None:
+    def reduce_scatter_single(self, output: Tensor, x: Tensor, opts: Any = None) -> Work:
         return Calls.reduce_scatter_single_coalesced(self, [output], [x], opts)
 
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
-    ) -> Work | None:
+    ) -> Work:
         self._check_parts("reduce_scatter", inputs, outputs)
         plan = plans.reduce_scatter_single, outputs, inputs, [self._op(opts, it) for it in inputs]
         return self._sequence.run("reduce_scatter", opts, outputs, inputs, *plan)
 
-    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Work | None:
+    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Work:
         root = self._root(opts)
         writes = self._roots_list("gather", outputs, inputs, root)
         return self._sequence.run(
             "gather", opts, writes, inputs, plans.gather, writes, *inputs, root
         )
 
-    def gather_single(self, output: Tensor, x: Tensor, opts: Any = None) -> Work | None:
+    def gather_single(self, output: Tensor, x: Tensor, opts: Any = None) -> Work:
         root = self._root(opts)
         writes = [output] if root == self._index else []
         self._check_alike("gather", [x])
@@ -194,7 +201,7 @@ class Calls(Group):
             self._check_parts("gather", writes, [x])
         return self._sequence.run("gather", opts, writes, [x], plans.gather, writes, x, root)
 
-    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> Work | None:
+    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> Work:
         root = self._root(opts)
         reads = self._roots_list("scatter", inputs, outputs, root)
         plan = plans.scatter, outputs[0], reads, root
@@ -215,7 +222,7 @@ class Calls(Group):
         output_splits: list[int],
         input_splits: list[int],
         opts: Any = None,
-    ) -> Work | None:
+    ) -> Work:
         self._check_alike("all_to_all", [output, x])
         received = self._elements_of_parts(output, output_splits)
         sent = self._elements_of_parts(x, input_splits)
@@ -235,7 +242,7 @@ class Calls(Group):
         row = tensor.shape[1:].numel()
         return [int(it) * row for it in splits]
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work | None:
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         self._check_count("all_to_all", "inputs", inputs, self._size)
         self._check_count("all_to_all", "outputs", outputs, self._size)
         self._check_alike("all_to_all", inputs + outputs)

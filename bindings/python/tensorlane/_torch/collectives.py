@@ -53,6 +53,15 @@ class Collective(Work):
         self.footprint = footprint
         self.time_allowed = timeout
         self.start = time.monotonic()
+        # Its place in the sequence.
+        self.number = 0
+
+    def is_ready(self) -> bool:
+        """Whether it would end with no wait."""
+        return self.has_ended
+
+    def run_queue_until(self, is_done: Callable[[], bool]) -> None:
+        self._sequence.run_queue_until(is_done)
 
     def ends_within(self, limit: Deadline) -> bool:
         """Waits for it, once the calls before it have ended."""
@@ -90,7 +99,12 @@ class Started(Collective):
             if then:
                 then(result)
 
+    def is_ready(self) -> bool:
+        return self.has_ended or all(pending.is_ready() for pending, _ in self._steps)
+
     def ends_within(self, limit: Deadline) -> bool:
+        if self.has_ended:
+            return True
         if not all(_is_ready_within(pending, limit) for pending, _ in self._steps):
             return False
         with self._concluding:
@@ -113,20 +127,30 @@ def _is_ready_within(pending: Pending, limit: Deadline) -> bool:
 
 
 class Queued(Collective):
-    """It is made on the group's thread, since it must not begin before the calls before it have ended."""
+    """It is made on the group's thread, since it must not begin before some calls have ended."""
 
     def begin(self, members: Group, call: Callable[[], object]) -> None:
         self._done = threading.Event()
 
-        def after_earlier_calls() -> None:
-            self._sequence.settle_before(self)
-            call()
-
         def run() -> None:
-            self.end(self._sequence.attempt(after_earlier_calls))
+            self.end(self._sequence.attempt(call))
             self._done.set()
 
         members._start(run)
 
     def ends_within(self, limit: Deadline) -> bool:
-        return self._done.wait(limit.left())
+        return self.has_ended or self._done.wait(limit.left())
+
+
+class Follower(Queued):
+    """A send. It may end before calls that it does not depend on, which may depend on it."""
+
+    def settle(self, limit: Deadline) -> None:
+        if self._sequence.is_own_thread():
+            return super().settle(limit)
+        if limit.timeout is None:
+            limit = Deadline(self.time_allowed)
+        if not self.ends_within(limit):
+            raise DeadlineExceededError(
+                f"the collective before the send has not ended after {limit.timeout} s"
+            )

@@ -5,6 +5,9 @@ import contextlib
 import sys
 import weakref
 from datetime import timedelta
+from typing import Any
+
+from torch._C import _distributed_c10d as c10d
 
 from .. import _exit
 from .._errors import Error
@@ -35,6 +38,11 @@ class Group:
 
     def getBackendName(self) -> str:
         return NAME
+
+    @property
+    def options(self) -> Any:
+        """They are new each time, since a split changes them."""
+        return c10d.Backend.Options(NAME, timedelta(seconds=self._sequence.timeout or 0))
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._sequence.timeout = seconds(timeout, None)
@@ -103,5 +111,6 @@ def _stop_all() -> None:
     _exit.close_worlds()
     for group in list(_GROUPS):
         group._sequence.leave_thread()
+    transfers.exiting.set()
     for thread in list(transfers.watchers):
         thread.join()

@@ -14,7 +14,17 @@ import torch.distributed as dist
 
 from .compiling import not_compiled
 
-_METHODS = "is_completed", "is_success", "exception", "result", "source_rank", "_source_rank"
+# Each method of a holder's, and our work's for it. A future must stay the same object.
+_METHODS = {
+    "is_completed": "is_completed",
+    "is_success": "is_success",
+    "exception": "exception",
+    "result": "result",
+    "source_rank": "source_rank",
+    "_source_rank": "source_rank",
+    "get_future": "future",
+}
+_get_future = dist.Work.get_future
 # `OpType::UNKNOWN`, which a holder has and the works of PyTorch's own backends do not.
 _NO_OP_TYPE = 100
 
@@ -45,7 +55,7 @@ def _held_by(holder: Any) -> Any:
     try:
         # Another backend's work may have no future.
         with contextlib.suppress(Exception):
-            holder.get_future()
+            _get_future(holder)
     finally:
         _asking.found = None
     return found[0] if found else None
@@ -64,6 +74,6 @@ def _forwarded(name: str) -> Any:
     @functools.wraps(theirs)
     def method(work: Any) -> Any:
         ours = _held_by(work)
-        return getattr(ours, name)() if ours is not None else theirs(work)
+        return getattr(ours, _METHODS[name])() if ours is not None else theirs(work)
 
     return method

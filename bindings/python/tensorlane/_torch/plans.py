@@ -12,7 +12,17 @@ import torch
 from torch import Tensor
 
 from .._errors import InvalidArgumentError
-from .tensors import Tensors, copy, deal, extents_of, flat, is_lazy, joined, overlap, readable
+from .tensors import (
+    Tensors,
+    copy,
+    deal,
+    extents_of,
+    flat,
+    joined,
+    overlap,
+    overlap_each_other,
+    readable,
+)
 
 Then = Callable[[Any], object] | None
 
@@ -40,20 +50,32 @@ def barrier(step: Step) -> None:
 
 def in_place(step: Step, call: str, tensor: Tensor, *arguments: Any) -> None:
     """An all-reduce, a reduce or a broadcast."""
-    array = readable(tensor)
-    if array is not tensor and is_lazy(tensor):
-        step(call, array, *arguments, then=lambda _: copy(tensor, array))
-    else:
+    _through(step, call, tensor, readable(tensor), *arguments)
+
+
+def _through(step: Step, call: str, tensor: Tensor, array: Tensor, *arguments: Any) -> None:
+    """The same, on an array that is the tensor's memory or else a copy of it."""
+    if array is tensor or array.data_ptr() == tensor.data_ptr():
         step(call, array, *arguments)
+    else:
+        step(call, array, *arguments, then=lambda _: copy(tensor, array))
 
 
-def all_reduce(step: Step, tensors: Tensors, op: str) -> None:
+def _apart(tensors: Tensors) -> Tensors:
+    """Their arrays, which are copies if one step might otherwise write what another is passing on."""
+    arrays = [it if it.is_sparse else readable(it) for it in tensors]
+    if len(arrays) > 1 and overlap_each_other(arrays):
+        return [it.detach().clone() for it in arrays]
+    return arrays
+
+
+def all_reduce(step: Step, tensors: Tensors, ops: list[str]) -> None:
     """Of each tensor by itself."""
-    for tensor in tensors:
+    for tensor, array, op in zip(tensors, _apart(tensors), ops, strict=True):
         if tensor.is_sparse:
             _sum_sparse(step, [tensor])
         else:
-            in_place(step, "all_reduce", tensor, op)
+            _through(step, "all_reduce", tensor, array, op)
 
 
 def all_reduce_together(step: Step, tensors: Tensors, op: str) -> None:
@@ -103,28 +125,33 @@ def all_gather(
 ) -> None:
     """Each of the lists gets every member's inputs. Members may differ in their sizes."""
     if len(inputs) == 1 and _suits_a_step_each(output_lists[0]):
-        copy(output_lists[0][index], readable(inputs[0]))
-        for member, output in enumerate(output_lists[0]):
-            in_place(step, "broadcast", output, member)
+        arrays = _apart(output_lists[0])
+        own = readable(inputs[0])
+        if overlap(extents_of([own]), extents_of(arrays)):
+            own = own.detach().clone()
+        copy(arrays[index], own)
+        for member, (output, array) in enumerate(zip(output_lists[0], arrays, strict=True)):
+            _through(step, "broadcast", output, array, member)
         return
     counts = _counts(output_lists[0], size)
     x = flat(inputs[0]) if len(inputs) == 1 else joined(inputs)
+    gathered = x.new_empty(sum(counts))
 
-    def fill(gathered: Any) -> None:
+    def fill(_: Any) -> None:
         for outputs in output_lists:
-            deal(outputs, gathered.torch())
+            deal(outputs, gathered)
 
     def check_and_fill(result: tuple[Any, list[int]]) -> None:
         if list(result[1]) != counts:
             raise InvalidArgumentError(
                 f"all_gather: the members gave {result[1]} elements, but the outputs have {counts}"
             )
-        fill(result[0])
+        fill(result)
 
     if len(set(counts)) == 1:
-        step("all_gather", x, then=fill)
+        step("all_gather", x, out=gathered.view(size, len(x)), then=fill)
     else:
-        step("all_gatherv", x, then=check_and_fill)
+        step("all_gatherv", x, out=gathered, then=check_and_fill)
 
 
 def all_gather_single(step: Step, outputs: Tensors, inputs: Tensors, size: int) -> None:
@@ -166,7 +193,11 @@ def reduce_scatter_single(step: Step, outputs: Tensors, inputs: Tensors, ops: li
 
 def gather(step: Step, outputs: Tensors, x: Tensor, root: int) -> None:
     """Only the root has outputs."""
-    step("gather", flat(x), root, then=(lambda it: deal(outputs, it.torch())) if outputs else None)
+    own = flat(x)
+    if not outputs:
+        return step("gather", own, root)
+    gathered = own.new_empty(sum(it.numel() for it in outputs))
+    step("gather", own, root, out=gathered, then=lambda _: deal(outputs, gathered))
 
 
 def scatter(step: Step, output: Tensor, inputs: Tensors, root: int) -> None:
@@ -186,8 +217,11 @@ def all_to_all_single(
 
 def all_to_all(step: Step, outputs: Tensors, inputs: Tensors, index: int) -> None:
     sent = [it.numel() for it in inputs]
-    _compare_counts(step, [it.numel() for it in outputs], sent, index)
-    step("all_to_allv", joined(inputs), sent, then=lambda it: deal(outputs, it[0].torch()))
+    received = [it.numel() for it in outputs]
+    x = joined(inputs)
+    out = x.new_empty(sum(received))
+    _compare_counts(step, received, sent, index)
+    step("all_to_allv", x, sent, out=out, then=lambda _: deal(outputs, out))
 
 
 def _compare_counts(step: Step, received: list[int], sent: list[int], index: int) -> None:

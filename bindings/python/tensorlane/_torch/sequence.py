@@ -18,13 +18,14 @@ from torch import Tensor
 
 from .._errors import DeadlineExceededError, Error
 from .._native import Group
-from .collectives import Collective, Footprint, Queued, Started
+from .collectives import Collective, Follower, Footprint, Queued, Started
 from .joining import Membership
 from .plans import Then
 from .profiling import Event, is_profiling
 from .streams import after_current_stream, gpu_of
 from .tensors import Tensors, overlap
 from .timeouts import Deadline, seconds
+from .watches import HELD_UP, Watch, Watches
 from .work import Work
 
 # A call is compared with at most so many unfinished ones. Past that it waits for them all.
@@ -45,6 +46,10 @@ class Sequence:
         # The asynchronous calls, from the earliest that is not known to have ended.
         self._unfinished: deque[Collective] = deque()
         self._last_end = 0.0
+        self._watches = Watches(self._check_time, self.give_up)
+        # The number of the last asynchronous call, and of the last that came before the running callback.
+        self._last = 0
+        self._horizon = 0
         # The program's threads take turns at making calls.
         self._calling = threading.RLock()
         self._removing = threading.RLock()
@@ -58,20 +63,21 @@ class Sequence:
         plan: Callable[..., object],
         *arguments: Any,
         results: Tensors | None = None,
-    ) -> Work | None:
-        """Has `plan(step, *arguments)` performed. As with NCCL, a blocking call gives no work."""
+        may_copy: bool = True,
+    ) -> Work:
+        """Has `plan(step, *arguments)` performed. It says if that `may_copy` its inputs as it begins."""
         timeout = seconds(getattr(options, "timeout", None), self.timeout)
         is_async = getattr(options, "asyncOp", True)
         event = Event(call, reads or writes) if is_profiling() else None
         self.count += 1
+        results = writes if results is None else results
         if not is_async:
+            work = Work(results, event)
             try:
                 self._perform(timeout, plan, arguments)
             finally:
-                if event:
-                    event.end()
-            return None
-        results = writes if results is None else results
+                work.end()
+            return work
         if self.is_own_thread():
             # A callback's calls come next, so that every member has them in one order.
             error = self.attempt(lambda: self._perform(timeout, plan, arguments))
@@ -82,11 +88,11 @@ class Sequence:
         with self._calling:
             try:
                 members = self._members or self._resolve(timeout)
-                if self._must_wait(footprint):
+                # There is no telling what a callback will write.
+                if self._must_wait(footprint) or (may_copy and self._watches):
                     queued = Queued(self, results, footprint, timeout, event)
-                    return self._queue(
-                        queued, wrap(lambda: self._perform(timeout, plan, arguments))
-                    )
+                    later = wrap(lambda: self._perform(timeout, plan, arguments))
+                    return self._queue(queued, self._last, later)
                 work = Started(self, results, footprint, timeout, event)
                 work.begin(members, lambda step: plan(step, *arguments), wrap)
             except BaseException as error:
@@ -94,18 +100,16 @@ class Sequence:
                 if not isinstance(error, Error):
                     raise
                 return Work(results, event).end(error)
-            self._unfinished.append(work)
+            self._add(work)
         if event:
             # The event ends with the call, and not when the program comes to wait.
             self.watch(work, lambda: None)
         return work
 
     def all_reduce_at_once(self, options: Any, tensor: Tensor, op: Any) -> bool:
-        """The short cut for the commonest blocking call, if that has nothing to wait for or to convert."""
+        """The short cut for the commonest blocking call, if that has nothing to wait for."""
         members = self._members
         if options.asyncOp or not members or is_profiling() or options.timeout != _UNSET:
-            return False
-        if tensor.is_sparse or tensor.is_neg() or tensor.is_conj():
             return False
         if not self._calling.acquire(False):
             return False
@@ -135,10 +139,11 @@ class Sequence:
 
         try:
             if members._is_started_work():
+                self.settle_through(self._horizon, Deadline(timeout))
                 plan(step, *arguments)
                 return
             with self._calling:
-                if self._unfinished:
+                if self._unfinished or self._watches:
                     self.finish(timeout)
                 plan(step, *arguments)
         except BaseException:
@@ -152,36 +157,49 @@ class Sequence:
             return True
         return any(footprint.conflicts_with(it.footprint) for it in self._unfinished.copy())
 
-    def _queue(self, work: Queued, call: Callable[[], object]) -> Queued:
+    def _add(self, work: Collective) -> None:
+        self._last = work.number = self._last + 1
         self._unfinished.append(work)
-        try:
-            work.begin(self._members or self._resolve(work.time_allowed), call)
-        except BaseException:
-            self._unfinished.pop()
-            raise
-        return work
 
-    def follow(self, tensors: Tensors, call: Callable[[], object], event: Event | None) -> Work:
-        """Has `call`, which reads `tensors`, made after the calls so far, unless one of those fails."""
+    def _queue(self, work: Queued, after: int, call: Callable[[], object]) -> Queued:
+        """Has `call` made once the calls up to the number `after` have ended."""
 
-        def call_unless_failed() -> None:
-            if before:
-                before.result()
+        def settle_and_call() -> None:
+            self.settle_through(after, Deadline(None))
             call()
 
-        work = Queued(self, tensors, Footprint([], tensors), self.timeout, event)
+        members = self._members or self._resolve(work.time_allowed)
+        self._add(work)
+        try:
+            work.begin(members, settle_and_call)
+        except Error as error:
+            work.end(error)
+        return work
+
+    def writer_of(self, tensors: Tensors) -> Collective | None:
+        """The last call that comes before the caller's next, and may still write to one of these."""
+        if not self._unfinished:
+            return None
+        last = self._horizon if self.is_own_thread() else self._last
+        used = Footprint([], tensors).used
+        earlier = (it for it in reversed(self._unfinished.copy()) if it.number <= last)
+        writers = (it for it in earlier if overlap(it.footprint.written, used))
+        return next((it for it in writers if not it.has_ended), None)
+
+    def follow(
+        self, earlier: Collective, tensors: Tensors, call: Callable[[], object], event: Event | None
+    ) -> Collective:
+        """Has `call`, which reads `tensors`, made after `earlier`, unless that fails."""
+
+        def call_unless_failed() -> None:
+            earlier.result()
+            call()
+
+        work = Follower(self, tensors, Footprint([], tensors), self.timeout, event)
         later = after_current_stream(gpu_of(tensors), self._membership.name, call_unless_failed)
         with self._calling:
-            before = next(reversed(self._unfinished.copy()), None)
-            return self._queue(work, later)
-
-    def may_write(self, tensors: Tensors) -> bool:
-        """Whether a call that comes before the caller's next may still write to one of these."""
-        if not self._unfinished or self.is_own_thread():
-            return False
-        used = Footprint([], tensors).used
-        unfinished = self._unfinished.copy()
-        return any(overlap(it.footprint.written, used) for it in unfinished if not it.has_ended)
+            after = 0 if isinstance(earlier, Follower) else earlier.number
+            return self._queue(work, after, later)
 
     def refuse(self) -> None:
         """A wrong call still takes its turn, or the others would match the next one with it."""
@@ -191,7 +209,7 @@ class Sequence:
             if self.is_own_thread():
                 return take_turn()
             with self._calling:
-                self._queue(Queued(self, [], Footprint([], []), self.timeout, None), take_turn)
+                self._queue(Queued(self, [], Footprint([], []), self.timeout, None), 0, take_turn)
 
     def attempt(self, call: Callable[[], object]) -> Exception | None:
         """Gives what `call` raises, after which the members' calls would be out of step."""
@@ -210,21 +228,42 @@ class Sequence:
             return self._unfinished[0] if self._unfinished else None
 
     def settle(self, work: Collective, limit: Deadline) -> None:
-        while (first := self._first()) and not work.has_ended:
+        if work.number > self._horizon and limit.timeout != 0 and self.is_own_thread():
+            self.run_queue_until(work.is_ready)
+        while not work.has_ended and (first := self._first()):
             self._await(first, limit)
 
-    def settle_before(self, work: Collective) -> None:
-        while (first := self._first()) and first is not work:
-            self._await(first, Deadline(None))
+    def run_queue_until(self, is_done: Callable[[], bool]) -> None:
+        """Lets later calls go ahead of the callback that the group's thread is in, which waits for one."""
+        while not is_done() and self._members and self._members._run_next():
+            pass
+
+    def settle_through(self, number: int, limit: Deadline) -> None:
+        while (first := self._first()) and first.number <= number:
+            self._await(first, limit)
+
+    def _deadline_of(self, first: Collective) -> Deadline:
+        """A call's own time runs from when the one before it has ended."""
+        return Deadline(first.time_allowed, max(first.start, self._last_end))
+
+    def _check_time(self) -> None:
+        """Fails the group if the call that is under way has had its time, though nobody waits for it."""
+        first = self._first()
+        if first and self._deadline_of(first).left() == 0 and not first.is_ready():
+            self._time_out(first.time_allowed)
+
+    def _time_out(self, timeout: float | None) -> None:
+        why = "" if self._watches.running_since is None else " " + HELD_UP
+        if self._members:
+            self._members._time_out(f"timed out after {timeout} s{why}")
 
     def _await(self, first: Collective, limit: Deadline) -> None:
-        """A call's own time runs from when the one before it has ended."""
-        own = Deadline(first.time_allowed, max(first.start, self._last_end))
+        own = self._deadline_of(first)
         try:
             if first.ends_within(own if own.end < limit.end else limit):
                 return
-            if own.timeout is not None and own.end < limit.end and self._members:
-                self._members._time_out(own.timeout)
+            if own.timeout is not None and own.end < limit.end:
+                self._time_out(own.timeout)
                 limit = own
                 if first.ends_within(Deadline(_GRACE)):
                     return
@@ -236,16 +275,29 @@ class Sequence:
     def watch(self, work: Collective, announce: Callable[[], object]) -> None:
         """Later calls wait for `announce`, so that the calls that it makes come first."""
 
-        def settle_and_announce() -> None:
-            error = self.attempt(lambda: self.settle(work, Deadline(None)))
-            if not work.has_ended:
-                work.end(error)
-            announce()
+        watch = Watch(work, announce)
+        horizon = self._last
 
-        if self._members and not self.is_own_thread():
-            with contextlib.suppress(Error):
-                return self._members._start(settle_and_announce)
-        settle_and_announce()
+        def settle_and_announce() -> None:
+            self._horizon = max(self._horizon, horizon)
+            self._conclude(work)
+            self._watches.announce(watch)
+
+        if self.is_own_thread():
+            self._conclude(work)
+            announce()
+            return
+        self._watches.add(watch)
+        try:
+            (self._members or self._resolve(self.timeout))._start(settle_and_announce)
+        except Error:
+            settle_and_announce()
+
+    def _conclude(self, work: Collective) -> None:
+        """Ends it, with the error of the wait for it if that fails."""
+        error = self.attempt(lambda: work.settle(Deadline(None)))
+        if not work.has_ended:
+            work.end(error)
 
     def finish(self, timeout: float | None) -> None:
         """Waits for the asynchronous calls so far, and for their callbacks."""
@@ -254,8 +306,11 @@ class Sequence:
             return
         while first := self._first():
             self._await(first, limit)
-        if self._members:
-            self._members._drain(limit.left())
+        try:
+            if self._members:
+                self._members._drain(limit.left())
+        except DeadlineExceededError:
+            raise DeadlineExceededError(f"timed out after {timeout} s {HELD_UP}") from None
 
     def is_own_thread(self) -> bool:
         return self._members is not None and self._members._is_started_work()

@@ -4,11 +4,12 @@ PyTorch's dispatcher is not in between, so this does what that would.
 """
 
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
+from .._errors import UnimplementedError
 from .calls import Calls
 from .compiling import not_compiled
 from .joining import Membership
@@ -53,6 +54,11 @@ class ProcessGroup(Calls, dist.ProcessGroup):  # type: ignore[misc]
 
     def _get_backend(self, device: torch.device) -> Any:
         return self
+
+    def split_group(self, *_: Any, **__: Any) -> NoReturn:
+        raise UnimplementedError("splitting or merging a group needs PyTorch 2.14; call new_group")
+
+    merge_remote_group = split_group
 
     def _set_group_name(self, name: str) -> None:
         self._labels["name"] = name

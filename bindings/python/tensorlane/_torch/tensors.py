@@ -1,6 +1,7 @@
 """Getting PyTorch's tensors into the forms that the core takes, and results back into them."""
 
 from collections.abc import Iterable
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -25,9 +26,11 @@ def is_lazy(tensor: Tensor) -> bool:
 
 
 def readable(tensor: Tensor) -> Tensor:
-    """The tensor as the core can take it. That is a copy only if it is lazy."""
+    """The tensor as the core can take it. That is a copy only if it is lazy or expanded."""
     if is_lazy(tensor):
         tensor = tensor.detach().resolve_conj().resolve_neg()
+    if 0 in tensor.stride():
+        tensor = tensor.detach().contiguous()
     if tensor.dtype in _CORE_DTYPES:
         return tensor
     return tensor.detach().view(_BITS[tensor.element_size()])
@@ -54,7 +57,22 @@ def copy(into: Tensor, source: Tensor) -> None:
         )
     # That mode is the calling thread's, and this may be another.
     with torch.inference_mode(into.is_inference()):
-        into.detach().copy_(source.reshape(into.shape))
+        into = into.detach()
+        source = source.detach().reshape(into.shape)
+        if 0 in into.stride():
+            into, source = _without_repeats(into, source)
+        into.copy_(source)
+
+
+def _without_repeats(expanded: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
+    """Both, cut down to the elements that the first has memory for."""
+    once = tuple(slice(None if step else 1) for step in expanded.stride())
+    kept = source[once]
+    if not ((source == kept) | (source.isnan() & kept.isnan())).all():
+        raise InvalidArgumentError(
+            f"the destination is an expanded view of {describe(kept)}, and cannot hold the result"
+        )
+    return expanded[once], kept
 
 
 def deal(outputs: Tensors, source: Tensor) -> None:
@@ -80,6 +98,10 @@ def _extent(tensor: Tensor) -> tuple[int, int]:
         (count - 1) * step for count, step in zip(tensor.shape, tensor.stride(), strict=True)
     )
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+
+def overlap_each_other(tensors: Tensors) -> bool:
+    return any(later[0] < earlier[1] for earlier, later in pairwise(extents_of(tensors)))
 
 
 def overlap(ours: Extents, theirs: Extents) -> bool:

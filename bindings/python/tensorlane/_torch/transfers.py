@@ -1,5 +1,6 @@
 """Sends and receives. The library matches them, in the order in which they were posted."""
 
+import contextlib
 import threading
 import weakref
 from collections.abc import Callable
@@ -8,12 +9,14 @@ from functools import partial
 
 from torch import Tensor
 
-from .._errors import DeadlineExceededError, Error
+from .._errors import CancelledError, DeadlineExceededError, Error
 from .._native import Pending
+from .collectives import Collective
 from .compiling import not_compiled
 from .joining import Membership
 from .profiling import Event, is_profiling
 from .sequence import Sequence
+from .streams import after_current_stream, gpu_of
 from .tensors import Tensors, copy, is_lazy, readable
 from .timeouts import Deadline, seconds
 from .work import Work
@@ -23,6 +26,9 @@ _MOST_AHEAD = 256 << 20
 
 # The threads that run the callbacks of transfers' futures.
 watchers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+# Once it is set, they stop waiting. They look at it this often.
+exiting = threading.Event()
+_EXIT_CHECK = 0.2
 
 
 class Transfers:
@@ -33,7 +39,7 @@ class Transfers:
         self._membership = membership
         self._sequence = sequence
         # By rank and tag, the last send that had to wait for a collective.
-        self._deferred: dict[tuple[int, int], Work] = {}
+        self._deferred: dict[tuple[int, int], Collective] = {}
         # The large sends that may not have been received, with their bytes.
         self._ahead: list[tuple[Pending, int]] = []
 
@@ -48,9 +54,12 @@ class Transfers:
             )
 
         # It follows a collective that writes its input, and later sends must not overtake it.
-        is_behind = self.has_deferred_sends() and (rank, tag) in self._deferred
-        if (is_behind and not self._sequence.is_own_thread()) or self._sequence.may_write(tensors):
-            self._deferred[rank, tag] = work = self._sequence.follow(tensors, start, event)
+        earlier = self._sequence.writer_of(tensors)
+        if self._sequence.is_own_thread():
+            if earlier:
+                earlier.wait()
+        elif earlier := earlier or self._deferred_sends().get((rank, tag)):
+            self._deferred[rank, tag] = work = self._sequence.follow(earlier, tensors, start, event)
             return work
         sending = start()
         if tensors[0].nbytes >= _MOST_AHEAD >> 10:
@@ -61,9 +70,12 @@ class Transfers:
         return Work(tensors, event).end()
 
     def has_deferred_sends(self) -> bool:
+        return bool(self._deferred_sends())
+
+    def _deferred_sends(self) -> dict[tuple[int, int], Collective]:
         if self._deferred:
             self._deferred = {key: it for key, it in self._deferred.items() if not it.has_ended}
-        return bool(self._deferred)
+        return self._deferred
 
     def receive(self, tensors: Tensors, rank: int | None, tag: int) -> Work:
         """From any other member, if no rank is given."""
@@ -85,6 +97,8 @@ class Transfers:
 
 class Transfer(Work):
     """Whoever waits for it finishes it."""
+
+    is_transfer = True
 
     def __init__(
         self, tensors: Tensors, event: Event | None, pending: Pending, timeout: float | None
@@ -123,7 +137,7 @@ class Transfer(Work):
 
         def settle_and_announce() -> None:
             try:
-                self.settle(Deadline(None))
+                self._settle_unless_exiting()
             except Exception as error:  # noqa: BLE001
                 with self._turn:
                     if not self.has_ended:
@@ -134,6 +148,17 @@ class Transfer(Work):
         thread = threading.Thread(target=settle_and_announce, name="tl-future", daemon=True)
         thread.start()
         watchers.add(thread)
+
+    def _settle_unless_exiting(self) -> None:
+        """A closing world goes on serving a send, whose future would hold up a failing exit."""
+        limit = Deadline(self._timeout)
+        while not self.has_ended:
+            if exiting.is_set():
+                raise CancelledError("the process is exiting")
+            if limit.left() == 0:
+                raise DeadlineExceededError(f"the transfer timed out after {self._timeout} s")
+            with contextlib.suppress(DeadlineExceededError):
+                self.settle(Deadline(_EXIT_CHECK))
 
 
 @not_compiled
@@ -149,8 +174,10 @@ class Receive(Transfer):
         timeout: float | None,
     ) -> None:
         out = tensors[0].detach()
-        self._is_in_place = out.is_contiguous() and not is_lazy(out)
-        self._array = readable(out).contiguous()
+        array = self._array = readable(out).contiguous()
+        self._copy_back = None
+        if is_lazy(out) or not out.is_contiguous():
+            self._copy_back = after_current_stream(gpu_of([out]), "recv", lambda: copy(out, array))
         self._post = post
         self._ranks = ranks
         self._is_posted = True
@@ -161,8 +188,8 @@ class Receive(Transfer):
             self._pending = self._post(self._array)
             self._is_posted = True
         self._pending.wait(timeout)
-        if not self._is_in_place:
-            copy(self.tensors[0], self._array)
+        if self._copy_back:
+            self._copy_back()
 
     def _withdraw(self) -> None:
         self._pending._cancel()

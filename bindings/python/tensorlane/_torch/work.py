@@ -21,6 +21,8 @@ from .timeouts import Deadline, seconds
 class Work(dist.Work):  # type: ignore[misc]
     """A call that ends in `tensors`. Each kind has its own `settle` and `watch`."""
 
+    is_transfer = False
+
     def __init__(self, tensors: Tensors, event: Event | None = None) -> None:
         super().__init__()
         self.tensors = tensors
@@ -87,26 +89,34 @@ class Work(dist.Work):  # type: ignore[misc]
     def get_future(self) -> Any:
         if holders.is_asked_for(self):
             return holders.NO_FUTURE
-        if self.tensors and self.tensors[0].dtype is torch.float16 and _is_asked_by_cpp():
+        is_half = bool(self.tensors) and self.tensors[0].dtype is torch.float16
+        if is_half and not self.is_transfer and _is_asked_by_cpp():
             # DDP's C++ hook for float16 needs a future of a list of tensors. Python can make only one
             # that is done already.
             self.wait()
             return torch._C.fork(self.result)
+        return self.future()
+
+    def has_future(self, future: Any) -> bool:
+        return future is self._future
+
+    def future(self) -> Any:
         with _MAKING_FUTURES:
             if self._future is not None:
                 return self._future
-            # With a device, PyTorch orders the kernels of its callbacks before a waiter's.
+            # With a device, PyTorch orders its callbacks' kernels after those that were queued when it was
+            # given tensors, and before a waiter's.
             gpu = gpu_of(self.tensors)
             ended: Any = torch.futures.Future(devices=[gpu] if gpu else None)
             # C++ sees the error of a callback, but would take that of `set_exception` for a result.
             # Until then the callback holds this work, in a circle that Python cannot see.
             self._future = ended.then(lambda _: self.result())
             if self.has_ended:
-                ended.set_result(None)
+                ended.set_result(self.tensors)
                 return self._future
             announced = self._announced = threading.Event()
             self._future.add_done_callback(lambda _: announced.set())
-        self.watch(lambda: ended.set_result(None))
+        self.watch(lambda: ended.set_result(self.tensors))
         return self._future
 
 
