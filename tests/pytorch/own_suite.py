@@ -22,9 +22,11 @@ WORDS = "it expects the words of Gloo's error"
 GLOOS_OWN = {
     "test_barrier_timeout_full_group": WORDS,
     "test_barrier_timeout_group": WORDS,
+    "test_monitored_barrier_failure_order": WORDS,
     "test_monitored_barrier_gloo": WORDS,
     "test_monitored_barrier_gloo_rank_0_timeout": WORDS,
     "test_monitored_barrier_gloo_subgroup": WORDS,
+    "test_monitored_barrier_wait_all_ranks": WORDS,
     "test_ddp_logging_data_cpu": 'PyTorch logs every backend but its own as "custom"',
     "test_get_backend": "it expects the name that the suite was told",
 }
@@ -109,10 +111,12 @@ def main():
             if not any(part in name for part in args.parts):
                 continue
             control = run(suite, name, "gloo", log)
-            if control != "passed":
-                outcome = f"{control} on Gloo"
+            if control == "skipped":
+                outcome = "skipped"
             elif run(suite, name, "tensorlane", log) == "passed":
-                outcome = "passed on both"
+                outcome = "passed on both" if control == "passed" else "passed on tensorlane alone"
+            elif control == "failed":
+                outcome = "failed on both"
             elif name in GLOOS_OWN:
                 outcome = "Gloo's own"
             else:
