@@ -17,13 +17,11 @@ from contest import (
     SIZES,
     Contestant,
     Times,
-    best,
     measure,
     output,
     parse,
 )
-from standings import Table, print_turns, report
-from tables import Row, median, publish, ratio
+from standings import Table, print_turns, publish_against_best, report
 from turns import Job, Race, batch, parser_of_races, player, run, samples_in_a_turn
 
 RANK = [sys.executable, str(ROOT / "benches/peers/python_rank.py")]
@@ -100,13 +98,7 @@ def report_fetch(bench: str, rounds: int) -> None:
         for suffix, bind in BINDINGS.items()
     ]
     (times,) = measure(ours + peers, ["fetch"], [0], rounds).values()
-    peer = best(times, peers)
-    rows: list[Row] = [
-        [it.name, median(times[it.name]), median(times[peer]), peer, ratio(times, it.name, peer)]
-        for it in ours
-    ]
-    headings = ["Ours", "Our time, µs", "Theirs, µs", "Best of theirs", "Ratio (spread)"]
-    publish(f"python-{bench}", TITLES[bench], headings, rows)
+    publish_against_best(f"python-{bench}", TITLES[bench], times, ours, peers)
 
 
 def main() -> None:

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from contest import show_size
+from contest import Contestant, best, show_size
 from placement import Comparison, Samples, compare
-from tables import Lines, Ratio, Row, markdown, micros, publish
+from tables import Lines, Ratio, Row, markdown, median, micros, publish, ratio
 from turns import Race
 
 HEADINGS = [
@@ -61,3 +61,20 @@ def print_turns(results: dict[int, Samples]) -> None:
             turns = (f"{micros(it.micros)} [{it.before:.0f} {it.after:.0f}]" for it in own)
             rows.append([show_size(size), name, ", ".join(turns)])
     print(f"\n{markdown(['Size', 'Contestant', 'Turns'], rows)}", end="")
+
+
+def publish_against_best(
+    name: str,
+    title: str,
+    times: dict[str, list[float]],
+    ours: list[Contestant],
+    peers: list[Contestant],
+) -> None:
+    """For contestants that are measured in rounds, and not in turns."""
+    peer = best(times, peers)
+    rows: list[Row] = [
+        [it.name, median(times[it.name]), median(times[peer]), peer, ratio(times, it.name, peer)]
+        for it in ours
+    ]
+    headings = ["Ours", "Our time, µs", "Theirs, µs", "Best of theirs", "Ratio (spread)"]
+    publish(name, title, headings, rows)
