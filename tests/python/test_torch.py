@@ -37,8 +37,11 @@ assert "tensorlane" not in sys.modules and "tensorlane" not in dist.Backend.back
 dist.init_process_group("cpu:tensorlane,cuda:gloo")
 def names(group):
     return [group._get_backend(torch.device(it)).name() for it in ("cpu", "cuda")]
-groups = [dist.group.WORLD, dist.new_group(), dist.new_group(backend="cpu:gloo,cuda:tensorlane")]
-if torch.__version__ >= (2, 14):
+is_native = torch.__version__ >= (2, 14)
+# PyTorch 2.13 would drop a Gloo that comes before us, while its peers may still be connecting.
+other = "cpu:gloo,cuda:tensorlane" if is_native else "cpu:gloo"
+groups = [dist.group.WORLD, dist.new_group(), dist.new_group(backend=other)]
+if is_native:
     assert [*map(names, groups)] == [["tensorlane", "gloo"]] * 2 + [["gloo", "tensorlane"]]
     assert isinstance(groups[0]._get_backend(torch.device("cpu")), torch._C._distributed_c10d.Backend)
 x = torch.ones(1)
