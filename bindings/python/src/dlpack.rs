@@ -50,7 +50,7 @@ pub fn capsule_of<'py>(
     Ok(capsule?.cast_into()?)
 }
 
-/// The same through DLPack's table of C functions, which is ten times as quick. Gives `None` if the array's
+/// The same through DLPack's table of C functions, which runs no Python. Gives `None` if the array's
 /// own class has no table, or if that refuses it, since `__dlpack__` says better why.
 fn capsule_by_exchange_api<'py>(
     array: &Bound<'py, PyAny>,

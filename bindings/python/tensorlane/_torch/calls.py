@@ -12,7 +12,7 @@ from .._errors import InvalidArgumentError
 from . import plans
 from .compiling import not_compiled
 from .group import Group
-from .tensors import Tensors, describe
+from .tensors import Tensors, describe, is_lazy
 from .work import Work
 
 _ALL_REDUCE = inspect.unwrap(torch.distributed.all_reduce).__code__
@@ -92,9 +92,9 @@ class Calls(Group):
             return self._all_reduce_together(tensors, opts)
         x = tensors[0]
         op = self._op(opts, x)
-        is_plain = not (x.is_sparse or x.is_neg() or x.is_conj()) and x.is_contiguous()
+        is_plain = not (x.is_sparse or is_lazy(x)) and x.is_contiguous()
         if is_plain and opts and self._sequence.all_reduce_at_once(opts, x, op):
-            # A work would add a quarter to a small call's time, and `dist.all_reduce` needs none.
+            # Making and awaiting a work would slow a small call, and `dist.all_reduce` needs none.
             caller = sys._getframe().f_back
             is_unwanted = caller is not None and caller.f_code is _ALL_REDUCE
             return None if is_unwanted else Work(tensors).end()

@@ -50,15 +50,15 @@ def barrier(step: Step) -> None:
 
 def in_place(step: Step, call: str, tensor: Tensor, *arguments: Any) -> None:
     """An all-reduce, a reduce or a broadcast."""
-    _through(step, call, tensor, readable(tensor), *arguments)
+    array = readable(tensor)
+    step(call, array, *arguments, then=_copy_back(tensor, array))
 
 
-def _through(step: Step, call: str, tensor: Tensor, array: Tensor, *arguments: Any) -> None:
-    """The same, on an array that is the tensor's memory or else a copy of it."""
+def _copy_back(tensor: Tensor, array: Tensor) -> Then:
+    """What puts the array's elements in the tensor, unless the array is the tensor's memory."""
     if array is tensor or array.data_ptr() == tensor.data_ptr():
-        step(call, array, *arguments)
-    else:
-        step(call, array, *arguments, then=lambda _: copy(tensor, array))
+        return None
+    return lambda _: copy(tensor, array)
 
 
 def _apart(tensors: Tensors) -> Tensors:
@@ -75,7 +75,7 @@ def all_reduce(step: Step, tensors: Tensors, ops: list[str]) -> None:
         if tensor.is_sparse:
             _sum_sparse(step, [tensor])
         else:
-            _through(step, "all_reduce", tensor, array, op)
+            step("all_reduce", array, op, then=_copy_back(tensor, array))
 
 
 def all_reduce_together(step: Step, tensors: Tensors, op: str) -> None:
@@ -131,7 +131,7 @@ def all_gather(
             own = own.detach().clone()
         copy(arrays[index], own)
         for member, (output, array) in enumerate(zip(output_lists[0], arrays, strict=True)):
-            _through(step, "broadcast", output, array, member)
+            step("broadcast", array, member, then=_copy_back(output, array))
         return
     counts = _counts(output_lists[0], size)
     x = flat(inputs[0]) if len(inputs) == 1 else joined(inputs)
@@ -266,6 +266,4 @@ def _counts(tensors: Tensors, size: int) -> list[int]:
 def _vector_for(output: Tensor) -> tuple[Tensor, Then]:
     """A destination for the output's elements, and what puts them in place if they are not."""
     out = flat(output)
-    if out is output or out.data_ptr() == output.data_ptr():
-        return out, None
-    return out, lambda _: copy(output, out)
+    return out, _copy_back(output, out)

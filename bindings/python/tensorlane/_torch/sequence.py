@@ -87,7 +87,7 @@ class Sequence:
         wrap = partial(after_current_stream, gpu, self._membership.name)
         with self._calling:
             try:
-                members = self._members or self._resolve(timeout)
+                members = self._resolve(timeout)
                 # There is no telling what a callback will write.
                 if self._must_wait(footprint) or (may_copy and self._watches):
                     queued = Queued(self, results, footprint, timeout, event)
@@ -123,14 +123,16 @@ class Sequence:
         return True
 
     def _resolve(self, timeout: float | None) -> Group:
-        shared, name, ranks = self._membership
-        self._members = shared.world.group(name, ranks, timeout=timeout)
+        """The core's group, which the first call makes."""
+        if self._members is None:
+            shared, name, ranks = self._membership
+            self._members = shared.world.group(name, ranks, timeout=timeout)
         return self._members
 
     def _perform(
         self, timeout: float | None, plan: Callable[..., object], arguments: tuple[Any, ...]
     ) -> None:
-        members = self._members or self._resolve(timeout)
+        members = self._resolve(timeout)
 
         def step(call: str, *arguments: Any, then: Then = None, **options: Any) -> None:
             result = getattr(members, call)(*arguments, timeout=timeout, **options)
@@ -168,7 +170,7 @@ class Sequence:
             self.settle_through(after, Deadline(None))
             call()
 
-        members = self._members or self._resolve(work.time_allowed)
+        members = self._resolve(work.time_allowed)
         self._add(work)
         try:
             work.begin(members, settle_and_call)
@@ -204,7 +206,7 @@ class Sequence:
     def refuse(self) -> None:
         """A wrong call still takes its turn, or the others would match the next one with it."""
         with contextlib.suppress(Error):
-            members = self._members or self._resolve(self.timeout)
+            members = self._resolve(self.timeout)
             take_turn = partial(members._refuse, self.timeout)
             if self.is_own_thread():
                 return take_turn()
@@ -289,7 +291,7 @@ class Sequence:
             return
         self._watches.add(watch)
         try:
-            (self._members or self._resolve(self.timeout))._start(settle_and_announce)
+            self._resolve(self.timeout)._start(settle_and_announce)
         except Error:
             settle_and_announce()
 
